@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.25)
+project(rankherd VERSION 0.1.0 LANGUAGES C CXX)
+
+option(RANKHERD_CUDA "Build the CUDA and NCCL path" OFF)
+option(RANKHERD_TESTS "Define the test programs, under the target `tests`" ON)
+
+include(cmake/Settings.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/LibTorch.cmake)
+
+# A folder uses only those in groups above its own; tests/e2e/test_layering.py holds it to that.
+add_subdirectory(proto)
+add_subdirectory(common)
+add_subdirectory(plan)
+
+add_subdirectory(scheduler)
+add_subdirectory(collectives)
+add_subdirectory(client)
+
+add_subdirectory(controller)
+add_subdirectory(agent)
+add_subdirectory(worker)
+add_subdirectory(driver)
+
+add_subdirectory(cli)
+
+if(RANKHERD_TESTS)
+  add_subdirectory(tests EXCLUDE_FROM_ALL)
+endif()
+
+# Programs find the Python helper relative to themselves.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/rankherd)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python ${PROJECT_BINARY_DIR}/share/rankherd/python SYMBOLIC)

@@ -1,0 +1,31 @@
+// The agent process: offers a node's slots to the controller, and supervises what it launches.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "common/address.h"
+
+namespace rankherd {
+
+struct AgentOptions {
+  Address controller;
+  std::string name;
+  // Where workers listen.
+  std::string host;
+  // Unset: one for each GPU, or one on a node without any.
+  std::optional<int> slots;
+  // Offer CPU slots even if there are GPUs.
+  bool cpu_only = false;
+  // Allow more slots than GPUs.
+  bool share_gpus = false;
+  std::filesystem::path logs;
+};
+
+// Runs until a stop signal comes or the controller refuses it. While the controller is away, it
+// keeps no process and waits for it. The caller has called HoldStopSignals().
+absl::Status RunAgent(const AgentOptions& options);
+
+}  // namespace rankherd

@@ -1,0 +1,64 @@
+#include "cli/console.h"
+
+#include <unistd.h>
+
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "cli/render.h"
+#include "common/process.h"
+#include "common/text.h"
+
+namespace rankherd {
+namespace {
+
+constexpr std::string_view kEraseLine = "\r\x1b[K";
+// A line that wrapped could not be erased.
+constexpr std::string_view kWrapOff = "\x1b[?7l";
+constexpr std::string_view kWrapOn = "\x1b[?7h";
+
+}  // namespace
+
+Console::Console(FILE* stream)
+    : stream_(stream), is_terminal_(isatty(fileno(stream)) != 0 && GetEnv("TERM") != "dumb") {}
+
+void Console::Write(std::string_view text) const {
+  std::fwrite(text.data(), 1, text.size(), stream_);
+  std::fflush(stream_);
+}
+
+void Console::EndLiveLine() {
+  if (has_live_line_) Write(live_line_is_step_ ? "\n" : kEraseLine);
+  has_live_line_ = false;
+}
+
+void Console::Say(std::string_view line) {
+  EndLiveLine();
+  Write(Printable(line) + "\n");
+}
+
+void Console::ShowProgress(std::string_view line) {
+  if (!is_terminal_) {
+    Say(line);
+    return;
+  }
+  Write(absl::StrCat(kEraseLine, kWrapOff, Printable(line), kWrapOn));
+  has_live_line_ = true;
+  live_line_is_step_ = false;
+}
+
+void Console::Show(const wire::Note& note) {
+  if (note.has_text()) {
+    Say(note.text());
+  } else if (note.has_transient()) {
+    ShowProgress(note.transient());
+  } else {
+    const auto& figures = note.step().figures();
+    if (is_terminal_ && !figures.empty() && std::isfinite(figures[0].value()))
+      history_.push_back(figures[0].value());
+    ShowProgress(RenderStep(note.step(), history_));
+    live_line_is_step_ = true;
+  }
+}
+
+}  // namespace rankherd

@@ -1,0 +1,194 @@
+// `run` and `submit`: from a job file to a submission, and from there to the job's end.
+#include <atomic>
+#include <iostream>
+#include <thread>
+
+#include "agent/gpus.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/controller_client.h"
+#include "cli/local_cluster.h"
+#include "cli/render.h"
+#include "common/process.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "driver/inputs.h"
+#include "driver/run_folder.h"
+#include "plan/gangs.h"
+#include "plan/job_file.h"
+
+namespace rankherd {
+namespace {
+
+// runs/NAME, runs/NAME-2, and so on: the first that is new, or to resume, the last that is not.
+absl::StatusOr<fs::path> DefaultRunFolder(const v1::JobSpec& spec, bool resume) {
+  const std::string stem = IsPlainName(spec.name()) ? spec.name() : "job";
+  const auto numbered = [&](int number) {
+    return fs::absolute("runs") / (number == 1 ? stem : absl::StrCat(stem, "-", number));
+  };
+  int number = 1;
+  if (resume) {
+    while (Exists(numbered(number + 1))) ++number;
+    return numbered(number);
+  }
+  RH_TRY(MakeFolders("runs"));
+  // Creating the folder is what keeps simultaneous starts apart.
+  for (std::error_code error; !fs::create_directory(numbered(number), error); ++number) {
+    if (error && error != std::errc::file_exists) RH_TRY(MakeFolders(numbered(number)));
+  }
+  return numbered(number);
+}
+
+absl::StatusOr<JobFile> LoadJob(const JobArguments& arguments) {
+  RH_ASSIGN(JobFile job, LoadJobFile(arguments.file, arguments.overrides));
+  for (const std::string& warning : job.warnings)
+    std::cerr << "warning: " << Printable(warning) << "\n";
+  if (!arguments.out.empty())
+    RH_TRY(RunFolder::Check(fs::absolute(arguments.out), arguments.resume));
+  return job;
+}
+
+absl::StatusOr<fs::path> ChooseRunFolder(const JobArguments& arguments, const v1::JobSpec& spec) {
+  if (!arguments.out.empty()) return fs::absolute(arguments.out);
+  RH_ASSIGN(const fs::path folder, DefaultRunFolder(spec, arguments.resume));
+  RH_TRY(RunFolder::Check(folder, arguments.resume));
+  return folder;
+}
+
+wire::Submission GrpoSubmission(const JobFile& job, const fs::path& folder, bool resume) {
+  wire::GrpoRun run;
+  *run.mutable_job() = job.spec;
+  run.set_folder(folder.string());
+  run.set_resume(resume);
+
+  wire::Submission submission;
+  submission.set_name(job.spec.name());
+  submission.set_driver("rankherd-grpo");
+  submission.set_argument(run.SerializeAsString());
+  if (job.spec.device() != "auto") submission.set_device(job.spec.device());
+  submission.mutable_env()->insert(job.env.begin(), job.env.end());
+  for (const GangPlan& gang : PlanGangs(job.spec)) {
+    wire::Submission::Reservation& reservation = *submission.add_reservations();
+    reservation.set_gang(gang.roles.front());
+    reservation.set_slots(gang.size);
+  }
+  return submission;
+}
+
+// Returns once the job has ended and its processes are gone.
+absl::StatusOr<v1::JobStatus> Follow(const ControllerClient& client, const std::string& id,
+                                     Console& console) {
+  wire::JobUpdate update;
+  while (!update.settled()) {
+    const std::string waited_for = update.status().waiting_for();
+    RH_ASSIGN(update, client.Watch(id, update.next_note()));
+    const std::string& waits_for = update.status().waiting_for();
+    if (!waits_for.empty() && waits_for != waited_for) console.Say("waiting for " + waits_for);
+    for (const wire::Note& note : update.notes()) console.Show(note);
+  }
+  console.EndLiveLine();
+  return update.status();
+}
+
+ExitCode Conclude(const v1::JobStatus& job) {
+  if (job.state() == "SUCCEEDED") return ExitCode::kDone;
+  std::cerr << (job.has_error() ? RenderError(job.error()) : "the job was cancelled\n");
+  return job.error().kind() == v1::Error::INVALID_JOB ? ExitCode::kInvalid : ExitCode::kFailed;
+}
+
+absl::StatusOr<LocalCluster::Options> LocalClusterFor(const v1::JobSpec& spec,
+                                                      const ListenArguments& listen,
+                                                      bool share_gpus) {
+  if (spec.device() == "cuda" && CountGpus() == 0) {
+    return Invalid("device is cuda, and ", RANKHERD_WITH_CUDA != 0
+                                               ? "no GPU is visible here"
+                                               : "this is the CPU flavour; see RANKHERD_FLAVOUR");
+  }
+  LocalCluster::Options options;
+  options.controller_flags = {"--listen", listen.listen};
+  if (!listen.dashboard.empty())
+    options.controller_flags.push_back("--dashboard=" + listen.dashboard);
+  if (listen.insecure) options.controller_flags.emplace_back("--insecure");
+  options.agent_flags = {"--slots", absl::StrCat(TotalSlots(spec))};
+  if (spec.device() == "cpu") options.agent_flags.emplace_back("--cpu");
+  if (share_gpus) options.agent_flags.emplace_back("--share-gpus");
+  return options;
+}
+
+absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
+                                           const wire::Submission& submission,
+                                           const fs::path& folder) {
+  RH_ASSIGN(const auto cluster, LocalCluster::Start(options));
+  RH_ASSIGN(const ControllerClient client, ControllerClient::For(cluster->address()));
+  RH_ASSIGN(const std::string id, client.Submit(submission));
+  Console console(stdout);
+  console.Say(absl::StrCat("job ", id, ", controller ", cluster->address(), ", run folder ",
+                           folder.string()));
+
+  std::atomic<bool> interrupted = false;
+  const std::jthread watcher([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      if (!AwaitStopSignal(absl::Milliseconds(50))) continue;
+      interrupted = true;
+      client.Cancel(id).IgnoreError();  // Without a controller, Follow() fails too.
+    }
+  });
+  const absl::StatusOr<v1::JobStatus> ended = Follow(client, id, console);
+  if (interrupted && (!ended.ok() || ended->state() != "SUCCEEDED")) {
+    std::cerr << "interrupted\n";
+    return ExitCode::kInterrupted;
+  }
+  if (!ended.ok()) {
+    return absl::UnavailableError(absl::StrCat("the controller has stopped; see ",
+                                               (options.folder / "controller.log").string()));
+  }
+  return Conclude(*ended);
+}
+
+}  // namespace
+
+absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenArguments& listen,
+                                    bool share_gpus) {
+  HoldStopSignals();
+  RH_ASSIGN(const JobFile job, LoadJob(arguments));
+  RH_ASSIGN(LocalCluster::Options options, LocalClusterFor(job.spec, listen, share_gpus));
+  RH_ASSIGN(const fs::path folder, ChooseRunFolder(arguments, job.spec));
+  options.folder = folder / "logs";
+  const bool had_logs = Exists(options.folder);
+  if (const absl::Status status = MakeFolders(options.folder); !status.ok())
+    return Invalid(status.message());
+
+  absl::StatusOr<ExitCode> result =
+      RunOnLocalCluster(options, GrpoSubmission(job, folder, arguments.resume), folder);
+  const bool refused =
+      result.ok() ? *result == ExitCode::kInvalid : absl::IsInvalidArgument(result.status());
+  if (refused && !had_logs && RunFolder::Check(folder, /*resume=*/false).ok()) {
+    // No run began, so none is left behind. The second removal spares a folder with anything in it.
+    std::error_code ignored;
+    fs::remove_all(options.folder, ignored);
+    fs::remove(folder, ignored);
+  }
+  return result;
+}
+
+absl::StatusOr<ExitCode> SubmitCommand(const std::string& controller, const JobArguments& arguments,
+                                       bool wait) {
+  RH_ASSIGN(const JobFile job, LoadJob(arguments));
+  RH_ASSIGN(const ControllerClient client, ControllerClient::For(controller));
+  Console console(stderr);
+  // The driver checks these again, but by then the job may have queued for hours.
+  RH_TRY(JobInputs::Load(job.spec, /*fetch_weights=*/false,
+                         [&](const std::string& line) { console.ShowProgress(line); }));
+  RH_TRY(client.Status(""));
+  RH_ASSIGN(const fs::path folder, ChooseRunFolder(arguments, job.spec));
+  RH_ASSIGN(const std::string id, client.Submit(GrpoSubmission(job, folder, arguments.resume)));
+  console.Say(absl::StrCat("run folder ", folder.string()));
+  std::cout << id << "\n" << std::flush;
+  if (!wait) return ExitCode::kDone;
+
+  console.Say(absl::StrCat("Ctrl-C only stops the wait; `rankherd cancel ", id, "` stops the job"));
+  RH_ASSIGN(const v1::JobStatus ended, Follow(client, id, console));
+  return Conclude(ended);
+}
+
+}  // namespace rankherd

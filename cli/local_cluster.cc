@@ -1,0 +1,94 @@
+#include "cli/local_cluster.h"
+
+#include <fcntl.h>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+#include "cli/controller_client.h"
+#include "common/file.h"
+#include "common/process.h"
+#include "common/status.h"
+#include "controller/controller.h"
+
+namespace rankherd {
+namespace {
+
+// Starts `rankherd NAME FLAGS...`, and waits until it is `ready`.
+absl::StatusOr<std::unique_ptr<Subprocess>> StartService(const std::string& name,
+                                                         const fs::path& folder,
+                                                         std::vector<std::string> flags,
+                                                         absl::FunctionRef<bool()> ready) {
+  RH_ASSIGN(const File log, File::Open(folder / (name + ".log"), O_WRONLY | O_CREAT | O_TRUNC));
+  flags.insert(flags.begin(), {(ProgramFolder() / "rankherd").string(), name});
+  // Ctrl-C must reach only our own process, which then stops the rest in order.
+  RH_ASSIGN(
+      auto child,
+      Subprocess::Start(
+          {.argv = flags, .output_fd = log.fd(), .own_session = true, .orphan_signal = SIGTERM}));
+  for (const absl::Time deadline = absl::Now() + absl::Minutes(1); !ready();
+       absl::SleepFor(absl::Milliseconds(5))) {
+    if (absl::Now() > deadline) {
+      return absl::DeadlineExceededError(
+          absl::StrCat("the ", name, " did not start; see ", log.path().string()));
+    }
+    if (!child->HasExited()) continue;
+    const std::string output(
+        absl::StripAsciiWhitespace(ReadFile(log.path(), 1 << 20).value_or("")));
+    const std::string last_line = output.substr(output.rfind('\n') + 1);
+    return absl::Status(
+        child->Wait().code == 2 ? absl::StatusCode::kInvalidArgument
+                                : absl::StatusCode::kUnavailable,
+        absl::StrCat("the ", name, " did not start: ", absl::StripPrefix(last_line, "rankherd: ")));
+  }
+  return child;
+}
+
+void StopService(Subprocess* service) {
+  if (service == nullptr) return;
+  service->Signal(SIGTERM);
+  const absl::Time deadline = absl::Now() + absl::Seconds(10);
+  while (!service->HasExited() && absl::Now() < deadline) absl::SleepFor(absl::Milliseconds(5));
+}
+
+std::vector<std::string> Joined(std::vector<std::string> first,
+                                const std::vector<std::string>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Options& options) {
+  const fs::path state = options.folder / "controller";
+  RH_TRY(MakeFolders(state));
+  RH_TRY(RemoveTree(state / kAddressFile));
+  std::unique_ptr<LocalCluster> cluster(new LocalCluster);
+  RH_ASSIGN(cluster->controller_, StartService("controller", options.folder,
+                                               Joined({"--state", state}, options.controller_flags),
+                                               [&] { return Exists(state / kAddressFile); }));
+
+  RH_ASSIGN(const std::string bound, ReadFile(state / kAddressFile, 4096));
+  RH_ASSIGN(Address address, Address::Parse(absl::StripAsciiWhitespace(bound)));
+  if (address.host == "0.0.0.0" || address.host == "::") address.host = kLoopbackHost;
+  cluster->address_ = address.ToString();
+
+  RH_ASSIGN(const ControllerClient client, ControllerClient::For(cluster->address_));
+  const std::vector<std::string> flags = {
+      "--controller", cluster->address_,          "--name", "local",
+      "--address",    std::string(kLoopbackHost), "--logs", options.folder};
+  RH_ASSIGN(cluster->agent_,
+            StartService("agent", options.folder, Joined(flags, options.agent_flags), [&] {
+              const auto status = client.Status("");
+              return status.ok() && !status->nodes().empty();
+            }));
+  return cluster;
+}
+
+LocalCluster::~LocalCluster() {
+  StopService(agent_.get());
+  StopService(controller_.get());
+}
+
+}  // namespace rankherd

@@ -1,0 +1,38 @@
+// A controller and one agent on this machine: the same processes that a cluster runs.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/subprocess.h"
+
+namespace rankherd {
+
+// Its processes, and theirs, end with this object or with the thread that started it.
+class LocalCluster {
+ public:
+  struct Options {
+    // For the logs of all processes, and the controller's state.
+    std::filesystem::path folder;
+    std::vector<std::string> controller_flags;
+    std::vector<std::string> agent_flags;
+  };
+
+  // Returns once the agent has joined.
+  static absl::StatusOr<std::unique_ptr<LocalCluster>> Start(const Options& options);
+  ~LocalCluster();
+
+  const std::string& address() const { return address_; }
+
+ private:
+  LocalCluster() = default;
+
+  std::string address_;
+  std::unique_ptr<Subprocess> controller_;
+  std::unique_ptr<Subprocess> agent_;
+};
+
+}  // namespace rankherd

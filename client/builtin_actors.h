@@ -1,0 +1,57 @@
+// The built-in actor types, as their callers and their implementations see them.
+#pragma once
+
+#include <string_view>
+
+#include "rankherd/method.h"
+#include "rankherd/wire/actors.pb.h"
+
+namespace rankherd {
+
+// Hosts Policy, Reference and Rollout.
+inline constexpr std::string_view kModelWorker = "rankherd-worker";
+// Hosts Reward, and starts quickly since it does not load LibTorch.
+inline constexpr std::string_view kRewardWorker = "rankherd-reward";
+
+// The model under training. Every method but kExport is for all ranks together.
+struct Policy {
+  static constexpr std::string_view kType = "policy";
+  using Config = wire::PolicyConfig;
+
+  static constexpr Method<Policy, wire::LogProbsRequest, wire::LogProbs> kLogProbs{"logprobs"};
+  // Replaces the gradient with that of these micro-batches, summed over all ranks.
+  static constexpr Method<Policy, wire::BackwardRequest, wire::BackwardReply> kBackward{"backward"};
+  // Applies the gradient to reach the given version. Asked again, it only repeats its reply.
+  static constexpr Method<Policy, wire::WeightVersion, wire::UpdateReply> kUpdate{"update"};
+  // The other half of Rollout::kLoadWeights.
+  static constexpr Method<Policy, wire::WeightVersion, wire::Nothing> kSendWeights{"sync"};
+  // Writes a Hugging Face folder. For one rank.
+  static constexpr Method<Policy, wire::ExportRequest, wire::Nothing> kExport{"export"};
+};
+
+// The model as it was before training.
+struct Reference {
+  static constexpr std::string_view kType = "reference";
+  using Config = wire::ModelSource;
+
+  static constexpr Method<Reference, wire::LogProbsRequest, wire::LogProbs> kLogProbs{"logprobs"};
+};
+
+struct Rollout {
+  static constexpr std::string_view kType = "rollout";
+  using Config = wire::RolloutConfig;
+
+  static constexpr Method<Rollout, wire::WeightVersion, wire::Nothing> kLoadWeights{"sync"};
+  // Refused unless the weights are of the version that the request names.
+  static constexpr Method<Rollout, wire::GenerateRequest, wire::GenerateReply> kGenerate{
+      "generate"};
+};
+
+struct Reward {
+  static constexpr std::string_view kType = "reward";
+  using Config = wire::RewardConfig;
+
+  static constexpr Method<Reward, wire::ScoreRequest, wire::ScoreReply> kScore{"score"};
+};
+
+}  // namespace rankherd

@@ -1,0 +1,83 @@
+#include "client/connected_gang.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "client/worker_stream.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace rankherd {
+namespace {
+
+class ConnectedGang final : public internal::GangChannel {
+ public:
+  ConnectedGang(const std::string& name, const wire::GangReady& ready, std::string_view token)
+      : name_(name), device_(ready.device()) {
+    for (const std::string& address : ready.addresses()) {
+      streams_.push_back(
+          std::make_unique<WorkerStream>(absl::StrCat(name, "/", streams_.size()), address, token));
+    }
+  }
+
+  const std::string& name() const override { return name_; }
+  const std::string& device() const override { return device_; }
+  int size() const override { return static_cast<int>(streams_.size()); }
+
+  std::shared_ptr<internal::Replies> Send(internal::CallBatch batch, bool whole_gang) override {
+    auto replies = std::make_shared<ReplySet>(batch.payloads.size());
+    if (const absl::Status problem = Check(batch, whole_gang); !problem.ok()) {
+      replies->Fail(Prefixed(absl::StrCat(batch.role, ".", batch.name), problem));
+      return replies;
+    }
+    wire::CallHeader header;
+    header.set_role(batch.role);
+    if (batch.create) {
+      header.set_create(batch.name);
+    } else {
+      header.set_method(batch.name);
+    }
+    const absl::MutexLock lock(order_);
+    for (size_t i = 0; i < batch.payloads.size(); ++i) {
+      streams_[batch.first_rank + i]->Send({header, std::move(batch.payloads[i])}, replies, i);
+    }
+    return replies;
+  }
+
+ private:
+  absl::Status Check(const internal::CallBatch& batch, bool whole_gang) const {
+    if (!IsPlainName(batch.role)) {
+      return absl::FailedPreconditionError("a role is made of letters, digits, '.', '_' and '-'");
+    }
+    if (whole_gang && batch.payloads.size() != streams_.size()) {
+      return absl::OutOfRangeError(absl::StrCat(Count(std::ssize(batch.payloads), "request"),
+                                                " for ", Count(size(), "rank")));
+    }
+    if (batch.first_rank < 0 || batch.first_rank >= size()) {
+      return absl::OutOfRangeError(
+          absl::StrCat("no rank ", batch.first_rank, " in a gang of ", size()));
+    }
+    if (std::ranges::count(batch.payloads, nullptr) > 0) {
+      return absl::OutOfRangeError("the request exceeds protobuf's limit of 2 GiB");
+    }
+    return absl::OkStatus();
+  }
+
+  const std::string name_;
+  const std::string device_;
+  std::vector<std::unique_ptr<WorkerStream>> streams_;
+  absl::Mutex order_;
+};
+
+}  // namespace
+
+internal::Payload internal::Serialize(const google::protobuf::MessageLite& message) {
+  auto bytes = std::make_shared<std::string>();
+  return message.SerializeToString(bytes.get()) ? bytes : nullptr;
+}
+
+Gang ConnectGang(const std::string& name, const wire::GangReady& ready, std::string_view token) {
+  return Gang(std::make_shared<ConnectedGang>(name, ready, token));
+}
+
+}  // namespace rankherd

@@ -1,0 +1,103 @@
+#include "rankherd/driver.h"
+
+#include "client/connected_gang.h"
+#include "common/agent_link.h"
+#include "common/exception.h"
+#include "common/log.h"
+#include "common/process.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace rankherd {
+namespace {
+
+class LinkedJob final : public Job {
+ public:
+  explicit LinkedJob(AgentLink& link) : link_(link) {}
+
+  const std::string& id() const override { return link_.assignment().job(); }
+  const std::string& argument() const override { return link_.assignment().argument(); }
+
+  absl::StatusOr<Gang> Spawn(const GangOptions& options) override {
+    wire::Request request;
+    request.mutable_spawn_gang()->set_name(options.name);
+    request.mutable_spawn_gang()->set_program(options.program);
+    request.mutable_spawn_gang()->set_slotless_size(options.slotless_size);
+    RH_ASSIGN(const wire::Response response, link_.Ask(request));
+    return ConnectGang(options.name, response.gang_ready(), link_.assignment().token());
+  }
+
+  absl::Status CreateGroup(std::string_view name,
+                           const std::vector<GroupMember>& members) override {
+    wire::Request request;
+    request.mutable_create_group()->set_name(name);
+    for (const GroupMember& member : members) {
+      wire::CreateGroup::Member& entry = *request.mutable_create_group()->add_members();
+      entry.set_gang(member.gang);
+      entry.set_rank(member.rank);
+    }
+    return link_.Ask(request).status();
+  }
+
+  void SetPhase(int step, std::string_view phase) override {
+    wire::Report report;
+    report.mutable_phase()->set_step(step);
+    report.mutable_phase()->set_name(phase);
+    link_.Send(report);
+  }
+
+  void FinishStep(const v1::StepReport& step) override {
+    Log("finished step ", step.step(), " of ", step.total_steps());
+    wire::Report report;
+    *report.mutable_note()->mutable_step() = step;
+    link_.Send(report);
+  }
+
+  void Say(std::string_view line) override {
+    Log(line);
+    wire::Report report;
+    report.mutable_note()->set_text(ValidUtf8(line));
+    link_.Send(report);
+  }
+
+  void ShowProgress(std::string_view line) override {
+    wire::Report report;
+    report.mutable_note()->set_transient(ValidUtf8(line));
+    link_.Send(report);
+  }
+
+  void RecordErrorsIn(std::string_view path) override {
+    wire::Report report;
+    report.set_error_file(path);
+    link_.Send(report);
+  }
+
+ private:
+  AgentLink& link_;
+};
+
+}  // namespace
+
+int RunDriver(const std::function<absl::Status(Job&)>& run) {
+  InitProcess();
+  const absl::StatusOr<AgentLink*> link = AgentLink::Open();
+  if (!link.ok()) {
+    Log(link.status().message());
+    return 2;
+  }
+  LinkedJob job(**link);
+  absl::Status result;
+  const absl::Status thrown = Catch([&] { result = run(job); });
+  result.Update(thrown);
+  std::fflush(nullptr);  // The report below gets this process killed.
+  if (!result.ok()) {
+    (*link)->ReportFault(result);
+    return 1;
+  }
+  wire::Report report;
+  report.set_succeeded(true);
+  (*link)->Send(report);
+  return 0;
+}
+
+}  // namespace rankherd

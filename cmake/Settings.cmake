@@ -1,0 +1,38 @@
+# Compiler settings, and the two functions that every folder defines its targets with.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+# Nearly all compile time goes to the headers of LibTorch, gRPC and protobuf, so each target is one
+# translation unit. Names in unnamed namespaces must therefore be unique within a target.
+option(CMAKE_UNITY_BUILD "Compile each target as one file" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+# Relative paths let ccache serve one clone from another's builds.
+set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
+
+add_library(rankherd_settings INTERFACE)
+target_include_directories(rankherd_settings INTERFACE ${PROJECT_SOURCE_DIR}
+                                                       ${PROJECT_SOURCE_DIR}/include)
+target_compile_options(rankherd_settings INTERFACE -Wall -Wextra
+                                                   $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+target_compile_definitions(rankherd_settings INTERFACE RANKHERD_WITH_CUDA=$<BOOL:${RANKHERD_CUDA}>)
+# Most programs need few of the libraries that gRPC and Abseil list, and start faster without them.
+target_link_options(rankherd_settings INTERFACE LINKER:--as-needed LINKER:--allow-shlib-undefined)
+
+# rankherd_library(name SOURCES ... USES ...) defines the static library rankherd_<name>.
+function(rankherd_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  add_library(rankherd_${name} STATIC ${arg_SOURCES})
+  target_link_libraries(rankherd_${name} PUBLIC rankherd_settings ${arg_USES})
+endfunction()
+
+# rankherd_program(name SOURCES ... USES ...) defines the executable bin/<name>.
+function(rankherd_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE rankherd_settings ${arg_USES})
+endfunction()

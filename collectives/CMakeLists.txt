@@ -1,0 +1,4 @@
+rankherd_library(
+  collectives
+  SOURCES backend.cc communicator.cc nccl_api.cc nccl_backend.cc ucc_backend.cc
+  USES rankherd_common libtorch ucc $<$<BOOL:${RANKHERD_CUDA}>:nccl>)

@@ -1,0 +1,160 @@
+#include "collectives/communicator.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "absl/strings/str_join.h"
+#include "collectives/nccl_backend.h"
+#include "collectives/ucc_backend.h"
+#include "common/exception.h"
+#include "common/status.h"
+
+namespace rankherd {
+namespace {
+
+std::string_view NameOf(Operation operation) {
+  static constexpr std::array kNames = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
+                                        "broadcast",  "send",       "receive",        "barrier"};
+  return kNames[static_cast<size_t>(operation)];
+}
+
+// Keeps the kind of a structured error.
+[[noreturn]] void ThrowFor(std::string_view description, const absl::Status& status) {
+  v1::Error error =
+      ErrorIn(status).value_or(MakeError(v1::Error::ACTOR_EXCEPTION, status.message()));
+  error.set_summary(absl::StrCat(description, ": ", error.summary()));
+  throw StatusError(ToStatus(error, status.code()));
+}
+
+std::vector<int64_t> InBytes(std::vector<int64_t> counts, const at::Tensor& tensor) {
+  for (int64_t& count : counts) count *= tensor.element_size();
+  return counts;
+}
+
+bool Divides(const std::vector<int64_t>& bytes, const at::Tensor& tensor, int ranks) {
+  return std::ssize(bytes) == ranks && std::ranges::min(bytes) >= 0 &&
+         std::reduce(bytes.begin(), bytes.end()) == static_cast<int64_t>(tensor.nbytes());
+}
+
+}  // namespace
+
+void Work::Wait() {
+  if (transfer_ == nullptr) return;
+  const absl::Status status = backend_->Poll([&] { return transfer_->Test(); });
+  if (!status.ok()) ThrowFor(description_, status);
+  transfer_.reset();
+}
+
+std::unique_ptr<Communicator> Communicator::Connect(Rendezvous& group, at::Device device) {
+  if (group.size() == 1) return std::make_unique<Communicator>(group, device, nullptr);
+  auto backend = device.is_cuda() ? ConnectNccl(group, NewNcclApi(device)) : ConnectUcc(group);
+  if (!backend.ok()) ThrowFor(absl::StrCat("connecting group ", group.name()), backend.status());
+  return std::make_unique<Communicator>(group, device, *std::move(backend));
+}
+
+Work Communicator::AllReduce(const at::Tensor& tensor, Reduction reduction,
+                             std::string_view label) {
+  return Start({Operation::kAllReduce, tensor, tensor, reduction}, label);
+}
+
+Work Communicator::AllGather(const at::Tensor& output, const at::Tensor& input,
+                             std::string_view label) {
+  return Start({Operation::kAllGather, input, output}, label);
+}
+
+Work Communicator::ReduceScatter(const at::Tensor& output, const at::Tensor& input,
+                                 Reduction reduction, std::string_view label) {
+  return Start({Operation::kReduceScatter, input, output, reduction}, label);
+}
+
+Work Communicator::AllToAll(const at::Tensor& output, const std::vector<int64_t>& receive_counts,
+                            const at::Tensor& input, const std::vector<int64_t>& send_counts,
+                            std::string_view label) {
+  return Start({.operation = Operation::kAllToAll,
+                .input = input,
+                .output = output,
+                .send_bytes = InBytes(send_counts, input),
+                .receive_bytes = InBytes(receive_counts, output)},
+               label);
+}
+
+Work Communicator::Broadcast(const at::Tensor& tensor, int root, std::string_view label) {
+  return Start(
+      {.operation = Operation::kBroadcast, .input = tensor, .output = tensor, .peer = root}, label);
+}
+
+Work Communicator::Send(const at::Tensor& tensor, int to, std::string_view label) {
+  return Start({.operation = Operation::kSend, .input = tensor, .output = tensor, .peer = to},
+               label);
+}
+
+Work Communicator::Receive(const at::Tensor& tensor, int from, std::string_view label) {
+  return Start({.operation = Operation::kReceive, .input = tensor, .output = tensor, .peer = from},
+               label);
+}
+
+Work Communicator::Barrier(std::string_view label) {
+  // NCCL has no barrier, and reduces this instead.
+  const at::Tensor token = at::zeros({1}, at::TensorOptions(device_).dtype(at::kInt));
+  return Start({Operation::kBarrier, token, token}, label);
+}
+
+void Communicator::Abort() {
+  if (backend_ != nullptr) backend_->Abort();
+}
+
+absl::Status Communicator::Check(const Collective& collective) const {
+  const auto& [operation, input, output, reduction, peer, send_bytes, receive_bytes] = collective;
+  const auto misuse = [](std::string_view what) { return absl::FailedPreconditionError(what); };
+  if (backend_ != nullptr && backend_->aborted())
+    return absl::AbortedError("the communicator was aborted");
+  if (!input.is_contiguous() || !output.is_contiguous())
+    return misuse("a tensor is not contiguous");
+  if (input.device() != device_ || output.device() != device_)
+    return misuse("a tensor is on another device");
+  if (input.scalar_type() != output.scalar_type()) return misuse("input and output differ in type");
+
+  const bool point_to_point = operation == Operation::kSend || operation == Operation::kReceive;
+  if (peer < 0 || peer >= size_ || (point_to_point && peer == rank_)) {
+    return misuse(absl::StrCat("rank ", peer, " is not a possible peer"));
+  }
+  static constexpr std::array kReducible = {at::kFloat, at::kDouble, at::kBFloat16, at::kInt,
+                                            at::kLong};
+  if ((operation == Operation::kAllReduce || operation == Operation::kReduceScatter) &&
+      std::ranges::count(kReducible, input.scalar_type()) == 0) {
+    return misuse("this type cannot be reduced");
+  }
+  if ((operation == Operation::kAllGather && output.numel() != input.numel() * size_) ||
+      (operation == Operation::kReduceScatter && input.numel() != output.numel() * size_) ||
+      (operation == Operation::kAllToAll &&
+       !(Divides(send_bytes, input, size_) && Divides(receive_bytes, output, size_) &&
+         send_bytes[rank_] == receive_bytes[rank_]))) {
+    return misuse(absl::StrCat("the sizes of input and output do not fit ", size_, " ranks"));
+  }
+  return absl::OkStatus();
+}
+
+Work Communicator::Start(const Collective& collective, std::string_view label) {
+  Work work;
+  work.backend_ = backend_;
+  work.description_ = absl::StrCat(NameOf(collective.operation), " #", ++sequence_, " of ", name_,
+                                   " (", label, ", ", c10::toString(collective.input.scalar_type()),
+                                   "[", absl::StrJoin(collective.input.sizes(), ", "), "])");
+  if (const absl::Status status = Check(collective); !status.ok())
+    ThrowFor(work.description_, status);
+
+  if (backend_ == nullptr) {
+    if (!collective.output.is_same(collective.input))
+      collective.output.view(-1).copy_(collective.input.view(-1));
+    return work;
+  }
+  // Only in all-to-all can one rank have nothing while others have something.
+  if (collective.input.numel() == 0 && collective.operation != Operation::kAllToAll) return work;
+  auto transfer = backend_->Start(collective);
+  if (!transfer.ok()) ThrowFor(work.description_, transfer.status());
+  work.transfer_ = *std::move(transfer);
+  return work;
+}
+
+}  // namespace rankherd

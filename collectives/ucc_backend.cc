@@ -1,0 +1,273 @@
+#include "collectives/ucc_backend.h"
+
+#include <ucc/api/ucc.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+#include <tuple>
+
+#include "common/status.h"
+
+namespace rankherd {
+namespace {
+
+// UNAVAILABLE, because the likeliest cause is a peer's death, which is then the error to report.
+absl::Status UccStatus(ucc_status_t status, std::string_view call) {
+  if (status >= UCC_OK) return absl::OkStatus();
+  return ToStatus(MakeError(v1::Error::NETWORK_FAULT,
+                            absl::StrCat(call, " failed: ", ucc_status_string(status)),
+                            "Check that the nodes reach each other; UCX_LOG_LEVEL=info under `env` "
+                            "logs the transports."),
+                  absl::StatusCode::kUnavailable);
+}
+
+absl::StatusOr<ucc_context_h> CreateUccContext() {
+  // The other transports are for device memory.
+  setenv("UCC_TLS", "ucp", /*overwrite=*/0);
+  // A context that teams join one by one asks UCX to detect failed peers, which shared memory
+  // does only on request.
+  setenv("UCX_SYSV_ERROR_HANDLING", "y", /*overwrite=*/0);
+  setenv("UCX_POSIX_ERROR_HANDLING", "y", /*overwrite=*/0);
+  ucc_lib_config_h library_config = nullptr;
+  RH_TRY(UccStatus(ucc_lib_config_read(nullptr, nullptr, &library_config), "ucc_lib_config_read"));
+  ucc_lib_params_t library_params = {};
+  library_params.mask = UCC_LIB_PARAM_FIELD_THREAD_MODE;
+  library_params.thread_mode = UCC_THREAD_SINGLE;
+  ucc_lib_h library = nullptr;
+  const ucc_status_t initialized = ucc_init(&library_params, library_config, &library);
+  ucc_lib_config_release(library_config);
+  RH_TRY(UccStatus(initialized, "ucc_init"));
+
+  ucc_context_config_h config = nullptr;
+  RH_TRY(UccStatus(ucc_context_config_read(library, nullptr, &config), "ucc_context_config_read"));
+  const ucc_context_params_t params = {};
+  ucc_context_h context = nullptr;
+  const ucc_status_t created = ucc_context_create(library, &params, config, &context);
+  ucc_context_config_release(config);
+  RH_TRY(UccStatus(created, "ucc_context_create"));
+  return context;
+}
+
+// One for the process, so that waiting in any group advances the collectives of all.
+const absl::StatusOr<ucc_context_h>& UccContext() {
+  static const auto* const context = new absl::StatusOr<ucc_context_h>(CreateUccContext());
+  return *context;
+}
+
+ucc_coll_buffer_info_t AsBytes(const at::Tensor& tensor) {
+  return {tensor.data_ptr(), tensor.nbytes(), UCC_DT_UINT8, UCC_MEMORY_TYPE_HOST};
+}
+
+ucc_coll_buffer_info_t AsNumbers(const at::Tensor& tensor) {
+  const at::ScalarType type = tensor.scalar_type();
+  const ucc_datatype_t ucc_type = type == at::kFloat      ? UCC_DT_FLOAT32
+                                  : type == at::kDouble   ? UCC_DT_FLOAT64
+                                  : type == at::kBFloat16 ? UCC_DT_BFLOAT16
+                                  : type == at::kInt      ? UCC_DT_INT32
+                                                          : UCC_DT_INT64;
+  return {tensor.data_ptr(), static_cast<ucc_count_t>(tensor.numel()), ucc_type,
+          UCC_MEMORY_TYPE_HOST};
+}
+
+// All that UCC reads or writes while a collective runs.
+struct UccOperands {
+  struct Parts {
+    explicit Parts(const std::vector<int64_t>& bytes)
+        : counts(bytes.begin(), bytes.end()), offsets(bytes.size()) {
+      std::exclusive_scan(counts.begin(), counts.end(), offsets.begin(), uint64_t{0});
+    }
+
+    ucc_coll_buffer_info_v_t Of(const at::Tensor& tensor) {
+      return {tensor.data_ptr(), counts.data(), offsets.data(), UCC_DT_UINT8, UCC_MEMORY_TYPE_HOST};
+    }
+
+    std::vector<uint64_t> counts;
+    std::vector<uint64_t> offsets;
+  };
+
+  explicit UccOperands(const Collective& collective)
+      : collective(collective), sent(collective.send_bytes), received(collective.receive_bytes) {}
+
+  Collective collective;
+  Parts sent;
+  Parts received;
+};
+
+ucc_coll_args_t UccArguments(UccOperands& operands, int rank) {
+  const Collective& collective = operands.collective;
+  ucc_coll_args_t args = {};
+  args.mask = UCC_COLL_ARGS_FIELD_FLAGS;
+  args.op = collective.reduction == Reduction::kSum   ? UCC_OP_SUM
+            : collective.reduction == Reduction::kMax ? UCC_OP_MAX
+                                                      : UCC_OP_MIN;
+  switch (collective.operation) {
+    case Operation::kAllReduce:
+      args.coll_type = UCC_COLL_TYPE_ALLREDUCE;
+      args.flags = UCC_COLL_ARGS_FLAG_IN_PLACE;
+      args.src.info = args.dst.info = AsNumbers(collective.output);
+      break;
+    case Operation::kAllGather:
+      args.coll_type = UCC_COLL_TYPE_ALLGATHER;
+      args.src.info = AsBytes(collective.input);
+      args.dst.info = AsBytes(collective.output);
+      break;
+    case Operation::kReduceScatter:
+      args.coll_type = UCC_COLL_TYPE_REDUCE_SCATTER;
+      args.src.info = AsNumbers(collective.input);
+      args.dst.info = AsNumbers(collective.output);
+      break;
+    case Operation::kAllToAll:
+      args.coll_type = UCC_COLL_TYPE_ALLTOALLV;
+      args.flags = UCC_COLL_ARGS_FLAG_COUNT_64BIT | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT;
+      args.src.info_v = operands.sent.Of(collective.input);
+      args.dst.info_v = operands.received.Of(collective.output);
+      break;
+    case Operation::kBroadcast:
+      args.coll_type = UCC_COLL_TYPE_BCAST;
+      args.root = collective.peer;
+      args.src.info = AsBytes(collective.input);
+      break;
+    case Operation::kSend:
+    case Operation::kReceive: {
+      // UCC spells a send as a broadcast among two ranks.
+      const bool sending = collective.operation == Operation::kSend;
+      const int from = sending ? rank : collective.peer;
+      const int to = sending ? collective.peer : rank;
+      args.coll_type = UCC_COLL_TYPE_BCAST;
+      args.mask |= UCC_COLL_ARGS_FIELD_ACTIVE_SET | UCC_COLL_ARGS_FIELD_TAG;
+      args.root = from;
+      args.active_set = {static_cast<uint64_t>(from), to - from, 2};
+      args.src.info = AsBytes(collective.input);
+      break;
+    }
+    case Operation::kBarrier:
+      args.coll_type = UCC_COLL_TYPE_BARRIER;
+      break;
+  }
+  return args;
+}
+
+class UccTransfer final : public Transfer {
+ public:
+  UccTransfer(ucc_coll_req_h request, std::unique_ptr<UccOperands> operands)
+      : request_(request), operands_(std::move(operands)) {}
+
+  ~UccTransfer() override {
+    if (ucc_collective_test(request_) == UCC_OK) {
+      ucc_collective_finalize(request_);
+    } else {
+      // UCC cannot withdraw a collective, and a late peer may still write to its buffers.
+      static auto* const abandoned = new std::vector<std::unique_ptr<UccOperands>>();
+      abandoned->push_back(std::move(operands_));
+    }
+  }
+
+  absl::StatusOr<bool> Test() override {
+    ucc_context_progress(*UccContext());
+    const ucc_status_t status = ucc_collective_test(request_);
+    RH_TRY(UccStatus(status, "a UCC collective"));
+    return status == UCC_OK;
+  }
+
+ private:
+  ucc_coll_req_h request_;
+  std::unique_ptr<UccOperands> operands_;
+};
+
+class UccBackend final : public Backend {
+ public:
+  explicit UccBackend(int rank) : rank_(rank) {}
+
+  ~UccBackend() override {
+    // An abandoned collective still points at the team.
+    if (!connected_ || aborted()) return;
+    while (ucc_team_destroy(team_) == UCC_INPROGRESS) ucc_context_progress(*UccContext());
+  }
+
+  absl::Status Connect(Rendezvous& group) {
+    RH_ASSIGN(ucc_context_h context, UccContext());
+    group_ = &group;
+    ucc_team_params_t params = {};
+    params.mask =
+        UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE | UCC_TEAM_PARAM_FIELD_OOB;
+    params.ep = rank_;
+    params.ep_range = UCC_COLLECTIVE_EP_RANGE_CONTIG;
+    params.oob.allgather = &UccBackend::GatherOutOfBand;
+    params.oob.req_test = params.oob.req_free = [](void* /*request*/) { return UCC_OK; };
+    params.oob.coll_info = this;
+    params.oob.n_oob_eps = group.size();
+    params.oob.oob_ep = rank_;
+    RH_TRY(UccStatus(ucc_team_create_post(&context, 1, &params, &team_), "ucc_team_create_post"));
+    RH_TRY(Poll([&]() -> absl::StatusOr<bool> {
+      ucc_context_progress(context);
+      const ucc_status_t status = ucc_team_create_test(team_);
+      RH_TRY(relay_status_);
+      RH_TRY(UccStatus(status, "ucc_team_create"));
+      return status == UCC_OK;
+    }));
+    RH_TRY(GreetPeers(group.size()));
+    connected_ = true;
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::unique_ptr<Transfer>> Start(const Collective& collective) override {
+    auto operands = std::make_unique<UccOperands>(collective);
+    ucc_coll_args_t args = UccArguments(*operands, rank_);
+    ucc_coll_req_h request = nullptr;
+    RH_TRY(UccStatus(ucc_collective_init(&args, &request, team_), "ucc_collective_init"));
+    auto transfer = std::make_unique<UccTransfer>(request, std::move(operands));
+    RH_TRY(UccStatus(ucc_collective_post(request), "ucc_collective_post"));
+    return transfer;
+  }
+
+ private:
+  // UCC connects to a peer on first use, and if it cannot, may report that collective as done. So
+  // every connection is made here, and proven by what comes through it.
+  absl::Status GreetPeers(int size) {
+    const std::vector<int64_t> bytes(size, sizeof(int32_t));
+    const at::Tensor heard = at::full({size}, -1, at::kInt);
+    RH_ASSIGN(const auto transfer, Start({.operation = Operation::kAllToAll,
+                                          .input = at::full({size}, rank_, at::kInt),
+                                          .output = heard,
+                                          .send_bytes = bytes,
+                                          .receive_bytes = bytes}));
+    RH_TRY(Poll([&] { return transfer->Test(); }));
+    for (int peer = 0; peer < size; ++peer) {
+      if (heard.const_data_ptr<int32_t>()[peer] == peer) continue;
+      return UccStatus(UCC_ERR_NO_RESOURCE, absl::StrCat("reaching rank ", peer));
+    }
+    return absl::OkStatus();
+  }
+
+  // Completes before it returns. UCC calls it only while the team is being created.
+  static ucc_status_t GatherOutOfBand(void* mine, void* all, size_t size, void* self,
+                                      void** request) {
+    auto& backend = *static_cast<UccBackend*>(self);
+    const auto gathered = backend.group_->AllGather({static_cast<const char*>(mine), size});
+    backend.relay_status_ = gathered.status();
+    if (!gathered.ok()) return UCC_ERR_NO_MESSAGE;
+    for (size_t rank = 0; rank < gathered->size(); ++rank) {
+      if ((*gathered)[rank].copy(static_cast<char*>(all) + rank * size, size) != size)
+        return UCC_ERR_INVALID_PARAM;
+    }
+    *request = self;
+    return UCC_OK;
+  }
+
+  const int rank_;
+  Rendezvous* group_ = nullptr;
+  absl::Status relay_status_;
+  ucc_team_h team_ = nullptr;
+  bool connected_ = false;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> ConnectUcc(Rendezvous& group) {
+  auto backend = std::make_unique<UccBackend>(group.rank());
+  RH_TRY(backend->Connect(group));
+  return backend;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,14 @@
+// Collectives on host memory, through UCC.
+#pragma once
+
+#include <memory>
+
+#include "collectives/backend.h"
+#include "rankherd/actor.h"
+
+namespace rankherd {
+
+// All of a process's UCC groups must be used from one thread.
+absl::StatusOr<std::unique_ptr<Backend>> ConnectUcc(Rendezvous& group);
+
+}  // namespace rankherd

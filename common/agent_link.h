@@ -1,0 +1,45 @@
+// A supervised process's line to its agent, and through it to the controller.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/container/node_hash_map.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "common/socket_link.h"
+#include "rankherd/wire/control.pb.h"
+
+namespace rankherd {
+
+// Thread-safe. When the agent goes, it kills this process and its descendants.
+class AgentLink {
+ public:
+  // Call once. The link lasts as long as the process. Fails unless an agent started it.
+  static absl::StatusOr<AgentLink*> Open();
+
+  const wire::Assignment& assignment() const { return assignment_; }
+
+  void Send(const wire::Report& report);
+
+  // Waits for the controller's answer. If the job ends first, so does this process.
+  absl::StatusOr<wire::Response> Ask(wire::Request request);
+
+  // Fails the job.
+  void ReportFault(const absl::Status& status);
+
+ private:
+  AgentLink(SocketLink link, wire::Assignment assignment)
+      : link_(std::move(link)), assignment_(std::move(assignment)) {}
+
+  [[noreturn]] void ReadResponses();
+
+  const SocketLink link_;
+  const wire::Assignment assignment_;
+  absl::Mutex send_mutex_;
+  absl::Mutex mutex_;
+  int64_t next_id_ ABSL_GUARDED_BY(mutex_) = 1;
+  absl::node_hash_map<int64_t, std::optional<wire::Response>> answers_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace rankherd

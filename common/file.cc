@@ -1,0 +1,126 @@
+#include "common/file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <system_error>
+
+#include "common/status.h"
+
+namespace rankherd {
+namespace {
+
+absl::Status PathFailure(int error, std::string_view verb, const fs::path& path) {
+  if (error == 0) return absl::OkStatus();
+  return absl::ErrnoToStatus(error, absl::StrCat("cannot ", verb, " ", path.string()));
+}
+
+}  // namespace
+
+Descriptor::~Descriptor() {
+  if (fd_ >= 0) close(fd_);
+}
+
+absl::StatusOr<File> File::Open(const fs::path& path, int flags, mode_t mode) {
+  const int fd = open(path.c_str(), flags | O_CLOEXEC, mode);
+  if (fd < 0) return PathFailure(errno, "open", path);
+  return File(path, fd);
+}
+
+absl::Status File::Failure(std::string_view verb) const { return PathFailure(errno, verb, path_); }
+
+absl::StatusOr<int64_t> File::Size() const {
+  struct stat info = {};
+  if (fstat(fd(), &info) != 0) return Failure("examine");
+  return info.st_size;
+}
+
+absl::StatusOr<int64_t> File::ReadAt(int64_t offset, void* buffer, int64_t size) const {
+  int64_t done = 0;
+  while (done < size) {
+    const ssize_t count = TEMP_FAILURE_RETRY(
+        pread(fd(), static_cast<char*>(buffer) + done, size - done, offset + done));
+    if (count < 0) return Failure("read");
+    if (count == 0) break;
+    done += count;
+  }
+  return done;
+}
+
+absl::StatusOr<std::string> File::ReadAt(int64_t offset, int64_t max_size) const {
+  std::string data(max_size, '\0');
+  RH_ASSIGN(const int64_t size, ReadAt(offset, data.data(), max_size));
+  data.resize(size);
+  return data;
+}
+
+absl::Status File::Write(std::string_view data) const {
+  while (!data.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(write(fd(), data.data(), data.size()));
+    if (count < 0) return Failure("write");
+    data.remove_prefix(count);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::Sync() const { return fsync(fd()) == 0 ? absl::OkStatus() : Failure("write"); }
+
+bool File::TryLock() const {
+  // Some shared file systems have no locks; that is no sign of another owner.
+  return flock(fd(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_size) {
+  RH_ASSIGN(const File file, File::Open(path, O_RDONLY));
+  std::string contents;
+  std::array<char, 65536> buffer{};
+  while (std::ssize(contents) <= max_size) {
+    const ssize_t count = TEMP_FAILURE_RETRY(read(file.fd(), buffer.data(), buffer.size()));
+    if (count < 0) return PathFailure(errno, "read", path);
+    if (count == 0) return contents;
+    contents.append(buffer.data(), count);
+  }
+  return Invalid(path.string(), " is larger than the limit of ", max_size, " bytes");
+}
+
+absl::Status ReplaceFile(const fs::path& path, std::string_view contents) {
+  const fs::path partial = absl::StrCat(path.string(), ".partial");
+  RH_ASSIGN(const File file, File::Open(partial, O_WRONLY | O_CREAT | O_TRUNC));
+  RH_TRY(file.Write(contents));
+  RH_TRY(file.Sync());
+  return Rename(partial, path);
+}
+
+absl::Status AppendToFile(const fs::path& path, std::string_view contents) {
+  RH_ASSIGN(const File file, File::Open(path, O_WRONLY | O_CREAT | O_APPEND));
+  return file.Write(contents);
+}
+
+absl::Status MakeFolders(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  return PathFailure(error.value(), "create", path);
+}
+
+absl::Status Rename(const fs::path& from, const fs::path& to) {
+  std::error_code error;
+  fs::rename(from, to, error);
+  return PathFailure(error.value(), "replace", to);
+}
+
+absl::Status RemoveTree(const fs::path& path) {
+  std::error_code error;
+  fs::remove_all(path, error);
+  return PathFailure(error.value(), "remove", path);
+}
+
+bool Exists(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+}  // namespace rankherd

@@ -1,0 +1,74 @@
+// Files and descriptors, with errors that name the path.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/statusor.h"
+
+namespace rankherd {
+
+namespace fs = std::filesystem;
+
+// Owns a file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int fd = -1) : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return fd_; }
+
+ private:
+  int fd_;
+};
+
+class File {
+ public:
+  // `flags` and `mode` are those of open(2). The file is closed on exec.
+  static absl::StatusOr<File> Open(const fs::path& path, int flags, mode_t mode = 0666);
+
+  absl::StatusOr<int64_t> Size() const;
+  // Fills `buffer` as far as the file goes, and returns the count of bytes read.
+  absl::StatusOr<int64_t> ReadAt(int64_t offset, void* buffer, int64_t size) const;
+  absl::StatusOr<std::string> ReadAt(int64_t offset, int64_t max_size) const;
+  absl::Status Write(std::string_view data) const;
+  absl::Status Sync() const;
+  // Takes the file's exclusive lock, which lasts until it is closed. False if another holds it.
+  bool TryLock() const;
+
+  int fd() const { return descriptor_.get(); }
+  const fs::path& path() const { return path_; }
+
+ private:
+  File(fs::path path, int fd) : path_(std::move(path)), descriptor_(fd) {}
+  absl::Status Failure(std::string_view verb) const;
+
+  fs::path path_;
+  Descriptor descriptor_;
+};
+
+// Reads to the end, so a pipe will do. Refuses more than `max_size` bytes.
+absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_size);
+
+// A reader sees either the old contents or the new.
+absl::Status ReplaceFile(const fs::path& path, std::string_view contents);
+
+absl::Status AppendToFile(const fs::path& path, std::string_view contents);
+absl::Status MakeFolders(const fs::path& path);
+absl::Status Rename(const fs::path& from, const fs::path& to);
+absl::Status RemoveTree(const fs::path& path);
+
+// False also where the path cannot be examined.
+bool Exists(const fs::path& path);
+
+}  // namespace rankherd

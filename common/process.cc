@@ -1,0 +1,64 @@
+#include "common/process.h"
+
+#include <csignal>
+#include <cstdlib>
+
+#include "absl/debugging/failure_signal_handler.h"
+#include "absl/debugging/symbolize.h"
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+
+namespace rankherd {
+namespace {
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGTERM);
+  struct sigaction hangup = {};
+  sigaction(SIGHUP, nullptr, &hangup);
+  if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);  // Not under nohup.
+  return signals;
+}
+
+}  // namespace
+
+void InitProcess() {
+  // conda-forge's Abseil is built with this check on, and it slows every lock that gRPC takes.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  absl::InitializeLog();
+  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kWarning);
+  absl::InitializeSymbolizer("/proc/self/exe");
+  absl::InstallFailureSignalHandler({});
+}
+
+std::filesystem::path ProgramFolder() {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path();
+}
+
+std::optional<std::string> GetEnv(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+void HoldStopSignals() {
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
+bool AwaitStopSignal(absl::Duration timeout) {
+  const sigset_t signals = StopSignals();
+  const absl::Time deadline = absl::Now() + timeout;
+  do {
+    const timespec wait =
+        absl::ToTimespec(std::clamp(deadline - absl::Now(), absl::ZeroDuration(), absl::Hours(1)));
+    if (sigtimedwait(&signals, nullptr, &wait) > 0) return true;
+  } while (absl::Now() < deadline);
+  return false;
+}
+
+}  // namespace rankherd

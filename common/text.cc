@@ -1,0 +1,74 @@
+#include "common/text.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/log/absl_check.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "google/protobuf/util/json_util.h"
+#include "utf8_validity.h"
+
+namespace rankherd {
+namespace {
+
+size_t EditDistance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j < row.size(); ++j) {
+      const size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = row[j];
+      row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string ValidUtf8(std::string_view text) {
+  std::string valid;
+  while (true) {
+    const size_t good = utf8_range::SpanStructurallyValid(text);
+    valid += text.substr(0, good);
+    if (good == text.size()) return valid;
+    valid += "\uFFFD";
+    text.remove_prefix(good + 1);
+  }
+}
+
+std::string Printable(std::string_view text) {
+  std::string printable(text);
+  std::erase_if(printable, [](char c) { return absl::ascii_iscntrl(c) && c != '\n' && c != '\t'; });
+  return printable;
+}
+
+bool IsPlainName(std::string_view name) {
+  const auto plain = [](char c) {
+    return absl::ascii_isalnum(c) || c == '.' || c == '_' || c == '-';
+  };
+  return !name.empty() && name.size() <= 100 && absl::ascii_isalnum(name.front()) &&
+         std::ranges::all_of(name, plain);
+}
+
+std::string Nearest(std::string_view word, const std::vector<std::string>& candidates) {
+  return *std::ranges::min_element(
+      candidates, {}, [&](const std::string& candidate) { return EditDistance(word, candidate); });
+}
+
+std::string Count(int64_t count, std::string_view noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string ToJson(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.preserve_proto_field_names = true;
+  options.always_print_fields_with_no_presence = true;
+  std::string json;
+  ABSL_CHECK_OK(google::protobuf::util::MessageToJsonString(message, &json, options));
+  return json;
+}
+
+}  // namespace rankherd

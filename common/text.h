@@ -1,0 +1,31 @@
+// Small conversions of text for messages and files.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "google/protobuf/message.h"
+
+namespace rankherd {
+
+// `text` with U+FFFD for each byte that is not UTF-8, as protobuf's strings must be valid.
+std::string ValidUtf8(std::string_view text);
+
+// `text` without control characters other than newline and tab, which a terminal would obey.
+std::string Printable(std::string_view text);
+
+// Whether `name` has 1 to 100 letters, digits, '.', '_' or '-', and starts with a letter or digit.
+// Such a name is safe in a path.
+bool IsPlainName(std::string_view name);
+
+// The candidate at the least edit distance from `word`. There must be one.
+std::string Nearest(std::string_view word, const std::vector<std::string>& candidates);
+
+// "1 slot", "2 slots".
+std::string Count(int64_t count, std::string_view noun);
+
+// One line, with the field names of the .proto file and with zero values.
+std::string ToJson(const google::protobuf::Message& message);
+
+}  // namespace rankherd

@@ -1,0 +1,25 @@
+// The controller process.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "common/address.h"
+
+namespace rankherd {
+
+// In the state folder: the address that the controller has bound, written once it serves.
+inline constexpr std::string_view kAddressFile = "address";
+
+struct ControllerOptions {
+  Address listen;
+  std::optional<Address> dashboard;
+  std::filesystem::path state;
+};
+
+// Serves until a stop signal comes. The caller has called HoldStopSignals().
+absl::Status RunController(const ControllerOptions& options);
+
+}  // namespace rankherd

@@ -1,0 +1,159 @@
+// What drivers and workers ask of the controller: gangs, groups, and the relay of bootstrap data.
+#include <algorithm>
+#include <set>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "controller/transition.h"
+
+namespace rankherd {
+namespace {
+
+constexpr int kMaxSlotlessWorkers = 1024;
+
+template <class... Parts>
+absl::Status Refusal(const Parts&... parts) {
+  return absl::FailedPreconditionError(absl::StrCat(parts...));
+}
+
+absl::StatusOr<std::vector<Seat>> SeatsFor(const JobRecord& job, const wire::SpawnGang& spawn) {
+  if (spawn.slotless_size() < 0 || spawn.slotless_size() > kMaxSlotlessWorkers) {
+    return Refusal("a gang without slots has 1 to ", kMaxSlotlessWorkers, " workers");
+  }
+  if (spawn.slotless_size() > 0) {
+    return std::vector<Seat>(spawn.slotless_size(), {.node = job.placement.home_node});
+  }
+  for (int i = 0; i < job.submission.reservations_size(); ++i) {
+    if (job.submission.reservations(i).gang() == spawn.name()) return job.placement.gangs[i];
+  }
+  return Refusal("the job reserved no slots for gang '", spawn.name(), "'");
+}
+
+absl::Status SpawnGang(Transition& transition, JobRecord& job, int64_t request,
+                       const wire::SpawnGang& spawn) {
+  if (!IsPlainName(spawn.name()) || spawn.name() == kDriverRole ||
+      job.gangs.contains(spawn.name())) {
+    return Refusal("the gang name '", spawn.name(), "' is taken, or is not a plain name");
+  }
+  RH_ASSIGN(const std::vector<Seat> seats, SeatsFor(job, spawn));
+  const int size = static_cast<int>(seats.size());
+  GangRecord& gang = job.gangs[spawn.name()];
+  gang.device = job.placement.on_gpus && spawn.slotless_size() == 0 ? "cuda" : "cpu";
+  gang.request = request;
+  gang.starting = size;
+  for (int rank = 0; rank < size; ++rank) {
+    gang.processes.push_back(
+        transition.Launch(job, spawn.name(), rank, size, spawn.program(), seats[rank]));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CreateGroup(Transition& transition, JobRecord& job, int64_t request,
+                         const wire::CreateGroup& create) {
+  std::vector<ProcessId> members;
+  for (const auto& member : create.members()) {
+    const auto gang = job.gangs.find(member.gang());
+    if (gang == job.gangs.end() || member.rank() < 0 ||
+        member.rank() >= std::ssize(gang->second.processes)) {
+      return Refusal("group '", create.name(), "' names ", member.gang(), "/", member.rank(),
+                     ", and there is no such worker");
+    }
+    members.push_back(gang->second.processes[member.rank()]);
+  }
+  if (members.empty() || std::set(members.begin(), members.end()).size() != members.size()) {
+    return Refusal("group '", create.name(), "' must have members, each of them once");
+  }
+  // Building a group again starts a new epoch. Whoever still waits in the old one is released.
+  GroupRecord& group = job.groups[create.name()];
+  for (const auto& [rank, arrival] : group.arrivals) {
+    transition.Refuse(job, group.members[rank], arrival.request,
+                      Refusal("group '", create.name(), "' has been built anew"));
+  }
+  group = {.epoch = ++transition.state.last_id, .members = std::move(members)};
+  transition.Respond(job, job.driver, request);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int> RankInGroup(const JobRecord& job, const std::string& name, ProcessId process) {
+  const auto group = job.groups.find(name);
+  if (group == job.groups.end()) return Refusal("the driver has created no group '", name, "'");
+  const std::vector<ProcessId>& members = group->second.members;
+  const auto member = std::ranges::find(members, process);
+  if (member == members.end()) return Refusal("this worker is not in group '", name, "'");
+  return static_cast<int>(member - members.begin());
+}
+
+absl::Status JoinGroup(Transition& transition, JobRecord& job, ProcessId sender, int64_t request,
+                       const std::string& name) {
+  RH_ASSIGN(const int rank, RankInGroup(job, name, sender));
+  const GroupRecord& group = job.groups.at(name);
+  wire::Response response;
+  response.mutable_membership()->set_epoch(group.epoch);
+  response.mutable_membership()->set_rank(rank);
+  response.mutable_membership()->set_size(static_cast<int>(group.members.size()));
+  transition.Respond(job, sender, request, std::move(response));
+  return absl::OkStatus();
+}
+
+absl::Status Contribute(Transition& transition, JobRecord& job, ProcessId sender, int64_t request,
+                        const wire::Contribution& part) {
+  RH_ASSIGN(const int rank, RankInGroup(job, part.group(), sender));
+  GroupRecord& group = job.groups.at(part.group());
+  if (part.epoch() != group.epoch || part.round() != group.round || group.arrivals.contains(rank)) {
+    return Refusal("group '", part.group(), "' is at epoch ", group.epoch, ", round ", group.round,
+                   "; this message, of epoch ", part.epoch(), ", round ", part.round(),
+                   ", is stale");
+  }
+  group.arrivals[rank] = {request, part.data()};
+  if (group.arrivals.size() < group.members.size()) return absl::OkStatus();
+
+  wire::Response response;
+  for (const auto& [member, arrival] : group.arrivals) {
+    response.mutable_gathered()->add_data(arrival.data);
+  }
+  for (const auto& [member, arrival] : std::exchange(group.arrivals, {})) {
+    transition.Respond(job, group.members[member], arrival.request, response);
+  }
+  ++group.round;
+  return absl::OkStatus();
+}
+
+absl::Status Serve(Transition& transition, JobRecord& job, ProcessId sender,
+                   const wire::Request& request) {
+  if (request.has_join_group()) {
+    return JoinGroup(transition, job, sender, request.id(), request.join_group());
+  }
+  if (request.has_contribution()) {
+    return Contribute(transition, job, sender, request.id(), request.contribution());
+  }
+  if (sender != job.driver) return Refusal("only the driver starts gangs and builds groups");
+  if (request.has_spawn_gang())
+    return SpawnGang(transition, job, request.id(), request.spawn_gang());
+  return CreateGroup(transition, job, request.id(), request.create_group());
+}
+
+}  // namespace
+
+void HandleRequest(Transition& transition, JobRecord& job, ProcessId sender,
+                   const wire::Request& request) {
+  const absl::Status status = Serve(transition, job, sender, request);
+  if (!status.ok()) transition.Refuse(job, sender, request.id(), status);
+}
+
+void HandleListening(Transition& transition, JobRecord& job, ProcessRecord& worker,
+                     const std::string& address) {
+  const auto found = job.gangs.find(worker.gang);
+  if (found == job.gangs.end() || !worker.address.empty()) return;
+  worker.address = address;
+  GangRecord& gang = found->second;
+  if (--gang.starting > 0) return;
+
+  wire::Response response;
+  response.mutable_gang_ready()->set_device(gang.device);
+  for (const ProcessId id : gang.processes) {
+    response.mutable_gang_ready()->add_addresses(job.processes.at(id).address);
+  }
+  transition.Respond(job, job.driver, gang.request, std::move(response));
+}
+
+}  // namespace rankherd

@@ -1,0 +1,122 @@
+#include "driver/inputs.h"
+
+#include "common/file.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "plan/model_config.h"
+#include "plan/weight_files.h"
+#include "re2/re2.h"
+
+namespace rankherd {
+namespace {
+
+// What the built-in rewards need of each row's answer: "number", "any" or "none".
+std::string_view AnswerNeeded(const v1::JobSpec& job) {
+  std::string_view needed = "none";
+  for (const v1::JobSpec::Reward& term : job.reward()) {
+    if (term.builtin() == "gsm8k") return "number";
+    if (term.builtin() == "exact" ||
+        RE2(term.pattern()).NamedCapturingGroups().contains("answer")) {
+      needed = "any";
+    }
+  }
+  return needed;
+}
+
+}  // namespace
+
+absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_weights,
+                                          PythonProcess::OnProgress on_progress) {
+  if (!Exists(job.data().train()))
+    return Invalid("data.train: there is no file ", job.data().train());
+  RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper(std::move(on_progress)));
+  JobInputs inputs(std::move(helper));
+
+  // The weights come last, so that a mistake in anything else costs no long download.
+  RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
+  RH_ASSIGN(const ModelConfig config, ReadModelConfig(inputs.model_.folder()));
+  RH_TRY(inputs.LoadPrompts(job, config.vocab_size, config.max_positions));
+  if (fetch_weights || inputs.model_.hub_name().empty()) {
+    RH_TRY(inputs.Fetch(job.model(), /*weights=*/true));
+    RH_TRY(LocateWeights(inputs.model_.folder(), LayOutWeights(config)));
+  }
+  return inputs;
+}
+
+absl::Status JobInputs::Fetch(const std::string& model, bool weights) {
+  if (fs::path(model).is_absolute()) {
+    if (!Exists(model)) return Invalid("model: there is no folder ", model);
+    model_.set_folder(model);
+    return absl::OkStatus();
+  }
+  RH_ASSIGN(
+      const nlohmann::json folder,
+      Ask("download", {{"name", model}, {"revision", model_.revision()}, {"weights", weights}}));
+  model_.set_folder(folder.get<std::string>());
+  model_.set_hub_name(model);
+  // The hub's cache names a snapshot for its commit.
+  model_.set_revision(fs::path(model_.folder()).filename().string());
+  return absl::OkStatus();
+}
+
+absl::Status JobInputs::LoadPrompts(const v1::JobSpec& job, int64_t vocab_size,
+                                    int64_t max_positions) {
+  const v1::JobSpec::Data& data = job.data();
+  RH_ASSIGN(const nlohmann::json loaded, Ask("load", {{"model", model_.folder()},
+                                                      {"data", nlohmann::json::parse(ToJson(data))},
+                                                      {"answer_needed", AnswerNeeded(job)},
+                                                      {"vocab_size", vocab_size}}));
+  stop_tokens_ = loaded["stop_tokens"].get<std::vector<int32_t>>();
+  prompt_count_ = loaded["prompts"];
+  const int overlong = loaded["overlong"];
+  const int64_t longest = loaded["longest"].get<int64_t>() + job.rollout().max_new_tokens();
+
+  const std::string dropped = absl::StrCat(
+      data.overlong() == "drop" ? "dropped " : "cut the start off ", Count(overlong, "prompt"),
+      " of more than ", data.max_prompt_tokens(), " tokens");
+  if (prompt_count_ < data.prompts_per_step()) {
+    return Invalid(data.train(), " has ", Count(prompt_count_, "usable row"),
+                   ", and data.prompts_per_step is ", data.prompts_per_step(),
+                   overlong > 0 ? "; " + dropped : "");
+  }
+  if (overlong > 0) notices_.push_back(dropped);
+  if (longest > max_positions) {
+    notices_.push_back(absl::StrCat("a sample may reach ", longest,
+                                    " tokens, and the model was made for ", max_positions));
+  }
+  if (stop_tokens_.empty() && !job.rollout().ignore_eos()) {
+    notices_.emplace_back(
+        "the model names no end-of-sequence token, so every response runs to its limit");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Prompt>> JobInputs::Prompts(const std::vector<int>& indices) {
+  RH_ASSIGN(const nlohmann::json rows, Ask("prompts", {{"indices", indices}}));
+  std::vector<Prompt> prompts;
+  for (const nlohmann::json& row : rows) {
+    prompts.push_back({.row = row["row"],
+                       .tokens = row["tokens"],
+                       .answer = row["answer"],
+                       .context_json = row["context"]});
+  }
+  return prompts;
+}
+
+absl::StatusOr<std::vector<std::string>> JobInputs::Decode(
+    const std::vector<std::span<const int32_t>>& sequences) {
+  RH_ASSIGN(const nlohmann::json texts, Ask("decode", {{"sequences", sequences}}));
+  return texts.get<std::vector<std::string>>();
+}
+
+absl::StatusOr<nlohmann::json> JobInputs::Ask(std::string_view operation,
+                                              nlohmann::json arguments) {
+  absl::StatusOr<nlohmann::json> result = helper_.Call(operation, std::move(arguments));
+  if (result.ok() || absl::IsInvalidArgument(result.status())) return result;
+  v1::Error error = MakeError(v1::Error::ACTOR_EXCEPTION,
+                              Prefixed("its Python helper", result.status()).message());
+  AddEvidence(error, "traceback", helper_.Traceback());
+  return ToStatus(error);
+}
+
+}  // namespace rankherd

@@ -1,0 +1,58 @@
+// A job's model files and prompts: found, checked and tokenized before any model worker starts.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/python.h"
+#include "rankherd/wire/actors.pb.h"
+
+namespace rankherd {
+
+struct Prompt {
+  // In the data file, from 0.
+  int row = 0;
+  std::vector<int32_t> tokens;
+  std::string answer;
+  std::string context_json;
+};
+
+class JobInputs {
+ public:
+  // Whatever is wrong with the inputs is INVALID_ARGUMENT. Without `fetch_weights`, a hub model's
+  // weights are neither downloaded nor checked.
+  static absl::StatusOr<JobInputs> Load(const v1::JobSpec& job, bool fetch_weights,
+                                        PythonProcess::OnProgress on_progress);
+
+  const wire::ModelSource& model() const { return model_; }
+  const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }
+  // Of those that were not dropped.
+  int prompt_count() const { return prompt_count_; }
+  // What the user should know, such as how many rows were dropped.
+  const std::vector<std::string>& notices() const { return notices_; }
+
+  // `indices` are below prompt_count().
+  absl::StatusOr<std::vector<Prompt>> Prompts(const std::vector<int>& indices);
+
+  // Leaves special tokens out.
+  absl::StatusOr<std::vector<std::string>> Decode(
+      const std::vector<std::span<const int32_t>>& sequences);
+
+ private:
+  explicit JobInputs(PythonProcess helper) : helper_(std::move(helper)) {}
+
+  absl::Status Fetch(const std::string& model, bool weights);
+  absl::Status LoadPrompts(const v1::JobSpec& job, int64_t vocab_size, int64_t max_positions);
+  absl::StatusOr<nlohmann::json> Ask(std::string_view operation, nlohmann::json arguments);
+
+  PythonProcess helper_;
+  wire::ModelSource model_;
+  std::vector<int32_t> stop_tokens_;
+  int prompt_count_ = 0;
+  std::vector<std::string> notices_;
+};
+
+}  // namespace rankherd

@@ -1,0 +1,44 @@
+// The folder that a run writes to, and the claim that keeps other runs out of it.
+#pragma once
+
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "common/file.h"
+#include "rankherd/v1/job.pb.h"
+
+namespace rankherd {
+
+// In run.json. Raised when a file of the folder changes its meaning.
+inline constexpr int kRunFolderFormat = 1;
+
+class RunFolder {
+ public:
+  // INVALID_ARGUMENT if a run may not write there. Changes nothing.
+  static absl::Status Check(const fs::path& path, bool resume);
+
+  // Holds the folder for as long as this object lives, and starts its files afresh.
+  static absl::StatusOr<RunFolder> Claim(const fs::path& path, bool resume, const v1::JobSpec& job);
+
+  fs::path errors_file() const { return path_ / "errors.jsonl"; }
+  fs::path model_folder() const { return path_ / "model"; }
+
+  // Failures are STORAGE_FAILED.
+  absl::Status AppendMetrics(std::string_view lines) const {
+    return Append("metrics.jsonl", lines);
+  }
+  absl::Status AppendSamples(std::string_view lines) const {
+    return Append("samples.jsonl", lines);
+  }
+
+ private:
+  RunFolder(fs::path path, File claim) : path_(std::move(path)), claim_(std::move(claim)) {}
+
+  absl::Status Begin(const v1::JobSpec& job) const;
+  absl::Status Append(std::string_view name, std::string_view lines) const;
+
+  fs::path path_;
+  File claim_;
+};
+
+}  // namespace rankherd

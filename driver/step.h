@@ -1,0 +1,54 @@
+// All that one GRPO step produces, filled in phase by phase.
+#pragma once
+
+#include <cmath>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "driver/inputs.h"
+#include "rankherd/wire/actors.pb.h"
+
+namespace rankherd {
+
+struct Sample {
+  // An unscored sample takes no part in the baseline or the loss.
+  bool scored() const { return std::isfinite(reward); }
+
+  // An index into Step::prompts.
+  int prompt = 0;
+  // Among that prompt's samples.
+  int number = 0;
+  wire::Completion completion = {};
+  std::string text = {};
+  double reward = 0;
+  double advantage = 0;
+  // Empty without a reference.
+  std::vector<float> ref_logprobs = {};
+  // The trainer's, from before the step's first update.
+  std::vector<float> old_logprobs = {};
+};
+
+struct Update {
+  // Summed over ranks.
+  double pg_loss = 0;
+  double kl_loss = 0;
+  double clip_fraction = 0;
+  double ppo_kl = 0;
+  wire::UpdateReply result;
+};
+
+struct Step {
+  // From 1.
+  int number = 0;
+  std::vector<Prompt> prompts = {};
+  // A prompt's samples are consecutive.
+  std::vector<Sample> samples = {};
+  // One for each mini-batch.
+  std::vector<Update> updates = {};
+  // By verl's names for the phases, and "step" for the whole.
+  std::map<std::string, absl::Duration> timings = {};
+};
+
+}  // namespace rankherd

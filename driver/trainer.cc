@@ -1,0 +1,241 @@
+#include "driver/trainer.h"
+
+#include <algorithm>
+
+#include "absl/time/clock.h"
+#include "common/random.h"
+#include "common/status.h"
+#include "driver/advantage.h"
+#include "plan/batch_plan.h"
+
+namespace rankherd {
+namespace {
+
+// A mini-batch as the ranks of one role will see it.
+class PlannedBatch {
+ public:
+  // The loss is token-mean: every scored token weighs the same, whatever rank it goes to.
+  PlannedBatch(const Step& step, std::span<const Sample> samples, int ranks, int64_t token_budget) {
+    double tokens = 0;
+    for (const Sample& sample : samples)
+      tokens += sample.scored() ? sample.completion.tokens_size() : 0;
+    for (const Sample& sample : samples) {
+      views_.push_back({.prompt = step.prompts[sample.prompt].tokens,
+                        .response = sample.completion.tokens(),
+                        .weight = sample.scored() ? static_cast<float>(1 / tokens) : 0,
+                        .advantage = static_cast<float>(sample.advantage),
+                        .old_logprobs = sample.old_logprobs,
+                        .ref_logprobs = sample.ref_logprobs});
+    }
+    plans_ = PlanBatches(views_, ranks, token_budget);
+  }
+
+  // `common` with each rank's micro-batches.
+  template <class Request>
+  std::vector<Request> Requests(const Request& common) const {
+    std::vector<Request> requests(plans_.size(), common);
+    for (size_t rank = 0; rank < plans_.size(); ++rank) {
+      const std::vector<wire::MicroBatch>& batches = plans_[rank].micro_batches;
+      requests[rank].mutable_micro_batches()->Add(batches.begin(), batches.end());
+    }
+    return requests;
+  }
+
+  // Stores each rank's log-probs in `field` of the samples that they belong to.
+  absl::Status Distribute(const std::vector<wire::LogProbs>& by_rank, std::span<Sample> samples,
+                          std::vector<float> Sample::* field) const {
+    std::vector<std::vector<float>> by_sample(samples.size());
+    for (size_t rank = 0; rank < plans_.size(); ++rank) {
+      RH_TRY(UnpackTargets(plans_[rank], by_rank[rank].values(), views_, by_sample));
+    }
+    for (size_t i = 0; i < samples.size(); ++i) samples[i].*field = std::move(by_sample[i]);
+    return absl::OkStatus();
+  }
+
+ private:
+  std::vector<SampleView> views_;
+  std::vector<RankPlan> plans_;
+};
+
+template <class Type>
+absl::Status AddLogProbs(const ActorGroup<Type>& actors, int64_t token_budget, double temperature,
+                         Step& step, std::vector<float> Sample::* field) {
+  const PlannedBatch batch(step, step.samples, actors.size(), token_budget);
+  wire::LogProbsRequest request;
+  request.set_temperature(temperature);
+  RH_ASSIGN(const auto replies, actors.Scatter(Type::kLogProbs, batch.Requests(request)).Get());
+  return batch.Distribute(replies, step.samples, field);
+}
+
+wire::WeightVersion Version(int64_t number) {
+  wire::WeightVersion version;
+  version.set_version(number);
+  return version;
+}
+
+}  // namespace
+
+absl::StatusOr<Step> Trainer::RunStep(int number) {
+  const absl::Time start = absl::Now();
+  Step step = {.number = number};
+  const auto phase = [&](std::string_view name, const std::string& timing, auto run) {
+    job_.SetPhase(number, name);
+    const absl::Time before = absl::Now();
+    const absl::Status status = run();
+    step.timings[timing] = absl::Now() - before;
+    return status;
+  };
+
+  RH_TRY(phase("generate", "gen", [&] { return Generate(step); }));
+  RH_TRY(phase("score", "reward", [&] { return Score(step); }));
+  RH_TRY(phase("reference", "ref", [&] { return AddReferenceLogProbs(step); }));
+  AddAdvantages(step);
+  RH_TRY(phase("train", "old_log_prob", [&] { return AddOldLogProbs(step); }));
+  RH_TRY(phase("train", "update_actor", [&] { return Train(step); }));
+  RH_TRY(phase("sync", "update_weights", [&] { return SyncWeights(); }));
+
+  step.timings["step"] = absl::Now() - start;
+  return step;
+}
+
+absl::Status Trainer::Generate(Step& step) {
+  RH_ASSIGN(step.prompts, inputs_.Prompts(order_.Next(spec_.data().prompts_per_step())));
+  wire::GenerateRequest request;
+  request.set_weight_version(weight_version_);
+  wire::Sampling& sampling = *request.mutable_sampling();
+  sampling.set_max_new_tokens(spec_.rollout().max_new_tokens());
+  sampling.set_temperature(spec_.rollout().temperature());
+  sampling.set_top_p(spec_.rollout().top_p());
+  sampling.set_top_k(spec_.rollout().top_k());
+  if (!spec_.rollout().ignore_eos()) {
+    sampling.mutable_stop_tokens()->Add(inputs_.stop_tokens().begin(), inputs_.stop_tokens().end());
+  }
+
+  for (int index = 0; index < std::ssize(step.prompts); ++index) {
+    const Prompt& prompt = step.prompts[index];
+    request.add_prompts()->mutable_tokens()->Add(prompt.tokens.begin(), prompt.tokens.end());
+    for (int number = 0; number < spec_.grpo().samples_per_prompt(); ++number) {
+      wire::GenerateRequest::Sequence& sequence = *request.add_sequences();
+      sequence.set_prompt(index);
+      sequence.set_random_stream(
+          RandomBits({static_cast<uint64_t>(spec_.seed()), static_cast<uint64_t>(step.number),
+                      static_cast<uint64_t>(prompt.row), static_cast<uint64_t>(number)}));
+      step.samples.push_back({.prompt = index, .number = number});
+    }
+  }
+  RH_ASSIGN(
+      wire::GenerateReply reply,
+      models_.rollout.Split(Rollout::kGenerate, request, &wire::GenerateRequest::mutable_sequences)
+          .Get());
+  for (int i = 0; i < reply.completions_size(); ++i)
+    step.samples[i].completion.Swap(reply.mutable_completions(i));
+  return absl::OkStatus();
+}
+
+absl::Status Trainer::Score(Step& step) {
+  std::vector<std::span<const int32_t>> responses;
+  for (const Sample& sample : step.samples) {
+    // Not every stop token is marked as special, which decoding would leave out.
+    const std::span<const int32_t> tokens = sample.completion.tokens();
+    responses.push_back(tokens.first(tokens.size() - (sample.completion.stopped() ? 1 : 0)));
+  }
+  RH_ASSIGN(const std::vector<std::string> texts, inputs_.Decode(responses));
+
+  wire::ScoreRequest request;
+  for (size_t i = 0; i < texts.size(); ++i) {
+    const Prompt& prompt = step.prompts[step.samples[i].prompt];
+    wire::ScoreRequest::Item& item = *request.add_items();
+    item.set_row(prompt.row);
+    item.set_response(step.samples[i].text = texts[i]);
+    item.set_answer(prompt.answer);
+    item.set_context_json(prompt.context_json);
+  }
+  RH_ASSIGN(const wire::ScoreReply reply,
+            reward_.Split(Reward::kScore, request, &wire::ScoreRequest::mutable_items).Get());
+  for (int i = 0; i < reply.scores_size(); ++i) step.samples[i].reward = reply.scores(i);
+  return absl::OkStatus();
+}
+
+absl::Status Trainer::AddReferenceLogProbs(Step& step) {
+  if (!models_.reference) return absl::OkStatus();
+  return AddLogProbs(*models_.reference, spec_.reference().micro_batch_tokens(),
+                     spec_.rollout().temperature(), step, &Sample::ref_logprobs);
+}
+
+void Trainer::AddAdvantages(Step& step) const {
+  const size_t group_size = spec_.grpo().samples_per_prompt();
+  for (size_t first = 0; first < step.samples.size(); first += group_size) {
+    const std::span<Sample> group = std::span(step.samples).subspan(first, group_size);
+    std::vector<double> rewards(group_size);
+    std::ranges::transform(group, rewards.begin(), &Sample::reward);
+    const std::vector<double> advantages = GroupAdvantages(rewards);
+    for (size_t i = 0; i < group_size; ++i) group[i].advantage = advantages[i];
+  }
+}
+
+size_t Trainer::MiniBatchSamples() const {
+  const size_t prompts = spec_.grpo().has_mini_batch_prompts() ? spec_.grpo().mini_batch_prompts()
+                                                               : spec_.data().prompts_per_step();
+  return prompts * spec_.grpo().samples_per_prompt();
+}
+
+absl::Status Trainer::AddOldLogProbs(Step& step) {
+  // With one update a step, its own forward pass gives them.
+  if (MiniBatchSamples() >= step.samples.size()) return absl::OkStatus();
+  return AddLogProbs(models_.policy, spec_.policy().micro_batch_tokens(),
+                     spec_.rollout().temperature(), step, &Sample::old_logprobs);
+}
+
+absl::Status Trainer::Train(Step& step) {
+  for (std::span<Sample> rest = step.samples; !rest.empty();) {
+    const size_t count = std::min(MiniBatchSamples(), rest.size());
+    RH_TRY(TrainOn(step, rest.first(count)));
+    rest = rest.subspan(count);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Trainer::TrainOn(Step& step, std::span<Sample> mini_batch) {
+  const PlannedBatch batch(step, mini_batch, models_.policy.size(),
+                           spec_.policy().micro_batch_tokens());
+  wire::BackwardRequest request;
+  request.set_temperature(spec_.rollout().temperature());
+  request.set_clip_low(spec_.grpo().clip_low());
+  request.set_clip_high(spec_.grpo().clip_high());
+  request.set_kl_coef(spec_.grpo().kl_coef());
+  RH_ASSIGN(const auto replies,
+            models_.policy.Scatter(Policy::kBackward, batch.Requests(request)).Get());
+  RH_ASSIGN(const auto results,
+            models_.policy.Broadcast(Policy::kUpdate, Version(weight_version_ + 1)).Get());
+  ++weight_version_;
+
+  Update& update = step.updates.emplace_back();
+  update.result = results.front();
+  std::vector<wire::LogProbs> logprobs;
+  for (const wire::BackwardReply& reply : replies) {
+    update.pg_loss += reply.pg_loss();
+    update.kl_loss += reply.kl_loss();
+    update.clip_fraction += reply.clip_fraction();
+    update.ppo_kl += reply.ppo_kl();
+    logprobs.push_back(reply.logprobs());
+  }
+  if (update.result.skipped())
+    job_.Say(
+        absl::StrCat("step ", step.number, ": skipped an update whose gradient is not finite"));
+  if (!mini_batch.front().old_logprobs.empty()) return absl::OkStatus();
+  return batch.Distribute(logprobs, mini_batch, &Sample::old_logprobs);
+}
+
+absl::Status Trainer::SyncWeights() {
+  const auto sent = models_.policy.Broadcast(Policy::kSendWeights, Version(weight_version_));
+  const auto loaded = models_.rollout.Broadcast(Rollout::kLoadWeights, Version(weight_version_));
+  return AwaitAll(sent, loaded);
+}
+
+absl::Status Trainer::Export(const std::string& folder) {
+  wire::ExportRequest request;
+  request.set_folder(folder);
+  return models_.policy.Call(0, Policy::kExport, request).Get().status();
+}
+
+}  // namespace rankherd

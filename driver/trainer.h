@@ -1,0 +1,52 @@
+// The GRPO algorithm, written against the public client library.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "driver/inputs.h"
+#include "driver/model_actors.h"
+#include "driver/prompt_order.h"
+#include "driver/step.h"
+
+namespace rankherd {
+
+class Trainer {
+ public:
+  Trainer(Job& job, const v1::JobSpec& spec, JobInputs& inputs, ModelActors models,
+          ActorGroup<Reward> reward)
+      : job_(job),
+        spec_(spec),
+        inputs_(inputs),
+        models_(std::move(models)),
+        reward_(std::move(reward)),
+        order_(inputs.prompt_count(), spec.seed(), spec.data().shuffle()) {}
+
+  // Gives the rollout the policy's current weights. Needed once before the first step.
+  absl::Status SyncWeights();
+
+  absl::StatusOr<Step> RunStep(int number);
+
+  absl::Status Export(const std::string& folder);
+
+ private:
+  absl::Status Generate(Step& step);
+  absl::Status Score(Step& step);
+  absl::Status AddReferenceLogProbs(Step& step);
+  absl::Status AddOldLogProbs(Step& step);
+  void AddAdvantages(Step& step) const;
+  absl::Status Train(Step& step);
+  absl::Status TrainOn(Step& step, std::span<Sample> mini_batch);
+
+  size_t MiniBatchSamples() const;
+
+  Job& job_;
+  const v1::JobSpec& spec_;
+  JobInputs& inputs_;
+  const ModelActors models_;
+  const ActorGroup<Reward> reward_;
+  PromptOrder order_;
+  int64_t weight_version_ = 0;
+};
+
+}  // namespace rankherd

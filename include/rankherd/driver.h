@@ -1,0 +1,68 @@
+// What a driver, the process that holds a job's algorithm, can ask of the cluster.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "rankherd/gang.h"
+#include "rankherd/v1/progress.pb.h"
+
+namespace rankherd {
+
+struct GangOptions {
+  // Unique in the job.
+  std::string name;
+  // An absolute path, or the name of a program beside the agent's own.
+  std::string program;
+  // 0: one worker in each slot that the job reserved under `name`. Otherwise this many workers,
+  // which take no slot and run beside the driver.
+  int slotless_size = 0;
+};
+
+struct GroupMember {
+  std::string gang;
+  int rank = 0;
+};
+
+// Thread-safe. Not meant to be derived from: it will gain methods.
+class Job {
+ public:
+  virtual const std::string& id() const = 0;
+
+  // What was submitted with the job.
+  virtual const std::string& argument() const = 0;
+
+  // Starts a gang's workers and waits until all accept calls. They last as long as the job.
+  virtual absl::StatusOr<Gang> Spawn(const GangOptions& options) = 0;
+
+  // Has the controller build a collective group, whose ranks are the positions in `members`.
+  // Actors then join it by name.
+  virtual absl::Status CreateGroup(std::string_view name,
+                                   const std::vector<GroupMember>& members) = 0;
+
+  // Says what is under way, for status and errors. Steps count from 1.
+  virtual void SetPhase(int step, std::string_view phase) = 0;
+
+  virtual void FinishStep(const v1::StepReport& report) = 0;
+
+  // Shows a line to whoever follows the job.
+  virtual void Say(std::string_view line) = 0;
+
+  // Like Say(), but a terminal replaces it with the next line.
+  virtual void ShowProgress(std::string_view line) = 0;
+
+  // From now on the controller appends the job's errors to this file, as JSON lines.
+  virtual void RecordErrorsIn(std::string_view path) = 0;
+
+ protected:
+  ~Job() = default;
+};
+
+// The whole of a driver's main(). The job succeeds if `run` returns OK, and fails if it returns an
+// error or throws. An INVALID_ARGUMENT of its own makes that an INVALID_JOB.
+int RunDriver(const std::function<absl::Status(Job&)>& run);
+
+}  // namespace rankherd

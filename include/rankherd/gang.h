@@ -1,0 +1,157 @@
+// Handles to workers and to the actors in them.
+//
+// A gang is a set of workers with ranks from 0. Each runs its calls one at a time, and all see the
+// calls that they share in the same order, whichever threads made them. So collectives inside
+// methods line up, even between actors that share workers. Handles are copyable and thread-safe,
+// and no call blocks its caller.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "google/protobuf/repeated_ptr_field.h"
+#include "rankherd/future.h"
+#include "rankherd/method.h"
+
+namespace rankherd {
+namespace internal {
+
+struct CallBatch {
+  std::string_view role;
+  // A method, or with `create` an actor type.
+  std::string_view name;
+  bool create = false;
+  // One payload for each rank from `first_rank` on.
+  int first_rank = 0;
+  std::vector<Payload> payloads = {};
+};
+
+class GangChannel {
+ public:
+  virtual ~GangChannel() = default;
+  virtual const std::string& name() const = 0;
+  virtual const std::string& device() const = 0;
+  virtual int size() const = 0;
+  // With `whole_gang`, anything but one payload for each rank is an error.
+  virtual std::shared_ptr<Replies> Send(CallBatch batch, bool whole_gang) = 0;
+};
+
+// Null if the message is too large, which fails the call.
+Payload Serialize(const google::protobuf::MessageLite& message);
+
+}  // namespace internal
+
+// One actor in each worker of a gang.
+template <class Type>
+class ActorGroup {
+ public:
+  int size() const { return channel_->size(); }
+
+  // Calls one rank.
+  template <class Request, class Reply>
+  Future<Reply> Call(int rank, Method<Type, Request, Reply> method, const Request& request) const {
+    return Send<Reply>(method.name, rank, {internal::Serialize(request)}, false)
+        .Then([](std::vector<Reply> replies) { return std::move(replies.front()); });
+  }
+
+  // Calls every rank with the same request. Replies are by rank.
+  template <class Request, class Reply>
+  Future<std::vector<Reply>> Broadcast(Method<Type, Request, Reply> method,
+                                       const Request& request) const {
+    return Send<Reply>(method.name, 0, std::vector(size(), internal::Serialize(request)), true);
+  }
+
+  // Calls every rank with its own request.
+  template <class Request, class Reply>
+  Future<std::vector<Reply>> Scatter(Method<Type, Request, Reply> method,
+                                     const std::vector<Request>& requests) const {
+    std::vector<internal::Payload> payloads;
+    payloads.reserve(requests.size());
+    for (const Request& request : requests) payloads.push_back(internal::Serialize(request));
+    return Send<Reply>(method.name, 0, std::move(payloads), true);
+  }
+
+  // Splits the repeated field `items` into even, consecutive runs, one for each rank, and gathers
+  // the replies into one by merging them in rank order. Every rank gets the request's other fields,
+  // and is called even if its run is empty.
+  template <class Request, class Reply, class Item>
+  Future<Reply> Split(Method<Type, Request, Reply> method, Request request,
+                      google::protobuf::RepeatedPtrField<Item>* (Request::*items)()) const {
+    google::protobuf::RepeatedPtrField<Item> all;
+    all.Swap((request.*items)());
+    std::vector<Request> requests(size(), request);
+    for (int i = 0; i < all.size(); ++i) {
+      (requests[int64_t{i} * size() / all.size()].*items)()->Add(std::move(all[i]));
+    }
+    return Scatter(method, requests).Then([](const std::vector<Reply>& replies) {
+      Reply gathered;
+      for (const Reply& reply : replies) gathered.MergeFrom(reply);
+      return gathered;
+    });
+  }
+
+ private:
+  friend class Gang;
+
+  ActorGroup(std::shared_ptr<internal::GangChannel> channel, std::string role)
+      : channel_(std::move(channel)), role_(std::move(role)) {}
+
+  template <class Reply>
+  Future<std::vector<Reply>> Send(std::string_view method, int first_rank,
+                                  std::vector<internal::Payload> payloads, bool whole_gang) const {
+    auto replies = channel_->Send(
+        {.role = role_, .name = method, .first_rank = first_rank, .payloads = std::move(payloads)},
+        whole_gang);
+    return {replies, [replies]() -> absl::StatusOr<std::vector<Reply>> {
+              const auto received = replies->Get();
+              if (!received.ok()) return received.status();
+              std::vector<Reply> parsed;
+              for (const internal::Payload& payload : *received) {
+                if (!parsed.emplace_back().ParseFromString(*payload)) {
+                  return absl::DataLossError("a reply is not of the type that its method declares");
+                }
+              }
+              return parsed;
+            }};
+  }
+
+  std::shared_ptr<internal::GangChannel> channel_;
+  std::string role_;
+};
+
+class Gang {
+ public:
+  // Gangs come from Job::Spawn(); this constructor is not part of the API.
+  explicit Gang(std::shared_ptr<internal::GangChannel> channel) : channel_(std::move(channel)) {}
+
+  const std::string& name() const { return channel_->name(); }
+  int size() const { return channel_->size(); }
+  // "cpu" or "cuda".
+  const std::string& device() const { return channel_->device(); }
+
+  // Constructs an actor in every worker. `role` names them in status, logs and errors.
+  template <class Type>
+  Future<ActorGroup<Type>> Create(const std::string& role,
+                                  const typename Type::Config& config) const {
+    auto replies = channel_->Send({.role = role,
+                                   .name = Type::kType,
+                                   .create = true,
+                                   .payloads = std::vector(size(), internal::Serialize(config))},
+                                  true);
+    return {
+        replies,
+        [replies, group = ActorGroup<Type>(channel_, role)]() -> absl::StatusOr<ActorGroup<Type>> {
+          const auto received = replies->Get();
+          if (!received.ok()) return received.status();
+          return group;
+        }};
+  }
+
+ private:
+  std::shared_ptr<internal::GangChannel> channel_;
+};
+
+}  // namespace rankherd

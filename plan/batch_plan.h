@@ -1,0 +1,49 @@
+// Divides a step's samples among ranks and packs them into micro-batches, once, for all ranks.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "rankherd/wire/batch.pb.h"
+
+namespace rankherd {
+
+// Views of one sample. Neighbours whose `prompt` is the same span share its computation.
+struct SampleView {
+  std::span<const int32_t> prompt;
+  std::span<const int32_t> response;
+  // The loss weight of each response token.
+  float weight = 0;
+  float advantage = 0;
+  // For each response token, or empty in all samples.
+  std::span<const float> old_logprobs = {};
+  std::span<const float> ref_logprobs = {};
+};
+
+struct RankPlan {
+  std::vector<wire::MicroBatch> micro_batches;
+  // This rank's samples, as indices. Their responses are its targets, in this order; fillers' come
+  // last.
+  std::vector<int> samples;
+};
+
+// Every rank gets about the same count of tokens, and the same count of micro-batches, at least
+// one. A micro-batch exceeds `token_budget` only to hold a single sample. No prompt or response is
+// empty.
+std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks,
+                                  int64_t token_budget);
+
+// Takes one value for each of a rank's targets, and stores them in `by_sample`.
+absl::Status UnpackTargets(const RankPlan& plan, std::span<const float> values,
+                           std::span<const SampleView> samples,
+                           std::vector<std::vector<float>>& by_sample);
+
+// Starts a segment, and returns its index. Its positions continue those of its parent.
+int AddSegment(wire::MicroBatch& batch, std::span<const int32_t> tokens, int parent = -1);
+
+// Whether each field has the size that its declared axes give it, and each index is in range.
+absl::Status CheckMicroBatch(const wire::MicroBatch& batch, int64_t vocab_size);
+
+}  // namespace rankherd

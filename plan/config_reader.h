@@ -1,0 +1,90 @@
+// Typed access to one object of a model's config, which remembers the keys that were asked for.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "nlohmann/json.hpp"
+
+namespace rankherd {
+
+// The first problem sticks and later reads return harmless values, so check problem() at the end.
+// A null counts as absent. Without a fallback, a key is required.
+class ConfigReader {
+ public:
+  struct Problem {
+    std::string key;
+    std::string message;
+  };
+
+  explicit ConfigReader(nlohmann::json object) : object_(std::move(object)) {}
+
+  const nlohmann::json& Raw(const std::string& key) {
+    static const nlohmann::json kNull;
+    asked_.insert(key);
+    return object_.contains(key) ? object_.at(key) : kNull;
+  }
+
+  int64_t Size(const std::string& key, std::optional<int64_t> fallback = {}) {
+    const nlohmann::json& value = Raw(key);
+    if (value.is_null() && fallback) return *fallback;
+    if (value.is_number_integer() && value > 0 && value <= 1 << 24) return value.get<int64_t>();
+    Fail(key, absl::StrCat("must be a whole number from 1 to 16777216, not ", value.dump()));
+    return 1;
+  }
+
+  double Positive(const std::string& key, std::optional<double> fallback = {}) {
+    const nlohmann::json& value = Raw(key);
+    if (value.is_null() && fallback) return *fallback;
+    if (value.is_number() && value > 0) return value.get<double>();
+    Fail(key, absl::StrCat("must be a positive number, not ", value.dump()));
+    return 1;
+  }
+
+  bool Flag(const std::string& key, bool fallback = false) {
+    const nlohmann::json& value = Raw(key);
+    if (value.is_boolean()) return value.get<bool>();
+    if (!value.is_null()) Fail(key, absl::StrCat("must be true or false, not ", value.dump()));
+    return fallback;
+  }
+
+  // Refuses the key unless it is absent or has the one value that is implemented.
+  void Only(const std::string& key, const nlohmann::json& supported) {
+    if (!Raw(key).is_null() && Raw(key) != supported)
+      Refuse(key, absl::StrCat("only ", supported.dump(), " is"));
+  }
+
+  void Refuse(const std::string& key, std::string_view instead = "") {
+    Fail(key, absl::StrCat("= ", Raw(key).dump().substr(0, 200), " is not supported",
+                           instead.empty() ? "" : "; ", instead));
+  }
+
+  void Fail(const std::string& key, const std::string& message) {
+    if (!problem_) problem_ = {key, message};
+  }
+
+  // Keys that nobody asked for, and whose values are not null, false, 0 or empty.
+  std::vector<std::string> UnreadKeys() const {
+    std::vector<std::string> keys;
+    for (const auto& [key, value] : object_.items()) {
+      const bool is_off = value.empty() || value == false || value == 0;
+      if (!asked_.contains(key) && !is_off) keys.push_back(key);
+    }
+    return keys;
+  }
+
+  const std::optional<Problem>& problem() const { return problem_; }
+
+ private:
+  const nlohmann::json object_;
+  std::set<std::string> asked_;
+  std::optional<Problem> problem_;
+};
+
+}  // namespace rankherd

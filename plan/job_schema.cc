@@ -1,0 +1,263 @@
+#include "plan/job_schema.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/time/time.h"
+#include "common/file.h"
+#include "common/process.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "google/protobuf/util/time_util.h"
+
+namespace rankherd {
+namespace {
+
+namespace pb = google::protobuf;
+using Kind = Setting::Kind;
+
+std::string Dotted(const std::string& parent, std::string_view key) {
+  return parent.empty() ? std::string(key) : absl::StrCat(parent, ".", key);
+}
+
+absl::Status MustBe(const Setting& setting, const std::string& key, std::string_view wanted) {
+  const std::string found = setting.kind == Kind::kScalar ? absl::StrCat("'", setting.scalar, "'")
+                            : setting.kind == Kind::kList ? "a list"
+                            : setting.kind == Kind::kMap  ? "a map"
+                                                          : "empty";
+  return Invalid(setting.origin, ": ", key.empty() ? "a job" : key, " must be ", wanted, ", not ",
+                 found);
+}
+
+std::optional<double> NumberIn(const Setting& setting) {
+  double number = 0;
+  const std::string digits = absl::StrReplaceAll(setting.scalar, {{"_", ""}});
+  if (!absl::SimpleAtod(digits, &number) || !std::isfinite(number)) return std::nullopt;
+  return number;
+}
+
+std::optional<bool> BoolIn(const Setting& setting) {
+  const std::string word = absl::AsciiStrToLower(setting.scalar);
+  if (word == "true" || word == "yes" || word == "on") return true;
+  if (word == "false" || word == "no" || word == "off") return false;
+  return std::nullopt;
+}
+
+// With `limit`, only a whole number of at most that magnitude.
+absl::StatusOr<double> BindNumber(const Setting& setting, const std::string& key,
+                                  const v1::Key& rule, std::optional<double> limit) {
+  const std::optional<double> number = NumberIn(setting);
+  if (!number || (limit && *number != std::floor(*number))) {
+    return MustBe(
+        setting, key,
+        absl::StrCat(limit ? "a whole number" : "a number", rule.or_auto() ? " or auto" : ""));
+  }
+  const double max = rule.has_max() ? rule.max() : limit.value_or(HUGE_VAL);
+  const double min = rule.has_min() ? rule.min() : -limit.value_or(HUGE_VAL);
+  if (*number > max)
+    return MustBe(setting, key, absl::StrCat("at most ", static_cast<int64_t>(max)));
+  if (*number < min)
+    return MustBe(setting, key, absl::StrCat("at least ", static_cast<int64_t>(min)));
+  if (rule.has_above() && *number <= rule.above()) {
+    return MustBe(setting, key, absl::StrCat("above ", rule.above()));
+  }
+  return *number;
+}
+
+fs::path AbsolutePath(const fs::path& base, const std::string& text) {
+  const auto home = GetEnv("HOME");
+  const fs::path path = home && text.starts_with("~/") ? *home + text.substr(1) : text;
+  std::error_code error;
+  // Not lexically_normal(), which is wrong for ".." after a symbolic link.
+  const fs::path parent = fs::weakly_canonical((base / path).parent_path(), error);
+  return error ? base / path : parent / path.filename();
+}
+
+absl::StatusOr<std::string> BindString(const Setting& setting, const std::string& key,
+                                       const v1::Key& rule) {
+  const std::string& text = setting.scalar;
+  if (setting.kind != Kind::kScalar || text.empty()) return MustBe(setting, key, "text");
+  if (!rule.one_of().empty() && std::ranges::count(rule.one_of(), text) == 0) {
+    return MustBe(setting, key, absl::StrJoin(rule.one_of(), " or "));
+  }
+  if (rule.path() == v1::Key::NOT_A_PATH) return text;
+  if (rule.path() == v1::Key::FILE_AND_FUNCTION) {
+    const size_t colon = text.rfind(':');
+    if (colon == std::string::npos) return MustBe(setting, key, "FILE.py:FUNCTION");
+    return AbsolutePath(setting.base, text.substr(0, colon)).string() + text.substr(colon);
+  }
+  const fs::path path = AbsolutePath(setting.base, text);
+  const bool hub_name = rule.path() == v1::Key::FOLDER_OR_HUB_NAME && !Exists(path) &&
+                        absl::ascii_isalnum(text.front()) && std::ranges::count(text, '/') <= 1;
+  return hub_name ? text : path.string();
+}
+
+absl::Status BindDuration(const Setting& setting, const std::string& key, pb::Message& message) {
+  absl::Duration duration;
+  if (const auto seconds = NumberIn(setting)) {
+    duration = absl::Seconds(*seconds);
+  } else if (!absl::ParseDuration(setting.scalar, &duration)) {
+    duration = absl::ZeroDuration();
+  }
+  if (duration < absl::Milliseconds(1) || duration > absl::Hours(24 * 365)) {
+    return MustBe(setting, key, "a time from 1ms to a year, such as 30s, 15m or 2h");
+  }
+  message.CopyFrom(pb::util::TimeUtil::MillisecondsToDuration(absl::ToInt64Milliseconds(duration)));
+  return absl::OkStatus();
+}
+
+// With `verbatim`, scalars stay text: an environment variable set to 1.10 is not 1.1.
+pb::Value FreeValue(const Setting& setting, bool verbatim) {
+  pb::Value value;
+  if (setting.kind == Kind::kNull) {
+    value.set_null_value(pb::NULL_VALUE);
+  } else if (setting.kind == Kind::kList) {
+    pb::ListValue& list = *value.mutable_list_value();
+    for (const Setting& item : setting.children) *list.add_values() = FreeValue(item, verbatim);
+  } else if (setting.kind == Kind::kMap) {
+    auto& fields = *value.mutable_struct_value()->mutable_fields();
+    for (const Setting& entry : setting.children) fields[entry.key] = FreeValue(entry, verbatim);
+  } else if (const auto flag = BoolIn(setting); flag && !verbatim && !setting.quoted) {
+    value.set_bool_value(*flag);
+  } else if (const auto number = NumberIn(setting); number && !verbatim && !setting.quoted) {
+    value.set_number_value(*number);
+  } else {
+    value.set_string_value(setting.scalar);
+  }
+  return value;
+}
+
+absl::Status UnknownKey(const Setting& entry, const std::string& parent,
+                        const pb::Descriptor& type) {
+  std::vector<std::string> candidates;
+  for (int i = 0; i < type.field_count(); ++i) {
+    const pb::FieldDescriptor& field = *type.field(i);
+    candidates.emplace_back(field.name());
+    // A key is as often misplaced as misspelt.
+    if (field.message_type() != nullptr && field.message_type()->file() == type.file() &&
+        field.message_type()->FindFieldByName(entry.key) != nullptr) {
+      candidates = {absl::StrCat(field.name(), ".", entry.key)};
+      break;
+    }
+  }
+  return Invalid(entry.origin, ": unknown key '", Dotted(parent, entry.key), "'; did you mean '",
+                 Dotted(parent, Nearest(absl::AsciiStrToLower(entry.key), candidates)), "'?");
+}
+
+class Binder {
+ public:
+  explicit Binder(std::map<std::string, std::string>& origins) : origins_(origins) {}
+
+  absl::Status BindMessage(const Setting& setting, const std::string& key, pb::Message& message) {
+    const pb::Descriptor& type = *message.GetDescriptor();
+    if (&type == pb::Duration::descriptor()) return BindDuration(setting, key, message);
+    if (setting.kind != Kind::kMap) return MustBe(setting, key, "a map of keys");
+    if (&type == pb::Struct::descriptor()) {
+      message.CopyFrom(FreeValue(setting, key == "env").struct_value());
+      return absl::OkStatus();
+    }
+    for (const Setting& entry : setting.children) {
+      if (type.FindFieldByName(entry.key) == nullptr) return UnknownKey(entry, key, type);
+    }
+    for (int i = 0; i < type.field_count(); ++i)
+      RH_TRY(BindField(setting, key, *type.field(i), message));
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status BindField(const Setting& parent, const std::string& parent_key,
+                         const pb::FieldDescriptor& field, pb::Message& message) {
+    const std::string key = Dotted(parent_key, field.name());
+    const v1::Key& rule = field.options().GetExtension(v1::key);
+    const Setting* given = parent.Find(field.name());
+    if (given != nullptr && given->kind != Kind::kNull) {
+      origins_[key] = given->origin;
+      return BindValue(*given, key, field, message);
+    }
+    if (rule.required()) return Invalid(parent.origin, ": the key '", key, "' is required");
+    if (!rule.has_default_()) return absl::OkStatus();
+    RH_ASSIGN(const Setting fallback, ParseSettings(rule.default_(), parent.origin, {}, false));
+    return BindValue(fallback, key, field, message);
+  }
+
+  absl::Status BindValue(const Setting& setting, const std::string& key,
+                         const pb::FieldDescriptor& field, pb::Message& message) {
+    const v1::Key& rule = field.options().GetExtension(v1::key);
+    const pb::Reflection& reflection = *message.GetReflection();
+    if (field.is_repeated()) return BindList(setting, key, field, message);
+    if (rule.or_auto() && setting.scalar == "auto") return absl::OkStatus();
+    switch (field.cpp_type()) {
+      case pb::FieldDescriptor::CPPTYPE_MESSAGE:
+        return BindMessage(setting, key, *reflection.MutableMessage(&message, &field));
+      case pb::FieldDescriptor::CPPTYPE_STRING: {
+        RH_ASSIGN(std::string text, BindString(setting, key, rule));
+        reflection.SetString(&message, &field, std::move(text));
+        break;
+      }
+      case pb::FieldDescriptor::CPPTYPE_BOOL: {
+        const std::optional<bool> flag = BoolIn(setting);
+        if (!flag) return MustBe(setting, key, "true or false");
+        reflection.SetBool(&message, &field, *flag);
+        break;
+      }
+      case pb::FieldDescriptor::CPPTYPE_INT32: {
+        RH_ASSIGN(const double number,
+                  BindNumber(setting, key, rule, std::numeric_limits<int32_t>::max()));
+        reflection.SetInt32(&message, &field, static_cast<int32_t>(number));
+        break;
+      }
+      case pb::FieldDescriptor::CPPTYPE_INT64: {
+        RH_ASSIGN(const double number, BindNumber(setting, key, rule, 0x1p53 - 1));
+        reflection.SetInt64(&message, &field, static_cast<int64_t>(number));
+        break;
+      }
+      default: {
+        RH_ASSIGN(const double number, BindNumber(setting, key, rule, std::nullopt));
+        reflection.SetDouble(&message, &field, number);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // A single map stands for a list of one.
+  absl::Status BindList(const Setting& setting, const std::string& key,
+                        const pb::FieldDescriptor& field, pb::Message& message) {
+    const std::vector<Setting> items =
+        setting.kind == Kind::kMap ? std::vector{setting} : setting.children;
+    if (items.empty()) return MustBe(setting, key, "a list of at least one map");
+    for (size_t i = 0; i < items.size(); ++i) {
+      const std::string item_key = absl::StrCat(key, ".", i);
+      origins_[item_key] = items[i].origin;
+      RH_TRY(
+          BindMessage(items[i], item_key, *message.GetReflection()->AddMessage(&message, &field)));
+    }
+    return absl::OkStatus();
+  }
+
+  std::map<std::string, std::string>& origins_;
+};
+
+}  // namespace
+
+std::string BoundJob::OriginOf(std::string key) const {
+  while (!origins.contains(key)) {
+    const size_t dot = key.rfind('.');
+    key.resize(dot == std::string::npos ? 0 : dot);
+  }
+  return origins.at(key);
+}
+
+absl::StatusOr<BoundJob> BindJob(const Setting& root) {
+  BoundJob job;
+  job.origins[""] = root.origin;
+  RH_TRY(Binder(job.origins).BindMessage(root, "", job.spec));
+  return job;
+}
+
+}  // namespace rankherd

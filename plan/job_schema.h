@@ -1,0 +1,25 @@
+// Between settings and a JobSpec, by the defaults and limits that job.proto declares.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "plan/settings.h"
+#include "rankherd/v1/job.pb.h"
+
+namespace rankherd {
+
+struct BoundJob {
+  // Where `key`, or else its nearest parent, was written.
+  std::string OriginOf(std::string key) const;
+
+  v1::JobSpec spec;
+  // By dotted key, for what the user wrote. The empty key has the file.
+  std::map<std::string, std::string> origins;
+};
+
+// Checks each key by itself, fills in defaults, and makes paths absolute.
+absl::StatusOr<BoundJob> BindJob(const Setting& root);
+
+}  // namespace rankherd

@@ -1,0 +1,145 @@
+#include "plan/settings.h"
+
+#include <algorithm>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "yaml-cpp/depthguard.h"
+#include "yaml-cpp/yaml.h"
+
+namespace rankherd {
+namespace {
+
+struct YamlReader {
+  std::string Where(const YAML::Mark& mark) const {
+    return with_lines && !mark.is_null() ? absl::StrCat(origin, ":", mark.line + 1) : origin;
+  }
+
+  absl::Status TooDeep(const YAML::Mark& mark) const {
+    return Invalid(Where(mark), ": values are nested more than ", kMaxSettingDepth, " deep");
+  }
+
+  absl::StatusOr<Setting> Convert(const YAML::Node& node, const YAML::Mark& mark, int depth) {
+    if (depth > kMaxSettingDepth) return TooDeep(mark);
+    Setting setting;
+    setting.origin = Where(mark);
+    setting.base = base;
+    if (node.IsScalar()) {
+      setting.kind = Setting::Kind::kScalar;
+      setting.scalar = node.Scalar();
+      setting.quoted = node.Tag() == "!";
+      bytes += std::ssize(setting.scalar);
+      if (ValidUtf8(setting.scalar) != setting.scalar) {
+        return Invalid(setting.origin, ": this is not UTF-8; save the file as UTF-8");
+      }
+    }
+    if (++count > kMaxSettings || bytes > kMaxJobFileBytes) {
+      return Invalid(setting.origin, ": with aliases expanded, there are more than ", kMaxSettings,
+                     " values or 1 MiB of text");
+    }
+    if (node.IsSequence()) {
+      setting.kind = Setting::Kind::kList;
+      for (const YAML::Node& item : node) {
+        RH_ASSIGN(setting.children.emplace_back(), Convert(item, item.Mark(), depth + 1));
+      }
+    } else if (node.IsMap()) {
+      setting.kind = Setting::Kind::kMap;
+      for (const auto& entry : node) RH_TRY(AddEntry(setting, entry.first, entry.second, depth));
+    }
+    return setting;
+  }
+
+  absl::Status AddEntry(Setting& map, const YAML::Node& key, const YAML::Node& value, int depth) {
+    RH_ASSIGN(const Setting name, Convert(key, key.Mark(), depth + 1));
+    if (name.kind != Setting::Kind::kScalar) return Invalid(name.origin, ": a key must be a word");
+    if (const Setting* earlier = map.Find(name.scalar)) {
+      return Invalid(name.origin, ": '", name.scalar, "' is already set at ", earlier->origin);
+    }
+    RH_ASSIGN(Setting child, Convert(value, key.Mark(), depth + 1));
+    child.key = name.scalar;
+    map.children.push_back(std::move(child));
+    return absl::OkStatus();
+  }
+
+  const std::string& origin;
+  const std::filesystem::path& base;
+  bool with_lines;
+  int count = 0;
+  int64_t bytes = 0;
+};
+
+absl::StatusOr<Setting*> Descend(Setting& parent, std::string_view step,
+                                 const std::string& origin) {
+  if (parent.kind == Setting::Kind::kList) {
+    size_t index = 0;
+    if (absl::SimpleAtoi(step, &index) && index < parent.children.size()) {
+      return &parent.children[index];
+    }
+    return Invalid(origin, ": '", parent.key, "' is a list of ", parent.children.size(),
+                   ", so a position from 0 must follow it, not '", step, "'");
+  }
+  if (parent.kind == Setting::Kind::kScalar) {
+    return Invalid(origin, ": '", parent.key, "' is a single value and has no key '", step, "'");
+  }
+  parent.kind = Setting::Kind::kMap;
+  const auto found = std::ranges::find(parent.children, step, &Setting::key);
+  if (found != parent.children.end()) return &*found;
+  Setting& child = parent.children.emplace_back();
+  child.key = step;
+  child.origin = origin;
+  return &child;
+}
+
+}  // namespace
+
+const Setting* Setting::Find(std::string_view child_key) const {
+  const auto found = std::ranges::find(children, child_key, &Setting::key);
+  return found == children.end() ? nullptr : &*found;
+}
+
+absl::StatusOr<Setting> ParseSettings(const std::string& yaml, const std::string& origin,
+                                      const std::filesystem::path& base, bool with_lines) {
+  YamlReader reader = {.origin = origin, .base = base, .with_lines = with_lines};
+  try {
+    // Not LoadAll(), which never returns on some malformed input.
+    return reader.Convert(YAML::Load(yaml), YAML::Mark::null_mark(), 0);
+  } catch (const YAML::DeepRecursion& error) {
+    return reader.TooDeep(error.mark);
+  } catch (const YAML::Exception& error) {
+    return Invalid(reader.Where(error.mark), ": this is not valid YAML: ", error.msg);
+  }
+}
+
+absl::Status ApplyOverride(Setting& root, std::string_view assignment) {
+  const std::string origin = absl::StrCat("override '", assignment, "'");
+  const size_t equals = assignment.find('=');
+  if (equals == std::string_view::npos || equals == 0) {
+    return Invalid(origin, ": write it as key.path=value");
+  }
+  const std::vector<std::string_view> steps = absl::StrSplit(assignment.substr(0, equals), '.');
+  if (steps.size() > kMaxSettingDepth) return Invalid(origin, ": the key is nested too deep");
+
+  // A bare value is taken whole, so that a path or a name may hold ": " or " #".
+  const std::string text(assignment.substr(equals + 1));
+  Setting value;
+  if (text.find_first_of("[{\"'") == 0 || text.empty() || text == "null" || text == "~") {
+    RH_ASSIGN(value, ParseSettings(text, origin, std::filesystem::current_path(), false));
+  } else {
+    if (ValidUtf8(text) != text) return Invalid(origin, ": this is not UTF-8");
+    value.kind = Setting::Kind::kScalar;
+    value.scalar = text;
+    value.origin = origin;
+    value.base = std::filesystem::current_path();
+  }
+  Setting* target = &root;
+  for (const std::string_view step : steps) {
+    RH_ASSIGN(target, Descend(*target, step, origin));
+  }
+  value.key = target->key;
+  *target = std::move(value);
+  return absl::OkStatus();
+}
+
+}  // namespace rankherd

@@ -1,0 +1,1 @@
+"""The parts of rankherd that the ecosystem defines in Python. Nothing here imports torch."""

@@ -1,0 +1,61 @@
+"""Answers the requests of the parent process; common/python.h is the other end.
+
+Needs only the standard library. A message is a JSON object after its length, as four
+little-endian bytes. A request gets any number of `progress` messages and then one of `result`,
+`refused` and `raised`.
+"""
+
+import json
+import os
+import signal
+import socket
+import struct
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_LINK_FD = 3
+_LENGTH = struct.Struct("<I")
+_PACKAGE = os.path.dirname(__file__)
+
+
+class InputError(Exception):
+    """The user's input is at fault. The message says where, and what to do."""
+
+
+def _users_traceback(error: BaseException) -> str:
+    """The traceback without the frames that only lead from here to the user's code."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))[-16384:]
+
+
+class Channel:
+    def __init__(self) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when we end.
+        os.set_inheritable(_LINK_FD, False)
+        self._stream = socket.socket(fileno=_LINK_FD).makefile("rwb")
+
+    def progress(self, line: str) -> None:
+        self._send({"progress": line})
+
+    def serve(self, operations: Mapping[str, Callable[..., Any]]) -> None:
+        """Runs requests on this thread until the parent goes."""
+        while header := self._stream.read(_LENGTH.size):
+            request = json.loads(self._stream.read(*_LENGTH.unpack(header)))
+            try:
+                reply = {"result": operations[request["operation"]](**request["arguments"])}
+            except InputError as error:
+                reply = {"refused": str(error)}
+            except BaseException as error:  # A reward may even call sys.exit().
+                reply = {
+                    "raised": f"{type(error).__name__}: {error}"[:2000],
+                    "traceback": _users_traceback(error),
+                }
+            self._send(reply)
+
+    def _send(self, message: Mapping[str, Any]) -> None:
+        data = json.dumps(message, ensure_ascii=False).encode(errors="replace")
+        self._stream.write(_LENGTH.pack(len(data)) + data)
+        self._stream.flush()

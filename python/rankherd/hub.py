@@ -1,0 +1,87 @@
+"""Downloads a model from the Hugging Face hub into its usual cache."""
+
+import io
+import json
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, snapshot_download
+from tqdm import tqdm
+
+from rankherd.channel import InputError
+
+_INDEX = "model.safetensors.index.json"
+_DESCRIPTIONS = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    _INDEX,
+]
+
+
+def _progress_bars(name: str, report: Callable[[str], None]) -> Any:
+    """A tqdm class that draws nothing, and reports the download's bytes once a second."""
+    lock = threading.Lock()
+    last_report = 0.0
+
+    class Reporting(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            kwargs.pop("name", None)
+            super().__init__(*args, **{**kwargs, "disable": False, "file": io.StringIO()})
+
+        def display(self, *_args: Any, **_kwargs: Any) -> None:
+            nonlocal last_report
+            if self.unit != "B" or not self.total or not self.n:
+                return
+            with lock:
+                if time.monotonic() - last_report >= 1:
+                    last_report = time.monotonic()
+                    report(f"downloading {name}: {self.n / 1e6:.0f} of {self.total / 1e6:.0f} MB")
+
+    return Reporting
+
+
+def _snapshot(name: str, revision: str, files: list[str], report: Callable[[str], None]) -> Path:
+    try:
+        return Path(
+            snapshot_download(
+                name,
+                revision=revision or None,
+                allow_patterns=files,
+                tqdm_class=_progress_bars(name, report),
+            )
+        )
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"model: {name} is gated; accept its terms on huggingface.co and set HF_TOKEN"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f"model: '{name}' is neither a folder nor a model on huggingface.co; "
+            "a private one needs HF_TOKEN"
+        ) from error
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(
+            f"model: '{name}' is not a folder, and downloading it failed: {cause}"
+        ) from error
+
+
+def download(name: str, revision: str, weights: bool, report: Callable[[str], None]) -> str:
+    """Returns the folder with the model's config and tokenizer, and if asked, its weights."""
+    folder = _snapshot(name, revision, _DESCRIPTIONS, report)
+    if weights:
+        # By name, since some repositories hold further copies of the weights.
+        files = {"model.safetensors"}
+        if (folder / _INDEX).exists():
+            files.update(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+        _snapshot(name, folder.name, sorted(files), report)
+    return str(folder)

@@ -1,0 +1,1 @@
+rankherd_library(scheduler SOURCES placement.cc USES rankherd_common)

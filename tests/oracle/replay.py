@@ -1,0 +1,119 @@
+"""Replays a run's samples.jsonl in plain PyTorch and transformers, one sample at a time.
+
+    python tests/oracle/replay.py RUN_FOLDER
+
+It shares no code with rankherd, and takes from the run only its job, tokens and rewards.
+"""
+
+import itertools
+import json
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+import yaml
+from transformers import AutoModelForCausalLM
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
+
+
+def response_logprobs(model, prompt, response, temperature):
+    logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(response)), response]
+
+
+def grpo_loss(logprobs, old, ref, advantages, settings):
+    """The loss of each token."""
+    ratio = (logprobs - old).clamp(-20, 20).exp()
+    clipped = ratio.clamp(1 - settings["clip_low"], 1 + settings["clip_high"])
+    loss = torch.max(-advantages * ratio, -advantages * clipped)
+    loss = torch.where(advantages < 0, torch.min(loss, -3 * advantages), loss)
+    gap = (ref - logprobs).clamp(-20, 20)
+    return loss + settings["kl_coef"] * (gap.exp() - gap - 1).clamp(-10, 10)
+
+
+def advantages_of(group):
+    scored = torch.tensor([s["reward"] for s in group if s["reward"] is not None], dtype=torch.double)
+    if len(scored.unique()) < 2:
+        return [0.0] * len(group)
+    mean, deviation = scored.mean().item(), scored.std().item()
+    return [0.0 if s["reward"] is None else (s["reward"] - mean) / (deviation + 1e-6) for s in group]
+
+
+@dataclass
+class Replay:
+    """The final policy, and how far the run was from it in each step."""
+
+    policy: torch.nn.Module
+    grad_norms: list = field(default_factory=list)
+    grad_norm_error: float = 0.0
+    """Relative."""
+    rollout_logprob_error: float = 0.0
+    ref_logprob_error: float = 0.0
+    advantage_error: float = 0.0
+
+    def note(self, name, ours, theirs):
+        error = (torch.as_tensor(ours) - torch.as_tensor(theirs)).abs().max().nan_to_num(torch.inf)
+        setattr(self, name, max(getattr(self, name), error.item()))
+
+
+def replay(folder):
+    folder = Path(folder)
+    job = yaml.safe_load((folder / "job.yaml").read_text())
+    policy = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    reference = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    settings = job["optimizer"]
+    optimizer = torch.optim.AdamW(
+        policy.parameters(), lr=settings["lr"], weight_decay=settings["weight_decay"]
+    )
+    result = Replay(policy)
+
+    def logprobs(model, sample):
+        temperature = job["rollout"]["temperature"]
+        return response_logprobs(model, sample["prompt_ids"], sample["response_ids"], temperature)
+
+    @torch.no_grad()
+    def prepare(group):
+        for sample, advantage in zip(group, advantages_of(group), strict=True):
+            sample["truth"] = {
+                "old": logprobs(policy, sample),
+                "ref": logprobs(reference, sample),
+                "advantages": torch.tensor(advantage),
+            }
+            result.note("advantage_error", sample["advantage"], advantage)
+            result.note("rollout_logprob_error", sample["rollout_logprobs"], sample["truth"]["old"])
+            if job["grpo"]["kl_coef"] > 0:
+                result.note("ref_logprob_error", sample["ref_logprobs"], sample["truth"]["ref"])
+        return [sample for sample in group if sample["reward"] is not None]
+
+    def update(samples):
+        optimizer.zero_grad()
+        tokens = sum(len(sample["response_ids"]) for sample in samples)
+        for sample in samples:
+            loss = grpo_loss(logprobs(policy, sample), **sample["truth"], settings=job["grpo"])
+            (loss.sum() / tokens).backward()
+        norm = torch.stack([p.grad.double().norm() for p in policy.parameters()]).norm()
+        torch.nn.utils.clip_grads_with_norm_(policy.parameters(), settings["grad_clip"], norm.float())
+        optimizer.step()
+        return norm.item()
+
+    steps = itertools.groupby(read_lines(folder / "samples.jsonl"), lambda s: s["step"])
+    for (_, samples), metrics in zip(steps, read_lines(folder / "metrics.jsonl"), strict=True):
+        groups = [prepare(list(g)) for _, g in itertools.groupby(samples, lambda s: s["row"])]
+        size = job["grpo"]["mini_batch_prompts"] or len(groups)
+        norms = [
+            update(list(itertools.chain(*groups[first : first + size])))
+            for first in range(0, len(groups), size)
+        ]
+        norm = sum(norms) / len(norms)
+        result.grad_norms.append(norm)
+        result.note("grad_norm_error", metrics["actor/grad_norm"] / norm, 1.0)
+    return result
+
+
+if __name__ == "__main__":
+    figures = {name: x for name, x in vars(replay(sys.argv[1])).items() if name != "policy"}
+    print(json.dumps(figures, indent=2))

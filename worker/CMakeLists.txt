@@ -1,0 +1,23 @@
+rankherd_library(
+  worker_runtime
+  SOURCES runtime/activity_reporter.cc runtime/actor_host.cc runtime/worker.cc
+  USES rankherd_common)
+
+rankherd_library(
+  reward
+  SOURCES reward/builtin_rewards.cc reward/reward_actor.cc
+  USES rankherd_common re2::re2)
+rankherd_program(rankherd-reward SOURCES reward/main.cc USES rankherd_reward rankherd_worker_runtime)
+
+rankherd_library(
+  model
+  SOURCES checkpoint/export.cc checkpoint/load.cc model/decoder.cc model/device.cc model/executor.cc
+          model/packed_attention.cc model/target_scores.cc model/weights.cc
+  USES rankherd_model_plan libtorch)
+
+rankherd_library(
+  model_actors
+  SOURCES policy/adamw.cc policy/loss.cc policy/policy_actor.cc rollout/generator.cc
+          rollout/kv_cache.cc rollout/rollout_actor.cc rollout/sampler.cc
+  USES rankherd_model rankherd_collectives)
+rankherd_program(rankherd-worker SOURCES main.cc USES rankherd_model_actors rankherd_worker_runtime)

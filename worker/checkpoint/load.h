@@ -1,0 +1,22 @@
+// Reads a Hugging Face model folder into weights.
+#pragma once
+
+#include <filesystem>
+
+#include "absl/status/statusor.h"
+#include "rankherd/wire/actors.pb.h"
+#include "worker/model/weights.h"
+
+namespace rankherd {
+
+// The model's folder on this node. A hub model that this node lacks is downloaded first.
+absl::StatusOr<std::filesystem::path> LocalModelFolder(const wire::ModelSource& source);
+
+inline at::ScalarType ComputeType(const wire::ModelSource& source) {
+  return source.bf16() ? at::kBFloat16 : at::kFloat;
+}
+
+// Streams into place through a small buffer. The result has version 0.
+absl::StatusOr<Weights> LoadWeights(const std::filesystem::path& folder, at::TensorOptions options);
+
+}  // namespace rankherd

@@ -1,0 +1,42 @@
+// rankherd-worker: hosts the actors that need LibTorch.
+#include <malloc.h>
+
+#include "client/builtin_actors.h"
+#include "rankherd/actor.h"
+#include "worker/policy/policy_actor.h"
+#include "worker/reference/reference_actor.h"
+#include "worker/rollout/rollout_actor.h"
+
+namespace rankherd {
+namespace {
+
+// Activations are freed and allocated again at every layer. By default glibc hands them back to the
+// kernel each time, and the page faults cost more than the arithmetic on them.
+void KeepFreedMemory() {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+}
+
+ActorRegistry ModelActors() {
+  ActorRegistry registry;
+  registry.Add<Policy>(&PolicyActor::Create)
+      .On(Policy::kLogProbs, &PolicyActor::LogProbs)
+      .On(Policy::kBackward, &PolicyActor::Backward)
+      .On(Policy::kUpdate, &PolicyActor::Update)
+      .On(Policy::kSendWeights, &PolicyActor::SendWeights)
+      .On(Policy::kExport, &PolicyActor::Export);
+  registry.Add<Reference>(&ReferenceActor::Create)
+      .On(Reference::kLogProbs, &ReferenceActor::LogProbs);
+  registry.Add<Rollout>(&RolloutActor::Create)
+      .On(Rollout::kLoadWeights, &RolloutActor::LoadWeights)
+      .On(Rollout::kGenerate, &RolloutActor::Generate);
+  return registry;
+}
+
+}  // namespace
+}  // namespace rankherd
+
+int main() {
+  rankherd::KeepFreedMemory();
+  return rankherd::RunWorker(rankherd::ModelActors());
+}

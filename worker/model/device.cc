@@ -1,0 +1,35 @@
+#include "worker/model/device.h"
+
+#include <unistd.h>
+
+#if RANKHERD_WITH_CUDA
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <cuda_runtime_api.h>
+#endif
+
+namespace rankherd {
+
+at::Device UseDevice(const std::string& name) {
+  const at::Device device(name);
+#if RANKHERD_WITH_CUDA
+  if (device.is_cuda()) {
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    c10::cuda::set_device(device.index());
+  }
+#endif
+  return device;
+}
+
+int64_t TotalMemory([[maybe_unused]] at::Device device) {
+#if RANKHERD_WITH_CUDA
+  if (device.is_cuda()) {
+    cudaDeviceProp properties = {};
+    C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));
+    return static_cast<int64_t>(properties.totalGlobalMem);
+  }
+#endif
+  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+}
+
+}  // namespace rankherd

@@ -1,0 +1,28 @@
+// What differs between the CPU and CUDA, apart from collectives.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "collectives/torch.h"
+
+namespace rankherd {
+
+// Makes "cpu" or "cuda:N" this thread's device.
+at::Device UseDevice(const std::string& name);
+
+// Installed, not free, so that what is derived from it does not depend on timing.
+int64_t TotalMemory(at::Device device);
+
+// Copies a contiguous range of numbers into a 1-D tensor with `options`.
+template <class Range>
+at::Tensor ToTensor(const Range& values, at::TensorOptions options) {
+  return at::tensor(at::ArrayRef(values.data(), values.size())).to(options);
+}
+
+template <class Range>
+at::Tensor ToIndex(const Range& values, at::Device device) {
+  return ToTensor(values, at::TensorOptions(device).dtype(at::kLong));
+}
+
+}  // namespace rankherd

@@ -1,0 +1,12 @@
+// rankherd-reward: hosts the reward actor.
+#include "client/builtin_actors.h"
+#include "rankherd/actor.h"
+#include "worker/reward/reward_actor.h"
+
+int main() {
+  using rankherd::Reward;
+  using rankherd::RewardActor;
+  rankherd::ActorRegistry registry;
+  registry.Add<Reward>(&RewardActor::Create).On(Reward::kScore, &RewardActor::Score);
+  return rankherd::RunWorker(registry);
+}

@@ -1,0 +1,18 @@
+// Batched generation with a KV cache.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "rankherd/wire/actors.pb.h"
+#include "worker/model/weights.h"
+
+namespace rankherd {
+
+// Decodes in waves whose cache fits `cache_bytes`; a wave has at least one sequence. Within a wave
+// a prompt is computed once for all of its sequences, and a finished sequence leaves the batch.
+absl::StatusOr<wire::GenerateReply> GenerateCompletions(const Weights& weights,
+                                                        const wire::GenerateRequest& request,
+                                                        int64_t cache_bytes);
+
+}  // namespace rankherd

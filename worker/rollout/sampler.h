@@ -1,0 +1,15 @@
+// Draws the next token of each sequence.
+#pragma once
+
+#include "collectives/torch.h"
+#include "rankherd/wire/actors.pb.h"
+
+namespace rankherd {
+
+// Inverts each row's cumulative distribution, after top-k and then top-p, at that row's uniform
+// number. So a row's token depends on no other row. Tokens as likely as the last one kept are kept
+// too. logprobs: [rows, vocab]; uniforms: [rows], f64, in [0, 1) -> [rows, 1]
+at::Tensor SampleTokens(const at::Tensor& logprobs, const at::Tensor& uniforms,
+                        const wire::Sampling& sampling);
+
+}  // namespace rankherd

@@ -1,0 +1,119 @@
+#include "worker/runtime/actor_host.h"
+
+#include "common/exception.h"
+#include "common/log.h"
+#include "common/status.h"
+
+namespace rankherd {
+namespace {
+
+class RelayedRendezvous final : public Rendezvous {
+ public:
+  RelayedRendezvous(AgentLink& link, std::string_view name, wire::Membership membership)
+      : link_(link), name_(name), membership_(std::move(membership)) {}
+
+  const std::string& name() const override { return name_; }
+  int rank() const override { return membership_.rank(); }
+  int size() const override { return membership_.size(); }
+
+  absl::StatusOr<std::vector<std::string>> AllGather(std::string_view data) override {
+    wire::Request request;
+    wire::Contribution& part = *request.mutable_contribution();
+    part.set_group(name_);
+    part.set_epoch(membership_.epoch());
+    part.set_round(round_++);
+    part.set_data(data);
+    RH_ASSIGN(const wire::Response response, link_.Ask(request));
+    const auto& gathered = response.gathered().data();
+    return std::vector<std::string>(gathered.begin(), gathered.end());
+  }
+
+ private:
+  AgentLink& link_;
+  const std::string name_;
+  const wire::Membership membership_;
+  int64_t round_ = 0;
+};
+
+std::string_view MethodOf(const wire::CallHeader& call) {
+  return call.has_create() ? "create" : std::string_view(call.method());
+}
+
+}  // namespace
+
+Envelope ActorHost::Run(const Envelope& call) {
+  absl::StatusOr<std::string> result;
+  const absl::Status thrown =
+      Catch([&] { result = call.header.has_create() ? Create(call) : Invoke(call); });
+  activity_.End();
+  if (!thrown.ok()) result = thrown;
+
+  Envelope reply;
+  reply.header.set_id(call.header.id());
+  if (result.ok()) {
+    reply.payload = std::make_shared<std::string>(*std::move(result));
+    return reply;
+  }
+  const absl::Status failure = Attributed(call.header, result.status());
+  // The driver may be waiting for some other call, so an exception goes straight to the controller.
+  if (!thrown.ok()) link_.ReportFault(failure);
+  *reply.header.mutable_outcome() = ToOutcome(failure);
+  reply.payload = std::make_shared<std::string>();
+  return reply;
+}
+
+absl::StatusOr<std::string> ActorHost::Create(const Envelope& call) {
+  const std::string& role = call.header.role();
+  const auto type = types_.find(call.header.create());
+  if (type == types_.end()) {
+    return absl::NotFoundError(
+        absl::StrCat("this program registers no actor type '", call.header.create(), "'"));
+  }
+  if (actors_.contains(role)) return absl::AlreadyExistsError("this worker already has that role");
+  activity_.AddRole(role);
+  activity_.Begin(role, MethodOf(call.header));
+  Log("creating ", role, "/", rank(), " on ", device());
+  RH_ASSIGN(std::unique_ptr<Actor> actor, type->second.create(*this, *call.payload));
+  actors_[role] = {&type->second, std::move(actor)};
+  Log(role, "/", rank(), " is ready");
+  return "";
+}
+
+absl::StatusOr<std::string> ActorHost::Invoke(const Envelope& call) {
+  const auto hosted = actors_.find(call.header.role());
+  if (hosted == actors_.end()) return absl::NotFoundError("the actor has not been created");
+  const auto& methods = hosted->second.type->methods;
+  const auto method = methods.find(call.header.method());
+  if (method == methods.end()) return absl::NotFoundError("its type registers no such method");
+  activity_.Begin(call.header.role(), call.header.method());
+  return method->second(*hosted->second.actor, *call.payload);
+}
+
+absl::Status ActorHost::Attributed(const wire::CallHeader& call, const absl::Status& status) const {
+  const bool bad_config = call.has_create() && absl::IsInvalidArgument(status);
+  v1::Error error = ErrorIn(status).value_or(MakeError(
+      bad_config ? v1::Error::INVALID_JOB : v1::Error::ACTOR_EXCEPTION, status.message()));
+  if (error.kind() != v1::Error::INVALID_JOB) {
+    error.set_summary(absl::StrCat(call.role(), "/", rank(), " failed in ", MethodOf(call), ": ",
+                                   error.summary()));
+    AddEvidence(error, "method", MethodOf(call));
+    v1::ActorRef& culprit = *error.add_culprits();
+    culprit.set_role(call.role());
+    culprit.set_rank(rank());
+  }
+  return ToStatus(error, status.code());
+}
+
+absl::StatusOr<std::unique_ptr<Rendezvous>> ActorHost::JoinGroup(std::string_view name) {
+  wire::Request request;
+  request.set_join_group(name);
+  RH_ASSIGN(const wire::Response response, link_.Ask(request));
+  return std::make_unique<RelayedRendezvous>(link_, name, response.membership());
+}
+
+Actor* ActorHost::FindColocated(std::string_view role) {
+  const auto hosted = actors_.find(role);
+  return hosted == actors_.end() ? nullptr : hosted->second.actor.get();
+}
+
+}  // namespace rankherd

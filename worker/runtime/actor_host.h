@@ -1,0 +1,46 @@
+// A worker's actors, and the boundary at which their failures become structured errors.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "common/agent_link.h"
+#include "common/framing.h"
+#include "rankherd/actor.h"
+#include "worker/runtime/activity_reporter.h"
+
+namespace rankherd {
+
+// For the worker's main thread only.
+class ActorHost final : public ActorContext {
+ public:
+  ActorHost(const std::map<std::string, internal::ActorType>& types, AgentLink& link)
+      : types_(types), link_(link), activity_(link) {}
+
+  // Runs one call and returns its reply.
+  Envelope Run(const Envelope& call);
+
+  int rank() const override { return link_.assignment().rank(); }
+  int gang_size() const override { return link_.assignment().gang_size(); }
+  const std::string& device() const override { return link_.assignment().device(); }
+  absl::StatusOr<std::unique_ptr<Rendezvous>> JoinGroup(std::string_view name) override;
+  Actor* FindColocated(std::string_view role) override;
+
+ private:
+  struct Hosted {
+    const internal::ActorType* type = nullptr;
+    std::unique_ptr<Actor> actor;
+  };
+
+  absl::StatusOr<std::string> Create(const Envelope& call);
+  absl::StatusOr<std::string> Invoke(const Envelope& call);
+  absl::Status Attributed(const wire::CallHeader& call, const absl::Status& status) const;
+
+  const std::map<std::string, internal::ActorType>& types_;
+  AgentLink& link_;
+  ActivityReporter activity_;
+  std::map<std::string, Hosted, std::less<>> actors_;
+};
+
+}  // namespace rankherd

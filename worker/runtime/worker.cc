@@ -1,0 +1,77 @@
+// A worker's main loop: gRPC threads queue calls, and the main thread runs them in order.
+#include <memory>
+#include <thread>
+
+#include "common/agent_link.h"
+#include "common/framing.h"
+#include "common/log.h"
+#include "common/mailbox.h"
+#include "common/process.h"
+#include "common/rpc.h"
+#include "rankherd/actor.h"
+#include "worker/runtime/actor_host.h"
+
+namespace rankherd {
+namespace {
+
+struct QueuedCall {
+  Envelope call;
+  std::shared_ptr<Mailbox<Envelope>> replies;
+};
+
+class WorkerService final : public wire::Worker::Service {
+ public:
+  WorkerService(Mailbox<QueuedCall>& queue, std::string token)
+      : queue_(queue), token_(std::move(token)) {}
+
+  grpc::Status Calls(grpc::ServerContext* context,
+                     grpc::ServerReaderWriter<wire::Frame, wire::Frame>* stream) override {
+    if (const absl::Status status = CheckToken(*context, token_); !status.ok())
+      return ToGrpc(status);
+    const auto replies = std::make_shared<Mailbox<Envelope>>();
+    const std::jthread writer([&] {
+      for (auto ready = replies->Take(); !ready.empty(); ready = replies->Take()) {
+        WriteFrames(ready, [&](const wire::Frame& frame) { stream->Write(frame); });
+      }
+    });
+    FrameReader reader;
+    for (wire::Frame frame; stream->Read(&frame);) {
+      for (Envelope& call : reader.Read(frame)) queue_.Push({std::move(call), replies});
+    }
+    replies->Close();
+    return grpc::Status::OK;
+  }
+
+ private:
+  Mailbox<QueuedCall>& queue_;
+  const std::string token_;
+};
+
+}  // namespace
+
+int RunWorker(const ActorRegistry& registry) {
+  InitProcess();
+  const absl::StatusOr<AgentLink*> opened = AgentLink::Open();
+  if (!opened.ok()) {
+    Log(opened.status().message());
+    return 2;
+  }
+  AgentLink& link = **opened;
+
+  Mailbox<QueuedCall> queue;
+  WorkerService service(queue, link.assignment().token());
+  const absl::StatusOr<RpcServer> rpc = StartRpcServer({.host = link.assignment().host()}, service);
+  if (!rpc.ok()) {
+    link.ReportFault(rpc.status());
+    return 1;
+  }
+  wire::Report report;
+  report.set_listening(rpc->address.ToString());
+  link.Send(report);
+
+  ActorHost host(registry.types_, link);
+  queue.Drain([&](const QueuedCall& queued) { queued.replies->Push(host.Run(queued.call)); });
+  return 0;
+}
+
+}  // namespace rankherd
