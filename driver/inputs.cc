@@ -29,6 +29,11 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_wei
                                           PythonProcess::OnProgress on_progress) {
   if (!Exists(job.data().train()))
     return Invalid("data.train: there is no file ", job.data().train());
+  for (const v1::JobSpec::Reward& term : job.reward()) {
+    const std::string file = term.python().substr(0, term.python().rfind(':'));
+    if (term.has_python() && !Exists(file))
+      return Invalid("reward: there is no Python file ", file);
+  }
   RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper(std::move(on_progress)));
   JobInputs inputs(std::move(helper));
 

@@ -14,7 +14,7 @@ def write(name: str, rows: list[tuple[str, str]]) -> None:
 
 def main() -> None:
     pairs = itertools.product(range(1, 10), repeat=2)
-    write("addition.jsonl", [(f"What is {a} + {b}? Be brief.", str(a + b)) for a, b in pairs])
+    write("addition.jsonl", [(f"What is {a} plus {b}?", str(a + b)) for a, b in pairs])
     write("next_digit.jsonl", [(f"after {digit}:", str((digit + 1) % 10)) for digit in range(10)])
 
 

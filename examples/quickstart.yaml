@@ -2,7 +2,7 @@
 # it is cut off. make_data.py wrote the prompts.
 name: quickstart
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 20
+steps: 25
 data:
   train: data/addition.jsonl
   prompts_per_step: 4
@@ -11,7 +11,7 @@ reward:
 grpo:
   samples_per_prompt: 8
 optimizer:
-  lr: 1.0e-5
+  lr: 3.0e-6
 rollout:
   max_new_tokens: 10
 log:

@@ -103,7 +103,6 @@ absl::StatusOr<Setting> ParseSettings(const std::string& yaml, const std::string
                                       const std::filesystem::path& base, bool with_lines) {
   YamlReader reader = {.origin = origin, .base = base, .with_lines = with_lines};
   try {
-    // Not LoadAll(), which never returns on some malformed input.
     return reader.Convert(YAML::Load(yaml), YAML::Mark::null_mark(), 0);
   } catch (const YAML::DeepRecursion& error) {
     return reader.TooDeep(error.mark);

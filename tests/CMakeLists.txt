@@ -1,0 +1,31 @@
+find_package(GTest CONFIG REQUIRED)
+
+# Test code gains nothing from optimization, and compiles much faster without it.
+add_compile_options(-O0)
+add_library(test_support INTERFACE)
+target_link_libraries(test_support INTERFACE GTest::gmock)
+
+rankherd_program(
+  unit_tests
+  SOURCES unit/main.cc unit/batch_plan_test.cc unit/common_test.cc unit/controller_test.cc
+          unit/grpo_test.cc unit/job_file_test.cc unit/model_files_test.cc unit/node_test.cc
+          unit/placement_test.cc unit/reward_test.cc
+  USES test_support rankherd_commands rankherd_reward)
+
+rankherd_program(
+  model_tests
+  SOURCES unit/main.cc model/generation_test.cc model/nccl_failure_test.cc model/policy_test.cc
+          model/training_test.cc support/simulated_nccl.cc
+  USES test_support rankherd_model_actors)
+
+rankherd_program(
+  cluster_tests
+  SOURCES cluster/main.cc cluster/actors_test.cc cluster/collectives_test.cc cluster/jobs_test.cc
+  USES test_support rankherd_commands)
+
+rankherd_program(
+  test-worker
+  SOURCES cluster/conformance.cc cluster/worker.cc support/simulated_nccl.cc
+  USES rankherd_collectives rankherd_model rankherd_worker_runtime)
+
+add_custom_target(tests DEPENDS unit_tests model_tests cluster_tests test-worker)

@@ -36,7 +36,9 @@ def _missing(row: Row, key: str, setting: str) -> InputError:
         return InputError(f"{row.place}: '{key}' is empty")
     by_lower_case = {name.lower(): name for name in row.fields}
     near = difflib.get_close_matches(key.lower(), by_lower_case, n=1)
-    advice = f"did you mean data.{setting}={by_lower_case[near[0]]}?" if near else f"set data.{setting}"
+    advice = (
+        f"did you mean data.{setting}={by_lower_case[near[0]]}?" if near else f"set data.{setting}"
+    )
     present = ", ".join(itertools.islice(row.fields, 20)) or "no field"
     return InputError(f"{row.place}: there is no '{key}' (the row has {present}); {advice}")
 

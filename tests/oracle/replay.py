@@ -36,11 +36,15 @@ def grpo_loss(logprobs, old, ref, advantages, settings):
 
 
 def advantages_of(group):
-    scored = torch.tensor([s["reward"] for s in group if s["reward"] is not None], dtype=torch.double)
+    scored = torch.tensor(
+        [s["reward"] for s in group if s["reward"] is not None], dtype=torch.double
+    )
     if len(scored.unique()) < 2:
         return [0.0] * len(group)
     mean, deviation = scored.mean().item(), scored.std().item()
-    return [0.0 if s["reward"] is None else (s["reward"] - mean) / (deviation + 1e-6) for s in group]
+    return [
+        0.0 if s["reward"] is None else (s["reward"] - mean) / (deviation + 1e-6) for s in group
+    ]
 
 
 @dataclass
@@ -96,7 +100,9 @@ def replay(folder):
             loss = grpo_loss(logprobs(policy, sample), **sample["truth"], settings=job["grpo"])
             (loss.sum() / tokens).backward()
         norm = torch.stack([p.grad.double().norm() for p in policy.parameters()]).norm()
-        torch.nn.utils.clip_grads_with_norm_(policy.parameters(), settings["grad_clip"], norm.float())
+        torch.nn.utils.clip_grads_with_norm_(
+            policy.parameters(), settings["grad_clip"], norm.float()
+        )
         optimizer.step()
         return norm.item()
 

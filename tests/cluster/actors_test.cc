@@ -1,0 +1,110 @@
+#include <thread>
+
+#include "client/builtin_actors.h"
+#include "tests/cluster/harness.h"
+#include "tests/cluster/test_actors.h"
+#include "tests/support/testing.h"
+
+namespace rankherd {
+namespace {
+
+class InDriverActors : public testing::Test {
+ protected:
+  static ActorGroup<Probe> NewProbes(const std::string& role) {
+    return ValueOrThrow(Trio().Create<Probe>(role, {}).Get());
+  }
+
+  static const ActorGroup<Probe>& probes() {
+    static const auto* const group = new ActorGroup<Probe>(NewProbes("probe"));
+    return *group;
+  }
+
+  Text Gate() const { return TextOf(folder_.path() / "gate"); }
+
+  // Also waits for the workers to get past it.
+  void OpenGate() const {
+    folder_.Write("gate", "");
+    ASSERT_OK(probes().Broadcast(Probe::kReverse, Text()).Get());
+  }
+
+  TemporaryFolder folder_;
+};
+
+TEST_F(InDriverActors, ScatterGivesEachRankItsOwnRequest) {
+  const auto replies = ValueOrThrow(
+      probes().Scatter(Probe::kReverse, {TextOf("ab"), TextOf(""), TextOf("cd")}).Get());
+  ASSERT_EQ(replies.size(), 3);
+  EXPECT_EQ(replies[0].value() + "|" + replies[1].value() + "|" + replies[2].value(), "ba||dc");
+}
+
+TEST_F(InDriverActors, SplitSharesItemsOutAndGathersThemInOrder) {
+  const auto claims = [](std::string_view letters) {
+    List items;
+    for (const char letter : letters) items.add_values()->set_string_value(std::string(1, letter));
+    const List claimed =
+        ValueOrThrow(probes().Split(Probe::kClaim, items, &List::mutable_values).Get());
+    std::string joined;
+    for (const auto& claim : claimed.values()) joined += claim.string_value();
+    return joined;
+  };
+  EXPECT_EQ(claims("abcdefg"), "a0b0c0d1e1f2g2");
+  EXPECT_EQ(claims("a"), "a0");
+  EXPECT_EQ(claims(""), "");
+}
+
+TEST_F(InDriverActors, APayloadFarOverGrpcsLimitGoesBothWays) {
+  std::string bytes(80 << 20, 'x');
+  for (size_t i = 0; i < bytes.size(); i += 4099) bytes[i] = static_cast<char>(i);
+  const Text there = ValueOrThrow(probes().Call(2, Probe::kReverse, TextOf(bytes)).Get());
+  EXPECT_EQ(there.value().back(), bytes.front());
+  EXPECT_TRUE(ValueOrThrow(probes().Call(0, Probe::kReverse, there).Get()).value() == bytes);
+}
+
+TEST_F(InDriverActors, AllWorkersSeeOneOrderOfCallsFromManyThreadsAndRoles) {
+  const std::vector<ActorGroup<Probe>> roles = {probes(), NewProbes("colocated")};
+  {
+    std::vector<std::jthread> callers(4);
+    for (size_t caller = 0; caller < callers.size(); ++caller) {
+      callers[caller] = std::jthread([&, caller] {
+        for (int i = 0; i < 500; ++i)
+          std::ignore = roles[caller % 2].Broadcast(Probe::kRecord, TextOf(std::to_string(caller)));
+      });
+    }
+  }
+  const auto journals = ValueOrThrow(probes().Broadcast(Probe::kRecord, Text()).Get());
+  EXPECT_EQ(journals[0].value().size(), 2000);
+  EXPECT_EQ(journals[1].value(), journals[0].value());
+  EXPECT_EQ(journals[2].value(), journals[0].value());
+}
+
+TEST_F(InDriverActors, ACallDoesNotBlockItsCallerOrOtherWorkers) {
+  const Future<Text> held = probes().Call(0, Probe::kAwaitFile, Gate());
+  EXPECT_OK(probes().Call(1, Probe::kReverse, Text()).Get());
+  EXPECT_FALSE(held.WaitFor(absl::Milliseconds(1)));
+  OpenGate();
+  EXPECT_TRUE(held.WaitFor(absl::ZeroDuration()));
+}
+
+TEST_F(InDriverActors, OneRanksErrorReturnsWhileTheOthersStillWait) {
+  const Future<Text> held = probes().Call(0, Probe::kAwaitFile, Gate());
+  const auto refused = probes().Broadcast(Probe::kRefuse, Gate());
+  EXPECT_THAT(AwaitAll(held, refused), FailsWith("probe/1 failed in refuse: not here"));
+  EXPECT_TRUE(absl::IsNotFound(refused.Get().status()));
+  OpenGate();
+}
+
+TEST_F(InDriverActors, MistakesAreErrorsAndTheJobGoesOn) {
+  EXPECT_THAT(probes().Call(3, Probe::kReverse, Text()).Get(),
+              FailsWith("no rank 3 in a gang of 3"));
+  EXPECT_THAT(probes().Scatter(Probe::kReverse, {Text()}).Get(),
+              FailsWith("1 request for 3 ranks"));
+  EXPECT_THAT(probes().Call(0, Probe::kUnregistered, Text()).Get(), FailsWith("no such method"));
+  EXPECT_THAT(Trio().Create<Probe>("probe", {}).Get(), FailsWith("already has that role"));
+  EXPECT_THAT(Trio().Create<Policy>("policy", {}).Get(), FailsWith("no actor type 'policy'"));
+  EXPECT_THAT(ThisJob().Spawn({.name = "other", .program = "test-worker"}),
+              FailsWith("reserved no slots"));
+  EXPECT_THAT(ThisJob().CreateGroup("wide", TrioRanks(4)), FailsWith("trio/3"));
+}
+
+}  // namespace
+}  // namespace rankherd

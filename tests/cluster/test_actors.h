@@ -1,0 +1,46 @@
+// The actor types of test-worker.
+#pragma once
+
+#include "google/protobuf/struct.pb.h"
+#include "google/protobuf/wrappers.pb.h"
+#include "rankherd/method.h"
+
+namespace rankherd {
+
+using Text = google::protobuf::BytesValue;
+using List = google::protobuf::ListValue;
+
+inline Text TextOf(std::string value) {
+  Text text;
+  text.set_value(std::move(value));
+  return text;
+}
+
+struct Probe {
+  static constexpr std::string_view kType = "probe";
+  // "throw": rank 1's constructor throws, while the others wait for it in group "all".
+  using Config = Text;
+
+  // Appends to the worker's journal, which all its probes share, and returns the journal.
+  static constexpr Method<Probe, Text, Text> kRecord{"record"};
+  static constexpr Method<Probe, Text, Text> kReverse{"reverse"};
+  // Returns the rank once for each item.
+  static constexpr Method<Probe, List, List> kClaim{"claim"};
+  // Returns once the file exists.
+  static constexpr Method<Probe, Text, Text> kAwaitFile{"await_file"};
+  // Rank 1 returns an error; the others go on as kAwaitFile.
+  static constexpr Method<Probe, Text, Text> kRefuse{"refuse"};
+  static constexpr Method<Probe, Text, Text> kThrow{"throw"};
+  static constexpr Method<Probe, Text, Text> kUnregistered{"unregistered"};
+};
+
+struct Conformance {
+  static constexpr std::string_view kType = "conformance";
+  // "Ucc", "Nccl" or "SimulatedNccl".
+  using Config = Text;
+
+  // Connects group "conformance" afresh, and runs the named case on it.
+  static constexpr Method<Conformance, Text, Text> kRun{"run"};
+};
+
+}  // namespace rankherd

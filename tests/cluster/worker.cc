@@ -1,0 +1,111 @@
+// test-worker: hosts the actors of test_actors.h.
+#include "absl/time/clock.h"
+#include "collectives/nccl_backend.h"
+#include "common/exception.h"
+#include "common/file.h"
+#include "common/status.h"
+#include "rankherd/actor.h"
+#include "tests/cluster/conformance.h"
+#include "tests/cluster/test_actors.h"
+#include "tests/support/simulated_nccl.h"
+#include "worker/model/device.h"
+
+namespace rankherd {
+namespace {
+
+class ProbeActor final : public Actor {
+ public:
+  static absl::StatusOr<std::unique_ptr<ProbeActor>> Create(ActorContext& context,
+                                                            const Text& config) {
+    if (config.value() == "throw") {
+      if (context.rank() == 1) throw std::runtime_error("no probe today");
+      RH_ASSIGN(const auto group, context.JoinGroup("all"));
+      Communicator::Connect(*group, at::kCPU);
+    }
+    return std::make_unique<ProbeActor>(context.rank());
+  }
+
+  explicit ProbeActor(int rank) : rank_(rank) {}
+
+  absl::StatusOr<Text> Record(const Text& entry) {
+    static std::string journal;
+    return TextOf(journal += entry.value());
+  }
+
+  absl::StatusOr<Text> Reverse(const Text& text) {
+    return TextOf({text.value().rbegin(), text.value().rend()});
+  }
+
+  absl::StatusOr<List> Claim(const List& items) {
+    List claims;
+    for (int i = 0; i < items.values_size(); ++i) {
+      claims.add_values()->set_string_value(absl::StrCat(items.values(i).string_value(), rank_));
+    }
+    return claims;
+  }
+
+  absl::StatusOr<Text> AwaitFile(const Text& path) {
+    while (!Exists(path.value())) absl::SleepFor(absl::Milliseconds(1));
+    return path;
+  }
+
+  absl::StatusOr<Text> Refuse(const Text& path) {
+    if (rank_ == 1) return absl::NotFoundError("not here");
+    return AwaitFile(path);
+  }
+
+  absl::StatusOr<Text> Throw(const Text& /*request*/) {
+    return TextOf(at::ones({2, 3}).mm(at::ones({2, 3})).toString());
+  }
+
+ private:
+  const int rank_;
+};
+
+class ConformanceActor final : public Actor {
+ public:
+  static absl::StatusOr<std::unique_ptr<ConformanceActor>> Create(ActorContext& context,
+                                                                  const Text& backend) {
+    return std::make_unique<ConformanceActor>(context, backend.value());
+  }
+
+  ConformanceActor(ActorContext& context, std::string backend)
+      : context_(context), backend_(std::move(backend)) {}
+
+  absl::StatusOr<Text> Run(const Text& name) {
+    RH_ASSIGN(const auto group, context_.JoinGroup("conformance"));
+    const at::Device device = UseDevice(backend_ == "Nccl" ? context_.device() : "cpu");
+    // Returned and not thrown, so that the job goes on to its other tests.
+    RH_TRY(Catch([&] {
+      const auto communicator =
+          backend_ == "SimulatedNccl" && group->size() > 1
+              ? std::make_unique<Communicator>(
+                    *group, device, ValueOrThrow(ConnectNccl(*group, NewSimulatedNccl())))
+              : Communicator::Connect(*group, device);
+      RunConformanceCase(name.value(), *communicator, *group, device);
+    }));
+    return Text();
+  }
+
+ private:
+  ActorContext& context_;
+  const std::string backend_;
+};
+
+}  // namespace
+}  // namespace rankherd
+
+int main() {
+  using rankherd::Conformance, rankherd::ConformanceActor, rankherd::Probe, rankherd::ProbeActor;
+  rankherd::ActorRegistry registry;
+  registry.Add<Probe>(&ProbeActor::Create)
+      .On(Probe::kRecord, &ProbeActor::Record)
+      .On(Probe::kReverse, &ProbeActor::Reverse)
+      .On(Probe::kClaim, &ProbeActor::Claim)
+      .On(Probe::kAwaitFile, &ProbeActor::AwaitFile)
+      .On(Probe::kRefuse, &ProbeActor::Refuse)
+      .On(Probe::kThrow, &ProbeActor::Throw);
+  registry.Add<Conformance>(&ConformanceActor::Create)
+      .On(Conformance::kRun, &ConformanceActor::Run);
+  return rankherd::RunWorker(registry);
+}

@@ -1,0 +1,174 @@
+"""Drives the real programs, as a user would, and keeps track of the processes that they start."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "tests/fixtures"
+BINARY = Path(os.environ.get("RANKHERD_BUILD", ROOT / "build/cpu")) / "bin/rankherd"
+TOKEN = "a-token-for-tests"
+PATIENCE = 120
+"""Seconds after which a test gives up. Nothing is expected to take nearly that long."""
+
+TINY_JOB = {
+    "model": str(FIXTURES / "llama"),
+    "steps": 3,
+    "device": "cpu",
+    "precision": "fp32",
+    "data": {"train": str(ROOT / "examples/data/addition.jsonl"), "prompts_per_step": 3},
+    "reward": [{"builtin": "regex", "pattern": "[a-f]"}],
+    "grpo": {"samples_per_prompt": 5, "kl_coef": 0.1},
+    "optimizer": {"lr": 0.001},
+    "rollout": {"max_new_tokens": 16},
+    "log": {"samples": True},
+}
+ENDLESS = "steps=1000000"
+
+needs_gpu = pytest.mark.skipif(not list(Path("/dev").glob("nvidia[0-9]*")), reason="needs a GPU")
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
+
+
+class Product:
+    def __init__(self, folder):
+        self.folder = folder
+        self.out = folder / "out"
+        self.job = self.write("job.yaml", json.dumps(TINY_JOB, indent=1))
+        self._mark = uuid.uuid4().hex
+        self.env = {
+            **os.environ,
+            "RANKHERD_TOKEN": TOKEN,
+            "RANKHERD_TEST_MARK": self._mark,
+            "XDG_STATE_HOME": str(folder / "state"),
+            "XDG_CONFIG_HOME": str(folder / "config"),
+            "HF_HUB_OFFLINE": "1",
+        }
+
+    def write(self, name, contents):
+        path = self.folder / name
+        path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+        return path
+
+    def python_reward(self, source, options=""):
+        """The override that scores with `score` of this source."""
+        self.write("my_reward.py", source)
+        return f"reward=[{{python: 'my_reward.py:score', {options}}}]"
+
+    def start(self, *arguments, **options):
+        return subprocess.Popen(
+            [BINARY, *map(str, arguments)],
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
+            cwd=self.folder,
+            env=self.env,
+            text=True,
+            start_new_session=True,
+        )
+
+    def finish(self, process, status=0, patience=PATIENCE):
+        stdout, stderr = process.communicate(timeout=patience)
+        assert process.returncode == status, f"{stdout}\n{stderr}"
+        return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+    def call(self, *arguments, status=0, patience=PATIENCE):
+        return self.finish(self.start(*arguments), status, patience)
+
+    def run(self, *arguments, status=0):
+        return self.call("run", self.job, *arguments, "--out", self.out, status=status)
+
+    def start_endless_run(self, *arguments):
+        """Returns once it has finished a step. Other commands then go to its controller."""
+        process = self.start("run", self.job, ENDLESS, *arguments, "--out", self.out)
+        self.env["RANKHERD_CONTROLLER"] = process.stdout.readline().split()[3].rstrip(",")
+        assert any(line.startswith("step") for line in process.stdout), process.stderr.read()
+        return process
+
+    def status(self, *job):
+        return json.loads(self.call("status", *job, "--json").stdout)
+
+    def pid_of(self, role, rank=0):
+        actors = self.status()["jobs"][-1]["actors"]
+        return next(a["pid"] for a in actors if (a["role"], a["rank"]) == (role, rank))
+
+    def only_error(self):
+        (error,) = read_lines(self.out / "errors.jsonl")
+        return error
+
+    def processes(self):
+        """Every live descendant of what this object started, wherever it was reparented."""
+        found = psutil.process_iter(["environ"])
+        return [
+            p for p in found if (p.info["environ"] or {}).get("RANKHERD_TEST_MARK") == self._mark
+        ]
+
+    def close(self):
+        for process in self.processes():
+            try:
+                process.kill()
+            except psutil.NoSuchProcess:
+                continue
+
+
+class Cluster:
+    """A controller and two agents with one slot each."""
+
+    def __init__(self, product):
+        self.product = product
+        self.controller = self.start_controller("127.0.0.1:0")
+        self.agents = {name: self.start_agent(name) for name in ("n0", "n1")}
+        self.await_nodes(2)
+
+    def start_controller(self, address):
+        state = self.product.folder / "controller"
+        process = self.product.start(
+            "controller", "--listen", address, "--dashboard", "127.0.0.1:0", "--state", state
+        )
+        self.dashboard = process.stderr.readline().split()[-1].removesuffix("/api/status")
+        self.address = process.stderr.readline().split()[-1]
+        self.product.env["RANKHERD_CONTROLLER"] = self.address
+        return process
+
+    def start_agent(self, name):
+        state = self.product.folder / name
+        return self.product.start("agent", "--name", name, "--slots", 1, "--cpu", "--state", state)
+
+    def await_nodes(self, count):
+        wait_for(
+            lambda: [n["state"] for n in self.product.status()["nodes"]].count("READY") == count
+        )
+
+    def submit(self, *arguments, out=None):
+        product = self.product
+        result = product.call("submit", product.job, *arguments, "--out", out or product.out)
+        (job,) = result.stdout.splitlines()
+        return job
+
+    def job(self, job):
+        return self.product.status(job)["jobs"][0]
+
+    def submit_endless(self):
+        job = self.submit(ENDLESS, "policy.parallel.dp=2")
+        wait_for(lambda: self.job(job)["step"] > 0)
+        return job
+
+    def stop(self):
+        for process in [*self.agents.values(), self.controller]:
+            process.send_signal(signal.SIGTERM)
+            self.product.finish(process)

@@ -1,0 +1,100 @@
+"""Whatever ends a job, there is one error, and no process is left."""
+
+import os
+import re
+import signal
+
+import pytest
+from product import wait_for
+
+WITH_GRANDCHILD = """
+import subprocess
+child = subprocess.Popen(["sleep", "1000"])
+def score(source, text, truth): return len(text)
+"""
+
+
+@pytest.mark.parametrize(
+    ("role", "rank", "sent"),
+    [
+        ("policy", 1, signal.SIGKILL),
+        ("rollout", 0, signal.SIGSEGV),
+        ("reference", 1, signal.SIGABRT),
+        ("reward", 0, signal.SIGKILL),
+        ("driver", 0, signal.SIGKILL),
+    ],
+)
+def test_a_process_that_dies_is_the_one_culprit(product, role, rank, sent):
+    run = product.start_endless_run(
+        "placement=separate", "policy.parallel.dp=2", product.python_reward(WITH_GRANDCHILD)
+    )
+    pid = product.pid_of(role, rank)
+    os.kill(pid, sent)
+    stderr = product.finish(run, status=1).stderr
+
+    error = product.only_error()
+    assert error["kind"] == "WORKER_CRASHED"
+    assert error["culprits"] == [{"role": role, "rank": rank, "node": "local", "pid": pid}]
+    assert len(error["affected"]) == 6
+    assert error["evidence"]["signal"] == sent.name
+    assert error["step"] >= 1
+    assert error["phase"] in ("generate", "score", "reference", "train", "sync")
+    assert re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:.]+Z", error["time"])
+    assert f"{role}/{rank} on local (pid {pid}) was killed by {sent.name}" in stderr
+    assert len(stderr.splitlines()) <= 25
+    wait_for(lambda: not product.processes())
+
+
+@pytest.mark.parametrize(
+    ("body", "summary"),
+    [
+        ("return 1 / 0", "ZeroDivisionError: division by zero"),
+        ("return 'good'", "'good', which is not a number"),
+        ("import os; os._exit(3)", "exited with code 3"),
+        ("while True: pass", "no result within 2s"),
+    ],
+)
+def test_a_reward_that_fails_is_never_a_silent_zero(product, body, summary):
+    source = f"def score(source, text, truth):\n    {body}\n"
+    product.run(product.python_reward(source, "timeout: 2s"), status=1)
+    error = product.only_error()
+    assert (error["kind"], error["step"], error["phase"]) == ("REWARD_FAILED", 1, "score")
+    assert summary in error["summary"]
+    assert [culprit["role"] for culprit in error["culprits"]] == ["reward"]
+    assert ('my_reward.py", line 2' in error["evidence"].get("traceback", "")) == ("/" in body)
+    wait_for(lambda: not product.processes())
+
+
+def test_ranks_that_cannot_reach_each_other_fail_at_the_start(product):
+    product.run("policy.parallel.dp=2", "env.UCX_TLS=self", status=1)
+    assert product.only_error()["kind"] == "NETWORK_FAULT"
+    assert product.only_error()["step"] == 0
+
+
+def test_a_run_folder_that_cannot_be_written_is_a_storage_failure(product):
+    run = product.start_endless_run()
+    full = product.folder / "full"
+    full.symlink_to("/dev/full")
+    full.replace(product.out / "metrics.jsonl")
+    product.finish(run, status=1)
+    assert product.only_error()["kind"] == "STORAGE_FAILED"
+    assert "metrics.jsonl: No space left" in product.only_error()["summary"]
+
+
+def test_ctrl_c_leaves_no_process_not_even_a_stopped_one(product):
+    run = product.start_endless_run("policy.parallel.dp=2", product.python_reward(WITH_GRANDCHILD))
+    os.kill(product.pid_of("policy", 1), signal.SIGSTOP)
+    os.killpg(run.pid, signal.SIGINT)
+    product.finish(run, status=130)
+    assert (product.out / "errors.jsonl").read_text() == ""
+    wait_for(lambda: not product.processes())
+
+
+@pytest.mark.parametrize("victim", ["run", "controller", "agent"])
+def test_killing_any_supervisor_leaves_no_process(product, victim):
+    run = product.start_endless_run(product.python_reward(WITH_GRANDCHILD))
+    os.kill(product.pid_of("reward"), signal.SIGSTOP)
+    (process,) = [p for p in product.processes() if p.cmdline()[1:2] == [victim]]
+    process.kill()
+    product.finish(run, status=-signal.SIGKILL if victim == "run" else 1)
+    wait_for(lambda: not product.processes())

@@ -1,0 +1,55 @@
+"""The tree keeps the shape that docs/architecture.md gives it."""
+
+import re
+
+from product import ROOT
+
+LAYERS = [
+    ["include"],
+    ["common"],
+    ["plan"],
+    ["scheduler", "collectives", "client"],
+    ["controller", "agent", "worker", "driver"],
+    ["cli"],
+]
+LEVELS = {folder: level for level, folders in enumerate(LAYERS) for folder in folders}
+
+
+def includes(folder):
+    paths = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".h", ".cc")]
+    assert paths
+    return [
+        (p, name) for p in paths for name in re.findall(r'#include [<"](.+)[>"]', p.read_text())
+    ]
+
+
+def test_a_folder_uses_only_those_above_it():
+    for folder, level in LEVELS.items():
+        for path, name in includes(folder):
+            used = name.split("/")[0]
+            assert used == folder or LEVELS.get(used, -1) < level, f"{path} includes {name}"
+
+
+def test_public_headers_show_no_internal_message():
+    assert not [name for _, name in includes("include") if name.startswith("rankherd/wire")]
+
+
+def test_only_model_code_and_collectives_use_libtorch():
+    without = [*LEVELS.keys() - {"worker", "collectives"}, "worker/runtime", "worker/reward"]
+    for folder in without:
+        for path, name in includes(folder):
+            assert not re.match("ATen/|c10/|torch/|cuda|nccl|collectives/", name), path
+
+
+def test_the_driver_reaches_actors_through_the_public_headers_alone():
+    internal = ("client/", "common/agent_link", "common/rpc")
+    used = {name for _, name in includes("driver") if name.startswith(internal)}
+    assert used == {"client/builtin_actors.h"}
+
+
+def test_the_job_reference_names_every_key():
+    schema = (ROOT / "proto/rankherd/v1/job.proto").read_text().partition("message JobSpec")[2]
+    reference = (ROOT / "docs/jobs.md").read_text()
+    keys = re.findall(r"(\w+) = \d+", schema)
+    assert len(keys) > 60
+    assert not [key for key in keys if not re.search(rf"[`.]{key}[`.]", reference)]

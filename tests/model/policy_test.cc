@@ -1,0 +1,77 @@
+#include "tests/model/fixtures.h"
+#include "worker/policy/policy_actor.h"
+#include "worker/rollout/rollout_actor.h"
+
+namespace rankherd {
+namespace {
+
+// A worker that is its whole gang, with a bf16 policy in it.
+class OnePolicy : public TinyModel, public ActorContext {
+ protected:
+  int rank() const override { return 0; }
+  int gang_size() const override { return 1; }
+  const std::string& device() const override { return device_name(); }
+  Actor* FindColocated(std::string_view /*role*/) override { return policy_.get(); }
+  absl::StatusOr<std::unique_ptr<Rendezvous>> JoinGroup(std::string_view /*name*/) override {
+    return std::make_unique<LonelyRendezvous>(1);
+  }
+
+  void SetUp() override {
+    TinyModel::SetUp();
+    if (IsSkipped()) return;
+    wire::PolicyConfig config;
+    config.mutable_model()->set_folder(folder().string());
+    config.mutable_model()->set_bf16(true);
+    config.mutable_optimizer()->set_lr(0.01);
+    config.mutable_optimizer()->set_grad_clip(1);
+    policy_ = ValueOrThrow(PolicyActor::Create(*this, config));
+  }
+
+  absl::StatusOr<wire::UpdateReply> UpdateTo(int version) {
+    wire::WeightVersion target;
+    target.set_version(version);
+    return policy_->Update(target);
+  }
+
+  at::Tensor Snapshot() const { return at::cat(policy_->SharedWeights()->blocks); }
+
+  const FixtureBatch batch_;
+  std::unique_ptr<PolicyActor> policy_;
+};
+
+TEST_P(OnePolicy, AnUpdateIsAppliedOnceHoweverOftenItIsAskedFor) {
+  const at::Tensor before = Snapshot();
+  EXPECT_THAT(UpdateTo(1), FailsWith("without a gradient"));
+  ASSERT_OK(policy_->Backward(batch_.Request()));
+  EXPECT_THAT(UpdateTo(2), FailsWith("cannot follow version 0"));
+  const double norm = ValueOrThrow(UpdateTo(1)).grad_norm();
+  const at::Tensor after = Snapshot();
+  EXPECT_FALSE(after.equal(before));
+  EXPECT_EQ(ValueOrThrow(UpdateTo(1)).grad_norm(), norm);
+  EXPECT_TRUE(Snapshot().equal(after));
+}
+
+TEST_P(OnePolicy, ANonFiniteGradientIsSkippedAndLeavesNoTrace) {
+  const at::Tensor before = Snapshot();
+  wire::BackwardRequest poisoned = batch_.Request();
+  poisoned.mutable_micro_batches(0)->set_advantages(0, NAN);
+  ASSERT_OK(policy_->Backward(poisoned));
+  EXPECT_TRUE(ValueOrThrow(UpdateTo(1)).skipped());
+  EXPECT_TRUE(Snapshot().equal(before));
+
+  ASSERT_OK(policy_->Backward(batch_.Request()));
+  EXPECT_FALSE(ValueOrThrow(UpdateTo(2)).skipped());
+  EXPECT_TRUE(Snapshot().isfinite().all().item<bool>());
+}
+
+TEST_P(OnePolicy, TheRolloutRefusesAVersionThatItDoesNotHold) {
+  const auto rollout = ValueOrThrow(RolloutActor::Create(*this, {}));
+  ASSERT_OK(policy_->Backward(batch_.Request()));
+  ASSERT_OK(UpdateTo(1));
+  EXPECT_THAT(rollout->Generate({}), FailsWith("version 0 is needed, and this rank holds 1"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, OnePolicy, EveryModelAndDevice(), ModelAndDeviceName);
+
+}  // namespace
+}  // namespace rankherd

@@ -1,0 +1,62 @@
+// What the C++ tests share. They run from the root of the checkout.
+#pragma once
+
+#include <cstdlib>
+#include <random>
+#include <string>
+
+#include "common/exception.h"
+#include "common/file.h"
+#include "common/status.h"
+#include "gmock/gmock.h"
+
+#define EXPECT_OK(expression) EXPECT_EQ(::rankherd::StatusOf(expression), absl::OkStatus())
+#define ASSERT_OK(expression) ASSERT_EQ(::rankherd::StatusOf(expression), absl::OkStatus())
+
+namespace rankherd {
+
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+
+MATCHER_P(FailsWith, text, std::string("fails with: ") + text) {
+  const absl::Status status = StatusOf(arg);
+  *result_listener << status;
+  return !status.ok() && status.message().find(text) != std::string_view::npos;
+}
+
+inline fs::path Fixture(const std::string& name) { return fs::absolute("tests/fixtures") / name; }
+
+class TemporaryFolder {
+ public:
+  TemporaryFolder() {
+    std::string pattern = fs::temp_directory_path() / "rankherd-test-XXXXXX";
+    path_ = fs::canonical(mkdtemp(pattern.data()));
+  }
+  ~TemporaryFolder() { RemoveTree(path_).IgnoreError(); }
+
+  const fs::path& path() const { return path_; }
+
+  fs::path Write(const std::string& name, std::string_view contents) const {
+    ThrowIfError(ReplaceFile(path_ / name, contents));
+    return path_ / name;
+  }
+
+ private:
+  fs::path path_;
+};
+
+// Seeded, so that a failing case replays.
+class Dice {
+ public:
+  explicit Dice(int seed) : engine_(seed) {}
+
+  // Both ends included.
+  int Roll(int low, int high) { return low + static_cast<int>(engine_() % (high - low + 1)); }
+
+ private:
+  std::mt19937 engine_;
+};
+
+}  // namespace rankherd

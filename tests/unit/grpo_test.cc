@@ -1,0 +1,54 @@
+#include <cmath>
+#include <set>
+
+#include "driver/advantage.h"
+#include "driver/prompt_order.h"
+#include "tests/support/testing.h"
+
+namespace rankherd {
+namespace {
+
+using ::testing::DoubleNear;
+using ::testing::Each;
+
+TEST(Advantage, UnscoredSamplesStayOutOfTheBaseline) {
+  // The mean of 1 and 0 is 0.5, and their n-1 deviation is the root of 0.5.
+  const double expected = 0.5 / (std::sqrt(0.5) + 1e-6);
+  EXPECT_THAT(GroupAdvantages(std::vector<double>{1, NAN, 0, INFINITY}),
+              ElementsAre(DoubleNear(expected, 1e-12), 0, DoubleNear(-expected, 1e-12), 0));
+}
+
+TEST(Advantage, IsExactlyZeroWithoutTwoDifferentRewards) {
+  EXPECT_THAT(GroupAdvantages(std::vector<double>(7, 0.1)), Each(0.0));
+  EXPECT_THAT(GroupAdvantages(std::vector<double>{3, NAN}), Each(0.0));
+  EXPECT_THAT(GroupAdvantages(std::vector<double>{NAN, NAN}), Each(0.0));
+}
+
+TEST(PromptOrder, SkipsNoPromptAndRepeatsNoneInAStep) {
+  for (int seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    const int prompts = dice.Roll(1, 12);
+    const int per_step = dice.Roll(1, prompts);
+    PromptOrder order(prompts, seed, /*shuffle=*/true);
+    std::vector<int> uses(prompts);
+    for (int step = 0; step < 20; ++step) {
+      const std::vector<int> batch = order.Next(per_step);
+      ASSERT_EQ(std::set(batch.begin(), batch.end()).size(), per_step);
+      for (const int prompt : batch) ++uses[prompt];
+      ASSERT_LE(std::ranges::max(uses) - std::ranges::min(uses), 1);
+    }
+  }
+}
+
+TEST(PromptOrder, FollowsTheSeedAndTheEpochOrElseTheFile) {
+  EXPECT_THAT(PromptOrder(4, 9, false).Next(4), ElementsAre(0, 1, 2, 3));
+  PromptOrder order(50, 1, true);
+  const std::vector<int> first_epoch = order.Next(50);
+  EXPECT_EQ(PromptOrder(50, 1, true).Next(50), first_epoch);
+  EXPECT_NE(PromptOrder(50, 2, true).Next(50), first_epoch);
+  EXPECT_NE(order.Next(50), first_epoch);
+}
+
+}  // namespace
+}  // namespace rankherd

@@ -1,0 +1,161 @@
+#include "plan/job_file.h"
+
+#include "common/text.h"
+#include "google/protobuf/util/message_differencer.h"
+#include "plan/gangs.h"
+#include "plan/job_yaml.h"
+#include "tests/support/testing.h"
+
+namespace rankherd {
+namespace {
+
+constexpr std::string_view kSmallestJob =
+    "model: org/name\ndata: {train: rows.jsonl}\nreward: [{builtin: exact}]\n";
+
+class JobFiles : public testing::Test {
+ protected:
+  // `extra` starts at line 4.
+  absl::StatusOr<JobFile> Load(std::string_view extra,
+                               const std::vector<std::string>& overrides = {}) const {
+    return LoadJobFile(folder_.Write("mine.yaml", absl::StrCat(kSmallestJob, extra)), overrides);
+  }
+
+  TemporaryFolder folder_;
+};
+
+TEST_F(JobFiles, DefaultsAreFilledIn) {
+  const v1::JobSpec spec = ValueOrThrow(Load("")).spec;
+  EXPECT_EQ(spec.name(), "mine");
+  EXPECT_EQ(spec.model(), "org/name");
+  EXPECT_EQ(spec.steps(), 100);
+  EXPECT_EQ(spec.optimizer().lr(), 1e-6);
+  EXPECT_EQ(spec.reward(0).timeout().seconds(), 30);
+  EXPECT_EQ(spec.reference().micro_batch_tokens(), 4096);
+  EXPECT_TRUE(spec.data().shuffle());
+}
+
+TEST_F(JobFiles, APathIsRelativeToWhereItWasWritten) {
+  EXPECT_EQ(ValueOrThrow(Load("")).spec.data().train(), folder_.path() / "rows.jsonl");
+  const v1::JobSpec spec =
+      ValueOrThrow(Load("", {"data.train=a b #1.jsonl", "reward=[{python: 'r.py:f'}]"})).spec;
+  EXPECT_EQ(spec.data().train(), fs::current_path() / "a b #1.jsonl");
+  EXPECT_EQ(spec.reward(0).python(), fs::current_path() / "r.py:f");
+}
+
+TEST_F(JobFiles, OverridesReachIntoListsAndUnsetKeys) {
+  const v1::JobSpec spec =
+      ValueOrThrow(Load("steps: 5\n", {"reward.0.weight=2", "steps=null", "epochs=1e1"})).spec;
+  EXPECT_EQ(spec.reward(0).weight(), 2);
+  EXPECT_FALSE(spec.has_steps());
+  EXPECT_EQ(spec.epochs(), 10);
+}
+
+TEST_F(JobFiles, AMistakeIsNamedWithItsPlace) {
+  const std::vector<std::pair<std::string, std::string>> mistakes = {
+      {"grpo:\n  kl_coeff: 1\n",
+       "mine.yaml:5: unknown key 'grpo.kl_coeff'; did you mean 'grpo.kl_coef'?"},
+      {"lr: 1\n", "did you mean 'optimizer.lr'?"},
+      {"steps: many\n", "mine.yaml:4: steps must be a whole number, not 'many'"},
+      {"steps: 0\n", "steps must be at least 1"},
+      {"steps: 3e9\n", "steps must be at most 2147483647"},
+      {"rollout: {temperature: 0}\n", "must be above 0"},
+      {"optimizer: {lr: .nan}\n", "must be a number"},
+      {"precision: fp16\n", "auto or fp32 or bf16, not 'fp16'"},
+      {"log: true\n", "log must be a map of keys"},
+      {"model: again\n", "mine.yaml:4: 'model' is already set at"},
+      {"steps: 1\nepochs: 1\n", "mine.yaml:5: epochs and steps are both set"},
+      {"seed: [1\n", "not valid YAML"},
+      {"name: caf\xe9\n", "mine.yaml:4: this is not UTF-8"},
+      {"policy:\n  parallel: {tp: 2}\n", "mine.yaml:5: policy.parallel.tp is not supported"},
+      {"rollout: {parallel: {dp: 2}}\n", "placement: separate"},
+      {"policy: {parallel: {dp: auto}}\n", "needs `resources`"},
+      {"env: {RANKHERD_TEST_UNSET: null}\n", "is not set here"},
+  };
+  for (const auto& [extra, message] : mistakes) {
+    EXPECT_THAT(Load(extra), FailsWith(message));
+    EXPECT_TRUE(absl::IsInvalidArgument(Load(extra).status())) << extra;
+  }
+  EXPECT_THAT(Load("", {"seed"}), FailsWith("override 'seed': write it as key.path=value"));
+  EXPECT_THAT(Load("", {"model=null"}), FailsWith("'model' is required"));
+  EXPECT_THAT(Load("", {"reward.1.weight=1"}), FailsWith("a list of 1"));
+  EXPECT_THAT(Load("", {"reward.0.builtin=regex"}), FailsWith("reward.0.pattern"));
+  EXPECT_THAT(Load("", {"reward.0.builtin=regex", "reward.0.pattern=("}),
+              FailsWith("not an RE2 expression"));
+}
+
+TEST_F(JobFiles, BombsAreRefused) {
+  std::string aliases = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n";
+  for (int i = 1; i < 20; ++i) {
+    absl::StrAppend(&aliases, "a", i, ": &a", i, " [*a", i - 1, ", *a", i - 1, ", *a", i - 1,
+                    "]\n");
+  }
+  EXPECT_THAT(Load(aliases), FailsWith("with aliases expanded"));
+  EXPECT_THAT(Load("env: &a [*a]\n"), FailsWith("nested more than 32"));
+  EXPECT_THAT(Load("env: " + std::string(100000, '[')), FailsWith("nested more than 32"));
+  EXPECT_THAT(Load(std::string(2 << 20, '#')), FailsWith("larger than the limit"));
+}
+
+TEST_F(JobFiles, AByteOrderMarkAndWindowsLineEndsChangeNothing) {
+  const std::string windows =
+      "\xef\xbb\xbfmodel: org/name\r\ndata:\r\n  train: rows.jsonl\r\nreward:\r\n  - builtin: "
+      "exact\r\n";
+  const v1::JobSpec spec = ValueOrThrow(LoadJobFile(folder_.Write("mine.yaml", windows), {})).spec;
+  EXPECT_EQ(ToYaml(spec), ToYaml(ValueOrThrow(Load("")).spec));
+}
+
+TEST_F(JobFiles, WhatIsWrittenLoadsAsTheSameJob) {
+  const v1::JobSpec spec =
+      ValueOrThrow(Load("name: \"null\"\nenv: {A: 1.10, B: 'x: \"y\"'}\noptimizer: {lr: 3.3e-7}\n",
+                        {"data.chat_template_kwargs={think: false, n: 2, word: 'true', list: [a]}",
+                         "reward.0.timeout=90"}))
+          .spec;
+  EXPECT_EQ(spec.env().fields().at("A").string_value(), "1.10");
+  const JobFile again = ValueOrThrow(LoadJobFile(folder_.Write("again.yaml", ToYaml(spec)), {}));
+  EXPECT_TRUE(google::protobuf::util::MessageDifferencer::Equals(again.spec, spec))
+      << ToJson(again.spec);
+}
+
+TEST_F(JobFiles, SecretsReachTheJobAndStayOutOfItsSpec) {
+  setenv("RANKHERD_TEST_FORWARDED", "hunter1", 1);
+  const JobFile job =
+      ValueOrThrow(Load("env: {RANKHERD_TEST_FORWARDED: null, HF_TOKEN: hunter2}\n"));
+  EXPECT_EQ(job.env.at("RANKHERD_TEST_FORWARDED"), "hunter1");
+  EXPECT_EQ(job.env.at("HF_TOKEN"), "hunter2");
+  EXPECT_THAT(ToYaml(job.spec), testing::Not(HasSubstr("hunter")));
+}
+
+TEST_F(JobFiles, AKeyWithNoEffectDrawsAWarning) {
+  EXPECT_THAT(ValueOrThrow(Load("checkpoint: {every: 0}\n")).warnings, IsEmpty());
+  EXPECT_THAT(ValueOrThrow(Load("checkpoint: {every: 5}\n")).warnings,
+              ElementsAre(HasSubstr("checkpoint has no effect")));
+}
+
+TEST_F(JobFiles, RolesGetSlotsByPlacement) {
+  const auto slots = [&](const std::vector<std::string>& overrides) {
+    return TotalSlots(
+        ValueOrThrow(Load("resources: {nodes: 2, slots_per_node: 4}\n", overrides)).spec);
+  };
+  EXPECT_EQ(slots({"policy.parallel.dp=3"}), 3);
+  EXPECT_EQ(slots({"policy.parallel.dp=3", "placement=separate"}), 3 + 3 + 1);
+  EXPECT_EQ(slots({"policy.parallel.dp=3", "placement=separate", "grpo.kl_coef=0"}), 3 + 1);
+  EXPECT_EQ(slots({"policy.parallel.dp=auto"}), 8);
+  EXPECT_EQ(slots({"policy.parallel.dp=auto", "placement=separate", "rollout.parallel.dp=2"}), 8);
+}
+
+TEST_F(JobFiles, AnyDamageGivesAJobOrAnError) {
+  const std::string whole = ToYaml(ValueOrThrow(Load("")).spec);
+  constexpr std::string_view kMarks = "[]{}:,-&*!|>'\"#%?\n\t 0e.~";
+  for (int seed = 0; seed < 300; ++seed) {
+    Dice dice(seed);
+    std::string text = whole;
+    for (int i = dice.Roll(1, 4); i > 0; --i) {
+      text[dice.Roll(0, static_cast<int>(text.size()) - 1)] =
+          kMarks[dice.Roll(0, kMarks.size() - 1)];
+    }
+    const absl::Status status = LoadJobFile(folder_.Write("damaged.yaml", text), {}).status();
+    EXPECT_TRUE(status.ok() || absl::IsInvalidArgument(status)) << seed << status;
+  }
+}
+
+}  // namespace
+}  // namespace rankherd

@@ -1,0 +1,81 @@
+#include "plan/json_file.h"
+#include "plan/model_config.h"
+#include "plan/weight_files.h"
+#include "tests/support/testing.h"
+
+namespace rankherd {
+namespace {
+
+// A copy of a fixture, to be tampered with.
+class ModelFiles : public testing::Test {
+ protected:
+  absl::Status Open(const std::string& model, const std::string& changes = "{}") const {
+    fs::copy(Fixture(model), folder_.path(),
+             fs::copy_options::recursive | fs::copy_options::skip_existing);
+    nlohmann::json config = ValueOrThrow(ReadJsonObject(Fixture(model) / "config.json"));
+    config.merge_patch(nlohmann::json::parse(changes));
+    folder_.Write("config.json", config.dump(2));
+    RH_ASSIGN(const ModelConfig parsed, ReadModelConfig(folder_.path()));
+    return LocateWeights(folder_.path(), LayOutWeights(parsed)).status();
+  }
+
+  TemporaryFolder folder_;
+};
+
+TEST_F(ModelFiles, AFeatureThatIsNotImplementedIsRefusedByName) {
+  const std::vector<std::pair<std::string, std::string>> features = {
+      {R"({"model_type": "gpt2"})", "model_type = \"gpt2\" is not supported"},
+      {R"({"architectures": ["Qwen2ForSequenceClassification"]})", "architectures"},
+      {R"({"hidden_act": "gelu"})", "hidden_act"},
+      {R"({"attention_dropout": 0.1})", "attention_dropout"},
+      {R"({"use_sliding_window": true, "max_window_layers": 1})", "use_sliding_window"},
+      {R"({"layer_types": ["full_attention", "sliding_attention"]})", "layer_types"},
+      {R"({"quantization_config": {"bits": 4}})", "quantization_config"},
+      {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
+      {R"({"rope_interleaved": true})", "rope_interleaved"},
+      {R"({"final_logit_softcapping": 30})", "final_logit_softcapping"},
+      {R"({"use_mrope": true})", "use_mrope"},
+      {R"({"rope_scaling": {"type": "dynamic"}})", "rope_scaling.type = \"dynamic\""},
+      {R"({"rope_scaling": {"mrope_section": [1, 1]}})", "rope_scaling.mrope_section"},
+      {R"({"hidden_size": "wide"})", "hidden_size must be a whole number"},
+      {R"({"num_key_value_heads": 3})", "must divide"},
+  };
+  for (const auto& [changes, message] : features)
+    EXPECT_THAT(Open("qwen2", changes), FailsWith(message));
+  EXPECT_THAT(std::string(Open("qwen2", features[2].first).message()),
+              testing::ContainsRegex("config.json:[0-9]+: hidden_act"));
+}
+
+TEST_F(ModelFiles, NotesAndFeaturesThatAreSwitchedOffAreAccepted) {
+  EXPECT_OK(Open("qwen2", R"({"unsloth_version": "1", "use_mrope": false, "pretraining_tp": 1,
+                              "use_sliding_window": true, "max_window_layers": 2})"));
+}
+
+TEST_F(ModelFiles, WeightsMustMatchTheConfigExactly) {
+  EXPECT_OK(Open("llama"));
+  EXPECT_THAT(Open("llama", R"({"num_hidden_layers": 3})"), FailsWith("lack model.layers.2."));
+  EXPECT_THAT(Open("llama", R"({"mlp_bias": false})"), FailsWith("down_proj.bias has no place"));
+  EXPECT_THAT(Open("llama", R"({"vocab_size": 301})"),
+              FailsWith("[300, 24], but config.json calls for [301, 24]"));
+  fs::remove(folder_.path() / "model-00002-of-00004.safetensors");
+  EXPECT_THAT(LocateWeights(folder_.path(), {}), FailsWith("model-00002-of-00004.safetensors"));
+}
+
+TEST_F(ModelFiles, ADamagedWeightFileIsNamed) {
+  ASSERT_OK(Open("qwen3"));
+  const fs::path weights = folder_.path() / "model.safetensors";
+  fs::resize_file(weights, fs::file_size(weights) - 1);
+  EXPECT_THAT(Open("qwen3"), FailsWith("past the end of the file"));
+  folder_.Write("model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
+  EXPECT_THAT(Open("qwen3"), FailsWith("Git LFS pointer"));
+}
+
+TEST_F(ModelFiles, BrokenJsonIsNamedWithItsLine) {
+  folder_.Write("config.json", "{\n\"a\": 1,\n}");
+  EXPECT_THAT(ReadModelConfig(folder_.path()), FailsWith("config.json: parse error at line 3"));
+  folder_.Write("config.json", std::string(100000, '['));
+  EXPECT_THAT(ReadModelConfig(folder_.path()), FailsWith("nested more than 64"));
+}
+
+}  // namespace
+}  // namespace rankherd
