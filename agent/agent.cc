@@ -118,7 +118,8 @@ absl::StatusOr<Node> SurveyNode(const AgentOptions& options) {
   node.logs = fs::absolute(options.logs);
   if (node.gpus > 0 && node.slots > node.gpus && !options.share_gpus) {
     return Invalid("this node has ", Count(node.gpus, "GPU"), " for ", node.slots,
-                   " slots; ask for fewer, or pass --share-gpus or --cpu");
+                   " slots; use fewer (for `run`, a lower dp or `placement: colocated`), or pass "
+                   "--share-gpus");
   }
   RH_ASSIGN(node.token, LoadToken());
   RH_TRY(MakeFolders(node.logs));

@@ -17,7 +17,7 @@ struct ControllerClient::Connection {
     PresentToken(context, token);
     context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(15));
     Reply reply;
-    const absl::Status status = FromGrpc((*stub.*method)(&context, request, &reply));
+    absl::Status status = FromGrpc((*stub.*method)(&context, request, &reply));
     if (status.ok()) return reply;
     if (absl::IsDeadlineExceeded(status)) {
       return absl::DeadlineExceededError(

@@ -1,4 +1,7 @@
 // `run` and `submit`: from a job file to a submission, and from there to the job's end.
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <iostream>
 #include <thread>
@@ -50,7 +53,7 @@ absl::StatusOr<JobFile> LoadJob(const JobArguments& arguments) {
 
 absl::StatusOr<fs::path> ChooseRunFolder(const JobArguments& arguments, const v1::JobSpec& spec) {
   if (!arguments.out.empty()) return fs::absolute(arguments.out);
-  RH_ASSIGN(const fs::path folder, DefaultRunFolder(spec, arguments.resume));
+  RH_ASSIGN(fs::path folder, DefaultRunFolder(spec, arguments.resume));
   RH_TRY(RunFolder::Check(folder, arguments.resume));
   return folder;
 }
@@ -150,6 +153,8 @@ absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
 absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenArguments& listen,
                                     bool share_gpus) {
   HoldStopSignals();
+  // When the reader of our output goes, as in `run | head`, the job is cancelled in good order.
+  std::signal(SIGPIPE, [](int) { kill(getpid(), SIGTERM); });
   RH_ASSIGN(const JobFile job, LoadJob(arguments));
   RH_ASSIGN(LocalCluster::Options options, LocalClusterFor(job.spec, listen, share_gpus));
   RH_ASSIGN(const fs::path folder, ChooseRunFolder(arguments, job.spec));
@@ -157,6 +162,8 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
   const bool had_logs = Exists(options.folder);
   if (const absl::Status status = MakeFolders(options.folder); !status.ok())
     return Invalid(status.message());
+  RH_ASSIGN(const File lock, File::Open(options.folder / "lock", O_WRONLY | O_CREAT));
+  if (!lock.TryLock()) return Invalid(folder.string(), " is in use by another `rankherd run`");
 
   absl::StatusOr<ExitCode> result =
       RunOnLocalCluster(options, GrpoSubmission(job, folder, arguments.resume), folder);
@@ -181,6 +188,8 @@ absl::StatusOr<ExitCode> SubmitCommand(const std::string& controller, const JobA
                          [&](const std::string& line) { console.ShowProgress(line); }));
   RH_TRY(client.Status(""));
   RH_ASSIGN(const fs::path folder, ChooseRunFolder(arguments, job.spec));
+  if (const absl::Status status = MakeFolders(folder); !status.ok())
+    return Invalid(status.message());
   RH_ASSIGN(const std::string id, client.Submit(GrpoSubmission(job, folder, arguments.resume)));
   console.Say(absl::StrCat("run folder ", folder.string()));
   std::cout << id << "\n" << std::flush;

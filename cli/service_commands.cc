@@ -21,7 +21,7 @@ absl::Status CheckExposure(const std::string& host, bool insecure) {
 }
 
 absl::StatusOr<Address> ListenAddress(const std::string& text, bool insecure) {
-  RH_ASSIGN(const Address address, Address::Parse(text));
+  RH_ASSIGN(Address address, Address::Parse(text));
   RH_TRY(CheckExposure(address.host, insecure));
   return address;
 }

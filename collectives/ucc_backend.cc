@@ -7,6 +7,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "absl/base/no_destructor.h"
 #include "common/status.h"
 
 namespace rankherd {
@@ -51,7 +52,7 @@ absl::StatusOr<ucc_context_h> CreateUccContext() {
 
 // One for the process, so that waiting in any group advances the collectives of all.
 const absl::StatusOr<ucc_context_h>& UccContext() {
-  static const auto* const context = new absl::StatusOr<ucc_context_h>(CreateUccContext());
+  static const absl::NoDestructor<absl::StatusOr<ucc_context_h>> context(CreateUccContext());
   return *context;
 }
 
@@ -158,7 +159,7 @@ class UccTransfer final : public Transfer {
       ucc_collective_finalize(request_);
     } else {
       // UCC cannot withdraw a collective, and a late peer may still write to its buffers.
-      static auto* const abandoned = new std::vector<std::unique_ptr<UccOperands>>();
+      static absl::NoDestructor<std::vector<std::unique_ptr<UccOperands>>> abandoned;
       abandoned->push_back(std::move(operands_));
     }
   }

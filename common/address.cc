@@ -22,7 +22,8 @@ Resolved Resolve(const Address& address) {
   addrinfo hints = {};
   hints.ai_socktype = SOCK_DGRAM;
   addrinfo* list = nullptr;
-  getaddrinfo(address.host.c_str(), absl::StrCat(address.port).c_str(), &hints, &list);
+  if (getaddrinfo(address.host.c_str(), absl::StrCat(address.port).c_str(), &hints, &list) != 0)
+    list = nullptr;
   return {list, &freeaddrinfo};
 }
 

@@ -3,9 +3,9 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <thread>
 
+#include "common/lineage.h"
 #include "common/log.h"
 #include "common/process.h"
 #include "common/status.h"
@@ -69,7 +69,7 @@ void AgentLink::ReadResponses() {
     }
   }
   Log("the agent has gone; stopping");
-  kill(-getpid(), SIGKILL);  // The agent made this process the leader of a group.
+  if (const auto lineage = GetEnv(kLineageVariable)) KillLineage(getpid(), *lineage);
   _exit(1);
 }
 

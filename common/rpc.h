@@ -8,6 +8,8 @@
 
 #include "absl/status/statusor.h"
 #include "common/address.h"
+#include "grpcpp/channel.h"
+#include "grpcpp/server.h"
 #include "rankherd/wire/services.grpc.pb.h"
 
 namespace rankherd {

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/file.h"
+#include "common/lineage.h"
 #include "common/socket_link.h"
 
 namespace rankherd {
@@ -83,7 +84,10 @@ std::string ExitStatus::Describe() const {
 
 absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(const Options& options) {
   std::vector<std::string> arguments = options.argv;
-  std::vector<std::string> environment = EnvironmentWith(options.env);
+  const std::string lineage = options.own_session ? NewLineage() : "";
+  std::map<std::string, std::string> overrides = options.env;
+  if (options.own_session) overrides[kLineageVariable] = lineage;
+  std::vector<std::string> environment = EnvironmentWith(overrides);
   std::vector<char*> argv = NullTerminated(arguments);
   std::vector<char*> env = NullTerminated(environment);
   const auto failure = [&](int error) {
@@ -101,7 +105,7 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(const Options& opt
   close(fds[1]);
   if (pid < 0) return failure(error);
 
-  std::unique_ptr<Subprocess> child(new Subprocess(pid, options.own_session));
+  std::unique_ptr<Subprocess> child(new Subprocess(pid, lineage));
   if (TEMP_FAILURE_RETRY(read(fds[0], &error, sizeof error)) > 0) return failure(error);
   return child;
 }
@@ -125,7 +129,7 @@ ExitStatus Subprocess::Wait() {
   if (!HasExited()) AwaitExit(pid_, 0);
   const absl::MutexLock lock(mutex_);
   if (!exit_) {
-    if (own_session_) kill(-pid_, SIGKILL);
+    if (!lineage_.empty()) KillLineage(pid_, lineage_);
     int status = 0;
     TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
     exit_ = WIFSIGNALED(status) ? ExitStatus{.signal = WTERMSIG(status)}

@@ -53,16 +53,17 @@ class Subprocess {
   // Safe from any thread, and does nothing once the child is reaped.
   void Signal(int signal);
 
-  // Waits for the child, kills what is left of its session's process group, and reaps it.
+  // Waits for the child, kills its descendants if it leads a session, and reaps it.
   ExitStatus Wait();
 
   bool HasExited();
 
  private:
-  Subprocess(pid_t pid, bool own_session) : pid_(pid), own_session_(own_session) {}
+  Subprocess(pid_t pid, std::string lineage) : pid_(pid), lineage_(std::move(lineage)) {}
 
   const pid_t pid_;
-  const bool own_session_;
+  // Empty unless the child leads a session.
+  const std::string lineage_;
   absl::Mutex mutex_;
   std::optional<ExitStatus> exit_ ABSL_GUARDED_BY(mutex_);
 };

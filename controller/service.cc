@@ -9,8 +9,8 @@ namespace {
 
 template <class T>
 absl::Status Fill(T* reply, absl::StatusOr<T> result) {
-  if (result.ok()) *reply = *std::move(result);
-  return result.status();
+  RH_ASSIGN(*reply, std::move(result));
+  return absl::OkStatus();
 }
 
 }  // namespace

@@ -130,7 +130,7 @@ absl::StatusOr<std::string> ControllerShell::ReadLog(const wire::LogRequest& req
   const absl::MutexLock lock(mutex_);
   RH_ASSIGN(const JobRecord* job, FindJob(state_, request.job()));
   RH_ASSIGN(const ProcessRecord* process, FindProcess(*job, request.actor()));
-  const absl::Status unreachable =
+  absl::Status unreachable =
       absl::FailedPreconditionError(absl::StrCat("the log of ", request.actor(), " is on node ",
                                                  process->seat.node, ", which does not answer"));
   const auto agent = agents_.find(process->seat.node);

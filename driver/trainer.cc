@@ -81,7 +81,7 @@ absl::StatusOr<Step> Trainer::RunStep(int number) {
   const auto phase = [&](std::string_view name, const std::string& timing, auto run) {
     job_.SetPhase(number, name);
     const absl::Time before = absl::Now();
-    const absl::Status status = run();
+    absl::Status status = run();
     step.timings[timing] = absl::Now() - before;
     return status;
   };
@@ -153,6 +153,10 @@ absl::Status Trainer::Score(Step& step) {
   RH_ASSIGN(const wire::ScoreReply reply,
             reward_.Split(Reward::kScore, request, &wire::ScoreRequest::mutable_items).Get());
   for (int i = 0; i < reply.scores_size(); ++i) step.samples[i].reward = reply.scores(i);
+  if (std::ranges::none_of(step.samples, &Sample::scored)) {
+    job_.Say(absl::StrCat("warning: no sample of step ", step.number,
+                          " got a score; does the reward return one?"));
+  }
   return absl::OkStatus();
 }
 

@@ -51,8 +51,8 @@ absl::Status RefuseUnsupported(const BoundJob& job) {
   return absl::OkStatus();
 }
 
-// Keys that only guard a run. It can go on without them, but its user should know.
-std::vector<std::string> IdleKeyWarnings(const BoundJob& job) {
+// Settings with which a run can go on, though not as its user may expect.
+std::vector<std::string> Warnings(const BoundJob& job) {
   std::vector<std::string> warnings;
   const auto warn = [&](const std::string& key, bool asked_for, std::string_view lack) {
     if (!asked_for || !job.origins.contains(key)) return;
@@ -62,6 +62,10 @@ std::vector<std::string> IdleKeyWarnings(const BoundJob& job) {
   warn("checkpoint", job.spec.checkpoint().every() > 0, "saves only the final model");
   warn("recovery", job.spec.recovery().max_restarts() > 0, "ends a job at its first fault");
   warn("timeouts", true, "detects deaths and exceptions, and no stalls");
+  if (job.spec.grpo().samples_per_prompt() == 1) {
+    warnings.push_back(absl::StrCat(job.OriginOf("grpo.samples_per_prompt"),
+                                    ": with one sample for each prompt, every advantage is 0"));
+  }
   return warnings;
 }
 
@@ -170,7 +174,7 @@ absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
   for (int i = 0; i < spec.reward_size(); ++i) RH_TRY(CheckReward(job, i));
   RH_TRY(ResolveLayout(job));
   RH_ASSIGN(auto env, ExtractEnvironment(job));
-  return JobFile{.spec = spec, .env = std::move(env), .warnings = IdleKeyWarnings(job)};
+  return JobFile{.spec = spec, .env = std::move(env), .warnings = Warnings(job)};
 }
 
 }  // namespace rankherd

@@ -1,12 +1,14 @@
 #include "plan/settings.h"
 
 #include <algorithm>
+#include <sstream>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "yaml-cpp/depthguard.h"
+#include "yaml-cpp/emitfromevents.h"
 #include "yaml-cpp/yaml.h"
 
 namespace rankherd {
@@ -70,6 +72,16 @@ struct YamlReader {
   int64_t bytes = 0;
 };
 
+// YAML::Load() reads the first document, and ignores the rest.
+bool HasTrailingText(const std::string& yaml) {
+  std::istringstream stream(yaml);
+  YAML::Parser parser(stream);
+  YAML::Emitter discarded;
+  YAML::EmitFromEvents sink(discarded);
+  parser.HandleNextDocument(sink);
+  return static_cast<bool>(parser);
+}
+
 absl::StatusOr<Setting*> Descend(Setting& parent, std::string_view step,
                                  const std::string& origin) {
   if (parent.kind == Setting::Kind::kList) {
@@ -103,7 +115,10 @@ absl::StatusOr<Setting> ParseSettings(const std::string& yaml, const std::string
                                       const std::filesystem::path& base, bool with_lines) {
   YamlReader reader = {.origin = origin, .base = base, .with_lines = with_lines};
   try {
-    return reader.Convert(YAML::Load(yaml), YAML::Mark::null_mark(), 0);
+    RH_ASSIGN(Setting root, reader.Convert(YAML::Load(yaml), YAML::Mark::null_mark(), 0));
+    if (!HasTrailingText(yaml)) return root;
+    return Invalid(origin,
+                   ": more text follows the first YAML document; look for a stray --- or bracket");
   } catch (const YAML::DeepRecursion& error) {
     return reader.TooDeep(error.mark);
   } catch (const YAML::Exception& error) {
@@ -114,7 +129,7 @@ absl::StatusOr<Setting> ParseSettings(const std::string& yaml, const std::string
 absl::Status ApplyOverride(Setting& root, std::string_view assignment) {
   const std::string origin = absl::StrCat("override '", assignment, "'");
   const size_t equals = assignment.find('=');
-  if (equals == std::string_view::npos || equals == 0) {
+  if (equals == std::string_view::npos || equals == 0 || equals + 1 == assignment.size()) {
     return Invalid(origin, ": write it as key.path=value");
   }
   const std::vector<std::string_view> steps = absl::StrSplit(assignment.substr(0, equals), '.');
@@ -123,7 +138,7 @@ absl::Status ApplyOverride(Setting& root, std::string_view assignment) {
   // A bare value is taken whole, so that a path or a name may hold ": " or " #".
   const std::string text(assignment.substr(equals + 1));
   Setting value;
-  if (text.find_first_of("[{\"'") == 0 || text.empty() || text == "null" || text == "~") {
+  if (text.find_first_of("[{\"'") == 0 || text == "null" || text == "~") {
     RH_ASSIGN(value, ParseSettings(text, origin, std::filesystem::current_path(), false));
   } else {
     if (ValidUtf8(text) != text) return Invalid(origin, ": this is not UTF-8");

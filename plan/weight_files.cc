@@ -53,6 +53,7 @@ absl::StatusOr<TensorInFile> ReadEntry(const nlohmann::json& entry, int64_t data
   if (bytes != static_cast<double>(end - begin))
     return Invalid("has a size that does not fit its shape");
   tensor.offset = data_start + begin;
+  tensor.bytes = end - begin;
   return tensor;
 }
 
@@ -83,6 +84,23 @@ absl::Status ReadHeader(const fs::path& path, TensorIndex& tensors) {
   return absl::OkStatus();
 }
 
+absl::Status RequireSameTensor(const TensorInFile& embedding, const TensorInFile& head) {
+  constexpr int64_t kChunkBytes = 1 << 22;
+  RH_ASSIGN(const File embedding_file, File::Open(embedding.file, O_RDONLY));
+  RH_ASSIGN(const File head_file, File::Open(head.file, O_RDONLY));
+  bool same = embedding.type == head.type && embedding.shape == head.shape;
+  for (int64_t done = 0; same && done < head.bytes; done += kChunkBytes) {
+    const int64_t size = std::min(kChunkBytes, head.bytes - done);
+    RH_ASSIGN(const std::string first, embedding_file.ReadAt(embedding.offset + done, size));
+    RH_ASSIGN(const std::string second, head_file.ReadAt(head.offset + done, size));
+    same = first == second;
+  }
+  if (same) return absl::OkStatus();
+  return Invalid(head.file.string(),
+                 ": lm_head.weight differs from the embedding, though config.json "
+                 "has tie_word_embeddings; set that to false to use both");
+}
+
 }  // namespace
 
 absl::StatusOr<TensorIndex> LocateWeights(const fs::path& folder,
@@ -96,7 +114,9 @@ absl::StatusOr<TensorIndex> LocateWeights(const fs::path& folder,
   // A tied pair may be saved under either name, or under both.
   if (layout.back().parameters.back().id != Param::kUnembedding) {
     if (auto head = found.extract("lm_head.weight")) {
-      found.try_emplace(layout.front().stored.front().name, std::move(head.mapped()));
+      const auto [embedding, only_copy] =
+          found.try_emplace(layout.front().stored.front().name, head.mapped());
+      if (!only_copy) RH_TRY(RequireSameTensor(embedding->second, head.mapped()));
     }
   }
 

@@ -1,4 +1,4 @@
-// Finds each weight in a folder's safetensors files, from their headers alone.
+// Finds each weight in a folder's safetensors files, without loading them.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +18,7 @@ struct TensorInFile {
   std::filesystem::path file;
   // From the start of the file.
   int64_t offset = 0;
+  int64_t bytes = 0;
   StoredType type = StoredType::kF32;
   std::vector<int64_t> shape;
 };

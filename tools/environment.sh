@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Finds or creates the conda environments of environments/. Source it with $root set to the checkout.
 
+root=${root:?}
 cache=${RANKHERD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rankherd}
 micromamba_release=2.3.3-0
 micromamba_sha256=9496f94a8b78c536573c93d946ec9bba74bd9ff79ee55aaa4b546e30db8f511b

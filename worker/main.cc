@@ -1,5 +1,8 @@
 // rankherd-worker: hosts the actors that need LibTorch.
+#include <ATen/Parallel.h>
 #include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "client/builtin_actors.h"
 #include "rankherd/actor.h"
@@ -15,6 +18,13 @@ namespace {
 void KeepFreedMemory() {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 1 << 30);
+}
+
+// LLVM's OpenMP registers each process in /dev/shm, and cleans up only on exit(). Workers are
+// killed.
+void UnregisterOpenMp() {
+  at::get_num_threads();  // Starts OpenMP.
+  shm_unlink(absl::StrCat("/__KMP_REGISTERED_LIB_", getpid(), "_", getuid()).c_str());
 }
 
 ActorRegistry ModelActors() {
@@ -38,5 +48,6 @@ ActorRegistry ModelActors() {
 
 int main() {
   rankherd::KeepFreedMemory();
+  rankherd::UnregisterOpenMp();
   return rankherd::RunWorker(rankherd::ModelActors());
 }

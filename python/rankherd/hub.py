@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from rankherd.channel import InputError
 
+_WORTH_REPORTING = 10_000_000
 _INDEX = "model.safetensors.index.json"
 _DESCRIPTIONS = [
     "config.json",
@@ -39,7 +40,7 @@ def _progress_bars(name: str, report: Callable[[str], None]) -> Any:
 
         def display(self, *_args: Any, **_kwargs: Any) -> None:
             nonlocal last_report
-            if self.unit != "B" or not self.total or not self.n:
+            if self.unit != "B" or not self.n or (self.total or 0) < _WORTH_REPORTING:
                 return
             with lock:
                 if time.monotonic() - last_report >= 1:

@@ -3,7 +3,10 @@
 import difflib
 import itertools
 import json
+import math
+import re
 from array import array
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +15,7 @@ from rankherd.rows import Row, read_rows
 from rankherd.tokenizer import Tokenizer
 
 _BATCH_ROWS = 1024
+_NUMBER = re.compile(r"[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
 
 
 class _Prompt(NamedTuple):
@@ -44,8 +48,9 @@ def _missing(row: Row, key: str, setting: str) -> InputError:
 
 
 def _as_text(answer: Any) -> str:
-    if isinstance(answer, float) and answer.is_integer():
-        return str(int(answer))  # Exporters turn a column of whole numbers into 72.0.
+    if isinstance(answer, float):
+        # With no exponent, and without the ".0" that exporters give to a column of whole numbers.
+        return format(Decimal(repr(answer)).normalize(), "f")
     return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
 
@@ -128,12 +133,17 @@ class PromptSet:
     def _answer_of(self, row: Row) -> Any:
         key = self._data["answer_key"]
         answer = _lookup(row.fields, key)
-        if self._answer_needed != "none" and answer in (None, ""):
+        # pandas writes NaN for an empty cell.
+        empty = answer in (None, "") or (isinstance(answer, float) and math.isnan(answer))
+        if empty and self._answer_needed != "none":
             raise _missing(row, key, "answer_key")
         if self._answer_needed == "number":
             final = _as_text(answer).rpartition("####")[2]
-            if not any(character in "0123456789" for character in final):
-                raise InputError(f"{row.place}: the gsm8k reward needs a number in '{key}'")
+            if len(_NUMBER.findall(final)) != 1:
+                raise InputError(
+                    f"{row.place}: the gsm8k reward needs one number in '{key}', "
+                    f"or after its ####; it has {final.strip()[:60]!r}"
+                )
         return answer
 
     def _add(self, number: int, row: Row, tokens: list[int]) -> None:

@@ -5,7 +5,7 @@ import inspect
 import json
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,22 @@ def _to_score(result: Any) -> float | None:
     if not hasattr(result, "__float__"):
         raise TypeError(f"the reward returned {result!r:.100}, which is not a number")
     score = float(result)
-    return score if math.isfinite(score) else None
+    if math.isinf(score):
+        raise ValueError(f"the reward returned {score}, of which no mean can be taken")
+    return None if math.isnan(score) else score
+
+
+def _ways_to_call(signature: inspect.Signature) -> Iterator[tuple[Sequence[str], bool]]:
+    """Which arguments to pass, and whether by name. No way gives one the meaning of another."""
+    declared = list(signature.parameters)
+    if "completions" in declared:  # TRL's form, which takes lists.
+        return
+    yield _PARAMETERS, True
+    if "solution_str" in declared:
+        yield [name for name in _PARAMETERS if name in declared], True
+    if all(_PARAMETERS.index(name) == i for i, name in enumerate(declared) if name in _PARAMETERS):
+        yield _PARAMETERS, False
+        yield _PARAMETERS[:3], False
 
 
 class RewardFunction:
@@ -52,16 +67,14 @@ class RewardFunction:
         self._function = _import_function(target)
         if inspect.iscoroutinefunction(self._function):
             raise InputError(f"{target} is async, which this version does not support")
-        # verl passes keywords. A function with other names gets the same values by position.
         signature = inspect.signature(self._function)
-        for by_name in (True, False):
-            for count in (4, 3):
-                self._names, self._by_name = _PARAMETERS[:count], by_name
-                try:
-                    self._apply(signature.bind, dict.fromkeys(_PARAMETERS))
-                    return
-                except TypeError:
-                    continue
+        for names, by_name in _ways_to_call(signature):
+            self._names, self._by_name = names, by_name
+            try:
+                self._apply(signature.bind, dict.fromkeys(_PARAMETERS))
+            except TypeError:
+                continue
+            return
         raise InputError(
             f"{target} takes {signature}; a reward takes "
             "(data_source, solution_str, ground_truth, extra_info=None)"

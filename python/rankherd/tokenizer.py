@@ -83,6 +83,15 @@ class Tokenizer:
 
         self._settings = _read_object(folder / "special_tokens_map.json")
         self._settings.update(_read_object(folder / "tokenizer_config.json"))
+        try:
+            self._apply_settings()
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{folder / 'tokenizer_config.json'}: an entry for a token is malformed: {error!r}"
+            ) from error
+
+    def _apply_settings(self) -> None:
+        self._backend.encode_special_tokens = bool(self._settings.get("split_special_tokens"))
         added = self._settings.get("added_tokens_decoder", {})
         for token in (added[number] for number in sorted(added, key=int)):
             if self._backend.token_to_id(token["content"]) is None:
@@ -97,6 +106,7 @@ class Tokenizer:
     @cached_property
     def template(self) -> jinja2.Template | None:
         path = self._folder / "chat_template.jinja"
+        source: Any
         if path.exists():
             source = path.read_text(encoding="utf-8")
         else:

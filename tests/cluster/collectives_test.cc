@@ -11,8 +11,9 @@ namespace {
 class Collectives : public testing::TestWithParam<std::tuple<std::string, int>> {
  protected:
   void SetUp() override {
-    if (std::get<0>(GetParam()) == "Nccl" && Trio().device() != "cuda")
-      GTEST_SKIP() << "needs a GPU";
+    if (std::get<0>(GetParam()) != "Nccl" || Trio().device() == "cuda") return;
+    ASSERT_FALSE(GpuRequired());
+    GTEST_SKIP() << "the NCCL conformance suite needs a GPU";
   }
 
   static absl::Status Run(const std::string& name) {

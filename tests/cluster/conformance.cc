@@ -156,6 +156,7 @@ struct Cases {
   void Overlap() const {
     std::vector<at::Tensor> tensors;
     std::vector<Work> works;
+    works.reserve(40);
     for (int64_t i = 0; i < 40; ++i) {
       works.push_back(group.AllReduce(tensors.emplace_back(Data(rank, 1 + i * i * 50)),
                                       Reduction::kSum, "test"));

@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import socket
 import subprocess
+import tempfile
 import time
 import uuid
 from pathlib import Path
@@ -32,7 +34,21 @@ TINY_JOB = {
 }
 ENDLESS = "steps=1000000"
 
-needs_gpu = pytest.mark.skipif(not list(Path("/dev").glob("nvidia[0-9]*")), reason="needs a GPU")
+
+def gpu_is_offered():
+    """Asks the build under test. An agent names its slots before it looks for its controller."""
+    with tempfile.TemporaryDirectory() as state, socket.create_server(("127.0.0.1", 0)) as silent:
+        command = [BINARY, "agent", "--state", state, f"--controller=:{silent.getsockname()[1]}"]
+        env = {**os.environ, "RANKHERD_TOKEN": TOKEN}
+        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as agent:
+            offer = agent.stderr.readline()
+            agent.kill()
+    return "cuda slot" in offer
+
+
+needs_gpu = pytest.mark.skipif(
+    "RANKHERD_REQUIRE_GPU" not in os.environ and not gpu_is_offered(), reason="needs a GPU"
+)
 
 
 def wait_for(condition):
@@ -72,9 +88,10 @@ class Product:
         self.write("my_reward.py", source)
         return f"reward=[{{python: 'my_reward.py:score', {options}}}]"
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, namespace=None, **options):
+        inside = ["ip", "netns", "exec", namespace] if namespace else []
         return subprocess.Popen(
-            [BINARY, *map(str, arguments)],
+            [*inside, BINARY, *map(str, arguments)],
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
             cwd=self.folder,
             env=self.env,

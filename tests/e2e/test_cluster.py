@@ -12,10 +12,9 @@ from product import ENDLESS, TOKEN, read_lines, wait_for
 from replay import replay
 
 
-def test_a_job_spans_two_agents_over_tcp(cluster, product):
-    tcp = "env={UCX_TLS: 'self,tcp', UCX_NET_DEVICES: lo}"
+def test_a_job_spans_two_agents(cluster, product):
     result = product.call(
-        "submit", product.job, "policy.parallel.dp=2", tcp, "--out", product.out, "--wait"
+        "submit", product.job, "policy.parallel.dp=2", "--out", product.out, "--wait"
     )
     (job_id,) = result.stdout.splitlines()
     job = cluster.job(job_id)

@@ -3,13 +3,15 @@
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
-from product import wait_for
+from product import PATIENCE, wait_for
 
 WITH_GRANDCHILD = """
 import subprocess
-child = subprocess.Popen(["sleep", "1000"])
+in_own_group = subprocess.Popen(["timeout", "1000", "sleep", "1000"])
+in_own_session = subprocess.Popen(["sleep", "1000"], start_new_session=True)
 def score(source, text, truth): return len(text)
 """
 
@@ -50,6 +52,7 @@ def test_a_process_that_dies_is_the_one_culprit(product, role, rank, sent):
     [
         ("return 1 / 0", "ZeroDivisionError: division by zero"),
         ("return 'good'", "'good', which is not a number"),
+        ("return -float('inf')", "returned -inf"),
         ("import os; os._exit(3)", "exited with code 3"),
         ("while True: pass", "no result within 2s"),
     ],
@@ -83,11 +86,20 @@ def test_a_run_folder_that_cannot_be_written_is_a_storage_failure(product):
 
 def test_ctrl_c_leaves_no_process_not_even_a_stopped_one(product):
     run = product.start_endless_run("policy.parallel.dp=2", product.python_reward(WITH_GRANDCHILD))
-    os.kill(product.pid_of("policy", 1), signal.SIGSTOP)
+    worker = product.pid_of("policy", 1)
+    os.kill(worker, signal.SIGSTOP)
     os.killpg(run.pid, signal.SIGINT)
     product.finish(run, status=130)
+    assert not list(Path("/dev/shm").glob(f"*_{worker}_*"))
     assert (product.out / "errors.jsonl").read_text() == ""
     wait_for(lambda: not product.processes())
+
+
+def test_a_closed_pipe_cancels_the_job_without_an_error(product):
+    run = product.start_endless_run()
+    run.stdout.close()
+    assert run.wait(PATIENCE) == 130
+    assert (product.out / "errors.jsonl").read_text() == ""
 
 
 @pytest.mark.parametrize("victim", ["run", "controller", "agent"])

@@ -1,11 +1,11 @@
-"""Files as people really save them just work; bad ones are refused before any model worker starts."""
+"""Files as people save them just work; bad ones are refused before any model worker starts."""
 
 import codecs
 import json
 import shutil
 
 import pytest
-from product import FIXTURES, read_lines
+from product import ENDLESS, FIXTURES, read_lines, wait_for
 
 ROWS = [{"prompt": f"Café number {n}?", "answer": n} for n in range(3)]
 CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -41,7 +41,9 @@ def test_encodings_line_ends_and_blank_lines_change_nothing(product):
         (b'{"prompt": "", "answer": 1}', "'prompt' is empty"),
         (b'{"prompt": 7, "answer": 1}', "'prompt' must be text, or a list of messages"),
         (b'{"prompt": "a"}', "there is no 'answer'"),
-        (b'{"prompt": "a", "answer": "many"}', "needs a number in 'answer'"),
+        (b'{"prompt": "a", "answer": "many"}', "needs one number in 'answer'"),
+        (b'{"prompt": "a", "answer": "1/2"}', "needs one number in 'answer'"),
+        (b'{"prompt": "a", "answer": NaN}', "'answer' is empty"),
         (b'{"prompt": "caf\xe9", "answer": 1}', "save the file as UTF-8"),
         (b'{"prompt": "\\ud800", "answer": 1}', "not valid Unicode"),
         (b'{"prompt": [{"role": "cat", "content": "a"}], "answer": 1}', "unknown role cat"),
@@ -94,10 +96,23 @@ def test_a_bad_setting_is_refused(product, override, message):
         ("\ndef score(:", "line 2"),
         ("def scores(a, b, c): pass", "has no function 'score'; it has scores"),
         ("def score(text): pass", "a reward takes (data_source, solution_str"),
+        ("def score(prompts, completions, answer): pass", "a reward takes"),
+        ("def score(text, ground_truth, method): pass", "a reward takes"),
     ],
 )
 def test_a_broken_reward_is_refused(product, source, message):
     assert_refused(product, [product.python_reward(source)], "my_reward.py", message)
+
+
+def test_a_reward_gets_the_arguments_that_it_names(product):
+    source = "def score(solution_str, ground_truth, method='strict'): return len(solution_str)"
+    product.run(product.python_reward(source), "steps=1")
+    assert all(s["reward"] == len(s["response"]) for s in read_lines(product.out / "samples.jsonl"))
+
+
+def test_a_step_with_no_score_draws_a_warning(product):
+    result = product.run(product.python_reward("def score(*_): pass"), "steps=1")
+    assert "no sample of step 1 got a score" in result.stdout
 
 
 def test_a_bad_model_is_refused_before_any_model_worker_starts(cluster, product):
@@ -132,6 +147,14 @@ def test_a_folder_that_holds_a_run_or_other_files_is_left_as_it_is(product):
 def test_a_folder_in_use_is_refused_even_with_resume(product):
     product.start_endless_run()
     assert "in use" in product.run("--resume", status=2).stderr
+
+
+def test_of_two_simultaneous_runs_in_one_folder_one_is_refused(product):
+    runs = [product.start("run", product.job, ENDLESS, "--out", product.out) for _ in range(2)]
+    (loser,) = wait_for(lambda: [run for run in runs if run.poll() is not None])
+    assert "in use" in product.finish(loser, status=2).stderr
+    runs.remove(loser)
+    assert any(line.startswith("step") for line in runs[0].stdout)
 
 
 def test_secrets_reach_the_reward_and_no_file(product):

@@ -180,7 +180,7 @@ def cycle(data_source, solution_str, ground_truth, extra_info=None):
     data = product.write("rows.jsonl", "\n".join(map(json.dumps, rows)))
     product.run(
         f"data.train={data}",
-        "reward=[{python: 'mine.py:cycle', weight: 0.5}, {builtin: regex, pattern: '^', weight: 3}]",
+        "reward=[{python: 'mine.py:cycle', weight: 0.5}, {builtin: regex, pattern: ^, weight: 3}]",
     )
     assert_replays(product.out)
     samples = read_lines(product.out / "samples.jsonl")

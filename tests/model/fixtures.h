@@ -18,8 +18,9 @@ namespace rankherd {
 class TinyModel : public testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
   void SetUp() override {
-    if (device_name() != "cpu" && !(at::hasCUDA() && RANKHERD_WITH_CUDA != 0))
-      GTEST_SKIP() << "needs a GPU";
+    if (device_name() == "cpu" || at::hasCUDA()) return;
+    ASSERT_FALSE(GpuRequired());
+    GTEST_SKIP() << "needs a GPU";
   }
 
   static fs::path folder() { return Fixture(std::get<0>(GetParam())); }

@@ -18,7 +18,7 @@ class OnePolicy : public TinyModel, public ActorContext {
 
   void SetUp() override {
     TinyModel::SetUp();
-    if (IsSkipped()) return;
+    if (IsSkipped() || HasFatalFailure()) return;
     wire::PolicyConfig config;
     config.mutable_model()->set_folder(folder().string());
     config.mutable_model()->set_bf16(true);

@@ -26,6 +26,9 @@ MATCHER_P(FailsWith, text, std::string("fails with: ") + text) {
   return !status.ok() && status.message().find(text) != std::string_view::npos;
 }
 
+// Where a GPU is known to be, a test that finds none must fail, not be skipped.
+inline bool GpuRequired() { return std::getenv("RANKHERD_REQUIRE_GPU") != nullptr; }
+
 inline fs::path Fixture(const std::string& name) { return fs::absolute("tests/fixtures") / name; }
 
 class TemporaryFolder {

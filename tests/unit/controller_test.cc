@@ -213,7 +213,7 @@ TEST_F(ControllerCore, UnderRandomEventsNoSlotIsSharedAndEveryJobEndsWithOneErro
           break;
         case 3:
         case 4:
-          if (job.state == JobState::kRunning) Spawn(job);
+          if (job.state == JobState::kRunning && !job.processes.at(job.driver).gone) Spawn(job);
           break;
         default:
           Exit(process);

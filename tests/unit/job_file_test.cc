@@ -65,6 +65,7 @@ TEST_F(JobFiles, AMistakeIsNamedWithItsPlace) {
       {"model: again\n", "mine.yaml:4: 'model' is already set at"},
       {"steps: 1\nepochs: 1\n", "mine.yaml:5: epochs and steps are both set"},
       {"seed: [1\n", "not valid YAML"},
+      {"---\nsteps: 3\n", "more text follows"},
       {"name: caf\xe9\n", "mine.yaml:4: this is not UTF-8"},
       {"policy:\n  parallel: {tp: 2}\n", "mine.yaml:5: policy.parallel.tp is not supported"},
       {"rollout: {parallel: {dp: 2}}\n", "placement: separate"},
@@ -76,6 +77,9 @@ TEST_F(JobFiles, AMistakeIsNamedWithItsPlace) {
     EXPECT_TRUE(absl::IsInvalidArgument(Load(extra).status())) << extra;
   }
   EXPECT_THAT(Load("", {"seed"}), FailsWith("override 'seed': write it as key.path=value"));
+  EXPECT_THAT(Load("", {"optimizer.lr="}), FailsWith("write it as key.path=value"));
+  EXPECT_THAT(Load("", {"reward=[{builtin: exact}],[{builtin: gsm8k}]"}),
+              FailsWith("more text follows"));
   EXPECT_THAT(Load("", {"model=null"}), FailsWith("'model' is required"));
   EXPECT_THAT(Load("", {"reward.1.weight=1"}), FailsWith("a list of 1"));
   EXPECT_THAT(Load("", {"reward.0.builtin=regex"}), FailsWith("reward.0.pattern"));

@@ -53,6 +53,8 @@ TEST_F(ModelFiles, NotesAndFeaturesThatAreSwitchedOffAreAccepted) {
 
 TEST_F(ModelFiles, WeightsMustMatchTheConfigExactly) {
   EXPECT_OK(Open("llama"));
+  EXPECT_THAT(Open("llama", R"({"tie_word_embeddings": true})"),
+              FailsWith("differs from the embedding"));
   EXPECT_THAT(Open("llama", R"({"num_hidden_layers": 3})"), FailsWith("lack model.layers.2."));
   EXPECT_THAT(Open("llama", R"({"mlp_bias": false})"), FailsWith("down_proj.bias has no place"));
   EXPECT_THAT(Open("llama", R"({"vocab_size": 301})"),

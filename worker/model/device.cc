@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include "common/exception.h"
+#include "common/status.h"
+
 #if RANKHERD_WITH_CUDA
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAFunctions.h>
@@ -14,8 +17,15 @@ at::Device UseDevice(const std::string& name) {
   const at::Device device(name);
 #if RANKHERD_WITH_CUDA
   if (device.is_cuda()) {
+    if (device.index() >= c10::cuda::device_count()) {
+      throw StatusError(ToStatus(MakeError(
+          v1::Error::DEVICE_ERROR, "CUDA cannot use " + name,
+          "It needs a driver for CUDA 13; see nvidia-smi. `device: cpu` trains without the GPU.")));
+    }
     at::globalContext().lazyInitDevice(at::kCUDA);
     c10::cuda::set_device(device.index());
+    // cuDNN's attention builds a plan for each new shape, and here hardly any two calls share one.
+    at::globalContext().setSDPUseCuDNN(false);
   }
 #endif
   return device;

@@ -15,9 +15,9 @@
 namespace rankherd {
 namespace {
 
-const wire::MicroBatch& Checked(const wire::MicroBatch& batch, const ModelConfig& config) {
-  ThrowIfError(CheckMicroBatch(batch, config.vocab_size));
-  return batch;
+PackedAttention CheckAndPlanAttention(const Weights& weights, const wire::MicroBatch& batch) {
+  ThrowIfError(CheckMicroBatch(batch, weights.config.vocab_size));
+  return {batch, weights.options()};
 }
 
 // A micro-batch on a model's device, and each block's function of its parameters and its input.
@@ -25,7 +25,7 @@ class BlockFunctions {
  public:
   BlockFunctions(const Weights& weights, const wire::MicroBatch& batch)
       : weights_(weights),
-        attention_(Checked(batch, weights.config), weights.options()),
+        attention_(CheckAndPlanAttention(weights, batch)),
         rotary_(weights.config.rope, Index(batch.positions()),
                 weights.blocks.front().scalar_type()),
         tokens_(Index(batch.tokens())),

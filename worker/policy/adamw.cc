@@ -7,6 +7,7 @@ namespace rankherd {
 
 double GradientNorm(const Weights& gradients) {
   std::vector<at::Tensor> norms;
+  norms.reserve(gradients.blocks.size());
   // One fp32 sum over millions of squares would lose digits, so short rows are summed in double.
   for (const at::Tensor& block : gradients.blocks) {
     norms.push_back(at::linalg_vector_norm(block.view({-1, kBlockAlignment}), 2, 1));

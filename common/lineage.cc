@@ -1,0 +1,42 @@
+#include "common/lineage.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/file.h"
+
+namespace rankherd {
+
+std::string NewLineage() {
+  static std::atomic<int64_t> count = 0;
+  return absl::StrCat(getpid(), ".", absl::GetCurrentTimeNanos(), ".", count++);
+}
+
+void KillLineage(pid_t session, const std::string& lineage) {
+  const std::string entry = absl::StrCat(kLineageVariable, "=", lineage) + '\0';
+  std::set<pid_t> handled = {getpid()};
+  // A process may fork between being listed and being killed, so go on until a pass finds nobody.
+  for (size_t known = 0; known != handled.size();) {
+    known = handled.size();
+    std::error_code error;
+    for (fs::directory_iterator next("/proc", error), end; next != end; next.increment(error)) {
+      pid_t pid = 0;
+      if (!absl::SimpleAtoi(next->path().filename().string(), &pid) || handled.contains(pid))
+        continue;
+      if (getsid(pid) == session ||
+          absl::StrContains(ReadFile(next->path() / "environ", 16 << 20).value_or(""), entry)) {
+        kill(pid, SIGKILL);
+        handled.insert(pid);
+      }
+    }
+  }
+}
+
+}  // namespace rankherd
