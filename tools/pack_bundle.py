@@ -13,7 +13,7 @@ LIMIT = 60 << 20
 PACKAGES = {
     "c-ares", "cli11", "cpp-httplib", "gmock", "gtest", "libabseil", "libgcc", "libgrpc",
     "libprotobuf", "libre2-11", "libstdcxx", "libzlib", "nlohmann_json", "openssl", "re2", "ucc",
-    "ucx", "yaml-cpp", "zlib",
+    "ucx", "yaml-cpp",
 }  # fmt: skip
 WANTED = ["include/*", "lib/*", "share/cmake/*", "bin/protoc*", "bin/grpc_*"]
 # UCC serves only host memory here, and these plug-ins would need libraries of their own.
