@@ -230,10 +230,12 @@ TEST_F(ControllerCore, UnderRandomEventsNoSlotIsSharedAndEveryJobEndsWithOneErro
         }
       }
     }
-    while (!state_.job_of_process.empty()) {
+    // Time passes, and every process ends, also those of the jobs that start meanwhile.
+    while (true) {
       now_ += kSuspicionGrace;
       Do(Tick{});
-      if (!state_.job_of_process.empty()) Exit(state_.job_of_process.begin()->first);
+      if (state_.job_of_process.empty()) break;
+      Exit(state_.job_of_process.begin()->first);
     }
     for (const auto& [number, job] : state_.jobs) {
       EXPECT_TRUE(job.settled()) << job.id;
