@@ -133,7 +133,7 @@ std::string RenderStep(const v1::StepReport& report, std::span<const double> his
   const std::string total = absl::StrCat(report.total_steps());
   std::string line = absl::StrFormat("step %*d/%s", total.size(), report.step(), total);
   for (const v1::StepReport::Figure& figure : report.figures()) {
-    absl::StrAppendFormat(&line, "  %s %.*f", figure.name(), std::abs(figure.value()) < 100 ? 3 : 0,
+    absl::StrAppendFormat(&line, "  %s %.*f", figure.name(), std::abs(figure.value()) < 10 ? 3 : 0,
                           figure.value());
     if (!history.empty()) absl::StrAppend(&line, " ", Sparkline(std::exchange(history, {})));
   }

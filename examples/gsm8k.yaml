@@ -2,6 +2,9 @@
 # github.com/openai/grade-school-math, and name it when you start:
 #
 #   ./rankherd run examples/gsm8k.yaml data.train=PATH/train.jsonl
+#
+# This small model solves very few of the problems, so many steps have no reward to learn from.
+# With a GPU, name a stronger one with model=...
 name: gsm8k
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 steps: 100
