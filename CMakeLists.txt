@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.25)
 project(rankherd VERSION 0.1.0 LANGUAGES C CXX)
 
 option(RANKHERD_CUDA "Build the CUDA and NCCL path" OFF)
-option(RANKHERD_TESTS "Define the test programs, under the target `tests`" ON)
+set(RANKHERD_SANITIZE "" CACHE STRING "The argument of -fsanitize, if any")
+option(RANKHERD_TESTS "Define the targets `tests` and `benchmarks`" ON)
 
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
@@ -26,6 +27,7 @@ add_subdirectory(cli)
 
 if(RANKHERD_TESTS)
   add_subdirectory(tests EXCLUDE_FROM_ALL)
+  add_subdirectory(bench EXCLUDE_FROM_ALL)
 endif()
 
 # Programs find the Python helper relative to themselves.

@@ -1,6 +1,7 @@
 // The agent process: offers a node's slots to the controller, and supervises what it launches.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -22,6 +23,8 @@ struct AgentOptions {
   // Allow more slots than GPUs.
   bool share_gpus = false;
   std::filesystem::path logs;
+  // For each process.
+  int64_t log_cap_bytes = 0;
 };
 
 // Runs until a stop signal comes or the controller refuses it. While the controller is away, it

@@ -38,11 +38,6 @@ std::map<std::string, std::string> EnvironmentFor(const Node& node, const wire::
   return env;
 }
 
-std::filesystem::path LogPath(const Node& node, const std::string& job, const std::string& gang,
-                              int rank) {
-  return node.logs / job / absl::StrCat(gang, "-", rank, ".log");
-}
-
 int CountCores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;

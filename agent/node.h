@@ -16,7 +16,8 @@ struct Node {
   int slots = 0;
   int gpus = 0;
   int cores = 1;
-  std::filesystem::path logs;
+  // See FindOomCounter().
+  std::filesystem::path oom_counter;
   std::string token;
 };
 
@@ -26,9 +27,6 @@ std::string DeviceFor(const Node& node, const wire::Launch& launch);
 // What is set on top of the agent's environment. Defaults yield to the agent's own variables, and
 // both to the job's.
 std::map<std::string, std::string> EnvironmentFor(const Node& node, const wire::Launch& launch);
-
-std::filesystem::path LogPath(const Node& node, const std::string& job, const std::string& gang,
-                              int rank);
 
 int CountCores();
 

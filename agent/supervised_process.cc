@@ -1,9 +1,13 @@
 #include "agent/supervised_process.h"
 
 #include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
 
+#include "absl/time/clock.h"
 #include "common/process.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -11,49 +15,116 @@
 namespace rankherd {
 namespace {
 
-constexpr int64_t kTailBytes = 4096;
+// The kernel tells a parent only once the child's memory is freed, so its death is polled for.
+constexpr absl::Duration kDeathPollPeriod = absl::Milliseconds(40);
+// For a process to abort its communicators.
+constexpr absl::Duration kStopGrace = absl::Seconds(2);
+constexpr int kPipeBytes = 1 << 20;
 
-std::string TailOf(const File& log) {
-  const int64_t start = std::max<int64_t>(0, log.Size().value_or(0) - kTailBytes);
-  const std::string tail = log.ReadAt(start, kTailBytes).value_or("");
-  return ValidUtf8(start == 0 ? tail : tail.substr(tail.find('\n') + 1));
+// The reading end, which does not block, and the writing end.
+absl::StatusOr<std::pair<Descriptor, Descriptor>> OutputPipe() {
+  std::array<int, 2> fds{};
+  if (pipe2(fds.data(), O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot create a pipe");
+  fcntl(fds[0], F_SETFL, O_NONBLOCK);
+  fcntl(fds[0], F_SETPIPE_SZ, kPipeBytes);  // Room for the time that an agent may be held up.
+  return std::pair(Descriptor(fds[0]), Descriptor(fds[1]));
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
-    const Node& node, const wire::Launch& launch, Uplink& uplink) {
+    const Node& node, const wire::Launch& launch, LogStore& logs, Uplink& uplink) {
   wire::Assignment assignment = launch.assignment();
   assignment.set_host(node.host);
   assignment.set_token(node.token);
   assignment.set_device(DeviceFor(node, launch));
 
-  const fs::path log_path = LogPath(node, assignment.job(), assignment.gang(), assignment.rank());
-  RH_TRY(MakeFolders(log_path.parent_path()));
-  RH_ASSIGN(File log, File::Open(log_path, O_RDWR | O_CREAT | O_APPEND));
-  RH_ASSIGN(auto ends, SocketLink::Pair());
+  RH_ASSIGN(LogStore::Writer log, logs.Open(assignment));
+  RH_ASSIGN(auto output, OutputPipe());
+  RH_ASSIGN(auto link, SocketLink::Pair());
+  RH_ASSIGN(const Descriptor vitals, NewVitalsFile());
+  RH_ASSIGN(auto page, MapVitals(vitals.get()));
   // A process that sees its link close kills itself and its descendants. SIGKILL would not reach
   // those; SIGCONT makes sure that even a stopped process gets to see it.
   RH_ASSIGN(auto child, Subprocess::Start({.argv = {(ProgramFolder() / launch.program()).string()},
                                            .env = EnvironmentFor(node, launch),
-                                           .output_fd = log.fd(),
-                                           .link_fd = ends.second.get(),
+                                           .output_fd = output.second.get(),
+                                           .link_fd = link.second.get(),
+                                           .vitals_fd = vitals.get(),
                                            .own_session = true,
                                            .orphan_signal = SIGCONT}));
-  std::unique_ptr<SupervisedProcess> process(new SupervisedProcess(
-      launch.process(), std::move(child), std::move(ends.first), std::move(log), uplink));
+  std::unique_ptr<SupervisedProcess> process(
+      new SupervisedProcess(launch.process(),
+                            {std::move(child), std::move(link.first), std::move(page),
+                             std::move(output.first), std::move(log), node.oom_counter},
+                            uplink));
   process->inbox_.Push(assignment.SerializeAsString());
   return process;
 }
 
-SupervisedProcess::SupervisedProcess(int64_t id, std::unique_ptr<Subprocess> child, SocketLink link,
-                                     File log, Uplink& uplink)
+SupervisedProcess::SupervisedProcess(int64_t id, Parts parts, Uplink& uplink)
     : id_(id),
-      child_(std::move(child)),
-      link_(std::move(link)),
-      log_(std::move(log)),
+      child_(std::move(parts.child)),
+      kernel_(child_->pid()),
+      link_(std::move(parts.link)),
+      page_(std::move(parts.page)),
       uplink_(uplink),
+      output_(std::move(parts.output)),
+      log_(std::move(parts.log)),
+      oom_(std::move(parts.oom_counter)),
+      vitals_(page_, absl::Now()),
       thread_(&SupervisedProcess::Supervise, this) {}
+
+void SupervisedProcess::Deliver(const wire::Response& response) {
+  wire::Instruction instruction;
+  *instruction.mutable_response() = response;
+  inbox_.Push(instruction.SerializeAsString());
+}
+
+void SupervisedProcess::Stop() {
+  wire::Instruction instruction;
+  instruction.set_stop(true);
+  inbox_.Push(instruction.SerializeAsString());
+  const wire::Vitals vitals = ReadVitals();
+  if (!vitals.awake() || vitals.stopped_ms() > 0) Kill();
+  const absl::MutexLock lock(mutex_);
+  kill_at_ = std::min(kill_at_, absl::Now() + kStopGrace);
+}
+
+wire::Vitals SupervisedProcess::ReadVitals() {
+  const KernelState kernel = kernel_.Read();
+  const absl::MutexLock lock(mutex_);
+  wire::Vitals vitals = vitals_.Read(kernel, absl::Now());
+  vitals.set_process(id_);
+  return vitals;
+}
+
+wire::ProcessFindings SupervisedProcess::Examine() {
+  wire::ProcessFindings findings;
+  *findings.mutable_vitals() = ReadVitals();
+  findings.set_kernel_state(ValidUtf8(kernel_.Describe()));
+  const absl::MutexLock lock(mutex_);
+  vitals_.AddRing(findings);
+  findings.set_stack(stack_.value_or(""));
+  return findings;
+}
+
+void SupervisedProcess::AskForStack() {
+  const wire::Vitals vitals = ReadVitals();
+  const absl::MutexLock lock(mutex_);
+  stack_ = "";
+  if (!vitals.awake() || vitals.stopped_ms() > 0 || vitals.silent_ms() > 1000 || finished_) return;
+  stack_.reset();
+  wire::Instruction instruction;
+  instruction.set_send_stack(true);
+  inbox_.Push(instruction.SerializeAsString());
+}
+
+void SupervisedProcess::AwaitStack(absl::Time deadline) {
+  const absl::MutexLock lock(mutex_);
+  const auto arrived = [stack = &stack_] { return stack->has_value(); };
+  mutex_.AwaitWithDeadline(absl::Condition(&arrived), deadline);
+}
 
 wire::AgentMessage SupervisedProcess::NewEvent() const {
   wire::AgentMessage message;
@@ -64,33 +135,84 @@ wire::AgentMessage SupervisedProcess::NewEvent() const {
 void SupervisedProcess::Supervise() {
   wire::AgentMessage started = NewEvent();
   started.mutable_event()->set_started_pid(child_->pid());
-  uplink_.Push(std::move(started));
+  uplink_.Send(std::move(started));
 
-  ExitStatus status;
+  wire::AgentMessage exited = NewEvent();
+  wire::Exit& exit = *exited.mutable_event()->mutable_exit();
   {
     const std::jthread writer([this] {
       inbox_.Drain([this](const std::string& message) { link_.Send(message).IgnoreError(); });
     });
-    const std::jthread reader([this] {
-      for (auto bytes = link_.Receive(); bytes.ok(); bytes = link_.Receive()) {
-        wire::AgentMessage message = NewEvent();
-        if (message.mutable_event()->mutable_report()->ParseFromString(*bytes)) {
-          uplink_.Push(std::move(message));
-        }
-      }
-    });
-    status = child_->Wait();
+    const std::jthread reader(&SupervisedProcess::RelayReports, this);
+    for (; !CheckForDeath(exit); KillIfOverdue()) CopyOutput(kDeathPollPeriod);
     inbox_.Close();
     link_.Shutdown();
   }
+  CopyOutput(absl::ZeroDuration());
+  exit.set_log_tail(log_.Tail());
+  *exit.mutable_findings() = Examine();
+  exit.mutable_findings()->set_stack(ValidUtf8(page_->crash_stack.view()));
+  uplink_.Send(std::move(exited));
 
-  wire::AgentMessage exited = NewEvent();
-  wire::Exit& exit = *exited.mutable_event()->mutable_exit();
-  exit.set_code(status.code);
-  exit.set_signal(status.signal);
-  exit.set_log_tail(TailOf(log_));
+  for (; !child_->HasExited(); KillIfOverdue()) CopyOutput(absl::Milliseconds(5));
+  child_->Wait();
+  CopyOutput(absl::ZeroDuration());
   finished_ = true;
-  uplink_.Push(std::move(exited));
+  wire::AgentMessage reaped = NewEvent();
+  reaped.mutable_event()->set_reaped(true);
+  uplink_.Send(std::move(reaped));
+}
+
+void SupervisedProcess::RelayReports() {
+  for (auto bytes = link_.Receive(); bytes.ok(); bytes = link_.Receive()) {
+    wire::AgentMessage message = NewEvent();
+    wire::Report& report = *message.mutable_event()->mutable_report();
+    if (!report.ParseFromString(*bytes)) continue;
+    if (report.has_stack()) {
+      const absl::MutexLock lock(mutex_);
+      stack_ = report.stack();
+    } else {
+      uplink_.Send(std::move(message));
+    }
+  }
+}
+
+void SupervisedProcess::CopyOutput(absl::Duration patience) {
+  // poll() passes over a descriptor of -1, and then only waits.
+  pollfd readable = {.fd = output_.get(), .events = POLLIN, .revents = 0};
+  if (poll(&readable, 1, static_cast<int>(absl::ToInt64Milliseconds(patience))) <= 0) return;
+  std::array<char, 64 << 10> buffer;
+  // One pipeful at most, so that a flood cannot keep this thread from its other duties.
+  for (int copied = 0; copied < kPipeBytes;) {
+    const ssize_t count = read(output_.get(), buffer.data(), buffer.size());
+    if (count == 0) output_ = Descriptor();
+    if (count <= 0) return;
+    log_.Append({buffer.data(), static_cast<size_t>(count)});
+    copied += static_cast<int>(count);
+  }
+}
+
+bool SupervisedProcess::CheckForDeath(wire::Exit& exit) {
+  const KernelState kernel = kernel_.Read();
+  if (kernel.resident_bytes > 0) exit.set_held_bytes(kernel.resident_bytes);
+  exit.set_peak_bytes(std::max(exit.peak_bytes(), exit.held_bytes()));
+
+  std::optional<ExitStatus> status = child_->Peek();
+  if (!status && kernel.exit_status != 0) status = ExitStatus::Decode(kernel.exit_status);
+  if (const int signal = page_->fatal_signal; signal != 0) status = ExitStatus{.signal = signal};
+  if (!status) {
+    oom_.Update(absl::Now());
+    return false;
+  }
+  exit.set_code(status->code);
+  exit.set_signal(status->signal);
+  exit.set_oom_killed(status->signal == SIGKILL && oom_.HasRisen());
+  return true;
+}
+
+void SupervisedProcess::KillIfOverdue() {
+  const absl::MutexLock lock(mutex_);
+  if (absl::Now() >= kill_at_) Kill();
 }
 
 }  // namespace rankherd

@@ -3,48 +3,87 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 
 #include "absl/status/statusor.h"
+#include "agent/log_store.h"
 #include "agent/node.h"
-#include "common/file.h"
-#include "common/mailbox.h"
+#include "agent/uplink.h"
+#include "agent/vitals_reader.h"
+#include "common/oom_watch.h"
 #include "common/socket_link.h"
 #include "common/subprocess.h"
 
 namespace rankherd {
 
-using Uplink = Mailbox<wire::AgentMessage>;
-
-// Pushes the process's start, then its reports, then its exit to the uplink, always in that order.
+// Sends the uplink the process's start, its reports, its exit and its reaping, always in that
+// order. Thread-safe.
 class SupervisedProcess {
  public:
   static absl::StatusOr<std::unique_ptr<SupervisedProcess>> Start(const Node& node,
                                                                   const wire::Launch& launch,
-                                                                  Uplink& uplink);
+                                                                  LogStore& logs, Uplink& uplink);
 
   // Kills the process and waits for it.
   ~SupervisedProcess() { Kill(); }
 
-  void Deliver(const wire::Response& response) { inbox_.Push(response.SerializeAsString()); }
+  void Deliver(const wire::Response& response);
+  // Has it abort its communicators and exit. If it cannot, SIGKILL follows.
+  void Stop();
   void Kill() { child_->Signal(SIGKILL); }
   bool finished() const { return finished_; }
 
+  // These touch no file system but /proc, and never wait for the process.
+  wire::Vitals ReadVitals();
+  // With the stack, if one has come since AskForStack().
+  wire::ProcessFindings Examine();
+
+  void AskForStack();
+  void AwaitStack(absl::Time deadline);
+
  private:
-  SupervisedProcess(int64_t id, std::unique_ptr<Subprocess> child, SocketLink link, File log,
-                    Uplink& uplink);
+  struct Parts {
+    std::unique_ptr<Subprocess> child;
+    SocketLink link;
+    std::shared_ptr<const VitalsPage> page;
+    // Of the pipe that is its stdout and stderr.
+    Descriptor output;
+    LogStore::Writer log;
+    fs::path oom_counter;
+  };
+
+  SupervisedProcess(int64_t id, Parts parts, Uplink& uplink);
 
   void Supervise();
+  void RelayReports();
+  // Waits a moment for output, and copies all that there is to the log.
+  void CopyOutput(absl::Duration patience);
+  // Whether the process has begun to die. If so, `exit` says how.
+  bool CheckForDeath(wire::Exit& exit);
+  void KillIfOverdue();
   wire::AgentMessage NewEvent() const;
 
   const int64_t id_;
   const std::unique_ptr<Subprocess> child_;
+  const KernelView kernel_;
   const SocketLink link_;
-  const File log_;
+  const std::shared_ptr<const VitalsPage> page_;
   Uplink& uplink_;
   // A stopped process must not block the agent, so its messages queue here.
   Mailbox<std::string> inbox_;
+
+  // For the supervising thread.
+  Descriptor output_;
+  LogStore::Writer log_;
+  OomWatch oom_;
+
+  absl::Mutex mutex_;
+  VitalsReader vitals_ ABSL_GUARDED_BY(mutex_);
+  std::optional<std::string> stack_ ABSL_GUARDED_BY(mutex_);
+  absl::Time kill_at_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
+
   std::atomic<bool> finished_ = false;
   std::jthread thread_;
 };

@@ -1,7 +1,7 @@
 rankherd_library(
   commands
-  SOURCES console.cc controller_client.cc job_commands.cc local_cluster.cc query_commands.cc
-          render.cc service_commands.cc
+  SOURCES console.cc controller_client.cc follow.cc job_commands.cc local_cluster.cc
+          query_commands.cc render.cc render_error.cc service_commands.cc
   USES rankherd_agent rankherd_controller rankherd_grpo)
 
 rankherd_program(rankherd SOURCES main.cc USES rankherd_commands CLI11::CLI11)

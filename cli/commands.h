@@ -18,6 +18,8 @@ struct JobArguments {
   // Empty: a new folder under runs/.
   std::string out;
   bool resume = false;
+  std::vector<std::string> drills;
+  bool keep_alive = false;
 };
 
 struct ListenArguments {
@@ -34,6 +36,7 @@ struct AgentArguments {
   std::string state;
   std::string logs;
   std::optional<int> slots;
+  int log_cap_mib = 64;
   bool cpu = false;
   bool share_gpus = false;
   bool insecure = false;
@@ -54,6 +57,9 @@ absl::StatusOr<ExitCode> StatusCommand(const std::string& controller, const std:
                                        bool json);
 absl::StatusOr<ExitCode> LogsCommand(const std::string& controller, const std::string& job,
                                      const std::string& actor, bool follow);
+absl::StatusOr<ExitCode> ExplainCommand(const std::string& controller,
+                                        const std::string& job_or_folder, bool json);
+absl::StatusOr<ExitCode> StacksCommand(const std::string& controller, const std::string& job);
 absl::StatusOr<ExitCode> CancelCommand(const std::string& controller, const std::string& job);
 
 }  // namespace rankherd

@@ -76,16 +76,18 @@ absl::StatusOr<wire::JobUpdate> ControllerClient::Watch(const std::string& job,
   return connection_->Call(&wire::Controller::Stub::Watch, request);
 }
 
-absl::StatusOr<std::string> ControllerClient::ReadLog(const std::string& job,
-                                                      const std::string& actor,
-                                                      int64_t offset) const {
+absl::StatusOr<wire::LogChunk> ControllerClient::ReadLog(const std::string& job,
+                                                         const std::string& actor,
+                                                         int64_t offset) const {
   wire::LogRequest request;
   request.set_job(job);
   request.set_actor(actor);
   request.set_offset(offset);
-  RH_ASSIGN(const wire::LogChunk chunk,
-            connection_->Call(&wire::Controller::Stub::ReadLog, request));
-  return chunk.data();
+  return connection_->Call(&wire::Controller::Stub::ReadLog, request);
+}
+
+absl::StatusOr<wire::Stacks> ControllerClient::ReadStacks(const std::string& job) const {
+  return connection_->Call(&wire::Controller::Stub::ReadStacks, IdOf(job));
 }
 
 }  // namespace rankherd

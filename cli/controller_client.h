@@ -21,8 +21,9 @@ class ControllerClient {
   absl::StatusOr<v1::ClusterStatus> Status(const std::string& job) const;
   absl::StatusOr<wire::JobUpdate> Watch(const std::string& job, int64_t next_note) const;
   // Empty at the end of the log.
-  absl::StatusOr<std::string> ReadLog(const std::string& job, const std::string& actor,
-                                      int64_t offset) const;
+  absl::StatusOr<wire::LogChunk> ReadLog(const std::string& job, const std::string& actor,
+                                         int64_t offset) const;
+  absl::StatusOr<wire::Stacks> ReadStacks(const std::string& job) const;
 
  private:
   struct Connection;

@@ -10,13 +10,14 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/controller_client.h"
+#include "cli/follow.h"
 #include "cli/local_cluster.h"
-#include "cli/render.h"
 #include "common/process.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "driver/inputs.h"
 #include "driver/run_folder.h"
+#include "plan/drills.h"
 #include "plan/gangs.h"
 #include "plan/job_file.h"
 
@@ -58,17 +59,41 @@ absl::StatusOr<fs::path> ChooseRunFolder(const JobArguments& arguments, const v1
   return folder;
 }
 
-wire::Submission GrpoSubmission(const JobFile& job, const fs::path& folder, bool resume) {
+absl::StatusOr<wire::GrpoRun> RunWithoutFolder(const JobFile& job, const JobArguments& arguments) {
   wire::GrpoRun run;
   *run.mutable_job() = job.spec;
-  run.set_folder(folder.string());
-  run.set_resume(resume);
+  run.set_resume(arguments.resume);
+  for (const std::string& drill : arguments.drills) {
+    RH_ASSIGN(*run.add_drills(), ParseDrill(drill, job.spec));
+  }
+  return run;
+}
 
+void AddMemoryHints(const v1::JobSpec& spec, wire::Submission& submission) {
+  const std::string_view sharing = spec.placement() == "colocated"
+                                       ? " `placement: separate` gives each role its own device."
+                                       : "";
+  auto& hints = *submission.mutable_memory_hints();
+  hints["policy"] = absl::StrCat(
+      "Lower policy.micro_batch_tokens, or set policy.activation_checkpointing.", sharing);
+  hints["reference"] = absl::StrCat(
+      "Lower reference.micro_batch_tokens; grpo.kl_coef: 0 starts no reference.", sharing);
+  hints["rollout"] = absl::StrCat(
+      "Lower rollout.memory_fraction, rollout.max_new_tokens or data.max_prompt_tokens.", sharing);
+  hints["driver"] = hints["reward"] = "Lower data.prompts_per_step or grpo.samples_per_prompt.";
+}
+
+wire::Submission GrpoSubmission(const JobFile& job, wire::GrpoRun run, const fs::path& folder,
+                                bool keep_alive) {
+  run.set_folder(folder.string());
   wire::Submission submission;
   submission.set_name(job.spec.name());
   submission.set_driver("rankherd-grpo");
   submission.set_argument(run.SerializeAsString());
   if (job.spec.device() != "auto") submission.set_device(job.spec.device());
+  *submission.mutable_timeouts() = job.spec.timeouts();
+  submission.set_keep_alive(keep_alive);
+  AddMemoryHints(job.spec, submission);
   submission.mutable_env()->insert(job.env.begin(), job.env.end());
   for (const GangPlan& gang : PlanGangs(job.spec)) {
     wire::Submission::Reservation& reservation = *submission.add_reservations();
@@ -78,24 +103,9 @@ wire::Submission GrpoSubmission(const JobFile& job, const fs::path& folder, bool
   return submission;
 }
 
-// Returns once the job has ended and its processes are gone.
-absl::StatusOr<v1::JobStatus> Follow(const ControllerClient& client, const std::string& id,
-                                     Console& console) {
-  wire::JobUpdate update;
-  while (!update.settled()) {
-    const std::string waited_for = update.status().waiting_for();
-    RH_ASSIGN(update, client.Watch(id, update.next_note()));
-    const std::string& waits_for = update.status().waiting_for();
-    if (!waits_for.empty() && waits_for != waited_for) console.Say("waiting for " + waits_for);
-    for (const wire::Note& note : update.notes()) console.Show(note);
-  }
-  console.EndLiveLine();
-  return update.status();
-}
-
 ExitCode Conclude(const v1::JobStatus& job) {
   if (job.state() == "SUCCEEDED") return ExitCode::kDone;
-  std::cerr << (job.has_error() ? RenderError(job.error()) : "the job was cancelled\n");
+  if (!job.has_error()) std::cerr << "the job was cancelled\n";
   return job.error().kind() == v1::Error::INVALID_JOB ? ExitCode::kInvalid : ExitCode::kFailed;
 }
 
@@ -136,8 +146,10 @@ absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
       client.Cancel(id).IgnoreError();  // Without a controller, Follow() fails too.
     }
   });
-  const absl::StatusOr<v1::JobStatus> ended = Follow(client, id, console);
-  if (interrupted && (!ended.ok() || ended->state() != "SUCCEEDED")) {
+  const absl::StatusOr<v1::JobStatus> ended = Follow(
+      client, {.job = id, .folder = folder, .owns_cluster = true, .interrupted = &interrupted},
+      console);
+  if (interrupted && (!ended.ok() || ended->state() == "CANCELLED")) {
     std::cerr << "interrupted\n";
     return ExitCode::kInterrupted;
   }
@@ -156,6 +168,7 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
   // When the reader of our output goes, as in `run | head`, the job is cancelled in good order.
   std::signal(SIGPIPE, [](int) { kill(getpid(), SIGTERM); });
   RH_ASSIGN(const JobFile job, LoadJob(arguments));
+  RH_ASSIGN(const wire::GrpoRun run, RunWithoutFolder(job, arguments));
   RH_ASSIGN(LocalCluster::Options options, LocalClusterFor(job.spec, listen, share_gpus));
   RH_ASSIGN(const fs::path folder, ChooseRunFolder(arguments, job.spec));
   options.folder = folder / "logs";
@@ -166,7 +179,7 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
   if (!lock.TryLock()) return Invalid(folder.string(), " is in use by another `rankherd run`");
 
   absl::StatusOr<ExitCode> result =
-      RunOnLocalCluster(options, GrpoSubmission(job, folder, arguments.resume), folder);
+      RunOnLocalCluster(options, GrpoSubmission(job, run, folder, arguments.keep_alive), folder);
   const bool refused =
       result.ok() ? *result == ExitCode::kInvalid : absl::IsInvalidArgument(result.status());
   if (refused && !had_logs && RunFolder::Check(folder, /*resume=*/false).ok()) {
@@ -181,6 +194,7 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
 absl::StatusOr<ExitCode> SubmitCommand(const std::string& controller, const JobArguments& arguments,
                                        bool wait) {
   RH_ASSIGN(const JobFile job, LoadJob(arguments));
+  RH_ASSIGN(const wire::GrpoRun run, RunWithoutFolder(job, arguments));
   RH_ASSIGN(const ControllerClient client, ControllerClient::For(controller));
   Console console(stderr);
   // The driver checks these again, but by then the job may have queued for hours.
@@ -190,13 +204,14 @@ absl::StatusOr<ExitCode> SubmitCommand(const std::string& controller, const JobA
   RH_ASSIGN(const fs::path folder, ChooseRunFolder(arguments, job.spec));
   if (const absl::Status status = MakeFolders(folder); !status.ok())
     return Invalid(status.message());
-  RH_ASSIGN(const std::string id, client.Submit(GrpoSubmission(job, folder, arguments.resume)));
+  RH_ASSIGN(const std::string id,
+            client.Submit(GrpoSubmission(job, run, folder, arguments.keep_alive)));
   console.Say(absl::StrCat("run folder ", folder.string()));
   std::cout << id << "\n" << std::flush;
   if (!wait) return ExitCode::kDone;
 
   console.Say(absl::StrCat("Ctrl-C only stops the wait; `rankherd cancel ", id, "` stops the job"));
-  RH_ASSIGN(const v1::JobStatus ended, Follow(client, id, console));
+  RH_ASSIGN(const v1::JobStatus ended, Follow(client, {.job = id, .folder = folder}, console));
   return Conclude(ended);
 }
 

@@ -48,6 +48,7 @@ absl::StatusOr<std::unique_ptr<Subprocess>> StartService(const std::string& name
 void StopService(Subprocess* service) {
   if (service == nullptr) return;
   service->Signal(SIGTERM);
+  service->Signal(SIGCONT);
   const absl::Time deadline = absl::Now() + absl::Seconds(10);
   while (!service->HasExited() && absl::Now() < deadline) absl::SleepFor(absl::Milliseconds(5));
 }

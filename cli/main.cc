@@ -64,6 +64,15 @@ class CommandLine {
     command.add_option("--out", job_.out, "The run folder (default: a new one under runs/)")
         ->type_name("DIR");
     command.add_flag("--resume", job_.resume, "Use a folder that already holds a run");
+    command
+        .add_option("--inject", job_.drills,
+                    "Rehearse a fault: crash, exception, hang, oom, skip_collective, wrong_shape, "
+                    "slow or non_finite")
+        ->type_name("KIND:ROLE/RANK@STEP")
+        ->allow_extra_args(false);
+    command.add_flag(
+        "--keep-alive", job_.keep_alive,
+        "After an error, leave the processes for a debugger until the job is cancelled");
   }
 
   static void AddListenOptions(CLI::App& command, ListenArguments& listen) {
@@ -115,6 +124,12 @@ class CommandLine {
         .add_option("--address", agent_.address,
                     "Where its workers listen (default: on the route to the controller)")
         ->type_name("HOST");
+    agent
+        .add_option("--log-cap", agent_.log_cap_mib,
+                    "The most that is kept of each process's output")
+        ->type_name("MiB")
+        ->check(CLI::Range(1, 1 << 20))
+        ->capture_default_str();
     agent.add_flag("--cpu", agent_.cpu, "Offer CPU slots even if there are GPUs");
     agent.add_flag("--share-gpus", agent_.share_gpus, "Allow more slots than GPUs, for tests");
     agent.add_flag("--insecure", agent_.insecure,
@@ -138,13 +153,21 @@ class CommandLine {
             [this] { return LogsCommand(controller_, id_, actor_, follow_); });
     CLI::App& cancel =
         Add("cancel", "Stop a job", "JOB", [this] { return CancelCommand(controller_, id_); });
-    for (CLI::App* command : {&status, &logs, &cancel}) {
-      command->add_option("JOB", id_, "A job's id, or the name of its latest run")
+    CLI::App& explain =
+        Add("explain", "Show the latest error of a job or a run folder in full", "runs/quickstart",
+            [this] { return ExplainCommand(controller_, id_, json_); });
+    CLI::App& stacks = Add("stacks", "Show every rank's stack and last collectives, now", "JOB",
+                           [this] { return StacksCommand(controller_, id_); });
+    for (CLI::App* command : {&status, &logs, &explain, &stacks, &cancel}) {
+      command
+          ->add_option("JOB", id_,
+                       absl::StrCat("A job's id, or the name of its latest run",
+                                    command == &explain ? "; or a run folder" : ""))
           ->required(command != &status)
           ->check([](const std::string& id) { return id.empty() ? "must not be empty" : ""; });
       AddControllerOption(*command);
     }
-    status.add_flag("--json", json_, "Print JSON");
+    for (CLI::App* command : {&status, &explain}) command->add_flag("--json", json_, "Print JSON");
     logs.add_option("--actor", actor_, "Only this actor, or this role")->type_name("ROLE[/RANK]");
     logs.add_flag("-f,--follow", follow_, "Go on until the job ends");
   }

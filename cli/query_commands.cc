@@ -1,4 +1,4 @@
-// `status`, `logs` and `cancel`.
+// `status`, `logs`, `explain`, `stacks` and `cancel`.
 #include <algorithm>
 #include <iostream>
 #include <limits>
@@ -8,8 +8,10 @@
 #include "cli/commands.h"
 #include "cli/controller_client.h"
 #include "cli/render.h"
+#include "cli/render_error.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "driver/run_folder.h"
 
 namespace rankherd {
 namespace {
@@ -24,10 +26,15 @@ class LogTail {
 
   absl::Status CatchUp(const ControllerClient& client, const std::string& job) {
     while (true) {
-      RH_ASSIGN(const std::string chunk, client.ReadLog(job, actor_, offset_));
-      if (chunk.empty()) return absl::OkStatus();
-      offset_ += std::ssize(chunk);
-      for (const char c : chunk) {
+      RH_ASSIGN(const wire::LogChunk chunk, client.ReadLog(job, actor_, offset_));
+      if (chunk.offset() > offset_) {
+        EndLine();
+        std::cout << prefix_ << "[" << Bytes(static_cast<double>(chunk.offset() - offset_))
+                  << " were rotated out]\n";
+      }
+      offset_ = chunk.offset() + std::ssize(chunk.data());
+      if (chunk.data().empty()) return absl::OkStatus();
+      for (const char c : chunk.data()) {
         line_ += c;
         if (c == '\n') EndLine();
       }
@@ -65,6 +72,17 @@ bool HasEnded(const v1::JobStatus& job) {
   return job.state() != "PENDING" && job.state() != "RUNNING";
 }
 
+absl::StatusOr<v1::Error> ErrorOfJob(const std::string& controller, const std::string& job) {
+  RH_ASSIGN(const ControllerClient client, ControllerClient::For(controller));
+  const absl::StatusOr<v1::ClusterStatus> status = client.Status(job);
+  if (!status.ok())
+    return Prefixed(absl::StrCat("there is no run folder '", job, "', and as for a job"),
+                    status.status());
+  if (status->jobs(0).has_error()) return status->jobs(0).error();
+  return absl::NotFoundError(absl::StrCat("job ", status->jobs(0).id(), " is ",
+                                          status->jobs(0).state(), ", and has had no error"));
+}
+
 }  // namespace
 
 absl::StatusOr<ExitCode> StatusCommand(const std::string& controller, const std::string& job,
@@ -92,6 +110,24 @@ absl::StatusOr<ExitCode> LogsCommand(const std::string& controller, const std::s
   RH_TRY(unread);
   if (tails.empty() && !actor.empty())
     RH_TRY(client.ReadLog(job, actor, 0));  // Says why there is none.
+  return ExitCode::kDone;
+}
+
+absl::StatusOr<ExitCode> ExplainCommand(const std::string& controller,
+                                        const std::string& job_or_folder, bool json) {
+  // A job may well have the name of some folder that is here.
+  const bool is_folder = job_or_folder.find('/') != std::string::npos ||
+                         Exists(fs::path(job_or_folder) / "errors.jsonl");
+  RH_ASSIGN(const v1::Error error, is_folder ? RunFolder::LatestError(job_or_folder)
+                                             : ErrorOfJob(controller, job_or_folder));
+  std::cout << (json ? ToJson(error) + "\n" : ExplainError(error));
+  return ExitCode::kDone;
+}
+
+absl::StatusOr<ExitCode> StacksCommand(const std::string& controller, const std::string& job) {
+  RH_ASSIGN(const ControllerClient client, ControllerClient::For(controller));
+  RH_ASSIGN(const wire::Stacks stacks, client.ReadStacks(job));
+  std::cout << RenderStacks(stacks);
   return ExitCode::kDone;
 }
 

@@ -7,10 +7,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
 #include "absl/time/time.h"
+#include "cli/render_error.h"
+#include "common/actor_names.h"
 #include "common/text.h"
 
 namespace rankherd {
@@ -33,33 +32,26 @@ std::string RenderTable(const Table& rows) {
   return text;
 }
 
-std::string ListActors(const google::protobuf::RepeatedPtrField<v1::ActorRef>& actors) {
-  constexpr int kShown = 6;
-  std::vector<std::string> names;
-  for (int i = 0; i < std::min(actors.size(), kShown); ++i) {
-    names.push_back(absl::StrCat(actors[i].role(), "/", actors[i].rank()));
+// What stands out about a job, in a few words.
+std::string Remark(const v1::JobStatus& job) {
+  if (job.has_error()) return v1::Error::Kind_Name(job.error().kind());
+  if (!job.waiting_for().empty()) return "waits for " + job.waiting_for();
+  const auto is_suspect = [](const v1::ActorStatus& actor) {
+    return actor.state() == "SUSPECT" && !actor.detail().empty();
+  };
+  if (const auto suspect = std::ranges::find_if(job.actors(), is_suspect);
+      suspect != job.actors().end()) {
+    return absl::StrCat("suspect: ", suspect->role(), "/", suspect->rank(), " ", suspect->detail());
   }
-  if (actors.size() > kShown)
-    names.push_back(absl::StrCat("and ", actors.size() - kShown, " more"));
-  return absl::StrJoin(names, ", ");
-}
-
-// The end of the one piece of evidence that says the most.
-std::string RenderEvidence(const v1::Error& error) {
-  constexpr int64_t kLines = 16;
-  for (const char* name : {"traceback", "log_tail"}) {
-    const auto found = error.evidence().fields().find(name);
-    if (found == error.evidence().fields().end()) continue;
-    const std::vector<std::string_view> lines =
-        absl::StrSplit(found->second.string_value(), '\n', absl::SkipWhitespace());
-    std::string text =
-        lines.empty() ? "" : absl::StrCat("  ", absl::StrReplaceAll(name, {{"_", " "}}), ":\n");
-    for (const std::string_view line : std::span(lines).last(std::min(std::ssize(lines), kLines))) {
-      absl::StrAppend(&text, "    ", ValidUtf8(line.substr(0, 200)), "\n");
-    }
-    return text;
+  if (job.stragglers().empty()) return "";
+  std::vector<v1::ActorRef> slow;
+  double seconds = 0;
+  for (const v1::Straggler& straggler : job.stragglers()) {
+    slow.push_back(straggler.actor());
+    seconds = std::max(seconds, straggler.held_up_seconds());
   }
-  return "";
+  return absl::StrCat("slow: ", ListActorsAndNodes(slow), " held the others up for ",
+                      Rounded(absl::Seconds(seconds)), " in the last minute");
 }
 
 std::string Sparkline(std::span<const double> history) {
@@ -86,21 +78,6 @@ std::string Sparkline(std::span<const double> history) {
 
 }  // namespace
 
-std::string RenderError(const v1::Error& error) {
-  const std::string summary = absl::StrReplaceAll(error.summary().substr(0, 2000), {{"\n", " "}});
-  std::string text = v1::Error::Kind_Name(error.kind());
-  if (error.step() > 0) absl::StrAppend(&text, " in step ", error.step(), " (", error.phase(), ")");
-  absl::StrAppend(&text, ": ", ValidUtf8(summary), "\n");
-  if (!error.culprits().empty()) {
-    absl::StrAppend(&text, "  at fault: ", ListActors(error.culprits()), "\n");
-    if (!error.affected().empty())
-      absl::StrAppend(&text, "  affected: ", ListActors(error.affected()), "\n");
-  }
-  text += RenderEvidence(error);
-  if (!error.hint().empty()) absl::StrAppend(&text, "  hint: ", error.hint(), "\n");
-  return Printable(text);
-}
-
 std::string RenderStatus(const v1::ClusterStatus& status, bool detailed) {
   Table nodes = {{"NODE", "STATE", "DEVICE", "SLOTS", "FREE"}};
   for (const v1::NodeStatus& node : status.nodes()) {
@@ -108,20 +85,18 @@ std::string RenderStatus(const v1::ClusterStatus& status, bool detailed) {
                      absl::StrCat(node.free_slots())});
   }
   Table jobs = {{"JOB", "NAME", "STATE", "STEP", ""}};
-  Table actors = {{"ACTOR", "NODE", "PID", "STATE", "PHASE"}};
+  Table actors = {{"ACTOR", "NODE", "PID", "STATE", "PHASE", ""}};
   std::string errors;
   for (const v1::JobStatus& job : status.jobs()) {
     jobs.push_back({job.id(), job.name(), job.state(),
                     job.total_steps() > 0 ? absl::StrCat(job.step(), "/", job.total_steps()) : "0",
-                    job.has_error()             ? v1::Error::Kind_Name(job.error().kind())
-                    : job.waiting_for().empty() ? ""
-                                                : "waits for " + job.waiting_for()});
+                    Remark(job)});
     if (!detailed) continue;
     for (const v1::ActorStatus& actor : job.actors()) {
       actors.push_back({absl::StrCat(actor.role(), "/", actor.rank()), actor.node(),
-                        absl::StrCat(actor.pid()), actor.state(), actor.phase()});
+                        absl::StrCat(actor.pid()), actor.state(), actor.phase(), actor.detail()});
     }
-    if (job.has_error()) errors += "\n" + RenderError(job.error());
+    if (job.has_error()) errors += "\n" + RenderError(job.error(), job.id());
   }
   return Printable(
       absl::StrCat(nodes.size() > 1 ? RenderTable(nodes) : "No agent has joined.\n", "\n",

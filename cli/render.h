@@ -9,9 +9,6 @@
 
 namespace rankherd {
 
-// At most 25 lines.
-std::string RenderError(const v1::Error& error);
-
 // With `detailed`, each job's actors and its error too.
 std::string RenderStatus(const v1::ClusterStatus& status, bool detailed);
 

@@ -25,6 +25,7 @@ class ConnectedGang final : public internal::GangChannel {
   int size() const override { return static_cast<int>(streams_.size()); }
 
   std::shared_ptr<internal::Replies> Send(internal::CallBatch batch, bool whole_gang) override {
+    CountAsCaller();
     auto replies = std::make_shared<ReplySet>(batch.payloads.size());
     if (const absl::Status problem = Check(batch, whole_gang); !problem.ok()) {
       replies->Fail(Prefixed(absl::StrCat(batch.role, ".", batch.name), problem));
@@ -38,6 +39,7 @@ class ConnectedGang final : public internal::GangChannel {
       header.set_method(batch.name);
     }
     const absl::MutexLock lock(order_);
+    if (whole_gang) header.set_gang_call(++gang_calls_);
     for (size_t i = 0; i < batch.payloads.size(); ++i) {
       streams_[batch.first_rank + i]->Send({header, std::move(batch.payloads[i])}, replies, i);
     }
@@ -67,6 +69,7 @@ class ConnectedGang final : public internal::GangChannel {
   const std::string device_;
   std::vector<std::unique_ptr<WorkerStream>> streams_;
   absl::Mutex order_;
+  int64_t gang_calls_ ABSL_GUARDED_BY(order_) = 0;
 };
 
 }  // namespace

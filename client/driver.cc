@@ -1,12 +1,14 @@
 #include "rankherd/driver.h"
 
 #include "client/connected_gang.h"
+#include "client/reply_set.h"
 #include "common/agent_link.h"
 #include "common/exception.h"
 #include "common/log.h"
 #include "common/process.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "rankherd/progress.h"
 
 namespace rankherd {
 namespace {
@@ -40,6 +42,7 @@ class LinkedJob final : public Job {
   }
 
   void SetPhase(int step, std::string_view phase) override {
+    ReportProgress();
     wire::Report report;
     report.mutable_phase()->set_step(step);
     report.mutable_phase()->set_name(phase);
@@ -47,6 +50,7 @@ class LinkedJob final : public Job {
   }
 
   void FinishStep(const v1::StepReport& step) override {
+    ReportProgress();
     Log("finished step ", step.step(), " of ", step.total_steps());
     wire::Report report;
     *report.mutable_note()->mutable_step() = step;
@@ -85,11 +89,12 @@ int RunDriver(const std::function<absl::Status(Job&)>& run) {
     Log(link.status().message());
     return 2;
   }
+  CountAsCaller();
   LinkedJob job(**link);
   absl::Status result;
   const absl::Status thrown = Catch([&] { result = run(job); });
   result.Update(thrown);
-  std::fflush(nullptr);  // The report below gets this process killed.
+  std::fflush(nullptr);  // The report below ends this process.
   if (!result.ok()) {
     (*link)->ReportFault(result);
     return 1;

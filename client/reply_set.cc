@@ -3,7 +3,23 @@
 #include <memory>
 #include <utility>
 
+#include "common/vitals.h"
+#include "rankherd/progress.h"
+
 namespace rankherd {
+
+void CountAsCaller() {
+  struct Caller {
+    Caller() {
+      Vitals::Get().ChangeWaits([](Vitals::Waits& waits) { ++waits.callers; });
+    }
+    ~Caller() {
+      Vitals::Get().ChangeWaits([](Vitals::Waits& waits) { --waits.callers; });
+    }
+  };
+  thread_local const Caller caller;
+  ReportProgress();
+}
 
 void ReplySet::Deliver(size_t index, internal::Payload payload) {
   {
@@ -23,12 +39,33 @@ void ReplySet::Fail(const absl::Status& error) {
 }
 
 bool ReplySet::WaitFor(absl::Duration timeout) {
+  CountAsCaller();
   const absl::MutexLock lock(mutex_);
-  return mutex_.AwaitWithTimeout(absl::Condition(this, &ReplySet::Settled), timeout);
+  if (Settled()) return true;
+  const int for_ever = timeout == absl::InfiniteDuration() ? 1 : 0;
+  ++waiters_;
+  waiters_for_ever_ += for_ever;
+  Vitals::Get().ChangeWaits([&](Vitals::Waits& waits) {
+    ++waits.for_replies;
+    waits.for_ever += for_ever;
+  });
+  if (mutex_.AwaitWithTimeout(absl::Condition(this, &ReplySet::Settled), timeout)) return true;
+  EndWaits(1, for_ever);
+  return false;
+}
+
+void ReplySet::EndWaits(int all, int for_ever) {
+  waiters_ -= all;
+  waiters_for_ever_ -= for_ever;
+  Vitals::Get().ChangeWaits([&](Vitals::Waits& waits) {
+    waits.for_replies -= all;
+    waits.for_ever -= for_ever;
+  });
 }
 
 absl::StatusOr<std::vector<internal::Payload>> ReplySet::Get() {
-  const absl::MutexLock lock(mutex_, absl::Condition(this, &ReplySet::Settled));
+  WaitFor(absl::InfiniteDuration());
+  const absl::MutexLock lock(mutex_);
   if (!error_.ok()) return error_;
   return payloads_;
 }
@@ -44,6 +81,9 @@ void ReplySet::OnSettled(std::function<void(const absl::Status&)> callback) {
 void ReplySet::RunCallbacksIfSettled() {
   absl::ReleasableMutexLock lock(mutex_);
   if (!Settled()) return;
+  // Here and not when the waiters wake, so that a driver never seems to wait for a reply that it
+  // has.
+  if (waiters_ > 0) EndWaits(waiters_, waiters_for_ever_);
   const auto callbacks = std::exchange(callbacks_, {});
   const absl::Status status = error_;
   lock.Release();

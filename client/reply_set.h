@@ -9,6 +9,10 @@
 
 namespace rankherd {
 
+// Counts this thread, for as long as it lives, among those that may yet make a call. A deadlock
+// through the driver is proven only while all of them wait.
+void CountAsCaller();
+
 class ReplySet final : public internal::Replies {
  public:
   explicit ReplySet(size_t count) : payloads_(count), missing_(count) {}
@@ -23,12 +27,16 @@ class ReplySet final : public internal::Replies {
 
  private:
   bool Settled() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return missing_ == 0 || !error_.ok(); }
+  void EndWaits(int all, int for_ever) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void RunCallbacksIfSettled() ABSL_LOCKS_EXCLUDED(mutex_);
 
   absl::Mutex mutex_;
   std::vector<internal::Payload> payloads_ ABSL_GUARDED_BY(mutex_);
   size_t missing_ ABSL_GUARDED_BY(mutex_);
   absl::Status error_ ABSL_GUARDED_BY(mutex_);
+  // Threads that the vitals show as waiting for this, and of them, those with no timeout.
+  int waiters_ ABSL_GUARDED_BY(mutex_) = 0;
+  int waiters_for_ever_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<std::function<void(const absl::Status&)>> callbacks_ ABSL_GUARDED_BY(mutex_);
 };
 

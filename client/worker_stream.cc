@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "common/status.h"
+#include "common/vitals.h"
 
 namespace rankherd {
 
@@ -24,6 +25,7 @@ void WorkerStream::Send(Envelope call, std::shared_ptr<ReplySet> replies, size_t
   }
   call.header.set_id(next_id_++);
   open_calls_[call.header.id()] = {std::move(replies), index};
+  Vitals::Get().CountCall();
   outbox_.Push(std::move(call));
 }
 
@@ -61,6 +63,7 @@ void WorkerStream::Settle(const Envelope& reply) {
   } else {
     call.replies->Fail(status);
   }
+  Vitals::Get().CountReply();
 }
 
 }  // namespace rankherd

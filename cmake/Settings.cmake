@@ -23,6 +23,13 @@ target_compile_definitions(rankherd_settings INTERFACE RANKHERD_WITH_CUDA=$<BOOL
 # Most programs need few of the libraries that gRPC and Abseil list, and start faster without them.
 target_link_options(rankherd_settings INTERFACE LINKER:--as-needed LINKER:--allow-shlib-undefined)
 
+if(RANKHERD_SANITIZE)
+  # Abseil and protobuf change their layouts where they see a sanitizer, and theirs are prebuilt.
+  add_compile_options(-fsanitize=${RANKHERD_SANITIZE} -U__SANITIZE_ADDRESS__ -U__SANITIZE_THREAD__
+                      -Wno-maybe-uninitialized -Wno-tsan)
+  add_link_options(-fsanitize=${RANKHERD_SANITIZE})
+endif()
+
 # rankherd_library(name SOURCES ... USES ...) defines the static library rankherd_<name>.
 function(rankherd_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")

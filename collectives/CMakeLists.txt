@@ -1,4 +1,5 @@
 rankherd_library(
   collectives
-  SOURCES backend.cc communicator.cc nccl_api.cc nccl_backend.cc ucc_backend.cc
+  SOURCES backend.cc communicator.cc guard.cc ledger.cc nccl_api.cc nccl_backend.cc ucc_backend.cc
+          watchdog.cc
   USES rankherd_common libtorch ucc $<$<BOOL:${RANKHERD_CUDA}>:nccl>)

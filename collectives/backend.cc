@@ -8,25 +8,31 @@
 
 namespace rankherd {
 
-absl::Status Backend::Poll(absl::FunctionRef<absl::StatusOr<bool>()> done) const {
-  using std::chrono::steady_clock;
-  // On the CPU the poll itself moves the data, so it comes in bursts.
-  constexpr int kBurst = 16;
-  constexpr steady_clock::duration kEagerPeriod = std::chrono::milliseconds(10);
-  constexpr steady_clock::duration kLongestNap = std::chrono::milliseconds(1);
+absl::Status Backend::Poll(absl::FunctionRef<absl::StatusOr<bool>()> done, Awaited awaited) const {
+  using std::chrono::milliseconds, std::chrono::steady_clock;
+  struct Pace {
+    int burst;
+    steady_clock::duration eager_period;
+    // A nap lasts this small a part of the wait so far.
+    int nap_divisor;
+    steady_clock::duration longest_nap;
+  };
+  // On the CPU the poll itself moves the data, so it must not let up much once there is any.
+  const Pace pace = awaited == Awaited::kData ? Pace{16, milliseconds(10), 1000, milliseconds(1)}
+                                              : Pace{4, milliseconds(1), 20, milliseconds(5)};
 
   const steady_clock::time_point start = steady_clock::now();
   while (true) {
-    for (int i = 0; i < kBurst; ++i) {
-      if (aborted()) return absl::AbortedError("the communicator was aborted");
+    for (int i = 0; i < pace.burst; ++i) {
+      if (aborted()) return CommunicatorAborted();
       RH_ASSIGN(const bool finished, done());
       if (finished) return absl::OkStatus();
     }
     const steady_clock::duration waited = steady_clock::now() - start;
-    if (waited < kEagerPeriod) {
+    if (waited < pace.eager_period) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(std::min(waited / 1000, kLongestNap));
+      std::this_thread::sleep_for(std::min(waited / pace.nap_divisor, pace.longest_nap));
     }
   }
 }

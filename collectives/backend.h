@@ -27,15 +27,28 @@ enum class Reduction : uint8_t { kSum, kMax, kMin };
 
 // Already checked by the communicator. In-place operations have the same tensor on both sides.
 struct Collective {
-  Operation operation;
-  at::Tensor input;
-  at::Tensor output;
+  bool point_to_point() const {
+    return operation == Operation::kSend || operation == Operation::kReceive;
+  }
+
+  Operation operation = Operation::kBarrier;
+  at::Tensor input = {};
+  at::Tensor output = {};
   Reduction reduction = Reduction::kSum;
   // The root of a broadcast, or the other end of a send or receive.
   int peer = 0;
+  // On the CPU, sends with different tags may overtake each other.
+  int tag = 0;
   // For all-to-all: bytes for each rank, and from each.
   std::vector<int64_t> send_bytes = {};
   std::vector<int64_t> receive_bytes = {};
+};
+
+// A point in a device's stream of work.
+class StreamEvent {
+ public:
+  virtual ~StreamEvent() = default;
+  virtual absl::StatusOr<bool> Reached() = 0;
 };
 
 // A collective under way. It keeps its tensors alive for as long as the library may touch them.
@@ -44,7 +57,18 @@ class Transfer {
   virtual ~Transfer() = default;
   // Advances it without blocking, and says whether it is complete.
   virtual absl::StatusOr<bool> Test() = 0;
+
+  // False while the device is still busy with the kernels that make its input.
+  virtual absl::StatusOr<bool> Reached() { return true; }
+  // Makes later kernels wait for it. False where there is no such stream, so the host has to wait.
+  virtual absl::StatusOr<bool> HoldComputeStream() { return false; }
 };
+
+enum class Awaited : uint8_t { kPeers, kData };
+
+inline absl::Status CommunicatorAborted() {
+  return absl::AbortedError("the communicator was aborted");
+}
 
 class Backend {
  public:
@@ -52,16 +76,26 @@ class Backend {
 
   virtual absl::StatusOr<std::unique_ptr<Transfer>> Start(const Collective& collective) = 0;
 
+  // Whether Start() only enqueues, for a device to run later.
+  virtual bool on_stream() const { return false; }
+
   // From any thread. Every poll, under way or later, then fails as ABORTED.
   virtual void Abort() { aborted_ = true; }
 
   bool aborted() const { return aborted_; }
 
   // Repeats `done` until it is true or fails. The longer that takes, the less of a core it uses.
-  absl::Status Poll(absl::FunctionRef<absl::StatusOr<bool>()> done) const;
+  absl::Status Poll(absl::FunctionRef<absl::StatusOr<bool>()> done,
+                    Awaited awaited = Awaited::kData) const;
 
  private:
   std::atomic<bool> aborted_ = false;
+};
+
+// A group's two connections. Guards have their own, where no mismatch can reach them.
+struct Backends {
+  std::shared_ptr<Backend> data;
+  std::shared_ptr<Backend> guard;
 };
 
 }  // namespace rankherd

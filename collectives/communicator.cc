@@ -4,7 +4,6 @@
 #include <array>
 #include <numeric>
 
-#include "absl/strings/str_join.h"
 #include "collectives/nccl_backend.h"
 #include "collectives/ucc_backend.h"
 #include "common/exception.h"
@@ -12,20 +11,6 @@
 
 namespace rankherd {
 namespace {
-
-std::string_view NameOf(Operation operation) {
-  static constexpr std::array kNames = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
-                                        "broadcast",  "send",       "receive",        "barrier"};
-  return kNames[static_cast<size_t>(operation)];
-}
-
-// Keeps the kind of a structured error.
-[[noreturn]] void ThrowFor(std::string_view description, const absl::Status& status) {
-  v1::Error error =
-      ErrorIn(status).value_or(MakeError(v1::Error::ACTOR_EXCEPTION, status.message()));
-  error.set_summary(absl::StrCat(description, ": ", error.summary()));
-  throw StatusError(ToStatus(error, status.code()));
-}
 
 std::vector<int64_t> InBytes(std::vector<int64_t> counts, const at::Tensor& tensor) {
   for (int64_t& count : counts) count *= tensor.element_size();
@@ -39,18 +24,24 @@ bool Divides(const std::vector<int64_t>& bytes, const at::Tensor& tensor, int ra
 
 }  // namespace
 
-void Work::Wait() {
-  if (transfer_ == nullptr) return;
-  const absl::Status status = backend_->Poll([&] { return transfer_->Test(); });
-  if (!status.ok()) ThrowFor(description_, status);
-  transfer_.reset();
+std::unique_ptr<Communicator> Communicator::Connect(Rendezvous& group, at::Device device) {
+  return std::make_unique<Communicator>(group, device, [&]() -> absl::StatusOr<Backends> {
+    Backends backends;
+    RH_ASSIGN(backends.data,
+              device.is_cuda() ? ConnectNccl(group, NewNcclApi(device)) : ConnectUcc(group));
+    RH_ASSIGN(backends.guard, ConnectUccForGuards(group));
+    return backends;
+  });
 }
 
-std::unique_ptr<Communicator> Communicator::Connect(Rendezvous& group, at::Device device) {
-  if (group.size() == 1) return std::make_unique<Communicator>(group, device, nullptr);
-  auto backend = device.is_cuda() ? ConnectNccl(group, NewNcclApi(device)) : ConnectUcc(group);
-  if (!backend.ok()) ThrowFor(absl::StrCat("connecting group ", group.name()), backend.status());
-  return std::make_unique<Communicator>(group, device, *std::move(backend));
+Communicator::Communicator(const Rendezvous& group, at::Device device,
+                           absl::FunctionRef<absl::StatusOr<Backends>()> connect)
+    : name_(group.name()),
+      rank_(group.rank()),
+      size_(group.size()),
+      device_(device),
+      ledger_(std::make_shared<Ledger>(group)) {
+  ThrowIfError(ledger_->Connect(connect));
 }
 
 Work Communicator::AllReduce(const at::Tensor& tensor, Reduction reduction,
@@ -100,23 +91,17 @@ Work Communicator::Barrier(std::string_view label) {
   return Start({Operation::kBarrier, token, token}, label);
 }
 
-void Communicator::Abort() {
-  if (backend_ != nullptr) backend_->Abort();
-}
-
 absl::Status Communicator::Check(const Collective& collective) const {
-  const auto& [operation, input, output, reduction, peer, send_bytes, receive_bytes] = collective;
+  const auto& [operation, input, output, reduction, peer, tag, send_bytes, receive_bytes] =
+      collective;
   const auto misuse = [](std::string_view what) { return absl::FailedPreconditionError(what); };
-  if (backend_ != nullptr && backend_->aborted())
-    return absl::AbortedError("the communicator was aborted");
   if (!input.is_contiguous() || !output.is_contiguous())
     return misuse("a tensor is not contiguous");
   if (input.device() != device_ || output.device() != device_)
     return misuse("a tensor is on another device");
   if (input.scalar_type() != output.scalar_type()) return misuse("input and output differ in type");
 
-  const bool point_to_point = operation == Operation::kSend || operation == Operation::kReceive;
-  if (peer < 0 || peer >= size_ || (point_to_point && peer == rank_)) {
+  if (peer < 0 || peer >= size_ || (collective.point_to_point() && peer == rank_)) {
     return misuse(absl::StrCat("rank ", peer, " is not a possible peer"));
   }
   static constexpr std::array kReducible = {at::kFloat, at::kDouble, at::kBFloat16, at::kInt,
@@ -136,25 +121,14 @@ absl::Status Communicator::Check(const Collective& collective) const {
 }
 
 Work Communicator::Start(const Collective& collective, std::string_view label) {
-  Work work;
-  work.backend_ = backend_;
-  work.description_ = absl::StrCat(NameOf(collective.operation), " #", ++sequence_, " of ", name_,
-                                   " (", label, ", ", c10::toString(collective.input.scalar_type()),
-                                   "[", absl::StrJoin(collective.input.sizes(), ", "), "])");
-  if (const absl::Status status = Check(collective); !status.ok())
-    ThrowFor(work.description_, status);
-
-  if (backend_ == nullptr) {
-    if (!collective.output.is_same(collective.input))
-      collective.output.view(-1).copy_(collective.input.view(-1));
-    return work;
+  if (const absl::Status misuse = Check(collective); !misuse.ok()) {
+    RecordCell record = RecordOf(collective, rank_, label);
+    record.group = name_;
+    throw StatusError(InCollective(record, misuse));
   }
-  // Only in all-to-all can one rank have nothing while others have something.
-  if (collective.input.numel() == 0 && collective.operation != Operation::kAllToAll) return work;
-  auto transfer = backend_->Start(collective);
-  if (!transfer.ok()) ThrowFor(work.description_, transfer.status());
-  work.transfer_ = *std::move(transfer);
-  return work;
+  if (size_ == 1 && !collective.output.is_same(collective.input))
+    collective.output.view(-1).copy_(collective.input.view(-1));
+  return {ledger_, ValueOrThrow(ledger_->Start(collective, label))};
 }
 
 }  // namespace rankherd

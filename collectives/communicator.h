@@ -7,7 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "collectives/backend.h"
+#include "collectives/ledger.h"
+#include "common/exception.h"
 #include "rankherd/actor.h"
 
 namespace rankherd {
@@ -15,33 +16,33 @@ namespace rankherd {
 // A started collective. Its tensors must be left alone until Wait() returns.
 class [[nodiscard]] Work {
  public:
-  // Blocks until the result is there, on CUDA too. Throws StatusError on a failure or an abort.
-  void Wait();
+  // After it, the result may be used. On CUDA that does not block the host: the compute stream
+  // waits.
+  void Wait() { ThrowIfError(ledger_->Wait(ticket_)); }
 
  private:
   friend class Communicator;
 
-  std::shared_ptr<Backend> backend_;
-  // Null once it is complete.
-  std::unique_ptr<Transfer> transfer_;
-  std::string description_;
+  Work(std::shared_ptr<Ledger> ledger, Ledger::Ticket ticket)
+      : ledger_(std::move(ledger)), ticket_(std::move(ticket)) {}
+
+  std::shared_ptr<Ledger> ledger_;
+  Ledger::Ticket ticket_;
 };
 
-// All members must start the same collectives in the same order; several may be under way at once.
-// Tensors are contiguous and on the communicator's device, and `label` names the call in errors.
-// For one thread, apart from Abort(). Failures are thrown as StatusError.
+// All members must start the same collectives, with the same shapes and labels, in the same order,
+// and if one call to their whole gang brought them here, within that call. This is checked, and the
+// job fails as COLLECTIVE_MISMATCH. Several may be under way at once. Tensors are contiguous and on
+// the communicator's device. For one thread, apart from Abort(). Failures are thrown as
+// StatusError.
 class Communicator {
  public:
   // Waits for all members.
   static std::unique_ptr<Communicator> Connect(Rendezvous& group, at::Device device);
 
-  // `backend` is null for a group of one.
-  Communicator(const Rendezvous& group, at::Device device, std::unique_ptr<Backend> backend)
-      : name_(group.name()),
-        rank_(group.rank()),
-        size_(group.size()),
-        device_(device),
-        backend_(std::move(backend)) {}
+  // `connect` is not called for a group of one.
+  Communicator(const Rendezvous& group, at::Device device,
+               absl::FunctionRef<absl::StatusOr<Backends>()> connect);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -63,8 +64,13 @@ class Communicator {
   Work Receive(const at::Tensor& tensor, int from, std::string_view label);
   Work Barrier(std::string_view label);
 
+  // Blocks until all collectives so far are complete, and the ranks have agreed on each. On CUDA
+  // data moves before they have, so no result may leave the actor or change its weights without
+  // this.
+  void Settle() { ThrowIfError(ledger_->Settle()); }
+
   // From any thread. Releases this rank's waits, and fails all its later calls.
-  void Abort();
+  void Abort() { ledger_->Abort(); }
 
  private:
   Work Start(const Collective& collective, std::string_view label);
@@ -74,8 +80,7 @@ class Communicator {
   const int rank_;
   const int size_;
   const at::Device device_;
-  const std::shared_ptr<Backend> backend_;
-  int64_t sequence_ = 0;
+  const std::shared_ptr<Ledger> ledger_;
 };
 
 }  // namespace rankherd

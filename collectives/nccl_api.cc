@@ -3,6 +3,21 @@
 #include "common/exception.h"
 #include "common/status.h"
 
+namespace rankherd {
+
+absl::Status DeviceFailure(at::Device device, std::string_view call, int code,
+                           std::string_view text, bool by_peer) {
+  v1::Error error = MakeError(
+      v1::Error::DEVICE_ERROR, absl::StrCat(call, " failed on ", device.str(), ": ", text),
+      "Check the node with nvidia-smi; NCCL_DEBUG=INFO under `env` logs NCCL's view.");
+  AddEvidence(error, "call", call);
+  AddEvidence(error, "code", code);
+  AddEvidence(error, "device", device.str());
+  return ToStatus(error, by_peer ? absl::StatusCode::kUnavailable : absl::StatusCode::kInternal);
+}
+
+}  // namespace rankherd
+
 #if RANKHERD_WITH_CUDA
 
 #include <c10/cuda/CUDAGuard.h>
@@ -13,20 +28,9 @@
 namespace rankherd {
 namespace {
 
-absl::Status DeviceFailure(at::Device device, std::string_view call, int code,
-                           std::string_view text, absl::StatusCode status) {
-  v1::Error error = MakeError(
-      v1::Error::DEVICE_ERROR, absl::StrCat(call, " failed on ", device.str(), ": ", text),
-      "Check the node with nvidia-smi; NCCL_DEBUG=INFO under `env` logs NCCL's view.");
-  AddEvidence(error, "call", call);
-  AddEvidence(error, "code", code);
-  AddEvidence(error, "device", device.str());
-  return ToStatus(error, status);
-}
-
 absl::Status CudaStatus(at::Device device, std::string_view call, cudaError_t code) {
   if (code == cudaSuccess) return absl::OkStatus();
-  return DeviceFailure(device, call, code, cudaGetErrorString(code), absl::StatusCode::kInternal);
+  return DeviceFailure(device, call, code, cudaGetErrorString(code));
 }
 
 ncclDataType_t NcclType(at::ScalarType type) {
@@ -41,7 +45,7 @@ ncclRedOp_t NcclOp(Reduction reduction) {
   return reduction == Reduction::kSum ? ncclSum : reduction == Reduction::kMax ? ncclMax : ncclMin;
 }
 
-class CudaEvent final : public NcclApi::Event {
+class CudaEvent final : public StreamEvent {
  public:
   static absl::StatusOr<std::unique_ptr<CudaEvent>> RecordOn(c10::cuda::CUDAStream stream) {
     const c10::cuda::CUDAGuard guard(stream.device());
@@ -57,6 +61,7 @@ class CudaEvent final : public NcclApi::Event {
   ~CudaEvent() override { cudaEventDestroy(handle_); }
 
   absl::StatusOr<bool> Reached() override {
+    const c10::cuda::CUDAGuard guard(device_);  // The watchdog's thread has no device of its own.
     const cudaError_t state = cudaEventQuery(handle_);
     if (state == cudaErrorNotReady) {
       cudaGetLastError();  // Or LibTorch's next check would find it.
@@ -95,6 +100,7 @@ class CudaNcclApi final : public NcclApi {
   }
 
   absl::StatusOr<bool> Ready() override {
+    const c10::cuda::CUDAGuard guard(device_);
     ncclResult_t state = ncclSuccess;
     RH_TRY(Checked("ncclCommGetAsyncError", ncclCommGetAsyncError(comm_, &state)));
     RH_TRY(Checked("an NCCL operation", state));
@@ -105,15 +111,19 @@ class CudaNcclApi final : public NcclApi {
     if (comm_ != nullptr) ncclCommAbort(std::exchange(comm_, nullptr));
   }
 
-  absl::Status FollowComputeStream() override {
-    RH_ASSIGN(const auto event,
-              CudaEvent::RecordOn(c10::cuda::getCurrentCUDAStream(device_.index())));
-    return CudaStatus(device_, "cudaStreamWaitEvent",
-                      cudaStreamWaitEvent(stream_, event->handle(), 0));
+  absl::StatusOr<std::unique_ptr<StreamEvent>> FollowComputeStream() override {
+    RH_ASSIGN(auto event, CudaEvent::RecordOn(c10::cuda::getCurrentCUDAStream(device_.index())));
+    RH_TRY(Hold(stream_, *event));
+    return event;
   }
 
-  absl::StatusOr<std::unique_ptr<Event>> RecordEvent() override {
+  absl::StatusOr<std::unique_ptr<StreamEvent>> RecordEvent() override {
     return CudaEvent::RecordOn(stream_);
+  }
+
+  absl::StatusOr<bool> HoldComputeStream(StreamEvent& event) override {
+    RH_TRY(Hold(c10::cuda::getCurrentCUDAStream(device_.index()), static_cast<CudaEvent&>(event)));
+    return true;
   }
 
   absl::Status AllReduce(const void* input, void* output, size_t count, at::ScalarType type,
@@ -151,13 +161,16 @@ class CudaNcclApi final : public NcclApi {
   absl::Status GroupEnd() override { return Checked("ncclGroupEnd", ncclGroupEnd()); }
 
  private:
+  absl::Status Hold(c10::cuda::CUDAStream stream, const CudaEvent& until) const {
+    return CudaStatus(device_, "cudaStreamWaitEvent",
+                      cudaStreamWaitEvent(stream, until.handle(), 0));
+  }
+
   absl::Status Checked(std::string_view call, ncclResult_t code) const {
     if (code == ncclSuccess || code == ncclInProgress) return absl::OkStatus();
-    // These two are what a peer's death looks like, which is then the error to report.
-    const bool remote = code == ncclRemoteError || code == ncclSystemError;
     return DeviceFailure(device_, call, code,
                          absl::StrCat(ncclGetErrorString(code), " ", ncclGetLastError(nullptr)),
-                         remote ? absl::StatusCode::kUnavailable : absl::StatusCode::kInternal);
+                         /*by_peer=*/code == ncclRemoteError || code == ncclSystemError);
   }
 
   const at::Device device_;
@@ -172,16 +185,26 @@ std::unique_ptr<NcclApi> NewNcclApi(at::Device device) {
   return std::make_unique<CudaNcclApi>(device);
 }
 
+std::unique_ptr<StreamEvent> RecordComputeEvent(at::Device device) {
+  return ValueOrThrow(CudaEvent::RecordOn(c10::cuda::getCurrentCUDAStream(device.index())));
+}
+
 }  // namespace rankherd
 
 #else
 
 namespace rankherd {
+namespace {
 
-std::unique_ptr<NcclApi> NewNcclApi(at::Device /*device*/) {
+[[noreturn]] void ThrowNoCuda() {
   throw StatusError(
       absl::FailedPreconditionError("this is the CPU flavour; set RANKHERD_FLAVOUR=cuda"));
 }
+
+}  // namespace
+
+std::unique_ptr<NcclApi> NewNcclApi(at::Device /*device*/) { ThrowNoCuda(); }
+std::unique_ptr<StreamEvent> RecordComputeEvent(at::Device /*device*/) { ThrowNoCuda(); }
 
 }  // namespace rankherd
 

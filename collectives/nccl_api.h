@@ -14,12 +14,6 @@ namespace rankherd {
 // calls inside an open group. Not thread-safe.
 class NcclApi {
  public:
-  class Event {
-   public:
-    virtual ~Event() = default;
-    virtual absl::StatusOr<bool> Reached() = 0;
-  };
-
   virtual ~NcclApi() = default;
 
   virtual absl::StatusOr<std::string> GetUniqueId() = 0;
@@ -29,9 +23,13 @@ class NcclApi {
   // Also frees the communicator.
   virtual void Abort() = 0;
 
-  // Holds the communicator's stream until what is now on the compute stream has run.
-  virtual absl::Status FollowComputeStream() = 0;
-  virtual absl::StatusOr<std::unique_ptr<Event>> RecordEvent() = 0;
+  // Holds the communicator's stream until what is now on the compute stream has run, and returns
+  // that point.
+  virtual absl::StatusOr<std::unique_ptr<StreamEvent>> FollowComputeStream() = 0;
+  // On the communicator's stream.
+  virtual absl::StatusOr<std::unique_ptr<StreamEvent>> RecordEvent() = 0;
+  // Until an event of RecordEvent() is reached. False if the host itself is what computes.
+  virtual absl::StatusOr<bool> HoldComputeStream(StreamEvent& event) = 0;
 
   virtual absl::Status AllReduce(const void* input, void* output, size_t count, at::ScalarType type,
                                  Reduction reduction) = 0;
@@ -45,7 +43,12 @@ class NcclApi {
   virtual absl::Status GroupEnd() = 0;
 };
 
-// The real table. Throws in a build without CUDA.
+// The error of a CUDA or NCCL call. `by_peer`: it is what a peer's death looks like.
+absl::Status DeviceFailure(at::Device device, std::string_view call, int code,
+                           std::string_view text, bool by_peer = false);
+
+// The real table, and an event on the device's compute stream. Both throw in a build without CUDA.
 std::unique_ptr<NcclApi> NewNcclApi(at::Device device);
+std::unique_ptr<StreamEvent> RecordComputeEvent(at::Device device);
 
 }  // namespace rankherd

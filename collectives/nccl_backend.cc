@@ -25,7 +25,6 @@ absl::Status EnqueueAllToAll(NcclApi& api, const Collective& collective) {
 }
 
 absl::Status Enqueue(NcclApi& api, const Collective& collective) {
-  RH_TRY(api.FollowComputeStream());
   const at::Tensor& input = collective.input;
   const at::Tensor& output = collective.output;
   switch (collective.operation) {
@@ -71,24 +70,34 @@ class NcclBackend final : public Backend {
   }
 
   absl::StatusOr<std::unique_ptr<Transfer>> Start(const Collective& collective) override {
+    RH_ASSIGN(auto input_ready, WithApi([](NcclApi& api) { return api.FollowComputeStream(); }));
     RH_TRY(WithApi([&](NcclApi& api) { return Enqueue(api, collective); }));
     // Until then the kernel may not be on the stream, and an event would pass it by.
     RH_TRY(AwaitReady());
     RH_ASSIGN(auto event, WithApi([](NcclApi& api) { return api.RecordEvent(); }));
-    return std::make_unique<NcclTransfer>(*this, collective, std::move(event));
+    return std::make_unique<NcclTransfer>(*this, collective, std::move(input_ready),
+                                          std::move(event));
   }
+
+  bool on_stream() const override { return true; }
 
   void Abort() override {
     Backend::Abort();
-    const absl::MutexLock lock(mutex_);
-    if (api_ != nullptr) std::exchange(api_, nullptr)->Abort();
+    absl::ReleasableMutexLock lock(mutex_);
+    const std::unique_ptr<NcclApi> api = std::move(api_);
+    lock.Release();  // The abort itself may never return.
+    if (api != nullptr) api->Abort();
   }
 
  private:
   class NcclTransfer final : public Transfer {
    public:
-    NcclTransfer(NcclBackend& backend, Collective collective, std::unique_ptr<NcclApi::Event> event)
-        : backend_(backend), collective_(std::move(collective)), event_(std::move(event)) {}
+    NcclTransfer(NcclBackend& backend, Collective collective,
+                 std::unique_ptr<StreamEvent> input_ready, std::unique_ptr<StreamEvent> event)
+        : backend_(backend),
+          collective_(std::move(collective)),
+          input_ready_(std::move(input_ready)),
+          event_(std::move(event)) {}
 
     // Its tensors are about to be freed, so a kernel that may still use them has to be stopped.
     ~NcclTransfer() override {
@@ -104,10 +113,17 @@ class NcclBackend final : public Backend {
       });
     }
 
+    absl::StatusOr<bool> Reached() override { return input_ready_->Reached(); }
+
+    absl::StatusOr<bool> HoldComputeStream() override {
+      return backend_.WithApi([&](NcclApi& api) { return api.HoldComputeStream(*event_); });
+    }
+
    private:
     NcclBackend& backend_;
     const Collective collective_;
-    const std::unique_ptr<NcclApi::Event> event_;
+    const std::unique_ptr<StreamEvent> input_ready_;
+    const std::unique_ptr<StreamEvent> event_;
     bool complete_ = false;
   };
 
@@ -115,7 +131,7 @@ class NcclBackend final : public Backend {
   template <class Call>
   std::invoke_result_t<Call, NcclApi&> WithApi(Call call) {
     const absl::MutexLock lock(mutex_);
-    if (api_ == nullptr) return absl::AbortedError("the communicator was aborted");
+    if (api_ == nullptr) return CommunicatorAborted();
     return call(*api_);
   }
 

@@ -34,7 +34,7 @@ absl::StatusOr<ucc_context_h> CreateUccContext() {
   RH_TRY(UccStatus(ucc_lib_config_read(nullptr, nullptr, &library_config), "ucc_lib_config_read"));
   ucc_lib_params_t library_params = {};
   library_params.mask = UCC_LIB_PARAM_FIELD_THREAD_MODE;
-  library_params.thread_mode = UCC_THREAD_SINGLE;
+  library_params.thread_mode = UCC_THREAD_MULTIPLE;  // The watchdog polls too.
   ucc_lib_h library = nullptr;
   const ucc_status_t initialized = ucc_init(&library_params, library_config, &library);
   ucc_lib_config_release(library_config);
@@ -137,6 +137,7 @@ ucc_coll_args_t UccArguments(UccOperands& operands, int rank) {
       const int to = sending ? collective.peer : rank;
       args.coll_type = UCC_COLL_TYPE_BCAST;
       args.mask |= UCC_COLL_ARGS_FIELD_ACTIVE_SET | UCC_COLL_ARGS_FIELD_TAG;
+      args.tag = collective.tag;
       args.root = from;
       args.active_set = {static_cast<uint64_t>(from), to - from, 2};
       args.src.info = AsBytes(collective.input);
@@ -186,7 +187,7 @@ class UccBackend final : public Backend {
     while (ucc_team_destroy(team_) == UCC_INPROGRESS) ucc_context_progress(*UccContext());
   }
 
-  absl::Status Connect(Rendezvous& group) {
+  absl::Status Connect(Rendezvous& group, bool for_guards) {
     RH_ASSIGN(ucc_context_h context, UccContext());
     group_ = &group;
     ucc_team_params_t params = {};
@@ -207,7 +208,7 @@ class UccBackend final : public Backend {
       RH_TRY(UccStatus(status, "ucc_team_create"));
       return status == UCC_OK;
     }));
-    RH_TRY(GreetPeers(group.size()));
+    RH_TRY(for_guards ? CountPeers(group.size()) : GreetPeers(group.size()));
     connected_ = true;
     return absl::OkStatus();
   }
@@ -241,6 +242,15 @@ class UccBackend final : public Backend {
     return absl::OkStatus();
   }
 
+  // The same proof for the few connections that an all-reduce needs, which is all that guards do.
+  absl::Status CountPeers(int size) {
+    const at::Tensor count = at::ones({1}, at::kLong);
+    RH_ASSIGN(const auto transfer, Start({Operation::kAllReduce, count, count}));
+    RH_TRY(Poll([&] { return transfer->Test(); }));
+    return UccStatus(count.item<int64_t>() == size ? UCC_OK : UCC_ERR_NO_RESOURCE,
+                     "reaching all ranks");
+  }
+
   // Completes before it returns. UCC calls it only while the team is being created.
   static ucc_status_t GatherOutOfBand(void* mine, void* all, size_t size, void* self,
                                       void** request) {
@@ -267,7 +277,13 @@ class UccBackend final : public Backend {
 
 absl::StatusOr<std::unique_ptr<Backend>> ConnectUcc(Rendezvous& group) {
   auto backend = std::make_unique<UccBackend>(group.rank());
-  RH_TRY(backend->Connect(group));
+  RH_TRY(backend->Connect(group, /*for_guards=*/false));
+  return backend;
+}
+
+absl::StatusOr<std::unique_ptr<Backend>> ConnectUccForGuards(Rendezvous& group) {
+  auto backend = std::make_unique<UccBackend>(group.rank());
+  RH_TRY(backend->Connect(group, /*for_guards=*/true));
   return backend;
 }
 

@@ -11,4 +11,7 @@ namespace rankherd {
 // All of a process's UCC groups must be used from one thread.
 absl::StatusOr<std::unique_ptr<Backend>> ConnectUcc(Rendezvous& group);
 
+// Cheaper in a large group, as it does not connect every pair of ranks.
+absl::StatusOr<std::unique_ptr<Backend>> ConnectUccForGuards(Rendezvous& group);
+
 }  // namespace rankherd

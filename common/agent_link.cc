@@ -1,16 +1,26 @@
 #include "common/agent_link.h"
 
 #include <fcntl.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <thread>
 
 #include "common/lineage.h"
 #include "common/log.h"
 #include "common/process.h"
+#include "common/stack.h"
 #include "common/status.h"
+#include "common/text.h"
+#include "common/vitals.h"
 
 namespace rankherd {
+namespace {
+
+std::atomic<AgentLink*> current_link = nullptr;
+
+}  // namespace
 
 absl::StatusOr<AgentLink*> AgentLink::Open() {
   if (!GetEnv("RANKHERD_JOB") || fcntl(kLinkFd, F_SETFD, FD_CLOEXEC) != 0) {
@@ -21,15 +31,25 @@ absl::StatusOr<AgentLink*> AgentLink::Open() {
   RH_ASSIGN(const std::string first, socket.Receive());
   wire::Assignment assignment;
   if (!assignment.ParseFromString(first)) return absl::DataLossError("unreadable assignment");
-  auto* link = new AgentLink(std::move(socket), std::move(assignment));
-  std::thread(&AgentLink::ReadResponses, link).detach();
-  return link;
+  RH_ASSIGN(std::shared_ptr<VitalsPage> page, MapVitals(Descriptor(kVitalsFd).get()));
+  Vitals::Get().Attach(std::move(page));
+
+  // Output goes to the agent by a pipe. If the agent dies, this process must live to end its
+  // descendants. They do not inherit a handler, as they would SIG_IGN.
+  std::signal(SIGPIPE, [](int) {});
+  if (assignment.debuggable()) prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+
+  current_link = new AgentLink(std::move(socket), std::move(assignment));
+  std::thread(&AgentLink::FollowInstructions, Current()).detach();
+  return Current();
 }
+
+AgentLink* AgentLink::Current() { return current_link; }
 
 void AgentLink::Send(const wire::Report& report) {
   const std::string message = report.SerializeAsString();
   const absl::MutexLock lock(send_mutex_);
-  link_.Send(message).IgnoreError();  // ReadResponses() acts on a closed link.
+  link_.Send(message).IgnoreError();  // FollowInstructions() acts on a closed link.
 }
 
 absl::StatusOr<wire::Response> AgentLink::Ask(wire::Request request) {
@@ -41,10 +61,12 @@ absl::StatusOr<wire::Response> AgentLink::Ask(wire::Request request) {
   }
   wire::Report report;
   *report.mutable_request() = request;
+  Vitals::Get().ChangeWaits([](Vitals::Waits& waits) { ++waits.for_controller; });
   Send(report);
 
   const auto answered = [answer] { return answer->has_value(); };
   const absl::MutexLock lock(mutex_, absl::Condition(&answered));
+  Vitals::Get().ChangeWaits([](Vitals::Waits& waits) { --waits.for_controller; });
   wire::Response response = answer->value_or(wire::Response());
   answers_.erase(request.id());
   RH_TRY(FromOutcome(response.outcome()));
@@ -58,17 +80,32 @@ void AgentLink::ReportFault(const absl::Status& status) {
   Send(report);
 }
 
-void AgentLink::ReadResponses() {
+void AgentLink::Follow(wire::Instruction instruction) {
+  if (instruction.has_stop()) {
+    if (const auto release = release_.load()) release();
+    _exit(0);
+  }
+  if (instruction.has_send_stack()) {
+    wire::Report report;
+    report.set_stack(ValidUtf8(MainThreadStack()));
+    Send(report);
+    return;
+  }
+  const absl::MutexLock lock(mutex_);
+  if (const auto slot = answers_.find(instruction.response().id()); slot != answers_.end()) {
+    slot->second = std::move(*instruction.mutable_response());
+  }
+}
+
+void AgentLink::FollowInstructions() {
   while (true) {
     const absl::StatusOr<std::string> message = link_.Receive();
-    wire::Response response;
-    if (!message.ok() || !response.ParseFromString(*message)) break;
-    const absl::MutexLock lock(mutex_);
-    if (const auto slot = answers_.find(response.id()); slot != answers_.end()) {
-      slot->second = std::move(response);
-    }
+    wire::Instruction instruction;
+    if (!message.ok() || !instruction.ParseFromString(*message)) break;
+    Follow(std::move(instruction));
   }
-  Log("the agent has gone; stopping");
+  // After a crash it is the agent that hangs up, and a core may be on its way to disk.
+  while (Vitals::page().fatal_signal != 0) pause();
   if (const auto lineage = GetEnv(kLineageVariable)) KillLineage(getpid(), *lineage);
   _exit(1);
 }

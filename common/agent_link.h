@@ -1,6 +1,7 @@
 // A supervised process's line to its agent, and through it to the controller.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 
@@ -12,11 +13,15 @@
 
 namespace rankherd {
 
-// Thread-safe. When the agent goes, it kills this process and its descendants.
+// Thread-safe. It ends this process when the agent says so, and its descendants too when the agent
+// goes.
 class AgentLink {
  public:
-  // Call once. The link lasts as long as the process. Fails unless an agent started it.
+  // Call once. Starts the heartbeat. Fails unless an agent started this process.
   static absl::StatusOr<AgentLink*> Open();
+
+  // Null until Open(), and then valid for as long as the process lives.
+  static AgentLink* Current();
 
   const wire::Assignment& assignment() const { return assignment_; }
 
@@ -28,14 +33,19 @@ class AgentLink {
   // Fails the job.
   void ReportFault(const absl::Status& status);
 
+  // `release` runs on the link's thread before the process ends. If it blocks, SIGKILL follows.
+  void BeforeStop(void (*release)()) { release_ = release; }
+
  private:
   AgentLink(SocketLink link, wire::Assignment assignment)
       : link_(std::move(link)), assignment_(std::move(assignment)) {}
 
-  [[noreturn]] void ReadResponses();
+  [[noreturn]] void FollowInstructions();
+  void Follow(wire::Instruction instruction);
 
   const SocketLink link_;
   const wire::Assignment assignment_;
+  std::atomic<void (*)()> release_ = nullptr;
   absl::Mutex send_mutex_;
   absl::Mutex mutex_;
   int64_t next_id_ ABSL_GUARDED_BY(mutex_) = 1;

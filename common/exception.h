@@ -1,6 +1,7 @@
 // Where exceptions meet statuses. Tensor code throws, as LibTorch does; the rest returns.
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -33,7 +34,10 @@ T ValueOrThrow(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// Runs `body`. Returns what it threw as a status with a structured error, or OK.
+// Tells Catch() how to learn the most that this process has held on its GPU.
+void SetDevicePeakProbe(int64_t (*peak_bytes)());
+
+// Runs `body`. Returns OK, or what it threw as a structured error with the stack of the throw.
 absl::Status Catch(absl::FunctionRef<void()> body);
 
 }  // namespace rankherd

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <optional>
 #include <set>
 
 #include "absl/strings/match.h"
@@ -13,14 +14,10 @@
 #include "common/file.h"
 
 namespace rankherd {
+namespace {
 
-std::string NewLineage() {
-  static std::atomic<int64_t> count = 0;
-  return absl::StrCat(getpid(), ".", absl::GetCurrentTimeNanos(), ".", count++);
-}
-
-void KillLineage(pid_t session, const std::string& lineage) {
-  const std::string entry = absl::StrCat(kLineageVariable, "=", lineage) + '\0';
+// `entry` is looked for in each process's environment.
+void KillMarked(std::optional<pid_t> session, const std::string& entry) {
   std::set<pid_t> handled = {getpid()};
   // A process may fork between being listed and being killed, so go on until a pass finds nobody.
   for (size_t known = 0; known != handled.size();) {
@@ -37,6 +34,27 @@ void KillLineage(pid_t session, const std::string& lineage) {
       }
     }
   }
+}
+
+}  // namespace
+
+const std::string& LineagePrefix() {
+  static const auto* const prefix =
+      new std::string(absl::StrCat(getpid(), ".", absl::GetCurrentTimeNanos(), "."));
+  return *prefix;
+}
+
+std::string NewLineage() {
+  static std::atomic<int64_t> count = 0;
+  return absl::StrCat(LineagePrefix(), count++);
+}
+
+void KillLineage(pid_t session, const std::string& lineage) {
+  KillMarked(session, absl::StrCat(kLineageVariable, "=", lineage) + '\0');
+}
+
+void KillLineagesWithPrefix(const std::string& prefix) {
+  KillMarked(std::nullopt, absl::StrCat(kLineageVariable, "=", prefix));
 }
 
 }  // namespace rankherd

@@ -3,12 +3,11 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "absl/debugging/failure_signal_handler.h"
-#include "absl/debugging/symbolize.h"
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
+#include "common/stack.h"
 
 namespace rankherd {
 namespace {
@@ -31,8 +30,7 @@ void InitProcess() {
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kWarning);
-  absl::InitializeSymbolizer("/proc/self/exe");
-  absl::InstallFailureSignalHandler({});
+  InstallStackHandlers();
 }
 
 std::filesystem::path ProgramFolder() {

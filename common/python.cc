@@ -3,6 +3,7 @@
 #include "absl/time/clock.h"
 #include "common/process.h"
 #include "common/status.h"
+#include "rankherd/progress.h"
 
 namespace rankherd {
 
@@ -26,16 +27,17 @@ absl::StatusOr<PythonProcess> PythonProcess::Start(std::string_view script, cons
 absl::StatusOr<nlohmann::json> PythonProcess::Call(std::string_view operation,
                                                    nlohmann::json arguments,
                                                    absl::Duration timeout) {
-  const absl::Time deadline = absl::Now() + timeout;
   traceback_.clear();
+  oom_.Update(absl::Now());
   const nlohmann::json request = {{"operation", operation}, {"arguments", std::move(arguments)}};
   const absl::Status sent =
       link_.Send(request.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   if (!absl::IsUnavailable(sent)) RH_TRY(sent);  // Receive() says how a child died.
   while (true) {
-    RH_ASSIGN(nlohmann::json reply, Receive(deadline));
+    RH_ASSIGN(nlohmann::json reply, Receive(timeout));
     if (reply.contains("result")) return std::move(reply["result"]);
     if (reply.contains("progress")) {
+      ReportProgress();
       on_progress_(reply["progress"].get<std::string>());
       continue;
     }
@@ -45,12 +47,16 @@ absl::StatusOr<nlohmann::json> PythonProcess::Call(std::string_view operation,
   }
 }
 
-absl::StatusOr<nlohmann::json> PythonProcess::Receive(absl::Time deadline) {
-  const absl::StatusOr<std::string> message = link_.Receive(deadline);
+absl::StatusOr<nlohmann::json> PythonProcess::Receive(absl::Duration timeout) {
+  const absl::StatusOr<std::string> message = link_.Receive(timeout);
   if (!message.ok()) {
     child_->Signal(SIGKILL);
     const ExitStatus exit = child_->Wait();
     if (absl::IsDeadlineExceeded(message.status())) return message.status();
+    if (exit.signal == SIGKILL && oom_.HasRisen()) {
+      return absl::ResourceExhaustedError(
+          "the Python process was killed by the kernel for lack of memory");
+    }
     return absl::InternalError(absl::StrCat("the Python process ", exit.Describe()));
   }
   auto reply = nlohmann::json::parse(*message, nullptr, /*allow_exceptions=*/false);

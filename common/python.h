@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/oom_watch.h"
 #include "common/socket_link.h"
 #include "common/subprocess.h"
 #include "nlohmann/json.hpp"
@@ -26,7 +27,8 @@ class PythonProcess {
   static absl::StatusOr<PythonProcess> StartRewardHost();
 
   // INVALID_ARGUMENT if the child refuses the user's input, INTERNAL if it dies or raises anything
-  // else (see Traceback()), and DEADLINE_EXCEEDED after `timeout`, which also kills it.
+  // else (see Traceback()), and DEADLINE_EXCEEDED after `timeout` without a word, which also kills
+  // it. RESOURCE_EXHAUSTED if the kernel has killed it for lack of memory.
   absl::StatusOr<nlohmann::json> Call(std::string_view operation, nlohmann::json arguments,
                                       absl::Duration timeout = absl::InfiniteDuration());
 
@@ -40,12 +42,13 @@ class PythonProcess {
   PythonProcess(SocketLink link, std::unique_ptr<Subprocess> child, OnProgress on_progress)
       : link_(std::move(link)), child_(std::move(child)), on_progress_(std::move(on_progress)) {}
 
-  absl::StatusOr<nlohmann::json> Receive(absl::Time deadline);
+  absl::StatusOr<nlohmann::json> Receive(absl::Duration timeout);
 
   SocketLink link_;
   std::unique_ptr<Subprocess> child_;
   OnProgress on_progress_;
   std::string traceback_;
+  OomWatch oom_{FindOomCounter()};
 };
 
 }  // namespace rankherd

@@ -1,5 +1,7 @@
 #include "common/rpc.h"
 
+#include <limits>
+
 #include "absl/log/globals.h"
 #include "absl/strings/str_cat.h"
 #include "common/token.h"
@@ -21,6 +23,9 @@ absl::StatusOr<RpcServer> StartRpcServer(const Address& address, grpc::Service& 
   grpc::ServerBuilder builder;
   // With SO_REUSEPORT, two controllers would share one port in silence.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // A server's keep-alive brings deadlines of 20 s for TCP and a minute for pings, which would
+  // break the streams of a job that is suspended. Heartbeats tell who is alive.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, std::numeric_limits<int>::max());
   builder.SetMaxReceiveMessageSize(kMaxRpcBytes);
   builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(),
                            &result.address.port);

@@ -15,7 +15,7 @@
 namespace rankherd {
 
 // Raised whenever a controller and an agent of different builds could misunderstand each other.
-inline constexpr int kProtocolVersion = 1;
+inline constexpr int kProtocolVersion = 2;
 
 struct RpcServer {
   std::unique_ptr<grpc::Server> server;

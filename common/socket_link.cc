@@ -4,12 +4,12 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cerrno>
 
 #include "absl/time/clock.h"
+#include "common/observer_clock.h"
 #include "common/status.h"
 
 namespace rankherd {
@@ -44,22 +44,24 @@ absl::Status SocketLink::Send(std::string_view message) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> SocketLink::Receive(absl::Time deadline) const {
+absl::StatusOr<std::string> SocketLink::Receive(absl::Duration timeout) const {
   uint32_t size = 0;
-  RH_TRY(ReceiveExactly(&size, sizeof size, deadline));
+  RH_TRY(ReceiveExactly(&size, sizeof size, timeout));
   if (size > kMaxLinkMessage) return absl::DataLossError("a message exceeds 1 GiB");
   std::string message(size, '\0');
-  RH_TRY(ReceiveExactly(message.data(), size, deadline));
+  RH_TRY(ReceiveExactly(message.data(), size, timeout));
   return message;
 }
 
-absl::Status SocketLink::ReceiveExactly(void* buffer, size_t size, absl::Time deadline) const {
+absl::Status SocketLink::ReceiveExactly(void* buffer, size_t size,
+                                        absl::Duration& time_left) const {
+  const int poll_ms = time_left == absl::InfiniteDuration() ? -1 : 50;
+  ObserverClock clock(absl::Now());
   for (size_t done = 0; done < size;) {
-    const absl::Duration wait =
-        std::clamp(deadline - absl::Now(), absl::ZeroDuration(), absl::Hours(1));
     pollfd readable = {.fd = socket_.get(), .events = POLLIN, .revents = 0};
-    if (poll(&readable, 1, static_cast<int>(absl::ToInt64Milliseconds(wait)) + 1) <= 0) {
-      if (absl::Now() < deadline) continue;
+    if (poll(&readable, 1, poll_ms) <= 0) {
+      time_left -= clock.Advance(absl::Now());
+      if (time_left > absl::ZeroDuration()) continue;
       return absl::DeadlineExceededError("the other process did not answer in time");
     }
     const ssize_t count =

@@ -24,14 +24,15 @@ class SocketLink {
 
   // UNAVAILABLE once the other end is closed.
   absl::Status Send(std::string_view message) const;
-  // UNAVAILABLE once the other end is closed and all is read; DEADLINE_EXCEEDED at `deadline`.
-  absl::StatusOr<std::string> Receive(absl::Time deadline = absl::InfiniteFuture()) const;
+  // UNAVAILABLE once the other end is closed and all is read; DEADLINE_EXCEEDED after `timeout`,
+  // toward which time that this process spends suspended does not count.
+  absl::StatusOr<std::string> Receive(absl::Duration timeout = absl::InfiniteDuration()) const;
 
   // Wakes both directions. What has already arrived can still be received.
   void Shutdown() const;
 
  private:
-  absl::Status ReceiveExactly(void* buffer, size_t size, absl::Time deadline) const;
+  absl::Status ReceiveExactly(void* buffer, size_t size, absl::Duration& time_left) const;
 
   Descriptor socket_;
 };

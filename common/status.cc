@@ -38,6 +38,21 @@ void AddEvidence(v1::Error& error, const std::string& name, double number) {
   (*error.mutable_evidence()->mutable_fields())[name].set_number_value(number);
 }
 
+void AddEvidence(v1::Error& error, const std::string& name, const std::vector<std::string>& lines) {
+  (*error.mutable_evidence()->mutable_fields())[name] = ToValue(lines);
+}
+
+google::protobuf::Struct& EvidenceObject(v1::Error& error, const std::string& name) {
+  return *(*error.mutable_evidence()->mutable_fields())[name].mutable_struct_value();
+}
+
+google::protobuf::Value ToValue(const std::vector<std::string>& lines) {
+  google::protobuf::Value value;
+  google::protobuf::ListValue& list = *value.mutable_list_value();
+  for (const std::string& line : lines) list.add_values()->set_string_value(ValidUtf8(line));
+  return value;
+}
+
 absl::Status ToStatus(const v1::Error& error, absl::StatusCode code) {
   return WithError(absl::Status(code, error.summary()), error);
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -51,6 +52,10 @@ absl::Status Prefixed(std::string_view context, const absl::Status& status);
 v1::Error MakeError(v1::Error::Kind kind, std::string_view summary, std::string_view hint = "");
 void AddEvidence(v1::Error& error, const std::string& name, std::string_view text);
 void AddEvidence(v1::Error& error, const std::string& name, double number);
+void AddEvidence(v1::Error& error, const std::string& name, const std::vector<std::string>& lines);
+// The object of that name in the evidence, which is added if it is not there.
+google::protobuf::Struct& EvidenceObject(v1::Error& error, const std::string& name);
+google::protobuf::Value ToValue(const std::vector<std::string>& lines);
 
 absl::Status ToStatus(const v1::Error& error, absl::StatusCode code = absl::StatusCode::kInternal);
 std::optional<v1::Error> ErrorIn(const absl::Status& status);

@@ -13,6 +13,7 @@
 #include "common/file.h"
 #include "common/lineage.h"
 #include "common/socket_link.h"
+#include "common/vitals_page.h"
 
 namespace rankherd {
 namespace {
@@ -38,7 +39,11 @@ std::vector<char*> NullTerminated(std::vector<std::string>& strings) {
 // Runs between fork and exec, where only async-signal-safe calls are allowed.
 [[noreturn]] void BecomeChild(const Subprocess::Options& options, char** argv, char** env,
                               pid_t parent, int failure_fd) {
-  failure_fd = fcntl(failure_fd, F_DUPFD_CLOEXEC, kLinkFd + 1);
+  // Out of the way of the descriptors that are about to be set.
+  const auto moved = [](int fd) { return fcntl(fd, F_DUPFD_CLOEXEC, kVitalsFd + 1); };
+  failure_fd = moved(failure_fd);
+  const int link_fd = moved(options.link_fd);
+  const int vitals_fd = moved(options.vitals_fd);
   if (options.own_session) setsid();
   prctl(PR_SET_PDEATHSIG, options.orphan_signal);
   if (getppid() != parent) _exit(1);  // The parent died before the line above.
@@ -50,20 +55,21 @@ std::vector<char*> NullTerminated(std::vector<std::string>& strings) {
   if (options.output_fd >= 0) dup2(options.output_fd, STDERR_FILENO);
   dup2(STDERR_FILENO, STDOUT_FILENO);
   dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-  if (options.link_fd >= 0) {
-    dup2(options.link_fd, kLinkFd);
-    fcntl(kLinkFd, F_SETFD, 0);
-  }
+  if (link_fd >= 0) dup2(link_fd, kLinkFd);
+  if (vitals_fd >= 0) dup2(vitals_fd, kVitalsFd);
   execve(argv[0], argv, env);
   const int error = errno;
   _exit(write(failure_fd, &error, sizeof error) < 0 ? 126 : 127);
 }
 
 // Leaves the child a zombie, so that its id cannot yet name another process.
-bool AwaitExit(pid_t pid, int flags) {
+std::optional<ExitStatus> AwaitExit(pid_t pid, int flags) {
   siginfo_t info = {};
-  return TEMP_FAILURE_RETRY(waitid(P_PID, pid, &info, WEXITED | WNOWAIT | flags)) != 0 ||
-         info.si_pid != 0;
+  if (TEMP_FAILURE_RETRY(waitid(P_PID, pid, &info, WEXITED | WNOWAIT | flags)) != 0)
+    return ExitStatus();
+  if (info.si_pid == 0) return std::nullopt;
+  return info.si_code == CLD_EXITED ? ExitStatus{.code = info.si_status}
+                                    : ExitStatus{.signal = info.si_status};
 }
 
 }  // namespace
@@ -75,6 +81,11 @@ std::string SignalName(int signal) {
       "URG",  "XCPU", "XFSZ", "VTALRM", "PROF",   "WINCH", "IO",   "PWR",  "SYS"};
   if (signal < 1 || signal > std::ssize(kNames)) return absl::StrCat("signal ", signal);
   return absl::StrCat("SIG", kNames[signal - 1]);
+}
+
+ExitStatus ExitStatus::Decode(int status) {
+  return WIFSIGNALED(status) ? ExitStatus{.signal = WTERMSIG(status)}
+                             : ExitStatus{.code = WEXITSTATUS(status)};
 }
 
 std::string ExitStatus::Describe() const {
@@ -120,9 +131,9 @@ void Subprocess::Signal(int signal) {
   if (!exit_) kill(pid_, signal);
 }
 
-bool Subprocess::HasExited() {
+std::optional<ExitStatus> Subprocess::Peek() {
   const absl::MutexLock lock(mutex_);
-  return exit_ || AwaitExit(pid_, WNOHANG);
+  return exit_ ? exit_ : AwaitExit(pid_, WNOHANG);
 }
 
 ExitStatus Subprocess::Wait() {
@@ -132,8 +143,7 @@ ExitStatus Subprocess::Wait() {
     if (!lineage_.empty()) KillLineage(pid_, lineage_);
     int status = 0;
     TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
-    exit_ = WIFSIGNALED(status) ? ExitStatus{.signal = WTERMSIG(status)}
-                                : ExitStatus{.code = WEXITSTATUS(status)};
+    exit_ = ExitStatus::Decode(status);
   }
   return *exit_;
 }

@@ -21,6 +21,9 @@ struct ExitStatus {
 
   // "exited with code 3", or "was killed by SIGSEGV".
   std::string Describe() const;
+
+  // From a status of wait(2).
+  static ExitStatus Decode(int status);
 };
 
 std::string SignalName(int signal);
@@ -36,6 +39,8 @@ class Subprocess {
     int output_fd = -1;
     // Becomes the child's kLinkFd.
     int link_fd = -1;
+    // Becomes the child's kVitalsFd.
+    int vitals_fd = -1;
     // The child leads a session, out of the terminal's reach, and its descendants end with it.
     bool own_session = false;
     // Sent to the child when the calling *thread* ends, so call from one that lasts.
@@ -56,7 +61,10 @@ class Subprocess {
   // Waits for the child, kills its descendants if it leads a session, and reaps it.
   ExitStatus Wait();
 
-  bool HasExited();
+  // How the child ended, if it has. It is not reaped.
+  std::optional<ExitStatus> Peek();
+
+  bool HasExited() { return Peek().has_value(); }
 
  private:
   Subprocess(pid_t pid, std::string lineage) : pid_(pid), lineage_(std::move(lineage)) {}

@@ -6,6 +6,7 @@
 #include "absl/log/absl_check.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "google/protobuf/util/json_util.h"
 #include "utf8_validity.h"
 
@@ -60,6 +61,20 @@ std::string Nearest(std::string_view word, const std::vector<std::string>& candi
 
 std::string Count(int64_t count, std::string_view noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string Bytes(double bytes) {
+  if (bytes < 1024) return Count(static_cast<int64_t>(bytes), "byte");
+  std::string_view prefixes = "KMGTPE";
+  for (bytes /= 1024; bytes >= 1024 && prefixes.size() > 1; bytes /= 1024)
+    prefixes.remove_prefix(1);
+  return absl::StrFormat("%.1f %ciB", bytes, prefixes.front());
+}
+
+std::string Rounded(absl::Duration duration) {
+  if (duration < absl::Seconds(10))
+    return absl::StrFormat("%.1fs", absl::ToDoubleSeconds(duration));
+  return absl::FormatDuration(absl::Trunc(duration, absl::Seconds(1)));
 }
 
 std::string ToJson(const google::protobuf::Message& message) {

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/time/time.h"
 #include "google/protobuf/message.h"
 
 namespace rankherd {
@@ -24,6 +25,12 @@ std::string Nearest(std::string_view word, const std::vector<std::string>& candi
 
 // "1 slot", "2 slots".
 std::string Count(int64_t count, std::string_view noun);
+
+// "512 bytes", "1.5 GiB".
+std::string Bytes(double bytes);
+
+// "0.4s", "12s", "15m3s".
+std::string Rounded(absl::Duration duration);
 
 // One line, with the field names of the .proto file and with zero values.
 std::string ToJson(const google::protobuf::Message& message);

@@ -34,7 +34,7 @@ absl::Status RunController(const ControllerOptions& options) {
   absl::Status status = ReplaceFile(options.state / kAddressFile, rpc.address.ToString() + "\n");
   if (status.ok()) {
     Log("controller listens on ", rpc.address.ToString());
-    while (!AwaitStopSignal(absl::Milliseconds(100))) shell.AdvanceClock();
+    while (!AwaitStopSignal(kTickPeriod)) shell.AdvanceClock();
     status = RemoveTree(options.state / kAddressFile);
   }
   // Agents' streams never end by themselves, so nothing is waited for.

@@ -5,148 +5,115 @@
 
 #include "common/status.h"
 #include "common/text.h"
-#include "controller/diagnosis.h"
+#include "controller/diagnosis/faults.h"
 #include "controller/transition.h"
-#include "controller/views.h"
+#include "google/protobuf/util/time_util.h"
 
 namespace rankherd {
 namespace {
 
-constexpr size_t kMaxNotes = 1000;
 constexpr int kMaxNodeSlots = 1024;
+constexpr absl::Duration kRollCallPeriod = absl::Milliseconds(100);
+// Heartbeats could not keep a shorter one.
+constexpr absl::Duration kShortestTimeout = absl::Seconds(1);
+// An agent that has been silent this long gives way to a new one of its name, as after a reboot.
+constexpr absl::Duration kReplaceAfter = absl::Seconds(2);
+// For a process that even SIGKILL does not end, as in a hung driver or file system.
+constexpr absl::Duration kWriteOffAfter = absl::Seconds(30);
 
-void EndJob(Transition& transition, JobRecord& job, JobState outcome) {
-  if (job.ended()) return;
-  job.state = outcome;
-  job.waiting_for.clear();
-  job.suspicion.reset();
-  job.submission.clear_env();  // It may hold secrets.
-  transition.commands.log.push_back(absl::StrCat("job ", job.id, " ", StateName(outcome)));
-  for (const auto& [id, process] : job.processes) {
-    if (process.gone) continue;
-    wire::AgentCommand command;
-    command.set_kill(id);
-    transition.commands.to_agents.push_back({process.seat.node, std::move(command)});
+Timeouts TimeoutsOf(const v1::JobSpec::Timeouts& given) {
+  Timeouts timeouts;
+  for (const auto& [timeout, value] :
+       {std::pair(&timeouts.progress, &given.progress()),
+        std::pair(&timeouts.frozen, &given.frozen()), std::pair(&timeouts.node, &given.node()),
+        std::pair(&timeouts.io, &given.io()), std::pair(&timeouts.startup, &given.startup())}) {
+    const int64_t milliseconds = google::protobuf::util::TimeUtil::DurationToMilliseconds(*value);
+    if (milliseconds > 0) *timeout = std::max(absl::Milliseconds(milliseconds), kShortestTimeout);
   }
+  return timeouts;
 }
 
-// The first error sticks.
-void FailJob(Transition& transition, JobRecord& job, v1::Error error) {
-  if (job.ended()) return;
-  job.error = CompleteError(std::move(error), job, transition.now);
-  if (!job.error_file.empty()) transition.commands.errors.push_back({job.error_file, *job.error});
-  transition.commands.log.push_back(absl::StrCat("job ", job.id, ": ", job.error->summary()));
-  EndJob(transition, job, JobState::kFailed);
+void WriteOff(Transition& transition, JobRecord& job, ProcessRecord& process) {
+  if (process.gone || std::exchange(process.written_off, true)) return;
+  --job.awaited_processes;
+  transition.reschedule |= job.settled();
 }
 
-std::vector<NodeCapacity> Capacities(const ClusterState& state) {
-  std::vector<NodeCapacity> capacities;
-  for (const auto& [name, node] : state.nodes) {
-    if (!node.connected) continue;
-    NodeCapacity& capacity = capacities.emplace_back();
-    capacity.name = name;
-    capacity.has_gpus = node.device == "cuda";
-    capacity.slots = static_cast<int>(node.slots.size());
-    for (int slot = 0; slot < capacity.slots; ++slot) {
-      if (node.slots[slot] == 0) capacity.free_slots.push_back(slot);
-    }
-  }
-  return capacities;
-}
-
-void StartJob(Transition& transition, JobRecord& job, Placement placement) {
-  for (const std::vector<Seat>& gang : placement.gangs) {
-    for (const Seat& seat : gang)
-      transition.state.nodes.at(seat.node).slots[seat.slot] = job.number;
-  }
-  job.placement = std::move(placement);
-  job.state = JobState::kRunning;
-  job.waiting_for.clear();
-  job.phase.set_name("startup");
-  job.driver = transition.Launch(job, std::string(kDriverRole), 0, 1, job.submission.driver(),
-                                 {.node = job.placement.home_node});
-  transition.commands.log.push_back(absl::StrCat("job ", job.id, " RUNNING"));
-}
-
-// In order of submission, so that small jobs cannot starve a large one. A job that needs more
-// nodes than there are holds nobody up.
-void StartPendingJobs(Transition& transition) {
-  const JobRecord* first_in_line = nullptr;
-  for (auto& [number, job] : transition.state.jobs) {
-    if (job.state != JobState::kPending) continue;
-    Demand demand = {.device = job.submission.device(), .gang_sizes = {}};
-    for (const auto& reservation : job.submission.reservations()) {
-      demand.gang_sizes.push_back(reservation.slots());
-    }
-    auto result = Place(demand, Capacities(transition.state));
-    if (const auto* refusal = std::get_if<NoPlacement>(&result)) {
-      job.waiting_for = refusal->reason;
-      if (refusal->fits_later && first_in_line == nullptr) first_in_line = &job;
-    } else if (first_in_line != nullptr) {
-      job.waiting_for = absl::StrCat("job ", first_in_line->id, ", which came first");
-    } else {
-      StartJob(transition, job, std::get<Placement>(std::move(result)));
-    }
-  }
-}
-
-// Frees what settled jobs hold, and gives it to those that wait.
-void Reschedule(Transition& transition) {
-  auto& jobs = transition.state.jobs;
-  for (auto& [name, node] : transition.state.nodes) {
-    for (JobNumber& holder : node.slots) {
-      if (holder != 0 && jobs.at(holder).settled()) holder = 0;
-    }
-  }
-  int settled = 0;
-  for (auto job = jobs.end(); job != jobs.begin();) {
-    --job;
-    if (job->second.settled() && ++settled > kMaxSettledJobs) job = jobs.erase(job);
-  }
-  StartPendingJobs(transition);
-}
-
-void MarkGone(Transition& transition, JobRecord& job, ProcessId id) {
-  job.processes.at(id).gone = true;
+void MarkGone(Transition& transition, JobRecord& job, ProcessRecord& process) {
+  if (process.gone) return;
+  if (!process.written_off) --job.awaited_processes;
+  process.gone = true;
   --job.live_processes;
-  transition.state.job_of_process.erase(id);
+  transition.state.job_of_process.erase(process.id);
+  transition.reschedule |= job.settled();
 }
 
-void AddNote(JobRecord& job, const wire::Note& note) {
-  if (note.has_step()) {
-    job.finished_steps = note.step().step();
-    job.total_steps = note.step().total_steps();
-  }
-  job.notes.push_back(note);
-  if (job.notes.size() > kMaxNotes) {
-    job.notes.pop_front();
-    ++job.dropped_notes;
-  }
-}
-
-void HandleFault(Transition& transition, JobRecord& job, ProcessRecord& process,
-                 const wire::Outcome& fault) {
-  process.faulted = true;
-  v1::Error error = DiagnoseFault(process, fault);
-  if (!MayBeConsequence(fault)) {
-    FailJob(transition, job, std::move(error));
-  } else if (!job.suspicion) {
-    job.suspicion = {std::move(error), transition.now + kSuspicionGrace};
+// A job that has only reserved slots there is hit too.
+void LoseNodeInJob(Transition& transition, JobRecord& job, const std::string& name,
+                   bool disconnected) {
+  const NodeRecord& node = transition.state.nodes.at(name);
+  job.lost_nodes.try_emplace(
+      name, NodeLoss{disconnected, transition.now() - node.last_heard, node.last_heard_by_wall});
+  if (job.inquest) job.inquest->unanswered.erase(name);
+  job.review_due = transition.now();
+  for (auto& [id, process] : job.processes) {
+    if (process.seat.node == name) WriteOff(transition, job, process);
   }
 }
 
-void HandleReport(Transition& transition, JobRecord& job, ProcessId id,
+void LoseNode(Transition& transition, const std::string& name) {
+  NodeRecord& node = transition.state.nodes.at(name);
+  node.connected = false;
+  node.link = {};
+  transition.commands.disconnect.push_back({name, node.incarnation});
+  transition.commands.log.push_back(absl::StrCat("node ", name, " is lost"));
+  for (auto& [number, job] : transition.state.jobs) {
+    if ((job.ended() && job.live_processes == 0) || !job.nodes.contains(name)) continue;
+    LoseNodeInJob(transition, job, name, /*disconnected=*/true);
+    for (auto& [id, process] : job.processes) {
+      if (process.seat.node == name) MarkGone(transition, job, process);
+    }
+  }
+  transition.reschedule = true;
+}
+
+// Each job gives up on a silent node after its own timeout, and the cluster with the last of them.
+void CallTheRoll(Transition& transition) {
+  for (const auto& [name, node] : transition.state.nodes) {
+    const absl::Duration silence = transition.now() - node.last_heard;
+    if (!node.connected || silence < kShortestTimeout) continue;
+    bool overdue = silence >= Timeouts().node;
+    bool awaited = false;
+    for (auto& [number, job] : transition.state.jobs) {
+      if (job.settled() || !job.nodes.contains(name) || job.lost_nodes.contains(name)) continue;
+      if (silence < job.timeouts.node) {
+        awaited = true;
+      } else {
+        LoseNodeInJob(transition, job, name, /*disconnected=*/false);
+        overdue = true;
+      }
+    }
+    if (overdue && !awaited) LoseNode(transition, name);
+  }
+}
+
+void AddFault(Transition& transition, JobRecord& job, Fault fault) {
+  job.faults.push_back(std::move(fault));
+  job.review_due = transition.now();
+}
+
+void HandleReport(Transition& transition, JobRecord& job, ProcessRecord& process,
                   const wire::Report& report) {
-  ProcessRecord& process = job.processes.at(id);
   switch (report.kind_case()) {
     case wire::Report::kRequest:
-      HandleRequest(transition, job, id, report.request());
+      HandleRequest(transition, job, process.id, report.request());
       break;
     case wire::Report::kListening:
       HandleListening(transition, job, process, report.listening());
       break;
-    case wire::Report::kActivity:
-      process.activity = report.activity();
+    case wire::Report::kRole:
+      if (std::ranges::count(process.roles, report.role()) == 0)
+        process.roles.push_back(report.role());
       break;
     case wire::Report::kPhase:
       job.phase = report.phase();
@@ -158,58 +125,121 @@ void HandleReport(Transition& transition, JobRecord& job, ProcessId id,
       job.error_file = report.error_file();
       break;
     case wire::Report::kFault:
-      HandleFault(transition, job, process, report.fault());
+      process.concluded = true;
+      AddFault(transition, job, ReportedFault(job, process, report.fault()));
+      break;
+    case wire::Report::kReturned:
+      job.returned_errors[process.id] = ReturnedFault(process, report.returned());
       break;
     case wire::Report::kSucceeded:
-      if (job.suspicion) FailJob(transition, job, job.suspicion->error);
-      EndJob(transition, job, JobState::kSucceeded);
+      process.concluded = true;
+      if (job.faults.empty() && job.lost_nodes.empty())
+        transition.EndJob(job, JobState::kSucceeded);
       break;
+    case wire::Report::kStack:
     case wire::Report::KIND_NOT_SET:
       break;
   }
 }
 
-void Handle(Transition& transition, const wire::ProcessEvent& event) {
-  const auto owner = transition.state.job_of_process.find(event.process());
-  if (owner == transition.state.job_of_process.end()) return;
-  JobRecord& job = transition.state.jobs.at(owner->second);
-  ProcessRecord& process = job.processes.at(event.process());
+// Null for a process that is gone, or is not that node's.
+std::pair<JobRecord*, ProcessRecord*> LiveProcess(ClusterState& state, const std::string& node,
+                                                  ProcessId id) {
+  const auto owner = state.job_of_process.find(id);
+  if (owner == state.job_of_process.end()) return {};
+  JobRecord& job = state.jobs.at(owner->second);
+  ProcessRecord& process = job.processes.at(id);
+  if (process.seat.node != node) return {};
+  return {&job, &process};
+}
+
+void UpdateVitals(ClusterState& state, const std::string& node, const wire::Vitals& vitals) {
+  ProcessRecord* process = LiveProcess(state, node, vitals.process()).second;
+  if (process != nullptr && vitals.serial() > process->vitals.serial()) process->vitals = vitals;
+}
+
+void HandleProcessEvent(Transition& transition, const std::string& node,
+                        const wire::ProcessEvent& event) {
+  const auto [job, process] = LiveProcess(transition.state, node, event.process());
+  if (job == nullptr) return;
   if (event.has_started_pid()) {
-    process.pid = event.started_pid();
+    process->pid = event.started_pid();
+  } else if (event.has_reaped()) {
+    MarkGone(transition, *job, *process);
   } else if (event.has_exit()) {
-    MarkGone(transition, job, event.process());
-    if (!process.faulted) FailJob(transition, job, DiagnoseExit(process, event.exit()));
-    if (job.settled()) Reschedule(transition);
-  } else if (!job.ended()) {
-    HandleReport(transition, job, event.process(), event.report());
+    process->exited = true;
+    if (job->ended()) return;
+    UpdateVitals(transition.state, node, event.exit().findings().vitals());
+    job->findings[process->id] = event.exit().findings();
+    if (!process->concluded) AddFault(transition, *job, ExitFault(*process, event.exit()));
+  } else if (!job->ended()) {
+    HandleReport(transition, *job, *process, event.report());
+  }
+}
+
+void HandleHeartbeat(Transition& transition, const AgentId& agent,
+                     const wire::Heartbeat& heartbeat) {
+  Sequencer<wire::AgentCommand>& link = transition.state.nodes.at(agent.node).link;
+  for (wire::AgentCommand& again : link.Confirm(heartbeat.receipt())) {
+    transition.commands.to_agents.push_back({agent, std::move(again)});
+  }
+  wire::AgentCommand reply;
+  *reply.mutable_receipt() = link.Receipt();
+  // Vitals must not run ahead of the events that explain them, such as an exception.
+  if (!reply.receipt().missing()) {
+    for (const wire::Vitals& vitals : heartbeat.processes())
+      UpdateVitals(transition.state, agent.node, vitals);
+  }
+  if (heartbeat.receipt().unconfirmed() || reply.receipt().unconfirmed()) {
+    transition.commands.to_agents.push_back({agent, std::move(reply)});
+  }
+}
+
+bool IsCurrent(const ClusterState& state, const AgentId& agent) {
+  const auto node = state.nodes.find(agent.node);
+  return node != state.nodes.end() && node->second.connected &&
+         node->second.incarnation == agent.incarnation;
+}
+
+void Handle(Transition& transition, const FromAgent& event) {
+  const auto& [agent, message] = event;
+  if (!IsCurrent(transition.state, agent)) return;
+  NodeRecord& node = transition.state.nodes.at(agent.node);
+  node.last_heard = transition.now();
+  node.last_heard_by_wall = transition.wall;
+  if (!node.link.Accept(message.number())) return;
+  if (message.has_heartbeat()) {
+    HandleHeartbeat(transition, agent, message.heartbeat());
+  } else if (message.has_event()) {
+    HandleProcessEvent(transition, agent.node, message.event());
+  } else if (message.has_findings()) {
+    for (const wire::ProcessFindings& found : message.findings().processes()) {
+      UpdateVitals(transition.state, agent.node, found.vitals());
+    }
+    for (auto& [number, job] : transition.state.jobs) {
+      if (job.inquest && job.inquest->id == message.findings().id())
+        HandleFindings(job, agent.node, message.findings());
+    }
   }
 }
 
 void Handle(Transition& transition, const NodeJoined& event) {
   const wire::NodeOffer& offer = event.offer;
-  transition.state.nodes[offer.name()] = {.device = offer.device(),
-                                          .slots = std::vector<JobNumber>(offer.slots())};
+  ClusterState& state = transition.state;
+  if (state.nodes.contains(offer.name()) && state.nodes.at(offer.name()).connected)
+    LoseNode(transition, offer.name());
+  state.nodes[offer.name()] = {.incarnation = event.incarnation,
+                               .device = offer.device(),
+                               .slots = std::vector<JobNumber>(offer.slots()),
+                               .last_heard = transition.now(),
+                               .last_heard_by_wall = transition.wall};
   transition.commands.log.push_back(absl::StrCat("node ", offer.name(), " joined with ",
                                                  Count(offer.slots(), offer.device() + " slot")));
-  Reschedule(transition);
+  transition.reschedule = true;
 }
 
-void Handle(Transition& transition, const NodeLost& event) {
-  NodeRecord& node = transition.state.nodes.at(event.node);
-  node.connected = false;
-  transition.commands.log.push_back(absl::StrCat("node ", event.node, " is lost"));
-  for (auto& [number, job] : transition.state.jobs) {
-    if (job.settled()) continue;
-    // A job that has only reserved slots there is hit too.
-    bool hit = std::ranges::count(node.slots, number) > 0;
-    for (const auto& [id, process] : job.processes) {
-      if (process.gone || process.seat.node != event.node) continue;
-      MarkGone(transition, job, id);
-      hit = true;
-    }
-    if (hit) FailJob(transition, job, DiagnoseNodeLoss(job, event.node));
-  }
-  Reschedule(transition);
+void Handle(Transition& transition, const AgentDisconnected& event) {
+  if (IsCurrent(transition.state, event.agent)) LoseNode(transition, event.agent.node);
 }
 
 void Handle(Transition& transition, const JobSubmitted& event) {
@@ -218,22 +248,30 @@ void Handle(Transition& transition, const JobSubmitted& event) {
   job.number = number;
   job.id = event.id;
   job.submission = event.submission;
-  Reschedule(transition);
+  job.timeouts = TimeoutsOf(event.submission.timeouts());
+  transition.reschedule = true;
 }
 
 void Handle(Transition& transition, const JobCancelled& event) {
-  EndJob(transition, transition.state.jobs.at(event.job), JobState::kCancelled);
-  Reschedule(transition);
+  JobRecord& job = transition.state.jobs.at(event.job);
+  transition.EndJob(job, JobState::kCancelled);
+  transition.StopProcesses(job);
 }
 
 void Handle(Transition& transition, const Tick& /*event*/) {
-  bool failed = false;
-  for (auto& [number, job] : transition.state.jobs) {
-    if (!job.suspicion || transition.now < job.suspicion->deadline) continue;
-    FailJob(transition, job, job.suspicion->error);
-    failed = true;
+  if (transition.now() >= transition.state.roll_call_due) {
+    transition.state.roll_call_due = transition.now() + kRollCallPeriod;
+    CallTheRoll(transition);
   }
-  if (failed) Reschedule(transition);
+  for (auto& [number, job] : transition.state.jobs) {
+    if (job.state == JobState::kRunning) Review(transition, job);
+    if (job.settled() || !job.stopped_at || transition.now() < *job.stopped_at + kWriteOffAfter)
+      continue;
+    transition.commands.log.push_back(
+        absl::StrCat("job ", job.id, " has ", job.awaited_processes,
+                     " of its processes left, which do not end; their slots stay taken"));
+    for (auto& [id, process] : job.processes) WriteOff(transition, job, process);
+  }
 }
 
 }  // namespace
@@ -246,7 +284,8 @@ absl::Status CheckOffer(const ClusterState& state, const wire::NodeOffer& offer)
     return Invalid("a node offers 0 to ", kMaxNodeSlots, " slots");
   }
   const auto known = state.nodes.find(offer.name());
-  if (known != state.nodes.end() && known->second.connected) {
+  if (known != state.nodes.end() && known->second.connected &&
+      state.clock.now() - known->second.last_heard < kReplaceAfter) {
     return Invalid("a node named '", offer.name(), "' is already connected; pass another --name");
   }
   return absl::OkStatus();
@@ -266,8 +305,10 @@ absl::Status CheckSubmission(const wire::Submission& submission) {
 }
 
 Commands Apply(ClusterState& state, const Event& event, absl::Time now) {
-  Transition transition = {.state = state, .now = now};
+  state.clock.Advance(now);
+  Transition transition = {.state = state, .wall = now};
   std::visit([&](const auto& specific) { Handle(transition, specific); }, event);
+  if (transition.reschedule) Reschedule(transition);
   return std::move(transition.commands);
 }
 

@@ -10,11 +10,26 @@
 
 namespace rankherd {
 
+// One agent, for as long as it stays connected.
+struct AgentId {
+  auto operator<=>(const AgentId&) const = default;
+
+  std::string node;
+  int64_t incarnation = 0;
+};
+
 struct NodeJoined {
   wire::NodeOffer offer;
+  // Never used before.
+  int64_t incarnation = 0;
 };
-struct NodeLost {
-  std::string node;
+// These may be lost, late or repeated.
+struct FromAgent {
+  AgentId agent;
+  wire::AgentMessage message;
+};
+struct AgentDisconnected {
+  AgentId agent;
 };
 struct JobSubmitted {
   std::string id;
@@ -23,14 +38,15 @@ struct JobSubmitted {
 struct JobCancelled {
   JobNumber job;
 };
+// Due every kTickPeriod.
 struct Tick {};
 
 using Event =
-    std::variant<NodeJoined, NodeLost, JobSubmitted, JobCancelled, wire::ProcessEvent, Tick>;
+    std::variant<NodeJoined, FromAgent, AgentDisconnected, JobSubmitted, JobCancelled, Tick>;
 
 struct Commands {
   struct ToAgent {
-    std::string node;
+    AgentId agent;
     wire::AgentCommand command;
   };
   struct AppendError {
@@ -39,12 +55,13 @@ struct Commands {
   };
 
   std::vector<ToAgent> to_agents;
+  // An agent that loses its connection ends all of its processes.
+  std::vector<AgentId> disconnect;
   std::vector<AppendError> errors;
   std::vector<std::string> log;
 };
 
-// How long an error that looks like a consequence waits for its cause to be reported.
-inline constexpr absl::Duration kSuspicionGrace = absl::Milliseconds(500);
+inline constexpr absl::Duration kTickPeriod = absl::Milliseconds(20);
 // Older settled jobs are forgotten.
 inline constexpr int kMaxSettledJobs = 1000;
 
@@ -52,6 +69,7 @@ inline constexpr int kMaxSettledJobs = 1000;
 absl::Status CheckOffer(const ClusterState& state, const wire::NodeOffer& offer);
 absl::Status CheckSubmission(const wire::Submission& submission);
 
+// `now` is the wall's.
 Commands Apply(ClusterState& state, const Event& event, absl::Time now);
 
 }  // namespace rankherd

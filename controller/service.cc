@@ -43,7 +43,12 @@ grpc::Status ControllerService::Watch(grpc::ServerContext* context,
 
 grpc::Status ControllerService::ReadLog(grpc::ServerContext* context,
                                         const wire::LogRequest* request, wire::LogChunk* chunk) {
-  return Guarded(context, [&] { return Fill(chunk->mutable_data(), shell_.ReadLog(*request)); });
+  return Guarded(context, [&] { return Fill(chunk, shell_.ReadLog(*request)); });
+}
+
+grpc::Status ControllerService::ReadStacks(grpc::ServerContext* context, const wire::JobId* id,
+                                           wire::Stacks* stacks) {
+  return Guarded(context, [&] { return Fill(stacks, shell_.ReadStacks(id->id())); });
 }
 
 grpc::Status ControllerService::Attach(
@@ -57,13 +62,14 @@ grpc::Status ControllerService::Attach(
       return Invalid("the agent speaks protocol ", offer.protocol(), " and the controller ",
                      kProtocolVersion, "; run the same version of rankherd on both");
     }
-    AgentOutbox outbox;
-    RH_TRY(shell_.Attach(offer, outbox));
-    const std::jthread writer(
-        [&] { outbox.Drain([&](const wire::AgentCommand& command) { stream->Write(command); }); });
-    while (stream->Read(&message)) shell_.Receive(message);
-    shell_.Detach(offer.name());
-    outbox.Close();
+    AgentConnection connection = {.outbox = {}, .hang_up = [context] { context->TryCancel(); }};
+    RH_ASSIGN(const AgentId agent, shell_.Attach(offer, connection));
+    const std::jthread writer([&] {
+      connection.outbox.Drain([&](const wire::AgentCommand& command) { stream->Write(command); });
+    });
+    while (stream->Read(&message)) shell_.Receive(agent, std::exchange(message, {}));
+    shell_.Detach(agent);
+    connection.outbox.Close();
     return absl::OkStatus();
   });
 }

@@ -23,6 +23,8 @@ class ControllerService final : public wire::Controller::Service {
                      wire::JobUpdate* update) override;
   grpc::Status ReadLog(grpc::ServerContext* context, const wire::LogRequest* request,
                        wire::LogChunk* chunk) override;
+  grpc::Status ReadStacks(grpc::ServerContext* context, const wire::JobId* id,
+                          wire::Stacks* stacks) override;
   grpc::Status Attach(
       grpc::ServerContext* context,
       grpc::ServerReaderWriter<wire::AgentCommand, wire::AgentMessage>* stream) override;

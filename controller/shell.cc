@@ -6,13 +6,14 @@
 #include "common/log.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "controller/diagnosis/activity.h"
 #include "controller/views.h"
 
 namespace rankherd {
 namespace {
 
 constexpr absl::Duration kWatchPeriod = absl::Seconds(1);
-constexpr absl::Duration kLogReadTimeout = absl::Seconds(5);
+constexpr absl::Duration kAnswerTimeout = absl::Seconds(5);
 
 // Ids become folder names on every node.
 std::string IdStem(std::string_view name) {
@@ -39,10 +40,11 @@ ControllerShell::~ControllerShell() { errors_.Close(); }
 
 void ControllerShell::Step(const Event& event) {
   Commands commands = Apply(state_, event, absl::Now());
-  for (auto& [node, command] : commands.to_agents) {
-    if (const auto agent = agents_.find(node); agent != agents_.end()) {
-      agent->second->Push(std::move(command));
-    }
+  for (auto& [agent, command] : commands.to_agents) {
+    if (agents_.contains(agent)) agents_.at(agent)->outbox.Push(std::move(command));
+  }
+  for (const AgentId& agent : commands.disconnect) {
+    if (agents_.contains(agent)) agents_.at(agent)->hang_up();
   }
   for (Commands::AppendError& append : commands.errors) {
     ++unwritten_errors_;
@@ -58,30 +60,31 @@ void ControllerShell::WriteError(const Commands::AppendError& append) {
   --unwritten_errors_;
 }
 
-absl::Status ControllerShell::Attach(const wire::NodeOffer& offer, AgentOutbox& outbox) {
+absl::StatusOr<AgentId> ControllerShell::Attach(const wire::NodeOffer& offer,
+                                                AgentConnection& connection) {
   const absl::MutexLock lock(mutex_);
   RH_TRY(CheckOffer(state_, offer));
-  agents_[offer.name()] = &outbox;
+  AgentId agent = {offer.name(), ++last_incarnation_};
+  agents_[agent] = &connection;
   wire::AgentCommand welcome;
   welcome.set_welcome(true);
-  outbox.Push(std::move(welcome));
-  Step(NodeJoined{offer});
-  return absl::OkStatus();
+  connection.outbox.Push(std::move(welcome));
+  Step(NodeJoined{offer, agent.incarnation});
+  return agent;
 }
 
-void ControllerShell::Receive(const wire::AgentMessage& message) {
+void ControllerShell::Receive(const AgentId& agent, wire::AgentMessage message) {
   const absl::MutexLock lock(mutex_);
-  if (message.has_event()) {
-    Step(message.event());
-  } else if (const auto read = log_reads_.find(message.log().id()); read != log_reads_.end()) {
-    read->second = message.log().data();
-  }
+  const auto asked =
+      answers_.find(message.has_log() ? message.log().id() : message.findings().id());
+  if (asked != answers_.end()) asked->second.push_back(message);
+  Step(FromAgent{agent, std::move(message)});
 }
 
-void ControllerShell::Detach(const std::string& node) {
+void ControllerShell::Detach(const AgentId& agent) {
   const absl::MutexLock lock(mutex_);
-  agents_.erase(node);
-  Step(NodeLost{node});
+  agents_.erase(agent);
+  Step(AgentDisconnected{agent});
 }
 
 absl::StatusOr<std::string> ControllerShell::Submit(const wire::Submission& submission) {
@@ -121,36 +124,75 @@ absl::StatusOr<wire::JobUpdate> ControllerShell::Watch(const wire::WatchRequest&
   mutex_.AwaitWithTimeout(absl::Condition(&has_news), kWatchPeriod);
   RH_ASSIGN(job, FindJob(state_, request.job()));
   wire::JobUpdate update = UpdateSince(*job, request.next_note());
-  // Whoever sees a failed job settle may read its errors.jsonl next.
-  if (job->error && unwritten_errors_ > 0) update.set_settled(false);
+  // Whoever stops following a failed job may read its errors.jsonl next.
+  if (job->error && unwritten_errors_ > 0) {
+    update.set_settled(false);
+    update.set_kept(false);
+  }
   return update;
 }
 
-absl::StatusOr<std::string> ControllerShell::ReadLog(const wire::LogRequest& request) {
+bool ControllerShell::Ask(const std::string& node, wire::AgentCommand question) {
+  const auto agent = agents_.find({node, state_.nodes.at(node).incarnation});
+  if (agent != agents_.end()) agent->second->outbox.Push(std::move(question));
+  return agent != agents_.end();
+}
+
+std::vector<wire::AgentMessage> ControllerShell::AwaitAnswers(int64_t question, size_t count) {
+  const auto answered = [answers = &answers_[question], count] { return answers->size() >= count; };
+  mutex_.AwaitWithTimeout(absl::Condition(&answered), kAnswerTimeout);
+  return std::move(answers_.extract(question).mapped());
+}
+
+absl::StatusOr<wire::LogChunk> ControllerShell::ReadLog(const wire::LogRequest& request) {
   const absl::MutexLock lock(mutex_);
   RH_ASSIGN(const JobRecord* job, FindJob(state_, request.job()));
   RH_ASSIGN(const ProcessRecord* process, FindProcess(*job, request.actor()));
-  absl::Status unreachable =
-      absl::FailedPreconditionError(absl::StrCat("the log of ", request.actor(), " is on node ",
-                                                 process->seat.node, ", which does not answer"));
-  const auto agent = agents_.find(process->seat.node);
-  if (agent == agents_.end()) return unreachable;
-
-  const int64_t id = ++last_log_read_;
+  const std::string node = process->seat.node;
+  const int64_t question = --last_question_;
   wire::AgentCommand command;
   wire::AgentCommand::ReadLog& read = *command.mutable_read_log();
-  read.set_id(id);
+  read.set_id(question);
   read.set_job(job->id);
   read.set_gang(process->gang);
   read.set_rank(process->rank);
   read.set_offset(request.offset());
-  agent->second->Push(std::move(command));
+  const std::vector<wire::AgentMessage> answers =
+      AwaitAnswers(question, Ask(node, std::move(command)) ? 1 : 0);
+  if (!answers.empty()) return answers.front().log().chunk();
+  return absl::FailedPreconditionError(absl::StrCat("the log of ", request.actor(), " is on node ",
+                                                    node, ", which does not answer"));
+}
 
-  const auto answered = [reply = &log_reads_[id]] { return reply->has_value(); };
-  mutex_.AwaitWithTimeout(absl::Condition(&answered), kLogReadTimeout);
-  std::optional<std::string> data = std::move(log_reads_.extract(id).mapped());
-  if (!data) return unreachable;
-  return *std::move(data);
+absl::StatusOr<wire::Stacks> ControllerShell::ReadStacks(const std::string& id) {
+  const absl::MutexLock lock(mutex_);
+  RH_ASSIGN(const JobRecord* job, FindJob(state_, id));
+  const std::string job_id = job->id;
+  if (job->awaited_processes == 0) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", job_id, " is ", StateName(job->state), " and has no processes",
+                     job->error ? "; `rankherd explain` shows what was saved with its error" : ""));
+  }
+  const int64_t question = --last_question_;
+  std::map<std::string, wire::AgentCommand> commands;
+  for (const auto& [process_id, process] : job->processes) {
+    if (!IsAlive(process)) continue;
+    wire::Examine& examine = *commands[process.seat.node].mutable_examine();
+    examine.set_id(question);
+    examine.set_stacks(true);
+    examine.add_processes(process_id);
+    examine.add_witnesses(process_id);
+  }
+  size_t asked = 0;
+  for (auto& [node, command] : commands) asked += Ask(node, std::move(command)) ? 1 : 0;
+
+  std::map<ProcessId, wire::ProcessFindings> findings;
+  for (const wire::AgentMessage& answer : AwaitAnswers(question, asked)) {
+    for (const wire::ProcessFindings& found : answer.findings().processes())
+      findings[found.vitals().process()] = found;
+  }
+  RH_ASSIGN(job, FindJob(state_, job_id));
+  return DescribeStacks(*job, findings);
 }
 
 void ControllerShell::AdvanceClock() {

@@ -1,21 +1,28 @@
 // All that the controller knows, as plain data.
 //
 //   PENDING ──placed──▶ RUNNING ──driver succeeds──▶ SUCCEEDED
-//      │                   ├─────first fault──────▶ FAILED
+//      │                   ├──a verdict stands────▶ FAILED
 //      └───────────────────┴─────cancel───────────▶ CANCELLED
 //
-// A job that has ended is "settled" once its last process is reaped. Only then are its slots free.
+// A job that has ended is "settled" once each of its processes is reaped or written off. Only then
+// are its slots free, and that of a process which was written off only when it is reaped after all.
+//
+// Times are on ClusterState::clock, unless they say that they are the wall's.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/time/time.h"
+#include "common/observer_clock.h"
+#include "common/sequencer.h"
 #include "rankherd/wire/control.pb.h"
 #include "scheduler/placement.h"
 
@@ -28,21 +35,35 @@ using JobNumber = int64_t;
 using ProcessId = int64_t;
 
 struct NodeRecord {
+  // New each time that an agent joins under this name. Messages of any other are dropped.
+  int64_t incarnation = 0;
   bool connected = true;
   std::string device;
   // The job that holds each slot, or 0.
   std::vector<JobNumber> slots;
+  absl::Time last_heard;
+  absl::Time last_heard_by_wall;
+  Sequencer<wire::AgentCommand> link = {};
 };
 
 struct ProcessRecord {
+  bool is_driver() const { return gang == kDriverRole; }
+
+  ProcessId id = 0;
   std::string gang;
   int rank = 0;
   Seat seat;
   int pid = 0;
   std::string address = {};
-  wire::Activity activity = {};
-  // It has reported a fault, so its exit is no news.
-  bool faulted = false;
+  std::vector<std::string> roles = {};
+  wire::Vitals vitals = {};
+  // Seconds for which its gang waited for it, in each of the last few stretches of time.
+  std::array<float, 6> held_up = {};
+  // It has reported a fault or its success, so its exit is no news.
+  bool concluded = false;
+  bool exited = false;
+  // It is beyond reach, and its job does not wait for it.
+  bool written_off = false;
   bool gone = false;
 };
 
@@ -69,28 +90,81 @@ struct GroupRecord {
   std::map<int, Arrival> arrivals = {};
 };
 
+// The defaults are those of the job file.
+struct Timeouts {
+  absl::Duration progress = absl::Seconds(60);
+  absl::Duration frozen = absl::Seconds(60);
+  absl::Duration node = absl::Seconds(10);
+  absl::Duration io = absl::Minutes(15);
+  absl::Duration startup = absl::Minutes(15);
+};
+
+// A death, or an error that a process has told of.
+struct Fault {
+  // The process that it happened in.
+  ProcessId process = 0;
+  v1::Error error;
+  // The summary without its subject, as in "was killed by SIGSEGV".
+  std::string predicate;
+  // The lower, the surer that it is not the result of another's fault.
+  enum class Standing : uint8_t { kKilled, kOwn, kInCollective, kLostConnection };
+  Standing standing = Standing::kOwn;
+};
+
+struct NodeLoss {
+  bool disconnected = false;
+  absl::Duration silence;
+  absl::Time last_heard_by_wall;
+};
+
+// What a verdict needs before it may be announced.
+struct Inquiry {
+  bool operator==(const Inquiry&) const = default;
+
+  // Before the nodes are asked: for others to report the same fault, or its cause.
+  absl::Duration delay = absl::ZeroDuration();
+  // After that: then it stands even if some have not answered.
+  absl::Duration patience = absl::InfiniteDuration();
+  bool stacks = false;
+  bool probes = false;
+};
+
+// A verdict is announced only if it still holds on evidence that was gathered after it was reached.
+struct Inquest {
+  int64_t id = 0;
+  v1::Error::Kind kind = v1::Error::KIND_UNSPECIFIED;
+  Inquiry inquiry;
+  absl::Time opened;
+  std::optional<absl::Time> asked = {};
+  std::set<std::string> unanswered = {};
+  // By node, without their processes.
+  std::map<std::string, wire::Findings> networks = {};
+};
+
 enum class JobState : uint8_t { kPending, kRunning, kSucceeded, kFailed, kCancelled };
 
 struct JobRecord {
-  // An error that another's fault may have caused. It stands if no such fault shows by `deadline`.
-  struct Suspicion {
-    v1::Error error;
-    absl::Time deadline;
-  };
-
   bool ended() const { return state != JobState::kPending && state != JobState::kRunning; }
-  bool settled() const { return ended() && live_processes == 0; }
+  bool settled() const { return ended() && awaited_processes == 0; }
+  // It has failed, and its processes are left as they are for a debugger.
+  bool kept() const { return ended() && !settled() && !stopped_at; }
 
   JobNumber number = 0;
   std::string id;
   wire::Submission submission;
+  Timeouts timeouts;
   JobState state = JobState::kPending;
   std::string waiting_for;
   Placement placement;
+  // Where it has slots or processes.
+  std::set<std::string> nodes;
 
   ProcessId driver = 0;
   std::map<ProcessId, ProcessRecord> processes;
+  // Those that are not gone, and of them, those that are not written off.
   int live_processes = 0;
+  int awaited_processes = 0;
+  std::optional<absl::Time> stopped_at;
   std::map<std::string, GangRecord> gangs;
   std::map<std::string, GroupRecord> groups;
 
@@ -101,17 +175,32 @@ struct JobRecord {
   std::deque<wire::Note> notes;
   int64_t dropped_notes = 0;
 
+  // The evidence, beside each process's vitals. It is dropped when the job ends.
+  std::vector<Fault> faults;
+  // The last error that each worker returned to the driver, which may yet handle it.
+  std::map<ProcessId, Fault> returned_errors;
+  std::map<std::string, NodeLoss> lost_nodes;
+  std::map<ProcessId, wire::ProcessFindings> findings;
+  std::optional<Inquest> inquest;
+
+  absl::Time reviewed_at;
+  absl::Time review_due;
+  // When all of its processes were last seen to be suspended together.
+  absl::Time suspended_at = absl::InfinitePast();
+  absl::Time warned_at = absl::InfinitePast();
+
   std::string error_file;
-  std::optional<Suspicion> suspicion;
   std::optional<v1::Error> error;
 };
 
 struct ClusterState {
+  ObserverClock clock;
   std::map<std::string, NodeRecord> nodes;
   std::map<JobNumber, JobRecord> jobs;
   // Of live processes only, so whatever comes from any other is dropped.
   std::map<ProcessId, JobNumber> job_of_process;
-  // The last job number, process id or epoch given out.
+  absl::Time roll_call_due;
+  // The last job number, process id, epoch or inquest given out.
   int64_t last_id = 0;
 };
 

@@ -11,9 +11,6 @@ namespace rankherd {
 
 std::string_view StateName(JobState state);
 
-// Never empty: until it hosts an actor, a process goes by its gang's name.
-std::vector<v1::ActorRef> ActorsOf(const ProcessRecord& process);
-
 // By id, or else the latest job of that name.
 absl::StatusOr<const JobRecord*> FindJob(const ClusterState& state, std::string_view id);
 
@@ -25,5 +22,9 @@ absl::StatusOr<v1::ClusterStatus> DescribeCluster(const ClusterState& state,
                                                   std::string_view job_id);
 
 wire::JobUpdate UpdateSince(const JobRecord& job, int64_t next_note);
+
+// For each process that is alive. `findings` has those whose agents have answered.
+wire::Stacks DescribeStacks(const JobRecord& job,
+                            const std::map<ProcessId, wire::ProcessFindings>& findings);
 
 }  // namespace rankherd

@@ -5,6 +5,7 @@
 #include "common/text.h"
 #include "plan/model_config.h"
 #include "plan/weight_files.h"
+#include "rankherd/progress.h"
 #include "re2/re2.h"
 
 namespace rankherd {
@@ -27,6 +28,8 @@ std::string_view AnswerNeeded(const v1::JobSpec& job) {
 
 absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_weights,
                                           PythonProcess::OnProgress on_progress) {
+  const DeclaredWait wait(DeclaredWait::Limit::kStartup,
+                          "reading the model's files and " + job.data().train());
   if (!Exists(job.data().train()))
     return Invalid("data.train: there is no file ", job.data().train());
   for (const v1::JobSpec::Reward& term : job.reward()) {
@@ -54,6 +57,7 @@ absl::Status JobInputs::Fetch(const std::string& model, bool weights) {
     model_.set_folder(model);
     return absl::OkStatus();
   }
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "downloading " + model);
   RH_ASSIGN(
       const nlohmann::json folder,
       Ask("download", {{"name", model}, {"revision", model_.revision()}, {"weights", weights}}));
@@ -118,8 +122,10 @@ absl::StatusOr<nlohmann::json> JobInputs::Ask(std::string_view operation,
                                               nlohmann::json arguments) {
   absl::StatusOr<nlohmann::json> result = helper_.Call(operation, std::move(arguments));
   if (result.ok() || absl::IsInvalidArgument(result.status())) return result;
-  v1::Error error = MakeError(v1::Error::ACTOR_EXCEPTION,
-                              Prefixed("its Python helper", result.status()).message());
+  v1::Error error =
+      MakeError(absl::IsResourceExhausted(result.status()) ? v1::Error::OUT_OF_MEMORY
+                                                           : v1::Error::ACTOR_EXCEPTION,
+                Prefixed("its Python helper", result.status()).message());
   AddEvidence(error, "traceback", helper_.Traceback());
   return ToStatus(error);
 }

@@ -2,9 +2,16 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+#include <ranges>
+
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "common/status.h"
+#include "google/protobuf/json/json.h"
 #include "plan/job_yaml.h"
 #include "plan/json_file.h"
+#include "rankherd/progress.h"
 
 namespace rankherd {
 namespace {
@@ -25,6 +32,7 @@ absl::Status InUse(const fs::path& path) {
 }  // namespace
 
 absl::Status RunFolder::Check(const fs::path& path, bool resume) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path.string());
   if (!Exists(path)) return absl::OkStatus();
   if (!Exists(path / ".")) return Invalid(path.string(), " is not a folder; pass another --out");
   if (!Exists(path / kMarker)) {
@@ -51,6 +59,7 @@ absl::Status RunFolder::Check(const fs::path& path, bool resume) {
 absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path, bool resume,
                                            const v1::JobSpec& job) {
   RH_TRY(Check(path, resume));
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + path.string());
   RH_TRY(StorageFailure(MakeFolders(path)));
   absl::StatusOr<File> marker =
       File::Open(path / kMarker, O_WRONLY | O_CREAT | (resume ? 0 : O_EXCL));
@@ -62,6 +71,30 @@ absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path, bool resume,
   return folder;
 }
 
+absl::StatusOr<v1::Error> RunFolder::LatestError(const fs::path& path) {
+  constexpr int64_t kMaxErrorBytes = 64 << 20;
+  if (!Exists(path / "errors.jsonl"))
+    return Invalid(path.string(), " is not a run folder: it has no errors.jsonl");
+  RH_ASSIGN(const File file, File::Open(path / "errors.jsonl", O_RDONLY));
+  RH_ASSIGN(const int64_t size, file.Size());
+  RH_ASSIGN(const std::string tail, file.ReadAt(std::max<int64_t>(0, size - kMaxErrorBytes),
+                                                std::min(size, kMaxErrorBytes)));
+  const std::vector<std::string_view> lines =
+      absl::StrSplit(absl::StripPrefix(tail, "\xEF\xBB\xBF"), '\n', absl::SkipWhitespace());
+  if (lines.empty())
+    return absl::NotFoundError(absl::StrCat("the run in ", path.string(), " has had no error"));
+  google::protobuf::json::ParseOptions options;
+  options.ignore_unknown_fields = true;  // Those of a later version.
+  // A full disk may have cut the last one short.
+  for (const std::string_view line : std::views::reverse(lines)) {
+    v1::Error error;
+    if (google::protobuf::json::JsonStringToMessage(line, &error, options).ok() &&
+        !error.summary().empty())
+      return error;
+  }
+  return Invalid(file.path().string(), " has no line that can be read as an error");
+}
+
 absl::Status RunFolder::Begin(const v1::JobSpec& job) const {
   RH_TRY(claim_.Write(absl::StrCat("{\"format\": ", kRunFolderFormat, "}\n")));
   RH_TRY(ReplaceFile(path_ / "job.yaml", ToYaml(job)));
@@ -71,6 +104,7 @@ absl::Status RunFolder::Begin(const v1::JobSpec& job) const {
 }
 
 absl::Status RunFolder::Append(std::string_view name, std::string_view lines) const {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + (path_ / name).string());
   return StorageFailure(AppendToFile(path_ / name, lines));
 }
 

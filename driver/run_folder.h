@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/file.h"
+#include "rankherd/v1/error.pb.h"
 #include "rankherd/v1/job.pb.h"
 
 namespace rankherd {
@@ -19,6 +20,9 @@ class RunFolder {
 
   // Holds the folder for as long as this object lives, and starts its files afresh.
   static absl::StatusOr<RunFolder> Claim(const fs::path& path, bool resume, const v1::JobSpec& job);
+
+  // The last whole line of its errors.jsonl. NOT_FOUND if there is none.
+  static absl::StatusOr<v1::Error> LatestError(const fs::path& path);
 
   fs::path errors_file() const { return path_ / "errors.jsonl"; }
   fs::path model_folder() const { return path_ / "model"; }

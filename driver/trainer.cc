@@ -59,10 +59,11 @@ class PlannedBatch {
 
 template <class Type>
 absl::Status AddLogProbs(const ActorGroup<Type>& actors, int64_t token_budget, double temperature,
-                         Step& step, std::vector<float> Sample::* field) {
+                         Step& step, std::vector<float> Sample::* field, Drills drills = {}) {
   const PlannedBatch batch(step, step.samples, actors.size(), token_budget);
   wire::LogProbsRequest request;
   request.set_temperature(temperature);
+  *request.mutable_drills() = std::move(drills);
   RH_ASSIGN(const auto replies, actors.Scatter(Type::kLogProbs, batch.Requests(request)).Get());
   return batch.Distribute(replies, step.samples, field);
 }
@@ -92,16 +93,29 @@ absl::StatusOr<Step> Trainer::RunStep(int number) {
   AddAdvantages(step);
   RH_TRY(phase("train", "old_log_prob", [&] { return AddOldLogProbs(step); }));
   RH_TRY(phase("train", "update_actor", [&] { return Train(step); }));
-  RH_TRY(phase("sync", "update_weights", [&] { return SyncWeights(); }));
+  RH_TRY(phase("sync", "update_weights", [&] { return SyncWeights(number); }));
 
   step.timings["step"] = absl::Now() - start;
   return step;
 }
 
+Drills Trainer::DrillsFor(std::string_view role, int step) const {
+  Drills due;
+  for (const wire::Drill& drill : drills_) {
+    // One such gradient is no fault, so that drill goes on.
+    const bool lasts = drill.kind() == wire::Drill::NON_FINITE;
+    if (drill.role() == role && (lasts ? step >= drill.step() : step == drill.step()))
+      *due.Add() = drill;
+  }
+  return due;
+}
+
 absl::Status Trainer::Generate(Step& step) {
+  RunDrills(DrillsFor("driver", step.number), 0);
   RH_ASSIGN(step.prompts, inputs_.Prompts(order_.Next(spec_.data().prompts_per_step())));
   wire::GenerateRequest request;
   request.set_weight_version(weight_version_);
+  *request.mutable_drills() = DrillsFor("rollout", step.number);
   wire::Sampling& sampling = *request.mutable_sampling();
   sampling.set_max_new_tokens(spec_.rollout().max_new_tokens());
   sampling.set_temperature(spec_.rollout().temperature());
@@ -142,6 +156,7 @@ absl::Status Trainer::Score(Step& step) {
   RH_ASSIGN(const std::vector<std::string> texts, inputs_.Decode(responses));
 
   wire::ScoreRequest request;
+  *request.mutable_drills() = DrillsFor("reward", step.number);
   for (size_t i = 0; i < texts.size(); ++i) {
     const Prompt& prompt = step.prompts[step.samples[i].prompt];
     wire::ScoreRequest::Item& item = *request.add_items();
@@ -163,7 +178,8 @@ absl::Status Trainer::Score(Step& step) {
 absl::Status Trainer::AddReferenceLogProbs(Step& step) {
   if (!models_.reference) return absl::OkStatus();
   return AddLogProbs(*models_.reference, spec_.reference().micro_batch_tokens(),
-                     spec_.rollout().temperature(), step, &Sample::ref_logprobs);
+                     spec_.rollout().temperature(), step, &Sample::ref_logprobs,
+                     DrillsFor("reference", step.number));
 }
 
 void Trainer::AddAdvantages(Step& step) const {
@@ -196,7 +212,7 @@ absl::Status Trainer::Train(Step& step) {
     RH_TRY(TrainOn(step, rest.first(count)));
     rest = rest.subspan(count);
   }
-  return absl::OkStatus();
+  return non_finite_.EndStep(step.number);
 }
 
 absl::Status Trainer::TrainOn(Step& step, std::span<Sample> mini_batch) {
@@ -207,6 +223,8 @@ absl::Status Trainer::TrainOn(Step& step, std::span<Sample> mini_batch) {
   request.set_clip_low(spec_.grpo().clip_low());
   request.set_clip_high(spec_.grpo().clip_high());
   request.set_kl_coef(spec_.grpo().kl_coef());
+  request.set_find_non_finite(non_finite_.wants_search());
+  if (step.updates.empty()) *request.mutable_drills() = DrillsFor("policy", step.number);
   RH_ASSIGN(const auto replies,
             models_.policy.Scatter(Policy::kBackward, batch.Requests(request)).Get());
   RH_ASSIGN(const auto results,
@@ -223,16 +241,20 @@ absl::Status Trainer::TrainOn(Step& step, std::span<Sample> mini_batch) {
     update.ppo_kl += reply.ppo_kl();
     logprobs.push_back(reply.logprobs());
   }
-  if (update.result.skipped())
+  if (update.result.skipped()) {
     job_.Say(
         absl::StrCat("step ", step.number, ": skipped an update whose gradient is not finite"));
+    non_finite_.AddSkippedUpdate(step.number, replies);
+  }
   if (!mini_batch.front().old_logprobs.empty()) return absl::OkStatus();
   return batch.Distribute(logprobs, mini_batch, &Sample::old_logprobs);
 }
 
-absl::Status Trainer::SyncWeights() {
-  const auto sent = models_.policy.Broadcast(Policy::kSendWeights, Version(weight_version_));
-  const auto loaded = models_.rollout.Broadcast(Rollout::kLoadWeights, Version(weight_version_));
+absl::Status Trainer::SyncWeights(int step) {
+  wire::WeightVersion version = Version(weight_version_);
+  const auto sent = models_.policy.Broadcast(Policy::kSendWeights, version);
+  *version.mutable_drills() = DrillsFor("rollout", step);
+  const auto loaded = models_.rollout.Broadcast(Rollout::kLoadWeights, version);
   return AwaitAll(sent, loaded);
 }
 

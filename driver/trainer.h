@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <span>
 
+#include "common/drill.h"
 #include "driver/inputs.h"
 #include "driver/model_actors.h"
+#include "driver/non_finite.h"
 #include "driver/prompt_order.h"
 #include "driver/step.h"
 
@@ -14,16 +16,18 @@ namespace rankherd {
 class Trainer {
  public:
   Trainer(Job& job, const v1::JobSpec& spec, JobInputs& inputs, ModelActors models,
-          ActorGroup<Reward> reward)
+          ActorGroup<Reward> reward, Drills drills)
       : job_(job),
         spec_(spec),
         inputs_(inputs),
         models_(std::move(models)),
         reward_(std::move(reward)),
-        order_(inputs.prompt_count(), spec.seed(), spec.data().shuffle()) {}
+        drills_(std::move(drills)),
+        order_(inputs.prompt_count(), spec.seed(), spec.data().shuffle()),
+        non_finite_(spec.optimizer().non_finite_steps()) {}
 
   // Gives the rollout the policy's current weights. Needed once before the first step.
-  absl::Status SyncWeights();
+  absl::Status SyncWeights(int step);
 
   absl::StatusOr<Step> RunStep(int number);
 
@@ -39,13 +43,16 @@ class Trainer {
   absl::Status TrainOn(Step& step, std::span<Sample> mini_batch);
 
   size_t MiniBatchSamples() const;
+  Drills DrillsFor(std::string_view role, int step) const;
 
   Job& job_;
   const v1::JobSpec& spec_;
   JobInputs& inputs_;
   const ModelActors models_;
   const ActorGroup<Reward> reward_;
+  const Drills drills_;
   PromptOrder order_;
+  NonFiniteStreak non_finite_;
   int64_t weight_version_ = 0;
 };
 

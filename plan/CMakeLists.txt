@@ -1,6 +1,6 @@
 rankherd_library(
   job_plan
-  SOURCES job_file.cc job_schema.cc job_yaml.cc settings.cc
+  SOURCES drills.cc job_file.cc job_schema.cc job_yaml.cc settings.cc
   USES rankherd_common re2::re2 yaml-cpp::yaml-cpp)
 
 rankherd_library(

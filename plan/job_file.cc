@@ -61,7 +61,6 @@ std::vector<std::string> Warnings(const BoundJob& job) {
   };
   warn("checkpoint", job.spec.checkpoint().every() > 0, "saves only the final model");
   warn("recovery", job.spec.recovery().max_restarts() > 0, "ends a job at its first fault");
-  warn("timeouts", true, "detects deaths and exceptions, and no stalls");
   if (job.spec.grpo().samples_per_prompt() == 1) {
     warnings.push_back(absl::StrCat(job.OriginOf("grpo.samples_per_prompt"),
                                     ": with one sample for each prompt, every advantage is 0"));

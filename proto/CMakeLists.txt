@@ -1,4 +1,5 @@
-set(messages v1/error v1/job v1/progress v1/status wire/actors wire/batch wire/calls wire/control)
+set(messages v1/error v1/job v1/progress v1/status wire/actors wire/batch wire/calls wire/control
+             wire/vitals)
 set(services wire/services)
 set(out ${CMAKE_CURRENT_BINARY_DIR})
 

@@ -1,6 +1,9 @@
 find_package(GTest CONFIG REQUIRED)
 
-# Test code gains nothing from optimization, and compiles much faster without it.
+rankherd_library(simulation SOURCES simulation/cluster.cc simulation/job.cc
+                 USES rankherd_agent rankherd_controller_core)
+
+# Other test code gains nothing from optimization, and compiles much faster without it.
 add_compile_options(-O0)
 add_library(test_support INTERFACE)
 target_link_libraries(test_support INTERFACE GTest::gmock)
@@ -8,24 +11,30 @@ target_link_libraries(test_support INTERFACE GTest::gmock)
 rankherd_program(
   unit_tests
   SOURCES unit/main.cc unit/batch_plan_test.cc unit/common_test.cc unit/controller_test.cc
-          unit/grpo_test.cc unit/job_file_test.cc unit/model_files_test.cc unit/node_test.cc
-          unit/placement_test.cc unit/reward_test.cc
-  USES test_support rankherd_commands rankherd_reward)
+          unit/error_text_test.cc unit/evidence_test.cc unit/grpo_test.cc unit/job_file_test.cc
+          unit/model_files_test.cc unit/node_test.cc unit/placement_test.cc unit/reward_test.cc
+          unit/simulation_test.cc
+  USES test_support rankherd_commands rankherd_reward rankherd_simulation)
 
 rankherd_program(
   model_tests
-  SOURCES unit/main.cc model/generation_test.cc model/nccl_failure_test.cc model/policy_test.cc
+  SOURCES unit/main.cc model/generation_test.cc model/ledger_test.cc model/policy_test.cc
           model/training_test.cc support/simulated_nccl.cc
   USES test_support rankherd_model_actors)
 
 rankherd_program(
   cluster_tests
-  SOURCES cluster/main.cc cluster/actors_test.cc cluster/collectives_test.cc cluster/jobs_test.cc
+  SOURCES cluster/main.cc cluster/actors_test.cc cluster/collectives_test.cc cluster/faults_test.cc
+          cluster/jobs_test.cc cluster/scenarios.cc
   USES test_support rankherd_commands)
 
 rankherd_program(
   test-worker
-  SOURCES cluster/conformance.cc cluster/worker.cc support/simulated_nccl.cc
+  SOURCES cluster/conformance.cc cluster/mishaps.cc cluster/worker.cc support/simulated_nccl.cc
   USES rankherd_collectives rankherd_model rankherd_worker_runtime)
 
-add_custom_target(tests DEPENDS unit_tests model_tests cluster_tests test-worker)
+add_library(slow_storage MODULE support/slow_storage.cc)
+set_target_properties(slow_storage PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+target_link_libraries(slow_storage PRIVATE ${CMAKE_DL_LIBS})
+
+add_custom_target(tests DEPENDS unit_tests model_tests cluster_tests test-worker slow_storage)

@@ -1,6 +1,6 @@
 rankherd_library(
   worker_runtime
-  SOURCES runtime/activity_reporter.cc runtime/actor_host.cc runtime/worker.cc
+  SOURCES runtime/actor_host.cc runtime/worker.cc
   USES rankherd_common)
 
 rankherd_library(
@@ -13,11 +13,11 @@ rankherd_library(
   model
   SOURCES checkpoint/export.cc checkpoint/load.cc model/decoder.cc model/device.cc model/executor.cc
           model/packed_attention.cc model/target_scores.cc model/weights.cc
-  USES rankherd_model_plan libtorch)
+  USES rankherd_model_plan rankherd_collectives)
 
 rankherd_library(
   model_actors
   SOURCES policy/adamw.cc policy/loss.cc policy/policy_actor.cc rollout/generator.cc
           rollout/kv_cache.cc rollout/rollout_actor.cc rollout/sampler.cc
-  USES rankherd_model rankherd_collectives)
+  USES rankherd_model)
 rankherd_program(rankherd-worker SOURCES main.cc USES rankherd_model_actors rankherd_worker_runtime)

@@ -7,9 +7,11 @@
 //   }
 //
 // All of a worker's constructors and methods run on its main thread, one at a time. An error that
-// one returns goes to its caller's future, and the actor lives on. An exception fails the job.
+// one returns goes to its caller's future, and the actor lives on. An exception fails the job, and
+// so does a method that stalls: see progress.h.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -35,6 +37,9 @@ class Rendezvous {
   virtual const std::string& name() const = 0;
   virtual int rank() const = 0;
   virtual int size() const = 0;
+
+  // Differs for each group, and for each time that a group is built anew.
+  virtual int64_t epoch() const { return 0; }
 
   // Waits for every member's data, relayed by the controller, and returns it by rank. It is for the
   // few bytes that connect a communicator.

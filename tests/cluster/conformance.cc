@@ -147,6 +147,7 @@ struct Cases {
     if (rank == size - 1) std::this_thread::sleep_for(std::chrono::milliseconds(100));
     const int64_t entered = now();
     group.Barrier("test").Wait();
+    group.Settle();
     const int64_t left = now();
     for (const std::string& other : ValueOrThrow(rendezvous.AllGather(absl::StrCat(entered)))) {
       Require(left >= std::stoll(other), "nobody leaves before all have entered");
@@ -170,11 +171,14 @@ struct Cases {
 
   // The last rank never joins, so only the abort can release the others.
   void Abort() const {
-    const auto reduce = [&] { group.AllReduce(Data(rank, 5), Reduction::kSum, "test").Wait(); };
+    const auto reduce = [&] {
+      group.AllReduce(Data(rank, 5), Reduction::kSum, "test").Wait();
+      group.Settle();
+    };
     reduce();
     if (rank != size - 1) {
       const std::jthread aborter([&] {
-        std::this_thread::sleep_for(std::chrono::milliseconds(50));
+        std::this_thread::sleep_for(std::chrono::milliseconds(20));
         group.Abort();
       });
       // A rank may also learn of a neighbour's abort before its own.
@@ -221,6 +225,7 @@ void RunConformanceCase(const std::string& name, Communicator& group, Rendezvous
       {"overlap", &Cases::Overlap},      {"abort", &Cases::Abort},
       {"misuse", &Cases::Misuse}};
   (Cases{group, rendezvous, device}.*kCases.at(name))();
+  if (name != "abort") group.Settle();
   // No rank drops its communicator while another still needs it.
   ThrowIfError(rendezvous.AllGather("").status());
 }

@@ -19,7 +19,7 @@ Job& ThisJob();
 const Gang& Trio();
 std::vector<GroupMember> TrioRanks(int count);
 
-// Defined in jobs_test.cc.
-absl::Status RunScenario(const std::string& name);
+// Defined in scenarios.cc.
+absl::Status RunScenario(const std::string& scenario);
 
 }  // namespace rankherd

@@ -18,7 +18,8 @@ inline Text TextOf(std::string value) {
 
 struct Probe {
   static constexpr std::string_view kType = "probe";
-  // "throw": rank 1's constructor throws, while the others wait for it in group "all".
+  // What rank 1's constructor does while the others wait for it in group "all": "throw", "hang" or
+  // "return". Empty: nobody joins.
   using Config = Text;
 
   // Appends to the worker's journal, which all its probes share, and returns the journal.
@@ -30,7 +31,9 @@ struct Probe {
   static constexpr Method<Probe, Text, Text> kAwaitFile{"await_file"};
   // Rank 1 returns an error; the others go on as kAwaitFile.
   static constexpr Method<Probe, Text, Text> kRefuse{"refuse"};
-  static constexpr Method<Probe, Text, Text> kThrow{"throw"};
+  // "throw", "refuse", "exit" or "overflow".
+  static constexpr Method<Probe, Text, Text> kMisbehave{"misbehave"};
+  static constexpr Method<Probe, Text, Text> kEcho{"echo"};
   static constexpr Method<Probe, Text, Text> kUnregistered{"unregistered"};
 };
 
@@ -41,6 +44,14 @@ struct Conformance {
 
   // Connects group "conformance" afresh, and runs the named case on it.
   static constexpr Method<Conformance, Text, Text> kRun{"run"};
+};
+
+struct Mishaps {
+  static constexpr std::string_view kType = "mishaps";
+  // The back end with which it connects groups "first" and "second".
+  using Config = Text;
+
+  static constexpr Method<Mishaps, Text, Text> kRun{"run"};
 };
 
 }  // namespace rankherd

@@ -1,13 +1,12 @@
 // test-worker: hosts the actors of test_actors.h.
 #include "absl/time/clock.h"
-#include "collectives/nccl_backend.h"
 #include "common/exception.h"
 #include "common/file.h"
 #include "common/status.h"
 #include "rankherd/actor.h"
 #include "tests/cluster/conformance.h"
+#include "tests/cluster/mishaps.h"
 #include "tests/cluster/test_actors.h"
-#include "tests/support/simulated_nccl.h"
 #include "worker/model/device.h"
 
 namespace rankherd {
@@ -17,8 +16,10 @@ class ProbeActor final : public Actor {
  public:
   static absl::StatusOr<std::unique_ptr<ProbeActor>> Create(ActorContext& context,
                                                             const Text& config) {
-    if (config.value() == "throw") {
-      if (context.rank() == 1) throw std::runtime_error("no probe today");
+    if (context.rank() == 1) {
+      if (config.value() == "throw") throw std::runtime_error("no probe today");
+      while (config.value() == "hang") pause();
+    } else if (!config.value().empty()) {
       RH_ASSIGN(const auto group, context.JoinGroup("all"));
       Communicator::Connect(*group, at::kCPU);
     }
@@ -54,9 +55,20 @@ class ProbeActor final : public Actor {
     return AwaitFile(path);
   }
 
-  absl::StatusOr<Text> Throw(const Text& /*request*/) {
+  absl::StatusOr<Text> Misbehave(const Text& how) {
+    if (how.value() == "refuse")
+      return absl::NotFoundError(absl::StrCat("no file on device ", rank_));
+    if (how.value() == "exit") {
+      std::fputs("last words\n", stderr);
+      _exit(7);
+    }
+    if (how.value() == "overflow") return TextOf(absl::StrCat(Recurse(rank_)));
     return TextOf(at::ones({2, 3}).mm(at::ones({2, 3})).toString());
   }
+
+  absl::StatusOr<Text> Echo(const Text& text) { return text; }
+
+  static int Recurse(int depth) { return depth < 0 ? 0 : Recurse(depth + 1) + 1; }
 
  private:
   const int rank_;
@@ -77,11 +89,7 @@ class ConformanceActor final : public Actor {
     const at::Device device = UseDevice(backend_ == "Nccl" ? context_.device() : "cpu");
     // Returned and not thrown, so that the job goes on to its other tests.
     RH_TRY(Catch([&] {
-      const auto communicator =
-          backend_ == "SimulatedNccl" && group->size() > 1
-              ? std::make_unique<Communicator>(
-                    *group, device, ValueOrThrow(ConnectNccl(*group, NewSimulatedNccl())))
-              : Communicator::Connect(*group, device);
+      const auto communicator = ConnectThrough(backend_, *group, device, gpu_);
       RunConformanceCase(name.value(), *communicator, *group, device);
     }));
     return Text();
@@ -90,6 +98,32 @@ class ConformanceActor final : public Actor {
  private:
   ActorContext& context_;
   const std::string backend_;
+  const SimulatedGpu gpu_ = {};
+};
+
+class MishapsActor final : public Actor {
+ public:
+  static absl::StatusOr<std::unique_ptr<MishapsActor>> Create(ActorContext& context,
+                                                              const Text& backend) {
+    auto actor = std::make_unique<MishapsActor>();
+    actor->device_ = UseDevice(backend.value() == "Nccl" ? context.device() : "cpu");
+    for (const char* name : {"first", "second"}) {
+      RH_ASSIGN(const auto group, context.JoinGroup(name));
+      actor->groups_.push_back(
+          ConnectThrough(backend.value(), *group, actor->device_, actor->gpu_));
+    }
+    return actor;
+  }
+
+  absl::StatusOr<Text> Run(const Text& name) {
+    RunMishap(name.value(), *groups_[0], *groups_[1], device_, gpu_);
+    return Text();
+  }
+
+ private:
+  at::Device device_ = at::kCPU;
+  SimulatedGpu gpu_;
+  std::vector<std::unique_ptr<Communicator>> groups_;
 };
 
 }  // namespace
@@ -104,7 +138,10 @@ int main() {
       .On(Probe::kClaim, &ProbeActor::Claim)
       .On(Probe::kAwaitFile, &ProbeActor::AwaitFile)
       .On(Probe::kRefuse, &ProbeActor::Refuse)
-      .On(Probe::kThrow, &ProbeActor::Throw);
+      .On(Probe::kMisbehave, &ProbeActor::Misbehave)
+      .On(Probe::kEcho, &ProbeActor::Echo);
+  registry.Add<rankherd::Mishaps>(&rankherd::MishapsActor::Create)
+      .On(rankherd::Mishaps::kRun, &rankherd::MishapsActor::Run);
   registry.Add<Conformance>(&ConformanceActor::Create)
       .On(Conformance::kRun, &ConformanceActor::Run);
   return rankherd::RunWorker(registry);

@@ -63,8 +63,13 @@ def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
 
 
+def labels(actors):
+    return {f"{actor['role']}/{actor['rank']}" for actor in actors}
+
+
 class Product:
     def __init__(self, folder):
+        self.namespace = None
         self.folder = folder
         self.out = folder / "out"
         self.job = self.write("job.yaml", json.dumps(TINY_JOB, indent=1))
@@ -89,6 +94,7 @@ class Product:
         return f"reward=[{{python: 'my_reward.py:score', {options}}}]"
 
     def start(self, *arguments, namespace=None, **options):
+        namespace = namespace or self.namespace
         inside = ["ip", "netns", "exec", namespace] if namespace else []
         return subprocess.Popen(
             [*inside, BINARY, *map(str, arguments)],
@@ -110,9 +116,9 @@ class Product:
     def run(self, *arguments, status=0):
         return self.call("run", self.job, *arguments, "--out", self.out, status=status)
 
-    def start_endless_run(self, *arguments):
+    def start_endless_run(self, *arguments, **options):
         """Returns once it has finished a step. Other commands then go to its controller."""
-        process = self.start("run", self.job, ENDLESS, *arguments, "--out", self.out)
+        process = self.start("run", self.job, ENDLESS, *arguments, "--out", self.out, **options)
         self.env["RANKHERD_CONTROLLER"] = process.stdout.readline().split()[3].rstrip(",")
         assert any(line.startswith("step") for line in process.stdout), process.stderr.read()
         return process
@@ -128,11 +134,22 @@ class Product:
         (error,) = read_lines(self.out / "errors.jsonl")
         return error
 
+    def await_error(self):
+        errors = self.out / "errors.jsonl"
+        wait_for(lambda: errors.exists() and errors.read_text().endswith("\n"))
+        return self.only_error()
+
     def processes(self):
         """Every live descendant of what this object started, wherever it was reparented."""
-        found = psutil.process_iter(["environ"])
+        found = psutil.process_iter(["environ", "name"])
         return [
             p for p in found if (p.info["environ"] or {}).get("RANKHERD_TEST_MARK") == self._mark
+        ]
+
+    def job_processes(self):
+        """Those that are not part of the cluster itself."""
+        return [
+            p for p in self.processes() if p.info["name"] not in ("rankherd", "rankherd-sweeper")
         ]
 
     def close(self):
@@ -144,10 +161,11 @@ class Product:
 
 
 class Cluster:
-    """A controller and two agents with one slot each."""
+    """A controller and two agents with `slots` each."""
 
-    def __init__(self, product):
+    def __init__(self, product, slots=1):
         self.product = product
+        self.slots = slots
         self.controller = self.start_controller("127.0.0.1:0")
         self.agents = {name: self.start_agent(name) for name in ("n0", "n1")}
         self.await_nodes(2)
@@ -162,9 +180,10 @@ class Cluster:
         self.product.env["RANKHERD_CONTROLLER"] = self.address
         return process
 
-    def start_agent(self, name):
+    def start_agent(self, name, *flags, **options):
         state = self.product.folder / name
-        return self.product.start("agent", "--name", name, "--slots", 1, "--cpu", "--state", state)
+        flags = ["--name", name, "--slots", self.slots, "--cpu", "--state", state, *flags]
+        return self.product.start("agent", *flags, **options)
 
     def await_nodes(self, count):
         wait_for(
@@ -180,8 +199,8 @@ class Cluster:
     def job(self, job):
         return self.product.status(job)["jobs"][0]
 
-    def submit_endless(self):
-        job = self.submit(ENDLESS, "policy.parallel.dp=2")
+    def submit_endless(self, *arguments):
+        job = self.submit(ENDLESS, "policy.parallel.dp=2", *arguments)
         wait_for(lambda: self.job(job)["step"] > 0)
         return job
 
@@ -189,3 +208,25 @@ class Cluster:
         for process in [*self.agents.values(), self.controller]:
             process.send_signal(signal.SIGTERM)
             self.product.finish(process)
+
+
+class NetworkedCluster(Cluster):
+    """The same on the hosts of a harm.Network. Commands run on its head."""
+
+    def __init__(self, product, network, slots=1):
+        self.network = network
+        product.namespace = network.namespaces["head"]
+        # Namespaces share memory, as real hosts do not.
+        product.env["UCX_TLS"] = "self,tcp"
+        product.env["UCX_NET_DEVICES"] = "eth0"
+        super().__init__(product, slots)
+
+    def start_controller(self, _):
+        address = f"{self.network.ADDRESSES['head']}:7470"
+        self.product.env["RANKHERD_CONTROLLER"] = address
+        process = self.product.start("controller", "--listen", address, "--insecure")
+        process.stderr.readline()
+        return process
+
+    def start_agent(self, name):
+        return super().start_agent(name, "--insecure", namespace=self.network.namespaces[name])

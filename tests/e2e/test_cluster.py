@@ -65,7 +65,7 @@ def test_a_lost_agent_fails_its_job_and_can_rejoin(cluster, product):
 def test_agents_rejoin_a_controller_that_is_started_again(cluster, product):
     cluster.submit_endless()
     cluster.controller.kill()
-    wait_for(lambda: len(product.processes()) == 2)
+    wait_for(lambda: not product.job_processes())
     assert "no controller answers at" in product.call("status", status=1).stderr
     cluster.start_controller(cluster.address)
     cluster.await_nodes(2)

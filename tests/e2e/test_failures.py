@@ -6,7 +6,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from product import PATIENCE, wait_for
+from harm import MemoryLimit
+from product import PATIENCE, labels, wait_for
 
 WITH_GRANDCHILD = """
 import subprocess
@@ -39,6 +40,7 @@ def test_a_process_that_dies_is_the_one_culprit(product, role, rank, sent):
     assert error["culprits"] == [{"role": role, "rank": rank, "node": "local", "pid": pid}]
     assert len(error["affected"]) == 6
     assert error["evidence"]["signal"] == sent.name
+    assert ("\nmain\n" in error["evidence"].get("stack", "")) == (sent != signal.SIGKILL)
     assert error["step"] >= 1
     assert error["phase"] in ("generate", "score", "reference", "train", "sync")
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:.]+Z", error["time"])
@@ -110,3 +112,74 @@ def test_killing_any_supervisor_leaves_no_process(product, victim):
     process.kill()
     product.finish(run, status=-signal.SIGKILL if victim == "run" else 1)
     wait_for(lambda: not product.processes())
+
+
+@pytest.fixture
+def memory_limit():
+    limit = MemoryLimit()
+    if not limit.create():
+        limit.remove()
+        pytest.skip("needs the right to make a control group, and no swap")
+    yield limit
+    wait_for(limit.remove)
+
+
+@pytest.mark.parametrize(
+    ("role", "key"),
+    [
+        ("policy", "micro_batch_tokens"),
+        ("rollout", "memory_fraction"),
+        ("driver", "prompts_per_step"),
+    ],
+)
+def test_the_kernels_kill_for_memory_is_told_from_any_other(memory_limit, product, role, key):
+    run = product.start_endless_run("placement=separate", preexec_fn=memory_limit.enter)
+    memory_limit.exhaust(victim=product.pid_of(role))
+    assert "killed by the kernel for lack of memory" in product.finish(run, status=1).stderr
+    error = product.only_error()
+    assert (error["kind"], labels(error["culprits"])) == ("OUT_OF_MEMORY", {f"{role}/0"})
+    assert error["evidence"]["peak_bytes"] >= error["evidence"]["held_bytes"] > 1 << 20
+    assert key in error["hint"]
+
+
+def test_a_reward_that_fills_the_memory_is_named_with_its_row(memory_limit, product):
+    memory_limit.set(3 << 29)
+    hog = product.python_reward("def score(source, text, truth): return len(b'x' * (2 << 30))")
+    run = product.start(
+        "run", product.job, hog, "--out", product.out, preexec_fn=memory_limit.enter
+    )
+    product.finish(run, status=1)
+    error = product.only_error()
+    assert (error["kind"], labels(error["culprits"])) == ("OUT_OF_MEMORY", {"reward/0"})
+    assert "row" in error["evidence"]
+
+
+def test_no_grandchild_outlives_its_worker_and_agent_and_a_relaunch_works(cluster, product):
+    cluster.submit_endless(product.python_reward(WITH_GRANDCHILD))
+    os.kill(product.pid_of("reward"), signal.SIGKILL)
+    for agent in cluster.agents.values():
+        agent.kill()
+    wait_for(lambda: len(product.processes()) == 1)
+    for name in cluster.agents:
+        cluster.start_agent(name)
+    product.call("submit", product.job, "policy.parallel.dp=2", "--wait")
+
+
+def test_a_flood_of_output_is_rotated_and_the_error_comes_once(cluster, product):
+    flood = """
+import os, signal, sys
+def score(source, text, truth):
+    for line in range(200_000): print(line, "x" * 1000)
+    print("last words", flush=True)
+    os.kill(os.getppid(), signal.SIGKILL)
+"""
+    job = cluster.submit(product.python_reward(flood))
+    assert product.await_error()["evidence"]["log_tail"].endswith("x\nlast words\n")
+    logs = list(product.folder.glob(f"n?/logs/{job}/reward-0.log*"))
+    assert len(logs) == 2
+    assert 32 << 20 < sum(log.stat().st_size for log in logs) <= 64 << 20
+    shown = product.call("logs", job, "--actor", "reward/0").stdout
+    assert "were rotated out" in shown.partition("\n")[0]
+    assert shown.endswith("last words\n")
+    cluster.stop()
+    product.only_error()

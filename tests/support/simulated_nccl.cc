@@ -9,6 +9,7 @@
 
 #include "common/exception.h"
 #include "common/file.h"
+#include "common/log.h"
 #include "common/status.h"
 
 namespace rankherd {
@@ -16,7 +17,7 @@ namespace {
 
 class SimulatedNccl final : public NcclApi {
  public:
-  explicit SimulatedNccl(const absl::Status* failure) : failure_(failure) {}
+  explicit SimulatedNccl(const SimulatedGpu& gpu) : gpu_(gpu) {}
 
   absl::StatusOr<std::string> GetUniqueId() override {
     std::string pattern = fs::temp_directory_path() / "simulated-nccl-XXXXXX";
@@ -32,24 +33,34 @@ class SimulatedNccl final : public NcclApi {
   }
 
   absl::StatusOr<bool> Ready() override {
-    if (failure_ != nullptr) RH_TRY(*failure_);
+    if (const int code = gpu_.async_error; code != 0)
+      return DeviceFailure({at::kCUDA, 0}, "ncclCommGetAsyncError", code, "simulated");
     if (polls_until_ready_ > 0) --polls_until_ready_;
     return polls_until_ready_ == 0;
   }
 
-  void Abort() override { stream_->clear(); }
-
-  absl::Status FollowComputeStream() override {
-    follows_compute_ = true;
-    return absl::OkStatus();
+  void Abort() override {
+    if (gpu_.abort_blocks) Log("the abort blocks");
+    while (gpu_.abort_blocks) pause();
+    stream_->clear();
   }
 
-  absl::StatusOr<std::unique_ptr<Event>> RecordEvent() override {
+  absl::StatusOr<std::unique_ptr<StreamEvent>> FollowComputeStream() override {
+    follows_compute_ = true;
+    stream_->emplace_back([&gpu = gpu_] { return !gpu.compute_stalls && !gpu.links_stall; });
+    return std::make_unique<ComputeEvent>(gpu_);
+  }
+
+  absl::StatusOr<std::unique_ptr<StreamEvent>> RecordEvent() override {
     if (polls_until_ready_ > 0) return absl::InternalError("an event was recorded before Ready()");
     follows_compute_ = false;
-    auto event = std::make_unique<StreamEvent>(stream_);
+    auto event = std::make_unique<TransferEvent>(stream_);
     stream_->emplace_back([reached = event->reached] { return *reached = true; });
     return event;
+  }
+
+  absl::StatusOr<bool> HoldComputeStream(StreamEvent& /*event*/) override {
+    return gpu_.host_runs_ahead.load();
   }
 
   absl::Status AllReduce(const void* input, void* output, size_t count, at::ScalarType type,
@@ -104,11 +115,23 @@ class SimulatedNccl final : public NcclApi {
   // Each task returns false for as long as it has to wait.
   using Stream = std::deque<std::function<bool()>>;
 
-  struct StreamEvent final : Event {
-    explicit StreamEvent(std::shared_ptr<Stream> tasks) : stream(std::move(tasks)) {}
+  struct ComputeEvent final : StreamEvent {
+    explicit ComputeEvent(const SimulatedGpu& device) : gpu(device) {}
+    absl::StatusOr<bool> Reached() override { return !gpu.compute_stalls; }
 
+    const SimulatedGpu& gpu;
+  };
+
+  struct TransferEvent final : StreamEvent {
+    explicit TransferEvent(std::shared_ptr<Stream> tasks) : stream(std::move(tasks)) {}
+
+    // Ranks whose sizes differ may break each other's devices.
     absl::StatusOr<bool> Reached() override {
-      while (!stream->empty() && stream->front()()) stream->pop_front();
+      const absl::Status thrown = Catch([&] {
+        while (!stream->empty() && stream->front()()) stream->pop_front();
+      });
+      if (!thrown.ok())
+        return DeviceFailure({at::kCUDA, 0}, "cudaEventQuery", 700, thrown.message());
       return *reached;
     }
 
@@ -165,7 +188,7 @@ class SimulatedNccl final : public NcclApi {
     return Launched();
   }
 
-  const absl::Status* failure_;
+  const SimulatedGpu& gpu_;
   fs::path folder_;
   int size_ = 0;
   int rank_ = 0;
@@ -180,8 +203,8 @@ class SimulatedNccl final : public NcclApi {
 
 }  // namespace
 
-std::unique_ptr<NcclApi> NewSimulatedNccl(const absl::Status* failure) {
-  return std::make_unique<SimulatedNccl>(failure);
+std::unique_ptr<NcclApi> NewSimulatedNccl(const SimulatedGpu& gpu) {
+  return std::make_unique<SimulatedNccl>(gpu);
 }
 
 }  // namespace rankherd

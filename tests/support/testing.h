@@ -2,13 +2,13 @@
 #pragma once
 
 #include <cstdlib>
-#include <random>
 #include <string>
 
 #include "common/exception.h"
 #include "common/file.h"
 #include "common/status.h"
 #include "gmock/gmock.h"
+#include "tests/support/dice.h"
 
 #define EXPECT_OK(expression) EXPECT_EQ(::rankherd::StatusOf(expression), absl::OkStatus())
 #define ASSERT_OK(expression) ASSERT_EQ(::rankherd::StatusOf(expression), absl::OkStatus())
@@ -48,18 +48,6 @@ class TemporaryFolder {
 
  private:
   fs::path path_;
-};
-
-// Seeded, so that a failing case replays.
-class Dice {
- public:
-  explicit Dice(int seed) : engine_(seed) {}
-
-  // Both ends included.
-  int Roll(int low, int high) { return low + static_cast<int>(engine_() % (high - low + 1)); }
-
- private:
-  std::mt19937 engine_;
 };
 
 }  // namespace rankherd

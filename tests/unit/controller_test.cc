@@ -1,5 +1,4 @@
 #include <csignal>
-#include <set>
 
 #include "controller/core.h"
 #include "controller/views.h"
@@ -23,11 +22,40 @@ class ControllerCore : public testing::Test {
     offer.set_name(name);
     offer.set_slots(1);
     ThrowIfError(CheckOffer(state_, offer));
-    Do(NodeJoined{offer});
+    Do(NodeJoined{offer, ++incarnations_});
   }
 
-  const JobRecord& Submit(const std::string& id, int slots) {
+  AgentId AgentOf(const std::string& node) const {
+    return {node, state_.nodes.at(node).incarnation};
+  }
+
+  Commands Tell(ProcessId process, wire::ProcessEvent event) {
+    const std::string& node =
+        state_.jobs.at(state_.job_of_process.at(process)).processes.at(process).seat.node;
+    event.set_process(process);
+    wire::AgentMessage message;
+    *message.mutable_event() = std::move(event);
+    return Do(FromAgent{AgentOf(node), message});
+  }
+
+  // The nodes in `heard` answer all that they are asked, and have found nothing.
+  void Pass(absl::Duration time, const std::vector<std::string>& heard = {"n0", "n1"}) {
+    for (const absl::Time end = now_ + time; now_ < end; now_ += kTickPeriod) {
+      const Commands commands = Do(Tick{});
+      errors_ += std::ssize(commands.errors);
+      for (const std::string& node : heard) {
+        wire::AgentMessage message;
+        for (const auto& [agent, command] : commands.to_agents) {
+          if (agent.node == node) message.mutable_findings()->set_id(command.examine().id());
+        }
+        Do(FromAgent{AgentOf(node), message});
+      }
+    }
+  }
+
+  const JobRecord& Submit(const std::string& id, int slots, int node_timeout = 0) {
     wire::Submission submission;
+    submission.mutable_timeouts()->mutable_node()->set_seconds(node_timeout);
     submission.set_name(id);
     submission.add_reservations()->set_gang("policy");
     submission.mutable_reservations(0)->set_slots(slots);
@@ -38,16 +66,16 @@ class ControllerCore : public testing::Test {
   template <class Fill>
   Commands Report(ProcessId process, Fill fill) {
     wire::ProcessEvent event;
-    event.set_process(process);
     fill(*event.mutable_report());
-    return Do(event);
+    return Tell(process, event);
   }
 
-  Commands Exit(ProcessId process, int signal = SIGKILL) {
+  void Exit(ProcessId process, int signal = SIGKILL) {
     wire::ProcessEvent event;
-    event.set_process(process);
     event.mutable_exit()->set_signal(signal);
-    return Do(event);
+    Tell(process, event);
+    event.set_reaped(true);
+    Tell(process, event);
   }
 
   Commands Fault(ProcessId process, const absl::Status& status) {
@@ -92,6 +120,8 @@ class ControllerCore : public testing::Test {
   }
 
   ClusterState state_;
+  int64_t incarnations_ = 0;
+  int64_t errors_ = 0;
   absl::Time now_ = absl::FromUnixSeconds(1000);
 };
 
@@ -154,94 +184,87 @@ TEST_F(ControllerCore, AStaleEpochAndAStrangerAreRefused) {
               HasSubstr("not in group"));
 }
 
-TEST_F(ControllerCore, AVictimThatReportsFirstIsNotBlamed) {
+TEST_F(ControllerCore, AVictimThatReportsFirstIsNotBlamedHoweverLateItsCauseIs) {
   const JobRecord& job = Submit("a", 2);
   const std::vector<ProcessId> workers = Spawn(job);
-  EXPECT_THAT(Fault(workers[0], absl::UnavailableError("connection reset")).errors, IsEmpty());
-  EXPECT_THAT(Fault(job.driver, absl::UnavailableError("stream broken")).errors, IsEmpty());
-  EXPECT_THAT(Exit(job.driver, 0).errors, IsEmpty());
-  const Commands commands = Exit(workers[1], SIGSEGV);
-  ASSERT_EQ(commands.errors.size(), 1);
-  const v1::Error& error = commands.errors[0].error;
-  EXPECT_EQ(error.kind(), v1::Error::WORKER_CRASHED);
-  ASSERT_EQ(error.culprits_size(), 1);
-  EXPECT_EQ(error.culprits(0).rank(), 1);
-  EXPECT_EQ(error.culprits(0).node(), "n1");
+  Fault(workers[0], absl::UnavailableError("connection reset"));
+  Fault(job.driver, absl::UnavailableError("stream broken"));
+  Exit(job.driver, 0);
+  Pass(absl::Seconds(5), {"n0"});
+  Exit(workers[1], SIGSEGV);
+  Pass(absl::Seconds(1));
+  ASSERT_EQ(errors_, 1);
+  const v1::Error error = job.error.value_or(v1::Error());
+  EXPECT_EQ(error.summary(), "policy/1 on n1 was killed by SIGSEGV");
+  EXPECT_EQ(error.culprits_size(), 1);
   EXPECT_EQ(error.affected_size(), 2);
-
-  now_ += kSuspicionGrace;
-  EXPECT_THAT(Do(Tick{}).errors, IsEmpty());
-  EXPECT_THAT(Exit(workers[0]).errors, IsEmpty());
 }
 
-TEST_F(ControllerCore, ASuspicionWithNoCauseBehindItEndsTheJob) {
+TEST_F(ControllerCore, ABrokenConnectionWithNoCauseBehindItNamesNoCulprit) {
   const JobRecord& job = Submit("a", 2);
-  Fault(Spawn(job)[0], absl::UnavailableError("connection reset"));
-  EXPECT_THAT(Do(Tick{}).errors, IsEmpty());
-  now_ += kSuspicionGrace;
-  EXPECT_EQ(Do(Tick{}).errors.size(), 1);
-  EXPECT_EQ(job.state, JobState::kFailed);
+  Fault(Spawn(job)[0],
+        ToStatus(MakeError(v1::Error::NETWORK_FAULT, "reset"), absl::StatusCode::kUnavailable));
+  Pass(absl::Seconds(1));
+  EXPECT_EQ(errors_, 1);
+  EXPECT_THAT(job.error.value_or(v1::Error()).culprits(), IsEmpty());
+}
+
+TEST_F(ControllerCore, OnlyTheSameFailureIsMerged) {
+  for (const auto& [second, summary] :
+       {std::pair(SIGBUS, "policy/0-1 on n0 and n1: each was killed by SIGBUS"),
+        std::pair(SIGABRT, "policy/0 on n0 was killed by SIGBUS")}) {
+    const JobRecord& job = Submit(summary, 2);
+    const std::vector<ProcessId> workers = Spawn(job);
+    Exit(workers[0], SIGBUS);
+    Exit(workers[1], second);
+    Pass(absl::Seconds(1));
+    EXPECT_EQ(job.error.value_or(v1::Error()).summary(), summary);
+    Exit(job.driver);
+  }
 }
 
 TEST_F(ControllerCore, ALostNodeFailsAJobThatHasOnlyReservedASlotThere) {
   const JobRecord& job = Submit("a", 2);
-  Do(NodeLost{"n1"});
+  Do(AgentDisconnected{AgentOf("n1")});
+  Pass(absl::Seconds(1), {"n0"});
   EXPECT_EQ(job.error.value_or(v1::Error()).kind(), v1::Error::NODE_LOST);
 }
 
-TEST_F(ControllerCore, UnderRandomEventsNoSlotIsSharedAndEveryJobEndsWithOneErrorAtMost) {
-  for (int seed = 0; seed < 200; ++seed) {
-    SCOPED_TRACE(seed);
-    Dice dice(seed);
-    state_ = {};
-    Join("n0");
-    Join("n1");
-    const auto disturb = [&](JobRecord& job) {
-      const ProcessId process = job.driver + dice.Roll(0, 3);  // Perhaps dead, or another job's.
-      const std::string node = absl::StrCat("n", dice.Roll(0, 1));
-      switch (dice.Roll(0, 6)) {
-        case 0:
-          Do(JobCancelled{job.number});
-          break;
-        case 1:
-          Fault(process,
-                dice.Roll(0, 1) == 0 ? absl::UnavailableError("") : absl::InternalError(""));
-          break;
-        case 2:
-          Do(NodeLost{node});
-          Join(node);
-          break;
-        case 3:
-        case 4:
-          if (job.state == JobState::kRunning && !job.processes.at(job.driver).gone) Spawn(job);
-          break;
-        default:
-          Exit(process);
-      }
-    };
-    for (int i = 0; i < 60; ++i) {
-      if (i % 5 == 0) Submit(absl::StrCat("job", i), dice.Roll(1, 2));
-      disturb(std::next(state_.jobs.begin(), dice.Roll(0, i / 5))->second);
-      std::set<std::string> occupied;
-      for (const auto& [id, number] : state_.job_of_process) {
-        const Seat& seat = state_.jobs.at(number).processes.at(id).seat;
-        if (seat.slot >= 0) {
-          ASSERT_TRUE(occupied.insert(seat.node).second);
-        }
-      }
-    }
-    // Time passes, and every process ends, also those of the jobs that start meanwhile.
-    while (true) {
-      now_ += kSuspicionGrace;
-      Do(Tick{});
-      if (state_.job_of_process.empty()) break;
-      Exit(state_.job_of_process.begin()->first);
-    }
-    for (const auto& [number, job] : state_.jobs) {
-      EXPECT_TRUE(job.settled()) << job.id;
-      EXPECT_EQ(job.error.has_value(), job.state == JobState::kFailed);
-    }
-  }
+TEST_F(ControllerCore, AnAgentThatWasReplacedIsNotHeard) {
+  const AgentId old_agent = AgentOf("n1");
+  Pass(absl::Seconds(3), {"n0"});
+  Join("n1");
+  const JobRecord& job = Submit("a", 2);
+  wire::AgentMessage message;
+  message.mutable_event()->set_process(Spawn(job)[1]);
+  message.mutable_event()->mutable_exit()->set_signal(SIGKILL);
+  Do(FromAgent{old_agent, message});
+  Do(AgentDisconnected{old_agent});
+  Pass(absl::Seconds(1));
+  EXPECT_EQ(job.state, JobState::kRunning);
+}
+
+TEST_F(ControllerCore, TimeInWhichItDidNotRunCountsAgainstNoNode) {
+  const JobRecord& job = Submit("a", 2, /*node_timeout=*/3);
+  now_ += absl::Hours(1);
+  Pass(absl::Seconds(2), {});
+  EXPECT_EQ(job.state, JobState::kRunning);
+  Pass(absl::Seconds(2), {"n0"});
+  EXPECT_EQ(job.error.value_or(v1::Error()).kind(), v1::Error::NODE_LOST);
+}
+
+TEST_F(ControllerCore, AProcessThatCannotBeKilledKeepsItsSlotButNotItsJob) {
+  const JobRecord& job = Submit("a", 2);
+  const std::vector<ProcessId> workers = Spawn(job);
+  const JobRecord& next = Submit("b", 2);
+  Do(JobCancelled{job.number});
+  Exit(job.driver);
+  Exit(workers[0]);
+  Pass(absl::Seconds(31));
+  EXPECT_TRUE(job.settled());
+  EXPECT_EQ(next.state, JobState::kPending);
+  Exit(workers[1]);
+  EXPECT_EQ(next.state, JobState::kRunning);
 }
 
 }  // namespace

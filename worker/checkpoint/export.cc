@@ -8,6 +8,7 @@
 #include "common/file.h"
 #include "common/status.h"
 #include "plan/json_file.h"
+#include "rankherd/progress.h"
 
 namespace rankherd {
 namespace {
@@ -51,6 +52,7 @@ absl::Status WriteSafetensors(const fs::path& path, const Shard& shard) {
   for (const auto& [name, tensor] : shard) {
     const at::Tensor host = tensor.cpu();
     RH_TRY(file.Write({static_cast<const char*>(host.const_data_ptr()), host.nbytes()}));
+    ReportProgress();
   }
   return file.Sync();
 }
@@ -101,6 +103,7 @@ absl::Status CopyDescriptions(const fs::path& source, const fs::path& folder) {
 
 absl::Status ExportModel(const Weights& weights, const fs::path& source, const fs::path& target,
                          int64_t shard_bytes) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + target.string());
   const fs::path partial = target.string() + ".partial";
   RH_TRY(RemoveTree(partial));
   RH_TRY(MakeFolders(partial));

@@ -7,6 +7,7 @@
 #include "common/python.h"
 #include "common/status.h"
 #include "plan/weight_files.h"
+#include "rankherd/progress.h"
 
 namespace rankherd {
 namespace {
@@ -17,6 +18,7 @@ absl::Status ReadInto(const TensorInFile& stored, const at::Tensor& target) {
   const at::ScalarType type = stored.type == StoredType::kF32   ? at::kFloat
                               : stored.type == StoredType::kF16 ? at::kHalf
                                                                 : at::kBFloat16;
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + stored.file.string());
   RH_ASSIGN(const File file, File::Open(stored.file, O_RDONLY));
   int64_t offset = stored.offset;
   for (const at::Tensor& chunk : target.view(-1).split(kLoadChunkElements)) {
@@ -27,6 +29,7 @@ absl::Status ReadInto(const TensorInFile& stored, const at::Tensor& target) {
       return absl::DataLossError(stored.file.string() + " shrank while it was being read");
     chunk.copy_(staging);
     offset += bytes;
+    ReportProgress();
   }
   return absl::OkStatus();
 }
@@ -39,6 +42,7 @@ absl::StatusOr<fs::path> LocalModelFolder(const wire::ModelSource& source) {
   if (config.ok() && LocateWeights(source.folder(), LayOutWeights(*config)).ok())
     return source.folder();
 
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "downloading " + source.hub_name());
   RH_ASSIGN(PythonProcess helper,
             PythonProcess::StartHelper([](const std::string& line) { Log(line); }));
   RH_ASSIGN(const nlohmann::json folder, helper.Call("download", {{"name", source.hub_name()},

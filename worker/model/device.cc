@@ -2,10 +2,14 @@
 
 #include <unistd.h>
 
+#include "collectives/nccl_api.h"
+#include "collectives/watchdog.h"
 #include "common/exception.h"
 #include "common/status.h"
+#include "rankherd/progress.h"
 
 #if RANKHERD_WITH_CUDA
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <cuda_runtime_api.h>
@@ -26,9 +30,19 @@ at::Device UseDevice(const std::string& name) {
     c10::cuda::set_device(device.index());
     // cuDNN's attention builds a plan for each new shape, and here hardly any two calls share one.
     at::globalContext().setSDPUseCuDNN(false);
+    SetDevicePeakProbe([] {
+      const auto stats =
+          c10::cuda::CUDACachingAllocator::getDeviceStats(c10::cuda::current_device());
+      return stats.allocated_bytes.front().peak;  // Of all pools together.
+    });
   }
 #endif
   return device;
+}
+
+void ReportProgressOn(at::Device device) {
+  ReportProgress();
+  if (device.is_cuda()) Watchdog::Get().Follow(RecordComputeEvent(device));
 }
 
 int64_t TotalMemory([[maybe_unused]] at::Device device) {

@@ -11,6 +11,10 @@ namespace rankherd {
 // Makes "cpu" or "cuda:N" this thread's device.
 at::Device UseDevice(const std::string& name);
 
+// Reports progress now, and on CUDA again when the device has done what is enqueued so far. The
+// host may by then have run far ahead, and be blocked.
+void ReportProgressOn(at::Device device);
+
 // Installed, not free, so that what is derived from it does not depend on timing.
 int64_t TotalMemory(at::Device device);
 

@@ -38,6 +38,7 @@ class BlockFunctions {
 
   // For every block but the embedding. The head keeps only the rows that have a target.
   at::Tensor Run(size_t block, const BlockParams& params, const at::Tensor& hidden) const {
+    ReportProgressOn(hidden.device());
     if (block + 1 < weights_.blocks.size())
       return DecoderLayer(weights_.config, params, hidden, rotary_, attention_);
     return FinalNorm(weights_.config, params, hidden.index_select(0, target_positions_));
@@ -79,6 +80,7 @@ class BlockGraph {
 
   // Adds to the block's gradients, and returns that of its input.
   at::Tensor Backward(const at::Tensor& output_gradient, const BlockParams& gradients) const {
+    ReportProgressOn(output_.device());
     const std::vector<at::Tensor> found =
         torch::autograd::grad({output_}, leaves_, {output_gradient});
     for (size_t i = 0; i < ids_.size(); ++i) gradients[ids_[i]].add_(found[i]);

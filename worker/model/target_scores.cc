@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "worker/model/decoder.h"
+#include "worker/model/device.h"
 
 namespace rankherd {
 
@@ -16,6 +17,7 @@ TargetScores::TargetScores(const at::Tensor& normed, at::Tensor unembedding,
       tokens_(tokens.unsqueeze(1).split(chunk_rows_)) {
   std::vector<at::Tensor> picked;
   for (size_t chunk = 0; chunk < normed_.size(); ++chunk) {
+    ReportProgressOn(unembedding_.device());
     last_distribution_.reset();
     last_distribution_ = VocabularyLogProbs(normed_[chunk], unembedding_, temperature_);
     picked.push_back(last_distribution_.gather(1, tokens_[chunk]));
@@ -29,6 +31,7 @@ at::Tensor TargetScores::Backward(const at::Tensor& logprob_gradient,
       (logprob_gradient / temperature_).unsqueeze(1).split(chunk_rows_);
   std::vector<at::Tensor> normed_gradients(normed_.size());
   for (size_t chunk = normed_.size(); chunk-- > 0;) {
+    ReportProgressOn(unembedding_.device());
     at::Tensor distribution = std::exchange(last_distribution_, {});
     if (!distribution.defined())
       distribution = VocabularyLogProbs(normed_[chunk], unembedding_, temperature_);

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <utility>
 
+#include "worker/model/device.h"
+
 namespace rankherd {
 
 double GradientNorm(const Weights& gradients) {
@@ -31,11 +33,14 @@ wire::UpdateReply AdamW::Step(Weights& weights, Weights& gradients) {
     at::_foreach_mul_(gradients.blocks, scale);
   }
   steps_.add_(1);
-  at::_fused_adamw_(weights.blocks, gradients.blocks, first_moments_.blocks, second_moments_.blocks,
-                    /*max_exp_avg_sqs=*/{}, std::vector(weights.blocks.size(), steps_),
-                    settings_.lr(),
-                    /*beta1=*/0.9, /*beta2=*/0.999, settings_.weight_decay(), /*eps=*/1e-8,
-                    /*amsgrad=*/false, /*maximize=*/false);
+  for (size_t block = 0; block < weights.blocks.size(); ++block) {
+    ReportProgressOn(steps_.device());
+    at::_fused_adamw_({weights.blocks[block]}, {gradients.blocks[block]},
+                      {first_moments_.blocks[block]}, {second_moments_.blocks[block]},
+                      /*max_exp_avg_sqs=*/{}, {steps_}, settings_.lr(),
+                      /*beta1=*/0.9, /*beta2=*/0.999, settings_.weight_decay(), /*eps=*/1e-8,
+                      /*amsgrad=*/false, /*maximize=*/false);
+  }
   return reply;
 }
 

@@ -1,15 +1,33 @@
 #include "worker/policy/policy_actor.h"
 
+#include <ranges>
 #include <utility>
 
 #include "common/status.h"
 #include "worker/checkpoint/export.h"
 #include "worker/checkpoint/load.h"
 #include "worker/model/device.h"
+#include "worker/model/drill.h"
 #include "worker/model/executor.h"
 #include "worker/policy/loss.h"
 
 namespace rankherd {
+namespace {
+
+// Leaves `reply` as it is if an earlier block has had one.
+void FindNonFinite(const Weights& gradients, size_t block, wire::BackwardReply& reply) {
+  if (!reply.non_finite_parameter().empty() ||
+      gradients.blocks[block].isfinite().all().item<bool>())
+    return;
+  for (const auto& [name, extent] : std::views::reverse(gradients.layout[block].stored)) {
+    if (ViewOf(gradients.blocks[block], extent).isfinite().all().item<bool>()) continue;
+    reply.set_non_finite_parameter(name);
+    reply.set_non_finite_block(static_cast<int>(block));
+    return;
+  }
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<PolicyActor>> PolicyActor::Create(ActorContext& context,
                                                                  const wire::PolicyConfig& config) {
@@ -46,8 +64,13 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
   if (request.micro_batches().empty()) {
     return absl::FailedPreconditionError("every rank needs a micro-batch, if only a filler");
   }
+  const int rank = data_parallel_->rank();
+  RunDrillsOn(master_.options().device(), request.drills(), rank);
   has_gradient_ = false;
   at::_foreach_zero_(gradients_.blocks);
+  if (BeginDrill(request.drills(), rank, wire::Drill::NON_FINITE))
+    gradients_.Layer(0)[Param::kDown].fill_(NAN);
+  wire::BackwardReply reply;
   at::Tensor figures = at::zeros({4}, master_.options().dtype(at::kDouble));
   std::vector<at::Tensor> logprobs;
   std::vector<Work> reductions;
@@ -62,17 +85,22 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
     // Weights already hold the global denominator, so the ranks' gradients are summed.
     const auto block_done = [&](size_t block) {
       if (std::ssize(logprobs) + 1 < request.micro_batches_size()) return;
-      reductions.push_back(data_parallel_->AllReduce(gradients_.blocks[block], Reduction::kSum,
+      if (request.find_non_finite()) FindNonFinite(gradients_, block, reply);
+      const at::Tensor operand =
+          block > 0 ? gradients_.blocks[block]
+                    : LastOperand(gradients_.blocks[block], request.drills(), rank);
+      if (!operand.defined()) return;
+      reductions.push_back(data_parallel_->AllReduce(operand, Reduction::kSum,
                                                      master_.layout[block].name + ".grad"));
     };
     logprobs.push_back(ForwardAndBackward(
         *compute_, batch, {request.temperature(), recompute_, loss, block_done}, gradients_));
   }
   for (Work& reduction : reductions) reduction.Wait();
+  data_parallel_->Settle();
   has_gradient_ = true;
 
   figures = figures.cpu();
-  wire::BackwardReply reply;
   reply.set_pg_loss(figures[0].item<double>());
   reply.set_kl_loss(figures[1].item<double>());
   reply.set_clip_fraction(figures[2].item<double>());
@@ -108,6 +136,7 @@ absl::StatusOr<wire::Nothing> PolicyActor::SendWeights(const wire::WeightVersion
   for (size_t block = 0; block < compute_->blocks.size(); ++block) {
     sync_->Broadcast(compute_->blocks[block], 0, compute_->layout[block].name).Wait();
   }
+  sync_->Settle();
   return wire::Nothing();
 }
 

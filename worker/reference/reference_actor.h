@@ -8,6 +8,7 @@
 #include "rankherd/actor.h"
 #include "worker/checkpoint/load.h"
 #include "worker/model/device.h"
+#include "worker/model/drill.h"
 #include "worker/model/executor.h"
 
 namespace rankherd {
@@ -19,16 +20,18 @@ class ReferenceActor final : public Actor {
     const auto options = at::TensorOptions(UseDevice(context.device())).dtype(ComputeType(model));
     RH_ASSIGN(const auto folder, LocalModelFolder(model));
     RH_ASSIGN(Weights weights, LoadWeights(folder, options));
-    return std::make_unique<ReferenceActor>(std::move(weights));
+    return std::make_unique<ReferenceActor>(context.rank(), std::move(weights));
   }
 
-  explicit ReferenceActor(Weights weights) : weights_(std::move(weights)) {}
+  ReferenceActor(int rank, Weights weights) : rank_(rank), weights_(std::move(weights)) {}
 
   absl::StatusOr<wire::LogProbs> LogProbs(const wire::LogProbsRequest& request) {
+    RunDrillsOn(weights_.options().device(), request.drills(), rank_);
     return ComputeLogProbs(weights_, request);
   }
 
  private:
+  const int rank_;
   const Weights weights_;
 };
 

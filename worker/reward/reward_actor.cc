@@ -2,19 +2,22 @@
 
 #include <cmath>
 
+#include "common/drill.h"
 #include "common/status.h"
 #include "google/protobuf/util/time_util.h"
+#include "rankherd/progress.h"
 #include "worker/reward/builtin_rewards.h"
 
 namespace rankherd {
 namespace {
 
-// Generous, as a reward may import large packages from slow storage.
-constexpr absl::Duration kImportTimeout = absl::Minutes(15);
+// So that a late reward is REWARD_FAILED, with its row, before this actor is taken to be hung.
+constexpr absl::Duration kTimeToReport = absl::Seconds(10);
 
 absl::StatusOr<std::unique_ptr<PythonProcess>> ImportReward(const std::string& target) {
   RH_ASSIGN(PythonProcess host, PythonProcess::StartRewardHost());
-  const auto loaded = host.Call("load", {{"target", target}}, kImportTimeout);
+  const DeclaredWait wait(DeclaredWait::Limit::kStartup, "importing " + target);
+  const auto loaded = host.Call("load", {{"target", target}});
   if (loaded.ok()) return std::make_unique<PythonProcess>(std::move(host));
   v1::Error error =
       MakeError(v1::Error::INVALID_JOB,
@@ -29,6 +32,8 @@ absl::StatusOr<double> CallReward(PythonProcess& host, const v1::JobSpec::Reward
                                   const wire::ScoreRequest::Item& item) {
   const absl::Duration timeout =
       absl::Milliseconds(google::protobuf::util::TimeUtil::DurationToMilliseconds(spec.timeout()));
+  const DeclaredWait wait(timeout + kTimeToReport,
+                          absl::StrCat("scoring row ", item.row(), " with ", spec.python()));
   const auto score = host.Call(
       "score", {{"response", item.response()}, {"context", item.context_json()}}, timeout);
   if (score.ok()) return score->is_number() ? score->get<double>() : NAN;
@@ -41,6 +46,10 @@ absl::StatusOr<double> CallReward(PythonProcess& host, const v1::JobSpec::Reward
                                   : score.status().message()),
                 late ? "Raise the reward's `timeout`, or bound its work."
                      : "Fix the reward, or have it return None to leave a sample unscored.");
+  if (absl::IsResourceExhausted(score.status())) {
+    error.set_kind(v1::Error::OUT_OF_MEMORY);
+    error.set_hint("Bound the memory that the reward uses on a response like this one.");
+  }
   AddEvidence(error, "row", item.row());
   AddEvidence(error, "response", item.response());
   if (!host.Traceback().empty()) AddEvidence(error, "traceback", host.Traceback());
@@ -49,9 +58,10 @@ absl::StatusOr<double> CallReward(PythonProcess& host, const v1::JobSpec::Reward
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RewardActor>> RewardActor::Create(ActorContext& /*context*/,
+absl::StatusOr<std::unique_ptr<RewardActor>> RewardActor::Create(ActorContext& context,
                                                                  const wire::RewardConfig& config) {
   auto actor = std::make_unique<RewardActor>();
+  actor->rank_ = context.rank();
   for (const v1::JobSpec::Reward& spec : config.terms()) {
     Term& term = actor->terms_.emplace_back();
     term.spec = spec;
@@ -75,6 +85,7 @@ absl::StatusOr<double> RewardActor::ScoreTerm(const Term& term,
 }
 
 absl::StatusOr<wire::ScoreReply> RewardActor::Score(const wire::ScoreRequest& request) {
+  RunDrills(request.drills(), rank_);
   wire::ScoreReply reply;
   for (const wire::ScoreRequest::Item& item : request.items()) {
     double sum = 0;
@@ -83,6 +94,7 @@ absl::StatusOr<wire::ScoreReply> RewardActor::Score(const wire::ScoreRequest& re
       sum += term.spec.weight() * score;
     }
     reply.add_scores(sum);
+    ReportProgress();
   }
   return reply;
 }

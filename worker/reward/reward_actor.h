@@ -29,6 +29,7 @@ class RewardActor final : public Actor {
 
   static absl::StatusOr<double> ScoreTerm(const Term& term, const wire::ScoreRequest::Item& item);
 
+  int rank_ = 0;
   std::vector<Term> terms_;
 };
 

@@ -7,6 +7,7 @@
 #include "common/random.h"
 #include "common/status.h"
 #include "plan/batch_plan.h"
+#include "rankherd/progress.h"
 #include "worker/model/decoder.h"
 #include "worker/model/device.h"
 #include "worker/model/packed_attention.h"
@@ -61,6 +62,7 @@ class Wave {
     at::Tensor hidden = weights_.Embedding().index_select(0, tokens);
     const Rotary rotary(weights_.config.rope, positions, hidden.scalar_type());
     for (int64_t layer = 0; layer < weights_.config.layers; ++layer) {
+      ReportProgress();
       hidden = DecoderLayer(weights_.config, weights_.Layer(layer), hidden, rotary,
                             std::bind_front(attend, layer));
     }
@@ -92,6 +94,7 @@ class Wave {
     const at::Tensor to = ToIndex(places, device_);
     const auto attend = [&](int64_t layer, const at::Tensor& query, const at::Tensor& key,
                             const at::Tensor& value) {
+      ReportProgressOn(device_);  // In decoding, the host waits for each token anyway.
       cache_.StorePrompts(layer, to, key.index_select(0, from), value.index_select(0, from));
       return attention(query, key, value);
     };

@@ -3,6 +3,7 @@
 #include "common/status.h"
 #include "worker/checkpoint/load.h"
 #include "worker/model/device.h"
+#include "worker/model/drill.h"
 #include "worker/rollout/generator.h"
 
 namespace rankherd {
@@ -17,6 +18,7 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
     ActorContext& context, const wire::RolloutConfig& config) {
   const at::Device device = UseDevice(context.device());
   auto rollout = std::make_unique<RolloutActor>();
+  rollout->rank_ = context.rank();
   const double fraction =
       config.has_memory_fraction() ? config.memory_fraction() : DefaultMemoryFraction(device);
   rollout->cache_bytes_ = static_cast<int64_t>(fraction * static_cast<double>(TotalMemory(device)));
@@ -50,8 +52,13 @@ absl::StatusOr<wire::Nothing> RolloutActor::LoadWeights(const wire::WeightVersio
   if (sync_ != nullptr) {
     received_->version = -1;
     for (size_t block = 0; block < received_->blocks.size(); ++block) {
-      sync_->Broadcast(received_->blocks[block], 0, received_->layout[block].name).Wait();
+      const at::Tensor& buffer = received_->blocks[block];
+      const at::Tensor operand = block + 1 < received_->blocks.size()
+                                     ? buffer
+                                     : LastOperand(buffer, wanted.drills(), rank_);
+      if (operand.defined()) sync_->Broadcast(operand, 0, received_->layout[block].name).Wait();
     }
+    sync_->Settle();
     received_->version = wanted.version();
   }
   RH_TRY(RequireVersion(wanted.version()));
@@ -60,6 +67,7 @@ absl::StatusOr<wire::Nothing> RolloutActor::LoadWeights(const wire::WeightVersio
 
 absl::StatusOr<wire::GenerateReply> RolloutActor::Generate(const wire::GenerateRequest& request) {
   RH_TRY(RequireVersion(request.weight_version()));
+  RunDrillsOn(weights_->options().device(), request.drills(), rank_);
   return GenerateCompletions(*weights_, request, cache_bytes_);
 }
 

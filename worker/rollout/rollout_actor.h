@@ -22,6 +22,7 @@ class RolloutActor final : public Actor {
  private:
   absl::Status RequireVersion(int64_t version) const;
 
+  int rank_ = 0;
   int64_t cache_bytes_ = 0;
   // The policy's own if it is colocated, and otherwise `received_`.
   std::shared_ptr<const Weights> weights_;

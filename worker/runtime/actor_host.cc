@@ -3,6 +3,8 @@
 #include "common/exception.h"
 #include "common/log.h"
 #include "common/status.h"
+#include "common/vitals.h"
+#include "rankherd/progress.h"
 
 namespace rankherd {
 namespace {
@@ -15,6 +17,7 @@ class RelayedRendezvous final : public Rendezvous {
   const std::string& name() const override { return name_; }
   int rank() const override { return membership_.rank(); }
   int size() const override { return membership_.size(); }
+  int64_t epoch() const override { return membership_.epoch(); }
 
   absl::StatusOr<std::vector<std::string>> AllGather(std::string_view data) override {
     wire::Request request;
@@ -42,23 +45,30 @@ std::string_view MethodOf(const wire::CallHeader& call) {
 }  // namespace
 
 Envelope ActorHost::Run(const Envelope& call) {
+  Vitals::Get().BeginCall(call.header.role(), MethodOf(call.header), call.header.gang_call());
   absl::StatusOr<std::string> result;
   const absl::Status thrown =
       Catch([&] { result = call.header.has_create() ? Create(call) : Invoke(call); });
-  activity_.End();
   if (!thrown.ok()) result = thrown;
 
   Envelope reply;
   reply.header.set_id(call.header.id());
-  if (result.ok()) {
-    reply.payload = std::make_shared<std::string>(*std::move(result));
-    return reply;
+  if (!result.ok()) {
+    const absl::Status failure = Attributed(call.header, result.status());
+    *reply.header.mutable_outcome() = ToOutcome(failure);
+    if (thrown.ok()) {
+      // The driver sees only the first rank's. Should it fail the job, the others are named with
+      // it.
+      wire::Report report;
+      *report.mutable_returned() = reply.header.outcome().error();
+      link_.Send(report);
+    } else {
+      // The driver may be waiting for some other call, so this goes straight to the controller.
+      link_.ReportFault(failure);
+    }
   }
-  const absl::Status failure = Attributed(call.header, result.status());
-  // The driver may be waiting for some other call, so an exception goes straight to the controller.
-  if (!thrown.ok()) link_.ReportFault(failure);
-  *reply.header.mutable_outcome() = ToOutcome(failure);
-  reply.payload = std::make_shared<std::string>();
+  Vitals::Get().EndCall(result.ok());
+  reply.payload = std::make_shared<std::string>(std::move(result).value_or(""));
   return reply;
 }
 
@@ -70,8 +80,10 @@ absl::StatusOr<std::string> ActorHost::Create(const Envelope& call) {
         absl::StrCat("this program registers no actor type '", call.header.create(), "'"));
   }
   if (actors_.contains(role)) return absl::AlreadyExistsError("this worker already has that role");
-  activity_.AddRole(role);
-  activity_.Begin(role, MethodOf(call.header));
+  wire::Report report;
+  report.set_role(role);
+  link_.Send(report);
+  const DeclaredWait wait(DeclaredWait::Limit::kStartup, "in its constructor");
   Log("creating ", role, "/", rank(), " on ", device());
   RH_ASSIGN(std::unique_ptr<Actor> actor, type->second.create(*this, *call.payload));
   actors_[role] = {&type->second, std::move(actor)};
@@ -85,7 +97,6 @@ absl::StatusOr<std::string> ActorHost::Invoke(const Envelope& call) {
   const auto& methods = hosted->second.type->methods;
   const auto method = methods.find(call.header.method());
   if (method == methods.end()) return absl::NotFoundError("its type registers no such method");
-  activity_.Begin(call.header.role(), call.header.method());
   return method->second(*hosted->second.actor, *call.payload);
 }
 
@@ -97,6 +108,8 @@ absl::Status ActorHost::Attributed(const wire::CallHeader& call, const absl::Sta
     error.set_summary(absl::StrCat(call.role(), "/", rank(), " failed in ", MethodOf(call), ": ",
                                    error.summary()));
     AddEvidence(error, "method", MethodOf(call));
+    if (error.kind() == v1::Error::DEVICE_ERROR && !error.evidence().fields().contains("device"))
+      AddEvidence(error, "device", device());
     v1::ActorRef& culprit = *error.add_culprits();
     culprit.set_role(call.role());
     culprit.set_rank(rank());

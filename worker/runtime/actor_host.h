@@ -8,7 +8,6 @@
 #include "common/agent_link.h"
 #include "common/framing.h"
 #include "rankherd/actor.h"
-#include "worker/runtime/activity_reporter.h"
 
 namespace rankherd {
 
@@ -16,7 +15,7 @@ namespace rankherd {
 class ActorHost final : public ActorContext {
  public:
   ActorHost(const std::map<std::string, internal::ActorType>& types, AgentLink& link)
-      : types_(types), link_(link), activity_(link) {}
+      : types_(types), link_(link) {}
 
   // Runs one call and returns its reply.
   Envelope Run(const Envelope& call);
@@ -39,7 +38,6 @@ class ActorHost final : public ActorContext {
 
   const std::map<std::string, internal::ActorType>& types_;
   AgentLink& link_;
-  ActivityReporter activity_;
   std::map<std::string, Hosted, std::less<>> actors_;
 };
 

@@ -8,6 +8,7 @@
 #include "common/mailbox.h"
 #include "common/process.h"
 #include "common/rpc.h"
+#include "common/vitals.h"
 #include "rankherd/actor.h"
 #include "worker/runtime/actor_host.h"
 
@@ -36,7 +37,10 @@ class WorkerService final : public wire::Worker::Service {
     });
     FrameReader reader;
     for (wire::Frame frame; stream->Read(&frame);) {
-      for (Envelope& call : reader.Read(frame)) queue_.Push({std::move(call), replies});
+      for (Envelope& call : reader.Read(frame)) {
+        Vitals::Get().CountCall();
+        queue_.Push({std::move(call), replies});
+      }
     }
     replies->Close();
     return grpc::Status::OK;

@@ -1,0 +1,116 @@
+#include "agent/reachability.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+#include <future>
+#include <memory>
+#include <system_error>
+
+#include "absl/strings/ascii.h"
+#include "common/address.h"
+#include "common/file.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace rankherd {
+namespace {
+
+using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+Resolved ResolveFirst(const std::string& host, int port) {
+  addrinfo hints = {};
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  getaddrinfo(host.c_str(), absl::StrCat(port).c_str(), &hints, &found);
+  return {found, freeaddrinfo};
+}
+
+// Empty on success.
+std::string WhyNoConnection(const std::string& target, absl::Duration timeout) {
+  const absl::StatusOr<Address> address = Address::Parse(target);
+  const Resolved peer =
+      address.ok() ? ResolveFirst(address->host, address->port) : Resolved(nullptr, freeaddrinfo);
+  if (peer == nullptr) return "the name does not resolve";
+  const Descriptor probe(socket(peer->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  int error = connect(probe.get(), peer->ai_addr, peer->ai_addrlen) == 0 ? 0 : errno;
+  if (error == EINPROGRESS) {
+    pollfd writable = {.fd = probe.get(), .events = POLLOUT, .revents = 0};
+    if (poll(&writable, 1, static_cast<int>(absl::ToInt64Milliseconds(timeout))) <= 0) {
+      return "no answer in " + Rounded(timeout);
+    }
+    socklen_t size = sizeof error;
+    getsockopt(probe.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  }
+  return error == 0 ? "" : std::generic_category().message(error);
+}
+
+std::string NumericHost(const sockaddr* address) {
+  std::array<char, NI_MAXHOST> text{};
+  if (address == nullptr || (address->sa_family != AF_INET && address->sa_family != AF_INET6))
+    return "";
+  getnameinfo(address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6),
+              text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+std::string DescribeInterface(const std::string& host) {
+  const Resolved own = ResolveFirst(host, 0);
+  ifaddrs* first = nullptr;
+  if (own == nullptr || getifaddrs(&first) != 0) return host + ": unknown";
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> interfaces(first, freeifaddrs);
+  for (const ifaddrs* interface = first; interface != nullptr; interface = interface->ifa_next) {
+    if (NumericHost(interface->ifa_addr) != NumericHost(own->ai_addr)) continue;
+    return absl::StrCat(interface->ifa_name, " (", host, "): ",
+                        (interface->ifa_flags & IFF_UP) == 0        ? "down"
+                        : (interface->ifa_flags & IFF_RUNNING) == 0 ? "no carrier"
+                                                                    : "up");
+  }
+  return host + ": no interface has this address";
+}
+
+std::vector<fs::path> FolderEntries(const fs::path& folder) {
+  std::error_code ignored;
+  return {fs::directory_iterator(folder, ignored), fs::directory_iterator()};
+}
+
+}  // namespace
+
+std::vector<wire::Findings::Unreachable> FindUnreachable(
+    const google::protobuf::RepeatedPtrField<wire::Examine::Peer>& peers, absl::Duration timeout) {
+  std::vector<std::future<std::string>> attempts;
+  attempts.reserve(peers.size());
+  for (const wire::Examine::Peer& peer : peers) {
+    attempts.push_back(std::async(std::launch::async, WhyNoConnection, peer.address(), timeout));
+  }
+  std::vector<wire::Findings::Unreachable> unreachable;
+  for (int i = 0; i < peers.size(); ++i) {
+    const std::string cause = attempts[i].get();
+    if (cause.empty()) continue;
+    *unreachable.emplace_back().mutable_peer() = peers[i];
+    unreachable.back().set_cause(cause);
+  }
+  return unreachable;
+}
+
+std::vector<std::string> DescribeAdapters(const std::string& host) {
+  std::vector<std::string> adapters = {DescribeInterface(host)};
+  for (const fs::path& device : FolderEntries("/sys/class/infiniband")) {
+    for (const fs::path& port : FolderEntries(device / "ports")) {
+      const auto read = [&](const char* name) {
+        return std::string(absl::StripAsciiWhitespace(ReadFile(port / name, 4096).value_or("?")));
+      };
+      adapters.push_back(absl::StrCat(device.filename().string(), " port ",
+                                      port.filename().string(), " (", read("link_layer"),
+                                      "): ", read("state"), ", ", read("phys_state")));
+    }
+  }
+  return adapters;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,80 @@
+#include "collectives/watchdog.h"
+
+#include <thread>
+
+#include "absl/time/clock.h"
+#include "common/agent_link.h"
+#include "common/exception.h"
+#include "rankherd/progress.h"
+
+namespace rankherd {
+namespace {
+
+constexpr absl::Duration kPatrolPeriod = absl::Milliseconds(20);
+// The main thread gets this long to throw a failure itself, which gives it a stack.
+constexpr absl::Duration kTimeToClaim = absl::Milliseconds(200);
+// CUDA's queue of launches holds fewer.
+constexpr size_t kMaxFollowedEvents = 4096;
+
+}  // namespace
+
+Watchdog& Watchdog::Get() {
+  static auto* const watchdog = new Watchdog;
+  return *watchdog;
+}
+
+Watchdog::Watchdog() {
+  AgentLink* link = AgentLink::Current();
+  if (link != nullptr) link->BeforeStop(&Watchdog::AbortAll);
+  std::thread([this, link] {
+    for (;; absl::SleepFor(kPatrolPeriod)) {
+      absl::Status failure;
+      const absl::Status thrown = Catch([&] { failure = Patrol(); });
+      failure.Update(thrown);
+      if (!failure.ok() && link != nullptr) link->ReportFault(failure);
+    }
+  }).detach();
+}
+
+void Watchdog::Watch(Ledger* ledger) { ledgers_.push_back(ledger); }
+
+void Watchdog::Forget(Ledger* ledger) { std::erase(ledgers_, ledger); }
+
+void Watchdog::AdvanceAll() {
+  for (Ledger* ledger : ledgers_) ledger->Advance();
+}
+
+void Watchdog::Follow(std::unique_ptr<StreamEvent> event) {
+  const absl::MutexLock lock(ledgers_mutex);
+  if (events_.size() < kMaxFollowedEvents) events_.push_back(std::move(event));
+}
+
+absl::Status Watchdog::Patrol() {
+  const absl::MutexLock lock(ledgers_mutex);
+  // A stream's error is left for the main thread's next call to CUDA, which will have it too.
+  for (; !events_.empty() && events_.front()->Reached().value_or(true); events_.pop_front()) {
+    ReportProgress();
+  }
+  if (paused_) return absl::OkStatus();
+  AdvanceAll();
+  absl::Status failure;
+  for (Ledger* ledger : ledgers_)
+    failure.Update(ledger->TakeFailureOlderThan(absl::Now() - kTimeToClaim));
+  return failure;
+}
+
+void Watchdog::AbortAll() {
+  std::vector<Backends> all;
+  {
+    const absl::MutexLock lock(ledgers_mutex);
+    for (const Ledger* ledger : Get().ledgers_) {
+      if (ledger->backends().data != nullptr) all.push_back(ledger->backends());
+    }
+  }
+  for (const Backends& backends : all) backends.guard->Abort();
+  std::vector<std::jthread> aborts;
+  aborts.reserve(all.size());
+  for (const Backends& backends : all) aborts.emplace_back([&backends] { backends.data->Abort(); });
+}
+
+}  // namespace rankherd

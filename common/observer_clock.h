@@ -1,0 +1,39 @@
+// A clock that stands still while its owner is not running.
+#pragma once
+
+#include <algorithm>
+
+#include "absl/time/time.h"
+
+namespace rankherd {
+
+// Whoever was suspended, or starved of a core, cannot tell what the others did meanwhile, so that
+// time must count toward no deadline. This also absorbs jumps of the wall clock.
+class ObserverClock {
+ public:
+  // The owner must look at the clock more often than this.
+  static constexpr absl::Duration kLongestStep = absl::Milliseconds(500);
+
+  ObserverClock() = default;
+  explicit ObserverClock(absl::Time wall) : wall_(wall) {}
+
+  // Returns the time that has passed on this clock.
+  absl::Duration Advance(absl::Time wall) {
+    const absl::Duration step = std::clamp(wall - wall_, absl::ZeroDuration(), kLongestStep);
+    wall_ = wall;
+    now_ += step;
+    if (step == kLongestStep) last_gap_ = now_;
+    return step;
+  }
+
+  absl::Time now() const { return now_; }
+  // When the owner last came back from an absence.
+  absl::Time last_gap() const { return last_gap_; }
+
+ private:
+  absl::Time wall_;
+  absl::Time now_;
+  absl::Time last_gap_;
+};
+
+}  // namespace rankherd

@@ -1,0 +1,177 @@
+#include "controller/diagnosis/faults.h"
+
+#include <algorithm>
+#include <csignal>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
+#include "common/actor_names.h"
+#include "common/status.h"
+#include "common/subprocess.h"
+#include "common/text.h"
+
+namespace rankherd {
+namespace {
+
+// Longer than an agent takes to notice a death, so that deaths at one moment make one error.
+constexpr absl::Duration kMergeWindow = absl::Milliseconds(50);
+constexpr absl::Duration kFaultPatience = absl::Milliseconds(80);
+// For the death that may lie behind a broken connection or a device's error.
+constexpr absl::Duration kCauseWindow = absl::Milliseconds(300);
+
+// Two ranks' messages for one failure differ in device numbers, sizes and addresses.
+std::string Likeness(const Fault& fault) {
+  std::string likeness = absl::StrCat(v1::Error::Kind_Name(fault.error.kind()), fault.predicate);
+  if (fault.error.kind() != v1::Error::WORKER_CRASHED) std::erase_if(likeness, absl::ascii_isdigit);
+  return likeness;
+}
+
+Fault FaultOfActor(ProcessId process, v1::Error error) {
+  std::string_view predicate = error.summary();
+  if (!error.culprits().empty()) absl::ConsumePrefix(&predicate, LabelOf(error.culprits(0)) + " ");
+  return {.process = process, .error = error, .predicate = std::string(predicate)};
+}
+
+ProcessId HostOf(const JobRecord& job, const v1::ActorRef& actor, ProcessId otherwise) {
+  for (const auto& [id, process] : job.processes) {
+    if (process.rank == actor.rank() && std::ranges::count(process.roles, actor.role()) > 0)
+      return id;
+  }
+  return otherwise;
+}
+
+Inquiry InquiryFor(const Fault& fault, const ProcessRecord& process) {
+  if (fault.standing == Fault::Standing::kLostConnection)
+    return {.delay = kCauseWindow, .probes = true};
+  if (fault.error.kind() == v1::Error::DEVICE_ERROR) return {.delay = kCauseWindow};
+  // A device may have run a collective whose records differ, and then all ranks must be heard.
+  const auto unchecked = [](const wire::Lane& lane) {
+    return lane.on_stream() && lane.has_unagreed();
+  };
+  if (fault.standing != Fault::Standing::kKilled &&
+      std::ranges::any_of(process.vitals.lanes(), unchecked)) {
+    return {.delay = kMergeWindow};
+  }
+  return {.delay = kMergeWindow, .patience = kFaultPatience};
+}
+
+void Blame(Verdict& verdict, const ProcessRecord& process, const Fault& fault) {
+  if (fault.error.culprits().empty()) {
+    verdict.BlameAll(process);
+    return;
+  }
+  verdict.BlameActing(process);
+  verdict.error.mutable_culprits()->rbegin()->set_role(fault.error.culprits(0).role());
+}
+
+}  // namespace
+
+Fault ExitFault(const ProcessRecord& process, const wire::Exit& exit) {
+  Fault fault = {
+      .process = process.id, .error = MakeError(v1::Error::WORKER_CRASHED, ""), .predicate = ""};
+  v1::Error& error = fault.error;
+  if (!exit.launch_failure().empty()) {
+    fault.predicate = "could not be started: " + exit.launch_failure();
+    error.set_hint("Check that node's installation, and its agent's folders.");
+    return fault;
+  }
+  fault.predicate = ExitStatus{.code = exit.code(), .signal = exit.signal()}.Describe();
+  if (exit.signal() != 0) {
+    AddEvidence(error, "signal", SignalName(exit.signal()));
+  } else {
+    AddEvidence(error, "exit_code", exit.code());
+  }
+  AddEvidence(error, "log_tail", exit.log_tail());
+
+  if (exit.oom_killed()) {
+    error.set_kind(v1::Error::OUT_OF_MEMORY);
+    fault.predicate = absl::StrCat("was killed by the kernel for lack of memory, with ",
+                                   Bytes(static_cast<double>(exit.held_bytes())), " held");
+    AddEvidence(error, "held_bytes", static_cast<double>(exit.held_bytes()));
+    AddEvidence(error, "peak_bytes", static_cast<double>(exit.peak_bytes()));
+  } else if (exit.signal() == SIGKILL) {
+    error.set_hint(
+        "rankherd did not send that signal, and saw no out-of-memory kill in its control group. "
+        "Look for another sender, such as a batch scheduler or an out-of-memory daemon.");
+  }
+  if (exit.signal() == SIGKILL || exit.signal() == SIGTERM) {
+    fault.standing = Fault::Standing::kKilled;
+  } else if (std::ranges::any_of(process.vitals.lanes(), Blocks)) {
+    fault.standing = Fault::Standing::kInCollective;
+  }
+  return fault;
+}
+
+Fault ReportedFault(const JobRecord& job, const ProcessRecord& reporter,
+                    const wire::Outcome& outcome) {
+  const auto code = static_cast<absl::StatusCode>(outcome.code());
+  v1::Error error = outcome.has_error() ? outcome.error()
+                                        : MakeError(code == absl::StatusCode::kInvalidArgument
+                                                        ? v1::Error::INVALID_JOB
+                                                        : v1::Error::ACTOR_EXCEPTION,
+                                                    outcome.message());
+  ProcessId process = reporter.id;
+  if (!error.culprits().empty()) {
+    if (reporter.is_driver()) process = HostOf(job, error.culprits(0), reporter.id);
+  } else if (error.kind() != v1::Error::INVALID_JOB && error.kind() != v1::Error::NETWORK_FAULT &&
+             error.kind() != v1::Error::STORAGE_FAILED) {
+    *error.add_culprits() = ActingActor(reporter);
+    error.set_summary(absl::StrCat(LabelOf(error.culprits(0)), " failed: ", error.summary()));
+  }
+  Fault fault = FaultOfActor(process, std::move(error));
+  // A broken connection is what the peers of a dying process see, often before its agent does.
+  if (code == absl::StatusCode::kUnavailable) {
+    fault.standing = Fault::Standing::kLostConnection;
+  } else if (fault.error.evidence().fields().contains("collective")) {
+    fault.standing = Fault::Standing::kInCollective;
+  }
+  return fault;
+}
+
+Fault ReturnedFault(const ProcessRecord& worker, const v1::Error& error) {
+  return FaultOfActor(worker.id, error);
+}
+
+const Fault* LeadingFault(const JobRecord& job) {
+  return job.faults.empty() ? nullptr
+                            : &*std::ranges::min_element(job.faults, {}, &Fault::standing);
+}
+
+Verdict JudgeFault(const JobRecord& job, const Fault& leading) {
+  const ProcessRecord& first = job.processes.at(leading.process);
+  Verdict verdict = {.error = leading.error, .inquiry = InquiryFor(leading, first)};
+  const bool is_death = leading.error.summary().empty();
+  if (!is_death && leading.error.culprits().empty()) return verdict;
+  verdict.error.clear_culprits();
+  if (leading.standing == Fault::Standing::kLostConnection &&
+      leading.error.kind() != v1::Error::ACTOR_EXCEPTION) {
+    return verdict;
+  }
+
+  std::map<ProcessId, const Fault*> alike = {{leading.process, &leading}};
+  std::vector<std::string> others;
+  const std::string likeness = Likeness(leading);
+  for (const Fault& fault : job.faults) {
+    if (Likeness(fault) == likeness) {
+      alike.emplace(fault.process, &fault);
+    } else if (fault.standing != Fault::Standing::kLostConnection && others.size() < 8) {
+      others.push_back(
+          absl::StrCat(Names({&job.processes.at(fault.process)}), " ", fault.predicate));
+    }
+  }
+  for (const auto& [id, fault] : job.returned_errors) {
+    if (Likeness(fault) == likeness) alike.emplace(id, &fault);
+  }
+  for (const auto& [id, fault] : alike) Blame(verdict, job.processes.at(id), *fault);
+  if (is_death) {
+    verdict.error.set_summary(absl::StrCat(Subject(verdict.culprits), " ", leading.predicate));
+  } else if (alike.size() > 1) {
+    const auto& culprits = verdict.error.culprits();
+    verdict.error.set_summary(absl::StrCat(ListActorsAndNodes({culprits.begin(), culprits.end()}),
+                                           ": each ", leading.predicate));
+  }
+  if (!others.empty()) AddEvidence(verdict.error, "other_faults", others);
+  return verdict;
+}
+
+}  // namespace rankherd

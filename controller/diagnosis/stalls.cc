@@ -1,0 +1,232 @@
+#include "controller/diagnosis/stalls.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace rankherd {
+namespace {
+
+// Suspending a whole job takes a signal to each process, and they do not all arrive at once.
+constexpr absl::Duration kStoppedGrace = absl::Seconds(3);
+// Ranks that stalled together are named together, though their clocks differ a little.
+constexpr double kNearlyOverdue = 0.9;
+
+// Nobody, unless the share of its deadline that some process has used is whole.
+Processes Overdue(const WaitGraph& graph,
+                  absl::FunctionRef<double(const ProcessRecord&, Stance)> share_used) {
+  Processes nearly;
+  bool any = false;
+  for (int index = 0; index < std::ssize(graph.processes()); ++index) {
+    const double share = share_used(*graph.processes()[index], graph.stance(index));
+    if (share >= kNearlyOverdue) nearly.push_back(graph.processes()[index]);
+    any |= share >= 1;
+  }
+  return any ? nearly : Processes();
+}
+
+struct Deadline {
+  absl::Duration length;
+  std::string_view name;
+};
+
+Deadline DeadlineOf(const ProcessRecord& process, Stance stance, const Timeouts& timeouts) {
+  const wire::Vitals::Limit limit =
+      stance == Stance::kStarting ? wire::Vitals::STARTUP : process.vitals.limit();
+  if (limit == wire::Vitals::IO) return {timeouts.io, "timeouts.io"};
+  if (limit == wire::Vitals::STARTUP) return {timeouts.startup, "timeouts.startup"};
+  if (limit == wire::Vitals::OWN) {
+    return {std::max(absl::Milliseconds(process.vitals.own_limit_ms()), timeouts.progress),
+            "the limit of that wait"};
+  }
+  return {timeouts.progress, "timeouts.progress"};
+}
+
+Verdict NetworkStall(std::string_view summary) {
+  return {.error = MakeError(
+              v1::Error::NETWORK_FAULT, summary,
+              "Check the links and firewalls between these nodes. UCX_LOG_LEVEL=info or "
+              "NCCL_DEBUG=INFO under `env` "
+              "logs the transports. If the transfer is only slow, raise timeouts.progress."),
+          .inquiry = {.stacks = true, .probes = true}};
+}
+
+absl::Duration LeastStillness(const Processes& processes) {
+  absl::Duration least = absl::InfiniteDuration();
+  for (const ProcessRecord* process : processes) least = std::min(least, Stillness(*process));
+  return least;
+}
+
+std::optional<Verdict> FindStuckCollective(const WaitGraph& graph, absl::Duration patience) {
+  // On one stream, a collective that waits for a rank holds back those behind it.
+  std::vector<bool> has_excuse(graph.processes().size());
+  for (const WaitGraph::Gate& gate : graph.gates()) {
+    for (const int waiter : gate.waiters)
+      has_excuse[waiter] = has_excuse[waiter] || !gate.laggards.empty();
+  }
+  for (const WaitGraph::Gate& gate : graph.gates()) {
+    if (!gate.is_collective ||
+        std::ranges::any_of(gate.waiters, [&](int waiter) { return has_excuse[waiter]; }))
+      continue;
+    const absl::Duration still = LeastStillness(graph.At(gate.waiters));
+    if (still < patience) continue;
+    return NetworkStall(absl::StrCat("all ranks have entered ", gate.name,
+                                     ", and it has not moved for ", Rounded(still)));
+  }
+  return std::nullopt;
+}
+
+// What is left when no other finding applies. With it, no job can stand still for ever.
+std::optional<Verdict> FindStandstill(const WaitGraph& graph, absl::Duration patience) {
+  if (graph.stance(kDriverIndex) != Stance::kAwaitingReplies ||
+      (graph.IsQuiet() && graph.BusyWorkers().empty()))
+    return std::nullopt;
+  std::vector<bool> at_gate(graph.processes().size());
+  for (const WaitGraph::Gate& gate : graph.gates()) {
+    for (const int waiter : gate.waiters) at_gate[waiter] = true;
+  }
+  for (int index = 0; index < std::ssize(at_gate); ++index) {
+    const ProcessRecord& process = *graph.processes()[index];
+    if (process.vitals.wait() == wire::Vitals::POLLING) continue;
+    const bool waits =
+        index == kDriverIndex || at_gate[index] || graph.stance(index) == Stance::kIdle;
+    if (!waits || Stillness(process) < patience) return std::nullopt;
+  }
+  return NetworkStall(absl::StrCat(
+      graph.IsQuiet() ? "every process has waited for another"
+                      : "calls or replies between the driver and its workers have not arrived",
+      " for ", Rounded(patience)));
+}
+
+std::string TransportOf(const JobRecord& job) {
+  if (job.groups.empty()) return "gRPC";
+  std::string text =
+      job.placement.on_gpus ? "NCCL for data, UCC over UCX for its checks" : "UCC over UCX";
+  for (const char* name :
+       {"UCX_TLS", "UCX_NET_DEVICES", "NCCL_NET", "NCCL_SOCKET_IFNAME", "NCCL_IB_HCA"}) {
+    const auto value = job.submission.env().find(name);
+    if (value != job.submission.env().end()) absl::StrAppend(&text, ", ", name, "=", value->second);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::optional<Verdict> FindLostNode(const JobRecord& job) {
+  if (job.lost_nodes.empty()) return std::nullopt;
+  const auto& [name, loss] = *job.lost_nodes.begin();
+  const std::string summary = absl::StrCat(
+      "the agent of node ", name,
+      loss.disconnected ? " has disconnected" : " has not been heard for " + Rounded(loss.silence),
+      job.lost_nodes.size() > 1
+          ? absl::StrCat(", and ", job.lost_nodes.size() - 1, " more are lost")
+          : "");
+  Verdict verdict = {
+      .error = MakeError(v1::Error::NODE_LOST, summary,
+                         "Check that machine, its network, and its agent's output."),
+      .inquiry = {.delay = absl::Milliseconds(100), .patience = absl::Milliseconds(200)}};
+  AddEvidence(verdict.error, "node", name);
+  AddEvidence(
+      verdict.error, "last_contact",
+      absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", loss.last_heard_by_wall, absl::UTCTimeZone()));
+  if (job.lost_nodes.size() > 1) {
+    const auto names = std::views::keys(job.lost_nodes);
+    AddEvidence(verdict.error, "nodes", std::vector<std::string>(names.begin(), names.end()));
+  }
+  for (const auto& [id, process] : job.processes) {
+    if (job.lost_nodes.contains(process.seat.node)) verdict.BlameAll(process);
+  }
+  return verdict;
+}
+
+std::optional<Verdict> FindFrozen(const JobRecord& job, const WaitGraph& graph,
+                                  absl::Duration awake_for) {
+  const Processes frozen = Overdue(graph, [&](const ProcessRecord& process, Stance stance) {
+    if (stance != Stance::kSilent) return 0.0;
+    const auto share = [&](int64_t milliseconds, absl::Duration limit) {
+      return absl::FDivDuration(std::min(absl::Milliseconds(milliseconds), awake_for), limit);
+    };
+    return std::max(share(process.vitals.stopped_ms(), kStoppedGrace),
+                    share(process.vitals.silent_ms(), job.timeouts.frozen));
+  });
+  if (frozen.empty()) return std::nullopt;
+  Verdict verdict = {
+      .error = MakeError(v1::Error::WORKER_FROZEN,
+                         absl::StrCat(Subject(frozen), " ", Doing(*frozen.front())),
+                         frozen.front()->vitals.stopped_ms() > 0
+                             ? "Find who sent it SIGSTOP. A job may be suspended only as a whole."
+                             : "None of its threads runs. Look for swapping, a debugger, or a hung "
+                               "device or file system in that node's kernel log."),
+      .inquiry = {.stacks = true}};
+  for (const ProcessRecord* process : frozen) verdict.BlameAll(*process);
+  return verdict;
+}
+
+std::optional<Verdict> FindHung(const JobRecord& job, const WaitGraph& graph) {
+  const Processes hung = Overdue(graph, [&](const ProcessRecord& process, Stance stance) {
+    if (stance != Stance::kRunning && stance != Stance::kStarting) return 0.0;
+    return absl::FDivDuration(Stillness(process), DeadlineOf(process, stance, job.timeouts).length);
+  });
+  if (hung.empty()) return std::nullopt;
+  const ProcessRecord& first = *hung.front();
+  Verdict verdict = {
+      .error =
+          MakeError(v1::Error::WORKER_HUNG, absl::StrCat(Subject(hung), " ", Doing(first)),
+                    absl::StrCat("Its stack shows where. If that may rightly take so long, raise ",
+                                 DeadlineOf(first, StanceOf(first), job.timeouts).name, ".")),
+      .inquiry = {.stacks = true}};
+  for (const ProcessRecord* process : hung) verdict.BlameActing(*process);
+  return verdict;
+}
+
+std::optional<Verdict> FindNetworkStall(const JobRecord& job, const WaitGraph& graph) {
+  std::optional<Verdict> verdict = FindStuckCollective(graph, job.timeouts.progress);
+  return verdict ? verdict : FindStandstill(graph, job.timeouts.progress);
+}
+
+void AddNetworkEvidence(Verdict& verdict, const JobRecord& job) {
+  constexpr size_t kMaxLines = 64;
+  if (!job.inquest) return;
+  std::set<std::pair<std::string, std::string>> pairs;
+  std::vector<std::string> unreachable;
+  for (const auto& [node, findings] : job.inquest->networks) {
+    for (const wire::Findings::Unreachable& failed : findings.unreachable()) {
+      pairs.insert(std::minmax(node, failed.peer().node()));
+      if (unreachable.size() == kMaxLines) continue;
+      unreachable.push_back(absl::StrCat(node, " cannot reach ", failed.peer().node(), " at ",
+                                         failed.peer().address(), ": ", failed.cause()));
+    }
+  }
+  std::map<std::string, int> broken_pairs;
+  for (const auto& [one, other] : pairs) {
+    ++broken_pairs[one];
+    ++broken_pairs[other];
+  }
+  v1::Error& error = verdict.error;
+  for (const auto& [node, findings] : job.inquest->networks) {
+    auto& adapters = *EvidenceObject(error, "adapters").mutable_fields();
+    if (adapters.size() < kMaxLines && (pairs.empty() || broken_pairs.contains(node))) {
+      adapters[node] = ToValue({findings.adapters().begin(), findings.adapters().end()});
+    }
+  }
+  AddEvidence(error, "transport", TransportOf(job));
+  AddEvidence(error, "unreachable", unreachable);
+  if (pairs.empty()) return;
+
+  error.set_kind(v1::Error::NETWORK_FAULT);
+  error.set_summary(absl::StrCat(unreachable.front(), "; ", error.summary()));
+  error.clear_culprits();
+  verdict.culprits.clear();
+  // One bad adapter shows in many pairs. One bad link names both of its ends.
+  const int most = std::ranges::max(std::views::values(broken_pairs));
+  for (const auto& [id, process] : job.processes) {
+    const auto count = broken_pairs.find(process.seat.node);
+    if (count != broken_pairs.end() && count->second == most) verdict.BlameActing(process);
+  }
+}
+
+}  // namespace rankherd

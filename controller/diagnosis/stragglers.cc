@@ -1,0 +1,75 @@
+#include "controller/diagnosis/stragglers.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "controller/diagnosis/activity.h"
+
+namespace rankherd {
+namespace {
+
+constexpr int64_t kStretchSeconds = 10;
+// Some rank is always last, so a straggler is one that stands out by both of these.
+constexpr double kLeastExcessSeconds = 4;
+constexpr double kLeastRatio = 1.5;
+
+size_t StretchOf(absl::Time time) {
+  return absl::ToUnixSeconds(time) / kStretchSeconds %
+         std::tuple_size_v<decltype(ProcessRecord::held_up)>;
+}
+
+// Empty unless they are in a call that the rest has finished too, or is held up in.
+std::vector<ProcessRecord*> LastAtWork(JobRecord& job, const GangRecord& gang) {
+  std::vector<ProcessRecord*> working;
+  int64_t finished_by_idle = std::numeric_limits<int64_t>::max();
+  for (const ProcessId id : gang.processes) {
+    ProcessRecord& process = job.processes.at(id);
+    const Stance stance = StanceOf(process);
+    if (stance == Stance::kRunning) working.push_back(&process);
+    if (stance == Stance::kIdle)
+      finished_by_idle = std::min(finished_by_idle, process.vitals.returned_call());
+  }
+  if (2 * working.size() > gang.processes.size()) return {};
+  std::erase_if(working, [&](const ProcessRecord* process) {
+    return process->vitals.call() == 0 || process->vitals.call() > finished_by_idle ||
+           process->vitals.limit() == wire::Vitals::STARTUP;
+  });
+  return working;
+}
+
+double HeldUp(const ProcessRecord& process) {
+  return std::reduce(process.held_up.begin(), process.held_up.end());
+}
+
+}  // namespace
+
+void ChargeStragglers(JobRecord& job, absl::Time since, absl::Time now) {
+  const size_t stretch = StretchOf(now);
+  if (stretch != StretchOf(since)) {
+    for (auto& [id, process] : job.processes) process.held_up[stretch] = 0;
+  }
+  for (const auto& [name, gang] : job.gangs) {
+    for (ProcessRecord* process : LastAtWork(job, gang)) {
+      process->held_up[stretch] += static_cast<float>(absl::ToDoubleSeconds(now - since));
+    }
+  }
+}
+
+std::vector<std::pair<ProcessId, double>> FindStragglers(const JobRecord& job) {
+  std::vector<std::pair<ProcessId, double>> stragglers;
+  for (const auto& [name, gang] : job.gangs) {
+    if (gang.processes.size() < 2) continue;
+    double total = 0;
+    for (const ProcessId id : gang.processes) total += HeldUp(job.processes.at(id));
+    for (const ProcessId id : gang.processes) {
+      const double seconds = HeldUp(job.processes.at(id));
+      const double usual = (total - seconds) / static_cast<double>(gang.processes.size() - 1);
+      if (seconds >= usual + kLeastExcessSeconds && seconds >= usual * kLeastRatio)
+        stragglers.emplace_back(id, seconds);
+    }
+  }
+  return stragglers;
+}
+
+}  // namespace rankherd

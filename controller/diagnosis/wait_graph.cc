@@ -1,0 +1,146 @@
+#include "controller/diagnosis/wait_graph.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
+
+namespace rankherd {
+
+WaitGraph::WaitGraph(const JobRecord& job) {
+  index_of_.reserve(job.processes.size());
+  for (const auto& [id, process] : job.processes) {
+    index_of_[id] = static_cast<int>(processes_.size());
+    processes_.push_back(&process);
+    stances_.push_back(StanceOf(process));
+  }
+  for (const auto& [name, group] : job.groups) group_of_epoch_[group.epoch] = &group;
+  AddCollectives();
+  AddControllerWaits(job);
+}
+
+Processes WaitGraph::At(const Indices& indices) const {
+  Processes found;
+  found.reserve(indices.size());
+  for (const int index : indices) found.push_back(processes_[index]);
+  return found;
+}
+
+WaitGraph::Indices WaitGraph::MembersOf(const wire::Lane& lane) const {
+  const auto group = group_of_epoch_.find(lane.epoch());
+  if (group == group_of_epoch_.end()) return {};
+  const std::vector<ProcessId>& ids = group->second->members;
+  Indices members;
+  if (lane.from() == lane.to()) {
+    for (const ProcessId id : ids) members.push_back(index_of_.at(id));
+  } else if (std::min(lane.from(), lane.to()) >= 0 &&
+             std::max(lane.from(), lane.to()) < std::ssize(ids)) {
+    members = {index_of_.at(ids[lane.from()]), index_of_.at(ids[lane.to()])};
+  }
+  return members;
+}
+
+const wire::Lane* WaitGraph::ViewOf(int member, const wire::Lane& lane) const {
+  for (const wire::Lane& view : processes_[member]->vitals.lanes()) {
+    if (view.epoch() == lane.epoch() && view.from() == lane.from() && view.to() == lane.to())
+      return &view;
+  }
+  return nullptr;
+}
+
+void WaitGraph::AddCollectives() {
+  absl::flat_hash_map<std::tuple<int64_t, int, int, int64_t>, size_t> gate_of;
+  for (int index = 0; index < std::ssize(processes_); ++index) {
+    if (stances_[index] != Stance::kInCollective) continue;
+    for (const wire::Lane& lane : processes_[index]->vitals.lanes()) {
+      if (!Blocks(lane)) continue;
+      const auto [entry, is_new] = gate_of.try_emplace(
+          {lane.epoch(), lane.from(), lane.to(), lane.reached()}, gates_.size());
+      if (!is_new) {
+        gates_[entry->second].waiters.push_back(index);
+        continue;
+      }
+      Gate gate = {
+          .name = rankherd::Describe(lane.oldest()), .is_collective = true, .waiters = {index}};
+      for (const int member : MembersOf(lane)) {
+        const wire::Lane* view = ViewOf(member, lane);
+        if (view != nullptr && view->completed() >= lane.reached()) continue;
+        // One that has entered must also attend to it, which a stopped or busy host hardly does.
+        const bool attends =
+            stances_[member] == Stance::kInCollective || stances_[member] == Stance::kIdle;
+        if (view == nullptr || view->reached() < lane.reached() || !attends)
+          gate.laggards.push_back(member);
+      }
+      gates_.push_back(std::move(gate));
+    }
+  }
+}
+
+void WaitGraph::AddControllerWaits(const JobRecord& job) {
+  for (const auto& [name, group] : job.groups) {
+    if (group.arrivals.empty()) continue;
+    Gate gate = {.name = "the rendezvous of " + name};
+    for (int rank = 0; rank < std::ssize(group.members); ++rank) {
+      const int index = index_of_.at(group.members[rank]);
+      if (!group.arrivals.contains(rank)) {
+        gate.laggards.push_back(index);
+      } else if (stances_[index] == Stance::kAskingController) {
+        gate.waiters.push_back(index);
+      }
+    }
+    if (!gate.waiters.empty()) gates_.push_back(std::move(gate));
+  }
+  for (const auto& [name, gang] : job.gangs) {
+    if (gang.starting == 0 || stances_[kDriverIndex] != Stance::kAskingController) continue;
+    Gate& gate =
+        gates_.emplace_back(Gate{.name = "the start of gang " + name, .waiters = {kDriverIndex}});
+    for (const ProcessId id : gang.processes) {
+      if (job.processes.at(id).address.empty()) gate.laggards.push_back(index_of_.at(id));
+    }
+  }
+}
+
+bool WaitGraph::IsQuiet() const {
+  int64_t calls = 0;
+  int64_t replies = 0;
+  for (const ProcessRecord* process : processes_) {
+    const int sign = process->is_driver() ? 1 : -1;
+    calls += sign * process->vitals.calls();
+    replies += sign * process->vitals.replies();
+  }
+  return calls == 0 && replies == 0;
+}
+
+WaitGraph::Indices WaitGraph::BusyWorkers() const {
+  Indices busy;
+  for (int index = kDriverIndex + 1; index < std::ssize(processes_); ++index) {
+    if (processes_[index]->vitals.calls() > processes_[index]->vitals.replies())
+      busy.push_back(index);
+  }
+  return busy;
+}
+
+std::vector<std::string> WaitGraph::Describe() const {
+  constexpr size_t kMaxGates = 32;
+  std::vector<std::string> lines;
+  for (const Gate& gate : std::span(gates_).first(std::min(gates_.size(), kMaxGates))) {
+    lines.push_back(
+        absl::StrCat(Names(At(gate.waiters)), gate.waiters.size() == 1 ? " waits " : " wait ",
+                     gate.laggards.empty() ? "" : "for " + Names(At(gate.laggards)) + " ", "in ",
+                     gate.name, gate.laggards.empty() ? ", which all have entered" : ""));
+  }
+  if (gates_.size() > kMaxGates)
+    lines.push_back(absl::StrCat("and so on, in ", gates_.size() - kMaxGates, " more"));
+  const Indices busy = BusyWorkers();
+  if (stances_[kDriverIndex] == Stance::kAwaitingReplies) {
+    lines.push_back("driver/0 waits for replies" +
+                    (busy.empty() ? "" : " from " + Names(At(busy))));
+  } else if (busy.empty() && processes_.size() > 1 &&
+             stances_[kDriverIndex] != Stance::kAskingController) {
+    lines.push_back(Names({processes_.begin() + 1, processes_.end()}) +
+                    " wait for calls from driver/0");
+  }
+  return lines;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,162 @@
+// From a first verdict to the one error: the job's agents are asked for fresh evidence, and the
+// verdict is announced if the diagnosis of that evidence is the same.
+#include <algorithm>
+
+#include "common/actor_names.h"
+#include "common/status.h"
+#include "controller/diagnosis/activity.h"
+#include "controller/diagnosis/diagnosis.h"
+#include "controller/diagnosis/stragglers.h"
+#include "controller/transition.h"
+
+namespace rankherd {
+namespace {
+
+constexpr absl::Duration kReviewPeriod = absl::Milliseconds(200);
+constexpr absl::Duration kWarningPeriod = absl::Minutes(1);
+// These bound the size of an error, and the connections that an inquest opens.
+constexpr size_t kMaxWitnesses = 64;
+constexpr size_t kMaxProbedPeers = 16;
+
+// The culprits first.
+std::set<ProcessId> ChooseWitnesses(const JobRecord& job, const Verdict& verdict) {
+  std::set<ProcessId> witnesses;
+  for (const ProcessRecord* culprit : verdict.culprits) {
+    if (witnesses.size() < kMaxWitnesses / 2) witnesses.insert(culprit->id);
+  }
+  for (const auto& [id, process] : job.processes) {
+    if (witnesses.size() < kMaxWitnesses) witnesses.insert(id);
+  }
+  return witnesses;
+}
+
+// Each node tries the next few, at the address of one of their workers.
+void AddProbes(const JobRecord& job, std::map<std::string, wire::Examine>& requests) {
+  std::map<std::string, std::string> addresses;
+  for (const auto& [id, process] : job.processes) {
+    if (IsAlive(process) && !process.address.empty())
+      addresses[process.seat.node] = process.address;
+  }
+  for (auto& [node, request] : requests) {
+    auto peer = addresses.upper_bound(node);
+    for (size_t i = 0; i < std::min(addresses.size(), kMaxProbedPeers); ++i, ++peer) {
+      if (peer == addresses.end()) peer = addresses.begin();
+      wire::Examine::Peer& probe = *request.add_peers();
+      probe.set_node(peer->first);
+      probe.set_address(peer->second);
+    }
+  }
+}
+
+void AskNodes(Transition& transition, const JobRecord& job, Inquest& inquest,
+              const Verdict& verdict) {
+  const Inquiry& inquiry = inquest.inquiry;
+  inquest.asked = transition.now();
+  const std::set<ProcessId> witnesses = ChooseWitnesses(job, verdict);
+  std::map<std::string, wire::Examine> requests;
+  for (const auto& [id, process] : job.processes) {
+    if (!IsAlive(process)) continue;
+    wire::Examine& request = requests[process.seat.node];
+    request.add_processes(id);
+    if (witnesses.contains(id)) request.add_witnesses(id);
+  }
+  // A node that is cut off may be the cause, though none of its processes is known to be alive.
+  for (const std::string& node : job.nodes) {
+    if (!job.lost_nodes.contains(node)) requests.try_emplace(node);
+  }
+  if (inquiry.probes) AddProbes(job, requests);
+  for (auto& [node, request] : requests) {
+    request.set_id(inquest.id);
+    request.set_stacks(inquiry.stacks);
+    wire::AgentCommand command;
+    *command.mutable_examine() = std::move(request);
+    transition.Command(node, std::move(command));
+    inquest.unanswered.insert(node);
+  }
+}
+
+// Whether it is time to ask, or once that is done, to decide.
+bool IsDue(const Inquest& inquest, absl::Time now) {
+  if (!inquest.asked) return now >= inquest.opened + inquest.inquiry.delay;
+  return inquest.unanswered.empty() || now >= *inquest.asked + inquest.inquiry.patience;
+}
+
+void Announce(Transition& transition, JobRecord& job, Verdict verdict) {
+  const v1::Error& error =
+      job.error.emplace(CompleteError(std::move(verdict), job, transition.wall));
+  if (!job.error_file.empty()) transition.commands.errors.push_back({job.error_file, error});
+  transition.commands.log.push_back(absl::StrCat("job ", job.id, ": ", error.summary()));
+  transition.EndJob(job, JobState::kFailed);
+}
+
+void WarnOfSuspect(JobRecord& job, absl::Time now) {
+  if (now - job.warned_at < kWarningPeriod) return;
+  for (const auto& [id, process] : job.processes) {
+    if (!IsSuspect(process)) continue;
+    wire::Note note;
+    note.set_text(absl::StrCat("warning: ", LabelOf(ActingActor(process)), " ", Doing(process),
+                               "; `rankherd stacks ", job.id, "` shows where"));
+    AddNote(job, note);
+    job.warned_at = now;
+    return;
+  }
+}
+
+// What the user is told of a job that has not failed.
+void Observe(JobRecord& job, absl::Time now) {
+  const bool suspended = IsSuspended(job);
+  job.waiting_for = suspended ? "its processes, which are all suspended, to be continued" : "";
+  if (suspended) {
+    job.suspended_at = now;
+  } else {
+    ChargeStragglers(job, job.reviewed_at, now);
+    if (now - job.suspended_at > kSuspectAfter) WarnOfSuspect(job, now);
+  }
+  job.reviewed_at = now;
+}
+
+}  // namespace
+
+void Review(Transition& transition, JobRecord& job) {
+  const absl::Time now = transition.now();
+  if (now < job.review_due && !(job.inquest && IsDue(*job.inquest, now))) return;
+  job.review_due = now + kReviewPeriod;
+  Observe(job, now);
+
+  std::optional<Verdict> verdict = Diagnose(job, transition.state.clock);
+  if (!verdict) {
+    job.inquest.reset();
+    return;
+  }
+  if (!job.inquest || job.inquest->kind != verdict->error.kind() ||
+      job.inquest->inquiry != verdict->inquiry) {
+    job.inquest = {.id = ++transition.state.last_id,
+                   .kind = verdict->error.kind(),
+                   .inquiry = verdict->inquiry,
+                   .opened = now};
+  }
+  if (!IsDue(*job.inquest, now)) return;
+  if (job.inquest->asked) {
+    Announce(transition, job, *std::move(verdict));
+  } else {
+    AskNodes(transition, job, *job.inquest, *verdict);
+  }
+}
+
+void HandleFindings(JobRecord& job, const std::string& node, const wire::Findings& findings) {
+  if (!job.inquest) return;
+  job.inquest->unanswered.erase(node);
+  for (const wire::ProcessFindings& found : findings.processes()) {
+    const auto process = job.processes.find(found.vitals().process());
+    // Only witnesses have a kernel state. What came with an exit is not replaced.
+    if (process != job.processes.end() && !process->second.exited &&
+        !found.kernel_state().empty()) {
+      job.findings[process->first] = found;
+    }
+  }
+  wire::Findings& network = job.inquest->networks[node];
+  *network.mutable_unreachable() = findings.unreachable();
+  *network.mutable_adapters() = findings.adapters();
+}
+
+}  // namespace rankherd

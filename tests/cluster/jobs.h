@@ -1,0 +1,77 @@
+// A fixture that runs scenarios as jobs, on a cluster of real processes.
+#pragma once
+
+#include <set>
+
+#include "absl/time/clock.h"
+#include "cli/controller_client.h"
+#include "cli/local_cluster.h"
+#include "common/actor_names.h"
+#include "common/text.h"
+#include "tests/cluster/harness.h"
+#include "tests/support/testing.h"
+
+namespace rankherd {
+
+class Jobs : public testing::Test {
+ protected:
+  // Returns once its processes are gone.
+  v1::JobStatus Run(const std::string& scenario) {
+    wire::Submission submission;
+    submission.set_name(scenario);
+    submission.set_driver("cluster_tests");
+    submission.set_argument(scenario);
+    submission.add_reservations()->set_gang("trio");
+    submission.mutable_reservations(0)->set_slots(kTrioSize);
+    *submission.mutable_timeouts() = timeouts_;
+    (*submission.mutable_env())["TMPDIR"] = folder_.path();
+    id_ = ValueOrThrow(client_.Submit(submission));
+
+    wire::JobUpdate update;
+    for (const absl::Time give_up = absl::Now() + absl::Minutes(5);
+         !update.settled() && absl::Now() < give_up;) {
+      update = ValueOrThrow(client_.Watch(id_, update.next_note()));
+    }
+    EXPECT_TRUE(update.settled());
+    return update.status();
+  }
+
+  v1::Error RunToError(const std::string& scenario, v1::Error::Kind kind,
+                       const std::set<std::string>& culprits) {
+    v1::Error error = Run(scenario).error();
+    std::set<std::string> named;
+    for (const v1::ActorRef& culprit : error.culprits()) {
+      EXPECT_GT(culprit.pid(), 0);
+      named.insert(LabelOf(culprit));
+    }
+    EXPECT_EQ(v1::Error::Kind_Name(error.kind()), v1::Error::Kind_Name(kind)) << error.summary();
+    EXPECT_EQ(named, culprits) << error.summary();
+    return error;
+  }
+
+  void RunToSuccess(const std::string& scenario) {
+    const v1::JobStatus job = Run(scenario);
+    EXPECT_EQ(job.state(), "SUCCEEDED") << job.error().DebugString();
+  }
+
+  std::string LogOf(const std::string& actor) const {
+    return ValueOrThrow(client_.ReadLog(id_, actor, 0)).data();
+  }
+
+  static std::string EvidenceText(const v1::Error& error, const std::string& name) {
+    const auto found = error.evidence().fields().find(name);
+    return found == error.evidence().fields().end() ? "" : ToJson(found->second);
+  }
+
+  v1::JobSpec::Timeouts timeouts_;
+  std::string id_;
+  const TemporaryFolder folder_;
+  const std::unique_ptr<LocalCluster> cluster_ = ValueOrThrow(LocalCluster::Start({
+      .folder = folder_.path(),
+      .controller_flags = {"--listen", "127.0.0.1:0"},
+      .agent_flags = {"--slots", absl::StrCat(kTrioSize), "--share-gpus"},
+  }));
+  const ControllerClient client_ = ValueOrThrow(ControllerClient::For(cluster_->address()));
+};
+
+}  // namespace rankherd

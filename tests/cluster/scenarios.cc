@@ -1,0 +1,88 @@
+// The drivers of the jobs that the tests submit.
+#include <atomic>
+#include <future>
+#include <map>
+#include <thread>
+
+#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
+#include "tests/cluster/harness.h"
+#include "tests/cluster/test_actors.h"
+#include "tests/support/testing.h"
+
+namespace rankherd {
+namespace {
+
+ActorGroup<Probe> Probes() { return ValueOrThrow(Trio().Create<Probe>("probe", {}).Get()); }
+
+ActorGroup<Mishaps> Connected(const std::string& backend) {
+  for (const char* group : {"first", "second"})
+    ThrowIfError(ThisJob().CreateGroup(group, TrioRanks(kTrioSize)));
+  return ValueOrThrow(Trio().Create<Mishaps>("rank", TextOf(backend)).Get());
+}
+
+absl::Status Construct(const std::string& config) {
+  RH_TRY(ThisJob().CreateGroup("all", TrioRanks(kTrioSize)));
+  return Trio().Create<Probe>("probe", TextOf(config)).Get().status();
+}
+
+// The driver waits for rank 0 for ever, and never looks at what rank 2 does.
+absl::Status MisbehaveUnwatched(const std::string& how) {
+  const ActorGroup<Probe> probes = Probes();
+  std::ignore = probes.Call(2, Probe::kMisbehave, TextOf(how));
+  return probes.Call(0, Probe::kAwaitFile, TextOf("/never")).Get().status();
+}
+
+absl::Status PollForever() {
+  const auto never = Connected("Ucc").Broadcast(Mishaps::kRun, TextOf("no_send"));
+  while (!never.WaitFor(absl::Seconds(1))) continue;
+  return never.Get().status();
+}
+
+// For a while, two ranks wait for a third that has no call, and the main thread waits for them.
+absl::Status CallLateFromAnotherThread() {
+  const ActorGroup<Mishaps> ranks = Connected("Ucc");
+  std::promise<Future<Text>> first;
+  const std::jthread caller([&] {
+    first.set_value(ranks.Call(0, Mishaps::kRun, TextOf("none")));
+    std::ignore = ranks.Call(1, Mishaps::kRun, TextOf("none"));
+    absl::SleepFor(absl::Seconds(3));
+    std::ignore = ranks.Call(2, Mishaps::kRun, TextOf("none"));
+  });
+  return first.get_future().get().Get().status();
+}
+
+absl::Status TransferInBulkOnBusyCores() {
+  const ActorGroup<Probe> probes = Probes();
+  std::vector<std::jthread> loops(2 * std::thread::hardware_concurrency());
+  for (std::jthread& loop : loops) {
+    loop = std::jthread([](const std::stop_token& stop) {
+      while (!stop.stop_requested()) continue;
+    });
+  }
+  const Text bulk = TextOf(std::string(64 << 20, 'x'));
+  for (const absl::Time end = absl::Now() + absl::Seconds(5); absl::Now() < end;)
+    RH_TRY(probes.Broadcast(Probe::kEcho, bulk).Get());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status RunScenario(const std::string& scenario) {
+  const auto [name, argument] = std::pair<std::string, std::string>(absl::StrSplit(scenario, ':'));
+  if (name == "suite")
+    return RUN_ALL_TESTS() == 0 ? absl::OkStatus() : absl::InternalError("tests failed");
+  if (name == "driver throws") throw std::logic_error("no plan");
+  if (name == "no program")
+    return ThisJob().Spawn({.name = "trio", .program = "no-such-worker"}).status();
+  if (name == "constructor") return Construct(argument);
+  if (name == "rank 2") return MisbehaveUnwatched(argument);
+  if (name == "all ranks")
+    return Probes().Broadcast(Probe::kMisbehave, TextOf(argument)).Get().status();
+  if (name == "poll") return PollForever();
+  if (name == "late call") return CallLateFromAnotherThread();
+  if (name == "bulk") return TransferInBulkOnBusyCores();
+  return Connected(name).Broadcast(Mishaps::kRun, TextOf(argument)).Get().status();
+}
+
+}  // namespace rankherd

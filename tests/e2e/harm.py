@@ -1,0 +1,119 @@
+"""Faults that come from outside a job: the network, a debugger's grip, and the kernel's limits."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True)
+
+
+class Network:
+    """Namespaces `head`, `n0` and `n1` on one bridge, which is joined to nothing else."""
+
+    ADDRESSES = {"head": "10.0.0.1", "n0": "10.0.0.2", "n1": "10.0.0.3"}  # noqa: RUF012
+
+    def __init__(self):
+        self.namespaces = {host: f"rankherd-{os.getpid()}-{host}" for host in self.ADDRESSES}
+        self._head = self.namespaces["head"]
+
+    @staticmethod
+    def possible():
+        trial = ["unshare", "--net", "ip", "link", "add", "trial", "type", "bridge"]
+        tools = shutil.which("ip") and shutil.which("unshare")
+        return bool(tools) and subprocess.run(trial, capture_output=True).returncode == 0
+
+    def __enter__(self):
+        for host, namespace in self.namespaces.items():
+            ip(f"netns add {namespace}")
+            if host == "head":
+                ip(f"-n {namespace} link add eth0 type bridge")
+            else:
+                ip(f"link add eth0 netns {namespace} type veth peer name {host} netns {self._head}")
+                ip(f"-n {self._head} link set {host} master eth0 up")
+            ip(f"-n {namespace} address add {self.ADDRESSES[host]}/24 dev eth0")
+            ip(f"-n {namespace} link set eth0 up")
+            ip(f"-n {namespace} link set lo up")
+        return self
+
+    def __exit__(self, *_):
+        for namespace in self.namespaces.values():
+            subprocess.run(["ip", "netns", "delete", namespace], check=False)
+
+    def plug(self, node, plugged):
+        ip(f"-n {self._head} link set {node} {'up' if plugged else 'down'}")
+
+    def link_nodes(self, linked):
+        """Unlinked, the two nodes' packets to each other vanish. Both still reach the head."""
+        for node in ("n0", "n1"):
+            isolated = "off" if linked else "on"
+            ip(f"-n {self._head} link set {node} type bridge_slave isolated {isolated}")
+
+
+@contextlib.contextmanager
+def wedged(pid):
+    """No thread of the process runs, and yet no signal has stopped it."""
+    seize, interrupt, detach, all_children = 0x4206, 0x4207, 17, 0x40000000
+    ptrace = ctypes.CDLL(None).ptrace
+    # The main thread last, as it is the last to be reaped.
+    threads = sorted((thread.id for thread in psutil.Process(pid).threads()), reverse=True)
+    held = [thread for thread in threads if ptrace(seize, thread, None, None) == 0]
+    assert pid in held
+    for thread in held:
+        ptrace(interrupt, thread, None, None)
+    try:
+        yield
+    finally:
+        for thread in sorted(held, key=lambda thread: thread == pid):
+            # One that has been killed can go only once its tracer has heard of it.
+            while ptrace(detach, thread, None, None) != 0:
+                if not os.WIFSTOPPED(os.waitpid(thread, all_children)[1]):
+                    break
+
+
+class MemoryLimit:
+    """A control group inside this process's own."""
+
+    def __init__(self):
+        groups = dict(
+            line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines()
+        )
+        version_1 = "memory" in groups
+        parent = f"memory{groups['memory']}" if version_1 else groups[""].lstrip("/")
+        self._folder = Path("/sys/fs/cgroup", parent, f"rankherd-test-{os.getpid()}")
+        self._limit = self._folder / ("memory.limit_in_bytes" if version_1 else "memory.max")
+        self._usage = self._folder / ("memory.usage_in_bytes" if version_1 else "memory.current")
+
+    def create(self):
+        """False without the right to, or where swap would take the place of a kill."""
+        with contextlib.suppress(OSError):
+            self._folder.mkdir()
+        return self._limit.exists() and psutil.swap_memory().total == 0
+
+    def enter(self):
+        (self._folder / "cgroup.procs").write_text(str(os.getpid()))
+
+    def set(self, limit):
+        self._limit.write_text(str(limit))
+
+    def exhaust(self, victim):
+        """Fills the group until the kernel has killed that process, which is in it."""
+        Path(f"/proc/{victim}/oom_score_adj").write_text("1000")
+        self.set(int(self._usage.read_text()) + (64 << 20))
+        hog = f"""
+held = []
+while open("/proc/{victim}/statm").read().split()[1] != "0": held.append(b"x" * (1 << 20))
+"""
+        subprocess.run([sys.executable, "-c", hog], preexec_fn=self.enter, capture_output=True)
+
+    def remove(self):
+        with contextlib.suppress(OSError):
+            self._folder.rmdir()
+        return not self._folder.exists()

@@ -1,0 +1,158 @@
+"""Processes that neither advance nor die, and the waits that are no fault."""
+
+import http.server
+import os
+import signal
+import threading
+import time
+
+import pytest
+from harm import wedged
+from product import BINARY, ENDLESS, labels, read_lines, wait_for
+
+ACTORS = [("policy", 1), ("reference", 0), ("rollout", 0), ("reward", 0), ("driver", 0)]
+SEPARATE = ["placement=separate", "policy.parallel.dp=2", "reference.parallel.dp=1"]
+IMPATIENT = "timeouts={progress: 2s, frozen: 2s, node: 2s}"
+OUTLAST = 4
+"""Seconds that outlast those timeouts, and the grace of a stopped process."""
+SLOW_STORAGE = [
+    f"env.LD_PRELOAD={BINARY.parent / 'libslow_storage.so'}",
+    f"env.SLOW_STORAGE_SECONDS={OUTLAST}",
+]
+
+
+@pytest.mark.parametrize(("role", "rank"), ACTORS)
+def test_a_stopped_process_is_frozen_without_a_timeout(product, role, rank):
+    run = product.start_endless_run(*SEPARATE, "timeouts={frozen: 1h, progress: 2s}")
+    os.kill(product.pid_of(role, rank), signal.SIGSTOP)
+    product.finish(run, status=1)
+    error = product.only_error()
+    assert (error["kind"], labels(error["culprits"])) == ("WORKER_FROZEN", {f"{role}/{rank}"})
+    assert error["evidence"]["process_state"].startswith("T (stopped)")
+    assert product.processes() == []
+
+
+@pytest.mark.parametrize(("role", "rank"), ACTORS)
+def test_a_wedged_process_is_suspect_and_then_frozen(product, role, rank):
+    patience = "9s" if role == "policy" else "3s"
+    run = product.start_endless_run(*SEPARATE, f"timeouts={{frozen: {patience}, progress: 2s}}")
+    with wedged(product.pid_of(role, rank)):
+        if role == "policy":
+            assert any("warning: policy/1 has had no heartbeat" in line for line in run.stdout)
+        error = product.await_error()
+    product.finish(run, status=1)
+    assert (error["kind"], labels(error["culprits"])) == ("WORKER_FROZEN", {f"{role}/{rank}"})
+    assert "has had no heartbeat for" in error["summary"]
+
+
+@pytest.mark.parametrize(
+    ("sent", "kind"),
+    [(signal.SIGKILL, "WORKER_CRASHED"), (signal.SIGSTOP, "WORKER_FROZEN"), (None, "WORKER_HUNG")],
+)
+def test_killed_stopped_and_blocked_at_step_5_on_two_nodes_are_three_errors(
+    cluster, product, sent, kind
+):
+    drill = "slow" if sent else "hang"
+    job = cluster.submit(
+        "policy.parallel.dp=2", "steps=9", "timeouts.progress=2s", f"--inject={drill}:policy/1@5"
+    )
+    if sent:
+        wait_for(lambda: "waits in all_reduce #18" in product.call("status", job).stdout)
+        os.kill(product.pid_of("policy", 1), sent)
+    error = product.await_error()
+    assert (error["kind"], error["step"], error["phase"]) == (kind, 5, "train")
+    assert [error["culprits"][0][key] for key in ("role", "rank", "node")] == ["policy", 1, "n1"]
+    assert error["evidence"]["last_collective"].startswith("all_reduce #17 of policy.dp")
+
+
+def test_an_agent_that_stops_is_a_lost_node(cluster, product):
+    cluster.submit_endless("timeouts.node=2s")
+    cluster.agents["n1"].send_signal(signal.SIGSTOP)
+    error = product.await_error()
+    assert error["kind"] == "NODE_LOST"
+    assert "has not been heard for" in error["summary"]
+    assert {culprit["node"] for culprit in error["culprits"]} == {"n1"}
+    assert [node["state"] for node in product.status()["nodes"]] == ["READY", "LOST"]
+    cluster.agents["n1"].send_signal(signal.SIGCONT)
+    cluster.await_nodes(2)
+    wait_for(lambda: not product.job_processes())
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [{"job"}, {"job", "controller", "run"}, {"job", "agent", "controller", "run"}, {"controller"}],
+    ids=lambda parts: "+".join(sorted(parts)),
+)
+def test_what_is_suspended_and_continued_goes_on(product, parts):
+    slow_reward = "import time\ndef score(source, text, truth): return time.sleep(0.02) or 1"
+    run = product.start_endless_run(
+        "policy.parallel.dp=2", IMPATIENT, product.python_reward(slow_reward, "timeout: 3s")
+    )
+    suspended = [
+        p
+        for p in product.processes()
+        if (p.cmdline()[1] if p.name() == "rankherd" else "job") in parts
+    ]
+    for process in suspended:
+        process.suspend()
+    if parts == {"job"}:
+        assert any("all suspended" in line for line in run.stdout)
+    time.sleep(OUTLAST)
+    for process in suspended:
+        process.resume()
+    steps = len(read_lines(product.out / "metrics.jsonl"))
+    assert any(
+        line.startswith("step") and int(line[4:].partition("/")[0]) > steps + 3
+        for line in run.stdout
+    )
+    assert read_lines(product.out / "errors.jsonl") == []
+
+
+def test_a_slow_load_fsync_import_and_reward_are_no_errors(product):
+    reward = f"""
+import time
+time.sleep({OUTLAST})
+delays = [{OUTLAST}]
+def score(source, text, truth): return time.sleep(delays.pop() if delays else 0) or len(text)
+"""
+    start = time.monotonic()
+    product.run("policy.parallel.dp=2", IMPATIENT, *SLOW_STORAGE, product.python_reward(reward))
+    assert time.monotonic() - start > 4 * OUTLAST
+
+
+def test_storage_has_a_deadline_of_its_own(product):
+    product.run("timeouts.io=2s", *SLOW_STORAGE, status=1)
+    error = product.only_error()
+    assert (error["kind"], labels(error["culprits"])) == ("WORKER_HUNG", {"policy/0"})
+    assert "has been reading " in error["summary"]
+    assert "timeouts.io" in error["hint"]
+
+
+@pytest.mark.parametrize(
+    ("io", "status", "said"),
+    [("1h", 2, "nobody/model"), ("2s", 1, "has been downloading nobody/model")],
+)
+def test_a_download_has_that_deadline_too(product, io, status, said):
+    class SlowHub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            time.sleep(delays.pop() if delays else 0)
+            self.send_error(404)
+
+        do_HEAD = do_GET
+
+    delays = [OUTLAST]
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        product.env = {k: v for k, v in product.env.items() if not k.lower().endswith("_proxy")}
+        product.env |= {
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HOME": str(product.folder / "hub"),
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        }
+        result = product.run(
+            "model=nobody/model", IMPATIENT, f"timeouts.io={io}", ENDLESS, status=status
+        )
+        hub.shutdown()
+    assert delays == []
+    assert said in result.stderr

@@ -1,0 +1,320 @@
+#include "tests/simulation/cluster.h"
+
+#include <csignal>
+
+#include "absl/strings/str_join.h"
+#include "common/actor_names.h"
+#include "common/exception.h"
+#include "controller/core.h"
+#include "controller/views.h"
+#include "tests/simulation/job.h"
+
+namespace rankherd::simulation {
+namespace {
+
+constexpr int kTicksPerSecond = 25;
+constexpr int kLastTick = 600 * kTicksPerSecond;
+
+enum class Disaster : uint8_t {
+  kNone,
+  kControllerPause,
+  kAgentPause,
+  kCancel,
+  kAgentDeath,
+  kNodeCutOff,
+  kLinkCut
+};
+
+struct Agent {
+  AgentId id;
+  int slots = 0;
+  bool connected = false;
+  Sequencer<wire::AgentMessage> link = {};
+  // Until they are reaped, each with the ticks that this will yet take.
+  std::map<int64_t, std::pair<std::shared_ptr<Process>, int>> processes = {};
+};
+
+void Require(bool holds, std::string_view what) {
+  if (!holds) throw std::logic_error(std::string(what));
+}
+
+class Cluster {
+ public:
+  Cluster(int seed, std::string& trace)
+      : dice_(seed),
+        trace_(trace),
+        loss_percent_(dice_.Roll(0, 10)),
+        most_delay_(dice_.Roll(0, 6)) {
+    int slots = 0;
+    for (int count = dice_.Roll(2, 4), i = 0; i < count; ++i) {
+      Agent& agent =
+          agents_[absl::StrCat("n", i)] = {.id = {absl::StrCat("n", i)}, .slots = dice_.Roll(2, 4)};
+      slots += agent.slots;
+      Join(agent);
+    }
+    disaster_ = dice_.Roll(0, 1) == 0 ? Disaster::kNone : static_cast<Disaster>(dice_.Roll(1, 6));
+    disaster_start_ = dice_.Roll(0, 12 * kTicksPerSecond);
+    disaster_end_ = disaster_start_ +
+                    dice_.Roll(1, disaster_ == Disaster::kAgentPause ? 2 : 20) * kTicksPerSecond;
+    for (int count = dice_.Roll(1, 3), i = 0; i < count; ++i) {
+      // One cause at a time, so that there is one right answer.
+      const auto mishap =
+          disaster_ > Disaster::kCancel
+              ? Mishap::kNone
+              : static_cast<Mishap>(dice_.Roll(0, static_cast<int>(Mishap::kCount) - 1));
+      const Job& job = jobs_.emplace_back(absl::StrCat("job", i), slots, mishap, dice_,
+                                          std::bind_front(&Cluster::Reachable, this));
+      ToController(dice_.Roll(0, 50), JobSubmitted{job.id(), job.submission()});
+    }
+  }
+
+  void Run(Tally& tally) {
+    const auto over = [](const auto& entry) {
+      return entry.second.ended() && entry.second.live_processes == 0;
+    };
+    for (; state_.jobs.size() < jobs_.size() || !std::ranges::all_of(state_.jobs, over); ++tick_) {
+      Require(tick_ < kLastTick, "a job never ended");
+      Strike();
+      for (auto& [name, agent] : agents_) RunNode(agent);
+      for (Job& job : jobs_) job.Tick();
+      if (During(Disaster::kControllerPause)) continue;
+      for (Event& event : Due(to_controller_)) Feed(event);
+      Feed(rankherd::Tick{});
+    }
+    for (const Job& job : jobs_) {
+      ++tally[Judge(job, *ValueOrThrow(FindJob(state_, job.id())))];
+      tally["stale epochs refused"] += job.stale_messages_refused();
+    }
+    for (const auto& [name, node] : state_.nodes)
+      Require(std::ranges::count(node.slots, 0) == std::ssize(node.slots),
+              "a slot was never freed");
+  }
+
+ private:
+  absl::Time Now() const { return absl::FromUnixSeconds(1'000'000) + tick_ * kTick; }
+  bool During(Disaster disaster) const {
+    return disaster_ == disaster && tick_ >= disaster_start_ && tick_ < disaster_end_;
+  }
+  bool IsCutOff(const std::string& node) const {
+    return node == "n0" && During(Disaster::kNodeCutOff);
+  }
+
+  bool Reachable(const std::string& from, const std::string& to) const {
+    const bool on_cut_link =
+        disaster_ == Disaster::kLinkCut && tick_ >= disaster_start_ && std::max(from, to) == "n1";
+    return from == to || !(on_cut_link || IsCutOff(from) || IsCutOff(to));
+  }
+
+  template <class T>
+  std::vector<T> Due(std::multimap<int, T>& queue) const {
+    std::vector<T> due;
+    while (!queue.empty() && queue.begin()->first <= tick_)
+      due.push_back(std::move(queue.extract(queue.begin()).mapped()));
+    return due;
+  }
+
+  // When each copy of a message arrives: never, once or twice, and now and then very late.
+  std::vector<int> Arrivals(const std::string& node) {
+    std::vector<int> ticks;
+    for (int copies = dice_.Roll(0, 19) == 0 ? 2 : 1; copies > 0; --copies) {
+      if (IsCutOff(node) || dice_.Roll(0, 99) < loss_percent_) continue;
+      ticks.push_back(tick_ +
+                      dice_.Roll(0, dice_.Roll(0, 49) == 0 ? 30 * kTicksPerSecond : most_delay_));
+    }
+    return ticks;
+  }
+
+  void ToController(int tick, Event event) { to_controller_.emplace(tick, std::move(event)); }
+
+  void Transmit(const Agent& agent, const wire::AgentMessage& message) {
+    for (const int tick : Arrivals(agent.id.node)) ToController(tick, FromAgent{agent.id, message});
+  }
+
+  void SendEvent(Agent& agent, wire::ProcessEvent event) {
+    wire::AgentMessage message;
+    *message.mutable_event() = std::move(event);
+    Transmit(agent, agent.link.Send(std::move(message)));
+  }
+
+  void Feed(const Event& event) {
+    Commands commands = Apply(state_, event, Now());
+    for (Commands::ToAgent& command : commands.to_agents) {
+      for (const int tick : Arrivals(command.agent.node))
+        to_agents_[command.agent.node].emplace(tick, command);
+    }
+    hung_up_.insert(commands.disconnect.begin(), commands.disconnect.end());
+    for (const Commands::AppendError& append : commands.errors)
+      Require(++errors_[append.file] == 1, "a job had two errors");
+    for (const std::string& line : commands.log)
+      absl::StrAppend(&trace_, absl::FormatDuration(tick_ * kTick), " ", line, "\n");
+  }
+
+  void Join(Agent& agent) {
+    wire::NodeOffer offer;
+    offer.set_name(agent.id.node);
+    offer.set_slots(agent.slots);
+    if (!CheckOffer(state_, offer).ok()) return;
+    agent.id.incarnation = ++incarnations_;
+    agent.connected = true;
+    agent.link = {};
+    Feed(NodeJoined{offer, agent.id.incarnation});
+  }
+
+  static void Drop(Agent& agent) {
+    agent.connected = false;
+    for (const auto& [id, entry] : std::exchange(agent.processes, {})) entry.first->Die(SIGKILL);
+  }
+
+  void Strike() {
+    if (tick_ != disaster_start_ || disaster_ == Disaster::kNone) return;
+    absl::StrAppend(&trace_, absl::FormatDuration(tick_ * kTick), " disaster ",
+                    static_cast<int>(disaster_), " until ",
+                    absl::FormatDuration(disaster_end_ * kTick), "\n");
+    if (disaster_ == Disaster::kCancel && !state_.jobs.empty())
+      Feed(JobCancelled{state_.jobs.begin()->first});
+    if (disaster_ != Disaster::kAgentDeath) return;
+    Drop(agents_.at("n0"));
+    for (const int tick : Arrivals("n0"))
+      ToController(tick, AgentDisconnected{agents_.at("n0").id});
+  }
+
+  void RunNode(Agent& agent) {
+    const std::string& node = agent.id.node;
+    for (const auto& [id, entry] : agent.processes) entry.first->Tick();
+    if (node == "n0" && (During(Disaster::kAgentPause) || During(Disaster::kAgentDeath))) return;
+    if (!IsCutOff(node) && hung_up_.contains(agent.id)) Drop(agent);
+    if (!agent.connected && !IsCutOff(node)) Join(agent);
+    if (!agent.connected) return;
+
+    for (const Commands::ToAgent& arrived : Due(to_agents_[node])) {
+      if (arrived.agent == agent.id && !IsCutOff(node)) Obey(agent, arrived.command);
+    }
+    std::erase_if(agent.processes, [&](const auto& entry) { return entry.second.second == 0; });
+    for (auto& [id, entry] : agent.processes) Supervise(agent, *entry.first, entry.second);
+    if ((tick_ + agent.id.incarnation) % 6 != 0) return;
+    wire::AgentMessage message;
+    for (const auto& [id, entry] : agent.processes)
+      *message.mutable_heartbeat()->add_processes() = entry.first->ReadVitals(Now());
+    *message.mutable_heartbeat()->mutable_receipt() = agent.link.Receipt();
+    Transmit(agent, message);
+  }
+
+  void Supervise(Agent& agent, Process& process, int& ticks_to_reap) {
+    for (wire::ProcessEvent& event : std::exchange(process.outbox, {}))
+      SendEvent(agent, std::move(event));
+    if (!process.exit) return;
+    wire::ProcessEvent event;
+    event.set_process(process.id);
+    if (ticks_to_reap < 0) {
+      ticks_to_reap = dice_.Roll(2, 30);
+      *event.mutable_exit() = *process.exit;
+      *event.mutable_exit()->mutable_findings()->mutable_vitals() = process.ReadVitals(Now());
+    } else if (--ticks_to_reap == 0) {
+      event.set_reaped(true);
+    }
+    if (event.kind_case() != wire::ProcessEvent::KIND_NOT_SET) SendEvent(agent, std::move(event));
+  }
+
+  void Obey(Agent& agent, const wire::AgentCommand& command) {
+    if (command.has_receipt()) {
+      for (const wire::AgentMessage& again : agent.link.Confirm(command.receipt()))
+        Transmit(agent, again);
+    }
+    if (!agent.link.Accept(command.number())) return;
+    if (command.has_launch()) Launch(agent, command.launch());
+    if (command.has_examine()) Examine(agent, command.examine());
+    const auto target =
+        agent.processes.find(command.has_stop() ? command.stop() : command.deliver().process());
+    if (target == agent.processes.end()) return;
+    if (command.has_stop()) target->second.first->Die(SIGKILL);
+    if (command.has_deliver())
+      target->second.first->responses.push_back(command.deliver().response());
+  }
+
+  void Launch(Agent& agent, const wire::Launch& launch) {
+    for (const auto& [id, entry] : agent.processes) {
+      Require(launch.slot() < 0 || entry.first->slot != launch.slot() || entry.second == 0,
+              "a slot was booked twice");
+    }
+    const auto process = std::make_shared<Process>(launch, agent.id.node, Now());
+    agent.processes[process->id] = {process, -1};
+    std::ranges::find(jobs_, launch.assignment().job(), &Job::id)->Adopt(process);
+  }
+
+  void Examine(Agent& agent, const wire::Examine& request) {
+    wire::AgentMessage message;
+    wire::Findings& findings = *message.mutable_findings();
+    findings.set_id(request.id());
+    for (auto& [id, entry] : agent.processes) {
+      for (wire::ProcessEvent& event : std::exchange(entry.first->outbox, {}))
+        SendEvent(agent, std::move(event));
+      if (std::ranges::count(request.processes(), id) > 0)
+        *findings.add_processes()->mutable_vitals() = entry.first->ReadVitals(Now());
+    }
+    for (const wire::Examine::Peer& peer : request.peers()) {
+      if (!Reachable(agent.id.node, peer.node()))
+        *findings.add_unreachable()->mutable_peer() = peer;
+    }
+    Transmit(agent, agent.link.Send(std::move(message)));
+  }
+
+  // Whether a fault of the cluster can rightly have led to this error.
+  bool FitsDisaster(const v1::Error& error) const {
+    std::set<std::string> nodes;
+    for (const v1::ActorRef& culprit : error.culprits()) nodes.insert(culprit.node());
+    if (error.kind() == v1::Error::NODE_LOST) {
+      return (disaster_ == Disaster::kAgentDeath || disaster_ == Disaster::kNodeCutOff) &&
+             error.evidence().fields().at("node").string_value() == "n0" &&
+             nodes.size() == nodes.count("n0");
+    }
+    // A node that has just come back leaves no evidence of having been the cause.
+    return error.kind() == v1::Error::NETWORK_FAULT &&
+           (disaster_ == Disaster::kLinkCut ? nodes == std::set<std::string>{"n0", "n1"}
+                                            : disaster_ == Disaster::kNodeCutOff && nodes.empty());
+  }
+
+  std::string Judge(const Job& job, const JobRecord& record) const {
+    const Expectation& expected = job.expectation();
+    if (!record.error) {
+      const bool cancelled = record.state == JobState::kCancelled;
+      Require(cancelled ? disaster_ == Disaster::kCancel : expected.culprits.empty(),
+              job.id() + " had a fault and no error");
+      return std::string(StateName(record.state));
+    }
+    std::set<std::string> culprits;
+    for (const v1::ActorRef& culprit : record.error->culprits()) culprits.insert(LabelOf(culprit));
+    Require(
+        FitsDisaster(*record.error) ||
+            (record.error->kind() == expected.kind && culprits == expected.culprits),
+        absl::StrCat(job.id(), " had ", v1::Error::Kind_Name(record.error->kind()), " of {",
+                     absl::StrJoin(culprits, " "), "}, not ", v1::Error::Kind_Name(expected.kind),
+                     " of {", absl::StrJoin(expected.culprits, " "), "}"));
+    return v1::Error::Kind_Name(record.error->kind());
+  }
+
+  Dice dice_;
+  std::string& trace_;
+  const int loss_percent_;
+  const int most_delay_;
+  Disaster disaster_ = Disaster::kNone;
+  int disaster_start_ = 0;
+  int disaster_end_ = 0;
+
+  int tick_ = 0;
+  ClusterState state_;
+  std::map<std::string, Agent> agents_;
+  int64_t incarnations_ = 0;
+  std::list<Job> jobs_;
+  std::multimap<int, Event> to_controller_;
+  std::map<std::string, std::multimap<int, Commands::ToAgent>> to_agents_;
+  std::set<AgentId> hung_up_;
+  std::map<std::string, int> errors_;
+};
+
+}  // namespace
+
+std::string Simulate(int seed, Tally& tally, std::string& trace) {
+  return std::string(Catch([&] { Cluster(seed, trace).Run(tally); }).message());
+}
+
+}  // namespace rankherd::simulation
