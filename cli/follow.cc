@@ -27,13 +27,21 @@ absl::StatusOr<wire::JobUpdate> NextUpdate(const ControllerClient& client, const
   }
 }
 
+// As one would type it here, with a slash so that it cannot be taken for a job.
+std::string ShortPath(const fs::path& folder) {
+  std::error_code ignored;
+  const fs::path relative = folder.lexically_relative(fs::current_path(ignored));
+  if (relative.empty() || *relative.begin() == "..") return folder.string();
+  return relative.has_parent_path() ? relative.string() : "./" + relative.string();
+}
+
 void PrintError(const v1::Error& error, const Followed& followed) {
   // Before the driver has claimed the folder, only the controller has the error.
   const bool in_folder = Exists(followed.folder / "errors.jsonl");
   const std::string explain_with = error.kind() == v1::Error::INVALID_JOB ? ""
-                                   : in_folder                            ? followed.folder.string()
-                                   : followed.owns_cluster                ? ""
-                                                                          : followed.job;
+                                   : in_folder             ? ShortPath(followed.folder)
+                                   : followed.owns_cluster ? ""
+                                                           : followed.job;
   std::cerr << RenderError(error, explain_with);
 }
 

@@ -1,5 +1,6 @@
 """Processes that neither advance nor die, and the waits that are no fault."""
 
+import contextlib
 import http.server
 import os
 import signal
@@ -136,9 +137,13 @@ def test_a_download_has_that_deadline_too(product, io, status, said):
     class SlowHub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             time.sleep(delays.pop() if delays else 0)
-            self.send_error(404)
+            with contextlib.suppress(ConnectionError):
+                self.send_error(404)
 
         do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
 
     delays = [OUTLAST]
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowHub) as hub:
