@@ -7,7 +7,6 @@
 
 #include "agent/gpus.h"
 #include "agent/session.h"
-#include "common/lineage.h"
 #include "common/log.h"
 #include "common/oom_watch.h"
 #include "common/process.h"
@@ -27,6 +26,7 @@ absl::StatusOr<Node> SurveyNode(const AgentOptions& options) {
   node.gpus = options.cpu_only ? 0 : CountGpus();
   node.slots = options.slots.value_or(std::max(node.gpus, 1));
   node.cores = CountCores();
+  node.controller_timeout = options.controller_timeout;
   node.oom_counter = FindOomCounter();
   if (node.gpus > 0 && node.slots > node.gpus && !options.share_gpus) {
     return Invalid("this node has ", Count(node.gpus, "GPU"), " for ", node.slots,
@@ -60,12 +60,11 @@ absl::Status RunAgent(const AgentOptions& options) {
   Log("node ", node.name, " offers ", Count(node.slots, node.gpus > 0 ? "cuda slot" : "cpu slot"),
       "; logs go to ", logs.folder().string());
   RH_ASSIGN(const auto lifeline, SocketLink::Pair());
-  RH_ASSIGN(
-      const auto sweeper,
-      Subprocess::Start({.argv = {(ProgramFolder() / "rankherd-sweeper").string(), LineagePrefix()},
-                         .link_fd = lifeline.second.get(),
-                         .own_session = true,
-                         .orphan_signal = SIGCONT}));
+  RH_ASSIGN(const auto sweeper,
+            Subprocess::Start({.argv = {(ProgramFolder() / "rankherd-sweeper").string()},
+                               .link_fd = lifeline.second.get(),
+                               .own_session = true,
+                               .orphan_signal = SIGCONT}));
   absl::Status result;
   {
     const std::jthread connection([&](const std::stop_token& stop) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 #include "common/address.h"
 
 namespace rankherd {
@@ -25,6 +26,8 @@ struct AgentOptions {
   std::filesystem::path logs;
   // For each process.
   int64_t log_cap_bytes = 0;
+  // After this long without a word from the controller, it ends its processes and joins anew.
+  absl::Duration controller_timeout;
 };
 
 // Runs until a stop signal comes or the controller refuses it. While the controller is away, it

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 
+#include "absl/time/time.h"
 #include "rankherd/wire/control.pb.h"
 
 namespace rankherd {
@@ -19,6 +20,7 @@ struct Node {
   // See FindOomCounter().
   std::filesystem::path oom_counter;
   std::string token;
+  absl::Duration controller_timeout;
 };
 
 // "cpu" or "cuda:N". Slots beyond the count of GPUs share them in turn.

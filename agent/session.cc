@@ -1,6 +1,7 @@
 #include "agent/session.h"
 
 #include <algorithm>
+#include <atomic>
 #include <future>
 #include <list>
 #include <map>
@@ -37,13 +38,22 @@ class AgentSession {
     Offer();
     {
       absl::Notification ended;
+      std::atomic<bool> heard = false;
       const std::jthread writer([&] {
         uplink_.outbox().Drain([&](const wire::AgentMessage& message) { stream->Write(message); });
       });
       const std::jthread heart([&] {
-        while (!ended.WaitForNotificationWithTimeout(kNodeHeartbeatPeriod)) SendHeartbeat();
+        ObserverClock clock(absl::Now());
+        absl::Duration silence;
+        while (!ended.WaitForNotificationWithTimeout(kNodeHeartbeatPeriod)) {
+          silence += clock.Advance(absl::Now());
+          if (heard.exchange(false)) silence = absl::ZeroDuration();
+          if (silence > node_.controller_timeout) context.TryCancel();
+          SendHeartbeat(/*wants_reply=*/silence > node_.controller_timeout / 10);
+        }
       });
       for (wire::AgentCommand command; stream->Read(&command);) {
+        heard = true;
         if (uplink_.Accept(command)) Execute(command);
       }
       uplink_.outbox().Close();
@@ -79,9 +89,10 @@ class AgentSession {
     return found == processes_.end() ? nullptr : found->second;
   }
 
-  void SendHeartbeat() {
+  void SendHeartbeat(bool wants_reply) {
     wire::AgentMessage message;
     wire::Heartbeat& heartbeat = *message.mutable_heartbeat();
+    heartbeat.set_wants_reply(wants_reply);
     for (const auto& [id, process] : Processes())
       *heartbeat.add_processes() = process->ReadVitals();
     uplink_.SendOnce(std::move(message));

@@ -50,7 +50,7 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
                                            .env = EnvironmentFor(node, launch),
                                            .output_fd = output.second.get(),
                                            .link_fd = link.second.get(),
-                                           .vitals_fd = vitals.get(),
+                                           .shared_fd = vitals.get(),
                                            .own_session = true,
                                            .orphan_signal = SIGCONT}));
   std::unique_ptr<SupervisedProcess> process(

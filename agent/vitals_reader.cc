@@ -96,6 +96,7 @@ wire::Vitals VitalsReader::Read(const KernelState& kernel, absl::Time now) {
   silent_ = beat || !awake ? absl::ZeroDuration() : silent_ + step;
   stopped_ = std::exchange(was_stopped_, stopped) && stopped && !beat ? stopped_ + step
                                                                       : absl::ZeroDuration();
+  running_ = stopped || silent_ >= absl::Seconds(1) ? absl::ZeroDuration() : running_ + step;
   if (std::exchange(progress_, progress) != progress) {
     still_ = absl::ZeroDuration();
   } else if (!stopped && silent_ < kMissedHeartbeats) {
@@ -106,6 +107,7 @@ wire::Vitals VitalsReader::Read(const KernelState& kernel, absl::Time now) {
   vitals.set_still_ms(absl::ToInt64Milliseconds(still_));
   vitals.set_silent_ms(absl::ToInt64Milliseconds(silent_));
   vitals.set_stopped_ms(stopped ? std::max<int64_t>(absl::ToInt64Milliseconds(stopped_), 1) : 0);
+  vitals.set_running_ms(absl::ToInt64Milliseconds(running_));
   vitals.set_awake(awake);
   vitals.set_exiting(kernel.exiting);
   return vitals;

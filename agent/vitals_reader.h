@@ -33,6 +33,7 @@ class VitalsReader {
   absl::Duration still_;
   absl::Duration silent_;
   absl::Duration stopped_;
+  absl::Duration running_;
 };
 
 }  // namespace rankherd

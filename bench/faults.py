@@ -29,6 +29,7 @@ PROMISES = {
     "SIGSEGV": ("WORKER_CRASHED", 0.25),
     "exception": ("ACTOR_EXCEPTION", 0.25),
     "oom": ("OUT_OF_MEMORY", 0.25),
+    "device_error": ("DEVICE_ERROR", 1),
     "SIGSTOP": ("WORKER_FROZEN", 5),
     "wedge": ("WORKER_FROZEN", FROZEN + 1),
     "skip_collective": ("COLLECTIVE_MISMATCH", 2),
@@ -40,7 +41,15 @@ PROMISES = {
     "link cut": ("NETWORK_FAULT", PROGRESS + 5),
 }
 NETWORK_FAULTS = {"node cut off", "link cut"}
-DRILLS = {"exception", "oom", "skip_collective", "wrong_shape", "hang", "non_finite"}
+DRILLS = {
+    "exception",
+    "oom",
+    "device_error",
+    "skip_collective",
+    "wrong_shape",
+    "hang",
+    "non_finite",
+}
 RANKS = {"policy": 4, "reference": 2, "rollout": 2, "reward": 1, "driver": 1}
 SEPARATE = ["placement=separate", "reference.parallel.dp=2", "rollout.parallel.dp=2"]
 
@@ -56,7 +65,7 @@ class Trial:
     def __init__(self, folder: Path, network: Any, fault: str, dice: random.Random) -> None:
         self._fault, self._network, self._dice = fault, network, dice
         separate = dice.random() < 0.4
-        roles = list(RANKS)
+        roles = list(RANKS)[: 3 if fault == "device_error" else None]
         if fault in ("skip_collective", "wrong_shape", "non_finite"):
             roles = ["policy", "rollout"] if separate and fault != "non_finite" else ["policy"]
         self._role = dice.choice(roles)
@@ -160,7 +169,10 @@ def print_table(outcomes: dict[str, list[Outcome]]) -> None:
                 f"| {fault} | `{kind}` | {len(runs)} | {statistics.mean(run.right for run in runs):.0%} "
                 f"| {statistics.median(seconds):.2f} s | {max(seconds):.2f} s | {promised} s |"
             )
-    cleanups = [run.cleanup for runs in outcomes.values() for run in runs]
+    # A node that is cut off hears of the error only once it is plugged in again.
+    cleanups = [
+        run.cleanup for fault in outcomes.keys() - {"node cut off"} for run in outcomes[fault]
+    ]
     print(
         f"From the error until all processes are gone: median {statistics.median(cleanups):.2f} s, longest {max(cleanups):.2f} s"
     )

@@ -31,7 +31,9 @@ def main() -> None:
         product = Product(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         stack.callback(product.close)
         for _ in range(4):
-            stack.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
+            # The kernel may share the cores out by session, and each worker has its own.
+            loop = [sys.executable, "-c", "while True: pass"]
+            stack.callback(subprocess.Popen(loop, start_new_session=True).kill)
         Cluster(product, slots=2)
         for layout in itertools.takewhile(
             lambda _: time.monotonic() < end, itertools.cycle(LAYOUTS)

@@ -37,6 +37,7 @@ struct AgentArguments {
   std::string logs;
   std::optional<int> slots;
   int log_cap_mib = 64;
+  int controller_timeout_seconds = 300;
   bool cpu = false;
   bool share_gpus = false;
   bool insecure = false;

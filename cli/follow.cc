@@ -35,9 +35,8 @@ std::string ShortPath(const fs::path& folder) {
   return relative.has_parent_path() ? relative.string() : "./" + relative.string();
 }
 
-void PrintError(const v1::Error& error, const Followed& followed) {
+void PrintError(const v1::Error& error, bool in_folder, const Followed& followed) {
   // Before the driver has claimed the folder, only the controller has the error.
-  const bool in_folder = Exists(followed.folder / "errors.jsonl");
   const std::string explain_with = error.kind() == v1::Error::INVALID_JOB ? ""
                                    : in_folder             ? ShortPath(followed.folder)
                                    : followed.owns_cluster ? ""
@@ -71,7 +70,8 @@ absl::StatusOr<v1::JobStatus> Follow(const ControllerClient& client, const Follo
     }
     for (const wire::Note& note : update.notes()) console.Show(note);
     if (job.has_error()) console.EndLiveLine();
-    if (job.has_error() && !before.status().has_error()) PrintError(job.error(), followed);
+    if (job.has_error() && !before.status().has_error())
+      PrintError(job.error(), update.has_error_file(), followed);
     if (update.kept() && !before.kept()) PrintKept(job.error(), followed);
   }
   console.EndLiveLine();

@@ -66,8 +66,8 @@ class CommandLine {
     command.add_flag("--resume", job_.resume, "Use a folder that already holds a run");
     command
         .add_option("--inject", job_.drills,
-                    "Rehearse a fault: crash, exception, hang, oom, skip_collective, wrong_shape, "
-                    "slow or non_finite")
+                    "Rehearse a fault: crash, exception, hang, oom, device_error, skip_collective, "
+                    "wrong_shape, slow or non_finite")
         ->type_name("KIND:ROLE/RANK@STEP")
         ->allow_extra_args(false);
     command.add_flag(
@@ -129,6 +129,12 @@ class CommandLine {
                     "The most that is kept of each process's output")
         ->type_name("MiB")
         ->check(CLI::Range(1, 1 << 20))
+        ->capture_default_str();
+    agent
+        .add_option("--controller-timeout", agent_.controller_timeout_seconds,
+                    "End all processes after this long without a word from the controller")
+        ->type_name("SECONDS")
+        ->check(CLI::Range(2, 1 << 30))
         ->capture_default_str();
     agent.add_flag("--cpu", agent_.cpu, "Offer CPU slots even if there are GPUs");
     agent.add_flag("--share-gpus", agent_.share_gpus, "Allow more slots than GPUs, for tests");

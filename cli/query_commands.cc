@@ -135,14 +135,16 @@ absl::StatusOr<ExitCode> CancelCommand(const std::string& controller, const std:
   RH_ASSIGN(const ControllerClient client, ControllerClient::For(controller));
   RH_ASSIGN(const v1::ClusterStatus status, client.Status(job));
   const std::string& id = status.jobs(0).id();
+  RH_ASSIGN(wire::JobUpdate update, client.Watch(id, /*next_note=*/-1));
+  const bool was_kept = update.kept();
   RH_TRY(client.Cancel(id));
-  wire::JobUpdate update;
   for (const absl::Time deadline = absl::Now() + absl::Seconds(30);
        !update.settled() && absl::Now() < deadline;) {
     RH_ASSIGN(update, client.Watch(id, kSkipNotes));
   }
   std::cout << id << (HasEnded(status.jobs(0)) ? " had already ended: " : " is ")
-            << update.status().state() << "\n";
+            << update.status().state()
+            << (was_kept && update.settled() ? "; its processes are now gone\n" : "\n");
   if (!update.settled())
     return absl::DeadlineExceededError("after 30 s, some of its processes have not ended");
   return ExitCode::kDone;

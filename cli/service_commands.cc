@@ -70,6 +70,7 @@ absl::StatusOr<ExitCode> AgentCommand(const std::string& controller, const Agent
   options.cpu_only = agent.cpu;
   options.share_gpus = agent.share_gpus;
   options.log_cap_bytes = int64_t{agent.log_cap_mib} << 20;
+  options.controller_timeout = absl::Seconds(agent.controller_timeout_seconds);
   options.logs = agent.logs;
   if (options.logs.empty()) {
     RH_ASSIGN(const fs::path state, StateFolder(agent.state, "agent"));

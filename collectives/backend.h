@@ -58,8 +58,6 @@ class Transfer {
   // Advances it without blocking, and says whether it is complete.
   virtual absl::StatusOr<bool> Test() = 0;
 
-  // False while the device is still busy with the kernels that make its input.
-  virtual absl::StatusOr<bool> Reached() { return true; }
   // Makes later kernels wait for it. False where there is no such stream, so the host has to wait.
   virtual absl::StatusOr<bool> HoldComputeStream() { return false; }
 };
@@ -78,6 +76,9 @@ class Backend {
 
   // Whether Start() only enqueues, for a device to run later.
   virtual bool on_stream() const { return false; }
+  // On a stream, it comes before each Start(). Orders that collective after the kernels so far, and
+  // returns the point at which the device has run those.
+  virtual absl::StatusOr<std::unique_ptr<StreamEvent>> FollowComputeStream() { return nullptr; }
 
   // From any thread. Every poll, under way or later, then fails as ABORTED.
   virtual void Abort() { aborted_ = true; }

@@ -115,11 +115,17 @@ absl::StatusOr<Ledger::Ticket> Ledger::Start(const Collective& collective, std::
 }
 
 absl::Status Ledger::Launch(const Ticket& ticket, const Collective& collective) {
+  absl::StatusOr<std::unique_ptr<StreamEvent>> input_ready = backends_.data->FollowComputeStream();
   int64_t awaited = 0;
   {
     // NCCL connects to a peer on first use, and until then takes no further call.
     const absl::MutexLock lock(ledgers_mutex);
     Lane& lane = LaneOf(ticket.lane);
+    Entry& entry = lane.pending.back();
+    Fail(entry.record, input_ready.status());
+    RH_TRY(ClaimFailure());
+    entry.input_ready = *std::move(input_ready);
+    Advance();
     awaited = std::exchange(lane.awaited, ticket.sequence);
     Publish(lane);
   }
@@ -234,10 +240,12 @@ absl::Status Ledger::AdvanceTransfers(Lane& lane) {
   for (; !lane.pending.empty(); lane.pending.pop_front(), ++lane.completed) {
     const Entry& front = lane.pending.front();
     bool complete = size_ == 1 || !MovesData(front.collective);
-    bool reached = true;
     if (front.transfer != nullptr) {
       RH_ASSIGN(complete, front.transfer->Test());
-      RH_ASSIGN(reached, complete ? true : front.transfer->Reached());
+    }
+    bool reached = complete || !on_stream();
+    if (!reached && front.input_ready != nullptr) {
+      RH_ASSIGN(reached, front.input_ready->Reached());
     }
     lane.front_reached = reached;
     if (!complete || lane.agreed == lane.completed) return absl::OkStatus();

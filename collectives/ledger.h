@@ -63,6 +63,7 @@ class Ledger {
     RecordCell record;
     Collective collective;
     std::optional<Guard> guard = {};
+    std::unique_ptr<StreamEvent> input_ready = {};
     std::unique_ptr<Transfer> transfer = {};
     bool disputed = false;
   };

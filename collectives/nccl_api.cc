@@ -4,16 +4,36 @@
 #include "common/status.h"
 
 namespace rankherd {
+namespace {
 
-absl::Status DeviceFailure(at::Device device, std::string_view call, int code,
-                           std::string_view text, bool by_peer) {
+constexpr int kNcclSystemError = 2;
+constexpr int kNcclRemoteError = 6;
+
+v1::Error DeviceError(at::Device device, std::string_view call, int code, std::string_view text) {
   v1::Error error = MakeError(
       v1::Error::DEVICE_ERROR, absl::StrCat(call, " failed on ", device.str(), ": ", text),
       "Check the node with nvidia-smi; NCCL_DEBUG=INFO under `env` logs NCCL's view.");
   AddEvidence(error, "call", call);
   AddEvidence(error, "code", code);
   AddEvidence(error, "device", device.str());
-  return ToStatus(error, by_peer ? absl::StatusCode::kUnavailable : absl::StatusCode::kInternal);
+  return error;
+}
+
+}  // namespace
+
+absl::Status DeviceFailure(at::Device device, std::string_view call, int code,
+                           std::string_view text) {
+  return ToStatus(DeviceError(device, call, code, text));
+}
+
+absl::Status NcclFailure(at::Device device, std::string_view call, int code,
+                         std::string_view text) {
+  v1::Error error = DeviceError(device, call, code, text);
+  if (code != kNcclSystemError && code != kNcclRemoteError) return ToStatus(error);
+  // A peer's death looks like either. The first may also be this rank's own, such as a full
+  // /dev/shm.
+  if (code == kNcclRemoteError) error.set_kind(v1::Error::NETWORK_FAULT);
+  return ToStatus(error, absl::StatusCode::kUnavailable);
 }
 
 }  // namespace rankherd
@@ -27,6 +47,8 @@ absl::Status DeviceFailure(at::Device device, std::string_view call, int code,
 
 namespace rankherd {
 namespace {
+
+static_assert(ncclSystemError == kNcclSystemError && ncclRemoteError == kNcclRemoteError);
 
 absl::Status CudaStatus(at::Device device, std::string_view call, cudaError_t code) {
   if (code == cudaSuccess) return absl::OkStatus();
@@ -168,9 +190,8 @@ class CudaNcclApi final : public NcclApi {
 
   absl::Status Checked(std::string_view call, ncclResult_t code) const {
     if (code == ncclSuccess || code == ncclInProgress) return absl::OkStatus();
-    return DeviceFailure(device_, call, code,
-                         absl::StrCat(ncclGetErrorString(code), " ", ncclGetLastError(nullptr)),
-                         /*by_peer=*/code == ncclRemoteError || code == ncclSystemError);
+    return NcclFailure(device_, call, code,
+                       absl::StrCat(ncclGetErrorString(code), " ", ncclGetLastError(nullptr)));
   }
 
   const at::Device device_;

@@ -43,9 +43,10 @@ class NcclApi {
   virtual absl::Status GroupEnd() = 0;
 };
 
-// The error of a CUDA or NCCL call. `by_peer`: it is what a peer's death looks like.
+// The error of a CUDA call, and that of an NCCL call, whose code may point at a peer.
 absl::Status DeviceFailure(at::Device device, std::string_view call, int code,
-                           std::string_view text, bool by_peer = false);
+                           std::string_view text);
+absl::Status NcclFailure(at::Device device, std::string_view call, int code, std::string_view text);
 
 // The real table, and an event on the device's compute stream. Both throw in a build without CUDA.
 std::unique_ptr<NcclApi> NewNcclApi(at::Device device);

@@ -1,5 +1,6 @@
 #include "collectives/nccl_backend.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
 #include "common/status.h"
 
@@ -70,16 +71,18 @@ class NcclBackend final : public Backend {
   }
 
   absl::StatusOr<std::unique_ptr<Transfer>> Start(const Collective& collective) override {
-    RH_ASSIGN(auto input_ready, WithApi([](NcclApi& api) { return api.FollowComputeStream(); }));
     RH_TRY(WithApi([&](NcclApi& api) { return Enqueue(api, collective); }));
     // Until then the kernel may not be on the stream, and an event would pass it by.
     RH_TRY(AwaitReady());
     RH_ASSIGN(auto event, WithApi([](NcclApi& api) { return api.RecordEvent(); }));
-    return std::make_unique<NcclTransfer>(*this, collective, std::move(input_ready),
-                                          std::move(event));
+    return std::make_unique<NcclTransfer>(*this, collective, std::move(event));
   }
 
   bool on_stream() const override { return true; }
+
+  absl::StatusOr<std::unique_ptr<StreamEvent>> FollowComputeStream() override {
+    return WithApi([](NcclApi& api) { return api.FollowComputeStream(); });
+  }
 
   void Abort() override {
     Backend::Abort();
@@ -92,11 +95,10 @@ class NcclBackend final : public Backend {
  private:
   class NcclTransfer final : public Transfer {
    public:
-    NcclTransfer(NcclBackend& backend, Collective collective,
-                 std::unique_ptr<StreamEvent> input_ready, std::unique_ptr<StreamEvent> event)
+    NcclTransfer(NcclBackend& backend, Collective collective, std::unique_ptr<StreamEvent> event)
         : backend_(backend),
           collective_(std::move(collective)),
-          input_ready_(std::move(input_ready)),
+
           event_(std::move(event)) {}
 
     // Its tensors are about to be freed, so a kernel that may still use them has to be stopped.
@@ -104,16 +106,17 @@ class NcclBackend final : public Backend {
       if (!complete_) backend_.Abort();
     }
 
-    absl::StatusOr<bool> Test() override {
-      return backend_.WithApi([&](NcclApi& api) -> absl::StatusOr<bool> {
-        RH_ASSIGN(complete_, event_->Reached());
-        // Asked second, since a kernel also ends when its communicator has failed.
-        RH_TRY(api.Ready());
-        return complete_;
-      });
+    absl::StatusOr<bool> Test() override ABSL_NO_THREAD_SAFETY_ANALYSIS {
+      // The main thread may be inside a launch that waits for room in CUDA's queue.
+      if (!backend_.mutex_.try_lock()) return false;
+      const absl::Cleanup unlock = [this]()
+                                       ABSL_NO_THREAD_SAFETY_ANALYSIS { backend_.mutex_.unlock(); };
+      if (backend_.api_ == nullptr) return CommunicatorAborted();
+      RH_ASSIGN(complete_, event_->Reached());
+      // Asked second, since a kernel also ends when its communicator has failed.
+      RH_TRY(backend_.api_->Ready());
+      return complete_;
     }
-
-    absl::StatusOr<bool> Reached() override { return input_ready_->Reached(); }
 
     absl::StatusOr<bool> HoldComputeStream() override {
       return backend_.WithApi([&](NcclApi& api) { return api.HoldComputeStream(*event_); });
@@ -122,12 +125,12 @@ class NcclBackend final : public Backend {
    private:
     NcclBackend& backend_;
     const Collective collective_;
-    const std::unique_ptr<StreamEvent> input_ready_;
+
     const std::unique_ptr<StreamEvent> event_;
     bool complete_ = false;
   };
 
-  // No other thread may be inside NCCL during an abort. No call blocks, so the lock is soon free.
+  // No other thread may be inside NCCL during an abort.
   template <class Call>
   std::invoke_result_t<Call, NcclApi&> WithApi(Call call) {
     const absl::MutexLock lock(mutex_);

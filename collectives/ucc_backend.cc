@@ -16,6 +16,9 @@ namespace {
 // UNAVAILABLE, because the likeliest cause is a peer's death, which is then the error to report.
 absl::Status UccStatus(ucc_status_t status, std::string_view call) {
   if (status >= UCC_OK) return absl::OkStatus();
+  if (status == UCC_ERR_NO_MEMORY)
+    return ToStatus(
+        MakeError(v1::Error::OUT_OF_MEMORY, absl::StrCat(call, " could not allocate memory")));
   return ToStatus(MakeError(v1::Error::NETWORK_FAULT,
                             absl::StrCat(call, " failed: ", ucc_status_string(status)),
                             "Check that the nodes reach each other; UCX_LOG_LEVEL=info under `env` "

@@ -31,7 +31,7 @@ absl::StatusOr<AgentLink*> AgentLink::Open() {
   RH_ASSIGN(const std::string first, socket.Receive());
   wire::Assignment assignment;
   if (!assignment.ParseFromString(first)) return absl::DataLossError("unreadable assignment");
-  RH_ASSIGN(std::shared_ptr<VitalsPage> page, MapVitals(Descriptor(kVitalsFd).get()));
+  RH_ASSIGN(std::shared_ptr<VitalsPage> page, MapVitals(Descriptor(kSharedFd).get()));
   Vitals::Get().Attach(std::move(page));
 
   // Output goes to the agent by a pipe. If the agent dies, this process must live to end its
@@ -106,7 +106,7 @@ void AgentLink::FollowInstructions() {
   }
   // After a crash it is the agent that hangs up, and a core may be on its way to disk.
   while (Vitals::page().fatal_signal != 0) pause();
-  if (const auto lineage = GetEnv(kLineageVariable)) KillLineage(getpid(), *lineage);
+  KillLineage(getpid(), OwnLineage());
   _exit(1);
 }
 

@@ -17,6 +17,10 @@
 namespace rankherd {
 namespace {
 
+constexpr const char* kDeviceIsFull = "CUDA (driver )?(error: )?out of memory|_STATUS_ALLOC_FAILED";
+constexpr const char* kDeviceFailed =
+    R"((?:CUDA|CUDA driver|cuDNN) error: (.*?)(?: when calling `\s*(\w+).*)?)";
+
 std::atomic<int64_t (*)()> device_peak_probe = nullptr;
 
 // LibTorch's allocators and CUDA checks throw types that this folder cannot name, and give their
@@ -29,7 +33,7 @@ std::optional<double> BytesIn(std::string_view message, const char* pattern) {
 }
 
 v1::Error OutOfMemory(std::string_view message, int64_t resident_bytes) {
-  const bool on_gpu = absl::StrContains(message, "CUDA out of memory");
+  const bool on_gpu = RE2::PartialMatch(message, kDeviceIsFull);
   const auto asked = BytesIn(message, R"([Tt]ried to allocate ([\d.]+) (bytes|[KMGT]iB))");
   std::optional<double> held;
   std::optional<double> peak;
@@ -62,7 +66,7 @@ v1::Error CudaFailure(std::string_view first_line) {
       "kernel; CUDA_LAUNCH_BLOCKING=1 under `env` finds it.");
   std::string code;
   std::string call;
-  RE2::FullMatch(first_line, R"(CUDA error: (.*?)(?: when calling `\s*(\w+).*)?)", &code, &call);
+  RE2::FullMatch(first_line, kDeviceFailed, &code, &call);
   AddEvidence(error, "code", code);
   if (!call.empty()) AddEvidence(error, "call", call);
   return error;
@@ -73,9 +77,9 @@ absl::Status Thrown(std::string_view what, bool is_bad_alloc = false) {
   // LibTorch puts the cause on the first line.
   const std::string_view cause = what.substr(0, std::min<size_t>(what.find('\n'), 2000));
   v1::Error error = is_bad_alloc || absl::StrContains(cause, "DefaultCPUAllocator") ||
-                            absl::StrContains(cause, "CUDA out of memory")
+                            RE2::PartialMatch(cause, kDeviceIsFull)
                         ? OutOfMemory(cause, site.resident_bytes)
-                    : cause.starts_with("CUDA error: ")
+                    : RE2::FullMatch(cause, kDeviceFailed)
                         ? CudaFailure(cause)
                         : MakeError(v1::Error::ACTOR_EXCEPTION, cause);
   const size_t own_stack = what.find("\nException raised from");

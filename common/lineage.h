@@ -1,22 +1,25 @@
-// Finds a process's descendants even after they have lost their parent or left its process group.
+// Finds a process's descendants even after they have lost their parent, their session and their
+// environment.
 #pragma once
 
 #include <sys/types.h>
 
-#include <string>
+#include <cstdint>
 
 namespace rankherd {
 
-// A session leader gets a value of its own in this variable, and its descendants inherit it.
-inline constexpr const char* kLineageVariable = "RANKHERD_LINEAGE";
+// A mark that is inherited through fork and exec. It is kept as the soft RLIMIT_LOCKS, which Linux
+// has not enforced since 2.4, and which can be read without waiting for the process.
+using Lineage = uint64_t;
 
-// Each starts with this process's LineagePrefix().
-std::string NewLineage();
-const std::string& LineagePrefix();
+Lineage NewLineage();
+// Async-signal-safe. Where the hard limit forbids it, descendants are known by their session alone.
+void TakeLineage(Lineage lineage);
+Lineage OwnLineage();
 
-// Kills every other process that is in `session` or carries `lineage`. To escape, a process would
-// have to both leave the session and clear its environment.
-void KillLineage(pid_t session, const std::string& lineage);
-void KillLineagesWithPrefix(const std::string& prefix);
+// Kills every other process that is in `session` or carries `lineage`.
+void KillLineage(pid_t session, Lineage lineage);
+// Kills every other process whose lineage was made by the process that made this one.
+void KillRelatedLineages(Lineage lineage);
 
 }  // namespace rankherd

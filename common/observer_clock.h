@@ -7,6 +7,10 @@
 
 namespace rankherd {
 
+// Suspending a whole job takes a signal to each process, and they do not all arrive at once. Only
+// one that stays stopped this long while others run is frozen.
+inline constexpr absl::Duration kStoppedGrace = absl::Seconds(3);
+
 // Whoever was suspended, or starved of a core, cannot tell what the others did meanwhile, so that
 // time must count toward no deadline. This also absorbs jumps of the wall clock.
 class ObserverClock {
@@ -22,18 +26,14 @@ class ObserverClock {
     const absl::Duration step = std::clamp(wall - wall_, absl::ZeroDuration(), kLongestStep);
     wall_ = wall;
     now_ += step;
-    if (step == kLongestStep) last_gap_ = now_;
     return step;
   }
 
   absl::Time now() const { return now_; }
-  // When the owner last came back from an absence.
-  absl::Time last_gap() const { return last_gap_; }
 
  private:
   absl::Time wall_;
   absl::Time now_;
-  absl::Time last_gap_;
 };
 
 }  // namespace rankherd

@@ -1,6 +1,10 @@
 #include "common/python.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "absl/time/clock.h"
+#include "common/observer_clock.h"
 #include "common/process.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
@@ -19,9 +23,13 @@ absl::StatusOr<PythonProcess> PythonProcess::Start(std::string_view script, cons
                                                    OnProgress on_progress) {
   const fs::path path = ProgramFolder().parent_path() / "share/rankherd/python" / script;
   RH_ASSIGN(auto ends, SocketLink::Pair());
+  Descriptor dump(memfd_create("rankherd-python-stack", MFD_CLOEXEC));
+  if (dump.get() < 0) return absl::ErrnoToStatus(errno, "cannot create shared memory");
   RH_ASSIGN(auto child, Subprocess::Start({.argv = {RANKHERD_PYTHON, flags, path.string()},
-                                           .link_fd = ends.second.get()}));
-  return PythonProcess(std::move(ends.first), std::move(child), std::move(on_progress));
+                                           .link_fd = ends.second.get(),
+                                           .shared_fd = dump.get()}));
+  return PythonProcess(std::move(ends.first), std::move(dump), std::move(child),
+                       std::move(on_progress));
 }
 
 absl::StatusOr<nlohmann::json> PythonProcess::Call(std::string_view operation,
@@ -43,25 +51,55 @@ absl::StatusOr<nlohmann::json> PythonProcess::Call(std::string_view operation,
     }
     traceback_ = reply.value("traceback", "");
     if (reply.contains("refused")) return Invalid(reply["refused"].get<std::string>());
-    return absl::InternalError(reply.value("raised", ""));
+    return absl::Status(reply.value("out_of_memory", false) ? absl::StatusCode::kResourceExhausted
+                                                            : absl::StatusCode::kInternal,
+                        reply.value("raised", ""));
   }
 }
 
 absl::StatusOr<nlohmann::json> PythonProcess::Receive(absl::Duration timeout) {
-  const absl::StatusOr<std::string> message = link_.Receive(timeout);
-  if (!message.ok()) {
-    child_->Signal(SIGKILL);
-    const ExitStatus exit = child_->Wait();
-    if (absl::IsDeadlineExceeded(message.status())) return message.status();
-    if (exit.signal == SIGKILL && oom_.HasRisen()) {
-      return absl::ResourceExhaustedError(
-          "the Python process was killed by the kernel for lack of memory");
-    }
-    return absl::InternalError(absl::StrCat("the Python process ", exit.Describe()));
-  }
+  ObserverClock clock(absl::Now());
+  absl::Duration stopped;
+  const absl::StatusOr<std::string> message = link_.Receive([&] {
+    const absl::Duration step = clock.Advance(absl::Now());
+    stopped = child_->IsStopped() ? stopped + step : absl::ZeroDuration();
+    if (stopped >= kStoppedGrace)
+      return absl::AbortedError("the Python process is stopped by a signal");
+    // Its own children may be holding its end of the link.
+    if (child_->HasExited()) link_.Shutdown();
+    timeout -= step;
+    return timeout > absl::ZeroDuration()
+               ? absl::OkStatus()
+               : absl::DeadlineExceededError("the Python process did not answer in time");
+  });
+  if (!message.ok()) return Bury(message.status());
   auto reply = nlohmann::json::parse(*message, nullptr, /*allow_exceptions=*/false);
   if (!reply.is_object()) return absl::InternalError("the Python process sent unreadable JSON");
   return reply;
+}
+
+absl::Status PythonProcess::Bury(const absl::Status& cause) {
+  if (absl::IsDeadlineExceeded(cause)) {
+    child_->Signal(SIGTERM);
+    for (int tries = 0; tries < 100 && !child_->HasExited(); ++tries)
+      absl::SleepFor(absl::Milliseconds(10));
+  }
+  child_->Signal(SIGKILL);
+  const ExitStatus exit = child_->Wait();
+  traceback_.resize(16384);
+  traceback_.resize(
+      std::max<ssize_t>(0, pread(dump_.get(), traceback_.data(), traceback_.size(), 0)));
+  if (!absl::IsUnavailable(cause)) return cause;
+  if (exit.signal == SIGKILL && oom_.HasRisen()) {
+    return absl::ResourceExhaustedError(
+        "the Python process was killed by the kernel for lack of memory");
+  }
+  return absl::InternalError(absl::StrCat("the Python process ", exit.Describe()));
+}
+
+v1::Error::Kind PythonProcess::KindOf(const absl::Status& failure, v1::Error::Kind otherwise) {
+  if (absl::IsResourceExhausted(failure)) return v1::Error::OUT_OF_MEMORY;
+  return absl::IsAborted(failure) ? v1::Error::WORKER_FROZEN : otherwise;
 }
 
 }  // namespace rankherd

@@ -12,6 +12,7 @@
 #include "common/socket_link.h"
 #include "common/subprocess.h"
 #include "nlohmann/json.hpp"
+#include "rankherd/v1/error.pb.h"
 
 namespace rankherd {
 
@@ -26,25 +27,36 @@ class PythonProcess {
   // The host of the user's reward functions.
   static absl::StatusOr<PythonProcess> StartRewardHost();
 
-  // INVALID_ARGUMENT if the child refuses the user's input, INTERNAL if it dies or raises anything
-  // else (see Traceback()), and DEADLINE_EXCEEDED after `timeout` without a word, which also kills
-  // it. RESOURCE_EXHAUSTED if the kernel has killed it for lack of memory.
+  // INVALID_ARGUMENT if the child refuses the user's input. RESOURCE_EXHAUSTED if it runs out of
+  // memory, and INTERNAL if it dies or raises otherwise. It is killed if it stays stopped, which is
+  // ABORTED, or after `timeout` without a word, DEADLINE_EXCEEDED. Time that this process spends
+  // suspended does not count.
   absl::StatusOr<nlohmann::json> Call(std::string_view operation, nlohmann::json arguments,
                                       absl::Duration timeout = absl::InfiniteDuration());
 
-  // Of the exception that failed the last call, if one did.
+  // Where the last call failed, if that is known.
   const std::string& Traceback() const { return traceback_; }
+
+  // For the error of a failed call: `otherwise`, unless its cause has a kind of its own.
+  static v1::Error::Kind KindOf(const absl::Status& failure, v1::Error::Kind otherwise);
 
  private:
   static absl::StatusOr<PythonProcess> Start(std::string_view script, const char* flags,
                                              OnProgress on_progress);
 
-  PythonProcess(SocketLink link, std::unique_ptr<Subprocess> child, OnProgress on_progress)
-      : link_(std::move(link)), child_(std::move(child)), on_progress_(std::move(on_progress)) {}
+  PythonProcess(SocketLink link, Descriptor dump, std::unique_ptr<Subprocess> child,
+                OnProgress on_progress)
+      : link_(std::move(link)),
+        dump_(std::move(dump)),
+        child_(std::move(child)),
+        on_progress_(std::move(on_progress)) {}
 
   absl::StatusOr<nlohmann::json> Receive(absl::Duration timeout);
+  absl::Status Bury(const absl::Status& cause);
 
   SocketLink link_;
+  // Where the child writes its stack on a fatal signal, SIGTERM included.
+  Descriptor dump_;
   std::unique_ptr<Subprocess> child_;
   OnProgress on_progress_;
   std::string traceback_;

@@ -8,8 +8,6 @@
 #include <bit>
 #include <cerrno>
 
-#include "absl/time/clock.h"
-#include "common/observer_clock.h"
 #include "common/status.h"
 
 namespace rankherd {
@@ -44,26 +42,22 @@ absl::Status SocketLink::Send(std::string_view message) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> SocketLink::Receive(absl::Duration timeout) const {
+absl::StatusOr<std::string> SocketLink::Receive() const { return Receive(nullptr); }
+
+absl::StatusOr<std::string> SocketLink::Receive(const std::function<absl::Status()>& go_on) const {
   uint32_t size = 0;
-  RH_TRY(ReceiveExactly(&size, sizeof size, timeout));
+  RH_TRY(ReceiveExactly(&size, sizeof size, go_on));
   if (size > kMaxLinkMessage) return absl::DataLossError("a message exceeds 1 GiB");
   std::string message(size, '\0');
-  RH_TRY(ReceiveExactly(message.data(), size, timeout));
+  RH_TRY(ReceiveExactly(message.data(), size, go_on));
   return message;
 }
 
 absl::Status SocketLink::ReceiveExactly(void* buffer, size_t size,
-                                        absl::Duration& time_left) const {
-  const int poll_ms = time_left == absl::InfiniteDuration() ? -1 : 50;
-  ObserverClock clock(absl::Now());
+                                        const std::function<absl::Status()>& go_on) const {
   for (size_t done = 0; done < size;) {
     pollfd readable = {.fd = socket_.get(), .events = POLLIN, .revents = 0};
-    if (poll(&readable, 1, poll_ms) <= 0) {
-      time_left -= clock.Advance(absl::Now());
-      if (time_left > absl::ZeroDuration()) continue;
-      return absl::DeadlineExceededError("the other process did not answer in time");
-    }
+    while (go_on != nullptr && poll(&readable, 1, 50) <= 0) RH_TRY(go_on());
     const ssize_t count =
         TEMP_FAILURE_RETRY(recv(socket_.get(), static_cast<char*>(buffer) + done, size - done, 0));
     if (count <= 0) return LinkClosed();

@@ -13,7 +13,6 @@
 #include "common/file.h"
 #include "common/lineage.h"
 #include "common/socket_link.h"
-#include "common/vitals_page.h"
 
 namespace rankherd {
 namespace {
@@ -38,13 +37,16 @@ std::vector<char*> NullTerminated(std::vector<std::string>& strings) {
 
 // Runs between fork and exec, where only async-signal-safe calls are allowed.
 [[noreturn]] void BecomeChild(const Subprocess::Options& options, char** argv, char** env,
-                              pid_t parent, int failure_fd) {
+                              pid_t parent, Lineage lineage, int failure_fd) {
   // Out of the way of the descriptors that are about to be set.
-  const auto moved = [](int fd) { return fcntl(fd, F_DUPFD_CLOEXEC, kVitalsFd + 1); };
+  const auto moved = [](int fd) { return fcntl(fd, F_DUPFD_CLOEXEC, kSharedFd + 1); };
   failure_fd = moved(failure_fd);
   const int link_fd = moved(options.link_fd);
-  const int vitals_fd = moved(options.vitals_fd);
-  if (options.own_session) setsid();
+  const int shared_fd = moved(options.shared_fd);
+  if (options.own_session) {
+    setsid();
+    TakeLineage(lineage);
+  }
   prctl(PR_SET_PDEATHSIG, options.orphan_signal);
   if (getppid() != parent) _exit(1);  // The parent died before the line above.
 
@@ -56,7 +58,7 @@ std::vector<char*> NullTerminated(std::vector<std::string>& strings) {
   dup2(STDERR_FILENO, STDOUT_FILENO);
   dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   if (link_fd >= 0) dup2(link_fd, kLinkFd);
-  if (vitals_fd >= 0) dup2(vitals_fd, kVitalsFd);
+  if (shared_fd >= 0) dup2(shared_fd, kSharedFd);
   execve(argv[0], argv, env);
   const int error = errno;
   _exit(write(failure_fd, &error, sizeof error) < 0 ? 126 : 127);
@@ -95,10 +97,8 @@ std::string ExitStatus::Describe() const {
 
 absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(const Options& options) {
   std::vector<std::string> arguments = options.argv;
-  const std::string lineage = options.own_session ? NewLineage() : "";
-  std::map<std::string, std::string> overrides = options.env;
-  if (options.own_session) overrides[kLineageVariable] = lineage;
-  std::vector<std::string> environment = EnvironmentWith(overrides);
+  const Lineage lineage = options.own_session ? NewLineage() : 0;
+  std::vector<std::string> environment = EnvironmentWith(options.env);
   std::vector<char*> argv = NullTerminated(arguments);
   std::vector<char*> env = NullTerminated(environment);
   const auto failure = [&](int error) {
@@ -111,7 +111,7 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(const Options& opt
   const Descriptor failure_reader(fds[0]);
   const pid_t parent = getpid();
   const pid_t pid = fork();
-  if (pid == 0) BecomeChild(options, argv.data(), env.data(), parent, fds[1]);
+  if (pid == 0) BecomeChild(options, argv.data(), env.data(), parent, lineage, fds[1]);
   int error = errno;
   close(fds[1]);
   if (pid < 0) return failure(error);
@@ -136,11 +136,18 @@ std::optional<ExitStatus> Subprocess::Peek() {
   return exit_ ? exit_ : AwaitExit(pid_, WNOHANG);
 }
 
+bool Subprocess::IsStopped() {
+  const absl::MutexLock lock(mutex_);
+  siginfo_t info = {};
+  return !exit_ && waitid(P_PID, pid_, &info, WSTOPPED | WNOWAIT | WNOHANG) == 0 &&
+         info.si_pid != 0;
+}
+
 ExitStatus Subprocess::Wait() {
   if (!HasExited()) AwaitExit(pid_, 0);
   const absl::MutexLock lock(mutex_);
   if (!exit_) {
-    if (!lineage_.empty()) KillLineage(pid_, lineage_);
+    if (lineage_ != 0) KillLineage(pid_, lineage_);
     int status = 0;
     TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
     exit_ = ExitStatus::Decode(status);

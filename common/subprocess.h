@@ -12,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "common/lineage.h"
 
 namespace rankherd {
 
@@ -39,8 +40,8 @@ class Subprocess {
     int output_fd = -1;
     // Becomes the child's kLinkFd.
     int link_fd = -1;
-    // Becomes the child's kVitalsFd.
-    int vitals_fd = -1;
+    // Becomes the child's kSharedFd.
+    int shared_fd = -1;
     // The child leads a session, out of the terminal's reach, and its descendants end with it.
     bool own_session = false;
     // Sent to the child when the calling *thread* ends, so call from one that lasts.
@@ -65,13 +66,14 @@ class Subprocess {
   std::optional<ExitStatus> Peek();
 
   bool HasExited() { return Peek().has_value(); }
+  bool IsStopped();
 
  private:
-  Subprocess(pid_t pid, std::string lineage) : pid_(pid), lineage_(std::move(lineage)) {}
+  Subprocess(pid_t pid, Lineage lineage) : pid_(pid), lineage_(lineage) {}
 
   const pid_t pid_;
-  // Empty unless the child leads a session.
-  const std::string lineage_;
+  // 0 unless the child leads a session.
+  const Lineage lineage_;
   absl::Mutex mutex_;
   std::optional<ExitStatus> exit_ ABSL_GUARDED_BY(mutex_);
 };

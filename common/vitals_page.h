@@ -15,9 +15,6 @@
 
 namespace rankherd {
 
-// A child finds its page here.
-inline constexpr int kVitalsFd = 4;
-
 // Longer text is cut short.
 template <size_t kCapacity>
 class FixedText {

@@ -190,7 +190,8 @@ void HandleHeartbeat(Transition& transition, const AgentId& agent,
     for (const wire::Vitals& vitals : heartbeat.processes())
       UpdateVitals(transition.state, agent.node, vitals);
   }
-  if (heartbeat.receipt().unconfirmed() || reply.receipt().unconfirmed()) {
+  if (heartbeat.wants_reply() || heartbeat.receipt().unconfirmed() ||
+      reply.receipt().unconfirmed()) {
     transition.commands.to_agents.push_back({agent, std::move(reply)});
   }
 }

@@ -50,6 +50,7 @@ struct Commands {
     wire::AgentCommand command;
   };
   struct AppendError {
+    JobNumber job = 0;
     std::string file;
     v1::Error error;
   };

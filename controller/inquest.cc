@@ -13,6 +13,7 @@ namespace rankherd {
 namespace {
 
 constexpr absl::Duration kReviewPeriod = absl::Milliseconds(200);
+constexpr absl::Duration kProbePeriod = absl::Seconds(5);
 constexpr absl::Duration kWarningPeriod = absl::Minutes(1);
 // These bound the size of an error, and the connections that an inquest opens.
 constexpr size_t kMaxWitnesses = 64;
@@ -76,21 +77,29 @@ void AskNodes(Transition& transition, const JobRecord& job, Inquest& inquest,
 }
 
 // Whether it is time to ask, or once that is done, to decide.
-bool IsDue(const Inquest& inquest, absl::Time now) {
+bool IsDue(const Inquest& inquest, const Timeouts& timeouts, absl::Time now) {
   if (!inquest.asked) return now >= inquest.opened + inquest.inquiry.delay;
-  return inquest.unanswered.empty() || now >= *inquest.asked + inquest.inquiry.patience;
+  // By the second of these a silent node has been found lost. One that is not silent is stuck.
+  const absl::Duration patience =
+      std::min(inquest.inquiry.patience, timeouts.node + absl::Seconds(3));
+  return inquest.unanswered.empty() || now >= *inquest.asked + patience;
 }
 
 void Announce(Transition& transition, JobRecord& job, Verdict verdict) {
   const v1::Error& error =
       job.error.emplace(CompleteError(std::move(verdict), job, transition.wall));
-  if (!job.error_file.empty()) transition.commands.errors.push_back({job.error_file, error});
+  if (!job.error_file.empty())
+    transition.commands.errors.push_back({job.number, job.error_file, error});
   transition.commands.log.push_back(absl::StrCat("job ", job.id, ": ", error.summary()));
   transition.EndJob(job, JobState::kFailed);
 }
 
 void WarnOfSuspect(JobRecord& job, absl::Time now) {
-  if (now - job.warned_at < kWarningPeriod) return;
+  // Not just after a suspension, when those that are continued last have been silent for long.
+  const auto has_run = [](const auto& entry) {
+    return absl::Milliseconds(entry.second.vitals.running_ms()) >= kSuspectAfter;
+  };
+  if (now - job.warned_at < kWarningPeriod || std::ranges::none_of(job.processes, has_run)) return;
   for (const auto& [id, process] : job.processes) {
     if (!IsSuspect(process)) continue;
     wire::Note note;
@@ -106,11 +115,9 @@ void WarnOfSuspect(JobRecord& job, absl::Time now) {
 void Observe(JobRecord& job, absl::Time now) {
   const bool suspended = IsSuspended(job);
   job.waiting_for = suspended ? "its processes, which are all suspended, to be continued" : "";
-  if (suspended) {
-    job.suspended_at = now;
-  } else {
+  if (!suspended) {
     ChargeStragglers(job, job.reviewed_at, now);
-    if (now - job.suspended_at > kSuspectAfter) WarnOfSuspect(job, now);
+    WarnOfSuspect(job, now);
   }
   job.reviewed_at = now;
 }
@@ -119,7 +126,7 @@ void Observe(JobRecord& job, absl::Time now) {
 
 void Review(Transition& transition, JobRecord& job) {
   const absl::Time now = transition.now();
-  if (now < job.review_due && !(job.inquest && IsDue(*job.inquest, now))) return;
+  if (now < job.review_due && !(job.inquest && IsDue(*job.inquest, job.timeouts, now))) return;
   job.review_due = now + kReviewPeriod;
   Observe(job, now);
 
@@ -135,11 +142,19 @@ void Review(Transition& transition, JobRecord& job) {
                    .inquiry = verdict->inquiry,
                    .opened = now};
   }
-  if (!IsDue(*job.inquest, now)) return;
-  if (job.inquest->asked) {
-    Announce(transition, job, *std::move(verdict));
+  if (!IsDue(*job.inquest, job.timeouts, now)) return;
+  Inquest& inquest = *job.inquest;
+  const auto all_reached = [](const auto& entry) { return entry.second.unreachable().empty(); };
+  if (!inquest.asked) {
+    AskNodes(transition, job, inquest, *verdict);
+  } else if (inquest.inquiry.needs_broken_link &&
+             std::ranges::all_of(inquest.networks, all_reached)) {
+    inquest = {.id = ++transition.state.last_id,
+               .kind = inquest.kind,
+               .inquiry = inquest.inquiry,
+               .opened = now + kProbePeriod};
   } else {
-    AskNodes(transition, job, *job.inquest, *verdict);
+    Announce(transition, job, *std::move(verdict));
   }
 }
 

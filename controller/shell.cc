@@ -1,5 +1,7 @@
 #include "controller/shell.h"
 
+#include <thread>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "common/file.h"
@@ -13,6 +15,7 @@ namespace rankherd {
 namespace {
 
 constexpr absl::Duration kWatchPeriod = absl::Seconds(1);
+constexpr absl::Duration kErrorWritePatience = absl::Seconds(3);
 constexpr absl::Duration kAnswerTimeout = absl::Seconds(5);
 
 // Ids become folder names on every node.
@@ -31,12 +34,10 @@ std::string IdStem(std::string_view name) {
 
 }  // namespace
 
-ControllerShell::ControllerShell()
-    : error_writer_([this] {
-        errors_.Drain([this](const Commands::AppendError& append) { WriteError(append); });
-      }) {}
-
-ControllerShell::~ControllerShell() { errors_.Close(); }
+ControllerShell::~ControllerShell() {
+  for (const auto& [job, write] : error_writes_)
+    write.done->WaitForNotificationWithDeadline(write.deadline);
+}
 
 void ControllerShell::Step(const Event& event) {
   Commands commands = Apply(state_, event, absl::Now());
@@ -46,18 +47,18 @@ void ControllerShell::Step(const Event& event) {
   for (const AgentId& agent : commands.disconnect) {
     if (agents_.contains(agent)) agents_.at(agent)->hang_up();
   }
-  for (Commands::AppendError& append : commands.errors) {
-    ++unwritten_errors_;
-    errors_.Push(std::move(append));
-  }
+  for (Commands::AppendError& append : commands.errors) WriteError(std::move(append));
   for (const std::string& line : commands.log) Log(Printable(line));
 }
 
-void ControllerShell::WriteError(const Commands::AppendError& append) {
-  const absl::Status status = AppendToFile(append.file, ToJson(append.error) + "\n");
-  if (!status.ok()) Log(status.message());
-  const absl::MutexLock lock(mutex_);
-  --unwritten_errors_;
+void ControllerShell::WriteError(Commands::AppendError append) {
+  const auto done = std::make_shared<absl::Notification>();
+  error_writes_[append.job] = {done, absl::Now() + kErrorWritePatience};
+  std::thread([done, append = std::move(append)] {
+    const absl::Status status = AppendToFile(append.file, ToJson(append.error) + "\n");
+    if (!status.ok()) Log(status.message());
+    done->Notify();
+  }).detach();
 }
 
 absl::StatusOr<AgentId> ControllerShell::Attach(const wire::NodeOffer& offer,
@@ -118,14 +119,14 @@ absl::StatusOr<wire::JobUpdate> ControllerShell::Watch(const wire::WatchRequest&
     const auto found = state_.jobs.find(number);
     if (found == state_.jobs.end()) return true;
     const JobRecord& now = found->second;
-    return now.state != before || (now.settled() && unwritten_errors_ == 0) ||
+    return now.state != before || (now.settled() && !error_writes_.contains(number)) ||
            now.dropped_notes + std::ssize(now.notes) > request.next_note();
   };
   mutex_.AwaitWithTimeout(absl::Condition(&has_news), kWatchPeriod);
   RH_ASSIGN(job, FindJob(state_, request.job()));
   wire::JobUpdate update = UpdateSince(*job, request.next_note());
   // Whoever stops following a failed job may read its errors.jsonl next.
-  if (job->error && unwritten_errors_ > 0) {
+  if (error_writes_.contains(job->number)) {
     update.set_settled(false);
     update.set_kept(false);
   }
@@ -198,6 +199,9 @@ absl::StatusOr<wire::Stacks> ControllerShell::ReadStacks(const std::string& id) 
 void ControllerShell::AdvanceClock() {
   const absl::MutexLock lock(mutex_);
   Step(Tick{});
+  std::erase_if(error_writes_, [](const auto& entry) {
+    return entry.second.done->HasBeenNotified() || absl::Now() > entry.second.deadline;
+  });
 }
 
 }  // namespace rankherd

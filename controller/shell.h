@@ -6,11 +6,11 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <thread>
 
 #include "absl/random/random.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
 #include "common/mailbox.h"
 #include "controller/core.h"
 
@@ -26,7 +26,6 @@ struct AgentConnection {
 // Thread-safe.
 class ControllerShell {
  public:
-  ControllerShell();
   ~ControllerShell();
 
   // `connection` is in use until Detach().
@@ -51,7 +50,7 @@ class ControllerShell {
   // Those that come in time.
   std::vector<wire::AgentMessage> AwaitAnswers(int64_t question, size_t count)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void WriteError(const Commands::AppendError& append);
+  void WriteError(Commands::AppendError append) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   absl::Mutex mutex_;
   ClusterState state_ ABSL_GUARDED_BY(mutex_);
@@ -62,10 +61,13 @@ class ControllerShell {
   int64_t last_question_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<int64_t, std::vector<wire::AgentMessage>> answers_ ABSL_GUARDED_BY(mutex_);
 
-  // Run folders may be on slow storage, so errors are written beside the state machine.
-  int unwritten_errors_ ABSL_GUARDED_BY(mutex_) = 0;
-  Mailbox<Commands::AppendError> errors_;
-  std::jthread error_writer_;
+  // A run folder may be on storage that hangs, so each error is written by a thread of its own,
+  // which is waited for only a little while.
+  struct ErrorWrite {
+    std::shared_ptr<absl::Notification> done;
+    absl::Time deadline;
+  };
+  std::map<JobNumber, ErrorWrite> error_writes_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rankherd

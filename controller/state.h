@@ -127,6 +127,8 @@ struct Inquiry {
   absl::Duration patience = absl::InfiniteDuration();
   bool stacks = false;
   bool probes = false;
+  // The verdict stands only if a probe fails.
+  bool needs_broken_link = false;
 };
 
 // A verdict is announced only if it still holds on evidence that was gathered after it was reached.
@@ -185,8 +187,6 @@ struct JobRecord {
 
   absl::Time reviewed_at;
   absl::Time review_due;
-  // When all of its processes were last seen to be suspended together.
-  absl::Time suspended_at = absl::InfinitePast();
   absl::Time warned_at = absl::InfinitePast();
 
   std::string error_file;

@@ -149,6 +149,7 @@ wire::JobUpdate UpdateSince(const JobRecord& job, int64_t next_note) {
   update.set_next_note(job.dropped_notes + std::ssize(job.notes));
   update.set_settled(job.settled());
   update.set_kept(job.kept());
+  update.set_has_error_file(!job.error_file.empty());
   return update;
 }
 

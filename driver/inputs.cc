@@ -122,10 +122,8 @@ absl::StatusOr<nlohmann::json> JobInputs::Ask(std::string_view operation,
                                               nlohmann::json arguments) {
   absl::StatusOr<nlohmann::json> result = helper_.Call(operation, std::move(arguments));
   if (result.ok() || absl::IsInvalidArgument(result.status())) return result;
-  v1::Error error =
-      MakeError(absl::IsResourceExhausted(result.status()) ? v1::Error::OUT_OF_MEMORY
-                                                           : v1::Error::ACTOR_EXCEPTION,
-                Prefixed("its Python helper", result.status()).message());
+  v1::Error error = MakeError(PythonProcess::KindOf(result.status(), v1::Error::ACTOR_EXCEPTION),
+                              Prefixed("its Python helper", result.status()).message());
   AddEvidence(error, "traceback", helper_.Traceback());
   return ToStatus(error);
 }

@@ -46,6 +46,13 @@ absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
   }
   if (drill.kind() == wire::Drill::NON_FINITE && drill.role() != "policy")
     return Invalid("only the policy has gradients");
+  if (drill.kind() == wire::Drill::NON_FINITE && job.has_steps() &&
+      job.steps() - drill.step() + 1 < job.optimizer().non_finite_steps()) {
+    return Invalid("the job ends before optimizer.non_finite_steps have passed");
+  }
+  if (drill.kind() == wire::Drill::DEVICE_ERROR &&
+      (drill.role() == "driver" || drill.role() == "reward"))
+    return Invalid(drill.role(), " has no device");
   return absl::OkStatus();
 }
 

@@ -80,8 +80,7 @@ std::optional<Verdict> Diagnose(const JobRecord& job, const ObserverClock& clock
   if (fault != nullptr && fault->standing != Fault::Standing::kLostConnection)
     return JudgeFault(job, *fault);
 
-  const absl::Duration awake_for = clock.now() - std::max(job.suspended_at, clock.last_gap());
-  if (auto verdict = FindFrozen(job, graph, awake_for)) return verdict;
+  if (auto verdict = FindFrozen(job, graph)) return verdict;
 
   std::optional<Verdict> network;
   if (fault != nullptr) {

@@ -133,8 +133,10 @@ Fault ReturnedFault(const ProcessRecord& worker, const v1::Error& error) {
 }
 
 const Fault* LeadingFault(const JobRecord& job) {
-  return job.faults.empty() ? nullptr
-                            : &*std::ranges::min_element(job.faults, {}, &Fault::standing);
+  const auto doubt = [](const Fault& fault) {
+    return std::pair(fault.standing, fault.error.kind() == v1::Error::NETWORK_FAULT);
+  };
+  return job.faults.empty() ? nullptr : &*std::ranges::min_element(job.faults, {}, doubt);
 }
 
 Verdict JudgeFault(const JobRecord& job, const Fault& leading) {
@@ -143,10 +145,8 @@ Verdict JudgeFault(const JobRecord& job, const Fault& leading) {
   const bool is_death = leading.error.summary().empty();
   if (!is_death && leading.error.culprits().empty()) return verdict;
   verdict.error.clear_culprits();
-  if (leading.standing == Fault::Standing::kLostConnection &&
-      leading.error.kind() != v1::Error::ACTOR_EXCEPTION) {
-    return verdict;
-  }
+  // Whoever saw a connection break is no more to blame than its other end.
+  if (leading.error.kind() == v1::Error::NETWORK_FAULT) return verdict;
 
   std::map<ProcessId, const Fault*> alike = {{leading.process, &leading}};
   std::vector<std::string> others;

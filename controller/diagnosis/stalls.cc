@@ -1,6 +1,7 @@
 #include "controller/diagnosis/stalls.h"
 
 #include <algorithm>
+#include <limits>
 #include <ranges>
 
 #include "absl/functional/function_ref.h"
@@ -11,8 +12,6 @@
 namespace rankherd {
 namespace {
 
-// Suspending a whole job takes a signal to each process, and they do not all arrive at once.
-constexpr absl::Duration kStoppedGrace = absl::Seconds(3);
 // Ranks that stalled together are named together, though their clocks differ a little.
 constexpr double kNearlyOverdue = 0.9;
 
@@ -61,7 +60,7 @@ absl::Duration LeastStillness(const Processes& processes) {
   return least;
 }
 
-std::optional<Verdict> FindStuckCollective(const WaitGraph& graph, absl::Duration patience) {
+std::optional<Verdict> FindStuckCollective(const WaitGraph& graph, const Timeouts& timeouts) {
   // On one stream, a collective that waits for a rank holds back those behind it.
   std::vector<bool> has_excuse(graph.processes().size());
   for (const WaitGraph::Gate& gate : graph.gates()) {
@@ -73,9 +72,15 @@ std::optional<Verdict> FindStuckCollective(const WaitGraph& graph, absl::Duratio
         std::ranges::any_of(gate.waiters, [&](int waiter) { return has_excuse[waiter]; }))
       continue;
     const absl::Duration still = LeastStillness(graph.At(gate.waiters));
-    if (still < patience) continue;
-    return NetworkStall(absl::StrCat("all ranks have entered ", gate.name,
-                                     ", and it has not moved for ", Rounded(still)));
+    if (still < timeouts.progress) continue;
+    Verdict verdict = NetworkStall(absl::StrCat("all ranks have entered ", gate.name,
+                                                ", and it has not moved for ", Rounded(still)));
+    // Connecting a large group may rightly take long, and a constructor has the time for it.
+    const ProcessRecord& first = *graph.processes()[gate.waiters.front()];
+    verdict.inquiry.needs_broken_link =
+        still < DeadlineOf(first, Stance::kInCollective, timeouts).length;
+    verdict.inquiry.stacks = !verdict.inquiry.needs_broken_link;
+    return verdict;
   }
   return std::nullopt;
 }
@@ -143,12 +148,17 @@ std::optional<Verdict> FindLostNode(const JobRecord& job) {
   return verdict;
 }
 
-std::optional<Verdict> FindFrozen(const JobRecord& job, const WaitGraph& graph,
-                                  absl::Duration awake_for) {
+std::optional<Verdict> FindFrozen(const JobRecord& job, const WaitGraph& graph) {
+  int64_t running_ms = 0;
+  for (const ProcessRecord* process : graph.processes()) {
+    // One that has died was not suspended.
+    running_ms = std::max(running_ms, IsAlive(*process) ? process->vitals.running_ms()
+                                                        : std::numeric_limits<int64_t>::max());
+  }
   const Processes frozen = Overdue(graph, [&](const ProcessRecord& process, Stance stance) {
     if (stance != Stance::kSilent) return 0.0;
     const auto share = [&](int64_t milliseconds, absl::Duration limit) {
-      return absl::FDivDuration(std::min(absl::Milliseconds(milliseconds), awake_for), limit);
+      return absl::FDivDuration(absl::Milliseconds(std::min(milliseconds, running_ms)), limit);
     };
     return std::max(share(process.vitals.stopped_ms(), kStoppedGrace),
                     share(process.vitals.silent_ms(), job.timeouts.frozen));
@@ -184,7 +194,7 @@ std::optional<Verdict> FindHung(const JobRecord& job, const WaitGraph& graph) {
 }
 
 std::optional<Verdict> FindNetworkStall(const JobRecord& job, const WaitGraph& graph) {
-  std::optional<Verdict> verdict = FindStuckCollective(graph, job.timeouts.progress);
+  std::optional<Verdict> verdict = FindStuckCollective(graph, job.timeouts);
   return verdict ? verdict : FindStandstill(graph, job.timeouts.progress);
 }
 

@@ -10,9 +10,8 @@ namespace rankherd {
 
 std::optional<Verdict> FindLostNode(const JobRecord& job);
 
-// `awake_for`: the time since the job, or the controller, was last suspended.
-std::optional<Verdict> FindFrozen(const JobRecord& job, const WaitGraph& graph,
-                                  absl::Duration awake_for);
+// Only time in which some other process of the job ran counts.
+std::optional<Verdict> FindFrozen(const JobRecord& job, const WaitGraph& graph);
 
 // A process that waits for nobody, and has been still past its deadline.
 std::optional<Verdict> FindHung(const JobRecord& job, const WaitGraph& graph);

@@ -5,6 +5,7 @@ little-endian bytes. A request gets any number of `progress` messages and then o
 `refused` and `raised`.
 """
 
+import faulthandler
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 _LINK_FD = 3
+_STACK_FD = 4
 _LENGTH = struct.Struct("<I")
 _PACKAGE = os.path.dirname(__file__)
 
@@ -35,6 +37,9 @@ class Channel:
     def __init__(self) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when we end.
         os.set_inheritable(_LINK_FD, False)
+        os.set_inheritable(_STACK_FD, False)
+        faulthandler.enable(_STACK_FD, all_threads=False)
+        faulthandler.register(signal.SIGTERM, _STACK_FD, all_threads=False, chain=True)
         self._stream = socket.socket(fileno=_LINK_FD).makefile("rwb")
 
     def progress(self, line: str) -> None:
@@ -52,6 +57,7 @@ class Channel:
                 reply = {
                     "raised": f"{type(error).__name__}: {error}"[:2000],
                     "traceback": _users_traceback(error),
+                    "out_of_memory": isinstance(error, MemoryError),
                 }
             self._send(reply)
 

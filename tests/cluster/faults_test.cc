@@ -94,6 +94,10 @@ TEST_F(Stalls, ACollectiveThatAllHaveEnteredBlamesNobodyWithoutEvidence) {
   EXPECT_THAT(EvidenceText(error, "adapters"), HasSubstr("lo (127.0.0.1): up"));
 }
 
+TEST_F(Stalls, DuringStartUpACollectiveHasThatDeadline) {
+  RunToSuccess("SimulatedNccl:links_stall_at_start");
+}
+
 TEST_F(Stalls, AConstructorHasTheDeadlineOfStartUp) {
   timeouts_.mutable_startup()->set_seconds(8);
   const v1::Error error = RunToError("constructor:hang", v1::Error::WORKER_HUNG, {"probe/1"});
@@ -118,6 +122,10 @@ TEST_F(Jobs, ADeviceErrorIsReportedWhileTheHostIsBlocked) {
   EXPECT_EQ(EvidenceText(error, "call"), "\"ncclCommGetAsyncError\"");
   EXPECT_EQ(EvidenceText(error, "code"), "1");
   EXPECT_EQ(EvidenceText(error, "device"), "\"cuda:0\"");
+}
+
+TEST_F(Jobs, ASystemErrorWithNoDeathBehindItIsItsRanksOwn) {
+  RunToError("SimulatedNccl:system_error", v1::Error::DEVICE_ERROR, {"rank/1"});
 }
 
 TEST_F(Jobs, RecordsAreCheckedBeforeADeviceErrorIsBlamed) {

@@ -95,6 +95,17 @@ struct Ranks {
     return {
         {"compute_stalls", [=, this] { gpu.compute_stalls = odd, run_ahead(), BlockInCuda(); }},
         {"links_stall", [=, this] { gpu.links_stall = true, run_ahead(), BlockInCuda(); }},
+        {"links_stall_at_start",
+         [=, this] {
+           const DeclaredWait wait(DeclaredWait::Limit::kStartup, "connecting");
+           gpu.links_stall = true, run_ahead(), absl::SleepFor(absl::Seconds(4)),
+           gpu.links_stall = false;
+           first.Settle();
+         }},
+        {"system_error",
+         [=, this] {
+           gpu.links_stall = true, run_ahead(), gpu.async_error = odd ? 2 : 6, BlockInCuda();
+         }},
         {"async_error",
          [=, this] {
            gpu.links_stall = true, run_ahead(), gpu.async_error = odd ? 1 : 0, BlockInCuda();

@@ -82,6 +82,17 @@ def test_a_mismatch_needs_no_timeout(product, kind, actor, rollouts, culprits):
     assert len(read_lines(product.out / "metrics.jsonl")) == 1
 
 
+@pytest.mark.parametrize("role", MEMORY_KEYS)
+def test_a_device_error_has_its_call_code_and_device(product, role):
+    error = drill(product, f"device_error:{role}/1@2", "policy.parallel.dp=2")
+    assert (error["kind"], labels(error["culprits"])) == ("DEVICE_ERROR", {f"{role}/1"})
+    assert [error["evidence"][key] for key in ("call", "code", "device")] == [
+        "cudaLaunchKernel",
+        719,
+        "cpu",
+    ]
+
+
 def test_one_fault_on_many_ranks_is_one_error(product):
     others = [f"--inject=hang:policy/{rank}@2" for rank in (2, 3)]
     error = drill(
@@ -122,6 +133,8 @@ def test_a_slow_rank_is_named_and_never_killed(product):
         ("hang:policy/0@0", "steps count from 1"),
         ("hang:policy/0@4", "the job has 3 steps"),
         ("wrong_shape:policy/0@1", "policy makes no collectives here"),
+        ("non_finite:policy/0@2", "ends before optimizer.non_finite_steps"),
+        ("device_error:driver/0@1", "driver has no device"),
         ("non_finite:reward/0@1", "only the policy has gradients"),
     ],
 )
@@ -182,6 +195,6 @@ def test_a_kept_job_holds_its_slots_until_it_is_cancelled(cluster, product):
     job = product.call("submit", product.job, *kept, status=1).stdout.strip()
     waiting = cluster.submit("steps=1")
     assert cluster.job(waiting)["state"] == "PENDING"
-    product.call("cancel", job)
+    assert "its processes are now gone" in product.call("cancel", job).stdout
     assert "has no processes" in product.call("stacks", job, status=1).stderr
     wait_for(lambda: cluster.job(waiting)["state"] == "SUCCEEDED")

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 from harm import MemoryLimit
-from product import PATIENCE, labels, wait_for
+from product import ENDLESS, PATIENCE, labels, wait_for
 
 WITH_GRANDCHILD = """
-import subprocess
+import os, subprocess
 in_own_group = subprocess.Popen(["timeout", "1000", "sleep", "1000"])
 in_own_session = subprocess.Popen(["sleep", "1000"], start_new_session=True)
+mark = {"RANKHERD_TEST_MARK": os.environ["RANKHERD_TEST_MARK"]}
+in_own_world = subprocess.Popen(["/bin/sleep", "1000"], start_new_session=True, env=mark)
 def score(source, text, truth): return len(text)
 """
 
@@ -40,7 +42,9 @@ def test_a_process_that_dies_is_the_one_culprit(product, role, rank, sent):
     assert error["culprits"] == [{"role": role, "rank": rank, "node": "local", "pid": pid}]
     assert len(error["affected"]) == 6
     assert error["evidence"]["signal"] == sent.name
-    assert ("\nmain\n" in error["evidence"].get("stack", "")) == (sent != signal.SIGKILL)
+    # MKL's kernels have no unwind tables, so a stack may end in one.
+    whole = re.search(r"^(main|mkl_\w+)$", error["evidence"].get("stack", ""), re.MULTILINE)
+    assert bool(whole) == (sent != signal.SIGKILL)
     assert error["step"] >= 1
     assert error["phase"] in ("generate", "score", "reference", "train", "sync")
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:.]+Z", error["time"])
@@ -57,6 +61,7 @@ def test_a_process_that_dies_is_the_one_culprit(product, role, rank, sent):
         ("return -float('inf')", "returned -inf"),
         ("import os; os._exit(3)", "exited with code 3"),
         ("while True: pass", "no result within 2s"),
+        ("import ctypes; ctypes.string_at(1)", "was killed by SIGSEGV"),
     ],
 )
 def test_a_reward_that_fails_is_never_a_silent_zero(product, body, summary):
@@ -66,8 +71,40 @@ def test_a_reward_that_fails_is_never_a_silent_zero(product, body, summary):
     assert (error["kind"], error["step"], error["phase"]) == ("REWARD_FAILED", 1, "score")
     assert summary in error["summary"]
     assert [culprit["role"] for culprit in error["culprits"]] == ["reward"]
-    assert ('my_reward.py", line 2' in error["evidence"].get("traceback", "")) == ("/" in body)
+    assert ('my_reward.py", line 2' in error["evidence"].get("traceback", "")) == any(
+        word in body for word in ("/", "while", "ctypes")
+    )
     wait_for(lambda: not product.processes())
+
+
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [("bytearray(1 << 50)", "OUT_OF_MEMORY"), ("os.kill(os.getpid(), 19)", "WORKER_FROZEN")],
+    ids=["memory", "stop"],
+)
+def test_a_rewards_own_process_has_the_kinds_of_any_other(product, body, kind):
+    source = f"import os\ndef score(source, text, truth): {body}"
+    product.run(product.python_reward(source, "timeout: 1h"), status=1)
+    assert (product.only_error()["kind"], labels(product.only_error()["culprits"])) == (
+        kind,
+        {"reward/0"},
+    )
+
+
+def test_a_run_folder_that_blocks_holds_up_no_job(cluster, product):
+    blocked = product.start(
+        "submit", product.job, ENDLESS, "--out", product.folder / "blocked", "--wait"
+    )
+    assert any(line.startswith("step") for line in blocked.stderr)
+    os.mkfifo(product.folder / "pipe")
+    (product.folder / "pipe").replace(product.folder / "blocked/errors.jsonl")
+    os.kill(product.pid_of("policy"), signal.SIGKILL)
+    product.finish(blocked, status=1)
+    product.call(
+        "submit", product.job, "--inject=crash:driver/0@1", "--out", product.out, "--wait", status=1
+    )
+    assert product.only_error()["kind"] == "WORKER_CRASHED"
+    cluster.stop()
 
 
 def test_ranks_that_cannot_reach_each_other_fail_at_the_start(product):

@@ -66,6 +66,31 @@ def test_killed_stopped_and_blocked_at_step_5_on_two_nodes_are_three_errors(
     assert error["evidence"]["last_collective"].startswith("all_reduce #17 of policy.dp")
 
 
+def test_a_controller_that_keeps_pausing_still_finds_a_frozen_rank(cluster, product):
+    cluster.submit_endless()
+    os.kill(product.pid_of("policy", 1), signal.SIGSTOP)
+
+    def failed_between_pauses():
+        for sent, seconds in ((signal.SIGSTOP, 0.6), (signal.SIGCONT, 1)):
+            cluster.controller.send_signal(sent)
+            time.sleep(seconds)
+        return read_lines(product.out / "errors.jsonl")
+
+    assert wait_for(failed_between_pauses)[0]["kind"] == "WORKER_FROZEN"
+
+
+def test_an_agent_ends_its_processes_once_its_controller_has_long_been_silent(cluster, product):
+    for name, agent in cluster.agents.items():
+        agent.terminate()
+        product.finish(agent)
+        cluster.start_agent(name, "--controller-timeout=3")
+    cluster.submit_endless("--inject=hang:driver/0@2")
+    time.sleep(OUTLAST)
+    assert len(product.job_processes()) == 5
+    cluster.controller.send_signal(signal.SIGSTOP)
+    wait_for(lambda: not product.job_processes())
+
+
 def test_an_agent_that_stops_is_a_lost_node(cluster, product):
     cluster.submit_endless("timeouts.node=2s")
     cluster.agents["n1"].send_signal(signal.SIGSTOP)

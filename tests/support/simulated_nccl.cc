@@ -34,7 +34,7 @@ class SimulatedNccl final : public NcclApi {
 
   absl::StatusOr<bool> Ready() override {
     if (const int code = gpu_.async_error; code != 0)
-      return DeviceFailure({at::kCUDA, 0}, "ncclCommGetAsyncError", code, "simulated");
+      return NcclFailure({at::kCUDA, 0}, "ncclCommGetAsyncError", code, "simulated");
     if (polls_until_ready_ > 0) --polls_until_ready_;
     return polls_until_ready_ == 0;
   }

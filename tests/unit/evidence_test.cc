@@ -58,6 +58,12 @@ TEST(Exceptions, OfCudaGiveTheirCallAndCode) {
   EXPECT_EQ(error.kind(), v1::Error::DEVICE_ERROR);
   EXPECT_EQ(EvidenceOf(error, "code").string_value(), "CUBLAS_STATUS_EXECUTION_FAILED");
   EXPECT_EQ(EvidenceOf(error, "call").string_value(), "cublasGemmEx");
+  EXPECT_EQ(ErrorOfThrowing("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR").kind(),
+            v1::Error::DEVICE_ERROR);
+  EXPECT_EQ(ErrorOfThrowing("CUDA error: out of memory").kind(), v1::Error::OUT_OF_MEMORY);
+  EXPECT_EQ(ErrorOfThrowing("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate()`")
+                .kind(),
+            v1::Error::OUT_OF_MEMORY);
 }
 
 TEST(KernelView, ReadsAStatLineWhateverTheProgramIsCalled) {

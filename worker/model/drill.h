@@ -1,8 +1,9 @@
 // The drills that need tensors.
 #pragma once
 
-#include "collectives/torch.h"
+#include "collectives/nccl_api.h"
 #include "common/drill.h"
+#include "common/exception.h"
 
 namespace rankherd {
 
@@ -10,6 +11,10 @@ namespace rankherd {
 inline void RunDrillsOn(at::Device device, const Drills& drills, int rank) {
   if (BeginDrill(drills, rank, wire::Drill::OOM)) {
     at::empty({kDrillAllocationBytes}, at::TensorOptions(device).dtype(at::kByte));
+  }
+  if (BeginDrill(drills, rank, wire::Drill::DEVICE_ERROR)) {
+    throw StatusError(
+        DeviceFailure(device, "cudaLaunchKernel", /*code=*/719, "this failure was injected"));
   }
   RunDrills(drills, rank);
 }

@@ -40,16 +40,15 @@ absl::StatusOr<double> CallReward(PythonProcess& host, const v1::JobSpec::Reward
 
   const bool late = absl::IsDeadlineExceeded(score.status());
   v1::Error error =
-      MakeError(v1::Error::REWARD_FAILED,
+      MakeError(PythonProcess::KindOf(score.status(), v1::Error::REWARD_FAILED),
                 absl::StrCat(spec.python(), " on row ", item.row(), ": ",
                              late ? "no result within " + absl::FormatDuration(timeout)
                                   : score.status().message()),
                 late ? "Raise the reward's `timeout`, or bound its work."
                      : "Fix the reward, or have it return None to leave a sample unscored.");
-  if (absl::IsResourceExhausted(score.status())) {
-    error.set_kind(v1::Error::OUT_OF_MEMORY);
+  if (error.kind() == v1::Error::OUT_OF_MEMORY)
     error.set_hint("Bound the memory that the reward uses on a response like this one.");
-  }
+  if (error.kind() == v1::Error::WORKER_FROZEN) error.set_hint("Find who sent it SIGSTOP.");
   AddEvidence(error, "row", item.row());
   AddEvidence(error, "response", item.response());
   if (!host.Traceback().empty()) AddEvidence(error, "traceback", host.Traceback());
