@@ -27,8 +27,8 @@ Resolved ResolveFirst(const std::string& host, int port) {
   addrinfo hints = {};
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
-  getaddrinfo(host.c_str(), absl::StrCat(port).c_str(), &hints, &found);
-  return {found, freeaddrinfo};
+  const bool resolved = getaddrinfo(host.c_str(), absl::StrCat(port).c_str(), &hints, &found) == 0;
+  return {resolved ? found : nullptr, freeaddrinfo};
 }
 
 // Empty on success.

@@ -150,10 +150,8 @@ class Trial:
         self.product.only_error()
         right = error["kind"] == PROMISES[self._fault][0] and self._names_the_culprit(error)
         if not right or reported - caused > PROMISES[self._fault][1]:
-            print(
-                f"{self.description}: {error['kind']} after {reported - caused:.2f} s: {error['summary']}",
-                file=sys.stderr,
-            )
+            said = f"{error['kind']} after {reported - caused:.2f} s: {error['summary']}"
+            print(f"{self.description}: {said}", file=sys.stderr)
         return Outcome(right, reported - caused, cleanup)
 
 
@@ -165,17 +163,17 @@ def print_table(outcomes: dict[str, list[Outcome]]) -> None:
     for fault, (kind, promised) in PROMISES.items():
         if runs := outcomes[fault]:
             seconds = [run.seconds for run in runs]
+            right = statistics.mean(run.right for run in runs)
             print(
-                f"| {fault} | `{kind}` | {len(runs)} | {statistics.mean(run.right for run in runs):.0%} "
+                f"| {fault} | `{kind}` | {len(runs)} | {right:.0%} "
                 f"| {statistics.median(seconds):.2f} s | {max(seconds):.2f} s | {promised} s |"
             )
     # A node that is cut off hears of the error only once it is plugged in again.
     cleanups = [
         run.cleanup for fault in outcomes.keys() - {"node cut off"} for run in outcomes[fault]
     ]
-    print(
-        f"From the error until all processes are gone: median {statistics.median(cleanups):.2f} s, longest {max(cleanups):.2f} s"
-    )
+    median, longest = statistics.median(cleanups), max(cleanups)
+    print(f"Until all processes are gone: median {median:.2f} s, longest {longest:.2f} s")
 
 
 def main() -> None:

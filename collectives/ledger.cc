@@ -103,8 +103,8 @@ absl::StatusOr<Ledger::Ticket> Ledger::Start(const Collective& collective, std::
     ticket.sequence = entry.record.sequence;
     if (size_ > 1) {
       auto guard = Guard::Start(*backends_.guard, collective, entry.record.digest, rank_, size_);
-      if (guard.ok()) entry.guard = *std::move(guard);
       Fail(entry.record, guard.status());
+      if (guard.ok()) entry.guard = *std::move(guard);
     }
     Publish(lane);
     Watchdog::Get().AdvanceAll();
@@ -134,8 +134,8 @@ absl::Status Ledger::Launch(const Ticket& ticket, const Collective& collective) 
   const absl::MutexLock lock(ledgers_mutex);
   Lane& lane = LaneOf(ticket.lane);
   lane.awaited = awaited;
-  if (transfer.ok()) lane.pending.back().transfer = *std::move(transfer);
   Fail(lane.pending.back().record, transfer.status());
+  if (transfer.ok()) lane.pending.back().transfer = *std::move(transfer);
   Publish(lane);
   return ClaimFailure();
 }

@@ -1,6 +1,7 @@
 #include "common/text.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "absl/log/absl_check.h"
@@ -65,10 +66,9 @@ std::string Count(int64_t count, std::string_view noun) {
 
 std::string Bytes(double bytes) {
   if (bytes < 1024) return Count(static_cast<int64_t>(bytes), "byte");
-  std::string_view prefixes = "KMGTPE";
-  for (bytes /= 1024; bytes >= 1024 && prefixes.size() > 1; bytes /= 1024)
-    prefixes.remove_prefix(1);
-  return absl::StrFormat("%.1f %ciB", bytes, prefixes.front());
+  constexpr std::string_view kPrefixes = "KMGTPE";
+  const int power = std::min<int>(std::ilogb(bytes) / 10, kPrefixes.size());
+  return absl::StrFormat("%.1f %ciB", std::ldexp(bytes, -10 * power), kPrefixes[power - 1]);
 }
 
 std::string Rounded(absl::Duration duration) {

@@ -26,7 +26,7 @@ std::string Likeness(const Fault& fault) {
   return likeness;
 }
 
-Fault FaultOfActor(ProcessId process, v1::Error error) {
+Fault FaultOfActor(ProcessId process, const v1::Error& error) {
   std::string_view predicate = error.summary();
   if (!error.culprits().empty()) absl::ConsumePrefix(&predicate, LabelOf(error.culprits(0)) + " ");
   return {.process = process, .error = error, .predicate = std::string(predicate)};
@@ -118,7 +118,7 @@ Fault ReportedFault(const JobRecord& job, const ProcessRecord& reporter,
     *error.add_culprits() = ActingActor(reporter);
     error.set_summary(absl::StrCat(LabelOf(error.culprits(0)), " failed: ", error.summary()));
   }
-  Fault fault = FaultOfActor(process, std::move(error));
+  Fault fault = FaultOfActor(process, error);
   // A broken connection is what the peers of a dying process see, often before its agent does.
   if (code == absl::StatusCode::kUnavailable) {
     fault.standing = Fault::Standing::kLostConnection;
