@@ -24,9 +24,8 @@ target_compile_definitions(rankherd_settings INTERFACE RANKHERD_WITH_CUDA=$<BOOL
 target_link_options(rankherd_settings INTERFACE LINKER:--as-needed LINKER:--allow-shlib-undefined)
 
 if(RANKHERD_SANITIZE)
-  # Abseil and protobuf change their layouts where they see a sanitizer, and theirs are prebuilt.
-  add_compile_options(-fsanitize=${RANKHERD_SANITIZE} -U__SANITIZE_ADDRESS__ -U__SANITIZE_THREAD__
-                      -Wno-maybe-uninitialized -Wno-tsan)
+  add_compile_options(-fsanitize=${RANKHERD_SANITIZE} -include ${CMAKE_CURRENT_LIST_DIR}/hide_sanitizer.h
+                      -Wno-tsan)
   # With these three, g++ cannot compile Abseil's hash maps. A null pointer still faults.
   add_compile_options(-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
   add_link_options(-fsanitize=${RANKHERD_SANITIZE})

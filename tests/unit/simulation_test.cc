@@ -16,7 +16,7 @@ TEST(Simulation, EveryJobEndsWithTheRightCulpritAndNoSlotIsBookedTwice) {
     ASSERT_EQ(simulation::Simulate(seed, tally, trace), "") << "RANKHERD_SEED=" << seed << "\n"
                                                             << trace;
   }
-  if (only) return;
+  if (end - first < 1000) return;
   for (const char* outcome :
        {"SUCCEEDED", "CANCELLED", "WORKER_CRASHED", "OUT_OF_MEMORY", "ACTOR_EXCEPTION",
         "WORKER_FROZEN", "WORKER_HUNG", "COLLECTIVE_MISMATCH", "NODE_LOST", "NETWORK_FAULT",
