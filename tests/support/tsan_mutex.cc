@@ -45,6 +45,8 @@ void absl::Mutex::lock() {
   __tsan_acquire(this);
 }
 
+bool absl::Mutex::try_lock() { return CallReal<&Mutex::try_lock>(this) && Acquired(this, true); }
+
 void absl::Mutex::unlock() {
   __tsan_release(this);
   CallReal<&Mutex::unlock>(this);
