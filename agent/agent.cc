@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "agent/gpus.h"
+#include "agent/reachability.h"
 #include "agent/session.h"
 #include "common/log.h"
 #include "common/oom_watch.h"
@@ -19,14 +20,15 @@
 namespace rankherd {
 namespace {
 
-absl::StatusOr<Node> SurveyNode(const AgentOptions& options) {
+absl::StatusOr<Node> SurveyNode(const AgentOptions& options, const Gpus& gpus) {
   Node node;
   node.name = options.name;
-  node.host = options.host;
-  node.gpus = options.cpu_only ? 0 : CountGpus();
+  node.labels = options.labels;
+  node.may_change_host = options.host.empty() && (options.insecure || options.trust);
+  node.gpus = gpus.visible();
   node.slots = options.slots.value_or(std::max(node.gpus, 1));
   node.cores = CountCores();
-  node.controller_timeout = options.controller_timeout;
+
   node.oom_counter = FindOomCounter();
   if (node.gpus > 0 && node.slots > node.gpus && !options.share_gpus) {
     return Invalid("this node has ", Count(node.gpus, "GPU"), " for ", node.slots,
@@ -34,28 +36,53 @@ absl::StatusOr<Node> SurveyNode(const AgentOptions& options) {
                    "--share-gpus");
   }
   RH_ASSIGN(node.token, LoadToken());
+  if (options.trust) {
+    RH_ASSIGN(node.identity, MakeWorkerIdentity());
+  }
   return node;
 }
 
-absl::Status ServeController(const Node& node, const std::string& controller, LogStore& logs,
-                             const std::stop_token& stop) {
-  while (true) {
-    Log("waiting for the controller at ", controller);
-    const absl::Status ended = RunSession(node, controller, logs, stop);
-    if (stop.stop_requested()) return absl::OkStatus();
+// UNAVAILABLE for as long as the controller's name does not resolve, or has no route.
+absl::StatusOr<std::string> ChooseHost(const AgentOptions& options) {
+  RH_ASSIGN(std::string host,
+            options.host.empty() ? LocalHostToward(options.controller) : options.host);
+  if (Address{.host = host}.IsWildcard())
+    return Invalid("--address must be one that other nodes can connect to, not ", host);
+  RH_TRY(CheckExposure(host, options.insecure || options.trust));
+  if (const absl::Status status = Listen(host).status(); !status.ok())
+    return Invalid(status.message(), "; --address must be one of this machine's");
+  return host;
+}
+
+absl::Status ServeController(const AgentOptions& options, Node node, const Gpus& gpus,
+                             LogStore& logs, const std::stop_token& stop) {
+  SlotGuard slots(gpus, node.slots);
+  LoadMonitor load(gpus, node.cores, slots);
+  const ControllerLink link = {options.controller.ToString(), options.trust,
+                               options.controller_timeout};
+  for (absl::Status last; !stop.stop_requested(); absl::SleepFor(absl::Milliseconds(200))) {
+    const absl::StatusOr<std::string> host = ChooseHost(options);
+    if (absl::IsInvalidArgument(host.status())) return host.status();
+    if (std::exchange(last, host.status()) != host.status() && !host.ok())
+      Log("waiting for the controller: ", last.message());
+    if (!host.ok()) continue;
+    node.host = *host;
+    const absl::Status ended = RunSession(link, {node, logs, slots}, load, stop);
+    if (stop.stop_requested()) break;
     if (absl::IsInvalidArgument(ended) || absl::IsUnauthenticated(ended)) {
       return Prefixed("the controller refused this agent", ended);
     }
     Log("lost the controller, and stopped its processes: ", ended.message());
-    absl::SleepFor(absl::Milliseconds(200));
   }
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::Status RunAgent(const AgentOptions& options) {
-  RH_ASSIGN(const Node node, SurveyNode(options));
-  LogStore logs(fs::absolute(options.logs), options.log_cap_bytes);
+  const Gpus gpus = options.cpu_only || RANKHERD_WITH_CUDA == 0 ? Gpus() : Gpus::Find();
+  RH_ASSIGN(const Node node, SurveyNode(options, gpus));
+  LogStore logs(fs::absolute(options.logs), options.log_cap_bytes, options.log_total_bytes);
   RH_TRY(MakeFolders(logs.folder()));
   Log("node ", node.name, " offers ", Count(node.slots, node.gpus > 0 ? "cuda slot" : "cpu slot"),
       "; logs go to ", logs.folder().string());
@@ -68,7 +95,7 @@ absl::Status RunAgent(const AgentOptions& options) {
   absl::Status result;
   {
     const std::jthread connection([&](const std::stop_token& stop) {
-      result = ServeController(node, options.controller.ToString(), logs, stop);
+      result = ServeController(options, node, gpus, logs, stop);
       kill(getpid(), SIGTERM);  // Ends the wait below.
     });
     AwaitStopSignal();

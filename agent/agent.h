@@ -3,20 +3,27 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "common/address.h"
+#include "common/tls.h"
 
 namespace rankherd {
 
 struct AgentOptions {
   Address controller;
   std::string name;
-  // Where workers listen.
+  // Unset: no TLS, for the controller or for workers.
+  std::optional<TlsTrust> trust;
+  // Where workers listen. Empty: on the route to the controller.
   std::string host;
+  // Workers may listen beyond loopback even without TLS.
+  bool insecure = false;
+  std::map<std::string, std::string> labels;
   // Unset: one for each GPU, or one on a node without any.
   std::optional<int> slots;
   // Offer CPU slots even if there are GPUs.
@@ -24,14 +31,15 @@ struct AgentOptions {
   // Allow more slots than GPUs.
   bool share_gpus = false;
   std::filesystem::path logs;
-  // For each process.
+  // For each process, and for all.
   int64_t log_cap_bytes = 0;
+  int64_t log_total_bytes = 0;
   // After this long without a word from the controller, it ends its processes and joins anew.
   absl::Duration controller_timeout;
 };
 
-// Runs until a stop signal comes or the controller refuses it. While the controller is away, it
-// keeps no process and waits for it. The caller has called HoldStopSignals().
+// Runs until a stop signal comes or the controller refuses it. The caller has called
+// HoldStopSignals().
 absl::Status RunAgent(const AgentOptions& options);
 
 }  // namespace rankherd

@@ -3,9 +3,12 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <optional>
+#include <set>
 
 #include "common/status.h"
 #include "common/text.h"
+#include "re2/re2.h"
 
 namespace rankherd {
 namespace {
@@ -14,6 +17,30 @@ constexpr size_t kTailBytes = 4096;
 constexpr int64_t kLogChunkBytes = 256 << 10;
 
 fs::path OlderPart(const fs::path& path) { return path.string() + ".1"; }
+
+struct JobLogs {
+  auto operator<=>(const JobLogs&) const = default;
+
+  fs::file_time_type written = fs::file_time_type::min();
+  fs::path folder;
+  int64_t bytes = 0;
+};
+
+// Nothing unless the folder is one that a LogStore has made.
+std::optional<JobLogs> MeasureJobLogs(const fs::path& folder) {
+  if (!RE2::FullMatch(folder.filename().string(), "[[:alnum:]-]+-[0-9a-f]{6}")) return std::nullopt;
+  static constexpr LazyRE2 kOurs = {R"(.+-\d+\.(log|log\.1|scratch))"};
+  JobLogs logs = {.folder = folder};
+  for (const fs::path& file : FolderEntries(folder)) {
+    if (!RE2::FullMatch(file.filename().string(), *kOurs)) return std::nullopt;
+    std::error_code error;
+    const auto size = static_cast<int64_t>(fs::file_size(file, error));
+    if (error) continue;
+    logs.bytes += size;
+    logs.written = std::max(logs.written, fs::last_write_time(file, error));
+  }
+  return logs.bytes > 0 ? std::optional(logs) : std::nullopt;
+}
 
 }  // namespace
 
@@ -46,11 +73,41 @@ fs::path LogStore::PathOf(const std::string& job, const std::string& gang, int r
 
 absl::StatusOr<LogStore::Writer> LogStore::Open(const wire::Assignment& process) {
   const fs::path path = PathOf(process.job(), process.gang(), process.rank());
+  std::shared_ptr<void> use;
+  {
+    const absl::MutexLock lock(mutex_);
+    use = uses_[process.job()].lock();
+    if (use == nullptr) uses_[process.job()] = use = std::make_shared<bool>();
+  }
   RH_TRY(MakeFolders(path.parent_path()));
   RH_ASSIGN(File file, File::Open(path, O_WRONLY | O_CREAT | O_APPEND));
-  Writer writer(*this, std::move(file));
+  Writer writer(*this, std::move(file), std::move(use));
   RH_ASSIGN(writer.size_, writer.file_.Size());
   return writer;
+}
+
+fs::path LogStore::ScratchFolder(const wire::Assignment& process) const {
+  return PathOf(process.job(), process.gang(), process.rank()).replace_extension(".scratch");
+}
+
+void LogStore::Prune() {
+  std::set<JobLogs> jobs;
+  int64_t total = 0;
+  for (const fs::path& folder : FolderEntries(folder_)) {
+    if (const std::optional<JobLogs> logs = MeasureJobLogs(folder))
+      total += jobs.insert(*logs).first->bytes;
+  }
+  for (const JobLogs& job : jobs) {
+    {
+      const absl::MutexLock lock(mutex_);
+      std::erase_if(uses_, [](const auto& entry) { return entry.second.expired(); });
+      if (total <= total_bytes_) return;
+      if (uses_.contains(job.folder.filename().string())) continue;
+      std::erase_if(rotations_,
+                    [&](const auto& entry) { return entry.first.parent_path() == job.folder; });
+    }
+    if (RemoveTree(job.folder).ok()) total -= job.bytes;
+  }
 }
 
 absl::StatusOr<File> LogStore::Rotate(const fs::path& path) {
@@ -65,11 +122,17 @@ wire::LogChunk LogStore::Read(const wire::AgentCommand::ReadLog& request) {
   const absl::MutexLock lock(mutex_);
   const auto rotated = rotations_.find(path);
   const int64_t newer_start = rotated == rotations_.end() ? 0 : rotated->second * file_bytes_;
-  const bool in_older = request.offset() < newer_start;
+  int64_t offset = request.offset();
+  if (offset < 0) {
+    std::error_code error;
+    const auto size = static_cast<int64_t>(fs::file_size(path, error));
+    offset = std::max<int64_t>(newer_start + (error ? 0 : size) + offset, 0);
+  }
+  const bool in_older = offset < newer_start;
   const int64_t start = in_older ? newer_start - file_bytes_ : newer_start;
 
   wire::LogChunk chunk;
-  chunk.set_offset(std::max(request.offset(), start));
+  chunk.set_offset(std::max(offset, start));
   if (const auto file = File::Open(in_older ? OlderPart(path) : path, O_RDONLY); file.ok()) {
     chunk.set_data(file->ReadAt(chunk.offset() - start, kLogChunkBytes).value_or(""));
   }

@@ -1,9 +1,9 @@
-// The logs of a node's processes, each within a cap.
+// The logs of a node's processes, each within a cap, and all within another.
 #pragma once
 
 #include <cstdint>
 #include <map>
-#include <optional>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -29,20 +29,30 @@ class LogStore {
    private:
     friend class LogStore;
 
-    Writer(LogStore& store, File file) : store_(&store), file_(std::move(file)) {}
+    Writer(LogStore& store, File file, std::shared_ptr<void> use)
+        : store_(&store), use_(std::move(use)), file_(std::move(file)) {}
 
     LogStore* store_;
+    // Keeps its job's folder from being pruned.
+    std::shared_ptr<void> use_;
     File file_;
     int64_t size_ = 0;
     std::string tail_;
   };
 
-  LogStore(fs::path folder, int64_t cap_bytes)
-      : folder_(std::move(folder)), file_bytes_(cap_bytes / 2) {}
+  LogStore(fs::path folder, int64_t cap_bytes, int64_t total_bytes)
+      : folder_(std::move(folder)), file_bytes_(cap_bytes / 2), total_bytes_(total_bytes) {}
 
   const fs::path& folder() const { return folder_; }
 
   absl::StatusOr<Writer> Open(const wire::Assignment& process);
+
+  // Beside the process's log.
+  fs::path ScratchFolder(const wire::Assignment& process) const;
+
+  // Removes the logs of jobs that have no writer, the oldest first, until all fit the total. A
+  // folder that holds anything but logs is neither counted nor touched.
+  void Prune();
 
   // Offsets count all that was ever written. Empty at the end, and for a process that has no log.
   wire::LogChunk Read(const wire::AgentCommand::ReadLog& request);
@@ -53,8 +63,10 @@ class LogStore {
 
   const fs::path folder_;
   const int64_t file_bytes_;
+  const int64_t total_bytes_;
   absl::Mutex mutex_;
   std::map<fs::path, int64_t> rotations_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::weak_ptr<void>> uses_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rankherd

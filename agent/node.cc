@@ -3,18 +3,44 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <cmath>
+#include <sstream>
 
 #include "absl/strings/str_cat.h"
 #include "common/address.h"
+#include "common/file.h"
 #include "common/process.h"
 
 namespace rankherd {
+
+namespace {
+
+// In cores. Infinite if there is none.
+double CpuQuota(const fs::path& cgroups) {
+  // Version 2 has both numbers in one file.
+  std::istringstream numbers(
+      absl::StrCat(ReadFile(cgroups / "cpu.max", 100).value_or(""),
+                   ReadFile(cgroups / "cpu/cpu.cfs_quota_us", 100).value_or(""),
+                   ReadFile(cgroups / "cpu/cpu.cfs_period_us", 100).value_or("")));
+  double quota = 0;
+  double period = 0;
+  numbers >> quota >> period;
+  return quota > 0 && period > 0 ? quota / period : HUGE_VAL;
+}
+
+}  // namespace
+
+std::string HostFor(const Node& node, const std::string& peer_host) {
+  if (!node.may_change_host || peer_host.empty() || !IsLoopback(node.host)) return node.host;
+  return LocalHostToward({.host = peer_host, .port = 1}).value_or(node.host);
+}
 
 std::string DeviceFor(const Node& node, const wire::Launch& launch) {
   return launch.use_gpu() ? absl::StrCat("cuda:", launch.slot() % node.gpus) : "cpu";
 }
 
-std::map<std::string, std::string> EnvironmentFor(const Node& node, const wire::Launch& launch) {
+std::map<std::string, std::string> EnvironmentFor(const Node& node, const std::string& host,
+                                                  const wire::Launch& launch) {
   const int threads = launch.slot() < 0 ? 1 : std::max(1, node.cores / node.slots);
   std::map<std::string, std::string> env = {
       {"OMP_NUM_THREADS", absl::StrCat(threads)},
@@ -22,8 +48,10 @@ std::map<std::string, std::string> EnvironmentFor(const Node& node, const wire::
       {"KMP_BLOCKTIME", "1"},
       // UCX's own handler would take crashes away from the one that prints a stack.
       {"UCX_ERROR_SIGNALS", ""},
+      // So that CUDA counts the GPUs as NVML and nvidia-smi do.
+      {"CUDA_DEVICE_ORDER", "PCI_BUS_ID"},
   };
-  if (IsLoopback(node.host)) {
+  if (IsLoopback(host)) {
     // Left alone, both libraries listen on every interface.
     env["UCX_TLS"] = "self,sm";
     env["NCCL_SOCKET_IFNAME"] = "lo";
@@ -38,9 +66,10 @@ std::map<std::string, std::string> EnvironmentFor(const Node& node, const wire::
   return env;
 }
 
-int CountCores() {
+int CountCores(const fs::path& cgroups) {
   cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+  const int allowed = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+  return static_cast<int>(std::clamp<double>(CpuQuota(cgroups), 1, allowed));
 }
 
 }  // namespace rankherd

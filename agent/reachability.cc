@@ -2,11 +2,10 @@
 
 #include <ifaddrs.h>
 #include <net/if.h>
-#include <netdb.h>
+#include <netinet/in.h>
 #include <poll.h>
 #include <sys/socket.h>
 
-#include <array>
 #include <cerrno>
 #include <future>
 #include <memory>
@@ -21,21 +20,13 @@
 namespace rankherd {
 namespace {
 
-using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
-
-Resolved ResolveFirst(const std::string& host, int port) {
-  addrinfo hints = {};
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* found = nullptr;
-  const bool resolved = getaddrinfo(host.c_str(), absl::StrCat(port).c_str(), &hints, &found) == 0;
-  return {resolved ? found : nullptr, freeaddrinfo};
-}
+// Time for TCP to repeat its first packet once.
+constexpr absl::Duration kProbePatience = absl::Milliseconds(1500);
 
 // Empty on success.
 std::string WhyNoConnection(const std::string& target, absl::Duration timeout) {
   const absl::StatusOr<Address> address = Address::Parse(target);
-  const Resolved peer =
-      address.ok() ? ResolveFirst(address->host, address->port) : Resolved(nullptr, freeaddrinfo);
+  const Resolved peer = address.ok() ? Resolve(*address) : Resolved(nullptr, freeaddrinfo);
   if (peer == nullptr) return "the name does not resolve";
   const Descriptor probe(socket(peer->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   int error = connect(probe.get(), peer->ai_addr, peer->ai_addrlen) == 0 ? 0 : errno;
@@ -50,17 +41,8 @@ std::string WhyNoConnection(const std::string& target, absl::Duration timeout) {
   return error == 0 ? "" : std::generic_category().message(error);
 }
 
-std::string NumericHost(const sockaddr* address) {
-  std::array<char, NI_MAXHOST> text{};
-  if (address == nullptr || (address->sa_family != AF_INET && address->sa_family != AF_INET6))
-    return "";
-  getnameinfo(address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6),
-              text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-  return text.data();
-}
-
 std::string DescribeInterface(const std::string& host) {
-  const Resolved own = ResolveFirst(host, 0);
+  const Resolved own = Resolve({.host = host});
   ifaddrs* first = nullptr;
   if (own == nullptr || getifaddrs(&first) != 0) return host + ": unknown";
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> interfaces(first, freeifaddrs);
@@ -74,19 +56,15 @@ std::string DescribeInterface(const std::string& host) {
   return host + ": no interface has this address";
 }
 
-std::vector<fs::path> FolderEntries(const fs::path& folder) {
-  std::error_code ignored;
-  return {fs::directory_iterator(folder, ignored), fs::directory_iterator()};
-}
-
 }  // namespace
 
 std::vector<wire::Findings::Unreachable> FindUnreachable(
-    const google::protobuf::RepeatedPtrField<wire::Examine::Peer>& peers, absl::Duration timeout) {
+    const google::protobuf::RepeatedPtrField<wire::Examine::Peer>& peers) {
   std::vector<std::future<std::string>> attempts;
   attempts.reserve(peers.size());
   for (const wire::Examine::Peer& peer : peers) {
-    attempts.push_back(std::async(std::launch::async, WhyNoConnection, peer.address(), timeout));
+    attempts.push_back(
+        std::async(std::launch::async, WhyNoConnection, peer.address(), kProbePatience));
   }
   std::vector<wire::Findings::Unreachable> unreachable;
   for (int i = 0; i < peers.size(); ++i) {
@@ -96,6 +74,21 @@ std::vector<wire::Findings::Unreachable> FindUnreachable(
     unreachable.back().set_cause(cause);
   }
   return unreachable;
+}
+
+absl::StatusOr<Listener> Listen(const std::string& host) {
+  const Resolved own = Resolve({.host = host});
+  if (own == nullptr)
+    return absl::NotFoundError(absl::StrCat("the name ", host, " does not resolve"));
+  Descriptor listening(socket(own->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_in6 bound = {};  // Both families have their port in the same place.
+  socklen_t size = sizeof bound;
+  if (bind(listening.get(), own->ai_addr, own->ai_addrlen) != 0 ||
+      listen(listening.get(), SOMAXCONN) != 0 ||
+      getsockname(listening.get(), reinterpret_cast<sockaddr*>(&bound), &size) != 0) {
+    return absl::ErrnoToStatus(errno, "cannot listen on " + host);
+  }
+  return Listener{std::move(listening), {host, ntohs(bound.sin6_port)}};
 }
 
 std::vector<std::string> DescribeAdapters(const std::string& host) {

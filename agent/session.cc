@@ -2,201 +2,163 @@
 
 #include <algorithm>
 #include <atomic>
-#include <future>
-#include <list>
-#include <map>
 #include <thread>
 
+#include "absl/random/random.h"
 #include "absl/synchronization/notification.h"
-#include "agent/reachability.h"
-#include "agent/supervised_process.h"
 #include "common/log.h"
 #include "common/rpc.h"
+#include "common/status.h"
 #include "common/text.h"
 
 namespace rankherd {
 namespace {
 
 constexpr absl::Duration kNodeHeartbeatPeriod = absl::Milliseconds(250);
-constexpr absl::Duration kStackPatience = absl::Milliseconds(800);
-// Time for TCP to repeat its first packet once.
-constexpr absl::Duration kProbePatience = absl::Milliseconds(1500);
+constexpr int kHeartbeatsForEachLoad = 4;
+constexpr absl::Duration kLongestRetryPause = absl::Seconds(1);
+// The other agent of this name may be this one's past self, which the controller has yet to miss.
+constexpr int kMaxNameClashes = 8;
+
+wire::NodeOffer NewOffer(const Node& node) {
+  wire::NodeOffer offer;
+  offer.set_protocol(kProtocolVersion);
+  offer.set_name(node.name);
+  offer.set_slots(node.slots);
+  offer.set_device(node.gpus > 0 ? "cuda" : "cpu");
+  offer.mutable_labels()->insert(node.labels.begin(), node.labels.end());
+  offer.set_host(node.host);
+  if (node.identity) offer.set_certificate(node.identity->certificate);
+  offer.set_incarnation(
+      absl::Uniform(absl::BitGen(), int64_t{1}, std::numeric_limits<int64_t>::max()));
+  return offer;
+}
 
 class AgentSession {
  public:
-  AgentSession(const Node& node, const std::string& controller, LogStore& logs)
-      : node_(node), controller_(controller), logs_(logs) {}
+  AgentSession(const ControllerLink& link, const Facilities& facilities, LoadMonitor& load)
+      : link_(link),
+        token_(facilities.node.token),
+        load_(load),
+        offer_(NewOffer(facilities.node)),
+        supervisor_(facilities, uplink_) {
+    supervisor_.AddSetAside(offer_);
+  }
 
   absl::Status Run(const std::stop_token& stop) {
-    const auto stub = wire::Controller::NewStub(OpenChannel(controller_));
-    grpc::ClientContext context;
-    PresentToken(context, node_.token);
-    context.set_wait_for_ready(true);
-    const std::stop_callback cancel(stop, [&] { context.TryCancel(); });
-    const auto stream = stub->Attach(&context);
+    absl::Notification over;
+    const std::stop_callback on_stop(stop, [this] { over_.request_stop(); });
+    const std::stop_callback on_over(over_.get_token(), [&] { over.Notify(); });
+    const std::jthread heart([&] { BeatUntil(over); });
+    absl::Status ended = KeepConnecting(over);
+    over_.request_stop();
+    return ended;
+  }
 
-    Offer();
+ private:
+  absl::Status KeepConnecting(const absl::Notification& over) {
+    absl::Duration pause;
+    int clashes = 0;
+    for (std::string last_reason; !over.WaitForNotificationWithTimeout(pause);) {
+      welcomed_now_ = false;
+      absl::Status ended = ServeConnection();
+      if (absl::IsAlreadyExists(ended) && ++clashes == kMaxNameClashes)
+        return Invalid(ended.message());
+      if (absl::IsInvalidArgument(ended) || absl::IsUnauthenticated(ended) ||
+          absl::IsFailedPrecondition(ended))
+        return ended;
+      if (welcomed_now_) {
+        pause = absl::ZeroDuration();
+        last_reason.clear();
+      }
+      pause = std::clamp(pause * 2, absl::Milliseconds(50), kLongestRetryPause);
+      if (over.HasBeenNotified() || std::exchange(last_reason, ended.message()) == ended.message())
+        continue;
+      Log("waiting for the controller at ", link_.address,
+          offer_.resumes() ? ", while the processes go on: " : ": ", Printable(ended.message()));
+    }
+    return absl::DeadlineExceededError(
+        absl::StrCat("it has not been heard for ", Rounded(link_.timeout)));
+  }
+
+  absl::Status ServeConnection() {
+    // A new channel looks the controller's name up afresh.
+    const auto stub = wire::Controller::NewStub(OpenChannel(link_.address, link_.trust));
+    grpc::ClientContext context;
+    PresentToken(context, token_);
+    const std::stop_callback cancel(over_.get_token(), [&] { context.TryCancel(); });
+    const auto stream = stub->Attach(&context);
+    const std::shared_ptr<Uplink::Outbox> outbox = uplink_.Connect(offer_);
     {
-      absl::Notification ended;
-      std::atomic<bool> heard = false;
       const std::jthread writer([&] {
-        uplink_.outbox().Drain([&](const wire::AgentMessage& message) { stream->Write(message); });
-      });
-      const std::jthread heart([&] {
-        ObserverClock clock(absl::Now());
-        absl::Duration silence;
-        while (!ended.WaitForNotificationWithTimeout(kNodeHeartbeatPeriod)) {
-          silence += clock.Advance(absl::Now());
-          if (heard.exchange(false)) silence = absl::ZeroDuration();
-          if (silence > node_.controller_timeout) context.TryCancel();
-          SendHeartbeat(/*wants_reply=*/silence > node_.controller_timeout / 10);
-        }
+        outbox->Drain([&](const wire::AgentMessage& message) { stream->Write(message); });
       });
       for (wire::AgentCommand command; stream->Read(&command);) {
-        heard = true;
+        heard_ = true;
         if (uplink_.Accept(command)) Execute(command);
       }
-      uplink_.outbox().Close();
-      for (const auto& [id, process] : Processes()) process->Kill();
-      ended.Notify();
+      outbox->Close();
     }
     return FromGrpc(stream->Finish());
   }
 
- private:
-  using ProcessMap = std::map<int64_t, std::shared_ptr<SupervisedProcess>>;
-
-  void Offer() {
-    wire::AgentMessage message;
-    wire::NodeOffer& offer = *message.mutable_offer();
-    offer.set_protocol(kProtocolVersion);
-    offer.set_name(node_.name);
-    offer.set_slots(node_.slots);
-    offer.set_device(node_.gpus > 0 ? "cuda" : "cpu");
-    uplink_.SendOnce(std::move(message));
+  void Execute(const wire::AgentCommand& command) {
+    if (command.has_welcome()) {
+      Log(offer_.resumes() ? "is back with" : "joined", " the controller at ", link_.address);
+      offer_.set_resumes(true);
+      welcomed_now_ = true;
+      SendHeartbeat(/*with_load=*/true, /*wants_reply=*/false);
+    } else if (command.has_keep()) {
+      *offer_.mutable_secrets() = command.keep();
+    } else {
+      supervisor_.Execute(command);
+    }
   }
 
-  // Of those that have not been reaped.
-  ProcessMap Processes() {
-    const absl::MutexLock lock(mutex_);
-    std::erase_if(processes_, [](const auto& entry) { return entry.second->finished(); });
-    return processes_;
+  void BeatUntil(const absl::Notification& over) {
+    // Until the controller is first heard, there is nothing to tell and nothing to end.
+    while (!heard_ && !over.WaitForNotificationWithTimeout(kNodeHeartbeatPeriod)) {
+    }
+    ObserverClock clock(absl::Now());
+    absl::Duration silence;
+    for (int64_t beat = 0; !over.HasBeenNotified(); ++beat) {
+      silence += clock.Advance(absl::Now());
+      if (heard_.exchange(false)) silence = absl::ZeroDuration();
+      if (silence > link_.timeout) over_.request_stop();
+      SendHeartbeat(/*with_load=*/beat % kHeartbeatsForEachLoad == 0,
+                    /*wants_reply=*/silence > link_.timeout / 10);
+      over.WaitForNotificationWithTimeout(kNodeHeartbeatPeriod);
+    }
   }
 
-  std::shared_ptr<SupervisedProcess> Find(int64_t id) {
-    const absl::MutexLock lock(mutex_);
-    const auto found = processes_.find(id);
-    return found == processes_.end() ? nullptr : found->second;
-  }
-
-  void SendHeartbeat(bool wants_reply) {
+  void SendHeartbeat(bool with_load, bool wants_reply) {
     wire::AgentMessage message;
     wire::Heartbeat& heartbeat = *message.mutable_heartbeat();
     heartbeat.set_wants_reply(wants_reply);
-    for (const auto& [id, process] : Processes())
-      *heartbeat.add_processes() = process->ReadVitals();
+    if (with_load) *heartbeat.mutable_load() = load_.Latest();
+    supervisor_.Beat(heartbeat);
     uplink_.SendOnce(std::move(message));
   }
 
-  void Execute(const wire::AgentCommand& command) {
-    if (command.has_welcome()) {
-      Log("joined the controller at ", controller_);
-    } else if (command.has_launch()) {
-      Launch(command.launch());
-    } else if (command.has_stop()) {
-      if (const auto process = Find(command.stop())) process->Stop();
-    } else if (command.has_deliver()) {
-      if (const auto process = Find(command.deliver().process()))
-        process->Deliver(command.deliver().response());
-    } else if (command.has_examine()) {
-      InBackground([this, command] { Examine(command.examine()); });
-    } else if (command.has_read_log()) {
-      InBackground([this, command] { ReadLog(command.read_log()); });
-    }
-  }
+  const ControllerLink& link_;
+  const std::string& token_;
+  LoadMonitor& load_;
+  std::stop_source over_;
+  std::atomic<bool> heard_ = false;
 
-  // For what may take a while, and must not hold up a stop.
-  void InBackground(std::function<void()> task) {
-    std::erase_if(background_, [](const std::future<void>& earlier) {
-      return earlier.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-    });
-    background_.push_back(std::async(std::launch::async, std::move(task)));
-  }
+  // For the thread that connects.
+  wire::NodeOffer offer_;
+  bool welcomed_now_ = false;
 
-  void Launch(const wire::Launch& launch) {
-    auto process = SupervisedProcess::Start(node_, launch, logs_, uplink_);
-    if (process.ok()) {
-      const wire::Assignment& assignment = launch.assignment();
-      Log("started ", assignment.gang(), "/", assignment.rank(), " of job ", assignment.job());
-      const absl::MutexLock lock(mutex_);
-      processes_[launch.process()] = *std::move(process);
-      return;
-    }
-    Log(process.status().message());
-    wire::AgentMessage message;
-    message.mutable_event()->set_process(launch.process());
-    message.mutable_event()->mutable_exit()->set_launch_failure(
-        ValidUtf8(process.status().message()));
-    uplink_.Send(message);
-    message.mutable_event()->set_reaped(true);
-    uplink_.Send(message);
-  }
-
-  void Examine(const wire::Examine& request) {
-    wire::AgentMessage message;
-    wire::Findings& findings = *message.mutable_findings();
-    findings.set_id(request.id());
-    std::vector<std::shared_ptr<SupervisedProcess>> asked;
-    for (const int64_t id : request.witnesses()) {
-      if (auto process = request.stacks() ? Find(id) : nullptr)
-        asked.emplace_back(std::move(process))->AskForStack();
-    }
-    const absl::Time deadline = absl::Now() + kStackPatience;
-    if (!request.peers().empty()) {
-      for (auto& peer : FindUnreachable(request.peers(), kProbePatience))
-        *findings.add_unreachable() = std::move(peer);
-      for (const std::string& adapter : DescribeAdapters(node_.host))
-        findings.add_adapters(ValidUtf8(adapter));
-    }
-    for (const auto& process : asked) process->AwaitStack(deadline);
-
-    // Last, so that the controller decides on what is true now.
-    for (const int64_t id : request.processes()) {
-      const auto process = Find(id);
-      if (process == nullptr) continue;
-      wire::ProcessFindings& found = *findings.add_processes();
-      if (std::ranges::count(request.witnesses(), id) == 0) {
-        *found.mutable_vitals() = process->ReadVitals();
-        continue;
-      }
-      found = process->Examine();
-      if (!request.stacks()) found.clear_stack();
-    }
-    uplink_.Send(std::move(message));
-  }
-
-  void ReadLog(const wire::AgentCommand::ReadLog& request) {
-    wire::AgentMessage message;
-    message.mutable_log()->set_id(request.id());
-    *message.mutable_log()->mutable_chunk() = logs_.Read(request);
-    uplink_.SendOnce(std::move(message));
-  }
-
-  const Node& node_;
-  const std::string& controller_;
-  LogStore& logs_;
   Uplink uplink_;
-  absl::Mutex mutex_;
-  ProcessMap processes_ ABSL_GUARDED_BY(mutex_);
-  // For the thread that reads commands.
-  std::list<std::future<void>> background_;
+  Supervisor supervisor_;
 };
 
 }  // namespace
 
-absl::Status RunSession(const Node& node, const std::string& controller, LogStore& logs,
+absl::Status RunSession(const ControllerLink& link, const Facilities& facilities, LoadMonitor& load,
                         const std::stop_token& stop) {
-  return AgentSession(node, controller, logs).Run(stop);
+  return AgentSession(link, facilities, load).Run(stop);
 }
 
 }  // namespace rankherd

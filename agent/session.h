@@ -1,17 +1,30 @@
-// One connection of an agent to its controller, and the processes that were launched over it.
+// One incarnation of an agent: its connections to the controller, for as long as its processes
+// last.
 #pragma once
 
+#include <optional>
 #include <stop_token>
 #include <string>
 
 #include "absl/status/status.h"
-#include "agent/log_store.h"
-#include "agent/node.h"
+#include "agent/load_monitor.h"
+#include "agent/supervisor.h"
+#include "common/tls.h"
 
 namespace rankherd {
 
-// Waits for the controller, and serves it. Returns why the connection ended, with no process left.
-absl::Status RunSession(const Node& node, const std::string& controller, LogStore& logs,
+struct ControllerLink {
+  std::string address;
+  // Unset: no TLS.
+  std::optional<TlsTrust> trust;
+  // After this long without a word from the controller, the session ends.
+  absl::Duration timeout;
+};
+
+// Waits for the controller, and serves it, through any number of restarts. Returns why that ended,
+// with no process left: INVALID_ARGUMENT or UNAUTHENTICATED if another session would fare no
+// better.
+absl::Status RunSession(const ControllerLink& link, const Facilities& facilities, LoadMonitor& load,
                         const std::stop_token& stop);
 
 }  // namespace rankherd

@@ -33,9 +33,16 @@ absl::StatusOr<std::pair<Descriptor, Descriptor>> OutputPipe() {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
-    const Node& node, const wire::Launch& launch, LogStore& logs, Uplink& uplink) {
+    const Node& node, const std::string& host, const wire::Launch& launch, LogStore& logs,
+    Uplink& uplink, std::function<void()> after_reaping) {
   wire::Assignment assignment = launch.assignment();
-  assignment.set_host(node.host);
+  assignment.set_node(node.name);
+  assignment.set_host(host);
+  assignment.set_scratch_folder(logs.ScratchFolder(assignment).string());
+  if (node.identity) {
+    assignment.set_certificate(node.identity->certificate);
+    assignment.set_private_key(node.identity->private_key);
+  }
   assignment.set_token(node.token);
   assignment.set_device(DeviceFor(node, launch));
 
@@ -47,17 +54,17 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
   // A process that sees its link close kills itself and its descendants. SIGKILL would not reach
   // those; SIGCONT makes sure that even a stopped process gets to see it.
   RH_ASSIGN(auto child, Subprocess::Start({.argv = {(ProgramFolder() / launch.program()).string()},
-                                           .env = EnvironmentFor(node, launch),
+                                           .env = EnvironmentFor(node, host, launch),
                                            .output_fd = output.second.get(),
                                            .link_fd = link.second.get(),
                                            .shared_fd = vitals.get(),
                                            .own_session = true,
                                            .orphan_signal = SIGCONT}));
-  std::unique_ptr<SupervisedProcess> process(
-      new SupervisedProcess(launch.process(),
-                            {std::move(child), std::move(link.first), std::move(page),
-                             std::move(output.first), std::move(log), node.oom_counter},
-                            uplink));
+  std::unique_ptr<SupervisedProcess> process(new SupervisedProcess(
+      launch.process(),
+      {std::move(child), std::move(link.first), std::move(page), std::move(output.first),
+       std::move(log), node.oom_counter, assignment.scratch_folder(), std::move(after_reaping)},
+      uplink));
   process->inbox_.Push(assignment.SerializeAsString());
   return process;
 }
@@ -72,6 +79,8 @@ SupervisedProcess::SupervisedProcess(int64_t id, Parts parts, Uplink& uplink)
       output_(std::move(parts.output)),
       log_(std::move(parts.log)),
       oom_(std::move(parts.oom_counter)),
+      scratch_folder_(std::move(parts.scratch_folder)),
+      after_reaping_(std::move(parts.after_reaping)),
       vitals_(page_, absl::Now()),
       thread_(&SupervisedProcess::Supervise, this) {}
 
@@ -113,7 +122,9 @@ void SupervisedProcess::AskForStack() {
   const wire::Vitals vitals = ReadVitals();
   const absl::MutexLock lock(mutex_);
   stack_ = "";
-  if (!vitals.awake() || vitals.stopped_ms() > 0 || vitals.silent_ms() > 1000 || finished_) return;
+  if (!vitals.awake() || vitals.stopped_ms() > 0 ||
+      absl::Milliseconds(vitals.silent_ms()) >= kSilentAfter || finished_)
+    return;
   stack_.reset();
   wire::Instruction instruction;
   instruction.set_send_stack(true);
@@ -157,6 +168,8 @@ void SupervisedProcess::Supervise() {
   for (; !child_->HasExited(); KillIfOverdue()) CopyOutput(absl::Milliseconds(5));
   child_->Wait();
   CopyOutput(absl::ZeroDuration());
+  RemoveTree(scratch_folder_).IgnoreError();
+  after_reaping_();
   finished_ = true;
   wire::AgentMessage reaped = NewEvent();
   reaped.mutable_event()->set_reaped(true);

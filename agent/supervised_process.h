@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,9 +23,10 @@ namespace rankherd {
 // order. Thread-safe.
 class SupervisedProcess {
  public:
-  static absl::StatusOr<std::unique_ptr<SupervisedProcess>> Start(const Node& node,
-                                                                  const wire::Launch& launch,
-                                                                  LogStore& logs, Uplink& uplink);
+  // A worker listens at `host`. `after_reaping` runs before the uplink hears of that.
+  static absl::StatusOr<std::unique_ptr<SupervisedProcess>> Start(
+      const Node& node, const std::string& host, const wire::Launch& launch, LogStore& logs,
+      Uplink& uplink, std::function<void()> after_reaping);
 
   // Kills the process and waits for it.
   ~SupervisedProcess() { Kill(); }
@@ -52,6 +54,8 @@ class SupervisedProcess {
     Descriptor output;
     LogStore::Writer log;
     fs::path oom_counter;
+    fs::path scratch_folder;
+    std::function<void()> after_reaping;
   };
 
   SupervisedProcess(int64_t id, Parts parts, Uplink& uplink);
@@ -78,6 +82,8 @@ class SupervisedProcess {
   Descriptor output_;
   LogStore::Writer log_;
   OomWatch oom_;
+  const fs::path scratch_folder_;
+  const std::function<void()> after_reaping_;
 
   absl::Mutex mutex_;
   VitalsReader vitals_ ABSL_GUARDED_BY(mutex_);

@@ -96,7 +96,7 @@ wire::Vitals VitalsReader::Read(const KernelState& kernel, absl::Time now) {
   silent_ = beat || !awake ? absl::ZeroDuration() : silent_ + step;
   stopped_ = std::exchange(was_stopped_, stopped) && stopped && !beat ? stopped_ + step
                                                                       : absl::ZeroDuration();
-  running_ = stopped || silent_ >= absl::Seconds(1) ? absl::ZeroDuration() : running_ + step;
+  running_ = stopped || silent_ >= kSilentAfter ? absl::ZeroDuration() : running_ + step;
   if (std::exchange(progress_, progress) != progress) {
     still_ = absl::ZeroDuration();
   } else if (!stopped && silent_ < kMissedHeartbeats) {

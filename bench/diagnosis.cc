@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "controller/diagnosis/faults.h"
+#include "controller/diagnosis/wait_graph.h"
 
 namespace rankherd {
 namespace {
@@ -80,7 +81,8 @@ bool Measure(std::string_view name, v1::Error::Kind kind, size_t culprits, int64
   for (double& taken : milliseconds) {
     const absl::Time start = absl::Now();
     const std::optional<Verdict> verdict = Diagnose(job, ObserverClock());
-    const v1::Error error = verdict ? CompleteError(*verdict, job, start) : v1::Error();
+    if (verdict) job.waits = WaitGraph(job).Waits();
+    const v1::Error error = verdict ? CompleteError(*verdict, job) : v1::Error();
     taken = absl::ToDoubleMilliseconds(absl::Now() - start);
     right = error.kind() == kind && (verdict ? verdict->culprits.size() : 0) == culprits;
   }

@@ -1,8 +1,8 @@
 rankherd_library(
   commands
-  SOURCES console.cc controller_client.cc follow.cc job_commands.cc local_cluster.cc
-          query_commands.cc render.cc render_error.cc service_commands.cc
+  SOURCES console.cc controller_client.cc doctor_command.cc follow.cc job_commands.cc
+          local_cluster.cc logs_command.cc query_commands.cc remote_paths.cc render.cc
+          render_error.cc service_commands.cc submission.cc
   USES rankherd_agent rankherd_controller rankherd_grpo)
 
 rankherd_program(rankherd SOURCES main.cc USES rankherd_commands CLI11::CLI11)
-target_compile_definitions(rankherd PRIVATE RANKHERD_VERSION="${PROJECT_VERSION}")

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "cli/endpoint.h"
 
 namespace rankherd {
 
@@ -26,6 +27,9 @@ struct ListenArguments {
   std::string listen;
   // Empty: none.
   std::string dashboard;
+  // Files. Both are empty without TLS.
+  std::string tls_certificate = {};
+  std::string tls_key = {};
   bool insecure = false;
 };
 
@@ -36,7 +40,10 @@ struct AgentArguments {
   std::string state;
   std::string logs;
   std::optional<int> slots;
+  // Each is NAME=VALUE.
+  std::vector<std::string> labels;
   int log_cap_mib = 64;
+  int log_total_mib = 4096;
   int controller_timeout_seconds = 300;
   bool cpu = false;
   bool share_gpus = false;
@@ -46,21 +53,31 @@ struct AgentArguments {
 // job_commands.cc
 absl::StatusOr<ExitCode> RunCommand(const JobArguments& job, const ListenArguments& listen,
                                     bool share_gpus);
-absl::StatusOr<ExitCode> SubmitCommand(const std::string& controller, const JobArguments& job,
+absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArguments& job,
                                        bool wait);
 
-// service_commands.cc
-absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen, const std::string& state);
-absl::StatusOr<ExitCode> AgentCommand(const std::string& controller, const AgentArguments& agent);
+// service_commands.cc. A `local` controller is one that ends with the command that started it: it
+// stores nothing, and uses TLS only for its dashboard.
+absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen, const std::string& state,
+                                           bool local);
+absl::StatusOr<ExitCode> AgentCommand(const Endpoint& endpoint, const AgentArguments& agent);
 
 // query_commands.cc
-absl::StatusOr<ExitCode> StatusCommand(const std::string& controller, const std::string& job,
-                                       bool json);
-absl::StatusOr<ExitCode> LogsCommand(const std::string& controller, const std::string& job,
+absl::StatusOr<ExitCode> StatusCommand(const Endpoint& endpoint, const std::string& job, bool json,
+                                       bool watch);
+absl::StatusOr<ExitCode> ExplainCommand(const Endpoint& endpoint, const std::string& job_or_folder,
+                                        bool json);
+absl::StatusOr<ExitCode> StacksCommand(const Endpoint& endpoint, const std::string& job);
+absl::StatusOr<ExitCode> CancelCommand(const Endpoint& endpoint, const std::string& job);
+absl::StatusOr<ExitCode> DrainCommand(const Endpoint& endpoint, const std::string& node, bool undo,
+                                      bool wait);
+absl::StatusOr<ExitCode> DashboardCommand(const Endpoint& endpoint, const std::string& job);
+
+// logs_command.cc
+absl::StatusOr<ExitCode> LogsCommand(const Endpoint& endpoint, const std::string& job,
                                      const std::string& actor, bool follow);
-absl::StatusOr<ExitCode> ExplainCommand(const std::string& controller,
-                                        const std::string& job_or_folder, bool json);
-absl::StatusOr<ExitCode> StacksCommand(const std::string& controller, const std::string& job);
-absl::StatusOr<ExitCode> CancelCommand(const std::string& controller, const std::string& job);
+
+// doctor_command.cc. Unless a controller was `named`, it checks this machine.
+absl::StatusOr<ExitCode> DoctorCommand(const Endpoint& endpoint, bool named);
 
 }  // namespace rankherd

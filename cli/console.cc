@@ -1,10 +1,14 @@
 #include "cli/console.h"
 
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "cli/render.h"
 #include "common/process.h"
 #include "common/text.h"
@@ -13,6 +17,7 @@ namespace rankherd {
 namespace {
 
 constexpr std::string_view kEraseLine = "\r\x1b[K";
+constexpr std::string_view kClearScreen = "\x1b[H\x1b[J";
 // A line that wrapped could not be erased.
 constexpr std::string_view kWrapOff = "\x1b[?7l";
 constexpr std::string_view kWrapOn = "\x1b[?7h";
@@ -45,6 +50,24 @@ void Console::ShowProgress(std::string_view line) {
   Write(absl::StrCat(kEraseLine, kWrapOff, Printable(line), kWrapOn));
   has_live_line_ = true;
   live_line_is_step_ = false;
+}
+
+void Console::ShowPage(std::string_view page, bool whole) const {
+  if (!is_terminal_) {
+    Write(absl::StrCat(page, "\n"));
+    return;
+  }
+  winsize size = {};
+  const bool is_limited =
+      !whole && ioctl(fileno(stream_), TIOCGWINSZ, &size) == 0 && size.ws_row > 2;
+  std::vector<std::string> lines = absl::StrSplit(absl::StripSuffix(page, "\n"), '\n');
+  if (const size_t shown = size.ws_row - 2; is_limited && lines.size() > shown + 1) {
+    const size_t hidden = lines.size() - shown;
+    lines.resize(shown);
+    lines.push_back(absl::StrCat("and ", hidden, " more lines"));
+  }
+  Write(
+      absl::StrCat(kClearScreen, whole ? "" : kWrapOff, absl::StrJoin(lines, "\n"), "\n", kWrapOn));
 }
 
 void Console::Show(const wire::Note& note) {

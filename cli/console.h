@@ -18,6 +18,8 @@ class Console {
   // A terminal replaces it with the next line.
   void ShowProgress(std::string_view line);
   void Show(const wire::Note& note);
+  // A terminal shows it in place of the last, and unless it is to be `whole`, only what fits.
+  void ShowPage(std::string_view page, bool whole) const;
 
   // Keeps the last step's line on the screen, and drops any other live line.
   void EndLiveLine();

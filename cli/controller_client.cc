@@ -1,12 +1,16 @@
 #include "cli/controller_client.h"
 
-#include <chrono>
-
+#include "absl/strings/match.h"
+#include "absl/time/clock.h"
 #include "common/rpc.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "common/token.h"
+#include "re2/re2.h"
 
 namespace rankherd {
+
+constexpr absl::Duration kCallTimeout = absl::Seconds(15);
 
 struct ControllerClient::Connection {
   template <class Request, class Reply>
@@ -15,22 +19,33 @@ struct ControllerClient::Connection {
                              const Request& request) const {
     grpc::ClientContext context;
     PresentToken(context, token);
-    context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(15));
+    context.set_deadline(absl::ToChronoTime(absl::Now() + kCallTimeout));
     Reply reply;
     absl::Status status = FromGrpc((*stub.*method)(&context, request, &reply));
     if (status.ok()) return reply;
     if (absl::IsDeadlineExceeded(status)) {
-      return absl::DeadlineExceededError(
-          absl::StrCat("the controller at ", address, " did not answer in 15 s"));
+      return absl::DeadlineExceededError(absl::StrCat(
+          "the controller at ", address, " did not answer in ", Rounded(kCallTimeout)));
+    }
+    if (absl::IsUnavailable(status) && uses_tls &&
+        RE2::PartialMatch(status.message(), "(?i)ssl|certificate|verification")) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("TLS with the controller at ", address,
+                       " has failed; check that it serves TLS, and that its certificate is for "
+                       "that name and from the authority of --tls-ca: ",
+                       status.message()));
     }
     if (absl::IsUnavailable(status) || absl::IsCancelled(status)) {
+      const bool hung_up = !uses_tls && !absl::StrContains(status.message(), "refused");
       return absl::UnavailableError(
           absl::StrCat("no controller answers at ", address,
-                       "; start one, or name yours with --controller or RANKHERD_CONTROLLER"));
+                       "; start one, or name yours with --controller or RANKHERD_CONTROLLER",
+                       hung_up ? ". If it serves TLS, pass --tls-ca" : ""));
     }
     return status;
   }
 
+  bool uses_tls = false;
   std::string address;
   std::string token;
   std::unique_ptr<wire::Controller::Stub> stub;
@@ -38,34 +53,75 @@ struct ControllerClient::Connection {
 
 namespace {
 
+constexpr absl::Duration kRetryPause = absl::Milliseconds(200);
+constexpr absl::Duration kSubmitPatience = absl::Seconds(20);
+constexpr absl::Duration kFollowPatience = absl::Minutes(5);
+
+// It is gone, paused, or has no thread to spare.
+bool IsAbsence(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
+         absl::IsResourceExhausted(status);
+}
+
 wire::JobId IdOf(const std::string& job) {
   wire::JobId id;
   id.set_id(job);
   return id;
 }
 
+wire::StatusRequest StatusOfJob(const std::string& job, bool brief) {
+  wire::StatusRequest request;
+  request.set_job(ValidUtf8(job));
+  request.set_brief(brief);
+  return request;
+}
+
 }  // namespace
 
-absl::StatusOr<ControllerClient> ControllerClient::For(const std::string& address) {
-  RH_ASSIGN(const Address parsed, Address::Parse(address));
+absl::StatusOr<ControllerClient> ControllerClient::For(const Endpoint& endpoint) {
+  RH_ASSIGN(const Address parsed, Address::Parse(endpoint.address));
+  RH_ASSIGN(const std::optional<TlsTrust> trust, TrustOf(endpoint));
   auto connection = std::make_shared<Connection>();
   connection->address = parsed.ToString();
+  connection->uses_tls = trust.has_value();
   RH_ASSIGN(connection->token, LoadToken());
-  connection->stub = wire::Controller::NewStub(OpenChannel(connection->address));
+  connection->stub = wire::Controller::NewStub(OpenChannel(connection->address, trust));
   return ControllerClient(std::move(connection));
 }
 
-absl::StatusOr<std::string> ControllerClient::Submit(const wire::Submission& submission) const {
-  RH_ASSIGN(const wire::JobId id, connection_->Call(&wire::Controller::Stub::Submit, submission));
-  return id.id();
+absl::StatusOr<std::string> ControllerClient::Submit(wire::Submission submission) const {
+  submission.set_key(RandomSecret());
+  if (submission.ByteSizeLong() > kMaxRequestBytes)
+    return Invalid("a submission has at most ", kMaxRequestBytes >> 20, " MiB");
+  for (const absl::Time deadline = absl::Now() + kSubmitPatience;; absl::SleepFor(kRetryPause)) {
+    const absl::StatusOr<wire::JobId> id =
+        connection_->Call(&wire::Controller::Stub::Submit, submission);
+    if (id.ok()) return id->id();
+    if (!IsAbsence(id.status())) return id.status();
+    if (absl::Now() > deadline) {
+      return Prefixed("it is not known whether the job was accepted; `rankherd status` will tell",
+                      id.status());
+    }
+  }
 }
 
 absl::Status ControllerClient::Cancel(const std::string& job) const {
   return connection_->Call(&wire::Controller::Stub::Cancel, IdOf(job)).status();
 }
 
+absl::Status ControllerClient::Drain(const std::string& node, bool undo) const {
+  wire::DrainRequest request;
+  request.set_node(ValidUtf8(node));
+  request.set_undo(undo);
+  return connection_->Call(&wire::Controller::Stub::Drain, request).status();
+}
+
 absl::StatusOr<v1::ClusterStatus> ControllerClient::Status(const std::string& job) const {
-  return connection_->Call(&wire::Controller::Stub::Status, IdOf(job));
+  return connection_->Call(&wire::Controller::Stub::Status, StatusOfJob(job, /*brief=*/false));
+}
+
+absl::StatusOr<v1::ClusterStatus> ControllerClient::BriefStatus(const std::string& job) const {
+  return connection_->Call(&wire::Controller::Stub::Status, StatusOfJob(job, /*brief=*/true));
 }
 
 absl::StatusOr<wire::JobUpdate> ControllerClient::Watch(const std::string& job,
@@ -88,6 +144,41 @@ absl::StatusOr<wire::LogChunk> ControllerClient::ReadLog(const std::string& job,
 
 absl::StatusOr<wire::Stacks> ControllerClient::ReadStacks(const std::string& job) const {
   return connection_->Call(&wire::Controller::Stub::ReadStacks, IdOf(job));
+}
+
+absl::StatusOr<wire::Inspections> ControllerClient::InspectNodes(
+    const wire::Inspects& inspects) const {
+  return connection_->Call(&wire::Controller::Stub::InspectNodes, inspects);
+}
+
+absl::StatusOr<wire::ControllerFacts> ControllerClient::Introduce() const {
+  return connection_->Call(&wire::Controller::Stub::Introduce, google::protobuf::Empty());
+}
+
+absl::StatusOr<std::string> ControllerClient::DashboardLink(const std::string& job) const {
+  RH_ASSIGN(const wire::ControllerFacts facts, Introduce());
+  const std::string& url = facts.dashboard_url();
+  if (url.empty())
+    return absl::FailedPreconditionError(
+        "the controller serves no dashboard; start it with --dashboard HOST:PORT");
+  const size_t host = url.find("//") + 2;
+  RH_ASSIGN(Address address, Address::Parse(url.substr(host)));
+  if (address.IsWildcard()) address.host = Address::Parse(connection_->address)->host;
+  // A browser sends no server what follows the '#'.
+  return absl::StrCat(url.substr(0, host), address.ToString(), "/#",
+                      job.empty() ? "" : "job=" + job + "&", "key=", facts.view_key());
+}
+
+absl::Status OutlastAbsence(absl::FunctionRef<absl::Status()> call, Console& console,
+                            absl::FunctionRef<bool(const absl::Status&)> give_up) {
+  // Counted and not timed, since it may be this process that was suspended.
+  absl::Duration waited;
+  for (int attempt = 1;; ++attempt, absl::SleepFor(kRetryPause)) {
+    absl::Status status = call();
+    waited += absl::IsDeadlineExceeded(status) ? kCallTimeout : kRetryPause;
+    if (!IsAbsence(status) || waited > kFollowPatience || give_up(status)) return status;
+    if (attempt == 2) console.Say("warning: the controller does not answer; still waiting for it");
+  }
 }
 
 }  // namespace rankherd

@@ -11,20 +11,17 @@
 namespace rankherd {
 namespace {
 
-// Counted and not timed, since it may be this process that was suspended. Five minutes in all.
-constexpr int kMaxUnansweredWatches = 20;
-
 absl::StatusOr<wire::JobUpdate> NextUpdate(const ControllerClient& client, const Followed& followed,
                                            int64_t next_note, Console& console) {
-  for (int unanswered = 1;; ++unanswered) {
-    absl::StatusOr<wire::JobUpdate> update = client.Watch(followed.job, next_note);
-    if (!absl::IsDeadlineExceeded(update.status()) || unanswered == kMaxUnansweredWatches ||
-        (followed.interrupted != nullptr && *followed.interrupted)) {
-      return update;
-    }
-    if (unanswered == 2)
-      console.Say("warning: the controller does not answer; still waiting for it");
-  }
+  absl::StatusOr<wire::JobUpdate> update;
+  // Nobody will restart a controller that is this command's own.
+  const auto give_up = [&](const absl::Status& absence) {
+    return (followed.owns_cluster && absl::IsUnavailable(absence)) ||
+           (followed.interrupted != nullptr && *followed.interrupted);
+  };
+  RH_TRY(OutlastAbsence([&] { return (update = client.Watch(followed.job, next_note)).status(); },
+                        console, give_up));
+  return update;
 }
 
 // As one would type it here, with a slash so that it cannot be taken for a job.
@@ -38,7 +35,8 @@ std::string ShortPath(const fs::path& folder) {
 void PrintError(const v1::Error& error, bool in_folder, const Followed& followed) {
   // Before the driver has claimed the folder, only the controller has the error.
   const std::string explain_with = error.kind() == v1::Error::INVALID_JOB ? ""
-                                   : in_folder             ? ShortPath(followed.folder)
+                                   : in_folder && !followed.folder.empty()
+                                       ? ShortPath(followed.folder)
                                    : followed.owns_cluster ? ""
                                                            : followed.job;
   std::cerr << RenderError(error, explain_with);
@@ -57,6 +55,13 @@ void PrintKept(const v1::Error& error, const Followed& followed) {
 }
 
 }  // namespace
+
+absl::StatusOr<v1::ClusterStatus> AwaitStatus(const ControllerClient& client,
+                                              const std::string& job, Console& console) {
+  absl::StatusOr<v1::ClusterStatus> status;
+  RH_TRY(OutlastAbsence([&] { return (status = client.Status(job)).status(); }, console));
+  return status;
+}
 
 absl::StatusOr<v1::JobStatus> Follow(const ControllerClient& client, const Followed& followed,
                                      Console& console) {

@@ -12,12 +12,14 @@
 #include "cli/controller_client.h"
 #include "cli/follow.h"
 #include "cli/local_cluster.h"
+#include "cli/remote_paths.h"
+#include "cli/submission.h"
 #include "common/process.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "driver/inputs.h"
 #include "driver/run_folder.h"
-#include "plan/drills.h"
+#include "driver/shipped_files.h"
 #include "plan/gangs.h"
 #include "plan/job_file.h"
 
@@ -53,54 +55,13 @@ absl::StatusOr<JobFile> LoadJob(const JobArguments& arguments) {
 }
 
 absl::StatusOr<fs::path> ChooseRunFolder(const JobArguments& arguments, const v1::JobSpec& spec) {
-  if (!arguments.out.empty()) return fs::absolute(arguments.out);
+  if (!arguments.out.empty()) {
+    const fs::path folder = fs::absolute(arguments.out);
+    return folder.has_filename() ? folder : folder.parent_path();
+  }
   RH_ASSIGN(fs::path folder, DefaultRunFolder(spec, arguments.resume));
   RH_TRY(RunFolder::Check(folder, arguments.resume));
   return folder;
-}
-
-absl::StatusOr<wire::GrpoRun> RunWithoutFolder(const JobFile& job, const JobArguments& arguments) {
-  wire::GrpoRun run;
-  *run.mutable_job() = job.spec;
-  run.set_resume(arguments.resume);
-  for (const std::string& drill : arguments.drills) {
-    RH_ASSIGN(*run.add_drills(), ParseDrill(drill, job.spec));
-  }
-  return run;
-}
-
-void AddMemoryHints(const v1::JobSpec& spec, wire::Submission& submission) {
-  const std::string_view sharing = spec.placement() == "colocated"
-                                       ? " `placement: separate` gives each role its own device."
-                                       : "";
-  auto& hints = *submission.mutable_memory_hints();
-  hints["policy"] = absl::StrCat(
-      "Lower policy.micro_batch_tokens, or set policy.activation_checkpointing.", sharing);
-  hints["reference"] = absl::StrCat(
-      "Lower reference.micro_batch_tokens; grpo.kl_coef: 0 starts no reference.", sharing);
-  hints["rollout"] = absl::StrCat(
-      "Lower rollout.memory_fraction, rollout.max_new_tokens or data.max_prompt_tokens.", sharing);
-  hints["driver"] = hints["reward"] = "Lower data.prompts_per_step or grpo.samples_per_prompt.";
-}
-
-wire::Submission GrpoSubmission(const JobFile& job, wire::GrpoRun run, const fs::path& folder,
-                                bool keep_alive) {
-  run.set_folder(folder.string());
-  wire::Submission submission;
-  submission.set_name(job.spec.name());
-  submission.set_driver("rankherd-grpo");
-  submission.set_argument(run.SerializeAsString());
-  if (job.spec.device() != "auto") submission.set_device(job.spec.device());
-  *submission.mutable_timeouts() = job.spec.timeouts();
-  submission.set_keep_alive(keep_alive);
-  AddMemoryHints(job.spec, submission);
-  submission.mutable_env()->insert(job.env.begin(), job.env.end());
-  for (const GangPlan& gang : PlanGangs(job.spec)) {
-    wire::Submission::Reservation& reservation = *submission.add_reservations();
-    reservation.set_gang(gang.roles.front());
-    reservation.set_slots(gang.size);
-  }
-  return submission;
 }
 
 ExitCode Conclude(const v1::JobStatus& job) {
@@ -121,9 +82,17 @@ absl::StatusOr<LocalCluster::Options> LocalClusterFor(const v1::JobSpec& spec,
   options.controller_flags = {"--listen", listen.listen};
   if (!listen.dashboard.empty())
     options.controller_flags.push_back("--dashboard=" + listen.dashboard);
+  if (!listen.tls_certificate.empty()) {
+    options.controller_flags.insert(
+        options.controller_flags.end(),
+        {"--tls-cert", listen.tls_certificate, "--tls-key", listen.tls_key});
+  }
   if (listen.insecure) options.controller_flags.emplace_back("--insecure");
   options.agent_flags = {"--slots", absl::StrCat(TotalSlots(spec))};
   if (spec.device() == "cpu") options.agent_flags.emplace_back("--cpu");
+  // This machine is the only node, so it is whatever the job asks for.
+  for (const auto& [name, value] : spec.scheduling().labels().fields())
+    options.agent_flags.push_back(absl::StrCat("--label=", name, "=", value.string_value()));
   if (share_gpus) options.agent_flags.emplace_back("--share-gpus");
   return options;
 }
@@ -132,11 +101,13 @@ absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
                                            const wire::Submission& submission,
                                            const fs::path& folder) {
   RH_ASSIGN(const auto cluster, LocalCluster::Start(options));
-  RH_ASSIGN(const ControllerClient client, ControllerClient::For(cluster->address()));
+  RH_ASSIGN(const ControllerClient client, ControllerClient::For({cluster->address()}));
   RH_ASSIGN(const std::string id, client.Submit(submission));
   Console console(stdout);
   console.Say(absl::StrCat("job ", id, ", controller ", cluster->address(), ", run folder ",
                            folder.string()));
+
+  if (const auto link = client.DashboardLink(id); link.ok()) console.Say("dashboard " + *link);
 
   std::atomic<bool> interrupted = false;
   const std::jthread watcher([&](const std::stop_token& stop) {
@@ -168,7 +139,7 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
   // When the reader of our output goes, as in `run | head`, the job is cancelled in good order.
   std::signal(SIGPIPE, [](int) { kill(getpid(), SIGTERM); });
   RH_ASSIGN(const JobFile job, LoadJob(arguments));
-  RH_ASSIGN(const wire::GrpoRun run, RunWithoutFolder(job, arguments));
+  RH_ASSIGN(const wire::GrpoRun run, GrpoRunOf(job, arguments));
   RH_ASSIGN(LocalCluster::Options options, LocalClusterFor(job.spec, listen, share_gpus));
   RH_ASSIGN(const fs::path folder, ChooseRunFolder(arguments, job.spec));
   options.folder = folder / "logs";
@@ -191,27 +162,44 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
   return result;
 }
 
-absl::StatusOr<ExitCode> SubmitCommand(const std::string& controller, const JobArguments& arguments,
+absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArguments& arguments,
                                        bool wait) {
   RH_ASSIGN(const JobFile job, LoadJob(arguments));
-  RH_ASSIGN(const wire::GrpoRun run, RunWithoutFolder(job, arguments));
-  RH_ASSIGN(const ControllerClient client, ControllerClient::For(controller));
+  RH_ASSIGN(wire::GrpoRun run, GrpoRunOf(job, arguments));
+  RH_ASSIGN(const ControllerClient client, ControllerClient::For(endpoint));
   Console console(stderr);
-  // The driver checks these again, but by then the job may have queued for hours.
-  RH_TRY(JobInputs::Load(job.spec, /*fetch_weights=*/false,
-                         [&](const std::string& line) { console.ShowProgress(line); }));
-  RH_TRY(client.Status(""));
+  if (HasInputsOnlyOnNodes(client, job.spec)) {
+    console.Say(
+        "some inputs are only on the nodes, so the model and the data are checked when the job "
+        "starts");
+  } else {
+    // The driver checks these again, but by then the job may have queued for hours.
+    RH_TRY(JobInputs::Load(job.spec, /*fetch_weights=*/false,
+                           [&](const std::string& line) { console.ShowProgress(line); }));
+  }
+  RH_ASSIGN(const std::vector<std::string> notices, PackFiles(run));
+  for (const std::string& notice : notices) console.Say(notice);
+  RH_TRY(client.Introduce());
   RH_ASSIGN(const fs::path folder, ChooseRunFolder(arguments, job.spec));
-  if (const absl::Status status = MakeFolders(folder); !status.ok())
-    return Invalid(status.message());
-  RH_ASSIGN(const std::string id,
-            client.Submit(GrpoSubmission(job, run, folder, arguments.keep_alive)));
-  console.Say(absl::StrCat("run folder ", folder.string()));
-  std::cout << id << "\n" << std::flush;
-  if (!wait) return ExitCode::kDone;
+  const absl::StatusOr<bool> is_here = PrepareRunFolder(client, job.spec, folder);
+  std::error_code ignored;
+  if (arguments.out.empty() && !is_here.value_or(false))
+    fs::remove(folder, ignored);  // If it is empty.
+  RH_TRY(is_here);
 
+  RH_ASSIGN(const std::string id,
+            client.Submit(GrpoSubmission(job, std::move(run), folder, arguments.keep_alive)));
+  console.Say(absl::StrCat("run folder ", folder.string(), *is_here ? "" : ", on the nodes"));
+  std::cout << id << "\n" << std::flush;
+  if (!wait) {
+    const absl::StatusOr<wire::JobUpdate> first = client.Watch(id, /*next_note=*/-1);
+    if (first.ok() && first->status().state() == "PENDING")
+      console.Say("waiting for " + first->status().waiting_for());
+    return ExitCode::kDone;
+  }
   console.Say(absl::StrCat("Ctrl-C only stops the wait; `rankherd cancel ", id, "` stops the job"));
-  RH_ASSIGN(const v1::JobStatus ended, Follow(client, {.job = id, .folder = folder}, console));
+  RH_ASSIGN(const v1::JobStatus ended,
+            Follow(client, {.job = id, .folder = *is_here ? folder : fs::path()}, console));
   return Conclude(ended);
 }
 

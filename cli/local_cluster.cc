@@ -26,7 +26,12 @@ absl::StatusOr<std::unique_ptr<Subprocess>> StartService(const std::string& name
   RH_ASSIGN(
       auto child,
       Subprocess::Start(
-          {.argv = flags, .output_fd = log.fd(), .own_session = true, .orphan_signal = SIGTERM}));
+          {.argv = flags,
+           // What the user has set for a cluster is not for this one.
+           .env = {{"RANKHERD_TLS_CA", ""}, {"RANKHERD_TLS_CERT", ""}, {"RANKHERD_TLS_KEY", ""}},
+           .output_fd = log.fd(),
+           .own_session = true,
+           .orphan_signal = SIGTERM}));
   for (const absl::Time deadline = absl::Now() + absl::Minutes(1); !ready();
        absl::SleepFor(absl::Milliseconds(5))) {
     if (absl::Now() > deadline) {
@@ -66,16 +71,17 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Options&
   RH_TRY(MakeFolders(state));
   RH_TRY(RemoveTree(state / kAddressFile));
   std::unique_ptr<LocalCluster> cluster(new LocalCluster);
-  RH_ASSIGN(cluster->controller_, StartService("controller", options.folder,
-                                               Joined({"--state", state}, options.controller_flags),
-                                               [&] { return Exists(state / kAddressFile); }));
+  RH_ASSIGN(cluster->controller_,
+            StartService("controller", options.folder,
+                         Joined({"--local", "--state", state}, options.controller_flags),
+                         [&] { return Exists(state / kAddressFile); }));
 
   RH_ASSIGN(const std::string bound, ReadFile(state / kAddressFile, 4096));
   RH_ASSIGN(Address address, Address::Parse(absl::StripAsciiWhitespace(bound)));
-  if (address.host == "0.0.0.0" || address.host == "::") address.host = kLoopbackHost;
+  if (address.IsWildcard()) address.host = kLoopbackHost;
   cluster->address_ = address.ToString();
 
-  RH_ASSIGN(const ControllerClient client, ControllerClient::For(cluster->address_));
+  RH_ASSIGN(const ControllerClient client, ControllerClient::For({cluster->address_}));
   const std::vector<std::string> flags = {
       "--controller", cluster->address_,          "--name", "local",
       "--address",    std::string(kLoopbackHost), "--logs", options.folder};

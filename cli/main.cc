@@ -20,12 +20,20 @@ class CommandLine {
  public:
   CommandLine() {
     app_.require_subcommand(1);
-    app_.set_version_flag("--version", "rankherd " RANKHERD_VERSION);
+    app_.get_formatter()->enable_footer_formatting(false);
+    app_.set_version_flag("--version", absl::StrCat("rankherd ", Version()));
     AddRun();
     AddController();
     AddAgent();
     AddSubmit();
     AddQueries();
+    AddUpkeep();
+    app_.footer(
+        "Examples:\n"
+        "  rankherd run examples/quickstart.yaml       train on this machine\n"
+        "  rankherd doctor                             check this machine\n"
+        "  rankherd submit job.yaml --wait             train on a cluster\n"
+        "`rankherd COMMAND --help` has each command's flags and examples.");
   }
 
   absl::StatusOr<ExitCode> Execute(int argc, char** argv) {
@@ -45,17 +53,27 @@ class CommandLine {
  private:
   using Command = std::function<absl::StatusOr<ExitCode>()>;
 
-  CLI::App& Add(const std::string& name, const std::string& purpose, const std::string& example,
-                Command command) {
+  CLI::App& Add(const std::string& name, const std::string& purpose,
+                const std::vector<std::string>& examples, Command command) {
     commands_[name] = std::move(command);
-    return *app_.add_subcommand(name, purpose)->footer("Example: rankherd " + name + " " + example);
+    std::string footer = "Examples:";
+    for (const std::string& example : examples)
+      absl::StrAppend(&footer, "\n  rankherd ", name, example.empty() ? "" : " ", example);
+    return *app_.add_subcommand(name, purpose)->footer(footer);
   }
 
-  void AddControllerOption(CLI::App& command) {
-    command.add_option("--controller", controller_, "The controller's address")
-        ->type_name("HOST:PORT")
-        ->envname("RANKHERD_CONTROLLER")
-        ->capture_default_str();
+  CLI::Option* AddControllerOption(CLI::App& command) {
+    CLI::Option* address =
+        command.add_option("--controller", endpoint_.address, "The controller's address")
+            ->type_name("HOST:PORT")
+            ->envname("RANKHERD_CONTROLLER")
+            ->capture_default_str();
+    command
+        .add_option("--tls-ca", endpoint_.tls_authorities,
+                    "Use TLS, and trust the certificates in this file")
+        ->type_name("FILE")
+        ->envname("RANKHERD_TLS_CA");
+    return address;
   }
 
   void AddJobOptions(CLI::App& command) {
@@ -79,40 +97,58 @@ class CommandLine {
     command.add_option("--listen", listen.listen, "Where the controller listens")
         ->type_name("HOST:PORT")
         ->capture_default_str();
-    command.add_option("--dashboard", listen.dashboard, "Serve /api/status and /healthz here")
-        ->type_name("HOST:PORT");
+    command
+        .add_option("--dashboard", listen.dashboard, "Serve the dashboard, /api and /metrics here")
+        ->type_name("HOST:PORT")
+        ->capture_default_str();
+    command
+        .add_option("--tls-cert", listen.tls_certificate, "Serve TLS with this certificate chain")
+        ->type_name("FILE");
+    command.add_option("--tls-key", listen.tls_key, "Its private key")->type_name("FILE");
     command.add_flag("--insecure", listen.insecure,
                      "Allow addresses beyond loopback, without encryption");
   }
 
   void AddRun() {
-    CLI::App& run =
-        Add("run", "Train on this machine", "examples/quickstart.yaml steps=10 --out runs/first",
-            [this] { return RunCommand(job_, run_listen_, agent_.share_gpus); });
+    CLI::App& run = Add("run", "Train on this machine",
+                        {"examples/quickstart.yaml steps=10 --out runs/first",
+                         "examples/offline.yaml policy.parallel.dp=4 --inject crash:policy/2@3"},
+                        [this] { return RunCommand(job_, run_listen_, agent_.share_gpus); });
     AddJobOptions(run);
     AddListenOptions(run, run_listen_);
     run.add_flag("--share-gpus", agent_.share_gpus, "Allow more workers than GPUs, for tests");
   }
 
   void AddController() {
-    CLI::App& controller =
-        Add("controller", "Run a cluster's controller", "--listen 0.0.0.0:7470 --insecure",
-            [this] { return ControllerCommand(controller_listen_, state_); });
+    CLI::App& controller = Add(
+        "controller", "Run a cluster's controller",
+        {"--dashboard 127.0.0.1:7471",
+         "--listen 0.0.0.0:7470 --dashboard 0.0.0.0:7471 --tls-cert head.pem --tls-key head.key"},
+        [this] { return ControllerCommand(controller_listen_, state_, local_); });
     AddListenOptions(controller, controller_listen_);
+    controller.get_option("--tls-cert")->envname("RANKHERD_TLS_CERT");
+    controller.get_option("--tls-key")->envname("RANKHERD_TLS_KEY");
+    controller.add_flag("--local", local_)->group("");
     controller.add_option("--state", state_, "Its folder (default: under ~/.local/state/rankherd)")
         ->type_name("DIR");
   }
 
   void AddAgent() {
-    CLI::App& agent =
-        Add("agent", "Offer this node to a controller", "--controller head:7470 --insecure",
-            [this] { return AgentCommand(controller_, agent_); });
+    CLI::App& agent = Add("agent", "Offer this node to a controller",
+                          {"--controller head:7470 --tls-ca head.pem --label gpu=h100",
+                           "--controller head:7470 --insecure --cpu --slots 4"},
+                          [this] { return AgentCommand(endpoint_, agent_); });
     AddControllerOption(agent);
     agent.add_option("--name", agent_.name, "The node's name (default: its host name)")
         ->type_name("NAME");
     agent
         .add_option("--slots", agent_.slots, "How many workers it takes (default: one a GPU, or 1)")
         ->check(CLI::Range(0, 1024));
+    agent
+        .add_option("--label", agent_.labels,
+                    "Something that jobs can ask for, in scheduling.labels")
+        ->type_name("NAME=VALUE")
+        ->allow_extra_args(false);
     agent
         .add_option("--state", agent_.state, "Its folder (default: under ~/.local/state/rankherd)")
         ->type_name("DIR");
@@ -124,6 +160,20 @@ class CommandLine {
         .add_option("--address", agent_.address,
                     "Where its workers listen (default: on the route to the controller)")
         ->type_name("HOST");
+    AddAgentLimits(agent);
+    agent.add_flag("--cpu", agent_.cpu, "Offer CPU slots even if there are GPUs");
+    agent.add_flag("--share-gpus", agent_.share_gpus, "Allow more slots than GPUs, for tests");
+    agent.add_flag("--insecure", agent_.insecure,
+                   "Allow an address beyond loopback, without encryption");
+  }
+
+  void AddAgentLimits(CLI::App& agent) {
+    agent
+        .add_option("--log-total", agent_.log_total_mib,
+                    "Beyond this, the logs of the oldest jobs are removed")
+        ->type_name("MiB")
+        ->check(CLI::Range(1, 1 << 30))
+        ->capture_default_str();
     agent
         .add_option("--log-cap", agent_.log_cap_mib,
                     "The most that is kept of each process's output")
@@ -136,54 +186,72 @@ class CommandLine {
         ->type_name("SECONDS")
         ->check(CLI::Range(2, 1 << 30))
         ->capture_default_str();
-    agent.add_flag("--cpu", agent_.cpu, "Offer CPU slots even if there are GPUs");
-    agent.add_flag("--share-gpus", agent_.share_gpus, "Allow more slots than GPUs, for tests");
-    agent.add_flag("--insecure", agent_.insecure,
-                   "Allow an address beyond loopback, without encryption");
   }
 
   void AddSubmit() {
     CLI::App& submit = Add("submit", "Send a job to a cluster, and print its id",
-                           "job.yaml policy.parallel.dp=2 --wait",
-                           [this] { return SubmitCommand(controller_, job_, wait_); });
+                           {"job.yaml policy.parallel.dp=2 --wait",
+                            "job.yaml scheduling.priority=10 --out /shared/runs/urgent"},
+                           [this] { return SubmitCommand(endpoint_, job_, wait_); });
     AddJobOptions(submit);
     AddControllerOption(submit);
     submit.add_flag("--wait", wait_, "Follow the job, and exit as it does");
   }
 
   void AddQueries() {
-    CLI::App& status = Add("status", "Show nodes and jobs, or one job's actors", "--json",
-                           [this] { return StatusCommand(controller_, id_, json_); });
+    CLI::App& status =
+        Add("status", "Show nodes and jobs, or one job's actors", {"--watch", "JOB --json"},
+            [this] { return StatusCommand(endpoint_, id_, json_, follow_); });
     CLI::App& logs =
-        Add("logs", "Print the output of a job's processes", "JOB --actor policy/3 --follow",
-            [this] { return LogsCommand(controller_, id_, actor_, follow_); });
+        Add("logs", "Print the output of a job's processes", {"JOB --actor policy/3 --follow"},
+            [this] { return LogsCommand(endpoint_, id_, actor_, follow_); });
     CLI::App& cancel =
-        Add("cancel", "Stop a job", "JOB", [this] { return CancelCommand(controller_, id_); });
+        Add("cancel", "Stop a job", {"JOB"}, [this] { return CancelCommand(endpoint_, id_); });
     CLI::App& explain =
-        Add("explain", "Show the latest error of a job or a run folder in full", "runs/quickstart",
-            [this] { return ExplainCommand(controller_, id_, json_); });
-    CLI::App& stacks = Add("stacks", "Show every rank's stack and last collectives, now", "JOB",
-                           [this] { return StacksCommand(controller_, id_); });
-    for (CLI::App* command : {&status, &logs, &explain, &stacks, &cancel}) {
+        Add("explain", "Show the latest error of a job or a run folder in full",
+            {"JOB", "runs/quickstart"}, [this] { return ExplainCommand(endpoint_, id_, json_); });
+    CLI::App& stacks = Add("stacks", "Show every rank's stack and last collectives, now", {"JOB"},
+                           [this] { return StacksCommand(endpoint_, id_); });
+    CLI::App& dashboard = Add("dashboard", "Print a link that opens the dashboard signed in",
+                              {"", "JOB"}, [this] { return DashboardCommand(endpoint_, id_); });
+    for (CLI::App* command : {&status, &logs, &explain, &stacks, &cancel, &dashboard}) {
       command
           ->add_option("JOB", id_,
                        absl::StrCat("A job's id, or the name of its latest run",
                                     command == &explain ? "; or a run folder" : ""))
-          ->required(command != &status)
+          ->required(command != &status && command != &dashboard)
           ->check([](const std::string& id) { return id.empty() ? "must not be empty" : ""; });
       AddControllerOption(*command);
     }
     for (CLI::App* command : {&status, &explain}) command->add_flag("--json", json_, "Print JSON");
     logs.add_option("--actor", actor_, "Only this actor, or this role")->type_name("ROLE[/RANK]");
     logs.add_flag("-f,--follow", follow_, "Go on until the job ends");
+    status.add_flag("--watch", follow_, "Show it anew as it changes; with a job, until that ends");
+  }
+
+  void AddUpkeep() {
+    CLI::App& drain = Add("drain", "Give a node no more jobs", {"n3 --wait", "n3 --undo"},
+                          [this] { return DrainCommand(endpoint_, id_, undo_, wait_); });
+    drain.add_option("NODE", id_, "The node's name")->required();
+    AddControllerOption(drain);
+    drain.add_flag("--wait", wait_, "Return only when its jobs have ended");
+    drain.add_flag("--undo", undo_, "Give it jobs again")->excludes("--wait");
+
+    CLI::App& doctor =
+        Add("doctor", "Check this machine, or the cluster of a controller that is named",
+            {"", "--controller head:7470"},
+            [this] { return DoctorCommand(endpoint_, doctors_controller_->count() > 0); });
+    doctors_controller_ = AddControllerOption(doctor)->default_str("");
   }
 
   CLI::App app_{"Reinforcement learning on language models, on one machine or many.", "rankherd"};
   std::map<std::string, Command> commands_;
 
-  std::string controller_{kDefaultController};
+  Endpoint endpoint_ = {std::string(kDefaultController)};
+  const CLI::Option* doctors_controller_ = nullptr;
   JobArguments job_;
-  ListenArguments run_listen_ = {.listen = absl::StrCat(kLoopbackHost, ":0"), .dashboard = ""};
+  ListenArguments run_listen_ = {.listen = absl::StrCat(kLoopbackHost, ":0"),
+                                 .dashboard = absl::StrCat(kLoopbackHost, ":0")};
   ListenArguments controller_listen_ = {.listen = std::string(kDefaultController), .dashboard = ""};
   AgentArguments agent_;
   std::string state_;
@@ -192,6 +260,8 @@ class CommandLine {
   bool wait_ = false;
   bool json_ = false;
   bool follow_ = false;
+  bool undo_ = false;
+  bool local_ = false;
 };
 
 ExitCode Main(int argc, char** argv) {

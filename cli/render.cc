@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 #include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "cli/render_error.h"
 #include "common/actor_names.h"
@@ -41,7 +43,7 @@ std::string Remark(const v1::JobStatus& job) {
   };
   if (const auto suspect = std::ranges::find_if(job.actors(), is_suspect);
       suspect != job.actors().end()) {
-    return absl::StrCat("suspect: ", suspect->role(), "/", suspect->rank(), " ", suspect->detail());
+    return absl::StrCat("suspect: ", LabelOf(*suspect), " ", suspect->detail());
   }
   if (job.stragglers().empty()) return "";
   std::vector<v1::ActorRef> slow;
@@ -52,6 +54,36 @@ std::string Remark(const v1::JobStatus& job) {
   }
   return absl::StrCat("slow: ", ListActorsAndNodes(slow), " held the others up for ",
                       Rounded(absl::Seconds(seconds)), " in the last minute");
+}
+
+std::string Usage(double used_bytes, double bytes) {
+  return absl::StrFormat("%.1f/%.0f GiB", used_bytes / (1 << 30), bytes / (1 << 30));
+}
+
+std::vector<std::string> NodeRow(const v1::NodeStatus& node) {
+  const v1::NodeLoad& load = node.load();
+  v1::NodeLoad::Gpu all;
+  for (const v1::NodeLoad::Gpu& gpu : load.gpus()) {
+    all.set_utilization(all.utilization() + gpu.utilization() / load.gpus_size());
+    all.set_memory_used_bytes(all.memory_used_bytes() + gpu.memory_used_bytes());
+    all.set_memory_bytes(all.memory_bytes() + gpu.memory_bytes());
+  }
+  const std::map<std::string, std::string> labels(node.labels().begin(), node.labels().end());
+  std::string remark = absl::StrJoin(labels, " ", absl::PairFormatter("="));
+  for (const v1::NodeStatus::SetAside& slot : node.set_aside())
+    absl::StrAppend(&remark, remark.empty() ? "" : "; ", "slot ", slot.slot(),
+                    " is set aside: ", slot.reason());
+  return {node.name(),
+          node.state(),
+          node.device(),
+          absl::StrCat(node.slots()),
+          absl::StrCat(node.free_slots()),
+          node.has_load() ? absl::StrFormat("%.0f%%", 100 * load.cpu_utilization()) : "-",
+          node.has_load() ? Usage(load.memory_used_bytes(), load.memory_bytes()) : "-",
+          load.gpus().empty() ? "-"
+                              : absl::StrFormat("%.0f%%, %s", 100 * all.utilization(),
+                                                Usage(all.memory_used_bytes(), all.memory_bytes())),
+          remark};
 }
 
 std::string Sparkline(std::span<const double> history) {
@@ -79,11 +111,8 @@ std::string Sparkline(std::span<const double> history) {
 }  // namespace
 
 std::string RenderStatus(const v1::ClusterStatus& status, bool detailed) {
-  Table nodes = {{"NODE", "STATE", "DEVICE", "SLOTS", "FREE"}};
-  for (const v1::NodeStatus& node : status.nodes()) {
-    nodes.push_back({node.name(), node.state(), node.device(), absl::StrCat(node.slots()),
-                     absl::StrCat(node.free_slots())});
-  }
+  Table nodes = {{"NODE", "STATE", "DEVICE", "SLOTS", "FREE", "CPU", "MEMORY", "GPUS", ""}};
+  for (const v1::NodeStatus& node : status.nodes()) nodes.push_back(NodeRow(node));
   Table jobs = {{"JOB", "NAME", "STATE", "STEP", ""}};
   Table actors = {{"ACTOR", "NODE", "PID", "STATE", "PHASE", ""}};
   std::string errors;
@@ -93,13 +122,14 @@ std::string RenderStatus(const v1::ClusterStatus& status, bool detailed) {
                     Remark(job)});
     if (!detailed) continue;
     for (const v1::ActorStatus& actor : job.actors()) {
-      actors.push_back({absl::StrCat(actor.role(), "/", actor.rank()), actor.node(),
-                        absl::StrCat(actor.pid()), actor.state(), actor.phase(), actor.detail()});
+      actors.push_back({LabelOf(actor), actor.node(), absl::StrCat(actor.pid()), actor.state(),
+                        actor.phase(), actor.detail()});
     }
     if (job.has_error()) errors += "\n" + RenderError(job.error(), job.id());
   }
   return Printable(
-      absl::StrCat(nodes.size() > 1 ? RenderTable(nodes) : "No agent has joined.\n", "\n",
+      absl::StrCat(status.has_warning() ? "warning: " + status.warning() + "\n\n" : "",
+                   nodes.size() > 1 ? RenderTable(nodes) : "No agent has joined.\n", "\n",
                    jobs.size() > 1 ? RenderTable(jobs) : "No job has been submitted.\n",
                    actors.size() > 1 ? "\n" + RenderTable(actors) : "", errors));
 }

@@ -3,27 +3,36 @@
 
 #include <array>
 
+#include "absl/strings/str_split.h"
 #include "agent/agent.h"
 #include "cli/commands.h"
 #include "common/file.h"
 #include "common/process.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "controller/controller.h"
 
 namespace rankherd {
 namespace {
 
-absl::Status CheckExposure(const std::string& host, bool insecure) {
-  if (insecure || IsLoopback(host)) return absl::OkStatus();
-  return Invalid(host,
-                 " is not a loopback address, and traffic is not encrypted; on a network that you "
-                 "trust, pass --insecure");
+absl::StatusOr<Address> ListenAddress(const std::string& text, bool may_leave_loopback) {
+  RH_ASSIGN(Address address, Address::Parse(text));
+  RH_TRY(CheckExposure(address.host, may_leave_loopback));
+  return address;
 }
 
-absl::StatusOr<Address> ListenAddress(const std::string& text, bool insecure) {
-  RH_ASSIGN(Address address, Address::Parse(text));
-  RH_TRY(CheckExposure(address.host, insecure));
-  return address;
+absl::StatusOr<std::map<std::string, std::string>> ParseLabels(
+    const std::vector<std::string>& texts) {
+  std::map<std::string, std::string> labels;
+  for (const std::string& text : texts) {
+    const std::pair<std::string, std::string> label = absl::StrSplit(text, absl::MaxSplits('=', 1));
+    if (!IsPlainName(label.first) || !IsPlainName(label.second) || !labels.insert(label).second) {
+      return Invalid(
+          "--label ", text,
+          ": write NAME=VALUE, with letters, digits, '.', '_' and '-', and each name once");
+    }
+  }
+  return labels;
 }
 
 absl::StatusOr<fs::path> StateFolder(const std::string& given, const std::string& default_name) {
@@ -43,33 +52,41 @@ std::string HostName() {
 
 }  // namespace
 
-absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,
-                                           const std::string& state) {
+absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen, const std::string& state,
+                                           bool local) {
   HoldStopSignals();
   ControllerOptions options;
-  RH_ASSIGN(options.listen, ListenAddress(listen.listen, listen.insecure));
+  options.forgetful = local;
+  if (listen.tls_certificate.empty() != listen.tls_key.empty())
+    return Invalid("--tls-cert and --tls-key go together");
+  if (!listen.tls_certificate.empty()) {
+    RH_ASSIGN(options.dashboard_identity, LoadTlsIdentity(listen.tls_certificate, listen.tls_key));
+    if (!local) options.rpc_identity = options.dashboard_identity;
+  }
+  RH_ASSIGN(options.listen, ListenAddress(listen.listen, listen.insecure || options.rpc_identity));
   if (!listen.dashboard.empty()) {
-    RH_ASSIGN(options.dashboard, ListenAddress(listen.dashboard, listen.insecure));
+    RH_ASSIGN(options.dashboard,
+              ListenAddress(listen.dashboard, listen.insecure || options.dashboard_identity));
   }
   RH_ASSIGN(options.state, StateFolder(state, "controller"));
   RH_TRY(RunController(options));
   return ExitCode::kDone;
 }
 
-absl::StatusOr<ExitCode> AgentCommand(const std::string& controller, const AgentArguments& agent) {
+absl::StatusOr<ExitCode> AgentCommand(const Endpoint& endpoint, const AgentArguments& agent) {
   HoldStopSignals();
   AgentOptions options;
-  RH_ASSIGN(options.controller, Address::Parse(controller));
+  RH_ASSIGN(options.controller, Address::Parse(endpoint.address));
+  RH_ASSIGN(options.trust, TrustOf(endpoint));
+  RH_ASSIGN(options.labels, ParseLabels(agent.labels));
   options.name = agent.name.empty() ? HostName() : agent.name;
   options.host = agent.address;
-  if (options.host.empty()) {
-    RH_ASSIGN(options.host, LocalHostToward(options.controller));
-  }
-  RH_TRY(CheckExposure(options.host, agent.insecure));
+  options.insecure = agent.insecure;
   options.slots = agent.slots;
   options.cpu_only = agent.cpu;
   options.share_gpus = agent.share_gpus;
   options.log_cap_bytes = int64_t{agent.log_cap_mib} << 20;
+  options.log_total_bytes = int64_t{agent.log_total_mib} << 20;
   options.controller_timeout = absl::Seconds(agent.controller_timeout_seconds);
   options.logs = agent.logs;
   if (options.logs.empty()) {

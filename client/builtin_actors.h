@@ -8,7 +8,7 @@
 
 namespace rankherd {
 
-// Hosts Policy, Reference and Rollout.
+// Hosts Policy, Reference, Rollout and Examiner.
 inline constexpr std::string_view kModelWorker = "rankherd-worker";
 // Hosts Reward, and starts quickly since it does not load LibTorch.
 inline constexpr std::string_view kRewardWorker = "rankherd-reward";
@@ -52,6 +52,19 @@ struct Reward {
   using Config = wire::RewardConfig;
 
   static constexpr Method<Reward, wire::ScoreRequest, wire::ScoreReply> kScore{"score"};
+};
+
+// What `rankherd doctor` runs in each slot.
+struct Examiner {
+  static constexpr std::string_view kType = "examiner";
+  // Of all examiners.
+  static constexpr std::string_view kGroup = "doctor";
+  using Config = wire::Nothing;
+
+  static constexpr Method<Examiner, wire::Nothing, wire::DeviceSurvey> kSurvey{"survey"};
+  static constexpr Method<Examiner, wire::Nothing, wire::StepComparison> kCompareStep{"step"};
+  // For all ranks together.
+  static constexpr Method<Examiner, wire::Nothing, wire::AllReduceTrial> kAllReduce{"all_reduce"};
 };
 
 }  // namespace rankherd

@@ -14,9 +14,12 @@ class ConnectedGang final : public internal::GangChannel {
  public:
   ConnectedGang(const std::string& name, const wire::GangReady& ready, std::string_view token)
       : name_(name), device_(ready.device()) {
-    for (const std::string& address : ready.addresses()) {
-      streams_.push_back(
-          std::make_unique<WorkerStream>(absl::StrCat(name, "/", streams_.size()), address, token));
+    for (int rank = 0; rank < ready.addresses_size(); ++rank) {
+      const std::string& certificate = ready.certificates(ready.certificate_of(rank));
+      std::optional<TlsTrust> trust;
+      if (!certificate.empty()) trust = {certificate, std::string(kWorkerTlsName)};
+      streams_.push_back(std::make_unique<WorkerStream>(absl::StrCat(name, "/", rank),
+                                                        ready.addresses(rank), trust, token));
     }
   }
 

@@ -76,6 +76,14 @@ class LinkedJob final : public Job {
     link_.Send(report);
   }
 
+  absl::Status CheckVisible(std::string_view path) override {
+    wire::Request request;
+    request.set_check_path(path);
+    return link_.Ask(request).status();
+  }
+
+  const std::string& scratch_folder() const override { return link_.assignment().scratch_folder(); }
+
  private:
   AgentLink& link_;
 };
@@ -84,6 +92,7 @@ class LinkedJob final : public Job {
 
 int RunDriver(const std::function<absl::Status(Job&)>& run) {
   InitProcess();
+  RaiseOpenFileLimit();
   const absl::StatusOr<AgentLink*> link = AgentLink::Open();
   if (!link.ok()) {
     Log(link.status().message());

@@ -7,10 +7,11 @@
 
 namespace rankherd {
 
-WorkerStream::WorkerStream(std::string worker, const std::string& address, std::string_view token)
+WorkerStream::WorkerStream(std::string worker, const std::string& address,
+                           const std::optional<TlsTrust>& trust, std::string_view token)
     : worker_(std::move(worker)),
       address_(address),
-      stub_(wire::Worker::NewStub(OpenChannel(address))) {
+      stub_(wire::Worker::NewStub(OpenChannel(address, trust))) {
   PresentToken(context_, token);
   thread_ = std::jthread(&WorkerStream::Run, this);
 }

@@ -17,7 +17,8 @@ namespace rankherd {
 class WorkerStream {
  public:
   // `worker` names it in errors.
-  WorkerStream(std::string worker, const std::string& address, std::string_view token);
+  WorkerStream(std::string worker, const std::string& address, const std::optional<TlsTrust>& trust,
+               std::string_view token);
   ~WorkerStream();
 
   // Queues the call, whose reply becomes entry `index` of `replies`.

@@ -8,15 +8,25 @@ find_package(re2 CONFIG REQUIRED)
 find_package(yaml-cpp CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
+find_package(OpenSSL 3 REQUIRED)
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
-# Used without TLS or compression, which its CMake package would demand.
+# Used without compression, which its CMake package would demand.
 find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
 add_library(httplib INTERFACE IMPORTED)
 target_include_directories(httplib INTERFACE ${HTTPLIB_INCLUDE_DIR})
+target_compile_definitions(httplib INTERFACE CPPHTTPLIB_OPENSSL_SUPPORT CPPHTTPLIB_LISTEN_BACKLOG=128)
+target_link_libraries(httplib INTERFACE OpenSSL::SSL)
 
-find_path(UCC_INCLUDE_DIR ucc/api/ucc.h REQUIRED)
-find_library(UCC_LIBRARY ucc REQUIRED)
-add_library(ucc INTERFACE IMPORTED)
-target_include_directories(ucc INTERFACE ${UCC_INCLUDE_DIR})
-target_link_libraries(ucc INTERFACE ${UCC_LIBRARY})
+# Defines the target `name` for a library whose own CMake package is missing or wants too much.
+function(import_library name header)
+  find_path(${name}_INCLUDE_DIR ${header} REQUIRED)
+  find_library(${name}_LIBRARY ${name} REQUIRED)
+  add_library(${name} INTERFACE IMPORTED)
+  target_include_directories(${name} INTERFACE ${${name}_INCLUDE_DIR})
+  target_link_libraries(${name} INTERFACE ${${name}_LIBRARY})
+endfunction()
+
+import_library(prometheus-cpp-core prometheus/text_serializer.h)
+import_library(sqlite3 sqlite3.h)
+import_library(ucc ucc/api/ucc.h)

@@ -202,6 +202,12 @@ class CudaNcclApi final : public NcclApi {
 
 }  // namespace
 
+std::string NcclVersion() {
+  int code = 0;
+  ncclGetVersion(&code);
+  return absl::StrCat(code / 10000, ".", code / 100 % 100, ".", code % 100);
+}
+
 std::unique_ptr<NcclApi> NewNcclApi(at::Device device) {
   return std::make_unique<CudaNcclApi>(device);
 }
@@ -224,6 +230,7 @@ namespace {
 
 }  // namespace
 
+std::string NcclVersion() { return ""; }
 std::unique_ptr<NcclApi> NewNcclApi(at::Device /*device*/) { ThrowNoCuda(); }
 std::unique_ptr<StreamEvent> RecordComputeEvent(at::Device /*device*/) { ThrowNoCuda(); }
 

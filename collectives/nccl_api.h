@@ -48,6 +48,9 @@ absl::Status DeviceFailure(at::Device device, std::string_view call, int code,
                            std::string_view text);
 absl::Status NcclFailure(at::Device device, std::string_view call, int code, std::string_view text);
 
+// Of the library that is loaded, as in "2.29.3". Empty in a build without CUDA.
+std::string NcclVersion();
+
 // The real table, and an event on the device's compute stream. Both throw in a build without CUDA.
 std::unique_ptr<NcclApi> NewNcclApi(at::Device device);
 std::unique_ptr<StreamEvent> RecordComputeEvent(at::Device device);

@@ -9,10 +9,6 @@
 
 namespace rankherd {
 
-std::string LabelOf(const v1::ActorRef& actor) {
-  return absl::StrCat(actor.role(), "/", actor.rank());
-}
-
 std::string ListActors(const std::vector<v1::ActorRef>& actors) {
   constexpr int kMaxRanges = 10;
   std::vector<std::string_view> roles;

@@ -14,26 +14,24 @@
 #include "common/status.h"
 
 namespace rankherd {
-namespace {
-
-using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
 Resolved Resolve(const Address& address) {
   addrinfo hints = {};
-  hints.ai_socktype = SOCK_DGRAM;
+  hints.ai_socktype = SOCK_STREAM;
   addrinfo* list = nullptr;
   if (getaddrinfo(address.host.c_str(), absl::StrCat(address.port).c_str(), &hints, &list) != 0)
     list = nullptr;
   return {list, &freeaddrinfo};
 }
 
-std::string NumericHost(const sockaddr* address, socklen_t size) {
+std::string NumericHost(const sockaddr* address) {
+  if (address == nullptr || (address->sa_family != AF_INET && address->sa_family != AF_INET6))
+    return "";
   std::array<char, NI_MAXHOST> host{};
-  getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+  getnameinfo(address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6),
+              host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
   return host.data();
 }
-
-}  // namespace
 
 absl::StatusOr<Address> Address::Parse(std::string_view text) {
   const size_t colon = text.rfind(':');
@@ -54,10 +52,17 @@ std::string Address::ToString() const {
 bool IsLoopback(const std::string& host) {
   const Resolved list = Resolve({.host = host});
   for (const addrinfo* entry = list.get(); entry != nullptr; entry = entry->ai_next) {
-    const std::string numeric = NumericHost(entry->ai_addr, entry->ai_addrlen);
+    const std::string numeric = NumericHost(entry->ai_addr);
     if (!numeric.starts_with("127.") && numeric != "::1") return false;
   }
   return list != nullptr;
+}
+
+absl::Status CheckExposure(const std::string& host, bool may_leave_loopback) {
+  if (may_leave_loopback || IsLoopback(host)) return absl::OkStatus();
+  return Invalid(host,
+                 " is not a loopback address, and traffic would not be encrypted; set up TLS "
+                 "(see --help), or on a network that you trust, pass --insecure");
 }
 
 absl::StatusOr<std::string> LocalHostToward(const Address& peer) {
@@ -71,10 +76,11 @@ absl::StatusOr<std::string> LocalHostToward(const Address& peer) {
     socklen_t size = sizeof storage;
     if (connect(probe.get(), entry->ai_addr, entry->ai_addrlen) == 0 &&
         getsockname(probe.get(), local, &size) == 0) {
-      return NumericHost(local, size);
+      return NumericHost(local);
     }
   }
-  return Invalid("this machine cannot resolve ", peer.host, ", or has no route to it");
+  return absl::UnavailableError(
+      absl::StrCat("this machine cannot resolve ", peer.host, ", or has no route to it"));
 }
 
 }  // namespace rankherd

@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -67,6 +68,9 @@ absl::Status AppendToFile(const fs::path& path, std::string_view contents);
 absl::Status MakeFolders(const fs::path& path);
 absl::Status Rename(const fs::path& from, const fs::path& to);
 absl::Status RemoveTree(const fs::path& path);
+
+// In order. None if the folder cannot be read.
+std::vector<fs::path> FolderEntries(const fs::path& folder);
 
 // False also where the path cannot be examined.
 bool Exists(const fs::path& path);

@@ -11,6 +11,9 @@ namespace rankherd {
 // one that stays stopped this long while others run is frozen.
 inline constexpr absl::Duration kStoppedGrace = absl::Seconds(3);
 
+// A process without a heartbeat for this long is not running.
+inline constexpr absl::Duration kSilentAfter = absl::Seconds(1);
+
 // Whoever was suspended, or starved of a core, cannot tell what the others did meanwhile, so that
 // time must count toward no deadline. This also absorbs jumps of the wall clock.
 class ObserverClock {

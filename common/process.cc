@@ -1,5 +1,9 @@
 #include "common/process.h"
 
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <csignal>
 #include <cstdlib>
 
@@ -25,6 +29,8 @@ sigset_t StopSignals() {
 
 }  // namespace
 
+std::string_view Version() { return RANKHERD_VERSION; }
+
 void InitProcess() {
   // conda-forge's Abseil is built with this check on, and it slows every lock that gRPC takes.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
@@ -37,10 +43,19 @@ std::filesystem::path ProgramFolder() {
   return std::filesystem::read_symlink("/proc/self/exe").parent_path();
 }
 
+bool OnMainThread() { return syscall(SYS_gettid) == getpid(); }
+
 std::optional<std::string> GetEnv(const char* name) {
   const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
+}
+
+void RaiseOpenFileLimit() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 void HoldStopSignals() {

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/token.h"
 #include "grpcpp/create_channel.h"
+#include "grpcpp/resource_quota.h"
 #include "grpcpp/security/credentials.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server_builder.h"
@@ -13,12 +14,26 @@
 namespace rankherd {
 namespace {
 
-// Control messages only; actor payloads are cut into frames far below this.
-constexpr int kMaxRpcBytes = 64 << 20;
+// The status of the largest cluster, with all the jobs that it remembers, is far smaller.
+constexpr int kMaxReplyBytes = 1 << 30;
+// A call beyond these is refused as RESOURCE_EXHAUSTED.
+constexpr int kMaxRpcThreads = 256;
+constexpr int kMaxCallsOnAConnection = 64;
+// For a peer that connects and makes no call.
+constexpr int kIdleConnectionMs = 120'000;
+
+std::shared_ptr<grpc::ServerCredentials> ServerCredentials(
+    const std::optional<TlsIdentity>& identity) {
+  if (!identity) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options;
+  options.pem_key_cert_pairs.push_back({identity->private_key, identity->certificate});
+  return grpc::SslServerCredentials(options);
+}
 
 }  // namespace
 
-absl::StatusOr<RpcServer> StartRpcServer(const Address& address, grpc::Service& service) {
+absl::StatusOr<RpcServer> StartRpcServer(const RpcServerOptions& options, grpc::Service& service) {
+  const Address& address = options.address;
   RpcServer result = {.server = nullptr, .address = address};
   grpc::ServerBuilder builder;
   // With SO_REUSEPORT, two controllers would share one port in silence.
@@ -26,8 +41,12 @@ absl::StatusOr<RpcServer> StartRpcServer(const Address& address, grpc::Service& 
   // A server's keep-alive brings deadlines of 20 s for TCP and a minute for pings, which would
   // break the streams of a job that is suspended. Heartbeats tell who is alive.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, std::numeric_limits<int>::max());
-  builder.SetMaxReceiveMessageSize(kMaxRpcBytes);
-  builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(),
+  builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, options.max_connections);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsOnAConnection);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleConnectionMs);
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxRpcThreads));
+  builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+  builder.AddListeningPort(address.ToString(), ServerCredentials(options.identity),
                            &result.address.port);
   builder.RegisterService(&service);
   {
@@ -43,14 +62,19 @@ absl::StatusOr<RpcServer> StartRpcServer(const Address& address, grpc::Service& 
   return result;
 }
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
+                                           const std::optional<TlsTrust>& trust) {
   grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(kMaxRpcBytes);
+  arguments.SetMaxReceiveMessageSize(kMaxReplyBytes);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  return grpc::CreateCustomChannel("dns:///" + address, grpc::InsecureChannelCredentials(),
+  if (trust && !trust->name.empty()) arguments.SetSslTargetNameOverride(trust->name);
+  return grpc::CreateCustomChannel("dns:///" + address,
+                                   trust ? grpc::SslCredentials({trust->authorities, "", ""})
+                                         : grpc::InsecureChannelCredentials(),
                                    arguments);
 }
 
@@ -58,7 +82,7 @@ void PresentToken(grpc::ClientContext& context, std::string_view token) {
   context.AddMetadata("authorization", Bearer(token));
 }
 
-absl::Status CheckToken(const grpc::ServerContext& context, std::string_view token) {
+absl::Status CheckToken(const grpc::ServerContextBase& context, std::string_view token) {
   const auto header = context.client_metadata().find("authorization");
   if (header != context.client_metadata().end() &&
       Authorizes({header->second.data(), header->second.size()}, token)) {

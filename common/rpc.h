@@ -3,11 +3,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
 #include "common/address.h"
+#include "common/tls.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/server.h"
 #include "rankherd/wire/services.grpc.pb.h"
@@ -15,7 +17,7 @@
 namespace rankherd {
 
 // Raised whenever a controller and an agent of different builds could misunderstand each other.
-inline constexpr int kProtocolVersion = 2;
+inline constexpr int kProtocolVersion = 3;
 
 struct RpcServer {
   std::unique_ptr<grpc::Server> server;
@@ -23,12 +25,24 @@ struct RpcServer {
   Address address;
 };
 
-absl::StatusOr<RpcServer> StartRpcServer(const Address& address, grpc::Service& service);
+// Actor payloads are cut into frames far below this.
+inline constexpr int kMaxRequestBytes = 64 << 20;
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address);
+struct RpcServerOptions {
+  Address address;
+  // Unset: no TLS.
+  std::optional<TlsIdentity> identity = {};
+  int max_connections = 0;
+};
+
+absl::StatusOr<RpcServer> StartRpcServer(const RpcServerOptions& options, grpc::Service& service);
+
+// Each has a connection of its own. With no `trust`, it is not encrypted.
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
+                                           const std::optional<TlsTrust>& trust = {});
 
 void PresentToken(grpc::ClientContext& context, std::string_view token);
-absl::Status CheckToken(const grpc::ServerContext& context, std::string_view token);
+absl::Status CheckToken(const grpc::ServerContextBase& context, std::string_view token);
 
 grpc::Status ToGrpc(const absl::Status& status);
 absl::Status FromGrpc(const grpc::Status& status);

@@ -16,6 +16,11 @@ namespace rankherd {
 template <class Outgoing>
 class Sequencer {
  public:
+  Sequencer() = default;
+  // Goes on from a side that was stored.
+  Sequencer(int64_t sent, int64_t received, std::deque<Outgoing> unconfirmed)
+      : sent_(sent), unconfirmed_(std::move(unconfirmed)), received_(received) {}
+
   // Numbers the message, and keeps it until the other side has it.
   const Outgoing& Send(Outgoing message) {
     message.set_number(++sent_);
@@ -46,8 +51,19 @@ class Sequencer {
     receipt.set_received(received_);
     receipt.set_missing(received_ < announced_);
     receipt.set_unconfirmed(!unconfirmed_.empty());
+    receipt.set_confirmed(sent_ - std::ssize(unconfirmed_));
     return receipt;
   }
+
+  // Whether each side can still repeat all that the other lacks. Not so if one has gone back to an
+  // older state.
+  bool Continues(const wire::Receipt& other) const {
+    return other.received() >= Receipt().confirmed() && other.received() <= sent_ &&
+           received_ >= other.confirmed() && received_ <= other.sent();
+  }
+
+  // What a new connection begins with.
+  const std::deque<Outgoing>& unconfirmed() const { return unconfirmed_; }
 
  private:
   int64_t sent_ = 0;

@@ -18,6 +18,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/process.h"
 #include "common/vitals.h"
 
 namespace rankherd {
@@ -80,8 +81,7 @@ thread_local int64_t throw_resident_bytes = 0;
 
 void SampleMainThread(int /*signal*/) {
   Sampling asked = Sampling::kAsked;
-  if (syscall(SYS_gettid) != getpid() ||
-      !main_sampling.compare_exchange_strong(asked, Sampling::kWriting)) {
+  if (!OnMainThread() || !main_sampling.compare_exchange_strong(asked, Sampling::kWriting)) {
     return;
   }
   const int saved_errno = errno;
@@ -104,8 +104,7 @@ void DieOfFirstSignal(int /*signal*/) {
 
 void ReportCrash(int signal) {
   // Hand-written kernels may mislead the unwinder. A look at a healthy process must not end it.
-  if (main_sampling == Sampling::kWriting && syscall(SYS_gettid) == getpid())
-    siglongjmp(failed_sample, 1);
+  if (main_sampling == Sampling::kWriting && OnMainThread()) siglongjmp(failed_sample, 1);
   if (int none = 0; !first_fatal_signal.compare_exchange_strong(none, signal)) {
     while (true) pause();  // Another thread is reporting, and will end the process.
   }

@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "google/protobuf/util/json_util.h"
 #include "utf8_validity.h"
 
@@ -62,6 +63,25 @@ std::string Nearest(std::string_view word, const std::vector<std::string>& candi
 
 std::string Count(int64_t count, std::string_view noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string ListSome(const std::vector<std::string>& names) {
+  constexpr size_t kShown = 3;
+  if (names.size() < 2) return absl::StrJoin(names, "");
+  const size_t shown = std::min(names.size() - 1, kShown);
+  return absl::StrCat(
+      absl::StrJoin(names.begin(), names.begin() + shown, ", "), " and ",
+      names.size() == shown + 1 ? names.back() : absl::StrCat(names.size() - shown, " more"));
+}
+
+std::string Clipped(std::string_view text, size_t max_bytes) {
+  if (text.size() <= max_bytes) return std::string(text);
+  while (max_bytes > 0 && (text[max_bytes] & 0xC0) == 0x80) --max_bytes;
+  return absl::StrCat(text.substr(0, max_bytes), "…");
+}
+
+std::string Timestamp(absl::Time time) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", time, absl::UTCTimeZone());
 }
 
 std::string Bytes(double bytes) {

@@ -26,6 +26,15 @@ std::string Nearest(std::string_view word, const std::vector<std::string>& candi
 // "1 slot", "2 slots".
 std::string Count(int64_t count, std::string_view noun);
 
+// "n0", "n0 and n1", "n0, n1, n2 and 5 more".
+std::string ListSome(const std::vector<std::string>& names);
+
+// At most `max_bytes` of `text`, and then "…" if there was more. No character is cut in two.
+std::string Clipped(std::string_view text, size_t max_bytes);
+
+// "2026-01-02T03:04:05.678Z".
+std::string Timestamp(absl::Time time);
+
 // "512 bytes", "1.5 GiB".
 std::string Bytes(double bytes);
 

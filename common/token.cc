@@ -1,12 +1,16 @@
 #include "common/token.h"
 
 #include <fcntl.h>
+#include <openssl/crypto.h>
+#include <openssl/hmac.h>
 #include <sys/random.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 
+#include "absl/log/absl_check.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "common/file.h"
@@ -17,13 +21,10 @@ namespace rankherd {
 namespace {
 
 absl::Status CreateTokenFile(const fs::path& path) {
-  std::string secret(32, '\0');
-  if (getentropy(secret.data(), secret.size()) != 0)
-    return absl::ErrnoToStatus(errno, "getentropy");
   RH_TRY(MakeFolders(path.parent_path()));
   const fs::path draft = absl::StrCat(path.string(), ".", getpid());
   RH_ASSIGN(const File file, File::Open(draft, O_WRONLY | O_CREAT | O_TRUNC, 0600));
-  RH_TRY(file.Write(absl::BytesToHexString(secret) + "\n"));
+  RH_TRY(file.Write(RandomSecret() + "\n"));
   // Unlike a rename, a link lets the first of several simultaneous starts win.
   const int error = link(draft.c_str(), path.c_str()) == 0 ? 0 : errno;
   unlink(draft.c_str());
@@ -52,16 +53,27 @@ absl::StatusOr<std::string> LoadToken() {
   return CheckedToken(contents, path.string());
 }
 
+std::string RandomSecret() {
+  std::string secret(32, '\0');
+  ABSL_CHECK_EQ(getentropy(secret.data(), secret.size()), 0);
+  return absl::BytesToHexString(secret);
+}
+
+std::string DeriveKey(std::string_view token, std::string_view salt) {
+  std::array<unsigned char, 32> digest{};
+  ABSL_CHECK(HMAC(EVP_sha256(), token.data(), static_cast<int>(token.size()),
+                  reinterpret_cast<const unsigned char*>(salt.data()), salt.size(), digest.data(),
+                  nullptr) != nullptr);
+  return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), digest.size()});
+}
+
 std::string Bearer(std::string_view token) { return absl::StrCat("Bearer ", token); }
 
 bool Authorizes(std::string_view authorization, std::string_view token) {
-  const std::string expected = Bearer(token);
-  if (authorization.size() != expected.size()) return false;
-  volatile int difference = 0;  // Volatile, so that the loop is not cut short.
-  for (size_t i = 0; i < expected.size(); ++i) {
-    difference = difference | (authorization[i] ^ expected[i]);
-  }
-  return difference == 0;
+  // Digests have one length, whatever they are of.
+  const std::string given = DeriveKey(token, authorization);
+  const std::string expected = DeriveKey(token, Bearer(token));
+  return CRYPTO_memcmp(given.data(), expected.data(), expected.size()) == 0;
 }
 
 }  // namespace rankherd

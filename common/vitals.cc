@@ -1,12 +1,12 @@
 #include "common/vitals.h"
 
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
 #include <thread>
 
+#include "common/process.h"
 #include "rankherd/progress.h"
 #include "rankherd/wire/vitals.pb.h"
 
@@ -18,8 +18,6 @@ constexpr LaneKey kNoLane = {.epoch = -1};
 
 VitalsPage unshared_page;
 std::atomic<VitalsPage*> current_page = &unshared_page;
-
-bool OnMainThread() { return syscall(SYS_gettid) == getpid(); }
 
 void DeclareOnMainThread(wire::Vitals::Limit limit, absl::Duration own, std::string_view what) {
   if (!OnMainThread()) return;

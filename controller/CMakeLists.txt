@@ -2,10 +2,24 @@ rankherd_library(
   controller_core
   SOURCES core.cc diagnosis/activity.cc diagnosis/diagnosis.cc diagnosis/faults.cc
           diagnosis/mismatch.cc diagnosis/stalls.cc diagnosis/stragglers.cc diagnosis/wait_graph.cc
-          inquest.cc requests.cc slots.cc transition.cc views.cc
+          history.cc inquest.cc membership.cc records.cc requests.cc secrets.cc slots.cc
+          transition.cc views.cc
   USES rankherd_scheduler absl::flat_hash_map)
+
+file(GLOB assets CONFIGURE_DEPENDS dashboard/*)
+add_custom_command(
+  OUTPUT assets.inc
+  COMMAND ${CMAKE_COMMAND} "-DFILES=${assets}" -DOUTPUT=assets.inc -P ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake
+  DEPENDS ${assets} ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake
+  VERBATIM)
+rankherd_library(assets SOURCES assets.cc assets.inc)
+target_include_directories(rankherd_assets SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+# Apart, since httplib is slow to compile.
+rankherd_library(http SOURCES http_server.cc USES rankherd_common httplib)
 
 rankherd_library(
   controller
-  SOURCES controller.cc http_api.cc service.cc shell.cc
-  USES rankherd_controller_core absl::random_random httplib)
+  SOURCES agent_stream.cc controller.cc metrics.cc routes.cc service.cc shell.cc store.cc
+  USES rankherd_assets rankherd_controller_core rankherd_http absl::random_random
+       prometheus-cpp-core sqlite3)

@@ -9,12 +9,84 @@
 #include "common/process.h"
 #include "common/status.h"
 #include "common/token.h"
-#include "controller/http_api.h"
+#include "controller/http_server.h"
+#include "controller/routes.h"
 #include "controller/service.h"
 
 namespace rankherd {
+namespace {
+
+// Beyond those of its agents.
+constexpr int kMaxClientConnections = 1000;
+// Agents try again several times a second.
+constexpr absl::Duration kRestartGrace = absl::Seconds(5);
+// A machine that went down closed no connection, and TCP may take this long to try one again.
+constexpr absl::Duration kRebootGrace = absl::Minutes(2);
+
+// What a controller starts from.
+struct Legacy {
+  std::optional<Store> store;
+  ClusterState state;
+  Restarted restart = {kRestartGrace};
+  std::string view_salt = RandomSecret();
+};
+
+absl::Status Inherit(const fs::path& database, Legacy& legacy) {
+  RH_ASSIGN(Store opened, Store::Open(database));
+  const Store& store = legacy.store.emplace(std::move(opened));
+  RH_ASSIGN(const Records records, store.Load());
+  absl::StatusOr<ClusterState> state = Restore(records);
+  if (!state.ok()) return Prefixed(database.string(), state.status());
+  legacy.state = *std::move(state);
+
+  RH_ASSIGN(const std::string salt, store.Fact("view_salt"));
+  if (!salt.empty()) legacy.view_salt = salt;
+  RH_TRY(store.SetFact("view_salt", legacy.view_salt));
+  const std::string boot = ReadFile("/proc/sys/kernel/random/boot_id", 100).value_or("");
+  RH_ASSIGN(const std::string last_boot, store.Fact("boot"));
+  if (boot != last_boot) legacy.restart.grace = kRebootGrace;
+  return store.SetFact("boot", boot);
+}
+
+absl::Status Serve(const ControllerOptions& options, const std::string& token, Legacy& legacy) {
+  const size_t jobs = legacy.state.jobs.size();
+  ControllerShell shell(std::move(legacy.state), legacy.restart,
+                        legacy.store ? &*legacy.store : nullptr);
+  wire::ControllerFacts facts;
+  facts.set_version(Version());
+  facts.set_view_key(DeriveKey(token, legacy.view_salt));
+
+  const Routes routes(shell, token, facts.view_key());
+  std::unique_ptr<HttpServer> http;
+  if (options.dashboard) {
+    RH_ASSIGN(http, HttpServer::Start(
+                        *options.dashboard, options.dashboard_identity,
+                        [&](const HttpRequest& request) { return routes.Answer(request); }));
+    facts.set_dashboard_url(absl::StrCat(options.dashboard_identity ? "https://" : "http://",
+                                         http->address().ToString()));
+    Log("the dashboard is at ", facts.dashboard_url());
+  }
+  ControllerService service(shell, token, facts);
+  RH_ASSIGN(const RpcServer rpc, StartRpcServer({options.listen, options.rpc_identity,
+                                                 kMaxNodes + kMaxClientConnections},
+                                                service));
+  absl::Status status = ReplaceFile(options.state / kAddressFile, rpc.address.ToString() + "\n");
+  if (status.ok()) {
+    Log("controller listens on ", rpc.address.ToString());
+    if (jobs > 0) Log("it remembers ", Count(static_cast<int64_t>(jobs), "job"));
+    while (!AwaitStopSignal(kTickPeriod)) shell.AdvanceClock();
+    status = RemoveTree(options.state / kAddressFile);
+  }
+  shell.Stop();
+  // Agents' streams never end by themselves, so nothing is waited for.
+  rpc.server->Shutdown(std::chrono::system_clock::now());
+  return status;
+}
+
+}  // namespace
 
 absl::Status RunController(const ControllerOptions& options) {
+  RaiseOpenFileLimit();
   RH_ASSIGN(const std::string token, LoadToken());
   RH_TRY(MakeFolders(options.state));
   RH_ASSIGN(const File lock, File::Open(options.state / "lock", O_WRONLY | O_CREAT));
@@ -22,24 +94,14 @@ absl::Status RunController(const ControllerOptions& options) {
     return absl::FailedPreconditionError(absl::StrCat(
         "another controller uses ", options.state.string(), "; stop it, or pass another --state"));
   }
-
-  ControllerShell shell;
-  std::unique_ptr<HttpApi> http;
-  if (options.dashboard) {
-    RH_ASSIGN(http, HttpApi::Start(*options.dashboard, shell, token));
-    Log("status is at http://", http->address().ToString(), "/api/status");
+  Legacy legacy;
+  const absl::Status inherited =
+      options.forgetful ? absl::OkStatus() : Inherit(options.state / "controller.db", legacy);
+  if (!inherited.ok()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(inherited.message(), "; to start with no jobs, pass another --state"));
   }
-  ControllerService service(shell, token);
-  RH_ASSIGN(const RpcServer rpc, StartRpcServer(options.listen, service));
-  absl::Status status = ReplaceFile(options.state / kAddressFile, rpc.address.ToString() + "\n");
-  if (status.ok()) {
-    Log("controller listens on ", rpc.address.ToString());
-    while (!AwaitStopSignal(kTickPeriod)) shell.AdvanceClock();
-    status = RemoveTree(options.state / kAddressFile);
-  }
-  // Agents' streams never end by themselves, so nothing is waited for.
-  rpc.server->Shutdown(std::chrono::system_clock::now());
-  return status;
+  return Serve(options, token, legacy);
 }
 
 }  // namespace rankherd

@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "common/address.h"
+#include "common/tls.h"
 
 namespace rankherd {
 
@@ -17,6 +18,11 @@ struct ControllerOptions {
   Address listen;
   std::optional<Address> dashboard;
   std::filesystem::path state;
+  // Unset: no TLS.
+  std::optional<TlsIdentity> rpc_identity;
+  std::optional<TlsIdentity> dashboard_identity;
+  // Neither reads nor writes a database.
+  bool forgetful = false;
 };
 
 // Serves until a stop signal comes. The caller has called HoldStopSignals().

@@ -4,98 +4,19 @@
 #include <set>
 
 #include "common/status.h"
-#include "common/text.h"
 #include "controller/diagnosis/faults.h"
+#include "controller/history.h"
+#include "controller/records.h"
 #include "controller/transition.h"
-#include "google/protobuf/util/time_util.h"
 
 namespace rankherd {
 namespace {
 
-constexpr int kMaxNodeSlots = 1024;
 constexpr absl::Duration kRollCallPeriod = absl::Milliseconds(100);
-// Heartbeats could not keep a shorter one.
-constexpr absl::Duration kShortestTimeout = absl::Seconds(1);
-// An agent that has been silent this long gives way to a new one of its name, as after a reboot.
-constexpr absl::Duration kReplaceAfter = absl::Seconds(2);
 // For a process that even SIGKILL does not end, as in a hung driver or file system.
 constexpr absl::Duration kWriteOffAfter = absl::Seconds(30);
-
-Timeouts TimeoutsOf(const v1::JobSpec::Timeouts& given) {
-  Timeouts timeouts;
-  for (const auto& [timeout, value] :
-       {std::pair(&timeouts.progress, &given.progress()),
-        std::pair(&timeouts.frozen, &given.frozen()), std::pair(&timeouts.node, &given.node()),
-        std::pair(&timeouts.io, &given.io()), std::pair(&timeouts.startup, &given.startup())}) {
-    const int64_t milliseconds = google::protobuf::util::TimeUtil::DurationToMilliseconds(*value);
-    if (milliseconds > 0) *timeout = std::max(absl::Milliseconds(milliseconds), kShortestTimeout);
-  }
-  return timeouts;
-}
-
-void WriteOff(Transition& transition, JobRecord& job, ProcessRecord& process) {
-  if (process.gone || std::exchange(process.written_off, true)) return;
-  --job.awaited_processes;
-  transition.reschedule |= job.settled();
-}
-
-void MarkGone(Transition& transition, JobRecord& job, ProcessRecord& process) {
-  if (process.gone) return;
-  if (!process.written_off) --job.awaited_processes;
-  process.gone = true;
-  --job.live_processes;
-  transition.state.job_of_process.erase(process.id);
-  transition.reschedule |= job.settled();
-}
-
-// A job that has only reserved slots there is hit too.
-void LoseNodeInJob(Transition& transition, JobRecord& job, const std::string& name,
-                   bool disconnected) {
-  const NodeRecord& node = transition.state.nodes.at(name);
-  job.lost_nodes.try_emplace(
-      name, NodeLoss{disconnected, transition.now() - node.last_heard, node.last_heard_by_wall});
-  if (job.inquest) job.inquest->unanswered.erase(name);
-  job.review_due = transition.now();
-  for (auto& [id, process] : job.processes) {
-    if (process.seat.node == name) WriteOff(transition, job, process);
-  }
-}
-
-void LoseNode(Transition& transition, const std::string& name) {
-  NodeRecord& node = transition.state.nodes.at(name);
-  node.connected = false;
-  node.link = {};
-  transition.commands.disconnect.push_back({name, node.incarnation});
-  transition.commands.log.push_back(absl::StrCat("node ", name, " is lost"));
-  for (auto& [number, job] : transition.state.jobs) {
-    if ((job.ended() && job.live_processes == 0) || !job.nodes.contains(name)) continue;
-    LoseNodeInJob(transition, job, name, /*disconnected=*/true);
-    for (auto& [id, process] : job.processes) {
-      if (process.seat.node == name) MarkGone(transition, job, process);
-    }
-  }
-  transition.reschedule = true;
-}
-
-// Each job gives up on a silent node after its own timeout, and the cluster with the last of them.
-void CallTheRoll(Transition& transition) {
-  for (const auto& [name, node] : transition.state.nodes) {
-    const absl::Duration silence = transition.now() - node.last_heard;
-    if (!node.connected || silence < kShortestTimeout) continue;
-    bool overdue = silence >= Timeouts().node;
-    bool awaited = false;
-    for (auto& [number, job] : transition.state.jobs) {
-      if (job.settled() || !job.nodes.contains(name) || job.lost_nodes.contains(name)) continue;
-      if (silence < job.timeouts.node) {
-        awaited = true;
-      } else {
-        LoseNodeInJob(transition, job, name, /*disconnected=*/false);
-        overdue = true;
-      }
-    }
-    if (overdue && !awaited) LoseNode(transition, name);
-  }
-}
+constexpr int kMaxGangSlots = 1 << 20;
+constexpr size_t kMaxJobNameBytes = 1000;
 
 void AddFault(Transition& transition, JobRecord& job, Fault fault) {
   job.faults.push_back(std::move(fault));
@@ -117,6 +38,7 @@ void HandleReport(Transition& transition, JobRecord& job, ProcessRecord& process
       break;
     case wire::Report::kPhase:
       job.phase = report.phase();
+      job.phase_since = transition.now();
       break;
     case wire::Report::kNote:
       AddNote(job, report.note());
@@ -162,57 +84,73 @@ void HandleProcessEvent(Transition& transition, const std::string& node,
                         const wire::ProcessEvent& event) {
   const auto [job, process] = LiveProcess(transition.state, node, event.process());
   if (job == nullptr) return;
+  transition.Changed(*job);
   if (event.has_started_pid()) {
     process->pid = event.started_pid();
   } else if (event.has_reaped()) {
-    MarkGone(transition, *job, *process);
+    transition.MarkGone(*job, *process);
   } else if (event.has_exit()) {
     process->exited = true;
     if (job->ended()) return;
     UpdateVitals(transition.state, node, event.exit().findings().vitals());
-    job->findings[process->id] = event.exit().findings();
+    if (job->findings.size() < kMaxWitnesses || job->findings.contains(process->id))
+      job->findings[process->id] = event.exit().findings();
     if (!process->concluded) AddFault(transition, *job, ExitFault(*process, event.exit()));
   } else if (!job->ended()) {
     HandleReport(transition, *job, *process, event.report());
   }
 }
 
-void HandleHeartbeat(Transition& transition, const AgentId& agent,
-                     const wire::Heartbeat& heartbeat) {
-  Sequencer<wire::AgentCommand>& link = transition.state.nodes.at(agent.node).link;
-  for (wire::AgentCommand& again : link.Confirm(heartbeat.receipt())) {
-    transition.commands.to_agents.push_back({agent, std::move(again)});
-  }
+void HandleHeartbeat(Transition& transition, NodeRecord& node, const wire::Heartbeat& heartbeat) {
+  const std::string& name = node.offer.name();
+  for (wire::AgentCommand& again : node.link.Confirm(heartbeat.receipt()))
+    transition.Transmit(name, std::move(again));
   wire::AgentCommand reply;
-  *reply.mutable_receipt() = link.Receipt();
+  *reply.mutable_receipt() = node.link.Receipt();
   // Vitals must not run ahead of the events that explain them, such as an exception.
   if (!reply.receipt().missing()) {
     for (const wire::Vitals& vitals : heartbeat.processes())
-      UpdateVitals(transition.state, agent.node, vitals);
+      UpdateVitals(transition.state, name, vitals);
+    node.returning = false;
   }
-  if (heartbeat.wants_reply() || heartbeat.receipt().unconfirmed() ||
-      reply.receipt().unconfirmed()) {
-    transition.commands.to_agents.push_back({agent, std::move(reply)});
-  }
+  if (heartbeat.has_load()) node.load = heartbeat.load();
+  if (heartbeat.wants_reply() || heartbeat.receipt().unconfirmed() || reply.receipt().unconfirmed())
+    transition.Transmit(name, std::move(reply));
 }
 
-bool IsCurrent(const ClusterState& state, const AgentId& agent) {
+void HandleSlotNews(ClusterState& state, NodeRecord& node, const wire::SlotNews& news) {
+  if (news.set_aside().empty()) {
+    node.offer.mutable_set_aside()->erase(news.slot());
+  } else {
+    (*node.offer.mutable_set_aside())[news.slot()] = news.set_aside();
+  }
+  state.reschedule = true;
+}
+
+// Null unless the agent is the one that now has its node's name.
+NodeRecord* NodeOf(ClusterState& state, const AgentId& agent) {
   const auto node = state.nodes.find(agent.node);
-  return node != state.nodes.end() && node->second.connected &&
-         node->second.incarnation == agent.incarnation;
+  const bool current = node != state.nodes.end() && !node->second.lost &&
+                       node->second.incarnation() == agent.incarnation;
+  return current ? &node->second : nullptr;
 }
 
 void Handle(Transition& transition, const FromAgent& event) {
   const auto& [agent, message] = event;
-  if (!IsCurrent(transition.state, agent)) return;
-  NodeRecord& node = transition.state.nodes.at(agent.node);
-  node.last_heard = transition.now();
-  node.last_heard_by_wall = transition.wall;
-  if (!node.link.Accept(message.number())) return;
+  NodeRecord* node = NodeOf(transition.state, agent);
+  if (node == nullptr) return;
+  node->last_heard = transition.now();
+  node->last_heard_by_wall = transition.wall;
+  if (!node->link.Accept(message.number())) return;
+  if (message.number() != 0) transition.Changed(*node);
   if (message.has_heartbeat()) {
-    HandleHeartbeat(transition, agent, message.heartbeat());
+    HandleHeartbeat(transition, *node, message.heartbeat());
   } else if (message.has_event()) {
     HandleProcessEvent(transition, agent.node, message.event());
+  } else if (message.has_slot()) {
+    HandleSlotNews(transition.state, *node, message.slot());
+  } else if (message.has_inspection()) {
+    HandleInspection(transition, agent.node, message.inspection());
   } else if (message.has_findings()) {
     for (const wire::ProcessFindings& found : message.findings().processes()) {
       UpdateVitals(transition.state, agent.node, found.vitals());
@@ -225,32 +163,62 @@ void Handle(Transition& transition, const FromAgent& event) {
 }
 
 void Handle(Transition& transition, const NodeJoined& event) {
-  const wire::NodeOffer& offer = event.offer;
-  ClusterState& state = transition.state;
-  if (state.nodes.contains(offer.name()) && state.nodes.at(offer.name()).connected)
-    LoseNode(transition, offer.name());
-  state.nodes[offer.name()] = {.incarnation = event.incarnation,
-                               .device = offer.device(),
-                               .slots = std::vector<JobNumber>(offer.slots()),
-                               .last_heard = transition.now(),
-                               .last_heard_by_wall = transition.wall};
-  transition.commands.log.push_back(absl::StrCat("node ", offer.name(), " joined with ",
-                                                 Count(offer.slots(), offer.device() + " slot")));
-  transition.reschedule = true;
+  HandleJoin(transition, event.offer);
 }
 
 void Handle(Transition& transition, const AgentDisconnected& event) {
-  if (IsCurrent(transition.state, event.agent)) LoseNode(transition, event.agent.node);
+  if (NodeOf(transition.state, event.agent) != nullptr) LoseNode(transition, event.agent.node);
+}
+
+void Handle(Transition& transition, const NodeDrained& event) {
+  NodeRecord& node = transition.state.nodes.at(event.node);
+  node.drained = !event.undo;
+  transition.Changed(node);
+  transition.state.reschedule = true;
+  transition.commands.log.push_back(
+      absl::StrCat("node ", event.node, event.undo ? " takes jobs again" : " is drained"));
 }
 
 void Handle(Transition& transition, const JobSubmitted& event) {
+  transition.state.reschedule = true;
+  for (auto& [number, job] : transition.state.jobs) {
+    if (job.id != event.id) continue;
+    if (job.lacks_secrets())
+      job.secrets.insert(event.submission.secrets().begin(), event.submission.secrets().end());
+    return;
+  }
   const JobNumber number = ++transition.state.last_id;
   JobRecord& job = transition.state.jobs[number];
   job.number = number;
   job.id = event.id;
   job.submission = event.submission;
-  job.timeouts = TimeoutsOf(event.submission.timeouts());
-  transition.reschedule = true;
+  for (auto& [name, value] : *job.submission.mutable_secrets())
+    job.secrets[name] = std::exchange(value, "");
+  job.timeouts = TimeoutsOf(event.submission);
+  job.submitted_by_wall = transition.wall;
+  transition.Changed(job);
+  transition.state.unsaved.submissions.insert(number);
+}
+
+void Handle(Transition& transition, const ErrorRecorded& event) {
+  const auto job = transition.state.jobs.find(event.job);
+  if (job == transition.state.jobs.end()) return;
+  job->second.error_recorded = true;
+  transition.Changed(job->second);
+}
+
+void Handle(Transition& transition, const Restarted& event) {
+  for (auto& [name, node] : transition.state.nodes) {
+    node.returning = node.silent = !node.lost;
+    node.last_heard = transition.now() + event.grace;
+    node.last_heard_by_wall = transition.wall;
+  }
+  for (auto& [number, job] : transition.state.jobs) {
+    job.secrets_due = transition.now() + event.grace + 2 * job.timeouts.node;
+    if (job.error && !job.error_recorded)
+      transition.commands.errors.push_back({number, job.error_file, *job.error});
+  }
+  transition.state.reschedule = true;
 }
 
 void Handle(Transition& transition, const JobCancelled& event) {
@@ -259,57 +227,88 @@ void Handle(Transition& transition, const JobCancelled& event) {
   transition.StopProcesses(job);
 }
 
+void WriteOffIfOverdue(Transition& transition, JobRecord& job) {
+  if (!job.stopped_at || transition.now() < *job.stopped_at + kWriteOffAfter) return;
+  transition.commands.log.push_back(
+      absl::StrCat("job ", job.id, " has ", job.awaited_processes,
+                   " of its processes left, which do not end; their slots are set aside"));
+  for (auto& [id, process] : job.processes) transition.WriteOff(job, process);
+}
+
 void Handle(Transition& transition, const Tick& /*event*/) {
   if (transition.now() >= transition.state.roll_call_due) {
     transition.state.roll_call_due = transition.now() + kRollCallPeriod;
     CallTheRoll(transition);
   }
   for (auto& [number, job] : transition.state.jobs) {
+    if (job.settled()) continue;
     if (job.state == JobState::kRunning) Review(transition, job);
-    if (job.settled() || !job.stopped_at || transition.now() < *job.stopped_at + kWriteOffAfter)
-      continue;
-    transition.commands.log.push_back(
-        absl::StrCat("job ", job.id, " has ", job.awaited_processes,
-                     " of its processes left, which do not end; their slots stay taken"));
-    for (auto& [id, process] : job.processes) WriteOff(transition, job, process);
+    if (job.state == JobState::kPending) FailIfUnschedulable(transition, job);
+    FailIfSecretsAreLost(transition, job);
+    WriteOffIfOverdue(transition, job);
+  }
+}
+
+// The latest is kept, however large.
+void ForgetOldJobs(ClusterState& state) {
+  int jobs = 0;
+  size_t processes = 0;
+  for (auto entry = state.jobs.end(); entry != state.jobs.begin();) {
+    const JobRecord& job = (--entry)->second;
+    if (!job.ended() || job.live_processes > 0) continue;
+    processes += job.processes.size();
+    if (++jobs == 1 || (jobs <= kMaxSettledJobs && processes <= kMaxSettledProcesses)) continue;
+    state.unsaved.jobs.insert(job.number);
+    state.unsaved.submissions.insert(job.number);
+    entry = state.jobs.erase(entry);
   }
 }
 
 }  // namespace
 
-absl::Status CheckOffer(const ClusterState& state, const wire::NodeOffer& offer) {
-  if (!IsPlainName(offer.name())) {
-    return Invalid("a node's name has 1 to 100 letters, digits, '.', '_' or '-'");
-  }
-  if (offer.slots() < 0 || offer.slots() > kMaxNodeSlots) {
-    return Invalid("a node offers 0 to ", kMaxNodeSlots, " slots");
-  }
-  const auto known = state.nodes.find(offer.name());
-  if (known != state.nodes.end() && known->second.connected &&
-      state.clock.now() - known->second.last_heard < kReplaceAfter) {
-    return Invalid("a node named '", offer.name(), "' is already connected; pass another --name");
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckSubmission(const wire::Submission& submission) {
-  if (submission.name().empty() || submission.driver().empty()) {
-    return Invalid("a job needs a name and a driver");
+absl::Status CheckSubmission(const ClusterState& state, const wire::Submission& submission) {
+  if (submission.name().empty() || submission.name().size() > kMaxJobNameBytes ||
+      submission.driver().empty()) {
+    return Invalid("a job needs a driver, and a name of 1 to ", kMaxJobNameBytes, " bytes");
   }
   std::set<std::string> gangs;
   for (const auto& reservation : submission.reservations()) {
-    if (reservation.slots() < 1 || !gangs.insert(reservation.gang()).second) {
-      return Invalid("gang '", reservation.gang(), "' must reserve at least one slot, once");
+    if (reservation.slots() < 1 || reservation.slots() > kMaxGangSlots ||
+        !gangs.insert(reservation.gang()).second) {
+      return Invalid("gang '", reservation.gang(), "' must reserve 1 to ", kMaxGangSlots,
+                     " slots, once");
+    }
+    if (reservation.slots() % std::max(reservation.together(), 1) != 0) {
+      return Invalid("gang '", reservation.gang(), "' has ", reservation.slots(),
+                     " ranks, which make no whole groups of ", reservation.together());
     }
   }
-  return absl::OkStatus();
+  int open = 1;
+  size_t bytes = submission.ByteSizeLong();
+  for (const auto& [number, job] : state.jobs) {
+    if (job.ended()) continue;
+    ++open;
+    bytes += job.submission.ByteSizeLong();
+  }
+  if (open <= kMaxOpenJobs && bytes <= kMaxOpenJobBytes) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the queue is full: it holds ", kMaxOpenJobs, " jobs, with ", kMaxOpenJobBytes >> 20,
+      " MiB of files in all; wait for some to end, or cancel them"));
 }
 
 Commands Apply(ClusterState& state, const Event& event, absl::Time now) {
   state.clock.Advance(now);
   Transition transition = {.state = state, .wall = now};
   std::visit([&](const auto& specific) { Handle(transition, specific); }, event);
-  if (transition.reschedule) Reschedule(transition);
+  for (const JobNumber number : transition.settled) ReleaseSlots(transition, state.jobs.at(number));
+  if (!transition.settled.empty()) ForgetOldJobs(state);
+  // News from agents comes in crowds, and the next tick serves all of it at once.
+  if (state.reschedule && !std::holds_alternative<NodeJoined>(event) &&
+      !std::holds_alternative<FromAgent>(event)) {
+    state.reschedule = false;
+    StartPendingJobs(transition);
+    EntrustSecrets(transition);
+  }
   return std::move(transition.commands);
 }
 

@@ -10,7 +10,7 @@
 
 namespace rankherd {
 
-// One agent, for as long as it stays connected.
+// One agent, for as long as it keeps its processes. That may span many connections.
 struct AgentId {
   auto operator<=>(const AgentId&) const = default;
 
@@ -18,10 +18,9 @@ struct AgentId {
   int64_t incarnation = 0;
 };
 
+// An agent has connected: a new one, or one that goes on after a restart of the controller.
 struct NodeJoined {
   wire::NodeOffer offer;
-  // Never used before.
-  int64_t incarnation = 0;
 };
 // These may be lost, late or repeated.
 struct FromAgent {
@@ -31,6 +30,7 @@ struct FromAgent {
 struct AgentDisconnected {
   AgentId agent;
 };
+// Once more with the same id, it only brings the secrets again.
 struct JobSubmitted {
   std::string id;
   wire::Submission submission;
@@ -38,12 +38,26 @@ struct JobSubmitted {
 struct JobCancelled {
   JobNumber job;
 };
+struct NodeDrained {
+  std::string node;
+  bool undo = false;
+};
+// A Commands::AppendError has been carried out, or given up.
+struct ErrorRecorded {
+  JobNumber job;
+};
+// The first event for a state that was restored.
+struct Restarted {
+  // The time that agents get to find the controller again, before their timeouts begin.
+  absl::Duration grace;
+};
 // Due every kTickPeriod.
 struct Tick {};
 
-using Event =
-    std::variant<NodeJoined, FromAgent, AgentDisconnected, JobSubmitted, JobCancelled, Tick>;
+using Event = std::variant<NodeJoined, FromAgent, AgentDisconnected, JobSubmitted, JobCancelled,
+                           NodeDrained, ErrorRecorded, Restarted, Tick>;
 
+// Only `log` may be carried out before the changes to the state have been stored.
 struct Commands {
   struct ToAgent {
     AgentId agent;
@@ -56,19 +70,25 @@ struct Commands {
   };
 
   std::vector<ToAgent> to_agents;
-  // An agent that loses its connection ends all of its processes.
+  // Such an agent is refused when it connects again, and then ends all of its processes.
   std::vector<AgentId> disconnect;
   std::vector<AppendError> errors;
   std::vector<std::string> log;
 };
 
 inline constexpr absl::Duration kTickPeriod = absl::Milliseconds(20);
-// Older settled jobs are forgotten.
+// Beyond either of these, the oldest settled jobs are forgotten.
 inline constexpr int kMaxSettledJobs = 1000;
+inline constexpr int kMaxSettledProcesses = 50'000;
+inline constexpr int kMaxNodes = 10'000;
+// Of all jobs that have not ended.
+inline constexpr int kMaxOpenJobs = 1000;
+inline constexpr int64_t kMaxOpenJobBytes = 256 << 20;
 
-// These two must pass before the corresponding event is applied.
+// These two must pass before the corresponding event is applied. An agent whose offer is a
+// FAILED_PRECONDITION must end its processes, and offer a new incarnation.
 absl::Status CheckOffer(const ClusterState& state, const wire::NodeOffer& offer);
-absl::Status CheckSubmission(const wire::Submission& submission);
+absl::Status CheckSubmission(const ClusterState& state, const wire::Submission& submission);
 
 // `now` is the wall's.
 Commands Apply(ClusterState& state, const Event& event, absl::Time now);

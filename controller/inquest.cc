@@ -7,7 +7,10 @@
 #include "controller/diagnosis/activity.h"
 #include "controller/diagnosis/diagnosis.h"
 #include "controller/diagnosis/stragglers.h"
+#include "controller/diagnosis/wait_graph.h"
+#include "controller/history.h"
 #include "controller/transition.h"
+#include "controller/views.h"
 
 namespace rankherd {
 namespace {
@@ -15,8 +18,7 @@ namespace {
 constexpr absl::Duration kReviewPeriod = absl::Milliseconds(200);
 constexpr absl::Duration kProbePeriod = absl::Seconds(5);
 constexpr absl::Duration kWarningPeriod = absl::Minutes(1);
-// These bound the size of an error, and the connections that an inquest opens.
-constexpr size_t kMaxWitnesses = 64;
+// This bounds the connections that an inquest opens.
 constexpr size_t kMaxProbedPeers = 16;
 
 // The culprits first.
@@ -53,14 +55,9 @@ void AskNodes(Transition& transition, const JobRecord& job, Inquest& inquest,
               const Verdict& verdict) {
   const Inquiry& inquiry = inquest.inquiry;
   inquest.asked = transition.now();
-  const std::set<ProcessId> witnesses = ChooseWitnesses(job, verdict);
-  std::map<std::string, wire::Examine> requests;
-  for (const auto& [id, process] : job.processes) {
-    if (!IsAlive(process)) continue;
-    wire::Examine& request = requests[process.seat.node];
-    request.add_processes(id);
-    if (witnesses.contains(id)) request.add_witnesses(id);
-  }
+  inquest.witnesses = ChooseWitnesses(job, verdict);
+  std::map<std::string, wire::Examine> requests =
+      ExaminationsOf(job, [&](ProcessId id) { return inquest.witnesses.contains(id); });
   // A node that is cut off may be the cause, though none of its processes is known to be alive.
   for (const std::string& node : job.nodes) {
     if (!job.lost_nodes.contains(node)) requests.try_emplace(node);
@@ -86,15 +83,12 @@ bool IsDue(const Inquest& inquest, const Timeouts& timeouts, absl::Time now) {
 }
 
 void Announce(Transition& transition, JobRecord& job, Verdict verdict) {
-  const v1::Error& error =
-      job.error.emplace(CompleteError(std::move(verdict), job, transition.wall));
-  if (!job.error_file.empty())
-    transition.commands.errors.push_back({job.number, job.error_file, error});
-  transition.commands.log.push_back(absl::StrCat("job ", job.id, ": ", error.summary()));
-  transition.EndJob(job, JobState::kFailed);
+  job.waits = WaitGraph(job).Waits();
+  transition.FailJob(job, CompleteError(std::move(verdict), job));
 }
 
-void WarnOfSuspect(JobRecord& job, absl::Time now) {
+void WarnOfSuspect(Transition& transition, JobRecord& job) {
+  const absl::Time now = transition.now();
   // Not just after a suspension, when those that are continued last have been silent for long.
   const auto has_run = [](const auto& entry) {
     return absl::Milliseconds(entry.second.vitals.running_ms()) >= kSuspectAfter;
@@ -106,18 +100,20 @@ void WarnOfSuspect(JobRecord& job, absl::Time now) {
     note.set_text(absl::StrCat("warning: ", LabelOf(ActingActor(process)), " ", Doing(process),
                                "; `rankherd stacks ", job.id, "` shows where"));
     AddNote(job, note);
+    transition.Changed(job);
     job.warned_at = now;
     return;
   }
 }
 
 // What the user is told of a job that has not failed.
-void Observe(JobRecord& job, absl::Time now) {
+void Observe(Transition& transition, JobRecord& job) {
+  const absl::Time now = transition.now();
   const bool suspended = IsSuspended(job);
   job.waiting_for = suspended ? "its processes, which are all suspended, to be continued" : "";
   if (!suspended) {
     ChargeStragglers(job, job.reviewed_at, now);
-    WarnOfSuspect(job, now);
+    WarnOfSuspect(transition, job);
   }
   job.reviewed_at = now;
 }
@@ -128,7 +124,15 @@ void Review(Transition& transition, JobRecord& job) {
   const absl::Time now = transition.now();
   if (now < job.review_due && !(job.inquest && IsDue(*job.inquest, job.timeouts, now))) return;
   job.review_due = now + kReviewPeriod;
-  Observe(job, now);
+  // With some of its vitals missing, only a lost node can be told for sure.
+  const auto is_returning = [&](const std::string& node) {
+    return transition.state.nodes.at(node).returning;
+  };
+  if (job.lost_nodes.empty() && std::ranges::any_of(job.nodes, is_returning)) {
+    job.waiting_for = "its nodes to find the controller, which has started again";
+    return;
+  }
+  Observe(transition, job);
 
   std::optional<Verdict> verdict = Diagnose(job, transition.state.clock);
   if (!verdict) {
@@ -163,9 +167,8 @@ void HandleFindings(JobRecord& job, const std::string& node, const wire::Finding
   job.inquest->unanswered.erase(node);
   for (const wire::ProcessFindings& found : findings.processes()) {
     const auto process = job.processes.find(found.vitals().process());
-    // Only witnesses have a kernel state. What came with an exit is not replaced.
-    if (process != job.processes.end() && !process->second.exited &&
-        !found.kernel_state().empty()) {
+    // What came with an exit is not replaced.
+    if (job.inquest->witnesses.contains(found.vitals().process()) && !process->second.exited) {
       job.findings[process->first] = found;
     }
   }

@@ -1,5 +1,7 @@
-// What drivers and workers ask of the controller: gangs, groups, and the relay of bootstrap data.
+// What drivers and workers ask of the controller: gangs, groups, the relay of bootstrap data, and
+// whether all nodes see a path.
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "common/status.h"
@@ -10,6 +12,8 @@ namespace rankherd {
 namespace {
 
 constexpr int kMaxSlotlessWorkers = 1024;
+// Time for an automounter.
+constexpr absl::Duration kLeastPathPatience = absl::Seconds(30);
 
 template <class... Parts>
 absl::Status Refusal(const Parts&... parts) {
@@ -91,7 +95,7 @@ absl::Status JoinGroup(Transition& transition, JobRecord& job, ProcessId sender,
   response.mutable_membership()->set_epoch(group.epoch);
   response.mutable_membership()->set_rank(rank);
   response.mutable_membership()->set_size(static_cast<int>(group.members.size()));
-  transition.Respond(job, sender, request, std::move(response));
+  transition.Respond(job, sender, request, response);
   return absl::OkStatus();
 }
 
@@ -108,14 +112,27 @@ absl::Status Contribute(Transition& transition, JobRecord& job, ProcessId sender
   if (group.arrivals.size() < group.members.size()) return absl::OkStatus();
 
   wire::Response response;
-  for (const auto& [member, arrival] : group.arrivals) {
-    response.mutable_gathered()->add_data(arrival.data);
-  }
+  std::map<ProcessId, int64_t> requests;
   for (const auto& [member, arrival] : std::exchange(group.arrivals, {})) {
-    transition.Respond(job, group.members[member], arrival.request, response);
+    response.mutable_gathered()->add_data(arrival.data);
+    requests[group.members[member]] = arrival.request;
   }
+  transition.Respond(job, requests, response);
   ++group.round;
   return absl::OkStatus();
+}
+
+// A node that never answers is found lost, which ends the job.
+void CheckPath(Transition& transition, JobRecord& job, int64_t request, const std::string& path) {
+  job.path_checks[request] = {.unanswered = job.nodes};
+  wire::AgentCommand command;
+  wire::Inspect& inspect = *command.mutable_inspect();
+  inspect.set_id(request);
+  inspect.set_job(job.number);
+  inspect.add_paths(path);
+  inspect.set_patience_ms(
+      absl::ToInt64Milliseconds(std::max(job.timeouts.progress, kLeastPathPatience)));
+  for (const std::string& node : job.nodes) transition.Command(node, command);
 }
 
 absl::Status Serve(Transition& transition, JobRecord& job, ProcessId sender,
@@ -127,6 +144,10 @@ absl::Status Serve(Transition& transition, JobRecord& job, ProcessId sender,
     return Contribute(transition, job, sender, request.id(), request.contribution());
   }
   if (sender != job.driver) return Refusal("only the driver starts gangs and builds groups");
+  if (request.has_check_path()) {
+    CheckPath(transition, job, request.id(), request.check_path());
+    return absl::OkStatus();
+  }
   if (request.has_spawn_gang())
     return SpawnGang(transition, job, request.id(), request.spawn_gang());
   return CreateGroup(transition, job, request.id(), request.create_group());
@@ -149,11 +170,44 @@ void HandleListening(Transition& transition, JobRecord& job, ProcessRecord& work
   if (--gang.starting > 0) return;
 
   wire::Response response;
-  response.mutable_gang_ready()->set_device(gang.device);
+  wire::GangReady& ready = *response.mutable_gang_ready();
+  ready.set_device(gang.device);
+  std::map<std::string, int> index_of_node;
   for (const ProcessId id : gang.processes) {
-    response.mutable_gang_ready()->add_addresses(job.processes.at(id).address);
+    const ProcessRecord& process = job.processes.at(id);
+    const auto [index, is_new] =
+        index_of_node.try_emplace(process.seat.node, ready.certificates_size());
+    if (is_new)
+      ready.add_certificates(transition.state.nodes.at(process.seat.node).offer.certificate());
+    ready.add_certificate_of(index->second);
+    ready.add_addresses(process.address);
   }
-  transition.Respond(job, job.driver, gang.request, std::move(response));
+  transition.Respond(job, job.driver, gang.request, response);
+}
+
+void HandleInspection(Transition& transition, const std::string& node,
+                      const wire::Inspection& inspection) {
+  const auto asker = transition.state.jobs.find(inspection.job());
+  if (asker == transition.state.jobs.end() || !asker->second.path_checks.contains(inspection.id()))
+    return;
+  JobRecord& job = asker->second;
+  transition.Changed(job);
+  PathCheck& check = job.path_checks.at(inspection.id());
+  check.unanswered.erase(node);
+  for (const auto& [path, why] : inspection.unseen())
+    check.problems[node] = absl::StrCat(path, ": ", why);
+  if (!check.unanswered.empty()) return;
+
+  if (check.problems.empty()) {
+    transition.Respond(job, job.driver, inspection.id());
+  } else {
+    const auto names = std::views::keys(check.problems);
+    transition.Refuse(
+        job, job.driver, inspection.id(),
+        Invalid(names.size() == 1 ? "node " : "nodes ", ListSome({names.begin(), names.end()}),
+                " cannot see ", check.problems.begin()->second));
+  }
+  job.path_checks.erase(inspection.id());
 }
 
 }  // namespace rankherd

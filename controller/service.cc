@@ -1,77 +1,81 @@
 #include "controller/service.h"
 
-#include <thread>
-
 #include "common/status.h"
 
 namespace rankherd {
 namespace {
 
-template <class T>
-absl::Status Fill(T* reply, absl::StatusOr<T> result) {
-  RH_ASSIGN(*reply, std::move(result));
-  return absl::OkStatus();
+absl::StatusOr<google::protobuf::Empty> NoReply(const absl::Status& status) {
+  RH_TRY(status);
+  return google::protobuf::Empty();
 }
 
 }  // namespace
 
-grpc::Status ControllerService::Guarded(const grpc::ServerContext* context,
-                                        absl::FunctionRef<absl::Status()> handle) const {
-  const absl::Status authorized = CheckToken(*context, token_);
-  return ToGrpc(authorized.ok() ? handle() : authorized);
+template <class Request, class Reply, class Handle>
+grpc::Status ControllerService::Answer(const Context* context, Call<Request, Reply>* call,
+                                       Handle handle) const {
+  if (const absl::Status authorized = CheckToken(*context, token_); !authorized.ok())
+    return ToGrpc(authorized);
+  Request request;
+  if (!call->Read(&request))
+    return ToGrpc(
+        Invalid("the request is malformed, or has more than ", kMaxRequestBytes >> 20, " MiB"));
+  const absl::StatusOr<Reply> reply = handle(request);
+  if (reply.ok()) call->Write(*reply);
+  return ToGrpc(reply.status());
 }
 
-grpc::Status ControllerService::Submit(grpc::ServerContext* context,
-                                       const wire::Submission* submission, wire::JobId* id) {
-  return Guarded(context, [&] { return Fill(id->mutable_id(), shell_.Submit(*submission)); });
-}
-
-grpc::Status ControllerService::Cancel(grpc::ServerContext* context, const wire::JobId* id,
-                                       google::protobuf::Empty* /*reply*/) {
-  return Guarded(context, [&] { return shell_.Cancel(id->id()); });
-}
-
-grpc::Status ControllerService::Status(grpc::ServerContext* context, const wire::JobId* id,
-                                       v1::ClusterStatus* status) {
-  return Guarded(context, [&] { return Fill(status, shell_.Describe(id->id())); });
-}
-
-grpc::Status ControllerService::Watch(grpc::ServerContext* context,
-                                      const wire::WatchRequest* request, wire::JobUpdate* update) {
-  return Guarded(context, [&] { return Fill(update, shell_.Watch(*request)); });
-}
-
-grpc::Status ControllerService::ReadLog(grpc::ServerContext* context,
-                                        const wire::LogRequest* request, wire::LogChunk* chunk) {
-  return Guarded(context, [&] { return Fill(chunk, shell_.ReadLog(*request)); });
-}
-
-grpc::Status ControllerService::ReadStacks(grpc::ServerContext* context, const wire::JobId* id,
-                                           wire::Stacks* stacks) {
-  return Guarded(context, [&] { return Fill(stacks, shell_.ReadStacks(id->id())); });
-}
-
-grpc::Status ControllerService::Attach(
-    grpc::ServerContext* context,
-    grpc::ServerReaderWriter<wire::AgentCommand, wire::AgentMessage>* stream) {
-  return Guarded(context, [&]() -> absl::Status {
-    wire::AgentMessage message;
-    if (!stream->Read(&message)) return absl::UnavailableError("the agent made no offer");
-    const wire::NodeOffer offer = message.offer();
-    if (offer.protocol() != kProtocolVersion) {
-      return Invalid("the agent speaks protocol ", offer.protocol(), " and the controller ",
-                     kProtocolVersion, "; run the same version of rankherd on both");
-    }
-    AgentConnection connection = {.outbox = {}, .hang_up = [context] { context->TryCancel(); }};
-    RH_ASSIGN(const AgentId agent, shell_.Attach(offer, connection));
-    const std::jthread writer([&] {
-      connection.outbox.Drain([&](const wire::AgentCommand& command) { stream->Write(command); });
-    });
-    while (stream->Read(&message)) shell_.Receive(agent, std::exchange(message, {}));
-    shell_.Detach(agent);
-    connection.outbox.Close();
-    return absl::OkStatus();
+grpc::Status ControllerService::StreamedSubmit(Context* context,
+                                               Call<wire::Submission, wire::JobId>* call) {
+  return Answer(context, call, [&](const auto& submission) -> absl::StatusOr<wire::JobId> {
+    wire::JobId id;
+    RH_ASSIGN(*id.mutable_id(), shell_.Submit(submission));
+    return id;
   });
+}
+
+grpc::Status ControllerService::StreamedCancel(Context* context, Call<wire::JobId, Empty>* call) {
+  return Answer(context, call, [&](const auto& id) { return NoReply(shell_.Cancel(id.id())); });
+}
+
+grpc::Status ControllerService::StreamedStatus(Context* context,
+                                               Call<wire::StatusRequest, v1::ClusterStatus>* call) {
+  return Answer(context, call, [&](const auto& request) { return shell_.Describe(request); });
+}
+
+grpc::Status ControllerService::StreamedWatch(Context* context,
+                                              Call<wire::WatchRequest, wire::JobUpdate>* call) {
+  return Answer(context, call, [&](const auto& request) { return shell_.Watch(request); });
+}
+
+grpc::Status ControllerService::StreamedReadLog(Context* context,
+                                                Call<wire::LogRequest, wire::LogChunk>* call) {
+  return Answer(context, call, [&](const auto& request) { return shell_.ReadLog(request); });
+}
+
+grpc::Status ControllerService::StreamedReadStacks(Context* context,
+                                                   Call<wire::JobId, wire::Stacks>* call) {
+  return Answer(context, call, [&](const auto& id) { return shell_.ReadStacks(id.id()); });
+}
+
+grpc::Status ControllerService::StreamedDrain(Context* context,
+                                              Call<wire::DrainRequest, Empty>* call) {
+  return Answer(context, call, [&](const auto& request) { return NoReply(shell_.Drain(request)); });
+}
+
+grpc::Status ControllerService::StreamedInspectNodes(
+    Context* context, Call<wire::Inspects, wire::Inspections>* call) {
+  return Answer(context, call, [&](const auto& inspects) { return shell_.InspectNodes(inspects); });
+}
+
+grpc::Status ControllerService::StreamedIntroduce(Context* context,
+                                                  Call<Empty, wire::ControllerFacts>* call) {
+  return Answer(context, call, [&](const Empty& /*request*/) { return facts_; });
+}
+
+AgentReactor* ControllerService::Attach(grpc::CallbackServerContext* context) {
+  return ServeAgent(*context, shell_, CheckToken(*context, token_));
 }
 
 }  // namespace rankherd

@@ -3,38 +3,46 @@
 
 #include <string>
 
-#include "common/rpc.h"
-#include "controller/shell.h"
+#include "controller/agent_stream.h"
 
 namespace rankherd {
 
-class ControllerService final : public wire::Controller::Service {
+// Calls are served as "streamed unary", so that the token is checked before a request is read.
+class ControllerService final
+    : public wire::Controller::WithCallbackMethod_Attach<wire::Controller::StreamedUnaryService> {
  public:
-  ControllerService(ControllerShell& shell, std::string token)
-      : shell_(shell), token_(std::move(token)) {}
+  template <class Request, class Reply>
+  using Call = grpc::ServerUnaryStreamer<Request, Reply>;
+  using Context = grpc::ServerContext;
+  using Empty = google::protobuf::Empty;
 
-  grpc::Status Submit(grpc::ServerContext* context, const wire::Submission* submission,
-                      wire::JobId* id) override;
-  grpc::Status Cancel(grpc::ServerContext* context, const wire::JobId* id,
-                      google::protobuf::Empty* reply) override;
-  grpc::Status Status(grpc::ServerContext* context, const wire::JobId* id,
-                      v1::ClusterStatus* status) override;
-  grpc::Status Watch(grpc::ServerContext* context, const wire::WatchRequest* request,
-                     wire::JobUpdate* update) override;
-  grpc::Status ReadLog(grpc::ServerContext* context, const wire::LogRequest* request,
-                       wire::LogChunk* chunk) override;
-  grpc::Status ReadStacks(grpc::ServerContext* context, const wire::JobId* id,
-                          wire::Stacks* stacks) override;
-  grpc::Status Attach(
-      grpc::ServerContext* context,
-      grpc::ServerReaderWriter<wire::AgentCommand, wire::AgentMessage>* stream) override;
+  ControllerService(ControllerShell& shell, std::string token, wire::ControllerFacts facts)
+      : shell_(shell), token_(std::move(token)), facts_(std::move(facts)) {}
 
  private:
-  grpc::Status Guarded(const grpc::ServerContext* context,
-                       absl::FunctionRef<absl::Status()> handle) const;
+  grpc::Status StreamedSubmit(Context* context, Call<wire::Submission, wire::JobId>* call) override;
+  grpc::Status StreamedCancel(Context* context, Call<wire::JobId, Empty>* call) override;
+  grpc::Status StreamedStatus(Context* context,
+                              Call<wire::StatusRequest, v1::ClusterStatus>* call) override;
+  grpc::Status StreamedWatch(Context* context,
+                             Call<wire::WatchRequest, wire::JobUpdate>* call) override;
+  grpc::Status StreamedReadLog(Context* context,
+                               Call<wire::LogRequest, wire::LogChunk>* call) override;
+  grpc::Status StreamedReadStacks(Context* context, Call<wire::JobId, wire::Stacks>* call) override;
+  grpc::Status StreamedDrain(Context* context, Call<wire::DrainRequest, Empty>* call) override;
+  grpc::Status StreamedInspectNodes(Context* context,
+                                    Call<wire::Inspects, wire::Inspections>* call) override;
+  grpc::Status StreamedIntroduce(Context* context,
+                                 Call<Empty, wire::ControllerFacts>* call) override;
+  AgentReactor* Attach(grpc::CallbackServerContext* context) override;
+
+  // `handle` returns the reply or a status.
+  template <class Request, class Reply, class Handle>
+  grpc::Status Answer(const Context* context, Call<Request, Reply>* call, Handle handle) const;
 
   ControllerShell& shell_;
   const std::string token_;
+  const wire::ControllerFacts facts_;
 };
 
 }  // namespace rankherd

@@ -1,14 +1,12 @@
 #include "controller/shell.h"
 
-#include <thread>
-
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "common/file.h"
 #include "common/log.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "controller/diagnosis/activity.h"
 #include "controller/views.h"
 
 namespace rankherd {
@@ -17,6 +15,9 @@ namespace {
 constexpr absl::Duration kWatchPeriod = absl::Seconds(1);
 constexpr absl::Duration kErrorWritePatience = absl::Seconds(3);
 constexpr absl::Duration kAnswerTimeout = absl::Seconds(5);
+// For changes that no command waits for.
+constexpr absl::Duration kSavePeriod = absl::Seconds(1);
+constexpr absl::Duration kSavePatience = absl::Seconds(10);
 
 // Ids become folder names on every node.
 std::string IdStem(std::string_view name) {
@@ -32,83 +33,207 @@ std::string IdStem(std::string_view name) {
   return stem.back() == '-' ? stem : stem + '-';
 }
 
+// A controller that was killed may have got as far as writing it.
+absl::Status AppendErrorOnce(const Commands::AppendError& append) {
+  const std::string time = absl::StrCat("\"time\":", ToJson(append.error.time()));
+  if (absl::StrContains(ReadFile(append.file, 256 << 20).value_or(""), time))
+    return absl::OkStatus();
+  return AppendToFile(append.file, ToJson(append.error) + "\n");
+}
+
+int64_t QuestionOf(const wire::AgentMessage& message) {
+  return message.has_log()          ? message.log().id()
+         : message.has_inspection() ? message.inspection().id()
+                                    : message.findings().id();
+}
+
+absl::Status ControllerStopping() { return absl::UnavailableError("the controller is stopping"); }
+
 }  // namespace
 
+ControllerShell::ControllerShell(ClusterState state, const Restarted& restart, const Store* store)
+    : store_(store), state_(std::move(state)) {
+  const absl::MutexLock lock(mutex_);
+  Step(restart);
+  saver_ = std::jthread([this] {
+    while (SaveAndAct()) {
+    }
+  });
+}
+
 ControllerShell::~ControllerShell() {
+  Stop();
   for (const auto& [job, write] : error_writes_)
     write.done->WaitForNotificationWithDeadline(write.deadline);
 }
 
+void ControllerShell::Stop() {
+  {
+    const absl::MutexLock lock(mutex_);
+    stopped_ = true;
+  }
+  if (saver_.joinable()) saver_.join();
+}
+
 void ControllerShell::Step(const Event& event) {
+  if (stopped_) return;
   Commands commands = Apply(state_, event, absl::Now());
-  for (auto& [agent, command] : commands.to_agents) {
-    if (agents_.contains(agent)) agents_.at(agent)->outbox.Push(std::move(command));
+  for (Commands::ToAgent& addressed : commands.to_agents) {
+    // An agent that is away gets it again when it is back.
+    const auto agent = agents_.find(addressed.agent);
+    if (agent == agents_.end()) continue;
+    effects_.emplace_back([to = agent->second, command = std::move(addressed.command)]() mutable {
+      to->Send(std::move(command));
+    });
   }
   for (const AgentId& agent : commands.disconnect) {
-    if (agents_.contains(agent)) agents_.at(agent)->hang_up();
+    if (agents_.contains(agent)) effects_.emplace_back([to = agents_.at(agent)] { to->HangUp(); });
   }
-  for (Commands::AppendError& append : commands.errors) WriteError(std::move(append));
+  for (Commands::AppendError& append : commands.errors) QueueErrorWrite(std::move(append));
   for (const std::string& line : commands.log) Log(Printable(line));
 }
 
-void ControllerShell::WriteError(Commands::AppendError append) {
+void ControllerShell::QueueErrorWrite(Commands::AppendError append) {
   const auto done = std::make_shared<absl::Notification>();
   error_writes_[append.job] = {done, absl::Now() + kErrorWritePatience};
-  std::thread([done, append = std::move(append)] {
-    const absl::Status status = AppendToFile(append.file, ToJson(append.error) + "\n");
-    if (!status.ok()) Log(status.message());
-    done->Notify();
-  }).detach();
+  effects_.emplace_back([done, append = std::move(append)] {
+    std::thread([done, append] {
+      if (const absl::Status status = AppendErrorOnce(append); !status.ok()) Log(status.message());
+      done->Notify();
+    }).detach();
+  });
 }
 
-absl::StatusOr<AgentId> ControllerShell::Attach(const wire::NodeOffer& offer,
-                                                AgentConnection& connection) {
+bool ControllerShell::SaverHasWork() const {
+  return stopped_ || !effects_.empty() || saves_asked_ > saves_done_;
+}
+
+bool ControllerShell::SaveAndAct() {
+  mutex_.LockWhenWithTimeout(absl::Condition(this, &ControllerShell::SaverHasWork), kSavePeriod);
+  Unsaved unsaved = std::exchange(state_.unsaved, {});
+  const std::vector<std::function<void()>> effects = std::exchange(effects_, {});
+  const int64_t asked = saves_asked_;
+  const bool goes_on = !stopped_;
+  if (store_ != nullptr && !unsaved.empty()) {
+    const Records changes = RecordsOf(state_, unsaved);
+    saving_since_ = state_.clock.now();
+    mutex_.unlock();
+    const absl::Status saved = store_->Commit(changes);
+    mutex_.lock();
+    saving_since_ = absl::InfiniteFuture();
+    last_save_ = saved;
+    // A full disk here must not end the jobs. They go on unprotected, and saving is tried again.
+    if (!saved.ok()) {
+      state_.unsaved.nodes.merge(unsaved.nodes);
+      state_.unsaved.jobs.merge(unsaved.jobs);
+      state_.unsaved.submissions.merge(unsaved.submissions);
+    }
+  }
+  mutex_.unlock();
+  for (const std::function<void()>& effect : effects) effect();
   const absl::MutexLock lock(mutex_);
+  saves_done_ = asked;
+  return goes_on;
+}
+
+absl::Status ControllerShell::StorageTrouble() const {
+  const bool hangs = state_.clock.now() - saving_since_ > kSavePatience / 2;
+  if (!hangs && last_save_.ok()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("the controller cannot save its state: ",
+                   hangs ? "its disk does not answer" : last_save_.message()));
+}
+
+absl::Status ControllerShell::AwaitSaved() {
+  if (stopped_) return ControllerStopping();
+  const auto served = [this, ticket = ++saves_asked_] {
+    mutex_.AssertReaderHeld();
+    return saves_done_ >= ticket || (state_.clock.now() - saving_since_ > kSavePatience);
+  };
+  mutex_.Await(absl::Condition(&served));
+  return StorageTrouble();
+}
+
+bool ControllerShell::IsCurrent(const AgentId& agent, const AgentConnection& connection) const {
+  const auto found = agents_.find(agent);
+  return found != agents_.end() && found->second.get() == &connection;
+}
+
+absl::Status ControllerShell::Attach(const wire::NodeOffer& offer,
+                                     std::shared_ptr<AgentConnection> connection) {
+  const absl::MutexLock lock(mutex_);
+  if (stopped_) return ControllerStopping();
   RH_TRY(CheckOffer(state_, offer));
-  AgentId agent = {offer.name(), ++last_incarnation_};
-  agents_[agent] = &connection;
-  wire::AgentCommand welcome;
-  welcome.set_welcome(true);
-  connection.outbox.Push(std::move(welcome));
-  Step(NodeJoined{offer, agent.incarnation});
-  return agent;
+  // The end of its earlier stream may not have been noticed here.
+  if (auto earlier =
+          std::exchange(agents_[{offer.name(), offer.incarnation()}], std::move(connection)))
+    effects_.emplace_back([earlier] { earlier->HangUp(); });
+  Step(NodeJoined{offer});
+  return absl::OkStatus();
 }
 
-void ControllerShell::Receive(const AgentId& agent, wire::AgentMessage message) {
+void ControllerShell::Receive(const AgentId& agent, const AgentConnection& connection,
+                              wire::AgentMessage message) {
   const absl::MutexLock lock(mutex_);
-  const auto asked =
-      answers_.find(message.has_log() ? message.log().id() : message.findings().id());
-  if (asked != answers_.end()) asked->second.push_back(message);
+  if (!IsCurrent(agent, connection)) return;
+  if (const auto asked = answers_.find(QuestionOf(message)); asked != answers_.end())
+    asked->second[agent.node] = message;
   Step(FromAgent{agent, std::move(message)});
 }
 
-void ControllerShell::Detach(const AgentId& agent) {
+void ControllerShell::Detach(const AgentId& agent, const AgentConnection& connection) {
   const absl::MutexLock lock(mutex_);
+  if (!IsCurrent(agent, connection)) return;
   agents_.erase(agent);
   Step(AgentDisconnected{agent});
 }
 
 absl::StatusOr<std::string> ControllerShell::Submit(const wire::Submission& submission) {
-  RH_TRY(CheckSubmission(submission));
   const absl::MutexLock lock(mutex_);
+  RH_TRY(StorageTrouble());
+  const auto earlier = std::ranges::find(state_.jobs, submission.key(), [](const auto& entry) {
+    return entry.second.submission.key();
+  });
   std::string id;
-  do {
-    id = absl::StrFormat("%s%06x", IdStem(submission.name()), absl::Uniform(random_, 0, 1 << 24));
-  } while (FindJob(state_, id).ok());
+  if (earlier != state_.jobs.end() && !submission.key().empty()) {
+    id = earlier->second.id;
+  } else {
+    RH_TRY(CheckSubmission(state_, submission));
+    do {
+      id = absl::StrFormat("%s%06x", IdStem(submission.name()), absl::Uniform(random_, 0, 1 << 24));
+    } while (FindJob(state_, id).ok());
+  }
   Step(JobSubmitted{id, submission});
-  return id;
+  const absl::Status saved = AwaitSaved();
+  if (saved.ok()) return id;
+  // A job that its user is told has failed to get in must not run.
+  if (const auto job = FindJob(state_, id); job.ok()) Step(JobCancelled{(*job)->number});
+  return saved;
 }
 
 absl::Status ControllerShell::Cancel(const std::string& id) {
   const absl::MutexLock lock(mutex_);
   RH_ASSIGN(const JobRecord* job, FindJob(state_, id));
   Step(JobCancelled{job->number});
-  return absl::OkStatus();
+  // Its processes are stopped even if that cannot be saved.
+  return absl::IsUnavailable(AwaitSaved()) ? ControllerStopping() : absl::OkStatus();
 }
 
-absl::StatusOr<v1::ClusterStatus> ControllerShell::Describe(const std::string& id) {
+absl::Status ControllerShell::Drain(const wire::DrainRequest& request) {
   const absl::MutexLock lock(mutex_);
-  return DescribeCluster(state_, id);
+  RH_TRY(FindNode(state_, request.node()));
+  Step(NodeDrained{request.node(), request.undo()});
+  const absl::Status saved = AwaitSaved();
+  return absl::IsFailedPrecondition(saved) ? Prefixed("this will not outlast a restart", saved)
+                                           : saved;
+}
+
+absl::StatusOr<v1::ClusterStatus> ControllerShell::Describe(const wire::StatusRequest& request) {
+  const absl::MutexLock lock(mutex_);
+  RH_ASSIGN(v1::ClusterStatus status, DescribeCluster(state_, request));
+  if (const absl::Status trouble = StorageTrouble(); !trouble.ok())
+    status.set_warning(ValidUtf8(trouble.message()));
+  return status;
 }
 
 absl::StatusOr<wire::JobUpdate> ControllerShell::Watch(const wire::WatchRequest& request) {
@@ -124,23 +249,22 @@ absl::StatusOr<wire::JobUpdate> ControllerShell::Watch(const wire::WatchRequest&
   };
   mutex_.AwaitWithTimeout(absl::Condition(&has_news), kWatchPeriod);
   RH_ASSIGN(job, FindJob(state_, request.job()));
-  wire::JobUpdate update = UpdateSince(*job, request.next_note());
-  // Whoever stops following a failed job may read its errors.jsonl next.
-  if (error_writes_.contains(job->number)) {
-    update.set_settled(false);
-    update.set_kept(false);
+  return UpdateSince(*job, request.next_note());
+}
+
+ControllerShell::Answers ControllerShell::Ask(int64_t question, Questions questions) {
+  size_t asked = 0;
+  for (auto& [name, command] : questions) {
+    const auto node = state_.nodes.find(name);
+    const auto agent = node == state_.nodes.end()
+                           ? agents_.end()
+                           : agents_.find({name, node->second.incarnation()});
+    if (agent == agents_.end()) continue;
+    effects_.emplace_back(
+        [to = agent->second, command = std::move(command)] { to->Send(command); });
+    ++asked;
   }
-  return update;
-}
-
-bool ControllerShell::Ask(const std::string& node, wire::AgentCommand question) {
-  const auto agent = agents_.find({node, state_.nodes.at(node).incarnation});
-  if (agent != agents_.end()) agent->second->outbox.Push(std::move(question));
-  return agent != agents_.end();
-}
-
-std::vector<wire::AgentMessage> ControllerShell::AwaitAnswers(int64_t question, size_t count) {
-  const auto answered = [answers = &answers_[question], count] { return answers->size() >= count; };
+  const auto answered = [answers = &answers_[question], asked] { return answers->size() >= asked; };
   mutex_.AwaitWithTimeout(absl::Condition(&answered), kAnswerTimeout);
   return std::move(answers_.extract(question).mapped());
 }
@@ -150,17 +274,15 @@ absl::StatusOr<wire::LogChunk> ControllerShell::ReadLog(const wire::LogRequest& 
   RH_ASSIGN(const JobRecord* job, FindJob(state_, request.job()));
   RH_ASSIGN(const ProcessRecord* process, FindProcess(*job, request.actor()));
   const std::string node = process->seat.node;
-  const int64_t question = --last_question_;
-  wire::AgentCommand command;
-  wire::AgentCommand::ReadLog& read = *command.mutable_read_log();
-  read.set_id(question);
+  Questions questions;
+  wire::AgentCommand::ReadLog& read = *questions[node].mutable_read_log();
+  read.set_id(--last_question_);
   read.set_job(job->id);
   read.set_gang(process->gang);
   read.set_rank(process->rank);
   read.set_offset(request.offset());
-  const std::vector<wire::AgentMessage> answers =
-      AwaitAnswers(question, Ask(node, std::move(command)) ? 1 : 0);
-  if (!answers.empty()) return answers.front().log().chunk();
+  const Answers answers = Ask(last_question_, std::move(questions));
+  if (!answers.empty()) return answers.begin()->second.log().chunk();
   return absl::FailedPreconditionError(absl::StrCat("the log of ", request.actor(), " is on node ",
                                                     node, ", which does not answer"));
 }
@@ -175,20 +297,14 @@ absl::StatusOr<wire::Stacks> ControllerShell::ReadStacks(const std::string& id) 
                      job->error ? "; `rankherd explain` shows what was saved with its error" : ""));
   }
   const int64_t question = --last_question_;
-  std::map<std::string, wire::AgentCommand> commands;
-  for (const auto& [process_id, process] : job->processes) {
-    if (!IsAlive(process)) continue;
-    wire::Examine& examine = *commands[process.seat.node].mutable_examine();
+  Questions questions;
+  for (auto& [node, examine] : ExaminationsOf(*job, [](ProcessId) { return true; })) {
     examine.set_id(question);
     examine.set_stacks(true);
-    examine.add_processes(process_id);
-    examine.add_witnesses(process_id);
+    *questions[node].mutable_examine() = std::move(examine);
   }
-  size_t asked = 0;
-  for (auto& [node, command] : commands) asked += Ask(node, std::move(command)) ? 1 : 0;
-
   std::map<ProcessId, wire::ProcessFindings> findings;
-  for (const wire::AgentMessage& answer : AwaitAnswers(question, asked)) {
+  for (const auto& [node, answer] : Ask(question, std::move(questions))) {
     for (const wire::ProcessFindings& found : answer.findings().processes())
       findings[found.vitals().process()] = found;
   }
@@ -196,12 +312,33 @@ absl::StatusOr<wire::Stacks> ControllerShell::ReadStacks(const std::string& id) 
   return DescribeStacks(*job, findings);
 }
 
+wire::Inspections ControllerShell::InspectNodes(const wire::Inspects& inspects) {
+  const absl::MutexLock lock(mutex_);
+  const int64_t question = --last_question_;
+  Questions questions;
+  for (const auto& [node, asked] : inspects.nodes()) {
+    wire::Inspect& inspect = *questions[node].mutable_inspect() = asked;
+    inspect.set_id(question);
+    inspect.set_job(0);
+    inspect.set_patience_ms(absl::ToInt64Milliseconds(kAnswerTimeout / 2));
+  }
+  wire::Inspections inspections;
+  for (const auto& [node, answer] : Ask(question, std::move(questions)))
+    (*inspections.mutable_nodes())[node] = answer.inspection();
+  return inspections;
+}
+
 void ControllerShell::AdvanceClock() {
   const absl::MutexLock lock(mutex_);
   Step(Tick{});
-  std::erase_if(error_writes_, [](const auto& entry) {
-    return entry.second.done->HasBeenNotified() || absl::Now() > entry.second.deadline;
-  });
+  for (auto write = error_writes_.begin(); write != error_writes_.end();) {
+    const bool over = write->second.done->HasBeenNotified() || absl::Now() > write->second.deadline;
+    if (over) Step(ErrorRecorded{write->first});
+    write = over ? error_writes_.erase(write) : std::next(write);
+  }
+  const absl::Status trouble = StorageTrouble();
+  if (std::exchange(trouble_logged_, !trouble.ok()) == trouble.ok())
+    Log(trouble.ok() ? "the controller saves its state again" : trouble.message());
 }
 
 }  // namespace rankherd

@@ -1,65 +1,104 @@
-// Feeds the state machine one event at a time, with the real clock, and carries out its commands.
+// Feeds the state machine one event at a time, with the real clock, stores what has changed, and
+// only then carries out its commands.
 #pragma once
 
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
+#include <thread>
+#include <vector>
 
 #include "absl/random/random.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
-#include "common/mailbox.h"
 #include "controller/core.h"
+#include "controller/store.h"
 
 namespace rankherd {
 
-// The shell's handle on one agent's stream.
-struct AgentConnection {
-  Mailbox<wire::AgentCommand> outbox;
-  // Must not block.
-  std::function<void()> hang_up;
+// The shell's handle on one agent's stream. Thread-safe; neither method blocks, and both do nothing
+// once the stream has ended.
+class AgentConnection {
+ public:
+  virtual ~AgentConnection() = default;
+  virtual void Send(wire::AgentCommand command) = 0;
+  virtual void HangUp() = 0;
 };
 
 // Thread-safe.
 class ControllerShell {
  public:
+  // With no `store`, nothing is saved. It must outlive the shell.
+  ControllerShell(ClusterState state, const Restarted& restart, const Store* store);
   ~ControllerShell();
 
-  // `connection` is in use until Detach().
-  absl::StatusOr<AgentId> Attach(const wire::NodeOffer& offer, AgentConnection& connection);
-  void Receive(const AgentId& agent, wire::AgentMessage message);
-  void Detach(const AgentId& agent);
+  // Saves the state, which then changes no more. So agents that lose their streams are not lost.
+  void Stop();
 
+  absl::Status Attach(const wire::NodeOffer& offer, std::shared_ptr<AgentConnection> connection);
+  // These two do nothing for a connection that a later one has replaced.
+  void Receive(const AgentId& agent, const AgentConnection& connection, wire::AgentMessage message);
+  void Detach(const AgentId& agent, const AgentConnection& connection);
+
+  // These three return once the change is stored.
   absl::StatusOr<std::string> Submit(const wire::Submission& submission);
   absl::Status Cancel(const std::string& id);
-  absl::StatusOr<v1::ClusterStatus> Describe(const std::string& id);
+  absl::Status Drain(const wire::DrainRequest& request);
+
+  absl::StatusOr<v1::ClusterStatus> Describe(const wire::StatusRequest& request);
   absl::StatusOr<wire::JobUpdate> Watch(const wire::WatchRequest& request);
+  // Returns `view(state)`. Nothing else happens meanwhile.
+  template <class View>
+  auto Look(View view) {
+    const absl::MutexLock lock(mutex_);
+    return view(std::as_const(state_));
+  }
+
+  // These ask agents, and wait for them for at most 5 s.
   absl::StatusOr<wire::LogChunk> ReadLog(const wire::LogRequest& request);
   absl::StatusOr<wire::Stacks> ReadStacks(const std::string& id);
+  wire::Inspections InspectNodes(const wire::Inspects& inspects);
 
   void AdvanceClock();
 
  private:
-  void Step(const Event& event) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Past the state machine, for a question that changes nothing. False if the node is lost.
-  bool Ask(const std::string& node, wire::AgentCommand question)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Those that come in time.
-  std::vector<wire::AgentMessage> AwaitAnswers(int64_t question, size_t count)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void WriteError(Commands::AppendError append) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // By node.
+  using Questions = std::map<std::string, wire::AgentCommand>;
+  using Answers = std::map<std::string, wire::AgentMessage>;
 
+  void Step(const Event& event) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void QueueErrorWrite(Commands::AppendError append) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsCurrent(const AgentId& agent, const AgentConnection& connection) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // Past the state machine, for questions that change nothing. Each bears the id `question`.
+  Answers Ask(int64_t question, Questions questions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // The saver thread's work: one transaction for all steps since the last, and then their effects.
+  // False once the shell has stopped.
+  bool SaveAndAct();
+  bool SaverHasWork() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  absl::Status AwaitSaved() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status StorageTrouble() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+
+  const Store* const store_;
   absl::Mutex mutex_;
   ClusterState state_ ABSL_GUARDED_BY(mutex_);
-  std::map<AgentId, AgentConnection*> agents_ ABSL_GUARDED_BY(mutex_);
-  int64_t last_incarnation_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+  std::map<AgentId, std::shared_ptr<AgentConnection>> agents_ ABSL_GUARDED_BY(mutex_);
   absl::BitGen random_ ABSL_GUARDED_BY(mutex_);
-  // Negative, so that none is taken for one of the state machine's inquests.
+  // Negative, so that none is taken for one of the state machine's.
   int64_t last_question_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::map<int64_t, std::vector<wire::AgentMessage>> answers_ ABSL_GUARDED_BY(mutex_);
+  std::map<int64_t, Answers> answers_ ABSL_GUARDED_BY(mutex_);
+
+  std::vector<std::function<void()>> effects_ ABSL_GUARDED_BY(mutex_);
+  // Counts of the calls to AwaitSaved(), and of those that the saver has served.
+  int64_t saves_asked_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t saves_done_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status last_save_ ABSL_GUARDED_BY(mutex_);
+  absl::Time saving_since_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
+  bool trouble_logged_ ABSL_GUARDED_BY(mutex_) = false;
 
   // A run folder may be on storage that hangs, so each error is written by a thread of its own,
   // which is waited for only a little while.
@@ -68,6 +107,8 @@ class ControllerShell {
     absl::Time deadline;
   };
   std::map<JobNumber, ErrorWrite> error_writes_ ABSL_GUARDED_BY(mutex_);
+
+  std::jthread saver_;
 };
 
 }  // namespace rankherd

@@ -1,96 +1,145 @@
-// Which job holds which slot.
-#include "absl/strings/str_cat.h"
+// Which job holds which slot. The decisions are those of scheduler/.
+#include <algorithm>
+
+#include "common/status.h"
+#include "common/text.h"
 #include "controller/transition.h"
+#include "scheduler/queue.h"
 
 namespace rankherd {
 namespace {
 
-std::vector<NodeCapacity> Capacities(const ClusterState& state) {
-  std::vector<NodeCapacity> capacities;
-  for (const auto& [name, node] : state.nodes) {
-    if (!node.connected) continue;
-    NodeCapacity& capacity = capacities.emplace_back();
-    capacity.name = name;
-    capacity.has_gpus = node.device == "cuda";
-    capacity.slots = static_cast<int>(node.slots.size());
-    for (int slot = 0; slot < capacity.slots; ++slot) {
-      if (node.slots[slot] == 0) capacity.free_slots.push_back(slot);
+NodeCapacity CapacityOf(const ClusterState& state, const NodeRecord& node) {
+  using Standing = NodeCapacity::Standing;
+  NodeCapacity capacity = {.name = node.offer.name(),
+                           .has_gpus = node.offer.device() == "cuda",
+                           .free_slots = {},
+                           .labels = {node.offer.labels().begin(), node.offer.labels().end()},
+                           .standing = node.lost      ? Standing::kLost
+                                       : node.drained ? Standing::kDrained
+                                       : node.silent  ? Standing::kSilent
+                                                      : Standing::kOpen};
+  for (int slot = 0; slot < std::ssize(node.slots); ++slot) {
+    const JobNumber holder = node.slots[slot];
+    // A job that has settled holds only the slots of processes that do not end.
+    if (node.offer.set_aside().contains(slot) || (holder != 0 && state.jobs.at(holder).settled())) {
+      ++capacity.set_aside;
+      continue;
     }
+    ++capacity.slots;
+    if (holder == 0) capacity.free_slots.push_back(slot);
   }
-  return capacities;
+  return capacity;
+}
+
+PlaceInLine PlaceOf(const JobRecord& job) { return {job.submission.priority(), job.number}; }
+
+Demand DemandOf(const wire::Submission& submission) {
+  Demand demand = {.device = submission.device(),
+                   .gangs = {},
+                   .labels = {submission.labels().begin(), submission.labels().end()}};
+  for (const auto& reservation : submission.reservations())
+    demand.gangs.push_back(
+        {reservation.gang(), reservation.slots(), std::max(reservation.together(), 1)});
+  return demand;
 }
 
 void StartJob(Transition& transition, JobRecord& job, Placement placement) {
   for (const std::vector<Seat>& gang : placement.gangs) {
-    for (const Seat& seat : gang) {
+    for (const Seat& seat : gang)
       transition.state.nodes.at(seat.node).slots[seat.slot] = job.number;
-      job.nodes.insert(seat.node);
-    }
   }
-  job.nodes.insert(placement.home_node);
-  job.reviewed_at = transition.now();
+  job.nodes = NodesOf(placement);
+  for (const std::string& node : job.nodes) transition.Changed(transition.state.nodes.at(node));
+  job.reviewed_at = job.phase_since = transition.now();
+  job.started_by_wall = transition.wall;
   job.placement = std::move(placement);
   job.state = JobState::kRunning;
   job.waiting_for.clear();
   job.phase.set_name("startup");
-  job.driver = transition.Launch(job, std::string(kDriverRole), 0, 1, job.submission.driver(),
-                                 {.node = job.placement.home_node});
+  transition.Changed(job);
+  transition.Launch(job, std::string(kDriverRole), 0, 1, job.submission.driver(),
+                    {.node = job.placement.home_node});
   transition.commands.log.push_back(absl::StrCat("job ", job.id, " RUNNING"));
 }
 
-// In order of submission, so that small jobs cannot starve a large one. A job that needs more
-// nodes than there are holds nobody up.
-void StartPendingJobs(Transition& transition) {
-  const JobRecord* first_in_line = nullptr;
-  for (auto& [number, job] : transition.state.jobs) {
-    if (job.state != JobState::kPending) continue;
-    Demand demand = {.device = job.submission.device(), .gang_sizes = {}};
-    for (const auto& reservation : job.submission.reservations()) {
-      demand.gang_sizes.push_back(reservation.slots());
-    }
-    auto result = Place(demand, Capacities(transition.state));
-    if (const auto* refusal = std::get_if<NoPlacement>(&result)) {
-      job.waiting_for = refusal->reason;
-      if (refusal->fits_later && first_in_line == nullptr) first_in_line = &job;
-    } else if (first_in_line != nullptr) {
-      job.waiting_for = absl::StrCat("job ", first_in_line->id, ", which came first");
-    } else {
-      StartJob(transition, job, std::get<Placement>(std::move(result)));
-    }
-  }
-}
-
-void FreeSlotsOfSettledJobs(ClusterState& state) {
-  for (auto& [name, node] : state.nodes) {
-    for (JobNumber& holder : node.slots) {
-      if (holder != 0 && state.jobs.at(holder).settled()) holder = 0;
-    }
-  }
-  // A process that was written off may still be using its device.
-  for (const auto& [number, job] : state.jobs) {
-    if (!job.settled() || job.live_processes == 0) continue;
-    for (const auto& [id, process] : job.processes) {
-      if (!process.gone && process.seat.slot >= 0)
-        state.nodes.at(process.seat.node).slots[process.seat.slot] = number;
-    }
-  }
-}
-
-void ForgetOldJobs(std::map<JobNumber, JobRecord>& jobs) {
-  int settled = 0;
-  for (auto job = jobs.end(); job != jobs.begin();) {
-    --job;
-    if (job->second.ended() && job->second.live_processes == 0 && ++settled > kMaxSettledJobs)
-      job = jobs.erase(job);
+void KeepWaiting(Transition& transition, JobRecord& job, NoPlacement refusal) {
+  job.waiting_for = std::move(refusal.reason);
+  job.shortfalls = std::move(refusal.shortfalls);
+  if (refusal.fits_later) {
+    job.unfit_since.reset();
+  } else if (!job.unfit_since) {
+    job.unfit_since = transition.now();
   }
 }
 
 }  // namespace
 
-void Reschedule(Transition& transition) {
-  FreeSlotsOfSettledJobs(transition.state);
-  ForgetOldJobs(transition.state.jobs);
-  StartPendingJobs(transition);
+void StartPendingJobs(Transition& transition) {
+  ClusterState& state = transition.state;
+  std::vector<WaitingJob> waiting;
+  std::vector<RunningJob> running;
+  for (auto& [number, job] : state.jobs) {
+    if (job.state != JobState::kPending) {
+      // Its driver got the next id as it started.
+      if (!job.settled()) running.push_back({PlaceOf(job), job.driver, &job.placement});
+    } else if (job.lacks_secrets()) {
+      job.waiting_for =
+          "an agent to hand its secrets back to the controller, which has started again";
+    } else {
+      waiting.push_back({job.id, PlaceOf(job), DemandOf(job.submission), job.overtaken_slots});
+    }
+  }
+  if (waiting.empty()) return;
+  std::vector<NodeCapacity> nodes;
+  nodes.reserve(state.nodes.size());
+  for (const auto& [name, node] : state.nodes) nodes.push_back(CapacityOf(state, node));
+
+  Schedule(waiting, std::move(running), std::move(nodes));
+  for (WaitingJob& decided : waiting) {
+    JobRecord& job = state.jobs.at(decided.place.submitted);
+    if (std::exchange(job.overtaken_slots, decided.overtaken_slots) != decided.overtaken_slots)
+      transition.Changed(job);
+    if (auto* placement = std::get_if<Placement>(&decided.outcome)) {
+      StartJob(transition, job, std::move(*placement));
+    } else {
+      KeepWaiting(transition, job, std::get<NoPlacement>(std::move(decided.outcome)));
+    }
+  }
+}
+
+void FailIfUnschedulable(Transition& transition, JobRecord& job) {
+  if (!job.unfit_since || transition.now() < *job.unfit_since + job.timeouts.schedule) return;
+  v1::Error error = MakeError(
+      v1::Error::UNSCHEDULABLE,
+      absl::StrCat("the job has waited ", Rounded(job.timeouts.schedule), " for ", job.waiting_for),
+      "Add nodes, or ask for less. timeouts.schedule sets how long a job waits for new ones.");
+  AddEvidence(error, "shortfalls", std::exchange(job.shortfalls, {}));
+  transition.FailJob(job, std::move(error));
+}
+
+void ReleaseSlots(Transition& transition, JobRecord& job) {
+  // A process that was written off may still be using its device.
+  std::set<Seat> occupied;
+  for (auto& [id, process] : job.processes) {
+    if (!process.gone) occupied.insert(process.seat);
+    wire::Vitals last;
+    last.set_role(process.vitals.role());
+    process.vitals.Swap(&last);
+  }
+  job.groups.clear();
+  for (const std::vector<Seat>& gang : job.placement.gangs) {
+    for (const Seat& seat : gang) {
+      const auto found = transition.state.nodes.find(seat.node);
+      if (found == transition.state.nodes.end() || occupied.contains(seat)) continue;
+      NodeRecord& node = found->second;
+      // Another agent may have taken the node's name since.
+      if (seat.slot >= std::ssize(node.slots) || node.slots[seat.slot] != job.number) continue;
+      node.slots[seat.slot] = 0;
+      transition.Changed(node);
+    }
+  }
+  transition.state.reschedule = true;
 }
 
 }  // namespace rankherd

@@ -1,11 +1,13 @@
 // All that the controller knows, as plain data.
 //
 //   PENDING ──placed──▶ RUNNING ──driver succeeds──▶ SUCCEEDED
-//      │                   ├──a verdict stands────▶ FAILED
+//      ├──never fits───────┼──a verdict stands────▶ FAILED
 //      └───────────────────┴─────cancel───────────▶ CANCELLED
 //
 // A job that has ended is "settled" once each of its processes is reaped or written off. Only then
 // are its slots free, and that of a process which was written off only when it is reaped after all.
+//
+// controller/records.h says what outlasts a restart, and how changes to it must be marked.
 //
 // Times are on ClusterState::clock, unless they say that they are the wall's.
 #pragma once
@@ -23,6 +25,7 @@
 #include "absl/time/time.h"
 #include "common/observer_clock.h"
 #include "common/sequencer.h"
+#include "rankherd/v1/job_detail.pb.h"
 #include "rankherd/wire/control.pb.h"
 #include "scheduler/placement.h"
 
@@ -35,15 +38,28 @@ using JobNumber = int64_t;
 using ProcessId = int64_t;
 
 struct NodeRecord {
-  // New each time that an agent joins under this name. Messages of any other are dropped.
-  int64_t incarnation = 0;
-  bool connected = true;
-  std::string device;
+  int64_t incarnation() const { return offer.incarnation(); }
+
+  // Its latest, with the slots that are set aside now. Messages of any other incarnation are
+  // dropped.
+  wire::NodeOffer offer;
+  // Its agent must end its processes, and join anew.
+  bool lost = false;
+  // It gets no more jobs. This stays with its name.
+  bool drained = false;
   // The job that holds each slot, or 0.
   std::vector<JobNumber> slots;
+  Sequencer<wire::AgentCommand> link = {};
+
+  // May lie in the future, for a node that is given time to return.
   absl::Time last_heard;
   absl::Time last_heard_by_wall;
-  Sequencer<wire::AgentCommand> link = {};
+  bool silent = false;
+  // The controller has started again, and has not yet had this node's vitals.
+  bool returning = false;
+  v1::NodeLoad load = {};
+  // The jobs whose secrets it keeps.
+  std::set<JobNumber> entrusted = {};
 };
 
 struct ProcessRecord {
@@ -90,13 +106,24 @@ struct GroupRecord {
   std::map<int, Arrival> arrivals = {};
 };
 
-// The defaults are those of the job file.
+// A driver's question, whether all nodes see a path.
+struct PathCheck {
+  std::set<std::string> unanswered;
+  // By node.
+  std::map<std::string, std::string> problems = {};
+};
+
+// Heartbeats could not keep a shorter one.
+inline constexpr absl::Duration kShortestTimeout = absl::Seconds(1);
+
+// For a submission that sets none, the same as in a job file.
 struct Timeouts {
   absl::Duration progress = absl::Seconds(60);
   absl::Duration frozen = absl::Seconds(60);
   absl::Duration node = absl::Seconds(10);
   absl::Duration io = absl::Minutes(15);
   absl::Duration startup = absl::Minutes(15);
+  absl::Duration schedule = absl::Minutes(5);
 };
 
 // A death, or an error that a process has told of.
@@ -138,6 +165,7 @@ struct Inquest {
   Inquiry inquiry;
   absl::Time opened;
   std::optional<absl::Time> asked = {};
+  std::set<ProcessId> witnesses = {};
   std::set<std::string> unanswered = {};
   // By node, without their processes.
   std::map<std::string, wire::Findings> networks = {};
@@ -151,12 +179,27 @@ struct JobRecord {
   // It has failed, and its processes are left as they are for a debugger.
   bool kept() const { return ended() && !settled() && !stopped_at; }
 
+  // Only after a restart, until an agent has handed them back.
+  bool lacks_secrets() const { return secrets.size() < submission.secrets().size(); }
+
   JobNumber number = 0;
   std::string id;
+  // Its secrets are names without values. All that is large or private goes when the job ends.
   wire::Submission submission;
+  std::map<std::string, std::string> secrets;
+  absl::Time secrets_due;
   Timeouts timeouts;
   JobState state = JobState::kPending;
+  absl::Time submitted_by_wall;
+  std::optional<absl::Time> started_by_wall;
+  std::optional<absl::Time> ended_by_wall;
+
   std::string waiting_for;
+  // See scheduler/queue.h.
+  int64_t overtaken_slots = 0;
+  // Since when it has not fitted on the known nodes, and why.
+  std::optional<absl::Time> unfit_since;
+  std::vector<std::string> shortfalls;
   Placement placement;
   // Where it has slots or processes.
   std::set<std::string> nodes;
@@ -169,13 +212,17 @@ struct JobRecord {
   std::optional<absl::Time> stopped_at;
   std::map<std::string, GangRecord> gangs;
   std::map<std::string, GroupRecord> groups;
+  // By the id of the request.
+  std::map<int64_t, PathCheck> path_checks;
 
   wire::Phase phase;
+  absl::Time phase_since;
   int finished_steps = 0;
   int total_steps = 0;
   // The latest notes, and how many came before them.
   std::deque<wire::Note> notes;
   int64_t dropped_notes = 0;
+  v1::History history;
 
   // The evidence, beside each process's vitals. It is dropped when the job ends.
   std::vector<Fault> faults;
@@ -191,6 +238,19 @@ struct JobRecord {
 
   std::string error_file;
   std::optional<v1::Error> error;
+  // Whether the shell is through with writing it to that file.
+  bool error_recorded = false;
+  // At the time of the error.
+  std::vector<v1::Wait> waits;
+};
+
+// What has changed, or been removed, since it was last stored.
+struct Unsaved {
+  bool empty() const { return nodes.empty() && jobs.empty() && submissions.empty(); }
+
+  std::set<std::string> nodes;
+  std::set<JobNumber> jobs;
+  std::set<JobNumber> submissions;
 };
 
 struct ClusterState {
@@ -202,6 +262,9 @@ struct ClusterState {
   absl::Time roll_call_due;
   // The last job number, process id, epoch or inquest given out.
   int64_t last_id = 0;
+  // Set by whatever may have freed or added a slot, or brought a job that needs one.
+  bool reschedule = false;
+  Unsaved unsaved;
 };
 
 }  // namespace rankherd

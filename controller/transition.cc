@@ -1,21 +1,55 @@
 #include "controller/transition.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/status.h"
 #include "controller/views.h"
+#include "google/protobuf/util/time_util.h"
 
 namespace rankherd {
 
+namespace {
+
+// Empty if the job is on one node, or all of its nodes are on loopback.
+std::string PeerHost(const ClusterState& state, const JobRecord& job, const std::string& own) {
+  const auto is_loopback = [&](const std::string& node) {
+    const std::string& host = state.nodes.at(node).offer.host();
+    return host.starts_with("127.") || host == "::1" || host == "localhost";
+  };
+  if (!is_loopback(own)) return "";
+  const auto peer = std::ranges::find_if_not(job.nodes, is_loopback);
+  return peer == job.nodes.end() ? "" : state.nodes.at(*peer).offer.host();
+}
+
+}  // namespace
+
 void Transition::Command(const std::string& node, wire::AgentCommand command) {
   NodeRecord& record = state.nodes.at(node);
-  if (!record.connected) return;
-  commands.to_agents.push_back({{node, record.incarnation}, record.link.Send(std::move(command))});
+  if (record.lost) return;
+  Changed(record);
+  Transmit(node, record.link.Send(std::move(command)));
+}
+
+void Transition::Transmit(const std::string& node, wire::AgentCommand command) {
+  // What is large or secret joins a launch only here, since the link's copy gets stored.
+  if (const auto owner = state.job_of_process.find(command.launch().process());
+      owner != state.job_of_process.end()) {
+    const JobRecord& job = state.jobs.at(owner->second);
+    if (job.lacks_secrets()) return;  // The agent will miss it, and ask for it again.
+    wire::Launch& launch = *command.mutable_launch();
+    *launch.mutable_env() = job.submission.env();
+    launch.mutable_env()->insert(job.secrets.begin(), job.secrets.end());
+    if (launch.process() == job.driver)
+      launch.mutable_assignment()->set_argument(job.submission.argument());
+  }
+  commands.to_agents.push_back({{node, state.nodes.at(node).incarnation()}, std::move(command)});
 }
 
 ProcessId Transition::Launch(JobRecord& job, const std::string& gang, int rank, int gang_size,
                              const std::string& program, const Seat& seat) {
   const ProcessId id = ++state.last_id;
+  if (gang == kDriverRole) job.driver = id;
   ProcessRecord& process = job.processes[id] = {.id = id, .gang = gang, .rank = rank, .seat = seat};
   // A job that has lost a node is about to fail, and must not touch the slots that it had there.
   process.gone = job.lost_nodes.contains(seat.node);
@@ -30,51 +64,79 @@ ProcessId Transition::Launch(JobRecord& job, const std::string& gang, int rank, 
   launch.set_program(program);
   launch.set_slot(seat.slot);
   launch.set_use_gpu(job.placement.on_gpus && seat.slot >= 0);
-  *launch.mutable_env() = job.submission.env();
+  launch.set_peer_host(PeerHost(state, job, seat.node));
   wire::Assignment& assignment = *launch.mutable_assignment();
   assignment.set_job(job.id);
   assignment.set_gang(gang);
   assignment.set_rank(rank);
   assignment.set_gang_size(gang_size);
   assignment.set_debuggable(job.submission.keep_alive());
-  if (gang == kDriverRole) assignment.set_argument(job.submission.argument());
+
   Command(seat.node, std::move(command));
   return id;
 }
 
 void Transition::Respond(const JobRecord& job, ProcessId process, int64_t request,
-                         wire::Response response) {
-  response.set_id(request);
-  wire::AgentCommand command;
-  command.mutable_deliver()->set_process(process);
-  *command.mutable_deliver()->mutable_response() = std::move(response);
-  Command(job.processes.at(process).seat.node, std::move(command));
+                         const wire::Response& response) {
+  Respond(job, {{process, request}}, response);
+}
+
+void Transition::Respond(const JobRecord& job, const std::map<ProcessId, int64_t>& requests,
+                         const wire::Response& response) {
+  std::map<std::string, wire::AgentCommand> by_node;
+  for (const auto& [process, request] : requests)
+    (*by_node[job.processes.at(process).seat.node].mutable_deliver()->mutable_requests())[process] =
+        request;
+  for (auto& [node, command] : by_node) {
+    *command.mutable_deliver()->mutable_response() = response;
+    Command(node, std::move(command));
+  }
 }
 
 void Transition::Refuse(const JobRecord& job, ProcessId process, int64_t request,
                         const absl::Status& why) {
   wire::Response response;
   *response.mutable_outcome() = ToOutcome(why);
-  Respond(job, process, request, std::move(response));
+  Respond(job, process, request, response);
 }
 
 void Transition::EndJob(JobRecord& job, JobState outcome) {
   if (job.ended()) return;
   job.state = outcome;
+  job.ended_by_wall = wall;
   job.waiting_for.clear();
   job.faults.clear();
   job.returned_errors.clear();
   job.findings.clear();
   job.inquest.reset();
-  job.submission.clear_env();  // It may hold secrets.
+  job.path_checks.clear();
+
+  job.secrets.clear();
+  job.submission.clear_secrets();
+  job.submission.clear_env();
+  std::string().swap(*job.submission.mutable_argument());
+  Changed(job);
+  state.unsaved.submissions.insert(job.number);
   commands.log.push_back(absl::StrCat("job ", job.id, " ", StateName(outcome)));
   if (outcome != JobState::kFailed || !job.submission.keep_alive()) StopProcesses(job);
-  reschedule = true;
+  if (job.settled()) settled.insert(job.number);
+  state.reschedule = true;
+}
+
+void Transition::FailJob(JobRecord& job, v1::Error error) {
+  *error.mutable_time() =
+      google::protobuf::util::TimeUtil::MillisecondsToTimestamp(absl::ToUnixMillis(wall));
+  job.error_recorded = job.error_file.empty();
+  if (!job.error_recorded) commands.errors.push_back({job.number, job.error_file, error});
+  commands.log.push_back(absl::StrCat("job ", job.id, ": ", error.summary()));
+  job.error = std::move(error);
+  EndJob(job, JobState::kFailed);
 }
 
 void Transition::StopProcesses(JobRecord& job) {
   if (job.stopped_at) return;
   job.stopped_at = now();
+  Changed(job);
   for (const auto& [id, process] : job.processes) {
     if (process.gone) continue;
     wire::AgentCommand command;
@@ -83,17 +145,20 @@ void Transition::StopProcesses(JobRecord& job) {
   }
 }
 
-void AddNote(JobRecord& job, const wire::Note& note) {
-  constexpr size_t kMaxNotes = 1000;
-  if (note.has_step()) {
-    job.finished_steps = note.step().step();
-    job.total_steps = note.step().total_steps();
-  }
-  job.notes.push_back(note);
-  if (job.notes.size() > kMaxNotes) {
-    job.notes.pop_front();
-    ++job.dropped_notes;
-  }
+void Transition::WriteOff(JobRecord& job, ProcessRecord& process) {
+  if (process.gone || std::exchange(process.written_off, true)) return;
+  --job.awaited_processes;
+  Changed(job);
+  if (job.settled()) settled.insert(job.number);
+}
+
+void Transition::MarkGone(JobRecord& job, ProcessRecord& process) {
+  if (std::exchange(process.gone, true)) return;
+  if (!process.written_off) --job.awaited_processes;
+  --job.live_processes;
+  state.job_of_process.erase(process.id);
+  Changed(job);
+  if (job.settled()) settled.insert(job.number);
 }
 
 }  // namespace rankherd

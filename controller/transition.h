@@ -7,43 +7,73 @@
 
 namespace rankherd {
 
+// Stacks and rings are kept of so many processes that exit, and asked of so many that live.
+inline constexpr size_t kMaxWitnesses = 64;
+
 // What every part of the state machine can do.
 struct Transition {
   absl::Time now() const { return state.clock.now(); }
 
-  // Dropped if the node is lost.
+  // Takes effect exactly once, unless the node is lost.
   void Command(const std::string& node, wire::AgentCommand command);
+  // For a command that has its number, or needs none.
+  void Transmit(const std::string& node, wire::AgentCommand command);
   ProcessId Launch(JobRecord& job, const std::string& gang, int rank, int gang_size,
                    const std::string& program, const Seat& seat);
   void Respond(const JobRecord& job, ProcessId process, int64_t request,
-               wire::Response response = {});
+               const wire::Response& response = {});
+  // `requests` has the id of each process's request.
+  void Respond(const JobRecord& job, const std::map<ProcessId, int64_t>& requests,
+               const wire::Response& response);
   void Refuse(const JobRecord& job, ProcessId process, int64_t request, const absl::Status& why);
 
   // Does nothing to a job that has ended.
   void EndJob(JobRecord& job, JobState outcome);
+  // With `error`, which lacks only its time.
+  void FailJob(JobRecord& job, v1::Error error);
   void StopProcesses(JobRecord& job);
+  void WriteOff(JobRecord& job, ProcessRecord& process);
+  void MarkGone(JobRecord& job, ProcessRecord& process);
+
+  // Whatever changes a stored part of one must call these.
+  void Changed(const JobRecord& job) { state.unsaved.jobs.insert(job.number); }
+  void Changed(const NodeRecord& node) { state.unsaved.nodes.insert(node.offer.name()); }
 
   ClusterState& state;
   absl::Time wall;
   Commands commands = {};
-  // Set by whatever may have freed or added a slot, or brought a job that needs one.
-  bool reschedule = false;
+  // Those that may have slots to give back.
+  std::set<JobNumber> settled = {};
 };
 
-void AddNote(JobRecord& job, const wire::Note& note);
+// Which agents are there. Defined in membership.cc.
+void HandleJoin(Transition& transition, const wire::NodeOffer& offer);
+void LoseNode(Transition& transition, const std::string& name);
+void CallTheRoll(Transition& transition);
 
-// Starts gangs and builds groups, at a process's request. Defined in requests.cc.
+// Secrets are never stored, so agents keep them against a restart. Defined in secrets.cc.
+void EntrustSecrets(Transition& transition);
+void RecoverSecrets(Transition& transition, NodeRecord& keeper, const wire::KeptSecrets& kept);
+void FailIfSecretsAreLost(Transition& transition, JobRecord& job);
+
+// Starts gangs, builds groups and checks paths, at a process's request. Defined in requests.cc.
 void HandleRequest(Transition& transition, JobRecord& job, ProcessId sender,
                    const wire::Request& request);
 void HandleListening(Transition& transition, JobRecord& job, ProcessRecord& worker,
                      const std::string& address);
+void HandleInspection(Transition& transition, const std::string& node,
+                      const wire::Inspection& inspection);
 
-// Frees what settled jobs hold, and gives it to those that wait. Defined in slots.cc.
-void Reschedule(Transition& transition);
+// Which job holds which slot. Defined in slots.cc.
+// Of a settled job, and with them the evidence that it needs no more.
+void ReleaseSlots(Transition& transition, JobRecord& job);
+void StartPendingJobs(Transition& transition);
+void FailIfUnschedulable(Transition& transition, JobRecord& job);
 
 // Diagnoses a running job if that is due, and fails it once a verdict stands. Defined in
 // inquest.cc.
 void Review(Transition& transition, JobRecord& job);
+
 void HandleFindings(JobRecord& job, const std::string& node, const wire::Findings& findings);
 
 }  // namespace rankherd

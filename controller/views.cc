@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "absl/container/flat_hash_set.h"
 #include "common/actor_names.h"
@@ -9,10 +10,16 @@
 #include "common/text.h"
 #include "controller/diagnosis/stragglers.h"
 #include "controller/diagnosis/wait_graph.h"
+#include "google/protobuf/util/time_util.h"
 
 namespace rankherd {
 namespace {
 
+google::protobuf::Timestamp StampOf(absl::Time wall) {
+  return google::protobuf::util::TimeUtil::MillisecondsToTimestamp(absl::ToUnixMillis(wall));
+}
+
+// Without its actors, and with only the kind and the summary of its error.
 v1::JobStatus JobHeadline(const JobRecord& job) {
   v1::JobStatus status;
   status.set_id(job.id);
@@ -21,7 +28,16 @@ v1::JobStatus JobHeadline(const JobRecord& job) {
   status.set_step(job.finished_steps);
   status.set_total_steps(job.total_steps);
   status.set_waiting_for(job.waiting_for);
-  if (job.error) *status.mutable_error() = *job.error;
+  status.set_priority(job.submission.priority());
+  for (const auto& reservation : job.submission.reservations())
+    status.set_slots(status.slots() + reservation.slots());
+  *status.mutable_submitted() = StampOf(job.submitted_by_wall);
+  if (job.started_by_wall) *status.mutable_started() = StampOf(*job.started_by_wall);
+  if (job.ended_by_wall) *status.mutable_ended() = StampOf(*job.ended_by_wall);
+  if (job.error) {
+    status.mutable_error()->set_kind(job.error->kind());
+    status.mutable_error()->set_summary(job.error->summary());
+  }
   return status;
 }
 
@@ -40,6 +56,13 @@ std::string_view ActorPhase(const JobRecord& job, const ProcessRecord& process,
   return "idle";
 }
 
+std::string_view ActorActivity(const ProcessRecord& process, const v1::ActorStatus& actor) {
+  if (actor.state() != "RUNNING") return "";
+  const Stance stance = StanceOf(process);
+  if (stance == Stance::kIdle || actor.phase() == "idle") return "idle";
+  return stance == Stance::kRunning ? "working" : "waiting";
+}
+
 // Empty while it is advancing or idle, as most are most of the time.
 std::string ProcessDetail(const ProcessRecord& process) {
   const Stance stance = StanceOf(process);
@@ -49,6 +72,7 @@ std::string ProcessDetail(const ProcessRecord& process) {
 
 v1::JobStatus DescribeJob(const JobRecord& job) {
   v1::JobStatus status = JobHeadline(job);
+  if (job.error) *status.mutable_error() = *job.error;
   absl::flat_hash_set<std::string> culprits;
   for (const v1::ActorRef& culprit : status.error().culprits()) culprits.insert(LabelOf(culprit));
   std::map<ProcessId, std::string> slowness;
@@ -74,8 +98,53 @@ v1::JobStatus DescribeJob(const JobRecord& job) {
                           ? "FAILED"
                           : ProcessState(job, process));
       entry.set_phase(ActorPhase(job, process, actor));
+      entry.set_activity(ActorActivity(process, entry));
       if (actor.role() == acting) entry.set_detail(detail);
     }
+  }
+  return status;
+}
+
+// By node and slot: why it is still held by a job that has settled.
+using StuckSlots = std::map<std::string, std::map<int, std::string>>;
+
+StuckSlots FindStuckSlots(const ClusterState& state) {
+  StuckSlots stuck;
+  for (const auto& [number, job] : state.jobs) {
+    if (!job.settled() || job.live_processes == 0) continue;
+    for (const auto& [id, process] : job.processes) {
+      if (process.gone || process.seat.slot < 0) continue;
+      stuck[process.seat.node][process.seat.slot] =
+          absl::StrCat("pid ", process.pid, " of job ", job.id, " has not ended");
+    }
+  }
+  return stuck;
+}
+
+v1::NodeStatus DescribeNode(const NodeRecord& node, std::map<int, std::string> set_aside,
+                            bool has_jobs) {
+  v1::NodeStatus status;
+  status.set_name(node.offer.name());
+  status.set_state(node.lost      ? "LOST"
+                   : node.drained ? (has_jobs ? "DRAINING" : "DRAINED")
+                   : node.silent  ? "SILENT"
+                                  : "READY");
+  status.set_slots(node.offer.slots());
+  status.set_device(node.offer.device());
+  *status.mutable_labels() = node.offer.labels();
+  status.set_address(node.offer.host());
+  if (node.lost) return status;
+
+  if (node.load.cores() > 0) *status.mutable_load() = node.load;
+  set_aside.insert(node.offer.set_aside().begin(), node.offer.set_aside().end());
+  for (const auto& [slot, reason] : set_aside) {
+    v1::NodeStatus::SetAside& entry = *status.add_set_aside();
+    entry.set_slot(slot);
+    entry.set_reason(reason);
+  }
+  for (int slot = 0; slot < std::ssize(node.slots); ++slot) {
+    if (node.slots[slot] == 0 && !set_aside.contains(slot))
+      status.set_free_slots(status.free_slots() + 1);
   }
   return status;
 }
@@ -109,8 +178,15 @@ absl::StatusOr<const JobRecord*> FindJob(const ClusterState& state, std::string_
       absl::StrCat("there is no job '", id, "'; `rankherd status` lists them"));
 }
 
+absl::StatusOr<const NodeRecord*> FindNode(const ClusterState& state, const std::string& name) {
+  if (const auto node = state.nodes.find(name); node != state.nodes.end()) return &node->second;
+  return absl::NotFoundError(
+      absl::StrCat("there is no node '", name, "'; `rankherd status` lists them"));
+}
+
 absl::StatusOr<const ProcessRecord*> FindProcess(const JobRecord& job, std::string_view actor) {
   for (const auto& [id, process] : job.processes) {
+    if (!actor.ends_with(absl::AlphaNum(process.rank).Piece())) continue;
     for (const v1::ActorRef& hosted : ActorsOf(process)) {
       if (LabelOf(hosted) == actor) return &process;
     }
@@ -120,37 +196,74 @@ absl::StatusOr<const ProcessRecord*> FindProcess(const JobRecord& job, std::stri
 }
 
 absl::StatusOr<v1::ClusterStatus> DescribeCluster(const ClusterState& state,
-                                                  std::string_view job_id) {
+                                                  const wire::StatusRequest& request) {
   v1::ClusterStatus status;
-  for (const auto& [name, node] : state.nodes) {
-    v1::NodeStatus& entry = *status.add_nodes();
-    entry.set_name(name);
-    entry.set_state(node.connected ? "READY" : "LOST");
-    entry.set_slots(static_cast<int>(node.slots.size()));
-    entry.set_free_slots(node.connected ? static_cast<int>(std::ranges::count(node.slots, 0)) : 0);
-    entry.set_device(node.device);
+  StuckSlots stuck = FindStuckSlots(state);
+  absl::flat_hash_set<std::string_view> busy;
+  for (const auto& [number, job] : state.jobs) {
+    if (!job.settled()) busy.insert(job.nodes.begin(), job.nodes.end());
   }
-  if (job_id.empty()) {
-    for (const auto& [number, job] : state.jobs) *status.add_jobs() = DescribeJob(job);
+  for (const auto& [name, node] : state.nodes)
+    *status.add_nodes() = DescribeNode(node, stuck[name], busy.contains(name));
+
+  const auto describe = request.brief() ? JobHeadline : DescribeJob;
+  if (request.job().empty()) {
+    for (const auto& [number, job] : state.jobs) *status.add_jobs() = describe(job);
   } else {
-    RH_ASSIGN(const JobRecord* job, FindJob(state, job_id));
-    *status.add_jobs() = DescribeJob(*job);
+    RH_ASSIGN(const JobRecord* job, FindJob(state, request.job()));
+    *status.add_jobs() = describe(*job);
   }
   return status;
+}
+
+v1::JobDetail DescribeInDetail(const ClusterState& state, const JobRecord& job) {
+  constexpr size_t kMaxMessages = 20;
+  v1::JobDetail detail;
+  *detail.mutable_job() = DescribeJob(job);
+  if (job.error) detail.mutable_job()->mutable_error()->clear_affected();
+  *detail.mutable_history() = job.history;
+  const bool running = job.state == JobState::kRunning;
+  const std::vector<v1::Wait> waits = running ? WaitGraph(job).Waits() : job.waits;
+  detail.mutable_waits()->Add(waits.begin(), waits.end());
+  detail.set_phase(job.phase.name());
+  if (running) detail.set_phase_seconds(absl::ToDoubleSeconds(state.clock.now() - job.phase_since));
+  for (const wire::Note& note : std::views::reverse(job.notes)) {
+    const bool is_current = note.has_transient() && &note == &job.notes.back() && running;
+    if (note.has_text() || is_current)
+      detail.add_messages(is_current ? note.transient() : note.text());
+    if (detail.messages_size() == kMaxMessages) break;
+  }
+  std::ranges::reverse(*detail.mutable_messages());
+  return detail;
 }
 
 wire::JobUpdate UpdateSince(const JobRecord& job, int64_t next_note) {
   wire::JobUpdate update;
   *update.mutable_status() = JobHeadline(job);
+  if (job.error) *update.mutable_status()->mutable_error() = *job.error;
   for (int64_t i = std::max<int64_t>(next_note - job.dropped_notes, 0); i < std::ssize(job.notes);
        ++i) {
     *update.add_notes() = job.notes[i];
   }
   update.set_next_note(job.dropped_notes + std::ssize(job.notes));
-  update.set_settled(job.settled());
-  update.set_kept(job.kept());
+  // Whoever stops following a failed job may read its errors.jsonl next.
+  const bool recorded = !job.error || job.error_recorded;
+  update.set_settled(job.settled() && recorded);
+  update.set_kept(job.kept() && recorded);
   update.set_has_error_file(!job.error_file.empty());
   return update;
+}
+
+std::map<std::string, wire::Examine> ExaminationsOf(const JobRecord& job,
+                                                    absl::FunctionRef<bool(ProcessId)> is_witness) {
+  std::map<std::string, wire::Examine> requests;
+  for (const auto& [id, process] : job.processes) {
+    if (!IsAlive(process)) continue;
+    wire::Examine& request = requests[process.seat.node];
+    request.add_processes(id);
+    if (is_witness(id)) request.add_witnesses(id);
+  }
+  return requests;
 }
 
 wire::Stacks DescribeStacks(const JobRecord& job,
@@ -171,7 +284,8 @@ wire::Stacks DescribeStacks(const JobRecord& job,
                         : found->second.stack());
     for (std::string& line : DescribeRing(found->second)) entry.add_collectives(std::move(line));
   }
-  for (std::string& line : WaitGraph(job).Describe()) stacks.add_waiting(std::move(line));
+  for (std::string& line : DescribeWaits(WaitGraph(job).Waits()))
+    stacks.add_waiting(std::move(line));
   return stacks;
 }
 

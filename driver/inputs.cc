@@ -3,6 +3,7 @@
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "driver/shipped_files.h"
 #include "plan/model_config.h"
 #include "plan/weight_files.h"
 #include "rankherd/progress.h"
@@ -33,7 +34,7 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_wei
   if (!Exists(job.data().train()))
     return Invalid("data.train: there is no file ", job.data().train());
   for (const v1::JobSpec::Reward& term : job.reward()) {
-    const std::string file = term.python().substr(0, term.python().rfind(':'));
+    const std::string file = RewardFile(term);
     if (term.has_python() && !Exists(file))
       return Invalid("reward: there is no Python file ", file);
   }

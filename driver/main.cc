@@ -6,9 +6,12 @@
 #include "common/text.h"
 #include "driver/inputs.h"
 #include "driver/metrics.h"
+#include "driver/reporter.h"
 #include "driver/run_folder.h"
+#include "driver/shipped_files.h"
 #include "driver/trainer.h"
 #include "rankherd/driver.h"
+#include "rankherd/progress.h"
 
 namespace rankherd {
 namespace {
@@ -29,44 +32,40 @@ absl::StatusOr<ActorGroup<Reward>> StartReward(Job& job, const v1::JobSpec& spec
   return gang.Create<Reward>("reward", config).Get();
 }
 
-// The terminal's view of a step.
-class Reporter {
- public:
-  explicit Reporter(int total_steps) : total_steps_(total_steps) {}
+absl::Status CheckPath(Job& job, std::string_view key, const std::string& path) {
+  const absl::Status status = job.CheckVisible(path);
+  return status.ok() ? status : Prefixed(key, status);
+}
 
-  v1::StepReport Report(int step, const nlohmann::ordered_json& metrics) {
-    const double seconds = metrics["timing_s/step"];
-    // Steps change their pace as responses change their length, so recent ones count most.
-    pace_ = step == 1 ? seconds : 0.7 * pace_ + 0.3 * seconds;
-    v1::StepReport report;
-    report.set_step(step);
-    report.set_total_steps(total_steps_);
-    report.set_seconds_left(pace_ * (total_steps_ - step));
-    const auto add = [&](std::string_view name, double value) {
-      v1::StepReport::Figure& figure = *report.add_figures();
-      figure.set_name(name);
-      figure.set_value(value);
-    };
-    add("reward", metrics["critic/rewards/mean"]);
-    add("tokens/s", metrics["perf/total_num_tokens"].get<double>() / seconds);
-    return report;
+// Every node needs the model and the run folder. Only this one needs the data and the rewards.
+absl::Status CheckPaths(Job& job, const v1::JobSpec& spec, const fs::path& folder) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for the job's files");
+  if (fs::path(spec.model()).is_absolute()) RH_TRY(CheckPath(job, "model", spec.model()));
+  if (!Exists(spec.data().train())) RH_TRY(CheckPath(job, "data.train", spec.data().train()));
+  for (const v1::JobSpec::Reward& term : spec.reward()) {
+    if (term.has_python() && !Exists(RewardFile(term)))
+      RH_TRY(CheckPath(job, "reward", RewardFile(term)));
   }
-
- private:
-  const int total_steps_;
-  double pace_ = 0;
-};
+  // Not its parents: where one of those is missing, so is the shared file system.
+  std::error_code error;
+  fs::create_directory(folder, error);
+  if (error && Exists(folder.parent_path()))
+    return Invalid("cannot create ", folder.string(), ": ", error.message());
+  return CheckPath(job, "the run folder", folder.string());
+}
 
 absl::Status RunGrpo(Job& job) {
   wire::GrpoRun run;
   if (!run.ParseFromString(job.argument())) return Invalid("the job's argument is not a GRPO run");
   const v1::JobSpec& spec = run.job();
 
-  // Whatever can be wrong with the job shows here, before the run folder is touched.
+  // Whatever can be wrong with the job shows here, before anything is written to the run folder.
   RH_TRY(RunFolder::Check(run.folder(), run.resume()));
-  RH_ASSIGN(const ActorGroup<Reward> reward, StartReward(job, spec));
+  RH_ASSIGN(const v1::JobSpec unpacked, UnpackFiles(run, job.scratch_folder()));
+  RH_TRY(CheckPaths(job, unpacked, run.folder()));
+  RH_ASSIGN(const ActorGroup<Reward> reward, StartReward(job, unpacked));
   RH_ASSIGN(JobInputs inputs,
-            JobInputs::Load(spec, /*fetch_weights=*/true,
+            JobInputs::Load(unpacked, /*fetch_weights=*/true,
                             [&](const std::string& line) { job.ShowProgress(line); }));
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);
 
@@ -82,13 +81,14 @@ absl::Status RunGrpo(Job& job) {
   const int total_steps = TotalSteps(spec, inputs.prompt_count());
   job.Say(absl::StrCat("training for ", Count(total_steps, "step"), " on ",
                        Count(inputs.prompt_count(), "prompt")));
-  Reporter reporter(total_steps);
+  Reporter reporter(inputs, total_steps);
   for (int finished = 0; finished < total_steps; ++finished) {
     RH_ASSIGN(const Step step, trainer.RunStep(finished + 1));
     const nlohmann::ordered_json metrics = StepMetrics(step, spec);
     if (spec.log().samples()) RH_TRY(folder.AppendSamples(SampleLines(step)));
     RH_TRY(folder.AppendMetrics(metrics.dump() + "\n"));
-    job.FinishStep(reporter.Report(step.number, metrics));
+    RH_ASSIGN(const v1::StepReport report, reporter.Report(step, metrics));
+    job.FinishStep(report);
   }
 
   job.SetPhase(total_steps, "export");

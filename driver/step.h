@@ -8,6 +8,7 @@
 
 #include "absl/time/time.h"
 #include "driver/inputs.h"
+#include "rankherd/v1/progress.pb.h"
 #include "rankherd/wire/actors.pb.h"
 
 namespace rankherd {
@@ -49,6 +50,7 @@ struct Step {
   std::vector<Update> updates = {};
   // By verl's names for the phases, and "step" for the whole.
   std::map<std::string, absl::Duration> timings = {};
+  std::vector<v1::StepReport::Span> timeline = {};
 };
 
 }  // namespace rankherd

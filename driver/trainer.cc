@@ -84,6 +84,10 @@ absl::StatusOr<Step> Trainer::RunStep(int number) {
     const absl::Time before = absl::Now();
     absl::Status status = run();
     step.timings[timing] = absl::Now() - before;
+    v1::StepReport::Span& span = step.timeline.emplace_back();
+    span.set_phase(name);
+    span.set_start(absl::ToDoubleSeconds(before - start));
+    span.set_seconds(absl::ToDoubleSeconds(step.timings[timing]));
     return status;
   };
 

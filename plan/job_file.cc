@@ -8,6 +8,8 @@
 #include "absl/strings/str_split.h"
 #include "common/file.h"
 #include "common/status.h"
+#include "common/text.h"
+#include "plan/gangs.h"
 #include "plan/job_schema.h"
 #include "re2/re2.h"
 
@@ -124,6 +126,21 @@ absl::Status ResolveLayout(BoundJob& job) {
   return absl::OkStatus();
 }
 
+absl::Status CheckScheduling(const BoundJob& job) {
+  for (const auto& [name, value] : job.spec.scheduling().labels().fields()) {
+    if (!IsPlainName(name) || !IsPlainName(value.string_value())) {
+      return InvalidKey(job, absl::StrCat("scheduling.labels.", name),
+                        "must have a name and a value of letters, digits, '.', '_' and '-'");
+    }
+  }
+  for (const GangPlan& gang : PlanGangs(job.spec)) {
+    if (gang.size % gang.together == 0) continue;
+    return InvalidKey(job, "scheduling.ranks_together", "must divide the ", gang.size, " ranks of ",
+                      gang.roles.front());
+  }
+  return absl::OkStatus();
+}
+
 bool NamesSecret(const std::string& name) {
   const std::vector<std::string> words = absl::StrSplit(absl::AsciiStrToUpper(name), '_');
   return std::ranges::any_of(words, [](const std::string& word) {
@@ -172,6 +189,7 @@ absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
   RH_TRY(RefuseUnsupported(job));
   for (int i = 0; i < spec.reward_size(); ++i) RH_TRY(CheckReward(job, i));
   RH_TRY(ResolveLayout(job));
+  RH_TRY(CheckScheduling(job));
   RH_ASSIGN(auto env, ExtractEnvironment(job));
   return JobFile{.spec = spec, .env = std::move(env), .warnings = Warnings(job)};
 }

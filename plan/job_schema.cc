@@ -150,6 +150,17 @@ absl::Status UnknownKey(const Setting& entry, const std::string& parent,
                  Dotted(parent, Nearest(absl::AsciiStrToLower(entry.key), candidates)), "'?");
 }
 
+// A single text stands for a list of one.
+absl::Status BindTexts(const Setting& setting, const std::string& key,
+                       const pb::FieldDescriptor& field, pb::Message& message) {
+  for (const Setting& item :
+       setting.kind == Kind::kList ? setting.children : std::vector{setting}) {
+    RH_ASSIGN(std::string text, BindString(item, key, field.options().GetExtension(v1::key)));
+    message.GetReflection()->AddString(&message, &field, std::move(text));
+  }
+  return absl::OkStatus();
+}
+
 class Binder {
  public:
   explicit Binder(std::map<std::string, std::string>& origins) : origins_(origins) {}
@@ -159,7 +170,8 @@ class Binder {
     if (&type == pb::Duration::descriptor()) return BindDuration(setting, key, message);
     if (setting.kind != Kind::kMap) return MustBe(setting, key, "a map of keys");
     if (&type == pb::Struct::descriptor()) {
-      message.CopyFrom(FreeValue(setting, key == "env").struct_value());
+      message.CopyFrom(
+          FreeValue(setting, key == "env" || key == "scheduling.labels").struct_value());
       return absl::OkStatus();
     }
     for (const Setting& entry : setting.children) {
@@ -190,7 +202,10 @@ class Binder {
                          const pb::FieldDescriptor& field, pb::Message& message) {
     const v1::Key& rule = field.options().GetExtension(v1::key);
     const pb::Reflection& reflection = *message.GetReflection();
-    if (field.is_repeated()) return BindList(setting, key, field, message);
+    if (field.is_repeated()) {
+      return field.message_type() != nullptr ? BindList(setting, key, field, message)
+                                             : BindTexts(setting, key, field, message);
+    }
     if (rule.or_auto() && setting.scalar == "auto") return absl::OkStatus();
     switch (field.cpp_type()) {
       case pb::FieldDescriptor::CPPTYPE_MESSAGE:

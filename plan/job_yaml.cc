@@ -58,9 +58,14 @@ void EmitMessage(YAML::Emitter& out, const pb::Message& message);
 void EmitField(YAML::Emitter& out, const pb::Message& message, const pb::FieldDescriptor& field) {
   const pb::Reflection& reflection = *message.GetReflection();
   if (field.is_repeated()) {
+    if (field.message_type() == nullptr) out << YAML::Flow;
     out << YAML::BeginSeq;
     for (int i = 0; i < reflection.FieldSize(message, &field); ++i) {
-      EmitMessage(out, reflection.GetRepeatedMessage(message, &field, i));
+      if (field.message_type() == nullptr) {
+        out << YAML::DoubleQuoted << reflection.GetRepeatedString(message, &field, i);
+      } else {
+        EmitMessage(out, reflection.GetRepeatedMessage(message, &field, i));
+      }
     }
     out << YAML::EndSeq;
     return;

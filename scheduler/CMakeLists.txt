@@ -1,1 +1,1 @@
-rankherd_library(scheduler SOURCES placement.cc USES rankherd_common)
+rankherd_library(scheduler SOURCES placement.cc queue.cc USES rankherd_common)

@@ -2,72 +2,220 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "common/text.h"
 
 namespace rankherd {
 namespace {
 
-// The fullest node that holds all `wanted` slots, which keeps large holes for large gangs.
-// Failing that, the emptiest.
-NodeCapacity& NextNode(std::vector<NodeCapacity>& nodes, int wanted) {
-  return *std::ranges::min_element(nodes, {}, [&](const NodeCapacity& node) {
-    const int64_t spare = std::ssize(node.free_slots) - wanted;
-    return std::pair(spare < 0, std::abs(spare));
+using Standing = NodeCapacity::Standing;
+
+struct Share {
+  size_t node = 0;
+  int slots = 0;
+};
+// By gang.
+using Division = std::vector<std::vector<Share>>;
+
+// The emptiest nodes, until one holds all the rest. Of those that do it takes the fullest, which
+// keeps large holes for large gangs. Empty if the gang does not fit.
+std::vector<Share> DivideGang(const GangDemand& gang, std::vector<int>& room) {
+  std::vector<Share> offers;
+  for (size_t node = 0; node < room.size(); ++node) {
+    if (room[node] >= gang.together)
+      offers.push_back({node, room[node] - room[node] % gang.together});
+  }
+  std::ranges::stable_sort(offers, std::greater(), &Share::slots);
+  std::vector<Share> shares;
+  int wanted = gang.size;
+  auto next = offers.begin();
+  for (; next != offers.end() && next->slots < wanted; ++next) {
+    shares.push_back(*next);
+    wanted -= next->slots;
+  }
+  if (next == offers.end()) return {};
+  const auto last = std::ranges::min_element(next, offers.end(), {}, [&](const Share& offer) {
+    return std::pair(offer.slots < wanted, room[offer.node]);
   });
+  shares.push_back({last->node, wanted});
+  for (const Share& share : shares) room[share.node] -= share.slots;
+  return shares;
 }
 
-std::vector<Seat> SeatGang(std::vector<NodeCapacity>& nodes, int size) {
-  std::vector<Seat> seats;
-  for (int wanted = size; wanted > 0; wanted = size - static_cast<int>(seats.size())) {
-    NodeCapacity& node = NextNode(nodes, wanted);
-    const auto end =
-        node.free_slots.begin() + std::min<int64_t>(wanted, std::ssize(node.free_slots));
-    for (auto slot = node.free_slots.begin(); slot != end; ++slot) {
-      seats.push_back({node.name, *slot});
-    }
-    node.free_slots.erase(node.free_slots.begin(), end);
+// The gangs that are the hardest to keep together choose first.
+std::vector<size_t> ChoosingOrder(const Demand& demand) {
+  std::vector<size_t> order(demand.gangs.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t gang) {
+    return std::pair(demand.gangs[gang].together, demand.gangs[gang].size);
+  });
+  return order;
+}
+
+int64_t Total(const std::vector<int>& room) {
+  return std::reduce(room.begin(), room.end(), int64_t{0});
+}
+
+std::optional<Division> Divide(const Demand& demand, std::vector<int> room) {
+  if (Total(room) < demand.slots()) return std::nullopt;
+  Division division(demand.gangs.size());
+  for (const size_t gang : ChoosingOrder(demand)) {
+    division[gang] = DivideGang(demand.gangs[gang], room);
+    if (division[gang].empty()) return std::nullopt;
   }
-  return seats;
+  return division;
+}
+
+// Null if the node has them all.
+const Labels::value_type* MissingLabel(const Demand& demand, const NodeCapacity& node) {
+  for (const Labels::value_type& label : demand.labels) {
+    const auto found = node.labels.find(label.first);
+    if (found == node.labels.end() || found->second != label.second) return &label;
+  }
+  return nullptr;
+}
+
+bool WantsGpus(const Demand& demand, const std::vector<NodeCapacity>& nodes) {
+  return demand.device == "cuda" ||
+         (demand.device.empty() && std::ranges::any_of(nodes, [&](const NodeCapacity& node) {
+            return node.has_gpus && node.standing != Standing::kLost &&
+                   MissingLabel(demand, node) == nullptr;
+          }));
+}
+
+bool IsEligible(const Demand& demand, bool on_gpus, const NodeCapacity& node) {
+  return node.standing <= Standing::kSilent && (node.has_gpus || !on_gpus) &&
+         MissingLabel(demand, node) == nullptr;
+}
+
+int MostTogether(const Demand& demand) {
+  return demand.gangs.empty() ? 1 : demand.gangs[ChoosingOrder(demand).front()].together;
+}
+
+// "8 GPU slots, 4 to a node, on nodes with rack=a".
+std::string Wanted(const Demand& demand, bool on_gpus) {
+  const int together = MostTogether(demand);
+  return absl::StrCat(Count(demand.slots(), on_gpus ? "GPU slot" : "slot"),
+                      together > 1 ? absl::StrCat(", in groups of ", together, " on one node") : "",
+                      demand.labels.empty() ? ""
+                                            : ", with " + absl::StrJoin(demand.labels, " and ",
+                                                                        absl::PairFormatter("=")));
+}
+
+std::string ShortfallOf(const Demand& demand, bool on_gpus, const NodeCapacity& node) {
+  if (node.standing == Standing::kLost) return "is lost";
+  if (node.standing == Standing::kDrained) return "is drained";
+  if (on_gpus && !node.has_gpus) return "has no GPU";
+  if (const Labels::value_type* label = MissingLabel(demand, node))
+    return absl::StrCat("lacks the label ", label->first, "=", label->second);
+  std::string text = "has " + Count(node.slots, "slot");
+  if (node.set_aside > 0) absl::StrAppend(&text, " and ", node.set_aside, " set aside");
+  const int together = MostTogether(demand);
+  if (const int odd = node.slots % together; odd > 0) {
+    absl::StrAppend(&text, ", ", together - odd, " short of ",
+                    node.slots < together ? "a" : "another", " group");
+  }
+  return text;
+}
+
+// Nodes with the same shortfall share a line.
+NoPlacement NeedsOtherNodes(const Demand& demand, bool on_gpus,
+                            const std::vector<NodeCapacity>& nodes, int64_t usable) {
+  constexpr size_t kMaxInReason = 8;
+  std::map<std::string, std::vector<std::string>> alike;
+  for (const NodeCapacity& node : nodes)
+    alike[ShortfallOf(demand, on_gpus, node)].push_back(node.name);
+  std::vector<std::string> brief;
+  NoPlacement refusal;
+  for (const auto& [shortfall, names] : alike) {
+    const std::string predicate = absl::StrCat(names.size() > 1 ? ": each " : " ", shortfall);
+    refusal.shortfalls.push_back(absl::StrJoin(names, ", ") + predicate);
+    if (brief.size() < kMaxInReason) brief.push_back(ListSome(names) + predicate);
+  }
+  std::ranges::sort(brief);
+  std::ranges::sort(refusal.shortfalls);
+  if (alike.size() > kMaxInReason) brief.emplace_back("and so on");
+  refusal.reason = absl::StrCat(
+      Wanted(demand, on_gpus), "; the connected nodes have ", usable, " in all",
+      usable < demand.slots() ? absl::StrCat(", ", demand.slots() - usable, " too few") : "", " (",
+      absl::StrJoin(brief, "; "), ")");
+  return refusal;
+}
+
+Placement Seated(const Demand& demand, const Division& division,
+                 const std::vector<NodeCapacity>& nodes) {
+  Placement placement;
+  std::vector<size_t> taken(nodes.size());
+  for (const std::vector<Share>& shares : division) {
+    std::vector<Seat>& seats = placement.gangs.emplace_back();
+    for (const auto& [node, slots] : shares) {
+      for (int i = 0; i < slots; ++i)
+        seats.push_back({nodes[node].name, nodes[node].free_slots[taken[node]++]});
+    }
+  }
+  if (!division.empty())
+    placement.home_node = placement.gangs[ChoosingOrder(demand).front()].front().node;
+  return placement;
 }
 
 }  // namespace
 
-std::variant<Placement, NoPlacement> Place(const Demand& demand, std::vector<NodeCapacity> nodes) {
-  if (nodes.empty()) return NoPlacement{false, "an agent to join; none is connected"};
-  Placement placement;
-  placement.on_gpus =
-      demand.device == "cuda" ||
-      (demand.device.empty() && std::ranges::any_of(nodes, &NodeCapacity::has_gpus));
-  if (placement.on_gpus) std::erase_if(nodes, [](const auto& node) { return !node.has_gpus; });
-
-  const int64_t needed =
-      std::reduce(demand.gang_sizes.begin(), demand.gang_sizes.end(), int64_t{0});
+int64_t Demand::slots() const {
   int64_t total = 0;
-  int64_t free = 0;
-  for (const NodeCapacity& node : nodes) {
-    total += node.slots;
-    free += std::ssize(node.free_slots);
-  }
-  const std::string wanted = Count(needed, placement.on_gpus ? "GPU slot" : "slot");
-  if (total < needed || nodes.empty()) {
-    return NoPlacement{false,
-                       absl::StrCat(wanted, "; the connected nodes have ", total, " in all")};
-  }
-  if (free < needed)
-    return NoPlacement{true, absl::StrCat(wanted, "; ", free, " of ", total, " are free")};
+  for (const GangDemand& gang : gangs) total += gang.size;
+  return total;
+}
 
-  // Large gangs choose first, as they are the harder to keep together.
-  std::vector<size_t> order(demand.gang_sizes.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](size_t gang) { return demand.gang_sizes[gang]; });
-  placement.gangs.resize(order.size());
-  for (const size_t gang : order) placement.gangs[gang] = SeatGang(nodes, demand.gang_sizes[gang]);
-  placement.home_node =
-      needed > 0 ? placement.gangs[order.front()].front().node : nodes.front().name;
-  return placement;
+std::set<std::string> NodesOf(const Placement& placement) {
+  std::set<std::string> nodes = {placement.home_node};
+  for (const std::vector<Seat>& gang : placement.gangs) {
+    for (const Seat& seat : gang) nodes.insert(seat.node);
+  }
+  return nodes;
+}
+
+std::vector<int> UsableSlots(const Demand& demand, const std::vector<NodeCapacity>& nodes) {
+  const bool on_gpus = WantsGpus(demand, nodes);
+  std::vector<int> usable(nodes.size());
+  for (size_t i = 0; i < nodes.size(); ++i)
+    usable[i] = IsEligible(demand, on_gpus, nodes[i]) ? nodes[i].slots : 0;
+  return usable;
+}
+
+bool Fits(const Demand& demand, std::vector<int> room) {
+  return Divide(demand, std::move(room)).has_value();
+}
+
+std::variant<Placement, NoPlacement> Place(const Demand& demand,
+                                           const std::vector<NodeCapacity>& nodes) {
+  if (nodes.empty()) return NoPlacement{false, "an agent to join; none is connected"};
+  const bool on_gpus = WantsGpus(demand, nodes);
+  const NodeCapacity* home = nullptr;
+  std::vector<int> free(nodes.size());
+  std::vector<int> free_without_gpus(nodes.size());
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (nodes[i].standing != Standing::kOpen || !IsEligible(demand, on_gpus, nodes[i])) continue;
+    if (home == nullptr) home = &nodes[i];
+    free[i] = static_cast<int>(nodes[i].free_slots.size());
+    if (!nodes[i].has_gpus) free_without_gpus[i] = free[i];
+  }
+
+  std::optional<Division> division = Divide(demand, free_without_gpus);
+  if (!division) division = Divide(demand, free);
+  if (division && home != nullptr) {
+    Placement placement = Seated(demand, *division, nodes);
+    placement.on_gpus = on_gpus;
+    if (placement.home_node.empty()) placement.home_node = home->name;
+    return placement;
+  }
+  const std::vector<int> usable = UsableSlots(demand, nodes);
+  if (demand.gangs.empty() || !Fits(demand, usable))
+    return NeedsOtherNodes(demand, on_gpus, nodes, Total(usable));
+  return NoPlacement{true, absl::StrCat(Wanted(demand, on_gpus), "; ", Total(free), " of ",
+                                        Total(usable), " are free")};
 }
 
 }  // namespace rankherd

@@ -1,19 +1,22 @@
 find_package(GTest CONFIG REQUIRED)
 
-rankherd_library(simulation SOURCES simulation/cluster.cc simulation/job.cc
+rankherd_library(simulation SOURCES simulation/cluster.cc simulation/controller.cc simulation/job.cc
                  USES rankherd_agent rankherd_controller_core)
+
+rankherd_library(simulated_node SOURCES support/simulated_node.cc USES rankherd_common)
 
 # Other test code gains nothing from optimization, and compiles much faster without it.
 add_compile_options(-O0)
 add_library(test_support INTERFACE)
 target_link_libraries(test_support INTERFACE GTest::gmock)
+target_compile_definitions(test_support INTERFACE RANKHERD_SANITIZED=$<BOOL:${RANKHERD_SANITIZE}>)
 
 rankherd_program(
   unit_tests
   SOURCES unit/main.cc unit/batch_plan_test.cc unit/common_test.cc unit/controller_test.cc
           unit/error_text_test.cc unit/evidence_test.cc unit/grpo_test.cc unit/job_file_test.cc
-          unit/model_files_test.cc unit/node_test.cc unit/placement_test.cc unit/reward_test.cc
-          unit/simulation_test.cc
+          unit/model_files_test.cc unit/node_test.cc unit/placement_test.cc unit/queue_test.cc
+          unit/reward_test.cc unit/shipped_files_test.cc unit/simulation_test.cc unit/store_test.cc
   USES test_support rankherd_commands rankherd_reward rankherd_simulation)
 
 rankherd_program(
@@ -25,7 +28,7 @@ rankherd_program(
 rankherd_program(
   cluster_tests
   SOURCES cluster/main.cc cluster/actors_test.cc cluster/collectives_test.cc cluster/faults_test.cc
-          cluster/jobs_test.cc cluster/scenarios.cc
+          cluster/jobs_test.cc cluster/rpc_test.cc cluster/scenarios.cc
   USES test_support rankherd_commands)
 
 rankherd_program(
@@ -33,8 +36,16 @@ rankherd_program(
   SOURCES cluster/conformance.cc cluster/mishaps.cc cluster/worker.cc support/simulated_nccl.cc
   USES rankherd_collectives rankherd_model rankherd_worker_runtime)
 
+rankherd_program(simulated-nodes SOURCES support/simulated_nodes.cc USES rankherd_simulated_node)
+
 add_library(slow_storage MODULE support/slow_storage.cc)
 set_target_properties(slow_storage PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 target_link_libraries(slow_storage PRIVATE ${CMAKE_DL_LIBS})
 
-add_custom_target(tests DEPENDS unit_tests model_tests cluster_tests test-worker slow_storage)
+add_library(simulated_nvml MODULE support/simulated_nvml.cc)
+set_target_properties(simulated_nvml PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin/nvml
+                                                OUTPUT_NAME nvidia-ml SUFFIX .so.1)
+add_dependencies(unit_tests simulated_nvml)
+
+add_custom_target(tests DEPENDS unit_tests model_tests cluster_tests test-worker simulated-nodes
+                                slow_storage)

@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LIMIT = 60 << 20
 PACKAGES = {
     "c-ares", "cli11", "cpp-httplib", "gmock", "gtest", "libabseil", "libgcc", "libgrpc",
-    "libprotobuf", "libre2-11", "libstdcxx", "libzlib", "nlohmann_json", "openssl", "re2", "ucc",
+    "libprotobuf", "libre2-11", "libstdcxx", "libzlib", "nlohmann_json", "libsqlite", "openssl", "prometheus-cpp", "re2", "ucc",
     "ucx", "yaml-cpp",
 }  # fmt: skip
 WANTED = ["include/*", "lib/*", "share/cmake/*", "bin/protoc*", "bin/grpc_*"]

@@ -6,6 +6,7 @@
 
 #include "client/builtin_actors.h"
 #include "rankherd/actor.h"
+#include "worker/examiner/examiner_actor.h"
 #include "worker/policy/policy_actor.h"
 #include "worker/reference/reference_actor.h"
 #include "worker/rollout/rollout_actor.h"
@@ -40,6 +41,10 @@ ActorRegistry ModelActors() {
   registry.Add<Rollout>(&RolloutActor::Create)
       .On(Rollout::kLoadWeights, &RolloutActor::LoadWeights)
       .On(Rollout::kGenerate, &RolloutActor::Generate);
+  registry.Add<Examiner>(&ExaminerActor::Create)
+      .On(Examiner::kSurvey, &ExaminerActor::Survey)
+      .On(Examiner::kCompareStep, &ExaminerActor::CompareStep)
+      .On(Examiner::kAllReduce, &ExaminerActor::AllReduce);
   return registry;
 }
 

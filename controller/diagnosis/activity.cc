@@ -10,8 +10,6 @@
 namespace rankherd {
 namespace {
 
-constexpr int64_t kSilentAfterMs = 1000;
-
 v1::ActorRef ActorIn(const ProcessRecord& process, const std::string& role) {
   v1::ActorRef actor;
   actor.set_role(role);
@@ -41,7 +39,7 @@ std::string DoingWhileRunning(const ProcessRecord& process) {
   if (vitals.limit() != wire::Vitals::PROGRESS) {
     return absl::StrCat("has been ", vitals.declared(), " for ", duration);
   }
-  if (vitals.still_ms() < kSilentAfterMs) return "is advancing" + InMethod(process);
+  if (Stillness(process) < kSilentAfter) return "is advancing" + InMethod(process);
   std::string text = absl::StrCat("has made no progress for ", duration, InMethod(process));
   for (const wire::Lane& lane : vitals.lanes()) {
     if (!lane.on_stream() || lane.started() == lane.completed()) continue;
@@ -56,7 +54,8 @@ std::string DoingWhileRunning(const ProcessRecord& process) {
 Stance StanceOf(const ProcessRecord& process) {
   const wire::Vitals& vitals = process.vitals;
   if (!IsAlive(process)) return Stance::kDead;
-  if (vitals.stopped_ms() > 0 || vitals.silent_ms() >= kSilentAfterMs || vitals.exiting())
+  if (vitals.stopped_ms() > 0 || absl::Milliseconds(vitals.silent_ms()) >= kSilentAfter ||
+      vitals.exiting())
     return Stance::kSilent;
   if (!vitals.awake() || (!process.is_driver() && process.address.empty()))
     return Stance::kStarting;

@@ -8,7 +8,6 @@
 #include "controller/diagnosis/faults.h"
 #include "controller/diagnosis/mismatch.h"
 #include "controller/diagnosis/stalls.h"
-#include "google/protobuf/util/time_util.h"
 
 namespace rankherd {
 namespace {
@@ -62,8 +61,7 @@ void AddWitnessEvidence(v1::Error& error, const JobRecord& job) {
       (*EvidenceObject(error, "stacks").mutable_fields())[Names(processes)].set_string_value(stack);
     }
   }
-  if (const std::vector<std::string> waits = WaitGraph(job).Describe(); !waits.empty())
-    AddEvidence(error, "waiting", waits);
+  if (!job.waits.empty()) AddEvidence(error, "waiting", DescribeWaits(job.waits));
 }
 
 }  // namespace
@@ -99,11 +97,9 @@ std::optional<Verdict> Diagnose(const JobRecord& job, const ObserverClock& clock
   return network && !AnySilent(graph) ? network : std::nullopt;
 }
 
-v1::Error CompleteError(Verdict verdict, const JobRecord& job, absl::Time wall) {
+v1::Error CompleteError(Verdict verdict, const JobRecord& job) {
   if (verdict.inquiry.probes) AddNetworkEvidence(verdict, job);
   v1::Error& error = verdict.error;
-  *error.mutable_time() =
-      google::protobuf::util::TimeUtil::MillisecondsToTimestamp(absl::ToUnixMillis(wall));
   error.set_step(job.phase.step());
   error.set_phase(job.phase.name());
   if (error.hint().empty()) error.set_hint(DefaultHint(error, job));

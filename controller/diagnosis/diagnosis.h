@@ -10,7 +10,7 @@ namespace rankherd {
 // Nothing, if the job is well or it is too early to say.
 std::optional<Verdict> Diagnose(const JobRecord& job, const ObserverClock& clock);
 
-// Adds the time, step and phase, everyone else as affected, and the stacks, rings and waits.
-v1::Error CompleteError(Verdict verdict, const JobRecord& job, absl::Time wall);
+// Adds the step and phase, everyone else as affected, the stacks and rings, and `job.waits`.
+v1::Error CompleteError(Verdict verdict, const JobRecord& job);
 
 }  // namespace rankherd

@@ -107,6 +107,38 @@ std::optional<Verdict> FindStandstill(const WaitGraph& graph, absl::Duration pat
       " for ", Rounded(patience)));
 }
 
+// A connection to an address that swallows packets fails only after a long time.
+std::optional<Verdict> FindUnreachedWorkers(const WaitGraph& graph) {
+  constexpr absl::Duration kPatience = absl::Seconds(2);
+  const ProcessRecord& driver = *graph.processes()[kDriverIndex];
+  if (graph.stance(kDriverIndex) != Stance::kAwaitingReplies || Stillness(driver) < kPatience ||
+      graph.IsQuiet())
+    return std::nullopt;
+  Processes unreached;
+  for (int index = kDriverIndex + 1; index < std::ssize(graph.processes()); ++index) {
+    const ProcessRecord* worker = graph.processes()[index];
+    if (graph.stance(index) == Stance::kIdle && worker->vitals.calls() == 0 &&
+        worker->seat.node != driver.seat.node)
+      unreached.push_back(worker);
+  }
+  if (unreached.empty()) return std::nullopt;
+  Verdict verdict = NetworkStall("no call has reached " + Names(unreached));
+  verdict.error.set_hint(
+      "Check the firewalls between these nodes, and that address; `agent --address` sets it.");
+  verdict.inquiry = {.probes = true, .needs_broken_link = true};
+  return verdict;
+}
+
+// "eth0", from "eth0 (10.0.0.1): up".
+std::string InterfaceOf(const Inquest& inquest, const std::string& node) {
+  const auto found = inquest.networks.find(node);
+  if (found == inquest.networks.end() || found->second.adapters().empty()) return "";
+  const std::string& adapter = found->second.adapters(0);
+  const size_t end = adapter.find(" (");
+  return end == std::string::npos ? ""
+                                  : absl::StrCat(" (its interface ", adapter.substr(0, end), ")");
+}
+
 std::string TransportOf(const JobRecord& job) {
   if (job.groups.empty()) return "gRPC";
   std::string text =
@@ -135,9 +167,7 @@ std::optional<Verdict> FindLostNode(const JobRecord& job) {
                          "Check that machine, its network, and its agent's output."),
       .inquiry = {.delay = absl::Milliseconds(100), .patience = absl::Milliseconds(200)}};
   AddEvidence(verdict.error, "node", name);
-  AddEvidence(
-      verdict.error, "last_contact",
-      absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", loss.last_heard_by_wall, absl::UTCTimeZone()));
+  AddEvidence(verdict.error, "last_contact", Timestamp(loss.last_heard_by_wall));
   if (job.lost_nodes.size() > 1) {
     const auto names = std::views::keys(job.lost_nodes);
     AddEvidence(verdict.error, "nodes", std::vector<std::string>(names.begin(), names.end()));
@@ -195,7 +225,8 @@ std::optional<Verdict> FindHung(const JobRecord& job, const WaitGraph& graph) {
 
 std::optional<Verdict> FindNetworkStall(const JobRecord& job, const WaitGraph& graph) {
   std::optional<Verdict> verdict = FindStuckCollective(graph, job.timeouts);
-  return verdict ? verdict : FindStandstill(graph, job.timeouts.progress);
+  if (!verdict) verdict = FindStandstill(graph, job.timeouts.progress);
+  return verdict ? verdict : FindUnreachedWorkers(graph);
 }
 
 void AddNetworkEvidence(Verdict& verdict, const JobRecord& job) {
@@ -207,8 +238,9 @@ void AddNetworkEvidence(Verdict& verdict, const JobRecord& job) {
     for (const wire::Findings::Unreachable& failed : findings.unreachable()) {
       pairs.insert(std::minmax(node, failed.peer().node()));
       if (unreachable.size() == kMaxLines) continue;
-      unreachable.push_back(absl::StrCat(node, " cannot reach ", failed.peer().node(), " at ",
-                                         failed.peer().address(), ": ", failed.cause()));
+      unreachable.push_back(absl::StrCat(
+          node, " cannot reach ", failed.peer().node(), " at ", failed.peer().address(),
+          InterfaceOf(*job.inquest, failed.peer().node()), ": ", failed.cause()));
     }
   }
   std::map<std::string, int> broken_pairs;

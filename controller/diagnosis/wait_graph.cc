@@ -1,11 +1,18 @@
 #include "controller/diagnosis/wait_graph.h"
 
 #include <algorithm>
+#include <numeric>
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
 
 namespace rankherd {
+namespace {
+
+constexpr std::string_view kForReplies = "replies";
+constexpr std::string_view kForCalls = "calls";
+
+}  // namespace
 
 WaitGraph::WaitGraph(const JobRecord& job) {
   index_of_.reserve(job.processes.size());
@@ -120,25 +127,57 @@ WaitGraph::Indices WaitGraph::BusyWorkers() const {
   return busy;
 }
 
-std::vector<std::string> WaitGraph::Describe() const {
+std::vector<v1::Wait> WaitGraph::Waits() const {
   constexpr size_t kMaxGates = 32;
-  std::vector<std::string> lines;
-  for (const Gate& gate : std::span(gates_).first(std::min(gates_.size(), kMaxGates))) {
-    lines.push_back(
-        absl::StrCat(Names(At(gate.waiters)), gate.waiters.size() == 1 ? " waits " : " wait ",
-                     gate.laggards.empty() ? "" : "for " + Names(At(gate.laggards)) + " ", "in ",
-                     gate.name, gate.laggards.empty() ? ", which all have entered" : ""));
+  std::vector<v1::Wait> waits;
+  const auto add = [&](const Indices& waiters, const Indices& awaited, std::string_view place) {
+    v1::Wait& wait = waits.emplace_back();
+    wait.set_waiters(Names(At(waiters)));
+    wait.set_awaited(Names(At(awaited)));
+    wait.set_place(place);
+  };
+  for (const Gate& gate : std::span(gates_).first(std::min(gates_.size(), kMaxGates)))
+    add(gate.waiters, gate.laggards, gate.name);
+  if (gates_.size() > kMaxGates) {
+    Gate rest = {.name = absl::StrCat(gates_.size() - kMaxGates, " more")};
+    for (const Gate& gate : std::span(gates_).subspan(kMaxGates)) {
+      rest.waiters.insert(rest.waiters.end(), gate.waiters.begin(), gate.waiters.end());
+      rest.laggards.insert(rest.laggards.end(), gate.laggards.begin(), gate.laggards.end());
+    }
+    for (Indices* indices : {&rest.waiters, &rest.laggards}) {
+      std::ranges::sort(*indices);
+      indices->erase(std::ranges::unique(*indices).begin(), indices->end());
+    }
+    add(rest.waiters, rest.laggards, rest.name);
   }
-  if (gates_.size() > kMaxGates)
-    lines.push_back(absl::StrCat("and so on, in ", gates_.size() - kMaxGates, " more"));
   const Indices busy = BusyWorkers();
   if (stances_[kDriverIndex] == Stance::kAwaitingReplies) {
-    lines.push_back("driver/0 waits for replies" +
-                    (busy.empty() ? "" : " from " + Names(At(busy))));
+    add({kDriverIndex}, busy, kForReplies);
   } else if (busy.empty() && processes_.size() > 1 &&
              stances_[kDriverIndex] != Stance::kAskingController) {
-    lines.push_back(Names({processes_.begin() + 1, processes_.end()}) +
-                    " wait for calls from driver/0");
+    Indices workers(processes_.size() - 1);
+    std::iota(workers.begin(), workers.end(), kDriverIndex + 1);
+    add(workers, {kDriverIndex}, kForCalls);
+  }
+  return waits;
+}
+
+std::vector<std::string> DescribeWaits(const std::vector<v1::Wait>& waits) {
+  std::vector<std::string> lines;
+  for (const v1::Wait& wait : waits) {
+    const std::string& awaited = wait.awaited();
+    const std::string_view ranks =
+        std::string_view(wait.waiters()).substr(wait.waiters().find('/'));
+    std::string line = absl::StrCat(wait.waiters(),
+                                    ranks.find_first_of(",-") == ranks.npos ? " waits " : " wait ");
+    if (wait.place() == kForReplies || wait.place() == kForCalls) {
+      absl::StrAppend(&line, "for ", wait.place(), awaited.empty() ? "" : " from ", awaited);
+    } else if (awaited.empty()) {
+      absl::StrAppend(&line, "in ", wait.place(), ", which all have entered");
+    } else {
+      absl::StrAppend(&line, "for ", awaited, " in ", wait.place());
+    }
+    lines.push_back(std::move(line));
   }
   return lines;
 }

@@ -44,8 +44,8 @@ class WaitGraph {
   // Workers that have a call.
   Indices BusyWorkers() const;
 
-  // A line for each gate, and one for the driver.
-  std::vector<std::string> Describe() const;
+  // One for each gate, and one for the driver.
+  std::vector<v1::Wait> Waits() const;
 
  private:
   void AddCollectives();
@@ -60,5 +60,8 @@ class WaitGraph {
 
 // The driver is the first of a job's processes.
 inline constexpr int kDriverIndex = 0;
+
+// A sentence for each.
+std::vector<std::string> DescribeWaits(const std::vector<v1::Wait>& waits);
 
 }  // namespace rankherd

@@ -57,6 +57,12 @@ class Job {
   // From now on the controller appends the job's errors to this file, as JSON lines.
   virtual void RecordErrorsIn(std::string_view path) = 0;
 
+  // INVALID_ARGUMENT, with the path and the nodes, unless every node of the job can read it.
+  virtual absl::Status CheckVisible(std::string_view path) = 0;
+
+  // For files of the driver's own, on its node. It is not yet created, and ends with the driver.
+  virtual const std::string& scratch_folder() const = 0;
+
  protected:
   ~Job() = default;
 };

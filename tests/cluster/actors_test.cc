@@ -1,6 +1,7 @@
 #include <thread>
 
 #include "client/builtin_actors.h"
+#include "re2/re2.h"
 #include "tests/cluster/harness.h"
 #include "tests/cluster/test_actors.h"
 #include "tests/support/testing.h"
@@ -59,6 +60,24 @@ TEST_F(InDriverActors, APayloadFarOverGrpcsLimitGoesBothWays) {
   EXPECT_EQ(there.value().back(), bytes.front());
   EXPECT_TRUE(ValueOrThrow(probes().Call(0, Probe::kReverse, there).Get()).value() == bytes);
 }
+
+// A sanitizer's allocator holds on to what is freed.
+#if !RANKHERD_SANITIZED
+TEST_F(InDriverActors, ACallOf64MiBTakesAFewCopiesHoweverOftenItIsMade) {
+  constexpr int64_t kBytes = 64 << 20;
+  const auto kibibytes = [](const std::string& field) {
+    int64_t value = 0;
+    EXPECT_TRUE(RE2::PartialMatch(ValueOrThrow(ReadFile("/proc/self/status", 1 << 20)),
+                                  field + R"(:\s+(\d+))", &value));
+    return value;
+  };
+  const Text request = TextOf(std::string(kBytes, 'x'));
+  ASSERT_OK(AppendToFile("/proc/self/clear_refs", "5"));  // Starts the peak afresh.
+  const int64_t before = kibibytes("VmRSS");
+  for (int i = 0; i < 8; ++i) ASSERT_OK(probes().Call(1, Probe::kReverse, request).Get());
+  EXPECT_LT((kibibytes("VmHWM") - before) << 10, 6 * kBytes);
+}
+#endif
 
 TEST_F(InDriverActors, AllWorkersSeeOneOrderOfCallsFromManyThreadsAndRoles) {
   const std::vector<ActorGroup<Probe>> roles = {probes(), NewProbes("colocated")};

@@ -18,7 +18,7 @@ class Jobs : public testing::Test {
   // Returns once its processes are gone.
   v1::JobStatus Run(const std::string& scenario) {
     wire::Submission submission;
-    submission.set_name(scenario);
+    submission.set_name(scenario.substr(0, 40));
     submission.set_driver("cluster_tests");
     submission.set_argument(scenario);
     submission.add_reservations()->set_gang("trio");
@@ -71,7 +71,7 @@ class Jobs : public testing::Test {
       .controller_flags = {"--listen", "127.0.0.1:0"},
       .agent_flags = {"--slots", absl::StrCat(kTrioSize), "--share-gpus"},
   }));
-  const ControllerClient client_ = ValueOrThrow(ControllerClient::For(cluster_->address()));
+  const ControllerClient client_ = ValueOrThrow(ControllerClient::For({cluster_->address()}));
 };
 
 }  // namespace rankherd

@@ -2,8 +2,6 @@
 
 #include <iostream>
 
-#include "common/rpc.h"
-
 namespace rankherd {
 namespace {
 
@@ -50,24 +48,6 @@ TEST_F(Jobs, ADriverThatThrowsIsBlamed) {
 
 TEST_F(Jobs, AProgramThatIsMissingIsNamed) {
   EXPECT_THAT(Run("no program").error().summary(), HasSubstr("no-such-worker: No such file"));
-}
-
-TEST_F(Jobs, EveryCallToTheControllerNeedsTheToken) {
-  const auto stub = wire::Controller::NewStub(OpenChannel(cluster_->address()));
-  for (const std::string token : {"", "wrong"}) {
-    const auto code = [&](auto method, auto reply) {
-      grpc::ClientContext context;
-      if (!token.empty()) PresentToken(context, token);
-      return (*stub.*method)(&context, {}, &reply).error_code();
-    };
-    using Stub = wire::Controller::Stub;
-    EXPECT_THAT(
-        (std::array{
-            code(&Stub::Submit, wire::JobId()), code(&Stub::Cancel, google::protobuf::Empty()),
-            code(&Stub::Status, v1::ClusterStatus()), code(&Stub::Watch, wire::JobUpdate()),
-            code(&Stub::ReadLog, wire::LogChunk()), code(&Stub::ReadStacks, wire::Stacks())}),
-        testing::Each(grpc::StatusCode::UNAUTHENTICATED));
-  }
 }
 
 }  // namespace

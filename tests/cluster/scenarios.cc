@@ -79,6 +79,12 @@ absl::Status RunScenario(const std::string& scenario) {
   if (name == "rank 2") return MisbehaveUnwatched(argument);
   if (name == "all ranks")
     return Probes().Broadcast(Probe::kMisbehave, TextOf(argument)).Get().status();
+  if (name == "padded")
+    return argument.size() > 60 << 20 ? absl::OkStatus() : absl::DataLossError("cut short");
+  if (name == "idle") {
+    Probes();
+    absl::SleepFor(absl::InfiniteDuration());
+  }
   if (name == "poll") return PollForever();
   if (name == "late call") return CallLateFromAnotherThread();
   if (name == "bulk") return TransferInBulkOnBusyCores();

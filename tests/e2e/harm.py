@@ -3,9 +3,13 @@
 import contextlib
 import ctypes
 import os
+import select
 import shutil
+import socket
+import socketserver
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -27,7 +31,7 @@ class Network:
     @staticmethod
     def possible():
         trial = ["unshare", "--net", "ip", "link", "add", "trial", "type", "bridge"]
-        tools = shutil.which("ip") and shutil.which("unshare")
+        tools = all(map(shutil.which, ["ip", "nft", "unshare"]))
         return bool(tools) and subprocess.run(trial, capture_output=True).returncode == 0
 
     def __enter__(self):
@@ -52,9 +56,53 @@ class Network:
 
     def link_nodes(self, linked):
         """Unlinked, the two nodes' packets to each other vanish. Both still reach the head."""
-        for node in ("n0", "n1"):
-            isolated = "off" if linked else "on"
-            ip(f"-n {self._head} link set {node} type bridge_slave isolated {isolated}")
+        for node, peer in (("n0", "n1"), ("n1", "n0")):
+            self.firewall(node, None if linked else f"ip saddr {self.ADDRESSES[peer]} drop")
+
+    def firewall(self, host, rule):
+        """Replaces the host's one rule for what comes in."""
+        chain = f"chain in {{ type filter hook input priority 0; {rule or 'accept'}; }}"
+        command = ["ip", "netns", "exec", self.namespaces[host], "nft", "-f", "-"]
+        script = f"flush ruleset\ntable ip harm {{\n{chain}\n}}\n"
+        subprocess.run(command, input=script, text=True, check=True)
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    """Passes connections on, but for the request or the reply that has `mark` in it."""
+
+    daemon_threads = True
+
+    def __init__(self, target, mark):
+        super().__init__(("127.0.0.1", 0), None)
+        self.address = f"127.0.0.1:{self.server_address[1]}"
+        self.swallow = None
+        self.has_swallowed = threading.Event()
+        self._target, self._mark = tuple(target.split(":")), mark
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def finish_request(self, client, _):
+        with contextlib.suppress(OSError), socket.create_connection(self._target) as server:
+            while True:
+                (source, *_), _, _ = select.select([client, server], [], [])
+                if not (data := source.recv(1 << 16)):
+                    return
+                if self._mark in data and self.swallow == (
+                    "request" if source is client else "reply"
+                ):
+                    self.has_swallowed.set()
+                    while server.recv(1 << 16):
+                        pass
+                    return
+                (server if source is client else client).sendall(data)
+
+
+def may_mount():
+    trial = ["unshare", "--mount", "mount", "-t", "tmpfs", "none", "/tmp"]
+    return shutil.which("unshare") and subprocess.run(trial, capture_output=True).returncode == 0
 
 
 @contextlib.contextmanager

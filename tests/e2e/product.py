@@ -1,14 +1,19 @@
 """Drives the real programs, as a user would, and keeps track of the processes that they start."""
 
+import http.client
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import uuid
+from datetime import datetime
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -51,6 +56,12 @@ needs_gpu = pytest.mark.skipif(
 )
 
 
+def tool(name):
+    """Its path. The test is skipped if it is not installed."""
+    path = os.pathsep.join([os.environ["PATH"], "/usr/sbin"])
+    return shutil.which(name, path=path) or pytest.skip(f"needs {name}")
+
+
 def wait_for(condition):
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
@@ -61,6 +72,23 @@ def wait_for(condition):
 
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
+
+
+def fetch(url, key=TOKEN, method="GET", tls=None, **options):
+    """The status and the body. `tls` is an ssl.SSLContext."""
+    parts = urlsplit(url)
+    if tls:
+        connection = http.client.HTTPSConnection(parts.netloc, timeout=PATIENCE, context=tls)
+    else:
+        connection = http.client.HTTPConnection(parts.netloc, timeout=PATIENCE)
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    connection.request(method, url.partition(parts.netloc)[2], headers=headers, **options)
+    with connection.getresponse() as response:
+        return response.status, response.read().decode()
+
+
+def parse_time(text):
+    return datetime.fromisoformat(text.replace("Z", "+00:00"))
 
 
 def labels(actors):
@@ -75,7 +103,7 @@ class Product:
         self.job = self.write("job.yaml", json.dumps(TINY_JOB, indent=1))
         self._mark = uuid.uuid4().hex
         self.env = {
-            **os.environ,
+            **{k: v for k, v in os.environ.items() if not k.startswith("RANKHERD_TLS_")},
             "RANKHERD_TOKEN": TOKEN,
             "RANKHERD_TEST_MARK": self._mark,
             "XDG_STATE_HOME": str(folder / "state"),
@@ -93,11 +121,15 @@ class Product:
         self.write("my_reward.py", source)
         return f"reward=[{{python: 'my_reward.py:score', {options}}}]"
 
-    def start(self, *arguments, namespace=None, **options):
+    def start(self, *arguments, namespace=None, hidden=None, program=BINARY, **options):
+        """To the process, the folder `hidden` is an empty one of its own."""
         namespace = namespace or self.namespace
         inside = ["ip", "netns", "exec", namespace] if namespace else []
+        if hidden:
+            cover = 'mount -t tmpfs none "$0" && exec "$@"'
+            inside += ["unshare", "--mount", "sh", "-c", cover, hidden]
         return subprocess.Popen(
-            [*inside, BINARY, *map(str, arguments)],
+            [*inside, program, *map(str, arguments)],
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
             cwd=self.folder,
             env=self.env,
@@ -163,22 +195,39 @@ class Product:
 class Cluster:
     """A controller and two agents with `slots` each."""
 
-    def __init__(self, product, slots=1):
+    def __init__(self, product, slots=1, agents=("n0", "n1")):
         self.product = product
         self.slots = slots
-        self.controller = self.start_controller("127.0.0.1:0")
-        self.agents = {name: self.start_agent(name) for name in ("n0", "n1")}
-        self.await_nodes(2)
+        self.state = product.folder / "controller"
+        self.start_controller("127.0.0.1:0")
+        self.agents = {name: self.start_agent(name) for name in agents}
+        self.await_nodes(len(agents))
 
-    def start_controller(self, address):
-        state = self.product.folder / "controller"
-        process = self.product.start(
-            "controller", "--listen", address, "--dashboard", "127.0.0.1:0", "--state", state
+    def start_controller(self, address, *flags, **options):
+        self.controller = self.product.start(
+            "controller",
+            "--listen",
+            address,
+            "--dashboard=:0",
+            "--state",
+            self.state,
+            *flags,
+            **options,
         )
-        self.dashboard = process.stderr.readline().split()[-1].removesuffix("/api/status")
-        self.address = process.stderr.readline().split()[-1]
-        self.product.env["RANKHERD_CONTROLLER"] = self.address
-        return process
+        self.dashboard = self.controller.stderr.readline().split()[-1]
+        # Agents that are back may be logged before this.
+        lines = (line for line in self.controller.stderr if "listens on" in line)
+        self.address = self.product.env["RANKHERD_CONTROLLER"] = next(lines).split()[-1]
+
+    def kill_controller(self):
+        self.controller.kill()
+        self.controller.wait()
+
+    def start_simulated_nodes(self, nodes, slots):
+        # A pipe that nobody reads would fill with their joining, and block the controller.
+        threading.Thread(target=self.controller.stderr.read, daemon=True).start()
+        self.product.start(self.address, nodes, slots, program=BINARY.with_name("simulated-nodes"))
+        self.await_nodes(nodes)
 
     def start_agent(self, name, *flags, **options):
         state = self.product.folder / name
@@ -199,6 +248,10 @@ class Cluster:
     def job(self, job):
         return self.product.status(job)["jobs"][0]
 
+    def await_end(self, job):
+        wait_for(lambda: "ended" in self.job(job))
+        return self.job(job)
+
     def submit_endless(self, *arguments):
         job = self.submit(ENDLESS, "policy.parallel.dp=2", *arguments)
         wait_for(lambda: self.job(job)["step"] > 0)
@@ -213,20 +266,18 @@ class Cluster:
 class NetworkedCluster(Cluster):
     """The same on the hosts of a harm.Network. Commands run on its head."""
 
-    def __init__(self, product, network, slots=1):
+    def __init__(self, product, network, slots=1, agents=("n0", "n1")):
         self.network = network
         product.namespace = network.namespaces["head"]
         # Namespaces share memory, as real hosts do not.
         product.env["UCX_TLS"] = "self,tcp"
         product.env["UCX_NET_DEVICES"] = "eth0"
-        super().__init__(product, slots)
+        super().__init__(product, slots, agents)
 
     def start_controller(self, _):
-        address = f"{self.network.ADDRESSES['head']}:7470"
-        self.product.env["RANKHERD_CONTROLLER"] = address
-        process = self.product.start("controller", "--listen", address, "--insecure")
-        process.stderr.readline()
-        return process
+        super().start_controller("0.0.0.0:7470", "--insecure")
+        self.product.env["RANKHERD_CONTROLLER"] = f"{self.network.ADDRESSES['head']}:7470"
 
-    def start_agent(self, name):
-        return super().start_agent(name, "--insecure", namespace=self.network.namespaces[name])
+    def start_agent(self, name, *flags):
+        namespace = self.network.namespaces[name]
+        return super().start_agent(name, "--insecure", *flags, namespace=namespace)

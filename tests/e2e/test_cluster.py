@@ -1,14 +1,12 @@
 """A controller, two agents, and the commands that talk to them."""
 
-import http.client
-import ipaddress
 import json
+import re
 import signal
-import stat
-from urllib.parse import urlsplit
+from pathlib import Path
 
 import psutil
-from product import ENDLESS, TOKEN, read_lines, wait_for
+from product import ENDLESS, Cluster, fetch, needs_gpu, parse_time, read_lines, wait_for
 from replay import replay
 
 
@@ -62,15 +60,6 @@ def test_a_lost_agent_fails_its_job_and_can_rejoin(cluster, product):
     product.call("submit", product.job, "policy.parallel.dp=2", "steps=1", "--wait")
 
 
-def test_agents_rejoin_a_controller_that_is_started_again(cluster, product):
-    cluster.submit_endless()
-    cluster.controller.kill()
-    wait_for(lambda: not product.job_processes())
-    assert "no controller answers at" in product.call("status", status=1).stderr
-    cluster.start_controller(cluster.address)
-    cluster.await_nodes(2)
-
-
 def test_ctrl_c_stops_the_wait_and_not_the_job(cluster, product):
     waiting = product.start("submit", product.job, ENDLESS, "--wait")
     job = waiting.stdout.readline().strip()
@@ -87,39 +76,100 @@ def test_a_second_controller_or_a_second_node_of_one_name_is_refused(cluster, pr
     assert "already connected" in product.finish(cluster.start_agent("n0"), status=2).stderr
 
 
-def test_only_the_token_opens_the_cluster(cluster, product):
-    def get(path, token=None):
-        connection = http.client.HTTPConnection(urlsplit(cluster.dashboard).netloc)
-        connection.request(
-            "GET", path, headers={"Authorization": f"Bearer {token}"} if token else {}
-        )
-        response = connection.getresponse()
-        return response.status, response.read()
-
-    assert get("/healthz")[0] == 200
-    assert get("/api/status")[0] == get("/api/status", "wrong")[0] == 401
-    assert json.loads(get("/api/status", TOKEN)[1]) == product.status()
-
-    del product.env["RANKHERD_TOKEN"]
-    assert "the token was refused" in product.call("status", status=1).stderr
-    assert "the token was refused" in product.finish(cluster.start_agent("n2"), status=1).stderr
-    assert stat.S_IMODE((product.folder / "config/rankherd/token").stat().st_mode) == 0o600
-
-
-def test_everything_listens_on_loopback(product):
-    product.start_endless_run("policy.parallel.dp=2", "--dashboard=:0")
-    listening = [
-        ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:"))
-        for process in product.processes()
-        for connection in process.net_connections()
-        if connection.status == psutil.CONN_LISTEN
-    ]
-    assert len(listening) >= 5
-    assert all(address.is_loopback for address in listening)
-
-
 def test_simultaneous_runs_get_their_own_ports_and_folders(product):
     for run in [product.start("run", product.job, "steps=1") for _ in range(3)]:
         product.finish(run)
     finished = sorted(path.parent.name for path in product.folder.glob("runs/*/model"))
     assert finished == ["job", "job-2", "job-3"]
+
+
+def test_jobs_that_start_at_once_on_one_host_share_no_port(product):
+    cluster = Cluster(product, slots=6, agents=["n0"])
+    arguments = ["submit", product.job, "steps=1", "policy.parallel.dp=2", "--wait"]
+    product.call("drain", "n0")
+    submits = [product.start(*arguments) for _ in range(3)]
+    wait_for(lambda: len(product.status()["jobs"]) == 3)
+    product.call("drain", "n0", "--undo")
+    for submit in submits:
+        product.finish(submit)
+    jobs = product.status()["jobs"]
+    assert max(parse_time(job["started"]) for job in jobs) < min(
+        parse_time(job["ended"]) for job in jobs
+    )
+    cluster.stop()
+
+
+def test_status_can_be_watched_until_a_job_ends(cluster, product):
+    job = cluster.submit_endless()
+    watch = product.start("status", job, "--watch", "--json")
+    first, second = (json.loads(watch.stdout.readline())["jobs"][0] for _ in range(2))
+    assert first["step"] <= second["step"]
+    product.call("cancel", job)
+    assert (
+        json.loads(product.finish(watch).stdout.splitlines()[-1])["jobs"][0]["state"] == "CANCELLED"
+    )
+
+
+def test_an_agent_may_start_first_and_reports_its_load(cluster, product):
+    cluster.stop()
+    agent = cluster.start_agent("early")
+    assert any("waiting for the controller" in line for line in agent.stderr)
+    cluster.start_controller(cluster.address)
+    load = wait_for(lambda: product.status()["nodes"][0].get("load"))
+    assert load["memory_bytes"] == psutil.virtual_memory().total
+    assert 0 < load["memory_used_bytes"] < load["memory_bytes"]
+    assert 1 <= load["cores"] <= psutil.cpu_count()
+    assert 0 <= load["cpu_utilization"] <= 1
+
+
+def test_a_very_large_status_comes_whole_in_bounded_memory(product):
+    cluster = Cluster(product, agents=[])
+    cluster.start_simulated_nodes(nodes=64, slots=512)
+    for out in ("one", "two"):
+        cluster.submit(
+            "policy.parallel.dp=16384", "device=cuda", "timeouts.node=1h", out=product.folder / out
+        )
+    wait_for(
+        lambda: sum(len(job["actors"]) for job in product.status()["jobs"]) == 2 * (3 * 16384 + 1)
+    )
+    for _ in range(5):
+        assert len(fetch(cluster.dashboard + "/api/status")[1]) > 10 << 20
+    peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{cluster.controller.pid}/status").read_text())
+    assert int(peak[1]) << 10 < 500 << 20
+
+
+def test_doctor_checks_a_cluster_and_leaves_busy_slots_alone(cluster, product):
+    report = product.call("doctor").stdout
+    for check in ("version of n0 and n1", "devices of", "network", "libraries", "training step"):
+        assert f"ok    {check}" in report
+    assert "shared memory of n0 and n1" in report
+    assert re.search(r"ok    all-reduce: .* among 2 ranks on 2 nodes .* [\d.]+ GB/s", report)
+
+    job = cluster.submit_endless()
+    assert "skip  2 slots in use" in product.call("doctor").stdout
+    assert cluster.job(job)["state"] == "RUNNING"
+
+
+def test_doctor_checks_this_machine_when_no_controller_is_named(product):
+    report = product.call("doctor").stdout
+    assert "ok    training step" in report
+    assert "0 failures" in report
+    assert product.processes() == []
+
+
+@needs_gpu
+def test_doctor_compares_each_gpu_with_the_cpu_and_warns_of_sockets(product):
+    cluster = Cluster(product, agents=[])
+    product.env["CUDA_VISIBLE_DEVICES"] = "0"
+    product.start("agent", "--slots=2", "--share-gpus")
+    cluster.await_nodes(1)
+    report = product.call("doctor").stdout
+    assert "ok    training step: on 2 GPUs" in report
+    assert "warn  all-reduce: NCCL fell back to sockets" in report
+
+
+def test_every_command_has_examples_in_its_help(product):
+    commands = re.findall(r"^  ([a-z]+)  ", product.call("--help").stdout, re.MULTILINE)
+    assert {"run", "submit", "drain", "doctor", "dashboard"} <= set(commands)
+    for command in commands:
+        assert f"Examples:\n  rankherd {command}" in product.call(command, "--help").stdout

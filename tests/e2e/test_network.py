@@ -1,7 +1,9 @@
 """A cluster on network namespaces that are joined to each other and to nothing else."""
 
+import re
+
 import pytest
-from harm import Network
+from harm import Network, ip
 from product import ENDLESS, NetworkedCluster, labels, wait_for
 from replay import replay
 
@@ -9,7 +11,7 @@ from replay import replay
 @pytest.fixture
 def network():
     if not Network.possible():
-        pytest.skip("needs iproute2, and the right to make network namespaces")
+        pytest.skip("needs iproute2, nftables, and the right to make network namespaces")
     with Network() as network:
         yield network
 
@@ -57,3 +59,46 @@ def test_a_broken_link_names_the_pair_of_nodes(network, cluster, product, when):
     assert evidence["adapters"]["n1"][0] == "eth0 (10.0.0.3): up"
     assert "UCX" in evidence["transport"]
     wait_for(lambda: not product.job_processes())
+
+
+@pytest.mark.parametrize("fate", ["unroutable", "swallowed"])
+def test_an_address_that_peers_cannot_reach_is_named_with_its_interface(network, product, fate):
+    cluster = NetworkedCluster(product, network, agents=["n0"])
+    ip(f"-n {network.namespaces['n1']} link add ib0 type bridge")
+    ip(f"-n {network.namespaces['n1']} address add 192.168.7.3/24 dev ib0")
+    ip(f"-n {network.namespaces['n1']} link set ib0 up")
+    if fate == "swallowed":
+        ip(f"-n {network.namespaces['n0']} route add 192.168.7.0/24 via {network.ADDRESSES['n1']}")
+        network.firewall("n1", 'iifname "eth0" ip daddr 192.168.7.3 drop')
+    cluster.start_agent("n1", "--address=192.168.7.3")
+    cluster.await_nodes(2)
+
+    doctor = product.call("doctor", status=1).stdout
+    assert re.search(r"FAIL  network: n0 cannot reach n1 at 192.168.7.3:.*ib0", doctor)
+    cluster.submit("policy.parallel.dp=2")
+    error = product.await_error()
+    assert error["kind"] == "NETWORK_FAULT"
+    assert re.match(
+        r"n0 cannot reach n1 at 192.168.7.3:\d+ \(its interface ib0\)", error["summary"]
+    )
+
+
+def test_an_agent_beside_its_controller_leaves_loopback_for_a_job_that_spans_nodes(
+    network, product
+):
+    cluster = NetworkedCluster(product, network, agents=["n1"])
+    product.env["UCX_TCP_BRIDGE_ENABLE"] = "y"  # The head's interface is the bridge itself.
+    cluster.start_agent("head", "--controller=localhost:7470")
+    cluster.await_nodes(2)
+    assert "ok    network: each node reaches 1 other" in product.call("doctor").stdout
+    product.call("submit", product.job, "policy.parallel.dp=2", "steps=1", "--wait")
+
+
+def test_an_agent_waits_for_a_route_to_its_controller(network, product):
+    ip(f"-n {network.namespaces['n0']} link set eth0 down")
+    cluster = NetworkedCluster(product, network, agents=[])
+    agent = cluster.start_agent("n0")
+    assert any("has no route" in line for line in agent.stderr)
+    ip(f"-n {network.namespaces['n0']} link set eth0 up")
+    cluster.await_nodes(1)
+    assert product.status()["nodes"][0]["address"] == network.ADDRESSES["n0"]

@@ -5,8 +5,9 @@
 #include "absl/strings/str_join.h"
 #include "common/actor_names.h"
 #include "common/exception.h"
-#include "controller/core.h"
 #include "controller/views.h"
+#include "google/protobuf/util/time_util.h"
+#include "tests/simulation/controller.h"
 #include "tests/simulation/job.h"
 
 namespace rankherd::simulation {
@@ -28,15 +29,14 @@ enum class Disaster : uint8_t {
 struct Agent {
   AgentId id;
   int slots = 0;
+  // It has a session, and in that a connection.
   bool connected = false;
+  bool attached = false;
+  wire::KeptSecrets secrets = {};
   Sequencer<wire::AgentMessage> link = {};
   // Until they are reaped, each with the ticks that this will yet take.
   std::map<int64_t, std::pair<std::shared_ptr<Process>, int>> processes = {};
 };
-
-void Require(bool holds, std::string_view what) {
-  if (!holds) throw std::logic_error(std::string(what));
-}
 
 class Cluster {
  public:
@@ -52,6 +52,8 @@ class Cluster {
       slots += agent.slots;
       Join(agent);
     }
+    for (int crashes = dice_.Roll(-3, 3); crashes > 0; --crashes)
+      crashes_.insert(dice_.Roll(0, 12 * kTicksPerSecond));
     disaster_ = dice_.Roll(0, 1) == 0 ? Disaster::kNone : static_cast<Disaster>(dice_.Roll(1, 6));
     disaster_start_ = dice_.Roll(0, 12 * kTicksPerSecond);
     disaster_end_ = disaster_start_ +
@@ -64,7 +66,7 @@ class Cluster {
               : static_cast<Mishap>(dice_.Roll(0, static_cast<int>(Mishap::kCount) - 1));
       const Job& job = jobs_.emplace_back(absl::StrCat("job", i), slots, mishap, dice_,
                                           std::bind_front(&Cluster::Reachable, this));
-      ToController(dice_.Roll(0, 50), JobSubmitted{job.id(), job.submission()});
+      submissions_.emplace(dice_.Roll(0, 50), JobSubmitted{job.id(), job.submission()});
     }
   }
 
@@ -72,25 +74,33 @@ class Cluster {
     const auto over = [](const auto& entry) {
       return entry.second.ended() && entry.second.live_processes == 0;
     };
-    for (; state_.jobs.size() < jobs_.size() || !std::ranges::all_of(state_.jobs, over); ++tick_) {
+    for (; state().jobs.size() < jobs_.size() || !std::ranges::all_of(state().jobs, over);
+         ++tick_) {
       Require(tick_ < kLastTick, "a job never ended");
+      if (tick_ == restart_at_) controller_.Restart(Now());
       Strike();
       for (auto& [name, agent] : agents_) RunNode(agent);
       for (Job& job : jobs_) job.Tick();
-      if (During(Disaster::kControllerPause)) continue;
-      for (Event& event : Due(to_controller_)) Feed(event);
-      Feed(rankherd::Tick{});
+      if (crashes_.contains(tick_) && ControllerRuns()) Crash(tally);
+
+      if (ControllerRuns()) RunController();
     }
+    controller_.Commit();
+    controller_.CheckDisk();
     for (const Job& job : jobs_) {
-      ++tally[Judge(job, *ValueOrThrow(FindJob(state_, job.id())))];
+      ++tally[Judge(job, *ValueOrThrow(FindJob(state(), job.id())))];
       tally["stale epochs refused"] += job.stale_messages_refused();
     }
-    for (const auto& [name, node] : state_.nodes)
+    for (const auto& [name, node] : state().nodes)
       Require(std::ranges::count(node.slots, 0) == std::ssize(node.slots),
               "a slot was never freed");
   }
 
  private:
+  const ClusterState& state() const { return controller_.state(); }
+  bool ControllerRuns() const {
+    return tick_ >= restart_at_ && !During(Disaster::kControllerPause);
+  }
   absl::Time Now() const { return absl::FromUnixSeconds(1'000'000) + tick_ * kTick; }
   bool During(Disaster disaster) const {
     return disaster_ == disaster && tick_ >= disaster_start_ && tick_ < disaster_end_;
@@ -127,6 +137,7 @@ class Cluster {
   void ToController(int tick, Event event) { to_controller_.emplace(tick, std::move(event)); }
 
   void Transmit(const Agent& agent, const wire::AgentMessage& message) {
+    if (!agent.attached) return;
     for (const int tick : Arrivals(agent.id.node)) ToController(tick, FromAgent{agent.id, message});
   }
 
@@ -136,32 +147,76 @@ class Cluster {
     Transmit(agent, agent.link.Send(std::move(message)));
   }
 
-  void Feed(const Event& event) {
-    Commands commands = Apply(state_, event, Now());
-    for (Commands::ToAgent& command : commands.to_agents) {
+  void Feed(const Event& event) { controller_.Feed(event, Now()); }
+
+  void RunController() {
+    // A user repeats a submission until it is acknowledged.
+    for (auto due = submissions_.begin(); due != submissions_.upper_bound(tick_); ++due)
+      Feed(due->second);
+    for (Event& event : Due(to_controller_)) Feed(event);
+    Feed(rankherd::Tick{});
+    if (crashes_.contains(tick_ + 1) && dice_.Roll(0, 1) == 0) return;
+    const Commands commands = controller_.Commit();
+    if (crashes_.contains(tick_ + 1) && dice_.Roll(0, 1) == 0) return;
+    CarryOut(commands);
+    Due(submissions_);
+  }
+
+  void CarryOut(const Commands& commands) {
+    for (const Commands::ToAgent& command : commands.to_agents) {
+      Agent& agent = agents_.at(command.agent.node);
+      // A stream loses nothing, and this alone relies on that.
+      if (command.command.has_keep() && command.agent == agent.id)
+        agent.secrets = command.command.keep();
       for (const int tick : Arrivals(command.agent.node))
         to_agents_[command.agent.node].emplace(tick, command);
     }
     hung_up_.insert(commands.disconnect.begin(), commands.disconnect.end());
-    for (const Commands::AppendError& append : commands.errors)
-      Require(++errors_[append.file] == 1, "a job had two errors");
+    for (const Commands::AppendError& append : commands.errors) {
+      Require(errors_.try_emplace(append.file, append.error.time()).first->second ==
+                  append.error.time(),
+              "a job had two errors");
+      ToController(tick_ + 1, ErrorRecorded{append.job});
+    }
     for (const std::string& line : commands.log)
       absl::StrAppend(&trace_, absl::FormatDuration(tick_ * kTick), " ", line, "\n");
+  }
+
+  // It may have got as far as storing its last changes, or even as far as acting on them.
+  void Crash(Tally& tally) {
+    restart_at_ = tick_ + dice_.Roll(1, 20 * kTicksPerSecond);
+    absl::StrAppend(&trace_, absl::FormatDuration(tick_ * kTick),
+                    " the controller is killed until ", absl::FormatDuration(restart_at_ * kTick),
+                    "\n");
+    tally["restarts under a running job"] += state().job_of_process.empty() ? 0 : 1;
+    to_controller_.clear();
+    for (auto& [name, agent] : agents_) agent.attached = false;
   }
 
   void Join(Agent& agent) {
     wire::NodeOffer offer;
     offer.set_name(agent.id.node);
     offer.set_slots(agent.slots);
-    if (!CheckOffer(state_, offer).ok()) return;
-    agent.id.incarnation = ++incarnations_;
-    agent.connected = true;
-    agent.link = {};
-    Feed(NodeJoined{offer, agent.id.incarnation});
+
+    if (!agent.connected) {
+      agent.id.incarnation = ++incarnations_;
+      agent.link = {};
+      agent.secrets.Clear();
+    }
+    offer.set_incarnation(agent.id.incarnation);
+    *offer.mutable_receipt() = agent.link.Receipt();
+    *offer.mutable_secrets() = agent.secrets;
+    offer.set_resumes(offer.receipt().received() > 0);
+    const absl::Status accepted = CheckOffer(state(), offer);
+    if (absl::IsFailedPrecondition(accepted)) Drop(agent);
+    if (!accepted.ok()) return;
+    agent.connected = agent.attached = true;
+    Feed(NodeJoined{offer});
+    for (const wire::AgentMessage& again : agent.link.unconfirmed()) Transmit(agent, again);
   }
 
   static void Drop(Agent& agent) {
-    agent.connected = false;
+    agent.connected = agent.attached = false;
     for (const auto& [id, entry] : std::exchange(agent.processes, {})) entry.first->Die(SIGKILL);
   }
 
@@ -170,8 +225,8 @@ class Cluster {
     absl::StrAppend(&trace_, absl::FormatDuration(tick_ * kTick), " disaster ",
                     static_cast<int>(disaster_), " until ",
                     absl::FormatDuration(disaster_end_ * kTick), "\n");
-    if (disaster_ == Disaster::kCancel && !state_.jobs.empty())
-      Feed(JobCancelled{state_.jobs.begin()->first});
+    if (disaster_ == Disaster::kCancel && ControllerRuns() && !state().jobs.empty())
+      Feed(JobCancelled{state().jobs.begin()->first});
     if (disaster_ != Disaster::kAgentDeath) return;
     Drop(agents_.at("n0"));
     for (const int tick : Arrivals("n0"))
@@ -183,7 +238,8 @@ class Cluster {
     for (const auto& [id, entry] : agent.processes) entry.first->Tick();
     if (node == "n0" && (During(Disaster::kAgentPause) || During(Disaster::kAgentDeath))) return;
     if (!IsCutOff(node) && hung_up_.contains(agent.id)) Drop(agent);
-    if (!agent.connected && !IsCutOff(node)) Join(agent);
+    if (!agent.attached && !IsCutOff(node) && ControllerRuns() && dice_.Roll(0, 9) == 0)
+      Join(agent);
     if (!agent.connected) return;
 
     for (const Commands::ToAgent& arrived : Due(to_agents_[node])) {
@@ -223,12 +279,14 @@ class Cluster {
     if (!agent.link.Accept(command.number())) return;
     if (command.has_launch()) Launch(agent, command.launch());
     if (command.has_examine()) Examine(agent, command.examine());
-    const auto target =
-        agent.processes.find(command.has_stop() ? command.stop() : command.deliver().process());
-    if (target == agent.processes.end()) return;
-    if (command.has_stop()) target->second.first->Die(SIGKILL);
-    if (command.has_deliver())
-      target->second.first->responses.push_back(command.deliver().response());
+    if (agent.processes.contains(command.stop()))
+      agent.processes.at(command.stop()).first->Die(SIGKILL);
+    for (const auto& [id, request] : command.deliver().requests()) {
+      if (agent.processes.contains(id))
+        agent.processes.at(id)
+            .first->responses.emplace_back(command.deliver().response())
+            .set_id(request);
+    }
   }
 
   void Launch(Agent& agent, const wire::Launch& launch) {
@@ -236,6 +294,9 @@ class Cluster {
       Require(launch.slot() < 0 || entry.first->slot != launch.slot() || entry.second == 0,
               "a slot was booked twice");
     }
+    const auto record = FindJob(state(), launch.assignment().job());
+    Require(launch.env().contains("SECRET") || !record.ok() || (*record)->ended(),
+            "a process was launched without its job's secret");
     const auto process = std::make_shared<Process>(launch, agent.id.node, Now());
     agent.processes[process->id] = {process, -1};
     std::ranges::find(jobs_, launch.assignment().job(), &Job::id)->Adopt(process);
@@ -267,6 +328,10 @@ class Cluster {
              error.evidence().fields().at("node").string_value() == "n0" &&
              nodes.size() == nodes.count("n0");
     }
+    // The only node that kept a secret may be the one that is lost.
+    if (error.kind() == v1::Error::UNSCHEDULABLE)
+      return !crashes_.empty() &&
+             (disaster_ == Disaster::kAgentDeath || disaster_ == Disaster::kNodeCutOff);
     // A node that has just come back leaves no evidence of having been the cause.
     return error.kind() == v1::Error::NETWORK_FAULT &&
            (disaster_ == Disaster::kLinkCut ? nodes == std::set<std::string>{"n0", "n1"}
@@ -300,15 +365,20 @@ class Cluster {
   int disaster_start_ = 0;
   int disaster_end_ = 0;
 
+  std::set<int> crashes_;
+  int restart_at_ = -1;
+
   int tick_ = 0;
-  ClusterState state_;
+  Controller controller_;
+  std::multimap<int, Event> submissions_;
   std::map<std::string, Agent> agents_;
   int64_t incarnations_ = 0;
   std::list<Job> jobs_;
   std::multimap<int, Event> to_controller_;
   std::map<std::string, std::multimap<int, Commands::ToAgent>> to_agents_;
   std::set<AgentId> hung_up_;
-  std::map<std::string, int> errors_;
+  // By file, when its error was.
+  std::map<std::string, google::protobuf::Timestamp> errors_;
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
 // The real controller core among simulated agents, over links that lose, delay and repeat messages.
+// Now and then the controller is killed, and starts again from what it had stored.
 #pragma once
 
 #include <map>

@@ -31,6 +31,7 @@ Job::Job(std::string id, int most_slots, Mishap mishap, Dice& dice, Reachable re
   gang_sizes_["policy"] = dice.Roll(2, std::min(6, most_slots - gang_sizes_["rollout"]));
   submission_.set_name(id_);
   submission_.set_driver("driver");
+  (*submission_.mutable_secrets())["SECRET"] = "hunter2";
   for (const auto& [gang, size] : gang_sizes_) {
     submission_.add_reservations()->set_gang(gang);
     submission_.mutable_reservations()->rbegin()->set_slots(size);

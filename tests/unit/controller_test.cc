@@ -1,129 +1,7 @@
-#include <csignal>
-
-#include "controller/core.h"
-#include "controller/views.h"
-#include "tests/support/testing.h"
+#include "tests/unit/controller_core.h"
 
 namespace rankherd {
 namespace {
-
-// Plays the agents and the processes of a cluster of two nodes with one slot each.
-class ControllerCore : public testing::Test {
- protected:
-  ControllerCore() {
-    Join("n0");
-    Join("n1");
-  }
-
-  Commands Do(const Event& event) { return Apply(state_, event, now_); }
-
-  void Join(const std::string& name) {
-    wire::NodeOffer offer;
-    offer.set_name(name);
-    offer.set_slots(1);
-    ThrowIfError(CheckOffer(state_, offer));
-    Do(NodeJoined{offer, ++incarnations_});
-  }
-
-  AgentId AgentOf(const std::string& node) const {
-    return {node, state_.nodes.at(node).incarnation};
-  }
-
-  Commands Tell(ProcessId process, wire::ProcessEvent event) {
-    const std::string& node =
-        state_.jobs.at(state_.job_of_process.at(process)).processes.at(process).seat.node;
-    event.set_process(process);
-    wire::AgentMessage message;
-    *message.mutable_event() = std::move(event);
-    return Do(FromAgent{AgentOf(node), message});
-  }
-
-  // The nodes in `heard` answer all that they are asked, and have found nothing.
-  void Pass(absl::Duration time, const std::vector<std::string>& heard = {"n0", "n1"}) {
-    for (const absl::Time end = now_ + time; now_ < end; now_ += kTickPeriod) {
-      const Commands commands = Do(Tick{});
-      errors_ += std::ssize(commands.errors);
-      for (const std::string& node : heard) {
-        wire::AgentMessage message;
-        for (const auto& [agent, command] : commands.to_agents) {
-          if (agent.node == node) message.mutable_findings()->set_id(command.examine().id());
-        }
-        Do(FromAgent{AgentOf(node), message});
-      }
-    }
-  }
-
-  const JobRecord& Submit(const std::string& id, int slots, int node_timeout = 0) {
-    wire::Submission submission;
-    submission.mutable_timeouts()->mutable_node()->set_seconds(node_timeout);
-    submission.set_name(id);
-    submission.add_reservations()->set_gang("policy");
-    submission.mutable_reservations(0)->set_slots(slots);
-    Do(JobSubmitted{id, submission});
-    return *ValueOrThrow(FindJob(state_, id));
-  }
-
-  template <class Fill>
-  Commands Report(ProcessId process, Fill fill) {
-    wire::ProcessEvent event;
-    fill(*event.mutable_report());
-    return Tell(process, event);
-  }
-
-  void Exit(ProcessId process, int signal = SIGKILL) {
-    wire::ProcessEvent event;
-    event.mutable_exit()->set_signal(signal);
-    Tell(process, event);
-    event.set_reaped(true);
-    Tell(process, event);
-  }
-
-  Commands Fault(ProcessId process, const absl::Status& status) {
-    return Report(process,
-                  [&](wire::Report& report) { *report.mutable_fault() = ToOutcome(status); });
-  }
-
-  // Returns the workers, by rank.
-  std::vector<ProcessId> Spawn(const JobRecord& job) {
-    Report(job.driver, [](wire::Report& report) { report.set_error_file("errors.jsonl"); });
-    Report(job.driver, [](wire::Report& report) {
-      report.mutable_request()->mutable_spawn_gang()->set_name("policy");
-    });
-    return job.gangs.at("policy").processes;
-  }
-
-  // Returns the group's epoch.
-  int64_t BuildGroup(const JobRecord& job) {
-    Report(job.driver, [](wire::Report& report) {
-      wire::CreateGroup& group = *report.mutable_request()->mutable_create_group();
-      group.set_name("dp");
-      for (const int rank : {1, 0}) {
-        group.add_members()->set_gang("policy");
-        group.mutable_members()->rbegin()->set_rank(rank);
-      }
-    });
-    return job.groups.at("dp").epoch;
-  }
-
-  Commands Contribute(ProcessId process, int64_t epoch, const std::string& data) {
-    return Report(process, [&](wire::Report& report) {
-      wire::Contribution& part = *report.mutable_request()->mutable_contribution();
-      part.set_group("dp");
-      part.set_epoch(epoch);
-      part.set_data(data);
-    });
-  }
-
-  static const wire::Response& OnlyResponse(const Commands& commands) {
-    EXPECT_EQ(commands.to_agents.size(), 1);
-    return commands.to_agents.at(0).command.deliver().response();
-  }
-
-  ClusterState state_;
-  int64_t incarnations_ = 0;
-  int64_t errors_ = 0;
-  absl::Time now_ = absl::FromUnixSeconds(1000);
-};
 
 TEST_F(ControllerCore, AGangIsReadyOnlyWhenItsLastWorkerListens) {
   const std::vector<ProcessId> workers = Spawn(Submit("a", 2));
@@ -150,15 +28,84 @@ TEST_F(ControllerCore, SlotsPassOnOnlyWhenTheLastProcessIsGone) {
   EXPECT_EQ(second.state, JobState::kRunning);
 }
 
-TEST_F(ControllerCore, ASmallJobWaitsBehindALargeOneButNotBehindAnImpossibleOne) {
+TEST_F(ControllerCore, ASmallJobPassesALargeOneOnlyOnceAndAnImpossibleOneAlways) {
   const JobRecord& impossible = Submit("impossible", 3);
   EXPECT_EQ(Submit("small", 1).state, JobState::kRunning);
   const JobRecord& large = Submit("large", 2);
+  const JobRecord& filler = Submit("filler", 1);
+  EXPECT_EQ(filler.state, JobState::kRunning);
   const JobRecord& late = Submit("late", 1);
+  Do(JobCancelled{filler.number});
+  Exit(filler.driver);
   EXPECT_THAT(impossible.waiting_for, HasSubstr("have 2 in all"));
   EXPECT_THAT(late.waiting_for, HasSubstr("job large"));
   Do(JobCancelled{large.number});
   EXPECT_EQ(late.state, JobState::kRunning);
+}
+
+TEST_F(ControllerCore, OnlyAJobThatFitsNowhereRunsOutOfTime) {
+  Submit("running", 2);
+  const JobRecord& queued = Submit("queued", 2);
+  const JobRecord& impossible = Submit("impossible", 3);
+  Pass(absl::Seconds(299));
+  EXPECT_EQ(impossible.state, JobState::kPending);
+  Pass(absl::Seconds(2));
+  EXPECT_EQ(impossible.error.value_or(v1::Error()).kind(), v1::Error::UNSCHEDULABLE);
+  EXPECT_EQ(queued.state, JobState::kPending);
+}
+
+TEST_F(ControllerCore, ASilentNodeGetsNoJobUntilItIsHeardAgain) {
+  Pass(absl::Seconds(3), {"n0"});
+  const JobRecord& job = Submit("a", 2);
+  EXPECT_EQ(job.waiting_for, "2 slots; 1 of 2 are free");
+  Pass(absl::Seconds(1));
+  EXPECT_EQ(job.state, JobState::kRunning);
+}
+
+TEST_F(ControllerCore, ASlotThatItsAgentSetsAsideIsNamedAndNotUsed) {
+  wire::AgentMessage news;
+  news.mutable_slot()->set_set_aside("GPU 0 still holds 3 GiB");
+  Do(FromAgent{AgentOf("n1"), news});
+  const JobRecord& job = Submit("a", 2);
+  EXPECT_THAT(job.waiting_for, HasSubstr("n1 has 0 slots and 1 set aside"));
+  EXPECT_EQ(ValueOrThrow(DescribeCluster(state_, {})).nodes(1).set_aside(0).reason(),
+            "GPU 0 still holds 3 GiB");
+  news.mutable_slot()->clear_set_aside();
+  Do(FromAgent{AgentOf("n1"), news});
+  Do(Tick{});
+  EXPECT_EQ(job.state, JobState::kRunning);
+}
+
+TEST_F(ControllerCore, ACurveOfAnyLengthKeepsItsShapeInFewPoints) {
+  const JobRecord& job = Submit("a", 1);
+  for (int step = 1; step <= 10'000; ++step) {
+    Report(job.driver, [&](wire::Report& report) {
+      v1::StepReport& finished = *report.mutable_note()->mutable_step();
+      finished.set_step(step);
+      finished.add_curves()->set_value(step);
+    });
+  }
+  const v1::Curve& curve = job.history.curves(0);
+  EXPECT_EQ(curve.stride(), 32);
+  ASSERT_EQ(curve.values_size(), 313);
+  for (int i = 0; i < curve.values_size(); ++i)
+    EXPECT_NEAR(curve.values(i), (32 * i + 1 + curve.steps(i)) / 2.0, 1e-6);
+  EXPECT_EQ(curve.steps(312), 10'000);
+}
+
+TEST_F(ControllerCore, OldJobsAreForgottenAndTheQueueIsBounded) {
+  for (int i = 0; i <= kMaxSettledJobs; ++i)
+    Do(JobCancelled{Submit(absl::StrCat("old", i), 3).number});
+  EXPECT_THAT(FindJob(state_, "old0"), FailsWith("no job"));
+  EXPECT_OK(FindJob(state_, "old1"));
+
+  wire::Submission large;
+  large.set_name("large");
+  large.set_driver("driver");
+  large.set_argument(std::string(kMaxOpenJobBytes / 2, 'x'));
+  ASSERT_OK(CheckSubmission(state_, large));
+  Do(JobSubmitted{"large", large});
+  EXPECT_THAT(CheckSubmission(state_, large), FailsWith("the queue is full"));
 }
 
 TEST_F(ControllerCore, BootstrapDataIsRelayedInTheOrderOfTheGroupsRanks) {
@@ -263,6 +210,8 @@ TEST_F(ControllerCore, AProcessThatCannotBeKilledKeepsItsSlotButNotItsJob) {
   Pass(absl::Seconds(31));
   EXPECT_TRUE(job.settled());
   EXPECT_EQ(next.state, JobState::kPending);
+  EXPECT_THAT(ValueOrThrow(DescribeCluster(state_, {})).nodes(1).set_aside(0).reason(),
+              HasSubstr("of job a has not ended"));
   Exit(workers[1]);
   EXPECT_EQ(next.state, JobState::kRunning);
 }

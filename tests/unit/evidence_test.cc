@@ -104,7 +104,7 @@ TEST(LogStore, KeepsTheNewestOutputWithinItsCapAndSaysWhereItStarts) {
     Dice dice(seed);
     const TemporaryFolder folder;
     const int cap = 2 * dice.Roll(1, 300);
-    LogStore store(folder.path(), cap);
+    LogStore store(folder.path(), cap, /*total_bytes=*/cap);
     wire::Assignment process;
     process.set_job("job");
     LogStore::Writer writer = ValueOrThrow(store.Open(process));
@@ -131,12 +131,13 @@ TEST(LogStore, KeepsTheNewestOutputWithinItsCapAndSaysWhereItStarts) {
 
 TEST(Reachability, TellsAnOpenPortFromAClosedOne) {
   wire::Worker::Service service;
-  RpcServer server = ValueOrThrow(StartRpcServer({.host = "127.0.0.1"}, service));
+  RpcServer server = ValueOrThrow(
+      StartRpcServer({.address = {.host = "127.0.0.1"}, .max_connections = 8}, service));
   wire::Examine request;
   request.add_peers()->set_address(server.address.ToString());
-  EXPECT_THAT(FindUnreachable(request.peers(), absl::Minutes(1)), IsEmpty());
+  EXPECT_THAT(FindUnreachable(request.peers()), IsEmpty());
   server.server.reset();
-  EXPECT_EQ(FindUnreachable(request.peers(), absl::Minutes(1)).at(0).cause(), "Connection refused");
+  EXPECT_EQ(FindUnreachable(request.peers()).at(0).cause(), "Connection refused");
   EXPECT_EQ(DescribeAdapters("127.0.0.1").at(0), "lo (127.0.0.1): up");
 }
 

@@ -1,18 +1,136 @@
 #include "agent/node.h"
 
-#include "agent/gpus.h"
+#include "agent/load_monitor.h"
+#include "agent/log_store.h"
+#include "common/process.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {
 namespace {
 
-TEST(Gpus, VisibleDevicesAreCountedAsCudaCountsThem) {
-  EXPECT_EQ(CountVisibleGpus(8, std::nullopt), 8);
-  EXPECT_EQ(CountVisibleGpus(8, ""), 0);
-  EXPECT_EQ(CountVisibleGpus(8, "6,7"), 2);
-  EXPECT_EQ(CountVisibleGpus(8, "0,2,-1,1"), 2);
-  EXPECT_EQ(CountVisibleGpus(8, "GPU-8932f937"), 1);
-  EXPECT_EQ(CountVisibleGpus(0, "0"), 0);
+TEST(Gpus, VisibleDevicesAreReadAsCudaReadsThem) {
+  const std::vector<std::string> installed = {"GPU-aa", "GPU-ab", "GPU-cc"};
+  EXPECT_EQ(VisibleGpus(installed, std::nullopt), installed);
+  EXPECT_THAT(VisibleGpus(installed, ""), IsEmpty());
+  EXPECT_THAT(VisibleGpus(installed, "2,0"), ElementsAre("GPU-cc", "GPU-aa"));
+  EXPECT_THAT(VisibleGpus(installed, "0,-1,1"), ElementsAre("GPU-aa"));
+  EXPECT_THAT(VisibleGpus(installed, "GPU-c,GPU-a,1"), ElementsAre("GPU-cc"));
+  EXPECT_THAT(VisibleGpus({}, "0"), IsEmpty());
+  EXPECT_EQ(Gpus::Find("no-such-library.so").visible(), 0);
+}
+
+// Of two GPUs, only the second is visible.
+class SimulatedGpu : public testing::Test {
+ protected:
+  SimulatedGpu() {
+    Hold(100);
+    const std::optional<std::string> before = GetEnv("CUDA_VISIBLE_DEVICES");
+    setenv("SIMULATED_NVML", folder_.path().c_str(), 1);
+    setenv("CUDA_VISIBLE_DEVICES", "1", 1);
+    gpus_ = Gpus::Find((ProgramFolder() / "nvml/libnvidia-ml.so.1").c_str());
+    before ? setenv("CUDA_VISIBLE_DEVICES", before->c_str(), 1) : unsetenv("CUDA_VISIBLE_DEVICES");
+  }
+
+  void Hold(int mebibytes) const { folder_.Write("1", absl::StrCat(mebibytes)); }
+
+  std::vector<std::string> News(SlotGuard& guard) {
+    std::vector<std::string> news;
+    guard.TellNews(known_, [&](const wire::SlotNews& slot) {
+      news.push_back(absl::StrCat(slot.slot(), ": ", slot.set_aside()));
+    });
+    return news;
+  }
+
+  const TemporaryFolder folder_;
+  Gpus gpus_;
+  std::map<int, std::string> known_;
+};
+
+TEST_F(SimulatedGpu, ItsLoadIsReported) {
+  ASSERT_EQ(gpus_.visible(), 1);
+  EXPECT_EQ(gpus_.installed(), 2);
+  SlotGuard guard(gpus_, 1);
+  const v1::NodeLoad load = LoadMonitor(gpus_, 1, guard).Latest();
+  EXPECT_EQ(load.gpus(0).name(), "Simulated GPU 1");
+  EXPECT_EQ(load.gpus(0).memory_used_bytes(), 100 << 20);
+  EXPECT_EQ(load.gpus(0).utilization(), 0.75);
+}
+
+TEST_F(SimulatedGpu, ASlotIsSetAsideUntilItsMemoryIsFree) {
+  SlotGuard guard(gpus_, 1, absl::ZeroDuration());
+  guard.Occupy(0);
+  Hold(3172);
+  guard.Recheck();
+  EXPECT_THAT(News(guard), IsEmpty());
+  guard.Vacate(0);
+  guard.Recheck();
+  EXPECT_THAT(News(guard), ElementsAre("0: GPU 0 still holds 3.0 GiB after its process has ended"));
+  Hold(120);
+  guard.Recheck();
+  EXPECT_THAT(News(guard), ElementsAre("0: "));
+}
+
+TEST_F(SimulatedGpu, MemoryThatWasInUseBeforeOrIsANeighboursIsNotHeldAgainstASlot) {
+  SlotGuard guard(gpus_, 2, absl::ZeroDuration());
+  Hold(5000);
+  guard.Recheck();
+  guard.Occupy(0);
+  guard.Occupy(1);
+  Hold(9000);
+  guard.Vacate(0);
+  Hold(5000);
+  guard.Vacate(1);
+  EXPECT_THAT(News(guard), IsEmpty());
+}
+
+TEST_F(SimulatedGpu, OneThatStopsAnsweringIsSetAside) {
+  SlotGuard guard(gpus_, 1, absl::ZeroDuration());
+  guard.Occupy(0);
+  Hold(-1);
+  guard.Vacate(0);
+  EXPECT_THAT(News(guard), ElementsAre(HasSubstr("no longer answers")));
+}
+
+TEST(Node, LoadIsReadAsTheKernelWritesIt) {
+  const CpuTime time = ParseCpuTime("cpu  10 1 4 80 3 1 1 0 7 0\ncpu0 5 0 2 40 0 0 0 0 0 0\n");
+  EXPECT_EQ(time.busy, 17);
+  EXPECT_EQ(time.total, 100);
+  v1::NodeLoad load;
+  ParseMemory("MemTotal:    1000 kB\nMemFree:      100 kB\nMemAvailable:   600 kB\n", load);
+  EXPECT_EQ(load.memory_used_bytes(), 400 * 1024);
+}
+
+TEST(Node, WorkersShareOnlyTheCoresOfTheContainersQuota) {
+  const TemporaryFolder cgroups;
+  const int all = CountCores(cgroups.path());
+  cgroups.Write("cpu.max", "max 100000\n");
+  EXPECT_EQ(CountCores(cgroups.path()), all);
+  cgroups.Write("cpu.max", "150000 100000\n");
+  EXPECT_EQ(CountCores(cgroups.path()), 1);
+}
+
+TEST(Node, TheOldestLogsGoButNeverALiveJobsOrAStrangersFiles) {
+  const TemporaryFolder folder;
+  LogStore logs(folder.path(), 1000, /*total_bytes=*/250);
+  const auto write = [&](const std::string& job, int minutes_ago) {
+    wire::Assignment process;
+    process.set_job(job);
+    process.set_gang("driver");
+    LogStore::Writer writer = ValueOrThrow(logs.Open(process));
+    writer.Append(std::string(100, 'x'));
+    fs::last_write_time(folder.path() / job / "driver-0.log",
+                        fs::file_time_type::clock::now() - std::chrono::minutes(minutes_ago));
+    return writer;
+  };
+  write("notes-000000", 5);
+  folder.Write("notes-000000/thesis.tex", "");
+  const LogStore::Writer live = write("live-000001", 4);
+  write("old-000002", 3);
+  write("new-000003", 2);
+  logs.Prune();
+  EXPECT_THAT(FolderEntries(folder.path()),
+              ElementsAre(folder.path() / "live-000001", folder.path() / "new-000003",
+                          folder.path() / "notes-000000"));
 }
 
 TEST(Node, RanksThatShareAGpuPoseAsDifferentHosts) {
@@ -23,13 +141,13 @@ TEST(Node, RanksThatShareAGpuPoseAsDifferentHosts) {
   launch.set_use_gpu(true);
   launch.set_slot(1);
   EXPECT_EQ(DeviceFor(node, launch), "cuda:1");
-  EXPECT_FALSE(EnvironmentFor(node, launch).contains("NCCL_HOSTID"));
+  EXPECT_FALSE(EnvironmentFor(node, node.host, launch).contains("NCCL_HOSTID"));
 
   node.gpus = 1;
   EXPECT_EQ(DeviceFor(node, launch), "cuda:0");
-  const std::string first = EnvironmentFor(node, launch).at("NCCL_HOSTID");
+  const std::string first = EnvironmentFor(node, node.host, launch).at("NCCL_HOSTID");
   launch.set_process(1);
-  EXPECT_NE(EnvironmentFor(node, launch).at("NCCL_HOSTID"), first);
+  EXPECT_NE(EnvironmentFor(node, node.host, launch).at("NCCL_HOSTID"), first);
 }
 
 }  // namespace

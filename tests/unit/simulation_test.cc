@@ -20,7 +20,7 @@ TEST(Simulation, EveryJobEndsWithTheRightCulpritAndNoSlotIsBookedTwice) {
   for (const char* outcome :
        {"SUCCEEDED", "CANCELLED", "WORKER_CRASHED", "OUT_OF_MEMORY", "ACTOR_EXCEPTION",
         "WORKER_FROZEN", "WORKER_HUNG", "COLLECTIVE_MISMATCH", "NODE_LOST", "NETWORK_FAULT",
-        "stale epochs refused"}) {
+        "stale epochs refused", "restarts under a running job"}) {
     EXPECT_GT(tally[outcome], 10) << outcome << " in " << testing::PrintToString(tally);
   }
 }

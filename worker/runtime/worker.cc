@@ -15,6 +15,9 @@
 namespace rankherd {
 namespace {
 
+// The driver needs one. The rest are for probes of the network.
+constexpr int kMaxWorkerConnections = 256;
+
 struct QueuedCall {
   Envelope call;
   std::shared_ptr<Mailbox<Envelope>> replies;
@@ -63,12 +66,18 @@ int RunWorker(const ActorRegistry& registry) {
   AgentLink& link = **opened;
 
   Mailbox<QueuedCall> queue;
-  WorkerService service(queue, link.assignment().token());
-  const absl::StatusOr<RpcServer> rpc = StartRpcServer({.host = link.assignment().host()}, service);
+  const wire::Assignment& assignment = link.assignment();
+  WorkerService service(queue, assignment.token());
+  RpcServerOptions options = {.address = {.host = assignment.host()},
+                              .max_connections = kMaxWorkerConnections};
+  if (!assignment.certificate().empty())
+    options.identity = {assignment.certificate(), assignment.private_key()};
+  const absl::StatusOr<RpcServer> rpc = StartRpcServer(options, service);
   if (!rpc.ok()) {
     link.ReportFault(rpc.status());
     return 1;
   }
+  Log("listens on ", rpc->address.ToString(), options.identity ? " with TLS" : "");
   wire::Report report;
   report.set_listening(rpc->address.ToString());
   link.Send(report);

@@ -1,0 +1,92 @@
+// `logs`.
+#include <iostream>
+#include <map>
+
+#include "absl/time/clock.h"
+#include "cli/commands.h"
+#include "cli/controller_client.h"
+#include "cli/follow.h"
+#include "common/actor_names.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace rankherd {
+namespace {
+
+// Prints a process's log as it grows, in whole lines.
+class LogTail {
+ public:
+  LogTail(std::string actor, std::string prefix)
+      : actor_(std::move(actor)), prefix_(std::move(prefix)) {}
+
+  absl::Status CatchUp(const ControllerClient& client, const std::string& job) {
+    while (true) {
+      RH_ASSIGN(const wire::LogChunk chunk, client.ReadLog(job, actor_, offset_));
+      if (chunk.offset() > offset_) {
+        EndLine();
+        std::cout << prefix_ << "[" << Bytes(static_cast<double>(chunk.offset() - offset_))
+                  << " were rotated out]\n";
+      }
+      offset_ = chunk.offset() + std::ssize(chunk.data());
+      if (chunk.data().empty()) return absl::OkStatus();
+      for (const char c : chunk.data()) {
+        line_ += c;
+        if (c == '\n') EndLine();
+      }
+      std::cout.flush();
+    }
+  }
+
+  void EndLine() {
+    if (!line_.empty())
+      std::cout << prefix_ << Printable(line_) << (line_.ends_with('\n') ? "" : "\n");
+    line_.clear();
+  }
+
+ private:
+  std::string actor_;
+  std::string prefix_;
+  int64_t offset_ = 0;
+  std::string line_;
+};
+
+// By node and pid, since colocated actors share a process and its log.
+using LogTails = std::map<std::pair<std::string, int>, LogTail>;
+
+void AddNewProcesses(const v1::JobStatus& job, const std::string& wanted, LogTails& tails) {
+  for (const v1::ActorStatus& actor : job.actors()) {
+    const std::string label = LabelOf(actor);
+    if (actor.pid() == 0 || !(wanted.empty() || wanted == label || wanted == actor.role()))
+      continue;
+    tails.try_emplace({actor.node(), actor.pid()}, label,
+                      wanted == label ? "" : absl::StrCat("[", label, "] "));
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<ExitCode> LogsCommand(const Endpoint& endpoint, const std::string& job,
+                                     const std::string& actor, bool follow) {
+  RH_ASSIGN(const ControllerClient client, ControllerClient::For(endpoint));
+  RH_ASSIGN(v1::ClusterStatus status, client.Status(job));
+  const std::string id = status.jobs(0).id();
+  Console console(stderr);
+  LogTails tails;
+  // A lost node's logs are out of reach, which is no reason to hold back the others.
+  absl::Status unread;
+  while (true) {
+    AddNewProcesses(status.jobs(0), actor, tails);
+    unread = absl::OkStatus();
+    for (auto& [process, tail] : tails) unread.Update(tail.CatchUp(client, id));
+    if (!follow || status.jobs(0).has_ended()) break;
+    absl::SleepFor(absl::Milliseconds(200));
+    RH_ASSIGN(status, AwaitStatus(client, id, console));
+  }
+  for (auto& [process, tail] : tails) tail.EndLine();
+  RH_TRY(unread);
+  if (tails.empty() && !actor.empty())
+    RH_TRY(client.ReadLog(job, actor, 0));  // Says why there is none.
+  return ExitCode::kDone;
+}
+
+}  // namespace rankherd

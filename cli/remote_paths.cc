@@ -1,0 +1,78 @@
+#include "cli/remote_paths.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "common/file.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "driver/shipped_files.h"
+
+namespace rankherd {
+namespace {
+
+// The job's own nodes are asked when it starts. This is only to tell of a mistake at once.
+constexpr size_t kMaxAskedNodes = 64;
+
+bool HasLabels(const v1::NodeStatus& node, const v1::JobSpec& job) {
+  return std::ranges::all_of(job.scheduling().labels().fields(), [&](const auto& label) {
+    return node.labels().contains(label.first) &&
+           node.labels().at(label.first) == label.second.string_value();
+  });
+}
+
+absl::StatusOr<wire::Inspections> AskNodesFor(const ControllerClient& client,
+                                              const v1::JobSpec& job,
+                                              const std::vector<std::string>& paths) {
+  RH_ASSIGN(const v1::ClusterStatus status, client.BriefStatus());
+  wire::Inspects inspects;
+  for (const v1::NodeStatus& node : status.nodes()) {
+    if (node.state() == "READY" && HasLabels(node, job) && inspects.nodes().size() < kMaxAskedNodes)
+      (*inspects.mutable_nodes())[node.name()].mutable_paths()->Add(paths.begin(), paths.end());
+  }
+  return client.InspectNodes(inspects);
+}
+
+bool AnySees(const wire::Inspections& answers, const std::string& path) {
+  return std::ranges::any_of(
+      answers.nodes(), [&](const auto& answer) { return !answer.second.unseen().contains(path); });
+}
+
+}  // namespace
+
+bool HasInputsOnlyOnNodes(const ControllerClient& client, const v1::JobSpec& job) {
+  std::vector<std::string> absent = {job.data().train()};
+  if (fs::path(job.model()).is_absolute()) absent.push_back(job.model());
+  for (const v1::JobSpec::Reward& term : job.reward()) {
+    if (term.has_python()) absent.push_back(RewardFile(term));
+  }
+  std::erase_if(absent, [](const std::string& path) { return Exists(path); });
+  if (absent.empty()) return false;
+  const absl::StatusOr<wire::Inspections> answers = AskNodesFor(client, job, absent);
+  return answers.ok() && std::ranges::all_of(absent, [&](const std::string& path) {
+           return AnySees(*answers, path);
+         });
+}
+
+absl::StatusOr<bool> PrepareRunFolder(const ControllerClient& client, const v1::JobSpec& job,
+                                      const fs::path& folder) {
+  std::vector<fs::path> made;
+  for (fs::path missing = folder; !Exists(missing); missing = missing.parent_path())
+    made.push_back(missing);
+  const absl::Status created = MakeFolders(folder);
+  RH_ASSIGN(const wire::Inspections answers,
+            AskNodesFor(client, job, {folder, folder.parent_path()}));
+  if (created.ok() && (answers.nodes().empty() || AnySees(answers, folder))) return true;
+
+  std::error_code ignored;
+  for (const fs::path& empty : made) fs::remove(empty, ignored);
+  if (AnySees(answers, folder.parent_path())) return false;
+  if (!created.ok()) return Invalid(created.message());
+  const auto keys = std::views::keys(answers.nodes());
+  std::vector<std::string> nodes(keys.begin(), keys.end());
+  std::ranges::sort(nodes);
+  return Invalid(nodes.size() == 1 ? "node " : "nodes ", ListSome(nodes), " cannot see ",
+                 folder.parent_path().string(), "; pass an --out in a folder that the nodes share");
+}
+
+}  // namespace rankherd

@@ -1,0 +1,64 @@
+#include "cli/submission.h"
+
+#include "common/file.h"
+#include "common/status.h"
+#include "plan/drills.h"
+#include "plan/gangs.h"
+
+namespace rankherd {
+namespace {
+
+void AddMemoryHints(const v1::JobSpec& spec, wire::Submission& submission) {
+  const std::string_view sharing = spec.placement() == "colocated"
+                                       ? " `placement: separate` gives each role its own device."
+                                       : "";
+  auto& hints = *submission.mutable_memory_hints();
+  hints["policy"] = absl::StrCat(
+      "Lower policy.micro_batch_tokens, or set policy.activation_checkpointing.", sharing);
+  hints["reference"] = absl::StrCat(
+      "Lower reference.micro_batch_tokens; grpo.kl_coef: 0 starts no reference.", sharing);
+  hints["rollout"] = absl::StrCat(
+      "Lower rollout.memory_fraction, rollout.max_new_tokens or data.max_prompt_tokens.", sharing);
+  hints["driver"] = hints["reward"] = "Lower data.prompts_per_step or grpo.samples_per_prompt.";
+}
+
+}  // namespace
+
+absl::StatusOr<wire::GrpoRun> GrpoRunOf(const JobFile& job, const JobArguments& arguments) {
+  wire::GrpoRun run;
+  *run.mutable_job() = job.spec;
+  run.set_resume(arguments.resume);
+  for (const std::string& drill : arguments.drills) {
+    RH_ASSIGN(*run.add_drills(), ParseDrill(drill, job.spec));
+  }
+  return run;
+}
+
+wire::Submission GrpoSubmission(const JobFile& job, wire::GrpoRun run, const fs::path& folder,
+                                bool keep_alive) {
+  run.set_folder(folder.string());
+  wire::Submission submission;
+  submission.set_name(job.spec.name());
+  submission.set_driver("rankherd-grpo");
+  submission.set_argument(run.SerializeAsString());
+  if (job.spec.device() != "auto") submission.set_device(job.spec.device());
+  *submission.mutable_timeouts() = job.spec.timeouts();
+  submission.set_keep_alive(keep_alive);
+  AddMemoryHints(job.spec, submission);
+  for (const auto& [name, value] : job.env) {
+    const bool is_secret = job.spec.env().fields().at(name).has_null_value();
+    (*(is_secret ? submission.mutable_secrets() : submission.mutable_env()))[name] = value;
+  }
+  submission.set_priority(job.spec.scheduling().priority());
+  for (const auto& [name, value] : job.spec.scheduling().labels().fields())
+    (*submission.mutable_labels())[name] = value.string_value();
+  for (const GangPlan& gang : PlanGangs(job.spec)) {
+    wire::Submission::Reservation& reservation = *submission.add_reservations();
+    reservation.set_gang(gang.roles.front());
+    reservation.set_slots(gang.size);
+    reservation.set_together(gang.together);
+  }
+  return submission;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,109 @@
+#include "controller/agent_stream.h"
+
+#include <deque>
+#include <optional>
+
+#include "common/status.h"
+
+namespace rankherd {
+namespace {
+
+class AgentStream final : public AgentReactor, public AgentConnection {
+ public:
+  AgentStream(grpc::CallbackServerContext& context, ControllerShell& shell)
+      : context_(context), shell_(shell) {}
+
+  void Begin(std::shared_ptr<AgentStream> self, const absl::Status& admission) {
+    self_ = std::move(self);
+    if (admission.ok()) {
+      StartRead(&incoming_);
+    } else {
+      End(admission);
+    }
+  }
+
+  void Send(wire::AgentCommand command) override {
+    const absl::MutexLock lock(mutex_);
+    if (outcome_) return;
+    outgoing_.push_back(std::move(command));
+    if (outgoing_.size() == 1) StartWrite(&outgoing_.front());
+  }
+
+  // The read then fails, which ends the stream.
+  void HangUp() override {
+    const absl::MutexLock lock(mutex_);
+    if (!outcome_) context_.TryCancel();
+  }
+
+ private:
+  void OnReadDone(bool ok) override {
+    absl::Status status = ok ? absl::OkStatus() : absl::UnavailableError("the stream has closed");
+    if (ok && agent_) {
+      shell_.Receive(*agent_, *this, std::exchange(incoming_, {}));
+    } else if (ok) {
+      status = Admit(incoming_.offer());
+    } else if (agent_) {
+      shell_.Detach(*agent_, *this);
+    }
+    if (status.ok()) {
+      StartRead(&incoming_);
+    } else {
+      End(status);
+    }
+  }
+
+  void OnWriteDone(bool /*ok*/) override {
+    const absl::MutexLock lock(mutex_);
+    outgoing_.pop_front();
+    if (outcome_) {
+      Finish(*outcome_);
+    } else if (!outgoing_.empty()) {
+      StartWrite(&outgoing_.front());
+    }
+  }
+
+  void OnDone() override { self_.reset(); }
+
+  absl::Status Admit(const wire::NodeOffer& offer) {
+    if (offer.protocol() != kProtocolVersion) {
+      return Invalid("the agent speaks protocol ", offer.protocol(), " and the controller ",
+                     kProtocolVersion, "; run the same version of rankherd on both");
+    }
+    RH_TRY(shell_.Attach(offer, self_));
+    agent_ = {offer.name(), offer.incarnation()};
+    return absl::OkStatus();
+  }
+
+  // With a write under way, it is that write's end which finishes the stream.
+  void End(const absl::Status& status) {
+    const std::shared_ptr<AgentStream> keep = self_;  // OnDone() may come before the unlock.
+    const absl::MutexLock lock(mutex_);
+    outcome_ = ToGrpc(status);
+    if (outgoing_.empty()) Finish(*outcome_);
+  }
+
+  grpc::CallbackServerContext& context_;
+  ControllerShell& shell_;
+  // Until gRPC is done with it. The shell may keep it for longer.
+  std::shared_ptr<AgentStream> self_;
+
+  // For the one read that is under way.
+  wire::AgentMessage incoming_;
+  std::optional<AgentId> agent_;
+
+  absl::Mutex mutex_;
+  // The first is being written.
+  std::deque<wire::AgentCommand> outgoing_ ABSL_GUARDED_BY(mutex_);
+  std::optional<grpc::Status> outcome_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace
+
+AgentReactor* ServeAgent(grpc::CallbackServerContext& context, ControllerShell& shell,
+                         const absl::Status& admission) {
+  const auto stream = std::make_shared<AgentStream>(context, shell);
+  stream->Begin(stream, admission);
+  return stream.get();
+}
+
+}  // namespace rankherd

@@ -1,0 +1,46 @@
+// Numbers, times and names, as people read them.
+
+export function number(value) {
+  if (typeof value !== 'number') return '–';
+  const size = Math.abs(value);
+  if (size >= 1e5) return value.toLocaleString('en', {notation: 'compact', maximumSignificantDigits: 3});
+  if (size >= 100) return Math.round(value).toLocaleString('en');
+  return size > 0 && size < 1e-3 ? value.toExponential(1) : String(Number(value.toPrecision(3)));
+}
+
+export function duration(seconds) {
+  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 60) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  const minutes = Math.floor(seconds / 60);
+  if (minutes < 60) return `${minutes} min ${Math.floor(seconds % 60)} s`;
+  return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+export const percent = (share) => `${Math.round(100 * share)}%`;
+
+export const gibibytes = (used, all) => `${(used / 2 ** 30).toFixed(1)} / ${Math.round(all / 2 ** 30)} GiB`;
+
+export const count = (many, noun) => `${many.toLocaleString('en')} ${noun}${many === 1 ? '' : 's'}`;
+
+export const labelOf = (actor) => `${actor.role}/${actor.rank}`;
+
+// Puts n2 before n10.
+export const byName = new Intl.Collator('en', {numeric: true}).compare;
+
+// For how long the job has run, or else waited.
+export function age(job) {
+  const end = job.ended ? Date.parse(job.ended) : Date.now();
+  return duration(Math.max(end - Date.parse(job.started ?? job.submitted), 0) / 1000);
+}
+
+// The labels in "policy/0-2,5, reward/0".
+export function expandActors(list) {
+  const labels = [];
+  for (const [, role, ranges] of list.matchAll(/([\w.-]+)\/([\d,-]*\d)/g)) {
+    for (const range of ranges.split(',')) {
+      const [first, last = first] = range.split('-').map(Number);
+      for (let rank = first; rank <= last; ++rank) labels.push(`${role}/${rank}`);
+    }
+  }
+  return labels;
+}

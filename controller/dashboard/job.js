@@ -1,0 +1,79 @@
+// One job's page.
+
+import {getJson} from './api.js';
+import {drawCurves} from './curves.js';
+import {h, heading, meter, panel, pill} from './dom.js';
+import {drawError, drawWaits} from './error.js';
+import {age, count, duration, number} from './format.js';
+import {rankGrid} from './grid.js';
+import {logView} from './logs.js';
+import {drawTimeline} from './timeline.js';
+
+function headline({job, history, phase, messages}) {
+  const left = job.state === 'RUNNING' ? history?.steps.at(-1)?.seconds_left : undefined;
+  const nodes = new Set(job.actors.map((actor) => actor.node)).size;
+  return {
+    name: job.name, state: job.state, step: job.step, steps: job.total_steps,
+    facts: [job.id, count(job.slots, 'slot'), nodes > 0 && count(nodes, 'node'), age(job)].filter(Boolean).join(' · '),
+    now: job.waiting_for ? `Waiting for ${job.waiting_for}` : job.ended || job.step > 0 ? '' : messages.at(-1) ?? phase,
+    left: left > 0 ? `${duration(left)} left` : '',
+  };
+}
+
+function drawHeadline({name, state, facts, now, step, steps, left}) {
+  document.title = `${name} · rankherd`;
+  return [
+    h('div.title', h('div.line', h('h1', name), pill(state)), h('div.id', facts), now && h('p.now', now)),
+    steps > 0 && h('div.steps',
+      h('div.line', h('span.value', step.toLocaleString('en'), h('small', ` / ${count(steps, 'step')}`)), h('span.dim', left)),
+      meter(step / steps, state.toLowerCase())),
+  ];
+}
+
+function drawSamples({samples, step}) {
+  const groups = Map.groupBy(samples, (sample) => sample.prompt);
+  const beats = (reward, others) => others.some((other) => reward > other.reward);
+  return [
+    heading('Sampled completions', `step ${step}`),
+    h('div.samples', [...groups].map(([prompt, responses]) => h('div.sample',
+      h('div.prompt', h('div', prompt)),
+      responses.map(({response, reward}) => h('div.response',
+        h(`span.score${beats(reward, responses) ? '.best' : ''}`, {title: 'reward'}, number(reward)),
+        h('div', response || h('span.dim', '(empty)'))))))),
+  ];
+}
+
+export function jobPage(id) {
+  const logs = logView(id);
+  const grid = rankGrid((label) => logs.choose(label));
+  const head = panel('section.headline', drawHeadline);
+  const error = panel('section.card.error', drawError);
+  const stall = panel('section.card', (waits) => [heading('Who waits for whom'), drawWaits(waits, new Set())]);
+  const curves = panel('section.figures', drawCurves);
+  const timeline = panel('section.card', drawTimeline);
+  const samples = panel('section.card', drawSamples);
+  const parts = [head, error, stall, grid.element, curves, timeline, samples, logs.element];
+  for (const part of parts) part.hidden = true;
+  const board = h('div.board', parts);
+
+  async function refresh() {
+    const detail = await getJson(`api/jobs/${encodeURIComponent(id)}`);
+    const {job, history, waits} = detail;
+    head.show(headline(detail));
+    error.show(job.error ? {error: job.error, waits} : null);
+    // A few ranks leave room for the timeline beside them.
+    const isSmall = job.slots <= 12 && new Set(job.actors.map((actor) => actor.node)).size <= 4;
+    const paired = history.steps.length === 0 ? [] : isSmall ? [grid.element, timeline, samples, logs.element] : [timeline, samples];
+    for (const part of parts) part.classList.toggle('half', paired.includes(part));
+    grid.show(job, waits);
+    stall.show(job.actors.some((actor) => actor.state === 'SUSPECT') && waits.length > 0 ? waits : null);
+    curves.show(history.curves.length > 0 ? history.curves : null);
+    timeline.show(history.steps.some((step) => step.timeline.length > 0) ? {
+      steps: history.steps,
+      now: job.state === 'RUNNING' ? `now: ${detail.phase}, for ${duration(detail.phase_seconds)}` : '',
+    } : null);
+    samples.show(history.samples.length > 0 ? {samples: history.samples, step: history.step_of_samples} : null);
+    logs.show(job);
+  }
+  return {element: board, refresh};
+}

@@ -1,0 +1,11 @@
+// What a job has told of its progress, in bounded space however long it runs.
+#pragma once
+
+#include "controller/state.h"
+
+namespace rankherd {
+
+// A step's curves, timeline and samples go to the job's history, and the rest to its notes.
+void AddNote(JobRecord& job, const wire::Note& note);
+
+}  // namespace rankherd

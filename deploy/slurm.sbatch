@@ -1,0 +1,64 @@
+#!/usr/bin/env bash
+#SBATCH --job-name=rankherd
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#
+# Runs one job on a cluster that lasts as long as the allocation. From a folder that all nodes see:
+#
+#   sbatch --nodes=4 --gpus-per-node=8 deploy/slurm.sbatch job.yaml policy.parallel.dp=32
+#
+# The arguments are those of `rankherd submit`, and so is the exit status. RANKHERD is the launcher
+# of a checkout that has been built (default: ./rankherd), and RANKHERD_AGENT_FLAGS go to each agent.
+set -euo pipefail
+rankherd=${RANKHERD:-$PWD/rankherd}
+read -ra agent_flags <<<"${RANKHERD_AGENT_FLAGS:-}"
+
+# The logs and the certificate are for all nodes. The key and the database stay on this one.
+shared=$PWD/rankherd-$SLURM_JOB_ID
+private=$(mktemp -d)
+mkdir -p "$shared"
+stop() {
+  # A signal to srun itself would kill the agents outright.
+  if [ -n "${agents:-}" ]; then scancel --quiet --signal=TERM "$SLURM_JOB_ID.0" || kill "$agents" || true; fi
+  if [ -n "${controller:-}" ]; then kill "$controller" || true; fi
+  rm -rf "$private"
+  for _ in {1..50}; do
+    kill -0 "${agents:-}" 2>/dev/null || break
+    sleep 0.1
+  done
+}
+trap stop EXIT
+
+# The address by which Slurm itself reaches this node.
+head=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+if [[ $head =~ ^[0-9.]+$ ]]; then name=IP:$head; else name=DNS:$head; fi
+RANKHERD_TOKEN=$(openssl rand -hex 32)
+export RANKHERD_TOKEN RANKHERD_TLS_CA=$shared/head.pem
+openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365 -subj /CN=rankherd \
+  -addext "subjectAltName=$name" -out "$RANKHERD_TLS_CA" -keyout "$private/head.key" 2>"$shared/openssl.log"
+
+"$rankherd" controller --listen 0.0.0.0:0 --dashboard 0.0.0.0:0 --state "$private" \
+  --tls-cert "$RANKHERD_TLS_CA" --tls-key "$private/head.key" 2>"$shared/controller.log" &
+controller=$!
+until [ -s "$private/address" ]; do
+  kill -0 "$controller" 2>/dev/null || {
+    cat "$shared/controller.log" >&2
+    exit 1
+  }
+  sleep 0.1
+done
+RANKHERD_CONTROLLER=$head:$(sed 's/.*://' "$private/address")
+export RANKHERD_CONTROLLER
+
+# Sourcing this lets other commands reach the cluster. It holds the token.
+(
+  umask 077
+  declare -p RANKHERD_CONTROLLER RANKHERD_TLS_CA RANKHERD_TOKEN >"$shared/env"
+)
+echo "for status, logs or a link to the dashboard: . $shared/env"
+
+srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --output="$shared/agent-%N.log" \
+  "$rankherd" agent --logs "$shared/logs" "${agent_flags[@]}" &
+agents=$!
+
+"$rankherd" submit --wait "$@"

@@ -1,0 +1,155 @@
+#include "driver/shipped_files.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "common/file.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "rankherd/progress.h"
+#include "re2/re2.h"
+
+namespace rankherd {
+namespace {
+
+// Files that are sent together, or not at all.
+class Parcel {
+ public:
+  // With a folder, all in it whose names end in `suffix`, apart from hidden ones.
+  absl::Status Add(const fs::path& path, std::string_view suffix = "") {
+    std::error_code ignored;
+    if (!fs::is_directory(path, ignored)) return AddFile(path);
+    for (const fs::path& entry : FolderEntries(path)) {
+      const std::string name = entry.filename().string();
+      if (++entries_seen_ > 10 * kMaxShippedFiles) return TooLarge();
+      if (name.starts_with('.') || name == "__pycache__") continue;
+      if (fs::is_directory(entry, ignored) ||
+          (name.ends_with(suffix) && fs::is_regular_file(entry, ignored)))
+        RH_TRY(Add(entry, suffix));
+    }
+    return absl::OkStatus();
+  }
+
+  // A word in an import statement that names a neighbour is taken for that module.
+  absl::Status AddWithImports(const fs::path& file) {
+    static const LazyRE2 kImport = {R"((?m)^\W*((?:from|import)\s[^#\n]*))"};
+    static const LazyRE2 kWord = {R"((\w+))"};
+    RH_TRY(AddFile(file));
+    std::set<std::string> words;
+    for (size_t read = 0; read < order_.size(); ++read) {
+      std::string_view source = files_.at(order_[read]);
+      for (std::string_view statement; RE2::FindAndConsume(&source, *kImport, &statement);) {
+        for (std::string word; RE2::FindAndConsume(&statement, *kWord, &word);) {
+          if (words.insert(word).second) RH_TRY(AddModule(file.parent_path() / word));
+        }
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // Leaves `run` as it is if the two together are too large.
+  absl::Status AddTo(wire::GrpoRun& run) const {
+    auto all = run.files();
+    all.insert(files_.begin(), files_.end());
+    int64_t bytes = 0;
+    for (const auto& [path, contents] : all) bytes += std::ssize(contents);
+    if (bytes > kMaxShippedBytes || all.size() > kMaxShippedFiles) return TooLarge();
+    *run.mutable_files() = std::move(all);
+    return absl::OkStatus();
+  }
+
+ private:
+  static absl::Status TooLarge() {
+    return Invalid("a job takes along at most ", kMaxShippedBytes >> 20, " MiB, in ",
+                   kMaxShippedFiles, " files");
+  }
+
+  absl::Status AddModule(const fs::path& stem) {
+    std::error_code ignored;
+    if (fs::is_directory(stem, ignored)) RH_TRY(Add(stem, ".py"));
+    const fs::path file = stem.string() + ".py";
+    return Exists(file) ? AddFile(file) : absl::OkStatus();
+  }
+
+  absl::Status AddFile(const fs::path& path) {
+    if (files_.contains(path)) return absl::OkStatus();
+    if (ValidUtf8(path.string()) != path.string())
+      return Invalid("the name of ", ValidUtf8(path.string()), " is not UTF-8");
+    std::error_code error;
+    const auto size = static_cast<int64_t>(fs::file_size(path, error));
+    if (error) return Invalid("cannot read ", path.string(), ": ", error.message());
+    if ((bytes_ += size) > kMaxShippedBytes || files_.size() == kMaxShippedFiles) return TooLarge();
+    RH_ASSIGN(std::string contents, ReadFile(path, kMaxShippedBytes));
+    files_[order_.emplace_back(path)] = std::move(contents);
+    return absl::OkStatus();
+  }
+
+  std::map<std::string, std::string> files_;
+  std::vector<std::string> order_;
+  int64_t bytes_ = 0;
+  int entries_seen_ = 0;
+};
+
+// Under `scratch`, whatever the path is.
+fs::path CopyOf(const std::string& path, const fs::path& scratch) {
+  return scratch / (fs::path("/") / path).lexically_normal().relative_path();
+}
+
+}  // namespace
+
+std::string RewardFile(const v1::JobSpec::Reward& term) {
+  return term.python().substr(0, term.python().rfind(':'));
+}
+
+absl::StatusOr<std::vector<std::string>> PackFiles(wire::GrpoRun& run) {
+  const v1::JobSpec& job = run.job();
+  for (const std::string& path : job.files()) {
+    Parcel parcel;
+    absl::Status status = parcel.Add(path);
+    if (status.ok()) status = parcel.AddTo(run);
+    if (!status.ok()) return Invalid("files: ", path, " cannot be sent: ", status.message());
+  }
+  std::vector<std::string> notices;
+  const auto pack = [&](const std::string& path, bool is_code) {
+    if (!Exists(path)) return;
+    Parcel parcel;
+    absl::Status status = is_code ? parcel.AddWithImports(path) : parcel.Add(path);
+    if (status.ok()) status = parcel.AddTo(run);
+    if (!status.ok())
+      notices.push_back(
+          absl::StrCat(path, " is not sent along, so the nodes must see it: ", status.message()));
+  };
+  for (const v1::JobSpec::Reward& term : job.reward()) {
+    if (term.has_python()) pack(RewardFile(term), /*is_code=*/true);
+  }
+  pack(job.data().train(), /*is_code=*/false);
+  return notices;
+}
+
+absl::StatusOr<v1::JobSpec> UnpackFiles(const wire::GrpoRun& run, const fs::path& scratch) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "unpacking the job's files");
+  v1::JobSpec job = run.job();
+  bool data_differs = false;
+  bool code_differs = false;
+  for (const auto& [path, contents] : run.files()) {
+    const absl::StatusOr<std::string> own = ReadFile(path, kMaxShippedBytes);
+    if (!own.ok() || *own != contents)
+      (path == job.data().train() ? data_differs : code_differs) = true;
+  }
+  if (!data_differs && !code_differs) return job;
+
+  for (const auto& [path, contents] : run.files()) {
+    RH_TRY(MakeFolders(CopyOf(path, scratch).parent_path()));
+    RH_TRY(AppendToFile(CopyOf(path, scratch), contents));
+  }
+  if (data_differs) job.mutable_data()->set_train(CopyOf(job.data().train(), scratch).string());
+  for (v1::JobSpec::Reward& term : *job.mutable_reward()) {
+    const std::string file = RewardFile(term);
+    if (code_differs && run.files().contains(file))
+      term.set_python(CopyOf(file, scratch).string() + term.python().substr(file.size()));
+  }
+  return job;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,30 @@
+// The small files that `submit` sends along with a job, for nodes that do not see them.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "rankherd/wire/actors.pb.h"
+
+namespace rankherd {
+
+inline constexpr int64_t kMaxShippedBytes = 16 << 20;
+inline constexpr int kMaxShippedFiles = 2000;
+
+// Adds to `run` its job's `files`, its rewards' files with the neighbours that they import, and its
+// data, as far as they are here and fit. Returns a notice for each that does not fit; for one of
+// `files`, that is an error.
+absl::StatusOr<std::vector<std::string>> PackFiles(wire::GrpoRun& run);
+
+// The job, with its paths as this machine is to read them. They stay as they are where it has the
+// same files, since code may use more than was sent. Otherwise they lead to copies under `scratch`.
+absl::StatusOr<v1::JobSpec> UnpackFiles(const wire::GrpoRun& run,
+                                        const std::filesystem::path& scratch);
+
+// FILE, of a reward's FILE:FUNCTION.
+std::string RewardFile(const v1::JobSpec::Reward& term);
+
+}  // namespace rankherd

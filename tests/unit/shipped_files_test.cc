@@ -1,0 +1,74 @@
+#include "driver/shipped_files.h"
+
+#include "tests/support/testing.h"
+
+namespace rankherd {
+namespace {
+
+class ShippedFiles : public testing::Test {
+ protected:
+  ShippedFiles() {
+    ThrowIfError(MakeFolders(laptop_.path() / "checks/deep"));
+    const fs::path reward = laptop_.Write(
+        "reward.py",
+        "\xEF\xBB\xBFimport re, units\r\ndef f():\n  from checks.deep import a  # not private\n");
+    laptop_.Write("units.py", "from tables import METRE\nimport units");
+    laptop_.Write("tables.py", "");
+    laptop_.Write("private.py", "");
+    laptop_.Write("checks/deep/a.py", "");
+    laptop_.Write("checks/notes.txt", "");
+    run_.mutable_job()->add_reward()->set_python(reward.string() + ":f");
+    run_.mutable_job()->mutable_data()->set_train(laptop_.Write("rows.jsonl", "{}").string());
+  }
+
+  std::set<std::string> Packed() const {
+    std::set<std::string> names;
+    for (const auto& [path, contents] : run_.files())
+      names.insert(fs::relative(path, laptop_.path()));
+    return names;
+  }
+
+  const TemporaryFolder laptop_;
+  const TemporaryFolder scratch_;
+  wire::GrpoRun run_;
+};
+
+TEST_F(ShippedFiles, ARewardTakesAlongWhatItImportsAndNothingElse) {
+  EXPECT_THAT(ValueOrThrow(PackFiles(run_)), IsEmpty());
+  EXPECT_THAT(Packed(),
+              ElementsAre("checks/deep/a.py", "reward.py", "rows.jsonl", "tables.py", "units.py"));
+}
+
+TEST_F(ShippedFiles, CopiesAreUsedOnlyWhereTheNodeLacksTheSameFiles) {
+  ASSERT_OK(PackFiles(run_));
+  EXPECT_EQ(ValueOrThrow(UnpackFiles(run_, scratch_.path())).DebugString(),
+            run_.job().DebugString());
+  EXPECT_THAT(FolderEntries(scratch_.path()), IsEmpty());
+
+  laptop_.Write("tables.py", "edited since");
+  const v1::JobSpec job = ValueOrThrow(UnpackFiles(run_, scratch_.path()));
+  EXPECT_EQ(job.data().train(), run_.job().data().train());
+  EXPECT_EQ(job.reward(0).python(), scratch_.path().string() + run_.job().reward(0).python());
+  EXPECT_EQ(ValueOrThrow(
+                ReadFile(fs::path(RewardFile(job.reward(0))).replace_filename("tables.py"), 100)),
+            "");
+}
+
+TEST_F(ShippedFiles, DataOverTheLimitStaysBehindAndANamedFileOverItIsAnError) {
+  fs::resize_file(run_.job().data().train(), kMaxShippedBytes);
+  EXPECT_THAT(ValueOrThrow(PackFiles(run_)),
+              ElementsAre(HasSubstr("rows.jsonl is not sent along")));
+  EXPECT_FALSE(Packed().contains("rows.jsonl"));
+  run_.mutable_job()->add_files(laptop_.path().string());
+  EXPECT_THAT(PackFiles(run_), FailsWith("at most 16 MiB"));
+}
+
+TEST_F(ShippedFiles, AFolderThatLinksToItselfIsRefused) {
+  for (const char* name : {"checks/again", "checks/once-more"})
+    fs::create_directory_symlink(laptop_.path() / "checks", laptop_.path() / name);
+  run_.mutable_job()->add_files((laptop_.path() / "checks").string());
+  EXPECT_THAT(PackFiles(run_), FailsWith("cannot be sent"));
+}
+
+}  // namespace
+}  // namespace rankherd

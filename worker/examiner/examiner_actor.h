@@ -1,0 +1,36 @@
+// Tries one slot's device for `rankherd doctor`. client/builtin_actors.h has its contract.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "collectives/torch.h"
+#include "rankherd/actor.h"
+#include "rankherd/wire/actors.pb.h"
+
+namespace rankherd {
+
+class ExaminerActor final : public Actor {
+ public:
+  static absl::StatusOr<std::unique_ptr<ExaminerActor>> Create(ActorContext& context,
+                                                               const wire::Nothing& config);
+
+  absl::StatusOr<wire::DeviceSurvey> Survey(const wire::Nothing& request);
+  absl::StatusOr<wire::StepComparison> CompareStep(const wire::Nothing& request);
+  absl::StatusOr<wire::AllReduceTrial> AllReduce(const wire::Nothing& request);
+
+ private:
+  ExaminerActor(ActorContext& context, std::filesystem::path nccl_log);
+
+  ActorContext& context_;
+  const at::Device device_;
+  const std::filesystem::path nccl_log_;
+};
+
+// The error of the gradient of a small random model on `device`, against fp32 on the CPU.
+wire::StepComparison CompareStepWithCpu(at::Device device);
+
+// Whether NCCL's log, at the level INFO, shows a connection over sockets.
+bool NcclUsedSockets(std::string_view log);
+
+}  // namespace rankherd
