@@ -29,6 +29,8 @@ absl::StatusOr<Node> SurveyNode(const AgentOptions& options, const Gpus& gpus) {
   node.slots = options.slots.value_or(std::max(node.gpus, 1));
   node.cores = CountCores();
 
+  // Longer than the time between two renewals.
+  node.lease = options.controller_timeout + absl::Seconds(2);
   node.oom_counter = FindOomCounter();
   if (node.gpus > 0 && node.slots > node.gpus && !options.share_gpus) {
     return Invalid("this node has ", Count(node.gpus, "GPU"), " for ", node.slots,

@@ -64,12 +64,12 @@ Gpus Gpus::Find(const char* library) {
   return gpus;
 }
 
-std::optional<v1::NodeLoad::Gpu> Gpus::Read(int index) const {
+std::optional<v1::GpuLoad> Gpus::Read(int index) const {
   void* const device = devices_.at(index);
   Nvml::Memory memory = {};
   if (device == nullptr || !nvml_->Call("nvmlDeviceGetMemoryInfo", device, &memory))
     return std::nullopt;
-  v1::NodeLoad::Gpu gpu;
+  v1::GpuLoad gpu;
   gpu.set_name(nvml_->Text("nvmlDeviceGetName", device));
   gpu.set_memory_bytes(static_cast<double>(memory.total));
   gpu.set_memory_used_bytes(static_cast<double>(memory.used));

@@ -24,7 +24,7 @@ class Gpus {
   const std::string& driver_version() const { return driver_version_; }
 
   // Nothing if NVML does not tell. It may block for as long as the device is out of order.
-  std::optional<v1::NodeLoad::Gpu> Read(int index) const;
+  std::optional<v1::GpuLoad> Read(int index) const;
 
  private:
   struct Nvml;

@@ -19,12 +19,12 @@ namespace {
 
 constexpr absl::Duration kListenFor = absl::Seconds(15);
 
-// Empty if it can be read.
-std::string WhyUnseen(const fs::path& path, absl::Duration patience) {
-  std::packaged_task<std::string()> look([path] {
+// Empty if it can be used so. `mode` is that of access(2).
+std::string WhyUnseen(const fs::path& path, int mode, absl::Duration patience) {
+  std::packaged_task<std::string()> look([path, mode] {
     // An NFS client remembers that a name was missing, until its folder is opened.
     const Descriptor parent(open(path.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-    return access(path.c_str(), R_OK) == 0 ? "" : std::generic_category().message(errno);
+    return access(path.c_str(), mode) == 0 ? "" : std::generic_category().message(errno);
   });
   std::future<std::string> result = look.get_future();
   std::thread(std::move(look)).detach();  // A file system that hangs may never let it go.
@@ -40,7 +40,8 @@ wire::Inspection Inspector::Answer(const wire::Inspect& request) {
   inspection.set_id(request.id());
   inspection.set_job(request.job());
   for (const std::string& path : request.paths()) {
-    const std::string why = WhyUnseen(path, absl::Milliseconds(request.patience_ms()));
+    const std::string why = WhyUnseen(path, request.to_write() ? R_OK | W_OK : R_OK,
+                                      absl::Milliseconds(request.patience_ms()));
     if (!why.empty()) (*inspection.mutable_unseen())[path] = ValidUtf8(why);
   }
   if (request.survey()) {

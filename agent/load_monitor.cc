@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "common/file.h"
 
@@ -46,6 +47,17 @@ void ParseMemory(std::string_view meminfo, v1::NodeLoad& load) {
   load.set_memory_used_bytes(load.memory_bytes() - bytes("MemAvailable:"));
 }
 
+void AddGpu(const v1::GpuLoad& gpu, wire::Load& load) {
+  v1::GpuLoad& all = *load.mutable_node()->mutable_gpus();
+  if (std::ranges::count(load.each_gpu(), gpu.name(), &v1::GpuLoad::name) == 0 &&
+      !gpu.name().empty())
+    absl::StrAppend(all.mutable_name(), all.name().empty() ? "" : " and ", gpu.name());
+  *load.add_each_gpu() = gpu;
+  all.set_utilization(std::lerp(all.utilization(), gpu.utilization(), 1.0 / load.each_gpu_size()));
+  all.set_memory_used_bytes(all.memory_used_bytes() + gpu.memory_used_bytes());
+  all.set_memory_bytes(all.memory_bytes() + gpu.memory_bytes());
+}
+
 LoadMonitor::LoadMonitor(const Gpus& gpus, int cores, SlotGuard& guard)
     : gpus_(gpus), cores_(cores) {
   Sample();
@@ -57,13 +69,14 @@ LoadMonitor::LoadMonitor(const Gpus& gpus, int cores, SlotGuard& guard)
   });
 }
 
-v1::NodeLoad LoadMonitor::Latest() {
+wire::Load LoadMonitor::Latest() {
   const absl::MutexLock lock(mutex_);
   return latest_;
 }
 
 void LoadMonitor::Sample() {
-  v1::NodeLoad load;
+  wire::Load sample;
+  v1::NodeLoad& load = *sample.mutable_node();
   load.set_cores(cores_);
   const CpuTime before =
       std::exchange(cpu_time_, ParseCpuTime(ReadFile("/proc/stat", 16 << 20).value_or("")));
@@ -72,9 +85,9 @@ void LoadMonitor::Sample() {
   load.set_cpu_utilization(std::round(std::clamp(share, 0.0, 1.0) * 1000) / 1000);
   ParseMemory(ReadFile("/proc/meminfo", 1 << 20).value_or(""), load);
   for (int gpu = 0; gpu < gpus_.visible(); ++gpu)
-    *load.add_gpus() = gpus_.Read(gpu).value_or(v1::NodeLoad::Gpu());
+    AddGpu(gpus_.Read(gpu).value_or(v1::GpuLoad()), sample);
   const absl::MutexLock lock(mutex_);
-  latest_ = std::move(load);
+  latest_ = std::move(sample);
 }
 
 }  // namespace rankherd

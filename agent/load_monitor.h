@@ -22,6 +22,9 @@ CpuTime ParseCpuTime(std::string_view stat);
 // From /proc/meminfo. Caches that the kernel would give up count as free.
 void ParseMemory(std::string_view meminfo, v1::NodeLoad& load);
 
+// Adds a GPU to those of the node, and to their total.
+void AddGpu(const v1::GpuLoad& gpu, wire::Load& load);
+
 // Reads once a second, and has the guard recheck its slots. It has a thread of its own, since a
 // broken GPU can block NVML, and that must not stop the node's heartbeat.
 class LoadMonitor {
@@ -30,7 +33,7 @@ class LoadMonitor {
   ~LoadMonitor() { stopping_.Notify(); }
 
   // Thread-safe.
-  v1::NodeLoad Latest();
+  wire::Load Latest();
 
  private:
   void Sample();
@@ -39,7 +42,7 @@ class LoadMonitor {
   const int cores_;
   CpuTime cpu_time_;
   absl::Mutex mutex_;
-  v1::NodeLoad latest_ ABSL_GUARDED_BY(mutex_);
+  wire::Load latest_ ABSL_GUARDED_BY(mutex_);
   absl::Notification stopping_;
   std::jthread thread_;
 };

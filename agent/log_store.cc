@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 
+#include "absl/time/clock.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "re2/re2.h"
@@ -17,6 +18,21 @@ constexpr size_t kTailBytes = 4096;
 constexpr int64_t kLogChunkBytes = 256 << 10;
 
 fs::path OlderPart(const fs::path& path) { return path.string() + ".1"; }
+
+absl::StatusOr<File> OpenLog(const fs::path& path) {
+  RH_ASSIGN(File file, File::Open(path, O_WRONLY | O_CREAT | O_APPEND));
+  // Whoever is pruning holds it only for a moment.
+  for (int attempt = 0; attempt < 10 && !file.TryLock(); ++attempt)
+    absl::SleepFor(absl::Milliseconds(1));
+  return file;
+}
+
+bool HasWriter(const fs::path& folder) {
+  return std::ranges::any_of(FolderEntries(folder), [](const fs::path& path) {
+    const absl::StatusOr<File> file = File::Open(path, O_WRONLY);
+    return file.ok() && !file->TryLock();
+  });
+}
 
 struct JobLogs {
   auto operator<=>(const JobLogs&) const = default;
@@ -73,15 +89,9 @@ fs::path LogStore::PathOf(const std::string& job, const std::string& gang, int r
 
 absl::StatusOr<LogStore::Writer> LogStore::Open(const wire::Assignment& process) {
   const fs::path path = PathOf(process.job(), process.gang(), process.rank());
-  std::shared_ptr<void> use;
-  {
-    const absl::MutexLock lock(mutex_);
-    use = uses_[process.job()].lock();
-    if (use == nullptr) uses_[process.job()] = use = std::make_shared<bool>();
-  }
   RH_TRY(MakeFolders(path.parent_path()));
-  RH_ASSIGN(File file, File::Open(path, O_WRONLY | O_CREAT | O_APPEND));
-  Writer writer(*this, std::move(file), std::move(use));
+  RH_ASSIGN(File file, OpenLog(path));
+  Writer writer(*this, std::move(file));
   RH_ASSIGN(writer.size_, writer.file_.Size());
   return writer;
 }
@@ -98,15 +108,12 @@ void LogStore::Prune() {
       total += jobs.insert(*logs).first->bytes;
   }
   for (const JobLogs& job : jobs) {
-    {
-      const absl::MutexLock lock(mutex_);
-      std::erase_if(uses_, [](const auto& entry) { return entry.second.expired(); });
-      if (total <= total_bytes_) return;
-      if (uses_.contains(job.folder.filename().string())) continue;
-      std::erase_if(rotations_,
-                    [&](const auto& entry) { return entry.first.parent_path() == job.folder; });
-    }
-    if (RemoveTree(job.folder).ok()) total -= job.bytes;
+    if (total <= total_bytes_) return;
+    if (HasWriter(job.folder) || !RemoveTree(job.folder).ok()) continue;
+    total -= job.bytes;
+    const absl::MutexLock lock(mutex_);
+    std::erase_if(rotations_,
+                  [&](const auto& entry) { return entry.first.parent_path() == job.folder; });
   }
 }
 
@@ -114,7 +121,7 @@ absl::StatusOr<File> LogStore::Rotate(const fs::path& path) {
   const absl::MutexLock lock(mutex_);
   if (Exists(path)) RH_TRY(Rename(path, OlderPart(path)));
   ++rotations_[path];
-  return File::Open(path, O_WRONLY | O_CREAT | O_APPEND);
+  return OpenLog(path);
 }
 
 wire::LogChunk LogStore::Read(const wire::AgentCommand::ReadLog& request) {

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <string>
 #include <string_view>
 
@@ -29,12 +28,10 @@ class LogStore {
    private:
     friend class LogStore;
 
-    Writer(LogStore& store, File file, std::shared_ptr<void> use)
-        : store_(&store), use_(std::move(use)), file_(std::move(file)) {}
+    Writer(LogStore& store, File file) : store_(&store), file_(std::move(file)) {}
 
     LogStore* store_;
-    // Keeps its job's folder from being pruned.
-    std::shared_ptr<void> use_;
+    // Locked, which keeps its job's folder from being pruned, also by an agent that shares it.
     File file_;
     int64_t size_ = 0;
     std::string tail_;
@@ -66,7 +63,6 @@ class LogStore {
   const int64_t total_bytes_;
   absl::Mutex mutex_;
   std::map<fs::path, int64_t> rotations_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::string, std::weak_ptr<void>> uses_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rankherd

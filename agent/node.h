@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "absl/time/time.h"
 #include "common/tls.h"
 #include "rankherd/wire/control.pb.h"
 
@@ -25,6 +26,8 @@ struct Node {
   // See FindOomCounter().
   std::filesystem::path oom_counter;
   std::string token;
+  // A process ends itself after this long without a word from the agent.
+  absl::Duration lease;
   // With which its workers serve TLS, if they do.
   std::optional<TlsIdentity> identity;
 };

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "absl/random/random.h"
+#include "absl/strings/match.h"
 #include "absl/synchronization/notification.h"
 #include "common/log.h"
 #include "common/rpc.h"
@@ -15,7 +16,7 @@ namespace rankherd {
 namespace {
 
 constexpr absl::Duration kNodeHeartbeatPeriod = absl::Milliseconds(250);
-constexpr int kHeartbeatsForEachLoad = 4;
+
 constexpr absl::Duration kLongestRetryPause = absl::Seconds(1);
 // The other agent of this name may be this one's past self, which the controller has yet to miss.
 constexpr int kMaxNameClashes = 8;
@@ -64,8 +65,10 @@ class AgentSession {
       absl::Status ended = ServeConnection();
       if (absl::IsAlreadyExists(ended) && ++clashes == kMaxNameClashes)
         return Invalid(ended.message());
-      if (absl::IsInvalidArgument(ended) || absl::IsUnauthenticated(ended) ||
-          absl::IsFailedPrecondition(ended))
+      // A controller that was started again with the wrong token may yet be started with the right
+      // one.
+      if (absl::IsInvalidArgument(ended) || absl::IsFailedPrecondition(ended) ||
+          (absl::IsUnauthenticated(ended) && !offer_.resumes()))
         return ended;
       if (welcomed_now_) {
         pause = absl::ZeroDuration();
@@ -75,7 +78,10 @@ class AgentSession {
       if (over.HasBeenNotified() || std::exchange(last_reason, ended.message()) == ended.message())
         continue;
       Log("waiting for the controller at ", link_.address,
-          offer_.resumes() ? ", while the processes go on: " : ": ", Printable(ended.message()));
+          offer_.resumes() ? ", while the processes go on: " : ": ", Printable(ended.message()),
+          !link_.trust && !offer_.resumes() && !absl::StrContains(ended.message(), "refused")
+              ? "; if it serves TLS, pass --tls-ca"
+              : "");
     }
     return absl::DeadlineExceededError(
         absl::StrCat("it has not been heard for ", Rounded(link_.timeout)));
@@ -125,7 +131,9 @@ class AgentSession {
       silence += clock.Advance(absl::Now());
       if (heard_.exchange(false)) silence = absl::ZeroDuration();
       if (silence > link_.timeout) over_.request_stop();
-      SendHeartbeat(/*with_load=*/beat % kHeartbeatsForEachLoad == 0,
+      const bool on_the_second = beat % (absl::Seconds(1) / kNodeHeartbeatPeriod) == 0;
+      if (on_the_second) supervisor_.KeepHouse();
+      SendHeartbeat(/*with_load=*/on_the_second,
                     /*wants_reply=*/silence > link_.timeout / 10);
       over.WaitForNotificationWithTimeout(kNodeHeartbeatPeriod);
     }
@@ -136,7 +144,7 @@ class AgentSession {
     wire::Heartbeat& heartbeat = *message.mutable_heartbeat();
     heartbeat.set_wants_reply(wants_reply);
     if (with_load) *heartbeat.mutable_load() = load_.Latest();
-    supervisor_.Beat(heartbeat);
+    supervisor_.AddVitals(heartbeat);
     uplink_.SendOnce(std::move(message));
   }
 

@@ -11,8 +11,7 @@ namespace {
 constexpr double kToleratedBytes = 256 << 20;
 
 // `reading` is empty if the GPU does not answer.
-std::string ComplaintOf(int gpu, const std::optional<v1::NodeLoad::Gpu>& reading,
-                        double idle_bytes) {
+std::string ComplaintOf(int gpu, const std::optional<v1::GpuLoad>& reading, double idle_bytes) {
   if (!reading) return absl::StrCat("GPU ", gpu, " no longer answers NVML");
   const double held = reading->memory_used_bytes() - idle_bytes;
   if (held <= kToleratedBytes) return "";
@@ -65,7 +64,7 @@ void SlotGuard::Recheck() {
     mutex_.lock();
     const Device before = devices_[gpu];
     mutex_.unlock();
-    const std::optional<v1::NodeLoad::Gpu> reading =
+    const std::optional<v1::GpuLoad> reading =
         before.occupants == 0 ? gpus_.Read(gpu) : std::nullopt;
     const absl::MutexLock lock(mutex_);
     Device& device = devices_[gpu];

@@ -44,6 +44,7 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
     assignment.set_private_key(node.identity->private_key);
   }
   assignment.set_token(node.token);
+  assignment.set_lease_ms(absl::ToInt64Milliseconds(node.lease));
   assignment.set_device(DeviceFor(node, launch));
 
   RH_ASSIGN(LogStore::Writer log, logs.Open(assignment));
@@ -87,6 +88,12 @@ SupervisedProcess::SupervisedProcess(int64_t id, Parts parts, Uplink& uplink)
 void SupervisedProcess::Deliver(const wire::Response& response) {
   wire::Instruction instruction;
   *instruction.mutable_response() = response;
+  inbox_.Push(instruction.SerializeAsString());
+}
+
+void SupervisedProcess::RenewLease() {
+  wire::Instruction instruction;
+  instruction.set_renew_lease(true);
   inbox_.Push(instruction.SerializeAsString());
 }
 

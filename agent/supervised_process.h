@@ -32,6 +32,7 @@ class SupervisedProcess {
   ~SupervisedProcess() { Kill(); }
 
   void Deliver(const wire::Response& response);
+  void RenewLease();
   // Has it abort its communicators and exit. If it cannot, SIGKILL follows.
   void Stop();
   void Kill() { child_->Signal(SIGKILL); }

@@ -39,8 +39,12 @@ void Supervisor::Execute(const wire::AgentCommand& command) {
   }
 }
 
-void Supervisor::Beat(wire::Heartbeat& heartbeat) {
+void Supervisor::AddVitals(wire::Heartbeat& heartbeat) {
   for (const auto& [id, process] : Processes()) *heartbeat.add_processes() = process->ReadVitals();
+}
+
+void Supervisor::KeepHouse() {
+  for (const auto& [id, process] : Processes()) process->RenewLease();
   SendSlotNews();
   inspector_.CloseOldListeners();
 }

@@ -30,10 +30,11 @@ class Supervisor {
   // For one thread, which must last as long as the processes. It does not block.
   void Execute(const wire::AgentCommand& command);
 
-  // Thread-safe. Adds the vitals, and does what is due now and then.
-  void Beat(wire::Heartbeat& heartbeat);
-
-  // Thread-safe. Adds the slots that are set aside, of which later news is then sent.
+  // The rest are thread-safe.
+  void AddVitals(wire::Heartbeat& heartbeat);
+  // Due once a second.
+  void KeepHouse();
+  // Adds the slots that are set aside, of which later news is then sent.
   void AddSetAside(wire::NodeOffer& offer);
 
  private:

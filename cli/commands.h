@@ -33,6 +33,15 @@ struct ListenArguments {
   bool insecure = false;
 };
 
+struct ControllerArguments {
+  // Empty for its default.
+  std::string state;
+  // It ends with the command that started it. So it stores nothing, and uses TLS only for its
+  // dashboard.
+  bool local = false;
+  bool new_token = false;
+};
+
 struct AgentArguments {
   // Each of these is empty for its default.
   std::string name;
@@ -56,10 +65,9 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& job, const ListenArgumen
 absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArguments& job,
                                        bool wait);
 
-// service_commands.cc. A `local` controller is one that ends with the command that started it: it
-// stores nothing, and uses TLS only for its dashboard.
-absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen, const std::string& state,
-                                           bool local);
+// service_commands.cc
+absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,
+                                           const ControllerArguments& controller);
 absl::StatusOr<ExitCode> AgentCommand(const Endpoint& endpoint, const AgentArguments& agent);
 
 // query_commands.cc

@@ -131,11 +131,10 @@ class Doctor {
                 slots, ", and ", Count(survey.installed_gpus(), "GPU"), " unused; see ",
                 survey.built_with_cuda() ? "--cpu and CUDA_VISIBLE_DEVICES" : "RANKHERD_FLAVOUR")};
       }
-      std::set<std::string> names;
-      for (const v1::NodeLoad::Gpu& gpu : node.load().gpus())
-        names.insert(absl::StrCat(gpu.name(), " (", Bytes(gpu.memory_bytes()), ")"));
-      const std::string text = absl::StrCat(slots, " on ", absl::StrJoin(names, " and "),
-                                            ", driver ", survey.driver_version());
+      const v1::GpuLoad& gpus = node.load().gpus();
+      const std::string text =
+          absl::StrCat(slots, " on ", gpus.name(), ", with ", Bytes(gpus.memory_bytes()),
+                       " in all; driver ", survey.driver_version());
       const std::string& driver = survey.driver_version();
       if (int major = 0; absl::SimpleAtoi(driver.substr(0, driver.find('.')), &major) &&
                          major < kLeastDriverForCuda13)
@@ -222,7 +221,10 @@ class Doctor {
       untried += node.state() == "LOST" ? 0 : node.slots();
     if (untried > 0)
       Say(kCheckSkipped, Count(untried, "slot") + " in use, drained, set aside or without a GPU");
-    if (trial.reservations(0).slots() == 0) return absl::OkStatus();
+    if (trial.reservations(0).slots() == 0) {
+      Say(kCheckWarns, "training step and all-reduce: no slot is free to try them on");
+      return absl::OkStatus();
+    }
 
     RH_ASSIGN(const std::string id, client_.Submit(trial));
     wire::JobUpdate update;

@@ -17,6 +17,7 @@
 #include "common/process.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/token.h"
 #include "driver/inputs.h"
 #include "driver/run_folder.h"
 #include "driver/shipped_files.h"
@@ -177,19 +178,19 @@ absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArgume
     RH_TRY(JobInputs::Load(job.spec, /*fetch_weights=*/false,
                            [&](const std::string& line) { console.ShowProgress(line); }));
   }
-  RH_ASSIGN(const std::vector<std::string> notices, PackFiles(run));
+  RH_ASSIGN(const std::vector<std::string> notices, PackFiles(run, job.Secrets()));
   for (const std::string& notice : notices) console.Say(notice);
   RH_TRY(client.Introduce());
-  RH_ASSIGN(const fs::path folder, ChooseRunFolder(arguments, job.spec));
-  const absl::StatusOr<bool> is_here = PrepareRunFolder(client, job.spec, folder);
-  std::error_code ignored;
-  if (arguments.out.empty() && !is_here.value_or(false))
-    fs::remove(folder, ignored);  // If it is empty.
-  RH_TRY(is_here);
+  RH_ASSIGN(fs::path folder, ChooseRunFolder(arguments, job.spec));
+  const bool is_new = arguments.out.empty() && !arguments.resume;
+  RH_ASSIGN(const bool is_here, PrepareRunFolder(client, job.spec, folder, is_new));
+  // No folder here keeps that name from the next job.
+  if (is_new && !is_here) folder += "-" + RandomSecret().substr(0, 6);
 
   RH_ASSIGN(const std::string id,
             client.Submit(GrpoSubmission(job, std::move(run), folder, arguments.keep_alive)));
-  console.Say(absl::StrCat("run folder ", folder.string(), *is_here ? "" : ", on the nodes"));
+  console.Say(
+      absl::StrCat("run folder ", folder.string(), is_here ? "" : ", to be made by the nodes"));
   std::cout << id << "\n" << std::flush;
   if (!wait) {
     const absl::StatusOr<wire::JobUpdate> first = client.Watch(id, /*next_note=*/-1);
@@ -199,7 +200,7 @@ absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArgume
   }
   console.Say(absl::StrCat("Ctrl-C only stops the wait; `rankherd cancel ", id, "` stops the job"));
   RH_ASSIGN(const v1::JobStatus ended,
-            Follow(client, {.job = id, .folder = *is_here ? folder : fs::path()}, console));
+            Follow(client, {.job = id, .folder = is_here ? folder : fs::path()}, console));
   return Conclude(ended);
 }
 

@@ -124,12 +124,16 @@ class CommandLine {
         "controller", "Run a cluster's controller",
         {"--dashboard 127.0.0.1:7471",
          "--listen 0.0.0.0:7470 --dashboard 0.0.0.0:7471 --tls-cert head.pem --tls-key head.key"},
-        [this] { return ControllerCommand(controller_listen_, state_, local_); });
+        [this] { return ControllerCommand(controller_listen_, controller_); });
     AddListenOptions(controller, controller_listen_);
     controller.get_option("--tls-cert")->envname("RANKHERD_TLS_CERT");
     controller.get_option("--tls-key")->envname("RANKHERD_TLS_KEY");
-    controller.add_flag("--local", local_)->group("");
-    controller.add_option("--state", state_, "Its folder (default: under ~/.local/state/rankherd)")
+    controller.add_flag("--local", controller_.local)->group("");
+    controller.add_flag("--new-token", controller_.new_token,
+                        "Start even if running jobs have another token, which ends them");
+    controller
+        .add_option("--state", controller_.state,
+                    "Its folder (default: under ~/.local/state/rankherd)")
         ->type_name("DIR");
   }
 
@@ -254,14 +258,13 @@ class CommandLine {
                                  .dashboard = absl::StrCat(kLoopbackHost, ":0")};
   ListenArguments controller_listen_ = {.listen = std::string(kDefaultController), .dashboard = ""};
   AgentArguments agent_;
-  std::string state_;
+  ControllerArguments controller_;
   std::string id_;
   std::string actor_;
   bool wait_ = false;
   bool json_ = false;
   bool follow_ = false;
   bool undo_ = false;
-  bool local_ = false;
 };
 
 ExitCode Main(int argc, char** argv) {

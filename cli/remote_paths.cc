@@ -23,12 +23,17 @@ bool HasLabels(const v1::NodeStatus& node, const v1::JobSpec& job) {
 
 absl::StatusOr<wire::Inspections> AskNodesFor(const ControllerClient& client,
                                               const v1::JobSpec& job,
-                                              const std::vector<std::string>& paths) {
+                                              const std::vector<std::string>& paths,
+                                              bool to_write) {
   RH_ASSIGN(const v1::ClusterStatus status, client.BriefStatus());
   wire::Inspects inspects;
   for (const v1::NodeStatus& node : status.nodes()) {
-    if (node.state() == "READY" && HasLabels(node, job) && inspects.nodes().size() < kMaxAskedNodes)
-      (*inspects.mutable_nodes())[node.name()].mutable_paths()->Add(paths.begin(), paths.end());
+    if (node.state() != "READY" || !HasLabels(node, job) ||
+        inspects.nodes().size() == kMaxAskedNodes)
+      continue;
+    wire::Inspect& inspect = (*inspects.mutable_nodes())[node.name()];
+    inspect.mutable_paths()->Add(paths.begin(), paths.end());
+    inspect.set_to_write(to_write);
   }
   return client.InspectNodes(inspects);
 }
@@ -48,31 +53,40 @@ bool HasInputsOnlyOnNodes(const ControllerClient& client, const v1::JobSpec& job
   }
   std::erase_if(absent, [](const std::string& path) { return Exists(path); });
   if (absent.empty()) return false;
-  const absl::StatusOr<wire::Inspections> answers = AskNodesFor(client, job, absent);
+  const absl::StatusOr<wire::Inspections> answers =
+      AskNodesFor(client, job, absent, /*to_write=*/false);
   return answers.ok() && std::ranges::all_of(absent, [&](const std::string& path) {
            return AnySees(*answers, path);
          });
 }
 
 absl::StatusOr<bool> PrepareRunFolder(const ControllerClient& client, const v1::JobSpec& job,
-                                      const fs::path& folder) {
+                                      const fs::path& folder, bool is_new) {
   std::vector<fs::path> made;
   for (fs::path missing = folder; !Exists(missing); missing = missing.parent_path())
     made.push_back(missing);
+  if (made.empty() && is_new) made.push_back(folder);
   const absl::Status created = MakeFolders(folder);
+  const fs::path parent = folder.parent_path();
   RH_ASSIGN(const wire::Inspections answers,
-            AskNodesFor(client, job, {folder, folder.parent_path()}));
+            AskNodesFor(client, job, {folder, parent}, /*to_write=*/true));
   if (created.ok() && (answers.nodes().empty() || AnySees(answers, folder))) return true;
 
   std::error_code ignored;
   for (const fs::path& empty : made) fs::remove(empty, ignored);
-  if (AnySees(answers, folder.parent_path())) return false;
-  if (!created.ok()) return Invalid(created.message());
+  if (answers.nodes().empty()) return Invalid(created.message());
+  // The nodes have another file system there, or their agents run as another user.
+  const bool is_missing = !Exists(folder);
+  if (AnySees(answers, folder) || (is_missing && AnySees(answers, parent))) return false;
+
   const auto keys = std::views::keys(answers.nodes());
   std::vector<std::string> nodes(keys.begin(), keys.end());
   std::ranges::sort(nodes);
-  return Invalid(nodes.size() == 1 ? "node " : "nodes ", ListSome(nodes), " cannot see ",
-                 folder.parent_path().string(), "; pass an --out in a folder that the nodes share");
+  const std::string refused = is_missing ? parent : folder;
+  return Invalid(
+      nodes.size() == 1 ? "node " : "nodes ", ListSome(nodes), " cannot write to ", refused, ": ",
+      answers.nodes().at(nodes.front()).unseen().at(refused),
+      "; pass an --out in a folder that the nodes share, and that their agents' user can write to");
 }
 
 }  // namespace rankherd

@@ -62,12 +62,7 @@ std::string Usage(double used_bytes, double bytes) {
 
 std::vector<std::string> NodeRow(const v1::NodeStatus& node) {
   const v1::NodeLoad& load = node.load();
-  v1::NodeLoad::Gpu all;
-  for (const v1::NodeLoad::Gpu& gpu : load.gpus()) {
-    all.set_utilization(all.utilization() + gpu.utilization() / load.gpus_size());
-    all.set_memory_used_bytes(all.memory_used_bytes() + gpu.memory_used_bytes());
-    all.set_memory_bytes(all.memory_bytes() + gpu.memory_bytes());
-  }
+  const v1::GpuLoad& all = load.gpus();
   const std::map<std::string, std::string> labels(node.labels().begin(), node.labels().end());
   std::string remark = absl::StrJoin(labels, " ", absl::PairFormatter("="));
   for (const v1::NodeStatus::SetAside& slot : node.set_aside())
@@ -80,9 +75,9 @@ std::vector<std::string> NodeRow(const v1::NodeStatus& node) {
           absl::StrCat(node.free_slots()),
           node.has_load() ? absl::StrFormat("%.0f%%", 100 * load.cpu_utilization()) : "-",
           node.has_load() ? Usage(load.memory_used_bytes(), load.memory_bytes()) : "-",
-          load.gpus().empty() ? "-"
-                              : absl::StrFormat("%.0f%%, %s", 100 * all.utilization(),
-                                                Usage(all.memory_used_bytes(), all.memory_bytes())),
+          !load.has_gpus() ? "-"
+                           : absl::StrFormat("%.0f%%, %s", 100 * all.utilization(),
+                                             Usage(all.memory_used_bytes(), all.memory_bytes())),
           remark};
 }
 

@@ -52,23 +52,24 @@ std::string HostName() {
 
 }  // namespace
 
-absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen, const std::string& state,
-                                           bool local) {
+absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,
+                                           const ControllerArguments& controller) {
   HoldStopSignals();
   ControllerOptions options;
-  options.forgetful = local;
+  options.forgetful = controller.local;
+  options.new_token = controller.new_token;
   if (listen.tls_certificate.empty() != listen.tls_key.empty())
     return Invalid("--tls-cert and --tls-key go together");
   if (!listen.tls_certificate.empty()) {
     RH_ASSIGN(options.dashboard_identity, LoadTlsIdentity(listen.tls_certificate, listen.tls_key));
-    if (!local) options.rpc_identity = options.dashboard_identity;
+    if (!controller.local) options.rpc_identity = options.dashboard_identity;
   }
   RH_ASSIGN(options.listen, ListenAddress(listen.listen, listen.insecure || options.rpc_identity));
   if (!listen.dashboard.empty()) {
     RH_ASSIGN(options.dashboard,
               ListenAddress(listen.dashboard, listen.insecure || options.dashboard_identity));
   }
-  RH_ASSIGN(options.state, StateFolder(state, "controller"));
+  RH_ASSIGN(options.state, StateFolder(controller.state, "controller"));
   RH_TRY(RunController(options));
   return ExitCode::kDone;
 }

@@ -2,6 +2,7 @@
 
 #include "common/file.h"
 #include "common/status.h"
+#include "driver/run_folder.h"
 #include "plan/drills.h"
 #include "plan/gangs.h"
 
@@ -44,10 +45,12 @@ wire::Submission GrpoSubmission(const JobFile& job, wire::GrpoRun run, const fs:
   if (job.spec.device() != "auto") submission.set_device(job.spec.device());
   *submission.mutable_timeouts() = job.spec.timeouts();
   submission.set_keep_alive(keep_alive);
+  submission.set_error_file(RunFolder::ErrorsFileIn(folder).string());
   AddMemoryHints(job.spec, submission);
-  for (const auto& [name, value] : job.env) {
-    const bool is_secret = job.spec.env().fields().at(name).has_null_value();
-    (*(is_secret ? submission.mutable_secrets() : submission.mutable_env()))[name] = value;
+  submission.mutable_env()->insert(job.env.begin(), job.env.end());
+  for (const auto& [name, value] : job.Secrets()) {
+    submission.mutable_env()->erase(name);
+    (*submission.mutable_secrets())[name] = value;
   }
   submission.set_priority(job.spec.scheduling().priority());
   for (const auto& [name, value] : job.spec.scheduling().labels().fields())

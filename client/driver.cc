@@ -82,6 +82,7 @@ class LinkedJob final : public Job {
     return link_.Ask(request).status();
   }
 
+  const std::string& node() const override { return link_.assignment().node(); }
   const std::string& scratch_folder() const override { return link_.assignment().scratch_folder(); }
 
  private:

@@ -9,6 +9,7 @@
 
 #include "common/lineage.h"
 #include "common/log.h"
+#include "common/observer_clock.h"
 #include "common/process.h"
 #include "common/stack.h"
 #include "common/status.h"
@@ -85,6 +86,7 @@ void AgentLink::Follow(wire::Instruction instruction) {
     if (const auto release = release_.load()) release();
     _exit(0);
   }
+  if (instruction.has_renew_lease()) return;
   if (instruction.has_send_stack()) {
     wire::Report report;
     report.set_stack(ValidUtf8(MainThreadStack()));
@@ -99,7 +101,14 @@ void AgentLink::Follow(wire::Instruction instruction) {
 
 void AgentLink::FollowInstructions() {
   while (true) {
-    const absl::StatusOr<std::string> message = link_.Receive();
+    // An agent that is stopped or hung cannot end a job that has lost its controller.
+    ObserverClock clock(absl::Now());
+    const absl::Time expiry = clock.now() + absl::Milliseconds(assignment_.lease_ms());
+    const absl::StatusOr<std::string> message = link_.Receive([&] {
+      clock.Advance(absl::Now());
+      return clock.now() < expiry ? absl::OkStatus()
+                                  : absl::DeadlineExceededError("the agent is silent");
+    });
     wire::Instruction instruction;
     if (!message.ok() || !instruction.ParseFromString(*message)) break;
     Follow(std::move(instruction));

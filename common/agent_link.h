@@ -14,7 +14,7 @@
 namespace rankherd {
 
 // Thread-safe. It ends this process when the agent says so, and its descendants too when the agent
-// goes.
+// goes or stays silent.
 class AgentLink {
  public:
   // Call once. Starts the heartbeat. Fails unless an agent started this process.

@@ -48,6 +48,20 @@ absl::Status Inherit(const fs::path& database, Legacy& legacy) {
   return store.SetFact("boot", boot);
 }
 
+// With another token, no agent would be let back in, and every running job would fail.
+absl::Status CheckTokenIsTheSame(const Store& store, const Legacy& legacy, const std::string& token,
+                                 bool may_differ) {
+  const std::string mark = DeriveKey(token, "mark " + legacy.view_salt).substr(0, 8);
+  RH_ASSIGN(const std::string last_mark, store.Fact("token_mark"));
+  if (!last_mark.empty() && last_mark != mark && !legacy.state.job_of_process.empty() &&
+      !may_differ) {
+    return Invalid(
+        "jobs in this --state were started with another token; set RANKHERD_TOKEN to that one, or "
+        "pass --new-token, which ends them");
+  }
+  return store.SetFact("token_mark", mark);
+}
+
 absl::Status Serve(const ControllerOptions& options, const std::string& token, Legacy& legacy) {
   const size_t jobs = legacy.state.jobs.size();
   ControllerShell shell(std::move(legacy.state), legacy.restart,
@@ -101,6 +115,7 @@ absl::Status RunController(const ControllerOptions& options) {
     return absl::FailedPreconditionError(
         absl::StrCat(inherited.message(), "; to start with no jobs, pass another --state"));
   }
+  if (legacy.store) RH_TRY(CheckTokenIsTheSame(*legacy.store, legacy, token, options.new_token));
   return Serve(options, token, legacy);
 }
 

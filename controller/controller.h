@@ -23,6 +23,8 @@ struct ControllerOptions {
   std::optional<TlsIdentity> dashboard_identity;
   // Neither reads nor writes a database.
   bool forgetful = false;
+  // Start even if running jobs have another token, and so are lost.
+  bool new_token = false;
 };
 
 // Serves until a stop signal comes. The caller has called HoldStopSignals().

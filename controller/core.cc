@@ -4,6 +4,7 @@
 #include <set>
 
 #include "common/status.h"
+#include "common/text.h"
 #include "controller/diagnosis/faults.h"
 #include "controller/history.h"
 #include "controller/records.h"
@@ -205,6 +206,12 @@ void Handle(Transition& transition, const ErrorRecorded& event) {
   if (job == transition.state.jobs.end()) return;
   job->second.error_recorded = true;
   transition.Changed(job->second);
+  if (event.outcome.ok()) return;
+  wire::Note note;
+  note.set_text(absl::StrCat("warning: the controller ", ValidUtf8(event.outcome.message()),
+                             "; only `rankherd explain ", job->second.id, "` has the error"));
+  AddNote(job->second, note);
+  transition.commands.log.push_back(note.text());
 }
 
 void Handle(Transition& transition, const Restarted& event) {

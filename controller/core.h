@@ -45,6 +45,7 @@ struct NodeDrained {
 // A Commands::AppendError has been carried out, or given up.
 struct ErrorRecorded {
   JobNumber job;
+  absl::Status outcome = {};
 };
 // The first event for a state that was restored.
 struct Restarted {

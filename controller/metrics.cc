@@ -35,7 +35,7 @@ class Gauges {
   std::map<std::string, prometheus::MetricFamily> families_;
 };
 
-void AddNodeGauges(Gauges& gauges, const v1::NodeStatus& node) {
+void AddNodeGauges(Gauges& gauges, const v1::NodeStatus& node, const FineFigures& fine) {
   const MetricLabels labels = {{"node", node.name()}};
   gauges.Set("node_up", "Whether the node's agent is connected.", labels,
              node.state() != "LOST" ? 1 : 0);
@@ -43,15 +43,16 @@ void AddNodeGauges(Gauges& gauges, const v1::NodeStatus& node) {
   gauges.Set("node_free_slots", "Slots that no job holds.", labels, node.free_slots());
   gauges.Set("node_set_aside_slots", "Slots that cannot be used for now.", labels,
              node.set_aside_size());
-  if (!node.has_load()) return;
+  if (!node.has_load() || !fine.nodes.contains(node.name())) return;
   const v1::NodeLoad& load = node.load();
   gauges.Set("node_cpu_utilization_ratio", "The busy share of the machine's cores.", labels,
              load.cpu_utilization());
   gauges.Set("node_memory_used_bytes", "Memory in use on the machine.", labels,
              load.memory_used_bytes());
   gauges.Set("node_memory_bytes", "The machine's memory.", labels, load.memory_bytes());
-  for (int index = 0; index < load.gpus_size(); ++index) {
-    const v1::NodeLoad::Gpu& gpu = load.gpus(index);
+  const auto& gpus = fine.nodes.at(node.name()).each_gpu();
+  for (int index = 0; index < gpus.size(); ++index) {
+    const v1::GpuLoad& gpu = gpus[index];
     const MetricLabels of_gpu = {labels.front(), {"gpu", absl::StrCat(index)}};
     gauges.Set("gpu_utilization_ratio", "The share of time in which a kernel ran.", of_gpu,
                gpu.utilization());
@@ -61,7 +62,7 @@ void AddNodeGauges(Gauges& gauges, const v1::NodeStatus& node) {
   }
 }
 
-void AddJobGauges(Gauges& gauges, const v1::JobStatus& job, const RunningJobFigures& figures) {
+void AddJobGauges(Gauges& gauges, const v1::JobStatus& job, const FineFigures::OfJob& figures) {
   // Prometheus gives every series a label "job" of its own.
   const MetricLabels labels = {{"job_id", job.id()}, {"job_name", job.name()}};
   gauges.Set("job_slots", "Slots that a running job holds.", labels, job.slots());
@@ -78,21 +79,21 @@ void AddJobGauges(Gauges& gauges, const v1::JobStatus& job, const RunningJobFigu
 
 }  // namespace
 
-std::map<std::string, RunningJobFigures> MeasureRunningJobs(const ClusterState& state) {
-  std::map<std::string, RunningJobFigures> running;
+FineFigures MeasureFinely(const ClusterState& state) {
+  FineFigures fine;
+  for (const auto& [name, node] : state.nodes) fine.nodes[name] = node.load;
   for (const auto& [number, job] : state.jobs) {
     if (job.state != JobState::kRunning) continue;
-    RunningJobFigures& figures = running[job.id];
+    FineFigures::OfJob& figures = fine.running_jobs[job.id];
     figures.suspect_processes =
         static_cast<int>(std::ranges::count_if(std::views::values(job.processes), IsSuspect));
     for (const v1::Curve& curve : job.history.curves())
       figures.curves[curve.name()] = curve.latest();
   }
-  return running;
+  return fine;
 }
 
-std::string RenderMetrics(const v1::ClusterStatus& status,
-                          const std::map<std::string, RunningJobFigures>& running) {
+std::string RenderMetrics(const v1::ClusterStatus& status, const FineFigures& fine) {
   Gauges gauges;
   gauges.Set("state_saved", "Whether the controller can save its state.", {},
              status.has_warning() ? 0 : 1);
@@ -104,11 +105,12 @@ std::string RenderMetrics(const v1::ClusterStatus& status,
     gauges.Set("jobs", "Jobs in each state, of those that the controller remembers.",
                {{"state", state}}, std::ranges::count(status.jobs(), state, &v1::JobStatus::state));
   }
-  for (const v1::NodeStatus& node : status.nodes()) AddNodeGauges(gauges, node);
+  for (const v1::NodeStatus& node : status.nodes()) AddNodeGauges(gauges, node, fine);
   std::map<std::string, int> failures;
   for (const v1::JobStatus& job : status.jobs()) {
     if (job.has_error()) ++failures[v1::Error::Kind_Name(job.error().kind())];
-    if (running.contains(job.id())) AddJobGauges(gauges, job, running.at(job.id()));
+    if (fine.running_jobs.contains(job.id()))
+      AddJobGauges(gauges, job, fine.running_jobs.at(job.id()));
   }
   for (const auto& [kind, count] : failures)
     gauges.Set("failed_jobs", "Failed jobs by their kind of error.", {{"kind", kind}}, count);

@@ -9,16 +9,21 @@
 namespace rankherd {
 
 // What a brief status leaves out.
-struct RunningJobFigures {
-  int suspect_processes = 0;
-  // The latest value of each curve.
-  std::map<std::string, double> curves;
+struct FineFigures {
+  struct OfJob {
+    int suspect_processes = 0;
+    // The latest value of each.
+    std::map<std::string, double> curves;
+  };
+
+  // By id.
+  std::map<std::string, OfJob> running_jobs;
+  // By name.
+  std::map<std::string, wire::Load> nodes;
 };
 
-// By job id.
-std::map<std::string, RunningJobFigures> MeasureRunningJobs(const ClusterState& state);
+FineFigures MeasureFinely(const ClusterState& state);
 
-std::string RenderMetrics(const v1::ClusterStatus& status,
-                          const std::map<std::string, RunningJobFigures>& running);
+std::string RenderMetrics(const v1::ClusterStatus& status, const FineFigures& fine);
 
 }  // namespace rankherd

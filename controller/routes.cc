@@ -73,7 +73,7 @@ absl::StatusOr<HttpResponse> Routes::Route(const HttpRequest& request) const {
     asked.set_brief(true);
     RH_ASSIGN(const v1::ClusterStatus status, shell_.Describe(asked));
     return HttpResponse{200, "text/plain; version=0.0.4; charset=utf-8",
-                        RenderMetrics(status, shell_.Look(MeasureRunningJobs))};
+                        RenderMetrics(status, shell_.Look(MeasureFinely))};
   }
   if (path == "/api/status") {
     asked.set_job(Parameter(request, "job"));

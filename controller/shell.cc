@@ -47,6 +47,13 @@ int64_t QuestionOf(const wire::AgentMessage& message) {
                                     : message.findings().id();
 }
 
+// For a change that holds even though it was not saved.
+absl::Status InEffect(const absl::Status& saved) {
+  return absl::IsFailedPrecondition(saved)
+             ? Prefixed("that is done, but will not outlast a restart", saved)
+             : saved;
+}
+
 absl::Status ControllerStopping() { return absl::UnavailableError("the controller is stopping"); }
 
 }  // namespace
@@ -64,7 +71,7 @@ ControllerShell::ControllerShell(ClusterState state, const Restarted& restart, c
 ControllerShell::~ControllerShell() {
   Stop();
   for (const auto& [job, write] : error_writes_)
-    write.done->WaitForNotificationWithDeadline(write.deadline);
+    write->done.WaitForNotificationWithDeadline(write->deadline);
 }
 
 void ControllerShell::Stop() {
@@ -94,12 +101,13 @@ void ControllerShell::Step(const Event& event) {
 }
 
 void ControllerShell::QueueErrorWrite(Commands::AppendError append) {
-  const auto done = std::make_shared<absl::Notification>();
-  error_writes_[append.job] = {done, absl::Now() + kErrorWritePatience};
-  effects_.emplace_back([done, append = std::move(append)] {
-    std::thread([done, append] {
-      if (const absl::Status status = AppendErrorOnce(append); !status.ok()) Log(status.message());
-      done->Notify();
+  const auto write = std::make_shared<ErrorWrite>();
+  write->deadline = absl::Now() + kErrorWritePatience;
+  error_writes_[append.job] = write;
+  effects_.emplace_back([write, append = std::move(append)] {
+    std::thread([write, append] {
+      write->outcome = AppendErrorOnce(append);
+      write->done.Notify();
     }).detach();
   });
 }
@@ -215,17 +223,14 @@ absl::Status ControllerShell::Cancel(const std::string& id) {
   const absl::MutexLock lock(mutex_);
   RH_ASSIGN(const JobRecord* job, FindJob(state_, id));
   Step(JobCancelled{job->number});
-  // Its processes are stopped even if that cannot be saved.
-  return absl::IsUnavailable(AwaitSaved()) ? ControllerStopping() : absl::OkStatus();
+  return InEffect(AwaitSaved());
 }
 
 absl::Status ControllerShell::Drain(const wire::DrainRequest& request) {
   const absl::MutexLock lock(mutex_);
   RH_TRY(FindNode(state_, request.node()));
   Step(NodeDrained{request.node(), request.undo()});
-  const absl::Status saved = AwaitSaved();
-  return absl::IsFailedPrecondition(saved) ? Prefixed("this will not outlast a restart", saved)
-                                           : saved;
+  return InEffect(AwaitSaved());
 }
 
 absl::StatusOr<v1::ClusterStatus> ControllerShell::Describe(const wire::StatusRequest& request) {
@@ -332,8 +337,9 @@ void ControllerShell::AdvanceClock() {
   const absl::MutexLock lock(mutex_);
   Step(Tick{});
   for (auto write = error_writes_.begin(); write != error_writes_.end();) {
-    const bool over = write->second.done->HasBeenNotified() || absl::Now() > write->second.deadline;
-    if (over) Step(ErrorRecorded{write->first});
+    const bool done = write->second->done.HasBeenNotified();
+    const bool over = done || absl::Now() > write->second->deadline;
+    if (over) Step(ErrorRecorded{write->first, done ? write->second->outcome : absl::OkStatus()});
     write = over ? error_writes_.erase(write) : std::next(write);
   }
   const absl::Status trouble = StorageTrouble();

@@ -103,10 +103,11 @@ class ControllerShell {
   // A run folder may be on storage that hangs, so each error is written by a thread of its own,
   // which is waited for only a little while.
   struct ErrorWrite {
-    std::shared_ptr<absl::Notification> done;
     absl::Time deadline;
+    absl::Notification done;
+    absl::Status outcome;
   };
-  std::map<JobNumber, ErrorWrite> error_writes_ ABSL_GUARDED_BY(mutex_);
+  std::map<JobNumber, std::shared_ptr<ErrorWrite>> error_writes_ ABSL_GUARDED_BY(mutex_);
 
   std::jthread saver_;
 };

@@ -57,7 +57,7 @@ struct NodeRecord {
   bool silent = false;
   // The controller has started again, and has not yet had this node's vitals.
   bool returning = false;
-  v1::NodeLoad load = {};
+  wire::Load load = {};
   // The jobs whose secrets it keeps.
   std::set<JobNumber> entrusted = {};
 };

@@ -126,6 +126,7 @@ void Transition::EndJob(JobRecord& job, JobState outcome) {
 void Transition::FailJob(JobRecord& job, v1::Error error) {
   *error.mutable_time() =
       google::protobuf::util::TimeUtil::MillisecondsToTimestamp(absl::ToUnixMillis(wall));
+  if (job.state == JobState::kPending) job.error_file = job.submission.error_file();
   job.error_recorded = job.error_file.empty();
   if (!job.error_recorded) commands.errors.push_back({job.number, job.error_file, error});
   commands.log.push_back(absl::StrCat("job ", job.id, ": ", error.summary()));

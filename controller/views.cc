@@ -135,7 +135,7 @@ v1::NodeStatus DescribeNode(const NodeRecord& node, std::map<int, std::string> s
   status.set_address(node.offer.host());
   if (node.lost) return status;
 
-  if (node.load.cores() > 0) *status.mutable_load() = node.load;
+  if (node.load.has_node()) *status.mutable_load() = node.load.node();
   set_aside.insert(node.offer.set_aside().begin(), node.offer.set_aside().end());
   for (const auto& [slot, reason] : set_aside) {
     v1::NodeStatus::SetAside& entry = *status.add_set_aside();

@@ -27,10 +27,7 @@ std::string_view AnswerNeeded(const v1::JobSpec& job) {
 
 }  // namespace
 
-absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_weights,
-                                          PythonProcess::OnProgress on_progress) {
-  const DeclaredWait wait(DeclaredWait::Limit::kStartup,
-                          "reading the model's files and " + job.data().train());
+absl::Status JobInputs::CheckPaths(const v1::JobSpec& job) {
   if (!Exists(job.data().train()))
     return Invalid("data.train: there is no file ", job.data().train());
   for (const v1::JobSpec::Reward& term : job.reward()) {
@@ -38,6 +35,16 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_wei
     if (term.has_python() && !Exists(file))
       return Invalid("reward: there is no Python file ", file);
   }
+  if (fs::path(job.model()).is_absolute() && !Exists(job.model()))
+    return Invalid("model: there is no folder ", job.model());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_weights,
+                                          PythonProcess::OnProgress on_progress) {
+  const DeclaredWait wait(DeclaredWait::Limit::kStartup,
+                          "reading the model's files and " + job.data().train());
+  RH_TRY(CheckPaths(job));
   RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper(std::move(on_progress)));
   JobInputs inputs(std::move(helper));
 
@@ -54,7 +61,6 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_wei
 
 absl::Status JobInputs::Fetch(const std::string& model, bool weights) {
   if (fs::path(model).is_absolute()) {
-    if (!Exists(model)) return Invalid("model: there is no folder ", model);
     model_.set_folder(model);
     return absl::OkStatus();
   }

@@ -22,6 +22,9 @@ struct Prompt {
 
 class JobInputs {
  public:
+  // Whether the data, the rewards' files and a model folder are on this machine.
+  static absl::Status CheckPaths(const v1::JobSpec& job);
+
   // Whatever is wrong with the inputs is INVALID_ARGUMENT. Without `fetch_weights`, a hub model's
   // weights are neither downloaded nor checked.
   static absl::StatusOr<JobInputs> Load(const v1::JobSpec& job, bool fetch_weights,

@@ -32,26 +32,22 @@ absl::StatusOr<ActorGroup<Reward>> StartReward(Job& job, const v1::JobSpec& spec
   return gang.Create<Reward>("reward", config).Get();
 }
 
-absl::Status CheckPath(Job& job, std::string_view key, const std::string& path) {
-  const absl::Status status = job.CheckVisible(path);
-  return status.ok() ? status : Prefixed(key, status);
-}
-
 // Every node needs the model and the run folder. Only this one needs the data and the rewards.
 absl::Status CheckPaths(Job& job, const v1::JobSpec& spec, const fs::path& folder) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for the job's files");
-  if (fs::path(spec.model()).is_absolute()) RH_TRY(CheckPath(job, "model", spec.model()));
-  if (!Exists(spec.data().train())) RH_TRY(CheckPath(job, "data.train", spec.data().train()));
-  for (const v1::JobSpec::Reward& term : spec.reward()) {
-    if (term.has_python() && !Exists(RewardFile(term)))
-      RH_TRY(CheckPath(job, "reward", RewardFile(term)));
-  }
+  const auto check_all_nodes = [&](std::string_view key, const std::string& path) {
+    const absl::Status status = job.CheckVisible(path);
+    return status.ok() ? status : Prefixed(key, status);
+  };
+  if (const absl::Status here = JobInputs::CheckPaths(spec); !here.ok())
+    return Invalid(here.message(), " on node ", job.node());
+  if (fs::path(spec.model()).is_absolute()) RH_TRY(check_all_nodes("model", spec.model()));
   // Not its parents: where one of those is missing, so is the shared file system.
   std::error_code error;
   fs::create_directory(folder, error);
   if (error && Exists(folder.parent_path()))
     return Invalid("cannot create ", folder.string(), ": ", error.message());
-  return CheckPath(job, "the run folder", folder.string());
+  return check_all_nodes("the run folder", folder.string());
 }
 
 absl::Status RunGrpo(Job& job) {

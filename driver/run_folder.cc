@@ -36,8 +36,8 @@ absl::Status RunFolder::Check(const fs::path& path, bool resume) {
   if (!Exists(path)) return absl::OkStatus();
   if (!Exists(path / ".")) return Invalid(path.string(), " is not a folder; pass another --out");
   if (!Exists(path / kMarker)) {
-    for (const char* name :
-         {"job.yaml", "metrics.jsonl", "samples.jsonl", "errors.jsonl", "model"}) {
+    // A job that never started may have left errors.jsonl, which is only ever added to.
+    for (const char* name : {"job.yaml", "metrics.jsonl", "samples.jsonl", "model"}) {
       if (!Exists(path / name)) continue;
       return Invalid(path.string(), " already holds ", name,
                      ", which a run would overwrite; pass another --out");

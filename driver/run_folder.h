@@ -24,7 +24,8 @@ class RunFolder {
   // The last whole line of its errors.jsonl. NOT_FOUND if there is none.
   static absl::StatusOr<v1::Error> LatestError(const fs::path& path);
 
-  fs::path errors_file() const { return path_ / "errors.jsonl"; }
+  static fs::path ErrorsFileIn(const fs::path& path) { return path / "errors.jsonl"; }
+  fs::path errors_file() const { return ErrorsFileIn(path_); }
   fs::path model_folder() const { return path_ / "model"; }
 
   // Failures are STORAGE_FAILED.

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
+#include "absl/strings/match.h"
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -12,6 +12,9 @@
 
 namespace rankherd {
 namespace {
+
+// A shorter value, as in a forwarded DEBUG=1, is found anywhere.
+constexpr size_t kShortestSecret = 12;
 
 // Files that are sent together, or not at all.
 class Parcel {
@@ -31,25 +34,28 @@ class Parcel {
     return absl::OkStatus();
   }
 
-  // A word in an import statement that names a neighbour is taken for that module.
+  // With the modules beside it that it imports, and that they do.
   absl::Status AddWithImports(const fs::path& file) {
-    static const LazyRE2 kImport = {R"((?m)^\W*((?:from|import)\s[^#\n]*))"};
-    static const LazyRE2 kWord = {R"((\w+))"};
+    static const LazyRE2 kImport = {
+        R"((?m)(?:^|[:;])[^\w#\n]*(from +[\w.]+ +import\b[^#;\n]*|import +[\w.]+(?: +as +\w+)?(?: *, *[\w.]+(?: +as +\w+)?)*\s*?(?:$|[;#])))"};
     RH_TRY(AddFile(file));
-    std::set<std::string> words;
-    for (size_t read = 0; read < order_.size(); ++read) {
-      std::string_view source = files_.at(order_[read]);
-      for (std::string_view statement; RE2::FindAndConsume(&source, *kImport, &statement);) {
-        for (std::string word; RE2::FindAndConsume(&statement, *kWord, &word);) {
-          if (words.insert(word).second) RH_TRY(AddModule(file.parent_path() / word));
-        }
-      }
+    // It grows meanwhile.
+    for (size_t read = 0; read < order_.size();) {
+      std::string_view source = files_.at(order_[read++]);
+      for (std::string_view statement; RE2::FindAndConsume(&source, *kImport, &statement);)
+        RH_TRY(AddImported(statement, file.parent_path()));
     }
     return absl::OkStatus();
   }
 
   // Leaves `run` as it is if the two together are too large.
-  absl::Status AddTo(wire::GrpoRun& run) const {
+  absl::Status AddTo(wire::GrpoRun& run, const std::map<std::string, std::string>& secrets) const {
+    for (const auto& [path, contents] : files_) {
+      for (const auto& [name, value] : secrets) {
+        if (value.size() >= kShortestSecret && absl::StrContains(contents, value))
+          return Invalid(path, " holds the secret ", name, ", and what is sent along is stored");
+      }
+    }
     auto all = run.files();
     all.insert(files_.begin(), files_.end());
     int64_t bytes = 0;
@@ -65,11 +71,23 @@ class Parcel {
                    kMaxShippedFiles, " files");
   }
 
-  absl::Status AddModule(const fs::path& stem) {
-    std::error_code ignored;
-    if (fs::is_directory(stem, ignored)) RH_TRY(Add(stem, ".py"));
-    const fs::path file = stem.string() + ".py";
-    return Exists(file) ? AddFile(file) : absl::OkStatus();
+  // A package goes whole. A folder without __init__.py may as well be one of data, so of that only
+  // what the statement names.
+  absl::Status AddImported(std::string_view statement, const fs::path& root) {
+    static const LazyRE2 kWord = {R"((\w+))"};
+    std::vector<fs::path> folders = {root};
+    for (std::string word; RE2::FindAndConsume(&statement, *kWord, &word);) {
+      for (const fs::path& folder : std::vector(folders)) {
+        const fs::path stem = folder / word;
+        if (Exists(stem.string() + ".py")) RH_TRY(AddFile(stem.string() + ".py"));
+        if (!Exists(stem / "__init__.py")) {
+          if (Exists(stem / ".")) folders.push_back(stem);
+        } else if (!files_.contains(stem / "__init__.py")) {
+          RH_TRY(Add(stem, ".py"));
+        }
+      }
+    }
+    return absl::OkStatus();
   }
 
   absl::Status AddFile(const fs::path& path) {
@@ -102,12 +120,13 @@ std::string RewardFile(const v1::JobSpec::Reward& term) {
   return term.python().substr(0, term.python().rfind(':'));
 }
 
-absl::StatusOr<std::vector<std::string>> PackFiles(wire::GrpoRun& run) {
+absl::StatusOr<std::vector<std::string>> PackFiles(
+    wire::GrpoRun& run, const std::map<std::string, std::string>& secrets) {
   const v1::JobSpec& job = run.job();
   for (const std::string& path : job.files()) {
     Parcel parcel;
     absl::Status status = parcel.Add(path);
-    if (status.ok()) status = parcel.AddTo(run);
+    if (status.ok()) status = parcel.AddTo(run, secrets);
     if (!status.ok()) return Invalid("files: ", path, " cannot be sent: ", status.message());
   }
   std::vector<std::string> notices;
@@ -115,7 +134,7 @@ absl::StatusOr<std::vector<std::string>> PackFiles(wire::GrpoRun& run) {
     if (!Exists(path)) return;
     Parcel parcel;
     absl::Status status = is_code ? parcel.AddWithImports(path) : parcel.Add(path);
-    if (status.ok()) status = parcel.AddTo(run);
+    if (status.ok()) status = parcel.AddTo(run, secrets);
     if (!status.ok())
       notices.push_back(
           absl::StrCat(path, " is not sent along, so the nodes must see it: ", status.message()));
@@ -146,8 +165,12 @@ absl::StatusOr<v1::JobSpec> UnpackFiles(const wire::GrpoRun& run, const fs::path
   if (data_differs) job.mutable_data()->set_train(CopyOf(job.data().train(), scratch).string());
   for (v1::JobSpec::Reward& term : *job.mutable_reward()) {
     const std::string file = RewardFile(term);
-    if (code_differs && run.files().contains(file))
-      term.set_python(CopyOf(file, scratch).string() + term.python().substr(file.size()));
+    if (!code_differs || !run.files().contains(file)) continue;
+    term.set_python(CopyOf(file, scratch).string() + term.python().substr(file.size()));
+    // It may open neighbours that were not sent, which this node has.
+    std::error_code already_there;
+    for (const fs::path& neighbour : FolderEntries(fs::path(file).parent_path()))
+      fs::create_symlink(neighbour, CopyOf(neighbour, scratch), already_there);
   }
   return job;
 }

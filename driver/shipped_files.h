@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -16,8 +17,10 @@ inline constexpr int kMaxShippedFiles = 2000;
 
 // Adds to `run` its job's `files`, its rewards' files with the neighbours that they import, and its
 // data, as far as they are here and fit. Returns a notice for each that does not fit; for one of
-// `files`, that is an error.
-absl::StatusOr<std::vector<std::string>> PackFiles(wire::GrpoRun& run);
+// `files`, that is an error. What is sent is stored, so the same goes for a file that holds one of
+// `secrets`.
+absl::StatusOr<std::vector<std::string>> PackFiles(
+    wire::GrpoRun& run, const std::map<std::string, std::string>& secrets = {});
 
 // The job, with its paths as this machine is to read them. They stay as they are where it has the
 // same files, since code may use more than was sent. Otherwise they lead to copies under `scratch`.

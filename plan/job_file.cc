@@ -171,6 +171,14 @@ absl::StatusOr<std::map<std::string, std::string>> ExtractEnvironment(BoundJob& 
 
 }  // namespace
 
+std::map<std::string, std::string> JobFile::Secrets() const {
+  std::map<std::string, std::string> secrets = env;
+  std::erase_if(secrets, [&](const auto& variable) {
+    return !spec.env().fields().at(variable.first).has_null_value();
+  });
+  return secrets;
+}
+
 absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
                                     const std::vector<std::string>& overrides) {
   const absl::StatusOr<std::string> text = ReadFile(path, kMaxJobFileBytes);

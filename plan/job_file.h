@@ -12,6 +12,9 @@
 namespace rankherd {
 
 struct JobFile {
+  // Those of `env`.
+  std::map<std::string, std::string> Secrets() const;
+
   // Has a name, and a `dp` for each role. Secrets in its `env` are null.
   v1::JobSpec spec;
   // The variables for the job's processes, secrets included. Never stored.

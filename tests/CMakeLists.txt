@@ -3,7 +3,7 @@ find_package(GTest CONFIG REQUIRED)
 rankherd_library(simulation SOURCES simulation/cluster.cc simulation/controller.cc simulation/job.cc
                  USES rankherd_agent rankherd_controller_core)
 
-rankherd_library(simulated_node SOURCES support/simulated_node.cc USES rankherd_common)
+rankherd_library(simulated_node SOURCES support/simulated_node.cc USES rankherd_agent)
 
 # Other test code gains nothing from optimization, and compiles much faster without it.
 add_compile_options(-O0)

@@ -11,15 +11,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 LIMIT = 60 << 20
 PACKAGES = {
-    "c-ares", "cli11", "cpp-httplib", "gmock", "gtest", "libabseil", "libgcc", "libgrpc",
-    "libprotobuf", "libre2-11", "libstdcxx", "libzlib", "nlohmann_json", "libsqlite", "openssl", "prometheus-cpp", "re2", "ucc",
-    "ucx", "yaml-cpp",
+    "c-ares", "cli11", "cpp-httplib", "gmock", "gtest", "icu", "libabseil", "libgcc", "libgrpc",
+    "libprotobuf", "libre2-11", "libstdcxx", "libzlib", "nlohmann_json", "libsqlite", "openssl",
+    "prometheus-cpp", "re2", "ucc", "ucx", "yaml-cpp",
 }  # fmt: skip
 WANTED = ["include/*", "lib/*", "share/cmake/*", "bin/protoc*", "bin/grpc_*"]
 # UCC serves only host memory here, and these plug-ins would need libraries of their own.
 UNWANTED = [
     "lib/uc[cx]/*cuda*", "lib/ucc/*nccl*", "lib/uc[cx]/*_ib*", "lib/ucx/*rdmacm*",
-    "lib/ucx/*perftest*", "lib/libuc[cx]*.a",
+    "lib/ucx/*perftest*", "lib/libuc[cx]*.a", "lib/libprometheus-cpp-pu*",
 ]  # fmt: skip
 
 

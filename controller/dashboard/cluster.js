@@ -52,13 +52,12 @@ function drawJobs({jobs, all}) {
 // Each is [name, share, text].
 function loadsOf({load}) {
   if (!load) return [];
-  const gpus = load.gpus ?? [];
-  const busy = sum(gpus, (gpu) => gpu.utilization) / gpus.length;
-  const [used, all] = [sum(gpus, (gpu) => gpu.memory_used_bytes), sum(gpus, (gpu) => gpu.memory_bytes)];
+  const memory = ({memory_used_bytes: used, memory_bytes: all}) => [used / all, gibibytes(used, all)];
+  const {gpus} = load;
   return [
     ['CPU', load.cpu_utilization, percent(load.cpu_utilization)],
-    ['Memory', load.memory_used_bytes / load.memory_bytes, gibibytes(load.memory_used_bytes, load.memory_bytes)],
-    ...(gpus.length > 0 ? [['GPUs', busy, percent(busy)], ['GPU memory', used / all, gibibytes(used, all)]] : []),
+    ['Memory', ...memory(load)],
+    ...(gpus ? [['GPUs', gpus.utilization, percent(gpus.utilization)], ['GPU memory', ...memory(gpus)]] : []),
   ];
 }
 

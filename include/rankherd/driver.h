@@ -60,6 +60,9 @@ class Job {
   // INVALID_ARGUMENT, with the path and the nodes, unless every node of the job can read it.
   virtual absl::Status CheckVisible(std::string_view path) = 0;
 
+  // The name of the node that the driver runs on.
+  virtual const std::string& node() const = 0;
+
   // For files of the driver's own, on its node. It is not yet created, and ends with the driver.
   virtual const std::string& scratch_folder() const = 0;
 

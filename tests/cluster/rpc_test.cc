@@ -2,7 +2,6 @@
 #include "common/rpc.h"
 
 #include "absl/synchronization/notification.h"
-#include "google/protobuf/descriptor.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "re2/re2.h"
 #include "tests/cluster/jobs.h"
@@ -14,13 +13,16 @@ namespace {
 std::vector<grpc::StatusCode> CallEveryMethod(const std::string& address,
                                               const std::string& service,
                                               const std::string& token) {
-  const auto* methods =
-      google::protobuf::DescriptorPool::generated_pool()->FindServiceByName(service);
+  std::string schema;
+  RE2::PartialMatch(ValueOrThrow(ReadFile("proto/rankherd/wire/services.proto", 1 << 20)),
+                    absl::StrCat("service ", service.substr(service.rfind('.') + 1), " {([^}]*)}"),
+                    &schema);
   std::vector<grpc::StatusCode> codes;
-  for (int i = 0; methods != nullptr && i < methods->method_count(); ++i) {
+  std::string_view rest = schema;
+  for (std::string method; RE2::FindAndConsume(&rest, R"(rpc (\w+))", &method);) {
     grpc::ClientContext context;
     if (!token.empty()) PresentToken(context, token);
-    const std::string name = absl::StrCat("/", service, "/", methods->method(i)->name());
+    const std::string name = absl::StrCat("/", service, "/", method);
     const grpc::Slice nothing(std::string{});
     const grpc::ByteBuffer request(&nothing, 1);
     grpc::ByteBuffer reply;

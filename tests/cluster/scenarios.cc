@@ -82,7 +82,7 @@ absl::Status RunScenario(const std::string& scenario) {
   if (name == "padded")
     return argument.size() > 60 << 20 ? absl::OkStatus() : absl::DataLossError("cut short");
   if (name == "idle") {
-    Probes();
+    Trio();
     absl::SleepFor(absl::InfiniteDuration());
   }
   if (name == "poll") return PollForever();

@@ -1,10 +1,11 @@
 """A submitting machine and nodes that do not all see the same files."""
 
+import os
 import shutil
 
 import pytest
 from harm import may_mount
-from product import FIXTURES, ROOT, Cluster, read_lines
+from product import BINARY, FIXTURES, ROOT, Cluster, read_lines, tool
 
 needs_mounts = pytest.mark.skipif(
     not may_mount(), reason="needs the right to make mount namespaces"
@@ -64,10 +65,12 @@ def test_a_laptop_submits_a_model_and_a_run_folder_that_only_the_nodes_see(produ
         arguments = [product.job, *overrides, f"model={model}", "--out", out, "--wait"]
         return product.finish(product.start("submit", *arguments, hidden=shared), status).stderr
 
-    assert "on the nodes" in submit(shared / "model", shared / "runs/first", 0)
+    assert "made by the nodes" in submit(shared / "model", shared / "runs/first", 0)
     assert read_lines(shared / "runs/first/metrics.jsonl")[0]["critic/rewards/mean"] == 6
     assert "there is no folder" in submit(shared / "modle", shared / "runs/second", 2)
-    assert f"node n0 cannot see {folder}/runs" in submit(shared / "model", folder / "runs/third", 2)
+    assert f"node n0 cannot write to {folder}/runs" in submit(
+        shared / "model", folder / "runs/third", 2
+    )
     assert not (folder / "runs").exists()
     assert len(product.status()["jobs"]) == 1
 
@@ -90,3 +93,45 @@ def test_a_path_that_one_node_cannot_see_is_named_before_any_worker_starts(produ
     )
     assert f"{unseen}: node n1 cannot see {path}: No such file" in result.stderr
     assert [actor["role"] for actor in cluster.job(result.stdout.strip())["actors"]] == ["driver"]
+
+
+@needs_mounts
+def test_default_run_folders_that_only_the_nodes_have_do_not_collide(product):
+    (product.folder / "runs").mkdir()
+    Cluster(product, agents=["n0"])
+    for _ in range(2):
+        product.finish(
+            product.start(
+                "submit", product.job, "steps=1", "--wait", hidden=product.folder / "runs"
+            )
+        )
+    assert len(list(product.folder.glob("runs/job-*/model"))) == 2
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="needs root, to be two users")
+def test_the_nodes_make_the_run_folder_if_they_cannot_write_to_the_submitters(product):
+    cluster = Cluster(product, agents=[])
+    bound_by_modes = ["--bounding-set=-dac_override", BINARY, "agent", "--cpu", "--name=n0"]
+    product.start(*bound_by_modes, program=tool("setpriv"))
+    cluster.await_nodes(1)
+    arguments = ["submit", product.job, "steps=1", "--wait", "--out"]
+    product.finish(product.start(*arguments, product.out, umask=0o222))
+    assert (product.out / "model").exists()
+
+    (product.folder / "closed").mkdir(mode=0o555)
+    refused = product.finish(product.start(*arguments, "closed/out", umask=0o222), status=2)
+    assert f"node n0 cannot write to {product.folder}/closed: Permission denied" in refused.stderr
+
+
+@needs_mounts
+def test_an_error_that_the_controller_cannot_write_to_the_run_folder_draws_a_warning(
+    cluster, product
+):
+    (product.folder / "runs").mkdir()
+    cluster.kill_controller()
+    cluster.start_controller(cluster.address, hidden=product.folder / "runs")
+    cluster.await_nodes(2)
+    said = product.call(
+        "submit", product.job, "--inject=crash:policy/0@1", "--wait", status=1
+    ).stderr
+    assert "warning: the controller cannot open" in said

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 from harm import Relay
-from product import ENDLESS, FIXTURES, Cluster, fetch, read_lines, wait_for
+from product import ENDLESS, FIXTURES, TOKEN, Cluster, fetch, read_lines, wait_for
 from replay import replay
 
 GATED_REWARD = """
@@ -147,6 +147,37 @@ def test_processes_end_when_their_controller_is_gone_for_good(product, successor
     wait_for(lambda: not product.job_processes())
 
 
+def test_processes_end_themselves_when_their_agent_cannot(product):
+    cluster = Cluster(product, slots=2, agents=[])
+    agent = cluster.start_agent("n0", "--controller-timeout=2")
+    cluster.submit_endless("--inject=hang:driver/0@2")
+    agent.send_signal(signal.SIGSTOP)
+    cluster.kill_controller()
+    wait_for(lambda: not product.job_processes())
+
+
+def test_a_restart_with_the_wrong_token_harms_no_job(cluster, product):
+    job = cluster.submit_endless()
+    cluster.kill_controller()
+    product.env["RANKHERD_TOKEN"] = "another"
+    assert (
+        "another token"
+        in product.call("controller", "--listen=:0", "--state", cluster.state, status=2).stderr
+    )
+    state, cluster.state = cluster.state, product.folder / "fresh"
+    cluster.start_controller(cluster.address)
+    assert any("the token was refused" in line for line in cluster.agents["n0"].stderr)
+    cluster.kill_controller()
+
+    product.env["RANKHERD_TOKEN"], cluster.state = TOKEN, state
+    cluster.start_controller(cluster.address)
+    step = cluster.job(job)["step"]
+    wait_for(lambda: cluster.job(job)["step"] > step + 50)
+    cluster.kill_controller()
+    product.env["RANKHERD_TOKEN"] = "another"
+    cluster.start_controller(cluster.address, "--new-token")
+
+
 def test_a_full_disk_refuses_new_jobs_and_harms_no_running_one(product):
     cluster = Cluster(product, agents=[])
     cluster.kill_controller()
@@ -157,9 +188,11 @@ def test_a_full_disk_refuses_new_jobs_and_harms_no_running_one(product):
     cluster.slots = 2
     cluster.start_agent("n0")
     job = cluster.submit_endless()
+    queued = cluster.submit(out=product.folder / "queued")
     resource.prlimit(cluster.controller.pid, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
     assert "cannot save its state" in wait_for(lambda: product.status().get("warning"))
     assert "cannot save its state" in product.call("submit", product.job, status=1).stderr
+    assert "will not outlast a restart" in product.call("cancel", queued, status=1).stderr
     step = cluster.job(job)["step"]
     wait_for(lambda: cluster.job(job)["step"] > step + 3)
 
@@ -169,6 +202,7 @@ def test_a_full_disk_refuses_new_jobs_and_harms_no_running_one(product):
     cluster.start_controller(cluster.address)
     step = cluster.job(job)["step"]
     wait_for(lambda: cluster.job(job)["step"] > step + 50)
+    assert cluster.job(queued)["state"] == "CANCELLED"
 
 
 @pytest.mark.parametrize(

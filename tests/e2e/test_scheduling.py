@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from product import BINARY, ENDLESS, Cluster, parse_time, wait_for
+from product import BINARY, ENDLESS, Cluster, fetch, parse_time, wait_for
 
 IDLE = ["--inject=hang:driver/0@1", "timeouts.progress=1h"]
 """A job that holds its slots, and leaves the cores to others."""
@@ -45,11 +45,20 @@ def test_a_group_that_fits_no_node_is_told_each_shortfall_at_once_and_then_fails
     assert "n0 and n1: each has 2 slots, 2 short of a group; n2 has 3 slots, 1 short of" in said
 
     result = product.call(
-        "submit", product.job, *layout, "timeouts.schedule=1s", "--wait", status=1
+        "submit",
+        product.job,
+        *layout,
+        "timeouts.schedule=1s",
+        "--out",
+        product.out,
+        "--wait",
+        status=1,
     )
     assert "UNSCHEDULABLE" in result.stderr
     error = cluster.job(result.stdout.strip())["error"]
     assert error["evidence"]["shortfalls"][1] == "n2 has 3 slots, 1 short of a group"
+    assert error == product.only_error()
+    product.call("submit", product.job, "steps=1", "--out", product.out, "--wait")
 
 
 def test_a_drained_node_finishes_its_job_and_gets_no_other_even_after_restarts(cluster, product):
@@ -85,7 +94,10 @@ def test_a_slot_whose_gpu_keeps_its_memory_is_set_aside_and_named(product):
     load = wait_for(lambda: [node for node in product.status()["nodes"] if "load" in node])[0][
         "load"
     ]
-    assert [gpu["name"] for gpu in load["gpus"]] == ["Simulated GPU 1"]
+    assert load["gpus"]["name"] == "Simulated GPU 1"
+    assert (
+        'gpu_utilization_ratio{node="n0",gpu="0"} 0.75' in fetch(cluster.dashboard + "/metrics")[1]
+    )
 
     first = cluster.submit(ENDLESS)
     second = cluster.submit("steps=1", out=product.folder / "second")

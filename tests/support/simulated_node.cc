@@ -1,6 +1,7 @@
 #include "tests/support/simulated_node.h"
 
 #include "absl/strings/str_format.h"
+#include "agent/load_monitor.h"
 
 namespace rankherd {
 
@@ -81,17 +82,18 @@ void SimulatedNode::Beat() {
   wire::Heartbeat& heartbeat = *message.mutable_heartbeat() = heartbeat_;
   *heartbeat.mutable_receipt() = link_.Receipt();
   if (beats_ % 4 == 1) {
-    v1::NodeLoad& load = *heartbeat.mutable_load();
+    v1::NodeLoad& load = *heartbeat.mutable_load()->mutable_node();
     load.set_cores(128);
     load.set_cpu_utilization(0.3);
     load.set_memory_bytes(0x1p41);
     load.set_memory_used_bytes(0x1p39);
     for (int slot = 0; slot < offer_.slots(); ++slot) {
-      v1::NodeLoad::Gpu& gpu = *load.add_gpus();
+      v1::GpuLoad gpu;
       gpu.set_name("Simulated GPU with 80 GiB");
       gpu.set_memory_bytes(80 * 0x1p30);
       gpu.set_memory_used_bytes(slot < heartbeat.processes_size() ? 71 * 0x1p30 : 0);
       gpu.set_utilization(slot < heartbeat.processes_size() ? 0.97 : 0);
+      AddGpu(gpu, *heartbeat.mutable_load());
     }
   }
   stream_->Write(std::move(message));

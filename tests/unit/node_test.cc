@@ -50,10 +50,12 @@ TEST_F(SimulatedGpu, ItsLoadIsReported) {
   ASSERT_EQ(gpus_.visible(), 1);
   EXPECT_EQ(gpus_.installed(), 2);
   SlotGuard guard(gpus_, 1);
-  const v1::NodeLoad load = LoadMonitor(gpus_, 1, guard).Latest();
-  EXPECT_EQ(load.gpus(0).name(), "Simulated GPU 1");
-  EXPECT_EQ(load.gpus(0).memory_used_bytes(), 100 << 20);
-  EXPECT_EQ(load.gpus(0).utilization(), 0.75);
+  wire::Load load = LoadMonitor(gpus_, 1, guard).Latest();
+  AddGpu(v1::GpuLoad(load.each_gpu(0)), load);
+  AddGpu({}, load);
+  EXPECT_EQ(load.node().gpus().name(), "Simulated GPU 1");
+  EXPECT_EQ(load.node().gpus().memory_used_bytes(), 200 << 20);
+  EXPECT_DOUBLE_EQ(load.node().gpus().utilization(), 0.5);
 }
 
 TEST_F(SimulatedGpu, ASlotIsSetAsideUntilItsMemoryIsFree) {

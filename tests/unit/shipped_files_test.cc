@@ -12,8 +12,14 @@ class ShippedFiles : public testing::Test {
     const fs::path reward = laptop_.Write(
         "reward.py",
         "\xEF\xBB\xBFimport re, units\r\ndef f():\n  from checks.deep import a  # not private\n");
-    laptop_.Write("units.py", "from tables import METRE\nimport units");
-    laptop_.Write("tables.py", "");
+    laptop_.Write("units.py",
+                  "try: import tables as t\nexcept ImportError: pass\nimport units, datasets\nfrom "
+                  "private we take none");
+    laptop_.Write("tables.py", "from package import *");
+    for (const char* folder : {"datasets", "package"})
+      ThrowIfError(MakeFolders(laptop_.path() / folder));
+    for (const char* file : {"datasets/fetch.py", "package/__init__.py", "package/part.py"})
+      laptop_.Write(file, "");
     laptop_.Write("private.py", "");
     laptop_.Write("checks/deep/a.py", "");
     laptop_.Write("checks/notes.txt", "");
@@ -35,8 +41,8 @@ class ShippedFiles : public testing::Test {
 
 TEST_F(ShippedFiles, ARewardTakesAlongWhatItImportsAndNothingElse) {
   EXPECT_THAT(ValueOrThrow(PackFiles(run_)), IsEmpty());
-  EXPECT_THAT(Packed(),
-              ElementsAre("checks/deep/a.py", "reward.py", "rows.jsonl", "tables.py", "units.py"));
+  EXPECT_THAT(Packed(), ElementsAre("checks/deep/a.py", "package/__init__.py", "package/part.py",
+                                    "reward.py", "rows.jsonl", "tables.py", "units.py"));
 }
 
 TEST_F(ShippedFiles, CopiesAreUsedOnlyWhereTheNodeLacksTheSameFiles) {
@@ -49,9 +55,16 @@ TEST_F(ShippedFiles, CopiesAreUsedOnlyWhereTheNodeLacksTheSameFiles) {
   const v1::JobSpec job = ValueOrThrow(UnpackFiles(run_, scratch_.path()));
   EXPECT_EQ(job.data().train(), run_.job().data().train());
   EXPECT_EQ(job.reward(0).python(), scratch_.path().string() + run_.job().reward(0).python());
-  EXPECT_EQ(ValueOrThrow(
-                ReadFile(fs::path(RewardFile(job.reward(0))).replace_filename("tables.py"), 100)),
-            "");
+  const fs::path copies = fs::path(RewardFile(job.reward(0))).parent_path();
+  EXPECT_EQ(ValueOrThrow(ReadFile(copies / "tables.py", 100)), "from package import *");
+  EXPECT_TRUE(Exists(copies / "private.py"));
+}
+
+TEST_F(ShippedFiles, AFileThatHoldsASecretIsNotSent) {
+  run_.mutable_job()->add_files(
+      laptop_.Write("job.yaml", "env: {MY_KEY: correct-horse-battery}").string());
+  EXPECT_THAT(PackFiles(run_, {{"MY_KEY", "correct-horse-battery"}}),
+              FailsWith("job.yaml holds the secret MY_KEY"));
 }
 
 TEST_F(ShippedFiles, DataOverTheLimitStaysBehindAndANamedFileOverItIsAnError) {
