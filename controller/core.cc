@@ -264,7 +264,8 @@ void ForgetOldJobs(ClusterState& state) {
     const JobRecord& job = (--entry)->second;
     if (!job.ended() || job.live_processes > 0) continue;
     processes += job.processes.size();
-    if (++jobs == 1 || (jobs <= kMaxSettledJobs && processes <= kMaxSettledProcesses)) continue;
+    ++jobs;
+    if (jobs == 1 || (jobs <= kMaxSettledJobs && processes <= kMaxSettledProcesses)) continue;
     state.unsaved.jobs.insert(job.number);
     state.unsaved.submissions.insert(job.number);
     entry = state.jobs.erase(entry);

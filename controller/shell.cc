@@ -212,7 +212,7 @@ absl::StatusOr<std::string> ControllerShell::Submit(const wire::Submission& subm
     } while (FindJob(state_, id).ok());
   }
   Step(JobSubmitted{id, submission});
-  const absl::Status saved = AwaitSaved();
+  absl::Status saved = AwaitSaved();
   if (saved.ok()) return id;
   // A job that its user is told has failed to get in must not run.
   if (const auto job = FindJob(state_, id); job.ok()) Step(JobCancelled{(*job)->number});

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
 #include "controller/core.h"
 #include "controller/store.h"
 
@@ -88,8 +89,9 @@ class ControllerShell {
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<AgentId, std::shared_ptr<AgentConnection>> agents_ ABSL_GUARDED_BY(mutex_);
   absl::BitGen random_ ABSL_GUARDED_BY(mutex_);
-  // Negative, so that none is taken for one of the state machine's.
-  int64_t last_question_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Negative, so that none is taken for one of the state machine's; and unlike those of an earlier
+  // controller, to which answers may still come.
+  int64_t last_question_ ABSL_GUARDED_BY(mutex_) = -absl::GetCurrentTimeNanos();
   std::map<int64_t, Answers> answers_ ABSL_GUARDED_BY(mutex_);
 
   std::vector<std::function<void()>> effects_ ABSL_GUARDED_BY(mutex_);

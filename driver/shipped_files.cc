@@ -97,7 +97,8 @@ class Parcel {
     std::error_code error;
     const auto size = static_cast<int64_t>(fs::file_size(path, error));
     if (error) return Invalid("cannot read ", path.string(), ": ", error.message());
-    if ((bytes_ += size) > kMaxShippedBytes || files_.size() == kMaxShippedFiles) return TooLarge();
+    bytes_ += size;
+    if (bytes_ > kMaxShippedBytes || files_.size() == kMaxShippedFiles) return TooLarge();
     RH_ASSIGN(std::string contents, ReadFile(path, kMaxShippedBytes));
     files_[order_.emplace_back(path)] = std::move(contents);
     return absl::OkStatus();

@@ -23,6 +23,24 @@ class JobFiles : public testing::Test {
   TemporaryFolder folder_;
 };
 
+TEST_F(JobFiles, RanksStayTogetherAsTheJobAsksAndInTensorParallelGroups) {
+  v1::JobSpec spec = ValueOrThrow(Load("placement: separate\nscheduling: {ranks_together: 2}",
+                                       {"policy.parallel.dp=4"}))
+                         .spec;
+  const auto runs = [&] {
+    std::vector<std::pair<int, int>> sizes;
+    for (const GangPlan& gang : PlanGangs(spec)) sizes.emplace_back(gang.size, gang.together);
+    return sizes;
+  };
+  using Run = std::pair<int, int>;
+  EXPECT_THAT(runs(), ElementsAre(Run(4, 2), Run(4, 2), Run(1, 1)));
+  spec.mutable_policy()->mutable_parallel()->set_tp(8);
+  EXPECT_EQ(runs().front(), Run(32, 8));
+  EXPECT_THAT(Load("scheduling: {ranks_together: 2}", {"policy.parallel.dp=3"}),
+              FailsWith("must divide the 3 ranks of policy"));
+  EXPECT_THAT(Load("scheduling: {labels: {gpu: [a, b]}}"), FailsWith("scheduling.labels.gpu"));
+}
+
 TEST_F(JobFiles, DefaultsAreFilledIn) {
   const v1::JobSpec spec = ValueOrThrow(Load("")).spec;
   EXPECT_EQ(spec.name(), "mine");
