@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "common/status.h"
 #include "common/text.h"
@@ -81,6 +82,14 @@ void UpdateVitals(ClusterState& state, const std::string& node, const wire::Vita
   if (process != nullptr && vitals.serial() > process->vitals.serial()) process->vitals = vitals;
 }
 
+// They take the place of any from when the process lived.
+void KeepLastFindings(JobRecord& job, ProcessId id, const wire::ProcessFindings& findings) {
+  job.findings.erase(id);
+  const auto has_exited = [&](const auto& entry) { return job.processes.at(entry.first).exited; };
+  if (std::cmp_less(std::ranges::count_if(job.findings, has_exited), kMaxWitnesses))
+    job.findings[id] = findings;
+}
+
 void HandleProcessEvent(Transition& transition, const std::string& node,
                         const wire::ProcessEvent& event) {
   const auto [job, process] = LiveProcess(transition.state, node, event.process());
@@ -94,8 +103,7 @@ void HandleProcessEvent(Transition& transition, const std::string& node,
     process->exited = true;
     if (job->ended()) return;
     UpdateVitals(transition.state, node, event.exit().findings().vitals());
-    if (job->findings.size() < kMaxWitnesses || job->findings.contains(process->id))
-      job->findings[process->id] = event.exit().findings();
+    KeepLastFindings(*job, process->id, event.exit().findings());
     if (!process->concluded) AddFault(transition, *job, ExitFault(*process, event.exit()));
   } else if (!job->ended()) {
     HandleReport(transition, *job, *process, event.report());

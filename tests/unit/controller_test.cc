@@ -156,6 +156,19 @@ TEST_F(ControllerCore, ABrokenConnectionWithNoCauseBehindItNamesNoCulprit) {
   EXPECT_THAT(job.error.value_or(v1::Error()).culprits(), IsEmpty());
 }
 
+TEST_F(ControllerCore, AMassCrashKeepsTheRingsOfOnlySomeRanks) {
+  Join("large", 200);
+  const JobRecord& job = Submit("a", 200);
+  wire::ProcessEvent crash;
+  crash.mutable_exit()->set_signal(SIGSEGV);
+  crash.mutable_exit()->mutable_findings()->add_ring();
+  for (const ProcessId worker : Spawn(job)) Tell(worker, crash);
+  Pass(absl::Seconds(1), {"large"});
+  const v1::Error error = job.error.value_or(v1::Error());
+  EXPECT_EQ(error.culprits_size(), 200);
+  EXPECT_EQ(error.evidence().fields().at("collectives").struct_value().fields_size(), 64);
+}
+
 TEST_F(ControllerCore, OnlyTheSameFailureIsMerged) {
   for (const auto& [second, summary] :
        {std::pair(SIGBUS, "policy/0-1 on n0 and n1: each was killed by SIGBUS"),
