@@ -20,6 +20,8 @@ WANTED = ["include/*", "lib/*", "share/cmake/*", "bin/protoc*", "bin/grpc_*"]
 UNWANTED = [
     "lib/uc[cx]/*cuda*", "lib/ucc/*nccl*", "lib/uc[cx]/*_ib*", "lib/ucx/*rdmacm*",
     "lib/ucx/*perftest*", "lib/libuc[cx]*.a", "lib/libprometheus-cpp-pu*",
+    # SQLite links three of ICU's libraries.
+    "include/unicode/*", "lib/icu/*", "lib/libicuio*", "lib/libicut*",
 ]  # fmt: skip
 
 
