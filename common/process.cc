@@ -1,5 +1,6 @@
 #include "common/process.h"
 
+#include <openssl/crypto.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -34,6 +35,8 @@ std::string_view Version() { return RANKHERD_VERSION; }
 void InitProcess() {
   // conda-forge's Abseil is built with this check on, and it slows every lock that gRPC takes.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  // At exit, OpenSSL would free what gRPC's threads may still be using.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kWarning);
   InstallStackHandlers();

@@ -15,11 +15,7 @@ class AgentStream final : public AgentReactor, public AgentConnection {
 
   void Begin(std::shared_ptr<AgentStream> self, const absl::Status& admission) {
     self_ = std::move(self);
-    if (admission.ok()) {
-      StartRead(&incoming_);
-    } else {
-      End(admission);
-    }
+    ReadOnOrEnd(admission);
   }
 
   void Send(wire::AgentCommand command) override {
@@ -37,18 +33,17 @@ class AgentStream final : public AgentReactor, public AgentConnection {
 
  private:
   void OnReadDone(bool ok) override {
-    absl::Status status = ok ? absl::OkStatus() : absl::UnavailableError("the stream has closed");
-    if (ok && agent_) {
-      shell_.Receive(*agent_, *this, std::exchange(incoming_, {}));
-    } else if (ok) {
-      status = Admit(incoming_.offer());
+    mutex_.lock();
+    wire::AgentMessage message = std::exchange(incoming_, {});
+    mutex_.unlock();
+    if (!ok) {
+      if (agent_) shell_.Detach(*agent_, *this);
+      ReadOnOrEnd(absl::UnavailableError("the stream has closed"));
     } else if (agent_) {
-      shell_.Detach(*agent_, *this);
-    }
-    if (status.ok()) {
-      StartRead(&incoming_);
+      shell_.Receive(*agent_, *this, std::move(message));
+      ReadOnOrEnd(absl::OkStatus());
     } else {
-      End(status);
+      ReadOnOrEnd(Admit(message.offer()));
     }
   }
 
@@ -74,11 +69,15 @@ class AgentStream final : public AgentReactor, public AgentConnection {
     return absl::OkStatus();
   }
 
-  // With a write under way, it is that write's end which finishes the stream.
-  void End(const absl::Status& status) {
+  void ReadOnOrEnd(const absl::Status& status) {
     const std::shared_ptr<AgentStream> keep = self_;  // OnDone() may come before the unlock.
     const absl::MutexLock lock(mutex_);
+    if (status.ok()) {
+      StartRead(&incoming_);
+      return;
+    }
     outcome_ = ToGrpc(status);
+    // With a write under way, it is that write's end which finishes the stream.
     if (outgoing_.empty()) Finish(*outcome_);
   }
 
@@ -87,11 +86,11 @@ class AgentStream final : public AgentReactor, public AgentConnection {
   // Until gRPC is done with it. The shell may keep it for longer.
   std::shared_ptr<AgentStream> self_;
 
-  // For the one read that is under way.
-  wire::AgentMessage incoming_;
+  // For OnReadDone(), of which one runs at a time.
   std::optional<AgentId> agent_;
 
   absl::Mutex mutex_;
+  wire::AgentMessage incoming_ ABSL_GUARDED_BY(mutex_);
   // The first is being written.
   std::deque<wire::AgentCommand> outgoing_ ABSL_GUARDED_BY(mutex_);
   std::optional<grpc::Status> outcome_ ABSL_GUARDED_BY(mutex_);
