@@ -26,7 +26,7 @@ def make_certificate(folder, name, host="IP:127.0.0.1"):
 
 
 def test_every_route_but_health_and_assets_needs_the_token(cluster, product):
-    job = cluster.await_end(cluster.submit("steps=1"))["id"]
+    job = product.call("submit", product.job, "steps=1", "--wait").stdout.strip()
     view_key = product.call("dashboard").stdout.strip().partition("key=")[2]
     guarded = ["/api/status", "/metrics", f"/api/jobs/{job}", f"/api/jobs/{job}/log?actor=driver/0"]
     for path in guarded:
