@@ -9,7 +9,9 @@ rankherd_library(simulated_node SOURCES support/simulated_node.cc USES rankherd_
 add_compile_options(-O0)
 add_library(test_support INTERFACE)
 target_link_libraries(test_support INTERFACE GTest::gmock)
-target_compile_definitions(test_support INTERFACE RANKHERD_SANITIZED=$<BOOL:${RANKHERD_SANITIZE}>)
+if(RANKHERD_SANITIZE)
+  target_compile_definitions(test_support INTERFACE RANKHERD_SANITIZED)
+endif()
 
 rankherd_program(
   unit_tests

@@ -62,7 +62,7 @@ TEST_F(InDriverActors, APayloadFarOverGrpcsLimitGoesBothWays) {
 }
 
 // A sanitizer's allocator holds on to what is freed.
-#if !RANKHERD_SANITIZED
+#ifndef RANKHERD_SANITIZED
 TEST_F(InDriverActors, ACallOf64MiBTakesAFewCopiesHoweverOftenItIsMade) {
   constexpr int64_t kBytes = 64 << 20;
   const auto kibibytes = [](const std::string& field) {
