@@ -168,6 +168,7 @@ class Cluster {
       // A stream loses nothing, and this alone relies on that.
       if (command.command.has_keep() && command.agent == agent.id)
         agent.secrets = command.command.keep();
+      for (const auto& [job, secrets] : command.command.keep().jobs()) ever_kept_.insert(job);
       for (const int tick : Arrivals(command.agent.node))
         to_agents_[command.agent.node].emplace(tick, command);
     }
@@ -346,6 +347,10 @@ class Cluster {
               job.id() + " had a fault and no error");
       return std::string(StateName(record.state));
     }
+    // It was accepted while no agent was there, and the controller died before one came.
+    if (record.error->kind() == v1::Error::UNSCHEDULABLE && !ever_kept_.contains(job.id()) &&
+        crashes_.size() > 1)
+      return "secrets lost";
     std::set<std::string> culprits;
     for (const v1::ActorRef& culprit : record.error->culprits()) culprits.insert(LabelOf(culprit));
     Require(
@@ -377,6 +382,8 @@ class Cluster {
   std::multimap<int, Event> to_controller_;
   std::map<std::string, std::multimap<int, Commands::ToAgent>> to_agents_;
   std::set<AgentId> hung_up_;
+  // The jobs whose secrets were sent to an agent.
+  std::set<std::string> ever_kept_;
   // By file, when its error was.
   std::map<std::string, google::protobuf::Timestamp> errors_;
 };
