@@ -65,6 +65,10 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& job, const ListenArgumen
 absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArguments& job,
                                        bool wait);
 
+// plan_command.cc. `gpu_gib` is the memory of each GPU.
+absl::StatusOr<ExitCode> PlanCommand(const JobArguments& job, std::optional<double> gpu_gib,
+                                     bool json);
+
 // service_commands.cc
 absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,
                                            const ControllerArguments& controller);

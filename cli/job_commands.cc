@@ -46,15 +46,6 @@ absl::StatusOr<fs::path> DefaultRunFolder(const v1::JobSpec& spec, bool resume) 
   return numbered(number);
 }
 
-absl::StatusOr<JobFile> LoadJob(const JobArguments& arguments) {
-  RH_ASSIGN(JobFile job, LoadJobFile(arguments.file, arguments.overrides));
-  for (const std::string& warning : job.warnings)
-    std::cerr << "warning: " << Printable(warning) << "\n";
-  if (!arguments.out.empty())
-    RH_TRY(RunFolder::Check(fs::absolute(arguments.out), arguments.resume));
-  return job;
-}
-
 absl::StatusOr<fs::path> ChooseRunFolder(const JobArguments& arguments, const v1::JobSpec& spec) {
   if (!arguments.out.empty()) {
     const fs::path folder = fs::absolute(arguments.out);

@@ -26,12 +26,14 @@ class CommandLine {
     AddController();
     AddAgent();
     AddSubmit();
+    AddPlan();
     AddQueries();
     AddUpkeep();
     app_.footer(
         "Examples:\n"
         "  rankherd run examples/quickstart.yaml       train on this machine\n"
         "  rankherd doctor                             check this machine\n"
+        "  rankherd plan job.yaml                      see its layout and memory\n"
         "  rankherd submit job.yaml --wait             train on a cluster\n"
         "`rankherd COMMAND --help` has each command's flags and examples.");
   }
@@ -76,9 +78,13 @@ class CommandLine {
     return address;
   }
 
-  void AddJobOptions(CLI::App& command) {
+  void AddJobFile(CLI::App& command) {
     command.add_option("JOB.yaml", job_.file, "The job file")->required();
     command.add_option("OVERRIDES", job_.overrides, "Keys to change")->type_name("key.path=value");
+  }
+
+  void AddJobOptions(CLI::App& command) {
+    AddJobFile(command);
     command.add_option("--out", job_.out, "The run folder (default: a new one under runs/)")
         ->type_name("DIR");
     command.add_flag("--resume", job_.resume, "Use a folder that already holds a run");
@@ -202,6 +208,19 @@ class CommandLine {
     submit.add_flag("--wait", wait_, "Follow the job, and exit as it does");
   }
 
+  void AddPlan() {
+    CLI::App& plan =
+        Add("plan", "Check a job's layout and estimate its memory; starts nothing",
+            {"examples/qwen3-8b-math.yaml", "job.yaml policy.parallel.tp=4 --gpu-memory 40"},
+            [this] { return PlanCommand(job_, gpu_gib_, json_); });
+    AddJobFile(plan);
+    plan.add_option("--gpu-memory", gpu_gib_,
+                    "Plan for GPUs of this size (default: this machine's, or 80)")
+        ->type_name("GiB")
+        ->check(CLI::Range(1.0, 1e6));
+    plan.add_flag("--json", json_, "Print JSON");
+  }
+
   void AddQueries() {
     CLI::App& status =
         Add("status", "Show nodes and jobs, or one job's actors", {"--watch", "JOB --json"},
@@ -254,6 +273,7 @@ class CommandLine {
   Endpoint endpoint_ = {std::string(kDefaultController)};
   const CLI::Option* doctors_controller_ = nullptr;
   JobArguments job_;
+  std::optional<double> gpu_gib_;
   ListenArguments run_listen_ = {.listen = absl::StrCat(kLoopbackHost, ":0"),
                                  .dashboard = absl::StrCat(kLoopbackHost, ":0")};
   ListenArguments controller_listen_ = {.listen = std::string(kDefaultController), .dashboard = ""};

@@ -11,28 +11,12 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "cli/render_error.h"
+#include "cli/table.h"
 #include "common/actor_names.h"
 #include "common/text.h"
 
 namespace rankherd {
 namespace {
-
-using Table = std::vector<std::vector<std::string>>;
-
-std::string RenderTable(const Table& rows) {
-  std::vector<size_t> widths(rows.front().size());
-  for (const auto& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::string text;
-  for (const auto& row : rows) {
-    std::string line;
-    for (size_t i = 0; i < row.size(); ++i)
-      absl::StrAppendFormat(&line, "%-*s  ", widths[i], row[i]);
-    absl::StrAppend(&text, absl::StripTrailingAsciiWhitespace(line), "\n");
-  }
-  return text;
-}
 
 // What stands out about a job, in a few words.
 std::string Remark(const v1::JobStatus& job) {

@@ -1,7 +1,10 @@
 #include "cli/submission.h"
 
+#include <iostream>
+
 #include "common/file.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "driver/run_folder.h"
 #include "plan/drills.h"
 #include "plan/gangs.h"
@@ -15,7 +18,9 @@ void AddMemoryHints(const v1::JobSpec& spec, wire::Submission& submission) {
                                        : "";
   auto& hints = *submission.mutable_memory_hints();
   hints["policy"] = absl::StrCat(
-      "Lower policy.micro_batch_tokens, or set policy.activation_checkpointing.", sharing);
+      "Lower policy.micro_batch_tokens, set policy.activation_checkpointing, or shard with "
+      "policy.parallel; `rankherd plan` shows what takes the memory.",
+      sharing);
   hints["reference"] = absl::StrCat(
       "Lower reference.micro_batch_tokens; grpo.kl_coef: 0 starts no reference.", sharing);
   hints["rollout"] = absl::StrCat(
@@ -24,6 +29,15 @@ void AddMemoryHints(const v1::JobSpec& spec, wire::Submission& submission) {
 }
 
 }  // namespace
+
+absl::StatusOr<JobFile> LoadJob(const JobArguments& arguments) {
+  RH_ASSIGN(JobFile job, LoadJobFile(arguments.file, arguments.overrides));
+  for (const std::string& warning : job.warnings)
+    std::cerr << "warning: " << Printable(warning) << "\n";
+  if (!arguments.out.empty())
+    RH_TRY(RunFolder::Check(fs::absolute(arguments.out), arguments.resume));
+  return job;
+}
 
 absl::StatusOr<wire::GrpoRun> GrpoRunOf(const JobFile& job, const JobArguments& arguments) {
   wire::GrpoRun run;

@@ -11,6 +11,9 @@
 
 namespace rankherd {
 
+// Also prints the job's warnings, and checks --out.
+absl::StatusOr<JobFile> LoadJob(const JobArguments& arguments);
+
 // Without its folder and its files.
 absl::StatusOr<wire::GrpoRun> GrpoRunOf(const JobFile& job, const JobArguments& arguments);
 

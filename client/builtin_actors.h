@@ -13,7 +13,8 @@ inline constexpr std::string_view kModelWorker = "rankherd-worker";
 // Hosts Reward, and starts quickly since it does not load LibTorch.
 inline constexpr std::string_view kRewardWorker = "rankherd-reward";
 
-// The model under training. Every method but kExport is for all ranks together.
+// The model under training. Every method is for all ranks together, and the ranks of one
+// data-parallel index get the same micro-batches. So it is with Reference and Rollout.
 struct Policy {
   static constexpr std::string_view kType = "policy";
   using Config = wire::PolicyConfig;
@@ -24,15 +25,15 @@ struct Policy {
   // Applies the gradient to reach the given version. Asked again, it only repeats its reply.
   static constexpr Method<Policy, wire::WeightVersion, wire::UpdateReply> kUpdate{"update"};
   // The other half of Rollout::kLoadWeights.
-  static constexpr Method<Policy, wire::WeightVersion, wire::Nothing> kSendWeights{"sync"};
-  // Writes a Hugging Face folder. For one rank.
+  static constexpr Method<Policy, wire::WeightVersion, wire::MemoryUse> kSendWeights{"sync"};
+  // Rank 0 writes a Hugging Face folder.
   static constexpr Method<Policy, wire::ExportRequest, wire::Nothing> kExport{"export"};
 };
 
 // The model as it was before training.
 struct Reference {
   static constexpr std::string_view kType = "reference";
-  using Config = wire::ModelSource;
+  using Config = wire::ReferenceConfig;
 
   static constexpr Method<Reference, wire::LogProbsRequest, wire::LogProbs> kLogProbs{"logprobs"};
 };
@@ -41,7 +42,7 @@ struct Rollout {
   static constexpr std::string_view kType = "rollout";
   using Config = wire::RolloutConfig;
 
-  static constexpr Method<Rollout, wire::WeightVersion, wire::Nothing> kLoadWeights{"sync"};
+  static constexpr Method<Rollout, wire::WeightVersion, wire::MemoryUse> kLoadWeights{"sync"};
   // Refused unless the weights are of the version that the request names.
   static constexpr Method<Rollout, wire::GenerateRequest, wire::GenerateReply> kGenerate{
       "generate"};

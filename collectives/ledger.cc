@@ -86,11 +86,13 @@ Ledger::Lane& Ledger::LaneOf(LaneId id) {
 }
 
 Ledger::Entry& Ledger::Enter(Lane& lane, RecordCell record, const Collective& collective) {
+  const bool moves_data = collective.input.defined() && MovesData(collective);
   record.group = group_;
   record.sequence = lane.started() + 1;
   record.call = Vitals::Get().running_gang_call();
   Vitals::Get().AppendToRing({lane.key, record});
-  return lane.pending.emplace_back(Entry{.record = record, .collective = collective});
+  return lane.pending.emplace_back(
+      Entry{.record = record, .collective = collective, .moves_data = moves_data});
 }
 
 absl::StatusOr<Ledger::Ticket> Ledger::Start(const Collective& collective, std::string_view label) {
@@ -125,6 +127,8 @@ absl::Status Ledger::Launch(const Ticket& ticket, const Collective& collective) 
     Fail(entry.record, input_ready.status());
     RH_TRY(ClaimFailure());
     entry.input_ready = *std::move(input_ready);
+    entry.collective.input = entry.collective.output =
+        at::Tensor();  // The transfer will hold them.
     Advance();
     awaited = std::exchange(lane.awaited, ticket.sequence);
     Publish(lane);
@@ -229,7 +233,7 @@ absl::Status Ledger::AdvanceGuards(Lane& lane) {
                                    entry.collective.receive_bytes);
     }
     if (outcome != Guard::Outcome::kAgreed) break;
-    if (!on_stream() && MovesData(entry.collective)) {
+    if (!on_stream() && entry.moves_data) {
       RH_ASSIGN(entry.transfer, backends_.data->Start(entry.collective));
     }
   }
@@ -239,7 +243,7 @@ absl::Status Ledger::AdvanceGuards(Lane& lane) {
 absl::Status Ledger::AdvanceTransfers(Lane& lane) {
   for (; !lane.pending.empty(); lane.pending.pop_front(), ++lane.completed) {
     const Entry& front = lane.pending.front();
-    bool complete = size_ == 1 || !MovesData(front.collective);
+    bool complete = size_ == 1 || !front.moves_data;
     if (front.transfer != nullptr) {
       RH_ASSIGN(complete, front.transfer->Test());
     }

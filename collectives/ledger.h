@@ -62,6 +62,7 @@ class Ledger {
   struct Entry {
     RecordCell record;
     Collective collective;
+    bool moves_data;
     std::optional<Guard> guard = {};
     std::unique_ptr<StreamEvent> input_ready = {};
     std::unique_ptr<Transfer> transfer = {};

@@ -96,10 +96,7 @@ class NcclBackend final : public Backend {
   class NcclTransfer final : public Transfer {
    public:
     NcclTransfer(NcclBackend& backend, Collective collective, std::unique_ptr<StreamEvent> event)
-        : backend_(backend),
-          collective_(std::move(collective)),
-
-          event_(std::move(event)) {}
+        : backend_(backend), collective_(std::move(collective)), event_(std::move(event)) {}
 
     // Its tensors are about to be freed, so a kernel that may still use them has to be stopped.
     ~NcclTransfer() override {
@@ -119,13 +116,17 @@ class NcclBackend final : public Backend {
     }
 
     absl::StatusOr<bool> HoldComputeStream() override {
-      return backend_.WithApi([&](NcclApi& api) { return api.HoldComputeStream(*event_); });
+      RH_ASSIGN(const bool held,
+                backend_.WithApi([&](NcclApi& api) { return api.HoldComputeStream(*event_); }));
+      // Whatever reuses their memory now comes after it. Held to the end, they would pile up as the
+      // host runs ahead.
+      if (held && collective_.input.is_cuda()) collective_ = {};
+      return held;
     }
 
    private:
     NcclBackend& backend_;
-    const Collective collective_;
-
+    Collective collective_;
     const std::unique_ptr<StreamEvent> event_;
     bool complete_ = false;
   };

@@ -4,7 +4,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "driver/shipped_files.h"
-#include "plan/model_config.h"
+#include "plan/layout_check.h"
 #include "plan/weight_files.h"
 #include "rankherd/progress.h"
 #include "re2/re2.h"
@@ -51,12 +51,21 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_wei
   // The weights come last, so that a mistake in anything else costs no long download.
   RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
   RH_ASSIGN(const ModelConfig config, ReadModelConfig(inputs.model_.folder()));
+  RH_TRY(CheckLayouts(job, config));
   RH_TRY(inputs.LoadPrompts(job, config.vocab_size, config.max_positions));
   if (fetch_weights || inputs.model_.hub_name().empty()) {
     RH_TRY(inputs.Fetch(job.model(), /*weights=*/true));
-    RH_TRY(LocateWeights(inputs.model_.folder(), LayOutWeights(config)));
+    RH_TRY(LocateWeights(inputs.model_.folder(), WeightLayout(config)));
   }
   return inputs;
+}
+
+absl::StatusOr<ModelConfig> JobInputs::LoadConfig(const v1::JobSpec& job) {
+  if (fs::path(job.model()).is_absolute()) return ReadModelConfig(job.model());
+  RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper([](const std::string& /*line*/) {}));
+  JobInputs inputs(std::move(helper));
+  RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
+  return ReadModelConfig(inputs.model_.folder());
 }
 
 absl::Status JobInputs::Fetch(const std::string& model, bool weights) {

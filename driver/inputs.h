@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/python.h"
+#include "plan/model_config.h"
 #include "rankherd/wire/actors.pb.h"
 
 namespace rankherd {
@@ -29,6 +30,9 @@ class JobInputs {
   // weights are neither downloaded nor checked.
   static absl::StatusOr<JobInputs> Load(const v1::JobSpec& job, bool fetch_weights,
                                         PythonProcess::OnProgress on_progress);
+
+  // The model's config alone, for which no other input has to exist.
+  static absl::StatusOr<ModelConfig> LoadConfig(const v1::JobSpec& job);
 
   const wire::ModelSource& model() const { return model_; }
   const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }

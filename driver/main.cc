@@ -71,8 +71,9 @@ absl::Status RunGrpo(Job& job) {
     job.Say("the run folder holds no checkpoint, so training starts from the beginning");
 
   RH_ASSIGN(ModelActors models, StartModelActors(job, spec, inputs.model()));
-  Trainer trainer(job, spec, inputs, std::move(models), reward, run.drills());
-  RH_TRY(trainer.SyncWeights(/*step=*/0));
+  Trainer trainer(job, spec, inputs, std::move(models), reward, run.drills(),
+                  folder.gradients_folder());
+  RH_TRY(trainer.Begin());
 
   const int total_steps = TotalSteps(spec, inputs.prompt_count());
   job.Say(absl::StrCat("training for ", Count(total_steps, "step"), " on ",

@@ -43,10 +43,21 @@ void AddUpdateMetrics(Json& metrics, const Step& step, const v1::JobSpec& job) {
   metrics["actor/kl_coef"] = job.grpo().kl_coef();
   metrics["actor/pg_clipfrac"] = mean(&Update::clip_fraction);
   metrics["actor/ppo_kl"] = mean(&Update::ppo_kl);
+  metrics["actor/entropy"] = mean(&Update::entropy);
   metrics["actor/grad_norm"] = mean([](const Update& update) { return update.result.grad_norm(); });
   metrics["actor/lr"] = job.optimizer().lr();
   metrics["actor/skipped_updates"] = std::ranges::count_if(
       step.updates, [](const Update& update) { return update.result.skipped(); });
+}
+
+void AddMemoryMetrics(Json& metrics, const Step& step) {
+  Series all;
+  for (const auto& [phase, bytes] : step.memory_bytes) {
+    const double gibibytes = static_cast<double>(bytes) / (1 << 30);
+    metrics["perf/memory_gb/" + phase] = gibibytes;
+    all.Add(gibibytes);
+  }
+  metrics["perf/max_memory_allocated_gb"] = all.max();
 }
 
 // Each float with the fewest digits that read back as itself.
@@ -102,6 +113,7 @@ Json StepMetrics(const Step& step, const v1::JobSpec& job) {
   metrics["perf/total_num_tokens"] = static_cast<int64_t>(tokens);
   metrics["perf/throughput"] =
       tokens / absl::ToDoubleSeconds(step.timings.at("step")) / TotalSlots(job);
+  AddMemoryMetrics(metrics, step);
   return metrics;
 }
 

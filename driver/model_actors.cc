@@ -5,12 +5,14 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "driver/mesh_calls.h"
 #include "plan/gangs.h"
+#include "plan/memory_estimate.h"
+#include "plan/work_sizes.h"
 
 namespace rankherd {
 namespace {
 
-constexpr std::string_view kDataParallelGroup = "policy.dp";
 constexpr std::string_view kSyncGroup = "weights";
 
 // By role.
@@ -36,6 +38,19 @@ std::vector<GroupMember> WithRanksOf(const Gang& gang, std::vector<GroupMember> 
   return members;
 }
 
+absl::StatusOr<wire::WeightSync> CreateSync(Job& job, const v1::JobSpec& spec, const Gang& trainers,
+                                            const Gang& generators) {
+  const std::vector<GroupMember> senders = WithRanksOf(trainers);
+  RH_TRY(
+      job.CreateGroup(kSyncGroup, IsColocated(spec) ? senders : WithRanksOf(generators, senders)));
+  wire::WeightSync sync;
+  sync.set_group(kSyncGroup);
+  *sync.mutable_from() = PolicyMesh(spec).ToMessage();
+  *sync.mutable_to() = RolloutMesh(spec).ToMessage();
+  sync.set_bucket_bytes(kBucketBytes);
+  return sync;
+}
+
 }  // namespace
 
 absl::StatusOr<ModelActors> StartModelActors(Job& job, const v1::JobSpec& spec,
@@ -43,34 +58,45 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, const v1::JobSpec& spec,
   RH_ASSIGN(const auto gangs, SpawnGangs(job, spec));
   const Gang& trainers = gangs.at("policy");
   const Gang& generators = gangs.at("rollout");
-  model.set_bf16(spec.precision() == "bf16" ||
-                 (spec.precision() == "auto" && trainers.device() == "cuda"));
+  model.set_bf16(ComputesInBf16(spec, trainers.device() == "cuda"));
   job.Say(absl::StrCat("loading the model in ", model.bf16() ? "bf16" : "fp32", " on ",
                        trainers.device(), ", ", spec.placement(), ", with ",
-                       Count(trainers.size(), "policy rank")));
+                       Count(trainers.size(), "policy rank"),
+                       trainers.size() > 1 ? ": " + Describe(PolicyMesh(spec)) : ""));
 
   wire::PolicyConfig policy;
   *policy.mutable_model() = model;
   *policy.mutable_optimizer() = spec.optimizer();
   policy.set_activation_checkpointing(spec.policy().activation_checkpointing());
-  policy.set_data_parallel_group(kDataParallelGroup);
-  RH_TRY(job.CreateGroup(kDataParallelGroup, WithRanksOf(trainers)));
+  RH_ASSIGN(*policy.mutable_mesh(),
+            CreateMesh(job, trainers, "policy", PolicyMesh(spec), Use::kTraining));
+
+  wire::ReferenceConfig reference;
+  *reference.mutable_model() = model;
+  if (HasReference(spec)) {
+    RH_ASSIGN(*reference.mutable_mesh(), CreateMesh(job, gangs.at("reference"), "reference",
+                                                    ReferenceMesh(spec), Use::kForward));
+  }
 
   wire::RolloutConfig rollout;
   *rollout.mutable_model() = model;
   if (spec.rollout().has_memory_fraction())
     rollout.set_memory_fraction(spec.rollout().memory_fraction());
-  if (generators.name() == trainers.name()) {
+  RH_ASSIGN(*rollout.mutable_mesh(),
+            CreateMesh(job, generators, "rollout", RolloutMesh(spec), Use::kForward));
+  if (!RolloutSharesWeights(spec)) {
+    RH_ASSIGN(*rollout.mutable_sync(), CreateSync(job, spec, trainers, generators));
+  }
+  if (IsColocated(spec)) {
     rollout.set_colocated_role("policy");
   } else {
-    policy.set_sync_group(kSyncGroup);
-    rollout.set_sync_group(kSyncGroup);
-    RH_TRY(job.CreateGroup(kSyncGroup, WithRanksOf(generators, {{trainers.name(), 0}})));
+    *policy.mutable_sync() = rollout.sync();
   }
 
   const Future<ActorGroup<Policy>> policies = trainers.Create<Policy>("policy", policy);
   std::optional<Future<ActorGroup<Reference>>> references;
-  if (HasReference(spec)) references = gangs.at("reference").Create<Reference>("reference", model);
+  if (HasReference(spec))
+    references = gangs.at("reference").Create<Reference>("reference", reference);
   const Future<ActorGroup<Rollout>> rollouts = generators.Create<Rollout>("rollout", rollout);
 
   RH_TRY(AwaitAll(policies, rollouts));

@@ -26,6 +26,7 @@ class RunFolder {
 
   static fs::path ErrorsFileIn(const fs::path& path) { return path / "errors.jsonl"; }
   fs::path errors_file() const { return ErrorsFileIn(path_); }
+  fs::path gradients_folder() const { return path_ / "gradients"; }
   fs::path model_folder() const { return path_ / "model"; }
 
   // Failures are STORAGE_FAILED.

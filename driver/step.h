@@ -37,6 +37,7 @@ struct Update {
   double kl_loss = 0;
   double clip_fraction = 0;
   double ppo_kl = 0;
+  double entropy = 0;
   wire::UpdateReply result;
 };
 
@@ -51,6 +52,8 @@ struct Step {
   // By verl's names for the phases, and "step" for the whole.
   std::map<std::string, absl::Duration> timings = {};
   std::vector<v1::StepReport::Span> timeline = {};
+  // By phase, and "held" for what a policy rank keeps between phases. The most of any rank.
+  std::map<std::string, int64_t> memory_bytes = {};
 };
 
 }  // namespace rankherd

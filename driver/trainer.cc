@@ -6,66 +6,38 @@
 #include "common/random.h"
 #include "common/status.h"
 #include "driver/advantage.h"
-#include "plan/batch_plan.h"
+#include "driver/mesh_calls.h"
+#include "plan/gangs.h"
 
 namespace rankherd {
 namespace {
 
-// A mini-batch as the ranks of one role will see it.
-class PlannedBatch {
- public:
-  // The loss is token-mean: every scored token weighs the same, whatever rank it goes to.
-  PlannedBatch(const Step& step, std::span<const Sample> samples, int ranks, int64_t token_budget) {
-    double tokens = 0;
-    for (const Sample& sample : samples)
-      tokens += sample.scored() ? sample.completion.tokens_size() : 0;
-    for (const Sample& sample : samples) {
-      views_.push_back({.prompt = step.prompts[sample.prompt].tokens,
-                        .response = sample.completion.tokens(),
-                        .weight = sample.scored() ? static_cast<float>(1 / tokens) : 0,
-                        .advantage = static_cast<float>(sample.advantage),
-                        .old_logprobs = sample.old_logprobs,
-                        .ref_logprobs = sample.ref_logprobs});
-    }
-    plans_ = PlanBatches(views_, ranks, token_budget);
+// The loss is token-mean: every scored token weighs the same, whatever rank it goes to.
+std::vector<SampleView> WeightedViews(const Step& step, std::span<const Sample> samples) {
+  double tokens = 0;
+  for (const Sample& sample : samples)
+    tokens += sample.scored() ? sample.completion.tokens_size() : 0;
+  std::vector<SampleView> views;
+  for (const Sample& sample : samples) {
+    views.push_back({.prompt = step.prompts[sample.prompt].tokens,
+                     .response = sample.completion.tokens(),
+                     .weight = sample.scored() ? static_cast<float>(1 / tokens) : 0,
+                     .advantage = static_cast<float>(sample.advantage),
+                     .old_logprobs = sample.old_logprobs,
+                     .ref_logprobs = sample.ref_logprobs});
   }
+  return views;
+}
 
-  // `common` with each rank's micro-batches.
-  template <class Request>
-  std::vector<Request> Requests(const Request& common) const {
-    std::vector<Request> requests(plans_.size(), common);
-    for (size_t rank = 0; rank < plans_.size(); ++rank) {
-      const std::vector<wire::MicroBatch>& batches = plans_[rank].micro_batches;
-      requests[rank].mutable_micro_batches()->Add(batches.begin(), batches.end());
-    }
-    return requests;
-  }
+absl::Status StoreLogProbs(const PlannedBatch& batch, std::span<const wire::LogProbs> by_rank,
+                           std::span<Sample> samples, std::vector<float> Sample::* field) {
+  RH_ASSIGN(auto by_sample, batch.BySample(by_rank));
+  for (size_t i = 0; i < samples.size(); ++i) samples[i].*field = std::move(by_sample[i]);
+  return absl::OkStatus();
+}
 
-  // Stores each rank's log-probs in `field` of the samples that they belong to.
-  absl::Status Distribute(const std::vector<wire::LogProbs>& by_rank, std::span<Sample> samples,
-                          std::vector<float> Sample::* field) const {
-    std::vector<std::vector<float>> by_sample(samples.size());
-    for (size_t rank = 0; rank < plans_.size(); ++rank) {
-      RH_TRY(UnpackTargets(plans_[rank], by_rank[rank].values(), views_, by_sample));
-    }
-    for (size_t i = 0; i < samples.size(); ++i) samples[i].*field = std::move(by_sample[i]);
-    return absl::OkStatus();
-  }
-
- private:
-  std::vector<SampleView> views_;
-  std::vector<RankPlan> plans_;
-};
-
-template <class Type>
-absl::Status AddLogProbs(const ActorGroup<Type>& actors, int64_t token_budget, double temperature,
-                         Step& step, std::vector<float> Sample::* field, Drills drills = {}) {
-  const PlannedBatch batch(step, step.samples, actors.size(), token_budget);
-  wire::LogProbsRequest request;
-  request.set_temperature(temperature);
-  *request.mutable_drills() = std::move(drills);
-  RH_ASSIGN(const auto replies, actors.Scatter(Type::kLogProbs, batch.Requests(request)).Get());
-  return batch.Distribute(replies, step.samples, field);
+void NoteMemory(Step& step, const std::string& name, int64_t bytes) {
+  step.memory_bytes[name] = std::max(step.memory_bytes[name], bytes);
 }
 
 wire::WeightVersion Version(int64_t number) {
@@ -75,6 +47,11 @@ wire::WeightVersion Version(int64_t number) {
 }
 
 }  // namespace
+
+absl::Status Trainer::Begin() {
+  Step none;
+  return SyncWeights(none);
+}
 
 absl::StatusOr<Step> Trainer::RunStep(int number) {
   const absl::Time start = absl::Now();
@@ -97,7 +74,7 @@ absl::StatusOr<Step> Trainer::RunStep(int number) {
   AddAdvantages(step);
   RH_TRY(phase("train", "old_log_prob", [&] { return AddOldLogProbs(step); }));
   RH_TRY(phase("train", "update_actor", [&] { return Train(step); }));
-  RH_TRY(phase("sync", "update_weights", [&] { return SyncWeights(number); }));
+  RH_TRY(phase("sync", "update_weights", [&] { return SyncWeights(step); }));
 
   step.timings["step"] = absl::Now() - start;
   return step;
@@ -141,12 +118,15 @@ absl::Status Trainer::Generate(Step& step) {
       step.samples.push_back({.prompt = index, .number = number});
     }
   }
-  RH_ASSIGN(
-      wire::GenerateReply reply,
-      models_.rollout.Split(Rollout::kGenerate, request, &wire::GenerateRequest::mutable_sequences)
-          .Get());
-  for (int i = 0; i < reply.completions_size(); ++i)
-    step.samples[i].completion.Swap(reply.mutable_completions(i));
+  RH_ASSIGN(auto replies,
+            models_.rollout.Scatter(Rollout::kGenerate, SplitSequences(request, RolloutMesh(spec_)))
+                .Get());
+  auto sample = step.samples.begin();
+  for (wire::GenerateReply& reply : replies) {
+    NoteMemory(step, "generate", reply.memory().peak_bytes());
+    for (wire::Completion& completion : *reply.mutable_completions())
+      (sample++)->completion.Swap(&completion);
+  }
   return absl::OkStatus();
 }
 
@@ -181,9 +161,16 @@ absl::Status Trainer::Score(Step& step) {
 
 absl::Status Trainer::AddReferenceLogProbs(Step& step) {
   if (!models_.reference) return absl::OkStatus();
-  return AddLogProbs(*models_.reference, spec_.reference().micro_batch_tokens(),
-                     spec_.rollout().temperature(), step, &Sample::ref_logprobs,
-                     DrillsFor("reference", step.number));
+  const PlannedBatch batch(WeightedViews(step, step.samples), ReferenceMesh(spec_),
+                           spec_.reference().micro_batch_tokens());
+  wire::LogProbsRequest request;
+  request.set_temperature(spec_.rollout().temperature());
+  *request.mutable_drills() = DrillsFor("reference", step.number);
+  RH_ASSIGN(const auto replies,
+            models_.reference->Scatter(Reference::kLogProbs, batch.Requests(request)).Get());
+  for (const wire::LogProbs& reply : replies)
+    NoteMemory(step, "reference", reply.memory().peak_bytes());
+  return StoreLogProbs(batch, replies, step.samples, &Sample::ref_logprobs);
 }
 
 void Trainer::AddAdvantages(Step& step) const {
@@ -206,8 +193,13 @@ size_t Trainer::MiniBatchSamples() const {
 absl::Status Trainer::AddOldLogProbs(Step& step) {
   // With one update a step, its own forward pass gives them.
   if (MiniBatchSamples() >= step.samples.size()) return absl::OkStatus();
-  return AddLogProbs(models_.policy, spec_.policy().micro_batch_tokens(),
-                     spec_.rollout().temperature(), step, &Sample::old_logprobs);
+  const PlannedBatch batch(WeightedViews(step, step.samples), PolicyMesh(spec_),
+                           spec_.policy().micro_batch_tokens());
+  wire::LogProbsRequest request;
+  request.set_temperature(spec_.rollout().temperature());
+  RH_ASSIGN(const auto replies,
+            models_.policy.Scatter(Policy::kLogProbs, batch.Requests(request)).Get());
+  return StoreLogProbs(batch, replies, step.samples, &Sample::old_logprobs);
 }
 
 absl::Status Trainer::Train(Step& step) {
@@ -220,7 +212,7 @@ absl::Status Trainer::Train(Step& step) {
 }
 
 absl::Status Trainer::TrainOn(Step& step, std::span<Sample> mini_batch) {
-  const PlannedBatch batch(step, mini_batch, models_.policy.size(),
+  const PlannedBatch batch(WeightedViews(step, mini_batch), PolicyMesh(spec_),
                            spec_.policy().micro_batch_tokens());
   wire::BackwardRequest request;
   request.set_temperature(spec_.rollout().temperature());
@@ -231,6 +223,7 @@ absl::Status Trainer::TrainOn(Step& step, std::span<Sample> mini_batch) {
   if (step.updates.empty()) *request.mutable_drills() = DrillsFor("policy", step.number);
   RH_ASSIGN(const auto replies,
             models_.policy.Scatter(Policy::kBackward, batch.Requests(request)).Get());
+  if (spec_.log().gradients()) RH_TRY(LogGradient());
   RH_ASSIGN(const auto results,
             models_.policy.Broadcast(Policy::kUpdate, Version(weight_version_ + 1)).Get());
   ++weight_version_;
@@ -243,7 +236,13 @@ absl::Status Trainer::TrainOn(Step& step, std::span<Sample> mini_batch) {
     update.kl_loss += reply.kl_loss();
     update.clip_fraction += reply.clip_fraction();
     update.ppo_kl += reply.ppo_kl();
+    update.entropy += reply.entropy();
     logprobs.push_back(reply.logprobs());
+    NoteMemory(step, "train", reply.memory().peak_bytes());
+  }
+  for (const wire::UpdateReply& result : results) {
+    NoteMemory(step, "train", result.memory().peak_bytes());
+    NoteMemory(step, "held", result.memory().held_bytes());
   }
   if (update.result.skipped()) {
     job_.Say(
@@ -251,21 +250,33 @@ absl::Status Trainer::TrainOn(Step& step, std::span<Sample> mini_batch) {
     non_finite_.AddSkippedUpdate(step.number, replies);
   }
   if (!mini_batch.front().old_logprobs.empty()) return absl::OkStatus();
-  return batch.Distribute(logprobs, mini_batch, &Sample::old_logprobs);
+  return StoreLogProbs(batch, logprobs, mini_batch, &Sample::old_logprobs);
 }
 
-absl::Status Trainer::SyncWeights(int step) {
+absl::Status Trainer::LogGradient() {
+  wire::ExportRequest request;
+  request.set_folder((gradients_folder_ / absl::StrCat("update-", weight_version_ + 1)).string());
+  request.set_gradient(true);
+  return models_.policy.Broadcast(Policy::kExport, request).Get().status();
+}
+
+absl::Status Trainer::SyncWeights(Step& step) {
   wire::WeightVersion version = Version(weight_version_);
   const auto sent = models_.policy.Broadcast(Policy::kSendWeights, version);
-  *version.mutable_drills() = DrillsFor("rollout", step);
+  *version.mutable_drills() = DrillsFor("rollout", step.number);
   const auto loaded = models_.rollout.Broadcast(Rollout::kLoadWeights, version);
-  return AwaitAll(sent, loaded);
+  RH_TRY(AwaitAll(sent, loaded));
+  for (const auto& replies : {sent.Get(), loaded.Get()}) {
+    RH_TRY(replies);
+    for (const wire::MemoryUse& use : *replies) NoteMemory(step, "sync", use.peak_bytes());
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Trainer::Export(const std::string& folder) {
   wire::ExportRequest request;
   request.set_folder(folder);
-  return models_.policy.Call(0, Policy::kExport, request).Get().status();
+  return models_.policy.Broadcast(Policy::kExport, request).Get().status();
 }
 
 }  // namespace rankherd

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <span>
 
 #include "common/drill.h"
@@ -16,18 +17,19 @@ namespace rankherd {
 class Trainer {
  public:
   Trainer(Job& job, const v1::JobSpec& spec, JobInputs& inputs, ModelActors models,
-          ActorGroup<Reward> reward, Drills drills)
+          ActorGroup<Reward> reward, Drills drills, std::filesystem::path gradients_folder)
       : job_(job),
         spec_(spec),
         inputs_(inputs),
         models_(std::move(models)),
         reward_(std::move(reward)),
         drills_(std::move(drills)),
+        gradients_folder_(std::move(gradients_folder)),
         order_(inputs.prompt_count(), spec.seed(), spec.data().shuffle()),
         non_finite_(spec.optimizer().non_finite_steps()) {}
 
   // Gives the rollout the policy's current weights. Needed once before the first step.
-  absl::Status SyncWeights(int step);
+  absl::Status Begin();
 
   absl::StatusOr<Step> RunStep(int number);
 
@@ -41,6 +43,8 @@ class Trainer {
   void AddAdvantages(Step& step) const;
   absl::Status Train(Step& step);
   absl::Status TrainOn(Step& step, std::span<Sample> mini_batch);
+  absl::Status LogGradient();
+  absl::Status SyncWeights(Step& step);
 
   size_t MiniBatchSamples() const;
   Drills DrillsFor(std::string_view role, int step) const;
@@ -51,6 +55,7 @@ class Trainer {
   const ModelActors models_;
   const ActorGroup<Reward> reward_;
   const Drills drills_;
+  const std::filesystem::path gradients_folder_;
   PromptOrder order_;
   NonFiniteStreak non_finite_;
   int64_t weight_version_ = 0;

@@ -1,9 +1,10 @@
 rankherd_library(
-  job_plan
-  SOURCES drills.cc job_file.cc job_schema.cc job_yaml.cc settings.cc
-  USES rankherd_common re2::re2 yaml-cpp::yaml-cpp)
+  model_plan
+  SOURCES batch_axes.cc batch_plan.cc batch_share.cc json_file.cc layout_check.cc memory_estimate.cc
+          mesh.cc model_config.cc rope.cc route.cc slice.cc weight_files.cc weight_layout.cc
+  USES rankherd_common)
 
 rankherd_library(
-  model_plan
-  SOURCES batch_plan.cc json_file.cc model_config.cc rope.cc weight_files.cc weight_layout.cc
-  USES rankherd_common)
+  job_plan
+  SOURCES drills.cc job_file.cc job_layout.cc job_schema.cc job_yaml.cc settings.cc
+  USES rankherd_model_plan re2::re2 yaml-cpp::yaml-cpp)

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "plan/batch_axes.h"
 
 namespace rankherd {
 namespace {
@@ -39,26 +40,46 @@ std::vector<int> AssignRanks(std::span<const SampleView> samples, int ranks) {
   return assignment;
 }
 
+// Decides where micro-batches end.
+class Filling {
+ public:
+  struct Place {
+    bool opens_batch;
+    bool needs_prompt;
+  };
+
+  explicit Filling(int64_t token_budget) : token_budget_(token_budget) {}
+
+  Place Add(const SampleView& sample) {
+    const int64_t inputs = std::ssize(ResponseInputs(sample));
+    const bool has_prompt = previous_ != nullptr && SharePrompt(*previous_, sample);
+    const int64_t grown = tokens_ + inputs + (has_prompt ? 0 : std::ssize(sample.prompt));
+    const bool opens_batch = previous_ == nullptr || grown > token_budget_;
+    tokens_ = opens_batch ? inputs + std::ssize(sample.prompt) : grown;
+    previous_ = &sample;
+    return {opens_batch, opens_batch || !has_prompt};
+  }
+
+ private:
+  const int64_t token_budget_;
+  const SampleView* previous_ = nullptr;
+  int64_t tokens_ = 0;
+};
+
 class Packer {
  public:
   Packer(std::vector<wire::MicroBatch>& batches, int64_t token_budget)
-      : batches_(batches), token_budget_(token_budget) {}
+      : batches_(batches), filling_(token_budget) {}
 
   void Add(const SampleView& sample) {
-    const std::span<const int32_t> inputs = ResponseInputs(sample);
-    bool has_prompt = previous_ != nullptr && SharePrompt(*previous_, sample);
-    const int64_t growth = std::ssize(inputs) + (has_prompt ? 0 : std::ssize(sample.prompt));
-    if (batches_.empty() || batches_.back().tokens_size() + growth > token_budget_) {
-      batches_.emplace_back();
-      has_prompt = false;
-    }
-    wire::MicroBatch& batch = batches_.back();
-    if (!has_prompt) {
+    const auto [opens_batch, needs_prompt] = filling_.Add(sample);
+    wire::MicroBatch& batch = opens_batch ? batches_.emplace_back() : batches_.back();
+    if (needs_prompt) {
       prompt_segment_ = AddSegment(batch, sample.prompt);
       prompt_end_ = batch.tokens_size();
     }
-    previous_ = &sample;
 
+    const std::span<const int32_t> inputs = ResponseInputs(sample);
     const int start = batch.tokens_size();
     if (!inputs.empty()) AddSegment(batch, inputs, prompt_segment_);
     for (int i = 0; i < std::ssize(sample.response); ++i) {
@@ -73,8 +94,7 @@ class Packer {
 
  private:
   std::vector<wire::MicroBatch>& batches_;
-  const int64_t token_budget_;
-  const SampleView* previous_ = nullptr;
+  Filling filling_;
   int prompt_segment_ = 0;
   int prompt_end_ = 0;
 };
@@ -87,33 +107,22 @@ wire::MicroBatch Filler() {
   return batches.front();
 }
 
-absl::Status CheckAxes(const wire::MicroBatch& batch) {
-  const auto size_of = [&](int axis) -> int64_t {
-    switch (axis) {
-      case wire::TOKEN:
-        return batch.tokens_size();
-      case wire::SEGMENT:
-        return batch.segment_lengths_size();
-      case wire::TARGET:
-        return batch.target_tokens_size();
-      default:
-        return batch.coordinates();
-    }
-  };
-  const google::protobuf::Descriptor& type = *wire::MicroBatch::descriptor();
-  for (int i = 0; i < type.field_count(); ++i) {
-    const google::protobuf::FieldDescriptor& field = *type.field(i);
-    if (!field.is_repeated()) continue;
-    const wire::Shape& shape = field.options().GetExtension(wire::shape);
-    int64_t expected = 1;
-    for (const int axis : shape.axes()) expected *= size_of(axis);
-    const int actual = wire::MicroBatch::GetReflection()->FieldSize(batch, &field);
-    if (actual != expected && !(actual == 0 && shape.may_be_absent())) {
-      return absl::OutOfRangeError(absl::StrCat("a micro-batch has ", actual, " ", field.name(),
-                                                " where its axes call for ", expected));
-    }
+// How many micro-batches a Packer makes of these samples.
+size_t CountBatches(std::span<const SampleView> samples, int64_t token_budget) {
+  Filling filling(token_budget);
+  return std::ranges::count_if(
+      samples, [&](const SampleView& sample) { return filling.Add(sample).opens_batch; });
+}
+
+// Ranks that share weights or a gradient's sum go through their micro-batches in step. So each
+// spreads its samples as evenly as it can over the count that all have.
+int64_t LeastBudget(std::span<const SampleView> samples, size_t count, int64_t token_budget) {
+  int64_t too_small = 0;
+  while (token_budget - too_small > 1) {
+    const int64_t middle = std::midpoint(too_small, token_budget);
+    (CountBatches(samples, middle) <= count ? token_budget : too_small) = middle;
   }
-  return absl::OkStatus();
+  return token_budget;
 }
 
 }  // namespace
@@ -136,13 +145,18 @@ std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks
   const std::vector<int> assignment = AssignRanks(samples, ranks);
   for (int i = 0; i < std::ssize(samples); ++i) plans[assignment[i]].samples.push_back(i);
 
+  // A rank's samples are consecutive.
+  const auto samples_of = [&](const RankPlan& plan) {
+    return samples.subspan(plan.samples.empty() ? 0 : plan.samples.front(), plan.samples.size());
+  };
   size_t count = 1;
+  for (const RankPlan& plan : plans)
+    count = std::max(count, CountBatches(samples_of(plan), token_budget));
   for (RankPlan& plan : plans) {
-    Packer packer(plan.micro_batches, token_budget);
-    for (const int sample : plan.samples) packer.Add(samples[sample]);
-    count = std::max(count, plan.micro_batches.size());
+    Packer packer(plan.micro_batches, LeastBudget(samples_of(plan), count, token_budget));
+    for (const SampleView& sample : samples_of(plan)) packer.Add(sample);
+    plan.micro_batches.resize(count, Filler());
   }
-  for (RankPlan& plan : plans) plan.micro_batches.resize(count, Filler());
   return plans;
 }
 
@@ -159,7 +173,7 @@ absl::Status UnpackTargets(const RankPlan& plan, std::span<const float> values,
   return absl::OkStatus();
 }
 
-absl::Status CheckMicroBatch(const wire::MicroBatch& batch, int64_t vocab_size) {
+absl::Status CheckMicroBatch(const wire::MicroBatch& batch, int64_t vocab_size, int coordinates) {
   if (absl::Status status = CheckAxes(batch); !status.ok()) return status;
   const auto all_below = [](const auto& values, int64_t end) {
     return std::ranges::all_of(values, [&](int32_t value) { return value >= 0 && value < end; });
@@ -167,9 +181,13 @@ absl::Status CheckMicroBatch(const wire::MicroBatch& batch, int64_t vocab_size) 
   if (!all_below(batch.tokens(), vocab_size) || !all_below(batch.target_tokens(), vocab_size)) {
     return absl::OutOfRangeError("a micro-batch has a token outside the model's vocabulary");
   }
+  if (batch.coordinates() != 1 && batch.coordinates() != coordinates) {
+    return absl::OutOfRangeError(absl::StrCat("a micro-batch's positions have ",
+                                              batch.coordinates(), " coordinates, and the model's ",
+                                              coordinates));
+  }
   int64_t tokens = 0;
-  bool well_formed =
-      batch.coordinates() == 1 && all_below(batch.target_positions(), batch.tokens_size());
+  bool well_formed = all_below(batch.target_positions(), batch.tokens_size());
   for (int i = 0; i < batch.segment_lengths_size(); ++i) {
     const int parent = batch.segment_parents(i);
     well_formed =

@@ -29,9 +29,9 @@ struct RankPlan {
   std::vector<int> samples;
 };
 
-// Every rank gets about the same count of tokens, and the same count of micro-batches, at least
-// one. A micro-batch exceeds `token_budget` only to hold a single sample. No prompt or response is
-// empty.
+// `ranks` is the data-parallel size. Each gets about the same count of tokens, spread evenly over
+// the same count of micro-batches, at least one. A micro-batch exceeds `token_budget` only to hold
+// a single sample. No prompt or response is empty.
 std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks,
                                   int64_t token_budget);
 
@@ -44,6 +44,8 @@ absl::Status UnpackTargets(const RankPlan& plan, std::span<const float> values,
 int AddSegment(wire::MicroBatch& batch, std::span<const int32_t> tokens, int parent = -1);
 
 // Whether each field has the size that its declared axes give it, and each index is in range.
-absl::Status CheckMicroBatch(const wire::MicroBatch& batch, int64_t vocab_size);
+// Positions have one coordinate, or as many as the model knows.
+absl::Status CheckMicroBatch(const wire::MicroBatch& batch, int64_t vocab_size,
+                             int coordinates = 1);
 
 }  // namespace rankherd

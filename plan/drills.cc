@@ -22,6 +22,14 @@ std::map<std::string, int> RanksByRole(const v1::JobSpec& job) {
   return ranks;
 }
 
+bool MakesCollectives(const std::string& role, const v1::JobSpec& job) {
+  if (role == "rollout" && !RolloutSharesWeights(job)) return true;
+  return std::ranges::any_of(ModelRoles(job), [&](const RolePlan& plan) {
+    return plan.name == role &&
+           !GroupsOf(plan.mesh, role == "policy" ? Use::kTraining : Use::kForward, role).empty();
+  });
+}
+
 absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
   const std::map<std::string, int> ranks = RanksByRole(job);
   if (!ranks.contains(drill.role())) {
@@ -35,14 +43,11 @@ absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
   if (job.has_steps() && drill.step() > job.steps())
     return Invalid("the job has ", Count(job.steps(), "step"));
 
-  const bool has_collectives = drill.role() == "policy"
-                                   ? ranks.at("policy") > 1
-                                   : drill.role() == "rollout" && job.placement() == "separate";
-  if (!has_collectives &&
-      (drill.kind() == wire::Drill::SKIP_COLLECTIVE || drill.kind() == wire::Drill::WRONG_SHAPE)) {
+  if ((drill.kind() == wire::Drill::SKIP_COLLECTIVE || drill.kind() == wire::Drill::WRONG_SHAPE) &&
+      !MakesCollectives(drill.role(), job)) {
     return Invalid(drill.role(),
-                   " makes no collectives here; the policy does with dp above 1, and the rollout "
-                   "with `placement: separate`");
+                   " makes no collectives here; the policy does with several ranks, the other "
+                   "models with tp, cp or zero 3, and the rollout with `placement: separate`");
   }
   if (drill.kind() == wire::Drill::NON_FINITE && drill.role() != "policy")
     return Invalid("only the policy has gradients");

@@ -1,4 +1,4 @@
-// Which gangs a job needs, and which roles live in each.
+// Which roles a job has, which gangs they need, and which roles live in each.
 #pragma once
 
 #include <algorithm>
@@ -6,9 +6,36 @@
 #include <string>
 #include <vector>
 
+#include "plan/mesh.h"
 #include "rankherd/v1/job.pb.h"
 
 namespace rankherd {
+
+inline bool HasReference(const v1::JobSpec& job) { return job.grpo().kl_coef() > 0; }
+inline bool IsColocated(const v1::JobSpec& job) { return job.placement() == "colocated"; }
+
+inline Mesh PolicyMesh(const v1::JobSpec& job) { return Mesh::Of(job.policy().parallel()); }
+inline Mesh ReferenceMesh(const v1::JobSpec& job) { return Mesh::Of(job.reference().parallel()); }
+inline Mesh RolloutMesh(const v1::JobSpec& job) { return Mesh::Of(job.rollout().parallel()); }
+
+struct RolePlan {
+  std::string name;
+  Mesh mesh;
+};
+
+// The policy, any reference, and the rollout.
+inline std::vector<RolePlan> ModelRoles(const v1::JobSpec& job) {
+  std::vector<RolePlan> roles = {{"policy", PolicyMesh(job)}};
+  if (HasReference(job)) roles.push_back({"reference", ReferenceMesh(job)});
+  roles.push_back({"rollout", RolloutMesh(job)});
+  return roles;
+}
+
+// Whether the rollout computes with the policy's own memory, and so needs no sync.
+inline bool RolloutSharesWeights(const v1::JobSpec& job) {
+  return IsColocated(job) &&
+         Partition::OfWeights(PolicyMesh(job)) == Partition::OfWeights(RolloutMesh(job));
+}
 
 struct GangPlan {
   // The gang goes by the first. Actors are created in this order.
@@ -18,25 +45,16 @@ struct GangPlan {
   int together = 1;
 };
 
-inline bool HasReference(const v1::JobSpec& job) { return job.grpo().kl_coef() > 0; }
-
 inline std::vector<GangPlan> PlanGangs(const v1::JobSpec& job) {
   std::vector<GangPlan> gangs;
-  const auto add = [&](const std::string& role, int size, int tp) {
-    if (gangs.empty() || job.placement() != "colocated") {
+  for (const auto& [role, mesh] : ModelRoles(job)) {
+    if (gangs.empty() || !IsColocated(job)) {
       gangs.push_back(
-          {{}, size, std::clamp(job.scheduling().ranks_together(), 1, std::max(size, 1))});
+          {{}, mesh.ranks(), std::clamp(job.scheduling().ranks_together(), 1, mesh.ranks())});
     }
     gangs.back().roles.push_back(role);
-    gangs.back().together = std::lcm(gangs.back().together, std::max(tp, 1));
-  };
-  const auto add_model = [&](const std::string& role, const v1::JobSpec::Parallel& layout) {
-    add(role, layout.dp() * layout.tp() * layout.cp() * layout.pp(), layout.tp());
-  };
-  add_model("policy", job.policy().parallel());
-  if (HasReference(job)) add_model("reference", job.reference().parallel());
-  const v1::JobSpec::RolloutParallel& rollout = job.rollout().parallel();
-  add("rollout", rollout.dp() * rollout.tp(), rollout.tp());
+    gangs.back().together = std::lcm(gangs.back().together, mesh.tp);
+  }
   return gangs;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "common/status.h"
 #include "plan/settings.h"
 #include "rankherd/v1/job.pb.h"
 
@@ -13,6 +14,11 @@ namespace rankherd {
 struct BoundJob {
   // Where `key`, or else its nearest parent, was written.
   std::string OriginOf(std::string key) const;
+
+  template <class... Parts>
+  absl::Status InvalidKey(const std::string& key, const Parts&... parts) const {
+    return Invalid(OriginOf(key), ": ", key, " ", parts...);
+  }
 
   v1::JobSpec spec;
   // By dotted key, for what the user wrote. The empty key has the file.

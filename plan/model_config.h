@@ -14,6 +14,8 @@ struct Rope {
   std::vector<float> frequencies;
   // Multiplies cos and sin.
   double attention_factor = 1;
+  // Where a position has several coordinates, how many consecutive pairs follow each of them.
+  std::vector<int64_t> sections = {};
 };
 
 struct ModelConfig {

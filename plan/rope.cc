@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 namespace rankherd {
 namespace {
@@ -57,6 +58,20 @@ void ScaleAsYarn(ConfigReader& parameters, double theta, double original_length,
       slope > 0 && slope_of_all > 0 ? gain(slope) / gain(slope_of_all) : gain(1));
 }
 
+std::vector<int64_t> ReadSections(ConfigReader& parameters, int64_t pairs) {
+  const nlohmann::json& given = parameters.Raw("mrope_section");
+  if (given.is_null()) return {};
+  const auto is_count = [&](const nlohmann::json& count) {
+    return count.is_number_unsigned() && count <= pairs;
+  };
+  if (given.is_array() && std::all_of(given.begin(), given.end(), is_count)) {
+    auto sections = given.get<std::vector<int64_t>>();
+    if (std::reduce(sections.begin(), sections.end()) == pairs) return sections;
+  }
+  parameters.Fail("mrope_section", "must be a list of counts that add up to head_dim / 2");
+  return {};
+}
+
 }  // namespace
 
 Rope ReadRope(ConfigReader& config, int64_t head_dim, int64_t max_positions) {
@@ -92,6 +107,7 @@ Rope ReadRope(ConfigReader& config, int64_t head_dim, int64_t max_positions) {
     parameters.Refuse(type_key, "default, linear, llama3 and yarn are");
   }
 
+  rope.sections = ReadSections(parameters, head_dim / 2);
   config.Only("partial_rotary_factor", 1);
   parameters.Only("partial_rotary_factor", 1);
   for (const std::string& key : parameters.UnreadKeys()) parameters.Refuse(key);

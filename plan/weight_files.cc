@@ -103,8 +103,7 @@ absl::Status RequireSameTensor(const TensorInFile& embedding, const TensorInFile
 
 }  // namespace
 
-absl::StatusOr<TensorIndex> LocateWeights(const fs::path& folder,
-                                          const std::vector<BlockLayout>& layout) {
+absl::StatusOr<TensorIndex> LocateWeights(const fs::path& folder, const WeightLayout& layout) {
   RH_ASSIGN(const std::set<fs::path> files, ListWeightFiles(folder));
   TensorIndex found;
   for (const fs::path& file : files) {
@@ -112,28 +111,27 @@ absl::StatusOr<TensorIndex> LocateWeights(const fs::path& folder,
       return Invalid(status.message());
   }
   // A tied pair may be saved under either name, or under both.
-  if (layout.back().parameters.back().id != Param::kUnembedding) {
+  if (layout.config.tied_embeddings) {
     if (auto head = found.extract("lm_head.weight")) {
       const auto [embedding, only_copy] =
-          found.try_emplace(layout.front().stored.front().name, head.mapped());
+          found.try_emplace(layout.tensors.front().name, head.mapped());
       if (!only_copy) RH_TRY(RequireSameTensor(embedding->second, head.mapped()));
     }
   }
 
   TensorIndex located;
-  for (const BlockLayout& block : layout) {
-    for (const auto& [name, extent] : block.stored) {
-      auto entry = found.extract(name);
-      if (!entry)
-        return Invalid(folder.string(), ": the weights lack ", name,
-                       ", which config.json calls for");
-      if (entry.mapped().shape != extent.shape) {
-        return Invalid(entry.mapped().file.string(), ": ", name, " has shape [",
-                       absl::StrJoin(entry.mapped().shape, ", "), "], but config.json calls for [",
-                       absl::StrJoin(extent.shape, ", "), "]");
-      }
-      located.insert(std::move(entry));
+  for (const ShardedTensor& tensor : layout.tensors) {
+    auto entry = found.extract(tensor.name);
+    if (!entry) {
+      return Invalid(folder.string(), ": the weights lack ", tensor.name,
+                     ", which config.json calls for");
     }
+    if (entry.mapped().shape != tensor.shape) {
+      return Invalid(entry.mapped().file.string(), ": ", tensor.name, " has shape [",
+                     absl::StrJoin(entry.mapped().shape, ", "), "], but config.json calls for [",
+                     absl::StrJoin(tensor.shape, ", "), "]");
+    }
+    located.insert(std::move(entry));
   }
   if (!found.empty()) {
     return Invalid(found.begin()->second.file.string(), ": ", found.begin()->first,

@@ -23,9 +23,9 @@ struct TensorInFile {
   std::vector<int64_t> shape;
 };
 
-// By name, exactly the stored tensors of `layout`. One that is missing, cut off, of another shape
+// By name, exactly the tensors of `layout`. One that is missing, cut off, of another shape
 // or unaccounted for is INVALID_ARGUMENT.
 absl::StatusOr<std::map<std::string, TensorInFile>> LocateWeights(
-    const std::filesystem::path& folder, const std::vector<BlockLayout>& layout);
+    const std::filesystem::path& folder, const WeightLayout& layout);
 
 }  // namespace rankherd

@@ -1,84 +1,108 @@
 #include "plan/weight_layout.h"
 
-#include <functional>
-#include <numeric>
+#include <algorithm>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 
 namespace rankherd {
 namespace {
 
-// Matrix kernels are fastest on operands that start at a cache line or better.
-constexpr int64_t kParameterAlignment = 64;
-
-int64_t RoundUp(int64_t value, int64_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
+// One axis of a tensor, and one tensor-parallel rank's stretch of it.
+struct Dimension {
+  int64_t whole = 1;
+  int64_t first = 0;
+  // With any padding, which lies past `whole`.
+  int64_t size = 1;
+  // So many ranks have this stretch.
+  int copies = 1;
+};
 
 class BlockBuilder {
  public:
   struct Module {
     std::string_view name;
-    int64_t rows;
+    Dimension rows;
   };
 
-  BlockBuilder(std::string name, std::string prefix)
-      : block_{.name = std::move(name)}, prefix_(std::move(prefix)) {}
+  BlockBuilder(WeightLayout& layout, std::string name, std::string prefix)
+      : layout_(layout), block_{.name = std::move(name)}, prefix_(std::move(prefix)) {}
+
+  Dimension Whole(int64_t size) const { return {size, 0, size, layout_.partition.tp}; }
+  Dimension Split(int64_t whole, int64_t each, int copies = 1) const {
+    return {whole, layout_.rank % layout_.partition.tp / copies * each, each, copies};
+  }
 
   // The modules' weights, stacked by rows. Without `columns`, they are vectors.
-  void Weight(Param id, const std::vector<Module>& modules, std::optional<int64_t> columns = {}) {
+  void Weight(Param id, const std::vector<Module>& modules, std::optional<Dimension> columns = {}) {
     Stack(id, modules, ".weight", columns);
   }
 
   void Linear(Param weight, Param bias, bool has_bias, const std::vector<Module>& modules,
-              int64_t columns) {
+              Dimension columns) {
     Weight(weight, modules, columns);
     if (has_bias) Stack(bias, modules, ".bias", std::nullopt);
   }
 
-  BlockLayout Finish() {
-    block_.elements = RoundUp(block_.elements, kBlockAlignment);
-    return std::move(block_);
+  void Finish() {
+    block_.elements = RoundUp(block_.elements, kAlignment * layout_.partition.replicas);
+    layout_.blocks.push_back(std::move(block_));
   }
 
  private:
   void Stack(Param id, const std::vector<Module>& modules, std::string_view suffix,
-             std::optional<int64_t> columns) {
-    const auto extent_of = [&](int64_t offset, int64_t rows) {
-      return Extent{offset, columns ? std::vector{rows, *columns} : std::vector{rows}};
+             std::optional<Dimension> matrix_columns) {
+    const Dimension columns = matrix_columns.value_or(Whole(1));
+    const auto shape = [&](int64_t height, int64_t width) {
+      return matrix_columns ? std::vector{height, width} : std::vector{height};
     };
-    const int64_t start = RoundUp(block_.elements, kParameterAlignment);
-    int64_t rows = 0;
+    const int64_t start = RoundUp(block_.elements, kAlignment);
     block_.elements = start;
-    for (const Module& module : modules) {
-      block_.stored.push_back(
-          {absl::StrCat(prefix_, module.name, suffix), extent_of(block_.elements, module.rows)});
-      block_.elements += block_.stored.back().extent.elements();
-      rows += module.rows;
+    for (const auto& [name, rows] : modules) {
+      const Slice slice = {.tensor = static_cast<int>(layout_.tensors.size()),
+                           .box = Intersection({rows.first, rows.size, columns.first, columns.size},
+                                               {0, rows.whole, 0, columns.whole}),
+                           .buffer = static_cast<int>(layout_.blocks.size()),
+                           .offset = block_.elements,
+                           .stride = columns.size};
+      layout_.tensors.push_back({.name = absl::StrCat(prefix_, name, suffix),
+                                 .shape = shape(rows.whole, columns.whole),
+                                 .slice = slice,
+                                 .copies = std::min(rows.copies, columns.copies)});
+      block_.elements += rows.size * columns.size;
     }
-    block_.parameters.push_back({id, extent_of(start, rows)});
+    block_.parameters.push_back(
+        {id, start, shape((block_.elements - start) / columns.size, columns.size)});
   }
 
+  WeightLayout& layout_;
   BlockLayout block_;
   std::string prefix_;
 };
 
-BlockLayout LayOutLayer(const ModelConfig& config, int64_t index) {
-  const int64_t hidden = config.hidden_size;
-  const int64_t queries = config.heads * config.head_dim;
-  const int64_t keys = config.kv_heads * config.head_dim;
-  const int64_t inner = config.intermediate_size;
-  BlockBuilder layer(absl::StrCat("layer.", index), absl::StrCat("model.layers.", index, "."));
+void LayOutLayer(WeightLayout& layout, int64_t index) {
+  const ModelConfig& config = layout.config;
+  const LocalSizes& local = layout.local;
+  BlockBuilder layer(layout, absl::StrCat("layer.", index),
+                     absl::StrCat("model.layers.", index, "."));
+  const Dimension hidden = layer.Whole(config.hidden_size);
+  const Dimension queries =
+      layer.Split(config.heads * config.head_dim, local.heads * config.head_dim);
+  const Dimension keys =
+      layer.Split(config.kv_heads * config.head_dim, local.kv_heads * config.head_dim,
+                  static_cast<int>(local.kv_heads * layout.partition.tp / config.kv_heads));
+  const Dimension inner = layer.Split(config.intermediate_size, local.intermediate);
+
   layer.Weight(Param::kAttentionNorm, {{"input_layernorm", hidden}});
   layer.Linear(
       Param::kQkv, Param::kQkvBias, config.qkv_bias,
       {{"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}},
       hidden);
   if (config.qk_norm) {
-    layer.Weight(Param::kQueryNorm, {{"self_attn.q_norm", config.head_dim}});
-    layer.Weight(Param::kKeyNorm, {{"self_attn.k_norm", config.head_dim}});
+    layer.Weight(Param::kQueryNorm, {{"self_attn.q_norm", layer.Whole(config.head_dim)}});
+    layer.Weight(Param::kKeyNorm, {{"self_attn.k_norm", layer.Whole(config.head_dim)}});
   }
   layer.Linear(Param::kAttentionOutput, Param::kAttentionOutputBias, config.attention_output_bias,
                {{"self_attn.o_proj", hidden}}, queries);
@@ -86,30 +110,42 @@ BlockLayout LayOutLayer(const ModelConfig& config, int64_t index) {
   layer.Linear(Param::kGateUp, Param::kGateUpBias, config.mlp_bias,
                {{"mlp.gate_proj", inner}, {"mlp.up_proj", inner}}, hidden);
   layer.Linear(Param::kDown, Param::kDownBias, config.mlp_bias, {{"mlp.down_proj", hidden}}, inner);
-  return layer.Finish();
+  layer.Finish();
 }
 
 }  // namespace
 
-int64_t Extent::elements() const {
-  return std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+LocalSizes::LocalSizes(const ModelConfig& config, int tp)
+    : heads(config.heads / tp),
+      kv_heads(DivideUp(config.kv_heads, tp)),
+      intermediate(DivideUp(config.intermediate_size, tp)),
+      vocabulary(DivideUp(config.vocab_size, tp)) {}
+
+WeightLayout::WeightLayout(ModelConfig model, Partition spread, int mesh_rank)
+    : config(std::move(model)), partition(spread), rank(mesh_rank), local(config, partition.tp) {
+  BlockBuilder embedding(*this, "embedding", "model.");
+  const Dimension hidden = embedding.Whole(config.hidden_size);
+  const Dimension vocabulary = embedding.Split(config.vocab_size, local.vocabulary);
+  embedding.Weight(Param::kEmbedding, {{"embed_tokens", vocabulary}}, hidden);
+  embedding.Finish();
+
+  for (int64_t index = 0; index < config.layers; ++index) LayOutLayer(*this, index);
+
+  BlockBuilder head(*this, "head", "");
+  head.Weight(Param::kFinalNorm, {{"model.norm", hidden}});
+  if (!config.tied_embeddings) head.Weight(Param::kUnembedding, {{"lm_head", vocabulary}}, hidden);
+  head.Finish();
 }
 
-std::vector<BlockLayout> LayOutWeights(const ModelConfig& config) {
-  BlockBuilder embedding("embedding", "model.");
-  embedding.Weight(Param::kEmbedding, {{"embed_tokens", config.vocab_size}}, config.hidden_size);
-  std::vector<BlockLayout> blocks = {embedding.Finish()};
-
-  for (int64_t index = 0; index < config.layers; ++index)
-    blocks.push_back(LayOutLayer(config, index));
-
-  BlockBuilder head("head", "");
-  head.Weight(Param::kFinalNorm, {{"model.norm", config.hidden_size}});
-  if (!config.tied_embeddings) {
-    head.Weight(Param::kUnembedding, {{"lm_head", config.vocab_size}}, config.hidden_size);
+std::vector<Slice> WeightLayout::SlicesOfReplica(int replica) const {
+  std::vector<Slice> slices;
+  for (const ShardedTensor& tensor : tensors) {
+    const int64_t held = HeldElements(tensor.slice.buffer);
+    const int64_t first = partition.divided ? held * replica : 0;
+    const std::vector<Slice> parts = WithinRange(tensor.slice, first, first + held);
+    slices.insert(slices.end(), parts.begin(), parts.end());
   }
-  blocks.push_back(head.Finish());
-  return blocks;
+  return slices;
 }
 
 }  // namespace rankherd

@@ -18,25 +18,27 @@ rankherd_program(
   SOURCES unit/main.cc unit/batch_plan_test.cc unit/common_test.cc unit/controller_test.cc
           unit/error_text_test.cc unit/evidence_test.cc unit/grpo_test.cc unit/job_file_test.cc
           unit/model_files_test.cc unit/node_test.cc unit/placement_test.cc unit/queue_test.cc
-          unit/reward_test.cc unit/shipped_files_test.cc unit/simulation_test.cc unit/store_test.cc
+          unit/reward_test.cc unit/sharding_test.cc unit/shipped_files_test.cc
+          unit/simulation_test.cc unit/store_test.cc
   USES test_support rankherd_commands rankherd_reward rankherd_simulation)
 
 rankherd_program(
   model_tests
   SOURCES unit/main.cc model/generation_test.cc model/ledger_test.cc model/policy_test.cc
-          model/training_test.cc support/simulated_nccl.cc
+          model/slices_test.cc model/training_test.cc support/simulated_nccl.cc
   USES test_support rankherd_model_actors)
 
 rankherd_program(
   cluster_tests
   SOURCES cluster/main.cc cluster/actors_test.cc cluster/collectives_test.cc cluster/faults_test.cc
           cluster/jobs_test.cc cluster/rpc_test.cc cluster/scenarios.cc
+          cluster/sharded_rollout_test.cc cluster/sharded_training_test.cc cluster/trial.cc
   USES test_support rankherd_commands)
 
 rankherd_program(
   test-worker
   SOURCES cluster/conformance.cc cluster/mishaps.cc cluster/worker.cc support/simulated_nccl.cc
-  USES rankherd_collectives rankherd_model rankherd_worker_runtime)
+  USES rankherd_model_actors rankherd_worker_runtime)
 
 rankherd_program(simulated-nodes SOURCES support/simulated_nodes.cc USES rankherd_simulated_node)
 

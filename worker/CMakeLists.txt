@@ -11,13 +11,17 @@ rankherd_program(rankherd-reward SOURCES reward/main.cc USES rankherd_reward ran
 
 rankherd_library(
   model
-  SOURCES checkpoint/export.cc checkpoint/load.cc model/decoder.cc model/device.cc model/executor.cc
-          model/packed_attention.cc model/target_scores.cc model/weights.cc
+  SOURCES checkpoint/export.cc checkpoint/load.cc model/attention_kernel.cc model/decoder.cc
+          model/device.cc model/executor.cc model/memory_meter.cc model/packed_attention.cc
+          model/target_scores.cc model/weights.cc parallel/block_fetcher.cc parallel/device_mesh.cc
+          parallel/digest.cc parallel/gradient_sum.cc parallel/group.cc parallel/pullback.cc
+          parallel/resharder.cc parallel/tensor_parallel.cc parallel/weight_sync.cc
   USES rankherd_model_plan rankherd_collectives)
 
 rankherd_library(
   model_actors
-  SOURCES examiner/examiner_actor.cc policy/adamw.cc policy/loss.cc policy/policy_actor.cc
-          rollout/generator.cc rollout/kv_cache.cc rollout/rollout_actor.cc rollout/sampler.cc
+  SOURCES examiner/examiner_actor.cc policy/adamw.cc policy/loss.cc policy/master_weights.cc
+          policy/policy_actor.cc rollout/generator.cc rollout/kv_cache.cc rollout/rollout_actor.cc
+          rollout/sampler.cc
   USES rankherd_model)
 rankherd_program(rankherd-worker SOURCES main.cc USES rankherd_model_actors rankherd_worker_runtime)

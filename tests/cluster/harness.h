@@ -1,6 +1,6 @@
 // cluster_tests plays two parts. Run by hand, it starts a cluster and submits jobs whose driver is
 // this same program. As a driver, it runs the scenario that its job's argument names; one of those
-// is every test whose name starts with "InDriver".
+// is every test whose name starts with "InDriver", and another those with "InMesh".
 #pragma once
 
 #include <string>
@@ -10,8 +10,10 @@
 
 namespace rankherd {
 
-// Every job reserves these slots for gang "trio".
+// A job reserves slots for one of these two gangs.
 inline constexpr int kTrioSize = 3;
+inline constexpr std::string_view kWideGang = "wide";
+inline constexpr int kWideSize = 16;
 
 // In a driver only.
 Job& ThisJob();

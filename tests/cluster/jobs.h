@@ -15,14 +15,17 @@ namespace rankherd {
 
 class Jobs : public testing::Test {
  protected:
+  explicit Jobs(std::string_view gang = "trio", int slots = kTrioSize)
+      : gang_(gang), slots_(slots) {}
+
   // Returns once its processes are gone.
   v1::JobStatus Run(const std::string& scenario) {
     wire::Submission submission;
     submission.set_name(scenario.substr(0, 40));
     submission.set_driver("cluster_tests");
     submission.set_argument(scenario);
-    submission.add_reservations()->set_gang("trio");
-    submission.mutable_reservations(0)->set_slots(kTrioSize);
+    submission.add_reservations()->set_gang(gang_);
+    submission.mutable_reservations(0)->set_slots(slots_);
     *submission.mutable_timeouts() = timeouts_;
     (*submission.mutable_env())["TMPDIR"] = folder_.path();
     id_ = ValueOrThrow(client_.Submit(submission));
@@ -63,13 +66,15 @@ class Jobs : public testing::Test {
     return found == error.evidence().fields().end() ? "" : ToJson(found->second);
   }
 
+  const std::string gang_;
+  const int slots_;
   v1::JobSpec::Timeouts timeouts_;
   std::string id_;
   const TemporaryFolder folder_;
   const std::unique_ptr<LocalCluster> cluster_ = ValueOrThrow(LocalCluster::Start({
       .folder = folder_.path(),
       .controller_flags = {"--listen", "127.0.0.1:0"},
-      .agent_flags = {"--slots", absl::StrCat(kTrioSize), "--share-gpus"},
+      .agent_flags = {"--slots", absl::StrCat(slots_), "--share-gpus"},
   }));
   const ControllerClient client_ = ValueOrThrow(ControllerClient::For({cluster_->address()}));
 };

@@ -2,11 +2,23 @@
 
 #include <iostream>
 
+#include "common/process.h"
+
 namespace rankherd {
 namespace {
 
 TEST_F(Jobs, ADriverPassesTheActorAndCollectiveTests) {
-  RunToSuccess("suite");
+  RunToSuccess("suite:InDriver*");
+  std::cout << LogOf("driver/0");
+}
+
+class WideJobs : public Jobs {
+ protected:
+  WideJobs() : Jobs(kWideGang, kWideSize) {}
+};
+
+TEST_F(WideJobs, ADriverPassesTheTestsOfSharding) {
+  RunToSuccess("suite:" + GetEnv("RANKHERD_MESH_TESTS").value_or("InMesh*"));
   std::cout << LogOf("driver/0");
 }
 

@@ -4,6 +4,7 @@
 #include "google/protobuf/struct.pb.h"
 #include "google/protobuf/wrappers.pb.h"
 #include "rankherd/method.h"
+#include "rankherd/wire/actors.pb.h"
 
 namespace rankherd {
 
@@ -52,6 +53,25 @@ struct Mishaps {
   using Config = Text;
 
   static constexpr Method<Mishaps, Text, Text> kRun{"run"};
+};
+
+// A policy, and beside it a reference and a rollout, whose methods are those of builtin_actors.h.
+struct Models {
+  static constexpr std::string_view kType = "models";
+  using Config = wire::Nothing;
+
+  static constexpr Method<Models, wire::PolicyConfig, wire::Nothing> kStartPolicy{"policy"};
+  static constexpr Method<Models, wire::ReferenceConfig, wire::Nothing> kStartReference{
+      "reference"};
+  static constexpr Method<Models, wire::RolloutConfig, wire::Nothing> kStartRollout{"rollout"};
+  static constexpr Method<Models, wire::Nothing, wire::Nothing> kStop{"stop"};
+
+  static constexpr Method<Models, wire::BackwardRequest, wire::BackwardReply> kBackward{"backward"};
+  static constexpr Method<Models, wire::WeightVersion, wire::UpdateReply> kUpdate{"update"};
+  static constexpr Method<Models, wire::ExportRequest, wire::Nothing> kExport{"export"};
+  static constexpr Method<Models, wire::LogProbsRequest, wire::LogProbs> kLogProbs{"logprobs"};
+  static constexpr Method<Models, wire::WeightVersion, wire::MemoryUse> kSync{"sync"};
+  static constexpr Method<Models, wire::GenerateRequest, wire::GenerateReply> kGenerate{"generate"};
 };
 
 }  // namespace rankherd

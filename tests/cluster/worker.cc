@@ -6,6 +6,7 @@
 #include "rankherd/actor.h"
 #include "tests/cluster/conformance.h"
 #include "tests/cluster/mishaps.h"
+#include "tests/cluster/models_actor.h"
 #include "tests/cluster/test_actors.h"
 #include "worker/model/device.h"
 
@@ -144,5 +145,17 @@ int main() {
       .On(rankherd::Mishaps::kRun, &rankherd::MishapsActor::Run);
   registry.Add<Conformance>(&ConformanceActor::Create)
       .On(Conformance::kRun, &ConformanceActor::Run);
+  using rankherd::Models, rankherd::ModelsActor;
+  registry.Add<Models>(&ModelsActor::Create)
+      .On(Models::kStartPolicy, &ModelsActor::StartPolicy)
+      .On(Models::kStartReference, &ModelsActor::StartReference)
+      .On(Models::kStartRollout, &ModelsActor::StartRollout)
+      .On(Models::kStop, &ModelsActor::Stop)
+      .On(Models::kBackward, &ModelsActor::Backward)
+      .On(Models::kUpdate, &ModelsActor::Update)
+      .On(Models::kExport, &ModelsActor::Export)
+      .On(Models::kLogProbs, &ModelsActor::LogProbs)
+      .On(Models::kSync, &ModelsActor::Sync)
+      .On(Models::kGenerate, &ModelsActor::Generate);
   return rankherd::RunWorker(registry);
 }

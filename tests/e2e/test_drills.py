@@ -70,7 +70,7 @@ def test_each_fault_of_each_role_names_its_rank_and_its_stack(product, kind, act
     [
         ("policy/2", 1, {"policy/2"}),
         ("rollout/1", 2, {"rollout/1"}),
-        ("rollout/0", 1, {"rollout/0", "policy/0"}),
+        ("rollout/0", 1, {"rollout/0"}),
     ],
 )
 def test_a_mismatch_needs_no_timeout(product, kind, actor, rollouts, culprits):
@@ -172,8 +172,8 @@ def test_a_hang_is_suspect_before_it_is_an_error_and_stacks_shows_where(product)
     places = product.call("stacks", job["id"]).stdout.split("\n\n")
     (culprit,) = [place for place in places if place.startswith("policy/1 on local")]
     assert "RunDrills" in culprit
-    assert "all_reduce #5 of policy.dp (embedding.grad)" in culprit
-    assert "policy/0,2 wait for policy/1 in all_reduce #6" in places[-1]
+    assert "all_reduce #6 of policy.dp (grad_norm)" in culprit
+    assert "policy/0,2 wait for policy/1 in all_reduce #7" in places[-1]
 
 
 def test_processes_can_be_kept_for_a_debugger(product):

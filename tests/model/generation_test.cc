@@ -2,6 +2,7 @@
 
 #include "tests/model/fixtures.h"
 #include "worker/model/executor.h"
+#include "worker/model/memory_meter.h"
 #include "worker/rollout/generator.h"
 #include "worker/rollout/sampler.h"
 
@@ -35,7 +36,7 @@ class Generation : public TinyModel {
   // The largest gap between the sampler's log-probs and the trainer's.
   static double Drift(const Weights& weights, const wire::GenerateRequest& request) {
     const wire::GenerateReply reply =
-        ValueOrThrow(GenerateCompletions(weights, request, kAmpleCache));
+        ValueOrThrow(GenerateCompletions(weights, Alone(), request, kAmpleCache));
     std::vector<SampleView> samples;
     std::vector<float> sampled;
     for (int i = 0; i < reply.completions_size(); ++i) {
@@ -47,7 +48,8 @@ class Generation : public TinyModel {
     wire::LogProbsRequest scoring;
     scoring.set_temperature(request.sampling().temperature());
     *scoring.add_micro_batches() = PlanBatches(samples, 1, 4096)[0].micro_batches[0];
-    const at::Tensor scored = ToTensor(ComputeLogProbs(weights, scoring).values(), at::kFloat);
+    const at::Tensor scored =
+        ToTensor(ComputeLogProbs(weights, Alone(), scoring).values(), at::kFloat);
     return (scored - ToTensor(sampled, at::kFloat)).abs().max().item<double>();
   }
 };
@@ -64,7 +66,7 @@ TEST_P(Generation, TheSamplersLogProbsAreTheTrainersWhateverTheFilters) {
 
 TEST_P(Generation, ASequenceEndsAtItsFirstStopTokenOrItsLimit) {
   const wire::GenerateReply reply =
-      ValueOrThrow(GenerateCompletions(Load(), RaggedRequest(), kAmpleCache));
+      ValueOrThrow(GenerateCompletions(Load(), Alone(), RaggedRequest(), kAmpleCache));
   std::set<int> lengths;
   for (const wire::Completion& completion : reply.completions()) {
     const auto stop =
@@ -79,9 +81,9 @@ TEST_P(Generation, ASequenceEndsAtItsFirstStopTokenOrItsLimit) {
 TEST_P(Generation, ASequenceIsTheSameAloneAsInABatch) {
   const Weights weights = Load();
   const wire::GenerateReply together =
-      ValueOrThrow(GenerateCompletions(weights, RaggedRequest(), kAmpleCache));
+      ValueOrThrow(GenerateCompletions(weights, Alone(), RaggedRequest(), kAmpleCache));
   const wire::GenerateReply alone =
-      ValueOrThrow(GenerateCompletions(weights, RaggedRequest(), /*cache_bytes=*/0));
+      ValueOrThrow(GenerateCompletions(weights, Alone(), RaggedRequest(), /*cache_bytes=*/0));
   ASSERT_EQ(alone.completions_size(), 15);
   for (int i = 0; i < 15; ++i) {
     EXPECT_THAT(alone.completions(i).tokens(),
@@ -111,10 +113,24 @@ TEST_P(Generation, TokensAreDrawnInProportionAmongThoseThatTheFiltersKeep) {
   EXPECT_THAT(counts(3, 0.75, 70), ElementsAre(0, 0, 40, 0, 30));
 }
 
+TEST_P(Generation, TheCacheIsGoneOnceItReturns) {
+  const Weights weights = Load();
+  wire::GenerateRequest request = RaggedRequest();
+  ASSERT_OK(
+      GenerateCompletions(weights, Alone(), request, kAmpleCache));  // cuBLAS keeps a workspace.
+  request.mutable_sampling()->set_max_new_tokens(10000);
+  const MemoryMeter memory(Alone().device);
+  const int64_t before = memory.Read().held_bytes();
+  ASSERT_OK(GenerateCompletions(weights, Alone(), request, kAmpleCache));
+  EXPECT_GT(memory.Read().peak_bytes() - before, 10 << 20);
+  EXPECT_EQ(memory.Read().held_bytes(), before);
+}
+
 TEST_P(Generation, WeightsWithANanGiveAnErrorAndNoTokens) {
   const Weights weights = Load();
-  weights.Head()[Param::kFinalNorm].fill_(NAN);
-  EXPECT_THAT(GenerateCompletions(weights, RaggedRequest(), kAmpleCache), FailsWith("not finite"));
+  weights.Block(weights.layout->head_block())[Param::kFinalNorm].fill_(NAN);
+  EXPECT_THAT(GenerateCompletions(weights, Alone(), RaggedRequest(), kAmpleCache),
+              FailsWith("not finite"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, Generation, EveryModelAndDevice(), ModelAndDeviceName);

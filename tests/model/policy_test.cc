@@ -14,7 +14,7 @@ class OnePolicy : public TinyModel, public ActorContext {
   const std::string& device() const override { return device_name(); }
   Actor* FindColocated(std::string_view /*role*/) override { return policy_.get(); }
   absl::StatusOr<std::unique_ptr<Rendezvous>> JoinGroup(std::string_view /*name*/) override {
-    return std::make_unique<LonelyRendezvous>(1);
+    return absl::NotFoundError("a single rank needs no group");
   }
 
   void SetUp() override {
@@ -23,6 +23,7 @@ class OnePolicy : public TinyModel, public ActorContext {
     wire::PolicyConfig config;
     config.mutable_model()->set_folder(folder().string());
     config.mutable_model()->set_bf16(true);
+    *config.mutable_mesh()->mutable_parallel() = Mesh().ToMessage();
     config.mutable_optimizer()->set_lr(0.01);
     config.mutable_optimizer()->set_grad_clip(1);
     policy_ = ValueOrThrow(PolicyActor::Create(*this, config));
@@ -36,7 +37,7 @@ class OnePolicy : public TinyModel, public ActorContext {
 
   at::Tensor Snapshot() const { return at::cat(policy_->SharedWeights()->blocks); }
 
-  const FixtureBatch batch_;
+  const Samples batch_ = Samples::OfFixture();
   std::unique_ptr<PolicyActor> policy_;
 };
 
@@ -66,7 +67,10 @@ TEST_P(OnePolicy, ANonFiniteGradientIsSkippedAndLeavesNoTrace) {
 }
 
 TEST_P(OnePolicy, TheRolloutRefusesAVersionThatItDoesNotHold) {
-  const auto rollout = ValueOrThrow(RolloutActor::Create(*this, {}));
+  wire::RolloutConfig config;
+  config.set_colocated_role("policy");
+  *config.mutable_mesh()->mutable_parallel() = Mesh().ToMessage();
+  const auto rollout = ValueOrThrow(RolloutActor::Create(*this, config));
   ASSERT_OK(policy_->Backward(batch_.Request()));
   ASSERT_OK(UpdateTo(1));
   EXPECT_THAT(rollout->Generate({}), FailsWith("version 0 is needed, and this rank holds 1"));

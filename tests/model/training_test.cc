@@ -2,7 +2,6 @@
 #include "worker/checkpoint/export.h"
 #include "worker/model/executor.h"
 #include "worker/model/target_scores.h"
-#include "worker/policy/adamw.h"
 #include "worker/policy/loss.h"
 
 namespace rankherd {
@@ -11,16 +10,21 @@ namespace {
 class Training : public TinyModel {
  protected:
   static Weights Gradients(const Weights& weights, const wire::BackwardRequest& request,
-                           bool recompute = false) {
-    Weights gradients = Weights::Zeros(weights.config, Options());
-    for (const wire::MicroBatch& batch : request.micro_batches()) {
-      const auto loss = [&](const at::Tensor& logprobs) {
-        return GrpoLoss(logprobs, batch, request).total;
-      };
-      ForwardAndBackward(weights, batch, {request.temperature(), recompute, loss, [](size_t) {}},
+                           bool recompute = false, std::vector<size_t>* order = nullptr) {
+    GradientSum gradients(weights.layout->config, Alone());
+    gradients.Reset(request.micro_batches_size());
+    const auto loss = [&](const wire::MicroBatch& batch, const at::Tensor& logprobs,
+                          const at::Tensor& entropy) {
+      return GrpoLoss(logprobs, entropy, batch, request).total;
+    };
+    const auto inspect = [&](size_t block, const at::Tensor& /*gradient*/) {
+      if (order != nullptr) order->push_back(block);
+    };
+    for (const wire::MicroBatch& batch : request.micro_batches())
+      ForwardAndBackward(weights, Alone(), batch, {request.temperature(), recompute, loss, inspect},
                          gradients);
-    }
-    return gradients;
+    gradients.Finish();
+    return gradients.sum();
   }
 
   static Weights TrueGradients() {
@@ -31,18 +35,16 @@ class Training : public TinyModel {
   // 0.
   static void ExpectTrueGradients(const Weights& gradients, double tolerance) {
     const Weights truth = TrueGradients();
-    const double floor = 1e-2 * GradientNorm(truth);
-    for (size_t block = 0; block < truth.blocks.size(); ++block) {
-      for (const auto& [name, extent] : truth.layout[block].stored) {
-        const at::Tensor expected = ViewOf(truth.blocks[block], extent);
-        const double error =
-            (ViewOf(gradients.blocks[block], extent) - expected).norm().item<double>();
-        EXPECT_LT(error, tolerance * std::max(expected.norm().item<double>(), floor)) << name;
-      }
+    const double floor = 1e-2 * at::cat(truth.blocks).norm().item<double>();
+    for (const ShardedTensor& tensor : truth.layout->tensors) {
+      const at::Tensor expected = ViewOf(truth.blocks, tensor.slice);
+      const double error =
+          (ViewOf(gradients.blocks, tensor.slice) - expected).norm().item<double>();
+      EXPECT_LT(error, tolerance * std::max(expected.norm().item<double>(), floor)) << tensor.name;
     }
   }
 
-  const FixtureBatch batch_;
+  const Samples batch_ = Samples::OfFixture();
 };
 
 TEST_P(Training, LogProbsAndLossAreThoseOfTransformers) {
@@ -51,12 +53,13 @@ TEST_P(Training, LogProbsAndLossAreThoseOfTransformers) {
   wire::LogProbsRequest request;
   request.set_temperature(backward.temperature());
   *request.mutable_micro_batches() = backward.micro_batches();
-  const wire::LogProbs logprobs = ComputeLogProbs(Load(), request);
+  const wire::LogProbs logprobs = ComputeLogProbs(Load(), Alone(), request);
   EXPECT_THAT(
       logprobs.values(),
       testing::Pointwise(testing::FloatNear(1e-4), expected["logprobs"].get<std::vector<float>>()));
+  const at::Tensor values = ToTensor(logprobs.values(), Options());
   const LossTerms loss =
-      GrpoLoss(ToTensor(logprobs.values(), Options()), backward.micro_batches(0), backward);
+      GrpoLoss(values, at::zeros_like(values), backward.micro_batches(0), backward);
   EXPECT_NEAR(loss.total.item<double>(), expected["loss"], 1e-5);
 }
 
@@ -80,40 +83,39 @@ TEST_P(Training, Bf16GradientsPointTheSameWay) {
 }
 
 TEST_P(Training, BlocksFinishLastToFirstEvenForAFiller) {
-  const Weights weights = Load();
-  Weights gradients = Weights::Zeros(weights.config, Options());
   const wire::BackwardRequest request = batch_.Request(4096, 11);
   const auto filler = std::ranges::find(request.micro_batches(), 1, &wire::MicroBatch::tokens_size);
   ASSERT_NE(filler, request.micro_batches().end());
+  wire::BackwardRequest only = Samples::Settings();
+  *only.add_micro_batches() = *filler;
   std::vector<size_t> order;
-  ForwardAndBackward(
-      weights, *filler,
-      {1, false,
-       [&](const at::Tensor& logprobs) { return GrpoLoss(logprobs, *filler, request).total; },
-       [&](size_t block) { order.push_back(block); }},
-      gradients);
+  const Weights gradients = Gradients(Load(), only, false, &order);
   EXPECT_THAT(order, ElementsAre(3, 2, 1, 0));
-  EXPECT_EQ(GradientNorm(gradients), 0);
+  EXPECT_EQ(at::cat(gradients.blocks).norm().item<double>(), 0);
 }
 
 TEST_P(Training, ChunksOfLogitsChangeNothing) {
-  const at::Tensor unembedding = Load().Unembedding();
+  const Weights weights = Load();
+  const Decoder decoder(*weights.layout, Alone());
+  const at::Tensor unembedding = weights.Block(weights.layout->unembedding_block()).Unembedding();
   const at::Tensor normed = at::arange(7 * unembedding.size(1), Options()).sin().view({7, -1});
   const auto results = [&](int64_t chunk_elements) {
-    TargetScores scores(normed, unembedding, at::arange(7, Options(at::kLong)), 0.7,
-                        chunk_elements);
+    TargetScores scores(decoder, normed, unembedding, at::arange(7, Options(at::kLong)),
+                        {0.7, true, chunk_elements});
     const at::Tensor weight_gradient = at::zeros_like(unembedding);
     const at::Tensor input_gradient = scores.Backward(at::arange(7, Options()), weight_gradient);
-    return at::cat({scores.logprobs(), input_gradient.flatten(), weight_gradient.flatten()});
+    return at::cat(
+        {scores.logprobs(), scores.entropy(), input_gradient.flatten(), weight_gradient.flatten()});
   };
-  EXPECT_TRUE(at::allclose(results(3 * unembedding.size(0)), results(TargetScores::kChunkElements),
-                           1e-4, 1e-5));
+  EXPECT_TRUE(
+      at::allclose(results(3 * unembedding.size(0)), results(kLogitChunkElements), 1e-4, 1e-5));
 }
 
 TEST_P(Training, AnExportInShardsLoadsAsTheSameWeights) {
   const Weights weights = Load();
   const TemporaryFolder out;
-  ASSERT_OK(ExportModel(weights, folder(), out.path() / "model", /*shard_bytes=*/20000));
+  ASSERT_OK(ExportModel(weights, Group(), folder(), out.path() / "model",
+                        {.file_bytes = 20000, .bucket_bytes = 1000}));
   EXPECT_TRUE(Exists(out.path() / "model/model.safetensors.index.json"));
   EXPECT_TRUE(at::cat(ValueOrThrow(LoadWeights(out.path() / "model", Options())).blocks)
                   .equal(at::cat(weights.blocks)));
@@ -135,7 +137,7 @@ TEST(Loss, AHugeLogRatioGivesNoNanOnALiveTokenOrAnIdleOne) {
   settings.set_clip_high(0.25);
   settings.set_kl_coef(1);
   const at::Tensor logprobs = at::full({4}, -200.0F).requires_grad_();
-  const at::Tensor loss = GrpoLoss(logprobs, batch, settings).total;
+  const at::Tensor loss = GrpoLoss(logprobs, at::zeros({4}), batch, settings).total;
   loss.backward();
   EXPECT_FLOAT_EQ(loss.item<float>(), -1.25 + 3 + 2 * 10);
   EXPECT_TRUE(logprobs.grad().equal(at::zeros({4})));

@@ -16,6 +16,7 @@ import transformers
 from replay import grpo_loss, response_logprobs
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from torch.distributions import Categorical
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
@@ -144,7 +145,9 @@ def save_expected(folder, batch):
     gradients.mkdir()
     shutil.copy(folder / "config.json", gradients)
     save_file({k: p.grad for k, p in model.named_parameters()}, gradients / "model.safetensors")
-    expected = {"loss": loss.item(), "logprobs": logprobs.tolist()}
+    logits = [model(torch.tensor([p + s["response"]])).logits[0, len(p) - 1 : -1] for p, s in pairs]
+    entropy = Categorical(logits=torch.cat(logits) / batch["temperature"]).entropy().mean()
+    expected = {"loss": loss.item(), "entropy": entropy.item(), "logprobs": logprobs.tolist()}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
@@ -161,6 +164,34 @@ def save_fixture(name, config, dtype, batch, version_4=False, shard_size="1GB"):
     if version_4:
         respell_as_version_4(folder)
     save_expected(folder, batch)
+
+
+def save_three_axes(temperature):
+    """The qwen2 fixture as Qwen2-VL's decoder: the log-prob of each token following itself."""
+    causal = transformers.AutoModelForCausalLM.from_pretrained(
+        FIXTURES / "qwen2", dtype=torch.float32
+    )
+    sections = [1, 1, 1]
+    rope = {**causal.config.rope_parameters, "mrope_section": sections}
+    config = transformers.Qwen2VLTextConfig(**SHAPE, rope_parameters=rope, rms_norm_eps=1e-6)
+    decoder = transformers.Qwen2VLTextModel(config)
+    decoder.load_state_dict(causal.model.state_dict())
+    batches = []
+    for shape in [(3, 3), (1, 3), (2, 7)]:
+        tokens, positions = torch.randint(300, shape), torch.randint(20, (3, *shape))
+        hidden = decoder(input_ids=tokens, position_ids=positions).last_hidden_state
+        logprobs = (
+            (causal.lm_head(hidden) / temperature).log_softmax(-1).gather(2, tokens[..., None])
+        )
+        batches.append(
+            {
+                "tokens": tokens.tolist(),
+                "positions": positions.flatten().tolist(),
+                "logprobs": logprobs.flatten().tolist(),
+            }
+        )
+    fixture = {"mrope_section": sections, "batches": batches}
+    (FIXTURES / "three_axes.json").write_text(json.dumps(fixture) + "\n")
 
 
 def save_example():
@@ -201,6 +232,13 @@ def main():
     )
     save_fixture("qwen3", qwen3, torch.bfloat16, batch)
     save_example()
+    # Enough heads for tp 8, and sizes that no tp divides.
+    odd = {"num_attention_heads": 8, "vocab_size": 301, "intermediate_size": 37}
+    wide = transformers.Qwen3Config(
+        **{**SHAPE, **odd}, head_dim=8, attention_bias=True, tie_word_embeddings=True
+    )
+    save_fixture("wide", wide, torch.bfloat16, batch)
+    save_three_axes(batch["temperature"])
 
 
 if __name__ == "__main__":

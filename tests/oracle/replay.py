@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import yaml
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 
@@ -20,9 +21,23 @@ def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
 
 
-def response_logprobs(model, prompt, response, temperature):
+def distributions(model, prompt, response, temperature):
     logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
-    return (logits / temperature).log_softmax(-1)[range(len(response)), response]
+    return (logits / temperature).log_softmax(-1)
+
+
+def response_logprobs(model, prompt, response, temperature):
+    return distributions(model, prompt, response, temperature)[range(len(response)), response]
+
+
+def gradient_error(model, norm, folder):
+    """The largest of any parameter, relative to its norm or a thousandth of the whole's."""
+    logged = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+    errors = [
+        (logged[name] - p.grad).norm() / p.grad.norm().clamp(min=norm.item() / 1000)
+        for name, p in model.named_parameters()
+    ]
+    return torch.stack(errors).max().item()
 
 
 def grpo_loss(logprobs, old, ref, advantages, settings):
@@ -55,6 +70,9 @@ class Replay:
     grad_norms: list = field(default_factory=list)
     grad_norm_error: float = 0.0
     """Relative."""
+    first_gradient_error: float | None = None
+    """With log.gradients. Only in the first update do both sides have the very same weights."""
+    entropy_error: float = 0.0
     rollout_logprob_error: float = 0.0
     ref_logprob_error: float = 0.0
     advantage_error: float = 0.0
@@ -75,8 +93,9 @@ def replay(folder):
     )
     result = Replay(policy)
 
+    temperature = job["rollout"]["temperature"]
+
     def logprobs(model, sample):
-        temperature = job["rollout"]["temperature"]
         return response_logprobs(model, sample["prompt_ids"], sample["response_ids"], temperature)
 
     @torch.no_grad()
@@ -96,25 +115,33 @@ def replay(folder):
     def update(samples):
         optimizer.zero_grad()
         tokens = sum(len(sample["response_ids"]) for sample in samples)
+        entropy = 0
         for sample in samples:
-            loss = grpo_loss(logprobs(policy, sample), **sample["truth"], settings=job["grpo"])
-            (loss.sum() / tokens).backward()
+            response = sample["response_ids"]
+            table = distributions(policy, sample["prompt_ids"], response, temperature)
+            entropy -= (table.exp() * table).sum().item() / tokens
+            picked = table[range(len(response)), response]
+            (grpo_loss(picked, **sample["truth"], settings=job["grpo"]).sum() / tokens).backward()
         norm = torch.stack([p.grad.double().norm() for p in policy.parameters()]).norm()
+        if job["log"].get("gradients") and result.first_gradient_error is None:
+            logged = folder / "gradients/update-1"
+            result.first_gradient_error = gradient_error(policy, norm, logged)
         torch.nn.utils.clip_grads_with_norm_(
             policy.parameters(), settings["grad_clip"], norm.float()
         )
         optimizer.step()
-        return norm.item()
+        return norm.item(), entropy
 
     steps = itertools.groupby(read_lines(folder / "samples.jsonl"), lambda s: s["step"])
     for (_, samples), metrics in zip(steps, read_lines(folder / "metrics.jsonl"), strict=True):
         groups = [prepare(list(g)) for _, g in itertools.groupby(samples, lambda s: s["row"])]
         size = job["grpo"]["mini_batch_prompts"] or len(groups)
-        norms = [
+        updates = [
             update(list(itertools.chain(*groups[first : first + size])))
             for first in range(0, len(groups), size)
         ]
-        norm = sum(norms) / len(norms)
+        norm, entropy = torch.tensor(updates, dtype=torch.double).mean(0).tolist()
+        result.note("entropy_error", metrics.get("actor/entropy", torch.nan), entropy)
         result.grad_norms.append(norm)
         result.note("grad_norm_error", metrics["actor/grad_norm"] / norm, 1.0)
     return result

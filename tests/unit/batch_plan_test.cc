@@ -114,6 +114,17 @@ TEST(BatchPlan, APromptIsPackedOnceAndEqualSamplesSpreadEvenly) {
   }
 }
 
+TEST(BatchPlan, ARanksMicroBatchesAreOfEvenSize) {
+  const Tokens prompt(1, 1);
+  const Tokens response(11, 2);
+  const std::vector<SampleView> samples(10, {.prompt = prompt, .response = response});
+  // Filled one after the other, they would have 9 samples and 1.
+  const std::vector<RankPlan> plans = PlanBatches(samples, 1, 100);
+  EXPECT_THAT(plans[0].micro_batches,
+              ElementsAre(testing::Property(&wire::MicroBatch::tokens_size, 51),
+                          testing::Property(&wire::MicroBatch::tokens_size, 51)));
+}
+
 TEST(BatchPlan, AFieldThatDoesNotFitItsDeclaredAxesIsRefused) {
   const Tokens tokens = {1, 2, 3};
   const std::vector<SampleView> samples = {{.prompt = tokens, .response = tokens}};

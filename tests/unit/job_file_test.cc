@@ -85,7 +85,13 @@ TEST_F(JobFiles, AMistakeIsNamedWithItsPlace) {
       {"seed: [1\n", "not valid YAML"},
       {"---\nsteps: 3\n", "more text follows"},
       {"name: caf\xe9\n", "mine.yaml:4: this is not UTF-8"},
-      {"policy:\n  parallel: {tp: 2}\n", "mine.yaml:5: policy.parallel.tp is not supported"},
+      {"policy:\n  parallel: {pp: 2}\n", "mine.yaml:5: policy.parallel.pp is not supported"},
+      {"policy: {parallel: {dp: 6}}\nrollout: {parallel: {tp: 4}}\n",
+       "6 workers; make that 3 or 6,"},
+      {"policy: {parallel: {dp: 4}}\nreference: {parallel: {dp: 4, cp: 2}}\n", "make it 2,"},
+      {"policy: {parallel: {dp: 16384, tp: 1024, cp: 1024}}\n", "and the most is 16384"},
+      {"resources: {nodes: 4, slots_per_node: 2}\npolicy: {parallel: {dp: auto, tp: 4}}\n",
+       "too few slots"},
       {"rollout: {parallel: {dp: 2}}\n", "placement: separate"},
       {"policy: {parallel: {dp: auto}}\n", "needs `resources`"},
       {"env: {RANKHERD_TEST_UNSET: null}\n", "is not set here"},
@@ -162,6 +168,18 @@ TEST_F(JobFiles, RolesGetSlotsByPlacement) {
   EXPECT_EQ(slots({"policy.parallel.dp=3", "placement=separate", "grpo.kl_coef=0"}), 3 + 1);
   EXPECT_EQ(slots({"policy.parallel.dp=auto"}), 8);
   EXPECT_EQ(slots({"policy.parallel.dp=auto", "placement=separate", "rollout.parallel.dp=2"}), 8);
+  EXPECT_EQ(slots({"policy.parallel={dp: auto, tp: 3}"}), 6);
+  EXPECT_EQ(
+      slots({"policy.parallel={tp: 2, cp: 2}", "placement=separate", "rollout.parallel.tp=2"}),
+      4 + 4 + 2);
+}
+
+TEST_F(JobFiles, ColocatedRolesFillThePolicysRanks) {
+  const v1::JobSpec spec = ValueOrThrow(Load("policy: {parallel: {dp: 2, tp: 4, zero: 3}}",
+                                             {"reference.parallel.cp=2", "rollout.parallel.tp=8"}))
+                               .spec;
+  EXPECT_EQ(Describe(ReferenceMesh(spec)), "dp 4 x cp 2");
+  EXPECT_EQ(Describe(RolloutMesh(spec)), "dp 1 x tp 8");
 }
 
 TEST_F(JobFiles, AnyDamageGivesAJobOrAnError) {

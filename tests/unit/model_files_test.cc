@@ -16,7 +16,7 @@ class ModelFiles : public testing::Test {
     config.merge_patch(nlohmann::json::parse(changes));
     folder_.Write("config.json", config.dump(2));
     RH_ASSIGN(const ModelConfig parsed, ReadModelConfig(folder_.path()));
-    return LocateWeights(folder_.path(), LayOutWeights(parsed)).status();
+    return LocateWeights(folder_.path(), WeightLayout(parsed)).status();
   }
 
   TemporaryFolder folder_;
@@ -60,7 +60,9 @@ TEST_F(ModelFiles, WeightsMustMatchTheConfigExactly) {
   EXPECT_THAT(Open("llama", R"({"vocab_size": 301})"),
               FailsWith("[300, 24], but config.json calls for [301, 24]"));
   fs::remove(folder_.path() / "model-00002-of-00004.safetensors");
-  EXPECT_THAT(LocateWeights(folder_.path(), {}), FailsWith("model-00002-of-00004.safetensors"));
+  EXPECT_THAT(
+      LocateWeights(folder_.path(), WeightLayout(ValueOrThrow(ReadModelConfig(folder_.path())))),
+      FailsWith("model-00002-of-00004.safetensors"));
 }
 
 TEST_F(ModelFiles, ADamagedWeightFileIsNamed) {

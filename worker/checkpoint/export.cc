@@ -9,67 +9,89 @@
 #include "common/status.h"
 #include "plan/json_file.h"
 #include "rankherd/progress.h"
+#include "worker/parallel/resharder.h"
 
 namespace rankherd {
 namespace {
 
-using Shard = std::vector<std::pair<std::string, at::Tensor>>;
+constexpr int64_t kExportedBytes = sizeof(float);
 
-std::vector<Shard> DivideIntoShards(const Weights& weights, int64_t shard_bytes) {
-  std::vector<Shard> shards;
+struct ExportedFile {
+  std::string name;
+  // Whole tensors, as they follow each other after the header.
+  std::vector<Slice> tensors;
+};
+
+std::vector<ExportedFile> DivideIntoFiles(const WeightLayout& layout, int64_t file_bytes) {
+  std::vector<ExportedFile> files;
   int64_t used = 0;
-  for (size_t block = 0; block < weights.blocks.size(); ++block) {
-    for (const auto& [name, extent] : weights.layout[block].stored) {
-      const at::Tensor tensor = ViewOf(weights.blocks[block], extent);
-      const auto bytes = static_cast<int64_t>(tensor.nbytes());
-      if (shards.empty() || used + bytes > shard_bytes) {
-        shards.emplace_back();
-        used = 0;
-      }
-      shards.back().emplace_back(name, tensor);
-      used += bytes;
+  for (const ShardedTensor& tensor : layout.tensors) {
+    const int64_t bytes = tensor.whole().elements() * kExportedBytes;
+    if (files.empty() || used + bytes > file_bytes) {
+      files.emplace_back();
+      used = 0;
     }
+    files.back().tensors.push_back({.tensor = tensor.slice.tensor, .box = tensor.whole()});
+    used += bytes;
   }
-  return shards;
+  for (size_t i = 0; i < files.size(); ++i) {
+    files[i].name = files.size() == 1
+                        ? "model.safetensors"
+                        : absl::StrFormat("model-%05d-of-%05d.safetensors", i + 1, files.size());
+  }
+  return files;
 }
 
-absl::Status WriteSafetensors(const fs::path& path, const Shard& shard) {
+absl::StatusOr<File> BeginSafetensors(const fs::path& path, const WeightLayout& layout,
+                                      const std::vector<Slice>& tensors) {
   nlohmann::json entries = {{"__metadata__", {{"format", "pt"}}}};
-  size_t offset = 0;
-  for (const auto& [name, tensor] : shard) {
-    entries[name] = {{"dtype", "F32"},
-                     {"shape", tensor.sizes().vec()},
-                     {"data_offsets", {offset, offset + tensor.nbytes()}}};
-    offset += tensor.nbytes();
+  for (const Slice& slice : Packed(tensors)) {
+    const ShardedTensor& tensor = layout.tensors[slice.tensor];
+    entries[tensor.name] = {
+        {"dtype", "F32"},
+        {"shape", tensor.shape},
+        {"data_offsets",
+         {slice.offset * kExportedBytes, (slice.offset + slice.box.elements()) * kExportedBytes}}};
   }
   std::string header = entries.dump();
-  header.resize((header.size() + 7) / 8 * 8, ' ');  // Aligns the data.
+  header.resize(RoundUp(std::ssize(header), 8), ' ');  // Aligns the data.
   const uint64_t header_size = header.size();
 
-  RH_ASSIGN(const File file, File::Open(path, O_WRONLY | O_CREAT | O_TRUNC));
+  RH_ASSIGN(File file, File::Open(path, O_WRONLY | O_CREAT | O_TRUNC));
   RH_TRY(file.Write({reinterpret_cast<const char*>(&header_size), sizeof header_size}));
   RH_TRY(file.Write(header));
-  for (const auto& [name, tensor] : shard) {
-    const at::Tensor host = tensor.cpu();
-    RH_TRY(file.Write({static_cast<const char*>(host.const_data_ptr()), host.nbytes()}));
-    ReportProgress();
-  }
-  return file.Sync();
+  return file;
 }
 
-absl::Status WriteWeightFiles(const Weights& weights, const fs::path& folder, int64_t shard_bytes) {
-  const std::vector<Shard> shards = DivideIntoShards(weights, shard_bytes);
-  if (shards.size() == 1) return WriteSafetensors(folder / "model.safetensors", shards.front());
+// `file` is null on all ranks but the first.
+absl::Status GatherInto(const File* file, const std::vector<Slice>& tensors, const Weights& weights,
+                        const Group& ranks, int64_t bucket_bytes) {
+  const Holdings holdings(weights.layout->config, weights.layout->partition);
+  const int64_t step = bucket_bytes / kExportedBytes;
+  for (int64_t first = 0; first < CountElements(tensors); first += step) {
+    const std::vector<Slice> parts = Packed(Stretch(tensors, first, first + step));
+    const auto wanted = [&](int rank) { return rank == 0 ? parts : std::vector<Slice>(); };
+    const at::Tensor bucket = at::empty({CountElements(wanted(ranks.rank()))}, weights.options());
+    Resharder(ranks, PlanRoute(holdings, wanted, ranks.rank(), ranks.size()), weights.options(),
+              bucket_bytes)
+        .Move(weights.blocks, {&bucket, 1}, "export");
+    if (file == nullptr) continue;
+    const at::Tensor host = bucket.cpu();
+    RH_TRY(file->Write({static_cast<const char*>(host.const_data_ptr()), host.nbytes()}));
+    ReportProgress();
+  }
+  return file != nullptr ? file->Sync() : absl::OkStatus();
+}
+
+absl::Status WriteIndex(const fs::path& folder, const WeightLayout& layout,
+                        const std::vector<ExportedFile>& files) {
+  if (files.size() == 1) return absl::OkStatus();
   nlohmann::json index;
-  size_t total = 0;
-  for (size_t i = 0; i < shards.size(); ++i) {
-    const std::string file =
-        absl::StrFormat("model-%05d-of-%05d.safetensors", i + 1, shards.size());
-    RH_TRY(WriteSafetensors(folder / file, shards[i]));
-    for (const auto& [name, tensor] : shards[i]) {
-      index["weight_map"][name] = file;
-      total += tensor.nbytes();
-    }
+  int64_t total = 0;
+  for (const auto& [name, tensors] : files) {
+    for (const Slice& slice : tensors)
+      index["weight_map"][layout.tensors[slice.tensor].name] = name;
+    total += CountElements(tensors) * kExportedBytes;
   }
   index["metadata"]["total_size"] = total;
   return ReplaceFile(folder / "model.safetensors.index.json", index.dump(2) + "\n");
@@ -101,13 +123,23 @@ absl::Status CopyDescriptions(const fs::path& source, const fs::path& folder) {
 
 }  // namespace
 
-absl::Status ExportModel(const Weights& weights, const fs::path& source, const fs::path& target,
-                         int64_t shard_bytes) {
+absl::Status ExportModel(const Weights& weights, const Group& ranks, const fs::path& source,
+                         const fs::path& target, ExportSizes sizes) {
+  const std::vector<ExportedFile> files = DivideIntoFiles(*weights.layout, sizes.file_bytes);
+  if (ranks.rank() > 0) {
+    for (const ExportedFile& file : files)
+      RH_TRY(GatherInto(nullptr, file.tensors, weights, ranks, sizes.bucket_bytes));
+    return absl::OkStatus();
+  }
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + target.string());
   const fs::path partial = target.string() + ".partial";
   RH_TRY(RemoveTree(partial));
   RH_TRY(MakeFolders(partial));
-  RH_TRY(WriteWeightFiles(weights, partial, shard_bytes));
+  for (const auto& [name, tensors] : files) {
+    RH_ASSIGN(const File file, BeginSafetensors(partial / name, *weights.layout, tensors));
+    RH_TRY(GatherInto(&file, tensors, weights, ranks, sizes.bucket_bytes));
+  }
+  RH_TRY(WriteIndex(partial, *weights.layout, files));
   RH_TRY(CopyDescriptions(source, partial));
   RH_TRY(RemoveTree(target));
   return Rename(partial, target);

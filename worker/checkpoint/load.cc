@@ -14,21 +14,28 @@ namespace {
 
 constexpr int64_t kLoadChunkElements = 1 << 22;
 
-absl::Status ReadInto(const TensorInFile& stored, const at::Tensor& target) {
+// `target` is the `box` of a tensor whose rows have `width` elements.
+absl::Status ReadInto(const TensorInFile& stored, int64_t width, const Box& box,
+                      const at::Tensor& target) {
   const at::ScalarType type = stored.type == StoredType::kF32   ? at::kFloat
                               : stored.type == StoredType::kF16 ? at::kHalf
                                                                 : at::kBFloat16;
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + stored.file.string());
   RH_ASSIGN(const File file, File::Open(stored.file, O_RDONLY));
-  int64_t offset = stored.offset;
-  for (const at::Tensor& chunk : target.view(-1).split(kLoadChunkElements)) {
-    const at::Tensor staging = at::empty({chunk.numel()}, type);
-    const auto bytes = static_cast<int64_t>(staging.nbytes());
-    RH_ASSIGN(const int64_t read, file.ReadAt(offset, staging.data_ptr(), bytes));
-    if (read != bytes)
-      return absl::DataLossError(stored.file.string() + " shrank while it was being read");
+  int64_t row = box.row;
+  for (const at::Tensor& chunk : target.split(DivideUp(kLoadChunkElements, box.columns))) {
+    const at::Tensor staging = at::empty(chunk.sizes(), type);
+    // Whole rows follow each other in the file.
+    const int64_t rows_at_once = box.columns == width ? chunk.size(0) : 1;
+    const int64_t bytes = rows_at_once * box.columns * staging.element_size();
+    auto* next = static_cast<char*>(staging.data_ptr());
+    for (const int64_t end = row + chunk.size(0); row < end; row += rows_at_once, next += bytes) {
+      const int64_t offset = stored.offset + (row * width + box.column) * staging.element_size();
+      RH_ASSIGN(const int64_t read, file.ReadAt(offset, next, bytes));
+      if (read != bytes)
+        return absl::DataLossError(stored.file.string() + " shrank while it was being read");
+    }
     chunk.copy_(staging);
-    offset += bytes;
     ReportProgress();
   }
   return absl::OkStatus();
@@ -39,7 +46,7 @@ absl::Status ReadInto(const TensorInFile& stored, const at::Tensor& target) {
 absl::StatusOr<fs::path> LocalModelFolder(const wire::ModelSource& source) {
   if (source.hub_name().empty()) return source.folder();
   const absl::StatusOr<ModelConfig> config = ReadModelConfig(source.folder());
-  if (config.ok() && LocateWeights(source.folder(), LayOutWeights(*config)).ok())
+  if (config.ok() && LocateWeights(source.folder(), WeightLayout(*config)).ok())
     return source.folder();
 
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "downloading " + source.hub_name());
@@ -51,15 +58,21 @@ absl::StatusOr<fs::path> LocalModelFolder(const wire::ModelSource& source) {
   return folder.get<std::string>();
 }
 
-absl::StatusOr<Weights> LoadWeights(const fs::path& folder, at::TensorOptions options) {
-  RH_ASSIGN(const ModelConfig config, ReadModelConfig(folder));
-  Weights weights = Weights::Zeros(config, options);
-  RH_ASSIGN(const auto stored, LocateWeights(folder, weights.layout));
-  for (size_t block = 0; block < weights.blocks.size(); ++block) {
-    for (const auto& [name, extent] : weights.layout[block].stored) {
-      RH_TRY(ReadInto(stored.at(name), ViewOf(weights.blocks[block], extent)));
-    }
+absl::Status LoadInto(const Weights& weights, const fs::path& folder) {
+  RH_ASSIGN(const auto stored, LocateWeights(folder, *weights.layout));
+  for (const Slice& slice : weights.layout->HeldSlices()) {
+    const ShardedTensor& tensor = weights.layout->tensors[slice.tensor];
+    RH_TRY(ReadInto(stored.at(tensor.name), tensor.whole().columns, slice.box,
+                    ViewOf(weights.blocks, slice)));
   }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Weights> LoadWeights(const fs::path& folder, at::TensorOptions options,
+                                    Partition partition, int rank) {
+  RH_ASSIGN(ModelConfig config, ReadModelConfig(folder));
+  Weights weights = Weights::Zeros(WeightLayout(std::move(config), partition, rank), options);
+  RH_TRY(LoadInto(weights, folder));
   weights.version = 0;
   return weights;
 }

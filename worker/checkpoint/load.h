@@ -16,7 +16,11 @@ inline at::ScalarType ComputeType(const wire::ModelSource& source) {
   return source.bf16() ? at::kBFloat16 : at::kFloat;
 }
 
-// Streams into place through a small buffer. The result has version 0.
-absl::StatusOr<Weights> LoadWeights(const std::filesystem::path& folder, at::TensorOptions options);
+// Reads the slices that `weights` hold and nothing else, into place, through a small buffer.
+absl::Status LoadInto(const Weights& weights, const std::filesystem::path& folder);
+
+// The result has version 0.
+absl::StatusOr<Weights> LoadWeights(const std::filesystem::path& folder, at::TensorOptions options,
+                                    Partition partition = {}, int rank = 0);
 
 }  // namespace rankherd

@@ -38,12 +38,12 @@ Weights TrialWeights() {
                         .rope = {}};
   for (int pair = 0; pair < config.head_dim / 2; ++pair)
     config.rope.frequencies.push_back(std::pow(1e4F, -2.0F * pair / config.head_dim));
-  Weights weights = Weights::Zeros(config, at::kFloat);
+  Weights weights = Weights::Zeros(WeightLayout(config), at::kFloat);
   const at::Generator random = at::detail::createCPUGenerator(/*seed_val=*/1);
   for (size_t block = 0; block < weights.blocks.size(); ++block) {
-    for (const auto& [id, extent] : weights.layout[block].parameters) {
-      const bool is_norm = extent.shape.size() == 1;
-      ViewOf(weights.blocks[block], extent).normal_(is_norm ? 1 : 0, 0.03, random);
+    for (const BlockLayout::Parameter& parameter : weights.layout->blocks[block].parameters) {
+      const bool is_norm = parameter.shape.size() == 1;
+      weights.Block(block)[parameter.id].normal_(is_norm ? 1 : 0, 0.03, random);
     }
   }
   return weights;
@@ -67,17 +67,22 @@ wire::MicroBatch TrialBatch(int64_t vocab_size) {
 at::Tensor TrialGradient(at::Device device, at::ScalarType type) {
   Weights weights = TrialWeights();
   for (at::Tensor& block : weights.blocks) block = block.to(device, type);
-  Weights gradients = Weights::Zeros(weights.config, at::TensorOptions(device).dtype(at::kFloat));
-  const wire::MicroBatch batch = TrialBatch(weights.config.vocab_size);
+  const ModelConfig& config = weights.layout->config;
+  const DeviceMesh alone = {.device = device};
   wire::BackwardRequest settings;
   settings.set_clip_low(0.2);
   settings.set_clip_high(0.2);
-  const auto loss = [&](const at::Tensor& logprobs) {
-    return GrpoLoss(logprobs, batch, settings).total;
+  const auto loss = [&](const wire::MicroBatch& batch, const at::Tensor& logprobs,
+                        const at::Tensor& entropy) {
+    return GrpoLoss(logprobs, entropy, batch, settings).total;
   };
-  const auto block_done = [](size_t /*block*/) {};
-  ForwardAndBackward(weights, batch, {.loss = loss, .block_done = block_done}, gradients);
-  return at::cat(gradients.blocks).cpu();
+  const auto inspect = [](size_t /*block*/, const at::Tensor& /*gradient*/) {};
+  GradientSum gradients(config, alone);
+  gradients.Reset(1);
+  ForwardAndBackward(weights, alone, TrialBatch(config.vocab_size),
+                     {.loss = loss, .inspect = inspect}, gradients);
+  gradients.Finish();
+  return at::cat(gradients.sum().blocks).cpu();
 }
 
 }  // namespace

@@ -1,42 +1,17 @@
 #include "worker/model/decoder.h"
 
+#include <algorithm>
+
 #include "worker/model/device.h"
 
 namespace rankherd {
-namespace {
-
-at::Tensor RmsNorm(const ModelConfig& config, const at::Tensor& x, const at::Tensor& weight) {
-  return at::rms_norm(x, {x.size(-1)}, weight, config.norm_eps);
-}
-
-at::Tensor SelfAttention(const ModelConfig& config, const BlockParams& layer, const at::Tensor& x,
-                         const Rotary& rotary, Attend attend) {
-  const int64_t tokens = x.size(0);
-  std::vector<at::Tensor> qkv =
-      at::linear(x, layer[Param::kQkv], layer[Param::kQkvBias])
-          .view({tokens, -1, config.head_dim})
-          .split_with_sizes({config.heads, config.kv_heads, config.kv_heads}, 1);
-  if (config.qk_norm) {
-    qkv[0] = RmsNorm(config, qkv[0], layer[Param::kQueryNorm]);
-    qkv[1] = RmsNorm(config, qkv[1], layer[Param::kKeyNorm]);
-  }
-  const at::Tensor attended = attend(rotary.Apply(qkv[0]), rotary.Apply(qkv[1]), qkv[2]);
-  return at::linear(attended.reshape({tokens, -1}), layer[Param::kAttentionOutput],
-                    layer[Param::kAttentionOutputBias]);
-}
-
-at::Tensor GatedMlp(const BlockParams& layer, const at::Tensor& x) {
-  const std::vector<at::Tensor> gate_up =
-      at::linear(x, layer[Param::kGateUp], layer[Param::kGateUpBias]).chunk(2, 1);
-  return at::linear(at::silu(gate_up[0]) * gate_up[1], layer[Param::kDown],
-                    layer[Param::kDownBias]);
-}
-
-}  // namespace
 
 Rotary::Rotary(const Rope& rope, const at::Tensor& positions, at::ScalarType type) {
   const at::Tensor frequencies = ToTensor(rope.frequencies, positions.options().dtype(at::kFloat));
-  const at::Tensor angles = positions.to(at::kFloat).view({-1, 1, 1}) * frequencies;
+  at::Tensor by_pair = positions.t().to(at::kFloat);  // [tokens, 1 or pairs]
+  if (positions.size(0) > 1)
+    by_pair = by_pair.repeat_interleave(ToIndex(rope.sections, positions.device()), 1);
+  const at::Tensor angles = (by_pair * frequencies).unsqueeze(1);
   const at::Tensor cos = angles.cos() * rope.attention_factor;
   const at::Tensor sin = angles.sin() * rope.attention_factor;
   cos_ = at::cat({cos, cos}, -1).to(type);
@@ -48,23 +23,81 @@ at::Tensor Rotary::Apply(const at::Tensor& x) const {
   return at::addcmul(x * cos_, x.roll(x.size(-1) / 2, -1), sin_);
 }
 
-at::Tensor DecoderLayer(const ModelConfig& config, const BlockParams& layer,
-                        const at::Tensor& hidden, const Rotary& rotary, Attend attend) {
+Decoder::TokenRows Decoder::RowsOf(const at::Tensor& tokens) const {
+  const at::Tensor shifted = tokens - layout_.first_token();
+  const at::Tensor rows = shifted.clamp(0, layout_.local.vocabulary - 1);
+  return {rows, rows.ne(shifted).unsqueeze(1)};
+}
+
+at::Tensor Decoder::Embed(const BlockParams& embedding, const at::Tensor& tokens) const {
+  const auto [rows, foreign] = RowsOf(tokens);
+  return parallel_.Sum(embedding[Param::kEmbedding].index_select(0, rows).masked_fill_(foreign, 0),
+                       "embedding");
+}
+
+void Decoder::EmbedBackward(const at::Tensor& tokens, const at::Tensor& stream_gradient,
+                            const BlockParams& gradients) const {
+  const auto [rows, foreign] = RowsOf(tokens);
+  const at::Tensor gradient = parallel_.Spread(stream_gradient, "embedding");
+  gradients[Param::kEmbedding].index_add_(0, rows, gradient.masked_fill(foreign, 0).to(at::kFloat));
+}
+
+at::Tensor Decoder::Norm(const at::Tensor& x, const at::Tensor& weight) const {
+  return at::rms_norm(x, {x.size(-1)}, weight, layout_.config.norm_eps);
+}
+
+at::Tensor Decoder::SelfAttention(const std::string& label, const BlockParams& layer,
+                                  const at::Tensor& stream, const Rotary& rotary,
+                                  Attend attend) const {
+  const LocalSizes& local = layout_.local;
+  const at::Tensor normed = Norm(parallel_.Enter(stream, label), layer[Param::kAttentionNorm]);
+  std::vector<at::Tensor> qkv =
+      parallel_.Project(normed, layer[Param::kQkv], layer[Param::kQkvBias], label + ".qkv")
+          .unflatten(1, {-1, layout_.config.head_dim})
+          .split_with_sizes({local.heads, local.kv_heads, local.kv_heads}, 1);
+  if (layout_.config.qk_norm) {
+    qkv[0] = Norm(qkv[0], layer[Param::kQueryNorm]);
+    qkv[1] = Norm(qkv[1], layer[Param::kKeyNorm]);
+  }
+  const at::Tensor query = rotary.Apply(qkv[0]);
+  const at::Tensor key = rotary.Apply(qkv[1]);
+  return parallel_.Combine(attend(query, key, qkv[2]).flatten(1), layer[Param::kAttentionOutput],
+                           layer[Param::kAttentionOutputBias], label + ".output");
+}
+
+at::Tensor Decoder::GatedMlp(const std::string& label, const BlockParams& layer,
+                             const at::Tensor& stream) const {
+  const at::Tensor normed = Norm(parallel_.Enter(stream, label), layer[Param::kMlpNorm]);
+  const std::vector<at::Tensor> gate_up =
+      parallel_
+          .Project(normed, layer[Param::kGateUp], layer[Param::kGateUpBias], label + ".gate_up")
+          .chunk(2, 1);
+  return parallel_.Combine(at::silu(gate_up[0]) * gate_up[1], layer[Param::kDown],
+                           layer[Param::kDownBias], label + ".down");
+}
+
+at::Tensor Decoder::Layer(size_t block, const BlockParams& layer, const at::Tensor& stream,
+                          const Rotary& rotary, Attend attend) const {
+  const std::string& name = layout_.blocks[block].name;
   const at::Tensor mixed =
-      hidden + SelfAttention(config, layer, RmsNorm(config, hidden, layer[Param::kAttentionNorm]),
-                             rotary, attend);
-  return mixed + GatedMlp(layer, RmsNorm(config, mixed, layer[Param::kMlpNorm]));
+      stream + SelfAttention(name + ".attention", layer, stream, rotary, attend);
+  return mixed + GatedMlp(name + ".mlp", layer, mixed);
 }
 
-at::Tensor FinalNorm(const ModelConfig& config, const BlockParams& head, const at::Tensor& hidden) {
-  return RmsNorm(config, hidden, head[Param::kFinalNorm]);
+at::Tensor Decoder::Head(const BlockParams& head, const at::Tensor& stream,
+                         const at::Tensor& rows) const {
+  return Norm(parallel_.EnterRows(stream, rows, "head"), head[Param::kFinalNorm]);
 }
 
-at::Tensor VocabularyLogProbs(const at::Tensor& normed, const at::Tensor& unembedding,
-                              double temperature) {
+at::Tensor Decoder::Logits(const at::Tensor& normed, const at::Tensor& unembedding,
+                           double temperature) const {
+  // Finite, since a rank may have nothing but padding, and 0 times infinity is NaN.
+  constexpr double kNever = -1e30;
   at::Tensor logits = at::linear(normed, unembedding).to(at::kFloat);
   if (temperature != 1) logits.div_(temperature);
-  return logits.log_softmax(1);
+  const int64_t real = std::max<int64_t>(0, layout_.config.vocab_size - layout_.first_token());
+  if (real < logits.size(1)) logits.slice(1, real).fill_(kNever);
+  return logits;
 }
 
 }  // namespace rankherd

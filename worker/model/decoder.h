@@ -1,14 +1,18 @@
 // The arithmetic of a Llama, Qwen2 or Qwen3 decoder, the same for training and for generation.
 #pragma once
 
+#include <cstddef>
+#include <string>
+
 #include "absl/functional/function_ref.h"
 #include "worker/model/weights.h"
+#include "worker/parallel/tensor_parallel.h"
 
 namespace rankherd {
 
 class Rotary {
  public:
-  // positions: [tokens]
+  // positions: [coordinates, tokens]
   Rotary(const Rope& rope, const at::Tensor& positions, at::ScalarType type);
 
   // x: [tokens, heads, dim]
@@ -24,15 +28,47 @@ class Rotary {
 using Attend =
     absl::FunctionRef<at::Tensor(const at::Tensor&, const at::Tensor&, const at::Tensor&)>;
 
-// hidden: [tokens, hidden]
-at::Tensor DecoderLayer(const ModelConfig& config, const BlockParams& layer,
-                        const at::Tensor& hidden, const Rotary& rotary, Attend attend);
+// One tensor-parallel rank's part. `stream` is as tensor_parallel.h describes it.
+class Decoder {
+ public:
+  Decoder(const WeightLayout& layout, const DeviceMesh& mesh) : layout_(layout), parallel_(mesh) {}
 
-at::Tensor FinalNorm(const ModelConfig& config, const BlockParams& head, const at::Tensor& hidden);
+  const WeightLayout& layout() const { return layout_; }
+  const Group& ranks() const { return parallel_.ranks(); }
 
-// log_softmax(logits / temperature) in fp32, for the sampler and the trainer alike.
-// normed: [rows, hidden] -> [rows, vocab]
-at::Tensor VocabularyLogProbs(const at::Tensor& normed, const at::Tensor& unembedding,
-                              double temperature);
+  // tokens: [tokens] -> stream
+  at::Tensor Embed(const BlockParams& embedding, const at::Tensor& tokens) const;
+  // Adds to `gradients`, which are fp32.
+  void EmbedBackward(const at::Tensor& tokens, const at::Tensor& stream_gradient,
+                     const BlockParams& gradients) const;
+
+  at::Tensor Layer(size_t block, const BlockParams& layer, const at::Tensor& stream,
+                   const Rotary& rotary, Attend attend) const;
+
+  // The final norm of some of the tokens: [rows, hidden], on every rank.
+  at::Tensor Head(const BlockParams& head, const at::Tensor& stream, const at::Tensor& rows) const;
+
+  // logits / temperature in fp32, for the sampler and the trainer alike. Padding is very negative.
+  // normed: [rows, hidden] -> [rows, this rank's vocabulary]
+  at::Tensor Logits(const at::Tensor& normed, const at::Tensor& unembedding,
+                    double temperature) const;
+
+  struct TokenRows {
+    // In this rank's part of the vocabulary. Any valid row for a token that is foreign.
+    at::Tensor rows;     // [tokens]
+    at::Tensor foreign;  // [tokens, 1]
+  };
+  TokenRows RowsOf(const at::Tensor& tokens) const;
+
+ private:
+  at::Tensor Norm(const at::Tensor& x, const at::Tensor& weight) const;
+  at::Tensor SelfAttention(const std::string& label, const BlockParams& layer,
+                           const at::Tensor& stream, const Rotary& rotary, Attend attend) const;
+  at::Tensor GatedMlp(const std::string& label, const BlockParams& layer,
+                      const at::Tensor& stream) const;
+
+  const WeightLayout& layout_;
+  const TensorParallel parallel_;
+};
 
 }  // namespace rankherd

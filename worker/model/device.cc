@@ -7,6 +7,7 @@
 #include "common/exception.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
+#include "worker/model/memory_meter.h"
 
 #if RANKHERD_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -19,6 +20,7 @@ namespace rankherd {
 
 at::Device UseDevice(const std::string& name) {
   const at::Device device(name);
+  if (device.is_cpu()) CountHostTensors();
 #if RANKHERD_WITH_CUDA
   if (device.is_cuda()) {
     if (device.index() >= c10::cuda::device_count()) {

@@ -1,7 +1,8 @@
-// Runs a micro-batch through a model block by block, on the calling thread.
+// Runs one rank's share of a micro-batch through a model block by block, on the calling thread.
 //
-// Autograd sees one block at a time and has no threads or hooks, so whatever happens between blocks
-// happens in a fixed order, on the CPU and on CUDA alike, whatever the data.
+// Autograd sees one block at a time and has no threads or hooks. So gathers, recomputation and
+// reductions happen in a fixed order, on the CPU and on CUDA alike, whatever the data. All ranks of
+// the mesh call these together, and throw on a malformed micro-batch.
 #pragma once
 
 #include <cstddef>
@@ -9,27 +10,31 @@
 #include "absl/functional/function_ref.h"
 #include "rankherd/wire/actors.pb.h"
 #include "worker/model/weights.h"
+#include "worker/parallel/gradient_sum.h"
 
 namespace rankherd {
 
-// The log-prob of every target. Throws on a malformed micro-batch.
-wire::LogProbs ComputeLogProbs(const Weights& weights, const wire::LogProbsRequest& request);
-
-// Appends a 1-D fp32 tensor.
-void AppendLogProbs(wire::LogProbs& logprobs, const at::Tensor& values);
+wire::LogProbs ComputeLogProbs(const Weights& weights, const DeviceMesh& mesh,
+                               const wire::LogProbsRequest& request);
 
 struct BackwardPass {
   double temperature = 1;
   // Keep only each layer's input, and compute the layer again during backward.
   bool recompute = false;
-  // From the targets' log-probs to a scalar, differentiably.
-  absl::FunctionRef<at::Tensor(const at::Tensor&)> loss;
-  // Called for every block, last to first, once this pass has added all that it will to that block.
-  absl::FunctionRef<void(size_t)> block_done;
+  // From the share's targets, their log-probs and their entropies to a scalar. It is differentiated
+  // by the log-probs.
+  absl::FunctionRef<at::Tensor(const wire::MicroBatch&, const at::Tensor&, const at::Tensor&)> loss;
+  // Sees each block's buffer, last to first, before other ranks' gradients are added to it.
+  absl::FunctionRef<void(size_t, const at::Tensor&)> inspect;
 };
 
-// Adds the loss's gradient to `gradients`, which is fp32, and returns the targets' log-probs.
-at::Tensor ForwardAndBackward(const Weights& weights, const wire::MicroBatch& batch,
-                              const BackwardPass& pass, Weights& gradients);
+// Adds the loss's gradient to `gradients`. Returns the log-prob of each of the micro-batch's
+// targets, with 0 for those of other context ranks.
+at::Tensor ForwardAndBackward(const Weights& weights, const DeviceMesh& mesh,
+                              const wire::MicroBatch& batch, const BackwardPass& pass,
+                              GradientSum& gradients);
+
+// Settles the mesh, and puts such results into a reply.
+wire::LogProbs ReportLogProbs(const DeviceMesh& mesh, at::TensorList by_micro_batch);
 
 }  // namespace rankherd

@@ -1,102 +1,92 @@
 #include "worker/model/packed_attention.h"
 
-#include <algorithm>
-#include <cmath>
+#include <numeric>
+#include <utility>
 
 #include "worker/model/device.h"
+#include "worker/parallel/pullback.h"
 
 namespace rankherd {
 namespace {
 
-struct TokenRun {
-  int64_t start = 0;
-  int64_t length = 0;
-};
-
-// Segments that attend to the same prefix, which may be empty.
-struct Siblings {
-  TokenRun prefix;
-  std::vector<TokenRun> runs;
-};
-
-std::vector<Siblings> GroupSiblings(const wire::MicroBatch& batch) {
-  std::vector<Siblings> groups;
-  std::vector<size_t> children_of(batch.segment_lengths_size());
-  int64_t start = 0;
-  for (int segment = 0; segment < batch.segment_lengths_size(); ++segment) {
-    const TokenRun run = {start, batch.segment_lengths(segment)};
-    start += run.length;
-    if (const int parent = batch.segment_parents(segment); parent >= 0) {
-      groups[children_of[parent]].runs.push_back(run);
-    } else {
-      groups.push_back({.prefix = {}, .runs = {run}});
-      children_of[segment] = groups.size();
-      groups.push_back({.prefix = run, .runs = {}});
-    }
-  }
-  std::erase_if(groups, [](const Siblings& group) { return group.runs.empty(); });
-  return groups;
+AttentionKernel KernelWithinRuns(const wire::MicroBatch& batch, at::Device device) {
+  std::vector<int32_t> bounds(batch.segment_lengths_size() + 1);
+  std::inclusive_scan(batch.segment_lengths().begin(), batch.segment_lengths().end(),
+                      bounds.begin() + 1);
+  return {bounds, bounds, /*causal=*/true, device};
 }
 
-// Padding repeats the last token.
-void AppendPadded(std::vector<int64_t>& tokens, TokenRun run, int64_t width) {
-  for (int64_t i = 0; i < width; ++i) tokens.push_back(run.start + std::min(i, run.length - 1));
+AttentionInputs Unpaired(const at::Tensor& query, const at::Tensor& pairs) {
+  return {query, pairs.select(1, 0), pairs.select(1, 1)};
 }
 
 }  // namespace
 
-PackedAttention::PackedAttention(const wire::MicroBatch& batch, at::TensorOptions options) {
-  std::vector<int64_t> query_tokens;
-  std::vector<int64_t> key_tokens;
-  std::vector<int64_t> places(batch.tokens_size());
-  for (const auto& [prefix, runs] : GroupSiblings(batch)) {
-    const int64_t width = std::ranges::max(runs, {}, &TokenRun::length).length;
-    for (const TokenRun& run : runs) {
-      for (int64_t i = 0; i < run.length; ++i) places[run.start + i] = std::ssize(query_tokens) + i;
-      AppendPadded(query_tokens, run, width);
-      AppendPadded(key_tokens, prefix, prefix.length);
-      AppendPadded(key_tokens, run, width);
-    }
-    Tile& tile = tiles_.emplace_back(Tile{.rows = std::ssize(runs), .mask = {}});
-    if (prefix.length > 0) {
-      tile.mask =
-          at::full({width, prefix.length + width}, -INFINITY, options).triu(prefix.length + 1);
-    }
-    query_counts_.push_back(tile.rows * width);
-    key_counts_.push_back(tile.rows * (prefix.length + width));
-  }
-  query_tokens_ = ToIndex(query_tokens, options.device());
-  key_tokens_ = ToIndex(key_tokens, options.device());
-  places_ = ToIndex(places, options.device());
+AttentionInputs PackedAttention::Pass::Select(const at::Tensor& query,
+                                              const at::Tensor& all_pairs) const {
+  return Unpaired(query.index_select(0, queries), all_pairs.index_select(0, keys));
 }
 
-at::Tensor PackedAttention::operator()(const at::Tensor& query, const at::Tensor& key,
-                                       const at::Tensor& value) const {
-  const int64_t heads = query.size(1);
-  const int64_t dim = query.size(2);
-  // CUDA's fused kernels take a mask or grouped heads, and not both.
-  const auto for_each_head = [&](const at::Tensor& x) {
-    return x.unsqueeze(2).expand({-1, -1, heads / x.size(1), -1}).reshape({-1, heads, dim});
-  };
-  const auto queries = query.index_select(0, query_tokens_).split_with_sizes(query_counts_);
-  const auto keys = for_each_head(key).index_select(0, key_tokens_).split_with_sizes(key_counts_);
-  const auto values =
-      for_each_head(value).index_select(0, key_tokens_).split_with_sizes(key_counts_);
-
-  std::vector<at::Tensor> outputs;
-  for (size_t i = 0; i < tiles_.size(); ++i) {
-    const Tile& tile = tiles_[i];
-    const auto tiled = [&](const at::Tensor& x) {  // -> [rows, heads, length, dim]
-      return x.view({tile.rows, -1, heads, dim}).transpose(1, 2);
-    };
-    const bool causal = !tile.mask.defined();
-    const at::Tensor output =
-        at::scaled_dot_product_attention(tiled(queries[i]), tiled(keys[i]), tiled(values[i]),
-                                         causal ? std::nullopt : std::optional(tile.mask),
-                                         /*dropout_p=*/0, causal);
-    outputs.push_back(output.transpose(1, 2).reshape({-1, heads, dim}));
+PackedAttention::PackedAttention(const BatchShare& share, Group context, at::Device device)
+    : context_(std::move(context)), within_runs_(KernelWithinRuns(share.batch, device)) {
+  for (const AttentionPass& pass : share.passes) {
+    passes_.push_back({ToIndex(pass.queries, device),
+                       ToIndex(pass.keys, device),
+                       {pass.query_bounds, pass.key_bounds, /*causal=*/false, device}});
   }
-  return at::cat(outputs).index_select(0, places_);
+}
+
+at::Tensor PackedAttention::operator()(const std::string& layer, const at::Tensor& query,
+                                       const at::Tensor& key, const at::Tensor& value) const {
+  const std::string label = layer + ".attention.kv";
+  const at::Tensor pairs = at::stack({key, value}, 1);
+  const Attended attended = Forward(label, query.detach(), pairs.detach());
+  return WithPullback(attended.output, {query, pairs},
+                      [this, label, query = query.detach(), pairs = pairs.detach(),
+                       attended](const at::Tensor& gradient) {
+                        return Backward(label, query, pairs, attended, gradient);
+                      });
+}
+
+Attended PackedAttention::Forward(const std::string& label, const at::Tensor& query,
+                                  const at::Tensor& pairs) const {
+  const at::Tensor all_pairs = context_.Gather(pairs, label);
+  const auto [within, log_sum] = within_runs_.Forward(Unpaired(query, pairs));
+  if (passes_.empty()) return {within, log_sum};
+  const at::Tensor output = within.to(at::kFloat);
+  for (const Pass& pass : passes_) {
+    const Attended more = pass.kernel.Forward(pass.Select(query, all_pairs));
+    const at::Tensor before = log_sum.index_select(0, pass.queries);
+    const at::Tensor weight = (more.log_sum - before).sigmoid().unsqueeze(2);
+    output.index_copy_(
+        0, pass.queries,
+        output.index_select(0, pass.queries).lerp_(more.output.to(at::kFloat), weight));
+    log_sum.index_copy_(0, pass.queries, at::logaddexp(before, more.log_sum));
+  }
+  return {output.to(query.scalar_type()), log_sum};
+}
+
+std::vector<at::Tensor> PackedAttention::Backward(const std::string& label, const at::Tensor& query,
+                                                  const at::Tensor& pairs, const Attended& attended,
+                                                  const at::Tensor& gradient) const {
+  const auto paired = [](const AttentionInputs& found) {
+    return at::stack({found.key, found.value}, 1).to(at::kFloat);
+  };
+  const at::Tensor all_pairs = context_.Gather(pairs, label + ".again");
+  const at::Tensor all_pairs_gradient = at::zeros_like(all_pairs, at::kFloat);
+  const AttentionInputs within = within_runs_.Backward(Unpaired(query, pairs), attended, gradient);
+  const at::Tensor query_gradient = within.query.to(at::kFloat);
+  for (const Pass& pass : passes_) {
+    const auto selected = [&](const at::Tensor& x) { return x.index_select(0, pass.queries); };
+    const AttentionInputs found = pass.kernel.Backward(
+        pass.Select(query, all_pairs), {selected(attended.output), selected(attended.log_sum)},
+        selected(gradient));
+    query_gradient.index_add_(0, pass.queries, found.query.to(at::kFloat));
+    all_pairs_gradient.index_add_(0, pass.keys, paired(found));
+  }
+  const at::Tensor pairs_gradient =
+      context_.SumAndScatter(all_pairs_gradient, label + ".backward").add_(paired(within));
+  return {query_gradient.to(query.scalar_type()), pairs_gradient.to(pairs.scalar_type())};
 }
 
 }  // namespace rankherd

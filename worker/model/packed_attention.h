@@ -1,41 +1,47 @@
 // Attention within a micro-batch: a token sees its segment's parent, then its own segment causally.
 #pragma once
 
-#include <cstdint>
+#include <string>
 #include <vector>
 
-#include "collectives/torch.h"
-#include "rankherd/wire/batch.pb.h"
+#include "plan/batch_share.h"
+#include "worker/model/attention_kernel.h"
+#include "worker/parallel/group.h"
 
 namespace rankherd {
 
-// Plans once for a micro-batch, and serves every layer. Differentiable.
+// Plans once for a rank's share of a micro-batch, and serves every layer. Differentiable.
 //
-// The tokens are gathered into rectangular tiles, each of which is one kernel call: a segment with
-// no parent by itself, and all children of one parent side by side. Children are padded at their
-// ends, where causality hides the padding from every real token.
+// Each run attends to itself, and each of the share's passes then brings in further keys. Those
+// come from all context ranks. Backward gathers them again, so a rank keeps only its own.
 class PackedAttention {
  public:
-  PackedAttention(const wire::MicroBatch& batch, at::TensorOptions options);
+  PackedAttention(const BatchShare& share, Group context, at::Device device);
 
-  at::Tensor operator()(const at::Tensor& query, const at::Tensor& key,
+  // It must outlive the result's graph.
+  at::Tensor operator()(const std::string& layer, const at::Tensor& query, const at::Tensor& key,
                         const at::Tensor& value) const;
 
  private:
-  struct Tile {
-    int64_t rows;
-    // [queries, keys], additive. Undefined where plain causal attention will do.
-    at::Tensor mask;
+  struct Pass {
+    AttentionInputs Select(const at::Tensor& query, const at::Tensor& all_pairs) const;
+
+    at::Tensor queries;
+    at::Tensor keys;
+    AttentionKernel kernel;
   };
 
-  std::vector<Tile> tiles_;
-  // The tokens of all tiles, and how many of them each tile has.
-  at::Tensor query_tokens_;
-  at::Tensor key_tokens_;
-  std::vector<int64_t> query_counts_;
-  std::vector<int64_t> key_counts_;
-  // For each token, its place in query_tokens_.
-  at::Tensor places_;
+  // pairs: keys and values, as [tokens, 2, kv_heads, dim]
+  Attended Forward(const std::string& label, const at::Tensor& query,
+                   const at::Tensor& pairs) const;
+  // The gradients of `query` and `pairs`.
+  std::vector<at::Tensor> Backward(const std::string& label, const at::Tensor& query,
+                                   const at::Tensor& pairs, const Attended& attended,
+                                   const at::Tensor& gradient) const;
+
+  const Group context_;
+  const AttentionKernel within_runs_;
+  std::vector<Pass> passes_;
 };
 
 }  // namespace rankherd

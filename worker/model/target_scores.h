@@ -2,33 +2,51 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
-#include "collectives/torch.h"
+#include "plan/work_sizes.h"
+#include "worker/model/decoder.h"
 
 namespace rankherd {
 
-// Differentiates by hand, so that a chunk's logits can be dropped and computed again.
+// Each tensor-parallel rank takes the softmax of its part of the vocabulary, a chunk of targets at
+// a time, and the ranks then exchange three numbers for each target. It differentiates by hand, so
+// that a chunk's logits can be dropped and computed again.
 class TargetScores {
  public:
-  static constexpr int64_t kChunkElements = int64_t{1} << 26;
+  struct Settings {
+    double temperature = 1;
+    bool with_entropy = false;
+    int64_t chunk_elements = kLogitChunkElements;
+  };
 
-  // normed: [targets, hidden]; unembedding: [vocab, hidden]; tokens: [targets]
-  TargetScores(const at::Tensor& normed, at::Tensor unembedding, const at::Tensor& tokens,
-               double temperature, int64_t chunk_elements = kChunkElements);
+  // normed: [targets, hidden]; unembedding: [this rank's vocabulary, hidden]; tokens: [targets]
+  TargetScores(const Decoder& decoder, const at::Tensor& normed, at::Tensor unembedding,
+               const at::Tensor& tokens, Settings settings);
 
-  // [targets], fp32
+  // [targets], fp32, the same on every rank. The entropy is that of the whole vocabulary.
   const at::Tensor& logprobs() const { return logprobs_; }
+  const at::Tensor& entropy() const { return entropy_; }
 
-  // Adds to `unembedding_gradient`, which is fp32, and returns the gradient of `normed`. Call once.
+  // Adds to `unembedding_gradient`, which is fp32, and returns this rank's term of the gradient of
+  // `normed`. Call once.
   at::Tensor Backward(const at::Tensor& logprob_gradient, const at::Tensor& unembedding_gradient);
 
  private:
+  // [3, rows], over this rank's part alone: the log of its sum, the target's log-prob, the entropy.
+  at::Tensor ScoreChunk(size_t chunk);
+
+  const Decoder& decoder_;
   const at::Tensor unembedding_;
-  const double temperature_;
+  const Settings settings_;
   const int64_t chunk_rows_;
+  const Decoder::TokenRows targets_;
   const std::vector<at::Tensor> normed_;
-  const std::vector<at::Tensor> tokens_;
+  const std::vector<at::Tensor> rows_;
   at::Tensor logprobs_;
+  at::Tensor entropy_;
+  // The probability of this rank's part of the vocabulary: [targets].
+  at::Tensor own_mass_;
   // The last chunk's whole distribution, with which backward starts.
   at::Tensor last_distribution_;
 };

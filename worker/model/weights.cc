@@ -1,22 +1,38 @@
 #include "worker/model/weights.h"
 
+#include <utility>
+
 namespace rankherd {
 
-at::Tensor ViewOf(const at::Tensor& buffer, const Extent& extent) {
-  return buffer.narrow(0, extent.offset, extent.elements()).view(extent.shape).detach();
-}
-
 BlockParams::BlockParams(const BlockLayout& layout, const at::Tensor& buffer) {
-  for (const auto& [id, extent] : layout.parameters) {
-    tensors_[static_cast<size_t>(id)] = ViewOf(buffer, extent);
+  for (const auto& [id, offset, shape] : layout.parameters) {
+    tensors_[static_cast<size_t>(id)] =
+        buffer.narrow(0, offset, c10::multiply_integers(shape)).view(shape).detach();
   }
 }
 
-Weights Weights::Zeros(const ModelConfig& config, at::TensorOptions options) {
-  Weights weights = {.config = config, .layout = LayOutWeights(config), .blocks = {}};
-  for (const BlockLayout& block : weights.layout)
-    weights.blocks.push_back(at::zeros({block.elements}, options));
+at::Tensor ViewOf(std::span<const at::Tensor> buffers, const Slice& slice) {
+  const at::Tensor& buffer = buffers[slice.buffer];
+  return buffer.as_strided({slice.box.rows, slice.box.columns}, {slice.stride, 1},
+                           buffer.storage_offset() + slice.offset);
+}
+
+Weights Weights::Zeros(WeightLayout layout, at::TensorOptions options) {
+  Weights weights = {.layout = std::make_shared<WeightLayout>(std::move(layout)), .blocks = {}};
+  for (size_t block = 0; block < weights.layout->blocks.size(); ++block)
+    weights.blocks.push_back(at::zeros({weights.layout->HeldElements(block)}, options));
   return weights;
+}
+
+Weights Weights::ViewAs(Partition partition) const {
+  Weights view = *this;
+  if (partition == layout->partition) return view;
+  view.layout = std::make_shared<WeightLayout>(layout->config, partition, layout->rank);
+  for (size_t block = 0; block < blocks.size(); ++block) {
+    view.blocks[block] =
+        blocks[block].narrow(0, view.layout->HeldOffset(block), view.layout->HeldElements(block));
+  }
+  return view;
 }
 
 }  // namespace rankherd

@@ -1,13 +1,13 @@
-// A model's weights on one device.
+// What one rank holds of a model's weights.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "collectives/torch.h"
-#include "plan/model_config.h"
 #include "plan/weight_layout.h"
 
 namespace rankherd {
@@ -15,34 +15,35 @@ namespace rankherd {
 // One block's parameters. Those that the model lacks are undefined tensors.
 class BlockParams {
  public:
-  // Views of `buffer`, which has the block's layout.
+  // Views of the block's whole buffer, each of which is a leaf of its own to autograd.
   BlockParams(const BlockLayout& layout, const at::Tensor& buffer);
 
   const at::Tensor& operator[](Param id) const { return tensors_[static_cast<size_t>(id)]; }
+
+  // For the block that WeightLayout::unembedding_block() names: [vocabulary, hidden].
+  const at::Tensor& Unembedding() const {
+    return (*this)[(*this)[Param::kEmbedding].defined() ? Param::kEmbedding : Param::kUnembedding];
+  }
 
  private:
   std::array<at::Tensor, static_cast<size_t>(Param::kCount)> tensors_;
 };
 
-// Shares the buffer's memory, and is a leaf of its own to autograd.
-at::Tensor ViewOf(const at::Tensor& buffer, const Extent& extent);
+// [rows, columns], sharing the buffer's memory.
+at::Tensor ViewOf(std::span<const at::Tensor> buffers, const Slice& slice);
 
 // Flat buffers in a model's layout: its weights, or anything else with a value for each weight.
 struct Weights {
-  static Weights Zeros(const ModelConfig& config, at::TensorOptions options);
+  static Weights Zeros(WeightLayout layout, at::TensorOptions options);
 
-  BlockParams Block(size_t index) const { return {layout[index], blocks[index]}; }
-  BlockParams Layer(int64_t layer) const { return Block(layer + 1); }
-  BlockParams Head() const { return Block(blocks.size() - 1); }
-  // [vocab, hidden]; with tied weights, both are the same memory.
-  at::Tensor Embedding() const { return Block(0)[Param::kEmbedding]; }
-  at::Tensor Unembedding() const {
-    return config.tied_embeddings ? Embedding() : Head()[Param::kUnembedding];
-  }
+  // This rank's part of these buffers under `partition`, which is theirs or divides them.
+  Weights ViewAs(Partition partition) const;
+
+  // Unless they are divided, in which case BlockFetcher gathers them.
+  BlockParams Block(size_t index) const { return {layout->blocks[index], blocks[index]}; }
   at::TensorOptions options() const { return blocks.front().options(); }
 
-  ModelConfig config;
-  std::vector<BlockLayout> layout;
+  std::shared_ptr<const WeightLayout> layout;
   std::vector<at::Tensor> blocks;
   // The count of updates applied, or -1 while the buffers hold no version whole.
   int64_t version = -1;

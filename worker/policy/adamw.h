@@ -1,21 +1,18 @@
 // AdamW on fp32 weights, with the gradient's norm clipped.
 #pragma once
 
-#include <vector>
-
 #include "rankherd/wire/actors.pb.h"
 #include "worker/model/weights.h"
 
 namespace rankherd {
 
-double GradientNorm(const Weights& gradients);
-
+// For whatever part of the model `weights` is.
 class AdamW {
  public:
   AdamW(const Weights& weights, v1::JobSpec::Optimizer settings);
 
-  // Leaves everything as it is if the gradient is not finite. Clips `gradients` in place.
-  wire::UpdateReply Step(Weights& weights, Weights& gradients);
+  // `norm` is that of the whole model's gradient, and finite. Clips `gradients` in place.
+  void Step(Weights& weights, Weights& gradients, double norm);
 
  private:
   const v1::JobSpec::Optimizer settings_;

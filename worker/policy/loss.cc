@@ -13,8 +13,8 @@ constexpr double kDualClip = 3;
 
 }  // namespace
 
-LossTerms GrpoLoss(const at::Tensor& logprobs, const wire::MicroBatch& batch,
-                   const wire::BackwardRequest& settings) {
+LossTerms GrpoLoss(const at::Tensor& logprobs, const at::Tensor& entropy,
+                   const wire::MicroBatch& batch, const wire::BackwardRequest& settings) {
   const auto field = [&](const auto& values) { return ToTensor(values, logprobs.options()); };
   const auto field_or_current = [&](const auto& values) {
     return values.empty() ? logprobs.detach() : field(values);
@@ -43,6 +43,7 @@ LossTerms GrpoLoss(const at::Tensor& logprobs, const wire::MicroBatch& batch,
   terms.total = terms.policy_gradient + settings.kl_coef() * terms.kl;
   terms.clip_fraction = weighted(clipped > unclipped);
   terms.ppo_kl = weighted(-log_ratio);
+  terms.entropy = weighted(entropy);
   return terms;
 }
 

@@ -13,10 +13,11 @@ struct LossTerms {
   at::Tensor kl;
   at::Tensor clip_fraction;
   at::Tensor ppo_kl;
+  at::Tensor entropy;
 };
 
-// logprobs: [targets]
-LossTerms GrpoLoss(const at::Tensor& logprobs, const wire::MicroBatch& batch,
-                   const wire::BackwardRequest& settings);
+// logprobs, entropy: [targets]
+LossTerms GrpoLoss(const at::Tensor& logprobs, const at::Tensor& entropy,
+                   const wire::MicroBatch& batch, const wire::BackwardRequest& settings);
 
 }  // namespace rankherd

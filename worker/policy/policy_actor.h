@@ -1,13 +1,15 @@
-// One data-parallel rank of the model under training. client/builtin_actors.h has its contract.
+// One rank of the model under training. client/builtin_actors.h has its contract.
 #pragma once
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 
-#include "collectives/communicator.h"
 #include "rankherd/actor.h"
-#include "worker/model/weights.h"
+#include "worker/parallel/gradient_sum.h"
+#include "worker/parallel/weight_sync.h"
 #include "worker/policy/adamw.h"
+#include "worker/policy/master_weights.h"
 
 namespace rankherd {
 
@@ -19,28 +21,26 @@ class PolicyActor final : public Actor, public WeightSource {
   absl::StatusOr<wire::LogProbs> LogProbs(const wire::LogProbsRequest& request);
   absl::StatusOr<wire::BackwardReply> Backward(const wire::BackwardRequest& request);
   absl::StatusOr<wire::UpdateReply> Update(const wire::WeightVersion& target);
-  absl::StatusOr<wire::Nothing> SendWeights(const wire::WeightVersion& wanted);
+  absl::StatusOr<wire::MemoryUse> SendWeights(const wire::WeightVersion& wanted);
   absl::StatusOr<wire::Nothing> Export(const wire::ExportRequest& request);
 
-  std::shared_ptr<const Weights> SharedWeights() const override { return compute_; }
+  std::shared_ptr<const Weights> SharedWeights() const override { return weights_.compute(); }
 
  private:
-  PolicyActor(const wire::PolicyConfig& config, std::filesystem::path folder, Weights master);
+  PolicyActor(const wire::PolicyConfig& config, std::filesystem::path folder, DeviceMesh mesh,
+              MasterWeights weights);
 
   const bool recompute_;
   const std::filesystem::path folder_;
-  Weights master_;
-  // What forward and backward use. In fp32 its buffers are those of master_.
-  const std::shared_ptr<Weights> compute_;
-  Weights gradients_;
+  const DeviceMesh mesh_;
+  MasterWeights weights_;
+  GradientSum gradients_;
   // Whether gradients_ is complete, and belongs to the current weights.
   bool has_gradient_ = false;
   AdamW optimizer_;
   wire::UpdateReply last_update_;
-
-  std::unique_ptr<Communicator> data_parallel_;
-  // Only in rank 0, and only if the rollout has workers of its own.
-  std::unique_ptr<Communicator> sync_;
+  // Only if the rollout has workers of its own.
+  std::optional<WeightSync> sync_;
 };
 
 }  // namespace rankherd

@@ -1,4 +1,4 @@
-// The frozen model that the policy is held close to.
+// One rank of the frozen model that the policy is held close to.
 #pragma once
 
 #include <memory>
@@ -8,30 +8,37 @@
 #include "rankherd/actor.h"
 #include "worker/checkpoint/load.h"
 #include "worker/model/device.h"
-#include "worker/model/drill.h"
 #include "worker/model/executor.h"
+#include "worker/model/memory_meter.h"
 
 namespace rankherd {
 
 class ReferenceActor final : public Actor {
  public:
-  static absl::StatusOr<std::unique_ptr<ReferenceActor>> Create(ActorContext& context,
-                                                                const wire::ModelSource& model) {
-    const auto options = at::TensorOptions(UseDevice(context.device())).dtype(ComputeType(model));
-    RH_ASSIGN(const auto folder, LocalModelFolder(model));
-    RH_ASSIGN(Weights weights, LoadWeights(folder, options));
-    return std::make_unique<ReferenceActor>(context.rank(), std::move(weights));
+  static absl::StatusOr<std::unique_ptr<ReferenceActor>> Create(
+      ActorContext& context, const wire::ReferenceConfig& config) {
+    const at::Device device = UseDevice(context.device());
+    RH_ASSIGN(const auto folder, LocalModelFolder(config.model()));
+    DeviceMesh mesh = DeviceMesh::Connect(context, config.mesh(), Use::kForward, device);
+    RH_ASSIGN(Weights weights,
+              LoadWeights(folder, at::TensorOptions(device).dtype(ComputeType(config.model())),
+                          Partition::OfWeights(mesh.shape), mesh.rank));
+    return std::make_unique<ReferenceActor>(std::move(mesh), std::move(weights));
   }
 
-  ReferenceActor(int rank, Weights weights) : rank_(rank), weights_(std::move(weights)) {}
+  ReferenceActor(DeviceMesh mesh, Weights weights)
+      : mesh_(std::move(mesh)), weights_(std::move(weights)) {}
 
   absl::StatusOr<wire::LogProbs> LogProbs(const wire::LogProbsRequest& request) {
-    RunDrillsOn(weights_.options().device(), request.drills(), rank_);
-    return ComputeLogProbs(weights_, request);
+    const MemoryMeter memory(mesh_.device);
+    mesh_.RunDrills(request.drills());
+    wire::LogProbs logprobs = ComputeLogProbs(weights_, mesh_, request);
+    *logprobs.mutable_memory() = memory.Read();
+    return logprobs;
   }
 
  private:
-  const int rank_;
+  const DeviceMesh mesh_;
   const Weights weights_;
 };
 

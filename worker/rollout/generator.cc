@@ -3,23 +3,28 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <utility>
 
 #include "common/random.h"
 #include "common/status.h"
 #include "plan/batch_plan.h"
+#include "plan/work_sizes.h"
 #include "rankherd/progress.h"
 #include "worker/model/decoder.h"
 #include "worker/model/device.h"
 #include "worker/model/packed_attention.h"
+#include "worker/parallel/block_fetcher.h"
 #include "worker/rollout/kv_cache.h"
 #include "worker/rollout/sampler.h"
 
 namespace rankherd {
 namespace {
 
-// These bound the memory of activations and of logits.
-constexpr int kPrefillTokens = 8192;
-constexpr size_t kMaxWaveRows = 512;
+// Under ZeRO 3, every pass over the model needs the shards of all replicas, whose sequences end at
+// different times. So they vote before each pass, and go on for as long as any has a sequence left.
+bool AnotherPass(const DeviceMesh& mesh, bool wanted) {
+  return mesh.replicas.Agree(wanted ? 1 : 0, Reduction::kMax, "another_pass") == 1;
+}
 
 struct Row {
   int64_t prompt_length() const { return prompt->tokens_size(); }
@@ -38,39 +43,46 @@ std::vector<int64_t> PromptLengths(const std::vector<Row>& rows) {
 // Sequences that are decoded together.
 class Wave {
  public:
-  Wave(const Weights& weights, const wire::Sampling& sampling, std::vector<Row> rows)
+  Wave(const Weights& weights, const DeviceMesh& mesh, const wire::Sampling& sampling,
+       std::vector<Row> rows)
       : weights_(weights),
+        mesh_(mesh),
+        decoder_(*weights.layout, mesh),
         sampling_(sampling),
-        device_(weights.options().device()),
+        device_(mesh.device),
         rows_(std::move(rows)),
         cache_(weights, PromptLengths(rows_), sampling.max_new_tokens() - 1) {}
 
   absl::Status Run() {
     std::vector<at::Tensor> prefilled;
     for (int64_t row = 0; row < std::ssize(rows_);) prefilled.push_back(Prefill(row));
-    for (at::Tensor hidden = at::cat(prefilled);; hidden = Decode()) {
-      RH_TRY(Draw(hidden));
-      RetireFinished();
-      if (rows_.empty()) return absl::OkStatus();
-    }
+    RH_TRY(Draw(at::cat(std::exchange(prefilled, {}))));
+    while (!rows_.empty()) RH_TRY(Draw(Decode()));
+    return absl::OkStatus();
   }
 
  private:
+  // The logits after the tokens at `ends`.
   template <class AttendInLayer>
-  at::Tensor Forward(const at::Tensor& tokens, const at::Tensor& positions,
+  at::Tensor Forward(const at::Tensor& tokens, const at::Tensor& positions, const at::Tensor& ends,
                      AttendInLayer attend) const {
-    at::Tensor hidden = weights_.Embedding().index_select(0, tokens);
-    const Rotary rotary(weights_.config.rope, positions, hidden.scalar_type());
-    for (int64_t layer = 0; layer < weights_.config.layers; ++layer) {
+    const WeightLayout& layout = *weights_.layout;
+    AnotherPass(mesh_, /*wanted=*/true);
+    BlockFetcher blocks(weights_, mesh_.replicas, BlockFetcher::Pass::kForward);
+    at::Tensor stream = decoder_.Embed(blocks.Fetch(0), tokens);
+    const Rotary rotary(layout.config.rope, positions.unsqueeze(0), stream.scalar_type());
+    for (int64_t layer = 0; layer < layout.config.layers; ++layer) {
       ReportProgress();
-      hidden = DecoderLayer(weights_.config, weights_.Layer(layer), hidden, rotary,
-                            std::bind_front(attend, layer));
+      stream = decoder_.Layer(layer + 1, blocks.Fetch(layer + 1), stream, rotary,
+                              std::bind_front(attend, layer));
     }
-    return hidden;
+    const at::Tensor normed = decoder_.Head(blocks.Fetch(layout.head_block()), stream, ends);
+    return decoder_.Logits(normed, blocks.Fetch(layout.unembedding_block()).Unembedding(),
+                           sampling_.temperature());
   }
 
-  // Takes as many rows from `row` on as fit one pass, and returns the hidden state at the end of
-  // each one's prompt.
+  // Takes as many rows from `row` on as fit one pass, and returns the logits at the end of each
+  // one's prompt.
   at::Tensor Prefill(int64_t& row) {
     wire::MicroBatch batch;
     std::vector<int64_t> sources;
@@ -89,17 +101,17 @@ class Wave {
       ends.push_back(batch.tokens_size() - 1);
     }
 
-    const PackedAttention attention(batch, weights_.options());
+    const PackedAttention attention(ShareOfBatch(batch, Mesh(), 0), Group(), device_);
     const at::Tensor from = ToIndex(sources, device_);
     const at::Tensor to = ToIndex(places, device_);
     const auto attend = [&](int64_t layer, const at::Tensor& query, const at::Tensor& key,
                             const at::Tensor& value) {
       ReportProgressOn(device_);  // In decoding, the host waits for each token anyway.
       cache_.StorePrompts(layer, to, key.index_select(0, from), value.index_select(0, from));
-      return attention(query, key, value);
+      return attention(/*layer=*/{}, query, key, value);
     };
-    return Forward(ToIndex(batch.tokens(), device_), ToIndex(batch.positions(), device_), attend)
-        .index_select(0, ToIndex(ends, device_));
+    return Forward(ToIndex(batch.tokens(), device_), ToIndex(batch.positions(), device_),
+                   ToIndex(ends, device_), attend);
   }
 
   // Feeds each row its latest token.
@@ -112,26 +124,25 @@ class Wave {
     }
     cache_.Advance();
     return Forward(ToIndex(tokens, device_), ToIndex(positions, device_),
+                   at::arange(std::ssize(rows_), at::TensorOptions(device_).dtype(at::kLong)),
                    std::bind_front(&KvCache::Attend, &cache_));
   }
 
-  absl::Status Draw(const at::Tensor& hidden) {
+  absl::Status Draw(const at::Tensor& logits) {
     std::vector<double> uniforms;
     uniforms.reserve(rows_.size());
     for (const Row& row : rows_) {
       uniforms.push_back(
           RandomUnit({row.random_stream, static_cast<uint64_t>(row.completion->tokens_size())}));
     }
-    const at::Tensor distribution =
-        VocabularyLogProbs(FinalNorm(weights_.config, weights_.Head(), hidden),
-                           weights_.Unembedding(), sampling_.temperature());
-    const at::Tensor drawn = SampleTokens(
-        distribution, ToTensor(uniforms, at::TensorOptions(device_).dtype(at::kDouble)), sampling_);
-    const at::Tensor logprobs = distribution.gather(1, drawn).cpu();
-    const at::Tensor tokens = drawn.to(at::kCPU, at::kInt);
+    const at::Tensor on_device = SampleTogether(
+        mesh_.tensor, logits, weights_.layout->config.vocab_size,
+        ToTensor(uniforms, at::TensorOptions(device_).dtype(at::kDouble)), sampling_);
+    mesh_.Settle();
+    const at::Tensor drawn = on_device.cpu();
     for (size_t i = 0; i < rows_.size(); ++i) {
-      const int32_t token = tokens.const_data_ptr<int32_t>()[i];
-      const float logprob = logprobs.const_data_ptr<float>()[i];
+      const auto token = static_cast<int32_t>(drawn.const_data_ptr<double>()[2 * i]);
+      const auto logprob = static_cast<float>(drawn.const_data_ptr<double>()[2 * i + 1]);
       if (!std::isfinite(logprob)) {
         return ToStatus(MakeError(
             v1::Error::NON_FINITE,
@@ -143,6 +154,7 @@ class Wave {
       completion.add_logprobs(logprob);
       completion.set_stopped(std::ranges::count(sampling_.stop_tokens(), token) > 0);
     }
+    RetireFinished();
     return absl::OkStatus();
   }
 
@@ -160,6 +172,8 @@ class Wave {
   }
 
   const Weights& weights_;
+  const DeviceMesh& mesh_;
+  const Decoder decoder_;
   const wire::Sampling& sampling_;
   const at::Device device_;
   std::vector<Row> rows_;
@@ -189,15 +203,16 @@ absl::Status CheckGenerateRequest(const wire::GenerateRequest& request, int64_t 
 }  // namespace
 
 absl::StatusOr<wire::GenerateReply> GenerateCompletions(const Weights& weights,
+                                                        const DeviceMesh& mesh,
                                                         const wire::GenerateRequest& request,
                                                         int64_t cache_bytes) {
-  RH_TRY(CheckGenerateRequest(request, weights.config.vocab_size));
+  RH_TRY(CheckGenerateRequest(request, weights.layout->config.vocab_size));
   const c10::InferenceMode no_autograd;
   const int64_t cache_tokens = cache_bytes / KvCache::BytesPerToken(weights);
   wire::GenerateReply reply;
   for (auto next = request.sequences().begin(); next != request.sequences().end();) {
     std::vector<Row> rows;
-    for (int64_t longest = 0; next != request.sequences().end() && rows.size() < kMaxWaveRows;
+    for (int64_t longest = 0; next != request.sequences().end() && std::ssize(rows) < kMaxWaveRows;
          ++next) {
       const wire::GenerateRequest::Prompt& prompt = request.prompts(next->prompt());
       longest = std::max<int64_t>(longest, prompt.tokens_size());
@@ -206,8 +221,10 @@ absl::StatusOr<wire::GenerateReply> GenerateCompletions(const Weights& weights,
       if (!rows.empty() && needed > cache_tokens) break;
       rows.push_back({&prompt, next->random_stream(), reply.add_completions()});
     }
-    RH_TRY(Wave(weights, request.sampling(), std::move(rows)).Run());
+    RH_TRY(Wave(weights, mesh, request.sampling(), std::move(rows)).Run());
   }
+  while (AnotherPass(mesh, /*wanted=*/false))
+    BlockFetcher(weights, mesh.replicas, BlockFetcher::Pass::kForward).FetchAll();
   return reply;
 }
 

@@ -7,19 +7,19 @@
 namespace rankherd {
 
 int64_t KvCache::BytesPerToken(const Weights& weights) {
-  const ModelConfig& config = weights.config;
-  return config.layers * 2 * config.kv_heads * config.head_dim *
+  const ModelConfig& config = weights.layout->config;
+  return config.layers * 2 * weights.layout->local.kv_heads * config.head_dim *
          weights.blocks.front().element_size();
 }
 
 KvCache::KvCache(const Weights& weights, const std::vector<int64_t>& prompt_lengths,
                  int64_t new_tokens)
     : prompt_columns_(std::ranges::max(prompt_lengths)), columns_(prompt_columns_) {
-  const ModelConfig& config = weights.config;
+  const ModelConfig& config = weights.layout->config;
   const int64_t capacity = prompt_columns_ + new_tokens;
-  storage_ = at::empty(
-      {config.layers, 2, std::ssize(prompt_lengths), capacity, config.kv_heads, config.head_dim},
-      weights.options());
+  storage_ = at::empty({config.layers, 2, std::ssize(prompt_lengths), capacity,
+                        weights.layout->local.kv_heads, config.head_dim},
+                       weights.options());
   // Masked columns are still multiplied, and leftover memory may hold NaNs.
   storage_.narrow(3, 0, prompt_columns_).zero_();
   const at::Tensor lengths = ToIndex(prompt_lengths, storage_.device()).view({-1, 1, 1, 1});

@@ -3,11 +3,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 
-#include "collectives/communicator.h"
 #include "rankherd/actor.h"
 #include "rankherd/wire/actors.pb.h"
-#include "worker/model/weights.h"
+#include "worker/parallel/device_mesh.h"
+#include "worker/parallel/weight_sync.h"
 
 namespace rankherd {
 
@@ -16,18 +17,19 @@ class RolloutActor final : public Actor {
   static absl::StatusOr<std::unique_ptr<RolloutActor>> Create(ActorContext& context,
                                                               const wire::RolloutConfig& config);
 
-  absl::StatusOr<wire::Nothing> LoadWeights(const wire::WeightVersion& wanted);
+  absl::StatusOr<wire::MemoryUse> LoadWeights(const wire::WeightVersion& wanted);
   absl::StatusOr<wire::GenerateReply> Generate(const wire::GenerateRequest& request);
 
  private:
-  absl::Status RequireVersion(int64_t version) const;
-
-  int rank_ = 0;
+  DeviceMesh mesh_;
   int64_t cache_bytes_ = 0;
-  // The policy's own if it is colocated, and otherwise `received_`.
-  std::shared_ptr<const Weights> weights_;
+  // Null unless the policy is in the same worker.
+  std::shared_ptr<const Weights> policy_weights_;
+  // These two are absent where it computes with the policy's own memory.
   std::shared_ptr<Weights> received_;
-  std::unique_ptr<Communicator> sync_;
+  std::optional<WeightSync> sync_;
+  // `received_`, or else the policy's.
+  std::shared_ptr<const Weights> weights_;
 };
 
 }  // namespace rankherd

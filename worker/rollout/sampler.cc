@@ -1,5 +1,7 @@
 #include "worker/rollout/sampler.h"
 
+#include "plan/slice.h"
+
 namespace rankherd {
 namespace {
 
@@ -27,6 +29,27 @@ at::Tensor SampleTokens(const at::Tensor& logprobs, const at::Tensor& uniforms,
   // Only NaNs can lead past the end, and the caller sees those in the token's log-prob.
   return at::searchsorted(cumulative, points, /*out_int32=*/false, /*right=*/true)
       .clamp_max(vocab - 1);
+}
+
+at::Tensor SampleTogether(const Group& ranks, const at::Tensor& logits, int64_t vocab_size,
+                          const at::Tensor& uniforms, const wire::Sampling& sampling) {
+  const int64_t rows = logits.size(0);
+  const int64_t share = DivideUp(rows, ranks.size());
+  const int64_t missing = share * ranks.size() - rows;
+  const std::vector<int64_t> counts(ranks.size(), share * logits.size(1));
+  const at::Tensor padded = missing == 0 ? logits : at::constant_pad_nd(logits, {0, 0, 0, missing});
+  const at::Tensor distribution = ranks.Exchange(padded, counts, counts, "logits")
+                                      .view({ranks.size(), share, -1})
+                                      .transpose(0, 1)
+                                      .flatten(1)
+                                      .narrow(1, 0, vocab_size)
+                                      .log_softmax(1);
+  const at::Tensor drawn = SampleTokens(
+      distribution,
+      at::constant_pad_nd(uniforms, {0, missing}).narrow(0, ranks.rank() * share, share), sampling);
+  const at::Tensor found =
+      at::cat({drawn.to(at::kDouble), distribution.gather(1, drawn).to(at::kDouble)}, 1);
+  return ranks.Gather(found, "tokens").narrow(0, 0, rows);
 }
 
 }  // namespace rankherd

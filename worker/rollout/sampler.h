@@ -3,6 +3,7 @@
 
 #include "collectives/torch.h"
 #include "rankherd/wire/actors.pb.h"
+#include "worker/parallel/group.h"
 
 namespace rankherd {
 
@@ -11,5 +12,10 @@ namespace rankherd {
 // too. logprobs: [rows, vocab]; uniforms: [rows], f64, in [0, 1) -> [rows, 1]
 at::Tensor SampleTokens(const at::Tensor& logprobs, const at::Tensor& uniforms,
                         const wire::Sampling& sampling);
+
+// The same from each tensor-parallel rank's part of the logits. Each row is drawn by one rank, so
+// the ranks cannot disagree on a token. Returns [rows, 2], f64: the token and its log-prob.
+at::Tensor SampleTogether(const Group& ranks, const at::Tensor& logits, int64_t vocab_size,
+                          const at::Tensor& uniforms, const wire::Sampling& sampling);
 
 }  // namespace rankherd

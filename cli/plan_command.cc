@@ -1,0 +1,228 @@
+// `plan`: what a job would look like, from its file and its model's config.
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "agent/gpus.h"
+#include "cli/commands.h"
+#include "cli/submission.h"
+#include "cli/table.h"
+#include "common/actor_names.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "driver/inputs.h"
+#include "plan/gangs.h"
+#include "plan/layout_check.h"
+#include "plan/memory_estimate.h"
+#include "plan/weight_layout.h"
+#include "scheduler/placement.h"
+
+namespace rankherd {
+namespace {
+
+constexpr double kGibibyte = 1 << 30;
+constexpr double kAssumedGpuBytes = 80 * kGibibyte;
+// The rest goes to CUDA's context, NCCL's buffers and gaps between tensors.
+constexpr double kUsableShareOfGpu = 0.9;
+
+struct JobPlan {
+  const v1::JobSpec& spec;
+  ModelConfig model;
+  SlotKind slot;
+  std::vector<GangPlan> gangs = PlanGangs(spec);
+  std::vector<GangMemory> memory = EstimateMemory(spec, model, slot);
+};
+
+SlotKind SlotFor(const v1::JobSpec& spec, std::optional<double> gpu_gib) {
+  if (spec.device() == "cpu" || (spec.device() == "auto" && !gpu_gib && CountGpus() == 0))
+    return {false, static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))};
+  if (gpu_gib) return {true, *gpu_gib * kGibibyte};
+  const std::optional<v1::GpuLoad> local = CountGpus() > 0 ? Gpus::Find().Read(0) : std::nullopt;
+  return {true, local ? static_cast<double>(local->memory_bytes()) : kAssumedGpuBytes};
+}
+
+int64_t CountParameters(const ModelConfig& model) {
+  return CountElements(WeightLayout(model).HeldSlices());
+}
+
+// On empty nodes of `resources`, or without that on this machine.
+std::variant<Placement, NoPlacement> PlaceOnResources(const JobPlan& plan) {
+  const bool given = plan.spec.has_resources();
+  const int slots = given ? plan.spec.resources().slots_per_node() : TotalSlots(plan.spec);
+  std::vector<NodeCapacity> nodes(given ? plan.spec.resources().nodes() : 1);
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    nodes[i] = {.name = absl::StrFormat("%*d", absl::StrCat(nodes.size() - 1).size(), i),
+                .slots = slots,
+                .free_slots = std::vector<int>(slots)};
+    std::iota(nodes[i].free_slots.begin(), nodes[i].free_slots.end(), 0);
+  }
+  Demand demand;
+  for (const GangPlan& gang : plan.gangs)
+    demand.gangs.push_back({gang.roles.front(), gang.size, gang.together});
+  return Place(demand, nodes);
+}
+
+// "policy/8-15 (dp 0, cp 1, tp 0-7)"
+std::string DescribeRanks(const RolePlan& role, const std::vector<int>& ranks) {
+  const Mesh& mesh = role.mesh;
+  std::vector<std::string> axes;
+  const auto add = [&](std::string_view name, int size, int (Mesh::*index)(int) const) {
+    std::set<int> found;
+    for (const int rank : ranks) found.insert((mesh.*index)(rank));
+    if (size == 1) return;
+    const bool is_range =
+        found.size() > 1 && *found.rbegin() - *found.begin() + 1 == std::ssize(found);
+    axes.push_back(is_range ? absl::StrCat(name, " ", *found.begin(), "-", *found.rbegin())
+                            : absl::StrCat(name, " ", absl::StrJoin(found, ",")));
+  };
+  add("dp", mesh.dp, &Mesh::dp_index);
+  add("cp", mesh.cp, &Mesh::cp_index);
+  add("tp", mesh.tp, &Mesh::tp_index);
+  std::vector<v1::ActorRef> actors(ranks.size());
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    actors[i].set_role(role.name);
+    actors[i].set_rank(ranks[i]);
+  }
+  return ListActors(actors) + (axes.empty() ? "" : " (" + absl::StrJoin(axes, ", ") + ")");
+}
+
+std::string RenderPlacement(const JobPlan& plan, const Placement& placement) {
+  constexpr size_t kMostNodes = 16;
+  const std::vector<RolePlan> roles = ModelRoles(plan.spec);
+  std::map<std::string, std::vector<std::vector<int>>> by_node;
+  Table table = {{"NODE"}};
+  for (size_t role = 0; role < roles.size(); ++role) {
+    table.front().push_back(absl::AsciiStrToUpper(roles[role].name));
+    const std::vector<Seat>& seats = placement.gangs[IsColocated(plan.spec) ? 0 : role];
+    for (int rank = 0; rank < std::ssize(seats); ++rank)
+      by_node.try_emplace(seats[rank].node, roles.size()).first->second[role].push_back(rank);
+  }
+  for (const auto& [node, ranks] : by_node) {
+    if (table.size() > kMostNodes)
+      return absl::StrCat(RenderTable(table), "and ", by_node.size() - kMostNodes, " more\n");
+    table.push_back({node});
+    for (size_t role = 0; role < roles.size(); ++role)
+      table.back().push_back(ranks[role].empty() ? "-" : DescribeRanks(roles[role], ranks[role]));
+  }
+  return RenderTable(table);
+}
+
+std::string RenderMemory(const GangPlan& gang, const GangMemory& memory) {
+  Table table = {{"Memory of each rank of " + ListSome(gang.roles) + ":", "", ""}};
+  for (const auto& [name, bytes] : memory.held) table.push_back({"  " + name, Bytes(bytes)});
+  table.push_back({"  held throughout", Bytes(memory.held_bytes())});
+  for (const auto& [phase, bytes] : memory.working)
+    table.push_back({"  peak in " + phase, Bytes(memory.held_bytes() + bytes)});
+  const std::string title = std::exchange(table.front().front(), "");
+  return title + RenderTable(table);
+}
+
+std::string RenderPlan(const JobPlan& plan, const Placement* placement) {
+  const v1::JobSpec& spec = plan.spec;
+  const auto parameters = static_cast<double>(CountParameters(plan.model));
+  std::string text = absl::StrFormat(
+      "%s: %s, with %.3g %s parameters\n%s, in %s; %s, %s\n"
+      "a step has %s x %s, of up to %d + %d tokens\n\n",
+      spec.name(), spec.model(), parameters / (parameters >= 1e9 ? 1e9 : 1e6),
+      parameters >= 1e9 ? "billion" : "million",
+      plan.slot.gpu ? "on GPUs of " + Bytes(plan.slot.bytes) : "on the CPU",
+      ComputesInBf16(spec, plan.slot.gpu) ? "bf16" : "fp32", spec.placement(),
+      Count(TotalSlots(spec), "slot"), Count(spec.data().prompts_per_step(), "prompt"),
+      Count(spec.grpo().samples_per_prompt(), "sample"), spec.data().max_prompt_tokens(),
+      spec.rollout().max_new_tokens());
+  Table meshes = {{"ROLE", "RANKS", "MESH"}};
+  for (const auto& [role, mesh] : ModelRoles(spec))
+    meshes.push_back({role, absl::StrCat(mesh.ranks()), Describe(mesh)});
+  if (RolloutSharesWeights(spec)) meshes.back().back() += "; uses the policy's weights in place";
+  text += RenderTable(meshes);
+  if (placement != nullptr) text += "\n" + RenderPlacement(plan, *placement);
+  for (size_t gang = 0; gang < plan.gangs.size(); ++gang)
+    text += "\n" + RenderMemory(plan.gangs[gang], plan.memory[gang]);
+  return text;
+}
+
+nlohmann::ordered_json PlanAsJson(const JobPlan& plan) {
+  nlohmann::ordered_json json = {{"parameters", CountParameters(plan.model)},
+                                 {"device", plan.slot.gpu ? "cuda" : "cpu"},
+                                 {"slots", TotalSlots(plan.spec)}};
+  const std::vector<RolePlan> roles = ModelRoles(plan.spec);
+  for (size_t index = 0; index < roles.size(); ++index) {
+    const Mesh& mesh = roles[index].mesh;
+    const GangMemory& memory = plan.memory[IsColocated(plan.spec) ? 0 : index];
+    nlohmann::ordered_json& role =
+        json["roles"][roles[index].name] = {{"ranks", mesh.ranks()},
+                                            {"dp", mesh.dp},
+                                            {"cp", mesh.cp},
+                                            {"tp", mesh.tp},
+                                            {"sp", mesh.sp},
+                                            {"zero", mesh.zero},
+                                            {"held_bytes", std::round(memory.held_bytes())}};
+    for (const auto& [phase, bytes] : memory.working)
+      role["peak_bytes"][phase] = std::round(memory.held_bytes() + bytes);
+  }
+  return json;
+}
+
+// What would lower the largest share of a rank's memory.
+std::string_view Remedy(const v1::JobSpec& spec, const GangMemory& memory) {
+  const MemoryPart held = std::ranges::max(memory.held, {}, &MemoryPart::bytes);
+  const MemoryPart working = std::ranges::max(memory.working, {}, &MemoryPart::bytes);
+  if (memory.held_bytes() > working.bytes) {
+    if (held.name.starts_with("policy"))
+      return "raise policy.parallel.zero, or tp, or use more ranks";
+    return held.name.starts_with("rollout") ? "raise rollout.parallel.tp, or set its zero to 3"
+                                            : "raise reference.parallel.tp, or set its zero to 3";
+  }
+  if (working.name == "generate")
+    return "lower rollout.memory_fraction, or raise rollout.parallel.tp";
+  if (working.name == "reference") return "lower reference.micro_batch_tokens, or raise its cp";
+  return spec.policy().activation_checkpointing()
+             ? "lower policy.micro_batch_tokens, or raise policy.parallel.cp, or tp with sp"
+             : "set policy.activation_checkpointing";
+}
+
+void WarnOfMemory(const JobPlan& plan) {
+  double all_bytes = 0;
+  for (size_t gang = 0; gang < plan.gangs.size(); ++gang) {
+    const double peak = plan.memory[gang].peak_bytes();
+    all_bytes += peak * plan.gangs[gang].size;
+    if (!plan.slot.gpu || peak <= kUsableShareOfGpu * plan.slot.bytes) continue;
+    std::cerr << "warning: each rank of " << ListSome(plan.gangs[gang].roles) << " may need "
+              << Bytes(peak) << " of its " << Bytes(plan.slot.bytes)
+              << ", and CUDA and NCCL take some too; " << Remedy(plan.spec, plan.memory[gang])
+              << "\n";
+  }
+  if (!plan.slot.gpu && !plan.spec.has_resources() && all_bytes > plan.slot.bytes) {
+    std::cerr << "warning: all ranks together may need " << Bytes(all_bytes)
+              << ", and this machine has " << Bytes(plan.slot.bytes) << "\n";
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<ExitCode> PlanCommand(const JobArguments& arguments, std::optional<double> gpu_gib,
+                                     bool json) {
+  RH_ASSIGN(const JobFile job, LoadJob(arguments));
+  RH_ASSIGN(ModelConfig model, JobInputs::LoadConfig(job.spec));
+  RH_TRY(CheckLayouts(job.spec, model));
+  const JobPlan plan = {job.spec, std::move(model), SlotFor(job.spec, gpu_gib)};
+  const std::variant<Placement, NoPlacement> placed = PlaceOnResources(plan);
+  const Placement* placement = std::get_if<Placement>(&placed);
+  std::cout << (json ? PlanAsJson(plan).dump() + "\n" : Printable(RenderPlan(plan, placement)))
+            << std::flush;
+  if (placement == nullptr) {
+    std::cerr << "warning: `resources` is too little; the job would wait for "
+              << std::get<NoPlacement>(placed).reason << "\n";
+  }
+  WarnOfMemory(plan);
+  return ExitCode::kDone;
+}
+
+}  // namespace rankherd

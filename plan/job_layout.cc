@@ -1,0 +1,110 @@
+#include "plan/job_layout.h"
+
+#include <cstdint>
+
+#include "common/text.h"
+#include "plan/gangs.h"
+
+namespace rankherd {
+namespace {
+
+constexpr int64_t kMaxRanks = 16384;
+
+// Of `ranks`, those that are nearest to `wanted`: "4 or 8".
+std::string NearestDivisors(int ranks, int wanted) {
+  int below = std::min(wanted, ranks);
+  int above = below;
+  while (ranks % below != 0) --below;
+  while (ranks % above != 0) ++above;
+  return below == above ? absl::StrCat(below) : absl::StrCat(below, " or ", above);
+}
+
+absl::Status CheckRanks(const BoundJob& job, const std::string& role, int64_t dp,
+                        int64_t per_batch) {
+  if (dp * per_batch <= kMaxRanks) return absl::OkStatus();
+  return job.InvalidKey(role + ".parallel", "makes ", dp * per_batch, " ranks, and the most is ",
+                        kMaxRanks);
+}
+
+// The `dp` with which a colocated role has the policy's ranks. `given` is 0 if it is open.
+absl::StatusOr<int> ColocatedDp(const BoundJob& job, const std::string& role, int given,
+                                int per_batch) {
+  const int ranks = PolicyMesh(job.spec).ranks();
+  const std::string shared =
+      absl::StrCat(", but colocated roles share the policy's ", Count(ranks, "worker"), "; ");
+  if (ranks % per_batch != 0) {
+    return job.InvalidKey(
+        role + ".parallel", role == "rollout" ? "has tp " : "has tp x cp = ", per_batch, shared,
+        "make that ", NearestDivisors(ranks, per_batch), ", or use `placement: separate`");
+  }
+  if (given != 0 && given != ranks / per_batch) {
+    return job.InvalidKey(role + ".parallel.dp", "is ", given, shared, "make it ",
+                          ranks / per_batch, ", leave it unset, or use `placement: separate`");
+  }
+  return ranks / per_batch;
+}
+
+// For `dp: auto`. The rollout's `dp` is known if it is separate.
+absl::StatusOr<int> DpThatFillsResources(const BoundJob& job) {
+  const v1::JobSpec& spec = job.spec;
+  if (!spec.has_resources())
+    return job.InvalidKey("policy.parallel.dp", "is auto, which needs `resources`");
+  const Mesh policy = PolicyMesh(spec);
+  const int on_each_node = spec.resources().slots_per_node() / policy.tp * policy.tp;
+  int slots = spec.resources().nodes() * on_each_node;
+  if (!IsColocated(spec)) {
+    slots -= RolloutMesh(spec).ranks();
+    if (HasReference(spec))
+      slots =
+          spec.reference().parallel().has_dp() ? slots - ReferenceMesh(spec).ranks() : slots / 2;
+  }
+  if (slots >= policy.ranks_per_batch()) return slots / policy.ranks_per_batch();
+  if (policy.ranks_per_batch() == 1)
+    return job.InvalidKey("resources", "leaves no slot for the policy");
+  return job.InvalidKey("resources", "leaves too few slots for the policy's tp ", policy.tp,
+                        " x cp ", policy.cp, ", with each tp group on one node");
+}
+
+absl::Status ResolveReference(BoundJob& job) {
+  v1::JobSpec& spec = job.spec;
+  v1::JobSpec::Reference& reference = *spec.mutable_reference();
+  if (!reference.has_micro_batch_tokens())
+    reference.set_micro_batch_tokens(spec.policy().micro_batch_tokens());
+  if (!reference.has_parallel()) *reference.mutable_parallel() = spec.policy().parallel();
+
+  v1::JobSpec::Parallel& parallel = *reference.mutable_parallel();
+  const int per_batch = Mesh::Of(parallel).ranks_per_batch();
+  if (IsColocated(spec)) {
+    const int given = job.origins.contains("reference.parallel.dp") ? parallel.dp() : 0;
+    RH_ASSIGN(const int dp, ColocatedDp(job, "reference", given, per_batch));
+    parallel.set_dp(dp);
+  } else if (!parallel.has_dp()) {
+    parallel.set_dp(std::max(1, PolicyMesh(spec).ranks() / per_batch));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status ResolveLayout(BoundJob& job) {
+  v1::JobSpec& spec = job.spec;
+  if (!spec.rollout().has_parallel()) spec.mutable_rollout()->mutable_parallel()->set_tp(1);
+  v1::JobSpec::RolloutParallel& rollout = *spec.mutable_rollout()->mutable_parallel();
+  v1::JobSpec::Parallel& policy = *spec.mutable_policy()->mutable_parallel();
+  if (!rollout.has_dp() && !IsColocated(spec)) rollout.set_dp(1);
+  for (const auto& [role, mesh] : ModelRoles(spec))
+    RH_TRY(CheckRanks(job, role, mesh.dp, mesh.ranks_per_batch()));
+
+  if (!policy.has_dp()) {
+    RH_ASSIGN(const int dp, DpThatFillsResources(job));
+    RH_TRY(CheckRanks(job, "policy", dp, Mesh::Of(policy).ranks_per_batch()));
+    policy.set_dp(dp);
+  }
+  if (IsColocated(spec)) {
+    RH_ASSIGN(const int dp, ColocatedDp(job, "rollout", rollout.dp(), rollout.tp()));
+    rollout.set_dp(dp);
+  }
+  return ResolveReference(job);
+}
+
+}  // namespace rankherd

@@ -1,0 +1,17 @@
+// Whether a job's meshes suit its model and its nodes, and which would.
+#pragma once
+
+#include "absl/status/status.h"
+#include "plan/mesh.h"
+#include "plan/model_config.h"
+
+namespace rankherd {
+
+// `tp` divides the query heads, and divides the KV heads or is a multiple of them. Nothing else
+// about a model limits a mesh.
+bool SuitsModel(int tp, const ModelConfig& config);
+
+// INVALID_ARGUMENT, with the overrides that give the nearest layouts that work.
+absl::Status CheckLayouts(const v1::JobSpec& job, const ModelConfig& config);
+
+}  // namespace rankherd

@@ -1,0 +1,193 @@
+#include "plan/memory_estimate.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "plan/batch_share.h"
+#include "plan/gangs.h"
+#include "plan/weight_layout.h"
+#include "plan/work_sizes.h"
+
+namespace rankherd {
+namespace {
+
+// The largest micro-batch, as one rank has it.
+struct Load {
+  double tokens = 0;
+  double targets = 0;
+};
+
+// All results are in bytes.
+class RoleMemory {
+ public:
+  RoleMemory(const v1::JobSpec& job, const ModelConfig& config, const Mesh& mesh, SlotKind slot)
+      : job_(job),
+        mesh_(mesh),
+        slot_(slot),
+        layout_(config, {mesh.tp, mesh.replicas()}),
+        size_(ComputesInBf16(job, slot.gpu) ? 2 : 4) {}
+
+  double Weights() const { return size_ * Elements(Partition::OfWeights(mesh_)); }
+  double Gradients() const { return 4 * Elements(Partition::OfGradients(mesh_)); }
+  // Two moments, and master weights unless those are the weights themselves.
+  double Optimizer() const {
+    return (size_ == 4 ? 8 : 12) * Elements(Partition::OfOptimizer(mesh_));
+  }
+
+  double Forward(int64_t token_budget) const {
+    const Load load = LoadOf(job_.data().prompts_per_step(), token_budget);
+    return std::max(InLayer(load.tokens) + Gathered(Block(1)),
+                    Logits(load) + Stream(load.tokens) + Gathered(0));
+  }
+
+  double Train() const {
+    const Load load =
+        LoadOf(job_.grpo().has_mini_batch_prompts()
+                   ? std::min(job_.grpo().mini_batch_prompts(), job_.data().prompts_per_step())
+                   : job_.data().prompts_per_step(),
+               job_.policy().micro_batch_tokens());
+    const bool recompute = job_.policy().activation_checkpointing();
+    const double kept = Layers() * (recompute ? Stream(load.tokens) : KeptByLayer(load.tokens));
+    const double open = Partition::OfGradients(mesh_).divided ? 4 : 0;
+    const double in_flight = kReductionsInFlight * open * Block(1);
+
+    const double head = Logits(load) + Gathered(Block(1)) + (open + 4 - size_) * Block(0) +
+                        Stream(load.tokens) + 12 * load.targets * Hidden();
+    // The unembedding's gradient is still open, or on its way.
+    const double layer = (recompute ? KeptByLayer(load.tokens) : 0) + 0.5 * InLayer(load.tokens) +
+                         (Gathered(0) > 0 ? 2 * size_ * Block(1) : 0) + (size_ + open) * Block(1) +
+                         open * Block(0);
+    return std::max(kept + std::max(head, layer), in_flight + open * Block(0) + Gathered(Block(1)));
+  }
+
+  double Generate() const {
+    const v1::JobSpec::Rollout& rollout = job_.rollout();
+    const double prompt = job_.data().max_prompt_tokens();
+    const double samples = job_.grpo().samples_per_prompt();
+    const double row = (prompt + rollout.max_new_tokens()) * Layers() * 2 * KeyWidth() * size_;
+    const double cache =
+        slot_.bytes * (rollout.has_memory_fraction() ? rollout.memory_fraction()
+                                                     : DefaultCacheFraction(slot_.gpu));
+    const double rows =
+        std::min({std::ceil(job_.data().prompts_per_step() * samples / mesh_.dp),
+                  std::max(1.0, std::floor(cache / row)), static_cast<double>(kMaxWaveRows)});
+    const double prefill =
+        prompt * std::clamp(std::floor(kPrefillTokens / prompt), 1.0, std::ceil(rows / samples));
+    const double logits = rows * static_cast<double>(layout_.local.vocabulary);
+    // For each logit: itself, its log-prob and its probability, and a running sum in double. With
+    // tp also two copies on the way to one rank, and to filter by top-p a sorted copy of all that.
+    const double sampling = logits * (28 + (mesh_.tp > 1 ? 4 : 0) + (rollout.top_p() < 1 ? 12 : 0));
+    return rows * row + std::max(InLayer(prefill) + Gathered(Block(1)), sampling);
+  }
+
+  // A bucket each way. The digests take less.
+  double Sync() const { return 2 * std::min(static_cast<double>(kBucketBytes), Weights()); }
+
+ private:
+  double Layers() const { return static_cast<double>(layout_.config.layers); }
+  double Hidden() const { return static_cast<double>(layout_.config.hidden_size); }
+  double QueryWidth() const {
+    return static_cast<double>(layout_.local.heads * layout_.config.head_dim);
+  }
+  double KeyWidth() const {
+    return static_cast<double>(layout_.local.kv_heads * layout_.config.head_dim);
+  }
+  double MlpWidth() const { return static_cast<double>(layout_.local.intermediate); }
+  double Block(size_t block) const { return static_cast<double>(layout_.blocks[block].elements); }
+
+  double Elements(Partition partition) const {
+    double elements = 0;
+    for (size_t block = 0; block < layout_.blocks.size(); ++block) elements += Block(block);
+    return elements / (partition.divided ? partition.replicas : 1);
+  }
+
+  // Under ZeRO 3: the embedding or the unembedding, and so many elements beside it.
+  double Gathered(double beside) const {
+    return Partition::OfWeights(mesh_).divided ? size_ * (Block(0) + beside) : 0;
+  }
+
+  Load LoadOf(int64_t prompts, int64_t token_budget) const {
+    const int64_t prompt = job_.data().max_prompt_tokens();
+    const int64_t response = job_.rollout().max_new_tokens();
+    const int64_t group = job_.grpo().samples_per_prompt();
+    const int64_t samples = DivideUp(prompts * group, mesh_.dp);
+    const int64_t all = DivideUp(samples, group) * prompt + samples * (response - 1);
+    const int64_t tokens = std::max(prompt + response - 1, std::min(token_budget, all));
+    return {static_cast<double>(TokensOfShare(tokens, mesh_)),
+            static_cast<double>(DivideUp(std::min(samples * response, tokens), mesh_.cp))};
+  }
+
+  double Stream(double tokens) const {
+    return tokens * Hidden() * size_ / (mesh_.sp ? mesh_.tp : 1);
+  }
+
+  // What a layer keeps for backward. A norm keeps its input and its output; the CPU's works in
+  // fp32, and also keeps a step between them.
+  double KeptByLayer(double tokens) const {
+    const double norms = 2 * Stream(tokens) * (slot_.gpu ? 2 : 12 / size_);
+    const double head_norms =
+        layout_.config.qk_norm ? (QueryWidth() + 2 * KeyWidth()) * (slot_.gpu ? size_ : 8) : 0;
+    return norms +
+           tokens * (head_norms + size_ * (2 * QueryWidth() + 2 * KeyWidth() + 4 * MlpWidth()));
+  }
+
+  // What a layer needs while it runs without a graph. The MLP's is the most.
+  double InLayer(double tokens) const {
+    return 3 * Stream(tokens) + tokens * size_ * (Hidden() + 4 * MlpWidth());
+  }
+
+  // A chunk of logits, and its softmax.
+  double Logits(const Load& load) const {
+    return 8 * std::min(load.targets * static_cast<double>(layout_.local.vocabulary),
+                        static_cast<double>(kLogitChunkElements));
+  }
+
+  const v1::JobSpec& job_;
+  const Mesh mesh_;
+  const SlotKind slot_;
+  const WeightLayout layout_;
+  // Of an element that is computed with.
+  const double size_;
+};
+
+void AddRole(const v1::JobSpec& job, const std::string& role, const RoleMemory& memory,
+             GangMemory& gang) {
+  const bool syncs = !RolloutSharesWeights(job);
+  if (role != "rollout" || syncs) gang.held.push_back({role + " weights", memory.Weights()});
+  if (role == "policy") {
+    gang.held.push_back({"policy gradients", memory.Gradients()});
+    gang.held.push_back({"policy optimizer", memory.Optimizer()});
+    gang.working.push_back({"train", memory.Train()});
+    if (!IsColocated(job)) gang.working.push_back({"sync", static_cast<double>(kBucketBytes)});
+  } else if (role == "reference") {
+    gang.working.insert(gang.working.begin(),
+                        {"reference", memory.Forward(job.reference().micro_batch_tokens())});
+  } else {
+    gang.working.insert(gang.working.begin(), {"generate", memory.Generate()});
+    gang.working.push_back({"sync", syncs ? memory.Sync() : 0});
+  }
+}
+
+}  // namespace
+
+double GangMemory::held_bytes() const {
+  double bytes = 0;
+  for (const MemoryPart& part : held) bytes += part.bytes;
+  return bytes;
+}
+
+double GangMemory::peak_bytes() const {
+  return held_bytes() + std::ranges::max(working, {}, &MemoryPart::bytes).bytes;
+}
+
+std::vector<GangMemory> EstimateMemory(const v1::JobSpec& job, const ModelConfig& config,
+                                       SlotKind slot) {
+  std::vector<GangMemory> gangs;
+  for (const auto& [role, mesh] : ModelRoles(job)) {
+    if (gangs.empty() || !IsColocated(job)) gangs.emplace_back();
+    AddRole(job, role, RoleMemory(job, config, mesh, slot), gangs.back());
+  }
+  return gangs;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,62 @@
+#include "plan/route.h"
+
+#include <algorithm>
+
+namespace rankherd {
+namespace {
+
+enum class End : uint8_t { kSender, kReceiver };
+
+// What the two have in common, with its places at one end.
+std::vector<Slice> Overlaps(const std::vector<Slice>& offered, const std::vector<Slice>& wanted,
+                            End end) {
+  std::vector<Slice> overlaps;
+  for (const Slice& offer : offered) {
+    for (const Slice& wish : std::ranges::equal_range(wanted, offer.tensor, {}, &Slice::tensor)) {
+      const Box common = Intersection(offer.box, wish.box);
+      if (common.elements() > 0)
+        overlaps.push_back((end == End::kSender ? offer : wish).Narrowed(common));
+    }
+  }
+  return overlaps;
+}
+
+}  // namespace
+
+Holdings::Holdings(const ModelConfig& config, Partition partition) : partition_(partition) {
+  layouts_.reserve(partition.tp);
+  for (int index = 0; index < partition.tp; ++index)
+    layouts_.emplace_back(config, partition, index);
+}
+
+std::vector<Slice> Holdings::Of(int rank) const {
+  return layouts_[rank % partition_.tp].SlicesOfReplica(rank / partition_.tp);
+}
+
+std::vector<Slice> Holdings::OfferedBy(int rank, int receiver) const {
+  const int nearest = receiver % ranks();
+  if (!partition_.divided && rank / partition_.tp != nearest / partition_.tp) return {};
+  std::vector<Slice> slices = Of(rank);
+  std::erase_if(slices, [&](const Slice& slice) {
+    const int copies = layouts_.front().tensors[slice.tensor].copies;
+    return rank % copies != nearest % copies;
+  });
+  return slices;
+}
+
+Route PlanRoute(const Holdings& source, absl::FunctionRef<std::vector<Slice>(int)> wanted,
+                int member, int members) {
+  Route route;
+  route.sends.resize(members);
+  route.receives.resize(members);
+  const std::vector<Slice> own_wishes = wanted(member);
+  for (int peer = 0; peer < members; ++peer) {
+    if (member < source.ranks())
+      route.sends[peer] = Overlaps(source.OfferedBy(member, peer), wanted(peer), End::kSender);
+    if (peer < source.ranks() && !own_wishes.empty())
+      route.receives[peer] = Overlaps(source.OfferedBy(peer, member), own_wishes, End::kReceiver);
+  }
+  return route;
+}
+
+}  // namespace rankherd

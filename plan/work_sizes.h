@@ -1,0 +1,27 @@
+// The sizes of the pieces in which workers go about their work. Memory estimates follow from them.
+#pragma once
+
+#include <cstdint>
+
+namespace rankherd {
+
+// Of the logits that training holds at once.
+inline constexpr int64_t kLogitChunkElements = int64_t{1} << 26;
+
+// Gradients of so many blocks may still be on their way while the next one is computed.
+inline constexpr int kReductionsInFlight = 2;
+
+// The most that a rank sends, and receives, at once when weights change their layout.
+inline constexpr int64_t kBucketBytes = 128 << 20;
+
+// Of one pass over prompts, unless a single prompt is longer.
+inline constexpr int kPrefillTokens = 8192;
+
+// Sequences that are decoded together.
+inline constexpr int kMaxWaveRows = 512;
+
+// The KV cache's share of a device. A GPU belongs to one worker, while a node's memory is shared by
+// all of them.
+constexpr double DefaultCacheFraction(bool on_gpu) { return on_gpu ? 0.25 : 0.1; }
+
+}  // namespace rankherd

@@ -1,0 +1,207 @@
+#include "tests/cluster/trial.h"
+
+#include <fcntl.h>
+
+#include <cmath>
+
+#include "plan/weight_files.h"
+#include "tests/cluster/harness.h"
+#include "tests/cluster/test_actors.h"
+
+namespace rankherd {
+namespace {
+
+const Gang& WideGang() {
+  static const auto* const gang = new Gang(
+      ValueOrThrow(ThisJob().Spawn({.name = std::string(kWideGang), .program = "test-worker"})));
+  return *gang;
+}
+
+const ActorGroup<Models>& WideActors() {
+  static const auto* const actors =
+      new ActorGroup<Models>(ValueOrThrow(WideGang().Create<Models>("models", {}).Get()));
+  return *actors;
+}
+
+template <class Request, class Reply>
+std::vector<Reply> CallEach(Method<Models, Request, Reply> method,
+                            const std::vector<Request>& requests) {
+  std::vector<Future<Reply>> calls;
+  calls.reserve(requests.size());
+  for (int rank = 0; rank < std::ssize(requests); ++rank)
+    calls.push_back(WideActors().Call(rank, method, requests[rank]));
+  std::vector<Reply> replies;
+  replies.reserve(calls.size());
+  for (const Future<Reply>& call : calls) replies.push_back(ValueOrThrow(call.Get()));
+  return replies;
+}
+
+template <class Request, class Reply>
+std::vector<Reply> CallAll(Method<Models, Request, Reply> method, const Request& request,
+                           const Mesh& mesh) {
+  return CallEach(method, std::vector(mesh.ranks(), request));
+}
+
+wire::WeightVersion VersionOf(int64_t number) {
+  wire::WeightVersion version;
+  version.set_version(number);
+  return version;
+}
+
+std::vector<float> InSampleOrder(const PlannedBatch& batch,
+                                 std::span<const wire::LogProbs> by_rank) {
+  std::vector<float> all;
+  for (const std::vector<float>& sample : ValueOrThrow(batch.BySample(by_rank)))
+    all.insert(all.end(), sample.begin(), sample.end());
+  return all;
+}
+
+double SquaredDistance(const std::vector<float>& a, const std::vector<float>& b) {
+  double sum = 0;
+  for (size_t i = 0; i < a.size(); ++i) sum += std::pow(a[i] - (b.empty() ? 0 : b.at(i)), 2);
+  return sum;
+}
+
+}  // namespace
+
+Tensors ReadTensors(const fs::path& folder) {
+  Tensors tensors;
+  const WeightLayout layout(ValueOrThrow(ReadModelConfig(folder)));
+  for (const auto& [name, stored] : ValueOrThrow(LocateWeights(folder, layout))) {
+    std::vector<float>& values = tensors[name] = std::vector<float>(stored.bytes / sizeof(float));
+    const File file = ValueOrThrow(File::Open(stored.file, O_RDONLY));
+    EXPECT_EQ(ValueOrThrow(file.ReadAt(stored.offset, values.data(), stored.bytes)), stored.bytes);
+  }
+  return tensors;
+}
+
+std::pair<double, std::string> WorstError(const Tensors& found, const Tensors& truth,
+                                          double floor) {
+  double all = 0;
+  for (const auto& [name, values] : truth) all += SquaredDistance(values, {});
+  std::pair<double, std::string> worst;
+  for (const auto& [name, values] : truth) {
+    const double error = std::sqrt(SquaredDistance(values, found.at(name)) /
+                                   std::max(SquaredDistance(values, {}), floor * floor * all));
+    worst = std::max(worst, {std::isnan(error) ? INFINITY : error, name});
+  }
+  return worst;
+}
+
+std::string Describe(const Layout& layout) {
+  return absl::StrCat(Describe(layout.mesh), layout.recompute ? ", checkpointing" : "",
+                      layout.bf16 ? ", bf16" : "", ", ", layout.token_budget, " tokens");
+}
+
+Trial::Trial(fs::path model, Layout layout) : model_(std::move(model)), layout_(layout) {
+  wire::PolicyConfig config;
+  *config.mutable_model() = Source();
+  *config.mutable_mesh() =
+      ValueOrThrow(CreateMesh(ThisJob(), WideGang(), "policy", layout.mesh, Use::kTraining));
+  config.set_activation_checkpointing(layout.recompute);
+  config.mutable_optimizer()->set_lr(0.01);
+  config.mutable_optimizer()->set_grad_clip(1);
+  CallAll(Models::kStartPolicy, config, layout.mesh);
+}
+
+Trial::~Trial() {
+  EXPECT_OK(Catch([&] { CallAll(Models::kStop, wire::Nothing(), layout_.mesh); }));
+}
+
+wire::ModelSource Trial::Source() const {
+  wire::ModelSource source;
+  source.set_folder(model_.string());
+  source.set_bf16(layout_.bf16);
+  return source;
+}
+
+Findings Trial::Backward(const Samples& samples) {
+  const PlannedBatch batch(samples.views(), layout_.mesh, layout_.token_budget);
+  const auto replies = CallEach(Models::kBackward, batch.Requests(Samples::Settings()));
+  std::vector<wire::LogProbs> logprobs(replies.size());
+  std::ranges::transform(replies, logprobs.begin(), &wire::BackwardReply::logprobs);
+  Findings findings = Collect(replies);
+  findings.logprobs = InSampleOrder(batch, logprobs);
+  return findings;
+}
+
+Findings Trial::Backward(const wire::MicroBatch& batch) {
+  wire::BackwardRequest request = Samples::Settings();
+  *request.add_micro_batches() = batch;
+  const auto replies = CallAll(Models::kBackward, request, layout_.mesh);
+  Findings findings = Collect(replies);
+  findings.logprobs.resize(batch.target_tokens_size());
+  for (const wire::BackwardReply& reply : replies) {
+    for (int i = 0; i < reply.logprobs().values_size(); ++i)
+      findings.logprobs[i] += reply.logprobs().values(i);
+  }
+  return findings;
+}
+
+Findings Trial::Collect(const std::vector<wire::BackwardReply>& replies) {
+  Findings findings = {.gradient = ReadTensors(Export(/*gradient=*/true)), .logprobs = {}};
+  for (const wire::BackwardReply& reply : replies) {
+    findings.policy_loss += reply.pg_loss();
+    findings.entropy += reply.entropy();
+  }
+  return findings;
+}
+
+double Trial::Update() {
+  const auto replies = CallAll(Models::kUpdate, VersionOf(++version_), layout_.mesh);
+  for (const wire::UpdateReply& reply : replies)
+    EXPECT_EQ(reply.grad_norm(), replies[0].grad_norm());
+  return replies[0].grad_norm();
+}
+
+fs::path Trial::ExportWeights() { return Export(/*gradient=*/false); }
+
+fs::path Trial::Export(bool gradient) {
+  wire::ExportRequest request;
+  request.set_folder((folder_.path() / (gradient ? "gradient" : "weights")).string());
+  request.set_gradient(gradient);
+  CallAll(Models::kExport, request, layout_.mesh);
+  return request.folder();
+}
+
+std::vector<float> Trial::ReferenceLogProbs(const Samples& samples) {
+  wire::ReferenceConfig config;
+  *config.mutable_model() = Source();
+  *config.mutable_mesh() =
+      ValueOrThrow(CreateMesh(ThisJob(), WideGang(), "reference", layout_.mesh, Use::kForward));
+  CallAll(Models::kStartReference, config, layout_.mesh);
+  const PlannedBatch batch(samples.views(), layout_.mesh, layout_.token_budget);
+  wire::LogProbsRequest request;
+  request.set_temperature(Samples::Settings().temperature());
+  return InSampleOrder(batch, CallEach(Models::kLogProbs, batch.Requests(request)));
+}
+
+void Trial::StartRollout(const Mesh& mesh, int64_t bucket_bytes) {
+  wire::RolloutConfig config;
+  *config.mutable_model() = Source();
+  *config.mutable_mesh() =
+      ValueOrThrow(CreateMesh(ThisJob(), WideGang(), "rollout", mesh, Use::kForward));
+  config.set_colocated_role("models");
+  if (Partition::OfWeights(mesh) != Partition::OfWeights(layout_.mesh)) {
+    // One axis over all ranks gives the group that is needed.
+    ThrowIfError(
+        CreateMesh(ThisJob(), WideGang(), "sync", {.dp = mesh.ranks()}, Use::kTraining).status());
+    wire::WeightSync& sync = *config.mutable_sync();
+    sync.set_group("sync.dp");
+    *sync.mutable_from() = layout_.mesh.ToMessage();
+    *sync.mutable_to() = mesh.ToMessage();
+    sync.set_bucket_bytes(bucket_bytes);
+  }
+  CallAll(Models::kStartRollout, config, mesh);
+}
+
+std::vector<wire::Completion> Trial::Generate(std::vector<wire::GenerateRequest> requests) {
+  CallAll(Models::kSync, VersionOf(version_), layout_.mesh);
+  for (wire::GenerateRequest& request : requests) request.set_weight_version(version_);
+  std::vector<wire::Completion> completions;
+  for (const wire::GenerateReply& reply : CallEach(Models::kGenerate, requests))
+    completions.insert(completions.end(), reply.completions().begin(), reply.completions().end());
+  return completions;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,70 @@
+// A tiny model in some layout, on the first ranks of the job's wide gang. One exists at a time.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "driver/mesh_calls.h"
+#include "tests/support/samples.h"
+
+namespace rankherd {
+
+// By Hugging Face's names.
+using Tensors = std::map<std::string, std::vector<float>>;
+
+// Of a model folder in fp32.
+Tensors ReadTensors(const fs::path& folder);
+
+// The largest error of any tensor relative to its own norm, and that tensor's name. A tensor counts
+// as at least `floor` of the norm of all, for the sake of those that are nearly 0, like a key bias.
+std::pair<double, std::string> WorstError(const Tensors& found, const Tensors& truth, double floor);
+
+struct Layout {
+  Mesh mesh = {};
+  bool recompute = false;
+  int64_t token_budget = 4096;
+  bool bf16 = false;
+};
+
+std::string Describe(const Layout& layout);
+
+struct Findings {
+  Tensors gradient;
+  std::vector<float> logprobs;
+  double policy_loss = 0;
+  double entropy = 0;
+};
+
+class Trial {
+ public:
+  Trial(fs::path model, Layout layout);
+  ~Trial();
+
+  Findings Backward(const Samples& samples);
+  // With the same micro-batch for every rank.
+  Findings Backward(const wire::MicroBatch& batch);
+  // Returns the gradient's norm.
+  double Update();
+  fs::path ExportWeights();
+
+  // From a reference of the same layout.
+  std::vector<float> ReferenceLogProbs(const Samples& samples);
+
+  // `mesh` has the policy's count of ranks.
+  void StartRollout(const Mesh& mesh, int64_t bucket_bytes);
+  // Syncs first. The requests are by rank.
+  std::vector<wire::Completion> Generate(std::vector<wire::GenerateRequest> requests);
+
+ private:
+  Findings Collect(const std::vector<wire::BackwardReply>& replies);
+  fs::path Export(bool gradient);
+  wire::ModelSource Source() const;
+
+  const fs::path model_;
+  const Layout layout_;
+  const TemporaryFolder folder_;
+  int64_t version_ = 0;
+};
+
+}  // namespace rankherd

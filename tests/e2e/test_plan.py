@@ -1,0 +1,135 @@
+"""`rankherd plan`, on the shapes of real models and against what a job then measures."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from product import FIXTURES, ROOT, read_lines
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen2Config, Qwen3Config
+
+GIB = 1 << 30
+QWEN3_8B = Qwen3Config(
+    hidden_size=4096,
+    intermediate_size=12288,
+    num_hidden_layers=36,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    vocab_size=151936,
+)
+QWEN2_32B = Qwen2Config(
+    hidden_size=5120,
+    intermediate_size=27648,
+    num_hidden_layers=64,
+    num_attention_heads=40,
+    num_key_value_heads=8,
+    vocab_size=152064,
+)
+CLUSTER = [
+    "device=cuda",
+    "precision=auto",
+    "resources={nodes: 16, slots_per_node: 8}",
+    "data={train: absent.jsonl, prompts_per_step: 128, max_prompt_tokens: 2048}",
+    "policy.parallel={dp: auto, tp: 8, cp: 2, sp: true, zero: 1}",
+    "policy.activation_checkpointing=true",
+    "policy.micro_batch_tokens=65536",
+    "rollout={parallel: {tp: 4}, max_new_tokens: 30720}",
+    "--gpu-memory=80",
+]
+
+
+def config_only(product, config):
+    config.save_pretrained(product.folder / "shape")
+    return f"model={product.folder / 'shape'}"
+
+
+def plan(product, *arguments):
+    return json.loads(product.call("plan", product.job, *arguments, "--json").stdout)
+
+
+def test_a_large_job_is_planned_from_its_config_alone(product):
+    model = config_only(product, QWEN2_32B)
+    with torch.device("meta"):
+        parameters = AutoModelForCausalLM.from_config(QWEN2_32B).num_parameters()
+    planned = plan(product, model, *CLUSTER)
+    assert (planned["parameters"], planned["slots"]) == (parameters, 128)
+    assert [role["dp"] for role in planned["roles"].values()] == [8, 8, 32]
+    policy = planned["roles"]["policy"]
+    # For each parameter: its weight and its gradient, the optimizer's state, and two more models.
+    by_hand = parameters * ((2 + 4) / 8 + 12 / 128 + 2 / 8 + 2 / 4)
+    assert policy["held_bytes"] == pytest.approx(by_hand, rel=0.01)
+    assert by_hand < policy["peak_bytes"]["train"] < 72 * GIB
+
+    result = product.call("plan", product.job, model, *CLUSTER)
+    assert "policy     128    dp 8 x cp 2 x tp 8, sp, zero 1" in result.stdout
+    assert "15    policy/120-127 (dp 7, cp 1, tp 0-7)" in result.stdout
+    assert "peak in generate" in result.stdout
+    assert result.stderr == ""
+    assert product.processes() == []
+    assert not (product.folder / "runs").exists()
+
+    unsharded = product.call(
+        "plan", product.job, model, *CLUSTER, "policy.parallel={dp: 129}", "rollout.parallel.tp=1"
+    )
+    assert "raise policy.parallel.zero" in unsharded.stderr
+    assert "`resources` is too little" in unsharded.stderr
+
+
+def test_the_large_example_fits_its_gpus(product):
+    example = ROOT / "examples/qwen3-8b-math.yaml"
+    result = product.call("plan", example, config_only(product, QWEN3_8B), "--gpu-memory=80")
+    assert "dp 4 x cp 2 x tp 2, sp, zero 3" in result.stdout
+    assert result.stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("layout", "cause"),
+    [
+        (["policy.parallel={dp: 2, tp: 3}"], "does not divide the model's 40 query heads"),
+        (["policy.parallel={tp: 10, cp: 2}"], "neither divides the model's 8 KV heads"),
+        (["policy.parallel.dp=6", "rollout.parallel.tp=3"], "rollout.parallel.tp is 3"),
+        (["policy.parallel.tp=8", "resources.slots_per_node=4"], "does not fit in a node"),
+    ],
+)
+def test_an_impossible_layout_is_refused_with_ones_that_work(product, layout, cause):
+    model = config_only(product, QWEN2_32B)
+    first, *nearest = product.call(
+        "plan", product.job, model, *layout, status=2
+    ).stderr.splitlines()
+    assert cause in first
+    assert nearest
+    for line in nearest:
+        product.call("plan", product.job, model, *layout, *line.partition("(")[0].split())
+
+
+def test_run_and_submit_refuse_it_in_the_same_words(cluster, product):
+    said = product.call("plan", product.job, "policy.parallel.tp=3", status=2).stderr
+    for command in ("run", "submit"):
+        result = product.call(command, product.job, "policy.parallel.tp=3", status=2)
+        assert all(
+            line.strip() in result.stderr for line in said.removeprefix("rankherd:").splitlines()
+        )
+
+
+@pytest.mark.parametrize(
+    "layout", ["{dp: 2, zero: 3}", "{tp: 2, cp: 2, sp: true, zero: 1}"], ids=["zero3", "mixed"]
+)
+def test_the_estimate_is_near_what_is_then_measured(product, layout):
+    model = product.folder / "model"
+    shape = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4}
+    config = LlamaConfig(**shape, num_hidden_layers=6, vocab_size=2000)
+    AutoModelForCausalLM.from_config(config).save_pretrained(model)
+    shutil.copy(FIXTURES / "llama/tokenizer.json", model)
+    data = product.write("rows.jsonl", (json.dumps({"prompt": "1 2 " * 200}) + "\n") * 4)
+    settings = [
+        f"model={model}",
+        f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 200}}",
+        *["steps=1", "rollout.ignore_eos=true", f"policy.parallel={layout}"],
+    ]
+    product.run(*settings)
+    (measured,) = read_lines(product.out / "metrics.jsonl")
+    planned = plan(product, *settings)["roles"]["policy"]
+    assert planned["held_bytes"] / GIB == pytest.approx(measured["perf/memory_gb/held"], rel=0.01)
+    for phase in ("generate", "reference", "train"):
+        peak = measured[f"perf/memory_gb/{phase}"]
+        assert planned["peak_bytes"][phase] / GIB == pytest.approx(peak, rel=0.2), phase

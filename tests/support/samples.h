@@ -1,0 +1,101 @@
+// Batches of samples to train on: the one that transformers scored, and random ones.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "plan/batch_plan.h"
+#include "plan/json_file.h"
+#include "rankherd/wire/actors.pb.h"
+#include "tests/support/testing.h"
+
+namespace rankherd {
+
+class Samples {
+ public:
+  // tests/fixtures/batch.json
+  static Samples OfFixture() {
+    Samples samples;
+    for (const nlohmann::json& group : Json()["groups"]) {
+      const std::span<const int32_t> prompt = samples.tokens_.emplace_back(group["prompt"]);
+      for (const nlohmann::json& sample : group["samples"]) {
+        samples.Add(prompt, sample["response"], sample["advantage"], sample["old_logprobs"],
+                    sample["ref_logprobs"]);
+      }
+    }
+    return samples;
+  }
+
+  // With the fixture's settings of the loss.
+  static wire::BackwardRequest Settings() {
+    wire::BackwardRequest request;
+    request.set_temperature(Json()["temperature"]);
+    request.set_clip_low(Json()["clip_low"]);
+    request.set_clip_high(Json()["clip_high"]);
+    request.set_kl_coef(Json()["kl_coef"]);
+    return request;
+  }
+
+  Samples() = default;
+  Samples(Samples&&) = default;
+
+  // A prompt, and a response of each length.
+  void AddGroup(Dice& dice, int prompt_length, const std::vector<int>& response_lengths) {
+    const auto tokens = [&](int count) {
+      std::vector<int32_t> drawn(count);
+      for (int32_t& token : drawn) token = dice.Roll(0, 299);
+      return drawn;
+    };
+    const auto logprobs = [&](int count) {
+      std::vector<float> drawn(count);
+      for (float& logprob : drawn) logprob = static_cast<float>(dice.Roll(-650, -550)) / 100;
+      return drawn;
+    };
+    const std::span<const int32_t> prompt = tokens_.emplace_back(tokens(prompt_length));
+    for (const int length : response_lengths) {
+      const float advantage = static_cast<float>(dice.Roll(-20, 19)) / 10 + 0.05F;
+      const std::vector<float> old_logprobs = logprobs(length);
+      const std::vector<float> ref_logprobs = logprobs(length);
+      Add(prompt, tokens(length), advantage, old_logprobs, ref_logprobs);
+    }
+  }
+
+  // Weighted for the mean over all tokens.
+  std::vector<SampleView> views() const {
+    size_t tokens = 0;
+    for (const SampleView& view : views_) tokens += view.response.size();
+    std::vector<SampleView> weighted = views_;
+    for (SampleView& view : weighted) view.weight = 1 / static_cast<float>(tokens);
+    return weighted;
+  }
+
+  // The micro-batches of all `ranks`, fillers included, for one model to run in turn.
+  wire::BackwardRequest Request(int64_t token_budget = 4096, int ranks = 1) const {
+    wire::BackwardRequest request = Settings();
+    for (const RankPlan& plan : PlanBatches(views(), ranks, token_budget))
+      request.mutable_micro_batches()->Add(plan.micro_batches.begin(), plan.micro_batches.end());
+    return request;
+  }
+
+ private:
+  static const nlohmann::json& Json() {
+    static const auto* const json =
+        new nlohmann::json(ValueOrThrow(ReadJsonObject(Fixture("batch.json"))));
+    return *json;
+  }
+
+  void Add(std::span<const int32_t> prompt, std::vector<int32_t> response, float advantage,
+           std::vector<float> old_logprobs, std::vector<float> ref_logprobs) {
+    views_.push_back({.prompt = prompt,
+                      .response = tokens_.emplace_back(std::move(response)),
+                      .advantage = advantage,
+                      .old_logprobs = floats_.emplace_back(std::move(old_logprobs)),
+                      .ref_logprobs = floats_.emplace_back(std::move(ref_logprobs))});
+  }
+
+  std::deque<std::vector<int32_t>> tokens_;
+  std::deque<std::vector<float>> floats_;
+  std::vector<SampleView> views_;
+};
+
+}  // namespace rankherd

@@ -1,0 +1,44 @@
+#include "worker/parallel/device_mesh.h"
+
+#include <algorithm>
+#include <map>
+#include <string>
+
+#include "collectives/nccl_api.h"
+
+namespace rankherd {
+
+DeviceMesh DeviceMesh::Connect(ActorContext& context, const wire::Mesh& description, Use use,
+                               at::Device device) {
+  const Mesh shape = Mesh::Of(description.parallel());
+  std::map<std::string, Group> joined = {{"", Group()}};
+  const auto along = [&](MeshAxis axis) {
+    const std::string name = GroupAlong(axis, shape, use, description.role(), context.rank()).name;
+    if (!joined.contains(name)) joined[name] = Group::Join(context, name, device);
+    return joined[name];
+  };
+  return {.shape = shape,
+          .rank = context.rank(),
+          .device = device,
+          .tensor = along(MeshAxis::kTensor),
+          .context = along(MeshAxis::kContext),
+          .replicas = along(MeshAxis::kReplica),
+          .all = along(MeshAxis::kAll)};
+}
+
+void DeviceMesh::Settle() const {
+  for (const Group* group : {&tensor, &context, &replicas, &all}) group->Settle();
+}
+
+void DeviceMesh::RunDrills(const Drills& drills) const {
+  if (BeginDrill(drills, rank, wire::Drill::OOM))
+    at::empty({kDrillAllocationBytes}, at::TensorOptions(device).dtype(at::kByte));
+  if (BeginDrill(drills, rank, wire::Drill::DEVICE_ERROR)) {
+    throw StatusError(
+        DeviceFailure(device, "cudaLaunchKernel", /*code=*/719, "this failure was injected"));
+  }
+  rankherd::RunDrills(drills, rank);
+  std::ranges::max({&replicas, &tensor, &context}, {}, &Group::size)->Rehearse(drills, rank);
+}
+
+}  // namespace rankherd

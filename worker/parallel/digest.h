@@ -1,0 +1,15 @@
+// A checksum of weights that does not depend on their layout.
+#pragma once
+
+#include <span>
+
+#include "collectives/torch.h"
+#include "plan/slice.h"
+
+namespace rankherd {
+
+// The sum, modulo 2^64, of each element's bits times a number that its tensor, row and column give.
+// So the digests of parts add up to that of the whole. An i64 scalar on the buffers' device.
+at::Tensor DigestOf(std::span<const at::Tensor> buffers, const Slice& slice);
+
+}  // namespace rankherd

@@ -1,0 +1,61 @@
+// A model's gradient in fp32, summed over micro-batches and over all ranks of a mesh.
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <vector>
+
+#include "worker/model/weights.h"
+#include "worker/parallel/device_mesh.h"
+
+namespace rankherd {
+
+// A block is a bucket: its sum over the replicas starts as soon as backward has left it.
+//
+//   ZeRO   backward adds to        the replicas               and each is left with
+//   0      a whole gradient        all-reduce it once         the whole sum
+//   1      a whole gradient        reduce-scatter it once     its shard of the sum
+//   2, 3   a buffer for one block  reduce-scatter every time  its shard of the sum
+class GradientSum {
+ public:
+  GradientSum(const ModelConfig& config, DeviceMesh mesh);
+
+  // Starts from zero. Each block will be closed this many times.
+  void Reset(int micro_batches);
+
+  // The block's whole buffer, to be added to.
+  const at::Tensor& Open(size_t block);
+  void Close(size_t block);
+
+  // Completes the sum. On CUDA, settle the mesh before trusting it.
+  void Finish();
+
+  // Laid out as the optimizer's state is.
+  Weights& sum() { return sum_; }
+
+  // Of the whole model's gradient. It has the same bits on every rank.
+  double Norm() const;
+
+ private:
+  struct Reducing {
+    size_t block;
+    // Undefined where the result arrives in place.
+    at::Tensor shard;
+    Pending done;
+  };
+
+  void AwaitOldest();
+  void SumCopies(size_t block) const;
+
+  const DeviceMesh mesh_;
+  const bool keeps_whole_;
+  // By block. Unless `keeps_whole_`, defined only while open.
+  std::vector<at::Tensor> whole_;
+  Weights sum_;
+  // By block, the slices of sum_ that other tensor-parallel ranks have too.
+  std::vector<std::vector<Slice>> copied_;
+  std::vector<int> closings_left_;
+  std::deque<Reducing> reducing_;
+};
+
+}  // namespace rankherd

@@ -1,0 +1,107 @@
+#include "worker/parallel/group.h"
+
+#include <numeric>
+#include <utility>
+
+namespace rankherd {
+namespace {
+
+at::Tensor EmptyWithRows(const at::Tensor& like, int64_t rows) {
+  std::vector<int64_t> shape = like.sizes().vec();
+  shape.front() = rows;
+  return at::empty(shape, like.options());
+}
+
+}  // namespace
+
+Group Group::Join(ActorContext& context, std::string_view name, at::Device device) {
+  const std::unique_ptr<Rendezvous> members = ValueOrThrow(context.JoinGroup(name));
+  Group group;
+  group.shared_ = std::make_shared<Shared>(Shared{Communicator::Connect(*members, device), device});
+  return group;
+}
+
+Pending Group::Start(
+    const at::Tensor& output, const at::Tensor& input,
+    absl::FunctionRef<Work(Communicator&, const at::Tensor&, const at::Tensor&)> start) const {
+  if (shared_ == nullptr) {
+    if (!output.is_same(input)) output.copy_(input);
+    return {};
+  }
+  const std::optional<wire::Drill::Kind> mistake = std::exchange(shared_->mistake, std::nullopt);
+  if (!mistake) return Pending(start(*shared_->communicator, output, input));
+  if (mistake == wire::Drill::SKIP_COLLECTIVE) return {};
+  return Pending(start(*shared_->communicator, at::cat({output, output}), at::cat({input, input})));
+}
+
+Pending Group::StartAllReduce(const at::Tensor& tensor, std::string_view label,
+                              Reduction reduction) const {
+  return Start(tensor, tensor, [&](Communicator& ranks, const at::Tensor& to, const at::Tensor&) {
+    return ranks.AllReduce(to, reduction, label);
+  });
+}
+
+Pending Group::StartAllGather(const at::Tensor& output, const at::Tensor& input,
+                              std::string_view label) const {
+  return Start(output, input,
+               [&](Communicator& ranks, const at::Tensor& to, const at::Tensor& from) {
+                 return ranks.AllGather(to, from, label);
+               });
+}
+
+Pending Group::StartReduceScatter(const at::Tensor& output, const at::Tensor& input,
+                                  std::string_view label) const {
+  return Start(output, input,
+               [&](Communicator& ranks, const at::Tensor& to, const at::Tensor& from) {
+                 return ranks.ReduceScatter(to, from, Reduction::kSum, label);
+               });
+}
+
+at::Tensor Group::SumInPlace(const at::Tensor& tensor, std::string_view label) const {
+  StartAllReduce(tensor, label).Wait();
+  return tensor;
+}
+
+at::Tensor Group::Gather(const at::Tensor& part, std::string_view label) const {
+  if (size() == 1) return part;
+  at::Tensor whole = EmptyWithRows(part, part.size(0) * size());
+  StartAllGather(whole, part.contiguous(), label).Wait();
+  return whole;
+}
+
+at::Tensor Group::SumAndScatter(const at::Tensor& whole, std::string_view label) const {
+  if (size() == 1) return whole;
+  at::Tensor part = EmptyWithRows(whole, whole.size(0) / size());
+  StartReduceScatter(part, whole.contiguous(), label).Wait();
+  return part;
+}
+
+at::Tensor Group::Exchange(const at::Tensor& outgoing, const std::vector<int64_t>& send_counts,
+                           const std::vector<int64_t>& receive_counts,
+                           std::string_view label) const {
+  if (size() == 1) return outgoing.view(-1);
+  at::Tensor incoming =
+      at::empty({std::reduce(receive_counts.begin(), receive_counts.end())}, outgoing.options());
+  shared_->communicator->AllToAll(incoming, receive_counts, outgoing, send_counts, label).Wait();
+  return incoming;
+}
+
+int64_t Group::Agree(int64_t value, Reduction reduction, std::string_view label) const {
+  if (size() == 1) return value;
+  const at::Tensor vote = at::full({1}, value, at::TensorOptions(shared_->device).dtype(at::kLong));
+  StartAllReduce(vote, label, reduction).Wait();
+  Settle();
+  return vote.item<int64_t>();
+}
+
+void Group::Settle() const {
+  if (shared_ != nullptr) shared_->communicator->Settle();
+}
+
+void Group::Rehearse(const Drills& drills, int rank) const {
+  for (const wire::Drill::Kind kind : {wire::Drill::SKIP_COLLECTIVE, wire::Drill::WRONG_SHAPE}) {
+    if (shared_ != nullptr && BeginDrill(drills, rank, kind)) shared_->mistake = kind;
+  }
+}
+
+}  // namespace rankherd

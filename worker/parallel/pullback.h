@@ -1,0 +1,19 @@
+// Gives autograd a step that was computed outside it, such as one with a collective.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "collectives/torch.h"
+
+namespace rankherd {
+
+// From the gradient of a result to those of its inputs.
+using Pullback = std::function<std::vector<at::Tensor>(const at::Tensor&)>;
+
+// `value`, as a function of `inputs`. Compute it, and let `pullback` capture, detached tensors
+// only. The executor runs autograd on its own thread, so pullbacks run in the reverse order of
+// their making on every rank.
+at::Tensor WithPullback(const at::Tensor& value, at::TensorList inputs, Pullback pullback);
+
+}  // namespace rankherd

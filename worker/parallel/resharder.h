@@ -1,0 +1,38 @@
+// Moves slices along a route, a bucket at a time.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "plan/route.h"
+#include "worker/parallel/group.h"
+
+namespace rankherd {
+
+// All of it is for the whole group together. A member that only sends has no `to`, and one that
+// only receives no `from`.
+class Resharder {
+ public:
+  using Buffers = std::span<const at::Tensor>;
+
+  // `options` are those of the buffers at both ends.
+  Resharder(Group group, Route route, at::TensorOptions options, int64_t bucket_bytes);
+
+  void Move(Buffers from, Buffers to, std::string_view label) const;
+
+  // Whether `wanted`, as it now lies in `to`, has the digest of what this member was to be sent.
+  bool Verify(Buffers from, Buffers to, std::span<const Slice> wanted) const;
+
+ private:
+  // A round takes the same fraction of what passes between each pair.
+  std::vector<std::vector<Slice>> InRound(const std::vector<std::vector<Slice>>& by_peer,
+                                          int64_t round) const;
+
+  const Group group_;
+  const Route route_;
+  const at::TensorOptions options_;
+  int64_t rounds_ = 0;
+};
+
+}  // namespace rankherd

@@ -1,0 +1,58 @@
+#include "worker/parallel/tensor_parallel.h"
+
+#include "worker/parallel/pullback.h"
+
+namespace rankherd {
+
+at::Tensor TensorParallel::Enter(const at::Tensor& stream, const std::string& label) const {
+  if (ranks_.size() == 1 || sequence_) return stream;
+  return WithPullback(stream.detach(), {stream}, [*this, label](const at::Tensor& gradient) {
+    return std::vector{
+        ranks_.SumInPlace(gradient.clone(at::MemoryFormat::Contiguous), label + ".backward")};
+  });
+}
+
+at::Tensor TensorParallel::Project(const at::Tensor& normed, const at::Tensor& weight,
+                                   const at::Tensor& bias, const std::string& label) const {
+  if (!sequence_) return at::linear(normed, weight, bias);
+  // Backward gathers the tokens again, so that only this rank's share of them is kept.
+  const at::Tensor share = normed.detach();
+  const at::Tensor matrix = weight.detach();
+  const at::Tensor product = WithPullback(
+      at::linear(ranks_.Gather(share, label), matrix), {normed, weight},
+      [*this, share, matrix, label](const at::Tensor& gradient) {
+        return std::vector{ranks_.SumAndScatter(gradient.mm(matrix), label + ".backward"),
+                           gradient.t().mm(ranks_.Gather(share, label + ".again"))};
+      });
+  return bias.defined() ? product + bias : product;
+}
+
+at::Tensor TensorParallel::Combine(const at::Tensor& x, const at::Tensor& weight,
+                                   const at::Tensor& bias, const std::string& label) const {
+  return Sum(at::linear(x, weight, ranks_.rank() == 0 ? bias : at::Tensor()), label);
+}
+
+at::Tensor TensorParallel::Sum(const at::Tensor& term, const std::string& label) const {
+  if (ranks_.size() == 1) return term;
+  return WithPullback(sequence_ ? ranks_.SumAndScatter(term.detach(), label)
+                                : ranks_.SumInPlace(term.detach(), label),
+                      {term}, [*this, label](const at::Tensor& gradient) {
+                        return std::vector{Spread(gradient, label)};
+                      });
+}
+
+at::Tensor TensorParallel::Spread(const at::Tensor& gradient, const std::string& label) const {
+  return sequence_ ? ranks_.Gather(gradient, label + ".backward") : gradient;
+}
+
+at::Tensor TensorParallel::EnterRows(const at::Tensor& stream, const at::Tensor& rows,
+                                     const std::string& label) const {
+  if (!sequence_) return Enter(stream.index_select(0, rows), label);
+  const auto pullback = [*this, label](const at::Tensor& gradient) {
+    return std::vector{ranks_.SumAndScatter(gradient, label + ".backward")};
+  };
+  return WithPullback(ranks_.Gather(stream.detach(), label), {stream}, pullback)
+      .index_select(0, rows);
+}
+
+}  // namespace rankherd

@@ -1,0 +1,49 @@
+// Where tensor parallelism, and sequence parallelism on top of it, meet the model's arithmetic.
+//
+// Between its sublayers the model carries the *stream*: [tokens, hidden] on every rank, or with
+// sequence parallelism each rank's even share of the tokens. A sublayer runs
+//
+//   stream -> Enter -> norm -> Project -> this rank's heads or MLP columns -> Combine -> stream
+//
+// Between Enter and Combine, every gradient is one term of a sum over the ranks. So all weights
+// that ranks have in common are treated alike: their gradients are added up, once for each update.
+#pragma once
+
+#include <string>
+
+#include "worker/parallel/device_mesh.h"
+
+namespace rankherd {
+
+// All of it is differentiable. Labels name the collectives.
+class TensorParallel {
+ public:
+  explicit TensorParallel(const DeviceMesh& mesh) : ranks_(mesh.tensor), sequence_(mesh.shape.sp) {}
+
+  const Group& ranks() const { return ranks_; }
+
+  at::Tensor Enter(const at::Tensor& stream, const std::string& label) const;
+
+  // A linear layer with this rank's rows of the weight, over all tokens.
+  at::Tensor Project(const at::Tensor& normed, const at::Tensor& weight, const at::Tensor& bias,
+                     const std::string& label) const;
+
+  // A linear layer with this rank's columns of the weight, summed into the stream.
+  at::Tensor Combine(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                     const std::string& label) const;
+
+  // The sum of the ranks' terms, as a stream. It may overwrite `term`.
+  at::Tensor Sum(const at::Tensor& term, const std::string& label) const;
+  // The gradient of that term, from the stream's.
+  at::Tensor Spread(const at::Tensor& gradient, const std::string& label) const;
+
+  // Like Enter(), for some of the tokens, which all ranks then have.
+  at::Tensor EnterRows(const at::Tensor& stream, const at::Tensor& rows,
+                       const std::string& label) const;
+
+ private:
+  const Group ranks_;
+  const bool sequence_;
+};
+
+}  // namespace rankherd

@@ -1,0 +1,43 @@
+#include "worker/parallel/weight_sync.h"
+
+#include "common/status.h"
+
+namespace rankherd {
+namespace {
+
+Route RouteOfSync(const wire::WeightSync& description, const ModelConfig& config,
+                  const Group& group) {
+  const Holdings policy(config, Partition::OfWeights(Mesh::Of(description.from())));
+  const Holdings rollout(config, Partition::OfWeights(Mesh::Of(description.to())));
+  const int first_receiver = group.size() - rollout.ranks();
+  const auto wanted = [&](int member) {
+    return member < first_receiver ? std::vector<Slice>() : rollout.Of(member - first_receiver);
+  };
+  return PlanRoute(policy, wanted, group.rank(), group.size());
+}
+
+}  // namespace
+
+WeightSync::WeightSync(ActorContext& context, const wire::WeightSync& description,
+                       const ModelConfig& config, at::TensorOptions options)
+    : group_(Group::Join(context, description.group(), options.device())),
+      resharder_(group_, RouteOfSync(description, config, group_), options,
+                 description.bucket_bytes()) {}
+
+absl::Status WeightSync::Run(const Weights* from, Weights* to) const {
+  const auto buffers = [](const Weights* weights) {
+    return weights != nullptr ? Resharder::Buffers(weights->blocks) : Resharder::Buffers();
+  };
+  resharder_.Move(buffers(from), buffers(to), "bucket");
+  if (resharder_.Verify(buffers(from), buffers(to),
+                        to != nullptr ? to->layout->HeldSlices() : std::vector<Slice>())) {
+    return absl::OkStatus();
+  }
+  return ToStatus(
+      MakeError(v1::Error::DEVICE_ERROR,
+                "the weights that it got have another digest than those that were sent",
+                "Data was damaged on the way. Check this node's memory and network, and "
+                "those of the policy's nodes."));
+}
+
+}  // namespace rankherd
