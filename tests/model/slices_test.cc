@@ -50,7 +50,9 @@ TEST_P(Slices, ADigestTellsOfOneFlippedBitAndOfRowsOrColumnsInTheWrongPlace) {
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
     const Weights weights = Load(type);
     const Slice slice = weights.layout->tensors.front().slice;
-    const auto digest = [&] { return DigestOf(weights.blocks, slice).item<int64_t>(); };
+    const auto digest = [&] {
+      return DigestOf(weights.blocks, {&slice, 1}, Alone().device).item<int64_t>();
+    };
     const at::Tensor matrix = ViewOf(weights.blocks, slice);
     std::set<int64_t> seen = {digest()};
     weights.blocks[0].view(at::kByte)[8].bitwise_xor_(1);
@@ -70,9 +72,10 @@ TEST_P(Slices, WeightsThatChangeAfterTheirMoveFailItsCheck) {
       Holdings(from.layout->config, {}), [&](int /*member*/) { return std::vector(wanted); }, 0, 1);
   const Resharder resharder(Group(), route, Options(), 1 << 20);
   resharder.Move(from.blocks, to.blocks, "test");
-  EXPECT_TRUE(resharder.Verify(from.blocks, to.blocks, wanted));
+  const auto digest = [&] { return DigestOf(to.blocks, wanted, Alone().device).item<int64_t>(); };
+  EXPECT_EQ(digest(), resharder.ExpectedDigest(from.blocks));
   ViewOf(to.blocks, wanted.back())[0][0].add_(1e-3);
-  EXPECT_FALSE(resharder.Verify(from.blocks, to.blocks, wanted));
+  EXPECT_NE(digest(), resharder.ExpectedDigest(from.blocks));
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, Slices, EveryModelAndDevice(), ModelAndDeviceName);

@@ -7,8 +7,9 @@
 #include "worker/model/weights.h"
 
 namespace rankherd {
+namespace {
 
-at::Tensor DigestOf(std::span<const at::Tensor> buffers, const Slice& slice) {
+at::Tensor DigestOfSlice(std::span<const at::Tensor> buffers, const Slice& slice) {
   // Summing widens them to 8 bytes each.
   constexpr int64_t kElementsAtOnce = 1 << 21;
   const Box& box = slice.box;
@@ -31,6 +32,15 @@ at::Tensor DigestOf(std::span<const at::Tensor> buffers, const Slice& slice) {
     return (sums * at::arange(first + 1, first + 1 + sums.size(0), wide)).sum() * key;
   };
   return weighted(by_row, box.row, 0) + weighted(by_column, box.column, 1);
+}
+
+}  // namespace
+
+at::Tensor DigestOf(std::span<const at::Tensor> buffers, std::span<const Slice> slices,
+                    at::Device device) {
+  at::Tensor sum = at::zeros({}, at::TensorOptions(device).dtype(at::kLong));
+  for (const Slice& slice : slices) sum.add_(DigestOfSlice(buffers, slice));
+  return sum;
 }
 
 }  // namespace rankherd

@@ -9,7 +9,9 @@
 namespace rankherd {
 
 // The sum, modulo 2^64, of each element's bits times a number that its tensor, row and column give.
-// So the digests of parts add up to that of the whole. An i64 scalar on the buffers' device.
-at::Tensor DigestOf(std::span<const at::Tensor> buffers, const Slice& slice);
+// So the digests of parts add up to that of the whole. An i64 scalar on `device`, which is the
+// buffers'.
+at::Tensor DigestOf(std::span<const at::Tensor> buffers, std::span<const Slice> slices,
+                    at::Device device);
 
 }  // namespace rankherd

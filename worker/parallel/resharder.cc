@@ -81,22 +81,20 @@ void Resharder::Move(Buffers from, Buffers to, std::string_view label) const {
   group_.Settle();
 }
 
-bool Resharder::Verify(Buffers from, Buffers to, std::span<const Slice> wanted) const {
+int64_t Resharder::ExpectedDigest(Buffers from) const {
   // Data-parallel receivers want the same boxes.
   std::map<std::pair<int, Box>, at::Tensor> known;
   const at::Tensor sent = at::zeros({group_.size()}, options_.dtype(at::kLong));
   for (int peer = 0; peer < group_.size(); ++peer) {
     for (const Slice& slice : route_.sends[peer]) {
       at::Tensor& digest = known[{slice.tensor, slice.box}];
-      if (!digest.defined()) digest = DigestOf(from, slice);
+      if (!digest.defined()) digest = DigestOf(from, {&slice, 1}, options_.device());
       sent[peer].add_(digest);
     }
   }
-  const at::Tensor held = at::zeros({}, sent.options());
-  for (const Slice& slice : wanted) held.add_(DigestOf(to, slice));
   group_.SumInPlace(sent, "digests");
   group_.Settle();
-  return held.equal(sent[group_.rank()]);
+  return sent[group_.rank()].item<int64_t>();
 }
 
 }  // namespace rankherd

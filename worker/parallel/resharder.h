@@ -21,8 +21,8 @@ class Resharder {
 
   void Move(Buffers from, Buffers to, std::string_view label) const;
 
-  // Whether `wanted`, as it now lies in `to`, has the digest of what this member was to be sent.
-  bool Verify(Buffers from, Buffers to, std::span<const Slice> wanted) const;
+  // The digest of all that Move() is to bring this member, as its senders hold it.
+  int64_t ExpectedDigest(Buffers from) const;
 
  private:
   // A round takes the same fraction of what passes between each pair.

@@ -1,6 +1,7 @@
 #include "worker/parallel/weight_sync.h"
 
 #include "common/status.h"
+#include "worker/parallel/digest.h"
 
 namespace rankherd {
 namespace {
@@ -28,11 +29,12 @@ absl::Status WeightSync::Run(const Weights* from, Weights* to) const {
   const auto buffers = [](const Weights* weights) {
     return weights != nullptr ? Resharder::Buffers(weights->blocks) : Resharder::Buffers();
   };
+  const int64_t expected = resharder_.ExpectedDigest(buffers(from));
   resharder_.Move(buffers(from), buffers(to), "bucket");
-  if (resharder_.Verify(buffers(from), buffers(to),
-                        to != nullptr ? to->layout->HeldSlices() : std::vector<Slice>())) {
+  if (to == nullptr ||
+      DigestOf(to->blocks, to->layout->HeldSlices(), to->options().device()).item<int64_t>() ==
+          expected)
     return absl::OkStatus();
-  }
   return ToStatus(
       MakeError(v1::Error::DEVICE_ERROR,
                 "the weights that it got have another digest than those that were sent",
