@@ -13,6 +13,7 @@ include(cmake/LibTorch.cmake)
 add_subdirectory(proto)
 add_subdirectory(common)
 add_subdirectory(plan)
+add_subdirectory(storage)
 
 add_subdirectory(scheduler)
 add_subdirectory(collectives)

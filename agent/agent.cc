@@ -57,7 +57,7 @@ absl::StatusOr<std::string> ChooseHost(const AgentOptions& options) {
 }
 
 absl::Status ServeController(const AgentOptions& options, Node node, const Gpus& gpus,
-                             LogStore& logs, const std::stop_token& stop) {
+                             LogStore& logs, SaveRoster& roster, const std::stop_token& stop) {
   SlotGuard slots(gpus, node.slots);
   LoadMonitor load(gpus, node.cores, slots);
   const ControllerLink link = {options.controller.ToString(), options.trust,
@@ -69,7 +69,7 @@ absl::Status ServeController(const AgentOptions& options, Node node, const Gpus&
       Log("waiting for the controller: ", last.message());
     if (!host.ok()) continue;
     node.host = *host;
-    const absl::Status ended = RunSession(link, {node, logs, slots}, load, stop);
+    const absl::Status ended = RunSession(link, {node, logs, slots, roster}, load, stop);
     if (stop.stop_requested()) break;
     if (absl::IsInvalidArgument(ended) || absl::IsUnauthenticated(ended)) {
       return Prefixed("the controller refused this agent", ended);
@@ -77,6 +77,21 @@ absl::Status ServeController(const AgentOptions& options, Node node, const Gpus&
     Log("lost the controller, and stopped its processes: ", ended.message());
   }
   return absl::OkStatus();
+}
+
+// SIGUSR1 and SIGTERM ask the jobs here to save and stop. SIGTERM then waits for that, unless
+// another signal follows.
+void AwaitTimeToLeave(SaveRoster& roster) {
+  int signal = AwaitStopSignal();
+  for (; signal == SIGUSR1; signal = AwaitStopSignal()) roster.AskAll();
+  if (signal != SIGTERM || roster.empty()) return;
+  Log("waiting for its jobs to save and stop; another signal ends them now");
+  roster.AskAll();
+  for (const absl::Time deadline = absl::Now() + kWindDownPatience;
+       !roster.empty() && absl::Now() < deadline;) {
+    signal = AwaitStopSignal(absl::Milliseconds(20));
+    if (signal != 0 && signal != SIGUSR1) return;
+  }
 }
 
 }  // namespace
@@ -95,12 +110,13 @@ absl::Status RunAgent(const AgentOptions& options) {
                                .own_session = true,
                                .orphan_signal = SIGCONT}));
   absl::Status result;
+  SaveRoster roster;
   {
     const std::jthread connection([&](const std::stop_token& stop) {
-      result = ServeController(options, node, gpus, logs, stop);
-      kill(getpid(), SIGTERM);  // Ends the wait below.
+      result = ServeController(options, node, gpus, logs, roster, stop);
+      kill(getpid(), SIGINT);  // Ends the wait below.
     });
-    AwaitStopSignal();
+    AwaitTimeToLeave(roster);
   }
   return result;
 }

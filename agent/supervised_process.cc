@@ -34,7 +34,7 @@ absl::StatusOr<std::pair<Descriptor, Descriptor>> OutputPipe() {
 
 absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
     const Node& node, const std::string& host, const wire::Launch& launch, LogStore& logs,
-    Uplink& uplink, std::function<void()> after_reaping) {
+    Uplink& uplink, SaveRoster& roster, std::function<void()> after_reaping) {
   wire::Assignment assignment = launch.assignment();
   assignment.set_node(node.name);
   assignment.set_host(host);
@@ -64,13 +64,14 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
   std::unique_ptr<SupervisedProcess> process(new SupervisedProcess(
       launch.process(),
       {std::move(child), std::move(link.first), std::move(page), std::move(output.first),
-       std::move(log), node.oom_counter, assignment.scratch_folder(), std::move(after_reaping)},
-      uplink));
-  process->inbox_.Push(assignment.SerializeAsString());
+       std::move(log), node.oom_counter, assignment.scratch_folder(), std::move(after_reaping),
+       assignment.winds_down() ? &roster : nullptr},
+      assignment, uplink));
   return process;
 }
 
-SupervisedProcess::SupervisedProcess(int64_t id, Parts parts, Uplink& uplink)
+SupervisedProcess::SupervisedProcess(int64_t id, Parts parts, const wire::Assignment& assignment,
+                                     Uplink& uplink)
     : id_(id),
       child_(std::move(parts.child)),
       kernel_(child_->pid()),
@@ -82,8 +83,12 @@ SupervisedProcess::SupervisedProcess(int64_t id, Parts parts, Uplink& uplink)
       oom_(std::move(parts.oom_counter)),
       scratch_folder_(std::move(parts.scratch_folder)),
       after_reaping_(std::move(parts.after_reaping)),
-      vitals_(page_, absl::Now()),
-      thread_(&SupervisedProcess::Supervise, this) {}
+      roster_(parts.roster),
+      vitals_(page_, absl::Now()) {
+  inbox_.Push(assignment.SerializeAsString());
+  if (roster_ != nullptr) roster_->Add(id_, [this] { WindDown(); });
+  thread_ = std::jthread(&SupervisedProcess::Supervise, this);
+}
 
 void SupervisedProcess::Deliver(const wire::Response& response) {
   wire::Instruction instruction;
@@ -94,6 +99,12 @@ void SupervisedProcess::Deliver(const wire::Response& response) {
 void SupervisedProcess::RenewLease() {
   wire::Instruction instruction;
   instruction.set_renew_lease(true);
+  inbox_.Push(instruction.SerializeAsString());
+}
+
+void SupervisedProcess::WindDown() {
+  wire::Instruction instruction;
+  instruction.set_wind_down(true);
   inbox_.Push(instruction.SerializeAsString());
 }
 
@@ -181,6 +192,7 @@ void SupervisedProcess::Supervise() {
   wire::AgentMessage reaped = NewEvent();
   reaped.mutable_event()->set_reaped(true);
   uplink_.Send(std::move(reaped));
+  if (roster_ != nullptr) roster_->Remove(id_);
 }
 
 void SupervisedProcess::RelayReports() {

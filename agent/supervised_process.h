@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "agent/log_store.h"
 #include "agent/node.h"
+#include "agent/save_roster.h"
 #include "agent/uplink.h"
 #include "agent/vitals_reader.h"
 #include "common/oom_watch.h"
@@ -26,13 +27,15 @@ class SupervisedProcess {
   // A worker listens at `host`. `after_reaping` runs before the uplink hears of that.
   static absl::StatusOr<std::unique_ptr<SupervisedProcess>> Start(
       const Node& node, const std::string& host, const wire::Launch& launch, LogStore& logs,
-      Uplink& uplink, std::function<void()> after_reaping);
+      Uplink& uplink, SaveRoster& roster, std::function<void()> after_reaping);
 
   // Kills the process and waits for it.
   ~SupervisedProcess() { Kill(); }
 
   void Deliver(const wire::Response& response);
   void RenewLease();
+  // Asks its job to save and stop.
+  void WindDown();
   // Has it abort its communicators and exit. If it cannot, SIGKILL follows.
   void Stop();
   void Kill() { child_->Signal(SIGKILL); }
@@ -57,9 +60,11 @@ class SupervisedProcess {
     fs::path oom_counter;
     fs::path scratch_folder;
     std::function<void()> after_reaping;
+    // Null unless its job winds down.
+    SaveRoster* roster;
   };
 
-  SupervisedProcess(int64_t id, Parts parts, Uplink& uplink);
+  SupervisedProcess(int64_t id, Parts parts, const wire::Assignment& assignment, Uplink& uplink);
 
   void Supervise();
   void RelayReports();
@@ -85,6 +90,7 @@ class SupervisedProcess {
   OomWatch oom_;
   const fs::path scratch_folder_;
   const std::function<void()> after_reaping_;
+  SaveRoster* const roster_;
 
   absl::Mutex mutex_;
   VitalsReader vitals_ ABSL_GUARDED_BY(mutex_);

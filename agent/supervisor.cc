@@ -28,6 +28,8 @@ void Supervisor::Execute(const wire::AgentCommand& command) {
     Launch(command.launch());
   } else if (command.has_stop()) {
     if (const auto process = Find(command.stop())) process->Stop();
+  } else if (command.has_wind_down()) {
+    if (const auto process = Find(command.wind_down())) process->WindDown();
   } else if (command.has_deliver()) {
     Deliver(command.deliver());
   } else if (command.has_examine()) {
@@ -92,7 +94,7 @@ void Supervisor::Launch(const wire::Launch& launch) {
     SendSlotNews();
   };
   auto process = SupervisedProcess::Start(facilities_.node, latest_host_, launch, facilities_.logs,
-                                          uplink_, vacate);
+                                          uplink_, facilities_.roster, vacate);
   if (process.ok()) {
     Log("started ", assignment.gang(), "/", assignment.rank(), " of job ", assignment.job());
     if (std::exchange(latest_job_, assignment.job()) != assignment.job())

@@ -19,6 +19,7 @@ struct Facilities {
   const Node& node;
   LogStore& logs;
   SlotGuard& slots;
+  SaveRoster& roster;
 };
 
 class Supervisor {

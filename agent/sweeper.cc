@@ -5,12 +5,15 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <csignal>
+
 #include "common/lineage.h"
 #include "common/socket_link.h"
 
 int main() {
   // In any other case its lineage would be inherited, and not one that its parent made for it.
   if (getsid(0) != getpid() || fcntl(rankherd::kLinkFd, F_GETFD) < 0) return 2;
+  for (const int signal : {SIGTERM, SIGUSR1}) std::signal(signal, SIG_IGN);  // As its agent may.
   const rankherd::SocketLink agent{rankherd::Descriptor(rankherd::kLinkFd)};
   agent.Receive().IgnoreError();  // Nothing is ever sent.
   rankherd::KillRelatedLineages(rankherd::OwnLineage());

@@ -135,7 +135,7 @@ def main() -> None:
             f"model={product.folder / 'model' if arguments.offline else MODEL}",
             f"device={arguments.device}",
             f"data={{train: {data}, chat_template: none, overlong: truncate}}",
-            *["precision=auto", "steps=1", "rollout.ignore_eos=true"],
+            *["precision=auto", "steps=1", "checkpoint.every=0", "rollout.ignore_eos=true"],
         ]
         for name in [arguments.only] if arguments.only else parts:
             parts[name](product, common)

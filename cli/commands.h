@@ -11,7 +11,13 @@
 
 namespace rankherd {
 
-enum class ExitCode : uint8_t { kDone = 0, kFailed = 1, kInvalid = 2, kInterrupted = 130 };
+enum class ExitCode : uint8_t {
+  kDone = 0,
+  kFailed = 1,
+  kInvalid = 2,
+  kResumable = 75,
+  kInterrupted = 130
+};
 
 struct JobArguments {
   std::string file;
@@ -19,6 +25,8 @@ struct JobArguments {
   // Empty: a new folder under runs/.
   std::string out;
   bool resume = false;
+  // 0: the newest checkpoint.
+  int resume_from = 0;
   std::vector<std::string> drills;
   bool keep_alive = false;
 };
@@ -69,6 +77,9 @@ absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArgume
 absl::StatusOr<ExitCode> PlanCommand(const JobArguments& job, std::optional<double> gpu_gib,
                                      bool json);
 
+// export_command.cc. `source` is a run folder or one of its checkpoints.
+absl::StatusOr<ExitCode> ExportCommand(const std::string& source, const std::string& to);
+
 // service_commands.cc
 absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,
                                            const ControllerArguments& controller);
@@ -80,7 +91,7 @@ absl::StatusOr<ExitCode> StatusCommand(const Endpoint& endpoint, const std::stri
 absl::StatusOr<ExitCode> ExplainCommand(const Endpoint& endpoint, const std::string& job_or_folder,
                                         bool json);
 absl::StatusOr<ExitCode> StacksCommand(const Endpoint& endpoint, const std::string& job);
-absl::StatusOr<ExitCode> CancelCommand(const Endpoint& endpoint, const std::string& job);
+absl::StatusOr<ExitCode> CancelCommand(const Endpoint& endpoint, const std::string& job, bool save);
 absl::StatusOr<ExitCode> DrainCommand(const Endpoint& endpoint, const std::string& node, bool undo,
                                       bool wait);
 absl::StatusOr<ExitCode> DashboardCommand(const Endpoint& endpoint, const std::string& job);

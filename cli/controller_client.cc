@@ -105,8 +105,11 @@ absl::StatusOr<std::string> ControllerClient::Submit(wire::Submission submission
   }
 }
 
-absl::Status ControllerClient::Cancel(const std::string& job) const {
-  return connection_->Call(&wire::Controller::Stub::Cancel, IdOf(job)).status();
+absl::Status ControllerClient::Cancel(const std::string& job, bool save) const {
+  wire::CancelRequest request;
+  request.set_id(ValidUtf8(job));
+  request.set_save(save);
+  return connection_->Call(&wire::Controller::Stub::Cancel, request).status();
 }
 
 absl::Status ControllerClient::Drain(const std::string& node, bool undo) const {

@@ -20,7 +20,7 @@ class ControllerClient {
 
   // If the controller goes away meanwhile, it is waited for a little. That makes no second job.
   absl::StatusOr<std::string> Submit(wire::Submission submission) const;
-  absl::Status Cancel(const std::string& job) const;
+  absl::Status Cancel(const std::string& job, bool save = false) const;
   absl::Status Drain(const std::string& node, bool undo) const;
   // An empty id asks for every job.
   absl::StatusOr<v1::ClusterStatus> Status(const std::string& job) const;

@@ -50,7 +50,7 @@ class Doctor {
     } else {
       Say(kCheckSkipped, "training step and all-reduce: the nodes must reach each other first");
     }
-    if (AwaitStopSignal(absl::ZeroDuration()) || interrupted_) return ExitCode::kInterrupted;
+    if (AwaitStopSignal(absl::ZeroDuration()) != 0 || interrupted_) return ExitCode::kInterrupted;
     std::cout << "\n" << Count(failures_, "failure") << ", " << Count(warnings_, "warning") << "\n";
     return failures_ == 0 ? ExitCode::kDone : ExitCode::kFailed;
   }
@@ -234,7 +234,7 @@ class Doctor {
       const bool too_late = update.status().state() == "PENDING";
       if (too_late)
         Say(kCheckSkipped, "training step and all-reduce: another job has just taken the slots");
-      interrupted_ |= AwaitStopSignal(absl::ZeroDuration());
+      interrupted_ |= AwaitStopSignal(absl::ZeroDuration()) != 0;
       if (too_late || interrupted_) return client_.Cancel(id);
     }
     if (update.status().state() != "SUCCEEDED") {

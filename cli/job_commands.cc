@@ -3,9 +3,11 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <csignal>
 #include <iostream>
 #include <thread>
 
+#include "absl/time/clock.h"
 #include "agent/gpus.h"
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -58,6 +60,10 @@ absl::StatusOr<fs::path> ChooseRunFolder(const JobArguments& arguments, const v1
 
 ExitCode Conclude(const v1::JobStatus& job) {
   if (job.state() == "SUCCEEDED") return ExitCode::kDone;
+  if (job.resumable()) {
+    std::cerr << "the job has stopped; --resume goes on with it\n";
+    return ExitCode::kResumable;
+  }
   if (!job.has_error()) std::cerr << "the job was cancelled\n";
   return job.error().kind() == v1::Error::INVALID_JOB ? ExitCode::kInvalid : ExitCode::kFailed;
 }
@@ -103,10 +109,13 @@ absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
 
   std::atomic<bool> interrupted = false;
   const std::jthread watcher([&](const std::stop_token& stop) {
-    while (!stop.stop_requested()) {
-      if (!AwaitStopSignal(absl::Milliseconds(50))) continue;
-      interrupted = true;
-      client.Cancel(id).IgnoreError();  // Without a controller, Follow() fails too.
+    for (bool terminated = false; !stop.stop_requested();) {
+      const int signal = AwaitStopSignal(absl::Milliseconds(50));
+      if (signal == 0) continue;
+      const bool save =
+          signal == SIGUSR1 || (signal == SIGTERM && !std::exchange(terminated, true));
+      if (!save) interrupted = true;
+      client.Cancel(id, save).IgnoreError();  // Without a controller, Follow() fails too.
     }
   });
   const absl::StatusOr<v1::JobStatus> ended = Follow(
@@ -123,13 +132,36 @@ absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
   return Conclude(*ended);
 }
 
+std::atomic<int> signal_to_submit = 0;
+
+// SIGUSR1 asks the job to save and stop. SIGTERM ends only this wait, unless the job has had it
+// too.
+absl::StatusOr<ExitCode> FollowSubmitted(const ControllerClient& client, const Followed& followed,
+                                         Console& console) {
+  for (const int signal : {SIGTERM, SIGUSR1})
+    std::signal(signal, [](int got) { signal_to_submit = got; });
+  const std::jthread watcher([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); absl::SleepFor(absl::Milliseconds(20))) {
+      const int signal = signal_to_submit.exchange(0);
+      if (signal == SIGUSR1) client.Cancel(followed.job, /*save=*/true).IgnoreError();
+      if (signal != SIGTERM) continue;
+      std::signal(SIGTERM, SIG_DFL);
+      absl::SleepFor(kWindDownNews);
+      const absl::StatusOr<wire::JobUpdate> update = client.Watch(followed.job, /*next_note=*/-1);
+      if (!stop.stop_requested() && !(update.ok() && update->winding_down())) raise(SIGTERM);
+    }
+  });
+  RH_ASSIGN(const v1::JobStatus ended, Follow(client, followed, console));
+  return Conclude(ended);
+}
+
 }  // namespace
 
 absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenArguments& listen,
                                     bool share_gpus) {
   HoldStopSignals();
   // When the reader of our output goes, as in `run | head`, the job is cancelled in good order.
-  std::signal(SIGPIPE, [](int) { kill(getpid(), SIGTERM); });
+  std::signal(SIGPIPE, [](int) { kill(getpid(), SIGINT); });
   RH_ASSIGN(const JobFile job, LoadJob(arguments));
   RH_ASSIGN(const wire::GrpoRun run, GrpoRunOf(job, arguments));
   RH_ASSIGN(LocalCluster::Options options, LocalClusterFor(job.spec, listen, share_gpus));
@@ -190,9 +222,7 @@ absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArgume
     return ExitCode::kDone;
   }
   console.Say(absl::StrCat("Ctrl-C only stops the wait; `rankherd cancel ", id, "` stops the job"));
-  RH_ASSIGN(const v1::JobStatus ended,
-            Follow(client, {.job = id, .folder = is_here ? folder : fs::path()}, console));
-  return Conclude(ended);
+  return FollowSubmitted(client, {.job = id, .folder = is_here ? folder : fs::path()}, console);
 }
 
 }  // namespace rankherd

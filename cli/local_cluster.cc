@@ -31,7 +31,7 @@ absl::StatusOr<std::unique_ptr<Subprocess>> StartService(const std::string& name
            .env = {{"RANKHERD_TLS_CA", ""}, {"RANKHERD_TLS_CERT", ""}, {"RANKHERD_TLS_KEY", ""}},
            .output_fd = log.fd(),
            .own_session = true,
-           .orphan_signal = SIGTERM}));
+           .orphan_signal = SIGINT}));
   for (const absl::Time deadline = absl::Now() + absl::Minutes(1); !ready();
        absl::SleepFor(absl::Milliseconds(5))) {
     if (absl::Now() > deadline) {
@@ -52,7 +52,7 @@ absl::StatusOr<std::unique_ptr<Subprocess>> StartService(const std::string& name
 
 void StopService(Subprocess* service) {
   if (service == nullptr) return;
-  service->Signal(SIGTERM);
+  service->Signal(SIGINT);
   service->Signal(SIGCONT);
   const absl::Time deadline = absl::Now() + absl::Seconds(10);
   while (!service->HasExited() && absl::Now() < deadline) absl::SleepFor(absl::Milliseconds(5));

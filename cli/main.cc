@@ -4,6 +4,7 @@
 #include <csignal>
 #include <functional>
 #include <iostream>
+#include <limits>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
@@ -27,6 +28,7 @@ class CommandLine {
     AddAgent();
     AddSubmit();
     AddPlan();
+    AddExport();
     AddQueries();
     AddUpkeep();
     app_.footer(
@@ -87,7 +89,12 @@ class CommandLine {
     AddJobFile(command);
     command.add_option("--out", job_.out, "The run folder (default: a new one under runs/)")
         ->type_name("DIR");
-    command.add_flag("--resume", job_.resume, "Use a folder that already holds a run");
+    command.add_flag("--resume", job_.resume, "Go on from the run folder's newest checkpoint");
+    command
+        .add_option("--resume-from", job_.resume_from, "The same, from the checkpoint of this step")
+        ->type_name("STEP")
+        ->check(CLI::Range(1, std::numeric_limits<int>::max()))
+        ->each([this](const std::string& /*step*/) { job_.resume = true; });
     command
         .add_option("--inject", job_.drills,
                     "Rehearse a fault: crash, exception, hang, oom, device_error, skip_collective, "
@@ -221,6 +228,18 @@ class CommandLine {
     plan.add_flag("--json", json_, "Print JSON");
   }
 
+  void AddExport() {
+    CLI::App& command =
+        Add("export", "Turn a checkpoint into a Hugging Face folder",
+            {"runs/quickstart --to my-model", "runs/quickstart/checkpoints/step-20 --to my-model"},
+            [this] { return ExportCommand(id_, export_to_); });
+    command.add_option("DIR", id_, "A checkpoint, or a run folder for its newest")->required();
+    command.add_option("--to", export_to_, "A folder that is new or empty")
+        ->type_name("FOLDER")
+        ->required()
+        ->check([](const std::string& to) { return to.empty() ? "must not be empty" : ""; });
+  }
+
   void AddQueries() {
     CLI::App& status =
         Add("status", "Show nodes and jobs, or one job's actors", {"--watch", "JOB --json"},
@@ -228,8 +247,10 @@ class CommandLine {
     CLI::App& logs =
         Add("logs", "Print the output of a job's processes", {"JOB --actor policy/3 --follow"},
             [this] { return LogsCommand(endpoint_, id_, actor_, follow_); });
-    CLI::App& cancel =
-        Add("cancel", "Stop a job", {"JOB"}, [this] { return CancelCommand(endpoint_, id_); });
+    CLI::App& cancel = Add("cancel", "Stop a job", {"JOB", "JOB --save"},
+                           [this] { return CancelCommand(endpoint_, id_, save_); });
+    cancel.add_flag("--save", save_,
+                    "First save its last finished step, so that it can be resumed");
     CLI::App& explain =
         Add("explain", "Show the latest error of a job or a run folder in full",
             {"JOB", "runs/quickstart"}, [this] { return ExplainCommand(endpoint_, id_, json_); });
@@ -281,10 +302,12 @@ class CommandLine {
   ControllerArguments controller_;
   std::string id_;
   std::string actor_;
+  std::string export_to_;
   bool wait_ = false;
   bool json_ = false;
   bool follow_ = false;
   bool undo_ = false;
+  bool save_ = false;
 };
 
 ExitCode Main(int argc, char** argv) {

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <iostream>
 #include <map>
 #include <numeric>
@@ -120,6 +121,7 @@ std::string RenderMemory(const GangPlan& gang, const GangMemory& memory) {
   table.push_back({"  held throughout", Bytes(memory.held_bytes())});
   for (const auto& [phase, bytes] : memory.working)
     table.push_back({"  peak in " + phase, Bytes(memory.held_bytes() + bytes)});
+  if (memory.host_bytes > 0) table.push_back({"  and in host buffers", Bytes(memory.host_bytes)});
   const std::string title = std::exchange(table.front().front(), "");
   return title + RenderTable(table);
 }
@@ -163,7 +165,8 @@ nlohmann::ordered_json PlanAsJson(const JobPlan& plan) {
                                             {"tp", mesh.tp},
                                             {"sp", mesh.sp},
                                             {"zero", mesh.zero},
-                                            {"held_bytes", std::round(memory.held_bytes())}};
+                                            {"held_bytes", std::round(memory.held_bytes())},
+                                            {"host_bytes", std::round(memory.host_bytes)}};
     for (const auto& [phase, bytes] : memory.working)
       role["peak_bytes"][phase] = std::round(memory.held_bytes() + bytes);
   }
@@ -172,11 +175,13 @@ nlohmann::ordered_json PlanAsJson(const JobPlan& plan) {
 
 // What would lower the largest share of a rank's memory.
 std::string_view Remedy(const v1::JobSpec& spec, const GangMemory& memory) {
-  const MemoryPart held = std::ranges::max(memory.held, {}, &MemoryPart::bytes);
   const MemoryPart working = std::ranges::max(memory.working, {}, &MemoryPart::bytes);
   if (memory.held_bytes() > working.bytes) {
-    if (held.name.starts_with("policy"))
-      return "raise policy.parallel.zero, or tp, or use more ranks";
+    const MemoryPart held = std::ranges::max(memory.held, {}, &MemoryPart::bytes);
+    if (held.name.starts_with("policy")) {
+      return PolicyMesh(spec).zero < 3 ? "raise policy.parallel.zero, or use more ranks"
+                                       : "use more ranks, or set policy.offload";
+    }
     return held.name.starts_with("rollout") ? "raise rollout.parallel.tp, or set its zero to 3"
                                             : "raise reference.parallel.tp, or set its zero to 3";
   }
@@ -192,7 +197,7 @@ void WarnOfMemory(const JobPlan& plan) {
   double all_bytes = 0;
   for (size_t gang = 0; gang < plan.gangs.size(); ++gang) {
     const double peak = plan.memory[gang].peak_bytes();
-    all_bytes += peak * plan.gangs[gang].size;
+    all_bytes += (peak + plan.memory[gang].host_bytes) * plan.gangs[gang].size;
     if (!plan.slot.gpu || peak <= kUsableShareOfGpu * plan.slot.bytes) continue;
     std::cerr << "warning: each rank of " << ListSome(plan.gangs[gang].roles) << " may need "
               << Bytes(peak) << " of its " << Bytes(plan.slot.bytes)
@@ -209,6 +214,7 @@ void WarnOfMemory(const JobPlan& plan) {
 
 absl::StatusOr<ExitCode> PlanCommand(const JobArguments& arguments, std::optional<double> gpu_gib,
                                      bool json) {
+  if (gpu_gib && std::isnan(*gpu_gib)) return Invalid("--gpu-memory must be a number");
   RH_ASSIGN(const JobFile job, LoadJob(arguments));
   RH_ASSIGN(ModelConfig model, JobInputs::LoadConfig(job.spec));
   RH_TRY(CheckLayouts(job.spec, model));

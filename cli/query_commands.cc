@@ -73,22 +73,27 @@ absl::StatusOr<ExitCode> StacksCommand(const Endpoint& endpoint, const std::stri
   return ExitCode::kDone;
 }
 
-absl::StatusOr<ExitCode> CancelCommand(const Endpoint& endpoint, const std::string& job) {
+absl::StatusOr<ExitCode> CancelCommand(const Endpoint& endpoint, const std::string& job,
+                                       bool save) {
   RH_ASSIGN(const ControllerClient client, ControllerClient::For(endpoint));
   RH_ASSIGN(wire::JobUpdate update, client.Watch(job, /*next_note=*/-1));
   const std::string id = update.status().id();
   const bool had_ended = update.status().has_ended();
   const bool was_kept = update.kept();
-  RH_TRY(client.Cancel(id));
+  RH_TRY(client.Cancel(id, save));
+  while (save && !update.status().has_ended()) {
+    RH_ASSIGN(update, client.Watch(id, kSkipNotes));
+  }
   for (const absl::Time deadline = absl::Now() + absl::Seconds(30);
        !update.settled() && absl::Now() < deadline;) {
     RH_ASSIGN(update, client.Watch(id, kSkipNotes));
   }
   std::cout << id << (had_ended ? " had already ended: " : " is ") << update.status().state()
+            << (update.status().resumable() ? ", and can be resumed" : "")
             << (was_kept && update.settled() ? "; its processes are now gone\n" : "\n");
   if (!update.settled())
     return absl::DeadlineExceededError("after 30 s, some of its processes have not ended");
-  return ExitCode::kDone;
+  return save && update.status().has_error() ? ExitCode::kFailed : ExitCode::kDone;
 }
 
 absl::StatusOr<ExitCode> DrainCommand(const Endpoint& endpoint, const std::string& node, bool undo,

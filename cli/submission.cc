@@ -43,6 +43,7 @@ absl::StatusOr<wire::GrpoRun> GrpoRunOf(const JobFile& job, const JobArguments& 
   wire::GrpoRun run;
   *run.mutable_job() = job.spec;
   run.set_resume(arguments.resume);
+  run.set_resume_from(arguments.resume_from);
   for (const std::string& drill : arguments.drills) {
     RH_ASSIGN(*run.add_drills(), ParseDrill(drill, job.spec));
   }
@@ -59,6 +60,7 @@ wire::Submission GrpoSubmission(const JobFile& job, wire::GrpoRun run, const fs:
   if (job.spec.device() != "auto") submission.set_device(job.spec.device());
   *submission.mutable_timeouts() = job.spec.timeouts();
   submission.set_keep_alive(keep_alive);
+  submission.set_winds_down(true);
   submission.set_error_file(RunFolder::ErrorsFileIn(folder).string());
   AddMemoryHints(job.spec, submission);
   submission.mutable_env()->insert(job.env.begin(), job.env.end());

@@ -28,6 +28,14 @@ struct Policy {
   static constexpr Method<Policy, wire::WeightVersion, wire::MemoryUse> kSendWeights{"sync"};
   // Rank 0 writes a Hugging Face folder.
   static constexpr Method<Policy, wire::ExportRequest, wire::Nothing> kExport{"export"};
+
+  // Takes a snapshot, and starts to write this rank's file of a checkpoint. One at a time.
+  static constexpr Method<Policy, wire::SaveRequest, wire::SaveStarted> kSave{"save"};
+  static constexpr Method<Policy, wire::Nothing, wire::SaveProgress> kSaveProgress{"save_progress"};
+  // Any rank may be given any files.
+  static constexpr Method<Policy, wire::VerifyRequest, wire::VerifyReply> kVerify{"verify"};
+  // From a checkpoint of any layout. The weights then have its version.
+  static constexpr Method<Policy, wire::RestoreRequest, wire::Nothing> kRestore{"restore"};
 };
 
 // The model as it was before training.

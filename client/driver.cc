@@ -1,5 +1,7 @@
 #include "rankherd/driver.h"
 
+#include <atomic>
+
 #include "client/connected_gang.h"
 #include "client/reply_set.h"
 #include "common/agent_link.h"
@@ -85,8 +87,13 @@ class LinkedJob final : public Job {
   const std::string& node() const override { return link_.assignment().node(); }
   const std::string& scratch_folder() const override { return link_.assignment().scratch_folder(); }
 
+  bool stop_requested() const override { return AgentLink::winding_down(); }
+  void MarkResumable() override { resumable_ = true; }
+  bool resumable() const { return resumable_; }
+
  private:
   AgentLink& link_;
+  std::atomic<bool> resumable_ = false;
 };
 
 }  // namespace
@@ -110,7 +117,11 @@ int RunDriver(const std::function<absl::Status(Job&)>& run) {
     return 1;
   }
   wire::Report report;
-  report.set_succeeded(true);
+  if (job.resumable()) {
+    report.set_resumable(true);
+  } else {
+    report.set_succeeded(true);
+  }
   (*link)->Send(report);
   return 0;
 }

@@ -20,6 +20,7 @@ namespace rankherd {
 namespace {
 
 std::atomic<AgentLink*> current_link = nullptr;
+std::atomic<bool> asked_to_wind_down = false;
 
 }  // namespace
 
@@ -38,6 +39,10 @@ absl::StatusOr<AgentLink*> AgentLink::Open() {
   // Output goes to the agent by a pipe. If the agent dies, this process must live to end its
   // descendants. They do not inherit a handler, as they would SIG_IGN.
   std::signal(SIGPIPE, [](int) {});
+  if (assignment.winds_down()) {
+    for (const int signal : {SIGTERM, SIGUSR1})
+      std::signal(signal, [](int) { asked_to_wind_down = true; });
+  }
   if (assignment.debuggable()) prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
 
   current_link = new AgentLink(std::move(socket), std::move(assignment));
@@ -46,6 +51,8 @@ absl::StatusOr<AgentLink*> AgentLink::Open() {
 }
 
 AgentLink* AgentLink::Current() { return current_link; }
+
+bool AgentLink::winding_down() { return asked_to_wind_down; }
 
 void AgentLink::Send(const wire::Report& report) {
   const std::string message = report.SerializeAsString();
@@ -86,7 +93,8 @@ void AgentLink::Follow(wire::Instruction instruction) {
     if (const auto release = release_.load()) release();
     _exit(0);
   }
-  if (instruction.has_renew_lease()) return;
+  if (instruction.has_wind_down()) asked_to_wind_down = true;
+  if (instruction.has_renew_lease() || instruction.has_wind_down()) return;
   if (instruction.has_send_stack()) {
     wire::Report report;
     report.set_stack(ValidUtf8(MainThreadStack()));
@@ -100,11 +108,19 @@ void AgentLink::Follow(wire::Instruction instruction) {
 }
 
 void AgentLink::FollowInstructions() {
+  bool told = false;
+  const auto tell_of_wind_down = [&] {
+    if (!asked_to_wind_down || std::exchange(told, true)) return;
+    wire::Report report;
+    report.set_wind_down(true);
+    Send(report);
+  };
   while (true) {
     // An agent that is stopped or hung cannot end a job that has lost its controller.
     ObserverClock clock(absl::Now());
     const absl::Time expiry = clock.now() + absl::Milliseconds(assignment_.lease_ms());
     const absl::StatusOr<std::string> message = link_.Receive([&] {
+      tell_of_wind_down();
       clock.Advance(absl::Now());
       return clock.now() < expiry ? absl::OkStatus()
                                   : absl::DeadlineExceededError("the agent is silent");
@@ -112,6 +128,7 @@ void AgentLink::FollowInstructions() {
     wire::Instruction instruction;
     if (!message.ok() || !instruction.ParseFromString(*message)) break;
     Follow(std::move(instruction));
+    tell_of_wind_down();
   }
   // After a crash it is the agent that hangs up, and a core may be on its way to disk.
   while (Vitals::page().fatal_signal != 0) pause();

@@ -30,6 +30,9 @@ class AgentLink {
   // Waits for the controller's answer. If the job ends first, so does this process.
   absl::StatusOr<wire::Response> Ask(wire::Request request);
 
+  // Whether a signal, the agent or the controller has asked the job to save and stop.
+  static bool winding_down();
+
   // Fails the job.
   void ReportFault(const absl::Status& status);
 

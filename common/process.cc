@@ -22,6 +22,7 @@ sigset_t StopSignals() {
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGUSR1);
   struct sigaction hangup = {};
   sigaction(SIGHUP, nullptr, &hangup);
   if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);  // Not under nohup.
@@ -66,15 +67,15 @@ void HoldStopSignals() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
-bool AwaitStopSignal(absl::Duration timeout) {
+int AwaitStopSignal(absl::Duration timeout) {
   const sigset_t signals = StopSignals();
   const absl::Time deadline = absl::Now() + timeout;
   do {
     const timespec wait =
         absl::ToTimespec(std::clamp(deadline - absl::Now(), absl::ZeroDuration(), absl::Hours(1)));
-    if (sigtimedwait(&signals, nullptr, &wait) > 0) return true;
+    if (const int signal = sigtimedwait(&signals, nullptr, &wait); signal > 0) return signal;
   } while (absl::Now() < deadline);
-  return false;
+  return 0;
 }
 
 }  // namespace rankherd

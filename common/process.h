@@ -28,10 +28,17 @@ std::optional<std::string> GetEnv(const char* name);
 // For a process with a connection to each node or worker. The usual soft limit is 1,024.
 void RaiseOpenFileLimit();
 
-// Holds SIGINT, SIGTERM and SIGHUP for AwaitStopSignal(). Call before any thread is started.
+// Holds SIGINT, SIGTERM, SIGHUP and SIGUSR1 for AwaitStopSignal(). Call before any thread is
+// started.
 void HoldStopSignals();
 
-// Whether one of the held signals came within `timeout`.
-bool AwaitStopSignal(absl::Duration timeout = absl::InfiniteDuration());
+// The held signal that came within `timeout`, or 0.
+int AwaitStopSignal(absl::Duration timeout = absl::InfiniteDuration());
+
+// For what serves a job, and may get SIGTERM together with its processes: the time in which one of
+// them would have told of that.
+inline constexpr absl::Duration kWindDownNews = absl::Milliseconds(500);
+// A job that takes longer to save and stop is not waited for.
+inline constexpr absl::Duration kWindDownPatience = absl::Minutes(15);
 
 }  // namespace rankherd

@@ -80,7 +80,7 @@ absl::StatusOr<nlohmann::json> PythonProcess::Receive(absl::Duration timeout) {
 
 absl::Status PythonProcess::Bury(const absl::Status& cause) {
   if (absl::IsDeadlineExceeded(cause)) {
-    child_->Signal(SIGTERM);
+    child_->Signal(SIGUSR2);  // It prints its stack, and ends.
     for (int tries = 0; tries < 100 && !child_->HasExited(); ++tries)
       absl::SleepFor(absl::Milliseconds(10));
   }

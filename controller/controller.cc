@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <chrono>
+#include <csignal>
 
 #include "common/file.h"
 #include "common/log.h"
@@ -18,7 +19,7 @@ namespace {
 
 // Beyond those of its agents.
 constexpr int kMaxClientConnections = 1000;
-// Agents try again several times a second.
+// Agents try again at least once a second.
 constexpr absl::Duration kRestartGrace = absl::Seconds(5);
 // A machine that went down closed no connection, and TCP may take this long to try one again.
 constexpr absl::Duration kRebootGrace = absl::Minutes(2);
@@ -62,6 +63,25 @@ absl::Status CheckTokenIsTheSame(const Store& store, const Legacy& legacy, const
   return store.SetFact("token_mark", mark);
 }
 
+// Jobs outlast a controller. But where they got SIGTERM with it, it sees them out, and gives their
+// followers the time to hear how they ended.
+void TickUntilStopped(ControllerShell& shell) {
+  const auto tick = [&] {
+    shell.AdvanceClock();
+    const int signal = AwaitStopSignal(kTickPeriod);
+    return signal == SIGUSR1 ? 0 : signal;
+  };
+  int signal = 0;
+  while (signal == 0) signal = tick();
+  const auto [possible, under_way] = shell.CountWindDowns();
+  if (signal != SIGTERM || possible + under_way == 0) return;
+  const absl::Time deadline = absl::Now() + kWindDownPatience;
+  for (absl::Time last_seen = absl::Now();
+       absl::Now() < std::min(last_seen + kWindDownNews, deadline) && tick() == 0;) {
+    if (shell.CountWindDowns().under_way > 0) last_seen = absl::Now();
+  }
+}
+
 absl::Status Serve(const ControllerOptions& options, const std::string& token, Legacy& legacy) {
   const size_t jobs = legacy.state.jobs.size();
   ControllerShell shell(std::move(legacy.state), legacy.restart,
@@ -88,7 +108,7 @@ absl::Status Serve(const ControllerOptions& options, const std::string& token, L
   if (status.ok()) {
     Log("controller listens on ", rpc.address.ToString());
     if (jobs > 0) Log("it remembers ", Count(static_cast<int64_t>(jobs), "job"));
-    while (!AwaitStopSignal(kTickPeriod)) shell.AdvanceClock();
+    TickUntilStopped(shell);
     status = RemoveTree(options.state / kAddressFile);
   }
   shell.Stop();

@@ -25,6 +25,25 @@ void AddFault(Transition& transition, JobRecord& job, Fault fault) {
   job.review_due = transition.now();
 }
 
+void EndResumable(Transition& transition, JobRecord& job) {
+  job.resumable = true;
+  transition.EndJob(job, JobState::kCancelled);
+}
+
+void WindDown(Transition& transition, JobRecord& job) {
+  if (std::exchange(job.winding_down, true)) return;
+  transition.Changed(job);
+  // It has nothing to save yet, and may be deep in a download.
+  if (job.state == JobState::kPending || job.phase.name() == kFirstPhase)
+    return EndResumable(transition, job);
+  wire::AgentCommand command;
+  command.set_wind_down(job.driver);
+  transition.Command(job.placement.home_node, std::move(command));
+  wire::Note note;
+  note.set_text("asked to save and stop");
+  AddNote(job, note);
+}
+
 void HandleReport(Transition& transition, JobRecord& job, ProcessRecord& process,
                   const wire::Report& report) {
   switch (report.kind_case()) {
@@ -59,6 +78,13 @@ void HandleReport(Transition& transition, JobRecord& job, ProcessRecord& process
       process.concluded = true;
       if (job.faults.empty() && job.lost_nodes.empty())
         transition.EndJob(job, JobState::kSucceeded);
+      break;
+    case wire::Report::kWindDown:
+      WindDown(transition, job);
+      break;
+    case wire::Report::kResumable:
+      process.concluded = true;
+      EndResumable(transition, job);
       break;
     case wire::Report::kStack:
     case wire::Report::KIND_NOT_SET:
@@ -238,6 +264,7 @@ void Handle(Transition& transition, const Restarted& event) {
 
 void Handle(Transition& transition, const JobCancelled& event) {
   JobRecord& job = transition.state.jobs.at(event.job);
+  if (event.save && job.submission.winds_down() && !job.ended()) return WindDown(transition, job);
   transition.EndJob(job, JobState::kCancelled);
   transition.StopProcesses(job);
 }

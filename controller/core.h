@@ -37,6 +37,7 @@ struct JobSubmitted {
 };
 struct JobCancelled {
   JobNumber job;
+  bool save = false;
 };
 struct NodeDrained {
   std::string node;

@@ -188,6 +188,8 @@ stored::Job Saved(const JobRecord& job) {
   saved.set_ended_unix_ms(ToMillis(job.ended_by_wall));
   saved.set_overtaken_slots(job.overtaken_slots);
   saved.set_stopped(job.stopped_at.has_value());
+  saved.set_winding_down(job.winding_down);
+  saved.set_resumable(job.resumable);
 
   saved.set_on_gpus(job.placement.on_gpus);
   saved.set_home_node(job.placement.home_node);
@@ -237,6 +239,8 @@ absl::Status RestoreJob(const stored::Job& saved, JobRecord& job) {
   job.started_by_wall = FromMillis(saved.started_unix_ms());
   job.ended_by_wall = FromMillis(saved.ended_unix_ms());
   job.overtaken_slots = saved.overtaken_slots();
+  job.winding_down = saved.winding_down();
+  job.resumable = saved.resumable();
   if (saved.stopped()) job.stopped_at = ObserverClock().now();
 
   job.placement = {.on_gpus = saved.on_gpus(), .home_node = saved.home_node(), .gangs = {}};

@@ -35,8 +35,10 @@ grpc::Status ControllerService::StreamedSubmit(Context* context,
   });
 }
 
-grpc::Status ControllerService::StreamedCancel(Context* context, Call<wire::JobId, Empty>* call) {
-  return Answer(context, call, [&](const auto& id) { return NoReply(shell_.Cancel(id.id())); });
+grpc::Status ControllerService::StreamedCancel(Context* context,
+                                               Call<wire::CancelRequest, Empty>* call) {
+  return Answer(context, call,
+                [&](const auto& request) { return NoReply(shell_.Cancel(request)); });
 }
 
 grpc::Status ControllerService::StreamedStatus(Context* context,

@@ -21,7 +21,7 @@ class ControllerService final
 
  private:
   grpc::Status StreamedSubmit(Context* context, Call<wire::Submission, wire::JobId>* call) override;
-  grpc::Status StreamedCancel(Context* context, Call<wire::JobId, Empty>* call) override;
+  grpc::Status StreamedCancel(Context* context, Call<wire::CancelRequest, Empty>* call) override;
   grpc::Status StreamedStatus(Context* context,
                               Call<wire::StatusRequest, v1::ClusterStatus>* call) override;
   grpc::Status StreamedWatch(Context* context,

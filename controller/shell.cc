@@ -219,10 +219,20 @@ absl::StatusOr<std::string> ControllerShell::Submit(const wire::Submission& subm
   return saved;
 }
 
-absl::Status ControllerShell::Cancel(const std::string& id) {
+ControllerShell::WindDowns ControllerShell::CountWindDowns() {
   const absl::MutexLock lock(mutex_);
-  RH_ASSIGN(const JobRecord* job, FindJob(state_, id));
-  Step(JobCancelled{job->number});
+  WindDowns counts;
+  for (const auto& [number, job] : state_.jobs) {
+    counts.possible += job.state == JobState::kRunning && job.submission.winds_down() ? 1 : 0;
+    counts.under_way += job.winding_down && !job.settled() ? 1 : 0;
+  }
+  return counts;
+}
+
+absl::Status ControllerShell::Cancel(const wire::CancelRequest& request) {
+  const absl::MutexLock lock(mutex_);
+  RH_ASSIGN(const JobRecord* job, FindJob(state_, request.id()));
+  Step(JobCancelled{job->number, request.save()});
   return InEffect(AwaitSaved());
 }
 

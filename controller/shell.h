@@ -45,7 +45,7 @@ class ControllerShell {
 
   // These three return once the change is stored.
   absl::StatusOr<std::string> Submit(const wire::Submission& submission);
-  absl::Status Cancel(const std::string& id);
+  absl::Status Cancel(const wire::CancelRequest& request);
   absl::Status Drain(const wire::DrainRequest& request);
 
   absl::StatusOr<v1::ClusterStatus> Describe(const wire::StatusRequest& request);
@@ -63,6 +63,13 @@ class ControllerShell {
   wire::Inspections InspectNodes(const wire::Inspects& inspects);
 
   void AdvanceClock();
+
+  struct WindDowns {
+    // Jobs that run, and would wind down if they were asked.
+    int possible = 0;
+    int under_way = 0;
+  };
+  WindDowns CountWindDowns();
 
  private:
   // By node.

@@ -56,7 +56,7 @@ void StartJob(Transition& transition, JobRecord& job, Placement placement) {
   job.placement = std::move(placement);
   job.state = JobState::kRunning;
   job.waiting_for.clear();
-  job.phase.set_name("startup");
+  job.phase.set_name(kFirstPhase);
   transition.Changed(job);
   transition.Launch(job, std::string(kDriverRole), 0, 1, job.submission.driver(),
                     {.node = job.placement.home_node});

@@ -2,7 +2,7 @@
 //
 //   PENDING ──placed──▶ RUNNING ──driver succeeds──▶ SUCCEEDED
 //      ├──never fits───────┼──a verdict stands────▶ FAILED
-//      └───────────────────┴─────cancel───────────▶ CANCELLED
+//      └───────────────────┴──cancel, or saved────▶ CANCELLED
 //
 // A job that has ended is "settled" once each of its processes is reaped or written off. Only then
 // are its slots free, and that of a process which was written off only when it is reaped after all.
@@ -32,6 +32,8 @@
 namespace rankherd {
 
 inline constexpr std::string_view kDriverRole = "driver";
+// Until its driver names another.
+inline constexpr std::string_view kFirstPhase = "startup";
 
 // In order of submission.
 using JobNumber = int64_t;
@@ -190,6 +192,10 @@ struct JobRecord {
   absl::Time secrets_due;
   Timeouts timeouts;
   JobState state = JobState::kPending;
+  // Its driver has been asked to save and stop.
+  bool winding_down = false;
+  // It is cancelled, and has lost no finished step by that.
+  bool resumable = false;
   absl::Time submitted_by_wall;
   std::optional<absl::Time> started_by_wall;
   std::optional<absl::Time> ended_by_wall;

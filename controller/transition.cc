@@ -71,6 +71,7 @@ ProcessId Transition::Launch(JobRecord& job, const std::string& gang, int rank, 
   assignment.set_rank(rank);
   assignment.set_gang_size(gang_size);
   assignment.set_debuggable(job.submission.keep_alive());
+  assignment.set_winds_down(job.submission.winds_down());
 
   Command(seat.node, std::move(command));
   return id;

@@ -28,6 +28,7 @@ v1::JobStatus JobHeadline(const JobRecord& job) {
   status.set_step(job.finished_steps);
   status.set_total_steps(job.total_steps);
   status.set_waiting_for(job.waiting_for);
+  status.set_resumable(job.resumable);
   status.set_priority(job.submission.priority());
   for (const auto& reservation : job.submission.reservations())
     status.set_slots(status.slots() + reservation.slots());
@@ -250,6 +251,7 @@ wire::JobUpdate UpdateSince(const JobRecord& job, int64_t next_note) {
   const bool recorded = !job.error || job.error_recorded;
   update.set_settled(job.settled() && recorded);
   update.set_kept(job.kept() && recorded);
+  update.set_winding_down(job.winding_down);
   update.set_has_error_file(!job.error_file.empty());
   return update;
 }

@@ -2,6 +2,9 @@
 #SBATCH --job-name=rankherd
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@600
 #
 # Runs one job on a cluster that lasts as long as the allocation. From a folder that all nodes see:
 #
@@ -9,6 +12,9 @@
 #
 # The arguments are those of `rankherd submit`, and so is the exit status. RANKHERD is the launcher
 # of a checkout that has been built (default: ./rankherd), and RANKHERD_AGENT_FLAGS go to each agent.
+#
+# Ten minutes before Slurm's time limit the job saves, is requeued, and then resumes. Pass --out, or
+# it resumes the last folder of its name under runs/.
 set -euo pipefail
 rankherd=${RANKHERD:-$PWD/rankherd}
 read -ra agent_flags <<<"${RANKHERD_AGENT_FLAGS:-}"
@@ -61,4 +67,18 @@ srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --output="$shared
   "$rankherd" agent --logs "$shared/logs" "${agent_flags[@]}" &
 agents=$!
 
-"$rankherd" submit --wait "$@"
+if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ]; then set -- "$@" --resume; fi
+"$rankherd" submit --wait "$@" &
+submit=$!
+trap 'kill -USR1 "$submit"' USR1
+# After scancel it must stay cancelled, and after preemption Slurm requeues it.
+trap 'ended_by_slurm=1; kill -USR1 "$submit"' TERM
+while :; do
+  status=0
+  wait "$submit" || status=$?
+  # A trap interrupts the wait.
+  [ "$status" = $((128 + $(kill -l USR1))) ] || [ "$status" = $((128 + $(kill -l TERM))) ] || break
+  kill -0 "$submit" 2>/dev/null || break
+done
+if [ "$status" = 75 ] && [ -z "${ended_by_slurm:-}" ]; then scontrol requeue "$SLURM_JOB_ID"; fi
+exit "$status"

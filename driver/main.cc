@@ -1,27 +1,15 @@
 // rankherd-grpo: the driver of a GRPO job, from its inputs to its final model.
-#include <algorithm>
-#include <limits>
-
+#include "absl/time/clock.h"
 #include "common/status.h"
-#include "common/text.h"
 #include "driver/inputs.h"
-#include "driver/metrics.h"
-#include "driver/reporter.h"
 #include "driver/run_folder.h"
 #include "driver/shipped_files.h"
-#include "driver/trainer.h"
+#include "driver/training_loop.h"
 #include "rankherd/driver.h"
 #include "rankherd/progress.h"
 
 namespace rankherd {
 namespace {
-
-int TotalSteps(const v1::JobSpec& spec, int prompts) {
-  if (spec.has_steps()) return spec.steps();
-  const int64_t per_step = spec.data().prompts_per_step();
-  const int64_t steps = (int64_t{spec.epochs()} * prompts + per_step - 1) / per_step;
-  return static_cast<int>(std::min<int64_t>(steps, std::numeric_limits<int>::max()));
-}
 
 absl::StatusOr<ActorGroup<Reward>> StartReward(Job& job, const v1::JobSpec& spec) {
   RH_ASSIGN(
@@ -51,6 +39,7 @@ absl::Status CheckPaths(Job& job, const v1::JobSpec& spec, const fs::path& folde
 }
 
 absl::Status RunGrpo(Job& job) {
+  const absl::Time start = absl::Now();
   wire::GrpoRun run;
   if (!run.ParseFromString(job.argument())) return Invalid("the job's argument is not a GRPO run");
   const v1::JobSpec& spec = run.job();
@@ -65,33 +54,22 @@ absl::Status RunGrpo(Job& job) {
                             [&](const std::string& line) { job.ShowProgress(line); }));
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);
 
+  RH_ASSIGN(Identity identity, IdentityOf(unpacked, inputs));
+  RH_TRY(CheckResumable(RunFolder::CheckpointsIn(run.folder()), identity, run.resume_from()));
+
   RH_ASSIGN(const RunFolder folder, RunFolder::Claim(run.folder(), run.resume(), spec));
   job.RecordErrorsIn(folder.errors_file().string());
-  if (run.resume())
-    job.Say("the run folder holds no checkpoint, so training starts from the beginning");
 
-  RH_ASSIGN(ModelActors models, StartModelActors(job, spec, inputs.model()));
-  Trainer trainer(job, spec, inputs, std::move(models), reward, run.drills(),
-                  folder.gradients_folder());
-  RH_TRY(trainer.Begin());
-
-  const int total_steps = TotalSteps(spec, inputs.prompt_count());
-  job.Say(absl::StrCat("training for ", Count(total_steps, "step"), " on ",
-                       Count(inputs.prompt_count(), "prompt")));
-  Reporter reporter(inputs, total_steps);
-  for (int finished = 0; finished < total_steps; ++finished) {
-    RH_ASSIGN(const Step step, trainer.RunStep(finished + 1));
-    const nlohmann::ordered_json metrics = StepMetrics(step, spec);
-    if (spec.log().samples()) RH_TRY(folder.AppendSamples(SampleLines(step)));
-    RH_TRY(folder.AppendMetrics(metrics.dump() + "\n"));
-    RH_ASSIGN(const v1::StepReport report, reporter.Report(step, metrics));
-    job.FinishStep(report);
+  RH_ASSIGN(const ModelActors models, StartModelActors(job, spec, inputs.model()));
+  RH_ASSIGN(const auto restored, RestorePolicy(job, folder, models.policy, run.resume_from()));
+  if (run.resume()) {
+    job.Say(restored ? absl::StrCat("resumed from the checkpoint of step ", restored->step())
+                     : "the run folder holds no checkpoint, so training starts from the beginning");
   }
-
-  job.SetPhase(total_steps, "export");
-  RH_TRY(trainer.Export(folder.model_folder().string()));
-  job.Say(absl::StrCat("the trained model is in ", folder.model_folder().string()));
-  return absl::OkStatus();
+  Trainer trainer(job, spec, inputs, models, reward, run.drills(), folder.gradients_folder());
+  return TrainingLoop({job, spec, inputs, folder, trainer, std::move(identity), start},
+                      models.policy, restored.value_or(stored::Checkpoint()))
+      .Run();
 }
 
 }  // namespace

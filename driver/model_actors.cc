@@ -51,6 +51,14 @@ absl::StatusOr<wire::WeightSync> CreateSync(Job& job, const v1::JobSpec& spec, c
   return sync;
 }
 
+wire::HostUse HostUseOf(const v1::JobSpec& spec, bool offload) {
+  wire::HostUse use;
+  use.set_offload(offload);
+  if (spec.has_pinned_memory_gb())
+    use.set_pinned_bytes(static_cast<int64_t>(spec.pinned_memory_gb() * (1 << 30)));
+  return use;
+}
+
 }  // namespace
 
 absl::StatusOr<ModelActors> StartModelActors(Job& job, const v1::JobSpec& spec,
@@ -67,12 +75,15 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, const v1::JobSpec& spec,
   wire::PolicyConfig policy;
   *policy.mutable_model() = model;
   *policy.mutable_optimizer() = spec.optimizer();
+  *policy.mutable_host() = HostUseOf(spec, spec.policy().offload());
+  policy.set_will_save(SavesCheckpoints(spec));
   policy.set_activation_checkpointing(spec.policy().activation_checkpointing());
   RH_ASSIGN(*policy.mutable_mesh(),
             CreateMesh(job, trainers, "policy", PolicyMesh(spec), Use::kTraining));
 
   wire::ReferenceConfig reference;
   *reference.mutable_model() = model;
+  *reference.mutable_host() = HostUseOf(spec, spec.reference().offload());
   if (HasReference(spec)) {
     RH_ASSIGN(*reference.mutable_mesh(), CreateMesh(job, gangs.at("reference"), "reference",
                                                     ReferenceMesh(spec), Use::kForward));

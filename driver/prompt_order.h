@@ -5,6 +5,8 @@
 #include <deque>
 #include <vector>
 
+#include "rankherd/stored/checkpoint.pb.h"
+
 namespace rankherd {
 
 // Goes through the data epoch after epoch, skipping nothing. A step never has a prompt twice, even
@@ -17,13 +19,20 @@ class PromptOrder {
   // `count` is at most the number of prompts.
   std::vector<int> Next(int count);
 
+  stored::DataPosition Position() const;
+  // To that of an order with the same arguments.
+  void Seek(const stored::DataPosition& position);
+
  private:
-  void StartEpoch();
+  std::deque<int> OrderOf(uint64_t epoch) const;
 
   const int prompts_;
   const uint64_t seed_;
   const bool shuffle_;
-  uint64_t epoch_ = 0;
+  // Of those that have begun.
+  uint64_t epochs_ = 0;
+  // So many of this epoch's prompts have been taken, or passed over for now.
+  int reached_ = 0;
   std::deque<int> remaining_;
 };
 

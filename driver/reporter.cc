@@ -30,7 +30,7 @@ absl::StatusOr<v1::StepReport> Reporter::Report(const Step& step,
                                                 const nlohmann::ordered_json& metrics) {
   const double seconds = metrics["timing_s/step"];
   // Steps change their pace as responses change their length, so recent ones count most.
-  pace_ = step.number == 1 ? seconds : 0.7 * pace_ + 0.3 * seconds;
+  pace_ = pace_ == 0 ? seconds : 0.7 * pace_ + 0.3 * seconds;
   v1::StepReport report;
   report.set_step(step.number);
   report.set_total_steps(total_steps_);

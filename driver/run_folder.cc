@@ -1,28 +1,51 @@
 #include "driver/run_folder.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <fstream>
 #include <ranges>
 
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "google/protobuf/json/json.h"
+#include "google/protobuf/util/time_util.h"
 #include "plan/job_yaml.h"
 #include "plan/json_file.h"
 #include "rankherd/progress.h"
+#include "re2/re2.h"
 
 namespace rankherd {
 namespace {
 
 constexpr std::string_view kMarker = "run.json";
+constexpr std::array kLogsOfSteps = {"metrics.jsonl", "samples.jsonl"};
 
 absl::Status StorageFailure(const absl::Status& status) {
   if (status.ok()) return status;
   return ToStatus(
       MakeError(v1::Error::STORAGE_FAILED, status.message(),
                 "Check that the driver's node can write to the run folder, and that it has room."));
+}
+
+// Also a last line that was cut short.
+absl::Status CutLinesAfter(const fs::path& path, int step) {
+  static constexpr LazyRE2 kStep = {R"("step": ?(\d+))"};
+  RH_ASSIGN(const File file, File::Open(path, O_WRONLY));
+  std::ifstream lines(path, std::ios::binary);
+  off_t kept = 0;
+  for (std::string line; std::getline(lines, line) && !lines.eof(); kept += std::ssize(line) + 1) {
+    if (int own = 0; RE2::PartialMatch(line, *kStep, &own) && own > step) break;
+    ReportProgress();
+  }
+  if (!lines.is_open() || lines.bad() || ftruncate(file.fd(), kept) != 0)
+    return absl::ErrnoToStatus(errno, "cannot cut back " + path.string());
+  return absl::OkStatus();
 }
 
 absl::Status InUse(const fs::path& path) {
@@ -37,7 +60,8 @@ absl::Status RunFolder::Check(const fs::path& path, bool resume) {
   if (!Exists(path / ".")) return Invalid(path.string(), " is not a folder; pass another --out");
   if (!Exists(path / kMarker)) {
     // A job that never started may have left errors.jsonl, which is only ever added to.
-    for (const char* name : {"job.yaml", "metrics.jsonl", "samples.jsonl", "model"}) {
+    for (const char* name :
+         {"job.yaml", "metrics.jsonl", "samples.jsonl", "model", "checkpoints"}) {
       if (!Exists(path / name)) continue;
       return Invalid(path.string(), " already holds ", name,
                      ", which a run would overwrite; pass another --out");
@@ -98,9 +122,33 @@ absl::StatusOr<v1::Error> RunFolder::LatestError(const fs::path& path) {
 absl::Status RunFolder::Begin(const v1::JobSpec& job) const {
   RH_TRY(claim_.Write(absl::StrCat("{\"format\": ", kRunFolderFormat, "}\n")));
   RH_TRY(ReplaceFile(path_ / "job.yaml", ToYaml(job)));
-  RH_TRY(ReplaceFile(path_ / "metrics.jsonl", ""));
-  RH_TRY(RemoveTree(path_ / "samples.jsonl"));
+  // A rank of the last owner may still be writing to its draft, and the next save tries again.
+  checkpoints().RemoveLeftovers().IgnoreError();
+  RH_TRY(AppendToFile(path_ / "metrics.jsonl", ""));
   return AppendToFile(errors_file(), "");
+}
+
+absl::Status RunFolder::SyncLogsIn(const fs::path& path) {
+  for (const char* name : kLogsOfSteps) {
+    if (!Exists(path / name)) continue;
+    RH_ASSIGN(const File file, File::Open(path / name, O_WRONLY));
+    RH_TRY(file.Sync());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunFolder::CutBackTo(int step) const {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path_.string());
+  for (const char* name : kLogsOfSteps) {
+    if (Exists(path_ / name)) RH_TRY(StorageFailure(CutLinesAfter(path_ / name, step)));
+  }
+  return absl::OkStatus();
+}
+
+void RunFolder::RecordIncident(v1::Error error) const {
+  *error.mutable_time() =
+      google::protobuf::util::TimeUtil::MillisecondsToTimestamp(absl::ToUnixMillis(absl::Now()));
+  Append("errors.jsonl", ToJson(error) + "\n").IgnoreError();
 }
 
 absl::Status RunFolder::Append(std::string_view name, std::string_view lines) const {

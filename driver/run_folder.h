@@ -7,6 +7,7 @@
 #include "common/file.h"
 #include "rankherd/v1/error.pb.h"
 #include "rankherd/v1/job.pb.h"
+#include "storage/checkpoint.h"
 
 namespace rankherd {
 
@@ -18,18 +19,31 @@ class RunFolder {
   // INVALID_ARGUMENT if a run may not write there. Changes nothing.
   static absl::Status Check(const fs::path& path, bool resume);
 
-  // Holds the folder for as long as this object lives, and starts its files afresh.
+  // Holds the folder for as long as this object lives.
   static absl::StatusOr<RunFolder> Claim(const fs::path& path, bool resume, const v1::JobSpec& job);
 
   // The last whole line of its errors.jsonl. NOT_FOUND if there is none.
   static absl::StatusOr<v1::Error> LatestError(const fs::path& path);
 
+  static CheckpointShelf CheckpointsIn(const fs::path& path) {
+    return CheckpointShelf(path / "checkpoints");
+  }
+  // Puts its metrics and samples on the disk.
+  static absl::Status SyncLogsIn(const fs::path& path);
   static fs::path ErrorsFileIn(const fs::path& path) { return path / "errors.jsonl"; }
+
+  const fs::path& path() const { return path_; }
+  CheckpointShelf checkpoints() const { return CheckpointsIn(path_); }
   fs::path errors_file() const { return ErrorsFileIn(path_); }
   fs::path gradients_folder() const { return path_ / "gradients"; }
   fs::path model_folder() const { return path_ / "model"; }
 
+  // For an error that the job outlives. It is given its time, and may be lost on a full disk.
+  void RecordIncident(v1::Error error) const;
+
   // Failures are STORAGE_FAILED.
+  // Drops the metrics and samples of later steps.
+  absl::Status CutBackTo(int step) const;
   absl::Status AppendMetrics(std::string_view lines) const {
     return Append("metrics.jsonl", lines);
   }

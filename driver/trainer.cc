@@ -48,15 +48,28 @@ wire::WeightVersion Version(int64_t number) {
 
 }  // namespace
 
-absl::Status Trainer::Begin() {
+void Trainer::Describe(stored::Checkpoint& state) const {
+  state.set_weight_version(weight_version_);
+  *state.mutable_data() = order_.Position();
+}
+
+absl::Status Trainer::Begin(const stored::Checkpoint& state) {
+  weight_version_ = state.weight_version();
+  order_.Seek(state.data());
   Step none;
   return SyncWeights(none);
 }
 
-absl::StatusOr<Step> Trainer::RunStep(int number) {
+absl::StatusOr<std::optional<Step>> Trainer::RunStep(
+    int number, absl::FunctionRef<absl::StatusOr<bool>()> go_on) {
   const absl::Time start = absl::Now();
   Step step = {.number = number};
-  const auto phase = [&](std::string_view name, const std::string& timing, auto run) {
+  bool given_up = false;
+  const auto phase = [&](std::string_view name, const std::string& timing,
+                         auto run) -> absl::Status {
+    RH_ASSIGN(const bool wanted, go_on());
+    given_up = !wanted && step.updates.empty();
+    if (given_up) return absl::OkStatus();
     job_.SetPhase(number, name);
     const absl::Time before = absl::Now();
     absl::Status status = run();
@@ -76,6 +89,7 @@ absl::StatusOr<Step> Trainer::RunStep(int number) {
   RH_TRY(phase("train", "update_actor", [&] { return Train(step); }));
   RH_TRY(phase("sync", "update_weights", [&] { return SyncWeights(step); }));
 
+  if (given_up) return std::nullopt;
   step.timings["step"] = absl::Now() - start;
   return step;
 }
@@ -243,6 +257,8 @@ absl::Status Trainer::TrainOn(Step& step, std::span<Sample> mini_batch) {
   for (const wire::UpdateReply& result : results) {
     NoteMemory(step, "train", result.memory().peak_bytes());
     NoteMemory(step, "held", result.memory().held_bytes());
+    if (!result.unpinned().empty() && !std::exchange(warned_of_pinning_, true))
+      job_.Say("warning: some host buffers are pageable, and so slower: " + result.unpinned());
   }
   if (update.result.skipped()) {
     job_.Say(

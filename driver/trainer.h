@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <span>
 
+#include "absl/functional/function_ref.h"
 #include "common/drill.h"
 #include "driver/inputs.h"
 #include "driver/model_actors.h"
@@ -28,10 +29,16 @@ class Trainer {
         order_(inputs.prompt_count(), spec.seed(), spec.data().shuffle()),
         non_finite_(spec.optimizer().non_finite_steps()) {}
 
-  // Gives the rollout the policy's current weights. Needed once before the first step.
-  absl::Status Begin();
+  // Once, before the first step, with the state that the policy is in. Gives the rollout its
+  // weights.
+  absl::Status Begin(const stored::Checkpoint& state);
+  // Its own part of that state, between steps.
+  void Describe(stored::Checkpoint& state) const;
 
-  absl::StatusOr<Step> RunStep(int number);
+  // `go_on` is called between phases. If it says no before the policy has changed, there is no
+  // step, and there must be no further one.
+  absl::StatusOr<std::optional<Step>> RunStep(int number,
+                                              absl::FunctionRef<absl::StatusOr<bool>()> go_on);
 
   absl::Status Export(const std::string& folder);
 
@@ -59,6 +66,7 @@ class Trainer {
   PromptOrder order_;
   NonFiniteStreak non_finite_;
   int64_t weight_version_ = 0;
+  bool warned_of_pinning_ = false;
 };
 
 }  // namespace rankherd

@@ -14,6 +14,10 @@ namespace rankherd {
 inline bool HasReference(const v1::JobSpec& job) { return job.grpo().kl_coef() > 0; }
 inline bool IsColocated(const v1::JobSpec& job) { return job.placement() == "colocated"; }
 
+inline bool SavesCheckpoints(const v1::JobSpec& job) {
+  return job.checkpoint().every() > 0 || job.checkpoint().has_interval();
+}
+
 inline Mesh PolicyMesh(const v1::JobSpec& job) { return Mesh::Of(job.policy().parallel()); }
 inline Mesh ReferenceMesh(const v1::JobSpec& job) { return Mesh::Of(job.reference().parallel()); }
 inline Mesh RolloutMesh(const v1::JobSpec& job) { return Mesh::Of(job.rollout().parallel()); }

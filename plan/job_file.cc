@@ -22,11 +22,10 @@ namespace {
 absl::Status RefuseUnsupported(const BoundJob& job) {
   const v1::JobSpec& spec = job.spec;
   std::vector<std::pair<std::string, bool>> features = {
-      {"time_limit", spec.has_time_limit()},
+
       {"data.validation", spec.data().has_validation()},
       {"validation.every", spec.validation().every() > 0},
-      {"policy.offload", spec.policy().offload()},
-      {"reference.offload", spec.reference().offload()},
+
       {"rollout.max_staleness", spec.rollout().max_staleness() > 0},
       {"log.wandb", spec.log().has_wandb()},
   };
@@ -46,13 +45,11 @@ absl::Status RefuseUnsupported(const BoundJob& job) {
 // Settings with which a run can go on, though not as its user may expect.
 std::vector<std::string> Warnings(const BoundJob& job) {
   std::vector<std::string> warnings;
-  const auto warn = [&](const std::string& key, bool asked_for, std::string_view lack) {
-    if (!asked_for || !job.origins.contains(key)) return;
+  if (job.spec.recovery().max_restarts() > 0 && job.origins.contains("recovery")) {
     warnings.push_back(
-        absl::StrCat(job.OriginOf(key), ": ", key, " has no effect; this version ", lack));
-  };
-  warn("checkpoint", job.spec.checkpoint().every() > 0, "saves only the final model");
-  warn("recovery", job.spec.recovery().max_restarts() > 0, "ends a job at its first fault");
+        absl::StrCat(job.OriginOf("recovery"),
+                     ": recovery has no effect; this version ends a job at its first fault"));
+  }
   if (job.spec.policy().parallel().sp() && job.spec.policy().parallel().tp() == 1) {
     warnings.push_back(absl::StrCat(job.OriginOf("policy.parallel.sp"),
                                     ": policy.parallel.sp has no effect without tp"));

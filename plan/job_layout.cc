@@ -1,6 +1,7 @@
 #include "plan/job_layout.h"
 
 #include <cstdint>
+#include <numeric>
 
 #include "common/text.h"
 #include "plan/gangs.h"
@@ -9,15 +10,6 @@ namespace rankherd {
 namespace {
 
 constexpr int64_t kMaxRanks = 16384;
-
-// Of `ranks`, those that are nearest to `wanted`: "4 or 8".
-std::string NearestDivisors(int ranks, int wanted) {
-  int below = std::min(wanted, ranks);
-  int above = below;
-  while (ranks % below != 0) --below;
-  while (ranks % above != 0) ++above;
-  return below == above ? absl::StrCat(below) : absl::StrCat(below, " or ", above);
-}
 
 absl::Status CheckRanks(const BoundJob& job, const std::string& role, int64_t dp,
                         int64_t per_batch) {
@@ -33,9 +25,10 @@ absl::StatusOr<int> ColocatedDp(const BoundJob& job, const std::string& role, in
   const std::string shared =
       absl::StrCat(", but colocated roles share the policy's ", Count(ranks, "worker"), "; ");
   if (ranks % per_batch != 0) {
-    return job.InvalidKey(
-        role + ".parallel", role == "rollout" ? "has tp " : "has tp x cp = ", per_batch, shared,
-        "make that ", NearestDivisors(ranks, per_batch), ", or use `placement: separate`");
+    return job.InvalidKey(role + ".parallel",
+                          role == "rollout" ? "has tp " : "has tp x cp = ", per_batch, shared,
+                          "make that a divisor, such as ", std::gcd(ranks, per_batch),
+                          ", or use `placement: separate`");
   }
   if (given != 0 && given != ranks / per_batch) {
     return job.InvalidKey(role + ".parallel.dp", "is ", given, shared, "make it ",
@@ -57,6 +50,11 @@ absl::StatusOr<int> DpThatFillsResources(const BoundJob& job) {
     if (HasReference(spec))
       slots =
           spec.reference().parallel().has_dp() ? slots - ReferenceMesh(spec).ranks() : slots / 2;
+  }
+  if (on_each_node == 0) {
+    return job.InvalidKey("policy.parallel.tp", "is ", policy.tp,
+                          ", which does not fit in a node; try policy.parallel.tp=",
+                          std::gcd(policy.tp, spec.resources().slots_per_node()));
   }
   if (slots >= policy.ranks_per_batch()) return slots / policy.ranks_per_batch();
   if (policy.ranks_per_batch() == 1)

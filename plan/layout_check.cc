@@ -18,12 +18,25 @@ int64_t MostTogether(const v1::JobSpec& job, const ModelConfig& config) {
 }
 
 // Whether the other roles would follow `role` to another count of ranks.
-bool MayChangeSize(const v1::JobSpec& job, const RolePlan& role) {
-  if (job.scheduling().ranks_together() > 1) return false;
-  return !IsColocated(job) ||
-         (role.name == "policy" && RolloutMesh(job).tp == 1 && ReferenceMesh(job) == role.mesh);
+bool MayResize(const v1::JobSpec& job, const RolePlan& role, int ranks) {
+  if (ranks == 0 || ranks % job.scheduling().ranks_together() != 0) return false;
+  return !IsColocated(job) || (role.name == "policy" && ranks % RolloutMesh(job).tp == 0 &&
+                               ReferenceMesh(job) == role.mesh);
 }
 
+// Empty if nothing is wrong with it.
+std::string ProblemOf(int tp, const v1::JobSpec& job, const ModelConfig& config) {
+  if (config.heads % tp != 0)
+    return absl::StrCat("does not divide the model's ", Count(config.heads, "query head"));
+  if (!SuitsModel(tp, config))
+    return absl::StrCat("neither divides the model's ", config.kv_heads,
+                        " KV heads nor is a multiple of them");
+  if (tp <= MostTogether(job, config)) return "";
+  return absl::StrCat("does not fit in a node, as resources.slots_per_node is ",
+                      job.resources().slots_per_node());
+}
+
+// The first has the same count of ranks.
 std::vector<Mesh> NearestMeshes(const v1::JobSpec& job, const RolePlan& role,
                                 const ModelConfig& config) {
   const Mesh& asked = role.mesh;
@@ -39,8 +52,12 @@ std::vector<Mesh> NearestMeshes(const v1::JobSpec& job, const RolePlan& role,
   std::vector<Mesh> meshes = {{.dp = asked.dp * asked.tp / tp, .cp = asked.cp, .tp = tp}};
   if (role.name != "rollout" && asked.tp % tp == 0)
     meshes.push_back({.dp = asked.dp, .cp = asked.cp * asked.tp / tp, .tp = tp});
-  if (sizes.front() != tp && MayChangeSize(job, role))
-    meshes.push_back({.dp = asked.dp, .cp = asked.cp, .tp = sizes.front()});
+  Mesh resized = {.dp = asked.dp, .cp = asked.cp, .tp = sizes.front()};
+  if (job.has_resources() && IsColocated(job)) {
+    resized.dp =
+        job.resources().nodes() * (job.resources().slots_per_node() / resized.tp) / resized.cp;
+  }
+  if (resized.tp != tp && MayResize(job, role, resized.ranks())) meshes.push_back(resized);
   return meshes;
 }
 
@@ -49,8 +66,7 @@ std::string Overrides(const RolePlan& role, const Mesh& mesh) {
   std::string text = absl::StrCat(prefix, "tp=", mesh.tp);
   if (mesh.dp != role.mesh.dp) absl::StrAppend(&text, " ", prefix, "dp=", mesh.dp);
   if (mesh.cp != role.mesh.cp) absl::StrAppend(&text, " ", prefix, "cp=", mesh.cp);
-  if (mesh.ranks() != role.mesh.ranks())
-    absl::StrAppend(&text, "  (", Count(mesh.ranks(), "rank"), ")");
+
   return text;
 }
 
@@ -61,26 +77,27 @@ bool SuitsModel(int tp, const ModelConfig& config) {
 }
 
 absl::Status CheckLayouts(const v1::JobSpec& job, const ModelConfig& config) {
-  for (const RolePlan& role : ModelRoles(job)) {
-    const int tp = role.mesh.tp;
-    std::string problem;
-    if (config.heads % tp != 0) {
-      problem = absl::StrCat("does not divide the model's ", Count(config.heads, "query head"));
-    } else if (!SuitsModel(tp, config)) {
-      problem = absl::StrCat("neither divides the model's ", config.kv_heads,
-                             " KV heads nor is a multiple of them");
-    } else if (tp > MostTogether(job, config)) {
-      problem = absl::StrCat("does not fit in a node, as resources.slots_per_node is ",
-                             job.resources().slots_per_node());
-    } else {
-      continue;
-    }
-    absl::StrAppend(&problem, ". The nearest layouts that work:");
-    for (const Mesh& mesh : NearestMeshes(job, role, config))
-      absl::StrAppend(&problem, "\n  ", Overrides(role, mesh));
-    return Invalid(role.name, ".parallel.tp is ", tp, ", which ", problem);
+  std::vector<RolePlan> wrong = ModelRoles(job);
+  std::erase_if(wrong, [&](const RolePlan& role) {
+    const bool follows_policy = role.name == "reference" && role.mesh == PolicyMesh(job);
+    return follows_policy || ProblemOf(role.mesh.tp, job, config).empty();
+  });
+  if (wrong.empty()) return absl::OkStatus();
+
+  const RolePlan& first = wrong.front();
+  std::string others;
+  for (size_t i = 1; i < wrong.size(); ++i)
+    others += " " + Overrides(wrong[i], NearestMeshes(job, wrong[i], config).front());
+  std::string nearest;
+  for (const Mesh& mesh : NearestMeshes(job, first, config)) {
+    const bool resized = mesh.ranks() != first.mesh.ranks();
+    if (resized && !others.empty()) continue;
+    absl::StrAppend(&nearest, "\n  ", Overrides(first, mesh), others,
+                    resized ? "  (" + Count(mesh.ranks(), "rank") + ")" : "");
   }
-  return absl::OkStatus();
+  return Invalid(first.name, ".parallel.tp is ", first.mesh.tp, ", which ",
+                 ProblemOf(first.mesh.tp, job, config),
+                 ". The nearest layouts that work:", nearest);
 }
 
 }  // namespace rankherd

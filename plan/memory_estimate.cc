@@ -34,9 +34,16 @@ class RoleMemory {
     return (size_ == 4 ? 8 : 12) * Elements(Partition::OfOptimizer(mesh_));
   }
 
+  // With offload, master weights are always apart.
+  double OffloadedPolicy() const {
+    return Weights() + 12 * Elements(Partition::OfOptimizer(mesh_));
+  }
+  double Snapshot() const { return 12 * Elements({}) / mesh_.replicas(); }
+
   double Forward(int64_t token_budget) const {
     const Load load = LoadOf(job_.data().prompts_per_step(), token_budget);
-    return std::max(InLayer(load.tokens) + Gathered(Block(1)),
+    const double attention = Attention(load, 2 * size_) + 2 * Stream(load.tokens);
+    return std::max(std::max(InLayer(load.tokens), attention) + Gathered(Block(1)),
                     Logits(load) + Stream(load.tokens) + Gathered(0));
   }
 
@@ -53,8 +60,11 @@ class RoleMemory {
 
     const double head = Logits(load) + Gathered(Block(1)) + (open + 4 - size_) * Block(0) +
                         Stream(load.tokens) + 12 * load.targets * Hidden();
+    // By the time of attention's backward, the MLP has freed what it kept.
+    const double backward = std::max(0.5 * InLayer(load.tokens),
+                                     Attention(load, 16) - 4 * size_ * load.tokens * MlpWidth());
     // The unembedding's gradient is still open, or on its way.
-    const double layer = (recompute ? KeptByLayer(load.tokens) : 0) + 0.5 * InLayer(load.tokens) +
+    const double layer = (recompute ? KeptByLayer(load.tokens) : 0) + backward +
                          (Gathered(0) > 0 ? 2 * size_ * Block(1) : 0) + (size_ + open) * Block(1) +
                          open * Block(0);
     return std::max(kept + std::max(head, layer), in_flight + open * Block(0) + Gathered(Block(1)));
@@ -77,7 +87,12 @@ class RoleMemory {
     // For each logit: itself, its log-prob and its probability, and a running sum in double. With
     // tp also two copies on the way to one rank, and to filter by top-p a sorted copy of all that.
     const double sampling = logits * (28 + (mesh_.tp > 1 ? 4 : 0) + (rollout.top_p() < 1 ? 12 : 0));
-    return rows * row + std::max(InLayer(prefill) + Gathered(Block(1)), sampling);
+    // A layer's keys and values go to the cache once for each sample, by two lists of indices.
+    const double copies =
+        std::min(prefill * samples, rows * prompt) * (2 * KeyWidth() * size_ + 16);
+    return rows * row +
+           std::max(std::max(InLayer(prefill), copies + 3 * Stream(prefill)) + Gathered(Block(1)),
+                    sampling);
   }
 
   // A bucket each way. The digests take less.
@@ -136,6 +151,11 @@ class RoleMemory {
     return 3 * Stream(tokens) + tokens * size_ * (Hidden() + 4 * MlpWidth());
   }
 
+  // It has the keys and values of all context ranks, with so many bytes for each element.
+  double Attention(const Load& load, double bytes_each) const {
+    return load.tokens * (mesh_.cp * 2 * KeyWidth() * bytes_each + 20 * QueryWidth());
+  }
+
   // A chunk of logits, and its softmax.
   double Logits(const Load& load) const {
     return 8 * std::min(load.targets * static_cast<double>(layout_.local.vocabulary),
@@ -150,21 +170,35 @@ class RoleMemory {
   const double size_;
 };
 
+// Offloaded state counts in the phases that fetch it.
 void AddRole(const v1::JobSpec& job, const std::string& role, const RoleMemory& memory,
-             GangMemory& gang) {
+             double policy_weights, GangMemory& gang) {
   const bool syncs = !RolloutSharesWeights(job);
-  if (role != "rollout" || syncs) gang.held.push_back({role + " weights", memory.Weights()});
+  const double fetched = job.policy().offload() ? policy_weights : 0;
   if (role == "policy") {
-    gang.held.push_back({"policy gradients", memory.Gradients()});
-    gang.held.push_back({"policy optimizer", memory.Optimizer()});
-    gang.working.push_back({"train", memory.Train()});
-    if (!IsColocated(job)) gang.working.push_back({"sync", static_cast<double>(kBucketBytes)});
+    if (job.policy().offload()) {
+      gang.host_bytes += memory.OffloadedPolicy();
+    } else {
+      gang.held = {{"policy weights", memory.Weights()},
+                   {"policy gradients", memory.Gradients()},
+                   {"policy optimizer", memory.Optimizer()}};
+    }
+    if (SavesCheckpoints(job)) gang.host_bytes += memory.Snapshot();
+    gang.working.push_back(
+        {"train", memory.Train() + (fetched > 0 ? fetched + memory.Gradients() : 0)});
+    if (!IsColocated(job)) gang.working.push_back({"sync", fetched + kBucketBytes});
   } else if (role == "reference") {
-    gang.working.insert(gang.working.begin(),
-                        {"reference", memory.Forward(job.reference().micro_batch_tokens())});
+    const double parked = job.reference().offload() ? memory.Weights() : 0;
+    if (parked == 0) gang.held.push_back({"reference weights", memory.Weights()});
+    gang.host_bytes += parked;
+    gang.working.insert(
+        gang.working.begin(),
+        {"reference", parked + memory.Forward(job.reference().micro_batch_tokens())});
   } else {
-    gang.working.insert(gang.working.begin(), {"generate", memory.Generate()});
-    gang.working.push_back({"sync", syncs ? memory.Sync() : 0});
+    if (syncs) gang.held.push_back({"rollout weights", memory.Weights()});
+    gang.working.insert(gang.working.begin(),
+                        {"generate", memory.Generate() + (syncs ? 0 : fetched)});
+    gang.working.push_back({"sync", syncs ? memory.Sync() + (IsColocated(job) ? fetched : 0) : 0});
   }
 }
 
@@ -183,9 +217,10 @@ double GangMemory::peak_bytes() const {
 std::vector<GangMemory> EstimateMemory(const v1::JobSpec& job, const ModelConfig& config,
                                        SlotKind slot) {
   std::vector<GangMemory> gangs;
+  const double policy_weights = RoleMemory(job, config, PolicyMesh(job), slot).Weights();
   for (const auto& [role, mesh] : ModelRoles(job)) {
     if (gangs.empty() || !IsColocated(job)) gangs.emplace_back();
-    AddRole(job, role, RoleMemory(job, config, mesh, slot), gangs.back());
+    AddRole(job, role, RoleMemory(job, config, mesh, slot), policy_weights, gangs.back());
   }
   return gangs;
 }

@@ -32,6 +32,8 @@ struct GangMemory {
   std::vector<MemoryPart> held;
   // By phase, the most that it needs on top of that.
   std::vector<MemoryPart> working;
+  // Beside the device: what is offloaded, and the snapshot for checkpoints.
+  double host_bytes = 0;
 };
 
 inline bool ComputesInBf16(const v1::JobSpec& job, bool on_gpu) {

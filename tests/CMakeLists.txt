@@ -24,8 +24,8 @@ rankherd_program(
 
 rankherd_program(
   model_tests
-  SOURCES unit/main.cc model/generation_test.cc model/ledger_test.cc model/policy_test.cc
-          model/slices_test.cc model/training_test.cc support/simulated_nccl.cc
+  SOURCES unit/main.cc model/generation_test.cc model/ledger_test.cc model/offload_test.cc
+          model/policy_test.cc model/slices_test.cc model/training_test.cc support/simulated_nccl.cc
   USES test_support rankherd_model_actors)
 
 rankherd_program(
@@ -42,9 +42,11 @@ rankherd_program(
 
 rankherd_program(simulated-nodes SOURCES support/simulated_nodes.cc USES rankherd_simulated_node)
 
-add_library(slow_storage MODULE support/slow_storage.cc)
-set_target_properties(slow_storage PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-target_link_libraries(slow_storage PRIVATE ${CMAKE_DL_LIBS})
+foreach(shim faulty_storage slow_storage)
+  add_library(${shim} MODULE support/${shim}.cc)
+  set_target_properties(${shim} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  target_link_libraries(${shim} PRIVATE ${CMAKE_DL_LIBS})
+endforeach()
 
 add_library(simulated_nvml MODULE support/simulated_nvml.cc)
 set_target_properties(simulated_nvml PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin/nvml
@@ -52,4 +54,4 @@ set_target_properties(simulated_nvml PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJE
 add_dependencies(unit_tests simulated_nvml)
 
 add_custom_target(tests DEPENDS unit_tests model_tests cluster_tests test-worker simulated-nodes
-                                slow_storage)
+                                faulty_storage slow_storage)

@@ -35,7 +35,11 @@ ActorRegistry ModelActors() {
       .On(Policy::kBackward, &PolicyActor::Backward)
       .On(Policy::kUpdate, &PolicyActor::Update)
       .On(Policy::kSendWeights, &PolicyActor::SendWeights)
-      .On(Policy::kExport, &PolicyActor::Export);
+      .On(Policy::kExport, &PolicyActor::Export)
+      .On(Policy::kSave, &PolicyActor::Save)
+      .On(Policy::kSaveProgress, &PolicyActor::SaveProgress)
+      .On(Policy::kVerify, &PolicyActor::Verify)
+      .On(Policy::kRestore, &PolicyActor::Restore);
   registry.Add<Reference>(&ReferenceActor::Create)
       .On(Reference::kLogProbs, &ReferenceActor::LogProbs);
   registry.Add<Rollout>(&RolloutActor::Create)

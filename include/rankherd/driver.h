@@ -66,6 +66,13 @@ class Job {
   // For files of the driver's own, on its node. It is not yet created, and ends with the driver.
   virtual const std::string& scratch_folder() const = 0;
 
+  // Whether the job has been asked to save its work and stop. Only a job that was submitted as one
+  // that does so is ever asked; any other is cancelled.
+  virtual bool stop_requested() const = 0;
+
+  // If the driver then returns OK, the job has not succeeded, but is CANCELLED and can be resumed.
+  virtual void MarkResumable() = 0;
+
  protected:
   ~Job() = default;
 };

@@ -33,13 +33,25 @@ def _users_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))[-16384:]
 
 
+def _outlast_requests_to_save() -> None:
+    """A scheduler sends these to every process of a job. Our own children still end by them."""
+
+    def handle_with(handler: Any) -> None:
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, handler)
+
+    handle_with(lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: handle_with(signal.SIG_DFL))
+
+
 class Channel:
     def __init__(self) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when we end.
+        _outlast_requests_to_save()
         os.set_inheritable(_LINK_FD, False)
         os.set_inheritable(_STACK_FD, False)
         faulthandler.enable(_STACK_FD, all_threads=False)
-        faulthandler.register(signal.SIGTERM, _STACK_FD, all_threads=False, chain=True)
+        faulthandler.register(signal.SIGUSR2, _STACK_FD, all_threads=False, chain=True)
         self._stream = socket.socket(fileno=_LINK_FD).makefile("rwb")
 
     def progress(self, line: str) -> None:

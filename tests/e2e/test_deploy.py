@@ -9,7 +9,7 @@ import subprocess
 import pytest
 import yaml
 from harm import Network
-from product import BINARY, ROOT, read_lines, tool, wait_for
+from product import BINARY, ENDLESS, ROOT, read_lines, tool, wait_for
 
 DEPLOY = ROOT / "deploy"
 UNITS = sorted((DEPLOY / "systemd").glob("*.service"))
@@ -70,6 +70,21 @@ def test_the_slurm_script_runs_a_job_on_a_real_slurm(product):
         assert "step 3/3" in batch("--out", product.out, status=0)
         assert len(read_lines(product.out / "metrics.jsonl")) == 3
         assert "WORKER_CRASHED" in batch("--inject=crash:policy/1@1", status=1)
+
+        def slurm(command, *arguments):
+            return product.finish(product.start(*arguments, program=tool(command))).stdout
+
+        said = product.write("again", "")
+        job = [DEPLOY / "slurm.sbatch", product.job, ENDLESS, "--out", product.folder / "long"]
+        number = slurm("sbatch", "--parsable", f"--output={said}", *job).strip()
+        wait_for(lambda: "saved step" in said.read_text())
+        slurm("scancel", "--batch", "--signal=USR1", number)
+        wait_for(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", number))
+        slurm("scontrol", "update", f"JobId={number}", "StartTime=now")
+        wait_for(lambda: "resumed from the checkpoint" in said.read_text())
+        slurm("scancel", number)
+        wait_for(lambda: "JobState=CANCELLED" in slurm("scontrol", "show", "job", number))
+        assert said.read_text().count("--resume goes on") == 2
         assert not [p for p in product.processes() if p.name().startswith("rankherd")]
 
 

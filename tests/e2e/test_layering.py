@@ -8,6 +8,7 @@ LAYERS = [
     ["include"],
     ["common"],
     ["plan"],
+    ["storage"],
     ["scheduler", "collectives", "client"],
     ["controller", "agent", "worker", "driver"],
     ["cli"],

@@ -88,6 +88,8 @@ def test_the_large_example_fits_its_gpus(product):
         (["policy.parallel={dp: 2, tp: 3}"], "does not divide the model's 40 query heads"),
         (["policy.parallel={tp: 10, cp: 2}"], "neither divides the model's 8 KV heads"),
         (["policy.parallel.dp=6", "rollout.parallel.tp=3"], "rollout.parallel.tp is 3"),
+        (["policy.parallel.tp=3", "rollout.parallel.tp=3"], "policy.parallel.tp is 3"),
+        (["policy.parallel={dp: auto, tp: 3}", "resources={nodes: 2, slots_per_node: 8}"], "is 3"),
         (["policy.parallel.tp=8", "resources.slots_per_node=4"], "does not fit in a node"),
     ],
 )
@@ -112,7 +114,14 @@ def test_run_and_submit_refuse_it_in_the_same_words(cluster, product):
 
 
 @pytest.mark.parametrize(
-    "layout", ["{dp: 2, zero: 3}", "{tp: 2, cp: 2, sp: true, zero: 1}"], ids=["zero3", "mixed"]
+    "layout",
+    [
+        ["policy.parallel={dp: 2, zero: 3}", "policy.offload=true", "reference.offload=true"],
+        ["policy.parallel={tp: 2, cp: 2, sp: true, zero: 1}"],
+        ["policy.parallel={cp: 6, zero: 3}", "policy.activation_checkpointing=true"],
+        ["grpo.samples_per_prompt=64", "rollout.max_new_tokens=2"],
+    ],
+    ids=["offload", "mixed", "context", "samples"],
 )
 def test_the_estimate_is_near_what_is_then_measured(product, layout):
     model = product.folder / "model"
@@ -120,16 +129,16 @@ def test_the_estimate_is_near_what_is_then_measured(product, layout):
     config = LlamaConfig(**shape, num_hidden_layers=6, vocab_size=2000)
     AutoModelForCausalLM.from_config(config).save_pretrained(model)
     shutil.copy(FIXTURES / "llama/tokenizer.json", model)
-    data = product.write("rows.jsonl", (json.dumps({"prompt": "1 2 " * 200}) + "\n") * 4)
+    data = product.write("rows.jsonl", (json.dumps({"prompt": "1 2 " * 500}) + "\n") * 4)
     settings = [
         f"model={model}",
-        f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 200}}",
-        *["steps=1", "rollout.ignore_eos=true", f"policy.parallel={layout}"],
+        f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",
+        *["steps=1", "rollout.ignore_eos=true", *layout],
     ]
     product.run(*settings)
     (measured,) = read_lines(product.out / "metrics.jsonl")
     planned = plan(product, *settings)["roles"]["policy"]
-    assert planned["held_bytes"] / GIB == pytest.approx(measured["perf/memory_gb/held"], rel=0.01)
+    assert planned["held_bytes"] / GIB == pytest.approx(measured["perf/memory_gb/held"], 0.01, 1e-6)
     for phase in ("generate", "reference", "train"):
         peak = measured[f"perf/memory_gb/{phase}"]
         assert planned["peak_bytes"][phase] / GIB == pytest.approx(peak, rel=0.2), phase

@@ -159,6 +159,7 @@ def test_the_stop_token_is_trained_unless_it_is_ignored(product):
     assert {sample["stop"] for sample in samples} == {"eos", "length"}
     assert all((2 <= s["response_ids"][-1] < 40) == (s["stop"] == "eos") for s in samples)
 
+    shutil.rmtree(product.out / "checkpoints")
     product.run(f"model={model}", "rollout.ignore_eos=true", "--resume")
     assert {len(s["response_ids"]) for s in read_lines(product.out / "samples.jsonl")} == {16}
 

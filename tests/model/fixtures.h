@@ -41,6 +41,29 @@ inline std::string ModelAndDeviceName(const testing::TestParamInfo<TinyModel::Pa
   return std::get<0>(info.param) + "_" + std::get<1>(info.param).substr(0, 4);
 }
 
+// A worker that is its whole gang.
+class LoneWorker : public ActorContext {
+ protected:
+  ~LoneWorker() = default;
+
+  static wire::PolicyConfig PolicyIn(const fs::path& folder) {
+    wire::PolicyConfig config;
+    config.mutable_model()->set_folder(folder.string());
+    config.mutable_model()->set_bf16(true);
+    *config.mutable_mesh()->mutable_parallel() = Mesh().ToMessage();
+    config.mutable_optimizer()->set_lr(0.01);
+    config.mutable_optimizer()->set_grad_clip(1);
+    return config;
+  }
+
+  int rank() const override { return 0; }
+  int gang_size() const override { return 1; }
+  Actor* FindColocated(std::string_view /*role*/) override { return nullptr; }
+  absl::StatusOr<std::unique_ptr<Rendezvous>> JoinGroup(std::string_view /*name*/) override {
+    return absl::NotFoundError("a single rank needs no group");
+  }
+};
+
 // Rank 0 of a group whose other members, if any, never show up.
 class LonelyRendezvous final : public Rendezvous {
  public:

@@ -6,27 +6,15 @@
 namespace rankherd {
 namespace {
 
-// A worker that is its whole gang, with a bf16 policy in it.
-class OnePolicy : public TinyModel, public ActorContext {
+class OnePolicy : public TinyModel, public LoneWorker {
  protected:
-  int rank() const override { return 0; }
-  int gang_size() const override { return 1; }
   const std::string& device() const override { return device_name(); }
   Actor* FindColocated(std::string_view /*role*/) override { return policy_.get(); }
-  absl::StatusOr<std::unique_ptr<Rendezvous>> JoinGroup(std::string_view /*name*/) override {
-    return absl::NotFoundError("a single rank needs no group");
-  }
 
   void SetUp() override {
     TinyModel::SetUp();
     if (IsSkipped() || HasFatalFailure()) return;
-    wire::PolicyConfig config;
-    config.mutable_model()->set_folder(folder().string());
-    config.mutable_model()->set_bf16(true);
-    *config.mutable_mesh()->mutable_parallel() = Mesh().ToMessage();
-    config.mutable_optimizer()->set_lr(0.01);
-    config.mutable_optimizer()->set_grad_clip(1);
-    policy_ = ValueOrThrow(PolicyActor::Create(*this, config));
+    policy_ = ValueOrThrow(PolicyActor::Create(*this, PolicyIn(folder())));
   }
 
   absl::StatusOr<wire::UpdateReply> UpdateTo(int version) {
@@ -35,7 +23,7 @@ class OnePolicy : public TinyModel, public ActorContext {
     return policy_->Update(target);
   }
 
-  at::Tensor Snapshot() const { return at::cat(policy_->SharedWeights()->blocks); }
+  at::Tensor Snapshot() const { return at::cat(policy_->SharedWeights()->Fetch()->blocks); }
 
   const Samples batch_ = Samples::OfFixture();
   std::unique_ptr<PolicyActor> policy_;

@@ -50,5 +50,20 @@ TEST(PromptOrder, FollowsTheSeedAndTheEpochOrElseTheFile) {
   EXPECT_NE(order.Next(50), first_epoch);
 }
 
+TEST(PromptOrder, AnotherGoesOnFromItsPositionAfterAnyStep) {
+  for (int seed = 0; seed < 100; ++seed) {
+    Dice dice(seed);
+    const int prompts = dice.Roll(1, 9);
+    PromptOrder order(prompts, seed, /*shuffle=*/true);
+    for (int step = 0; step < 12; ++step) {
+      PromptOrder resumed(prompts, seed, /*shuffle=*/true);
+      resumed.Seek(order.Position());
+      const int count = dice.Roll(1, prompts);
+      ASSERT_EQ(resumed.Next(count), order.Next(count)) << seed;
+      ASSERT_EQ(resumed.Position().SerializeAsString(), order.Position().SerializeAsString());
+    }
+  }
+}
+
 }  // namespace
 }  // namespace rankherd

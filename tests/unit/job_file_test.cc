@@ -87,11 +87,11 @@ TEST_F(JobFiles, AMistakeIsNamedWithItsPlace) {
       {"name: caf\xe9\n", "mine.yaml:4: this is not UTF-8"},
       {"policy:\n  parallel: {pp: 2}\n", "mine.yaml:5: policy.parallel.pp is not supported"},
       {"policy: {parallel: {dp: 6}}\nrollout: {parallel: {tp: 4}}\n",
-       "6 workers; make that 3 or 6,"},
+       "6 workers; make that a divisor, such as 2,"},
       {"policy: {parallel: {dp: 4}}\nreference: {parallel: {dp: 4, cp: 2}}\n", "make it 2,"},
       {"policy: {parallel: {dp: 16384, tp: 1024, cp: 1024}}\n", "and the most is 16384"},
       {"resources: {nodes: 4, slots_per_node: 2}\npolicy: {parallel: {dp: auto, tp: 4}}\n",
-       "too few slots"},
+       "try policy.parallel.tp=2"},
       {"rollout: {parallel: {dp: 2}}\n", "placement: separate"},
       {"policy: {parallel: {dp: auto}}\n", "needs `resources`"},
       {"env: {RANKHERD_TEST_UNSET: null}\n", "is not set here"},
@@ -153,9 +153,9 @@ TEST_F(JobFiles, SecretsReachTheJobAndStayOutOfItsSpec) {
 }
 
 TEST_F(JobFiles, AKeyWithNoEffectDrawsAWarning) {
-  EXPECT_THAT(ValueOrThrow(Load("checkpoint: {every: 0}\n")).warnings, IsEmpty());
-  EXPECT_THAT(ValueOrThrow(Load("checkpoint: {every: 5}\n")).warnings,
-              ElementsAre(HasSubstr("checkpoint has no effect")));
+  EXPECT_THAT(ValueOrThrow(Load("recovery: {max_restarts: 0}\n")).warnings, IsEmpty());
+  EXPECT_THAT(ValueOrThrow(Load("recovery: {max_restarts: 5}\n")).warnings,
+              ElementsAre(HasSubstr("recovery has no effect")));
 }
 
 TEST_F(JobFiles, RolesGetSlotsByPlacement) {

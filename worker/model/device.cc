@@ -47,6 +47,12 @@ void ReportProgressOn(at::Device device) {
   if (device.is_cuda()) Watchdog::Get().Follow(RecordComputeEvent(device));
 }
 
+void ReleaseFreedMemory([[maybe_unused]] at::Device device) {
+#if RANKHERD_WITH_CUDA
+  if (device.is_cuda()) c10::cuda::CUDACachingAllocator::emptyCache();
+#endif
+}
+
 int64_t TotalMemory([[maybe_unused]] at::Device device) {
 #if RANKHERD_WITH_CUDA
   if (device.is_cuda()) {

@@ -15,6 +15,10 @@ at::Device UseDevice(const std::string& name);
 // host may by then have run far ahead, and be blocked.
 void ReportProgressOn(at::Device device);
 
+// Gives what LibTorch has freed back to the device, where NCCL and tensors of other sizes can have
+// it.
+void ReleaseFreedMemory(at::Device device);
+
 // Installed, not free, so that what is derived from it does not depend on timing.
 int64_t TotalMemory(at::Device device);
 

@@ -17,6 +17,13 @@ at::Tensor ViewOf(std::span<const at::Tensor> buffers, const Slice& slice) {
                            buffer.storage_offset() + slice.offset);
 }
 
+void FreeMemoryOf(const at::Tensor& buffer) { buffer.storage().unsafeGetStorageImpl()->reset(); }
+
+void GiveMemoryTo(const at::Tensor& buffer) {
+  buffer.storage().set_data_ptr_noswap(buffer.storage().allocator()->allocate(buffer.nbytes()));
+  buffer.storage().set_nbytes(buffer.nbytes());
+}
+
 Weights Weights::Zeros(WeightLayout layout, at::TensorOptions options) {
   Weights weights = {.layout = std::make_shared<WeightLayout>(std::move(layout)), .blocks = {}};
   for (size_t block = 0; block < weights.layout->blocks.size(); ++block)

@@ -32,6 +32,10 @@ class BlockParams {
 // [rows, columns], sharing the buffer's memory.
 at::Tensor ViewOf(std::span<const at::Tensor> buffers, const Slice& slice);
 
+// These two work on a whole buffer's storage, and so on every view of it. Its values are lost.
+void FreeMemoryOf(const at::Tensor& buffer);
+void GiveMemoryTo(const at::Tensor& buffer);
+
 // Flat buffers in a model's layout: its weights, or anything else with a value for each weight.
 struct Weights {
   static Weights Zeros(WeightLayout layout, at::TensorOptions options);
@@ -47,15 +51,6 @@ struct Weights {
   std::vector<at::Tensor> blocks;
   // The count of updates applied, or -1 while the buffers hold no version whole.
   int64_t version = -1;
-};
-
-// An actor whose weights another actor in the same worker can use without a copy.
-class WeightSource {
- public:
-  virtual std::shared_ptr<const Weights> SharedWeights() const = 0;
-
- protected:
-  ~WeightSource() = default;
 };
 
 }  // namespace rankherd

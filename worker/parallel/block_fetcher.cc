@@ -5,17 +5,6 @@
 #include <utility>
 
 namespace rankherd {
-namespace {
-
-// These two work on the storage, and so on every view of it.
-void FreeMemoryOf(const at::Tensor& buffer) { buffer.storage().unsafeGetStorageImpl()->reset(); }
-
-void GiveMemoryTo(const at::Tensor& buffer) {
-  buffer.storage().set_data_ptr_noswap(buffer.storage().allocator()->allocate(buffer.nbytes()));
-  buffer.storage().set_nbytes(buffer.nbytes());
-}
-
-}  // namespace
 
 BlockFetcher::BlockFetcher(const Weights& weights, Group replicas, Pass pass)
     : weights_(weights), replicas_(std::move(replicas)), buffers_(weights.blocks.size()) {

@@ -1,5 +1,6 @@
 #include "worker/parallel/gradient_sum.h"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -21,8 +22,14 @@ GradientSum::GradientSum(const ModelConfig& config, DeviceMesh mesh)
 }
 
 void GradientSum::Reset(int micro_batches) {
-  at::_foreach_zero_(keeps_whole_ ? whole_ : sum_.blocks);
+  if (std::exchange(released_, false)) std::ranges::for_each(Kept(), GiveMemoryTo);
+  at::_foreach_zero_(Kept());
   closings_left_.assign(whole_.size(), micro_batches);
+}
+
+void GradientSum::Release() {
+  std::ranges::for_each(Kept(), FreeMemoryOf);
+  released_ = true;
 }
 
 const at::Tensor& GradientSum::Open(size_t block) {

@@ -23,6 +23,9 @@ class GradientSum {
   // Starts from zero. Each block will be closed this many times.
   void Reset(int micro_batches);
 
+  // Frees the sum's memory until the next Reset().
+  void Release();
+
   // The block's whole buffer, to be added to.
   const at::Tensor& Open(size_t block);
   void Close(size_t block);
@@ -44,6 +47,7 @@ class GradientSum {
     Pending done;
   };
 
+  std::vector<at::Tensor>& Kept() { return keeps_whole_ ? whole_ : sum_.blocks; }
   void AwaitOldest();
   void SumCopies(size_t block) const;
 
@@ -56,6 +60,7 @@ class GradientSum {
   std::vector<std::vector<Slice>> copied_;
   std::vector<int> closings_left_;
   std::deque<Reducing> reducing_;
+  bool released_ = false;
 };
 
 }  // namespace rankherd

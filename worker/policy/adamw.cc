@@ -5,11 +5,19 @@
 #include "worker/model/device.h"
 
 namespace rankherd {
+namespace {
 
-AdamW::AdamW(const Weights& weights, v1::JobSpec::Optimizer settings)
+Weights ZerosLike(const Weights& weights, HostMemory* host) {
+  return host != nullptr ? host->Zeros(*weights.layout, at::kFloat)
+                         : Weights::Zeros(*weights.layout, weights.options());
+}
+
+}  // namespace
+
+AdamW::AdamW(const Weights& weights, v1::JobSpec::Optimizer settings, HostMemory* host)
     : settings_(std::move(settings)),
-      first_moments_(Weights::Zeros(*weights.layout, weights.options())),
-      second_moments_(Weights::Zeros(*weights.layout, weights.options())),
+      first_moments_(ZerosLike(weights, host)),
+      second_moments_(ZerosLike(weights, host)),
       steps_(at::zeros({}, weights.options())) {}
 
 void AdamW::Step(Weights& weights, Weights& gradients, double norm) {
@@ -19,7 +27,7 @@ void AdamW::Step(Weights& weights, Weights& gradients, double norm) {
   steps_.add_(1);
   for (size_t block = 0; block < weights.blocks.size(); ++block) {
     ReportProgressOn(steps_.device());
-    at::_fused_adamw_({weights.blocks[block]}, {gradients.blocks[block]},
+    at::_fused_adamw_({weights.blocks[block]}, {gradients.blocks[block].to(steps_.device())},
                       {first_moments_.blocks[block]}, {second_moments_.blocks[block]},
                       /*max_exp_avg_sqs=*/{}, {steps_}, settings_.lr(),
                       /*beta1=*/0.9, /*beta2=*/0.999, settings_.weight_decay(), /*eps=*/1e-8,

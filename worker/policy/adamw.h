@@ -2,17 +2,23 @@
 #pragma once
 
 #include "rankherd/wire/actors.pb.h"
-#include "worker/model/weights.h"
+#include "worker/model/host_memory.h"
 
 namespace rankherd {
 
 // For whatever part of the model `weights` is.
 class AdamW {
  public:
-  AdamW(const Weights& weights, v1::JobSpec::Optimizer settings);
+  // With `host`, which is where `weights` then are too, it works there.
+  AdamW(const Weights& weights, v1::JobSpec::Optimizer settings, HostMemory* host);
 
   // `norm` is that of the whole model's gradient, and finite. Clips `gradients` in place.
   void Step(Weights& weights, Weights& gradients, double norm);
+
+  const Weights& first_moments() const { return first_moments_; }
+  const Weights& second_moments() const { return second_moments_; }
+  int64_t steps() const { return static_cast<int64_t>(steps_.item<float>()); }
+  void set_steps(int64_t steps) { steps_.fill_(steps); }
 
  private:
   const v1::JobSpec::Optimizer settings_;

@@ -7,21 +7,23 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "worker/model/weights.h"
+#include "worker/model/parked_weights.h"
 #include "worker/parallel/device_mesh.h"
 
 namespace rankherd {
 
 class MasterWeights {
  public:
-  // Reads only what this rank updates. For all ranks together.
+  // Reads only what this rank updates. For all ranks together. With `host`, the master weights live
+  // there, and the others are parked there.
   static absl::StatusOr<MasterWeights> Load(const std::filesystem::path& folder,
-                                            const DeviceMesh& mesh, at::ScalarType compute_type);
+                                            const DeviceMesh& mesh, at::ScalarType compute_type,
+                                            HostMemory* host);
 
   // fp32, and divided from ZeRO 1 on.
   Weights& master() { return master_; }
-  // Divided only under ZeRO 3. In fp32, the master weights lie within these.
-  const std::shared_ptr<Weights>& compute() const { return compute_; }
+  // Divided only under ZeRO 3. In fp32 on one device, the master weights lie within these.
+  const std::shared_ptr<ParkedWeights>& compute() const { return compute_; }
 
   // Brings compute() up to date with master(). For all ranks together.
   void Publish(int64_t version);
@@ -29,7 +31,7 @@ class MasterWeights {
  private:
   Group replicas_;
   Weights master_;
-  std::shared_ptr<Weights> compute_;
+  std::shared_ptr<ParkedWeights> compute_;
 };
 
 }  // namespace rankherd

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "common/status.h"
+#include "common/text.h"
+#include "storage/checksum.h"
 #include "worker/checkpoint/export.h"
 #include "worker/checkpoint/load.h"
 #include "worker/model/device.h"
@@ -31,34 +33,51 @@ void FindNonFinite(const WeightLayout& layout, size_t block, const at::Tensor& g
   }
 }
 
+absl::Status RunFolderFailure(const absl::Status& cause) {
+  return ToStatus(MakeError(v1::Error::STORAGE_FAILED, cause.message(),
+                            "Check that this node can use the run folder, and that it has room."));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<PolicyActor>> PolicyActor::Create(ActorContext& context,
                                                                  const wire::PolicyConfig& config) {
+  return CreateWith(PagePinner::For(at::Device(context.device())), context, config);
+}
+
+absl::StatusOr<std::unique_ptr<PolicyActor>> PolicyActor::CreateWith(
+    std::shared_ptr<PagePinner> pinner, ActorContext& context, const wire::PolicyConfig& config) {
   const at::Device device = UseDevice(context.device());
   RH_ASSIGN(const auto folder, LocalModelFolder(config.model()));
   DeviceMesh mesh = DeviceMesh::Connect(context, config.mesh(), Use::kTraining, device);
-  RH_ASSIGN(MasterWeights weights, MasterWeights::Load(folder, mesh, ComputeType(config.model())));
+  HostMemory host(std::move(pinner), config.host());
+  RH_ASSIGN(MasterWeights weights, MasterWeights::Load(folder, mesh, ComputeType(config.model()),
+                                                       config.host().offload() ? &host : nullptr));
   std::unique_ptr<PolicyActor> policy(
-      new PolicyActor(config, folder, std::move(mesh), std::move(weights)));
+      new PolicyActor(config, folder, std::move(mesh), std::move(host), std::move(weights)));
   if (config.has_sync()) {
-    const Weights& sent = *policy->weights_.compute();
+    const Weights& sent = policy->weights_.compute()->weights();
     policy->sync_.emplace(context, config.sync(), sent.layout->config, sent.options());
   }
   return policy;
 }
 
 PolicyActor::PolicyActor(const wire::PolicyConfig& config, std::filesystem::path folder,
-                         DeviceMesh mesh, MasterWeights weights)
+                         DeviceMesh mesh, HostMemory host, MasterWeights weights)
     : recompute_(config.activation_checkpointing()),
+      offload_(config.host().offload()),
       folder_(std::move(folder)),
       mesh_(std::move(mesh)),
+      host_(std::move(host)),
       weights_(std::move(weights)),
       gradients_(weights_.master().layout->config, mesh_),
-      optimizer_(weights_.master(), config.optimizer()) {}
+      optimizer_(weights_.master(), config.optimizer(), offload_ ? &host_ : nullptr) {
+  if (offload_) gradients_.Release();
+  if (config.will_save()) saver_.emplace(*weights_.master().layout, host_);
+}
 
 absl::StatusOr<wire::LogProbs> PolicyActor::LogProbs(const wire::LogProbsRequest& request) {
-  return ComputeLogProbs(*weights_.compute(), mesh_, request);
+  return ComputeLogProbs(*weights_.compute()->Fetch(), mesh_, request);
 }
 
 absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRequest& request) {
@@ -68,7 +87,8 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
   const MemoryMeter memory(mesh_.device);
   mesh_.RunDrills(request.drills());
   const bool poisoned = BeginDrill(request.drills(), mesh_.rank, wire::Drill::NON_FINITE);
-  const Weights& weights = *weights_.compute();
+  const ParkedWeights::Visit visit = weights_.compute()->Fetch();
+  const Weights& weights = *visit;
   wire::BackwardReply reply;
   at::Tensor figures = at::zeros({5}, weights.options().dtype(at::kDouble));
 
@@ -124,19 +144,21 @@ absl::StatusOr<wire::UpdateReply> PolicyActor::Update(const wire::WeightVersion&
   last_update_.set_skipped(!std::isfinite(last_update_.grad_norm()));
   if (!last_update_.skipped())
     optimizer_.Step(weights_.master(), gradients_.sum(), last_update_.grad_norm());
+  if (offload_) gradients_.Release();
   weights_.Publish(target.version());
+  last_update_.set_unpinned(host_.shortfall().message());
   *last_update_.mutable_memory() = memory.Read();
   return last_update_;
 }
 
 absl::StatusOr<wire::MemoryUse> PolicyActor::SendWeights(const wire::WeightVersion& wanted) {
-  const Weights& weights = *weights_.compute();
+  const Weights& weights = weights_.compute()->weights();
   if (wanted.version() != weights.version) {
     return absl::FailedPreconditionError(absl::StrCat(
         "version ", wanted.version(), " is wanted, and the weights are at ", weights.version));
   }
   const MemoryMeter memory(mesh_.device);
-  if (sync_) RH_TRY(sync_->Run(&weights, nullptr));
+  if (sync_) RH_TRY(sync_->Run(&*weights_.compute()->Fetch(), nullptr));
   return memory.Read();
 }
 
@@ -144,11 +166,49 @@ absl::StatusOr<wire::Nothing> PolicyActor::Export(const wire::ExportRequest& req
   if (request.gradient() && !has_gradient_)
     return absl::FailedPreconditionError("there is no gradient to export");
   const absl::Status status = ExportModel(request.gradient() ? gradients_.sum() : weights_.master(),
-                                          mesh_.all, folder_, request.folder());
-  if (status.ok()) return wire::Nothing();
-  return ToStatus(
-      MakeError(v1::Error::STORAGE_FAILED, status.message(),
-                "Check that this node can write to the run folder, and that it has room."));
+                                          mesh_.all, mesh_.device, folder_, request.folder());
+  if (!status.ok()) return RunFolderFailure(status);
+  return wire::Nothing();
+}
+
+std::vector<Weights> PolicyActor::States() {
+  return {weights_.master(), optimizer_.first_moments(), optimizer_.second_moments()};
+}
+
+absl::StatusOr<wire::SaveStarted> PolicyActor::Save(const wire::SaveRequest& request) {
+  if (!saver_) saver_.emplace(*weights_.master().layout, host_);
+  if (saver_->busy()) return absl::FailedPreconditionError("the last save is still under way");
+  saver_->Start(States(), request.folder());
+  wire::SaveStarted started;
+  started.set_optimizer_steps(optimizer_.steps());
+  return started;
+}
+
+absl::StatusOr<wire::SaveProgress> PolicyActor::SaveProgress(const wire::Nothing& /*request*/) {
+  if (!saver_) return absl::FailedPreconditionError("no save has been started");
+  return saver_->Progress();
+}
+
+absl::StatusOr<wire::VerifyReply> PolicyActor::Verify(const wire::VerifyRequest& request) {
+  wire::VerifyReply reply;
+  for (const stored::CheckpointFile& file : request.files()) {
+    const absl::Status status = VerifyFile(request.folder(), file);
+    if (absl::IsDataLoss(status)) {
+      reply.add_damage(ValidUtf8(status.message()));
+    } else if (!status.ok()) {
+      return RunFolderFailure(status);
+    }
+  }
+  return reply;
+}
+
+absl::StatusOr<wire::Nothing> PolicyActor::Restore(const wire::RestoreRequest& request) {
+  has_gradient_ = false;
+  const absl::Status status = RestoreStates(request.folder(), request.manifest(), States());
+  if (!status.ok()) return RunFolderFailure(status);
+  optimizer_.set_steps(request.manifest().optimizer_steps());
+  weights_.Publish(request.manifest().weight_version());
+  return wire::Nothing();
 }
 
 }  // namespace rankherd

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "rankherd/actor.h"
+#include "worker/checkpoint/saver.h"
 #include "worker/parallel/gradient_sum.h"
 #include "worker/parallel/weight_sync.h"
 #include "worker/policy/adamw.h"
@@ -18,21 +19,35 @@ class PolicyActor final : public Actor, public WeightSource {
   static absl::StatusOr<std::unique_ptr<PolicyActor>> Create(ActorContext& context,
                                                              const wire::PolicyConfig& config);
 
+  static absl::StatusOr<std::unique_ptr<PolicyActor>> CreateWith(std::shared_ptr<PagePinner> pinner,
+                                                                 ActorContext& context,
+                                                                 const wire::PolicyConfig& config);
+
   absl::StatusOr<wire::LogProbs> LogProbs(const wire::LogProbsRequest& request);
   absl::StatusOr<wire::BackwardReply> Backward(const wire::BackwardRequest& request);
   absl::StatusOr<wire::UpdateReply> Update(const wire::WeightVersion& target);
   absl::StatusOr<wire::MemoryUse> SendWeights(const wire::WeightVersion& wanted);
   absl::StatusOr<wire::Nothing> Export(const wire::ExportRequest& request);
 
-  std::shared_ptr<const Weights> SharedWeights() const override { return weights_.compute(); }
+  absl::StatusOr<wire::SaveStarted> Save(const wire::SaveRequest& request);
+  absl::StatusOr<wire::SaveProgress> SaveProgress(const wire::Nothing& request);
+  absl::StatusOr<wire::VerifyReply> Verify(const wire::VerifyRequest& request);
+  absl::StatusOr<wire::Nothing> Restore(const wire::RestoreRequest& request);
+
+  std::shared_ptr<ParkedWeights> SharedWeights() const override { return weights_.compute(); }
 
  private:
   PolicyActor(const wire::PolicyConfig& config, std::filesystem::path folder, DeviceMesh mesh,
-              MasterWeights weights);
+              HostMemory host, MasterWeights weights);
+
+  // Those of kSavedStates.
+  std::vector<Weights> States();
 
   const bool recompute_;
+  const bool offload_;
   const std::filesystem::path folder_;
   const DeviceMesh mesh_;
+  HostMemory host_;
   MasterWeights weights_;
   GradientSum gradients_;
   // Whether gradients_ is complete, and belongs to the current weights.
@@ -41,6 +56,7 @@ class PolicyActor final : public Actor, public WeightSource {
   wire::UpdateReply last_update_;
   // Only if the rollout has workers of its own.
   std::optional<WeightSync> sync_;
+  std::optional<Saver> saver_;
 };
 
 }  // namespace rankherd

@@ -10,6 +10,7 @@
 #include "worker/model/device.h"
 #include "worker/model/executor.h"
 #include "worker/model/memory_meter.h"
+#include "worker/model/parked_weights.h"
 
 namespace rankherd {
 
@@ -23,23 +24,26 @@ class ReferenceActor final : public Actor {
     RH_ASSIGN(Weights weights,
               LoadWeights(folder, at::TensorOptions(device).dtype(ComputeType(config.model())),
                           Partition::OfWeights(mesh.shape), mesh.rank));
-    return std::make_unique<ReferenceActor>(std::move(mesh), std::move(weights));
+    HostMemory host(PagePinner::For(device), config.host());
+    return std::make_unique<ReferenceActor>(
+        std::move(mesh),
+        ParkedWeights(std::move(weights), config.host().offload() ? &host : nullptr));
   }
 
-  ReferenceActor(DeviceMesh mesh, Weights weights)
+  ReferenceActor(DeviceMesh mesh, ParkedWeights weights)
       : mesh_(std::move(mesh)), weights_(std::move(weights)) {}
 
   absl::StatusOr<wire::LogProbs> LogProbs(const wire::LogProbsRequest& request) {
     const MemoryMeter memory(mesh_.device);
     mesh_.RunDrills(request.drills());
-    wire::LogProbs logprobs = ComputeLogProbs(weights_, mesh_, request);
+    wire::LogProbs logprobs = ComputeLogProbs(*weights_.Fetch(), mesh_, request);
     *logprobs.mutable_memory() = memory.Read();
     return logprobs;
   }
 
  private:
   const DeviceMesh mesh_;
-  const Weights weights_;
+  ParkedWeights weights_;
 };
 
 }  // namespace rankherd

@@ -44,7 +44,7 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
     RH_ASSIGN(const auto folder, LocalModelFolder(config.model()));
     RH_ASSIGN(const ModelConfig model, ReadModelConfig(folder));
     const auto options = at::TensorOptions(device).dtype(ComputeType(config.model()));
-    rollout->weights_ = rollout->received_ = std::make_shared<Weights>(
+    rollout->weights_ = rollout->received_ = std::make_shared<ParkedWeights>(
         Weights::Zeros(WeightLayout(model, Partition::OfWeights(mesh.shape), mesh.rank), options));
     rollout->sync_.emplace(context, config.sync(), model, options);
   }
@@ -53,22 +53,26 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
 
 absl::StatusOr<wire::MemoryUse> RolloutActor::LoadWeights(const wire::WeightVersion& wanted) {
   const MemoryMeter memory(mesh_.device);
-  if (policy_weights_ != nullptr) RH_TRY(RequireVersion(*policy_weights_, wanted.version()));
+  if (policy_weights_ != nullptr)
+    RH_TRY(RequireVersion(policy_weights_->weights(), wanted.version()));
   if (sync_) {
-    received_->version = -1;
+    const ParkedWeights::Visit received = received_->Fetch();
+    received->version = -1;
     sync_->group().Rehearse(wanted.drills(), mesh_.rank);
-    RH_TRY(sync_->Run(policy_weights_.get(), received_.get()));
-    received_->version = wanted.version();
+    RH_TRY(policy_weights_ != nullptr ? sync_->Run(&*policy_weights_->Fetch(), &*received)
+                                      : sync_->Run(nullptr, &*received));
+    received->version = wanted.version();
   }
   return memory.Read();
 }
 
 absl::StatusOr<wire::GenerateReply> RolloutActor::Generate(const wire::GenerateRequest& request) {
-  RH_TRY(RequireVersion(*weights_, request.weight_version()));
+  RH_TRY(RequireVersion(weights_->weights(), request.weight_version()));
   const MemoryMeter memory(mesh_.device);
   mesh_.RunDrills(request.drills());
   RH_ASSIGN(wire::GenerateReply reply,
-            GenerateCompletions(*weights_, mesh_, request, cache_bytes_));
+            GenerateCompletions(*weights_->Fetch(), mesh_, request, cache_bytes_));
+  if (policy_weights_ != nullptr) ReleaseFreedMemory(mesh_.device);
   if (mesh_.tensor.rank() > 0) reply.clear_completions();
   *reply.mutable_memory() = memory.Read();
   return reply;

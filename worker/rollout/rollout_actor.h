@@ -7,6 +7,7 @@
 
 #include "rankherd/actor.h"
 #include "rankherd/wire/actors.pb.h"
+#include "worker/model/parked_weights.h"
 #include "worker/parallel/device_mesh.h"
 #include "worker/parallel/weight_sync.h"
 
@@ -24,12 +25,12 @@ class RolloutActor final : public Actor {
   DeviceMesh mesh_;
   int64_t cache_bytes_ = 0;
   // Null unless the policy is in the same worker.
-  std::shared_ptr<const Weights> policy_weights_;
+  std::shared_ptr<ParkedWeights> policy_weights_;
   // These two are absent where it computes with the policy's own memory.
-  std::shared_ptr<Weights> received_;
+  std::shared_ptr<ParkedWeights> received_;
   std::optional<WeightSync> sync_;
   // `received_`, or else the policy's.
-  std::shared_ptr<const Weights> weights_;
+  std::shared_ptr<ParkedWeights> weights_;
 };
 
 }  // namespace rankherd

@@ -1,0 +1,53 @@
+// `export`: a checkpoint as a Hugging Face folder, with no cluster and no LibTorch.
+#include <iostream>
+
+#include "cli/commands.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "driver/run_folder.h"
+#include "storage/checkpoint_reader.h"
+
+namespace rankherd {
+namespace {
+
+// The newest first.
+absl::StatusOr<std::vector<fs::path>> CheckpointsNamedBy(const fs::path& source) {
+  if (Exists(source / "manifest.json")) return std::vector{source};
+  const CheckpointShelf shelf =
+      Exists(source / "checkpoints") ? RunFolder::CheckpointsIn(source) : CheckpointShelf(source);
+  std::vector<fs::path> paths;
+  for (const int step : shelf.Steps().value_or(std::vector<int>()))
+    paths.push_back(shelf.PathOf(step));
+  if (paths.empty())
+    return Invalid(source.string(), " is no checkpoint, and no run folder that has one");
+  return paths;
+}
+
+}  // namespace
+
+absl::StatusOr<ExitCode> ExportCommand(const std::string& source, const std::string& to) {
+  RH_ASSIGN(const std::vector<fs::path> checkpoints, CheckpointsNamedBy(source));
+  fs::path target = fs::absolute(to).lexically_normal();
+  if (!target.has_filename()) target = target.parent_path();
+  std::error_code unreadable;
+  for (const fs::path& path : {target, fs::path(target.string() + ".partial")}) {
+    if (Exists(path) && !(Exists(path / ".") && fs::is_empty(path, unreadable)))
+      return Invalid(path.string(), " already holds something; remove it, or pass another --to");
+  }
+  for (const fs::path& checkpoint : checkpoints) {
+    const absl::Status status = ExportCheckpoint(checkpoint, target);
+    if (status.ok()) {
+      std::cout << Printable(
+                       absl::StrCat("exported ", checkpoint.string(), " to ", target.string()))
+                << "\n";
+      break;
+    }
+    RemoveTree(target.string() + ".partial").IgnoreError();
+    if (!absl::IsDataLoss(status) || checkpoint == checkpoints.back()) return status;
+    std::cerr << "warning: " << Printable(status.message())
+              << "; trying the checkpoint before it\n";
+  }
+  return ExitCode::kDone;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,29 @@
+// Whether a job may go on from a run's checkpoints, and from which.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "client/builtin_actors.h"
+#include "driver/inputs.h"
+#include "driver/run_folder.h"
+#include "rankherd/driver.h"
+
+namespace rankherd {
+
+// For Checkpoint::identity. Paths are no part of it, so files may move.
+using Identity = std::map<std::string, std::string>;
+absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& inputs);
+
+// INVALID_ARGUMENT, with what differs, unless the run's checkpoints are of such a job. `from_step`
+// is 0 for the newest, and otherwise must be there. Changes nothing.
+absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identity, int from_step);
+
+// Restores the newest checkpoint that is whole, or that of `from_step`, and sets later ones aside.
+// Nothing if there is none; an error if all are damaged.
+absl::StatusOr<std::optional<stored::Checkpoint>> RestorePolicy(Job& job, const RunFolder& folder,
+                                                                const ActorGroup<Policy>& policy,
+                                                                int from_step);
+
+}  // namespace rankherd

@@ -1,0 +1,13 @@
+// A job file's durations, as Abseil's.
+#pragma once
+
+#include "absl/time/time.h"
+#include "google/protobuf/duration.pb.h"
+
+namespace rankherd {
+
+inline absl::Duration DurationOf(const google::protobuf::Duration& duration) {
+  return absl::Seconds(duration.seconds()) + absl::Nanoseconds(duration.nanos());
+}
+
+}  // namespace rankherd

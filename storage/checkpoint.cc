@@ -1,0 +1,115 @@
+#include "storage/checkpoint.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "absl/crc/crc32c.h"
+#include "absl/strings/str_format.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/token.h"
+#include "google/protobuf/json/json.h"
+#include "re2/re2.h"
+
+namespace rankherd {
+namespace {
+
+constexpr std::string_view kManifest = "manifest.json";
+constexpr int64_t kMaxManifestBytes = int64_t{1} << 30;
+
+// The first line of a manifest. With `rest` it makes one JSON object.
+std::string ChecksumLine(std::string_view rest) {
+  return absl::StrFormat("{\"crc32c\": %d,\n", static_cast<uint32_t>(absl::ComputeCrc32c(rest)));
+}
+
+absl::Status SyncFolder(const fs::path& folder) {
+  RH_ASSIGN(const File entries, File::Open(folder, O_RDONLY | O_DIRECTORY));
+  const absl::Status status = entries.Sync();
+  // Some network file systems have no such thing, and need none.
+  return absl::IsInvalidArgument(status) || absl::IsUnimplemented(status) ? absl::OkStatus()
+                                                                          : status;
+}
+
+}  // namespace
+
+absl::StatusOr<stored::Checkpoint> ReadManifest(const fs::path& checkpoint) {
+  const std::string path = (checkpoint / kManifest).string();
+  const absl::StatusOr<std::string> text = ReadFile(path, kMaxManifestBytes);
+  if (absl::IsNotFound(text.status())) return absl::DataLossError(path + " is missing");
+  RH_TRY(text);
+  const std::string_view rest = std::string_view(*text).substr(text->find('\n') + 1);
+  google::protobuf::json::ParseOptions options;
+  options.ignore_unknown_fields = true;
+  stored::Checkpoint manifest;
+  if (!text->starts_with(ChecksumLine(rest)) ||
+      !google::protobuf::json::JsonStringToMessage(*text, &manifest, options).ok())
+    return absl::DataLossError(path + " has another checksum than when it was written");
+  if (manifest.format() != kCheckpointFormat) {
+    return Invalid(checkpoint.string(), " has format ", manifest.format(),
+                   ", and this version reads ", kCheckpointFormat);
+  }
+  return manifest;
+}
+
+absl::StatusOr<std::vector<int>> CheckpointShelf::Steps() const {
+  // A folder that cannot be read must not pass for an empty one.
+  const absl::Status readable = File::Open(folder_, O_RDONLY | O_DIRECTORY).status();
+  if (!absl::IsNotFound(readable)) RH_TRY(readable);
+  std::vector<int> steps;
+  for (const fs::path& entry : FolderEntries(folder_)) {
+    int step = 0;
+    if (RE2::FullMatch(entry.filename().string(), R"(step-([1-9]\d*))", &step))
+      steps.push_back(step);
+  }
+  std::ranges::sort(steps, std::greater());
+  return steps;
+}
+
+fs::path CheckpointShelf::PathOf(int step) const { return folder_ / absl::StrCat("step-", step); }
+
+fs::path CheckpointShelf::UniquePath(int step, std::string_view suffix) const {
+  return absl::StrCat(PathOf(step).string(), ".", RandomSecret().substr(0, 8), ".", suffix);
+}
+
+fs::path CheckpointShelf::NewDraft(int step) const { return UniquePath(step, "partial"); }
+
+absl::Status CheckpointShelf::Commit(const fs::path& draft,
+                                     const stored::Checkpoint& manifest) const {
+  const std::string rest = ToJson(manifest).substr(1) + "\n";
+  RH_ASSIGN(const File file, File::Open(draft / kManifest, O_WRONLY | O_CREAT | O_EXCL));
+  RH_TRY(file.Write(ChecksumLine(rest) + rest));
+  RH_TRY(file.Sync());
+  RH_TRY(SyncFolder(draft));
+  // An earlier try may have failed only after this point.
+  if (!Exists(PathOf(manifest.step()))) RH_TRY(Rename(draft, PathOf(manifest.step())));
+  RH_TRY(SyncFolder(folder_));
+  return SyncFolder(folder_.parent_path());
+}
+
+absl::Status CheckpointShelf::Prune(int keep, int keep_every) const {
+  RH_ASSIGN(const std::vector<int> steps, Steps());
+  for (size_t i = keep; i < steps.size(); ++i) {
+    if (keep_every == 0 || steps[i] % keep_every != 0) RH_TRY(SetAside(steps[i], "removed"));
+  }
+  return RemoveLeftovers();
+}
+
+absl::StatusOr<fs::path> CheckpointShelf::SetAside(int step, std::string_view why) const {
+  fs::path path = UniquePath(step, why);
+  RH_TRY(Rename(PathOf(step), path));
+  RH_TRY(SyncFolder(folder_));
+  return path;
+}
+
+absl::Status CheckpointShelf::RemoveLeftovers() const {
+  absl::Status status;
+  for (const fs::path& entry : FolderEntries(folder_)) {
+    if (RE2::FullMatch(entry.filename().string(), R"(step-\d+\.\w+\.(partial|removed))"))
+      status.Update(RemoveTree(entry));
+  }
+  return status;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,122 @@
+#include "storage/model_folder.h"
+
+#include <fcntl.h>
+
+#include <array>
+
+#include "absl/strings/str_format.h"
+#include "common/status.h"
+#include "plan/json_file.h"
+#include "rankherd/progress.h"
+#include "storage/safetensors.h"
+
+namespace rankherd {
+namespace {
+
+constexpr int64_t kExportedBytes = sizeof(float);
+
+struct ExportedFile {
+  std::vector<Bucket> Buckets(int64_t bucket_bytes) const {
+    std::vector<Bucket> buckets;
+    const int64_t step = bucket_bytes / kExportedBytes;
+    for (int64_t first = 0; first < CountElements(tensors); first += step)
+      buckets.push_back(Packed(Stretch(tensors, first, first + step)));
+    return buckets;
+  }
+
+  std::string name;
+  std::vector<Slice> tensors;
+  std::vector<NamedShape> shapes;
+};
+
+std::vector<ExportedFile> DivideIntoFiles(const WeightLayout& layout, int64_t file_bytes) {
+  std::vector<ExportedFile> files;
+  int64_t used = 0;
+  for (const ShardedTensor& tensor : layout.tensors) {
+    const int64_t bytes = tensor.whole().elements() * kExportedBytes;
+    if (files.empty() || used + bytes > file_bytes) {
+      files.emplace_back();
+      used = 0;
+    }
+    files.back().tensors.push_back({.tensor = tensor.slice.tensor, .box = tensor.whole()});
+    files.back().shapes.push_back({tensor.name, tensor.shape});
+    used += bytes;
+  }
+  for (size_t i = 0; i < files.size(); ++i) {
+    files[i].name = files.size() == 1
+                        ? "model.safetensors"
+                        : absl::StrFormat("model-%05d-of-%05d.safetensors", i + 1, files.size());
+  }
+  return files;
+}
+
+std::string IndexOfFiles(const std::vector<ExportedFile>& files) {
+  nlohmann::json index;
+  int64_t total = 0;
+  for (const ExportedFile& file : files) {
+    for (const NamedShape& tensor : file.shapes) index["weight_map"][tensor.name] = file.name;
+    total += CountElements(file.tensors) * kExportedBytes;
+  }
+  index["metadata"]["total_size"] = total;
+  return index.dump(2) + "\n";
+}
+
+}  // namespace
+
+std::vector<Bucket> BucketsOfExport(const WeightLayout& layout, ExportSizes sizes) {
+  std::vector<Bucket> buckets;
+  for (const ExportedFile& file : DivideIntoFiles(layout, sizes.file_bytes))
+    std::ranges::move(file.Buckets(sizes.bucket_bytes), std::back_inserter(buckets));
+  return buckets;
+}
+
+absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::path& model) {
+  RH_ASSIGN(nlohmann::json config, ReadJsonObject(model / "config.json"));
+  // transformers 4 reads the first, and 5 the second.
+  config["torch_dtype"] = config["dtype"] = "float32";
+  std::map<std::string, std::string> files = {{"config.json", config.dump(2) + "\n"}};
+
+  static constexpr std::array kCompanions = {"added_tokens.json",
+                                             "chat_template.jinja",
+                                             "chat_template.json",
+                                             "generation_config.json",
+                                             "merges.txt",
+                                             "special_tokens_map.json",
+                                             "tokenizer.json",
+                                             "tokenizer.model",
+                                             "tokenizer_config.json",
+                                             "vocab.json"};
+  for (const char* name : kCompanions) {
+    if (!Exists(model / name)) continue;
+    RH_ASSIGN(files[name], ReadFile(model / name, kMaxJsonBytes));
+  }
+  return files;
+}
+
+absl::Status WriteModelFolder(
+    const WeightLayout& layout,
+    absl::FunctionRef<absl::StatusOr<std::span<const float>>(const Bucket&)> fetch,
+    const fs::path& source, const fs::path& target, ExportSizes sizes) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + target.string());
+  const fs::path partial = target.string() + ".partial";
+  RH_TRY(RemoveTree(partial));
+  RH_TRY(MakeFolders(partial));
+  const std::vector<ExportedFile> files = DivideIntoFiles(layout, sizes.file_bytes);
+  for (const ExportedFile& exported : files) {
+    RH_ASSIGN(const File file, File::Open(partial / exported.name, O_WRONLY | O_CREAT | O_TRUNC));
+    RH_TRY(file.Write(SafetensorsHeader(exported.shapes)));
+    for (const Bucket& bucket : exported.Buckets(sizes.bucket_bytes)) {
+      RH_ASSIGN(const std::span<const float> values, fetch(bucket));
+      RH_TRY(file.Write({reinterpret_cast<const char*>(values.data()), values.size_bytes()}));
+      ReportProgress();
+    }
+    RH_TRY(file.Sync());
+  }
+  RH_ASSIGN(auto descriptions, ReadDescriptions(source));
+  if (files.size() > 1) descriptions["model.safetensors.index.json"] = IndexOfFiles(files);
+  for (const auto& [name, contents] : descriptions) RH_TRY(ReplaceFile(partial / name, contents));
+  RH_TRY(RemoveTree(target));
+  return Rename(partial, target);
+}
+
+}  // namespace rankherd

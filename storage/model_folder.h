@@ -1,0 +1,41 @@
+// Writes a Hugging Face model folder, from wherever its weights are.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "common/file.h"
+#include "plan/weight_layout.h"
+#include "plan/work_sizes.h"
+
+namespace rankherd {
+
+struct ExportSizes {
+  // Unless one tensor is larger.
+  int64_t file_bytes = 5'000'000'000;
+  int64_t bucket_bytes = kBucketBytes;
+};
+
+// Packed slices of whole tensors.
+using Bucket = std::vector<Slice>;
+
+// Those that WriteModelFolder() will ask for, in order.
+std::vector<Bucket> BucketsOfExport(const WeightLayout& layout, ExportSizes sizes);
+
+// By file name: the config, for weights in fp32, and the tokenizer.
+absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::path& model);
+
+// The weights are fp32: in bf16, most of what a small learning rate changed would be rounded away.
+// `fetch` gives a bucket's values, which last until its next call. The descriptions come from
+// `source`. `target` appears whole or not at all, in place of whatever was there.
+absl::Status WriteModelFolder(
+    const WeightLayout& layout,
+    absl::FunctionRef<absl::StatusOr<std::span<const float>>(const Bucket&)> fetch,
+    const fs::path& source, const fs::path& target, ExportSizes sizes = {});
+
+}  // namespace rankherd

@@ -1,0 +1,331 @@
+"""Saving, resuming and exporting, on storage that works and on storage that does not."""
+
+import json
+import shutil
+import signal
+
+import psutil
+import pytest
+import torch
+from product import BINARY, ENDLESS, FIXTURES, Cluster, needs_gpu, read_lines, wait_for
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+STORED_RUN = FIXTURES / "run-1"
+LIGHT = ["grpo.kl_coef=0", "rollout.max_new_tokens=4"]
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def outcome(folder):
+    """All of a run that does not depend on time."""
+    metrics = [
+        {key: x for key, x in step.items() if not key.startswith(("timing_s/", "perf/"))}
+        for step in read_lines(folder / "metrics.jsonl")
+    ]
+    return metrics, (folder / "samples.jsonl").read_text(), weights(folder / "model")
+
+
+def undisturbed(product, *arguments):
+    folder = product.folder / "undisturbed"
+    product.call("run", product.job, *arguments, "checkpoint.every=0", "--out", folder)
+    assert not (folder / "checkpoints").exists()
+    return outcome(folder)
+
+
+def saved(product):
+    return sorted(path.name for path in (product.out / "checkpoints").iterdir())
+
+
+def flip_a_byte(path, at=-9):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.fixture
+def faults(product):
+    """The folder that steers tests/support/faulty_storage.cc."""
+    folder = product.folder / "faults"
+    folder.mkdir()
+    preload = BINARY.with_name("libfaulty_storage.so")
+    job = json.loads(product.job.read_text())
+    job["env"] = {"LD_PRELOAD": str(preload), "STORAGE_FAULTS": str(folder)}
+    product.job.write_text(json.dumps(job))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ["policy.parallel.dp=2", "grpo.mini_batch_prompts=2"],
+        ["policy.parallel={dp: 2, tp: 2, zero: 1}", "precision=bf16", "policy.offload=true"],
+    ],
+    ids=["dp", "sharded"],
+)
+def test_a_job_that_crashed_and_was_resumed_ends_as_if_it_had_not(product, layout):
+    # Seven rows, so that steps span epochs.
+    rows = [json.dumps({"prompt": f"What is {n}?"}) for n in range(7)]
+    job = [*layout, "steps=8", f"data.train={product.write('rows.jsonl', chr(10).join(rows))}"]
+    product.run(*job, "steps=3")
+    product.run(*job, "checkpoint.every=0", "--resume", "--inject=crash:policy/1@6", status=1)
+    with (product.out / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step":6,"critic/rew')
+    assert "resumed from the checkpoint of step 3" in product.run(*job, "--resume").stdout
+    assert outcome(product.out) == undisturbed(product, *job)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_checkpoint_of_two_ranks_goes_on_in_other_layouts(product, device):
+    job = [f"model={FIXTURES / 'wide'}", f"device={device}", "log.gradients=true", "--share-gpus"]
+    product.run(*job, "policy.parallel={dp: 2, zero: 3}", "checkpoint.every=2")
+    first = product.out
+    gradient = load_file(first / "gradients/update-3/model.safetensors")
+    floor = torch.cat([g.flatten() for g in gradient.values()]).norm() / 1000
+    layouts = [
+        ["policy.offload=true"],
+        ["policy.parallel={dp: 3, zero: 2}", "placement=separate", "reference.parallel.dp=1"],
+        ["policy.parallel={tp: 4, sp: true}"],
+    ]
+    for index, layout in enumerate(layouts):
+        product.out = shutil.copytree(first, product.folder / str(index), symlinks=True)
+        shutil.rmtree(product.out / "gradients")
+        product.run(*job, *layout, "--resume-from=2")
+        for name, found in load_file(product.out / "gradients/update-3/model.safetensors").items():
+            assert (found - gradient[name]).norm() < 1e-4 * gradient[name].norm().clamp(min=floor)
+        # The update is about 1e-3 for each weight, and is that only with the right moments.
+        ours, theirs = (load_file(f / "model/model.safetensors") for f in (product.out, first))
+        assert torch.cat([(ours[k] - theirs[k]).flatten() for k in ours]).abs().mean() < 1e-6
+        assert [name for name in saved(product) if name.endswith(".abandoned")]
+
+
+def test_another_model_or_other_data_is_refused_and_nothing_is_touched(product):
+    model = shutil.copytree(FIXTURES / "qwen3", product.folder / "model")
+    data = product.write("rows.jsonl", '{"prompt": "a"}\n' * 3)
+    product.run(f"model={FIXTURES / 'qwen3'}", f"data.train={data}", "steps=1")
+    before = (product.out / "job.yaml").read_text(), outcome(product.out)
+    moved = [f"model={model}", f"data.train={shutil.copy(data, product.folder / 'moved.jsonl')}"]
+
+    said = product.run("seed=1", "--resume", status=2).stderr
+    assert "seed was 0, and is 1" in said
+    assert "heads 4/1 of 16, vocabulary 300, and is 2 layers" in said
+    assert "the count of usable rows was 3, and is 81" in said
+    assert "of step 7; the run has 1" in product.run(*moved, "--resume-from=7", status=2).stderr
+    tensors = load_file(model / "model.safetensors")
+    save_file({name: t * 2 for name, t in tensors.items()}, model / "model.safetensors")
+    assert "checksum of the model's weights" in product.run(*moved, "--resume", status=2).stderr
+    assert before == ((product.out / "job.yaml").read_text(), outcome(product.out))
+
+    shutil.copy(FIXTURES / "qwen3/model.safetensors", model)
+    assert "training for 2 steps" in product.run(*moved, "--resume").stdout
+
+
+def test_old_checkpoints_go_but_for_every_nth_and_saving_may_go_by_time(product):
+    slow = product.python_reward("import time\ndef score(*_): time.sleep(0.02); return 0")
+    settings = "checkpoint={every: 0, interval: 1ms, keep: 2, keep_every: 3}"
+    product.run(*LIGHT, slow, settings, "steps=8")
+    assert saved(product) == ["step-3", "step-6", "step-7", "step-8"]
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(product):
+    job = [*LIGHT, "policy.parallel.dp=2", "checkpoint={every: 0, interval: 1h, keep: 9}"]
+    for steps in (1, 2, 3):
+        product.run(*job, f"steps={steps}", "--resume")
+    expected = outcome(product.out)
+    damaged = [product.out / "checkpoints/step-3/rank-1.safetensors"]
+    damaged.append(product.out / "checkpoints/step-2/manifest.json")
+    for path in damaged:
+        flip_a_byte(path)
+    exported = product.call("export", product.out, "--to", "early")
+    assert "step-1 to" in exported.stdout
+    assert all(str(path) in exported.stderr for path in damaged)
+
+    assert "resumed from the checkpoint of step 1" in product.run(*job, "--resume").stdout
+    for path, error in zip(damaged, read_lines(product.out / "errors.jsonl"), strict=True):
+        assert error["kind"] == "STORAGE_FAILED"
+        assert str(path) in error["summary"]
+    assert outcome(product.out) == expected
+    assert sum(name.endswith(".damaged") for name in saved(product)) == 2
+
+    for step in (1, 3):
+        (product.out / f"checkpoints/step-{step}/rank-0.safetensors").unlink()
+    assert "rank-0.safetensors is missing" in product.run(*job, "--resume", status=1).stderr
+    assert outcome(product.out) == expected
+
+
+def test_a_kill_at_any_write_sync_rename_or_removal_leaves_a_whole_checkpoint(product, faults):
+    job = [*LIGHT, "checkpoint.keep=1", "--resume"]
+    product.run(*job, "steps=1")
+    start = shutil.copytree(product.out, product.folder / "start")
+    (faults / "operations").unlink()
+    product.run(*job, "steps=2")
+    operations = (faults / "operations").read_text()
+    assert set(operations) == set("wsru")
+    versions = {weights(start / "model"): 1, weights(product.out / "model"): 2}
+
+    survivors = []
+    for number in range(1, len(operations) + 1):
+        shutil.rmtree(product.out)
+        shutil.copytree(start, product.out)
+        (faults / "operations").unlink()
+        (faults / "kill_at").write_text(str(number))
+        product.run(*job, "steps=2", status=1)
+        assert product.call("export", product.out, "--to", number).stderr == ""
+        survivors.append(versions[weights(product.folder / str(number))])
+    assert survivors == sorted(survivors)
+    assert survivors.count(1) == operations.index("r") + 1
+
+    (faults / "kill_at").unlink()
+    product.run(*job, "steps=3")
+    assert saved(product) == ["step-3"]
+
+
+def test_training_goes_on_through_a_full_disk_within_a_budget(product, faults):
+    run = product.start_endless_run(*LIGHT, "checkpoint={every: 1, max_retries: 1000000}")
+    assert any(line.startswith("saved step") for line in run.stdout)
+    (faults / "full").touch()
+    assert any("No space left on device; it will be tried again" in line for line in run.stdout)
+    product.call("export", product.out, "--to", "meanwhile")
+    (faults / "full").unlink()
+    assert any(line.startswith("saved step") for line in run.stdout)
+    run.terminate()
+    product.finish(run, status=75)
+    incident = read_lines(product.out / "errors.jsonl")[0]
+    assert (incident["kind"], incident["phase"]) == ("STORAGE_FAILED", "checkpoint")
+    assert incident["evidence"]["path"] in incident["summary"]
+
+    before = saved(product)
+    (faults / "full").touch()
+    said = product.run(*LIGHT, ENDLESS, "checkpoint.every=1", "--resume", status=1).stderr
+    assert said.startswith("STORAGE_FAILED")
+    assert read_lines(product.out / "errors.jsonl")[-1]["evidence"]["failures_in_a_row"] == 4
+    assert saved(product) == before
+
+
+def test_slow_storage_holds_up_no_step_and_gets_one_save_at_a_time(product, faults):
+    (faults / "held").touch()
+    run = product.start_endless_run(*LIGHT, "checkpoint={every: 1, keep: 1000000}")
+    assert any(line.split()[1].startswith("20/") for line in run.stdout)
+    (draft,) = saved(product)
+    assert draft.endswith(".partial")
+    (faults / "held").unlink()
+    run.terminate()
+    product.finish(run, status=75)
+    assert "step-2" not in saved(product)
+    product.call("export", product.out / "checkpoints/step-1", "--to", "first")
+    assert weights(product.folder / "first") == undisturbed(product, *LIGHT, "steps=1")[-1]
+
+
+def test_storage_that_hangs_ends_the_job(product, faults):
+    (faults / "held").touch()
+    said = product.run(*LIGHT, ENDLESS, "timeouts.io=2s", status=1).stderr
+    assert "saving step 10 failed" in said
+    assert "has not advanced for" in product.only_error()["summary"]
+
+
+def test_of_two_resumes_at_once_one_is_refused(product):
+    product.run("steps=1")
+    cluster = Cluster(product)
+    run = product.start_endless_run("--resume")
+    product.env["RANKHERD_CONTROLLER"] = cluster.address
+    second = ["submit", product.job, "--resume", "--out", product.out]
+    assert "is in use" in product.call(*second, status=2).stderr
+    run.terminate()
+    product.finish(run, status=75)
+
+    hold = product.folder / "hold"
+    waits = f"import os, time\nwhile not os.path.exists({str(hold)!r}): time.sleep(0.01)\n"
+    reward = product.python_reward(waits + "def score(*_): return 0")
+    jobs = [cluster.submit(ENDLESS, reward, "--resume") for _ in range(2)]
+    hold.touch()
+    (loser,) = wait_for(lambda: [job for job in map(cluster.job, jobs) if "ended" in job])
+    assert "is in use" in loser["error"]["summary"]
+
+
+def assert_stopped_at_a_checkpoint(product):
+    steps = len(read_lines(product.out / "metrics.jsonl"))
+    assert f"step-{steps}" in saved(product)
+    assert read_lines(product.out / "errors.jsonl") == []
+    return steps
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("to", ["run", "all"])
+def test_a_signal_saves_the_last_finished_step(product, sent, to):
+    reward = product.python_reward("def score(source, text, truth): return len(set(text))")
+    job = ["policy.parallel.dp=2", reward]
+    run = product.start_endless_run(*job)
+    for process in product.processes() if to == "all" else [psutil.Process(run.pid)]:
+        process.send_signal(sent)
+    assert "--resume goes on" in product.finish(run, status=75).stderr
+    assert product.processes() == []
+    steps = assert_stopped_at_a_checkpoint(product)
+    if (sent, to) == (signal.SIGTERM, "all"):
+        product.run(*job, f"steps={steps + 2}", "--resume")
+        assert outcome(product.out) == undisturbed(product, *job, f"steps={steps + 2}")
+
+
+def test_a_whole_cluster_that_gets_sigterm_saves_before_it_goes(cluster, product):
+    job = [product.job, ENDLESS, "policy.parallel.dp=2", "--out", product.out]
+    submit = product.start("submit", *job, "--wait")
+    assert any(line.startswith("step") for line in submit.stderr)
+    for process in product.processes():
+        process.terminate()
+    product.finish(submit, status=75)
+    assert_stopped_at_a_checkpoint(product)
+    wait_for(lambda: product.processes() == [])
+
+
+def test_cancel_may_save_first(cluster, product):
+    job, waiting = cluster.submit_endless(), cluster.submit(out=product.folder / "waiting")
+    for each in (waiting, job):
+        assert "CANCELLED, and can be resumed" in product.call("cancel", each, "--save").stdout
+        assert cluster.job(each)["resumable"]
+    assert_stopped_at_a_checkpoint(product)
+
+
+def test_a_time_limit_saves_and_stops(product):
+    assert "for time_limit" in product.run(ENDLESS, "time_limit=15s", status=75).stdout
+    assert assert_stopped_at_a_checkpoint(product) > 0
+
+
+def test_a_run_of_format_1_still_opens(product):
+    product.call("export", STORED_RUN, "--to", "exported")
+    expected = json.loads((STORED_RUN / "expected.json").read_text())
+    model, info = AutoModelForCausalLM.from_pretrained(
+        product.folder / "exported", output_loading_info=True
+    )
+    assert not any(info.values())
+    assert AutoTokenizer.from_pretrained(product.folder / "exported").chat_template
+    assert model.model.norm.weight.tolist() == expected["norm_after_step_2"]
+    assert (
+        "already holds" in product.call("export", STORED_RUN, "--to", "exported", status=2).stderr
+    )
+
+    shutil.copytree(STORED_RUN, product.out)
+    product.run(
+        f"model={FIXTURES / 'qwen2'}", f"data.train={STORED_RUN / 'rows.jsonl'}", "--resume"
+    )
+    after = load_file(product.out / "model/model.safetensors")["model.norm.weight"]
+    assert after.tolist() == pytest.approx(expected["norm_after_step_3"], abs=1e-5)
+
+
+def test_with_offload_the_answer_is_the_same_and_memory_stays_flat(product):
+    job = [*LIGHT, "grpo.kl_coef=0.1", "steps=200", "policy.parallel={dp: 2, zero: 1}"]
+    expected = undisturbed(product, *job)
+    offload = ["policy.offload=true", "reference.offload=true"]
+    run = product.start_endless_run(*job, *offload, "steps=1000000")
+    resident = []
+    for step in (50, 200):
+        assert any(line.startswith("step") and f" {step}/" in line for line in run.stdout)
+        resident.append(psutil.Process(product.pid_of("policy")).memory_info().rss)
+    run.send_signal(signal.SIGINT)
+    product.finish(run, status=130)
+    assert resident[1] - resident[0] < 4 << 20
+    metrics = read_lines(product.out / "metrics.jsonl")[:200]
+    assert [step["actor/grad_norm"] for step in metrics] == [
+        step["actor/grad_norm"] for step in expected[0]
+    ]
+    assert max(step["perf/memory_gb/held"] for step in metrics) * (1 << 30) < 4096

@@ -1,0 +1,45 @@
+// Host buffers for state that leaves a device: offloaded weights, and snapshots for checkpoints.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/status.h"
+#include "rankherd/wire/actors.pb.h"
+#include "worker/model/weights.h"
+
+namespace rankherd {
+
+// Locks pages in place, so that a GPU can copy to and from them at full speed. Tests replace it.
+class PagePinner {
+ public:
+  // Null for the CPU.
+  static std::shared_ptr<PagePinner> For(at::Device device);
+
+  virtual ~PagePinner() = default;
+  virtual absl::Status Pin(void* pages, size_t bytes) = 0;
+  virtual void Unpin(void* pages) = 0;
+};
+
+// Buffers are allocated once, a block at a time, at their exact size. Past the budget, or from the
+// first refusal on, they are pageable, which is only slower.
+class HostMemory {
+ public:
+  HostMemory(std::shared_ptr<PagePinner> pinner, const wire::HostUse& use);
+
+  // They do not count as memory of the device, even if that is the CPU.
+  Weights Zeros(const WeightLayout& layout, at::ScalarType type);
+
+  // Why some are pageable, if any are. It has been logged once.
+  const absl::Status& shortfall() const { return shortfall_; }
+
+ private:
+  at::Tensor Allocate(int64_t elements, at::ScalarType type);
+
+  const std::shared_ptr<PagePinner> pinner_;
+  int64_t budget_bytes_;
+  absl::Status shortfall_;
+};
+
+}  // namespace rankherd
