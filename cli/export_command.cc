@@ -35,7 +35,7 @@ absl::StatusOr<ExitCode> ExportCommand(const std::string& source, const std::str
       return Invalid(path.string(), " already holds something; remove it, or pass another --to");
   }
   for (const fs::path& checkpoint : checkpoints) {
-    const absl::Status status = ExportCheckpoint(checkpoint, target);
+    absl::Status status = ExportCheckpoint(checkpoint, target);
     if (status.ok()) {
       std::cout << Printable(
                        absl::StrCat("exported ", checkpoint.string(), " to ", target.string()))

@@ -23,6 +23,7 @@ read -ra agent_flags <<<"${RANKHERD_AGENT_FLAGS:-}"
 shared=$PWD/rankherd-$SLURM_JOB_ID
 private=$(mktemp -d)
 mkdir -p "$shared"
+# shellcheck disable=SC2329 # The trap calls it.
 stop() {
   # A signal to srun itself would kill the agents outright.
   if [ -n "${agents:-}" ]; then scancel --quiet --signal=TERM "$SLURM_JOB_ID.0" || kill "$agents" || true; fi

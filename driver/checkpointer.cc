@@ -117,7 +117,7 @@ absl::Status Checkpointer::Poll() {
   if (!save.commit.valid()) RH_TRY(PollRanks(save));
   if (save.commit.valid() &&
       save.commit.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
-    return Conclude(save.commit.get());
+    return Conclude(std::move(save));
   if (save.still < patience) return absl::OkStatus();
   return ToStatus(
       SaveFailure(save.manifest.step(), absl::StrCat(save.draft.string(), " has not advanced for ",
@@ -153,8 +153,9 @@ absl::Status Checkpointer::PollRanks(Save& save) {
   return absl::OkStatus();
 }
 
-absl::Status Checkpointer::Conclude(const absl::Status& outcome) {
-  const Save save = *std::exchange(save_, std::nullopt);
+absl::Status Checkpointer::Conclude(Save save) {
+  save_.reset();
+  const absl::Status outcome = save.commit.get();
   const int step = save.manifest.step();
   if (outcome.ok()) {
     saved_step_ = step;

@@ -49,7 +49,7 @@ class Checkpointer {
 
   absl::Status Start(const stored::Checkpoint& state);
   absl::Status PollRanks(Save& save);
-  absl::Status Conclude(const absl::Status& outcome);
+  absl::Status Conclude(Save save);
   absl::Status AwaitIdle();
 
   Job& job_;

@@ -22,7 +22,9 @@ def assert_refused(product, overrides, *messages):
 def test_encodings_line_ends_and_blank_lines_change_nothing(product):
     def samples(contents):
         data = product.write("rows.jsonl", contents)
-        product.run(f"data.train={data}", "steps=1", "--resume")
+        shutil.rmtree(product.out, ignore_errors=True)
+        product.run(f"data.train={data}", "steps=1")
+
         return read_lines(product.out / "samples.jsonl")
 
     clean = samples(CLEAN)
@@ -67,7 +69,8 @@ def test_a_last_row_that_is_one_token_too_long_is_refused_dropped_or_cut(product
     assert "dropped 1 prompt" in product.run(*job, "data.overlong=drop").stdout
     assert {sample["row"] for sample in read_lines(product.out / "samples.jsonl")} == {0, 1, 2}
 
-    assert "1 prompt" in product.run(*job, "data.overlong=truncate", "--resume").stdout
+    shutil.rmtree(product.out)
+    assert "1 prompt" in product.run(*job, "data.overlong=truncate").stdout
     samples = read_lines(product.out / "samples.jsonl")
     assert {len(sample["prompt_ids"]) for sample in samples if sample["row"] == 3} == {10}
 

@@ -147,7 +147,12 @@ def score(source, text, truth): return time.sleep(delays.pop() if delays else 0)
 
 
 def test_storage_has_a_deadline_of_its_own(product):
-    product.run("timeouts.io=2s", *SLOW_STORAGE, status=1)
+    said = product.run("timeouts.io=2s", *SLOW_STORAGE, status=1).stderr
+    assert said.startswith("WORKER_HUNG: driver/0")
+    assert "has been reading the model's files" in said
+
+    product.run("timeouts.io=2s", *SLOW_STORAGE, "env.SLOW_STORAGE_IN=rankherd-worker", status=1)
+
     error = product.only_error()
     assert (error["kind"], labels(error["culprits"])) == ("WORKER_HUNG", {"policy/0"})
     assert "has been reading " in error["summary"]

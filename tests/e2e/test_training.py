@@ -214,7 +214,8 @@ def test_on_cuda_three_steps_match_plain_pytorch(product, layout):
 def test_a_terminal_gets_one_live_line(product):
     ours, theirs = pty.openpty()
     product.env["TERM"] = "xterm"
-    product.finish(product.start("run", product.job, "epochs=1", "steps=null", stdout=theirs))
+    job = [product.job, "epochs=1", "steps=null", "checkpoint.every=100"]
+    product.finish(product.start("run", *job, stdout=theirs))
     shown = b""
     while not shown.endswith(b"model\r\n"):
         shown += os.read(ours, 65536)

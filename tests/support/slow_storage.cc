@@ -1,5 +1,7 @@
 // For LD_PRELOAD: makes the first large read of a .safetensors file, and the first fsync of one,
-// take SLOW_STORAGE_SECONDS, as a network file system may.
+// take SLOW_STORAGE_SECONDS, as a network file system may. SLOW_STORAGE_IN names the only program
+// to which that happens.
+
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -16,6 +18,10 @@ void DelayOnce(int fd, std::atomic<bool>& done) {
   std::error_code ignored;
   const std::filesystem::path file =
       std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd), ignored);
+  const char* only = std::getenv("SLOW_STORAGE_IN");
+  if (only != nullptr &&
+      std::filesystem::read_symlink("/proc/self/exe", ignored).filename() != only)
+    return;
   const char* seconds = std::getenv("SLOW_STORAGE_SECONDS");
   if (seconds == nullptr || file.extension() != ".safetensors" || done.exchange(true)) return;
   std::this_thread::sleep_for(std::chrono::seconds(std::stoi(seconds)));
