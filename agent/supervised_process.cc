@@ -108,6 +108,12 @@ void SupervisedProcess::WindDown() {
   inbox_.Push(instruction.SerializeAsString());
 }
 
+void SupervisedProcess::Reset(int attempt) {
+  wire::Instruction instruction;
+  instruction.set_reset_for(attempt);
+  inbox_.Push(instruction.SerializeAsString());
+}
+
 void SupervisedProcess::Stop() {
   wire::Instruction instruction;
   instruction.set_stop(true);

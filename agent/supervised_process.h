@@ -36,6 +36,7 @@ class SupervisedProcess {
   void RenewLease();
   // Asks its job to save and stop.
   void WindDown();
+  void Reset(int attempt);
   // Has it abort its communicators and exit. If it cannot, SIGKILL follows.
   void Stop();
   void Kill() { child_->Signal(SIGKILL); }

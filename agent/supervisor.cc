@@ -30,6 +30,9 @@ void Supervisor::Execute(const wire::AgentCommand& command) {
     if (const auto process = Find(command.stop())) process->Stop();
   } else if (command.has_wind_down()) {
     if (const auto process = Find(command.wind_down())) process->WindDown();
+  } else if (command.has_reset()) {
+    if (const auto process = Find(command.reset().process()))
+      process->Reset(command.reset().attempt());
   } else if (command.has_deliver()) {
     Deliver(command.deliver());
   } else if (command.has_examine()) {

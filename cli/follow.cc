@@ -73,7 +73,15 @@ absl::StatusOr<v1::JobStatus> Follow(const ControllerClient& client, const Follo
     if (!job.waiting_for().empty() && job.waiting_for() != before.status().waiting_for()) {
       console.Say("waiting for " + job.waiting_for());
     }
-    for (const wire::Note& note : update.notes()) console.Show(note);
+    for (const wire::Note& note : update.notes()) {
+      if (!note.has_incident()) {
+        console.Show(note);
+        continue;
+      }
+      console.EndLiveLine();
+      PrintError(note.incident(), update.has_error_file(), followed);
+      console.Say("recovering");
+    }
     if (job.has_error()) console.EndLiveLine();
     if (job.has_error() && !before.status().has_error())
       PrintError(job.error(), update.has_error_file(), followed);

@@ -173,8 +173,9 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
   RH_ASSIGN(const File lock, File::Open(options.folder / "lock", O_WRONLY | O_CREAT));
   if (!lock.TryLock()) return Invalid(folder.string(), " is in use by another `rankherd run`");
 
-  absl::StatusOr<ExitCode> result =
-      RunOnLocalCluster(options, GrpoSubmission(job, run, folder, arguments.keep_alive), folder);
+  wire::Submission submission = GrpoSubmission(job, run, folder, arguments.keep_alive);
+  submission.mutable_recovery()->set_fixed_nodes(true);
+  absl::StatusOr<ExitCode> result = RunOnLocalCluster(options, submission, folder);
   const bool refused =
       result.ok() ? *result == ExitCode::kInvalid : absl::IsInvalidArgument(result.status());
   if (refused && !had_logs && RunFolder::Check(folder, /*resume=*/false).ok()) {

@@ -25,6 +25,7 @@ absl::StatusOr<v1::Error> ErrorOfJob(const Endpoint& endpoint, const std::string
     return Prefixed(absl::StrCat("there is no run folder '", job, "', and as for a job"),
                     status.status());
   if (status->jobs(0).has_error()) return status->jobs(0).error();
+  if (!status->jobs(0).incidents().empty()) return *status->jobs(0).incidents().rbegin();
   return absl::NotFoundError(absl::StrCat("job ", status->jobs(0).id(), " is ",
                                           status->jobs(0).state(), ", and has had no error"));
 }

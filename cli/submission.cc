@@ -1,6 +1,7 @@
 #include "cli/submission.h"
 
 #include <iostream>
+#include <numeric>
 
 #include "common/file.h"
 #include "common/status.h"
@@ -61,6 +62,8 @@ wire::Submission GrpoSubmission(const JobFile& job, wire::GrpoRun run, const fs:
   *submission.mutable_timeouts() = job.spec.timeouts();
   submission.set_keep_alive(keep_alive);
   submission.set_winds_down(true);
+  submission.mutable_recovery()->set_max_restarts(job.spec.recovery().max_restarts());
+  submission.mutable_recovery()->set_fragile_phase("train");
   submission.set_error_file(RunFolder::ErrorsFileIn(folder).string());
   AddMemoryHints(job.spec, submission);
   submission.mutable_env()->insert(job.env.begin(), job.env.end());
@@ -76,6 +79,9 @@ wire::Submission GrpoSubmission(const JobFile& job, wire::GrpoRun run, const fs:
     reservation.set_gang(gang.roles.front());
     reservation.set_slots(gang.size);
     reservation.set_together(gang.together);
+    reservation.set_holds_state(gang.roles.front() == "policy");
+    if (job.spec.recovery().shrink())
+      reservation.set_shrinks_by(std::lcm(gang.together, gang.ranks_per_batch));
   }
   return submission;
 }

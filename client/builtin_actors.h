@@ -36,6 +36,12 @@ struct Policy {
   static constexpr Method<Policy, wire::VerifyRequest, wire::VerifyReply> kVerify{"verify"};
   // From a checkpoint of any layout. The weights then have its version.
   static constexpr Method<Policy, wire::RestoreRequest, wire::Nothing> kRestore{"restore"};
+
+  // A rank keeps its state when its worker is reset, and with it the last step that was committed.
+  static constexpr Method<Policy, stored::Checkpoint, wire::Nothing> kCommit{"commit"};
+  static constexpr Method<Policy, wire::Nothing, wire::HeldState> kHeld{"held"};
+  // Gives the ranks that lack that version the state of a replica that has it.
+  static constexpr Method<Policy, wire::RefillRequest, wire::Nothing> kRefill{"refill"};
 };
 
 // The model as it was before training.

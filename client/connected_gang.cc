@@ -12,14 +12,15 @@ namespace {
 
 class ConnectedGang final : public internal::GangChannel {
  public:
-  ConnectedGang(const std::string& name, const wire::GangReady& ready, std::string_view token)
-      : name_(name), device_(ready.device()) {
+  ConnectedGang(const std::string& name, const wire::GangReady& ready,
+                const wire::Assignment& driver)
+      : name_(name), device_(ready.device()), attempt_(driver.attempt()) {
     for (int rank = 0; rank < ready.addresses_size(); ++rank) {
       const std::string& certificate = ready.certificates(ready.certificate_of(rank));
       std::optional<TlsTrust> trust;
       if (!certificate.empty()) trust = {certificate, std::string(kWorkerTlsName)};
-      streams_.push_back(std::make_unique<WorkerStream>(absl::StrCat(name, "/", rank),
-                                                        ready.addresses(rank), trust, token));
+      streams_.push_back(std::make_unique<WorkerStream>(
+          absl::StrCat(name, "/", rank), ready.addresses(rank), trust, driver.token()));
     }
   }
 
@@ -36,6 +37,7 @@ class ConnectedGang final : public internal::GangChannel {
     }
     wire::CallHeader header;
     header.set_role(batch.role);
+    header.set_attempt(attempt_);
     if (batch.create) {
       header.set_create(batch.name);
     } else {
@@ -70,6 +72,7 @@ class ConnectedGang final : public internal::GangChannel {
 
   const std::string name_;
   const std::string device_;
+  const int attempt_;
   std::vector<std::unique_ptr<WorkerStream>> streams_;
   absl::Mutex order_;
   int64_t gang_calls_ ABSL_GUARDED_BY(order_) = 0;
@@ -82,8 +85,9 @@ internal::Payload internal::Serialize(const google::protobuf::MessageLite& messa
   return message.SerializeToString(bytes.get()) ? bytes : nullptr;
 }
 
-Gang ConnectGang(const std::string& name, const wire::GangReady& ready, std::string_view token) {
-  return Gang(std::make_shared<ConnectedGang>(name, ready, token));
+Gang ConnectGang(const std::string& name, const wire::GangReady& ready,
+                 const wire::Assignment& driver) {
+  return Gang(std::make_shared<ConnectedGang>(name, ready, driver));
 }
 
 }  // namespace rankherd

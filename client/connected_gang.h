@@ -10,6 +10,7 @@
 
 namespace rankherd {
 
-Gang ConnectGang(const std::string& name, const wire::GangReady& ready, std::string_view token);
+Gang ConnectGang(const std::string& name, const wire::GangReady& ready,
+                 const wire::Assignment& driver);
 
 }  // namespace rankherd

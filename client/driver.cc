@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "absl/time/clock.h"
 #include "client/connected_gang.h"
 #include "client/reply_set.h"
 #include "common/agent_link.h"
@@ -17,7 +18,10 @@ namespace {
 
 class LinkedJob final : public Job {
  public:
-  explicit LinkedJob(AgentLink& link) : link_(link) {}
+  explicit LinkedJob(AgentLink& link)
+      : link_(link),
+        attempt_{link.assignment().attempt(), link.assignment().faulted_step(),
+                 absl::Now() - absl::Milliseconds(link.assignment().elapsed_ms())} {}
 
   const std::string& id() const override { return link_.assignment().job(); }
   const std::string& argument() const override { return link_.assignment().argument(); }
@@ -28,7 +32,7 @@ class LinkedJob final : public Job {
     request.mutable_spawn_gang()->set_program(options.program);
     request.mutable_spawn_gang()->set_slotless_size(options.slotless_size);
     RH_ASSIGN(const wire::Response response, link_.Ask(request));
-    return ConnectGang(options.name, response.gang_ready(), link_.assignment().token());
+    return ConnectGang(options.name, response.gang_ready(), link_.assignment());
   }
 
   absl::Status CreateGroup(std::string_view name,
@@ -91,8 +95,24 @@ class LinkedJob final : public Job {
   void MarkResumable() override { resumable_ = true; }
   bool resumable() const { return resumable_; }
 
+  const Attempt& attempt() const override { return attempt_; }
+
+  void ReportRecovered(int step, std::string_view source) override {
+    wire::Report report;
+    report.mutable_recovered()->set_step(step);
+    report.mutable_recovered()->set_source(ValidUtf8(source));
+    link_.Send(report);
+  }
+
+  void ReportCheckpoint() override {
+    wire::Report report;
+    report.set_checkpointed(true);
+    link_.Send(report);
+  }
+
  private:
   AgentLink& link_;
+  const Attempt attempt_;
   std::atomic<bool> resumable_ = false;
 };
 

@@ -4,9 +4,12 @@
 #include <chrono>
 #include <thread>
 
+#include "common/agent_link.h"
 #include "common/status.h"
 
 namespace rankherd {
+
+bool Backend::aborted() const { return aborted_ || AgentLink::interrupted(); }
 
 absl::Status Backend::Poll(absl::FunctionRef<absl::StatusOr<bool>()> done, Awaited awaited) const {
   using std::chrono::milliseconds, std::chrono::steady_clock;

@@ -83,7 +83,8 @@ class Backend {
   // From any thread. Every poll, under way or later, then fails as ABORTED.
   virtual void Abort() { aborted_ = true; }
 
-  bool aborted() const { return aborted_; }
+  // Also while the worker is being reset, which reaches those that are still connecting.
+  bool aborted() const;
 
   // Repeats `done` until it is true or fails. The longer that takes, the less of a core it uses.
   absl::Status Poll(absl::FunctionRef<absl::StatusOr<bool>()> done,

@@ -26,7 +26,7 @@ absl::Status UccStatus(ucc_status_t status, std::string_view call) {
                   absl::StatusCode::kUnavailable);
 }
 
-absl::StatusOr<ucc_context_h> CreateUccContext() {
+absl::StatusOr<ucc_lib_h> OpenUccLibrary() {
   // The other transports are for device memory.
   setenv("UCC_TLS", "ucp", /*overwrite=*/0);
   // A context that teams join one by one asks UCX to detect failed peers, which shared memory
@@ -42,6 +42,12 @@ absl::StatusOr<ucc_context_h> CreateUccContext() {
   const ucc_status_t initialized = ucc_init(&library_params, library_config, &library);
   ucc_lib_config_release(library_config);
   RH_TRY(UccStatus(initialized, "ucc_init"));
+  return library;
+}
+
+absl::StatusOr<ucc_context_h> CreateUccContext() {
+  static const absl::NoDestructor<absl::StatusOr<ucc_lib_h>> opened(OpenUccLibrary());
+  RH_ASSIGN(ucc_lib_h library, *opened);
 
   ucc_context_config_h config = nullptr;
   RH_TRY(UccStatus(ucc_context_config_read(library, nullptr, &config), "ucc_context_config_read"));
@@ -54,9 +60,13 @@ absl::StatusOr<ucc_context_h> CreateUccContext() {
 }
 
 // One for the process, so that waiting in any group advances the collectives of all.
-const absl::StatusOr<ucc_context_h>& UccContext() {
-  static const absl::NoDestructor<absl::StatusOr<ucc_context_h>> context(CreateUccContext());
-  return *context;
+ucc_context_h ucc_context = nullptr;
+
+absl::StatusOr<ucc_context_h> UccContext() {
+  if (ucc_context == nullptr) {
+    RH_ASSIGN(ucc_context, CreateUccContext());
+  }
+  return ucc_context;
 }
 
 ucc_coll_buffer_info_t AsBytes(const at::Tensor& tensor) {
@@ -97,6 +107,11 @@ struct UccOperands {
   Parts sent;
   Parts received;
 };
+
+std::vector<std::unique_ptr<UccOperands>>& AbandonedOperands() {
+  static absl::NoDestructor<std::vector<std::unique_ptr<UccOperands>>> abandoned;
+  return *abandoned;
+}
 
 ucc_coll_args_t UccArguments(UccOperands& operands, int rank) {
   const Collective& collective = operands.collective;
@@ -163,13 +178,12 @@ class UccTransfer final : public Transfer {
       ucc_collective_finalize(request_);
     } else {
       // UCC cannot withdraw a collective, and a late peer may still write to its buffers.
-      static absl::NoDestructor<std::vector<std::unique_ptr<UccOperands>>> abandoned;
-      abandoned->push_back(std::move(operands_));
+      AbandonedOperands().push_back(std::move(operands_));
     }
   }
 
   absl::StatusOr<bool> Test() override {
-    ucc_context_progress(*UccContext());
+    ucc_context_progress(ucc_context);
     const ucc_status_t status = ucc_collective_test(request_);
     RH_TRY(UccStatus(status, "a UCC collective"));
     return status == UCC_OK;
@@ -187,7 +201,7 @@ class UccBackend final : public Backend {
   ~UccBackend() override {
     // An abandoned collective still points at the team.
     if (!connected_ || aborted()) return;
-    while (ucc_team_destroy(team_) == UCC_INPROGRESS) ucc_context_progress(*UccContext());
+    while (ucc_team_destroy(team_) == UCC_INPROGRESS) ucc_context_progress(ucc_context);
   }
 
   absl::Status Connect(Rendezvous& group, bool for_guards) {
@@ -277,6 +291,11 @@ class UccBackend final : public Backend {
 };
 
 }  // namespace
+
+void CloseUcc() {
+  if (ucc_context != nullptr) ucc_context_destroy(std::exchange(ucc_context, nullptr));
+  AbandonedOperands().clear();
+}
 
 absl::StatusOr<std::unique_ptr<Backend>> ConnectUcc(Rendezvous& group) {
   auto backend = std::make_unique<UccBackend>(group.rank());

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "absl/time/clock.h"
+#include "collectives/ucc_backend.h"
 #include "common/agent_link.h"
 #include "common/exception.h"
 #include "rankherd/progress.h"
@@ -25,7 +26,10 @@ Watchdog& Watchdog::Get() {
 
 Watchdog::Watchdog() {
   AgentLink* link = AgentLink::Current();
-  if (link != nullptr) link->BeforeStop(&Watchdog::AbortAll);
+  if (link != nullptr) {
+    link->BeforeStop(&Watchdog::AbortAll);
+    link->AfterReset(&CloseUcc);
+  }
   std::thread([this, link] {
     for (;; absl::SleepFor(kPatrolPeriod)) {
       absl::Status failure;

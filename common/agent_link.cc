@@ -21,6 +21,7 @@ namespace {
 
 std::atomic<AgentLink*> current_link = nullptr;
 std::atomic<bool> asked_to_wind_down = false;
+std::atomic<bool> being_reset = false;
 
 }  // namespace
 
@@ -54,6 +55,34 @@ AgentLink* AgentLink::Current() { return current_link; }
 
 bool AgentLink::winding_down() { return asked_to_wind_down; }
 
+bool AgentLink::interrupted() { return being_reset; }
+
+void AgentLink::OnReset(std::function<void()> wake) {
+  const absl::MutexLock lock(mutex_);
+  wake_ = std::move(wake);
+}
+
+void AgentLink::Interrupt(int attempt) {
+  Log("is reset, as its job recovers");
+  {
+    const absl::MutexLock lock(mutex_);  // So that Ask() sees it.
+    being_reset = true;
+    attempt_ = attempt;
+  }
+  if (const auto release = release_.load()) release();
+  const absl::MutexLock lock(mutex_);
+  if (wake_) wake_();
+}
+
+void AgentLink::FinishReset() {
+  if (const auto renew = renew_.load()) renew();
+  Vitals::Get().ForgetCalls();
+  being_reset = false;
+  wire::Report report;
+  report.set_reset_for(attempt_);
+  Send(report);
+}
+
 void AgentLink::Send(const wire::Report& report) {
   const std::string message = report.SerializeAsString();
   const absl::MutexLock lock(send_mutex_);
@@ -72,16 +101,18 @@ absl::StatusOr<wire::Response> AgentLink::Ask(wire::Request request) {
   Vitals::Get().ChangeWaits([](Vitals::Waits& waits) { ++waits.for_controller; });
   Send(report);
 
-  const auto answered = [answer] { return answer->has_value(); };
+  const auto answered = [answer] { return answer->has_value() || interrupted(); };
   const absl::MutexLock lock(mutex_, absl::Condition(&answered));
   Vitals::Get().ChangeWaits([](Vitals::Waits& waits) { --waits.for_controller; });
   wire::Response response = answer->value_or(wire::Response());
   answers_.erase(request.id());
+  if (interrupted()) return absl::AbortedError("the job is recovering");
   RH_TRY(FromOutcome(response.outcome()));
   return response;
 }
 
 void AgentLink::ReportFault(const absl::Status& status) {
+  if (interrupted()) return;
   Log("failed: ", status.message());
   wire::Report report;
   *report.mutable_fault() = ToOutcome(status);
@@ -93,6 +124,7 @@ void AgentLink::Follow(wire::Instruction instruction) {
     if (const auto release = release_.load()) release();
     _exit(0);
   }
+  if (instruction.has_reset_for()) return Interrupt(instruction.reset_for());
   if (instruction.has_wind_down()) asked_to_wind_down = true;
   if (instruction.has_renew_lease() || instruction.has_wind_down()) return;
   if (instruction.has_send_stack()) {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "absl/container/node_hash_map.h"
@@ -33,24 +34,41 @@ class AgentLink {
   // Whether a signal, the agent or the controller has asked the job to save and stop.
   static bool winding_down();
 
-  // Fails the job.
+  // Whether this worker is being reset, so that all waits and all long work should end.
+  static bool interrupted();
+  // Of the driver whose calls count.
+  int attempt() const { return attempt_; }
+  // `wake` runs on the link's thread, once the worker is interrupted and its communicators aborted.
+  void OnReset(std::function<void()> wake);
+  // For the main thread, once it has given up its call and its actors.
+  void FinishReset();
+
+  // Fails the job, unless this worker is interrupted.
   void ReportFault(const absl::Status& status);
 
-  // `release` runs on the link's thread before the process ends. If it blocks, SIGKILL follows.
+  // `release` runs on the link's thread before the process ends or is reset. If it blocks, SIGKILL
+  // follows. `renew` runs in FinishReset().
   void BeforeStop(void (*release)()) { release_ = release; }
+  void AfterReset(void (*renew)()) { renew_ = renew; }
 
  private:
   AgentLink(SocketLink link, wire::Assignment assignment)
-      : link_(std::move(link)), assignment_(std::move(assignment)) {}
+      : link_(std::move(link)),
+        assignment_(std::move(assignment)),
+        attempt_(assignment_.attempt()) {}
 
   [[noreturn]] void FollowInstructions();
   void Follow(wire::Instruction instruction);
+  void Interrupt(int attempt);
 
   const SocketLink link_;
   const wire::Assignment assignment_;
+  std::atomic<int> attempt_;
   std::atomic<void (*)()> release_ = nullptr;
+  std::atomic<void (*)()> renew_ = nullptr;
   absl::Mutex send_mutex_;
   absl::Mutex mutex_;
+  std::function<void()> wake_ ABSL_GUARDED_BY(mutex_);
   int64_t next_id_ ABSL_GUARDED_BY(mutex_) = 1;
   absl::node_hash_map<int64_t, std::optional<wire::Response>> answers_ ABSL_GUARDED_BY(mutex_);
 };

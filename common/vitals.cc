@@ -104,6 +104,13 @@ void Vitals::EndCall(bool succeeded) {
   PublishActivity();
 }
 
+void Vitals::ForgetCalls() {
+  const absl::MutexLock lock(mutex_);
+  ReportProgress();
+  activity_ = {};
+  PublishActivity();
+}
+
 int64_t Vitals::running_gang_call() {
   const absl::MutexLock lock(mutex_);
   return running_gang_call_;

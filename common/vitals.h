@@ -43,6 +43,8 @@ class Vitals {
   void BeginCall(std::string_view role, std::string_view method, int64_t gang_call);
   void EndCall(bool succeeded);
   int64_t running_gang_call();
+  // A new driver counts from 0.
+  void ForgetCalls();
 
   void Declare(const ActivityCell::Declaration& wait);
   void EndDeclaration();

@@ -2,8 +2,8 @@ rankherd_library(
   controller_core
   SOURCES core.cc diagnosis/activity.cc diagnosis/diagnosis.cc diagnosis/faults.cc
           diagnosis/mismatch.cc diagnosis/stalls.cc diagnosis/stragglers.cc diagnosis/wait_graph.cc
-          history.cc inquest.cc membership.cc records.cc requests.cc secrets.cc slots.cc
-          transition.cc views.cc
+          history.cc inquest.cc membership.cc records.cc recovery.cc requests.cc reseating.cc
+          secrets.cc slots.cc transition.cc views.cc
   USES rankherd_scheduler absl::flat_hash_map)
 
 file(GLOB assets CONFIGURE_DEPENDS dashboard/*)

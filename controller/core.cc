@@ -15,12 +15,11 @@ namespace rankherd {
 namespace {
 
 constexpr absl::Duration kRollCallPeriod = absl::Milliseconds(100);
-// For a process that even SIGKILL does not end, as in a hung driver or file system.
-constexpr absl::Duration kWriteOffAfter = absl::Seconds(30);
 constexpr int kMaxGangSlots = 1 << 20;
 constexpr size_t kMaxJobNameBytes = 1000;
 
 void AddFault(Transition& transition, JobRecord& job, Fault fault) {
+  if (job.recovery.stage != Recovery::Stage::kNone) return;
   job.faults.push_back(std::move(fault));
   job.review_due = transition.now();
 }
@@ -36,9 +35,7 @@ void WindDown(Transition& transition, JobRecord& job) {
   // It has nothing to save yet, and may be deep in a download.
   if (job.state == JobState::kPending || job.phase.name() == kFirstPhase)
     return EndResumable(transition, job);
-  wire::AgentCommand command;
-  command.set_wind_down(job.driver);
-  transition.Command(job.placement.home_node, std::move(command));
+  transition.AskDriverToWindDown(job);
   wire::Note note;
   note.set_text("asked to save and stop");
   AddNote(job, note);
@@ -46,6 +43,9 @@ void WindDown(Transition& transition, JobRecord& job) {
 
 void HandleReport(Transition& transition, JobRecord& job, ProcessRecord& process,
                   const wire::Report& report) {
+  // Until it is reset, a process speaks of an attempt that is over.
+  const bool is_stale = job.recovery.stage == Recovery::Stage::kClearing || process.dismissed;
+  if (is_stale && !report.has_reset_for() && !report.has_wind_down()) return;
   switch (report.kind_case()) {
     case wire::Report::kRequest:
       HandleRequest(transition, job, process.id, report.request());
@@ -85,6 +85,15 @@ void HandleReport(Transition& transition, JobRecord& job, ProcessRecord& process
     case wire::Report::kResumable:
       process.concluded = true;
       EndResumable(transition, job);
+      break;
+    case wire::Report::kResetFor:
+      if (report.reset_for() == job.recovery.attempt) process.resetting = process.concluded = false;
+      break;
+    case wire::Report::kRecovered:
+      HandleRecovered(transition, job, report.recovered());
+      break;
+    case wire::Report::kCheckpointed:
+      job.recovery.restarts_since_checkpoint = 0;
       break;
     case wire::Report::kStack:
     case wire::Report::KIND_NOT_SET:
@@ -284,7 +293,8 @@ void Handle(Transition& transition, const Tick& /*event*/) {
   }
   for (auto& [number, job] : transition.state.jobs) {
     if (job.settled()) continue;
-    if (job.state == JobState::kRunning) Review(transition, job);
+    if (job.state == JobState::kRunning)
+      (job.recovery.stage == Recovery::Stage::kNone ? Review : ContinueRecovery)(transition, job);
     if (job.state == JobState::kPending) FailIfUnschedulable(transition, job);
     FailIfSecretsAreLost(transition, job);
     WriteOffIfOverdue(transition, job);

@@ -65,6 +65,7 @@ struct Commands {
     AgentId agent;
     wire::AgentCommand command;
   };
+  // For an error that has `recovery`, only that is added to the line that it already has.
   struct AppendError {
     JobNumber job = 0;
     std::string file;

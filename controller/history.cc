@@ -103,4 +103,17 @@ void AddNote(JobRecord& job, const wire::Note& note) {
   }
 }
 
+void CutHistoryBackTo(JobRecord& job, int step) {
+  job.finished_steps = step;
+  for (v1::Curve& curve : *job.history.mutable_curves()) {
+    const auto kept =
+        static_cast<int>(std::ranges::upper_bound(curve.steps(), step) - curve.steps().begin());
+    if (kept < curve.steps_size()) curve.set_in_last(curve.stride());
+    curve.mutable_steps()->Truncate(kept);
+    curve.mutable_values()->Truncate(kept);
+  }
+  auto& timelines = *job.history.mutable_steps();
+  while (!timelines.empty() && timelines.rbegin()->step() > step) timelines.RemoveLast();
+}
+
 }  // namespace rankherd

@@ -8,4 +8,7 @@ namespace rankherd {
 // A step's curves, timeline and samples go to the job's history, and the rest to its notes.
 void AddNote(JobRecord& job, const wire::Note& note);
 
+// The job will do the later steps again.
+void CutHistoryBackTo(JobRecord& job, int step);
+
 }  // namespace rankherd

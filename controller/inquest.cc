@@ -84,7 +84,10 @@ bool IsDue(const Inquest& inquest, const Timeouts& timeouts, absl::Time now) {
 
 void Announce(Transition& transition, JobRecord& job, Verdict verdict) {
   job.waits = WaitGraph(job).Waits();
-  transition.FailJob(job, CompleteError(std::move(verdict), job));
+  std::set<ProcessId> culprits;
+  for (const ProcessRecord* culprit : verdict.culprits) culprits.insert(culprit->id);
+  v1::Error error = CompleteError(std::move(verdict), job);
+  if (!TryToRecover(transition, job, error, culprits)) transition.FailJob(job, std::move(error));
 }
 
 void WarnOfSuspect(Transition& transition, JobRecord& job) {

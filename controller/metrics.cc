@@ -101,7 +101,8 @@ std::string RenderMetrics(const v1::ClusterStatus& status, const FineFigures& fi
     gauges.Set("nodes", "Nodes in each state.", {{"state", state}},
                std::ranges::count(status.nodes(), state, &v1::NodeStatus::state));
   }
-  for (const char* state : {"PENDING", "RUNNING", "SUCCEEDED", "FAILED", "CANCELLED"}) {
+  for (const char* state :
+       {"PENDING", "RUNNING", "RECOVERING", "SUCCEEDED", "FAILED", "CANCELLED"}) {
     gauges.Set("jobs", "Jobs in each state, of those that the controller remembers.",
                {{"state", state}}, std::ranges::count(status.jobs(), state, &v1::JobStatus::state));
   }

@@ -76,6 +76,8 @@ stored::Process Saved(const ProcessRecord& process) {
   saved.set_exited(process.exited);
   saved.set_written_off(process.written_off);
   saved.set_gone(process.gone);
+  saved.set_dismissed(process.dismissed);
+  saved.set_resetting(process.resetting);
   if (process.exited) *saved.mutable_vitals() = process.vitals;
   return saved;
 }
@@ -92,7 +94,9 @@ ProcessRecord Restored(const stored::Process& saved) {
           .concluded = saved.concluded(),
           .exited = saved.exited(),
           .written_off = saved.written_off(),
-          .gone = saved.gone()};
+          .gone = saved.gone(),
+          .dismissed = saved.dismissed(),
+          .resetting = saved.resetting()};
 }
 
 stored::Gang Saved(const GangRecord& gang) {
@@ -169,6 +173,30 @@ NodeLoss Restored(const stored::NodeLoss& saved) {
           absl::FromUnixMillis(saved.last_heard_unix_ms())};
 }
 
+stored::Recovery Saved(const Recovery& recovery) {
+  stored::Recovery saved;
+  saved.set_stage(static_cast<int>(recovery.stage));
+  saved.set_attempt(recovery.attempt);
+  saved.set_restarts_since_checkpoint(recovery.restarts_since_checkpoint);
+  AddAll(recovery.incidents, saved.mutable_incidents());
+  for (const auto& [seat, count] : recovery.strikes)
+    AddAll(std::vector(count, Saved(seat)), saved.mutable_strikes());
+  for (const Seat& seat : recovery.benched) *saved.add_benched() = Saved(seat);
+  return saved;
+}
+
+Recovery Restored(const stored::Recovery& saved) {
+  Recovery recovery;
+  recovery.stage = static_cast<Recovery::Stage>(saved.stage());
+  recovery.since = ObserverClock().now();
+  recovery.attempt = saved.attempt();
+  recovery.restarts_since_checkpoint = saved.restarts_since_checkpoint();
+  recovery.incidents.assign(saved.incidents().begin(), saved.incidents().end());
+  for (const stored::Seat& seat : saved.strikes()) ++recovery.strikes[Restored(seat)];
+  for (const stored::Seat& seat : saved.benched()) recovery.benched.insert(Restored(seat));
+  return recovery;
+}
+
 template <class From, class To>
 void SaveEach(const From& records, To* saved) {
   for (const auto& [key, record] : records) (*saved)[key] = Saved(record);
@@ -190,6 +218,7 @@ stored::Job Saved(const JobRecord& job) {
   saved.set_stopped(job.stopped_at.has_value());
   saved.set_winding_down(job.winding_down);
   saved.set_resumable(job.resumable);
+  *saved.mutable_recovery() = Saved(job.recovery);
 
   saved.set_on_gpus(job.placement.on_gpus);
   saved.set_home_node(job.placement.home_node);
@@ -241,6 +270,7 @@ absl::Status RestoreJob(const stored::Job& saved, JobRecord& job) {
   job.overtaken_slots = saved.overtaken_slots();
   job.winding_down = saved.winding_down();
   job.resumable = saved.resumable();
+  job.recovery = Restored(saved.recovery());
   if (saved.stopped()) job.stopped_at = ObserverClock().now();
 
   job.placement = {.on_gpus = saved.on_gpus(), .home_node = saved.home_node(), .gangs = {}};

@@ -33,6 +33,23 @@ absl::StatusOr<std::vector<Seat>> SeatsFor(const JobRecord& job, const wire::Spa
   return Refusal("the job reserved no slots for gang '", spawn.name(), "'");
 }
 
+void AnnounceGang(Transition& transition, const JobRecord& job, const GangRecord& gang) {
+  wire::Response response;
+  wire::GangReady& ready = *response.mutable_gang_ready();
+  ready.set_device(gang.device);
+  std::map<std::string, int> index_of_node;
+  for (const ProcessId id : gang.processes) {
+    const ProcessRecord& process = job.processes.at(id);
+    const auto [index, is_new] =
+        index_of_node.try_emplace(process.seat.node, ready.certificates_size());
+    if (is_new)
+      ready.add_certificates(transition.state.nodes.at(process.seat.node).offer.certificate());
+    ready.add_certificate_of(index->second);
+    ready.add_addresses(process.address);
+  }
+  transition.Respond(job, job.driver, gang.request, response);
+}
+
 absl::Status SpawnGang(Transition& transition, JobRecord& job, int64_t request,
                        const wire::SpawnGang& spawn) {
   if (!IsPlainName(spawn.name()) || spawn.name() == kDriverRole ||
@@ -44,11 +61,18 @@ absl::Status SpawnGang(Transition& transition, JobRecord& job, int64_t request,
   GangRecord& gang = job.gangs[spawn.name()];
   gang.device = job.placement.on_gpus && spawn.slotless_size() == 0 ? "cuda" : "cpu";
   gang.request = request;
-  gang.starting = size;
-  for (int rank = 0; rank < size; ++rank) {
-    gang.processes.push_back(
-        transition.Launch(job, spawn.name(), rank, size, spawn.program(), seats[rank]));
+  gang.processes.resize(size);
+  // These have outlived a fault.
+  for (const auto& [id, process] : job.processes) {
+    if (process.gang == spawn.name() && process.rank < size) gang.processes[process.rank] = id;
   }
+  for (int rank = 0; rank < size; ++rank) {
+    if (gang.processes[rank] != 0) continue;
+    gang.processes[rank] =
+        transition.Launch(job, spawn.name(), rank, size, spawn.program(), seats[rank]);
+    ++gang.starting;
+  }
+  if (gang.starting == 0) AnnounceGang(transition, job, gang);
   return absl::OkStatus();
 }
 
@@ -167,22 +191,7 @@ void HandleListening(Transition& transition, JobRecord& job, ProcessRecord& work
   if (found == job.gangs.end() || !worker.address.empty()) return;
   worker.address = address;
   GangRecord& gang = found->second;
-  if (--gang.starting > 0) return;
-
-  wire::Response response;
-  wire::GangReady& ready = *response.mutable_gang_ready();
-  ready.set_device(gang.device);
-  std::map<std::string, int> index_of_node;
-  for (const ProcessId id : gang.processes) {
-    const ProcessRecord& process = job.processes.at(id);
-    const auto [index, is_new] =
-        index_of_node.try_emplace(process.seat.node, ready.certificates_size());
-    if (is_new)
-      ready.add_certificates(transition.state.nodes.at(process.seat.node).offer.certificate());
-    ready.add_certificate_of(index->second);
-    ready.add_addresses(process.address);
-  }
-  transition.Respond(job, job.driver, gang.request, response);
+  if (--gang.starting == 0) AnnounceGang(transition, job, gang);
 }
 
 void HandleInspection(Transition& transition, const std::string& node,

@@ -1,5 +1,6 @@
 #include "controller/shell.h"
 
+#include "absl/base/no_destructor.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
@@ -33,12 +34,18 @@ std::string IdStem(std::string_view name) {
   return stem.back() == '-' ? stem : stem + '-';
 }
 
-// A controller that was killed may have got as far as writing it.
+// An error is known by its time. A controller that was killed may have got as far as writing it.
 absl::Status AppendErrorOnce(const Commands::AppendError& append) {
-  const std::string time = absl::StrCat("\"time\":", ToJson(append.error.time()));
-  if (absl::StrContains(ReadFile(append.file, 256 << 20).value_or(""), time))
-    return absl::OkStatus();
-  return AppendToFile(append.file, ToJson(append.error) + "\n");
+  // Recovery from several errors at once amends the same file several times.
+  static absl::NoDestructor<std::array<absl::Mutex, 64>> by_job;
+  const absl::MutexLock lock((*by_job)[append.job % by_job->size()]);
+  std::string lines = ReadFile(append.file, 256 << 20).value_or("");
+  const size_t at = lines.find(absl::StrCat("\"time\":", ToJson(append.error.time())));
+  if (at == std::string::npos) return AppendToFile(append.file, ToJson(append.error) + "\n");
+  const size_t end = lines.find("}\n", at);
+  if (!append.error.has_recovery() || end == std::string::npos) return absl::OkStatus();
+  return ReplaceFile(append.file,
+                     lines.insert(end, ",\"recovery\":" + ToJson(append.error.recovery())));
 }
 
 int64_t QuestionOf(const wire::AgentMessage& message) {

@@ -34,16 +34,6 @@ NodeCapacity CapacityOf(const ClusterState& state, const NodeRecord& node) {
 
 PlaceInLine PlaceOf(const JobRecord& job) { return {job.submission.priority(), job.number}; }
 
-Demand DemandOf(const wire::Submission& submission) {
-  Demand demand = {.device = submission.device(),
-                   .gangs = {},
-                   .labels = {submission.labels().begin(), submission.labels().end()}};
-  for (const auto& reservation : submission.reservations())
-    demand.gangs.push_back(
-        {reservation.gang(), reservation.slots(), std::max(reservation.together(), 1)});
-  return demand;
-}
-
 void StartJob(Transition& transition, JobRecord& job, Placement placement) {
   for (const std::vector<Seat>& gang : placement.gangs) {
     for (const Seat& seat : gang)
@@ -75,6 +65,23 @@ void KeepWaiting(Transition& transition, JobRecord& job, NoPlacement refusal) {
 
 }  // namespace
 
+Demand DemandOf(const wire::Submission& submission) {
+  Demand demand = {.device = submission.device(),
+                   .gangs = {},
+                   .labels = {submission.labels().begin(), submission.labels().end()}};
+  for (const auto& reservation : submission.reservations())
+    demand.gangs.push_back(
+        {reservation.gang(), reservation.slots(), std::max(reservation.together(), 1)});
+  return demand;
+}
+
+std::vector<NodeCapacity> CapacitiesOf(const ClusterState& state) {
+  std::vector<NodeCapacity> nodes;
+  nodes.reserve(state.nodes.size());
+  for (const auto& [name, node] : state.nodes) nodes.push_back(CapacityOf(state, node));
+  return nodes;
+}
+
 void StartPendingJobs(Transition& transition) {
   ClusterState& state = transition.state;
   std::vector<WaitingJob> waiting;
@@ -91,11 +98,7 @@ void StartPendingJobs(Transition& transition) {
     }
   }
   if (waiting.empty()) return;
-  std::vector<NodeCapacity> nodes;
-  nodes.reserve(state.nodes.size());
-  for (const auto& [name, node] : state.nodes) nodes.push_back(CapacityOf(state, node));
-
-  Schedule(waiting, std::move(running), std::move(nodes));
+  Schedule(waiting, std::move(running), CapacitiesOf(state));
   for (WaitingJob& decided : waiting) {
     JobRecord& job = state.jobs.at(decided.place.submitted);
     if (std::exchange(job.overtaken_slots, decided.overtaken_slots) != decided.overtaken_slots)
@@ -128,7 +131,9 @@ void ReleaseSlots(Transition& transition, JobRecord& job) {
     process.vitals.Swap(&last);
   }
   job.groups.clear();
-  for (const std::vector<Seat>& gang : job.placement.gangs) {
+  std::vector<std::vector<Seat>> held = job.placement.gangs;
+  held.emplace_back(job.recovery.benched.begin(), job.recovery.benched.end());
+  for (const std::vector<Seat>& gang : held) {
     for (const Seat& seat : gang) {
       const auto found = transition.state.nodes.find(seat.node);
       if (found == transition.state.nodes.end() || occupied.contains(seat)) continue;

@@ -4,6 +4,8 @@
 //      ├──never fits───────┼──a verdict stands────▶ FAILED
 //      └───────────────────┴──cancel, or saved────▶ CANCELLED
 //
+// A running job may be RECOVERING for a while; controller/recovery.cc has the stages of that.
+//
 // A job that has ended is "settled" once each of its processes is reaped or written off. Only then
 // are its slots free, and that of a process which was written off only when it is reaped after all.
 //
@@ -34,6 +36,7 @@ namespace rankherd {
 inline constexpr std::string_view kDriverRole = "driver";
 // Until its driver names another.
 inline constexpr std::string_view kFirstPhase = "startup";
+inline constexpr std::string_view kRecoveryPhase = "recovery";
 
 // In order of submission.
 using JobNumber = int64_t;
@@ -83,6 +86,9 @@ struct ProcessRecord {
   // It is beyond reach, and its job does not wait for it.
   bool written_off = false;
   bool gone = false;
+  // While its job recovers: it has been told to stop, or has yet to say that it is reset.
+  bool dismissed = false;
+  bool resetting = false;
 };
 
 struct GangRecord {
@@ -173,6 +179,22 @@ struct Inquest {
   std::map<std::string, wire::Findings> networks = {};
 };
 
+struct Recovery {
+  // In any other than kNone, the job is not diagnosed.
+  enum class Stage : uint8_t { kNone, kLingering, kClearing };
+  Stage stage = Stage::kNone;
+  // Of the clearing.
+  absl::Time since;
+  int attempt = 0;
+  int restarts_since_checkpoint = 0;
+  // The latest. Those without `recovery` are not over.
+  std::vector<v1::Error> incidents;
+  // How often a slot's worker has been at fault.
+  std::map<Seat, int> strikes;
+  // Slots that the job holds and does not use, so that they are set aside for as long as it runs.
+  std::set<Seat> benched;
+};
+
 enum class JobState : uint8_t { kPending, kRunning, kSucceeded, kFailed, kCancelled };
 
 struct JobRecord {
@@ -180,6 +202,17 @@ struct JobRecord {
   bool settled() const { return ended() && awaited_processes == 0; }
   // It has failed, and its processes are left as they are for a debugger.
   bool kept() const { return ended() && !settled() && !stopped_at; }
+
+  bool recovering() const {
+    return !ended() && !recovery.incidents.empty() && !recovery.incidents.back().has_recovery();
+  }
+
+  void ForgetEvidence() {
+    faults.clear();
+    returned_errors.clear();
+    findings.clear();
+    inquest.reset();
+  }
 
   // Only after a restart, until an agent has handed them back.
   bool lacks_secrets() const { return secrets.size() < submission.secrets().size(); }
@@ -241,6 +274,8 @@ struct JobRecord {
   absl::Time reviewed_at;
   absl::Time review_due;
   absl::Time warned_at = absl::InfinitePast();
+
+  Recovery recovery;
 
   std::string error_file;
   std::optional<v1::Error> error;

@@ -5,7 +5,6 @@
 
 #include "common/status.h"
 #include "controller/views.h"
-#include "google/protobuf/util/time_util.h"
 
 namespace rankherd {
 
@@ -72,6 +71,10 @@ ProcessId Transition::Launch(JobRecord& job, const std::string& gang, int rank, 
   assignment.set_gang_size(gang_size);
   assignment.set_debuggable(job.submission.keep_alive());
   assignment.set_winds_down(job.submission.winds_down());
+  assignment.set_attempt(job.recovery.attempt);
+  assignment.set_elapsed_ms(absl::ToInt64Milliseconds(wall - job.started_by_wall.value_or(wall)));
+  for (const v1::Error& incident : job.recovery.incidents)
+    assignment.set_faulted_step(std::max(assignment.faulted_step(), incident.step()));
 
   Command(seat.node, std::move(command));
   return id;
@@ -106,10 +109,7 @@ void Transition::EndJob(JobRecord& job, JobState outcome) {
   job.state = outcome;
   job.ended_by_wall = wall;
   job.waiting_for.clear();
-  job.faults.clear();
-  job.returned_errors.clear();
-  job.findings.clear();
-  job.inquest.reset();
+  job.ForgetEvidence();
   job.path_checks.clear();
 
   job.secrets.clear();
@@ -125,8 +125,7 @@ void Transition::EndJob(JobRecord& job, JobState outcome) {
 }
 
 void Transition::FailJob(JobRecord& job, v1::Error error) {
-  *error.mutable_time() =
-      google::protobuf::util::TimeUtil::MillisecondsToTimestamp(absl::ToUnixMillis(wall));
+  *error.mutable_time() = StampOf(wall);
   if (job.state == JobState::kPending) job.error_file = job.submission.error_file();
   job.error_recorded = job.error_file.empty();
   if (!job.error_recorded) commands.errors.push_back({job.number, job.error_file, error});
@@ -145,6 +144,21 @@ void Transition::StopProcesses(JobRecord& job) {
     command.set_stop(id);
     Command(process.seat.node, std::move(command));
   }
+}
+
+void Transition::Dismiss(JobRecord& job, ProcessRecord& process) {
+  if (std::exchange(process.dismissed, true)) return;
+  Changed(job);
+  if (process.gone) return;
+  wire::AgentCommand command;
+  command.set_stop(process.id);
+  Command(process.seat.node, std::move(command));
+}
+
+void Transition::AskDriverToWindDown(const JobRecord& job) {
+  wire::AgentCommand command;
+  command.set_wind_down(job.driver);
+  Command(job.placement.home_node, std::move(command));
 }
 
 void Transition::WriteOff(JobRecord& job, ProcessRecord& process) {

@@ -10,6 +10,9 @@ namespace rankherd {
 // Stacks and rings are kept of so many processes that exit, and asked of so many that live.
 inline constexpr size_t kMaxWitnesses = 64;
 
+// For a process that even SIGKILL does not end, as in a hung driver or file system.
+inline constexpr absl::Duration kWriteOffAfter = absl::Seconds(30);
+
 // What every part of the state machine can do.
 struct Transition {
   absl::Time now() const { return state.clock.now(); }
@@ -32,6 +35,9 @@ struct Transition {
   // With `error`, which lacks only its time.
   void FailJob(JobRecord& job, v1::Error error);
   void StopProcesses(JobRecord& job);
+  // Stops one, of a job that goes on.
+  void Dismiss(JobRecord& job, ProcessRecord& process);
+  void AskDriverToWindDown(const JobRecord& job);
   void WriteOff(JobRecord& job, ProcessRecord& process);
   void MarkGone(JobRecord& job, ProcessRecord& process);
 
@@ -67,8 +73,24 @@ void HandleInspection(Transition& transition, const std::string& node,
 // Which job holds which slot. Defined in slots.cc.
 // Of a settled job, and with them the evidence that it needs no more.
 void ReleaseSlots(Transition& transition, JobRecord& job);
+std::vector<NodeCapacity> CapacitiesOf(const ClusterState& state);
+Demand DemandOf(const wire::Submission& submission);
 void StartPendingJobs(Transition& transition);
 void FailIfUnschedulable(Transition& transition, JobRecord& job);
+
+// Restarts a job after an error. Defined in recovery.cc.
+// If it does not, it may say why in the error's hint.
+bool TryToRecover(Transition& transition, JobRecord& job, v1::Error& error,
+                  const std::set<ProcessId>& culprits);
+void ContinueRecovery(Transition& transition, JobRecord& job);
+void HandleRecovered(Transition& transition, JobRecord& job, const wire::Recovered& recovered);
+
+// The slots of a job that recovers. Defined in reseating.cc.
+bool CouldMoveFrom(const ClusterState& state, const JobRecord& job, const std::set<Seat>& seats);
+// Erases a process that was dismissed.
+void Forget(Transition& transition, JobRecord& job, ProcessRecord& process);
+// Whether each rank now has a slot. It may dismiss workers, shrink the job, or fail it.
+bool Reseat(Transition& transition, JobRecord& job);
 
 // Diagnoses a running job if that is due, and fails it once a verdict stands. Defined in
 // inquest.cc.

@@ -15,8 +15,9 @@
 namespace rankherd {
 namespace {
 
-google::protobuf::Timestamp StampOf(absl::Time wall) {
-  return google::protobuf::util::TimeUtil::MillisecondsToTimestamp(absl::ToUnixMillis(wall));
+// None between two drivers.
+std::vector<v1::Wait> WaitsOf(const JobRecord& job) {
+  return job.processes.contains(job.driver) ? WaitGraph(job).Waits() : std::vector<v1::Wait>();
 }
 
 // Without its actors, and with only the kind and the summary of its error.
@@ -24,7 +25,7 @@ v1::JobStatus JobHeadline(const JobRecord& job) {
   v1::JobStatus status;
   status.set_id(job.id);
   status.set_name(job.submission.name());
-  status.set_state(StateName(job.state));
+  status.set_state(job.recovering() ? "RECOVERING" : StateName(job.state));
   status.set_step(job.finished_steps);
   status.set_total_steps(job.total_steps);
   status.set_waiting_for(job.waiting_for);
@@ -74,6 +75,7 @@ std::string ProcessDetail(const ProcessRecord& process) {
 v1::JobStatus DescribeJob(const JobRecord& job) {
   v1::JobStatus status = JobHeadline(job);
   if (job.error) *status.mutable_error() = *job.error;
+  status.mutable_incidents()->Add(job.recovery.incidents.begin(), job.recovery.incidents.end());
   absl::flat_hash_set<std::string> culprits;
   for (const v1::ActorRef& culprit : status.error().culprits()) culprits.insert(LabelOf(culprit));
   std::map<ProcessId, std::string> slowness;
@@ -106,12 +108,16 @@ v1::JobStatus DescribeJob(const JobRecord& job) {
   return status;
 }
 
-// By node and slot: why it is still held by a job that has settled.
+// By node and slot: why it is held by a job that has settled, or that does not use it.
 using StuckSlots = std::map<std::string, std::map<int, std::string>>;
 
 StuckSlots FindStuckSlots(const ClusterState& state) {
   StuckSlots stuck;
   for (const auto& [number, job] : state.jobs) {
+    for (const Seat& seat : job.recovery.benched) {
+      if (!job.settled())
+        stuck[seat.node][seat.slot] = absl::StrCat("job ", job.id, " has left it after faults");
+    }
     if (!job.settled() || job.live_processes == 0) continue;
     for (const auto& [id, process] : job.processes) {
       if (process.gone || process.seat.slot < 0) continue;
@@ -151,6 +157,14 @@ v1::NodeStatus DescribeNode(const NodeRecord& node, std::map<int, std::string> s
 }
 
 }  // namespace
+
+google::protobuf::Timestamp StampOf(absl::Time wall) {
+  return google::protobuf::util::TimeUtil::MillisecondsToTimestamp(absl::ToUnixMillis(wall));
+}
+
+absl::Time TimeOf(const google::protobuf::Timestamp& stamp) {
+  return absl::FromUnixMillis(google::protobuf::util::TimeUtil::TimestampToMilliseconds(stamp));
+}
 
 std::string_view StateName(JobState state) {
   switch (state) {
@@ -224,7 +238,7 @@ v1::JobDetail DescribeInDetail(const ClusterState& state, const JobRecord& job) 
   if (job.error) detail.mutable_job()->mutable_error()->clear_affected();
   *detail.mutable_history() = job.history;
   const bool running = job.state == JobState::kRunning;
-  const std::vector<v1::Wait> waits = running ? WaitGraph(job).Waits() : job.waits;
+  const std::vector<v1::Wait> waits = running ? WaitsOf(job) : job.waits;
   detail.mutable_waits()->Add(waits.begin(), waits.end());
   detail.set_phase(job.phase.name());
   if (running) detail.set_phase_seconds(absl::ToDoubleSeconds(state.clock.now() - job.phase_since));
@@ -286,8 +300,7 @@ wire::Stacks DescribeStacks(const JobRecord& job,
                         : found->second.stack());
     for (std::string& line : DescribeRing(found->second)) entry.add_collectives(std::move(line));
   }
-  for (std::string& line : DescribeWaits(WaitGraph(job).Waits()))
-    stacks.add_waiting(std::move(line));
+  for (std::string& line : DescribeWaits(WaitsOf(job))) stacks.add_waiting(std::move(line));
   return stacks;
 }
 

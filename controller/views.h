@@ -10,6 +10,9 @@
 
 namespace rankherd {
 
+google::protobuf::Timestamp StampOf(absl::Time wall);
+absl::Time TimeOf(const google::protobuf::Timestamp& stamp);
+
 std::string_view StateName(JobState state);
 
 // By id, or else the latest job of that name.

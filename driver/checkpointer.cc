@@ -28,6 +28,7 @@ struct CommitOrder {
   fs::path draft;
   fs::path model;
   fs::path run;
+  RunFolder::Owner owner;
   v1::JobSpec::Checkpoint settings;
 };
 
@@ -39,6 +40,7 @@ absl::Status CommitAndPrune(CommitOrder order) {
     RH_ASSIGN(*order.manifest.add_files(), file.Finish());
   }
   RH_TRY(RunFolder::SyncLogsIn(order.run));
+  RH_TRY(RunFolder::CheckOwner(order.run, order.owner));
   const CheckpointShelf shelf = RunFolder::CheckpointsIn(order.run);
   RH_TRY(shelf.Commit(order.draft, order.manifest));
   return shelf.Prune(order.settings.keep(), order.settings.keep_every());
@@ -61,12 +63,15 @@ Checkpointer::Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& f
       model_(std::move(model)),
       policy_(std::move(policy)),
       saved_step_(saved_step),
+      started_step_(saved_step),
       last_started_(absl::Now()) {}
 
 absl::Status Checkpointer::SaveIfDue(const stored::Checkpoint& state) {
   const v1::JobSpec::Checkpoint& settings = spec_.checkpoint();
   due_ =
-      due_ || (settings.every() > 0 && state.step() % settings.every() == 0) ||
+      due_ ||
+      (settings.every() > 0 &&
+       state.step() / settings.every() > started_step_ / settings.every()) ||
       (settings.has_interval() && absl::Now() - last_started_ >= DurationOf(settings.interval()));
   RH_TRY(Poll());
   return due_ && !save_ ? Start(state) : absl::OkStatus();
@@ -93,6 +98,7 @@ absl::Status Checkpointer::AwaitIdle() {
 
 absl::Status Checkpointer::Start(const stored::Checkpoint& state) {
   due_ = false;
+  started_step_ = state.step();
   last_started_ = absl::Now();
 
   Save& save = save_.emplace(Save{.manifest = state,
@@ -143,13 +149,14 @@ absl::Status Checkpointer::PollRanks(Save& save) {
     *save.manifest.add_files() = ranks[rank].file();
   }
   save.still = absl::ZeroDuration();
-  save.commit = InOwnThread([failure, order = CommitOrder{save.manifest, save.draft, model_,
-                                                          folder_.path(), spec_.checkpoint()}] {
-    absl::Status outcome = failure.ok() ? CommitAndPrune(order) : failure;
-    // The disk may be full, so the room is given back at once.
-    if (!outcome.ok()) RemoveTree(order.draft).IgnoreError();
-    return outcome;
-  });
+  save.commit =
+      InOwnThread([failure, order = CommitOrder{save.manifest, save.draft, model_, folder_.path(),
+                                                folder_.owner(), spec_.checkpoint()}] {
+        absl::Status outcome = failure.ok() ? CommitAndPrune(order) : failure;
+        // The disk may be full, so the room is given back at once.
+        if (!outcome.ok()) RemoveTree(order.draft).IgnoreError();
+        return outcome;
+      });
   return absl::OkStatus();
 }
 
@@ -161,6 +168,7 @@ absl::Status Checkpointer::Conclude(Save save) {
     saved_step_ = step;
     failures_ = 0;
     longest_save_ = std::max(longest_save_, absl::Now() - save.started);
+    job_.ReportCheckpoint();
     job_.Say(absl::StrCat("saved step ", step));
     return absl::OkStatus();
   }

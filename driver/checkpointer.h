@@ -60,6 +60,7 @@ class Checkpointer {
 
   std::optional<Save> save_;
   int saved_step_;
+  int started_step_;
   bool due_ = false;
   absl::Time last_started_;
   // In a row.

@@ -1,10 +1,11 @@
 // rankherd-grpo: the driver of a GRPO job, from its inputs to its final model.
-#include "absl/time/clock.h"
+
 #include "common/status.h"
 #include "driver/inputs.h"
 #include "driver/run_folder.h"
 #include "driver/shipped_files.h"
 #include "driver/training_loop.h"
+#include "plan/gangs.h"
 #include "rankherd/driver.h"
 #include "rankherd/progress.h"
 
@@ -39,13 +40,14 @@ absl::Status CheckPaths(Job& job, const v1::JobSpec& spec, const fs::path& folde
 }
 
 absl::Status RunGrpo(Job& job) {
-  const absl::Time start = absl::Now();
   wire::GrpoRun run;
   if (!run.ParseFromString(job.argument())) return Invalid("the job's argument is not a GRPO run");
-  const v1::JobSpec& spec = run.job();
+  v1::JobSpec& spec = *run.mutable_job();
+  // Once the job has trained, what it has saved itself comes first.
+  const int resume_from = job.attempt().faulted_step == 0 ? run.resume_from() : 0;
 
   // Whatever can be wrong with the job shows here, before anything is written to the run folder.
-  RH_TRY(RunFolder::Check(run.folder(), run.resume()));
+  RH_TRY(RunFolder::Check(run.folder(), run.resume(), job.id()));
   RH_ASSIGN(const v1::JobSpec unpacked, UnpackFiles(run, job.scratch_folder()));
   RH_TRY(CheckPaths(job, unpacked, run.folder()));
   RH_ASSIGN(const ActorGroup<Reward> reward, StartReward(job, unpacked));
@@ -55,20 +57,24 @@ absl::Status RunGrpo(Job& job) {
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);
 
   RH_ASSIGN(Identity identity, IdentityOf(unpacked, inputs));
-  RH_TRY(CheckResumable(RunFolder::CheckpointsIn(run.folder()), identity, run.resume_from()));
+  RH_TRY(CheckResumable(RunFolder::CheckpointsIn(run.folder()), identity, resume_from));
 
-  RH_ASSIGN(const RunFolder folder, RunFolder::Claim(run.folder(), run.resume(), spec));
+  RH_ASSIGN(const RunFolder folder,
+            RunFolder::Claim(run.folder(), run.resume(), spec, {job.id(), job.attempt().number}));
   job.RecordErrorsIn(folder.errors_file().string());
 
   RH_ASSIGN(const ModelActors models, StartModelActors(job, spec, inputs.model()));
-  RH_ASSIGN(const auto restored, RestorePolicy(job, folder, models.policy, run.resume_from()));
-  if (run.resume()) {
-    job.Say(restored ? absl::StrCat("resumed from the checkpoint of step ", restored->step())
-                     : "the run folder holds no checkpoint, so training starts from the beginning");
+  RH_ASSIGN(stored::Checkpoint state,
+            RestorePolicy(job, folder, models.policy, PolicyMesh(spec), resume_from));
+  if (run.resume() && job.attempt().number == 0) {
+    job.Say(state.step() > 0
+                ? absl::StrCat("resumed from the checkpoint of step ", state.step())
+                : "the run folder holds no checkpoint, so training starts from the beginning");
   }
+  RH_ASSIGN(const std::vector<int> saved, folder.checkpoints().Steps());
   Trainer trainer(job, spec, inputs, models, reward, run.drills(), folder.gradients_folder());
-  return TrainingLoop({job, spec, inputs, folder, trainer, std::move(identity), start},
-                      models.policy, restored.value_or(stored::Checkpoint()))
+  return TrainingLoop({job, spec, inputs, folder, trainer, models.policy, std::move(identity)},
+                      std::move(state), saved.empty() ? 0 : saved.front())
       .Run();
 }
 

@@ -33,6 +33,16 @@ absl::StatusOr<std::map<std::string, Gang>> SpawnGangs(Job& job, const v1::JobSp
   return gangs;
 }
 
+void FitToGangs(v1::JobSpec& spec, const std::map<std::string, Gang>& gangs) {
+  const auto fit = [&](const char* role, auto& parallel) {
+    if (gangs.contains(role))
+      parallel.set_dp(gangs.at(role).size() / Mesh::Of(parallel).ranks_per_batch());
+  };
+  fit("policy", *spec.mutable_policy()->mutable_parallel());
+  fit("reference", *spec.mutable_reference()->mutable_parallel());
+  fit("rollout", *spec.mutable_rollout()->mutable_parallel());
+}
+
 std::vector<GroupMember> WithRanksOf(const Gang& gang, std::vector<GroupMember> members = {}) {
   for (int rank = 0; rank < gang.size(); ++rank) members.push_back({gang.name(), rank});
   return members;
@@ -61,9 +71,9 @@ wire::HostUse HostUseOf(const v1::JobSpec& spec, bool offload) {
 
 }  // namespace
 
-absl::StatusOr<ModelActors> StartModelActors(Job& job, const v1::JobSpec& spec,
-                                             wire::ModelSource model) {
+absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::ModelSource model) {
   RH_ASSIGN(const auto gangs, SpawnGangs(job, spec));
+  FitToGangs(spec, gangs);
   const Gang& trainers = gangs.at("policy");
   const Gang& generators = gangs.at("rollout");
   model.set_bf16(ComputesInBf16(spec, trainers.device() == "cuda"));

@@ -16,7 +16,7 @@ struct ModelActors {
 };
 
 // Returns once all have loaded and connected. The rollout may have no weights until the first sync.
-absl::StatusOr<ModelActors> StartModelActors(Job& job, const v1::JobSpec& spec,
-                                             wire::ModelSource model);
+// Where the job has shrunk, so does each `dp` of `spec`.
+absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::ModelSource model);
 
 }  // namespace rankherd

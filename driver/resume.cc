@@ -3,12 +3,14 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "driver/survivors.h"
 #include "plan/weight_files.h"
 #include "rankherd/progress.h"
 #include "storage/checksum.h"
@@ -67,6 +69,43 @@ v1::Error Damage(std::string_view what, std::string_view hint) {
   return error;
 }
 
+absl::StatusOr<std::optional<stored::Checkpoint>> RestoreCheckpoint(
+    Job& job, const RunFolder& folder, const ActorGroup<Policy>& policy, int from_step) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading the run's checkpoints");
+  const CheckpointShelf shelf = folder.checkpoints();
+  RH_ASSIGN(const std::vector<int> steps, shelf.Steps());
+  std::map<int, std::string_view> passed_over;
+  for (const int step : steps) {
+    passed_over[step] = "abandoned";
+    if (from_step > 0 && step != from_step) continue;
+    const absl::StatusOr<stored::Checkpoint> manifest = ReadAndVerify(shelf.PathOf(step), policy);
+    if (absl::IsDataLoss(manifest.status())) {
+      if (from_step > 0 || step == steps.back()) {
+        return ToStatus(Damage(manifest.status().message(),
+                               "Put that file back, or choose another with --resume-from. To start "
+                               "afresh, pass another --out."));
+      }
+      const v1::Error error = Damage(manifest.status().message(), "The one before it is used.");
+      folder.RecordIncident(error);
+      job.Say("warning: " + error.summary());
+      passed_over[step] = "damaged";
+      continue;
+    }
+    RH_TRY(manifest);
+    wire::RestoreRequest request;
+    request.set_folder(shelf.PathOf(step).string());
+    *request.mutable_manifest() = *manifest;
+    RH_TRY(policy.Broadcast(Policy::kRestore, request).Get());
+    passed_over.erase(step);
+    for (const auto& [later, why] : passed_over) {
+      RH_ASSIGN(const fs::path path, shelf.SetAside(later, why));
+      job.Say(absl::StrCat("the checkpoint of step ", later, " is now ", path.string()));
+    }
+    return *manifest;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& inputs) {
@@ -104,42 +143,24 @@ absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identi
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<stored::Checkpoint>> RestorePolicy(Job& job, const RunFolder& folder,
-                                                                const ActorGroup<Policy>& policy,
-                                                                int from_step) {
-  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading the run's checkpoints");
-  const CheckpointShelf shelf = folder.checkpoints();
-  RH_ASSIGN(const std::vector<int> steps, shelf.Steps());
-  std::map<int, std::string_view> passed_over;
-  for (const int step : steps) {
-    passed_over[step] = "abandoned";
-    if (from_step > 0 && step != from_step) continue;
-    const absl::StatusOr<stored::Checkpoint> manifest = ReadAndVerify(shelf.PathOf(step), policy);
-    if (absl::IsDataLoss(manifest.status())) {
-      if (from_step > 0 || step == steps.back()) {
-        return ToStatus(Damage(manifest.status().message(),
-                               "Put that file back, or choose another with --resume-from. To start "
-                               "afresh, pass another --out."));
-      }
-      const v1::Error error = Damage(manifest.status().message(), "The one before it is used.");
-      folder.RecordIncident(error);
-      job.Say("warning: " + error.summary());
-      passed_over[step] = "damaged";
-      continue;
-    }
-    RH_TRY(manifest);
-    wire::RestoreRequest request;
-    request.set_folder(shelf.PathOf(step).string());
-    *request.mutable_manifest() = *manifest;
-    RH_TRY(policy.Broadcast(Policy::kRestore, request).Get());
-    passed_over.erase(step);
-    for (const auto& [later, why] : passed_over) {
-      RH_ASSIGN(const fs::path path, shelf.SetAside(later, why));
-      job.Say(absl::StrCat("the checkpoint of step ", later, " is now ", path.string()));
-    }
-    return *manifest;
+absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
+                                                 const ActorGroup<Policy>& policy, const Mesh& mesh,
+                                                 int from_step) {
+  const auto from = [&](std::string_view source, stored::Checkpoint state) {
+    if (job.attempt().number > 0) job.ReportRecovered(state.step(), source);
+    return state;
+  };
+  RH_ASSIGN(const auto held, policy.Broadcast(Policy::kHeld, wire::Nothing()).Get());
+  if (const std::optional<Salvage> salvage = SalvageFrom(held, mesh)) {
+    RH_TRY(policy.Broadcast(Policy::kRefill, salvage->refill).Get());
+    return from(salvage->lost_ranks == 0 ? "the policy's own state" : "data-parallel peers",
+                salvage->state);
   }
-  return std::nullopt;
+  RH_ASSIGN(const auto restored, RestoreCheckpoint(job, folder, policy, from_step));
+  if (restored) return from("the checkpoint", *restored);
+  if (std::ranges::any_of(held, &wire::HeldState::weight_version))
+    RH_TRY(policy.Broadcast(Policy::kRestore, wire::RestoreRequest()).Get());
+  return from("the start", {});
 }
 
 }  // namespace rankherd

@@ -2,12 +2,12 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <string>
 
 #include "client/builtin_actors.h"
 #include "driver/inputs.h"
 #include "driver/run_folder.h"
+#include "plan/mesh.h"
 #include "rankherd/driver.h"
 
 namespace rankherd {
@@ -20,10 +20,11 @@ absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& in
 // is 0 for the newest, and otherwise must be there. Changes nothing.
 absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identity, int from_step);
 
-// Restores the newest checkpoint that is whole, or that of `from_step`, and sets later ones aside.
-// Nothing if there is none; an error if all are damaged.
-absl::StatusOr<std::optional<stored::Checkpoint>> RestorePolicy(Job& job, const RunFolder& folder,
-                                                                const ActorGroup<Policy>& policy,
-                                                                int from_step);
+// Brings the policy to the latest finished step that there is: the one that its ranks have kept
+// through a fault, or the newest checkpoint that is whole, or the start. An error if there are
+// checkpoints and all are damaged. Later ones than that of `from_step` are set aside.
+absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
+                                                 const ActorGroup<Policy>& policy, const Mesh& mesh,
+                                                 int from_step);
 
 }  // namespace rankherd

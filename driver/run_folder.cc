@@ -24,7 +24,10 @@ namespace rankherd {
 namespace {
 
 constexpr std::string_view kMarker = "run.json";
+constexpr std::string_view kOwnerFile = "owner";
 constexpr std::array kLogsOfSteps = {"metrics.jsonl", "samples.jsonl"};
+
+std::string MarkerText() { return absl::StrCat("{\"format\": ", kRunFolderFormat, "}\n"); }
 
 absl::Status StorageFailure(const absl::Status& status) {
   if (status.ok()) return status;
@@ -48,15 +51,23 @@ absl::Status CutLinesAfter(const fs::path& path, int step) {
   return absl::OkStatus();
 }
 
+// The attempt with which `job` has claimed the folder, or -1 if another has.
+int LastAttemptIn(const fs::path& path, std::string_view job) {
+  std::string owner;
+  int attempt = 0;
+  const std::string text = ReadFile(path / kOwnerFile, 4096).value_or("");
+  return RE2::FullMatch(text, R"((\S+) (\d+)\n)", &owner, &attempt) && owner == job ? attempt : -1;
+}
+
 absl::Status InUse(const fs::path& path) {
   return Invalid(path.string(), " is in use by a job that is running");
 }
 
 }  // namespace
 
-absl::Status RunFolder::Check(const fs::path& path, bool resume) {
+absl::Status RunFolder::Check(const fs::path& path, bool resume, std::string_view job) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path.string());
-  if (!Exists(path)) return absl::OkStatus();
+  if (!Exists(path) || LastAttemptIn(path, job) >= 0) return absl::OkStatus();
   if (!Exists(path / ".")) return Invalid(path.string(), " is not a folder; pass another --out");
   if (!Exists(path / kMarker)) {
     // A job that never started may have left errors.jsonl, which is only ever added to.
@@ -81,18 +92,28 @@ absl::Status RunFolder::Check(const fs::path& path, bool resume) {
 }
 
 absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path, bool resume,
-                                           const v1::JobSpec& job) {
-  RH_TRY(Check(path, resume));
+                                           const v1::JobSpec& job, Owner owner) {
+  RH_TRY(Check(path, resume, owner.job));
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + path.string());
   RH_TRY(StorageFailure(MakeFolders(path)));
+  const int last_attempt = LastAttemptIn(path, owner.job);
+  if (last_attempt > owner.attempt) return InUse(path);
+  // The driver before may still have its lock, which is then on a file that nobody sees.
+  if (last_attempt >= 0) RH_TRY(StorageFailure(ReplaceFile(path / kMarker, MarkerText())));
   absl::StatusOr<File> marker =
-      File::Open(path / kMarker, O_WRONLY | O_CREAT | (resume ? 0 : O_EXCL));
+      File::Open(path / kMarker, O_WRONLY | O_CREAT | (resume || last_attempt >= 0 ? 0 : O_EXCL));
   if (absl::IsAlreadyExists(marker.status()) || (marker.ok() && !marker->TryLock()))
     return InUse(path);
   RH_TRY(StorageFailure(marker.status()));
-  RunFolder folder(path, *std::move(marker));
+  RunFolder folder(path, *std::move(marker), std::move(owner));
   RH_TRY(StorageFailure(folder.Begin(job)));
   return folder;
+}
+
+absl::Status RunFolder::CheckOwner(const fs::path& path, const Owner& owner) {
+  if (LastAttemptIn(path, owner.job) == owner.attempt) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat((path / kOwnerFile).string(), " is gone, or names another driver"));
 }
 
 absl::StatusOr<v1::Error> RunFolder::LatestError(const fs::path& path) {
@@ -120,7 +141,8 @@ absl::StatusOr<v1::Error> RunFolder::LatestError(const fs::path& path) {
 }
 
 absl::Status RunFolder::Begin(const v1::JobSpec& job) const {
-  RH_TRY(claim_.Write(absl::StrCat("{\"format\": ", kRunFolderFormat, "}\n")));
+  RH_TRY(ReplaceFile(path_ / kOwnerFile, absl::StrCat(owner_.job, " ", owner_.attempt, "\n")));
+  RH_TRY(claim_.Write(MarkerText()));
   RH_TRY(ReplaceFile(path_ / "job.yaml", ToYaml(job)));
   // A rank of the last owner may still be writing to its draft, and the next save tries again.
   checkpoints().RemoveLeftovers().IgnoreError();
@@ -153,6 +175,7 @@ void RunFolder::RecordIncident(v1::Error error) const {
 
 absl::Status RunFolder::Append(std::string_view name, std::string_view lines) const {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + (path_ / name).string());
+  RH_TRY(StorageFailure(CheckOwner(path_, owner_)));
   return StorageFailure(AppendToFile(path_ / name, lines));
 }
 

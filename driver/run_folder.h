@@ -16,11 +16,22 @@ inline constexpr int kRunFolderFormat = 1;
 
 class RunFolder {
  public:
-  // INVALID_ARGUMENT if a run may not write there. Changes nothing.
-  static absl::Status Check(const fs::path& path, bool resume);
+  struct Owner {
+    std::string job;
+    int attempt = 0;
+  };
 
-  // Holds the folder for as long as this object lives.
-  static absl::StatusOr<RunFolder> Claim(const fs::path& path, bool resume, const v1::JobSpec& job);
+  // INVALID_ARGUMENT if a run may not write there. Changes nothing. A job may always go back to a
+  // folder that it was the last to claim.
+  static absl::Status Check(const fs::path& path, bool resume, std::string_view job = "");
+
+  // Holds the folder for as long as this object lives, or until a later attempt of the job claims
+  // it.
+  static absl::StatusOr<RunFolder> Claim(const fs::path& path, bool resume, const v1::JobSpec& job,
+                                         Owner owner);
+
+  // Comes before each change, since a driver that was cut off and replaced may still be running.
+  static absl::Status CheckOwner(const fs::path& path, const Owner& owner);
 
   // The last whole line of its errors.jsonl. NOT_FOUND if there is none.
   static absl::StatusOr<v1::Error> LatestError(const fs::path& path);
@@ -33,6 +44,7 @@ class RunFolder {
   static fs::path ErrorsFileIn(const fs::path& path) { return path / "errors.jsonl"; }
 
   const fs::path& path() const { return path_; }
+  const Owner& owner() const { return owner_; }
   CheckpointShelf checkpoints() const { return CheckpointsIn(path_); }
   fs::path errors_file() const { return ErrorsFileIn(path_); }
   fs::path gradients_folder() const { return path_ / "gradients"; }
@@ -52,13 +64,15 @@ class RunFolder {
   }
 
  private:
-  RunFolder(fs::path path, File claim) : path_(std::move(path)), claim_(std::move(claim)) {}
+  RunFolder(fs::path path, File claim, Owner owner)
+      : path_(std::move(path)), claim_(std::move(claim)), owner_(std::move(owner)) {}
 
   absl::Status Begin(const v1::JobSpec& job) const;
   absl::Status Append(std::string_view name, std::string_view lines) const;
 
   fs::path path_;
   File claim_;
+  Owner owner_;
 };
 
 }  // namespace rankherd

@@ -53,11 +53,9 @@ void Trainer::Describe(stored::Checkpoint& state) const {
   *state.mutable_data() = order_.Position();
 }
 
-absl::Status Trainer::Begin(const stored::Checkpoint& state) {
+void Trainer::Begin(const stored::Checkpoint& state) {
   weight_version_ = state.weight_version();
   order_.Seek(state.data());
-  Step none;
-  return SyncWeights(none);
 }
 
 absl::StatusOr<std::optional<Step>> Trainer::RunStep(
@@ -68,7 +66,7 @@ absl::StatusOr<std::optional<Step>> Trainer::RunStep(
   const auto phase = [&](std::string_view name, const std::string& timing,
                          auto run) -> absl::Status {
     RH_ASSIGN(const bool wanted, go_on());
-    given_up = !wanted && step.updates.empty();
+    given_up = !wanted;
     if (given_up) return absl::OkStatus();
     job_.SetPhase(number, name);
     const absl::Time before = absl::Now();
@@ -81,13 +79,13 @@ absl::StatusOr<std::optional<Step>> Trainer::RunStep(
     return status;
   };
 
+  RH_TRY(phase("sync", "update_weights", [&] { return SyncWeights(step); }));
   RH_TRY(phase("generate", "gen", [&] { return Generate(step); }));
   RH_TRY(phase("score", "reward", [&] { return Score(step); }));
   RH_TRY(phase("reference", "ref", [&] { return AddReferenceLogProbs(step); }));
   AddAdvantages(step);
   RH_TRY(phase("train", "old_log_prob", [&] { return AddOldLogProbs(step); }));
   RH_TRY(phase("train", "update_actor", [&] { return Train(step); }));
-  RH_TRY(phase("sync", "update_weights", [&] { return SyncWeights(step); }));
 
   if (given_up) return std::nullopt;
   step.timings["step"] = absl::Now() - start;
@@ -99,7 +97,8 @@ Drills Trainer::DrillsFor(std::string_view role, int step) const {
   for (const wire::Drill& drill : drills_) {
     // One such gradient is no fault, so that drill goes on.
     const bool lasts = drill.kind() == wire::Drill::NON_FINITE;
-    if (drill.role() == role && (lasts ? step >= drill.step() : step == drill.step()))
+    const bool has_fired = drill.step() <= job_.attempt().faulted_step;
+    if (drill.role() == role && (lasts ? step >= drill.step() : step == drill.step() && !has_fired))
       *due.Add() = drill;
   }
   return due;

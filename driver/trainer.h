@@ -29,13 +29,12 @@ class Trainer {
         order_(inputs.prompt_count(), spec.seed(), spec.data().shuffle()),
         non_finite_(spec.optimizer().non_finite_steps()) {}
 
-  // Once, before the first step, with the state that the policy is in. Gives the rollout its
-  // weights.
-  absl::Status Begin(const stored::Checkpoint& state);
+  // Once, before the first step, with the state that the policy is in.
+  void Begin(const stored::Checkpoint& state);
   // Its own part of that state, between steps.
   void Describe(stored::Checkpoint& state) const;
 
-  // `go_on` is called between phases. If it says no before the policy has changed, there is no
+  // `go_on` is called between phases. If it says no, the policy is unchanged. There is then no
   // step, and there must be no further one.
   absl::StatusOr<std::optional<Step>> RunStep(int number,
                                               absl::FunctionRef<absl::StatusOr<bool>()> go_on);

@@ -1,6 +1,7 @@
 #include "driver/training_loop.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "absl/time/clock.h"
@@ -23,21 +24,23 @@ int TotalSteps(const v1::JobSpec& spec, int prompts) {
 
 }  // namespace
 
-TrainingLoop::TrainingLoop(Parts parts, const ActorGroup<Policy>& policy,
-                           stored::Checkpoint restored)
+TrainingLoop::TrainingLoop(Parts parts, stored::Checkpoint restored, int saved_step)
     : parts_(std::move(parts)),
       total_steps_(TotalSteps(parts_.spec, parts_.inputs.prompt_count())),
       state_(std::move(restored)),
-      checkpointer_(parts_.job, parts_.spec, parts_.folder, parts_.inputs.model().folder(), policy,
-                    state_.step()),
+      checkpointer_(parts_.job, parts_.spec, parts_.folder, parts_.inputs.model().folder(),
+                    parts_.policy, saved_step),
       reporter_(parts_.inputs, total_steps_) {
   state_.clear_files();
+  if (state_.job() != parts_.job.id()) state_.set_step_seconds(0);
+  state_.set_job(parts_.job.id());
   *state_.mutable_identity() = {parts_.identity.begin(), parts_.identity.end()};
 }
 
 absl::Status TrainingLoop::Run() {
   RH_TRY(parts_.folder.CutBackTo(state_.step()));
-  RH_TRY(parts_.trainer.Begin(state_));
+  parts_.trainer.Begin(state_);
+  if (state_.step() > 0) RH_TRY(parts_.policy.Broadcast(Policy::kCommit, state_).Get());
   if (state_.step() < total_steps_) {
     parts_.job.Say(absl::StrCat("training for ", Count(total_steps_ - state_.step(), "step"),
                                 " on ", Count(parts_.inputs.prompt_count(), "prompt")));
@@ -50,11 +53,18 @@ absl::Status TrainingLoop::Run() {
   return Finish();
 }
 
+absl::Duration TrainingLoop::Elapsed() const {
+  return absl::Now() - parts_.job.attempt().job_start;
+}
+
+double TrainingLoop::Goodput() const {
+  return state_.step_seconds() / absl::ToDoubleSeconds(Elapsed());
+}
+
 bool TrainingLoop::MustStop() const {
   return parts_.job.stop_requested() ||
-         (parts_.spec.has_time_limit() &&
-          OutOfTime(DurationOf(parts_.spec.time_limit()), absl::Now() - parts_.start, longest_step_,
-                    checkpointer_.longest_save()));
+         (parts_.spec.has_time_limit() && OutOfTime(DurationOf(parts_.spec.time_limit()), Elapsed(),
+                                                    longest_step_, checkpointer_.longest_save()));
 }
 
 absl::StatusOr<bool> TrainingLoop::RunStep() {
@@ -67,17 +77,22 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   longest_step_ = std::max(longest_step_, step->timings.at("step"));
   parts_.trainer.Describe(state_);
   state_.set_step(step->number);
-  // Only a later Poll() can commit it, and by then the lines below are written.
-  const absl::Time before = absl::Now();
-  const absl::Status saving = checkpointer_.SaveIfDue(state_);
-  step->timings["save_checkpoint"] = absl::Now() - before;
+  state_.set_step_seconds(state_.step_seconds() + absl::ToDoubleSeconds(step->timings.at("step")));
+  step->timings["save_checkpoint"] = waited_;
 
-  const nlohmann::ordered_json metrics = StepMetrics(*step, parts_.spec);
+  // The lines come first. A driver that goes back to an earlier step can cut them, and none could
+  // make them again.
+  nlohmann::ordered_json metrics = StepMetrics(*step, parts_.spec);
+  metrics["perf/goodput"] = Goodput();
   if (parts_.spec.log().samples()) RH_TRY(parts_.folder.AppendSamples(SampleLines(*step)));
   RH_TRY(parts_.folder.AppendMetrics(metrics.dump() + "\n"));
+  RH_TRY(parts_.policy.Broadcast(Policy::kCommit, state_).Get());
   RH_ASSIGN(const v1::StepReport report, reporter_.Report(*step, metrics));
   parts_.job.FinishStep(report);
-  RH_TRY(saving);
+
+  const absl::Time before = absl::Now();
+  RH_TRY(checkpointer_.SaveIfDue(state_));
+  waited_ = absl::Now() - before;
   return true;
 }
 
@@ -96,7 +111,13 @@ absl::Status TrainingLoop::Finish() {
     RH_TRY(checkpointer_.SaveNow(state_));
   }
   parts_.job.SetPhase(state_.step(), "export");
+  RH_TRY(RunFolder::CheckOwner(parts_.folder.path(), parts_.folder.owner()));
   RH_TRY(parts_.trainer.Export(parts_.folder.model_folder().string()));
+  if (const int restarts = parts_.job.attempt().number; restarts > 0) {
+    parts_.job.Say(absl::StrCat("with ", Count(restarts, "restart"), ", ",
+                                std::lround(100 * Goodput()),
+                                "% of the job's time went into steps that were kept"));
+  }
   parts_.job.Say(absl::StrCat("the trained model is in ", parts_.folder.model_folder().string()));
   return absl::OkStatus();
 }

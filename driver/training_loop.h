@@ -16,17 +16,20 @@ class TrainingLoop {
     JobInputs& inputs;
     const RunFolder& folder;
     Trainer& trainer;
+    ActorGroup<Policy> policy;
     Identity identity;
-    // Of the driver.
-    absl::Time start;
   };
 
   // `restored` is what the policy holds, and has step 0 for the model as it came.
-  TrainingLoop(Parts parts, const ActorGroup<Policy>& policy, stored::Checkpoint restored);
+  // `saved_step` is that of the newest checkpoint.
+  TrainingLoop(Parts parts, stored::Checkpoint restored, int saved_step);
 
   absl::Status Run();
 
  private:
+  absl::Duration Elapsed() const;
+  // The share of the job's time that went into the steps that it has kept.
+  double Goodput() const;
   bool MustStop() const;
   // False if the step was given up before it changed anything.
   absl::StatusOr<bool> RunStep();
@@ -40,6 +43,8 @@ class TrainingLoop {
   Checkpointer checkpointer_;
   Reporter reporter_;
   absl::Duration longest_step_;
+  // For the snapshot after the last step.
+  absl::Duration waited_;
 };
 
 }  // namespace rankherd

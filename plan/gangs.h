@@ -47,6 +47,8 @@ struct GangPlan {
   int size = 0;
   // So many consecutive ranks must share a node. Tensor-parallel groups are such runs.
   int together = 1;
+  // With any multiple of so many ranks, each of its roles has a whole `dp`.
+  int ranks_per_batch = 1;
 };
 
 inline std::vector<GangPlan> PlanGangs(const v1::JobSpec& job) {
@@ -58,6 +60,7 @@ inline std::vector<GangPlan> PlanGangs(const v1::JobSpec& job) {
     }
     gangs.back().roles.push_back(role);
     gangs.back().together = std::lcm(gangs.back().together, mesh.tp);
+    gangs.back().ranks_per_batch = std::lcm(gangs.back().ranks_per_batch, mesh.ranks_per_batch());
   }
   return gangs;
 }

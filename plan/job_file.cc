@@ -45,11 +45,6 @@ absl::Status RefuseUnsupported(const BoundJob& job) {
 // Settings with which a run can go on, though not as its user may expect.
 std::vector<std::string> Warnings(const BoundJob& job) {
   std::vector<std::string> warnings;
-  if (job.spec.recovery().max_restarts() > 0 && job.origins.contains("recovery")) {
-    warnings.push_back(
-        absl::StrCat(job.OriginOf("recovery"),
-                     ": recovery has no effect; this version ends a job at its first fault"));
-  }
   if (job.spec.policy().parallel().sp() && job.spec.policy().parallel().tp() == 1) {
     warnings.push_back(absl::StrCat(job.OriginOf("policy.parallel.sp"),
                                     ": policy.parallel.sp has no effect without tp"));

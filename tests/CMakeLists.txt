@@ -19,7 +19,7 @@ rankherd_program(
           unit/error_text_test.cc unit/evidence_test.cc unit/grpo_test.cc unit/job_file_test.cc
           unit/model_files_test.cc unit/node_test.cc unit/placement_test.cc unit/queue_test.cc
           unit/reward_test.cc unit/sharding_test.cc unit/shipped_files_test.cc
-          unit/simulation_test.cc unit/store_test.cc
+          unit/simulation_test.cc unit/store_test.cc unit/survivors_test.cc
   USES test_support rankherd_commands rankherd_reward rankherd_simulation)
 
 rankherd_program(

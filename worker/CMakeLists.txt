@@ -21,8 +21,8 @@ rankherd_library(
 
 rankherd_library(
   model_actors
-  SOURCES examiner/examiner_actor.cc policy/adamw.cc policy/loss.cc policy/master_weights.cc
-          policy/policy_actor.cc rollout/generator.cc rollout/kv_cache.cc rollout/rollout_actor.cc
+  SOURCES examiner/examiner_actor.cc policy/adamw.cc policy/loss.cc policy/policy_actor.cc
+          policy/policy_state.cc rollout/generator.cc rollout/kv_cache.cc rollout/rollout_actor.cc
           rollout/sampler.cc
   USES rankherd_model)
 rankherd_program(rankherd-worker SOURCES main.cc USES rankherd_model_actors rankherd_worker_runtime)

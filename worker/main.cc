@@ -39,7 +39,10 @@ ActorRegistry ModelActors() {
       .On(Policy::kSave, &PolicyActor::Save)
       .On(Policy::kSaveProgress, &PolicyActor::SaveProgress)
       .On(Policy::kVerify, &PolicyActor::Verify)
-      .On(Policy::kRestore, &PolicyActor::Restore);
+      .On(Policy::kRestore, &PolicyActor::Restore)
+      .On(Policy::kCommit, &PolicyActor::Commit)
+      .On(Policy::kHeld, &PolicyActor::Held)
+      .On(Policy::kRefill, &PolicyActor::Refill);
   registry.Add<Reference>(&ReferenceActor::Create)
       .On(Reference::kLogProbs, &ReferenceActor::LogProbs);
   registry.Add<Rollout>(&RolloutActor::Create)

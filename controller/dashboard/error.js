@@ -1,7 +1,7 @@
 // A job's error: the culprit, who waited for whom, and the stack.
 
-import {h} from './dom.js';
-import {expandActors, labelOf} from './format.js';
+import {h, heading} from './dom.js';
+import {count, duration, expandActors, labelOf} from './format.js';
 
 const MOST_CULPRITS = 8;
 // In the order in which they tell most.
@@ -14,6 +14,18 @@ export function drawWaits(waits, culprits) {
     h('span.arrow', place),
     awaited ? chip(awaited) : h('span.dim', place === 'replies' ? 'on their way' : 'all have entered'),
   ]));
+}
+
+export function drawIncidents(incidents) {
+  const cost = (recovery) => recovery ?
+    `recovered in ${duration(recovery.seconds)} from ${recovery.source}, with ${count(recovery.steps_lost, 'step')} to do again` :
+    'not recovered so far';
+  return [
+    heading('Recoveries'),
+    incidents.toReversed().map(({kind, step, time, summary, recovery}) => h('div.incident',
+      h('div.line', h('span.chip', kind), h('span.dim', `step ${step} · ${new Date(time).toLocaleString()} · ${cost(recovery)}`)),
+      h('p', summary))),
+  ];
 }
 
 function drawEvidence(value) {

@@ -3,7 +3,7 @@
 import {getJson} from './api.js';
 import {drawCurves} from './curves.js';
 import {h, heading, meter, panel, pill} from './dom.js';
-import {drawError, drawWaits} from './error.js';
+import {drawError, drawIncidents, drawWaits} from './error.js';
 import {age, count, duration, number} from './format.js';
 import {rankGrid} from './grid.js';
 import {logView} from './logs.js';
@@ -48,11 +48,12 @@ export function jobPage(id) {
   const grid = rankGrid((label) => logs.choose(label));
   const head = panel('section.headline', drawHeadline);
   const error = panel('section.card.error', drawError);
+  const incidents = panel('section.card.incidents', drawIncidents);
   const stall = panel('section.card', (waits) => [heading('Who waits for whom'), drawWaits(waits, new Set())]);
   const curves = panel('section.figures', drawCurves);
   const timeline = panel('section.card', drawTimeline);
   const samples = panel('section.card', drawSamples);
-  const parts = [head, error, stall, grid.element, curves, timeline, samples, logs.element];
+  const parts = [head, error, incidents, stall, grid.element, curves, timeline, samples, logs.element];
   for (const part of parts) part.hidden = true;
   const board = h('div.board', parts);
 
@@ -61,6 +62,7 @@ export function jobPage(id) {
     const {job, history, waits} = detail;
     head.show(headline(detail));
     error.show(job.error ? {error: job.error, waits} : null);
+    incidents.show(job.incidents.length > 0 ? job.incidents : null);
     // A few ranks leave room for the timeline beside them.
     const isSmall = job.slots <= 12 && new Set(job.actors.map((actor) => actor.node)).size <= 4;
     const paired = history.steps.length === 0 ? [] : isSmall ? [grid.element, timeline, samples, logs.element] : [timeline, samples];

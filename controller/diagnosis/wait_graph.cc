@@ -16,10 +16,14 @@ constexpr std::string_view kForCalls = "calls";
 
 WaitGraph::WaitGraph(const JobRecord& job) {
   index_of_.reserve(job.processes.size());
-  for (const auto& [id, process] : job.processes) {
-    index_of_[id] = static_cast<int>(processes_.size());
+  const auto add = [&](const ProcessRecord& process) {
+    index_of_[process.id] = static_cast<int>(processes_.size());
     processes_.push_back(&process);
     stances_.push_back(StanceOf(process));
+  };
+  add(job.processes.at(job.driver));
+  for (const auto& [id, process] : job.processes) {
+    if (id != job.driver) add(process);
   }
   for (const auto& [name, group] : job.groups) group_of_epoch_[group.epoch] = &group;
   AddCollectives();

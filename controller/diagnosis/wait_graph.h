@@ -25,7 +25,7 @@ class WaitGraph {
     Indices laggards = {};
   };
 
-  // Points into `job`.
+  // Points into `job`, which has a driver.
   explicit WaitGraph(const JobRecord& job);
 
   const Processes& processes() const { return processes_; }
@@ -58,7 +58,7 @@ class WaitGraph {
   std::vector<Gate> gates_;
 };
 
-// The driver is the first of a job's processes.
+// The driver is the first of processes().
 inline constexpr int kDriverIndex = 0;
 
 // A sentence for each.

@@ -11,6 +11,7 @@
 // so does a method that stalls: see progress.h.
 #pragma once
 
+#include <any>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -28,6 +29,11 @@ namespace rankherd {
 class Actor {
  public:
   virtual ~Actor() = default;
+
+  // When a job recovers, the actors in the workers that stay are destroyed, and its new driver
+  // creates them again. This is what the next of the same role inherits. It must hold no
+  // communicator.
+  virtual std::any Bequeath() { return {}; }
 };
 
 // This worker's place in a collective group that the controller built.
@@ -61,6 +67,9 @@ class ActorContext {
 
   // An actor that was created earlier in this worker, or null.
   virtual Actor* FindColocated(std::string_view role) = 0;
+
+  // In a constructor: what the last actor of its role in this worker bequeathed, if anything.
+  virtual std::any inheritance() const { return {}; }
 
  protected:
   ~ActorContext() = default;

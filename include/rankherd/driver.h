@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "rankherd/gang.h"
 #include "rankherd/v1/progress.pb.h"
 
@@ -27,6 +28,16 @@ struct GroupMember {
   int rank = 0;
 };
 
+// A job that was submitted with restarts gets a new driver after each fault that it can outlive.
+struct Attempt {
+  // 0 for its first driver.
+  int number = 0;
+  // The latest step in which it has had such a fault.
+  int faulted_step = 0;
+  // When the job started, by this machine's clock.
+  absl::Time job_start;
+};
+
 // Thread-safe. Not meant to be derived from: it will gain methods.
 class Job {
  public:
@@ -36,6 +47,7 @@ class Job {
   virtual const std::string& argument() const = 0;
 
   // Starts a gang's workers and waits until all accept calls. They last as long as the job.
+  // After a fault it starts those that were lost, and with recovery.shrink the gang may be smaller.
   virtual absl::StatusOr<Gang> Spawn(const GangOptions& options) = 0;
 
   // Has the controller build a collective group, whose ranks are the positions in `members`.
@@ -72,6 +84,15 @@ class Job {
 
   // If the driver then returns OK, the job has not succeeded, but is CANCELLED and can be resumed.
   virtual void MarkResumable() = 0;
+
+  virtual const Attempt& attempt() const = 0;
+
+  // For any driver but the first, once it is ready to go on after `step`. `source` is where its
+  // state came from, as in "the checkpoint".
+  virtual void ReportRecovered(int step, std::string_view source) = 0;
+
+  // Restarts are counted from here on anew.
+  virtual void ReportCheckpoint() = 0;
 
  protected:
   ~Job() = default;

@@ -36,6 +36,7 @@ TINY_JOB = {
     "optimizer": {"lr": 0.001},
     "rollout": {"max_new_tokens": 16},
     "log": {"samples": True},
+    "recovery": {"max_restarts": 0},
 }
 ENDLESS = "steps=1000000"
 

@@ -7,32 +7,13 @@ import signal
 import psutil
 import pytest
 import torch
+from outcomes import outcome, undisturbed, weights
 from product import BINARY, ENDLESS, FIXTURES, Cluster, needs_gpu, read_lines, wait_for
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 STORED_RUN = FIXTURES / "run-1"
 LIGHT = ["grpo.kl_coef=0", "rollout.max_new_tokens=4"]
-
-
-def weights(folder):
-    return (folder / "model.safetensors").read_bytes()
-
-
-def outcome(folder):
-    """All of a run that does not depend on time."""
-    metrics = [
-        {key: x for key, x in step.items() if not key.startswith(("timing_s/", "perf/"))}
-        for step in read_lines(folder / "metrics.jsonl")
-    ]
-    return metrics, (folder / "samples.jsonl").read_text(), weights(folder / "model")
-
-
-def undisturbed(product, *arguments):
-    folder = product.folder / "undisturbed"
-    product.call("run", product.job, *arguments, "checkpoint.every=0", "--out", folder)
-    assert not (folder / "checkpoints").exists()
-    return outcome(folder)
 
 
 def saved(product):

@@ -88,6 +88,18 @@ def test_a_failed_job_shows_its_culprit_who_waited_and_the_stack(product, browse
     assert browser.complaints() == []
 
 
+def test_a_recovery_shows_with_its_cost(cluster, product, browser):
+    recovers = ["policy.parallel.dp=2", "recovery.max_restarts=1"]
+    job = cluster.submit(*recovers, "--inject=crash:policy/1@2")
+    assert cluster.await_end(job)["state"] == "SUCCEEDED"
+    browser.driver.get(product.call("dashboard", job).stdout.strip())
+    (incident,) = wait_for(lambda: browser.texts(".incident"))
+    assert "policy/1 on n1" in incident
+    assert "from data-parallel peers, with 0 steps to do again" in incident
+    browser.photograph("recovered")
+    assert browser.complaints() == []
+
+
 def test_the_page_asks_for_a_key_and_says_when_its_controller_is_gone(cluster, browser):
     browser.driver.get(cluster.dashboard)
     wait_for(lambda: browser.texts(".sign-in"))

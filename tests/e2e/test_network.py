@@ -61,6 +61,18 @@ def test_a_broken_link_names_the_pair_of_nodes(network, cluster, product, when):
     wait_for(lambda: not product.job_processes())
 
 
+@pytest.mark.parametrize("kind", ["NODE_LOST", "NETWORK_FAULT"])
+def test_a_job_goes_on_once_the_network_is_back(network, cluster, product, kind):
+    job = cluster.submit_endless("timeouts={node: 4s, progress: 2s}", "recovery.max_restarts=3")
+    connect = network.link_nodes if kind == "NETWORK_FAULT" else lambda on: network.plug("n1", on)
+    connect(False)
+    assert product.await_error()["kind"] == kind
+    reached = cluster.job(job)["step"]
+    connect(True)
+    wait_for(lambda: cluster.job(job)["step"] > reached + 1)
+    assert "recovery" in product.only_error()
+
+
 @pytest.mark.parametrize("fate", ["unroutable", "swallowed"])
 def test_an_address_that_peers_cannot_reach_is_named_with_its_interface(network, product, fate):
     cluster = NetworkedCluster(product, network, agents=["n0"])

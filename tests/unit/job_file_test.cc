@@ -153,9 +153,9 @@ TEST_F(JobFiles, SecretsReachTheJobAndStayOutOfItsSpec) {
 }
 
 TEST_F(JobFiles, AKeyWithNoEffectDrawsAWarning) {
-  EXPECT_THAT(ValueOrThrow(Load("recovery: {max_restarts: 0}\n")).warnings, IsEmpty());
-  EXPECT_THAT(ValueOrThrow(Load("recovery: {max_restarts: 5}\n")).warnings,
-              ElementsAre(HasSubstr("recovery has no effect")));
+  EXPECT_THAT(ValueOrThrow(Load("policy: {parallel: {sp: true, tp: 2}}")).warnings, IsEmpty());
+  EXPECT_THAT(ValueOrThrow(Load("policy: {parallel: {sp: true}}")).warnings,
+              ElementsAre(HasSubstr("sp has no effect")));
 }
 
 TEST_F(JobFiles, RolesGetSlotsByPlacement) {

@@ -35,6 +35,7 @@ std::shared_ptr<PagePinner> PagePinner::For([[maybe_unused]] at::Device device) 
 // Eight workers, each with a policy and a reference, then pin at most half of a node.
 HostMemory::HostMemory(std::shared_ptr<PagePinner> pinner, const wire::HostUse& use)
     : pinner_(std::move(pinner)),
+      offload_(use.offload()),
       budget_bytes_(use.has_pinned_bytes() ? use.pinned_bytes() : TotalMemory(at::kCPU) / 32) {}
 
 at::Tensor HostMemory::Allocate(int64_t elements, at::ScalarType type) {

@@ -28,6 +28,9 @@ class HostMemory {
  public:
   HostMemory(std::shared_ptr<PagePinner> pinner, const wire::HostUse& use);
 
+  // Null unless state is to leave the device between phases.
+  HostMemory* ForOffload() { return offload_ ? this : nullptr; }
+
   // They do not count as memory of the device, even if that is the CPU.
   Weights Zeros(const WeightLayout& layout, at::ScalarType type);
 
@@ -38,6 +41,7 @@ class HostMemory {
   at::Tensor Allocate(int64_t elements, at::ScalarType type);
 
   const std::shared_ptr<PagePinner> pinner_;
+  const bool offload_;
   int64_t budget_bytes_;
   absl::Status shortfall_;
 };

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <utility>
 
+#include "common/agent_link.h"
+
 namespace rankherd {
 
 BlockFetcher::BlockFetcher(const Weights& weights, Group replicas, Pass pass)
@@ -33,6 +35,8 @@ void BlockFetcher::StartNext() {
 }
 
 BlockParams BlockFetcher::Fetch(size_t block) {
+  // Every pass comes by here for each block, also one that makes no collective.
+  if (AgentLink::interrupted()) throw StatusError(absl::AbortedError("the job is recovering"));
   if (order_.empty()) return weights_.Block(block);
   if (next_ == 0 || order_[next_ - 1] != block) {
     TORCH_INTERNAL_ASSERT(next_ < order_.size() && order_[next_] == block);

@@ -76,6 +76,10 @@ at::Tensor Group::SumAndScatter(const at::Tensor& whole, std::string_view label)
   return part;
 }
 
+void Group::Broadcast(const at::Tensor& tensor, int root, std::string_view label) const {
+  if (size() > 1) shared_->communicator->Broadcast(tensor, root, label).Wait();
+}
+
 at::Tensor Group::Exchange(const at::Tensor& outgoing, const std::vector<int64_t>& send_counts,
                            const std::vector<int64_t>& receive_counts,
                            std::string_view label) const {

@@ -48,6 +48,7 @@ class Group {
   at::Tensor SumInPlace(const at::Tensor& tensor, std::string_view label) const;
   at::Tensor Gather(const at::Tensor& part, std::string_view label) const;
   at::Tensor SumAndScatter(const at::Tensor& whole, std::string_view label) const;
+  void Broadcast(const at::Tensor& tensor, int root, std::string_view label) const;
   // The counts are of elements, by rank. The result has one axis.
   at::Tensor Exchange(const at::Tensor& outgoing, const std::vector<int64_t>& send_counts,
                       const std::vector<int64_t>& receive_counts, std::string_view label) const;

@@ -50,34 +50,35 @@ absl::StatusOr<std::unique_ptr<PolicyActor>> PolicyActor::CreateWith(
   const at::Device device = UseDevice(context.device());
   RH_ASSIGN(const auto folder, LocalModelFolder(config.model()));
   DeviceMesh mesh = DeviceMesh::Connect(context, config.mesh(), Use::kTraining, device);
-  HostMemory host(std::move(pinner), config.host());
-  RH_ASSIGN(MasterWeights weights, MasterWeights::Load(folder, mesh, ComputeType(config.model()),
-                                                       config.host().offload() ? &host : nullptr));
+  std::shared_ptr<PolicyState> state;
+  if (const std::any inherited = context.inheritance(); inherited.has_value()) {
+    state = std::any_cast<std::shared_ptr<PolicyState>>(inherited);
+  } else {
+    RH_ASSIGN(state, PolicyState::Load(folder, config, mesh, std::move(pinner)));
+  }
+  state->Publish(mesh);
   std::unique_ptr<PolicyActor> policy(
-      new PolicyActor(config, folder, std::move(mesh), std::move(host), std::move(weights)));
+      new PolicyActor(config, folder, std::move(mesh), std::move(state)));
   if (config.has_sync()) {
-    const Weights& sent = policy->weights_.compute()->weights();
+    const Weights& sent = policy->state_->compute()->weights();
     policy->sync_.emplace(context, config.sync(), sent.layout->config, sent.options());
   }
   return policy;
 }
 
 PolicyActor::PolicyActor(const wire::PolicyConfig& config, std::filesystem::path folder,
-                         DeviceMesh mesh, HostMemory host, MasterWeights weights)
+                         DeviceMesh mesh, std::shared_ptr<PolicyState> state)
     : recompute_(config.activation_checkpointing()),
       offload_(config.host().offload()),
       folder_(std::move(folder)),
       mesh_(std::move(mesh)),
-      host_(std::move(host)),
-      weights_(std::move(weights)),
-      gradients_(weights_.master().layout->config, mesh_),
-      optimizer_(weights_.master(), config.optimizer(), offload_ ? &host_ : nullptr) {
+      state_(std::move(state)),
+      gradients_(state_->master().layout->config, mesh_) {
   if (offload_) gradients_.Release();
-  if (config.will_save()) saver_.emplace(*weights_.master().layout, host_);
 }
 
 absl::StatusOr<wire::LogProbs> PolicyActor::LogProbs(const wire::LogProbsRequest& request) {
-  return ComputeLogProbs(*weights_.compute()->Fetch(), mesh_, request);
+  return ComputeLogProbs(*state_->compute()->Fetch(), mesh_, request);
 }
 
 absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRequest& request) {
@@ -87,7 +88,7 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
   const MemoryMeter memory(mesh_.device);
   mesh_.RunDrills(request.drills());
   const bool poisoned = BeginDrill(request.drills(), mesh_.rank, wire::Drill::NON_FINITE);
-  const ParkedWeights::Visit visit = weights_.compute()->Fetch();
+  const ParkedWeights::Visit visit = state_->compute()->Fetch();
   const Weights& weights = *visit;
   wire::BackwardReply reply;
   at::Tensor figures = at::zeros({5}, weights.options().dtype(at::kDouble));
@@ -130,7 +131,7 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
 }
 
 absl::StatusOr<wire::UpdateReply> PolicyActor::Update(const wire::WeightVersion& target) {
-  const int64_t version = weights_.master().version;
+  const int64_t version = state_->master().version;
   if (target.version() == version) return last_update_;
   if (target.version() != version + 1 || !has_gradient_) {
     return absl::FailedPreconditionError(absl::StrCat("version ", target.version(),
@@ -142,51 +143,40 @@ absl::StatusOr<wire::UpdateReply> PolicyActor::Update(const wire::WeightVersion&
   // Every rank has the same norm, so all of them skip a non-finite update together.
   last_update_.set_grad_norm(gradients_.Norm());
   last_update_.set_skipped(!std::isfinite(last_update_.grad_norm()));
-  if (!last_update_.skipped())
-    optimizer_.Step(weights_.master(), gradients_.sum(), last_update_.grad_norm());
+  state_->Update(gradients_.sum(), last_update_.grad_norm());
   if (offload_) gradients_.Release();
-  weights_.Publish(target.version());
-  last_update_.set_unpinned(host_.shortfall().message());
+  state_->Publish(mesh_);
+  last_update_.set_unpinned(state_->host().shortfall().message());
   *last_update_.mutable_memory() = memory.Read();
   return last_update_;
 }
 
 absl::StatusOr<wire::MemoryUse> PolicyActor::SendWeights(const wire::WeightVersion& wanted) {
-  const Weights& weights = weights_.compute()->weights();
+  const Weights& weights = state_->compute()->weights();
   if (wanted.version() != weights.version) {
     return absl::FailedPreconditionError(absl::StrCat(
         "version ", wanted.version(), " is wanted, and the weights are at ", weights.version));
   }
   const MemoryMeter memory(mesh_.device);
-  if (sync_) RH_TRY(sync_->Run(&*weights_.compute()->Fetch(), nullptr));
+  if (sync_) RH_TRY(sync_->Run(&*state_->compute()->Fetch(), nullptr));
   return memory.Read();
 }
 
 absl::StatusOr<wire::Nothing> PolicyActor::Export(const wire::ExportRequest& request) {
   if (request.gradient() && !has_gradient_)
     return absl::FailedPreconditionError("there is no gradient to export");
-  const absl::Status status = ExportModel(request.gradient() ? gradients_.sum() : weights_.master(),
+  const absl::Status status = ExportModel(request.gradient() ? gradients_.sum() : state_->master(),
                                           mesh_.all, mesh_.device, folder_, request.folder());
   if (!status.ok()) return RunFolderFailure(status);
   return wire::Nothing();
 }
 
-std::vector<Weights> PolicyActor::States() {
-  return {weights_.master(), optimizer_.first_moments(), optimizer_.second_moments()};
-}
-
 absl::StatusOr<wire::SaveStarted> PolicyActor::Save(const wire::SaveRequest& request) {
-  if (!saver_) saver_.emplace(*weights_.master().layout, host_);
-  if (saver_->busy()) return absl::FailedPreconditionError("the last save is still under way");
-  saver_->Start(States(), request.folder());
-  wire::SaveStarted started;
-  started.set_optimizer_steps(optimizer_.steps());
-  return started;
+  return state_->Save(request.folder());
 }
 
 absl::StatusOr<wire::SaveProgress> PolicyActor::SaveProgress(const wire::Nothing& /*request*/) {
-  if (!saver_) return absl::FailedPreconditionError("no save has been started");
-  return saver_->Progress();
+  return state_->SaveProgress();
 }
 
 absl::StatusOr<wire::VerifyReply> PolicyActor::Verify(const wire::VerifyRequest& request) {
@@ -204,10 +194,25 @@ absl::StatusOr<wire::VerifyReply> PolicyActor::Verify(const wire::VerifyRequest&
 
 absl::StatusOr<wire::Nothing> PolicyActor::Restore(const wire::RestoreRequest& request) {
   has_gradient_ = false;
-  const absl::Status status = RestoreStates(request.folder(), request.manifest(), States());
+  const absl::Status status =
+      request.folder().empty() ? state_->Reload(folder_) : state_->Restore(request);
   if (!status.ok()) return RunFolderFailure(status);
-  optimizer_.set_steps(request.manifest().optimizer_steps());
-  weights_.Publish(request.manifest().weight_version());
+  state_->Publish(mesh_);
+  return wire::Nothing();
+}
+
+absl::StatusOr<wire::Nothing> PolicyActor::Commit(const stored::Checkpoint& step) {
+  state_->Commit(step);
+  return wire::Nothing();
+}
+
+absl::StatusOr<wire::HeldState> PolicyActor::Held(const wire::Nothing& /*request*/) {
+  return state_->Describe();
+}
+
+absl::StatusOr<wire::Nothing> PolicyActor::Refill(const wire::RefillRequest& request) {
+  state_->Refill(mesh_, request);
+  state_->Publish(mesh_);
   return wire::Nothing();
 }
 

@@ -6,11 +6,9 @@
 #include <optional>
 
 #include "rankherd/actor.h"
-#include "worker/checkpoint/saver.h"
 #include "worker/parallel/gradient_sum.h"
 #include "worker/parallel/weight_sync.h"
-#include "worker/policy/adamw.h"
-#include "worker/policy/master_weights.h"
+#include "worker/policy/policy_state.h"
 
 namespace rankherd {
 
@@ -34,29 +32,29 @@ class PolicyActor final : public Actor, public WeightSource {
   absl::StatusOr<wire::VerifyReply> Verify(const wire::VerifyRequest& request);
   absl::StatusOr<wire::Nothing> Restore(const wire::RestoreRequest& request);
 
-  std::shared_ptr<ParkedWeights> SharedWeights() const override { return weights_.compute(); }
+  absl::StatusOr<wire::Nothing> Commit(const stored::Checkpoint& step);
+  absl::StatusOr<wire::HeldState> Held(const wire::Nothing& request);
+  absl::StatusOr<wire::Nothing> Refill(const wire::RefillRequest& request);
+
+  std::shared_ptr<ParkedWeights> SharedWeights() const override { return state_->compute(); }
+  std::any Bequeath() override { return state_; }
 
  private:
   PolicyActor(const wire::PolicyConfig& config, std::filesystem::path folder, DeviceMesh mesh,
-              HostMemory host, MasterWeights weights);
-
-  // Those of kSavedStates.
-  std::vector<Weights> States();
+              std::shared_ptr<PolicyState> state);
 
   const bool recompute_;
   const bool offload_;
   const std::filesystem::path folder_;
   const DeviceMesh mesh_;
-  HostMemory host_;
-  MasterWeights weights_;
+  const std::shared_ptr<PolicyState> state_;
   GradientSum gradients_;
   // Whether gradients_ is complete, and belongs to the current weights.
   bool has_gradient_ = false;
-  AdamW optimizer_;
+
   wire::UpdateReply last_update_;
   // Only if the rollout has workers of its own.
   std::optional<WeightSync> sync_;
-  std::optional<Saver> saver_;
 };
 
 }  // namespace rankherd

@@ -21,29 +21,33 @@ class ReferenceActor final : public Actor {
     const at::Device device = UseDevice(context.device());
     RH_ASSIGN(const auto folder, LocalModelFolder(config.model()));
     DeviceMesh mesh = DeviceMesh::Connect(context, config.mesh(), Use::kForward, device);
+    const std::any inherited = context.inheritance();
+    if (const auto* kept = std::any_cast<std::shared_ptr<ParkedWeights>>(&inherited))
+      return std::make_unique<ReferenceActor>(std::move(mesh), *kept);
     RH_ASSIGN(Weights weights,
               LoadWeights(folder, at::TensorOptions(device).dtype(ComputeType(config.model())),
                           Partition::OfWeights(mesh.shape), mesh.rank));
     HostMemory host(PagePinner::For(device), config.host());
     return std::make_unique<ReferenceActor>(
-        std::move(mesh),
-        ParkedWeights(std::move(weights), config.host().offload() ? &host : nullptr));
+        std::move(mesh), std::make_shared<ParkedWeights>(std::move(weights), host.ForOffload()));
   }
 
-  ReferenceActor(DeviceMesh mesh, ParkedWeights weights)
+  ReferenceActor(DeviceMesh mesh, std::shared_ptr<ParkedWeights> weights)
       : mesh_(std::move(mesh)), weights_(std::move(weights)) {}
+
+  std::any Bequeath() override { return weights_; }
 
   absl::StatusOr<wire::LogProbs> LogProbs(const wire::LogProbsRequest& request) {
     const MemoryMeter memory(mesh_.device);
     mesh_.RunDrills(request.drills());
-    wire::LogProbs logprobs = ComputeLogProbs(*weights_.Fetch(), mesh_, request);
+    wire::LogProbs logprobs = ComputeLogProbs(*weights_->Fetch(), mesh_, request);
     *logprobs.mutable_memory() = memory.Read();
     return logprobs;
   }
 
  private:
   const DeviceMesh mesh_;
-  ParkedWeights weights_;
+  const std::shared_ptr<ParkedWeights> weights_;
 };
 
 }  // namespace rankherd

@@ -85,8 +85,11 @@ absl::StatusOr<std::string> ActorHost::Create(const Envelope& call) {
   link_.Send(report);
   const DeclaredWait wait(DeclaredWait::Limit::kStartup, "in its constructor");
   Log("creating ", role, "/", rank(), " on ", device());
+  being_created_ = role;
   RH_ASSIGN(std::unique_ptr<Actor> actor, type->second.create(*this, *call.payload));
   actors_[role] = {&type->second, std::move(actor)};
+  roles_.push_back(role);
+  bequests_.erase(role);
   Log(role, "/", rank(), " is ready");
   return "";
 }
@@ -122,6 +125,20 @@ absl::StatusOr<std::unique_ptr<Rendezvous>> ActorHost::JoinGroup(std::string_vie
   request.set_join_group(name);
   RH_ASSIGN(const wire::Response response, link_.Ask(request));
   return std::make_unique<RelayedRendezvous>(link_, name, response.membership());
+}
+
+void ActorHost::Reset() {
+  // The last first, as it may point to those before it.
+  for (; !roles_.empty(); roles_.pop_back()) {
+    const auto hosted = actors_.extract(roles_.back());
+    bequests_[hosted.key()] = hosted.mapped().actor->Bequeath();
+  }
+  link_.FinishReset();
+}
+
+std::any ActorHost::inheritance() const {
+  const auto bequest = bequests_.find(being_created_);
+  return bequest == bequests_.end() ? std::any() : bequest->second;
 }
 
 Actor* ActorHost::FindColocated(std::string_view role) {

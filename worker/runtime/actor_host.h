@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "common/agent_link.h"
 #include "common/framing.h"
@@ -20,11 +21,15 @@ class ActorHost final : public ActorContext {
   // Runs one call and returns its reply.
   Envelope Run(const Envelope& call);
 
+  // Destroys the actors, and keeps what they bequeath.
+  void Reset();
+
   int rank() const override { return link_.assignment().rank(); }
   int gang_size() const override { return link_.assignment().gang_size(); }
   const std::string& device() const override { return link_.assignment().device(); }
   absl::StatusOr<std::unique_ptr<Rendezvous>> JoinGroup(std::string_view name) override;
   Actor* FindColocated(std::string_view role) override;
+  std::any inheritance() const override;
 
  private:
   struct Hosted {
@@ -39,6 +44,11 @@ class ActorHost final : public ActorContext {
   const std::map<std::string, internal::ActorType>& types_;
   AgentLink& link_;
   std::map<std::string, Hosted, std::less<>> actors_;
+  // In the order of their making.
+  std::vector<std::string> roles_;
+  // By role, until its next actor has been made.
+  std::map<std::string, std::any> bequests_;
+  std::string being_created_;
 };
 
 }  // namespace rankherd

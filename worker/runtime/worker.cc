@@ -18,6 +18,7 @@ namespace {
 // The driver needs one. The rest are for probes of the network.
 constexpr int kMaxWorkerConnections = 256;
 
+// Without `replies`, it stands for a reset.
 struct QueuedCall {
   Envelope call;
   std::shared_ptr<Mailbox<Envelope>> replies;
@@ -25,12 +26,11 @@ struct QueuedCall {
 
 class WorkerService final : public wire::Worker::Service {
  public:
-  WorkerService(Mailbox<QueuedCall>& queue, std::string token)
-      : queue_(queue), token_(std::move(token)) {}
+  WorkerService(Mailbox<QueuedCall>& queue, const AgentLink& link) : queue_(queue), link_(link) {}
 
   grpc::Status Calls(grpc::ServerContext* context,
                      grpc::ServerReaderWriter<wire::Frame, wire::Frame>* stream) override {
-    if (const absl::Status status = CheckToken(*context, token_); !status.ok())
+    if (const absl::Status status = CheckToken(*context, link_.assignment().token()); !status.ok())
       return ToGrpc(status);
     const auto replies = std::make_shared<Mailbox<Envelope>>();
     const std::jthread writer([&] {
@@ -41,6 +41,7 @@ class WorkerService final : public wire::Worker::Service {
     FrameReader reader;
     for (wire::Frame frame; stream->Read(&frame);) {
       for (Envelope& call : reader.Read(frame)) {
+        if (call.header.attempt() != link_.attempt()) continue;
         Vitals::Get().CountCall();
         queue_.Push({std::move(call), replies});
       }
@@ -51,7 +52,7 @@ class WorkerService final : public wire::Worker::Service {
 
  private:
   Mailbox<QueuedCall>& queue_;
-  const std::string token_;
+  const AgentLink& link_;
 };
 
 }  // namespace
@@ -67,7 +68,8 @@ int RunWorker(const ActorRegistry& registry) {
 
   Mailbox<QueuedCall> queue;
   const wire::Assignment& assignment = link.assignment();
-  WorkerService service(queue, assignment.token());
+  WorkerService service(queue, link);
+  link.OnReset([&queue] { queue.Push({}); });
   RpcServerOptions options = {.address = {.host = assignment.host()},
                               .max_connections = kMaxWorkerConnections};
   if (!assignment.certificate().empty())
@@ -83,7 +85,13 @@ int RunWorker(const ActorRegistry& registry) {
   link.Send(report);
 
   ActorHost host(registry.types_, link);
-  queue.Drain([&](const QueuedCall& queued) { queued.replies->Push(host.Run(queued.call)); });
+  queue.Drain([&](const QueuedCall& queued) {
+    if (queued.replies == nullptr) {
+      host.Reset();
+    } else if (queued.call.header.attempt() == link.attempt()) {
+      queued.replies->Push(host.Run(queued.call));
+    }
+  });
   return 0;
 }
 

@@ -1,0 +1,211 @@
+// From an error that a job can outlive to its next driver.
+//
+//   verdict ──▶ lingering ──▶ clearing ──▶ seating ──▶ a new driver ──▶ it reports where it goes on
+//
+// The controller only replaces processes. The workers that stay are reset, and keep what their
+// actors bequeath. The new driver builds its groups anew, and decides what of that it can use.
+#include <algorithm>
+
+#include "common/actor_names.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "controller/diagnosis/activity.h"
+#include "controller/history.h"
+#include "controller/transition.h"
+#include "controller/views.h"
+
+namespace rankherd {
+namespace {
+
+// For a worker to give up its call and its communicators. On a GPU that waits for its kernels.
+constexpr absl::Duration kResetPatience = absl::Seconds(10);
+constexpr size_t kMaxIncidents = 20;
+
+bool IsRecoverable(v1::Error::Kind kind, const wire::Submission::Recovery& rules) {
+  if (kind == v1::Error::NODE_LOST) return !rules.fixed_nodes();
+  return kind == v1::Error::WORKER_CRASHED || kind == v1::Error::WORKER_FROZEN ||
+         kind == v1::Error::WORKER_HUNG || kind == v1::Error::DEVICE_ERROR ||
+         kind == v1::Error::NETWORK_FAULT;
+}
+
+// Why the job is not restarted after an error of a kind that allows it, or nothing.
+std::string ReasonToGiveUp(const ClusterState& state, const JobRecord& job, const v1::Error& error,
+                           const std::set<Seat>& seats) {
+  const int most = job.submission.recovery().max_restarts();
+  if (job.recovery.restarts_since_checkpoint >= most) {
+    return absl::StrCat("it has had ", Count(most, "restart"),
+                        " since its last checkpoint, which is recovery.max_restarts");
+  }
+  const auto repeats = std::ranges::count_if(job.recovery.incidents, [&](const v1::Error& earlier) {
+    return earlier.kind() == error.kind() && earlier.step() == error.step();
+  });
+  if (repeats == 0 || error.kind() == v1::Error::NODE_LOST) return "";
+  const auto struck_before = [&](const Seat& seat) { return job.recovery.strikes.contains(seat); };
+  const bool may_be_the_hardware = repeats == 1 && !seats.empty() &&
+                                   std::ranges::all_of(seats, struck_before) &&
+                                   CouldMoveFrom(state, job, seats);
+  return may_be_the_hardware
+             ? ""
+             : absl::StrCat("it has had this error in step ", error.step(), " before");
+}
+
+bool HoldsState(const JobRecord& job, const ProcessRecord& process) {
+  return process.is_driver() ||
+         std::ranges::any_of(job.submission.reservations(), [&](const auto& reservation) {
+           return reservation.gang() == process.gang && reservation.holds_state();
+         });
+}
+
+// The driver is in the middle of changing its state, and can finish that without the culprits.
+bool MayLinger(const JobRecord& job) {
+  const auto is_sound = [&](const auto& entry) {
+    const ProcessRecord& process = entry.second;
+    return !HoldsState(job, process) ||
+           (!process.dismissed && IsAlive(process) && !process.concluded);
+  };
+  const auto advances = [&](const auto& entry) {
+    return HoldsState(job, entry.second) && Stillness(entry.second) < job.timeouts.progress;
+  };
+  return job.phase.name() == job.submission.recovery().fragile_phase() &&
+         std::ranges::all_of(job.processes, is_sound) &&
+         std::ranges::any_of(job.processes, advances);
+}
+
+void BeginClearing(Transition& transition, JobRecord& job) {
+  Recovery& recovery = job.recovery;
+  recovery.stage = Recovery::Stage::kClearing;
+  recovery.since = transition.now();
+  ++recovery.attempt;
+  transition.Changed(job);
+  job.phase.set_name(kRecoveryPhase);
+  job.phase_since = transition.now();
+  job.gangs.clear();
+  job.groups.clear();
+  job.path_checks.clear();
+  for (auto& [id, process] : job.processes) {
+    if (process.seat.slot < 0 || process.address.empty()) transition.Dismiss(job, process);
+    if (process.dismissed) continue;
+    process.resetting = true;
+    wire::AgentCommand command;
+    command.mutable_reset()->set_process(id);
+    command.mutable_reset()->set_attempt(recovery.attempt);
+    transition.Command(process.seat.node, std::move(command));
+  }
+}
+
+// Whether only workers that have been reset are left.
+bool Clear(Transition& transition, JobRecord& job) {
+  const absl::Duration waited = transition.now() - job.recovery.since;
+  for (auto entry = job.processes.begin(); entry != job.processes.end();) {
+    ProcessRecord& process = (entry++)->second;
+    if (!IsAlive(process) || (process.resetting && waited >= kResetPatience))
+      transition.Dismiss(job, process);
+    if (process.dismissed &&
+        (process.gone || process.written_off || waited >= kResetPatience + kWriteOffAfter))
+      Forget(transition, job, process);
+  }
+  return std::ranges::none_of(job.processes, [](const auto& entry) {
+    return entry.second.dismissed || entry.second.resetting;
+  });
+}
+
+void Relaunch(Transition& transition, JobRecord& job) {
+  job.recovery.stage = Recovery::Stage::kNone;
+  job.waiting_for.clear();
+  job.lost_nodes.clear();
+  job.ForgetEvidence();
+  job.reviewed_at = transition.now();
+  transition.Changed(job);
+  transition.Launch(job, std::string(kDriverRole), 0, 1, job.submission.driver(),
+                    {.node = job.placement.home_node});
+  if (job.winding_down) transition.AskDriverToWindDown(job);
+}
+
+// Enough for a terminal and the dashboard.
+v1::Error Abridged(v1::Error error) {
+  error.clear_affected();
+  for (const char* large : {"collectives", "stacks", "adapters"})
+    error.mutable_evidence()->mutable_fields()->erase(large);
+  return error;
+}
+
+}  // namespace
+
+bool TryToRecover(Transition& transition, JobRecord& job, v1::Error& error,
+                  const std::set<ProcessId>& culprits) {
+  const wire::Submission::Recovery& rules = job.submission.recovery();
+  if (rules.max_restarts() == 0 || job.submission.keep_alive() ||
+      !IsRecoverable(error.kind(), rules))
+    return false;
+  std::set<Seat> seats;
+  for (const ProcessId id : culprits) {
+    if (const Seat& seat = job.processes.at(id).seat; seat.slot >= 0) seats.insert(seat);
+  }
+  if (const std::string reason = ReasonToGiveUp(transition.state, job, error, seats);
+      !reason.empty()) {
+    error.set_hint(absl::StrCat("The job is not restarted, as ", reason, ". ", error.hint()));
+    return false;
+  }
+
+  Recovery& recovery = job.recovery;
+  ++recovery.restarts_since_checkpoint;
+  for (const Seat& seat : seats) ++recovery.strikes[seat];
+  *error.mutable_time() = StampOf(transition.wall);
+  if (!job.error_file.empty())
+    transition.commands.errors.push_back({job.number, job.error_file, error});
+  transition.commands.log.push_back(absl::StrCat("job ", job.id, " RECOVERING: ", error.summary()));
+  if (recovery.incidents.size() == kMaxIncidents)
+    recovery.incidents.erase(recovery.incidents.begin());
+  wire::Note note;
+  *note.mutable_incident() = recovery.incidents.emplace_back(Abridged(error));
+  AddNote(job, note);
+  job.waits.clear();
+
+  for (const ProcessId id : culprits) transition.Dismiss(job, job.processes.at(id));
+  // Those with a fault of their own go too. The others' came of their peers'.
+  for (const Fault& fault : job.faults) {
+    if (fault.standing <= Fault::Standing::kOwn)
+      transition.Dismiss(job, job.processes.at(fault.process));
+  }
+  job.ForgetEvidence();
+  recovery.stage = Recovery::Stage::kLingering;
+  transition.Changed(job);
+  if (culprits.empty()) BeginClearing(transition, job);
+  ContinueRecovery(transition, job);
+  return true;
+}
+
+void ContinueRecovery(Transition& transition, JobRecord& job) {
+  if (job.recovery.stage == Recovery::Stage::kLingering) {
+    if (MayLinger(job)) return;
+    BeginClearing(transition, job);
+  }
+  if (Clear(transition, job) && Reseat(transition, job) && Clear(transition, job))
+    Relaunch(transition, job);
+}
+
+void HandleRecovered(Transition& transition, JobRecord& job, const wire::Recovered& recovered) {
+  v1::Error::Recovery cost;
+  cost.set_step(recovered.step());
+  cost.set_source(Clipped(recovered.source(), 100));
+  cost.set_steps_lost(std::max(0, job.finished_steps - recovered.step()));
+  double longest = -1;
+  for (v1::Error& incident : job.recovery.incidents) {
+    if (incident.has_recovery()) continue;
+    cost.set_seconds(absl::ToDoubleSeconds(
+        absl::Trunc(transition.wall - TimeOf(incident.time()), absl::Milliseconds(1))));
+    longest = std::max(longest, cost.seconds());
+    *incident.mutable_recovery() = cost;
+    if (!job.error_file.empty())
+      transition.commands.errors.push_back({job.number, job.error_file, incident});
+  }
+  if (longest < 0) return;
+  CutHistoryBackTo(job, recovered.step());
+  wire::Note note;
+  note.set_text(absl::StrCat("recovered in ", Rounded(absl::Seconds(longest)),
+                             ", and going on after step ", cost.step(), ", from ", cost.source(),
+                             "; ", Count(cost.steps_lost(), "finished step"), " to do again"));
+  AddNote(job, note);
+}
+
+}  // namespace rankherd

@@ -1,0 +1,23 @@
+"""What a run leaves, to be compared with what another leaves."""
+
+from product import read_lines
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def outcome(folder):
+    """All of a run that does not depend on time."""
+    metrics = [
+        {key: x for key, x in step.items() if not key.startswith(("timing_s/", "perf/"))}
+        for step in read_lines(folder / "metrics.jsonl")
+    ]
+    return metrics, (folder / "samples.jsonl").read_text(), weights(folder / "model")
+
+
+def undisturbed(product, *arguments):
+    folder = product.folder / "undisturbed"
+    product.call("run", product.job, *arguments, "checkpoint.every=0", "--out", folder)
+    assert not (folder / "checkpoints").exists()
+    return outcome(folder)

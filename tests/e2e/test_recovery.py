@@ -1,0 +1,214 @@
+"""Jobs that outlive a fault, and end as if there had been none."""
+
+import os
+import random
+import signal
+
+import pytest
+from outcomes import outcome, undisturbed
+from product import Cluster, labels, needs_gpu, read_lines, wait_for
+
+RECOVERS = ["recovery.max_restarts=3", "timeouts.progress=2s", "checkpoint.every=0"]
+DP = "policy.parallel.dp=2"
+SEPARATE = "placement=separate"
+
+
+def incidents(product):
+    return read_lines(product.out / "errors.jsonl")
+
+
+def recoveries(product):
+    """The kind, source and count of steps lost of each."""
+    return [
+        (error["kind"], error["recovery"]["source"], error["recovery"].get("steps_lost", 0))
+        for error in incidents(product)
+    ]
+
+
+def finished_steps(product):
+    metrics = product.out / "metrics.jsonl"
+    return metrics.read_text().count("\n") if metrics.exists() else 0
+
+
+def paced(product):
+    """A reward that holds each step up while the file `hold` is there."""
+    source = f"""
+import os, time
+def score(source, text, truth):
+    while os.path.exists({str(product.folder / "hold")!r}): time.sleep(0.01)
+    time.sleep(0.004)
+    return len(text)
+"""
+    return product.python_reward(source)
+
+
+def hold_a_step(cluster, job):
+    """Returns the file whose removal lets the job go on."""
+    wait_for(lambda: finished_steps(cluster.product) >= 2)
+    hold = cluster.product.write("hold", "")
+    assert cluster.job(job)["state"] == "RUNNING"
+    return hold
+
+
+def undisturbed_on(cluster, *arguments):
+    """Its workers have as many threads as the job's had, which those of `run` might not."""
+    folder = cluster.product.folder / "undisturbed"
+    assert cluster.await_end(cluster.submit(*arguments, out=folder))["state"] == "SUCCEEDED"
+    return outcome(folder)
+
+
+def is_held(job, recoveries):
+    done = [error for error in job.get("incidents", []) if "recovery" in error]
+    phases = [actor.get("phase") for actor in job.get("actors", []) if actor["role"] == "driver"]
+    return len(done) == recoveries and job["state"] == "RUNNING" and phases == ["score"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "drill", "kind", "source"),
+    [
+        ([DP], "crash:policy/0", "WORKER_CRASHED", "data-parallel peers"),
+        ([DP, "policy.parallel.tp=2"], "hang:policy/3", "WORKER_HUNG", "data-parallel peers"),
+        ([DP, SEPARATE], "crash:rollout/0", "WORKER_CRASHED", "the policy's own state"),
+        ([SEPARATE], "device_error:reference/0", "DEVICE_ERROR", "the policy's own state"),
+        ([DP], "crash:driver/0", "WORKER_CRASHED", "the policy's own state"),
+        ([DP], "hang:driver/0", "WORKER_HUNG", "the policy's own state"),
+    ],
+)
+def test_state_that_outlives_a_fault_costs_no_step(product, layout, drill, kind, source):
+    job = [*layout, "steps=5"]
+    result = product.run(*job, *RECOVERS, f"--inject={drill}@3")
+    assert recoveries(product) == [(kind, source, 0)]
+    assert kind in result.stdout + result.stderr
+    assert "recovered in" in result.stdout
+    assert "with 1 restart" in result.stdout
+    assert 0 < read_lines(product.out / "metrics.jsonl")[-1]["perf/goodput"] < 1
+    assert product.processes() == []
+    assert outcome(product.out) == undisturbed(product, *job)
+
+
+@needs_gpu
+def test_a_job_on_a_gpu_recovers(product):
+    product.run("device=cuda", "steps=5", *RECOVERS, "--inject=crash:driver/0@3")
+    assert recoveries(product) == [("WORKER_CRASHED", "the policy's own state", 0)]
+    assert finished_steps(product) == 5
+
+
+@pytest.mark.parametrize("saved", [0, 2])
+def test_a_lost_shard_goes_back_to_the_checkpoint_or_the_start(product, saved):
+    job = [DP, "policy.parallel.zero=3", "steps=6"]
+    if saved:
+        product.run(*job, f"steps={saved}")
+    product.run(*job, *RECOVERS, "--resume", "--inject=crash:policy/1@5")
+    source = "the checkpoint" if saved else "the start"
+    assert recoveries(product) == [("WORKER_CRASHED", source, 4 - saved)]
+    assert outcome(product.out) == undisturbed(product, *job)
+
+
+@pytest.mark.parametrize("zero", [0, 1])
+def test_kills_and_stops_at_random_moments_change_nothing(product, zero):
+    chance = random.Random(zero)
+    job = [DP, SEPARATE, f"policy.parallel.zero={zero}", "steps=30", paced(product)]
+    run = product.start_endless_run(*job, "recovery.max_restarts=9", "checkpoint.every=3")
+    victims = [("policy", 0), ("policy", 1), ("rollout", 0), ("driver", 0)]
+    chance.shuffle(victims)
+    reached = 0
+    for count, victim in enumerate(victims, 1):
+        reached = max(reached, finished_steps(product)) + 2
+        wait_for(lambda: finished_steps(product) >= reached)  # noqa: B023
+        os.kill(product.pid_of(*victim), chance.choice([signal.SIGKILL, signal.SIGSTOP]))
+        reached = finished_steps(product) + 1
+        errors = product.out / "errors.jsonl"
+        wait_for(lambda: errors.read_text().count('"recovery"') == count)  # noqa: B023
+    product.finish(run)
+    assert [labels(error["culprits"]) for error in incidents(product)] == [
+        {f"{role}/{rank}"} for role, rank in victims
+    ]
+    assert product.processes() == []
+    assert outcome(product.out) == undisturbed(product, *job)
+
+
+def test_restarts_are_limited(product):
+    drills = ["--inject=crash:policy/0@2", "--inject=crash:policy/1@3"]
+    said = product.run(DP, *RECOVERS, "recovery.max_restarts=1", *drills, status=1).stderr
+    assert "recovery.max_restarts" in said
+    assert ["recovery" in error for error in incidents(product)] == [True, False]
+
+
+def test_an_error_that_repeats_in_a_step_is_tried_on_another_slot_and_then_no_more(product):
+    cluster = Cluster(product)
+    product.write("hold", "")
+    job = cluster.submit(paced(product), *RECOVERS)
+    nodes = []
+    for count in range(3):
+        wait_for(lambda: is_held(cluster.job(job), count))  # noqa: B023
+        (policy,) = [actor for actor in cluster.job(job)["actors"] if actor["role"] == "policy"]
+        nodes.append(policy["node"])
+        os.kill(policy["pid"], signal.SIGKILL)
+    assert "has had this error in step" in cluster.await_end(job)["error"]["hint"]
+    assert nodes[0] == nodes[1] != nodes[2]
+
+
+def test_an_error_in_the_job_itself_is_not_tried_again(product):
+    product.run(*RECOVERS, "--inject=exception:policy/0@2", status=1)
+    assert "recovery" not in product.only_error()
+
+
+def test_a_lost_node_is_replaced_also_across_a_restart_of_the_controller(product):
+    cluster = Cluster(product)
+    arguments = [DP, "steps=20", paced(product)]
+    job = cluster.submit(*arguments, *RECOVERS)
+    hold = hold_a_step(cluster, job)
+    survivor = product.pid_of("policy", 0)
+    cluster.agents["n1"].kill()
+    wait_for(lambda: cluster.job(job).get("waiting_for"))
+    assert cluster.job(job)["state"] == "RECOVERING"
+    cluster.kill_controller()
+    cluster.start_controller(cluster.address)
+    cluster.start_agent("n2")
+    wait_for(lambda: "recovery" in cluster.job(job)["incidents"][0])
+    assert product.pid_of("policy", 0) == survivor
+    hold.unlink()
+    assert cluster.await_end(job)["state"] == "SUCCEEDED"
+    assert recoveries(product) == [("NODE_LOST", "data-parallel peers", 0)]
+    assert "NODE_LOST" in product.call("explain", job).stdout
+    assert outcome(product.out) == undisturbed_on(cluster, *arguments)
+
+
+def test_a_driver_that_wakes_after_it_was_replaced_changes_nothing(product):
+    cluster = Cluster(product, agents=("n0", "n1", "n2"))
+    arguments = [DP, "steps=30", paced(product)]
+    job = cluster.submit(*arguments, *RECOVERS, "timeouts.node=2s")
+    wait_for(lambda: finished_steps(product) >= 2)
+    actors = cluster.job(job)["actors"]
+    (home,) = {actor["node"] for actor in actors if actor["role"] == "driver"}
+    asleep = [cluster.agents[home].pid, *{a["pid"] for a in actors if a["node"] == home}]
+    for pid in asleep:
+        os.kill(pid, signal.SIGSTOP)
+    reached = finished_steps(product)
+    wait_for(lambda: finished_steps(product) > reached + 2)
+    # Its agent would end it, and so wakes last.
+    for pid in asleep[1:]:
+        os.kill(pid, signal.SIGCONT)
+    assert cluster.await_end(job)["state"] == "SUCCEEDED"
+    os.kill(asleep[0], signal.SIGCONT)
+    wait_for(lambda: not product.job_processes())
+    assert [error["kind"] for error in incidents(product)] == ["NODE_LOST"]
+    assert outcome(product.out) == undisturbed_on(cluster, *arguments)
+
+
+@pytest.mark.parametrize("shrink", [True, False])
+def test_without_a_replacement_a_job_shrinks_or_fails(product, shrink):
+    cluster = Cluster(product)
+    arguments = [DP, "steps=20", paced(product), f"recovery.shrink={shrink}".lower()]
+    job = cluster.submit(*arguments, *RECOVERS, "timeouts.schedule=2s")
+    hold = hold_a_step(cluster, job)
+    cluster.agents["n1"].kill()
+    wait_for(lambda: cluster.job(job).get("incidents"))
+    hold.unlink()
+    ended = cluster.await_end(job)
+    assert ended["state"] == ("SUCCEEDED" if shrink else "FAILED")
+    if shrink:
+        assert [actor["rank"] for actor in ended["actors"] if actor["role"] == "policy"] == [0]
+        assert len(read_lines(product.out / "samples.jsonl")) == 20 * 15
+    else:
+        assert [error["kind"] for error in incidents(product)] == ["NODE_LOST", "UNSCHEDULABLE"]

@@ -1,0 +1,45 @@
+#include "driver/survivors.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+namespace rankherd {
+namespace {
+
+constexpr int kLost = 0;
+
+// Each rank has committed `step`, after one update in each step, and has had so many updates.
+std::optional<Salvage> SalvageOf(const Mesh& mesh, int step, const std::vector<int>& updates) {
+  std::vector<wire::HeldState> held(updates.size());
+  for (size_t rank = 0; rank < held.size(); ++rank) {
+    if (updates[rank] == kLost) continue;
+    held[rank].set_weight_version(updates[rank]);
+    held[rank].mutable_committed()->set_step(step);
+    held[rank].mutable_committed()->set_weight_version(step);
+  }
+  return SalvageFrom(held, mesh);
+}
+
+TEST(Survivors, EachTensorParallelShardIsRefilledFromAReplicaThatHasIt) {
+  const Salvage salvage =
+      SalvageOf({.dp = 2, .tp = 2}, 7, {kLost, 7, 7, kLost}).value_or(Salvage());
+  EXPECT_EQ(salvage.state.step(), 7);
+  EXPECT_EQ(salvage.lost_ranks, 2);
+  EXPECT_THAT(salvage.refill.sources(), testing::ElementsAre(1, 0));
+}
+
+TEST(Survivors, ARankThatHasMovedPastTheStepIsNoSource) {
+  EXPECT_THAT(SalvageOf({.dp = 3}, 7, {7, 8, kLost}).value_or(Salvage()).refill.sources(),
+              testing::ElementsAre(0));
+  EXPECT_FALSE(SalvageOf({.dp = 2}, 7, {8, kLost}));
+}
+
+TEST(Survivors, StateThatNoOtherRankHoldsIsLost) {
+  EXPECT_FALSE(SalvageOf({.dp = 2, .tp = 2}, 7, {kLost, 7, kLost, 7}));
+  EXPECT_FALSE(SalvageOf({.dp = 2, .zero = 1}, 7, {7, kLost}));
+  EXPECT_TRUE(SalvageOf({.dp = 2, .zero = 1}, 7, {7, 7}));
+  EXPECT_FALSE(SalvageOf({.dp = 2}, 7, {kLost, kLost}));
+}
+
+}  // namespace
+}  // namespace rankherd

@@ -1,0 +1,137 @@
+#include "worker/policy/policy_state.h"
+
+#include <cmath>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "common/status.h"
+#include "rankherd/progress.h"
+#include "worker/checkpoint/load.h"
+#include "worker/model/device.h"
+
+namespace rankherd {
+namespace {
+
+Weights NewMaster(const Weights& compute, const Mesh& mesh, HostMemory* host) {
+  const Partition updated = Partition::OfOptimizer(mesh);
+  const WeightLayout layout(compute.layout->config, updated, compute.layout->rank);
+  if (host != nullptr) return host->Zeros(layout, at::kFloat);
+  return compute.blocks.front().scalar_type() == at::kFloat
+             ? compute.ViewAs(updated)
+             : Weights::Zeros(layout, compute.options().dtype(at::kFloat));
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<PolicyState>> PolicyState::Load(const std::filesystem::path& model,
+                                                               const wire::PolicyConfig& config,
+                                                               const DeviceMesh& mesh,
+                                                               std::shared_ptr<PagePinner> pinner) {
+  RH_ASSIGN(const ModelConfig shape, ReadModelConfig(model));
+  std::shared_ptr<PolicyState> state(new PolicyState(shape, config, mesh, std::move(pinner)));
+  RH_TRY(LoadInto(state->master_, model));
+  state->master_.version = 0;
+  return state;
+}
+
+PolicyState::PolicyState(const ModelConfig& model, const wire::PolicyConfig& config,
+                         const DeviceMesh& mesh, std::shared_ptr<PagePinner> pinner)
+    : host_(std::move(pinner), config.host()),
+      compute_(std::make_shared<ParkedWeights>(
+          Weights::Zeros(WeightLayout(model, Partition::OfWeights(mesh.shape), mesh.rank),
+                         at::TensorOptions(mesh.device).dtype(ComputeType(config.model()))),
+          host_.ForOffload())),
+      master_(NewMaster(compute_->weights(), mesh.shape, host_.ForOffload())),
+      optimizer_(master_, config.optimizer(), host_.ForOffload()) {
+  if (config.will_save()) saver_.emplace(*master_.layout, host_);
+}
+
+void PolicyState::Publish(const DeviceMesh& mesh) {
+  const ParkedWeights::Visit compute = compute_->Fetch();
+  const bool same_parts = compute->layout->partition == master_.layout->partition;
+  for (size_t block = 0; block < master_.blocks.size(); ++block) {
+    const at::Tensor& from = master_.blocks[block];
+    const at::Tensor& to = compute->blocks[block];
+    if (to.is_same(from)) continue;
+    ReportProgressOn(to.device());
+    if (same_parts) {
+      to.copy_(from);
+    } else {
+      const at::Tensor shard = at::empty(from.sizes(), to.options()).copy_(from);
+      mesh.replicas.StartAllGather(to, shard, master_.layout->blocks[block].name + ".update")
+          .Wait();
+    }
+  }
+  mesh.replicas.Settle();
+  compute_->Keep();
+  compute->version = master_.version;
+}
+
+void PolicyState::Update(Weights& gradient, double norm) {
+  const int64_t version = std::exchange(master_.version, -1);
+  if (std::isfinite(norm)) optimizer_.Step(master_, gradient, norm);
+  master_.version = version + 1;
+}
+
+wire::HeldState PolicyState::Describe() const {
+  wire::HeldState held;
+  held.set_weight_version(master_.version);
+  if (committed_) *held.mutable_committed() = *committed_;
+  return held;
+}
+
+std::vector<Weights> PolicyState::States() const {
+  return {master_, optimizer_.first_moments(), optimizer_.second_moments()};
+}
+
+void PolicyState::Invalidate() {
+  master_.version = -1;
+  committed_.reset();
+}
+
+absl::Status PolicyState::Reload(const std::filesystem::path& model) {
+  Invalidate();
+  for (const Weights& state : States()) at::_foreach_zero_(state.blocks);
+  RH_TRY(LoadInto(master_, model));
+  optimizer_.set_steps(0);
+  master_.version = 0;
+  return absl::OkStatus();
+}
+
+absl::Status PolicyState::Restore(const wire::RestoreRequest& request) {
+  Invalidate();
+  RH_TRY(RestoreStates(request.folder(), request.manifest(), States()));
+  optimizer_.set_steps(request.manifest().optimizer_steps());
+  master_.version = request.manifest().weight_version();
+  return absl::OkStatus();
+}
+
+void PolicyState::Refill(const DeviceMesh& mesh, const wire::RefillRequest& request) {
+  const int source = request.sources(mesh.tensor.rank());
+  if (source < 0) return;
+  // Those that have it already get the same bits again, so they stay whole throughout.
+  const bool is_whole = master_.version == request.weight_version();
+  if (!is_whole) Invalidate();
+  for (const Weights& state : States()) {
+    for (const at::Tensor& block : state.blocks) {
+      const at::Tensor on_device = block.to(mesh.device);
+      mesh.replicas.Broadcast(on_device, source, "refill");
+      if (!is_whole && !on_device.is_same(block)) block.copy_(on_device);
+    }
+  }
+  optimizer_.set_steps(
+      mesh.replicas.Agree(is_whole ? optimizer_.steps() : 0, Reduction::kMax, "refill.steps"));
+  master_.version = request.weight_version();
+}
+
+wire::SaveStarted PolicyState::Save(const std::filesystem::path& folder) {
+  if (!saver_) saver_.emplace(*master_.layout, host_);
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "waiting for the save of an earlier driver");
+  while (saver_->busy()) absl::SleepFor(absl::Milliseconds(10));
+  saver_->Start(States(), folder);
+  wire::SaveStarted started;
+  started.set_optimizer_steps(optimizer_.steps());
+  return started;
+}
+
+}  // namespace rankherd
