@@ -44,7 +44,8 @@ class Cluster {
       : dice_(seed),
         trace_(trace),
         loss_percent_(dice_.Roll(0, 10)),
-        most_delay_(dice_.Roll(0, 6)) {
+        most_delay_(dice_.Roll(0, 6)),
+        recovers_(seed % 2 == 1) {
     int slots = 0;
     for (int count = dice_.Roll(2, 4), i = 0; i < count; ++i) {
       Agent& agent =
@@ -64,7 +65,7 @@ class Cluster {
           disaster_ > Disaster::kCancel
               ? Mishap::kNone
               : static_cast<Mishap>(dice_.Roll(0, static_cast<int>(Mishap::kCount) - 1));
-      const Job& job = jobs_.emplace_back(absl::StrCat("job", i), slots, mishap, dice_,
+      const Job& job = jobs_.emplace_back(absl::StrCat("job", i), slots, mishap, recovers_, dice_,
                                           std::bind_front(&Cluster::Reachable, this));
       submissions_.emplace(dice_.Roll(0, 50), JobSubmitted{job.id(), job.submission()});
     }
@@ -174,8 +175,8 @@ class Cluster {
     }
     hung_up_.insert(commands.disconnect.begin(), commands.disconnect.end());
     for (const Commands::AppendError& append : commands.errors) {
-      Require(errors_.try_emplace(append.file, append.error.time()).first->second ==
-                  append.error.time(),
+      Require(recovers_ || errors_.try_emplace(append.file, append.error.time()).first->second ==
+                               append.error.time(),
               "a job had two errors");
       ToController(tick_ + 1, ErrorRecorded{append.job});
     }
@@ -280,6 +281,9 @@ class Cluster {
     if (!agent.link.Accept(command.number())) return;
     if (command.has_launch()) Launch(agent, command.launch());
     if (command.has_examine()) Examine(agent, command.examine());
+    if (agent.processes.contains(command.reset().process()))
+      agent.processes.at(command.reset().process()).first->wanted_attempt =
+          command.reset().attempt();
     if (agent.processes.contains(command.stop()))
       agent.processes.at(command.stop()).first->Die(SIGKILL);
     for (const auto& [id, request] : command.deliver().requests()) {
@@ -339,26 +343,36 @@ class Cluster {
                                             : disaster_ == Disaster::kNodeCutOff && nodes.empty());
   }
 
-  std::string Judge(const Job& job, const JobRecord& record) const {
+  void RequireRightBlame(const Job& job, const v1::Error& error) const {
     const Expectation& expected = job.expectation();
+    std::set<std::string> culprits;
+    for (const v1::ActorRef& culprit : error.culprits()) culprits.insert(LabelOf(culprit));
+    Require(
+        FitsDisaster(error) || (error.kind() == expected.kind && culprits == expected.culprits),
+        absl::StrCat(job.id(), " had ", v1::Error::Kind_Name(error.kind()), " of {",
+                     absl::StrJoin(culprits, " "), "}, not ", v1::Error::Kind_Name(expected.kind),
+                     " of {", absl::StrJoin(expected.culprits, " "), "}"));
+  }
+
+  std::string Judge(const Job& job, const JobRecord& record) const {
+    const std::vector<v1::Error>& incidents = record.recovery.incidents;
+    for (const v1::Error& incident : incidents) RequireRightBlame(job, incident);
+    Require(incidents.size() <= 1 || disaster_ > Disaster::kCancel, "one fault was two incidents");
     if (!record.error) {
       const bool cancelled = record.state == JobState::kCancelled;
-      Require(cancelled ? disaster_ == Disaster::kCancel : expected.culprits.empty(),
+      Require(cancelled ? disaster_ == Disaster::kCancel
+                        : job.expectation().culprits.empty() || !incidents.empty(),
               job.id() + " had a fault and no error");
-      return std::string(StateName(record.state));
+      if (cancelled || incidents.empty()) return std::string(StateName(record.state));
+      Require(std::ranges::all_of(incidents, &v1::Error::has_recovery), "a recovery has no cost");
+      return "recovered from " + v1::Error::Kind_Name(incidents.front().kind());
     }
     // It was accepted while no agent was there, and the controller died before one came.
     if (record.error->kind() == v1::Error::UNSCHEDULABLE && !ever_kept_.contains(job.id()) &&
         crashes_.size() > 1)
       return "secrets lost";
-    std::set<std::string> culprits;
-    for (const v1::ActorRef& culprit : record.error->culprits()) culprits.insert(LabelOf(culprit));
-    Require(
-        FitsDisaster(*record.error) ||
-            (record.error->kind() == expected.kind && culprits == expected.culprits),
-        absl::StrCat(job.id(), " had ", v1::Error::Kind_Name(record.error->kind()), " of {",
-                     absl::StrJoin(culprits, " "), "}, not ", v1::Error::Kind_Name(expected.kind),
-                     " of {", absl::StrJoin(expected.culprits, " "), "}"));
+    RequireRightBlame(job, *record.error);
+    Require(incidents.empty() || disaster_ > Disaster::kCancel, "a recovery failed");
     return v1::Error::Kind_Name(record.error->kind());
   }
 
@@ -366,6 +380,7 @@ class Cluster {
   std::string& trace_;
   const int loss_percent_;
   const int most_delay_;
+  const bool recovers_;
   Disaster disaster_ = Disaster::kNone;
   int disaster_start_ = 0;
   int disaster_end_ = 0;

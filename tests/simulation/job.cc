@@ -19,7 +19,8 @@ absl::Status ConnectionLost() {
 
 }  // namespace
 
-Job::Job(std::string id, int most_slots, Mishap mishap, Dice& dice, Reachable reachable)
+Job::Job(std::string id, int most_slots, Mishap mishap, bool recovers, Dice& dice,
+         Reachable reachable)
     : id_(std::move(id)),
       dice_(dice),
       reachable_(std::move(reachable)),
@@ -31,6 +32,8 @@ Job::Job(std::string id, int most_slots, Mishap mishap, Dice& dice, Reachable re
   gang_sizes_["policy"] = dice.Roll(2, std::min(6, most_slots - gang_sizes_["rollout"]));
   submission_.set_name(id_);
   submission_.set_driver("driver");
+  submission_.mutable_recovery()->set_max_restarts(recovers ? 3 : 0);
+  submission_.mutable_recovery()->set_fragile_phase("train");
   (*submission_.mutable_secrets())["SECRET"] = "hunter2";
   for (const auto& [gang, size] : gang_sizes_) {
     submission_.add_reservations()->set_gang(gang);
@@ -57,8 +60,12 @@ std::vector<std::string> Job::Ranks(const std::string& gang) const {
 }
 
 void Job::Adopt(const std::shared_ptr<Process>& process) {
-  if (!processes_.emplace(process->label(), process).second)
-    throw std::logic_error(process->label() + " was launched twice");
+  if (auto earlier = std::exchange(processes_[process->label()], process)) {
+    if (earlier->attempt == process->attempt && (process->attempt == 0 || !earlier->exit))
+      throw std::logic_error(process->label() + " was launched twice");
+    replaced_.push_back(std::move(earlier));
+  }
+  if (!expectation_.culprits.empty()) mishap_ = Mishap::kNone;
   process->ThenWork(dice_.Roll(0, 10), /*advancing=*/false);
   if (process->gang == "driver") {
     ScriptDriver(*process);
@@ -88,6 +95,7 @@ void Job::ScriptDriver(Process& driver) {
     });
   }
   ScriptCall(driver, {"policy", "rollout"}, "create", 0);
+  if (driver.attempt > 0) driver.ThenDo([&driver] { driver.Report().mutable_recovered(); });
   for (int step = 1; step <= kSteps; ++step) {
     if (step == mishap_step_ && victim_ == "driver/0") ScriptMishap(driver);
     ScriptCall(driver, {"policy"}, "backward", step);
@@ -107,8 +115,8 @@ void Job::ScriptCall(Process& driver, const std::vector<std::string>& gangs,
       for (const std::string& label : Ranks(gang)) {
         Process* worker = processes_.at(label).get();
         ++driver.activity.calls;
-        in_flight_.push_back(
-            {&driver, worker, [=, this] { ScriptMethod(*worker, method, step, call); }});
+        in_flight_.push_back({&driver, worker, driver.attempt,
+                              [=, this] { ScriptMethod(*worker, method, step, call); }});
       }
     }
     driver.SetWait(wire::Vitals::REPLIES);
@@ -147,7 +155,7 @@ void Job::ScriptMethod(Process& worker, const std::string& method, int step, int
     worker.activity.returned_call = call;
     worker.Publish();
     Process* driver = processes_.at("driver/0").get();
-    in_flight_.push_back({&worker, driver, [driver] {
+    in_flight_.push_back({&worker, driver, worker.attempt, [driver] {
                             if (++driver->activity.replies == driver->activity.calls)
                               driver->activity.wait = wire::Vitals::NONE;
                             driver->Publish();
@@ -206,7 +214,7 @@ void Job::ScriptCollective(Process& worker, const std::string& group, const std:
     lane.awaited = 1;
     if (mishap != Mishap::kDeviceStall) {
       lane.reached = lane.started;
-      groups_.at(group).entered[lane.started][worker.label()] = record.digest;
+      groups_.at(group).entered[{lane.key.epoch, lane.started}][worker.label()] = record.digest;
     }
     worker.Publish();
   });
@@ -216,7 +224,7 @@ void Job::ScriptCollective(Process& worker, const std::string& group, const std:
 bool Job::AdvanceCollective(Process& worker, const std::string& group_name) {
   Group& group = groups_.at(group_name);
   LaneCell& lane = worker.lanes.at(group_name);
-  const std::map<std::string, uint64_t>& entered = group.entered[lane.started];
+  const std::map<std::string, uint64_t>& entered = group.entered[{lane.key.epoch, lane.started}];
   for (const std::string& label : group.members) {
     const Process& member = *processes_.at(label);
     // The victims of a death report at once, before its agent can.
@@ -278,6 +286,7 @@ void Job::Expect(v1::Error::Kind kind, const std::string& group) {
 
 void Job::Tick() {
   in_flight_.remove_if([this](const Message& message) {
+    if (message.attempt != message.to->attempt) return true;
     if (message.to->exit && !message.from->failed && message.from->gang == "driver")
       message.from->Fail(ConnectionLost());
     if (!message.to->runs() || !reachable_(message.from->node, message.to->node)) return false;

@@ -40,7 +40,8 @@ class Job {
  public:
   using Reachable = std::function<bool(const std::string&, const std::string&)>;
 
-  Job(std::string id, int most_slots, Mishap mishap, Dice& dice, Reachable reachable);
+  Job(std::string id, int most_slots, Mishap mishap, bool recovers, Dice& dice,
+      Reachable reachable);
 
   const std::string& id() const { return id_; }
   const wire::Submission& submission() const { return submission_; }
@@ -56,12 +57,13 @@ class Job {
  private:
   struct Group {
     std::vector<std::string> members;
-    // By sequence number: the digest of each member whose device has come to it.
-    std::map<int64_t, std::map<std::string, uint64_t>> entered = {};
+    // By epoch and sequence number: the digest of each member whose device has come to it.
+    std::map<std::pair<int64_t, int64_t>, std::map<std::string, uint64_t>> entered = {};
   };
   struct Message {
     Process* from;
     Process* to;
+    int attempt;
     std::function<void()> deliver;
   };
 
@@ -93,6 +95,8 @@ class Job {
   int stale_messages_refused_ = 0;
 
   std::map<std::string, std::shared_ptr<Process>> processes_;
+  // Scripts and messages still point to them.
+  std::vector<std::shared_ptr<Process>> replaced_;
   std::map<std::string, Group> groups_;
   std::list<Message> in_flight_;
   int64_t calls_ = 0;

@@ -24,7 +24,9 @@ struct Process {
         rank(launch.assignment().rank()),
         slot(launch.slot()),
         node(std::move(node)),
-        reader(page, now) {}
+        reader(page, now),
+        attempt(launch.assignment().attempt()),
+        wanted_attempt(attempt) {}
 
   bool runs() const { return !exit && !stopped && !wedged; }
   std::string label() const { return absl::StrCat(gang, "/", rank); }
@@ -32,7 +34,19 @@ struct Process {
   void Tick() {
     if (!runs()) return;
     ++page->heartbeats;
+    if (attempt != wanted_attempt) Reset();
     while (!script.empty() && runs() && script.front()()) script.pop_front();
+  }
+
+  void Reset() {
+    attempt = wanted_attempt;
+    script.clear();
+    responses.clear();
+    lanes.clear();
+    activity = {};
+    failed = false;
+    Publish();
+    Report().set_reset_for(attempt);
   }
 
   void Then(Action action) { script.push_back(std::move(action)); }
@@ -121,6 +135,8 @@ struct Process {
   int64_t requests = 0;
   std::vector<wire::Response> responses;
 
+  int attempt;
+  int wanted_attempt;
   bool stopped = false;
   bool wedged = false;
   bool failed = false;

@@ -20,7 +20,9 @@ TEST(Simulation, EveryJobEndsWithTheRightCulpritAndNoSlotIsBookedTwice) {
   for (const char* outcome :
        {"SUCCEEDED", "CANCELLED", "WORKER_CRASHED", "OUT_OF_MEMORY", "ACTOR_EXCEPTION",
         "WORKER_FROZEN", "WORKER_HUNG", "COLLECTIVE_MISMATCH", "NODE_LOST", "NETWORK_FAULT",
-        "stale epochs refused", "restarts under a running job"}) {
+        "recovered from WORKER_CRASHED", "recovered from WORKER_FROZEN",
+        "recovered from WORKER_HUNG", "recovered from NODE_LOST", "stale epochs refused",
+        "restarts under a running job"}) {
     EXPECT_GT(tally[outcome], 10) << outcome << " in " << testing::PrintToString(tally);
   }
 }
