@@ -30,6 +30,7 @@ absl::StatusOr<ExitCode> ExportCommand(const std::string& source, const std::str
   fs::path target = fs::absolute(to).lexically_normal();
   if (!target.has_filename()) target = target.parent_path();
   std::error_code unreadable;
+  if (fs::path real = fs::canonical(target, unreadable); !unreadable) target = std::move(real);
   for (const fs::path& path : {target, fs::path(target.string() + ".partial")}) {
     if (Exists(path) && !(Exists(path / ".") && fs::is_empty(path, unreadable)))
       return Invalid(path.string(), " already holds something; remove it, or pass another --to");

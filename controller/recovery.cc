@@ -28,6 +28,14 @@ bool IsRecoverable(v1::Error::Kind kind, const wire::Submission::Recovery& rules
          kind == v1::Error::NETWORK_FAULT;
 }
 
+bool IsSameError(const v1::Error& a, const v1::Error& b) {
+  const auto culprit = [](const v1::Error& error) {
+    return error.culprits().empty() ? "" : LabelOf(error.culprits(0));
+  };
+  return a.kind() == b.kind() && a.step() == b.step() && a.phase() == b.phase() &&
+         culprit(a) == culprit(b);
+}
+
 // Why the job is not restarted after an error of a kind that allows it, or nothing.
 std::string ReasonToGiveUp(const ClusterState& state, const JobRecord& job, const v1::Error& error,
                            const std::set<Seat>& seats) {
@@ -37,7 +45,7 @@ std::string ReasonToGiveUp(const ClusterState& state, const JobRecord& job, cons
                         " since its last checkpoint, which is recovery.max_restarts");
   }
   const auto repeats = std::ranges::count_if(job.recovery.incidents, [&](const v1::Error& earlier) {
-    return earlier.kind() == error.kind() && earlier.step() == error.step();
+    return IsSameError(earlier, error);
   });
   if (repeats == 0 || error.kind() == v1::Error::NODE_LOST) return "";
   const auto struck_before = [&](const Seat& seat) { return job.recovery.strikes.contains(seat); };

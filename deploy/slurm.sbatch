@@ -68,7 +68,19 @@ srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --output="$shared
   "$rankherd" agent --logs "$shared/logs" "${agent_flags[@]}" &
 agents=$!
 
-if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ]; then set -- "$@" --resume; fi
+# After a requeue it goes on from its newest checkpoint, wherever it first began.
+if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ]; then
+  kept=()
+  while [ $# -gt 0 ]; do
+    case $1 in
+      --resume-from) shift ;;
+      --resume | --resume-from=*) ;;
+      *) kept+=("$1") ;;
+    esac
+    shift
+  done
+  set -- "${kept[@]}" --resume
+fi
 "$rankherd" submit --wait "$@" &
 submit=$!
 trap 'kill -USR1 "$submit"' USR1

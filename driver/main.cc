@@ -39,6 +39,15 @@ absl::Status CheckPaths(Job& job, const v1::JobSpec& spec, const fs::path& folde
   return check_all_nodes("the run folder", folder.string());
 }
 
+absl::Status BeginResumed(Job& job, const RunFolder& folder, int step) {
+  job.Say(step > 0 ? absl::StrCat("resumed from the checkpoint of step ", step)
+                   : "the run folder holds no checkpoint, so training starts from the beginning");
+  if (step > 0 || !Exists(folder.model_folder())) return absl::OkStatus();
+  RH_ASSIGN(const fs::path earlier, folder.SetAsideResults());
+  job.Say("the earlier model, metrics and samples are now in " + earlier.string());
+  return absl::OkStatus();
+}
+
 absl::Status RunGrpo(Job& job) {
   wire::GrpoRun run;
   if (!run.ParseFromString(job.argument())) return Invalid("the job's argument is not a GRPO run");
@@ -65,12 +74,8 @@ absl::Status RunGrpo(Job& job) {
 
   RH_ASSIGN(const ModelActors models, StartModelActors(job, spec, inputs.model()));
   RH_ASSIGN(stored::Checkpoint state,
-            RestorePolicy(job, folder, models.policy, PolicyMesh(spec), resume_from));
-  if (run.resume() && job.attempt().number == 0) {
-    job.Say(state.step() > 0
-                ? absl::StrCat("resumed from the checkpoint of step ", state.step())
-                : "the run folder holds no checkpoint, so training starts from the beginning");
-  }
+            RestorePolicy(job, folder, models.policy, PolicyMesh(spec), identity, resume_from));
+  if (run.resume() && job.attempt().number == 0) RH_TRY(BeginResumed(job, folder, state.step()));
   RH_ASSIGN(const std::vector<int> saved, folder.checkpoints().Steps());
   Trainer trainer(job, spec, inputs, models, reward, run.drills(), folder.gradients_folder());
   return TrainingLoop({job, spec, inputs, folder, trainer, models.policy, std::move(identity)},

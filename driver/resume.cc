@@ -34,7 +34,7 @@ absl::StatusOr<std::string> SampleOfWeights(const fs::path& model, const ModelCo
   return Hex(crc);
 }
 
-absl::Status CheckIdentity(const fs::path& checkpoint, const stored::Checkpoint& manifest,
+absl::Status CheckIdentity(std::string_view what, const stored::Checkpoint& manifest,
                            const Identity& identity) {
   std::vector<std::string> differences;
   for (const auto& [name, now] : identity) {
@@ -43,8 +43,7 @@ absl::Status CheckIdentity(const fs::path& checkpoint, const stored::Checkpoint&
       differences.push_back(absl::StrCat("\n  ", name, " was ", then->second, ", and is ", now));
   }
   if (differences.empty()) return absl::OkStatus();
-  return Invalid(checkpoint.string(),
-                 " is of another job. Go back to its inputs, or pass another --out:",
+  return Invalid(what, " is of another job. Go back to its inputs, or pass another --out:",
                  absl::StrJoin(differences, ""));
 }
 
@@ -138,19 +137,22 @@ absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identi
     const absl::StatusOr<stored::Checkpoint> manifest = ReadManifest(shelf.PathOf(step));
     if (absl::IsDataLoss(manifest.status())) continue;
     RH_TRY(manifest);
-    return CheckIdentity(shelf.PathOf(step), *manifest, identity);
+    return CheckIdentity(shelf.PathOf(step).string(), *manifest, identity);
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
                                                  const ActorGroup<Policy>& policy, const Mesh& mesh,
-                                                 int from_step) {
+                                                 const Identity& identity, int from_step) {
   const auto from = [&](std::string_view source, stored::Checkpoint state) {
     if (job.attempt().number > 0) job.ReportRecovered(state.step(), source);
     return state;
   };
   RH_ASSIGN(const auto held, policy.Broadcast(Policy::kHeld, wire::Nothing()).Get());
+  // The files may have been changed under the running job.
+  for (const wire::HeldState& rank : held)
+    RH_TRY(CheckIdentity("what has been trained so far", rank.committed(), identity));
   if (const std::optional<Salvage> salvage = SalvageFrom(held, mesh)) {
     RH_TRY(policy.Broadcast(Policy::kRefill, salvage->refill).Get());
     return from(salvage->lost_ranks == 0 ? "the policy's own state" : "data-parallel peers",

@@ -25,6 +25,6 @@ absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identi
 // checkpoints and all are damaged. Later ones than that of `from_step` are set aside.
 absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
                                                  const ActorGroup<Policy>& policy, const Mesh& mesh,
-                                                 int from_step);
+                                                 const Identity& identity, int from_step);
 
 }  // namespace rankherd

@@ -159,6 +159,16 @@ absl::Status RunFolder::SyncLogsIn(const fs::path& path) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<fs::path> RunFolder::SetAsideResults() const {
+  fs::path aside = path_ / "earlier";
+  for (int count = 2; Exists(aside); ++count) aside = path_ / absl::StrCat("earlier-", count);
+  RH_TRY(StorageFailure(MakeFolders(aside)));
+  for (const char* name : {"model", "metrics.jsonl", "samples.jsonl"}) {
+    if (Exists(path_ / name)) RH_TRY(StorageFailure(Rename(path_ / name, aside / name)));
+  }
+  return aside;
+}
+
 absl::Status RunFolder::CutBackTo(int step) const {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path_.string());
   for (const char* name : kLogsOfSteps) {

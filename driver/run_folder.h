@@ -54,6 +54,8 @@ class RunFolder {
   void RecordIncident(v1::Error error) const;
 
   // Failures are STORAGE_FAILED.
+  // Moves the model, metrics and samples to a new folder inside this one, and returns that.
+  absl::StatusOr<fs::path> SetAsideResults() const;
   // Drops the metrics and samples of later steps.
   absl::Status CutBackTo(int step) const;
   absl::Status AppendMetrics(std::string_view lines) const {

@@ -44,6 +44,10 @@ absl::Status TrainingLoop::Run() {
   if (state_.step() < total_steps_) {
     parts_.job.Say(absl::StrCat("training for ", Count(total_steps_ - state_.step(), "step"),
                                 " on ", Count(parts_.inputs.prompt_count(), "prompt")));
+  } else if (state_.step() > total_steps_) {
+    parts_.job.Say(absl::StrCat("warning: the job ends at step ", total_steps_,
+                                ", and the model will be that of step ", state_.step(),
+                                "; --resume-from chooses an earlier one"));
   }
   while (state_.step() < total_steps_) {
     if (MustStop()) return SaveAndStop();
@@ -62,9 +66,11 @@ double TrainingLoop::Goodput() const {
 }
 
 bool TrainingLoop::MustStop() const {
-  return parts_.job.stop_requested() ||
-         (parts_.spec.has_time_limit() && OutOfTime(DurationOf(parts_.spec.time_limit()), Elapsed(),
-                                                    longest_step_, checkpointer_.longest_save()));
+  // Without a first step, a job that is requeued would never get anywhere.
+  const bool has_advanced = state_.step_seconds() > 0;
+  return parts_.job.stop_requested() || (has_advanced && parts_.spec.has_time_limit() &&
+                                         OutOfTime(DurationOf(parts_.spec.time_limit()), Elapsed(),
+                                                   longest_step_, checkpointer_.longest_save()));
 }
 
 absl::StatusOr<bool> TrainingLoop::RunStep() {

@@ -52,7 +52,7 @@ absl::Status VerifyFile(const fs::path& folder, const stored::CheckpointFile& wr
   const std::string path = (folder / written.name()).string();
   const absl::StatusOr<stored::CheckpointFile> found = SumFile(path);
   if (absl::IsNotFound(found.status())) return absl::DataLossError(path + " is missing");
-  RH_TRY(found);
+  if (!found.ok()) return absl::DataLossError(found.status().message());
   if (found->bytes() != written.bytes()) {
     return absl::DataLossError(
         absl::StrCat(path, " has ", found->bytes(), " bytes, and had ", written.bytes()));

@@ -272,6 +272,35 @@ def test_a_time_limit_saves_and_stops(product):
     assert assert_stopped_at_a_checkpoint(product) > 0
 
 
+def test_a_time_limit_that_start_up_has_used_still_allows_a_step(product):
+    product.run(ENDLESS, "time_limit=1ms", status=75)
+    assert saved(product) == ["step-1"]
+
+
+def test_a_finished_run_without_a_checkpoint_is_set_aside(product):
+    product.run(*LIGHT, "checkpoint.every=0")
+    before = outcome(product.out)
+    product.run(*LIGHT, "steps=1", "--resume")
+    assert outcome(product.out / "earlier") == before
+
+
+def test_a_file_that_cannot_be_read_is_damage(product):
+    product.run(*LIGHT, "steps=1")
+    product.run(*LIGHT, "steps=2", "--resume")
+    file = product.out / "checkpoints/step-2/rank-0.safetensors"
+    file.unlink()
+    file.mkdir()
+    assert "the checkpoint of step 1" in product.run(*LIGHT, "--resume").stdout
+    assert "will be that of step 3" in product.run(*LIGHT, "steps=2", "--resume").stdout
+
+
+def test_export_writes_through_a_link(product):
+    (product.folder / "large-disk").mkdir()
+    (product.folder / "link").symlink_to("large-disk")
+    product.call("export", STORED_RUN, "--to", "link")
+    assert (product.folder / "large-disk/model.safetensors").exists()
+
+
 def test_a_run_of_format_1_still_opens(product):
     product.call("export", STORED_RUN, "--to", "exported")
     expected = json.loads((STORED_RUN / "expected.json").read_text())

@@ -127,6 +127,26 @@ def test_kills_and_stops_at_random_moments_change_nothing(product, zero):
     assert outcome(product.out) == undisturbed(product, *job)
 
 
+def test_a_second_fault_in_the_same_step_is_no_repetition(product):
+    cluster = Cluster(product)
+    hold = product.write("hold", "")
+    job = cluster.submit(DP, paced(product), *RECOVERS)
+    for rank in range(2):
+        wait_for(lambda: is_held(cluster.job(job), rank))  # noqa: B023
+        os.kill(product.pid_of("policy", rank), signal.SIGKILL)
+    wait_for(lambda: is_held(cluster.job(job), 2))
+    hold.unlink()
+    assert cluster.await_end(job)["state"] == "SUCCEEDED"
+
+
+def test_data_that_changed_under_the_job_is_refused(product):
+    data = product.write("rows.jsonl", '{"prompt": "a"}\n' * 3)
+    run = product.start_endless_run(f"data.train={data}", *RECOVERS)
+    data.write_text('{"prompt": "b"}\n' * 3)
+    os.kill(product.pid_of("driver"), signal.SIGKILL)
+    assert "the checksum of data.train was" in product.finish(run, status=2).stderr
+
+
 def test_restarts_are_limited(product):
     drills = ["--inject=crash:policy/0@2", "--inject=crash:policy/1@3"]
     said = product.run(DP, *RECOVERS, "recovery.max_restarts=1", *drills, status=1).stderr
