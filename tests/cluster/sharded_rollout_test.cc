@@ -45,7 +45,6 @@ void ExpectSameCompletions(const std::vector<wire::Completion>& found,
   }
 }
 
-// As in DeepSpeed's issue 5539.
 TEST(InMeshRollout, RanksThatShareWeightsMayEndAtAnyTimeOrHaveNothingToDo) {
   const std::vector<wire::GenerateRequest> by_replica = {
       PromptsToComplete(2, 2, 0), PromptsToComplete(1, 50, 0), PromptsToComplete(0, 9, 0)};
@@ -62,7 +61,7 @@ TEST(InMeshRollout, RanksThatShareWeightsMayEndAtAnyTimeOrHaveNothingToDo) {
   }
 }
 
-// Generate, update, sync, generate, save, load. With tied embeddings, this is NeMo-RL's issue 227.
+// Generate, update, sync, generate, save, load.
 void ExpectUpdateToReachRollout(const std::string& model, const Mesh& policy, const Mesh& rollout,
                                 int64_t bucket_bytes) {
   SCOPED_TRACE(absl::StrCat(model, " from ", Describe(policy), " to ", Describe(rollout)));

@@ -154,7 +154,6 @@ TEST(InMeshTraining, RandomLayoutsAgreeWithOneRankOnRandomBatches) {
   }
 }
 
-// As in NeMo-RL's issue 659.
 TEST(InMeshTraining, EveryLengthFitsBothContextAndSequenceParallelism) {
   Dice dice(0);
   std::vector<Samples> batches;
@@ -170,7 +169,7 @@ TEST(InMeshTraining, OddLengthsFitSixteenRanks) {
   ExpectAsOneRank("wide", {{.cp = 2, .tp = 8, .sp = true}}, batches);
 }
 
-// As in NeMo Automodel's issue 1482. Its batches are [3, 3, 3], [3, 1, 3] and [3, 2, 7].
+// The batches are [3, 3, 3], [3, 1, 3] and [3, 2, 7].
 TEST(InMeshTraining, PositionsWithThreeCoordinatesAreSplitAlongTheirTokens) {
   const TemporaryFolder model;
   nlohmann::json fixture = ValueOrThrow(ReadJsonObject(Fixture("three_axes.json")));
@@ -200,7 +199,6 @@ TEST(InMeshTraining, PositionsWithThreeCoordinatesAreSplitAlongTheirTokens) {
   }
 }
 
-// As in verl's issue 6176.
 TEST(InMeshTraining, RanksWithFiveMicroBatchesOneAndNoneStayInStep) {
   Dice dice(0);
   std::vector<Samples> batches(1);
@@ -215,7 +213,6 @@ TEST(InMeshTraining, RanksWithFiveMicroBatchesOneAndNoneStayInStep) {
   ExpectAsOneRank("qwen2", {{.dp = 3, .zero = 3}, false, 10}, batches);
 }
 
-// As in verl's issue 3933.
 TEST(InMeshTraining, AnyCountOfSamplesIsUsedOnceOnAnyCountOfRanks) {
   Dice dice(0);
   std::vector<Samples> batches;
@@ -223,7 +220,7 @@ TEST(InMeshTraining, AnyCountOfSamplesIsUsedOnceOnAnyCountOfRanks) {
   for (int dp = 2; dp <= 4; ++dp) ExpectAsOneRank("qwen3", {{.dp = dp, .zero = dp - 1}}, batches);
 }
 
-// As in verl's issue 6609: the one target follows the last token, which rank 0 has.
+// The one target follows the last token, which rank 0 has.
 TEST(InMeshTraining, AllTargetsMayLieWithOneContextRank) {
   Dice dice(0);
   std::vector<Samples> batches(1);

@@ -1,4 +1,4 @@
-// Offload where pinned memory is scarce, as in verl's issue 4032.
+// Offload where pinned memory is scarce.
 #include <map>
 
 #include "tests/model/fixtures.h"
