@@ -7,6 +7,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "driver/shipped_files.h"
+#include "plan/data_files.h"
 
 namespace rankherd {
 namespace {
@@ -46,13 +47,15 @@ bool AnySees(const wire::Inspections& answers, const std::string& path) {
 }  // namespace
 
 bool HasInputsOnlyOnNodes(const ControllerClient& client, const v1::JobSpec& job) {
-  std::vector<std::string> absent = {job.data().train()};
+  std::vector<std::string> absent = DataFiles(job);
+  if (job.has_interpreter()) absent.push_back(job.interpreter());
   if (fs::path(job.model()).is_absolute()) absent.push_back(job.model());
   for (const v1::JobSpec::Reward& term : job.reward()) {
     if (term.has_python()) absent.push_back(RewardFile(term));
   }
   std::erase_if(absent, [](const std::string& path) { return Exists(path); });
   if (absent.empty()) return false;
+  std::ranges::transform(absent, absent.begin(), FixedPart);
   const absl::StatusOr<wire::Inspections> answers =
       AskNodesFor(client, job, absent, /*to_write=*/false);
   return answers.ok() && std::ranges::all_of(absent, [&](const std::string& path) {

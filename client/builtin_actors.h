@@ -23,7 +23,7 @@ struct Policy {
   // Replaces the gradient with that of these micro-batches, summed over all ranks.
   static constexpr Method<Policy, wire::BackwardRequest, wire::BackwardReply> kBackward{"backward"};
   // Applies the gradient to reach the given version. Asked again, it only repeats its reply.
-  static constexpr Method<Policy, wire::WeightVersion, wire::UpdateReply> kUpdate{"update"};
+  static constexpr Method<Policy, wire::UpdateRequest, wire::UpdateReply> kUpdate{"update"};
   // The other half of Rollout::kLoadWeights.
   static constexpr Method<Policy, wire::WeightVersion, wire::MemoryUse> kSendWeights{"sync"};
   // Rank 0 writes a Hugging Face folder.
@@ -42,6 +42,9 @@ struct Policy {
   static constexpr Method<Policy, wire::Nothing, wire::HeldState> kHeld{"held"};
   // Gives the ranks that lack that version the state of a replica that has it.
   static constexpr Method<Policy, wire::RefillRequest, wire::Nothing> kRefill{"refill"};
+
+  // Starts or ends the trace of the whole worker. So does this method of the other roles.
+  static constexpr Method<Policy, wire::TraceRequest, wire::Trace> kTrace{"trace"};
 };
 
 // The model as it was before training.
@@ -50,6 +53,7 @@ struct Reference {
   using Config = wire::ReferenceConfig;
 
   static constexpr Method<Reference, wire::LogProbsRequest, wire::LogProbs> kLogProbs{"logprobs"};
+  static constexpr Method<Reference, wire::TraceRequest, wire::Trace> kTrace{"trace"};
 };
 
 struct Rollout {
@@ -60,6 +64,7 @@ struct Rollout {
   // Refused unless the weights are of the version that the request names.
   static constexpr Method<Rollout, wire::GenerateRequest, wire::GenerateReply> kGenerate{
       "generate"};
+  static constexpr Method<Rollout, wire::TraceRequest, wire::Trace> kTrace{"trace"};
 };
 
 struct Reward {
@@ -67,6 +72,7 @@ struct Reward {
   using Config = wire::RewardConfig;
 
   static constexpr Method<Reward, wire::ScoreRequest, wire::ScoreReply> kScore{"score"};
+  static constexpr Method<Reward, wire::TraceRequest, wire::Trace> kTrace{"trace"};
 };
 
 // What `rankherd doctor` runs in each slot.

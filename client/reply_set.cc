@@ -30,6 +30,16 @@ void ReplySet::Deliver(size_t index, internal::Payload payload) {
   RunCallbacksIfSettled();
 }
 
+void ReplySet::DeliverEarly(size_t index, internal::Payload payload) {
+  const absl::MutexLock lock(mutex_);
+  early_.emplace_back(static_cast<int>(index), std::move(payload));
+}
+
+std::vector<std::pair<int, internal::Payload>> ReplySet::TakeEarly() {
+  const absl::MutexLock lock(mutex_);
+  return std::exchange(early_, {});
+}
+
 void ReplySet::Fail(const absl::Status& error) {
   {
     const absl::MutexLock lock(mutex_);

@@ -18,12 +18,14 @@ class ReplySet final : public internal::Replies {
   explicit ReplySet(size_t count) : payloads_(count), missing_(count) {}
 
   void Deliver(size_t index, internal::Payload payload);
+  void DeliverEarly(size_t index, internal::Payload payload);
   // The first error sticks.
   void Fail(const absl::Status& error);
 
   bool WaitFor(absl::Duration timeout) override;
   absl::StatusOr<std::vector<internal::Payload>> Get() override;
   void OnSettled(std::function<void(const absl::Status&)> callback) override;
+  std::vector<std::pair<int, internal::Payload>> TakeEarly() override;
 
  private:
   bool Settled() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return missing_ == 0 || !error_.ok(); }
@@ -32,6 +34,7 @@ class ReplySet final : public internal::Replies {
 
   absl::Mutex mutex_;
   std::vector<internal::Payload> payloads_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::pair<int, internal::Payload>> early_ ABSL_GUARDED_BY(mutex_);
   size_t missing_ ABSL_GUARDED_BY(mutex_);
   absl::Status error_ ABSL_GUARDED_BY(mutex_);
   // Threads that the vitals show as waiting for this, and of them, those with no timeout.

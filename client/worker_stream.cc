@@ -56,9 +56,14 @@ void WorkerStream::Run() {
 
 void WorkerStream::Settle(const Envelope& reply) {
   const absl::MutexLock lock(mutex_);
-  const auto entry = open_calls_.extract(reply.header.id());
-  if (entry.empty()) return;
-  const OpenCall& call = entry.mapped();
+  const auto entry = open_calls_.find(reply.header.id());
+  if (entry == open_calls_.end()) return;
+  const OpenCall call = entry->second;
+  if (reply.header.early()) {
+    call.replies->DeliverEarly(call.index, reply.payload);
+    return;
+  }
+  open_calls_.erase(entry);
   if (const absl::Status status = FromOutcome(reply.header.outcome()); status.ok()) {
     call.replies->Deliver(call.index, reply.payload);
   } else {

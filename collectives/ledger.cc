@@ -6,6 +6,7 @@
 #include "collectives/watchdog.h"
 #include "common/exception.h"
 #include "common/status.h"
+#include "common/trace.h"
 #include "common/vitals.h"
 
 namespace rankherd {
@@ -165,6 +166,8 @@ absl::Status Ledger::AwaitOnHost(const Ticket& ticket) {
   RH_TRY(ClaimFailure());
   Lane& lane = LaneOf(ticket.lane);
   if (ticket.sequence <= lane.completed) return absl::OkStatus();
+  const TraceSpan span("wait for",
+                       lane.pending[ticket.sequence - lane.completed - 1].record.label.view());
   lane.awaited = std::max(lane.awaited, ticket.sequence);
   Publish(lane);
   const int64_t first = lane.completed + 1;

@@ -2,7 +2,7 @@ rankherd_library(
   common
   SOURCES actor_names.cc address.cc agent_link.cc drill.cc exception.cc file.cc framing.cc
           lineage.cc oom_watch.cc process.cc python.cc rpc.cc socket_link.cc stack.cc status.cc
-          subprocess.cc text.cc tls.cc token.cc vitals.cc vitals_page.cc
+          subprocess.cc text.cc tls.cc token.cc trace.cc vitals.cc vitals_page.cc
   USES rankherd_proto nlohmann_json::nlohmann_json utf8_range::utf8_validity absl::absl_check
        absl::log_initialize absl::statusor absl::symbolize absl::synchronization re2::re2
        OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})

@@ -12,20 +12,23 @@
 namespace rankherd {
 
 absl::StatusOr<PythonProcess> PythonProcess::StartHelper(OnProgress on_progress) {
-  return Start("helper.py", "-BEsu", std::move(on_progress));
+  return Start(RANKHERD_PYTHON, "helper.py", "-BEsu", std::move(on_progress));
 }
 
-absl::StatusOr<PythonProcess> PythonProcess::StartRewardHost() {
-  return Start("reward_host.py", "-Bu", [](const std::string&) {});
+absl::StatusOr<PythonProcess> PythonProcess::StartHost(std::string_view script,
+                                                       const std::string& interpreter) {
+  return Start(interpreter.empty() ? RANKHERD_PYTHON : interpreter, script, "-Bu",
+               [](const std::string&) {});
 }
 
-absl::StatusOr<PythonProcess> PythonProcess::Start(std::string_view script, const char* flags,
+absl::StatusOr<PythonProcess> PythonProcess::Start(const std::string& interpreter,
+                                                   std::string_view script, const char* flags,
                                                    OnProgress on_progress) {
   const fs::path path = ProgramFolder().parent_path() / "share/rankherd/python" / script;
   RH_ASSIGN(auto ends, SocketLink::Pair());
   Descriptor dump(memfd_create("rankherd-python-stack", MFD_CLOEXEC));
   if (dump.get() < 0) return absl::ErrnoToStatus(errno, "cannot create shared memory");
-  RH_ASSIGN(auto child, Subprocess::Start({.argv = {RANKHERD_PYTHON, flags, path.string()},
+  RH_ASSIGN(auto child, Subprocess::Start({.argv = {interpreter, flags, path.string()},
                                            .link_fd = ends.second.get(),
                                            .shared_fd = dump.get()}));
   return PythonProcess(std::move(ends.first), std::move(dump), std::move(child),
@@ -51,10 +54,15 @@ absl::StatusOr<nlohmann::json> PythonProcess::Call(std::string_view operation,
     }
     traceback_ = reply.value("traceback", "");
     if (reply.contains("refused")) return Invalid(reply["refused"].get<std::string>());
-    return absl::Status(reply.value("out_of_memory", false) ? absl::StatusCode::kResourceExhausted
-                                                            : absl::StatusCode::kInternal,
-                        reply.value("raised", ""));
+    return FailureIn(reply);
   }
+}
+
+absl::Status PythonProcess::FailureIn(const nlohmann::json& raised) {
+  const std::string message = raised.value("raised", "");
+  if (raised.value("out_of_memory", false)) return absl::ResourceExhaustedError(message);
+  return raised.value("late", false) ? absl::DeadlineExceededError(message)
+                                     : absl::InternalError(message);
 }
 
 absl::StatusOr<nlohmann::json> PythonProcess::Receive(absl::Duration timeout) {

@@ -24,8 +24,9 @@ class PythonProcess {
   // The helper for the hub, tokenizers and data files. It ignores the user's Python settings.
   static absl::StatusOr<PythonProcess> StartHelper(OnProgress on_progress);
 
-  // The host of the user's reward functions.
-  static absl::StatusOr<PythonProcess> StartRewardHost();
+  // A script of python/ that runs the user's code or packages. An empty `interpreter` is our own.
+  static absl::StatusOr<PythonProcess> StartHost(std::string_view script,
+                                                 const std::string& interpreter);
 
   // INVALID_ARGUMENT if the child refuses the user's input. RESOURCE_EXHAUSTED if it runs out of
   // memory, and INTERNAL if it dies or raises otherwise. It is killed if it stays stopped, which is
@@ -34,14 +35,21 @@ class PythonProcess {
   absl::StatusOr<nlohmann::json> Call(std::string_view operation, nlohmann::json arguments,
                                       absl::Duration timeout = absl::InfiniteDuration());
 
+  // False once it has died or was killed.
+  bool IsAlive() { return !child_->HasExited(); }
+
   // Where the last call failed, if that is known.
   const std::string& Traceback() const { return traceback_; }
+
+  // What channel.py's description of an exception stands for.
+  static absl::Status FailureIn(const nlohmann::json& raised);
 
   // For the error of a failed call: `otherwise`, unless its cause has a kind of its own.
   static v1::Error::Kind KindOf(const absl::Status& failure, v1::Error::Kind otherwise);
 
  private:
-  static absl::StatusOr<PythonProcess> Start(std::string_view script, const char* flags,
+  static absl::StatusOr<PythonProcess> Start(const std::string& interpreter,
+                                             std::string_view script, const char* flags,
                                              OnProgress on_progress);
 
   PythonProcess(SocketLink link, Descriptor dump, std::unique_ptr<Subprocess> child,

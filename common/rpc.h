@@ -17,7 +17,7 @@
 namespace rankherd {
 
 // Raised whenever a controller and an agent of different builds could misunderstand each other.
-inline constexpr int kProtocolVersion = 4;
+inline constexpr int kProtocolVersion = 5;
 
 struct RpcServer {
   std::unique_ptr<grpc::Server> server;

@@ -1,8 +1,8 @@
 // Saves a run's checkpoints, one at a time, while it trains.
 //
-//   idle ──snapshot──▶ ranks write ──all are done──▶ commit, prune ──▶ idle
-//                           └────────────either fails─────┴──▶ an incident, and the save is due
-//                           again
+//   idle ──snapshot──▶ ranks write ──▶ commit, prune ──▶ idle
+//
+// If any of that fails, there is an incident, and the save is due again.
 #pragma once
 
 #include <future>

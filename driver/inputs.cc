@@ -1,9 +1,12 @@
 #include "driver/inputs.h"
 
+#include <unistd.h>
+
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "driver/shipped_files.h"
+#include "plan/data_files.h"
 #include "plan/layout_check.h"
 #include "plan/weight_files.h"
 #include "rankherd/progress.h"
@@ -25,11 +28,24 @@ std::string_view AnswerNeeded(const v1::JobSpec& job) {
   return needed;
 }
 
+std::string_view KeyOf(Split split) {
+  return split == Split::kTrain ? "data.train" : "data.validation";
+}
+
+Paths FilesOf(Split split, const v1::JobSpec& job) {
+  return split == Split::kTrain ? TrainFiles(job) : ValidationFiles(job);
+}
+
 }  // namespace
 
 absl::Status JobInputs::CheckPaths(const v1::JobSpec& job) {
-  if (!Exists(job.data().train()))
-    return Invalid("data.train: there is no file ", job.data().train());
+  for (const Split split : {Split::kTrain, Split::kValidation}) {
+    for (const std::string& file : FilesOf(split, job)) {
+      if (!Exists(file)) return Invalid(KeyOf(split), ": there is no file ", file);
+    }
+  }
+  if (job.has_interpreter() && access(job.interpreter().c_str(), X_OK) != 0)
+    return Invalid("interpreter: there is no program ", job.interpreter());
   for (const v1::JobSpec::Reward& term : job.reward()) {
     const std::string file = RewardFile(term);
     if (term.has_python() && !Exists(file))
@@ -52,7 +68,7 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_wei
   RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
   RH_ASSIGN(const ModelConfig config, ReadModelConfig(inputs.model_.folder()));
   RH_TRY(CheckLayouts(job, config));
-  RH_TRY(inputs.LoadPrompts(job, config.vocab_size, config.max_positions));
+  RH_TRY(inputs.LoadData(job, config));
   if (fetch_weights || inputs.model_.hub_name().empty()) {
     RH_TRY(inputs.Fetch(job.model(), /*weights=*/true));
     RH_TRY(LocateWeights(inputs.model_.folder(), WeightLayout(config)));
@@ -84,45 +100,65 @@ absl::Status JobInputs::Fetch(const std::string& model, bool weights) {
   return absl::OkStatus();
 }
 
-absl::Status JobInputs::LoadPrompts(const v1::JobSpec& job, int64_t vocab_size,
-                                    int64_t max_positions) {
-  const v1::JobSpec::Data& data = job.data();
-  RH_ASSIGN(const nlohmann::json loaded, Ask("load", {{"model", model_.folder()},
-                                                      {"data", nlohmann::json::parse(ToJson(data))},
-                                                      {"answer_needed", AnswerNeeded(job)},
-                                                      {"vocab_size", vocab_size}}));
-  stop_tokens_ = loaded["stop_tokens"].get<std::vector<int32_t>>();
-  prompt_count_ = loaded["prompts"];
-  const int overlong = loaded["overlong"];
-  const int64_t longest = loaded["longest"].get<int64_t>() + job.rollout().max_new_tokens();
-
-  const std::string dropped = absl::StrCat(
-      data.overlong() == "drop" ? "dropped " : "cut the start off ", Count(overlong, "prompt"),
-      " of more than ", data.max_prompt_tokens(), " tokens");
-  if (prompt_count_ < data.prompts_per_step()) {
-    return Invalid(data.train(), " has ", Count(prompt_count_, "usable row"),
-                   ", and data.prompts_per_step is ", data.prompts_per_step(),
-                   overlong > 0 ? "; " + dropped : "");
-  }
-  if (overlong > 0) notices_.push_back(dropped);
-  if (longest > max_positions) {
-    notices_.push_back(absl::StrCat("a sample may reach ", longest,
-                                    " tokens, and the model was made for ", max_positions));
-  }
+absl::Status JobInputs::LoadData(const v1::JobSpec& job, const ModelConfig& config) {
+  RH_ASSIGN(const nlohmann::json stop_tokens, Ask("load_tokenizer", {{"model", model_.folder()}}));
+  stop_tokens.get_to(stop_tokens_);
   if (stop_tokens_.empty() && !job.rollout().ignore_eos()) {
     notices_.emplace_back(
         "the model names no end-of-sequence token, so every response runs to its limit");
   }
+  RH_ASSIGN(train_count_, LoadPrompts(Split::kTrain, job, config));
+  if (!job.data().has_validation()) return absl::OkStatus();
+  RH_ASSIGN(validation_count_, LoadPrompts(Split::kValidation, job, config));
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Prompt>> JobInputs::Prompts(const std::vector<int>& indices) {
-  RH_ASSIGN(const nlohmann::json rows, Ask("prompts", {{"indices", indices}}));
+absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
+                                           const ModelConfig& config) {
+  const v1::JobSpec::Data& data = job.data();
+  const Paths files = FilesOf(split, job);
+  const int64_t new_tokens = job.rollout().max_new_tokens();
+  RH_ASSIGN(const nlohmann::json loaded,
+            Ask("load_prompts", {{"split", KeyOf(split)},
+                                 {"files", files},
+                                 {"data", nlohmann::json::parse(ToJson(data))},
+                                 {"answer_needed", AnswerNeeded(job)},
+                                 {"vocab_size", config.vocab_size},
+                                 {"prompt_positions", config.max_positions - new_tokens}}));
+  const int count = loaded["prompts"];
+  const int overlong = loaded["overlong"];
+  const int64_t longest = loaded["longest"].get<int64_t>() + new_tokens;
+
+  const bool trains = split == Split::kTrain;
+  const std::string dropped =
+      absl::StrCat(data.overlong() == "drop" ? "dropped " : "cut the start off ",
+                   Count(overlong, trains ? "prompt" : "validation prompt"), " of more than ",
+                   data.max_prompt_tokens(), " tokens");
+  if (count < (trains ? data.prompts_per_step() : 1)) {
+    return Invalid(
+        files.size() == 1 ? files.front() : KeyOf(split), " has ", Count(count, "usable row"),
+        trains ? absl::StrCat(", and data.prompts_per_step is ", data.prompts_per_step()) : "",
+        overlong > 0 ? "; " + dropped : "");
+  }
+  if (overlong > 0) notices_.push_back(dropped);
+  if (longest > config.max_positions) {
+    notices_.push_back(absl::StrCat(trains ? "a sample" : "a validation sample", " may reach ",
+                                    longest, " tokens, and the model was made for ",
+                                    config.max_positions));
+  }
+  return count;
+}
+
+absl::StatusOr<std::vector<Prompt>> JobInputs::Prompts(Split split,
+                                                       const std::vector<int>& indices) {
+  RH_ASSIGN(const nlohmann::json rows,
+            Ask("prompts", {{"split", KeyOf(split)}, {"indices", indices}}));
   std::vector<Prompt> prompts;
   for (const nlohmann::json& row : rows) {
     prompts.push_back({.row = row["row"],
                        .tokens = row["tokens"],
                        .answer = row["answer"],
+                       .source = row["source"],
                        .context_json = row["context"]});
   }
   return prompts;

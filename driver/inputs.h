@@ -1,4 +1,4 @@
-// A job's model files and prompts: found, checked and tokenized before any model worker starts.
+// A job's model files and prompts: found and checked before any model worker starts.
 #pragma once
 
 #include <cstdint>
@@ -13,17 +13,20 @@
 
 namespace rankherd {
 
+enum class Split : uint8_t { kTrain, kValidation };
+
 struct Prompt {
-  // In the data file, from 0.
+  // In the data, from 0, and counting on from file to file.
   int row = 0;
   std::vector<int32_t> tokens;
   std::string answer;
+  std::string source;
   std::string context_json;
 };
 
 class JobInputs {
  public:
-  // Whether the data, the rewards' files and a model folder are on this machine.
+  // Whether the data, the rewards' files, their interpreter and a model folder are on this machine.
   static absl::Status CheckPaths(const v1::JobSpec& job);
 
   // Whatever is wrong with the inputs is INVALID_ARGUMENT. Without `fetch_weights`, a hub model's
@@ -37,12 +40,14 @@ class JobInputs {
   const wire::ModelSource& model() const { return model_; }
   const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }
   // Of those that were not dropped.
-  int prompt_count() const { return prompt_count_; }
+  int prompt_count(Split split = Split::kTrain) const {
+    return split == Split::kTrain ? train_count_ : validation_count_;
+  }
   // What the user should know, such as how many rows were dropped.
   const std::vector<std::string>& notices() const { return notices_; }
 
   // `indices` are below prompt_count().
-  absl::StatusOr<std::vector<Prompt>> Prompts(const std::vector<int>& indices);
+  absl::StatusOr<std::vector<Prompt>> Prompts(Split split, const std::vector<int>& indices);
 
   // Leaves special tokens out.
   absl::StatusOr<std::vector<std::string>> Decode(
@@ -52,13 +57,16 @@ class JobInputs {
   explicit JobInputs(PythonProcess helper) : helper_(std::move(helper)) {}
 
   absl::Status Fetch(const std::string& model, bool weights);
-  absl::Status LoadPrompts(const v1::JobSpec& job, int64_t vocab_size, int64_t max_positions);
+  absl::Status LoadData(const v1::JobSpec& job, const ModelConfig& config);
+  // Returns their count.
+  absl::StatusOr<int> LoadPrompts(Split split, const v1::JobSpec& job, const ModelConfig& config);
   absl::StatusOr<nlohmann::json> Ask(std::string_view operation, nlohmann::json arguments);
 
   PythonProcess helper_;
   wire::ModelSource model_;
   std::vector<int32_t> stop_tokens_;
-  int prompt_count_ = 0;
+  int train_count_ = 0;
+  int validation_count_ = 0;
   std::vector<std::string> notices_;
 };
 

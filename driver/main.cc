@@ -5,6 +5,7 @@
 #include "driver/run_folder.h"
 #include "driver/shipped_files.h"
 #include "driver/training_loop.h"
+#include "plan/data_files.h"
 #include "plan/gangs.h"
 #include "rankherd/driver.h"
 #include "rankherd/progress.h"
@@ -18,6 +19,8 @@ absl::StatusOr<ActorGroup<Reward>> StartReward(Job& job, const v1::JobSpec& spec
       job.Spawn({.name = "reward", .program = std::string(kRewardWorker), .slotless_size = 1}));
   wire::RewardConfig config;
   *config.mutable_terms() = spec.reward();
+  config.set_interpreter(spec.interpreter());
+  *config.mutable_import_timeout() = spec.timeouts().startup();
   return gang.Create<Reward>("reward", config).Get();
 }
 
@@ -48,6 +51,16 @@ absl::Status BeginResumed(Job& job, const RunFolder& folder, int step) {
   return absl::OkStatus();
 }
 
+// Only a job that has yet to train is refused for its tracker.
+absl::Status StartWandb(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
+                        std::optional<WandbRun>& wandb) {
+  absl::Status started = wandb ? wandb->Start(spec, folder) : absl::OkStatus();
+  if (started.ok() || job.attempt().number == 0) return started;
+  wandb.reset();
+  job.Say(absl::StrCat("warning: ", started.message(), "; the job goes on without that tracker"));
+  return absl::OkStatus();
+}
+
 absl::Status RunGrpo(Job& job) {
   wire::GrpoRun run;
   if (!run.ParseFromString(job.argument())) return Invalid("the job's argument is not a GRPO run");
@@ -57,7 +70,8 @@ absl::Status RunGrpo(Job& job) {
 
   // Whatever can be wrong with the job shows here, before anything is written to the run folder.
   RH_TRY(RunFolder::Check(run.folder(), run.resume(), job.id()));
-  RH_ASSIGN(const v1::JobSpec unpacked, UnpackFiles(run, job.scratch_folder()));
+  RH_ASSIGN(v1::JobSpec unpacked, UnpackFiles(run, job.scratch_folder()));
+  ReplaceDataFiles(unpacked, ExpandPattern);
   RH_TRY(CheckPaths(job, unpacked, run.folder()));
   RH_ASSIGN(const ActorGroup<Reward> reward, StartReward(job, unpacked));
   RH_ASSIGN(JobInputs inputs,
@@ -65,21 +79,28 @@ absl::Status RunGrpo(Job& job) {
                             [&](const std::string& line) { job.ShowProgress(line); }));
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);
 
-  RH_ASSIGN(Identity identity, IdentityOf(unpacked, inputs));
+  RH_ASSIGN(const Identity identity, IdentityOf(unpacked, inputs));
   RH_TRY(CheckResumable(RunFolder::CheckpointsIn(run.folder()), identity, resume_from));
+  std::optional<WandbRun> wandb;
+  if (spec.log().has_wandb()) {
+    RH_ASSIGN(wandb, WandbRun::Prepare(spec));
+  }
 
   RH_ASSIGN(const RunFolder folder,
             RunFolder::Claim(run.folder(), run.resume(), spec, {job.id(), job.attempt().number}));
   job.RecordErrorsIn(folder.errors_file().string());
+  RH_TRY(StartWandb(job, spec, folder, wandb));
 
   RH_ASSIGN(const ModelActors models, StartModelActors(job, spec, inputs.model()));
   RH_ASSIGN(stored::Checkpoint state,
             RestorePolicy(job, folder, models.policy, PolicyMesh(spec), identity, resume_from));
   if (run.resume() && job.attempt().number == 0) RH_TRY(BeginResumed(job, folder, state.step()));
   RH_ASSIGN(const std::vector<int> saved, folder.checkpoints().Steps());
-  Trainer trainer(job, spec, inputs, models, reward, run.drills(), folder.gradients_folder());
-  return TrainingLoop({job, spec, inputs, folder, trainer, models.policy, std::move(identity)},
-                      std::move(state), saved.empty() ? 0 : saved.front())
+  const GrpoContext context = {
+      job, spec, inputs, models, reward, run.drills(), TotalSteps(spec, inputs.prompt_count())};
+  StepLog log(job, spec, folder, std::move(wandb));
+  return TrainingLoop(context, folder, log, identity, std::move(state),
+                      saved.empty() ? 0 : saved.front())
       .Run();
 }
 

@@ -43,13 +43,17 @@ absl::StatusOr<std::vector<std::vector<float>>> PlannedBatch::BySample(
   return by_sample;
 }
 
+int FirstSequenceOf(int dp_index, int sequences, const Mesh& mesh) {
+  return static_cast<int>(DivideUp(int64_t{dp_index} * sequences, mesh.dp));
+}
+
 std::vector<wire::GenerateRequest> SplitSequences(wire::GenerateRequest request, const Mesh& mesh) {
   google::protobuf::RepeatedPtrField<wire::GenerateRequest::Sequence> all;
   all.Swap(request.mutable_sequences());
   std::vector<wire::GenerateRequest> requests(mesh.ranks(), request);
   for (int rank = 0; rank < mesh.ranks(); ++rank) {
-    const auto start_of = [&](int64_t index) {
-      return all.begin() + DivideUp(index * all.size(), mesh.dp);
+    const auto start_of = [&](int index) {
+      return all.begin() + FirstSequenceOf(index, all.size(), mesh);
     };
     requests[rank].mutable_sequences()->Add(start_of(mesh.dp_index(rank)),
                                             start_of(mesh.dp_index(rank) + 1));

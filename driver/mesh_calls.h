@@ -42,8 +42,10 @@ class PlannedBatch {
   const std::vector<RankPlan> plans_;
 };
 
-// By rank, with even, consecutive runs of the sequences. The replies' completions, taken in the
-// order of the ranks, are in the order of the sequences.
+// Where the run of a data-parallel index begins, of so many sequences in all.
+int FirstSequenceOf(int dp_index, int sequences, const Mesh& mesh);
+
+// By rank, with even, consecutive runs of the sequences.
 std::vector<wire::GenerateRequest> SplitSequences(wire::GenerateRequest request, const Mesh& mesh);
 
 }  // namespace rankherd

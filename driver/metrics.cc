@@ -4,9 +4,9 @@
 #include <array>
 #include <charconv>
 #include <functional>
-#include <numeric>
 #include <span>
 
+#include "driver/series.h"
 #include "plan/gangs.h"
 
 namespace rankherd {
@@ -14,23 +14,33 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-class Series {
- public:
-  void Add(double value) { values_.push_back(value); }
+void AddSummary(Json& metrics, const std::string& name, const Series& series) {
+  metrics[name + "/mean"] = series.mean();
+  metrics[name + "/max"] = series.max();
+  metrics[name + "/min"] = series.min();
+}
 
-  double sum() const { return std::accumulate(values_.begin(), values_.end(), 0.0); }
-  double mean() const { return sum() / static_cast<double>(values_.size()); }
-  double max() const { return values_.empty() ? NAN : std::ranges::max(values_); }
-
-  void WriteTo(Json& metrics, const std::string& name) const {
-    metrics[name + "/mean"] = mean();
-    metrics[name + "/max"] = max();
-    metrics[name + "/min"] = values_.empty() ? NAN : std::ranges::min(values_);
+void AddRewardMetrics(Json& metrics, const Step& step) {
+  Series rewards;
+  Series scores;
+  Series advantages;
+  std::map<std::string, Series> figures;
+  for (const Sample& sample : step.samples) {
+    for (const auto& [name, value] : sample.score.figures()) figures[name].Add(value);
+    if (!sample.scored()) continue;
+    rewards.Add(sample.reward);
+    scores.Add(sample.score.total());
+    if (!sample.dropped) advantages.Add(sample.advantage);
   }
-
- private:
-  std::vector<double> values_;
-};
+  AddSummary(metrics, "critic/rewards", rewards);
+  metrics["critic/rewards/unscored"] =
+      std::ssize(step.samples) - std::ranges::count_if(step.samples, &Sample::scored);
+  metrics["critic/rewards/failed"] = std::ranges::count_if(
+      step.samples, [](const Sample& sample) { return !sample.score.failure().empty(); });
+  AddSummary(metrics, "critic/score", scores);
+  for (const auto& [name, series] : figures) metrics["rewards/" + name + "/mean"] = series.mean();
+  AddSummary(metrics, "critic/advantages", advantages);
+}
 
 void AddUpdateMetrics(Json& metrics, const Step& step, const v1::JobSpec& job) {
   const auto mean = [&](auto figure) {
@@ -45,7 +55,7 @@ void AddUpdateMetrics(Json& metrics, const Step& step, const v1::JobSpec& job) {
   metrics["actor/ppo_kl"] = mean(&Update::ppo_kl);
   metrics["actor/entropy"] = mean(&Update::entropy);
   metrics["actor/grad_norm"] = mean([](const Update& update) { return update.result.grad_norm(); });
-  metrics["actor/lr"] = job.optimizer().lr();
+  metrics["actor/lr"] = step.lr;
   metrics["actor/skipped_updates"] = std::ranges::count_if(
       step.updates, [](const Update& update) { return update.result.skipped(); });
 }
@@ -74,38 +84,36 @@ Json ShortFloats(std::span<const float> values) {
 
 }  // namespace
 
-Json StepMetrics(const Step& step, const v1::JobSpec& job) {
-  Series rewards;
-  Series advantages;
+Metrics StepMetrics(const Step& step, const v1::JobSpec& job) {
   Series prompt_lengths;
   Series response_lengths;
   Series cut_off;
   Series drift;
+  Series staleness;
   for (const Sample& sample : step.samples) {
-    if (sample.scored()) {
-      rewards.Add(sample.reward);
-      advantages.Add(sample.advantage);
-    }
     prompt_lengths.Add(static_cast<double>(step.prompts[sample.prompt].tokens.size()));
     response_lengths.Add(sample.completion.tokens_size());
     cut_off.Add(sample.completion.stopped() ? 0 : 1);
-    for (int i = 0; i < sample.completion.logprobs_size(); ++i) {
+    staleness.Add(static_cast<double>(step.weight_version - sample.weight_version));
+    for (int i = 0; i < std::ssize(sample.old_logprobs); ++i) {
       drift.Add(
           std::abs(std::exp(sample.completion.logprobs(i)) - std::exp(sample.old_logprobs[i])));
     }
   }
 
   Json metrics = {{"step", step.number}};
-  rewards.WriteTo(metrics, "critic/rewards");
-  metrics["critic/rewards/unscored"] =
-      std::ssize(step.samples) - std::ranges::count_if(step.samples, &Sample::scored);
-  advantages.WriteTo(metrics, "critic/advantages");
+  AddRewardMetrics(metrics, step);
   AddUpdateMetrics(metrics, step, job);
-  prompt_lengths.WriteTo(metrics, "prompt_length");
-  response_lengths.WriteTo(metrics, "response_length");
+  AddSummary(metrics, "prompt_length", prompt_lengths);
+  AddSummary(metrics, "response_length", response_lengths);
   metrics["response_length/clip_ratio"] = cut_off.mean();
   metrics["training/rollout_probs_diff_max"] = drift.max();
   metrics["training/rollout_probs_diff_mean"] = drift.mean();
+  if (job.rollout().max_staleness() > 0) metrics["training/updates_behind"] = staleness.max();
+  if (job.grpo().drop_equal_groups()) {
+    metrics["training/dropped_groups"] =
+        std::ranges::count_if(step.samples, &Sample::dropped) / job.grpo().samples_per_prompt();
+  }
   for (const auto& [phase, time] : step.timings)
     metrics["timing_s/" + phase] = absl::ToDoubleSeconds(time);
 
@@ -133,6 +141,8 @@ std::string SampleLines(const Step& step) {
         {"ref_logprobs", sample.ref_logprobs.empty() ? Json() : ShortFloats(sample.ref_logprobs)},
         {"reward", sample.reward},
         {"advantage", sample.advantage},
+        {"weight_version", sample.weight_version},
+        {"dropped", sample.dropped},
     };
     lines += line.dump() + "\n";
   }

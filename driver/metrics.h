@@ -8,8 +8,11 @@
 
 namespace rankherd {
 
-// With verl's names. A figure that is not finite is written as null.
-nlohmann::ordered_json StepMetrics(const Step& step, const v1::JobSpec& job);
+// Figures by name. One that is not finite is written as null.
+using Metrics = nlohmann::ordered_json;
+
+// With verl's names.
+Metrics StepMetrics(const Step& step, const v1::JobSpec& job);
 
 std::string SampleLines(const Step& step);
 

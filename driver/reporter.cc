@@ -52,14 +52,15 @@ absl::StatusOr<v1::StepReport> Reporter::Report(const Step& step,
 // The best and the worst response to each of the first prompts.
 absl::Status Reporter::AddSamples(const Step& step, v1::StepReport& report) {
   sampled_at_ = absl::Now();
+  const size_t group_size = step.samples.size() / step.prompts.size();
   std::vector<std::span<const int32_t>> prompts;
-  for (const Prompt& prompt :
-       std::span(step.prompts).first(std::min(step.prompts.size(), kSampledPrompts)))
-    prompts.push_back(
-        std::span(prompt.tokens).last(std::min(prompt.tokens.size(), kShownPromptTokens)));
+  for (size_t group = 0; group < std::min(step.prompts.size(), kSampledPrompts); ++group) {
+    const std::span<const int32_t> tokens =
+        step.prompts[step.samples[group * group_size].prompt].tokens;
+    prompts.push_back(tokens.last(std::min(tokens.size(), kShownPromptTokens)));
+  }
   RH_ASSIGN(const std::vector<std::string> texts, inputs_.Decode(prompts));
 
-  const size_t group_size = step.samples.size() / step.prompts.size();
   for (size_t prompt = 0; prompt < texts.size(); ++prompt) {
     const auto [worst, best] = std::ranges::minmax_element(
         std::span(step.samples).subspan(prompt * group_size, group_size), {},

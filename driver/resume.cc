@@ -11,6 +11,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "driver/survivors.h"
+#include "plan/data_files.h"
 #include "plan/weight_files.h"
 #include "rankherd/progress.h"
 #include "storage/checksum.h"
@@ -111,15 +112,21 @@ absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& in
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading the model's files");
   RH_ASSIGN(const ModelConfig config, ReadModelConfig(inputs.model().folder()));
   RH_ASSIGN(const std::string weights, SampleOfWeights(inputs.model().folder(), config));
-  RH_ASSIGN(const stored::CheckpointFile data, SumFile(spec.data().train()));
+  int64_t data_bytes = 0;
+  absl::crc32c_t data_crc{0};
+  for (const std::string& path : TrainFiles(spec)) {
+    RH_ASSIGN(const stored::CheckpointFile file, SumFile(path));
+    data_bytes += file.bytes();
+    data_crc = absl::ConcatCrc32c(data_crc, absl::crc32c_t(file.crc32c()), file.bytes());
+  }
   return Identity{
       {"the model's shape",
        absl::StrFormat("%d layers of width %d, MLP %d, heads %d/%d of %d, vocabulary %d",
                        config.layers, config.hidden_size, config.intermediate_size, config.heads,
                        config.kv_heads, config.head_dim, config.vocab_size)},
       {"the checksum of the model's weights", weights},
-      {"the size of data.train", absl::StrCat(data.bytes(), " bytes")},
-      {"the checksum of data.train", Hex(absl::crc32c_t(data.crc32c()))},
+      {"the size of data.train", absl::StrCat(data_bytes, " bytes")},
+      {"the checksum of data.train", Hex(data_crc)},
       {"the count of usable rows", absl::StrCat(inputs.prompt_count())},
       {"data.shuffle", spec.data().shuffle() ? "true" : "false"},
       {"seed", absl::StrCat(spec.seed())}};

@@ -39,6 +39,7 @@ absl::Status StorageFailure(const absl::Status& status) {
 // Also a last line that was cut short.
 absl::Status CutLinesAfter(const fs::path& path, int step) {
   static constexpr LazyRE2 kStep = {R"("step": ?(\d+))"};
+  if (!Exists(path)) return absl::OkStatus();
   RH_ASSIGN(const File file, File::Open(path, O_WRONLY));
   std::ifstream lines(path, std::ios::binary);
   off_t kept = 0;
@@ -49,6 +50,14 @@ absl::Status CutLinesAfter(const fs::path& path, int step) {
   if (!lines.is_open() || lines.bad() || ftruncate(file.fd(), kept) != 0)
     return absl::ErrnoToStatus(errno, "cannot cut back " + path.string());
   return absl::OkStatus();
+}
+
+absl::Status AppendWhole(const fs::path& path, std::string_view lines) {
+  RH_ASSIGN(const File file, File::Open(path, O_WRONLY | O_CREAT | O_APPEND));
+  RH_ASSIGN(const int64_t size, file.Size());
+  absl::Status written = file.Write(lines);
+  if (!written.ok()) std::ignore = ftruncate(file.fd(), size);
+  return written;
 }
 
 // The attempt with which `job` has claimed the folder, or -1 if another has.
@@ -163,18 +172,16 @@ absl::StatusOr<fs::path> RunFolder::SetAsideResults() const {
   fs::path aside = path_ / "earlier";
   for (int count = 2; Exists(aside); ++count) aside = path_ / absl::StrCat("earlier-", count);
   RH_TRY(StorageFailure(MakeFolders(aside)));
-  for (const char* name : {"model", "metrics.jsonl", "samples.jsonl"}) {
+  for (const char* name : {"model", "metrics.jsonl", "samples.jsonl", "tensorboard"}) {
     if (Exists(path_ / name)) RH_TRY(StorageFailure(Rename(path_ / name, aside / name)));
   }
   return aside;
 }
 
-absl::Status RunFolder::CutBackTo(int step) const {
+absl::Status RunFolder::CutBackTo(int metrics_step, int samples_step) const {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path_.string());
-  for (const char* name : kLogsOfSteps) {
-    if (Exists(path_ / name)) RH_TRY(StorageFailure(CutLinesAfter(path_ / name, step)));
-  }
-  return absl::OkStatus();
+  RH_TRY(StorageFailure(CutLinesAfter(path_ / "metrics.jsonl", metrics_step)));
+  return StorageFailure(CutLinesAfter(path_ / "samples.jsonl", samples_step));
 }
 
 void RunFolder::RecordIncident(v1::Error error) const {
@@ -186,7 +193,7 @@ void RunFolder::RecordIncident(v1::Error error) const {
 absl::Status RunFolder::Append(std::string_view name, std::string_view lines) const {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + (path_ / name).string());
   RH_TRY(StorageFailure(CheckOwner(path_, owner_)));
-  return StorageFailure(AppendToFile(path_ / name, lines));
+  return StorageFailure(AppendWhole(path_ / name, lines));
 }
 
 }  // namespace rankherd

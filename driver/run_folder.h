@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "common/file.h"
 #include "rankherd/v1/error.pb.h"
 #include "rankherd/v1/job.pb.h"
@@ -48,6 +49,9 @@ class RunFolder {
   CheckpointShelf checkpoints() const { return CheckpointsIn(path_); }
   fs::path errors_file() const { return ErrorsFileIn(path_); }
   fs::path gradients_folder() const { return path_ / "gradients"; }
+  fs::path events_folder() const { return path_ / "tensorboard"; }
+  fs::path wandb_id_file() const { return path_ / "wandb-id"; }
+  fs::path trace_file(int step) const { return path_ / absl::StrCat("trace-", step, ".json"); }
   fs::path model_folder() const { return path_ / "model"; }
 
   // For an error that the job outlives. It is given its time, and may be lost on a full disk.
@@ -57,7 +61,8 @@ class RunFolder {
   // Moves the model, metrics and samples to a new folder inside this one, and returns that.
   absl::StatusOr<fs::path> SetAsideResults() const;
   // Drops the metrics and samples of later steps.
-  absl::Status CutBackTo(int step) const;
+  absl::Status CutBackTo(int metrics_step, int samples_step) const;
+  // All of the lines, or none.
   absl::Status AppendMetrics(std::string_view lines) const {
     return Append("metrics.jsonl", lines);
   }

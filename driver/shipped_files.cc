@@ -7,6 +7,7 @@
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "plan/data_files.h"
 #include "rankherd/progress.h"
 #include "re2/re2.h"
 
@@ -143,19 +144,20 @@ absl::StatusOr<std::vector<std::string>> PackFiles(
   for (const v1::JobSpec::Reward& term : job.reward()) {
     if (term.has_python()) pack(RewardFile(term), /*is_code=*/true);
   }
-  pack(job.data().train(), /*is_code=*/false);
+  for (const std::string& path : DataFiles(job)) pack(path, /*is_code=*/false);
   return notices;
 }
 
 absl::StatusOr<v1::JobSpec> UnpackFiles(const wire::GrpoRun& run, const fs::path& scratch) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "unpacking the job's files");
   v1::JobSpec job = run.job();
+  const Paths data = DataFiles(job);
   bool data_differs = false;
   bool code_differs = false;
   for (const auto& [path, contents] : run.files()) {
     const absl::StatusOr<std::string> own = ReadFile(path, kMaxShippedBytes);
     if (!own.ok() || *own != contents)
-      (path == job.data().train() ? data_differs : code_differs) = true;
+      (std::ranges::count(data, path) > 0 ? data_differs : code_differs) = true;
   }
   if (!data_differs && !code_differs) return job;
 
@@ -163,7 +165,9 @@ absl::StatusOr<v1::JobSpec> UnpackFiles(const wire::GrpoRun& run, const fs::path
     RH_TRY(MakeFolders(CopyOf(path, scratch).parent_path()));
     RH_TRY(AppendToFile(CopyOf(path, scratch), contents));
   }
-  if (data_differs) job.mutable_data()->set_train(CopyOf(job.data().train(), scratch).string());
+  ReplaceDataFiles(job, [&](const std::string& path) -> Paths {
+    return {data_differs && run.files().contains(path) ? CopyOf(path, scratch).string() : path};
+  });
   for (v1::JobSpec::Reward& term : *job.mutable_reward()) {
     const std::string file = RewardFile(term);
     if (!code_differs || !run.files().contains(file)) continue;

@@ -1,8 +1,10 @@
 // All that one GRPO step produces, filled in phase by phase.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -17,19 +19,31 @@ struct Sample {
   // An unscored sample takes no part in the baseline or the loss.
   bool scored() const { return std::isfinite(reward); }
 
-  // An index into Step::prompts.
+  // An index into the prompts of its batch or step.
   int prompt = 0;
   // Among that prompt's samples.
   int number = 0;
+  // Of the weights that drew it.
+  int64_t weight_version = 0;
   wire::Completion completion = {};
   std::string text = {};
+  wire::Score score = {};
+  // The score's total, with any penalty for its length.
   double reward = 0;
   double advantage = 0;
+  // Its group has equal scores, and is not trained on.
+  bool dropped = false;
   // Empty without a reference.
   std::vector<float> ref_logprobs = {};
   // The trainer's, from before the step's first update.
   std::vector<float> old_logprobs = {};
 };
+
+inline std::vector<double> RewardsOf(std::span<const Sample> samples) {
+  std::vector<double> rewards(samples.size());
+  std::ranges::transform(samples, rewards.begin(), &Sample::reward);
+  return rewards;
+}
 
 struct Update {
   // Summed over ranks.
@@ -42,12 +56,22 @@ struct Update {
 };
 
 struct Step {
+  std::span<Sample> trained() {
+    return {samples.begin(), std::ranges::find_if(samples, &Sample::dropped)};
+  }
+  void NoteMemory(const std::string& name, int64_t bytes) {
+    memory_bytes[name] = std::max(memory_bytes[name], bytes);
+  }
+
   // From 1.
   int number = 0;
+  // The policy's, before the step.
+  int64_t weight_version = 0;
+  double lr = 0;
   std::vector<Prompt> prompts = {};
-  // A prompt's samples are consecutive.
+  // A prompt's samples are consecutive, and the dropped ones come last.
   std::vector<Sample> samples = {};
-  // One for each mini-batch.
+  // One for each mini-batch of each epoch.
   std::vector<Update> updates = {};
   // By verl's names for the phases, and "step" for the whole.
   std::map<std::string, absl::Duration> timings = {};

@@ -2,31 +2,55 @@
 
 #include <algorithm>
 
-#include "absl/time/clock.h"
-#include "common/random.h"
-#include "common/status.h"
-#include "driver/advantage.h"
-#include "driver/mesh_calls.h"
+#include "plan/advantage.h"
+#include "plan/aggregation.h"
 #include "plan/gangs.h"
+#include "plan/schedule.h"
 
 namespace rankherd {
 namespace {
 
-// The loss is token-mean: every scored token weighs the same, whatever rank it goes to.
-std::vector<SampleView> WeightedViews(const Step& step, std::span<const Sample> samples) {
-  double tokens = 0;
-  for (const Sample& sample : samples)
-    tokens += sample.scored() ? sample.completion.tokens_size() : 0;
+UpdateSize SizeOf(std::span<const Sample> samples, const v1::JobSpec& spec) {
+  UpdateSize size = {.horizon = static_cast<double>(spec.rollout().max_new_tokens())};
+  for (const Sample& sample : samples) {
+    if (!sample.scored()) continue;
+    size.responses += 1;
+    size.tokens += sample.completion.tokens_size();
+  }
+  return size;
+}
+
+std::vector<SampleView> WeightedViews(const Step& step, std::span<const Sample> samples,
+                                      const v1::JobSpec& spec) {
+  const UpdateSize size = SizeOf(samples, spec);
+  Aggregation& weight_of = Choose(Aggregations(), spec.grpo().loss());
   std::vector<SampleView> views;
   for (const Sample& sample : samples) {
+    const double weight = sample.scored() ? weight_of(sample.completion.tokens_size(), size) : 0;
     views.push_back({.prompt = step.prompts[sample.prompt].tokens,
                      .response = sample.completion.tokens(),
-                     .weight = sample.scored() ? static_cast<float>(1 / tokens) : 0,
+                     .weight = static_cast<float>(weight),
                      .advantage = static_cast<float>(sample.advantage),
                      .old_logprobs = sample.old_logprobs,
                      .ref_logprobs = sample.ref_logprobs});
+    if (spec.grpo().has_importance_cap())
+      views.back().rollout_logprobs = sample.completion.logprobs();
   }
   return views;
+}
+
+wire::BackwardRequest LossSettings(const v1::JobSpec& spec) {
+  const v1::JobSpec::Grpo& grpo = spec.grpo();
+  wire::BackwardRequest request;
+  request.set_temperature(spec.rollout().temperature());
+  request.set_objective(grpo.objective());
+  request.set_clip_low(grpo.clip_low());
+  request.set_clip_high(grpo.clip_high());
+  if (grpo.dual_clip() > 1) request.set_dual_clip(grpo.dual_clip());
+  request.set_kl_coef(grpo.kl_coef());
+  request.set_entropy_coef(grpo.entropy_coef());
+  request.set_importance_cap(grpo.importance_cap());
+  return request;
 }
 
 absl::Status StoreLogProbs(const PlannedBatch& batch, std::span<const wire::LogProbs> by_rank,
@@ -36,165 +60,72 @@ absl::Status StoreLogProbs(const PlannedBatch& batch, std::span<const wire::LogP
   return absl::OkStatus();
 }
 
-void NoteMemory(Step& step, const std::string& name, int64_t bytes) {
-  step.memory_bytes[name] = std::max(step.memory_bytes[name], bytes);
-}
-
-wire::WeightVersion Version(int64_t number) {
-  wire::WeightVersion version;
-  version.set_version(number);
-  return version;
-}
-
 }  // namespace
+
+Trainer::Trainer(const GrpoContext& context, Sampler& sampler,
+                 std::filesystem::path gradients_folder, const stored::Checkpoint& state)
+    : context_(context),
+      spec_(context.spec),
+      sampler_(sampler),
+      gradients_folder_(std::move(gradients_folder)),
+      non_finite_(spec_.optimizer().non_finite_steps()),
+      weight_version_(state.weight_version()) {
+  sampler_.Seek(state.data());
+}
 
 void Trainer::Describe(stored::Checkpoint& state) const {
   state.set_weight_version(weight_version_);
-  *state.mutable_data() = order_.Position();
+  *state.mutable_data() = sampler_.position();
 }
 
-void Trainer::Begin(const stored::Checkpoint& state) {
-  weight_version_ = state.weight_version();
-  order_.Seek(state.data());
-}
-
-absl::StatusOr<std::optional<Step>> Trainer::RunStep(
-    int number, absl::FunctionRef<absl::StatusOr<bool>()> go_on) {
-  const absl::Time start = absl::Now();
-  Step step = {.number = number};
-  bool given_up = false;
-  const auto phase = [&](std::string_view name, const std::string& timing,
-                         auto run) -> absl::Status {
-    RH_ASSIGN(const bool wanted, go_on());
-    given_up = !wanted;
-    if (given_up) return absl::OkStatus();
-    job_.SetPhase(number, name);
-    const absl::Time before = absl::Now();
-    absl::Status status = run();
-    step.timings[timing] = absl::Now() - before;
-    v1::StepReport::Span& span = step.timeline.emplace_back();
-    span.set_phase(name);
-    span.set_start(absl::ToDoubleSeconds(before - start));
-    span.set_seconds(absl::ToDoubleSeconds(step.timings[timing]));
-    return status;
-  };
-
-  RH_TRY(phase("sync", "update_weights", [&] { return SyncWeights(step); }));
-  RH_TRY(phase("generate", "gen", [&] { return Generate(step); }));
-  RH_TRY(phase("score", "reward", [&] { return Score(step); }));
-  RH_TRY(phase("reference", "ref", [&] { return AddReferenceLogProbs(step); }));
+absl::StatusOr<std::optional<Step>> Trainer::RunStep(int number, GoOn go_on) {
+  Step step = {.number = number,
+               .weight_version = weight_version_,
+               .lr = LearningRate(spec_.optimizer(), number, context_.total_steps)};
+  Phases phases(context_.job, step, go_on);
+  RH_TRY(sampler_.Fill(step, phases));
   AddAdvantages(step);
-  RH_TRY(phase("train", "old_log_prob", [&] { return AddOldLogProbs(step); }));
-  RH_TRY(phase("train", "update_actor", [&] { return Train(step); }));
+  RH_TRY(phases.Run("reference", "ref", [&] { return AddReferenceLogProbs(step); }));
+  RH_TRY(phases.Run("train", "old_log_prob", [&] { return AddOldLogProbs(step); }));
+  RH_TRY(phases.Run("train", "update_actor", [&] { return Train(step); }));
 
-  if (given_up) return std::nullopt;
-  step.timings["step"] = absl::Now() - start;
+  if (phases.given_up()) return std::nullopt;
+  step.timings["step"] = phases.elapsed();
   return step;
-}
-
-Drills Trainer::DrillsFor(std::string_view role, int step) const {
-  Drills due;
-  for (const wire::Drill& drill : drills_) {
-    // One such gradient is no fault, so that drill goes on.
-    const bool lasts = drill.kind() == wire::Drill::NON_FINITE;
-    const bool has_fired = drill.step() <= job_.attempt().faulted_step;
-    if (drill.role() == role && (lasts ? step >= drill.step() : step == drill.step() && !has_fired))
-      *due.Add() = drill;
-  }
-  return due;
-}
-
-absl::Status Trainer::Generate(Step& step) {
-  RunDrills(DrillsFor("driver", step.number), 0);
-  RH_ASSIGN(step.prompts, inputs_.Prompts(order_.Next(spec_.data().prompts_per_step())));
-  wire::GenerateRequest request;
-  request.set_weight_version(weight_version_);
-  *request.mutable_drills() = DrillsFor("rollout", step.number);
-  wire::Sampling& sampling = *request.mutable_sampling();
-  sampling.set_max_new_tokens(spec_.rollout().max_new_tokens());
-  sampling.set_temperature(spec_.rollout().temperature());
-  sampling.set_top_p(spec_.rollout().top_p());
-  sampling.set_top_k(spec_.rollout().top_k());
-  if (!spec_.rollout().ignore_eos()) {
-    sampling.mutable_stop_tokens()->Add(inputs_.stop_tokens().begin(), inputs_.stop_tokens().end());
-  }
-
-  for (int index = 0; index < std::ssize(step.prompts); ++index) {
-    const Prompt& prompt = step.prompts[index];
-    request.add_prompts()->mutable_tokens()->Add(prompt.tokens.begin(), prompt.tokens.end());
-    for (int number = 0; number < spec_.grpo().samples_per_prompt(); ++number) {
-      wire::GenerateRequest::Sequence& sequence = *request.add_sequences();
-      sequence.set_prompt(index);
-      sequence.set_random_stream(
-          RandomBits({static_cast<uint64_t>(spec_.seed()), static_cast<uint64_t>(step.number),
-                      static_cast<uint64_t>(prompt.row), static_cast<uint64_t>(number)}));
-      step.samples.push_back({.prompt = index, .number = number});
-    }
-  }
-  RH_ASSIGN(auto replies,
-            models_.rollout.Scatter(Rollout::kGenerate, SplitSequences(request, RolloutMesh(spec_)))
-                .Get());
-  auto sample = step.samples.begin();
-  for (wire::GenerateReply& reply : replies) {
-    NoteMemory(step, "generate", reply.memory().peak_bytes());
-    for (wire::Completion& completion : *reply.mutable_completions())
-      (sample++)->completion.Swap(&completion);
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Trainer::Score(Step& step) {
-  std::vector<std::span<const int32_t>> responses;
-  for (const Sample& sample : step.samples) {
-    // Not every stop token is marked as special, which decoding would leave out.
-    const std::span<const int32_t> tokens = sample.completion.tokens();
-    responses.push_back(tokens.first(tokens.size() - (sample.completion.stopped() ? 1 : 0)));
-  }
-  RH_ASSIGN(const std::vector<std::string> texts, inputs_.Decode(responses));
-
-  wire::ScoreRequest request;
-  *request.mutable_drills() = DrillsFor("reward", step.number);
-  for (size_t i = 0; i < texts.size(); ++i) {
-    const Prompt& prompt = step.prompts[step.samples[i].prompt];
-    wire::ScoreRequest::Item& item = *request.add_items();
-    item.set_row(prompt.row);
-    item.set_response(step.samples[i].text = texts[i]);
-    item.set_answer(prompt.answer);
-    item.set_context_json(prompt.context_json);
-  }
-  RH_ASSIGN(const wire::ScoreReply reply,
-            reward_.Split(Reward::kScore, request, &wire::ScoreRequest::mutable_items).Get());
-  for (int i = 0; i < reply.scores_size(); ++i) step.samples[i].reward = reply.scores(i);
-  if (std::ranges::none_of(step.samples, &Sample::scored)) {
-    job_.Say(absl::StrCat("warning: no sample of step ", step.number,
-                          " got a score; does the reward return one?"));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Trainer::AddReferenceLogProbs(Step& step) {
-  if (!models_.reference) return absl::OkStatus();
-  const PlannedBatch batch(WeightedViews(step, step.samples), ReferenceMesh(spec_),
-                           spec_.reference().micro_batch_tokens());
-  wire::LogProbsRequest request;
-  request.set_temperature(spec_.rollout().temperature());
-  *request.mutable_drills() = DrillsFor("reference", step.number);
-  RH_ASSIGN(const auto replies,
-            models_.reference->Scatter(Reference::kLogProbs, batch.Requests(request)).Get());
-  for (const wire::LogProbs& reply : replies)
-    NoteMemory(step, "reference", reply.memory().peak_bytes());
-  return StoreLogProbs(batch, replies, step.samples, &Sample::ref_logprobs);
 }
 
 void Trainer::AddAdvantages(Step& step) const {
   const size_t group_size = spec_.grpo().samples_per_prompt();
-  for (size_t first = 0; first < step.samples.size(); first += group_size) {
-    const std::span<Sample> group = std::span(step.samples).subspan(first, group_size);
-    std::vector<double> rewards(group_size);
-    std::ranges::transform(group, rewards.begin(), &Sample::reward);
-    const std::vector<double> advantages = GroupAdvantages(rewards);
-    for (size_t i = 0; i < group_size; ++i) group[i].advantage = advantages[i];
+  for (std::span<Sample> rest = step.trained(); !rest.empty(); rest = rest.subspan(group_size)) {
+    const std::vector<double> advantages =
+        GroupAdvantages(RewardsOf(rest.first(group_size)), spec_.grpo().advantage());
+    for (size_t i = 0; i < group_size; ++i) rest[i].advantage = advantages[i];
   }
+}
+
+template <class Role>
+absl::Status Trainer::AddLogProbs(Step& step, const ActorGroup<Role>& actors,
+                                  const PlannedBatch& batch, std::vector<float> Sample::* field,
+                                  const Drills& drills) {
+  wire::LogProbsRequest request;
+  request.set_temperature(spec_.rollout().temperature());
+  *request.mutable_drills() = drills;
+  RH_ASSIGN(const auto replies,
+            sampler_.Await(actors.Scatter(Role::kLogProbs, batch.Requests(request))));
+  for (const wire::LogProbs& reply : replies) {
+    step.NoteMemory(std::is_same_v<Role, Reference> ? "reference" : "train",
+                    reply.memory().peak_bytes());
+  }
+  return StoreLogProbs(batch, replies, step.trained(), field);
+}
+
+absl::Status Trainer::AddReferenceLogProbs(Step& step) {
+  const std::optional<ActorGroup<Reference>>& reference = context_.models.reference;
+  if (!reference || step.trained().empty()) return absl::OkStatus();
+  const PlannedBatch batch(WeightedViews(step, step.trained(), spec_), ReferenceMesh(spec_),
+                           spec_.reference().micro_batch_tokens());
+  return AddLogProbs(step, *reference, batch, &Sample::ref_logprobs,
+                     context_.DrillsFor("reference", step.number));
 }
 
 size_t Trainer::MiniBatchSamples() const {
@@ -204,45 +135,35 @@ size_t Trainer::MiniBatchSamples() const {
 }
 
 absl::Status Trainer::AddOldLogProbs(Step& step) {
-  // With one update a step, its own forward pass gives them.
-  if (MiniBatchSamples() >= step.samples.size()) return absl::OkStatus();
-  const PlannedBatch batch(WeightedViews(step, step.samples), PolicyMesh(spec_),
+  // With one mini-batch, its own first forward pass gives them.
+  if (MiniBatchSamples() >= step.trained().size()) return absl::OkStatus();
+  const PlannedBatch batch(WeightedViews(step, step.trained(), spec_), PolicyMesh(spec_),
                            spec_.policy().micro_batch_tokens());
-  wire::LogProbsRequest request;
-  request.set_temperature(spec_.rollout().temperature());
-  RH_ASSIGN(const auto replies,
-            models_.policy.Scatter(Policy::kLogProbs, batch.Requests(request)).Get());
-  return StoreLogProbs(batch, replies, step.samples, &Sample::old_logprobs);
+  return AddLogProbs(step, context_.models.policy, batch, &Sample::old_logprobs, {});
 }
 
 absl::Status Trainer::Train(Step& step) {
-  for (std::span<Sample> rest = step.samples; !rest.empty();) {
-    const size_t count = std::min(MiniBatchSamples(), rest.size());
-    RH_TRY(TrainOn(step, rest.first(count)));
-    rest = rest.subspan(count);
+  for (int epoch = 0; epoch < std::max(1, spec_.grpo().update_epochs()); ++epoch) {
+    for (std::span<Sample> rest = step.trained(); !rest.empty();) {
+      const size_t count = std::min(MiniBatchSamples(), rest.size());
+      RH_TRY(TrainOn(step, rest.first(count)));
+      rest = rest.subspan(count);
+    }
   }
   return non_finite_.EndStep(step.number);
 }
 
 absl::Status Trainer::TrainOn(Step& step, std::span<Sample> mini_batch) {
-  const PlannedBatch batch(WeightedViews(step, mini_batch), PolicyMesh(spec_),
+  const PlannedBatch batch(WeightedViews(step, mini_batch, spec_), PolicyMesh(spec_),
                            spec_.policy().micro_batch_tokens());
-  wire::BackwardRequest request;
-  request.set_temperature(spec_.rollout().temperature());
-  request.set_clip_low(spec_.grpo().clip_low());
-  request.set_clip_high(spec_.grpo().clip_high());
-  request.set_kl_coef(spec_.grpo().kl_coef());
+  wire::BackwardRequest request = LossSettings(spec_);
+  request.set_live_targets(static_cast<int64_t>(SizeOf(mini_batch, spec_).tokens));
   request.set_find_non_finite(non_finite_.wants_search());
-  if (step.updates.empty()) *request.mutable_drills() = DrillsFor("policy", step.number);
-  RH_ASSIGN(const auto replies,
-            models_.policy.Scatter(Policy::kBackward, batch.Requests(request)).Get());
-  if (spec_.log().gradients()) RH_TRY(LogGradient());
-  RH_ASSIGN(const auto results,
-            models_.policy.Broadcast(Policy::kUpdate, Version(weight_version_ + 1)).Get());
-  ++weight_version_;
+  if (step.updates.empty()) *request.mutable_drills() = context_.DrillsFor("policy", step.number);
+  RH_ASSIGN(const auto replies, sampler_.Await(context_.models.policy.Scatter(
+                                    Policy::kBackward, batch.Requests(request))));
 
   Update& update = step.updates.emplace_back();
-  update.result = results.front();
   std::vector<wire::LogProbs> logprobs;
   for (const wire::BackwardReply& reply : replies) {
     update.pg_loss += reply.pg_loss();
@@ -251,47 +172,47 @@ absl::Status Trainer::TrainOn(Step& step, std::span<Sample> mini_batch) {
     update.ppo_kl += reply.ppo_kl();
     update.entropy += reply.entropy();
     logprobs.push_back(reply.logprobs());
-    NoteMemory(step, "train", reply.memory().peak_bytes());
+    step.NoteMemory("train", reply.memory().peak_bytes());
   }
-  for (const wire::UpdateReply& result : results) {
-    NoteMemory(step, "train", result.memory().peak_bytes());
-    NoteMemory(step, "held", result.memory().held_bytes());
-    if (!result.unpinned().empty() && !std::exchange(warned_of_pinning_, true))
-      job_.Say("warning: some host buffers are pageable, and so slower: " + result.unpinned());
-  }
-  if (update.result.skipped()) {
-    job_.Say(
-        absl::StrCat("step ", step.number, ": skipped an update whose gradient is not finite"));
-    non_finite_.AddSkippedUpdate(step.number, replies);
-  }
+  if (spec_.log().gradients()) RH_TRY(LogGradient());
+  RH_TRY(ApplyGradient(step, replies));
   if (!mini_batch.front().old_logprobs.empty()) return absl::OkStatus();
   return StoreLogProbs(batch, logprobs, mini_batch, &Sample::old_logprobs);
+}
+
+absl::Status Trainer::ApplyGradient(Step& step, const std::vector<wire::BackwardReply>& backward) {
+  wire::UpdateRequest request;
+  request.set_version(weight_version_ + 1);
+  request.set_lr(step.lr);
+  RH_ASSIGN(const auto results, context_.models.policy.Broadcast(Policy::kUpdate, request).Get());
+  ++weight_version_;
+
+  Job& job = context_.job;
+  step.updates.back().result = results.front();
+  for (const wire::UpdateReply& result : results) {
+    step.NoteMemory("train", result.memory().peak_bytes());
+    step.NoteMemory("held", result.memory().held_bytes());
+    if (!result.unpinned().empty() && !std::exchange(warned_of_pinning_, true))
+      job.Say("warning: some host buffers are pageable, and so slower: " + result.unpinned());
+  }
+  if (results.front().skipped()) {
+    job.Say(absl::StrCat("step ", step.number, ": skipped an update whose gradient is not finite"));
+    non_finite_.AddSkippedUpdate(step.number, backward);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Trainer::LogGradient() {
   wire::ExportRequest request;
   request.set_folder((gradients_folder_ / absl::StrCat("update-", weight_version_ + 1)).string());
   request.set_gradient(true);
-  return models_.policy.Broadcast(Policy::kExport, request).Get().status();
-}
-
-absl::Status Trainer::SyncWeights(Step& step) {
-  wire::WeightVersion version = Version(weight_version_);
-  const auto sent = models_.policy.Broadcast(Policy::kSendWeights, version);
-  *version.mutable_drills() = DrillsFor("rollout", step.number);
-  const auto loaded = models_.rollout.Broadcast(Rollout::kLoadWeights, version);
-  RH_TRY(AwaitAll(sent, loaded));
-  for (const auto& replies : {sent.Get(), loaded.Get()}) {
-    RH_TRY(replies);
-    for (const wire::MemoryUse& use : *replies) NoteMemory(step, "sync", use.peak_bytes());
-  }
-  return absl::OkStatus();
+  return context_.models.policy.Broadcast(Policy::kExport, request).Get().status();
 }
 
 absl::Status Trainer::Export(const std::string& folder) {
   wire::ExportRequest request;
   request.set_folder(folder);
-  return models_.policy.Broadcast(Policy::kExport, request).Get().status();
+  return context_.models.policy.Broadcast(Policy::kExport, request).Get().status();
 }
 
 }  // namespace rankherd

@@ -7,13 +7,13 @@
 #include "absl/time/clock.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "driver/metrics.h"
+#include "driver/step_trace.h"
 #include "driver/time_limit.h"
+#include "driver/validation.h"
 #include "plan/durations.h"
 #include "plan/gangs.h"
 
 namespace rankherd {
-namespace {
 
 int TotalSteps(const v1::JobSpec& spec, int prompts) {
   if (spec.has_steps()) return spec.steps();
@@ -22,109 +22,159 @@ int TotalSteps(const v1::JobSpec& spec, int prompts) {
   return static_cast<int>(std::min<int64_t>(steps, std::numeric_limits<int>::max()));
 }
 
-}  // namespace
-
-TrainingLoop::TrainingLoop(Parts parts, stored::Checkpoint restored, int saved_step)
-    : parts_(std::move(parts)),
-      total_steps_(TotalSteps(parts_.spec, parts_.inputs.prompt_count())),
+TrainingLoop::TrainingLoop(const GrpoContext& context, const RunFolder& folder, StepLog& log,
+                           const Identity& identity, stored::Checkpoint restored, int saved_step)
+    : context_(context),
+      job_(context.job),
+      folder_(folder),
+      log_(log),
       state_(std::move(restored)),
-      checkpointer_(parts_.job, parts_.spec, parts_.folder, parts_.inputs.model().folder(),
-                    parts_.policy, saved_step),
-      reporter_(parts_.inputs, total_steps_) {
+      sampler_(context),
+      trainer_(context, sampler_, folder.gradients_folder(), state_),
+      checkpointer_(job_, context.spec, folder, context.inputs.model().folder(),
+                    context.models.policy, saved_step),
+      reporter_(context.inputs, context.total_steps),
+      guards_(context.spec) {
   state_.clear_files();
-  if (state_.job() != parts_.job.id()) state_.set_step_seconds(0);
-  state_.set_job(parts_.job.id());
-  *state_.mutable_identity() = {parts_.identity.begin(), parts_.identity.end()};
+  if (state_.job() != job_.id()) state_.set_step_seconds(0);
+  state_.set_job(job_.id());
+  *state_.mutable_identity() = {identity.begin(), identity.end()};
 }
 
 absl::Status TrainingLoop::Run() {
-  RH_TRY(parts_.folder.CutBackTo(state_.step()));
-  parts_.trainer.Begin(state_);
-  if (state_.step() > 0) RH_TRY(parts_.policy.Broadcast(Policy::kCommit, state_).Get());
-  if (state_.step() < total_steps_) {
-    parts_.job.Say(absl::StrCat("training for ", Count(total_steps_ - state_.step(), "step"),
-                                " on ", Count(parts_.inputs.prompt_count(), "prompt")));
-  } else if (state_.step() > total_steps_) {
-    parts_.job.Say(absl::StrCat("warning: the job ends at step ", total_steps_,
-                                ", and the model will be that of step ", state_.step(),
-                                "; --resume-from chooses an earlier one"));
+  const int total_steps = context_.total_steps;
+  RH_TRY(log_.Begin(state_));
+  if (state_.step() > 0) RH_TRY(Commit());
+  if (state_.step() < total_steps) {
+    job_.Say(absl::StrCat("training for ", Count(total_steps - state_.step(), "step"), " on ",
+                          Count(context_.inputs.prompt_count(), "prompt")));
+  } else if (state_.step() > total_steps) {
+    job_.Say(absl::StrCat("warning: the job ends at step ", total_steps,
+                          ", and the model will be that of step ", state_.step(),
+                          "; --resume-from chooses an earlier one"));
   }
-  while (state_.step() < total_steps_) {
+  RH_ASSIGN(bool goes_on, ValidateIfDue());
+  while (goes_on && state_.step() < total_steps) {
     if (MustStop()) return SaveAndStop();
-    RH_ASSIGN(const bool finished, RunStep());
-    if (!finished) return SaveAndStop();
+    RH_ASSIGN(goes_on, RunStep());
   }
-  return Finish();
+  return goes_on ? Finish() : SaveAndStop();
 }
 
-absl::Duration TrainingLoop::Elapsed() const {
-  return absl::Now() - parts_.job.attempt().job_start;
-}
+absl::Duration TrainingLoop::Elapsed() const { return absl::Now() - job_.attempt().job_start; }
 
 double TrainingLoop::Goodput() const {
   return state_.step_seconds() / absl::ToDoubleSeconds(Elapsed());
 }
 
 bool TrainingLoop::MustStop() const {
+  const v1::JobSpec& spec = context_.spec;
   // Without a first step, a job that is requeued would never get anywhere.
   const bool has_advanced = state_.step_seconds() > 0;
-  return parts_.job.stop_requested() || (has_advanced && parts_.spec.has_time_limit() &&
-                                         OutOfTime(DurationOf(parts_.spec.time_limit()), Elapsed(),
-                                                   longest_step_, checkpointer_.longest_save()));
+  const absl::Duration next_step =
+      longest_step_ +
+      (ValidatesAfter(state_.step() + 1, context_) ? longest_validation_ : absl::ZeroDuration());
+  return job_.stop_requested() || (has_advanced && spec.has_time_limit() &&
+                                   OutOfTime(DurationOf(spec.time_limit()), Elapsed(), next_step,
+                                             checkpointer_.longest_save()));
+}
+
+absl::StatusOr<bool> TrainingLoop::MayGoOn() {
+  RH_TRY(checkpointer_.Poll());
+  return !job_.stop_requested();
+}
+
+absl::Status TrainingLoop::Commit() {
+  return context_.models.policy.Broadcast(Policy::kCommit, state_).Get().status();
 }
 
 absl::StatusOr<bool> TrainingLoop::RunStep() {
-  const auto go_on = [&]() -> absl::StatusOr<bool> {
-    RH_TRY(checkpointer_.Poll());
-    return !parts_.job.stop_requested();
-  };
-  RH_ASSIGN(std::optional<Step> step, parts_.trainer.RunStep(state_.step() + 1, go_on));
+  const int number = state_.step() + 1;
+  const bool traced = number == context_.spec.log().trace_step();
+  if (traced) BeginTrace(context_);
+  RH_ASSIGN(std::optional<Step> step, trainer_.RunStep(number, [&] { return MayGoOn(); }));
   if (!step) return false;
   longest_step_ = std::max(longest_step_, step->timings.at("step"));
-  parts_.trainer.Describe(state_);
-  state_.set_step(step->number);
+  trainer_.Describe(state_);
+  state_.set_step(number);
   state_.set_step_seconds(state_.step_seconds() + absl::ToDoubleSeconds(step->timings.at("step")));
   step->timings["save_checkpoint"] = waited_;
 
-  // The lines come first. A driver that goes back to an earlier step can cut them, and none could
-  // make them again.
-  nlohmann::ordered_json metrics = StepMetrics(*step, parts_.spec);
+  // The lines come before the commit. A driver that goes back to an earlier step can cut them, and
+  // none could make them again. One that waits for validation is committed with the step.
+  Metrics metrics = StepMetrics(*step, context_.spec);
   metrics["perf/goodput"] = Goodput();
-  if (parts_.spec.log().samples()) RH_TRY(parts_.folder.AppendSamples(SampleLines(*step)));
-  RH_TRY(parts_.folder.AppendMetrics(metrics.dump() + "\n"));
-  RH_TRY(parts_.policy.Broadcast(Policy::kCommit, state_).Get());
+  log_.AddSamples(*step);
+  if (ValidatesAfter(number, context_)) {
+    state_.set_unvalidated_metrics(metrics.dump());
+  } else {
+    RH_TRY(log_.AddMetrics(metrics));
+  }
+  RH_TRY(Commit());
   RH_ASSIGN(const v1::StepReport report, reporter_.Report(*step, metrics));
-  parts_.job.FinishStep(report);
+  job_.FinishStep(report);
+  for (const std::string& warning : guards_.Check(*step, metrics)) job_.Say("warning: " + warning);
+  if (traced) RH_TRY(EndTrace(context_, folder_.trace_file(number)));
 
+  RH_ASSIGN(const bool goes_on, ValidateIfDue());
+  if (!goes_on) return false;
   const absl::Time before = absl::Now();
-  RH_TRY(checkpointer_.SaveIfDue(state_));
+  if (!log_.is_behind()) RH_TRY(checkpointer_.SaveIfDue(state_));
   waited_ = absl::Now() - before;
   return true;
 }
 
+absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
+  if (state_.unvalidated_metrics().empty()) return true;
+  Metrics metrics = Metrics::parse(state_.unvalidated_metrics());
+  if (context_.spec.data().has_validation()) {
+    const absl::Time start = absl::Now();
+    RH_ASSIGN(const std::optional<Metrics> results,
+              Validate(context_, sampler_, state_, [&] { return MayGoOn(); }));
+    // The job that resumes this one cuts the line off, and validates.
+    if (!results) {
+      RH_TRY(log_.AddMetrics(metrics));
+      return false;
+    }
+    const absl::Duration taken = absl::Now() - start;
+    longest_validation_ = std::max(longest_validation_, taken);
+    state_.set_step_seconds(state_.step_seconds() + absl::ToDoubleSeconds(taken));
+    metrics.update(*results);
+    metrics["timing_s/testing"] = absl::ToDoubleSeconds(taken);
+    job_.Say(DescribeValidation(state_.step(), *results));
+  }
+  RH_TRY(log_.AddMetrics(metrics));
+  state_.clear_unvalidated_metrics();
+  RH_TRY(Commit());
+  return true;
+}
+
+absl::Status TrainingLoop::Save() {
+  job_.SetPhase(state_.step(), "checkpoint");
+  RH_TRY(log_.CatchUp());
+  return checkpointer_.SaveNow(state_);
+}
+
 absl::Status TrainingLoop::SaveAndStop() {
-  parts_.job.SetPhase(state_.step(), "checkpoint");
-  RH_TRY(checkpointer_.SaveNow(state_));
-  parts_.job.Say(absl::StrCat("stopped after step ", state_.step(), " of ", total_steps_,
-                              parts_.job.stop_requested() ? "" : ", for time_limit"));
-  parts_.job.MarkResumable();
+  RH_TRY(Save());
+  job_.Say(absl::StrCat("stopped after step ", state_.step(), " of ", context_.total_steps,
+                        job_.stop_requested() ? "" : ", for time_limit"));
+  log_.Close();
+  job_.MarkResumable();
   return absl::OkStatus();
 }
 
 absl::Status TrainingLoop::Finish() {
-  if (SavesCheckpoints(parts_.spec)) {
-    parts_.job.SetPhase(state_.step(), "checkpoint");
-    RH_TRY(checkpointer_.SaveNow(state_));
+  RH_TRY(SavesCheckpoints(context_.spec) ? Save() : log_.CatchUp());
+  job_.SetPhase(state_.step(), "export");
+  RH_TRY(RunFolder::CheckOwner(folder_.path(), folder_.owner()));
+  RH_TRY(trainer_.Export(folder_.model_folder().string()));
+  if (const int restarts = job_.attempt().number; restarts > 0) {
+    job_.Say(absl::StrCat("with ", Count(restarts, "restart"), ", ", std::lround(100 * Goodput()),
+                          "% of the job's time went into steps that were kept"));
   }
-  parts_.job.SetPhase(state_.step(), "export");
-  RH_TRY(RunFolder::CheckOwner(parts_.folder.path(), parts_.folder.owner()));
-  RH_TRY(parts_.trainer.Export(parts_.folder.model_folder().string()));
-  if (const int restarts = parts_.job.attempt().number; restarts > 0) {
-    parts_.job.Say(absl::StrCat("with ", Count(restarts, "restart"), ", ",
-                                std::lround(100 * Goodput()),
-                                "% of the job's time went into steps that were kept"));
-  }
-  parts_.job.Say(absl::StrCat("the trained model is in ", parts_.folder.model_folder().string()));
+  log_.Close();
+  job_.Say(absl::StrCat("the trained model is in ", folder_.model_folder().string()));
   return absl::OkStatus();
 }
 

@@ -2,27 +2,22 @@
 #pragma once
 
 #include "driver/checkpointer.h"
+#include "driver/guards.h"
 #include "driver/reporter.h"
 #include "driver/resume.h"
+#include "driver/step_log.h"
 #include "driver/trainer.h"
 
 namespace rankherd {
 
+int TotalSteps(const v1::JobSpec& spec, int prompts);
+
 class TrainingLoop {
  public:
-  struct Parts {
-    Job& job;
-    const v1::JobSpec& spec;
-    JobInputs& inputs;
-    const RunFolder& folder;
-    Trainer& trainer;
-    ActorGroup<Policy> policy;
-    Identity identity;
-  };
-
   // `restored` is what the policy holds, and has step 0 for the model as it came.
   // `saved_step` is that of the newest checkpoint.
-  TrainingLoop(Parts parts, stored::Checkpoint restored, int saved_step);
+  TrainingLoop(const GrpoContext& context, const RunFolder& folder, StepLog& log,
+               const Identity& identity, stored::Checkpoint restored, int saved_step);
 
   absl::Status Run();
 
@@ -31,18 +26,28 @@ class TrainingLoop {
   // The share of the job's time that went into the steps that it has kept.
   double Goodput() const;
   bool MustStop() const;
-  // False if the step was given up before it changed anything.
+  absl::StatusOr<bool> MayGoOn();
+  // Each is false if it was given up.
   absl::StatusOr<bool> RunStep();
+  absl::StatusOr<bool> ValidateIfDue();
+  absl::Status Commit();
+  absl::Status Save();
   absl::Status SaveAndStop();
   absl::Status Finish();
 
-  const Parts parts_;
-  const int total_steps_;
+  const GrpoContext& context_;
+  Job& job_;
+  const RunFolder& folder_;
+  StepLog& log_;
   // After the last finished step.
   stored::Checkpoint state_;
+  Sampler sampler_;
+  Trainer trainer_;
   Checkpointer checkpointer_;
   Reporter reporter_;
+  Guards guards_;
   absl::Duration longest_step_;
+  absl::Duration longest_validation_;
   // For the snapshot after the last step.
   absl::Duration waited_;
 };

@@ -87,9 +87,13 @@ class Packer {
       batch.add_target_tokens(sample.response[i]);
       batch.add_target_weights(sample.weight);
       batch.add_advantages(sample.advantage);
+      batch.add_target_responses(batch.responses());
     }
+    batch.set_responses(batch.responses() + 1);
     batch.mutable_old_logprobs()->Add(sample.old_logprobs.begin(), sample.old_logprobs.end());
     batch.mutable_ref_logprobs()->Add(sample.ref_logprobs.begin(), sample.ref_logprobs.end());
+    batch.mutable_rollout_logprobs()->Add(sample.rollout_logprobs.begin(),
+                                          sample.rollout_logprobs.end());
   }
 
  private:
@@ -187,7 +191,8 @@ absl::Status CheckMicroBatch(const wire::MicroBatch& batch, int64_t vocab_size, 
                                               coordinates));
   }
   int64_t tokens = 0;
-  bool well_formed = all_below(batch.target_positions(), batch.tokens_size());
+  bool well_formed = all_below(batch.target_positions(), batch.tokens_size()) &&
+                     all_below(batch.target_responses(), batch.responses());
   for (int i = 0; i < batch.segment_lengths_size(); ++i) {
     const int parent = batch.segment_parents(i);
     well_formed =

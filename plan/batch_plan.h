@@ -20,6 +20,7 @@ struct SampleView {
   // For each response token, or empty in all samples.
   std::span<const float> old_logprobs = {};
   std::span<const float> ref_logprobs = {};
+  std::span<const float> rollout_logprobs = {};
 };
 
 struct RankPlan {

@@ -11,8 +11,7 @@
 #include "common/text.h"
 #include "plan/gangs.h"
 #include "plan/job_layout.h"
-#include "plan/job_schema.h"
-#include "re2/re2.h"
+#include "plan/job_recipe.h"
 
 namespace rankherd {
 namespace {
@@ -21,14 +20,7 @@ namespace {
 // differ.
 absl::Status RefuseUnsupported(const BoundJob& job) {
   const v1::JobSpec& spec = job.spec;
-  std::vector<std::pair<std::string, bool>> features = {
-
-      {"data.validation", spec.data().has_validation()},
-      {"validation.every", spec.validation().every() > 0},
-
-      {"rollout.max_staleness", spec.rollout().max_staleness() > 0},
-      {"log.wandb", spec.log().has_wandb()},
-  };
+  std::vector<std::pair<std::string, bool>> features;
   for (const auto& [role, parallel] : {std::pair("policy", &spec.policy().parallel()),
                                        std::pair("reference", &spec.reference().parallel())}) {
     const std::string prefix = absl::StrCat(role, ".parallel.");
@@ -54,24 +46,6 @@ std::vector<std::string> Warnings(const BoundJob& job) {
                                     ": with one sample for each prompt, every advantage is 0"));
   }
   return warnings;
-}
-
-absl::Status CheckReward(const BoundJob& job, int index) {
-  const v1::JobSpec::Reward& term = job.spec.reward(index);
-  const std::string key = absl::StrCat("reward.", index);
-  if (term.has_builtin() == term.has_python()) {
-    return job.InvalidKey(key, "needs either `builtin` or `python`");
-  }
-  if (term.has_pattern() != (term.builtin() == "regex")) {
-    return job.InvalidKey(key + ".pattern", "goes with `builtin: regex`, and each needs the other");
-  }
-  if (term.has_strict() && term.builtin() != "gsm8k") {
-    return job.InvalidKey(key + ".strict", "goes only with `builtin: gsm8k`");
-  }
-  if (const RE2 pattern(term.pattern(), RE2::Quiet); !pattern.ok()) {
-    return job.InvalidKey(key + ".pattern", "is not an RE2 expression: ", pattern.error());
-  }
-  return absl::OkStatus();
 }
 
 absl::Status CheckScheduling(const BoundJob& job) {
@@ -143,7 +117,7 @@ absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
   }
   if (!spec.has_steps() && !spec.has_epochs()) spec.set_steps(100);
   RH_TRY(RefuseUnsupported(job));
-  for (int i = 0; i < spec.reward_size(); ++i) RH_TRY(CheckReward(job, i));
+  RH_TRY(ResolveRecipe(job));
   RH_TRY(ResolveLayout(job));
   RH_TRY(CheckScheduling(job));
   RH_ASSIGN(auto env, ExtractEnvironment(job));

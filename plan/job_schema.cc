@@ -136,8 +136,8 @@ pb::Value FreeValue(const Setting& setting, bool verbatim) {
 absl::Status UnknownKey(const Setting& entry, const std::string& parent,
                         const pb::Descriptor& type) {
   std::vector<std::string> candidates;
-  for (int i = 0; i < type.field_count(); ++i) {
-    const pb::FieldDescriptor& field = *type.field(i);
+  for (const pb::FieldDescriptor* key : KeysOf(type)) {
+    const pb::FieldDescriptor& field = *key;
     candidates.emplace_back(field.name());
     // A key is as often misplaced as misspelt.
     if (field.message_type() != nullptr && field.message_type()->file() == type.file() &&
@@ -156,7 +156,14 @@ absl::Status BindTexts(const Setting& setting, const std::string& key,
   for (const Setting& item :
        setting.kind == Kind::kList ? setting.children : std::vector{setting}) {
     RH_ASSIGN(std::string text, BindString(item, key, field.options().GetExtension(v1::key)));
-    message.GetReflection()->AddString(&message, &field, std::move(text));
+    const pb::Reflection& reflection = *message.GetReflection();
+    if (field.is_repeated()) {
+      reflection.AddString(&message, &field, std::move(text));
+    } else if (reflection.HasField(message, &field)) {
+      reflection.AddString(&message, ContinuationOf(field), std::move(text));
+    } else {
+      reflection.SetString(&message, &field, std::move(text));
+    }
   }
   return absl::OkStatus();
 }
@@ -174,11 +181,13 @@ class Binder {
           FreeValue(setting, key == "env" || key == "scheduling.labels").struct_value());
       return absl::OkStatus();
     }
+    const std::vector<const pb::FieldDescriptor*> fields = KeysOf(type);
     for (const Setting& entry : setting.children) {
-      if (type.FindFieldByName(entry.key) == nullptr) return UnknownKey(entry, key, type);
+      if (std::ranges::count(fields, type.FindFieldByName(entry.key)) == 0)
+        return UnknownKey(entry, key, type);
     }
-    for (int i = 0; i < type.field_count(); ++i)
-      RH_TRY(BindField(setting, key, *type.field(i), message));
+    for (const pb::FieldDescriptor* field : fields)
+      RH_TRY(BindField(setting, key, *field, message));
     return absl::OkStatus();
   }
 
@@ -206,6 +215,8 @@ class Binder {
       return field.message_type() != nullptr ? BindList(setting, key, field, message)
                                              : BindTexts(setting, key, field, message);
     }
+    if (ContinuationOf(field) != nullptr && !setting.children.empty())
+      return BindTexts(setting, key, field, message);
     if (rule.or_auto() && setting.scalar == "auto") return absl::OkStatus();
     switch (field.cpp_type()) {
       case pb::FieldDescriptor::CPPTYPE_MESSAGE:
@@ -259,6 +270,18 @@ class Binder {
 };
 
 }  // namespace
+
+const pb::FieldDescriptor* ContinuationOf(const pb::FieldDescriptor& key) {
+  return key.containing_type()->FindFieldByName(key.options().GetExtension(v1::key).continued_in());
+}
+
+std::vector<const pb::FieldDescriptor*> KeysOf(const pb::Descriptor& section) {
+  std::vector<const pb::FieldDescriptor*> keys(section.field_count());
+  for (int i = 0; i < section.field_count(); ++i) keys[i] = section.field(i);
+  for (int i = 0; i < section.field_count(); ++i)
+    std::erase(keys, ContinuationOf(*section.field(i)));
+  return keys;
+}
 
 std::string BoundJob::OriginOf(std::string key) const {
   while (!origins.contains(key)) {

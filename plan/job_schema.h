@@ -3,6 +3,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/status.h"
@@ -24,6 +25,14 @@ struct BoundJob {
   // By dotted key, for what the user wrote. The empty key has the file.
   std::map<std::string, std::string> origins;
 };
+
+// The fields of a section that are keys.
+std::vector<const google::protobuf::FieldDescriptor*> KeysOf(
+    const google::protobuf::Descriptor& section);
+
+// The field that has the rest of this key's list, or null.
+const google::protobuf::FieldDescriptor* ContinuationOf(
+    const google::protobuf::FieldDescriptor& key);
 
 // Checks each key by itself, fills in defaults, and makes paths absolute.
 absl::StatusOr<BoundJob> BindJob(const Setting& root);

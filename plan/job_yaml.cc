@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/time/time.h"
 #include "google/protobuf/util/time_util.h"
+#include "plan/job_schema.h"
 #include "yaml-cpp/yaml.h"
 
 namespace rankherd {
@@ -57,6 +58,14 @@ void EmitMessage(YAML::Emitter& out, const pb::Message& message);
 
 void EmitField(YAML::Emitter& out, const pb::Message& message, const pb::FieldDescriptor& field) {
   const pb::Reflection& reflection = *message.GetReflection();
+  if (const pb::FieldDescriptor* rest = ContinuationOf(field);
+      rest != nullptr && reflection.FieldSize(message, rest) > 0) {
+    out << YAML::BeginSeq << YAML::DoubleQuoted << reflection.GetString(message, &field);
+    for (const std::string& item : reflection.GetRepeatedFieldRef<std::string>(message, rest))
+      out << YAML::DoubleQuoted << item;
+    out << YAML::EndSeq;
+    return;
+  }
   if (field.is_repeated()) {
     if (field.message_type() == nullptr) out << YAML::Flow;
     out << YAML::BeginSeq;
@@ -107,10 +116,9 @@ void EmitMessage(YAML::Emitter& out, const pb::Message& message) {
     EmitStruct(out, *map);
   } else {
     out << YAML::BeginMap;
-    for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
-      const pb::FieldDescriptor& field = *message.GetDescriptor()->field(i);
-      out << std::string(field.name());
-      EmitField(out, message, field);
+    for (const pb::FieldDescriptor* field : KeysOf(*message.GetDescriptor())) {
+      out << std::string(field->name());
+      EmitField(out, message, *field);
     }
     out << YAML::EndMap;
   }

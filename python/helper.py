@@ -5,28 +5,32 @@ from pathlib import Path
 from typing import Any
 
 from rankherd.channel import Channel
-from rankherd.prompts import PromptSet
+from rankherd.columns import Columns
+from rankherd.prompts import Limits, PromptSet
 from rankherd.tokenizer import Tokenizer
 
 
 class Inputs:
     _tokenizer: Tokenizer
-    _prompts: PromptSet
 
-    def load(
-        self, model: str, data: dict[str, Any], answer_needed: str, vocab_size: int
-    ) -> dict[str, Any]:
+    def __init__(self) -> None:
+        self._sets: dict[str, PromptSet] = {}
+
+    def load_tokenizer(self, model: str) -> list[int]:
         self._tokenizer = Tokenizer(Path(model))
-        self._prompts = PromptSet(self._tokenizer, data, answer_needed, vocab_size)
-        return {
-            "stop_tokens": self._tokenizer.stop_tokens(),
-            "prompts": len(self._prompts),
-            "overlong": self._prompts.overlong,
-            "longest": self._prompts.longest,
-        }
+        return self._tokenizer.stop_tokens()
 
-    def prompts(self, indices: list[int]) -> list[dict[str, Any]]:
-        return [self._prompts.get(index) for index in indices]
+    def load_prompts(
+        self, split: str, files: list[str], data: dict[str, Any], answer_needed: str, **limits: int
+    ) -> dict[str, int]:
+        prompts = PromptSet(self._tokenizer, data, Columns(data, answer_needed), Limits(**limits))
+        for file in files:
+            prompts.read(Path(file))
+        self._sets[split] = prompts
+        return {"prompts": len(prompts), "overlong": prompts.overlong, "longest": prompts.longest}
+
+    def prompts(self, split: str, indices: list[int]) -> list[dict[str, Any]]:
+        return [self._sets[split].get(index) for index in indices]
 
     def decode(self, sequences: list[list[int]]) -> list[str]:
         return self._tokenizer.decode(sequences)
@@ -45,7 +49,8 @@ def main() -> None:
     channel.serve(
         {
             "download": partial(download, channel),
-            "load": inputs.load,
+            "load_tokenizer": inputs.load_tokenizer,
+            "load_prompts": inputs.load_prompts,
             "prompts": inputs.prompts,
             "decode": inputs.decode,
         }

@@ -1,17 +1,24 @@
-"""The process in which one of the user's reward functions runs, on the main thread."""
+"""A process in which one of the user's reward functions runs, on the main thread."""
 
-from rankherd.channel import Channel
-from rankherd.reward import RewardFunction
+import sys
+from typing import Any
+
+from rankherd.channel import Channel, InputError, with_integers
+
+_OLDEST_PYTHON = (3, 10)
 
 
 class Host:
-    _reward: RewardFunction
+    def load(self, target: str, kwargs: dict[str, Any]) -> dict[str, bool]:
+        if sys.version_info < _OLDEST_PYTHON:
+            raise InputError(f"interpreter: {sys.executable} is older than Python 3.10")
+        from rankherd.reward import RewardFunction
 
-    def load(self, target: str) -> None:
-        self._reward = RewardFunction(target)
+        self._reward = RewardFunction(target, with_integers(kwargs))
+        return {"takes_groups": self._reward.takes_groups, "is_async": self._reward.is_async}
 
-    def score(self, response: str, context: str) -> float | None:
-        return self._reward.score(response, context)
+    def score(self, **call: Any) -> list[dict[str, Any]]:
+        return self._reward.score(**call)
 
 
 if __name__ == "__main__":

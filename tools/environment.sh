@@ -63,6 +63,15 @@ package_manager() {
   echo "$fetched"
 }
 
+# Installs into $2 the specs of environment $1 that start with $3, for what conda-forge lacks.
+pip_install() {
+  local specs
+  mapfile -t specs < <(environment_specs "$1" | sed -n "s/^$3//p")
+  [ ${#specs[@]} = 0 ] ||
+    "$2/bin/python" -m pip install --quiet --root-user-action=ignore "${@:4}" "${specs[@]}" >&2 ||
+    die "installing the $1 environment failed; see the messages above"
+}
+
 # Creates environment $1 unless it is there, and prints its folder.
 ensure_environment() {
   local prefix
@@ -74,13 +83,15 @@ ensure_environment() {
     flock 9
     [ -e "$prefix/.complete" ] && exit
     manager=$(package_manager) || exit
-    mapfile -t specs < <(environment_specs "$1")
+    mapfile -t specs < <(environment_specs "$1" | grep -v '^pip.*:')
     say "installing the $1 environment into $prefix (once; a few minutes)"
     rm -rf "$prefix"
     # The override lets the CUDA set install where no driver is visible, such as a login node.
     MAMBA_ROOT_PREFIX=${MAMBA_ROOT_PREFIX:-$cache/mamba} CONDA_OVERRIDE_CUDA=${CONDA_OVERRIDE_CUDA:-13.0} \
       "$manager" create --yes --prefix "$prefix" --override-channels --channel conda-forge "${specs[@]}" >&2 ||
       die "installing the $1 environment failed; see the messages above"
+    pip_install "$1" "$prefix" pip:
+    pip_install "$1" "$prefix" pip-alone: --no-deps
     touch "$prefix/.complete"
   ) || exit
   echo "$prefix"

@@ -5,7 +5,7 @@ rankherd_library(
 
 rankherd_library(
   reward
-  SOURCES reward/builtin_rewards.cc reward/reward_actor.cc
+  SOURCES reward/builtin_rewards.cc reward/python_reward.cc reward/reward_actor.cc
   USES rankherd_common re2::re2)
 rankherd_program(rankherd-reward SOURCES reward/main.cc USES rankherd_reward rankherd_worker_runtime)
 

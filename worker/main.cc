@@ -42,12 +42,15 @@ ActorRegistry ModelActors() {
       .On(Policy::kRestore, &PolicyActor::Restore)
       .On(Policy::kCommit, &PolicyActor::Commit)
       .On(Policy::kHeld, &PolicyActor::Held)
-      .On(Policy::kRefill, &PolicyActor::Refill);
+      .On(Policy::kRefill, &PolicyActor::Refill)
+      .On(Policy::kTrace, &PolicyActor::Trace);
   registry.Add<Reference>(&ReferenceActor::Create)
-      .On(Reference::kLogProbs, &ReferenceActor::LogProbs);
+      .On(Reference::kLogProbs, &ReferenceActor::LogProbs)
+      .On(Reference::kTrace, &ReferenceActor::Trace);
   registry.Add<Rollout>(&RolloutActor::Create)
       .On(Rollout::kLoadWeights, &RolloutActor::LoadWeights)
-      .On(Rollout::kGenerate, &RolloutActor::Generate);
+      .On(Rollout::kGenerate, &RolloutActor::Generate)
+      .On(Rollout::kTrace, &RolloutActor::Trace);
   registry.Add<Examiner>(&ExaminerActor::Create)
       .On(Examiner::kSurvey, &ExaminerActor::Survey)
       .On(Examiner::kCompareStep, &ExaminerActor::CompareStep)

@@ -22,6 +22,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "google/protobuf/message_lite.h"
 #include "rankherd/method.h"
 
 namespace rankherd {
@@ -70,6 +71,9 @@ class ActorContext {
 
   // In a constructor: what the last actor of its role in this worker bequeathed, if anything.
   virtual std::any inheritance() const { return {}; }
+
+  // In a method: hands its caller a result ahead of the reply; see Future::TakeEarly().
+  virtual void SendEarly(const google::protobuf::MessageLite& /*result*/) {}
 
  protected:
   ~ActorContext() = default;

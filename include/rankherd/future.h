@@ -24,6 +24,8 @@ class Replies {
   virtual absl::StatusOr<std::vector<Payload>> Get() = 0;
   // Runs `callback` once, when it settles or at once if it has. The callback must not block.
   virtual void OnSettled(std::function<void(const absl::Status&)> callback) = 0;
+  // Each with the index of its call.
+  virtual std::vector<std::pair<int, Payload>> TakeEarly() = 0;
 };
 
 absl::Status AwaitAll(const std::vector<Replies*>& all);
@@ -44,6 +46,18 @@ class [[nodiscard]] Future {
 
   // Waits up to `timeout`, and says whether Get() would now return at once.
   bool WaitFor(absl::Duration timeout) const { return replies_->WaitFor(timeout); }
+
+  // What the actors have sent with ActorContext::SendEarly() since the last time, without waiting.
+  // Each comes with the place that its call has among the replies.
+  template <class Message>
+  absl::StatusOr<std::vector<std::pair<int, Message>>> TakeEarly() const {
+    std::vector<std::pair<int, Message>> results;
+    for (const auto& [index, payload] : replies_->TakeEarly()) {
+      if (!results.emplace_back(index, Message()).second.ParseFromString(*payload))
+        return absl::DataLossError("an early result is not of the type that was asked for");
+    }
+    return results;
+  }
 
   // A future of `convert(value)`. The function runs inside Get(), and only on success.
   template <class Convert, class U = std::invoke_result_t<Convert, T>>

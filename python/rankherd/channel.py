@@ -13,12 +13,13 @@ import socket
 import struct
 import traceback
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 _LINK_FD = 3
 _STACK_FD = 4
 _LENGTH = struct.Struct("<I")
-_PACKAGE = os.path.dirname(__file__)
+_OUR_FOLDER = Path(__file__).resolve().parents[1]
 
 
 class InputError(Exception):
@@ -28,9 +29,31 @@ class InputError(Exception):
 def _users_traceback(error: BaseException) -> str:
     """The traceback without the frames that only lead from here to the user's code."""
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+    while (
+        frames
+        and frames.tb_next
+        and _OUR_FOLDER in Path(frames.tb_frame.f_code.co_filename).resolve().parents
+    ):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))[-16384:]
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    """For PythonProcess::FailureIn."""
+    return {
+        "raised": f"{type(error).__name__}: {error}"[:2000],
+        "traceback": _users_traceback(error),
+        "out_of_memory": isinstance(error, MemoryError),
+    }
+
+
+def with_integers(value: Any) -> Any:
+    """Protobuf carries every number of a job's mappings as a float, so that 2 arrives as 2.0."""
+    if isinstance(value, dict):
+        return {key: with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_integers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _outlast_requests_to_save() -> None:
@@ -66,11 +89,7 @@ class Channel:
             except InputError as error:
                 reply = {"refused": str(error)}
             except BaseException as error:  # A reward may even call sys.exit().
-                reply = {
-                    "raised": f"{type(error).__name__}: {error}"[:2000],
-                    "traceback": _users_traceback(error),
-                    "out_of_memory": isinstance(error, MemoryError),
-                }
+                reply = describe(error)
             self._send(reply)
 
     def _send(self, message: Mapping[str, Any]) -> None:

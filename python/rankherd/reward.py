@@ -1,17 +1,24 @@
 """Imports and calls a user's reward function. Needs only the standard library."""
 
+import asyncio
+import functools
 import importlib.util
 import inspect
+import itertools
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rankherd.channel import InputError
+from rankherd.channel import InputError, describe
+from rankherd.reward_forms import Group, form_of
 
-_PARAMETERS = ("data_source", "solution_str", "ground_truth", "extra_info")
+Verdict = dict[str, Any]
+"""As worker/reward/python_reward.cc reads it."""
+
+_MAX_EXTRAS = 64
 
 
 def _import_function(target: str) -> Callable[..., Any]:
@@ -33,10 +40,6 @@ def _import_function(target: str) -> Callable[..., Any]:
 
 
 def _to_score(result: Any) -> float | None:
-    if isinstance(result, dict):
-        if "score" not in result:
-            raise TypeError(f"the reward returned a dict without 'score': {list(result)}")
-        result = result["score"]
     if result is None:
         return None
     if not hasattr(result, "__float__"):
@@ -47,44 +50,95 @@ def _to_score(result: Any) -> float | None:
     return None if math.isnan(score) else score
 
 
-def _ways_to_call(signature: inspect.Signature) -> Iterator[tuple[Sequence[str], bool]]:
-    """Which arguments to pass, and whether by name. No way gives one the meaning of another."""
-    declared = list(signature.parameters)
-    if "completions" in declared:  # TRL's form, which takes lists.
-        return
-    yield _PARAMETERS, True
-    if "solution_str" in declared:
-        yield [name for name in _PARAMETERS if name in declared], True
-    if all(_PARAMETERS.index(name) == i for i, name in enumerate(declared) if name in _PARAMETERS):
-        yield _PARAMETERS, False
-        yield _PARAMETERS[:3], False
+def _numbers_among(extras: dict[Any, Any]) -> dict[str, float]:
+    numbers = {}
+    for key, value in extras.items():
+        try:
+            number = None if isinstance(value, str) else _to_score(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):  # Such as from a tensor.
+            continue
+        if number is not None:
+            numbers[str(key)[:100]] = number
+    return dict(itertools.islice(numbers.items(), _MAX_EXTRAS))
 
 
 class RewardFunction:
-    """`target` is FILE.py:FUNCTION, with verl's signature."""
+    """`target` is FILE.py:FUNCTION. It is also given `kwargs`, by name."""
 
-    def __init__(self, target: str) -> None:
-        self._function = _import_function(target)
-        if inspect.iscoroutinefunction(self._function):
-            raise InputError(f"{target} is async, which this version does not support")
-        signature = inspect.signature(self._function)
-        for names, by_name in _ways_to_call(signature):
-            self._names, self._by_name = names, by_name
+    def __init__(self, target: str, kwargs: dict[str, Any]) -> None:
+        function = _import_function(target)
+        try:
+            inspect.signature(function).bind_partial(**kwargs)
+        except TypeError as error:
+            raise InputError(f"{target} does not take its `kwargs`: {error}") from error
+        self._function = functools.partial(function, **kwargs)
+        self._form = form_of(self._function, target)
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.takes_groups = self.is_async or self._form.returns_list
+
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """One for all calls, since a reward may keep connections that belong to it."""
+        loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop)
+        return loop
+
+    def score(
+        self,
+        context: str,
+        texts: list[str],
+        tokens: list[list[int]],
+        timeout: float,
+        step: int,
+        total_steps: int,
+    ) -> list[Verdict]:
+        size = len(texts) if self._form.returns_list else 1
+        groups = [
+            Group(json.loads(context), texts[i : i + size], tokens[i : i + size], step, total_steps)
+            for i in range(0, len(texts), size)
+        ]
+        if self.is_async:
+            tasks = [self._loop.create_task(self._await(group, timeout)) for group in groups]
+            return [verdict for task in tasks for verdict in self._loop.run_until_complete(task)]
+        (group,) = groups
+        result = self._form.call(self._function, group)
+        if inspect.isawaitable(result):  # From an async function behind a decorator.
+            result = self._loop.run_until_complete(result)
+        return self._verdicts(result, group)
+
+    async def _await(self, group: Group, timeout: float) -> list[Verdict]:
+        async def attempt() -> list[Verdict]:
             try:
-                self._apply(signature.bind, dict.fromkeys(_PARAMETERS))
-            except TypeError:
-                continue
-            return
-        raise InputError(
-            f"{target} takes {signature}; a reward takes "
-            "(data_source, solution_str, ground_truth, extra_info=None)"
-        )
+                return self._verdicts(await self._form.call(self._function, group), group)
+            except (Exception, SystemExit) as error:
+                return [describe(error)] * len(group.texts)
 
-    def score(self, response: str, context: str) -> float | None:
-        """None leaves the sample unscored."""
-        values = {**json.loads(context), "solution_str": response}
-        return _to_score(self._apply(self._function, values))
+        try:
+            return await asyncio.wait_for(attempt(), timeout)
+        except (asyncio.TimeoutError, asyncio.CancelledError) as error:
+            late = isinstance(error, asyncio.TimeoutError)
+            return [{**describe(error), "late": late}] * len(group.texts)
 
-    def _apply(self, function: Callable[..., Any], values: dict[str, Any]) -> Any:
-        arguments = {name: values[name] for name in self._names}
-        return function(**arguments) if self._by_name else function(*arguments.values())
+    def _verdicts(self, returned: Any, group: Group) -> list[Verdict]:
+        if not self._form.returns_list:
+            return [self._verdict(returned, group)]
+        count = len(group.texts)
+        if isinstance(returned, str | dict) or not hasattr(returned, "__len__"):
+            raise TypeError(f"the reward returned {returned!r:.100}, and not a list of scores")
+        if len(returned) != count:
+            raise ValueError(f"the reward returned {len(returned)} scores for {count} responses")
+        return [self._verdict(result, group) for result in returned]
+
+    def _verdict(self, result: Any, group: Group) -> Verdict:
+        extras = dict(group.logged)
+        if isinstance(result, dict):
+            if "score" not in result:
+                raise TypeError(f"the reward returned a dict without 'score': {list(result)}")
+            extras.update(result)
+            result = extras.pop("score")
+        verdict: Verdict = {"extras": _numbers_among(extras)}
+        score = _to_score(result)
+        # In TRL, no score means that this reward does not apply, and the others still count.
+        if score is not None or not self._form.returns_list:
+            verdict["score"] = score
+        return verdict

@@ -1,66 +1,52 @@
-"""Reads the rows of a JSONL file, as editors and exporters really save it."""
+"""Reads the rows of a data file in any of the formats, one after the other."""
 
-import codecs
-import json
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from rankherd.channel import InputError
+from rankherd.csv_rows import read_csv
+from rankherd.json_rows import read_json, read_jsonl
+from rankherd.text_files import Row, open_text
 
-MAX_LINE_CHARACTERS = 16 << 20
+_DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+_NOT_READ = {
+    b"PK\x03\x04": "a workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"ARRO": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow file",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+}
 
 
-class Row(NamedTuple):
-    place: str
-    """FILE:LINE."""
-    fields: dict[str, Any]
-
-
-def _encoding_of(path: Path) -> str:
+def _reader_of(path: Path, prompt_key: str) -> Iterator[Row]:
     with path.open("rb") as file:
-        start = file.read(4)
-    if start == b"PAR1" or path.suffix.lower() in (".csv", ".tsv"):
-        raise InputError(f"{path}: only JSONL can be read; convert it to one JSON object a line")
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"
+        start = file.read(64)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} only points to its data; fetch that with `git lfs pull`")
+    if what := _NOT_READ.get(start[:4]):
+        raise InputError(f"{path} is {what}; save it as Parquet, JSONL, JSON, CSV or TSV")
+    if start[:4] == b"PAR1" or suffix == ".parquet":
+        # Slow to import, and the other formats do without it.
+        from rankherd.parquet_rows import read_parquet
+
+        return read_parquet(path)
+    if suffix in _DELIMITERS:
+        return read_csv(path, prompt_key, _DELIMITERS[suffix])
+    with open_text(path) as text:
+        is_array = text.read(4096).lstrip().startswith("[")
+    return read_json(path, prompt_key) if is_array or suffix == ".json" else read_jsonl(path)
 
 
-def _parse_line(line: str, place: str) -> dict[str, Any]:
+def read_rows(path: Path, prompt_key: str) -> Iterator[Row]:
+    """`prompt_key` helps to tell a table from what surrounds it."""
     try:
-        line.encode()
-        fields = json.loads(line)
-        if "\\ud" in line or "\\uD" in line:
-            json.dumps(fields, ensure_ascii=False).encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{place}: this is not valid Unicode; save the file as UTF-8") from error
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{place}: not valid JSON at column {error.colno}: {error.msg}; "
-            "each line must hold one whole JSON object"
-        ) from error
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"{place}: a value is too long, or nested too deep") from error
-    if not isinstance(fields, dict):
-        raise InputError(f"{place}: each line must hold one JSON object, with named fields")
-    return fields
-
-
-def read_rows(path: Path) -> Iterator[Row]:
-    """Passes over byte-order marks and blank lines, and takes any line ending."""
-    try:
-        # Bytes that do not decode become surrogates, which are then reported with their line.
-        with path.open(encoding=_encoding_of(path), errors="surrogateescape") as file:
-            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
-            for number, line in enumerate(lines, start=1):
-                place = f"{path}:{number}"
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise InputError(f"{place}: the line has over {MAX_LINE_CHARACTERS} characters")
-                # Files that were joined have a mark at each seam.
-                if text := line.lstrip("\ufeff").strip():
-                    yield Row(place, _parse_line(text, place))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+        yield from _reader_of(path, prompt_key)
+    except IsADirectoryError as error:
+        raise InputError(f"{path} is a folder; name its files, as in {path}/*.parquet") from error
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {path}: {cause}") from error
     except UnicodeError as error:
         raise InputError(f"{path}: {error}; save the file as UTF-8") from error

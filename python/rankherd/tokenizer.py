@@ -130,10 +130,13 @@ class Tokenizer:
             {**self._special_tokens, **defaults, **variables, "messages": messages}
         )
 
-    def encode(self, texts: list[str], templated: bool) -> list[list[int]]:
+    def size(self) -> int:
+        return int(self._backend.get_vocab_size())
+
+    def encode(self, text: str, templated: bool) -> list[int]:
         """A template writes its own special tokens; adding them again would double the BOS."""
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=not templated)
-        return [encoding.ids for encoding in encodings]
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=not templated)
+        return list(encoding.ids)
 
     def decode(self, sequences: list[list[int]]) -> list[str]:
         return list(self._backend.decode_batch(sequences, skip_special_tokens=True))

@@ -36,7 +36,7 @@ class ModelsActor final : public Actor, public WeightSource {
   }
 
   auto Backward(const wire::BackwardRequest& request) { return policy_->Backward(request); }
-  auto Update(const wire::WeightVersion& version) { return policy_->Update(version); }
+  auto Update(const wire::UpdateRequest& request) { return policy_->Update(request); }
   auto Export(const wire::ExportRequest& request) { return policy_->Export(request); }
   auto LogProbs(const wire::LogProbsRequest& request) { return reference_->LogProbs(request); }
   auto Sync(const wire::WeightVersion& version) { return rollout_->LoadWeights(version); }

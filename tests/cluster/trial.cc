@@ -148,7 +148,9 @@ Findings Trial::Collect(const std::vector<wire::BackwardReply>& replies) {
 }
 
 double Trial::Update() {
-  const auto replies = CallAll(Models::kUpdate, VersionOf(++version_), layout_.mesh);
+  wire::UpdateRequest request;
+  request.set_version(++version_);
+  const auto replies = CallAll(Models::kUpdate, request, layout_.mesh);
   for (const wire::UpdateReply& reply : replies)
     EXPECT_EQ(reply.grad_norm(), replies[0].grad_norm());
   return replies[0].grad_norm();

@@ -185,6 +185,21 @@ def test_training_goes_on_through_a_full_disk_within_a_budget(product, faults):
     assert saved(product) == before
 
 
+def test_lines_that_find_no_room_are_held_and_no_checkpoint_gets_ahead_of_them(product, faults):
+    run = product.start_endless_run(*LIGHT, "checkpoint={every: 1, max_retries: 1000000}")
+    (faults / "full_lines").touch()
+    for _ in range(20):
+        assert any("metrics.jsonl: No space left" in line for line in run.stdout)
+    newest = max(int(name.partition(".")[0].removeprefix("step-")) for name in saved(product))
+    assert newest < read_lines(product.out / "errors.jsonl")[0]["step"]
+    (faults / "full_lines").unlink()
+    run.terminate()
+    product.finish(run, status=75)
+    steps = [step["step"] for step in read_lines(product.out / "metrics.jsonl")]
+    assert steps == list(range(1, len(steps) + 1))
+    assert f"step-{len(steps)}" in saved(product)
+
+
 def test_slow_storage_holds_up_no_step_and_gets_one_save_at_a_time(product, faults):
     (faults / "held").touch()
     run = product.start_endless_run(*LIGHT, "checkpoint={every: 1, keep: 1000000}")

@@ -114,7 +114,7 @@ def test_ranks_that_cannot_reach_each_other_fail_at_the_start(product):
 
 
 def test_a_run_folder_that_cannot_be_written_is_a_storage_failure(product):
-    run = product.start_endless_run()
+    run = product.start_endless_run("checkpoint.max_retries=0")
     full = product.folder / "full"
     full.symlink_to("/dev/full")
     full.replace(product.out / "metrics.jsonl")

@@ -39,7 +39,7 @@ def test_encodings_line_ends_and_blank_lines_change_nothing(product):
     [
         (b'{"prompt": "a", "answer": 1,}', "not valid JSON at column"),
         (b'["a", 1]', "one JSON object"),
-        (b'{"Prompt": "a", "answer": 1}', "did you mean data.prompt_key=Prompt?"),
+        (b'{"prompts": "a", "answer": 1}', "did you mean data.prompt_key=prompts?"),
         (b'{"prompt": "", "answer": 1}', "'prompt' is empty"),
         (b'{"prompt": 7, "answer": 1}', "'prompt' must be text, or a list of messages"),
         (b'{"prompt": "a"}', "there is no 'answer'"),
@@ -99,7 +99,6 @@ def test_a_bad_setting_is_refused(product, override, message):
         ("\ndef score(:", "line 2"),
         ("def scores(a, b, c): pass", "has no function 'score'; it has scores"),
         ("def score(text): pass", "a reward takes (data_source, solution_str"),
-        ("def score(prompts, completions, answer): pass", "a reward takes"),
         ("def score(text, ground_truth, method): pass", "a reward takes"),
     ],
 )

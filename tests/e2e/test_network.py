@@ -42,10 +42,14 @@ def test_a_node_that_is_cut_off_is_lost_and_its_peers_are_not_blamed(network, cl
     assert cluster.job(job)["error"] == error
 
 
-@pytest.mark.parametrize("when", ["in a collective", "in a call"])
+@pytest.mark.parametrize("when", ["in a collective", "in a call", "while the driver polls"])
 def test_a_broken_link_names_the_pair_of_nodes(network, cluster, product, when):
     slow = ["--inject", "slow:policy/1@2"] if when == "in a collective" else []
-    job = cluster.submit(ENDLESS, "policy.parallel.dp=2", "timeouts.progress=2s", *slow)
+    layout = ["policy.parallel.dp=2"]
+    if when == "while the driver polls":
+        layout = ["placement=separate", "grpo.kl_coef=0", "rollout.max_staleness=1"]
+        layout += [product.python_reward("def score(a, b, c): return len(b)")]
+    job = cluster.submit(ENDLESS, *layout, "timeouts.progress=2s", *slow)
     wait_for(lambda: cluster.job(job)["step"] > 0)
     if slow:
         wait_for(lambda: "waits in all_reduce" in product.call("status", job).stdout)

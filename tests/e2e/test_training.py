@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 from product import FIXTURES, ROOT, needs_gpu, read_lines
-from replay import replay
+from replay import assert_replays
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ARCHITECTURES = ["llama", "qwen2", "qwen3"]
@@ -29,17 +29,6 @@ LAYOUTS = {
         "rollout.memory_fraction=1e-9",
     ],
 }
-
-
-def assert_replays(folder):
-    result = replay(folder)
-    assert len(result.grad_norms) == 3
-    assert min(result.grad_norms) > 0
-    assert result.grad_norm_error < 1e-3
-    assert result.rollout_logprob_error < 1e-3
-    assert result.ref_logprob_error < 1e-3
-    assert result.advantage_error < 1e-6
-    return result
 
 
 def rewards(folder):

@@ -45,7 +45,7 @@ class Offload : public TinyModel, public LoneWorker {
 
   static wire::UpdateReply Step(PolicyActor& policy, int version) {
     ThrowIfError(policy.Backward(Samples::OfFixture().Request()).status());
-    wire::WeightVersion target;
+    wire::UpdateRequest target;
     target.set_version(version);
     return ValueOrThrow(policy.Update(target));
   }

@@ -18,7 +18,7 @@ class OnePolicy : public TinyModel, public LoneWorker {
   }
 
   absl::StatusOr<wire::UpdateReply> UpdateTo(int version) {
-    wire::WeightVersion target;
+    wire::UpdateRequest target;
     target.set_version(version);
     return policy_->Update(target);
   }

@@ -5,6 +5,7 @@
 It shares no code with rankherd, and takes from the run only its job, tokens and rewards.
 """
 
+import copy
 import itertools
 import json
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 import torch
 import yaml
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, get_scheduler
 
 
 def read_lines(path):
@@ -40,26 +41,43 @@ def gradient_error(model, norm, folder):
     return torch.stack(errors).max().item()
 
 
-def grpo_loss(logprobs, old, ref, advantages, settings):
-    """The loss of each token."""
-    ratio = (logprobs - old).clamp(-20, 20).exp()
+def grpo_loss(logprobs, entropy, old, ref, sampled, advantages, settings):
+    """The loss of each token of one response."""
+    log_ratio = logprobs - old
+    if settings["objective"] == "gspo":
+        log_ratio = log_ratio.mean().detach() + logprobs - logprobs.detach()
+    ratio = log_ratio.clamp(-20, 20).exp()
     clipped = ratio.clamp(1 - settings["clip_low"], 1 + settings["clip_high"])
     loss = torch.max(-advantages * ratio, -advantages * clipped)
-    loss = torch.where(advantages < 0, torch.min(loss, -3 * advantages), loss)
+    if settings["objective"] == "ppo" and advantages < 0:
+        loss = torch.min(loss, -settings["dual_clip"] * advantages)
+    if settings["importance_cap"]:
+        loss = loss * (old - sampled).exp().clamp(max=settings["importance_cap"])
     gap = (ref - logprobs).clamp(-20, 20)
-    return loss + settings["kl_coef"] * (gap.exp() - gap - 1).clamp(-10, 10)
+    kl = (gap.exp() - gap - 1).clamp(-10, 10)
+    return loss + settings["kl_coef"] * kl - settings["entropy_coef"] * entropy
 
 
-def advantages_of(group):
+def divisor(sample, samples, job):
+    return {
+        "token-mean": sum(len(other["response_ids"]) for other in samples),
+        "seq-mean-token-mean": len(samples) * len(sample["response_ids"]),
+        "seq-mean-token-sum-norm": len(samples) * job["rollout"]["max_new_tokens"],
+    }[job["grpo"]["loss"]]
+
+
+def advantages_of(group, estimator):
     scored = torch.tensor(
         [s["reward"] for s in group if s["reward"] is not None], dtype=torch.double
     )
     if len(scored.unique()) < 2:
         return [0.0] * len(group)
-    mean, deviation = scored.mean().item(), scored.std().item()
-    return [
-        0.0 if s["reward"] is None else (s["reward"] - mean) / (deviation + 1e-6) for s in group
-    ]
+    estimate = {
+        "grpo": lambda r: (r - scored.mean()) / (scored.std() + 1e-6),
+        "dr-grpo": lambda r: r - scored.mean(),
+        "rloo": lambda r: r - (scored.sum() - r) / (len(scored) - 1),
+    }[estimator]
+    return [0.0 if s["reward"] is None else estimate(s["reward"]).item() for s in group]
 
 
 @dataclass
@@ -91,7 +109,11 @@ def replay(folder):
     optimizer = torch.optim.AdamW(
         policy.parameters(), lr=settings["lr"], weight_decay=settings["weight_decay"]
     )
+    name = settings["schedule"].replace("constant", "constant_with_warmup")
+    schedule = get_scheduler(name, optimizer, settings["warmup_steps"], job["steps"])
     result = Replay(policy)
+    samplers = {}  # By weight version, where samples may be stale.
+    version = 0
 
     temperature = job["rollout"]["temperature"]
 
@@ -100,14 +122,18 @@ def replay(folder):
 
     @torch.no_grad()
     def prepare(group):
-        for sample, advantage in zip(group, advantages_of(group), strict=True):
+        advantages = advantages_of(group, job["grpo"]["advantage"])
+        for sample, advantage in zip(group, advantages, strict=True):
+            old = logprobs(policy, sample)
+            sampled = logprobs(samplers[sample["weight_version"]], sample) if samplers else old
             sample["truth"] = {
-                "old": logprobs(policy, sample),
+                "old": old,
                 "ref": logprobs(reference, sample),
+                "sampled": sampled,
                 "advantages": torch.tensor(advantage),
             }
             result.note("advantage_error", sample["advantage"], advantage)
-            result.note("rollout_logprob_error", sample["rollout_logprobs"], sample["truth"]["old"])
+            result.note("rollout_logprob_error", sample["rollout_logprobs"], sampled)
             if job["grpo"]["kl_coef"] > 0:
                 result.note("ref_logprob_error", sample["ref_logprobs"], sample["truth"]["ref"])
         return [sample for sample in group if sample["reward"] is not None]
@@ -119,9 +145,11 @@ def replay(folder):
         for sample in samples:
             response = sample["response_ids"]
             table = distributions(policy, sample["prompt_ids"], response, temperature)
-            entropy -= (table.exp() * table).sum().item() / tokens
+            entropies = -(table.exp() * table).sum(-1)
+            entropy += entropies.sum().item() / tokens
             picked = table[range(len(response)), response]
-            (grpo_loss(picked, **sample["truth"], settings=job["grpo"]).sum() / tokens).backward()
+            loss = grpo_loss(picked, entropies, **sample["truth"], settings=job["grpo"])
+            (loss.sum() / divisor(sample, samples, job)).backward()
         norm = torch.stack([p.grad.double().norm() for p in policy.parameters()]).norm()
         if job["log"].get("gradients") and result.first_gradient_error is None:
             logged = folder / "gradients/update-1"
@@ -134,16 +162,34 @@ def replay(folder):
 
     steps = itertools.groupby(read_lines(folder / "samples.jsonl"), lambda s: s["step"])
     for (_, samples), metrics in zip(steps, read_lines(folder / "metrics.jsonl"), strict=True):
-        groups = [prepare(list(g)) for _, g in itertools.groupby(samples, lambda s: s["row"])]
-        size = job["grpo"]["mini_batch_prompts"] or len(groups)
+        if job["rollout"]["max_staleness"]:
+            samplers[version] = copy.deepcopy(policy)
+        kept = [sample for sample in samples if not sample["dropped"]]
+        count = job["grpo"]["samples_per_prompt"]
+        groups = [prepare(kept[first : first + count]) for first in range(0, len(kept), count)]
+        size = job["grpo"]["mini_batch_prompts"] or job["data"]["prompts_per_step"]
         updates = [
             update(list(itertools.chain(*groups[first : first + size])))
+            for _ in range(job["grpo"]["update_epochs"])
             for first in range(0, len(groups), size)
         ]
+        version += len(updates)
+        schedule.step()
         norm, entropy = torch.tensor(updates, dtype=torch.double).mean(0).tolist()
         result.note("entropy_error", metrics.get("actor/entropy", torch.nan), entropy)
         result.grad_norms.append(norm)
         result.note("grad_norm_error", metrics["actor/grad_norm"] / norm, 1.0)
+    return result
+
+
+def assert_replays(folder):
+    result = replay(folder)
+    assert len(result.grad_norms) == 3
+    assert min(result.grad_norms) > 0
+    assert result.grad_norm_error < 1e-3
+    assert result.rollout_logprob_error < 1e-3
+    assert result.ref_logprob_error < 1e-3
+    assert result.advantage_error < 1e-6
     return result
 
 

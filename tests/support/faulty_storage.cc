@@ -4,6 +4,7 @@
 //   operations   gets a byte for each write, fsync, rename and removal, of all processes
 //   kill_at      the operation of that number kills its process instead
 //   full         while it exists, writes find no space
+//   full_lines   the same for metrics.jsonl, half-way through each write
 //   held         while it exists, fsync does not return
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -52,7 +53,10 @@ bool Count(const std::string& path, char kind) {
 }  // namespace
 
 extern "C" ssize_t write(int fd, const void* data, size_t size) {
-  if (Count(PathOf(fd), 'w') && IsSet("full")) {
+  const std::string path = PathOf(fd);
+  const bool lacks_room = path.ends_with("/metrics.jsonl") && IsSet("full_lines");
+  if (lacks_room) Real<decltype(write)>("write")(fd, data, size / 2);
+  if (lacks_room || (Count(path, 'w') && IsSet("full"))) {
     errno = ENOSPC;
     return -1;
   }

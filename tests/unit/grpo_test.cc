@@ -1,8 +1,8 @@
 #include <cmath>
 #include <set>
 
-#include "driver/advantage.h"
 #include "driver/prompt_order.h"
+#include "plan/advantage.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {

@@ -1,5 +1,6 @@
 #include "plan/job_file.h"
 
+#include "absl/strings/str_split.h"
 #include "common/text.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "plan/gangs.h"
@@ -182,18 +183,36 @@ TEST_F(JobFiles, ColocatedRolesFillThePolicysRanks) {
   EXPECT_EQ(Describe(RolloutMesh(spec)), "dp 1 x tp 8");
 }
 
-TEST_F(JobFiles, AnyDamageGivesAJobOrAnError) {
-  const std::string whole = ToYaml(ValueOrThrow(Load("")).spec);
-  constexpr std::string_view kMarks = "[]{}:,-&*!|>'\"#%?\n\t 0e.~";
-  for (int seed = 0; seed < 300; ++seed) {
+// Any byte, a mark of YAML's, or a piece from elsewhere in the text, put in or in place of some.
+void Damage(std::string& text, Dice& dice) {
+  const std::vector<std::string> marks = absl::StrSplit(
+      "[ ] { } : , - &a *a <<: ! !!binary | > ' \" # % ? \n \t --- 0 1e999 -1 .nan ~ null \\u0000 "
+      "*",
+      ' ');
+  const auto place = [&] { return dice.Roll(0, static_cast<int>(text.size())); };
+  const std::array pieces = {std::string(1, static_cast<char>(dice.Roll(0, 255))),
+                             marks[dice.Roll(0, static_cast<int>(marks.size()) - 1)],
+                             text.substr(place(), dice.Roll(0, 80))};
+  const int at = place();
+  const int replaced = dice.Roll(0, 3);
+  text.replace(at, replaced, pieces[dice.Roll(0, 2)]);
+}
+
+// RANKHERD_FUZZ_CASES makes a longer run of it.
+TEST_F(JobFiles, AnyDamageGivesAnErrorOrAJobThatCanBeWrittenAndReadAgain) {
+  const std::string whole = ToYaml(
+      ValueOrThrow(Load("env: {A: b}\nlog: {wandb: {tags: [a, 1]}}", {"data.validation=[a, b]"}))
+          .spec);
+  const char* wanted = std::getenv("RANKHERD_FUZZ_CASES");
+  for (int seed = 0; seed < (wanted != nullptr ? std::stoi(wanted) : 300); ++seed) {
     Dice dice(seed);
-    std::string text = whole;
-    for (int i = dice.Roll(1, 4); i > 0; --i) {
-      text[dice.Roll(0, static_cast<int>(text.size()) - 1)] =
-          kMarks[dice.Roll(0, kMarks.size() - 1)];
-    }
-    const absl::Status status = LoadJobFile(folder_.Write("damaged.yaml", text), {}).status();
-    EXPECT_TRUE(status.ok() || absl::IsInvalidArgument(status)) << seed << status;
+    std::string text = seed % 2 == 0 ? whole : std::string(kSmallestJob);
+    for (int i = dice.Roll(1, 4); i > 0; --i) Damage(text, dice);
+    const absl::StatusOr<JobFile> job = LoadJobFile(folder_.Write("damaged.yaml", text), {});
+    const absl::Status status =
+        job.ok() ? LoadJobFile(folder_.Write("again.yaml", ToYaml(job->spec)), {}).status()
+                 : job.status();
+    ASSERT_TRUE(job.ok() ? status.ok() : absl::IsInvalidArgument(status)) << seed << status << text;
   }
 }
 

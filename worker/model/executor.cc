@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "common/exception.h"
+#include "common/trace.h"
 #include "plan/batch_plan.h"
 #include "worker/model/decoder.h"
 #include "worker/model/device.h"
@@ -52,6 +53,7 @@ class BlockFunctions {
 
   // For every block but the embedding. The head keeps only the rows that have a target.
   at::Tensor Run(size_t block, const BlockParams& params, const at::Tensor& stream) const {
+    const TraceSpan span("forward", layout().blocks[block].name);
     ReportProgressOn(device_);
     if (block == layout().head_block()) return decoder_.Head(params, stream, target_positions_);
     return decoder_.Layer(block, params, stream, rotary_,
@@ -60,6 +62,7 @@ class BlockFunctions {
 
   TargetScores Score(const at::Tensor& normed, const BlockParams& params,
                      TargetScores::Settings settings) const {
+    const TraceSpan span("log-probs");
     return {decoder_, normed, params.Unembedding(), target_tokens_, settings};
   }
 
@@ -173,11 +176,15 @@ at::Tensor ForwardAndBackward(const Weights& weights, const DeviceMesh& mesh,
   TargetScores scores = functions.Score(stream, blocks.Fetch(layout.unembedding_block()),
                                         {.temperature = pass.temperature, .with_entropy = true});
   const at::Tensor logprobs = scores.logprobs().detach().requires_grad_();
-  const at::Tensor loss = pass.loss(functions.share(), logprobs, scores.entropy());
-  at::Tensor gradient = torch::autograd::grad({loss}, {logprobs}).front();
-  gradient = scores.Backward(gradient, open(layout.unembedding_block()).Unembedding());
+  const at::Tensor entropy = scores.entropy().detach().requires_grad_();
+  const std::vector<at::Tensor> by_target = torch::autograd::grad(
+      {pass.loss(functions.share(), logprobs, entropy)}, {logprobs, entropy}, {},
+      /*retain_graph=*/false, /*create_graph=*/false, /*allow_unused=*/true);
+  at::Tensor gradient =
+      scores.Backward(by_target[0], open(layout.unembedding_block()).Unembedding(), by_target[1]);
 
   for (size_t block = layout.head_block(); block >= 1; --block) {
+    const TraceSpan span("backward", layout.blocks[block].name);
     const BlockParams params = blocks.Fetch(block);
     const at::Tensor input = std::exchange(inputs[block], {});
     std::optional<BlockGraph> graph = std::exchange(graphs[block], std::nullopt);

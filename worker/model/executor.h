@@ -22,7 +22,7 @@ struct BackwardPass {
   // Keep only each layer's input, and compute the layer again during backward.
   bool recompute = false;
   // From the share's targets, their log-probs and their entropies to a scalar. It is differentiated
-  // by the log-probs.
+  // by both.
   absl::FunctionRef<at::Tensor(const wire::MicroBatch&, const at::Tensor&, const at::Tensor&)> loss;
   // Sees each block's buffer, last to first, before other ranks' gradients are added to it.
   absl::FunctionRef<void(size_t, const at::Tensor&)> inspect;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/trace.h"
 #include "worker/model/device.h"
 
 namespace rankherd {
@@ -25,7 +26,7 @@ TargetScores::TargetScores(const Decoder& decoder, const at::Tensor& normed, at:
   const at::Tensor owners = tokens.floor_divide(unembedding_.size(0)).unsqueeze(0);
   logprobs_ = (parts[1] + log_mass).gather(0, owners).squeeze(0);
   if (settings.with_entropy) entropy_ = (log_mass.exp() * (parts[2] - log_mass)).sum(0);
-  own_mass_ = log_mass[decoder.ranks().rank()].exp();
+  own_log_mass_ = log_mass[decoder.ranks().rank()].unsqueeze(1);
 }
 
 at::Tensor TargetScores::ScoreChunk(size_t chunk) {
@@ -42,10 +43,20 @@ at::Tensor TargetScores::ScoreChunk(size_t chunk) {
 }
 
 at::Tensor TargetScores::Backward(const at::Tensor& logprob_gradient,
-                                  const at::Tensor& unembedding_gradient) {
+                                  const at::Tensor& unembedding_gradient,
+                                  const at::Tensor& entropy_gradient) {
+  const TraceSpan span("backward", "log-probs");
   // d log p(token) / d logit(v) = ([v = token] - p(v)) / temperature
+  // d entropy / d logit(v) = -p(v) (log p(v) + entropy) / temperature
   const at::Tensor scale = (logprob_gradient / settings_.temperature).unsqueeze(1);
-  const std::vector<at::Tensor> for_all = (-scale * own_mass_.unsqueeze(1)).split(chunk_rows_);
+  const std::vector<at::Tensor> for_all = (-scale * own_log_mass_.exp()).split(chunk_rows_);
+  std::vector<at::Tensor> entropy_scales;
+  std::vector<at::Tensor> entropy_offsets;
+  if (entropy_gradient.defined()) {
+    entropy_scales = (-entropy_gradient.unsqueeze(1) / settings_.temperature * own_log_mass_.exp())
+                         .split(chunk_rows_);
+    entropy_offsets = (own_log_mass_ + entropy_.unsqueeze(1)).split(chunk_rows_);
+  }
   const std::vector<at::Tensor> for_target =
       scale.masked_fill(targets_.foreign, 0).split(chunk_rows_);
   std::vector<at::Tensor> normed_gradients(normed_.size());
@@ -55,8 +66,12 @@ at::Tensor TargetScores::Backward(const at::Tensor& logprob_gradient,
     if (!distribution.defined())
       distribution =
           decoder_.Logits(normed_[chunk], unembedding_, settings_.temperature).log_softmax(1);
+    const at::Tensor factor = entropy_scales.empty() ? for_all[chunk]
+                                                     : (distribution + entropy_offsets[chunk])
+                                                           .mul_(entropy_scales[chunk])
+                                                           .add_(for_all[chunk]);
     const at::Tensor logit_gradient = distribution.exp_()
-                                          .mul_(for_all[chunk])
+                                          .mul_(factor)
                                           .scatter_add_(1, rows_[chunk], for_target[chunk])
                                           .to(unembedding_.scalar_type());
     normed_gradients[chunk] = logit_gradient.mm(unembedding_);

@@ -29,8 +29,9 @@ class TargetScores {
   const at::Tensor& entropy() const { return entropy_; }
 
   // Adds to `unembedding_gradient`, which is fp32, and returns this rank's term of the gradient of
-  // `normed`. Call once.
-  at::Tensor Backward(const at::Tensor& logprob_gradient, const at::Tensor& unembedding_gradient);
+  // `normed`. Call once. `entropy_gradient` is undefined where the loss does not depend on it.
+  at::Tensor Backward(const at::Tensor& logprob_gradient, const at::Tensor& unembedding_gradient,
+                      const at::Tensor& entropy_gradient = {});
 
  private:
   // [3, rows], over this rank's part alone: the log of its sum, the target's log-prob, the entropy.
@@ -45,8 +46,8 @@ class TargetScores {
   const std::vector<at::Tensor> rows_;
   at::Tensor logprobs_;
   at::Tensor entropy_;
-  // The probability of this rank's part of the vocabulary: [targets].
-  at::Tensor own_mass_;
+  // The log-prob of this rank's part of the vocabulary: [targets, 1].
+  at::Tensor own_log_mass_;
   // The last chunk's whole distribution, with which backward starts.
   at::Tensor last_distribution_;
 };

@@ -20,7 +20,7 @@ AdamW::AdamW(const Weights& weights, v1::JobSpec::Optimizer settings, HostMemory
       second_moments_(ZerosLike(weights, host)),
       steps_(at::zeros({}, weights.options())) {}
 
-void AdamW::Step(Weights& weights, Weights& gradients, double norm) {
+void AdamW::Step(Weights& weights, Weights& gradients, double norm, double lr) {
   if (const double scale = settings_.grad_clip() / (norm + 1e-6); scale < 1) {
     at::_foreach_mul_(gradients.blocks, scale);
   }
@@ -29,7 +29,7 @@ void AdamW::Step(Weights& weights, Weights& gradients, double norm) {
     ReportProgressOn(steps_.device());
     at::_fused_adamw_({weights.blocks[block]}, {gradients.blocks[block].to(steps_.device())},
                       {first_moments_.blocks[block]}, {second_moments_.blocks[block]},
-                      /*max_exp_avg_sqs=*/{}, {steps_}, settings_.lr(),
+                      /*max_exp_avg_sqs=*/{}, {steps_}, lr,
                       /*beta1=*/0.9, /*beta2=*/0.999, settings_.weight_decay(), /*eps=*/1e-8,
                       /*amsgrad=*/false, /*maximize=*/false);
   }

@@ -13,7 +13,7 @@ class AdamW {
   AdamW(const Weights& weights, v1::JobSpec::Optimizer settings, HostMemory* host);
 
   // `norm` is that of the whole model's gradient, and finite. Clips `gradients` in place.
-  void Step(Weights& weights, Weights& gradients, double norm);
+  void Step(Weights& weights, Weights& gradients, double norm, double lr);
 
   const Weights& first_moments() const { return first_moments_; }
   const Weights& second_moments() const { return second_moments_; }

@@ -7,43 +7,110 @@ namespace {
 
 // Keeps exp() finite, so that a weight of 0 gives 0 and not NaN.
 constexpr double kMaxLogRatio = 20;
+constexpr double kMaxSequenceLogRatio = 10;
 constexpr double kMaxTokenKl = 10;
-// For a negative advantage, the ratio beyond which the loss stops growing.
-constexpr double kDualClip = 3;
+constexpr double kDefaultDualClip = 3;
+
+// What an objective is a function of. Tensors are [targets].
+struct Targets {
+  // Of the policy now to the policy before the step's first update.
+  at::Tensor log_ratio;
+  at::Tensor advantages;
+  // 1 where the target has a weight, and otherwise 0.
+  at::Tensor live;
+  const wire::MicroBatch& batch;
+  const wire::BackwardRequest& settings;
+  const Group& context;
+};
+
+struct Surrogate {
+  at::Tensor loss;
+  at::Tensor is_clipped;
+};
+
+at::Tensor Bounded(const at::Tensor& log_ratio) {
+  return log_ratio.clamp(-kMaxLogRatio, kMaxLogRatio);
+}
+
+Surrogate ClipRatio(const at::Tensor& ratio, const Targets& targets) {
+  const at::Tensor unclipped = -targets.advantages * ratio;
+  const at::Tensor clipped = -targets.advantages * ratio.clamp(1 - targets.settings.clip_low(),
+                                                               1 + targets.settings.clip_high());
+  return {at::maximum(unclipped, clipped), clipped > unclipped};
+}
+
+// For each target, the mean of `values` over its response, whichever ranks hold the rest of that.
+at::Tensor MeanOverResponse(const at::Tensor& values, const Targets& targets) {
+  const at::Tensor responses = ToIndex(targets.batch.target_responses(), values.device());
+  const at::Tensor sums = targets.context.SumInPlace(
+      values.new_zeros({2, targets.batch.responses()})
+          .index_add_(1, responses, at::stack({values * targets.live, targets.live})),
+      "loss.responses");
+  return (sums[0] / sums[1].clamp_min(1)).index_select(0, responses);
+}
+
+// Each token has its own ratio. For a negative advantage, the loss stops growing at the dual clip.
+Surrogate Ppo(const Targets& targets) {
+  const auto [loss, is_clipped] = ClipRatio(Bounded(targets.log_ratio).exp(), targets);
+  const double most =
+      targets.settings.has_dual_clip() ? targets.settings.dual_clip() : kDefaultDualClip;
+  return {at::where(targets.advantages < 0, at::minimum(loss, -most * targets.advantages), loss),
+          is_clipped};
+}
+
+// A response has one ratio, the geometric mean of its tokens'. Each token keeps its own gradient.
+Surrogate Gspo(const Targets& targets) {
+  const at::Tensor value = targets.log_ratio.detach();
+  const at::Tensor log_ratio = targets.log_ratio - value + MeanOverResponse(value, targets);
+  return ClipRatio(log_ratio.clamp_max(kMaxSequenceLogRatio).exp(), targets);
+}
+
+auto* ObjectiveNamed(std::string_view name) { return name == "gspo" ? Gspo : Ppo; }
+
+// For tokens that were drawn by other weights, or other arithmetic, than the trainer's.
+at::Tensor ImportanceWeights(const at::Tensor& old, const at::Tensor& sampled, double cap) {
+  return Bounded(old - sampled).exp().clamp_max(cap);
+}
+
+at::Tensor TokenKl(const at::Tensor& logprobs, const at::Tensor& reference) {
+  const at::Tensor gap = Bounded(reference - logprobs);
+  return (gap.exp() - gap - 1).clamp(-kMaxTokenKl, kMaxTokenKl);
+}
 
 }  // namespace
 
 LossTerms GrpoLoss(const at::Tensor& logprobs, const at::Tensor& entropy,
-                   const wire::MicroBatch& batch, const wire::BackwardRequest& settings) {
+                   const wire::MicroBatch& batch, const wire::BackwardRequest& settings,
+                   const Group& context) {
   const auto field = [&](const auto& values) { return ToTensor(values, logprobs.options()); };
   const auto field_or_current = [&](const auto& values) {
     return values.empty() ? logprobs.detach() : field(values);
   };
   const at::Tensor weights = field(batch.target_weights());
-  const at::Tensor advantages = field(batch.advantages());
+  const at::Tensor live = (weights > 0).to(logprobs.scalar_type());
   const auto weighted = [&](const at::Tensor& values) { return (values * weights).sum(); };
+  const auto token_mean = [&](const at::Tensor& values) {
+    return (values * live).sum() / std::max<int64_t>(1, settings.live_targets());
+  };
 
-  const at::Tensor log_ratio =
-      (logprobs - field_or_current(batch.old_logprobs())).clamp(-kMaxLogRatio, kMaxLogRatio);
-  const at::Tensor ratio = log_ratio.exp();
-  const at::Tensor unclipped = -advantages * ratio;
-  const at::Tensor clipped =
-      -advantages * ratio.clamp(1 - settings.clip_low(), 1 + settings.clip_high());
-  const at::Tensor pessimistic = at::maximum(unclipped, clipped);
-  const at::Tensor token_loss =
-      at::where(advantages < 0, at::minimum(pessimistic, -kDualClip * advantages), pessimistic);
-
-  const at::Tensor gap =
-      (field_or_current(batch.ref_logprobs()) - logprobs).clamp(-kMaxLogRatio, kMaxLogRatio);
-  const at::Tensor token_kl = (gap.exp() - gap - 1).clamp(-kMaxTokenKl, kMaxTokenKl);
+  const at::Tensor old = field_or_current(batch.old_logprobs());
+  const at::Tensor log_ratio = logprobs - old;
+  Surrogate surrogate = ObjectiveNamed(settings.objective())(
+      {log_ratio, field(batch.advantages()), live, batch, settings, context});
+  if (!batch.rollout_logprobs().empty()) {
+    surrogate.loss = surrogate.loss * ImportanceWeights(old, field(batch.rollout_logprobs()),
+                                                        settings.importance_cap());
+  }
 
   LossTerms terms;
-  terms.policy_gradient = weighted(token_loss);
-  terms.kl = weighted(token_kl);
+  terms.policy_gradient = weighted(surrogate.loss);
+  terms.kl = weighted(TokenKl(logprobs, field_or_current(batch.ref_logprobs())));
   terms.total = terms.policy_gradient + settings.kl_coef() * terms.kl;
-  terms.clip_fraction = weighted(clipped > unclipped);
-  terms.ppo_kl = weighted(-log_ratio);
-  terms.entropy = weighted(entropy);
+  if (settings.entropy_coef() != 0)
+    terms.total = terms.total - settings.entropy_coef() * weighted(entropy);
+  terms.clip_fraction = token_mean(surrogate.is_clipped);
+  terms.ppo_kl = token_mean(-Bounded(log_ratio));
+  terms.entropy = token_mean(entropy);
   return terms;
 }
 

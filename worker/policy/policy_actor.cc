@@ -70,6 +70,7 @@ PolicyActor::PolicyActor(const wire::PolicyConfig& config, std::filesystem::path
                          DeviceMesh mesh, std::shared_ptr<PolicyState> state)
     : recompute_(config.activation_checkpointing()),
       offload_(config.host().offload()),
+      lr_(config.optimizer().lr()),
       folder_(std::move(folder)),
       mesh_(std::move(mesh)),
       state_(std::move(state)),
@@ -96,7 +97,7 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
   // Targets' weights already hold the global denominator, so gradients are simply summed.
   const auto loss = [&](const wire::MicroBatch& share, const at::Tensor& current,
                         const at::Tensor& entropy) {
-    const LossTerms terms = GrpoLoss(current, entropy, share, request);
+    const LossTerms terms = GrpoLoss(current, entropy, share, request, mesh_.context);
     figures += at::stack({terms.policy_gradient, terms.kl, terms.clip_fraction, terms.ppo_kl,
                           terms.entropy})
                    .detach();
@@ -130,7 +131,7 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
   return reply;
 }
 
-absl::StatusOr<wire::UpdateReply> PolicyActor::Update(const wire::WeightVersion& target) {
+absl::StatusOr<wire::UpdateReply> PolicyActor::Update(const wire::UpdateRequest& target) {
   const int64_t version = state_->master().version;
   if (target.version() == version) return last_update_;
   if (target.version() != version + 1 || !has_gradient_) {
@@ -143,7 +144,7 @@ absl::StatusOr<wire::UpdateReply> PolicyActor::Update(const wire::WeightVersion&
   // Every rank has the same norm, so all of them skip a non-finite update together.
   last_update_.set_grad_norm(gradients_.Norm());
   last_update_.set_skipped(!std::isfinite(last_update_.grad_norm()));
-  state_->Update(gradients_.sum(), last_update_.grad_norm());
+  state_->Update(gradients_.sum(), last_update_.grad_norm(), target.has_lr() ? target.lr() : lr_);
   if (offload_) gradients_.Release();
   state_->Publish(mesh_);
   last_update_.set_unpinned(state_->host().shortfall().message());

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "common/trace.h"
 #include "rankherd/actor.h"
 #include "worker/parallel/gradient_sum.h"
 #include "worker/parallel/weight_sync.h"
@@ -23,7 +24,7 @@ class PolicyActor final : public Actor, public WeightSource {
 
   absl::StatusOr<wire::LogProbs> LogProbs(const wire::LogProbsRequest& request);
   absl::StatusOr<wire::BackwardReply> Backward(const wire::BackwardRequest& request);
-  absl::StatusOr<wire::UpdateReply> Update(const wire::WeightVersion& target);
+  absl::StatusOr<wire::UpdateReply> Update(const wire::UpdateRequest& target);
   absl::StatusOr<wire::MemoryUse> SendWeights(const wire::WeightVersion& wanted);
   absl::StatusOr<wire::Nothing> Export(const wire::ExportRequest& request);
 
@@ -36,6 +37,10 @@ class PolicyActor final : public Actor, public WeightSource {
   absl::StatusOr<wire::HeldState> Held(const wire::Nothing& request);
   absl::StatusOr<wire::Nothing> Refill(const wire::RefillRequest& request);
 
+  absl::StatusOr<wire::Trace> Trace(const wire::TraceRequest& request) {
+    return SwitchTrace(request.record());
+  }
+
   std::shared_ptr<ParkedWeights> SharedWeights() const override { return state_->compute(); }
   std::any Bequeath() override { return state_; }
 
@@ -45,6 +50,7 @@ class PolicyActor final : public Actor, public WeightSource {
 
   const bool recompute_;
   const bool offload_;
+  const double lr_;
   const std::filesystem::path folder_;
   const DeviceMesh mesh_;
   const std::shared_ptr<PolicyState> state_;

@@ -67,9 +67,9 @@ void PolicyState::Publish(const DeviceMesh& mesh) {
   compute->version = master_.version;
 }
 
-void PolicyState::Update(Weights& gradient, double norm) {
+void PolicyState::Update(Weights& gradient, double norm, double lr) {
   const int64_t version = std::exchange(master_.version, -1);
-  if (std::isfinite(norm)) optimizer_.Step(master_, gradient, norm);
+  if (std::isfinite(norm)) optimizer_.Step(master_, gradient, norm, lr);
   master_.version = version + 1;
 }
 

@@ -35,7 +35,7 @@ class PolicyState {
   void Publish(const DeviceMesh& mesh);
 
   // To the next version. A gradient whose `norm` is not finite changes nothing else.
-  void Update(Weights& gradient, double norm);
+  void Update(Weights& gradient, double norm, double lr);
 
   // Says which finished step the state is now that of, with the driver's account of it.
   void Commit(const stored::Checkpoint& step) { committed_ = step; }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/status.h"
+#include "common/trace.h"
 #include "rankherd/actor.h"
 #include "worker/checkpoint/load.h"
 #include "worker/model/device.h"
@@ -43,6 +44,10 @@ class ReferenceActor final : public Actor {
     wire::LogProbs logprobs = ComputeLogProbs(*weights_->Fetch(), mesh_, request);
     *logprobs.mutable_memory() = memory.Read();
     return logprobs;
+  }
+
+  absl::StatusOr<wire::Trace> Trace(const wire::TraceRequest& request) {
+    return SwitchTrace(request.record());
   }
 
  private:

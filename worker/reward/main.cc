@@ -7,6 +7,8 @@ int main() {
   using rankherd::Reward;
   using rankherd::RewardActor;
   rankherd::ActorRegistry registry;
-  registry.Add<Reward>(&RewardActor::Create).On(Reward::kScore, &RewardActor::Score);
+  registry.Add<Reward>(&RewardActor::Create)
+      .On(Reward::kScore, &RewardActor::Score)
+      .On(Reward::kTrace, &RewardActor::Trace);
   return rankherd::RunWorker(registry);
 }

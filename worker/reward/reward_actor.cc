@@ -3,56 +3,31 @@
 #include <cmath>
 
 #include "common/drill.h"
+#include "common/log.h"
 #include "common/status.h"
-#include "google/protobuf/util/time_util.h"
 #include "rankherd/progress.h"
 #include "worker/reward/builtin_rewards.h"
 
 namespace rankherd {
 namespace {
 
-// So that a late reward is REWARD_FAILED, with its row, before this actor is taken to be hung.
-constexpr absl::Duration kTimeToReport = absl::Seconds(10);
-
-absl::StatusOr<std::unique_ptr<PythonProcess>> ImportReward(const std::string& target) {
-  RH_ASSIGN(PythonProcess host, PythonProcess::StartRewardHost());
-  const DeclaredWait wait(DeclaredWait::Limit::kStartup, "importing " + target);
-  const auto loaded = host.Call("load", {{"target", target}});
-  if (loaded.ok()) return std::make_unique<PythonProcess>(std::move(host));
-  v1::Error error =
-      MakeError(v1::Error::INVALID_JOB,
-                absl::IsInvalidArgument(loaded.status())
-                    ? loaded.status().message()
-                    : Prefixed("while importing " + target, loaded.status()).message());
-  if (!host.Traceback().empty()) AddEvidence(error, "traceback", host.Traceback());
-  return ToStatus(error, absl::StatusCode::kInvalidArgument);
+int ToleratedFailures(const v1::JobSpec::Reward& spec, int samples) {
+  return static_cast<int>(spec.max_failures() * samples + 1e-9);  // 0.29 * 100 is below 29.
 }
 
-absl::StatusOr<double> CallReward(PythonProcess& host, const v1::JobSpec::Reward& spec,
-                                  const wire::ScoreRequest::Item& item) {
-  const absl::Duration timeout =
-      absl::Milliseconds(google::protobuf::util::TimeUtil::DurationToMilliseconds(spec.timeout()));
-  const DeclaredWait wait(timeout + kTimeToReport,
-                          absl::StrCat("scoring row ", item.row(), " with ", spec.python()));
-  const auto score = host.Call(
-      "score", {{"response", item.response()}, {"context", item.context_json()}}, timeout);
-  if (score.ok()) return score->is_number() ? score->get<double>() : NAN;
-
-  const bool late = absl::IsDeadlineExceeded(score.status());
-  v1::Error error =
-      MakeError(PythonProcess::KindOf(score.status(), v1::Error::REWARD_FAILED),
-                absl::StrCat(spec.python(), " on row ", item.row(), ": ",
-                             late ? "no result within " + absl::FormatDuration(timeout)
-                                  : score.status().message()),
-                late ? "Raise the reward's `timeout`, or bound its work."
-                     : "Fix the reward, or have it return None to leave a sample unscored.");
-  if (error.kind() == v1::Error::OUT_OF_MEMORY)
-    error.set_hint("Bound the memory that the reward uses on a response like this one.");
-  if (error.kind() == v1::Error::WORKER_FROZEN) error.set_hint("Find who sent it SIGSTOP.");
-  AddEvidence(error, "row", item.row());
-  AddEvidence(error, "response", item.response());
-  if (!host.Traceback().empty()) AddEvidence(error, "traceback", host.Traceback());
-  return ToStatus(error);
+// There is no `total` until a reward has applied.
+void AddVerdict(const v1::JobSpec::Reward& spec, const std::string& name, const Verdict& verdict,
+                std::optional<double>& total, wire::Score& score) {
+  std::optional<double> value = verdict.score;
+  if (verdict.failure) {
+    score.set_failure(verdict.failure->summary());
+    value = spec.has_failure_score() ? spec.failure_score() : NAN;
+  }
+  for (const auto& [key, figure] : verdict.extras)
+    (*score.mutable_figures())[absl::StrCat(name, "/", key)] = figure;
+  if (!value) return;
+  if (std::isfinite(*value)) (*score.mutable_figures())[name] = *value;
+  total = total.value_or(0) + spec.weight() * *value;
 }
 
 }  // namespace
@@ -62,38 +37,87 @@ absl::StatusOr<std::unique_ptr<RewardActor>> RewardActor::Create(ActorContext& c
   auto actor = std::make_unique<RewardActor>();
   actor->rank_ = context.rank();
   for (const v1::JobSpec::Reward& spec : config.terms()) {
+    std::string name =
+        spec.has_python() ? spec.python().substr(spec.python().rfind(':') + 1) : spec.builtin();
+    if (std::ranges::count(actor->terms_, name, &Term::name) > 0)
+      absl::StrAppend(&name, "-", actor->terms_.size());
     Term& term = actor->terms_.emplace_back();
     term.spec = spec;
+    term.name = std::move(name);
     if (spec.has_pattern()) term.pattern = std::make_unique<RE2>(spec.pattern());
     if (spec.has_python()) {
-      RH_ASSIGN(term.python, ImportReward(spec.python()));
+      RH_ASSIGN(term.python, PythonReward::Start(spec, config));
     }
   }
   return actor;
 }
 
-absl::StatusOr<double> RewardActor::ScoreTerm(const Term& term,
-                                              const wire::ScoreRequest::Item& item) {
-  if (term.python != nullptr) return CallReward(*term.python, term.spec, item);
-  const bool match = term.pattern != nullptr
-                         ? IsRegexMatch(item.response(), item.answer(), *term.pattern)
-                     : term.spec.builtin() == "gsm8k"
-                         ? IsGsm8kMatch(item.response(), item.answer(), term.spec.strict())
-                         : IsExactMatch(item.response(), item.answer());
-  return match ? 1.0 : 0.0;
+std::vector<Verdict> RewardActor::Match(const Term& term, const wire::ScoreRequest& request) {
+  std::vector<Verdict> verdicts;
+  for (const wire::ScoreRequest::Group& group : request.groups()) {
+    for (const wire::ScoreRequest::Response& response : group.responses()) {
+      const bool match = term.pattern != nullptr
+                             ? IsRegexMatch(response.text(), group.answer(), *term.pattern)
+                         : term.spec.builtin() == "gsm8k"
+                             ? IsGsm8kMatch(response.text(), group.answer(), term.spec.strict())
+                             : IsExactMatch(response.text(), group.answer());
+      verdicts.push_back({.score = match ? 1.0 : 0.0});
+      ReportProgress();
+    }
+  }
+  return verdicts;
+}
+
+absl::Status RewardActor::CountFailures(Term& term, const std::vector<Verdict>& verdicts,
+                                        int samples) {
+  const int tolerated = ToleratedFailures(term.spec, samples);
+  for (const Verdict& verdict : verdicts) {
+    if (!verdict.failure) continue;
+    v1::Error error = *verdict.failure;
+    if (++term.failures <= tolerated) {
+      const auto traceback = error.evidence().fields().find("traceback");
+      Log(error.summary(), "\n",
+          traceback == error.evidence().fields().end() ? "" : traceback->second.string_value());
+      continue;
+    }
+    if (tolerated > 0) {
+      absl::StrAppend(error.mutable_summary(), "; it has failed on ", term.failures, " of ",
+                      samples, " samples, and max_failures allows ", tolerated);
+    }
+    return ToStatus(error);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<wire::ScoreReply> RewardActor::Score(const wire::ScoreRequest& request) {
   RunDrills(request.drills(), rank_);
+  if (std::exchange(batch_, request.batch()) != request.batch()) {
+    failure_ = absl::OkStatus();
+    for (Term& term : terms_) term.failures = 0;
+  }
+  RH_TRY(failure_);
+
+  const auto shared = std::make_shared<const wire::ScoreRequest>(request);
+  for (const Term& term : terms_) {
+    if (term.python == nullptr) continue;
+    term.python->Begin(shared,
+                       ToleratedFailures(term.spec, request.batch_samples()) - term.failures);
+  }
+  std::vector<std::vector<Verdict>> by_term;
+  for (Term& term : terms_) {
+    if (term.python != nullptr && !failure_.ok()) term.python->Abandon();
+    by_term.push_back(term.python != nullptr ? term.python->Finish() : Match(term, request));
+    failure_.Update(CountFailures(term, by_term.back(), request.batch_samples()));
+  }
+  RH_TRY(failure_);
+
   wire::ScoreReply reply;
-  for (const wire::ScoreRequest::Item& item : request.items()) {
-    double sum = 0;
-    for (const Term& term : terms_) {
-      RH_ASSIGN(const double score, ScoreTerm(term, item));
-      sum += term.spec.weight() * score;
-    }
-    reply.add_scores(sum);
-    ReportProgress();
+  for (size_t sample = 0; sample < by_term.front().size(); ++sample) {
+    wire::Score& score = *reply.add_scores();
+    std::optional<double> total;
+    for (size_t i = 0; i < terms_.size(); ++i)
+      AddVerdict(terms_[i].spec, terms_[i].name, by_term[i][sample], total, score);
+    score.set_total(total.value_or(NAN));
   }
   return reply;
 }

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
-#include "common/python.h"
+#include "common/trace.h"
 #include "rankherd/actor.h"
 #include "rankherd/wire/actors.pb.h"
 #include "re2/re2.h"
+#include "worker/reward/python_reward.h"
 
 namespace rankherd {
 
@@ -17,20 +19,33 @@ class RewardActor final : public Actor {
   static absl::StatusOr<std::unique_ptr<RewardActor>> Create(ActorContext& context,
                                                              const wire::RewardConfig& config);
 
-  // A Python reward that raises or runs out of time is REWARD_FAILED, never a score of 0.
+  // A Python reward that raises or runs out of time never gives a silent 0. Beyond its budget of
+  // failures, this is REWARD_FAILED.
   absl::StatusOr<wire::ScoreReply> Score(const wire::ScoreRequest& request);
+
+  absl::StatusOr<wire::Trace> Trace(const wire::TraceRequest& request) {
+    return SwitchTrace(request.record());
+  }
 
  private:
   struct Term {
     v1::JobSpec::Reward spec;
+    // In metrics.
+    std::string name;
     std::unique_ptr<RE2> pattern;
-    std::unique_ptr<PythonProcess> python;
+    std::unique_ptr<PythonReward> python;
+    // In the batch under way.
+    int failures = 0;
   };
 
-  static absl::StatusOr<double> ScoreTerm(const Term& term, const wire::ScoreRequest::Item& item);
+  static std::vector<Verdict> Match(const Term& term, const wire::ScoreRequest& request);
+  static absl::Status CountFailures(Term& term, const std::vector<Verdict>& verdicts, int samples);
 
   int rank_ = 0;
   std::vector<Term> terms_;
+  int64_t batch_ = -1;
+  // Once the batch has failed, so does the rest of it.
+  absl::Status failure_;
 };
 
 }  // namespace rankherd

@@ -7,6 +7,7 @@
 
 #include "common/random.h"
 #include "common/status.h"
+#include "common/trace.h"
 #include "plan/batch_plan.h"
 #include "plan/work_sizes.h"
 #include "rankherd/progress.h"
@@ -44,11 +45,12 @@ std::vector<int64_t> PromptLengths(const std::vector<Row>& rows) {
 class Wave {
  public:
   Wave(const Weights& weights, const DeviceMesh& mesh, const wire::Sampling& sampling,
-       std::vector<Row> rows)
+       const OnFinished& on_finished, std::vector<Row> rows)
       : weights_(weights),
         mesh_(mesh),
         decoder_(*weights.layout, mesh),
         sampling_(sampling),
+        on_finished_(on_finished),
         device_(mesh.device),
         rows_(std::move(rows)),
         cache_(weights, PromptLengths(rows_), sampling.max_new_tokens() - 1) {}
@@ -84,6 +86,7 @@ class Wave {
   // Takes as many rows from `row` on as fit one pass, and returns the logits at the end of each
   // one's prompt.
   at::Tensor Prefill(int64_t& row) {
+    const TraceSpan span("prefill");
     wire::MicroBatch batch;
     std::vector<int64_t> sources;
     std::vector<int64_t> places;
@@ -116,6 +119,7 @@ class Wave {
 
   // Feeds each row its latest token.
   at::Tensor Decode() {
+    const TraceSpan span("decode");
     std::vector<int64_t> tokens;
     std::vector<int64_t> positions;
     for (const Row& row : rows_) {
@@ -129,6 +133,7 @@ class Wave {
   }
 
   absl::Status Draw(const at::Tensor& logits) {
+    const TraceSpan span("sample");
     std::vector<double> uniforms;
     uniforms.reserve(rows_.size());
     for (const Row& row : rows_) {
@@ -159,22 +164,26 @@ class Wave {
   }
 
   void RetireFinished() {
+    wire::Finished finished;
     // Backwards, so that the last row is always a live one by the time it is moved.
     for (int64_t row = std::ssize(rows_) - 1; row >= 0; --row) {
       const wire::Completion& completion = *rows_[row].completion;
       if (!completion.stopped() && completion.tokens_size() < sampling_.max_new_tokens()) continue;
+      if (on_finished_) (*finished.add_completions() = completion).clear_logprobs();
       if (const int64_t last = std::ssize(rows_) - 1; row != last) {
         cache_.MoveRow(last, row);
         rows_[row] = rows_[last];
       }
       rows_.pop_back();
     }
+    if (!finished.completions().empty()) on_finished_(finished);
   }
 
   const Weights& weights_;
   const DeviceMesh& mesh_;
   const Decoder decoder_;
   const wire::Sampling& sampling_;
+  const OnFinished& on_finished_;
   const at::Device device_;
   std::vector<Row> rows_;
   KvCache cache_;
@@ -205,7 +214,8 @@ absl::Status CheckGenerateRequest(const wire::GenerateRequest& request, int64_t 
 absl::StatusOr<wire::GenerateReply> GenerateCompletions(const Weights& weights,
                                                         const DeviceMesh& mesh,
                                                         const wire::GenerateRequest& request,
-                                                        int64_t cache_bytes) {
+                                                        int64_t cache_bytes,
+                                                        const OnFinished& on_finished) {
   RH_TRY(CheckGenerateRequest(request, weights.layout->config.vocab_size));
   const c10::InferenceMode no_autograd;
   const int64_t cache_tokens = cache_bytes / KvCache::BytesPerToken(weights);
@@ -220,8 +230,9 @@ absl::StatusOr<wire::GenerateReply> GenerateCompletions(const Weights& weights,
           (std::ssize(rows) + 1) * (longest + request.sampling().max_new_tokens());
       if (!rows.empty() && needed > cache_tokens) break;
       rows.push_back({&prompt, next->random_stream(), reply.add_completions()});
+      rows.back().completion->set_sequence(reply.completions_size() - 1);
     }
-    RH_TRY(Wave(weights, mesh, request.sampling(), std::move(rows)).Run());
+    RH_TRY(Wave(weights, mesh, request.sampling(), on_finished, std::move(rows)).Run());
   }
   while (AnotherPass(mesh, /*wanted=*/false))
     BlockFetcher(weights, mesh.replicas, BlockFetcher::Pass::kForward).FetchAll();

@@ -22,6 +22,7 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
     ActorContext& context, const wire::RolloutConfig& config) {
   const at::Device device = UseDevice(context.device());
   auto rollout = std::make_unique<RolloutActor>();
+  rollout->context_ = &context;
   rollout->mesh_ = DeviceMesh::Connect(context, config.mesh(), Use::kForward, device);
   const DeviceMesh& mesh = rollout->mesh_;
   const double fraction = config.has_memory_fraction() ? config.memory_fraction()
@@ -70,8 +71,11 @@ absl::StatusOr<wire::GenerateReply> RolloutActor::Generate(const wire::GenerateR
   RH_TRY(RequireVersion(weights_->weights(), request.weight_version()));
   const MemoryMeter memory(mesh_.device);
   mesh_.RunDrills(request.drills());
+  OnFinished announce;
+  if (request.announce() && mesh_.tensor.rank() == 0)
+    announce = [&](const wire::Finished& finished) { context_->SendEarly(finished); };
   RH_ASSIGN(wire::GenerateReply reply,
-            GenerateCompletions(*weights_->Fetch(), mesh_, request, cache_bytes_));
+            GenerateCompletions(*weights_->Fetch(), mesh_, request, cache_bytes_, announce));
   if (policy_weights_ != nullptr) ReleaseFreedMemory(mesh_.device);
   if (mesh_.tensor.rank() > 0) reply.clear_completions();
   *reply.mutable_memory() = memory.Read();

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "common/trace.h"
 #include "rankherd/actor.h"
 #include "rankherd/wire/actors.pb.h"
 #include "worker/model/parked_weights.h"
@@ -21,7 +22,12 @@ class RolloutActor final : public Actor {
   absl::StatusOr<wire::MemoryUse> LoadWeights(const wire::WeightVersion& wanted);
   absl::StatusOr<wire::GenerateReply> Generate(const wire::GenerateRequest& request);
 
+  absl::StatusOr<wire::Trace> Trace(const wire::TraceRequest& request) {
+    return SwitchTrace(request.record());
+  }
+
  private:
+  ActorContext* context_ = nullptr;
   DeviceMesh mesh_;
   int64_t cache_bytes_ = 0;
   // Null unless the policy is in the same worker.

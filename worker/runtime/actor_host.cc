@@ -3,6 +3,7 @@
 #include "common/exception.h"
 #include "common/log.h"
 #include "common/status.h"
+#include "common/trace.h"
 #include "common/vitals.h"
 #include "rankherd/progress.h"
 
@@ -44,7 +45,10 @@ std::string_view MethodOf(const wire::CallHeader& call) {
 
 }  // namespace
 
-Envelope ActorHost::Run(const Envelope& call) {
+void ActorHost::Run(const Envelope& call, Mailbox<Envelope>& replies) {
+  const TraceSpan span(call.header.role(), MethodOf(call.header));
+  call_id_ = call.header.id();
+  replies_ = &replies;
   Vitals::Get().BeginCall(call.header.role(), MethodOf(call.header), call.header.gang_call());
   absl::StatusOr<std::string> result;
   const absl::Status thrown =
@@ -69,7 +73,16 @@ Envelope ActorHost::Run(const Envelope& call) {
   }
   Vitals::Get().EndCall(result.ok());
   reply.payload = std::make_shared<std::string>(std::move(result).value_or(""));
-  return reply;
+  std::exchange(replies_, nullptr)->Push(std::move(reply));
+}
+
+void ActorHost::SendEarly(const google::protobuf::MessageLite& result) {
+  if (replies_ == nullptr) return;
+  Envelope early;
+  early.header.set_id(call_id_);
+  early.header.set_early(true);
+  early.payload = std::make_shared<std::string>(result.SerializeAsString());
+  replies_->Push(std::move(early));
 }
 
 absl::StatusOr<std::string> ActorHost::Create(const Envelope& call) {
@@ -128,6 +141,7 @@ absl::StatusOr<std::unique_ptr<Rendezvous>> ActorHost::JoinGroup(std::string_vie
 }
 
 void ActorHost::Reset() {
+  SwitchTrace(/*record=*/false);
   // The last first, as it may point to those before it.
   for (; !roles_.empty(); roles_.pop_back()) {
     const auto hosted = actors_.extract(roles_.back());

@@ -8,6 +8,7 @@
 
 #include "common/agent_link.h"
 #include "common/framing.h"
+#include "common/mailbox.h"
 #include "rankherd/actor.h"
 
 namespace rankherd {
@@ -18,8 +19,8 @@ class ActorHost final : public ActorContext {
   ActorHost(const std::map<std::string, internal::ActorType>& types, AgentLink& link)
       : types_(types), link_(link) {}
 
-  // Runs one call and returns its reply.
-  Envelope Run(const Envelope& call);
+  // Runs one call. Its early results, and then its reply, go to `replies`.
+  void Run(const Envelope& call, Mailbox<Envelope>& replies);
 
   // Destroys the actors, and keeps what they bequeath.
   void Reset();
@@ -30,6 +31,7 @@ class ActorHost final : public ActorContext {
   absl::StatusOr<std::unique_ptr<Rendezvous>> JoinGroup(std::string_view name) override;
   Actor* FindColocated(std::string_view role) override;
   std::any inheritance() const override;
+  void SendEarly(const google::protobuf::MessageLite& result) override;
 
  private:
   struct Hosted {
@@ -49,6 +51,9 @@ class ActorHost final : public ActorContext {
   // By role, until its next actor has been made.
   std::map<std::string, std::any> bequests_;
   std::string being_created_;
+  // Of the call under way.
+  int64_t call_id_ = 0;
+  Mailbox<Envelope>* replies_ = nullptr;
 };
 
 }  // namespace rankherd

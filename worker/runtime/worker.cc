@@ -89,7 +89,7 @@ int RunWorker(const ActorRegistry& registry) {
     if (queued.replies == nullptr) {
       host.Reset();
     } else if (queued.call.header.attempt() == link.attempt()) {
-      queued.replies->Push(host.Run(queued.call));
+      host.Run(queued.call, *queued.replies);
     }
   });
   return 0;

@@ -1,0 +1,28 @@
+// Warnings for a run that looks fine and learns nothing.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "driver/metrics.h"
+
+namespace rankherd {
+
+class Guards {
+ public:
+  // A symptom draws one warning when it has lasted so many steps.
+  static constexpr int kSteps = 5;
+
+  explicit Guards(const v1::JobSpec& spec) : spec_(spec) {}
+
+  // What to tell the user after this step.
+  std::vector<std::string> Check(const Step& step, const Metrics& metrics);
+
+ private:
+  const v1::JobSpec& spec_;
+  std::array<int, 3> streaks_ = {};
+  bool told_of_failures_ = false;
+};
+
+}  // namespace rankherd

@@ -1,0 +1,29 @@
+// The values of one figure over some samples. Of none, each summary is NaN.
+#pragma once
+
+#include <cmath>
+
+namespace rankherd {
+
+class Series {
+ public:
+  void Add(double value) {
+    sum_ += value;
+    ++count_;
+    max_ = std::fmax(max_, value);
+    min_ = std::fmin(min_, value);
+  }
+
+  double sum() const { return sum_; }
+  double mean() const { return sum_ / count_; }
+  double max() const { return max_; }
+  double min() const { return min_; }
+
+ private:
+  double sum_ = 0;
+  double count_ = 0;
+  double max_ = NAN;
+  double min_ = NAN;
+};
+
+}  // namespace rankherd

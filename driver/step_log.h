@@ -1,0 +1,52 @@
+// Where the record of each step goes: the run folder's lines, TensorBoard and Weights & Biases.
+//
+// Lines that cannot be written are held and tried again, within checkpoint.max_retries. A tracker
+// that fails is given up with a warning, since the lines have all that it would.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "driver/tensorboard.h"
+#include "driver/wandb.h"
+#include "rankherd/driver.h"
+
+namespace rankherd {
+
+class StepLog {
+ public:
+  // `wandb` has been started.
+  StepLog(Job& job, const v1::JobSpec& spec, const RunFolder& folder, std::optional<WandbRun> wandb)
+      : job_(job), spec_(spec), folder_(folder), wandb_(std::move(wandb)) {}
+
+  // Drops what was recorded after that state.
+  absl::Status Begin(const stored::Checkpoint& state);
+
+  void AddSamples(const Step& step);
+  absl::Status AddMetrics(const Metrics& metrics);
+
+  // A checkpoint must not get ahead of the lines, which could never be made again.
+  bool is_behind() const { return !samples_.empty() || !metrics_.empty(); }
+  absl::Status CatchUp();
+
+  void Close();
+
+ private:
+  absl::Status WriteHeldLines();
+  absl::Status Flush();
+  template <class Tracker>
+  void GiveUpOnFailure(std::optional<Tracker>& tracker, const absl::Status& outcome);
+
+  Job& job_;
+  const v1::JobSpec& spec_;
+  const RunFolder& folder_;
+  std::optional<WandbRun> wandb_;
+  std::optional<EventFile> events_;
+  int step_ = 0;
+  std::string samples_;
+  std::string metrics_;
+  // In a row.
+  int failures_ = 0;
+};
+
+}  // namespace rankherd

@@ -1,0 +1,138 @@
+"""What a row's fields mean: its prompt, its answer, and what a reward is told of it."""
+
+import difflib
+import functools
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from rankherd.channel import InputError
+from rankherd.text_files import Row
+
+Messages = list[dict[str, Any]]
+
+_NUMBER = re.compile(r"[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
+_VERL_ANSWER = "reward_model.ground_truth"
+
+
+@functools.lru_cache(maxsize=256)
+def _other_spelling(names: tuple[str, ...], key: str) -> str:
+    return next((name for name in names if name.strip().lower() == key.lower()), key)
+
+
+def _spelling_in(fields: dict[str, Any], key: str) -> str:
+    return key if key in fields else _other_spelling(tuple(fields), key)
+
+
+def _lookup(fields: dict[str, Any], key: str) -> Any:
+    """A key that is not there as it stands may have other letter case, or be a dotted path."""
+    if key in fields:
+        return fields[key]
+    name = _other_spelling(tuple(fields), key)
+    if name in fields or "." not in key:
+        return fields.get(name)
+    head, _, rest = key.partition(".")
+    inner = _lookup(fields, head)
+    return _lookup(inner, rest) if isinstance(inner, dict) else None
+
+
+def _missing(row: Row, key: str, setting: str) -> InputError:
+    if _spelling_in(row.fields, key) in row.fields:
+        return InputError(f"{row.place}: '{key}' is empty")
+    by_lower_case = {name.lower(): name for name in row.fields}
+    near = difflib.get_close_matches(key.lower(), by_lower_case, n=1)
+    advice = (
+        f"did you mean data.{setting}={by_lower_case[near[0]]}?" if near else f"set data.{setting}"
+    )
+    present = ", ".join(itertools.islice(row.fields, 20)) or "no field"
+    return InputError(f"{row.place}: there is no '{key}' (the row has {present}); {advice}")
+
+
+def _plain(value: Any) -> Any:
+    """For the types that Parquet has and JSON lacks."""
+    return float(value) if isinstance(value, Decimal) else str(value)
+
+
+def as_text(answer: Any) -> str:
+    if isinstance(answer, str):
+        return answer
+    if isinstance(answer, float | Decimal):
+        # With no exponent, and without the ".0" that exporters give to a column of whole numbers.
+        return format(Decimal(str(answer)).normalize(), "f")
+    return "" if answer is None else json.dumps(answer, ensure_ascii=False, default=_plain)
+
+
+def _is_message(message: Any) -> bool:
+    return (
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and (isinstance(message.get("content"), str) or bool(message.get("tool_calls")))
+    )
+
+
+class Columns:
+    """`data` is the job's section of that name. `answer_needed` is number, any or none."""
+
+    def __init__(self, data: dict[str, Any], answer_needed: str) -> None:
+        self._prompt_key: str = data["prompt_key"]
+        self._answer_key: str = data["answer_key"]
+        self._image_key: str = data["image_key"]
+        self._answer_needed = answer_needed
+
+    def prompt(self, row: Row) -> str | Messages:
+        prompt = _lookup(row.fields, self._prompt_key)
+        if prompt in (None, "", []):
+            raise _missing(row, self._prompt_key, "prompt_key")
+        if _lookup(row.fields, self._image_key):
+            raise InputError(f"{row.place}: the row has images, and only text models are supported")
+        if isinstance(prompt, str) or (isinstance(prompt, list) and all(map(_is_message, prompt))):
+            return prompt
+        raise InputError(
+            f"{row.place}: '{self._prompt_key}' must be text, or a list of messages that each "
+            "have a 'role' and text as their 'content'"
+        )
+
+    def answer(self, row: Row) -> Any:
+        key = self._answer_key
+        answer = _lookup(row.fields, key)
+        if answer is None and key == "answer":
+            answer = _lookup(row.fields, _VERL_ANSWER)
+        # pandas writes NaN for an empty cell.
+        empty = answer in (None, "") or (isinstance(answer, float) and math.isnan(answer))
+        if empty and self._answer_needed != "none":
+            raise _missing(row, key, "answer_key")
+        if self._answer_needed == "number":
+            final = as_text(answer).rpartition("####")[2]
+            if len(_NUMBER.findall(final)) != 1:
+                raise InputError(
+                    f"{row.place}: the gsm8k reward needs one number in '{key}', "
+                    f"or after its ####; it has {final.strip()[:60]!r}"
+                )
+        return answer
+
+    def source(self, row: Row) -> Any:
+        source = _lookup(row.fields, "data_source")
+        return Path(row.file.removesuffix(".gz")).stem if source is None else source
+
+    def context(self, row: Row, all_names: Iterable[str]) -> str:
+        """For reward.py. As in a TRL data set, a column that only other rows have is None."""
+        fields = row.fields
+        prompt, answer, source, extra = (
+            _spelling_in(fields, key)
+            for key in (self._prompt_key, self._answer_key, "data_source", "extra_info")
+        )
+        others = {key: v for key, v in fields.items() if key not in (prompt, answer, source)}
+        columns = {name: _lookup(fields, name) for name in all_names if name != prompt}
+        context = {
+            "data_source": self.source(row),
+            "ground_truth": self.answer(row),
+            "extra_info": fields.get(extra, others),
+            "prompt": self.prompt(row),
+            "columns": columns,
+        }
+        return json.dumps(context, default=_plain)

@@ -1,0 +1,44 @@
+"""A list that lives in a temporary file, so that its length costs no memory."""
+
+import os
+import pickle
+import tempfile
+from array import array
+from typing import Any
+
+from rankherd.channel import InputError
+
+_BLOCK = 64
+
+
+class Spool:
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._ends = array("q", [0])
+        self._tail: list[Any] = []
+
+    def __len__(self) -> int:
+        return (len(self._ends) - 1) * _BLOCK + len(self._tail)
+
+    def __getitem__(self, index: int) -> Any:
+        block, place = divmod(index, _BLOCK)
+        if block == len(self._ends) - 1:
+            return self._tail[place]
+        start, end = self._ends[block : block + 2]
+        return pickle.loads(os.pread(self._file.fileno(), end - start, start))[place]
+
+    def append(self, item: Any) -> None:
+        self._tail.append(item)
+        if len(self._tail) < _BLOCK:
+            return
+        try:
+            self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(self._tail)))
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"cannot keep the data's rows in {tempfile.gettempdir()}: {error.strerror}; "
+                "set env.TMPDIR to a folder with room"
+            ) from error
+        except RecursionError as error:
+            raise InputError("a row of the data is nested too deep") from error
+        self._tail = []

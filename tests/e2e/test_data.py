@@ -1,0 +1,181 @@
+"""The same rows give the same job in every format and schema, and a bad file is named."""
+
+import csv
+import gzip
+import io
+import json
+import random
+
+import pytest
+from product import FIXTURES, read_lines
+from transformers import AutoTokenizer
+
+from rankherd import json_rows
+from rankherd.channel import InputError
+from rankherd.columns import Columns, as_text
+from rankherd.rows import read_rows
+
+ROWS = [
+    {"prompt": 'Café, "two"; or\nthree?', "answer": 2},
+    {"prompt": "7", "answer": -1.5},
+    {"prompt": "[1]\tb", "answer": 30},
+]
+KEYS = {"prompt_key": "prompt", "answer_key": "answer", "image_key": "images"}
+
+
+def table(rows=ROWS, header=("prompt", "answer"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header, *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def parquet(rows, **options):
+    arrow, writer = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    data = io.BytesIO()
+    writer.write_table(arrow.Table.from_pylist(rows), data, **options)
+    return data.getvalue()
+
+
+def read(path):
+    columns = Columns(KEYS, "any")
+    return [
+        (columns.prompt(row), as_text(columns.answer(row))) for row in read_rows(path, "prompt")
+    ]
+
+
+FILES = {
+    "plain.csv": table(),
+    "excel.csv": "\ufeffsep=;\r\n" + table(header=("Prompt", " ANSWER"), delimiter=";") + ";\r\n",
+    "titled.CSV": "Prompt\n\nSums, of 2026\n" + table(quoting=csv.QUOTE_ALL, lineterminator="\n\n"),
+    "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
+    "indexed.csv": table([{"": 0, **row} for row in ROWS], ("", "prompt", "answer")),
+    "tabs.tsv": table(delimiter="\t").encode("utf-16"),
+    "packed.csv.gz": gzip.compress(table().encode(), mtime=0),
+    "array.json": "\ufeff" + json.dumps(ROWS, indent=2),
+    "array.jsonl": json.dumps(ROWS),
+    "lines.json": "\r\n".join(map(json.dumps, ROWS)),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
+    "pandas.json": json.dumps({k: dict(enumerate(row[k] for row in ROWS)) for k in ROWS[0]}),
+    "shouted.jsonl": "\n".join(json.dumps({k.upper(): v for k, v in r.items()}) for r in ROWS),
+}
+
+
+@pytest.mark.parametrize("name", [*FILES, "snappy.parquet", "zstd.parquet"])
+def test_a_file_as_people_save_it_gives_the_same_rows(product, name):
+    contents = FILES.get(name) or parquet(ROWS, compression=name.partition(".")[0])
+    assert read(product.write(name, contents)) == [(r["prompt"], str(r["answer"])) for r in ROWS]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.csv", "prompt,answer\na,1\nb, or c,2\n", "a.csv:3: the row has 3 cells"),
+        ("a.csv", 'prompt,answer\n"a\nb",1\n"c,2\nd,3\n', "a.csv:4: unexpected end of data"),
+        (
+            "a.csv",
+            "question;answer\na;1\n",
+            "a.csv:2: there is no 'prompt' (the row has question, answer)",
+        ),
+        ("a.csv", "prompt,answer,answer\na,1,2\n", "a.csv:1: two columns are named 'answer'"),
+        ("a.csv", "prompt,answer\na,\n", "a.csv:2: 'answer' is empty"),
+        ("a.csv", b"prompt,answer\ncaf\xe9,1\n", "a.csv:2: this is not valid Unicode"),
+        ("a.csv", b"PK\x03\x04", "a.csv is a workbook"),
+        ("a.csv.gz", gzip.compress(b"prompt\n" * 99, mtime=0)[:-9], "cannot read"),
+        ("a.json", '[{"prompt": "a", "answer": 1},\n{"prompt": }]', "a.json:2: not valid JSON"),
+        ("a.json", '[{"prompt": "a", "answer": 1}', "a.json:1: not valid JSON"),
+        ("a.json", '[{"prompt": "a", "answer": 1}, 5]', "a.json, row 1 (from 0): each row must be"),
+        ("a.parquet", "version https://git-lfs.example/spec", "git lfs pull"),
+        ("a.parquet", "PAR1 and no more", "a.parquet: not valid Parquet"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_row_and_cause(product, name, contents, message):
+    if name.endswith("parquet"):
+        pytest.importorskip("pyarrow.parquet")
+    with pytest.raises(InputError) as refusal:
+        read(product.write(name, contents))
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_text_survives_each_format_wherever_reading_pauses(product, monkeypatch, seed):
+    dice = random.Random(seed)
+    monkeypatch.setattr(json_rows, "_CHUNK", dice.randint(1, 40))
+    texts = [
+        "x" + "".join(dice.choices('ab ,;\t"\n\\é😀[]{}', k=dice.randint(0, 30))) for _ in range(9)
+    ]
+    rows = [{"prompt": text, "answer": f"00{n}"} for n, text in enumerate(texts)]
+    expected = [tuple(row.values()) for row in rows]
+    assert read(product.write("a.csv", table(rows, delimiter=dice.choice(",;\t")))) == expected
+    assert (
+        read(product.write("a.json", json.dumps(rows, indent=dice.choice([None, 1])))) == expected
+    )
+
+
+def test_messages_in_a_cell_are_messages(product):
+    messages = [{"role": "system", "content": "it's"}, {"role": "user", "content": "b"}]
+    cells = [json.dumps(messages), repr(messages), repr(messages).replace("}, {", "}\n {")]
+    rows = [{"prompt": cell, "reward_model": "{'ground_truth': '4'}"} for cell in cells]
+    assert read(product.write("a.csv", table(rows, list(rows[0])))) == [(messages, "4")] * 3
+
+
+def test_nested_and_missing_values_in_parquet_are_as_they_were_written(product):
+    rows = [
+        {"turns": [{"role": "user", "calls": [1, None]}, None], "info": {"inner": {"n": 1}}},
+        {"turns": None, "info": None},
+        {"turns": [], "info": {"inner": None}},
+    ] * 700
+    path = product.write("a.parquet", parquet(rows, row_group_size=1500))
+    assert [row.fields for row in read_rows(path, "prompt")] == rows
+
+
+def verl_row(index):
+    return {
+        "data_source": "openai/gsm8k",
+        "prompt": [{"role": "user", "content": f"What is {index} and 1?"}],
+        "ability": "math",
+        "reward_model": {"style": "rule", "ground_truth": str(index + 1)},
+        "extra_info": {"split": "train", "index": index},
+    }
+
+
+def test_verls_parquet_files_and_reward_need_no_keys_and_a_glob_is_a_list(product):
+    source = """
+def score(data_source, solution_str, ground_truth, extra_info=None):
+    assert data_source == "openai/gsm8k" and ground_truth == str(extra_info["index"] + 1)
+    return {"score": extra_info["index"], "acc": True, "pred": "text"}
+"""
+    for part in range(2):
+        product.write(f"part-{part}.parquet", parquet([verl_row(3 * part + n) for n in range(3)]))
+    job = [product.python_reward(source), "data.system_prompt=Be brief."]
+    product.run(*job, "data.train=part-*.parquet", "steps=1")
+    product.run(*job, "data.train=[part-0.parquet, part-1.parquet]", "steps=2", "--resume")
+    samples = read_lines(product.out / "samples.jsonl")
+    assert {(s["row"], s["reward"]) for s in samples} == {(n, n) for n in range(6)}
+    assert read_lines(product.out / "metrics.jsonl")[0]["rewards/score/acc/mean"] == 1
+    messages = [{"role": "system", "content": "Be brief."}, *verl_row(samples[0]["row"])["prompt"]]
+    tokenizer = AutoTokenizer.from_pretrained(FIXTURES / "llama")
+    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert samples[0]["prompt_ids"] == expected
+
+    swapped = product.run(*job, "data.train=[part-1.parquet, part-0.parquet]", "--resume", status=2)
+    assert "the checksum of data.train" in swapped.stderr
+
+
+def test_a_row_far_into_a_file_is_checked_as_the_first_are(product):
+    def refusal(last):
+        lines = [json.dumps({"prompt": prompt}) for prompt in [*["Hello"] * 3000, last]]
+        data = product.write("rows.jsonl", "\n".join(lines))
+        return product.run(f"data.train={data}", "data.max_prompt_tokens=200", status=2).stderr
+
+    assert "rows.jsonl:3001: the prompt has" in refusal("~" * 200)
+    assert "rows.jsonl:3001: the chat template" in refusal([{"role": "cat", "content": "a"}])
+
+
+def test_submit_sends_every_data_file_along(cluster, product):
+    for name in ("a-1.csv", "a-2.csv", "held.csv"):
+        product.write(name, table())
+    job = cluster.submit("data.train=a-?.csv", "data.validation=held.csv", "steps=2")
+    assert cluster.await_end(job)["state"] == "SUCCEEDED"
+    assert {s["row"] for s in read_lines(product.out / "samples.jsonl")} == set(range(6))
+    assert "val-core/held/reward/mean@1" in read_lines(product.out / "metrics.jsonl")[-1]

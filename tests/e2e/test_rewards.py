@@ -1,0 +1,169 @@
+"""Users' reward functions: their forms, their pool, and their failures."""
+
+import json
+import sys
+
+import pytest
+from product import ROOT, read_lines
+
+FAILS_ON_ROW_1 = {
+    "raises": "raise KeyError('lost')",
+    "loops": "while True: pass",
+    "dies": "os._exit(3)",
+}
+
+
+def samples_of(product):
+    return read_lines(product.out / "samples.jsonl")
+
+
+def first_step(product):
+    return read_lines(product.out / "metrics.jsonl")[0]
+
+
+@pytest.fixture
+def rows(product):
+    """Three rows in order, whose answers are their numbers."""
+    lines = [json.dumps({"prompt": f"Say {n}.", "answer": n}) for n in range(3)]
+    return [f"data.train={product.write('rows.jsonl', chr(10).join(lines))}", "data.shuffle=false"]
+
+
+def test_a_trl_data_set_trains_with_two_trl_rewards(product):
+    rows = [{"prompt": [{"role": "user", "content": f"{n} + 0?"}], "answer": n} for n in range(3)]
+    data = product.write("rows.json", json.dumps(rows, indent=2))
+    file = ROOT / "examples/trl_rewards.py"
+    reward = f"reward=[{{python: '{file}:correct'}}, {{python: '{file}:brief', weight: 0.5}}]"
+    product.run(f"data.train={data}", reward, "steps=1")
+    step = first_step(product)
+    brevity = [1 / len(sample["response_ids"]) for sample in samples_of(product)]
+    assert step["rewards/brief/mean"] == pytest.approx(sum(brevity) / 15)
+    total = step["rewards/correct/mean"] + step["rewards/brief/mean"] / 2
+    assert step["critic/rewards/mean"] == pytest.approx(total)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def score(prompts, completions, answer, scale): "
+        "return [scale * len(c) + a for c, a in zip(completions, answer)]",
+        "async def score(completions, **given): "
+        "return [given['scale'] * len(c) + a for c, a in zip(completions, given['answer'])]",
+        "async def score(data_source, solution_str, ground_truth, extra_info=None, scale=0): "
+        "return [0, 1, len(solution_str) * 2][scale] + ground_truth",
+        "def score(data_sources, solution_strs, ground_truths, extra_infos, scale): "
+        "return [scale * len(s) + g for s, g in zip(solution_strs, ground_truths)]",
+    ],
+    ids=["trl", "async_trl", "async_verl", "verl_batch"],
+)
+def test_each_form_gets_its_own_samples_and_kwargs(product, rows, source):
+    product.run(*rows, product.python_reward(source, "kwargs: {scale: 2}, workers: 2"), "steps=1")
+    assert all(s["reward"] == 2 * len(s["response"]) + s["row"] for s in samples_of(product))
+
+
+def test_a_trl_reward_that_does_not_apply_leaves_the_others_to_count(product, rows):
+    source = """
+def score(completions, answer, log_metric, trainer_state, **_):
+    log_metric("left", trainer_state.max_steps - trainer_state.global_step)
+    return [None if a else 2 for a in answer]
+def other(completions, answer, **_): return [5 if a < 2 else None for a in answer]
+"""
+    product.write("two.py", source)
+    product.run(*rows, "reward=[{python: 'two.py:score'}, {python: 'two.py:other'}]")
+    assert [sample["reward"] for sample in samples_of(product)[:15:5]] == [7, 5, None]
+    assert first_step(product)["rewards/score/left/mean"] == 3
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def score(completions, **_): return [1]", "returned 1 scores for 5 responses"),
+        (
+            "def score(completions, solution): pass",
+            "wants a column 'solution', and the data has answer",
+        ),
+        ("async def score(a, b, c): raise OSError('no judge')", "OSError: no judge"),
+        (
+            "import asyncio\nasync def score(a, b, c): await asyncio.sleep(99)",
+            "no result within 1s",
+        ),
+    ],
+)
+def test_a_failure_names_its_cause_and_sample(product, rows, source, message):
+    product.run(*rows, product.python_reward(source, "timeout: 1s"), status=1)
+    error = product.only_error()
+    assert (error["kind"], error["step"], error["phase"]) == ("REWARD_FAILED", 1, "score")
+    assert message in error["summary"]
+    assert "reward_host.py" not in error["evidence"].get("traceback", "")
+    assert {"row", "response"} <= set(error["evidence"])
+
+
+@pytest.mark.parametrize("failure", FAILS_ON_ROW_1)
+def test_failures_are_never_a_silent_zero_and_stop_the_job_beyond_their_budget(
+    product, rows, failure
+):
+    source = f"""
+import os
+def score(a, b, row):
+    if row == 1:
+        {FAILS_ON_ROW_1[failure]}
+    return 1
+"""
+    job = [*rows, "steps=1", "grpo.samples_per_prompt=2"]
+    job += [product.python_reward(source, "timeout: 1s, workers: 2, max_failures: 0.34")]
+    assert "warning: " in product.run(*job).stdout
+    assert [sample["reward"] for sample in samples_of(product)] == [1, 1, None, None, 1, 1]
+    assert first_step(product)["critic/rewards/failed"] == 2
+
+    product.out = product.folder / "scored"
+    product.run(*job, "reward.0.failure_score=-3")
+    assert [sample["reward"] for sample in samples_of(product)] == [1, 1, -3, -3, 1, 1]
+
+    product.out = product.folder / "stopped"
+    product.run(*job, "reward.0.max_failures=0.2", status=1)
+    assert "failed on 2 of 6 samples, and max_failures allows 1" in product.only_error()["summary"]
+
+
+def test_a_pool_runs_on_main_threads_at_once(product, rows):
+    source = f"""
+import os, pathlib, signal, time
+met = pathlib.Path({str(product.folder)!r})
+def score(a, b, c):
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)  # As math_verify does; only a main thread may.
+    (met / f"{{os.getpid()}}.pid").touch()
+    while len(list(met.glob("*.pid"))) < 3: time.sleep(0.01)
+    return os.getpid()
+"""
+    product.run(*rows, product.python_reward(source, "workers: 3"), "steps=1")
+    assert len({sample["reward"] for sample in samples_of(product)}) == 3
+
+
+def test_an_async_reward_has_a_whole_group_under_way_at_once(product, rows):
+    source = """
+import asyncio
+everyone = asyncio.Barrier(5)
+async def score(a, b, c): return await everyone.wait()
+"""
+    product.run(*rows, product.python_reward(source), "steps=1")
+    assert sorted(sample["reward"] for sample in samples_of(product)[:5]) == [0, 1, 2, 3, 4]
+
+
+def test_time_in_the_queue_is_no_part_of_the_deadline(product, rows):
+    source = "import time\ndef score(a, b, c): return time.sleep(0.25) or 1"
+    product.run(*rows, product.python_reward(source, "timeout: 2s"), "steps=1")
+    assert first_step(product)["timing_s/step"] > 2
+
+
+def test_rewards_work_while_other_responses_are_generated(product, rows):
+    """One rollout rank never ends, so only what the other has ended can reach the reward."""
+    source = "def score(a, b, c): raise ValueError('reached')"
+    job = [product.python_reward(source), "policy.parallel.dp=2", "--inject=hang:rollout/1@1"]
+    product.run(*rows, *job, status=1)
+    assert "reached" in product.only_error()["summary"]
+
+
+def test_a_reward_runs_in_the_interpreter_that_the_job_names(product):
+    reward = product.python_reward("import psutil\ndef score(a, b, c): return 4")
+    assert "Set `interpreter`" in product.run(reward, status=2).stderr
+    assert "there is no program" in product.run(reward, "interpreter=/absent", status=2).stderr
+    product.run(reward, f"interpreter={sys.executable}", "steps=1")
+    assert first_step(product)["critic/rewards/mean"] == 4

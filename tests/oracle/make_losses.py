@@ -1,0 +1,143 @@
+"""Writes tests/fixtures/losses.json: what verl computes for each advantage, loss and schedule.
+
+    unshare --net --map-root-user PEERS/bin/python tests/oracle/make_losses.py
+
+PEERS is the environment of environments/peers.txt.
+"""
+
+import itertools
+import json
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import get_linear_schedule_with_warmup
+from trl.rewards import get_soft_overlong_punishment
+from verl.trainer.ppo import core_algos
+from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_weights
+from verl.utils import torch_functional
+from verl.workers.config import ActorConfig
+
+GROUP = 4
+HORIZON = 9
+LENGTHS = [3, 9, 1, 5, 7, 2, 9, 4, 6, 1, 8, 3]
+REWARDS = [1.0, 0.0, 0.0, 0.0, 0.25, -1.5, 3.0, 0.25, 2.0, 2.0, 2.0, 2.0]
+MASK = (torch.arange(HORIZON) < torch.tensor(LENGTHS)[:, None]).float()
+PLAIN = {"clip_low": 0.2, "clip_high": 0.2, "dual_clip": 3.0, "kl_coef": 0.0, "entropy_coef": 0.0}
+EXTRAS = {"clip_high": 0.28, "dual_clip": 1.5, "kl_coef": 0.3, "entropy_coef": 0.1}
+
+
+def ragged(table):
+    return [row[:length] for row, length in zip(table.tolist(), LENGTHS, strict=True)]
+
+
+def advantages():
+    rewards = torch.zeros_like(MASK)
+    rewards[:, 0] = torch.tensor(REWARDS)
+    inputs = (rewards, MASK, np.arange(len(LENGTHS)) // GROUP)
+    grpo = core_algos.compute_grpo_outcome_advantage
+    return {
+        "grpo": grpo(*inputs)[0],
+        "dr-grpo": grpo(*inputs, norm_adv_by_std_in_grpo=False)[0],
+        "rloo": core_algos.compute_rloo_outcome_advantage(*inputs)[0],
+    }
+
+
+def loss_case(tensors, settings):
+    logprobs, entropy = (tensors[name].clone().requires_grad_() for name in ("now", "entropy"))
+    config = ActorConfig(
+        strategy="fsdp",
+        rollout_n=GROUP,
+        use_dynamic_bsz=True,
+        clip_ratio_low=settings["clip_low"],
+        clip_ratio_high=settings["clip_high"],
+        clip_ratio_c=settings["dual_clip"],
+    )
+    weights = None
+    if "importance_cap" in settings:
+        weights, _ = compute_rollout_correction_weights(
+            tensors["old"] - tensors["rollout"], MASK, "token", settings["importance_cap"]
+        )
+    objective = core_algos.get_policy_loss_fn({"ppo": "vanilla"}.get(settings["objective"], "gspo"))
+    mode = settings["loss"]
+    policy, figures = objective(
+        tensors["old"], logprobs, advantages()["grpo"], MASK, mode, config, weights
+    )
+    kl = core_algos.agg_loss(
+        core_algos.kl_penalty(logprobs, tensors["ref"], "low_var_kl"), MASK, mode
+    )
+    bonus = core_algos.agg_loss(entropy, MASK, mode)
+    total = policy + settings["kl_coef"] * kl - settings["entropy_coef"] * bonus
+    total.backward()
+    return {
+        "settings": settings,
+        "total": total.item(),
+        "pg_loss": policy.item(),
+        "kl_loss": kl.item(),
+        "pg_clipfrac": figures["actor/pg_clipfrac"],
+        "ppo_kl": figures["actor/ppo_kl"],
+        "gradient": ragged(logprobs.grad),
+        "entropy_gradient": ragged(entropy.grad),
+    }
+
+
+def loss_cases(tensors):
+    modes = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+    kinds = [*(("ppo", mode) for mode in modes), ("gspo", "seq-mean-token-mean")]
+    options = [PLAIN, {**PLAIN, **EXTRAS, "importance_cap": 1.2}]
+    return [
+        loss_case(tensors, {"objective": objective, "loss": mode, **option})
+        for (objective, mode), option in itertools.product(kinds, options)
+    ]
+
+
+def rates(schedule, **settings):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    scheduler = schedule(optimizer, **settings)
+    found = []
+    for _ in range(12):
+        found.append(scheduler.get_last_lr()[0])
+        optimizer.step()
+        scheduler.step()
+    return found
+
+
+def schedules():
+    cosine = torch_functional.get_cosine_schedule_with_warmup
+    span = {"num_warmup_steps": 3, "num_training_steps": 12}
+    found = [
+        (
+            "constant",
+            0,
+            rates(torch_functional.get_constant_schedule_with_warmup, num_warmup_steps=3),
+        ),
+        ("cosine", 0, rates(cosine, **span)),
+        ("cosine", 0.1, rates(cosine, **span, min_lr_ratio=0.1)),
+        ("linear", 0, rates(get_linear_schedule_with_warmup, **span)),
+    ]
+    return [dict(zip(("schedule", "min_lr_ratio", "rates"), row, strict=True)) for row in found]
+
+
+def main():
+    torch.manual_seed(0)
+    now = -3 * torch.rand(MASK.shape)
+    tensors = {name: now + 0.5 * torch.randn(MASK.shape) for name in ("old", "ref", "rollout")}
+    tensors |= {"now": now, "entropy": 2 * torch.rand(MASK.shape)}
+    penalty = get_soft_overlong_punishment(max_completion_len=HORIZON, soft_punish_cache=4)
+    fixture = {
+        "versions": {name: version(name) for name in ("verl", "trl", "transformers")},
+        "group": GROUP,
+        "horizon": HORIZON,
+        "rewards": REWARDS,
+        "advantages": {name: table[:, 0].tolist() for name, table in advantages().items()},
+        **{name: ragged(table) for name, table in tensors.items()},
+        "losses": loss_cases(tensors),
+        "schedules": schedules(),
+        "penalties": penalty([[0] * length for length in range(1, HORIZON + 1)]),
+    }
+    (Path(__file__).parents[1] / "fixtures/losses.json").write_text(json.dumps(fixture) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+#include "worker/reward/python_reward.h"
+
+#include <cmath>
+#include <utility>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "common/trace.h"
+#include "plan/durations.h"
+#include "rankherd/progress.h"
+
+namespace rankherd {
+namespace {
+
+// So that a late reward is REWARD_FAILED, with its row, before this actor is taken to be hung.
+constexpr absl::Duration kTimeToReport = absl::Seconds(10);
+// An async function's own loop ends those of its calls that are late, and keeps the others.
+constexpr absl::Duration kTimeToCancel = absl::Seconds(2);
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<PythonReward>> PythonReward::Start(
+    const v1::JobSpec::Reward& spec, const wire::RewardConfig& config) {
+  std::unique_ptr<PythonReward> reward(new PythonReward(spec, config));
+  const DeclaredWait wait(DurationOf(config.import_timeout()) + kTimeToReport,
+                          "importing " + spec.python());
+  const int workers = std::max(1, spec.workers());
+  for (int i = 0; i < workers; ++i)
+    reward->threads_.emplace_back(&PythonReward::Serve, reward.get());
+  PythonReward& pool = *reward;
+  const auto all_have_tried = [&]() ABSL_SHARED_LOCKS_REQUIRED(pool.mutex_) {
+    return pool.imported_ == workers;
+  };
+  const absl::MutexLock lock(pool.mutex_, absl::Condition(&all_have_tried));
+  RH_TRY(pool.import_failure_);
+  return reward;
+}
+
+PythonReward::~PythonReward() {
+  const absl::MutexLock lock(mutex_);
+  closed_ = true;
+}
+
+absl::StatusOr<PythonReward::Host> PythonReward::Import() const {
+  absl::StatusOr<PythonProcess> process =
+      PythonProcess::StartHost("reward_host.py", config_.interpreter());
+  if (!process.ok()) return Invalid("interpreter: ", process.status().message());
+  const auto loaded = process->Call(
+      "load",
+      {{"target", spec_.python()}, {"kwargs", nlohmann::json::parse(ToJson(spec_.kwargs()))}},
+      DurationOf(config_.import_timeout()));
+  if (loaded.ok())
+    return Host{*std::move(process), (*loaded)["takes_groups"], (*loaded)["is_async"]};
+  v1::Error error =
+      MakeError(v1::Error::INVALID_JOB,
+                absl::IsInvalidArgument(loaded.status())
+                    ? loaded.status().message()
+                    : Prefixed("while importing " + spec_.python(), loaded.status()).message());
+  if (error.summary().find("ModuleNotFoundError") != std::string::npos)
+    error.set_hint("Set `interpreter` to a Python that has the reward's packages.");
+  if (!process->Traceback().empty()) AddEvidence(error, "traceback", process->Traceback());
+  return ToStatus(error, absl::StatusCode::kInvalidArgument);
+}
+
+void PythonReward::Begin(std::shared_ptr<const wire::ScoreRequest> request, int tolerated) {
+  const absl::MutexLock lock(mutex_);
+  int place = 0;
+  for (int group = 0; group < request->groups_size(); ++group) {
+    const int size = request->groups(group).responses_size();
+    const int count = takes_groups_ ? size : 1;
+    for (int first = 0; first < size; first += count)
+      queue_.push_back({request, group, first, count, place + first});
+    place += size;
+  }
+  open_calls_ = static_cast<int>(queue_.size());
+  tolerated_ = tolerated;
+  verdicts_.assign(place, {});
+}
+
+void PythonReward::Abandon() {
+  const absl::MutexLock lock(mutex_);
+  open_calls_ -= static_cast<int>(std::exchange(queue_, {}).size());
+}
+
+std::vector<Verdict> PythonReward::Finish() {
+  const absl::MutexLock lock(mutex_);
+  while (open_calls_ > 0) {
+    const DeclaredWait wait(
+        DurationOf(config_.import_timeout()) + DurationOf(spec_.timeout()) + kTimeToReport,
+        "scoring with " + spec_.python());
+    const auto one_is_over = [this, open = open_calls_]()
+                                 ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return open_calls_ < open; };
+    mutex_.Await(absl::Condition(&one_is_over));
+  }
+  return std::move(verdicts_);
+}
+
+std::optional<PythonReward::Call> PythonReward::NextCall() {
+  const auto has_news = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return closed_ || !queue_.empty();
+  };
+  const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
+  if (closed_) return std::nullopt;
+  Call call = std::move(queue_.front());
+  queue_.pop_front();
+  return call;
+}
+
+void PythonReward::Serve() {
+  absl::StatusOr<Host> host = Import();
+  {
+    const absl::MutexLock lock(mutex_);
+    import_failure_.Update(host.status());
+    takes_groups_ = host.ok() && host->takes_groups;
+    ++imported_;
+  }
+  while (const std::optional<Call> call = NextCall()) {
+    if (!host.ok() || !host->process.IsAlive()) host = Import();
+    std::vector<Verdict> verdicts = Run(host, *call);
+    const absl::MutexLock lock(mutex_);
+    for (const Verdict& verdict : verdicts) tolerated_ -= verdict.failure ? 1 : 0;
+    std::ranges::move(verdicts, verdicts_.begin() + call->place);
+    --open_calls_;
+    if (tolerated_ < 0) open_calls_ -= static_cast<int>(std::exchange(queue_, {}).size());
+  }
+}
+
+std::vector<Verdict> PythonReward::Run(absl::StatusOr<Host>& host, const Call& call) const {
+  const wire::ScoreRequest::Group& group = call.request->groups(call.group);
+  const TraceSpan span("row", std::to_string(group.row()));
+  const absl::Duration timeout = DurationOf(spec_.timeout());
+  nlohmann::json arguments = {{"context", group.context_json()},
+                              {"step", call.request->step()},
+                              {"total_steps", call.request->total_steps()},
+                              {"timeout", absl::ToDoubleSeconds(timeout)}};
+  for (int i = call.first; i < call.first + call.count; ++i) {
+    arguments["texts"].push_back(group.responses(i).text());
+    arguments["tokens"].push_back(std::span(group.responses(i).tokens()));
+  }
+  const absl::StatusOr<nlohmann::json> results =
+      host.ok() ? host->process.Call("score", std::move(arguments),
+                                     host->is_async ? timeout + kTimeToCancel : timeout)
+                : host.status();
+
+  std::vector<Verdict> verdicts(call.count);
+  for (int i = 0; i < call.count; ++i) {
+    if (!results.ok()) {
+      verdicts[i].failure =
+          Failure(call, i, results.status(), host.ok() ? host->process.Traceback() : "");
+      continue;
+    }
+    const nlohmann::json& result = results->at(i);
+    if (result.contains("raised")) {
+      verdicts[i].failure =
+          Failure(call, i, PythonProcess::FailureIn(result), result.value("traceback", ""));
+      continue;
+    }
+    result["extras"].get_to(verdicts[i].extras);
+    if (result.contains("score"))
+      verdicts[i].score = result["score"].is_null() ? NAN : result["score"].get<double>();
+  }
+  return verdicts;
+}
+
+v1::Error PythonReward::Failure(const Call& call, int response, const absl::Status& cause,
+                                std::string_view traceback) const {
+  const wire::ScoreRequest::Group& group = call.request->groups(call.group);
+  const bool late = absl::IsDeadlineExceeded(cause);
+  v1::Error error = MakeError(
+      PythonProcess::KindOf(cause, v1::Error::REWARD_FAILED),
+      absl::StrCat(spec_.python(), " on row ", group.row(), ": ",
+                   late ? "no result within " + absl::FormatDuration(DurationOf(spec_.timeout()))
+                        : cause.message()),
+      late ? "Raise the reward's `timeout`, bound its work, or allow for some `max_failures`."
+           : "Fix the reward, have it return None to leave a sample unscored, or allow for some "
+             "`max_failures`.");
+  if (error.kind() == v1::Error::OUT_OF_MEMORY)
+    error.set_hint("Bound the memory that the reward uses on a response like this one.");
+  if (error.kind() == v1::Error::WORKER_FROZEN) error.set_hint("Find who sent it SIGSTOP.");
+  AddEvidence(error, "row", group.row());
+  AddEvidence(error, "response", group.responses(call.first + response).text());
+  if (!traceback.empty()) AddEvidence(error, "traceback", traceback);
+  return error;
+}
+
+}  // namespace rankherd
