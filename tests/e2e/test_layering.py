@@ -48,9 +48,22 @@ def test_the_driver_reaches_actors_through_the_public_headers_alone():
     assert used == {"client/builtin_actors.h"}
 
 
-def test_the_job_reference_names_every_key():
-    schema = (ROOT / "proto/rankherd/v1/job.proto").read_text().partition("message JobSpec")[2]
-    reference = (ROOT / "docs/jobs.md").read_text()
-    keys = re.findall(r"(\w+) = \d+", schema)
-    assert len(keys) > 60
-    assert not [key for key in keys if not re.search(rf"[`.]{key}[`.]", reference)]
+def schema_keys(message="JobSpec", prefix=""):
+    """Each key that has no keys under it, with its default."""
+    schema = (ROOT / "proto/rankherd/v1/job.proto").read_text()
+    body = re.search(rf"message {message} {{(.*?)\n(  }}|\n  message )", schema, re.DOTALL)[1]
+    for kind, name, options in re.findall(r"(\S+) (\w+) = \d+(.*);", body):
+        if f"message {kind} {{" in schema:
+            yield from schema_keys(kind, prefix + name + (".N." if name == "reward" else "."))
+        elif f'continued_in: "{name}"' not in schema:
+            yield prefix + name, next(iter(re.findall(r'default: "(.*?)"', options)), None)
+
+
+def test_the_job_reference_has_the_schemas_keys_and_defaults_and_no_others():
+    rows = re.findall(r"^\| (`.*?) \|(.*?)\|", (ROOT / "docs/jobs.md").read_text(), re.MULTILINE)
+    documented = {key: cell for keys, cell in rows for key in re.findall("`(.*?)`", keys)}
+    keys = {k: v for k, v in schema_keys() if not k.startswith("reference.parallel.")}
+    assert set(documented) == {*keys, "reward", "reference.parallel"}
+    for key, default in keys.items():
+        if default is not None and not key.startswith("resources."):
+            assert default.replace(".0e", "e") in re.split("[ `,]", documented[key]), key
