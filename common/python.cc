@@ -12,25 +12,27 @@
 namespace rankherd {
 
 absl::StatusOr<PythonProcess> PythonProcess::StartHelper(OnProgress on_progress) {
-  return Start(RANKHERD_PYTHON, "helper.py", "-BEsu", std::move(on_progress));
+  return Start({.argv = {RANKHERD_PYTHON, "-BEsu"}}, "helper.py", std::move(on_progress));
 }
 
 absl::StatusOr<PythonProcess> PythonProcess::StartHost(std::string_view script,
                                                        const std::string& interpreter) {
-  return Start(interpreter.empty() ? RANKHERD_PYTHON : interpreter, script, "-Bu",
-               [](const std::string&) {});
+  return Start(
+      {.argv = {interpreter.empty() ? RANKHERD_PYTHON : interpreter, "-Bu"}, .own_group = true},
+      script, [](const std::string&) {});
 }
 
-absl::StatusOr<PythonProcess> PythonProcess::Start(const std::string& interpreter,
-                                                   std::string_view script, const char* flags,
+absl::StatusOr<PythonProcess> PythonProcess::Start(Subprocess::Options options,
+                                                   std::string_view script,
                                                    OnProgress on_progress) {
   const fs::path path = ProgramFolder().parent_path() / "share/rankherd/python" / script;
   RH_ASSIGN(auto ends, SocketLink::Pair());
   Descriptor dump(memfd_create("rankherd-python-stack", MFD_CLOEXEC));
   if (dump.get() < 0) return absl::ErrnoToStatus(errno, "cannot create shared memory");
-  RH_ASSIGN(auto child, Subprocess::Start({.argv = {interpreter, flags, path.string()},
-                                           .link_fd = ends.second.get(),
-                                           .shared_fd = dump.get()}));
+  options.argv.push_back(path.string());
+  options.link_fd = ends.second.get();
+  options.shared_fd = dump.get();
+  RH_ASSIGN(auto child, Subprocess::Start(options));
   return PythonProcess(std::move(ends.first), std::move(dump), std::move(child),
                        std::move(on_progress));
 }

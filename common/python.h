@@ -25,6 +25,7 @@ class PythonProcess {
   static absl::StatusOr<PythonProcess> StartHelper(OnProgress on_progress);
 
   // A script of python/ that runs the user's code or packages. An empty `interpreter` is our own.
+  // The processes that it starts end with it.
   static absl::StatusOr<PythonProcess> StartHost(std::string_view script,
                                                  const std::string& interpreter);
 
@@ -48,8 +49,7 @@ class PythonProcess {
   static v1::Error::Kind KindOf(const absl::Status& failure, v1::Error::Kind otherwise);
 
  private:
-  static absl::StatusOr<PythonProcess> Start(const std::string& interpreter,
-                                             std::string_view script, const char* flags,
+  static absl::StatusOr<PythonProcess> Start(Subprocess::Options options, std::string_view script,
                                              OnProgress on_progress);
 
   PythonProcess(SocketLink link, Descriptor dump, std::unique_ptr<Subprocess> child,

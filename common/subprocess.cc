@@ -46,6 +46,8 @@ std::vector<char*> NullTerminated(std::vector<std::string>& strings) {
   if (options.own_session) {
     setsid();
     TakeLineage(lineage);
+  } else if (options.own_group) {
+    setpgid(0, 0);
   }
   prctl(PR_SET_PDEATHSIG, options.orphan_signal);
   if (getppid() != parent) _exit(1);  // The parent died before the line above.
@@ -116,7 +118,7 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(const Options& opt
   close(fds[1]);
   if (pid < 0) return failure(error);
 
-  std::unique_ptr<Subprocess> child(new Subprocess(pid, lineage));
+  std::unique_ptr<Subprocess> child(new Subprocess(pid, lineage, options.own_group));
   if (TEMP_FAILURE_RETRY(read(fds[0], &error, sizeof error)) > 0) return failure(error);
   return child;
 }
@@ -148,6 +150,7 @@ ExitStatus Subprocess::Wait() {
   const absl::MutexLock lock(mutex_);
   if (!exit_) {
     if (lineage_ != 0) KillLineage(pid_, lineage_);
+    if (leads_group_) killpg(pid_, SIGKILL);
     int status = 0;
     TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
     exit_ = ExitStatus::Decode(status);

@@ -44,6 +44,8 @@ class Subprocess {
     int shared_fd = -1;
     // The child leads a session, out of the terminal's reach, and its descendants end with it.
     bool own_session = false;
+    // The child leads a process group in this session, whose members end with it.
+    bool own_group = false;
     // Sent to the child when the calling *thread* ends, so call from one that lasts.
     int orphan_signal = SIGKILL;
   };
@@ -59,7 +61,7 @@ class Subprocess {
   // Safe from any thread, and does nothing once the child is reaped.
   void Signal(int signal);
 
-  // Waits for the child, kills its descendants if it leads a session, and reaps it.
+  // Waits for the child, kills what is left of a session or group that it leads, and reaps it.
   ExitStatus Wait();
 
   // How the child ended, if it has. It is not reaped.
@@ -69,11 +71,13 @@ class Subprocess {
   bool IsStopped();
 
  private:
-  Subprocess(pid_t pid, Lineage lineage) : pid_(pid), lineage_(lineage) {}
+  Subprocess(pid_t pid, Lineage lineage, bool leads_group)
+      : pid_(pid), lineage_(lineage), leads_group_(leads_group) {}
 
   const pid_t pid_;
   // 0 unless the child leads a session.
   const Lineage lineage_;
+  const bool leads_group_;
   absl::Mutex mutex_;
   std::optional<ExitStatus> exit_ ABSL_GUARDED_BY(mutex_);
 };

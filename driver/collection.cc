@@ -9,11 +9,11 @@
 
 namespace rankherd {
 
-Collection::Collection(const GrpoContext& context, Order order, int64_t id, int64_t weight_version)
+Collection::Collection(const GrpoContext& context, Order order, int64_t weight_version)
     : context_(context),
       step_(order.step),
       scoring_phase_(order.scoring_phase),
-      id_(id),
+      budget_(order.budget),
       group_size_(order.group_size),
       overlaps_(std::ranges::any_of(context.spec.reward(), &v1::JobSpec::Reward::has_python)),
       batch_{.prompts = std::move(order.prompts)},
@@ -65,7 +65,9 @@ absl::Status Collection::Advance() {
   for (auto& [rank, finished] : news) {
     for (wire::Completion& completion : *finished.mutable_completions()) Take(rank, completion);
   }
-  return ScoreEndedGroups();
+  // The rewards serve one request at a time, and only a large one fills their pools.
+  const bool busy = !scorings_.empty() && !scorings_.back().reply.WaitFor(absl::ZeroDuration());
+  return busy ? absl::OkStatus() : ScoreEndedGroups();
 }
 
 absl::Status Collection::AwaitResponses() {
@@ -106,8 +108,8 @@ absl::Status Collection::ScoreEndedGroups(const Drills& drills) {
 
   wire::ScoreRequest request;
   *request.mutable_drills() = drills;
-  request.set_batch(id_);
-  request.set_batch_samples(static_cast<int>(batch_.samples.size()));
+  request.set_budget(budget_.id);
+  request.set_budget_samples(budget_.samples);
   request.set_step(step_);
   request.set_total_steps(context_.total_steps);
   auto text = texts.begin();

@@ -15,11 +15,18 @@ namespace rankherd {
 // How long the driver waits for a call before it looks after a collection again.
 inline constexpr absl::Duration kAdvancePeriod = absl::Milliseconds(20);
 
+// A reward's `max_failures` is a share of `samples`. Consecutive batches may share a budget.
+struct FailureBudget {
+  int64_t id = 0;
+  int samples = 0;
+};
+
 struct Order {
   int step = 0;
   std::vector<Prompt> prompts;
   int group_size = 0;
   wire::Sampling sampling;
+  FailureBudget budget = {};
   // Tells apart the random numbers of batches that may have a step and a row in common.
   uint64_t salt = 0;
   Drills drills = {};
@@ -35,8 +42,8 @@ struct Batch {
 
 class Collection {
  public:
-  // Starts to generate. `id` is of this batch alone, and the rollout has weights of that version.
-  Collection(const GrpoContext& context, Order order, int64_t id, int64_t weight_version);
+  // Starts to generate. The rollout has weights of that version.
+  Collection(const GrpoContext& context, Order order, int64_t weight_version);
 
   // Hands what has ended to the rewards, without waiting. What the actors fail at shows later.
   absl::Status Advance();
@@ -62,7 +69,7 @@ class Collection {
   const GrpoContext& context_;
   const int step_;
   const std::string_view scoring_phase_;
-  const int64_t id_;
+  const FailureBudget budget_;
   const int group_size_;
   const bool overlaps_;
   Batch batch_;

@@ -72,18 +72,19 @@ std::vector<std::string> Guards::Check(const Step& step, const Metrics& metrics)
     warnings.push_back(absl::StrCat(Clipped(failed->score.failure(), 500),
                                     "; critic/rewards/failed counts such samples, and the log of "
                                     "reward/0 has their tracebacks"));
-  } else if (std::ranges::none_of(step.samples, &Sample::scored)) {
+  } else if (std::ranges::none_of(step.samples, &Sample::scored) &&
+             !std::exchange(told_of_no_score_, true)) {
     warnings.push_back(absl::StrCat("no sample of step ", step.number,
                                     " got a score; does the reward return one?"));
   }
 
-  int* streak = streaks_.data();
-  for (const auto find : {NoAdvantage, CutOff, Drift}) {
-    const Symptom symptom = find(step, metrics, spec_);
-    *streak = symptom ? *streak + 1 : 0;
-    if (symptom && *streak == kSteps)
+  constexpr std::array kFinders = {NoAdvantage, CutOff, Drift};
+  for (size_t i = 0; i < kFinders.size(); ++i) {
+    if (streaks_[i] == kSteps) continue;
+    const Symptom symptom = kFinders[i](step, metrics, spec_);
+    streaks_[i] = symptom ? streaks_[i] + 1 : 0;
+    if (symptom && streaks_[i] == kSteps)
       warnings.push_back(absl::StrCat("for ", kSteps, " steps, ", *symptom));
-    ++streak;
   }
   return warnings;
 }

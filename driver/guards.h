@@ -21,8 +21,10 @@ class Guards {
 
  private:
   const v1::JobSpec& spec_;
+  // Each stays at kSteps once it has got there.
   std::array<int, 3> streaks_ = {};
   bool told_of_failures_ = false;
+  bool told_of_no_score_ = false;
 };
 
 }  // namespace rankherd

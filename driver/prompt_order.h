@@ -9,7 +9,7 @@
 
 namespace rankherd {
 
-// Goes through the data epoch after epoch, skipping nothing. A step never has a prompt twice, even
+// Goes through the data epoch after epoch, skipping nothing. A draw never has a prompt twice, even
 // where it spans two epochs. The order depends only on the constructor's arguments.
 class PromptOrder {
  public:

@@ -55,14 +55,16 @@ absl::Status Sampler::Fill(Step& step, Phases& phases) {
 absl::Status Sampler::Launch(int for_step, int round, int prompts, int in_step) {
   RH_ASSIGN(std::vector<Prompt> drawn,
             context_.inputs.Prompts(Split::kTrain, order_.Next(prompts)));
+  const int group_size = context_.spec.grpo().samples_per_prompt();
   Order order = {.step = for_step,
                  .prompts = std::move(drawn),
-                 .group_size = context_.spec.grpo().samples_per_prompt(),
+                 .group_size = group_size,
                  .sampling = Settings(),
+                 // A small refill would tolerate no failure at all.
+                 .budget = NewBudget(context_.spec.data().prompts_per_step() * group_size),
                  .salt = static_cast<uint64_t>(round),
                  .drills = round == 0 ? context_.DrillsFor("rollout", in_step) : Drills()};
-  under_way_ =
-      std::make_unique<Collection>(context_, std::move(order), ++batches_, loaded_version_);
+  under_way_ = std::make_unique<Collection>(context_, std::move(order), loaded_version_);
   return absl::OkStatus();
 }
 
@@ -113,7 +115,7 @@ absl::StatusOr<int64_t> Sampler::Sync(int64_t weight_version, const Drills& dril
 }
 
 absl::StatusOr<Batch> Sampler::Collect(Order order) {
-  Collection collection(context_, std::move(order), ++batches_, loaded_version_);
+  Collection collection(context_, std::move(order), loaded_version_);
   RH_TRY(collection.AwaitResponses());
   return collection.AwaitScores({});
 }

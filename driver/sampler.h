@@ -34,6 +34,7 @@ class Sampler {
   // For batches other than the steps' own. Sync() returns the peak of memory.
   absl::StatusOr<int64_t> Sync(int64_t weight_version, const Drills& drills = {});
   absl::StatusOr<Batch> Collect(Order order);
+  FailureBudget NewBudget(int samples) { return {.id = ++budgets_, .samples = samples}; }
 
   // The job's, for training.
   wire::Sampling Settings() const;
@@ -48,7 +49,7 @@ class Sampler {
   PromptOrder order_;
   stored::DataPosition position_;
   std::unique_ptr<Collection> under_way_;
-  int64_t batches_ = 0;
+  int64_t budgets_ = 0;
   int64_t loaded_version_ = 0;
 };
 

@@ -42,6 +42,23 @@ TrainingLoop::TrainingLoop(const GrpoContext& context, const RunFolder& folder, 
 }
 
 absl::Status TrainingLoop::Run() {
+  absl::Status status = RunSteps();
+  const std::optional<v1::Error> error = ErrorIn(status);
+  // A reward never fails in the middle of an update, so the policy is at a finished step.
+  if (error && error->kind() == v1::Error::REWARD_FAILED) KeepFinishedSteps().IgnoreError();
+  return status;
+}
+
+absl::Status TrainingLoop::KeepFinishedSteps() {
+  if (state_.step() == 0 || !SavesCheckpoints(context_.spec)) return absl::OkStatus();
+  job_.Say(absl::StrCat("a reward has failed; saving step ", state_.step(), " for --resume"));
+  if (!state_.unvalidated_metrics().empty())
+    RH_TRY(log_.AddMetrics(Metrics::parse(state_.unvalidated_metrics())));
+  RH_TRY(log_.CatchUp());
+  return checkpointer_.SaveNow(state_);
+}
+
+absl::Status TrainingLoop::RunSteps() {
   const int total_steps = context_.total_steps;
   RH_TRY(log_.Begin(state_));
   if (state_.step() > 0) RH_TRY(Commit());
@@ -52,6 +69,11 @@ absl::Status TrainingLoop::Run() {
     job_.Say(absl::StrCat("warning: the job ends at step ", total_steps,
                           ", and the model will be that of step ", state_.step(),
                           "; --resume-from chooses an earlier one"));
+  }
+  if (const int traced = context_.spec.log().trace_step();
+      traced > total_steps && job_.attempt().number == 0) {
+    job_.Say(absl::StrCat("warning: log.trace_step is ", traced, ", and the last step is ",
+                          total_steps));
   }
   RH_ASSIGN(bool goes_on, ValidateIfDue());
   while (goes_on && state_.step() < total_steps) {

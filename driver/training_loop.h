@@ -22,6 +22,9 @@ class TrainingLoop {
   absl::Status Run();
 
  private:
+  absl::Status RunSteps();
+  // Leaves the phase as it is, for the error that follows.
+  absl::Status KeepFinishedSteps();
   absl::Duration Elapsed() const;
   // The share of the job's time that went into the steps that it has kept.
   double Goodput() const;

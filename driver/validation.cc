@@ -1,5 +1,6 @@
 #include "driver/validation.h"
 
+#include <limits>
 #include <numeric>
 
 #include "absl/strings/str_format.h"
@@ -37,6 +38,7 @@ void Tally(const Batch& batch, int group_size, std::map<std::string, Series>& fi
     Series& rewards = series("val-core", "reward");
     if (sample.scored()) rewards.Add(sample.reward);
     series("val-aux", "unscored").Add(sample.scored() ? 0 : 1);
+    series("val-aux", "failed").Add(sample.score.failure().empty() ? 0 : 1);
     series("val-aux", "response_length").Add(sample.completion.tokens_size());
     for (const auto& [name, value] : sample.score.figures()) series("val-aux", name).Add(value);
   }
@@ -60,6 +62,8 @@ absl::StatusOr<std::optional<Metrics>> Validate(const GrpoContext& context, Samp
   context.job.SetPhase(state.step(), "validate");
   RH_TRY(sampler.Sync(state.weight_version()));
 
+  const FailureBudget budget = sampler.NewBudget(static_cast<int>(std::min<int64_t>(
+      int64_t{rows} * spec.validation().samples(), std::numeric_limits<int>::max())));
   std::map<std::string, Series> figures;
   for (int first = 0; first < rows; first += at_once) {
     RH_ASSIGN(const bool wanted, go_on());
@@ -67,6 +71,7 @@ absl::StatusOr<std::optional<Metrics>> Validate(const GrpoContext& context, Samp
     std::vector<int> indices(std::min(at_once, rows - first));
     std::iota(indices.begin(), indices.end(), first);
     Order order = ValidationOrder(spec.validation(), sampler.Settings(), state.step());
+    order.budget = budget;
     RH_ASSIGN(order.prompts, context.inputs.Prompts(Split::kValidation, indices));
     RH_ASSIGN(const Batch batch, sampler.Collect(std::move(order)));
     Tally(batch, spec.validation().samples(), figures);
@@ -77,11 +82,15 @@ absl::StatusOr<std::optional<Metrics>> Validate(const GrpoContext& context, Samp
 }
 
 std::string DescribeValidation(int step, const Metrics& metrics) {
-  static constexpr LazyRE2 kReward = {R"((?s)val-core/(.*)/reward/mean@\d+)"};
+  static constexpr LazyRE2 kReward = {R"((?s)val-core/(.*)/reward/mean@(\d+))"};
   std::string line = absl::StrCat("validation after step ", step, ":");
   for (const auto& [name, value] : metrics.items()) {
-    if (std::string source; RE2::FullMatch(name, *kReward, &source))
-      absl::StrAppendFormat(&line, "  %s %.3f", source, value.get<double>());
+    std::string source;
+    std::string samples;
+    if (!RE2::FullMatch(name, *kReward, &source, &samples)) continue;
+    absl::StrAppendFormat(&line, "  %s %.3f", source, value.get<double>());
+    const double failed = metrics[absl::StrCat("val-aux/", source, "/failed/mean@", samples)];
+    if (failed > 0) absl::StrAppendFormat(&line, " (a reward failed on %.3g%%)", 100 * failed);
   }
   return Clipped(line, 1000);
 }

@@ -1,7 +1,10 @@
 #include "plan/job_schema.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <limits>
 
 #include "absl/strings/ascii.h"
@@ -9,6 +12,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/time.h"
 #include "common/file.h"
 #include "common/process.h"
@@ -79,6 +83,16 @@ fs::path AbsolutePath(const fs::path& base, const std::string& text) {
   return error ? base / path : parent / path.filename();
 }
 
+std::optional<fs::path> FindInPath(const std::string& name) {
+  const char* folders = std::getenv("PATH");
+  if (folders == nullptr || absl::StrContains(name, '/')) return std::nullopt;
+  for (const std::string_view folder : absl::StrSplit(folders, ':')) {
+    const fs::path program = fs::path(folder) / name;
+    if (program.is_absolute() && access(program.c_str(), X_OK) == 0) return program;
+  }
+  return std::nullopt;
+}
+
 absl::StatusOr<std::string> BindString(const Setting& setting, const std::string& key,
                                        const v1::Key& rule) {
   const std::string& text = setting.scalar;
@@ -93,6 +107,7 @@ absl::StatusOr<std::string> BindString(const Setting& setting, const std::string
     return AbsolutePath(setting.base, text.substr(0, colon)).string() + text.substr(colon);
   }
   const fs::path path = AbsolutePath(setting.base, text);
+  if (rule.path() == v1::Key::PROGRAM) return FindInPath(text).value_or(path).string();
   const bool hub_name = rule.path() == v1::Key::FOLDER_OR_HUB_NAME && !Exists(path) &&
                         absl::ascii_isalnum(text.front()) && std::ranges::count(text, '/') <= 1;
   return hub_name ? text : path.string();

@@ -24,8 +24,7 @@ class Inputs:
         self, split: str, files: list[str], data: dict[str, Any], answer_needed: str, **limits: int
     ) -> dict[str, int]:
         prompts = PromptSet(self._tokenizer, data, Columns(data, answer_needed), Limits(**limits))
-        for file in files:
-            prompts.read(Path(file))
+        prompts.read([Path(file) for file in files])
         self._sets[split] = prompts
         return {"prompts": len(prompts), "overlong": prompts.overlong, "longest": prompts.longest}
 

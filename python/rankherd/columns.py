@@ -17,7 +17,10 @@ from rankherd.text_files import Row
 Messages = list[dict[str, Any]]
 
 _NUMBER = re.compile(r"[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
+_USUAL_ANSWER = "answer"
 _VERL_ANSWER = "reward_model.ground_truth"
+# What verl adds to `extra_info` for a response of one turn.
+_VERL_EXTRAS: dict[str, Any] = {"num_turns": None, "rollout_reward_scores": {}}
 
 
 @functools.lru_cache(maxsize=256)
@@ -75,6 +78,16 @@ def _is_message(message: Any) -> bool:
     )
 
 
+def _with_plain_content(message: Any) -> Any:
+    """Joins a content that is a list of text parts, as in OpenAI's format."""
+    parts = message.get("content") if isinstance(message, dict) else None
+    if not isinstance(parts, list):
+        return message
+    texts = [p.get("text") if isinstance(p, dict) else None for p in parts]
+    is_text = all(isinstance(text, str) for text in texts)
+    return {**message, "content": "".join(map(str, texts))} if is_text else message
+
+
 class Columns:
     """`data` is the job's section of that name. `answer_needed` is number, any or none."""
 
@@ -92,6 +105,10 @@ class Columns:
             raise InputError(f"{row.place}: the row has images, and only text models are supported")
         if isinstance(prompt, str) or (isinstance(prompt, list) and all(map(_is_message, prompt))):
             return prompt
+        if isinstance(prompt, list):
+            messages = list(map(_with_plain_content, prompt))
+            if all(map(_is_message, messages)):
+                return messages
         raise InputError(
             f"{row.place}: '{self._prompt_key}' must be text, or a list of messages that each "
             "have a 'role' and text as their 'content'"
@@ -99,9 +116,10 @@ class Columns:
 
     def answer(self, row: Row) -> Any:
         key = self._answer_key
-        answer = _lookup(row.fields, key)
-        if answer is None and key == "answer":
-            answer = _lookup(row.fields, _VERL_ANSWER)
+        # verl's data often keeps the worked solution under `answer`.
+        answer = _lookup(row.fields, _VERL_ANSWER) if key == _USUAL_ANSWER else None
+        if answer is None:
+            answer = _lookup(row.fields, key)
         # pandas writes NaN for an empty cell.
         empty = answer in (None, "") or (isinstance(answer, float) and math.isnan(answer))
         if empty and self._answer_needed != "none":
@@ -114,6 +132,11 @@ class Columns:
                     f"or after its ####; it has {final.strip()[:60]!r}"
                 )
         return answer
+
+    def check_answer_key(self, row: Row) -> None:
+        """For a row of data in which none has an answer: a key that the user set is misspelt."""
+        if self._answer_key != _USUAL_ANSWER:
+            raise _missing(row, self._answer_key, "answer_key")
 
     def source(self, row: Row) -> Any:
         source = _lookup(row.fields, "data_source")
@@ -128,10 +151,13 @@ class Columns:
         )
         others = {key: v for key, v in fields.items() if key not in (prompt, answer, source)}
         columns = {name: _lookup(fields, name) for name in all_names if name != prompt}
+        extra_info = fields.get(extra, others)
+        if extra in fields and isinstance(extra_info, dict | None):
+            extra_info = {**_VERL_EXTRAS, **(extra_info or {})}
         context = {
             "data_source": self.source(row),
             "ground_truth": self.answer(row),
-            "extra_info": fields.get(extra, others),
+            "extra_info": extra_info,
             "prompt": self.prompt(row),
             "columns": columns,
         }

@@ -101,13 +101,23 @@ def _is_records(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(v, dict) for v in value)
 
 
+def _rows_of_pandas(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """From to_json() with the orient "split" or "index"."""
+    names, table = fields.get("columns"), fields.get("data")
+    if isinstance(names, list) and isinstance(table, list):
+        is_whole = all(isinstance(cells, list) and len(cells) == len(names) for cells in table)
+        return [dict(zip(map(str, names), c, strict=True)) for c in table] if is_whole else []
+    rows = list(fields.values())
+    return rows if _is_records(rows) else []
+
+
 def _rows_inside(only: Row, prompt_key: str) -> list[dict[str, Any]]:
     """A file's only object may be a row, a table by columns, or a wrapper around the rows."""
     fields = only.fields
     prompt = next((v for key, v in fields.items() if key.lower() == prompt_key.lower()), None)
     if prompt is None:
         tables = [value for value in fields.values() if _is_records(value)]
-        return tables[0] if len(tables) == 1 else [fields]
+        return tables[0] if len(tables) == 1 else _rows_of_pandas(fields) or [fields]
     if _is_records(prompt) or not all(isinstance(c, list | dict) for c in fields.values()):
         return [fields]
     columns = [list(c.values()) if isinstance(c, dict) else c for c in fields.values()]

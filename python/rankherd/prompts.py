@@ -50,15 +50,18 @@ class PromptSet:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def read(self, path: Path) -> None:
-        for row in read_rows(path, self._data["prompt_key"]):
+    def read(self, paths: list[Path]) -> None:
+        row, has_answers = None, False
+        for row in (row for path in paths for row in read_rows(path, self._data["prompt_key"])):
             prompt = self._columns.prompt(row)
-            self._columns.answer(row)
+            has_answers |= self._columns.answer(row) is not None
             if self._surely_fits(row, prompt) or self._admits(row, prompt):
                 self._rows.append((self._rows_read, *row))
             if len(self._names) < _MAX_COLUMNS:
                 self._names.update(row.fields)
             self._rows_read += 1
+        if row is not None and not has_answers:
+            self._columns.check_answer_key(row)
 
     def get(self, index: int) -> dict[str, Any]:
         number, *stored = self._rows[index]

@@ -32,14 +32,23 @@ class Form(Protocol):
         """Unless the form returns a list, the group has one response."""
 
 
-def _ways_to_call(declared: list[str]) -> Iterator[tuple[Sequence[str], bool]]:
+def _ways_to_call(signature: inspect.Signature) -> Iterator[tuple[Sequence[str], bool]]:
     """Which arguments to pass, and whether by name. No way gives one the meaning of another."""
+    declared = list(signature.parameters)
     yield _VERL, True
     if "solution_str" in declared:
         yield [name for name in _VERL if name in declared], True
-    if all(_VERL.index(name) == i for i, name in enumerate(declared) if name in _VERL):
-        yield _VERL, False
-        yield _VERL[:3], False
+    if any(_VERL.index(name) != i for i, name in enumerate(declared) if name in _VERL):
+        return
+    # An option of the function's own, such as a tolerance, keeps its default.
+    options = [
+        i
+        for i, p in enumerate(signature.parameters.values())
+        if p.default is not p.empty and p.name not in _VERL and (i < 3 or p.default is not None)
+    ]
+    for count in (4, 3):
+        if count <= min(options, default=count):
+            yield _VERL[:count], False
 
 
 @dataclass
@@ -105,7 +114,7 @@ def form_of(function: Callable[..., Any], target: str) -> Form:
         return _ListForm(signature, _trl_arguments)
     if "solution_strs" in declared:
         return _ListForm(signature, _verl_batch_arguments)
-    for names, by_name in _ways_to_call(declared):
+    for names, by_name in _ways_to_call(signature):
         form = _VerlForm(names, by_name)
         try:
             form.call(signature.bind, Group(dict.fromkeys(_VERL), [""], [[]], 0, 0))

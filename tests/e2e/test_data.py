@@ -57,6 +57,9 @@ FILES = {
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
     "pandas.json": json.dumps({k: dict(enumerate(row[k] for row in ROWS)) for k in ROWS[0]}),
+    "split.json": json.dumps({"columns": [*ROWS[0]], "data": [[*r.values()] for r in ROWS]}),
+    "index.json": json.dumps(dict(enumerate(ROWS))),
+    "inches.csv": 'The 12" set\n' + table(),
     "shouted.jsonl": "\n".join(json.dumps({k.upper(): v for k, v in r.items()}) for r in ROWS),
 }
 
@@ -119,6 +122,33 @@ def test_messages_in_a_cell_are_messages(product):
     assert read(product.write("a.csv", table(rows, list(rows[0])))) == [(messages, "4")] * 3
 
 
+def test_a_line_inside_a_cell_is_not_taken_for_the_header(product):
+    rows = [{"prompt": "Fill in:\nname,prompt,answer,notes\nnow", "answer": 1}]
+    assert read(product.write("a.csv", table(rows))) == [(rows[0]["prompt"], "1")]
+
+
+def test_a_content_in_text_parts_is_text(product):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    row = {"prompt": [{"role": "user", "content": parts}], "answer": 1}
+    path = product.write("a.jsonl", json.dumps(row))
+    assert read(path) == [([{"role": "user", "content": "ab"}], "1")]
+    parts.append({"type": "image"})
+    with pytest.raises(InputError, match="text as their 'content'"):
+        read(product.write("a.jsonl", json.dumps(row)))
+
+
+def test_verls_ground_truth_comes_before_a_worked_answer(product):
+    row = {**verl_row(3), "answer": "Three and one make four."}
+    assert read(product.write("a.jsonl", json.dumps(row)))[0][1] == "4"
+
+
+def test_a_misspelt_answer_key_is_refused_for_a_python_reward_too(product):
+    data = product.write("rows.csv", table())
+    reward = product.python_reward("def score(*_): return 1")
+    refused = product.run(f"data.train={data}", reward, "data.answer_key=anser", status=2)
+    assert "did you mean data.answer_key=answer?" in refused.stderr
+
+
 def test_nested_and_missing_values_in_parquet_are_as_they_were_written(product):
     rows = [
         {"turns": [{"role": "user", "calls": [1, None]}, None], "info": {"inner": {"n": 1}}},
@@ -143,6 +173,7 @@ def test_verls_parquet_files_and_reward_need_no_keys_and_a_glob_is_a_list(produc
     source = """
 def score(data_source, solution_str, ground_truth, extra_info=None):
     assert data_source == "openai/gsm8k" and ground_truth == str(extra_info["index"] + 1)
+    assert extra_info["num_turns"] is None
     return {"score": extra_info["index"], "acc": True, "pred": "text"}
 """
     for part in range(2):

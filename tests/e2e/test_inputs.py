@@ -113,8 +113,9 @@ def test_a_reward_gets_the_arguments_that_it_names(product):
 
 
 def test_a_step_with_no_score_draws_a_warning(product):
-    result = product.run(product.python_reward("def score(*_): pass"), "steps=1")
+    result = product.run(product.python_reward("def score(*_): pass"), "steps=2")
     assert "no sample of step 1 got a score" in result.stdout
+    assert result.stdout.count("got a score") == 1
 
 
 def test_a_bad_model_is_refused_before_any_model_worker_starts(cluster, product):

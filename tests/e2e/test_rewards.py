@@ -1,9 +1,11 @@
 """Users' reward functions: their forms, their pool, and their failures."""
 
 import json
+import os
 import sys
 
 import pytest
+from outcomes import outcome, undisturbed
 from product import ROOT, read_lines
 
 FAILS_ON_ROW_1 = {
@@ -123,6 +125,46 @@ def score(a, b, row):
     assert "failed on 2 of 6 samples, and max_failures allows 1" in product.only_error()["summary"]
 
 
+def test_an_option_of_the_function_never_gets_one_of_our_arguments(product, rows):
+    product.run(*rows, product.python_reward("def score(a, b, c, gain=3): return gain"), "steps=1")
+    assert first_step(product)["critic/rewards/mean"] == 3
+    product.out = product.folder / "refused"
+    reward = product.python_reward("def score(response, answer, tolerance=0.1): return 1")
+    assert "a reward takes (data_source" in product.run(*rows, reward, status=2).stderr
+
+
+def test_a_failure_loses_no_finished_step(product, rows):
+    source = f"""
+import os
+def score(completions, trainer_state, **_):
+    assert trainer_state.global_step < 2 or not os.path.exists({str(product.folder / "bug")!r})
+    return list(map(len, completions))
+"""
+    job = [*rows, product.python_reward(source), "checkpoint.every=10"]
+    bug = product.write("bug", "")
+    assert "saving step 2 for --resume" in product.run(*job, status=1).stdout
+    error = product.only_error()
+    assert (error["kind"], error["step"], error["phase"]) == ("REWARD_FAILED", 3, "score")
+    bug.unlink()
+    assert "training for 1 step " in product.run(*job, "--resume").stdout
+    assert outcome(product.out) == undisturbed(product, *job)
+
+
+def test_what_a_late_reward_has_started_ends_with_it(product, rows):
+    source = f"""
+import fcntl, subprocess
+def score(a, b, row):
+    lock = open({str(product.folder / "lock")!r}, "w")
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    if row == 0: subprocess.run(["sleep", "99"], pass_fds=[lock.fileno()])
+    return 1
+"""
+    reward = product.python_reward(source, "timeout: 2s, max_failures: 1")
+    product.run(*rows, reward, "steps=1", "grpo.samples_per_prompt=1")
+    scores = {sample["row"]: sample["reward"] for sample in samples_of(product)}
+    assert scores == {0: None, 1: 1, 2: 1}
+
+
 def test_a_pool_runs_on_main_threads_at_once(product, rows):
     source = f"""
 import os, pathlib, signal, time
@@ -166,4 +208,10 @@ def test_a_reward_runs_in_the_interpreter_that_the_job_names(product):
     assert "Set `interpreter`" in product.run(reward, status=2).stderr
     assert "there is no program" in product.run(reward, "interpreter=/absent", status=2).stderr
     product.run(reward, f"interpreter={sys.executable}", "steps=1")
+    assert first_step(product)["critic/rewards/mean"] == 4
+
+    product.out = product.folder / "by_name"
+    folder, name = os.path.split(sys.executable)
+    product.env["PATH"] = f"{folder}:{product.env['PATH']}"
+    product.run(reward, f"interpreter={name}", "steps=1")
     assert first_step(product)["critic/rewards/mean"] == 4

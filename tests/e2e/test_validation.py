@@ -80,3 +80,23 @@ def test_a_stop_does_not_wait_for_the_rest_of_a_validation_which_resuming_makes_
     assert len(read_lines(product.out / "metrics.jsonl")) == 2
     product.run(*job, "--resume")
     assert outcome(product.out) == undisturbed(product, *job)
+
+
+def test_a_reward_that_fails_in_validation_has_one_budget_and_loses_no_training(product, job):
+    source = """
+def score(data_source, solution_str, ground_truth):
+    assert data_source != "odd"
+    return len(solution_str)
+"""
+    # Two prompts fill a batch, so that half of the first one fails, and 40% of all.
+    job += ["validation={samples: 128, temperature: 1}", "rollout.max_new_tokens=2", "steps=2"]
+    product.run(*job, product.python_reward(source, "max_failures: 0.3"), status=1)
+    error = product.only_error()
+    assert (error["kind"], error["step"], error["phase"]) == ("REWARD_FAILED", 2, "validate")
+    assert len(read_lines(product.out / "metrics.jsonl")) == 2
+
+    said = product.run(*job, product.python_reward(source, "max_failures: 0.4"), "--resume").stdout
+    assert "training for" not in said
+    assert "(a reward failed on 100%)" in said
+    _, last = read_lines(product.out / "metrics.jsonl")
+    assert [last[f"val-aux/{source}/failed/mean@128"] for source in ("even", "odd")] == [0, 1]

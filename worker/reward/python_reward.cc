@@ -171,8 +171,8 @@ v1::Error PythonReward::Failure(const Call& call, int response, const absl::Stat
       absl::StrCat(spec_.python(), " on row ", group.row(), ": ",
                    late ? "no result within " + absl::FormatDuration(DurationOf(spec_.timeout()))
                         : cause.message()),
-      late ? "Raise the reward's `timeout`, bound its work, or allow for some `max_failures`."
-           : "Fix the reward, have it return None to leave a sample unscored, or allow for some "
+      late ? "Raise the reward's `timeout`, bound its work, or raise `max_failures`."
+           : "Fix the reward, have it return None to leave a sample unscored, or raise "
              "`max_failures`.");
   if (error.kind() == v1::Error::OUT_OF_MEMORY)
     error.set_hint("Bound the memory that the reward uses on a response like this one.");

@@ -80,7 +80,7 @@ absl::Status RewardActor::CountFailures(Term& term, const std::vector<Verdict>& 
           traceback == error.evidence().fields().end() ? "" : traceback->second.string_value());
       continue;
     }
-    if (tolerated > 0) {
+    if (term.spec.max_failures() > 0) {
       absl::StrAppend(error.mutable_summary(), "; it has failed on ", term.failures, " of ",
                       samples, " samples, and max_failures allows ", tolerated);
     }
@@ -91,7 +91,7 @@ absl::Status RewardActor::CountFailures(Term& term, const std::vector<Verdict>& 
 
 absl::StatusOr<wire::ScoreReply> RewardActor::Score(const wire::ScoreRequest& request) {
   RunDrills(request.drills(), rank_);
-  if (std::exchange(batch_, request.batch()) != request.batch()) {
+  if (std::exchange(budget_, request.budget()) != request.budget()) {
     failure_ = absl::OkStatus();
     for (Term& term : terms_) term.failures = 0;
   }
@@ -101,13 +101,13 @@ absl::StatusOr<wire::ScoreReply> RewardActor::Score(const wire::ScoreRequest& re
   for (const Term& term : terms_) {
     if (term.python == nullptr) continue;
     term.python->Begin(shared,
-                       ToleratedFailures(term.spec, request.batch_samples()) - term.failures);
+                       ToleratedFailures(term.spec, request.budget_samples()) - term.failures);
   }
   std::vector<std::vector<Verdict>> by_term;
   for (Term& term : terms_) {
     if (term.python != nullptr && !failure_.ok()) term.python->Abandon();
     by_term.push_back(term.python != nullptr ? term.python->Finish() : Match(term, request));
-    failure_.Update(CountFailures(term, by_term.back(), request.batch_samples()));
+    failure_.Update(CountFailures(term, by_term.back(), request.budget_samples()));
   }
   RH_TRY(failure_);
 

@@ -43,8 +43,8 @@ class RewardActor final : public Actor {
 
   int rank_ = 0;
   std::vector<Term> terms_;
-  int64_t batch_ = -1;
-  // Once the batch has failed, so does the rest of it.
+  int64_t budget_ = -1;
+  // Once the budget is spent, its other requests fail too.
   absl::Status failure_;
 };
 
