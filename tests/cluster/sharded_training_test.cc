@@ -232,7 +232,9 @@ TEST(InMeshTraining, AllTargetsMayLieWithOneContextRank) {
 // fp32. A layout adds roundings to its sums, and may at most double that.
 TEST(InMeshTraining, InBf16ALayoutIsNearlyAsCloseToFp32AsOneRankIs) {
   Dice dice(0);
-  const Samples samples = Ragged(dice, 12, 30);
+  Samples samples = Ragged(dice, 12, 30);
+  // A token's gradient jumps at the edge of the clip, and any rounding may put it on either side.
+  samples.ForgetOldLogProbs();
   for (const std::string& model : kModels) {
     const Tensors truth = Trial(Fixture(model), {}).Backward(samples).gradient;
     const auto error = [&](Layout layout) {

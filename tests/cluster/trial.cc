@@ -117,7 +117,9 @@ wire::ModelSource Trial::Source() const {
 
 Findings Trial::Backward(const Samples& samples) {
   const PlannedBatch batch(samples.views(), layout_.mesh, layout_.token_budget);
-  const auto replies = CallEach(Models::kBackward, batch.Requests(Samples::Settings()));
+  wire::BackwardRequest settings = Samples::Settings();
+  settings.set_live_targets(samples.targets());
+  const auto replies = CallEach(Models::kBackward, batch.Requests(settings));
   std::vector<wire::LogProbs> logprobs(replies.size());
   std::ranges::transform(replies, logprobs.begin(), &wire::BackwardReply::logprobs);
   Findings findings = Collect(replies);

@@ -62,11 +62,20 @@ class Samples {
 
   // Weighted for the mean over all tokens.
   std::vector<SampleView> views() const {
-    size_t tokens = 0;
-    for (const SampleView& view : views_) tokens += view.response.size();
     std::vector<SampleView> weighted = views_;
-    for (SampleView& view : weighted) view.weight = 1 / static_cast<float>(tokens);
+    for (SampleView& view : weighted) view.weight = 1 / static_cast<float>(targets());
     return weighted;
+  }
+
+  int64_t targets() const {
+    int64_t count = 0;
+    for (const SampleView& view : views_) count += std::ssize(view.response);
+    return count;
+  }
+
+  // As in a step's first update, where every ratio is 1.
+  void ForgetOldLogProbs() {
+    for (SampleView& view : views_) view.old_logprobs = {};
   }
 
   // The micro-batches of all `ranks`, fillers included, for one model to run in turn.
