@@ -27,9 +27,13 @@ LAYOUT = ["policy.parallel.dp=2", "placement=separate", "rollout.max_new_tokens=
 VICTIMS = [("policy", 0), ("policy", 1), ("rollout", 0), ("reference", 0), ("driver", 0)]
 
 
+def descriptors(product: Product) -> int:
+    return sum(process.num_fds() for process in product.processes())
+
+
 def holdings(product: Product) -> str:
     processes = product.processes()
-    files = sum(process.num_fds() for process in processes)
+    files = descriptors(product)
     memory = sum(process.memory_info().rss for process in processes) / 2**20
     segments = len(Path("/proc/sysvipc/shm").read_text().splitlines()) - 1
     segments += len(list(Path("/dev/shm").iterdir()))
@@ -50,6 +54,7 @@ def main() -> None:
     ):
         cluster = Cluster(product, slots=3)
         arguments = [*LAYOUT, f"steps={steps}", product.python_reward(REWARD)]
+        idle = descriptors(product)
         print("before the job:", holdings(product), flush=True)
         job = cluster.submit(*arguments, "recovery.max_restarts=3", "env.PACED=1")
         due = chance.randint(options.gap // 2, options.gap * 3 // 2) // STEP_SECONDS
@@ -66,7 +71,8 @@ def main() -> None:
             os.kill(product.pid_of(role, rank), sent)
             due += chance.randint(options.gap // 2, options.gap * 3 // 2) // STEP_SECONDS
         state = cluster.await_end(job)["state"]
-        wait_for(lambda: not product.job_processes())
+        # An agent closes a process's descriptors a moment after its end.
+        wait_for(lambda: not product.job_processes() and descriptors(product) <= idle)
         print("after the job:", holdings(product))
         goodput = read_lines(product.out / "metrics.jsonl")[-1]["perf/goodput"]
         faults = len(read_lines(product.out / "errors.jsonl"))

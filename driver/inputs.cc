@@ -45,7 +45,8 @@ absl::Status JobInputs::CheckPaths(const v1::JobSpec& job) {
     }
   }
   if (job.has_interpreter() && access(job.interpreter().c_str(), X_OK) != 0)
-    return Invalid("interpreter: there is no program ", job.interpreter());
+    return Invalid("interpreter: there is no program ", job.interpreter(),
+                   "; give its path, or a name that is in PATH");
   for (const v1::JobSpec::Reward& term : job.reward()) {
     const std::string file = RewardFile(term);
     if (term.has_python() && !Exists(file))

@@ -44,8 +44,10 @@ TrainingLoop::TrainingLoop(const GrpoContext& context, const RunFolder& folder, 
 absl::Status TrainingLoop::Run() {
   absl::Status status = RunSteps();
   const std::optional<v1::Error> error = ErrorIn(status);
-  // A reward never fails in the middle of an update, so the policy is at a finished step.
-  if (error && error->kind() == v1::Error::REWARD_FAILED) KeepFinishedSteps().IgnoreError();
+  // Only a reward fails on a response, and never in the middle of an update.
+  if (!error || !error->evidence().fields().contains("response")) return status;
+  if (const absl::Status kept = KeepFinishedSteps(); !kept.ok())
+    job_.Say(absl::StrCat("warning: that step was not saved: ", kept.message()));
   return status;
 }
 

@@ -1,5 +1,6 @@
 #include "driver/validation.h"
 
+#include <cmath>
 #include <limits>
 #include <numeric>
 
@@ -88,7 +89,9 @@ std::string DescribeValidation(int step, const Metrics& metrics) {
     std::string source;
     std::string samples;
     if (!RE2::FullMatch(name, *kReward, &source, &samples)) continue;
-    absl::StrAppendFormat(&line, "  %s %.3f", source, value.get<double>());
+    const double reward = value;
+    absl::StrAppend(&line, "  ", source, " ",
+                    std::isnan(reward) ? "no score" : absl::StrFormat("%.3f", reward));
     const double failed = metrics[absl::StrCat("val-aux/", source, "/failed/mean@", samples)];
     if (failed > 0) absl::StrAppendFormat(&line, " (a reward failed on %.3g%%)", 100 * failed);
   }

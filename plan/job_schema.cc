@@ -88,7 +88,10 @@ std::optional<fs::path> FindInPath(const std::string& name) {
   if (folders == nullptr || absl::StrContains(name, '/')) return std::nullopt;
   for (const std::string_view folder : absl::StrSplit(folders, ':')) {
     const fs::path program = fs::path(folder) / name;
-    if (program.is_absolute() && access(program.c_str(), X_OK) == 0) return program;
+    std::error_code error;
+    if (program.is_absolute() && fs::is_regular_file(program, error) &&
+        access(program.c_str(), X_OK) == 0)
+      return program;
   }
   return std::nullopt;
 }

@@ -45,7 +45,7 @@ def _lookup(fields: dict[str, Any], key: str) -> Any:
 
 
 def _missing(row: Row, key: str, setting: str) -> InputError:
-    if _spelling_in(row.fields, key) in row.fields:
+    if _spelling_in(row.fields, key) in row.fields or _lookup(row.fields, key) is not None:
         return InputError(f"{row.place}: '{key}' is empty")
     by_lower_case = {name.lower(): name for name in row.fields}
     near = difflib.get_close_matches(key.lower(), by_lower_case, n=1)
@@ -117,8 +117,9 @@ class Columns:
     def answer(self, row: Row) -> Any:
         key = self._answer_key
         # verl's data often keeps the worked solution under `answer`.
-        answer = _lookup(row.fields, _VERL_ANSWER) if key == _USUAL_ANSWER else None
-        if answer is None:
+        if key == _USUAL_ANSWER and (answer := _lookup(row.fields, _VERL_ANSWER)) is not None:
+            key = _VERL_ANSWER
+        else:
             answer = _lookup(row.fields, key)
         # pandas writes NaN for an empty cell.
         empty = answer in (None, "") or (isinstance(answer, float) and math.isnan(answer))
@@ -152,7 +153,7 @@ class Columns:
         others = {key: v for key, v in fields.items() if key not in (prompt, answer, source)}
         columns = {name: _lookup(fields, name) for name in all_names if name != prompt}
         extra_info = fields.get(extra, others)
-        if extra in fields and isinstance(extra_info, dict | None):
+        if isinstance(extra_info, dict | None):
             extra_info = {**_VERL_EXTRAS, **(extra_info or {})}
         context = {
             "data_source": self.source(row),

@@ -14,9 +14,9 @@ from rankherd.channel import InputError
 from rankherd.text_files import MAX_ROW_CHARACTERS, Row, read_lines
 
 _HEADER_WITHIN_LINES = 50
+_ROWS_TO_FIT = 20
 # Only what reads back as it was written, so that "007" and "1.50" stay text.
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.(?:0|[0-9]{0,14}[1-9]))?")
-_QUOTED_CELL = re.compile(r'(?:^|[,;\t|]) *"')
 _NESTED_COLUMNS = ("reward_model", "extra_info")
 
 
@@ -28,27 +28,33 @@ class _Header(NamedTuple):
     """A blank follows each delimiter."""
 
 
-def _header_candidates(lines: list[str], delimiter: str) -> Iterator[_Header]:
-    """Leaves out blank lines, and those of a quoted cell that has several."""
-    is_quoted = False
-    for number, line in enumerate(lines, 1):
-        if line.strip() and not is_quoted:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            yield _Header(number, delimiter, [c.strip() for c in cells], f"{delimiter} " in line)
-        # A title may have a stray quote, as in 12" records.
-        if is_quoted or _QUOTED_CELL.search(line):
-            is_quoted ^= line.count('"') % 2 == 1
+def _fits_its_rows(path: Path, header: _Header) -> bool:
+    lines = itertools.islice(read_lines(path), header.line, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.spaced)
+    try:
+        widths = [len(cells) for cells in itertools.islice(filter(None, reader), _ROWS_TO_FIT)]
+    except csv.Error:
+        return False
+    return 2 * widths.count(len(header.names)) > len(widths)
 
 
 def _find_header(path: Path, prompt_key: str, usual: str) -> _Header | None:
-    """The widest line that names the prompt's column. A title may stand above it."""
+    """A title above it, or a row below it, may name the prompt's column too."""
     wanted = {prompt_key.lower(), prompt_key.lower().partition(".")[0]}
-    lines = list(itertools.islice(read_lines(path), _HEADER_WITHIN_LINES))
-    headers = [h for d in usual + ",;\t|" for h in _header_candidates(lines, d)]
-    headers.sort(key=lambda h: h.line)
-    naming = [h for h in headers if wanted.intersection(map(str.lower, h.names))]
-    first_line = [h for h in headers if h.line == headers[0].line]
-    return max(naming or first_line, key=lambda h: sum(map(bool, h.names)), default=None)
+    headers = []
+    for number, line in enumerate(itertools.islice(read_lines(path), _HEADER_WITHIN_LINES), 1):
+        for delimiter in dict.fromkeys(usual + ",;\t|" if line.strip() else ""):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            names = [cell.strip() for cell in cells]
+            headers.append(_Header(number, delimiter, names, f"{delimiter} " in line))
+
+    def merit(header: _Header) -> tuple[bool, bool, int, int]:
+        width = sum(map(bool, header.names))
+        return _fits_its_rows(path, header), width > 1, -header.line, width
+
+    if naming := [h for h in headers if wanted.intersection(map(str.lower, h.names))]:
+        return max(naming, key=merit)
+    return max(headers, key=lambda h: (-h.line, len(h.names)), default=None)
 
 
 def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:

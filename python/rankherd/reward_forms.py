@@ -44,7 +44,9 @@ def _ways_to_call(signature: inspect.Signature) -> Iterator[tuple[Sequence[str],
     options = [
         i
         for i, p in enumerate(signature.parameters.values())
-        if p.default is not p.empty and p.name not in _VERL and (i < 3 or p.default is not None)
+        if isinstance(p.default, int | float | str)
+        and p.kind != p.KEYWORD_ONLY
+        and p.name not in _VERL
     ]
     for count in (4, 3):
         if count <= min(options, default=count):

@@ -59,7 +59,8 @@ FILES = {
     "pandas.json": json.dumps({k: dict(enumerate(row[k] for row in ROWS)) for k in ROWS[0]}),
     "split.json": json.dumps({"columns": [*ROWS[0]], "data": [[*r.values()] for r in ROWS]}),
     "index.json": json.dumps(dict(enumerate(ROWS))),
-    "inches.csv": 'The 12" set\n' + table(),
+    "inches.csv": 'Sums, "easy" ones for 12" screens\n"Best of\n' + table(),
+    "described.csv": "Columns: id, prompt, answer\n" + table(),
     "shouted.jsonl": "\n".join(json.dumps({k.upper(): v for k, v in r.items()}) for r in ROWS),
 }
 
@@ -122,9 +123,12 @@ def test_messages_in_a_cell_are_messages(product):
     assert read(product.write("a.csv", table(rows, list(rows[0])))) == [(messages, "4")] * 3
 
 
-def test_a_line_inside_a_cell_is_not_taken_for_the_header(product):
-    rows = [{"prompt": "Fill in:\nname,prompt,answer,notes\nnow", "answer": 1}]
-    assert read(product.write("a.csv", table(rows))) == [(rows[0]["prompt"], "1")]
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("text", ["Fill in:\nname,prompt,answer\nnow", "Odd: quick, prompt, slow"])
+def test_a_row_is_not_taken_for_the_header(product, text, delimiter):
+    rows = [{"prompt": prompt, "answer": "a"} for prompt in (text, "Red, green, blue", "1, 2, 3")]
+    path = product.write("a.csv", table(rows, delimiter=delimiter))
+    assert read(path) == [tuple(row.values()) for row in rows]
 
 
 def test_a_content_in_text_parts_is_text(product):
@@ -140,6 +144,9 @@ def test_a_content_in_text_parts_is_text(product):
 def test_verls_ground_truth_comes_before_a_worked_answer(product):
     row = {**verl_row(3), "answer": "Three and one make four."}
     assert read(product.write("a.jsonl", json.dumps(row)))[0][1] == "4"
+    row["reward_model"]["ground_truth"] = ""
+    with pytest.raises(InputError, match=r"'reward_model\.ground_truth' is empty"):
+        read(product.write("a.jsonl", json.dumps(row)))
 
 
 def test_a_misspelt_answer_key_is_refused_for_a_python_reward_too(product):

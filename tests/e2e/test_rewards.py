@@ -125,26 +125,40 @@ def score(a, b, row):
     assert "failed on 2 of 6 samples, and max_failures allows 1" in product.only_error()["summary"]
 
 
-def test_an_option_of_the_function_never_gets_one_of_our_arguments(product, rows):
-    product.run(*rows, product.python_reward("def score(a, b, c, gain=3): return gain"), "steps=1")
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def score(a, b, c, gain=3): return gain",
+        "def score(a, b, c=None, extra={}): return len(extra) + 1",
+        "def score(*given, less=1): return len(given) - less",
+    ],
+)
+def test_a_function_gets_our_arguments_by_position_and_keeps_its_options(product, rows, source):
+    product.run(*rows, product.python_reward(source), "steps=1")
     assert first_step(product)["critic/rewards/mean"] == 3
-    product.out = product.folder / "refused"
+
+
+def test_a_function_whose_option_would_get_the_answer_is_refused(product, rows):
     reward = product.python_reward("def score(response, answer, tolerance=0.1): return 1")
     assert "a reward takes (data_source" in product.run(*rows, reward, status=2).stderr
 
 
-def test_a_failure_loses_no_finished_step(product, rows):
+@pytest.mark.parametrize(
+    ("raised", "kind"), [("KeyError", "REWARD_FAILED"), ("MemoryError", "OUT_OF_MEMORY")]
+)
+def test_a_failure_loses_no_finished_step(product, rows, raised, kind):
     source = f"""
 import os
 def score(completions, trainer_state, **_):
-    assert trainer_state.global_step < 2 or not os.path.exists({str(product.folder / "bug")!r})
+    if trainer_state.global_step == 2 and os.path.exists({str(product.folder / "bug")!r}):
+        raise {raised}
     return list(map(len, completions))
 """
     job = [*rows, product.python_reward(source), "checkpoint.every=10"]
     bug = product.write("bug", "")
     assert "saving step 2 for --resume" in product.run(*job, status=1).stdout
     error = product.only_error()
-    assert (error["kind"], error["step"], error["phase"]) == ("REWARD_FAILED", 3, "score")
+    assert (error["kind"], error["step"], error["phase"]) == (kind, 3, "score")
     bug.unlink()
     assert "training for 1 step " in product.run(*job, "--resume").stdout
     assert outcome(product.out) == undisturbed(product, *job)

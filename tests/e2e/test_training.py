@@ -162,7 +162,8 @@ import itertools, neighbour
 scores = itertools.cycle(neighbour.SCORES)
 def cycle(data_source, solution_str, ground_truth, extra_info=None):
     print("scoring", ground_truth)
-    assert data_source == "sums" and extra_info == {"twice": 2 * ground_truth}
+    assert data_source == "sums" and extra_info.pop("twice") == 2 * ground_truth
+    assert extra_info == {"num_turns": None, "rollout_reward_scores": {}}
     return next(scores)
 """,
     )

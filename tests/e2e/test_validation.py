@@ -97,6 +97,6 @@ def score(data_source, solution_str, ground_truth):
 
     said = product.run(*job, product.python_reward(source, "max_failures: 0.4"), "--resume").stdout
     assert "training for" not in said
-    assert "(a reward failed on 100%)" in said
+    assert "odd no score (a reward failed on 100%)" in said
     _, last = read_lines(product.out / "metrics.jsonl")
     assert [last[f"val-aux/{source}/failed/mean@128"] for source in ("even", "odd")] == [0, 1]
