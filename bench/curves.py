@@ -3,15 +3,13 @@
 import argparse
 import contextlib
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import yaml
-from huggingface_hub import snapshot_download
+from peer import fetch_model, run_peer
 from product import ROOT, Product, read_lines
 
 QUICKSTART = ROOT / "examples/quickstart.yaml"
@@ -28,24 +26,11 @@ def write_data(path: Path) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def run_peer(script: str, *arguments: object) -> None:
-    """Where it has no network, and has been told to send nothing."""
-    quiet = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK")
-    command = [os.environ["RANKHERD_PEERS"], "-B", ROOT / "bench/peers" / script, *arguments]
-    subprocess.run(
-        ["unshare", "--net", "--map-root-user", *map(str, command)],
-        env={**os.environ, **dict.fromkeys(quiet, "1"), "PYTHONPATH": str(ROOT / "examples")},
-        stdout=sys.stderr,
-        check=True,
-    )
-
-
 def trl_curve(data: Path, seed: int) -> Curve:
     """Kept beside the data, since each takes ten minutes."""
     kept = data.with_name(f"trl-{seed}.json")
     if not kept.exists():
-        model = yaml.safe_load(QUICKSTART.read_text())["model"]
-        snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        fetch_model(yaml.safe_load(QUICKSTART.read_text())["model"])
         run_peer("trl_quickstart.py", data, seed, kept)
     return list(json.loads(kept.read_text()))
 

@@ -51,11 +51,6 @@ def write(path: Path, count: int) -> None:
             file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def peak_bytes(pid: int) -> int:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
@@ -70,7 +65,7 @@ def main() -> None:
             start = time.monotonic()
             product.start_endless_run(f"data.train={data}", "reward=[{builtin: gsm8k}]")
             seconds = time.monotonic() - start
-            peak = sum(peak_bytes(process.pid) for process in product.processes())
+            peak = product.peak_bytes()
             print(f"{suffix}: {seconds:.1f} s, {peak / 1e9:.2f} GB in all processes together")
 
 

@@ -87,7 +87,7 @@ std::optional<fs::path> FindInPath(const std::string& name) {
   const char* folders = std::getenv("PATH");
   if (folders == nullptr || absl::StrContains(name, '/')) return std::nullopt;
   for (const std::string_view folder : absl::StrSplit(folders, ':')) {
-    const fs::path program = fs::path(folder) / name;
+    fs::path program = fs::path(folder) / name;
     std::error_code error;
     if (program.is_absolute() && fs::is_regular_file(program, error) &&
         access(program.c_str(), X_OK) == 0)

@@ -179,6 +179,11 @@ class Product:
             p for p in found if (p.info["environ"] or {}).get("RANKHERD_TEST_MARK") == self._mark
         ]
 
+    def peak_bytes(self):
+        """The sum of each live process's largest resident memory so far."""
+        statuses = (Path(f"/proc/{p.pid}/status").read_text() for p in self.processes())
+        return sum(int(status.partition("VmHWM:")[2].split()[0]) * 1024 for status in statuses)
+
     def job_processes(self):
         """Those that are not part of the cluster itself."""
         return [

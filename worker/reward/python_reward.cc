@@ -62,7 +62,7 @@ absl::StatusOr<PythonReward::Host> PythonReward::Import() const {
   return ToStatus(error, absl::StatusCode::kInvalidArgument);
 }
 
-void PythonReward::Begin(std::shared_ptr<const wire::ScoreRequest> request, int tolerated) {
+void PythonReward::Begin(const std::shared_ptr<const wire::ScoreRequest>& request, int tolerated) {
   const absl::MutexLock lock(mutex_);
   int place = 0;
   for (int group = 0; group < request->groups_size(); ++group) {

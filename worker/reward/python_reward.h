@@ -33,7 +33,7 @@ class PythonReward {
   ~PythonReward();
 
   // Returns at once. Once more than `tolerated` samples have failed, no further call is begun.
-  void Begin(std::shared_ptr<const wire::ScoreRequest> request, int tolerated);
+  void Begin(const std::shared_ptr<const wire::ScoreRequest>& request, int tolerated);
   // Begins no further call.
   void Abandon();
   // One for each response of that request. After too many failures, some are empty.
