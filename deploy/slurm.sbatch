@@ -83,9 +83,9 @@ if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ]; then
 fi
 "$rankherd" submit --wait "$@" &
 submit=$!
-trap 'kill -USR1 "$submit"' USR1
+trap 'kill -USR1 "$submit" || true' USR1
 # After scancel it must stay cancelled, and after preemption Slurm requeues it.
-trap 'ended_by_slurm=1; kill -USR1 "$submit"' TERM
+trap 'ended_by_slurm=1; kill -USR1 "$submit" || true' TERM
 while :; do
   status=0
   wait "$submit" || status=$?
@@ -93,5 +93,7 @@ while :; do
   [ "$status" = $((128 + $(kill -l USR1))) ] || [ "$status" = $((128 + $(kill -l TERM))) ] || break
   kill -0 "$submit" 2>/dev/null || break
 done
+# A requeue sends SIGTERM, which must not cut the cleaning up short.
+trap '' USR1 TERM
 if [ "$status" = 75 ] && [ -z "${ended_by_slurm:-}" ]; then scontrol requeue "$SLURM_JOB_ID"; fi
 exit "$status"

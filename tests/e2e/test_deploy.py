@@ -28,6 +28,7 @@ SlurmdPidFile={folder}/slurmd.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
+SchedulerParameters=sched_interval=1
 MailProg=/bin/true
 SlurmdParameters=config_overrides
 NodeName={host} NodeAddr={address} CPUs=2 State=UNKNOWN
@@ -80,7 +81,8 @@ def test_the_slurm_script_runs_a_job_on_a_real_slurm(product):
         wait_for(lambda: "saved step" in said.read_text())
         slurm("scancel", "--batch", "--signal=USR1", number)
         wait_for(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", number))
-        slurm("scontrol", "update", f"JobId={number}", "StartTime=now")
+        # Slurm would wait two minutes. It refuses a start in the very second of the requeue.
+        slurm("scontrol", "update", f"JobId={number}", "StartTime=now+2")
         wait_for(lambda: "resumed from the checkpoint" in said.read_text())
         slurm("scancel", number)
         wait_for(lambda: "JobState=CANCELLED" in slurm("scontrol", "show", "job", number))
