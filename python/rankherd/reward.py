@@ -15,7 +15,7 @@ from typing import Any
 from rankherd.channel import InputError, describe
 from rankherd.reward_forms import Group, form_of
 
-Verdict = dict[str, Any]
+Grade = dict[str, Any]
 """As worker/reward/python_reward.cc reads it."""
 
 _MAX_EXTRAS = 64
@@ -91,7 +91,7 @@ class RewardFunction:
         timeout: float,
         step: int,
         total_steps: int,
-    ) -> list[Verdict]:
+    ) -> list[Grade]:
         size = len(texts) if self._form.returns_list else 1
         groups = [
             Group(json.loads(context), texts[i : i + size], tokens[i : i + size], step, total_steps)
@@ -99,17 +99,17 @@ class RewardFunction:
         ]
         if self.is_async:
             tasks = [self._loop.create_task(self._await(group, timeout)) for group in groups]
-            return [verdict for task in tasks for verdict in self._loop.run_until_complete(task)]
+            return [grade for task in tasks for grade in self._loop.run_until_complete(task)]
         (group,) = groups
         result = self._form.call(self._function, group)
         if inspect.isawaitable(result):  # From an async function behind a decorator.
             result = self._loop.run_until_complete(result)
-        return self._verdicts(result, group)
+        return self._grades(result, group)
 
-    async def _await(self, group: Group, timeout: float) -> list[Verdict]:
-        async def attempt() -> list[Verdict]:
+    async def _await(self, group: Group, timeout: float) -> list[Grade]:
+        async def attempt() -> list[Grade]:
             try:
-                return self._verdicts(await self._form.call(self._function, group), group)
+                return self._grades(await self._form.call(self._function, group), group)
             except (Exception, SystemExit) as error:
                 return [describe(error)] * len(group.texts)
 
@@ -119,26 +119,26 @@ class RewardFunction:
             late = isinstance(error, asyncio.TimeoutError)
             return [{**describe(error), "late": late}] * len(group.texts)
 
-    def _verdicts(self, returned: Any, group: Group) -> list[Verdict]:
+    def _grades(self, returned: Any, group: Group) -> list[Grade]:
         if not self._form.returns_list:
-            return [self._verdict(returned, group)]
+            return [self._grade(returned, group)]
         count = len(group.texts)
         if isinstance(returned, str | dict) or not hasattr(returned, "__len__"):
             raise TypeError(f"the reward returned {returned!r:.100}, and not a list of scores")
         if len(returned) != count:
             raise ValueError(f"the reward returned {len(returned)} scores for {count} responses")
-        return [self._verdict(result, group) for result in returned]
+        return [self._grade(result, group) for result in returned]
 
-    def _verdict(self, result: Any, group: Group) -> Verdict:
+    def _grade(self, result: Any, group: Group) -> Grade:
         extras = dict(group.logged)
         if isinstance(result, dict):
             if "score" not in result:
                 raise TypeError(f"the reward returned a dict without 'score': {list(result)}")
             extras.update(result)
             result = extras.pop("score")
-        verdict: Verdict = {"extras": _numbers_among(extras)}
+        grade: Grade = {"extras": _numbers_among(extras)}
         score = _to_score(result)
         # In TRL, no score means that this reward does not apply, and the others still count.
         if score is not None or not self._form.returns_list:
-            verdict["score"] = score
-        return verdict
+            grade["score"] = score
+        return grade

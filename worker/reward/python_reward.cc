@@ -74,7 +74,7 @@ void PythonReward::Begin(const std::shared_ptr<const wire::ScoreRequest>& reques
   }
   open_calls_ = static_cast<int>(queue_.size());
   tolerated_ = tolerated;
-  verdicts_.assign(place, {});
+  grades_.assign(place, {});
 }
 
 void PythonReward::Abandon() {
@@ -82,7 +82,7 @@ void PythonReward::Abandon() {
   open_calls_ -= static_cast<int>(std::exchange(queue_, {}).size());
 }
 
-std::vector<Verdict> PythonReward::Finish() {
+std::vector<Grade> PythonReward::Finish() {
   const absl::MutexLock lock(mutex_);
   while (open_calls_ > 0) {
     const DeclaredWait wait(
@@ -92,7 +92,7 @@ std::vector<Verdict> PythonReward::Finish() {
                                  ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return open_calls_ < open; };
     mutex_.Await(absl::Condition(&one_is_over));
   }
-  return std::move(verdicts_);
+  return std::move(grades_);
 }
 
 std::optional<PythonReward::Call> PythonReward::NextCall() {
@@ -116,16 +116,16 @@ void PythonReward::Serve() {
   }
   while (const std::optional<Call> call = NextCall()) {
     if (!host.ok() || !host->process.IsAlive()) host = Import();
-    std::vector<Verdict> verdicts = Run(host, *call);
+    std::vector<Grade> grades = Run(host, *call);
     const absl::MutexLock lock(mutex_);
-    for (const Verdict& verdict : verdicts) tolerated_ -= verdict.failure ? 1 : 0;
-    std::ranges::move(verdicts, verdicts_.begin() + call->place);
+    for (const Grade& grade : grades) tolerated_ -= grade.failure ? 1 : 0;
+    std::ranges::move(grades, grades_.begin() + call->place);
     --open_calls_;
     if (tolerated_ < 0) open_calls_ -= static_cast<int>(std::exchange(queue_, {}).size());
   }
 }
 
-std::vector<Verdict> PythonReward::Run(absl::StatusOr<Host>& host, const Call& call) const {
+std::vector<Grade> PythonReward::Run(absl::StatusOr<Host>& host, const Call& call) const {
   const wire::ScoreRequest::Group& group = call.request->groups(call.group);
   const TraceSpan span("row", std::to_string(group.row()));
   const absl::Duration timeout = DurationOf(spec_.timeout());
@@ -142,24 +142,24 @@ std::vector<Verdict> PythonReward::Run(absl::StatusOr<Host>& host, const Call& c
                                      host->is_async ? timeout + kTimeToCancel : timeout)
                 : host.status();
 
-  std::vector<Verdict> verdicts(call.count);
+  std::vector<Grade> grades(call.count);
   for (int i = 0; i < call.count; ++i) {
     if (!results.ok()) {
-      verdicts[i].failure =
+      grades[i].failure =
           Failure(call, i, results.status(), host.ok() ? host->process.Traceback() : "");
       continue;
     }
     const nlohmann::json& result = results->at(i);
     if (result.contains("raised")) {
-      verdicts[i].failure =
+      grades[i].failure =
           Failure(call, i, PythonProcess::FailureIn(result), result.value("traceback", ""));
       continue;
     }
-    result["extras"].get_to(verdicts[i].extras);
+    result["extras"].get_to(grades[i].extras);
     if (result.contains("score"))
-      verdicts[i].score = result["score"].is_null() ? NAN : result["score"].get<double>();
+      grades[i].score = result["score"].is_null() ? NAN : result["score"].get<double>();
   }
-  return verdicts;
+  return grades;
 }
 
 v1::Error PythonReward::Failure(const Call& call, int response, const absl::Status& cause,

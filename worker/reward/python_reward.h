@@ -16,7 +16,7 @@
 namespace rankherd {
 
 // What one reward says of one response.
-struct Verdict {
+struct Grade {
   // NaN leaves the sample unscored. Absent where the reward does not apply to it, or has failed.
   std::optional<double> score = {};
   std::map<std::string, double> extras = {};
@@ -37,7 +37,7 @@ class PythonReward {
   // Begins no further call.
   void Abandon();
   // One for each response of that request. After too many failures, some are empty.
-  std::vector<Verdict> Finish();
+  std::vector<Grade> Finish();
 
  private:
   // Some of a group's responses, and the place of the first among all of the request.
@@ -61,7 +61,7 @@ class PythonReward {
   void Serve();
   std::optional<Call> NextCall();
   absl::StatusOr<Host> Import() const;
-  std::vector<Verdict> Run(absl::StatusOr<Host>& host, const Call& call) const;
+  std::vector<Grade> Run(absl::StatusOr<Host>& host, const Call& call) const;
   v1::Error Failure(const Call& call, int response, const absl::Status& cause,
                     std::string_view traceback) const;
 
@@ -77,7 +77,7 @@ class PythonReward {
   // Queued or running.
   int open_calls_ ABSL_GUARDED_BY(mutex_) = 0;
   int tolerated_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::vector<Verdict> verdicts_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Grade> grades_ ABSL_GUARDED_BY(mutex_);
 
   std::vector<std::jthread> threads_;
 };

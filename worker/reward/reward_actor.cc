@@ -16,14 +16,14 @@ int ToleratedFailures(const v1::JobSpec::Reward& spec, int samples) {
 }
 
 // There is no `total` until a reward has applied.
-void AddVerdict(const v1::JobSpec::Reward& spec, const std::string& name, const Verdict& verdict,
-                std::optional<double>& total, wire::Score& score) {
-  std::optional<double> value = verdict.score;
-  if (verdict.failure) {
-    score.set_failure(verdict.failure->summary());
+void AddGrade(const v1::JobSpec::Reward& spec, const std::string& name, const Grade& grade,
+              std::optional<double>& total, wire::Score& score) {
+  std::optional<double> value = grade.score;
+  if (grade.failure) {
+    score.set_failure(grade.failure->summary());
     value = spec.has_failure_score() ? spec.failure_score() : NAN;
   }
-  for (const auto& [key, figure] : verdict.extras)
+  for (const auto& [key, figure] : grade.extras)
     (*score.mutable_figures())[absl::StrCat(name, "/", key)] = figure;
   if (!value) return;
   if (std::isfinite(*value)) (*score.mutable_figures())[name] = *value;
@@ -52,8 +52,8 @@ absl::StatusOr<std::unique_ptr<RewardActor>> RewardActor::Create(ActorContext& c
   return actor;
 }
 
-std::vector<Verdict> RewardActor::Match(const Term& term, const wire::ScoreRequest& request) {
-  std::vector<Verdict> verdicts;
+std::vector<Grade> RewardActor::Match(const Term& term, const wire::ScoreRequest& request) {
+  std::vector<Grade> grades;
   for (const wire::ScoreRequest::Group& group : request.groups()) {
     for (const wire::ScoreRequest::Response& response : group.responses()) {
       const bool match = term.pattern != nullptr
@@ -61,19 +61,18 @@ std::vector<Verdict> RewardActor::Match(const Term& term, const wire::ScoreReque
                          : term.spec.builtin() == "gsm8k"
                              ? IsGsm8kMatch(response.text(), group.answer(), term.spec.strict())
                              : IsExactMatch(response.text(), group.answer());
-      verdicts.push_back({.score = match ? 1.0 : 0.0});
+      grades.push_back({.score = match ? 1.0 : 0.0});
       ReportProgress();
     }
   }
-  return verdicts;
+  return grades;
 }
 
-absl::Status RewardActor::CountFailures(Term& term, const std::vector<Verdict>& verdicts,
-                                        int samples) {
+absl::Status RewardActor::CountFailures(Term& term, const std::vector<Grade>& grades, int samples) {
   const int tolerated = ToleratedFailures(term.spec, samples);
-  for (const Verdict& verdict : verdicts) {
-    if (!verdict.failure) continue;
-    v1::Error error = *verdict.failure;
+  for (const Grade& grade : grades) {
+    if (!grade.failure) continue;
+    v1::Error error = *grade.failure;
     if (++term.failures <= tolerated) {
       const auto traceback = error.evidence().fields().find("traceback");
       Log(error.summary(), "\n",
@@ -103,7 +102,7 @@ absl::StatusOr<wire::ScoreReply> RewardActor::Score(const wire::ScoreRequest& re
     term.python->Begin(shared,
                        ToleratedFailures(term.spec, request.budget_samples()) - term.failures);
   }
-  std::vector<std::vector<Verdict>> by_term;
+  std::vector<std::vector<Grade>> by_term;
   for (Term& term : terms_) {
     if (term.python != nullptr && !failure_.ok()) term.python->Abandon();
     by_term.push_back(term.python != nullptr ? term.python->Finish() : Match(term, request));
@@ -116,7 +115,7 @@ absl::StatusOr<wire::ScoreReply> RewardActor::Score(const wire::ScoreRequest& re
     wire::Score& score = *reply.add_scores();
     std::optional<double> total;
     for (size_t i = 0; i < terms_.size(); ++i)
-      AddVerdict(terms_[i].spec, terms_[i].name, by_term[i][sample], total, score);
+      AddGrade(terms_[i].spec, terms_[i].name, by_term[i][sample], total, score);
     score.set_total(total.value_or(NAN));
   }
   return reply;

@@ -38,8 +38,8 @@ class RewardActor final : public Actor {
     int failures = 0;
   };
 
-  static std::vector<Verdict> Match(const Term& term, const wire::ScoreRequest& request);
-  static absl::Status CountFailures(Term& term, const std::vector<Verdict>& verdicts, int samples);
+  static std::vector<Grade> Match(const Term& term, const wire::ScoreRequest& request);
+  static absl::Status CountFailures(Term& term, const std::vector<Grade>& grades, int samples);
 
   int rank_ = 0;
   std::vector<Term> terms_;
