@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <limits>
 
 #include "absl/strings/ascii.h"
@@ -84,9 +83,9 @@ fs::path AbsolutePath(const fs::path& base, const std::string& text) {
 }
 
 std::optional<fs::path> FindInPath(const std::string& name) {
-  const char* folders = std::getenv("PATH");
-  if (folders == nullptr || absl::StrContains(name, '/')) return std::nullopt;
-  for (const std::string_view folder : absl::StrSplit(folders, ':')) {
+  const auto folders = GetEnv("PATH");
+  if (!folders || absl::StrContains(name, '/')) return std::nullopt;
+  for (const std::string_view folder : absl::StrSplit(*folders, ':')) {
     fs::path program = fs::path(folder) / name;
     std::error_code error;
     if (program.is_absolute() && fs::is_regular_file(program, error) &&

@@ -63,7 +63,8 @@ class Samples {
   // Weighted for the mean over all tokens.
   std::vector<SampleView> views() const {
     std::vector<SampleView> weighted = views_;
-    for (SampleView& view : weighted) view.weight = 1 / static_cast<float>(targets());
+    const float weight = 1 / static_cast<float>(targets());
+    for (SampleView& view : weighted) view.weight = weight;
     return weighted;
   }
 
