@@ -1,25 +1,57 @@
-"""Runs the frameworks that rankherd is compared with."""
+"""Runs the frameworks that rankherd is compared with, and compares figures with theirs."""
 
+import json
 import os
+import statistics
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from product import ROOT
 
 _QUIET = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK")
+_WITH_LOOPBACK = 'PATH=$PATH:/usr/sbin ip link set lo up && exec "$@"'
+
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+"""Spares PyTorch on a CPU most of its page faults, as rankherd's workers spare themselves."""
 
 
-def fetch_model(name: str) -> None:
-    snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+def fetch_model(name: str) -> Path:
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
 
 
-def run_peer(script: str, *arguments: object) -> None:
-    """Where it has no network, and has been told to send nothing."""
-    command = [os.environ["RANKHERD_PEERS"], "-B", ROOT / "bench/peers" / script, *arguments]
-    subprocess.run(
-        ["unshare", "--net", "--map-root-user", *map(str, command)],
-        env={**os.environ, **dict.fromkeys(_QUIET, "1"), "PYTHONPATH": str(ROOT / "examples")},
-        stdout=sys.stderr,
-        check=True,
-    )
+def run_peer(
+    script: str,
+    *arguments: object,
+    python: str = "RANKHERD_PEERS",
+    env: Mapping[str, str] | None = None,
+) -> Any:
+    """Where it has loopback alone, and has been told to send nothing. Returns what it hands back.
+
+    `python` is the variable that names its interpreter.
+    """
+    command = [os.environ[python], "-B", ROOT / "bench/peers" / script, *arguments]
+    isolated = ["unshare", "--net", "--map-root-user", "sh", "-c", _WITH_LOOPBACK, "sh"]
+    with tempfile.NamedTemporaryFile() as results:
+        own = {"PYTHONPATH": str(ROOT / "examples"), "PEER_RESULTS": results.name}
+        subprocess.run(
+            [*isolated, *map(str, command)],
+            env={**os.environ, **dict.fromkeys(_QUIET, "1"), **own, **(env or {})},
+            stdout=sys.stderr,
+            check=True,
+        )
+        return json.loads(results.read() or "null")
+
+
+def spread(values: Iterable[float], form: str = ".2f") -> str:
+    """The median, and the range."""
+    ordered = sorted(values)
+    return f"{statistics.median(ordered):{form}} ({ordered[0]:{form}} to {ordered[-1]:{form}})"
+
+
+def ratios(numerators: Iterable[float], denominators: Iterable[float]) -> str:
+    return spread(above / below for above, below in zip(numerators, denominators, strict=True))

@@ -103,6 +103,7 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::
   *rollout.mutable_model() = model;
   if (spec.rollout().has_memory_fraction())
     rollout.set_memory_fraction(spec.rollout().memory_fraction());
+  rollout.set_cuda_graphs(spec.rollout().cuda_graphs());
   RH_ASSIGN(*rollout.mutable_mesh(),
             CreateMesh(job, generators, "rollout", RolloutMesh(spec), Use::kForward));
   if (!RolloutSharesWeights(spec)) {

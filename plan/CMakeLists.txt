@@ -1,7 +1,8 @@
 rankherd_library(
   model_plan
-  SOURCES batch_axes.cc batch_plan.cc batch_share.cc json_file.cc layout_check.cc memory_estimate.cc
-          mesh.cc model_config.cc rope.cc route.cc slice.cc weight_files.cc weight_layout.cc
+  SOURCES batch_axes.cc batch_plan.cc batch_share.cc decode_schedule.cc json_file.cc layout_check.cc
+          memory_estimate.cc mesh.cc model_config.cc rope.cc route.cc slice.cc weight_files.cc
+          weight_layout.cc
   USES rankherd_common)
 
 rankherd_library(

@@ -61,8 +61,8 @@ class RoleMemory {
     const double head = Logits(load) + Gathered(Block(1)) + (open + 4 - size_) * Block(0) +
                         Stream(load.tokens) + 12 * load.targets * Hidden();
     // By the time of attention's backward, the MLP has freed what it kept.
-    const double backward = std::max(0.5 * InLayer(load.tokens),
-                                     Attention(load, 16) - 4 * size_ * load.tokens * MlpWidth());
+    const double backward = std::max(InLayer(load.tokens),
+                                     Attention(load, 16) - 2 * size_ * load.tokens * MlpWidth());
     // The unembedding's gradient is still open, or on its way.
     const double layer = (recompute ? KeptByLayer(load.tokens) : 0) + backward +
                          (Gathered(0) > 0 ? 2 * size_ * Block(1) : 0) + (size_ + open) * Block(1) +
@@ -74,25 +74,29 @@ class RoleMemory {
     const v1::JobSpec::Rollout& rollout = job_.rollout();
     const double prompt = job_.data().max_prompt_tokens();
     const double samples = job_.grpo().samples_per_prompt();
-    const double row = (prompt + rollout.max_new_tokens()) * Layers() * 2 * KeyWidth() * size_;
-    const double cache =
+    const auto page = static_cast<double>(PageTokens(slot_.gpu));
+    const double prompt_pages = std::ceil(prompt / page);
+    const double response_pages = std::ceil(std::max(1, rollout.max_new_tokens() - 1) / page);
+    const double layer_page = page * 2 * KeyWidth() * size_;
+    const double budget =
         slot_.bytes * (rollout.has_memory_fraction() ? rollout.memory_fraction()
                                                      : DefaultCacheFraction(slot_.gpu));
-    const double rows =
-        std::min({std::ceil(job_.data().prompts_per_step() * samples / mesh_.dp),
-                  std::max(1.0, std::floor(cache / row)), static_cast<double>(kMaxWaveRows)});
-    const double prefill =
-        prompt * std::clamp(std::floor(kPrefillTokens / prompt), 1.0, std::ceil(rows / samples));
-    const double logits = rows * static_cast<double>(layout_.local.vocabulary);
-    // For each logit: itself, its log-prob and its probability, and a running sum in double. With
-    // tp also two copies on the way to one rank, and to filter by top-p a sorted copy of all that.
-    const double sampling = logits * (28 + (mesh_.tp > 1 ? 4 : 0) + (rollout.top_p() < 1 ? 12 : 0));
-    // A layer's keys and values go to the cache once for each sample, by two lists of indices.
+    const double sequences = std::ceil(job_.data().prompts_per_step() * samples / mesh_.dp);
+    const double rows = std::min<double>(sequences, kMaxDecodeRows);
+    const double prompts = std::min(rows, std::ceil(sequences / samples));
+    const double pages =
+        std::clamp(std::floor(budget / (layer_page * Layers())), prompt_pages + response_pages,
+                   prompts * prompt_pages + rows * response_pages);
+    const double prefill = prompt * std::clamp(std::floor(kPrefillTokens / prompt), 1.0, prompts);
+    // A GPU has the logits and their softmax, and the CPU works in place. With tp there are also
+    // two copies on the way to one rank, and top-p has a mask and a copy of some rows.
+    const double sampling = rows * static_cast<double>(layout_.local.vocabulary) *
+                            ((slot_.gpu ? 8 : 6) + (mesh_.tp > 1 ? 8 : 0) + (rollout.top_p() < 1 ? 5 : 0));
+    // In fp32, a GPU attends to a copy of each row's pages.
     const double copies =
-        std::min(prefill * samples, rows * prompt) * (2 * KeyWidth() * size_ + 16);
-    return rows * row +
-           std::max(std::max(InLayer(prefill), copies + 3 * Stream(prefill)) + Gathered(Block(1)),
-                    sampling);
+        slot_.gpu && size_ == 4 ? rows * (prompt_pages + response_pages) * layer_page : 0;
+    return (pages + 1) * layer_page * Layers() +
+           std::max(std::max(InLayer(prefill), copies) + Gathered(Block(1)), sampling);
   }
 
   // A bucket each way. The digests take less.
@@ -136,19 +140,17 @@ class RoleMemory {
     return tokens * Hidden() * size_ / (mesh_.sp ? mesh_.tp : 1);
   }
 
-  // What a layer keeps for backward. A norm keeps its input and its output; the CPU's works in
-  // fp32, and also keeps a step between them.
+  // What a layer keeps for backward: the inputs of its norms, of attention and of the activation,
+  // and attention's output.
   double KeptByLayer(double tokens) const {
-    const double norms = 2 * Stream(tokens) * (slot_.gpu ? 2 : 12 / size_);
-    const double head_norms =
-        layout_.config.qk_norm ? (QueryWidth() + 2 * KeyWidth()) * (slot_.gpu ? size_ : 8) : 0;
-    return norms +
-           tokens * (head_norms + size_ * (2 * QueryWidth() + 2 * KeyWidth() + 4 * MlpWidth()));
+    const double head_norms = layout_.config.qk_norm ? QueryWidth() + 2 * KeyWidth() : 0;
+    return 2 * Stream(tokens) +
+           tokens * size_ * (head_norms + 2 * QueryWidth() + 2 * KeyWidth() + 2 * MlpWidth());
   }
 
   // What a layer needs while it runs without a graph. The MLP's is the most.
   double InLayer(double tokens) const {
-    return 3 * Stream(tokens) + tokens * size_ * (Hidden() + 4 * MlpWidth());
+    return 3 * Stream(tokens) + tokens * size_ * (Hidden() + 3 * MlpWidth());
   }
 
   // It has the keys and values of all context ranks, with so many bytes for each element.
@@ -156,9 +158,9 @@ class RoleMemory {
     return load.tokens * (mesh_.cp * 2 * KeyWidth() * bytes_each + 20 * QueryWidth());
   }
 
-  // A chunk of logits, and its softmax.
+  // A chunk of logits in fp32, and in bf16 as they come. A GPU also has their softmax, twice over.
   double Logits(const Load& load) const {
-    return 8 * std::min(load.targets * static_cast<double>(layout_.local.vocabulary),
+    return (slot_.gpu ? 12 : 8 - size_) * std::min(load.targets * static_cast<double>(layout_.local.vocabulary),
                         static_cast<double>(kLogitChunkElements));
   }
 

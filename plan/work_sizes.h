@@ -18,7 +18,11 @@ inline constexpr int64_t kBucketBytes = 128 << 20;
 inline constexpr int kPrefillTokens = 8192;
 
 // Sequences that are decoded together.
-inline constexpr int kMaxWaveRows = 512;
+inline constexpr int kMaxDecodeRows = 512;
+
+// Of a page of the KV cache. CUDA's flash attention takes each page as a problem of its own, and
+// wastes most of its work on a small one.
+constexpr int64_t PageTokens(bool on_gpu) { return on_gpu ? 256 : 32; }
 
 // The KV cache's share of a device. A GPU belongs to one worker, while a node's memory is shared by
 // all of them.

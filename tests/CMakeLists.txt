@@ -16,17 +16,17 @@ endif()
 rankherd_program(
   unit_tests
   SOURCES unit/main.cc unit/batch_plan_test.cc unit/common_test.cc unit/controller_test.cc
-          unit/error_text_test.cc unit/evidence_test.cc unit/grpo_test.cc unit/job_file_test.cc
-          unit/model_files_test.cc unit/node_test.cc unit/placement_test.cc unit/queue_test.cc
-          unit/reward_test.cc unit/sharding_test.cc unit/shipped_files_test.cc
-          unit/simulation_test.cc unit/store_test.cc unit/survivors_test.cc
+          unit/decode_schedule_test.cc unit/error_text_test.cc unit/evidence_test.cc
+          unit/grpo_test.cc unit/job_file_test.cc unit/model_files_test.cc unit/node_test.cc
+          unit/placement_test.cc unit/queue_test.cc unit/reward_test.cc unit/sharding_test.cc
+          unit/shipped_files_test.cc unit/simulation_test.cc unit/store_test.cc unit/survivors_test.cc
   USES test_support rankherd_commands rankherd_reward rankherd_simulation)
 
 rankherd_program(
   model_tests
   SOURCES unit/main.cc model/generation_test.cc model/ledger_test.cc model/offload_test.cc
-          model/policy_test.cc model/slices_test.cc model/training_test.cc model/variants_test.cc
-          support/simulated_nccl.cc
+          model/ops_test.cc model/policy_test.cc model/slices_test.cc model/training_test.cc
+          model/variants_test.cc support/simulated_nccl.cc
   USES test_support rankherd_job_plan rankherd_model_actors)
 
 rankherd_program(

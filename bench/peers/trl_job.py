@@ -26,7 +26,11 @@ DEFAULTS = {
 
 
 def train(
-    job: dict[str, Any], data: Path, reward: Callable[..., Any], **settings: Any
+    job: dict[str, Any],
+    data: Path,
+    reward: Callable[..., Any],
+    callbacks: list[Any] | None = None,
+    **settings: Any,
 ) -> list[dict[str, float]]:
     """Returns what TRL has logged of each step."""
     samples = job["grpo"]["samples_per_prompt"]
@@ -40,6 +44,6 @@ def train(
     rows = Dataset.from_list([json.loads(line) for line in data.read_text().splitlines()])
     with tempfile.TemporaryDirectory() as scratch:
         config = GRPOConfig(output_dir=scratch, **DEFAULTS | of_job | settings)
-        trainer = GRPOTrainer(job["model"], reward, args=config, train_dataset=rows)
+        trainer = GRPOTrainer(job["model"], reward, args=config, train_dataset=rows, callbacks=callbacks)
         trainer.train()
     return [step for step in trainer.state.log_history if "reward" in step]

@@ -1,31 +1,56 @@
-"""Times TRL's steps: trl_step.py JOB.json OUT.json. It runs in the `peers` environment."""
+"""Times TRL's steps: trl_step.py JOB SETTINGS. Both are JSON, the second for GRPOConfig."""
 
 import json
 import resource
 import sys
+import time
 from pathlib import Path
+from typing import Any
 
+import torch
+import transformers
+import trl
+from results import hand_back
 from trl_job import train
 from trl_rewards import correct
 
+
+class Stopwatch(transformers.TrainerCallback):  # type: ignore[misc]
+    """TRL's own `step_time` leaves out the optimizer."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.seconds.append(time.perf_counter() - self.start)
+
+
 if __name__ == "__main__":
-    job = json.loads(Path(sys.argv[1]).read_text())
-    rollout, bf16 = job["rollout"], job["precision"] == "bf16"
-    least_tokens = rollout["max_new_tokens"] if rollout["ignore_eos"] else 0
+    job, settings = map(json.loads, sys.argv[1:])
+    rollout = job["rollout"]
+    samples = job["data"]["prompts_per_step"] * job["grpo"]["samples_per_prompt"]
+    stopwatch = Stopwatch()
     steps = train(
         job,
         Path(job["data"]["train"]),
         correct,
-        bf16=bf16,
+        [stopwatch],
+        use_cpu=job["device"] == "cpu",
+        bf16=job["precision"] == "bf16",
         shuffle_dataset=False,
-        generation_kwargs={"min_new_tokens": least_tokens},
-        # A group at a time has the least padding.
-        per_device_train_batch_size=job["grpo"]["samples_per_prompt"],
-        gradient_accumulation_steps=job["data"]["prompts_per_step"],
+        generation_kwargs={"min_new_tokens": rollout["max_new_tokens"] * rollout["ignore_eos"]},
+        gradient_accumulation_steps=samples // settings["per_device_train_batch_size"],
+        **settings,
     )
-    result = {
-        "seconds": [step["step_time"] for step in steps],
-        "lengths": [step["completions/mean_length"] for step in steps],
-        "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-    }
-    Path(sys.argv[2]).write_text(json.dumps(result))
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    hand_back(
+        versions=f"TRL {trl.__version__} on PyTorch {torch.__version__}",
+        seconds=stopwatch.seconds,
+        lengths=[step["completions/mean_length"] for step in steps],
+        peak_bytes=resident if job["device"] == "cpu" else torch.cuda.max_memory_allocated(),
+    )

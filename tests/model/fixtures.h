@@ -8,24 +8,49 @@
 #include "tests/support/samples.h"
 #include "worker/checkpoint/load.h"
 #include "worker/model/device.h"
+#include "worker/ops/dispatch.h"
 #include "worker/parallel/device_mesh.h"
 
 namespace rankherd {
 
-// By architecture and device.
-class TinyModel : public testing::TestWithParam<std::tuple<std::string, std::string>> {
+// The second parameter is "cuda:0", "cpu" as it is, or the CPU posing as another: "avx512", "avx2"
+// by another maker than Intel, or "aten", which runs the code that a GPU does.
+template <class First>
+class OnProcessor : public testing::TestWithParam<std::tuple<First, std::string>> {
  protected:
+  ~OnProcessor() override { ThisProcessor() = real_; }
+
   void SetUp() override {
+    if (name() == "aten") ThisProcessor() = {};
+    if (name() == "avx2") ThisProcessor() = {&avx2::kKernels, false, /*prefers_onednn=*/true};
+    if (name() == "avx512") ThisProcessor() = {&avx512::kKernels};
+    if (name().starts_with("avx") && real_.instructions != &avx512::kKernels &&
+        real_.instructions != ThisProcessor().instructions) {
+      GTEST_SKIP() << "needs " << name();
+    }
     if (device_name() == "cpu" || at::hasCUDA()) return;
     ASSERT_FALSE(GpuRequired());
     GTEST_SKIP() << "needs a GPU";
   }
 
-  static fs::path folder() { return Fixture(std::get<0>(GetParam())); }
-  static const std::string& device_name() { return std::get<1>(GetParam()); }
+  static const std::string& device_name() {
+    static const std::string cpu = "cpu";
+    return name().starts_with("cuda") ? name() : cpu;
+  }
   static at::TensorOptions Options(at::ScalarType type = at::kFloat) {
     return at::TensorOptions(UseDevice(device_name())).dtype(type);
   }
+
+ private:
+  static const std::string& name() { return std::get<1>(OnProcessor::GetParam()); }
+
+  const Processor real_ = ThisProcessor();
+};
+
+// By architecture and processor.
+class TinyModel : public OnProcessor<std::string> {
+ protected:
+  static fs::path folder() { return Fixture(std::get<0>(GetParam())); }
   static DeviceMesh Alone() { return {.device = Options().device()}; }
   static Weights Load(at::ScalarType type = at::kFloat) {
     return ValueOrThrow(LoadWeights(folder(), Options(type)));
@@ -34,7 +59,7 @@ class TinyModel : public testing::TestWithParam<std::tuple<std::string, std::str
 
 inline auto EveryModelAndDevice() {
   return testing::Combine(testing::Values("llama", "qwen2", "qwen3"),
-                          testing::Values("cpu", "cuda:0"));
+                          testing::Values("cpu", "aten", "cuda:0"));
 }
 
 inline std::string ModelAndDeviceName(const testing::TestParamInfo<TinyModel::ParamType>& info) {

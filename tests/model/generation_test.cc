@@ -1,15 +1,17 @@
 #include <set>
 
+#include "absl/strings/match.h"
 #include "tests/model/fixtures.h"
 #include "worker/model/executor.h"
 #include "worker/model/memory_meter.h"
 #include "worker/rollout/generator.h"
+#include "worker/rollout/kv_cache.h"
 #include "worker/rollout/sampler.h"
 
 namespace rankherd {
 namespace {
 
-constexpr int64_t kAmpleCache = 1 << 30;
+const GenerateOptions kAmpleCache = {.cache_bytes = 1 << 30};
 
 class Generation : public TinyModel {
  protected:
@@ -78,17 +80,44 @@ TEST_P(Generation, ASequenceEndsAtItsFirstStopTokenOrItsLimit) {
   EXPECT_GE(lengths.size(), 4);
 }
 
-TEST_P(Generation, ASequenceIsTheSameAloneAsInABatch) {
+TEST_P(Generation, ASequenceIsTheSameAloneOrPreemptedOrReplayedAsInOneBatch) {
   const Weights weights = Load();
   const wire::GenerateReply together =
       ValueOrThrow(GenerateCompletions(weights, Alone(), RaggedRequest(), kAmpleCache));
-  const wire::GenerateReply alone =
-      ValueOrThrow(GenerateCompletions(weights, Alone(), RaggedRequest(), /*cache_bytes=*/0));
-  ASSERT_EQ(alone.completions_size(), 15);
-  for (int i = 0; i < 15; ++i) {
-    EXPECT_THAT(alone.completions(i).tokens(),
-                testing::ElementsAreArray(together.completions(i).tokens()));
+  const int64_t tight = 40 * KvCache::BytesPerToken(weights);
+  for (const GenerateOptions& options : {GenerateOptions{.cache_bytes = 0},
+                                         {.cache_bytes = tight, .page_tokens = 2},
+                                         {.cache_bytes = 1 << 30, .graphs = true, .page_tokens = 4}}) {
+    testing::internal::CaptureStderr();
+    const auto reply = GenerateCompletions(weights, Alone(), RaggedRequest(), options);
+    EXPECT_EQ(absl::StrContains(testing::internal::GetCapturedStderr(), "the KV cache was full"),
+              options.cache_bytes == tight);
+    ASSERT_EQ(ValueOrThrow(reply).completions_size(), 15);
+    for (int i = 0; i < 15; ++i) {
+      EXPECT_THAT(reply->completions(i).tokens(),
+                  testing::ElementsAreArray(together.completions(i).tokens()));
+      EXPECT_THAT(reply->completions(i).logprobs(),
+                  testing::Pointwise(testing::FloatNear(1e-4), together.completions(i).logprobs()));
+    }
   }
+}
+
+TEST_P(Generation, TopPAndTheDrawAreThoseOfAFullSortInALargeVocabulary) {
+  at::manual_seed(0);
+  // From flat rows to sharp ones.
+  const at::Tensor probs =
+      (at::randn({24, 5003}) * at::linspace(0.1, 8, 24).unsqueeze(1)).softmax(1).to(Options());
+  const at::Tensor uniforms = at::rand({24}, at::kDouble).to(probs.device());
+  const at::Tensor descending = std::get<0>(probs.sort(1, /*descending=*/true));
+  const at::Tensor last = (descending.cumsum(1, at::kDouble) < 0.9).sum(1, /*keepdim=*/true);
+  const at::Tensor kept = probs * (probs >= descending.gather(1, last));
+  const at::Tensor mass = kept.cumsum(1, at::kDouble);
+  const at::Tensor expected = (mass <= uniforms.unsqueeze(1) * mass.slice(1, -1)).sum(1);
+
+  wire::Sampling sampling;
+  sampling.set_top_p(0.9);
+  EXPECT_TRUE(SampleTokens(probs, uniforms, sampling).squeeze(1).equal(expected));
+  EXPECT_TRUE(probs.equal(kept));
 }
 
 TEST_P(Generation, TokensAreDrawnInProportionAmongThoseThatTheFiltersKeep) {
@@ -97,11 +126,11 @@ TEST_P(Generation, TokensAreDrawnInProportionAmongThoseThatTheFiltersKeep) {
     wire::Sampling sampling;
     sampling.set_top_k(top_k);
     sampling.set_top_p(top_p);
-    const at::Tensor logprobs =
-        ToTensor(std::vector<float>{0.1, 0, 0.4, 0.2, 0.3}, Options()).log().repeat({draws, 1});
+    const at::Tensor probs =
+        ToTensor(std::vector<float>{0.1, 0, 0.4, 0.2, 0.3}, Options()).repeat({draws, 1});
     const at::Tensor uniforms = (at::arange(draws, Options(at::kDouble)) + 0.5) / draws;
     const at::Tensor found =
-        SampleTokens(logprobs, uniforms, sampling).flatten().cpu().bincount({}, 5);
+        SampleTokens(probs, uniforms, sampling).flatten().cpu().bincount({}, 5);
     return std::vector(found.const_data_ptr<int64_t>(), found.const_data_ptr<int64_t>() + 5);
   };
   EXPECT_THAT(counts(0, 1, 100), ElementsAre(10, 0, 40, 20, 30));

@@ -6,21 +6,19 @@
 
 namespace rankherd {
 
-Rotary::Rotary(const Rope& rope, const at::Tensor& positions, at::ScalarType type) {
-  const at::Tensor frequencies = ToTensor(rope.frequencies, positions.options().dtype(at::kFloat));
+Rotary::Rotary(const Rope& rope, at::TensorOptions options)
+    : rope_(rope),
+      type_(options.dtype().toScalarType()),
+      frequencies_(ToTensor(rope.frequencies, options.dtype(at::kFloat))) {}
+
+Rotation Rotary::At(const at::Tensor& positions) const {
   at::Tensor by_pair = positions.t().to(at::kFloat);  // [tokens, 1 or pairs]
   if (positions.size(0) > 1)
-    by_pair = by_pair.repeat_interleave(ToIndex(rope.sections, positions.device()), 1);
-  const at::Tensor angles = (by_pair * frequencies).unsqueeze(1);
-  const at::Tensor cos = angles.cos() * rope.attention_factor;
-  const at::Tensor sin = angles.sin() * rope.attention_factor;
-  cos_ = at::cat({cos, cos}, -1).to(type);
-  sin_ = at::cat({-sin, sin}, -1).to(type);
-}
-
-at::Tensor Rotary::Apply(const at::Tensor& x) const {
-  // Element i pairs with element i + dim / 2.
-  return at::addcmul(x * cos_, x.roll(x.size(-1) / 2, -1), sin_);
+    by_pair = by_pair.repeat_interleave(ToIndex(rope_.sections, positions.device()), 1);
+  const at::Tensor angles = (by_pair * frequencies_).contiguous().unsqueeze(1);
+  const at::Tensor cos = angles.cos() * rope_.attention_factor;
+  const at::Tensor sin = angles.sin() * rope_.attention_factor;
+  return {at::cat({cos, cos}, -1).to(type_), at::cat({-sin, sin}, -1).to(type_)};
 }
 
 Decoder::TokenRows Decoder::RowsOf(const at::Tensor& tokens) const {
@@ -42,58 +40,56 @@ void Decoder::EmbedBackward(const at::Tensor& tokens, const at::Tensor& stream_g
   gradients[Param::kEmbedding].index_add_(0, rows, gradient.masked_fill(foreign, 0).to(at::kFloat));
 }
 
-at::Tensor Decoder::Norm(const at::Tensor& x, const at::Tensor& weight) const {
-  return at::rms_norm(x, {x.size(-1)}, weight, layout_.config.norm_eps);
+Operand Decoder::Norm(const at::Tensor& x, const at::Tensor& weight) const {
+  return RmsNorm(x, weight, layout_.config.norm_eps);
 }
 
 at::Tensor Decoder::SelfAttention(const std::string& label, const BlockParams& layer,
-                                  const at::Tensor& stream, const Rotary& rotary,
+                                  const at::Tensor& stream, const Rotation& rotation,
                                   Attend attend) const {
   const LocalSizes& local = layout_.local;
-  const at::Tensor normed = Norm(parallel_.Enter(stream, label), layer[Param::kAttentionNorm]);
+  const Operand normed = Norm(parallel_.Enter(stream, label), layer[Param::kAttentionNorm]);
   std::vector<at::Tensor> qkv =
       parallel_.Project(normed, layer[Param::kQkv], layer[Param::kQkvBias], label + ".qkv")
           .unflatten(1, {-1, layout_.config.head_dim})
           .split_with_sizes({local.heads, local.kv_heads, local.kv_heads}, 1);
   if (layout_.config.qk_norm) {
-    qkv[0] = Norm(qkv[0], layer[Param::kQueryNorm]);
-    qkv[1] = Norm(qkv[1], layer[Param::kKeyNorm]);
+    qkv[0] = Norm(qkv[0], layer[Param::kQueryNorm]).value;
+    qkv[1] = Norm(qkv[1], layer[Param::kKeyNorm]).value;
   }
-  const at::Tensor query = rotary.Apply(qkv[0]);
-  const at::Tensor key = rotary.Apply(qkv[1]);
-  return parallel_.Combine(attend(query, key, qkv[2]).flatten(1), layer[Param::kAttentionOutput],
+  const at::Tensor query = rotation.Apply(qkv[0]);
+  const at::Tensor key = rotation.Apply(qkv[1]);
+  return parallel_.Combine(Operand::Kept(attend(query, key, qkv[2]).flatten(1)), layer[Param::kAttentionOutput],
                            layer[Param::kAttentionOutputBias], label + ".output");
 }
 
 at::Tensor Decoder::GatedMlp(const std::string& label, const BlockParams& layer,
                              const at::Tensor& stream) const {
-  const at::Tensor normed = Norm(parallel_.Enter(stream, label), layer[Param::kMlpNorm]);
-  const std::vector<at::Tensor> gate_up =
-      parallel_
-          .Project(normed, layer[Param::kGateUp], layer[Param::kGateUpBias], label + ".gate_up")
-          .chunk(2, 1);
-  return parallel_.Combine(at::silu(gate_up[0]) * gate_up[1], layer[Param::kDown],
+  const Operand normed = Norm(parallel_.Enter(stream, label), layer[Param::kMlpNorm]);
+  const at::Tensor gate_up =
+      parallel_.Project(normed, layer[Param::kGateUp], layer[Param::kGateUpBias], label + ".gate_up");
+  return parallel_.Combine(Swiglu(gate_up), layer[Param::kDown],
                            layer[Param::kDownBias], label + ".down");
 }
 
 at::Tensor Decoder::Layer(size_t block, const BlockParams& layer, const at::Tensor& stream,
-                          const Rotary& rotary, Attend attend) const {
+                          const Rotation& rotation, Attend attend) const {
   const std::string& name = layout_.blocks[block].name;
   const at::Tensor mixed =
-      stream + SelfAttention(name + ".attention", layer, stream, rotary, attend);
+      stream + SelfAttention(name + ".attention", layer, stream, rotation, attend);
   return mixed + GatedMlp(name + ".mlp", layer, mixed);
 }
 
 at::Tensor Decoder::Head(const BlockParams& head, const at::Tensor& stream,
                          const at::Tensor& rows) const {
-  return Norm(parallel_.EnterRows(stream, rows, "head"), head[Param::kFinalNorm]);
+  return Norm(parallel_.EnterRows(stream, rows, "head"), head[Param::kFinalNorm]).value;
 }
 
 at::Tensor Decoder::Logits(const at::Tensor& normed, const at::Tensor& unembedding,
                            double temperature) const {
   // Finite, since a rank may have nothing but padding, and 0 times infinity is NaN.
   constexpr double kNever = -1e30;
-  at::Tensor logits = at::linear(normed, unembedding).to(at::kFloat);
+  at::Tensor logits = Multiply(normed, unembedding.t()).to(at::kFloat);
   if (temperature != 1) logits.div_(temperature);
   const int64_t real = std::max<int64_t>(0, layout_.config.vocab_size - layout_.first_token());
   if (real < logits.size(1)) logits.slice(1, real).fill_(kNever);

@@ -6,21 +6,24 @@
 
 #include "absl/functional/function_ref.h"
 #include "worker/model/weights.h"
+#include "worker/ops/pointwise.h"
 #include "worker/parallel/tensor_parallel.h"
 
 namespace rankherd {
 
+// A model's rotary frequencies, on its device.
 class Rotary {
  public:
-  // positions: [coordinates, tokens]
-  Rotary(const Rope& rope, const at::Tensor& positions, at::ScalarType type);
+  // `options` are those of the queries.
+  Rotary(const Rope& rope, at::TensorOptions options);
 
-  // x: [tokens, heads, dim]
-  at::Tensor Apply(const at::Tensor& x) const;
+  // positions: [coordinates, tokens]
+  Rotation At(const at::Tensor& positions) const;
 
  private:
-  at::Tensor cos_;  // [tokens, 1, dim]
-  at::Tensor sin_;  // Likewise, with its first half negated.
+  const Rope& rope_;
+  const at::ScalarType type_;
+  const at::Tensor frequencies_;
 };
 
 // Takes queries [tokens, heads, dim] and keys and values [tokens, kv_heads, dim], and returns the
@@ -43,7 +46,7 @@ class Decoder {
                      const BlockParams& gradients) const;
 
   at::Tensor Layer(size_t block, const BlockParams& layer, const at::Tensor& stream,
-                   const Rotary& rotary, Attend attend) const;
+                   const Rotation& rotation, Attend attend) const;
 
   // The final norm of some of the tokens: [rows, hidden], on every rank.
   at::Tensor Head(const BlockParams& head, const at::Tensor& stream, const at::Tensor& rows) const;
@@ -61,9 +64,9 @@ class Decoder {
   TokenRows RowsOf(const at::Tensor& tokens) const;
 
  private:
-  at::Tensor Norm(const at::Tensor& x, const at::Tensor& weight) const;
+  Operand Norm(const at::Tensor& x, const at::Tensor& weight) const;
   at::Tensor SelfAttention(const std::string& label, const BlockParams& layer,
-                           const at::Tensor& stream, const Rotary& rotary, Attend attend) const;
+                           const at::Tensor& stream, const Rotation& rotation, Attend attend) const;
   at::Tensor GatedMlp(const std::string& label, const BlockParams& layer,
                       const at::Tensor& stream) const;
 

@@ -22,10 +22,11 @@ void ReleaseFreedMemory(at::Device device);
 // Installed, not free, so that what is derived from it does not depend on timing.
 int64_t TotalMemory(at::Device device);
 
-// Copies a contiguous range of numbers into a 1-D tensor with `options`.
+// Copies a contiguous range of numbers into a 1-D tensor with `options`, without waiting for the
+// device. CUDA has taken pageable memory into its own buffer by the time it returns.
 template <class Range>
 at::Tensor ToTensor(const Range& values, at::TensorOptions options) {
-  return at::tensor(at::ArrayRef(values.data(), values.size())).to(options);
+  return at::tensor(at::ArrayRef(values.data(), values.size())).to(options, /*non_blocking=*/true);
 }
 
 template <class Range>

@@ -35,9 +35,8 @@ class BlockFunctions {
         all_targets_(batch.target_tokens_size()),
         share_(CheckAndShare(layout().config, mesh, batch)),
         attention_(share_, mesh.context, device_),
-        rotary_(layout().config.rope,
-                ToIndex(share_.batch.positions(), device_).view({batch.coordinates(), -1}),
-                weights.blocks.front().scalar_type()),
+        rotation_(Rotary(layout().config.rope, weights.options())
+                      .At(ToIndex(share_.batch.positions(), device_).view({batch.coordinates(), -1}))),
         tokens_(ToIndex(share_.batch.tokens(), device_)),
         target_positions_(ToIndex(share_.batch.target_positions(), device_)),
         target_tokens_(ToIndex(share_.batch.target_tokens(), device_)),
@@ -56,7 +55,7 @@ class BlockFunctions {
     const TraceSpan span("forward", layout().blocks[block].name);
     ReportProgressOn(device_);
     if (block == layout().head_block()) return decoder_.Head(params, stream, target_positions_);
-    return decoder_.Layer(block, params, stream, rotary_,
+    return decoder_.Layer(block, params, stream, rotation_,
                           std::bind_front(std::cref(attention_), layout().blocks[block].name));
   }
 
@@ -77,7 +76,7 @@ class BlockFunctions {
   const int64_t all_targets_;
   const BatchShare share_;
   const PackedAttention attention_;
-  const Rotary rotary_;
+  const Rotation rotation_;
   const at::Tensor tokens_;
   const at::Tensor target_positions_;
   const at::Tensor target_tokens_;
@@ -103,6 +102,8 @@ class BlockGraph {
   // Adds to the block's gradients, and returns that of its input.
   at::Tensor Backward(const at::Tensor& output_gradient, const BlockParams& gradients) const {
     ReportProgressOn(output_.device());
+    // Linear() adds to these itself.
+    for (size_t i = 0; i < ids_.size(); ++i) leaves_[i].mutable_grad() = gradients[ids_[i]];
     // Of the ranks that have the bias of a sum over them, only one adds it.
     const std::vector<at::Tensor> found =
         torch::autograd::grad({output_}, leaves_, {output_gradient}, /*retain_graph=*/false,

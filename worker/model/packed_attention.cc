@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "worker/model/device.h"
-#include "worker/parallel/pullback.h"
+#include "worker/ops/pullback.h"
 
 namespace rankherd {
 namespace {

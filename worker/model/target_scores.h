@@ -6,6 +6,7 @@
 
 #include "plan/work_sizes.h"
 #include "worker/model/decoder.h"
+#include "worker/ops/softmax.h"
 
 namespace rankherd {
 
@@ -40,7 +41,8 @@ class TargetScores {
   const Decoder& decoder_;
   const at::Tensor unembedding_;
   const Settings settings_;
-  const int64_t chunk_rows_;
+  // The last is a full one, since it is not computed again.
+  const std::vector<int64_t> chunk_rows_;
   const Decoder::TokenRows targets_;
   const std::vector<at::Tensor> normed_;
   const std::vector<at::Tensor> rows_;
@@ -48,8 +50,10 @@ class TargetScores {
   at::Tensor entropy_;
   // The log-prob of this rank's part of the vocabulary: [targets, 1].
   at::Tensor own_log_mass_;
-  // The last chunk's whole distribution, with which backward starts.
-  at::Tensor last_distribution_;
+  // By chunk, over this rank's part alone.
+  std::vector<Softmax> softmaxes_;
+  // The last chunk's, with which backward starts.
+  at::Tensor last_logits_;
 };
 
 }  // namespace rankherd

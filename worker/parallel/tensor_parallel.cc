@@ -1,6 +1,6 @@
 #include "worker/parallel/tensor_parallel.h"
 
-#include "worker/parallel/pullback.h"
+#include "worker/ops/pullback.h"
 
 namespace rankherd {
 
@@ -12,24 +12,26 @@ at::Tensor TensorParallel::Enter(const at::Tensor& stream, const std::string& la
   });
 }
 
-at::Tensor TensorParallel::Project(const at::Tensor& normed, const at::Tensor& weight,
-                                   const at::Tensor& bias, const std::string& label) const {
-  if (!sequence_) return at::linear(normed, weight, bias);
-  // Backward gathers the tokens again, so that only this rank's share of them is kept.
-  const at::Tensor share = normed.detach();
-  const at::Tensor matrix = weight.detach();
-  const at::Tensor product = WithPullback(
-      at::linear(ranks_.Gather(share, label), matrix), {normed, weight},
-      [*this, share, matrix, label](const at::Tensor& gradient) {
-        return std::vector{ranks_.SumAndScatter(gradient.mm(matrix), label + ".backward"),
-                           gradient.t().mm(ranks_.Gather(share, label + ".again"))};
-      });
-  return bias.defined() ? product + bias : product;
+at::Tensor TensorParallel::Gathered(const at::Tensor& share, const std::string& label) const {
+  return WithPullback(ranks_.Gather(share.detach(), label), {share},
+                      [*this, label](const at::Tensor& gradient) {
+                        return std::vector{ranks_.SumAndScatter(gradient, label + ".backward")};
+                      });
 }
 
-at::Tensor TensorParallel::Combine(const at::Tensor& x, const at::Tensor& weight,
+at::Tensor TensorParallel::Project(const Operand& normed, const at::Tensor& weight,
                                    const at::Tensor& bias, const std::string& label) const {
-  return Sum(at::linear(x, weight, ranks_.rank() == 0 ? bias : at::Tensor()), label);
+  if (!sequence_) return Linear(normed, weight, bias);
+  // Backward gathers the tokens again, so that only this rank's share of them is kept.
+  const auto again = [*this, share = normed.again, label] {
+    return ranks_.Gather(share(), label + ".again");
+  };
+  return Linear({Gathered(normed.value, label), again}, weight, bias);
+}
+
+at::Tensor TensorParallel::Combine(const Operand& x, const at::Tensor& weight,
+                                   const at::Tensor& bias, const std::string& label) const {
+  return Sum(Linear(x, weight, ranks_.rank() == 0 ? bias : at::Tensor()), label);
 }
 
 at::Tensor TensorParallel::Sum(const at::Tensor& term, const std::string& label) const {
@@ -48,11 +50,7 @@ at::Tensor TensorParallel::Spread(const at::Tensor& gradient, const std::string&
 at::Tensor TensorParallel::EnterRows(const at::Tensor& stream, const at::Tensor& rows,
                                      const std::string& label) const {
   if (!sequence_) return Enter(stream.index_select(0, rows), label);
-  const auto pullback = [*this, label](const at::Tensor& gradient) {
-    return std::vector{ranks_.SumAndScatter(gradient, label + ".backward")};
-  };
-  return WithPullback(ranks_.Gather(stream.detach(), label), {stream}, pullback)
-      .index_select(0, rows);
+  return Gathered(stream, label).index_select(0, rows);
 }
 
 }  // namespace rankherd

@@ -11,6 +11,7 @@
 
 #include <string>
 
+#include "worker/ops/product.h"
 #include "worker/parallel/device_mesh.h"
 
 namespace rankherd {
@@ -25,11 +26,11 @@ class TensorParallel {
   at::Tensor Enter(const at::Tensor& stream, const std::string& label) const;
 
   // A linear layer with this rank's rows of the weight, over all tokens.
-  at::Tensor Project(const at::Tensor& normed, const at::Tensor& weight, const at::Tensor& bias,
+  at::Tensor Project(const Operand& normed, const at::Tensor& weight, const at::Tensor& bias,
                      const std::string& label) const;
 
   // A linear layer with this rank's columns of the weight, summed into the stream.
-  at::Tensor Combine(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+  at::Tensor Combine(const Operand& x, const at::Tensor& weight, const at::Tensor& bias,
                      const std::string& label) const;
 
   // The sum of the ranks' terms, as a stream. It may overwrite `term`.
@@ -42,6 +43,9 @@ class TensorParallel {
                        const std::string& label) const;
 
  private:
+  // All ranks' shares of the tokens.
+  at::Tensor Gathered(const at::Tensor& share, const std::string& label) const;
+
   const Group ranks_;
   const bool sequence_;
 };

@@ -1,8 +1,9 @@
-// Batched generation with a KV cache.
+// Generation, with continuous batching over a paged KV cache.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "absl/status/statusor.h"
 #include "rankherd/wire/actors.pb.h"
@@ -11,15 +12,20 @@
 
 namespace rankherd {
 
-using OnFinished = std::function<void(const wire::Finished&)>;
+struct GenerateOptions {
+  // Exceeded only as far as the longest sequence alone needs. The cache is freed on return.
+  int64_t cache_bytes = 0;
+  // Decode by CUDA graphs.
+  bool graphs = false;
+  // Unset: what suits the device.
+  std::optional<int64_t> page_tokens = {};
+  std::function<void(const wire::Finished&)> on_finished = {};
+};
 
-// Decodes in waves whose cache fits `cache_bytes`; a wave has at least one sequence. Within a wave
-// a prompt is computed once for all of its sequences, and a finished sequence leaves the batch.
-// The cache is freed with its wave. The ranks of a tensor-parallel group have the same arguments.
+// The ranks of a tensor-parallel group have the same arguments.
 absl::StatusOr<wire::GenerateReply> GenerateCompletions(const Weights& weights,
                                                         const DeviceMesh& mesh,
                                                         const wire::GenerateRequest& request,
-                                                        int64_t cache_bytes,
-                                                        const OnFinished& on_finished = {});
+                                                        const GenerateOptions& options);
 
 }  // namespace rankherd

@@ -1,46 +1,36 @@
-// The keys and values of sequences that are decoded together.
+// The keys and values of the sequences under way, in pages. plan/decode_schedule.h hands those out.
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
+#include "plan/decode_schedule.h"
 #include "worker/model/weights.h"
+#include "worker/ops/paged_attention.h"
 
 namespace rankherd {
 
-// A row for each sequence. Prompts are aligned at their ends, so that every row's next token goes
-// to the same column. The live rows are always the first ones.
 class KvCache {
  public:
   static int64_t BytesPerToken(const Weights& weights);
 
-  KvCache(const Weights& weights, const std::vector<int64_t>& prompt_lengths, int64_t new_tokens);
+  // It has one page more, for rows that are only padding.
+  KvCache(const Weights& weights, int64_t pages, int64_t page_tokens);
 
-  // Where token `index` of a prompt of `length` goes in `row`.
-  int64_t PromptPlace(int64_t row, int64_t length, int64_t index) const {
-    return row * storage_.size(3) + prompt_columns_ - length + index;
+  int64_t page_tokens() const { return storage_.size(4); }
+  int32_t spare_page() const { return static_cast<int32_t>(storage_.size(3)) - 1; }
+
+  int64_t SlotOf(const DecodeSchedule::Held& held, int64_t token) const {
+    return held.pages[token / page_tokens()] * page_tokens() + token % page_tokens();
   }
 
-  // places: [n]; key, value: [n, kv_heads, dim]
-  void StorePrompts(int64_t layer, const at::Tensor& places, const at::Tensor& key,
-                    const at::Tensor& value);
+  // slots: [tokens]; key, value: [tokens, kv_heads, dim]
+  void Store(int64_t layer, const at::Tensor& slots, const at::Tensor& key,
+             const at::Tensor& value) const;
 
-  // Opens the column for one more token in each row.
-  void Advance() { ++columns_; }
-
-  // Stores the live rows' new key and value, and attends over all that each row holds.
-  at::Tensor Attend(int64_t layer, const at::Tensor& query, const at::Tensor& key,
-                    const at::Tensor& value);
-
-  // Puts row `from` in the place of a row that has finished.
-  void MoveRow(int64_t from, int64_t to);
+  at::Tensor Attend(int64_t layer, const at::Tensor& query, const PageTable& table) const;
 
  private:
-  const int64_t prompt_columns_;
-  // Those in use.
-  int64_t columns_;
-  at::Tensor storage_;  // [layers, 2, rows, columns, kv_heads, dim]
-  at::Tensor visible_;  // [rows, 1, 1, columns], false before a row's prompt
+  const at::Tensor storage_;  // [layers, 2, kv_heads, pages, page tokens, dim]
 };
 
 }  // namespace rankherd

@@ -5,7 +5,6 @@
 #include "worker/checkpoint/load.h"
 #include "worker/model/device.h"
 #include "worker/model/memory_meter.h"
-#include "worker/rollout/generator.h"
 
 namespace rankherd {
 namespace {
@@ -27,10 +26,11 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
   const DeviceMesh& mesh = rollout->mesh_;
   const double fraction = config.has_memory_fraction() ? config.memory_fraction()
                                                        : DefaultCacheFraction(device.is_cuda());
-  // Ranks that decode together must make the same waves, even on devices of different sizes.
-  rollout->cache_bytes_ =
+  // Ranks that decode together must make the same batches, even on devices of different sizes.
+  rollout->options_.cache_bytes =
       mesh.tensor.Agree(static_cast<int64_t>(fraction * static_cast<double>(TotalMemory(device))),
                         Reduction::kMin, "cache_bytes");
+  rollout->options_.graphs = config.cuda_graphs();
 
   if (!config.colocated_role().empty()) {
     const auto* source =
@@ -71,11 +71,11 @@ absl::StatusOr<wire::GenerateReply> RolloutActor::Generate(const wire::GenerateR
   RH_TRY(RequireVersion(weights_->weights(), request.weight_version()));
   const MemoryMeter memory(mesh_.device);
   mesh_.RunDrills(request.drills());
-  OnFinished announce;
+  GenerateOptions options = options_;
   if (request.announce() && mesh_.tensor.rank() == 0)
-    announce = [&](const wire::Finished& finished) { context_->SendEarly(finished); };
+    options.on_finished = [&](const wire::Finished& finished) { context_->SendEarly(finished); };
   RH_ASSIGN(wire::GenerateReply reply,
-            GenerateCompletions(*weights_->Fetch(), mesh_, request, cache_bytes_, announce));
+            GenerateCompletions(*weights_->Fetch(), mesh_, request, options));
   if (policy_weights_ != nullptr) ReleaseFreedMemory(mesh_.device);
   if (mesh_.tensor.rank() > 0) reply.clear_completions();
   *reply.mutable_memory() = memory.Read();

@@ -1,7 +1,6 @@
 // One rank that generates with the policy's weights. client/builtin_actors.h has its contract.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <optional>
 
@@ -11,6 +10,7 @@
 #include "worker/model/parked_weights.h"
 #include "worker/parallel/device_mesh.h"
 #include "worker/parallel/weight_sync.h"
+#include "worker/rollout/generator.h"
 
 namespace rankherd {
 
@@ -29,7 +29,7 @@ class RolloutActor final : public Actor {
  private:
   ActorContext* context_ = nullptr;
   DeviceMesh mesh_;
-  int64_t cache_bytes_ = 0;
+  GenerateOptions options_;
   // Null unless the policy is in the same worker.
   std::shared_ptr<ParkedWeights> policy_weights_;
   // These two are absent where it computes with the policy's own memory.

@@ -1,34 +1,72 @@
 #include "worker/rollout/sampler.h"
 
 #include "plan/slice.h"
+#include "worker/ops/softmax.h"
 
 namespace rankherd {
 namespace {
 
-// The probability of each row's least likely token that survives top-k and top-p: [rows, 1].
-at::Tensor LeastKept(const at::Tensor& probs, int64_t top_k, double top_p) {
-  const at::Tensor descending = std::get<0>(probs.topk(top_k, 1));
+at::Tensor Likeliest(const at::Tensor& probs, int64_t count) {
+  return std::get<0>(probs.topk(count, 1));
+}
+
+// Both of these return the probability of each row's least likely token that is kept: [rows, 1].
+at::Tensor LeastOfTopK(const at::Tensor& probs, int64_t top_k, double top_p) {
+  const at::Tensor descending = Likeliest(probs, top_k);
   if (top_p >= 1) return descending.narrow(1, top_k - 1, 1);
   const at::Tensor mass = descending.cumsum(1, at::kDouble);
   const at::Tensor last = at::searchsorted(mass, top_p * mass.narrow(1, top_k - 1, 1));
   return descending.gather(1, last.clamp_max(top_k - 1));
 }
 
+// A few tokens mostly have the mass. Only the rows where `candidates` do not are looked at again.
+at::Tensor LeastOfTopP(const at::Tensor& probs, double top_p, int64_t candidates = 64) {
+  if (candidates >= probs.size(1)) return LeastOfTopK(probs, probs.size(1), top_p);
+  const at::Tensor descending = Likeliest(probs, candidates);
+  const at::Tensor last = (descending.cumsum(1, at::kDouble) < top_p).sum(1, /*keepdim=*/true);
+  at::Tensor least = descending.gather(1, last.clamp_max(candidates - 1));
+  const at::Tensor open = (last.squeeze(1) == candidates).nonzero().squeeze(1);
+  if (open.numel() > 0)
+    least.index_copy_(0, open, LeastOfTopP(probs.index_select(0, open), top_p, 8 * candidates));
+  return least;
+}
+
+struct Inverted {
+  at::Tensor index;
+  // Where in that item's weight the point lies, in [0, 1).
+  at::Tensor rest;
+};
+
+// weights: [rows, items]; uniforms and the results: [rows, 1]
+Inverted Invert(const at::Tensor& weights, const at::Tensor& uniforms) {
+  const int64_t items = weights.size(1);
+  const at::Tensor ends = weights.cumsum(1, at::kDouble);
+  const at::Tensor points = uniforms * ends.narrow(1, items - 1, 1);
+  // Only NaNs can lead past the end, and the caller sees those in the token's log-prob.
+  const at::Tensor index =
+      at::searchsorted(ends, points, /*out_int32=*/false, /*right=*/true).clamp_max(items - 1);
+  const at::Tensor rest = 1 - (ends.gather(1, index) - points) / weights.gather(1, index);
+  return {index, rest.clamp(0, 1 - 1e-12)};
+}
+
 }  // namespace
 
-at::Tensor SampleTokens(const at::Tensor& logprobs, const at::Tensor& uniforms,
+at::Tensor SampleTokens(const at::Tensor& probs, const at::Tensor& uniforms,
                         const wire::Sampling& sampling) {
-  const int64_t vocab = logprobs.size(1);
-  const int64_t top_k = sampling.top_k() > 0 ? std::min<int64_t>(sampling.top_k(), vocab) : vocab;
-  at::Tensor probs = logprobs.exp();
-  if (top_k < vocab || sampling.top_p() < 1) {
-    probs.masked_fill_(probs < LeastKept(probs, top_k, sampling.top_p()), 0);
+  const int64_t vocab = probs.size(1);
+  if (sampling.top_k() > 0 && sampling.top_k() < vocab) {
+    probs.masked_fill_(probs < LeastOfTopK(probs, sampling.top_k(), sampling.top_p()), 0);
+  } else if (sampling.top_p() < 1) {
+    probs.masked_fill_(probs < LeastOfTopP(probs, sampling.top_p()), 0);
   }
-  const at::Tensor cumulative = probs.cumsum(1, at::kDouble);
-  const at::Tensor points = uniforms.unsqueeze(1) * cumulative.narrow(1, vocab - 1, 1);
-  // Only NaNs can lead past the end, and the caller sees those in the token's log-prob.
-  return at::searchsorted(cumulative, points, /*out_int32=*/false, /*right=*/true)
-      .clamp_max(vocab - 1);
+  // First a stretch of the vocabulary and then a token in it, which spares a running sum over all.
+  constexpr int64_t kStretch = 128;
+  const int64_t missing = RoundUp(vocab, kStretch) - vocab;
+  const at::Tensor stretches = (missing == 0 ? probs : at::constant_pad_nd(probs, {0, missing}))
+                                   .unflatten(1, {-1, kStretch});
+  const auto [stretch, rest] = Invert(stretches.sum(2), uniforms.unsqueeze(1));
+  const at::Tensor within = stretches.gather(1, stretch.unsqueeze(2).expand({-1, 1, kStretch}));
+  return (stretch * kStretch + Invert(within.squeeze(1), rest).index).clamp_max(vocab - 1);
 }
 
 at::Tensor SampleTogether(const Group& ranks, const at::Tensor& logits, int64_t vocab_size,
@@ -38,17 +76,17 @@ at::Tensor SampleTogether(const Group& ranks, const at::Tensor& logits, int64_t 
   const int64_t missing = share * ranks.size() - rows;
   const std::vector<int64_t> counts(ranks.size(), share * logits.size(1));
   const at::Tensor padded = missing == 0 ? logits : at::constant_pad_nd(logits, {0, 0, 0, missing});
-  const at::Tensor distribution = ranks.Exchange(padded, counts, counts, "logits")
-                                      .view({ranks.size(), share, -1})
-                                      .transpose(0, 1)
-                                      .flatten(1)
-                                      .narrow(1, 0, vocab_size)
-                                      .log_softmax(1);
+  const at::Tensor probs = ToProbabilities(ranks.Exchange(padded, counts, counts, "logits")
+                                               .view({ranks.size(), share, -1})
+                                               .transpose(0, 1)
+                                               .flatten(1)
+                                               .narrow(1, 0, vocab_size)
+                                               .contiguous());
   const at::Tensor drawn = SampleTokens(
-      distribution,
-      at::constant_pad_nd(uniforms, {0, missing}).narrow(0, ranks.rank() * share, share), sampling);
+      probs, at::constant_pad_nd(uniforms, {0, missing}).narrow(0, ranks.rank() * share, share),
+      sampling);
   const at::Tensor found =
-      at::cat({drawn.to(at::kDouble), distribution.gather(1, drawn).to(at::kDouble)}, 1);
+      at::cat({drawn.to(at::kDouble), probs.gather(1, drawn).to(at::kDouble).log()}, 1);
   return ranks.Gather(found, "tokens").narrow(0, 0, rows);
 }
 

@@ -1,4 +1,4 @@
-#include "worker/parallel/pullback.h"
+#include "worker/ops/pullback.h"
 
 #include <torch/csrc/autograd/custom_function.h>
 

@@ -1,0 +1,166 @@
+"""The model, prompts and batches that the speed benchmarks share, and the arithmetic in them."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from peer import fetch_model
+from product import ROOT, read_lines
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLES = 8
+SHAPES = {
+    "qwen2.5-0.5b": {
+        "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24,
+        "num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151936,
+        "tie_word_embeddings": True,
+    },
+    "qwen2.5-7b": {
+        "hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28,
+        "num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064,
+        "tie_word_embeddings": False,
+    },
+}  # fmt: skip
+
+
+class Case(NamedTuple):
+    prompts: int
+    new_tokens: int
+    ignore_eos: bool
+
+
+CASES = {"fixed": Case(4, 64, ignore_eos=True), "ragged": Case(8, 256, ignore_eos=False)}
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "gsm8k", type=Path, nargs="?", help=f"openai/grade-school-math's train.jsonl: {REAL_MODEL}"
+    )
+    source.add_argument("--shape", choices=SHAPES, help="random weights and prompts; no download")
+    parser.add_argument("--layers", type=positive, help="with --shape, in place of its own count")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--precision", choices=["fp32", "bf16"], help="default: bf16 if the device has it"
+    )
+    return parser
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def _write_random_model(folder: Path, shape: dict[str, Any]) -> None:
+    """Its tokens are the numbers up to the vocabulary's size, and 0 ends a response."""
+    config = Qwen2Config(**shape, bos_token_id=None, eos_token_id=0)
+    AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({str(i): i for i in range(shape["vocab_size"])}, "1"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0")
+    tokenizer.chat_template = "{{ messages[0]['content'] }}"
+    tokenizer.save_pretrained(folder)
+
+
+def _random_rows() -> list[dict[str, str]]:
+    """About as long as GSM8K's."""
+    dice = random.Random(0)
+    return [
+        {
+            "question": " ".join(dice.choices(["2", "3", "5", "7"], k=dice.randint(60, 130))),
+            "answer": "#### 1",
+        }
+        for _ in range(1024)
+    ]
+
+
+class Workload:
+    """Writes its files into `folder`, and measures what the device can do."""
+
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        if options.shape:
+            self.model = folder / "model"
+            layers = {"num_hidden_layers": options.layers} if options.layers else {}
+            _write_random_model(self.model, SHAPES[options.shape] | layers)
+            rows = _random_rows()
+        else:
+            rows = read_lines(options.gsm8k)
+            self.model = fetch_model(REAL_MODEL)
+        self.rows = [
+            {
+                "prompt": [{"role": "user", "content": row["question"]}],
+                "answer": row["answer"].rpartition("####")[2].replace(",", "").strip(),
+            }
+            for row in rows
+        ]
+        self.data = folder / "rows.jsonl"
+        self.data.write_text("\n".join(map(json.dumps, self.rows)))
+        self.config = json.loads((self.model / "config.json").read_text())
+
+        self.device: str = options.device
+        has_bf16 = self.device == "cuda" or "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+        self.precision: str = options.precision or ("bf16" if has_bf16 else "fp32")
+        self.element_bytes = 2 if self.precision == "bf16" else 4
+        command = [sys.executable, "-B", str(ROOT / "bench/limits.py"), self.device, self.precision]
+        limits = json.loads(subprocess.check_output(command))
+        self.flops_limit: float = limits["flops"]
+        self.bandwidth_limit: float = limits["bytes"]
+        print(
+            f"{limits['name']}, {self.precision}: matrix products at {self.flops_limit / 1e9:.0f}"
+            f" GFLOP/s, memory read at {self.bandwidth_limit / 1e9:.0f} GB/s",
+            flush=True,
+        )
+
+    def job(self, case: Case, steps: int) -> dict[str, Any]:
+        job: dict[str, Any] = {
+            "model": str(self.model),
+            "steps": steps,
+            "device": self.device,
+            "precision": self.precision,
+            "data": {"train": str(self.data), "prompts_per_step": case.prompts, "shuffle": False},
+            "reward": [{"python": f"{ROOT}/examples/trl_rewards.py:correct"}],
+            "grpo": {"samples_per_prompt": SAMPLES},
+            "optimizer": {"lr": 1e-6},
+            "rollout": {"max_new_tokens": case.new_tokens, "ignore_eos": case.ignore_eos},
+            "checkpoint": {"every": 0},
+        }
+        if self.device == "cpu":
+            # About a group. Larger ones take more memory and, on a CPU, no less time.
+            job["policy"] = {"micro_batch_tokens": min(SAMPLES * case.new_tokens + 256, 2304)}
+        return job
+
+    @property
+    def head_weights(self) -> int:
+        return int(self.config["vocab_size"] * self.config["hidden_size"])
+
+    @property
+    def layer_weights(self) -> int:
+        """In the matrices of all layers."""
+        hidden = self.config["hidden_size"]
+        columns = 2 * hidden + 2 * self._key_width + 3 * self.config["intermediate_size"]
+        return int(self.config["num_hidden_layers"] * hidden * columns)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return int(self.config["num_hidden_layers"] * 2 * self._key_width * self.element_bytes)
+
+    @property
+    def _key_width(self) -> int:
+        heads, kv_heads = self.config["num_attention_heads"], self.config["num_key_value_heads"]
+        return int(self.config["hidden_size"] // heads * kv_heads)
+
+    def forward_flops(self, prompt: float, responses: list[float]) -> float:
+        """The least for one group: its prompt once, and logits only for responses."""
+        tokens = prompt + sum(length - 1 for length in responses)
+        pairs = prompt**2 / 2 + sum((length - 1) * (prompt + length / 2) for length in responses)
+        attention = 2 * self.config["hidden_size"] * self.config["num_hidden_layers"] * pairs
+        weights = self.layer_weights * tokens + self.head_weights * sum(responses)
+        return float(2 * (weights + attention))

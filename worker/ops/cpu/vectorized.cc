@@ -1,0 +1,24 @@
+// The tables of the instruction set that this file is compiled for.
+#include "worker/ops/cpu/kernels.h"
+#include "worker/ops/cpu/paged_heads.h"
+#include "worker/ops/cpu/row_kernels.h"
+#include "worker/ops/cpu/skinny_product.h"
+
+namespace rankherd::RANKHERD_ISA {
+
+template <class T>
+constexpr CpuKernels kTable = {
+    .multiply = Multiply<T>,
+    .attend = Attend<T>,
+    .norm = Norm<T>,
+    .norm_backward = NormBackward<T>,
+    .swiglu = Swiglu<T>,
+    .swiglu_backward = SwigluBackward<T>,
+    .rotate = Rotate<T>,
+    .summarize = Summarize,
+    .weigh = Weigh,
+};
+
+const InstructionSet kKernels = {.fp32 = kTable<float>, .bf16 = kTable<Bf16>};
+
+}  // namespace rankherd::RANKHERD_ISA

@@ -1,0 +1,31 @@
+// Matrix products, each by the fastest way for its shape and its device.
+#pragma once
+
+#include <functional>
+
+#include "collectives/torch.h"
+
+namespace rankherd {
+
+// Not differentiable. Either factor may be a transposed view.
+at::Tensor Multiply(const at::Tensor& left, const at::Tensor& right);
+// `sum` is fp32.
+void AddProduct(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right);
+
+// A linear layer's input, which backward needs once more.
+struct Operand {
+  static Operand Kept(const at::Tensor& value) {
+    return {value, [kept = value.detach()] { return kept; }};
+  }
+
+  at::Tensor value;
+  // Returns it, detached. Making it anew from what is kept anyway saves its memory.
+  std::function<at::Tensor()> again;
+};
+
+// Differentiable. Where `weight.grad()` has been set, in fp32, backward adds to that itself and
+// gives autograd no gradient for the weight.
+// x: [tokens, in]; weight: [out, in]; bias: [out], or undefined
+at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias);
+
+}  // namespace rankherd

@@ -1,0 +1,27 @@
+// The softmax over a vocabulary, in as few passes over the logits as can be. They are [rows, vocab]
+// in fp32, and none of this is differentiable.
+#pragma once
+
+#include "collectives/torch.h"
+
+namespace rankherd {
+
+// Each is [rows, 1]. log p = logit - peak - log_sum.
+struct Softmax {
+  // Without `with_entropy`, that may be left undefined.
+  static Softmax Of(const at::Tensor& logits, bool with_entropy);
+
+  // Overwrites the logits with p * (constant + slope * log p), and returns them. Both factors are
+  // [rows, 1], and `slope` may be undefined.
+  at::Tensor Weigh(const at::Tensor& logits, const at::Tensor& constant,
+                   const at::Tensor& slope) const;
+
+  at::Tensor peak;
+  at::Tensor log_sum;
+  at::Tensor entropy;
+};
+
+// It may overwrite the logits.
+at::Tensor ToProbabilities(const at::Tensor& logits);
+
+}  // namespace rankherd

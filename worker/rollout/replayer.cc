@@ -1,0 +1,66 @@
+#include "worker/rollout/replayer.h"
+
+#include <utility>
+
+#if RANKHERD_WITH_CUDA
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDAGuard.h>
+#endif
+
+namespace rankherd {
+
+struct Replayer::Recording {
+  std::vector<at::Tensor> inputs;
+#if RANKHERD_WITH_CUDA
+  std::unique_ptr<at::cuda::CUDAGraph> graph;
+  at::Tensor output;
+#endif
+};
+
+Replayer::Replayer(Function function) : function_(std::move(function)) {}
+
+Replayer::~Replayer() = default;
+
+void Replayer::Record(Recording& recording) {
+#if RANKHERD_WITH_CUDA
+  if (recording.inputs.front().is_cuda()) {
+    // The default stream cannot be captured. cuBLAS keeps a workspace for each that it has seen.
+    static const c10::cuda::CUDAStream stream = c10::cuda::getStreamFromPool();
+    c10::cuda::getCurrentCUDAStream().synchronize();
+    const c10::cuda::CUDAStreamGuard on_stream(stream);
+    function_(recording.inputs);  // Libraries set themselves up on first use.
+    stream.synchronize();
+    recording.graph = std::make_unique<at::cuda::CUDAGraph>();
+    // The watchdog's thread goes on asking CUDA about its events.
+    recording.graph->capture_begin(
+        first_ == nullptr ? at::cuda::graph_pool_handle() : first_->graph->pool(),
+        cudaStreamCaptureModeThreadLocal);
+    recording.output = function_(recording.inputs);
+    recording.graph->capture_end();
+  }
+#endif
+  if (first_ == nullptr) first_ = &recording;
+}
+
+at::Tensor Replayer::Run(at::TensorList inputs) {
+  std::vector<int64_t> shapes;
+  for (const at::Tensor& input : inputs)
+    shapes.insert(shapes.end(), input.sizes().begin(), input.sizes().end());
+  std::unique_ptr<Recording>& recording = by_shapes_[shapes];
+  if (recording == nullptr) {
+    recording = std::make_unique<Recording>();
+    for (const at::Tensor& input : inputs) recording->inputs.push_back(input.clone());
+    Record(*recording);
+  } else {
+    for (size_t i = 0; i < inputs.size(); ++i) recording->inputs[i].copy_(inputs[i]);
+  }
+#if RANKHERD_WITH_CUDA
+  if (recording->graph != nullptr) {
+    recording->graph->replay();
+    return recording->output;
+  }
+#endif
+  return function_(recording->inputs);
+}
+
+}  // namespace rankherd

@@ -1,0 +1,38 @@
+// Runs one function again and again as CUDA graphs, so that the host launches it at a stroke.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "collectives/torch.h"
+
+namespace rankherd {
+
+// There is a graph for each set of its inputs' shapes. On the CPU the function is simply called,
+// with the same fixed buffers that a graph would read.
+class Replayer {
+ public:
+  // It must not wait for the device, copy from the host or join a collective. Calling it twice must
+  // come to the same as calling it once.
+  using Function = std::function<at::Tensor(at::TensorList)>;
+
+  explicit Replayer(Function function);
+  ~Replayer();
+
+  // The result is valid until the next call.
+  at::Tensor Run(at::TensorList inputs);
+
+ private:
+  struct Recording;
+
+  void Record(Recording& recording);
+
+  const Function function_;
+  std::map<std::vector<int64_t>, std::unique_ptr<Recording>> by_shapes_;
+  // Later graphs share its memory.
+  Recording* first_ = nullptr;
+};
+
+}  // namespace rankherd
