@@ -48,11 +48,12 @@ absl::Status TimeCalls(Job& job) {
   figures["one_at_a_time"] =
       TimesASecond([&] { ValueOrThrow(one.Call(0, Echo::kEcho, number).Get()); });
   figures["pipelined"] = kInFlight * TimesASecond([&] {
-    std::vector<Future<Echo::Number>> calls;
-    calls.reserve(kInFlight);
-    for (int i = 0; i < kInFlight; ++i) calls.push_back(one.Call(0, Echo::kEcho, number));
-    for (const Future<Echo::Number>& call : calls) ValueOrThrow(call.Get());
-  });
+                           std::vector<Future<Echo::Number>> calls;
+                           calls.reserve(kInFlight);
+                           for (int i = 0; i < kInFlight; ++i)
+                             calls.push_back(one.Call(0, Echo::kEcho, number));
+                           for (const Future<Echo::Number>& call : calls) ValueOrThrow(call.Get());
+                         });
 
   const double start = SecondsNow();
   const ActorGroup<Echo> many = StartEchoes(job, "many", kFanOut);

@@ -33,15 +33,16 @@ wire::GenerateRequest RequestOf(const nlohmann::json& task, int new_tokens, uint
 
 nlohmann::json TimeRounds(const nlohmann::json& task) {
   const DeviceMesh mesh = {.device = UseDevice(task["device"] == "cuda" ? "cuda:0" : "cpu")};
-  const Weights weights = ValueOrThrow(LoadWeights(
-      task["model"].get<std::string>(),
-      at::TensorOptions(mesh.device).dtype(task["precision"] == "bf16" ? at::kBFloat16 : at::kFloat)));
+  const Weights weights = ValueOrThrow(
+      LoadWeights(task["model"].get<std::string>(),
+                  at::TensorOptions(mesh.device)
+                      .dtype(task["precision"] == "bf16" ? at::kBFloat16 : at::kFloat)));
   const double cache =
       DefaultCacheFraction(mesh.device.is_cuda()) * static_cast<double>(TotalMemory(mesh.device));
   const auto generate = [&](int new_tokens, int round) {
-    return ValueOrThrow(
-        GenerateCompletions(weights, mesh, RequestOf(task, new_tokens, round),
-                            {.cache_bytes = static_cast<int64_t>(cache), .graphs = task["graphs"]}));
+    return ValueOrThrow(GenerateCompletions(
+        weights, mesh, RequestOf(task, new_tokens, round),
+        {.cache_bytes = static_cast<int64_t>(cache), .graphs = task["graphs"]}));
   };
   generate(2, 0);
   nlohmann::json rounds;

@@ -27,7 +27,9 @@ def main() -> None:
     square = torch.randn(size, size, device=device, dtype=dtype)
     ways = [lambda: square @ square]
     if not on_gpu and precision == "fp32":
-        ways.append(lambda: torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], ""))
+        ways.append(
+            lambda: torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], "")
+        )
     large = torch.ones(1 << (31 if on_gpu else 28), device=device)
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     cores = f"{torch.get_num_threads()} cores of {processor}"

@@ -133,8 +133,9 @@ class Workload:
             "checkpoint": {"every": 0},
         }
         if self.device == "cpu":
-            # About a group. Larger ones take more memory and, on a CPU, no less time.
+            # About a group. Larger ones take more memory and, on a CPU, hardly less time.
             job["policy"] = {"micro_batch_tokens": min(SAMPLES * case.new_tokens + 256, 2304)}
+            job["reference"] = {"micro_batch_tokens": 4096}
         return job
 
     @property

@@ -58,7 +58,8 @@ void DecodeSchedule::Release(Held& held) {
 
 bool DecodeSchedule::EvictIdlePrompt(int spared) {
   for (int prompt = static_cast<int>(prompts_.size()) - 1; prompt >= 0; --prompt) {
-    if (prompt == spared || prompts_[prompt].running > 0 || OfPrompt(prompt).pages.empty()) continue;
+    if (prompt == spared || prompts_[prompt].running > 0 || OfPrompt(prompt).pages.empty())
+      continue;
     Release(prompts_[prompt].held);
     return true;
   }

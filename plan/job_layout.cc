@@ -89,6 +89,11 @@ absl::Status ResolveLayout(BoundJob& job) {
   if (!spec.rollout().has_parallel()) spec.mutable_rollout()->mutable_parallel()->set_tp(1);
   v1::JobSpec::RolloutParallel& rollout = *spec.mutable_rollout()->mutable_parallel();
   v1::JobSpec::Parallel& policy = *spec.mutable_policy()->mutable_parallel();
+  if (spec.rollout().cuda_graphs() && (rollout.tp() > 1 || rollout.zero() == 3)) {
+    return job.InvalidKey(
+        "rollout.cuda_graphs",
+        "cannot capture collectives; it needs rollout.parallel with tp 1 and zero 0");
+  }
   if (!rollout.has_dp() && !IsColocated(spec)) rollout.set_dp(1);
   for (const auto& [role, mesh] : ModelRoles(spec))
     RH_TRY(CheckRanks(job, role, mesh.dp, mesh.ranks_per_batch()));

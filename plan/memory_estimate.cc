@@ -61,8 +61,8 @@ class RoleMemory {
     const double head = Logits(load) + Gathered(Block(1)) + (open + 4 - size_) * Block(0) +
                         Stream(load.tokens) + 12 * load.targets * Hidden();
     // By the time of attention's backward, the MLP has freed what it kept.
-    const double backward = std::max(InLayer(load.tokens),
-                                     Attention(load, 16) - 2 * size_ * load.tokens * MlpWidth());
+    const double backward =
+        std::max(InLayer(load.tokens), Attention(load, 16) - 2 * size_ * load.tokens * MlpWidth());
     // The unembedding's gradient is still open, or on its way.
     const double layer = (recompute ? KeptByLayer(load.tokens) : 0) + backward +
                          (Gathered(0) > 0 ? 2 * size_ * Block(1) : 0) + (size_ + open) * Block(1) +
@@ -90,8 +90,9 @@ class RoleMemory {
     const double prefill = prompt * std::clamp(std::floor(kPrefillTokens / prompt), 1.0, prompts);
     // A GPU has the logits and their softmax, and the CPU works in place. With tp there are also
     // two copies on the way to one rank, and top-p has a mask and a copy of some rows.
-    const double sampling = rows * static_cast<double>(layout_.local.vocabulary) *
-                            ((slot_.gpu ? 8 : 6) + (mesh_.tp > 1 ? 8 : 0) + (rollout.top_p() < 1 ? 5 : 0));
+    const double sampling =
+        rows * static_cast<double>(layout_.local.vocabulary) *
+        ((slot_.gpu ? 8 : 6) + (mesh_.tp > 1 ? 8 : 0) + (rollout.top_p() < 1 ? 5 : 0));
     // In fp32, a GPU attends to a copy of each row's pages.
     const double copies =
         slot_.gpu && size_ == 4 ? rows * (prompt_pages + response_pages) * layer_page : 0;
@@ -160,8 +161,9 @@ class RoleMemory {
 
   // A chunk of logits in fp32, and in bf16 as they come. A GPU also has their softmax, twice over.
   double Logits(const Load& load) const {
-    return (slot_.gpu ? 12 : 8 - size_) * std::min(load.targets * static_cast<double>(layout_.local.vocabulary),
-                        static_cast<double>(kLogitChunkElements));
+    return (slot_.gpu ? 12 : 8 - size_) *
+           std::min(load.targets * static_cast<double>(layout_.local.vocabulary),
+                    static_cast<double>(kLogitChunkElements));
   }
 
   const v1::JobSpec& job_;

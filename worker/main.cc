@@ -1,6 +1,5 @@
 // rankherd-worker: hosts the actors that need LibTorch.
 #include <ATen/Parallel.h>
-#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -13,13 +12,6 @@
 
 namespace rankherd {
 namespace {
-
-// Activations are freed and allocated again at every layer. By default glibc hands them back to the
-// kernel each time, and the page faults cost more than the arithmetic on them.
-void KeepFreedMemory() {
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 1 << 30);
-}
 
 // LLVM's OpenMP registers each process in /dev/shm, and cleans up only on exit(). Workers are
 // killed.
@@ -62,7 +54,6 @@ ActorRegistry ModelActors() {
 }  // namespace rankherd
 
 int main() {
-  rankherd::KeepFreedMemory();
   rankherd::UnregisterOpenMp();
   return rankherd::RunWorker(rankherd::ModelActors());
 }

@@ -25,6 +25,8 @@ def keep_ray_at_home(home: str) -> None:
     os.environ.update(
         HOME=home,
         RAY_USAGE_STATS_ENABLED="0",
+        # Spares it the check of a token. Nobody else is in its network namespace.
+        RAY_AUTH_MODE="disabled",
         # It then uses loopback, and does not look for a route to the outside.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     )

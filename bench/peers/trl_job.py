@@ -44,6 +44,8 @@ def train(
     rows = Dataset.from_list([json.loads(line) for line in data.read_text().splitlines()])
     with tempfile.TemporaryDirectory() as scratch:
         config = GRPOConfig(output_dir=scratch, **DEFAULTS | of_job | settings)
-        trainer = GRPOTrainer(job["model"], reward, args=config, train_dataset=rows, callbacks=callbacks)
+        trainer = GRPOTrainer(
+            job["model"], reward, args=config, train_dataset=rows, callbacks=callbacks
+        )
         trainer.train()
     return [step for step in trainer.state.log_history if "reward" in step]

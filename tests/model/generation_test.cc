@@ -85,9 +85,10 @@ TEST_P(Generation, ASequenceIsTheSameAloneOrPreemptedOrReplayedAsInOneBatch) {
   const wire::GenerateReply together =
       ValueOrThrow(GenerateCompletions(weights, Alone(), RaggedRequest(), kAmpleCache));
   const int64_t tight = 40 * KvCache::BytesPerToken(weights);
-  for (const GenerateOptions& options : {GenerateOptions{.cache_bytes = 0},
-                                         {.cache_bytes = tight, .page_tokens = 2},
-                                         {.cache_bytes = 1 << 30, .graphs = true, .page_tokens = 4}}) {
+  for (const GenerateOptions& options :
+       {GenerateOptions{.cache_bytes = 0},
+        {.cache_bytes = tight, .page_tokens = 2},
+        {.cache_bytes = 1 << 30, .graphs = true, .page_tokens = 4}}) {
     testing::internal::CaptureStderr();
     const auto reply = GenerateCompletions(weights, Alone(), RaggedRequest(), options);
     EXPECT_EQ(absl::StrContains(testing::internal::GetCapturedStderr(), "the KV cache was full"),

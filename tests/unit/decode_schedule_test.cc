@@ -50,7 +50,9 @@ class Rehearsal {
       ASSERT_EQ(Slot(held, token), Token(owner, token));
   }
 
-  void Draw(int sequence) { schedule.CountToken(sequence, ++drawn_[sequence] == lengths_[sequence]); }
+  void Draw(int sequence) {
+    schedule.CountToken(sequence, ++drawn_[sequence] == lengths_[sequence]);
+  }
 
   void Prefill(const DecodeSchedule::Prefill& prefill) {
     for (const int prompt : prefill.prompts) {
@@ -90,22 +92,25 @@ class Rehearsal {
 };
 
 TEST(DecodeSchedule, AWaitingSequenceTakesThePlaceOfOneThatEndsWithoutAnotherPrefill) {
-  const Rehearsal run({5}, {0, 0, 0}, {4, 2, 3},
-                      {.pages = 99, .page_tokens = 4, .rows = 2, .prefill_tokens = 99, .new_tokens = 4});
+  const Rehearsal run(
+      {5}, {0, 0, 0}, {4, 2, 3},
+      {.pages = 99, .page_tokens = 4, .rows = 2, .prefill_tokens = 99, .new_tokens = 4});
   EXPECT_THAT(run.steps, ElementsAre(ElementsAre(0, 1), ElementsAre(0, 2), ElementsAre(0, 2)));
   EXPECT_THAT(run.prefilled, ElementsAre(0));
 }
 
 TEST(DecodeSchedule, APromptsPagesCountOnceForAllOfItsSequences) {
-  const Rehearsal run({40}, {0, 0, 0}, {9, 9, 9},
-                      {.pages = 99, .page_tokens = 4, .rows = 8, .prefill_tokens = 99, .new_tokens = 9});
+  const Rehearsal run(
+      {40}, {0, 0, 0}, {9, 9, 9},
+      {.pages = 99, .page_tokens = 4, .rows = 8, .prefill_tokens = 99, .new_tokens = 9});
   EXPECT_EQ(run.schedule.pages(), 10 + 3 * 2);
   EXPECT_THAT(run.steps, testing::Each(testing::SizeIs(3)));
 }
 
 TEST(DecodeSchedule, TheSequenceThatJoinedLastGivesWayAndComesBack) {
-  const Rehearsal run({1}, {0, 0}, {5, 5},
-                      {.pages = 5, .page_tokens = 1, .rows = 8, .prefill_tokens = 99, .new_tokens = 5});
+  const Rehearsal run(
+      {1}, {0, 0}, {5, 5},
+      {.pages = 5, .page_tokens = 1, .rows = 8, .prefill_tokens = 99, .new_tokens = 5});
   EXPECT_THAT(run.steps, ElementsAre(ElementsAre(0, 1), ElementsAre(0, 1), ElementsAre(0),
                                      ElementsAre(0), ElementsAre(1), ElementsAre(1)));
   EXPECT_EQ(run.schedule.preemptions(), 1);

@@ -183,6 +183,13 @@ TEST_F(JobFiles, ColocatedRolesFillThePolicysRanks) {
   EXPECT_EQ(Describe(RolloutMesh(spec)), "dp 1 x tp 8");
 }
 
+TEST_F(JobFiles, CudaGraphsAreRefusedWhereDecodingHasCollectives) {
+  const std::string job = "policy: {parallel: {dp: 2}}\nrollout: {cuda_graphs: true}";
+  ASSERT_OK(Load(job, {}));
+  for (const char* layout : {"rollout.parallel.tp=2", "rollout.parallel.zero=3"})
+    EXPECT_THAT(Load(job, {layout}), FailsWith("rollout.cuda_graphs"));
+}
+
 // Any byte, a mark of YAML's, or a piece from elsewhere in the text, put in or in place of some.
 void Damage(std::string& text, Dice& dice) {
   const std::vector<std::string> marks = absl::StrSplit(

@@ -59,17 +59,18 @@ at::Tensor Decoder::SelfAttention(const std::string& label, const BlockParams& l
   }
   const at::Tensor query = rotation.Apply(qkv[0]);
   const at::Tensor key = rotation.Apply(qkv[1]);
-  return parallel_.Combine(Operand::Kept(attend(query, key, qkv[2]).flatten(1)), layer[Param::kAttentionOutput],
-                           layer[Param::kAttentionOutputBias], label + ".output");
+  return parallel_.Combine(Operand::Kept(attend(query, key, qkv[2]).flatten(1)),
+                           layer[Param::kAttentionOutput], layer[Param::kAttentionOutputBias],
+                           label + ".output");
 }
 
 at::Tensor Decoder::GatedMlp(const std::string& label, const BlockParams& layer,
                              const at::Tensor& stream) const {
   const Operand normed = Norm(parallel_.Enter(stream, label), layer[Param::kMlpNorm]);
-  const at::Tensor gate_up =
-      parallel_.Project(normed, layer[Param::kGateUp], layer[Param::kGateUpBias], label + ".gate_up");
-  return parallel_.Combine(Swiglu(gate_up), layer[Param::kDown],
-                           layer[Param::kDownBias], label + ".down");
+  const at::Tensor gate_up = parallel_.Project(normed, layer[Param::kGateUp],
+                                               layer[Param::kGateUpBias], label + ".gate_up");
+  return parallel_.Combine(Swiglu(gate_up), layer[Param::kDown], layer[Param::kDownBias],
+                           label + ".down");
 }
 
 at::Tensor Decoder::Layer(size_t block, const BlockParams& layer, const at::Tensor& stream,

@@ -20,7 +20,7 @@ namespace rankherd {
 
 at::Device UseDevice(const std::string& name) {
   const at::Device device(name);
-  if (device.is_cpu()) CountHostTensors();
+  if (device.is_cpu()) UseHostAllocator();
 #if RANKHERD_WITH_CUDA
   if (device.is_cuda()) {
     if (device.index() >= c10::cuda::device_count()) {

@@ -35,8 +35,9 @@ class BlockFunctions {
         all_targets_(batch.target_tokens_size()),
         share_(CheckAndShare(layout().config, mesh, batch)),
         attention_(share_, mesh.context, device_),
-        rotation_(Rotary(layout().config.rope, weights.options())
-                      .At(ToIndex(share_.batch.positions(), device_).view({batch.coordinates(), -1}))),
+        rotation_(
+            Rotary(layout().config.rope, weights.options())
+                .At(ToIndex(share_.batch.positions(), device_).view({batch.coordinates(), -1}))),
         tokens_(ToIndex(share_.batch.tokens(), device_)),
         target_positions_(ToIndex(share_.batch.target_positions(), device_)),
         target_tokens_(ToIndex(share_.batch.target_tokens(), device_)),

@@ -3,8 +3,10 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <malloc.h>
+#include <sys/mman.h>
 
 #include <atomic>
+#include <memory>
 
 #if RANKHERD_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -16,10 +18,18 @@ namespace {
 std::atomic<int64_t> host_held_bytes = 0;
 std::atomic<int64_t> host_peak_bytes = 0;
 
+// Fewer faults when they are first touched, and fewer misses of the TLB after that.
+void AskForHugePages(void* data, size_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  if (std::align(kHugePage, kHugePage, data, bytes) != nullptr)
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
 class CountingCPUAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     void* data = c10::alloc_cpu(bytes);
+    AskForHugePages(data, bytes);
     const int64_t held = host_held_bytes += static_cast<int64_t>(malloc_usable_size(data));
     int64_t peak = host_peak_bytes;
     while (peak < held && !host_peak_bytes.compare_exchange_weak(peak, held)) continue;
@@ -41,7 +51,11 @@ class CountingCPUAllocator final : public c10::Allocator {
 
 }  // namespace
 
-void CountHostTensors() {
+void UseHostAllocator() {
+  // Activations are freed and allocated again at every layer. By default glibc hands them back to
+  // the kernel each time, and the page faults cost more than the arithmetic on them.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, -1);
   static auto* const allocator = new CountingCPUAllocator;
   c10::SetCPUAllocator(allocator);
 }

@@ -22,7 +22,8 @@ TargetScores::TargetScores(const Decoder& decoder, const at::Tensor& normed, at:
     : decoder_(decoder),
       unembedding_(std::move(unembedding)),
       settings_(settings),
-      chunk_rows_(ChunkRows(tokens.size(0), std::max<int64_t>(1, settings.chunk_elements / unembedding_.size(0)))),
+      chunk_rows_(ChunkRows(tokens.size(0),
+                            std::max<int64_t>(1, settings.chunk_elements / unembedding_.size(0)))),
       targets_(decoder.RowsOf(tokens)),
       normed_(normed.detach().split_with_sizes(chunk_rows_)),
       rows_(targets_.rows.unsqueeze(1).split_with_sizes(chunk_rows_)) {

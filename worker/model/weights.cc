@@ -1,5 +1,7 @@
 #include "worker/model/weights.h"
 
+#include <c10/util/strides.h>
+
 #include <utility>
 
 namespace rankherd {
@@ -7,7 +9,8 @@ namespace rankherd {
 BlockParams::BlockParams(const BlockLayout& layout, const at::Tensor& buffer) {
   for (const auto& [id, offset, shape] : layout.parameters) {
     tensors_[static_cast<size_t>(id)] =
-        buffer.narrow(0, offset, c10::multiply_integers(shape)).view(shape).detach();
+        buffer.as_strided(shape, c10::contiguous_strides(shape), buffer.storage_offset() + offset)
+            .detach();
   }
 }
 

@@ -36,7 +36,8 @@ TensorRows::TensorRows(const at::Tensor& tensor)
       inner_rows_(tensor.dim() == 3 ? tensor.size(1) : 1),
       outer_bytes_(tensor.stride(0) * tensor.element_size()),
       inner_bytes_(tensor.dim() == 3 ? tensor.stride(1) * tensor.element_size() : 0) {
-  TORCH_INTERNAL_ASSERT(tensor.dim() <= 3 && (width_ == 1 || count_ == 0 || tensor.stride(-1) == 1));
+  TORCH_INTERNAL_ASSERT(tensor.dim() <= 3 &&
+                        (width_ == 1 || count_ == 0 || tensor.stride(-1) == 1));
 }
 
 void InParallel(int64_t count, int64_t cost, absl::FunctionRef<void(int64_t, int64_t)> visit) {

@@ -10,8 +10,9 @@
 namespace rankherd {
 namespace {
 
-at::Tensor AttendByKernel(const CpuKernels& kernels, const at::Tensor& query, const at::Tensor& keys,
-                          const at::Tensor& values, const PageTable& table) {
+at::Tensor AttendByKernel(const CpuKernels& kernels, const at::Tensor& query,
+                          const at::Tensor& keys, const at::Tensor& values,
+                          const PageTable& table) {
   const int64_t rows = query.size(0);
   const int64_t kv_heads = keys.size(0);
   const int64_t heads = query.size(1) / kv_heads;
@@ -103,9 +104,10 @@ at::Tensor AttendToPages(const at::Tensor& query, const at::Tensor& keys, const 
                                  .contiguous()
                                  .flatten(0, 1);
   const Visited visited = (by_flash ? VisitByFlash : VisitCopies)(queries, keys, values, table);
-  const at::Tensor shares = visited.log_sum.masked_fill(table.lengths.view({-1, 1, 1}) == 0, -INFINITY)
-                                .unflatten(0, table.pages.sizes())
-                                .softmax(1);
+  const at::Tensor shares =
+      visited.log_sum.masked_fill(table.lengths.view({-1, 1, 1}) == 0, -INFINITY)
+          .unflatten(0, table.pages.sizes())
+          .softmax(1);
   return (visited.output.unflatten(0, table.pages.sizes()) * shares.unsqueeze(4))
       .sum(1)
       .transpose(1, 2)

@@ -38,8 +38,9 @@ std::vector<at::Tensor> NormGradients(const CpuKernels& kernels, const at::Tenso
   const TensorRows bands(by_band);
   InParallel(bands.count(), kBand * to.width(), [&](int64_t first, int64_t end) {
     for (int64_t row = first * kBand; row < std::min(end * kBand, to.count()); ++row) {
-      kernels.norm_backward(inputs[row], weight.const_data_ptr(), from[row], static_cast<float>(eps),
-                            to.width(), to[row], static_cast<float*>(bands[row / kBand]));
+      kernels.norm_backward(inputs[row], weight.const_data_ptr(), from[row],
+                            static_cast<float>(eps), to.width(), to[row],
+                            static_cast<float*>(bands[row / kBand]));
     }
   });
   return {x_gradient, by_band.sum(0).to(weight.scalar_type())};
@@ -93,12 +94,12 @@ at::Tensor Turned(const at::Tensor& x, const Rotation& rotation, float direction
 }  // namespace
 
 Operand RmsNorm(const at::Tensor& x, const at::Tensor& weight, double eps) {
-  const auto again = [x = x.detach(), weight = weight.detach(), eps] {
+  const auto again = [x = Detached(x), weight = Detached(weight), eps] {
     return NormValue(x, weight, eps);
   };
   const CpuKernels* kernels = CpuKernelsFor(x);
   if (kernels == nullptr) return {NormValue(x, weight, eps), again};
-  const auto pullback = [kernels, x = x.detach(), weight = weight.detach(),
+  const auto pullback = [kernels, x = Detached(x), weight = Detached(weight),
                          eps](const at::Tensor& gradient) {
     return NormGradients(*kernels, x, weight, eps, WithDenseRows(gradient));
   };
@@ -106,7 +107,7 @@ Operand RmsNorm(const at::Tensor& x, const at::Tensor& weight, double eps) {
 }
 
 Operand Swiglu(const at::Tensor& gate_up) {
-  const at::Tensor kept = gate_up.detach();
+  const at::Tensor kept = Detached(gate_up);
   const auto again = [kept] { return SwigluValue(kept); };
   const auto pullback = [kept](const at::Tensor& gradient) {
     return std::vector{SwigluGradient(kept, WithDenseRows(gradient))};
@@ -115,7 +116,7 @@ Operand Swiglu(const at::Tensor& gate_up) {
 }
 
 at::Tensor Rotation::Apply(const at::Tensor& x) const {
-  return WithPullback(Turned(x.detach(), *this, 1), {x}, [*this](const at::Tensor& gradient) {
+  return WithPullback(Turned(Detached(x), *this, 1), {x}, [*this](const at::Tensor& gradient) {
     return std::vector{Turned(WithDenseRows(gradient), *this, -1)};
   });
 }

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "collectives/torch.h"
+#include "worker/ops/pullback.h"
 
 namespace rankherd {
 
@@ -15,7 +16,7 @@ void AddProduct(const at::Tensor& sum, const at::Tensor& left, const at::Tensor&
 // A linear layer's input, which backward needs once more.
 struct Operand {
   static Operand Kept(const at::Tensor& value) {
-    return {value, [kept = value.detach()] { return kept; }};
+    return {value, [kept = Detached(value)] { return kept; }};
   }
 
   at::Tensor value;

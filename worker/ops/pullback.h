@@ -8,6 +8,9 @@
 
 namespace rankherd {
 
+// Free where there is nothing to cut off, as in decoding.
+inline at::Tensor Detached(const at::Tensor& x) { return x.requires_grad() ? x.detach() : x; }
+
 // From the gradient of a result to those of its inputs.
 using Pullback = std::function<std::vector<at::Tensor>(const at::Tensor&)>;
 

@@ -47,8 +47,8 @@ class Generator {
         request_(request),
         options_(options),
         page_tokens_(options.page_tokens.value_or(PageTokens(mesh.device.is_cuda()))),
-        schedule_(
-            ScheduleOf(request, options.cache_bytes / KvCache::BytesPerToken(weights), page_tokens_)),
+        schedule_(ScheduleOf(request, options.cache_bytes / KvCache::BytesPerToken(weights),
+                             page_tokens_)),
         runner_(weights, mesh, KvCache(weights, schedule_.pages(), page_tokens_),
                 request.sampling().temperature(), options.graphs) {
     for (int sequence = 0; sequence < request.sequences_size(); ++sequence)
@@ -138,7 +138,8 @@ class Generator {
       completion.add_tokens(token);
       completion.add_logprobs(logprob);
       completion.set_stopped(std::ranges::count(sampling.stop_tokens(), token) > 0);
-      const bool ends = completion.stopped() || completion.tokens_size() == sampling.max_new_tokens();
+      const bool ends =
+          completion.stopped() || completion.tokens_size() == sampling.max_new_tokens();
       schedule_.CountToken(sequences[i], ends);
       if (ends && options_.on_finished) (*finished.add_completions() = completion).clear_logprobs();
     }

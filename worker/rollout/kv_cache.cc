@@ -31,21 +31,25 @@ int64_t KvCache::BytesPerToken(const Weights& weights) {
          weights.blocks.front().element_size();
 }
 
-KvCache::KvCache(const Weights& weights, int64_t pages, int64_t page_tokens)
-    : storage_(at::empty({weights.layout->config.layers, 2, weights.layout->local.kv_heads,
-                          pages + 1, page_tokens, weights.layout->config.head_dim},
-                         weights.options())) {}
+// In many pieces, which fit into the memory that training's activations have left.
+KvCache::KvCache(const Weights& weights, int64_t pages, int64_t page_tokens) {
+  const WeightLayout& layout = *weights.layout;
+  const auto allocate = [&] {
+    return at::empty({layout.local.kv_heads, pages + 1, page_tokens, layout.config.head_dim},
+                     weights.options());
+  };
+  layers_.resize(layout.config.layers);
+  for (Layer& layer : layers_) layer = {allocate(), allocate()};
+}
 
 void KvCache::Store(int64_t layer, const at::Tensor& slots, const at::Tensor& key,
                     const at::Tensor& value) const {
-  const at::Tensor pair = storage_[layer].flatten(2, 3);
-  CopyToSlots(pair[0], slots, key);
-  CopyToSlots(pair[1], slots, value);
+  CopyToSlots(layers_[layer].keys.flatten(1, 2), slots, key);
+  CopyToSlots(layers_[layer].values.flatten(1, 2), slots, value);
 }
 
 at::Tensor KvCache::Attend(int64_t layer, const at::Tensor& query, const PageTable& table) const {
-  const at::Tensor pair = storage_[layer];
-  return AttendToPages(query, pair[0], pair[1], table);
+  return AttendToPages(query, layers_[layer].keys, layers_[layer].values, table);
 }
 
 }  // namespace rankherd

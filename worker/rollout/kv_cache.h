@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "plan/decode_schedule.h"
 #include "worker/model/weights.h"
@@ -16,8 +17,8 @@ class KvCache {
   // It has one page more, for rows that are only padding.
   KvCache(const Weights& weights, int64_t pages, int64_t page_tokens);
 
-  int64_t page_tokens() const { return storage_.size(4); }
-  int32_t spare_page() const { return static_cast<int32_t>(storage_.size(3)) - 1; }
+  int64_t page_tokens() const { return layers_.front().keys.size(2); }
+  int32_t spare_page() const { return static_cast<int32_t>(layers_.front().keys.size(1)) - 1; }
 
   int64_t SlotOf(const DecodeSchedule::Held& held, int64_t token) const {
     return held.pages[token / page_tokens()] * page_tokens() + token % page_tokens();
@@ -30,7 +31,13 @@ class KvCache {
   at::Tensor Attend(int64_t layer, const at::Tensor& query, const PageTable& table) const;
 
  private:
-  const at::Tensor storage_;  // [layers, 2, kv_heads, pages, page tokens, dim]
+  // Both are [kv_heads, pages, page tokens, dim].
+  struct Layer {
+    at::Tensor keys;
+    at::Tensor values;
+  };
+
+  std::vector<Layer> layers_;
 };
 
 }  // namespace rankherd

@@ -137,7 +137,8 @@ at::Tensor ModelRunner::DecodeForward(BlockFetcher& blocks, at::TensorList input
     cache_.Store(layer, slots, key, value);
     return cache_.Attend(layer, query, table);
   };
-  return Forward(blocks, tokens, inputs[0][1], at::arange(tokens.size(0), tokens.options()), attend);
+  return Forward(blocks, tokens, inputs[0][1], at::arange(tokens.size(0), tokens.options()),
+                 attend);
 }
 
 at::Tensor ModelRunner::Decode(std::span<const Row> rows) {

@@ -73,7 +73,8 @@ class PageReader {
     for (int64_t token = 0; token < kLanes; ++token) {
       const T* key = keys + std::min(token, count - 1) * dim();
       Vector sum = {};
-      ForVectors(dim(), [&](int64_t i, int64_t n) { sum += Load(query + i, n) * Load(key + i, n); });
+      ForVectors(dim(),
+                 [&](int64_t i, int64_t n) { sum += Load(query + i, n) * Load(key + i, n); });
       terms[token] = sum;
     }
     return SumEach(terms);

@@ -94,12 +94,13 @@ class SkinnyMultiplier {
     const float* weights = panel + column * depth_;
     std::array<std::array<Vector, kTileColumns>, kBlocks> sums = {};
     for (int64_t k = 0; k < depth_; ++k) {
-      __builtin_prefetch(ahead_ + k * pace_, /*write=*/0, /*locality=*/2);
+      if (k % 2 == 0) __builtin_prefetch(ahead_ + k * pace_, /*write=*/0, /*locality=*/2);
 #pragma GCC unroll 8
       for (int64_t i = 0; i < kTileColumns; ++i) {
 #pragma GCC unroll 3
         for (int64_t block = 0; block < kBlocks; ++block)
-          sums[block][i] += Load(rows + block * block_floats_ + k * kLanes) * weights[i * depth_ + k];
+          sums[block][i] +=
+              Load(rows + block * block_floats_ + k * kLanes) * weights[i * depth_ + k];
       }
     }
     ahead_ += depth_ * pace_;
@@ -116,6 +117,7 @@ class SkinnyMultiplier {
   const int64_t block_floats_;
   const int64_t blocks_;
   // The next panel is fetched evenly over the work on this one, `pace_` bytes with each step.
+  // That is at most half a cache line.
   const char* ahead_ = nullptr;
   int64_t pace_ = 0;
   // Of the current panel: [block, column, row].
