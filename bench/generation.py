@@ -41,7 +41,7 @@ def rates(rounds: list[Round]) -> list[float]:
 
 
 def least_seconds(workload: Workload, task: Task, lengths: list[int]) -> tuple[float, float]:
-    """For its arithmetic, and to read the weights and the cache once for each token of the batch."""
+    """For its arithmetic, and to read the weights and the cache once in each step of decoding."""
     weights = (workload.layer_weights + workload.head_weights) * workload.element_bytes
     flops, tokens_read = 0.0, 0.0
     for index, prompt in enumerate(task["prompts"]):
@@ -99,7 +99,8 @@ def main() -> None:
                 peer = run_peer("transformers_generate.py", text, cache, env=KEEP_FREED_MEMORY)
                 report_peer(peer, own)
             if workload.device == "cuda":
-                run_own(workload, task, graphs=True)
+                replayed = run_own(workload, task, graphs=True)
+                print(f"    {ratios(rates(replayed), rates(own))} times as fast as without them")
             elif "RANKHERD_LLAMA" in os.environ and not options.shape and CASES[name].ignore_eos:
                 report_peer(run_peer("llama_batched.py", text, python="RANKHERD_LLAMA"), own)
 

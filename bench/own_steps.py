@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import math
 import tempfile
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,22 +20,22 @@ class Steps(NamedTuple):
     peak_bytes: int
     """On the CPU, the sum over all processes of their resident memory. On a GPU, its tensors."""
     idle_share: float
-    """Of the last step, in which the model's worker ran no call."""
+    """Of the time between the last two steps' lines, in which the model's worker ran no call."""
 
     def column(self, name: str) -> list[float]:
         return [step[name] for step in self.metrics]
 
 
-def _idle_share(trace: Path) -> float:
-    """From the driver's first span to the end of the worker's last, which commits the step."""
+def _busy_seconds(trace: Path) -> float:
+    """Those of the worker's outermost spans, which are its calls."""
     events = json.loads(trace.read_text())["traceEvents"]
     ids = {event["args"]["name"]: event["pid"] for event in events if event["ph"] == "M"}
-    spans = sorted((event for event in events if event["ph"] == "X"), key=lambda span: span["ts"])
+    spans = [(e["ts"], -e["dur"]) for e in events if e["ph"] == "X" and e["pid"] == ids["policy/0"]]
     busy, end = 0, 0
-    for span in spans:
-        if span["pid"] == ids["policy/0"] and span["ts"] >= end:
-            busy, end = busy + span["dur"], span["ts"] + span["dur"]
-    return float(1 - busy / (end - spans[0]["ts"]))
+    for start, minus_length in sorted(spans):
+        if start >= end:
+            busy, end = busy - minus_length, start - minus_length
+    return busy / 1e6
 
 
 def run_steps(workload: Workload, job: dict[str, Any]) -> Steps:
@@ -45,13 +47,15 @@ def run_steps(workload: Workload, job: dict[str, Any]) -> Steps:
     ):
         product.job.write_text(json.dumps(job))
         run = product.start_endless_run(f"log.trace_step={count}")
+        shown = [time.perf_counter()]
         for _ in range(count - 1):
             assert any(line.startswith("step") for line in run.stdout), run.stderr.read()
+            shown.append(time.perf_counter())
         resident = product.peak_bytes()
         trace = product.out / f"trace-{count}.json"
         wait_for(trace.exists)
         metrics = read_lines(product.out / "metrics.jsonl")[:count]
-        idle_share = _idle_share(trace)
+        idle_share = 1 - _busy_seconds(trace) / (shown[-1] - shown[-2]) if count > 1 else math.nan
     flops = [
         job["data"]["prompts_per_step"]
         * workload.forward_flops(

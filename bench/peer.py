@@ -17,7 +17,7 @@ _QUIET = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "
 _WITH_LOOPBACK = 'PATH=$PATH:/usr/sbin ip link set lo up && exec "$@"'
 
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-"""Spares PyTorch on a CPU most of its page faults, as rankherd's workers spare themselves."""
+"""Spares PyTorch on a CPU most of its page faults, at the price of a little memory."""
 
 
 def fetch_model(name: str) -> Path:

@@ -21,15 +21,16 @@ def main() -> None:
         same_micro_batches = {"policy": workload.job(BASE, 1).get("policy", {})}
         base = None
         for name, case in SIZES.items():
-            steps = run_steps(workload, workload.job(case, 1) | same_micro_batches)
-            (step,), (flops,) = steps.metrics, steps.forward_flops
+            # Warming up would count for most in the smallest, and so flatter the others.
+            steps = run_steps(workload, workload.job(case, 1 if base else 2) | same_micro_batches)
+            step, flops = steps.metrics[-1], steps.forward_flops[-1]
             seconds = step["timing_s/step"]
             base = base or (seconds, flops)
             cached = case.prompts * (step["prompt_length/mean"] + SAMPLES * case.new_tokens)
             print(
                 f"{name}: {seconds:.1f} s, {seconds / base[0]:.1f} times as long for"
-                f" {flops / base[1]:.1f} times the arithmetic; {steps.peak_bytes / 1e9:.2f} GB, with"
-                f" {cached * workload.cache_bytes_per_token / 1e9:.2f} GB of keys and values",
+                f" {flops / base[1]:.1f} times the arithmetic; {steps.peak_bytes / 1e9:.2f} GB,"
+                f" with {cached * workload.cache_bytes_per_token / 1e9:.2f} GB of keys and values",
                 flush=True,
             )
 

@@ -19,8 +19,11 @@ def report_own(workload: Workload, own: Steps) -> None:
     print(f"  rankherd: responses of {lengths:.0f} tokens, {own.peak_bytes / 1e9:.2f} GB")
     for name, passes in PASSES.items():
         seconds = own.column(f"timing_s/{name}")
-        least = [passes * flops / workload.flops_limit for flops in own.forward_flops]
-        print(f"    {name}: {spread(seconds)} s, at {ratios(least, seconds)} of the best rate")
+        rates = [passes * f / s for f, s in zip(own.forward_flops, seconds, strict=True)]
+        print(
+            f"    {name}: {spread(seconds)} s, at {statistics.median(rates) / 1e9:.0f} GFLOP/s,"
+            f" {spread(rate / workload.flops_limit for rate in rates)} of the best rate"
+        )
     print(f"    outside the worker's calls: {own.idle_share:.2%} of the last step", flush=True)
 
 
@@ -46,19 +49,27 @@ def main() -> None:
         metavar="JSON",
         help="settings of GRPOConfig, for a run each; default: the fastest known",
     )
+    parser.add_argument(
+        "--plain-malloc", action="store_true", help="for TRL: slower, with less memory"
+    )
     options = parser.parse_args()
+    env = {} if options.plain_malloc else KEEP_FREED_MEMORY
     fastest = {"per_device_train_batch_size": 4 if options.device == "cpu" else 32}
     with tempfile.TemporaryDirectory() as folder:
         workload = Workload(options, Path(folder))
+        known: list[dict[str, Any]] = [{}]
+        if workload.precision == "bf16":
+            # With no fp32 master weights, which rankherd has.
+            known.append({"model_init_kwargs": {"dtype": "bfloat16"}})
         for name in options.cases:
             print(f"{name}:", flush=True)
             job = workload.job(CASES[name], options.steps + 1)
             own = run_steps(workload, job)
             own = own._replace(metrics=own.metrics[1:], forward_flops=own.forward_flops[1:])
             report_own(workload, own)
-            for changes in [{}] if options.trl is None else options.trl:
+            for changes in known if options.trl is None else options.trl:
                 settings = json.dumps(fastest | changes)
-                trl = run_peer("trl_step.py", json.dumps(job), settings, env=KEEP_FREED_MEMORY)
+                trl = run_peer("trl_step.py", json.dumps(job), settings, env=env)
                 print(f"  {trl['versions']} with {settings}:")
                 report_trl(trl, own)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from peer import fetch_model
 from product import ROOT, read_lines
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config, set_seed
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = 8
@@ -62,7 +62,12 @@ def positive(text: str) -> int:
 def _write_random_model(folder: Path, shape: dict[str, Any]) -> None:
     """Its tokens are the numbers up to the vocabulary's size, and 0 ends a response."""
     config = Qwen2Config(**shape, bos_token_id=None, eos_token_id=0)
-    AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(folder)
+    set_seed(0)
+    model = AutoModelForCausalLM.from_config(config, dtype="bfloat16")
+    # With a deviation of 5, that token's logit now and then outweighs all the others.
+    ending = model.lm_head.weight.data[0]
+    ending *= 5 / ending.norm()
+    model.save_pretrained(folder)
     words = Tokenizer(models.WordLevel({str(i): i for i in range(shape["vocab_size"])}, "1"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0")

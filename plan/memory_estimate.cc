@@ -83,19 +83,29 @@ class RoleMemory {
                                                      : DefaultCacheFraction(slot_.gpu));
     const double sequences = std::ceil(job_.data().prompts_per_step() * samples / mesh_.dp);
     const double rows = std::min<double>(sequences, kMaxDecodeRows);
-    const double prompts = std::min(rows, std::ceil(sequences / samples));
-    const double pages =
-        std::clamp(std::floor(budget / (layer_page * Layers())), prompt_pages + response_pages,
-                   prompts * prompt_pages + rows * response_pages);
-    const double prefill = prompt * std::clamp(std::floor(kPrefillTokens / prompt), 1.0, prompts);
-    // A GPU has the logits and their softmax, and the CPU works in place. With tp there are also
-    // two copies on the way to one rank, and top-p has a mask and a copy of some rows.
-    const double sampling =
-        rows * static_cast<double>(layout_.local.vocabulary) *
-        ((slot_.gpu ? 8 : 6) + (mesh_.tp > 1 ? 8 : 0) + (rollout.top_p() < 1 ? 5 : 0));
-    // In fp32, a GPU attends to a copy of each row's pages.
+    // A rank's run of sequences may begin within a group.
+    const bool straddles =
+        std::fmod(std::max(sequences, samples), std::min(sequences, samples)) > 0;
+    const double prompts = std::min({rows, std::ceil(sequences / samples) + (straddles ? 1 : 0),
+                                     static_cast<double>(job_.data().prompts_per_step())});
+    const double enough = prompts * prompt_pages + rows * response_pages;
+    const double pages = std::clamp(std::floor(budget / (layer_page * Layers())),
+                                    prompt_pages + response_pages, enough);
+    // Responses that had to give way are computed again, up to what the cache holds.
+    const double resumed = pages < enough ? std::max(std::min<double>(kPrefillTokens, pages * page),
+                                                     prompt + rollout.max_new_tokens())
+                                          : 0;
+    const double prefill =
+        std::max(resumed, prompt * std::clamp(std::floor(kPrefillTokens / prompt), 1.0, prompts));
+    // A GPU has the logits and their softmax, and for top-p two copies of the flat rows. The CPU
+    // works in place, but for padding. With tp there are also two copies on the way to one rank.
+    const double on_gpu = rollout.top_p() < 1 ? 17 : 8;
+    const double sampling = rows * static_cast<double>(layout_.local.vocabulary) *
+                            ((slot_.gpu ? on_gpu : 6) + (mesh_.tp > 1 ? 8 : 0));
+    // A GPU attends to each page of each row on its own, and in fp32 to a copy.
+    const double visits = std::min<double>(rows * (prompt_pages + response_pages), kMaxPageVisits);
     const double copies =
-        slot_.gpu && size_ == 4 ? rows * (prompt_pages + response_pages) * layer_page : 0;
+        slot_.gpu ? visits * (8 * QueryWidth() + (size_ == 4 ? layer_page : 0)) : 0;
     return (pages + 1) * layer_page * Layers() +
            std::max(std::max(InLayer(prefill), copies) + Gathered(Block(1)), sampling);
   }

@@ -20,6 +20,9 @@ inline constexpr int kPrefillTokens = 8192;
 // Sequences that are decoded together.
 inline constexpr int kMaxDecodeRows = 512;
 
+// Entries of a page table that a GPU attends to at once. CUDA allows a launch 65,535.
+inline constexpr int64_t kMaxPageVisits = 8192;
+
 // Of a page of the KV cache. CUDA's flash attention takes each page as a problem of its own, and
 // wastes most of its work on a small one.
 constexpr int64_t PageTokens(bool on_gpu) { return on_gpu ? 256 : 32; }

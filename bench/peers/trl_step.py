@@ -35,18 +35,15 @@ if __name__ == "__main__":
     rollout = job["rollout"]
     samples = job["data"]["prompts_per_step"] * job["grpo"]["samples_per_prompt"]
     stopwatch = Stopwatch()
-    steps = train(
-        job,
-        Path(job["data"]["train"]),
-        correct,
-        [stopwatch],
-        use_cpu=job["device"] == "cpu",
-        bf16=job["precision"] == "bf16",
-        shuffle_dataset=False,
-        generation_kwargs={"min_new_tokens": rollout["max_new_tokens"] * rollout["ignore_eos"]},
-        gradient_accumulation_steps=samples // settings["per_device_train_batch_size"],
-        **settings,
-    )
+    least_tokens = rollout["max_new_tokens"] if rollout["ignore_eos"] else 0
+    of_job = {
+        "use_cpu": job["device"] == "cpu",
+        "bf16": job["precision"] == "bf16",
+        "shuffle_dataset": False,
+        "generation_kwargs": {"min_new_tokens": least_tokens},
+        "gradient_accumulation_steps": samples // settings["per_device_train_batch_size"],
+    }
+    steps = train(job, Path(job["data"]["train"]), correct, [stopwatch], **of_job | settings)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     hand_back(
         versions=f"TRL {trl.__version__} on PyTorch {torch.__version__}",

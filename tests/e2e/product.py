@@ -102,6 +102,7 @@ class Product:
         self.folder = folder
         self.out = folder / "out"
         self.job = self.write("job.yaml", json.dumps(TINY_JOB, indent=1))
+        self._reserved = []
         self._mark = uuid.uuid4().hex
         self.env = {
             **{k: v for k, v in os.environ.items() if not k.startswith("RANKHERD_TLS_")},
@@ -116,6 +117,14 @@ class Product:
         path = self.folder / name
         path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
         return path
+
+    def reserve_port(self):
+        """While its server is down, the kernel gives it to nobody who asks for any free port."""
+        holder = socket.socket()
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        self._reserved.append(holder)
+        return holder.getsockname()[1]
 
     def python_reward(self, source, options=""):
         """The override that scores with `score` of this source."""
@@ -191,6 +200,8 @@ class Product:
         ]
 
     def close(self):
+        for holder in self._reserved:
+            holder.close()
         for process in self.processes():
             try:
                 process.kill()
@@ -205,7 +216,7 @@ class Cluster:
         self.product = product
         self.slots = slots
         self.state = product.folder / "controller"
-        self.start_controller("127.0.0.1:0")
+        self.start_controller(f"127.0.0.1:{product.reserve_port()}")
         self.agents = {name: self.start_agent(name) for name in agents}
         self.await_nodes(len(agents))
 
@@ -220,10 +231,13 @@ class Cluster:
             *flags,
             **options,
         )
-        self.dashboard = self.controller.stderr.readline().split()[-1]
+        first = self.controller.stderr.readline()
+        self.dashboard = first.split()[-1]
         # Agents that are back may be logged before this.
         lines = (line for line in self.controller.stderr if "listens on" in line)
-        self.address = self.product.env["RANKHERD_CONTROLLER"] = next(lines).split()[-1]
+        listening = next(lines, None)
+        assert listening, f"the controller did not start: {first}"
+        self.address = self.product.env["RANKHERD_CONTROLLER"] = listening.split()[-1]
 
     def kill_controller(self):
         self.controller.kill()

@@ -119,7 +119,7 @@ def test_run_and_submit_refuse_it_in_the_same_words(cluster, product):
         ["policy.parallel={dp: 2, zero: 3}", "policy.offload=true", "reference.offload=true"],
         ["policy.parallel={tp: 2, cp: 2, sp: true, zero: 1}"],
         ["policy.parallel={cp: 6, zero: 3}", "policy.activation_checkpointing=true"],
-        ["grpo.samples_per_prompt=64", "rollout.max_new_tokens=2"],
+        ["grpo.samples_per_prompt=64", "rollout.max_new_tokens=2", "rollout.top_p=0.9"],
     ],
     ids=["offload", "mixed", "context", "samples"],
 )

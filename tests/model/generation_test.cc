@@ -36,9 +36,10 @@ class Generation : public TinyModel {
   }
 
   // The largest gap between the sampler's log-probs and the trainer's.
-  static double Drift(const Weights& weights, const wire::GenerateRequest& request) {
+  static double Drift(const Weights& weights, const wire::GenerateRequest& request,
+                      const GenerateOptions& options = kAmpleCache) {
     const wire::GenerateReply reply =
-        ValueOrThrow(GenerateCompletions(weights, Alone(), request, kAmpleCache));
+        ValueOrThrow(GenerateCompletions(weights, Alone(), request, options));
     std::vector<SampleView> samples;
     std::vector<float> sampled;
     for (int i = 0; i < reply.completions_size(); ++i) {
@@ -64,6 +65,7 @@ TEST_P(Generation, TheSamplersLogProbsAreTheTrainersWhateverTheFilters) {
   EXPECT_LT(Drift(Load(), request), 1e-4);
   // Logits of about 4 are rounded to 2^-6 in bf16, once on each side and after differing sums.
   EXPECT_LT(Drift(Load(at::kBFloat16), request), 0.1);
+  EXPECT_LT(Drift(Load(at::kBFloat16), request, {.cache_bytes = 1 << 30, .graphs = true}), 0.1);
 }
 
 TEST_P(Generation, ASequenceEndsAtItsFirstStopTokenOrItsLimit) {

@@ -1,6 +1,7 @@
 // Each operation, as each processor runs it, against plain ATen in double precision.
 #include <torch/csrc/autograd/autograd.h>
 
+#include "plan/work_sizes.h"
 #include "tests/model/fixtures.h"
 #include "worker/ops/paged_attention.h"
 #include "worker/ops/pointwise.h"
@@ -153,6 +154,12 @@ TEST_P(Ops, AttentionReadsSharedAndPartlyFilledPagesAndNothingElse) {
     for (int page = 0; page < 6; ++page) cache.select(2, page).slice(2, filled[page]).fill_(NAN);
     const at::Tensor query = Random({3, heads, dim});
     const at::Tensor found = AttendToPages(query, cache[0], cache[1], table);
+    if (dim == 24) {
+      const auto widened = [](const at::Tensor& x) { return at::pad(x, {0, kMaxPageVisits / 3}); };
+      ExpectNear(
+          AttendToPages(query, cache[0], cache[1], {widened(table.pages), widened(table.lengths)}),
+          found.to(at::kDouble));
+    }
     for (int row = 0; row < 3; ++row) {
       Inputs parts;
       for (int i = 3 * row; i < 3 * row + 3; ++i)

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <tuple>
-#include <utility>
+#include <vector>
 
+#include "plan/slice.h"
+#include "plan/work_sizes.h"
 #include "worker/ops/dispatch.h"
 
 namespace rankherd {
@@ -88,12 +90,8 @@ Visited VisitCopies(const at::Tensor& queries, const at::Tensor& keys, const at:
   return {output.permute({1, 2, 0, 3}), scores.logsumexp(3).permute({1, 2, 0})};
 }
 
-}  // namespace
-
-at::Tensor AttendToPages(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
-                         const PageTable& table) {
-  if (const CpuKernels* kernels = CpuKernelsFor(query))
-    return AttendByKernel(*kernels, query.contiguous(), keys, values, table);
+at::Tensor AttendByVisits(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
+                          const PageTable& table) {
   const int64_t dim = query.size(2);
   const bool by_flash =
       query.is_cuda() && query.scalar_type() == at::kBFloat16 && dim % 8 == 0 && dim <= 256;
@@ -113,6 +111,25 @@ at::Tensor AttendToPages(const at::Tensor& query, const at::Tensor& keys, const 
       .transpose(1, 2)
       .flatten(1, 2)
       .to(query.scalar_type());
+}
+
+}  // namespace
+
+at::Tensor AttendToPages(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
+                         const PageTable& table) {
+  if (const CpuKernels* kernels = CpuKernelsFor(query))
+    return AttendByKernel(*kernels, query.contiguous(), keys, values, table);
+  const int64_t at_once = std::max<int64_t>(1, kMaxPageVisits / table.pages.size(1));
+  if (query.size(0) <= at_once) return AttendByVisits(query, keys, values, table);
+  std::vector<at::Tensor> parts(DivideUp(query.size(0), at_once));
+  for (int64_t part = 0; part < std::ssize(parts); ++part) {
+    const auto rows = [&](const at::Tensor& x) {
+      return x.slice(0, part * at_once, (part + 1) * at_once);
+    };
+    parts[part] =
+        AttendByVisits(rows(query), keys, values, {rows(table.pages), rows(table.lengths)});
+  }
+  return at::cat(parts);
 }
 
 }  // namespace rankherd

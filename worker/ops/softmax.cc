@@ -1,8 +1,23 @@
 #include "worker/ops/softmax.h"
 
+#include <algorithm>
+
 #include "worker/ops/dispatch.h"
 
 namespace rankherd {
+namespace {
+
+// Settles the bits of each row's threshold, from the highest.
+at::Tensor BisectForMass(const at::Tensor& probs, double mass) {
+  const at::Tensor bits = at::zeros({probs.size(0), 1}, probs.options().dtype(at::kInt));
+  for (int bit = 1 << (kProbabilityBits - 1); bit > 0; bit /= 2) {
+    const at::Tensor kept = at::where(probs >= (bits + bit).view(at::kFloat), probs, 0);
+    bits.add_(kept.sum(1, /*keepdim=*/true) >= mass, bit);
+  }
+  return bits.view(at::kFloat);
+}
+
+}  // namespace
 
 Softmax Softmax::Of(const at::Tensor& logits, bool with_entropy) {
   if (const CpuKernels* kernels = CpuKernelsFor(logits)) {
@@ -46,6 +61,27 @@ at::Tensor ToProbabilities(const at::Tensor& logits) {
     kernels->weigh(own, kernels->summarize(own, rows.width()), 1, 0, rows.width());
   });
   return logits;
+}
+
+at::Tensor LeastWithinMass(const at::Tensor& probs, double mass) {
+  if (const CpuKernels* kernels = CpuKernelsFor(probs)) {
+    at::Tensor least = at::empty({probs.size(0), 1}, probs.options());
+    auto* found = least.data_ptr<float>();
+    const TensorRows rows(probs);
+    ForEachRow(rows, [&](int64_t row) {
+      found[row] = kernels->threshold(static_cast<float*>(rows[row]), mass, rows.width());
+    });
+    return least;
+  }
+  // A few tokens mostly have the mass. To learn where they have not, the host waits for the device.
+  const int64_t few = std::min<int64_t>(1024, probs.size(1));
+  const at::Tensor descending = std::get<0>(probs.topk(few, 1));
+  const at::Tensor last = (descending.cumsum(1, at::kDouble) < mass).sum(1, /*keepdim=*/true);
+  at::Tensor least = descending.gather(1, last.clamp_max(few - 1));
+  const at::Tensor flat = (last.squeeze(1) == few).nonzero().squeeze(1);
+  if (flat.numel() > 0)
+    least.index_copy_(0, flat, BisectForMass(probs.index_select(0, flat), mass));
+  return least;
 }
 
 }  // namespace rankherd

@@ -24,4 +24,8 @@ struct Softmax {
 // It may overwrite the logits.
 at::Tensor ToProbabilities(const at::Tensor& logits);
 
+// For each row, the least likely of the fewest tokens that add up to `mass`, or 0 if all of them
+// fall short: [rows, 1]. It sorts no row.
+at::Tensor LeastWithinMass(const at::Tensor& probs, double mass);
+
 }  // namespace rankherd

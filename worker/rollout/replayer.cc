@@ -1,6 +1,10 @@
 #include "worker/rollout/replayer.h"
 
+#include <tuple>
 #include <utility>
+
+#include "common/exception.h"
+#include "worker/model/device.h"
 
 #if RANKHERD_WITH_CUDA
 #include <ATen/cuda/CUDAGraph.h>
@@ -19,7 +23,12 @@ struct Replayer::Recording {
 
 Replayer::Replayer(Function function) : function_(std::move(function)) {}
 
-Replayer::~Replayer() = default;
+Replayer::~Replayer() {
+  if (first_ == nullptr) return;
+  const at::Device device = first_->inputs.front().device();
+  by_shapes_.clear();
+  ReleaseFreedMemory(device);  // Nothing else ever uses the graphs' memory again.
+}
 
 void Replayer::Record(Recording& recording) {
 #if RANKHERD_WITH_CUDA
@@ -35,7 +44,13 @@ void Replayer::Record(Recording& recording) {
     recording.graph->capture_begin(
         first_ == nullptr ? at::cuda::graph_pool_handle() : first_->graph->pool(),
         cudaStreamCaptureModeThreadLocal);
-    recording.output = function_(recording.inputs);
+    try {
+      recording.output = function_(recording.inputs);
+    } catch (...) {
+      // A worker outlives its job's recovery, and must not be left capturing.
+      std::ignore = Catch([&] { recording.graph->capture_end(); });
+      throw;
+    }
     recording.graph->capture_end();
   }
 #endif

@@ -6,29 +6,13 @@
 namespace rankherd {
 namespace {
 
-at::Tensor Likeliest(const at::Tensor& probs, int64_t count) {
-  return std::get<0>(probs.topk(count, 1));
-}
-
-// Both of these return the probability of each row's least likely token that is kept: [rows, 1].
+// The probability of each row's least likely token that survives top-k and top-p: [rows, 1].
 at::Tensor LeastOfTopK(const at::Tensor& probs, int64_t top_k, double top_p) {
-  const at::Tensor descending = Likeliest(probs, top_k);
+  const at::Tensor descending = std::get<0>(probs.topk(top_k, 1));
   if (top_p >= 1) return descending.narrow(1, top_k - 1, 1);
   const at::Tensor mass = descending.cumsum(1, at::kDouble);
   const at::Tensor last = at::searchsorted(mass, top_p * mass.narrow(1, top_k - 1, 1));
   return descending.gather(1, last.clamp_max(top_k - 1));
-}
-
-// A few tokens mostly have the mass. Only the rows where `candidates` do not are looked at again.
-at::Tensor LeastOfTopP(const at::Tensor& probs, double top_p, int64_t candidates = 64) {
-  if (candidates >= probs.size(1)) return LeastOfTopK(probs, probs.size(1), top_p);
-  const at::Tensor descending = Likeliest(probs, candidates);
-  const at::Tensor last = (descending.cumsum(1, at::kDouble) < top_p).sum(1, /*keepdim=*/true);
-  at::Tensor least = descending.gather(1, last.clamp_max(candidates - 1));
-  const at::Tensor open = (last.squeeze(1) == candidates).nonzero().squeeze(1);
-  if (open.numel() > 0)
-    least.index_copy_(0, open, LeastOfTopP(probs.index_select(0, open), top_p, 8 * candidates));
-  return least;
 }
 
 struct Inverted {
@@ -57,7 +41,7 @@ at::Tensor SampleTokens(const at::Tensor& probs, const at::Tensor& uniforms,
   if (sampling.top_k() > 0 && sampling.top_k() < vocab) {
     probs.masked_fill_(probs < LeastOfTopK(probs, sampling.top_k(), sampling.top_p()), 0);
   } else if (sampling.top_p() < 1) {
-    probs.masked_fill_(probs < LeastOfTopP(probs, sampling.top_p()), 0);
+    probs.masked_fill_(probs < LeastWithinMass(probs, sampling.top_p()), 0);
   }
   // First a stretch of the vocabulary and then a token in it, which spares a running sum over all.
   constexpr int64_t kStretch = 128;

@@ -11,6 +11,8 @@ namespace rankherd {
 // Scratch memory is aligned to this many floats, which no instruction set's vectors exceed.
 inline constexpr int64_t kWidestVector = 16;
 inline constexpr int64_t kMaxSkinnyRows = 128;
+// Floats from 0 to 1 have only so many bits, and are in the order of the integers that those spell.
+inline constexpr int kProbabilityBits = 30;
 
 // out = x * transposed weight, for some of the weight's rows.
 struct SkinnyProduct {
@@ -66,6 +68,8 @@ struct CpuKernels {
   // Replaces each logit by p * (constant + slope * log p).
   void (*weigh)(float* logits, const SoftmaxSummary& summary, float constant, float slope,
                 int64_t width);
+  // The largest probability such that those which reach it add up to `mass`, or else 0.
+  float (*threshold)(const float* probs, double mass, int64_t width);
 };
 
 struct InstructionSet {

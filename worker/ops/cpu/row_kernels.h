@@ -99,9 +99,10 @@ inline float Peak(const float* x, int64_t width) {
   return peak;
 }
 
+// Of a sum in fp32. In one over a whole vocabulary, the unlikely tokens would vanish.
+inline constexpr int64_t kStretch = 512;
+
 inline SoftmaxSummary Summarize(const float* logits, int64_t width) {
-  // In one fp32 sum over a vocabulary, the unlikely tokens would vanish beside the likeliest.
-  constexpr int64_t kStretch = 512;
   const float peak = Peak(logits, width);
   double mass = 0;
   double surprise = 0;
@@ -127,6 +128,27 @@ inline void Weigh(float* logits, const SoftmaxSummary& summary, float constant, 
     const Vector logprob = Load(logits + i, n) - summary.peak - summary.log_sum;
     Store(logits + i, Exp(logprob) * (constant + slope * logprob), n);
   });
+}
+
+inline double MassFrom(const float* probs, float least, int64_t width) {
+  double mass = 0;
+  for (int64_t first = 0; first < width; first += kStretch) {
+    Vector masses = {};
+    ForVectors(std::min(kStretch, width - first), [&](int64_t i, int64_t n) {
+      const Vector some = Load(probs + first + i, n);
+      masses += some >= least ? some : Vector{};
+    });
+    mass += Sum(masses);
+  }
+  return mass;
+}
+
+inline float Threshold(const float* probs, double mass, int64_t width) {
+  uint32_t bits = 0;
+  for (uint32_t bit = 1 << (kProbabilityBits - 1); bit > 0; bit /= 2) {
+    if (MassFrom(probs, std::bit_cast<float>(bits | bit), width) >= mass) bits |= bit;
+  }
+  return std::bit_cast<float>(bits);
 }
 
 }  // namespace rankherd::RANKHERD_ISA

@@ -17,6 +17,7 @@ constexpr CpuKernels kTable = {
     .rotate = Rotate<T>,
     .summarize = Summarize,
     .weigh = Weigh,
+    .threshold = Threshold,
 };
 
 const InstructionSet kKernels = {.fp32 = kTable<float>, .bf16 = kTable<Bf16>};
