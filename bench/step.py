@@ -28,7 +28,7 @@ def report_own(workload: Workload, own: Steps) -> None:
 
 
 def report_trl(trl: dict[str, Any], own: Steps) -> None:
-    seconds, lengths = trl["seconds"][1:], trl["lengths"][1:]
+    seconds, lengths = (trl[key][-len(own.metrics) :] for key in ("seconds", "lengths"))
     print(
         f"    {spread(seconds)} s a step, responses of {statistics.mean(lengths):.0f} tokens,"
         f" {trl['peak_bytes'] / 1e9:.2f} GB\n"
@@ -41,7 +41,8 @@ def report_trl(trl: dict[str, Any], own: Steps) -> None:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--steps", type=positive, default=3, help="after one that warms up")
+    parser.add_argument("--steps", type=positive, default=3)
+    parser.add_argument("--warm-up", type=int, choices=[0, 1], default=1, help="steps before those")
     parser.add_argument(
         "--trl",
         nargs="*",
@@ -63,9 +64,10 @@ def main() -> None:
             known.append({"model_init_kwargs": {"dtype": "bfloat16"}})
         for name in options.cases:
             print(f"{name}:", flush=True)
-            job = workload.job(CASES[name], options.steps + 1)
+            job = workload.job(CASES[name], options.warm_up + options.steps)
             own = run_steps(workload, job)
-            own = own._replace(metrics=own.metrics[1:], forward_flops=own.forward_flops[1:])
+            timed = slice(options.warm_up, None)
+            own = own._replace(metrics=own.metrics[timed], forward_flops=own.forward_flops[timed])
             report_own(workload, own)
             for changes in known if options.trl is None else options.trl:
                 settings = json.dumps(fastest | changes)

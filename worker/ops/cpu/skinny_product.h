@@ -88,13 +88,20 @@ class SkinnyMultiplier {
     }
   }
 
+  // In a few places at once, since the processor's own prefetcher then runs ahead in each.
+  [[gnu::always_inline]] void Prefetch(uint64_t turn) const {
+    constexpr uint64_t kPlaces = 4;
+    const uint64_t place = turn % kPlaces * (depth_ * pace_ / kPlaces);
+    __builtin_prefetch(ahead_ + place + turn / kPlaces * 2 * pace_, /*write=*/0, /*locality=*/2);
+  }
+
   template <int kBlocks>
   [[gnu::noinline]] void MultiplyTile(int64_t first_block, const float* panel, int64_t column) {
     const float* rows = Packed(first_block);
     const float* weights = panel + column * depth_;
     std::array<std::array<Vector, kTileColumns>, kBlocks> sums = {};
     for (int64_t k = 0; k < depth_; ++k) {
-      if (k % 2 == 0) __builtin_prefetch(ahead_ + k * pace_, /*write=*/0, /*locality=*/2);
+      if (k % 2 == 0) Prefetch(k / 2);
 #pragma GCC unroll 8
       for (int64_t i = 0; i < kTileColumns; ++i) {
 #pragma GCC unroll 3
