@@ -27,7 +27,8 @@ Replayer::~Replayer() {
   if (first_ == nullptr) return;
   const at::Device device = first_->inputs.front().device();
   by_shapes_.clear();
-  ReleaseFreedMemory(device);  // Nothing else ever uses the graphs' memory again.
+  // Nothing else ever uses the graphs' memory again. A broken device is reported by its next user.
+  std::ignore = Catch([&] { ReleaseFreedMemory(device); });
 }
 
 void Replayer::Record(Recording& recording) {
