@@ -7,7 +7,7 @@
 #include "common/exception.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
-#include "worker/model/memory_meter.h"
+#include "worker/model/host_allocator.h"
 
 #if RANKHERD_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>

@@ -6,10 +6,6 @@
 
 namespace rankherd {
 
-// From now on the CPU's tensors are counted, and their memory is kept for the next. It may be
-// called again.
-void UseHostAllocator();
-
 // A worker has one peak, so a new meter ends the one before.
 class MemoryMeter {
  public:
