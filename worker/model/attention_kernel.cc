@@ -11,24 +11,20 @@
 namespace rankherd {
 namespace {
 
-// Otherwise it is CUDA's memory-efficient kernel, or the CPU's own flash attention.
-bool UsesCudaFlash(const at::Tensor& query) {
-  return query.is_cuda() && query.scalar_type() == at::kBFloat16 && query.size(2) <= 256;
-}
-
 at::Tensor PadLastAxis(const at::Tensor& x, int64_t multiple, double value = 0) {
   const int64_t missing = RoundUp(x.size(-1), multiple) - x.size(-1);
   return missing == 0 ? x : at::constant_pad_nd(x, {0, missing}, value);
 }
 
-// CUDA's kernels want a multiple of 8 for a head's size.
-at::Tensor FitHeadSize(const at::Tensor& x) { return x.is_cuda() ? PadLastAxis(x, 8) : x; }
+at::Tensor FitHeadSize(const at::Tensor& x) {
+  return x.is_cuda() ? PadLastAxis(x, kCudaHeadMultiple) : x;
+}
 
 // The memory-efficient kernel also wants a KV head for each query head.
 AttentionInputs FitToKernel(const AttentionInputs& inputs) {
   const auto& [query, key, value] = inputs;
   const int64_t repeats =
-      query.is_cuda() && !UsesCudaFlash(query) ? query.size(1) / key.size(1) : 1;
+      query.is_cuda() && !SuitsCudaFlash(query) ? query.size(1) / key.size(1) : 1;
   const auto fit = [&](const at::Tensor& x) {
     return FitHeadSize(repeats == 1 ? x : x.repeat_interleave(repeats, 1));
   };
@@ -74,7 +70,7 @@ AttentionKernel::AttentionKernel(const std::vector<int32_t>& query_bounds,
 Attended AttentionKernel::Forward(const AttentionInputs& inputs) const {
   const AttentionInputs fitted = FitToKernel(inputs);
   Attended attended;
-  if (UsesCudaFlash(inputs.query)) {
+  if (SuitsCudaFlash(inputs.query)) {
     const auto found = at::_flash_attention_forward(
         fitted.query, fitted.key, fitted.value, query_bounds_, key_bounds_, most_queries_,
         most_keys_, /*dropout_p=*/0, causal_, /*return_debug_mask=*/false, ScaleOf(inputs));
@@ -91,7 +87,7 @@ AttentionInputs AttentionKernel::Backward(const AttentionInputs& inputs, const A
   const at::Tensor output = FitHeadSize(attended.output).contiguous();
   const at::Tensor gradient = FitHeadSize(output_gradient).contiguous();
   AttentionInputs found;
-  if (UsesCudaFlash(inputs.query)) {
+  if (SuitsCudaFlash(inputs.query)) {
     const at::Tensor no_dropout = at::empty({2}, output.options().dtype(at::kUInt64));
     std::tie(found.query, found.key, found.value) = at::_flash_attention_backward(
         gradient, fitted.query, fitted.key, fitted.value, output, attended.log_sum.t().contiguous(),

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "collectives/torch.h"
+#include "worker/ops/attention.h"
 
 namespace rankherd {
 
@@ -16,12 +17,8 @@ struct AttentionInputs {
   at::Tensor value;
 };
 
-struct Attended {
-  at::Tensor output;  // As the queries.
-  // Of each query's scores: [queries, heads], fp32. It lets results over different keys be merged.
-  at::Tensor log_sum;
-};
-
+// It runs CUDA's flash kernel where that suits, and otherwise CUDA's memory-efficient kernel or the
+// CPU's own flash attention.
 class AttentionKernel {
  public:
   // Problem i has queries [query_bounds[i], query_bounds[i + 1]), and likewise keys. None is empty,

@@ -7,6 +7,7 @@
 
 #include "plan/slice.h"
 #include "plan/work_sizes.h"
+#include "worker/ops/attention.h"
 #include "worker/ops/dispatch.h"
 
 namespace rankherd {
@@ -51,16 +52,11 @@ at::Tensor AttendByKernel(const CpuKernels& kernels, const at::Tensor& query,
 
 // A visit is one entry of the table, and an attention problem of its own. The query heads that
 // share a KV head pose as its sequence of queries: [visits, heads of a KV head, kv_heads, dim].
-struct Visited {
-  at::Tensor output;   // As those queries.
-  at::Tensor log_sum;  // Likewise, without the last axis.
-};
-
-// A problem's keys start at its bound, and `seqused_k` says how many they are.
-Visited VisitByFlash(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                     const PageTable& table) {
+Attended VisitByFlash(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                      const PageTable& table) {
   const int64_t heads = queries.size(1);
   const auto by_token = [](const at::Tensor& x) { return x.flatten(1, 2).transpose(0, 1); };
+  // A problem's keys start at its bound, and `seqused_k` says how many they are.
   const auto found = at::_flash_attention_forward(
       queries.flatten(0, 1), by_token(keys), by_token(values),
       at::arange(queries.size(0) + 1, table.pages.options()) * heads,
@@ -72,8 +68,8 @@ Visited VisitByFlash(const at::Tensor& queries, const at::Tensor& keys, const at
           std::get<1>(found).t().unflatten(0, {-1, heads})};
 }
 
-Visited VisitCopies(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                    const PageTable& table) {
+Attended VisitCopies(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                     const PageTable& table) {
   const at::Tensor unused =  // [visits, page tokens]
       at::arange(keys.size(2), table.lengths.options()) >= table.lengths.view({-1, 1});
   const auto copy = [&](const at::Tensor& cache) {
@@ -92,16 +88,15 @@ Visited VisitCopies(const at::Tensor& queries, const at::Tensor& keys, const at:
 
 at::Tensor AttendByVisits(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
                           const PageTable& table) {
-  const int64_t dim = query.size(2);
-  const bool by_flash =
-      query.is_cuda() && query.scalar_type() == at::kBFloat16 && dim % 8 == 0 && dim <= 256;
+  // The cache is read in place, so its heads cannot be padded.
+  const bool by_flash = SuitsCudaFlash(query) && query.size(2) % kCudaHeadMultiple == 0;
   const at::Tensor queries = query.unflatten(1, {keys.size(0), -1})
                                  .transpose(1, 2)
                                  .unsqueeze(1)
                                  .expand({-1, table.pages.size(1), -1, -1, -1})
                                  .contiguous()
                                  .flatten(0, 1);
-  const Visited visited = (by_flash ? VisitByFlash : VisitCopies)(queries, keys, values, table);
+  const Attended visited = (by_flash ? VisitByFlash : VisitCopies)(queries, keys, values, table);
   const at::Tensor shares =
       visited.log_sum.masked_fill(table.lengths.view({-1, 1, 1}) == 0, -INFINITY)
           .unflatten(0, table.pages.sizes())
