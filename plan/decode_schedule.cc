@@ -1,12 +1,34 @@
 #include "plan/decode_schedule.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
-#include <ranges>
+#include <utility>
 
 #include "plan/slice.h"
 
 namespace rankherd {
+
+int64_t DecodeSchedule::Limits::PagesFor(int64_t tokens) const {
+  return DivideUp(tokens, page_tokens);
+}
+
+// A response's last token is never fed back.
+int64_t DecodeSchedule::Limits::ResponsePages() const {
+  return PagesFor(std::max<int64_t>(1, new_tokens - 1));
+}
+
+DecodeSchedule::CacheSize DecodeSchedule::SizeCache(std::vector<int64_t> prompt_lengths,
+                                                    int64_t sequences, const Limits& limits) {
+  std::ranges::sort(prompt_lengths, std::greater());
+  // Each row may have a prompt to itself.
+  prompt_lengths.resize(std::clamp<int64_t>(std::ssize(prompt_lengths), 1, limits.rows));
+  int64_t enough = std::min(sequences, limits.rows) * limits.ResponsePages();
+  for (const int64_t length : prompt_lengths) enough += limits.PagesFor(length);
+  const int64_t pages = std::max(std::min(limits.pages, enough),
+                                 limits.PagesFor(prompt_lengths.front()) + limits.ResponsePages());
+  return {pages, pages < enough};
+}
 
 DecodeSchedule::DecodeSchedule(std::span<const int64_t> prompt_lengths,
                                std::span<const int> prompt_of, Limits limits)
@@ -18,36 +40,22 @@ DecodeSchedule::DecodeSchedule(std::span<const int64_t> prompt_lengths,
     ++prompts_[prompt_of[sequence]].unfinished;
     waiting_.push_back(sequence);
   }
-  std::vector<int64_t> by_prompt;
+  std::vector<int64_t> in_use;
   for (const Prompt& prompt : prompts_) {
-    if (prompt.unfinished > 0) by_prompt.push_back(PagesFor(prompt.length));
+    if (prompt.unfinished > 0) in_use.push_back(prompt.length);
   }
-  std::ranges::sort(by_prompt, std::greater());
-  // Each row may have a prompt to itself.
-  by_prompt.resize(std::clamp<int64_t>(std::ssize(by_prompt), 1, limits.rows));
-  const int64_t enough = std::reduce(by_prompt.begin(), by_prompt.end()) +
-                         std::min(unfinished_, limits.rows) * PagesAtMost();
-  pages_ = std::max(std::min(limits.pages, enough), by_prompt.front() + PagesAtMost());
+  pages_ = SizeCache(std::move(in_use), unfinished_, limits).pages;
   free_.resize(pages_);
   std::iota(free_.rbegin(), free_.rend(), 0);
 }
 
-int64_t DecodeSchedule::PagesFor(int64_t tokens) const {
-  return DivideUp(tokens, limits_.page_tokens);
-}
-
-// A response's last token is never fed back.
-int64_t DecodeSchedule::PagesAtMost() const {
-  return PagesFor(std::max<int64_t>(1, limits_.new_tokens - 1));
-}
-
 bool DecodeSchedule::MayGrow(int sequence) const {
-  return std::ssize(sequences_[sequence].held.pages) < PagesAtMost();
+  return std::ssize(sequences_[sequence].held.pages) < limits_.ResponsePages();
 }
 
 void DecodeSchedule::Hold(Held& held, int64_t tokens, int64_t room) {
   held.tokens = tokens;
-  for (; std::ssize(held.pages) < PagesFor(room); free_.pop_back())
+  for (; std::ssize(held.pages) < limits_.PagesFor(room); free_.pop_back())
     held.pages.push_back(free_.back());
 }
 
@@ -80,8 +88,8 @@ DecodeSchedule::Prefill DecodeSchedule::Admit() {
                              std::ranges::count(prefill.prompts, next.prompt) == 0;
     const int64_t added = lost + (adds_prompt ? prompt.length : 0);
     if (tokens > 0 && added > 0 && tokens + added > limits_.prefill_tokens) break;
-    const int64_t needed =
-        PagesFor(prompt.length) - std::ssize(prompt.held.pages) + PagesFor(lost + 1) + growing;
+    const int64_t needed = limits_.PagesFor(prompt.length) - std::ssize(prompt.held.pages) +
+                           limits_.PagesFor(lost + 1) + growing;
     while (running_.empty() && std::ssize(free_) < needed && EvictIdlePrompt(next.prompt)) continue;
     if (std::ssize(free_) < needed) break;
 
@@ -120,7 +128,7 @@ void DecodeSchedule::Leave(int sequence) {
 std::vector<int> DecodeSchedule::Advance() {
   for (size_t row = 0; row < running_.size();) {
     Sequence& sequence = sequences_[running_[row]];
-    if (PagesFor(sequence.drawn) - std::ssize(sequence.held.pages) <= std::ssize(free_)) {
+    if (limits_.PagesFor(sequence.drawn) - std::ssize(sequence.held.pages) <= std::ssize(free_)) {
       Hold(sequence.held, sequence.drawn, sequence.drawn);
       ++row;
     } else if (!EvictIdlePrompt(/*spared=*/-1)) {

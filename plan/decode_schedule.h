@@ -16,6 +16,10 @@ namespace rankherd {
 class DecodeSchedule {
  public:
   struct Limits {
+    int64_t PagesFor(int64_t tokens) const;
+    // Of the longest response.
+    int64_t ResponsePages() const;
+
     // It takes fewer if that is enough, and more if the longest sequence alone needs them.
     int64_t pages;
     int64_t page_tokens;
@@ -24,6 +28,16 @@ class DecodeSchedule {
     int64_t prefill_tokens;
     int64_t new_tokens;
   };
+
+  struct CacheSize {
+    int64_t pages;
+    // Whether a sequence may have to give way.
+    bool tight;
+  };
+
+  // For `sequences` that have prompts of these lengths among them.
+  static CacheSize SizeCache(std::vector<int64_t> prompt_lengths, int64_t sequences,
+                             const Limits& limits);
 
   // Tokens whose keys and values are in the cache. All pages but the last are full.
   struct Held {
@@ -76,8 +90,6 @@ class DecodeSchedule {
     Held held = {};
   };
 
-  int64_t PagesFor(int64_t tokens) const;
-  int64_t PagesAtMost() const;
   bool MayGrow(int sequence) const;
   void Hold(Held& held, int64_t tokens, int64_t room);
   void Release(Held& held);

@@ -1,9 +1,10 @@
 #include "plan/memory_estimate.h"
 
 #include <algorithm>
-#include <cmath>
+#include <numeric>
 
 #include "plan/batch_share.h"
+#include "plan/decode_schedule.h"
 #include "plan/gangs.h"
 #include "plan/weight_layout.h"
 #include "plan/work_sizes.h"
@@ -15,6 +16,12 @@ namespace {
 struct Load {
   double tokens = 0;
   double targets = 0;
+};
+
+// The most that one rank generates in a step.
+struct SequenceRun {
+  int64_t sequences = 0;
+  int64_t prompts = 0;
 };
 
 // All results are in bytes.
@@ -72,38 +79,37 @@ class RoleMemory {
 
   double Generate() const {
     const v1::JobSpec::Rollout& rollout = job_.rollout();
-    const double prompt = job_.data().max_prompt_tokens();
-    const double samples = job_.grpo().samples_per_prompt();
-    const auto page = static_cast<double>(PageTokens(slot_.gpu));
-    const double prompt_pages = std::ceil(prompt / page);
-    const double response_pages = std::ceil(std::max(1, rollout.max_new_tokens() - 1) / page);
+    const int64_t prompt = job_.data().max_prompt_tokens();
+    const int64_t page = PageTokens(slot_.gpu);
     const double layer_page = page * 2 * KeyWidth() * size_;
     const double budget =
         slot_.bytes * (rollout.has_memory_fraction() ? rollout.memory_fraction()
                                                      : DefaultCacheFraction(slot_.gpu));
-    const double sequences = std::ceil(job_.data().prompts_per_step() * samples / mesh_.dp);
-    const double rows = std::min<double>(sequences, kMaxDecodeRows);
-    // A rank's run of sequences may begin within a group.
-    const bool straddles =
-        std::fmod(std::max(sequences, samples), std::min(sequences, samples)) > 0;
-    const double prompts = std::min({rows, std::ceil(sequences / samples) + (straddles ? 1 : 0),
-                                     static_cast<double>(job_.data().prompts_per_step())});
-    const double enough = prompts * prompt_pages + rows * response_pages;
-    const double pages = std::clamp(std::floor(budget / (layer_page * Layers())),
-                                    prompt_pages + response_pages, enough);
+    const DecodeSchedule::Limits limits = {
+        .pages = static_cast<int64_t>(std::min(budget / (layer_page * Layers()), 0x1p62)),
+        .page_tokens = page,
+        .rows = kMaxDecodeRows,
+        .prefill_tokens = kPrefillTokens,
+        .new_tokens = rollout.max_new_tokens()};
+    const auto [sequences, prompts] = LongestRun();
+    const auto [pages, tight] =
+        DecodeSchedule::SizeCache(std::vector(prompts, prompt), sequences, limits);
+    const int64_t rows = std::min(sequences, limits.rows);
     // Responses that had to give way are computed again, up to what the cache holds.
-    const double resumed = pages < enough ? std::max(std::min<double>(kPrefillTokens, pages * page),
-                                                     prompt + rollout.max_new_tokens())
-                                          : 0;
-    const double prefill =
-        std::max(resumed, prompt * std::clamp(std::floor(kPrefillTokens / prompt), 1.0, prompts));
+    const int64_t resumed =
+        tight ? std::max(std::min(limits.prefill_tokens, pages * page), prompt + limits.new_tokens)
+              : 0;
+    const double prefill = std::max(
+        resumed,
+        prompt * std::clamp<int64_t>(limits.prefill_tokens / prompt, 1, std::min(prompts, rows)));
     // A GPU has the logits and their softmax, and for top-p two copies of the flat rows. The CPU
     // works in place, but for padding. With tp there are also two copies on the way to one rank.
     const double on_gpu = rollout.top_p() < 1 ? 17 : 8;
     const double sampling = rows * static_cast<double>(layout_.local.vocabulary) *
                             ((slot_.gpu ? on_gpu : 6) + (mesh_.tp > 1 ? 8 : 0));
     // A GPU attends to each page of each row on its own, and in fp32 to a copy.
-    const double visits = std::min<double>(rows * (prompt_pages + response_pages), kMaxPageVisits);
+    const double visits =
+        std::min(rows * (limits.PagesFor(prompt) + limits.ResponsePages()), kMaxPageVisits);
     const double copies =
         slot_.gpu ? visits * (8 * QueryWidth() + (size_ == 4 ? layer_page : 0)) : 0;
     return (pages + 1) * layer_page * Layers() +
@@ -145,6 +151,16 @@ class RoleMemory {
     const int64_t tokens = std::max(prompt + response - 1, std::min(token_budget, all));
     return {static_cast<double>(TokensOfShare(tokens, mesh_)),
             static_cast<double>(DivideUp(std::min(samples * response, tokens), mesh_.cp))};
+  }
+
+  SequenceRun LongestRun() const {
+    const int64_t prompts = job_.data().prompts_per_step();
+    const int64_t group = job_.grpo().samples_per_prompt();
+    const int64_t sequences = DivideUp(prompts * group, mesh_.dp);
+    // A run may begin so far into a group: anywhere, unless all runs are of one length.
+    const int64_t start =
+        group - (prompts * group % mesh_.dp == 0 ? std::gcd(sequences, group) : 1);
+    return {sequences, std::min(prompts, DivideUp(start + sequences, group))};
   }
 
   double Stream(double tokens) const {
