@@ -28,21 +28,26 @@ class Ops : public OnProcessor<at::ScalarType> {
               tolerance * truth.abs().max().item<double>());
   }
 
-  // The value, and the gradient of each input.
+  // The value, and the gradient of each input, whether autograd gets that or it is added in place.
   static void ExpectSameFunction(const Inputs& inputs, const Function& own, const Function& plain) {
     Inputs narrow;
     Inputs wide;
     for (const at::Tensor& input : inputs) {
       narrow.push_back(input.detach().requires_grad_());
+      narrow.back().mutable_grad() = at::zeros_like(input, at::kFloat);
       wide.push_back(input.to(at::kDouble).requires_grad_());
     }
     const at::Tensor found = own(narrow);
     const at::Tensor truth = plain(wide);
     ExpectNear(found, truth);
     const at::Tensor seed = Random(truth.sizes());
-    const Inputs gradients = torch::autograd::grad({found}, narrow, {seed});
+    const Inputs gradients = torch::autograd::grad({found}, narrow, {seed}, /*retain_graph=*/false,
+                                                   /*create_graph=*/false, /*allow_unused=*/true);
     const Inputs true_gradients = torch::autograd::grad({truth}, wide, {seed.to(at::kDouble)});
-    for (size_t i = 0; i < inputs.size(); ++i) ExpectNear(gradients[i], true_gradients[i]);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      ExpectNear(gradients[i].defined() ? gradients[i] : narrow[i].grad().to(type()),
+                 true_gradients[i]);
+    }
   }
 
   Dice dice_{0};

@@ -97,11 +97,7 @@ at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& 
   const auto pullback = [again = x.again, weight,
                          has_bias = bias.defined()](const at::Tensor& gradient) {
     std::vector found = {Multiply(gradient, Detached(weight)), at::Tensor()};
-    if (weight.grad().defined()) {
-      AddProduct(weight.grad(), gradient.t(), again());
-    } else {
-      found.back() = Multiply(gradient.t(), again());
-    }
+    AddProduct(weight.grad(), gradient.t(), again());
     if (has_bias) found.push_back(gradient.sum(0));
     return found;
   };

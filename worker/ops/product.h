@@ -24,7 +24,7 @@ struct Operand {
   std::function<at::Tensor()> again;
 };
 
-// Differentiable. Where `weight.grad()` has been set, in fp32, backward adds to that itself and
+// Differentiable. Backward adds to `weight.grad()` itself, which must be set by then, in fp32, and
 // gives autograd no gradient for the weight.
 // x: [tokens, in]; weight: [out, in]; bias: [out], or undefined
 at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias);
