@@ -1,7 +1,6 @@
 #include "worker/rollout/replayer.h"
 
 #include <tuple>
-#include <utility>
 
 #include "common/exception.h"
 #include "worker/model/device.h"
@@ -21,7 +20,7 @@ struct Replayer::Recording {
 #endif
 };
 
-Replayer::Replayer(Function function) : function_(std::move(function)) {}
+Replayer::Replayer() = default;
 
 Replayer::~Replayer() {
   if (first_ == nullptr) return;
@@ -31,14 +30,14 @@ Replayer::~Replayer() {
   std::ignore = Catch([&] { ReleaseFreedMemory(device); });
 }
 
-void Replayer::Record(Recording& recording) {
+void Replayer::Record([[maybe_unused]] Function function, Recording& recording) {
 #if RANKHERD_WITH_CUDA
   if (recording.inputs.front().is_cuda()) {
     // The default stream cannot be captured. cuBLAS keeps a workspace for each that it has seen.
     static const c10::cuda::CUDAStream stream = c10::cuda::getStreamFromPool();
     c10::cuda::getCurrentCUDAStream().synchronize();
     const c10::cuda::CUDAStreamGuard on_stream(stream);
-    function_(recording.inputs);  // Libraries set themselves up on first use.
+    function(recording.inputs);  // Libraries set themselves up on first use.
     stream.synchronize();
     recording.graph = std::make_unique<at::cuda::CUDAGraph>();
     // The watchdog's thread goes on asking CUDA about its events.
@@ -46,7 +45,7 @@ void Replayer::Record(Recording& recording) {
         first_ == nullptr ? at::cuda::graph_pool_handle() : first_->graph->pool(),
         cudaStreamCaptureModeThreadLocal);
     try {
-      recording.output = function_(recording.inputs);
+      recording.output = function(recording.inputs);
     } catch (...) {
       // A worker outlives its job's recovery, and must not be left capturing.
       std::ignore = Catch([&] { recording.graph->capture_end(); });
@@ -58,7 +57,7 @@ void Replayer::Record(Recording& recording) {
   if (first_ == nullptr) first_ = &recording;
 }
 
-at::Tensor Replayer::Run(at::TensorList inputs) {
+at::Tensor Replayer::Run(Function function, at::TensorList inputs) {
   std::vector<int64_t> shapes;
   for (const at::Tensor& input : inputs)
     shapes.insert(shapes.end(), input.sizes().begin(), input.sizes().end());
@@ -66,7 +65,7 @@ at::Tensor Replayer::Run(at::TensorList inputs) {
   if (recording == nullptr) {
     recording = std::make_unique<Recording>();
     for (const at::Tensor& input : inputs) recording->inputs.push_back(input.clone());
-    Record(*recording);
+    Record(function, *recording);
   } else {
     for (size_t i = 0; i < inputs.size(); ++i) recording->inputs[i].copy_(inputs[i]);
   }
@@ -76,7 +75,7 @@ at::Tensor Replayer::Run(at::TensorList inputs) {
     return recording->output;
   }
 #endif
-  return function_(recording->inputs);
+  return function(recording->inputs);
 }
 
 }  // namespace rankherd

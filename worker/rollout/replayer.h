@@ -1,11 +1,11 @@
 // Runs one function again and again as CUDA graphs, so that the host launches it at a stroke.
 #pragma once
 
-#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "collectives/torch.h"
 
 namespace rankherd {
@@ -16,20 +16,19 @@ class Replayer {
  public:
   // It must not wait for the device, copy from the host or join a collective. Calling it twice must
   // come to the same as calling it once.
-  using Function = std::function<at::Tensor(at::TensorList)>;
+  using Function = absl::FunctionRef<at::Tensor(at::TensorList)>;
 
-  explicit Replayer(Function function);
+  Replayer();
   ~Replayer();
 
-  // The result is valid until the next call.
-  at::Tensor Run(at::TensorList inputs);
+  // `function` computes the same in every call. The result is valid until the next.
+  at::Tensor Run(Function function, at::TensorList inputs);
 
  private:
   struct Recording;
 
-  void Record(Recording& recording);
+  void Record(Function function, Recording& recording);
 
-  const Function function_;
   std::map<std::vector<int64_t>, std::unique_ptr<Recording>> by_shapes_;
   // Later graphs share its memory.
   Recording* first_ = nullptr;

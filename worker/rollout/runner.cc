@@ -35,11 +35,7 @@ ModelRunner::ModelRunner(const Weights& weights, const DeviceMesh& mesh, KvCache
       rotary_(weights.layout->config.rope, weights.options()),
       cache_(std::move(cache)),
       temperature_(temperature) {
-  if (!graphs || mesh.tensor.size() > 1 || mesh.replicas.size() > 1) return;
-  replayer_.emplace([this](at::TensorList inputs) {
-    BlockFetcher blocks = BeginPass();
-    return DecodeForward(blocks, inputs);
-  });
+  if (graphs && mesh.tensor.size() == 1 && mesh.replicas.size() == 1) replayer_.emplace();
 }
 
 BlockFetcher ModelRunner::BeginPass() const {
@@ -145,8 +141,9 @@ at::Tensor ModelRunner::Decode(std::span<const Row> rows) {
   const TraceSpan span("decode");
   const std::vector<at::Tensor> inputs = DecodeInputs(rows);
   BlockFetcher blocks = BeginPass();
-  return Logits(blocks, replayer_ ? replayer_->Run(inputs).narrow(0, 0, std::ssize(rows))
-                                  : DecodeForward(blocks, inputs));
+  const auto forward = [&](at::TensorList given) { return DecodeForward(blocks, given); };
+  return Logits(blocks, replayer_ ? replayer_->Run(forward, inputs).narrow(0, 0, std::ssize(rows))
+                                  : forward(inputs));
 }
 
 }  // namespace rankherd
