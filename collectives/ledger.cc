@@ -128,8 +128,8 @@ absl::Status Ledger::Launch(const Ticket& ticket, const Collective& collective) 
     Fail(entry.record, input_ready.status());
     RH_TRY(ClaimFailure());
     entry.input_ready = *std::move(input_ready);
-    entry.collective.input = entry.collective.output =
-        at::Tensor();  // The transfer will hold them.
+    // The transfer will hold them.
+    entry.collective.input = entry.collective.output = at::Tensor();
     Advance();
     awaited = std::exchange(lane.awaited, ticket.sequence);
     Publish(lane);
@@ -200,7 +200,7 @@ absl::Status Ledger::Settle() {
 }
 
 void Ledger::Abort() const {
-  if (size_ == 1 || backends_.guard == nullptr) return;
+  if (backends_.guard == nullptr) return;
   backends_.guard->Abort();
   backends_.data->Abort();
 }

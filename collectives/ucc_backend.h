@@ -8,7 +8,7 @@
 
 namespace rankherd {
 
-// All of a process's UCC groups must be used from one thread.
+// All of a process's UCC groups share a context, and are for one thread at a time.
 absl::StatusOr<std::unique_ptr<Backend>> ConnectUcc(Rendezvous& group);
 
 // Cheaper in a large group, as it does not connect every pair of ranks.

@@ -29,12 +29,12 @@ class Watchdog {
   // Reports progress once the device reaches the event. Events must come in their stream's order.
   void Follow(std::unique_ptr<StreamEvent> event) ABSL_LOCKS_EXCLUDED(ledgers_mutex);
 
+ private:
+  Watchdog();
+
   // Aborts every communicator, each on a thread of its own: one abort may wait for another's
   // kernel.
   static void AbortAll() ABSL_LOCKS_EXCLUDED(ledgers_mutex);
-
- private:
-  Watchdog();
 
   // Returns a failure that the main thread is not going to see.
   absl::Status Patrol() ABSL_LOCKS_EXCLUDED(ledgers_mutex);

@@ -66,7 +66,6 @@ std::string Overrides(const RolePlan& role, const Mesh& mesh) {
   std::string text = absl::StrCat(prefix, "tp=", mesh.tp);
   if (mesh.dp != role.mesh.dp) absl::StrAppend(&text, " ", prefix, "dp=", mesh.dp);
   if (mesh.cp != role.mesh.cp) absl::StrAppend(&text, " ", prefix, "cp=", mesh.cp);
-
   return text;
 }
 

@@ -29,8 +29,7 @@ class SummedFile {
 // The same of a file that is there. It reports progress.
 absl::StatusOr<stored::CheckpointFile> SumFile(const fs::path& path);
 
-// DATA_LOSS, with the file's path, if it is missing or is not what was written. Any other error
-// says nothing about the file.
+// DATA_LOSS, with the file's path, if it is missing, cannot be read or is not what was written.
 absl::Status VerifyFile(const fs::path& folder, const stored::CheckpointFile& written);
 
 }  // namespace rankherd

@@ -67,13 +67,11 @@ inline std::string ModelAndDeviceName(const testing::TestParamInfo<TinyModel::Pa
 }
 
 // A worker that is its whole gang.
-class LoneWorker : public ActorContext {
+class LoneWorker : public TinyModel, public ActorContext {
  protected:
-  ~LoneWorker() = default;
-
-  static wire::PolicyConfig PolicyIn(const fs::path& folder) {
+  static wire::PolicyConfig TinyPolicy() {
     wire::PolicyConfig config;
-    config.mutable_model()->set_folder(folder.string());
+    config.mutable_model()->set_folder(folder().string());
     config.mutable_model()->set_bf16(true);
     *config.mutable_mesh()->mutable_parallel() = Mesh().ToMessage();
     config.mutable_optimizer()->set_lr(0.01);
@@ -81,29 +79,13 @@ class LoneWorker : public ActorContext {
     return config;
   }
 
+  const std::string& device() const override { return device_name(); }
   int rank() const override { return 0; }
   int gang_size() const override { return 1; }
   Actor* FindColocated(std::string_view /*role*/) override { return nullptr; }
   absl::StatusOr<std::unique_ptr<Rendezvous>> JoinGroup(std::string_view /*name*/) override {
     return absl::NotFoundError("a single rank needs no group");
   }
-};
-
-// Rank 0 of a group whose other members, if any, never show up.
-class LonelyRendezvous final : public Rendezvous {
- public:
-  explicit LonelyRendezvous(int size) : size_(size) {}
-
-  const std::string& name() const override { return name_; }
-  int rank() const override { return 0; }
-  int size() const override { return size_; }
-  absl::StatusOr<std::vector<std::string>> AllGather(std::string_view data) override {
-    return std::vector<std::string>(size_, std::string(data));
-  }
-
- private:
-  const std::string name_ = "lonely";
-  const int size_;
 };
 
 }  // namespace rankherd

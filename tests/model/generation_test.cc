@@ -148,8 +148,8 @@ TEST_P(Generation, TokensAreDrawnInProportionAmongThoseThatTheFiltersKeep) {
 TEST_P(Generation, TheCacheIsGoneOnceItReturns) {
   const Weights weights = Load();
   wire::GenerateRequest request = RaggedRequest();
-  ASSERT_OK(
-      GenerateCompletions(weights, Alone(), request, kAmpleCache));  // cuBLAS keeps a workspace.
+  // cuBLAS keeps a workspace from its first use.
+  ASSERT_OK(GenerateCompletions(weights, Alone(), request, kAmpleCache));
   request.mutable_sampling()->set_max_new_tokens(10000);
   const MemoryMeter memory(Alone().device);
   const int64_t before = memory.Read().held_bytes();

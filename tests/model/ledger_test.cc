@@ -2,11 +2,24 @@
 #include "collectives/communicator.h"
 #include "collectives/nccl_backend.h"
 #include "common/vitals.h"
-#include "tests/model/fixtures.h"
 #include "tests/support/simulated_nccl.h"
+#include "tests/support/testing.h"
 
 namespace rankherd {
 namespace {
+
+class LonelyRendezvous final : public Rendezvous {
+ public:
+  const std::string& name() const override { return name_; }
+  int rank() const override { return 0; }
+  int size() const override { return 2; }
+  absl::StatusOr<std::vector<std::string>> AllGather(std::string_view data) override {
+    return std::vector<std::string>(2, std::string(data));
+  }
+
+ private:
+  const std::string name_ = "lonely";
+};
 
 // Completes every all-reduce as if the peer had passed the same, or with `differs`, something else.
 class MirrorBackend final : public Backend {
@@ -36,7 +49,7 @@ class RankOfTwo : public testing::Test {
 
   static LaneCell Published() { return Vitals::page().lanes[0].Load(); }
 
-  LonelyRendezvous group_{2};
+  LonelyRendezvous group_;
   SimulatedGpu gpu_;
   const std::shared_ptr<MirrorBackend> data_ = std::make_shared<MirrorBackend>();
   const std::shared_ptr<MirrorBackend> guard_ = std::make_shared<MirrorBackend>();

@@ -31,12 +31,10 @@ class ScarcePages final : public PagePinner {
   std::map<void*, size_t> sizes;
 };
 
-class Offload : public TinyModel, public LoneWorker {
+class Offload : public LoneWorker {
  protected:
-  const std::string& device() const override { return device_name(); }
-
   std::unique_ptr<PolicyActor> Start(std::shared_ptr<PagePinner> pinner, int64_t budget = 1 << 30) {
-    wire::PolicyConfig config = PolicyIn(folder());
+    wire::PolicyConfig config = TinyPolicy();
     config.mutable_host()->set_offload(true);
     config.mutable_host()->set_pinned_bytes(budget);
     config.set_will_save(true);

@@ -6,15 +6,14 @@
 namespace rankherd {
 namespace {
 
-class OnePolicy : public TinyModel, public LoneWorker {
+class OnePolicy : public LoneWorker {
  protected:
-  const std::string& device() const override { return device_name(); }
   Actor* FindColocated(std::string_view /*role*/) override { return policy_.get(); }
 
   void SetUp() override {
     TinyModel::SetUp();
     if (IsSkipped() || HasFatalFailure()) return;
-    policy_ = ValueOrThrow(PolicyActor::Create(*this, PolicyIn(folder())));
+    policy_ = ValueOrThrow(PolicyActor::Create(*this, TinyPolicy()));
   }
 
   absl::StatusOr<wire::UpdateReply> UpdateTo(int version) {

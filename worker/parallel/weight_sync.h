@@ -1,8 +1,6 @@
 // Carries the policy's weights into a rollout of another layout, or in other workers.
 #pragma once
 
-#include <vector>
-
 #include "absl/status/status.h"
 #include "worker/model/weights.h"
 #include "worker/parallel/resharder.h"

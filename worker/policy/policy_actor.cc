@@ -183,12 +183,8 @@ absl::StatusOr<wire::SaveProgress> PolicyActor::SaveProgress(const wire::Nothing
 absl::StatusOr<wire::VerifyReply> PolicyActor::Verify(const wire::VerifyRequest& request) {
   wire::VerifyReply reply;
   for (const stored::CheckpointFile& file : request.files()) {
-    const absl::Status status = VerifyFile(request.folder(), file);
-    if (absl::IsDataLoss(status)) {
-      reply.add_damage(ValidUtf8(status.message()));
-    } else if (!status.ok()) {
-      return RunFolderFailure(status);
-    }
+    if (const absl::Status damage = VerifyFile(request.folder(), file); !damage.ok())
+      reply.add_damage(ValidUtf8(damage.message()));
   }
   return reply;
 }
