@@ -1,4 +1,4 @@
-"""Writes tests/fixtures/losses.json: what verl computes for each advantage, loss and schedule.
+"""Writes tests/fixtures/losses.json: each advantage, loss and schedule, from verl and TRL.
 
     unshare --net --map-root-user PEERS/bin/python tests/oracle/make_losses.py
 

@@ -9,14 +9,14 @@ of the GRPO loss, for the batch in batch.json.
 import json
 import random
 import shutil
+import statistics
 from pathlib import Path
 
 import torch
 import transformers
-from replay import grpo_loss, response_logprobs
+from replay import distributions, grpo_loss
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from torch.distributions import Categorical
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
@@ -47,6 +47,8 @@ SHAPE = {
     "max_position_embeddings": 512,
     "eos_token_id": 2,
 }
+# The settings that batch.json leaves out.
+PLAIN_LOSS = {"objective": "ppo", "dual_clip": 3.0, "importance_cap": 0, "entropy_coef": 0}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -128,26 +130,26 @@ def make_batch():
 
 def save_expected(folder, batch):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    pairs = [(group["prompt"], sample) for group in batch["groups"] for sample in group["samples"]]
-    logprobs = torch.cat(
-        [response_logprobs(model, p, s["response"], batch["temperature"]) for p, s in pairs]
-    )
-    loss = grpo_loss(
-        logprobs,
-        old=torch.tensor([x for _, s in pairs for x in s["old_logprobs"]]),
-        ref=torch.tensor([x for _, s in pairs for x in s["ref_logprobs"]]),
-        advantages=torch.tensor([s["advantage"] for _, s in pairs for _ in s["response"]]),
-        settings=batch,
-    ).mean()
+    logprobs, entropies, losses = [], [], []
+    for group in batch["groups"]:
+        for sample in group["samples"]:
+            response = sample["response"]
+            table = distributions(model, group["prompt"], response, batch["temperature"])
+            picked, entropy = table[range(len(response)), response], -(table.exp() * table).sum(-1)
+            old, ref, advantage = (
+                torch.tensor(sample[key]) for key in ("old_logprobs", "ref_logprobs", "advantage")
+            )
+            losses.append(grpo_loss(picked, entropy, old, ref, old, advantage, PLAIN_LOSS | batch))
+            logprobs += picked.tolist()
+            entropies += entropy.tolist()
+    loss = torch.cat(losses).mean()
     loss.backward()
     # The gradients form a model folder of their own, which the loader under test can read.
     gradients = folder / "gradients"
     gradients.mkdir()
     shutil.copy(folder / "config.json", gradients)
     save_file({k: p.grad for k, p in model.named_parameters()}, gradients / "model.safetensors")
-    logits = [model(torch.tensor([p + s["response"]])).logits[0, len(p) - 1 : -1] for p, s in pairs]
-    entropy = Categorical(logits=torch.cat(logits) / batch["temperature"]).entropy().mean()
-    expected = {"loss": loss.item(), "entropy": entropy.item(), "logprobs": logprobs.tolist()}
+    expected = {"loss": loss.item(), "entropy": statistics.mean(entropies), "logprobs": logprobs}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
