@@ -1,5 +1,6 @@
 """Drives the real programs, as a user would, and keeps track of the processes that they start."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -21,6 +22,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
 BINARY = Path(os.environ.get("RANKHERD_BUILD", ROOT / "build/cpu")) / "bin/rankherd"
+QUICKSTART = ROOT / "examples/quickstart.yaml"
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKEN = "a-token-for-tests"
 PATIENCE = 120
 """Seconds after which a test gives up. Nothing is expected to take nearly that long."""
@@ -55,6 +58,7 @@ def gpu_is_offered():
 needs_gpu = pytest.mark.skipif(
     "RANKHERD_REQUIRE_GPU" not in os.environ and not gpu_is_offered(), reason="needs a GPU"
 )
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 def tool(name):
@@ -118,6 +122,9 @@ class Product:
         path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
         return path
 
+    def write_rows(self, name, rows):
+        return self.write(name, "\n".join(map(json.dumps, rows)))
+
     def reserve_port(self):
         """While its server is down, the kernel gives it to nobody who asks for any free port."""
         holder = socket.socket()
@@ -172,8 +179,17 @@ class Product:
         actors = self.status()["jobs"][-1]["actors"]
         return next(a["pid"] for a in actors if (a["role"], a["rank"]) == (role, rank))
 
+    def metrics(self):
+        return read_lines(self.out / "metrics.jsonl")
+
+    def samples(self):
+        return read_lines(self.out / "samples.jsonl")
+
+    def errors(self):
+        return read_lines(self.out / "errors.jsonl")
+
     def only_error(self):
-        (error,) = read_lines(self.out / "errors.jsonl")
+        (error,) = self.errors()
         return error
 
     def await_error(self):
@@ -203,14 +219,21 @@ class Product:
         for holder in self._reserved:
             holder.close()
         for process in self.processes():
-            try:
+            with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-            except psutil.NoSuchProcess:
-                continue
+
+
+@contextlib.contextmanager
+def temporary_product():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Product(Path(folder))) as product,
+    ):
+        yield product
 
 
 class Cluster:
-    """A controller and two agents with `slots` each."""
+    """A controller, and agents with `slots` each."""
 
     def __init__(self, product, slots=1, agents=("n0", "n1")):
         self.product = product

@@ -1,10 +1,6 @@
 """Whole jobs with each variant of the algorithm, held to plain PyTorch."""
 
-import json
-import shutil
-
 import pytest
-from product import FIXTURES, read_lines
 from replay import assert_replays
 
 SPREAD = "def score(source, text, truth): return len(set(text)) / 4"
@@ -37,14 +33,6 @@ RECIPES = {
 }
 
 
-@pytest.fixture
-def ragged(product):
-    """The override for a model whose responses end at all lengths."""
-    model = shutil.copytree(FIXTURES / "llama", product.folder / "model")
-    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(2, 40))}))
-    return f"model={model}"
-
-
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_matches_plain_pytorch(product, ragged, recipe):
     product.run(ragged, product.python_reward(SPREAD), *RECIPES[recipe], "log.gradients=true")
@@ -53,31 +41,31 @@ def test_a_recipe_matches_plain_pytorch(product, ragged, recipe):
 
 def test_dapo_replaces_groups_with_equal_scores_and_penalizes_length(product, ragged):
     source = "def score(source, text, truth): return len(text) if truth % 2 else 1"
-    rows = [json.dumps({"prompt": f"What is {n}?", "answer": n}) for n in range(40)]
+    rows = [{"prompt": f"What is {n}?", "answer": n} for n in range(40)]
     product.run(
         ragged,
         product.python_reward(source),
-        f"data.train={product.write('rows.jsonl', chr(10).join(rows))}",
+        f"data.train={product.write_rows('rows.jsonl', rows)}",
         "data.shuffle=false",
         "grpo={samples_per_prompt: 5, drop_equal_groups: true, refill_rounds: 9, clip_high: 0.28}",
         "grpo.overlong_buffer=8",
         "grpo.overlong_penalty=2",
     )
     assert_replays(product.out)
-    samples = read_lines(product.out / "samples.jsonl")
+    samples = product.samples()
     assert {s["row"] for s in samples if not s["dropped"]} == set(range(1, 18, 2))
     assert {s["row"] for s in samples if s["dropped"]} == set(range(0, 18, 2))
     for sample in samples:
         score = len(sample["response"]) if sample["row"] % 2 else 1
         assert sample["reward"] == score - max(0, len(sample["response_ids"]) - 8) / 4
-    metrics = read_lines(product.out / "metrics.jsonl")
+    metrics = product.metrics()
     assert [step["training/dropped_groups"] for step in metrics] == [3, 3, 3]
 
 
 def test_a_step_whose_groups_are_all_dropped_changes_nothing(product):
     product.run("reward=[{builtin: regex, pattern: ^}]", "grpo.drop_equal_groups=true")
-    assert {s["weight_version"] for s in read_lines(product.out / "samples.jsonl")} == {0}
-    assert read_lines(product.out / "metrics.jsonl")[-1]["actor/grad_norm"] is None
+    assert {s["weight_version"] for s in product.samples()} == {0}
+    assert product.metrics()[-1]["actor/grad_norm"] is None
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 from outcomes import outcome, undisturbed, weights
-from product import BINARY, ENDLESS, FIXTURES, Cluster, needs_gpu, read_lines, wait_for
+from product import BINARY, DEVICES, ENDLESS, FIXTURES, Cluster, wait_for
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -48,8 +48,8 @@ def faults(product):
 )
 def test_a_job_that_crashed_and_was_resumed_ends_as_if_it_had_not(product, layout):
     # Seven rows, so that steps span epochs.
-    rows = [json.dumps({"prompt": f"What is {n}?"}) for n in range(7)]
-    job = [*layout, "steps=8", f"data.train={product.write('rows.jsonl', chr(10).join(rows))}"]
+    rows = [{"prompt": f"What is {n}?"} for n in range(7)]
+    job = [*layout, "steps=8", f"data.train={product.write_rows('rows.jsonl', rows)}"]
     product.run(*job, "steps=3")
     product.run(*job, "checkpoint.every=0", "--resume", "--inject=crash:policy/1@6", status=1)
     with (product.out / "metrics.jsonl").open("a") as metrics:
@@ -58,7 +58,7 @@ def test_a_job_that_crashed_and_was_resumed_ends_as_if_it_had_not(product, layou
     assert outcome(product.out) == undisturbed(product, *job)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_checkpoint_of_two_ranks_goes_on_in_other_layouts(product, device):
     job = [f"model={FIXTURES / 'wide'}", f"device={device}", "log.gradients=true", "--share-gpus"]
     product.run(*job, "policy.parallel={dp: 2, zero: 3}", "checkpoint.every=2")
@@ -124,7 +124,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(product):
     assert all(str(path) in exported.stderr for path in damaged)
 
     assert "resumed from the checkpoint of step 1" in product.run(*job, "--resume").stdout
-    for path, error in zip(damaged, read_lines(product.out / "errors.jsonl"), strict=True):
+    for path, error in zip(damaged, product.errors(), strict=True):
         assert error["kind"] == "STORAGE_FAILED"
         assert str(path) in error["summary"]
     assert outcome(product.out) == expected
@@ -173,7 +173,7 @@ def test_training_goes_on_through_a_full_disk_within_a_budget(product, faults):
     assert any(line.startswith("saved step") for line in run.stdout)
     run.terminate()
     product.finish(run, status=75)
-    incident = read_lines(product.out / "errors.jsonl")[0]
+    incident = product.errors()[0]
     assert (incident["kind"], incident["phase"]) == ("STORAGE_FAILED", "checkpoint")
     assert incident["evidence"]["path"] in incident["summary"]
 
@@ -181,7 +181,7 @@ def test_training_goes_on_through_a_full_disk_within_a_budget(product, faults):
     (faults / "full").touch()
     said = product.run(*LIGHT, ENDLESS, "checkpoint.every=1", "--resume", status=1).stderr
     assert said.startswith("STORAGE_FAILED")
-    assert read_lines(product.out / "errors.jsonl")[-1]["evidence"]["failures_in_a_row"] == 4
+    assert product.errors()[-1]["evidence"]["failures_in_a_row"] == 4
     assert saved(product) == before
 
 
@@ -191,11 +191,11 @@ def test_lines_that_find_no_room_are_held_and_no_checkpoint_gets_ahead_of_them(p
     for _ in range(20):
         assert any("metrics.jsonl: No space left" in line for line in run.stdout)
     newest = max(int(name.partition(".")[0].removeprefix("step-")) for name in saved(product))
-    assert newest < read_lines(product.out / "errors.jsonl")[0]["step"]
+    assert newest < product.errors()[0]["step"]
     (faults / "full_lines").unlink()
     run.terminate()
     product.finish(run, status=75)
-    steps = [step["step"] for step in read_lines(product.out / "metrics.jsonl")]
+    steps = [step["step"] for step in product.metrics()]
     assert steps == list(range(1, len(steps) + 1))
     assert f"step-{len(steps)}" in saved(product)
 
@@ -241,9 +241,9 @@ def test_of_two_resumes_at_once_one_is_refused(product):
 
 
 def assert_stopped_at_a_checkpoint(product):
-    steps = len(read_lines(product.out / "metrics.jsonl"))
+    steps = len(product.metrics())
     assert f"step-{steps}" in saved(product)
-    assert read_lines(product.out / "errors.jsonl") == []
+    assert product.errors() == []
     return steps
 
 
@@ -341,7 +341,7 @@ def test_with_offload_the_answer_is_the_same_and_memory_stays_flat(product):
     job = [*LIGHT, "grpo.kl_coef=0.1", "steps=200", "policy.parallel={dp: 2, zero: 1}"]
     expected = undisturbed(product, *job)
     offload = ["policy.offload=true", "reference.offload=true"]
-    run = product.start_endless_run(*job, *offload, "steps=1000000")
+    run = product.start_endless_run(*job, *offload, ENDLESS)
     resident = []
     for step in (50, 200):
         assert any(line.startswith("step") and f" {step}/" in line for line in run.stdout)
@@ -349,7 +349,7 @@ def test_with_offload_the_answer_is_the_same_and_memory_stays_flat(product):
     run.send_signal(signal.SIGINT)
     product.finish(run, status=130)
     assert resident[1] - resident[0] < 4 << 20
-    metrics = read_lines(product.out / "metrics.jsonl")[:200]
+    metrics = product.metrics()[:200]
     assert [step["actor/grad_norm"] for step in metrics] == [
         step["actor/grad_norm"] for step in expected[0]
     ]

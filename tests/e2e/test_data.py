@@ -7,7 +7,7 @@ import json
 import random
 
 import pytest
-from product import FIXTURES, read_lines
+from product import FIXTURES
 from transformers import AutoTokenizer
 
 from rankherd import json_rows
@@ -188,9 +188,9 @@ def score(data_source, solution_str, ground_truth, extra_info=None):
     job = [product.python_reward(source), "data.system_prompt=Be brief."]
     product.run(*job, "data.train=part-*.parquet", "steps=1")
     product.run(*job, "data.train=[part-0.parquet, part-1.parquet]", "steps=2", "--resume")
-    samples = read_lines(product.out / "samples.jsonl")
+    samples = product.samples()
     assert {(s["row"], s["reward"]) for s in samples} == {(n, n) for n in range(6)}
-    assert read_lines(product.out / "metrics.jsonl")[0]["rewards/score/acc/mean"] == 1
+    assert product.metrics()[0]["rewards/score/acc/mean"] == 1
     messages = [{"role": "system", "content": "Be brief."}, *verl_row(samples[0]["row"])["prompt"]]
     tokenizer = AutoTokenizer.from_pretrained(FIXTURES / "llama")
     expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
@@ -202,8 +202,7 @@ def score(data_source, solution_str, ground_truth, extra_info=None):
 
 def test_a_row_far_into_a_file_is_checked_as_the_first_are(product):
     def refusal(last):
-        lines = [json.dumps({"prompt": prompt}) for prompt in [*["Hello"] * 3000, last]]
-        data = product.write("rows.jsonl", "\n".join(lines))
+        data = product.write_rows("rows.jsonl", [{"prompt": "Hello"}] * 3000 + [{"prompt": last}])
         return product.run(f"data.train={data}", "data.max_prompt_tokens=200", status=2).stderr
 
     assert "rows.jsonl:3001: the prompt has" in refusal("~" * 200)
@@ -215,5 +214,5 @@ def test_submit_sends_every_data_file_along(cluster, product):
         product.write(name, table())
     job = cluster.submit("data.train=a-?.csv", "data.validation=held.csv", "steps=2")
     assert cluster.await_end(job)["state"] == "SUCCEEDED"
-    assert {s["row"] for s in read_lines(product.out / "samples.jsonl")} == set(range(6))
-    assert "val-core/held/reward/mean@1" in read_lines(product.out / "metrics.jsonl")[-1]
+    assert {s["row"] for s in product.samples()} == set(range(6))
+    assert "val-core/held/reward/mean@1" in product.metrics()[-1]

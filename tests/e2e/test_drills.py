@@ -5,7 +5,7 @@ import signal
 
 import psutil
 import pytest
-from product import ENDLESS, labels, read_lines, wait_for
+from product import ENDLESS, labels, wait_for
 
 SEPARATE = ["placement=separate", "policy.parallel.dp=3", "reference.parallel.dp=1"]
 METHODS = {"policy": "backward", "reference": "logprobs", "rollout": "generate", "reward": "score"}
@@ -48,9 +48,8 @@ def test_each_fault_of_each_role_names_its_rank_and_its_stack(product, kind, act
     assert error["culprits"][0]["role"] == role
 
     evidence = error["evidence"]
-    assert ("CPUAllocator" if kind == "oom" and role in MEMORY_KEYS else "RunDrills") in evidence[
-        "stack"
-    ]
+    frame = "CPUAllocator" if kind == "oom" and role in MEMORY_KEYS else "RunDrills"
+    assert frame in evidence["stack"]
     assert evidence.get("method") == METHODS.get(role)
     if kind == "oom":
         assert evidence["peak_bytes"] >= evidence["held_bytes"] > 1 << 20
@@ -66,20 +65,15 @@ def test_each_fault_of_each_role_names_its_rank_and_its_stack(product, kind, act
 
 @pytest.mark.parametrize("kind", ["skip_collective", "wrong_shape"])
 @pytest.mark.parametrize(
-    ("actor", "rollouts", "culprits"),
-    [
-        ("policy/2", 1, {"policy/2"}),
-        ("rollout/1", 2, {"rollout/1"}),
-        ("rollout/0", 1, {"rollout/0"}),
-    ],
+    ("actor", "rollouts"), [("policy/2", 1), ("rollout/1", 2), ("rollout/0", 1)]
 )
-def test_a_mismatch_needs_no_timeout(product, kind, actor, rollouts, culprits):
+def test_a_mismatch_needs_no_timeout(product, kind, actor, rollouts):
     layout = [*SEPARATE, f"rollout.parallel.dp={rollouts}", "timeouts.progress=1h"]
     error = drill(product, f"{kind}:{actor}@2", *layout)
     assert (error["kind"], error["step"]) == ("COLLECTIVE_MISMATCH", 2)
-    assert labels(error["culprits"]) == culprits
+    assert labels(error["culprits"]) == {actor}
     assert len(error["evidence"]["calls"]) == 2
-    assert len(read_lines(product.out / "metrics.jsonl")) == 1
+    assert len(product.metrics()) == 1
 
 
 @pytest.mark.parametrize("role", MEMORY_KEYS)
@@ -118,8 +112,8 @@ def test_a_slow_rank_is_named_and_never_killed(product):
     assert 4 <= straggler["held_up_seconds"] <= 60
     assert "/1 on local held the others up for" in product.call("status").stdout
     assert any(line.split()[1].startswith("3/") for line in run.stdout)
-    assert read_lines(product.out / "metrics.jsonl")[1]["timing_s/step"] >= 15
-    assert read_lines(product.out / "errors.jsonl") == []
+    assert product.metrics()[1]["timing_s/step"] >= 15
+    assert product.errors() == []
 
 
 @pytest.mark.parametrize(

@@ -85,10 +85,8 @@ def test_a_reward_that_fails_is_never_a_silent_zero(product, body, summary):
 def test_a_rewards_own_process_has_the_kinds_of_any_other(product, body, kind):
     source = f"import os\ndef score(source, text, truth): {body}"
     product.run(product.python_reward(source, "timeout: 1h"), status=1)
-    assert (product.only_error()["kind"], labels(product.only_error()["culprits"])) == (
-        kind,
-        {"reward/0"},
-    )
+    error = product.only_error()
+    assert (error["kind"], labels(error["culprits"])) == (kind, {"reward/0"})
 
 
 def test_a_run_folder_that_blocks_holds_up_no_job(cluster, product):

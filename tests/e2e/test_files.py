@@ -45,7 +45,7 @@ def test_a_job_takes_its_small_files_along_and_keeps_them_through_a_restart(prod
     cluster.start_controller(cluster.address)
     cluster.start_agent("n0")
     assert cluster.await_end(job)["state"] == "SUCCEEDED"
-    assert read_lines(product.out / "metrics.jsonl")[0]["critic/rewards/mean"] == 6
+    assert product.metrics()[0]["critic/rewards/mean"] == 6
     assert f"{folder}/rows.jsonl" in (product.out / "job.yaml").read_text()
     product.call("cancel", job)
     assert not list((product.folder / "n0").rglob("*.py"))

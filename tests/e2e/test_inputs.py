@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from product import ENDLESS, FIXTURES, read_lines, wait_for
+from product import ENDLESS, FIXTURES, wait_for
 
 ROWS = [{"prompt": f"Café number {n}?", "answer": n} for n in range(3)]
 CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -24,8 +24,7 @@ def test_encodings_line_ends_and_blank_lines_change_nothing(product):
         data = product.write("rows.jsonl", contents)
         shutil.rmtree(product.out, ignore_errors=True)
         product.run(f"data.train={data}", "steps=1")
-
-        return read_lines(product.out / "samples.jsonl")
+        return product.samples()
 
     clean = samples(CLEAN)
     windows = CLEAN.replace("\n", "\r\n \r\n")
@@ -62,16 +61,16 @@ def test_a_bad_row_is_named_by_file_and_line(product, line, cause):
 
 def test_a_last_row_that_is_one_token_too_long_is_refused_dropped_or_cut(product):
     rows = [{"prompt": "~" * length} for length in (9, 9, 9, 10)]
-    data = product.write("rows.jsonl", "\n".join(map(json.dumps, rows)))
+    data = product.write_rows("rows.jsonl", rows)
     job = [f"data.train={data}", "data.chat_template=none", "data.max_prompt_tokens=10", "steps=2"]
     assert_refused(product, job, f"{data}:4: the prompt has 11 tokens")
 
     assert "dropped 1 prompt" in product.run(*job, "data.overlong=drop").stdout
-    assert {sample["row"] for sample in read_lines(product.out / "samples.jsonl")} == {0, 1, 2}
+    assert {sample["row"] for sample in product.samples()} == {0, 1, 2}
 
     shutil.rmtree(product.out)
     assert "1 prompt" in product.run(*job, "data.overlong=truncate").stdout
-    samples = read_lines(product.out / "samples.jsonl")
+    samples = product.samples()
     assert {len(sample["prompt_ids"]) for sample in samples if sample["row"] == 3} == {10}
 
 
@@ -109,7 +108,7 @@ def test_a_broken_reward_is_refused(product, source, message):
 def test_a_reward_gets_the_arguments_that_it_names(product):
     source = "def score(solution_str, ground_truth, method='strict'): return len(solution_str)"
     product.run(product.python_reward(source), "steps=1")
-    assert all(s["reward"] == len(s["response"]) for s in read_lines(product.out / "samples.jsonl"))
+    assert all(s["reward"] == len(s["response"]) for s in product.samples())
 
 
 def test_a_step_with_no_score_draws_a_warning(product):
@@ -164,5 +163,5 @@ def test_secrets_reach_the_reward_and_no_file(product):
     product.env["MY_SECRET"] = "swordfish"
     source = "import os\ndef score(*_): return len(os.environ['MY_SECRET'] + os.environ['PLAIN'])"
     product.run(product.python_reward(source), "env={MY_SECRET: null, PLAIN: abc}", "steps=1")
-    assert read_lines(product.out / "metrics.jsonl")[0]["critic/rewards/mean"] == 12
+    assert product.metrics()[0]["critic/rewards/mean"] == 12
     assert not [p for p in product.out.rglob("*") if p.is_file() and b"swordfish" in p.read_bytes()]

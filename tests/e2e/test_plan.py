@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from product import FIXTURES, ROOT, read_lines
+from product import FIXTURES, ROOT
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen2Config, Qwen3Config
 
 GIB = 1 << 30
@@ -129,14 +129,14 @@ def test_the_estimate_is_near_what_is_then_measured(product, layout):
     config = LlamaConfig(**shape, num_hidden_layers=6, vocab_size=2000)
     AutoModelForCausalLM.from_config(config).save_pretrained(model)
     shutil.copy(FIXTURES / "llama/tokenizer.json", model)
-    data = product.write("rows.jsonl", (json.dumps({"prompt": "1 2 " * 500}) + "\n") * 4)
+    data = product.write_rows("rows.jsonl", [{"prompt": "1 2 " * 500}] * 4)
     settings = [
         f"model={model}",
         f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",
         *["steps=1", "rollout.ignore_eos=true", *layout],
     ]
     product.run(*settings)
-    (measured,) = read_lines(product.out / "metrics.jsonl")
+    (measured,) = product.metrics()
     planned = plan(product, *settings)["roles"]["policy"]
     assert planned["held_bytes"] / GIB == pytest.approx(measured["perf/memory_gb/held"], 0.01, 1e-6)
     for phase in ("generate", "reference", "train"):

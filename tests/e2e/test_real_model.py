@@ -3,7 +3,7 @@
 import statistics
 
 import pytest
-from product import ROOT, read_lines
+from product import QUICKSTART, REAL_MODEL, ROOT, read_lines
 from replay import replay
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -12,14 +12,13 @@ pytestmark = pytest.mark.full
 
 def quickstart(product, *overrides):
     del product.env["HF_HUB_OFFLINE"]
-    job = ROOT / "examples/quickstart.yaml"
-    product.call("run", job, *overrides, "--out", product.out, patience=1800)
+    product.call("run", QUICKSTART, *overrides, "--out", product.out, patience=1800)
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_the_quickstarts_reward_rises(product, seed):
     quickstart(product, f"seed={seed}")
-    rewards = [step["critic/rewards/mean"] for step in read_lines(product.out / "metrics.jsonl")]
+    rewards = [step["critic/rewards/mean"] for step in product.metrics()]
     assert statistics.mean(rewards[-5:]) - statistics.mean(rewards[:5]) >= 0.3
 
 
@@ -31,8 +30,8 @@ def test_three_steps_match_plain_pytorch(product):
     assert result.ref_logprob_error < 1e-3
 
     rows = read_lines(ROOT / "examples/data/addition.jsonl")
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    for sample in read_lines(product.out / "samples.jsonl"):
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    for sample in product.samples():
         messages = [{"role": "user", "content": rows[sample["row"]]["prompt"]}]
         expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
         assert sample["prompt_ids"] == expected["input_ids"]

@@ -6,22 +6,18 @@ import signal
 
 import pytest
 from outcomes import outcome, undisturbed
-from product import Cluster, labels, needs_gpu, read_lines, wait_for
+from product import Cluster, labels, needs_gpu, wait_for
 
 RECOVERS = ["recovery.max_restarts=3", "timeouts.progress=2s", "checkpoint.every=0"]
 DP = "policy.parallel.dp=2"
 SEPARATE = "placement=separate"
 
 
-def incidents(product):
-    return read_lines(product.out / "errors.jsonl")
-
-
 def recoveries(product):
     """The kind, source and count of steps lost of each."""
     return [
         (error["kind"], error["recovery"]["source"], error["recovery"].get("steps_lost", 0))
-        for error in incidents(product)
+        for error in product.errors()
     ]
 
 
@@ -81,7 +77,7 @@ def test_state_that_outlives_a_fault_costs_no_step(product, layout, drill, kind,
     assert kind in result.stdout + result.stderr
     assert "recovered in" in result.stdout
     assert "with 1 restart" in result.stdout
-    assert 0 < read_lines(product.out / "metrics.jsonl")[-1]["perf/goodput"] < 1
+    assert 0 < product.metrics()[-1]["perf/goodput"] < 1
     assert product.processes() == []
     assert outcome(product.out) == undisturbed(product, *job)
 
@@ -120,15 +116,14 @@ def test_kills_and_stops_at_random_moments_change_nothing(product, zero):
         errors = product.out / "errors.jsonl"
         wait_for(lambda: errors.read_text().count('"recovery"') == count)  # noqa: B023
     product.finish(run)
-    assert [labels(error["culprits"]) for error in incidents(product)] == [
+    assert [labels(error["culprits"]) for error in product.errors()] == [
         {f"{role}/{rank}"} for role, rank in victims
     ]
     assert product.processes() == []
     assert outcome(product.out) == undisturbed(product, *job)
 
 
-def test_a_second_fault_in_the_same_step_is_no_repetition(product):
-    cluster = Cluster(product)
+def test_a_second_fault_in_the_same_step_is_no_repetition(cluster, product):
     hold = product.write("hold", "")
     job = cluster.submit(DP, paced(product), *RECOVERS)
     for rank in range(2):
@@ -151,11 +146,12 @@ def test_restarts_are_limited(product):
     drills = ["--inject=crash:policy/0@2", "--inject=crash:policy/1@3"]
     said = product.run(DP, *RECOVERS, "recovery.max_restarts=1", *drills, status=1).stderr
     assert "recovery.max_restarts" in said
-    assert ["recovery" in error for error in incidents(product)] == [True, False]
+    assert ["recovery" in error for error in product.errors()] == [True, False]
 
 
-def test_an_error_that_repeats_in_a_step_is_tried_on_another_slot_and_then_no_more(product):
-    cluster = Cluster(product)
+def test_an_error_that_repeats_in_a_step_is_tried_on_another_slot_and_then_no_more(
+    cluster, product
+):
     product.write("hold", "")
     job = cluster.submit(paced(product), *RECOVERS)
     nodes = []
@@ -173,8 +169,7 @@ def test_an_error_in_the_job_itself_is_not_tried_again(product):
     assert "recovery" not in product.only_error()
 
 
-def test_a_lost_node_is_replaced_also_across_a_restart_of_the_controller(product):
-    cluster = Cluster(product)
+def test_a_lost_node_is_replaced_also_across_a_restart_of_the_controller(cluster, product):
     arguments = [DP, "steps=20", paced(product)]
     job = cluster.submit(*arguments, *RECOVERS)
     hold = hold_a_step(cluster, job)
@@ -212,13 +207,12 @@ def test_a_driver_that_wakes_after_it_was_replaced_changes_nothing(product):
     assert cluster.await_end(job)["state"] == "SUCCEEDED"
     os.kill(asleep[0], signal.SIGCONT)
     wait_for(lambda: not product.job_processes())
-    assert [error["kind"] for error in incidents(product)] == ["NODE_LOST"]
+    assert [error["kind"] for error in product.errors()] == ["NODE_LOST"]
     assert outcome(product.out) == undisturbed_on(cluster, *arguments)
 
 
 @pytest.mark.parametrize("shrink", [True, False])
-def test_without_a_replacement_a_job_shrinks_or_fails(product, shrink):
-    cluster = Cluster(product)
+def test_without_a_replacement_a_job_shrinks_or_fails(cluster, product, shrink):
     arguments = [DP, "steps=20", paced(product), f"recovery.shrink={shrink}".lower()]
     job = cluster.submit(*arguments, *RECOVERS, "timeouts.schedule=2s")
     hold = hold_a_step(cluster, job)
@@ -229,6 +223,6 @@ def test_without_a_replacement_a_job_shrinks_or_fails(product, shrink):
     assert ended["state"] == ("SUCCEEDED" if shrink else "FAILED")
     if shrink:
         assert [actor["rank"] for actor in ended["actors"] if actor["role"] == "policy"] == [0]
-        assert len(read_lines(product.out / "samples.jsonl")) == 20 * 15
+        assert len(product.samples()) == 20 * 15
     else:
-        assert [error["kind"] for error in incidents(product)] == ["NODE_LOST", "UNSCHEDULABLE"]
+        assert [error["kind"] for error in product.errors()] == ["NODE_LOST", "UNSCHEDULABLE"]

@@ -45,7 +45,7 @@ def test_a_job_loses_no_step_to_a_controller_that_is_killed_in_mid_step(cluster,
 
     followed = product.finish(waiting).stderr
     assert all(followed.count(f"step {step}/3") == 1 for step in (1, 2, 3))
-    assert [line["step"] for line in read_lines(product.out / "metrics.jsonl")] == [1, 2, 3]
+    assert [line["step"] for line in product.metrics()] == [1, 2, 3]
     assert replay(product.out).grad_norm_error < 1e-3
     assert pids(cluster.job(job)) == before
     assert cluster.await_end(queued)["state"] == "SUCCEEDED"
@@ -72,7 +72,7 @@ def test_a_job_starts_up_and_trains_through_one_restart_after_another(cluster, p
         cluster.start_controller(cluster.address)
         restarts += 1
     assert [cluster.job(one)["state"] for one in (job, queued)] == ["SUCCEEDED"] * 2
-    assert [line["step"] for line in read_lines(product.out / "metrics.jsonl")] == [*range(1, 21)]
+    assert [line["step"] for line in product.metrics()] == [*range(1, 21)]
     assert read_lines(product.folder / "queued/metrics.jsonl")[0]["critic/rewards/mean"] == 7
 
 
@@ -123,14 +123,14 @@ def test_a_controller_that_is_stopped_for_a_minute_causes_no_error(cluster, prod
     wait_for(lambda: cluster.job(job)["step"] > 0)
     cluster.controller.send_signal(signal.SIGSTOP)
     time.sleep(60)
-    meanwhile = len(read_lines(product.out / "metrics.jsonl"))
+    meanwhile = len(product.metrics())
     cluster.controller.send_signal(signal.SIGCONT)
     assert meanwhile > 10
     assert any(
         line.startswith("step") and int(line[4:].partition("/")[0]) > meanwhile + 3
         for line in waiting.stderr
     )
-    assert read_lines(product.out / "errors.jsonl") == []
+    assert product.errors() == []
 
 
 @pytest.mark.parametrize("successor", [None, "with no state"])

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from outcomes import outcome, undisturbed
-from product import ROOT, read_lines
+from product import ROOT
 
 FAILS_ON_ROW_1 = {
     "raises": "raise KeyError('lost')",
@@ -15,19 +15,13 @@ FAILS_ON_ROW_1 = {
 }
 
 
-def samples_of(product):
-    return read_lines(product.out / "samples.jsonl")
-
-
-def first_step(product):
-    return read_lines(product.out / "metrics.jsonl")[0]
-
-
 @pytest.fixture
 def rows(product):
     """Three rows in order, whose answers are their numbers."""
-    lines = [json.dumps({"prompt": f"Say {n}.", "answer": n}) for n in range(3)]
-    return [f"data.train={product.write('rows.jsonl', chr(10).join(lines))}", "data.shuffle=false"]
+    data = product.write_rows(
+        "rows.jsonl", [{"prompt": f"Say {n}.", "answer": n} for n in range(3)]
+    )
+    return [f"data.train={data}", "data.shuffle=false"]
 
 
 def test_a_trl_data_set_trains_with_two_trl_rewards(product):
@@ -36,8 +30,8 @@ def test_a_trl_data_set_trains_with_two_trl_rewards(product):
     file = ROOT / "examples/trl_rewards.py"
     reward = f"reward=[{{python: '{file}:correct'}}, {{python: '{file}:brief', weight: 0.5}}]"
     product.run(f"data.train={data}", reward, "steps=1")
-    step = first_step(product)
-    brevity = [1 / len(sample["response_ids"]) for sample in samples_of(product)]
+    step = product.metrics()[0]
+    brevity = [1 / len(sample["response_ids"]) for sample in product.samples()]
     assert step["rewards/brief/mean"] == pytest.approx(sum(brevity) / 15)
     total = step["rewards/correct/mean"] + step["rewards/brief/mean"] / 2
     assert step["critic/rewards/mean"] == pytest.approx(total)
@@ -59,7 +53,7 @@ def test_a_trl_data_set_trains_with_two_trl_rewards(product):
 )
 def test_each_form_gets_its_own_samples_and_kwargs(product, rows, source):
     product.run(*rows, product.python_reward(source, "kwargs: {scale: 2}, workers: 2"), "steps=1")
-    assert all(s["reward"] == 2 * len(s["response"]) + s["row"] for s in samples_of(product))
+    assert all(s["reward"] == 2 * len(s["response"]) + s["row"] for s in product.samples())
 
 
 def test_a_trl_reward_that_does_not_apply_leaves_the_others_to_count(product, rows):
@@ -71,8 +65,8 @@ def other(completions, answer, **_): return [5 if a < 2 else None for a in answe
 """
     product.write("two.py", source)
     product.run(*rows, "reward=[{python: 'two.py:score'}, {python: 'two.py:other'}]")
-    assert [sample["reward"] for sample in samples_of(product)[:15:5]] == [7, 5, None]
-    assert first_step(product)["rewards/score/left/mean"] == 3
+    assert [sample["reward"] for sample in product.samples()[:15:5]] == [7, 5, None]
+    assert product.metrics()[0]["rewards/score/left/mean"] == 3
 
 
 @pytest.mark.parametrize(
@@ -113,12 +107,12 @@ def score(a, b, row):
     job = [*rows, "steps=1", "grpo.samples_per_prompt=2"]
     job += [product.python_reward(source, "timeout: 1s, workers: 2, max_failures: 0.34")]
     assert "warning: " in product.run(*job).stdout
-    assert [sample["reward"] for sample in samples_of(product)] == [1, 1, None, None, 1, 1]
-    assert first_step(product)["critic/rewards/failed"] == 2
+    assert [sample["reward"] for sample in product.samples()] == [1, 1, None, None, 1, 1]
+    assert product.metrics()[0]["critic/rewards/failed"] == 2
 
     product.out = product.folder / "scored"
     product.run(*job, "reward.0.failure_score=-3")
-    assert [sample["reward"] for sample in samples_of(product)] == [1, 1, -3, -3, 1, 1]
+    assert [sample["reward"] for sample in product.samples()] == [1, 1, -3, -3, 1, 1]
 
     product.out = product.folder / "stopped"
     product.run(*job, "reward.0.max_failures=0.2", status=1)
@@ -135,7 +129,7 @@ def score(a, b, row):
 )
 def test_a_function_gets_our_arguments_by_position_and_keeps_its_options(product, rows, source):
     product.run(*rows, product.python_reward(source), "steps=1")
-    assert first_step(product)["critic/rewards/mean"] == 3
+    assert product.metrics()[0]["critic/rewards/mean"] == 3
 
 
 def test_a_function_whose_option_would_get_the_answer_is_refused(product, rows):
@@ -175,7 +169,7 @@ def score(a, b, row):
 """
     reward = product.python_reward(source, "timeout: 2s, max_failures: 1")
     product.run(*rows, reward, "steps=1", "grpo.samples_per_prompt=1")
-    scores = {sample["row"]: sample["reward"] for sample in samples_of(product)}
+    scores = {sample["row"]: sample["reward"] for sample in product.samples()}
     assert scores == {0: None, 1: 1, 2: 1}
 
 
@@ -190,7 +184,7 @@ def score(a, b, c):
     return os.getpid()
 """
     product.run(*rows, product.python_reward(source, "workers: 3"), "steps=1")
-    assert len({sample["reward"] for sample in samples_of(product)}) == 3
+    assert len({sample["reward"] for sample in product.samples()}) == 3
 
 
 def test_an_async_reward_has_a_whole_group_under_way_at_once(product, rows):
@@ -200,13 +194,13 @@ everyone = asyncio.Barrier(5)
 async def score(a, b, c): return await everyone.wait()
 """
     product.run(*rows, product.python_reward(source), "steps=1")
-    assert sorted(sample["reward"] for sample in samples_of(product)[:5]) == [0, 1, 2, 3, 4]
+    assert sorted(sample["reward"] for sample in product.samples()[:5]) == [0, 1, 2, 3, 4]
 
 
 def test_time_in_the_queue_is_no_part_of_the_deadline(product, rows):
     source = "import time\ndef score(a, b, c): return time.sleep(0.25) or 1"
     product.run(*rows, product.python_reward(source, "timeout: 2s"), "steps=1")
-    assert first_step(product)["timing_s/step"] > 2
+    assert product.metrics()[0]["timing_s/step"] > 2
 
 
 def test_rewards_work_while_other_responses_are_generated(product, rows):
@@ -222,10 +216,10 @@ def test_a_reward_runs_in_the_interpreter_that_the_job_names(product):
     assert "Set `interpreter`" in product.run(reward, status=2).stderr
     assert "there is no program" in product.run(reward, "interpreter=/absent", status=2).stderr
     product.run(reward, f"interpreter={sys.executable}", "steps=1")
-    assert first_step(product)["critic/rewards/mean"] == 4
+    assert product.metrics()[0]["critic/rewards/mean"] == 4
 
     product.out = product.folder / "by_name"
     folder, name = os.path.split(sys.executable)
     product.env["PATH"] = f"{folder}:{product.env['PATH']}"
     product.run(reward, f"interpreter={name}", "steps=1")
-    assert first_step(product)["critic/rewards/mean"] == 4
+    assert product.metrics()[0]["critic/rewards/mean"] == 4

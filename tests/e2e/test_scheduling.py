@@ -91,9 +91,7 @@ def test_a_slot_whose_gpu_keeps_its_memory_is_set_aside_and_named(product):
         "CUDA_VISIBLE_DEVICES": "1",
     }
     product.start("agent", "--name=n0")
-    load = wait_for(lambda: [node for node in product.status()["nodes"] if "load" in node])[0][
-        "load"
-    ]
+    (load,) = wait_for(lambda: [n["load"] for n in product.status()["nodes"] if "load" in n])
     assert load["gpus"]["name"] == "Simulated GPU 1"
     assert (
         'gpu_utilization_ratio{node="n0",gpu="0"} 0.75' in fetch(cluster.dashboard + "/metrics")[1]

@@ -1,23 +1,18 @@
 """Whole jobs in sharded layouts, replayed on one rank by plain PyTorch, and their drills."""
 
 import pytest
-from product import FIXTURES, Cluster, labels, needs_gpu, read_lines, wait_for
-from replay import replay
+from product import DEVICES, FIXTURES, Cluster, labels, needs_gpu, read_lines, wait_for
+from replay import assert_replays
 from safetensors.torch import load_file
 
 WIDE = [f"model={FIXTURES / 'wide'}", "log.gradients=true", "steps=2"]
 CUBE = "policy.parallel={dp: 2, tp: 2, cp: 2, sp: true, zero: 3}"
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
-def assert_replays(folder):
-    result = replay(folder)
-    assert min(result.grad_norms) > 0
+def assert_gradients_replay(folder):
+    result = assert_replays(folder, steps=2)
     assert result.first_gradient_error < 1e-4
-    assert result.grad_norm_error < 1e-3
     assert result.entropy_error < 1e-3
-    assert result.rollout_logprob_error < 1e-3
-    assert result.ref_logprob_error < 1e-3
 
 
 def responses(folder):
@@ -32,7 +27,7 @@ def test_sixteen_ranks_draw_the_samples_and_find_the_gradients_of_one(product):
         "policy.micro_batch_tokens=150",
         "rollout.parallel.tp=4",
     )
-    assert_replays(product.out)
+    assert_gradients_replay(product.out)
     assert "lm_head.weight" not in load_file(product.out / "model/model.safetensors")
     sharded = responses(product.out)
     product.out = product.folder / "one"
@@ -52,7 +47,7 @@ def test_each_role_may_have_a_layout_and_workers_of_its_own(product, device):
         "grpo.mini_batch_prompts=2",
         "--share-gpus",
     )
-    assert_replays(product.out)
+    assert_gradients_replay(product.out)
 
 
 @needs_gpu
@@ -60,7 +55,7 @@ def test_on_cuda_all_techniques_together_match_plain_pytorch(product):
     rollout = "rollout={parallel: {tp: 4}, max_new_tokens: 4}"
     recompute = "policy.activation_checkpointing=true"
     product.run(*WIDE, "device=cuda", CUBE, recompute, rollout, "--share-gpus")
-    assert_replays(product.out)
+    assert_gradients_replay(product.out)
 
 
 def test_a_tensor_parallel_group_stays_on_one_node(product):

@@ -1,14 +1,14 @@
 """Jobs that generate the next batch while this one trains."""
 
 import pytest
-from product import ENDLESS, labels, read_lines
+from product import ENDLESS, labels
 
 STALE = ["rollout.max_staleness=1", "placement=separate", "data.shuffle=false", "grpo.kl_coef=0"]
 LENGTH = "def score(source, text, truth): return len(text)"
 
 
 def assert_no_prompt_was_skipped(product, steps):
-    samples = read_lines(product.out / "samples.jsonl")[::5]
+    samples = product.samples()[::5]
     assert [(s["step"], s["row"]) for s in samples] == [
         (n // 3 + 1, n % 81) for n in range(3 * steps)
     ]
@@ -18,11 +18,11 @@ def test_samples_are_one_step_old_and_the_same_in_every_run(product):
     def samples(name, *overrides):
         product.out = product.folder / name
         product.run(*STALE, product.python_reward(LENGTH), "steps=4", *overrides)
-        return read_lines(product.out / "samples.jsonl")
+        return product.samples()
 
     first = samples("first")
     assert [sample["weight_version"] for sample in first[::15]] == [0, 0, 1, 2]
-    metrics = read_lines(product.out / "metrics.jsonl")
+    metrics = product.metrics()
     assert [step["training/updates_behind"] for step in metrics] == [0, 1, 1, 1]
     assert samples("second", "reward.0.workers=3") == first
 
@@ -31,7 +31,7 @@ def test_a_save_with_a_batch_under_way_skips_no_prompt(product):
     run = product.start_endless_run(*STALE)
     run.terminate()
     product.finish(run, status=75)
-    steps = len(read_lines(product.out / "metrics.jsonl")) + 2
+    steps = len(product.metrics()) + 2
     product.run(*STALE, f"steps={steps}", "--resume")
     assert_no_prompt_was_skipped(product, steps)
 

@@ -9,7 +9,7 @@ import time
 
 import pytest
 from harm import wedged
-from product import BINARY, ENDLESS, labels, read_lines, wait_for
+from product import BINARY, ENDLESS, labels, wait_for
 
 ACTORS = [("policy", 1), ("reference", 0), ("rollout", 0), ("reward", 0), ("driver", 0)]
 SEPARATE = ["placement=separate", "policy.parallel.dp=2", "reference.parallel.dp=1"]
@@ -74,7 +74,7 @@ def test_a_controller_that_keeps_pausing_still_finds_a_frozen_rank(cluster, prod
         for sent, seconds in ((signal.SIGSTOP, 0.6), (signal.SIGCONT, 1)):
             cluster.controller.send_signal(sent)
             time.sleep(seconds)
-        return read_lines(product.out / "errors.jsonl")
+        return product.errors()
 
     assert wait_for(failed_between_pauses)[0]["kind"] == "WORKER_FROZEN"
 
@@ -126,12 +126,12 @@ def test_what_is_suspended_and_continued_goes_on(product, parts):
     time.sleep(OUTLAST)
     for process in suspended:
         process.resume()
-    steps = len(read_lines(product.out / "metrics.jsonl"))
+    steps = len(product.metrics())
     assert any(
         line.startswith("step") and int(line[4:].partition("/")[0]) > steps + 3
         for line in run.stdout
     )
-    assert read_lines(product.out / "errors.jsonl") == []
+    assert product.errors() == []
 
 
 def test_a_slow_load_fsync_import_and_reward_are_no_errors(product):
@@ -152,7 +152,6 @@ def test_storage_has_a_deadline_of_its_own(product):
     assert "has been reading the model's files" in said
 
     product.run("timeouts.io=2s", *SLOW_STORAGE, "env.SLOW_STORAGE_IN=rankherd-worker", status=1)
-
     error = product.only_error()
     assert (error["kind"], labels(error["culprits"])) == ("WORKER_HUNG", {"policy/0"})
     assert "has been reading " in error["summary"]

@@ -5,7 +5,6 @@ import struct
 import sys
 
 import pytest
-from product import read_lines
 
 
 def test_tensorboard_reads_each_step_once_after_a_return_to_a_checkpoint(product):
@@ -13,7 +12,7 @@ def test_tensorboard_reads_each_step_once_after_a_return_to_a_checkpoint(product
     product.run("steps=4", "checkpoint.every=2")
     product.run("steps=5", "optimizer.lr=0.002", "--resume-from=2")
     events = reader.EventAccumulator(str(product.out / "tensorboard")).Reload()
-    metrics = read_lines(product.out / "metrics.jsonl")
+    metrics = product.metrics()
     assert set(events.Tags()["scalars"]) == set(metrics[0]) - {"step"}
     for name in ("critic/rewards/mean", "actor/lr"):
         assert [(event.step, event.value) for event in events.Scalars(name)] == [
@@ -54,7 +53,7 @@ def test_a_resumed_job_goes_on_with_its_offline_wandb_run(product):
     files = sorted(product.out.glob("wandb/offline-run-*/*.wandb"))
     assert {file.name for file in files} == {f"run-{(product.out / 'wandb-id').read_text()}.wandb"}
     assert [reward for file in files for reward in logged_rewards(file)] == [
-        step["critic/rewards/mean"] for step in read_lines(product.out / "metrics.jsonl")
+        step["critic/rewards/mean"] for step in product.metrics()
     ]
     assert product.processes() == []
 

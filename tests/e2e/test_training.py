@@ -9,7 +9,7 @@ import statistics
 import pytest
 import torch
 import yaml
-from product import FIXTURES, ROOT, needs_gpu, read_lines
+from product import DEVICES, FIXTURES, ROOT, needs_gpu, read_lines
 from replay import assert_replays
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -85,7 +85,7 @@ def test_prompt_ids_and_texts_are_those_of_transformers(product, architecture):
     )
     for folder in (FIXTURES / architecture, product.out / "model"):
         tokenizer = AutoTokenizer.from_pretrained(folder)
-        for sample in read_lines(product.out / "samples.jsonl"):
+        for sample in product.samples():
             expected = tokenizer.apply_chat_template(
                 conversations[sample["row"]], add_generation_prompt=True, enable_thinking=False
             )
@@ -97,7 +97,7 @@ def test_prompt_ids_and_texts_are_those_of_transformers(product, architecture):
 def test_without_a_template_a_prompt_gets_the_tokenizers_own_special_tokens(product):
     product.run("data.chat_template=none", "data.shuffle=false", "steps=1")
     expected = AutoTokenizer.from_pretrained(FIXTURES / "llama")("What is 1 plus 1?")["input_ids"]
-    assert read_lines(product.out / "samples.jsonl")[0]["prompt_ids"] == expected
+    assert product.samples()[0]["prompt_ids"] == expected
     assert expected.count(0) == 1
 
 
@@ -106,8 +106,8 @@ def test_the_layout_changes_neither_samples_nor_gradients(product):
         product.out = product.folder / name
         product.run(*overrides)
         return (
-            [sample["response_ids"] for sample in read_lines(product.out / "samples.jsonl")],
-            [step["actor/grad_norm"] for step in read_lines(product.out / "metrics.jsonl")],
+            [sample["response_ids"] for sample in product.samples()],
+            [step["actor/grad_norm"] for step in product.metrics()],
         )
 
     responses, norms = outcome("one", [])
@@ -130,7 +130,7 @@ def test_more_ranks_than_samples(product):
 def test_several_updates_a_step_use_the_log_probs_from_before_the_first(product):
     product.run("grpo.mini_batch_prompts=2", "optimizer.lr=0.01", "policy.parallel.dp=2")
     assert_replays(product.out)
-    assert max(step["actor/pg_clipfrac"] for step in read_lines(product.out / "metrics.jsonl")) > 0
+    assert max(step["actor/pg_clipfrac"] for step in product.metrics()) > 0
 
 
 def test_without_a_kl_term_no_reference_is_started(product):
@@ -140,18 +140,16 @@ def test_without_a_kl_term_no_reference_is_started(product):
     assert not list(product.out.glob("logs/*/reference-0.log"))
 
 
-def test_the_stop_token_is_trained_unless_it_is_ignored(product):
-    model = shutil.copytree(FIXTURES / "llama", product.folder / "model")
-    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(2, 40))}))
-    product.run(f"model={model}")
+def test_the_stop_token_is_trained_unless_it_is_ignored(product, ragged):
+    product.run(ragged)
     assert_replays(product.out)
-    samples = read_lines(product.out / "samples.jsonl")
+    samples = product.samples()
     assert {sample["stop"] for sample in samples} == {"eos", "length"}
     assert all((2 <= s["response_ids"][-1] < 40) == (s["stop"] == "eos") for s in samples)
 
     shutil.rmtree(product.out / "checkpoints")
-    product.run(f"model={model}", "rollout.ignore_eos=true", "--resume")
-    assert {len(s["response_ids"]) for s in read_lines(product.out / "samples.jsonl")} == {16}
+    product.run(ragged, "rollout.ignore_eos=true", "--resume")
+    assert {len(s["response_ids"]) for s in product.samples()} == {16}
 
 
 def test_python_rewards_are_weighted_and_unscored_samples_are_left_out(product):
@@ -169,19 +167,19 @@ def cycle(data_source, solution_str, ground_truth, extra_info=None):
 """,
     )
     rows = [{"prompt": "p", "answer": n, "data_source": "sums", "twice": 2 * n} for n in range(3)]
-    data = product.write("rows.jsonl", "\n".join(map(json.dumps, rows)))
+    data = product.write_rows("rows.jsonl", rows)
     product.run(
         f"data.train={data}",
         "reward=[{python: 'mine.py:cycle', weight: 0.5}, {builtin: regex, pattern: ^, weight: 3}]",
     )
     assert_replays(product.out)
-    samples = read_lines(product.out / "samples.jsonl")
+    samples = product.samples()
     assert [sample["reward"] for sample in samples[:5]] == [3.5, None, 3, None, 4]
-    assert read_lines(product.out / "metrics.jsonl")[0]["critic/rewards/unscored"] == 6
+    assert product.metrics()[0]["critic/rewards/unscored"] == 6
     assert "scoring 2" in next(product.out.glob("logs/*/reward-0.log")).read_text()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_bf16_learns_with_weights_sent_to_a_separate_rollout(product, device):
     overrides = [
         "precision=bf16",

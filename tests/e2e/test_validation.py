@@ -1,12 +1,11 @@
 """Validation: its figures, and what a fault or a stop in the middle of it costs."""
 
-import json
 import statistics
 
 import pytest
 import torch
 from outcomes import outcome, undisturbed
-from product import read_lines, wait_for
+from product import wait_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROWS = [{"prompt": f"Say {n}.", "data_source": ("even", "odd")[n % 2]} for n in range(5)]
@@ -25,14 +24,14 @@ def score(data_source, solution_str, ground_truth, extra_info):
 
 @pytest.fixture
 def job(product):
-    data = product.write("held_out.jsonl", "\n".join(map(json.dumps, ROWS)))
+    data = product.write_rows("held_out.jsonl", ROWS)
     reward = product.python_reward(f"FOLDER = {str(product.folder)!r}{REWARD}")
     return [reward, f"data.validation={data}", "validation.every=2"]
 
 
 def test_greedy_validation_is_that_of_transformers_and_leaves_training_alone(product, job):
     said = product.run(*job, "policy.parallel.dp=2").stdout
-    metrics = read_lines(product.out / "metrics.jsonl")
+    metrics = product.metrics()
     assert ["val-core/odd/reward/mean@1" in step for step in metrics] == [False, True, True]
     assert "validation after step 2:  even " in said
 
@@ -77,7 +76,7 @@ def test_a_stop_does_not_wait_for_the_rest_of_a_validation_which_resuming_makes_
     assert any("sav" in line for line in run.stdout)
     hold.unlink()
     assert "validation after" not in product.finish(run, status=75).stdout
-    assert len(read_lines(product.out / "metrics.jsonl")) == 2
+    assert len(product.metrics()) == 2
     product.run(*job, "--resume")
     assert outcome(product.out) == undisturbed(product, *job)
 
@@ -93,10 +92,10 @@ def score(data_source, solution_str, ground_truth):
     product.run(*job, product.python_reward(source, "max_failures: 0.3"), status=1)
     error = product.only_error()
     assert (error["kind"], error["step"], error["phase"]) == ("REWARD_FAILED", 2, "validate")
-    assert len(read_lines(product.out / "metrics.jsonl")) == 2
+    assert len(product.metrics()) == 2
 
     said = product.run(*job, product.python_reward(source, "max_failures: 0.4"), "--resume").stdout
     assert "training for" not in said
     assert "odd no score (a reward failed on 100%)" in said
-    _, last = read_lines(product.out / "metrics.jsonl")
+    _, last = product.metrics()
     assert [last[f"val-aux/{source}/failed/mean@128"] for source in ("even", "odd")] == [0, 1]

@@ -27,10 +27,6 @@ def distributions(model, prompt, response, temperature):
     return (logits / temperature).log_softmax(-1)
 
 
-def response_logprobs(model, prompt, response, temperature):
-    return distributions(model, prompt, response, temperature)[range(len(response)), response]
-
-
 def gradient_error(model, norm, folder):
     """The largest of any parameter, relative to its norm or a thousandth of the whole's."""
     logged = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
@@ -114,11 +110,12 @@ def replay(folder):
     result = Replay(policy)
     samplers = {}  # By weight version, where samples may be stale.
     version = 0
-
     temperature = job["rollout"]["temperature"]
 
     def logprobs(model, sample):
-        return response_logprobs(model, sample["prompt_ids"], sample["response_ids"], temperature)
+        response = sample["response_ids"]
+        table = distributions(model, sample["prompt_ids"], response, temperature)
+        return table[range(len(response)), response]
 
     @torch.no_grad()
     def prepare(group):
@@ -182,9 +179,9 @@ def replay(folder):
     return result
 
 
-def assert_replays(folder):
+def assert_replays(folder, steps=3):
     result = replay(folder)
-    assert len(result.grad_norms) == 3
+    assert len(result.grad_norms) == steps
     assert min(result.grad_norms) > 0
     assert result.grad_norm_error < 1e-3
     assert result.rollout_logprob_error < 1e-3
