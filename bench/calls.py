@@ -1,13 +1,10 @@
 """The cost of actor calls and of starting actors, in Ray and in rankherd, in turn."""
 
 import argparse
-import contextlib
 import json
-import tempfile
-from pathlib import Path
 
 from peer import ratios, run_peer, spread
-from product import BINARY, Product
+from product import BINARY, temporary_product
 
 RATES = {
     "one_at_a_time": "calls a second, one at a time",
@@ -21,12 +18,9 @@ TIMES = {
 
 
 def run_own() -> dict[str, float]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(Product(Path(folder))) as product,
-    ):
-        product.finish(product.start(folder, program=BINARY.with_name("bench-echo")))
-        return dict(json.loads(Path(folder, "figures.json").read_text()))
+    with temporary_product() as product:
+        product.finish(product.start(product.folder, program=BINARY.with_name("bench-echo")))
+        return dict(json.loads((product.folder / "figures.json").read_text()))
 
 
 def main() -> None:

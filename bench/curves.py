@@ -1,18 +1,14 @@
 """Reward curves of rankherd and TRL on the quickstart's task, from the same data and reward."""
 
 import argparse
-import contextlib
 import json
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
-import yaml
 from peer import fetch_model, run_peer
-from product import ROOT, Product, read_lines
+from product import QUICKSTART, REAL_MODEL, ROOT, read_lines, temporary_product
 
-QUICKSTART = ROOT / "examples/quickstart.yaml"
 SEEDS = (0, 1, 2)
 WINDOW = 5
 """Steps that are averaged before they are compared, since one step has only four prompts."""
@@ -30,21 +26,19 @@ def trl_curve(data: Path, seed: int) -> Curve:
     """Kept beside the data, since each takes ten minutes."""
     kept = data.with_name(f"trl-{seed}.json")
     if not kept.exists():
-        fetch_model(yaml.safe_load(QUICKSTART.read_text())["model"])
-        run_peer("trl_quickstart.py", data, seed, kept)
+        fetch_model(REAL_MODEL)
+        trl = run_peer("trl_quickstart.py", QUICKSTART, data, seed)
+        kept.write_text(json.dumps(trl["rewards"]))
     return list(json.loads(kept.read_text()))
 
 
 def own_curve(data: Path, seed: int) -> Curve:
     reward = f"reward=[{{python: '{ROOT}/examples/trl_rewards.py:correct'}}]"
     settings = [f"data.train={data}", reward, f"seed={seed}", "checkpoint.every=0"]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(Product(Path(folder))) as product,
-    ):
+    with temporary_product() as product:
         del product.env["HF_HUB_OFFLINE"]
         product.call("run", QUICKSTART, *settings, "--out", product.out, patience=3600)
-        return [step["critic/rewards/mean"] for step in read_lines(product.out / "metrics.jsonl")]
+        return [step["critic/rewards/mean"] for step in product.metrics()]
 
 
 def compare(curves: dict[str, list[Curve]]) -> bool:

@@ -1,11 +1,9 @@
 """Time and memory from `rankherd run` to the first step, on a million rows in verl's schema."""
 
 import argparse
-import contextlib
 import csv
 import json
 import random
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +11,7 @@ from typing import Any
 
 import pyarrow
 import pyarrow.parquet
-from product import Product
+from product import temporary_product
 
 WORDS = ["Ann", "buys", "12", "apples", "and", "sells", "half", "of", "them", "for", "$3", "each."]
 BATCH = 10000
@@ -56,11 +54,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000)
     count = parser.parse_args().rows
     for suffix in ("parquet", "jsonl", "json", "csv"):
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            contextlib.closing(Product(Path(folder))) as product,
-        ):
-            data = Path(folder) / f"rows.{suffix}"
+        with temporary_product() as product:
+            data = product.folder / f"rows.{suffix}"
             write(data, count)
             start = time.monotonic()
             product.start_endless_run(f"data.train={data}", "reward=[{builtin: gsm8k}]")

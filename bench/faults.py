@@ -10,17 +10,23 @@ import random
 import signal
 import statistics
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from harm import Network, wedged
-from product import ENDLESS, Cluster, NetworkedCluster, Product, labels, wait_for
+from product import (
+    ENDLESS,
+    Cluster,
+    NetworkedCluster,
+    Product,
+    labels,
+    parse_time,
+    temporary_product,
+    wait_for,
+)
 
 PROGRESS, FROZEN, NODE = 3, 6, 3
 # By fault: the kind of its error, and the seconds within which that is promised.
@@ -62,7 +68,7 @@ class Outcome:
 
 
 class Trial:
-    def __init__(self, folder: Path, network: Any, fault: str, dice: random.Random) -> None:
+    def __init__(self, product: Product, network: Any, fault: str, dice: random.Random) -> None:
         self._fault, self._network, self._dice = fault, network, dice
         separate = dice.random() < 0.4
         roles = list(RANKS)[: 3 if fault == "device_error" else None]
@@ -71,14 +77,14 @@ class Trial:
         self._role = dice.choice(roles)
         self._rank = dice.randrange(RANKS[self._role] if separate or RANKS[self._role] == 1 else 4)
         self._node = dice.choice(["n0", "n1"])
-        self.description = f"{fault}, {self._role}/{self._rank}, {self._node}, separate={separate}"
+        self._description = f"{fault}, {self._role}/{self._rank}, {self._node}, separate={separate}"
 
-        self.product = Product(folder)
+        self._product = product
         slots = 4 if separate else 2
         self._cluster = (
-            NetworkedCluster(self.product, network, slots)
+            NetworkedCluster(self._product, network, slots)
             if network
-            else Cluster(self.product, slots)
+            else Cluster(self._product, slots)
         )
         self._arguments = [
             ENDLESS,
@@ -105,7 +111,7 @@ class Trial:
             yield
 
     def _await_report(self) -> float:
-        errors = self.product.out / "errors.jsonl"
+        errors = self._product.out / "errors.jsonl"
         give_up = time.time() + 120
         while not (errors.exists() and errors.stat().st_size) and time.time() < give_up:
             time.sleep(0.002)
@@ -117,14 +123,12 @@ class Trial:
             drill = f"{self._fault}:{self._role}/{self._rank}@{self._dice.randint(1, 8)}"
             self._cluster.submit(*self._arguments, "--inject", drill)
             reported = self._await_report()
-            logs = "".join(log.read_text() for log in self.product.folder.glob("n?/logs/*/*.log"))
+            logs = "".join(log.read_text() for log in self._product.folder.glob("n?/logs/*/*.log"))
             last = [line for line in logs.splitlines() if " injecting " in line][-1]
-            return datetime.fromisoformat(
-                last.split()[0].replace("Z", "+00:00")
-            ).timestamp(), reported
+            return parse_time(last.split()[0]).timestamp(), reported
         job = self._cluster.submit(*self._arguments)
         wait_for(lambda: self._cluster.job(job)["step"] > 0)
-        pid = self.product.pid_of(self._role, self._rank)
+        pid = self._product.pid_of(self._role, self._rank)
         time.sleep(self._dice.random() / 2)
         caused = time.time()
         with self._harm(pid):
@@ -144,14 +148,14 @@ class Trial:
 
     def run(self) -> Outcome:
         caused, reported = self._cause()
-        error = self.product.await_error()
-        wait_for(lambda: not self.product.job_processes())
+        error = self._product.await_error()
+        wait_for(lambda: not self._product.job_processes())
         cleanup = time.time() - reported
-        self.product.only_error()
+        self._product.only_error()
         right = error["kind"] == PROMISES[self._fault][0] and self._names_the_culprit(error)
         if not right or reported - caused > PROMISES[self._fault][1]:
             said = f"{error['kind']} after {reported - caused:.2f} s: {error['summary']}"
-            print(f"{self.description}: {said}", file=sys.stderr)
+            print(f"{self._description}: {said}", file=sys.stderr)
         return Outcome(right, reported - caused, cleanup)
 
 
@@ -172,8 +176,9 @@ def print_table(outcomes: dict[str, list[Outcome]]) -> None:
     cleanups = [
         run.cleanup for fault in outcomes.keys() - {"node cut off"} for run in outcomes[fault]
     ]
-    median, longest = statistics.median(cleanups), max(cleanups)
-    print(f"Until all processes are gone: median {median:.2f} s, longest {longest:.2f} s")
+    if cleanups:
+        median, longest = statistics.median(cleanups), max(cleanups)
+        print(f"Until all processes are gone: median {median:.2f} s, longest {longest:.2f} s")
 
 
 def main() -> None:
@@ -192,13 +197,9 @@ def main() -> None:
     for fault in dice.choices(faults, k=options.count):
         # Half of the others run over TCP too, and half over shared memory.
         networked = fault in NETWORK_FAULTS or (dice.random() < 0.5 and Network.possible())
-        with contextlib.ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            trial = Trial(
-                folder, stack.enter_context(Network()) if networked else None, fault, dice
-            )
-            stack.callback(trial.product.close)
-            outcomes[fault].append(trial.run())
+        hosts = Network() if networked else contextlib.nullcontext()
+        with hosts as network, temporary_product() as product:
+            outcomes[fault].append(Trial(product, network, fault, dice).run())
     print_table(outcomes)
     sys.exit(not all(run.right for runs in outcomes.values() for run in runs))
 

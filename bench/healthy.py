@@ -8,11 +8,9 @@ import contextlib
 import itertools
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
-from product import Cluster, Product, read_lines
+from product import Cluster, read_lines, temporary_product
 
 TIMEOUTS = "timeouts={progress: 5s, frozen: 5s, node: 3s}"
 LAYOUTS = [
@@ -27,9 +25,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=20)
     end = time.monotonic() + 60 * parser.parse_args().minutes
     jobs = steps = errors = warnings = 0
-    with contextlib.ExitStack() as stack:
-        product = Product(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        stack.callback(product.close)
+    with temporary_product() as product, contextlib.ExitStack() as stack:
         for _ in range(4):
             # The kernel may share the cores out by session, and each worker has its own.
             loop = [sys.executable, "-c", "while True: pass"]

@@ -4,16 +4,13 @@ Prompts are cut to their limit and no response ends early, which is the case tha
 """
 
 import argparse
-import contextlib
 import json
 import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from product import FIXTURES, Product, read_lines
+from product import FIXTURES, REAL_MODEL, Product, temporary_product
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = {
     "vocab_size": 49152,
     "hidden_size": 576,
@@ -69,7 +66,7 @@ def measure(product: Product, settings: list[str]) -> Memory:
     plan = json.loads(product.call("plan", product.job, *settings, "--json").stdout)
     run = ["run", product.job, *settings, "--out", product.out, "--share-gpus"]
     product.call(*run, patience=3600)
-    (step,) = read_lines(product.out / "metrics.jsonl")
+    (step,) = product.metrics()
     shutil.rmtree(product.out)
     prefix = "perf/memory_gb/"
     measured = {key.removeprefix(prefix): step[key] for key in step if key.startswith(prefix)}
@@ -122,17 +119,14 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--offline", action="store_true", help="random weights of the same shape")
     arguments = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(Product(Path(folder))) as product,
-    ):
+    with temporary_product() as product:
         del product.env["HF_HUB_OFFLINE"]
         if arguments.offline:
             save_random_model(product.folder / "model")
         rows = [{"prompt": "1 2 " * ACTIVATION_TOKENS}] * 16
-        data = product.write("rows.jsonl", "\n".join(map(json.dumps, rows)))
+        data = product.write_rows("rows.jsonl", rows)
         common = [
-            f"model={product.folder / 'model' if arguments.offline else MODEL}",
+            f"model={product.folder / 'model' if arguments.offline else REAL_MODEL}",
             f"device={arguments.device}",
             f"data={{train: {data}, chat_template: none, overlong: truncate}}",
             *["precision=auto", "steps=1", "checkpoint.every=0", "rollout.ignore_eos=true"],

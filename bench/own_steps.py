@@ -1,14 +1,12 @@
 """Runs a job for a few steps, and says where their time and memory went."""
 
-import contextlib
 import json
 import math
-import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from product import Product, read_lines, wait_for
+from product import temporary_product, wait_for
 from workload import SAMPLES, Workload
 
 
@@ -41,10 +39,7 @@ def _busy_seconds(trace: Path) -> float:
 def run_steps(workload: Workload, job: dict[str, Any]) -> Steps:
     """The job goes on past its steps, so that its processes are there to be measured."""
     count = job["steps"]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(Product(Path(folder))) as product,
-    ):
+    with temporary_product() as product:
         product.job.write_text(json.dumps(job))
         run = product.start_endless_run(f"log.trace_step={count}")
         shown = [time.perf_counter()]
@@ -54,7 +49,7 @@ def run_steps(workload: Workload, job: dict[str, Any]) -> Steps:
         resident = product.peak_bytes()
         trace = product.out / f"trace-{count}.json"
         wait_for(trace.exists)
-        metrics = read_lines(product.out / "metrics.jsonl")[:count]
+        metrics = product.metrics()[:count]
         idle_share = 1 - _busy_seconds(trace) / (shown[-1] - shown[-2]) if count > 1 else math.nan
     flops = [
         job["data"]["prompts_per_step"]

@@ -1,21 +1,18 @@
 """What a save and a kill -9 cost, on SmolLM2-135M with dp 2."""
 
-import contextlib
 import os
 import signal
 import statistics
-import tempfile
 import time
-from pathlib import Path
 
-from product import ROOT, Product, read_lines
+from product import QUICKSTART, Product, temporary_product
 
-JOB = [ROOT / "examples/quickstart.yaml", "policy.parallel.dp=2", "checkpoint.every=2"]
+SETTINGS = ["steps=100", "policy.parallel.dp=2", "checkpoint.every=2"]
 QUIET_STEPS = 7
 
 
 def report_saves(product: Product) -> None:
-    steps = read_lines(product.out / "metrics.jsonl")[:QUIET_STEPS]
+    steps = product.metrics()[:QUIET_STEPS]
     # A step's line has the wait for the save before it, and shares the cores with its writing.
     quiet, writing = (
         statistics.median(step["timing_s/step"] for step in steps[first::2]) for first in (1, 2)
@@ -27,29 +24,27 @@ def report_saves(product: Product) -> None:
 
 
 def main() -> None:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(Product(Path(folder))) as product,
-    ):
+    with temporary_product() as product:
         del product.env["HF_HUB_OFFLINE"]
-        run = product.start("run", *JOB, "steps=100", "--out", product.out)
-        product.env["RANKHERD_CONTROLLER"] = run.stdout.readline().split()[3].rstrip(",")
+        product.job = QUICKSTART
+        run = product.start_endless_run(*SETTINGS)
 
         def await_line(start: str) -> str:
             return str(next(line for line in run.stdout if line.startswith(start)))
 
-        for _ in range(QUIET_STEPS):
+        for _ in range(QUIET_STEPS - 1):
             await_line("step")
         report_saves(product)
-        for victims in (["policy/1"], ["driver/0"], ["policy/0", "policy/1"]):
-            pids = [product.pid_of(v.split("/")[0], int(v.split("/")[1])) for v in victims]
+        for victims in ([("policy", 1)], [("driver", 0)], [("policy", 0), ("policy", 1)]):
+            pids = [product.pid_of(*victim) for victim in victims]
             start = time.monotonic()
             for pid in pids:
                 os.kill(pid, signal.SIGKILL)
             said = await_line("recovered").strip()
             await_line("training for")
             seconds = time.monotonic() - start
-            print(f"kill -9 of {' and '.join(victims)}: training after {seconds:.1f} s ({said})")
+            names = " and ".join(f"{role}/{rank}" for role, rank in victims)
+            print(f"kill -9 of {names}: training after {seconds:.1f} s ({said})")
             for _ in range(2):
                 await_line("step")
 

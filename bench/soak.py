@@ -6,13 +6,12 @@ import os
 import random
 import signal
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import psutil
 from outcomes import outcome
-from product import Cluster, Product, read_lines, wait_for
+from product import Cluster, Product, temporary_product, wait_for
 
 STEP_SECONDS = 1
 SAMPLES_PER_STEP = 15
@@ -48,17 +47,14 @@ def main() -> None:
     options = parser.parse_args()
     chance = random.Random(options.seed)
     steps = round(options.minutes * 60 / STEP_SECONDS)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(Product(Path(folder))) as product,
-    ):
+    with temporary_product() as product:
         cluster = Cluster(product, slots=3)
         arguments = [*LAYOUT, f"steps={steps}", product.python_reward(REWARD)]
         idle = descriptors(product)
         print("before the job:", holdings(product), flush=True)
         job = cluster.submit(*arguments, "recovery.max_restarts=3", "env.PACED=1")
-        due = chance.randint(options.gap // 2, options.gap * 3 // 2) // STEP_SECONDS
-        while due < steps - 3:
+        due, gaps = 0, (options.gap // 2, options.gap * 3 // 2)
+        while (due := due + chance.randint(*gaps) // STEP_SECONDS) < steps - 3:
             while (status := cluster.job(job))["step"] < due:
                 if "ended" in status:
                     sys.exit(f"the job ended early: {status.get('error')}")
@@ -69,13 +65,12 @@ def main() -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 print(f"step {due}: {holdings(product)}; {sent.name} to {role}/{rank}", flush=True)
             os.kill(product.pid_of(role, rank), sent)
-            due += chance.randint(options.gap // 2, options.gap * 3 // 2) // STEP_SECONDS
         state = cluster.await_end(job)["state"]
         # An agent closes a process's descriptors a moment after its end.
         wait_for(lambda: not product.job_processes() and descriptors(product) <= idle)
         print("after the job:", holdings(product))
-        goodput = read_lines(product.out / "metrics.jsonl")[-1]["perf/goodput"]
-        faults = len(read_lines(product.out / "errors.jsonl"))
+        goodput = product.metrics()[-1]["perf/goodput"]
+        faults = len(product.errors())
         print(f"{state} after {faults} faults, with {goodput:.1%} of its time in kept steps")
 
         calm = product.folder / "undisturbed"

@@ -3,13 +3,11 @@
 The hung rank only keeps its heartbeat and its watchdog going, so its share is what those cost.
 """
 
-import contextlib
-import tempfile
 import time
 from pathlib import Path
 
 import psutil
-from product import Product
+from product import temporary_product
 
 SECONDS = 20
 
@@ -20,10 +18,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def main() -> None:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(Product(Path(folder))) as product,
-    ):
+    with temporary_product() as product:
         run = product.start_endless_run("policy.parallel.dp=4", "--inject", "hang:policy/1@2")
         next(line for line in run.stdout if "has made no progress" in line)
         pids = {

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from peer import fetch_model
-from product import ROOT, read_lines
+from product import REAL_MODEL, ROOT, read_lines
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config, set_seed
 
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = 8
 SHAPES = {
     "qwen2.5-0.5b": {
