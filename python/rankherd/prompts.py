@@ -45,7 +45,7 @@ class PromptSet:
         self._rows_read = 0
         self.overlong = 0
         self.longest = 0
-        """Of those that have been tokenized, which any beyond `prompt_positions` leads to."""
+        """Of those that were tokenized. It is beyond `prompt_positions` if any prompt is."""
 
     def __len__(self) -> int:
         return len(self._rows)
