@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from replay import distributions, grpo_loss
+from replay import grpo_loss, score_response
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
@@ -133,9 +133,9 @@ def save_expected(folder, batch):
     logprobs, entropies, losses = [], [], []
     for group in batch["groups"]:
         for sample in group["samples"]:
-            response = sample["response"]
-            table = distributions(model, group["prompt"], response, batch["temperature"])
-            picked, entropy = table[range(len(response)), response], -(table.exp() * table).sum(-1)
+            picked, entropy = score_response(
+                model, group["prompt"], sample["response"], batch["temperature"]
+            )
             old, ref, advantage = (
                 torch.tensor(sample[key]) for key in ("old_logprobs", "ref_logprobs", "advantage")
             )

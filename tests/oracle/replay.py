@@ -22,9 +22,12 @@ def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
 
 
-def distributions(model, prompt, response, temperature):
+def score_response(model, prompt, response, temperature):
+    """The log-prob of each of its tokens, and the entropy where each was drawn."""
     logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
-    return (logits / temperature).log_softmax(-1)
+    table = (logits / temperature).log_softmax(-1)
+    entropies = -(table.exp() * table).sum(-1)
+    return table[range(len(response)), response], entropies
 
 
 def gradient_error(model, norm, folder):
@@ -96,87 +99,98 @@ class Replay:
         setattr(self, name, max(getattr(self, name), error.item()))
 
 
-def replay(folder):
-    folder = Path(folder)
-    job = yaml.safe_load((folder / "job.yaml").read_text())
-    policy = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
-    reference = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
-    settings = job["optimizer"]
-    optimizer = torch.optim.AdamW(
-        policy.parameters(), lr=settings["lr"], weight_decay=settings["weight_decay"]
-    )
-    name = settings["schedule"].replace("constant", "constant_with_warmup")
-    schedule = get_scheduler(name, optimizer, settings["warmup_steps"], job["steps"])
-    result = Replay(policy)
-    samplers = {}  # By weight version, where samples may be stale.
-    version = 0
-    temperature = job["rollout"]["temperature"]
+class Trainer:
+    """Trains on a run's samples, and notes in `result` how far the run's own figures are."""
 
-    def logprobs(model, sample):
-        response = sample["response_ids"]
-        table = distributions(model, sample["prompt_ids"], response, temperature)
-        return table[range(len(response)), response]
+    def __init__(self, folder):
+        self.folder = folder
+        self.job = job = yaml.safe_load((folder / "job.yaml").read_text())
+        self.policy = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+        self.reference = copy.deepcopy(self.policy)
+        settings = job["optimizer"]
+        self.optimizer = torch.optim.AdamW(
+            self.policy.parameters(), lr=settings["lr"], weight_decay=settings["weight_decay"]
+        )
+        name = settings["schedule"].replace("constant", "constant_with_warmup")
+        self.schedule = get_scheduler(name, self.optimizer, settings["warmup_steps"], job["steps"])
+        self.result = Replay(self.policy)
+        self.samplers = {}  # By weight version, where samples may be stale.
+        self.version = 0
+
+    def score(self, model, sample):
+        temperature = self.job["rollout"]["temperature"]
+        return score_response(model, sample["prompt_ids"], sample["response_ids"], temperature)
 
     @torch.no_grad()
-    def prepare(group):
-        advantages = advantages_of(group, job["grpo"]["advantage"])
+    def prepare(self, group):
+        advantages = advantages_of(group, self.job["grpo"]["advantage"])
         for sample, advantage in zip(group, advantages, strict=True):
-            old = logprobs(policy, sample)
-            sampled = logprobs(samplers[sample["weight_version"]], sample) if samplers else old
+            old, _ = self.score(self.policy, sample)
+            ref, _ = self.score(self.reference, sample)
+            sampled = old
+            if self.samplers:
+                sampled, _ = self.score(self.samplers[sample["weight_version"]], sample)
             sample["truth"] = {
                 "old": old,
-                "ref": logprobs(reference, sample),
+                "ref": ref,
                 "sampled": sampled,
                 "advantages": torch.tensor(advantage),
             }
-            result.note("advantage_error", sample["advantage"], advantage)
-            result.note("rollout_logprob_error", sample["rollout_logprobs"], sampled)
-            if job["grpo"]["kl_coef"] > 0:
-                result.note("ref_logprob_error", sample["ref_logprobs"], sample["truth"]["ref"])
+            self.result.note("advantage_error", sample["advantage"], advantage)
+            self.result.note("rollout_logprob_error", sample["rollout_logprobs"], sampled)
+            if self.job["grpo"]["kl_coef"] > 0:
+                self.result.note("ref_logprob_error", sample["ref_logprobs"], ref)
         return [sample for sample in group if sample["reward"] is not None]
 
-    def update(samples):
-        optimizer.zero_grad()
+    def update(self, samples):
+        """Returns the gradient's norm and the mean entropy."""
+        job, policy = self.job, self.policy
+        self.optimizer.zero_grad()
         tokens = sum(len(sample["response_ids"]) for sample in samples)
         entropy = 0
         for sample in samples:
-            response = sample["response_ids"]
-            table = distributions(policy, sample["prompt_ids"], response, temperature)
-            entropies = -(table.exp() * table).sum(-1)
+            logprobs, entropies = self.score(policy, sample)
             entropy += entropies.sum().item() / tokens
-            picked = table[range(len(response)), response]
-            loss = grpo_loss(picked, entropies, **sample["truth"], settings=job["grpo"])
+            loss = grpo_loss(logprobs, entropies, **sample["truth"], settings=job["grpo"])
             (loss.sum() / divisor(sample, samples, job)).backward()
         norm = torch.stack([p.grad.double().norm() for p in policy.parameters()]).norm()
-        if job["log"].get("gradients") and result.first_gradient_error is None:
-            logged = folder / "gradients/update-1"
-            result.first_gradient_error = gradient_error(policy, norm, logged)
+        if job["log"].get("gradients") and self.version == 0:
+            logged = self.folder / "gradients/update-1"
+            self.result.first_gradient_error = gradient_error(policy, norm, logged)
         torch.nn.utils.clip_grads_with_norm_(
-            policy.parameters(), settings["grad_clip"], norm.float()
+            policy.parameters(), job["optimizer"]["grad_clip"], norm.float()
         )
-        optimizer.step()
+        self.optimizer.step()
+        self.version += 1
         return norm.item(), entropy
 
-    steps = itertools.groupby(read_lines(folder / "samples.jsonl"), lambda s: s["step"])
-    for (_, samples), metrics in zip(steps, read_lines(folder / "metrics.jsonl"), strict=True):
+    def step(self, samples, metrics):
+        job = self.job
         if job["rollout"]["max_staleness"]:
-            samplers[version] = copy.deepcopy(policy)
+            self.samplers[self.version] = copy.deepcopy(self.policy)
         kept = [sample for sample in samples if not sample["dropped"]]
         count = job["grpo"]["samples_per_prompt"]
-        groups = [prepare(kept[first : first + count]) for first in range(0, len(kept), count)]
+        groups = [self.prepare(kept[first : first + count]) for first in range(0, len(kept), count)]
         size = job["grpo"]["mini_batch_prompts"] or job["data"]["prompts_per_step"]
         updates = [
-            update(list(itertools.chain(*groups[first : first + size])))
+            self.update(list(itertools.chain(*groups[first : first + size])))
             for _ in range(job["grpo"]["update_epochs"])
             for first in range(0, len(groups), size)
         ]
-        version += len(updates)
-        schedule.step()
+        self.schedule.step()
         norm, entropy = torch.tensor(updates, dtype=torch.double).mean(0).tolist()
-        result.note("entropy_error", metrics.get("actor/entropy", torch.nan), entropy)
-        result.grad_norms.append(norm)
-        result.note("grad_norm_error", metrics["actor/grad_norm"] / norm, 1.0)
-    return result
+        self.result.note("entropy_error", metrics.get("actor/entropy", torch.nan), entropy)
+        self.result.grad_norms.append(norm)
+        self.result.note("grad_norm_error", metrics["actor/grad_norm"] / norm, 1.0)
+
+
+def replay(folder):
+    folder = Path(folder)
+    trainer = Trainer(folder)
+    steps = itertools.groupby(read_lines(folder / "samples.jsonl"), lambda s: s["step"])
+    for (_, samples), metrics in zip(steps, read_lines(folder / "metrics.jsonl"), strict=True):
+        trainer.step(samples, metrics)
+    return trainer.result
 
 
 def assert_replays(folder, steps=3):
