@@ -51,7 +51,7 @@ def test_a_job_waits_for_slots_until_the_one_before_it_is_cancelled(cluster, pro
 def test_a_lost_agent_fails_its_job_and_can_rejoin(cluster, product):
     job = cluster.submit_endless()
     cluster.agents["n1"].kill()
-    wait_for(lambda: product.errors())
+    wait_for(product.errors)
     assert cluster.job(job)["error"] == product.only_error()
     assert product.only_error()["kind"] == "NODE_LOST"
     assert {culprit["node"] for culprit in product.only_error()["culprits"]} == {"n1"}

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 import yaml
 from harm import Network
-from product import BINARY, ENDLESS, ROOT, read_lines, tool, wait_for
+from product import BINARY, ENDLESS, ROOT, tool, wait_for
 
 DEPLOY = ROOT / "deploy"
 UNITS = sorted((DEPLOY / "systemd").glob("*.service"))
@@ -69,7 +69,7 @@ def test_the_slurm_script_runs_a_job_on_a_real_slurm(product):
             return (product.folder / "said").read_text()
 
         assert "step 3/3" in batch("--out", product.out, status=0)
-        assert len(read_lines(product.out / "metrics.jsonl")) == 3
+        assert len(product.metrics()) == 3
         assert "WORKER_CRASHED" in batch("--inject=crash:policy/1@1", status=1)
 
         def slurm(command, *arguments):

@@ -128,7 +128,7 @@ def test_ctrl_c_leaves_no_process_not_even_a_stopped_one(product):
     os.killpg(run.pid, signal.SIGINT)
     product.finish(run, status=130)
     assert not list(Path("/dev/shm").glob(f"*_{worker}_*"))
-    assert (product.out / "errors.jsonl").read_text() == ""
+    assert product.errors() == []
     wait_for(lambda: not product.processes())
 
 
@@ -136,7 +136,7 @@ def test_a_closed_pipe_cancels_the_job_without_an_error(product):
     run = product.start_endless_run()
     run.stdout.close()
     assert run.wait(PATIENCE) == 130
-    assert (product.out / "errors.jsonl").read_text() == ""
+    assert product.errors() == []
 
 
 @pytest.mark.parametrize("victim", ["run", "controller", "agent"])
