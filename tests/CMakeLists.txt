@@ -24,9 +24,9 @@ rankherd_program(
 
 rankherd_program(
   model_tests
-  SOURCES unit/main.cc model/generation_test.cc model/ledger_test.cc model/offload_test.cc
-          model/ops_test.cc model/policy_test.cc model/slices_test.cc model/training_test.cc
-          model/variants_test.cc support/simulated_nccl.cc
+  SOURCES unit/main.cc model/examiner_test.cc model/generation_test.cc model/ledger_test.cc
+          model/offload_test.cc model/ops_test.cc model/policy_test.cc model/slices_test.cc
+          model/training_test.cc model/variants_test.cc support/simulated_nccl.cc
   USES test_support rankherd_job_plan rankherd_model_actors)
 
 rankherd_program(

@@ -1,5 +1,4 @@
 #include "tests/model/fixtures.h"
-#include "worker/examiner/examiner_actor.h"
 #include "worker/policy/policy_actor.h"
 #include "worker/rollout/rollout_actor.h"
 
@@ -61,19 +60,6 @@ TEST_P(OnePolicy, TheRolloutRefusesAVersionThatItDoesNotHold) {
   ASSERT_OK(policy_->Backward(batch_.Request()));
   ASSERT_OK(UpdateTo(1));
   EXPECT_THAT(rollout->Generate({}), FailsWith("version 0 is needed, and this rank holds 1"));
-}
-
-TEST(Examiner, ItsTrialStepTellsPrecisionsApart) {
-  const wire::StepComparison comparison = CompareStepWithCpu(at::kCPU);
-  EXPECT_LT(comparison.fp32_error(), 1e-6);
-  EXPECT_GT(comparison.bf16_error(), 1e-3);
-  EXPECT_LT(comparison.bf16_error(), 0.025);
-}
-
-TEST(Examiner, OnlyAConnectionOverSocketsIsAFallback) {
-  EXPECT_FALSE(NcclUsedSockets(
-      "NCCL INFO Using network Socket\nNCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM\n"));
-  EXPECT_TRUE(NcclUsedSockets("NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0\n"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, OnePolicy, EveryModelAndDevice(), ModelAndDeviceName);
