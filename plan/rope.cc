@@ -75,7 +75,8 @@ std::vector<int64_t> ReadSections(ConfigReader& parameters, int64_t pairs) {
 }  // namespace
 
 Rope ReadRope(ConfigReader& config, int64_t head_dim, int64_t max_positions) {
-  config.Raw("rope_parameters");  // Where both are given, the older spelling wins.
+  // Where both are given, the older spelling wins, and the other must not be refused as unread.
+  config.Raw("rope_parameters");
   const std::string section =
       config.Raw("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
   const nlohmann::json& given = config.Raw(section);
@@ -94,7 +95,7 @@ Rope ReadRope(ConfigReader& config, int64_t head_dim, int64_t max_positions) {
   const double original_length =
       config.Positive("original_max_position_embeddings",
                       parameters.Positive("original_max_position_embeddings", max_length));
-  parameters.Raw("type");
+  parameters.Raw("type");  // Not refused as unread where `rope_type` wins.
   const std::string type_key = parameters.Raw("rope_type").is_null() ? "type" : "rope_type";
   const nlohmann::json& type = parameters.Raw(type_key);
   if (type == "linear") {

@@ -1,4 +1,4 @@
-// Writes one rank's part of a checkpoint in the background.
+// Writes one rank's part of a checkpoint in the background, and reads one back.
 #pragma once
 
 #include <atomic>

@@ -142,6 +142,7 @@ AttentionInputs AttentionKernel::BackwardByTiles(const AttentionInputs& inputs,
     AttentionInputs found;
     if (query.is_cuda()) {
       const at::Tensor no_dropout = at::zeros({}, at::kLong);
+      // It wants the log-sums padded as its forward kernel gives them.
       std::tie(found.query, found.key, found.value, std::ignore) =
           at::_scaled_dot_product_efficient_attention_backward(
               gradient, query, key, value, /*attn_bias=*/{}, output,

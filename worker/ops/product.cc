@@ -94,6 +94,7 @@ at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& 
   }
   std::vector inputs = {x.value, weight};
   if (bias.defined()) inputs.push_back(bias);
+  // It holds `weight` itself, to reach its gradient.
   const auto pullback = [again = x.again, weight,
                          has_bias = bias.defined()](const at::Tensor& gradient) {
     std::vector found = {Multiply(gradient, Detached(weight)), at::Tensor()};
