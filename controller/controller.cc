@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <csignal>
+#include <map>
 
 #include "common/file.h"
 #include "common/log.h"
@@ -19,7 +20,7 @@ namespace {
 
 // Beyond those of its agents.
 constexpr int kMaxClientConnections = 1000;
-// Agents try again at least once a second.
+// For agents to find a controller that has started again. They pause at most 1 s between tries.
 constexpr absl::Duration kRestartGrace = absl::Seconds(5);
 // A machine that went down closed no connection, and TCP may take this long to try one again.
 constexpr absl::Duration kRebootGrace = absl::Minutes(2);
@@ -30,6 +31,9 @@ struct Legacy {
   ClusterState state;
   Restarted restart = {kRestartGrace};
   std::string view_salt = RandomSecret();
+  // For the store, but only once its ports are bound: no agent has met a controller that failed
+  // before that, so the next one must find the facts of the last that served.
+  std::map<std::string, std::string> own_facts;
 };
 
 absl::Status Inherit(const fs::path& database, Legacy& legacy) {
@@ -46,11 +50,12 @@ absl::Status Inherit(const fs::path& database, Legacy& legacy) {
   const std::string boot = ReadFile("/proc/sys/kernel/random/boot_id", 100).value_or("");
   RH_ASSIGN(const std::string last_boot, store.Fact("boot"));
   if (boot != last_boot) legacy.restart.grace = kRebootGrace;
-  return store.SetFact("boot", boot);
+  legacy.own_facts["boot"] = boot;
+  return absl::OkStatus();
 }
 
 // With another token, no agent would be let back in, and every running job would fail.
-absl::Status CheckTokenIsTheSame(const Store& store, const Legacy& legacy, const std::string& token,
+absl::Status CheckTokenIsTheSame(const Store& store, Legacy& legacy, const std::string& token,
                                  bool may_differ) {
   const std::string mark = DeriveKey(token, "mark " + legacy.view_salt).substr(0, 8);
   RH_ASSIGN(const std::string last_mark, store.Fact("token_mark"));
@@ -60,7 +65,8 @@ absl::Status CheckTokenIsTheSame(const Store& store, const Legacy& legacy, const
         "jobs in this --state were started with another token; set RANKHERD_TOKEN to that one, or "
         "pass --new-token, which ends them");
   }
-  return store.SetFact("token_mark", mark);
+  legacy.own_facts["token_mark"] = mark;
+  return absl::OkStatus();
 }
 
 // Jobs outlast a controller. But where they got SIGTERM with it, it sees them out, and gives their
@@ -104,7 +110,10 @@ absl::Status Serve(const ControllerOptions& options, const std::string& token, L
   RH_ASSIGN(const RpcServer rpc, StartRpcServer({options.listen, options.rpc_identity,
                                                  kMaxNodes + kMaxClientConnections},
                                                 service));
-  absl::Status status = ReplaceFile(options.state / kAddressFile, rpc.address.ToString() + "\n");
+  absl::Status status;
+  for (const auto& [name, value] : legacy.own_facts) status.Update(shell.SetFact(name, value));
+  if (status.ok())
+    status = ReplaceFile(options.state / kAddressFile, rpc.address.ToString() + "\n");
   if (status.ok()) {
     Log("controller listens on ", rpc.address.ToString());
     if (jobs > 0) Log("it remembers ", Count(static_cast<int64_t>(jobs), "job"));

@@ -250,6 +250,20 @@ absl::Status ControllerShell::Drain(const wire::DrainRequest& request) {
   return InEffect(AwaitSaved());
 }
 
+absl::Status ControllerShell::SetFact(std::string_view name, std::string_view value) {
+  absl::Status outcome;
+  absl::Notification done;
+  {
+    const absl::MutexLock lock(mutex_);
+    effects_.emplace_back([&] {
+      outcome = store_->SetFact(name, value);
+      done.Notify();
+    });
+  }
+  done.WaitForNotification();
+  return outcome;
+}
+
 absl::StatusOr<v1::ClusterStatus> ControllerShell::Describe(const wire::StatusRequest& request) {
   const absl::MutexLock lock(mutex_);
   RH_ASSIGN(v1::ClusterStatus status, DescribeCluster(state_, request));

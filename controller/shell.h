@@ -48,6 +48,9 @@ class ControllerShell {
   absl::Status Cancel(const wire::CancelRequest& request);
   absl::Status Drain(const wire::DrainRequest& request);
 
+  // Store::SetFact(), on the one thread that may use the store. Only with one, and before Stop().
+  absl::Status SetFact(std::string_view name, std::string_view value);
+
   absl::StatusOr<v1::ClusterStatus> Describe(const wire::StatusRequest& request);
   absl::StatusOr<wire::JobUpdate> Watch(const wire::WatchRequest& request);
   // Returns `view(state)`. Nothing else happens meanwhile.
