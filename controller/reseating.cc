@@ -40,13 +40,6 @@ std::vector<RankRun> RunsWith(const JobRecord& job, absl::FunctionRef<bool(const
   return runs;
 }
 
-// Another agent may have taken the node's name, and then has slots of its own.
-bool IsHeld(const ClusterState& state, const JobRecord& job, const Seat& seat) {
-  const auto node = state.nodes.find(seat.node);
-  return node != state.nodes.end() && seat.slot < std::ssize(node->second.slots) &&
-         node->second.slots[seat.slot] == job.number;
-}
-
 bool IsUnusable(const ClusterState& state, const JobRecord& job, const Seat& seat) {
   return !IsHeld(state, job, seat) || state.nodes.at(seat.node).lost ||
          state.nodes.at(seat.node).offer.set_aside().contains(seat.slot) ||

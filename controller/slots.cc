@@ -121,6 +121,12 @@ void FailIfUnschedulable(Transition& transition, JobRecord& job) {
   transition.FailJob(job, std::move(error));
 }
 
+bool IsHeld(const ClusterState& state, const JobRecord& job, const Seat& seat) {
+  const auto node = state.nodes.find(seat.node);
+  return node != state.nodes.end() && seat.slot < std::ssize(node->second.slots) &&
+         node->second.slots[seat.slot] == job.number;
+}
+
 void ReleaseSlots(Transition& transition, JobRecord& job) {
   // A process that was written off may still be using its device.
   std::set<Seat> occupied;
@@ -135,11 +141,8 @@ void ReleaseSlots(Transition& transition, JobRecord& job) {
   held.emplace_back(job.recovery.benched.begin(), job.recovery.benched.end());
   for (const std::vector<Seat>& gang : held) {
     for (const Seat& seat : gang) {
-      const auto found = transition.state.nodes.find(seat.node);
-      if (found == transition.state.nodes.end() || occupied.contains(seat)) continue;
-      NodeRecord& node = found->second;
-      // Another agent may have taken the node's name since.
-      if (seat.slot >= std::ssize(node.slots) || node.slots[seat.slot] != job.number) continue;
+      if (!IsHeld(transition.state, job, seat) || occupied.contains(seat)) continue;
+      NodeRecord& node = transition.state.nodes.at(seat.node);
       node.slots[seat.slot] = 0;
       transition.Changed(node);
     }

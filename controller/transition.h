@@ -71,6 +71,8 @@ void HandleInspection(Transition& transition, const std::string& node,
                       const wire::Inspection& inspection);
 
 // Which job holds which slot. Defined in slots.cc.
+// Another agent may have taken the node's name since the job got the seat, with slots of its own.
+bool IsHeld(const ClusterState& state, const JobRecord& job, const Seat& seat);
 // Of a settled job, and with them the evidence that it needs no more.
 void ReleaseSlots(Transition& transition, JobRecord& job);
 std::vector<NodeCapacity> CapacitiesOf(const ClusterState& state);
@@ -92,10 +94,9 @@ void Forget(Transition& transition, JobRecord& job, ProcessRecord& process);
 // Whether each rank now has a slot. It may dismiss workers, shrink the job, or fail it.
 bool Reseat(Transition& transition, JobRecord& job);
 
-// Diagnoses a running job if that is due, and fails it once a verdict stands. Defined in
-// inquest.cc.
+// From evidence to one error. Defined in inquest.cc.
+// Diagnoses a running job if that is due. Once a verdict stands, the job recovers or fails.
 void Review(Transition& transition, JobRecord& job);
-
 void HandleFindings(JobRecord& job, const std::string& node, const wire::Findings& findings);
 
 }  // namespace rankherd
