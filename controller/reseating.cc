@@ -127,6 +127,21 @@ bool Shrink(Transition& transition, JobRecord& job, const std::vector<RankRun>& 
   return true;
 }
 
+bool MayWaitLonger(const JobRecord& job, absl::Time now) {
+  return now - job.recovery.since < job.timeouts.schedule && !job.winding_down;
+}
+
+void FailForWaiting(Transition& transition, JobRecord& job, std::string_view hint) {
+  v1::Error error =
+      MakeError(v1::Error::UNSCHEDULABLE,
+                absl::StrCat("the job has waited ", Rounded(transition.now() - job.recovery.since),
+                             " for ", job.waiting_for),
+                hint);
+  error.set_step(job.phase.step());
+  error.set_phase(job.phase.name());
+  transition.FailJob(job, std::move(error));
+}
+
 // Whether the job has slots for those runs now. It is failed once it has waited too long.
 bool Replace(Transition& transition, JobRecord& job, const std::vector<RankRun>& lost) {
   const std::variant<Placement, NoPlacement> placed = PlaceRuns(transition.state, job, lost);
@@ -135,18 +150,29 @@ bool Replace(Transition& transition, JobRecord& job, const std::vector<RankRun>&
     return true;
   }
   job.waiting_for = "slots in place of those that it lost: " + std::get<NoPlacement>(placed).reason;
-  if (transition.now() - job.recovery.since < job.timeouts.schedule && !job.winding_down)
-    return false;
+  if (MayWaitLonger(job, transition.now())) return false;
   if (Shrink(transition, job, lost)) return true;
-  v1::Error error =
-      MakeError(v1::Error::UNSCHEDULABLE,
-                absl::StrCat("the job has waited ", Rounded(transition.now() - job.recovery.since),
-                             " for ", job.waiting_for),
-                "--resume goes on from its last checkpoint. With recovery.shrink, a job goes on "
-                "with fewer ranks.");
-  error.set_step(job.phase.step());
-  error.set_phase(job.phase.name());
-  transition.FailJob(job, std::move(error));
+  FailForWaiting(transition, job,
+                 "--resume goes on from its last checkpoint. With recovery.shrink, a job goes on "
+                 "with fewer ranks.");
+  return false;
+}
+
+// The same for the node of its driver.
+bool ReplaceHome(Transition& transition, JobRecord& job) {
+  if (!job.placement.gangs.empty()) {
+    job.placement.home_node = job.placement.gangs.front().front().node;
+    return true;
+  }
+  const std::variant<Placement, NoPlacement> placed = PlaceRuns(transition.state, job, {});
+  if (const auto* placement = std::get_if<Placement>(&placed)) {
+    job.placement.home_node = placement->home_node;
+    return true;
+  }
+  job.waiting_for = std::get<NoPlacement>(placed).reason;
+  if (!MayWaitLonger(job, transition.now()))
+    FailForWaiting(transition, job,
+                   "Add a node. timeouts.schedule sets how long a job waits for one.");
   return false;
 }
 
@@ -183,12 +209,10 @@ bool Reseat(Transition& transition, JobRecord& job) {
       Move(transition, job, suspect, *to);
   }
 
-  std::string& home = job.placement.home_node;
-  if (job.lost_nodes.contains(home) || !state.nodes.contains(home) || state.nodes.at(home).lost) {
-    if (job.placement.gangs.empty() && !std::holds_alternative<Placement>(better)) return false;
-    home = job.placement.gangs.empty() ? std::get<Placement>(better).home_node
-                                       : job.placement.gangs.front().front().node;
-  }
+  const std::string& home = job.placement.home_node;
+  const bool is_homeless =
+      job.lost_nodes.contains(home) || !state.nodes.contains(home) || state.nodes.at(home).lost;
+  if (is_homeless && !ReplaceHome(transition, job)) return false;
   job.nodes = NodesOf(job.placement);
   transition.Changed(job);
   state.reschedule = true;

@@ -95,14 +95,16 @@ int MostTogether(const Demand& demand) {
   return demand.gangs.empty() ? 1 : demand.gangs[ChoosingOrder(demand).front()].together;
 }
 
-// "8 GPU slots, 4 to a node, on nodes with rack=a".
+// "8 GPU slots, in groups of 4 on one node, with rack=a". A driver alone needs only "a node".
 std::string Wanted(const Demand& demand, bool on_gpus) {
   const int together = MostTogether(demand);
-  return absl::StrCat(Count(demand.slots(), on_gpus ? "GPU slot" : "slot"),
-                      together > 1 ? absl::StrCat(", in groups of ", together, " on one node") : "",
-                      demand.labels.empty() ? ""
-                                            : ", with " + absl::StrJoin(demand.labels, " and ",
-                                                                        absl::PairFormatter("=")));
+  const std::string gpu = on_gpus ? "GPU " : "";
+  return absl::StrCat(
+      demand.gangs.empty() ? "a " + gpu + "node" : Count(demand.slots(), gpu + "slot"),
+      together > 1 ? absl::StrCat(", in groups of ", together, " on one node") : "",
+      demand.labels.empty()
+          ? ""
+          : ", with " + absl::StrJoin(demand.labels, " and ", absl::PairFormatter("=")));
 }
 
 std::string ShortfallOf(const Demand& demand, bool on_gpus, const NodeCapacity& node) {
@@ -111,6 +113,8 @@ std::string ShortfallOf(const Demand& demand, bool on_gpus, const NodeCapacity& 
   if (on_gpus && !node.has_gpus) return "has no GPU";
   if (const Labels::value_type* label = MissingLabel(demand, node))
     return absl::StrCat("lacks the label ", label->first, "=", label->second);
+  // Nothing else keeps a node from a job that needs no slot.
+  if (demand.gangs.empty()) return "is silent";
   std::string text = "has " + Count(node.slots, "slot");
   if (node.set_aside > 0) absl::StrAppend(&text, " and ", node.set_aside, " set aside");
   const int together = MostTogether(demand);
@@ -138,10 +142,12 @@ NoPlacement NeedsOtherNodes(const Demand& demand, bool on_gpus,
   std::ranges::sort(brief);
   std::ranges::sort(refusal.shortfalls);
   if (alike.size() > kMaxInReason) brief.emplace_back("and so on");
-  refusal.reason = absl::StrCat(
-      Wanted(demand, on_gpus), "; the connected nodes have ", usable, " in all",
-      usable < demand.slots() ? absl::StrCat(", ", demand.slots() - usable, " too few") : "", " (",
-      absl::StrJoin(brief, "; "), ")");
+  refusal.reason = Wanted(demand, on_gpus);
+  if (!demand.gangs.empty())
+    absl::StrAppend(&refusal.reason, "; the connected nodes have ", usable, " in all");
+  if (usable < demand.slots())
+    absl::StrAppend(&refusal.reason, ", ", demand.slots() - usable, " too few");
+  absl::StrAppend(&refusal.reason, " (", absl::StrJoin(brief, "; "), ")");
   return refusal;
 }
 

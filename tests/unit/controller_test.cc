@@ -190,6 +190,22 @@ TEST_F(ControllerCore, ALostNodeFailsAJobThatHasOnlyReservedASlotThere) {
   EXPECT_EQ(job.error.value_or(v1::Error()).kind(), v1::Error::NODE_LOST);
 }
 
+TEST_F(ControllerCore, AJobWithoutSlotsMovesToAnotherNodeAndWaitsForOneOnlySoLong) {
+  wire::Submission submission;
+  submission.mutable_recovery()->set_max_restarts(2);
+  submission.mutable_timeouts()->mutable_schedule()->set_seconds(3);
+  Do(JobSubmitted{"a", submission});
+  const JobRecord& job = *ValueOrThrow(FindJob(state_, "a"));
+  Do(AgentDisconnected{AgentOf("n0")});
+  Pass(absl::Seconds(1), {"n1"});
+  EXPECT_EQ(job.processes.at(job.driver).seat.node, "n1");
+  Do(AgentDisconnected{AgentOf("n1")});
+  Pass(absl::Seconds(1), {});
+  EXPECT_EQ(job.waiting_for, "a node (n0 and n1: each is lost)");
+  Pass(absl::Seconds(3), {});
+  EXPECT_EQ(job.error.value_or(v1::Error()).kind(), v1::Error::UNSCHEDULABLE);
+}
+
 TEST_F(ControllerCore, AnAgentThatWasReplacedIsNotHeard) {
   const AgentId old_agent = AgentOf("n1");
   Pass(absl::Seconds(3), {"n0"});
