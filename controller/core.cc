@@ -32,9 +32,9 @@ void EndResumable(Transition& transition, JobRecord& job) {
 void WindDown(Transition& transition, JobRecord& job) {
   if (std::exchange(job.winding_down, true)) return;
   transition.Changed(job);
-  // It has nothing to save yet, and may be deep in a download.
-  if (job.state == JobState::kPending || job.phase.name() == kFirstPhase)
-    return EndResumable(transition, job);
+  // It has nothing to save yet, and may be deep in a download. Not every driver names its phases.
+  const bool is_starting = job.phase.name() == kFirstPhase && job.finished_steps == 0;
+  if (job.state == JobState::kPending || is_starting) return EndResumable(transition, job);
   transition.AskDriverToWindDown(job);
   wire::Note note;
   note.set_text("asked to save and stop");

@@ -93,6 +93,18 @@ TEST_F(ControllerCore, ACurveOfAnyLengthKeepsItsShapeInFewPoints) {
   EXPECT_EQ(curve.steps(312), 10'000);
 }
 
+TEST_F(ControllerCore, ADriverThatFinishesStepsAndNamesNoPhaseIsAskedToSave) {
+  wire::Submission submission;
+  submission.set_winds_down(true);
+  Do(JobSubmitted{"a", submission});
+  const JobRecord& job = *ValueOrThrow(FindJob(state_, "a"));
+  Report(job.driver,
+         [](wire::Report& report) { report.mutable_note()->mutable_step()->set_step(1); });
+  const Commands commands = Do(JobCancelled{job.number, /*save=*/true});
+  EXPECT_EQ(commands.to_agents.at(0).command.wind_down(), job.driver);
+  EXPECT_EQ(job.state, JobState::kRunning);
+}
+
 TEST_F(ControllerCore, OldJobsAreForgottenAndTheQueueIsBounded) {
   for (int i = 0; i <= kMaxSettledJobs; ++i)
     Do(JobCancelled{Submit(absl::StrCat("old", i), 3).number});
