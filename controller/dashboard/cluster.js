@@ -34,8 +34,9 @@ function jobRow(job) {
   return h('tr',
     h('td.name', h('a', {href: `#job=${encodeURIComponent(job.id)}`}, job.name), h('div.id', job.id)),
     h('td', pill(job.state)),
-    h('td.progress', job.total_steps > 0 &&
-      [meter(job.step / job.total_steps, job.state.toLowerCase()), h('span.dim', `${job.step} / ${job.total_steps}`)]),
+    h('td.progress', job.total_steps > 0 ?
+      [meter(job.step / job.total_steps, job.state.toLowerCase()), h('span.dim', `${job.step} / ${job.total_steps}`)] :
+      job.step > 0 && h('span.dim', job.step)),
     h('td.number', job.slots), h('td.number', job.priority), h('td.number', job.age),
     h('td.remark', remark));
 }

@@ -23,7 +23,7 @@ export function drawIncidents(incidents) {
   return [
     heading('Recoveries'),
     incidents.toReversed().map(({kind, step, time, summary, recovery}) => h('div.incident',
-      h('div.line', h('span.chip', kind), h('span.dim', `step ${step} · ${new Date(time).toLocaleString()} · ${cost(recovery)}`)),
+      h('div.line', h('span.chip', kind), h('span.dim', step > 0 && `step ${step} · `, `${new Date(time).toLocaleString()} · ${cost(recovery)}`)),
       h('p', summary))),
   ];
 }

@@ -9,24 +9,35 @@ import {rankGrid} from './grid.js';
 import {logView} from './logs.js';
 import {drawTimeline} from './timeline.js';
 
-function headline({job, history, phase, messages}) {
+const hasTimeline = (history) => history.steps.some((step) => step.timeline.length > 0);
+
+// A driver need report neither steps nor phases. Once it has a timeline, that says where it is.
+function doing({job, history, phase, messages}) {
+  if (job.waiting_for) return `Waiting for ${job.waiting_for}`;
+  if (job.ended || hasTimeline(history)) return '';
+  return [phase !== 'startup' && phase, messages.at(-1)].filter(Boolean).join(' · ') || (job.step > 0 ? '' : phase);
+}
+
+function headline(detail) {
+  const {job, history} = detail;
   const left = job.state === 'RUNNING' ? history?.steps.at(-1)?.seconds_left : undefined;
   const nodes = new Set(job.actors.map((actor) => actor.node)).size;
   return {
     name: job.name, state: job.state, step: job.step, steps: job.total_steps,
-    facts: [job.id, count(job.slots, 'slot'), nodes > 0 && count(nodes, 'node'), age(job)].filter(Boolean).join(' · '),
-    now: job.waiting_for ? `Waiting for ${job.waiting_for}` : job.ended || job.step > 0 ? '' : messages.at(-1) ?? phase,
+    facts: [job.id, job.slots > 0 && count(job.slots, 'slot'), nodes > 0 && count(nodes, 'node'), age(job)].filter(Boolean).join(' · '),
+    now: doing(detail),
     left: left > 0 ? `${duration(left)} left` : '',
   };
 }
 
 function drawHeadline({name, state, facts, now, step, steps, left}) {
   document.title = `${name} · rankherd`;
+  const unit = steps > 0 ? ` / ${count(steps, 'step')}` : step === 1 ? ' step' : ' steps';
   return [
     h('div.title', h('div.line', h('h1', name), pill(state)), h('div.id', facts), now && h('p.now', now)),
-    steps > 0 && h('div.steps',
-      h('div.line', h('span.value', step.toLocaleString('en'), h('small', ` / ${count(steps, 'step')}`)), h('span.dim', left)),
-      meter(step / steps, state.toLowerCase())),
+    (steps > 0 || step > 0) && h('div.steps',
+      h('div.line', h('span.value', step.toLocaleString('en'), h('small', unit)), h('span.dim', left)),
+      steps > 0 && meter(step / steps, state.toLowerCase())),
   ];
 }
 
@@ -38,7 +49,7 @@ function drawSamples({samples, step}) {
     h('div.samples', [...groups].map(([prompt, responses]) => h('div.sample',
       h('div.prompt', h('div', prompt)),
       responses.map(({response, reward}) => h('div.response',
-        h(`span.score${beats(reward, responses) ? '.best' : ''}`, {title: 'reward'}, number(reward)),
+        reward !== undefined && h(`span.score${beats(reward, responses) ? '.best' : ''}`, {title: 'reward'}, number(reward)),
         h('div', response || h('span.dim', '(empty)'))))))),
   ];
 }
@@ -65,16 +76,18 @@ export function jobPage(id) {
     incidents.show(job.incidents.length > 0 ? job.incidents : null);
     // A few ranks leave room for the timeline beside them.
     const isSmall = job.slots <= 12 && new Set(job.actors.map((actor) => actor.node)).size <= 4;
-    const paired = history.steps.length === 0 ? [] : isSmall ? [grid.element, timeline, samples, logs.element] : [timeline, samples];
+    const [timed, sampled] = [hasTimeline(history), history.samples.length > 0];
+    const paired = isSmall ? [timed && [grid.element, timeline], sampled && [samples, logs.element]].flat()
+                           : timed && sampled ? [timeline, samples] : [];
     for (const part of parts) part.classList.toggle('half', paired.includes(part));
     grid.show(job, waits);
     stall.show(job.actors.some((actor) => actor.state === 'SUSPECT') && waits.length > 0 ? waits : null);
     curves.show(history.curves.length > 0 ? history.curves : null);
-    timeline.show(history.steps.some((step) => step.timeline.length > 0) ? {
+    timeline.show(timed ? {
       steps: history.steps,
       now: job.state === 'RUNNING' ? `now: ${detail.phase}, for ${duration(detail.phase_seconds)}` : '',
     } : null);
-    samples.show(history.samples.length > 0 ? {samples: history.samples, step: history.step_of_samples} : null);
+    samples.show(sampled ? {samples: history.samples, step: history.step_of_samples} : null);
     logs.show(job);
   }
   return {element: board, refresh};
