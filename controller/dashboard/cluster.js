@@ -10,6 +10,7 @@ const MOST_JOBS = 100;
 
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 const takenSlots = (node) => node.state === 'LOST' ? 0 : node.slots - node.free_slots - node.set_aside.length;
+const isTroubled = (node) => node.state !== 'READY' || node.set_aside.length > 0;
 
 function totals({nodes, jobs}) {
   const present = nodes.filter((node) => node.state !== 'LOST');
@@ -17,7 +18,7 @@ function totals({nodes, jobs}) {
   return [
     ['Nodes ready', nodes.filter((node) => node.state === 'READY').length, nodes.length],
     ['Slots in use', sum(present, takenSlots), sum(present, (node) => node.slots)],
-    ['Jobs running', inState('RUNNING')],
+    ['Jobs running', inState('RUNNING') + inState('RECOVERING')],
     ['Jobs waiting', inState('PENDING')],
   ];
 }
@@ -79,8 +80,7 @@ function nodeCard(node) {
 function nodeSquare(node) {
   const loads = loadsOf(node);
   const [, busy = 0] = loads[2] ?? loads[0] ?? [];
-  const troubled = node.state !== 'READY' || node.set_aside.length > 0;
-  return h(`i.cell.${node.state === 'LOST' ? 'failed' : troubled ? 'suspect' : 'heat'}`, {
+  return h(`i.cell.${node.state === 'LOST' ? 'failed' : isTroubled(node) ? 'suspect' : 'heat'}`, {
     style: {'--heat': percent(busy)},
     onpointermove: (event) => showTip(event, `${node.name} · ${node.state}`,
       `${node.free_slots} of ${count(node.slots, 'slot')} free`,
@@ -92,11 +92,10 @@ function nodeSquare(node) {
 function drawNodes(nodes) {
   if (nodes.length === 0) return [heading('Nodes'), h('p.empty', 'No agent has joined.')];
   if (nodes.length <= MOST_NODE_CARDS) return [heading('Nodes'), h('div.nodes', nodes.map(nodeCard))];
-  const troubled = nodes.filter((node) => node.state !== 'READY' || node.set_aside.length > 0);
   return [
     heading('Nodes', 'the stronger the blue, the busier'),
     h('div.node-map', nodes.map(nodeSquare)),
-    h('div.nodes', troubled.slice(0, MOST_NODE_CARDS).map(nodeCard)),
+    h('div.nodes', nodes.filter(isTroubled).slice(0, MOST_NODE_CARDS).map(nodeCard)),
   ];
 }
 

@@ -75,7 +75,7 @@ export function rankGrid(choose) {
     element.hidden = job.actors.length === 0;
     if (element.hidden) return;
     actors = new Map(job.actors.map((actor) => [labelOf(actor), actor]));
-    const layout = `${bands.clientWidth} ${[...actors.keys()]}`;
+    const layout = `${bands.clientWidth} ${job.actors.map((actor) => `${labelOf(actor)}@${actor.node}`)}`;
     if (layout !== laidOut) bands.replaceChildren(...layOut(job.actors, bands.clientWidth, squares = new Map()));
     laidOut = layout;
 
