@@ -1,7 +1,6 @@
 // How busy this machine's cores, memory and GPUs are.
 #pragma once
 
-#include <optional>
 #include <string_view>
 #include <thread>
 

@@ -79,8 +79,7 @@ v1::JobStatus DescribeJob(const JobRecord& job) {
   absl::flat_hash_set<std::string> culprits;
   for (const v1::ActorRef& culprit : status.error().culprits()) culprits.insert(LabelOf(culprit));
   std::map<ProcessId, std::string> slowness;
-  for (const auto& [id, seconds] :
-       job.ended() ? decltype(FindStragglers(job))() : FindStragglers(job)) {
+  for (const auto& [id, seconds] : FindStragglers(job)) {
     v1::Straggler& straggler = *status.add_stragglers();
     *straggler.mutable_actor() = ActingActor(job.processes.at(id));
     straggler.set_held_up_seconds(std::round(seconds * 10) / 10);

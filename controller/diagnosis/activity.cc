@@ -1,7 +1,6 @@
 #include "controller/diagnosis/activity.h"
 
 #include <algorithm>
-#include <array>
 
 #include "absl/strings/str_cat.h"
 #include "common/actor_names.h"

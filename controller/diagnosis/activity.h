@@ -1,7 +1,6 @@
 // What one process is doing, judged by its vitals alone, and the words for it.
 #pragma once
 
-#include <span>
 #include <string>
 #include <vector>
 

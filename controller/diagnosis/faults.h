@@ -1,8 +1,6 @@
 // Deaths and reported errors, and which of several is the cause.
 #pragma once
 
-#include <optional>
-
 #include "controller/diagnosis/verdict.h"
 
 namespace rankherd {

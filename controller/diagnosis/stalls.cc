@@ -49,8 +49,8 @@ Verdict NetworkStall(std::string_view summary) {
   return {.error = MakeError(
               v1::Error::NETWORK_FAULT, summary,
               "Check the links and firewalls between these nodes. UCX_LOG_LEVEL=info or "
-              "NCCL_DEBUG=INFO under `env` "
-              "logs the transports. If the transfer is only slow, raise timeouts.progress."),
+              "NCCL_DEBUG=INFO under `env` logs the transports. If the transfer is only slow, "
+              "raise timeouts.progress."),
           .inquiry = {.stacks = true, .probes = true}};
 }
 

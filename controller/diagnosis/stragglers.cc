@@ -57,6 +57,7 @@ void ChargeStragglers(JobRecord& job, absl::Time since, absl::Time now) {
 }
 
 std::vector<std::pair<ProcessId, double>> FindStragglers(const JobRecord& job) {
+  if (job.ended()) return {};
   std::vector<std::pair<ProcessId, double>> stragglers;
   for (const auto& [name, gang] : job.gangs) {
     if (gang.processes.size() < 2) continue;

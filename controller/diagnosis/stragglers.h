@@ -12,6 +12,7 @@ namespace rankherd {
 void ChargeStragglers(JobRecord& job, absl::Time since, absl::Time now);
 
 // Those that have been charged far more than their peers in the last minute, with their seconds.
+// None once the job has ended.
 std::vector<std::pair<ProcessId, double>> FindStragglers(const JobRecord& job);
 
 }  // namespace rankherd
