@@ -34,8 +34,8 @@ struct Agent {
   bool attached = false;
   wire::KeptSecrets secrets = {};
   Sequencer<wire::AgentMessage> link = {};
-  // Until they are reaped, each with the ticks that this will yet take.
-  std::map<int64_t, std::pair<std::shared_ptr<Process>, int>> processes = {};
+  // Until they are reaped.
+  std::map<int64_t, std::shared_ptr<Process>> processes = {};
 };
 
 class Cluster {
@@ -219,7 +219,7 @@ class Cluster {
 
   static void Drop(Agent& agent) {
     agent.connected = agent.attached = false;
-    for (const auto& [id, entry] : std::exchange(agent.processes, {})) entry.first->Die(SIGKILL);
+    for (const auto& [id, process] : std::exchange(agent.processes, {})) process->Die(SIGKILL);
   }
 
   void Strike() {
@@ -237,7 +237,7 @@ class Cluster {
 
   void RunNode(Agent& agent) {
     const std::string& node = agent.id.node;
-    for (const auto& [id, entry] : agent.processes) entry.first->Tick();
+    for (const auto& [id, process] : agent.processes) process->Tick();
     if (node == "n0" && (During(Disaster::kAgentPause) || During(Disaster::kAgentDeath))) return;
     if (!IsCutOff(node) && hung_up_.contains(agent.id)) Drop(agent);
     if (!agent.attached && !IsCutOff(node) && ControllerRuns() && dice_.Roll(0, 9) == 0)
@@ -247,27 +247,28 @@ class Cluster {
     for (const Commands::ToAgent& arrived : Due(to_agents_[node])) {
       if (arrived.agent == agent.id && !IsCutOff(node)) Obey(agent, arrived.command);
     }
-    std::erase_if(agent.processes, [&](const auto& entry) { return entry.second.second == 0; });
-    for (auto& [id, entry] : agent.processes) Supervise(agent, *entry.first, entry.second);
+    std::erase_if(agent.processes,
+                  [&](const auto& entry) { return entry.second->ticks_to_reap == 0; });
+    for (auto& [id, process] : agent.processes) Supervise(agent, *process);
     if ((tick_ + agent.id.incarnation) % 6 != 0) return;
     wire::AgentMessage message;
-    for (const auto& [id, entry] : agent.processes)
-      *message.mutable_heartbeat()->add_processes() = entry.first->ReadVitals(Now());
+    for (const auto& [id, process] : agent.processes)
+      *message.mutable_heartbeat()->add_processes() = process->ReadVitals(Now());
     *message.mutable_heartbeat()->mutable_receipt() = agent.link.Receipt();
     Transmit(agent, message);
   }
 
-  void Supervise(Agent& agent, Process& process, int& ticks_to_reap) {
+  void Supervise(Agent& agent, Process& process) {
     for (wire::ProcessEvent& event : std::exchange(process.outbox, {}))
       SendEvent(agent, std::move(event));
     if (!process.exit) return;
     wire::ProcessEvent event;
     event.set_process(process.id);
-    if (ticks_to_reap < 0) {
-      ticks_to_reap = dice_.Roll(2, 30);
+    if (process.ticks_to_reap < 0) {
+      process.ticks_to_reap = dice_.Roll(2, 30);
       *event.mutable_exit() = *process.exit;
       *event.mutable_exit()->mutable_findings()->mutable_vitals() = process.ReadVitals(Now());
-    } else if (--ticks_to_reap == 0) {
+    } else if (--process.ticks_to_reap == 0) {
       event.set_reaped(true);
     }
     if (event.kind_case() != wire::ProcessEvent::KIND_NOT_SET) SendEvent(agent, std::move(event));
@@ -282,28 +283,26 @@ class Cluster {
     if (command.has_launch()) Launch(agent, command.launch());
     if (command.has_examine()) Examine(agent, command.examine());
     if (agent.processes.contains(command.reset().process()))
-      agent.processes.at(command.reset().process()).first->wanted_attempt =
-          command.reset().attempt();
-    if (agent.processes.contains(command.stop()))
-      agent.processes.at(command.stop()).first->Die(SIGKILL);
+      agent.processes.at(command.reset().process())->wanted_attempt = command.reset().attempt();
+    if (agent.processes.contains(command.stop())) agent.processes.at(command.stop())->Die(SIGKILL);
     for (const auto& [id, request] : command.deliver().requests()) {
       if (agent.processes.contains(id))
         agent.processes.at(id)
-            .first->responses.emplace_back(command.deliver().response())
+            ->responses.emplace_back(command.deliver().response())
             .set_id(request);
     }
   }
 
   void Launch(Agent& agent, const wire::Launch& launch) {
-    for (const auto& [id, entry] : agent.processes) {
-      Require(launch.slot() < 0 || entry.first->slot != launch.slot() || entry.second == 0,
+    for (const auto& [id, other] : agent.processes) {
+      Require(launch.slot() < 0 || other->slot != launch.slot() || other->ticks_to_reap == 0,
               "a slot was booked twice");
     }
     const auto record = FindJob(state(), launch.assignment().job());
     Require(launch.env().contains("SECRET") || !record.ok() || (*record)->ended(),
             "a process was launched without its job's secret");
     const auto process = std::make_shared<Process>(launch, agent.id.node, Now());
-    agent.processes[process->id] = {process, -1};
+    agent.processes[process->id] = process;
     std::ranges::find(jobs_, launch.assignment().job(), &Job::id)->Adopt(process);
   }
 
@@ -311,11 +310,11 @@ class Cluster {
     wire::AgentMessage message;
     wire::Findings& findings = *message.mutable_findings();
     findings.set_id(request.id());
-    for (auto& [id, entry] : agent.processes) {
-      for (wire::ProcessEvent& event : std::exchange(entry.first->outbox, {}))
+    for (auto& [id, process] : agent.processes) {
+      for (wire::ProcessEvent& event : std::exchange(process->outbox, {}))
         SendEvent(agent, std::move(event));
       if (std::ranges::count(request.processes(), id) > 0)
-        *findings.add_processes()->mutable_vitals() = entry.first->ReadVitals(Now());
+        *findings.add_processes()->mutable_vitals() = process->ReadVitals(Now());
     }
     for (const wire::Examine::Peer& peer : request.peers()) {
       if (!Reachable(agent.id.node, peer.node()))

@@ -141,6 +141,8 @@ struct Process {
   bool wedged = false;
   bool failed = false;
   std::optional<wire::Exit> exit;
+  // -1 until its agent has seen the exit.
+  int ticks_to_reap = -1;
 };
 
 }  // namespace rankherd::simulation
