@@ -1,4 +1,4 @@
-// What the controller answers over HTTP. docs/dashboard.md lists the routes.
+// What the controller answers over HTTP. docs/operations.md#routes lists the routes.
 #pragma once
 
 #include <string>

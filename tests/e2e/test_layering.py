@@ -60,7 +60,8 @@ def schema_keys(message="JobSpec", prefix=""):
 
 
 def test_the_job_reference_has_the_schemas_keys_and_defaults_and_no_others():
-    rows = re.findall(r"^\| (`.*?) \|(.*?)\|", (ROOT / "docs/jobs.md").read_text(), re.MULTILINE)
+    section = (ROOT / "docs/jobs.md").read_text().split("\n## Keys\n")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?) \|(.*?)\|", section, re.MULTILINE)
     documented = {key: cell for keys, cell in rows for key in re.findall("`(.*?)`", keys)}
     keys = {k: v for k, v in schema_keys() if not k.startswith("reference.parallel.")}
     assert set(documented) == {*keys, "reward", "reference.parallel"}
