@@ -31,8 +31,8 @@ struct Legacy {
   ClusterState state;
   Restarted restart = {kRestartGrace};
   std::string view_salt = RandomSecret();
-  // For the store, but only once its ports are bound: no agent has met a controller that failed
-  // before that, so the next one must find the facts of the last that served.
+  // Stored only once the ports are bound. No agent has met a controller that failed before that,
+  // so the next one must find the facts of the last that served.
   std::map<std::string, std::string> own_facts;
 };
 
