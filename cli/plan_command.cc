@@ -65,8 +65,7 @@ std::variant<Placement, NoPlacement> PlaceOnResources(const JobPlan& plan) {
     std::iota(nodes[i].free_slots.begin(), nodes[i].free_slots.end(), 0);
   }
   Demand demand;
-  for (const GangPlan& gang : plan.gangs)
-    demand.gangs.push_back({gang.roles.front(), gang.size, gang.together});
+  for (const GangPlan& gang : plan.gangs) demand.gangs.push_back({gang.size, gang.together});
   return Place(demand, nodes);
 }
 

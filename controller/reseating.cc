@@ -57,8 +57,7 @@ std::variant<Placement, NoPlacement> PlaceRuns(const ClusterState& state, const 
   Demand demand = DemandOf(job.submission);
   demand.device = job.placement.on_gpus ? "cuda" : "cpu";
   demand.gangs.clear();
-  for (const RankRun& run : runs)
-    demand.gangs.push_back({.name = "", .size = run.size, .together = run.size});
+  for (const RankRun& run : runs) demand.gangs.push_back({.size = run.size, .together = run.size});
   const std::vector<NodeCapacity> all = CapacitiesOf(state);
   std::vector<NodeCapacity> trusted = all;
   for (NodeCapacity& node : trusted)

@@ -70,8 +70,7 @@ Demand DemandOf(const wire::Submission& submission) {
                    .gangs = {},
                    .labels = {submission.labels().begin(), submission.labels().end()}};
   for (const auto& reservation : submission.reservations())
-    demand.gangs.push_back(
-        {reservation.gang(), reservation.slots(), std::max(reservation.together(), 1)});
+    demand.gangs.push_back({reservation.slots(), std::max(reservation.together(), 1)});
   return demand;
 }
 

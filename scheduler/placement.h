@@ -28,7 +28,6 @@ struct NodeCapacity {
 };
 
 struct GangDemand {
-  std::string name;
   int size = 0;
   // Each run of so many ranks must share a node. It divides `size`.
   int together = 1;

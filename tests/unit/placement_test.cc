@@ -10,7 +10,7 @@ namespace {
 
 Demand Gangs(const std::string& device, const std::vector<int>& sizes, int together = 1) {
   Demand demand = {device, {}};
-  for (const int size : sizes) demand.gangs.push_back({"gang", size, together});
+  for (const int size : sizes) demand.gangs.push_back({size, together});
   return demand;
 }
 

@@ -12,7 +12,7 @@ namespace {
 class Line {
  public:
   void Add(const std::string& id, int slots, int priority = 0, const std::string& node = "a") {
-    waiting_.push_back({id, {priority, ++clock_}, {"", {{"gang", slots}}, {{"name", node}}}});
+    waiting_.push_back({id, {priority, ++clock_}, {"", {{slots, 1}}, {{"name", node}}}});
     Advance();
   }
 
