@@ -17,6 +17,18 @@ at::Tensor BisectForMass(const at::Tensor& probs, double mass) {
   return bits.view(at::kFloat);
 }
 
+// On the CPU, ATen's softmax adds a row up in one running sum for each lane, which loses digits
+// over a large vocabulary. Its sum() does not.
+at::Tensor LogSoftmaxByAten(const at::Tensor& logits) {
+  at::Tensor logprobs = logits.log_softmax(1);
+  return logits.is_cpu() ? logprobs.sub_(logprobs.exp().sum(1, /*keepdim=*/true).log_()) : logprobs;
+}
+
+at::Tensor SoftmaxByAten(const at::Tensor& logits) {
+  at::Tensor probs = logits.softmax(1);
+  return logits.is_cpu() ? probs.div_(probs.sum(1, /*keepdim=*/true)) : probs;
+}
+
 }  // namespace
 
 Softmax Softmax::Of(const at::Tensor& logits, bool with_entropy) {
@@ -29,7 +41,7 @@ Softmax Softmax::Of(const at::Tensor& logits, bool with_entropy) {
     });
     return {found.narrow(1, 0, 1), found.narrow(1, 1, 1), found.narrow(1, 2, 1)};
   }
-  const at::Tensor logprobs = logits.log_softmax(1);
+  const at::Tensor logprobs = LogSoftmaxByAten(logits);
   return {logits.amax(1, /*keepdim=*/true), -logprobs.amax(1, /*keepdim=*/true),
           with_entropy ? -logprobs.exp().mul_(logprobs).sum(1, /*keepdim=*/true) : at::Tensor()};
 }
@@ -54,7 +66,7 @@ at::Tensor Softmax::Weigh(const at::Tensor& logits, const at::Tensor& constant,
 
 at::Tensor ToProbabilities(const at::Tensor& logits) {
   const CpuKernels* kernels = CpuKernelsFor(logits);
-  if (kernels == nullptr) return logits.softmax(1);
+  if (kernels == nullptr) return SoftmaxByAten(logits);
   const TensorRows rows(logits);
   ForEachRow(rows, [&](int64_t row) {
     auto* own = static_cast<float*>(rows[row]);
