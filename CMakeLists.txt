@@ -19,18 +19,20 @@ add_subdirectory(scheduler)
 add_subdirectory(collectives)
 add_subdirectory(client)
 
+add_subdirectory(training)
+
 add_subdirectory(controller)
 add_subdirectory(agent)
 add_subdirectory(worker)
+include(cmake/Library.cmake)
+
 add_subdirectory(driver)
 
 add_subdirectory(cli)
+
+include(cmake/Install.cmake)
 
 if(RANKHERD_TESTS)
   add_subdirectory(tests EXCLUDE_FROM_ALL)
   add_subdirectory(bench EXCLUDE_FROM_ALL)
 endif()
-
-# Programs find the Python helper relative to themselves.
-file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/rankherd)
-file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python ${PROJECT_BINARY_DIR}/share/rankherd/python SYMBOLIC)

@@ -13,6 +13,7 @@
 #include "agent/reachability.h"
 #include "common/process.h"
 #include "common/text.h"
+#include "common/version.h"
 
 namespace rankherd {
 namespace {

@@ -11,6 +11,7 @@
 #include "common/rpc.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/version.h"
 
 namespace rankherd {
 namespace {
@@ -24,6 +25,7 @@ constexpr int kMaxNameClashes = 8;
 wire::NodeOffer NewOffer(const Node& node) {
   wire::NodeOffer offer;
   offer.set_protocol(kProtocolVersion);
+  offer.set_version(FullVersion());
   offer.set_name(node.name);
   offer.set_slots(node.slots);
   offer.set_device(node.gpus > 0 ? "cuda" : "cpu");

@@ -11,6 +11,7 @@
 #include "common/process.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/version.h"
 
 namespace rankherd {
 namespace {
@@ -43,6 +44,9 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
     assignment.set_certificate(node.identity->certificate);
     assignment.set_private_key(node.identity->private_key);
   }
+  assignment.set_protocol(kProtocolVersion);
+  assignment.set_version(FullVersion());
+  assignment.set_installation(ProgramFolder().parent_path().string());
   assignment.set_token(node.token);
   assignment.set_lease_ms(absl::ToInt64Milliseconds(node.lease));
   assignment.set_device(DeviceFor(node, launch));

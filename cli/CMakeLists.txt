@@ -1,8 +1,13 @@
 rankherd_library(
   commands
   SOURCES console.cc controller_client.cc doctor_command.cc export_command.cc follow.cc
-          job_commands.cc local_cluster.cc logs_command.cc plan_command.cc query_commands.cc
-          remote_paths.cc render.cc render_error.cc service_commands.cc submission.cc table.cc
-  USES rankherd_agent rankherd_controller rankherd_grpo)
+          init_command.cc job_commands.cc local_cluster.cc logs_command.cc plan_command.cc
+          query_commands.cc remote_paths.cc render.cc render_error.cc service_commands.cc
+          submission.cc table.cc
+  USES rankherd_agent rankherd_controller rankherd_training)
+rankherd_embed(rankherd_commands starter.inc ${CMAKE_CURRENT_SOURCE_DIR}/starter/job.yaml
+               ${CMAKE_CURRENT_SOURCE_DIR}/starter/reward.py
+               ${PROJECT_SOURCE_DIR}/examples/data/addition.jsonl)
 
 rankherd_program(rankherd SOURCES main.cc USES rankherd_commands CLI11::CLI11)
+rankherd_program(rankherd-doctor SOURCES doctor_driver.cc USES rankherd_client)

@@ -67,6 +67,9 @@ struct AgentArguments {
   bool insecure = false;
 };
 
+// init_command.cc. An empty `folder` is the current one.
+absl::StatusOr<ExitCode> InitCommand(const std::string& folder);
+
 // job_commands.cc
 absl::StatusOr<ExitCode> RunCommand(const JobArguments& job, const ListenArguments& listen,
                                     bool share_gpus);

@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "agent/gpus.h"
+#include "cli/checkup.h"
 #include "cli/commands.h"
 #include "cli/controller_client.h"
 #include "cli/local_cluster.h"
@@ -17,7 +18,7 @@
 #include "common/process.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "driver/checkup.h"
+#include "common/version.h"
 
 namespace rankherd {
 namespace {

@@ -4,8 +4,8 @@
 #include "cli/commands.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "driver/run_folder.h"
 #include "storage/checkpoint_reader.h"
+#include "training/run_folder.h"
 
 namespace rankherd {
 namespace {

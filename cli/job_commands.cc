@@ -20,11 +20,11 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "common/token.h"
-#include "driver/inputs.h"
-#include "driver/run_folder.h"
-#include "driver/shipped_files.h"
 #include "plan/gangs.h"
 #include "plan/job_file.h"
+#include "training/inputs.h"
+#include "training/run_folder.h"
+#include "training/shipped_files.h"
 
 namespace rankherd {
 namespace {
@@ -163,7 +163,8 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
   // When the reader of our output goes, as in `run | head`, the job is cancelled in good order.
   std::signal(SIGPIPE, [](int) { kill(getpid(), SIGINT); });
   RH_ASSIGN(const JobFile job, LoadJob(arguments));
-  RH_ASSIGN(const wire::GrpoRun run, GrpoRunOf(job, arguments));
+  RH_ASSIGN(const wire::RunRequest run, RunRequestOf(job, arguments));
+  RH_TRY(CheckPrograms(job.spec));
   RH_ASSIGN(LocalCluster::Options options, LocalClusterFor(job.spec, listen, share_gpus));
   RH_ASSIGN(const fs::path folder, ChooseRunFolder(arguments, job.spec));
   options.folder = folder / "logs";
@@ -173,7 +174,7 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
   RH_ASSIGN(const File lock, File::Open(options.folder / "lock", O_WRONLY | O_CREAT));
   if (!lock.TryLock()) return Invalid(folder.string(), " is in use by another `rankherd run`");
 
-  wire::Submission submission = GrpoSubmission(job, run, folder, arguments.keep_alive);
+  wire::Submission submission = SubmissionOf(job, run, folder, arguments.keep_alive);
   submission.mutable_recovery()->set_fixed_nodes(true);
   absl::StatusOr<ExitCode> result = RunOnLocalCluster(options, submission, folder);
   const bool refused =
@@ -190,7 +191,7 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
 absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArguments& arguments,
                                        bool wait) {
   RH_ASSIGN(const JobFile job, LoadJob(arguments));
-  RH_ASSIGN(wire::GrpoRun run, GrpoRunOf(job, arguments));
+  RH_ASSIGN(wire::RunRequest run, RunRequestOf(job, arguments));
   RH_ASSIGN(const ControllerClient client, ControllerClient::For(endpoint));
   Console console(stderr);
   if (HasInputsOnlyOnNodes(client, job.spec)) {
@@ -199,8 +200,11 @@ absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArgume
         "starts");
   } else {
     // The driver checks these again, but by then the job may have queued for hours.
-    RH_TRY(JobInputs::Load(job.spec, /*fetch_weights=*/false,
-                           [&](const std::string& line) { console.ShowProgress(line); }));
+    RH_TRY(CheckPrograms(job.spec));
+    if (HasModel(job.spec)) {
+      RH_TRY(JobInputs::Load(job.spec, /*fetch_weights=*/false,
+                             [&](const std::string& line) { console.ShowProgress(line); }));
+    }
   }
   RH_ASSIGN(const std::vector<std::string> notices, PackFiles(run, job.Secrets()));
   for (const std::string& notice : notices) console.Say(notice);
@@ -212,7 +216,7 @@ absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArgume
   if (is_new && !is_here) folder += "-" + RandomSecret().substr(0, 6);
 
   RH_ASSIGN(const std::string id,
-            client.Submit(GrpoSubmission(job, std::move(run), folder, arguments.keep_alive)));
+            client.Submit(SubmissionOf(job, std::move(run), folder, arguments.keep_alive)));
   console.Say(
       absl::StrCat("run folder ", folder.string(), is_here ? "" : ", to be made by the nodes"));
   std::cout << id << "\n" << std::flush;

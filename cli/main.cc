@@ -13,6 +13,7 @@
 #include "common/exception.h"
 #include "common/process.h"
 #include "common/text.h"
+#include "common/version.h"
 
 namespace rankherd {
 namespace {
@@ -22,7 +23,8 @@ class CommandLine {
   CommandLine() {
     app_.require_subcommand(1);
     app_.get_formatter()->enable_footer_formatting(false);
-    app_.set_version_flag("--version", absl::StrCat("rankherd ", Version()));
+    app_.set_version_flag("--version", DescribeBuild());
+    AddInit();
     AddRun();
     AddController();
     AddAgent();
@@ -33,7 +35,8 @@ class CommandLine {
     AddUpkeep();
     app_.footer(
         "Examples:\n"
-        "  rankherd run examples/quickstart.yaml       train on this machine\n"
+        "  rankherd init                               write a job, its data and its reward\n"
+        "  rankherd run job.yaml                       train on this machine\n"
         "  rankherd doctor                             check this machine\n"
         "  rankherd plan job.yaml                      see its layout and memory\n"
         "  rankherd submit job.yaml --wait             train on a cluster\n"
@@ -120,6 +123,12 @@ class CommandLine {
     command.add_option("--tls-key", listen.tls_key, "Its private key")->type_name("FILE");
     command.add_flag("--insecure", listen.insecure,
                      "Allow addresses beyond loopback, without encryption");
+  }
+
+  void AddInit() {
+    Add("init", "Write a starter job, with its data and its reward", {"", "my-first-job"}, [this] {
+      return InitCommand(id_);
+    }).add_option("DIR", id_, "Where to (default: the current folder)");
   }
 
   void AddRun() {

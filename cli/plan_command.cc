@@ -18,12 +18,12 @@
 #include "common/actor_names.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "driver/inputs.h"
 #include "plan/gangs.h"
 #include "plan/layout_check.h"
 #include "plan/memory_estimate.h"
 #include "plan/weight_layout.h"
 #include "scheduler/placement.h"
+#include "training/inputs.h"
 
 namespace rankherd {
 namespace {
@@ -66,6 +66,8 @@ std::variant<Placement, NoPlacement> PlaceOnResources(const JobPlan& plan) {
   }
   Demand demand;
   for (const GangPlan& gang : plan.gangs) demand.gangs.push_back({gang.size, gang.together});
+  for (const v1::JobSpec::Workers& own : plan.spec.workers())
+    demand.gangs.push_back({own.slots(), own.ranks_together()});
   return Place(demand, nodes);
 }
 
@@ -125,6 +127,33 @@ std::string RenderMemory(const GangPlan& gang, const GangMemory& memory) {
   return title + RenderTable(table);
 }
 
+// Of their memory, nothing is known.
+std::string RenderWorkers(const v1::JobSpec& spec) {
+  Table table = {{"WORKERS", "SLOTS", "PROGRAM"}};
+  for (const v1::JobSpec::Workers& own : spec.workers())
+    table.push_back(
+        {own.name(), absl::StrCat(own.slots()), own.has_program() ? own.program() : spec.driver()});
+  return absl::StrCat("driver ", spec.driver(), "\n",
+                      spec.workers().empty() ? "" : RenderTable(table));
+}
+
+nlohmann::ordered_json WorkersAsJson(const v1::JobSpec& spec) {
+  nlohmann::ordered_json json = nlohmann::ordered_json::object();
+  for (const v1::JobSpec::Workers& own : spec.workers())
+    json[own.name()] = {{"slots", own.slots()}};
+  return json;
+}
+
+std::string RenderPlanWithoutModel(const v1::JobSpec& spec, bool json) {
+  if (json) {
+    return nlohmann::ordered_json{{"slots", TotalSlots(spec)}, {"workers", WorkersAsJson(spec)}}
+               .dump() +
+           "\n";
+  }
+  return Printable(absl::StrCat(spec.name(), ": ", Count(TotalSlots(spec), "slot"), ", no model\n",
+                                RenderWorkers(spec)));
+}
+
 std::string RenderPlan(const JobPlan& plan, const Placement* placement) {
   const v1::JobSpec& spec = plan.spec;
   const auto parameters = static_cast<double>(CountParameters(plan.model));
@@ -143,6 +172,7 @@ std::string RenderPlan(const JobPlan& plan, const Placement* placement) {
     meshes.push_back({role, absl::StrCat(mesh.ranks()), Describe(mesh)});
   if (RolloutSharesWeights(spec)) meshes.back().back() += "; uses the policy's weights in place";
   text += RenderTable(meshes);
+  if (spec.has_driver()) text += "\n" + RenderWorkers(spec);
   if (placement != nullptr) text += "\n" + RenderPlacement(plan, *placement);
   for (size_t gang = 0; gang < plan.gangs.size(); ++gang)
     text += "\n" + RenderMemory(plan.gangs[gang], plan.memory[gang]);
@@ -153,6 +183,7 @@ nlohmann::ordered_json PlanAsJson(const JobPlan& plan) {
   nlohmann::ordered_json json = {{"parameters", CountParameters(plan.model)},
                                  {"device", plan.slot.gpu ? "cuda" : "cpu"},
                                  {"slots", TotalSlots(plan.spec)}};
+  if (plan.spec.has_driver()) json["workers"] = WorkersAsJson(plan.spec);
   const std::vector<RolePlan> roles = ModelRoles(plan.spec);
   for (size_t index = 0; index < roles.size(); ++index) {
     const Mesh& mesh = roles[index].mesh;
@@ -215,6 +246,10 @@ absl::StatusOr<ExitCode> PlanCommand(const JobArguments& arguments, std::optiona
                                      bool json) {
   if (gpu_gib && std::isnan(*gpu_gib)) return Invalid("--gpu-memory must be a number");
   RH_ASSIGN(const JobFile job, LoadJob(arguments));
+  if (!HasModel(job.spec)) {
+    std::cout << RenderPlanWithoutModel(job.spec, json);
+    return ExitCode::kDone;
+  }
   RH_ASSIGN(ModelConfig model, JobInputs::LoadConfig(job.spec));
   RH_TRY(CheckLayouts(job.spec, model));
   const JobPlan plan = {job.spec, std::move(model), SlotFor(job.spec, gpu_gib)};

@@ -11,7 +11,7 @@
 #include "cli/render_error.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "driver/run_folder.h"
+#include "training/run_folder.h"
 
 namespace rankherd {
 namespace {

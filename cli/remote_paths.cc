@@ -6,8 +6,9 @@
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "driver/shipped_files.h"
 #include "plan/data_files.h"
+#include "plan/job_programs.h"
+#include "training/shipped_files.h"
 
 namespace rankherd {
 namespace {
@@ -48,6 +49,7 @@ bool AnySees(const wire::Inspections& answers, const std::string& path) {
 
 bool HasInputsOnlyOnNodes(const ControllerClient& client, const v1::JobSpec& job) {
   std::vector<std::string> absent = DataFiles(job);
+  for (const auto& [key, path] : ProgramsOf(job)) absent.push_back(path);
   if (job.has_interpreter()) absent.push_back(job.interpreter());
   if (fs::path(job.model()).is_absolute()) absent.push_back(job.model());
   for (const v1::JobSpec::Reward& term : job.reward()) {
@@ -87,7 +89,7 @@ absl::StatusOr<bool> PrepareRunFolder(const ControllerClient& client, const v1::
   std::ranges::sort(nodes);
   const std::string refused = is_missing ? parent : folder;
   return Invalid(
-      nodes.size() == 1 ? "node " : "nodes ", ListSome(nodes), " cannot write to ", refused, ": ",
+      ListNodes(nodes), " cannot write to ", refused, ": ",
       answers.nodes().at(nodes.front()).unseen().at(refused),
       "; pass an --out in a folder that the nodes share, and that their agents' user can write to");
 }

@@ -1,14 +1,17 @@
 #include "cli/submission.h"
 
+#include <unistd.h>
+
 #include <iostream>
 #include <numeric>
 
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "driver/run_folder.h"
 #include "plan/drills.h"
 #include "plan/gangs.h"
+#include "plan/job_programs.h"
+#include "training/run_folder.h"
 
 namespace rankherd {
 namespace {
@@ -29,6 +32,26 @@ void AddMemoryHints(const v1::JobSpec& spec, wire::Submission& submission) {
   hints["driver"] = hints["reward"] = "Lower data.prompts_per_step or grpo.samples_per_prompt.";
 }
 
+void AddReservations(const v1::JobSpec& spec, wire::Submission& submission) {
+  for (const GangPlan& gang : PlanGangs(spec)) {
+    wire::Submission::Reservation& reservation = *submission.add_reservations();
+    reservation.set_gang(gang.roles.front());
+    reservation.set_slots(gang.size);
+    reservation.set_together(gang.together);
+    reservation.set_holds_state(gang.roles.front() == "policy");
+    if (spec.recovery().shrink())
+      reservation.set_shrinks_by(std::lcm(gang.together, gang.ranks_per_batch));
+  }
+  for (const v1::JobSpec::Workers& workers : spec.workers()) {
+    wire::Submission::Reservation& reservation = *submission.add_reservations();
+    reservation.set_gang(workers.name());
+    reservation.set_slots(workers.slots());
+    reservation.set_together(workers.ranks_together());
+    reservation.set_program(workers.program());
+    if (spec.recovery().shrink()) reservation.set_shrinks_by(workers.ranks_together());
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<JobFile> LoadJob(const JobArguments& arguments) {
@@ -40,9 +63,21 @@ absl::StatusOr<JobFile> LoadJob(const JobArguments& arguments) {
   return job;
 }
 
-absl::StatusOr<wire::GrpoRun> GrpoRunOf(const JobFile& job, const JobArguments& arguments) {
-  wire::GrpoRun run;
+absl::Status CheckPrograms(const v1::JobSpec& spec) {
+  for (const auto& [key, path] : ProgramsOf(spec)) {
+    std::error_code unreadable;
+    if (!Exists(path)) return Invalid(key, ": there is no program ", path, "; has it been built?");
+    if (!fs::is_regular_file(path, unreadable) || access(path.c_str(), X_OK) != 0)
+      return Invalid(key, ": ", path, " is not a program that can be run");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<wire::RunRequest> RunRequestOf(const JobFile& job, const JobArguments& arguments) {
+  wire::RunRequest run;
   *run.mutable_job() = job.spec;
+  run.set_job_folder(fs::weakly_canonical(fs::absolute(arguments.file).parent_path()).string());
+  run.mutable_written_files()->insert(job.written_files.begin(), job.written_files.end());
   run.set_resume(arguments.resume);
   run.set_resume_from(arguments.resume_from);
   for (const std::string& drill : arguments.drills) {
@@ -51,21 +86,25 @@ absl::StatusOr<wire::GrpoRun> GrpoRunOf(const JobFile& job, const JobArguments& 
   return run;
 }
 
-wire::Submission GrpoSubmission(const JobFile& job, wire::GrpoRun run, const fs::path& folder,
-                                bool keep_alive) {
+wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run, const fs::path& folder,
+                              bool keep_alive) {
   run.set_folder(folder.string());
   wire::Submission submission;
   submission.set_name(job.spec.name());
-  submission.set_driver("rankherd-grpo");
+  submission.set_driver(job.spec.has_driver() ? job.spec.driver() : "rankherd-grpo");
+  submission.set_keeps_error_file(job.spec.has_driver() && !HasModel(job.spec));
   submission.set_argument(run.SerializeAsString());
   if (job.spec.device() != "auto") submission.set_device(job.spec.device());
   *submission.mutable_timeouts() = job.spec.timeouts();
   submission.set_keep_alive(keep_alive);
-  submission.set_winds_down(true);
+  submission.set_winds_down(job.spec.has_saves_on_request() ? job.spec.saves_on_request()
+                                                            : HasModel(job.spec));
   submission.mutable_recovery()->set_max_restarts(job.spec.recovery().max_restarts());
-  submission.mutable_recovery()->set_fragile_phase("train");
   submission.set_error_file(RunFolder::ErrorsFileIn(folder).string());
-  AddMemoryHints(job.spec, submission);
+  if (HasModel(job.spec)) {
+    submission.mutable_recovery()->set_fragile_phase("train");
+    AddMemoryHints(job.spec, submission);
+  }
   submission.mutable_env()->insert(job.env.begin(), job.env.end());
   for (const auto& [name, value] : job.Secrets()) {
     submission.mutable_env()->erase(name);
@@ -74,15 +113,7 @@ wire::Submission GrpoSubmission(const JobFile& job, wire::GrpoRun run, const fs:
   submission.set_priority(job.spec.scheduling().priority());
   for (const auto& [name, value] : job.spec.scheduling().labels().fields())
     (*submission.mutable_labels())[name] = value.string_value();
-  for (const GangPlan& gang : PlanGangs(job.spec)) {
-    wire::Submission::Reservation& reservation = *submission.add_reservations();
-    reservation.set_gang(gang.roles.front());
-    reservation.set_slots(gang.size);
-    reservation.set_together(gang.together);
-    reservation.set_holds_state(gang.roles.front() == "policy");
-    if (job.spec.recovery().shrink())
-      reservation.set_shrinks_by(std::lcm(gang.together, gang.ranks_per_batch));
-  }
+  AddReservations(job.spec, submission);
   return submission;
 }
 

@@ -14,10 +14,13 @@ namespace rankherd {
 // Also prints the job's warnings, and checks --out.
 absl::StatusOr<JobFile> LoadJob(const JobArguments& arguments);
 
-// Without its folder and its files.
-absl::StatusOr<wire::GrpoRun> GrpoRunOf(const JobFile& job, const JobArguments& arguments);
+// Whether this machine can run the job's own driver and workers.
+absl::Status CheckPrograms(const v1::JobSpec& spec);
 
-wire::Submission GrpoSubmission(const JobFile& job, wire::GrpoRun run,
-                                const std::filesystem::path& folder, bool keep_alive);
+// Without its folder and its files.
+absl::StatusOr<wire::RunRequest> RunRequestOf(const JobFile& job, const JobArguments& arguments);
+
+wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run,
+                              const std::filesystem::path& folder, bool keep_alive);
 
 }  // namespace rankherd

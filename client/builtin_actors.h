@@ -6,7 +6,7 @@
 #include "rankherd/method.h"
 #include "rankherd/wire/actors.pb.h"
 
-namespace rankherd {
+namespace rankherd::builtin {
 
 // Hosts Policy, Reference, Rollout and Examiner.
 inline constexpr std::string_view kModelWorker = "rankherd-worker";
@@ -88,4 +88,4 @@ struct Examiner {
   static constexpr Method<Examiner, wire::Nothing, wire::AllReduceTrial> kAllReduce{"all_reduce"};
 };
 
-}  // namespace rankherd
+}  // namespace rankherd::builtin

@@ -10,7 +10,8 @@
 namespace rankherd {
 namespace {
 
-class ConnectedGang final : public internal::GangChannel {
+class ConnectedGang final : public internal::GangChannel,
+                            public std::enable_shared_from_this<ConnectedGang> {
  public:
   ConnectedGang(const std::string& name, const wire::GangReady& ready,
                 const wire::Assignment& driver)
@@ -30,11 +31,9 @@ class ConnectedGang final : public internal::GangChannel {
 
   std::shared_ptr<internal::Replies> Send(internal::CallBatch batch, bool whole_gang) override {
     CountAsCaller();
+    if (const absl::Status problem = Check(batch, whole_gang); !problem.ok())
+      return internal::FailedReplies(Prefixed(absl::StrCat(batch.role, ".", batch.name), problem));
     auto replies = std::make_shared<ReplySet>(batch.payloads.size());
-    if (const absl::Status problem = Check(batch, whole_gang); !problem.ok()) {
-      replies->Fail(Prefixed(absl::StrCat(batch.role, ".", batch.name), problem));
-      return replies;
-    }
     wire::CallHeader header;
     header.set_role(batch.role);
     header.set_attempt(attempt_);
@@ -45,13 +44,37 @@ class ConnectedGang final : public internal::GangChannel {
     }
     const absl::MutexLock lock(order_);
     if (whole_gang) header.set_gang_call(++gang_calls_);
-    for (size_t i = 0; i < batch.payloads.size(); ++i) {
-      streams_[batch.first_rank + i]->Send({header, std::move(batch.payloads[i])}, replies, i);
-    }
+    if (batch.create) creations_.push_back({header.role(), header.create(), replies});
+    std::vector<int64_t> ids(batch.payloads.size());
+    for (size_t i = 0; i < ids.size(); ++i)
+      ids[i] =
+          streams_[batch.first_rank + i]->Send({header, std::move(batch.payloads[i])}, replies, i);
+    replies->Describe({.role = header.role(),
+                       .method = batch.create ? "create" : header.method(),
+                       .first_rank = batch.first_rank,
+                       .withdraw = [weak = weak_from_this(), first = batch.first_rank,
+                                    ids = std::move(ids)](size_t i) {
+                         if (const auto gang = weak.lock())
+                           gang->streams_[first + i]->Withdraw(ids[i]);
+                       }});
     return replies;
   }
 
+  std::string TypeOf(std::string_view role) const override {
+    const absl::MutexLock lock(order_);
+    for (const Creation& creation : creations_) {
+      if (creation.role == role && !creation.replies->failed()) return creation.type;
+    }
+    return "";
+  }
+
  private:
+  struct Creation {
+    std::string role;
+    std::string type;
+    std::shared_ptr<ReplySet> replies;
+  };
+
   absl::Status Check(const internal::CallBatch& batch, bool whole_gang) const {
     if (!IsPlainName(batch.role)) {
       return absl::FailedPreconditionError("a role is made of letters, digits, '.', '_' and '-'");
@@ -74,7 +97,8 @@ class ConnectedGang final : public internal::GangChannel {
   const std::string device_;
   const int attempt_;
   std::vector<std::unique_ptr<WorkerStream>> streams_;
-  absl::Mutex order_;
+  mutable absl::Mutex order_;
+  std::vector<Creation> creations_ ABSL_GUARDED_BY(order_);
   int64_t gang_calls_ ABSL_GUARDED_BY(order_) = 0;
 };
 
@@ -83,6 +107,16 @@ class ConnectedGang final : public internal::GangChannel {
 internal::Payload internal::Serialize(const google::protobuf::MessageLite& message) {
   auto bytes = std::make_shared<std::string>();
   return message.SerializeToString(bytes.get()) ? bytes : nullptr;
+}
+
+absl::Status internal::CheckType(const GangChannel& gang, std::string_view role,
+                                 std::string_view type) {
+  const std::string found = gang.TypeOf(role);
+  if (found == type) return absl::OkStatus();
+  if (found.empty())
+    return absl::NotFoundError(absl::StrCat("gang '", gang.name(), "' has no role '", role, "'"));
+  return absl::FailedPreconditionError(
+      absl::StrCat("role '", role, "' is of type '", found, "', not '", type, "'"));
 }
 
 Gang ConnectGang(const std::string& name, const wire::GangReady& ready,

@@ -1,5 +1,6 @@
 #include "rankherd/driver.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "absl/time/clock.h"
@@ -16,23 +17,45 @@
 namespace rankherd {
 namespace {
 
+Attempt AttemptOf(const wire::Assignment& assignment) {
+  Attempt attempt = {assignment.attempt(), assignment.faulted_step(),
+                     absl::Now() - absl::Milliseconds(assignment.elapsed_ms())};
+  if (assignment.has_last_error()) attempt.last_error = assignment.last_error();
+  return attempt;
+}
+
 class LinkedJob final : public Job {
  public:
-  explicit LinkedJob(AgentLink& link)
-      : link_(link),
-        attempt_{link.assignment().attempt(), link.assignment().faulted_step(),
-                 absl::Now() - absl::Milliseconds(link.assignment().elapsed_ms())} {}
+  explicit LinkedJob(AgentLink& link) : link_(link), attempt_(AttemptOf(link.assignment())) {}
 
   const std::string& id() const override { return link_.assignment().job(); }
   const std::string& argument() const override { return link_.assignment().argument(); }
 
   absl::StatusOr<Gang> Spawn(const GangOptions& options) override {
     wire::Request request;
-    request.mutable_spawn_gang()->set_name(options.name);
-    request.mutable_spawn_gang()->set_program(options.program);
-    request.mutable_spawn_gang()->set_slotless_size(options.slotless_size);
+    wire::SpawnGang& spawn = *request.mutable_spawn_gang();
+    spawn.set_name(options.name);
+    spawn.set_program(options.program);
+    spawn.set_slotless_size(options.slotless_size);
+    spawn.set_reservation(options.reservation);
+    spawn.set_slots(options.slots);
+    if (options.max_restarts) spawn.set_max_restarts(*options.max_restarts);
     RH_ASSIGN(const wire::Response response, link_.Ask(request));
-    return ConnectGang(options.name, response.gang_ready(), link_.assignment());
+    const Gang gang = ConnectGang(options.name, response.gang_ready(), link_.assignment());
+    const absl::MutexLock lock(mutex_);
+    return gangs_.emplace_back(gang);
+  }
+
+  absl::StatusOr<Gang> GangOf(std::string_view role) const override {
+    const absl::MutexLock lock(mutex_);
+    std::vector<Gang> hosts;
+    std::ranges::copy_if(gangs_, std::back_inserter(hosts),
+                         [&](const Gang& gang) { return gang.hosts(role); });
+    if (hosts.size() == 1) return hosts.front();
+    if (hosts.empty()) return absl::NotFoundError(absl::StrCat("no gang has a role '", role, "'"));
+    return absl::FailedPreconditionError(absl::StrCat("gangs '", hosts[0].name(), "' and '",
+                                                      hosts[1].name(), "' both have a role '", role,
+                                                      "'; ask one with Gang::Find()"));
   }
 
   absl::Status CreateGroup(std::string_view name,
@@ -51,12 +74,14 @@ class LinkedJob final : public Job {
     ReportProgress();
     wire::Report report;
     report.mutable_phase()->set_step(step);
-    report.mutable_phase()->set_name(phase);
+    report.mutable_phase()->set_name(ValidUtf8(phase));
     link_.Send(report);
   }
 
   void FinishStep(const v1::StepReport& step) override {
     ReportProgress();
+    if (attempt_.number > 0 && !recovered_)
+      ReportRecovered(step.step() - 1, "the driver's own state");
     Log("finished step ", step.step(), " of ", step.total_steps());
     wire::Report report;
     *report.mutable_note()->mutable_step() = step;
@@ -98,6 +123,7 @@ class LinkedJob final : public Job {
   const Attempt& attempt() const override { return attempt_; }
 
   void ReportRecovered(int step, std::string_view source) override {
+    recovered_ = true;
     wire::Report report;
     report.mutable_recovered()->set_step(step);
     report.mutable_recovered()->set_source(ValidUtf8(source));
@@ -114,26 +140,25 @@ class LinkedJob final : public Job {
   AgentLink& link_;
   const Attempt attempt_;
   std::atomic<bool> resumable_ = false;
+  std::atomic<bool> recovered_ = false;
+  mutable absl::Mutex mutex_;
+  std::vector<Gang> gangs_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace
 
 int RunDriver(const std::function<absl::Status(Job&)>& run) {
-  InitProcess();
+  AgentLink* const link = AgentLink::OpenAs(AgentLink::Part::kDriver);
+  if (link == nullptr) return 2;
   RaiseOpenFileLimit();
-  const absl::StatusOr<AgentLink*> link = AgentLink::Open();
-  if (!link.ok()) {
-    Log(link.status().message());
-    return 2;
-  }
   CountAsCaller();
-  LinkedJob job(**link);
+  LinkedJob job(*link);
   absl::Status result;
   const absl::Status thrown = Catch([&] { result = run(job); });
   result.Update(thrown);
   std::fflush(nullptr);  // The report below ends this process.
   if (!result.ok()) {
-    (*link)->ReportFault(result);
+    link->ReportFault(result);
     return 1;
   }
   wire::Report report;
@@ -142,7 +167,7 @@ int RunDriver(const std::function<absl::Status(Job&)>& run) {
   } else {
     report.set_succeeded(true);
   }
-  (*link)->Send(report);
+  link->Send(report);
   return 0;
 }
 

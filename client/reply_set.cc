@@ -1,33 +1,43 @@
 #include "client/reply_set.h"
 
+#include <algorithm>
 #include <memory>
 #include <utility>
 
+#include "absl/time/clock.h"
+#include "common/actor_names.h"
 #include "common/vitals.h"
+#include "grpcpp/alarm.h"
+#include "rankherd/error.h"
 #include "rankherd/progress.h"
 
 namespace rankherd {
 
 void CountAsCaller() {
-  struct Caller {
-    Caller() {
+  struct Counted {
+    Counted() {
       Vitals::Get().ChangeWaits([](Vitals::Waits& waits) { ++waits.callers; });
     }
-    ~Caller() {
+    ~Counted() {
       Vitals::Get().ChangeWaits([](Vitals::Waits& waits) { --waits.callers; });
     }
   };
-  thread_local const Caller caller;
+  thread_local const Counted counted;
   ReportProgress();
 }
+
+ReplySet::ReplySet(size_t count) : payloads_(count), missing_(count) {}
+
+ReplySet::~ReplySet() = default;
 
 void ReplySet::Deliver(size_t index, internal::Payload payload) {
   {
     const absl::MutexLock lock(mutex_);
+    if (missing_ == 0) return;
     payloads_[index] = std::move(payload);
     --missing_;
   }
-  RunCallbacksIfSettled();
+  AnnounceIfSettled();
 }
 
 void ReplySet::DeliverEarly(size_t index, internal::Payload payload) {
@@ -43,16 +53,61 @@ std::vector<std::pair<int, internal::Payload>> ReplySet::TakeEarly() {
 void ReplySet::Fail(const absl::Status& error) {
   {
     const absl::MutexLock lock(mutex_);
-    error_.Update(error);
+    if (missing_ > 0) error_.Update(error);
   }
-  RunCallbacksIfSettled();
+  AnnounceIfSettled();
+}
+
+bool ReplySet::failed() {
+  const absl::MutexLock lock(mutex_);
+  return !error_.ok() && !given_up_;
+}
+
+void ReplySet::Cancel() { GiveUp(absl::StatusCode::kCancelled, "was cancelled"); }
+
+void ReplySet::ExpireIn(absl::Duration timeout) {
+  const absl::MutexLock lock(mutex_);
+  if (Settled() || timeout == absl::InfiniteDuration()) return;
+  expires_ = true;
+  alarms_.emplace_back(std::make_unique<grpc::Alarm>())
+      ->Set(absl::ToChronoTime(absl::Now() + timeout),
+            [weak = weak_from_this(), timeout](bool due) {
+              const std::shared_ptr<ReplySet> set = due ? weak.lock() : nullptr;
+              if (set == nullptr) return;
+              set->GiveUp(absl::StatusCode::kDeadlineExceeded,
+                          "ran out of its " + absl::FormatDuration(timeout));
+            });
+}
+
+void ReplySet::GiveUp(absl::StatusCode code, std::string_view what) {
+  std::vector<v1::ActorRef> silent;
+  {
+    const absl::MutexLock lock(mutex_);
+    if (Settled()) return;
+    for (size_t index = 0; index < payloads_.size(); ++index) {
+      if (payloads_[index] != nullptr) continue;
+      silent.emplace_back().set_role(calls_.role);
+      silent.back().set_rank(calls_.first_rank + static_cast<int>(index));
+    }
+    // They are no culprits, as they may be waiting for another.
+    v1::Error error = MakeError(v1::Error::ACTOR_EXCEPTION,
+                                absl::StrCat("its call of ", calls_.method, " ", what,
+                                             ", with no reply from ", ListActors(silent)));
+    std::vector<std::string> labels(silent.size());
+    std::ranges::transform(silent, labels.begin(), [](const auto& rank) { return LabelOf(rank); });
+    AddEvidence(error, "unanswered", labels);
+    error_ = ToStatus(error, code);
+    given_up_ = true;
+  }
+  for (const v1::ActorRef& actor : silent) calls_.withdraw(actor.rank() - calls_.first_rank);
+  AnnounceIfSettled();
 }
 
 bool ReplySet::WaitFor(absl::Duration timeout) {
   CountAsCaller();
   const absl::MutexLock lock(mutex_);
   if (Settled()) return true;
-  const int for_ever = timeout == absl::InfiniteDuration() ? 1 : 0;
+  const int for_ever = timeout == absl::InfiniteDuration() && !expires_ ? 1 : 0;
   ++waiters_;
   waiters_for_ever_ += for_ever;
   Vitals::Get().ChangeWaits([&](Vitals::Waits& waits) {
@@ -80,38 +135,61 @@ absl::StatusOr<std::vector<internal::Payload>> ReplySet::Get() {
   return payloads_;
 }
 
-void ReplySet::OnSettled(std::function<void(const absl::Status&)> callback) {
+void ReplySet::Feed(const std::shared_ptr<ReplySet>& joined, size_t index) {
+  bool expires = false;
   {
     const absl::MutexLock lock(mutex_);
-    callbacks_.push_back(std::move(callback));
+    // A future may be among those of one AwaitAny() after another.
+    std::erase_if(fed_, [](const auto& entry) { return entry.first.expired(); });
+    fed_.emplace_back(joined, index);
+    expires = expires_ && !Settled();
   }
-  RunCallbacksIfSettled();
+  if (expires) {
+    const absl::MutexLock lock(joined->mutex_);
+    joined->expires_ = true;
+  }
+  AnnounceIfSettled();
 }
 
-void ReplySet::RunCallbacksIfSettled() {
+void ReplySet::AnnounceIfSettled() {
   absl::ReleasableMutexLock lock(mutex_);
   if (!Settled()) return;
   // Here and not when the waiters wake, so that a driver never seems to wait for a reply that it
   // has.
   if (waiters_ > 0) EndWaits(waiters_, waiters_for_ever_);
-  const auto callbacks = std::exchange(callbacks_, {});
+  const auto fed = std::exchange(fed_, {});
   const absl::Status status = error_;
   lock.Release();
-  for (const auto& callback : callbacks) callback(status);
+  for (const auto& [weak, index] : fed) {
+    const std::shared_ptr<ReplySet> joined = weak.lock();
+    if (joined == nullptr) continue;
+    if (status.ok()) {
+      joined->Deliver(index, nullptr);
+    } else {
+      joined->Fail(status);
+    }
+  }
+}
+
+std::shared_ptr<internal::Replies> internal::FailedReplies(const absl::Status& error) {
+  auto replies = std::make_shared<ReplySet>(1);
+  replies->Fail(error.ok() ? absl::InternalError("a future was failed without an error") : error);
+  return replies;
 }
 
 absl::Status internal::AwaitAll(const std::vector<Replies*>& all) {
   const auto joined = std::make_shared<ReplySet>(all.size());
-  for (size_t i = 0; i < all.size(); ++i) {
-    all[i]->OnSettled([joined, i](const absl::Status& status) {
-      if (status.ok()) {
-        joined->Deliver(i, nullptr);
-      } else {
-        joined->Fail(status);
-      }
-    });
-  }
+  for (size_t i = 0; i < all.size(); ++i) static_cast<ReplySet*>(all[i])->Feed(joined, i);
   return joined->Get().status();
+}
+
+int internal::AwaitAny(const std::vector<Replies*>& all) {
+  if (all.empty()) return -1;
+  const auto joined = std::make_shared<ReplySet>(1);
+  for (Replies* replies : all) static_cast<ReplySet*>(replies)->Feed(joined, 0);
+  joined->WaitFor(absl::InfiniteDuration());
+  const auto settled = [](Replies* replies) { return replies->WaitFor(absl::ZeroDuration()); };
+  return static_cast<int>(std::ranges::find_if(all, settled) - all.begin());
 }
 
 }  // namespace rankherd

@@ -18,16 +18,26 @@ WorkerStream::WorkerStream(std::string worker, const std::string& address,
 
 WorkerStream::~WorkerStream() { context_.TryCancel(); }
 
-void WorkerStream::Send(Envelope call, std::shared_ptr<ReplySet> replies, size_t index) {
+int64_t WorkerStream::Send(Envelope call, std::shared_ptr<ReplySet> replies, size_t index) {
   const absl::MutexLock lock(mutex_);
+  const int64_t id = next_id_++;
   if (!broken_.ok()) {
     replies->Fail(broken_);
-    return;
+    return id;
   }
-  call.header.set_id(next_id_++);
-  open_calls_[call.header.id()] = {std::move(replies), index};
+  call.header.set_id(id);
+  open_calls_[id] = {std::move(replies), index};
   Vitals::Get().CountCall();
   outbox_.Push(std::move(call));
+  return id;
+}
+
+void WorkerStream::Withdraw(int64_t id) {
+  Envelope notice;
+  notice.header.set_id(id);
+  notice.header.set_cancel(true);
+  notice.payload = std::make_shared<std::string>();
+  outbox_.Push(std::move(notice));
 }
 
 void WorkerStream::Run() {

@@ -21,8 +21,10 @@ class WorkerStream {
                std::string_view token);
   ~WorkerStream();
 
-  // Queues the call, whose reply becomes entry `index` of `replies`.
-  void Send(Envelope call, std::shared_ptr<ReplySet> replies, size_t index);
+  // Queues the call, whose reply becomes entry `index` of `replies`. Returns its id.
+  int64_t Send(Envelope call, std::shared_ptr<ReplySet> replies, size_t index);
+  // Tells the worker that nobody waits for that call.
+  void Withdraw(int64_t id);
 
  private:
   struct OpenCall {

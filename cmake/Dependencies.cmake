@@ -1,4 +1,4 @@
-# Everything but LibTorch. It all comes from one prefix: a conda environment, or a GPU bundle.
+# Everything but LibTorch and the collective libraries. It all comes from one prefix: a conda environment, or a GPU bundle.
 
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
@@ -29,4 +29,3 @@ endfunction()
 
 import_library(prometheus-cpp-core prometheus/text_serializer.h)
 import_library(sqlite3 sqlite3.h)
-import_library(ucc ucc/api/ucc.h)

@@ -1,4 +1,4 @@
-# Compiler settings, and the two functions that every folder defines its targets with.
+# Compiler settings, and the functions that every folder defines its targets with.
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -21,7 +21,13 @@ target_compile_options(rankherd_settings INTERFACE -Wall -Wextra
                                                    $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 target_compile_definitions(rankherd_settings INTERFACE RANKHERD_WITH_CUDA=$<BOOL:${RANKHERD_CUDA}>)
 # Most programs need few of the libraries that gRPC and Abseil list, and start faster without them.
-target_link_options(rankherd_settings INTERFACE LINKER:--as-needed LINKER:--allow-shlib-undefined)
+set(RANKHERD_LINK_OPTIONS LINKER:--as-needed LINKER:--allow-shlib-undefined)
+target_link_options(rankherd_settings INTERFACE ${RANKHERD_LINK_OPTIONS})
+
+# A program is linked once, for its build folder and for wherever it is installed.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+list(TRANSFORM CMAKE_PREFIX_PATH APPEND /lib OUTPUT_VARIABLE CMAKE_INSTALL_RPATH)
 
 if(RANKHERD_SANITIZE)
   add_compile_options(-fsanitize=${RANKHERD_SANITIZE} -include ${CMAKE_CURRENT_LIST_DIR}/hide_sanitizer.h
@@ -35,7 +41,8 @@ endif()
 function(rankherd_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
   add_library(rankherd_${name} STATIC ${arg_SOURCES})
-  target_link_libraries(rankherd_${name} PUBLIC rankherd_settings ${arg_USES})
+  target_link_libraries(rankherd_${name} PUBLIC $<BUILD_INTERFACE:rankherd_settings> ${arg_USES})
+  set_target_properties(rankherd_${name} PROPERTIES EXPORT_NAME internal_${name})
 endfunction()
 
 # rankherd_program(name SOURCES ... USES ...) defines the executable bin/<name>.
@@ -43,4 +50,16 @@ function(rankherd_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE rankherd_settings ${arg_USES})
+endfunction()
+
+# rankherd_embed(target name FILE...) lets the target include `name`; Embed.cmake says what is in it.
+function(rankherd_embed target name)
+  set(script ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake)
+  add_custom_command(
+    OUTPUT ${name}
+    COMMAND ${CMAKE_COMMAND} "-DFILES=${ARGN}" -DOUTPUT=${name} -P ${script}
+    DEPENDS ${ARGN} ${script}
+    VERBATIM)
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name})
+  target_include_directories(${target} SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 endfunction()

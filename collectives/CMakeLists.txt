@@ -1,5 +1,8 @@
 rankherd_library(
   collectives
-  SOURCES backend.cc communicator.cc guard.cc ledger.cc nccl_api.cc nccl_backend.cc ucc_backend.cc
-          watchdog.cc
-  USES rankherd_common libtorch ucc $<$<BOOL:${RANKHERD_CUDA}>:nccl>)
+  SOURCES backend.cc collective_group.cc communicator.cc device.cc guard.cc ledger.cc nccl_api.cc
+          nccl_backend.cc ucc_backend.cc watchdog.cc
+  USES rankherd_common rankherd::libtorch rankherd::ucc)
+if(RANKHERD_CUDA)
+  target_link_libraries(rankherd_collectives PUBLIC rankherd::nccl)
+endif()

@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "collectives/torch.h"
+#include "rankherd/collective.h"
 
 namespace rankherd {
 
@@ -22,8 +23,6 @@ enum class Operation : uint8_t {
   kReceive,
   kBarrier,
 };
-
-enum class Reduction : uint8_t { kSum, kMax, kMin };
 
 // Already checked by the communicator. In-place operations have the same tensor on both sides.
 struct Collective {

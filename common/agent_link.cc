@@ -14,6 +14,7 @@
 #include "common/stack.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/version.h"
 #include "common/vitals.h"
 
 namespace rankherd {
@@ -23,9 +24,43 @@ std::atomic<AgentLink*> current_link = nullptr;
 std::atomic<bool> asked_to_wind_down = false;
 std::atomic<bool> being_reset = false;
 
+// These fields keep their meaning in every protocol.
+absl::Status CheckProtocol(const wire::Assignment& assignment, const SocketLink& socket) {
+  if (assignment.protocol() == kProtocolVersion) return absl::OkStatus();
+  absl::Status mismatch = Invalid(ProgramPath().string(), " was built against ", DescribeBuild(),
+                                  ", and node ", assignment.node(), " runs ",
+                                  DescribeBuild(assignment.version(), assignment.protocol()),
+                                  "; build it against that version");
+  wire::Report report;
+  *report.mutable_fault() = ToOutcome(mismatch);
+  socket.Send(report.SerializeAsString()).IgnoreError();
+  return mismatch;
+}
+
 }  // namespace
 
-absl::StatusOr<AgentLink*> AgentLink::Open() {
+AgentLink* AgentLink::OpenAs(Part part) {
+  if (Current() == nullptr) {
+    InitProcess();
+    if (const absl::Status opened = Open(); !opened.ok()) {
+      Log(opened.message());
+      return nullptr;
+    }
+  }
+  AgentLink* const link = Current();
+  if (part == Part::kEither || (part == Part::kDriver) == link->is_driver()) return link;
+  link->ReportFault(
+      link->is_driver()
+          ? Invalid("driver: ", ProgramPath().string(), " calls RunWorker(), and not RunDriver()")
+          : Invalid(ProgramPath().string(), " is only a driver, and gang '",
+                    link->assignment().gang(),
+                    "' needs a worker; name its `program`, or call RunProgram()"));
+  return nullptr;
+}
+
+bool AgentLink::is_driver() const { return assignment_.gang() == "driver"; }
+
+absl::Status AgentLink::Open() {
   if (!GetEnv("RANKHERD_JOB") || fcntl(kLinkFd, F_SETFD, FD_CLOEXEC) != 0) {
     return absl::FailedPreconditionError(
         "an agent starts this program; use `rankherd run` or `rankherd submit`");
@@ -34,6 +69,7 @@ absl::StatusOr<AgentLink*> AgentLink::Open() {
   RH_ASSIGN(const std::string first, socket.Receive());
   wire::Assignment assignment;
   if (!assignment.ParseFromString(first)) return absl::DataLossError("unreadable assignment");
+  RH_TRY(CheckProtocol(assignment, socket));
   RH_ASSIGN(std::shared_ptr<VitalsPage> page, MapVitals(Descriptor(kSharedFd).get()));
   Vitals::Get().Attach(std::move(page));
 
@@ -48,7 +84,7 @@ absl::StatusOr<AgentLink*> AgentLink::Open() {
 
   current_link = new AgentLink(std::move(socket), std::move(assignment));
   std::thread(&AgentLink::FollowInstructions, Current()).detach();
-  return Current();
+  return absl::OkStatus();
 }
 
 AgentLink* AgentLink::Current() { return current_link; }

@@ -18,13 +18,17 @@ namespace rankherd {
 // goes or stays silent.
 class AgentLink {
  public:
-  // Call once. Starts the heartbeat. Fails unless an agent started this process.
-  static absl::StatusOr<AgentLink*> Open();
+  enum class Part : uint8_t { kDriver, kWorker, kEither };
 
-  // Null until Open(), and then valid for as long as the process lives.
+  // Sets this process up, and starts its heartbeat; a second call only checks `part`. Null, with
+  // the reason told, unless an agent of this protocol started the process for that part.
+  static AgentLink* OpenAs(Part part);
+
+  // Null until then, and then valid for as long as the process lives.
   static AgentLink* Current();
 
   const wire::Assignment& assignment() const { return assignment_; }
+  bool is_driver() const;
 
   void Send(const wire::Report& report);
 
@@ -57,6 +61,7 @@ class AgentLink {
         assignment_(std::move(assignment)),
         attempt_(assignment_.attempt()) {}
 
+  static absl::Status Open();
   [[noreturn]] void FollowInstructions();
   void Follow(wire::Instruction instruction);
   void Interrupt(int attempt);

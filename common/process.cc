@@ -31,8 +31,6 @@ sigset_t StopSignals() {
 
 }  // namespace
 
-std::string_view Version() { return RANKHERD_VERSION; }
-
 void InitProcess() {
   // conda-forge's Abseil is built with this check on, and it slows every lock that gRPC takes.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
@@ -43,9 +41,9 @@ void InitProcess() {
   InstallStackHandlers();
 }
 
-std::filesystem::path ProgramFolder() {
-  return std::filesystem::read_symlink("/proc/self/exe").parent_path();
-}
+std::filesystem::path ProgramPath() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
+std::filesystem::path ProgramFolder() { return ProgramPath().parent_path(); }
 
 bool OnMainThread() { return syscall(SYS_gettid) == getpid(); }
 

@@ -10,13 +10,12 @@
 
 namespace rankherd {
 
-// As in "0.1.0".
-std::string_view Version();
-
 // Call first in main. Sends logs to stderr, and prints a stack on a fatal signal.
 void InitProcess();
 
-// The folder of the running executable, where the other programs are too.
+std::filesystem::path ProgramPath();
+// The folder of the running executable, where rankherd's other programs are too if it is one of
+// ours.
 std::filesystem::path ProgramFolder();
 
 // Async-signal-safe.

@@ -3,29 +3,52 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
+#include "common/agent_link.h"
 #include "common/observer_clock.h"
 #include "common/process.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
 
 namespace rankherd {
+namespace {
+
+// A user's program may lie anywhere, so it goes by its agent's installation.
+fs::path SharedFolder() {
+  const AgentLink* link = AgentLink::Current();
+  return (link != nullptr ? fs::path(link->assignment().installation())
+                          : ProgramFolder().parent_path()) /
+         "share/rankherd";
+}
+
+// The Python that has the helper's packages.
+absl::StatusOr<std::string> OwnInterpreter() {
+  const fs::path record = SharedFolder() / "interpreter";
+  RH_ASSIGN(std::string path, ReadFile(record, 4096));
+  absl::StripAsciiWhitespace(&path);
+  if (access(path.c_str(), X_OK) == 0) return path;
+  return absl::FailedPreconditionError(
+      absl::StrCat("there is no Python at ", path, "; write the path of one to ", record.string()));
+}
+
+}  // namespace
 
 absl::StatusOr<PythonProcess> PythonProcess::StartHelper(OnProgress on_progress) {
-  return Start({.argv = {RANKHERD_PYTHON, "-BEsu"}}, "helper.py", std::move(on_progress));
+  RH_ASSIGN(const std::string python, OwnInterpreter());
+  return Start({.argv = {python, "-BEsu"}}, "helper.py", std::move(on_progress));
 }
 
 absl::StatusOr<PythonProcess> PythonProcess::StartHost(std::string_view script,
                                                        const std::string& interpreter) {
-  return Start(
-      {.argv = {interpreter.empty() ? RANKHERD_PYTHON : interpreter, "-Bu"}, .own_group = true},
-      script, [](const std::string&) {});
+  RH_ASSIGN(const std::string python, interpreter.empty() ? OwnInterpreter() : interpreter);
+  return Start({.argv = {python, "-Bu"}, .own_group = true}, script, [](const std::string&) {});
 }
 
 absl::StatusOr<PythonProcess> PythonProcess::Start(Subprocess::Options options,
                                                    std::string_view script,
                                                    OnProgress on_progress) {
-  const fs::path path = ProgramFolder().parent_path() / "share/rankherd/python" / script;
+  const fs::path path = SharedFolder() / "python" / script;
   RH_ASSIGN(auto ends, SocketLink::Pair());
   Descriptor dump(memfd_create("rankherd-python-stack", MFD_CLOEXEC));
   if (dump.get() < 0) return absl::ErrnoToStatus(errno, "cannot create shared memory");

@@ -16,9 +16,6 @@
 
 namespace rankherd {
 
-// Raised whenever a controller and an agent of different builds could misunderstand each other.
-inline constexpr int kProtocolVersion = 5;
-
 struct RpcServer {
   std::unique_ptr<grpc::Server> server;
   // With the port that was bound, where 0 was asked for.

@@ -74,6 +74,10 @@ std::string ListSome(const std::vector<std::string>& names) {
       names.size() == shown + 1 ? names.back() : absl::StrCat(names.size() - shown, " more"));
 }
 
+std::string ListNodes(const std::vector<std::string>& names) {
+  return absl::StrCat(names.size() == 1 ? "node " : "nodes ", ListSome(names));
+}
+
 std::string Clipped(std::string_view text, size_t max_bytes) {
   if (text.size() <= max_bytes) return std::string(text);
   while (max_bytes > 0 && (text[max_bytes] & 0xC0) == 0x80) --max_bytes;

@@ -29,6 +29,9 @@ std::string Count(int64_t count, std::string_view noun);
 // "n0", "n0 and n1", "n0, n1, n2 and 5 more".
 std::string ListSome(const std::vector<std::string>& names);
 
+// "node n0", "nodes n0 and n1".
+std::string ListNodes(const std::vector<std::string>& names);
+
 // At most `max_bytes` of `text`, and then "…" if there was more. No character is cut in two.
 std::string Clipped(std::string_view text, size_t max_bytes);
 

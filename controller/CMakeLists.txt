@@ -7,13 +7,8 @@ rankherd_library(
   USES rankherd_scheduler absl::flat_hash_map)
 
 file(GLOB assets CONFIGURE_DEPENDS dashboard/*)
-add_custom_command(
-  OUTPUT assets.inc
-  COMMAND ${CMAKE_COMMAND} "-DFILES=${assets}" -DOUTPUT=assets.inc -P ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake
-  DEPENDS ${assets} ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake
-  VERBATIM)
-rankherd_library(assets SOURCES assets.cc assets.inc)
-target_include_directories(rankherd_assets SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+rankherd_library(assets SOURCES assets.cc)
+rankherd_embed(rankherd_assets assets.inc ${assets})
 
 # Apart, since httplib is slow to compile.
 rankherd_library(http SOURCES http_server.cc USES rankherd_common httplib)

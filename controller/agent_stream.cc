@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "common/status.h"
+#include "common/version.h"
 
 namespace rankherd {
 namespace {
@@ -61,8 +62,9 @@ class AgentStream final : public AgentReactor, public AgentConnection {
 
   absl::Status Admit(const wire::NodeOffer& offer) {
     if (offer.protocol() != kProtocolVersion) {
-      return Invalid("the agent speaks protocol ", offer.protocol(), " and the controller ",
-                     kProtocolVersion, "; run the same version of rankherd on both");
+      return Invalid("the agent is ", DescribeBuild(offer.version(), offer.protocol()),
+                     ", and the controller is ", DescribeBuild(),
+                     "; install the same version of rankherd on both");
     }
     RH_TRY(shell_.Attach(offer, self_));
     agent_ = {offer.name(), offer.incarnation()};

@@ -11,6 +11,7 @@
 #include "common/process.h"
 #include "common/status.h"
 #include "common/token.h"
+#include "common/version.h"
 #include "controller/http_server.h"
 #include "controller/routes.h"
 #include "controller/service.h"

@@ -93,7 +93,7 @@ void HandleReport(Transition& transition, JobRecord& job, ProcessRecord& process
       HandleRecovered(transition, job, report.recovered());
       break;
     case wire::Report::kCheckpointed:
-      job.recovery.restarts_since_checkpoint = 0;
+      job.recovery.restarts.clear();
       break;
     case wire::Report::kStack:
     case wire::Report::KIND_NOT_SET:

@@ -105,12 +105,14 @@ stored::Gang Saved(const GangRecord& gang) {
   saved.set_device(gang.device);
   saved.set_request(gang.request);
   saved.set_starting(gang.starting);
+  if (gang.max_restarts) saved.set_max_restarts(*gang.max_restarts);
   return saved;
 }
 
 GangRecord Restored(const stored::Gang& saved) {
   return {CopyTo<std::vector<ProcessId>>(saved.processes()), saved.device(), saved.request(),
-          saved.starting()};
+          saved.starting(),
+          saved.has_max_restarts() ? std::optional(saved.max_restarts()) : std::nullopt};
 }
 
 stored::Group Saved(const GroupRecord& group) {
@@ -177,7 +179,13 @@ stored::Recovery Saved(const Recovery& recovery) {
   stored::Recovery saved;
   saved.set_stage(static_cast<int>(recovery.stage));
   saved.set_attempt(recovery.attempt);
-  saved.set_restarts_since_checkpoint(recovery.restarts_since_checkpoint);
+  for (const auto& [gang, count] : recovery.restarts) {
+    if (gang.empty()) {
+      saved.set_restarts_since_checkpoint(count);
+    } else {
+      (*saved.mutable_restarts_of_gangs())[gang] = count;
+    }
+  }
   AddAll(recovery.incidents, saved.mutable_incidents());
   for (const auto& [seat, count] : recovery.strikes)
     AddAll(std::vector(count, Saved(seat)), saved.mutable_strikes());
@@ -190,7 +198,8 @@ Recovery Restored(const stored::Recovery& saved) {
   recovery.stage = static_cast<Recovery::Stage>(saved.stage());
   recovery.since = ObserverClock().now();
   recovery.attempt = saved.attempt();
-  recovery.restarts_since_checkpoint = saved.restarts_since_checkpoint();
+  recovery.restarts.insert(saved.restarts_of_gangs().begin(), saved.restarts_of_gangs().end());
+  recovery.restarts[""] = saved.restarts_since_checkpoint();
   recovery.incidents.assign(saved.incidents().begin(), saved.incidents().end());
   for (const stored::Seat& seat : saved.strikes()) ++recovery.strikes[Restored(seat)];
   for (const stored::Seat& seat : saved.benched()) recovery.benched.insert(Restored(seat));

@@ -5,6 +5,7 @@
 // The controller only replaces processes. The workers that stay are reset, and keep what their
 // actors bequeath. The new driver builds its groups anew, and decides what of that it can use.
 #include <algorithm>
+#include <ranges>
 
 #include "common/actor_names.h"
 #include "common/status.h"
@@ -36,13 +37,31 @@ bool IsSameError(const v1::Error& a, const v1::Error& b) {
          culprit(a) == culprit(b);
 }
 
+// The limits that a fault counts against, by their names in Recovery::restarts.
+using RestartLimits = std::map<std::string, int>;
+
+RestartLimits LimitsFor(const JobRecord& job, const std::set<ProcessId>& culprits) {
+  const RestartLimits::value_type common = {"", job.submission.recovery().max_restarts()};
+  if (culprits.empty()) return {common};
+  RestartLimits limits;
+  for (const ProcessId id : culprits) {
+    const auto gang = job.gangs.find(job.processes.at(id).gang);
+    const std::optional<int> own =
+        gang == job.gangs.end() ? std::nullopt : gang->second.max_restarts;
+    limits.insert(own ? RestartLimits::value_type(gang->first, *own) : common);
+  }
+  return limits;
+}
+
 // Why the job is not restarted after an error of a kind that allows it, or nothing.
 std::string ReasonToGiveUp(const ClusterState& state, const JobRecord& job, const v1::Error& error,
-                           const std::set<Seat>& seats) {
-  const int most = job.submission.recovery().max_restarts();
-  if (job.recovery.restarts_since_checkpoint >= most) {
-    return absl::StrCat("it has had ", Count(most, "restart"),
-                        " since its last checkpoint, which is recovery.max_restarts");
+                           const std::set<Seat>& seats, const RestartLimits& limits) {
+  for (const auto& [gang, most] : limits) {
+    const auto had = job.recovery.restarts.find(gang);
+    if (had == job.recovery.restarts.end() || had->second < most) continue;
+    return absl::StrCat(
+        "it has had ", Count(most, "restart"), " since its last checkpoint, which is ",
+        gang.empty() ? "recovery.max_restarts" : "the max_restarts of gang '" + gang + "'");
   }
   const auto repeats = std::ranges::count_if(job.recovery.incidents, [&](const v1::Error& earlier) {
     return IsSameError(earlier, error);
@@ -124,8 +143,7 @@ void Relaunch(Transition& transition, JobRecord& job) {
   job.ForgetEvidence();
   job.reviewed_at = transition.now();
   transition.Changed(job);
-  transition.Launch(job, std::string(kDriverRole), 0, 1, job.submission.driver(),
-                    {.node = job.placement.home_node});
+  transition.LaunchDriver(job);
   if (job.winding_down) transition.AskDriverToWindDown(job);
 }
 
@@ -141,22 +159,22 @@ v1::Error Abridged(v1::Error error) {
 
 bool TryToRecover(Transition& transition, JobRecord& job, v1::Error& error,
                   const std::set<ProcessId>& culprits) {
-  const wire::Submission::Recovery& rules = job.submission.recovery();
-  if (rules.max_restarts() == 0 || job.submission.keep_alive() ||
-      !IsRecoverable(error.kind(), rules))
+  const RestartLimits limits = LimitsFor(job, culprits);
+  if (std::ranges::count(std::views::values(limits), 0) > 0 || job.submission.keep_alive() ||
+      !IsRecoverable(error.kind(), job.submission.recovery()))
     return false;
   std::set<Seat> seats;
   for (const ProcessId id : culprits) {
     if (const Seat& seat = job.processes.at(id).seat; seat.slot >= 0) seats.insert(seat);
   }
-  if (const std::string reason = ReasonToGiveUp(transition.state, job, error, seats);
+  if (const std::string reason = ReasonToGiveUp(transition.state, job, error, seats, limits);
       !reason.empty()) {
     error.set_hint(absl::StrCat("The job is not restarted, as ", reason, ". ", error.hint()));
     return false;
   }
 
   Recovery& recovery = job.recovery;
-  ++recovery.restarts_since_checkpoint;
+  for (const auto& [gang, most] : limits) ++recovery.restarts[gang];
   for (const Seat& seat : seats) ++recovery.strikes[seat];
   *error.mutable_time() = StampOf(transition.wall);
   if (!job.error_file.empty())

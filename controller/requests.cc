@@ -20,17 +20,42 @@ absl::Status Refusal(const Parts&... parts) {
   return absl::FailedPreconditionError(absl::StrCat(parts...));
 }
 
-absl::StatusOr<std::vector<Seat>> SeatsFor(const JobRecord& job, const wire::SpawnGang& spawn) {
-  if (spawn.slotless_size() < 0 || spawn.slotless_size() > kMaxSlotlessWorkers) {
+struct GangRoom {
+  int size = 0;
+  // For the ranks that have no worker yet, in order.
+  std::vector<Seat> free_seats;
+  std::string program;
+};
+
+// `kept` of the gang's workers have outlived a fault.
+absl::StatusOr<GangRoom> RoomFor(const JobRecord& job, const wire::SpawnGang& spawn, int kept) {
+  if (spawn.slotless_size() < 0 || spawn.slotless_size() > kMaxSlotlessWorkers)
     return Refusal("a gang without slots has 1 to ", kMaxSlotlessWorkers, " workers");
+  GangRoom room = {.size = spawn.slotless_size(), .free_seats = {}, .program = spawn.program()};
+  if (room.size > 0) {
+    if (spawn.slots() != 0 || !spawn.reservation().empty())
+      return Refusal("gang '", spawn.name(), "' has a slotless_size, and so can take no slots");
+    room.free_seats.assign(room.size, {.node = job.placement.home_node});
+    return room;
   }
-  if (spawn.slotless_size() > 0) {
-    return std::vector<Seat>(spawn.slotless_size(), {.node = job.placement.home_node});
-  }
-  for (int i = 0; i < job.submission.reservations_size(); ++i) {
-    if (job.submission.reservations(i).gang() == spawn.name()) return job.placement.gangs[i];
-  }
-  return Refusal("the job reserved no slots for gang '", spawn.name(), "'");
+  const std::string& name = spawn.reservation().empty() ? spawn.name() : spawn.reservation();
+  const auto& reservations = job.submission.reservations();
+  const auto reserved = std::ranges::find(reservations, name, &wire::Submission::Reservation::gang);
+  if (reserved == reservations.end())
+    return Refusal("the job reserved no slots for gang '", name, "'; add it to `workers`");
+  if (room.program.empty()) room.program = reserved->program();
+
+  std::set<Seat> taken;
+  for (const auto& [id, process] : job.processes) taken.insert(process.seat);
+  room.free_seats = job.placement.gangs[reserved - reservations.begin()];
+  std::erase_if(room.free_seats, [&](const Seat& seat) { return taken.contains(seat); });
+  const int most = kept + static_cast<int>(room.free_seats.size());
+  room.size = spawn.slots() == 0 ? most : spawn.slots();
+  if (room.size >= 1 && room.size <= most) return room;
+  return Refusal("gang '", spawn.name(), "' asks for ",
+                 spawn.slots() == 0 ? "the rest" : absl::StrCat(spawn.slots()), " of the ",
+                 Count(reserved->slots(), "slot"), " of '", name, "', and ", most,
+                 " are left for it");
 }
 
 void AnnounceGang(Transition& transition, const JobRecord& job, const GangRecord& gang) {
@@ -56,21 +81,27 @@ absl::Status SpawnGang(Transition& transition, JobRecord& job, int64_t request,
       job.gangs.contains(spawn.name())) {
     return Refusal("the gang name '", spawn.name(), "' is taken, or is not a plain name");
   }
-  RH_ASSIGN(const std::vector<Seat> seats, SeatsFor(job, spawn));
-  const int size = static_cast<int>(seats.size());
+  if (spawn.max_restarts() < 0) return Refusal("a gang's max_restarts is at least 0");
+  // These have outlived a fault.
+  std::map<int, ProcessId> kept;
+  for (const auto& [id, process] : job.processes) {
+    if (process.gang == spawn.name() && (spawn.slots() == 0 || process.rank < spawn.slots()))
+      kept[process.rank] = id;
+  }
+  RH_ASSIGN(const GangRoom room, RoomFor(job, spawn, static_cast<int>(kept.size())));
+  const std::string& program = room.program.empty() ? job.submission.driver() : room.program;
   GangRecord& gang = job.gangs[spawn.name()];
   gang.device = job.placement.on_gpus && spawn.slotless_size() == 0 ? "cuda" : "cpu";
   gang.request = request;
-  gang.processes.resize(size);
-  // These have outlived a fault.
-  for (const auto& [id, process] : job.processes) {
-    if (process.gang == spawn.name() && process.rank < size) gang.processes[process.rank] = id;
-  }
-  for (int rank = 0; rank < size; ++rank) {
-    if (gang.processes[rank] != 0) continue;
-    gang.processes[rank] =
-        transition.Launch(job, spawn.name(), rank, size, spawn.program(), seats[rank]);
-    ++gang.starting;
+  if (spawn.has_max_restarts()) gang.max_restarts = spawn.max_restarts();
+  for (int rank = 0; rank < room.size; ++rank) {
+    if (!kept.contains(rank)) {
+      if (gang.starting == std::ssize(room.free_seats))
+        return Refusal("gang '", spawn.name(), "' was of another size before the job's restart");
+      kept[rank] = transition.Launch(job, spawn.name(), rank, room.size, program,
+                                     room.free_seats[gang.starting++]);
+    }
+    gang.processes.push_back(kept[rank]);
   }
   if (gang.starting == 0) AnnounceGang(transition, job, gang);
   return absl::OkStatus();
@@ -211,10 +242,9 @@ void HandleInspection(Transition& transition, const std::string& node,
     transition.Respond(job, job.driver, inspection.id());
   } else {
     const auto names = std::views::keys(check.problems);
-    transition.Refuse(
-        job, job.driver, inspection.id(),
-        Invalid(names.size() == 1 ? "node " : "nodes ", ListSome({names.begin(), names.end()}),
-                " cannot see ", check.problems.begin()->second));
+    transition.Refuse(job, job.driver, inspection.id(),
+                      Invalid(ListNodes({names.begin(), names.end()}), " cannot see ",
+                              check.problems.begin()->second));
   }
   job.path_checks.erase(inspection.id());
 }

@@ -45,11 +45,11 @@ void StartJob(Transition& transition, JobRecord& job, Placement placement) {
   job.started_by_wall = transition.wall;
   job.placement = std::move(placement);
   job.state = JobState::kRunning;
+  if (job.submission.keeps_error_file()) job.error_file = job.submission.error_file();
   job.waiting_for.clear();
   job.phase.set_name(kFirstPhase);
   transition.Changed(job);
-  transition.Launch(job, std::string(kDriverRole), 0, 1, job.submission.driver(),
-                    {.node = job.placement.home_node});
+  transition.LaunchDriver(job);
   transition.commands.log.push_back(absl::StrCat("job ", job.id, " RUNNING"));
 }
 

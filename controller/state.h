@@ -98,6 +98,8 @@ struct GangRecord {
   // The driver's request, which is answered when `starting` reaches 0.
   int64_t request = 0;
   int starting = 0;
+  // In place of the job's.
+  std::optional<int> max_restarts = {};
 };
 
 struct GroupRecord {
@@ -186,7 +188,9 @@ struct Recovery {
   // Of the clearing.
   absl::Time since;
   int attempt = 0;
-  int restarts_since_checkpoint = 0;
+  // Since the last checkpoint. A gang that has its own limit has its own count, and the job's is
+  // under the empty name.
+  std::map<std::string, int> restarts;
   // The latest. Those without `recovery` are not over.
   std::vector<v1::Error> incidents;
   // How often a slot's worker has been at fault.

@@ -75,9 +75,16 @@ ProcessId Transition::Launch(JobRecord& job, const std::string& gang, int rank, 
   assignment.set_elapsed_ms(absl::ToInt64Milliseconds(wall - job.started_by_wall.value_or(wall)));
   for (const v1::Error& incident : job.recovery.incidents)
     assignment.set_faulted_step(std::max(assignment.faulted_step(), incident.step()));
+  if (gang == kDriverRole && !job.recovery.incidents.empty())
+    *assignment.mutable_last_error() = job.recovery.incidents.back();
 
   Command(seat.node, std::move(command));
   return id;
+}
+
+void Transition::LaunchDriver(JobRecord& job) {
+  Launch(job, std::string(kDriverRole), 0, 1, job.submission.driver(),
+         {.node = job.placement.home_node});
 }
 
 void Transition::Respond(const JobRecord& job, ProcessId process, int64_t request,

@@ -23,6 +23,7 @@ struct Transition {
   void Transmit(const std::string& node, wire::AgentCommand command);
   ProcessId Launch(JobRecord& job, const std::string& gang, int rank, int gang_size,
                    const std::string& program, const Seat& seat);
+  void LaunchDriver(JobRecord& job);
   void Respond(const JobRecord& job, ProcessId process, int64_t request,
                const wire::Response& response = {});
   // `requests` has the id of each process's request.

@@ -1,151 +1,95 @@
 #include "driver/collection.h"
 
 #include <algorithm>
-
-#include "common/random.h"
-#include "common/status.h"
-#include "driver/mesh_calls.h"
-#include "plan/gangs.h"
+#include <utility>
 
 namespace rankherd {
+namespace {
 
-Collection::Collection(const GrpoContext& context, Order order, int64_t weight_version)
-    : context_(context),
-      step_(order.step),
-      scoring_phase_(order.scoring_phase),
-      budget_(order.budget),
-      group_size_(order.group_size),
-      overlaps_(std::ranges::any_of(context.spec.reward(), &v1::JobSpec::Reward::has_python)),
-      batch_{.prompts = std::move(order.prompts)},
-      running_(batch_.prompts.size(), group_size_),
-      generation_(Generate(order, weight_version)) {}
-
-Future<std::vector<wire::GenerateReply>> Collection::Generate(const Order& order,
-                                                              int64_t weight_version) {
-  wire::GenerateRequest request;
-  request.set_weight_version(weight_version);
-  request.set_announce(overlaps_);
-  *request.mutable_drills() = order.drills;
-  *request.mutable_sampling() = order.sampling;
-  for (int index = 0; index < std::ssize(batch_.prompts); ++index) {
-    const Prompt& prompt = batch_.prompts[index];
-    request.add_prompts()->mutable_tokens()->Add(prompt.tokens.begin(), prompt.tokens.end());
-    for (int number = 0; number < group_size_; ++number) {
-      wire::GenerateRequest::Sequence& sequence = *request.add_sequences();
-      sequence.set_prompt(index);
-      sequence.set_random_stream(
-          RandomBits({static_cast<uint64_t>(context_.spec.seed()), static_cast<uint64_t>(step_),
-                      static_cast<uint64_t>(prompt.row), (order.salt << 32) + number}));
-      batch_.samples.push_back(
-          {.prompt = index, .number = number, .weight_version = weight_version});
-    }
-  }
-  const Mesh mesh = RolloutMesh(context_.spec);
-  first_samples_.reserve(mesh.ranks());
-  for (int rank = 0; rank < mesh.ranks(); ++rank)
-    first_samples_.push_back(FirstSequenceOf(mesh.dp_index(rank), request.sequences_size(), mesh));
-  return context_.models.rollout.Scatter(Rollout::kGenerate, SplitSequences(request, mesh));
+Order WithOverlap(Order order, const v1::JobSpec& spec) {
+  order.sampling.announce = std::ranges::any_of(spec.reward(), &v1::JobSpec::Reward::has_python);
+  return order;
 }
 
+}  // namespace
+
+Collection::Collection(Training& training, Order order)
+    : training_(training),
+      order_(WithOverlap(std::move(order), training.spec())),
+      samples_(order_.prompts.size() * order_.sampling.samples_per_prompt),
+      running_(order_.prompts.size(), order_.sampling.samples_per_prompt),
+      generation_(training.rollout().Generate(order_.prompts, order_.sampling)) {}
+
 std::span<Sample> Collection::Group(int index) {
-  return std::span(batch_.samples).subspan(int64_t{index} * group_size_, group_size_);
+  const size_t size = order_.sampling.samples_per_prompt;
+  return std::span(samples_).subspan(index * size, size);
 }
 
 // A response may come twice: early, and then with its log-probs.
-void Collection::Take(int rank, wire::Completion& completion) {
-  Sample& sample = batch_.samples.at(first_samples_[rank] + completion.sequence());
-  if (sample.completion.tokens().empty() && --running_[sample.prompt] == 0)
-    ended_.push_back(sample.prompt);
-  sample.completion.Swap(&completion);
+void Collection::Take(Completion completion) {
+  Sample& sample = Group(completion.prompt)[completion.number];
+  if (sample.length() == 0 && --running_[completion.prompt] == 0)
+    ended_.push_back(completion.prompt);
+  sample.completion = std::move(completion);
 }
 
 absl::Status Collection::Advance() {
-  if (!overlaps_ || has_responses_) return absl::OkStatus();
-  RH_ASSIGN(auto news, generation_.TakeEarly<wire::Finished>());
-  for (auto& [rank, finished] : news) {
-    for (wire::Completion& completion : *finished.mutable_completions()) Take(rank, completion);
-  }
+  if (!order_.sampling.announce || has_responses_) return absl::OkStatus();
+  RH_ASSIGN(std::vector<Completion> news, generation_.TakeEnded());
+  for (Completion& completion : news) Take(std::move(completion));
   // The rewards serve one request at a time, and only a large one fills their pools.
-  const bool busy = !scorings_.empty() && !scorings_.back().reply.WaitFor(absl::ZeroDuration());
-  return busy ? absl::OkStatus() : ScoreEndedGroups();
+  if (pending_.empty() || pending_.back().scores.WaitFor(absl::ZeroDuration())) ScoreEndedGroups();
+  return absl::OkStatus();
 }
 
 absl::Status Collection::AwaitResponses() {
   if (has_responses_) return absl::OkStatus();
-  while (overlaps_ && !generation_.WaitFor(kAdvancePeriod)) {
+  while (order_.sampling.announce && !generation_.WaitFor(kAdvancePeriod)) {
     RH_TRY(Advance());
     RH_TRY(StoreScores(/*wait=*/false));
   }
-  RH_ASSIGN(auto replies, generation_.Get());
+  RH_ASSIGN(std::vector<Completion> completions, generation_.Get());
   has_responses_ = true;
-  for (int rank = 0; rank < std::ssize(replies); ++rank) {
-    batch_.peak_bytes = std::max(batch_.peak_bytes, replies[rank].memory().peak_bytes());
-    for (wire::Completion& completion : *replies[rank].mutable_completions())
-      Take(rank, completion);
-  }
+  for (Completion& completion : completions) Take(std::move(completion));
   // Another batch may come before AwaitScores(), and the rewards count failures for one at a time.
-  return overlaps_ ? ScoreEndedGroups() : absl::OkStatus();
-}
-
-absl::StatusOr<Batch> Collection::AwaitScores(const Drills& drills) {
-  RH_TRY(ScoreEndedGroups(drills));
-  RH_TRY(StoreScores(/*wait=*/true));
-  return std::move(batch_);
-}
-
-absl::Status Collection::ScoreEndedGroups(const Drills& drills) {
-  if (ended_.empty() && drills.empty()) return absl::OkStatus();
-  std::ranges::sort(ended_);
-  std::vector<std::span<const int32_t>> responses;
-  for (const int index : ended_) {
-    for (const Sample& sample : Group(index)) {
-      // Not every stop token is marked as special, which decoding would leave out.
-      const std::span<const int32_t> tokens = sample.completion.tokens();
-      responses.push_back(tokens.first(tokens.size() - (sample.completion.stopped() ? 1 : 0)));
-    }
-  }
-  RH_ASSIGN(const std::vector<std::string> texts, context_.inputs.Decode(responses));
-
-  wire::ScoreRequest request;
-  *request.mutable_drills() = drills;
-  request.set_budget(budget_.id);
-  request.set_budget_samples(budget_.samples);
-  request.set_step(step_);
-  request.set_total_steps(context_.total_steps);
-  auto text = texts.begin();
-  for (const int index : ended_) {
-    wire::ScoreRequest::Group& group = *request.add_groups();
-    group.set_row(batch_.prompts[index].row);
-    group.set_answer(batch_.prompts[index].answer);
-    group.set_context_json(batch_.prompts[index].context_json);
-    for (Sample& sample : Group(index)) {
-      sample.text = *text++;
-      wire::ScoreRequest::Response& response = *group.add_responses();
-      response.set_text(sample.text);
-      *response.mutable_tokens() = sample.completion.tokens();
-    }
-  }
-  scorings_.push_back(
-      {std::exchange(ended_, {}), context_.reward.Call(0, Reward::kScore, request)});
+  if (order_.sampling.announce) ScoreEndedGroups();
   return absl::OkStatus();
 }
 
+absl::StatusOr<Batch> Collection::AwaitScores() {
+  ScoreEndedGroups();
+  RH_TRY(StoreScores(/*wait=*/true));
+  return Batch{std::move(order_.prompts), std::move(samples_)};
+}
+
+void Collection::ScoreEndedGroups() {
+  if (ended_.empty()) return;
+  std::ranges::sort(ended_);
+  std::vector<Completion> completions;
+  for (const int index : ended_)
+    std::ranges::transform(Group(index), std::back_inserter(completions), &Sample::completion);
+  pending_.push_back(
+      {std::exchange(ended_, {}),
+       training_.rewards().Score(order_.prompts, completions,
+                                 {.budget = order_.budget, .step = order_.sampling.step})});
+}
+
 absl::Status Collection::StoreScores(bool wait) {
-  while (!scorings_.empty() && (wait || scorings_.front().reply.WaitFor(absl::ZeroDuration()))) {
-    absl::StatusOr<wire::ScoreReply> reply = scorings_.front().reply.Get();
-    if (!reply.ok()) {
+  while (!pending_.empty() && (wait || pending_.front().scores.WaitFor(absl::ZeroDuration()))) {
+    absl::StatusOr<std::vector<Score>> scores = pending_.front().scores.Get();
+    if (!scores.ok()) {
       // The error is then the same however early it came.
-      context_.job.SetPhase(step_, scoring_phase_);
-      return reply.status();
+      training_.job().SetPhase(order_.sampling.step, order_.scoring_phase);
+      return scores.status();
     }
-    auto score = reply->mutable_scores()->begin();
-    for (const int index : scorings_.front().groups) {
+    auto score = scores->begin();
+    for (const int index : pending_.front().groups) {
       for (Sample& sample : Group(index)) {
-        sample.score.Swap(&*score++);
-        sample.reward = sample.score.total();
+        sample.score = std::move(*score++);
+        sample.reward = sample.score.total;
       }
     }
-    scorings_.pop_front();
+    pending_.pop_front();
   }
   return absl::OkStatus();
 }

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/text.h"
 
 namespace rankherd {
 namespace {
@@ -67,9 +67,9 @@ Symptom Drift(const Step& /*step*/, const Metrics& metrics, const v1::JobSpec& s
 std::vector<std::string> Guards::Check(const Step& step, const Metrics& metrics) {
   std::vector<std::string> warnings;
   const auto failed = std::ranges::find_if(
-      step.samples, [](const Sample& sample) { return !sample.score.failure().empty(); });
+      step.samples, [](const Sample& sample) { return !sample.score.failure.empty(); });
   if (failed != step.samples.end() && !std::exchange(told_of_failures_, true)) {
-    warnings.push_back(absl::StrCat(Clipped(failed->score.failure(), 500),
+    warnings.push_back(absl::StrCat(failed->score.failure,
                                     "; critic/rewards/failed counts such samples, and the log of "
                                     "reward/0 has their tracebacks"));
   } else if (std::ranges::none_of(step.samples, &Sample::scored) &&

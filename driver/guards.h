@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "driver/metrics.h"
+#include "driver/step.h"
 
 namespace rankherd {
 

@@ -7,7 +7,6 @@
 #include <span>
 
 #include "driver/series.h"
-#include "plan/gangs.h"
 
 namespace rankherd {
 namespace {
@@ -26,17 +25,17 @@ void AddRewardMetrics(Json& metrics, const Step& step) {
   Series advantages;
   std::map<std::string, Series> figures;
   for (const Sample& sample : step.samples) {
-    for (const auto& [name, value] : sample.score.figures()) figures[name].Add(value);
+    for (const auto& [name, value] : sample.score.figures) figures[name].Add(value);
     if (!sample.scored()) continue;
     rewards.Add(sample.reward);
-    scores.Add(sample.score.total());
+    scores.Add(sample.score.total);
     if (!sample.dropped) advantages.Add(sample.advantage);
   }
   AddSummary(metrics, "critic/rewards", rewards);
   metrics["critic/rewards/unscored"] =
       std::ssize(step.samples) - std::ranges::count_if(step.samples, &Sample::scored);
   metrics["critic/rewards/failed"] = std::ranges::count_if(
-      step.samples, [](const Sample& sample) { return !sample.score.failure().empty(); });
+      step.samples, [](const Sample& sample) { return !sample.score.failure.empty(); });
   AddSummary(metrics, "critic/score", scores);
   for (const auto& [name, series] : figures) metrics["rewards/" + name + "/mean"] = series.mean();
   AddSummary(metrics, "critic/advantages", advantages);
@@ -54,20 +53,9 @@ void AddUpdateMetrics(Json& metrics, const Step& step, const v1::JobSpec& job) {
   metrics["actor/pg_clipfrac"] = mean(&Update::clip_fraction);
   metrics["actor/ppo_kl"] = mean(&Update::ppo_kl);
   metrics["actor/entropy"] = mean(&Update::entropy);
-  metrics["actor/grad_norm"] = mean([](const Update& update) { return update.result.grad_norm(); });
+  metrics["actor/grad_norm"] = mean(&Update::grad_norm);
   metrics["actor/lr"] = step.lr;
-  metrics["actor/skipped_updates"] = std::ranges::count_if(
-      step.updates, [](const Update& update) { return update.result.skipped(); });
-}
-
-void AddMemoryMetrics(Json& metrics, const Step& step) {
-  Series all;
-  for (const auto& [phase, bytes] : step.memory_bytes) {
-    const double gibibytes = static_cast<double>(bytes) / (1 << 30);
-    metrics["perf/memory_gb/" + phase] = gibibytes;
-    all.Add(gibibytes);
-  }
-  metrics["perf/max_memory_allocated_gb"] = all.max();
+  metrics["actor/skipped_updates"] = std::ranges::count_if(step.updates, &Update::skipped);
 }
 
 // Each float with the fewest digits that read back as itself.
@@ -91,17 +79,17 @@ Metrics StepMetrics(const Step& step, const v1::JobSpec& job) {
   Series drift;
   Series staleness;
   for (const Sample& sample : step.samples) {
-    prompt_lengths.Add(static_cast<double>(step.prompts[sample.prompt].tokens.size()));
-    response_lengths.Add(sample.completion.tokens_size());
-    cut_off.Add(sample.completion.stopped() ? 0 : 1);
-    staleness.Add(static_cast<double>(step.weight_version - sample.weight_version));
+    prompt_lengths.Add(static_cast<double>(step.PromptOf(sample).tokens.size()));
+    response_lengths.Add(sample.length());
+    cut_off.Add(sample.completion.stopped ? 0 : 1);
+    staleness.Add(static_cast<double>(step.weight_version - sample.completion.weight_version));
     for (int i = 0; i < std::ssize(sample.old_logprobs); ++i) {
       drift.Add(
-          std::abs(std::exp(sample.completion.logprobs(i)) - std::exp(sample.old_logprobs[i])));
+          std::abs(std::exp(sample.completion.logprobs[i]) - std::exp(sample.old_logprobs[i])));
     }
   }
 
-  Json metrics = {{"step", step.number}};
+  Json metrics;
   AddRewardMetrics(metrics, step);
   AddUpdateMetrics(metrics, step, job);
   AddSummary(metrics, "prompt_length", prompt_lengths);
@@ -114,37 +102,37 @@ Metrics StepMetrics(const Step& step, const v1::JobSpec& job) {
     metrics["training/dropped_groups"] =
         std::ranges::count_if(step.samples, &Sample::dropped) / job.grpo().samples_per_prompt();
   }
-  for (const auto& [phase, time] : step.timings)
-    metrics["timing_s/" + phase] = absl::ToDoubleSeconds(time);
-
-  const double tokens = prompt_lengths.sum() + response_lengths.sum();
-  metrics["perf/total_num_tokens"] = static_cast<int64_t>(tokens);
-  metrics["perf/throughput"] =
-      tokens / absl::ToDoubleSeconds(step.timings.at("step")) / TotalSlots(job);
-  AddMemoryMetrics(metrics, step);
+  // The last step of a job with stale samples has no such phase.
+  metrics["timing_s/update_weights"] = 0.0;
   return metrics;
 }
 
-std::string SampleLines(const Step& step) {
-  std::string lines;
+int64_t CountTokens(const Step& step) {
+  int64_t tokens = 0;
+  for (const Sample& sample : step.samples)
+    tokens += std::ssize(step.PromptOf(sample).tokens) + sample.length();
+  return tokens;
+}
+
+std::vector<Metrics> SampleLines(const Step& step) {
+  std::vector<Metrics> lines;
+  lines.reserve(step.samples.size());
   for (const Sample& sample : step.samples) {
-    const Prompt& prompt = step.prompts[sample.prompt];
-    const Json line = {
-        {"step", step.number},
+    const Prompt& prompt = step.PromptOf(sample);
+    lines.push_back({
         {"row", prompt.row},
-        {"sample", sample.number},
+        {"sample", sample.completion.number},
         {"prompt_ids", prompt.tokens},
-        {"response_ids", std::span(sample.completion.tokens())},
-        {"response", sample.text},
-        {"stop", sample.completion.stopped() ? "eos" : "length"},
-        {"rollout_logprobs", ShortFloats(sample.completion.logprobs())},
+        {"response_ids", sample.completion.tokens},
+        {"response", sample.score.text},
+        {"stop", sample.completion.stopped ? "eos" : "length"},
+        {"rollout_logprobs", ShortFloats(sample.completion.logprobs)},
         {"ref_logprobs", sample.ref_logprobs.empty() ? Json() : ShortFloats(sample.ref_logprobs)},
         {"reward", sample.reward},
         {"advantage", sample.advantage},
-        {"weight_version", sample.weight_version},
+        {"weight_version", sample.completion.weight_version},
         {"dropped", sample.dropped},
-    };
-    lines += line.dump() + "\n";
+    });
   }
   return lines;
 }

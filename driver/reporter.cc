@@ -4,8 +4,6 @@
 #include <span>
 
 #include "absl/time/clock.h"
-#include "common/status.h"
-#include "common/text.h"
 
 namespace rankherd {
 namespace {
@@ -13,38 +11,22 @@ namespace {
 constexpr size_t kSampledPrompts = 3;
 // A prompt's end holds its question, and its start is the same in all.
 constexpr size_t kShownPromptTokens = 400;
-constexpr size_t kShownResponseBytes = 3990;
 // Nobody reads faster.
 constexpr absl::Duration kSamplePeriod = absl::Seconds(2);
 
-void AddFigure(google::protobuf::RepeatedPtrField<v1::StepReport::Figure>* figures,
-               std::string_view name, double value) {
-  v1::StepReport::Figure& figure = *figures->Add();
-  figure.set_name(name);
-  figure.set_value(value);
-}
-
 }  // namespace
 
-absl::StatusOr<v1::StepReport> Reporter::Report(const Step& step,
-                                                const nlohmann::ordered_json& metrics) {
-  const double seconds = metrics["timing_s/step"];
-  // Steps change their pace as responses change their length, so recent ones count most.
-  pace_ = pace_ == 0 ? seconds : 0.7 * pace_ + 0.3 * seconds;
+absl::StatusOr<v1::StepReport> Reporter::Report(const Step& step, const Metrics& metrics) {
   v1::StepReport report;
-  report.set_step(step.number);
-  report.set_total_steps(total_steps_);
-  report.set_seconds_left(pace_ * (total_steps_ - step.number));
-
-  const double throughput = metrics["perf/total_num_tokens"].get<double>() / seconds;
-  AddFigure(report.mutable_figures(), "reward", metrics["critic/rewards/mean"]);
-  AddFigure(report.mutable_figures(), "tokens/s", throughput);
-  AddFigure(report.mutable_curves(), "reward", metrics["critic/rewards/mean"]);
-  AddFigure(report.mutable_curves(), "KL", metrics["actor/kl_loss"]);
-  AddFigure(report.mutable_curves(), "response length", metrics["response_length/mean"]);
-  AddFigure(report.mutable_curves(), "tokens/s", throughput);
-  report.mutable_timeline()->Add(step.timeline.begin(), step.timeline.end());
-  if (step.number == total_steps_ || absl::Now() - sampled_at_ >= kSamplePeriod)
+  for (const auto& [name, metric] :
+       {std::pair("reward", "critic/rewards/mean"), std::pair("KL", "actor/kl_loss"),
+        std::pair("response length", "response_length/mean")}) {
+    v1::StepReport::Figure& curve = *report.add_curves();
+    curve.set_name(name);
+    curve.set_value(metrics[metric]);
+  }
+  *report.add_figures() = report.curves(0);
+  if (step.number == training_.total_steps() || absl::Now() - sampled_at_ >= kSamplePeriod)
     RH_TRY(AddSamples(step, report));
   return report;
 }
@@ -55,11 +37,10 @@ absl::Status Reporter::AddSamples(const Step& step, v1::StepReport& report) {
   const size_t group_size = step.samples.size() / step.prompts.size();
   std::vector<std::span<const int32_t>> prompts;
   for (size_t group = 0; group < std::min(step.prompts.size(), kSampledPrompts); ++group) {
-    const std::span<const int32_t> tokens =
-        step.prompts[step.samples[group * group_size].prompt].tokens;
+    const std::span<const int32_t> tokens = step.PromptOf(step.samples[group * group_size]).tokens;
     prompts.push_back(tokens.last(std::min(tokens.size(), kShownPromptTokens)));
   }
-  RH_ASSIGN(const std::vector<std::string> texts, inputs_.Decode(prompts));
+  RH_ASSIGN(const std::vector<std::string> texts, training_.data().Decode(prompts));
 
   for (size_t prompt = 0; prompt < texts.size(); ++prompt) {
     const auto [worst, best] = std::ranges::minmax_element(
@@ -68,7 +49,7 @@ absl::Status Reporter::AddSamples(const Step& step, v1::StepReport& report) {
     for (const auto sample : best == worst ? std::vector{best} : std::vector{best, worst}) {
       v1::StepReport::Sample& shown = *report.add_samples();
       shown.set_prompt(texts[prompt]);
-      shown.set_response(Clipped(sample->text, kShownResponseBytes));
+      shown.set_response(sample->score.text);
       if (sample->scored()) shown.set_reward(sample->reward);
     }
   }

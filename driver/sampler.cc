@@ -2,87 +2,66 @@
 
 #include <algorithm>
 
-#include "plan/advantage.h"
-#include "plan/length_penalty.h"
+#include "driver/advantage.h"
+#include "driver/length_penalty.h"
 
 namespace rankherd {
 
-wire::Sampling Sampler::Settings() const {
-  const v1::JobSpec::Rollout& rollout = context_.spec.rollout();
-  wire::Sampling sampling;
-  sampling.set_max_new_tokens(rollout.max_new_tokens());
-  sampling.set_temperature(rollout.temperature());
-  sampling.set_top_p(rollout.top_p());
-  sampling.set_top_k(rollout.top_k());
-  const std::vector<int32_t>& stops = context_.inputs.stop_tokens();
-  if (!rollout.ignore_eos()) sampling.mutable_stop_tokens()->Add(stops.begin(), stops.end());
-  return sampling;
-}
-
-absl::Status Sampler::Fill(Step& step, Phases& phases) {
-  const v1::JobSpec& spec = context_.spec;
-  const int wanted = spec.data().prompts_per_step();
-  step.timings["update_weights"] = absl::ZeroDuration();
-  if (!under_way_) RH_TRY(phases.Run("sync", "update_weights", [&] { return SyncFor(step); }));
-
+absl::Status Sampler::Fill(Step& step) {
+  const int wanted = spec_.data().prompts_per_step();
+  if (under_way_) {
+    RH_TRY(training_.data().Skip(wanted));
+  } else {
+    RH_TRY(training_.EnterPhase("sync", "update_weights"));
+    RH_TRY(Sync());
+  }
   int missing = wanted;
-  for (int round = 0; missing > 0 && round <= spec.grpo().refill_rounds(); ++round) {
-    RH_TRY(phases.Run("generate", "gen", [&]() -> absl::Status {
-      if (round == 0) RunDrills(context_.DrillsFor("driver", step.number), 0);
-      if (!under_way_) RH_TRY(Launch(step.number, round, missing, step.number));
-      return under_way_->AwaitResponses();
-    }));
-    RH_TRY(phases.Run("score", "reward", [&]() -> absl::Status {
-      RH_ASSIGN(Batch batch,
-                under_way_->AwaitScores(round == 0 ? context_.DrillsFor("reward", step.number)
-                                                   : Drills()));
-      under_way_.reset();
-      missing -= Admit(std::move(batch), step);
-      return absl::OkStatus();
-    }));
+  for (int round = 0; missing > 0 && round <= spec_.grpo().refill_rounds(); ++round) {
+    RH_TRY(training_.EnterPhase("generate", "gen"));
+    if (!under_way_) {
+      RH_ASSIGN(std::vector<Prompt> prompts, training_.data().Draw(missing));
+      Launch(step.number, round, std::move(prompts));
+    }
+    RH_TRY(under_way_->AwaitResponses());
+    RH_TRY(training_.EnterPhase("score", "reward"));
+    RH_ASSIGN(Batch batch, under_way_->AwaitScores());
+    under_way_.reset();
+    missing -= Admit(std::move(batch), step);
   }
   std::ranges::stable_partition(step.samples, [](const Sample& sample) { return !sample.dropped; });
-  position_ = order_.Position();
 
-  if (spec.rollout().max_staleness() == 0 || step.number >= context_.total_steps)
+  if (spec_.rollout().max_staleness() == 0 || step.number >= training_.total_steps())
     return absl::OkStatus();
-  return phases.Run("sync", "update_weights", [&]() -> absl::Status {
-    RH_TRY(SyncFor(step));
-    return Launch(step.number + 1, 0, wanted, step.number);
-  });
-}
-
-absl::Status Sampler::Launch(int for_step, int round, int prompts, int in_step) {
-  RH_ASSIGN(std::vector<Prompt> drawn,
-            context_.inputs.Prompts(Split::kTrain, order_.Next(prompts)));
-  const int group_size = context_.spec.grpo().samples_per_prompt();
-  Order order = {.step = for_step,
-                 .prompts = std::move(drawn),
-                 .group_size = group_size,
-                 .sampling = Settings(),
-                 // A small refill would tolerate no failure at all.
-                 .budget = NewBudget(context_.spec.data().prompts_per_step() * group_size),
-                 .salt = static_cast<uint64_t>(round),
-                 .drills = round == 0 ? context_.DrillsFor("rollout", in_step) : Drills()};
-  under_way_ = std::make_unique<Collection>(context_, std::move(order), loaded_version_);
+  RH_TRY(training_.EnterPhase("sync", "update_weights"));
+  RH_TRY(Sync());
+  RH_ASSIGN(std::vector<Prompt> next, training_.data().Peek(wanted));
+  Launch(step.number + 1, 0, std::move(next));
   return absl::OkStatus();
 }
 
+void Sampler::Launch(int step, int round, std::vector<Prompt> prompts) {
+  Sampling sampling = training_.rollout().job_sampling();
+  sampling.step = step;
+  sampling.round = round;
+  // A small refill would tolerate no failure at all.
+  const FailureBudget budget =
+      training_.rewards().NewBudget(spec_.data().prompts_per_step() * sampling.samples_per_prompt);
+  under_way_ = std::make_unique<Collection>(training_, Order{std::move(prompts), sampling, budget});
+}
+
 int Sampler::Admit(Batch batch, Step& step) const {
-  const v1::JobSpec& spec = context_.spec;
-  const size_t group_size = spec.grpo().samples_per_prompt();
-  step.NoteMemory("generate", batch.peak_bytes);
+  const size_t group_size = spec_.grpo().samples_per_prompt();
   int admitted = 0;
   for (size_t index = 0; index < batch.prompts.size(); ++index) {
     const std::span<Sample> group =
         std::span(batch.samples).subspan(index * group_size, group_size);
     // As in DAPO, lengths alone do not make a group worth training on.
-    const bool dropped = spec.grpo().drop_equal_groups() && !RewardsDiffer(RewardsOf(group));
+    const bool dropped = spec_.grpo().drop_equal_groups() && !RewardsDiffer(RewardsOf(group));
     admitted += dropped ? 0 : 1;
     for (Sample& sample : group) {
-      sample.prompt = static_cast<int>(step.prompts.size());
+      sample.completion.prompt = static_cast<int>(step.prompts.size());
       sample.dropped = dropped;
-      sample.reward += LengthPenalty(sample.completion.tokens_size(), spec);
+      sample.reward += LengthPenalty(sample.length(), spec_);
       step.samples.push_back(std::move(sample));
     }
     step.prompts.push_back(std::move(batch.prompts[index]));
@@ -90,34 +69,9 @@ int Sampler::Admit(Batch batch, Step& step) const {
   return admitted;
 }
 
-absl::Status Sampler::SyncFor(Step& step) {
-  RH_ASSIGN(const int64_t peak_bytes,
-            Sync(step.weight_version, context_.DrillsFor("rollout", step.number)));
-  step.NoteMemory("sync", peak_bytes);
-  return absl::OkStatus();
-}
-
-absl::StatusOr<int64_t> Sampler::Sync(int64_t weight_version, const Drills& drills) {
+absl::Status Sampler::Sync() {
   if (under_way_) RH_TRY(under_way_->AwaitResponses());
-  wire::WeightVersion version;
-  version.set_version(weight_version);
-  const auto sent = context_.models.policy.Broadcast(Policy::kSendWeights, version);
-  *version.mutable_drills() = drills;
-  const auto loaded = context_.models.rollout.Broadcast(Rollout::kLoadWeights, version);
-  RH_TRY(AwaitAll(sent, loaded));
-  loaded_version_ = weight_version;
-  int64_t peak_bytes = 0;
-  for (const auto& replies : {sent.Get(), loaded.Get()}) {
-    RH_TRY(replies);
-    for (const wire::MemoryUse& use : *replies) peak_bytes = std::max(peak_bytes, use.peak_bytes());
-  }
-  return peak_bytes;
-}
-
-absl::StatusOr<Batch> Sampler::Collect(Order order) {
-  Collection collection(context_, std::move(order), loaded_version_);
-  RH_TRY(collection.AwaitResponses());
-  return collection.AwaitScores({});
+  return training_.rollout().Sync();
 }
 
 }  // namespace rankherd

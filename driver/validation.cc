@@ -2,100 +2,97 @@
 
 #include <cmath>
 #include <limits>
-#include <numeric>
+#include <map>
 
 #include "absl/strings/str_format.h"
-#include "common/text.h"
 #include "driver/series.h"
-#include "re2/re2.h"
 
 namespace rankherd {
 namespace {
 
 // Beyond any round of a step.
-constexpr uint64_t kValidationSalt = 1 << 20;
+constexpr uint32_t kValidationRound = 1 << 20;
 // A batch has so many samples, or as many as a step's.
 constexpr int kLeastBatchSamples = 256;
+// The terminal's line takes no further source after so many bytes.
+constexpr size_t kFullLineBytes = 1000;
 
-Order ValidationOrder(const v1::JobSpec::Validation& settings, wire::Sampling sampling, int step) {
+struct SourceTally {
+  void Add(const Sample& sample) {
+    if (sample.scored()) rewards.Add(sample.reward);
+    others["unscored"].Add(sample.scored() ? 0 : 1);
+    others["failed"].Add(sample.score.failure.empty() ? 0 : 1);
+    others["response_length"].Add(sample.length());
+    for (const auto& [name, value] : sample.score.figures) others[name].Add(value);
+  }
+
+  Series rewards;
+  std::map<std::string, Series> others;
+};
+
+using Tallies = std::map<std::string, SourceTally>;
+
+Sampling ValidationSampling(const v1::JobSpec::Validation& settings, Sampling sampling, int step) {
   const bool greedy = settings.temperature() == 0;
-  sampling.set_temperature(greedy ? 1 : settings.temperature());
-  sampling.set_top_k(greedy ? 1 : 0);
-  sampling.set_top_p(1);
-  return {.step = step,
-          .prompts = {},
-          .group_size = settings.samples(),
-          .sampling = std::move(sampling),
-          .salt = kValidationSalt,
-          .scoring_phase = "validate"};
+  sampling.samples_per_prompt = settings.samples();
+  sampling.temperature = greedy ? 1 : settings.temperature();
+  sampling.top_k = greedy ? 1 : 0;
+  sampling.top_p = 1;
+  sampling.step = step;
+  sampling.round = kValidationRound;
+  return sampling;
 }
 
-void Tally(const Batch& batch, int group_size, std::map<std::string, Series>& figures) {
-  for (const Sample& sample : batch.samples) {
-    const auto series = [&](std::string_view section, std::string_view name) -> Series& {
-      return figures[absl::StrCat(section, "/", batch.prompts[sample.prompt].source, "/", name,
-                                  "/mean@", group_size)];
-    };
-    Series& rewards = series("val-core", "reward");
-    if (sample.scored()) rewards.Add(sample.reward);
-    series("val-aux", "unscored").Add(sample.scored() ? 0 : 1);
-    series("val-aux", "failed").Add(sample.score.failure().empty() ? 0 : 1);
-    series("val-aux", "response_length").Add(sample.completion.tokens_size());
-    for (const auto& [name, value] : sample.score.figures()) series("val-aux", name).Add(value);
+Metrics MetricsOf(const Tallies& tallies, int samples) {
+  Metrics metrics = Metrics::object();
+  for (const auto& [source, tally] : tallies) {
+    metrics[absl::StrCat("val-core/", source, "/reward/mean@", samples)] = tally.rewards.mean();
+    for (const auto& [name, series] : tally.others)
+      metrics[absl::StrCat("val-aux/", source, "/", name, "/mean@", samples)] = series.mean();
   }
+  return metrics;
+}
+
+std::string Summary(const Tallies& tallies, int step) {
+  std::string line = absl::StrCat("validation after step ", step, ":");
+  for (const auto& [source, tally] : tallies) {
+    if (line.size() >= kFullLineBytes) return line + "…";
+    const double reward = tally.rewards.mean();
+    absl::StrAppend(&line, "  ", source.substr(0, kFullLineBytes), " ",
+                    std::isnan(reward) ? "no score" : absl::StrFormat("%.3f", reward));
+    const double failed = tally.others.at("failed").mean();
+    if (failed > 0) absl::StrAppendFormat(&line, " (a reward failed on %.3g%%)", 100 * failed);
+  }
+  return line;
 }
 
 }  // namespace
 
-bool ValidatesAfter(int step, const GrpoContext& context) {
-  const int every = context.spec.validation().every();
-  return context.spec.data().has_validation() &&
-         (step == context.total_steps || (every > 0 && step % every == 0));
-}
-
-absl::StatusOr<std::optional<Metrics>> Validate(const GrpoContext& context, Sampler& sampler,
-                                                const stored::Checkpoint& state, GoOn go_on) {
-  const v1::JobSpec& spec = context.spec;
-  const int rows = context.inputs.prompt_count(Split::kValidation);
+absl::StatusOr<Metrics> Validate(Training& training, Sampler& sampler, int step) {
+  const v1::JobSpec& spec = training.spec();
+  const int rows = training.data().size(Dataset::Split::kValidation);
+  const int samples = spec.validation().samples();
   const int step_samples = spec.data().prompts_per_step() * spec.grpo().samples_per_prompt();
-  const int at_once =
-      std::max(1, std::max(kLeastBatchSamples, step_samples) / spec.validation().samples());
-  context.job.SetPhase(state.step(), "validate");
-  RH_TRY(sampler.Sync(state.weight_version()));
+  const int at_once = std::max(1, std::max(kLeastBatchSamples, step_samples) / samples);
+  RH_TRY(sampler.Sync());
 
-  const FailureBudget budget = sampler.NewBudget(static_cast<int>(std::min<int64_t>(
-      int64_t{rows} * spec.validation().samples(), std::numeric_limits<int>::max())));
-  std::map<std::string, Series> figures;
+  const Sampling sampling =
+      ValidationSampling(spec.validation(), training.rollout().job_sampling(), step);
+  const FailureBudget budget = training.rewards().NewBudget(static_cast<int>(
+      std::min<int64_t>(int64_t{rows} * samples, std::numeric_limits<int>::max())));
+  Tallies tallies;
   for (int first = 0; first < rows; first += at_once) {
-    RH_ASSIGN(const bool wanted, go_on());
-    if (!wanted) return std::nullopt;
-    std::vector<int> indices(std::min(at_once, rows - first));
-    std::iota(indices.begin(), indices.end(), first);
-    Order order = ValidationOrder(spec.validation(), sampler.Settings(), state.step());
-    order.budget = budget;
-    RH_ASSIGN(order.prompts, context.inputs.Prompts(Split::kValidation, indices));
-    RH_ASSIGN(const Batch batch, sampler.Collect(std::move(order)));
-    Tally(batch, spec.validation().samples(), figures);
+    RH_TRY(training.EnterPhase("validate"));
+    RH_ASSIGN(std::vector<Prompt> prompts, training.data().Read(Dataset::Split::kValidation, first,
+                                                                std::min(at_once, rows - first)));
+    Collection collection(training, {std::move(prompts), sampling, budget, "validate"});
+    RH_TRY(collection.AwaitResponses());
+    RH_ASSIGN(const Batch batch, collection.AwaitScores());
+    for (const Sample& sample : batch.samples)
+      tallies[batch.prompts[sample.completion.prompt].source].Add(sample);
   }
-  Metrics metrics = Metrics::object();
-  for (const auto& [name, series] : figures) metrics[name] = series.mean();
-  return metrics;
-}
-
-std::string DescribeValidation(int step, const Metrics& metrics) {
-  static constexpr LazyRE2 kReward = {R"((?s)val-core/(.*)/reward/mean@(\d+))"};
-  std::string line = absl::StrCat("validation after step ", step, ":");
-  for (const auto& [name, value] : metrics.items()) {
-    std::string source;
-    std::string samples;
-    if (!RE2::FullMatch(name, *kReward, &source, &samples)) continue;
-    const double reward = value;
-    absl::StrAppend(&line, "  ", source, " ",
-                    std::isnan(reward) ? "no score" : absl::StrFormat("%.3f", reward));
-    const double failed = metrics[absl::StrCat("val-aux/", source, "/failed/mean@", samples)];
-    if (failed > 0) absl::StrAppendFormat(&line, " (a reward failed on %.3g%%)", 100 * failed);
-  }
-  return Clipped(line, 1000);
+  training.job().Say(Summary(tallies, step));
+  return MetricsOf(tallies, samples);
 }
 
 }  // namespace rankherd

@@ -6,22 +6,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "rankherd/samples.h"
 #include "rankherd/wire/batch.pb.h"
 
 namespace rankherd {
-
-// Views of one sample. Neighbours whose `prompt` is the same span share its computation.
-struct SampleView {
-  std::span<const int32_t> prompt;
-  std::span<const int32_t> response;
-  // The loss weight of each response token.
-  float weight = 0;
-  float advantage = 0;
-  // For each response token, or empty in all samples.
-  std::span<const float> old_logprobs = {};
-  std::span<const float> ref_logprobs = {};
-  std::span<const float> rollout_logprobs = {};
-};
 
 struct RankPlan {
   std::vector<wire::MicroBatch> micro_batches;

@@ -24,7 +24,8 @@ Paths Joined(const std::string& first,
 }  // namespace
 
 Paths TrainFiles(const v1::JobSpec& job) {
-  return Joined(job.data().train(), job.data().more_train());
+  const v1::JobSpec::Data& data = job.data();
+  return data.train().empty() ? Paths() : Joined(data.train(), data.more_train());
 }
 
 Paths ValidationFiles(const v1::JobSpec& job) {
@@ -48,7 +49,8 @@ void ReplaceDataFiles(v1::JobSpec& job, const std::function<Paths(const std::str
     rest->Assign(paths.begin() + 1, paths.end());
   };
   v1::JobSpec::Data& data = *job.mutable_data();
-  rewrite(TrainFiles(job), data.mutable_train(), data.mutable_more_train());
+  if (!data.train().empty())
+    rewrite(TrainFiles(job), data.mutable_train(), data.mutable_more_train());
   if (data.has_validation())
     rewrite(ValidationFiles(job), data.mutable_validation(), data.mutable_more_validation());
 }

@@ -15,7 +15,8 @@ namespace rankherd {
 namespace {
 
 std::map<std::string, int> RanksByRole(const v1::JobSpec& job) {
-  std::map<std::string, int> ranks = {{"driver", 1}, {"reward", 1}};
+  std::map<std::string, int> ranks = {{"driver", 1}};
+  if (!job.reward().empty()) ranks["reward"] = 1;
   for (const GangPlan& gang : PlanGangs(job)) {
     for (const std::string& role : gang.roles) ranks[role] = gang.size;
   }
@@ -31,6 +32,8 @@ bool MakesCollectives(const std::string& role, const v1::JobSpec& job) {
 }
 
 absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
+  if (!HasModel(job))
+    return Invalid("only the built-in actors can rehearse, and this job has none");
   const std::map<std::string, int> ranks = RanksByRole(job);
   if (!ranks.contains(drill.role())) {
     return Invalid("this job's roles are ", absl::StrJoin(std::views::keys(ranks), ", "));

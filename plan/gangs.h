@@ -11,6 +11,8 @@
 
 namespace rankherd {
 
+// Only a job with a driver of its own may lack one.
+inline bool HasModel(const v1::JobSpec& job) { return !job.model().empty(); }
 inline bool HasReference(const v1::JobSpec& job) { return job.grpo().kl_coef() > 0; }
 inline bool IsColocated(const v1::JobSpec& job) { return job.placement() == "colocated"; }
 
@@ -29,6 +31,7 @@ struct RolePlan {
 
 // The policy, any reference, and the rollout.
 inline std::vector<RolePlan> ModelRoles(const v1::JobSpec& job) {
+  if (!HasModel(job)) return {};
   std::vector<RolePlan> roles = {{"policy", PolicyMesh(job)}};
   if (HasReference(job)) roles.push_back({"reference", ReferenceMesh(job)});
   roles.push_back({"rollout", RolloutMesh(job)});
@@ -51,6 +54,7 @@ struct GangPlan {
   int ranks_per_batch = 1;
 };
 
+// Those of the built-in actors.
 inline std::vector<GangPlan> PlanGangs(const v1::JobSpec& job) {
   std::vector<GangPlan> gangs;
   for (const auto& [role, mesh] : ModelRoles(job)) {
@@ -68,6 +72,7 @@ inline std::vector<GangPlan> PlanGangs(const v1::JobSpec& job) {
 inline int TotalSlots(const v1::JobSpec& job) {
   int slots = 0;
   for (const GangPlan& gang : PlanGangs(job)) slots += gang.size;
+  for (const v1::JobSpec::Workers& workers : job.workers()) slots += workers.slots();
   return slots;
 }
 

@@ -11,6 +11,7 @@
 #include "common/text.h"
 #include "plan/gangs.h"
 #include "plan/job_layout.h"
+#include "plan/job_programs.h"
 #include "plan/job_recipe.h"
 
 namespace rankherd {
@@ -41,7 +42,7 @@ std::vector<std::string> Warnings(const BoundJob& job) {
     warnings.push_back(absl::StrCat(job.OriginOf("policy.parallel.sp"),
                                     ": policy.parallel.sp has no effect without tp"));
   }
-  if (job.spec.grpo().samples_per_prompt() == 1) {
+  if (job.spec.grpo().samples_per_prompt() == 1 && !job.spec.has_driver()) {
     warnings.push_back(absl::StrCat(job.OriginOf("grpo.samples_per_prompt"),
                                     ": with one sample for each prompt, every advantage is 0"));
   }
@@ -91,6 +92,15 @@ absl::StatusOr<std::map<std::string, std::string>> ExtractEnvironment(BoundJob& 
   return env;
 }
 
+std::map<std::string, std::string> WrittenFiles(const Setting& root, const v1::JobSpec& spec) {
+  std::map<std::string, std::string> written;
+  for (int i = 0; i < spec.files_size(); ++i) {
+    const Setting& files = *root.Find("files");
+    written[files.children.empty() ? files.scalar : files.children[i].scalar] = spec.files(i);
+  }
+  return written;
+}
+
 }  // namespace
 
 std::map<std::string, std::string> JobFile::Secrets() const {
@@ -117,11 +127,15 @@ absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
   }
   if (!spec.has_steps() && !spec.has_epochs()) spec.set_steps(100);
   RH_TRY(RefuseUnsupported(job));
+  RH_TRY(CheckCustomKeys(job));
   RH_TRY(ResolveRecipe(job));
   RH_TRY(ResolveLayout(job));
   RH_TRY(CheckScheduling(job));
   RH_ASSIGN(auto env, ExtractEnvironment(job));
-  return JobFile{.spec = spec, .env = std::move(env), .warnings = Warnings(job)};
+  return JobFile{.spec = spec,
+                 .env = std::move(env),
+                 .warnings = Warnings(job),
+                 .written_files = WrittenFiles(root, spec)};
 }
 
 }  // namespace rankherd

@@ -20,6 +20,8 @@ struct JobFile {
   // The variables for the job's processes, secrets included. Never stored.
   std::map<std::string, std::string> env;
   std::vector<std::string> warnings;
+  // Each of its `files` as it was written, and as it is in `spec`.
+  std::map<std::string, std::string> written_files;
 };
 
 // Every error is INVALID_ARGUMENT, and names the file and line or the override.

@@ -1,26 +1,13 @@
 #include "plan/job_recipe.h"
 
-#include "absl/strings/str_join.h"
-#include "plan/advantage.h"
-#include "plan/aggregation.h"
 #include "plan/data_files.h"
 #include "plan/gangs.h"
-#include "plan/schedule.h"
 #include "re2/re2.h"
 
 namespace rankherd {
 namespace {
 
 constexpr double kStaleImportanceCap = 2;
-
-template <class Function>
-absl::Status CheckChoice(const BoundJob& job, const std::string& key, const std::string& chosen,
-                         std::span<const Variant<Function>> variants) {
-  std::vector<std::string_view> names(variants.size());
-  std::ranges::transform(variants, names.begin(), &Variant<Function>::name);
-  if (std::ranges::count(names, chosen) > 0) return absl::OkStatus();
-  return job.InvalidKey(key, "must be ", absl::StrJoin(names, " or "), ", not '", chosen, "'");
-}
 
 absl::Status ResolveData(BoundJob& job) {
   const v1::JobSpec::Data& data = job.spec.data();
@@ -62,9 +49,6 @@ absl::Status CheckReward(const BoundJob& job, int index) {
 absl::Status ResolveAlgorithm(BoundJob& job) {
   v1::JobSpec& spec = job.spec;
   v1::JobSpec::Grpo& grpo = *spec.mutable_grpo();
-  RH_TRY(CheckChoice(job, "grpo.loss", grpo.loss(), Aggregations()));
-  RH_TRY(CheckChoice(job, "grpo.advantage", grpo.advantage(), Estimators()));
-  RH_TRY(CheckChoice(job, "optimizer.schedule", spec.optimizer().schedule(), Decays()));
   if (grpo.objective() == "gspo" && !job.origins.contains("grpo.loss"))
     grpo.set_loss("seq-mean-token-mean");
   if (grpo.refill_rounds() > 0 && !grpo.drop_equal_groups())

@@ -187,7 +187,8 @@ absl::Status BindTexts(const Setting& setting, const std::string& key,
 
 class Binder {
  public:
-  explicit Binder(std::map<std::string, std::string>& origins) : origins_(origins) {}
+  Binder(std::map<std::string, std::string>& origins, bool runs_grpo)
+      : origins_(origins), runs_grpo_(runs_grpo) {}
 
   absl::Status BindMessage(const Setting& setting, const std::string& key, pb::Message& message) {
     const pb::Descriptor& type = *message.GetDescriptor();
@@ -218,7 +219,8 @@ class Binder {
       origins_[key] = given->origin;
       return BindValue(*given, key, field, message);
     }
-    if (rule.required()) return Invalid(parent.origin, ": the key '", key, "' is required");
+    if (rule.required() || (rule.required_by_grpo() && runs_grpo_))
+      return Invalid(parent.origin, ": the key '", key, "' is required");
     if (!rule.has_default_()) return absl::OkStatus();
     RH_ASSIGN(const Setting fallback, ParseSettings(rule.default_(), parent.origin, {}, false));
     return BindValue(fallback, key, field, message);
@@ -284,6 +286,7 @@ class Binder {
   }
 
   std::map<std::string, std::string>& origins_;
+  const bool runs_grpo_;
 };
 
 }  // namespace
@@ -311,7 +314,9 @@ std::string BoundJob::OriginOf(std::string key) const {
 absl::StatusOr<BoundJob> BindJob(const Setting& root) {
   BoundJob job;
   job.origins[""] = root.origin;
-  RH_TRY(Binder(job.origins).BindMessage(root, "", job.spec));
+  const Setting* driver = root.Find("driver");
+  RH_TRY(Binder(job.origins, driver == nullptr || driver->kind == Kind::kNull)
+             .BindMessage(root, "", job.spec));
   return job;
 }
 

@@ -66,6 +66,14 @@ void EmitField(YAML::Emitter& out, const pb::Message& message, const pb::FieldDe
     out << YAML::EndSeq;
     return;
   }
+  // Neither empty text nor an empty list of maps can be read back.
+  if (field.is_repeated()
+          ? field.message_type() != nullptr && reflection.FieldSize(message, &field) == 0
+          : field.cpp_type() == pb::FieldDescriptor::CPPTYPE_STRING &&
+                reflection.GetString(message, &field).empty()) {
+    out << YAML::Null;
+    return;
+  }
   if (field.is_repeated()) {
     if (field.message_type() == nullptr) out << YAML::Flow;
     out << YAML::BeginSeq;

@@ -1,23 +1,20 @@
 #include "plan/schedule.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <numbers>
 
 namespace rankherd {
 namespace {
 
-double NoDecay(double /*progress*/) { return 1; }
-double CosineDecay(double progress) { return (1 + std::cos(std::numbers::pi * progress)) / 2; }
-double LinearDecay(double progress) { return 1 - progress; }
-
-constexpr auto kDecays = std::to_array<Variant<Decay>>(
-    {{"constant", NoDecay}, {"cosine", CosineDecay}, {"linear", LinearDecay}});
+// From the share of the steps after the warm-up that are over, to how much is left of the way from
+// optimizer.lr down to its floor.
+double Decay(std::string_view schedule, double progress) {
+  if (schedule == "cosine") return (1 + std::cos(std::numbers::pi * progress)) / 2;
+  return schedule == "linear" ? 1 - progress : 1;
+}
 
 }  // namespace
-
-std::span<const Variant<Decay>> Decays() { return kDecays; }
 
 double LearningRate(const v1::JobSpec::Optimizer& settings, int step, int total_steps) {
   const double done = step - 1;
@@ -25,7 +22,7 @@ double LearningRate(const v1::JobSpec::Optimizer& settings, int step, int total_
   if (done < warmup) return settings.lr() * done / warmup;
   const double progress = (done - warmup) / std::max(1, total_steps - warmup);
   return settings.lr() *
-         std::lerp(settings.min_lr_ratio(), 1.0, Choose(Decays(), settings.schedule())(progress));
+         std::lerp(settings.min_lr_ratio(), 1.0, Decay(settings.schedule(), progress));
 }
 
 }  // namespace rankherd

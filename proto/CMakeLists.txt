@@ -20,7 +20,7 @@ add_custom_command(
 
 rankherd_library(proto SOURCES ${message_files} ${service_files}
                  USES protobuf::libprotobuf gRPC::grpc++)
-target_include_directories(rankherd_proto SYSTEM PUBLIC ${out})
+target_include_directories(rankherd_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
 target_compile_options(rankherd_proto PRIVATE -w)
 # Generated files repeat their static names.
 set_target_properties(rankherd_proto PROPERTIES UNITY_BUILD OFF)

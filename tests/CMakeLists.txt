@@ -20,14 +20,14 @@ rankherd_program(
           unit/grpo_test.cc unit/job_file_test.cc unit/model_files_test.cc unit/node_test.cc
           unit/placement_test.cc unit/queue_test.cc unit/reward_test.cc unit/sharding_test.cc
           unit/shipped_files_test.cc unit/simulation_test.cc unit/store_test.cc unit/survivors_test.cc
-  USES test_support rankherd_commands rankherd_reward rankherd_simulation)
+  USES test_support rankherd_commands rankherd_objectives rankherd_reward rankherd_simulation)
 
 rankherd_program(
   model_tests
   SOURCES unit/main.cc model/examiner_test.cc model/generation_test.cc model/ledger_test.cc
           model/offload_test.cc model/ops_test.cc model/policy_test.cc model/slices_test.cc
           model/training_test.cc model/variants_test.cc support/simulated_nccl.cc
-  USES test_support rankherd_job_plan rankherd_model_actors)
+  USES test_support rankherd_job_plan rankherd_model_actors rankherd_objectives)
 
 rankherd_program(
   cluster_tests
@@ -56,3 +56,8 @@ add_dependencies(unit_tests simulated_nvml)
 
 add_custom_target(tests DEPENDS unit_tests model_tests cluster_tests test-worker simulated-nodes
                                 faulty_storage slow_storage)
+
+# A program that is linked to a sanitized library would need the sanitizer too.
+if(NOT RANKHERD_SANITIZE)
+  include(Examples.cmake)
+endif()

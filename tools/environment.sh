@@ -96,3 +96,12 @@ ensure_environment() {
   ) || exit
   echo "$prefix"
 }
+
+# Prints how many compilers to run at once. One takes up to 2 GiB.
+compile_jobs() {
+  if [ -n "${CMAKE_BUILD_PARALLEL_LEVEL:-}" ]; then
+    echo "$CMAKE_BUILD_PARALLEL_LEVEL"
+  else
+    awk -v cores="$(nproc)" '/MemAvailable/ { n = int($2 / 2e6); print (n < 1 ? 1 : n < cores ? n : cores) }' /proc/meminfo
+  fi
+}

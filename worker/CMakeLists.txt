@@ -1,7 +1,7 @@
 rankherd_library(
   worker_runtime
-  SOURCES runtime/actor_host.cc runtime/worker.cc
-  USES rankherd_common)
+  SOURCES runtime/actor_host.cc runtime/program.cc runtime/worker.cc
+  USES rankherd_client)
 
 rankherd_library(
   reward
@@ -25,7 +25,7 @@ rankherd_library(
   ops
   SOURCES ops/dispatch.cc ops/paged_attention.cc ops/pointwise.cc ops/product.cc ops/pullback.cc
           ops/softmax.cc
-  USES rankherd_kernels_avx2 rankherd_kernels_avx512 absl::function_ref libtorch)
+  USES rankherd_kernels_avx2 rankherd_kernels_avx512 absl::function_ref rankherd::libtorch)
 target_link_libraries(rankherd_ops PRIVATE OpenMP::OpenMP_CXX)
 
 rankherd_library(

@@ -1,9 +1,6 @@
 // rankherd-worker: hosts the actors that need LibTorch.
-#include <ATen/Parallel.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include "client/builtin_actors.h"
+#include "collectives/device.h"
 #include "rankherd/actor.h"
 #include "worker/examiner/examiner_actor.h"
 #include "worker/policy/policy_actor.h"
@@ -13,14 +10,8 @@
 namespace rankherd {
 namespace {
 
-// LLVM's OpenMP registers each process in /dev/shm, and cleans up only on exit(). Workers are
-// killed.
-void UnregisterOpenMp() {
-  at::get_num_threads();  // Starts OpenMP.
-  shm_unlink(absl::StrCat("/__KMP_REGISTERED_LIB_", getpid(), "_", getuid()).c_str());
-}
-
 ActorRegistry ModelActors() {
+  using builtin::Examiner, builtin::Policy, builtin::Reference, builtin::Rollout;
   ActorRegistry registry;
   registry.Add<Policy>(&PolicyActor::Create)
       .On(Policy::kLogProbs, &PolicyActor::LogProbs)

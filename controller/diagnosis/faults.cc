@@ -72,7 +72,9 @@ Fault ExitFault(const ProcessRecord& process, const wire::Exit& exit) {
   v1::Error& error = fault.error;
   if (!exit.launch_failure().empty()) {
     fault.predicate = "could not be started: " + exit.launch_failure();
-    error.set_hint("Check that node's installation, and its agent's folders.");
+    error.set_hint(
+        "Check that node's installation and its agent's folders. A job's own programs must be at "
+        "the same path on every node.");
     return fault;
   }
   fault.predicate = ExitStatus{.code = exit.code(), .signal = exit.signal()}.Describe();

@@ -23,6 +23,7 @@
 
 #include "absl/status/statusor.h"
 #include "google/protobuf/message_lite.h"
+#include "rankherd/error.h"
 #include "rankherd/method.h"
 
 namespace rankherd {
@@ -63,7 +64,8 @@ class ActorContext {
   // "cpu" or "cuda:N".
   virtual const std::string& device() const = 0;
 
-  // Fails unless the driver has created the group, with this worker in it.
+  // Fails unless the driver has created the group, with this worker in it. To communicate, see
+  // collective.h.
   virtual absl::StatusOr<std::unique_ptr<Rendezvous>> JoinGroup(std::string_view name) = 0;
 
   // An actor that was created earlier in this worker, or null.
@@ -74,6 +76,10 @@ class ActorContext {
 
   // In a method: hands its caller a result ahead of the reply; see Future::TakeEarly().
   virtual void SendEarly(const google::protobuf::MessageLite& /*result*/) {}
+
+  // In a method: whether its caller has given it up; see Future::Cancel(). The ranks of a gang
+  // learn of that at different times, so they must agree before they leave out a collective.
+  virtual bool cancelled() const { return false; }
 
  protected:
   ~ActorContext() = default;
@@ -138,6 +144,16 @@ class ActorRegistry {
       return create(context, *config);
     };
     return MethodBinder<Type, Class>(&type);
+  }
+
+  // For a class whose constructor takes the context and the config, and throws if it fails.
+  template <class Type, class Class>
+  MethodBinder<Type, Class> Add() {
+    return Add<Type, Class>(
+        [](ActorContext& context,
+           const typename Type::Config& config) -> absl::StatusOr<std::unique_ptr<Class>> {
+          return std::make_unique<Class>(context, config);
+        });
   }
 
  private:

@@ -2,30 +2,37 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "rankherd/error.h"
 #include "rankherd/gang.h"
 #include "rankherd/v1/progress.pb.h"
 
 namespace rankherd {
 
+class ActorRegistry;
+
+// A job is placed all at once, so the slots that its gangs take are reserved by its job file. A
+// slot is a GPU, or on the CPU a share of a node.
 struct GangOptions {
   // Unique in the job.
   std::string name;
-  // An absolute path, or the name of a program beside the agent's own.
-  std::string program;
-  // 0: one worker in each slot that the job reserved under `name`. Otherwise this many workers,
-  // which take no slot and run beside the driver.
+  // An absolute path, or the name of a program beside the agent's own. Empty: the one that the job
+  // file gives those `workers`, or else the driver's own.
+  std::string program = {};
+  // If not 0, so many workers, which take no slot and run beside the driver.
   int slotless_size = 0;
-};
-
-struct GroupMember {
-  std::string gang;
-  int rank = 0;
+  // The job file's `workers` whose slots it takes. Empty: those called `name`.
+  std::string reservation = {};
+  // How many of them it takes, with one worker in each. 0: all that no other gang has.
+  int slots = 0;
+  // In place of recovery.max_restarts, for faults of its workers. With 0, one fails the job.
+  std::optional<int> max_restarts = {};
 };
 
 // A job that was submitted with restarts gets a new driver after each fault that it can outlive.
@@ -36,6 +43,8 @@ struct Attempt {
   int faulted_step = 0;
   // When the job started, by this machine's clock.
   absl::Time job_start;
+  // The fault that ended the attempt before it.
+  std::optional<v1::Error> last_error = {};
 };
 
 // Thread-safe. Not meant to be derived from: it will gain methods.
@@ -43,15 +52,24 @@ class Job {
  public:
   virtual const std::string& id() const = 0;
 
-  // What was submitted with the job.
+  // What was submitted with the job. For that of a job file, see run.h and training.h.
   virtual const std::string& argument() const = 0;
 
   // Starts a gang's workers and waits until all accept calls. They last as long as the job.
   // After a fault it starts those that were lost, and with recovery.shrink the gang may be smaller.
   virtual absl::StatusOr<Gang> Spawn(const GangOptions& options) = 0;
 
+  // The actors that this driver has created under that name, in whichever gang. NOT_FOUND if there
+  // are none, and an error also if several gangs have such.
+  template <class Type>
+  absl::StatusOr<ActorGroup<Type>> Find(const std::string& role) const {
+    RH_ASSIGN(const Gang gang, GangOf(role));
+    return gang.Find<Type>(role);
+  }
+  virtual absl::StatusOr<Gang> GangOf(std::string_view role) const = 0;
+
   // Has the controller build a collective group, whose ranks are the positions in `members`.
-  // Actors then join it by name.
+  // Actors then join it by name; see collective.h.
   virtual absl::Status CreateGroup(std::string_view name,
                                    const std::vector<GroupMember>& members) = 0;
 
@@ -88,7 +106,7 @@ class Job {
   virtual const Attempt& attempt() const = 0;
 
   // For any driver but the first, once it is ready to go on after `step`. `source` is where its
-  // state came from, as in "the checkpoint".
+  // state came from, as in "the checkpoint". If it does not say so, its first finished step does.
   virtual void ReportRecovered(int step, std::string_view source) = 0;
 
   // Restarts are counted from here on anew.
@@ -101,5 +119,9 @@ class Job {
 // The whole of a driver's main(). The job succeeds if `run` returns OK, and fails if it returns an
 // error or throws. An INVALID_ARGUMENT of its own makes that an INVALID_JOB.
 int RunDriver(const std::function<absl::Status(Job&)>& run);
+
+// The same for a program that is a job's workers too: RunDriver() or RunWorker(), as it was
+// started.
+int RunProgram(const ActorRegistry& actors, const std::function<absl::Status(Job&)>& run);
 
 }  // namespace rankherd

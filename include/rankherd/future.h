@@ -22,13 +22,30 @@ class Replies {
   virtual ~Replies() = default;
   virtual bool WaitFor(absl::Duration timeout) = 0;
   virtual absl::StatusOr<std::vector<Payload>> Get() = 0;
-  // Runs `callback` once, when it settles or at once if it has. The callback must not block.
-  virtual void OnSettled(std::function<void(const absl::Status&)> callback) = 0;
   // Each with the index of its call.
   virtual std::vector<std::pair<int, Payload>> TakeEarly() = 0;
+  virtual void Cancel() = 0;
+  virtual void ExpireIn(absl::Duration timeout) = 0;
 };
 
+std::shared_ptr<Replies> FailedReplies(const absl::Status& error);
 absl::Status AwaitAll(const std::vector<Replies*>& all);
+int AwaitAny(const std::vector<Replies*>& all);
+
+struct FutureParts {
+  template <class Future>
+  static Replies* Of(const Future& future) {
+    return future.replies_.get();
+  }
+
+  template <class Futures>
+  static std::vector<Replies*> OfEach(const Futures& futures) {
+    std::vector<Replies*> all;
+    all.reserve(futures.size());
+    for (const auto& future : futures) all.push_back(Of(future));
+    return all;
+  }
+};
 
 }  // namespace internal
 
@@ -40,12 +57,30 @@ class [[nodiscard]] Future {
   Future(std::shared_ptr<internal::Replies> replies, std::function<absl::StatusOr<T>()> get)
       : replies_(std::move(replies)), get_(std::move(get)) {}
 
+  // One that has failed before any call was made.
+  static Future Failed(const absl::Status& error) {
+    return {internal::FailedReplies(error), [error] { return error; }};
+  }
+
   // Waits for every reply. The first error returns at once, since the other ranks may be waiting
   // for the one that failed. Returned from the driver, it fails the job and names that rank.
   absl::StatusOr<T> Get() const { return get_(); }
 
   // Waits up to `timeout`, and says whether Get() would now return at once.
   bool WaitFor(absl::Duration timeout) const { return replies_->WaitFor(timeout); }
+
+  // Unless it is settled, fails this future and its copies as CANCELLED. A call to one rank is
+  // dropped if it has not begun. A call to a whole gang always runs, so that its collectives line
+  // up. A method that runs can ask ActorContext::cancelled().
+  void Cancel() const { replies_->Cancel(); }
+
+  // Has it cancelled after `timeout`, as DEADLINE_EXCEEDED with the ranks that have not replied.
+  // Tell either from an actor's error by the status's code; its structured error has no culprit.
+  // No deadline is needed to catch a hang: that fails the job anyway, and names its cause.
+  Future WithTimeout(absl::Duration timeout) const {
+    replies_->ExpireIn(timeout);
+    return *this;
+  }
 
   // What the actors have sent with ActorContext::SendEarly() since the last time, without waiting.
   // Each comes with the place that its call has among the replies.
@@ -69,9 +104,14 @@ class [[nodiscard]] Future {
             }};
   }
 
+  // Like Then(), for a function that returns a StatusOr.
+  template <class Convert, class U = typename std::invoke_result_t<Convert, T>::value_type>
+  Future<U> AndThen(Convert convert) const {
+    return Then<Convert, U>(std::move(convert));
+  }
+
  private:
-  template <class... Values>
-  friend absl::Status AwaitAll(const Future<Values>&... futures);
+  friend struct internal::FutureParts;
 
   std::shared_ptr<internal::Replies> replies_;
   std::function<absl::StatusOr<T>()> get_;
@@ -81,7 +121,23 @@ class [[nodiscard]] Future {
 // futures wait for each other: Get() on one of them would not see the other's error.
 template <class... Values>
 absl::Status AwaitAll(const Future<Values>&... futures) {
-  return internal::AwaitAll({futures.replies_.get()...});
+  return internal::AwaitAll({internal::FutureParts::Of(futures)...});
+}
+
+template <class T>
+absl::Status AwaitAll(const std::vector<Future<T>>& futures) {
+  return internal::AwaitAll(internal::FutureParts::OfEach(futures));
+}
+
+// Waits until one has succeeded or failed, and returns the place of the first such; -1 for none.
+template <class... Values>
+int AwaitAny(const Future<Values>&... futures) {
+  return internal::AwaitAny({internal::FutureParts::Of(futures)...});
+}
+
+template <class T>
+int AwaitAny(const std::vector<Future<T>>& futures) {
+  return internal::AwaitAny(internal::FutureParts::OfEach(futures));
 }
 
 }  // namespace rankherd

@@ -17,6 +17,12 @@
 #include "rankherd/method.h"
 
 namespace rankherd {
+
+struct GroupMember {
+  std::string gang;
+  int rank = 0;
+};
+
 namespace internal {
 
 struct CallBatch {
@@ -37,7 +43,11 @@ class GangChannel {
   virtual int size() const = 0;
   // With `whole_gang`, anything but one payload for each rank is an error.
   virtual std::shared_ptr<Replies> Send(CallBatch batch, bool whole_gang) = 0;
+  // Empty unless that role has been created, or is being.
+  virtual std::string TypeOf(std::string_view role) const = 0;
 };
+
+absl::Status CheckType(const GangChannel& gang, std::string_view role, std::string_view type);
 
 // Null if the message is too large, which fails the call.
 Payload Serialize(const google::protobuf::MessageLite& message);
@@ -131,6 +141,23 @@ class Gang {
   int size() const { return channel_->size(); }
   // "cpu" or "cuda".
   const std::string& device() const { return channel_->device(); }
+
+  // All of its ranks in order, for Job::CreateGroup().
+  std::vector<GroupMember> members() const {
+    std::vector<GroupMember> all(size(), {.gang = name()});
+    for (int rank = 0; rank < size(); ++rank) all[rank].rank = rank;
+    return all;
+  }
+
+  bool hosts(std::string_view role) const { return !channel_->TypeOf(role).empty(); }
+
+  // The actors that were created under that name. NOT_FOUND if there are none.
+  template <class Type>
+  absl::StatusOr<ActorGroup<Type>> Find(const std::string& role) const {
+    absl::Status found = internal::CheckType(*channel_, role, Type::kType);
+    if (!found.ok()) return found;
+    return ActorGroup<Type>(channel_, role);
+  }
 
   // Constructs an actor in every worker. `role` names them in status, logs and errors.
   template <class Type>

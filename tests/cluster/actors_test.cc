@@ -1,6 +1,7 @@
 #include <thread>
 
 #include "client/builtin_actors.h"
+#include "common/text.h"
 #include "re2/re2.h"
 #include "tests/cluster/harness.h"
 #include "tests/cluster/test_actors.h"
@@ -112,6 +113,80 @@ TEST_F(InDriverActors, OneRanksErrorReturnsWhileTheOthersStillWait) {
   OpenGate();
 }
 
+TEST_F(InDriverActors, AwaitAnyReturnsWithTheFirstToSucceedOrFail) {
+  const Future<Text> held = probes().Call(0, Probe::kAwaitFile, Gate());
+  EXPECT_EQ(AwaitAny(held, probes().Call(1, Probe::kReverse, Text())), 1);
+  EXPECT_EQ(AwaitAny(std::vector{held, held, probes().Call(1, Probe::kRefuse, Text())}), 2);
+  EXPECT_EQ(AwaitAny(std::vector<Future<Text>>()), -1);
+  EXPECT_FALSE(held.WaitFor(absl::ZeroDuration()));
+  OpenGate();
+  EXPECT_OK(AwaitAll(std::vector{held}));
+}
+
+TEST_F(InDriverActors, ADeadlineNamesTheRanksThatHaveNotReplied) {
+  const Text open = TextOf(folder_.path());
+  const auto call = probes().Scatter(Probe::kAwaitFile, {open, Gate(), open});
+  for (const int rank : {0, 2}) ASSERT_OK(probes().Call(rank, Probe::kReverse, Text()).Get());
+  const absl::Status late = AwaitAll(call.WithTimeout(absl::Milliseconds(20)));
+  EXPECT_TRUE(absl::IsDeadlineExceeded(late));
+  EXPECT_THAT(late, FailsWith("await_file ran out of its 20ms, with no reply from probe/1"));
+  EXPECT_THAT(ToJson(ErrorIn(late).value_or(v1::Error())),
+              HasSubstr(R"("unanswered":["probe/1"])"));
+  OpenGate();
+  EXPECT_EQ(call.Get().status(), late);
+  EXPECT_OK(probes().Call(0, Probe::kReverse, Text()).WithTimeout(absl::Hours(1)).Get());
+}
+
+TEST_F(InDriverActors, CancellingEndsAMethodThatAsksAndDropsOnlyCallsToOneRank) {
+  const auto journal = [&] {
+    return ValueOrThrow(probes().Call(0, Probe::kRecord, Text()).Get()).value();
+  };
+  const std::string before = journal();
+  const Future<Text> running = probes().Call(0, Probe::kAwaitCancel, Gate());
+  const Future<Text> alone = probes().Call(0, Probe::kRecord, TextOf("alone"));
+  const auto together = probes().Broadcast(Probe::kRecord, TextOf("together"));
+  ASSERT_OK(probes().Call(1, Probe::kAwaitFile, Gate()).Get());
+  alone.Cancel();
+  together.Cancel();
+  running.Cancel();
+  EXPECT_TRUE(absl::IsCancelled(running.Get().status()));
+  EXPECT_THAT(alone.Get(), FailsWith("record was cancelled"));
+  EXPECT_EQ(journal(), before + "together");
+}
+
+TEST_F(InDriverActors, CancellingASettledFutureChangesNothing) {
+  const Future<Text> done = probes().Call(0, Probe::kReverse, TextOf("ab"));
+  ASSERT_OK(done.Get());
+  done.Cancel();
+  EXPECT_EQ(ValueOrThrow(done.WithTimeout(absl::ZeroDuration()).Get()).value(), "ba");
+}
+
+TEST_F(InDriverActors, ActorsAreFoundByTheirRoleAndType) {
+  NewProbes("wanted");
+  const ActorGroup<Probe> found = ValueOrThrow(ThisJob().Find<Probe>("wanted"));
+  EXPECT_EQ(ValueOrThrow(found.Call(2, Probe::kReverse, TextOf("ab")).Get()).value(), "ba");
+  EXPECT_THAT(ThisJob().Find<Mishaps>("wanted"), FailsWith("is of type 'probe', not 'mishaps'"));
+  EXPECT_FALSE(Trio().Create<builtin::Policy>("stillborn", {}).Get().ok());
+  EXPECT_TRUE(absl::IsNotFound(ThisJob().Find<builtin::Policy>("stillborn").status()));
+}
+
+TEST_F(InDriverActors, ActorsWhoseCreationWasGivenUpAreMadeAllTheSame) {
+  std::ignore = probes().Call(0, Probe::kAwaitFile, Gate());
+  const auto creation = Trio().Create<Probe>("late", {});
+  creation.Cancel();
+  EXPECT_TRUE(absl::IsCancelled(creation.Get().status()));
+  OpenGate();
+  EXPECT_OK(ValueOrThrow(ThisJob().Find<Probe>("late")).Broadcast(Probe::kEcho, Text()).Get());
+}
+
+TEST_F(InDriverActors, ThePublicCollectivesTakeNumbersRangesAndTensors) {
+  ASSERT_OK(ThisJob().CreateGroup("public", Trio().members()));
+  const auto results = ValueOrThrow(probes().Broadcast(Probe::kCollect, TextOf("public")).Get());
+  EXPECT_EQ(results[0].value(), "3,5 10,11,12 30 0,1,2 1 word 6");
+  EXPECT_EQ(results[1].value(), "3,5 10,11,12 33 10,11,12 2 sent 6");
+  EXPECT_EQ(results[2].value(), "3,5 10,11,12 36 20,21,22 0 word 6");
+}
+
 TEST_F(InDriverActors, MistakesAreErrorsAndTheJobGoesOn) {
   EXPECT_THAT(probes().Call(3, Probe::kReverse, Text()).Get(),
               FailsWith("no rank 3 in a gang of 3"));
@@ -119,7 +194,8 @@ TEST_F(InDriverActors, MistakesAreErrorsAndTheJobGoesOn) {
               FailsWith("1 request for 3 ranks"));
   EXPECT_THAT(probes().Call(0, Probe::kUnregistered, Text()).Get(), FailsWith("no such method"));
   EXPECT_THAT(Trio().Create<Probe>("probe", {}).Get(), FailsWith("already has that role"));
-  EXPECT_THAT(Trio().Create<Policy>("policy", {}).Get(), FailsWith("no actor type 'policy'"));
+  EXPECT_THAT(Trio().Create<builtin::Policy>("policy", {}).Get(),
+              FailsWith("no actor type 'policy'"));
   EXPECT_THAT(ThisJob().Spawn({.name = "other", .program = "test-worker"}),
               FailsWith("reserved no slots"));
   EXPECT_THAT(ThisJob().CreateGroup("wide", TrioRanks(4)), FailsWith("trio/3"));

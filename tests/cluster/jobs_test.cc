@@ -58,6 +58,21 @@ TEST_F(Jobs, ADriverThatThrowsIsBlamed) {
             "driver/0 failed: no plan");
 }
 
+TEST_F(Jobs, GangsShareAReservationAndEachHasItsOwnLimitOfRestarts) {
+  const v1::Error error = RunToError("two gangs", v1::Error::WORKER_CRASHED, {"others/1"});
+  EXPECT_THAT(
+      error.hint(),
+      HasSubstr("1 restart since its last checkpoint, which is the max_restarts of gang 'rest'"));
+  // Their workers have outlived the first fault, which did not count against them.
+  EXPECT_THAT(LogOf("driver/0"), AllOf(HasSubstr("2 others have xx after first"),
+                                       HasSubstr("2 others have x after others")));
+}
+
+TEST_F(Jobs, AProgramThatIsOnlyADriverIsRefusedAsAWorker) {
+  const v1::Error error = RunToError("driver as worker", v1::Error::INVALID_JOB, {});
+  EXPECT_THAT(error.summary(), HasSubstr("is only a driver, and gang 'trio' needs a worker"));
+}
+
 TEST_F(Jobs, AProgramThatIsMissingIsNamed) {
   EXPECT_THAT(Run("no program").error().summary(), HasSubstr("no-such-worker: No such file"));
 }

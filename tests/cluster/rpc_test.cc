@@ -2,6 +2,7 @@
 #include "common/rpc.h"
 
 #include "absl/synchronization/notification.h"
+#include "common/version.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "re2/re2.h"
 #include "tests/cluster/jobs.h"
@@ -80,6 +81,22 @@ TEST_F(Jobs, ARequestOverTheLimitIsRefusedAndOneJustUnderItReachesItsDriver) {
                    .ok());
   EXPECT_THAT(ValueOrThrow(client_.Status("")).jobs(), IsEmpty());
   RunToSuccess("padded:" + std::string(kMaxRequestBytes - 4096, ' '));
+}
+
+TEST_F(Jobs, AnAgentOfAnotherProtocolIsToldBothVersions) {
+  grpc::ClientContext context;
+  PresentToken(context, "a-token-for-tests");
+  const auto stub = wire::Controller::NewStub(OpenChannel(cluster_->address()));
+  const auto stream = stub->Attach(&context);
+  wire::AgentMessage message;
+  message.mutable_offer()->set_protocol(999);
+  message.mutable_offer()->set_version("9.0.0, commit abc");
+  stream->Write(message);
+  wire::AgentCommand command;
+  EXPECT_FALSE(stream->Read(&command));
+  EXPECT_EQ(stream->Finish().error_message(),
+            "the agent is rankherd 9.0.0, commit abc, protocol 999, and the controller is " +
+                DescribeBuild() + "; install the same version of rankherd on both");
 }
 
 TEST(RpcServer, ConnectionsBeyondItsLimitAreRefused) {

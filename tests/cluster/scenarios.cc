@@ -33,6 +33,14 @@ absl::Status MisbehaveUnwatched(const std::string& how) {
   return probes.Call(0, Probe::kAwaitFile, TextOf("/never")).Get().status();
 }
 
+// A rank that a busy machine has yet to run is no culprit, so this waits until all have run.
+absl::Status MisbehaveOnAllRanks(const std::string& how) {
+  const ActorGroup<Probe> probes = Probes();
+  const auto failing = probes.Broadcast(Probe::kMisbehave, TextOf(how));
+  RH_TRY(probes.Broadcast(Probe::kEcho, Text()).Get());
+  return failing.Get().status();
+}
+
 absl::Status PollForever() {
   const auto never = Connected("Ucc").Broadcast(Mishaps::kRun, TextOf("no_send"));
   while (!never.WaitFor(absl::Seconds(1))) continue;
@@ -66,6 +74,31 @@ absl::Status TransferInBulkOnBusyCores() {
   return absl::OkStatus();
 }
 
+// Two gangs share the reservation. A worker of "one" dies, and from then on one of "rest".
+absl::Status LoseAWorkerOfEachGang() {
+  Job& job = ThisJob();
+  const auto spawn = [&](const std::string& name, int slots, int max_restarts) {
+    return job.Spawn({.name = name,
+                      .program = "test-worker",
+                      .reservation = "trio",
+                      .slots = slots,
+                      .max_restarts = max_restarts});
+  };
+  RH_ASSIGN(const Gang one, spawn("one", 1, 5));
+  if (spawn("greedy", 3, 0).ok()) return absl::InternalError("a slot was given out twice");
+  RH_ASSIGN(const Gang rest, spawn("rest", 0, 1));
+  RH_ASSIGN(const auto first, one.Create<Probe>("first", {}).Get());
+  RH_ASSIGN(const auto others, rest.Create<Probe>("others", {}).Get());
+  RH_ASSIGN(const auto journals, others.Broadcast(Probe::kRecord, TextOf("x")).Get());
+  const std::optional<v1::Error>& last = job.attempt().last_error;
+  job.Say(absl::StrCat(rest.size(), " others have ", journals.back().value(), " after ",
+                       last ? last->culprits(0).role() : "nothing"));
+  return (last ? others.Call(1, Probe::kMisbehave, TextOf("exit"))
+               : first.Call(0, Probe::kMisbehave, TextOf("exit")))
+      .Get()
+      .status();
+}
+
 absl::Status RunTests(const std::string& filter) {
   GTEST_FLAG_SET(filter, filter);
   const bool passed =
@@ -81,10 +114,11 @@ absl::Status RunScenario(const std::string& scenario) {
   if (name == "driver throws") throw std::logic_error("no plan");
   if (name == "no program")
     return ThisJob().Spawn({.name = "trio", .program = "no-such-worker"}).status();
+  if (name == "driver as worker") return ThisJob().Spawn({.name = "trio"}).status();
+  if (name == "two gangs") return LoseAWorkerOfEachGang();
   if (name == "constructor") return Construct(argument);
   if (name == "rank 2") return MisbehaveUnwatched(argument);
-  if (name == "all ranks")
-    return Probes().Broadcast(Probe::kMisbehave, TextOf(argument)).Get().status();
+  if (name == "all ranks") return MisbehaveOnAllRanks(argument);
   if (name == "padded")
     return argument.size() > 60 << 20 ? absl::OkStatus() : absl::DataLossError("cut short");
   if (name == "idle") {

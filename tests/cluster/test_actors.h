@@ -35,6 +35,10 @@ struct Probe {
   // "throw", "refuse", "exit" or "overflow".
   static constexpr Method<Probe, Text, Text> kMisbehave{"misbehave"};
   static constexpr Method<Probe, Text, Text> kEcho{"echo"};
+  // Writes the file, and returns once its caller has given the call up.
+  static constexpr Method<Probe, Text, Text> kAwaitCancel{"await_cancel"};
+  // Makes each collective of the public API in the group of that name, and lists the results.
+  static constexpr Method<Probe, Text, Text> kCollect{"collect"};
   static constexpr Method<Probe, Text, Text> kUnregistered{"unregistered"};
 };
 

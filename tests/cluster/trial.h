@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "driver/mesh_calls.h"
 #include "tests/support/samples.h"
+#include "training/mesh_calls.h"
 
 namespace rankherd {
 

@@ -1,9 +1,10 @@
 // test-worker: hosts the actors of test_actors.h.
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "common/exception.h"
 #include "common/file.h"
 #include "common/status.h"
-#include "rankherd/actor.h"
+#include "rankherd/collective.h"
 #include "tests/cluster/conformance.h"
 #include "tests/cluster/mishaps.h"
 #include "tests/cluster/models_actor.h"
@@ -24,10 +25,10 @@ class ProbeActor final : public Actor {
       RH_ASSIGN(const auto group, context.JoinGroup("all"));
       Communicator::Connect(*group, at::kCPU);
     }
-    return std::make_unique<ProbeActor>(context.rank());
+    return std::make_unique<ProbeActor>(context);
   }
 
-  explicit ProbeActor(int rank) : rank_(rank) {}
+  explicit ProbeActor(ActorContext& context) : context_(context), rank_(context.rank()) {}
 
   absl::StatusOr<Text> Record(const Text& entry) {
     static std::string journal;
@@ -69,9 +70,46 @@ class ProbeActor final : public Actor {
 
   absl::StatusOr<Text> Echo(const Text& text) { return text; }
 
+  absl::StatusOr<Text> AwaitCancel(const Text& path) {
+    RH_TRY(AppendToFile(path.value(), "begun"));
+    while (!context_.cancelled()) absl::SleepFor(absl::Milliseconds(1));
+    return path;
+  }
+
+  absl::StatusOr<Text> Collect(const Text& name) {
+    CollectiveGroup group(context_, name.value());
+    std::vector<std::string> results;
+    const auto note = [&](const auto& values) { results.push_back(absl::StrJoin(values, ",")); };
+    std::vector<double> most = {1.5 * rank_, 5.0 - rank_};
+    group.AllReduce(most, Reduction::kMax);
+    note(most);
+    std::array<int32_t, 3> three = {};
+    group.AllGather(three, 10 + rank_);
+    note(three);
+    int32_t one = 0;
+    group.ReduceScatter(one, three);
+    note(std::array{one});
+    group.AllToAll(three, {1, 1, 1}, std::array{rank_, 10 + rank_, 20 + rank_}, {1, 1, 1});
+    note(three);
+    group.Shift(one, rank_, -1);
+    note(std::array{one});
+    std::string word = rank_ == 2 ? "word" : "    ";
+    group.Broadcast(word, 2);
+    if (rank_ == 0) group.Send(std::string_view("sent"), 1);
+    if (rank_ == 1) group.Receive(word, 0);
+    note(std::array{word});
+    const at::Tensor tensor =
+        at::full({2}, rank_, at::TensorOptions(context_.device()).dtype(at::kBFloat16));
+    group.AllReduce(tensor);
+    note(std::array{tensor.sum().item<float>()});
+    group.Barrier();
+    return TextOf(absl::StrJoin(results, " "));
+  }
+
   static int Recurse(int depth) { return depth < 0 ? 0 : Recurse(depth + 1) + 1; }
 
  private:
+  ActorContext& context_;
   const int rank_;
 };
 
@@ -140,6 +178,8 @@ int main() {
       .On(Probe::kAwaitFile, &ProbeActor::AwaitFile)
       .On(Probe::kRefuse, &ProbeActor::Refuse)
       .On(Probe::kMisbehave, &ProbeActor::Misbehave)
+      .On(Probe::kAwaitCancel, &ProbeActor::AwaitCancel)
+      .On(Probe::kCollect, &ProbeActor::Collect)
       .On(Probe::kEcho, &ProbeActor::Echo);
   registry.Add<rankherd::Mishaps>(&rankherd::MishapsActor::Create)
       .On(rankherd::Mishaps::kRun, &rankherd::MishapsActor::Run);

@@ -10,9 +10,11 @@ LAYERS = [
     ["plan"],
     ["storage"],
     ["scheduler", "collectives", "client"],
+    ["training"],
     ["controller", "agent", "worker", "driver"],
     ["cli"],
 ]
+LISTS = ("reward", "workers")
 LEVELS = {folder: level for level, folders in enumerate(LAYERS) for folder in folders}
 
 
@@ -32,7 +34,7 @@ def test_a_folder_uses_only_those_above_it():
 
 
 def test_public_headers_show_no_internal_message():
-    assert not [name for _, name in includes("include") if name.startswith("rankherd/wire")]
+    assert not [name for _, name in includes("include") if re.match("rankherd/(wire|stored)", name)]
 
 
 def test_only_model_code_and_collectives_use_libtorch():
@@ -42,19 +44,22 @@ def test_only_model_code_and_collectives_use_libtorch():
             assert not re.match("ATen/|c10/|torch/|cuda|nccl|collectives/", name), path
 
 
-def test_the_driver_reaches_actors_through_the_public_headers_alone():
-    internal = ("client/", "common/agent_link", "common/rpc")
-    used = {name for _, name in includes("driver") if name.startswith(internal)}
-    assert used == {"client/builtin_actors.h"}
+def test_the_grpo_driver_and_the_examples_use_only_public_headers():
+    for folder in ("driver", "examples"):
+        for path, name in includes(folder):
+            top = name.split("/")[0]
+            assert top == folder or top not in LEVELS, f"{path} includes {name}"
+            assert not re.match("rankherd/(wire|stored)", name), path
+            assert "internal::" not in path.read_text(), path
 
 
 def schema_keys(message="JobSpec", prefix=""):
     """Each key that has no keys under it, with its default."""
     schema = (ROOT / "proto/rankherd/v1/job.proto").read_text()
-    body = re.search(rf"message {message} {{(.*?)\n(  }}|\n  message )", schema, re.DOTALL)[1]
-    for kind, name, options in re.findall(r"(\S+) (\w+) = \d+(.*);", body):
+    body = re.search(rf"message {message} {{(.*?)\n  (}}|message )", schema, re.DOTALL)[1]
+    for kind, name, options in re.findall(r"(\S+) (\w+) = \d+([^;]*);", body):
         if f"message {kind} {{" in schema:
-            yield from schema_keys(kind, prefix + name + (".N." if name == "reward" else "."))
+            yield from schema_keys(kind, prefix + name + (".N." if name in LISTS else "."))
         elif f'continued_in: "{name}"' not in schema:
             yield prefix + name, next(iter(re.findall(r'default: "(.*?)"', options)), None)
 
@@ -64,7 +69,7 @@ def test_the_job_reference_has_the_schemas_keys_and_defaults_and_no_others():
     rows = re.findall(r"^\| (`.*?) \|(.*?)\|", section, re.MULTILINE)
     documented = {key: cell for keys, cell in rows for key in re.findall("`(.*?)`", keys)}
     keys = {k: v for k, v in schema_keys() if not k.startswith("reference.parallel.")}
-    assert set(documented) == {*keys, "reward", "reference.parallel"}
+    assert set(documented) == {*keys, *LISTS, "reference.parallel"}
     for key, default in keys.items():
         if default is not None and not key.startswith("resources."):
             assert default.replace(".0e", "e") in re.split("[ `,]", documented[key]), key

@@ -1,9 +1,9 @@
 // Each advantage, loss and schedule against tests/oracle/make_losses.py.
-#include "plan/advantage.h"
-#include "plan/aggregation.h"
+#include "driver/advantage.h"
+#include "driver/aggregation.h"
+#include "driver/length_penalty.h"
 #include "plan/batch_plan.h"
 #include "plan/json_file.h"
-#include "plan/length_penalty.h"
 #include "plan/schedule.h"
 #include "tests/model/fixtures.h"
 #include "worker/policy/loss.h"

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "agent/load_monitor.h"
+#include "common/version.h"
 
 namespace rankherd {
 

@@ -10,8 +10,10 @@
 #include "gmock/gmock.h"
 #include "tests/support/dice.h"
 
-#define EXPECT_OK(expression) EXPECT_EQ(::rankherd::StatusOf(expression), absl::OkStatus())
-#define ASSERT_OK(expression) ASSERT_EQ(::rankherd::StatusOf(expression), absl::OkStatus())
+#define EXPECT_OK(expression) \
+  EXPECT_EQ(::rankherd::internal::StatusOf(expression), absl::OkStatus())
+#define ASSERT_OK(expression) \
+  ASSERT_EQ(::rankherd::internal::StatusOf(expression), absl::OkStatus())
 
 namespace rankherd {
 
@@ -21,7 +23,7 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
 MATCHER_P(FailsWith, text, std::string("fails with: ") + text) {
-  const absl::Status status = StatusOf(arg);
+  const absl::Status status = internal::StatusOf(arg);
   *result_listener << status;
   return !status.ok() && status.message().find(text) != std::string_view::npos;
 }

@@ -1,9 +1,11 @@
 #include <cmath>
 #include <set>
 
-#include "driver/prompt_order.h"
-#include "plan/advantage.h"
+#include "driver/advantage.h"
+#include "driver/aggregation.h"
+#include "rankherd/v1/job.pb.h"
 #include "tests/support/testing.h"
+#include "training/prompt_order.h"
 
 namespace rankherd {
 namespace {
@@ -22,6 +24,22 @@ TEST(Advantage, IsExactlyZeroWithoutTwoDifferentRewards) {
   EXPECT_THAT(GroupAdvantages(std::vector<double>(7, 0.1)), Each(0.0));
   EXPECT_THAT(GroupAdvantages(std::vector<double>{3, NAN}), Each(0.0));
   EXPECT_THAT(GroupAdvantages(std::vector<double>{NAN, NAN}), Each(0.0));
+}
+
+template <class Function>
+void ExpectChoices(std::string_view key, std::span<const Variant<Function>> variants) {
+  std::vector<std::string> names;
+  names.reserve(variants.size());
+  for (const Variant<Function>& variant : variants) names.emplace_back(variant.name);
+  const v1::Key& rule =
+      v1::JobSpec::Grpo::descriptor()->FindFieldByName(key)->options().GetExtension(v1::key);
+  EXPECT_THAT(rule.one_of(), testing::ElementsAreArray(names));
+  EXPECT_EQ(rule.default_(), names.front());
+}
+
+TEST(Variants, AreThoseThatAJobFileMayName) {
+  ExpectChoices("advantage", Estimators());
+  ExpectChoices("loss", Aggregations());
 }
 
 TEST(PromptOrder, SkipsNoPromptAndRepeatsNoneInAStep) {

@@ -112,6 +112,29 @@ TEST_F(JobFiles, AMistakeIsNamedWithItsPlace) {
               FailsWith("not an RE2 expression"));
 }
 
+TEST_F(JobFiles, AJobWithItsOwnDriverNeedsNoModelAndLoadsAgainAsWritten) {
+  const auto load = [&](const std::string& text) {
+    return LoadJobFile(folder_.Write("own.yaml", text), {});
+  };
+  const std::string driver = "driver: bin/mine\n";
+  const v1::JobSpec spec =
+      ValueOrThrow(load(driver + "workers: [{name: a, slots: 4}, {name: b}]\narguments: {n: [1]}"))
+          .spec;
+  EXPECT_EQ(spec.driver(), folder_.path() / "bin/mine");
+  EXPECT_EQ(TotalSlots(spec), 5);
+  EXPECT_EQ(ToYaml(ValueOrThrow(load(ToYaml(spec))).spec), ToYaml(spec));
+
+  EXPECT_THAT(load(driver + "workers: [{name: a}, {name: a}]"),
+              FailsWith("which another gang has"));
+  EXPECT_THAT(load(driver + "workers: {name: a/b}"), FailsWith("own.yaml:2: workers.0.name must"));
+  EXPECT_THAT(load(driver + "workers: {name: a, slots: 3, ranks_together: 2}"),
+              FailsWith("must divide"));
+  EXPECT_THAT(load(driver + "model: org/name"), FailsWith("model needs data.train"));
+  EXPECT_THAT(load(driver + "reward: {builtin: exact}"), FailsWith("reward needs a `model`"));
+  EXPECT_THAT(Load("workers: {name: a}"), FailsWith("needs a `driver` of your own"));
+  EXPECT_THAT(Load(driver + "workers: {name: policy}"), FailsWith("which another gang has"));
+}
+
 TEST_F(JobFiles, BombsAreRefused) {
   std::string aliases = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n";
   for (int i = 1; i < 20; ++i) {

@@ -1,5 +1,6 @@
-#include "driver/shipped_files.h"
+#include "training/shipped_files.h"
 
+#include "cli/submission.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {
@@ -36,8 +37,25 @@ class ShippedFiles : public testing::Test {
 
   const TemporaryFolder laptop_;
   const TemporaryFolder scratch_;
-  wire::GrpoRun run_;
+  wire::RunRequest run_;
 };
+
+TEST_F(ShippedFiles, ADriverLocatesWhatWasSentAsTheJobFileSpellsIt) {
+  fs::create_directory_symlink("checks", laptop_.path() / "link");
+  const fs::path path =
+      laptop_.Write("job.yaml", "driver: mine\nfiles: [link/notes.txt, ./package/]");
+  const JobFile job = ValueOrThrow(LoadJobFile(path, {}));
+  run_ = ValueOrThrow(RunRequestOf(job, {.file = path, .overrides = {}, .out = {}, .drills = {}}));
+  ASSERT_OK(PackFiles(run_));
+  for (const char* file : {"checks/notes.txt", "package/part.py"}) laptop_.Write(file, "edited");
+  ASSERT_OK(UnpackFiles(run_, scratch_.path()));
+  const auto read = [&](const char* written) {
+    return ValueOrThrow(ReadFile(LocateFile(run_, written, scratch_.path()), 100));
+  };
+  EXPECT_EQ(read("link/notes.txt"), "");
+  EXPECT_EQ(read("package/part.py"), "");
+  EXPECT_EQ(read("rows.jsonl"), "{}");
+}
 
 TEST_F(ShippedFiles, ARewardTakesAlongWhatItImportsAndNothingElse) {
   EXPECT_THAT(ValueOrThrow(PackFiles(run_)), IsEmpty());

@@ -1,4 +1,4 @@
-#include "driver/survivors.h"
+#include "training/survivors.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -130,7 +130,7 @@ absl::StatusOr<wire::StepComparison> ExaminerActor::CompareStep(const wire::Noth
 }
 
 absl::StatusOr<wire::AllReduceTrial> ExaminerActor::AllReduce(const wire::Nothing& /*request*/) {
-  RH_ASSIGN(const auto group, context_.JoinGroup(Examiner::kGroup));
+  RH_ASSIGN(const auto group, context_.JoinGroup(builtin::Examiner::kGroup));
   const auto ranks = Communicator::Connect(*group, device_);
   const int64_t bytes = (device_.is_cuda() ? 256 : 16) << 20;
   const at::Tensor data =

@@ -4,8 +4,8 @@
 #include "worker/reward/reward_actor.h"
 
 int main() {
-  using rankherd::Reward;
   using rankherd::RewardActor;
+  using rankherd::builtin::Reward;
   rankherd::ActorRegistry registry;
   registry.Add<Reward>(&RewardActor::Create)
       .On(Reward::kScore, &RewardActor::Score)

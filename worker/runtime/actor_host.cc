@@ -45,14 +45,17 @@ std::string_view MethodOf(const wire::CallHeader& call) {
 
 }  // namespace
 
-void ActorHost::Run(const Envelope& call, Mailbox<Envelope>& replies) {
+void ActorHost::Run(const Envelope& call, Caller& caller) {
   const TraceSpan span(call.header.role(), MethodOf(call.header));
   call_id_ = call.header.id();
-  replies_ = &replies;
+  caller_ = &caller;
   Vitals::Get().BeginCall(call.header.role(), MethodOf(call.header), call.header.gang_call());
-  absl::StatusOr<std::string> result;
-  const absl::Status thrown =
-      Catch([&] { result = call.header.has_create() ? Create(call) : Invoke(call); });
+  // The other ranks of a gang's call may have begun it.
+  const bool dropped = call.header.gang_call() == 0 && cancelled();
+  absl::StatusOr<std::string> result = "";
+  const absl::Status thrown = Catch([&] {
+    if (!dropped) result = call.header.has_create() ? Create(call) : Invoke(call);
+  });
   if (!thrown.ok()) result = thrown;
 
   Envelope reply;
@@ -73,16 +76,16 @@ void ActorHost::Run(const Envelope& call, Mailbox<Envelope>& replies) {
   }
   Vitals::Get().EndCall(result.ok());
   reply.payload = std::make_shared<std::string>(std::move(result).value_or(""));
-  std::exchange(replies_, nullptr)->Push(std::move(reply));
+  std::exchange(caller_, nullptr)->replies().Push(std::move(reply));
 }
 
 void ActorHost::SendEarly(const google::protobuf::MessageLite& result) {
-  if (replies_ == nullptr) return;
+  if (caller_ == nullptr) return;
   Envelope early;
   early.header.set_id(call_id_);
   early.header.set_early(true);
   early.payload = std::make_shared<std::string>(result.SerializeAsString());
-  replies_->Push(std::move(early));
+  caller_->replies().Push(std::move(early));
 }
 
 absl::StatusOr<std::string> ActorHost::Create(const Envelope& call) {

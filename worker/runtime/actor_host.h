@@ -7,9 +7,8 @@
 #include <vector>
 
 #include "common/agent_link.h"
-#include "common/framing.h"
-#include "common/mailbox.h"
 #include "rankherd/actor.h"
+#include "worker/runtime/caller.h"
 
 namespace rankherd {
 
@@ -19,8 +18,8 @@ class ActorHost final : public ActorContext {
   ActorHost(const std::map<std::string, internal::ActorType>& types, AgentLink& link)
       : types_(types), link_(link) {}
 
-  // Runs one call. Its early results, and then its reply, go to `replies`.
-  void Run(const Envelope& call, Mailbox<Envelope>& replies);
+  // Runs one call. Its early results, and then its reply, go to `caller`.
+  void Run(const Envelope& call, Caller& caller);
 
   // Destroys the actors, and keeps what they bequeath.
   void Reset();
@@ -32,6 +31,7 @@ class ActorHost final : public ActorContext {
   Actor* FindColocated(std::string_view role) override;
   std::any inheritance() const override;
   void SendEarly(const google::protobuf::MessageLite& result) override;
+  bool cancelled() const override { return caller_ != nullptr && caller_->HasCancelled(call_id_); }
 
  private:
   struct Hosted {
@@ -53,7 +53,7 @@ class ActorHost final : public ActorContext {
   std::string being_created_;
   // Of the call under way.
   int64_t call_id_ = 0;
-  Mailbox<Envelope>* replies_ = nullptr;
+  Caller* caller_ = nullptr;
 };
 
 }  // namespace rankherd

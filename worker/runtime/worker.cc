@@ -6,7 +6,6 @@
 #include "common/framing.h"
 #include "common/log.h"
 #include "common/mailbox.h"
-#include "common/process.h"
 #include "common/rpc.h"
 #include "common/vitals.h"
 #include "rankherd/actor.h"
@@ -18,10 +17,10 @@ namespace {
 // The driver needs one. The rest are for probes of the network.
 constexpr int kMaxWorkerConnections = 256;
 
-// Without `replies`, it stands for a reset.
+// Without a caller, it stands for a reset.
 struct QueuedCall {
   Envelope call;
-  std::shared_ptr<Mailbox<Envelope>> replies;
+  std::shared_ptr<Caller> caller;
 };
 
 class WorkerService final : public wire::Worker::Service {
@@ -32,21 +31,25 @@ class WorkerService final : public wire::Worker::Service {
                      grpc::ServerReaderWriter<wire::Frame, wire::Frame>* stream) override {
     if (const absl::Status status = CheckToken(*context, link_.assignment().token()); !status.ok())
       return ToGrpc(status);
-    const auto replies = std::make_shared<Mailbox<Envelope>>();
+    const auto caller = std::make_shared<Caller>();
+    Mailbox<Envelope>& replies = caller->replies();
     const std::jthread writer([&] {
-      for (auto ready = replies->Take(); !ready.empty(); ready = replies->Take()) {
+      for (auto ready = replies.Take(); !ready.empty(); ready = replies.Take()) {
         WriteFrames(ready, [&](const wire::Frame& frame) { stream->Write(frame); });
       }
     });
     FrameReader reader;
     for (wire::Frame frame; stream->Read(&frame);) {
       for (Envelope& call : reader.Read(frame)) {
-        if (call.header.attempt() != link_.attempt()) continue;
-        Vitals::Get().CountCall();
-        queue_.Push({std::move(call), replies});
+        if (call.header.has_cancel()) {
+          caller->Cancel(call.header.id());
+        } else if (call.header.attempt() == link_.attempt()) {
+          Vitals::Get().CountCall();
+          queue_.Push({std::move(call), caller});
+        }
       }
     }
-    replies->Close();
+    replies.Close();
     return grpc::Status::OK;
   }
 
@@ -58,13 +61,9 @@ class WorkerService final : public wire::Worker::Service {
 }  // namespace
 
 int RunWorker(const ActorRegistry& registry) {
-  InitProcess();
-  const absl::StatusOr<AgentLink*> opened = AgentLink::Open();
-  if (!opened.ok()) {
-    Log(opened.status().message());
-    return 2;
-  }
-  AgentLink& link = **opened;
+  AgentLink* const opened = AgentLink::OpenAs(AgentLink::Part::kWorker);
+  if (opened == nullptr) return 2;
+  AgentLink& link = *opened;
 
   Mailbox<QueuedCall> queue;
   const wire::Assignment& assignment = link.assignment();
@@ -86,10 +85,10 @@ int RunWorker(const ActorRegistry& registry) {
 
   ActorHost host(registry.types_, link);
   queue.Drain([&](const QueuedCall& queued) {
-    if (queued.replies == nullptr) {
+    if (queued.caller == nullptr) {
       host.Reset();
     } else if (queued.call.header.attempt() == link.attempt()) {
-      host.Run(queued.call, *queued.replies);
+      host.Run(queued.call, *queued.caller);
     }
   });
   return 0;

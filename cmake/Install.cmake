@@ -1,0 +1,37 @@
+# What `cmake --install` writes. The tree may be moved; the libraries that it was built against, and
+# its Python, must stay where they are.
+
+include(CMakePackageConfigHelpers)
+
+set(RANKHERD_PROGRAMS rankherd rankherd-doctor rankherd-grpo rankherd-reward rankherd-sweeper
+                      rankherd-worker)
+install(TARGETS ${RANKHERD_PROGRAMS} RUNTIME DESTINATION bin)
+
+# Programs find these relative to themselves, so a build folder has them too.
+set(share ${PROJECT_BINARY_DIR}/share/rankherd)
+file(CONFIGURE OUTPUT ${share}/interpreter CONTENT "${Python3_EXECUTABLE}\n")
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python ${share}/python SYMBOLIC)
+install(FILES ${share}/interpreter DESTINATION share/rankherd)
+install(DIRECTORY python DESTINATION share/rankherd FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)
+install(FILES LICENSE README.md DESTINATION share/doc/rankherd)
+install(DIRECTORY docs DESTINATION share/doc/rankherd)
+
+install(DIRECTORY include/rankherd DESTINATION include)
+install(DIRECTORY proto/rankherd/v1 ${PROJECT_BINARY_DIR}/proto/rankherd/v1 DESTINATION include/rankherd
+        FILES_MATCHING PATTERN *.proto PATTERN *.pb.h)
+
+set(RANKHERD_LIBRARIES rankherd_api rankherd_client rankherd_commit rankherd_common rankherd_job_plan
+                       rankherd_model_plan rankherd_proto rankherd_storage rankherd_training
+                       rankherd_worker_runtime)
+install(TARGETS ${RANKHERD_LIBRARIES} EXPORT core-targets ARCHIVE DESTINATION lib/rankherd)
+install(TARGETS rankherd_collectives_api rankherd_collectives EXPORT collectives-targets
+        ARCHIVE DESTINATION lib/rankherd)
+install(EXPORT core-targets NAMESPACE rankherd:: DESTINATION lib/cmake/rankherd)
+install(EXPORT collectives-targets NAMESPACE rankherd:: DESTINATION lib/cmake/rankherd)
+
+configure_file(cmake/rankherdConfig.cmake.in package/rankherdConfig.cmake @ONLY)
+# A program that is written for one release builds against every later one.
+write_basic_package_version_file(package/rankherdConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/package/rankherdConfig.cmake
+              ${PROJECT_BINARY_DIR}/package/rankherdConfigVersion.cmake cmake/LibTorch.cmake
+        DESTINATION lib/cmake/rankherd)

@@ -1,0 +1,120 @@
+// The public face of a communicator.
+#include <array>
+
+#include "collectives/communicator.h"
+#include "collectives/device.h"
+#include "rankherd/collective.h"
+
+namespace rankherd {
+
+// A buffer as a tensor on a group's device.
+class StagedBuffer {
+ public:
+  StagedBuffer(const InBuffer& buffer, at::Device device) {
+    static constexpr std::array kTypes = {at::kFloat, at::kDouble, at::kInt, at::kLong, at::kByte};
+    if (buffer.tensor_ != nullptr) {
+      own_ = staged_ = *buffer.tensor_;
+      return;
+    }
+    own_ = at::from_blob(const_cast<void*>(buffer.data_), {buffer.count_},
+                         kTypes[static_cast<size_t>(buffer.element_)]);
+    // Always a copy: an aborted transfer may touch its memory after the caller's is gone.
+    staged_ = own_.to(device, /*dtype=*/own_.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+  }
+
+  const at::Tensor& operator*() const { return staged_; }
+
+  void WriteBack() const {
+    if (!own_.is_same(staged_)) own_.copy_(staged_);
+  }
+
+ private:
+  at::Tensor own_;
+  at::Tensor staged_;
+};
+
+struct CollectiveGroup::Parts {
+  StagedBuffer Stage(const InBuffer& buffer) const { return {buffer, device}; }
+
+  void Finish(Work work, const StagedBuffer* output = nullptr) const {
+    work.Wait();
+    communicator->Settle();
+    if (output != nullptr) output->WriteBack();
+  }
+
+  at::Device device;
+  std::unique_ptr<Communicator> communicator;
+};
+
+CollectiveGroup::CollectiveGroup(ActorContext& context, std::string_view name) {
+  UnregisterOpenMp();
+  const at::Device device = OpenDevice(context.device());
+  parts_ = std::make_unique<Parts>(
+      Parts{device, Communicator::Connect(*ValueOrThrow(context.JoinGroup(name)), device)});
+}
+
+CollectiveGroup::CollectiveGroup(CollectiveGroup&&) noexcept = default;
+CollectiveGroup& CollectiveGroup::operator=(CollectiveGroup&&) noexcept = default;
+CollectiveGroup::~CollectiveGroup() = default;
+
+int CollectiveGroup::rank() const { return parts_->communicator->rank(); }
+int CollectiveGroup::size() const { return parts_->communicator->size(); }
+
+void CollectiveGroup::AllReduce(OutBuffer data, Reduction reduction, std::string_view label) {
+  const StagedBuffer both = parts_->Stage(data);
+  parts_->Finish(parts_->communicator->AllReduce(*both, reduction, label), &both);
+}
+
+void CollectiveGroup::ReduceScatter(OutBuffer output, InBuffer input, Reduction reduction,
+                                    std::string_view label) {
+  const StagedBuffer out = parts_->Stage(output);
+  parts_->Finish(parts_->communicator->ReduceScatter(*out, *parts_->Stage(input), reduction, label),
+                 &out);
+}
+
+void CollectiveGroup::AllGather(OutBuffer output, InBuffer input, std::string_view label) {
+  const StagedBuffer out = parts_->Stage(output);
+  parts_->Finish(parts_->communicator->AllGather(*out, *parts_->Stage(input), label), &out);
+}
+
+void CollectiveGroup::AllToAll(OutBuffer output, const std::vector<int64_t>& receive_counts,
+                               InBuffer input, const std::vector<int64_t>& send_counts,
+                               std::string_view label) {
+  const StagedBuffer out = parts_->Stage(output);
+  parts_->Finish(parts_->communicator->AllToAll(*out, receive_counts, *parts_->Stage(input),
+                                                send_counts, label),
+                 &out);
+}
+
+void CollectiveGroup::Broadcast(OutBuffer data, int root, std::string_view label) {
+  const StagedBuffer both = parts_->Stage(data);
+  parts_->Finish(parts_->communicator->Broadcast(*both, root, label), &both);
+}
+
+void CollectiveGroup::Barrier(std::string_view label) {
+  parts_->Finish(parts_->communicator->Barrier(label));
+}
+
+void CollectiveGroup::Send(InBuffer data, int to, std::string_view label) {
+  parts_->Finish(parts_->communicator->Send(*parts_->Stage(data), to, label));
+}
+
+void CollectiveGroup::Receive(OutBuffer data, int from, std::string_view label) {
+  const StagedBuffer out = parts_->Stage(data);
+  parts_->Finish(parts_->communicator->Receive(*out, from, label), &out);
+}
+
+// As one all-to-all, since sends that each wait for their receive would wait for ever in a ring.
+void CollectiveGroup::Shift(OutBuffer output, InBuffer input, int distance,
+                            std::string_view label) {
+  const StagedBuffer out = parts_->Stage(output);
+  const StagedBuffer in = parts_->Stage(input);
+  std::vector<int64_t> receive_counts(size());
+  std::vector<int64_t> send_counts(size());
+  send_counts[(rank() + size() + distance % size()) % size()] = (*in).numel();
+  receive_counts[(rank() + size() - distance % size()) % size()] = (*out).numel();
+  parts_->Finish(parts_->communicator->AllToAll(*out, receive_counts, *in, send_counts, label),
+                 &out);
+}
+
+}  // namespace rankherd

@@ -1,0 +1,7 @@
+rankherd_library(
+  training
+  SOURCES checkpointer.cc claimed_run.cc inputs.cc job_run.cc loaded_data.cc mesh_calls.cc
+          model_actors.cc non_finite.cc prompt_order.cc resume.cc reward_role.cc rollout_role.cc
+          run_folder.cc scoring_roles.cc shipped_files.cc start.cc step_log.cc step_report.cc
+          step_state.cc step_trace.cc survivors.cc tensorboard.cc training_loop.cc wandb.cc
+  USES rankherd_client rankherd_job_plan rankherd_storage)

@@ -1,0 +1,188 @@
+#include "training/checkpointer.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "absl/time/clock.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "plan/durations.h"
+#include "rankherd/progress.h"
+#include "storage/checksum.h"
+#include "storage/model_folder.h"
+
+namespace rankherd {
+namespace {
+
+// Unlike std::async's, this future does not wait when it is dropped, as the storage may hang.
+template <class Task>
+std::future<absl::Status> InOwnThread(Task task) {
+  std::packaged_task<absl::Status()> packaged(std::move(task));
+  std::future<absl::Status> outcome = packaged.get_future();
+  std::thread(std::move(packaged)).detach();
+  return outcome;
+}
+
+struct CommitOrder {
+  stored::Checkpoint manifest;
+  fs::path draft;
+  fs::path model;
+  fs::path run;
+  RunFolder::Owner owner;
+  v1::JobSpec::Checkpoint settings;
+};
+
+absl::Status CommitAndPrune(CommitOrder order) {
+  RH_ASSIGN(const auto descriptions, ReadDescriptions(order.model));
+  for (const auto& [name, contents] : descriptions) {
+    RH_ASSIGN(SummedFile file, SummedFile::Create(order.draft / name));
+    RH_TRY(file.Write(contents));
+    RH_ASSIGN(*order.manifest.add_files(), file.Finish());
+  }
+  RH_TRY(RunFolder::SyncLogsIn(order.run));
+  RH_TRY(RunFolder::CheckOwner(order.run, order.owner));
+  const CheckpointShelf shelf = RunFolder::CheckpointsIn(order.run);
+  RH_TRY(shelf.Commit(order.draft, order.manifest));
+  return shelf.Prune(order.settings.keep(), order.settings.keep_every());
+}
+
+v1::Error SaveFailure(int step, std::string_view cause) {
+  return MakeError(
+      v1::Error::STORAGE_FAILED, absl::StrCat("saving step ", step, " failed: ", cause),
+      "Check that every node can write to the run folder, and that it has room. Earlier "
+      "checkpoints are unharmed.");
+}
+
+}  // namespace
+
+Checkpointer::Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
+                           fs::path model, ActorGroup<builtin::Policy> policy, int saved_step)
+    : job_(job),
+      spec_(spec),
+      folder_(folder),
+      model_(std::move(model)),
+      policy_(std::move(policy)),
+      saved_step_(saved_step),
+      started_step_(saved_step),
+      last_started_(absl::Now()) {}
+
+absl::Status Checkpointer::SaveIfDue(const stored::Checkpoint& state) {
+  const v1::JobSpec::Checkpoint& settings = spec_.checkpoint();
+  due_ =
+      due_ ||
+      (settings.every() > 0 &&
+       state.step() / settings.every() > started_step_ / settings.every()) ||
+      (settings.has_interval() && absl::Now() - last_started_ >= DurationOf(settings.interval()));
+  RH_TRY(Poll());
+  return due_ && !save_ ? Start(state) : absl::OkStatus();
+}
+
+absl::Status Checkpointer::SaveNow(const stored::Checkpoint& state) {
+  RH_TRY(AwaitIdle());
+  while (saved_step_ != state.step()) {
+    if (failures_ > 0) absl::SleepFor(absl::Milliseconds(500));
+    RH_TRY(Start(state));
+    RH_TRY(AwaitIdle());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::AwaitIdle() {
+  while (save_) {
+    absl::SleepFor(absl::Milliseconds(10));
+    ReportProgress();  // Poll() keeps the deadline.
+    RH_TRY(Poll());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Start(const stored::Checkpoint& state) {
+  due_ = false;
+  started_step_ = state.step();
+  last_started_ = absl::Now();
+
+  Save& save = save_.emplace(Save{.manifest = state,
+                                  .draft = folder_.checkpoints().NewDraft(state.step()),
+                                  .started = last_started_,
+                                  .polled = last_started_});
+  wire::SaveRequest request;
+  request.set_folder(save.draft.string());
+  RH_ASSIGN(const auto replies, policy_.Broadcast(builtin::Policy::kSave, request).Get());
+  save.manifest.set_format(kCheckpointFormat);
+  save.manifest.set_optimizer_steps(replies.front().optimizer_steps());
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Poll() {
+  if (!save_) return absl::OkStatus();
+  Save& save = *save_;
+  const absl::Duration patience = DurationOf(spec_.timeouts().io());
+  // One long gap may be a time in which the whole job was suspended.
+  const absl::Time now = absl::Now();
+  save.still += std::min(now - std::exchange(save.polled, now), patience / 4);
+  if (!save.commit.valid()) RH_TRY(PollRanks(save));
+  if (save.commit.valid() &&
+      save.commit.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+    return Conclude(std::move(save));
+  if (save.still < patience) return absl::OkStatus();
+  return ToStatus(
+      SaveFailure(save.manifest.step(), absl::StrCat(save.draft.string(), " has not advanced for ",
+                                                     Rounded(patience), ", which is timeouts.io")));
+}
+
+absl::Status Checkpointer::PollRanks(Save& save) {
+  RH_ASSIGN(const auto ranks,
+            policy_.Broadcast(builtin::Policy::kSaveProgress, wire::Nothing()).Get());
+  int64_t written = 0;
+  for (const wire::SaveProgress& rank : ranks)
+    written += rank.written_bytes() + (rank.has_file() ? 1 : 0);
+  if (std::exchange(save.written_bytes, written) != written) save.still = absl::ZeroDuration();
+  const auto is_over = [](const wire::SaveProgress& rank) {
+    return rank.has_file() || rank.has_failure();
+  };
+  if (!std::ranges::all_of(ranks, is_over)) return absl::OkStatus();
+
+  absl::Status failure;
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    if (ranks[rank].has_failure())
+      failure.Update(
+          absl::InternalError(absl::StrCat("policy/", rank, " ", ranks[rank].failure())));
+    *save.manifest.add_files() = ranks[rank].file();
+  }
+  save.still = absl::ZeroDuration();
+  save.commit =
+      InOwnThread([failure, order = CommitOrder{save.manifest, save.draft, model_, folder_.path(),
+                                                folder_.owner(), spec_.checkpoint()}] {
+        absl::Status outcome = failure.ok() ? CommitAndPrune(order) : failure;
+        // The disk may be full, so the room is given back at once.
+        if (!outcome.ok()) RemoveTree(order.draft).IgnoreError();
+        return outcome;
+      });
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Conclude(Save save) {
+  save_.reset();
+  const absl::Status outcome = save.commit.get();
+  const int step = save.manifest.step();
+  if (outcome.ok()) {
+    saved_step_ = step;
+    failures_ = 0;
+    longest_save_ = std::max(longest_save_, absl::Now() - save.started);
+    job_.ReportCheckpoint();
+    job_.Say(absl::StrCat("saved step ", step));
+    return absl::OkStatus();
+  }
+  due_ = true;
+  v1::Error error = SaveFailure(step, outcome.message());
+  AddEvidence(error, "path", save.draft.string());
+  AddEvidence(error, "failures_in_a_row", ++failures_);
+  if (failures_ > spec_.checkpoint().max_retries()) return ToStatus(error);
+  error.set_step(step);
+  error.set_phase("checkpoint");
+  folder_.RecordIncident(error);
+  job_.Say(absl::StrCat("warning: ", error.summary(), "; it will be tried again"));
+  return absl::OkStatus();
+}
+
+}  // namespace rankherd

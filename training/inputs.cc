@@ -1,0 +1,185 @@
+#include "training/inputs.h"
+
+#include <unistd.h>
+
+#include "common/file.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "plan/data_files.h"
+#include "plan/layout_check.h"
+#include "plan/weight_files.h"
+#include "rankherd/progress.h"
+#include "re2/re2.h"
+#include "training/shipped_files.h"
+
+namespace rankherd {
+namespace {
+
+// What the built-in rewards need of each row's answer: "number", "any" or "none".
+std::string_view AnswerNeeded(const v1::JobSpec& job) {
+  std::string_view needed = "none";
+  for (const v1::JobSpec::Reward& term : job.reward()) {
+    if (term.builtin() == "gsm8k") return "number";
+    if (term.builtin() == "exact" ||
+        RE2(term.pattern()).NamedCapturingGroups().contains("answer")) {
+      needed = "any";
+    }
+  }
+  return needed;
+}
+
+std::string_view KeyOf(Split split) {
+  return split == Split::kTrain ? "data.train" : "data.validation";
+}
+
+Paths FilesOf(Split split, const v1::JobSpec& job) {
+  return split == Split::kTrain ? TrainFiles(job) : ValidationFiles(job);
+}
+
+}  // namespace
+
+absl::Status JobInputs::CheckPaths(const v1::JobSpec& job) {
+  for (const Split split : {Split::kTrain, Split::kValidation}) {
+    for (const std::string& file : FilesOf(split, job)) {
+      if (!Exists(file)) return Invalid(KeyOf(split), ": there is no file ", file);
+    }
+  }
+  if (job.has_interpreter() && access(job.interpreter().c_str(), X_OK) != 0)
+    return Invalid("interpreter: there is no program ", job.interpreter(),
+                   "; give its path, or a name that is in PATH");
+  for (const v1::JobSpec::Reward& term : job.reward()) {
+    const std::string file = RewardFile(term);
+    if (term.has_python() && !Exists(file))
+      return Invalid("reward: there is no Python file ", file);
+  }
+  if (fs::path(job.model()).is_absolute() && !Exists(job.model()))
+    return Invalid("model: there is no folder ", job.model());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_weights,
+                                          PythonProcess::OnProgress on_progress) {
+  const DeclaredWait wait(DeclaredWait::Limit::kStartup,
+                          "reading the model's files and " + job.data().train());
+  RH_TRY(CheckPaths(job));
+  RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper(std::move(on_progress)));
+  JobInputs inputs(std::move(helper));
+
+  // The weights come last, so that a mistake in anything else costs no long download.
+  RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
+  RH_ASSIGN(const ModelConfig config, ReadModelConfig(inputs.model_.folder()));
+  RH_TRY(CheckLayouts(job, config));
+  RH_TRY(inputs.LoadData(job, config));
+  if (fetch_weights || inputs.model_.hub_name().empty()) {
+    RH_TRY(inputs.Fetch(job.model(), /*weights=*/true));
+    RH_TRY(LocateWeights(inputs.model_.folder(), WeightLayout(config)));
+  }
+  return inputs;
+}
+
+absl::StatusOr<ModelConfig> JobInputs::LoadConfig(const v1::JobSpec& job) {
+  if (fs::path(job.model()).is_absolute()) return ReadModelConfig(job.model());
+  RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper([](const std::string& /*line*/) {}));
+  JobInputs inputs(std::move(helper));
+  RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
+  return ReadModelConfig(inputs.model_.folder());
+}
+
+absl::Status JobInputs::Fetch(const std::string& model, bool weights) {
+  if (fs::path(model).is_absolute()) {
+    model_.set_folder(model);
+    return absl::OkStatus();
+  }
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "downloading " + model);
+  RH_ASSIGN(
+      const nlohmann::json folder,
+      Ask("download", {{"name", model}, {"revision", model_.revision()}, {"weights", weights}}));
+  model_.set_folder(folder.get<std::string>());
+  model_.set_hub_name(model);
+  // The hub's cache names a snapshot for its commit.
+  model_.set_revision(fs::path(model_.folder()).filename().string());
+  return absl::OkStatus();
+}
+
+absl::Status JobInputs::LoadData(const v1::JobSpec& job, const ModelConfig& config) {
+  RH_ASSIGN(const nlohmann::json stop_tokens, Ask("load_tokenizer", {{"model", model_.folder()}}));
+  stop_tokens.get_to(stop_tokens_);
+  vocab_size_ = config.vocab_size;
+  if (stop_tokens_.empty() && !job.rollout().ignore_eos()) {
+    notices_.emplace_back(
+        "the model names no end-of-sequence token, so every response runs to its limit");
+  }
+  RH_ASSIGN(train_count_, LoadPrompts(Split::kTrain, job, config));
+  if (!job.data().has_validation()) return absl::OkStatus();
+  RH_ASSIGN(validation_count_, LoadPrompts(Split::kValidation, job, config));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
+                                           const ModelConfig& config) {
+  const v1::JobSpec::Data& data = job.data();
+  const Paths files = FilesOf(split, job);
+  const int64_t new_tokens = job.rollout().max_new_tokens();
+  RH_ASSIGN(const nlohmann::json loaded,
+            Ask("load_prompts", {{"split", KeyOf(split)},
+                                 {"files", files},
+                                 {"data", nlohmann::json::parse(ToJson(data))},
+                                 {"answer_needed", AnswerNeeded(job)},
+                                 {"vocab_size", config.vocab_size},
+                                 {"prompt_positions", config.max_positions - new_tokens}}));
+  const int count = loaded["prompts"];
+  const int overlong = loaded["overlong"];
+  const int64_t longest = loaded["longest"].get<int64_t>() + new_tokens;
+
+  const bool trains = split == Split::kTrain;
+  const std::string dropped =
+      absl::StrCat(data.overlong() == "drop" ? "dropped " : "cut the start off ",
+                   Count(overlong, trains ? "prompt" : "validation prompt"), " of more than ",
+                   data.max_prompt_tokens(), " tokens");
+  if (count < (trains ? data.prompts_per_step() : 1)) {
+    return Invalid(
+        files.size() == 1 ? files.front() : KeyOf(split), " has ", Count(count, "usable row"),
+        trains ? absl::StrCat(", and data.prompts_per_step is ", data.prompts_per_step()) : "",
+        overlong > 0 ? "; " + dropped : "");
+  }
+  if (overlong > 0) notices_.push_back(dropped);
+  if (longest > config.max_positions) {
+    notices_.push_back(absl::StrCat(trains ? "a sample" : "a validation sample", " may reach ",
+                                    longest, " tokens, and the model was made for ",
+                                    config.max_positions));
+  }
+  return count;
+}
+
+absl::StatusOr<std::vector<Prompt>> JobInputs::Prompts(Split split,
+                                                       const std::vector<int>& indices) {
+  RH_ASSIGN(const nlohmann::json rows,
+            Ask("prompts", {{"split", KeyOf(split)}, {"indices", indices}}));
+  std::vector<Prompt> prompts;
+  for (const nlohmann::json& row : rows) {
+    prompts.push_back({.row = row["row"],
+                       .tokens = row["tokens"],
+                       .answer = row["answer"],
+                       .source = row["source"],
+                       .context_json = row["context"]});
+  }
+  return prompts;
+}
+
+absl::StatusOr<std::vector<std::string>> JobInputs::Decode(
+    const std::vector<std::span<const int32_t>>& sequences) {
+  RH_ASSIGN(const nlohmann::json texts, Ask("decode", {{"sequences", sequences}}));
+  return texts.get<std::vector<std::string>>();
+}
+
+absl::StatusOr<nlohmann::json> JobInputs::Ask(std::string_view operation,
+                                              nlohmann::json arguments) {
+  absl::StatusOr<nlohmann::json> result = helper_.Call(operation, std::move(arguments));
+  if (result.ok() || absl::IsInvalidArgument(result.status())) return result;
+  v1::Error error = MakeError(PythonProcess::KindOf(result.status(), v1::Error::ACTOR_EXCEPTION),
+                              Prefixed("its Python helper", result.status()).message());
+  AddEvidence(error, "traceback", helper_.Traceback());
+  return ToStatus(error);
+}
+
+}  // namespace rankherd

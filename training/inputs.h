@@ -1,0 +1,67 @@
+// A job's model files and prompts: found and checked before any model worker starts.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/python.h"
+#include "plan/model_config.h"
+#include "rankherd/training.h"
+#include "rankherd/wire/actors.pb.h"
+
+namespace rankherd {
+
+using Split = Dataset::Split;
+
+class JobInputs {
+ public:
+  // Whether the data, the rewards' files, their interpreter and a model folder are on this machine.
+  static absl::Status CheckPaths(const v1::JobSpec& job);
+
+  // Whatever is wrong with the inputs is INVALID_ARGUMENT. Without `fetch_weights`, a hub model's
+  // weights are neither downloaded nor checked.
+  static absl::StatusOr<JobInputs> Load(const v1::JobSpec& job, bool fetch_weights,
+                                        PythonProcess::OnProgress on_progress);
+
+  // The model's config alone, for which no other input has to exist.
+  static absl::StatusOr<ModelConfig> LoadConfig(const v1::JobSpec& job);
+
+  const wire::ModelSource& model() const { return model_; }
+  const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }
+  int64_t vocab_size() const { return vocab_size_; }
+  // Of those that were not dropped.
+  int prompt_count(Split split = Split::kTrain) const {
+    return split == Split::kTrain ? train_count_ : validation_count_;
+  }
+  // What the user should know, such as how many rows were dropped.
+  const std::vector<std::string>& notices() const { return notices_; }
+
+  // `indices` are below prompt_count().
+  absl::StatusOr<std::vector<Prompt>> Prompts(Split split, const std::vector<int>& indices);
+
+  // Leaves special tokens out.
+  absl::StatusOr<std::vector<std::string>> Decode(
+      const std::vector<std::span<const int32_t>>& sequences);
+
+ private:
+  explicit JobInputs(PythonProcess helper) : helper_(std::move(helper)) {}
+
+  absl::Status Fetch(const std::string& model, bool weights);
+  absl::Status LoadData(const v1::JobSpec& job, const ModelConfig& config);
+  // Returns their count.
+  absl::StatusOr<int> LoadPrompts(Split split, const v1::JobSpec& job, const ModelConfig& config);
+  absl::StatusOr<nlohmann::json> Ask(std::string_view operation, nlohmann::json arguments);
+
+  PythonProcess helper_;
+  wire::ModelSource model_;
+  std::vector<int32_t> stop_tokens_;
+  int64_t vocab_size_ = 0;
+  int train_count_ = 0;
+  int validation_count_ = 0;
+  std::vector<std::string> notices_;
+};
+
+}  // namespace rankherd

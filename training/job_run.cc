@@ -1,0 +1,51 @@
+// The run of a driver that keeps its own steps.
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "rankherd/run.h"
+#include "training/claimed_run.h"
+#include "training/step_report.h"
+
+namespace rankherd {
+namespace {
+
+class OpenRun final : public WithRunInfo<JobRun> {
+ public:
+  using WithRunInfo::WithRunInfo;
+
+  absl::Status FinishStep(int step, int total_steps, const Metrics& metrics) override {
+    if (step <= last_step_) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("step ", step, " cannot follow step ", last_step_));
+    }
+    if (std::exchange(last_step_, step) == 0) RH_TRY(run().log.Begin(step - 1));
+    RH_TRY(run().log.AddMetrics(WithStep(step, metrics)));
+    v1::StepReport report;
+    ShowFirstMetrics(metrics, report);
+    const absl::Time now = absl::Now();
+    pace_.Stamp(step, total_steps, now - std::exchange(last_finished_, now), report);
+    run().job.FinishStep(report);
+    return absl::OkStatus();
+  }
+
+  absl::Status Close() override {
+    RH_TRY(run().log.CatchUp());
+    run().log.Close();
+    return absl::OkStatus();
+  }
+
+ private:
+  Pace pace_;
+  int last_step_ = 0;
+  absl::Time last_finished_ = absl::Now();
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<JobRun>> JobRun::Open(Job& job) {
+  RH_ASSIGN(ReceivedRun received, ReceiveRun(job));
+  RH_ASSIGN(auto run, ClaimedRun::Claim(job, std::move(received.request)));
+  return std::make_unique<OpenRun>(std::move(run));
+}
+
+}  // namespace rankherd

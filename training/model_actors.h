@@ -1,0 +1,27 @@
+// Starts the policy, reference and rollout actors, in the placement that a job asks for.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "client/builtin_actors.h"
+#include "rankherd/driver.h"
+
+namespace rankherd {
+
+struct ModelActors {
+  ActorGroup<builtin::Policy> policy;
+  std::optional<ActorGroup<builtin::Reference>> reference;
+  ActorGroup<builtin::Rollout> rollout;
+  int64_t vocab_size = 0;
+};
+
+// A worker would throw at a token that its model lacks, and so fail the job.
+absl::Status CheckTokens(std::span<const int32_t> tokens, const ModelActors& models);
+
+// Returns once all have loaded and connected. The rollout may have no weights until the first sync.
+// Where the job has shrunk, so does each `dp` of `spec`.
+absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::ModelSource model);
+
+}  // namespace rankherd

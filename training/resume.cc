@@ -1,0 +1,177 @@
+#include "training/resume.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "absl/crc/crc32c.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "plan/data_files.h"
+#include "plan/weight_files.h"
+#include "rankherd/progress.h"
+#include "storage/checksum.h"
+#include "training/survivors.h"
+
+namespace rankherd {
+namespace {
+
+std::string Hex(absl::crc32c_t crc) { return absl::StrFormat("%08x", static_cast<uint32_t>(crc)); }
+
+// Of the start of each tensor, which tells one model from another without reading either whole.
+absl::StatusOr<std::string> SampleOfWeights(const fs::path& model, const ModelConfig& config) {
+  constexpr int64_t kSampleBytes = 4096;
+  RH_ASSIGN(const auto tensors, LocateWeights(model, WeightLayout(config)));
+  absl::crc32c_t crc{0};
+  for (const auto& [name, tensor] : tensors) {
+    RH_ASSIGN(const File file, File::Open(tensor.file, O_RDONLY));
+    RH_ASSIGN(const std::string bytes,
+              file.ReadAt(tensor.offset, std::min(tensor.bytes, kSampleBytes)));
+    crc = absl::ExtendCrc32c(crc, bytes);
+  }
+  return Hex(crc);
+}
+
+absl::Status CheckIdentity(std::string_view what, const stored::Checkpoint& manifest,
+                           const Identity& identity) {
+  std::vector<std::string> differences;
+  for (const auto& [name, now] : identity) {
+    const auto then = manifest.identity().find(name);
+    if (then != manifest.identity().end() && then->second != now)
+      differences.push_back(absl::StrCat("\n  ", name, " was ", then->second, ", and is ", now));
+  }
+  if (differences.empty()) return absl::OkStatus();
+  return Invalid(what, " is of another job. Go back to its inputs, or pass another --out:",
+                 absl::StrJoin(differences, ""));
+}
+
+// The ranks share the reading.
+absl::StatusOr<stored::Checkpoint> ReadAndVerify(const fs::path& checkpoint,
+                                                 const ActorGroup<builtin::Policy>& policy) {
+  RH_ASSIGN(stored::Checkpoint manifest, ReadManifest(checkpoint));
+  wire::VerifyRequest request;
+  request.set_folder(checkpoint.string());
+  *request.mutable_files() = manifest.files();
+  for (stored::CheckpointFile& file : *request.mutable_files()) file.clear_pieces();
+  RH_ASSIGN(
+      const wire::VerifyReply reply,
+      policy.Split(builtin::Policy::kVerify, request, &wire::VerifyRequest::mutable_files).Get());
+  if (!reply.damage().empty()) return absl::DataLossError(reply.damage(0));
+  return manifest;
+}
+
+v1::Error Damage(std::string_view what, std::string_view hint) {
+  v1::Error error =
+      MakeError(v1::Error::STORAGE_FAILED, absl::StrCat("a checkpoint is damaged: ", what), hint);
+  error.set_phase("restore");
+  return error;
+}
+
+absl::StatusOr<std::optional<stored::Checkpoint>> RestoreCheckpoint(
+    Job& job, const RunFolder& folder, const ActorGroup<builtin::Policy>& policy, int from_step) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading the run's checkpoints");
+  const CheckpointShelf shelf = folder.checkpoints();
+  RH_ASSIGN(const std::vector<int> steps, shelf.Steps());
+  std::map<int, std::string_view> passed_over;
+  for (const int step : steps) {
+    passed_over[step] = "abandoned";
+    if (from_step > 0 && step != from_step) continue;
+    const absl::StatusOr<stored::Checkpoint> manifest = ReadAndVerify(shelf.PathOf(step), policy);
+    if (absl::IsDataLoss(manifest.status())) {
+      if (from_step > 0 || step == steps.back()) {
+        return ToStatus(Damage(manifest.status().message(),
+                               "Put that file back, or choose another with --resume-from. To start "
+                               "afresh, pass another --out."));
+      }
+      const v1::Error error = Damage(manifest.status().message(), "The one before it is used.");
+      folder.RecordIncident(error);
+      job.Say("warning: " + error.summary());
+      passed_over[step] = "damaged";
+      continue;
+    }
+    RH_TRY(manifest);
+    wire::RestoreRequest request;
+    request.set_folder(shelf.PathOf(step).string());
+    *request.mutable_manifest() = *manifest;
+    RH_TRY(policy.Broadcast(builtin::Policy::kRestore, request).Get());
+    passed_over.erase(step);
+    for (const auto& [later, why] : passed_over) {
+      RH_ASSIGN(const fs::path path, shelf.SetAside(later, why));
+      job.Say(absl::StrCat("the checkpoint of step ", later, " is now ", path.string()));
+    }
+    return *manifest;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& inputs) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading the model's files");
+  RH_ASSIGN(const ModelConfig config, ReadModelConfig(inputs.model().folder()));
+  RH_ASSIGN(const std::string weights, SampleOfWeights(inputs.model().folder(), config));
+  int64_t data_bytes = 0;
+  absl::crc32c_t data_crc{0};
+  for (const std::string& path : TrainFiles(spec)) {
+    RH_ASSIGN(const stored::CheckpointFile file, SumFile(path));
+    data_bytes += file.bytes();
+    data_crc = absl::ConcatCrc32c(data_crc, absl::crc32c_t(file.crc32c()), file.bytes());
+  }
+  return Identity{
+      {"the model's shape",
+       absl::StrFormat("%d layers of width %d, MLP %d, heads %d/%d of %d, vocabulary %d",
+                       config.layers, config.hidden_size, config.intermediate_size, config.heads,
+                       config.kv_heads, config.head_dim, config.vocab_size)},
+      {"the checksum of the model's weights", weights},
+      {"the size of data.train", absl::StrCat(data_bytes, " bytes")},
+      {"the checksum of data.train", Hex(data_crc)},
+      {"the count of usable rows", absl::StrCat(inputs.prompt_count())},
+      {"data.shuffle", spec.data().shuffle() ? "true" : "false"},
+      {"seed", absl::StrCat(spec.seed())}};
+}
+
+absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identity, int from_step) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading the run's checkpoints");
+  RH_ASSIGN(const std::vector<int> steps, shelf.Steps());
+  if (from_step > 0 && std::ranges::count(steps, from_step) == 0) {
+    return Invalid(
+        "there is no checkpoint of step ", from_step,
+        steps.empty() ? ", nor any other" : "; the run has " + absl::StrJoin(steps, ", "));
+  }
+  for (const int step : steps) {
+    const absl::StatusOr<stored::Checkpoint> manifest = ReadManifest(shelf.PathOf(step));
+    if (absl::IsDataLoss(manifest.status())) continue;
+    RH_TRY(manifest);
+    return CheckIdentity(shelf.PathOf(step).string(), *manifest, identity);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
+                                                 const ActorGroup<builtin::Policy>& policy,
+                                                 const Mesh& mesh, const Identity& identity,
+                                                 int from_step) {
+  const auto from = [&](std::string_view source, stored::Checkpoint state) {
+    if (job.attempt().number > 0) job.ReportRecovered(state.step(), source);
+    return state;
+  };
+  RH_ASSIGN(const auto held, policy.Broadcast(builtin::Policy::kHeld, wire::Nothing()).Get());
+  // The files may have been changed under the running job.
+  for (const wire::HeldState& rank : held)
+    RH_TRY(CheckIdentity("what has been trained so far", rank.committed(), identity));
+  if (const std::optional<Salvage> salvage = SalvageFrom(held, mesh)) {
+    RH_TRY(policy.Broadcast(builtin::Policy::kRefill, salvage->refill).Get());
+    return from(salvage->lost_ranks == 0 ? "the policy's own state" : "data-parallel peers",
+                salvage->state);
+  }
+  RH_ASSIGN(const auto restored, RestoreCheckpoint(job, folder, policy, from_step));
+  if (restored) return from("the checkpoint", *restored);
+  if (std::ranges::any_of(held, &wire::HeldState::weight_version))
+    RH_TRY(policy.Broadcast(builtin::Policy::kRestore, wire::RestoreRequest()).Get());
+  return from("the start", {});
+}
+
+}  // namespace rankherd

@@ -1,0 +1,38 @@
+// The rewards: from completions to their texts, and from those to scores.
+#pragma once
+
+#include <optional>
+
+#include "client/builtin_actors.h"
+#include "rankherd/training.h"
+#include "training/step_state.h"
+
+namespace rankherd {
+
+using RewardActors = std::optional<ActorGroup<builtin::Reward>>;
+
+// None for a job without `reward`.
+absl::StatusOr<RewardActors> StartRewardActor(Job& job, const v1::JobSpec& spec);
+
+class RewardRole final : public Rewards {
+ public:
+  RewardRole(RewardActors actors, Dataset& data, StepState& step)
+      : actors_(std::move(actors)), data_(data), step_(step) {}
+
+  Future<std::vector<rankherd::Score>> Score(std::span<const Prompt> prompts,
+                                             std::span<const Completion> completions,
+                                             const Scoring& scoring) override;
+  FailureBudget NewBudget(int samples) override { return {.id = ++budgets_, .samples = samples}; }
+
+ private:
+  absl::StatusOr<Future<std::vector<rankherd::Score>>> Send(std::span<const Prompt> prompts,
+                                                            std::span<const Completion> completions,
+                                                            const Scoring& scoring);
+
+  const RewardActors actors_;
+  Dataset& data_;
+  StepState& step_;
+  int64_t budgets_ = 0;
+};
+
+}  // namespace rankherd

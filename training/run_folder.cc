@@ -1,0 +1,199 @@
+#include "training/run_folder.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <ranges>
+
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "google/protobuf/json/json.h"
+#include "google/protobuf/util/time_util.h"
+#include "plan/job_yaml.h"
+#include "plan/json_file.h"
+#include "rankherd/progress.h"
+#include "re2/re2.h"
+
+namespace rankherd {
+namespace {
+
+constexpr std::string_view kMarker = "run.json";
+constexpr std::string_view kOwnerFile = "owner";
+constexpr std::array kLogsOfSteps = {"metrics.jsonl", "samples.jsonl"};
+
+std::string MarkerText() { return absl::StrCat("{\"format\": ", kRunFolderFormat, "}\n"); }
+
+absl::Status StorageFailure(const absl::Status& status) {
+  if (status.ok()) return status;
+  return ToStatus(
+      MakeError(v1::Error::STORAGE_FAILED, status.message(),
+                "Check that the driver's node can write to the run folder, and that it has room."));
+}
+
+// Also a last line that was cut short.
+absl::Status CutLinesAfter(const fs::path& path, int step) {
+  static constexpr LazyRE2 kStep = {R"("step": ?(\d+))"};
+  if (!Exists(path)) return absl::OkStatus();
+  RH_ASSIGN(const File file, File::Open(path, O_WRONLY));
+  std::ifstream lines(path, std::ios::binary);
+  off_t kept = 0;
+  for (std::string line; std::getline(lines, line) && !lines.eof(); kept += std::ssize(line) + 1) {
+    if (int own = 0; RE2::PartialMatch(line, *kStep, &own) && own > step) break;
+    ReportProgress();
+  }
+  if (!lines.is_open() || lines.bad() || ftruncate(file.fd(), kept) != 0)
+    return absl::ErrnoToStatus(errno, "cannot cut back " + path.string());
+  return absl::OkStatus();
+}
+
+absl::Status AppendWhole(const fs::path& path, std::string_view lines) {
+  RH_ASSIGN(const File file, File::Open(path, O_WRONLY | O_CREAT | O_APPEND));
+  RH_ASSIGN(const int64_t size, file.Size());
+  absl::Status written = file.Write(lines);
+  if (!written.ok()) std::ignore = ftruncate(file.fd(), size);
+  return written;
+}
+
+// The attempt with which `job` has claimed the folder, or -1 if another has.
+int LastAttemptIn(const fs::path& path, std::string_view job) {
+  std::string owner;
+  int attempt = 0;
+  const std::string text = ReadFile(path / kOwnerFile, 4096).value_or("");
+  return RE2::FullMatch(text, R"((\S+) (\d+)\n)", &owner, &attempt) && owner == job ? attempt : -1;
+}
+
+absl::Status InUse(const fs::path& path) {
+  return Invalid(path.string(), " is in use by a job that is running");
+}
+
+}  // namespace
+
+absl::Status RunFolder::Check(const fs::path& path, bool resume, std::string_view job) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path.string());
+  if (!Exists(path) || LastAttemptIn(path, job) >= 0) return absl::OkStatus();
+  if (!Exists(path / ".")) return Invalid(path.string(), " is not a folder; pass another --out");
+  if (!Exists(path / kMarker)) {
+    // A job that never started may have left errors.jsonl, which is only ever added to.
+    for (const char* name :
+         {"job.yaml", "metrics.jsonl", "samples.jsonl", "model", "checkpoints"}) {
+      if (!Exists(path / name)) continue;
+      return Invalid(path.string(), " already holds ", name,
+                     ", which a run would overwrite; pass another --out");
+    }
+    return absl::OkStatus();
+  }
+  if (const auto marker = File::Open(path / kMarker, O_WRONLY); marker.ok() && !marker->TryLock())
+    return InUse(path);
+  if (!resume)
+    return Invalid(path.string(), " already holds a run; pass another --out, or --resume");
+  RH_ASSIGN(nlohmann::json marker, ReadJsonObject(path / kMarker));
+  if (marker["format"] != kRunFolderFormat) {
+    return Invalid(path.string(), " has format ", marker["format"].dump(),
+                   ", and this version reads ", kRunFolderFormat);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path, bool resume,
+                                           const v1::JobSpec& job, Owner owner) {
+  RH_TRY(Check(path, resume, owner.job));
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + path.string());
+  RH_TRY(StorageFailure(MakeFolders(path)));
+  const int last_attempt = LastAttemptIn(path, owner.job);
+  if (last_attempt > owner.attempt) return InUse(path);
+  // The driver before may still have its lock, which is then on a file that nobody sees.
+  if (last_attempt >= 0) RH_TRY(StorageFailure(ReplaceFile(path / kMarker, MarkerText())));
+  absl::StatusOr<File> marker =
+      File::Open(path / kMarker, O_WRONLY | O_CREAT | (resume || last_attempt >= 0 ? 0 : O_EXCL));
+  if (absl::IsAlreadyExists(marker.status()) || (marker.ok() && !marker->TryLock()))
+    return InUse(path);
+  RH_TRY(StorageFailure(marker.status()));
+  RunFolder folder(path, *std::move(marker), std::move(owner));
+  RH_TRY(StorageFailure(folder.Begin(job)));
+  return folder;
+}
+
+absl::Status RunFolder::CheckOwner(const fs::path& path, const Owner& owner) {
+  if (LastAttemptIn(path, owner.job) == owner.attempt) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat((path / kOwnerFile).string(), " is gone, or names another driver"));
+}
+
+absl::StatusOr<v1::Error> RunFolder::LatestError(const fs::path& path) {
+  constexpr int64_t kMaxErrorBytes = 64 << 20;
+  if (!Exists(path / "errors.jsonl"))
+    return Invalid(path.string(), " is not a run folder: it has no errors.jsonl");
+  RH_ASSIGN(const File file, File::Open(path / "errors.jsonl", O_RDONLY));
+  RH_ASSIGN(const int64_t size, file.Size());
+  RH_ASSIGN(const std::string tail, file.ReadAt(std::max<int64_t>(0, size - kMaxErrorBytes),
+                                                std::min(size, kMaxErrorBytes)));
+  const std::vector<std::string_view> lines =
+      absl::StrSplit(absl::StripPrefix(tail, "\xEF\xBB\xBF"), '\n', absl::SkipWhitespace());
+  if (lines.empty())
+    return absl::NotFoundError(absl::StrCat("the run in ", path.string(), " has had no error"));
+  google::protobuf::json::ParseOptions options;
+  options.ignore_unknown_fields = true;  // Those of a later version.
+  // A full disk may have cut the last one short.
+  for (const std::string_view line : std::views::reverse(lines)) {
+    v1::Error error;
+    if (google::protobuf::json::JsonStringToMessage(line, &error, options).ok() &&
+        !error.summary().empty())
+      return error;
+  }
+  return Invalid(file.path().string(), " has no line that can be read as an error");
+}
+
+absl::Status RunFolder::Begin(const v1::JobSpec& job) const {
+  RH_TRY(ReplaceFile(path_ / kOwnerFile, absl::StrCat(owner_.job, " ", owner_.attempt, "\n")));
+  RH_TRY(claim_.Write(MarkerText()));
+  RH_TRY(ReplaceFile(path_ / "job.yaml", ToYaml(job)));
+  // A rank of the last owner may still be writing to its draft, and the next save tries again.
+  checkpoints().RemoveLeftovers().IgnoreError();
+  RH_TRY(AppendToFile(path_ / "metrics.jsonl", ""));
+  return AppendToFile(errors_file(), "");
+}
+
+absl::Status RunFolder::SyncLogsIn(const fs::path& path) {
+  for (const char* name : kLogsOfSteps) {
+    if (!Exists(path / name)) continue;
+    RH_ASSIGN(const File file, File::Open(path / name, O_WRONLY));
+    RH_TRY(file.Sync());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<fs::path> RunFolder::SetAsideResults() const {
+  fs::path aside = path_ / "earlier";
+  for (int count = 2; Exists(aside); ++count) aside = path_ / absl::StrCat("earlier-", count);
+  RH_TRY(StorageFailure(MakeFolders(aside)));
+  for (const char* name : {"model", "metrics.jsonl", "samples.jsonl", "tensorboard"}) {
+    if (Exists(path_ / name)) RH_TRY(StorageFailure(Rename(path_ / name, aside / name)));
+  }
+  return aside;
+}
+
+absl::Status RunFolder::CutBackTo(int metrics_step, int samples_step) const {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path_.string());
+  RH_TRY(StorageFailure(CutLinesAfter(path_ / "metrics.jsonl", metrics_step)));
+  return StorageFailure(CutLinesAfter(path_ / "samples.jsonl", samples_step));
+}
+
+void RunFolder::RecordIncident(v1::Error error) const {
+  *error.mutable_time() =
+      google::protobuf::util::TimeUtil::MillisecondsToTimestamp(absl::ToUnixMillis(absl::Now()));
+  Append("errors.jsonl", ToJson(error) + "\n").IgnoreError();
+}
+
+absl::Status RunFolder::Append(std::string_view name, std::string_view lines) const {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + (path_ / name).string());
+  RH_TRY(StorageFailure(CheckOwner(path_, owner_)));
+  return StorageFailure(AppendWhole(path_ / name, lines));
+}
+
+}  // namespace rankherd

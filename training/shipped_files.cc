@@ -1,0 +1,195 @@
+#include "training/shipped_files.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/match.h"
+#include "common/file.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "plan/data_files.h"
+#include "rankherd/progress.h"
+#include "re2/re2.h"
+
+namespace rankherd {
+namespace {
+
+// A shorter value, as in a forwarded DEBUG=1, is found anywhere.
+constexpr size_t kShortestSecret = 12;
+
+// Files that are sent together, or not at all.
+class Parcel {
+ public:
+  // With a folder, all in it whose names end in `suffix`, apart from hidden ones.
+  absl::Status Add(const fs::path& path, std::string_view suffix = "") {
+    std::error_code ignored;
+    if (!fs::is_directory(path, ignored)) return AddFile(path);
+    for (const fs::path& entry : FolderEntries(path)) {
+      const std::string name = entry.filename().string();
+      if (++entries_seen_ > 10 * kMaxShippedFiles) return TooLarge();
+      if (name.starts_with('.') || name == "__pycache__") continue;
+      if (fs::is_directory(entry, ignored) ||
+          (name.ends_with(suffix) && fs::is_regular_file(entry, ignored)))
+        RH_TRY(Add(entry, suffix));
+    }
+    return absl::OkStatus();
+  }
+
+  // With the modules beside it that it imports, and that they do.
+  absl::Status AddWithImports(const fs::path& file) {
+    static const LazyRE2 kImport = {
+        R"((?m)(?:^|[:;])[^\w#\n]*(from +[\w.]+ +import\b[^#;\n]*|import +[\w.]+(?: +as +\w+)?(?: *, *[\w.]+(?: +as +\w+)?)*\s*?(?:$|[;#])))"};
+    RH_TRY(AddFile(file));
+    // It grows meanwhile.
+    for (size_t read = 0; read < order_.size();) {
+      std::string_view source = files_.at(order_[read++]);
+      for (std::string_view statement; RE2::FindAndConsume(&source, *kImport, &statement);)
+        RH_TRY(AddImported(statement, file.parent_path()));
+    }
+    return absl::OkStatus();
+  }
+
+  // Leaves `run` as it is if the two together are too large.
+  absl::Status AddTo(wire::RunRequest& run,
+                     const std::map<std::string, std::string>& secrets) const {
+    for (const auto& [path, contents] : files_) {
+      for (const auto& [name, value] : secrets) {
+        if (value.size() >= kShortestSecret && absl::StrContains(contents, value))
+          return Invalid(path, " holds the secret ", name, ", and what is sent along is stored");
+      }
+    }
+    auto all = run.files();
+    all.insert(files_.begin(), files_.end());
+    int64_t bytes = 0;
+    for (const auto& [path, contents] : all) bytes += std::ssize(contents);
+    if (bytes > kMaxShippedBytes || all.size() > kMaxShippedFiles) return TooLarge();
+    *run.mutable_files() = std::move(all);
+    return absl::OkStatus();
+  }
+
+ private:
+  static absl::Status TooLarge() {
+    return Invalid("a job takes along at most ", kMaxShippedBytes >> 20, " MiB, in ",
+                   kMaxShippedFiles, " files");
+  }
+
+  // A package goes whole. A folder without __init__.py may as well be one of data, so of that only
+  // what the statement names.
+  absl::Status AddImported(std::string_view statement, const fs::path& root) {
+    static const LazyRE2 kWord = {R"((\w+))"};
+    std::vector<fs::path> folders = {root};
+    for (std::string word; RE2::FindAndConsume(&statement, *kWord, &word);) {
+      for (const fs::path& folder : std::vector(folders)) {
+        const fs::path stem = folder / word;
+        if (Exists(stem.string() + ".py")) RH_TRY(AddFile(stem.string() + ".py"));
+        if (!Exists(stem / "__init__.py")) {
+          if (Exists(stem / ".")) folders.push_back(stem);
+        } else if (!files_.contains(stem / "__init__.py")) {
+          RH_TRY(Add(stem, ".py"));
+        }
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddFile(const fs::path& path) {
+    if (files_.contains(path)) return absl::OkStatus();
+    if (ValidUtf8(path.string()) != path.string())
+      return Invalid("the name of ", ValidUtf8(path.string()), " is not UTF-8");
+    std::error_code error;
+    const auto size = static_cast<int64_t>(fs::file_size(path, error));
+    if (error) return Invalid("cannot read ", path.string(), ": ", error.message());
+    bytes_ += size;
+    if (bytes_ > kMaxShippedBytes || files_.size() == kMaxShippedFiles) return TooLarge();
+    RH_ASSIGN(std::string contents, ReadFile(path, kMaxShippedBytes));
+    files_[order_.emplace_back(path)] = std::move(contents);
+    return absl::OkStatus();
+  }
+
+  std::map<std::string, std::string> files_;
+  std::vector<std::string> order_;
+  int64_t bytes_ = 0;
+  int entries_seen_ = 0;
+};
+
+// Under `scratch`, whatever the path is.
+fs::path CopyOf(const std::string& path, const fs::path& scratch) {
+  return scratch / (fs::path("/") / path).lexically_normal().relative_path();
+}
+
+}  // namespace
+
+std::string RewardFile(const v1::JobSpec::Reward& term) {
+  return term.python().substr(0, term.python().rfind(':'));
+}
+
+absl::StatusOr<std::vector<std::string>> PackFiles(
+    wire::RunRequest& run, const std::map<std::string, std::string>& secrets) {
+  const v1::JobSpec& job = run.job();
+  for (const std::string& path : job.files()) {
+    Parcel parcel;
+    absl::Status status = parcel.Add(path);
+    if (status.ok()) status = parcel.AddTo(run, secrets);
+    if (!status.ok()) return Invalid("files: ", path, " cannot be sent: ", status.message());
+  }
+  std::vector<std::string> notices;
+  const auto pack = [&](const std::string& path, bool is_code) {
+    if (!Exists(path)) return;
+    Parcel parcel;
+    absl::Status status = is_code ? parcel.AddWithImports(path) : parcel.Add(path);
+    if (status.ok()) status = parcel.AddTo(run, secrets);
+    if (!status.ok())
+      notices.push_back(
+          absl::StrCat(path, " is not sent along, so the nodes must see it: ", status.message()));
+  };
+  for (const v1::JobSpec::Reward& term : job.reward()) {
+    if (term.has_python()) pack(RewardFile(term), /*is_code=*/true);
+  }
+  for (const std::string& path : DataFiles(job)) pack(path, /*is_code=*/false);
+  return notices;
+}
+
+fs::path LocateFile(const wire::RunRequest& run, const fs::path& written, const fs::path& scratch) {
+  fs::path path = run.job_folder() / written;
+  for (const auto& [listed, resolved] : run.written_files()) {
+    const fs::path inside =
+        written.lexically_normal().lexically_relative(fs::path(listed).lexically_normal());
+    if (!inside.empty() && *inside.begin() != "..")
+      path = inside == "." ? fs::path(resolved) : resolved / inside;
+  }
+  return Exists(CopyOf(path, scratch)) ? CopyOf(path, scratch) : path;
+}
+
+absl::StatusOr<v1::JobSpec> UnpackFiles(const wire::RunRequest& run, const fs::path& scratch) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "unpacking the job's files");
+  v1::JobSpec job = run.job();
+  const Paths data = DataFiles(job);
+  bool data_differs = false;
+  bool code_differs = false;
+  for (const auto& [path, contents] : run.files()) {
+    const absl::StatusOr<std::string> own = ReadFile(path, kMaxShippedBytes);
+    if (!own.ok() || *own != contents)
+      (std::ranges::count(data, path) > 0 ? data_differs : code_differs) = true;
+  }
+  if (!data_differs && !code_differs) return job;
+
+  for (const auto& [path, contents] : run.files()) {
+    RH_TRY(MakeFolders(CopyOf(path, scratch).parent_path()));
+    RH_TRY(AppendToFile(CopyOf(path, scratch), contents));
+  }
+  ReplaceDataFiles(job, [&](const std::string& path) -> Paths {
+    return {data_differs && run.files().contains(path) ? CopyOf(path, scratch).string() : path};
+  });
+  for (v1::JobSpec::Reward& term : *job.mutable_reward()) {
+    const std::string file = RewardFile(term);
+    if (!code_differs || !run.files().contains(file)) continue;
+    term.set_python(CopyOf(file, scratch).string() + term.python().substr(file.size()));
+    // It may open neighbours that were not sent, which this node has.
+    std::error_code already_there;
+    for (const fs::path& neighbour : FolderEntries(fs::path(file).parent_path()))
+      fs::create_symlink(neighbour, CopyOf(neighbour, scratch), already_there);
+  }
+  return job;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,57 @@
+// Where the record of each step goes: the run folder's lines, TensorBoard and Weights & Biases.
+//
+// Lines that cannot be written are held and tried again, within checkpoint.max_retries. A tracker
+// that fails is given up with a warning, since the lines have all that it would.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rankherd/driver.h"
+#include "training/tensorboard.h"
+#include "training/wandb.h"
+
+namespace rankherd {
+
+// `metrics` must be an object, or null. The step comes first, which is where a line is cut back by.
+Metrics WithStep(int step, const Metrics& metrics);
+std::string LineOf(const Metrics& metrics);
+
+class StepLog {
+ public:
+  // `wandb` has been started.
+  StepLog(Job& job, const v1::JobSpec& spec, const RunFolder& folder, std::optional<WandbRun> wandb)
+      : job_(job), spec_(spec), folder_(folder), wandb_(std::move(wandb)) {}
+
+  // Drops what was recorded after that step, and with `unvalidated` also its line of metrics.
+  absl::Status Begin(int step, bool unvalidated = false);
+
+  void AddSamples(int step, const std::vector<Metrics>& samples);
+  absl::Status AddMetrics(const Metrics& metrics);
+
+  // A checkpoint must not get ahead of the lines, which could never be made again.
+  bool is_behind() const { return !samples_.empty() || !metrics_.empty(); }
+  absl::Status CatchUp();
+
+  void Close();
+
+ private:
+  absl::Status WriteHeldLines();
+  absl::Status Flush();
+  template <class Tracker>
+  void GiveUpOnFailure(std::optional<Tracker>& tracker, const absl::Status& outcome);
+
+  Job& job_;
+  const v1::JobSpec& spec_;
+  const RunFolder& folder_;
+  std::optional<WandbRun> wandb_;
+  std::optional<EventFile> events_;
+  int step_ = 0;
+  std::string samples_;
+  std::string metrics_;
+  // In a row.
+  int failures_ = 0;
+};
+
+}  // namespace rankherd

@@ -1,0 +1,257 @@
+#include "training/training_loop.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "absl/time/clock.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "plan/durations.h"
+#include "plan/gangs.h"
+#include "training/step_trace.h"
+#include "training/time_limit.h"
+
+namespace rankherd {
+namespace {
+
+// The dashboard keeps a little more.
+constexpr size_t kShownTextBytes = 3990;
+
+int TotalSteps(const v1::JobSpec& spec, int prompts) {
+  if (spec.has_steps()) return spec.steps();
+  const int64_t per_step = spec.data().prompts_per_step();
+  const int64_t steps = (int64_t{spec.epochs()} * prompts + per_step - 1) / per_step;
+  return static_cast<int>(std::min<int64_t>(steps, std::numeric_limits<int>::max()));
+}
+
+}  // namespace
+
+TrainingLoop::TrainingLoop(Parts parts)
+    : WithRunInfo(std::move(parts.run)),
+      job_(run().job),
+      log_(run().log),
+      models_(std::move(parts.models)),
+      reward_(std::move(parts.reward)),
+      state_(std::move(parts.state)),
+      data_(std::move(parts.inputs), spec(), state_.data()),
+      step_(job_, run().request.drills(), TotalSteps(spec(), data_.size(Split::kTrain))),
+      policy_(models_, job_, spec(), step_, run().folder.gradients_folder(),
+              state_.weight_version()),
+      rollout_(models_, policy_, spec(), step_, data_.inputs().stop_tokens()),
+      rewards_(reward_, data_, step_),
+      checkpointer_(job_, spec(), run().folder, data_.inputs().model().folder(), models_.policy,
+                    parts.saved_step) {
+  if (models_.reference) reference_.emplace(models_, *models_.reference, spec(), step_);
+  step_.Revisit(state_.step());
+}
+
+absl::Status TrainingLoop::Run(const Algorithm& algorithm) {
+  if (algorithm_.step || !algorithm.step)
+    return absl::FailedPreconditionError("Training::Run() is called once, with a step");
+  algorithm_ = algorithm;
+  absl::Status status = RunSteps();
+  const std::optional<v1::Error> error = ErrorIn(status);
+  const bool reward_failed = error && error->evidence().fields().contains("response") &&
+                             !error->culprits().empty() && error->culprits(0).role() == "reward";
+  if (!reward_failed) return status;
+  if (const absl::Status kept = KeepFinishedSteps(); !kept.ok())
+    job_.Say(absl::StrCat("warning: that step was not saved: ", kept.message()));
+  return status;
+}
+
+absl::Status TrainingLoop::KeepFinishedSteps() {
+  if (state_.step() == 0 || !SavesCheckpoints(spec()) ||
+      policy_.version() != state_.weight_version())
+    return absl::OkStatus();
+  job_.Say(absl::StrCat("a reward has failed; saving step ", state_.step(), " for --resume"));
+  if (!state_.unvalidated_metrics().empty())
+    RH_TRY(log_.AddMetrics(Metrics::parse(state_.unvalidated_metrics())));
+  RH_TRY(log_.CatchUp());
+  return checkpointer_.SaveNow(state_);
+}
+
+void TrainingLoop::Announce() {
+  if (state_.step() < total_steps()) {
+    job_.Say(absl::StrCat("training for ", Count(total_steps() - state_.step(), "step"), " on ",
+                          Count(data_.size(Split::kTrain), "prompt")));
+  } else if (state_.step() > total_steps()) {
+    job_.Say(absl::StrCat("warning: the job ends at step ", total_steps(),
+                          ", and the model will be that of step ", state_.step(),
+                          "; --resume-from chooses an earlier one"));
+  }
+  if (job_.attempt().number > 0) return;
+  if (const int traced = spec().log().trace_step(); traced > total_steps()) {
+    job_.Say(absl::StrCat("warning: log.trace_step is ", traced, ", and the last step is ",
+                          total_steps()));
+  }
+  if (spec().data().has_validation() && !algorithm_.validate)
+    job_.Say("warning: the job has data.validation, and its driver does not validate");
+}
+
+absl::Status TrainingLoop::RunSteps() {
+  RH_TRY(log_.Begin(state_.step(), !state_.unvalidated_metrics().empty()));
+  if (state_.step() > 0) RH_TRY(Commit());
+  Announce();
+  RH_ASSIGN(bool goes_on, ValidateIfDue());
+  while (goes_on && state_.step() < total_steps()) {
+    if (MustStop()) return SaveAndStop();
+    RH_ASSIGN(goes_on, RunStep());
+  }
+  return goes_on ? Finish() : SaveAndStop();
+}
+
+absl::Duration TrainingLoop::Elapsed() const { return absl::Now() - job_.attempt().job_start; }
+
+double TrainingLoop::Goodput() const {
+  return state_.step_seconds() / absl::ToDoubleSeconds(Elapsed());
+}
+
+bool TrainingLoop::ValidatesAfter(int step) const {
+  const int every = spec().validation().every();
+  return algorithm_.validate && spec().data().has_validation() &&
+         (step == total_steps() || (every > 0 && step % every == 0));
+}
+
+bool TrainingLoop::MustStop() const {
+  // Without a first step, a job that is requeued would never get anywhere.
+  const bool has_advanced = state_.step_seconds() > 0;
+  const absl::Duration next_step =
+      longest_step_ +
+      (ValidatesAfter(state_.step() + 1) ? longest_validation_ : absl::ZeroDuration());
+  return job_.stop_requested() || (has_advanced && spec().has_time_limit() &&
+                                   OutOfTime(DurationOf(spec().time_limit()), Elapsed(), next_step,
+                                             checkpointer_.longest_save()));
+}
+
+absl::Status TrainingLoop::EnterPhase(std::string_view name, std::string_view timing) {
+  RH_TRY(checkpointer_.Poll());
+  given_up_ =
+      algorithm_.step && job_.stop_requested() && policy_.version() == state_.weight_version();
+  if (given_up_) return absl::CancelledError("the job has been asked to stop");
+  step_.EnterPhase(name, timing);
+  return absl::OkStatus();
+}
+
+absl::Status TrainingLoop::Commit() {
+  return models_.policy.Broadcast(builtin::Policy::kCommit, state_).Get().status();
+}
+
+absl::StatusOr<bool> TrainingLoop::RunStep() {
+  const int number = state_.step() + 1;
+  const TracedActors actors = {spec(), models_, reward_};
+  const bool traced = number == spec().log().trace_step();
+  if (traced) BeginTrace(actors);
+  step_.Begin(number);
+  job_.SetPhase(number, "step");
+  absl::StatusOr<StepResult> result = algorithm_.step(number);
+  if (given_up_ && !result.ok() && policy_.version() == state_.weight_version()) return false;
+  RH_TRY(result);
+  RH_TRY(policy_.EndStep());
+  const Metrics metrics = Account(*result);
+
+  // The lines come before the commit. A driver that goes back to an earlier step can cut them, and
+  // none could make them again. One that waits for validation is committed with the step.
+  log_.AddSamples(number, result->samples);
+  if (ValidatesAfter(number)) {
+    state_.set_unvalidated_metrics(LineOf(metrics));
+  } else {
+    RH_TRY(log_.AddMetrics(metrics));
+  }
+  RH_TRY(Commit());
+  job_.FinishStep(result->report);
+  for (const std::string& warning : result->warnings) job_.Say("warning: " + warning);
+  if (traced) RH_TRY(EndTrace(job_, actors, run().folder.trace_file(number)));
+
+  RH_ASSIGN(const bool goes_on, ValidateIfDue());
+  if (!goes_on) return false;
+  const absl::Time before = absl::Now();
+  if (!log_.is_behind()) RH_TRY(checkpointer_.SaveIfDue(state_));
+  waited_ = absl::Now() - before;
+  return true;
+}
+
+Metrics TrainingLoop::Account(StepResult& result) {
+  v1::StepReport& report = result.report;
+  Metrics metrics = WithStep(step_.number(), result.metrics);
+  metrics.update(step_.End(report));
+  const double seconds = metrics["timing_s/step"];
+  longest_step_ = std::max(longest_step_, absl::Seconds(seconds));
+  state_.set_step(step_.number());
+  state_.set_step_seconds(state_.step_seconds() + seconds);
+  state_.set_weight_version(policy_.version());
+  *state_.mutable_data() = data_.position();
+
+  const double throughput = static_cast<double>(result.tokens) / seconds;
+  metrics["timing_s/save_checkpoint"] = absl::ToDoubleSeconds(waited_);
+  metrics["perf/total_num_tokens"] = result.tokens;
+  metrics["perf/throughput"] = throughput / TotalSlots(spec());
+  metrics["perf/goodput"] = Goodput();
+
+  if (report.figures().empty()) ShowFirstMetrics(result.metrics, report);
+  if (result.tokens > 0) {
+    AddFigure(*report.mutable_figures(), "tokens/s", throughput);
+    AddFigure(*report.mutable_curves(), "tokens/s", throughput);
+  }
+  for (v1::StepReport::Sample& sample : *report.mutable_samples())
+    sample.set_response(Clipped(sample.response(), kShownTextBytes));
+  pace_.Stamp(step_.number(), total_steps(), absl::Seconds(seconds), report);
+  return metrics;
+}
+
+absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
+  if (state_.unvalidated_metrics().empty()) return true;
+  Metrics metrics = Metrics::parse(state_.unvalidated_metrics());
+  if (algorithm_.validate && spec().data().has_validation()) {
+    const absl::Time start = absl::Now();
+    job_.SetPhase(state_.step(), "validate");
+    const absl::StatusOr<Metrics> results = algorithm_.validate(state_.step());
+    // The job that resumes this one cuts the line off, and validates.
+    if (given_up_ && !results.ok()) {
+      RH_TRY(log_.AddMetrics(metrics));
+      return false;
+    }
+    RH_TRY(results);
+    const absl::Duration taken = absl::Now() - start;
+    longest_validation_ = std::max(longest_validation_, taken);
+    state_.set_step_seconds(state_.step_seconds() + absl::ToDoubleSeconds(taken));
+    metrics.update(WithStep(state_.step(), *results));
+    metrics["timing_s/testing"] = absl::ToDoubleSeconds(taken);
+  }
+  RH_TRY(log_.AddMetrics(metrics));
+  state_.clear_unvalidated_metrics();
+  RH_TRY(Commit());
+  return true;
+}
+
+absl::Status TrainingLoop::Save() {
+  job_.SetPhase(state_.step(), "checkpoint");
+  RH_TRY(log_.CatchUp());
+  return checkpointer_.SaveNow(state_);
+}
+
+absl::Status TrainingLoop::SaveAndStop() {
+  RH_TRY(Save());
+  job_.Say(absl::StrCat("stopped after step ", state_.step(), " of ", total_steps(),
+                        job_.stop_requested() ? "" : ", for time_limit"));
+  log_.Close();
+  job_.MarkResumable();
+  return absl::OkStatus();
+}
+
+absl::Status TrainingLoop::Finish() {
+  RH_TRY(SavesCheckpoints(spec()) ? Save() : log_.CatchUp());
+  job_.SetPhase(state_.step(), "export");
+  const RunFolder& folder = run().folder;
+  RH_TRY(RunFolder::CheckOwner(folder.path(), folder.owner()));
+  RH_TRY(policy_.Export(folder.model_folder()));
+  if (const int restarts = job_.attempt().number; restarts > 0) {
+    job_.Say(absl::StrCat("with ", Count(restarts, "restart"), ", ", std::lround(100 * Goodput()),
+                          "% of the job's time went into steps that were kept"));
+  }
+  log_.Close();
+  job_.Say(absl::StrCat("the trained model is in ", folder.model_folder().string()));
+  return absl::OkStatus();
+}
+
+}  // namespace rankherd
