@@ -1,0 +1,94 @@
+"""What a user gets without a checkout: `init`, `--version`, and the conda package."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+from product import FIXTURES, ROOT, read_lines, tool
+
+RECIPE = ROOT / "deploy/conda/recipe.yaml"
+STARTER = ["addition.jsonl", "job.yaml", "reward.py"]
+# Of environments/, what only a checkout's build and tests use.
+UNPACKAGED = {"ccache", "mold", "gtest", "gmock"}
+
+
+def test_init_writes_a_job_that_runs(product):
+    assert "next: rankherd run first/job.yaml" in product.call("init", "first").stdout
+    assert sorted(os.listdir(product.folder / "first")) == STARTER
+    product.job = product.folder / "first/job.yaml"
+    product.run(f"model={FIXTURES / 'llama'}", "steps=2", "device=cpu")
+    assert [line["critic/rewards/unscored"] for line in product.metrics()] == [0, 0]
+
+
+def test_init_writes_nothing_where_one_of_its_files_is(product):
+    before = product.job.read_text()
+    assert "job.yaml is already there" in product.call("init", status=2).stderr
+    assert os.listdir(product.folder) == ["job.yaml"] and product.job.read_text() == before
+
+
+def test_the_version_names_a_commit_of_this_repository(product):
+    version = yaml.safe_load(RECIPE.read_text())["package"]["version"]
+    line = product.call("--version").stdout
+    commit = re.fullmatch(rf"rankherd {version}, commit (\w+)(-dirty)?, protocol \d+\n", line)[1]
+    if (ROOT / ".git").exists():
+        subprocess.run(["git", "cat-file", "-e", commit], cwd=ROOT, check=True)
+    else:
+        assert commit == "unknown"
+
+
+@pytest.mark.parametrize("flavour", ["cpu", "cuda"])
+def test_the_recipe_has_the_pins_of_the_environments(flavour):
+    requirements = yaml.safe_load(RECIPE.read_text())["requirements"]
+    *host, choice = requirements["host"]
+    chosen = choice["then" if flavour == "cuda" else "else"]
+    specs = [*requirements["build"], *host, *chosen, *requirements["run"]]
+    packaged = {spec.replace(".*", "").replace(" >", ">").replace(" ", "=") for spec in specs}
+    files = [ROOT / "environments" / f"{name}.txt" for name in ("common", flavour)]
+    lines = [line for file in files for line in file.read_text().splitlines()]
+    pins = {line for line in lines if line[0] != "#" and line.split("=")[0] not in UNPACKAGED}
+    assert pins - packaged == set()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("source", ["checkout", "git"])
+def test_the_package_runs_the_quickstart_and_the_examples_without_its_checkout(product, source):
+    def call(*command, **options):
+        subprocess.run(command, check=True, **{"cwd": product.folder, **options})
+
+    checkout, channel, prefix = (product.folder / name for name in ("checkout", "channel", "env"))
+    call("git", "clone", "--quiet", ROOT, checkout)
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=checkout, text=True)[:12]
+    call(checkout / "tools/package", channel, *([checkout.as_uri()] if source == "git" else []))
+    examples = shutil.copytree(checkout / "examples", product.folder / "examples")
+    shutil.rmtree(checkout)
+
+    mamba = tool("micromamba")
+    channels = ["--override-channels", "--channel", channel, "--channel", "conda-forge"]
+    compilers = ["gxx=14", "cmake", "ninja"]
+    call(mamba, "create", "--yes", "--quiet", "--prefix", prefix, *channels, "rankherd", *compilers)
+    inside = [mamba, "run", "--prefix", prefix]
+    assert f"commit {commit}," in subprocess.check_output(
+        [*inside, "rankherd", "--version"], text=True
+    )
+
+    empty = product.folder / "empty"
+    empty.mkdir()
+    call(*inside, "rankherd", "init", cwd=empty)
+    online = {name: value for name, value in product.env.items() if name != "HF_HUB_OFFLINE"}
+    call(*inside, "rankherd", "run", "job.yaml", cwd=empty, env=online)
+    rewards = [
+        m["critic/rewards/mean"] for m in read_lines(empty / "runs/quickstart/metrics.jsonl")
+    ]
+    assert len(rewards) == 25 and sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.3
+
+    built = product.folder / "built"
+    for name in ("ring", "rejection_sampling"):
+        call(*inside, "cmake", "-S", examples / name, "-B", built / name, "-G", "Ninja")
+        call(*inside, "cmake", "--build", built / name)
+    where = {"RANKHERD_INSTALLED": str(prefix), "RANKHERD_EXAMPLES": str(built)}
+    suite = [sys.executable, "-B", "-m", "pytest", "-q", "tests/e2e/test_extending.py"]
+    call(*suite, cwd=ROOT, env={**os.environ, **where})
