@@ -107,7 +107,7 @@ wire::GenerateRequest RolloutRole::RequestFor(std::span<const Prompt> prompts,
 
 Generation RolloutRole::Generate(std::span<const Prompt> prompts, const Sampling& sampling) {
   using Completions = std::vector<Completion>;
-  if (const absl::Status status = Check(prompts, sampling); !status.ok())
+  if (absl::Status status = Check(prompts, sampling); !status.ok())
     return {Future<Completions>::Failed(status), [status] { return status; }};
   RunDrills(step_.TakeDrills("driver"), 0);
   wire::GenerateRequest request = RequestFor(prompts, sampling);

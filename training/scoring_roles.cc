@@ -44,7 +44,7 @@ std::shared_ptr<PlannedBatch> PlanFor(std::span<const SampleView> samples, const
 // `memory` is the name under which its peak is noted.
 template <class Role>
 Future<TokenLogProbs> AskLogProbs(const ActorGroup<Role>& actors,
-                                  std::shared_ptr<PlannedBatch> batch,
+                                  const std::shared_ptr<PlannedBatch>& batch,
                                   const wire::LogProbsRequest& request, StepState& step,
                                   const char* memory) {
   return actors.Scatter(Role::kLogProbs, batch->Requests(request))
