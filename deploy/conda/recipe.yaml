@@ -87,6 +87,7 @@ requirements:
     - tokenizers 0.22.*
     - jinja2 3.1.*
     - huggingface_hub 1.*
+    - pillow 12.*
     - pyarrow-core >=24,<26
     - libparquet
 
