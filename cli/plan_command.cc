@@ -21,6 +21,7 @@
 #include "plan/gangs.h"
 #include "plan/layout_check.h"
 #include "plan/memory_estimate.h"
+#include "plan/pipeline.h"
 #include "plan/weight_layout.h"
 #include "scheduler/placement.h"
 #include "training/inputs.h"
@@ -73,20 +74,15 @@ std::variant<Placement, NoPlacement> PlaceOnResources(const JobPlan& plan) {
 
 // "policy/8-15 (dp 0, cp 1, tp 0-7)"
 std::string DescribeRanks(const RolePlan& role, const std::vector<int>& ranks) {
-  const Mesh& mesh = role.mesh;
   std::vector<std::string> axes;
-  const auto add = [&](std::string_view name, int size, int (Mesh::*index)(int) const) {
+  for (const auto& [name, size, stride] : AxesOf(role.mesh)) {
     std::set<int> found;
-    for (const int rank : ranks) found.insert((mesh.*index)(rank));
-    if (size == 1) return;
+    for (const int rank : ranks) found.insert(rank / stride % size);
     const bool is_range =
         found.size() > 1 && *found.rbegin() - *found.begin() + 1 == std::ssize(found);
     axes.push_back(is_range ? absl::StrCat(name, " ", *found.begin(), "-", *found.rbegin())
                             : absl::StrCat(name, " ", absl::StrJoin(found, ",")));
-  };
-  add("dp", mesh.dp, &Mesh::dp_index);
-  add("cp", mesh.cp, &Mesh::cp_index);
-  add("tp", mesh.tp, &Mesh::tp_index);
+  }
   std::vector<v1::ActorRef> actors(ranks.size());
   for (size_t i = 0; i < ranks.size(); ++i) {
     actors[i].set_role(role.name);
@@ -117,7 +113,10 @@ std::string RenderPlacement(const JobPlan& plan, const Placement& placement) {
 }
 
 std::string RenderMemory(const GangPlan& gang, const GangMemory& memory) {
-  Table table = {{"Memory of each rank of " + ListSome(gang.roles) + ":", "", ""}};
+  const std::string ranks = memory.fullest_rank
+                                ? absl::StrCat("rank ", *memory.fullest_rank, ", the fullest,")
+                                : "each rank";
+  Table table = {{absl::StrCat("Memory of ", ranks, " of ", ListSome(gang.roles), ":"), "", ""}};
   for (const auto& [name, bytes] : memory.held) table.push_back({"  " + name, Bytes(bytes)});
   table.push_back({"  held throughout", Bytes(memory.held_bytes())});
   for (const auto& [phase, bytes] : memory.working)
@@ -154,6 +153,20 @@ std::string RenderPlanWithoutModel(const v1::JobSpec& spec, bool json) {
                                 RenderWorkers(spec)));
 }
 
+std::string DescribeWithStages(const Mesh& mesh, const ModelConfig& model) {
+  std::string text = Describe(mesh);
+  if (mesh.pp > 1) {
+    absl::StrAppend(&text, "; stages of ",
+                    absl::StrJoin(LayersOfStages(model.layers, mesh.pp, mesh.stage_layers), " + "),
+                    " layers");
+  }
+  if (!model.experts.layers.empty() && mesh.expert_ways() > 1) {
+    absl::StrAppend(&text, "; ", DivideUp(model.experts.count, mesh.expert_ways()), " of ",
+                    model.experts.count, " experts a rank");
+  }
+  return text;
+}
+
 std::string RenderPlan(const JobPlan& plan, const Placement* placement) {
   const v1::JobSpec& spec = plan.spec;
   const auto parameters = static_cast<double>(CountParameters(plan.model));
@@ -169,7 +182,7 @@ std::string RenderPlan(const JobPlan& plan, const Placement* placement) {
       spec.rollout().max_new_tokens());
   Table meshes = {{"ROLE", "RANKS", "MESH"}};
   for (const auto& [role, mesh] : ModelRoles(spec))
-    meshes.push_back({role, absl::StrCat(mesh.ranks()), Describe(mesh)});
+    meshes.push_back({role, absl::StrCat(mesh.ranks()), DescribeWithStages(mesh, plan.model)});
   if (RolloutSharesWeights(spec)) meshes.back().back() += "; uses the policy's weights in place";
   text += RenderTable(meshes);
   if (spec.has_driver()) text += "\n" + RenderWorkers(spec);
@@ -188,15 +201,18 @@ nlohmann::ordered_json PlanAsJson(const JobPlan& plan) {
   for (size_t index = 0; index < roles.size(); ++index) {
     const Mesh& mesh = roles[index].mesh;
     const GangMemory& memory = plan.memory[IsColocated(plan.spec) ? 0 : index];
-    nlohmann::ordered_json& role =
-        json["roles"][roles[index].name] = {{"ranks", mesh.ranks()},
-                                            {"dp", mesh.dp},
-                                            {"cp", mesh.cp},
-                                            {"tp", mesh.tp},
-                                            {"sp", mesh.sp},
-                                            {"zero", mesh.zero},
-                                            {"held_bytes", std::round(memory.held_bytes())},
-                                            {"host_bytes", std::round(memory.host_bytes)}};
+    nlohmann::ordered_json& role = json["roles"][roles[index].name] = {
+        {"ranks", mesh.ranks()},
+        {"dp", mesh.dp},
+        {"cp", mesh.cp},
+        {"tp", mesh.tp},
+        {"pp", mesh.pp},
+        {"ep", mesh.ep},
+        {"stage_layers", LayersOfStages(plan.model.layers, mesh.pp, mesh.stage_layers)},
+        {"sp", mesh.sp},
+        {"zero", mesh.zero},
+        {"held_bytes", std::round(memory.held_bytes())},
+        {"host_bytes", std::round(memory.host_bytes)}};
     for (const auto& [phase, bytes] : memory.working)
       role["peak_bytes"][phase] = std::round(memory.held_bytes() + bytes);
   }
@@ -229,10 +245,10 @@ void WarnOfMemory(const JobPlan& plan) {
     const double peak = plan.memory[gang].peak_bytes();
     all_bytes += (peak + plan.memory[gang].host_bytes) * plan.gangs[gang].size;
     if (!plan.slot.gpu || peak <= kUsableShareOfGpu * plan.slot.bytes) continue;
-    std::cerr << "warning: each rank of " << ListSome(plan.gangs[gang].roles) << " may need "
-              << Bytes(peak) << " of its " << Bytes(plan.slot.bytes)
-              << ", and CUDA and NCCL take some too; " << Remedy(plan.spec, plan.memory[gang])
-              << "\n";
+    std::cerr << "warning: " << (plan.memory[gang].fullest_rank ? "a" : "each") << " rank of "
+              << ListSome(plan.gangs[gang].roles) << " may need " << Bytes(peak) << " of its "
+              << Bytes(plan.slot.bytes) << ", and CUDA and NCCL take some too; "
+              << Remedy(plan.spec, plan.memory[gang]) << "\n";
   }
   if (!plan.slot.gpu && !plan.spec.has_resources() && all_bytes > plan.slot.bytes) {
     std::cerr << "warning: all ranks together may need " << Bytes(all_bytes)

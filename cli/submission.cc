@@ -40,7 +40,11 @@ void AddReservations(const v1::JobSpec& spec, wire::Submission& submission) {
     reservation.set_together(gang.together);
     reservation.set_holds_state(gang.roles.front() == "policy");
     if (spec.recovery().shrink())
-      reservation.set_shrinks_by(std::lcm(gang.together, gang.ranks_per_batch));
+      reservation.set_shrinks_by(std::lcm(gang.together, gang.least_ranks));
+    for (const auto& [role, mesh] : ModelRoles(spec)) {
+      if (std::ranges::count(gang.roles, role) > 0)
+        (*reservation.mutable_meshes())[role] = mesh.ToMessage();
+    }
   }
   for (const v1::JobSpec::Workers& workers : spec.workers()) {
     wire::Submission::Reservation& reservation = *submission.add_reservations();
@@ -92,7 +96,7 @@ wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run, const fs
   wire::Submission submission;
   submission.set_name(job.spec.name());
   submission.set_driver(job.spec.has_driver() ? job.spec.driver() : "rankherd-grpo");
-  submission.set_keeps_error_file(job.spec.has_driver() && !HasModel(job.spec));
+  submission.set_keeps_error_file(!HasModel(job.spec));
   submission.set_argument(run.SerializeAsString());
   if (job.spec.device() != "auto") submission.set_device(job.spec.device());
   *submission.mutable_timeouts() = job.spec.timeouts();

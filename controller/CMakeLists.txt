@@ -4,7 +4,7 @@ rankherd_library(
           diagnosis/mismatch.cc diagnosis/stalls.cc diagnosis/stragglers.cc diagnosis/wait_graph.cc
           history.cc inquest.cc membership.cc records.cc recovery.cc requests.cc reseating.cc
           secrets.cc slots.cc transition.cc views.cc
-  USES rankherd_scheduler absl::flat_hash_map)
+  USES rankherd_model_plan rankherd_scheduler absl::flat_hash_map)
 
 file(GLOB assets CONFIGURE_DEPENDS dashboard/*)
 rankherd_library(assets SOURCES assets.cc)

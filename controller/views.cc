@@ -11,6 +11,7 @@
 #include "controller/diagnosis/stragglers.h"
 #include "controller/diagnosis/wait_graph.h"
 #include "google/protobuf/util/time_util.h"
+#include "plan/mesh.h"
 
 namespace rankherd {
 namespace {
@@ -105,6 +106,26 @@ v1::JobStatus DescribeJob(const JobRecord& job) {
     }
   }
   return status;
+}
+
+void AddMeshes(const wire::Submission::Reservation& reservation, v1::JobDetail& detail) {
+  for (const auto& [role, parallel] : std::map<std::string, v1::JobSpec::Parallel>(
+           reservation.meshes().begin(), reservation.meshes().end())) {
+    Mesh mesh = Mesh::Of(parallel);
+    if (std::min({mesh.cp, mesh.tp, mesh.pp}) < 1 ||
+        1.0 * mesh.cp * mesh.tp * mesh.pp > reservation.slots())
+      continue;
+    mesh.dp = reservation.slots() / mesh.ranks_per_batch();
+    v1::RoleMesh& shown = *detail.add_meshes();
+    shown.set_role(role);
+    shown.set_description(Describe(mesh));
+    for (const auto& [name, size, stride] : AxesOf(mesh)) {
+      v1::RoleMesh::Axis& axis = *shown.add_axes();
+      axis.set_name(name);
+      axis.set_size(size);
+      axis.set_stride(stride);
+    }
+  }
 }
 
 // By node and slot: why it is held by a job that has settled, or that does not use it.
@@ -239,6 +260,7 @@ v1::JobDetail DescribeInDetail(const ClusterState& state, const JobRecord& job) 
   const bool running = job.state == JobState::kRunning;
   const std::vector<v1::Wait> waits = running ? WaitsOf(job) : job.waits;
   detail.mutable_waits()->Add(waits.begin(), waits.end());
+  for (const auto& reservation : job.submission.reservations()) AddMeshes(reservation, detail);
   detail.set_phase(job.phase.name());
   if (running) detail.set_phase_seconds(absl::ToDoubleSeconds(state.clock.now() - job.phase_since));
   for (const wire::Note& note : std::views::reverse(job.notes)) {

@@ -32,7 +32,8 @@ std::vector<SampleView> WeightedViews(const Step& step, std::span<const Sample> 
                      .weight = static_cast<float>(weight),
                      .advantage = static_cast<float>(sample.advantage),
                      .old_logprobs = sample.old_logprobs,
-                     .ref_logprobs = sample.ref_logprobs});
+                     .ref_logprobs = sample.ref_logprobs,
+                     .images = step.PromptOf(sample).images});
     if (spec.grpo().has_importance_cap())
       views.back().rollout_logprobs = sample.completion.logprobs;
   }

@@ -15,7 +15,7 @@ std::vector<const Field*> ArrayFields() {
   std::vector<const Field*> fields;
   const google::protobuf::Descriptor& type = *wire::MicroBatch::descriptor();
   for (int i = 0; i < type.field_count(); ++i) {
-    if (type.field(i)->is_repeated()) fields.push_back(type.field(i));
+    if (type.field(i)->options().HasExtension(wire::shape)) fields.push_back(type.field(i));
   }
   return fields;
 }

@@ -6,12 +6,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "plan/batch_axes.h"
+#include "plan/batch_images.h"
 
 namespace rankherd {
 namespace {
 
 bool SharePrompt(const SampleView& a, const SampleView& b) {
-  return a.prompt.data() == b.prompt.data() && a.prompt.size() == b.prompt.size();
+  return a.prompt.data() == b.prompt.data() && a.prompt.size() == b.prompt.size() &&
+         a.images.data() == b.images.data() && a.images.size() == b.images.size();
 }
 
 // The last token of a response is only ever a target.
@@ -75,6 +77,8 @@ class Packer {
     const auto [opens_batch, needs_prompt] = filling_.Add(sample);
     wire::MicroBatch& batch = opens_batch ? batches_.emplace_back() : batches_.back();
     if (needs_prompt) {
+      for (const PromptImage& image : sample.images)
+        AddImage(image, batch.tokens_size(), *batch.mutable_images());
       prompt_segment_ = AddSegment(batch, sample.prompt);
       prompt_end_ = batch.tokens_size();
     }
@@ -144,7 +148,7 @@ int AddSegment(wire::MicroBatch& batch, std::span<const int32_t> tokens, int par
 }
 
 std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks,
-                                  int64_t token_budget) {
+                                  int64_t token_budget, int wanted_count) {
   std::vector<RankPlan> plans(ranks);
   const std::vector<int> assignment = AssignRanks(samples, ranks);
   for (int i = 0; i < std::ssize(samples); ++i) plans[assignment[i]].samples.push_back(i);
@@ -153,14 +157,17 @@ std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks
   const auto samples_of = [&](const RankPlan& plan) {
     return samples.subspan(plan.samples.empty() ? 0 : plan.samples.front(), plan.samples.size());
   };
-  size_t count = 1;
+  size_t count = wanted_count;
   for (const RankPlan& plan : plans)
     count = std::max(count, CountBatches(samples_of(plan), token_budget));
+  size_t most = 1;
   for (RankPlan& plan : plans) {
     Packer packer(plan.micro_batches, LeastBudget(samples_of(plan), count, token_budget));
     for (const SampleView& sample : samples_of(plan)) packer.Add(sample);
-    plan.micro_batches.resize(count, Filler());
+    std::ranges::for_each(plan.micro_batches, PlaceImages);
+    most = std::max(most, plan.micro_batches.size());
   }
+  for (RankPlan& plan : plans) plan.micro_batches.resize(most, Filler());
   return plans;
 }
 
@@ -203,7 +210,7 @@ absl::Status CheckMicroBatch(const wire::MicroBatch& batch, int64_t vocab_size, 
   if (!well_formed || tokens != batch.tokens_size() || batch.target_tokens().empty()) {
     return absl::OutOfRangeError("a micro-batch's segments or targets do not fit its tokens");
   }
-  return absl::OkStatus();
+  return CheckImagePlaces(batch.images(), tokens);
 }
 
 }  // namespace rankherd

@@ -20,9 +20,10 @@ struct RankPlan {
 
 // `ranks` is the data-parallel size. Each gets about the same count of tokens, spread evenly over
 // the same count of micro-batches, at least one. A micro-batch exceeds `token_budget` only to hold
-// a single sample. No prompt or response is empty.
+// a single sample. There are up to `wanted_count` even where fewer would do. No prompt or response
+// is empty.
 std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks,
-                                  int64_t token_budget);
+                                  int64_t token_budget, int wanted_count = 1);
 
 // Takes one value for each of a rank's targets, and stores them in `by_sample`.
 absl::Status UnpackTargets(const RankPlan& plan, std::span<const float> values,

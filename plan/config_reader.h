@@ -1,6 +1,7 @@
 // Typed access to one object of a model's config, which remembers the keys that were asked for.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <set>
@@ -52,6 +53,30 @@ class ConfigReader {
     if (value.is_boolean()) return value.get<bool>();
     if (!value.is_null()) Fail(key, absl::StrCat("must be true or false, not ", value.dump()));
     return fallback;
+  }
+
+  // Whole numbers from 0.
+  std::vector<int64_t> Indices(const std::string& key, std::vector<int64_t> fallback = {}) {
+    const nlohmann::json& list = Raw(key);
+    const auto is_index = [](const nlohmann::json& item) {
+      return item.is_number_unsigned() && item <= 1 << 24;
+    };
+    if (list.is_array() && std::all_of(list.begin(), list.end(), is_index))
+      return list.get<std::vector<int64_t>>();
+    if (!list.is_null()) Fail(key, "must be a list of whole numbers from 0");
+    return fallback;
+  }
+
+  // The object under `key`, or an empty one. Adopt() it once it has been read.
+  ConfigReader Section(const std::string& key) {
+    const nlohmann::json& given = Raw(key);
+    if (!given.is_null() && !given.is_object()) Refuse(key);
+    return ConfigReader(given.is_object() ? given : nlohmann::json::object());
+  }
+
+  void Adopt(const std::string& key, const ConfigReader& section) {
+    if (const auto& problem = section.problem())
+      Fail(absl::StrCat(key, ".", problem->key), problem->message);
   }
 
   // Refuses the key unless it is absent or has the one value that is implemented.

@@ -50,7 +50,7 @@ absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
       !MakesCollectives(drill.role(), job)) {
     return Invalid(drill.role(),
                    " makes no collectives here; the policy does with several ranks, the other "
-                   "models with tp, cp or zero 3, and the rollout with `placement: separate`");
+                   "models with tp, cp, pp, ep or zero 3, and the rollout with `placement: separate`");
   }
   if (drill.kind() == wire::Drill::NON_FINITE && drill.role() != "policy")
     return Invalid("only the policy has gradients");

@@ -50,8 +50,8 @@ struct GangPlan {
   int size = 0;
   // So many consecutive ranks must share a node. Tensor-parallel groups are such runs.
   int together = 1;
-  // With any multiple of so many ranks, each of its roles has a whole `dp`.
-  int ranks_per_batch = 1;
+  // With any multiple of so many ranks, each of its roles has a `dp` that suits it.
+  int least_ranks = 1;
 };
 
 // Those of the built-in actors.
@@ -64,7 +64,8 @@ inline std::vector<GangPlan> PlanGangs(const v1::JobSpec& job) {
     }
     gangs.back().roles.push_back(role);
     gangs.back().together = std::lcm(gangs.back().together, mesh.tp);
-    gangs.back().ranks_per_batch = std::lcm(gangs.back().ranks_per_batch, mesh.ranks_per_batch());
+    gangs.back().least_ranks =
+        std::lcm(gangs.back().least_ranks, mesh.least_dp() * mesh.ranks_per_batch());
   }
   return gangs;
 }

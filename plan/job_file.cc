@@ -17,24 +17,6 @@
 namespace rankherd {
 namespace {
 
-// Keys of the job format that this version cannot honour, and without which the result would
-// differ.
-absl::Status RefuseUnsupported(const BoundJob& job) {
-  const v1::JobSpec& spec = job.spec;
-  std::vector<std::pair<std::string, bool>> features;
-  for (const auto& [role, parallel] : {std::pair("policy", &spec.policy().parallel()),
-                                       std::pair("reference", &spec.reference().parallel())}) {
-    const std::string prefix = absl::StrCat(role, ".parallel.");
-    features.emplace_back(prefix + "pp", parallel->pp() > 1);
-    features.emplace_back(prefix + "ep", parallel->ep() > 1);
-  }
-  for (const auto& [key, used] : features) {
-    if (used)
-      return job.InvalidKey(key, "is not supported by this version; leave it at its default");
-  }
-  return absl::OkStatus();
-}
-
 // Settings with which a run can go on, though not as its user may expect.
 std::vector<std::string> Warnings(const BoundJob& job) {
   std::vector<std::string> warnings;
@@ -126,7 +108,6 @@ absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
                           "and steps are both set; keep one (an override can say steps=null)");
   }
   if (!spec.has_steps() && !spec.has_epochs()) spec.set_steps(100);
-  RH_TRY(RefuseUnsupported(job));
   RH_TRY(CheckCustomKeys(job));
   RH_TRY(ResolveRecipe(job));
   RH_TRY(ResolveLayout(job));

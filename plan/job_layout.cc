@@ -1,5 +1,6 @@
 #include "plan/job_layout.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <numeric>
 
@@ -26,7 +27,7 @@ absl::StatusOr<int> ColocatedDp(const BoundJob& job, const std::string& role, in
       absl::StrCat(", but colocated roles share the policy's ", Count(ranks, "worker"), "; ");
   if (ranks % per_batch != 0) {
     return job.InvalidKey(role + ".parallel",
-                          role == "rollout" ? "has tp " : "has tp x cp = ", per_batch, shared,
+                          role == "rollout" ? "has tp " : "has tp x cp x pp = ", per_batch, shared,
                           "make that a divisor, such as ", std::gcd(ranks, per_batch),
                           ", or use `placement: separate`");
   }
@@ -56,11 +57,17 @@ absl::StatusOr<int> DpThatFillsResources(const BoundJob& job) {
                           ", which does not fit in a node; try policy.parallel.tp=",
                           std::gcd(policy.tp, spec.resources().slots_per_node()));
   }
-  if (slots >= policy.ranks_per_batch()) return slots / policy.ranks_per_batch();
+  if (const int dp = slots / policy.ranks_per_batch(); dp >= policy.least_dp())
+    return dp - dp % policy.least_dp();
+  if (slots >= policy.ranks_per_batch()) {
+    return job.InvalidKey("resources", "leaves too few slots for the policy's ep ", policy.ep,
+                          " in each of ", Count(policy.pp, "stage"));
+  }
   if (policy.ranks_per_batch() == 1)
     return job.InvalidKey("resources", "leaves no slot for the policy");
   return job.InvalidKey("resources", "leaves too few slots for the policy's tp ", policy.tp,
-                        " x cp ", policy.cp, ", with each tp group on one node");
+                        " x cp ", policy.cp, policy.pp > 1 ? absl::StrCat(" x pp ", policy.pp) : "",
+                        ", with each tp group on one node");
 }
 
 absl::Status ResolveReference(BoundJob& job) {
@@ -77,8 +84,27 @@ absl::Status ResolveReference(BoundJob& job) {
     RH_ASSIGN(const int dp, ColocatedDp(job, "reference", given, per_batch));
     parallel.set_dp(dp);
   } else if (!parallel.has_dp()) {
-    parallel.set_dp(std::max(1, PolicyMesh(spec).ranks() / per_batch));
+    const int least = Mesh::Of(parallel).least_dp();
+    parallel.set_dp(std::max(1, PolicyMesh(spec).ranks() / per_batch / least) * least);
   }
+  return absl::OkStatus();
+}
+
+absl::Status CheckStagesAndExperts(const BoundJob& job, const RolePlan& role) {
+  const Mesh& mesh = role.mesh;
+  const std::string key = role.name + ".parallel.";
+  if (mesh.stage_ranks() % mesh.ep != 0) {
+    return job.InvalidKey(key + "ep", "is ", mesh.ep,
+                          ", and must divide dp x cp x tp = ", mesh.stage_ranks(), "; try ", key,
+                          "ep=", std::gcd(mesh.ep, mesh.stage_ranks()));
+  }
+  const std::vector<int>& layers = mesh.stage_layers;
+  if (!layers.empty() && std::ssize(layers) != mesh.pp) {
+    return job.InvalidKey(key + "stage_layers", "has ", Count(std::ssize(layers), "count"),
+                          ", and pp is ", mesh.pp, "; give one for each stage, or null");
+  }
+  if (layers.size() > 2 && std::count(layers.begin() + 1, layers.end() - 1, 0) > 0)
+    return job.InvalidKey(key + "stage_layers", "may have 0 only for the first and the last stage");
   return absl::OkStatus();
 }
 
@@ -107,7 +133,9 @@ absl::Status ResolveLayout(BoundJob& job) {
     RH_ASSIGN(const int dp, ColocatedDp(job, "rollout", rollout.dp(), rollout.tp()));
     rollout.set_dp(dp);
   }
-  return ResolveReference(job);
+  RH_TRY(ResolveReference(job));
+  for (const RolePlan& role : ModelRoles(spec)) RH_TRY(CheckStagesAndExperts(job, role));
+  return absl::OkStatus();
 }
 
 }  // namespace rankherd

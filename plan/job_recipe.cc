@@ -15,6 +15,8 @@ absl::Status ResolveData(BoundJob& job) {
     return job.InvalidKey("validation.every", "needs data.validation");
   if (data.has_system_prompt() && data.chat_template() == "none")
     return job.InvalidKey("data.system_prompt", "needs a chat template, which is set to none");
+  if (data.has_max_pixels() && data.min_pixels() > data.max_pixels())
+    return job.InvalidKey("data.min_pixels", "must be at most data.max_pixels");
   ReplaceDataFiles(job.spec, ExpandPattern);
   return absl::OkStatus();
 }

@@ -185,6 +185,17 @@ absl::Status BindTexts(const Setting& setting, const std::string& key,
   return absl::OkStatus();
 }
 
+absl::Status BindCounts(const Setting& setting, const std::string& key,
+                        const pb::FieldDescriptor& field, pb::Message& message) {
+  if (setting.kind != Kind::kList) return MustBe(setting, key, "a list of whole numbers");
+  for (const Setting& item : setting.children) {
+    RH_ASSIGN(const double number, BindNumber(item, key, field.options().GetExtension(v1::key),
+                                              std::numeric_limits<int32_t>::max()));
+    message.GetReflection()->AddInt32(&message, &field, static_cast<int32_t>(number));
+  }
+  return absl::OkStatus();
+}
+
 class Binder {
  public:
   Binder(std::map<std::string, std::string>& origins, bool runs_grpo)
@@ -231,6 +242,8 @@ class Binder {
     const v1::Key& rule = field.options().GetExtension(v1::key);
     const pb::Reflection& reflection = *message.GetReflection();
     if (field.is_repeated()) {
+      if (field.cpp_type() == pb::FieldDescriptor::CPPTYPE_INT32)
+        return BindCounts(setting, key, field, message);
       return field.message_type() != nullptr ? BindList(setting, key, field, message)
                                              : BindTexts(setting, key, field, message);
     }

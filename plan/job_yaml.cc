@@ -78,7 +78,9 @@ void EmitField(YAML::Emitter& out, const pb::Message& message, const pb::FieldDe
     if (field.message_type() == nullptr) out << YAML::Flow;
     out << YAML::BeginSeq;
     for (int i = 0; i < reflection.FieldSize(message, &field); ++i) {
-      if (field.message_type() == nullptr) {
+      if (field.cpp_type() == pb::FieldDescriptor::CPPTYPE_INT32) {
+        out << reflection.GetRepeatedInt32(message, &field, i);
+      } else if (field.message_type() == nullptr) {
         out << YAML::DoubleQuoted << reflection.GetRepeatedString(message, &field, i);
       } else {
         EmitMessage(out, reflection.GetRepeatedMessage(message, &field, i));

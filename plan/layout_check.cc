@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -49,15 +50,20 @@ std::vector<Mesh> NearestMeshes(const v1::JobSpec& job, const RolePlan& role,
 
   const auto keeps_ranks = [&](int tp) { return asked.dp * asked.tp % tp == 0; };
   const int tp = *std::ranges::find_if(sizes, keeps_ranks);
-  std::vector<Mesh> meshes = {{.dp = asked.dp * asked.tp / tp, .cp = asked.cp, .tp = tp}};
+  const auto with = [&](int dp, int cp, int other_tp) {
+    return Mesh{.dp = dp, .cp = cp, .tp = other_tp, .pp = asked.pp, .ep = asked.ep};
+  };
+  std::vector<Mesh> meshes = {with(asked.dp * asked.tp / tp, asked.cp, tp)};
   if (role.name != "rollout" && asked.tp % tp == 0)
-    meshes.push_back({.dp = asked.dp, .cp = asked.cp * asked.tp / tp, .tp = tp});
-  Mesh resized = {.dp = asked.dp, .cp = asked.cp, .tp = sizes.front()};
+    meshes.push_back(with(asked.dp, asked.cp * asked.tp / tp, tp));
+  Mesh resized = with(asked.dp, asked.cp, sizes.front());
   if (job.has_resources() && IsColocated(job)) {
-    resized.dp =
-        job.resources().nodes() * (job.resources().slots_per_node() / resized.tp) / resized.cp;
+    resized.dp = job.resources().nodes() * (job.resources().slots_per_node() / resized.tp) /
+                 (resized.cp * resized.pp);
   }
-  if (resized.tp != tp && MayResize(job, role, resized.ranks())) meshes.push_back(resized);
+  if (resized.tp != tp && resized.dp % resized.least_dp() == 0 &&
+      MayResize(job, role, resized.ranks()))
+    meshes.push_back(resized);
   return meshes;
 }
 
@@ -69,6 +75,25 @@ std::string Overrides(const RolePlan& role, const Mesh& mesh) {
   return text;
 }
 
+absl::Status CheckStagesAndExperts(const RolePlan& role, const ModelConfig& config) {
+  const Mesh& mesh = role.mesh;
+  const std::string key = role.name + ".parallel.";
+  const int64_t given = std::reduce(mesh.stage_layers.begin(), mesh.stage_layers.end());
+  if (mesh.stage_layers.empty() && mesh.pp > config.layers)
+    return Invalid(key, "pp is ", mesh.pp, ", and the model has ", Count(config.layers, "layer"));
+  if (!mesh.stage_layers.empty() && given != config.layers) {
+    return Invalid(key, "stage_layers adds up to ", given, ", and the model has ",
+                   Count(config.layers, "layer"));
+  }
+  if (mesh.ep > 1 && config.experts.layers.empty())
+    return Invalid(key, "ep is ", mesh.ep, ", and the model has no experts; leave it at 1");
+  if (mesh.ep > 1 && mesh.ep > config.experts.count) {
+    return Invalid(key, "ep is ", mesh.ep, ", and the model has ",
+                   Count(config.experts.count, "expert"));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 bool SuitsModel(int tp, const ModelConfig& config) {
@@ -76,7 +101,13 @@ bool SuitsModel(int tp, const ModelConfig& config) {
 }
 
 absl::Status CheckLayouts(const v1::JobSpec& job, const ModelConfig& config) {
+  if (job.rollout().cuda_graphs() && !config.experts.layers.empty()) {
+    return Invalid(
+        "rollout.cuda_graphs cannot capture a model with experts, whose work depends on its "
+        "tokens");
+  }
   std::vector<RolePlan> wrong = ModelRoles(job);
+  for (const RolePlan& role : wrong) RH_TRY(CheckStagesAndExperts(role, config));
   std::erase_if(wrong, [&](const RolePlan& role) {
     const bool follows_policy = role.name == "reference" && role.mesh == PolicyMesh(job);
     return follows_policy || ProblemOf(role.mesh.tp, job, config).empty();

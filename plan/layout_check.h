@@ -7,11 +7,10 @@
 
 namespace rankherd {
 
-// `tp` divides the query heads, and divides the KV heads or is a multiple of them. Nothing else
-// about a model limits a mesh.
+// `tp` divides the query heads, and divides the KV heads or is a multiple of them.
 bool SuitsModel(int tp, const ModelConfig& config);
 
-// INVALID_ARGUMENT, with the overrides that give the nearest layouts that work.
+// INVALID_ARGUMENT. For a `tp`, with the overrides that give the nearest layouts that work.
 absl::Status CheckLayouts(const v1::JobSpec& job, const ModelConfig& config);
 
 }  // namespace rankherd

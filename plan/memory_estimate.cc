@@ -1,11 +1,13 @@
 #include "plan/memory_estimate.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "plan/batch_share.h"
 #include "plan/decode_schedule.h"
 #include "plan/gangs.h"
+#include "plan/pipeline.h"
 #include "plan/weight_layout.h"
 #include "plan/work_sizes.h"
 
@@ -27,11 +29,12 @@ struct SequenceRun {
 // All results are in bytes.
 class RoleMemory {
  public:
-  RoleMemory(const v1::JobSpec& job, const ModelConfig& config, const Mesh& mesh, SlotKind slot)
+  RoleMemory(const v1::JobSpec& job, const ModelConfig& config, const Mesh& mesh, int rank,
+             SlotKind slot)
       : job_(job),
         mesh_(mesh),
         slot_(slot),
-        layout_(config, {mesh.tp, mesh.replicas()}),
+        layout_(config, Partition::OfWeights(mesh), rank),
         size_(ComputesInBf16(job, slot.gpu) ? 2 : 4) {}
 
   double Weights() const { return size_ * Elements(Partition::OfWeights(mesh_)); }
@@ -45,36 +48,40 @@ class RoleMemory {
   double OffloadedPolicy() const {
     return Weights() + 12 * Elements(Partition::OfOptimizer(mesh_));
   }
-  double Snapshot() const { return 12 * Elements({}) / mesh_.replicas(); }
+  double Snapshot() const { return 12 * Elements({.divided = true}); }
 
   double Forward(int64_t token_budget) const {
     const Load load = LoadOf(job_.data().prompts_per_step(), token_budget);
     const double attention = Attention(load, 2 * size_) + 2 * Stream(load.tokens);
-    return std::max(std::max(InLayer(load.tokens), attention) + Gathered(Block(1)),
-                    Logits(load) + Stream(load.tokens) + Gathered(0));
+    return Features(load.tokens) +
+           std::max({std::max(InLayer(load.tokens), attention) + Gathered(LayerBlock()),
+                     InTower(load.tokens), Logits(load) + Stream(load.tokens) + Gathered(0)});
   }
 
   double Train() const {
-    const Load load =
-        LoadOf(job_.grpo().has_mini_batch_prompts()
-                   ? std::min(job_.grpo().mini_batch_prompts(), job_.data().prompts_per_step())
-                   : job_.data().prompts_per_step(),
-               job_.policy().micro_batch_tokens());
+    const int64_t prompts =
+        job_.grpo().has_mini_batch_prompts()
+            ? std::min(job_.grpo().mini_batch_prompts(), job_.data().prompts_per_step())
+            : job_.data().prompts_per_step();
+    const Load load = LoadOf(prompts, job_.policy().micro_batch_tokens());
     const bool recompute = job_.policy().activation_checkpointing();
-    const double kept = Layers() * (recompute ? Stream(load.tokens) : KeptByLayer(load.tokens));
+    const double kept = InFlight(prompts) * KeptByStage(load.tokens, recompute) +
+                        (InFlight(prompts) - 1) * (Gathered(0) > 0 ? 2 * size_ * LayerBlock() : 0);
     const double open = Partition::OfGradients(mesh_).divided ? 4 : 0;
-    const double in_flight = kReductionsInFlight * open * Block(1);
+    const double in_flight = kReductionsInFlight * open * LayerBlock();
 
-    const double head = Logits(load) + Gathered(Block(1)) + (open + 4 - size_) * Block(0) +
+    const double head = Logits(load) + Gathered(LayerBlock()) + (open + 4 - size_) * Embedding() +
                         Stream(load.tokens) + 12 * load.targets * Hidden();
     // By the time of attention's backward, the MLP has freed what it kept.
     const double backward =
         std::max(InLayer(load.tokens), Attention(load, 16) - 2 * size_ * load.tokens * MlpWidth());
     // The unembedding's gradient is still open, or on its way.
     const double layer = (recompute ? KeptByLayer(load.tokens) : 0) + backward +
-                         (Gathered(0) > 0 ? 2 * size_ * Block(1) : 0) + (size_ + open) * Block(1) +
-                         open * Block(0);
-    return std::max(kept + std::max(head, layer), in_flight + open * Block(0) + Gathered(Block(1)));
+                         (Gathered(0) > 0 ? 2 * size_ * LayerBlock() : 0) +
+                         (size_ + open) * LayerBlock() + open * Embedding();
+    const double tower = 2 * InTower(load.tokens);
+    return std::max(kept + std::max({head, layer, tower}),
+                    in_flight + open * Embedding() + Gathered(LayerBlock()));
   }
 
   double Generate() const {
@@ -113,7 +120,9 @@ class RoleMemory {
     const double copies =
         slot_.gpu ? visits * (8 * QueryWidth() + (size_ == 4 ? layer_page : 0)) : 0;
     return (pages + 1) * layer_page * Layers() +
-           std::max(std::max(InLayer(prefill), copies) + Gathered(Block(1)), sampling);
+           std::max(std::max({InLayer(prefill), InTower(prefill), copies}) + Features(prefill) +
+                        Gathered(LayerBlock()),
+                    sampling);
   }
 
   // A bucket each way. The digests take less.
@@ -128,26 +137,61 @@ class RoleMemory {
   double KeyWidth() const {
     return static_cast<double>(layout_.local.kv_heads * layout_.config.head_dim);
   }
-  double MlpWidth() const { return static_cast<double>(layout_.local.intermediate); }
   double Block(size_t block) const { return static_cast<double>(layout_.blocks[block].elements); }
 
-  double Elements(Partition partition) const {
+  // Of the embedding or the unembedding, if the stage has either.
+  double Embedding() const {
+    return layout_.stage() == 0 || layout_.is_last_stage() ? Block(layout_.embedding_block) : 0;
+  }
+
+  // The largest of the stage's layers and experts.
+  double LayerBlock() const {
+    double largest = 0;
+    for (const size_t block : layout_.path) {
+      if (block > layout_.embedding_block && block < layout_.head_block())
+        largest = std::max(largest, Block(block));
+    }
+    return largest;
+  }
+
+  // The experts that a rank computes for each token that it has.
+  double Visits() const { return static_cast<double>(layout_.config.experts.per_token) / mesh_.tp; }
+  bool HasExperts() const { return !layout_.config.experts.layers.empty(); }
+  double MlpWidth(bool experts) const {
+    return experts ? Visits() * static_cast<double>(layout_.config.experts.intermediate_size)
+                   : static_cast<double>(layout_.local.intermediate);
+  }
+  double MlpWidth() const { return MlpWidth(HasExperts()); }
+
+  double Elements(const Partition& partition) const {
     double elements = 0;
-    for (size_t block = 0; block < layout_.blocks.size(); ++block) elements += Block(block);
-    return elements / (partition.divided ? partition.replicas : 1);
+    for (size_t block = 0; block < layout_.blocks.size(); ++block) {
+      if (layout_.Holds(block))
+        elements += Block(block) / (partition.divided ? layout_.blocks[block].replicas : 1);
+    }
+    return elements;
   }
 
   // Under ZeRO 3: the embedding or the unembedding, and so many elements beside it.
   double Gathered(double beside) const {
-    return Partition::OfWeights(mesh_).divided ? size_ * (Block(0) + beside) : 0;
+    return Partition::OfWeights(mesh_).divided ? size_ * (Embedding() + beside) : 0;
+  }
+
+  int64_t Samples(int64_t prompts) const {
+    return DivideUp(prompts * job_.grpo().samples_per_prompt(), mesh_.dp);
+  }
+
+  // Micro-batches, between their forward and their backward.
+  double InFlight(int64_t prompts) const {
+    return static_cast<double>(std::min<int64_t>(mesh_.pp - layout_.stage(), Samples(prompts)));
   }
 
   Load LoadOf(int64_t prompts, int64_t token_budget) const {
     const int64_t prompt = job_.data().max_prompt_tokens();
     const int64_t response = job_.rollout().max_new_tokens();
-    const int64_t group = job_.grpo().samples_per_prompt();
-    const int64_t samples = DivideUp(prompts * group, mesh_.dp);
-    const int64_t all = DivideUp(samples, group) * prompt + samples * (response - 1);
+    const int64_t samples = DivideUp(Samples(prompts), MicroBatchesToFill(mesh_.pp));
+    const int64_t all =
+        DivideUp(samples, job_.grpo().samples_per_prompt()) * prompt + samples * (response - 1);
     const int64_t tokens = std::max(prompt + response - 1, std::min(token_budget, all));
     return {static_cast<double>(TokensOfShare(tokens, mesh_)),
             static_cast<double>(DivideUp(std::min(samples * response, tokens), mesh_.cp))};
@@ -169,16 +213,74 @@ class RoleMemory {
 
   // What a layer keeps for backward: the inputs of its norms, of attention and of the activation,
   // and attention's output.
-  double KeptByLayer(double tokens) const {
+  double KeptByLayer(double tokens, bool experts) const {
     const double head_norms = layout_.config.qk_norm ? QueryWidth() + 2 * KeyWidth() : 0;
-    return 2 * Stream(tokens) +
-           tokens * size_ * (head_norms + 2 * QueryWidth() + 2 * KeyWidth() + 2 * MlpWidth());
+    // Experts also keep each visit's input and output, and the router its input and its scores.
+    const double router = tokens / (mesh_.ep > 1 ? mesh_.tp : 1) * 4 *
+                          (Hidden() + static_cast<double>(layout_.config.experts.count));
+    return 2 * Stream(tokens) + (experts ? router + tokens * size_ * 2 * Visits() * Hidden() : 0) +
+           tokens * size_ *
+               (head_norms + 2 * QueryWidth() + 2 * KeyWidth() + 2 * MlpWidth(experts));
+  }
+  double KeptByLayer(double tokens) const { return KeptByLayer(tokens, HasExperts()); }
+
+  double KeptByStage(double tokens, bool recompute) const {
+    double bytes = Features(tokens);
+    for (const size_t index : layout_.path) {
+      const BlockLayout& block = layout_.blocks[index];
+      if (block.in_tower()) {
+        bytes += job_.policy().freeze_vision() ? 0 : KeptByTowerBlock(tokens, recompute);
+      } else if (recompute && index > layout_.embedding_block && index < layout_.head_block()) {
+        bytes += Stream(tokens);
+      } else if (block.ends_layer) {
+        bytes += KeptByLayer(tokens, block.kind == BlockLayout::Kind::kExperts);
+      }
+    }
+    return bytes;
   }
 
   // What a layer needs while it runs without a graph. The MLP's is the most.
   double InLayer(double tokens) const {
-    return 3 * Stream(tokens) + tokens * size_ * (Hidden() + 3 * MlpWidth());
+    const double per_token = static_cast<double>(layout_.config.experts.per_token);
+    const double visits = HasExperts() ? 3 * Visits() + (mesh_.ep > 1 ? Visits() : per_token) : 0;
+    return 3 * Stream(tokens) + tokens * size_ * ((1 + visits) * Hidden() + 3 * MlpWidth());
   }
+
+  // Of a micro-batch of which this rank has `tokens`, with prompts that are all image.
+  double ImageTokens(double tokens) const {
+    const double prompt = job_.data().max_prompt_tokens();
+    const double sample = prompt + job_.rollout().max_new_tokens() - 1;
+    return std::min(tokens * mesh_.cp, std::ceil(tokens * mesh_.cp / sample) * prompt);
+  }
+
+  // Those that one rank encodes. An image is not divided.
+  double Patches(double tokens, const VisionConfig& vision) const {
+    const double all = ImageTokens(tokens);
+    const double largest = std::min<double>(
+        job_.data().max_prompt_tokens(),
+        static_cast<double>(job_.data().has_max_pixels() ? job_.data().max_pixels()
+                                                         : vision.images.max_pixels) /
+            static_cast<double>(vision.token_side() * vision.token_side()));
+    const double own = std::ceil(all / largest / (mesh_.cp * mesh_.tp)) * largest;
+    return std::min(all, own) * static_cast<double>(vision.merge * vision.merge);
+  }
+
+  // The table of all images' features, and this rank's rows of it.
+  double Features(double tokens) const {
+    const std::optional<VisionConfig>& vision = layout_.config.vision;
+    if (!vision || layout_.stage() > 0) return 0;
+    return static_cast<double>(vision->levels()) *
+           (ImageTokens(tokens) * Hidden() * size_ + Stream(ImageTokens(tokens) / mesh_.cp));
+  }
+
+  double KeptByTowerBlock(double tokens, bool recompute) const {
+    const std::optional<VisionConfig>& vision = layout_.config.vision;
+    if (!vision || layout_.stage() > 0) return 0;
+    const int64_t width =
+        recompute ? vision->hidden_size : 10 * vision->hidden_size + 2 * vision->intermediate_size;
+    return Patches(tokens, *vision) * size_ * static_cast<double>(width);
+  }
+  double InTower(double tokens) const { return KeptByTowerBlock(tokens, /*recompute=*/false); }
 
   // It has the keys and values of all context ranks, with so many bytes for each element.
   double Attention(const Load& load, double bytes_each) const {
@@ -187,6 +289,7 @@ class RoleMemory {
 
   // A chunk of logits in fp32, and in bf16 as they come. A GPU also has their softmax, twice over.
   double Logits(const Load& load) const {
+    if (!layout_.is_last_stage()) return 0;
     return (slot_.gpu ? 12 : 8 - size_) *
            std::min(load.targets * static_cast<double>(layout_.local.vocabulary),
                     static_cast<double>(kLogitChunkElements));
@@ -246,11 +349,28 @@ double GangMemory::peak_bytes() const {
 
 std::vector<GangMemory> EstimateMemory(const v1::JobSpec& job, const ModelConfig& config,
                                        SlotKind slot) {
+  const std::vector<RolePlan> roles = ModelRoles(job);
   std::vector<GangMemory> gangs;
-  const double policy_weights = RoleMemory(job, config, PolicyMesh(job), slot).Weights();
-  for (const auto& [role, mesh] : ModelRoles(job)) {
-    if (gangs.empty() || !IsColocated(job)) gangs.emplace_back();
-    AddRole(job, role, RoleMemory(job, config, mesh, slot), policy_weights, gangs.back());
+  for (const GangPlan& plan : PlanGangs(job)) {
+    std::vector<RolePlan> own = roles;
+    std::erase_if(
+        own, [&](const RolePlan& role) { return std::ranges::count(plan.roles, role.name) == 0; });
+    // Ranks differ only where some role begins a stage.
+    std::vector<GangMemory> by_stage;
+    for (int rank = 0; rank < plan.size; ++rank) {
+      if (std::ranges::none_of(
+              own, [&](const RolePlan& role) { return rank % role.mesh.stage_ranks() == 0; }))
+        continue;
+      const Mesh policy = PolicyMesh(job);
+      const double policy_weights =
+          RoleMemory(job, config, policy, rank % policy.ranks(), slot).Weights();
+      GangMemory& gang = by_stage.emplace_back();
+      gang.fullest_rank = rank;
+      for (const auto& [role, mesh] : own)
+        AddRole(job, role, RoleMemory(job, config, mesh, rank, slot), policy_weights, gang);
+    }
+    gangs.push_back(std::ranges::max(by_stage, {}, &GangMemory::peak_bytes));
+    if (by_stage.size() == 1) gangs.back().fullest_rank.reset();
   }
   return gangs;
 }

@@ -1,9 +1,11 @@
 // The memory that a job's tensors take on each rank, from the model's config alone.
 //
 // It follows what worker/ allocates, for prompts and responses as long as the job allows. Ranks of
-// a role are padded to the same shapes, so one figure serves for all of them.
+// a stage are padded to the same shapes, so one figure serves for all of them. Tokens are taken to
+// spread evenly over experts.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,6 +36,8 @@ struct GangMemory {
   std::vector<MemoryPart> working;
   // Beside the device: what is offloaded, and the snapshot for checkpoints.
   double host_bytes = 0;
+  // Where stages differ: the rank that these figures are of.
+  std::optional<int> fullest_rank;
 };
 
 inline bool ComputesInBf16(const v1::JobSpec& job, bool on_gpu) {

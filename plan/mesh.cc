@@ -1,5 +1,6 @@
 #include "plan/mesh.h"
 
+#include <algorithm>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -11,7 +12,10 @@ Mesh Mesh::Of(const v1::JobSpec::Parallel& parallel) {
           .cp = parallel.cp(),
           .tp = parallel.tp(),
           .sp = parallel.sp() && parallel.tp() > 1,
-          .zero = parallel.zero()};
+          .zero = parallel.zero(),
+          .pp = parallel.pp(),
+          .ep = parallel.ep(),
+          .stage_layers = {parallel.stage_layers().begin(), parallel.stage_layers().end()}};
 }
 
 Mesh Mesh::Of(const v1::JobSpec::RolloutParallel& parallel) {
@@ -25,6 +29,9 @@ v1::JobSpec::Parallel Mesh::ToMessage() const {
   parallel.set_tp(tp);
   parallel.set_sp(sp);
   parallel.set_zero(zero);
+  parallel.set_pp(pp);
+  parallel.set_ep(ep);
+  parallel.mutable_stage_layers()->Add(stage_layers.begin(), stage_layers.end());
   return parallel;
 }
 
@@ -32,9 +39,31 @@ std::string Describe(const Mesh& mesh) {
   std::string text = absl::StrCat("dp ", mesh.dp);
   if (mesh.cp > 1) absl::StrAppend(&text, " x cp ", mesh.cp);
   if (mesh.tp > 1) absl::StrAppend(&text, " x tp ", mesh.tp);
+  if (mesh.pp > 1) absl::StrAppend(&text, " x pp ", mesh.pp);
+  if (mesh.ep > 1) absl::StrAppend(&text, ", ep ", mesh.ep);
   if (mesh.sp) text += ", sp";
   if (mesh.zero > 0) absl::StrAppend(&text, ", zero ", mesh.zero);
   return text;
+}
+
+std::vector<NamedAxis> AxesOf(const Mesh& mesh) {
+  std::vector<NamedAxis> axes = {{"pp", mesh.pp, mesh.stage_ranks()},
+                                 {"dp", mesh.dp, mesh.cp * mesh.tp},
+                                 {"cp", mesh.cp, mesh.tp},
+                                 {"tp", mesh.tp, 1},
+                                 {"ep", mesh.ep, 1}};
+  std::erase_if(axes, [](const NamedAxis& axis) { return axis.size == 1; });
+  return axes;
+}
+
+Partition Partition::Of(const Mesh& mesh, int zero) {
+  // Partitions that place every weight alike must compare equal.
+  return {.tp = mesh.tp,
+          .replicas = mesh.replicas(),
+          .divided = mesh.zero >= zero && std::max(mesh.replicas(), mesh.expert_replicas()) > 1,
+          .pp = mesh.pp,
+          .ep = mesh.ep == mesh.tp ? 1 : mesh.ep,
+          .stage_layers = mesh.pp > 1 ? mesh.stage_layers : std::vector<int>()};
 }
 
 MeshGroup GroupAlong(MeshAxis axis, const Mesh& mesh, Use use, std::string_view role, int rank) {
@@ -50,16 +79,28 @@ MeshGroup GroupAlong(MeshAxis axis, const Mesh& mesh, Use use, std::string_view 
     return group;
   };
   const bool trains = use == Use::kTraining;
+  const bool needs_replicas = trains || mesh.zero == 3;
+  const bool experts_apart = mesh.expert_ways() != mesh.tp;
   switch (axis) {
     case MeshAxis::kTensor:
       return line("tp", mesh.tp, 1);
     case MeshAxis::kContext:
       return line("cp", mesh.cp, mesh.tp);
     case MeshAxis::kReplica:
-      return trains || mesh.zero == 3 ? line("dp", mesh.replicas(), mesh.tp) : MeshGroup();
+      return needs_replicas ? line("dp", mesh.replicas(), mesh.tp) : MeshGroup();
+    case MeshAxis::kExpert:
+      return line(experts_apart ? "ep" : "tp", mesh.expert_ways(), 1);
+    case MeshAxis::kExpertReplica:
+      if (!needs_replicas) return {};
+      return line(experts_apart ? "edp" : "dp", mesh.expert_replicas(), mesh.expert_ways());
+    case MeshAxis::kPipeline:
+      return line("pp", mesh.pp, mesh.stage_ranks());
     case MeshAxis::kAll:
       // Where one axis spans all ranks, its group serves for both.
-      const char* name = mesh.tp == 1 ? "dp" : mesh.replicas() == 1 ? "tp" : "all";
+      const char* name = mesh.replicas() == mesh.ranks() ? "dp"
+                         : mesh.tp == mesh.ranks()       ? "tp"
+                         : mesh.pp == mesh.ranks()       ? "pp"
+                                                         : "all";
       return trains ? line(name, mesh.ranks(), 1) : MeshGroup();
   }
   return {};
@@ -69,7 +110,8 @@ std::vector<MeshGroup> GroupsOf(const Mesh& mesh, Use use, std::string_view role
   std::vector<MeshGroup> groups;
   std::set<std::string> names;
   for (const MeshAxis axis :
-       {MeshAxis::kTensor, MeshAxis::kContext, MeshAxis::kReplica, MeshAxis::kAll}) {
+       {MeshAxis::kTensor, MeshAxis::kContext, MeshAxis::kReplica, MeshAxis::kExpert,
+        MeshAxis::kExpertReplica, MeshAxis::kPipeline, MeshAxis::kAll}) {
     std::vector<bool> covered(mesh.ranks());
     for (int rank = 0; rank < mesh.ranks(); ++rank) {
       if (covered[rank]) continue;

@@ -2,89 +2,81 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
-#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "common/file.h"
 #include "common/status.h"
-#include "plan/config_reader.h"
+#include "plan/architectures/architectures.h"
 #include "plan/json_file.h"
-#include "plan/rope.h"
 
 namespace rankherd {
 namespace {
 
-// Configs also carry notes from the tools that wrote them, so an unknown key is refused only if its
-// name suggests that it changes the computation.
-bool SoundsLikeFeature(std::string_view key) {
-  static constexpr std::array kFragments = {
-      "act_",  "alibi",    "attention", "attn",   "auto_map", "bias",       "clip",   "compress",
-      "drop",  "expert",   "layer",     "logit",  "moe",      "multiplier", "norm",   "parallel",
-      "quant", "residual", "rope",      "rotary", "scal",     "softcap",    "vision", "window"};
-  if (key.starts_with('_') || key.ends_with("_token_id") || key.ends_with("attn_implementation"))
-    return false;
-  return std::ranges::any_of(kFragments,
-                             [&](const char* part) { return absl::StrContains(key, part); });
-}
+struct Architecture {
+  std::string_view model_type;
+  ModelConfig (*read)(ConfigReader&);
+};
 
-void RequireFullAttention(ConfigReader& reader, const ModelConfig& config, bool is_qwen) {
-  const nlohmann::json& layer_types = reader.Raw("layer_types");
-  for (const nlohmann::json& type : layer_types) {
-    if (type != "full_attention") reader.Refuse("layer_types", "only full_attention is");
-  }
-  if (!is_qwen) return;
-  // Qwen configs name a window that is in use only from `max_window_layers` on, and only if asked.
-  const bool has_window = !reader.Raw("sliding_window").is_null();
-  const bool reaches_a_layer = reader.Raw("max_window_layers") < config.layers;
-  if (reader.Flag("use_sliding_window") && has_window && reaches_a_layer && layer_types.is_null()) {
-    reader.Refuse("use_sliding_window");
-  }
-}
+constexpr std::array<Architecture, 7> kArchitectures = {{{"llama", ReadLlama},
+                                                         {"qwen2", ReadQwen2},
+                                                         {"qwen3", ReadQwen3},
+                                                         {"qwen3_moe", ReadQwen3Moe},
+                                                         {"qwen2_5_vl", ReadQwen25Vl},
+                                                         {"qwen3_vl", ReadQwen3Vl},
+                                                         {"qwen3_vl_moe", ReadQwen3VlMoe}}};
 
-ModelConfig ReadDecoder(ConfigReader& reader) {
-  const nlohmann::json& type = reader.Raw("model_type");
-  const bool llama = type == "llama";
-  const bool qwen2 = type == "qwen2";
-  const bool qwen3 = type == "qwen3";
-  if (!llama && !qwen2 && !qwen3) reader.Refuse("model_type", "llama, qwen2 and qwen3 are");
+ModelConfig ReadArchitecture(ConfigReader& reader) {
+  const auto* found = std::ranges::find_if(kArchitectures, [&](const Architecture& known) {
+    return reader.Raw("model_type") == known.model_type;
+  });
+  if (found == kArchitectures.end()) {
+    const auto name = [](std::string* out, const Architecture& known) { *out += known.model_type; };
+    reader.Refuse("model_type", absl::StrJoin(kArchitectures, ", ", name) + " are");
+    return {};
+  }
   for (const nlohmann::json& name : reader.Raw("architectures")) {
-    if (!name.is_string() || !name.get<std::string>().ends_with("ForCausalLM")) {
-      reader.Refuse("architectures", "only causal language models are");
+    const std::string text = name.is_string() ? name.get<std::string>() : "";
+    if (!text.ends_with("ForCausalLM") && !text.ends_with("ForConditionalGeneration"))
+      reader.Refuse("architectures", "only models that generate text are");
+  }
+  return found->read(reader);
+}
+
+void ReadChannels(ConfigReader& reader, const std::string& key, std::array<float, 3>& values) {
+  const nlohmann::json& given = reader.Raw(key);
+  if (given.is_null()) return;
+  const bool is_triple = given.is_array() && given.size() == values.size();
+  for (size_t channel = 0; channel < values.size(); ++channel) {
+    const nlohmann::json& value = is_triple ? given[channel] : given;
+    if (value.is_number() && (value > 0 || key == "image_mean")) {
+      values[channel] = value.get<float>();
+    } else {
+      reader.Fail(key, "must be a number for each of red, green and blue");
     }
   }
+}
 
-  // Fallbacks are those of transformers' config classes.
-  ModelConfig config;
-  config.vocab_size = reader.Size("vocab_size");
-  config.hidden_size = reader.Size("hidden_size");
-  config.intermediate_size = reader.Size("intermediate_size");
-  config.layers = reader.Size("num_hidden_layers");
-  config.heads = reader.Size("num_attention_heads");
-  config.kv_heads = reader.Size("num_key_value_heads", config.heads);
-  config.head_dim = reader.Size("head_dim", qwen3 ? 128 : config.hidden_size / config.heads);
-  config.max_positions = reader.Size("max_position_embeddings", llama ? 2048 : 32768);
-  config.norm_eps = reader.Positive("rms_norm_eps", 1e-6);
-  config.tied_embeddings = reader.Flag("tie_word_embeddings");
-  config.attention_output_bias = !qwen2 && reader.Flag("attention_bias");
-  config.qkv_bias = qwen2 || config.attention_output_bias;
-  config.mlp_bias = llama && reader.Flag("mlp_bias");
-  config.qk_norm = qwen3;
-  if (config.layers > 4096) reader.Refuse("num_hidden_layers", "up to 4096 are");
-  if (config.heads % config.kv_heads != 0)
-    reader.Fail("num_key_value_heads", "must divide num_attention_heads");
-  if (config.head_dim % 2 != 0 || config.head_dim < 2 || config.head_dim > 4096) {
-    reader.Fail("head_dim", "must be even, from 2 to 4096");
-    return config;
-  }
-  config.rope = ReadRope(reader, config.head_dim, config.max_positions);
-
-  reader.Only("hidden_act", "silu");
-  reader.Only("attention_dropout", 0);
-  reader.Only("is_causal", true);
-  RequireFullAttention(reader, config, !llama);
-  for (const std::string& key : reader.UnreadKeys()) {
-    if (SoundsLikeFeature(key)) reader.Refuse(key);
-  }
-  return config;
+// What it leaves out stays as the architecture has it.
+void ReadProcessor(ConfigReader& reader, VisionConfig& vision) {
+  ImageSettings& images = vision.images;
+  ReadChannels(reader, "image_mean", images.mean);
+  ReadChannels(reader, "image_std", images.deviation);
+  ConfigReader size = reader.Section("size");
+  const auto pixels = [&](const std::string& key, const std::string& edge, int64_t& value) {
+    value = static_cast<int64_t>(std::min(
+        reader.Positive(key, size.Positive(edge, size.Positive(key, value))), double{1 << 26}));
+  };
+  pixels("min_pixels", "shortest_edge", images.min_pixels);
+  pixels("max_pixels", "longest_edge", images.max_pixels);
+  reader.Adopt("size", size);
+  for (const char* step : {"do_resize", "do_rescale", "do_normalize"}) reader.Only(step, true);
+  if (std::abs(reader.Positive("rescale_factor", 1.0 / 255) * 255 - 1) > 1e-6)
+    reader.Refuse("rescale_factor", "only 1/255 is");
+  reader.Only("resample", 3);  // Bicubic.
+  reader.Only("patch_size", vision.patch);
+  reader.Only("merge_size", vision.merge);
+  reader.Only("temporal_patch_size", vision.frames);
 }
 
 // "path:line" of the last part of a dotted key, or just the path if the file lacks it.
@@ -95,16 +87,36 @@ std::string LocateKey(const fs::path& path, const std::string& key) {
   return absl::StrCat(path.string(), ":", 1 + std::ranges::count(text.substr(0, at), '\n'));
 }
 
+absl::Status ProblemIn(const fs::path& path, const ConfigReader& reader) {
+  const auto& problem = reader.problem();
+  if (!problem) return absl::OkStatus();
+  return Invalid(LocateKey(path, problem->key), ": ", problem->key, " ", problem->message);
+}
+
+// transformers 5 saves it within the first file, and 4 as the second.
+absl::Status ReadProcessorIn(const fs::path& folder, VisionConfig& vision) {
+  for (const auto& [name, section] :
+       {std::pair("processor_config.json", "/image_processor"), {"preprocessor_config.json", ""}}) {
+    if (!Exists(folder / name)) continue;
+    RH_ASSIGN(const nlohmann::json json, ReadJsonObject(folder / name));
+    const nlohmann::json::json_pointer place(section);
+    if (!json.contains(place) || !json[place].is_object()) continue;
+    ConfigReader reader(json[place]);
+    ReadProcessor(reader, vision);
+    return ProblemIn(folder / name, reader);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<ModelConfig> ReadModelConfig(const fs::path& folder) {
   const fs::path path = folder / "config.json";
   RH_ASSIGN(nlohmann::json json, ReadJsonObject(path));
   ConfigReader reader(std::move(json));
-  ModelConfig config = ReadDecoder(reader);
-  if (const auto& problem = reader.problem()) {
-    return Invalid(LocateKey(path, problem->key), ": ", problem->key, " ", problem->message);
-  }
+  ModelConfig config = ReadArchitecture(reader);
+  RH_TRY(ProblemIn(path, reader));
+  if (config.vision) RH_TRY(ReadProcessorIn(folder, *config.vision));
   return config;
 }
 

@@ -58,38 +58,49 @@ void ScaleAsYarn(ConfigReader& parameters, double theta, double original_length,
       slope > 0 && slope_of_all > 0 ? gain(slope) / gain(slope_of_all) : gain(1));
 }
 
-std::vector<int64_t> ReadSections(ConfigReader& parameters, int64_t pairs) {
-  const nlohmann::json& given = parameters.Raw("mrope_section");
-  if (given.is_null()) return {};
-  const auto is_count = [&](const nlohmann::json& count) {
-    return count.is_number_unsigned() && count <= pairs;
-  };
-  if (given.is_array() && std::all_of(given.begin(), given.end(), is_count)) {
-    auto sections = given.get<std::vector<int64_t>>();
-    if (std::reduce(sections.begin(), sections.end()) == pairs) return sections;
+void ReadSections(ConfigReader& parameters, const RopeDefaults& defaults, Rope& rope) {
+  const int64_t pairs = std::ssize(rope.frequencies);
+  const std::vector<int64_t> sections = parameters.Indices("mrope_section", defaults.sections);
+  parameters.Only("mrope_interleaved", defaults.interleaved);
+  if (sections.empty()) return;
+  rope.coordinates = static_cast<int>(sections.size());
+  if (defaults.interleaved) {
+    // A pair whose coordinate has had its share follows the first.
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      const int64_t axis = pair % rope.coordinates;
+      rope.axes.push_back(pair / rope.coordinates < sections[axis] ? axis : 0);
+    }
+  } else if (std::reduce(sections.begin(), sections.end()) == pairs) {
+    for (int axis = 0; axis < rope.coordinates; ++axis)
+      rope.axes.insert(rope.axes.end(), sections[axis], axis);
+  } else {
+    parameters.Fail("mrope_section", "must be a list of counts that add up to head_dim / 2");
   }
-  parameters.Fail("mrope_section", "must be a list of counts that add up to head_dim / 2");
-  return {};
 }
 
 }  // namespace
 
-Rope ReadRope(ConfigReader& config, int64_t head_dim, int64_t max_positions) {
+std::vector<float> PlainFrequencies(double theta, int64_t size) {
+  std::vector<float> frequencies(size / 2);
+  for (int64_t pair = 0; pair < size / 2; ++pair) {
+    // In single precision, as the models were trained.
+    const float exponent = static_cast<float>(2 * pair) / static_cast<float>(size);
+    frequencies[pair] = 1 / std::pow(static_cast<float>(theta), exponent);
+  }
+  return frequencies;
+}
+
+Rope ReadRope(ConfigReader& config, int64_t head_dim, int64_t max_positions,
+              const RopeDefaults& defaults) {
   // Where both are given, the older spelling wins, and the other must not be refused as unread.
   config.Raw("rope_parameters");
   const std::string section =
       config.Raw("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
-  const nlohmann::json& given = config.Raw(section);
-  if (!given.is_null() && !given.is_object()) config.Refuse(section);
-  ConfigReader parameters(given.is_object() ? given : nlohmann::json::object());
+  ConfigReader parameters = config.Section(section);
 
-  Rope rope;
-  const double theta = parameters.Positive("rope_theta", config.Positive("rope_theta", 10000));
-  for (int64_t pair = 0; pair < head_dim / 2; ++pair) {
-    // In single precision, as the models were trained.
-    const float exponent = static_cast<float>(2 * pair) / static_cast<float>(head_dim);
-    rope.frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
-  }
+  const double theta =
+      parameters.Positive("rope_theta", config.Positive("rope_theta", defaults.theta));
+  Rope rope = {.frequencies = PlainFrequencies(theta, head_dim)};
 
   const auto max_length = static_cast<double>(max_positions);
   const double original_length =
@@ -104,17 +115,15 @@ Rope ReadRope(ConfigReader& config, int64_t head_dim, int64_t max_positions) {
     ScaleAsLlama3(parameters, original_length, rope);
   } else if (type == "yarn") {
     ScaleAsYarn(parameters, theta, original_length, max_length, rope);
-  } else if (!type.is_null() && type != "default") {
+  } else if (!type.is_null() && type != "default" && type != "mrope") {
     parameters.Refuse(type_key, "default, linear, llama3 and yarn are");
   }
 
-  rope.sections = ReadSections(parameters, head_dim / 2);
+  ReadSections(parameters, defaults, rope);
   config.Only("partial_rotary_factor", 1);
   parameters.Only("partial_rotary_factor", 1);
   for (const std::string& key : parameters.UnreadKeys()) parameters.Refuse(key);
-  if (const auto& problem = parameters.problem()) {
-    config.Fail(absl::StrCat(section, ".", problem->key), problem->message);
-  }
+  config.Adopt(section, parameters);
   return rope;
 }
 

@@ -1,6 +1,7 @@
 #include "plan/route.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace rankherd {
 namespace {
@@ -23,23 +24,32 @@ std::vector<Slice> Overlaps(const std::vector<Slice>& offered, const std::vector
 
 }  // namespace
 
-Holdings::Holdings(const ModelConfig& config, Partition partition) : partition_(partition) {
-  layouts_.reserve(partition.tp);
-  for (int index = 0; index < partition.tp; ++index)
-    layouts_.emplace_back(config, partition, index);
+Holdings::Holdings(const ModelConfig& config, const Partition& partition)
+    : partition_(partition), period_(std::lcm(partition.tp, partition.expert_ways())) {
+  for (int first = 0; first < ranks(); first += partition.stage_ranks()) {
+    for (int index = 0; index < period_; ++index)
+      layouts_.emplace_back(config, partition, first + index);
+  }
 }
 
-std::vector<Slice> Holdings::Of(int rank) const {
-  return layouts_[rank % partition_.tp].SlicesOfReplica(rank / partition_.tp);
+const WeightLayout& Holdings::LayoutLike(int rank) const {
+  return layouts_[rank / partition_.stage_ranks() * period_ + rank % period_];
 }
+
+std::vector<Slice> Holdings::Of(int rank) const { return LayoutLike(rank).SlicesOf(rank); }
 
 std::vector<Slice> Holdings::OfferedBy(int rank, int receiver) const {
-  const int nearest = receiver % ranks();
-  if (!partition_.divided && rank / partition_.tp != nearest / partition_.tp) return {};
+  const WeightLayout& layout = LayoutLike(rank);
+  const auto is_near = [&](int ways) {
+    return rank % partition_.stage_ranks() / ways == receiver % partition_.stage_ranks() / ways;
+  };
+  if (!partition_.divided && !is_near(partition_.tp) && !is_near(partition_.expert_ways()))
+    return {};
   std::vector<Slice> slices = Of(rank);
   std::erase_if(slices, [&](const Slice& slice) {
-    const int copies = layouts_.front().tensors[slice.tensor].copies;
-    return rank % copies != nearest % copies;
+    const int copies = layout.tensors[slice.tensor].copies;
+    return layout.IsSpare(slice.buffer) || rank % copies != receiver % copies ||
+           (!partition_.divided && !is_near(layout.blocks[slice.buffer].ways));
   });
   return slices;
 }

@@ -12,7 +12,7 @@ namespace rankherd {
 // The slices of every rank of a partition.
 class Holdings {
  public:
-  Holdings(const ModelConfig& config, Partition partition);
+  Holdings(const ModelConfig& config, const Partition& partition);
 
   int ranks() const { return partition_.ranks(); }
   std::vector<Slice> Of(int rank) const;
@@ -22,8 +22,12 @@ class Holdings {
   std::vector<Slice> OfferedBy(int rank, int receiver) const;
 
  private:
+  const WeightLayout& LayoutLike(int rank) const;
+
   const Partition partition_;
-  // By tensor-parallel index.
+  // Ranks of a stage that lie so far apart have the same whole buffers.
+  const int period_;
+  // For the first `period_` ranks of each stage.
   std::vector<WeightLayout> layouts_;
 };
 

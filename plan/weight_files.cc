@@ -2,12 +2,14 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <set>
 
 #include "absl/strings/str_join.h"
 #include "common/file.h"
 #include "common/status.h"
 #include "plan/json_file.h"
+#include "plan/weight_names.h"
 
 namespace rankherd {
 namespace {
@@ -57,7 +59,7 @@ absl::StatusOr<TensorInFile> ReadEntry(const nlohmann::json& entry, int64_t data
   return tensor;
 }
 
-absl::Status ReadHeader(const fs::path& path, TensorIndex& tensors) {
+absl::Status ReadHeader(const fs::path& path, const ModelConfig& config, TensorIndex& tensors) {
   RH_ASSIGN(const File file, File::Open(path, O_RDONLY));
   RH_ASSIGN(const int64_t file_size, file.Size());
   int64_t header_size = 0;
@@ -79,7 +81,7 @@ absl::Status ReadHeader(const fs::path& path, TensorIndex& tensors) {
     }
     if (!tensor.ok()) return Invalid(path.string(), ": ", name, " ", tensor.status().message());
     tensor->file = path;
-    tensors[name] = *std::move(tensor);
+    tensors[WithUsualPrefix(name, config)] = *std::move(tensor);
   }
   return absl::OkStatus();
 }
@@ -101,37 +103,85 @@ absl::Status RequireSameTensor(const TensorInFile& embedding, const TensorInFile
                  "has tie_word_embeddings; set that to false to use both");
 }
 
+// Takes the entry out of `found`.
+absl::StatusOr<TensorInFile> TakeEntry(const SavedTensor& wanted, const fs::path& folder,
+                                       TensorIndex& found) {
+  auto entry = found.extract(wanted.name);
+  if (!entry) {
+    return Invalid(folder.string(), ": the weights lack ", wanted.name,
+                   ", which config.json calls for");
+  }
+  if (entry.mapped().shape != wanted.shape) {
+    return Invalid(entry.mapped().file.string(), ": ", wanted.name, " has shape [",
+                   absl::StrJoin(entry.mapped().shape, ", "), "], but config.json calls for [",
+                   absl::StrJoin(wanted.shape, ", "), "]");
+  }
+  entry.mapped().box = wanted.box;
+  return std::move(entry.mapped());
+}
+
+// transformers 4 stacks each expert's matrix transposed. Either of a layer's two tensors may be
+// square, but never both.
+bool HasTransposedExperts(const WeightLayout& layout, const TensorIndex& found) {
+  return std::ranges::any_of(layout.tensors, [&](const ShardedTensor& tensor) {
+    const auto entry = found.find(tensor.name);
+    const std::vector<int64_t>& shape = tensor.shape;
+    return tensor.is_experts() && entry != found.end() && shape[1] != shape[2] &&
+           entry->second.shape == std::vector{shape[0], shape[2], shape[1]};
+  });
+}
+
+absl::StatusOr<std::vector<TensorInFile>> TakeTransposed(const ShardedTensor& experts,
+                                                         const fs::path& folder,
+                                                         TensorIndex& found) {
+  SavedTensor wanted = SavedWhole(experts);
+  std::swap(wanted.shape[1], wanted.shape[2]);
+  RH_ASSIGN(TensorInFile part, TakeEntry(wanted, folder, found));
+  part.transposed = true;
+  part.bytes /= experts.shape[0];
+  part.box.rows = experts.shape[1];
+  std::vector<TensorInFile> parts(experts.shape[0], part);
+  for (int64_t expert = 0; expert < experts.shape[0]; ++expert) {
+    parts[expert].offset += expert * part.bytes;
+    parts[expert].box.row = expert * part.box.rows;
+  }
+  return parts;
+}
+
+absl::StatusOr<std::vector<TensorInFile>> TakeParts(const ShardedTensor& tensor, bool transposed,
+                                                    const fs::path& folder, TensorIndex& found) {
+  const bool apart = tensor.is_experts() && !found.contains(tensor.name);
+  if (tensor.is_experts() && !apart && transposed) return TakeTransposed(tensor, folder, found);
+  std::vector<TensorInFile> parts;
+  for (const SavedTensor& part : apart ? SavedApart(tensor) : std::vector{SavedWhole(tensor)}) {
+    RH_ASSIGN(parts.emplace_back(), TakeEntry(part, folder, found));
+  }
+  return parts;
+}
+
 }  // namespace
 
-absl::StatusOr<TensorIndex> LocateWeights(const fs::path& folder, const WeightLayout& layout) {
+absl::StatusOr<LocatedWeights> LocateWeights(const fs::path& folder, const WeightLayout& layout) {
   RH_ASSIGN(const std::set<fs::path> files, ListWeightFiles(folder));
   TensorIndex found;
   for (const fs::path& file : files) {
-    if (const absl::Status status = ReadHeader(file, found); !status.ok())
+    if (const absl::Status status = ReadHeader(file, layout.config, found); !status.ok())
       return Invalid(status.message());
   }
   // A tied pair may be saved under either name, or under both.
   if (layout.config.tied_embeddings) {
     if (auto head = found.extract("lm_head.weight")) {
       const auto [embedding, only_copy] =
-          found.try_emplace(layout.tensors.front().name, head.mapped());
+          found.try_emplace(layout.config.prefix + "embed_tokens.weight", head.mapped());
       if (!only_copy) RH_TRY(RequireSameTensor(embedding->second, head.mapped()));
     }
   }
 
-  TensorIndex located;
+  const bool transposed = HasTransposedExperts(layout, found);
+  LocatedWeights located;
   for (const ShardedTensor& tensor : layout.tensors) {
-    auto entry = found.extract(tensor.name);
-    if (!entry) {
-      return Invalid(folder.string(), ": the weights lack ", tensor.name,
-                     ", which config.json calls for");
-    }
-    if (entry.mapped().shape != tensor.shape) {
-      return Invalid(entry.mapped().file.string(), ": ", tensor.name, " has shape [",
-                     absl::StrJoin(entry.mapped().shape, ", "), "], but config.json calls for [",
-                     absl::StrJoin(tensor.shape, ", "), "]");
-    }
-    located.insert(std::move(entry));
+    RH_ASSIGN(std::vector<TensorInFile> parts, TakeParts(tensor, transposed, folder, found));
+    for (TensorInFile& part : parts) located.emplace(tensor.name, std::move(part));
   }
   if (!found.empty()) {
     return Invalid(found.begin()->second.file.string(), ": ", found.begin()->first,

@@ -21,11 +21,15 @@ struct TensorInFile {
   int64_t bytes = 0;
   StoredType type = StoredType::kF32;
   std::vector<int64_t> shape;
+  // What it is of the model's tensor. If `transposed`, the file has that column after column.
+  Box box = {};
+  bool transposed = false;
 };
 
-// By name, exactly the tensors of `layout`. One that is missing, cut off, of another shape
-// or unaccounted for is INVALID_ARGUMENT.
-absl::StatusOr<std::map<std::string, TensorInFile>> LocateWeights(
-    const std::filesystem::path& folder, const WeightLayout& layout);
+// By the names of exactly the tensors of `layout`, the parts that make up each: one, unless it is
+// experts. One that is missing, cut off, of another shape or unaccounted for is INVALID_ARGUMENT.
+using LocatedWeights = std::multimap<std::string, TensorInFile>;
+absl::StatusOr<LocatedWeights> LocateWeights(const std::filesystem::path& folder,
+                                             const WeightLayout& layout);
 
 }  // namespace rankherd

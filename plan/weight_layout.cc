@@ -1,99 +1,30 @@
 #include "plan/weight_layout.h"
 
 #include <algorithm>
-#include <optional>
-#include <string_view>
+#include <functional>
+#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "plan/block_builder.h"
+#include "plan/pipeline.h"
+#include "plan/tower_layout.h"
 
 namespace rankherd {
 namespace {
 
-// One axis of a tensor, and one tensor-parallel rank's stretch of it.
-struct Dimension {
-  int64_t whole = 1;
-  int64_t first = 0;
-  // With any padding, which lies past `whole`.
-  int64_t size = 1;
-  // So many ranks have this stretch.
-  int copies = 1;
-};
+using BlockKind = BlockLayout::Kind;
+using Dimension = BlockBuilder::Dimension;
 
-class BlockBuilder {
- public:
-  struct Module {
-    std::string_view name;
-    Dimension rows;
-  };
-
-  BlockBuilder(WeightLayout& layout, std::string name, std::string prefix)
-      : layout_(layout), block_{.name = std::move(name)}, prefix_(std::move(prefix)) {}
-
-  Dimension Whole(int64_t size) const { return {size, 0, size, layout_.partition.tp}; }
-  Dimension Split(int64_t whole, int64_t each, int copies = 1) const {
-    return {whole, layout_.rank % layout_.partition.tp / copies * each, each, copies};
-  }
-
-  // The modules' weights, stacked by rows. Without `columns`, they are vectors.
-  void Weight(Param id, const std::vector<Module>& modules, std::optional<Dimension> columns = {}) {
-    Stack(id, modules, ".weight", columns);
-  }
-
-  void Linear(Param weight, Param bias, bool has_bias, const std::vector<Module>& modules,
-              Dimension columns) {
-    Weight(weight, modules, columns);
-    if (has_bias) Stack(bias, modules, ".bias", std::nullopt);
-  }
-
-  void Finish() {
-    block_.elements = RoundUp(block_.elements, kAlignment * layout_.partition.replicas);
-    layout_.blocks.push_back(std::move(block_));
-  }
-
- private:
-  void Stack(Param id, const std::vector<Module>& modules, std::string_view suffix,
-             std::optional<Dimension> matrix_columns) {
-    const Dimension columns = matrix_columns.value_or(Whole(1));
-    const auto shape = [&](int64_t height, int64_t width) {
-      return matrix_columns ? std::vector{height, width} : std::vector{height};
-    };
-    const int64_t start = RoundUp(block_.elements, kAlignment);
-    block_.elements = start;
-    for (const auto& [name, rows] : modules) {
-      const Slice slice = {.tensor = static_cast<int>(layout_.tensors.size()),
-                           .box = Intersection({rows.first, rows.size, columns.first, columns.size},
-                                               {0, rows.whole, 0, columns.whole}),
-                           .buffer = static_cast<int>(layout_.blocks.size()),
-                           .offset = block_.elements,
-                           .stride = columns.size};
-      layout_.tensors.push_back({.name = absl::StrCat(prefix_, name, suffix),
-                                 .shape = shape(rows.whole, columns.whole),
-                                 .slice = slice,
-                                 .copies = std::min(rows.copies, columns.copies)});
-      block_.elements += rows.size * columns.size;
-    }
-    block_.parameters.push_back(
-        {id, start, shape((block_.elements - start) / columns.size, columns.size)});
-  }
-
-  WeightLayout& layout_;
-  BlockLayout block_;
-  std::string prefix_;
-};
-
-void LayOutLayer(WeightLayout& layout, int64_t index) {
+void LayOutAttention(const WeightLayout& layout, BlockBuilder& layer) {
   const ModelConfig& config = layout.config;
   const LocalSizes& local = layout.local;
-  BlockBuilder layer(layout, absl::StrCat("layer.", index),
-                     absl::StrCat("model.layers.", index, "."));
   const Dimension hidden = layer.Whole(config.hidden_size);
   const Dimension queries =
       layer.Split(config.heads * config.head_dim, local.heads * config.head_dim);
   const Dimension keys =
       layer.Split(config.kv_heads * config.head_dim, local.kv_heads * config.head_dim,
                   static_cast<int>(local.kv_heads * layout.partition.tp / config.kv_heads));
-  const Dimension inner = layer.Split(config.intermediate_size, local.intermediate);
 
   layer.Weight(Param::kAttentionNorm, {{"input_layernorm", hidden}});
   layer.Linear(
@@ -106,43 +37,107 @@ void LayOutLayer(WeightLayout& layout, int64_t index) {
   }
   layer.Linear(Param::kAttentionOutput, Param::kAttentionOutputBias, config.attention_output_bias,
                {{"self_attn.o_proj", hidden}}, queries);
+}
+
+void LayOutMlp(const WeightLayout& layout, BlockBuilder& layer) {
+  const ModelConfig& config = layout.config;
+  const Dimension hidden = layer.Whole(config.hidden_size);
+  const Dimension inner = layer.Split(config.intermediate_size, layout.local.intermediate);
   layer.Weight(Param::kMlpNorm, {{"post_attention_layernorm", hidden}});
   layer.Linear(Param::kGateUp, Param::kGateUpBias, config.mlp_bias,
                {{"mlp.gate_proj", inner}, {"mlp.up_proj", inner}}, hidden);
   layer.Linear(Param::kDown, Param::kDownBias, config.mlp_bias, {{"mlp.down_proj", hidden}}, inner);
+}
+
+// A rank has whole experts.
+void LayOutExperts(const WeightLayout& layout, BlockBuilder& block) {
+  const int64_t hidden = layout.config.hidden_size;
+  const int64_t count = layout.config.experts.count;
+  const int64_t inner = layout.config.experts.intermediate_size;
+  const auto stacked = [&](Param id, std::string_view name, int64_t rows, int64_t columns) {
+    block.Folded(id, name, {count, rows, columns},
+                 block.Split(count * rows, layout.local.experts * rows), block.Whole(columns));
+  };
+  block.Weight(Param::kMlpNorm, {{"post_attention_layernorm", block.Whole(hidden)}});
+  block.Weight(Param::kRouter, {{"mlp.gate", block.Whole(count)}}, block.Whole(hidden));
+  stacked(Param::kGateUp, "mlp.experts.gate_up_proj", 2 * inner, hidden);
+  stacked(Param::kDown, "mlp.experts.down_proj", hidden, inner);
+}
+
+void LayOutLayer(WeightLayout& layout, int64_t index, int stage) {
+  const bool dense = !std::ranges::binary_search(layout.config.experts.layers, index);
+  const auto begin = [&](BlockKind kind, std::string_view suffix, bool ends_layer) {
+    return BlockBuilder(layout,
+                        {.kind = kind,
+                         .name = absl::StrCat("layer.", index, suffix),
+                         .index = index,
+                         .stage = stage,
+                         .ends_layer = ends_layer},
+                        absl::StrCat(layout.config.prefix, "layers.", index, "."));
+  };
+  BlockBuilder layer = begin(BlockKind::kLayer, "", dense);
+  LayOutAttention(layout, layer);
+  if (dense) LayOutMlp(layout, layer);
   layer.Finish();
+  if (dense) return;
+  BlockBuilder experts = begin(BlockKind::kExperts, ".experts", true);
+  LayOutExperts(layout, experts);
+  experts.Finish();
 }
 
 }  // namespace
 
-LocalSizes::LocalSizes(const ModelConfig& config, int tp)
-    : heads(config.heads / tp),
-      kv_heads(DivideUp(config.kv_heads, tp)),
-      intermediate(DivideUp(config.intermediate_size, tp)),
-      vocabulary(DivideUp(config.vocab_size, tp)) {}
+LocalSizes::LocalSizes(const ModelConfig& config, const Partition& partition)
+    : heads(config.heads / partition.tp),
+      kv_heads(DivideUp(config.kv_heads, partition.tp)),
+      intermediate(DivideUp(config.intermediate_size, partition.tp)),
+      vocabulary(DivideUp(config.vocab_size, partition.tp)),
+      experts(DivideUp(config.experts.count, partition.expert_ways())) {}
+
+Box ShardedTensor::whole() const {
+  const int64_t rows = is_experts() ? shape[0] * shape[1] : shape[0];
+  return {0, rows, 0,
+          std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()) / rows};
+}
 
 WeightLayout::WeightLayout(ModelConfig model, Partition spread, int mesh_rank)
-    : config(std::move(model)), partition(spread), rank(mesh_rank), local(config, partition.tp) {
-  BlockBuilder embedding(*this, "embedding", "model.");
+    : config(std::move(model)),
+      partition(std::move(spread)),
+      rank(mesh_rank),
+      local(config, partition) {
+  if (config.vision) LayOutTower(*this, *config.vision);
+
+  embedding_block = blocks.size();
+  BlockBuilder embedding(*this, {BlockKind::kEmbedding, "embedding"}, config.prefix);
   const Dimension hidden = embedding.Whole(config.hidden_size);
   const Dimension vocabulary = embedding.Split(config.vocab_size, local.vocabulary);
   embedding.Weight(Param::kEmbedding, {{"embed_tokens", vocabulary}}, hidden);
   embedding.Finish();
 
-  for (int64_t index = 0; index < config.layers; ++index) LayOutLayer(*this, index);
+  const std::vector<int> counts =
+      LayersOfStages(config.layers, partition.pp, partition.stage_layers);
+  int64_t index = 0;
+  for (int stage = 0; stage < partition.pp; ++stage) {
+    for (int i = 0; i < counts[stage]; ++i) LayOutLayer(*this, index++, stage);
+  }
 
-  BlockBuilder head(*this, "head", "");
-  head.Weight(Param::kFinalNorm, {{"model.norm", hidden}});
+  BlockBuilder head(*this, {.kind = BlockKind::kHead, .name = "head", .stage = partition.pp - 1},
+                    "");
+  head.Weight(Param::kFinalNorm, {{config.prefix + "norm", hidden}});
   if (!config.tied_embeddings) head.Weight(Param::kUnembedding, {{"lm_head", vocabulary}}, hidden);
   head.Finish();
+
+  for (size_t block = 0; block < blocks.size(); ++block) {
+    if (blocks[block].stage == stage()) path.push_back(block);
+  }
 }
 
-std::vector<Slice> WeightLayout::SlicesOfReplica(int replica) const {
+std::vector<Slice> WeightLayout::SlicesOf(int mesh_rank) const {
   std::vector<Slice> slices;
   for (const ShardedTensor& tensor : tensors) {
-    const int64_t held = HeldElements(tensor.slice.buffer);
-    const int64_t first = partition.divided ? held * replica : 0;
-    const std::vector<Slice> parts = WithinRange(tensor.slice, first, first + held);
+    const int64_t first = OffsetOf(tensor.slice.buffer, mesh_rank);
+    const std::vector<Slice> parts =
+        WithinRange(tensor.slice, first, first + HeldElements(tensor.slice.buffer));
     slices.insert(slices.end(), parts.begin(), parts.end());
   }
   return slices;

@@ -1,5 +1,7 @@
 """The helper process of a driver: the hub, the tokenizer and the data."""
 
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,27 +11,45 @@ from rankherd.columns import Columns
 from rankherd.prompts import Limits, PromptSet
 from rankherd.tokenizer import Tokenizer
 
+_DECODING_THREADS = 8
+
 
 class Inputs:
     _tokenizer: Tokenizer
 
     def __init__(self) -> None:
         self._sets: dict[str, PromptSet] = {}
+        self._map: Callable[..., Iterator[Any]] = map
 
     def load_tokenizer(self, model: str) -> list[int]:
         self._tokenizer = Tokenizer(Path(model))
         return self._tokenizer.stop_tokens()
 
     def load_prompts(
-        self, split: str, files: list[str], data: dict[str, Any], answer_needed: str, **limits: int
+        self,
+        split: str,
+        files: list[str],
+        data: dict[str, Any],
+        answer_needed: str,
+        vision: dict[str, int] | None,
+        **limits: int,
     ) -> dict[str, int]:
-        prompts = PromptSet(self._tokenizer, data, Columns(data, answer_needed), Limits(**limits))
+        images = None
+        if vision:
+            # Slow to import, and a model of text does without them.
+            from rankherd.image_prompts import ImagePrompts
+            from rankherd.images import Vision
+
+            images = ImagePrompts(Vision(**vision), self._tokenizer)
+            self._map = ThreadPoolExecutor(_DECODING_THREADS).map
+        columns = Columns(data, answer_needed, reads_images=images is not None)
+        prompts = PromptSet(self._tokenizer, data, columns, Limits(**limits), images)
         prompts.read([Path(file) for file in files])
         self._sets[split] = prompts
         return {"prompts": len(prompts), "overlong": prompts.overlong, "longest": prompts.longest}
 
     def prompts(self, split: str, indices: list[int]) -> list[dict[str, Any]]:
-        return [self._sets[split].get(index) for index in indices]
+        return list(self._map(self._sets[split].get, indices))
 
     def decode(self, sequences: list[list[int]]) -> list[str]:
         return self._tokenizer.decode(sequences)

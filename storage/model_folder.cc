@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "common/status.h"
 #include "plan/json_file.h"
+#include "plan/weight_names.h"
 #include "rankherd/progress.h"
 #include "storage/safetensors.h"
 
@@ -32,13 +33,13 @@ struct ExportedFile {
 std::vector<ExportedFile> DivideIntoFiles(const WeightLayout& layout, int64_t file_bytes) {
   std::vector<ExportedFile> files;
   int64_t used = 0;
-  for (const ShardedTensor& tensor : layout.tensors) {
-    const int64_t bytes = tensor.whole().elements() * kExportedBytes;
+  for (const SavedTensor& tensor : ExportedTensors(layout)) {
+    const int64_t bytes = tensor.box.elements() * kExportedBytes;
     if (files.empty() || used + bytes > file_bytes) {
       files.emplace_back();
       used = 0;
     }
-    files.back().tensors.push_back({.tensor = tensor.slice.tensor, .box = tensor.whole()});
+    files.back().tensors.push_back({.tensor = tensor.tensor, .box = tensor.box});
     files.back().shapes.push_back({tensor.name, tensor.shape});
     used += bytes;
   }
@@ -74,6 +75,10 @@ absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::pa
   RH_ASSIGN(nlohmann::json config, ReadJsonObject(model / "config.json"));
   // transformers 4 reads the first, and 5 the second.
   config["torch_dtype"] = config["dtype"] = "float32";
+  for (const char* part : {"text_config", "vision_config"}) {
+    if (config.contains(part) && config[part].is_object())
+      config[part]["torch_dtype"] = config[part]["dtype"] = "float32";
+  }
   std::map<std::string, std::string> files = {{"config.json", config.dump(2) + "\n"}};
 
   static constexpr std::array kCompanions = {"added_tokens.json",
@@ -81,10 +86,13 @@ absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::pa
                                              "chat_template.json",
                                              "generation_config.json",
                                              "merges.txt",
+                                             "preprocessor_config.json",
+                                             "processor_config.json",
                                              "special_tokens_map.json",
                                              "tokenizer.json",
                                              "tokenizer.model",
                                              "tokenizer_config.json",
+                                             "video_preprocessor_config.json",
                                              "vocab.json"};
   for (const char* name : kCompanions) {
     if (!Exists(model / name)) continue;

@@ -27,7 +27,7 @@ using Bucket = std::vector<Slice>;
 // Those that WriteModelFolder() will ask for, in order.
 std::vector<Bucket> BucketsOfExport(const WeightLayout& layout, ExportSizes sizes);
 
-// By file name: the config, for weights in fp32, and the tokenizer.
+// By file name: the config, for weights in fp32, the tokenizer, and any processor.
 absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::path& model);
 
 // The weights are fp32: in bf16, most of what a small learning rate changed would be rounded away.

@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
+#include "absl/strings/escaping.h"
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -14,6 +17,8 @@
 
 namespace rankherd {
 namespace {
+
+constexpr int64_t kPixelsAtOnce = 1 << 25;
 
 // What the built-in rewards need of each row's answer: "number", "any" or "none".
 std::string_view AnswerNeeded(const v1::JobSpec& job) {
@@ -34,6 +39,38 @@ std::string_view KeyOf(Split split) {
 
 Paths FilesOf(Split split, const v1::JobSpec& job) {
   return split == Split::kTrain ? TrainFiles(job) : ValidationFiles(job);
+}
+
+// The fields of Vision in python/rankherd/images.py, or null. A limit that the job sets wins over
+// the model's other one.
+nlohmann::json VisionForHelper(const ModelConfig& config, const v1::JobSpec::Data& data) {
+  if (!config.vision) return nullptr;
+  const VisionConfig& vision = *config.vision;
+  const int64_t most = data.has_max_pixels()
+                           ? data.max_pixels()
+                           : std::max<int64_t>(vision.images.max_pixels, data.min_pixels());
+  return {{"token_side", vision.token_side()},
+          {"min_pixels",
+           data.has_min_pixels() ? data.min_pixels() : std::min(vision.images.min_pixels, most)},
+          {"max_pixels", most},
+          {"start_token", vision.start_token},
+          {"image_token", vision.image_token},
+          {"end_token", vision.end_token}};
+}
+
+Prompt PromptIn(const nlohmann::json& row) {
+  Prompt prompt = {.row = row["row"],
+                   .tokens = row["tokens"],
+                   .answer = row["answer"],
+                   .source = row["source"],
+                   .context_json = row["context"]};
+  for (const nlohmann::json& image : row["images"]) {
+    prompt.images.push_back(
+        {.start = image["start"], .rows = image["rows"], .columns = image["columns"]});
+    absl::Base64Unescape(image["pixels"].get_ref<const std::string&>(),
+                         &prompt.images.back().pixels);
+  }
+  return prompt;
 }
 
 }  // namespace
@@ -67,12 +104,12 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_wei
 
   // The weights come last, so that a mistake in anything else costs no long download.
   RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
-  RH_ASSIGN(const ModelConfig config, ReadModelConfig(inputs.model_.folder()));
-  RH_TRY(CheckLayouts(job, config));
-  RH_TRY(inputs.LoadData(job, config));
+  RH_ASSIGN(inputs.config_, ReadModelConfig(inputs.model_.folder()));
+  RH_TRY(CheckLayouts(job, inputs.config_));
+  RH_TRY(inputs.LoadData(job));
   if (fetch_weights || inputs.model_.hub_name().empty()) {
     RH_TRY(inputs.Fetch(job.model(), /*weights=*/true));
-    RH_TRY(LocateWeights(inputs.model_.folder(), WeightLayout(config)));
+    RH_TRY(LocateWeights(inputs.model_.folder(), WeightLayout(inputs.config_)));
   }
   return inputs;
 }
@@ -101,22 +138,25 @@ absl::Status JobInputs::Fetch(const std::string& model, bool weights) {
   return absl::OkStatus();
 }
 
-absl::Status JobInputs::LoadData(const v1::JobSpec& job, const ModelConfig& config) {
+absl::Status JobInputs::LoadData(const v1::JobSpec& job) {
   RH_ASSIGN(const nlohmann::json stop_tokens, Ask("load_tokenizer", {{"model", model_.folder()}}));
   stop_tokens.get_to(stop_tokens_);
-  vocab_size_ = config.vocab_size;
+  if (const std::optional<VisionConfig>& vision = config_.vision) {
+    const int64_t most_pixels =
+        job.data().max_prompt_tokens() * vision->token_side() * vision->token_side();
+    prompts_at_once_ = std::max<int64_t>(1, kPixelsAtOnce / most_pixels);
+  }
   if (stop_tokens_.empty() && !job.rollout().ignore_eos()) {
     notices_.emplace_back(
         "the model names no end-of-sequence token, so every response runs to its limit");
   }
-  RH_ASSIGN(train_count_, LoadPrompts(Split::kTrain, job, config));
+  RH_ASSIGN(train_count_, LoadPrompts(Split::kTrain, job));
   if (!job.data().has_validation()) return absl::OkStatus();
-  RH_ASSIGN(validation_count_, LoadPrompts(Split::kValidation, job, config));
+  RH_ASSIGN(validation_count_, LoadPrompts(Split::kValidation, job));
   return absl::OkStatus();
 }
 
-absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
-                                           const ModelConfig& config) {
+absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job) {
   const v1::JobSpec::Data& data = job.data();
   const Paths files = FilesOf(split, job);
   const int64_t new_tokens = job.rollout().max_new_tokens();
@@ -125,8 +165,9 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
                                  {"files", files},
                                  {"data", nlohmann::json::parse(ToJson(data))},
                                  {"answer_needed", AnswerNeeded(job)},
-                                 {"vocab_size", config.vocab_size},
-                                 {"prompt_positions", config.max_positions - new_tokens}}));
+                                 {"vision", VisionForHelper(config_, data)},
+                                 {"vocab_size", config_.vocab_size},
+                                 {"prompt_positions", config_.max_positions - new_tokens}}));
   const int count = loaded["prompts"];
   const int overlong = loaded["overlong"];
   const int64_t longest = loaded["longest"].get<int64_t>() + new_tokens;
@@ -143,25 +184,24 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
         overlong > 0 ? "; " + dropped : "");
   }
   if (overlong > 0) notices_.push_back(dropped);
-  if (longest > config.max_positions) {
+  if (longest > config_.max_positions) {
     notices_.push_back(absl::StrCat(trains ? "a sample" : "a validation sample", " may reach ",
                                     longest, " tokens, and the model was made for ",
-                                    config.max_positions));
+                                    config_.max_positions));
   }
   return count;
 }
 
 absl::StatusOr<std::vector<Prompt>> JobInputs::Prompts(Split split,
                                                        const std::vector<int>& indices) {
-  RH_ASSIGN(const nlohmann::json rows,
-            Ask("prompts", {{"split", KeyOf(split)}, {"indices", indices}}));
   std::vector<Prompt> prompts;
-  for (const nlohmann::json& row : rows) {
-    prompts.push_back({.row = row["row"],
-                       .tokens = row["tokens"],
-                       .answer = row["answer"],
-                       .source = row["source"],
-                       .context_json = row["context"]});
+  while (prompts.size() < indices.size()) {
+    const std::span<const int> rest = std::span(indices).subspan(prompts.size());
+    RH_ASSIGN(const nlohmann::json rows,
+              Ask("prompts", {{"split", KeyOf(split)},
+                              {"indices", rest.first(std::min(rest.size(), prompts_at_once_))}}));
+    std::ranges::transform(rows, std::back_inserter(prompts), PromptIn);
+    ReportProgress();
   }
   return prompts;
 }

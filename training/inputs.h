@@ -31,7 +31,7 @@ class JobInputs {
 
   const wire::ModelSource& model() const { return model_; }
   const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }
-  int64_t vocab_size() const { return vocab_size_; }
+  const ModelConfig& config() const { return config_; }
   // Of those that were not dropped.
   int prompt_count(Split split = Split::kTrain) const {
     return split == Split::kTrain ? train_count_ : validation_count_;
@@ -50,15 +50,17 @@ class JobInputs {
   explicit JobInputs(PythonProcess helper) : helper_(std::move(helper)) {}
 
   absl::Status Fetch(const std::string& model, bool weights);
-  absl::Status LoadData(const v1::JobSpec& job, const ModelConfig& config);
+  absl::Status LoadData(const v1::JobSpec& job);
   // Returns their count.
-  absl::StatusOr<int> LoadPrompts(Split split, const v1::JobSpec& job, const ModelConfig& config);
+  absl::StatusOr<int> LoadPrompts(Split split, const v1::JobSpec& job);
   absl::StatusOr<nlohmann::json> Ask(std::string_view operation, nlohmann::json arguments);
 
   PythonProcess helper_;
   wire::ModelSource model_;
   std::vector<int32_t> stop_tokens_;
-  int64_t vocab_size_ = 0;
+  ModelConfig config_;
+  // The most whose images fit in one answer of the helper.
+  size_t prompts_at_once_ = SIZE_MAX;
   int train_count_ = 0;
   int validation_count_ = 0;
   std::vector<std::string> notices_;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/status.h"
+#include "plan/pipeline.h"
 #include "plan/slice.h"
 
 namespace rankherd {
@@ -26,7 +27,7 @@ absl::StatusOr<wire::Mesh> CreateMesh(Job& job, const Gang& gang, std::string_vi
 PlannedBatch::PlannedBatch(std::vector<SampleView> samples, const Mesh& mesh, int64_t token_budget)
     : mesh_(mesh),
       samples_(std::move(samples)),
-      plans_(PlanBatches(samples_, mesh.dp, token_budget)) {}
+      plans_(PlanBatches(samples_, mesh.dp, token_budget, MicroBatchesToFill(mesh.pp))) {}
 
 absl::StatusOr<std::vector<std::vector<float>>> PlannedBatch::BySample(
     std::span<const wire::LogProbs> by_rank) const {
@@ -50,6 +51,9 @@ int FirstSequenceOf(int dp_index, int sequences, const Mesh& mesh) {
 std::vector<wire::GenerateRequest> SplitSequences(wire::GenerateRequest request, const Mesh& mesh) {
   google::protobuf::RepeatedPtrField<wire::GenerateRequest::Sequence> all;
   all.Swap(request.mutable_sequences());
+  std::vector<Images> images(request.prompts_size());
+  for (int prompt = 0; prompt < request.prompts_size(); ++prompt)
+    images[prompt].Swap(request.mutable_prompts(prompt)->mutable_images());
   std::vector<wire::GenerateRequest> requests(mesh.ranks(), request);
   for (int rank = 0; rank < mesh.ranks(); ++rank) {
     const auto start_of = [&](int index) {
@@ -57,6 +61,10 @@ std::vector<wire::GenerateRequest> SplitSequences(wire::GenerateRequest request,
     };
     requests[rank].mutable_sequences()->Add(start_of(mesh.dp_index(rank)),
                                             start_of(mesh.dp_index(rank) + 1));
+    for (const wire::GenerateRequest::Sequence& sequence : requests[rank].sequences()) {
+      Images& own = *requests[rank].mutable_prompts(sequence.prompt())->mutable_images();
+      if (own.empty()) own = images[sequence.prompt()];
+    }
   }
   return requests;
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "plan/batch_images.h"
 #include "plan/batch_plan.h"
 #include "plan/mesh.h"
 #include "rankherd/driver.h"
@@ -28,6 +29,8 @@ class PlannedBatch {
     for (int rank = 0; rank < mesh_.ranks(); ++rank) {
       const std::vector<wire::MicroBatch>& batches = plans_[mesh_.dp_index(rank)].micro_batches;
       requests[rank].mutable_micro_batches()->Add(batches.begin(), batches.end());
+      for (wire::MicroBatch& batch : *requests[rank].mutable_micro_batches())
+        DropForeignPixels(*batch.mutable_images(), mesh_, rank);
     }
     return requests;
   }
@@ -45,7 +48,7 @@ class PlannedBatch {
 // Where the run of a data-parallel index begins, of so many sequences in all.
 int FirstSequenceOf(int dp_index, int sequences, const Mesh& mesh);
 
-// By rank, with even, consecutive runs of the sequences.
+// By rank, with even, consecutive runs of the sequences. A rank gets only those prompts' images.
 std::vector<wire::GenerateRequest> SplitSequences(wire::GenerateRequest request, const Mesh& mesh);
 
 }  // namespace rankherd

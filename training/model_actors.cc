@@ -69,10 +69,42 @@ wire::HostUse HostUseOf(const v1::JobSpec& spec, bool offload) {
 
 absl::Status CheckTokens(std::span<const int32_t> tokens, const ModelActors& models) {
   const auto unknown = std::ranges::find_if(
-      tokens, [&](int32_t token) { return token < 0 || token >= models.vocab_size; });
+      tokens, [&](int32_t token) { return token < 0 || token >= models.config.vocab_size; });
   if (unknown == tokens.end()) return absl::OkStatus();
-  return absl::OutOfRangeError(
-      absl::StrCat("there is no token ", *unknown, " in a vocabulary of ", models.vocab_size));
+  return absl::OutOfRangeError(absl::StrCat("there is no token ", *unknown, " in a vocabulary of ",
+                                            models.config.vocab_size));
+}
+
+absl::Status CheckPrompt(std::span<const int32_t> tokens, std::span<const PromptImage> images,
+                         const ModelActors& models) {
+  RH_TRY(CheckTokens(tokens, models));
+  const std::optional<VisionConfig>& vision = models.config.vision;
+  if (!vision) {
+    return images.empty()
+               ? absl::OkStatus()
+               : absl::OutOfRangeError("a prompt has images, and the model reads only text");
+  }
+  const int64_t token_bytes = 3 * vision->token_side() * vision->token_side();
+  int64_t free = 0;
+  int64_t covered = 0;
+  for (const PromptImage& image : images) {
+    const int64_t count = int64_t{image.rows} * image.columns;
+    if (image.rows < 1 || count < 1 || image.start < free ||
+        image.start + count > std::ssize(tokens) ||
+        std::ranges::count(tokens.subspan(image.start, count), vision->image_token) != count) {
+      return absl::OutOfRangeError(absl::StrCat("the image at token ", image.start,
+                                                " of a prompt has no image tokens of its own"));
+    }
+    if (std::ssize(image.pixels) != count * token_bytes) {
+      return absl::OutOfRangeError(absl::StrCat("an image has ", image.pixels.size(),
+                                                " bytes, and its tokens call for ",
+                                                count * token_bytes));
+    }
+    free = image.start + count;
+    covered += count;
+  }
+  if (std::ranges::count(tokens, vision->image_token) == covered) return absl::OkStatus();
+  return absl::OutOfRangeError("a prompt has image tokens without an image; pass its `images` too");
 }
 
 absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::ModelSource model) {
@@ -90,6 +122,7 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::
   *policy.mutable_model() = model;
   *policy.mutable_optimizer() = spec.optimizer();
   *policy.mutable_host() = HostUseOf(spec, spec.policy().offload());
+  policy.set_freeze_vision(spec.policy().freeze_vision());
   policy.set_will_save(SavesCheckpoints(spec));
   policy.set_activation_checkpointing(spec.policy().activation_checkpointing());
   RH_ASSIGN(*policy.mutable_mesh(),

@@ -6,7 +6,9 @@
 
 #include "absl/status/statusor.h"
 #include "client/builtin_actors.h"
+#include "plan/model_config.h"
 #include "rankherd/driver.h"
+#include "rankherd/samples.h"
 
 namespace rankherd {
 
@@ -14,11 +16,14 @@ struct ModelActors {
   ActorGroup<builtin::Policy> policy;
   std::optional<ActorGroup<builtin::Reference>> reference;
   ActorGroup<builtin::Rollout> rollout;
-  int64_t vocab_size = 0;
+  ModelConfig config = {};
 };
 
 // A worker would throw at a token that its model lacks, and so fail the job.
 absl::Status CheckTokens(std::span<const int32_t> tokens, const ModelActors& models);
+// The same, and whether `images` take the place of exactly its image tokens.
+absl::Status CheckPrompt(std::span<const int32_t> tokens, std::span<const PromptImage> images,
+                         const ModelActors& models);
 
 // Returns once all have loaded and connected. The rollout may have no weights until the first sync.
 // Where the job has shrunk, so does each `dp` of `spec`.

@@ -69,7 +69,7 @@ absl::Status RolloutRole::Check(std::span<const Prompt> prompts, const Sampling&
   if (prompts.empty() ||
       std::ranges::any_of(prompts, [](const Prompt& p) { return p.tokens.empty(); }))
     return absl::OutOfRangeError("generating takes at least one prompt, and none that is empty");
-  for (const Prompt& prompt : prompts) RH_TRY(CheckTokens(prompt.tokens, actors_));
+  for (const Prompt& prompt : prompts) RH_TRY(CheckPrompt(prompt.tokens, prompt.images, actors_));
   if (sampling.samples_per_prompt > 0 && sampling.max_new_tokens > 0 && sampling.temperature > 0 &&
       sampling.top_p > 0)
     return absl::OkStatus();
@@ -93,7 +93,9 @@ wire::GenerateRequest RolloutRole::RequestFor(std::span<const Prompt> prompts,
   const auto step = static_cast<uint64_t>(sampling.step > 0 ? sampling.step : step_.number());
   for (int index = 0; index < std::ssize(prompts); ++index) {
     const Prompt& prompt = prompts[index];
-    request.add_prompts()->mutable_tokens()->Add(prompt.tokens.begin(), prompt.tokens.end());
+    wire::GenerateRequest::Prompt& sent = *request.add_prompts();
+    sent.mutable_tokens()->Add(prompt.tokens.begin(), prompt.tokens.end());
+    for (const PromptImage& image : prompt.images) AddImage(image, 0, *sent.mutable_images());
     for (int number = 0; number < sampling.samples_per_prompt; ++number) {
       wire::GenerateRequest::Sequence& sequence = *request.add_sequences();
       sequence.set_prompt(index);

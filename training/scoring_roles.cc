@@ -17,7 +17,7 @@ absl::Status CheckSamples(std::span<const SampleView> samples, double temperatur
     const SampleView& sample = samples[i];
     if (sample.prompt.empty() || sample.response.empty())
       return absl::OutOfRangeError(absl::StrCat("sample ", i, " has an empty prompt or response"));
-    RH_TRY(CheckTokens(sample.prompt, models));
+    RH_TRY(CheckPrompt(sample.prompt, sample.images, models));
     RH_TRY(CheckTokens(sample.response, models));
     if (!(sample.weight >= 0)) {
       return absl::OutOfRangeError(absl::StrCat("sample ", i, " has weight ", sample.weight,

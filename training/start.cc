@@ -46,7 +46,7 @@ absl::StatusOr<std::unique_ptr<Training>> Training::Start(Job& job) {
   RH_ASSIGN(std::unique_ptr<ClaimedRun> run, ClaimedRun::Claim(job, std::move(received.request)));
   v1::JobSpec& spec = *run->request.mutable_job();
   RH_ASSIGN(ModelActors models, StartModelActors(job, spec, inputs.model()));
-  models.vocab_size = inputs.vocab_size();
+  models.config = inputs.config();
   RH_ASSIGN(stored::Checkpoint state, RestorePolicy(job, run->folder, models.policy,
                                                     PolicyMesh(spec), identity, resume_from));
   if (run->request.resume() && job.attempt().number == 0)

@@ -1,8 +1,36 @@
 #include "training/survivors.h"
 
 #include <algorithm>
+#include <vector>
 
 namespace rankherd {
+namespace {
+
+// For state that `ways` consecutive ranks of a stage divide. False if some part has no replica
+// left.
+bool ChooseSources(const std::vector<bool>& whole, const Mesh& mesh, int ways,
+                   google::protobuf::RepeatedField<int32_t>& by_rank) {
+  by_rank.Resize(mesh.ranks(), -1);
+  const int replicas = mesh.stage_ranks() / ways;
+  for (int part = 0; part < mesh.pp * ways; ++part) {
+    const int first = part / ways * mesh.stage_ranks() + part % ways;
+    int source = -1;
+    bool lost = false;
+    for (int replica = 0; replica < replicas; ++replica) {
+      if (whole[first + replica * ways]) {
+        source = replica;
+      } else {
+        lost = true;
+      }
+    }
+    if (source < 0) return false;
+    for (int replica = 0; lost && replica < replicas; ++replica)
+      by_rank[first + replica * ways] = source;
+  }
+  return true;
+}
+
+}  // namespace
 
 std::optional<Salvage> SalvageFrom(std::span<const wire::HeldState> held, const Mesh& mesh) {
   const wire::HeldState& newest = *std::ranges::max_element(
@@ -10,20 +38,14 @@ std::optional<Salvage> SalvageFrom(std::span<const wire::HeldState> held, const 
   if (!newest.has_committed()) return std::nullopt;
   Salvage salvage = {.state = newest.committed(), .refill = {}};
   salvage.refill.set_weight_version(salvage.state.weight_version());
-  for (int index = 0; index < mesh.tp; ++index) {
-    int source = -1;
-    int lost = 0;
-    for (int replica = 0; replica < mesh.replicas(); ++replica) {
-      if (held[replica * mesh.tp + index].weight_version() == salvage.state.weight_version()) {
-        source = replica;
-      } else {
-        ++lost;
-      }
-    }
-    if (lost > 0 && (source < 0 || Partition::OfOptimizer(mesh).divided)) return std::nullopt;
-    salvage.refill.add_sources(lost > 0 ? source : -1);
-    salvage.lost_ranks += lost;
-  }
+  std::vector<bool> whole(held.size());
+  for (size_t rank = 0; rank < held.size(); ++rank)
+    whole[rank] = held[rank].weight_version() == salvage.state.weight_version();
+  salvage.lost_ranks = static_cast<int>(std::ranges::count(whole, false));
+  if (salvage.lost_ranks > 0 && Partition::OfOptimizer(mesh).divided) return std::nullopt;
+  if (!ChooseSources(whole, mesh, mesh.tp, *salvage.refill.mutable_sources()) ||
+      !ChooseSources(whole, mesh, mesh.expert_ways(), *salvage.refill.mutable_expert_sources()))
+    return std::nullopt;
   return salvage;
 }
 

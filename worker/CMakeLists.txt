@@ -31,9 +31,10 @@ target_link_libraries(rankherd_ops PRIVATE OpenMP::OpenMP_CXX)
 rankherd_library(
   model
   SOURCES checkpoint/export.cc checkpoint/load.cc checkpoint/saver.cc model/attention_kernel.cc
-          model/decoder.cc model/device.cc model/executor.cc model/host_allocator.cc
-          model/host_memory.cc model/memory_meter.cc model/packed_attention.cc
-          model/parked_weights.cc model/target_scores.cc model/weights.cc parallel/block_fetcher.cc
+          model/block_graph.cc model/decoder.cc model/device.cc model/executor.cc model/experts.cc
+          model/host_allocator.cc model/host_memory.cc model/image_features.cc model/memory_meter.cc
+          model/packed_attention.cc model/parked_weights.cc model/rotary.cc model/stage_pass.cc
+          model/target_scores.cc model/vision_tower.cc model/weights.cc parallel/block_fetcher.cc
           parallel/device_mesh.cc parallel/digest.cc parallel/gradient_sum.cc parallel/group.cc
           parallel/resharder.cc parallel/tensor_parallel.cc parallel/weight_sync.cc
   USES rankherd_storage rankherd_collectives rankherd_ops)

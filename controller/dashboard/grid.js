@@ -54,26 +54,40 @@ function drawLegend(counts) {
   return KINDS.filter((kind) => counts[kind]).map((kind) => h('span.key', h(`i.cell.${kind}`), `${counts[kind]} ${kind}`));
 }
 
+function drawMeshes(meshes) {
+  return meshes.map(({role, description}) => h('span', h('b', role), ` ${description}`));
+}
+
+// As in "pp 1 · dp 0 · tp 3".
+function placeOf({role, rank}, meshes) {
+  const axes = meshes.find((mesh) => mesh.role === role)?.axes ?? [];
+  return axes.map(({name, size, stride}) => `${name} ${Math.floor(rank / stride) % size}`).join(' · ');
+}
+
 // `choose` gets the label of a square that is clicked.
 export function rankGrid(choose) {
   let actors = new Map();
   let squares = new Map();
   let laidOut;
+  let meshes = [];
+  const layouts = panel('div.meshes', drawMeshes);
   const legend = panel('div.legend', drawLegend);
   const bands = h('div.bands', {
     onpointermove: (event) => {
       const actor = actors.get(event.target.dataset.actor);
       if (!actor) return hideTip();
-      showTip(event, labelOf(actor), `${actor.node} · pid ${actor.pid}`, `${actor.state} · ${actor.phase}`, actor.detail);
+      showTip(event, labelOf(actor), placeOf(actor, meshes), `${actor.node} · pid ${actor.pid}`, `${actor.state} · ${actor.phase}`, actor.detail);
     },
     onpointerleave: hideTip,
     onclick: (event) => event.target.dataset.actor && choose(event.target.dataset.actor),
   });
-  const element = h('section.card', heading('Ranks', legend), bands);
+  const element = h('section.card', heading('Ranks', legend), bands, layouts);
 
-  function show(job, waits) {
+  function show(job, waits, allMeshes) {
     element.hidden = job.actors.length === 0;
     if (element.hidden) return;
+    meshes = allMeshes.filter((mesh) => mesh.axes.length > 0);
+    layouts.show(meshes.length > 0 ? meshes : null);
     actors = new Map(job.actors.map((actor) => [labelOf(actor), actor]));
     const layout = `${bands.clientWidth} ${job.actors.map((actor) => `${labelOf(actor)}@${actor.node}`)}`;
     if (layout !== laidOut) bands.replaceChildren(...layOut(job.actors, bands.clientWidth, squares = new Map()));

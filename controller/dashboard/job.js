@@ -80,7 +80,7 @@ export function jobPage(id) {
     const paired = isSmall ? [timed && [grid.element, timeline], sampled && [samples, logs.element]].flat()
                            : timed && sampled ? [timeline, samples] : [];
     for (const part of parts) part.classList.toggle('half', paired.includes(part));
-    grid.show(job, waits);
+    grid.show(job, waits, detail.meshes);
     stall.show(job.actors.some((actor) => actor.state === 'SUSPECT') && waits.length > 0 ? waits : null);
     curves.show(history.curves.length > 0 ? history.curves : null);
     timeline.show(timed ? {

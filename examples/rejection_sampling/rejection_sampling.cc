@@ -108,7 +108,8 @@ absl::StatusOr<StepResult> RunStep(Training& training, const Settings& settings)
   for (const int i : Select(candidates.scores, settings)) {
     const Completion& completion = candidates.completions[i];
     const Prompt& prompt = prompts[completion.prompt];
-    samples.push_back({.prompt = prompt.tokens, .response = completion.tokens});
+    samples.push_back(
+        {.prompt = prompt.tokens, .response = completion.tokens, .images = prompt.images});
     result.samples.push_back({{"row", prompt.row},
                               {"prompt_ids", prompt.tokens},
                               {"response_ids", completion.tokens},

@@ -10,6 +10,17 @@
 
 namespace rankherd {
 
+// An image of a prompt, scaled as the model is to see it. Each of its tokens covers a square, whose
+// side is the model's patch size times its merge size.
+struct PromptImage {
+  // It takes the place of rows x columns image tokens, from this index in the prompt on.
+  int start = 0;
+  int rows = 0;
+  int columns = 0;
+  // Three bytes a pixel, red first, line after line.
+  std::string pixels = {};
+};
+
 struct Prompt {
   // In the data, from 0, and counting on from file to file.
   int row = 0;
@@ -21,6 +32,8 @@ struct Prompt {
   std::string source = {};
   // The row, for Python rewards.
   std::string context_json = {};
+  // In the order of their tokens.
+  std::vector<PromptImage> images = {};
 };
 
 struct Completion {
@@ -49,8 +62,8 @@ struct Score {
   std::string text = {};
 };
 
-// One sample as a model is to see it. Neighbours whose `prompt` is the same span share its
-// computation.
+// One sample as a model is to see it. Neighbours whose `prompt` and `images` are the same spans
+// share their computation.
 struct SampleView {
   std::span<const int32_t> prompt;
   std::span<const int32_t> response;
@@ -61,6 +74,8 @@ struct SampleView {
   std::span<const float> old_logprobs = {};
   std::span<const float> ref_logprobs = {};
   std::span<const float> rollout_logprobs = {};
+  // Those of the prompt.
+  std::span<const PromptImage> images = {};
 };
 
 }  // namespace rankherd

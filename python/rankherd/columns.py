@@ -16,8 +16,12 @@ from rankherd.text_files import Row
 
 Messages = list[dict[str, Any]]
 
+IMAGE_MARK = "<image>"
+
 _NUMBER = re.compile(r"[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
 _USUAL_ANSWER = "answer"
+_USUAL_IMAGES = "images"
+_TRL_IMAGE = "image"
 _VERL_ANSWER = "reward_model.ground_truth"
 # What verl adds to `extra_info` for a response of one turn.
 _VERL_EXTRAS: dict[str, Any] = {"num_turns": None, "rollout_reward_scores": {}}
@@ -78,31 +82,71 @@ def _is_message(message: Any) -> bool:
     )
 
 
-def _with_plain_content(message: Any) -> Any:
-    """Joins a content that is a list of text parts, as in OpenAI's format."""
+def _parts_of(message: Any) -> list[Any]:
+    """Of a content that is a list, as in OpenAI's format."""
     parts = message.get("content") if isinstance(message, dict) else None
-    if not isinstance(parts, list):
+    return parts if isinstance(parts, list) else []
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
+
+
+def _with_plain_content(message: Any) -> Any:
+    """Joins its parts, with a mark for each image."""
+    if not isinstance(message, dict) or not isinstance(message.get("content"), list):
         return message
-    texts = [p.get("text") if isinstance(p, dict) else None for p in parts]
+    texts = [
+        IMAGE_MARK if _is_image(part) else part.get("text") if isinstance(part, dict) else None
+        for part in _parts_of(message)
+    ]
     is_text = all(isinstance(text, str) for text in texts)
     return {**message, "content": "".join(map(str, texts))} if is_text else message
+
+
+def _without_pixels(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_pixels(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_pixels, value))
+    is_data = isinstance(value, bytes) or (
+        isinstance(value, str) and value.startswith("data:image/")
+    )
+    return None if is_data else value
 
 
 class Columns:
     """`data` is the job's section of that name. `answer_needed` is number, any or none."""
 
-    def __init__(self, data: dict[str, Any], answer_needed: str) -> None:
+    def __init__(self, data: dict[str, Any], answer_needed: str, reads_images: bool) -> None:
         self._prompt_key: str = data["prompt_key"]
         self._answer_key: str = data["answer_key"]
         self._image_key: str = data["image_key"]
         self._answer_needed = answer_needed
+        self._reads_images = reads_images
+
+    def images(self, row: Row) -> list[Any]:
+        """Each as the data has it. Without a column for them, they may be in the prompt's parts."""
+        found = _lookup(row.fields, self._image_key)
+        if not found and self._reads_images and self._image_key == _USUAL_IMAGES:
+            found = _lookup(row.fields, _TRL_IMAGE)
+        if found and not isinstance(found, float):  # pandas writes NaN for an empty cell.
+            return found if isinstance(found, list) else [found]
+        prompt = _lookup(row.fields, self._prompt_key)
+        messages = prompt if isinstance(prompt, list) else []
+        return [part for message in messages for part in _parts_of(message) if _is_image(part)]
+
+    def check_image_key(self, row: Row) -> None:
+        """For a row of data in which none has an image."""
+        if self._reads_images and self._image_key != _USUAL_IMAGES:
+            raise _missing(row, self._image_key, "image_key")
 
     def prompt(self, row: Row) -> str | Messages:
         prompt = _lookup(row.fields, self._prompt_key)
         if prompt in (None, "", []):
             raise _missing(row, self._prompt_key, "prompt_key")
-        if _lookup(row.fields, self._image_key):
-            raise InputError(f"{row.place}: the row has images, and only text models are supported")
+        if not self._reads_images and self.images(row):
+            raise InputError(f"{row.place}: the row has images, and the model reads only text")
         if isinstance(prompt, str) or (isinstance(prompt, list) and all(map(_is_message, prompt))):
             return prompt
         if isinstance(prompt, list):
@@ -162,4 +206,6 @@ class Columns:
             "prompt": self.prompt(row),
             "columns": columns,
         }
-        return json.dumps(context, default=_plain)
+        return json.dumps(
+            _without_pixels(context) if self._reads_images else context, default=_plain
+        )

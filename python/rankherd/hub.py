@@ -24,6 +24,7 @@ _DESCRIPTIONS = [
     "vocab.json",
     "merges.txt",
     "chat_template.*",
+    "*processor_config.json",
     _INDEX,
 ]
 

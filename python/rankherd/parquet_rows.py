@@ -11,6 +11,8 @@ import pyarrow.parquet
 from rankherd.channel import InputError
 from rankherd.text_files import Row
 
+_BYTES_AT_ONCE = 32 << 20
+
 
 def _values(array: Any) -> list[Any]:
     """As to_pylist gives them, which is several times slower where they are nested."""
@@ -29,11 +31,19 @@ def _values(array: Any) -> list[Any]:
     return [value if scalar.is_valid else None for value, scalar in zip(values, array, strict=True)]
 
 
+def _rows_at_once(metadata: Any) -> int:
+    """Fewer where they are large, as with images."""
+    size = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
+    return int(min(1024, 1 + _BYTES_AT_ONCE * metadata.num_rows // max(1, size)))
+
+
 def read_parquet(path: Path) -> Iterator[Row]:
     file, count = str(path), 0
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as table:
-            for batch in table.iter_batches(batch_size=1024, use_threads=False):
+            for batch in table.iter_batches(
+                batch_size=_rows_at_once(table.metadata), use_threads=False
+            ):
                 for fields in _values(batch.to_struct_array()):
                     yield Row(fields, file, 0, count)
                     count += 1

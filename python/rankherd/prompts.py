@@ -5,7 +5,7 @@ could turn out too long or be refused by the chat template.
 """
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankherd.channel import InputError, with_integers
 from rankherd.columns import Columns, Messages, as_text
@@ -13,6 +13,9 @@ from rankherd.rows import read_rows
 from rankherd.spool import Spool
 from rankherd.text_files import Row
 from rankherd.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from rankherd.image_prompts import ImagePrompts
 
 _ALWAYS_TOKENIZED_ROWS = 1024
 _MAX_COLUMNS = 1024
@@ -27,21 +30,27 @@ class Limits(NamedTuple):
 
 
 class PromptSet:
-    """`data` is the job's section of that name."""
+    """`data` is the job's section of that name. `images` is None if the model reads only text."""
 
     def __init__(
-        self, tokenizer: Tokenizer, data: dict[str, Any], columns: Columns, limits: Limits
+        self,
+        tokenizer: Tokenizer,
+        data: dict[str, Any],
+        columns: Columns,
+        limits: Limits,
+        images: "ImagePrompts | None",
     ) -> None:
         self._tokenizer = tokenizer
         self._data = data
         self._columns = columns
         self._limits = limits
+        self._images = images
         self._limit: int = data["max_prompt_tokens"]
         self._variables = with_integers(data["chat_template_kwargs"])
         self._all_tokens_fit = tokenizer.size() <= limits.vocab_size
         self._overhead_by_roles: dict[tuple[str, ...], int] = {}
         self._names: dict[str, Any] = {}
-        self._rows = Spool()
+        self._rows = Spool(block=1 if images else 64)
         self._rows_read = 0
         self.overlong = 0
         self.longest = 0
@@ -51,10 +60,11 @@ class PromptSet:
         return len(self._rows)
 
     def read(self, paths: list[Path]) -> None:
-        row, has_answers = None, False
+        row, has_answers, has_images = None, False, False
         for row in (row for path in paths for row in read_rows(path, self._data["prompt_key"])):
             prompt = self._columns.prompt(row)
             has_answers |= self._columns.answer(row) is not None
+            has_images |= bool(self._images and self._columns.images(row))
             if self._surely_fits(row, prompt) or self._admits(row, prompt):
                 self._rows.append((self._rows_read, *row))
             if len(self._names) < _MAX_COLUMNS:
@@ -62,14 +72,27 @@ class PromptSet:
             self._rows_read += 1
         if row is not None and not has_answers:
             self._columns.check_answer_key(row)
+        if row is not None and not has_images:
+            self._columns.check_image_key(row)
 
     def get(self, index: int) -> dict[str, Any]:
         number, *stored = self._rows[index]
         row = Row(*stored)
+        tokens = self._tokenize(row, self._columns.prompt(row))
+        images = []
+        if self._images:
+            grids, pixels = self._images.decode(row, self._columns.images(row))
+            tokens, starts = self._images.expand(row, tokens, grids)
+            cut = max(0, len(tokens) - self._limit)
+            images = [
+                {"start": start - cut, **grid._asdict(), "pixels": own}
+                for start, grid, own in zip(starts, grids, pixels, strict=True)
+            ]
         return {
             "row": number,
             # The end holds the question and the assistant's cue.
-            "tokens": self._tokenize(row, self._columns.prompt(row))[-self._limit :],
+            "tokens": tokens[-self._limit :],
+            "images": images,
             "answer": as_text(self._columns.answer(row)),
             "source": as_text(self._columns.source(row)),
             "context": self._columns.context(row, self._names | row.fields),
@@ -77,7 +100,7 @@ class PromptSet:
 
     def _surely_fits(self, row: Row, prompt: str | Messages) -> bool:
         """No token is shorter than a byte."""
-        if self._rows_read < _ALWAYS_TOKENIZED_ROWS or not self._all_tokens_fit:
+        if self._rows_read < _ALWAYS_TOKENIZED_ROWS or not self._all_tokens_fit or self._images:
             return False
         roles: tuple[str, ...] = ()
         if isinstance(prompt, str):
@@ -96,21 +119,34 @@ class PromptSet:
         return most <= self._limit and (most <= positions or self.longest > positions)
 
     def _admits(self, row: Row, prompt: str | Messages) -> bool:
-        length = len(self._tokenize(row, prompt))
+        tokens = self._tokenize(row, prompt)
+        starts: list[int] = []
+        if self._images:
+            grids = self._images.check(row, self._columns.images(row))
+            tokens, starts = self._images.expand(row, tokens, grids)
+        length = len(tokens)
         if length > self._limit:
-            if self._data["overlong"] == "error":
+            policy = self._data["overlong"]
+            cuts_an_image = bool(starts) and starts[0] < length - self._limit
+            if policy == "error" or (policy == "truncate" and cuts_an_image):
+                advice = "or set data.overlong to drop or truncate"
+                if cuts_an_image:
+                    advice = "lower data.max_pixels, or set data.overlong to drop: no image is cut"
                 raise InputError(
                     f"{row.place}: the prompt has {length} tokens, and data.max_prompt_tokens is "
-                    f"{self._limit}; raise it, or set data.overlong to drop or truncate"
+                    f"{self._limit}; raise it, {advice}"
                 )
             self.overlong += 1
-            if self._data["overlong"] == "drop":
+            if policy == "drop":
                 return False
         self.longest = max(self.longest, min(length, self._limit))
         return True
 
     def _tokenize(self, row: Row, prompt: str | Messages) -> list[int]:
+        """Each image has one token."""
         if isinstance(prompt, str) and self._data["chat_template"] == "none":
+            if self._images and (sources := self._columns.images(row)):
+                prompt = self._images.in_text(prompt, len(sources))
             tokens = self._tokenizer.encode(prompt, templated=False)
         else:
             tokens = self._tokenizer.encode(self._render(row, prompt), templated=True)
@@ -132,6 +168,8 @@ class PromptSet:
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         # Parquet gives every message the fields of all, and templates ask which are there.
         messages = [{k: v for k, v in m.items() if v is not None or k == "content"} for m in given]
+        if self._images and (sources := self._columns.images(row)):
+            messages = self._images.in_messages(messages, len(sources))
         if self._data.get("system_prompt") and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._data["system_prompt"]})
         try:

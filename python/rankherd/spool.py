@@ -8,20 +8,21 @@ from typing import Any
 
 from rankherd.channel import InputError
 
-_BLOCK = 64
-
 
 class Spool:
-    def __init__(self) -> None:
+    """It writes and reads `block` items at a time."""
+
+    def __init__(self, block: int) -> None:
+        self._block = block
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._ends = array("q", [0])
         self._tail: list[Any] = []
 
     def __len__(self) -> int:
-        return (len(self._ends) - 1) * _BLOCK + len(self._tail)
+        return (len(self._ends) - 1) * self._block + len(self._tail)
 
     def __getitem__(self, index: int) -> Any:
-        block, place = divmod(index, _BLOCK)
+        block, place = divmod(index, self._block)
         if block == len(self._ends) - 1:
             return self._tail[place]
         start, end = self._ends[block : block + 2]
@@ -29,7 +30,7 @@ class Spool:
 
     def append(self, item: Any) -> None:
         self._tail.append(item)
-        if len(self._tail) < _BLOCK:
+        if len(self._tail) < self._block:
             return
         try:
             self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(self._tail)))

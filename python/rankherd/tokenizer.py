@@ -110,9 +110,11 @@ class Tokenizer:
         if path.exists():
             source = path.read_text(encoding="utf-8")
         else:
-            source = self._settings.get("chat_template") or _read_object(
-                self._folder / "chat_template.json"
-            ).get("chat_template")
+            of_processor = _read_object(self._folder / "chat_template.json").get("chat_template")
+            own = self._settings.get("chat_template")
+            # Beside a processor, the tokenizer's own may be one for text alone.
+            has_processor = (self._folder / "preprocessor_config.json").exists()
+            source = (of_processor or own) if has_processor else (own or of_processor)
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         try:
@@ -133,6 +135,14 @@ class Tokenizer:
     def size(self) -> int:
         return int(self._backend.get_vocab_size())
 
+    def text_of(self, token: int) -> str:
+        text: str | None = self._backend.id_to_token(token)
+        if text is None:
+            raise InputError(
+                f"{self._folder}: config.json names token {token}, and the tokenizer lacks it"
+            )
+        return text
+
     def encode(self, text: str, templated: bool) -> list[int]:
         """A template writes its own special tokens; adding them again would double the BOS."""
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=not templated)
@@ -145,6 +155,8 @@ class Tokenizer:
         """Every token that the tokenizer or either config calls the end of a sequence."""
         found = [self._backend.token_to_id(self._special_tokens.get("eos_token", ""))]
         for name in ("generation_config.json", "config.json"):
-            ids = _read_object(self._folder / name).get("eos_token_id")
-            found += ids if isinstance(ids, list) else [ids]
+            config = _read_object(self._folder / name)
+            for section in (config, config.get("text_config")):
+                ids = section.get("eos_token_id") if isinstance(section, dict) else None
+                found += ids if isinstance(ids, list) else [ids]
         return sorted({token for token in found if isinstance(token, int)})

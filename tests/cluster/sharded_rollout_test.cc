@@ -65,7 +65,11 @@ TEST(InMeshRollout, RanksThatShareWeightsMayEndAtAnyTimeOrHaveNothingToDo) {
 void ExpectUpdateToReachRollout(const std::string& model, const Mesh& policy, const Mesh& rollout,
                                 int64_t bucket_bytes) {
   SCOPED_TRACE(absl::StrCat(model, " from ", Describe(policy), " to ", Describe(rollout)));
-  const wire::GenerateRequest request = PromptsToComplete(7, 6, 30);
+  wire::GenerateRequest request = PromptsToComplete(7, 6, 30);
+  const Samples samples = Samples::OfFixture(model);
+  // Only the last replicas get that prompt.
+  if (const std::span images = samples.views().front().images; !images.empty())
+    AddImage(images[0], 2 - images[0].start, *request.mutable_prompts(2)->mutable_images());
   const TemporaryFolder saved;
   std::vector<wire::Completion> before;
   std::vector<wire::Completion> after;
@@ -73,7 +77,7 @@ void ExpectUpdateToReachRollout(const std::string& model, const Mesh& policy, co
     Trial trial(Fixture(model), {policy});
     trial.StartRollout(rollout, bucket_bytes);
     before = trial.Generate(SplitSequences(request, rollout));
-    trial.Backward(Samples::OfFixture());
+    trial.Backward(samples);
     trial.Update();
     after = trial.Generate(SplitSequences(request, rollout));
     fs::copy(trial.ExportWeights(), saved.path());
@@ -84,7 +88,7 @@ void ExpectUpdateToReachRollout(const std::string& model, const Mesh& policy, co
 
   // Adam's first step is its rate or nothing for each weight, and rounding decides a few of them.
   Trial alone(Fixture(model), {});
-  alone.Backward(Samples::OfFixture());
+  alone.Backward(samples);
   alone.Update();
   EXPECT_LT(WorstError(ReadTensors(saved.path()), ReadTensors(alone.ExportWeights()), 1).first,
             1e-3);
@@ -93,6 +97,15 @@ void ExpectUpdateToReachRollout(const std::string& model, const Mesh& policy, co
 TEST(InMeshRollout, TiedEmbeddingsStayOneParameter) {
   ExpectUpdateToReachRollout("wide", {.dp = 2, .tp = 2, .zero = 3}, {.tp = 4}, 4096);
   ExpectUpdateToReachRollout("qwen2", {.dp = 4, .zero = 1}, {.dp = 2, .tp = 2, .zero = 3}, 1 << 20);
+}
+
+TEST(InMeshRollout, StagesExpertsAndTowersReachIt) {
+  ExpectUpdateToReachRollout("qwen3_moe", {.dp = 2, .tp = 2, .pp = 2, .ep = 4}, {.dp = 2, .tp = 4},
+                             4096);
+  ExpectUpdateToReachRollout("qwen3_moe", {.tp = 2, .ep = 2}, {.tp = 2}, 0);
+  ExpectUpdateToReachRollout("qwen3_vl_moe", {.dp = 4, .zero = 3, .ep = 2},
+                             {.dp = 2, .tp = 2, .zero = 3}, 1 << 20);
+  ExpectUpdateToReachRollout("qwen2_5_vl", {.pp = 3}, {.dp = 3, .zero = 3}, 1 << 20);
 }
 
 TEST(InMeshRollout, WeightsGetFromRandomLayoutsToRandomLayouts) {

@@ -68,9 +68,12 @@ Tensors ReadTensors(const fs::path& folder) {
   Tensors tensors;
   const WeightLayout layout(ValueOrThrow(ReadModelConfig(folder)));
   for (const auto& [name, stored] : ValueOrThrow(LocateWeights(folder, layout))) {
-    std::vector<float>& values = tensors[name] = std::vector<float>(stored.bytes / sizeof(float));
+    std::vector<float>& values = tensors[name];
+    const size_t before = values.size();
+    values.resize(before + stored.bytes / sizeof(float));
     const File file = ValueOrThrow(File::Open(stored.file, O_RDONLY));
-    EXPECT_EQ(ValueOrThrow(file.ReadAt(stored.offset, values.data(), stored.bytes)), stored.bytes);
+    EXPECT_EQ(ValueOrThrow(file.ReadAt(stored.offset, &values[before], stored.bytes)),
+              stored.bytes);
   }
   return tensors;
 }
@@ -93,15 +96,17 @@ std::string Describe(const Layout& layout) {
                       layout.bf16 ? ", bf16" : "", ", ", layout.token_budget, " tokens");
 }
 
-Trial::Trial(fs::path model, Layout layout) : model_(std::move(model)), layout_(layout) {
+Trial::Trial(fs::path model, Layout layout) : model_(std::move(model)), layout_(std::move(layout)) {
   wire::PolicyConfig config;
   *config.mutable_model() = Source();
   *config.mutable_mesh() =
-      ValueOrThrow(CreateMesh(ThisJob(), WideGang(), "policy", layout.mesh, Use::kTraining));
-  config.set_activation_checkpointing(layout.recompute);
+      ValueOrThrow(CreateMesh(ThisJob(), WideGang(), "policy", layout_.mesh, Use::kTraining));
+  config.set_activation_checkpointing(layout_.recompute);
+  config.set_freeze_vision(layout_.freeze_vision);
   config.mutable_optimizer()->set_lr(0.01);
+  config.mutable_optimizer()->set_weight_decay(0.01);
   config.mutable_optimizer()->set_grad_clip(1);
-  CallAll(Models::kStartPolicy, config, layout.mesh);
+  CallAll(Models::kStartPolicy, config, layout_.mesh);
 }
 
 Trial::~Trial() {

@@ -25,6 +25,7 @@ struct Layout {
   bool recompute = false;
   int64_t token_budget = 4096;
   bool bf16 = false;
+  bool freeze_vision = false;
 };
 
 std::string Describe(const Layout& layout);

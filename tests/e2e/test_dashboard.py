@@ -141,3 +141,18 @@ def test_promtool_accepts_the_metrics(cluster, product):
         f'job_curve{{job_id="{job}"',
     ]:
         assert f"\nrankherd_{line}" in metrics
+
+
+def test_a_rank_is_shown_with_its_place_along_each_axis(product, browser):
+    layout = [f"model={FIXTURES / 'qwen3_moe'}", "policy.parallel={dp: 2, pp: 2, ep: 2}", ENDLESS]
+    run = product.start("run", product.job, *layout, stderr=subprocess.DEVNULL)
+    browser.driver.get(next(line for line in run.stdout if line.startswith("dashboard")).split()[1])
+    wait_for(lambda: len(browser.texts(".bands .cell")) == 14)
+    assert browser.texts(".meshes span") == [
+        "policy dp 2 x pp 2, ep 2",
+        "reference dp 2 x pp 2, ep 2",
+        "rollout dp 4",
+    ]
+    browser.find("[data-actor='policy/2']").click()
+    assert "pp 1 · dp 0 · ep 0" in browser.text("#tip")
+    browser.photograph("axes")

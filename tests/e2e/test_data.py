@@ -37,7 +37,7 @@ def parquet(rows, **options):
 
 
 def read(path):
-    columns = Columns(KEYS, "any")
+    columns = Columns(KEYS, "any", reads_images=False)
     return [
         (columns.prompt(row), as_text(columns.answer(row))) for row in read_rows(path, "prompt")
     ]

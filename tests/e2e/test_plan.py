@@ -6,7 +6,14 @@ import shutil
 import pytest
 import torch
 from product import FIXTURES, ROOT
-from transformers import AutoModelForCausalLM, LlamaConfig, Qwen2Config, Qwen3Config
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    LlamaConfig,
+    Qwen2Config,
+    Qwen3Config,
+)
 
 GIB = 1 << 30
 QWEN3_8B = Qwen3Config(
@@ -83,6 +90,52 @@ def test_the_large_example_fits_its_gpus(product):
 
 
 @pytest.mark.parametrize(
+    ("example", "shape", "loader", "mesh"),
+    [
+        ("qwen2.5-32b-long", "qwen2.5-32b", AutoModelForCausalLM, "dp 8 x cp 2 x tp 8, sp"),
+        (
+            "qwen3-vl-30b-a3b-geometry",
+            "qwen3-vl-30b-a3b",
+            AutoModelForImageTextToText,
+            "dp 2 x tp 4 x pp 2, ep 8, sp, zero 1; stages of 24 + 24 layers; 16 of 128 experts a rank",
+        ),
+    ],
+)
+def test_so_do_the_larger_ones(product, example, shape, loader, mesh):
+    shape = ROOT / "examples/shapes" / shape
+    job = ["plan", ROOT / f"examples/{example}.yaml", f"model={shape}", "--gpu-memory=80"]
+    result = product.call(*job)
+    assert mesh in result.stdout
+    assert result.stderr == ""
+    with torch.device("meta"):
+        parameters = loader.from_config(AutoConfig.from_pretrained(shape)).num_parameters()
+    assert json.loads(product.call(*job, "--json").stdout)["parameters"] == parameters
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "cause"),
+    [
+        ("llama", "policy.parallel.pp=3", "pp is 3, and the model has 2 layers"),
+        ("llama", "policy.parallel={pp: 2, stage_layers: [2, 1]}", "adds up to 3"),
+        ("llama", "policy.parallel={dp: 2, ep: 2}", "the model has no experts"),
+        ("qwen3_moe", "policy.parallel={dp: 12, ep: 12}", "the model has 10 experts"),
+        ("qwen3_moe", "rollout.cuda_graphs=true", "cannot capture a model with experts"),
+    ],
+)
+def test_stages_and_experts_must_suit_the_model(product, model, layout, cause):
+    said = product.call("plan", product.job, f"model={FIXTURES / model}", layout, status=2).stderr
+    assert cause in said
+
+
+def test_an_open_dp_is_one_that_ep_divides(product):
+    layout = [
+        "resources={nodes: 1, slots_per_node: 14}",
+        "policy.parallel={dp: auto, pp: 2, ep: 3}",
+    ]
+    assert plan(product, f"model={FIXTURES / 'qwen3_moe'}", *layout)["roles"]["policy"]["dp"] == 6
+
+
+@pytest.mark.parametrize(
     ("layout", "cause"),
     [
         (["policy.parallel={dp: 2, tp: 3}"], "does not divide the model's 40 query heads"),
@@ -120,8 +173,9 @@ def test_run_and_submit_refuse_it_in_the_same_words(cluster, product):
         ["policy.parallel={tp: 2, cp: 2, sp: true, zero: 1}"],
         ["policy.parallel={cp: 6, zero: 3}", "policy.activation_checkpointing=true"],
         ["grpo.samples_per_prompt=64", "rollout.max_new_tokens=2", "rollout.top_p=0.9"],
+        ["policy.parallel={pp: 3, stage_layers: [3, 2, 1]}"],
     ],
-    ids=["offload", "mixed", "context", "samples"],
+    ids=["offload", "mixed", "context", "samples", "stages"],
 )
 def test_the_estimate_is_near_what_is_then_measured(product, layout):
     model = product.folder / "model"

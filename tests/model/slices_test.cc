@@ -14,7 +14,7 @@ namespace {
 
 class Slices : public TinyModel {
  protected:
-  static constexpr Partition kEight = {.tp = 4, .replicas = 2, .divided = true};
+  inline static const Partition kEight = {.tp = 4, .replicas = 2, .divided = true};
 
   static int64_t BytesReadSoFar() {
     std::string name;

@@ -12,7 +12,6 @@ class Training : public TinyModel {
   static Weights Gradients(const Weights& weights, const wire::BackwardRequest& request,
                            bool recompute = false, std::vector<size_t>* order = nullptr) {
     GradientSum gradients(weights.layout->config, Alone());
-    gradients.Reset(request.micro_batches_size());
     const auto loss = [&](const wire::MicroBatch& batch, const at::Tensor& logprobs,
                           const at::Tensor& entropy) {
       return GrpoLoss(logprobs, entropy, batch, request).total;
@@ -20,10 +19,8 @@ class Training : public TinyModel {
     const auto inspect = [&](size_t block, const at::Tensor& /*gradient*/) {
       if (order != nullptr) order->push_back(block);
     };
-    for (const wire::MicroBatch& batch : request.micro_batches())
-      ForwardAndBackward(weights, Alone(), batch, {request.temperature(), recompute, loss, inspect},
-                         gradients);
-    gradients.Finish();
+    ForwardAndBackward(weights, Alone(), request.micro_batches(),
+                       {request.temperature(), recompute, loss, inspect}, gradients);
     return gradients.sum();
   }
 
@@ -44,7 +41,7 @@ class Training : public TinyModel {
     }
   }
 
-  const Samples batch_ = Samples::OfFixture();
+  const Samples batch_ = Samples::OfFixture(std::get<0>(GetParam()));
 };
 
 TEST_P(Training, LogProbsAndLossAreThoseOfTransformers) {
@@ -90,7 +87,8 @@ TEST_P(Training, BlocksFinishLastToFirstEvenForAFiller) {
   *only.add_micro_batches() = *filler;
   std::vector<size_t> order;
   const Weights gradients = Gradients(Load(), only, false, &order);
-  EXPECT_THAT(order, ElementsAre(3, 2, 1, 0));
+  std::ranges::reverse(order);
+  EXPECT_EQ(order, gradients.layout->path);
   EXPECT_EQ(at::cat(gradients.blocks).norm().item<double>(), 0);
 }
 
@@ -122,6 +120,11 @@ TEST_P(Training, AnExportInShardsLoadsAsTheSameWeights) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, Training, EveryModelAndDevice(), ModelAndDeviceName);
+INSTANTIATE_TEST_SUITE_P(ExpertsAndTowers, Training,
+                         testing::Combine(testing::Values("qwen3_moe", "qwen2_5_vl", "qwen3_vl",
+                                                          "qwen3_vl_moe"),
+                                          testing::Values("cpu", "aten", "cuda:0")),
+                         ModelAndDeviceName);
 
 TEST(Loss, AHugeLogRatioGivesNoNanOnALiveTokenOrAnIdleOne) {
   wire::MicroBatch batch;

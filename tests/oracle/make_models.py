@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from replay import grpo_loss, score_response
+from replay import grpo_loss, load_model, score_response
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
@@ -109,11 +109,11 @@ def respell_as_version_4(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
-def make_batch():
+def make_batch(shapes=((7, [5, 1, 9]), (1, [3, 4]), (70, [12, 2, 6]))):
     """Ragged groups. The old and reference log-probs put tokens on every branch of the loss."""
     draw = random.Random(0)
     groups = []
-    for prompt_length, lengths in [(7, [5, 1, 9]), (1, [3, 4]), (70, [12, 2, 6])]:
+    for prompt_length, lengths in shapes:
         samples = [
             {
                 "response": [draw.randrange(300) for _ in range(length)],
@@ -128,13 +128,18 @@ def make_batch():
     return {"temperature": 0.7, "clip_low": 0.2, "clip_high": 0.3, "kl_coef": 0.1, "groups": groups}
 
 
-def save_expected(folder, batch):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def save_expected(folder, batch, processed=None):
+    """For a model with a tower, `processed` has its processor's result for each group."""
+    model = load_model(folder)
     logprobs, entropies, losses = [], [], []
-    for group in batch["groups"]:
+    for index, group in enumerate(batch["groups"]):
         for sample in group["samples"]:
             picked, entropy = score_response(
-                model, group["prompt"], sample["response"], batch["temperature"]
+                model,
+                group["prompt"],
+                sample["response"],
+                batch["temperature"],
+                processed and processed[index],
             )
             old, ref, advantage = (
                 torch.tensor(sample[key]) for key in ("old_logprobs", "ref_logprobs", "advantage")

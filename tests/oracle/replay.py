@@ -11,20 +11,50 @@ import json
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import torch
 import yaml
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, get_scheduler
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    get_scheduler,
+)
 
 
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
 
 
-def score_response(model, prompt, response, temperature):
-    """The log-prob of each of its tokens, and the entropy where each was drawn."""
-    logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+def load_model(folder):
+    """It must use every weight that is there, and need no other."""
+    sees = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def logits_of(model, prompt, response, processed):
+    tokens = torch.tensor([prompt + response])
+    if not hasattr(model.config, "vision_config"):
+        return model(tokens).logits[0]
+    assert processed["input_ids"].tolist() == [prompt]
+    kinds = torch.nn.functional.pad(processed["mm_token_type_ids"], (0, len(response)))
+    images = {key: processed.get(key) for key in ("pixel_values", "image_grid_thw")}
+    # transformers finds the images' places by their token, which a response may also have drawn.
+    mask = (kinds == 1)[..., None].expand(-1, -1, model.config.text_config.hidden_size)
+    with mock.patch.object(model.model, "get_placeholder_mask", return_value=(mask, None)):
+        return model(tokens, mm_token_type_ids=kinds, **images).logits[0]
+
+
+def score_response(model, prompt, response, temperature, processed=None):
+    """The log-prob of each of its tokens, and the entropy where each was drawn.
+
+    For a model with a tower, `processed` is what its processor makes of the prompt.
+    """
+    logits = logits_of(model, prompt, response, processed)[len(prompt) - 1 : -1]
     table = (logits / temperature).log_softmax(-1)
     entropies = -(table.exp() * table).sum(-1)
     return table[range(len(response)), response], entropies
@@ -32,7 +62,7 @@ def score_response(model, prompt, response, temperature):
 
 def gradient_error(model, norm, folder):
     """The largest of any parameter, relative to its norm or a thousandth of the whole's."""
-    logged = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+    logged = load_model(folder).state_dict()
     errors = [
         (logged[name] - p.grad).norm() / p.grad.norm().clamp(min=norm.item() / 1000)
         for name, p in model.named_parameters()
@@ -102,14 +132,19 @@ class Replay:
 class Trainer:
     """Trains on a run's samples, and notes in `result` how far the run's own figures are."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, processed):
+        self.processed = processed
         self.folder = folder
         self.job = job = yaml.safe_load((folder / "job.yaml").read_text())
-        self.policy = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+        self.policy = load_model(job["model"])
         self.reference = copy.deepcopy(self.policy)
         settings = job["optimizer"]
+        frozen = job["policy"].get("freeze_vision")
+        self.trained = [
+            p for n, p in self.policy.named_parameters() if not (frozen and "visual" in n)
+        ]
         self.optimizer = torch.optim.AdamW(
-            self.policy.parameters(), lr=settings["lr"], weight_decay=settings["weight_decay"]
+            self.trained, lr=settings["lr"], weight_decay=settings["weight_decay"]
         )
         name = settings["schedule"].replace("constant", "constant_with_warmup")
         self.schedule = get_scheduler(name, self.optimizer, settings["warmup_steps"], job["steps"])
@@ -119,7 +154,10 @@ class Trainer:
 
     def score(self, model, sample):
         temperature = self.job["rollout"]["temperature"]
-        return score_response(model, sample["prompt_ids"], sample["response_ids"], temperature)
+        processed = self.processed and self.processed[sample["row"]]
+        return score_response(
+            model, sample["prompt_ids"], sample["response_ids"], temperature, processed
+        )
 
     @torch.no_grad()
     def prepare(self, group):
@@ -145,7 +183,12 @@ class Trainer:
     def update(self, samples):
         """Returns the gradient's norm and the mean entropy."""
         job, policy = self.job, self.policy
-        self.optimizer.zero_grad()
+        # A weight that no sample reaches still decays.
+        policy.requires_grad_(False)
+        for parameter in policy.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        for parameter in self.trained:
+            parameter.requires_grad_()
         tokens = sum(len(sample["response_ids"]) for sample in samples)
         entropy = 0
         for sample in samples:
@@ -184,17 +227,18 @@ class Trainer:
         self.result.note("grad_norm_error", metrics["actor/grad_norm"] / norm, 1.0)
 
 
-def replay(folder):
+def replay(folder, processed=None):
+    """For a model with a tower, `processed` has its processor's result for each row of the data."""
     folder = Path(folder)
-    trainer = Trainer(folder)
+    trainer = Trainer(folder, processed)
     steps = itertools.groupby(read_lines(folder / "samples.jsonl"), lambda s: s["step"])
     for (_, samples), metrics in zip(steps, read_lines(folder / "metrics.jsonl"), strict=True):
         trainer.step(samples, metrics)
     return trainer.result
 
 
-def assert_replays(folder, steps=3):
-    result = replay(folder)
+def assert_replays(folder, steps=3, processed=None):
+    result = replay(folder, processed)
     assert len(result.grad_norms) == steps
     assert min(result.grad_norms) > 0
     assert result.grad_norm_error < 1e-3

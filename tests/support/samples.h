@@ -4,6 +4,7 @@
 #include <deque>
 #include <vector>
 
+#include "absl/strings/escaping.h"
 #include "plan/batch_plan.h"
 #include "plan/json_file.h"
 #include "rankherd/wire/actors.pb.h"
@@ -13,11 +14,18 @@ namespace rankherd {
 
 class Samples {
  public:
-  // tests/fixtures/batch.json
-  static Samples OfFixture() {
+  // Those that the fixture `model` was scored on.
+  static Samples OfFixture(const std::string& model = "") {
     Samples samples;
-    for (const nlohmann::json& group : Json()["groups"]) {
+    const nlohmann::json batch = ValueOrThrow(ReadJsonObject(Fixture(
+        Exists(Fixture(model) / "preprocessor_config.json") ? "pictures.json" : "batch.json")));
+    for (const nlohmann::json& group : batch["groups"]) {
       const std::span<const int32_t> prompt = samples.tokens_.emplace_back(group["prompt"]);
+      std::vector<PromptImage>& images = samples.images_.emplace_back();
+      for (const nlohmann::json& image : group.value("images", nlohmann::json())) {
+        images.push_back({image["start"], image["rows"], image["columns"]});
+        absl::Base64Unescape(image["pixels"].get<std::string>(), &images.back().pixels);
+      }
       for (const nlohmann::json& sample : group["samples"]) {
         samples.Add(prompt, sample["response"], sample["advantage"], sample["old_logprobs"],
                     sample["ref_logprobs"]);
@@ -39,8 +47,13 @@ class Samples {
   Samples() = default;
   Samples(Samples&&) = default;
 
-  // A prompt, and a response of each length.
-  void AddGroup(Dice& dice, int prompt_length, const std::vector<int>& response_lengths) {
+  // A prompt, and a response of each length. `images` get random pixels, for the fixtures' towers.
+  void AddGroup(Dice& dice, int prompt_length, const std::vector<int>& response_lengths,
+                std::vector<PromptImage> images = {}) {
+    for (PromptImage& image : images_.emplace_back(std::move(images))) {
+      image.pixels.resize(size_t{3} * 8 * 8 * image.rows * image.columns);
+      for (char& value : image.pixels) value = static_cast<char>(dice.Roll(0, 255));
+    }
     const auto tokens = [&](int count) {
       std::vector<int32_t> drawn(count);
       for (int32_t& token : drawn) token = dice.Roll(0, 299);
@@ -100,11 +113,14 @@ class Samples {
                       .response = tokens_.emplace_back(std::move(response)),
                       .advantage = advantage,
                       .old_logprobs = floats_.emplace_back(std::move(old_logprobs)),
-                      .ref_logprobs = floats_.emplace_back(std::move(ref_logprobs))});
+                      .ref_logprobs = floats_.emplace_back(std::move(ref_logprobs)),
+                      .images = images_.back()});
   }
 
   std::deque<std::vector<int32_t>> tokens_;
   std::deque<std::vector<float>> floats_;
+  // By group.
+  std::deque<std::vector<PromptImage>> images_;
   std::vector<SampleView> views_;
 };
 

@@ -46,6 +46,35 @@ TEST_F(ModelFiles, AFeatureThatIsNotImplementedIsRefusedByName) {
               testing::ContainsRegex("config.json:[0-9]+: hidden_act"));
 }
 
+TEST_F(ModelFiles, SoIsOneOfATowerOrOfExperts) {
+  const std::vector<std::pair<std::string, std::string>> features = {
+      {R"({"text_config": {"num_experts_per_tok": 17}})", "text_config.num_experts_per_tok must"},
+      {R"({"text_config": {"shared_expert_intermediate_size": 8}})", "shared_expert"},
+      {R"({"text_config": {"rope_parameters": {"mrope_section": [8]}}})", "three counts"},
+      {R"({"vision_config": {"hidden_act": "relu"}})", "vision_config.hidden_act"},
+      {R"({"vision_config": {"deepstack_visual_indexes": [0, 3]}})", "stay below depth"},
+      {R"({"vision_config": {"out_hidden_size": 32}})", "the decoder's hidden_size"},
+      {R"({"vision_config": {"patch_size": 2}})", "preprocessor_config.json"},
+      {R"({"quantization_config": {"bits": 4}})", "quantization_config"},
+      {R"({"text_config": {"moe_intermediate_size": 4}})", "gate_up_proj has shape"},
+  };
+  EXPECT_OK(Open("qwen3_vl_moe"));
+  for (const auto& [changes, message] : features)
+    EXPECT_THAT(Open("qwen3_vl_moe", changes), FailsWith(message));
+}
+
+TEST_F(ModelFiles, AProcessorsOwnFileWinsOverThatForItsImages) {
+  ASSERT_OK(Open("qwen3_vl"));
+  const auto most_pixels = [&] {
+    return ValueOrThrow(ReadModelConfig(folder_.path()))
+        .vision.value_or(VisionConfig())
+        .images.max_pixels;
+  };
+  EXPECT_EQ(most_pixels(), 2048);
+  folder_.Write("processor_config.json", R"({"image_processor": {"max_pixels": 512}})");
+  EXPECT_EQ(most_pixels(), 512);
+}
+
 TEST_F(ModelFiles, NotesAndFeaturesThatAreSwitchedOffAreAccepted) {
   EXPECT_OK(Open("qwen2", R"({"unsloth_version": "1", "use_mrope": false, "pretraining_tp": 1,
                               "use_sliding_window": true, "max_window_layers": 2})"));

@@ -13,24 +13,38 @@ namespace {
 
 ModelConfig RandomModel(Dice& dice) {
   const int64_t kv_heads = 1 << dice.Roll(0, 2);
-  return {.vocab_size = dice.Roll(1, 30),
-          .hidden_size = dice.Roll(1, 9),
-          .intermediate_size = dice.Roll(1, 20),
-          .layers = dice.Roll(1, 2),
-          .heads = kv_heads * dice.Roll(1, 6),
-          .kv_heads = kv_heads,
-          .head_dim = 2,
-          .tied_embeddings = dice.Roll(0, 1) == 1,
-          .qkv_bias = true,
-          .attention_output_bias = true,
-          .mlp_bias = dice.Roll(0, 1) == 1,
-          .qk_norm = true,
-          .rope = {}};
+  ModelConfig model = {.vocab_size = dice.Roll(1, 30),
+                       .hidden_size = dice.Roll(1, 9),
+                       .intermediate_size = dice.Roll(1, 20),
+                       .layers = dice.Roll(1, 3),
+                       .heads = kv_heads * dice.Roll(1, 6),
+                       .kv_heads = kv_heads,
+                       .head_dim = 2,
+                       .tied_embeddings = dice.Roll(0, 1) == 1,
+                       .qkv_bias = true,
+                       .attention_output_bias = true,
+                       .mlp_bias = dice.Roll(0, 1) == 1,
+                       .qk_norm = true,
+                       .rope = {}};
+  if (dice.Roll(0, 1) == 1)
+    model.experts = {.count = dice.Roll(1, 9), .intermediate_size = dice.Roll(1, 4), .layers = {0}};
+  if (dice.Roll(0, 1) == 1) {
+    model.vision = {.layers = 1,
+                    .hidden_size = 2,
+                    .intermediate_size = 3,
+                    .patch = 1,
+                    .merge = 2,
+                    .frames = 1,
+                    .deep_layers = {0}};
+  }
+  return model;
 }
 
 Partition RandomPartition(Dice& dice, const ModelConfig& model) {
   Partition partition = {dice.Roll(1, 12), dice.Roll(1, 5), dice.Roll(0, 1) == 1};
   while (!SuitsModel(partition.tp, model)) --partition.tp;
+  partition.pp = dice.Roll(1, static_cast<int>(model.layers));
+  for (partition.ep = dice.Roll(1, 6); partition.stage_ranks() % partition.ep != 0;) --partition.ep;
   return partition;
 }
 
@@ -70,8 +84,12 @@ TEST(Sharding, EachElementHasAPlaceOfItsOwnOnAsManyRanksAsItsLayoutSays) {
     EXPECT_EQ(holders.size(), CountElements(WeightLayout(model).HeldSlices()));
     const WeightLayout first(model, partition);
     for (const auto& [element, count] : holders) {
-      ASSERT_EQ(count, first.tensors[std::get<0>(element)].copies *
-                           (partition.divided ? 1 : partition.replicas));
+      const ShardedTensor& tensor = first.tensors[std::get<0>(element)];
+      const size_t block = tensor.slice.buffer;
+      const bool on_both_ends =
+          model.tied_embeddings && partition.pp > 1 && block == first.embedding_block;
+      ASSERT_EQ(count, tensor.copies * (partition.divided ? 1 : first.blocks[block].replicas) *
+                           (on_both_ends ? 2 : 1));
     }
   }
 }
@@ -124,6 +142,11 @@ TEST(Sharding, GroupsAreNamedForTheirRoleAndAxis) {
   EXPECT_THAT(full.at("r.tp.3"), ElementsAre(6, 7));
   EXPECT_THAT(full.at("r.cp.3"), ElementsAre(5, 7));
   EXPECT_THAT(full.at("r.dp.1"), ElementsAre(1, 3, 5, 7));
+  const auto staged = groups({.dp = 4, .pp = 2, .ep = 2}, Use::kTraining);
+  EXPECT_THAT(staged.at("r.dp.1"), ElementsAre(4, 5, 6, 7));
+  EXPECT_THAT(staged.at("r.ep.3"), ElementsAre(6, 7));
+  EXPECT_THAT(staged.at("r.edp.3"), ElementsAre(5, 7));
+  EXPECT_THAT(staged.at("r.pp.1"), ElementsAre(1, 5));
   EXPECT_THAT(groups({.dp = 3}, Use::kTraining), ElementsAre(testing::Key("r.dp")));
   EXPECT_THAT(groups({.dp = 3, .zero = 2}, Use::kForward), IsEmpty());
 }

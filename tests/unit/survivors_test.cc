@@ -25,12 +25,21 @@ TEST(Survivors, EachTensorParallelShardIsRefilledFromAReplicaThatHasIt) {
       SalvageOf({.dp = 2, .tp = 2}, 7, {kLost, 7, 7, kLost}).value_or(Salvage());
   EXPECT_EQ(salvage.state.step(), 7);
   EXPECT_EQ(salvage.lost_ranks, 2);
-  EXPECT_THAT(salvage.refill.sources(), testing::ElementsAre(1, 0));
+  EXPECT_THAT(salvage.refill.sources(), testing::ElementsAre(1, 0, 1, 0));
+}
+
+TEST(Survivors, StagesAndExpertsHaveReplicasOfTheirOwn) {
+  const Mesh mesh = {.dp = 4, .pp = 2, .ep = 2};
+  const Salvage salvage = SalvageOf(mesh, 7, {7, 7, 7, 7, 7, 7, kLost, 7}).value_or(Salvage());
+  EXPECT_THAT(salvage.refill.sources(), testing::ElementsAre(-1, -1, -1, -1, 3, 3, 3, 3));
+  EXPECT_THAT(salvage.refill.expert_sources(), testing::ElementsAre(-1, -1, -1, -1, 0, -1, 0, -1));
+  EXPECT_FALSE(SalvageOf(mesh, 7, {7, 7, 7, 7, kLost, 7, kLost, 7}));
+  EXPECT_FALSE(SalvageOf({.pp = 2}, 7, {7, kLost}));
 }
 
 TEST(Survivors, ARankThatHasMovedPastTheStepIsNoSource) {
   EXPECT_THAT(SalvageOf({.dp = 3}, 7, {7, 8, kLost}).value_or(Salvage()).refill.sources(),
-              testing::ElementsAre(0));
+              testing::ElementsAre(0, 0, 0));
   EXPECT_FALSE(SalvageOf({.dp = 2}, 7, {8, kLost}));
 }
 

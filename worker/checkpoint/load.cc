@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <ranges>
+
 #include "common/file.h"
 #include "common/log.h"
 #include "common/python.h"
@@ -13,6 +15,8 @@ namespace rankherd {
 namespace {
 
 constexpr int64_t kLoadChunkElements = 1 << 22;
+
+Box Transposed(const Box& box) { return {box.column, box.columns, box.row, box.rows}; }
 
 // `target` is the `box` of a tensor whose rows have `width` elements.
 absl::Status ReadInto(const TensorInFile& stored, int64_t width, const Box& box,
@@ -61,15 +65,21 @@ absl::StatusOr<fs::path> LocalModelFolder(const wire::ModelSource& source) {
 absl::Status LoadInto(const Weights& weights, const fs::path& folder) {
   RH_ASSIGN(const auto stored, LocateWeights(folder, *weights.layout));
   for (const Slice& slice : weights.layout->HeldSlices()) {
-    const ShardedTensor& tensor = weights.layout->tensors[slice.tensor];
-    RH_TRY(ReadInto(stored.at(tensor.name), tensor.whole().columns, slice.box,
-                    ViewOf(weights.blocks, slice)));
+    const auto [first, end] = stored.equal_range(weights.layout->tensors[slice.tensor].name);
+    for (const auto& [name, part] : std::ranges::subrange(first, end)) {
+      Box box = Intersection(slice.box, part.box);
+      if (box.elements() == 0) continue;
+      const at::Tensor target = ViewOf(weights.blocks, slice.Narrowed(box));
+      box.row -= part.box.row;
+      RH_TRY(part.transposed ? ReadInto(part, part.box.rows, Transposed(box), target.t())
+                             : ReadInto(part, part.box.columns, box, target));
+    }
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<Weights> LoadWeights(const fs::path& folder, at::TensorOptions options,
-                                    Partition partition, int rank) {
+                                    const Partition& partition, int rank) {
   RH_ASSIGN(ModelConfig config, ReadModelConfig(folder));
   Weights weights = Weights::Zeros(WeightLayout(std::move(config), partition, rank), options);
   RH_TRY(LoadInto(weights, folder));

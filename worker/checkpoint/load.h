@@ -21,6 +21,6 @@ absl::Status LoadInto(const Weights& weights, const std::filesystem::path& folde
 
 // The result has version 0.
 absl::StatusOr<Weights> LoadWeights(const std::filesystem::path& folder, at::TensorOptions options,
-                                    Partition partition = {}, int rank = 0);
+                                    const Partition& partition = {}, int rank = 0);
 
 }  // namespace rankherd

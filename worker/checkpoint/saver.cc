@@ -16,7 +16,7 @@ constexpr int64_t kElementsPerTransfer = 1 << 22;
 std::vector<Slice> SlicesToSave(const WeightLayout& layout) {
   std::vector<Slice> slices = layout.HeldSlices();
   std::erase_if(slices, [&](const Slice& slice) {
-    return layout.rank % layout.tensors[slice.tensor].copies != 0;
+    return layout.rank % layout.tensors[slice.tensor].copies != 0 || layout.IsSpare(slice.buffer);
   });
   return slices;
 }
@@ -67,7 +67,7 @@ std::vector<Slice> InTransfers(const std::vector<Slice>& slices) {
 
 Saver::Saver(const WeightLayout& layout, HostMemory& host) {
   Partition shared = layout.partition;
-  shared.divided = shared.replicas > 1;
+  shared.divided = true;
   const WeightLayout own(layout.config, shared, layout.rank);
   while (snapshot_.size() < kSavedStates.size()) snapshot_.push_back(host.Zeros(own, at::kFloat));
 }

@@ -78,10 +78,9 @@ at::Tensor TrialGradient(at::Device device, at::ScalarType type) {
   };
   const auto inspect = [](size_t /*block*/, const at::Tensor& /*gradient*/) {};
   GradientSum gradients(config, alone);
-  gradients.Reset(1);
-  ForwardAndBackward(weights, alone, TrialBatch(config.vocab_size),
-                     {.loss = loss, .inspect = inspect}, gradients);
-  gradients.Finish();
+  MicroBatches batches;
+  batches.Add(TrialBatch(config.vocab_size));
+  ForwardAndBackward(weights, alone, batches, {.loss = loss, .inspect = inspect}, gradients);
   return at::cat(gradients.sum().blocks).cpu();
 }
 

@@ -2,24 +2,7 @@
 
 #include <algorithm>
 
-#include "worker/model/device.h"
-
 namespace rankherd {
-
-Rotary::Rotary(const Rope& rope, at::TensorOptions options)
-    : rope_(rope),
-      type_(options.dtype().toScalarType()),
-      frequencies_(ToTensor(rope.frequencies, options.dtype(at::kFloat))) {}
-
-Rotation Rotary::At(const at::Tensor& positions) const {
-  at::Tensor by_pair = positions.t().to(at::kFloat);  // [tokens, 1 or pairs]
-  if (positions.size(0) > 1)
-    by_pair = by_pair.repeat_interleave(ToIndex(rope_.sections, positions.device()), 1);
-  const at::Tensor angles = (by_pair * frequencies_).contiguous().unsqueeze(1);
-  const at::Tensor cos = angles.cos() * rope_.attention_factor;
-  const at::Tensor sin = angles.sin() * rope_.attention_factor;
-  return {at::cat({cos, cos}, -1).to(type_), at::cat({-sin, sin}, -1).to(type_)};
-}
 
 Decoder::TokenRows Decoder::RowsOf(const at::Tensor& tokens) const {
   const at::Tensor shifted = tokens - layout_.first_token();
@@ -75,10 +58,11 @@ at::Tensor Decoder::GatedMlp(const std::string& label, const BlockParams& layer,
 
 at::Tensor Decoder::Layer(size_t block, const BlockParams& layer, const at::Tensor& stream,
                           const Rotation& rotation, Attend attend) const {
-  const std::string& name = layout_.blocks[block].name;
+  const BlockLayout& own = layout_.blocks[block];
+  if (own.kind == BlockLayout::Kind::kExperts) return stream + experts_(own.name, layer, stream);
   const at::Tensor mixed =
-      stream + SelfAttention(name + ".attention", layer, stream, rotation, attend);
-  return mixed + GatedMlp(name + ".mlp", layer, mixed);
+      stream + SelfAttention(own.name + ".attention", layer, stream, rotation, attend);
+  return own.ends_layer ? mixed + GatedMlp(own.name + ".mlp", layer, mixed) : mixed;
 }
 
 at::Tensor Decoder::Head(const BlockParams& head, const at::Tensor& stream,

@@ -1,30 +1,16 @@
-// The arithmetic of a Llama, Qwen2 or Qwen3 decoder, the same for training and for generation.
+// The arithmetic of a decoder, the same for training and for generation.
 #pragma once
 
 #include <cstddef>
 #include <string>
 
 #include "absl/functional/function_ref.h"
+#include "worker/model/experts.h"
+#include "worker/model/rotary.h"
 #include "worker/model/weights.h"
-#include "worker/ops/pointwise.h"
 #include "worker/parallel/tensor_parallel.h"
 
 namespace rankherd {
-
-// A model's rotary frequencies, on its device.
-class Rotary {
- public:
-  // `options` are those of the queries.
-  Rotary(const Rope& rope, at::TensorOptions options);
-
-  // positions: [coordinates, tokens]
-  Rotation At(const at::Tensor& positions) const;
-
- private:
-  const Rope& rope_;
-  const at::ScalarType type_;
-  const at::Tensor frequencies_;
-};
 
 // Takes queries [tokens, heads, dim] and keys and values [tokens, kv_heads, dim], and returns the
 // queries' shape. It decides which token sees which.
@@ -34,7 +20,8 @@ using Attend =
 // One tensor-parallel rank's part. `stream` is as tensor_parallel.h describes it.
 class Decoder {
  public:
-  Decoder(const WeightLayout& layout, const DeviceMesh& mesh) : layout_(layout), parallel_(mesh) {}
+  Decoder(const WeightLayout& layout, const DeviceMesh& mesh)
+      : layout_(layout), parallel_(mesh), experts_(layout, mesh) {}
 
   const WeightLayout& layout() const { return layout_; }
   const Group& ranks() const { return parallel_.ranks(); }
@@ -45,6 +32,7 @@ class Decoder {
   void EmbedBackward(const at::Tensor& tokens, const at::Tensor& stream_gradient,
                      const BlockParams& gradients) const;
 
+  // For a layer's block, or that of its experts.
   at::Tensor Layer(size_t block, const BlockParams& layer, const at::Tensor& stream,
                    const Rotation& rotation, Attend attend) const;
 
@@ -72,6 +60,7 @@ class Decoder {
 
   const WeightLayout& layout_;
   const TensorParallel parallel_;
+  const ExpertMixture experts_;
 };
 
 }  // namespace rankherd

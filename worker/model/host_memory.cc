@@ -39,6 +39,7 @@ HostMemory::HostMemory(std::shared_ptr<PagePinner> pinner, const wire::HostUse& 
       budget_bytes_(use.has_pinned_bytes() ? use.pinned_bytes() : TotalMemory(at::kCPU) / 32) {}
 
 at::Tensor HostMemory::Allocate(int64_t elements, at::ScalarType type) {
+  if (elements == 0) return at::empty({0}, type);
   const size_t bytes = elements * c10::elementSize(type);
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);

@@ -20,9 +20,12 @@ at::Tensor ViewOf(std::span<const at::Tensor> buffers, const Slice& slice) {
                            buffer.storage_offset() + slice.offset);
 }
 
-void FreeMemoryOf(const at::Tensor& buffer) { buffer.storage().unsafeGetStorageImpl()->reset(); }
+void FreeMemoryOf(const at::Tensor& buffer) {
+  if (buffer.numel() > 0) buffer.storage().unsafeGetStorageImpl()->reset();
+}
 
 void GiveMemoryTo(const at::Tensor& buffer) {
+  if (buffer.numel() == 0) return;
   buffer.storage().set_data_ptr_noswap(buffer.storage().allocator()->allocate(buffer.nbytes()));
   buffer.storage().set_nbytes(buffer.nbytes());
 }
@@ -34,7 +37,7 @@ Weights Weights::Zeros(WeightLayout layout, at::TensorOptions options) {
   return weights;
 }
 
-Weights Weights::ViewAs(Partition partition) const {
+Weights Weights::ViewAs(const Partition& partition) const {
   Weights view = *this;
   if (partition == layout->partition) return view;
   view.layout = std::make_shared<WeightLayout>(layout->config, partition, layout->rank);

@@ -41,13 +41,14 @@ struct Weights {
   static Weights Zeros(WeightLayout layout, at::TensorOptions options);
 
   // This rank's part of these buffers under `partition`, which is theirs or divides them.
-  Weights ViewAs(Partition partition) const;
+  Weights ViewAs(const Partition& partition) const;
 
   // Unless they are divided, in which case BlockFetcher gathers them.
   BlockParams Block(size_t index) const { return {layout->blocks[index], blocks[index]}; }
   at::TensorOptions options() const { return blocks.front().options(); }
 
   std::shared_ptr<const WeightLayout> layout;
+  // Those of other stages are empty.
   std::vector<at::Tensor> blocks;
   // The count of updates applied, or -1 while the buffers hold no version whole.
   int64_t version = -1;

@@ -65,6 +65,20 @@ at::Tensor MultiplyByRows(const at::Tensor& x, const at::Tensor& weight) {
   return SuitsOneDnn(x, weight.size(0)) ? MultiplyByOneDnn(x, weight) : x.mm(weight.t());
 }
 
+// Calls `visit` with each run's rows of `x` and `y`, and its matrix of `matrices`.
+void ForEachRun(
+    const std::vector<int64_t>& runs, const at::Tensor& x, const at::Tensor& y,
+    const at::Tensor& matrices,
+    absl::FunctionRef<void(const at::Tensor&, const at::Tensor&, const at::Tensor&)> visit) {
+  const int64_t height = matrices.size(0) / std::ssize(runs);
+  int64_t first = 0;
+  for (int64_t run = 0; run < std::ssize(runs); first += runs[run++]) {
+    if (runs[run] == 0) continue;
+    visit(x.narrow(0, first, runs[run]), y.narrow(0, first, runs[run]),
+          matrices.narrow(0, run * height, height));
+  }
+}
+
 }  // namespace
 
 at::Tensor Multiply(const at::Tensor& left, const at::Tensor& right) {
@@ -103,6 +117,29 @@ at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& 
     return found;
   };
   return WithPullback(product, inputs, pullback);
+}
+
+at::Tensor LinearByRuns(const Operand& x, const at::Tensor& weights,
+                        const std::vector<int64_t>& runs) {
+  const at::Tensor product =
+      at::empty({x.value.size(0), weights.size(0) / std::ssize(runs)}, x.value.options());
+  ForEachRun(runs, Detached(x.value), product, Detached(weights),
+             [](const at::Tensor& from, const at::Tensor& to, const at::Tensor& matrix) {
+               to.copy_(MultiplyByRows(from, matrix));
+             });
+  const auto pullback = [again = x.again, weights, runs](const at::Tensor& gradient) {
+    const at::Tensor found = at::empty({gradient.size(0), weights.size(1)}, gradient.options());
+    ForEachRun(runs, gradient, found, Detached(weights),
+               [](const at::Tensor& from, const at::Tensor& to, const at::Tensor& matrix) {
+                 to.copy_(Multiply(from, matrix));
+               });
+    ForEachRun(runs, gradient, again(), weights.grad(),
+               [](const at::Tensor& of_output, const at::Tensor& input, const at::Tensor& sum) {
+                 AddProduct(sum, of_output.t(), input);
+               });
+    return std::vector{found, at::Tensor()};
+  };
+  return WithPullback(product, {x.value, weights}, pullback);
 }
 
 }  // namespace rankherd

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <vector>
 
 #include "collectives/torch.h"
 #include "worker/ops/pullback.h"
@@ -28,5 +29,10 @@ struct Operand {
 // gives autograd no gradient for the weight.
 // x: [tokens, in]; weight: [out, in]; bias: [out], or undefined
 at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias);
+
+// The same with a matrix for each run of rows, and no bias. A run may be empty.
+// runs: their lengths; weights: [runs * out, in]
+at::Tensor LinearByRuns(const Operand& x, const at::Tensor& weights,
+                        const std::vector<int64_t>& runs);
 
 }  // namespace rankherd

@@ -1,25 +1,30 @@
 #include "worker/parallel/block_fetcher.h"
 
-#include <algorithm>
-#include <numeric>
-#include <utility>
+#include <ranges>
 
 #include "common/agent_link.h"
 
 namespace rankherd {
 
-BlockFetcher::BlockFetcher(const Weights& weights, Group replicas, Pass pass)
-    : weights_(weights), replicas_(std::move(replicas)), buffers_(weights.blocks.size()) {
+BlockFetcher::BlockFetcher(const Weights& weights, const DeviceMesh& mesh, Pass pass)
+    : weights_(weights), mesh_(mesh) {
   const WeightLayout& layout = *weights.layout;
   if (!layout.partition.divided) return;
-  order_.resize(layout.blocks.size());
-  std::iota(order_.begin(), order_.end(), 0);
-  order_.push_back(layout.unembedding_block());
-  if (pass == Pass::kForwardAndBackward) {
-    for (size_t block = layout.head_block(); block >= 1; --block) order_.push_back(block);
+  const auto add = [&](size_t block) {
+    if (layout.Divides(block) && (order_.empty() || order_.back() != block))
+      order_.push_back(block);
+  };
+  for (const size_t block : layout.path) {
+    if (pass != Pass::kForwardWithoutTower || !layout.blocks[block].in_tower()) add(block);
   }
-  order_.erase(std::ranges::unique(order_).begin(), order_.end());
-  StartNext();
+  if (layout.is_last_stage()) add(layout.unembedding_block());
+  for (const size_t block : std::views::reverse(layout.path)) {
+    if (pass == Pass::kForwardAndBackward && block != layout.embedding_block &&
+        !layout.blocks[block].frozen)
+      add(block);
+  }
+  buffers_.resize(layout.blocks.size());
+  if (!order_.empty()) StartNext();
 }
 
 void BlockFetcher::StartNext() {
@@ -30,14 +35,14 @@ void BlockFetcher::StartNext() {
   } else {
     buffers_[block] = at::empty({layout.elements}, weights_.options());
   }
-  arrival_ =
-      replicas_.StartAllGather(buffers_[block], weights_.blocks[block], layout.name + ".weights");
+  arrival_ = mesh_.ReplicasOf(layout).StartAllGather(buffers_[block], weights_.blocks[block],
+                                                     layout.name + ".weights");
 }
 
 BlockParams BlockFetcher::Fetch(size_t block) {
   // Every pass comes by here for each block, also one that makes no collective.
   if (AgentLink::interrupted()) throw StatusError(absl::AbortedError("the job is recovering"));
-  if (order_.empty()) return weights_.Block(block);
+  if (!weights_.layout->Divides(block)) return weights_.Block(block);
   if (next_ == 0 || order_[next_ - 1] != block) {
     TORCH_INTERNAL_ASSERT(next_ < order_.size() && order_[next_] == block);
     arrival_.Wait();

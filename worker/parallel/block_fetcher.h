@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "worker/model/weights.h"
-#include "worker/parallel/group.h"
+#include "worker/parallel/device_mesh.h"
 
 namespace rankherd {
 
@@ -14,12 +14,14 @@ namespace rankherd {
 // its first use is good for backward.
 class BlockFetcher {
  public:
-  enum class Pass : uint8_t { kForward, kForwardAndBackward };
+  enum class Pass : uint8_t { kForwardWithoutTower, kForward, kForwardAndBackward };
 
-  BlockFetcher(const Weights& weights, Group replicas, Pass pass);
+  // Both must outlive it.
+  BlockFetcher(const Weights& weights, const DeviceMesh& mesh, Pass pass);
 
-  // In the order of the pass, which is: the embedding, each layer, the head, and the block with the
-  // unembedding; for backward then the head and each layer again. Asking twice in a row is free.
+  // In the order of the pass, which is: the stage's path, and on the last stage the block with the
+  // unembedding; for backward then the path in reverse, but for the embedding and what is frozen.
+  // Asking twice in a row is free.
   BlockParams Fetch(size_t block);
 
   // Takes part in a pass that only other replicas have a use for.
@@ -29,7 +31,8 @@ class BlockFetcher {
   void StartNext();
 
   const Weights& weights_;
-  const Group replicas_;
+  const DeviceMesh& mesh_;
+  // Of the blocks that have to be gathered.
   std::vector<size_t> order_;
   // An index into order_, of the block that is on its way.
   size_t next_ = 0;

@@ -22,12 +22,17 @@ DeviceMesh DeviceMesh::Connect(ActorContext& context, const wire::Mesh& descript
           .device = device,
           .tensor = along(MeshAxis::kTensor),
           .context = along(MeshAxis::kContext),
+          .experts = along(MeshAxis::kExpert),
+          .pipeline = along(MeshAxis::kPipeline),
           .replicas = along(MeshAxis::kReplica),
+          .expert_replicas = along(MeshAxis::kExpertReplica),
           .all = along(MeshAxis::kAll)};
 }
 
 void DeviceMesh::Settle() const {
-  for (const Group* group : {&tensor, &context, &replicas, &all}) group->Settle();
+  for (const Group* group :
+       {&tensor, &context, &experts, &pipeline, &replicas, &expert_replicas, &all})
+    group->Settle();
 }
 
 void DeviceMesh::RunDrills(const Drills& drills) const {
@@ -38,7 +43,9 @@ void DeviceMesh::RunDrills(const Drills& drills) const {
         DeviceFailure(device, "cudaLaunchKernel", /*code=*/719, "this failure was injected"));
   }
   rankherd::RunDrills(drills, rank);
-  std::ranges::max({&replicas, &tensor, &context}, {}, &Group::size)->Rehearse(drills, rank);
+  const Group* largest =
+      std::ranges::max({&replicas, &tensor, &context, &experts}, {}, &Group::size);
+  (largest->size() > 1 ? *largest : pipeline).Rehearse(drills, rank);
 }
 
 }  // namespace rankherd

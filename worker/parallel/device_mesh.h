@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan/mesh.h"
+#include "plan/weight_layout.h"
 #include "rankherd/wire/actors.pb.h"
 #include "worker/parallel/group.h"
 
@@ -16,16 +17,29 @@ struct DeviceMesh {
   // Before a result leaves the actor; see Communicator::Settle().
   void Settle() const;
 
-  // Causes this rank's faults. A mistake in a collective is made in its largest group.
+  // Causes this rank's faults. A mistake in a collective is made in its largest group, or else
+  // between stages.
   void RunDrills(const Drills& drills) const;
+
+  // The ranks that divide a block, and those that have the same part of it.
+  const Group& WaysOf(const BlockLayout& block) const {
+    return block.kind == BlockLayout::Kind::kExperts ? experts : tensor;
+  }
+  const Group& ReplicasOf(const BlockLayout& block) const {
+    return block.kind == BlockLayout::Kind::kExperts ? expert_replicas : replicas;
+  }
 
   Mesh shape = {};
   int rank = 0;
   at::Device device = at::kCPU;
   Group tensor = {};
   Group context = {};
-  // In a model that only runs forward, these two are connected only as far as ZeRO 3 needs them.
+  // Without `ep`, this and `expert_replicas` are `tensor` and `replicas`.
+  Group experts = {};
+  Group pipeline = {};
+  // In a model that only runs forward, these three are connected only as far as ZeRO 3 needs them.
   Group replicas = {};
+  Group expert_replicas = {};
   Group all = {};
 };
 

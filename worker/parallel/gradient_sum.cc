@@ -9,54 +9,58 @@
 namespace rankherd {
 
 GradientSum::GradientSum(const ModelConfig& config, DeviceMesh mesh)
-    : mesh_(std::move(mesh)), keeps_whole_(!Partition::OfGradients(mesh_.shape).divided) {
-  const Weights kept =
-      Weights::Zeros(WeightLayout(config, Partition::OfGradients(mesh_.shape), mesh_.rank),
-                     at::TensorOptions(mesh_.device).dtype(at::kFloat));
-  sum_ = kept.ViewAs(Partition::OfOptimizer(mesh_.shape));
-  whole_ = keeps_whole_ ? kept.blocks : std::vector<at::Tensor>(kept.blocks.size());
-  copied_.resize(whole_.size());
-  for (const Slice& slice : sum_.layout->HeldSlices()) {
-    if (sum_.layout->tensors[slice.tensor].copies > 1) copied_[slice.buffer].push_back(slice);
+    : mesh_(std::move(mesh)),
+      kept_(Weights::Zeros(WeightLayout(config, Partition::OfGradients(mesh_.shape), mesh_.rank),
+                           at::TensorOptions(mesh_.device).dtype(at::kFloat))),
+      sum_(kept_.ViewAs(Partition::OfOptimizer(mesh_.shape))),
+      open_(kept_.blocks.size()),
+      copied_(kept_.blocks.size()) {
+  const WeightLayout& layout = *sum_.layout;
+  for (const Slice& slice : layout.HeldSlices()) {
+    if (layout.tensors[slice.tensor].copies > 1 && !layout.blocks[slice.buffer].frozen)
+      copied_[slice.buffer].push_back(slice);
   }
 }
 
 void GradientSum::Reset(int micro_batches) {
-  if (std::exchange(released_, false)) std::ranges::for_each(Kept(), GiveMemoryTo);
-  at::_foreach_zero_(Kept());
-  closings_left_.assign(whole_.size(), micro_batches);
+  if (std::exchange(released_, false)) std::ranges::for_each(kept_.blocks, GiveMemoryTo);
+  at::_foreach_zero_(kept_.blocks);
+  closings_left_.assign(open_.size(), micro_batches);
 }
 
 void GradientSum::Release() {
-  std::ranges::for_each(Kept(), FreeMemoryOf);
+  std::ranges::for_each(kept_.blocks, FreeMemoryOf);
   released_ = true;
 }
 
 const at::Tensor& GradientSum::Open(size_t block) {
-  if (!whole_[block].defined())
-    whole_[block] = at::zeros({sum_.layout->blocks[block].elements}, sum_.options());
-  return whole_[block];
+  if (KeepsWhole(block)) return kept_.blocks[block];
+  if (!open_[block].defined())
+    open_[block] = at::zeros({sum_.layout->blocks[block].elements}, sum_.options());
+  return open_[block];
 }
 
 void GradientSum::Close(size_t block) {
   --closings_left_[block];
-  if (keeps_whole_ && closings_left_[block] > 0) return;
-  const std::string label = sum_.layout->blocks[block].name + ".grad";
-  if (!sum_.layout->partition.divided) {
-    reducing_.push_back({block, {}, mesh_.replicas.StartAllReduce(whole_[block], label)});
+  if (KeepsWhole(block) && closings_left_[block] > 0) return;
+  const BlockLayout& layout = sum_.layout->blocks[block];
+  const Group& replicas = mesh_.ReplicasOf(layout);
+  const std::string label = layout.name + ".grad";
+  if (!sum_.layout->Divides(block)) {
+    reducing_.push_back({block, {}, replicas.StartAllReduce(Open(block), label)});
     return;
   }
-  if (reducing_.size() == kReductionsInFlight) AwaitOldest();
+  const auto has_shard = [](const Reducing& reduction) { return reduction.shard.defined(); };
+  while (std::ranges::count_if(reducing_, has_shard) == kReductionsInFlight) AwaitOldest();
   const at::Tensor shard = at::empty_like(sum_.blocks[block]);
-  reducing_.push_back(
-      {block, shard, mesh_.replicas.StartReduceScatter(shard, whole_[block], label)});
-  if (!keeps_whole_) whole_[block].reset();
+  reducing_.push_back({block, shard, replicas.StartReduceScatter(shard, Open(block), label)});
+  open_[block].reset();
 }
 
 void GradientSum::AwaitOldest() {
   auto& [block, shard, done] = reducing_.front();
   done.Wait();
-  if (!keeps_whole_) {
+  if (!KeepsWhole(block)) {
     sum_.blocks[block].add_(shard);
   } else if (shard.defined()) {
     sum_.blocks[block].copy_(shard);
@@ -68,17 +72,34 @@ void GradientSum::Finish() {
   while (!reducing_.empty()) AwaitOldest();
   // Last, so that the copies get the same bits and never drift apart.
   for (size_t block = 0; block < copied_.size(); ++block) SumCopies(block);
+  SumTiedEmbedding();
+}
+
+void GradientSum::SumTiedEmbedding() const {
+  const WeightLayout& layout = *sum_.layout;
+  const int last = mesh_.shape.pp - 1;
+  if (!layout.config.tied_embeddings || last == 0) return;
+  const at::Tensor& own = sum_.blocks[layout.embedding_block];
+  if (layout.stage() == 0) {
+    mesh_.pipeline.Send(own, last, "embedding.grad");
+    mesh_.pipeline.Receive(own, last, "embedding.tied.grad");
+  } else if (layout.stage() == last) {
+    const at::Tensor other = at::empty_like(own);
+    mesh_.pipeline.Receive(other, 0, "embedding.grad");
+    mesh_.pipeline.Send(own.add_(other), 0, "embedding.tied.grad");
+  }
 }
 
 void GradientSum::SumCopies(size_t block) const {
   if (copied_[block].empty()) return;
+  const Group& ways = mesh_.WaysOf(sum_.layout->blocks[block]);
   // Ranks may share one KV head while others share another, so each part has a row to itself.
   std::vector<int64_t> own_rows;
   int64_t elements = 0;
   for (const Slice& slice : copied_[block]) {
     const int copies = sum_.layout->tensors[slice.tensor].copies;
-    own_rows.push_back(elements + mesh_.tensor.rank() / copies * slice.box.elements());
-    elements += mesh_.tensor.size() / copies * slice.box.elements();
+    own_rows.push_back(elements + ways.rank() / copies * slice.box.elements());
+    elements += ways.size() / copies * slice.box.elements();
   }
   const at::Tensor table = at::zeros({elements}, sum_.options());
   const auto row = [&](size_t i) {
@@ -86,7 +107,7 @@ void GradientSum::SumCopies(size_t block) const {
     return table.narrow(0, own_rows[i], box.elements()).view({box.rows, box.columns});
   };
   for (size_t i = 0; i < own_rows.size(); ++i) row(i).copy_(ViewOf(sum_.blocks, copied_[block][i]));
-  mesh_.tensor.SumInPlace(table, sum_.layout->blocks[block].name + ".shared.grad");
+  ways.SumInPlace(table, sum_.layout->blocks[block].name + ".shared.grad");
   for (size_t i = 0; i < own_rows.size(); ++i) ViewOf(sum_.blocks, copied_[block][i]).copy_(row(i));
 }
 
@@ -96,14 +117,15 @@ double GradientSum::Norm() const {
     return at::linalg_vector_norm(rows, 2, 1).to(at::kDouble).square().sum();
   };
   const at::Tensor total = at::zeros({1}, sum_.options().dtype(at::kDouble));
-  for (size_t block = 0; block < sum_.blocks.size(); ++block) {
-    total.add_(squares(sum_.blocks[block].view({-1, kAlignment})));
+  const WeightLayout& layout = *sum_.layout;
+  for (const size_t block : layout.path) {
+    const double share = layout.Divides(block) ? 1 : 1.0 / layout.blocks[block].replicas;
+    total.add_(squares(sum_.blocks[block].view({-1, kAlignment})), share);
     for (const Slice& slice : copied_[block]) {
       total.sub_(squares(ViewOf(sum_.blocks, slice)),
-                 1 - 1.0 / sum_.layout->tensors[slice.tensor].copies);
+                 share * (1 - 1.0 / layout.tensors[slice.tensor].copies));
     }
   }
-  if (!sum_.layout->partition.divided) total.div_(mesh_.replicas.size());
   mesh_.all.SumInPlace(total, "grad_norm");
   mesh_.all.Settle();
   return std::sqrt(total.item<double>());

@@ -20,7 +20,7 @@ class GradientSum {
  public:
   GradientSum(const ModelConfig& config, DeviceMesh mesh);
 
-  // Starts from zero. Each block will be closed this many times.
+  // Starts from zero. Each block that this rank holds and trains will be closed this many times.
   void Reset(int micro_batches);
 
   // Frees the sum's memory until the next Reset().
@@ -47,16 +47,18 @@ class GradientSum {
     Pending done;
   };
 
-  std::vector<at::Tensor>& Kept() { return keeps_whole_ ? whole_ : sum_.blocks; }
+  bool KeepsWhole(size_t block) const { return !kept_.layout->Divides(block); }
   void AwaitOldest();
   void SumCopies(size_t block) const;
+  void SumTiedEmbedding() const;
 
   const DeviceMesh mesh_;
-  const bool keeps_whole_;
-  // By block. Unless `keeps_whole_`, defined only while open.
-  std::vector<at::Tensor> whole_;
+  // Laid out as gradients are. `sum_` lies within it.
+  Weights kept_;
   Weights sum_;
-  // By block, the slices of sum_ that other tensor-parallel ranks have too.
+  // By block, for those that are not kept whole, and only while they are open.
+  std::vector<at::Tensor> open_;
+  // By block, the slices of sum_ that other ranks of its ways have too.
   std::vector<std::vector<Slice>> copied_;
   std::vector<int> closings_left_;
   std::deque<Reducing> reducing_;

@@ -90,6 +90,19 @@ at::Tensor Group::Exchange(const at::Tensor& outgoing, const std::vector<int64_t
   return incoming;
 }
 
+void Group::Send(const at::Tensor& tensor, int to, std::string_view label) const {
+  const at::Tensor dense = tensor.contiguous();
+  Start(dense, dense, [&](Communicator& ranks, const at::Tensor&, const at::Tensor& from) {
+    return ranks.Send(from, to, label);
+  }).Wait();
+}
+
+void Group::Receive(const at::Tensor& tensor, int from, std::string_view label) const {
+  Start(tensor, tensor, [&](Communicator& ranks, const at::Tensor& to, const at::Tensor&) {
+    return ranks.Receive(to, from, label);
+  }).Wait();
+}
+
 int64_t Group::Agree(int64_t value, Reduction reduction, std::string_view label) const {
   if (size() == 1) return value;
   const at::Tensor vote = at::full({1}, value, at::TensorOptions(shared_->device).dtype(at::kLong));

@@ -53,12 +53,17 @@ class Group {
   at::Tensor Exchange(const at::Tensor& outgoing, const std::vector<int64_t>& send_counts,
                       const std::vector<int64_t>& receive_counts, std::string_view label) const;
 
+  // These wait too. Both ends must come to their transfers in the same order.
+  void Send(const at::Tensor& tensor, int to, std::string_view label) const;
+  void Receive(const at::Tensor& tensor, int from, std::string_view label) const;
+
   // For a decision that all ranks must take alike. Blocks the host, and settles the group.
   int64_t Agree(int64_t value, Reduction reduction, std::string_view label) const;
 
   void Settle() const;
 
-  // If a drill asks that of `rank`, its next reduction or gather here is skipped or misshapen.
+  // If a drill asks that of `rank`, its next reduction, gather or transfer here is skipped or
+  // misshapen.
   void Rehearse(const Drills& drills, int rank) const;
 
  private:

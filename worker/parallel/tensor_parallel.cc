@@ -53,4 +53,23 @@ at::Tensor TensorParallel::EnterRows(const at::Tensor& stream, const at::Tensor&
   return Gathered(stream, label).index_select(0, rows);
 }
 
+at::Tensor TensorParallel::AllTokens(const at::Tensor& entered, const std::string& label) const {
+  return sequence_ ? Gathered(entered, label) : entered;
+}
+
+at::Tensor TensorParallel::OwnTokens(const at::Tensor& entered) const {
+  if (ranks_.size() == 1 || sequence_) return entered;
+  return entered.slice(0, FirstToken(ranks_.rank(), entered.size(0)),
+                       FirstToken(ranks_.rank() + 1, entered.size(0)));
+}
+
+at::Tensor TensorParallel::JoinTokens(const at::Tensor& own, int64_t stream_rows,
+                                      const std::string& label) const {
+  if (ranks_.size() == 1 || sequence_) return own;
+  const int64_t first = FirstToken(ranks_.rank(), stream_rows);
+  return Sum(
+      own.new_zeros({stream_rows, own.size(1)}).slice_scatter(own, 0, first, first + own.size(0)),
+      label);
+}
+
 }  // namespace rankherd

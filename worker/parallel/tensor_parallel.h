@@ -42,7 +42,16 @@ class TensorParallel {
   at::Tensor EnterRows(const at::Tensor& stream, const at::Tensor& rows,
                        const std::string& label) const;
 
+  // For a sublayer that treats each token alone. After Enter(), every rank may take all tokens and
+  // Sum() its term, or take its own share of them and join its result to the others'.
+  at::Tensor AllTokens(const at::Tensor& entered, const std::string& label) const;
+  at::Tensor OwnTokens(const at::Tensor& entered) const;
+  at::Tensor JoinTokens(const at::Tensor& own, int64_t stream_rows, const std::string& label) const;
+
  private:
+  // Without sequence parallelism: where the share of `rank` begins.
+  int64_t FirstToken(int rank, int64_t tokens) const { return tokens * rank / ranks_.size(); }
+
   // All ranks' shares of the tokens.
   at::Tensor Gathered(const at::Tensor& share, const std::string& label) const;
 

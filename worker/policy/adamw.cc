@@ -26,6 +26,7 @@ void AdamW::Step(Weights& weights, Weights& gradients, double norm, double lr) {
   }
   steps_.add_(1);
   for (size_t block = 0; block < weights.blocks.size(); ++block) {
+    if (!weights.layout->Holds(block) || weights.layout->blocks[block].frozen) continue;
     ReportProgressOn(steps_.device());
     at::_fused_adamw_({weights.blocks[block]}, {gradients.blocks[block].to(steps_.device())},
                       {first_moments_.blocks[block]}, {second_moments_.blocks[block]},

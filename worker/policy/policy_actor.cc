@@ -1,5 +1,6 @@
 #include "worker/policy/policy_actor.h"
 
+#include <algorithm>
 #include <cmath>
 #include <ranges>
 #include <utility>
@@ -31,6 +32,13 @@ void FindNonFinite(const WeightLayout& layout, size_t block, const at::Tensor& g
     reply.set_non_finite_block(tensor.slice.buffer);
     return;
   }
+}
+
+// Of the stage's layers. Past the last block if it has none.
+size_t FirstMlpBlock(const WeightLayout& layout) {
+  const auto found = std::ranges::find_if(
+      layout.path, [&](size_t block) { return layout.blocks[block].ends_layer; });
+  return found != layout.path.end() ? *found : layout.blocks.size();
 }
 
 absl::Status RunFolderFailure(const absl::Status& cause) {
@@ -104,18 +112,14 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
     return terms.total;
   };
   const auto inspect = [&](size_t block, const at::Tensor& gradient) {
-    if (poisoned && block == 1)
+    if (poisoned && block == FirstMlpBlock(*weights.layout))
       BlockParams(weights.layout->blocks[block], gradient)[Param::kDown].fill_(NAN);
     if (request.find_non_finite()) FindNonFinite(*weights.layout, block, gradient, reply);
   };
   has_gradient_ = false;
-  gradients_.Reset(request.micro_batches_size());
-  std::vector<at::Tensor> logprobs;
-  for (const wire::MicroBatch& batch : request.micro_batches()) {
-    logprobs.push_back(ForwardAndBackward(
-        weights, mesh_, batch, {request.temperature(), recompute_, loss, inspect}, gradients_));
-  }
-  gradients_.Finish();
+  const std::vector<at::Tensor> logprobs =
+      ForwardAndBackward(weights, mesh_, request.micro_batches(),
+                         {request.temperature(), recompute_, loss, inspect}, gradients_);
   *reply.mutable_logprobs() = ReportLogProbs(mesh_, logprobs);
   has_gradient_ = true;
 

@@ -27,7 +27,8 @@ absl::StatusOr<std::shared_ptr<PolicyState>> PolicyState::Load(const std::filesy
                                                                const wire::PolicyConfig& config,
                                                                const DeviceMesh& mesh,
                                                                std::shared_ptr<PagePinner> pinner) {
-  RH_ASSIGN(const ModelConfig shape, ReadModelConfig(model));
+  RH_ASSIGN(ModelConfig shape, ReadModelConfig(model));
+  if (shape.vision) shape.vision->frozen = config.freeze_vision();
   std::shared_ptr<PolicyState> state(new PolicyState(shape, config, mesh, std::move(pinner)));
   RH_TRY(LoadInto(state->master_, model));
   state->master_.version = 0;
@@ -48,21 +49,20 @@ PolicyState::PolicyState(const ModelConfig& model, const wire::PolicyConfig& con
 
 void PolicyState::Publish(const DeviceMesh& mesh) {
   const ParkedWeights::Visit compute = compute_->Fetch();
-  const bool same_parts = compute->layout->partition == master_.layout->partition;
   for (size_t block = 0; block < master_.blocks.size(); ++block) {
     const at::Tensor& from = master_.blocks[block];
     const at::Tensor& to = compute->blocks[block];
-    if (to.is_same(from)) continue;
+    if (to.numel() == 0 || (to.device() == from.device() && to.is_set_to(from))) continue;
     ReportProgressOn(to.device());
-    if (same_parts) {
+    if (to.numel() == from.numel()) {
       to.copy_(from);
     } else {
+      const BlockLayout& layout = master_.layout->blocks[block];
       const at::Tensor shard = at::empty(from.sizes(), to.options()).copy_(from);
-      mesh.replicas.StartAllGather(to, shard, master_.layout->blocks[block].name + ".update")
-          .Wait();
+      mesh.ReplicasOf(layout).StartAllGather(to, shard, layout.name + ".update").Wait();
     }
   }
-  mesh.replicas.Settle();
+  mesh.Settle();
   compute_->Keep();
   compute->version = master_.version;
 }
@@ -107,20 +107,27 @@ absl::Status PolicyState::Restore(const wire::RestoreRequest& request) {
 }
 
 void PolicyState::Refill(const DeviceMesh& mesh, const wire::RefillRequest& request) {
-  const int source = request.sources(mesh.tensor.rank());
-  if (source < 0) return;
   // Those that have it already get the same bits again, so they stay whole throughout.
   const bool is_whole = master_.version == request.weight_version();
   if (!is_whole) Invalidate();
   for (const Weights& state : States()) {
-    for (const at::Tensor& block : state.blocks) {
+    for (size_t index = 0; index < state.blocks.size(); ++index) {
+      const BlockLayout& layout = state.layout->blocks[index];
+      const int source = layout.kind == BlockLayout::Kind::kExperts
+                             ? request.expert_sources(mesh.rank)
+                             : request.sources(mesh.rank);
+      if (source < 0 || !state.layout->Holds(index)) continue;
+      const at::Tensor& block = state.blocks[index];
       const at::Tensor on_device = block.to(mesh.device);
-      mesh.replicas.Broadcast(on_device, source, "refill");
+      mesh.ReplicasOf(layout).Broadcast(on_device, source, "refill");
       if (!is_whole && !on_device.is_same(block)) block.copy_(on_device);
     }
   }
-  optimizer_.set_steps(
-      mesh.replicas.Agree(is_whole ? optimizer_.steps() : 0, Reduction::kMax, "refill.steps"));
+  if (request.sources(mesh.rank) >= 0) {
+    optimizer_.set_steps(
+        mesh.replicas.Agree(is_whole ? optimizer_.steps() : 0, Reduction::kMax, "refill.steps"));
+  }
+  mesh.Settle();
   master_.version = request.weight_version();
 }
 

@@ -10,6 +10,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "common/trace.h"
+#include "plan/batch_images.h"
 #include "plan/batch_plan.h"
 #include "plan/decode_schedule.h"
 #include "plan/work_sizes.h"
@@ -81,6 +82,8 @@ class Generator {
     // A prompt's segment, which is also its row of logits.
     std::map<int, int> places;
     for (const int prompt : prefill.prompts) {
+      for (const wire::Image& image : request_.prompts(prompt).images())
+        (*batch.add_images() = image).set_start(batch.tokens_size() + image.start());
       places[prompt] = AddSegment(batch, request_.prompts(prompt).tokens());
       held.push_back(&schedule_.OfPrompt(prompt));
       ends.push_back(batch.tokens_size() - 1);
@@ -89,6 +92,7 @@ class Generator {
       held.push_back(&schedule_.OfResponse(sequence));
       AddSegment(batch, TokensOf(sequence).first(held.back()->tokens), places[PromptOf(sequence)]);
     }
+    PlaceImages(batch);
     const at::Tensor logits = runner_.Prefill(batch, held, ends);
 
     for (std::span rest = prefill.unstarted; !rest.empty();) {
@@ -105,8 +109,11 @@ class Generator {
     std::vector<ModelRunner::Row> rows;
     rows.reserve(sequences.size());
     for (const int sequence : sequences) {
-      rows.push_back({TokensOf(sequence).back(), &schedule_.OfPrompt(PromptOf(sequence)),
-                      &schedule_.OfResponse(sequence)});
+      const wire::GenerateRequest::Prompt& prompt = request_.prompts(PromptOf(sequence));
+      rows.push_back({TokensOf(sequence).back(),
+                      PositionAfter(prompt.tokens_size(), prompt.images()) +
+                          std::ssize(TokensOf(sequence)) - 1,
+                      &schedule_.OfPrompt(PromptOf(sequence)), &schedule_.OfResponse(sequence)});
     }
     return Draw(sequences, runner_.Decode(rows));
   }
@@ -170,6 +177,8 @@ absl::Status CheckGenerateRequest(const wire::GenerateRequest& request, int64_t 
     return absl::OutOfRangeError(
         "every sequence needs a prompt of tokens from the model's vocabulary");
   }
+  for (const wire::GenerateRequest::Prompt& prompt : request.prompts())
+    RH_TRY(CheckImagePlaces(prompt.images(), prompt.tokens_size()));
   const wire::Sampling& sampling = request.sampling();
   if (sampling.max_new_tokens() < 1 || sampling.temperature() <= 0 || sampling.top_p() <= 0) {
     return absl::OutOfRangeError("max_new_tokens, temperature and top_p must be positive");

@@ -13,10 +13,18 @@
 namespace rankherd {
 namespace {
 
+enum class PassNeeded : uint8_t { kNone, kText, kImages };
+
 // Under ZeRO 3, every pass over the model needs the shards of all replicas, whose sequences end at
 // different times. So they vote before each pass, and go on for as long as any has a sequence left.
-bool AnotherPass(const DeviceMesh& mesh, bool wanted) {
-  return mesh.replicas.Agree(wanted ? 1 : 0, Reduction::kMax, "another_pass") == 1;
+PassNeeded VoteOnPass(const DeviceMesh& mesh, PassNeeded own) {
+  return static_cast<PassNeeded>(
+      mesh.replicas.Agree(static_cast<int64_t>(own), Reduction::kMax, "another_pass"));
+}
+
+BlockFetcher::Pass BlocksFor(PassNeeded pass) {
+  return pass == PassNeeded::kImages ? BlockFetcher::Pass::kForward
+                                     : BlockFetcher::Pass::kForwardWithoutTower;
 }
 
 // Sizes that few graphs cover, at most a quarter larger: ..., 16, 20, 24, 28, 32, 40, ...
@@ -38,26 +46,38 @@ ModelRunner::ModelRunner(const Weights& weights, const DeviceMesh& mesh, KvCache
   if (graphs && mesh.tensor.size() == 1 && mesh.replicas.size() == 1) replayer_.emplace();
 }
 
-BlockFetcher ModelRunner::BeginPass() const {
-  AnotherPass(mesh_, /*wanted=*/true);
-  return {weights_, mesh_.replicas, BlockFetcher::Pass::kForward};
+std::unique_ptr<BlockFetcher> ModelRunner::BeginPass(ImageFeatures* images) const {
+  const PassNeeded pass =
+      VoteOnPass(mesh_, images != nullptr ? PassNeeded::kImages : PassNeeded::kText);
+  auto blocks = std::make_unique<BlockFetcher>(weights_, mesh_, BlocksFor(pass));
+  if (images != nullptr) {
+    images->Encode([&](size_t block, const at::Tensor& x) {
+      ReportProgressOn(mesh_.device);
+      return images->RunBlock(block, blocks->Fetch(block), x);
+    });
+  } else if (pass == PassNeeded::kImages) {
+    for (size_t block = 0; block < weights_.layout->embedding_block; ++block) blocks->Fetch(block);
+  }
+  return blocks;
 }
 
 void ModelRunner::Finish() const {
-  while (AnotherPass(mesh_, /*wanted=*/false))
-    BlockFetcher(weights_, mesh_.replicas, BlockFetcher::Pass::kForward).FetchAll();
+  for (PassNeeded pass; (pass = VoteOnPass(mesh_, PassNeeded::kNone)) != PassNeeded::kNone;)
+    BlockFetcher(weights_, mesh_, BlocksFor(pass)).FetchAll();
 }
 
 at::Tensor ModelRunner::Forward(BlockFetcher& blocks, const at::Tensor& tokens,
-                                const at::Tensor& positions, const at::Tensor& ends,
-                                AttendInLayer attend) const {
+                                const at::Tensor& positions, const ImageFeatures* images,
+                                const at::Tensor& ends, AttendInLayer attend) const {
   const WeightLayout& layout = *weights_.layout;
-  const Rotation rotation = rotary_.At(positions.unsqueeze(0));
-  at::Tensor stream = decoder_.Embed(blocks.Fetch(0), tokens);
-  for (int64_t layer = 0; layer < layout.config.layers; ++layer) {
+  const Rotation rotation = rotary_.At(positions);
+  at::Tensor stream = decoder_.Embed(blocks.Fetch(layout.embedding_block), tokens);
+  if (images != nullptr) images->Embed(stream);
+  for (size_t block = layout.embedding_block + 1; block < layout.head_block(); ++block) {
     ReportProgress();
-    stream = decoder_.Layer(layer + 1, blocks.Fetch(layer + 1), stream, rotation,
-                            std::bind_front(attend, layer));
+    stream = decoder_.Layer(block, blocks.Fetch(block), stream, rotation,
+                            std::bind_front(attend, layout.blocks[block].index));
+    if (images != nullptr) stream = images->After(layout.blocks[block], stream);
   }
   return decoder_.Head(blocks.Fetch(layout.head_block()), stream, ends);
 }
@@ -86,9 +106,12 @@ at::Tensor ModelRunner::Prefill(const wire::MicroBatch& batch,
     cache_.Store(layer, slots, key, value);
     return attention(/*layer=*/{}, query, key, value);
   };
-  BlockFetcher blocks = BeginPass();
-  return Logits(blocks, Forward(blocks, ToIndex(batch.tokens(), device),
-                                ToIndex(batch.positions(), device), ToIndex(ends, device), attend));
+  ImageFeatures features(weights_, mesh_, batch, batch);
+  ImageFeatures* const images = batch.images().empty() ? nullptr : &features;
+  const std::unique_ptr<BlockFetcher> blocks = BeginPass(images);
+  const at::Tensor positions = ToIndex(batch.positions(), device).view({batch.coordinates(), -1});
+  return Logits(*blocks, Forward(*blocks, ToIndex(batch.tokens(), device), positions, images,
+                                 ToIndex(ends, device), attend));
 }
 
 std::vector<at::Tensor> ModelRunner::DecodeInputs(std::span<const Row> rows) const {
@@ -107,9 +130,9 @@ std::vector<at::Tensor> ModelRunner::DecodeInputs(std::span<const Row> rows) con
   auto facts = by_row.accessor<int64_t, 2>();
   auto entries = table.accessor<int32_t, 3>();
   for (int64_t i = 0; i < height; ++i) {
-    const Row row = i < std::ssize(rows) ? rows[i] : Row{0, &nothing, &spare};
+    const Row row = i < std::ssize(rows) ? rows[i] : Row{0, 0, &nothing, &spare};
     facts[0][i] = row.token;
-    facts[1][i] = row.prompt->tokens + row.response->tokens - 1;
+    facts[1][i] = row.position;
     facts[2][i] = cache_.SlotOf(*row.response, row.response->tokens - 1);
     int64_t column = 0;
     for (const DecodeSchedule::Held* held : {row.prompt, row.response}) {
@@ -133,17 +156,17 @@ at::Tensor ModelRunner::DecodeForward(BlockFetcher& blocks, at::TensorList input
     cache_.Store(layer, slots, key, value);
     return cache_.Attend(layer, query, table);
   };
-  return Forward(blocks, tokens, inputs[0][1], at::arange(tokens.size(0), tokens.options()),
-                 attend);
+  return Forward(blocks, tokens, inputs[0].narrow(0, 1, 1), /*images=*/nullptr,
+                 at::arange(tokens.size(0), tokens.options()), attend);
 }
 
 at::Tensor ModelRunner::Decode(std::span<const Row> rows) {
   const TraceSpan span("decode");
   const std::vector<at::Tensor> inputs = DecodeInputs(rows);
-  BlockFetcher blocks = BeginPass();
-  const auto forward = [&](at::TensorList given) { return DecodeForward(blocks, given); };
-  return Logits(blocks, replayer_ ? replayer_->Run(forward, inputs).narrow(0, 0, std::ssize(rows))
-                                  : forward(inputs));
+  const std::unique_ptr<BlockFetcher> blocks = BeginPass(/*images=*/nullptr);
+  const auto forward = [&](at::TensorList given) { return DecodeForward(*blocks, given); };
+  return Logits(*blocks, replayer_ ? replayer_->Run(forward, inputs).narrow(0, 0, std::ssize(rows))
+                                   : forward(inputs));
 }
 
 }  // namespace rankherd

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 
 #include "plan/decode_schedule.h"
 #include "rankherd/wire/batch.pb.h"
 #include "worker/model/decoder.h"
+#include "worker/model/image_features.h"
 #include "worker/parallel/block_fetcher.h"
 #include "worker/rollout/kv_cache.h"
 #include "worker/rollout/replayer.h"
@@ -19,6 +21,7 @@ class ModelRunner {
  public:
   struct Row {
     int32_t token;
+    int64_t position;
     const DecodeSchedule::Held* prompt;
     // Its last place is that of `token`.
     const DecodeSchedule::Held* response;
@@ -42,10 +45,12 @@ class ModelRunner {
   using AttendInLayer = absl::FunctionRef<at::Tensor(int64_t, const at::Tensor&, const at::Tensor&,
                                                      const at::Tensor&)>;
 
-  BlockFetcher BeginPass() const;
-  // The final norm of the tokens at `ends`.
+  // Up to the embedding. If another replica has images, this one goes through the tower too.
+  std::unique_ptr<BlockFetcher> BeginPass(ImageFeatures* images) const;
+  // The final norm of the tokens at `ends`. positions: [coordinates, tokens]. `images` may be null.
   at::Tensor Forward(BlockFetcher& blocks, const at::Tensor& tokens, const at::Tensor& positions,
-                     const at::Tensor& ends, AttendInLayer attend) const;
+                     const ImageFeatures* images, const at::Tensor& ends,
+                     AttendInLayer attend) const;
   at::Tensor Logits(BlockFetcher& blocks, const at::Tensor& normed) const;
 
   // The tokens, their positions and their slots as [3, rows], and a page table as [2, rows, width].

@@ -1,0 +1,201 @@
+"""Jobs with images, against transformers' processors and models."""
+
+import base64
+import shutil
+
+import pytest
+import torch
+from outcomes import outcome
+from product import DEVICES, FIXTURES, Cluster, read_lines, wait_for
+from replay import assert_replays, load_model
+
+pictures = pytest.importorskip("pictures", reason="needs Pillow")
+pyarrow = pytest.importorskip("pyarrow")
+parquet = pytest.importorskip("pyarrow.parquet")
+draw_picture, encoded = pictures.draw_picture, pictures.encoded
+
+SHORT = ["rollout.max_new_tokens=4", "grpo.samples_per_prompt=3", "log.gradients=true"]
+LENGTH_REWARD = """
+def score(solution_str, extra_info):
+    assert len(str(extra_info)) < 300, "the pixels came along"
+    return sum(map(ord, solution_str)) % 7
+"""
+# Too large, too small, of no whole count of tokens, and in other modes.
+PROMPTS = [
+    [draw_picture(0, 90, 61), "What is the sum?"],
+    ["Count all"],
+    ["Is", draw_picture(1, 5, 7, "L"), "in", draw_picture(2, 37, 20, "RGBA"), "?"],
+    [draw_picture(3, 12, 100, "P"), "What is"],
+    ["the sum"],
+    ["of", draw_picture(4, 40, 40)],
+]
+
+
+def images_in(parts):
+    return [part for part in parts if not isinstance(part, str)]
+
+
+def as_verl_saves_them(product, prompts=PROMPTS):
+    rows = [
+        {
+            "prompt": [
+                {
+                    "role": "user",
+                    "content": "".join(p if isinstance(p, str) else "<image>" for p in parts),
+                }
+            ],
+            "images": [{"bytes": encoded(image), "path": None} for image in images_in(parts)],
+        }
+        for parts in prompts
+    ]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), product.folder / "verl.parquet")
+    return [f"data.train={product.folder / 'verl.parquet'}", product.python_reward(LENGTH_REWARD)]
+
+
+def processed(model, prompts=PROMPTS, **limits):
+    processor = pictures.processor_of(FIXTURES / model)
+    return [pictures.process(processor, parts, **limits) for parts in prompts]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ("qwen2_5_vl", ["policy.parallel={cp: 2, tp: 2, sp: true}", "rollout.parallel.tp=2"]),
+        ("qwen3_vl", ["policy.parallel={dp: 2, zero: 3}", "policy.freeze_vision=true"]),
+    ],
+)
+def test_it_trains_as_in_transformers_where_its_export_loads(product, device, model, settings):
+    job = [f"model={FIXTURES / model}", f"device={device}", *as_verl_saves_them(product)]
+    product.run(*job, *SHORT, *settings, "steps=2", "--share-gpus")
+    result = assert_replays(product.out, steps=2, processed=processed(model))
+    assert result.first_gradient_error < 1e-4
+    trained = load_model(product.out / "model").state_dict()
+    errors = [(trained[k] - v).flatten() for k, v in result.policy.state_dict().items()]
+    assert torch.cat(errors).abs().mean() < 1e-6
+    assert pictures.processor_of(product.out / "model").image_processor.patch_size == 4
+
+
+def test_images_may_be_given_in_the_ways_that_people_save_them(product):
+    picture = draw_picture(0, 50, 30)
+    (product.folder / "data/pictures").mkdir(parents=True)
+    path = product.write("data/pictures/a b.png", encoded(picture))
+    on_its_side = picture.rotate(90, expand=True)
+    (exif := on_its_side.getexif())[0x0112] = 6
+    product.write("data/turned.webp", encoded(on_its_side, "WEBP", lossless=True, exif=exif))
+    url = "data:image/png;base64," + base64.b64encode(encoded(picture)).decode()
+    text = {"type": "text", "text": "What is"}
+    rows = [
+        {"prompt": "What is", "image": "pictures/a b.png"},
+        {"prompt": "What is", "Image": "turned.webp"},
+        {"prompt": [{"role": "user", "content": "What is"}], "images": [{"path": str(path)}]},
+        {"prompt": "<image>What is", "images": [{"image": f"file://{path}"}]},
+        {"prompt": [{"role": "user", "content": [{"type": "image"}, text]}], "image": url},
+        {
+            "prompt": [
+                {
+                    "role": "user",
+                    "content": [{"type": "image_url", "image_url": {"url": url}}, text],
+                }
+            ]
+        },
+    ]
+    data = product.write_rows("data/rows.jsonl", rows)
+    job = [f"model={FIXTURES / 'qwen3_vl'}", f"data.train={data}", "data.prompts_per_step=6"]
+    product.run(
+        *job, *SHORT, "steps=1", "data.max_pixels=700", product.python_reward(LENGTH_REWARD)
+    )
+    expected = processed("qwen3_vl", [[picture, "What is"]], min_pixels=128, max_pixels=700)
+    assert expected[0]["image_grid_thw"].tolist() == [[1, 4, 8]]
+    assert_replays(product.out, steps=1, processed=expected * len(rows))
+
+
+def test_token_counts_are_those_of_the_processor_at_any_size():
+    from rankherd.images import Vision, grid_for
+
+    for side, least, most in [(28, 3136, 12845056), (32, 65536, 200000), (8, 1, 100)]:
+        processor = pictures.transformers.Qwen2VLImageProcessorPil(patch_size=side // 2)
+        sizes = torch.randint(20, 4000, (300, 2), generator=torch.Generator().manual_seed(side))
+        for height, width in [*sizes.tolist(), (side * 5 // 2, side * 7 // 2), (1, 200)]:
+            rows, columns = grid_for(height, width, Vision(side, least, most, 0, 0, 0))
+            limits = {"min_pixels": least, "max_pixels": most}
+            assert 4 * rows * columns == processor.get_number_of_image_patches(
+                height, width, limits
+            )
+
+
+@pytest.mark.parametrize(
+    ("row", "setting", "cause"),
+    [
+        ({"images": ["absent.png"]}, "seed=0", "absent.png, is not a file here"),
+        ({"images": ["rows.jsonl"]}, "seed=0", "is in none of the formats"),
+        ({"images": ["cut.jpg"]}, "seed=0", "cut.jpg, cannot be read"),
+        ({"images": ["thin.png"]}, "seed=0", "at most 200 times"),
+        ({"images": ["huge.pgm"]}, "seed=0", "has over 134217728 pixels"),
+        ({"images": ["http://localhost/a.png"]}, "seed=0", "is a URL"),
+        ({"images": [{"bytes": None}]}, "seed=0", "neither bytes nor a path"),
+        ({"prompt": "<image><image>", "images": ["a.png"]}, "seed=0", "has a place for 2"),
+        ({"prompt": "<|image_pad|>"}, "seed=0", "has 0 image(s)"),
+        ({"images": ["a.png"]}, "data.overlong=truncate", "no image is cut"),
+        ({"photo": "a.png"}, "data.image_key=foto", "did you mean data.image_key=photo?"),
+    ],
+)
+def test_a_bad_image_is_named_before_any_model_is_loaded(product, row, setting, cause):
+    product.write("a.png", encoded(draw_picture(0, 48, 40)))
+    product.write("cut.jpg", encoded(draw_picture(0, 200, 200), "JPEG")[:-3000])
+    product.write("thin.png", encoded(draw_picture(0, 603, 3)))
+    product.write("huge.pgm", "P5 20000 20000 255 ")
+    data = product.write_rows("rows.jsonl", [{"prompt": "a"}] * 3 + [{"prompt": "b", **row}])
+    job = [f"model={FIXTURES / 'qwen2_5_vl'}", f"data.train={data}", "data.max_prompt_tokens=30"]
+    result = product.run(*job, setting, status=2)
+    assert "rows.jsonl:4" in result.stderr
+    assert cause in result.stderr
+    assert "loading the model" not in result.stdout
+
+
+def test_sixteen_ranks_with_every_axis_are_killed_and_resume_there_and_on_four(product):
+    cluster = Cluster(product, slots=8)
+    data, _ = as_verl_saves_them(product)
+    hold = product.folder / "hold"
+    held_in_step_3 = f"""
+import os, time
+def score(completions, trainer_state, **_):
+    while trainer_state.global_step == 2 and os.path.exists({str(hold)!r}): time.sleep(0.01)
+    return [sum(map(ord, turns[0]["content"])) % 7 for turns in completions]
+"""
+    common = [
+        f"model={FIXTURES / 'qwen3_vl_moe'}",
+        data,
+        product.python_reward(held_in_step_3),
+        *SHORT,
+        "steps=4",
+        "checkpoint.every=2",
+        "policy={offload: true, activation_checkpointing: true}",
+        "reference.offload=true",
+        "rollout.parallel.tp=4",
+    ]
+    job = [*common, "policy.parallel={dp: 2, tp: 4, pp: 2, ep: 8}"]
+    whole = product.folder / "undisturbed"
+    ended = cluster.await_end(cluster.submit(*job, out=whole))
+    assert ended["state"] == "SUCCEEDED"
+    assert {a["node"] for a in ended["actors"] if a["role"] == "policy"} == {"n0", "n1"}
+    replayed = assert_replays(whole, steps=4, processed=processed("qwen3_vl_moe"))
+    assert replayed.first_gradient_error < 1e-4
+
+    hold.touch()
+    killed = cluster.submit(*job)
+    wait_for((product.out / "checkpoints/step-2/manifest.json").exists)
+    for process in product.job_processes():
+        process.kill()
+    assert cluster.await_end(killed)["state"] == "FAILED"
+    hold.unlink()
+    smaller = shutil.copytree(product.out, product.folder / "smaller", symlinks=True)
+    assert cluster.await_end(cluster.submit(*job, "--resume"))["state"] == "SUCCEEDED"
+    assert outcome(product.out) == outcome(whole)
+
+    on_four = [*common, "policy.parallel={tp: 2, pp: 2, ep: 2}", "--resume"]
+    assert cluster.await_end(cluster.submit(*on_four, out=smaller))["state"] == "SUCCEEDED"
+    drawn = [[s["response_ids"] for s in read_lines(f / "samples.jsonl")] for f in (smaller, whole)]
+    assert drawn[0] == drawn[1]
+    ours, theirs = (load_model(folder / "model").state_dict() for folder in (smaller, whole))
+    assert torch.cat([(ours[k] - theirs[k]).flatten() for k in ours]).abs().mean() < 1e-6
