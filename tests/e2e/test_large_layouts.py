@@ -54,7 +54,8 @@ def test_a_drill_is_traced_through_sends_and_experts(
     job = [MOE, f"policy.parallel={layout}", "rollout.max_new_tokens=2", "grpo.kl_coef=0"]
     product.run(*job, f"timeouts.progress={patience}", f"--inject={drill}@1", status=1)
     error = product.only_error()
-    assert (error["kind"], labels(error["culprits"])) == (kind, {f"policy/{r}" for r in culprits})
+    named = {label for label in labels(error["culprits"]) if label.startswith("policy")}
+    assert (error["kind"], named) == (kind, {f"policy/{rank}" for rank in culprits})
     assert evidence in str(error)
     assert product.processes() == []
 

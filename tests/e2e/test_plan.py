@@ -54,6 +54,16 @@ def plan(product, *arguments):
     return json.loads(product.call("plan", product.job, *arguments, "--json").stdout)
 
 
+def assert_planned_as_measured(product, settings):
+    product.run(*settings)
+    (measured,) = product.metrics()
+    planned = plan(product, *settings)["roles"]["policy"]
+    assert planned["held_bytes"] / GIB == pytest.approx(measured["perf/memory_gb/held"], 0.01, 1e-6)
+    for phase in ("generate", "reference", "train"):
+        peak = measured[f"perf/memory_gb/{phase}"]
+        assert planned["peak_bytes"][phase] / GIB == pytest.approx(peak, rel=0.2), phase
+
+
 def test_a_large_job_is_planned_from_its_config_alone(product):
     model = config_only(product, QWEN2_32B)
     with torch.device("meta"):
@@ -189,10 +199,43 @@ def test_the_estimate_is_near_what_is_then_measured(product, layout):
         f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",
         *["steps=1", "rollout.ignore_eos=true", *layout],
     ]
-    product.run(*settings)
-    (measured,) = product.metrics()
-    planned = plan(product, *settings)["roles"]["policy"]
-    assert planned["held_bytes"] / GIB == pytest.approx(measured["perf/memory_gb/held"], 0.01, 1e-6)
-    for phase in ("generate", "reference", "train"):
-        peak = measured[f"perf/memory_gb/{phase}"]
-        assert planned["peak_bytes"][phase] / GIB == pytest.approx(peak, rel=0.2), phase
+    assert_planned_as_measured(product, settings)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("qwen3_moe", "policy.parallel={tp: 2, sp: true}"),
+        ("qwen3_moe", "policy.parallel={dp: 2, tp: 2, ep: 4, zero: 1}"),
+        ("qwen2_5_vl", "policy.parallel.cp=2"),
+        ("qwen3_vl", "policy={freeze_vision: true, activation_checkpointing: true}"),
+        ("qwen3_vl_moe", "policy.parallel={dp: 2, pp: 2, ep: 2}"),
+    ],
+)
+def test_so_it_is_with_experts_and_images(product, model, layout):
+    pictures = pytest.importorskip("pictures", reason="needs Pillow")
+    folder = shutil.copytree(FIXTURES / model, product.folder / "model")
+    config = AutoConfig.from_pretrained(folder)
+    config.get_text_config().update({"hidden_size": 128, "intermediate_size": 384, "head_dim": 16})
+    if "moe" in model:
+        config.get_text_config().moe_intermediate_size = 96
+    row = {"prompt": "1 2 " * 500}
+    loader = AutoModelForCausalLM
+    if "vl" in model:
+        config.text_config.num_attention_heads = 8
+        config.text_config.rope_parameters["mrope_section"] = [4, 2, 2]
+        config.vision_config.update(
+            {"hidden_size": 32, "intermediate_size": 96, "out_hidden_size": 128}
+        )
+        product.write("a.png", pictures.encoded(pictures.draw_picture(0, 8 * 16, 8 * 31)))
+        row = {"prompt": "1", "image": "a.png"}
+        loader = AutoModelForImageTextToText
+    torch.manual_seed(0)
+    loader.from_config(config, dtype=torch.float32).save_pretrained(folder)
+    data = product.write_rows("rows.jsonl", [row] * 4)
+    settings = [
+        f"model={folder}",
+        f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",
+        *["data.max_pixels=32000", "steps=1", "rollout.ignore_eos=true", layout],
+    ]
+    assert_planned_as_measured(product, settings)

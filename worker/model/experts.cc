@@ -1,5 +1,6 @@
 #include "worker/model/experts.h"
 
+#include <optional>
 #include <vector>
 
 #include "worker/ops/pointwise.h"
@@ -117,11 +118,11 @@ at::Tensor ExpertMixture::ByAllExperts(const std::string& label, const BlockPara
   const ExpertVisits visits = {routing.order, tokens.size(0), layout_.config.experts.per_token};
   const at::Tensor rows =
       ExchangeRows(ranks_, visits.Depart(tokens), sent, received, label + ".dispatch");
-  // They come by sender, and then by expert.
-  const at::Tensor by_expert =
-      at::repeat_interleave(gathered.select(1, ranks_.rank()).flatten(), rows.size(0))
-          .remainder(layout_.local.experts)
-          .argsort(/*stable=*/true, /*dim=*/0);
+  // They come by sender, and then by expert. A plain integer would count as the repeats.
+  const at::Tensor by_expert = at::repeat_interleave(gathered.select(1, ranks_.rank()).flatten(),
+                                                     /*output_size=*/std::optional(rows.size(0)))
+                                   .remainder(layout_.local.experts)
+                                   .argsort(/*stable=*/true, /*dim=*/0);
   const at::Tensor results = RunExperts(params, rows.index_select(0, by_expert), arriving.sum(0))
                                  .index_select(0, by_expert.argsort());
   return visits.Return(ExchangeRows(ranks_, results, received, sent, label + ".combine"),
