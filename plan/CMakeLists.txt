@@ -4,7 +4,7 @@ rankherd_library(
           architectures/qwen_vl.cc batch_axes.cc batch_images.cc batch_plan.cc batch_share.cc
           block_builder.cc decode_schedule.cc json_file.cc layout_check.cc memory_estimate.cc mesh.cc
           model_config.cc patch_plan.cc pipeline.cc rope.cc route.cc slice.cc tower_layout.cc
-          weight_files.cc weight_layout.cc weight_names.cc
+          tower_memory.cc weight_files.cc weight_layout.cc weight_names.cc
   USES rankherd_common)
 
 rankherd_library(

@@ -8,6 +8,7 @@
 #include "plan/decode_schedule.h"
 #include "plan/gangs.h"
 #include "plan/pipeline.h"
+#include "plan/tower_memory.h"
 #include "plan/weight_layout.h"
 #include "plan/work_sizes.h"
 
@@ -18,6 +19,8 @@ namespace {
 struct Load {
   double tokens = 0;
   double targets = 0;
+  // Of all context ranks.
+  double prompt_tokens = 0;
 };
 
 // The most that one rank generates in a step.
@@ -53,9 +56,10 @@ class RoleMemory {
   double Forward(int64_t token_budget) const {
     const Load load = LoadOf(job_.data().prompts_per_step(), token_budget);
     const double attention = Attention(load, 2 * size_) + 2 * Stream(load.tokens);
-    return Features(load.tokens) +
+    const TowerMemory tower = Tower(load.prompt_tokens);
+    return tower.features +
            std::max({std::max(InLayer(load.tokens), attention) + Gathered(LayerBlock()),
-                     InTower(load.tokens), Logits(load) + Stream(load.tokens) + Gathered(0)});
+                     tower.in_layer, Logits(load) + Stream(load.tokens) + Gathered(0)});
   }
 
   double Train() const {
@@ -65,7 +69,9 @@ class RoleMemory {
             : job_.data().prompts_per_step();
     const Load load = LoadOf(prompts, job_.policy().micro_batch_tokens());
     const bool recompute = job_.policy().activation_checkpointing();
-    const double kept = InFlight(prompts) * KeptByStage(load.tokens, recompute) +
+    const TowerMemory tower = Tower(load.prompt_tokens);
+    const double layers = KeptByLayers(load.tokens, recompute);
+    const double kept = InFlight(prompts) * (layers + tower.features + tower.kept) +
                         (InFlight(prompts) - 1) * (Gathered(0) > 0 ? 2 * size_ * LayerBlock() : 0);
     const double open = Partition::OfGradients(mesh_).divided ? 4 : 0;
     const double in_flight = kReductionsInFlight * open * LayerBlock();
@@ -79,8 +85,8 @@ class RoleMemory {
     const double layer = (recompute ? KeptByLayer(load.tokens) : 0) + backward +
                          (Gathered(0) > 0 ? 2 * size_ * LayerBlock() : 0) +
                          (size_ + open) * LayerBlock() + open * Embedding();
-    const double tower = 2 * InTower(load.tokens);
-    return std::max(kept + std::max({head, layer, tower}),
+    // The tower works while its micro-batch has nothing in the layers.
+    return std::max(kept + std::max({head, layer, tower.in_training - layers}),
                     in_flight + open * Embedding() + Gathered(LayerBlock()));
   }
 
@@ -119,8 +125,9 @@ class RoleMemory {
         std::min(rows * (limits.PagesFor(prompt) + limits.ResponsePages()), kMaxPageVisits);
     const double copies =
         slot_.gpu ? visits * (8 * QueryWidth() + (size_ == 4 ? layer_page : 0)) : 0;
+    const TowerMemory tower = Tower(prefill);
     return (pages + 1) * layer_page * Layers() +
-           std::max(std::max({InLayer(prefill), InTower(prefill), copies}) + Features(prefill) +
+           std::max(std::max({InLayer(prefill), tower.in_layer, copies}) + tower.features +
                         Gathered(LayerBlock()),
                     sampling);
   }
@@ -190,11 +197,12 @@ class RoleMemory {
     const int64_t prompt = job_.data().max_prompt_tokens();
     const int64_t response = job_.rollout().max_new_tokens();
     const int64_t samples = DivideUp(Samples(prompts), MicroBatchesToFill(mesh_.pp));
-    const int64_t all =
-        DivideUp(samples, job_.grpo().samples_per_prompt()) * prompt + samples * (response - 1);
+    const int64_t groups = DivideUp(samples, job_.grpo().samples_per_prompt());
+    const int64_t all = groups * prompt + samples * (response - 1);
     const int64_t tokens = std::max(prompt + response - 1, std::min(token_budget, all));
     return {static_cast<double>(TokensOfShare(tokens, mesh_)),
-            static_cast<double>(DivideUp(std::min(samples * response, tokens), mesh_.cp))};
+            static_cast<double>(DivideUp(std::min(samples * response, tokens), mesh_.cp)),
+            static_cast<double>(std::min(groups, tokens / (prompt + response - 1)) * prompt)};
   }
 
   SequenceRun LongestRun() const {
@@ -224,13 +232,12 @@ class RoleMemory {
   }
   double KeptByLayer(double tokens) const { return KeptByLayer(tokens, HasExperts()); }
 
-  double KeptByStage(double tokens, bool recompute) const {
-    double bytes = Features(tokens);
+  double KeptByLayers(double tokens, bool recompute) const {
+    double bytes = 0;
     for (const size_t index : layout_.path) {
       const BlockLayout& block = layout_.blocks[index];
-      if (block.in_tower()) {
-        bytes += job_.policy().freeze_vision() ? 0 : KeptByTowerBlock(tokens, recompute);
-      } else if (recompute && index > layout_.embedding_block && index < layout_.head_block()) {
+      if (index <= layout_.embedding_block || index == layout_.head_block()) continue;
+      if (recompute) {
         bytes += Stream(tokens);
       } else if (block.ends_layer) {
         bytes += KeptByLayer(tokens, block.kind == BlockLayout::Kind::kExperts);
@@ -246,41 +253,10 @@ class RoleMemory {
     return 3 * Stream(tokens) + tokens * size_ * ((1 + visits) * Hidden() + 3 * MlpWidth());
   }
 
-  // Of a micro-batch of which this rank has `tokens`, with prompts that are all image.
-  double ImageTokens(double tokens) const {
-    const double prompt = job_.data().max_prompt_tokens();
-    const double sample = prompt + job_.rollout().max_new_tokens() - 1;
-    return std::min(tokens * mesh_.cp, std::ceil(tokens * mesh_.cp / sample) * prompt);
+  TowerMemory Tower(double prompt_tokens) const {
+    if (layout_.stage() > 0) return {};
+    return EstimateTower(job_, layout_.config, mesh_, prompt_tokens, size_);
   }
-
-  // Those that one rank encodes. An image is not divided.
-  double Patches(double tokens, const VisionConfig& vision) const {
-    const double all = ImageTokens(tokens);
-    const double largest = std::min<double>(
-        job_.data().max_prompt_tokens(),
-        static_cast<double>(job_.data().has_max_pixels() ? job_.data().max_pixels()
-                                                         : vision.images.max_pixels) /
-            static_cast<double>(vision.token_side() * vision.token_side()));
-    const double own = std::ceil(all / largest / (mesh_.cp * mesh_.tp)) * largest;
-    return std::min(all, own) * static_cast<double>(vision.merge * vision.merge);
-  }
-
-  // The table of all images' features, and this rank's rows of it.
-  double Features(double tokens) const {
-    const std::optional<VisionConfig>& vision = layout_.config.vision;
-    if (!vision || layout_.stage() > 0) return 0;
-    return static_cast<double>(vision->levels()) *
-           (ImageTokens(tokens) * Hidden() * size_ + Stream(ImageTokens(tokens) / mesh_.cp));
-  }
-
-  double KeptByTowerBlock(double tokens, bool recompute) const {
-    const std::optional<VisionConfig>& vision = layout_.config.vision;
-    if (!vision || layout_.stage() > 0) return 0;
-    const int64_t width =
-        recompute ? vision->hidden_size : 10 * vision->hidden_size + 2 * vision->intermediate_size;
-    return Patches(tokens, *vision) * size_ * static_cast<double>(width);
-  }
-  double InTower(double tokens) const { return KeptByTowerBlock(tokens, /*recompute=*/false); }
 
   // It has the keys and values of all context ranks, with so many bytes for each element.
   double Attention(const Load& load, double bytes_each) const {

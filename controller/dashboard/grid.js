@@ -55,7 +55,7 @@ function drawLegend(counts) {
 }
 
 function drawMeshes(meshes) {
-  return meshes.map(({role, description}) => h('span', h('b', role), ` ${description}`));
+  return meshes.map(({role, description}) => h('span', h('strong', role), ` ${description}`));
 }
 
 // As in "pp 1 · dp 0 · tp 3".

@@ -148,7 +148,7 @@ def test_a_rank_is_shown_with_its_place_along_each_axis(product, browser):
     run = product.start("run", product.job, *layout, stderr=subprocess.DEVNULL)
     browser.driver.get(next(line for line in run.stdout if line.startswith("dashboard")).split()[1])
     wait_for(lambda: len(browser.texts(".bands .cell")) == 14)
-    assert browser.texts(".meshes span") == [
+    assert browser.texts(".meshes > span") == [
         "policy dp 2 x pp 2, ep 2",
         "reference dp 2 x pp 2, ep 2",
         "rollout dp 4",

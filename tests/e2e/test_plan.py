@@ -209,6 +209,7 @@ def test_the_estimate_is_near_what_is_then_measured(product, layout):
         ("qwen3_moe", "policy.parallel={dp: 2, tp: 2, ep: 4, zero: 1}"),
         ("qwen2_5_vl", "policy.parallel.cp=2"),
         ("qwen3_vl", "policy={freeze_vision: true, activation_checkpointing: true}"),
+        ("qwen3_vl", "policy.activation_checkpointing=true"),
         ("qwen3_vl_moe", "policy.parallel={dp: 2, pp: 2, ep: 2}"),
     ],
 )

@@ -24,6 +24,13 @@ class Training : public TinyModel {
     return gradients.sum();
   }
 
+  static wire::LogProbs LogProbs(const Weights& weights, const wire::BackwardRequest& backward) {
+    wire::LogProbsRequest request;
+    request.set_temperature(backward.temperature());
+    *request.mutable_micro_batches() = backward.micro_batches();
+    return ComputeLogProbs(weights, Alone(), request);
+  }
+
   static Weights TrueGradients() {
     return ValueOrThrow(LoadWeights(folder() / "gradients", Options()));
   }
@@ -47,10 +54,7 @@ class Training : public TinyModel {
 TEST_P(Training, LogProbsAndLossAreThoseOfTransformers) {
   const nlohmann::json expected = ValueOrThrow(ReadJsonObject(folder() / "expected.json"));
   const wire::BackwardRequest backward = batch_.Request();
-  wire::LogProbsRequest request;
-  request.set_temperature(backward.temperature());
-  *request.mutable_micro_batches() = backward.micro_batches();
-  const wire::LogProbs logprobs = ComputeLogProbs(Load(), Alone(), request);
+  const wire::LogProbs logprobs = LogProbs(Load(), backward);
   EXPECT_THAT(
       logprobs.values(),
       testing::Pointwise(testing::FloatNear(1e-4), expected["logprobs"].get<std::vector<float>>()));
@@ -73,10 +77,19 @@ TEST_P(Training, RecomputingChangesNoGradient) {
 }
 
 TEST_P(Training, Bf16GradientsPointTheSameWay) {
-  // bf16 rounds by up to 0.4% at each of dozens of steps, and rounding can move a token across a
-  // clip.
-  const at::Tensor found = at::cat(Gradients(Load(at::kBFloat16), batch_.Request()).blocks);
-  EXPECT_GT(at::cosine_similarity(found, at::cat(TrueGradients().blocks), 0).item<double>(), 0.99);
+  const Weights weights = Load(at::kBFloat16);
+  wire::BackwardRequest request = batch_.Request();
+  // Rounding could move a token across a clip, and switch its gradient. So each keeps its ratios.
+  const wire::LogProbs rounded = LogProbs(weights, request);
+  const nlohmann::json exact = ValueOrThrow(ReadJsonObject(folder() / "expected.json"))["logprobs"];
+  wire::MicroBatch& batch = *request.mutable_micro_batches(0);
+  for (auto* others : {batch.mutable_old_logprobs(), batch.mutable_ref_logprobs()}) {
+    for (int i = 0; i < others->size(); ++i)
+      (*others)[i] += rounded.values(i) - exact[i].get<float>();
+  }
+  // bf16 rounds by up to 0.4% at each of dozens of steps.
+  const at::Tensor found = at::cat(Gradients(weights, request).blocks);
+  EXPECT_GT(at::cosine_similarity(found, at::cat(TrueGradients().blocks), 0).item<double>(), 0.999);
 }
 
 TEST_P(Training, BlocksFinishLastToFirstEvenForAFiller) {
