@@ -28,6 +28,7 @@ LAYOUTS = [
     "{dp: 4, zero: 3}",
     "{tp: 3, sp: true}",
     "{cp: 2}",
+    "{pp: 2}",
 ]
 ACTIVATION_TOKENS = 16384
 GIB = 1 << 30

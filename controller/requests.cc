@@ -89,6 +89,9 @@ absl::Status SpawnGang(Transition& transition, JobRecord& job, int64_t request,
       kept[process.rank] = id;
   }
   RH_ASSIGN(const GangRoom room, RoomFor(job, spawn, static_cast<int>(kept.size())));
+  if (room.size - std::distance(kept.begin(), kept.lower_bound(room.size)) >
+      std::ssize(room.free_seats))
+    return Refusal("gang '", spawn.name(), "' was of another size before the job's restart");
   const std::string& program = room.program.empty() ? job.submission.driver() : room.program;
   GangRecord& gang = job.gangs[spawn.name()];
   gang.device = job.placement.on_gpus && spawn.slotless_size() == 0 ? "cuda" : "cpu";
@@ -96,8 +99,6 @@ absl::Status SpawnGang(Transition& transition, JobRecord& job, int64_t request,
   if (spawn.has_max_restarts()) gang.max_restarts = spawn.max_restarts();
   for (int rank = 0; rank < room.size; ++rank) {
     if (!kept.contains(rank)) {
-      if (gang.starting == std::ssize(room.free_seats))
-        return Refusal("gang '", spawn.name(), "' was of another size before the job's restart");
       kept[rank] = transition.Launch(job, spawn.name(), rank, room.size, program,
                                      room.free_seats[gang.starting++]);
     }

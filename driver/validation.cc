@@ -14,6 +14,8 @@ namespace {
 constexpr uint32_t kValidationRound = 1 << 20;
 // A batch has so many samples, or as many as a step's.
 constexpr int kLeastBatchSamples = 256;
+// But it takes no further step's worth of prompts once its images have so many bytes.
+constexpr size_t kFullBatchPixelBytes = 1 << 28;
 // The terminal's line takes no further source after so many bytes.
 constexpr size_t kFullLineBytes = 1000;
 
@@ -66,6 +68,23 @@ std::string Summary(const Tallies& tallies, int step) {
   return line;
 }
 
+// Up to `count` prompts, from row `first` on.
+absl::StatusOr<std::vector<Prompt>> ReadBatch(Training& training, int first, int count) {
+  const int at_once = training.spec().data().prompts_per_step();
+  std::vector<Prompt> batch;
+  size_t pixel_bytes = 0;
+  for (int read = 0; read < count && pixel_bytes < kFullBatchPixelBytes; read += at_once) {
+    RH_ASSIGN(std::vector<Prompt> prompts,
+              training.data().Read(Dataset::Split::kValidation, first + read,
+                                   std::min(at_once, count - read)));
+    for (Prompt& prompt : prompts) {
+      for (const PromptImage& image : prompt.images) pixel_bytes += image.pixels.size();
+      batch.push_back(std::move(prompt));
+    }
+  }
+  return batch;
+}
+
 }  // namespace
 
 absl::StatusOr<Metrics> Validate(Training& training, Sampler& sampler, int step) {
@@ -81,10 +100,11 @@ absl::StatusOr<Metrics> Validate(Training& training, Sampler& sampler, int step)
   const FailureBudget budget = training.rewards().NewBudget(static_cast<int>(
       std::min<int64_t>(int64_t{rows} * samples, std::numeric_limits<int>::max())));
   Tallies tallies;
-  for (int first = 0; first < rows; first += at_once) {
+  for (int first = 0; first < rows;) {
     RH_TRY(training.EnterPhase("validate"));
-    RH_ASSIGN(std::vector<Prompt> prompts, training.data().Read(Dataset::Split::kValidation, first,
-                                                                std::min(at_once, rows - first)));
+    RH_ASSIGN(std::vector<Prompt> prompts,
+              ReadBatch(training, first, std::min(at_once, rows - first)));
+    first += static_cast<int>(prompts.size());
     Collection collection(training, {std::move(prompts), sampling, budget, "validate"});
     RH_TRY(collection.AwaitResponses());
     RH_ASSIGN(const Batch batch, collection.AwaitScores());

@@ -6,12 +6,12 @@
 
 namespace rankherd {
 
-void AddImage(const PromptImage& image, int prompt_start, Images& images) {
+void AddImage(const PromptImage& image, int number, int prompt_start, Images& images) {
   wire::Image& added = *images.Add();
   added.set_start(prompt_start + image.start);
   added.set_rows(image.rows);
   added.set_columns(image.columns);
-  added.set_pixels(image.pixels);
+  added.set_number(number);
 }
 
 void PlaceImages(wire::MicroBatch& batch) {
@@ -79,15 +79,6 @@ std::vector<int> ImagesOfRank(const Images& images, const Mesh& mesh, int rank) 
   }
   std::ranges::sort(own);
   return own;
-}
-
-void DropForeignPixels(Images& images, const Mesh& mesh, int rank) {
-  const std::vector<int> own = ImagesOfRank(images, mesh, rank);
-  for (int index = 0; index < images.size(); ++index) {
-    // Clearing would keep their memory.
-    if (!std::ranges::binary_search(own, index))
-      std::string().swap(*images[index].mutable_pixels());
-  }
 }
 
 }  // namespace rankherd

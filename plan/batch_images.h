@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "google/protobuf/map.h"
 #include "plan/mesh.h"
 #include "rankherd/samples.h"
 #include "rankherd/wire/batch.pb.h"
@@ -12,11 +14,13 @@
 namespace rankherd {
 
 using Images = google::protobuf::RepeatedPtrField<wire::Image>;
+// By an image's number.
+using Pixels = google::protobuf::Map<int32_t, std::string>;
 
 inline int TokensOf(const wire::Image& image) { return image.rows() * image.columns(); }
 
 // Adds it to `images`, for a prompt whose first token has the index `prompt_start`.
-void AddImage(const PromptImage& image, int prompt_start, Images& images);
+void AddImage(const PromptImage& image, int number, int prompt_start, Images& images);
 
 // Once `batch` has all its segments and images. If it has any, positions get three coordinates. All
 // of text's are the same. An image's are its first position, and that plus its row and its column.
@@ -31,8 +35,5 @@ absl::Status CheckImagePlaces(const Images& images, int64_t tokens);
 // The indices of those that `rank` encodes. The ranks of the first stage that work on a micro-batch
 // divide its images as evenly as whole images allow.
 std::vector<int> ImagesOfRank(const Images& images, const Mesh& mesh, int rank);
-
-// Leaves only the pixels that `rank` needs.
-void DropForeignPixels(Images& images, const Mesh& mesh, int rank);
 
 }  // namespace rankherd

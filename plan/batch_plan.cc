@@ -68,17 +68,23 @@ class Filling {
   int64_t tokens_ = 0;
 };
 
+using ImageNumbers = std::map<const PromptImage*, int>;
+
 class Packer {
  public:
-  Packer(std::vector<wire::MicroBatch>& batches, int64_t token_budget)
-      : batches_(batches), filling_(token_budget) {}
+  Packer(RankPlan& plan, ImageNumbers& numbers, int64_t token_budget)
+      : plan_(plan), numbers_(numbers), filling_(token_budget) {}
 
   void Add(const SampleView& sample) {
     const auto [opens_batch, needs_prompt] = filling_.Add(sample);
-    wire::MicroBatch& batch = opens_batch ? batches_.emplace_back() : batches_.back();
+    wire::MicroBatch& batch =
+        opens_batch ? plan_.micro_batches.emplace_back() : plan_.micro_batches.back();
     if (needs_prompt) {
-      for (const PromptImage& image : sample.images)
-        AddImage(image, batch.tokens_size(), *batch.mutable_images());
+      for (const PromptImage& image : sample.images) {
+        const int number = numbers_.try_emplace(&image, numbers_.size()).first->second;
+        plan_.pixels[number] = image.pixels;
+        AddImage(image, number, batch.tokens_size(), *batch.mutable_images());
+      }
       prompt_segment_ = AddSegment(batch, sample.prompt);
       prompt_end_ = batch.tokens_size();
     }
@@ -101,7 +107,8 @@ class Packer {
   }
 
  private:
-  std::vector<wire::MicroBatch>& batches_;
+  RankPlan& plan_;
+  ImageNumbers& numbers_;
   Filling filling_;
   int prompt_segment_ = 0;
   int prompt_end_ = 0;
@@ -110,9 +117,10 @@ class Packer {
 // Keeps a rank in step with the others, and adds nothing to the loss.
 wire::MicroBatch Filler() {
   static constexpr std::array<int32_t, 1> kToken = {0};
-  std::vector<wire::MicroBatch> batches;
-  Packer(batches, 1).Add({.prompt = kToken, .response = kToken});
-  return batches.front();
+  RankPlan plan;
+  ImageNumbers none;
+  Packer(plan, none, 1).Add({.prompt = kToken, .response = kToken});
+  return plan.micro_batches.front();
 }
 
 // How many micro-batches a Packer makes of these samples.
@@ -161,8 +169,9 @@ std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks
   for (const RankPlan& plan : plans)
     count = std::max(count, CountBatches(samples_of(plan), token_budget));
   size_t most = 1;
+  ImageNumbers numbers;
   for (RankPlan& plan : plans) {
-    Packer packer(plan.micro_batches, LeastBudget(samples_of(plan), count, token_budget));
+    Packer packer(plan, numbers, LeastBudget(samples_of(plan), count, token_budget));
     for (const SampleView& sample : samples_of(plan)) packer.Add(sample);
     std::ranges::for_each(plan.micro_batches, PlaceImages);
     most = std::max(most, plan.micro_batches.size());

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -16,6 +18,8 @@ struct RankPlan {
   // This rank's samples, as indices. Their responses are its targets, in this order; fillers' come
   // last.
   std::vector<int> samples;
+  // Of its images, by their numbers. They lie in the samples.
+  std::map<int, std::string_view> pixels;
 };
 
 // `ranks` is the data-parallel size. Each gets about the same count of tokens, spread evenly over

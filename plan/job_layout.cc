@@ -94,9 +94,11 @@ absl::Status CheckStagesAndExperts(const BoundJob& job, const RolePlan& role) {
   const Mesh& mesh = role.mesh;
   const std::string key = role.name + ".parallel.";
   if (mesh.stage_ranks() % mesh.ep != 0) {
+    int divisor = mesh.ep;
+    while (mesh.stage_ranks() % divisor != 0) --divisor;
     return job.InvalidKey(key + "ep", "is ", mesh.ep,
                           ", and must divide dp x cp x tp = ", mesh.stage_ranks(), "; try ", key,
-                          "ep=", std::gcd(mesh.ep, mesh.stage_ranks()));
+                          "ep=", divisor);
   }
   const std::vector<int>& layers = mesh.stage_layers;
   if (!layers.empty() && std::ssize(layers) != mesh.pp) {

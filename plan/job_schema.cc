@@ -152,6 +152,10 @@ pb::Value FreeValue(const Setting& setting, bool verbatim) {
 
 absl::Status UnknownKey(const Setting& entry, const std::string& parent,
                         const pb::Descriptor& type) {
+  if (parent == "rollout.parallel" && (entry.key == "pp" || entry.key == "ep")) {
+    return Invalid(entry.origin, ": the rollout has no ", entry.key,
+                   "; rollout.parallel.tp divides its layers' weights and its experts");
+  }
   std::vector<std::string> candidates;
   for (const pb::FieldDescriptor* key : KeysOf(type)) {
     const pb::FieldDescriptor& field = *key;

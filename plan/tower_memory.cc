@@ -29,8 +29,11 @@ TowerMemory EstimateTower(const v1::JobSpec& job, const ModelConfig& config, con
   const int64_t hidden = vision.hidden_size;
   const double table =
       image_tokens * size * static_cast<double>(vision.levels() * config.hidden_size);
+  // The first block's input, with the one frame that it repeats and that frame's bytes.
+  const int64_t input = vision.patch_values() + vision.patch_values() / vision.frames * 3 / 2;
+  const int64_t working = 4 * hidden + 3 * vision.intermediate_size;
   TowerMemory memory = {.features = table / (mesh.cp * (mesh.sp ? mesh.tp : 1)),
-                        .in_layer = table + of_patches(4 * hidden + 3 * vision.intermediate_size)};
+                        .in_layer = table + of_patches(std::max(input, working))};
   memory.in_training = memory.in_layer;
   if (job.policy().freeze_vision()) return memory;
 
@@ -40,7 +43,8 @@ TowerMemory EstimateTower(const v1::JobSpec& job, const ModelConfig& config, con
   memory.kept = of_patches(vision.patch_values() +
                            (recompute ? (vision.layers + 1) * hidden
                                       : vision.layers * layer + vision.levels() * 4 * hidden));
-  memory.in_training += recompute ? of_patches(layer) : 0;
+  const int64_t backward = working + (recompute ? layer : 0);
+  memory.in_training = table + of_patches(std::max(backward, input - vision.patch_values()));
   return memory;
 }
 

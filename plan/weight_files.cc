@@ -134,9 +134,7 @@ bool HasTransposedExperts(const WeightLayout& layout, const TensorIndex& found) 
 absl::StatusOr<std::vector<TensorInFile>> TakeTransposed(const ShardedTensor& experts,
                                                          const fs::path& folder,
                                                          TensorIndex& found) {
-  SavedTensor wanted = SavedWhole(experts);
-  std::swap(wanted.shape[1], wanted.shape[2]);
-  RH_ASSIGN(TensorInFile part, TakeEntry(wanted, folder, found));
+  RH_ASSIGN(TensorInFile part, TakeEntry(SavedTransposed(experts), folder, found));
   part.transposed = true;
   part.bytes /= experts.shape[0];
   part.box.rows = experts.shape[1];

@@ -11,6 +11,13 @@ SavedTensor SavedWhole(const ShardedTensor& tensor) {
   return {tensor.name, tensor.shape, tensor.slice.tensor, tensor.whole()};
 }
 
+SavedTensor SavedTransposed(const ShardedTensor& experts) {
+  SavedTensor saved = SavedWhole(experts);
+  std::swap(saved.shape[1], saved.shape[2]);
+  saved.transposed = true;
+  return saved;
+}
+
 std::vector<SavedTensor> SavedApart(const ShardedTensor& experts) {
   const std::string stem = experts.name.substr(0, experts.name.rfind('.') + 1);
   const std::vector<std::string_view> modules =
@@ -31,12 +38,18 @@ std::vector<SavedTensor> SavedApart(const ShardedTensor& experts) {
 }
 
 std::vector<SavedTensor> ExportedTensors(const WeightLayout& layout) {
+  // transformers 4 needs stacks transposed. Version 5 tells by their shape, so not if that is
+  // square.
+  const bool transposed = std::ranges::none_of(layout.tensors, [](const ShardedTensor& tensor) {
+    return tensor.is_experts() && tensor.shape[1] == tensor.shape[2];
+  });
   std::vector<SavedTensor> saved;
   for (const ShardedTensor& tensor : layout.tensors) {
     if (tensor.is_experts() && layout.config.experts.saved_apart) {
       std::ranges::move(SavedApart(tensor), std::back_inserter(saved));
     } else {
-      saved.push_back(SavedWhole(tensor));
+      saved.push_back(tensor.is_experts() && transposed ? SavedTransposed(tensor)
+                                                        : SavedWhole(tensor));
     }
   }
   return saved;

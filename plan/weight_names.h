@@ -14,9 +14,12 @@ struct SavedTensor {
   std::vector<int64_t> shape;
   int tensor = 0;
   Box box = {};
+  // It is stacked experts, each of whose matrices lies column after column.
+  bool transposed = false;
 };
 
 SavedTensor SavedWhole(const ShardedTensor& tensor);
+SavedTensor SavedTransposed(const ShardedTensor& experts);
 
 // Stacked experts as a gate_proj, an up_proj and a down_proj for each, in the order of their rows.
 std::vector<SavedTensor> SavedApart(const ShardedTensor& experts);

@@ -17,7 +17,8 @@ _DECODING_THREADS = 8
 class Inputs:
     _tokenizer: Tokenizer
 
-    def __init__(self) -> None:
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report = report
         self._sets: dict[str, PromptSet] = {}
         self._map: Callable[..., Iterator[Any]] = map
 
@@ -33,7 +34,7 @@ class Inputs:
         answer_needed: str,
         vision: dict[str, int] | None,
         **limits: int,
-    ) -> dict[str, int]:
+    ) -> dict[str, Any]:
         images = None
         if vision:
             # Slow to import, and a model of text does without them.
@@ -44,9 +45,14 @@ class Inputs:
             self._map = ThreadPoolExecutor(_DECODING_THREADS).map
         columns = Columns(data, answer_needed, reads_images=images is not None)
         prompts = PromptSet(self._tokenizer, data, columns, Limits(**limits), images)
-        prompts.read([Path(file) for file in files])
+        prompts.read([Path(file) for file in files], self._report, split == "data.train")
         self._sets[split] = prompts
-        return {"prompts": len(prompts), "overlong": prompts.overlong, "longest": prompts.longest}
+        return {
+            "prompts": len(prompts),
+            "overlong": prompts.overlong,
+            "longest": prompts.longest,
+            "notices": prompts.notices,
+        }
 
     def prompts(self, split: str, indices: list[int]) -> list[dict[str, Any]]:
         return list(self._map(self._sets[split].get, indices))
@@ -64,7 +70,7 @@ def download(channel: Channel, name: str, revision: str, weights: bool) -> str:
 
 def main() -> None:
     channel = Channel()
-    inputs = Inputs()
+    inputs = Inputs(channel.progress)
     channel.serve(
         {
             "download": partial(download, channel),

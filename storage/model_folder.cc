@@ -28,6 +28,57 @@ struct ExportedFile {
   std::string name;
   std::vector<Slice> tensors;
   std::vector<NamedShape> shapes;
+  std::vector<bool> transposed;
+};
+
+// Takes the values of a file's tensors in the model's order, in parts of any size.
+class TensorWriter {
+ public:
+  TensorWriter(const ExportedFile& exported, const File& file) : exported_(exported), file_(file) {}
+
+  absl::Status Append(std::span<const float> values) {
+    while (!values.empty()) {
+      const int64_t left = exported_.tensors[tensor_].box.elements() - done_;
+      const std::span own = values.first(std::min(left, std::ssize(values)));
+      RH_TRY(exported_.transposed[tensor_] ? AppendTransposed(own) : Write(own));
+      values = values.subspan(own.size());
+      done_ += std::ssize(own);
+      if (std::ssize(own) < left) break;
+      ++tensor_;
+      done_ = 0;
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status Write(std::span<const float> values) const {
+    return file_.Write({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+  }
+
+  // One expert's matrix at a time.
+  absl::Status AppendTransposed(std::span<const float> values) {
+    const int64_t rows = exported_.shapes[tensor_].shape[2];
+    const int64_t columns = exported_.shapes[tensor_].shape[1];
+    matrix_.resize(rows * columns);
+    for (const float value : values) {
+      matrix_[column_ * rows + row_] = value;
+      if (++column_ < columns) continue;
+      column_ = 0;
+      if (++row_ < rows) continue;
+      row_ = 0;
+      RH_TRY(Write(matrix_));
+    }
+    return absl::OkStatus();
+  }
+
+  const ExportedFile& exported_;
+  const File& file_;
+  size_t tensor_ = 0;
+  int64_t done_ = 0;
+  std::vector<float> matrix_;
+  // Of the next value in the model's matrix.
+  int64_t row_ = 0;
+  int64_t column_ = 0;
 };
 
 std::vector<ExportedFile> DivideIntoFiles(const WeightLayout& layout, int64_t file_bytes) {
@@ -41,6 +92,7 @@ std::vector<ExportedFile> DivideIntoFiles(const WeightLayout& layout, int64_t fi
     }
     files.back().tensors.push_back({.tensor = tensor.tensor, .box = tensor.box});
     files.back().shapes.push_back({tensor.name, tensor.shape});
+    files.back().transposed.push_back(tensor.transposed);
     used += bytes;
   }
   for (size_t i = 0; i < files.size(); ++i) {
@@ -113,9 +165,10 @@ absl::Status WriteModelFolder(
   for (const ExportedFile& exported : files) {
     RH_ASSIGN(const File file, File::Open(partial / exported.name, O_WRONLY | O_CREAT | O_TRUNC));
     RH_TRY(file.Write(SafetensorsHeader(exported.shapes)));
+    TensorWriter writer(exported, file);
     for (const Bucket& bucket : exported.Buckets(sizes.bucket_bytes)) {
       RH_ASSIGN(const std::span<const float> values, fetch(bucket));
-      RH_TRY(file.Write({reinterpret_cast<const char*>(values.data()), values.size_bytes()}));
+      RH_TRY(writer.Append(values));
       ReportProgress();
     }
     RH_TRY(file.Sync());

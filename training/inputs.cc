@@ -184,6 +184,7 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job) 
         overlong > 0 ? "; " + dropped : "");
   }
   if (overlong > 0) notices_.push_back(dropped);
+  for (const nlohmann::json& notice : loaded["notices"]) notices_.push_back(notice);
   if (longest > config_.max_positions) {
     notices_.push_back(absl::StrCat(trains ? "a sample" : "a validation sample", " may reach ",
                                     longest, " tokens, and the model was made for ",

@@ -29,6 +29,18 @@ PlannedBatch::PlannedBatch(std::vector<SampleView> samples, const Mesh& mesh, in
       samples_(std::move(samples)),
       plans_(PlanBatches(samples_, mesh.dp, token_budget, MicroBatchesToFill(mesh.pp))) {}
 
+Pixels PlannedBatch::PixelsFor(int rank) const {
+  const RankPlan& plan = plans_[mesh_.dp_index(rank)];
+  Pixels pixels;
+  for (const wire::MicroBatch& batch : plan.micro_batches) {
+    for (const int index : ImagesOfRank(batch.images(), mesh_, rank)) {
+      const int number = batch.images(index).number();
+      pixels.try_emplace(number, plan.pixels.at(number));
+    }
+  }
+  return pixels;
+}
+
 absl::StatusOr<std::vector<std::vector<float>>> PlannedBatch::BySample(
     std::span<const wire::LogProbs> by_rank) const {
   std::vector<std::vector<float>> sums(mesh_.dp);
@@ -48,24 +60,27 @@ int FirstSequenceOf(int dp_index, int sequences, const Mesh& mesh) {
   return static_cast<int>(DivideUp(int64_t{dp_index} * sequences, mesh.dp));
 }
 
-std::vector<wire::GenerateRequest> SplitSequences(wire::GenerateRequest request, const Mesh& mesh) {
+SharedRequests<wire::GenerateRequest> SplitSequences(wire::GenerateRequest request,
+                                                     const Mesh& mesh) {
   google::protobuf::RepeatedPtrField<wire::GenerateRequest::Sequence> all;
   all.Swap(request.mutable_sequences());
-  std::vector<Images> images(request.prompts_size());
-  for (int prompt = 0; prompt < request.prompts_size(); ++prompt)
-    images[prompt].Swap(request.mutable_prompts(prompt)->mutable_images());
-  std::vector<wire::GenerateRequest> requests(mesh.ranks(), request);
-  for (int rank = 0; rank < mesh.ranks(); ++rank) {
-    const auto start_of = [&](int index) {
-      return all.begin() + FirstSequenceOf(index, all.size(), mesh);
-    };
-    requests[rank].mutable_sequences()->Add(start_of(mesh.dp_index(rank)),
-                                            start_of(mesh.dp_index(rank) + 1));
-    for (const wire::GenerateRequest::Sequence& sequence : requests[rank].sequences()) {
-      Images& own = *requests[rank].mutable_prompts(sequence.prompt())->mutable_images();
-      if (own.empty()) own = images[sequence.prompt()];
+  Pixels pixels;
+  pixels.swap(*request.mutable_pixels());
+  const auto start_of = [&](int index) {
+    return all.begin() + FirstSequenceOf(index, all.size(), mesh);
+  };
+  SharedRequests<wire::GenerateRequest> by_index;
+  for (int index = 0; index < mesh.dp; ++index) {
+    const auto own = std::make_shared<wire::GenerateRequest>(request);
+    own->mutable_sequences()->Add(start_of(index), start_of(index + 1));
+    for (const wire::GenerateRequest::Sequence& sequence : own->sequences()) {
+      for (const wire::Image& image : request.prompts(sequence.prompt()).images())
+        own->mutable_pixels()->try_emplace(image.number(), pixels.at(image.number()));
     }
+    by_index.push_back(own);
   }
+  SharedRequests<wire::GenerateRequest> requests(mesh.ranks());
+  for (int rank = 0; rank < mesh.ranks(); ++rank) requests[rank] = by_index[mesh.dp_index(rank)];
   return requests;
 }
 

@@ -1,6 +1,7 @@
 // Calls to a role whose ranks form a mesh: who gets which part of the work, and how replies add up.
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include "plan/batch_plan.h"
 #include "plan/mesh.h"
 #include "rankherd/driver.h"
+#include "rankherd/progress.h"
 #include "rankherd/wire/actors.pb.h"
 
 namespace rankherd {
@@ -17,6 +19,10 @@ namespace rankherd {
 absl::StatusOr<wire::Mesh> CreateMesh(Job& job, const Gang& gang, std::string_view role,
                                       const Mesh& mesh, Use use);
 
+// By rank. Those with the same work have the same one.
+template <class Request>
+using SharedRequests = std::vector<std::shared_ptr<const Request>>;
+
 // Samples as the ranks of one role will see them.
 class PlannedBatch {
  public:
@@ -24,13 +30,22 @@ class PlannedBatch {
 
   // `common` with each rank's micro-batches.
   template <class Request>
-  std::vector<Request> Requests(const Request& common) const {
-    std::vector<Request> requests(mesh_.ranks(), common);
+  SharedRequests<Request> Requests(const Request& common) const {
+    SharedRequests<Request> without_pixels;
+    for (const RankPlan& plan : plans_) {
+      const auto request = std::make_shared<Request>(common);
+      request->mutable_micro_batches()->Add(plan.micro_batches.begin(), plan.micro_batches.end());
+      without_pixels.push_back(request);
+      ReportProgress();
+    }
+    SharedRequests<Request> requests(mesh_.ranks());
     for (int rank = 0; rank < mesh_.ranks(); ++rank) {
-      const std::vector<wire::MicroBatch>& batches = plans_[mesh_.dp_index(rank)].micro_batches;
-      requests[rank].mutable_micro_batches()->Add(batches.begin(), batches.end());
-      for (wire::MicroBatch& batch : *requests[rank].mutable_micro_batches())
-        DropForeignPixels(*batch.mutable_images(), mesh_, rank);
+      requests[rank] = without_pixels[mesh_.dp_index(rank)];
+      if (Pixels pixels = PixelsFor(rank); !pixels.empty()) {
+        const auto request = std::make_shared<Request>(*requests[rank]);
+        request->mutable_pixels()->swap(pixels);
+        requests[rank] = request;
+      }
     }
     return requests;
   }
@@ -40,6 +55,8 @@ class PlannedBatch {
       std::span<const wire::LogProbs> by_rank) const;
 
  private:
+  Pixels PixelsFor(int rank) const;
+
   const Mesh mesh_;
   const std::vector<SampleView> samples_;
   const std::vector<RankPlan> plans_;
@@ -48,7 +65,8 @@ class PlannedBatch {
 // Where the run of a data-parallel index begins, of so many sequences in all.
 int FirstSequenceOf(int dp_index, int sequences, const Mesh& mesh);
 
-// By rank, with even, consecutive runs of the sequences. A rank gets only those prompts' images.
-std::vector<wire::GenerateRequest> SplitSequences(wire::GenerateRequest request, const Mesh& mesh);
+// With even, consecutive runs of the sequences. A rank gets only those prompts' pixels.
+SharedRequests<wire::GenerateRequest> SplitSequences(wire::GenerateRequest request,
+                                                     const Mesh& mesh);
 
 }  // namespace rankherd

@@ -120,7 +120,7 @@ absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& in
     data_bytes += file.bytes();
     data_crc = absl::ConcatCrc32c(data_crc, absl::crc32c_t(file.crc32c()), file.bytes());
   }
-  return Identity{
+  Identity identity = {
       {"the model's shape",
        absl::StrFormat("%d layers of width %d, MLP %d, heads %d/%d of %d, vocabulary %d",
                        config.layers, config.hidden_size, config.intermediate_size, config.heads,
@@ -131,6 +131,10 @@ absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& in
       {"the count of usable rows", absl::StrCat(inputs.prompt_count())},
       {"data.shuffle", spec.data().shuffle() ? "true" : "false"},
       {"seed", absl::StrCat(spec.seed())}};
+  // AdamW has one count of steps, which a tower that sat some out would not share.
+  if (config.vision)
+    identity["policy.freeze_vision"] = spec.policy().freeze_vision() ? "true" : "false";
+  return identity;
 }
 
 absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identity, int from_step) {

@@ -95,7 +95,10 @@ wire::GenerateRequest RolloutRole::RequestFor(std::span<const Prompt> prompts,
     const Prompt& prompt = prompts[index];
     wire::GenerateRequest::Prompt& sent = *request.add_prompts();
     sent.mutable_tokens()->Add(prompt.tokens.begin(), prompt.tokens.end());
-    for (const PromptImage& image : prompt.images) AddImage(image, 0, *sent.mutable_images());
+    for (const PromptImage& image : prompt.images) {
+      AddImage(image, request.pixels_size(), 0, *sent.mutable_images());
+      request.mutable_pixels()->try_emplace(request.pixels_size(), image.pixels);
+    }
     for (int number = 0; number < sampling.samples_per_prompt; ++number) {
       wire::GenerateRequest::Sequence& sequence = *request.add_sequences();
       sequence.set_prompt(index);
@@ -116,7 +119,7 @@ Generation RolloutRole::Generate(std::span<const Prompt> prompts, const Sampling
   *request.mutable_drills() = step_.TakeDrills("rollout");
   const SequencePlaces places = {RolloutMesh(spec_), request.sequences_size(),
                                  sampling.samples_per_prompt, version_};
-  const auto call = last_generation_.emplace(actors_.rollout.Scatter(
+  const auto call = last_generation_.emplace(actors_.rollout.ScatterShared(
       builtin::Rollout::kGenerate, SplitSequences(std::move(request), places.mesh)));
 
   const auto gather = [places, &step = step_, counts = step_.under_way()](

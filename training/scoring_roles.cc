@@ -47,7 +47,7 @@ Future<TokenLogProbs> AskLogProbs(const ActorGroup<Role>& actors,
                                   const std::shared_ptr<PlannedBatch>& batch,
                                   const wire::LogProbsRequest& request, StepState& step,
                                   const char* memory) {
-  return actors.Scatter(Role::kLogProbs, batch->Requests(request))
+  return actors.ScatterShared(Role::kLogProbs, batch->Requests(request))
       .AndThen([batch, &step, memory,
                 counts = step.under_way()](const std::vector<wire::LogProbs>& replies) {
         for (const wire::LogProbs& reply : replies) {
@@ -145,7 +145,7 @@ Future<BackwardResult> PolicyRole::Backward(std::span<const SampleView> samples,
   *request.mutable_drills() = step_.TakeDrills("policy");
   const auto batch = PlanFor(samples, PolicyMesh(spec_), spec_.policy().micro_batch_tokens());
   return backward_
-      .emplace(models_.policy.Scatter(builtin::Policy::kBackward, batch->Requests(request)))
+      .emplace(models_.policy.ScatterShared(builtin::Policy::kBackward, batch->Requests(request)))
       .AndThen([batch](const auto& replies) { return SumOverRanks(replies, *batch); });
 }
 

@@ -54,17 +54,18 @@ absl::Status TrainingLoop::Run(const Algorithm& algorithm) {
   const std::optional<v1::Error> error = ErrorIn(status);
   const bool reward_failed = error && error->evidence().fields().contains("response") &&
                              !error->culprits().empty() && error->culprits(0).role() == "reward";
-  if (!reward_failed) return status;
-  if (const absl::Status kept = KeepFinishedSteps(); !kept.ok())
+  if (status.ok() || !(reward_failed || data_.met_bad_row())) return status;
+  const std::string_view cause = reward_failed ? "a reward has failed" : "a row cannot be read";
+  if (const absl::Status kept = KeepFinishedSteps(cause); !kept.ok())
     job_.Say(absl::StrCat("warning: that step was not saved: ", kept.message()));
   return status;
 }
 
-absl::Status TrainingLoop::KeepFinishedSteps() {
+absl::Status TrainingLoop::KeepFinishedSteps(std::string_view cause) {
   if (state_.step() == 0 || !SavesCheckpoints(spec()) ||
       policy_.version() != state_.weight_version())
     return absl::OkStatus();
-  job_.Say(absl::StrCat("a reward has failed; saving step ", state_.step(), " for --resume"));
+  job_.Say(absl::StrCat(cause, "; saving step ", state_.step(), " for --resume"));
   if (!state_.unvalidated_metrics().empty())
     RH_TRY(log_.AddMetrics(Metrics::parse(state_.unvalidated_metrics())));
   RH_TRY(log_.CatchUp());

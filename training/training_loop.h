@@ -46,7 +46,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
   void Announce();
   absl::Status RunSteps();
   // Leaves the phase as it is, for the error that follows.
-  absl::Status KeepFinishedSteps();
+  absl::Status KeepFinishedSteps(std::string_view cause);
   absl::Duration Elapsed() const;
   // The share of the job's time that went into the steps that it has kept.
   double Goodput() const;

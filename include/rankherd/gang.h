@@ -6,6 +6,7 @@
 // and no call blocks its caller.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -81,6 +82,22 @@ class ActorGroup {
     std::vector<internal::Payload> payloads;
     payloads.reserve(requests.size());
     for (const Request& request : requests) payloads.push_back(internal::Serialize(request));
+    return Send<Reply>(method.name, 0, std::move(payloads), true);
+  }
+
+  // The same, but ranks that point to one request share its bytes. None may be null.
+  template <class Request, class Reply>
+  Future<std::vector<Reply>> ScatterShared(
+      Method<Type, Request, Reply> method,
+      const std::vector<std::shared_ptr<const Request>>& requests) const {
+    std::map<const Request*, internal::Payload> serialized;
+    std::vector<internal::Payload> payloads;
+    payloads.reserve(requests.size());
+    for (const std::shared_ptr<const Request>& request : requests) {
+      const auto [entry, is_new] = serialized.try_emplace(request.get());
+      if (is_new) entry->second = internal::Serialize(*request);
+      payloads.push_back(entry->second);
+    }
     return Send<Reply>(method.name, 0, std::move(payloads), true);
   }
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rankherd.channel import InputError
+from rankherd.csv_rows import nested
 from rankherd.text_files import Row
 
 Messages = list[dict[str, Any]]
@@ -22,6 +23,7 @@ _NUMBER = re.compile(r"[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
 _USUAL_ANSWER = "answer"
 _USUAL_IMAGES = "images"
 _TRL_IMAGE = "image"
+_VERL_VIDEOS = "videos"
 _VERL_ANSWER = "reward_model.ground_truth"
 # What verl adds to `extra_info` for a response of one turn.
 _VERL_EXTRAS: dict[str, Any] = {"num_turns": None, "rollout_reward_scores": {}}
@@ -88,6 +90,11 @@ def _parts_of(message: Any) -> list[Any]:
     return parts if isinstance(parts, list) else []
 
 
+def _is_filled(cell: Any) -> bool:
+    """pandas writes NaN for an empty cell."""
+    return bool(cell) and not isinstance(cell, float) and cell != "[]"
+
+
 def _is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in ("image", "image_url")
 
@@ -130,16 +137,37 @@ class Columns:
         found = _lookup(row.fields, self._image_key)
         if not found and self._reads_images and self._image_key == _USUAL_IMAGES:
             found = _lookup(row.fields, _TRL_IMAGE)
-        if found and not isinstance(found, float):  # pandas writes NaN for an empty cell.
+        if self._reads_images and isinstance(found, str) and found.startswith(("[", "{")):
+            found = nested(found)
+        if _is_filled(found):
             return found if isinstance(found, list) else [found]
-        prompt = _lookup(row.fields, self._prompt_key)
-        messages = prompt if isinstance(prompt, list) else []
-        return [part for message in messages for part in _parts_of(message) if _is_image(part)]
+        return [part for part in self._prompt_parts(row) if _is_image(part)]
 
-    def check_image_key(self, row: Row) -> None:
-        """For a row of data in which none has an image."""
-        if self._reads_images and self._image_key != _USUAL_IMAGES:
-            raise _missing(row, self._image_key, "image_key")
+    def marks_image(self, row: Row) -> bool:
+        prompt = self.prompt(row)
+        texts = [prompt] if isinstance(prompt, str) else [m.get("content") or "" for m in prompt]
+        return any(IMAGE_MARK in text for text in texts)
+
+    def explain_lack_of_images(self, row: Row, marked: Row | None) -> str | None:
+        """For training data in which none was found. `marked` has a place for one, if any has."""
+        if not self._reads_images:
+            has_column = _is_filled(_lookup(row.fields, _TRL_IMAGE))
+            return (
+                f"the model reads only text, and not the column '{_TRL_IMAGE}'"
+                if has_column
+                else None
+            )
+        if marked is not None or self._image_key != _USUAL_IMAGES:
+            raise _missing(marked or row, self._image_key, "image_key")
+        return f"no row has an image in '{_USUAL_IMAGES}' or '{_TRL_IMAGE}'; set data.image_key"
+
+    def _prompt_parts(self, row: Row) -> list[Any]:
+        prompt = _lookup(row.fields, self._prompt_key)
+        return [p for m in prompt for p in _parts_of(m)] if isinstance(prompt, list) else []
+
+    def _has_video(self, row: Row) -> bool:
+        kinds = [part.get("type") for part in self._prompt_parts(row) if isinstance(part, dict)]
+        return "video" in kinds or _is_filled(row.fields.get(_VERL_VIDEOS))
 
     def prompt(self, row: Row) -> str | Messages:
         prompt = _lookup(row.fields, self._prompt_key)
@@ -147,6 +175,8 @@ class Columns:
             raise _missing(row, self._prompt_key, "prompt_key")
         if not self._reads_images and self.images(row):
             raise InputError(f"{row.place}: the row has images, and the model reads only text")
+        if self._reads_images and self._has_video(row):
+            raise InputError(f"{row.place}: the row has a video, and only images are supported")
         if isinstance(prompt, str) or (isinstance(prompt, list) and all(map(_is_message, prompt))):
             return prompt
         if isinstance(prompt, list):

@@ -94,7 +94,7 @@ def _numeric_columns(path: Path, header: _Header, prompt_key: str) -> set[int]:
     return columns
 
 
-def _nested(cell: str) -> Any:
+def nested(cell: str) -> Any:
     """A list or a dict, as JSON or as Python prints it. Anything else stays text."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
@@ -110,7 +110,7 @@ def _value_of(cell: str, name: str, is_number: bool) -> Any:
         return float(cell) if "." in cell else int(cell)
     is_messages = cell[0] == "[" and "role" in cell and "content" in cell
     if is_messages or (cell[0] == "{" and name.lower() in _NESTED_COLUMNS):
-        return _nested(cell)
+        return nested(cell)
     return cell
 
 

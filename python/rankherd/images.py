@@ -6,6 +6,8 @@ import contextlib
 import io
 import math
 import os
+import re
+import struct
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +24,8 @@ _MAX_ASPECT_RATIO = 200
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 # Under which a mapping has its image, as datasets, verl and OpenAI's format write them.
 _SOURCE_KEYS = ("bytes", "image", "path", "url", "image_url")
+# How a PNG, a JPEG, a GIF and a WebP begin.
+_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{40,}")
 
 Image.MAX_IMAGE_PIXELS = _MAX_SOURCE_PIXELS // 2  # It refuses twice that, and warns from there.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -57,12 +61,36 @@ def grid_for(height: int, width: int, vision: Vision) -> Grid:
     return Grid(rows, columns)
 
 
+def _narrowed(vision: Vision, image: dict[str, Any]) -> Vision:
+    """verl lets an image have limits of its own. They count within the job's."""
+
+    def limit(key: str, default: int) -> int:
+        own = image.get(key)
+        is_given = isinstance(own, int | float) and 1 <= own < math.inf
+        return (
+            min(max(int(own or 0), vision.min_pixels), vision.max_pixels) if is_given else default
+        )
+
+    most = limit("max_pixels", vision.max_pixels)
+    return vision._replace(
+        max_pixels=most, min_pixels=min(most, limit("min_pixels", vision.min_pixels))
+    )
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    # Damaged metadata is common, and does no harm to the pixels.
+    with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):
+        return ImageOps.exif_transpose(image)
+    return image
+
+
 class RowImage:
-    """`source` is as the data has it: bytes, a path, a data: URL, or a mapping with one of those."""
+    """`source` is as the data has it: bytes, a path, a data: URL, or a mapping with one."""
 
     def __init__(self, row: Row, index: int, source: Any, vision: Vision) -> None:
         self._place = f"{row.place}: image {index + 1}"
-        self._vision = vision
+        self._vision = _narrowed(vision, source) if isinstance(source, dict) else vision
         while isinstance(source, dict):
             source = next((source[key] for key in _SOURCE_KEYS if source.get(key)), None)
         if not source or not isinstance(source, bytes | str):
@@ -76,7 +104,7 @@ class RowImage:
 
     def decode(self) -> tuple[Grid, bytes]:
         with self._opened() as image:
-            upright = ImageOps.exif_transpose(image).convert("RGB")
+            upright = _upright(image).convert("RGB")
         grid = grid_for(upright.height, upright.width, self._vision)
         size = (grid.columns * self._vision.token_side, grid.rows * self._vision.token_side)
         return grid, upright.resize(size, Image.Resampling.BICUBIC).tobytes()
@@ -89,6 +117,10 @@ class RowImage:
                 raise InputError(f"{self._place} is not valid base64: {error}") from error
         if text.startswith(("http://", "https://")):
             raise InputError(f"{self._place} is a URL; download it, and give its path or its bytes")
+        if _BASE64.fullmatch(text):
+            raise InputError(
+                f"{self._place} looks like base64; put data:image/png;base64, before it"
+            )
         return Path(row.file).parent / os.path.expanduser(text.removeprefix("file://"))
 
     @contextlib.contextmanager

@@ -4,11 +4,13 @@ Tokenizing is most of the cost of reading, so it waits until a prompt is drawn, 
 could turn out too long or be refused by the chat template.
 """
 
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankherd.channel import InputError, with_integers
-from rankherd.columns import Columns, Messages, as_text
+from rankherd.columns import IMAGE_MARK, Columns, Messages, as_text
 from rankherd.rows import read_rows
 from rankherd.spool import Spool
 from rankherd.text_files import Row
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 _ALWAYS_TOKENIZED_ROWS = 1024
 _MAX_COLUMNS = 1024
+# A report also shows that a long start is not a hang.
+_REPORT_SECONDS = 10
 # For what a tokenizer adds to a text, or splits otherwise at its edges.
 _TOKENS_AT_SEAMS = 8
 
@@ -52,6 +56,7 @@ class PromptSet:
         self._names: dict[str, Any] = {}
         self._rows = Spool(block=1 if images else 64)
         self._rows_read = 0
+        self.notices: list[str] = []
         self.overlong = 0
         self.longest = 0
         """Of those that were tokenized. It is beyond `prompt_positions` if any prompt is."""
@@ -59,21 +64,30 @@ class PromptSet:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def read(self, paths: list[Path]) -> None:
-        row, has_answers, has_images = None, False, False
+    def read(self, paths: list[Path], report: Callable[[str], None], trains: bool) -> None:
+        row, marked, has_answers, has_images = None, None, False, False
+        reported = time.monotonic()
         for row in (row for path in paths for row in read_rows(path, self._data["prompt_key"])):
             prompt = self._columns.prompt(row)
             has_answers |= self._columns.answer(row) is not None
-            has_images |= bool(self._images and self._columns.images(row))
+            if self._images and self._columns.images(row):
+                has_images = True
+            elif self._images and marked is None and self._columns.marks_image(row):
+                marked = row
             if self._surely_fits(row, prompt) or self._admits(row, prompt):
                 self._rows.append((self._rows_read, *row))
             if len(self._names) < _MAX_COLUMNS:
                 self._names.update(row.fields)
             self._rows_read += 1
+            if time.monotonic() - reported >= _REPORT_SECONDS:
+                reported = time.monotonic()
+                report(f"checking the data, at {row.place}")
         if row is not None and not has_answers:
             self._columns.check_answer_key(row)
-        if row is not None and not has_images:
-            self._columns.check_image_key(row)
+        if row is not None and trains and not has_images:
+            self.notices += filter(None, [self._columns.explain_lack_of_images(row, marked)])
+        elif marked is not None:
+            self.notices.append(f"{marked.place} has no image, so its {IMAGE_MARK} stays text")
 
     def get(self, index: int) -> dict[str, Any]:
         number, *stored = self._rows[index]

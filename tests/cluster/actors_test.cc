@@ -32,6 +32,14 @@ class InDriverActors : public testing::Test {
   TemporaryFolder folder_;
 };
 
+TEST_F(InDriverActors, RanksMayShareARequest) {
+  const auto one = std::make_shared<const Text>(TextOf("ab"));
+  const auto other = std::make_shared<const Text>(TextOf("cd"));
+  const auto replies =
+      ValueOrThrow(probes().ScatterShared(Probe::kReverse, {one, other, one}).Get());
+  EXPECT_EQ(replies[0].value() + replies[1].value() + replies[2].value(), "badcba");
+}
+
 TEST_F(InDriverActors, ScatterGivesEachRankItsOwnRequest) {
   const auto replies = ValueOrThrow(
       probes().Scatter(Probe::kReverse, {TextOf("ab"), TextOf(""), TextOf("cd")}).Get());

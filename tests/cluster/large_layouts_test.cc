@@ -136,6 +136,21 @@ TEST(InMeshVision, AFrozenTowerGetsNoGradientAndNoDecay) {
   ExpectSameGradient(gradient, truth);
 }
 
+// Every token visits every expert, or rounding would decide between some.
+TEST(InMeshLargeLayouts, InBf16TheyAreNearlyAsCloseToFp32AsOneRankIs) {
+  const TemporaryFolder moe;
+  fs::copy(Fixture("qwen3_vl_moe"), moe.path());
+  nlohmann::json config = ValueOrThrow(ReadJsonObject(moe.path() / "config.json"));
+  config["text_config"]["num_experts_per_tok"] = 16;
+  moe.Write("config.json", config.dump());
+  Dice dice(0);
+  Samples samples = RaggedWithImages(dice, 8);
+  ExpectCloseInBf16(
+      moe.path(), {{.dp = 2, .tp = 4, .sp = true, .zero = 1, .pp = 2, .ep = 8}, true, 40}, samples);
+  ExpectCloseInBf16(Fixture("qwen3_vl"), {{.cp = 2, .tp = 2, .zero = 3, .pp = 3}, false, 40},
+                    samples);
+}
+
 TEST(InMeshLargeLayouts, RandomOnesAgreeWithOneRankOnRandomBatches) {
   const int seeds = std::stoi(GetEnv("RANKHERD_LAYOUTS").value_or("8"));
   for (int seed = 0; seed < seeds; ++seed) {

@@ -88,6 +88,22 @@ void ExpectAsTransformers(const std::string& model, const Layout& layout) {
               Pointwise(FloatNear(1e-4), logprobs));
 }
 
+void ExpectCloseInBf16(const fs::path& model, const Layout& layout, Samples& samples) {
+  // A token's gradient jumps at the edge of the clip, and any rounding may put it on either side.
+  samples.ForgetOldLogProbs();
+  const Tensors truth = Trial(model, {}).Backward(samples).gradient;
+  const auto error = [&](Layout used) {
+    used.bf16 = true;
+    return WorstError(Trial(model, used).Backward(samples).gradient, truth, 0.1).first;
+  };
+  const double alone = error({});
+  const double sharded = error(layout);
+  std::cout << model.filename() << " in bf16: " << alone << " on one rank, " << sharded
+            << " sharded\n";
+  EXPECT_LT(sharded, 2 * alone) << model;
+  EXPECT_LT(sharded, 0.1) << model;
+}
+
 // ZeRO needs replicas, and sequence parallelism needs tensor parallelism.
 const std::vector<void (*)(Layout&)>& Techniques() {
   static const std::vector<void (*)(Layout&)> techniques = {

@@ -23,4 +23,8 @@ Samples Ragged(Dice& dice, int count, int longest);
 // Each switches one on, of those that suit every model.
 const std::vector<void (*)(Layout&)>& Techniques();
 
+// bf16 rounds by up to 2^-9 at each of some fifty steps, so one rank is already a few percent from
+// fp32. A layout adds roundings to its sums, and may at most double that.
+void ExpectCloseInBf16(const fs::path& model, const Layout& layout, Samples& samples);
+
 }  // namespace rankherd

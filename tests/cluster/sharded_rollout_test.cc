@@ -68,18 +68,20 @@ void ExpectUpdateToReachRollout(const std::string& model, const Mesh& policy, co
   wire::GenerateRequest request = PromptsToComplete(7, 6, 30);
   const Samples samples = Samples::OfFixture(model);
   // Only the last replicas get that prompt.
-  if (const std::span images = samples.views().front().images; !images.empty())
-    AddImage(images[0], 2 - images[0].start, *request.mutable_prompts(2)->mutable_images());
+  if (const std::span images = samples.views().front().images; !images.empty()) {
+    AddImage(images[0], 0, 2 - images[0].start, *request.mutable_prompts(2)->mutable_images());
+    (*request.mutable_pixels())[0] = images[0].pixels;
+  }
   const TemporaryFolder saved;
   std::vector<wire::Completion> before;
   std::vector<wire::Completion> after;
   {
     Trial trial(Fixture(model), {policy});
     trial.StartRollout(rollout, bucket_bytes);
-    before = trial.Generate(SplitSequences(request, rollout));
+    before = trial.Generate(Unshared(SplitSequences(request, rollout)));
     trial.Backward(samples);
     trial.Update();
-    after = trial.Generate(SplitSequences(request, rollout));
+    after = trial.Generate(Unshared(SplitSequences(request, rollout)));
     fs::copy(trial.ExportWeights(), saved.path());
   }
   EXPECT_GT(std::abs(after[0].logprobs(0) - before[0].logprobs(0)), 1e-3);

@@ -138,25 +138,10 @@ TEST(InMeshTraining, AllTargetsMayLieWithOneContextRank) {
   ExpectAsOneRank("llama", {{.cp = 4}}, batches);
 }
 
-// bf16 rounds by up to 2^-9 at each of some fifty steps, so one rank is already a few percent from
-// fp32. A layout adds roundings to its sums, and may at most double that.
 TEST(InMeshTraining, InBf16ALayoutIsNearlyAsCloseToFp32AsOneRankIs) {
   Dice dice(0);
   Samples samples = Ragged(dice, 12, 30);
-  // A token's gradient jumps at the edge of the clip, and any rounding may put it on either side.
-  samples.ForgetOldLogProbs();
-  for (const std::string& model : kModels) {
-    const Tensors truth = Trial(Fixture(model), {}).Backward(samples).gradient;
-    const auto error = [&](Layout layout) {
-      layout.bf16 = true;
-      return WorstError(Trial(Fixture(model), layout).Backward(samples).gradient, truth, 0.1).first;
-    };
-    const double alone = error({});
-    const double sharded = error(kEverything);
-    std::cout << model << " in bf16: " << alone << " on one rank, " << sharded << " sharded\n";
-    EXPECT_LT(sharded, 2 * alone) << model;
-    EXPECT_LT(sharded, 0.1) << model;
-  }
+  for (const std::string& model : kModels) ExpectCloseInBf16(Fixture(model), kEverything, samples);
 }
 
 }  // namespace

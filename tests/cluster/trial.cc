@@ -68,12 +68,13 @@ Tensors ReadTensors(const fs::path& folder) {
   Tensors tensors;
   const WeightLayout layout(ValueOrThrow(ReadModelConfig(folder)));
   for (const auto& [name, stored] : ValueOrThrow(LocateWeights(folder, layout))) {
-    std::vector<float>& values = tensors[name];
-    const size_t before = values.size();
-    values.resize(before + stored.bytes / sizeof(float));
+    std::vector<float> part(stored.bytes / sizeof(float));
     const File file = ValueOrThrow(File::Open(stored.file, O_RDONLY));
-    EXPECT_EQ(ValueOrThrow(file.ReadAt(stored.offset, &values[before], stored.bytes)),
-              stored.bytes);
+    EXPECT_EQ(ValueOrThrow(file.ReadAt(stored.offset, part.data(), stored.bytes)), stored.bytes);
+    std::vector<float>& values = tensors[name];
+    const auto [row, rows, column, columns] = stored.box;
+    for (int64_t i = 0; i < std::ssize(part); ++i)
+      values.push_back(part[stored.transposed ? i % columns * rows + i / columns : i]);
   }
   return tensors;
 }
@@ -124,7 +125,7 @@ Findings Trial::Backward(const Samples& samples) {
   const PlannedBatch batch(samples.views(), layout_.mesh, layout_.token_budget);
   wire::BackwardRequest settings = Samples::Settings();
   settings.set_live_targets(samples.targets());
-  const auto replies = CallEach(Models::kBackward, batch.Requests(settings));
+  const auto replies = CallEach(Models::kBackward, Unshared(batch.Requests(settings)));
   std::vector<wire::LogProbs> logprobs(replies.size());
   std::ranges::transform(replies, logprobs.begin(), &wire::BackwardReply::logprobs);
   Findings findings = Collect(replies);
@@ -182,7 +183,7 @@ std::vector<float> Trial::ReferenceLogProbs(const Samples& samples) {
   const PlannedBatch batch(samples.views(), layout_.mesh, layout_.token_budget);
   wire::LogProbsRequest request;
   request.set_temperature(Samples::Settings().temperature());
-  return InSampleOrder(batch, CallEach(Models::kLogProbs, batch.Requests(request)));
+  return InSampleOrder(batch, CallEach(Models::kLogProbs, Unshared(batch.Requests(request))));
 }
 
 void Trial::StartRollout(const Mesh& mesh, int64_t bucket_bytes) {

@@ -68,4 +68,12 @@ class Trial {
   int64_t version_ = 0;
 };
 
+template <class Request>
+std::vector<Request> Unshared(const std::vector<std::shared_ptr<const Request>>& shared) {
+  std::vector<Request> copies;
+  copies.reserve(shared.size());
+  for (const auto& request : shared) copies.push_back(*request);
+  return copies;
+}
+
 }  // namespace rankherd

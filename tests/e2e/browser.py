@@ -34,6 +34,12 @@ class Browser:
     def find(self, selector):
         return self.driver.find_element("css selector", selector)
 
+    def point_at(self, selector):
+        """In one go, since a live page may draw the element anew at any moment."""
+        event = "new PointerEvent('pointermove', {bubbles: true, clientX: 300, clientY: 300})"
+        script = f"document.querySelector(arguments[0]).dispatchEvent({event})"
+        self.driver.execute_script(script, selector)
+
     def prefer(self, scheme):
         features = [{"name": "prefers-color-scheme", "value": scheme}]
         self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})

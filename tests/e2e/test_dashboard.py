@@ -153,6 +153,6 @@ def test_a_rank_is_shown_with_its_place_along_each_axis(product, browser):
         "reference dp 2 x pp 2, ep 2",
         "rollout dp 4",
     ]
-    browser.find("[data-actor='policy/2']").click()
+    browser.point_at("[data-actor='policy/2']")
     assert "pp 1 · dp 0 · ep 0" in browser.text("#tip")
     browser.photograph("axes")

@@ -10,10 +10,11 @@ import pytest
 from product import FIXTURES
 from transformers import AutoTokenizer
 
-from rankherd import json_rows
+from rankherd import json_rows, prompts
 from rankherd.channel import InputError
 from rankherd.columns import Columns, as_text
 from rankherd.rows import read_rows
+from rankherd.tokenizer import Tokenizer
 
 ROWS = [
     {"prompt": 'Café, "two"; or\nthree?', "answer": 2},
@@ -131,14 +132,27 @@ def test_a_row_is_not_taken_for_the_header(product, text, delimiter):
     assert read(path) == [tuple(row.values()) for row in rows]
 
 
+def test_a_long_check_reports_how_far_it_is(product, monkeypatch):
+    monkeypatch.setattr(prompts, "_REPORT_SECONDS", 0)
+    data = {**KEYS, "max_prompt_tokens": 99, "chat_template": "none", "chat_template_kwargs": {}}
+    columns = Columns(data, "any", reads_images=False)
+    rows = prompts.PromptSet(
+        Tokenizer(FIXTURES / "llama"), data, columns, prompts.Limits(999, 99), None
+    )
+    path, lines = product.write_rows("a.jsonl", ROWS), []
+    rows.read([path], lines.append, trains=True)
+    assert lines == [f"checking the data, at {path}:{line}" for line in (1, 2, 3)]
+
+
 def test_a_content_in_text_parts_is_text(product):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     row = {"prompt": [{"role": "user", "content": parts}], "answer": 1}
     path = product.write("a.jsonl", json.dumps(row))
     assert read(path) == [([{"role": "user", "content": "ab"}], "1")]
-    parts.append({"type": "image"})
-    with pytest.raises(InputError, match="text as their 'content'"):
-        read(product.write("a.jsonl", json.dumps(row)))
+    for kind, cause in [("audio", "text as their 'content'"), ("image", "reads only text")]:
+        parts.append({"type": kind})
+        with pytest.raises(InputError, match=cause):
+            read(product.write("a.jsonl", json.dumps(row)))
 
 
 def test_verls_ground_truth_comes_before_a_worked_answer(product):

@@ -43,6 +43,7 @@ def test_a_mixture_of_experts_trains_as_in_pytorch_and_is_exported_as_it_came(pr
         # Of two ends that differ, nothing tells which is right.
         ("{pp: 4}", "wrong_shape:policy/2", "COLLECTIVE_MISMATCH", {1, 2}, "micro_batch.0.stream"),
         ("{pp: 4}", "skip_collective:policy/2", "COLLECTIVE_MISMATCH", {1, 2}, "micro_batch.1"),
+        ("{cp: 2, tp: 2, ep: 4}", "skip_collective:policy/1", "COLLECTIVE_MISMATCH", {1}, "counts"),
         ("{dp: 3, pp: 2, ep: 3}", "hang:policy/4", "WORKER_HUNG", {4}, "experts.counts"),
         ("{dp: 3, pp: 2, ep: 3}", "non_finite:policy/4", "NON_FINITE", {4}, "layers.2.mlp.experts"),
     ],

@@ -8,6 +8,8 @@ import torch
 from outcomes import outcome
 from product import DEVICES, FIXTURES, Cluster, read_lines, wait_for
 from replay import assert_replays, load_model
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 pictures = pytest.importorskip("pictures", reason="needs Pillow")
 pyarrow = pytest.importorskip("pyarrow")
@@ -17,7 +19,7 @@ draw_picture, encoded = pictures.draw_picture, pictures.encoded
 SHORT = ["rollout.max_new_tokens=4", "grpo.samples_per_prompt=3", "log.gradients=true"]
 LENGTH_REWARD = """
 def score(solution_str, extra_info):
-    assert len(str(extra_info)) < 300, "the pixels came along"
+    assert len(str(extra_info)) < 500, "the pixels came along"
     return sum(map(ord, solution_str)) % 7
 """
 # Too large, too small, of no whole count of tokens, and in other modes.
@@ -83,12 +85,15 @@ def test_images_may_be_given_in_the_ways_that_people_save_them(product):
     on_its_side = picture.rotate(90, expand=True)
     (exif := on_its_side.getexif())[0x0112] = 6
     product.write("data/turned.webp", encoded(on_its_side, "WEBP", lossless=True, exif=exif))
+    product.write("data/odd.png", encoded(picture, exif=b"Exif\0\0 is not this"))
     url = "data:image/png;base64," + base64.b64encode(encoded(picture)).decode()
     text = {"type": "text", "text": "What is"}
     rows = [
         {"prompt": "What is", "image": "pictures/a b.png"},
         {"prompt": "What is", "Image": "turned.webp"},
         {"prompt": [{"role": "user", "content": "What is"}], "images": [{"path": str(path)}]},
+        {"prompt": "What is", "images": "['pictures/a b.png']"},  # As in a CSV file.
+        {"prompt": "What is", "image": "odd.png"},
         {"prompt": "<image>What is", "images": [{"image": f"file://{path}"}]},
         {"prompt": [{"role": "user", "content": [{"type": "image"}, text]}], "image": url},
         {
@@ -101,13 +106,57 @@ def test_images_may_be_given_in_the_ways_that_people_save_them(product):
         },
     ]
     data = product.write_rows("data/rows.jsonl", rows)
-    job = [f"model={FIXTURES / 'qwen3_vl'}", f"data.train={data}", "data.prompts_per_step=6"]
+    job = [f"model={FIXTURES / 'qwen3_vl'}", f"data.train={data}", "data.prompts_per_step=8"]
     product.run(
         *job, *SHORT, "steps=1", "data.max_pixels=700", product.python_reward(LENGTH_REWARD)
     )
     expected = processed("qwen3_vl", [[picture, "What is"]], min_pixels=128, max_pixels=700)
     assert expected[0]["image_grid_thw"].tolist() == [[1, 4, 8]]
     assert_replays(product.out, steps=1, processed=expected * len(rows))
+
+
+def test_an_images_own_limits_count_within_those_of_the_job():
+    from rankherd.images import RowImage, Vision
+    from rankherd.text_files import Row
+
+    def grid(**limits):
+        source = {"bytes": encoded(draw_picture(0, 32, 32)), **limits}
+        return RowImage(Row({}, "rows", 1, 0), 0, source, Vision(8, 256, 4096, 0, 0, 0)).grid()
+
+    assert grid(min_pixels=None) == (4, 4)
+    assert (grid(max_pixels=600), grid(max_pixels=1)) == ((3, 3), (2, 2))
+    assert (grid(min_pixels=1500), grid(min_pixels=10**9)) == ((5, 5), (8, 8))
+
+
+@pytest.mark.parametrize(
+    ("model", "rows", "warning"),
+    [
+        ("qwen3_vl", [{"prompt": "a", "picture": "a.png"}], "no row has an image in 'images'"),
+        ("qwen3_vl", [{"prompt": "a", "image": "a.png"}, {"prompt": "<image>"}], ":2 has no image"),
+        ("qwen3", [{"prompt": "a", "image": "a.png"}], "reads only text, and not the column"),
+    ],
+)
+def test_an_image_that_the_model_will_not_see_is_warned_of(product, model, rows, warning):
+    product.write("a.png", encoded(draw_picture(0, 48, 40)))
+    job = [f"model={FIXTURES / model}", f"data.train={product.write_rows('rows.jsonl', 4 * rows)}"]
+    assert (
+        warning in product.run(*job, *SHORT, "steps=1", product.python_reward(LENGTH_REWARD)).stdout
+    )
+
+
+def test_damage_that_shows_only_when_its_row_is_drawn_costs_no_step(product):
+    whole = encoded(draw_picture(0, 200, 200), "JPEG")
+    product.write("late.jpg", whole[:-3000])
+    product.write("a.png", encoded(draw_picture(0, 8, 8)))
+    rows = [{"prompt": "a", "images": ["a.png"] * 32}] * 8 + [{"prompt": "b", "image": "late.jpg"}]
+    job = [
+        f"model={FIXTURES / 'qwen3_vl'}",
+        f"data={{train: {product.write_rows('rows.jsonl', rows)}, shuffle: false}}",
+        *[*SHORT, "steps=3", "checkpoint.every=9", product.python_reward(LENGTH_REWARD)],
+    ]
+    assert "rows.jsonl:9" in product.run(*job, status=2).stderr
+    product.write("late.jpg", whole)
+    assert "training for 1 step " in product.run(*job, "--resume").stdout
 
 
 def test_token_counts_are_those_of_the_processor_at_any_size():
@@ -133,6 +182,9 @@ def test_token_counts_are_those_of_the_processor_at_any_size():
         ({"images": ["thin.png"]}, "seed=0", "at most 200 times"),
         ({"images": ["huge.pgm"]}, "seed=0", "has over 134217728 pixels"),
         ({"images": ["http://localhost/a.png"]}, "seed=0", "is a URL"),
+        ({"image": "iVBORw0KGgo" + 99 * "A"}, "seed=0", "looks like base64"),
+        ({"videos": ["a.mp4"]}, "seed=0", "has a video"),
+        ({"prompt": "<image>b", "picture": "a.png"}, "seed=0", "data.image_key"),
         ({"images": [{"bytes": None}]}, "seed=0", "neither bytes nor a path"),
         ({"prompt": "<image><image>", "images": ["a.png"]}, "seed=0", "has a place for 2"),
         ({"prompt": "<|image_pad|>"}, "seed=0", "has 0 image(s)"),
@@ -151,6 +203,33 @@ def test_a_bad_image_is_named_before_any_model_is_loaded(product, row, setting, 
     assert "rows.jsonl:4" in result.stderr
     assert cause in result.stderr
     assert "loading the model" not in result.stdout
+
+
+@pytest.mark.parametrize("width", [12, 24])
+def test_stacked_experts_are_exported_rightly_where_a_matrix_is_square(product, width):
+    folder = shutil.copytree(FIXTURES / "qwen3_vl_moe", product.folder / "model")
+    config = AutoConfig.from_pretrained(folder)
+    config.text_config.moe_intermediate_size = width
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    product.run(f"model={folder}", *SHORT, "steps=1", "optimizer.lr=1e-9")
+    before, after = (load_model(f).state_dict() for f in (folder, product.out / "model"))
+    torch.testing.assert_close(after, before)
+
+
+def test_validation_may_lack_images_and_a_resume_may_not_thaw_the_tower(product):
+    product.write("a.png", encoded(draw_picture(0, 48, 40)))
+    train = product.write_rows("train.jsonl", [{"prompt": "a", "photo": "a.png"}] * 4)
+    held_out = product.write_rows("held_out.jsonl", [{"prompt": "b"}] * 9)
+    job = [
+        f"model={FIXTURES / 'qwen3_vl'}",
+        f"data={{train: {train}, validation: {held_out}, image_key: photo}}",
+        product.python_reward(LENGTH_REWARD),
+        *SHORT,
+    ]
+    result = product.run(*job, "steps=1", "policy.freeze_vision=true")
+    assert "validation after step 1" in result.stdout
+    refused = product.run(*job, "steps=2", "--resume", status=2)
+    assert "policy.freeze_vision was true, and is false" in refused.stderr
 
 
 def test_sixteen_ranks_with_every_axis_are_killed_and_resume_there_and_on_four(product):
@@ -181,6 +260,16 @@ def score(completions, trainer_state, **_):
     assert {a["node"] for a in ended["actors"] if a["role"] == "policy"} == {"n0", "n1"}
     replayed = assert_replays(whole, steps=4, processed=processed("qwen3_vl_moe"))
     assert replayed.first_gradient_error < 1e-4
+
+    # transformers 4 knows stacked experts only as the fixture has them.
+    before, after = (
+        {name: tensor.shape for name, tensor in load_file(folder / "model.safetensors").items()}
+        for folder in (FIXTURES / "qwen3_vl_moe", whole / "model")
+    )
+    assert after == before
+    trained = load_model(whole / "model").state_dict()
+    errors = [(trained[k] - v).flatten() for k, v in replayed.policy.state_dict().items()]
+    assert torch.cat(errors).abs().mean() < 1e-6
 
     hold.touch()
     killed = cluster.submit(*job)

@@ -1,6 +1,8 @@
 // Each operation, as each processor runs it, against plain ATen in double precision.
 #include <torch/csrc/autograd/autograd.h>
 
+#include <numeric>
+
 #include "plan/work_sizes.h"
 #include "tests/model/fixtures.h"
 #include "worker/ops/paged_attention.h"
@@ -66,6 +68,28 @@ TEST_P(Ops, ALinearLayerOfAnyShape) {
   check(1, 1, 3);
   check(128, 64, 1024);
   check(300, 200, 300);
+}
+
+TEST_P(Ops, ALinearLayerForEachRunOfRowsOfWhichSomeAreEmpty) {
+  for (int round = 0; round < 20; ++round) {
+    std::vector<int64_t> runs(dice_.Roll(1, 6));
+    for (int64_t& run : runs) run = int64_t{dice_.Roll(0, 1)} * dice_.Roll(1, 40);
+    runs[round % runs.size()] += 3;
+    // Multiples of 8 are for the grouped kernel.
+    const int64_t unit = 7 + round % 2;
+    const int64_t depth = unit * dice_.Roll(1, 6);
+    const int64_t columns = unit * dice_.Roll(1, 6);
+    const auto plain = [&](const Inputs& in) {
+      Inputs parts = in[0].split_with_sizes(runs);
+      for (int64_t run = 0; run < std::ssize(runs); ++run)
+        parts[run] = at::linear(parts[run], in[1].narrow(0, run * columns, columns));
+      return at::cat(parts);
+    };
+    ExpectSameFunction(
+        {Random({std::reduce(runs.begin(), runs.end()), depth}),
+         Random({std::ssize(runs) * columns, depth})},
+        [&](const Inputs& in) { return LinearByRuns(Operand::Kept(in[0]), in[1], runs); }, plain);
+  }
 }
 
 TEST_P(Ops, AProductIsAddedToAnFp32Sum) {

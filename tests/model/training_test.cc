@@ -19,7 +19,7 @@ class Training : public TinyModel {
     const auto inspect = [&](size_t block, const at::Tensor& /*gradient*/) {
       if (order != nullptr) order->push_back(block);
     };
-    ForwardAndBackward(weights, Alone(), request.micro_batches(),
+    ForwardAndBackward(weights, Alone(), request.micro_batches(), request.pixels(),
                        {request.temperature(), recompute, loss, inspect}, gradients);
     return gradients.sum();
   }
@@ -28,6 +28,7 @@ class Training : public TinyModel {
     wire::LogProbsRequest request;
     request.set_temperature(backward.temperature());
     *request.mutable_micro_batches() = backward.micro_batches();
+    *request.mutable_pixels() = backward.pixels();
     return ComputeLogProbs(weights, Alone(), request);
   }
 

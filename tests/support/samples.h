@@ -95,8 +95,10 @@ class Samples {
   // The micro-batches of all `ranks`, fillers included, for one model to run in turn.
   wire::BackwardRequest Request(int64_t token_budget = 4096, int ranks = 1) const {
     wire::BackwardRequest request = Settings();
-    for (const RankPlan& plan : PlanBatches(views(), ranks, token_budget))
+    for (const RankPlan& plan : PlanBatches(views(), ranks, token_budget)) {
       request.mutable_micro_batches()->Add(plan.micro_batches.begin(), plan.micro_batches.end());
+      for (const auto& [number, pixels] : plan.pixels) (*request.mutable_pixels())[number] = pixels;
+    }
     return request;
   }
 

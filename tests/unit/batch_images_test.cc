@@ -1,6 +1,9 @@
 #include "plan/batch_images.h"
 
+#include <set>
+
 #include "tests/support/samples.h"
+#include "training/mesh_calls.h"
 
 namespace rankherd {
 namespace {
@@ -30,17 +33,26 @@ TEST(BatchImages, PositionsAreThoseOfTransformersAndResponsesGoOnFromThem) {
   EXPECT_EQ(group, 2);
 }
 
-TEST(BatchImages, EachImagesPixelsGoToOneRankOfTheFirstStage) {
-  const Images all = Samples::OfFixture("qwen3_vl").Request().micro_batches(0).images();
-  std::vector<std::vector<int>> kept(4);
-  for (int rank = 0; rank < 4; ++rank) {
-    Images images = all;
-    DropForeignPixels(images, {.tp = 2, .pp = 2}, rank);
-    for (const wire::Image& image : images) {
-      if (!image.pixels().empty()) kept[rank].push_back(TokensOf(image));
-    }
+// By rank, the counts of tokens whose pixels it is sent.
+std::vector<std::multiset<size_t>> PixelsSent(const Mesh& mesh, int64_t token_budget) {
+  const Samples samples = Samples::OfFixture("qwen3_vl");
+  std::vector<std::multiset<size_t>> sent;
+  for (const auto& request :
+       PlannedBatch(samples.views(), mesh, token_budget).Requests(wire::LogProbsRequest())) {
+    sent.emplace_back();
+    for (const auto& [number, pixels] : request->pixels())
+      sent.back().insert(pixels.size() / (size_t{3} * 8 * 8));
   }
-  EXPECT_THAT(kept, ElementsAre(ElementsAre(28), ElementsAre(15, 2), IsEmpty(), IsEmpty()));
+  return sent;
+}
+
+TEST(BatchImages, EachImagesPixelsGoToOneRank) {
+  EXPECT_THAT(PixelsSent({.tp = 3}, 4096),
+              ElementsAre(ElementsAre(28), ElementsAre(15), ElementsAre(2)));
+}
+
+TEST(BatchImages, TheyGoOnceHoweverManyMicroBatchesHaveThemAndOnlyToTheFirstStage) {
+  EXPECT_THAT(PixelsSent({.pp = 2}, 1), ElementsAre(ElementsAre(2, 15, 28), IsEmpty()));
 }
 
 }  // namespace

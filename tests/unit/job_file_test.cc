@@ -87,7 +87,10 @@ TEST_F(JobFiles, AMistakeIsNamedWithItsPlace) {
       {"---\nsteps: 3\n", "more text follows"},
       {"name: caf\xe9\n", "mine.yaml:4: this is not UTF-8"},
       {"policy:\n  parallel: {dp: 6, pp: 4, ep: 4}\n",
-       "mine.yaml:5: policy.parallel.ep is 4, and must divide dp x cp x tp = 6"},
+       "mine.yaml:5: policy.parallel.ep is 4, and must divide dp x cp x tp = 6; try "
+       "policy.parallel.ep=3"},
+      {"rollout:\n  parallel: {ep: 4}\n",
+       "mine.yaml:5: the rollout has no ep; rollout.parallel.tp"},
       {"policy:\n  parallel: {pp: 2, stage_layers: [4]}\n", "has 1 count, and pp is 2"},
       {"policy:\n  parallel: {pp: 2, stage_layers: 4}\n", "must be a list of whole numbers"},
       {"policy:\n  parallel: {pp: 3, stage_layers: [1, 0, 1]}\n", "0 only for the first"},

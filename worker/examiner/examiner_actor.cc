@@ -80,7 +80,8 @@ at::Tensor TrialGradient(at::Device device, at::ScalarType type) {
   GradientSum gradients(config, alone);
   MicroBatches batches;
   batches.Add(TrialBatch(config.vocab_size));
-  ForwardAndBackward(weights, alone, batches, {.loss = loss, .inspect = inspect}, gradients);
+  ForwardAndBackward(weights, alone, batches, Pixels(), {.loss = loss, .inspect = inspect},
+                     gradients);
   return at::cat(gradients.sum().blocks).cpu();
 }
 

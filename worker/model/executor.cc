@@ -12,8 +12,8 @@ namespace {
 
 // A micro-batch's pass lives from its first step to its last.
 std::vector<at::Tensor> RunSchedule(const Weights& weights, const DeviceMesh& mesh,
-                                    const MicroBatches& batches, double temperature,
-                                    const StagePass::Learning* learning) {
+                                    const MicroBatches& batches, const Pixels& pixels,
+                                    double temperature, const StagePass::Learning* learning) {
   const std::vector<PipelineStep> steps =
       (learning != nullptr ? TrainingSchedule : ForwardSchedule)(weights.layout->stage(),
                                                                  mesh.shape.pp, batches.size());
@@ -25,8 +25,8 @@ std::vector<at::Tensor> RunSchedule(const Weights& weights, const DeviceMesh& me
   for (const PipelineStep& step : steps) {
     std::unique_ptr<StagePass>& pass = passes[step.micro_batch];
     if (pass == nullptr) {
-      pass = std::make_unique<StagePass>(weights, mesh, batches[step.micro_batch], temperature,
-                                         learning);
+      pass = std::make_unique<StagePass>(weights, mesh, batches[step.micro_batch], pixels,
+                                         temperature, learning);
     }
     pass->Take(step);
     if (--steps_left[step.micro_batch] > 0) continue;
@@ -50,18 +50,18 @@ wire::LogProbs ReportLogProbs(const DeviceMesh& mesh, at::TensorList by_micro_ba
 
 wire::LogProbs ComputeLogProbs(const Weights& weights, const DeviceMesh& mesh,
                                const wire::LogProbsRequest& request) {
-  return ReportLogProbs(mesh, RunSchedule(weights, mesh, request.micro_batches(),
+  return ReportLogProbs(mesh, RunSchedule(weights, mesh, request.micro_batches(), request.pixels(),
                                           request.temperature(), /*learning=*/nullptr));
 }
 
 std::vector<at::Tensor> ForwardAndBackward(const Weights& weights, const DeviceMesh& mesh,
-                                           const MicroBatches& batches, const BackwardPass& pass,
-                                           GradientSum& gradients) {
+                                           const MicroBatches& batches, const Pixels& pixels,
+                                           const BackwardPass& pass, GradientSum& gradients) {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   const StagePass::Learning learning = {pass, gradients};
   gradients.Reset(batches.size());
   std::vector<at::Tensor> logprobs =
-      RunSchedule(weights, mesh, batches, pass.temperature, &learning);
+      RunSchedule(weights, mesh, batches, pixels, pass.temperature, &learning);
   gradients.Finish();
   return logprobs;
 }

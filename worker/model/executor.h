@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "plan/batch_images.h"
 #include "rankherd/wire/actors.pb.h"
 #include "worker/model/weights.h"
 #include "worker/parallel/gradient_sum.h"
@@ -34,8 +35,8 @@ struct BackwardPass {
 // Makes `gradients` those of the loss. On the last stage, returns for each micro-batch the
 // log-probs of its targets, with 0 for those of other context ranks.
 std::vector<at::Tensor> ForwardAndBackward(const Weights& weights, const DeviceMesh& mesh,
-                                           const MicroBatches& batches, const BackwardPass& pass,
-                                           GradientSum& gradients);
+                                           const MicroBatches& batches, const Pixels& pixels,
+                                           const BackwardPass& pass, GradientSum& gradients);
 
 // Settles the mesh, and puts such results into a reply.
 wire::LogProbs ReportLogProbs(const DeviceMesh& mesh, at::TensorList by_micro_batch);

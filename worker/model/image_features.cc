@@ -56,10 +56,10 @@ at::Tensor ImageFeatures::NewTable() const {
   return values_.new_zeros({values_.size(0), image_tokens_, values_.size(2)});
 }
 
-void ImageFeatures::Encode(Step forward) {
+void ImageFeatures::Encode(const Pixels& pixels, Step forward) {
   if (!layout_.config.vision) return;
   const at::Tensor table = NewTable();
-  at::Tensor x = tower_ ? tower_->Patches() : at::Tensor();
+  at::Tensor x = tower_ ? tower_->Patches(pixels) : at::Tensor();
   for (size_t block = 0; block < layout_.embedding_block; ++block) {
     const BlockLayout& own = layout_.blocks[block];
     const at::Tensor output = forward(block, x);

@@ -29,7 +29,7 @@ class ImageFeatures {
   at::Tensor RunBlock(size_t block, const BlockParams& params, const at::Tensor& x) const;
 
   // These four are for the first stage. Embed() overwrites the rows of image tokens.
-  void Encode(Step forward);
+  void Encode(const Pixels& pixels, Step forward);
   void Embed(const at::Tensor& stream) const;
   // Returns the gradient of the embedded tokens.
   at::Tensor EmbedBackward(const at::Tensor& of_stream);

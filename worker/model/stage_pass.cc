@@ -24,10 +24,11 @@ BatchShare CheckAndShare(const ModelConfig& config, const DeviceMesh& mesh,
 }  // namespace
 
 StagePass::StagePass(const Weights& weights, const DeviceMesh& mesh, const wire::MicroBatch& batch,
-                     double temperature, const Learning* learning)
+                     const Pixels& pixels, double temperature, const Learning* learning)
     : weights_(weights),
       layout_(*weights.layout),
       mesh_(mesh),
+      pixels_(pixels),
       temperature_(temperature),
       learning_(learning),
       decoder_(layout_, mesh),
@@ -130,7 +131,7 @@ void StagePass::Forward() {
                                      learning_ != nullptr ? BlockFetcher::Pass::kForwardAndBackward
                                                           : BlockFetcher::Pass::kForward);
   if (layout_.stage() == 0) {
-    images_.Encode(std::bind_front(&StagePass::ForwardBlock, this));
+    images_.Encode(pixels_, std::bind_front(&StagePass::ForwardBlock, this));
     carried_ = decoder_.Embed(blocks_->Fetch(layout_.embedding_block), tokens_);
     images_.Embed(carried_);
   }

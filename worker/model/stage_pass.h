@@ -26,7 +26,7 @@ class StagePass {
 
   // All of its arguments must outlive it. `learning` is null if it only runs forward.
   StagePass(const Weights& weights, const DeviceMesh& mesh, const wire::MicroBatch& batch,
-            double temperature, const Learning* learning);
+            const Pixels& pixels, double temperature, const Learning* learning);
   StagePass(const StagePass&) = delete;
 
   // In the order of the stage's schedule.
@@ -56,6 +56,7 @@ class StagePass {
   const Weights& weights_;
   const WeightLayout& layout_;
   const DeviceMesh& mesh_;
+  const Pixels& pixels_;
   const double temperature_;
   const Learning* const learning_;
   const Decoder decoder_;

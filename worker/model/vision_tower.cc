@@ -11,13 +11,14 @@ namespace {
 constexpr double kTowerNormEps = 1e-6;
 
 // [tokens, patches of a token, 3, patch, patch], as bytes.
-at::Tensor CutIntoPatches(const wire::Image& image, const VisionConfig& vision, at::Device device) {
+at::Tensor CutIntoPatches(const wire::Image& image, std::string_view bytes,
+                          const VisionConfig& vision, at::Device device) {
   const at::Tensor pixels = at::empty(
       {image.rows(), vision.merge, vision.patch, image.columns(), vision.merge, vision.patch, 3},
       at::kByte);
-  TORCH_CHECK(image.pixels().size() == pixels.nbytes(), "an image has ", image.pixels().size(),
+  TORCH_CHECK(bytes.size() == pixels.nbytes(), "an image has ", bytes.size(),
               " bytes, and its tokens call for ", pixels.nbytes());
-  std::memcpy(pixels.data_ptr(), image.pixels().data(), pixels.nbytes());
+  std::memcpy(pixels.data_ptr(), bytes.data(), pixels.nbytes());
   return pixels.to(device, /*non_blocking=*/true)
       .permute({0, 3, 1, 4, 6, 2, 5})
       .reshape({TokensOf(image), -1, 3, vision.patch, vision.patch});
@@ -50,10 +51,11 @@ VisionTower::VisionTower(const VisionConfig& vision, std::span<const wire::Image
       within_windows_(plan_.window_bounds, plan_.window_bounds, /*causal=*/false,
                       options.device()) {}
 
-at::Tensor VisionTower::Patches() const {
+at::Tensor VisionTower::Patches(const Pixels& pixels) const {
   std::vector<at::Tensor> by_image(images_.size());
   std::ranges::transform(images_, by_image.begin(), [&](const wire::Image* image) {
-    return CutIntoPatches(*image, vision_, options_.device());
+    TORCH_CHECK(pixels.contains(image->number()), "an image came without its pixels");
+    return CutIntoPatches(*image, pixels.at(image->number()), vision_, options_.device());
   });
   const auto by_channel = [&](const std::array<float, 3>& values) {
     return ToTensor(values, options_.dtype(at::kFloat)).view({3, 1, 1});

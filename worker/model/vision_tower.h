@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "plan/batch_images.h"
 #include "plan/patch_plan.h"
 #include "worker/model/attention_kernel.h"
 #include "worker/model/rotary.h"
@@ -13,7 +14,7 @@ namespace rankherd {
 // Patches and tokens are in the order of plan/patch_plan.h. It must outlive its results' graphs.
 class VisionTower {
  public:
-  // There is at least one image, and each has its pixels. `options` are those of the weights.
+  // There is at least one image. `options` are those of the weights.
   VisionTower(const VisionConfig& vision, std::span<const wire::Image* const> images,
               at::TensorOptions options);
 
@@ -21,7 +22,7 @@ class VisionTower {
   const at::Tensor& token_order() const { return token_order_; }
 
   // The input of the first block: [patches, values of a patch].
-  at::Tensor Patches() const;
+  at::Tensor Patches(const Pixels& pixels) const;
 
   // Differentiable. A merger gives [tokens, the decoder's hidden], and the others [patches,
   // hidden].

@@ -79,6 +79,29 @@ void ForEachRun(
   }
 }
 
+// One launch for all runs, where launches are what decoding waits for. Only a GPU has a kernel for
+// it, in bf16, which wants rows aligned to 16 bytes.
+bool SuitsGroupedProduct(const at::Tensor& x, int64_t columns) {
+  return CpuKernelsFor(x) == nullptr && x.scalar_type() == at::kBFloat16 && x.numel() > 0 &&
+         x.is_contiguous() && x.storage_offset() % 8 == 0 && x.size(1) % 8 == 0 && columns % 8 == 0;
+}
+
+at::Tensor MultiplyByRuns(const at::Tensor& x, const at::Tensor& weights,
+                          const std::vector<int64_t>& runs) {
+  const int64_t columns = weights.size(0) / std::ssize(runs);
+  if (SuitsGroupedProduct(x, columns)) {
+    const at::Tensor ends = at::tensor(runs).cumsum(0, at::kInt);
+    return at::_grouped_mm(x, weights.unflatten(0, {-1, columns}).transpose(1, 2),
+                           ends.to(x.device(), /*non_blocking=*/true));
+  }
+  at::Tensor product = at::empty({x.size(0), columns}, x.options());
+  ForEachRun(runs, x, product, weights,
+             [](const at::Tensor& from, const at::Tensor& to, const at::Tensor& matrix) {
+               to.copy_(MultiplyByRows(from, matrix));
+             });
+  return product;
+}
+
 }  // namespace
 
 at::Tensor Multiply(const at::Tensor& left, const at::Tensor& right) {
@@ -121,12 +144,9 @@ at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& 
 
 at::Tensor LinearByRuns(const Operand& x, const at::Tensor& weights,
                         const std::vector<int64_t>& runs) {
-  const at::Tensor product =
-      at::empty({x.value.size(0), weights.size(0) / std::ssize(runs)}, x.value.options());
-  ForEachRun(runs, Detached(x.value), product, Detached(weights),
-             [](const at::Tensor& from, const at::Tensor& to, const at::Tensor& matrix) {
-               to.copy_(MultiplyByRows(from, matrix));
-             });
+  const at::Tensor product = MultiplyByRuns(Detached(x.value), Detached(weights), runs);
+  // Run by run on a GPU too. With empty runs, the grouped kernel's backward is reported to hang or
+  // to leave garbage (pytorch/pytorch 152668 and 172439).
   const auto pullback = [again = x.again, weights, runs](const at::Tensor& gradient) {
     const at::Tensor found = at::empty({gradient.size(0), weights.size(1)}, gradient.options());
     ForEachRun(runs, gradient, found, Detached(weights),

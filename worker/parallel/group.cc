@@ -30,7 +30,11 @@ Pending Group::Start(
   }
   const std::optional<wire::Drill::Kind> mistake = std::exchange(shared_->mistake, std::nullopt);
   if (!mistake) return Pending(start(*shared_->communicator, output, input));
-  if (mistake == wire::Drill::SKIP_COLLECTIVE) return {};
+  if (mistake == wire::Drill::SKIP_COLLECTIVE) {
+    // What is gathered may be counts that size the next collective, so it cannot be left as it is.
+    if (output.numel() > input.numel()) output.view({size(), -1}).copy_(input.flatten());
+    return {};
+  }
   return Pending(start(*shared_->communicator, at::cat({output, output}), at::cat({input, input})));
 }
 

@@ -118,7 +118,7 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
   };
   has_gradient_ = false;
   const std::vector<at::Tensor> logprobs =
-      ForwardAndBackward(weights, mesh_, request.micro_batches(),
+      ForwardAndBackward(weights, mesh_, request.micro_batches(), request.pixels(),
                          {request.temperature(), recompute_, loss, inspect}, gradients_);
   *reply.mutable_logprobs() = ReportLogProbs(mesh_, logprobs);
   has_gradient_ = true;

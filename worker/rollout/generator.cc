@@ -93,7 +93,7 @@ class Generator {
       AddSegment(batch, TokensOf(sequence).first(held.back()->tokens), places[PromptOf(sequence)]);
     }
     PlaceImages(batch);
-    const at::Tensor logits = runner_.Prefill(batch, held, ends);
+    const at::Tensor logits = runner_.Prefill(batch, request_.pixels(), held, ends);
 
     for (std::span rest = prefill.unstarted; !rest.empty();) {
       const std::span some = rest.first(std::min<size_t>(rest.size(), kMaxDecodeRows));

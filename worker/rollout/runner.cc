@@ -46,12 +46,13 @@ ModelRunner::ModelRunner(const Weights& weights, const DeviceMesh& mesh, KvCache
   if (graphs && mesh.tensor.size() == 1 && mesh.replicas.size() == 1) replayer_.emplace();
 }
 
-std::unique_ptr<BlockFetcher> ModelRunner::BeginPass(ImageFeatures* images) const {
+std::unique_ptr<BlockFetcher> ModelRunner::BeginPass(ImageFeatures* images,
+                                                     const Pixels& pixels) const {
   const PassNeeded pass =
       VoteOnPass(mesh_, images != nullptr ? PassNeeded::kImages : PassNeeded::kText);
   auto blocks = std::make_unique<BlockFetcher>(weights_, mesh_, BlocksFor(pass));
   if (images != nullptr) {
-    images->Encode([&](size_t block, const at::Tensor& x) {
+    images->Encode(pixels, [&](size_t block, const at::Tensor& x) {
       ReportProgressOn(mesh_.device);
       return images->RunBlock(block, blocks->Fetch(block), x);
     });
@@ -88,7 +89,7 @@ at::Tensor ModelRunner::Logits(BlockFetcher& blocks, const at::Tensor& normed) c
                          temperature_);
 }
 
-at::Tensor ModelRunner::Prefill(const wire::MicroBatch& batch,
+at::Tensor ModelRunner::Prefill(const wire::MicroBatch& batch, const Pixels& pixels,
                                 std::span<const DecodeSchedule::Held* const> held,
                                 const std::vector<int64_t>& ends) const {
   const TraceSpan span("prefill");
@@ -108,7 +109,7 @@ at::Tensor ModelRunner::Prefill(const wire::MicroBatch& batch,
   };
   ImageFeatures features(weights_, mesh_, batch, batch);
   ImageFeatures* const images = batch.images().empty() ? nullptr : &features;
-  const std::unique_ptr<BlockFetcher> blocks = BeginPass(images);
+  const std::unique_ptr<BlockFetcher> blocks = BeginPass(images, pixels);
   const at::Tensor positions = ToIndex(batch.positions(), device).view({batch.coordinates(), -1});
   return Logits(*blocks, Forward(*blocks, ToIndex(batch.tokens(), device), positions, images,
                                  ToIndex(ends, device), attend));
@@ -163,7 +164,7 @@ at::Tensor ModelRunner::DecodeForward(BlockFetcher& blocks, at::TensorList input
 at::Tensor ModelRunner::Decode(std::span<const Row> rows) {
   const TraceSpan span("decode");
   const std::vector<at::Tensor> inputs = DecodeInputs(rows);
-  const std::unique_ptr<BlockFetcher> blocks = BeginPass(/*images=*/nullptr);
+  const std::unique_ptr<BlockFetcher> blocks = BeginPass();
   const auto forward = [&](at::TensorList given) { return DecodeForward(*blocks, given); };
   return Logits(*blocks, replayer_ ? replayer_->Run(forward, inputs).narrow(0, 0, std::ssize(rows))
                                    : forward(inputs));

@@ -32,7 +32,7 @@ class ModelRunner {
               bool graphs);
 
   // `held` says where each segment is stored. The logits are those after the tokens at `ends`.
-  at::Tensor Prefill(const wire::MicroBatch& batch,
+  at::Tensor Prefill(const wire::MicroBatch& batch, const Pixels& pixels,
                      std::span<const DecodeSchedule::Held* const> held,
                      const std::vector<int64_t>& ends) const;
 
@@ -46,7 +46,8 @@ class ModelRunner {
                                                      const at::Tensor&)>;
 
   // Up to the embedding. If another replica has images, this one goes through the tower too.
-  std::unique_ptr<BlockFetcher> BeginPass(ImageFeatures* images) const;
+  std::unique_ptr<BlockFetcher> BeginPass(ImageFeatures* images = nullptr,
+                                          const Pixels& pixels = {}) const;
   // The final norm of the tokens at `ends`. positions: [coordinates, tokens]. `images` may be null.
   at::Tensor Forward(BlockFetcher& blocks, const at::Tensor& tokens, const at::Tensor& positions,
                      const ImageFeatures* images, const at::Tensor& ends,
