@@ -19,16 +19,15 @@ void PlaceImages(wire::MicroBatch& batch) {
   const int tokens = batch.tokens_size();
   batch.set_coordinates(3);
   batch.mutable_positions()->Resize(3 * tokens, 0);
-  int token = 0;
-  const auto place = [&](int position, int row, int column, int number) {
+  const auto place = [&](int token, int position, int row, int column, int number) {
     batch.set_positions(token, position);
     batch.set_positions(tokens + token, position + row);
     batch.set_positions(2 * tokens + token, position + column);
     batch.add_image_tokens(number);
-    ++token;
   };
 
   auto image = batch.images().begin();
+  int token = 0;
   int numbered = 0;
   std::vector<int> next_positions(batch.segment_lengths_size());
   for (int segment = 0; segment < batch.segment_lengths_size(); ++segment) {
@@ -37,11 +36,11 @@ void PlaceImages(wire::MicroBatch& batch) {
       position = next_positions[parent];
     for (const int end = token + batch.segment_lengths(segment); token < end;) {
       if (image == batch.images().end() || image->start() != token) {
-        place(position++, 0, 0, 0);
+        place(token++, position++, 0, 0, 0);
         continue;
       }
       for (int i = 0; i < TokensOf(*image); ++i)
-        place(position, i / image->columns(), i % image->columns(), ++numbered);
+        place(token++, position, i / image->columns(), i % image->columns(), ++numbered);
       position += std::max(image->rows(), image->columns());
       ++image;
     }

@@ -48,9 +48,10 @@ absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
 
   if ((drill.kind() == wire::Drill::SKIP_COLLECTIVE || drill.kind() == wire::Drill::WRONG_SHAPE) &&
       !MakesCollectives(drill.role(), job)) {
-    return Invalid(drill.role(),
-                   " makes no collectives here; the policy does with several ranks, the other "
-                   "models with tp, cp, pp, ep or zero 3, and the rollout with `placement: separate`");
+    return Invalid(
+        drill.role(),
+        " makes no collectives here; the policy does with several ranks, the other "
+        "models with tp, cp, pp, ep or zero 3, and the rollout with `placement: separate`");
   }
   if (drill.kind() == wire::Drill::NON_FINITE && drill.role() != "policy")
     return Invalid("only the policy has gradients");
