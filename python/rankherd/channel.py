@@ -82,6 +82,13 @@ class Channel:
 
     def serve(self, operations: Mapping[str, Callable[..., Any]]) -> None:
         """Runs requests on this thread until the parent goes."""
+        try:
+            self._answer_all(operations)
+        except ConnectionError:
+            # The parent was killed. A traceback would pass for its last words.
+            os._exit(1)
+
+    def _answer_all(self, operations: Mapping[str, Callable[..., Any]]) -> None:
         while header := self._stream.read(_LENGTH.size):
             request = json.loads(self._stream.read(*_LENGTH.unpack(header)))
             try:

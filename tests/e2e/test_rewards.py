@@ -212,14 +212,19 @@ def test_rewards_work_while_other_responses_are_generated(product, rows):
 
 
 def test_a_reward_runs_in_the_interpreter_that_the_job_names(product):
-    reward = product.python_reward("import psutil\ndef score(a, b, c): return 4")
+    (product.folder / "env").mkdir()
+    product.write("env/only_here.py", "")
+    script = f'#!/bin/sh\nPYTHONPATH="{product.folder}/env" exec "{sys.executable}" "$@"\n'
+    interpreter = product.write("env/their-python", script)
+    interpreter.chmod(0o755)
+    reward = product.python_reward("import only_here\ndef score(a, b, c): return 4")
     assert "Set `interpreter`" in product.run(reward, status=2).stderr
     assert "there is no program" in product.run(reward, "interpreter=/absent", status=2).stderr
-    product.run(reward, f"interpreter={sys.executable}", "steps=1")
+    product.run(reward, f"interpreter={interpreter}", "steps=1")
     assert product.metrics()[0]["critic/rewards/mean"] == 4
 
     product.out = product.folder / "by_name"
-    folder, name = os.path.split(sys.executable)
+    folder, name = os.path.split(interpreter)
     product.env["PATH"] = f"{folder}:{product.env['PATH']}"
     product.run(reward, f"interpreter={name}", "steps=1")
     assert product.metrics()[0]["critic/rewards/mean"] == 4
