@@ -66,10 +66,9 @@ def _narrowed(vision: Vision, image: dict[str, Any]) -> Vision:
 
     def limit(key: str, default: int) -> int:
         own = image.get(key)
-        is_given = isinstance(own, int | float) and 1 <= own < math.inf
-        return (
-            min(max(int(own or 0), vision.min_pixels), vision.max_pixels) if is_given else default
-        )
+        if isinstance(own, int | float) and 1 <= own < math.inf:
+            return min(max(int(own), vision.min_pixels), vision.max_pixels)
+        return default
 
     most = limit("max_pixels", vision.max_pixels)
     return vision._replace(

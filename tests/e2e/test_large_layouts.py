@@ -55,8 +55,10 @@ def test_a_drill_is_traced_through_sends_and_experts(
     job = [MOE, f"policy.parallel={layout}", "rollout.max_new_tokens=2", "grpo.kl_coef=0"]
     product.run(*job, f"timeouts.progress={patience}", f"--inject={drill}@1", status=1)
     error = product.only_error()
-    named = {label for label in labels(error["culprits"]) if label.startswith("policy")}
-    assert (error["kind"], named) == (kind, {f"policy/{rank}" for rank in culprits})
+    # A crash takes the colocated rollout rank with it.
+    roles = ("policy", "rollout") if kind == "WORKER_CRASHED" else ("policy",)
+    expected = {f"{role}/{rank}" for role in roles for rank in culprits}
+    assert (error["kind"], labels(error["culprits"])) == (kind, expected)
     assert evidence in str(error)
     assert product.processes() == []
 

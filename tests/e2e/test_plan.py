@@ -107,7 +107,8 @@ def test_the_large_example_fits_its_gpus(product):
             "qwen3-vl-30b-a3b-geometry",
             "qwen3-vl-30b-a3b",
             AutoModelForImageTextToText,
-            "dp 2 x tp 4 x pp 2, ep 8, sp, zero 1; stages of 24 + 24 layers; 16 of 128 experts",
+            "dp 2 x tp 4 x pp 2, ep 8, sp, zero 1; stages of 24 + 24 layers; "
+            "16 of 128 experts a rank",
         ),
     ],
 )

@@ -19,7 +19,7 @@ draw_picture, encoded = pictures.draw_picture, pictures.encoded
 SHORT = ["rollout.max_new_tokens=4", "grpo.samples_per_prompt=3", "log.gradients=true"]
 LENGTH_REWARD = """
 def score(solution_str, extra_info):
-    assert len(str(extra_info)) < 500, "the pixels came along"
+    assert len(str(extra_info)) < 300, "the pixels came along"
     return sum(map(ord, solution_str)) % 7
 """
 # Too large, too small, of no whole count of tokens, and in other modes.
@@ -147,8 +147,8 @@ def test_an_image_that_the_model_will_not_see_is_warned_of(product, model, rows,
 def test_damage_that_shows_only_when_its_row_is_drawn_costs_no_step(product):
     whole = encoded(draw_picture(0, 200, 200), "JPEG")
     product.write("late.jpg", whole[:-3000])
-    product.write("a.png", encoded(draw_picture(0, 8, 8)))
-    rows = [{"prompt": "a", "images": ["a.png"] * 32}] * 8 + [{"prompt": "b", "image": "late.jpg"}]
+    product.write("a", encoded(draw_picture(0, 8, 8)))
+    rows = [{"prompt": "a", "images": ["a"] * 32}] * 8 + [{"prompt": "b", "image": "late.jpg"}]
     job = [
         f"model={FIXTURES / 'qwen3_vl'}",
         f"data={{train: {product.write_rows('rows.jsonl', rows)}, shuffle: false}}",
