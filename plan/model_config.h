@@ -96,6 +96,8 @@ struct ModelConfig {
   bool attention_output_bias = false;
   bool mlp_bias = false;
   bool qk_norm = false;
+  // Its embedding gets no gradient as an input, as in transformers.
+  std::optional<int64_t> padding_token = {};
   Rope rope;
   // Of the names of the decoder's weights.
   std::string prefix = "model.";

@@ -21,6 +21,13 @@ bool SoundsLikeFeature(std::string_view key) {
                              [&](const char* part) { return absl::StrContains(key, part); });
 }
 
+// It may count from the end, as the -1 of early Llama configs does.
+std::optional<int64_t> ReadPaddingToken(ConfigReader& reader, int64_t vocabulary) {
+  const nlohmann::json& token = reader.Raw("pad_token_id");
+  if (!token.is_number_integer() || token < -vocabulary || token >= vocabulary) return std::nullopt;
+  return (token.get<int64_t>() + vocabulary) % vocabulary;
+}
+
 }  // namespace
 
 ModelConfig ReadDecoder(ConfigReader& reader, const DecoderDefaults& defaults) {
@@ -36,6 +43,7 @@ ModelConfig ReadDecoder(ConfigReader& reader, const DecoderDefaults& defaults) {
   config.max_positions = reader.Size("max_position_embeddings", defaults.max_positions);
   config.norm_eps = reader.Positive("rms_norm_eps", defaults.norm_eps);
   config.tied_embeddings = reader.Flag("tie_word_embeddings");
+  config.padding_token = ReadPaddingToken(reader, config.vocab_size);
   if (config.layers > 4096) reader.Refuse("num_hidden_layers", "up to 4096 are");
   if (config.heads % config.kv_heads != 0)
     reader.Fail("num_key_value_heads", "must divide num_attention_heads");

@@ -23,8 +23,9 @@ def test_the_quickstarts_reward_rises(product, seed):
 
 
 def test_three_steps_match_plain_pytorch(product):
-    quickstart(product, "steps=3", "precision=fp32")
+    quickstart(product, "steps=3", "precision=fp32", "log.gradients=true")
     result = replay(product.out)
+    assert result.first_gradient_error < 1e-3
     assert result.grad_norm_error < 1e-3
     assert result.rollout_logprob_error < 1e-3
     assert result.ref_logprob_error < 1e-3

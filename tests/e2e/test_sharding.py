@@ -1,5 +1,8 @@
 """Whole jobs in sharded layouts, replayed on one rank by plain PyTorch, and their drills."""
 
+import json
+import shutil
+
 import pytest
 from product import DEVICES, FIXTURES, Cluster, labels, needs_gpu, read_lines, wait_for
 from replay import assert_replays
@@ -17,6 +20,19 @@ def assert_gradients_replay(folder):
 
 def responses(folder):
     return [sample["response_ids"] for sample in read_lines(folder / "samples.jsonl")]
+
+
+@pytest.mark.parametrize(
+    ("model", "padding", "layout"),
+    [("llama", 2, "{dp: 1}"), ("wide", 2 - 301, "{tp: 2, sp: true, pp: 2}")],
+)
+def test_the_padding_token_gets_no_gradient_as_an_input(product, model, padding, layout):
+    folder = shutil.copytree(FIXTURES / model, product.folder / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "pad_token_id": padding}))
+    product.run(*WIDE, f"model={folder}", f"policy.parallel={layout}")
+    assert all(2 in sample["prompt_ids"] for sample in product.samples())
+    assert_gradients_replay(product.out)
 
 
 def test_sixteen_ranks_draw_the_samples_and_find_the_gradients_of_one(product):

@@ -1,6 +1,7 @@
 #include "worker/model/decoder.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace rankherd {
 
@@ -19,8 +20,10 @@ at::Tensor Decoder::Embed(const BlockParams& embedding, const at::Tensor& tokens
 void Decoder::EmbedBackward(const at::Tensor& tokens, const at::Tensor& stream_gradient,
                             const BlockParams& gradients) const {
   const auto [rows, foreign] = RowsOf(tokens);
+  const std::optional<int64_t>& padding = layout_.config.padding_token;
+  const at::Tensor skipped = padding ? foreign | tokens.eq(*padding).unsqueeze(1) : foreign;
   const at::Tensor gradient = parallel_.Spread(stream_gradient, "embedding");
-  gradients[Param::kEmbedding].index_add_(0, rows, gradient.masked_fill(foreign, 0).to(at::kFloat));
+  gradients[Param::kEmbedding].index_add_(0, rows, gradient.masked_fill(skipped, 0).to(at::kFloat));
 }
 
 Operand Decoder::Norm(const at::Tensor& x, const at::Tensor& weight) const {
