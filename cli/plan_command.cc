@@ -220,13 +220,18 @@ nlohmann::ordered_json PlanAsJson(const JobPlan& plan) {
 }
 
 // What would lower the largest share of a rank's memory.
-std::string_view Remedy(const v1::JobSpec& spec, const GangMemory& memory) {
+std::string_view Remedy(const JobPlan& plan, const GangMemory& memory) {
+  const v1::JobSpec& spec = plan.spec;
   const MemoryPart working = std::ranges::max(memory.working, {}, &MemoryPart::bytes);
   if (memory.held_bytes() > working.bytes) {
     const MemoryPart held = std::ranges::max(memory.held, {}, &MemoryPart::bytes);
     if (held.name.starts_with("policy")) {
-      return PolicyMesh(spec).zero < 3 ? "raise policy.parallel.zero, or use more ranks"
-                                       : "use more ranks, or set policy.offload";
+      const Mesh mesh = PolicyMesh(spec);
+      if (mesh.zero == 3) return "use more ranks, or set policy.offload";
+      const bool experts_can_spread =
+          !plan.model.experts.layers.empty() && mesh.expert_replicas() > 1;
+      return experts_can_spread ? "raise policy.parallel.ep or zero, or use more ranks"
+                                : "raise policy.parallel.zero or pp, or use more ranks";
     }
     return held.name.starts_with("rollout") ? "raise rollout.parallel.tp, or set its zero to 3"
                                             : "raise reference.parallel.tp, or set its zero to 3";
@@ -248,7 +253,7 @@ void WarnOfMemory(const JobPlan& plan) {
     std::cerr << "warning: " << (plan.memory[gang].fullest_rank ? "a" : "each") << " rank of "
               << ListSome(plan.gangs[gang].roles) << " may need " << Bytes(peak) << " of its "
               << Bytes(plan.slot.bytes) << ", and CUDA and NCCL take some too; "
-              << Remedy(plan.spec, plan.memory[gang]) << "\n";
+              << Remedy(plan, plan.memory[gang]) << "\n";
   }
   if (!plan.slot.gpu && !plan.spec.has_resources() && all_bytes > plan.slot.bytes) {
     std::cerr << "warning: all ranks together may need " << Bytes(all_bytes)

@@ -43,14 +43,10 @@ class RoleMemory {
   double Weights() const { return size_ * Elements(Partition::OfWeights(mesh_)); }
   double Gradients() const { return 4 * Elements(Partition::OfGradients(mesh_)); }
   // Two moments, and master weights unless those are the weights themselves.
-  double Optimizer() const {
-    return (size_ == 4 ? 8 : 12) * Elements(Partition::OfOptimizer(mesh_));
-  }
+  double Optimizer() const { return Moments() + (size_ == 4 ? 0 : Master()); }
 
   // With offload, master weights are always apart.
-  double OffloadedPolicy() const {
-    return Weights() + 12 * Elements(Partition::OfOptimizer(mesh_));
-  }
+  double OffloadedPolicy() const { return Weights() + Master() + Moments(); }
   double Snapshot() const { return 12 * Elements({.divided = true}); }
 
   double Forward(int64_t token_budget) const {
@@ -71,8 +67,9 @@ class RoleMemory {
     const bool recompute = job_.policy().activation_checkpointing();
     const TowerMemory tower = Tower(load.prompt_tokens);
     const double layers = KeptByLayers(load.tokens, recompute);
+    const double fetched = layout_.partition.divided ? 2 * size_ * LayerBlock() : 0;
     const double kept = InFlight(prompts) * (layers + tower.features + tower.kept) +
-                        (InFlight(prompts) - 1) * (Gathered(0) > 0 ? 2 * size_ * LayerBlock() : 0);
+                        (InFlight(prompts) - 1) * fetched;
     const double open = Partition::OfGradients(mesh_).divided ? 4 : 0;
     const double in_flight = kReductionsInFlight * open * LayerBlock();
 
@@ -82,8 +79,7 @@ class RoleMemory {
     const double backward =
         std::max(InLayer(load.tokens), Attention(load, 16) - 2 * size_ * load.tokens * MlpWidth());
     // The unembedding's gradient is still open, or on its way.
-    const double layer = (recompute ? KeptByLayer(load.tokens) : 0) + backward +
-                         (Gathered(0) > 0 ? 2 * size_ * LayerBlock() : 0) +
+    const double layer = (recompute ? KeptByLayer(load.tokens) : 0) + backward + fetched +
                          (size_ + open) * LayerBlock() + open * Embedding();
     // The tower works while its micro-batch has nothing in the layers.
     return std::max(kept + std::max({head, layer, tower.in_training - layers}),
@@ -136,6 +132,9 @@ class RoleMemory {
   double Sync() const { return 2 * std::min(static_cast<double>(kBucketBytes), Weights()); }
 
  private:
+  double Master() const { return 4 * Elements(Partition::OfOptimizer(mesh_)); }
+  double Moments() const { return 8 * Elements(Partition::OfOptimizer(mesh_).Trained()); }
+
   double Layers() const { return static_cast<double>(layout_.config.layers); }
   double Hidden() const { return static_cast<double>(layout_.config.hidden_size); }
   double QueryWidth() const {
@@ -173,7 +172,8 @@ class RoleMemory {
   double Elements(const Partition& partition) const {
     double elements = 0;
     for (size_t block = 0; block < layout_.blocks.size(); ++block) {
-      if (layout_.Holds(block))
+      const bool frozen = layout_.blocks[block].in_tower() && job_.policy().freeze_vision();
+      if (layout_.Holds(block) && !(frozen && partition.only_trained))
         elements += Block(block) / (partition.divided ? layout_.blocks[block].replicas : 1);
     }
     return elements;
@@ -181,7 +181,7 @@ class RoleMemory {
 
   // Under ZeRO 3: the embedding or the unembedding, and so many elements beside it.
   double Gathered(double beside) const {
-    return Partition::OfWeights(mesh_).divided ? size_ * (Embedding() + beside) : 0;
+    return layout_.partition.divided ? size_ * (Embedding() + beside) : 0;
   }
 
   int64_t Samples(int64_t prompts) const {

@@ -66,6 +66,18 @@ Partition Partition::Of(const Mesh& mesh, int zero) {
           .stage_layers = mesh.pp > 1 ? mesh.stage_layers : std::vector<int>()};
 }
 
+Partition Partition::Trained() const {
+  Partition trained = *this;
+  trained.only_trained = true;
+  return trained;
+}
+
+Partition Partition::Divided() const {
+  Partition shards = *this;
+  shards.divided = true;
+  return shards;
+}
+
 MeshGroup GroupAlong(MeshAxis axis, const Mesh& mesh, Use use, std::string_view role, int rank) {
   const auto line = [&](std::string_view name, int size, int stride) {
     MeshGroup group;

@@ -65,8 +65,13 @@ struct Partition {
   // For state that ZeRO divides from stage `zero` on.
   static Partition Of(const Mesh& mesh, int zero);
   static Partition OfOptimizer(const Mesh& mesh) { return Of(mesh, 1); }
-  static Partition OfGradients(const Mesh& mesh) { return Of(mesh, 2); }
+  static Partition OfGradients(const Mesh& mesh) { return Of(mesh, 2).Trained(); }
   static Partition OfWeights(const Mesh& mesh) { return Of(mesh, 3); }
+
+  // The same without the blocks that are frozen, which have neither gradients nor moments.
+  Partition Trained() const;
+  // The same with one shard for each replica.
+  Partition Divided() const;
 
   bool operator==(const Partition&) const = default;
   int ranks() const { return stage_ranks() * pp; }
@@ -77,6 +82,7 @@ struct Partition {
   int replicas = 1;
   // Each replica has one shard of each block, and not the whole.
   bool divided = false;
+  bool only_trained = false;
   // As in Mesh.
   int pp = 1;
   int ep = 1;

@@ -127,7 +127,10 @@ struct WeightLayout {
   bool IsSpare(size_t block) const {
     return block == unembedding_block() && is_last_stage() && blocks[block].stage != stage();
   }
-  bool Holds(size_t block) const { return blocks[block].stage == stage() || IsSpare(block); }
+  bool Holds(size_t block) const {
+    if (partition.only_trained && blocks[block].frozen) return false;
+    return blocks[block].stage == stage() || IsSpare(block);
+  }
   bool Divides(size_t block) const { return partition.divided && blocks[block].replicas > 1; }
   int ReplicaOf(size_t block, int mesh_rank) const {
     return mesh_rank % partition.stage_ranks() / blocks[block].ways;

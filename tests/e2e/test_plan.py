@@ -54,6 +54,20 @@ def plan(product, *arguments):
     return json.loads(product.call("plan", product.job, *arguments, "--json").stdout)
 
 
+def job_of_six_layers(product):
+    model = product.folder / "model"
+    shape = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4}
+    config = LlamaConfig(**shape, num_hidden_layers=6, vocab_size=2000)
+    AutoModelForCausalLM.from_config(config).save_pretrained(model)
+    shutil.copy(FIXTURES / "llama/tokenizer.json", model)
+    data = product.write_rows("rows.jsonl", [{"prompt": "1 2 " * 500}] * 4)
+    return [
+        f"model={model}",
+        f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",
+        *["steps=1", "rollout.ignore_eos=true"],
+    ]
+
+
 def assert_planned_as_measured(product, settings):
     product.run(*settings)
     (measured,) = product.metrics()
@@ -62,6 +76,25 @@ def assert_planned_as_measured(product, settings):
     for phase in ("generate", "reference", "train"):
         peak = measured[f"perf/memory_gb/{phase}"]
         assert planned["peak_bytes"][phase] / GIB == pytest.approx(peak, rel=0.2), phase
+
+
+def test_a_frozen_tower_takes_no_memory_for_gradients_and_moments(product):
+    shape = ROOT / "examples/shapes/qwen3-vl-30b-a3b"
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(shape))
+    trained, frozen = (
+        plan(product, f"model={shape}", f"policy.freeze_vision={value}")["roles"]["policy"]
+        for value in ("false", "true")
+    )
+    saved = trained["held_bytes"] - frozen["held_bytes"]
+    assert saved == pytest.approx(12 * model.model.visual.num_parameters(), rel=0.01)
+
+
+def test_experts_that_do_not_fit_are_told_to_spread(product):
+    job = [ROOT / "examples/qwen3-vl-30b-a3b-geometry.yaml", "--gpu-memory=80"]
+    job += [f"model={ROOT / 'examples/shapes/qwen3-vl-30b-a3b'}", "policy.offload=false"]
+    result = product.call("plan", *job, "policy.parallel={dp: 4, tp: 4}")
+    assert "raise policy.parallel.ep" in result.stderr
 
 
 def test_a_large_job_is_planned_from_its_config_alone(product):
@@ -189,18 +222,19 @@ def test_run_and_submit_refuse_it_in_the_same_words(cluster, product):
     ids=["offload", "mixed", "context", "samples", "stages"],
 )
 def test_the_estimate_is_near_what_is_then_measured(product, layout):
-    model = product.folder / "model"
-    shape = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4}
-    config = LlamaConfig(**shape, num_hidden_layers=6, vocab_size=2000)
-    AutoModelForCausalLM.from_config(config).save_pretrained(model)
-    shutil.copy(FIXTURES / "llama/tokenizer.json", model)
-    data = product.write_rows("rows.jsonl", [{"prompt": "1 2 " * 500}] * 4)
-    settings = [
-        f"model={model}",
-        f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",
-        *["steps=1", "rollout.ignore_eos=true", *layout],
-    ]
-    assert_planned_as_measured(product, settings)
+    assert_planned_as_measured(product, [*job_of_six_layers(product), *layout])
+
+
+def test_a_middle_stage_has_room_for_the_weights_that_it_gathers(product):
+    settings = job_of_six_layers(product)
+    settings += ["policy.parallel={dp: 2, pp: 3, zero: 3, stage_layers: [0, 6, 0]}"]
+    settings += ["policy.activation_checkpointing=true"]
+    product.run(*settings)
+    (measured,) = product.metrics()
+    planned = plan(product, *settings)["roles"]["policy"]
+    assert (planned["peak_bytes"]["train"] - planned["held_bytes"]) / GIB == pytest.approx(
+        measured["perf/memory_gb/train"] - measured["perf/memory_gb/held"], rel=0.1
+    )
 
 
 @pytest.mark.parametrize(

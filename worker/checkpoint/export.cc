@@ -11,7 +11,8 @@ absl::Status ExportModel(const Weights& weights, const Group& ranks, at::Device 
   at::Tensor values;
   const auto gather = [&](const Bucket& bucket) {
     const auto wanted = [&](int rank) { return rank == 0 ? bucket : Bucket(); };
-    values = at::empty({CountElements(wanted(ranks.rank()))}, options);
+    // Nobody has a gradient for what is frozen.
+    values = at::zeros({CountElements(wanted(ranks.rank()))}, options);
     Resharder(ranks, PlanRoute(holdings, wanted, ranks.rank(), ranks.size()), options,
               sizes.bucket_bytes)
         .Move(weights.blocks, {&values, 1}, "export");

@@ -66,9 +66,7 @@ std::vector<Slice> InTransfers(const std::vector<Slice>& slices) {
 }  // namespace
 
 Saver::Saver(const WeightLayout& layout, HostMemory& host) {
-  Partition shared = layout.partition;
-  shared.divided = true;
-  const WeightLayout own(layout.config, shared, layout.rank);
+  const WeightLayout own(layout.config, layout.partition.Divided(), layout.rank);
   while (snapshot_.size() < kSavedStates.size()) snapshot_.push_back(host.Zeros(own, at::kFloat));
 }
 
@@ -79,10 +77,11 @@ bool Saver::busy() const {
 
 void Saver::Start(std::span<const Weights> states, const fs::path& folder) {
   for (size_t state = 0; state < states.size(); ++state) {
-    const Weights own = states[state].ViewAs(snapshot_[state].layout->partition);
+    const Weights own = states[state].ViewAs(states[state].layout->partition.Divided());
     for (size_t block = 0; block < own.blocks.size(); ++block) {
       ReportProgress();
-      snapshot_[state].blocks[block].copy_(own.blocks[block]);
+      // The moments of a frozen block stay zero.
+      if (own.layout->Holds(block)) snapshot_[state].blocks[block].copy_(own.blocks[block]);
     }
   }
   written_bytes_ = 0;

@@ -48,7 +48,7 @@ struct Weights {
   at::TensorOptions options() const { return blocks.front().options(); }
 
   std::shared_ptr<const WeightLayout> layout;
-  // Those of other stages are empty.
+  // Those that the layout does not hold are empty.
   std::vector<at::Tensor> blocks;
   // The count of updates applied, or -1 while the buffers hold no version whole.
   int64_t version = -1;

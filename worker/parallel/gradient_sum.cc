@@ -12,13 +12,12 @@ GradientSum::GradientSum(const ModelConfig& config, DeviceMesh mesh)
     : mesh_(std::move(mesh)),
       kept_(Weights::Zeros(WeightLayout(config, Partition::OfGradients(mesh_.shape), mesh_.rank),
                            at::TensorOptions(mesh_.device).dtype(at::kFloat))),
-      sum_(kept_.ViewAs(Partition::OfOptimizer(mesh_.shape))),
+      sum_(kept_.ViewAs(Partition::OfOptimizer(mesh_.shape).Trained())),
       open_(kept_.blocks.size()),
       copied_(kept_.blocks.size()) {
   const WeightLayout& layout = *sum_.layout;
   for (const Slice& slice : layout.HeldSlices()) {
-    if (layout.tensors[slice.tensor].copies > 1 && !layout.blocks[slice.buffer].frozen)
-      copied_[slice.buffer].push_back(slice);
+    if (layout.tensors[slice.tensor].copies > 1) copied_[slice.buffer].push_back(slice);
   }
 }
 

@@ -20,7 +20,8 @@ class GradientSum {
  public:
   GradientSum(const ModelConfig& config, DeviceMesh mesh);
 
-  // Starts from zero. Each block that this rank holds and trains will be closed this many times.
+  // Starts from zero. Each block that this rank holds a gradient for will be closed this many
+  // times.
   void Reset(int micro_batches);
 
   // Frees the sum's memory until the next Reset().

@@ -7,17 +7,19 @@
 namespace rankherd {
 namespace {
 
-Weights ZerosLike(const Weights& weights, HostMemory* host) {
-  return host != nullptr ? host->Zeros(*weights.layout, at::kFloat)
-                         : Weights::Zeros(*weights.layout, weights.options());
+Weights NewMoments(const Weights& weights, HostMemory* host) {
+  const WeightLayout& all = *weights.layout;
+  const WeightLayout trained(all.config, all.partition.Trained(), all.rank);
+  return host != nullptr ? host->Zeros(trained, at::kFloat)
+                         : Weights::Zeros(trained, weights.options());
 }
 
 }  // namespace
 
 AdamW::AdamW(const Weights& weights, v1::JobSpec::Optimizer settings, HostMemory* host)
     : settings_(std::move(settings)),
-      first_moments_(ZerosLike(weights, host)),
-      second_moments_(ZerosLike(weights, host)),
+      first_moments_(NewMoments(weights, host)),
+      second_moments_(NewMoments(weights, host)),
       steps_(at::zeros({}, weights.options())) {}
 
 void AdamW::Step(Weights& weights, Weights& gradients, double norm, double lr) {
@@ -26,7 +28,7 @@ void AdamW::Step(Weights& weights, Weights& gradients, double norm, double lr) {
   }
   steps_.add_(1);
   for (size_t block = 0; block < weights.blocks.size(); ++block) {
-    if (!weights.layout->Holds(block) || weights.layout->blocks[block].frozen) continue;
+    if (!first_moments_.layout->Holds(block)) continue;
     ReportProgressOn(steps_.device());
     at::_fused_adamw_({weights.blocks[block]}, {gradients.blocks[block].to(steps_.device())},
                       {first_moments_.blocks[block]}, {second_moments_.blocks[block]},
