@@ -46,6 +46,8 @@ def test_a_mixture_of_experts_trains_as_in_pytorch_and_is_exported_as_it_came(pr
         ("{cp: 2, tp: 2, ep: 4}", "skip_collective:policy/1", "COLLECTIVE_MISMATCH", {1}, "counts"),
         ("{dp: 3, pp: 2, ep: 3}", "hang:policy/4", "WORKER_HUNG", {4}, "experts.counts"),
         ("{dp: 3, pp: 2, ep: 3}", "non_finite:policy/4", "NON_FINITE", {4}, "layers.2.mlp.experts"),
+        ("{pp: 2, stage_layers: [0, 4]}", "non_finite:policy/0", "NON_FINITE", {0}, "embed_tokens"),
+        ("{pp: 2, stage_layers: [4, 0]}", "non_finite:policy/1", "NON_FINITE", {1}, "model.norm"),
     ],
 )
 def test_a_drill_is_traced_through_sends_and_experts(

@@ -34,11 +34,15 @@ void FindNonFinite(const WeightLayout& layout, size_t block, const at::Tensor& g
   }
 }
 
-// Of the stage's layers. Past the last block if it has none.
-size_t FirstMlpBlock(const WeightLayout& layout) {
-  const auto found = std::ranges::find_if(
-      layout.path, [&](size_t block) { return layout.blocks[block].ends_layer; });
-  return found != layout.path.end() ? *found : layout.blocks.size();
+// For a drill: the stage's first MLP, or its embedding or head if it has no layer.
+void Poison(const WeightLayout& layout, size_t block, const at::Tensor& gradient) {
+  const auto mlp = std::ranges::find_if(
+      layout.path, [&](size_t index) { return layout.blocks[index].ends_layer; });
+  if (mlp == layout.path.end()) {
+    if (block == layout.path.back()) gradient.fill_(NAN);
+  } else if (block == *mlp) {
+    BlockParams(layout.blocks[block], gradient)[Param::kDown].fill_(NAN);
+  }
 }
 
 absl::Status RunFolderFailure(const absl::Status& cause) {
@@ -112,8 +116,7 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
     return terms.total;
   };
   const auto inspect = [&](size_t block, const at::Tensor& gradient) {
-    if (poisoned && block == FirstMlpBlock(*weights.layout))
-      BlockParams(weights.layout->blocks[block], gradient)[Param::kDown].fill_(NAN);
+    if (poisoned) Poison(*weights.layout, block, gradient);
     if (request.find_non_finite()) FindNonFinite(*weights.layout, block, gradient, reply);
   };
   has_gradient_ = false;
