@@ -49,6 +49,7 @@ class Inputs:
         self._sets[split] = prompts
         return {
             "prompts": len(prompts),
+            "checksum": prompts.checksum,
             "overlong": prompts.overlong,
             "longest": prompts.longest,
             "notices": prompts.notices,

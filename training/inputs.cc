@@ -173,6 +173,7 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job) 
   const int64_t longest = loaded["longest"].get<int64_t>() + new_tokens;
 
   const bool trains = split == Split::kTrain;
+  if (trains) text_checksum_ = loaded["checksum"];
   const std::string dropped =
       absl::StrCat(data.overlong() == "drop" ? "dropped " : "cut the start off ",
                    Count(overlong, trains ? "prompt" : "validation prompt"), " of more than ",

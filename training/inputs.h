@@ -36,6 +36,8 @@ class JobInputs {
   int prompt_count(Split split = Split::kTrain) const {
     return split == Split::kTrain ? train_count_ : validation_count_;
   }
+  // Of the training data's prompts and answers, for a model with a tower.
+  uint32_t text_checksum() const { return text_checksum_; }
   // What the user should know, such as how many rows were dropped.
   const std::vector<std::string>& notices() const { return notices_; }
 
@@ -61,6 +63,7 @@ class JobInputs {
   ModelConfig config_;
   // The most whose images fit in one answer of the helper.
   size_t prompts_at_once_ = SIZE_MAX;
+  uint32_t text_checksum_ = 0;
   int train_count_ = 0;
   int validation_count_ = 0;
   std::vector<std::string> notices_;

@@ -36,6 +36,7 @@ Pixels PlannedBatch::PixelsFor(int rank) const {
     for (const int index : ImagesOfRank(batch.images(), mesh_, rank)) {
       const int number = batch.images(index).number();
       pixels.try_emplace(number, plan.pixels.at(number));
+      ReportProgress();
     }
   }
   return pixels;
@@ -74,8 +75,10 @@ SharedRequests<wire::GenerateRequest> SplitSequences(wire::GenerateRequest reque
     const auto own = std::make_shared<wire::GenerateRequest>(request);
     own->mutable_sequences()->Add(start_of(index), start_of(index + 1));
     for (const wire::GenerateRequest::Sequence& sequence : own->sequences()) {
-      for (const wire::Image& image : request.prompts(sequence.prompt()).images())
+      for (const wire::Image& image : request.prompts(sequence.prompt()).images()) {
         own->mutable_pixels()->try_emplace(image.number(), pixels.at(image.number()));
+        ReportProgress();
+      }
     }
     by_index.push_back(own);
   }

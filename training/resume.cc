@@ -113,6 +113,23 @@ absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& in
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading the model's files");
   RH_ASSIGN(const ModelConfig config, ReadModelConfig(inputs.model().folder()));
   RH_ASSIGN(const std::string weights, SampleOfWeights(inputs.model().folder(), config));
+  Identity identity = {
+      {"the model's shape",
+       absl::StrFormat("%d layers of width %d, MLP %d, heads %d/%d of %d, vocabulary %d",
+                       config.layers, config.hidden_size, config.intermediate_size, config.heads,
+                       config.kv_heads, config.head_dim, config.vocab_size)},
+      {"the checksum of the model's weights", weights},
+      {"the count of usable rows", absl::StrCat(inputs.prompt_count())},
+      {"data.shuffle", spec.data().shuffle() ? "true" : "false"},
+      {"seed", absl::StrCat(spec.seed())}};
+  if (config.vision) {
+    // AdamW has one count of steps, which a tower that sat some out would not share.
+    identity["policy.freeze_vision"] = spec.policy().freeze_vision() ? "true" : "false";
+    // Not of the files, in which a damaged image may have to be mended.
+    identity["the checksum of data.train's prompts and answers"] =
+        Hex(absl::crc32c_t(inputs.text_checksum()));
+    return identity;
+  }
   int64_t data_bytes = 0;
   absl::crc32c_t data_crc{0};
   for (const std::string& path : TrainFiles(spec)) {
@@ -120,20 +137,8 @@ absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& in
     data_bytes += file.bytes();
     data_crc = absl::ConcatCrc32c(data_crc, absl::crc32c_t(file.crc32c()), file.bytes());
   }
-  Identity identity = {
-      {"the model's shape",
-       absl::StrFormat("%d layers of width %d, MLP %d, heads %d/%d of %d, vocabulary %d",
-                       config.layers, config.hidden_size, config.intermediate_size, config.heads,
-                       config.kv_heads, config.head_dim, config.vocab_size)},
-      {"the checksum of the model's weights", weights},
-      {"the size of data.train", absl::StrCat(data_bytes, " bytes")},
-      {"the checksum of data.train", Hex(data_crc)},
-      {"the count of usable rows", absl::StrCat(inputs.prompt_count())},
-      {"data.shuffle", spec.data().shuffle() ? "true" : "false"},
-      {"seed", absl::StrCat(spec.seed())}};
-  // AdamW has one count of steps, which a tower that sat some out would not share.
-  if (config.vision)
-    identity["policy.freeze_vision"] = spec.policy().freeze_vision() ? "true" : "false";
+  identity["the size of data.train"] = absl::StrCat(data_bytes, " bytes");
+  identity["the checksum of data.train"] = Hex(data_crc);
   return identity;
 }
 

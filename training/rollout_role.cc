@@ -3,7 +3,10 @@
 #include <algorithm>
 
 #include "common/random.h"
+#include "common/status.h"
+#include "common/text.h"
 #include "plan/gangs.h"
+#include "rankherd/progress.h"
 #include "training/mesh_calls.h"
 
 namespace rankherd {
@@ -29,6 +32,23 @@ struct SequencePlaces {
   int group_size;
   int64_t weight_version;
 };
+
+Generation Refused(const absl::Status& status) {
+  return {Future<std::vector<Completion>>::Failed(status), [status] { return status; }};
+}
+
+// A request holds at most 2 GiB.
+absl::Status CheckPixels(const SharedRequests<wire::GenerateRequest>& requests) {
+  for (const auto& request : requests) {
+    size_t bytes = 0;
+    for (const auto& [number, pixels] : request->pixels()) bytes += pixels.size();
+    if (bytes < size_t{1} << 31) continue;
+    return Invalid("the images for one dp index of the rollout have ",
+                   Bytes(static_cast<double>(bytes)),
+                   ", and may have 2 GiB; lower data.max_pixels or data.prompts_per_step");
+  }
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -98,6 +118,7 @@ wire::GenerateRequest RolloutRole::RequestFor(std::span<const Prompt> prompts,
     for (const PromptImage& image : prompt.images) {
       AddImage(image, request.pixels_size(), 0, *sent.mutable_images());
       request.mutable_pixels()->try_emplace(request.pixels_size(), image.pixels);
+      ReportProgress();
     }
     for (int number = 0; number < sampling.samples_per_prompt; ++number) {
       wire::GenerateRequest::Sequence& sequence = *request.add_sequences();
@@ -112,15 +133,16 @@ wire::GenerateRequest RolloutRole::RequestFor(std::span<const Prompt> prompts,
 
 Generation RolloutRole::Generate(std::span<const Prompt> prompts, const Sampling& sampling) {
   using Completions = std::vector<Completion>;
-  if (absl::Status status = Check(prompts, sampling); !status.ok())
-    return {Future<Completions>::Failed(status), [status] { return status; }};
+  if (const absl::Status status = Check(prompts, sampling); !status.ok()) return Refused(status);
   RunDrills(step_.TakeDrills("driver"), 0);
   wire::GenerateRequest request = RequestFor(prompts, sampling);
   *request.mutable_drills() = step_.TakeDrills("rollout");
   const SequencePlaces places = {RolloutMesh(spec_), request.sequences_size(),
                                  sampling.samples_per_prompt, version_};
-  const auto call = last_generation_.emplace(actors_.rollout.ScatterShared(
-      builtin::Rollout::kGenerate, SplitSequences(std::move(request), places.mesh)));
+  const auto requests = SplitSequences(std::move(request), places.mesh);
+  if (const absl::Status status = CheckPixels(requests); !status.ok()) return Refused(status);
+  const auto call = last_generation_.emplace(
+      actors_.rollout.ScatterShared(builtin::Rollout::kGenerate, requests));
 
   const auto gather = [places, &step = step_, counts = step_.under_way()](
                           const std::vector<wire::GenerateReply>& replies) {

@@ -95,6 +95,11 @@ def _is_filled(cell: Any) -> bool:
     return bool(cell) and not isinstance(cell, float) and cell != "[]"
 
 
+def _unpacked(cell: Any) -> Any:
+    """A CSV file has a list or a mapping as text."""
+    return nested(cell) if isinstance(cell, str) and cell.startswith(("[", "{")) else cell
+
+
 def _is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in ("image", "image_url")
 
@@ -135,10 +140,10 @@ class Columns:
     def images(self, row: Row) -> list[Any]:
         """Each as the data has it. Without a column for them, they may be in the prompt's parts."""
         found = _lookup(row.fields, self._image_key)
-        if not found and self._reads_images and self._image_key == _USUAL_IMAGES:
+        if not _is_filled(found) and self._reads_images and self._image_key == _USUAL_IMAGES:
             found = _lookup(row.fields, _TRL_IMAGE)
-        if self._reads_images and isinstance(found, str) and found.startswith(("[", "{")):
-            found = nested(found)
+        if self._reads_images:
+            found = _unpacked(found)
         if _is_filled(found):
             return found if isinstance(found, list) else [found]
         return [part for part in self._prompt_parts(row) if _is_image(part)]
@@ -148,18 +153,22 @@ class Columns:
         texts = [prompt] if isinstance(prompt, str) else [m.get("content") or "" for m in prompt]
         return any(IMAGE_MARK in text for text in texts)
 
-    def explain_lack_of_images(self, row: Row, marked: Row | None) -> str | None:
-        """For training data in which none was found. `marked` has a place for one, if any has."""
+    def explain_lack_of_images(
+        self, row: Row, marked: Row | None, names: dict[str, Any], trains: bool
+    ) -> str | None:
+        """For data with the columns `names` and no image. `marked` has a place for one, if any."""
         if not self._reads_images:
-            has_column = _is_filled(_lookup(row.fields, _TRL_IMAGE))
+            unread = trains and _spelling_in(names, _TRL_IMAGE) in names
             return (
-                f"the model reads only text, and not the column '{_TRL_IMAGE}'"
-                if has_column
-                else None
+                f"the model reads only text, and not the column '{_TRL_IMAGE}'" if unread else None
             )
-        if marked is not None or self._image_key != _USUAL_IMAGES:
+        usual = self._image_key == _USUAL_IMAGES
+        if trains and (marked is not None or not usual):
             raise _missing(marked or row, self._image_key, "image_key")
-        return f"no row has an image in '{_USUAL_IMAGES}' or '{_TRL_IMAGE}'; set data.image_key"
+        keys = f"'{_USUAL_IMAGES}' or '{_TRL_IMAGE}'" if usual else f"'{self._image_key}'"
+        if trains:
+            return f"no row has an image in {keys}; set data.image_key"
+        return f"no validation row has an image in {keys}"
 
     def _prompt_parts(self, row: Row) -> list[Any]:
         prompt = _lookup(row.fields, self._prompt_key)
@@ -220,6 +229,9 @@ class Columns:
     def context(self, row: Row, all_names: Iterable[str]) -> str:
         """For reward.py. As in a TRL data set, a column that only other rows have is None."""
         fields = row.fields
+        if self._reads_images:
+            holders = {_spelling_in(fields, key) for key in (self._image_key, _TRL_IMAGE)}
+            fields = {k: _unpacked(v) if k in holders else v for k, v in fields.items()}
         prompt, answer, source, extra = (
             _spelling_in(fields, key)
             for key in (self._prompt_key, self._answer_key, "data_source", "extra_info")

@@ -17,6 +17,7 @@ _HEADER_WITHIN_LINES = 50
 _ROWS_TO_FIT = 20
 # Only what reads back as it was written, so that "007" and "1.50" stay text.
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.(?:0|[0-9]{0,14}[1-9]))?")
+_NUMPY_TEXTS = re.compile(r"\[(?:'[^']*'\s+)+'[^']*'\]")
 _NESTED_COLUMNS = ("reward_model", "extra_info")
 
 
@@ -98,8 +99,11 @@ def nested(cell: str) -> Any:
     """A list or a dict, as JSON or as Python prints it. Anything else stays text."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
+    # NumPy prints no commas.
+    if _NUMPY_TEXTS.fullmatch(cell):
+        return cell.split("'")[1::2]
     with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return ast.literal_eval(cell.replace("}\n {", "}, {"))  # NumPy prints no commas.
+        return ast.literal_eval(cell.replace("}\n {", "}, {"))
     return cell
 
 

@@ -21,7 +21,7 @@ from rankherd.text_files import Row
 _MAX_SOURCE_PIXELS = 1 << 27
 _MAX_ASPECT_RATIO = 200
 # Pillow knows more, and hands some of those to other programs.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 # Under which a mapping has its image, as datasets, verl and OpenAI's format write them.
 _SOURCE_KEYS = ("bytes", "image", "path", "url", "image_url")
 # How a PNG, a JPEG, a GIF and a WebP begin.
@@ -78,9 +78,9 @@ def _narrowed(vision: Vision, image: dict[str, Any]) -> Vision:
 
 def _upright(image: Image.Image) -> Image.Image:
     image.load()
-    # Damaged metadata is common, and does no harm to the pixels.
-    with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):
-        return ImageOps.exif_transpose(image)
+    # Damaged metadata is common. Pillow has turned the pixels by the time it trips over other tags.
+    with contextlib.suppress(SyntaxError, ValueError, TypeError, AttributeError, struct.error):
+        ImageOps.exif_transpose(image, in_place=True)
     return image
 
 

@@ -1,11 +1,13 @@
 """Jobs with images, against transformers' processors and models."""
 
 import base64
+import json
 import shutil
+import struct
 
 import pytest
 import torch
-from outcomes import outcome
+from outcomes import outcome, undisturbed
 from product import DEVICES, FIXTURES, Cluster, read_lines, wait_for
 from replay import assert_replays, load_model
 from safetensors.torch import load_file
@@ -94,6 +96,7 @@ def test_images_may_be_given_in_the_ways_that_people_save_them(product):
         {"prompt": [{"role": "user", "content": "What is"}], "images": [{"path": str(path)}]},
         {"prompt": "What is", "images": "['pictures/a b.png']"},  # As in a CSV file.
         {"prompt": "What is", "image": "odd.png"},
+        {"prompt": "What is", "images": "[]", "image": "odd.png"},
         {"prompt": "<image>What is", "images": [{"image": f"file://{path}"}]},
         {"prompt": [{"role": "user", "content": [{"type": "image"}, text]}], "image": url},
         {
@@ -106,13 +109,52 @@ def test_images_may_be_given_in_the_ways_that_people_save_them(product):
         },
     ]
     data = product.write_rows("data/rows.jsonl", rows)
-    job = [f"model={FIXTURES / 'qwen3_vl'}", f"data.train={data}", "data.prompts_per_step=8"]
+    job = [f"model={FIXTURES / 'qwen3_vl'}", f"data.train={data}", "data.prompts_per_step=9"]
     product.run(
         *job, *SHORT, "steps=1", "data.max_pixels=700", product.python_reward(LENGTH_REWARD)
     )
     expected = processed("qwen3_vl", [[picture, "What is"]], min_pixels=128, max_pixels=700)
     assert expected[0]["image_grid_thw"].tolist() == [[1, 4, 8]]
     assert_replays(product.out, steps=1, processed=expected * len(rows))
+
+
+def test_a_photo_is_turned_upright_though_another_tag_is_malformed():
+    from rankherd.images import RowImage, Vision
+    from rankherd.text_files import Row
+
+    orientation = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
+    unit_as_text = struct.pack("<HHI4s", 0x0128, 2, 3, b"in")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + unit_as_text + bytes(4)
+    photo = encoded(draw_picture(0, 64, 16), "JPEG", exif=exif)
+    image = RowImage(Row({}, "rows", 1, 0), 0, photo, Vision(8, 256, 4096, 0, 0, 0))
+    assert image.decode()[0] == (8, 2)
+
+
+@pytest.mark.parametrize(
+    ("cell", "images", "for_rewards"),
+    [
+        (
+            "['a.png' 'b c.png'\n 'd.png']",
+            ["a.png", "b c.png", "d.png"],
+            ["a.png", "b c.png", "d.png"],
+        ),
+        ("['data:image/png;base64,AAAA']", ["data:image/png;base64,AAAA"], [None]),
+        (
+            "{'bytes': b'x', 'path': 'a'}",
+            [{"bytes": b"x", "path": "a"}],
+            {"bytes": None, "path": "a"},
+        ),
+    ],
+)
+def test_a_csv_cell_may_hold_images_whose_pixels_no_reward_gets(cell, images, for_rewards):
+    from rankherd.columns import Columns
+    from rankherd.text_files import Row
+
+    keys = {"prompt_key": "prompt", "answer_key": "answer", "image_key": "images"}
+    columns = Columns(keys, "none", reads_images=True)
+    row = Row({"prompt": "a", "images": cell}, "rows.csv", 1, 0)
+    assert columns.images(row) == images
+    assert json.loads(columns.context(row, row.fields))["columns"]["images"] == for_rewards
 
 
 def test_an_images_own_limits_count_within_those_of_the_job():
@@ -133,7 +175,11 @@ def test_an_images_own_limits_count_within_those_of_the_job():
     [
         ("qwen3_vl", [{"prompt": "a", "picture": "a.png"}], "no row has an image in 'images'"),
         ("qwen3_vl", [{"prompt": "a", "image": "a.png"}, {"prompt": "<image>"}], ":2 has no image"),
-        ("qwen3", [{"prompt": "a", "image": "a.png"}], "reads only text, and not the column"),
+        (
+            "qwen3",
+            [{"prompt": "a", "image": "a.png"}, {"prompt": "b"}],
+            "reads only text, and not the column",
+        ),
     ],
 )
 def test_an_image_that_the_model_will_not_see_is_warned_of(product, model, rows, warning):
@@ -144,18 +190,27 @@ def test_an_image_that_the_model_will_not_see_is_warned_of(product, model, rows,
     )
 
 
-def test_damage_that_shows_only_when_its_row_is_drawn_costs_no_step(product):
+@pytest.mark.parametrize("within_the_data", [False, True])
+def test_damage_that_shows_only_when_its_row_is_drawn_costs_no_step(product, within_the_data):
+    def write_data(photo, prompt="b"):
+        product.write("late.jpg", photo)
+        url = "data:image/jpeg;base64," + base64.b64encode(photo).decode()
+        late = {"prompt": prompt, "image": url if within_the_data else "late.jpg"}
+        return product.write_rows(
+            "rows.jsonl", [{"prompt": "a", "images": ["a"] * 32}] * 8 + [late]
+        )
+
     whole = encoded(draw_picture(0, 200, 200), "JPEG")
-    product.write("late.jpg", whole[:-3000])
     product.write("a", encoded(draw_picture(0, 8, 8)))
-    rows = [{"prompt": "a", "images": ["a"] * 32}] * 8 + [{"prompt": "b", "image": "late.jpg"}]
     job = [
         f"model={FIXTURES / 'qwen3_vl'}",
-        f"data={{train: {product.write_rows('rows.jsonl', rows)}, shuffle: false}}",
+        f"data={{train: {write_data(whole[:-3000])}, shuffle: false}}",
         *[*SHORT, "steps=3", "checkpoint.every=9", product.python_reward(LENGTH_REWARD)],
     ]
     assert "rows.jsonl:9" in product.run(*job, status=2).stderr
-    product.write("late.jpg", whole)
+    write_data(whole, prompt="c")
+    assert "prompts and answers was" in product.run(*job, "--resume", status=2).stderr
+    write_data(whole)
     assert "training for 1 step " in product.run(*job, "--resume").stdout
 
 
@@ -227,9 +282,25 @@ def test_validation_may_lack_images_and_a_resume_may_not_thaw_the_tower(product)
         *SHORT,
     ]
     result = product.run(*job, "steps=1", "policy.freeze_vision=true")
+    assert "no validation row has an image in 'photo'" in result.stdout
     assert "validation after step 1" in result.stdout
     refused = product.run(*job, "steps=2", "--resume", status=2)
     assert "policy.freeze_vision was true, and is false" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "source"),
+    [
+        (["policy.parallel.dp=2"], "data-parallel peers"),
+        (["policy.parallel={dp: 2, zero: 2}", "policy.offload=true"], "checkpoint"),
+    ],
+)
+def test_a_job_with_a_frozen_tower_recovers(product, settings, source):
+    job = [f"model={FIXTURES / 'qwen3_vl'}", *as_verl_saves_them(product), *SHORT, *settings]
+    job += ["policy.freeze_vision=true", "steps=4"]
+    product.run(*job, "recovery.max_restarts=1", "checkpoint.every=1", "--inject=crash:policy/1@4")
+    assert source in product.only_error()["recovery"]["source"]
+    assert outcome(product.out) == undisturbed(product, *job)
 
 
 def test_sixteen_ranks_with_every_axis_are_killed_and_resume_there_and_on_four(product):
