@@ -36,7 +36,7 @@ class JobInputs {
   int prompt_count(Split split = Split::kTrain) const {
     return split == Split::kTrain ? train_count_ : validation_count_;
   }
-  // Of the training data's prompts and answers, for a model with a tower.
+  // Of the training data without its images' bytes, for a model with a tower.
   uint32_t text_checksum() const { return text_checksum_; }
   // What the user should know, such as how many rows were dropped.
   const std::vector<std::string>& notices() const { return notices_; }

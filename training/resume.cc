@@ -126,7 +126,7 @@ absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& in
     // AdamW has one count of steps, which a tower that sat some out would not share.
     identity["policy.freeze_vision"] = spec.policy().freeze_vision() ? "true" : "false";
     // Not of the files, in which a damaged image may have to be mended.
-    identity["the checksum of data.train's prompts and answers"] =
+    identity["the checksum of data.train without its pixels"] =
         Hex(absl::crc32c_t(inputs.text_checksum()));
     return identity;
   }

@@ -153,15 +153,14 @@ class Columns:
         texts = [prompt] if isinstance(prompt, str) else [m.get("content") or "" for m in prompt]
         return any(IMAGE_MARK in text for text in texts)
 
-    def explain_lack_of_images(
-        self, row: Row, marked: Row | None, names: dict[str, Any], trains: bool
-    ) -> str | None:
-        """For data with the columns `names` and no image. `marked` has a place for one, if any."""
-        if not self._reads_images:
-            unread = trains and _spelling_in(names, _TRL_IMAGE) in names
-            return (
-                f"the model reads only text, and not the column '{_TRL_IMAGE}'" if unread else None
-            )
+    def explain_unread_image(self, row: Row) -> str | None:
+        """For a model that reads only text."""
+        if not _is_filled(row.fields.get(_TRL_IMAGE)):
+            return None
+        return f"the model reads only text, and not the column '{_TRL_IMAGE}'"
+
+    def explain_lack_of_images(self, row: Row, marked: Row | None, trains: bool) -> str:
+        """For data in which none was found. `marked` has a place for one, if any row has."""
         usual = self._image_key == _USUAL_IMAGES
         if trains and (marked is not None or not usual):
             raise _missing(marked or row, self._image_key, "image_key")
@@ -169,6 +168,17 @@ class Columns:
         if trains:
             return f"no row has an image in {keys}; set data.image_key"
         return f"no validation row has an image in {keys}"
+
+    def all_but_pixels(self, row: Row) -> str:
+        """The same for rows that differ only in their images' bytes."""
+        fields = _without_pixels(self._with_images_unpacked(row))
+        return json.dumps(fields, sort_keys=True, default=_plain)
+
+    def _with_images_unpacked(self, row: Row) -> dict[str, Any]:
+        holders = {_spelling_in(row.fields, key) for key in (self._image_key, _TRL_IMAGE)}
+        return {
+            key: _unpacked(cell) if key in holders else cell for key, cell in row.fields.items()
+        }
 
     def _prompt_parts(self, row: Row) -> list[Any]:
         prompt = _lookup(row.fields, self._prompt_key)
@@ -228,10 +238,7 @@ class Columns:
 
     def context(self, row: Row, all_names: Iterable[str]) -> str:
         """For reward.py. As in a TRL data set, a column that only other rows have is None."""
-        fields = row.fields
-        if self._reads_images:
-            holders = {_spelling_in(fields, key) for key in (self._image_key, _TRL_IMAGE)}
-            fields = {k: _unpacked(v) if k in holders else v for k, v in fields.items()}
+        fields = self._with_images_unpacked(row) if self._reads_images else row.fields
         prompt, answer, source, extra = (
             _spelling_in(fields, key)
             for key in (self._prompt_key, self._answer_key, "data_source", "extra_info")

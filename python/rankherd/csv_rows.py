@@ -17,7 +17,10 @@ _HEADER_WITHIN_LINES = 50
 _ROWS_TO_FIT = 20
 # Only what reads back as it was written, so that "007" and "1.50" stay text.
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.(?:0|[0-9]{0,14}[1-9]))?")
-_NUMPY_TEXTS = re.compile(r"\[(?:'[^']*'\s+)+'[^']*'\]")
+# A text or the end of a dict as Python prints them, and any gap before another one.
+_ITEM_END = re.compile(
+    r"""('[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?|\})(\s+(?=['"{]))?"""
+)
 _NESTED_COLUMNS = ("reward_model", "extra_info")
 
 
@@ -100,10 +103,9 @@ def nested(cell: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
     # NumPy prints no commas.
-    if _NUMPY_TEXTS.fullmatch(cell):
-        return cell.split("'")[1::2]
+    with_commas = _ITEM_END.sub(lambda found: found[1] + ("," if found[2] else ""), cell)
     with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return ast.literal_eval(cell.replace("}\n {", "}, {"))
+        return ast.literal_eval(with_commas)
     return cell
 
 

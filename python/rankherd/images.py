@@ -132,9 +132,11 @@ class RowImage:
                     f"{name} is not a file here; a path counts from the data file's folder, and "
                     "the job's nodes must see it"
                 )
-            with Image.open(
-                source if isinstance(source, Path) else io.BytesIO(source), formats=_FORMATS
-            ) as image:
+            # Given a path, Pillow maps a plain TIFF, and scrambles one that lies on its side.
+            with (
+                source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file,
+                Image.open(file, formats=_FORMATS) as image,
+            ):
                 if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
                     raise InputError(
                         f"{name} is {image.width} x {image.height}, and one side may be at most "

@@ -4,7 +4,6 @@ Tokenizing is most of the cost of reading, so it waits until a prompt is drawn, 
 could turn out too long or be refused by the chat template.
 """
 
-import json
 import time
 import zlib
 from collections.abc import Callable
@@ -60,7 +59,7 @@ class PromptSet:
         self._rows_read = 0
         self.notices: list[str] = []
         self.checksum = 0
-        """Of the prompts and answers, and so not of their images. Only if the model reads those."""
+        """Of the rows without their images' bytes. Only if the model reads images."""
         self.overlong = 0
         self.longest = 0
         """Of those that were tokenized. It is beyond `prompt_positions` if any prompt is."""
@@ -73,15 +72,16 @@ class PromptSet:
         reported = time.monotonic()
         for row in (row for path in paths for row in read_rows(path, self._data["prompt_key"])):
             prompt = self._columns.prompt(row)
-            answer = self._columns.answer(row)
-            has_answers |= answer is not None
+            has_answers |= self._columns.answer(row) is not None
             if self._images:
-                texts = json.dumps([prompt, as_text(answer)], sort_keys=True, default=str)
-                self.checksum = zlib.crc32(texts.encode(), self.checksum)
-            if self._images and self._columns.images(row):
-                has_images = True
-            elif self._images and marked is None and self._columns.marks_image(row):
-                marked = row
+                text = self._columns.all_but_pixels(row)
+                self.checksum = zlib.crc32(text.encode(), self.checksum)
+                if self._columns.images(row):
+                    has_images = True
+                elif marked is None and self._columns.marks_image(row):
+                    marked = row
+            elif trains and not self.notices:
+                self.notices += filter(None, [self._columns.explain_unread_image(row)])
             if self._surely_fits(row, prompt) or self._admits(row, prompt):
                 self._rows.append((self._rows_read, *row))
             if len(self._names) < _MAX_COLUMNS:
@@ -92,9 +92,8 @@ class PromptSet:
                 report(f"checking the data, at {row.place}")
         if row is not None and not has_answers:
             self._columns.check_answer_key(row)
-        if row is not None and not has_images:
-            lack = self._columns.explain_lack_of_images(row, marked, self._names, trains)
-            self.notices += filter(None, [lack])
+        if row is not None and self._images and not has_images:
+            self.notices.append(self._columns.explain_lack_of_images(row, marked, trains))
         if marked is not None:
             self.notices.append(f"{marked.place} has no image, so its {IMAGE_MARK} stays text")
 

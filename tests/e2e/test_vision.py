@@ -87,12 +87,15 @@ def test_images_may_be_given_in_the_ways_that_people_save_them(product):
     on_its_side = picture.rotate(90, expand=True)
     (exif := on_its_side.getexif())[0x0112] = 6
     product.write("data/turned.webp", encoded(on_its_side, "WEBP", lossless=True, exif=exif))
+    sideways = encoded(on_its_side.convert("RGBA"), "TIFF", exif=exif)
+    product.write("data/turned.tiff", sideways)
     product.write("data/odd.png", encoded(picture, exif=b"Exif\0\0 is not this"))
     url = "data:image/png;base64," + base64.b64encode(encoded(picture)).decode()
     text = {"type": "text", "text": "What is"}
     rows = [
         {"prompt": "What is", "image": "pictures/a b.png"},
         {"prompt": "What is", "Image": "turned.webp"},
+        {"prompt": "What is", "image": "turned.tiff"},
         {"prompt": [{"role": "user", "content": "What is"}], "images": [{"path": str(path)}]},
         {"prompt": "What is", "images": "['pictures/a b.png']"},  # As in a CSV file.
         {"prompt": "What is", "image": "odd.png"},
@@ -109,7 +112,7 @@ def test_images_may_be_given_in_the_ways_that_people_save_them(product):
         },
     ]
     data = product.write_rows("data/rows.jsonl", rows)
-    job = [f"model={FIXTURES / 'qwen3_vl'}", f"data.train={data}", "data.prompts_per_step=9"]
+    job = [f"model={FIXTURES / 'qwen3_vl'}", f"data.train={data}", "data.prompts_per_step=10"]
     product.run(
         *job, *SHORT, "steps=1", "data.max_pixels=700", product.python_reward(LENGTH_REWARD)
     )
@@ -138,6 +141,8 @@ def test_a_photo_is_turned_upright_though_another_tag_is_malformed():
             ["a.png", "b c.png", "d.png"],
             ["a.png", "b c.png", "d.png"],
         ),
+        ("""['a' "it's" 'b" "c']""", ["a", "it's", 'b" "c'], ["a", "it's", 'b" "c']),
+        ("[{'path': 'a'} {'path': 'a'}]", 2 * [{"path": "a"}], 2 * [{"path": "a"}]),
         ("['data:image/png;base64,AAAA']", ["data:image/png;base64,AAAA"], [None]),
         (
             "{'bytes': b'x', 'path': 'a'}",
@@ -192,10 +197,10 @@ def test_an_image_that_the_model_will_not_see_is_warned_of(product, model, rows,
 
 @pytest.mark.parametrize("within_the_data", [False, True])
 def test_damage_that_shows_only_when_its_row_is_drawn_costs_no_step(product, within_the_data):
-    def write_data(photo, prompt="b"):
+    def write_data(photo, label="b"):
         product.write("late.jpg", photo)
         url = "data:image/jpeg;base64," + base64.b64encode(photo).decode()
-        late = {"prompt": prompt, "image": url if within_the_data else "late.jpg"}
+        late = {"prompt": "b", "label": label, "image": url if within_the_data else "late.jpg"}
         return product.write_rows(
             "rows.jsonl", [{"prompt": "a", "images": ["a"] * 32}] * 8 + [late]
         )
@@ -208,8 +213,8 @@ def test_damage_that_shows_only_when_its_row_is_drawn_costs_no_step(product, wit
         *[*SHORT, "steps=3", "checkpoint.every=9", product.python_reward(LENGTH_REWARD)],
     ]
     assert "rows.jsonl:9" in product.run(*job, status=2).stderr
-    write_data(whole, prompt="c")
-    assert "prompts and answers was" in product.run(*job, "--resume", status=2).stderr
+    write_data(whole, label="c")
+    assert "without its pixels was" in product.run(*job, "--resume", status=2).stderr
     write_data(whole)
     assert "training for 1 step " in product.run(*job, "--resume").stdout
 
