@@ -26,6 +26,7 @@ absl::StatusOr<Node> SurveyNode(const AgentOptions& options, const Gpus& gpus) {
   node.labels = options.labels;
   node.may_change_host = options.host.empty() && (options.insecure || options.trust);
   node.gpus = gpus.visible();
+  for (int gpu = 0; gpu < node.gpus; ++gpu) node.cpus_near_gpus.push_back(gpus.CpusNear(gpu));
   node.slots = options.slots.value_or(std::max(node.gpus, 1));
   node.cores = CountCores();
 

@@ -79,6 +79,14 @@ std::optional<v1::GpuLoad> Gpus::Read(int index) const {
   return gpu;
 }
 
+cpu_set_t Gpus::CpusNear(int index) const {
+  // NVML's mask is an array of unsigned long, as the kernel's is.
+  cpu_set_t cpus = {};
+  if (void* const device = devices_.at(index))
+    nvml_->Call("nvmlDeviceGetCpuAffinity", device, unsigned{sizeof cpus / sizeof(long)}, &cpus);
+  return cpus;
+}
+
 int CountGpus() { return RANKHERD_WITH_CUDA != 0 ? Gpus::Find().visible() : 0; }
 
 std::vector<std::string> VisibleGpus(const std::vector<std::string>& installed,

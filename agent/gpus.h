@@ -1,6 +1,8 @@
 // The GPUs that this node's workers can use, as NVML sees them.
 #pragma once
 
+#include <sched.h>
+
 #include <memory>
 #include <optional>
 #include <string>
@@ -25,6 +27,9 @@ class Gpus {
 
   // Nothing if NVML does not tell. It may block for as long as the device is out of order.
   std::optional<v1::GpuLoad> Read(int index) const;
+
+  // The CPUs of the GPU's NUMA node. It is empty if NVML does not tell.
+  cpu_set_t CpusNear(int index) const;
 
  private:
   struct Nvml;

@@ -28,6 +28,10 @@ double CpuQuota(const fs::path& cgroups) {
   return quota > 0 && period > 0 ? quota / period : HUGE_VAL;
 }
 
+int ThreadsFor(const Node& node, const wire::Launch& launch) {
+  return launch.slot() < 0 ? 1 : std::max(1, node.cores / node.slots);
+}
+
 }  // namespace
 
 std::string HostFor(const Node& node, const std::string& peer_host) {
@@ -41,13 +45,18 @@ std::string DeviceFor(const Node& node, const wire::Launch& launch) {
 
 std::map<std::string, std::string> EnvironmentFor(const Node& node, const std::string& host,
                                                   const wire::Launch& launch) {
-  const int threads = launch.slot() < 0 ? 1 : std::max(1, node.cores / node.slots);
   std::map<std::string, std::string> env = {
-      {"OMP_NUM_THREADS", absl::StrCat(threads)},
+      {"OMP_NUM_THREADS", absl::StrCat(ThreadsFor(node, launch))},
       // Idle OpenMP threads otherwise spin for 200 ms, on cores that another worker needs.
       {"KMP_BLOCKTIME", "1"},
       // UCX's own handler would take crashes away from the one that prints a stack.
       {"UCX_ERROR_SIGNALS", ""},
+      // UCX moves only host memory here. Its CUDA modules would hook the calls that LibTorch's
+      // allocator makes.
+      {"UCX_MODULES", "^cuda"},
+      // ZeRO's collectives overlap those of other groups. NCCL allows that only if every rank
+      // launches them in one order.
+      {"NCCL_LAUNCH_ORDER_IMPLICIT", "1"},
       // So that CUDA counts the GPUs as NVML and nvidia-smi do.
       {"CUDA_DEVICE_ORDER", "PCI_BUS_ID"},
   };
@@ -64,6 +73,19 @@ std::map<std::string, std::string> EnvironmentFor(const Node& node, const std::s
   for (const auto& [name, value] : launch.env()) env[name] = value;
   env["RANKHERD_JOB"] = launch.assignment().job();
   return env;
+}
+
+ScopedNumaBinding::ScopedNumaBinding(const Node& node, const wire::Launch& launch) {
+  cpu_set_t allowed;
+  if (!launch.use_gpu() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t near;
+  CPU_AND(&near, &allowed, &node.cpus_near_gpus.at(launch.slot() % node.gpus));
+  if (CPU_COUNT(&near) >= ThreadsFor(node, launch) && sched_setaffinity(0, sizeof near, &near) == 0)
+    unbound_ = allowed;
+}
+
+ScopedNumaBinding::~ScopedNumaBinding() {
+  if (unbound_) sched_setaffinity(0, sizeof *unbound_, &*unbound_);
 }
 
 int CountCores(const fs::path& cgroups) {

@@ -1,10 +1,13 @@
 // A node's devices, and how a process is set up to use its share of them.
 #pragma once
 
+#include <sched.h>
+
 #include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/time/time.h"
 #include "common/tls.h"
@@ -23,6 +26,8 @@ struct Node {
   int slots = 0;
   int gpus = 0;
   int cores = 1;
+  // For each GPU, the CPUs of its NUMA node.
+  std::vector<cpu_set_t> cpus_near_gpus;
   // See FindOomCounter().
   std::filesystem::path oom_counter;
   std::string token;
@@ -43,6 +48,19 @@ std::string DeviceFor(const Node& node, const wire::Launch& launch);
 // both to the job's.
 std::map<std::string, std::string> EnvironmentFor(const Node& node, const std::string& host,
                                                   const wire::Launch& launch);
+
+// While one exists, the calling thread runs on the NUMA node of the launch's GPU. A process that it
+// starts inherits those CPUs, and so gets its pinned memory there too. It does nothing if the agent
+// may use too few of them for the process's threads.
+class ScopedNumaBinding {
+ public:
+  ScopedNumaBinding(const Node& node, const wire::Launch& launch);
+  ScopedNumaBinding(const ScopedNumaBinding&) = delete;
+  ~ScopedNumaBinding();
+
+ private:
+  std::optional<cpu_set_t> unbound_;
+};
 
 // Those that this process may run on, or fewer if its container has a quota.
 int CountCores(const std::filesystem::path& cgroups = "/sys/fs/cgroup");

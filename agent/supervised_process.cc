@@ -56,6 +56,7 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
   RH_ASSIGN(auto link, SocketLink::Pair());
   RH_ASSIGN(const Descriptor vitals, NewVitalsFile());
   RH_ASSIGN(auto page, MapVitals(vitals.get()));
+  std::optional<ScopedNumaBinding> near_its_gpu(std::in_place, node, launch);
   // A process that sees its link close kills itself and its descendants. SIGKILL would not reach
   // those; SIGCONT makes sure that even a stopped process gets to see it.
   RH_ASSIGN(auto child, Subprocess::Start({.argv = {(ProgramFolder() / launch.program()).string()},
@@ -65,6 +66,7 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
                                            .shared_fd = vitals.get(),
                                            .own_session = true,
                                            .orphan_signal = SIGCONT}));
+  near_its_gpu.reset();  // The threads that watch it may run anywhere.
   std::unique_ptr<SupervisedProcess> process(new SupervisedProcess(
       launch.process(),
       {std::move(child), std::move(link.first), std::move(page), std::move(output.first),

@@ -23,6 +23,7 @@
 #include "plan/memory_estimate.h"
 #include "plan/pipeline.h"
 #include "plan/weight_layout.h"
+#include "plan/work_sizes.h"
 #include "scheduler/placement.h"
 #include "training/inputs.h"
 
@@ -31,8 +32,6 @@ namespace {
 
 constexpr double kGibibyte = 1 << 30;
 constexpr double kAssumedGpuBytes = 80 * kGibibyte;
-// The rest goes to CUDA's context, NCCL's buffers and gaps between tensors.
-constexpr double kUsableShareOfGpu = 0.9;
 
 struct JobPlan {
   const v1::JobSpec& spec;

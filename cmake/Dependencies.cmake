@@ -1,4 +1,4 @@
-# Everything but LibTorch and the collective libraries. It all comes from one prefix: a conda environment, or a GPU bundle.
+# Everything but LibTorch and the collective libraries. It all comes from one conda environment.
 
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)

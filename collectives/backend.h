@@ -57,8 +57,8 @@ class Transfer {
   // Advances it without blocking, and says whether it is complete.
   virtual absl::StatusOr<bool> Test() = 0;
 
-  // Makes later kernels wait for it. False where there is no such stream, so the host has to wait.
-  virtual absl::StatusOr<bool> HoldComputeStream() { return false; }
+  // Makes later kernels wait for it. This is called only for a back end that is on a stream.
+  virtual absl::Status HoldComputeStream() { return absl::OkStatus(); }
 };
 
 enum class Awaited : uint8_t { kPeers, kData };
@@ -78,6 +78,9 @@ class Backend {
   // On a stream, it comes before each Start(). Orders that collective after the kernels so far, and
   // returns the point at which the device has run those.
   virtual absl::StatusOr<std::unique_ptr<StreamEvent>> FollowComputeStream() { return nullptr; }
+
+  // Ends a connection whose collectives are all complete, such that the peers' complete too.
+  virtual void Close() {}
 
   // From any thread. Every poll, under way or later, then fails as ABORTED.
   virtual void Abort() { aborted_ = true; }

@@ -12,6 +12,14 @@
 namespace rankherd {
 namespace {
 
+absl::StatusOr<std::unique_ptr<Backend>> ConnectForData(Rendezvous& group,
+                                                        [[maybe_unused]] at::Device device) {
+#if RANKHERD_WITH_CUDA
+  if (device.is_cuda()) return ConnectNccl(group, device);
+#endif
+  return ConnectUcc(group);
+}
+
 std::vector<int64_t> InBytes(std::vector<int64_t> counts, const at::Tensor& tensor) {
   for (int64_t& count : counts) count *= tensor.element_size();
   return counts;
@@ -27,8 +35,7 @@ bool Divides(const std::vector<int64_t>& bytes, const at::Tensor& tensor, int ra
 std::unique_ptr<Communicator> Communicator::Connect(Rendezvous& group, at::Device device) {
   return std::make_unique<Communicator>(group, device, [&]() -> absl::StatusOr<Backends> {
     Backends backends;
-    RH_ASSIGN(backends.data,
-              device.is_cuda() ? ConnectNccl(group, NewNcclApi(device)) : ConnectUcc(group));
+    RH_ASSIGN(backends.data, ConnectForData(group, device));
     RH_ASSIGN(backends.guard, ConnectUccForGuards(group));
     return backends;
   });

@@ -5,9 +5,11 @@
 #include <unistd.h>
 
 #include "common/exception.h"
-#include "rankherd/error.h"
+#include "common/process.h"
+#include "common/status.h"
 
 #if RANKHERD_WITH_CUDA
+#include <c10/core/AllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 #endif
@@ -23,6 +25,9 @@ at::Device OpenDevice(const std::string& name) {
           v1::Error::DEVICE_ERROR, "CUDA cannot use " + name,
           "It needs a driver for CUDA 13; see nvidia-smi. `device: cpu` trains without the GPU.")));
     }
+    // Micro-batches differ in size, and fixed segments would leave much of the GPU in gaps.
+    if (!GetEnv("PYTORCH_CUDA_ALLOC_CONF") && !GetEnv("PYTORCH_ALLOC_CONF"))
+      c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
     at::globalContext().lazyInitDevice(at::kCUDA);
     c10::cuda::set_device(device.index());
     SetDevicePeakProbe([] {
@@ -33,6 +38,16 @@ at::Device OpenDevice(const std::string& name) {
   }
 #endif
   return device;
+}
+
+v1::Error DeviceError(at::Device device, std::string_view call, int code, std::string_view text) {
+  v1::Error error = MakeError(
+      v1::Error::DEVICE_ERROR, absl::StrCat(call, " failed on ", device.str(), ": ", text),
+      "Check the node with nvidia-smi; NCCL_DEBUG=INFO under `env` logs NCCL's view.");
+  AddEvidence(error, "call", call);
+  AddEvidence(error, "code", code);
+  AddEvidence(error, "device", device.str());
+  return error;
 }
 
 void UnregisterOpenMp() {

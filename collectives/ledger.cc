@@ -41,12 +41,20 @@ Ledger::Ledger(const Rendezvous& group)
     : group_(group.name()), epoch_(group.epoch()), rank_(group.rank()), size_(group.size()) {}
 
 Ledger::~Ledger() {
-  const absl::MutexLock lock(ledgers_mutex);
+  absl::ReleasableMutexLock advancing(ledgers_mutex);
   Watchdog::Get().Forget(this);
-  for (const auto& [id, lane] : lanes_) {
-    if (!lane.pending.empty()) Abort();
-    Vitals::Get().RemoveLane(lane.key);
+  const bool unfinished =
+      std::ranges::any_of(lanes_, [](const auto& lane) { return !lane.second.pending.empty(); });
+  advancing.Release();
+  // Both may block, and other groups' guards must still be answered meanwhile.
+  if (unfinished) {
+    Abort();
+  } else if (backends_.data != nullptr) {
+    backends_.data->Close();
   }
+
+  const absl::MutexLock lock(ledgers_mutex);
+  for (const auto& [id, lane] : lanes_) Vitals::Get().RemoveLane(lane.key);
   lanes_.clear();
   backends_ = {};
 }
@@ -146,19 +154,16 @@ absl::Status Ledger::Launch(const Ticket& ticket, const Collective& collective) 
 }
 
 absl::Status Ledger::Wait(const Ticket& ticket) {
-  if (on_stream()) {
-    const absl::MutexLock lock(ledgers_mutex);
-    RH_TRY(ClaimFailure());
-    Lane& lane = LaneOf(ticket.lane);
-    if (ticket.sequence <= lane.completed) return absl::OkStatus();
-    Entry& entry = lane.pending[ticket.sequence - lane.completed - 1];
-    const absl::StatusOr<bool> held = entry.transfer ? entry.transfer->HoldComputeStream() : true;
-    Fail(entry.record, held.status());
-    lane.awaited = std::max(lane.awaited, ticket.sequence);
-    Publish(lane);
-    if (held.value_or(true)) return ClaimFailure();
-  }
-  return AwaitOnHost(ticket);
+  if (!on_stream()) return AwaitOnHost(ticket);
+  const absl::MutexLock lock(ledgers_mutex);
+  RH_TRY(ClaimFailure());
+  Lane& lane = LaneOf(ticket.lane);
+  if (ticket.sequence <= lane.completed) return absl::OkStatus();
+  Entry& entry = lane.pending[ticket.sequence - lane.completed - 1];
+  if (entry.transfer != nullptr) Fail(entry.record, entry.transfer->HoldComputeStream());
+  lane.awaited = std::max(lane.awaited, ticket.sequence);
+  Publish(lane);
+  return ClaimFailure();
 }
 
 absl::Status Ledger::AwaitOnHost(const Ticket& ticket) {

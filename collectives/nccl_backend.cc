@@ -1,11 +1,21 @@
 #include "collectives/nccl_backend.h"
 
+#include <future>
+#include <thread>
+
 #include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "collectives/nccl_api.h"
+#include "collectives/nccl_room.h"
 #include "common/status.h"
+#include "rankherd/progress.h"
 
 namespace rankherd {
 namespace {
+
+// Closing may wait for peers that keep their end open. What was sent has left long before this.
+constexpr absl::Duration kClosePatience = absl::Seconds(5);
 
 absl::Status EnqueueAllToAll(NcclApi& api, const Collective& collective) {
   // ncclAlltoAll wants equal counts. Grouped, these cannot deadlock whatever their order.
@@ -52,9 +62,9 @@ absl::Status Enqueue(NcclApi& api, const Collective& collective) {
 
 class NcclBackend final : public Backend {
  public:
-  explicit NcclBackend(std::unique_ptr<NcclApi> api) : api_(std::move(api)) {}
+  explicit NcclBackend(at::Device device)
+      : room_(device), api_(std::make_unique<NcclApi>(device)) {}
 
-  // Unlike ncclCommDestroy, an abort never waits for a peer.
   ~NcclBackend() override { NcclBackend::Abort(); }
 
   absl::Status Connect(Rendezvous& group) {
@@ -71,6 +81,7 @@ class NcclBackend final : public Backend {
   }
 
   absl::StatusOr<std::unique_ptr<Transfer>> Start(const Collective& collective) override {
+    room_.Prepare(collective);  // It may block, so it must not hold the lock that an abort needs.
     RH_TRY(WithApi([&](NcclApi& api) { return Enqueue(api, collective); }));
     // Until then the kernel may not be on the stream, and an event would pass it by.
     RH_TRY(AwaitReady());
@@ -84,18 +95,31 @@ class NcclBackend final : public Backend {
     return WithApi([](NcclApi& api) { return api.FollowComputeStream(); });
   }
 
+  // A collective that is complete here may have left data with NCCL's proxy thread, which a peer
+  // still waits for. An abort would drop it.
+  void Close() override {
+    const DeclaredWait wait(2 * kClosePatience, "closing an NCCL communicator");
+    const absl::Time deadline = absl::Now() + kClosePatience;
+    if (!WithApi([](NcclApi& api) { return api.Finalize(); }).ok() || !AwaitReady(deadline).ok())
+      return Abort();
+    // ncclCommDestroy has no deadline and cannot be aborted, so its thread may be left behind.
+    std::packaged_task<void()> destroy([api = TakeApi()] {
+      if (api != nullptr) api->Destroy();
+    });
+    const std::future<void> destroyed = destroy.get_future();
+    std::thread(std::move(destroy)).detach();
+    destroyed.wait_until(absl::ToChronoTime(deadline));
+  }
+
   void Abort() override {
     Backend::Abort();
-    absl::ReleasableMutexLock lock(mutex_);
-    const std::unique_ptr<NcclApi> api = std::move(api_);
-    lock.Release();  // The abort itself may never return.
-    if (api != nullptr) api->Abort();
+    if (const std::unique_ptr<NcclApi> api = TakeApi()) api->Abort();
   }
 
  private:
   class NcclTransfer final : public Transfer {
    public:
-    NcclTransfer(NcclBackend& backend, Collective collective, std::unique_ptr<StreamEvent> event)
+    NcclTransfer(NcclBackend& backend, Collective collective, std::unique_ptr<CudaEvent> event)
         : backend_(backend), collective_(std::move(collective)), event_(std::move(event)) {}
 
     // Its tensors are about to be freed, so a kernel that may still use them has to be stopped.
@@ -104,32 +128,40 @@ class NcclBackend final : public Backend {
     }
 
     absl::StatusOr<bool> Test() override ABSL_NO_THREAD_SAFETY_ANALYSIS {
+      // The query can block behind a stuck kernel, so it is made without the lock that an abort
+      // needs. It also comes first, because a kernel ends too when its communicator has failed.
+      const absl::StatusOr<bool> reached = event_->Reached();
       // The main thread may be inside a launch that waits for room in CUDA's queue.
       if (!backend_.mutex_.try_lock()) return false;
       const absl::Cleanup unlock = [this]()
                                        ABSL_NO_THREAD_SAFETY_ANALYSIS { backend_.mutex_.unlock(); };
       if (backend_.api_ == nullptr) return CommunicatorAborted();
-      RH_ASSIGN(complete_, event_->Reached());
-      // Asked second, since a kernel also ends when its communicator has failed.
+      RH_ASSIGN(complete_, reached);
       RH_TRY(backend_.api_->Ready());
       return complete_;
     }
 
-    absl::StatusOr<bool> HoldComputeStream() override {
-      RH_ASSIGN(const bool held,
-                backend_.WithApi([&](NcclApi& api) { return api.HoldComputeStream(*event_); }));
+    absl::Status HoldComputeStream() override {
+      RH_TRY(event_->Hold(c10::cuda::getCurrentCUDAStream(device_.index())));
       // Whatever reuses their memory now comes after it. Held to the end, they would pile up as the
       // host runs ahead.
-      if (held && collective_.input.is_cuda()) collective_ = {};
-      return held;
+      collective_ = {};
+      return absl::OkStatus();
     }
 
    private:
     NcclBackend& backend_;
     Collective collective_;
-    const std::unique_ptr<StreamEvent> event_;
+    const at::Device device_ = collective_.input.device();
+    const std::unique_ptr<CudaEvent> event_;
     bool complete_ = false;
   };
+
+  // The caller frees the communicator without the lock, since that may never return.
+  std::unique_ptr<NcclApi> TakeApi() {
+    const absl::MutexLock lock(mutex_);
+    return std::move(api_);
+  }
 
   // No other thread may be inside NCCL during an abort.
   template <class Call>
@@ -139,19 +171,22 @@ class NcclBackend final : public Backend {
     return call(*api_);
   }
 
-  absl::Status AwaitReady() {
-    return Poll([this] { return WithApi([](NcclApi& api) { return api.Ready(); }); });
+  absl::Status AwaitReady(absl::Time deadline = absl::InfiniteFuture()) {
+    return Poll([&]() -> absl::StatusOr<bool> {
+      if (absl::Now() > deadline) return absl::DeadlineExceededError("NCCL is still busy");
+      return WithApi([](NcclApi& api) { return api.Ready(); });
+    });
   }
 
+  NcclRoom room_;
   absl::Mutex mutex_;
   std::unique_ptr<NcclApi> api_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Backend>> ConnectNccl(Rendezvous& group,
-                                                     std::unique_ptr<NcclApi> api) {
-  auto backend = std::make_unique<NcclBackend>(std::move(api));
+absl::StatusOr<std::unique_ptr<Backend>> ConnectNccl(Rendezvous& group, at::Device device) {
+  auto backend = std::make_unique<NcclBackend>(device);
   RH_TRY(backend->Connect(group));
   return backend;
 }

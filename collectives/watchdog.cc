@@ -40,9 +40,17 @@ Watchdog::Watchdog() {
   }).detach();
 }
 
-void Watchdog::Watch(Ledger* ledger) { ledgers_.push_back(ledger); }
+void Watchdog::Watch(Ledger* ledger) {
+  ledgers_.push_back(ledger);
+  const absl::MutexLock lock(backends_mutex_);
+  if (ledger->backends().data != nullptr) backends_[ledger] = ledger->backends();
+}
 
-void Watchdog::Forget(Ledger* ledger) { std::erase(ledgers_, ledger); }
+void Watchdog::Forget(Ledger* ledger) {
+  std::erase(ledgers_, ledger);
+  const absl::MutexLock lock(backends_mutex_);
+  backends_.erase(ledger);
+}
 
 void Watchdog::AdvanceAll() {
   for (Ledger* ledger : ledgers_) ledger->Advance();
@@ -70,10 +78,9 @@ absl::Status Watchdog::Patrol() {
 void Watchdog::AbortAll() {
   std::vector<Backends> all;
   {
-    const absl::MutexLock lock(ledgers_mutex);
-    for (const Ledger* ledger : Get().ledgers_) {
-      if (ledger->backends().data != nullptr) all.push_back(ledger->backends());
-    }
+    Watchdog& self = Get();
+    const absl::MutexLock lock(self.backends_mutex_);
+    for (const auto& [ledger, backends] : self.backends_) all.push_back(backends);
   }
   for (const Backends& backends : all) backends.guard->Abort();
   std::vector<std::jthread> aborts;

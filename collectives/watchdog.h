@@ -6,6 +6,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -33,8 +34,8 @@ class Watchdog {
   Watchdog();
 
   // Aborts every communicator, each on a thread of its own: one abort may wait for another's
-  // kernel.
-  static void AbortAll() ABSL_LOCKS_EXCLUDED(ledgers_mutex);
+  // kernel. It does without `ledgers_mutex`, whose holder may be blocked inside CUDA until then.
+  static void AbortAll();
 
   // Returns a failure that the main thread is not going to see.
   absl::Status Patrol() ABSL_LOCKS_EXCLUDED(ledgers_mutex);
@@ -42,6 +43,9 @@ class Watchdog {
   std::vector<Ledger*> ledgers_ ABSL_GUARDED_BY(ledgers_mutex);
   bool paused_ ABSL_GUARDED_BY(ledgers_mutex) = false;
   std::deque<std::unique_ptr<StreamEvent>> events_ ABSL_GUARDED_BY(ledgers_mutex);
+
+  absl::Mutex backends_mutex_ ABSL_ACQUIRED_AFTER(ledgers_mutex);
+  std::map<const Ledger*, Backends> backends_ ABSL_GUARDED_BY(backends_mutex_);
 };
 
 }  // namespace rankherd

@@ -3,6 +3,8 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 #SBATCH --requeue
+#SBATCH --no-kill
+#SBATCH --propagate=NONE
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@600
 #
@@ -15,6 +17,10 @@
 #
 # Ten minutes before Slurm's time limit the job saves, is requeued, and then resumes. Pass --out, or
 # it resumes the last folder of its name under runs/.
+#
+# With --no-kill, the allocation outlives a lost node, so that the job can recover.
+# --propagate=NONE keeps the login node's limit on locked memory, which would break InfiniBand, off
+# the nodes.
 set -euo pipefail
 rankherd=${RANKHERD:-$PWD/rankherd}
 read -ra agent_flags <<<"${RANKHERD_AGENT_FLAGS:-}"
@@ -64,7 +70,8 @@ export RANKHERD_CONTROLLER
 )
 echo "for status, logs or a link to the dashboard: . $shared/env"
 
-srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --output="$shared/agent-%N.log" \
+srun --no-kill --kill-on-bad-exit=0 --propagate=NONE --ntasks-per-node=1 \
+  --cpus-per-task="$SLURM_CPUS_ON_NODE" --output="$shared/agent-%N.log" \
   "$rankherd" agent --logs "$shared/logs" "${agent_flags[@]}" &
 agents=$!
 

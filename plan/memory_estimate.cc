@@ -21,6 +21,8 @@ struct Load {
   double targets = 0;
   // Of all context ranks.
   double prompt_tokens = 0;
+  // The most prompts and responses that it holds, which is when they are short.
+  double segments = 0;
 };
 
 // The most that one rank generates in a step.
@@ -46,7 +48,7 @@ class RoleMemory {
   double Optimizer() const { return Moments() + (size_ == 4 ? 0 : Master()); }
 
   // With offload, master weights are always apart.
-  double OffloadedPolicy() const { return Weights() + Master() + Moments(); }
+  double OffloadedPolicy() const { return Weights() + Master() + Moments() + GradientStaging(); }
   double Snapshot() const { return 12 * Elements({.divided = true}); }
 
   double Forward(int64_t token_budget) const {
@@ -73,14 +75,17 @@ class RoleMemory {
     const double open = Partition::OfGradients(mesh_).divided ? 4 : 0;
     const double in_flight = kReductionsInFlight * open * LayerBlock();
 
-    const double head = Logits(load) + Gathered(LayerBlock()) + (open + 4 - size_) * Embedding() +
-                        Stream(load.tokens) + 12 * load.targets * Hidden();
+    // A GPU adds a weight's gradient up inside the product. A CPU first has the product itself.
+    const double head = Logits(load) + Gathered(LayerBlock()) +
+                        (open + (slot_.gpu ? 0 : 4 - size_)) * Embedding() + Stream(load.tokens) +
+                        12 * load.targets * Hidden();
     // By the time of attention's backward, the MLP has freed what it kept.
     const double backward =
-        std::max(InLayer(load.tokens), Attention(load, 16) - 2 * size_ * load.tokens * MlpWidth());
+        std::max(InLayer(load.tokens), Attention(load, 16) + FlashBackwardPadding(load) -
+                                           2 * size_ * load.tokens * MlpWidth());
     // The unembedding's gradient is still open, or on its way.
     const double layer = (recompute ? KeptByLayer(load.tokens) : 0) + backward + fetched +
-                         (size_ + open) * LayerBlock() + open * Embedding();
+                         ((slot_.gpu ? 0 : size_) + open) * LayerBlock() + open * Embedding();
     // The tower works while its micro-batch has nothing in the layers.
     return std::max(kept + std::max({head, layer, tower.in_training - layers}),
                     in_flight + open * Embedding() + Gathered(LayerBlock()));
@@ -134,6 +139,15 @@ class RoleMemory {
  private:
   double Master() const { return 4 * Elements(Partition::OfOptimizer(mesh_)); }
   double Moments() const { return 8 * Elements(Partition::OfOptimizer(mesh_).Trained()); }
+
+  // With offload, each block's gradient leaves a GPU through one pinned buffer.
+  double GradientStaging() const {
+    const WeightLayout updated(layout_.config, Partition::OfOptimizer(mesh_), layout_.rank);
+    int64_t largest = 0;
+    for (size_t block = 0; slot_.gpu && block < updated.blocks.size(); ++block)
+      largest = std::max(largest, updated.HeldElements(block));
+    return 4 * static_cast<double>(largest);
+  }
 
   double Layers() const { return static_cast<double>(layout_.config.layers); }
   double Hidden() const { return static_cast<double>(layout_.config.hidden_size); }
@@ -202,7 +216,8 @@ class RoleMemory {
     const int64_t tokens = std::max(prompt + response - 1, std::min(token_budget, all));
     return {static_cast<double>(TokensOfShare(tokens, mesh_)),
             static_cast<double>(DivideUp(std::min(samples * response, tokens), mesh_.cp)),
-            static_cast<double>(std::min(groups, tokens / (prompt + response - 1)) * prompt)};
+            static_cast<double>(std::min(groups, tokens / (prompt + response - 1)) * prompt),
+            static_cast<double>(std::min(samples + groups, tokens))};
   }
 
   SequenceRun LongestRun() const {
@@ -263,7 +278,16 @@ class RoleMemory {
     return load.tokens * (mesh_.cp * 2 * KeyWidth() * bytes_each + 20 * QueryWidth());
   }
 
-  // A chunk of logits in fp32, and in bf16 as they come. A GPU also has their softmax, twice over.
+  // FlashAttention's backward sums the queries' gradient in fp32, in a buffer that has 128 extra
+  // rows for each segment and heads rounded up to 32 elements.
+  double FlashBackwardPadding(const Load& load) const {
+    if (!slot_.gpu || size_ == 4) return 0;
+    const int64_t row = layout_.local.heads * (RoundUp(layout_.config.head_dim, 32) + 1);
+    return 4 * 128 * load.segments * static_cast<double>(row);
+  }
+
+  // A chunk of logits in fp32. A CPU also has them in bf16 as they come, and a GPU has their
+  // softmax twice over.
   double Logits(const Load& load) const {
     if (!layout_.is_last_stage()) return 0;
     return (slot_.gpu ? 12 : 8 - size_) *

@@ -27,6 +27,10 @@ inline constexpr int64_t kMaxPageVisits = 8192;
 // wastes most of its work on a small one.
 constexpr int64_t PageTokens(bool on_gpu) { return on_gpu ? 256 : 32; }
 
+// A job fits if its tensors take no more than this share of a GPU. The rest goes to CUDA's context,
+// NCCL's buffers and gaps between tensors.
+inline constexpr double kUsableShareOfGpu = 0.9;
+
 // The KV cache's share of a device. A GPU belongs to one worker, while a node's memory is shared by
 // all of them.
 constexpr double DefaultCacheFraction(bool on_gpu) { return on_gpu ? 0.25 : 0.1; }

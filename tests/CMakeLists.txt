@@ -5,6 +5,8 @@ rankherd_library(simulation SOURCES simulation/cluster.cc simulation/controller.
 
 rankherd_library(simulated_node SOURCES support/simulated_node.cc USES rankherd_agent)
 
+add_subdirectory(simulated_gpu)
+
 # Other test code gains nothing from optimization, and compiles much faster without it.
 add_compile_options(-O0)
 add_library(test_support INTERFACE)
@@ -27,20 +29,20 @@ rankherd_program(
   model_tests
   SOURCES unit/main.cc model/examiner_test.cc model/generation_test.cc model/ledger_test.cc
           model/offload_test.cc model/ops_test.cc model/policy_test.cc model/slices_test.cc
-          model/training_test.cc model/variants_test.cc support/simulated_nccl.cc
+          model/training_test.cc model/variants_test.cc
   USES test_support rankherd_job_plan rankherd_model_actors rankherd_objectives)
 
 rankherd_program(
   cluster_tests
   SOURCES cluster/main.cc cluster/actors_test.cc cluster/collectives_test.cc cluster/faults_test.cc
-          cluster/jobs_test.cc cluster/large_layouts_test.cc cluster/rpc_test.cc
-          cluster/same_answer.cc cluster/scenarios.cc cluster/sharded_rollout_test.cc
+          cluster/gpu_faults_test.cc cluster/jobs_test.cc cluster/large_layouts_test.cc
+          cluster/rpc_test.cc cluster/same_answer.cc cluster/scenarios.cc cluster/sharded_rollout_test.cc
           cluster/sharded_training_test.cc cluster/trial.cc
   USES test_support rankherd_commands)
 
 rankherd_program(
   test-worker
-  SOURCES cluster/conformance.cc cluster/mishaps.cc cluster/worker.cc support/simulated_nccl.cc
+  SOURCES cluster/conformance.cc cluster/mishaps.cc cluster/worker.cc
   USES rankherd_model_actors rankherd_worker_runtime)
 
 rankherd_program(simulated-nodes SOURCES support/simulated_nodes.cc USES rankherd_simulated_node)
@@ -51,13 +53,16 @@ foreach(shim faulty_storage slow_storage)
   target_link_libraries(${shim} PRIVATE ${CMAKE_DL_LIBS})
 endforeach()
 
-add_library(simulated_nvml MODULE support/simulated_nvml.cc)
-set_target_properties(simulated_nvml PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin/nvml
-                                                OUTPUT_NAME nvidia-ml SUFFIX .so.1)
 add_dependencies(unit_tests simulated_nvml)
 
 add_custom_target(tests DEPENDS unit_tests model_tests cluster_tests test-worker simulated-nodes
                                 faulty_storage slow_storage)
+
+if(RANKHERD_CUDA)
+  rankherd_program(gpu_tests SOURCES unit/main.cc gpu/nccl_test.cc gpu/simulation_test.cc
+                   USES test_support rankherd_model_actors)
+  add_dependencies(tests gpu_tests simulated_gpus)
+endif()
 
 # A program that is linked to a sanitized library would need the sanitizer too.
 if(NOT RANKHERD_SANITIZE)

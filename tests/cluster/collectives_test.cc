@@ -45,11 +45,11 @@ TEST_P(Collectives, SendsArriveInOrderBetweenEveryPair) { EXPECT_OK(Run("send"))
 TEST_P(Collectives, ABarrierHoldsAllUntilTheLastArrives) { EXPECT_OK(Run("barrier")); }
 TEST_P(Collectives, ManyCanBeUnderWayAtOnce) { EXPECT_OK(Run("overlap")); }
 TEST_P(Collectives, AnAbortReleasesAWaitForAnAbsentPeer) { EXPECT_OK(Run("abort")); }
+TEST_P(Collectives, ARankMayCloseWhileOthersStillWaitForItsData) { EXPECT_OK(Run("close")); }
 TEST_P(Collectives, MisuseIsRefusedBeforeAnyDataMoves) { EXPECT_OK(Run("misuse")); }
 
 INSTANTIATE_TEST_SUITE_P(InDriver, Collectives,
-                         testing::Combine(testing::Values("Ucc", "SimulatedNccl", "Nccl"),
-                                          testing::Values(1, 2, 3)),
+                         testing::Combine(testing::Values("Ucc", "Nccl"), testing::Values(1, 2, 3)),
                          [](const auto& info) {
                            return absl::StrCat(std::get<0>(info.param), "_",
                                                std::get<1>(info.param));

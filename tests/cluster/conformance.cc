@@ -5,6 +5,7 @@
 
 #include "common/exception.h"
 #include "common/status.h"
+#include "tests/support/simulated_gpus.h"
 
 namespace rankherd {
 namespace {
@@ -189,6 +190,17 @@ struct Cases {
     Require(size == 1 || absl::IsAborted(Catch(reduce)), "later calls are refused");
   }
 
+  // Rank 0 is done, and drops its communicator, before what it has sent has left.
+  void Close() const {
+    const bool lags = rank == 0 && device.is_cuda() && GpusAreSimulated();
+    if (lags) BeginGpuFault(simulated_gpu::kProxyLags);
+    const at::Tensor tensor = Data(rank, 1003);
+    group.AllReduce(tensor, Reduction::kSum, "last").Wait();
+    group.Settle();
+    if (lags) EndGpuFault(simulated_gpu::kProxyLags);
+    Require(tensor.equal(Reduced(1003, at::kFloat, Reduction::kSum)), "the last sum is right");
+  }
+
   void Misuse() const {
     const auto refused = [](auto call) {
       return absl::IsFailedPrecondition(Catch([&] { call().Wait(); }));
@@ -223,11 +235,9 @@ void RunConformanceCase(const std::string& name, Communicator& group, Rendezvous
       {"all_to_all", &Cases::AllToAll},  {"broadcast", &Cases::Broadcast},
       {"send", &Cases::SendAndReceive},  {"barrier", &Cases::Barrier},
       {"overlap", &Cases::Overlap},      {"abort", &Cases::Abort},
-      {"misuse", &Cases::Misuse}};
+      {"close", &Cases::Close},          {"misuse", &Cases::Misuse}};
   (Cases{group, rendezvous, device}.*kCases.at(name))();
   if (name != "abort") group.Settle();
-  // No rank drops its communicator while another still needs it.
-  ThrowIfError(rendezvous.AllGather("").status());
 }
 
 }  // namespace rankherd

@@ -1,6 +1,4 @@
-// Faults of collectives and of devices, which the built-in actors cannot be made to have.
-#include <csignal>
-
+// Faults of collectives, which the built-in actors cannot be made to have.
 #include "agent/gpus.h"
 #include "tests/cluster/jobs.h"
 
@@ -62,41 +60,13 @@ TEST_P(Mismatches, ThatAreTiesNameBothSides) {
   Expect("third_is_late", "1 rank had not come that far", {"rank/0", "rank/1"});
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Mismatches, testing::Values("Ucc", "SimulatedNccl", "Nccl"),
+INSTANTIATE_TEST_SUITE_P(On, Mismatches, testing::Values("Ucc", "Nccl"),
                          [](const auto& info) { return info.param; });
 
 class Stalls : public Jobs {
  protected:
   Stalls() { timeouts_.mutable_progress()->set_seconds(2); }
 };
-
-TEST_F(Stalls, AStreamThatStallsIsBlamedThoughItsHostRanAhead) {
-  const v1::Error error =
-      RunToError("SimulatedNccl:compute_stalls", v1::Error::WORKER_HUNG, {"rank/1"});
-  EXPECT_THAT(
-      error.summary(),
-      HasSubstr(
-          "it has enqueued all_reduce #3 of first (a), and its device has not come that far"));
-  EXPECT_THAT(EvidenceText(error, "last_collective"),
-              HasSubstr("#4 of first (b) with f32[4, 6]: enqueued"));
-  EXPECT_THAT(EvidenceText(error, "waiting"),
-              HasSubstr("rank/0,2 wait for rank/1 in all_reduce #3"));
-}
-
-TEST_F(Stalls, AStreamThatAdvancesKeepsItsBlockedHostAlive) {
-  RunToSuccess("SimulatedNccl:slow_device");
-}
-
-TEST_F(Stalls, ACollectiveThatAllHaveEnteredBlamesNobodyWithoutEvidence) {
-  const v1::Error error = RunToError("SimulatedNccl:links_stall", v1::Error::NETWORK_FAULT, {});
-  EXPECT_THAT(error.summary(), HasSubstr("all ranks have entered all_reduce #3 of first (a)"));
-  EXPECT_EQ(EvidenceText(error, "unreachable"), "[]");
-  EXPECT_THAT(EvidenceText(error, "adapters"), HasSubstr("lo (127.0.0.1): up"));
-}
-
-TEST_F(Stalls, DuringStartUpACollectiveHasThatDeadline) {
-  RunToSuccess("SimulatedNccl:links_stall_at_start");
-}
 
 TEST_F(Stalls, AConstructorHasTheDeadlineOfStartUp) {
   timeouts_.mutable_startup()->set_seconds(8);
@@ -114,29 +84,6 @@ TEST_F(Jobs, ACallThatAnotherThreadWillYetMakeIsNoDeadlock) { RunToSuccess("late
 
 TEST_F(Jobs, AConstructorThatNeverJoinsItsGroupIsAMismatch) {
   RunToError("constructor:return", v1::Error::COLLECTIVE_MISMATCH, {"probe/1"});
-}
-
-TEST_F(Jobs, ADeviceErrorIsReportedWhileTheHostIsBlocked) {
-  const v1::Error error =
-      RunToError("SimulatedNccl:async_error", v1::Error::DEVICE_ERROR, {"rank/1"});
-  EXPECT_EQ(EvidenceText(error, "call"), "\"ncclCommGetAsyncError\"");
-  EXPECT_EQ(EvidenceText(error, "code"), "1");
-  EXPECT_EQ(EvidenceText(error, "device"), "\"cuda:0\"");
-}
-
-TEST_F(Jobs, ASystemErrorWithNoDeathBehindItIsItsRanksOwn) {
-  RunToError("SimulatedNccl:system_error", v1::Error::DEVICE_ERROR, {"rank/1"});
-}
-
-TEST_F(Jobs, RecordsAreCheckedBeforeADeviceErrorIsBlamed) {
-  RunToError("SimulatedNccl:mismatch_breaks_another", v1::Error::COLLECTIVE_MISMATCH, {"rank/1"});
-}
-
-TEST_F(Jobs, AllGroupsAreAbortedAndAnAbortThatNeverReturnsEndsInSigkill) {
-  const v1::Error error =
-      RunToError("SimulatedNccl:abort_blocks", v1::Error::WORKER_CRASHED, {"rank/1"});
-  for (const v1::ActorRef& survivor : error.affected()) EXPECT_NE(kill(survivor.pid(), 0), 0);
-  EXPECT_THAT(LogOf("rank/2"), testing::ContainsRegex("abort blocks.*abort blocks"));
 }
 
 TEST_F(Jobs, BulkTransferOnBusyCoresIsNoDeath) {

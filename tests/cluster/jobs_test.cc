@@ -8,7 +8,7 @@ namespace rankherd {
 namespace {
 
 TEST_F(Jobs, ADriverPassesTheActorAndCollectiveTests) {
-  RunToSuccess("suite:InDriver*");
+  RunToSuccess("suite:" + GetEnv("RANKHERD_DRIVER_TESTS").value_or("InDriver*"));
   std::cout << LogOf("driver/0");
 }
 

@@ -5,11 +5,10 @@
 #include <map>
 
 #include "absl/time/clock.h"
-#include "collectives/nccl_backend.h"
-#include "collectives/ucc_backend.h"
-#include "collectives/watchdog.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
+#include "tests/support/simulated_gpus.h"
+#include "worker/model/device.h"
 
 namespace rankherd {
 namespace {
@@ -18,15 +17,6 @@ namespace {
 [[noreturn]] void BlockInCuda() {
   while (true) pause();
 }
-
-class TimedEvent final : public StreamEvent {
- public:
-  explicit TimedEvent(absl::Time when) : when_(when) {}
-  absl::StatusOr<bool> Reached() override { return absl::Now() >= when_; }
-
- private:
-  absl::Time when_;
-};
 
 struct Ranks {
   at::Tensor Ones(at::IntArrayRef shape, at::ScalarType type = at::kFloat) const {
@@ -86,83 +76,97 @@ struct Ranks {
     };
   }
 
+  void RunAhead() const {
+    Sum(first, "a").Wait();
+    Sum(first, "b").Wait();
+  }
+
+  [[noreturn]] void FailAsynchronously(int code) const {
+    BeginGpuFault(simulated_gpu::kLinksStall);
+    RunAhead();
+    if (code != 0) BeginGpuFault(simulated_gpu::kNcclFails, absl::StrCat(code));
+    BlockInCuda();
+  }
+
+  // Rank 1 dies while the others have a collective under way.
+  void LoseARank(const char* fault) const {
+    BeginGpuFault(simulated_gpu::kLinksStall);
+    Sum(first, "a").Wait();
+    BeginGpuFault(fault);
+    ThrowIfError(rendezvous.AllGather("").status());
+    if (odd) raise(SIGKILL);
+    first.Settle();
+  }
+
+  // These need simulated GPUs.
   std::map<std::string, std::function<void()>> DeviceFaults() const {
-    const auto run_ahead = [this] {
-      gpu.host_runs_ahead = true;
-      Sum(first, "a").Wait();
-      Sum(first, "b").Wait();
-    };
     return {
-        {"compute_stalls", [=, this] { gpu.compute_stalls = odd, run_ahead(), BlockInCuda(); }},
-        {"links_stall", [=, this] { gpu.links_stall = true, run_ahead(), BlockInCuda(); }},
+        {"compute_stalls",
+         [this] {
+           if (odd) BeginGpuFault(simulated_gpu::kComputeStalls);
+           RunAhead();
+           BlockInCuda();
+         }},
+        {"links_stall", [this] { FailAsynchronously(0); }},
         {"links_stall_at_start",
-         [=, this] {
+         [this] {
            const DeclaredWait wait(DeclaredWait::Limit::kStartup, "connecting");
-           gpu.links_stall = true, run_ahead(), absl::SleepFor(absl::Seconds(4)),
-           gpu.links_stall = false;
+           BeginGpuFault(simulated_gpu::kLinksStall);
+           RunAhead();
+           absl::SleepFor(absl::Seconds(4));
+           EndGpuFault(simulated_gpu::kLinksStall);
            first.Settle();
          }},
-        {"system_error",
-         [=, this] {
-           gpu.links_stall = true, run_ahead(), gpu.async_error = odd ? 2 : 6, BlockInCuda();
+        {"overlap",
+         [this] {
+           BeginGpuFault(simulated_gpu::kLinksStall);
+           std::ignore = Sum(first, "a");
+           std::ignore = Sum(second, "a");
+           EndGpuFault(simulated_gpu::kLinksStall);
          }},
-        {"async_error",
-         [=, this] {
-           gpu.links_stall = true, run_ahead(), gpu.async_error = odd ? 1 : 0, BlockInCuda();
-         }},
+        {"system_error", [this] { FailAsynchronously(odd ? 2 : 6); }},
+        {"async_error", [this] { FailAsynchronously(odd ? 1 : 0); }},
         {"mismatch_breaks_another",
          [this] {
-           gpu.host_runs_ahead = true;
            Sum(first, odd ? "b" : "a").Wait();
-           gpu.host_runs_ahead = false;
            Sum(second, "all have made the first").Wait();
+           second.Settle();
            if (rank == 0)
              throw std::runtime_error("CUDA error: an illegal memory access was encountered");
          }},
-        {"abort_blocks",
-         [this] {
-           gpu.abort_blocks = true;
-           Sum(second, "ready").Wait();
-           if (odd) raise(SIGKILL);
-           Sum(first, "a").Wait();
-         }},
+        {"abort_blocks", [this] { LoseARank(simulated_gpu::kAbortBlocks); }},
+        {"events_block", [this] { LoseARank(simulated_gpu::kEventsBlock); }},
         {"slow_device",
-         [] {
+         [this] {
+           BeginGpuFault(simulated_gpu::kComputeIsSlow);
+           const at::Tensor count = Ones({1});
            for (int layer = 1; layer <= 40; ++layer) {
-             Watchdog::Get().Follow(
-                 std::make_unique<TimedEvent>(absl::Now() + layer * absl::Milliseconds(100)));
+             count.add_(1);
+             ReportProgressOn(device);
            }
-           absl::SleepFor(absl::Seconds(4));
+           count.cpu();
          }},
     };
   }
 
   Communicator& first;
   Communicator& second;
+  Rendezvous& rendezvous;
   at::Device device;
-  SimulatedGpu& gpu;
   int rank = first.rank();
   bool odd = rank == 1;
 };
 
 }  // namespace
 
-std::unique_ptr<Communicator> ConnectThrough(const std::string& backend, Rendezvous& group,
-                                             at::Device device, const SimulatedGpu& gpu) {
-  if (backend != "SimulatedNccl") return Communicator::Connect(group, device);
-  return std::make_unique<Communicator>(group, device, [&]() -> absl::StatusOr<Backends> {
-    return Backends{ValueOrThrow(ConnectNccl(group, NewSimulatedNccl(gpu))),
-                    ValueOrThrow(ConnectUccForGuards(group))};
-  });
-}
-
 void RunMishap(const std::string& name, Communicator& first, Communicator& second,
-               at::Device device, SimulatedGpu& gpu) {
-  const Ranks ranks = {first, second, device, gpu};
+               Rendezvous& rendezvous, at::Device device) {
+  const Ranks ranks = {first, second, rendezvous, device};
   auto mishaps = ranks.Mismatches();
   mishaps.merge(ranks.Ties());
   mishaps.merge(ranks.DeviceFaults());
   ranks.Sum(first, "in step").Wait();
+  first.Settle();
   mishaps.at(name)();
   first.Settle();
   second.Settle();

@@ -4,16 +4,11 @@
 #include <string>
 
 #include "collectives/communicator.h"
-#include "tests/support/simulated_nccl.h"
 
 namespace rankherd {
 
-// `backend` is "Ucc", "Nccl" or "SimulatedNccl".
-std::unique_ptr<Communicator> ConnectThrough(const std::string& backend, Rendezvous& group,
-                                             at::Device device, const SimulatedGpu& gpu);
-
-// Both groups have all three ranks.
+// Both groups have all three ranks, and `rendezvous` is that of one of them.
 void RunMishap(const std::string& name, Communicator& first, Communicator& second,
-               at::Device device, SimulatedGpu& gpu);
+               Rendezvous& rendezvous, at::Device device);
 
 }  // namespace rankherd

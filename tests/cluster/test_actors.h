@@ -44,7 +44,7 @@ struct Probe {
 
 struct Conformance {
   static constexpr std::string_view kType = "conformance";
-  // "Ucc", "Nccl" or "SimulatedNccl".
+  // "Ucc" or "Nccl".
   using Config = Text;
 
   // Connects group "conformance" afresh, and runs the named case on it.

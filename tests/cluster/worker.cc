@@ -1,6 +1,7 @@
 // test-worker: hosts the actors of test_actors.h.
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
+#include "collectives/device.h"
 #include "common/exception.h"
 #include "common/file.h"
 #include "common/status.h"
@@ -128,7 +129,7 @@ class ConformanceActor final : public Actor {
     const at::Device device = UseDevice(backend_ == "Nccl" ? context_.device() : "cpu");
     // Returned and not thrown, so that the job goes on to its other tests.
     RH_TRY(Catch([&] {
-      const auto communicator = ConnectThrough(backend_, *group, device, gpu_);
+      const auto communicator = Communicator::Connect(*group, device);
       RunConformanceCase(name.value(), *communicator, *group, device);
     }));
     return Text();
@@ -137,7 +138,6 @@ class ConformanceActor final : public Actor {
  private:
   ActorContext& context_;
   const std::string backend_;
-  const SimulatedGpu gpu_ = {};
 };
 
 class MishapsActor final : public Actor {
@@ -147,21 +147,20 @@ class MishapsActor final : public Actor {
     auto actor = std::make_unique<MishapsActor>();
     actor->device_ = UseDevice(backend.value() == "Nccl" ? context.device() : "cpu");
     for (const char* name : {"first", "second"}) {
-      RH_ASSIGN(const auto group, context.JoinGroup(name));
-      actor->groups_.push_back(
-          ConnectThrough(backend.value(), *group, actor->device_, actor->gpu_));
+      RH_ASSIGN(actor->rendezvous_, context.JoinGroup(name));
+      actor->groups_.push_back(Communicator::Connect(*actor->rendezvous_, actor->device_));
     }
     return actor;
   }
 
   absl::StatusOr<Text> Run(const Text& name) {
-    RunMishap(name.value(), *groups_[0], *groups_[1], device_, gpu_);
+    RunMishap(name.value(), *groups_[0], *groups_[1], *rendezvous_, device_);
     return Text();
   }
 
  private:
   at::Device device_ = at::kCPU;
-  SimulatedGpu gpu_;
+  std::unique_ptr<Rendezvous> rendezvous_;
   std::vector<std::unique_ptr<Communicator>> groups_;
 };
 
@@ -169,6 +168,7 @@ class MishapsActor final : public Actor {
 }  // namespace rankherd
 
 int main() {
+  rankherd::UnregisterOpenMp();
   using rankherd::Conformance, rankherd::ConformanceActor, rankherd::Probe, rankherd::ProbeActor;
   rankherd::ActorRegistry registry;
   registry.Add<Probe>(&ProbeActor::Create)

@@ -1,13 +1,32 @@
 import json
+import os
 import shutil
 
 import pytest
-from product import FIXTURES, Cluster, Product
+import simulated_gpus
+from product import FIXTURES, Cluster, Product, gpu_is_offered
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated") and not simulated_gpus.ACTIVE:
+        pytest.skip("needs tests/with-simulated-gpus")
+    if item.get_closest_marker("gpu") and not gpu_is_offered():
+        assert "RANKHERD_REQUIRE_GPU" not in os.environ, "the build under test finds no GPU"
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture
-def product(tmp_path):
+def simulation(tmp_path_factory):
+    """On simulated GPUs each test has its own counts and faults, and fails on a violation."""
+    simulation = simulated_gpus.Simulation(tmp_path_factory.mktemp("gpus"))
+    yield simulation
+    assert simulation.take_violations() == ""
+
+
+@pytest.fixture
+def product(tmp_path, simulation):
     product = Product(tmp_path)
+    product.env["SIMULATED_GPUS_FOLDER"] = str(simulation.folder)
     yield product
     product.close()
 

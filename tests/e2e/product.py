@@ -1,6 +1,7 @@
 """Drives the real programs, as a user would, and keeps track of the processes that they start."""
 
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -44,6 +45,7 @@ TINY_JOB = {
 ENDLESS = "steps=1000000"
 
 
+@functools.cache
 def gpu_is_offered():
     """Asks the build under test. An agent names its slots before it looks for its controller."""
     with tempfile.TemporaryDirectory() as state, socket.create_server(("127.0.0.1", 0)) as silent:
@@ -55,10 +57,7 @@ def gpu_is_offered():
     return "cuda slot" in offer
 
 
-needs_gpu = pytest.mark.skipif(
-    "RANKHERD_REQUIRE_GPU" not in os.environ and not gpu_is_offered(), reason="needs a GPU"
-)
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def tool(name):

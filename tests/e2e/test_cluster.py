@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import psutil
-from product import ENDLESS, Cluster, fetch, needs_gpu, parse_time, wait_for
+from product import ENDLESS, Cluster, fetch, parse_time, wait_for
 from replay import replay
 
 
@@ -157,7 +157,7 @@ def test_doctor_checks_this_machine_when_no_controller_is_named(product):
     assert product.processes() == []
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_doctor_compares_each_gpu_with_the_cpu_and_warns_of_sockets(product):
     cluster = Cluster(product, agents=[])
     product.env["CUDA_VISIBLE_DEVICES"] = "0"

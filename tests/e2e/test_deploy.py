@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import shlex
 import shutil
 import subprocess
@@ -77,8 +78,11 @@ def test_the_slurm_script_runs_a_job_on_a_real_slurm(product):
 
         said = product.write("again", "")
         job = [DEPLOY / "slurm.sbatch", product.job, ENDLESS, "--out", product.folder / "long"]
-        number = slurm("sbatch", "--parsable", f"--output={said}", *job).strip()
+        login_node = ["--memlock=4096", sbatch]
+        number = slurm("prlimit", *login_node, "--parsable", f"--output={said}", *job).strip()
         wait_for(lambda: "saved step" in said.read_text())
+        workers = [p for p in product.processes() if p.name() == "rankherd-worker"]
+        assert min(p.rlimit(resource.RLIMIT_MEMLOCK)[0] % 2**64 for p in workers) > 4096
         slurm("scancel", "--batch", "--signal=USR1", number)
         wait_for(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", number))
         # Slurm would wait two minutes. It refuses a start in the very second of the requeue.

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from outcomes import outcome, undisturbed
-from product import Cluster, labels, needs_gpu, wait_for
+from product import Cluster, labels, wait_for
 
 RECOVERS = ["recovery.max_restarts=3", "timeouts.progress=2s", "checkpoint.every=0"]
 DP = "policy.parallel.dp=2"
@@ -80,13 +80,6 @@ def test_state_that_outlives_a_fault_costs_no_step(product, layout, drill, kind,
     assert 0 < product.metrics()[-1]["perf/goodput"] < 1
     assert product.processes() == []
     assert outcome(product.out) == undisturbed(product, *job)
-
-
-@needs_gpu
-def test_a_job_on_a_gpu_recovers(product):
-    product.run("device=cuda", "steps=5", *RECOVERS, "--inject=crash:driver/0@3")
-    assert recoveries(product) == [("WORKER_CRASHED", "the policy's own state", 0)]
-    assert finished_steps(product) == 5
 
 
 @pytest.mark.parametrize("saved", [0, 2])

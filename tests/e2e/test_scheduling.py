@@ -1,9 +1,7 @@
 """Jobs that share a cluster: what waits, why, and for how long."""
 
-import subprocess
-
 import pytest
-from product import BINARY, ENDLESS, Cluster, fetch, parse_time, wait_for
+from product import ENDLESS, Cluster, fetch, parse_time, wait_for
 
 IDLE = ["--inject=hang:driver/0@1", "timeouts.progress=1h"]
 """A job that holds its slots, and leaves the cores to others."""
@@ -81,15 +79,10 @@ def test_a_drained_node_finishes_its_job_and_gets_no_other_even_after_restarts(c
     assert "there is no node 'n9'" in product.call("drain", "n9", status=1).stderr
 
 
-def test_a_slot_whose_gpu_keeps_its_memory_is_set_aside_and_named(product):
-    if "libtorch_cuda" not in subprocess.getoutput(f"ldd {BINARY.with_name('rankherd-worker')}"):
-        pytest.skip("needs the CUDA flavour, though no GPU")
+@pytest.mark.simulated
+def test_a_slot_whose_gpu_keeps_its_memory_is_set_aside_and_named(product, simulation):
     cluster = Cluster(product, agents=[])
-    product.env |= {
-        "LD_LIBRARY_PATH": str(BINARY.with_name("nvml")),
-        "SIMULATED_NVML": str(product.folder),
-        "CUDA_VISIBLE_DEVICES": "1",
-    }
+    product.env["CUDA_VISIBLE_DEVICES"] = "1"
     product.start("agent", "--name=n0")
     (load,) = wait_for(lambda: [n["load"] for n in product.status()["nodes"] if "load" in n])
     assert load["gpus"]["name"] == "Simulated GPU 1"
@@ -100,9 +93,9 @@ def test_a_slot_whose_gpu_keeps_its_memory_is_set_aside_and_named(product):
     first = cluster.submit(ENDLESS)
     second = cluster.submit("steps=1", out=product.folder / "second")
     wait_for(lambda: cluster.job(first)["step"] > 0)
-    product.write("1", "2048")
+    simulation.write("gpu1.used", "2048")
     product.call("cancel", first)
     assert "slot 0 is set aside: GPU 0 still holds 2.0 GiB" in product.call("status").stdout
     wait_for(lambda: "n0 has 0 slots and 1 set aside" in cluster.job(second)["waiting_for"])
-    product.write("1", "0")
+    simulation.write("gpu1.used", "0")
     assert cluster.await_end(second)["state"] == "SUCCEEDED"

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from product import DEVICES, FIXTURES, Cluster, labels, needs_gpu, read_lines, wait_for
+from product import DEVICES, FIXTURES, Cluster, labels, read_lines, wait_for
 from replay import assert_replays
 from safetensors.torch import load_file
 
@@ -66,7 +66,7 @@ def test_each_role_may_have_a_layout_and_workers_of_its_own(product, device):
     assert_gradients_replay(product.out)
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_on_cuda_all_techniques_together_match_plain_pytorch(product):
     rollout = "rollout={parallel: {tp: 4}, max_new_tokens: 4}"
     recompute = "policy.activation_checkpointing=true"

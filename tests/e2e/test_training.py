@@ -9,7 +9,7 @@ import statistics
 import pytest
 import torch
 import yaml
-from product import DEVICES, FIXTURES, ROOT, needs_gpu, read_lines
+from product import DEVICES, FIXTURES, ROOT, read_lines
 from replay import assert_replays
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -193,7 +193,7 @@ def test_bf16_learns_with_weights_sent_to_a_separate_rollout(product, device):
     assert statistics.mean(rewards(product.out)[-5:]) > 0.8
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_on_cuda_three_steps_match_plain_pytorch(product, layout):
     product.run("device=cuda", *LAYOUTS[layout], "--share-gpus")

@@ -145,6 +145,20 @@ TEST_P(Generation, TokensAreDrawnInProportionAmongThoseThatTheFiltersKeep) {
   EXPECT_THAT(counts(3, 0.75, 70), ElementsAre(0, 0, 40, 0, 30));
 }
 
+TEST_P(Generation, GreedyDecodingTakesTheFirstLargestLogitWhateverIsDrawn) {
+  // In the second row, the two largest have the same probability in fp32.
+  const at::Tensor logits = ToTensor(std::vector<float>{0, 3, 1, 3, 0, 1e-9, -1, -1}, Options())
+                                .view({2, 4})
+                                .repeat({8, 1});
+  wire::Sampling greedy;
+  greedy.set_top_k(1);
+  greedy.set_top_p(1);
+  const at::Tensor uniforms = at::arange(16, Options(at::kDouble)) / 16;
+  const at::Tensor drawn = SampleTogether(Group(), logits.clone(), 4, uniforms, greedy);
+  EXPECT_TRUE(drawn.select(1, 0).eq(1).all().item<bool>()) << drawn;
+  EXPECT_TRUE(drawn.select(1, 1).allclose(logits.to(at::kDouble).log_softmax(1).select(1, 1)));
+}
+
 TEST_P(Generation, TheCacheIsGoneOnceItReturns) {
   const Weights weights = Load();
   wire::GenerateRequest request = RaggedRequest();

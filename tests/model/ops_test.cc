@@ -100,6 +100,18 @@ TEST_P(Ops, AProductIsAddedToAnFp32Sum) {
   ExpectNear(sum.to(type()), 1 + left.to(at::kDouble).mm(right.to(at::kDouble)));
 }
 
+TEST_P(Ops, OnAGpuLogitsAndTermsOfAGradientAreNotRoundedToBf16) {
+  if (device_name() == "cpu") GTEST_SKIP() << "a CPU has no such product";
+  const at::Tensor left = Random({64, 48}).t();
+  const at::Tensor right = Random({64, 40});
+  const at::Tensor truth = left.to(at::kDouble).mm(right.to(at::kDouble));
+  const at::Tensor sum = at::ones({48, 40}, Options());
+  AddProduct(sum, left, right);
+  // bf16 would be off by about 2e-3.
+  for (const at::Tensor& found : {MultiplyToFp32(left, right), sum - 1})
+    EXPECT_LT(((found - truth).norm() / truth.norm()).item<double>(), 1e-5);
+}
+
 TEST_P(Ops, ARowsProductHasTheSameBitsInAnyBatch) {
   if (CpuKernelsFor(Random({1})) == nullptr) GTEST_SKIP() << "BLAS does not promise that";
   const at::Tensor x = Random({kMaxSkinnyRows, 70});

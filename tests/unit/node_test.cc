@@ -24,14 +24,23 @@ class SimulatedGpu : public testing::Test {
  protected:
   SimulatedGpu() {
     Hold(100);
-    const std::optional<std::string> before = GetEnv("CUDA_VISIBLE_DEVICES");
-    setenv("SIMULATED_NVML", folder_.path().c_str(), 1);
-    setenv("CUDA_VISIBLE_DEVICES", "1", 1);
-    gpus_ = Gpus::Find((ProgramFolder() / "nvml/libnvidia-ml.so.1").c_str());
-    before ? setenv("CUDA_VISIBLE_DEVICES", before->c_str(), 1) : unsetenv("CUDA_VISIBLE_DEVICES");
+    Set("SIMULATED_GPUS", "2");
+    Set("SIMULATED_GPUS_FOLDER", folder_.path());
+    Set("CUDA_VISIBLE_DEVICES", "1");
+    gpus_ = Gpus::Find((ProgramFolder() / "../lib/simulated-gpu/libnvidia-ml.so.1").c_str());
   }
 
-  void Hold(int mebibytes) const { folder_.Write("1", absl::StrCat(mebibytes)); }
+  ~SimulatedGpu() override {
+    for (const auto& [name, value] : replaced_)
+      value ? setenv(name, value->c_str(), 1) : unsetenv(name);
+  }
+
+  void Set(const char* name, const std::string& value) {
+    replaced_.emplace_back(name, GetEnv(name));
+    setenv(name, value.c_str(), 1);
+  }
+
+  void Hold(int mebibytes) const { folder_.Write("gpu1.used", absl::StrCat(mebibytes)); }
 
   std::vector<std::string> News(SlotGuard& guard) {
     std::vector<std::string> news;
@@ -44,6 +53,7 @@ class SimulatedGpu : public testing::Test {
   const TemporaryFolder folder_;
   Gpus gpus_;
   std::map<int, std::string> known_;
+  std::vector<std::pair<const char*, std::optional<std::string>>> replaced_;
 };
 
 TEST_F(SimulatedGpu, ItsLoadIsReported) {

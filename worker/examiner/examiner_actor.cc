@@ -1,7 +1,6 @@
 #include "worker/examiner/examiner_actor.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <torch/csrc/api/include/torch/version.h>
 
 #include <cmath>
 #include <cstdlib>
@@ -10,7 +9,6 @@
 #include "absl/time/clock.h"
 #include "client/builtin_actors.h"
 #include "collectives/communicator.h"
-#include "collectives/nccl_api.h"
 #include "common/agent_link.h"
 #include "common/file.h"
 #include "common/status.h"
@@ -120,8 +118,7 @@ absl::StatusOr<wire::DeviceSurvey> ExaminerActor::Survey(const wire::Nothing& /*
   wire::DeviceSurvey survey;
   survey.set_node(AgentLink::Current()->assignment().node());
   survey.set_device(context_.device());
-  survey.set_libraries(
-      absl::StrCat("LibTorch " TORCH_VERSION, device_.is_cuda() ? ", NCCL " + NcclVersion() : ""));
+  survey.set_libraries(LibrariesFor(device_));
   return survey;
 }
 

@@ -77,7 +77,7 @@ at::Tensor Decoder::Logits(const at::Tensor& normed, const at::Tensor& unembeddi
                            double temperature) const {
   // Finite, since a rank may have nothing but padding, and 0 times infinity is NaN.
   constexpr double kNever = -1e30;
-  at::Tensor logits = Multiply(normed, unembedding.t()).to(at::kFloat);
+  at::Tensor logits = MultiplyToFp32(normed, unembedding.t());
   if (temperature != 1) logits.div_(temperature);
   const int64_t real = std::max<int64_t>(0, layout_.config.vocab_size - layout_.first_token());
   if (real < logits.size(1)) logits.slice(1, real).fill_(kNever);

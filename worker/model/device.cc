@@ -1,10 +1,11 @@
 #include "worker/model/device.h"
 
+#include <torch/csrc/api/include/torch/version.h>
 #include <unistd.h>
 
 #include "collectives/device.h"
-#include "collectives/nccl_api.h"
 #include "collectives/watchdog.h"
+#include "common/exception.h"
 #include "rankherd/progress.h"
 #include "worker/model/host_allocator.h"
 
@@ -12,6 +13,9 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 #include <cuda_runtime_api.h>
+
+#include "collectives/cuda_event.h"
+#include "collectives/nccl_api.h"
 #endif
 
 namespace rankherd {
@@ -19,14 +23,30 @@ namespace rankherd {
 at::Device UseDevice(const std::string& name) {
   const at::Device device = OpenDevice(name);
   if (device.is_cpu()) UseHostAllocator();
-  // cuDNN's attention builds a plan for each new shape, and here hardly any two calls share one.
-  if (device.is_cuda()) at::globalContext().setSDPUseCuDNN(false);
+  if (device.is_cuda()) {
+    // cuDNN's attention builds a plan for each new shape, and here hardly any two calls share one.
+    at::globalContext().setSDPUseCuDNN(false);
+    // NVIDIA's container images turn TF32 on, which would leave fp32 products 10 bits.
+    at::globalContext().setAllowTF32CuBLAS(false);
+  }
   return device;
 }
 
-void ReportProgressOn(at::Device device) {
+std::string LibrariesFor([[maybe_unused]] at::Device device) {
+#if RANKHERD_WITH_CUDA
+  if (device.is_cuda()) return "LibTorch " TORCH_VERSION ", NCCL " + NcclVersion();
+#endif
+  return "LibTorch " TORCH_VERSION;
+}
+
+void ReportProgressOn([[maybe_unused]] at::Device device) {
   ReportProgress();
-  if (device.is_cuda()) Watchdog::Get().Follow(RecordComputeEvent(device));
+#if RANKHERD_WITH_CUDA
+  if (device.is_cuda()) {
+    Watchdog::Get().Follow(
+        ValueOrThrow(CudaEvent::RecordOn(c10::cuda::getCurrentCUDAStream(device.index()))));
+  }
+#endif
 }
 
 void ReleaseFreedMemory([[maybe_unused]] at::Device device) {

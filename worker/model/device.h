@@ -11,6 +11,9 @@ namespace rankherd {
 // Makes "cpu" or "cuda:N" this thread's device.
 at::Device UseDevice(const std::string& name);
 
+// Names the libraries that the device is used through, with their versions.
+std::string LibrariesFor(at::Device device);
+
 // Reports progress now, and on CUDA again when the device has done what is enqueued so far. The
 // host may by then have run far ahead, and be blocked.
 void ReportProgressOn(at::Device device);

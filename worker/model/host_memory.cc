@@ -38,7 +38,7 @@ HostMemory::HostMemory(std::shared_ptr<PagePinner> pinner, const wire::HostUse& 
       offload_(use.offload()),
       budget_bytes_(use.has_pinned_bytes() ? use.pinned_bytes() : TotalMemory(at::kCPU) / 32) {}
 
-at::Tensor HostMemory::Allocate(int64_t elements, at::ScalarType type) {
+at::Tensor HostMemory::Zeros(int64_t elements, at::ScalarType type) {
   if (elements == 0) return at::empty({0}, type);
   const size_t bytes = elements * c10::elementSize(type);
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
@@ -66,7 +66,7 @@ Weights HostMemory::Zeros(const WeightLayout& layout, at::ScalarType type) {
   Weights weights = {.layout = std::make_shared<WeightLayout>(layout), .blocks = {}};
   for (size_t block = 0; block < layout.blocks.size(); ++block) {
     ReportProgress();
-    weights.blocks.push_back(Allocate(layout.HeldElements(block), type));
+    weights.blocks.push_back(Zeros(layout.HeldElements(block), type));
   }
   return weights;
 }

@@ -33,13 +33,12 @@ class HostMemory {
 
   // They do not count as memory of the device, even if that is the CPU.
   Weights Zeros(const WeightLayout& layout, at::ScalarType type);
+  at::Tensor Zeros(int64_t elements, at::ScalarType type);
 
   // Why some are pageable, if any are. It has been logged once.
   const absl::Status& shortfall() const { return shortfall_; }
 
  private:
-  at::Tensor Allocate(int64_t elements, at::ScalarType type);
-
   const std::shared_ptr<PagePinner> pinner_;
   const bool offload_;
   int64_t budget_bytes_;

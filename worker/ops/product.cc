@@ -13,6 +13,8 @@ constexpr int64_t kMaxSkinnyRowsWithBf16 = 16;
 // oneDNN generates code for each new shape, which a small product never repays.
 constexpr int64_t kLeastWorkForOneDnn = 1 << 24;
 
+bool IsBf16OnGpu(const at::Tensor& x) { return x.is_cuda() && x.scalar_type() == at::kBFloat16; }
+
 bool IsSkinny(const at::Tensor& x, const at::Tensor& weight) {
   const bool has_faster = x.scalar_type() == at::kBFloat16 && ThisProcessor().has_bf16;
   return x.size(0) <= (has_faster ? kMaxSkinnyRowsWithBf16 : kMaxSkinnyRows) && x.numel() > 0 &&
@@ -108,7 +110,16 @@ at::Tensor Multiply(const at::Tensor& left, const at::Tensor& right) {
   return MultiplyByRows(left, right.t());
 }
 
+at::Tensor MultiplyToFp32(const at::Tensor& left, const at::Tensor& right) {
+  return IsBf16OnGpu(left) ? at::mm(left, right, at::kFloat) : Multiply(left, right).to(at::kFloat);
+}
+
 void AddProduct(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right) {
+  if (IsBf16OnGpu(left)) {
+    at::Tensor out = sum;
+    at::addmm_out(out, sum, left, right, at::kFloat);
+    return;
+  }
   const bool by_onednn = SuitsOneDnn(left, right.size(1));
   if (left.scalar_type() == at::kFloat && !by_onednn) {
     sum.addmm_(left, right);

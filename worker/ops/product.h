@@ -11,7 +11,10 @@ namespace rankherd {
 
 // Not differentiable. Either factor may be a transposed view.
 at::Tensor Multiply(const at::Tensor& left, const at::Tensor& right);
-// `sum` is fp32.
+// The same with an fp32 result, which a GPU never rounds to the factors' type. A CPU has no such
+// product, and widens the rounded one.
+at::Tensor MultiplyToFp32(const at::Tensor& left, const at::Tensor& right);
+// Adds such a product to `sum`, which is fp32.
 void AddProduct(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right);
 
 // A linear layer's input, which backward needs once more.

@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "collectives/nccl_api.h"
+#include "collectives/device.h"
 
 namespace rankherd {
 
@@ -39,8 +39,8 @@ void DeviceMesh::RunDrills(const Drills& drills) const {
   if (BeginDrill(drills, rank, wire::Drill::OOM))
     at::empty({kDrillAllocationBytes}, at::TensorOptions(device).dtype(at::kByte));
   if (BeginDrill(drills, rank, wire::Drill::DEVICE_ERROR)) {
-    throw StatusError(
-        DeviceFailure(device, "cudaLaunchKernel", /*code=*/719, "this failure was injected"));
+    throw StatusError(ToStatus(
+        DeviceError(device, "cudaLaunchKernel", /*code=*/719, "this failure was injected")));
   }
   rankherd::RunDrills(drills, rank);
   const Group* largest =

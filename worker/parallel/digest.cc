@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/random.h"
+#include "common/status.h"
 #include "rankherd/progress.h"
 #include "worker/model/weights.h"
 
@@ -41,6 +42,14 @@ at::Tensor DigestOf(std::span<const at::Tensor> buffers, std::span<const Slice> 
   at::Tensor sum = at::zeros({}, at::TensorOptions(device).dtype(at::kLong));
   for (const Slice& slice : slices) sum.add_(DigestOfSlice(buffers, slice));
   return sum;
+}
+
+absl::Status DamagedInTransit() {
+  return ToStatus(
+      MakeError(v1::Error::DEVICE_ERROR,
+                "the weights that it got have another digest than those that were sent",
+                "Data was damaged on the way. Check this node's memory and network, and "
+                "those of the policy's nodes."));
 }
 
 }  // namespace rankherd

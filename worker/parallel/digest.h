@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "absl/status/status.h"
 #include "collectives/torch.h"
 #include "plan/slice.h"
 
@@ -13,5 +14,8 @@ namespace rankherd {
 // buffers'.
 at::Tensor DigestOf(std::span<const at::Tensor> buffers, std::span<const Slice> slices,
                     at::Device device);
+
+// The error for weights whose checksum on arrival is not the one that their sender found.
+absl::Status DamagedInTransit();
 
 }  // namespace rankherd

@@ -35,11 +35,7 @@ absl::Status WeightSync::Run(const Weights* from, Weights* to) const {
       DigestOf(to->blocks, to->layout->HeldSlices(), to->options().device()).item<int64_t>() ==
           expected)
     return absl::OkStatus();
-  return ToStatus(
-      MakeError(v1::Error::DEVICE_ERROR,
-                "the weights that it got have another digest than those that were sent",
-                "Data was damaged on the way. Check this node's memory and network, and "
-                "those of the policy's nodes."));
+  return DamagedInTransit();
 }
 
 }  // namespace rankherd

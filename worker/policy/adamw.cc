@@ -1,5 +1,6 @@
 #include "worker/policy/adamw.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "worker/model/device.h"
@@ -16,11 +17,17 @@ Weights NewMoments(const Weights& weights, HostMemory* host) {
 
 }  // namespace
 
-AdamW::AdamW(const Weights& weights, v1::JobSpec::Optimizer settings, HostMemory* host)
+AdamW::AdamW(const Weights& weights, v1::JobSpec::Optimizer settings, HostMemory* host,
+             at::Device gradient_device)
     : settings_(std::move(settings)),
       first_moments_(NewMoments(weights, host)),
       second_moments_(NewMoments(weights, host)),
-      steps_(at::zeros({}, weights.options())) {}
+      steps_(at::zeros({}, weights.options())) {
+  if (host == nullptr || gradient_device.is_cpu()) return;
+  const at::Tensor& largest =
+      *std::ranges::max_element(first_moments_.blocks, {}, &at::Tensor::numel);
+  staging_ = host->Zeros(largest.numel(), at::kFloat);
+}
 
 void AdamW::Step(Weights& weights, Weights& gradients, double norm, double lr) {
   if (const double scale = settings_.grad_clip() / (norm + 1e-6); scale < 1) {
@@ -30,8 +37,10 @@ void AdamW::Step(Weights& weights, Weights& gradients, double norm, double lr) {
   for (size_t block = 0; block < weights.blocks.size(); ++block) {
     if (!first_moments_.layout->Holds(block)) continue;
     ReportProgressOn(steps_.device());
-    at::_fused_adamw_({weights.blocks[block]}, {gradients.blocks[block].to(steps_.device())},
-                      {first_moments_.blocks[block]}, {second_moments_.blocks[block]},
+    at::Tensor gradient = gradients.blocks[block];
+    if (staging_.defined()) gradient = staging_.narrow(0, 0, gradient.numel()).copy_(gradient);
+    at::_fused_adamw_({weights.blocks[block]}, {gradient}, {first_moments_.blocks[block]},
+                      {second_moments_.blocks[block]},
                       /*max_exp_avg_sqs=*/{}, {steps_}, lr,
                       /*beta1=*/0.9, /*beta2=*/0.999, settings_.weight_decay(), /*eps=*/1e-8,
                       /*amsgrad=*/false, /*maximize=*/false);

@@ -9,8 +9,10 @@ namespace rankherd {
 // For whatever part of the model `weights` is.
 class AdamW {
  public:
-  // With `host`, which is where `weights` then are too, it works there.
-  AdamW(const Weights& weights, v1::JobSpec::Optimizer settings, HostMemory* host);
+  // With `host`, which is where `weights` then are too, it works there. Gradients will be on
+  // `gradient_device`.
+  AdamW(const Weights& weights, v1::JobSpec::Optimizer settings, HostMemory* host,
+        at::Device gradient_device);
 
   // `norm` is that of the whole model's gradient, and finite. Clips `gradients` in place.
   void Step(Weights& weights, Weights& gradients, double norm, double lr);
@@ -26,6 +28,9 @@ class AdamW {
   const Weights second_moments_;
   // A scalar on the weights' device, as the fused kernel wants it.
   const at::Tensor steps_;
+  // Pinned memory through which each block's gradient comes from a GPU to the host. It is undefined
+  // where gradients are beside the weights.
+  at::Tensor staging_;
 };
 
 }  // namespace rankherd

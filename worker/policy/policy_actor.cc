@@ -215,7 +215,7 @@ absl::StatusOr<wire::HeldState> PolicyActor::Held(const wire::Nothing& /*request
 }
 
 absl::StatusOr<wire::Nothing> PolicyActor::Refill(const wire::RefillRequest& request) {
-  state_->Refill(mesh_, request);
+  RH_TRY(state_->Refill(mesh_, request));
   state_->Publish(mesh_);
   return wire::Nothing();
 }

@@ -8,6 +8,7 @@
 #include "rankherd/progress.h"
 #include "worker/checkpoint/load.h"
 #include "worker/model/device.h"
+#include "worker/parallel/digest.h"
 
 namespace rankherd {
 namespace {
@@ -43,7 +44,7 @@ PolicyState::PolicyState(const ModelConfig& model, const wire::PolicyConfig& con
                          at::TensorOptions(mesh.device).dtype(ComputeType(config.model()))),
           host_.ForOffload())),
       master_(NewMaster(compute_->weights(), mesh.shape, host_.ForOffload())),
-      optimizer_(master_, config.optimizer(), host_.ForOffload()) {
+      optimizer_(master_, config.optimizer(), host_.ForOffload(), mesh.device) {
   if (config.will_save()) saver_.emplace(*master_.layout, host_);
 }
 
@@ -54,11 +55,14 @@ void PolicyState::Publish(const DeviceMesh& mesh) {
     const at::Tensor& to = compute->blocks[block];
     if (to.numel() == 0 || (to.device() == from.device() && to.is_set_to(from))) continue;
     ReportProgressOn(to.device());
+    // From the host, a blocking copy would convert to bf16 there, in pageable memory. This one
+    // converts on the GPU, and Keep() waits for it.
     if (to.numel() == from.numel()) {
-      to.copy_(from);
+      to.copy_(from, /*non_blocking=*/true);
     } else {
       const BlockLayout& layout = master_.layout->blocks[block];
-      const at::Tensor shard = at::empty(from.sizes(), to.options()).copy_(from);
+      const at::Tensor shard =
+          at::empty(from.sizes(), to.options()).copy_(from, /*non_blocking=*/true);
       mesh.ReplicasOf(layout).StartAllGather(to, shard, layout.name + ".update").Wait();
     }
   }
@@ -106,10 +110,10 @@ absl::Status PolicyState::Restore(const wire::RestoreRequest& request) {
   return absl::OkStatus();
 }
 
-void PolicyState::Refill(const DeviceMesh& mesh, const wire::RefillRequest& request) {
-  // Those that have it already get the same bits again, so they stay whole throughout.
+absl::Status PolicyState::Refill(const DeviceMesh& mesh, const wire::RefillRequest& request) {
   const bool is_whole = master_.version == request.weight_version();
   if (!is_whole) Invalidate();
+  const at::Tensor damaged = at::zeros({1}, at::TensorOptions(mesh.device).dtype(at::kBool));
   for (const Weights& state : States()) {
     for (size_t index = 0; index < state.blocks.size(); ++index) {
       const BlockLayout& layout = state.layout->blocks[index];
@@ -118,9 +122,18 @@ void PolicyState::Refill(const DeviceMesh& mesh, const wire::RefillRequest& requ
                              : request.sources(mesh.rank);
       if (source < 0 || !state.layout->Holds(index)) continue;
       const at::Tensor& block = state.blocks[index];
-      const at::Tensor on_device = block.to(mesh.device);
-      mesh.ReplicasOf(layout).Broadcast(on_device, source, "refill");
-      if (!is_whole && !on_device.is_same(block)) block.copy_(on_device);
+      const Group& replicas = mesh.ReplicasOf(layout);
+      // An aborted broadcast leaves garbage in its buffers, so nothing is received in place. A rank
+      // that is whole must still be whole after a second fault.
+      const at::Tensor buffer = replicas.rank() == source
+                                    ? block.to(mesh.device)
+                                    : at::empty(block.sizes(), block.options().device(mesh.device));
+      replicas.Broadcast(buffer, source, "refill");
+      const at::Tensor checksum = buffer.view(at::kLong).sum(0, /*keepdim=*/true);
+      const at::Tensor sent = checksum.clone();
+      replicas.Broadcast(sent, source, "refill.checksum");
+      damaged.logical_or_(checksum != sent);
+      if (!is_whole) block.copy_(buffer);
     }
   }
   if (request.sources(mesh.rank) >= 0) {
@@ -128,7 +141,9 @@ void PolicyState::Refill(const DeviceMesh& mesh, const wire::RefillRequest& requ
         mesh.replicas.Agree(is_whole ? optimizer_.steps() : 0, Reduction::kMax, "refill.steps"));
   }
   mesh.Settle();
+  if (damaged.item<bool>()) return DamagedInTransit();
   master_.version = request.weight_version();
+  return absl::OkStatus();
 }
 
 wire::SaveStarted PolicyState::Save(const std::filesystem::path& folder) {

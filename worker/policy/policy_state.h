@@ -44,7 +44,7 @@ class PolicyState {
   // These three replace it. Publish() must follow.
   absl::Status Reload(const std::filesystem::path& model);
   absl::Status Restore(const wire::RestoreRequest& request);
-  void Refill(const DeviceMesh& mesh, const wire::RefillRequest& request);
+  absl::Status Refill(const DeviceMesh& mesh, const wire::RefillRequest& request);
 
   // Waits for any save before it.
   wire::SaveStarted Save(const std::filesystem::path& folder);

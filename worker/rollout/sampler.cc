@@ -1,5 +1,7 @@
 #include "worker/rollout/sampler.h"
 
+#include <utility>
+
 #include "plan/slice.h"
 #include "worker/ops/softmax.h"
 
@@ -60,15 +62,20 @@ at::Tensor SampleTogether(const Group& ranks, const at::Tensor& logits, int64_t 
   const int64_t missing = share * ranks.size() - rows;
   const std::vector<int64_t> counts(ranks.size(), share * logits.size(1));
   const at::Tensor padded = missing == 0 ? logits : at::constant_pad_nd(logits, {0, 0, 0, missing});
-  const at::Tensor probs = ToProbabilities(ranks.Exchange(padded, counts, counts, "logits")
-                                               .view({ranks.size(), share, -1})
-                                               .transpose(0, 1)
-                                               .flatten(1)
-                                               .narrow(1, 0, vocab_size)
-                                               .contiguous());
-  const at::Tensor drawn = SampleTokens(
-      probs, at::constant_pad_nd(uniforms, {0, missing}).narrow(0, ranks.rank() * share, share),
-      sampling);
+  at::Tensor whole = ranks.Exchange(padded, counts, counts, "logits")
+                         .view({ranks.size(), share, -1})
+                         .transpose(0, 1)
+                         .flatten(1)
+                         .narrow(1, 0, vocab_size)
+                         .contiguous();
+  // Greedy decoding looks at the logits, because different ones may round to one probability.
+  at::Tensor drawn = sampling.top_k() == 1 ? whole.argmax(1, /*keepdim=*/true) : at::Tensor();
+  const at::Tensor probs = ToProbabilities(std::exchange(whole, {}));
+  if (!drawn.defined()) {
+    drawn = SampleTokens(
+        probs, at::constant_pad_nd(uniforms, {0, missing}).narrow(0, ranks.rank() * share, share),
+        sampling);
+  }
   const at::Tensor found =
       at::cat({drawn.to(at::kDouble), probs.gather(1, drawn).to(at::kDouble).log()}, 1);
   return ranks.Gather(found, "tokens").narrow(0, 0, rows);

@@ -16,7 +16,8 @@ at::Tensor SampleTokens(const at::Tensor& probs, const at::Tensor& uniforms,
 
 // The same from each tensor-parallel rank's part of the logits. Each row is drawn by one rank, so
 // the ranks cannot disagree on a token. Returns [rows, 2], f64: the token and its log-prob. It may
-// overwrite the logits.
+// overwrite the logits. A top-k of 1 is greedy: it takes the first of the largest logits, as
+// transformers does without sampling.
 at::Tensor SampleTogether(const Group& ranks, const at::Tensor& logits, int64_t vocab_size,
                           const at::Tensor& uniforms, const wire::Sampling& sampling);
 

@@ -1,0 +1,51 @@
+#include "collectives/nccl_room.h"
+
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <algorithm>
+
+#include "plan/work_sizes.h"
+
+namespace rankherd {
+namespace {
+
+// The allocator leaves this much to CUDA's context and NCCL, unless the GPU is small.
+constexpr double kRoomBytes = int64_t{4} << 30;
+// One new communicator or algorithm takes less than this.
+constexpr size_t kWantedFreeBytes = size_t{2} << 30;
+
+// Returns the free and the total bytes.
+std::pair<size_t, size_t> MemoryOf(at::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  std::pair<size_t, size_t> bytes;
+  C10_CUDA_CHECK(cudaMemGetInfo(&bytes.first, &bytes.second));
+  return bytes;
+}
+
+}  // namespace
+
+NcclRoom::NcclRoom(at::Device device) : device_(device) {
+  namespace allocator = c10::cuda::CUDACachingAllocator;
+  const auto total = static_cast<double>(MemoryOf(device).second);
+  const double share = std::max(kUsableShareOfGpu, 1 - kRoomBytes / total);
+  if (share < allocator::getMemoryFraction(device.index()))
+    allocator::setMemoryFraction(share, device.index());
+  ReleaseCacheIfTight();
+}
+
+void NcclRoom::Prepare(const Collective& collective) {
+  const size_t before = used_.size();
+  used_.emplace(collective.operation, collective.point_to_point() ? collective.peer : 0);
+  for (int peer = 0; peer < std::ssize(collective.send_bytes); ++peer) {
+    if (collective.send_bytes[peer] > 0) used_.emplace(Operation::kSend, peer);
+    if (collective.receive_bytes[peer] > 0) used_.emplace(Operation::kReceive, peer);
+  }
+  if (used_.size() > before) ReleaseCacheIfTight();
+}
+
+void NcclRoom::ReleaseCacheIfTight() const {
+  if (MemoryOf(device_).first < kWantedFreeBytes) c10::cuda::CUDACachingAllocator::emptyCache();
+}
+
+}  // namespace rankherd

@@ -1,0 +1,182 @@
+"""What only simulated GPUs can show of a job: its counts, and faults in the middle of a transfer."""
+
+import json
+import math
+import os
+import shutil
+import signal
+import struct
+import subprocess
+
+import psutil
+import pytest
+import torch
+from outcomes import outcome, undisturbed
+from product import FIXTURES, ROOT, wait_for
+from transformers import AutoModelForCausalLM, Qwen2Config
+
+pytestmark = pytest.mark.simulated
+
+ON_GPUS = ["device=cuda", "checkpoint.every=0", "--share-gpus"]
+QWEN2_7B = {
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+}
+
+
+def model_of_zeros(product, shape):
+    """Its weights are a hole in their file, and take no room on the disk."""
+    folder = product.folder / "zeros"
+    config = Qwen2Config(**shape, architectures=["Qwen2ForCausalLM"], eos_token_id=2)
+    config.save_pretrained(folder)
+    shutil.copy(FIXTURES / "qwen2/tokenizer.json", folder)
+    with torch.device("meta"):
+        tensors = AutoModelForCausalLM.from_config(config).state_dict()
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 2 * tensor.numel()
+        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(file.tell() + end)
+    return f"model={folder}", end
+
+
+def run_steps(product, count, *settings):
+    """Leaves the job running, so that it exports no model."""
+    run = product.start_endless_run(*ON_GPUS, *settings)
+    for _ in range(count - 1):
+        assert any(line.startswith("step") for line in run.stdout), run.stderr.read()
+
+
+def test_a_violation_fails_the_simulation_though_its_command_succeeds():
+    command = 'echo "a violation" >"$SIMULATED_GPUS_FOLDER/violations"'
+    result = subprocess.run(
+        [ROOT / "tests/with-simulated-gpus", "1", "sh", "-c", command],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 1
+    assert "a violation" in result.stderr
+
+
+def test_a_killed_rank_recovers_to_the_same_bits(product):
+    job = [*ON_GPUS, "precision=bf16", "policy.parallel={dp: 2, tp: 2}", "steps=4"]
+    product.run(*job, "recovery.max_restarts=1", "--inject=crash:policy/1@3")
+    assert product.only_error()["recovery"]["source"] == "data-parallel peers"
+    assert outcome(product.out) == undisturbed(product, *job)
+
+
+def test_a_second_fault_during_a_refill_damages_no_whole_replica(product, simulation):
+    job = [*ON_GPUS, "policy.parallel.dp=3", "steps=4"]
+    stall = simulation.write("broadcasts_stall")
+    faults = ["recovery.max_restarts=2", "--inject=crash:policy/2@3"]
+    run = product.start("run", product.job, *job, *faults, "--out", product.out)
+    product.env["RANKHERD_CONTROLLER"] = run.stdout.readline().split()[3].rstrip(",")
+    wait_for(lambda: simulation.total("stalled_broadcasts") == 3)
+    # Rank 0 is the source. Rank 1, which was only listening, is then the last whole replica.
+    listener = product.pid_of("policy", 1)
+    aborted = simulation.counts()[listener].aborted_communicators
+    os.kill(product.pid_of("policy", 0), signal.SIGKILL)
+    wait_for(lambda: simulation.counts()[listener].aborted_communicators > aborted)
+    stall.unlink()
+    product.finish(run)
+    assert product.errors()[-1]["recovery"]["source"] == "data-parallel peers"
+    assert outcome(product.out) == undisturbed(product, *job)
+
+
+def test_state_that_is_damaged_in_a_refill_is_not_trained_on(product, simulation):
+    simulation.write("broadcasts_are_damaged")
+    faults = ["recovery.max_restarts=1", "--inject=crash:policy/1@2"]
+    product.run(*ON_GPUS, "policy.parallel.dp=2", *faults, status=1)
+    error = product.errors()[-1]
+    assert error["kind"] == "DEVICE_ERROR"
+    assert "policy/1 failed in refill: the weights that it got have another" in error["summary"]
+    assert len(product.metrics()) == 1
+
+
+@pytest.mark.parametrize("layout", ["{dp: 1}", "{dp: 2, zero: 1}"])
+def test_offload_moves_its_state_through_pinned_memory(product, simulation, layout):
+    shape = QWEN2_7B | {"hidden_size": 224, "intermediate_size": 1024, "vocab_size": 304}
+    model, size = model_of_zeros(product, shape | {"num_hidden_layers": 4})
+    settings = ["precision=bf16", "policy.offload=true", "reference.offload=true"]
+    small = ["data.chat_template=none", "rollout.max_new_tokens=2", f"policy.parallel={layout}"]
+    run_steps(product, 1, model, *settings, *small)
+    before, first = simulation.total("pageable_bytes"), len(product.metrics())
+    wait_for(lambda: len(product.metrics()) > first + 1)
+    moved = simulation.total("pageable_bytes") - before
+    assert 0 < moved / (len(product.metrics()) - first) < size / 20
+
+
+def test_fp32_stays_fp32_where_the_environment_asks_for_tf32(product, simulation):
+    product.env["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "1"
+    product.run(*ON_GPUS, "steps=1")
+    assert simulation.total("launches") > 1000
+    assert simulation.total("tf32_products") == 0
+
+
+def test_cuda_graphs_replace_most_launches_of_decoding(product, simulation):
+    job = [*ON_GPUS, "precision=bf16", "steps=1", "rollout={max_new_tokens: 64, ignore_eos: true}"]
+    product.run(*job)
+    eager = simulation.total("launches")
+    product.out = product.folder / "graphs"
+    product.run(*job, "rollout.cuda_graphs=true")
+    assert simulation.total("graph_launches") == 63
+    assert simulation.total("launches") - eager < eager / 2
+
+
+def test_a_worker_runs_on_the_numa_node_of_its_gpu(product, simulation):
+    allowed = sorted(os.sched_getaffinity(0))
+    if len(allowed) < 2:
+        pytest.skip("needs two CPUs")
+    half = allowed[len(allowed) // 2 :]
+    simulation.write("gpu1.cpus", " ".join(map(str, half)))
+    simulation.write("gpu0.cpus", "1000")
+    run_steps(product, 1, "policy.parallel.dp=2")
+    assert psutil.Process(product.pid_of("policy", 1)).cpu_affinity() == half
+    # None of the CPUs near GPU 0 is the agent's to give.
+    assert psutil.Process(product.pid_of("policy", 0)).cpu_affinity() == allowed
+    assert psutil.Process(product.pid_of("driver")).cpu_affinity() == allowed
+
+
+LONG = ["data.prompts_per_step=16", "grpo.samples_per_prompt=8", "rollout.max_new_tokens=128"]
+# Most of a micro-batch's memory is then the padding that flash attention gives each segment.
+SHORT = ["data.prompts_per_step=16", "grpo.samples_per_prompt=128", "rollout.max_new_tokens=2"]
+
+
+@pytest.mark.parametrize(
+    ("layers", "settings"),
+    [
+        pytest.param(2, LONG, id="2 layers"),
+        pytest.param(2, SHORT, id="2 layers, short responses"),
+        pytest.param(
+            28, [*LONG, "policy.parallel={dp: 4, zero: 3}"], id="zero 3", marks=pytest.mark.full
+        ),
+        pytest.param(
+            28,
+            [*LONG, "policy.parallel={tp: 4, sp: true}", "rollout.parallel.tp=4"],
+            id="tp 4",
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_plan_is_near_what_the_allocator_reserves_at_the_7b_shape(
+    product, simulation, layers, settings
+):
+    product.env["SIMULATED_GPUS_SKIP_VALUES"] = "1"
+    model, _ = model_of_zeros(product, QWEN2_7B | {"num_hidden_layers": layers})
+    data = product.write_rows("rows.jsonl", [{"prompt": "1 2 " * 256}] * 16)
+    rows = f"data={{train: {data}, chat_template: none, overlong: truncate}}"
+    job = [model, rows, "data.max_prompt_tokens=256", "rollout.ignore_eos=true", *settings]
+    job += ["precision=bf16", "policy.micro_batch_tokens=8192"]
+    run_steps(product, 2, *job)
+    report = product.call("plan", product.job, *job, *ON_GPUS[:2], "--json").stdout
+    planned = max(json.loads(report)["roles"]["policy"]["peak_bytes"].values())
+    reserved = max(counts.peak_reserved_bytes for counts in simulation.counts().values())
+    print(f"planned {planned / 2**30:.1f} GiB, reserved {reserved / 2**30:.1f} GiB")
+    assert math.isclose(planned, reserved, abs_tol=0.2 * reserved)
