@@ -1,13 +1,17 @@
-// The rollout's generator alone, for generation.py: bench-generate TASK. Both TASK and what it
-// prints are JSON.
+// Times the rollout's generator alone, for generation.py: bench-generate TASK. Both TASK and what
+// it prints are JSON. On request it also profiles generation, and training on what was generated.
 #include <iostream>
 
 #include "absl/time/clock.h"
+#include "bench/kernel_profile.h"
 #include "common/exception.h"
 #include "nlohmann/json.hpp"
+#include "plan/batch_plan.h"
 #include "plan/work_sizes.h"
 #include "worker/checkpoint/load.h"
 #include "worker/model/device.h"
+#include "worker/model/executor.h"
+#include "worker/policy/loss.h"
 #include "worker/rollout/generator.h"
 
 namespace rankherd {
@@ -31,7 +35,37 @@ wire::GenerateRequest RequestOf(const nlohmann::json& task, int new_tokens, uint
   return request;
 }
 
-nlohmann::json TimeRounds(const nlohmann::json& task) {
+// With the gradients, micro-batches of this size leave a 7B model on one GPU of 80 GB.
+constexpr int64_t kProfiledTokens = 4096;
+
+nlohmann::json ProfileTraining(const Weights& weights, const DeviceMesh& mesh,
+                               const wire::GenerateRequest& request,
+                               const wire::GenerateReply& reply) {
+  std::vector<SampleView> samples;
+  for (const wire::Completion& completion : reply.completions()) {
+    const int prompt = request.sequences(completion.sequence()).prompt();
+    samples.push_back({.prompt = request.prompts(prompt).tokens(),
+                       .response = completion.tokens(),
+                       .weight = 1e-4,
+                       .advantage = 1});
+  }
+  MicroBatches batches;
+  *batches.Add() = PlanBatches(samples, /*ranks=*/1, kProfiledTokens).front().micro_batches.front();
+  const auto loss = [](const wire::MicroBatch& batch, const at::Tensor& logprobs,
+                       const at::Tensor& entropy) {
+    return GrpoLoss(logprobs, entropy, batch, wire::BackwardRequest()).total;
+  };
+  const auto inspect = [](size_t /*block*/, const at::Tensor& /*gradient*/) {};
+  GradientSum gradients(weights.layout->config, mesh);
+  const auto train = [&] {
+    ForwardAndBackward(weights, mesh, batches, Pixels(), {.loss = loss, .inspect = inspect},
+                       gradients);
+  };
+  train();  // Libraries set themselves up on first use.
+  return ProfileKernels(mesh.device, train);
+}
+
+nlohmann::json Measure(const nlohmann::json& task) {
   const DeviceMesh mesh = {.device = UseDevice(task["device"] == "cuda" ? "cuda:0" : "cpu")};
   const Weights weights = ValueOrThrow(
       LoadWeights(task["model"].get<std::string>(),
@@ -45,16 +79,23 @@ nlohmann::json TimeRounds(const nlohmann::json& task) {
         {.cache_bytes = static_cast<int64_t>(cache), .graphs = task["graphs"]}));
   };
   generate(2, 0);
-  nlohmann::json rounds;
+  nlohmann::json results;
+  wire::GenerateReply reply;
   for (int round = 0; round < task["rounds"]; ++round) {
     const absl::Time start = absl::Now();
-    const wire::GenerateReply reply = generate(task["new_tokens"], round);
+    reply = generate(task["new_tokens"], round);
     nlohmann::json result = {{"seconds", absl::ToDoubleSeconds(absl::Now() - start)}};
     for (const wire::Completion& completion : reply.completions())
       result["lengths"].push_back(completion.tokens_size());
-    rounds.push_back(result);
+    results["rounds"].push_back(result);
   }
-  return rounds;
+  if (task["profile"]) {
+    results["profiles"]["a prefill and 16 tokens"] =
+        ProfileKernels(mesh.device, [&] { generate(16, 0); });
+    results["profiles"]["one micro-batch, forward and backward"] =
+        ProfileTraining(weights, mesh, RequestOf(task, 1, 0), reply);
+  }
+  return results;
 }
 
 }  // namespace
@@ -62,5 +103,5 @@ nlohmann::json TimeRounds(const nlohmann::json& task) {
 
 int main(int argc, char** argv) {
   if (argc != 2) return 2;
-  std::cout << rankherd::TimeRounds(nlohmann::json::parse(argv[1])) << "\n";
+  std::cout << rankherd::Measure(nlohmann::json::parse(argv[1])) << "\n";
 }

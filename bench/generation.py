@@ -52,9 +52,22 @@ def least_seconds(workload: Workload, task: Task, lengths: list[int]) -> tuple[f
     return flops / workload.flops_limit, read / workload.bandwidth_limit
 
 
-def run_own(workload: Workload, task: Task, graphs: bool) -> list[Round]:
-    command = [BINARY.with_name("bench-generate"), json.dumps(task | {"graphs": graphs})]
-    rounds: list[Round] = json.loads(subprocess.check_output(command))
+def report_profile(work: str, profile: dict[str, Any]) -> None:
+    kernels = sorted(profile["kernels"], key=lambda kernel: -kernel["seconds"])
+    seconds, calls = (sum(kernel[key] for kernel in kernels) for key in ("seconds", "calls"))
+    what = "kernels on the GPU" if profile["on_device"] else "operators on the host, nested"
+    print(f"    profile of {work}: {calls} {what}, {seconds * 1e3:.1f} ms")
+    for kernel in kernels[:25]:
+        share = kernel["seconds"] / seconds
+        print(f"      {share:6.1%} {kernel['calls']:6} x {kernel['name'][:160]}", flush=True)
+
+
+def run_own(
+    workload: Workload, task: Task, graphs: bool = False, profile: bool = False
+) -> list[Round]:
+    settings = json.dumps(task | {"graphs": graphs, "profile": profile})
+    results = json.loads(subprocess.check_output([BINARY.with_name("bench-generate"), settings]))
+    rounds: list[Round] = results["rounds"]
     seconds = [one["seconds"] for one in rounds]
     computing, reading = zip(
         *(least_seconds(workload, task, one["lengths"]) for one in rounds), strict=True
@@ -66,6 +79,8 @@ def run_own(workload: Workload, task: Task, graphs: bool) -> list[Round]:
         f" and {ratios(reading, seconds)} of memory's",
         flush=True,
     )
+    for work, found in results.get("profiles", {}).items():
+        report_profile(work, found)
     return rounds
 
 
@@ -79,7 +94,7 @@ def report_peer(peer: dict[str, Any], own: list[Round]) -> None:
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["fixed", "ragged"])
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument(
         "--caches",
@@ -88,13 +103,16 @@ def main() -> None:
         default=["dynamic", "static"],
         help="those of transformers, for a run each",
     )
+    parser.add_argument(
+        "--profile", action="store_true", help="list the kernels of generation and of training"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         workload = Workload(options, Path(folder))
         for name in options.cases:
             print(f"{name}:", flush=True)
             task = task_for(workload, CASES[name], options.rounds)
-            own, text = run_own(workload, task, graphs=False), json.dumps(task)
+            own, text = run_own(workload, task, profile=options.profile), json.dumps(task)
             for cache in options.caches:
                 peer = run_peer("transformers_generate.py", text, cache, env=KEEP_FREED_MEMORY)
                 report_peer(peer, own)

@@ -1,4 +1,7 @@
-"""Prints, as JSON, the best rates that PyTorch reaches on a device: limits.py DEVICE PRECISION."""
+"""Prints, as JSON, the best rates that PyTorch reaches on a device.
+
+limits.py DEVICE PRECISION [quick]. With `quick`, the sizes are too small to find them.
+"""
 
 import json
 import re
@@ -20,9 +23,12 @@ def least_seconds(work: Callable[[], torch.Tensor]) -> float:
 
 
 def main() -> None:
-    device, precision = sys.argv[1:]
+    device, precision, *quick = sys.argv[1:]
     on_gpu = device == "cuda"
     size = 16384 if on_gpu and precision == "bf16" else 8192 if on_gpu else 2048
+    elements = 1 << (31 if on_gpu else 28)
+    if quick:
+        size, elements = 256, 1 << 20
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     square = torch.randn(size, size, device=device, dtype=dtype)
     ways = [lambda: square @ square]
@@ -30,7 +36,7 @@ def main() -> None:
         ways.append(
             lambda: torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], "")
         )
-    large = torch.ones(1 << (31 if on_gpu else 28), device=device)
+    large = torch.ones(elements, device=device)
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     cores = f"{torch.get_num_threads()} cores of {processor}"
     limits = {

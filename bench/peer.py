@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -14,7 +15,6 @@ from huggingface_hub import snapshot_download
 from product import ROOT
 
 _QUIET = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK")
-_WITH_LOOPBACK = 'PATH=$PATH:/usr/sbin ip link set lo up && exec "$@"'
 
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 """Spares PyTorch on a CPU most of its page faults, at the price of a little memory."""
@@ -22,6 +22,19 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 <<
 
 def fetch_model(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def peers_have(package: str) -> bool:
+    probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({package!r}))"
+    return subprocess.run([os.environ["RANKHERD_PEERS"], "-c", probe], check=False).returncode == 0
+
+
+def _isolation() -> list[str]:
+    """The prefix that leaves a command only loopback. An offline host may have nothing else."""
+    if [name for _, name in socket.if_nameindex()] == ["lo"]:
+        return []
+    as_root = ["--map-root-user"] if os.geteuid() != 0 else []
+    return ["unshare", "--net", *as_root, sys.executable, str(ROOT / "bench/peers/loopback.py")]
 
 
 def run_peer(
@@ -35,11 +48,10 @@ def run_peer(
     `python` is the variable that names its interpreter.
     """
     command = [os.environ[python], "-B", ROOT / "bench/peers" / script, *arguments]
-    isolated = ["unshare", "--net", "--map-root-user", "sh", "-c", _WITH_LOOPBACK, "sh"]
     with tempfile.NamedTemporaryFile() as results:
         own = {"PYTHONPATH": str(ROOT / "examples"), "PEER_RESULTS": results.name}
         subprocess.run(
-            [*isolated, *map(str, command)],
+            [*_isolation(), *map(str, command)],
             env={**os.environ, **dict.fromkeys(_QUIET, "1"), **own, **(env or {})},
             stdout=sys.stderr,
             check=True,

@@ -1,4 +1,4 @@
-"""Time and memory of a GRPO step, in TRL and in rankherd, in turn."""
+"""Time and memory of a GRPO step, in rankherd, plain PyTorch and TRL, in turn."""
 
 import json
 import statistics
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from own_steps import Steps, run_steps
-from peer import KEEP_FREED_MEMORY, ratios, run_peer, spread
+from peer import KEEP_FREED_MEMORY, peers_have, ratios, run_peer, spread
 from workload import CASES, Workload, parser_for, positive
 
 PASSES = {"gen": 1, "ref": 1, "update_actor": 3, "step": 5}
@@ -27,20 +27,20 @@ def report_own(workload: Workload, own: Steps) -> None:
     print(f"    outside the worker's calls: {own.idle_share:.2%} of the last step", flush=True)
 
 
-def report_trl(trl: dict[str, Any], own: Steps) -> None:
-    seconds, lengths = (trl[key][-len(own.metrics) :] for key in ("seconds", "lengths"))
+def report_peer(peer: dict[str, Any], own: Steps) -> None:
+    seconds, lengths = (peer[key][-len(own.metrics) :] for key in ("seconds", "lengths"))
     print(
         f"    {spread(seconds)} s a step, responses of {statistics.mean(lengths):.0f} tokens,"
-        f" {trl['peak_bytes'] / 1e9:.2f} GB\n"
+        f" {peer['peak_bytes'] / 1e9:.2f} GB\n"
         f"    rankherd is {ratios(seconds, own.column('timing_s/step'))} times as fast,"
-        f" with {own.peak_bytes / trl['peak_bytes']:.2f} times the memory",
+        f" with {own.peak_bytes / peer['peak_bytes']:.2f} times the memory",
         flush=True,
     )
 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["fixed", "ragged"])
     parser.add_argument("--steps", type=positive, default=3)
     parser.add_argument("--warm-up", type=int, choices=[0, 1], default=1, help="steps before those")
     parser.add_argument(
@@ -69,11 +69,18 @@ def main() -> None:
             timed = slice(options.warm_up, None)
             own = own._replace(metrics=own.metrics[timed], forward_flops=own.forward_flops[timed])
             report_own(workload, own)
+            if workload.device == "cuda":
+                plain = run_peer("pytorch_step.py", json.dumps(job))
+                print(f"  {plain['versions']}:")
+                report_peer(plain, own)
+            if not peers_have("trl"):
+                print("  TRL is not installed")
+                continue
             for changes in known if options.trl is None else options.trl:
                 settings = json.dumps(fastest | changes)
                 trl = run_peer("trl_step.py", json.dumps(job), settings, env=env)
                 print(f"  {trl['versions']} with {settings}:")
-                report_trl(trl, own)
+                report_peer(trl, own)
 
 
 if __name__ == "__main__":

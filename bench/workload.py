@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from peer import fetch_model
 from product import REAL_MODEL, ROOT, read_lines
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -25,6 +26,12 @@ SHAPES = {
         "num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064,
         "tie_word_embeddings": False,
     },
+    # This one only shows that a benchmark runs.
+    "tiny": {
+        "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 512,
+        "tie_word_embeddings": True,
+    },
 }  # fmt: skip
 
 
@@ -34,7 +41,11 @@ class Case(NamedTuple):
     ignore_eos: bool
 
 
-CASES = {"fixed": Case(4, 64, ignore_eos=True), "ragged": Case(8, 256, ignore_eos=False)}
+CASES = {
+    "fixed": Case(4, 64, ignore_eos=True),
+    "ragged": Case(8, 256, ignore_eos=False),
+    "wide": Case(16, 128, ignore_eos=True),
+}
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
@@ -58,11 +69,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _write_random_model(folder: Path, shape: dict[str, Any]) -> None:
+def _write_random_model(folder: Path, shape: dict[str, Any], device: str) -> None:
     """Its tokens are the numbers up to the vocabulary's size, and 0 ends a response."""
     config = Qwen2Config(**shape, bos_token_id=None, eos_token_id=0)
     set_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype="bfloat16")
+    with torch.device(device):  # A CPU takes minutes to draw the weights of a 7B model.
+        model = AutoModelForCausalLM.from_config(config, dtype="bfloat16")
     # With a deviation of 5, that token's logit now and then outweighs all the others.
     ending = model.lm_head.weight.data[0]
     ending *= 5 / ending.norm()
@@ -93,7 +105,8 @@ class Workload:
         if options.shape:
             self.model = folder / "model"
             layers = {"num_hidden_layers": options.layers} if options.layers else {}
-            _write_random_model(self.model, SHAPES[options.shape] | layers)
+            _write_random_model(self.model, SHAPES[options.shape] | layers, options.device)
+            torch.cuda.empty_cache()
             rows = _random_rows()
         else:
             rows = read_lines(options.gsm8k)
@@ -114,7 +127,9 @@ class Workload:
         self.precision: str = options.precision or ("bf16" if has_bf16 else "fp32")
         self.element_bytes = 2 if self.precision == "bf16" else 4
         command = [sys.executable, "-B", str(ROOT / "bench/limits.py"), self.device, self.precision]
-        limits = json.loads(subprocess.check_output(command))
+        limits = json.loads(
+            subprocess.check_output(command + ["quick"] * (options.shape == "tiny"))
+        )
         self.flops_limit: float = limits["flops"]
         self.bandwidth_limit: float = limits["bytes"]
         print(

@@ -28,7 +28,7 @@ flavour() {
 # Prints the package specs of environment $1, one a line.
 environment_specs() {
   local files=("$root/environments/$1.txt")
-  case $1 in cpu | cuda) files+=("$root/environments/common.txt") ;; esac
+  case $1 in cpu | cuda | bundle) files+=("$root/environments/common.txt") ;; esac
   grep -hv '^#' "${files[@]}"
 }
 

@@ -53,6 +53,30 @@ def test_the_recipe_has_the_pins_of_the_environments(flavour):
     assert pins - packaged == set()
 
 
+def install(channel, prefix, *others):
+    """Returns the start of a command that runs in the new environment."""
+    mamba = tool("micromamba")
+    channels = ["--override-channels", "--channel", channel, "--channel", "conda-forge"]
+    create = [mamba, "create", "--yes", "--quiet", "--prefix", prefix, *channels]
+    # The override lets the cuda package install on a machine without a driver.
+    env = os.environ | {"CONDA_OVERRIDE_CUDA": "13.0"}
+    subprocess.run([*create, "rankherd", *others], env=env, check=True)
+    return [mamba, "run", "--prefix", prefix]
+
+
+@pytest.mark.full
+def test_the_cuda_package_learns_on_simulated_gpus(product):
+    channel = product.folder / "channel"
+    env = os.environ | {"RANKHERD_FLAVOUR": "cuda"}
+    subprocess.run([ROOT / "tools/package", channel], env=env, check=True)
+    inside = install(channel, product.folder / "env")
+    job = [ROOT / "examples/offline.yaml", "policy.parallel.dp=2", "--out", product.out]
+    simulation = ROOT / "tests/with-simulated-gpus"
+    run = product.start(2, *inside, "rankherd", "run", *job, program=simulation)
+    assert "in bf16 on cuda" in product.finish(run, patience=1800).stdout
+    assert sum(step["critic/rewards/mean"] for step in product.metrics()[-5:]) / 5 > 0.8
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["checkout", "git"])
 def test_the_package_runs_the_quickstart_and_the_examples_without_its_checkout(product, source):
@@ -66,11 +90,7 @@ def test_the_package_runs_the_quickstart_and_the_examples_without_its_checkout(p
     examples = shutil.copytree(checkout / "examples", product.folder / "examples")
     shutil.rmtree(checkout)
 
-    mamba = tool("micromamba")
-    channels = ["--override-channels", "--channel", channel, "--channel", "conda-forge"]
-    compilers = ["gxx=14", "cmake", "ninja"]
-    call(mamba, "create", "--yes", "--quiet", "--prefix", prefix, *channels, "rankherd", *compilers)
-    inside = [mamba, "run", "--prefix", prefix]
+    inside = install(channel, prefix, "gxx=14", "cmake", "ninja")
     assert f"commit {commit}," in subprocess.check_output(
         [*inside, "rankherd", "--version"], text=True
     )

@@ -120,6 +120,13 @@ def test_fp32_stays_fp32_where_the_environment_asks_for_tf32(product, simulation
     assert simulation.total("tf32_products") == 0
 
 
+def test_ucx_leaves_its_cuda_modules_unloaded(product):
+    run_steps(product, 1, "policy.parallel.dp=2", "env={UCX_MODULE_LOG_LEVEL: warn}")
+    log = product.call("logs", product.status()["jobs"][0]["id"], "--actor=policy/0").stdout
+    assert "module 'cuda' is disabled" in log
+    assert "loading module 'cuda'" not in log
+
+
 def test_cuda_graphs_replace_most_launches_of_decoding(product, simulation):
     job = [*ON_GPUS, "precision=bf16", "steps=1", "rollout={max_new_tokens: 64, ignore_eos: true}"]
     product.run(*job)
