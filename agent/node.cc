@@ -78,9 +78,15 @@ std::map<std::string, std::string> EnvironmentFor(const Node& node, const std::s
 ScopedNumaBinding::ScopedNumaBinding(const Node& node, const wire::Launch& launch) {
   cpu_set_t allowed;
   if (!launch.use_gpu() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  const cpu_set_t& own = node.cpus_near_gpus.at(launch.slot() % node.gpus);
+  int threads = 0;
+  for (int slot = 0; slot < node.slots; ++slot) {
+    if (CPU_EQUAL(&own, &node.cpus_near_gpus.at(slot % node.gpus)))
+      threads += ThreadsFor(node, launch);
+  }
   cpu_set_t near;
-  CPU_AND(&near, &allowed, &node.cpus_near_gpus.at(launch.slot() % node.gpus));
-  if (CPU_COUNT(&near) >= ThreadsFor(node, launch) && sched_setaffinity(0, sizeof near, &near) == 0)
+  CPU_AND(&near, &allowed, &own);
+  if (CPU_COUNT(&near) >= threads && sched_setaffinity(0, sizeof near, &near) == 0)
     unbound_ = allowed;
 }
 

@@ -51,7 +51,7 @@ std::map<std::string, std::string> EnvironmentFor(const Node& node, const std::s
 
 // While one exists, the calling thread runs on the NUMA node of the launch's GPU. A process that it
 // starts inherits those CPUs, and so gets its pinned memory there too. It does nothing if the agent
-// may use too few of them for the process's threads.
+// may use too few of them for the threads of all workers whose GPUs are on that NUMA node.
 class ScopedNumaBinding {
  public:
   ScopedNumaBinding(const Node& node, const wire::Launch& launch);

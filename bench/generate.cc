@@ -1,5 +1,5 @@
-// Times the rollout's generator alone, for generation.py: bench-generate TASK. Both TASK and what
-// it prints are JSON. On request it also profiles generation, and training on what was generated.
+// Times the rollout's generator alone, for generation.py: bench-generate TASK. TASK and each line
+// that it prints are JSON. On request it also profiles generation, and training on what was generated.
 #include <iostream>
 
 #include "absl/time/clock.h"
@@ -65,7 +65,7 @@ nlohmann::json ProfileTraining(const Weights& weights, const DeviceMesh& mesh,
   return ProfileKernels(mesh.device, train);
 }
 
-nlohmann::json Measure(const nlohmann::json& task) {
+void Measure(const nlohmann::json& task) {
   const DeviceMesh mesh = {.device = UseDevice(task["device"] == "cuda" ? "cuda:0" : "cpu")};
   const Weights weights = ValueOrThrow(
       LoadWeights(task["model"].get<std::string>(),
@@ -89,13 +89,17 @@ nlohmann::json Measure(const nlohmann::json& task) {
       result["lengths"].push_back(completion.tokens_size());
     results["rounds"].push_back(result);
   }
+  // The profiles come after the times have been printed, so that a failure in them loses none.
+  std::cout << results << std::endl;  // NOLINT(performance-avoid-endl)
   if (task["profile"]) {
-    results["profiles"]["a prefill and 16 tokens"] =
-        ProfileKernels(mesh.device, [&] { generate(16, 0); });
-    results["profiles"]["one micro-batch, forward and backward"] =
-        ProfileTraining(weights, mesh, RequestOf(task, 1, 0), reply);
+    const auto print = [](const char* work, nlohmann::json profile) {
+      profile["work"] = work;
+      std::cout << profile << std::endl;  // NOLINT(performance-avoid-endl)
+    };
+    print("a prefill and 16 tokens", ProfileKernels(mesh.device, [&] { generate(16, 0); }));
+    print("one micro-batch, forward and backward",
+          ProfileTraining(weights, mesh, RequestOf(task, 1, 0), reply));
   }
-  return results;
 }
 
 }  // namespace
@@ -103,5 +107,5 @@ nlohmann::json Measure(const nlohmann::json& task) {
 
 int main(int argc, char** argv) {
   if (argc != 2) return 2;
-  std::cout << rankherd::Measure(nlohmann::json::parse(argv[1])) << "\n";
+  rankherd::Measure(nlohmann::json::parse(argv[1]));
 }

@@ -66,7 +66,10 @@ def run_own(
     workload: Workload, task: Task, graphs: bool = False, profile: bool = False
 ) -> list[Round]:
     settings = json.dumps(task | {"graphs": graphs, "profile": profile})
-    results = json.loads(subprocess.check_output([BINARY.with_name("bench-generate"), settings]))
+    run = subprocess.run([BINARY.with_name("bench-generate"), settings], stdout=subprocess.PIPE)
+    if not run.stdout:
+        run.check_returncode()
+    results, *profiles = map(json.loads, run.stdout.splitlines())
     rounds: list[Round] = results["rounds"]
     seconds = [one["seconds"] for one in rounds]
     computing, reading = zip(
@@ -79,8 +82,10 @@ def run_own(
         f" and {ratios(reading, seconds)} of memory's",
         flush=True,
     )
-    for work, found in results.get("profiles", {}).items():
-        report_profile(work, found)
+    for found in profiles:
+        report_profile(found["work"], found)
+    if run.returncode != 0:
+        print(f"    profiling failed with exit status {run.returncode}", flush=True)
     return rounds
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
 from huggingface_hub import snapshot_download
 from product import ROOT
 
@@ -31,7 +31,7 @@ def peers_have(package: str) -> bool:
 
 def _isolation() -> list[str]:
     """The prefix that leaves a command only loopback. An offline host may have nothing else."""
-    if [name for _, name in socket.if_nameindex()] == ["lo"]:
+    if [name for name, state in psutil.net_if_stats().items() if state.isup] == ["lo"]:
         return []
     as_root = ["--map-root-user"] if os.geteuid() != 0 else []
     return ["unshare", "--net", *as_root, sys.executable, str(ROOT / "bench/peers/loopback.py")]

@@ -25,10 +25,6 @@ ncclRedOp_t NcclOp(Reduction reduction) {
 
 }  // namespace
 
-NcclApi::NcclApi(at::Device device)
-    : device_(device),
-      stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device.index())) {}
-
 absl::StatusOr<std::string> NcclApi::GetUniqueId() {
   ncclUniqueId id = {};
   RH_TRY(Checked("ncclGetUniqueId", ncclGetUniqueId(&id)));
@@ -67,16 +63,6 @@ void NcclApi::Free(ncclResult_t (*call)(ncclComm_t)) {
   c10::cuda::OptionalCUDAGuard guard;
   std::ignore = Catch([&] { guard.set_device(device_); });
   call(std::exchange(comm_, nullptr));
-}
-
-absl::StatusOr<std::unique_ptr<CudaEvent>> NcclApi::FollowComputeStream() {
-  RH_ASSIGN(auto event, CudaEvent::RecordOn(c10::cuda::getCurrentCUDAStream(device_.index())));
-  RH_TRY(event->Hold(stream_));
-  return event;
-}
-
-absl::StatusOr<std::unique_ptr<CudaEvent>> NcclApi::RecordEvent() {
-  return CudaEvent::RecordOn(stream_);
 }
 
 absl::Status NcclApi::AllReduce(const void* input, void* output, size_t count, at::ScalarType type,

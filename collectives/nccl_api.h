@@ -5,7 +5,6 @@
 #include <nccl.h>
 
 #include <cstddef>
-#include <memory>
 #include <string>
 
 #include "collectives/cuda_event.h"
@@ -17,7 +16,7 @@ namespace rankherd {
 // calls inside an open group. It may be used from any thread, but from one at a time.
 class NcclApi {
  public:
-  explicit NcclApi(at::Device device);
+  explicit NcclApi(c10::cuda::CUDAStream stream) : device_(stream.device()), stream_(stream) {}
 
   absl::StatusOr<std::string> GetUniqueId();
   absl::Status CommInitRank(int size, const std::string& id, int rank);
@@ -29,12 +28,6 @@ class NcclApi {
   absl::Status Finalize();
   void Destroy();
   void Abort();
-
-  // Holds the communicator's stream until what is now on the compute stream has run, and returns
-  // that point.
-  absl::StatusOr<std::unique_ptr<CudaEvent>> FollowComputeStream();
-  // Returns the point after all that is now on the communicator's stream.
-  absl::StatusOr<std::unique_ptr<CudaEvent>> RecordEvent();
 
   absl::Status AllReduce(const void* input, void* output, size_t count, at::ScalarType type,
                          Reduction reduction);

@@ -63,7 +63,9 @@ absl::Status Enqueue(NcclApi& api, const Collective& collective) {
 class NcclBackend final : public Backend {
  public:
   explicit NcclBackend(at::Device device)
-      : room_(device), api_(std::make_unique<NcclApi>(device)) {}
+      : room_(device),
+        stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device.index())),
+        api_(std::make_unique<NcclApi>(stream_)) {}
 
   ~NcclBackend() override { NcclBackend::Abort(); }
 
@@ -85,14 +87,17 @@ class NcclBackend final : public Backend {
     RH_TRY(WithApi([&](NcclApi& api) { return Enqueue(api, collective); }));
     // Until then the kernel may not be on the stream, and an event would pass it by.
     RH_TRY(AwaitReady());
-    RH_ASSIGN(auto event, WithApi([](NcclApi& api) { return api.RecordEvent(); }));
+    RH_ASSIGN(auto event, CudaEvent::RecordOn(stream_));
     return std::make_unique<NcclTransfer>(*this, collective, std::move(event));
   }
 
   bool on_stream() const override { return true; }
 
   absl::StatusOr<std::unique_ptr<StreamEvent>> FollowComputeStream() override {
-    return WithApi([](NcclApi& api) { return api.FollowComputeStream(); });
+    RH_ASSIGN(auto event,
+              CudaEvent::RecordOn(c10::cuda::getCurrentCUDAStream(stream_.device_index())));
+    RH_TRY(event->Hold(stream_));
+    return event;
   }
 
   // A collective that is complete here may have left data with NCCL's proxy thread, which a peer
@@ -163,7 +168,8 @@ class NcclBackend final : public Backend {
     return std::move(api_);
   }
 
-  // No other thread may be inside NCCL during an abort.
+  // No other thread may be inside NCCL during an abort. Calls to CUDA stay outside this lock, since
+  // any of them can block behind a stuck kernel.
   template <class Call>
   std::invoke_result_t<Call, NcclApi&> WithApi(Call call) {
     const absl::MutexLock lock(mutex_);
@@ -179,6 +185,7 @@ class NcclBackend final : public Backend {
   }
 
   NcclRoom room_;
+  const c10::cuda::CUDAStream stream_;
   absl::Mutex mutex_;
   std::unique_ptr<NcclApi> api_ ABSL_GUARDED_BY(mutex_);
 };

@@ -25,7 +25,8 @@ class NcclRoom {
   void ReleaseCacheIfTight() const;
 
   const at::Device device_;
-  // Each operation that has been used, with its peer if it has one.
+  // Each operation that has been used, with its peer if it has one. Otherwise it has the logarithm
+  // of its size, since NCCL chooses an algorithm by that.
   std::set<std::pair<Operation, int>> used_;
 };
 

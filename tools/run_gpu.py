@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from pathlib import Path
@@ -24,6 +25,9 @@ PYTORCH = "2.11."
 SIMULATED = "SIMULATED_GPUS" in os.environ
 TOTAL_SECONDS = 5200 if SIMULATED else 520
 """The checks share this time. What one leaves unused goes to those after it."""
+_GRACE_SECONDS = 2
+"""The end of a check's time, in which it may report on what it was doing."""
+_LOG_TAIL_BYTES = 6000
 
 
 class Check(NamedTuple):
@@ -61,7 +65,9 @@ def stages() -> dict[str, list[Check]]:
     recovery = "test_gpu.py::test_two_ranks_recover_from_a_crash_and_lose_no_step[policy/0]"
     # Without the allocator's cache, each tensor is an allocation whose bounds are checked.
     sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
-    sanitizer += ["--error-exitcode=1", *["--require-cuda-init=no"] * SIMULATED]
+    # Libraries probe CUDA with calls that they expect to fail.
+    sanitizer += ["--error-exitcode=1", "--report-api-errors=no"]
+    sanitizer += ["--require-cuda-init=no"] * SIMULATED
     attention = "*Ops.Attention*/BFloat16_cuda:*Training.Bf16Gradients*/qwen3_cuda"
     learning = "test_gpu.py::test_one_rank_learns_in_bf16_which_is_the_default"
     layouts = "test_gpu.py::test_a_layout_gives_the_result_of_the_cpu"
@@ -94,14 +100,23 @@ def end_descendants(mark: str) -> None:
                 process.kill()
 
 
+def report_jobs(folder: Path, log: TextIO) -> None:
+    """Adds the errors of a check's jobs to its log, and the end of their processes' logs."""
+    for path in sorted([*folder.rglob("errors.jsonl"), *folder.rglob("*.log")]):
+        if path.is_file() and (tail := path.read_bytes()[-_LOG_TAIL_BYTES:]):
+            print(f"-- {path}\n{tail.decode(errors='replace')}", file=log, flush=True)
+
+
 def run_check(check: Check, seconds: float, log: TextIO) -> dict[str, Any]:
     print(f"== {check.name}: {shlex.join(check.command)}", file=log, flush=True)
     result: dict[str, Any] = {"name": check.name, "deadline_seconds": round(seconds)}
     if "compute-sanitizer" in check.command and not shutil.which("compute-sanitizer"):
         return result | {"status": "skipped", "reason": "compute-sanitizer is not on PATH"}
     mark = uuid.uuid4().hex
+    scratch = Path(tempfile.mkdtemp(prefix="gpu"))
     env = os.environ | {
         "RANKHERD_GPU_CHECK": mark,
+        "TMPDIR": str(scratch),
         "RANKHERD_BUILD": str(BUILD),
         "RANKHERD_REQUIRE_GPU": "1",
         "RANKHERD_PEERS": sys.executable,
@@ -114,13 +129,20 @@ def run_check(check: Check, seconds: float, log: TextIO) -> dict[str, Any]:
         check.command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
     )
     try:
-        code = process.wait(seconds)
+        code = process.wait(seconds - _GRACE_SECONDS)
         result |= {"status": "passed" if code == 0 else "failed", "exit_code": code}
     except subprocess.TimeoutExpired:
-        # It is not waited for, since a process that is stuck in the driver may never end.
         result["status"] = "timed out"
+        # pytest prints its failures when it is interrupted. A process that is stuck in the driver
+        # may never end, so the wait is short.
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_GRACE_SECONDS)
     finally:
         end_descendants(mark)
+        if result.get("status") != "passed":
+            report_jobs(scratch, log)
+        shutil.rmtree(scratch, ignore_errors=True)
     return result | {"seconds": round(time.monotonic() - start, 1)}
 
 
@@ -153,21 +175,32 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("run-gpu: terminated"))
 
-    results: list[dict[str, Any]] = []
+    checks = [(stage, check) for stage, own in chosen.items() for check in own]
+    results: dict[int, dict[str, Any]] = {}
     end = time.monotonic() + TOTAL_SECONDS
-    weights = [check.weight for checks in chosen.values() for check in checks]
-    for name, checks in chosen.items():
-        with (options.out / f"{name}.log").open("w") as log:
-            for check in checks:
-                kept = TOTAL_SECONDS * sum(weights[len(results) + 1 :]) / sum(weights)
-                result = run_check(check, max(end - kept - time.monotonic(), 1), log)
-                results.append({"stage": name, **result})
-                print(f"{name}: {check.name}: {result['status']}", flush=True)
-                # It is written after each check, in case the host is taken away.
-                passed = all(one["status"] in ("passed", "skipped") for one in results)
-                finished = len(results) == len(weights)
-                summary |= {"finished": finished, "passed": passed and finished, "checks": results}
-                (options.out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n")
+    for stage in chosen:
+        (options.out / f"{stage}.log").write_text("")
+
+    def run(index: int, seconds: float) -> None:
+        stage, check = checks[index]
+        with (options.out / f"{stage}.log").open("a") as log:
+            results[index] = {"stage": stage, **run_check(check, max(seconds, 1), log)}
+        print(f"{stage}: {check.name}: {results[index]['status']}", flush=True)
+        # The summary is written after each check, in case the host is taken away.
+        finished = len(results) == len(checks)
+        passed = finished and all(r["status"] in ("passed", "skipped") for r in results.values())
+        summary.update(finished=finished, passed=passed, checks=list(results.values()))
+        (options.out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n")
+
+    weights = [check.weight for _, check in checks]
+    for index in range(len(checks)):
+        kept = TOTAL_SECONDS * sum(weights[index + 1 :]) / sum(weights)
+        run(index, end - kept - time.monotonic())
+    # The first checks read the libraries from a cold disk, and had no time to inherit.
+    for index, result in list(results.items()):
+        left = end - time.monotonic()
+        if result["status"] == "timed out" and left > 1.5 * result["deadline_seconds"]:
+            run(index, left)
     sys.exit(not summary["passed"])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,13 +15,15 @@ def run(tmp_path, monkeypatch):
     def shell(name, script):
         return run_gpu.Check(name, 1, ["sh", "-c", script])
 
-    hang = f"setsid sleep 1000 & echo $! >{tmp_path}/pid; wait"
+    leave = f"echo $TMPDIR >{tmp_path}/scratch; echo the culprit >$TMPDIR/errors.jsonl"
+    hang = f"{leave}; setsid sleep 1000 & echo $! >{tmp_path}/pid; wait"
     stages = {
         "first": [shell("fails", "echo the cause; exit 3"), shell("hangs", hang)],
         "second": [shell("passes", "echo all is well")],
     }
     monkeypatch.setattr(run_gpu, "stages", lambda: stages)
     monkeypatch.setattr(run_gpu, "TOTAL_SECONDS", 6)
+    monkeypatch.setattr(run_gpu, "_GRACE_SECONDS", 0.1)
     monkeypatch.setattr(run_gpu, "PYTORCH", "2.")
     monkeypatch.setattr(run_gpu.signal, "signal", lambda *_: None)
 
@@ -46,6 +49,8 @@ def test_it_goes_on_after_a_failure_and_a_hang_and_leaves_no_process(run, tmp_pa
     assert [check["status"] for check in summary["checks"]] == ["failed", "timed out", "passed"]
     assert (summary["finished"], summary["passed"]) == (True, False)
     assert "the cause" in (tmp_path / "out/first.log").read_text()
+    assert "the culprit" in (tmp_path / "out/first.log").read_text().splitlines()
+    assert not Path((tmp_path / "scratch").read_text().strip()).exists()
     wait_for(lambda: is_gone(int((tmp_path / "pid").read_text())))
 
 

@@ -151,6 +151,14 @@ def test_a_worker_runs_on_the_numa_node_of_its_gpu(product, simulation):
     assert psutil.Process(product.pid_of("driver")).cpu_affinity() == allowed
 
 
+def test_workers_are_not_crowded_onto_one_numa_node(product, simulation):
+    allowed = sorted(os.sched_getaffinity(0))
+    for gpu in range(2):
+        simulation.write(f"gpu{gpu}.cpus", " ".join(map(str, allowed[len(allowed) // 2 :])))
+    run_steps(product, 1, "policy.parallel.dp=2")
+    assert psutil.Process(product.pid_of("policy", 1)).cpu_affinity() == allowed
+
+
 LONG = ["data.prompts_per_step=16", "grpo.samples_per_prompt=8", "rollout.max_new_tokens=128"]
 # Most of a micro-batch's memory is then the padding that flash attention gives each segment.
 SHORT = ["data.prompts_per_step=16", "grpo.samples_per_prompt=128", "rollout.max_new_tokens=2"]

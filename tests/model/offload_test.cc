@@ -107,6 +107,15 @@ TEST_P(Offload, BuffersThatCannotBePinnedArePageable) {
   EXPECT_EQ(ample->peak, scarce->peak);
 }
 
+TEST_P(Offload, TheMomentsLeaveThePinningBudgetToWhatAStepCopies) {
+  const auto pages = std::make_shared<ScarcePages>();
+  wire::PolicyConfig config = TinyPolicy();
+  config.mutable_host()->set_offload(true);
+  const auto policy = ValueOrThrow(PolicyActor::CreateWith(pages, *this, config));
+  // The weights and the master weights are pinned, and on a GPU one block of gradients too.
+  EXPECT_LT(pages->peak, 3 * WeightsOf(*policy).nbytes());
+}
+
 INSTANTIATE_TEST_SUITE_P(Each, Offload, EveryModelAndDevice(), ModelAndDeviceName);
 
 }  // namespace

@@ -38,14 +38,14 @@ HostMemory::HostMemory(std::shared_ptr<PagePinner> pinner, const wire::HostUse& 
       offload_(use.offload()),
       budget_bytes_(use.has_pinned_bytes() ? use.pinned_bytes() : TotalMemory(at::kCPU) / 32) {}
 
-at::Tensor HostMemory::Zeros(int64_t elements, at::ScalarType type) {
+at::Tensor HostMemory::Zeros(int64_t elements, at::ScalarType type, bool pin) {
   if (elements == 0) return at::empty({0}, type);
   const size_t bytes = elements * c10::elementSize(type);
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
   if (pages == MAP_FAILED) throw std::bad_alloc();
   std::shared_ptr<PagePinner> pinned_by;
-  if (pinner_ != nullptr && shortfall_.ok()) {
+  if (pin && pinner_ != nullptr && shortfall_.ok()) {
     budget_bytes_ -= static_cast<int64_t>(bytes);
     shortfall_ = budget_bytes_ < 0 ? absl::ResourceExhaustedError("pinned_memory_gb is used up")
                                    : pinner_->Pin(pages, bytes);
@@ -62,11 +62,11 @@ at::Tensor HostMemory::Zeros(int64_t elements, at::ScalarType type) {
   return at::from_blob(pages, {elements}, release, at::TensorOptions(at::kCPU).dtype(type));
 }
 
-Weights HostMemory::Zeros(const WeightLayout& layout, at::ScalarType type) {
+Weights HostMemory::Zeros(const WeightLayout& layout, at::ScalarType type, bool pin) {
   Weights weights = {.layout = std::make_shared<WeightLayout>(layout), .blocks = {}};
   for (size_t block = 0; block < layout.blocks.size(); ++block) {
     ReportProgress();
-    weights.blocks.push_back(Zeros(layout.HeldElements(block), type));
+    weights.blocks.push_back(Zeros(layout.HeldElements(block), type, pin));
   }
   return weights;
 }

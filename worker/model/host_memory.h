@@ -32,8 +32,9 @@ class HostMemory {
   HostMemory* ForOffload() { return offload_ ? this : nullptr; }
 
   // They do not count as memory of the device, even if that is the CPU.
-  Weights Zeros(const WeightLayout& layout, at::ScalarType type);
-  at::Tensor Zeros(int64_t elements, at::ScalarType type);
+  // What no step copies to or from a GPU should not `pin`, and so leave the budget to the rest.
+  Weights Zeros(const WeightLayout& layout, at::ScalarType type, bool pin = true);
+  at::Tensor Zeros(int64_t elements, at::ScalarType type, bool pin = true);
 
   // Why some are pageable, if any are. It has been logged once.
   const absl::Status& shortfall() const { return shortfall_; }

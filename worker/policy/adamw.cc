@@ -11,7 +11,7 @@ namespace {
 Weights NewMoments(const Weights& weights, HostMemory* host) {
   const WeightLayout& all = *weights.layout;
   const WeightLayout trained(all.config, all.partition.Trained(), all.rank);
-  return host != nullptr ? host->Zeros(trained, at::kFloat)
+  return host != nullptr ? host->Zeros(trained, at::kFloat, /*pin=*/false)
                          : Weights::Zeros(trained, weights.options());
 }
 

@@ -50,6 +50,7 @@ PolicyState::PolicyState(const ModelConfig& model, const wire::PolicyConfig& con
 
 void PolicyState::Publish(const DeviceMesh& mesh) {
   const ParkedWeights::Visit compute = compute_->Fetch();
+  const int64_t version = master_.version;
   for (size_t block = 0; block < master_.blocks.size(); ++block) {
     const at::Tensor& from = master_.blocks[block];
     const at::Tensor& to = compute->blocks[block];
@@ -61,6 +62,8 @@ void PolicyState::Publish(const DeviceMesh& mesh) {
       to.copy_(from, /*non_blocking=*/true);
     } else {
       const BlockLayout& layout = master_.layout->blocks[block];
+      // In fp32 the master weights lie within the gather's output, where an abort can leave garbage.
+      if (from.is_alias_of(to)) master_.version = -1;
       const at::Tensor shard =
           at::empty(from.sizes(), to.options()).copy_(from, /*non_blocking=*/true);
       mesh.ReplicasOf(layout).StartAllGather(to, shard, layout.name + ".update").Wait();
@@ -68,7 +71,7 @@ void PolicyState::Publish(const DeviceMesh& mesh) {
   }
   mesh.Settle();
   compute_->Keep();
-  compute->version = master_.version;
+  compute->version = master_.version = version;
 }
 
 void PolicyState::Update(Weights& gradient, double norm, double lr) {
