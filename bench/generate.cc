@@ -1,5 +1,6 @@
 // Times the rollout's generator alone, for generation.py: bench-generate TASK. TASK and each line
-// that it prints are JSON. On request it also profiles generation, and training on what was generated.
+// that it prints are JSON. On request it also profiles generation, and training on what was
+// generated.
 #include <iostream>
 
 #include "absl/time/clock.h"

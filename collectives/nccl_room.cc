@@ -37,7 +37,8 @@ NcclRoom::NcclRoom(at::Device device) : device_(device) {
 
 void NcclRoom::Prepare(const Collective& collective) {
   const size_t before = used_.size();
-  const auto size_class = static_cast<int>(std::bit_width(collective.output.defined() ? collective.output.nbytes() : 0));
+  const auto size_class = static_cast<int>(
+      std::bit_width(collective.output.defined() ? collective.output.nbytes() : 0));
   used_.emplace(collective.operation, collective.point_to_point() ? collective.peer : size_class);
   for (int peer = 0; peer < std::ssize(collective.send_bytes); ++peer) {
     if (collective.send_bytes[peer] > 0) used_.emplace(Operation::kSend, peer);

@@ -62,7 +62,8 @@ void PolicyState::Publish(const DeviceMesh& mesh) {
       to.copy_(from, /*non_blocking=*/true);
     } else {
       const BlockLayout& layout = master_.layout->blocks[block];
-      // In fp32 the master weights lie within the gather's output, where an abort can leave garbage.
+      // In fp32 the master weights lie within the gather's output, where an abort can leave
+      // garbage.
       if (from.is_alias_of(to)) master_.version = -1;
       const at::Tensor shard =
           at::empty(from.sizes(), to.options()).copy_(from, /*non_blocking=*/true);
