@@ -33,7 +33,7 @@ class Simulation:
         return sum(getattr(counts, name) for counts in self.counts().values())
 
     def write(self, name, contents=""):
-        """Starts a fault, or describes a GPU to NVML. Removing the file that is returned ends it."""
+        """Starts a fault, or describes a GPU to NVML. Removing the returned file ends it."""
         path = self.folder / name
         path.write_text(contents)
         return path

@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 from product import ENDLESS, Cluster, fetch, parse_time, wait_for
 from replay import replay
 

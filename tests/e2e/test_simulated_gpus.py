@@ -1,4 +1,4 @@
-"""What only simulated GPUs can show of a job: its counts, and faults in the middle of a transfer."""
+"""What only simulated GPUs can show of a job: its counts, and faults during a transfer."""
 
 import json
 import math
