@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdio>
 #include <thread>
 
 #include "common/lineage.h"
@@ -42,6 +43,9 @@ absl::Status CheckProtocol(const wire::Assignment& assignment, const SocketLink&
 AgentLink* AgentLink::OpenAs(Part part) {
   if (Current() == nullptr) {
     InitProcess();
+    // The output goes to a log file. What UCX or an actor prints must arrive there before a hang
+    // or a kill, and not once a buffer is full.
+    setlinebuf(stdout);
     if (const absl::Status opened = Open(); !opened.ok()) {
       Log(opened.message());
       return nullptr;
