@@ -6,6 +6,7 @@ import importlib.metadata
 import importlib.util
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -28,6 +29,8 @@ TOTAL_SECONDS = 5200 if SIMULATED else 520
 _GRACE_SECONDS = 2
 """The end of a check's time, in which it may report on what it was doing."""
 _LOG_TAIL_BYTES = 6000
+TESTS_PASSED = r"\[  PASSED  \] [1-9]"
+"""GoogleTest exits with 0 if its filter selects nothing, and so may compute-sanitizer on a crash."""
 
 
 class Check(NamedTuple):
@@ -35,6 +38,8 @@ class Check(NamedTuple):
     weight: int
     """Its share of the time. In a whole run, this is the least that it gets, in seconds."""
     command: list[str]
+    must_print: str = ""
+    """A pattern that its output has if it has done its work, whatever its exit status says."""
 
 
 def program(name: str, tests: str) -> list[str]:
@@ -64,15 +69,16 @@ def stages() -> dict[str, list[Check]]:
     doctor = "test_cluster.py::test_doctor_compares_each_gpu_with_the_cpu_and_warns_of_sockets"
     recovery = "test_gpu.py::test_two_ranks_recover_from_a_crash_and_lose_no_step[policy/0]"
     # Without the allocator's cache, each tensor is an allocation whose bounds are checked.
-    sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
-    # Libraries probe CUDA with calls that they expect to fail.
-    sanitizer += ["--error-exitcode=1", "--report-api-errors=no"]
-    sanitizer += ["--require-cuda-init=no"] * SIMULATED
+    sanitized = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"]
+    if not SIMULATED:  # It needs NVIDIA's driver.
+        # Libraries probe CUDA with calls that they expect to fail.
+        sanitized += ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
     attention = "*Ops.Attention*/BFloat16_cuda:*Training.Bf16Gradients*/qwen3_cuda"
+    sanitized += program("model_tests", attention)
     learning = "test_gpu.py::test_one_rank_learns_in_bf16_which_is_the_default"
     layouts = "test_gpu.py::test_a_layout_gives_the_result_of_the_cpu"
     return {
-        "model": [Check("model tests", 40, program("model_tests", "*cuda*"))],
+        "model": [Check("model tests", 40, program("model_tests", "*cuda*"), TESTS_PASSED)],
         "learning": [Check("a job of one rank", 35, pytest(learning))],
         "speed-0.5b": [
             Check("generation", 50, benchmark("generation", "qwen2.5-0.5b", *generation)),
@@ -84,11 +90,11 @@ def stages() -> dict[str, list[Check]]:
             Check("step", 70, benchmark("step", "qwen2.5-7b", "--layers", "6", *step)),
         ],
         "nccl": [
-            Check("conformance", 30, conformance),
+            Check("conformance", 30, conformance, TESTS_PASSED),
             Check("doctor and a recovery", 45, pytest(doctor, recovery)),
         ],
         "layouts": [Check("six layouts", 65, pytest(layouts))],
-        "sanitizer": [Check("attention", 35, [*sanitizer, *program("model_tests", attention)])],
+        "sanitizer": [Check("attention", 35, sanitized, TESTS_PASSED)],
     }
 
 
@@ -124,13 +130,15 @@ def run_check(check: Check, seconds: float, log: TextIO) -> dict[str, Any]:
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
     }
-    start = time.monotonic()
+    start, first_byte = time.monotonic(), log.tell()
     process = subprocess.Popen(
         check.command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
     )
     try:
         code = process.wait(seconds - _GRACE_SECONDS)
-        result |= {"status": "passed" if code == 0 else "failed", "exit_code": code}
+        output = Path(log.name).read_bytes()[first_byte:]
+        passed = code == 0 and re.search(check.must_print.encode(), output)
+        result |= {"status": "passed" if passed else "failed", "exit_code": code}
     except subprocess.TimeoutExpired:
         result["status"] = "timed out"
         # pytest prints its failures when it is interrupted. A process that is stuck in the driver

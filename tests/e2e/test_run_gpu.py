@@ -59,3 +59,12 @@ def test_one_stage_runs_alone_and_an_unknown_one_is_refused(run, tmp_path, capsy
     assert "choose from first, second" in capsys.readouterr().err
     assert run("second") == 0
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"second.log", "summary.json"}
+
+
+@pytest.mark.parametrize(("count", "status"), [(2, "passed"), (0, "failed")])
+def test_a_check_that_ran_no_test_fails_though_it_exits_with_0(tmp_path, count, status):
+    command = ["printf", r"[  PASSED  ] %s tests.\n", str(count)]
+    with (tmp_path / "log").open("a") as log:
+        print("[  PASSED  ] 5 tests.", file=log)  # An earlier check of the stage printed this.
+        check = run_gpu.Check("tests", 1, command, run_gpu.TESTS_PASSED)
+        assert run_gpu.run_check(check, 60, log)["status"] == status

@@ -5,6 +5,7 @@
 // allocations and its launches. If it launched anything, the operator is then computed on the host,
 // in its stream, on the bytes behind the device's addresses. The stream holds no reference to a
 // device tensor, so the caching allocator reuses memory just as it does on a GPU.
+#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/InferenceMode.h>
 
@@ -44,9 +45,10 @@ class HostViews {
   }
 
   at::Tensor Of(const at::Tensor& tensor) {
-    if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
+    if (!tensor.defined()) return tensor;
+    const bool is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
     // A kernel gets a host scalar by value, so the caller may change it afterwards.
-    if (!tensor.is_cuda()) return tensor.clone();
+    if (!tensor.is_cuda()) return is_number ? tensor : tensor.clone();
     at::Tensor& view = views_[tensor.unsafeGetTensorImpl()];
     if (view.defined()) return view;
     skipped_ |= SkipsValuesOf(tensor.nbytes());
@@ -54,8 +56,10 @@ class HostViews {
         at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size());
     if (extent > 0 && tensor.storage().data() == nullptr)
       Violation("a kernel was given a tensor whose memory has been freed");
-    return view = at::from_blob(extent == 0 ? nullptr : BackingOf(tensor.const_data_ptr(), extent),
-                                tensor.sizes(), tensor.strides(), tensor.scalar_type());
+    view = at::from_blob(extent == 0 ? nullptr : BackingOf(tensor.const_data_ptr(), extent),
+                         tensor.sizes(), tensor.strides(), tensor.scalar_type());
+    if (is_number) view.unsafeGetTensorImpl()->set_wrapped_number(true);
+    return view;
   }
 
   std::map<const c10::TensorImpl*, at::Tensor> views_;
@@ -160,6 +164,8 @@ bool LaunchesKernels(const c10::OperatorHandle& op) {
     void process(const c10::Warning& /*warning*/) override {}
   } overriding_is_meant;
   const c10::WarningUtils::WarningHandlerGuard guard(&overriding_is_meant);
+  // cuDNN does not start on the simulated driver, and transformers would use its attention.
+  at::globalContext().setSDPUseCuDNN(false);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
