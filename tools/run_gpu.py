@@ -30,7 +30,7 @@ _GRACE_SECONDS = 2
 """The end of a check's time, in which it may report on what it was doing."""
 _LOG_TAIL_BYTES = 6000
 TESTS_PASSED = r"\[  PASSED  \] [1-9]"
-"""GoogleTest exits with 0 if its filter selects nothing, and so may compute-sanitizer on a crash."""
+"""GoogleTest exits with 0 if it selects no test, and so may compute-sanitizer after a crash."""
 
 
 class Check(NamedTuple):
