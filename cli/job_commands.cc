@@ -202,7 +202,7 @@ absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArgume
     // The driver checks these again, but by then the job may have queued for hours.
     RH_TRY(CheckPrograms(job.spec));
     if (HasModel(job.spec)) {
-      RH_TRY(JobInputs::Load(job.spec, /*fetch_weights=*/false,
+      RH_TRY(JobInputs::Load(job.spec, /*fetch_weights=*/false, /*needs=*/{},
                              [&](const std::string& line) { console.ShowProgress(line); }));
     }
   }

@@ -8,7 +8,6 @@
 #include "common/text.h"
 #include "plan/data_files.h"
 #include "plan/job_programs.h"
-#include "training/shipped_files.h"
 
 namespace rankherd {
 namespace {
@@ -53,8 +52,9 @@ bool HasInputsOnlyOnNodes(const ControllerClient& client, const v1::JobSpec& job
   if (job.has_interpreter()) absent.push_back(job.interpreter());
   if (fs::path(job.model()).is_absolute()) absent.push_back(job.model());
   for (const v1::JobSpec::Reward& term : job.reward()) {
-    if (term.has_python()) absent.push_back(RewardFile(term));
+    if (const auto file = RewardFile(term)) absent.push_back(*file);
   }
+  if (const auto file = TemplateFile(job)) absent.push_back(*file);
   std::erase_if(absent, [](const std::string& path) { return Exists(path); });
   if (absent.empty()) return false;
   std::ranges::transform(absent, absent.begin(), FixedPart);

@@ -72,6 +72,7 @@ struct Reward {
   using Config = wire::RewardConfig;
 
   static constexpr Method<Reward, wire::ScoreRequest, wire::ScoreReply> kScore{"score"};
+  static constexpr Method<Reward, wire::RewardNeedsRequest, wire::RewardNeeds> kNeeds{"needs"};
   static constexpr Method<Reward, wire::TraceRequest, wire::Trace> kTrace{"trace"};
 };
 

@@ -9,6 +9,6 @@ rankherd_library(
 
 rankherd_library(
   job_plan
-  SOURCES data_files.cc drills.cc job_file.cc job_layout.cc job_programs.cc job_recipe.cc
-          job_schema.cc job_yaml.cc schedule.cc settings.cc
+  SOURCES data_files.cc data_folder.cc drills.cc free_form.cc job_file.cc job_layout.cc
+          job_programs.cc job_recipe.cc job_schema.cc job_yaml.cc schedule.cc settings.cc
   USES rankherd_model_plan re2::re2 yaml-cpp::yaml-cpp)

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "common/file.h"
+#include "common/status.h"
 #include "common/text.h"
+#include "plan/data_folder.h"
 
 namespace rankherd {
 namespace {
@@ -19,6 +21,26 @@ Paths Joined(const std::string& first,
   Paths paths = {first};
   paths.insert(paths.end(), rest.begin(), rest.end());
   return paths;
+}
+
+Paths ExpandPattern(const std::string& pattern) {
+  // Not glob(3): a name that exists is taken as it stands, even with brackets in it.
+  Paths found = {""};
+  for (const fs::path& name : fs::path(pattern)) {
+    for (const fs::path folder : std::exchange(found, {})) {
+      if (Exists(folder / name)) {
+        found.push_back(folder / name);
+      } else if (IsPattern(name)) {
+        for (const fs::path& entry : FolderEntries(folder)) {
+          if (fnmatch(name.c_str(), entry.filename().c_str(), FNM_PERIOD) == 0 &&
+              ValidUtf8(entry.string()) == entry.string())
+            found.push_back(entry);
+        }
+      }
+    }
+  }
+  std::erase_if(found, [](const std::string& path) { return Exists(fs::path(path) / "."); });
+  return found.empty() ? Paths{pattern} : found;
 }
 
 }  // namespace
@@ -55,24 +77,30 @@ void ReplaceDataFiles(v1::JobSpec& job, const std::function<Paths(const std::str
     rewrite(ValidationFiles(job), data.mutable_validation(), data.mutable_more_validation());
 }
 
-Paths ExpandPattern(const std::string& pattern) {
-  // Not glob(3): a name that exists is taken as it stands, even with brackets in it.
-  Paths found = {""};
-  for (const fs::path& name : fs::path(pattern)) {
-    for (const fs::path folder : std::exchange(found, {})) {
-      if (Exists(folder / name)) {
-        found.push_back(folder / name);
-      } else if (IsPattern(name)) {
-        for (const fs::path& entry : FolderEntries(folder)) {
-          if (fnmatch(name.c_str(), entry.filename().c_str(), FNM_PERIOD) == 0 &&
-              ValidUtf8(entry.string()) == entry.string())
-            found.push_back(entry);
-        }
-      }
-    }
-  }
-  std::erase_if(found, [](const std::string& path) { return Exists(fs::path(path) / "."); });
-  return found.empty() ? Paths{pattern} : found;
+absl::Status ExpandDataFiles(v1::JobSpec& job) {
+  absl::Status status;
+  // ReplaceDataFiles visits the training data first.
+  auto training_paths = std::ssize(TrainFiles(job));
+  ReplaceDataFiles(job, [&](const std::string& path) -> Paths {
+    const bool trains = training_paths-- > 0;
+    if (!Exists(fs::path(path) / ".")) return ExpandPattern(path);
+    const absl::StatusOr<Paths> files =
+        FilesInDataFolder(path, trains ? DataSplit::kTrain : DataSplit::kValidation);
+    if (files.ok()) return *files;
+    status.Update(Invalid(trains ? "data.train: " : "data.validation: ", files.status().message()));
+    return {path};
+  });
+  return status;
+}
+
+std::optional<std::string> TemplateFile(const v1::JobSpec& job) {
+  const std::string& chat_template = job.data().chat_template();
+  return chat_template.starts_with('/') ? std::optional(chat_template) : std::nullopt;
+}
+
+std::optional<std::string> RewardFile(const v1::JobSpec::Reward& term) {
+  if (!term.python().starts_with('/')) return std::nullopt;
+  return term.python().substr(0, term.python().rfind(':'));
 }
 
 std::string FixedPart(const std::string& pattern) {

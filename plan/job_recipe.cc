@@ -17,8 +17,7 @@ absl::Status ResolveData(BoundJob& job) {
     return job.InvalidKey("data.system_prompt", "needs a chat template, which is set to none");
   if (data.has_max_pixels() && data.min_pixels() > data.max_pixels())
     return job.InvalidKey("data.min_pixels", "must be at most data.max_pixels");
-  ReplaceDataFiles(job.spec, ExpandPattern);
-  return absl::OkStatus();
+  return ExpandDataFiles(job.spec);
 }
 
 absl::Status CheckReward(const BoundJob& job, int index) {

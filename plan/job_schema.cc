@@ -17,7 +17,10 @@
 #include "common/process.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "google/protobuf/json/json.h"
 #include "google/protobuf/util/time_util.h"
+#include "nlohmann/json.hpp"
+#include "plan/free_form.h"
 
 namespace rankherd {
 namespace {
@@ -99,13 +102,17 @@ absl::StatusOr<std::string> BindString(const Setting& setting, const std::string
                                        const v1::Key& rule) {
   const std::string& text = setting.scalar;
   if (setting.kind != Kind::kScalar || text.empty()) return MustBe(setting, key, "text");
-  if (!rule.one_of().empty() && std::ranges::count(rule.one_of(), text) == 0) {
+  if (std::ranges::count(rule.one_of(), text) > 0) return text;
+  if (rule.path() == v1::Key::NOT_A_PATH) {
+    if (rule.one_of().empty()) return text;
     return MustBe(setting, key, absl::StrJoin(rule.one_of(), " or "));
   }
-  if (rule.path() == v1::Key::NOT_A_PATH) return text;
   if (rule.path() == v1::Key::FILE_AND_FUNCTION) {
     const size_t colon = text.rfind(':');
-    if (colon == std::string::npos) return MustBe(setting, key, "FILE.py:FUNCTION");
+    if (colon == std::string::npos)
+      return MustBe(setting, key, "FILE.py:FUNCTION or MODULE:FUNCTION");
+    const std::string_view source(text.data(), colon);
+    if (!source.ends_with(".py") && !absl::StrContains(source, '/')) return text;
     return AbsolutePath(setting.base, text.substr(0, colon)).string() + text.substr(colon);
   }
   const fs::path path = AbsolutePath(setting.base, text);
@@ -130,24 +137,37 @@ absl::Status BindDuration(const Setting& setting, const std::string& key, pb::Me
 }
 
 // With `verbatim`, scalars stay text: an environment variable set to 1.10 is not 1.1.
-pb::Value FreeValue(const Setting& setting, bool verbatim) {
-  pb::Value value;
-  if (setting.kind == Kind::kNull) {
-    value.set_null_value(pb::NULL_VALUE);
-  } else if (setting.kind == Kind::kList) {
-    pb::ListValue& list = *value.mutable_list_value();
-    for (const Setting& item : setting.children) *list.add_values() = FreeValue(item, verbatim);
-  } else if (setting.kind == Kind::kMap) {
-    auto& fields = *value.mutable_struct_value()->mutable_fields();
-    for (const Setting& entry : setting.children) fields[entry.key] = FreeValue(entry, verbatim);
-  } else if (const auto flag = BoolIn(setting); flag && !verbatim && !setting.quoted) {
-    value.set_bool_value(*flag);
-  } else if (const auto number = NumberIn(setting); number && !verbatim && !setting.quoted) {
-    value.set_number_value(*number);
-  } else {
-    value.set_string_value(setting.scalar);
+nlohmann::ordered_json FreeValue(const Setting& setting, bool verbatim) {
+  if (setting.kind == Kind::kNull) return nullptr;
+  if (setting.kind == Kind::kList) {
+    nlohmann::ordered_json list = nlohmann::ordered_json::array();
+    for (const Setting& item : setting.children) list.push_back(FreeValue(item, verbatim));
+    return list;
   }
-  return value;
+  if (setting.kind == Kind::kMap) {
+    nlohmann::ordered_json map = nlohmann::ordered_json::object();
+    for (const Setting& entry : setting.children) map[entry.key] = FreeValue(entry, verbatim);
+    return map;
+  }
+  if (verbatim || setting.quoted || setting.scalar.starts_with('_')) return setting.scalar;
+  if (const std::optional<bool> flag = BoolIn(setting)) return *flag;
+  const std::string digits = absl::StrReplaceAll(setting.scalar, {{"_", ""}});
+  if (int64_t whole = 0; absl::SimpleAtoi(digits, &whole)) return whole;
+  if (uint64_t whole = 0; absl::SimpleAtoi(digits, &whole)) return whole;
+  if (const std::optional<double> number = NumberIn(setting)) return *number;
+  return setting.scalar;
+}
+
+absl::Status BindFreeMap(const Setting& setting, const std::string& key,
+                         const pb::FieldDescriptor& field, pb::Message& message) {
+  if (setting.kind != Kind::kMap) return MustBe(setting, key, "a map of keys");
+  const pb::FieldDescriptor* json_field = JsonFieldOf(field);
+  const std::string json = FreeValue(setting, /*verbatim=*/json_field == nullptr).dump();
+  const pb::Reflection& reflection = *message.GetReflection();
+  if (json_field != nullptr) reflection.SetString(&message, json_field, json);
+  const absl::Status read =
+      pb::json::JsonStringToMessage(json, reflection.MutableMessage(&message, &field));
+  return read.ok() ? read : Invalid(setting.origin, ": ", key, ": ", read.message());
 }
 
 absl::Status UnknownKey(const Setting& entry, const std::string& parent,
@@ -209,11 +229,6 @@ class Binder {
     const pb::Descriptor& type = *message.GetDescriptor();
     if (&type == pb::Duration::descriptor()) return BindDuration(setting, key, message);
     if (setting.kind != Kind::kMap) return MustBe(setting, key, "a map of keys");
-    if (&type == pb::Struct::descriptor()) {
-      message.CopyFrom(
-          FreeValue(setting, key == "env" || key == "scheduling.labels").struct_value());
-      return absl::OkStatus();
-    }
     const std::vector<const pb::FieldDescriptor*> fields = KeysOf(type);
     for (const Setting& entry : setting.children) {
       if (std::ranges::count(fields, type.FindFieldByName(entry.key)) == 0)
@@ -253,6 +268,8 @@ class Binder {
     }
     if (ContinuationOf(field) != nullptr && !setting.children.empty())
       return BindTexts(setting, key, field, message);
+    if (field.message_type() == pb::Struct::descriptor())
+      return BindFreeMap(setting, key, field, message);
     if (rule.or_auto() && setting.scalar == "auto") return absl::OkStatus();
     switch (field.cpp_type()) {
       case pb::FieldDescriptor::CPPTYPE_MESSAGE:
@@ -315,8 +332,10 @@ const pb::FieldDescriptor* ContinuationOf(const pb::FieldDescriptor& key) {
 std::vector<const pb::FieldDescriptor*> KeysOf(const pb::Descriptor& section) {
   std::vector<const pb::FieldDescriptor*> keys(section.field_count());
   for (int i = 0; i < section.field_count(); ++i) keys[i] = section.field(i);
-  for (int i = 0; i < section.field_count(); ++i)
+  for (int i = 0; i < section.field_count(); ++i) {
     std::erase(keys, ContinuationOf(*section.field(i)));
+    std::erase(keys, JsonFieldOf(*section.field(i)));
+  }
   return keys;
 }
 

@@ -2,11 +2,13 @@
 
 #include <array>
 #include <charconv>
-#include <map>
 
 #include "absl/strings/match.h"
 #include "absl/time/time.h"
+#include "common/text.h"
 #include "google/protobuf/util/time_util.h"
+#include "nlohmann/json.hpp"
+#include "plan/free_form.h"
 #include "plan/job_schema.h"
 #include "yaml-cpp/yaml.h"
 
@@ -24,33 +26,27 @@ std::string ShortestDecimal(double number) {
   return text;
 }
 
-void EmitFreeValue(YAML::Emitter& out, const pb::Value& value);
-
-void EmitStruct(YAML::Emitter& out, const pb::Struct& map) {
-  out << YAML::Flow << YAML::BeginMap;
-  for (const auto& [key, value] :
-       std::map<std::string, pb::Value>(map.fields().begin(), map.fields().end())) {
-    out << key;
-    EmitFreeValue(out, value);
-  }
-  out << YAML::EndMap;
-}
-
-void EmitFreeValue(YAML::Emitter& out, const pb::Value& value) {
-  if (value.has_struct_value()) {
-    EmitStruct(out, value.struct_value());
-  } else if (value.has_list_value()) {
+void EmitFreeValue(YAML::Emitter& out, const nlohmann::ordered_json& value) {
+  if (value.is_object()) {
+    out << YAML::Flow << YAML::BeginMap;
+    for (const auto& [key, item] : value.items()) {
+      out << key;
+      EmitFreeValue(out, item);
+    }
+    out << YAML::EndMap;
+  } else if (value.is_array()) {
     out << YAML::BeginSeq;
-    for (const pb::Value& item : value.list_value().values()) EmitFreeValue(out, item);
+    for (const nlohmann::ordered_json& item : value) EmitFreeValue(out, item);
     out << YAML::EndSeq;
-  } else if (value.has_string_value()) {
-    out << YAML::DoubleQuoted << value.string_value();
-  } else if (value.has_number_value()) {
-    out << ShortestDecimal(value.number_value());
-  } else if (value.has_bool_value()) {
-    out << value.bool_value();
-  } else {
+  } else if (value.is_string()) {
+    out << YAML::DoubleQuoted << value.get<std::string>();
+  } else if (value.is_number_float()) {
+    const std::string text = ShortestDecimal(value.get<double>());
+    out << (absl::StrContains(text, '.') ? text : text + ".0");
+  } else if (value.is_null()) {
     out << YAML::Null;
+  } else {
+    out << value.dump();
   }
 }
 
@@ -97,6 +93,10 @@ void EmitField(YAML::Emitter& out, const pb::Message& message, const pb::FieldDe
     }
     return;
   }
+  if (JsonFieldOf(field) != nullptr) {
+    EmitFreeValue(out, nlohmann::ordered_json::parse(FreeFormJson(message, field.name())));
+    return;
+  }
   switch (field.cpp_type()) {
     case pb::FieldDescriptor::CPPTYPE_MESSAGE:
       EmitMessage(out, reflection.GetMessage(message, &field));
@@ -122,8 +122,9 @@ void EmitMessage(YAML::Emitter& out, const pb::Message& message) {
   if (const auto* duration = pb::DynamicCastMessage<pb::Duration>(&message)) {
     out << absl::FormatDuration(
         absl::Milliseconds(pb::util::TimeUtil::DurationToMilliseconds(*duration)));
-  } else if (const auto* map = pb::DynamicCastMessage<pb::Struct>(&message)) {
-    EmitStruct(out, *map);
+  } else if (message.GetDescriptor() == pb::Struct::descriptor()) {
+    // Unlike ordered_json, json sorts the keys, which a Struct has in no fixed order.
+    EmitFreeValue(out, nlohmann::ordered_json(nlohmann::json::parse(ToJson(message))));
   } else {
     out << YAML::BeginMap;
     for (const pb::FieldDescriptor* field : KeysOf(*message.GetDescriptor())) {

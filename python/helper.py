@@ -32,8 +32,9 @@ class Inputs:
         files: list[str],
         data: dict[str, Any],
         answer_needed: str,
+        columns_needed: dict[str, str],
         vision: dict[str, int] | None,
-        **limits: int,
+        **limits: Any,
     ) -> dict[str, Any]:
         images = None
         if vision:
@@ -46,6 +47,8 @@ class Inputs:
         columns = Columns(data, answer_needed, reads_images=images is not None)
         prompts = PromptSet(self._tokenizer, data, columns, Limits(**limits), images)
         prompts.read([Path(file) for file in files], self._report, split == "data.train")
+        if len(prompts):
+            columns.check_reward_columns(prompts.column_names, columns_needed, split)
         self._sets[split] = prompts
         return {
             "prompts": len(prompts),

@@ -1,21 +1,26 @@
 """A process in which one of the user's reward functions runs, on the main thread."""
 
+import json
 import sys
 from typing import Any
 
-from rankherd.channel import Channel, InputError, with_integers
+from rankherd.channel import Channel, InputError
 
 _OLDEST_PYTHON = (3, 10)
 
 
 class Host:
-    def load(self, target: str, kwargs: dict[str, Any]) -> dict[str, bool]:
+    def load(self, target: str, kwargs: str) -> dict[str, Any]:
         if sys.version_info < _OLDEST_PYTHON:
             raise InputError(f"interpreter: {sys.executable} is older than Python 3.10")
         from rankherd.reward import RewardFunction
 
-        self._reward = RewardFunction(target, with_integers(kwargs))
-        return {"takes_groups": self._reward.takes_groups, "is_async": self._reward.is_async}
+        self._reward = RewardFunction(target, json.loads(kwargs))
+        return {
+            "takes_groups": self._reward.takes_groups,
+            "is_async": self._reward.is_async,
+            "columns_needed": self._reward.columns_needed,
+        }
 
     def score(self, **call: Any) -> list[dict[str, Any]]:
         return self._reward.score(**call)

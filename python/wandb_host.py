@@ -5,7 +5,7 @@ import inspect
 import sys
 from typing import Any
 
-from rankherd.channel import Channel, InputError, with_integers
+from rankherd.channel import Channel, InputError
 
 
 class Host:
@@ -24,7 +24,7 @@ class Host:
     def start(self, settings: dict[str, Any], defaults: dict[str, Any]) -> str:
         import wandb
 
-        self._run = wandb.init(**with_integers({"resume": "allow", **defaults, **settings}))
+        self._run = wandb.init(**{"resume": "allow", **defaults, **settings})
         # W&B's own step cannot go back, as a job's does when it returns to a checkpoint.
         self._run.define_metric("*", step_metric="step")
         return str(self._run.id)

@@ -3,6 +3,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "plan/data_files.h"
+#include "plan/free_form.h"
 #include "rankherd/progress.h"
 #include "training/inputs.h"
 
@@ -45,7 +46,7 @@ absl::StatusOr<ReceivedRun> ReceiveRun(Job& job) {
   RH_TRY(RunFolder::Check(request.folder(), request.resume(), job.id()));
   RH_ASSIGN(v1::JobSpec unpacked, UnpackFiles(request, job.scratch_folder()));
   request.clear_files();
-  ReplaceDataFiles(unpacked, ExpandPattern);
+  RH_TRY(ExpandDataFiles(unpacked));
   RH_TRY(CheckPathsOnNodes(job, unpacked, request.folder()));
   return ReceivedRun{std::move(request), std::move(unpacked)};
 }
@@ -67,7 +68,7 @@ ClaimedRun::ClaimedRun(Job& job, wire::RunRequest request, RunFolder folder,
                        std::optional<WandbRun> wandb)
     : job(job),
       request(std::move(request)),
-      arguments(nlohmann::json::parse(ToJson(this->request.job().arguments()))),
+      arguments(nlohmann::json::parse(FreeFormJson(this->request.job(), "arguments"))),
       folder(std::move(folder)),
       log(job, this->request.job(), this->folder, std::move(wandb)) {}
 

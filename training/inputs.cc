@@ -3,17 +3,18 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
 
 #include "absl/strings/escaping.h"
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "plan/data_files.h"
+#include "plan/free_form.h"
 #include "plan/layout_check.h"
 #include "plan/weight_files.h"
 #include "rankherd/progress.h"
 #include "re2/re2.h"
-#include "training/shipped_files.h"
 
 namespace rankherd {
 namespace {
@@ -85,16 +86,18 @@ absl::Status JobInputs::CheckPaths(const v1::JobSpec& job) {
     return Invalid("interpreter: there is no program ", job.interpreter(),
                    "; give its path, or a name that is in PATH");
   for (const v1::JobSpec::Reward& term : job.reward()) {
-    const std::string file = RewardFile(term);
-    if (term.has_python() && !Exists(file))
-      return Invalid("reward: there is no Python file ", file);
+    if (const auto file = RewardFile(term); file && !Exists(*file))
+      return Invalid("reward: there is no Python file ", *file);
   }
+  if (const auto file = TemplateFile(job); file && (!Exists(*file) || Exists(*file + "/.")))
+    return Invalid("data.chat_template must be auto, none or a file, and there is no file ", *file);
   if (fs::path(job.model()).is_absolute() && !Exists(job.model()))
     return Invalid("model: there is no folder ", job.model());
   return absl::OkStatus();
 }
 
 absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_weights,
+                                          const wire::RewardNeeds& needs,
                                           PythonProcess::OnProgress on_progress) {
   const DeclaredWait wait(DeclaredWait::Limit::kStartup,
                           "reading the model's files and " + job.data().train());
@@ -106,7 +109,7 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_wei
   RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
   RH_ASSIGN(inputs.config_, ReadModelConfig(inputs.model_.folder()));
   RH_TRY(CheckLayouts(job, inputs.config_));
-  RH_TRY(inputs.LoadData(job));
+  RH_TRY(inputs.LoadData(job, needs));
   if (fetch_weights || inputs.model_.hub_name().empty()) {
     RH_TRY(inputs.Fetch(job.model(), /*weights=*/true));
     RH_TRY(LocateWeights(inputs.model_.folder(), WeightLayout(inputs.config_)));
@@ -138,7 +141,7 @@ absl::Status JobInputs::Fetch(const std::string& model, bool weights) {
   return absl::OkStatus();
 }
 
-absl::Status JobInputs::LoadData(const v1::JobSpec& job) {
+absl::Status JobInputs::LoadData(const v1::JobSpec& job, const wire::RewardNeeds& needs) {
   RH_ASSIGN(const nlohmann::json stop_tokens, Ask("load_tokenizer", {{"model", model_.folder()}}));
   stop_tokens.get_to(stop_tokens_);
   if (const std::optional<VisionConfig>& vision = config_.vision) {
@@ -150,20 +153,27 @@ absl::Status JobInputs::LoadData(const v1::JobSpec& job) {
     notices_.emplace_back(
         "the model names no end-of-sequence token, so every response runs to its limit");
   }
-  RH_ASSIGN(train_count_, LoadPrompts(Split::kTrain, job));
+  RH_ASSIGN(train_count_, LoadPrompts(Split::kTrain, job, needs));
   if (!job.data().has_validation()) return absl::OkStatus();
-  RH_ASSIGN(validation_count_, LoadPrompts(Split::kValidation, job));
+  RH_ASSIGN(validation_count_, LoadPrompts(Split::kValidation, job, needs));
   return absl::OkStatus();
 }
 
-absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job) {
+absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
+                                           const wire::RewardNeeds& needs) {
   const v1::JobSpec::Data& data = job.data();
   const Paths files = FilesOf(split, job);
   const int64_t new_tokens = job.rollout().max_new_tokens();
+  nlohmann::json section = nlohmann::json::parse(ToJson(data));
+  // As text, the map keeps the order of its keys on its way to the template.
+  section["chat_template_kwargs"] = FreeFormJson(data, "chat_template_kwargs");
+  const std::map<std::string, std::string> columns(needs.columns().begin(), needs.columns().end());
   RH_ASSIGN(const nlohmann::json loaded,
             Ask("load_prompts", {{"split", KeyOf(split)},
                                  {"files", files},
-                                 {"data", nlohmann::json::parse(ToJson(data))},
+                                 {"data", section},
+                                 {"columns_needed", columns},
+                                 {"single_turn", !job.has_driver()},
                                  {"answer_needed", AnswerNeeded(job)},
                                  {"vision", VisionForHelper(config_, data)},
                                  {"vocab_size", config_.vocab_size},

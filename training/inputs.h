@@ -18,12 +18,14 @@ using Split = Dataset::Split;
 
 class JobInputs {
  public:
-  // Whether the data, the rewards' files, their interpreter and a model folder are on this machine.
+  // Whether the data, the template, the rewards' files, their interpreter and a model folder are on
+  // this machine.
   static absl::Status CheckPaths(const v1::JobSpec& job);
 
   // Whatever is wrong with the inputs is INVALID_ARGUMENT. Without `fetch_weights`, a hub model's
   // weights are neither downloaded nor checked.
   static absl::StatusOr<JobInputs> Load(const v1::JobSpec& job, bool fetch_weights,
+                                        const wire::RewardNeeds& needs,
                                         PythonProcess::OnProgress on_progress);
 
   // The model's config alone, for which no other input has to exist.
@@ -52,9 +54,10 @@ class JobInputs {
   explicit JobInputs(PythonProcess helper) : helper_(std::move(helper)) {}
 
   absl::Status Fetch(const std::string& model, bool weights);
-  absl::Status LoadData(const v1::JobSpec& job);
+  absl::Status LoadData(const v1::JobSpec& job, const wire::RewardNeeds& needs);
   // Returns their count.
-  absl::StatusOr<int> LoadPrompts(Split split, const v1::JobSpec& job);
+  absl::StatusOr<int> LoadPrompts(Split split, const v1::JobSpec& job,
+                                  const wire::RewardNeeds& needs);
   absl::StatusOr<nlohmann::json> Ask(std::string_view operation, nlohmann::json arguments);
 
   PythonProcess helper_;

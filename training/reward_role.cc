@@ -40,6 +40,11 @@ absl::StatusOr<RewardActors> StartRewardActor(Job& job, const v1::JobSpec& spec)
   return actors;
 }
 
+absl::StatusOr<wire::RewardNeeds> NeedsOf(const RewardActors& actors) {
+  if (!actors) return wire::RewardNeeds();
+  return actors->Call(0, builtin::Reward::kNeeds, wire::RewardNeedsRequest()).Get();
+}
+
 Future<std::vector<Score>> RewardRole::Score(std::span<const Prompt> prompts,
                                              std::span<const Completion> completions,
                                              const Scoring& scoring) {
@@ -63,6 +68,8 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
   request.set_budget_samples(budget.samples);
   request.set_step(scoring.step > 0 ? scoring.step : step_.number());
   request.set_total_steps(step_.total_steps());
+  request.set_epochs_per_step(static_cast<double>(prompts_per_step_) /
+                              data_.size(Dataset::Split::kTrain));
   for (size_t i = 0; i < completions.size(); ++i) {
     const int index = completions[i].prompt;
     if (index < 0 || index >= std::ssize(prompts)) {

@@ -14,10 +14,15 @@ using RewardActors = std::optional<ActorGroup<builtin::Reward>>;
 // None for a job without `reward`.
 absl::StatusOr<RewardActors> StartRewardActor(Job& job, const v1::JobSpec& spec);
 
+absl::StatusOr<wire::RewardNeeds> NeedsOf(const RewardActors& actors);
+
 class RewardRole final : public Rewards {
  public:
-  RewardRole(RewardActors actors, Dataset& data, StepState& step)
-      : actors_(std::move(actors)), data_(data), step_(step) {}
+  RewardRole(RewardActors actors, const v1::JobSpec& spec, Dataset& data, StepState& step)
+      : actors_(std::move(actors)),
+        prompts_per_step_(spec.data().prompts_per_step()),
+        data_(data),
+        step_(step) {}
 
   Future<std::vector<rankherd::Score>> Score(std::span<const Prompt> prompts,
                                              std::span<const Completion> completions,
@@ -30,6 +35,7 @@ class RewardRole final : public Rewards {
                                                             const Scoring& scoring);
 
   const RewardActors actors_;
+  const int prompts_per_step_;
   Dataset& data_;
   StepState& step_;
   int64_t budgets_ = 0;

@@ -119,10 +119,6 @@ fs::path CopyOf(const std::string& path, const fs::path& scratch) {
 
 }  // namespace
 
-std::string RewardFile(const v1::JobSpec::Reward& term) {
-  return term.python().substr(0, term.python().rfind(':'));
-}
-
 absl::StatusOr<std::vector<std::string>> PackFiles(
     wire::RunRequest& run, const std::map<std::string, std::string>& secrets) {
   const v1::JobSpec& job = run.job();
@@ -143,8 +139,9 @@ absl::StatusOr<std::vector<std::string>> PackFiles(
           absl::StrCat(path, " is not sent along, so the nodes must see it: ", status.message()));
   };
   for (const v1::JobSpec::Reward& term : job.reward()) {
-    if (term.has_python()) pack(RewardFile(term), /*is_code=*/true);
+    if (const auto file = RewardFile(term)) pack(*file, /*is_code=*/true);
   }
+  if (const auto file = TemplateFile(job)) pack(*file, /*is_code=*/false);
   for (const std::string& path : DataFiles(job)) pack(path, /*is_code=*/false);
   return notices;
 }
@@ -180,8 +177,10 @@ absl::StatusOr<v1::JobSpec> UnpackFiles(const wire::RunRequest& run, const fs::p
   ReplaceDataFiles(job, [&](const std::string& path) -> Paths {
     return {data_differs && run.files().contains(path) ? CopyOf(path, scratch).string() : path};
   });
+  if (const auto file = TemplateFile(job); file && run.files().contains(*file))
+    job.mutable_data()->set_chat_template(CopyOf(*file, scratch).string());
   for (v1::JobSpec::Reward& term : *job.mutable_reward()) {
-    const std::string file = RewardFile(term);
+    const std::string file = RewardFile(term).value_or("");
     if (!code_differs || !run.files().contains(file)) continue;
     term.set_python(CopyOf(file, scratch).string() + term.python().substr(file.size()));
     // It may open neighbours that were not sent, which this node has.

@@ -15,10 +15,10 @@ namespace rankherd {
 inline constexpr int64_t kMaxShippedBytes = 16 << 20;
 inline constexpr int kMaxShippedFiles = 2000;
 
-// Adds to `run` its job's `files`, its rewards' files with the neighbours that they import, and its
-// data, as far as they are here and fit. Returns a notice for each that does not fit; for one of
-// `files`, that is an error. What is sent is stored, so the same goes for a file that holds one of
-// `secrets`.
+// Adds to `run` its job's `files`, its rewards' files with the neighbours that they import, its
+// chat template and its data, as far as they are here and fit. Returns a notice for each that does
+// not fit; for one of `files`, that is an error. What is sent is stored, so the same goes for a
+// file that holds one of `secrets`.
 absl::StatusOr<std::vector<std::string>> PackFiles(
     wire::RunRequest& run, const std::map<std::string, std::string>& secrets = {});
 
@@ -30,8 +30,5 @@ absl::StatusOr<v1::JobSpec> UnpackFiles(const wire::RunRequest& run,
 // After UnpackFiles(): where this machine reads a path that is written as in the job file.
 std::filesystem::path LocateFile(const wire::RunRequest& run, const std::filesystem::path& written,
                                  const std::filesystem::path& scratch);
-
-// FILE, of a reward's FILE:FUNCTION.
-std::string RewardFile(const v1::JobSpec::Reward& term);
 
 }  // namespace rankherd

@@ -35,8 +35,9 @@ absl::StatusOr<std::unique_ptr<Training>> Training::Start(Job& job) {
   // Once the job has trained, what it has saved itself comes first.
   const int resume_from = job.attempt().faulted_step == 0 ? received.request.resume_from() : 0;
   RH_ASSIGN(RewardActors reward, StartRewardActor(job, unpacked));
+  RH_ASSIGN(const wire::RewardNeeds needs, NeedsOf(reward));
   RH_ASSIGN(JobInputs inputs,
-            JobInputs::Load(unpacked, /*fetch_weights=*/true,
+            JobInputs::Load(unpacked, /*fetch_weights=*/true, needs,
                             [&job](const std::string& line) { job.ShowProgress(line); }));
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);
   RH_ASSIGN(const Identity identity, IdentityOf(unpacked, inputs));

@@ -39,7 +39,7 @@ TrainingLoop::TrainingLoop(Parts parts)
       policy_(models_, job_, spec(), step_, run().folder.gradients_folder(),
               state_.weight_version()),
       rollout_(models_, policy_, spec(), step_, data_.inputs().stop_tokens()),
-      rewards_(reward_, data_, step_),
+      rewards_(reward_, spec(), data_, step_),
       checkpointer_(job_, spec(), run().folder, data_.inputs().model().folder(), models_.policy,
                     parts.saved_step) {
   if (models_.reference) reference_.emplace(models_, *models_.reference, spec(), step_);

@@ -2,6 +2,7 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "plan/free_form.h"
 #include "rankherd/progress.h"
 
 namespace rankherd {
@@ -12,8 +13,18 @@ constexpr absl::Duration kTimeToConnect = absl::Minutes(2);
 // Logging only fills a queue.
 constexpr absl::Duration kTimeToLog = absl::Seconds(20);
 
-nlohmann::json AsJson(const google::protobuf::Message& message) {
-  return nlohmann::json::parse(ToJson(message));
+nlohmann::json InitArguments(const v1::JobSpec& spec) {
+  return nlohmann::json::parse(FreeFormJson(spec.log(), "wandb"));
+}
+
+// The job's keys, without its environment and without the second copy of each free-form map.
+nlohmann::json ConfigOf(v1::JobSpec spec) {
+  spec.clear_env();
+  spec.clear_arguments_json();
+  spec.mutable_data()->clear_chat_template_kwargs_json();
+  spec.mutable_log()->clear_wandb_json();
+  for (v1::JobSpec::Reward& term : *spec.mutable_reward()) term.clear_kwargs_json();
+  return nlohmann::json::parse(ToJson(spec));
 }
 
 }  // namespace
@@ -21,7 +32,7 @@ nlohmann::json AsJson(const google::protobuf::Message& message) {
 absl::StatusOr<WandbRun> WandbRun::Prepare(const v1::JobSpec& spec) {
   RH_ASSIGN(PythonProcess host, PythonProcess::StartHost("wandb_host.py", spec.interpreter()));
   WandbRun run(std::move(host));
-  RH_TRY(run.Ask("check", {{"settings", AsJson(spec.log().wandb())}}, kTimeToConnect));
+  RH_TRY(run.Ask("check", {{"settings", InitArguments(spec)}}, kTimeToConnect));
   return run;
 }
 
@@ -29,12 +40,11 @@ absl::Status WandbRun::Start(const v1::JobSpec& spec, const RunFolder& folder) {
   nlohmann::json defaults = {{"project", "rankherd"},
                              {"name", spec.name()},
                              {"dir", folder.path().string()},
-                             {"config", AsJson(spec)}};
-  defaults["config"].erase("env");
+                             {"config", ConfigOf(spec)}};
   if (const auto id = ReadFile(folder.wandb_id_file(), 4096); id.ok()) defaults["id"] = *id;
-  RH_ASSIGN(const nlohmann::json id,
-            Ask("start", {{"settings", AsJson(spec.log().wandb())}, {"defaults", defaults}},
-                kTimeToConnect));
+  RH_ASSIGN(
+      const nlohmann::json id,
+      Ask("start", {{"settings", InitArguments(spec)}, {"defaults", defaults}}, kTimeToConnect));
   return ReplaceFile(folder.wandb_id_file(), id.get<std::string>());
 }
 

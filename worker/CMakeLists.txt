@@ -6,7 +6,7 @@ rankherd_library(
 rankherd_library(
   reward
   SOURCES reward/builtin_rewards.cc reward/python_reward.cc reward/reward_actor.cc
-  USES rankherd_common re2::re2)
+  USES rankherd_job_plan re2::re2)
 rankherd_program(rankherd-reward SOURCES reward/main.cc USES rankherd_reward rankherd_worker_runtime)
 
 # The same source for each instruction set. ops/dispatch.cc chooses among them at run time.

@@ -20,6 +20,9 @@ void RefuseSlidingWindow(ConfigReader& reader, int64_t layers) {
 ModelConfig ReadQwen2Decoder(ConfigReader& reader, const DecoderDefaults& defaults) {
   ModelConfig config = ReadDecoder(reader, defaults);
   config.qkv_bias = true;
+  // Some configs restate what every Qwen2 has. transformers reads neither key.
+  reader.Raw("attention_bias");
+  reader.Raw("qkv_bias");
   RefuseSlidingWindow(reader, config.layers);
   return config;
 }
@@ -28,6 +31,8 @@ ModelConfig ReadQwen3Decoder(ConfigReader& reader, const DecoderDefaults& defaul
   ModelConfig config = ReadDecoder(reader, defaults);
   config.qkv_bias = config.attention_output_bias = reader.Flag("attention_bias");
   config.qk_norm = true;
+  // Some configs restate what every Qwen3 has. transformers does not read this key.
+  reader.Raw("use_qk_norm");
   RefuseSlidingWindow(reader, config.layers);
   return config;
 }

@@ -47,15 +47,6 @@ def describe(error: BaseException) -> dict[str, Any]:
     }
 
 
-def with_integers(value: Any) -> Any:
-    """Protobuf carries every number of a job's mappings as a float, so that 2 arrives as 2.0."""
-    if isinstance(value, dict):
-        return {key: with_integers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_integers(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
 def _outlast_requests_to_save() -> None:
     """A scheduler sends these to every process of a job. Our own children still end by them."""
 

@@ -25,6 +25,8 @@ _USUAL_IMAGES = "images"
 _TRL_IMAGE = "image"
 _VERL_VIDEOS = "videos"
 _VERL_ANSWER = "reward_model.ground_truth"
+_VERL_ONE_TURN = "single_turn_agent"
+_VERL_TURN_KEYS = ("tools_kwargs", "interaction_kwargs")
 # What verl adds to `extra_info` for a response of one turn.
 _VERL_EXTRAS: dict[str, Any] = {"num_turns": None, "rollout_reward_scores": {}}
 
@@ -95,6 +97,11 @@ def _is_filled(cell: Any) -> bool:
     return bool(cell) and not isinstance(cell, float) and cell != "[]"
 
 
+def _has_value(cell: Any) -> bool:
+    """Parquet gives each row the keys of all rows, with None where the row has no value."""
+    return any(map(_has_value, cell.values())) if isinstance(cell, dict) else _is_filled(cell)
+
+
 def _unpacked(cell: Any) -> Any:
     """A CSV file has a list or a mapping as text."""
     return nested(cell) if isinstance(cell, str) and cell.startswith(("[", "{")) else cell
@@ -125,6 +132,29 @@ def _without_pixels(value: Any) -> Any:
         isinstance(value, str) and value.startswith("data:image/")
     )
     return None if is_data else value
+
+
+def _further_turns(fields: dict[str, Any]) -> str | None:
+    """Names the field with which verl would call tools or take further turns, if there is one."""
+    agent = fields.get("agent_name")
+    if agent == _VERL_ONE_TURN:
+        return None
+    # In other data than verl's, `agent_name` may well be the name of a person.
+    if _is_filled(agent) and ("reward_model" in fields or agent == "tool_agent"):
+        return f"agent_name {agent!r:.60}"
+    for holder in (fields, fields.get("extra_info")):
+        for key in _VERL_TURN_KEYS:
+            if isinstance(holder, dict) and key in holder and _has_value(holder[key]):
+                return key
+    return None
+
+
+def check_single_turn(row: Row) -> None:
+    if found := _further_turns(row.fields):
+        raise InputError(
+            f"{row.place}: the row has verl's {found}, and rankherd has neither tools nor further "
+            f"turns; set its agent_name to {_VERL_ONE_TURN} to train on it as one turn"
+        )
 
 
 class Columns:
@@ -207,13 +237,22 @@ class Columns:
             "have a 'role' and text as their 'content'"
         )
 
-    def answer(self, row: Row) -> Any:
+    def _find_answer(self, row: Row) -> tuple[str, Any]:
+        """Returns the key that holds the row's answer, and its value."""
         key = self._answer_key
         # verl's data often keeps the worked solution under `answer`.
         if key == _USUAL_ANSWER and (answer := _lookup(row.fields, _VERL_ANSWER)) is not None:
-            key = _VERL_ANSWER
-        else:
-            answer = _lookup(row.fields, key)
+            return _VERL_ANSWER, answer
+        return key, _lookup(row.fields, key)
+
+    def _answer_as_written(self, row: Row) -> str | None:
+        """Returns the answer as text, if it is a CSV cell that was read as a number."""
+        key, answer = self._find_answer(row)
+        is_cell = not row.typed and _spelling_in(row.fields, key) in row.fields
+        return f"{Decimal(str(answer)):f}" if is_cell and isinstance(answer, int | float) else None
+
+    def answer(self, row: Row) -> Any:
+        key, answer = self._find_answer(row)
         # pandas writes NaN for an empty cell.
         empty = answer in (None, "") or (isinstance(answer, float) and math.isnan(answer))
         if empty and self._answer_needed != "none":
@@ -231,6 +270,18 @@ class Columns:
         """For a row of data in which none has an answer: a key that the user set is misspelt."""
         if self._answer_key != _USUAL_ANSWER:
             raise _missing(row, self._answer_key, "answer_key")
+
+    def check_reward_columns(
+        self, names: Iterable[str], needed: dict[str, str], split: str
+    ) -> None:
+        """`names` are the data's columns. `needed` maps a column to a reward that declares it."""
+        offered = [name for name in names if name.strip().lower() != self._prompt_key.lower()]
+        for column, reward in needed.items():
+            if column.lower() not in (name.strip().lower() for name in offered):
+                raise InputError(
+                    f"{reward} wants a column '{column}', and {split} has "
+                    + (", ".join(offered[:20]) or "only prompts")
+                )
 
     def source(self, row: Row) -> Any:
         source = _lookup(row.fields, "data_source")
@@ -251,6 +302,7 @@ class Columns:
         context = {
             "data_source": self.source(row),
             "ground_truth": self.answer(row),
+            "answer_as_written": self._answer_as_written(row),
             "extra_info": extra_info,
             "prompt": self.prompt(row),
             "columns": columns,

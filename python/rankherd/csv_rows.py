@@ -132,4 +132,5 @@ def read_csv(path: Path, prompt_key: str, usual_delimiter: str) -> Iterator[Row]
     file = str(path)
     for line, cells in _records(path, header):
         cells += [""] * (len(header.names) - len(cells))
-        yield Row({name: _value_of(cells[i], name, i in numeric) for i, name in named}, file, line)
+        fields = {name: _value_of(cells[i], name, i in numeric) for i, name in named}
+        yield Row(fields, file, line, typed=False)

@@ -24,6 +24,7 @@ _DESCRIPTIONS = [
     "vocab.json",
     "merges.txt",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
     "*processor_config.json",
     _INDEX,
 ]

@@ -26,6 +26,8 @@ class ImagePrompts:
         self._token = tokenizer.text_of(vision.image_token)
         self._frame = tokenizer.text_of(vision.start_token), tokenizer.text_of(vision.end_token)
         self._checked = 0
+        self.marks = (IMAGE_MARK, self._frame[0], self._token)
+        """The texts with which an image's place in a prompt may begin."""
 
     def in_text(self, text: str, count: int) -> str:
         """For a prompt that no template is applied to."""

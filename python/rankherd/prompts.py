@@ -4,21 +4,25 @@ Tokenizing is most of the cost of reading, so it waits until a prompt is drawn, 
 could turn out too long or be refused by the chat template.
 """
 
+import json
 import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rankherd.channel import InputError, with_integers
-from rankherd.columns import IMAGE_MARK, Columns, Messages, as_text
+from rankherd.channel import InputError
+from rankherd.chat_template import ChatTemplate
+from rankherd.columns import IMAGE_MARK, Columns, Messages, as_text, check_single_turn
 from rankherd.rows import read_rows
 from rankherd.spool import Spool
 from rankherd.text_files import Row
 from rankherd.tokenizer import Tokenizer
+from rankherd.truncation import Truncation
 
 if TYPE_CHECKING:
     from rankherd.image_prompts import ImagePrompts
+    from rankherd.images import Grid
 
 _ALWAYS_TOKENIZED_ROWS = 1024
 _MAX_COLUMNS = 1024
@@ -32,6 +36,13 @@ class Limits(NamedTuple):
     vocab_size: int
     prompt_positions: int
     """What a response of full length leaves of the positions that the model was made for."""
+    single_turn: bool = True
+    """False if the job has a driver of its own, which may take further turns."""
+
+
+class _Encoded(NamedTuple):
+    tokens: list[int]
+    image_starts: list[int]
 
 
 class PromptSet:
@@ -51,10 +62,11 @@ class PromptSet:
         self._limits = limits
         self._images = images
         self._limit: int = data["max_prompt_tokens"]
-        self._variables = with_integers(data["chat_template_kwargs"])
+        file = None if data["chat_template"] in ("auto", "none") else Path(data["chat_template"])
+        self._template = ChatTemplate(tokenizer, file, json.loads(data["chat_template_kwargs"]))
         self._all_tokens_fit = tokenizer.size() <= limits.vocab_size
         self._overhead_by_roles: dict[tuple[str, ...], int] = {}
-        self._names: dict[str, Any] = {}
+        self.column_names: dict[str, Any] = {}
         self._rows = Spool(block=1 if images else 64)
         self._rows_read = 0
         self.notices: list[str] = []
@@ -72,6 +84,8 @@ class PromptSet:
         reported = time.monotonic()
         for row in (row for path in paths for row in read_rows(path, self._data["prompt_key"])):
             prompt = self._columns.prompt(row)
+            if self._limits.single_turn:
+                check_single_turn(row)
             has_answers |= self._columns.answer(row) is not None
             if self._images:
                 text = self._columns.all_but_pixels(row)
@@ -84,8 +98,8 @@ class PromptSet:
                 self.notices += filter(None, [self._columns.explain_unread_image(row)])
             if self._surely_fits(row, prompt) or self._admits(row, prompt):
                 self._rows.append((self._rows_read, *row))
-            if len(self._names) < _MAX_COLUMNS:
-                self._names.update(row.fields)
+            if len(self.column_names) < _MAX_COLUMNS:
+                self.column_names.update(row.fields)
             self._rows_read += 1
             if time.monotonic() - reported >= _REPORT_SECONDS:
                 reported = time.monotonic()
@@ -100,24 +114,31 @@ class PromptSet:
     def get(self, index: int) -> dict[str, Any]:
         number, *stored = self._rows[index]
         row = Row(*stored)
-        tokens = self._tokenize(row, self._columns.prompt(row))
-        images = []
+        prompt = self._columns.prompt(row)
+        grids: list[Grid] = []
+        pixels: list[str] = []
         if self._images:
             grids, pixels = self._images.decode(row, self._columns.images(row))
-            tokens, starts = self._images.expand(row, tokens, grids)
-            cut = max(0, len(tokens) - self._limit)
-            images = [
-                {"start": start - cut, **grid._asdict(), "pixels": own}
-                for start, grid, own in zip(starts, grids, pixels, strict=True)
-            ]
+
+        def fits(shorter: str | Messages) -> bool:
+            return self._fits(self._encode(row, shorter, grids))
+
+        encoded = self._encode(row, prompt, grids)
+        if not self._fits(encoded):
+            encoded = self._encode(row, self._truncation(prompt).longest_that(fits), grids)
+        if encoded is None or not self._fits(encoded):
+            raise self._too_long(row, "the prompt has", encoded, "raise it")
+        images = [
+            {"start": start, **grid._asdict(), "pixels": own}
+            for start, grid, own in zip(encoded.image_starts, grids, pixels, strict=True)
+        ]
         return {
             "row": number,
-            # The end holds the question and the assistant's cue.
-            "tokens": tokens[-self._limit :],
+            "tokens": encoded.tokens,
             "images": images,
             "answer": as_text(self._columns.answer(row)),
             "source": as_text(self._columns.source(row)),
-            "context": self._columns.context(row, self._names | row.fields),
+            "context": self._columns.context(row, self.column_names | row.fields),
         }
 
     def _surely_fits(self, row: Row, prompt: str | Messages) -> bool:
@@ -135,43 +156,51 @@ class PromptSet:
         if roles not in self._overhead_by_roles:
             frame = [{"role": role, "content": "."} for role in roles] or "."
             seams = _TOKENS_AT_SEAMS * max(1, len(roles))
-            self._overhead_by_roles[roles] = len(self._tokenize(row, frame)) + seams
+            tokens = self._tokenizer.encode(*self._text_of(row, frame))
+            self._overhead_by_roles[roles] = len(tokens) + seams
         most = size + self._overhead_by_roles[roles]
         positions = self._limits.prompt_positions
         return most <= self._limit and (most <= positions or self.longest > positions)
 
     def _admits(self, row: Row, prompt: str | Messages) -> bool:
-        tokens = self._tokenize(row, prompt)
-        starts: list[int] = []
-        if self._images:
-            grids = self._images.check(row, self._columns.images(row))
-            tokens, starts = self._images.expand(row, tokens, grids)
-        length = len(tokens)
-        if length > self._limit:
-            policy = self._data["overlong"]
-            cuts_an_image = bool(starts) and starts[0] < length - self._limit
-            if policy == "error" or (policy == "truncate" and cuts_an_image):
-                advice = "or set data.overlong to drop or truncate"
-                if cuts_an_image:
-                    advice = "lower data.max_pixels, or set data.overlong to drop: no image is cut"
-                raise InputError(
-                    f"{row.place}: the prompt has {length} tokens, and data.max_prompt_tokens is "
-                    f"{self._limit}; raise it, {advice}"
-                )
-            self.overlong += 1
-            if policy == "drop":
-                return False
-        self.longest = max(self.longest, min(length, self._limit))
+        grids = self._images.check(row, self._columns.images(row)) if self._images else []
+        encoded = self._encode(row, prompt, grids)
+        if encoded is not None and self._fits(encoded):
+            self.longest = max(self.longest, len(encoded.tokens))
+            return True
+        self.overlong += 1
+        if self._data["overlong"] == "drop":
+            return False
+        if self._data["overlong"] == "error":
+            advice = "raise it, or set data.overlong to drop or truncate"
+            raise self._too_long(row, "the prompt has", encoded, advice)
+        shortest = self._encode(row, self._truncation(prompt).shortest(), grids)
+        if not self._fits(shortest):
+            advice = "raise it, or set data.overlong to drop: the system message is not cut"
+            if grids:
+                advice = "raise it, lower data.max_pixels, or drop the row: no image is cut"
+            raise self._too_long(row, "even when truncated, the prompt has", shortest, advice)
+        self.longest = self._limit
         return True
 
-    def _tokenize(self, row: Row, prompt: str | Messages) -> list[int]:
-        """Each image has one token."""
-        if isinstance(prompt, str) and self._data["chat_template"] == "none":
-            if self._images and (sources := self._columns.images(row)):
-                prompt = self._images.in_text(prompt, len(sources))
-            tokens = self._tokenizer.encode(prompt, templated=False)
-        else:
-            tokens = self._tokenizer.encode(self._render(row, prompt), templated=True)
+    def _fits(self, encoded: _Encoded | None) -> bool:
+        return encoded is not None and len(encoded.tokens) <= self._limit
+
+    def _truncation(self, prompt: str | Messages) -> Truncation:
+        return Truncation(prompt, self._images.marks if self._images else ())
+
+    def _too_long(self, row: Row, what: str, encoded: _Encoded | None, advice: str) -> InputError:
+        length = len(encoded.tokens) if encoded else f"over {2 * self._limit}"
+        return InputError(
+            f"{row.place}: {what} {length} tokens, and data.max_prompt_tokens is {self._limit}; "
+            + advice
+        )
+
+    def _encode(self, row: Row, prompt: str | Messages, grids: "list[Grid]") -> _Encoded | None:
+        """Returns None for a prompt that has far too many tokens to count them."""
+        tokens = self._tokenizer.encode_unless_huge(*self._text_of(row, prompt), self._limit)
+        if tokens is None:
+            return None
         if not tokens:
             raise InputError(f"{row.place}: the prompt has no tokens")
         if max(tokens) >= self._limits.vocab_size:
@@ -179,14 +208,19 @@ class PromptSet:
                 f"{row.place}: the tokenizer gives token {max(tokens)}, "
                 f"and the model has only {self._limits.vocab_size}"
             )
-        return tokens
+        if self._images:
+            return _Encoded(*self._images.expand(row, tokens, grids))
+        return _Encoded(tokens, [])
+
+    def _text_of(self, row: Row, prompt: str | Messages) -> tuple[str, bool]:
+        """Returns the text, with one token for each image, and whether a template wrote it."""
+        if not isinstance(prompt, str) or self._data["chat_template"] != "none":
+            return self._render(row, prompt), True
+        if self._images and (sources := self._columns.images(row)):
+            return self._images.in_text(prompt, len(sources)), False
+        return prompt, False
 
     def _render(self, row: Row, prompt: str | Messages) -> str:
-        if self._tokenizer.template is None:
-            raise InputError(
-                f"{row.place}: the model has no chat template; give prompts as text, "
-                "and set data.chat_template=none"
-            )
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         # Parquet gives every message the fields of all, and templates ask which are there.
         messages = [{k: v for k, v in m.items() if v is not None or k == "content"} for m in given]
@@ -195,6 +229,8 @@ class PromptSet:
         if self._data.get("system_prompt") and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._data["system_prompt"]})
         try:
-            return self._tokenizer.render(messages, self._variables)
+            return self._template.render(messages)
+        except InputError as error:
+            raise InputError(f"{row.place}: {error}") from error
         except Exception as error:
             raise InputError(f"{row.place}: the chat template refuses this row: {error}") from error

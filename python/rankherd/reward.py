@@ -1,42 +1,21 @@
-"""Imports and calls a user's reward function. Needs only the standard library."""
+"""Calls a user's reward function. Needs only the standard library."""
 
 import asyncio
 import functools
-import importlib.util
 import inspect
 import itertools
-import json
 import math
-import sys
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from rankherd.channel import InputError, describe
-from rankherd.reward_forms import Group, form_of
+from rankherd.reward_arguments import Group, Progress
+from rankherd.reward_forms import form_of
+from rankherd.reward_import import import_function
 
 Grade = dict[str, Any]
 """As worker/reward/python_reward.cc reads it."""
 
 _MAX_EXTRAS = 64
-
-
-def _import_function(target: str) -> Callable[..., Any]:
-    file, _, name = target.rpartition(":")
-    path = Path(file)
-    # Under its own name the module can be pickled, unless that would hide another module.
-    module_name = path.stem if path.stem not in sys.modules else f"{path.stem}_reward"
-    spec = importlib.util.spec_from_file_location(module_name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"reward: there is no Python file {path}")
-    sys.path.insert(0, str(path.parent))
-    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise InputError(f"{path} has no function '{name}'; it has {', '.join(defined) or 'none'}")
-    return function
 
 
 def _to_score(result: Any) -> float | None:
@@ -62,11 +41,17 @@ def _numbers_among(extras: dict[Any, Any]) -> dict[str, float]:
     return dict(itertools.islice(numbers.items(), _MAX_EXTRAS))
 
 
+def _mean(values: list[Any]) -> float | None:
+    """TRL reports the mean of what a reward has passed to log_metric under one name."""
+    numbers = [n for value in values for n in _numbers_among({"": value}).values()]
+    return sum(numbers) / len(numbers) if numbers else None
+
+
 class RewardFunction:
-    """`target` is FILE.py:FUNCTION. It is also given `kwargs`, by name."""
+    """The function that `target` names. It is also given `kwargs`, by name."""
 
     def __init__(self, target: str, kwargs: dict[str, Any]) -> None:
-        function = _import_function(target)
+        function = import_function(target)
         try:
             inspect.signature(function).bind_partial(**kwargs)
         except TypeError as error:
@@ -74,7 +59,8 @@ class RewardFunction:
         self._function = functools.partial(function, **kwargs)
         self._form = form_of(self._function, target)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self.takes_groups = self.is_async or self._form.returns_list
+        self.takes_groups = self._form.returns_list
+        self.columns_needed = self._form.columns_needed
 
     @functools.cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -84,19 +70,10 @@ class RewardFunction:
         return loop
 
     def score(
-        self,
-        context: str,
-        texts: list[str],
-        tokens: list[list[int]],
-        timeout: float,
-        step: int,
-        total_steps: int,
+        self, calls: list[dict[str, Any]], timeout: float, progress: dict[str, Any]
     ) -> list[Grade]:
-        size = len(texts) if self._form.returns_list else 1
-        groups = [
-            Group(json.loads(context), texts[i : i + size], tokens[i : i + size], step, total_steps)
-            for i in range(0, len(texts), size)
-        ]
+        """Returns the grades of all calls in one list. Only an async function gets several."""
+        groups = [Group(**call, progress=Progress(**progress)) for call in calls]
         if self.is_async:
             tasks = [self._loop.create_task(self._await(group, timeout)) for group in groups]
             return [grade for task in tasks for grade in self._loop.run_until_complete(task)]
@@ -130,7 +107,7 @@ class RewardFunction:
         return [self._grade(result, group) for result in returned]
 
     def _grade(self, result: Any, group: Group) -> Grade:
-        extras = dict(group.logged)
+        extras: dict[Any, Any] = {name: _mean(values) for name, values in group.logged.items()}
         if isinstance(result, dict):
             if "score" not in result:
                 raise TypeError(f"the reward returned a dict without 'score': {list(result)}")

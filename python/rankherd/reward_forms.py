@@ -2,67 +2,87 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rankherd.channel import InputError
+from rankherd.reward_arguments import (
+    VERL_NAMES,
+    Group,
+    Progress,
+    trl_arguments,
+    verl_arguments,
+    verl_batch_arguments,
+)
 
-_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-_TRL = ("prompts", "completions", "completion_ids")
-
-
-@dataclass
-class Group:
-    """Responses to one prompt. `context` is from columns.py."""
-
-    context: dict[str, Any]
-    texts: list[str]
-    tokens: list[list[int]]
-    step: int
-    total_steps: int
-    logged: dict[str, Any] = field(default_factory=dict)
-    """What the reward has passed to log_metric."""
+_TRL_NAMES = ("prompts", "completions", "completion_ids")
+_ANSWER_NAMES = ("ground_truth", "gt", "gold", "label", "target", "reference", "expected")
+_RESPONSE_WORDS = ("response", "completion", "output", "pred", "text", "solution_str")
+_OTHER_WORDS = ("prompt", "question", "query", "problem", "context", "source", "info")
+# A reward is not called with it. It shows which arguments a form gives without any column.
+_BARE_GROUP = Group('{"prompt": "", "columns": {}}', [""], [[]], Progress())
 
 
 class Form(Protocol):
     returns_list: bool
+    columns_needed: Sequence[str]
 
     def call(self, function: Callable[..., Any], group: Group) -> Any:
         """Unless the form returns a list, the group has one response."""
 
 
-def _ways_to_call(signature: inspect.Signature) -> Iterator[tuple[Sequence[str], bool]]:
-    """Which arguments to pass, and whether by name. No way gives one the meaning of another."""
+def _is_response_and_answer(response: str, answer: str) -> bool:
+    """Whether two parameters' names leave no doubt about which is which."""
+    if response in _ANSWER_NAMES or any(word in response for word in _OTHER_WORDS):
+        return False
+    if answer in _ANSWER_NAMES:
+        return True
+    return answer == "answer" and any(word in response for word in _RESPONSE_WORDS)
+
+
+def _ways_to_call(signature: inspect.Signature) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
+    """Yields the arguments to pass by position, and those to pass by name.
+
+    No way gives a parameter the meaning of another.
+    """
+    parameters = signature.parameters.values()
     declared = list(signature.parameters)
-    yield _VERL, True
+    required = [p.name for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
+    if len(required) == 2 and not set(required) <= set(VERL_NAMES):
+        optional = [name for name in ("data_source", "extra_info") if name in declared]
+        if _is_response_and_answer(*required):
+            yield ("solution_str", "ground_truth"), optional
+        if _is_response_and_answer(*reversed(required)):
+            yield ("ground_truth", "solution_str"), optional
+    yield (), VERL_NAMES
     if "solution_str" in declared:
-        yield [name for name in _VERL if name in declared], True
-    if any(_VERL.index(name) != i for i, name in enumerate(declared) if name in _VERL):
+        yield (), [name for name in VERL_NAMES if name in declared]
+    if any(VERL_NAMES.index(name) != i for i, name in enumerate(declared) if name in VERL_NAMES):
         return
     # An option of the function's own, such as a tolerance, keeps its default.
     options = [
         i
-        for i, p in enumerate(signature.parameters.values())
+        for i, p in enumerate(parameters)
         if isinstance(p.default, int | float | str)
         and p.kind != p.KEYWORD_ONLY
-        and p.name not in _VERL
+        and p.name not in VERL_NAMES
     ]
     for count in (4, 3):
         if count <= min(options, default=count):
-            yield _VERL[:count], False
+            yield VERL_NAMES[:count], ()
 
 
 @dataclass
 class _VerlForm:
-    names: Sequence[str]
-    by_name: bool
+    by_position: Sequence[str]
+    by_name: Sequence[str]
     returns_list: bool = False
+    columns_needed: Sequence[str] = ()
 
     def call(self, function: Callable[..., Any], group: Group) -> Any:
-        values = {**group.context, "solution_str": group.texts[0]}
-        arguments = {name: values[name] for name in self.names}
-        return function(**arguments) if self.by_name else function(*arguments.values())
+        values = verl_arguments(group.rows()[0], group.texts[0])
+        named = {name: values[name] for name in self.by_name}
+        return function(*(values[name] for name in self.by_position), **named)
 
 
 class _ListForm:
@@ -75,55 +95,39 @@ class _ListForm:
         self._offer = offer
         self._takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        always = offer(_BARE_GROUP)
+        self.columns_needed: Sequence[str] = [
+            p.name for p in self._named if p.default is p.empty and p.name.lower() not in always
+        ]
 
     def call(self, function: Callable[..., Any], group: Group) -> Any:
         offered = self._offer(group)
         any_case = {name.strip().lower(): value for name, value in offered.items()}
         arguments = dict(offered) if self._takes_all else {}
-        for parameter in self._named:
-            name = parameter.name
+        for name in (parameter.name for parameter in self._named):
             if name in offered or name.lower() in any_case:
                 arguments[name] = offered.get(name, any_case.get(name.lower()))
-            elif parameter.default is parameter.empty:
-                columns = ", ".join(group.context["columns"]) or "no other"
-                raise TypeError(f"the reward wants a column '{name}', and the data has {columns}")
         return function(**arguments)
-
-
-def _trl_arguments(group: Group) -> dict[str, Any]:
-    prompt, count = group.context["prompt"], len(group.texts)
-    conversations = [[{"role": "assistant", "content": text}] for text in group.texts]
-    return {
-        **{name: [value] * count for name, value in group.context["columns"].items()},
-        "prompts": [prompt] * count,
-        "completions": group.texts if isinstance(prompt, str) else conversations,
-        "completion_ids": group.tokens,
-        "trainer_state": SimpleNamespace(global_step=group.step - 1, max_steps=group.total_steps),
-        "log_metric": group.logged.__setitem__,
-        "log_extra": lambda column, values: None,
-    }
-
-
-def _verl_batch_arguments(group: Group) -> dict[str, Any]:
-    repeated = {f"{n}s": [group.context[n]] * len(group.texts) for n in _VERL if n in group.context}
-    return {**repeated, "solution_strs": group.texts}
 
 
 def form_of(function: Callable[..., Any], target: str) -> Form:
     signature = inspect.signature(function)
     declared = list(signature.parameters)
-    if set(_TRL).intersection(declared) and "solution_str" not in declared:
-        return _ListForm(signature, _trl_arguments)
+    if set(_TRL_NAMES).intersection(declared) and "solution_str" not in declared:
+        return _ListForm(signature, trl_arguments)
     if "solution_strs" in declared:
-        return _ListForm(signature, _verl_batch_arguments)
-    for names, by_name in _ways_to_call(signature):
-        form = _VerlForm(names, by_name)
-        try:
-            form.call(signature.bind, Group(dict.fromkeys(_VERL), [""], [[]], 0, 0))
-        except TypeError:
-            continue
-        return form
+        batch_form = _ListForm(signature, verl_batch_arguments)
+        if not batch_form.columns_needed:
+            return batch_form
+    else:
+        for by_position, by_name in _ways_to_call(signature):
+            form = _VerlForm(by_position, by_name)
+            try:
+                form.call(signature.bind, _BARE_GROUP)
+            except TypeError:
+                continue
+            return form
     raise InputError(
         f"{target} takes {signature}; a reward takes (data_source, solution_str, ground_truth, "
-        "extra_info=None), or (prompts, completions, **columns)"
+        "extra_info=None), (response, ground_truth), or (prompts, completions, **columns)"
     )

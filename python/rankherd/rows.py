@@ -10,11 +10,11 @@ from rankherd.json_rows import read_json, read_jsonl
 from rankherd.text_files import Row, open_text
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+_ARROW_FILE = b"ARROW1\0\0"
+_ARROW_STREAM = b"\xff\xff\xff\xff"
 _NOT_READ = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "a workbook",
-    b"ARRO": "an Arrow file",
-    b"\xff\xff\xff\xff": "an Arrow file",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
 }
 
@@ -29,9 +29,13 @@ def _reader_of(path: Path, prompt_key: str) -> Iterator[Row]:
         raise InputError(f"{path} is {what}; save it as Parquet, JSONL, JSON, CSV or TSV")
     if start[:4] == b"PAR1" or suffix == ".parquet":
         # Slow to import, and the other formats do without it.
-        from rankherd.parquet_rows import read_parquet
+        from rankherd.arrow_rows import read_parquet
 
         return read_parquet(path)
+    if start.startswith((_ARROW_FILE, _ARROW_STREAM)):
+        from rankherd.arrow_rows import read_arrow
+
+        return read_arrow(path, is_stream=start.startswith(_ARROW_STREAM))
     if suffix in _DELIMITERS:
         return read_csv(path, prompt_key, _DELIMITERS[suffix])
     with open_text(path) as text:
@@ -43,8 +47,6 @@ def read_rows(path: Path, prompt_key: str) -> Iterator[Row]:
     """`prompt_key` helps to tell a table from what surrounds it."""
     try:
         yield from _reader_of(path, prompt_key)
-    except IsADirectoryError as error:
-        raise InputError(f"{path} is a folder; name its files, as in {path}/*.parquet") from error
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {path}: {cause}") from error

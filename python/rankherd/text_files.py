@@ -1,7 +1,7 @@
 """Opens a data file as text, and says where in it a row came from."""
 
-import codecs
 import gzip
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -17,6 +17,8 @@ class Row(NamedTuple):
     line: int = 0
     """From 1, or 0 in a format whose rows are not lines."""
     position: int = 0
+    typed: bool = True
+    """False in CSV, where a cell that was read as a number may have been meant as text."""
 
     @property
     def place(self) -> str:
@@ -30,12 +32,7 @@ def open_text(path: Path) -> IO[str]:
     with path.open("rb") as raw:
         opener: Any = gzip.open if raw.read(2) == b"\x1f\x8b" else open
     with opener(path, "rb") as raw:
-        start = raw.read(4)
-    encoding = "utf-8-sig"
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        encoding = "utf-32"
-    elif start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        encoding = "utf-16"
+        encoding = json.detect_encoding(raw.read(4))
     text: IO[str] = opener(path, "rt", encoding=encoding, errors="surrogateescape")
     return text
 

@@ -1,21 +1,20 @@
-"""A model's own tokenizer and chat template, with the results that transformers gives."""
+"""A model's own tokenizer, with the results that transformers gives."""
 
 import json
-from datetime import datetime
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
 import tokenizers
 
 from rankherd.channel import InputError
+from rankherd.text_files import read_lines
 
+_CHARACTERS_AT_FIRST = 1 << 16
+# A word that is cut in two may have more tokens than the whole word.
+_TOKENS_AT_A_CUT = 256
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# transformers adds those of them that the vocabulary lacks in this order.
+_USUAL_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -31,37 +30,14 @@ def _read_object(path: Path) -> dict[str, Any]:
     return value
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """Accepts {% generation %}, which marks the assistant's turns and adds no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+def _text_of(token: str | dict[str, Any]) -> str:
+    return str(token["content"] if isinstance(token, dict) else token)
 
 
-def _raise_from_template(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _compile_template(source: str) -> jinja2.Template:
-    # A template comes with a downloaded model, so it runs in the sandbox.
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json  # Jinja's own escapes HTML.
-    return environment.from_string(
-        source,
-        globals={
-            "raise_exception": _raise_from_template,
-            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-        },
-    )
+def _added_token(token: str | dict[str, Any], **defaults: bool) -> Any:
+    given = token if isinstance(token, dict) else {}
+    flags = {flag: given[flag] for flag in _TOKEN_FLAGS if flag in given}
+    return tokenizers.AddedToken(_text_of(token), **(defaults | flags))
 
 
 class Tokenizer:
@@ -81,8 +57,11 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
 
-        self._settings = _read_object(folder / "special_tokens_map.json")
-        self._settings.update(_read_object(folder / "tokenizer_config.json"))
+        self._settings = _read_object(folder / "tokenizer_config.json")
+        # As in transformers, the two older files count only where the config lists no tokens.
+        self._has_older_files = "added_tokens_decoder" not in self._settings
+        if self._has_older_files:
+            self._settings.update(_read_object(folder / "special_tokens_map.json"))
         try:
             self._apply_settings()
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -91,46 +70,49 @@ class Tokenizer:
             ) from error
 
     def _apply_settings(self) -> None:
-        self._backend.encode_special_tokens = bool(self._settings.get("split_special_tokens"))
-        added = self._settings.get("added_tokens_decoder", {})
-        for token in (added[number] for number in sorted(added, key=int)):
-            if self._backend.token_to_id(token["content"]) is None:
-                flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
-                self._backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-        self._special_tokens = {
-            key: token["content"] if isinstance(token, dict) else token
-            for key, token in self._settings.items()
-            if key.endswith("_token") and isinstance(token, str | dict)
-        }
+        settings = self._settings
+        self._backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+        extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
+        named = {
+            key: settings[key]
+            for key in (*_USUAL_TOKENS, *settings)
+            if key.endswith("_token") and isinstance(settings.get(key), str | dict)
+        } | (extra if isinstance(extra, dict) else {})
+        special = [*named.values(), *(extra if isinstance(extra, list) else [])]
+        self.special_tokens = {name: _text_of(token) for name, token in named.items()}
+        """The special tokens that have a name, such as `bos_token`."""
 
-    @cached_property
-    def template(self) -> jinja2.Template | None:
-        path = self._folder / "chat_template.jinja"
-        source: Any
-        if path.exists():
-            source = path.read_text(encoding="utf-8")
-        else:
-            of_processor = _read_object(self._folder / "chat_template.json").get("chat_template")
-            own = self._settings.get("chat_template")
-            # Beside a processor, the tokenizer's own may be one for text alone.
-            has_processor = (self._folder / "preprocessor_config.json").exists()
-            source = (of_processor or own) if has_processor else (own or of_processor)
+        listed = settings.get("added_tokens_decoder", {})
+        added = [_added_token(listed[number]) for number in sorted(listed, key=int)]
+        if self._has_older_files:
+            numbers = _read_object(self._folder / "added_tokens.json")
+            texts = set(map(_text_of, special))
+            added += [
+                _added_token(text, special=text in texts, normalized=text not in texts)
+                for text in sorted(numbers, key=numbers.__getitem__)
+            ]
+        added += [_added_token(token, special=True, normalized=False) for token in special]
+        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        for token in added:
+            if token.content not in known:
+                known.add(token.content)
+                self._backend.add_tokens([token])
+
+    def chat_templates(self) -> dict[str, str]:
+        """Returns the source of each of the model's templates. The usual one is named `default`."""
+        files = {p.stem: p for p in self._folder.glob("additional_chat_templates/*.jinja")}
+        if (usual := self._folder / "chat_template.jinja").exists():
+            files["default"] = usual
+        if files:
+            return {name: "".join(read_lines(path)) for name, path in files.items()}
+        of_processor = _read_object(self._folder / "chat_template.json").get("chat_template")
+        own = self._settings.get("chat_template")
+        # Beside a processor, the tokenizer's own may be one for text alone.
+        has_processor = (self._folder / "preprocessor_config.json").exists()
+        source = (of_processor or own) if has_processor else (own or of_processor)
         if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        try:
-            return _compile_template(source) if source else None
-        except jinja2.TemplateSyntaxError as error:
-            raise InputError(
-                f"{self._folder}: line {error.lineno} of the chat template: {error.message}"
-            ) from error
-
-    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        """The conversation, up to where the assistant's answer begins."""
-        assert self.template is not None
-        defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
-        return self.template.render(
-            {**self._special_tokens, **defaults, **variables, "messages": messages}
-        )
+            return {entry["name"]: entry["template"] for entry in source}
+        return source if isinstance(source, dict) else {"default": source} if source else {}
 
     def size(self) -> int:
         return int(self._backend.get_vocab_size())
@@ -148,12 +130,25 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=not templated)
         return list(encoding.ids)
 
+    def encode_unless_huge(self, text: str, templated: bool, limit: int) -> list[int] | None:
+        """Returns None once the text's start has far more than `limit` tokens.
+
+        Tokenizing takes over a hundred bytes of memory for each character, so that a text of some
+        megabytes must not be tokenized whole.
+        """
+        size = _CHARACTERS_AT_FIRST + 8 * limit
+        while size < len(text):
+            if len(self.encode(text[:size], templated)) > 2 * limit + _TOKENS_AT_A_CUT:
+                return None
+            size *= 2
+        return self.encode(text, templated)
+
     def decode(self, sequences: list[list[int]]) -> list[str]:
         return list(self._backend.decode_batch(sequences, skip_special_tokens=True))
 
     def stop_tokens(self) -> list[int]:
         """Every token that the tokenizer or either config calls the end of a sequence."""
-        found = [self._backend.token_to_id(self._special_tokens.get("eos_token", ""))]
+        found = [self._backend.token_to_id(self.special_tokens.get("eos_token", ""))]
         for name in ("generation_config.json", "config.json"):
             config = _read_object(self._folder / name)
             for section in (config, config.get("text_config")):

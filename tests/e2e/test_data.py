@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import random
+import shutil
 
 import pytest
 from product import FIXTURES
@@ -51,6 +52,8 @@ FILES = {
     "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
     "indexed.csv": table([{"": 0, **row} for row in ROWS], ("", "prompt", "answer")),
     "tabs.tsv": table(delimiter="\t").encode("utf-16"),
+    "wide.csv": table().encode("utf-32"),
+    "big-endian.csv": ("\ufeff" + table()).encode("utf-16-be"),
     "packed.csv.gz": gzip.compress(table().encode(), mtime=0),
     "array.json": "\ufeff" + json.dumps(ROWS, indent=2),
     "array.jsonl": json.dumps(ROWS),
@@ -92,6 +95,7 @@ def test_a_file_as_people_save_it_gives_the_same_rows(product, name):
         ("a.json", '[{"prompt": "a", "answer": 1}, 5]', "a.json, row 1 (from 0): each row must be"),
         ("a.parquet", "version https://git-lfs.example/spec", "git lfs pull"),
         ("a.parquet", "PAR1 and no more", "a.parquet: not valid Parquet"),
+        ("a.feather", "ARROW1\0\0 and no more", "a.feather: not valid Arrow"),
     ],
 )
 def test_a_bad_file_is_named_with_its_row_and_cause(product, name, contents, message):
@@ -134,7 +138,7 @@ def test_a_row_is_not_taken_for_the_header(product, text, delimiter):
 
 def test_a_long_check_reports_how_far_it_is(product, monkeypatch):
     monkeypatch.setattr(prompts, "_REPORT_SECONDS", 0)
-    data = {**KEYS, "max_prompt_tokens": 99, "chat_template": "none", "chat_template_kwargs": {}}
+    data = {**KEYS, "max_prompt_tokens": 99, "chat_template": "none", "chat_template_kwargs": "{}"}
     columns = Columns(data, "any", reads_images=False)
     rows = prompts.PromptSet(
         Tokenizer(FIXTURES / "llama"), data, columns, prompts.Limits(999, 99), None
@@ -178,6 +182,54 @@ def test_nested_and_missing_values_in_parquet_are_as_they_were_written(product):
     ] * 700
     path = product.write("a.parquet", parquet(rows, row_group_size=1500))
     assert [row.fields for row in read_rows(path, "prompt")] == rows
+
+
+def test_a_feather_file_gives_its_rows(product):
+    arrow, feather = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.feather")
+    rows = [{"pair": [n, -n] if n % 3 else None, "list": [n] * (n % 4)} for n in range(2500)]
+    schema = arrow.schema(
+        {"pair": arrow.list_(arrow.int64(), 2), "list": arrow.list_(arrow.int64())}
+    )
+    feather.write_feather(arrow.Table.from_pylist(rows, schema), product.folder / "a.feather")
+    assert [row.fields for row in read_rows(product.folder / "a.feather", "prompt")] == rows
+
+
+@pytest.mark.parametrize("pattern", ["mixed.parquet", "saved/train/*.arrow"])
+def test_what_datasets_wrote_has_the_values_that_it_reads_back(pattern):
+    folder = FIXTURES / "datasets"
+    rows = [
+        row.fields for path in sorted(folder.glob(pattern)) for row in read_rows(path, "prompt")
+    ]
+    assert rows == json.loads((folder / "expected.json").read_text())
+
+
+def test_a_saved_data_set_gives_each_key_its_own_split(cluster, product):
+    saved = shutil.copytree(FIXTURES / "datasets/saved", product.folder / "saved")
+    shutil.copy(saved / "train/data-00000-of-00002.arrow", saved / "train/cache-0a1b.arrow")
+    reward = product.python_reward("def score(a, b, c): return ['green', 4, [2, 3]].index(c)")
+    job = cluster.submit("data.train=saved/", "data.validation=saved", reward, "steps=2")
+    assert cluster.await_end(job)["state"] == "SUCCEEDED"
+    assert {(s["row"], s["reward"]) for s in product.samples()} == {(0, 0), (1, 1), (2, 2)}
+    assert [v for name, v in product.metrics()[-1].items() if name.startswith("val-core")] == [1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"agent_name": "tool_agent"}, "agent_name 'tool_agent'"),
+        ({"extra_info": {"tools_kwargs": {"add": {"create_kwargs": {"n": 1}}}}}, "tools_kwargs"),
+        ({"extra_info": {"interaction_kwargs": {"name": "tutor"}}}, "interaction_kwargs"),
+    ],
+)
+def test_verls_rows_with_tools_are_refused_by_name(product, fields, name):
+    one_turn = [
+        {**verl_row(0), **fields, "agent_name": "single_turn_agent"},
+        {**verl_row(1), "extra_info": {"tools_kwargs": {"add": None}}},
+        {"prompt": "Who took the call?", "agent_name": "the night shift"},
+    ]
+    data = product.write_rows("rows.jsonl", [*one_turn, verl_row(2) | fields])
+    refused = product.run(f"data.train={data}", status=2)
+    assert f"rows.jsonl:4: the row has verl's {name}" in refused.stderr
 
 
 def verl_row(index):

@@ -73,10 +73,6 @@ def other(completions, answer, **_): return [5 if a < 2 else None for a in answe
     ("source", "message"),
     [
         ("def score(completions, **_): return [1]", "returned 1 scores for 5 responses"),
-        (
-            "def score(completions, solution): pass",
-            "wants a column 'solution', and the data has answer",
-        ),
         ("async def score(a, b, c): raise OSError('no judge')", "OSError: no judge"),
         (
             "import asyncio\nasync def score(a, b, c): await asyncio.sleep(99)",
@@ -130,11 +126,6 @@ def score(a, b, row):
 def test_a_function_gets_our_arguments_by_position_and_keeps_its_options(product, rows, source):
     product.run(*rows, product.python_reward(source), "steps=1")
     assert product.metrics()[0]["critic/rewards/mean"] == 3
-
-
-def test_a_function_whose_option_would_get_the_answer_is_refused(product, rows):
-    reward = product.python_reward("def score(response, answer, tolerance=0.1): return 1")
-    assert "a reward takes (data_source" in product.run(*rows, reward, status=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 #include "absl/strings/str_split.h"
 #include "common/text.h"
 #include "google/protobuf/util/message_differencer.h"
+#include "plan/free_form.h"
 #include "plan/gangs.h"
 #include "plan/job_yaml.h"
 #include "tests/support/testing.h"
@@ -165,13 +166,27 @@ TEST_F(JobFiles, AByteOrderMarkAndWindowsLineEndsChangeNothing) {
 TEST_F(JobFiles, WhatIsWrittenLoadsAsTheSameJob) {
   const v1::JobSpec spec =
       ValueOrThrow(Load("name: \"null\"\nenv: {A: 1.10, B: 'x: \"y\"'}\noptimizer: {lr: 3.3e-7}\n",
-                        {"data.chat_template_kwargs={think: false, n: 2, word: 'true', list: [a]}",
+                        {"data.chat_template_kwargs={think: false, n: 2, x: 2.0, y: 1e30, word: "
+                         "'true', list: [a]}",
                          "reward.0.timeout=90"}))
           .spec;
   EXPECT_EQ(spec.env().fields().at("A").string_value(), "1.10");
   const JobFile again = ValueOrThrow(LoadJobFile(folder_.Write("again.yaml", ToYaml(spec)), {}));
   EXPECT_TRUE(google::protobuf::util::MessageDifferencer::Equals(again.spec, spec))
       << ToJson(again.spec);
+}
+
+TEST_F(JobFiles, AFreeFormMapKeepsItsOrderAndItsNumbers) {
+  v1::JobSpec spec = ValueOrThrow(Load("", {"data.chat_template_kwargs={z: 2.0, id: _1}",
+                                            "data.chat_template_kwargs.a=9007199254740993"}))
+                         .spec;
+  EXPECT_EQ(FreeFormJson(spec.data(), "chat_template_kwargs"),
+            R"({"z":2.0,"id":"_1","a":9007199254740993})");
+  EXPECT_EQ(FreeFormJson(spec, "arguments"), "{}");
+
+  // A job in controller database 1 has only the Struct.
+  (*spec.mutable_arguments()->mutable_fields())["n"].set_number_value(2);
+  EXPECT_EQ(FreeFormJson(spec, "arguments"), R"({"n":2})");
 }
 
 TEST_F(JobFiles, SecretsReachTheJobAndStayOutOfItsSpec) {

@@ -22,6 +22,10 @@ class ModelFiles : public testing::Test {
   TemporaryFolder folder_;
 };
 
+TEST_F(ModelFiles, AKeyThatRestatesTheArchitectureIsAccepted) {
+  EXPECT_OK(Open("qwen3_moe", R"({"use_qk_norm": true, "qkv_bias": false})"));
+}
+
 TEST_F(ModelFiles, AFeatureThatIsNotImplementedIsRefusedByName) {
   const std::vector<std::pair<std::string, std::string>> features = {
       {R"({"model_type": "gpt2"})", "model_type = \"gpt2\" is not supported"},

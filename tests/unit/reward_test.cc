@@ -1,3 +1,4 @@
+#include "plan/json_file.h"
 #include "tests/support/testing.h"
 #include "worker/reward/builtin_rewards.h"
 
@@ -22,9 +23,14 @@ TEST(Gsm8kReward, ComparesFinalNumbersHoweverTheyAreWritten) {
   }
 }
 
-TEST(Gsm8kReward, StrictNeedsTheMarker) {
-  EXPECT_FALSE(IsGsm8kMatch("It is 72", "72", true));
-  EXPECT_TRUE(IsGsm8kMatch("#### 72", "72", true));
+TEST(Gsm8kReward, StrictGivesVerlsScores) {
+  const nlohmann::json verl = ValueOrThrow(ReadJsonObject(Fixture("gsm8k_strict.json")));
+  for (const nlohmann::json& scored : verl["cases"]) {
+    const std::string response = scored[0];
+    EXPECT_EQ(IsGsm8kMatch(response, verl["answer"].get<std::string>(), true), scored[1] == 1)
+        << response;
+  }
+  EXPECT_TRUE(IsGsm8kMatch("#### -1200", "600 + 600 are lost\n#### -1,200", true));
 }
 
 TEST(ExactReward, IgnoresOnlyWhiteSpaceAtTheEnds) {

@@ -1,6 +1,7 @@
 #include "training/shipped_files.h"
 
 #include "cli/submission.h"
+#include "plan/data_files.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {
@@ -73,9 +74,18 @@ TEST_F(ShippedFiles, CopiesAreUsedOnlyWhereTheNodeLacksTheSameFiles) {
   const v1::JobSpec job = ValueOrThrow(UnpackFiles(run_, scratch_.path()));
   EXPECT_EQ(job.data().train(), run_.job().data().train());
   EXPECT_EQ(job.reward(0).python(), scratch_.path().string() + run_.job().reward(0).python());
-  const fs::path copies = fs::path(RewardFile(job.reward(0))).parent_path();
+  const fs::path copies = fs::path(RewardFile(job.reward(0)).value_or("")).parent_path();
   EXPECT_EQ(ValueOrThrow(ReadFile(copies / "tables.py", 100)), "from package import *");
   EXPECT_TRUE(Exists(copies / "private.py"));
+}
+
+TEST_F(ShippedFiles, AChatTemplateGoesAlong) {
+  const fs::path file = laptop_.Write("mine.jinja", "{{ messages }}");
+  run_.mutable_job()->mutable_data()->set_chat_template(file.string());
+  ASSERT_OK(PackFiles(run_));
+  fs::remove(file);
+  const v1::JobSpec job = ValueOrThrow(UnpackFiles(run_, scratch_.path()));
+  EXPECT_EQ(ValueOrThrow(ReadFile(job.data().chat_template(), 100)), "{{ messages }}");
 }
 
 TEST_F(ShippedFiles, AFileThatHoldsASecretIsNotSent) {

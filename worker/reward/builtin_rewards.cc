@@ -2,34 +2,53 @@
 
 #include <array>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
 namespace rankherd {
 namespace {
 
-std::optional<double> FinalNumber(std::string_view text, bool needs_marker) {
+// Returns the number's sign and digits, without commas.
+std::optional<std::string> FinalNumber(std::string_view text) {
   // A minus counts as a sign only where it cannot be a subtraction, as it is in "9-4".
   static const LazyRE2 kNumber = {
       R"((?:\B(-)\$?)?((?:\d{1,3}(?:,\d{3})+\b|\d+)(?:\.\d+)?|\B\.\d+))"};
   const size_t marker = text.rfind("####");
   const bool marked = marker != std::string_view::npos;
-  if (!marked && needs_marker) return std::nullopt;
 
-  std::optional<double> last;
+  std::optional<std::string> last;
   std::array<absl::string_view, 3> match;
   for (size_t at = marked ? marker : 0;
        kNumber->Match(text, at, text.size(), RE2::UNANCHORED, match.data(), 3);) {
-    double magnitude = 0;
-    if (absl::SimpleAtod(absl::StrReplaceAll(match[2], {{",", ""}}), &magnitude)) {
-      last = match[1].empty() ? magnitude : -magnitude;
-    }
+    last = absl::StrCat(match[1], absl::StrReplaceAll(match[2], {{",", ""}}));
     if (marked) break;
     at = match[0].data() - text.data() + match[0].size();
   }
+  return last;
+}
+
+std::optional<double> ValueOf(const std::optional<std::string>& number) {
+  double value = 0;
+  return number && absl::SimpleAtod(*number, &value) ? std::optional(value) : std::nullopt;
+}
+
+// verl's strict method reads the last "#### NUMBER" within the response's last 300 characters.
+std::optional<std::string> MarkedNumber(std::string_view response) {
+  static const LazyRE2 kMarked = {"#### (-?[0-9.,]+)"};
+  size_t start = response.size();
+  for (int characters = 0; start > 0 && characters < 300;) {
+    const bool continues_a_character = (response[--start] & 0xC0) == 0x80;
+    characters += continues_a_character ? 0 : 1;
+  }
+  response.remove_prefix(start);
+  std::optional<std::string> last;
+  for (std::string_view number; RE2::FindAndConsume(&response, *kMarked, &number);)
+    last = absl::StrReplaceAll(number, {{",", ""}});
   return last;
 }
 
@@ -40,8 +59,9 @@ bool IsExactMatch(std::string_view response, std::string_view answer) {
 }
 
 bool IsGsm8kMatch(std::string_view response, std::string_view answer, bool strict) {
-  const std::optional<double> given = FinalNumber(response, strict);
-  return given && given == FinalNumber(answer, false);
+  const std::optional<std::string> expected = FinalNumber(answer);
+  if (strict) return expected && MarkedNumber(response) == expected;
+  return ValueOf(expected) && ValueOf(FinalNumber(response)) == ValueOf(expected);
 }
 
 bool IsRegexMatch(std::string_view response, std::string_view answer, const RE2& pattern) {

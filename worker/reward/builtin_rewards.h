@@ -10,8 +10,8 @@ namespace rankherd {
 // The two are equal, apart from white space at their ends.
 bool IsExactMatch(std::string_view response, std::string_view answer);
 
-// The final numbers are equal. A text's final number is the first after its last "####", or else,
-// unless `strict` says so of the response, its last.
+// The final numbers are equal. A text's final number is the first after its last "####", or else
+// its last. With `strict`, the response is read and compared as by verl's strict method.
 bool IsGsm8kMatch(std::string_view response, std::string_view answer, bool strict);
 
 // The pattern is found in the response. If it has a group named `answer`, that must equal the

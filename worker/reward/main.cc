@@ -9,6 +9,7 @@ int main() {
   rankherd::ActorRegistry registry;
   registry.Add<Reward>(&RewardActor::Create)
       .On(Reward::kScore, &RewardActor::Score)
+      .On(Reward::kNeeds, &RewardActor::Needs)
       .On(Reward::kTrace, &RewardActor::Trace);
   return rankherd::RunWorker(registry);
 }

@@ -7,6 +7,7 @@
 #include "common/text.h"
 #include "common/trace.h"
 #include "plan/durations.h"
+#include "plan/free_form.h"
 #include "rankherd/progress.h"
 
 namespace rankherd {
@@ -41,16 +42,24 @@ PythonReward::~PythonReward() {
   closed_ = true;
 }
 
+PythonReward::Form PythonReward::form() {
+  const absl::MutexLock lock(mutex_);
+  return form_;
+}
+
 absl::StatusOr<PythonReward::Host> PythonReward::Import() const {
   absl::StatusOr<PythonProcess> process =
       PythonProcess::StartHost("reward_host.py", config_.interpreter());
   if (!process.ok()) return Invalid("interpreter: ", process.status().message());
-  const auto loaded = process->Call(
-      "load",
-      {{"target", spec_.python()}, {"kwargs", nlohmann::json::parse(ToJson(spec_.kwargs()))}},
-      DurationOf(config_.import_timeout()));
-  if (loaded.ok())
-    return Host{*std::move(process), (*loaded)["takes_groups"], (*loaded)["is_async"]};
+  const auto loaded =
+      process->Call("load", {{"target", spec_.python()}, {"kwargs", FreeFormJson(spec_, "kwargs")}},
+                    DurationOf(config_.import_timeout()));
+  if (loaded.ok()) {
+    return Host{*std::move(process),
+                {.takes_groups = (*loaded)["takes_groups"],
+                 .is_async = (*loaded)["is_async"],
+                 .columns_needed = (*loaded)["columns_needed"]}};
+  }
   v1::Error error =
       MakeError(v1::Error::INVALID_JOB,
                 absl::IsInvalidArgument(loaded.status())
@@ -67,12 +76,15 @@ void PythonReward::Begin(const std::shared_ptr<const wire::ScoreRequest>& reques
   int place = 0;
   for (int group = 0; group < request->groups_size(); ++group) {
     const int size = request->groups(group).responses_size();
-    const int count = takes_groups_ ? size : 1;
+    const int count = form_.takes_groups ? size : 1;
     for (int first = 0; first < size; first += count)
       queue_.push_back({request, group, first, count, place + first});
     place += size;
   }
   open_calls_ = static_cast<int>(queue_.size());
+  const int workers = static_cast<int>(threads_.size());
+  const int even_share = (open_calls_ + workers - 1) / workers;
+  calls_at_once_ = form_.is_async ? std::max(1, std::min(spec_.concurrency(), even_share)) : 1;
   tolerated_ = tolerated;
   grades_.assign(place, {});
 }
@@ -95,15 +107,15 @@ std::vector<Grade> PythonReward::Finish() {
   return std::move(grades_);
 }
 
-std::optional<PythonReward::Call> PythonReward::NextCall() {
+std::vector<PythonReward::Call> PythonReward::NextCalls() {
   const auto has_news = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return closed_ || !queue_.empty();
   };
   const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
-  if (closed_) return std::nullopt;
-  Call call = std::move(queue_.front());
-  queue_.pop_front();
-  return call;
+  std::vector<Call> calls;
+  for (; !closed_ && !queue_.empty() && std::ssize(calls) < calls_at_once_; queue_.pop_front())
+    calls.push_back(std::move(queue_.front()));
+  return calls;
 }
 
 void PythonReward::Serve() {
@@ -111,53 +123,63 @@ void PythonReward::Serve() {
   {
     const absl::MutexLock lock(mutex_);
     import_failure_.Update(host.status());
-    takes_groups_ = host.ok() && host->takes_groups;
+    if (host.ok()) form_ = host->form;
     ++imported_;
   }
-  while (const std::optional<Call> call = NextCall()) {
+  for (std::vector<Call> calls = NextCalls(); !calls.empty(); calls = NextCalls()) {
     if (!host.ok() || !host->process.IsAlive()) host = Import();
-    std::vector<Grade> grades = Run(host, *call);
+    std::vector<Grade> grades = Run(host, calls);
     const absl::MutexLock lock(mutex_);
     for (const Grade& grade : grades) tolerated_ -= grade.failure ? 1 : 0;
-    std::ranges::move(grades, grades_.begin() + call->place);
-    --open_calls_;
+    std::ranges::move(grades, grades_.begin() + calls.front().place);
+    open_calls_ -= static_cast<int>(calls.size());
     if (tolerated_ < 0) open_calls_ -= static_cast<int>(std::exchange(queue_, {}).size());
   }
 }
 
-std::vector<Grade> PythonReward::Run(absl::StatusOr<Host>& host, const Call& call) const {
-  const wire::ScoreRequest::Group& group = call.request->groups(call.group);
-  const TraceSpan span("row", std::to_string(group.row()));
+std::vector<Grade> PythonReward::Run(absl::StatusOr<Host>& host,
+                                     const std::vector<Call>& calls) const {
+  const wire::ScoreRequest& request = *calls.front().request;
+  const TraceSpan span("row", std::to_string(request.groups(calls.front().group).row()));
   const absl::Duration timeout = DurationOf(spec_.timeout());
-  nlohmann::json arguments = {{"context", group.context_json()},
-                              {"step", call.request->step()},
-                              {"total_steps", call.request->total_steps()},
-                              {"timeout", absl::ToDoubleSeconds(timeout)}};
-  for (int i = call.first; i < call.first + call.count; ++i) {
-    arguments["texts"].push_back(group.responses(i).text());
-    arguments["tokens"].push_back(std::span(group.responses(i).tokens()));
+  nlohmann::json arguments = {{"timeout", absl::ToDoubleSeconds(timeout)},
+                              {"progress",
+                               {{"step", request.step()},
+                                {"total_steps", request.total_steps()},
+                                {"epochs_per_step", request.epochs_per_step()}}}};
+  for (const Call& call : calls) {
+    const wire::ScoreRequest::Group& group = request.groups(call.group);
+    nlohmann::json& sent = arguments["calls"].emplace_back();
+    sent["context"] = group.context_json();
+    for (int i = call.first; i < call.first + call.count; ++i) {
+      sent["texts"].push_back(group.responses(i).text());
+      sent["tokens"].push_back(std::span(group.responses(i).tokens()));
+    }
   }
   const absl::StatusOr<nlohmann::json> results =
       host.ok() ? host->process.Call("score", std::move(arguments),
-                                     host->is_async ? timeout + kTimeToCancel : timeout)
+                                     host->form.is_async ? timeout + kTimeToCancel : timeout)
                 : host.status();
 
-  std::vector<Grade> grades(call.count);
-  for (int i = 0; i < call.count; ++i) {
-    if (!results.ok()) {
-      grades[i].failure =
-          Failure(call, i, results.status(), host.ok() ? host->process.Traceback() : "");
-      continue;
+  std::vector<Grade> grades;
+  for (const Call& call : calls) {
+    for (int i = 0; i < call.count; ++i) {
+      Grade& grade = grades.emplace_back();
+      if (!results.ok()) {
+        grade.failure =
+            Failure(call, i, results.status(), host.ok() ? host->process.Traceback() : "");
+        continue;
+      }
+      const nlohmann::json& result = results->at(grades.size() - 1);
+      if (result.contains("raised")) {
+        grade.failure =
+            Failure(call, i, PythonProcess::FailureIn(result), result.value("traceback", ""));
+        continue;
+      }
+      result["extras"].get_to(grade.extras);
+      if (result.contains("score"))
+        grade.score = result["score"].is_null() ? NAN : result["score"].get<double>();
     }
-    const nlohmann::json& result = results->at(i);
-    if (result.contains("raised")) {
-      grades[i].failure =
-          Failure(call, i, PythonProcess::FailureIn(result), result.value("traceback", ""));
-      continue;
-    }
-    result["extras"].get_to(grades[i].extras);
-    if (result.contains("score"))
-      grades[i].score = result["score"].is_null() ? NAN : result["score"].get<double>();
   }
   return grades;
 }

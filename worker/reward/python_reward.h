@@ -23,14 +23,25 @@ struct Grade {
   std::optional<v1::Error> failure = {};
 };
 
-// Each process has a thread here, which gives it one call at a time and replaces it if it dies. A
-// call's deadline starts when a process takes it. Methods are for one thread.
+// Each process has a thread here, which gives it one call at a time, or several of an async
+// function, and replaces it if it dies. A call's deadline starts when a process takes it. Methods
+// are for one thread.
 class PythonReward {
  public:
+  // What the function's signature says.
+  struct Form {
+    // A function in TRL's form, or in verl's batch form, gets a whole group in one call.
+    bool takes_groups = false;
+    bool is_async = false;
+    std::vector<std::string> columns_needed;
+  };
+
   // Imports the function in every process. Whatever is wrong with it is INVALID_ARGUMENT.
   static absl::StatusOr<std::unique_ptr<PythonReward>> Start(const v1::JobSpec::Reward& spec,
                                                              const wire::RewardConfig& config);
   ~PythonReward();
+
+  Form form();
 
   // Returns at once. Once more than `tolerated` samples have failed, no further call is begun.
   void Begin(const std::shared_ptr<const wire::ScoreRequest>& request, int tolerated);
@@ -50,18 +61,18 @@ class PythonReward {
   };
   struct Host {
     PythonProcess process;
-    // A function in TRL's form, or an async one, gets a whole group at a time.
-    bool takes_groups = false;
-    bool is_async = false;
+    Form form;
   };
 
   PythonReward(v1::JobSpec::Reward spec, wire::RewardConfig config)
       : spec_(std::move(spec)), config_(std::move(config)) {}
 
   void Serve();
-  std::optional<Call> NextCall();
+  // Waits for calls, which are all of one request. Returns none once this is closed.
+  std::vector<Call> NextCalls();
   absl::StatusOr<Host> Import() const;
-  std::vector<Grade> Run(absl::StatusOr<Host>& host, const Call& call) const;
+  // Returns the grades of all the calls, in order.
+  std::vector<Grade> Run(absl::StatusOr<Host>& host, const std::vector<Call>& calls) const;
   v1::Error Failure(const Call& call, int response, const absl::Status& cause,
                     std::string_view traceback) const;
 
@@ -71,9 +82,10 @@ class PythonReward {
   absl::Mutex mutex_;
   int imported_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status import_failure_ ABSL_GUARDED_BY(mutex_);
-  bool takes_groups_ ABSL_GUARDED_BY(mutex_) = false;
+  Form form_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::deque<Call> queue_ ABSL_GUARDED_BY(mutex_);
+  int calls_at_once_ ABSL_GUARDED_BY(mutex_) = 1;
   // Queued or running.
   int open_calls_ ABSL_GUARDED_BY(mutex_) = 0;
   int tolerated_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -52,6 +52,16 @@ absl::StatusOr<std::unique_ptr<RewardActor>> RewardActor::Create(ActorContext& c
   return actor;
 }
 
+absl::StatusOr<wire::RewardNeeds> RewardActor::Needs(const wire::RewardNeedsRequest& /*request*/) {
+  wire::RewardNeeds needs;
+  for (const Term& term : terms_) {
+    if (term.python == nullptr) continue;
+    for (const std::string& column : term.python->form().columns_needed)
+      (*needs.mutable_columns())[column] = term.spec.python();
+  }
+  return needs;
+}
+
 std::vector<Grade> RewardActor::Match(const Term& term, const wire::ScoreRequest& request) {
   std::vector<Grade> grades;
   for (const wire::ScoreRequest::Group& group : request.groups()) {

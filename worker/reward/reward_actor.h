@@ -23,6 +23,8 @@ class RewardActor final : public Actor {
   // failures, this is REWARD_FAILED.
   absl::StatusOr<wire::ScoreReply> Score(const wire::ScoreRequest& request);
 
+  absl::StatusOr<wire::RewardNeeds> Needs(const wire::RewardNeedsRequest& request);
+
   absl::StatusOr<wire::Trace> Trace(const wire::TraceRequest& request) {
     return SwitchTrace(request.record());
   }
