@@ -185,12 +185,14 @@ def test_nested_and_missing_values_in_parquet_are_as_they_were_written(product):
 
 
 def test_a_feather_file_gives_its_rows(product):
-    arrow, feather = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.feather")
+    arrow = pytest.importorskip("pyarrow")
     rows = [{"pair": [n, -n] if n % 3 else None, "list": [n] * (n % 4)} for n in range(2500)]
     schema = arrow.schema(
         {"pair": arrow.list_(arrow.int64(), 2), "list": arrow.list_(arrow.int64())}
     )
-    feather.write_feather(arrow.Table.from_pylist(rows, schema), product.folder / "a.feather")
+    options = arrow.ipc.IpcWriteOptions(compression="lz4")
+    with arrow.ipc.new_file(product.folder / "a.feather", schema, options=options) as writer:
+        writer.write_table(arrow.Table.from_pylist(rows, schema))
     assert [row.fields for row in read_rows(product.folder / "a.feather", "prompt")] == rows
 
 
