@@ -1,6 +1,8 @@
 """Finds a user's reward function in a file or a module. Needs only the standard library."""
 
+import ast
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import sys
@@ -12,39 +14,52 @@ from typing import Any
 from rankherd.channel import InputError
 
 _OUR_FOLDER = Path(__file__).resolve().parents[1]
+# The package whose modules are the files in the reward's folder.
+_PACKAGE = "reward_folder"
 
 
-def _free_name(path: Path) -> str:
-    """Under its own name a module can be pickled, but it must not hide an installed one."""
-    name = path.stem.replace(".", "_")
-    if name not in sys.modules:
-        found = importlib.util.find_spec(name)
-        if found is None or (found.origin and Path(found.origin).resolve() == path.resolve()):
-            return name
-    return f"{name}_reward"
+def _has_relative_import(path: Path) -> bool:
+    nodes = ast.walk(ast.parse(path.read_bytes(), path))
+    return any(isinstance(node, ast.ImportFrom) and node.level for node in nodes)
+
+
+def _would_hide_a_module(path: Path) -> bool:
+    if "." in path.stem or path.stem in sys.modules:
+        return True
+    found = importlib.util.find_spec(path.stem)
+    return found is not None and Path(found.origin or "").resolve() != path.resolve()
+
+
+def _module_name(path: Path) -> str:
+    """Only under its own name can a new process import the module, as unpickling must."""
+    if not _has_relative_import(path) and not _would_hide_a_module(path):
+        return path.stem
+    package = importlib.machinery.ModuleSpec(_PACKAGE, None, is_package=True)
+    package.submodule_search_locations = [str(path.parent)]
+    sys.modules[_PACKAGE] = importlib.util.module_from_spec(package)
+    return f"{_PACKAGE}.{path.stem.replace('.', '_')}"
 
 
 def _import_file(path: Path) -> ModuleType:
-    name = _free_name(path)
-    # As a package whose modules are its neighbours, the file can say `from .helper import ONE`.
-    spec = importlib.util.spec_from_file_location(
-        name, path, submodule_search_locations=[str(path.parent)]
-    )
-    if not path.is_file() or spec is None or spec.loader is None:
+    is_source = path.is_file() and path.suffix == ".py"
+    spec = importlib.util.spec_from_file_location(_module_name(path), path) if is_source else None
+    if spec is None or spec.loader is None:
         raise InputError(f"reward: there is no Python file {path}")
-    # Its neighbours come last, so that every import that works in verl has the same meaning here.
-    sys.path.append(str(path.parent))
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
 def import_function(target: str) -> Callable[..., Any]:
     """`target` is FILE.py:FUNCTION with an absolute path, or MODULE:FUNCTION."""
-    # Our own helper.py must not pass for a neighbour of that name.
-    sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != _OUR_FOLDER]
     source, _, name = target.rpartition(":")
-    module = _import_file(Path(source)) if "/" in source else importlib.import_module(source)
+    is_file = source.startswith("/")
+    # Installed packages come first, so that every import that works in verl means the same here.
+    # Our own folder comes last, so that its helper.py does not pass for the reward's neighbour.
+    installed = [folder for folder in sys.path if Path(folder).resolve() != _OUR_FOLDER]
+    neighbours = [str(Path(source).parent)] if is_file else []
+    sys.path[:] = [*installed, *neighbours, str(_OUR_FOLDER)]
+    module = _import_file(Path(source)) if is_file else importlib.import_module(source)
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
         defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]

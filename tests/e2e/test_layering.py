@@ -60,7 +60,7 @@ def schema_keys(message="JobSpec", prefix=""):
     for kind, name, options in re.findall(r"(\S+) (\w+) = \d+([^;]*);", body):
         if f"message {kind} {{" in schema:
             yield from schema_keys(kind, prefix + name + (".N." if name in LISTS else "."))
-        elif f'continued_in: "{name}"' not in schema:
+        elif not re.search(f'(continued|json)_in: "{name}"', schema):
             yield prefix + name, next(iter(re.findall(r'default: "(.*?)"', options)), None)
 
 
