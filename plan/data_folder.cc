@@ -1,5 +1,6 @@
 #include "plan/data_folder.h"
 
+#include <algorithm>
 #include <map>
 #include <optional>
 
@@ -91,13 +92,17 @@ absl::StatusOr<std::vector<std::string>> FilesInDataFolder(const fs::path& folde
   }
   // Several configurations of a data set, or one table in two formats, would be read one after the
   // other as if they were shards.
-  for (const fs::path file : files) {
-    const fs::path first = files.front();
-    if (file.parent_path() == first.parent_path() && FormatOfFile(file) == FormatOfFile(first))
-      continue;
-    return Invalid(first.string(), " and ", file.string(),
-                   " are not shards of one table; name the files that you mean, or a pattern");
-  }
+  const fs::path first = files.front();
+  const auto is_like_first = [&](const fs::path& file) {
+    return file.parent_path() == first.parent_path() && FormatOfFile(file) == FormatOfFile(first);
+  };
+  constexpr std::string_view kAdvice = "; name the files that you mean, or a pattern";
+  if (const auto other = std::ranges::find_if_not(files, is_like_first); other != files.end())
+    return Invalid(first.string(), " and ", *other, " are not shards of one table", kAdvice);
+  const std::vector<std::string>& unnamed = splits[std::nullopt];
+  if (const auto other = std::ranges::find_if(unnamed, is_like_first);
+      chosen && other != unnamed.end())
+    return Invalid(first.string(), " names a split, and ", *other, " names none", kAdvice);
   return files;
 }
 

@@ -154,6 +154,8 @@ nlohmann::ordered_json FreeValue(const Setting& setting, bool verbatim) {
   const std::string digits = absl::StrReplaceAll(setting.scalar, {{"_", ""}});
   if (int64_t whole = 0; absl::SimpleAtoi(digits, &whole)) return whole;
   if (uint64_t whole = 0; absl::SimpleAtoi(digits, &whole)) return whole;
+  if (uint64_t whole = 0; digits.starts_with("0x") && absl::SimpleHexAtoi(digits, &whole))
+    return whole;
   if (const std::optional<double> number = NumberIn(setting)) return *number;
   return setting.scalar;
 }

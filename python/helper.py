@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rankherd.channel import Channel
+from rankherd.channel import Channel, InputError
 from rankherd.columns import Columns
 from rankherd.prompts import Limits, PromptSet
+from rankherd.reward_arguments import VERL_ANSWER
 from rankherd.tokenizer import Tokenizer
 
 _DECODING_THREADS = 8
@@ -47,6 +48,14 @@ class Inputs:
         columns = Columns(data, answer_needed, reads_images=images is not None)
         prompts = PromptSet(self._tokenizer, data, columns, Limits(**limits), images)
         prompts.read([Path(file) for file in files], self._report, split == "data.train")
+        # A reward may be written for rows without answers, but hardly if it is trained with them.
+        reward = columns_needed.pop(VERL_ANSWER, None)
+        training = self._sets.get("data.train", prompts)
+        if len(prompts) and reward and training.has_answers and not prompts.has_answers:
+            raise InputError(
+                f"{reward} reads the answer, which data.train has and {split} lacks; "
+                f"give its rows a column '{data['answer_key']}'"
+            )
         if len(prompts):
             columns.check_reward_columns(prompts.column_names, columns_needed, split)
         self._sets[split] = prompts

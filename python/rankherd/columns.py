@@ -13,6 +13,7 @@ from typing import Any
 
 from rankherd.channel import InputError
 from rankherd.csv_rows import nested
+from rankherd.reward_arguments import VERL_ANSWER
 from rankherd.text_files import Row
 
 Messages = list[dict[str, Any]]
@@ -20,11 +21,11 @@ Messages = list[dict[str, Any]]
 IMAGE_MARK = "<image>"
 
 _NUMBER = re.compile(r"[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
+_SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}(?:-[0-9a-f]{16})?")
 _USUAL_ANSWER = "answer"
 _USUAL_IMAGES = "images"
 _TRL_IMAGE = "image"
 _VERL_VIDEOS = "videos"
-_VERL_ANSWER = "reward_model.ground_truth"
 _VERL_ONE_TURN = "single_turn_agent"
 _VERL_TURN_KEYS = ("tools_kwargs", "interaction_kwargs")
 # What verl adds to `extra_info` for a response of one turn.
@@ -134,6 +135,16 @@ def _without_pixels(value: Any) -> Any:
     return None if is_data else value
 
 
+@functools.lru_cache(maxsize=256)
+def _name_of_table(file: str) -> str:
+    """Returns the file's name, or one name for all shards that `datasets` made of a table."""
+    path = Path(file.removesuffix(".gz"))
+    shard = _SHARD.fullmatch(path.stem)
+    if not shard:
+        return path.stem
+    return path.parent.name if shard[1] == "data" else shard[1]
+
+
 def _further_turns(fields: dict[str, Any]) -> str | None:
     """Names the field with which verl would call tools or take further turns, if there is one."""
     agent = fields.get("agent_name")
@@ -241,8 +252,8 @@ class Columns:
         """Returns the key that holds the row's answer, and its value."""
         key = self._answer_key
         # verl's data often keeps the worked solution under `answer`.
-        if key == _USUAL_ANSWER and (answer := _lookup(row.fields, _VERL_ANSWER)) is not None:
-            return _VERL_ANSWER, answer
+        if key == _USUAL_ANSWER and (answer := _lookup(row.fields, VERL_ANSWER)) is not None:
+            return VERL_ANSWER, answer
         return key, _lookup(row.fields, key)
 
     def _answer_as_written(self, row: Row) -> str | None:
@@ -285,7 +296,7 @@ class Columns:
 
     def source(self, row: Row) -> Any:
         source = _lookup(row.fields, "data_source")
-        return Path(row.file.removesuffix(".gz")).stem if source is None else source
+        return _name_of_table(row.file) if source is None else source
 
     def context(self, row: Row, all_names: Iterable[str]) -> str:
         """For reward.py. As in a TRL data set, a column that only other rows have is None."""

@@ -72,6 +72,7 @@ class PromptSet:
         self.notices: list[str] = []
         self.checksum = 0
         """Of the rows without their images' bytes. Only if the model reads images."""
+        self.has_answers = False
         self.overlong = 0
         self.longest = 0
         """Of those that were tokenized. It is beyond `prompt_positions` if any prompt is."""
@@ -80,13 +81,13 @@ class PromptSet:
         return len(self._rows)
 
     def read(self, paths: list[Path], report: Callable[[str], None], trains: bool) -> None:
-        row, marked, has_answers, has_images = None, None, False, False
+        row, marked, has_images = None, None, False
         reported = time.monotonic()
         for row in (row for path in paths for row in read_rows(path, self._data["prompt_key"])):
             prompt = self._columns.prompt(row)
             if self._limits.single_turn:
                 check_single_turn(row)
-            has_answers |= self._columns.answer(row) is not None
+            self.has_answers |= self._columns.answer(row) is not None
             if self._images:
                 text = self._columns.all_but_pixels(row)
                 self.checksum = zlib.crc32(text.encode(), self.checksum)
@@ -104,7 +105,7 @@ class PromptSet:
             if time.monotonic() - reported >= _REPORT_SECONDS:
                 reported = time.monotonic()
                 report(f"checking the data, at {row.place}")
-        if row is not None and not has_answers:
+        if row is not None and not self.has_answers:
             self._columns.check_answer_key(row)
         if row is not None and self._images and not has_images:
             self.notices.append(self._columns.explain_lack_of_images(row, marked, trains))
@@ -176,7 +177,7 @@ class PromptSet:
             raise self._too_long(row, "the prompt has", encoded, advice)
         shortest = self._encode(row, self._truncation(prompt).shortest(), grids)
         if not self._fits(shortest):
-            advice = "raise it, or set data.overlong to drop: the system message is not cut"
+            advice = "raise it, or set data.overlong to drop: only the user's text is cut"
             if grids:
                 advice = "raise it, lower data.max_pixels, or drop the row: no image is cut"
             raise self._too_long(row, "even when truncated, the prompt has", shortest, advice)

@@ -8,6 +8,7 @@ from numbers import Number
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
+VERL_ANSWER = "reward_model.ground_truth"
 VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 

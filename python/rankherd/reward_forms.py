@@ -1,5 +1,7 @@
 """The signatures that a reward may have: verl's for one response or for many, and TRL's."""
 
+import dis
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +9,7 @@ from typing import Any, Protocol
 
 from rankherd.channel import InputError
 from rankherd.reward_arguments import (
+    VERL_ANSWER,
     VERL_NAMES,
     Group,
     Progress,
@@ -17,6 +20,7 @@ from rankherd.reward_arguments import (
 
 _TRL_NAMES = ("prompts", "completions", "completion_ids")
 _ANSWER_NAMES = ("ground_truth", "gt", "gold", "label", "target", "reference", "expected")
+_ANSWER_WORDS = {*_ANSWER_NAMES, "truth", "true", "correct", "right", "ref", "golden", "oracle"}
 _RESPONSE_WORDS = ("response", "completion", "output", "pred", "text", "solution_str")
 _OTHER_WORDS = ("prompt", "question", "query", "problem", "context", "source", "info")
 # A reward is not called with it. It shows which arguments a form gives without any column.
@@ -26,6 +30,7 @@ _BARE_GROUP = Group('{"prompt": "", "columns": {}}', [""], [[]], Progress())
 class Form(Protocol):
     returns_list: bool
     columns_needed: Sequence[str]
+    """VERL_ANSWER among them stands for the answer, in whichever column it is."""
 
     def call(self, function: Callable[..., Any], group: Group) -> Any:
         """Unless the form returns a list, the group has one response."""
@@ -33,7 +38,9 @@ class Form(Protocol):
 
 def _is_response_and_answer(response: str, answer: str) -> bool:
     """Whether two parameters' names leave no doubt about which is which."""
-    if response in _ANSWER_NAMES or any(word in response for word in _OTHER_WORDS):
+    if _ANSWER_WORDS.intersection(response.lower().split("_")):
+        return False
+    if any(word in response for word in _OTHER_WORDS):
         return False
     if answer in _ANSWER_NAMES:
         return True
@@ -110,7 +117,16 @@ class _ListForm:
         return function(**arguments)
 
 
-def form_of(function: Callable[..., Any], target: str) -> Form:
+def _reads(function: functools.partial[Any], parameter: str) -> bool:
+    """verl passes an answer to every reward, and many, such as those for a format, ignore it."""
+    body = inspect.unwrap(function.func)
+    code = getattr(body, "__code__", None) or getattr(type(body).__call__, "__code__", None)
+    operands = [step.argval for step in dis.get_instructions(code)] if code else []
+    # One instruction may load two variables.
+    return any(parameter in (names if isinstance(names, tuple) else [names]) for names in operands)
+
+
+def form_of(function: functools.partial[Any], target: str) -> Form:
     signature = inspect.signature(function)
     declared = list(signature.parameters)
     if set(_TRL_NAMES).intersection(declared) and "solution_str" not in declared:
@@ -118,15 +134,17 @@ def form_of(function: Callable[..., Any], target: str) -> Form:
     if "solution_strs" in declared:
         batch_form = _ListForm(signature, verl_batch_arguments)
         if not batch_form.columns_needed:
+            batch_form.columns_needed = [VERL_ANSWER] if _reads(function, "ground_truths") else []
             return batch_form
     else:
         for by_position, by_name in _ways_to_call(signature):
-            form = _VerlForm(by_position, by_name)
             try:
-                form.call(signature.bind, _BARE_GROUP)
+                bound = signature.bind(*by_position, **{name: name for name in by_name})
             except TypeError:
                 continue
-            return form
+            given = bound.arguments.items()
+            reads = any(_reads(function, name) for name, value in given if value == "ground_truth")
+            return _VerlForm(by_position, by_name, columns_needed=[VERL_ANSWER] if reads else [])
     raise InputError(
         f"{target} takes {signature}; a reward takes (data_source, solution_str, ground_truth, "
         "extra_info=None), (response, ground_truth), or (prompts, completions, **columns)"

@@ -10,7 +10,7 @@ from rankherd.columns import Messages
 class Truncation:
     """The ways to cut one prompt, each named by how many characters of the user's text it removes.
 
-    Messages before the user's first, such as the system's, always stay. Once a user's message is
+    System messages, and all before the user's first message, always stay. Once a user's message is
     gone, so are the replies to it. No cut reaches any of `marks`, which stand for images.
     """
 
@@ -55,5 +55,7 @@ class Truncation:
             turn = bisect.bisect_right(self._starts, removed) - 1
             first, *rest = messages[self._turns[turn] :]
             first = {**first, "content": first["content"][removed - self._starts[turn] :]}
-            messages = [*messages[: self._turns[0]], first, *rest]
+            passed = messages[self._turns[0] : self._turns[turn]]
+            rules = [m for m in passed if m["role"] in ("system", "developer")]
+            messages = [*messages[: self._turns[0]], *rules, first, *rest]
         return str(messages[0]["content"]) if self._is_text else messages

@@ -212,7 +212,7 @@ def test_a_saved_data_set_gives_each_key_its_own_split(cluster, product):
     job = cluster.submit("data.train=saved/", "data.validation=saved", reward, "steps=2")
     assert cluster.await_end(job)["state"] == "SUCCEEDED"
     assert {(s["row"], s["reward"]) for s in product.samples()} == {(0, 0), (1, 1), (2, 2)}
-    assert [v for name, v in product.metrics()[-1].items() if name.startswith("val-core")] == [1]
+    assert product.metrics()[-1]["val-core/test/reward/mean@1"] == 1
 
 
 @pytest.mark.parametrize(

@@ -175,6 +175,11 @@ def test_truncated_text_keeps_its_bos_and_a_system_message_is_never_cut(product,
         tokens_of(product, model, CHAT, **settings)
 
 
+def test_a_later_system_message_outlasts_the_turns_before_it():
+    rule = {"role": "system", "content": "Count all"}
+    assert Truncation([*BEGUN, rule, *CHAT], []).shortest() == [rule, {**CHAT[0], "content": "?"}]
+
+
 def test_no_cut_reaches_an_image():
     assert Truncation("abc<image>de", ["<image>"]).shortest() == "<image>de"
     shown = [*CHAT, {"role": "assistant", "content": "<image>"}, *CHAT]

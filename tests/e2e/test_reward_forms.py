@@ -83,7 +83,9 @@ def test_a_function_of_a_response_and_an_answer_gets_each_by_its_name(product, r
     assert rewards(product) == [len(s["response"]) + answers[s["row"]] for s in product.samples()]
 
 
-@pytest.mark.parametrize("names", ["a, b, gain=0.1", "prompt, answer", "solution, answer"])
+@pytest.mark.parametrize(
+    "names", ["a, b, gain=0.1", "prompt, answer", "solution, answer", "answer, expected_output"]
+)
 def test_two_parameters_that_could_be_mistaken_are_refused(product, rows, names):
     reward = product.python_reward(f"def score({names}): return 1")
     assert "a reward takes (data_source" in product.run(*rows, reward, status=2).stderr
@@ -132,6 +134,13 @@ def test_a_column_that_a_reward_declares_is_missed_before_the_first_step(product
     refused = product.run(*job, status=2)
     assert f"wants a column 'solution', and data.{split} has answer" in refused.stderr
     assert not product.out.exists()
+
+
+def test_validation_data_without_the_answers_that_training_has_is_refused(product, rows):
+    lacking = product.write_rows("lacking.jsonl", [{"prompt": "a", "solution": "b"}])
+    reward = product.python_reward("def score(source, text, truth): return text == truth")
+    refused = product.run(*rows, f"data.validation={lacking}", reward, status=2)
+    assert "reads the answer, which data.train has and data.validation lacks" in refused.stderr
 
 
 @pytest.mark.parametrize(("options", "at_once"), [("", 15), ("concurrency: 4", 4)])

@@ -39,6 +39,7 @@ TEST(DataFolder, HeldOutRowsAreNeverTrainedOn) {
 TEST(DataFolder, AFolderThatLeavesTheChoiceOpenIsRefused) {
   EXPECT_THAT(Choose({"main/train.csv", "socratic/train.csv"}), FailsWith("not shards of one"));
   EXPECT_THAT(Choose({"rows.csv", "rows.parquet"}), FailsWith("not shards of one"));
+  EXPECT_THAT(Choose({"part-0.csv", "pre-train-extra.csv"}), FailsWith("part-0.csv names none"));
   EXPECT_THAT(Choose({"notes.txt"}), FailsWith("is a folder without"));
 }
 

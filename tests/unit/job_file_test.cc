@@ -177,11 +177,11 @@ TEST_F(JobFiles, WhatIsWrittenLoadsAsTheSameJob) {
 }
 
 TEST_F(JobFiles, AFreeFormMapKeepsItsOrderAndItsNumbers) {
-  v1::JobSpec spec = ValueOrThrow(Load("", {"data.chat_template_kwargs={z: 2.0, id: _1}",
+  v1::JobSpec spec = ValueOrThrow(Load("", {"data.chat_template_kwargs={z: 2.0, id: _1, h: 0x10}",
                                             "data.chat_template_kwargs.a=9007199254740993"}))
                          .spec;
   EXPECT_EQ(FreeFormJson(spec.data(), "chat_template_kwargs"),
-            R"({"z":2.0,"id":"_1","a":9007199254740993})");
+            R"({"z":2.0,"id":"_1","h":16,"a":9007199254740993})");
   EXPECT_EQ(FreeFormJson(spec, "arguments"), "{}");
 
   // A job in controller database 1 has only the Struct.

@@ -6,6 +6,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "common/trace.h"
+#include "plan/data_files.h"
 #include "plan/durations.h"
 #include "plan/free_form.h"
 #include "rankherd/progress.h"
@@ -65,8 +66,10 @@ absl::StatusOr<PythonReward::Host> PythonReward::Import() const {
                 absl::IsInvalidArgument(loaded.status())
                     ? loaded.status().message()
                     : Prefixed("while importing " + spec_.python(), loaded.status()).message());
-  if (error.summary().find("ModuleNotFoundError") != std::string::npos)
-    error.set_hint("Set `interpreter` to a Python that has the reward's packages.");
+  if (error.summary().find("ModuleNotFoundError") != std::string::npos) {
+    error.set_hint(absl::StrCat("Set `interpreter` to a Python that has the reward's packages",
+                                RewardFile(spec_) ? "." : ", or name a file as FILE.py:FUNCTION."));
+  }
   if (!process->Traceback().empty()) AddEvidence(error, "traceback", process->Traceback());
   return ToStatus(error, absl::StatusCode::kInvalidArgument);
 }
