@@ -57,10 +57,10 @@ template <class Number>
 void ReduceInto(Bytes total, Bytes term, ncclRedOp_t op) {
   auto* totals = reinterpret_cast<Number*>(total.data());
   const auto* terms = reinterpret_cast<const Number*>(term.data());
-  std::transform(totals, totals + total.size() / sizeof(Number), terms, totals,
-                 [op](Number a, Number b) {
-                   return op == ncclSum ? a + b : op == ncclMax ? std::max(a, b) : std::min(a, b);
-                 });
+  const std::span sums(totals, total.size() / sizeof(Number));
+  std::transform(sums.begin(), sums.end(), terms, totals, [op](Number a, Number b) {
+    return op == ncclSum ? a + b : op == ncclMax ? std::max(a, b) : std::min(a, b);
+  });
 }
 
 // `scatter` gives each peer its own part of the input. Otherwise all get the same.
@@ -109,11 +109,11 @@ ncclResult_t SendOrReceive(bool sending, Bytes data, int peer, ncclComm_t handle
   Traffic& traffic = group.kernel.by_peer.at(peer);
   const Bytes signal(group.signal.get(), 1);
   if (sending) {
-    traffic.out.push_back(data);
+    traffic.out.emplace_back(data);
     traffic.in.push_front(signal);
   } else {
     traffic.in.push_back(data);
-    traffic.out.push_front(signal);
+    traffic.out.emplace_front(signal);
   }
   return alone ? ncclGroupEnd() : ncclSuccess;
 }
