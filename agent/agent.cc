@@ -58,11 +58,12 @@ absl::StatusOr<std::string> ChooseHost(const AgentOptions& options) {
 }
 
 absl::Status ServeController(const AgentOptions& options, Node node, const Gpus& gpus,
-                             LogStore& logs, SaveRoster& roster, const std::stop_token& stop) {
+                             LogStore& logs, SaveRoster& roster, const SocketLink& sweeper,
+                             const std::stop_token& stop) {
   SlotGuard slots(gpus, node.slots);
   LoadMonitor load(gpus, node.cores, slots);
   const ControllerLink link = {options.controller.ToString(), options.trust,
-                               options.controller_timeout};
+                               options.controller_timeout, sweeper};
   for (absl::Status last; !stop.stop_requested(); absl::SleepFor(absl::Milliseconds(200))) {
     const absl::StatusOr<std::string> host = ChooseHost(options);
     if (absl::IsInvalidArgument(host.status())) return host.status();
@@ -80,18 +81,18 @@ absl::Status ServeController(const AgentOptions& options, Node node, const Gpus&
   return absl::OkStatus();
 }
 
-// SIGUSR1 and SIGTERM ask the jobs here to save and stop. SIGTERM then waits for that, unless
-// another signal follows.
+// SIGUSR1, SIGTERM and SIGHUP ask the jobs here to save and stop. After the last two the agent
+// waits for that and leaves, unless another signal hurries it.
 void AwaitTimeToLeave(SaveRoster& roster) {
   int signal = AwaitStopSignal();
   for (; signal == SIGUSR1; signal = AwaitStopSignal()) roster.AskAll();
-  if (signal != SIGTERM || roster.empty()) return;
+  if (signal == SIGINT || roster.empty()) return;
   Log("waiting for its jobs to save and stop; another signal ends them now");
   roster.AskAll();
   for (const absl::Time deadline = absl::Now() + kWindDownPatience;
        !roster.empty() && absl::Now() < deadline;) {
     signal = AwaitStopSignal(absl::Milliseconds(20));
-    if (signal != 0 && signal != SIGUSR1) return;
+    if (signal == SIGINT || signal == SIGTERM) return;
   }
 }
 
@@ -114,7 +115,7 @@ absl::Status RunAgent(const AgentOptions& options) {
   SaveRoster roster;
   {
     const std::jthread connection([&](const std::stop_token& stop) {
-      result = ServeController(options, node, gpus, logs, roster, stop);
+      result = ServeController(options, node, gpus, logs, roster, lifeline.first, stop);
       kill(getpid(), SIGINT);  // Ends the wait below.
     });
     AwaitTimeToLeave(roster);

@@ -7,6 +7,7 @@
 #include "absl/random/random.h"
 #include "absl/strings/match.h"
 #include "absl/synchronization/notification.h"
+#include "agent/farewell.h"
 #include "common/log.h"
 #include "common/rpc.h"
 #include "common/status.h"
@@ -53,12 +54,25 @@ class AgentSession {
     const std::stop_callback on_stop(stop, [this] { over_.request_stop(); });
     const std::stop_callback on_over(over_.get_token(), [&] { over.Notify(); });
     const std::jthread heart([&] { BeatUntil(over); });
+    const wire::Farewell farewell = Farewell();
+    link_.sweeper.Send(farewell.SerializeAsString()).IgnoreError();
     absl::Status ended = KeepConnecting(over);
     over_.request_stop();
+    if (stop.stop_requested() && offer_.resumes()) BidFarewell(farewell);
     return ended;
   }
 
  private:
+  wire::Farewell Farewell() const {
+    wire::Farewell farewell;
+    farewell.mutable_departure()->set_node(offer_.name());
+    farewell.mutable_departure()->set_incarnation(offer_.incarnation());
+    farewell.set_controller(link_.address);
+    if (link_.trust) farewell.set_authorities(link_.trust->authorities);
+    farewell.set_token(token_);
+    return farewell;
+  }
+
   absl::Status KeepConnecting(const absl::Notification& over) {
     absl::Duration pause;
     int clashes = 0;

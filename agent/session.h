@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "agent/load_monitor.h"
 #include "agent/supervisor.h"
+#include "common/socket_link.h"
 #include "common/tls.h"
 
 namespace rankherd {
@@ -19,6 +20,8 @@ struct ControllerLink {
   std::optional<TlsTrust> trust;
   // After this long without a word from the controller, the session ends.
   absl::Duration timeout;
+  // It is given a wire::Farewell for each session.
+  const SocketLink& sweeper;
 };
 
 // Waits for the controller, and serves it, through any number of restarts. Returns why that ended,

@@ -31,6 +31,19 @@ absl::StatusOr<std::pair<Descriptor, Descriptor>> OutputPipe() {
   return std::pair(Descriptor(fds[0]), Descriptor(fds[1]));
 }
 
+Redactor RedactorFor(const Node& node, const wire::Launch& launch) {
+  std::map<std::string, std::string> secrets = InheritedSecrets();
+  secrets["RANKHERD_TOKEN"] = node.token;
+  for (const std::string& name : launch.secret_names()) secrets[name] = launch.env().at(name);
+  return Redactor(secrets);
+}
+
+// The other kinds of report hold names and addresses that the controller acts on.
+bool IsForPeople(const wire::Report& report) {
+  return report.has_note() || report.has_fault() || report.has_returned() || report.has_stack() ||
+         report.has_recovered() || report.has_waiting_for();
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
@@ -61,6 +74,7 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
   // those; SIGCONT makes sure that even a stopped process gets to see it.
   RH_ASSIGN(auto child, Subprocess::Start({.argv = {(ProgramFolder() / launch.program()).string()},
                                            .env = EnvironmentFor(node, host, launch),
+                                           .withheld = {"RANKHERD_TOKEN"},
                                            .output_fd = output.second.get(),
                                            .link_fd = link.second.get(),
                                            .shared_fd = vitals.get(),
@@ -70,8 +84,8 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
   std::unique_ptr<SupervisedProcess> process(new SupervisedProcess(
       launch.process(),
       {std::move(child), std::move(link.first), std::move(page), std::move(output.first),
-       std::move(log), node.oom_counter, assignment.scratch_folder(), std::move(after_reaping),
-       assignment.winds_down() ? &roster : nullptr},
+       std::move(log), RedactorFor(node, launch), node.oom_counter, assignment.scratch_folder(),
+       std::move(after_reaping), assignment.winds_down() ? &roster : nullptr},
       assignment, uplink));
   return process;
 }
@@ -83,6 +97,7 @@ SupervisedProcess::SupervisedProcess(int64_t id, Parts parts, const wire::Assign
       kernel_(child_->pid()),
       link_(std::move(parts.link)),
       page_(std::move(parts.page)),
+      redactor_(std::move(parts.redactor)),
       uplink_(uplink),
       output_(std::move(parts.output)),
       log_(std::move(parts.log)),
@@ -135,6 +150,8 @@ wire::Vitals SupervisedProcess::ReadVitals() {
   const absl::MutexLock lock(mutex_);
   wire::Vitals vitals = vitals_.Read(kernel, absl::Now());
   vitals.set_process(id_);
+  if (!vitals.declared().empty())
+    vitals.set_declared(ValidUtf8(redactor_.Redact(vitals.declared())));
   return vitals;
 }
 
@@ -190,6 +207,7 @@ void SupervisedProcess::Supervise() {
     link_.Shutdown();
   }
   CopyOutput(absl::ZeroDuration());
+  WriteOutput(/*with_open_line=*/true);
   exit.set_log_tail(log_.Tail());
   *exit.mutable_findings() = Examine();
   exit.mutable_findings()->set_stack(ValidUtf8(page_->crash_stack.view()));
@@ -198,6 +216,7 @@ void SupervisedProcess::Supervise() {
   for (; !child_->HasExited(); KillIfOverdue()) CopyOutput(absl::Milliseconds(5));
   child_->Wait();
   CopyOutput(absl::ZeroDuration());
+  WriteOutput(/*with_open_line=*/true);
   RemoveTree(scratch_folder_).IgnoreError();
   after_reaping_();
   finished_ = true;
@@ -212,6 +231,7 @@ void SupervisedProcess::RelayReports() {
     wire::AgentMessage message = NewEvent();
     wire::Report& report = *message.mutable_event()->mutable_report();
     if (!report.ParseFromString(*bytes)) continue;
+    if (IsForPeople(report)) redactor_.Redact(report);
     if (report.has_stack()) {
       const absl::MutexLock lock(mutex_);
       stack_ = report.stack();
@@ -224,16 +244,24 @@ void SupervisedProcess::RelayReports() {
 void SupervisedProcess::CopyOutput(absl::Duration patience) {
   // poll() passes over a descriptor of -1, and then only waits.
   pollfd readable = {.fd = output_.get(), .events = POLLIN, .revents = 0};
-  if (poll(&readable, 1, static_cast<int>(absl::ToInt64Milliseconds(patience))) <= 0) return;
+  if (poll(&readable, 1, static_cast<int>(absl::ToInt64Milliseconds(patience))) <= 0)
+    return WriteOutput(/*with_open_line=*/true);
   std::array<char, 64 << 10> buffer;
   // One pipeful at most, so that a flood cannot keep this thread from its other duties.
   for (int copied = 0; copied < kPipeBytes;) {
     const ssize_t count = read(output_.get(), buffer.data(), buffer.size());
     if (count == 0) output_ = Descriptor();
     if (count <= 0) return;
-    log_.Append({buffer.data(), static_cast<size_t>(count)});
+    open_line_.append(buffer.data(), count);
+    WriteOutput(/*with_open_line=*/open_line_.size() >= kPipeBytes);
     copied += static_cast<int>(count);
   }
+}
+
+void SupervisedProcess::WriteOutput(bool with_open_line) {
+  const size_t end = with_open_line ? open_line_.size() : open_line_.find_last_of("\r\n") + 1;
+  log_.Append(redactor_.Redact(std::string_view(open_line_).substr(0, end)));
+  open_line_.erase(0, end);
 }
 
 bool SupervisedProcess::CheckForDeath(wire::Exit& exit) {

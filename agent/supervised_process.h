@@ -15,6 +15,7 @@
 #include "agent/uplink.h"
 #include "agent/vitals_reader.h"
 #include "common/oom_watch.h"
+#include "common/redactor.h"
 #include "common/socket_link.h"
 #include "common/subprocess.h"
 
@@ -58,6 +59,7 @@ class SupervisedProcess {
     // Of the pipe that is its stdout and stderr.
     Descriptor output;
     LogStore::Writer log;
+    Redactor redactor;
     fs::path oom_counter;
     fs::path scratch_folder;
     std::function<void()> after_reaping;
@@ -71,6 +73,7 @@ class SupervisedProcess {
   void RelayReports();
   // Waits a moment for output, and copies all that there is to the log.
   void CopyOutput(absl::Duration patience);
+  void WriteOutput(bool with_open_line);
   // Whether the process has begun to die. If so, `exit` says how.
   bool CheckForDeath(wire::Exit& exit);
   void KillIfOverdue();
@@ -81,6 +84,8 @@ class SupervisedProcess {
   const KernelView kernel_;
   const SocketLink link_;
   const std::shared_ptr<const VitalsPage> page_;
+  // Everything that the process says passes through it before it is stored or sent on.
+  const Redactor redactor_;
   Uplink& uplink_;
   // A stopped process must not block the agent, so its messages queue here.
   Mailbox<std::string> inbox_;
@@ -88,6 +93,8 @@ class SupervisedProcess {
   // For the supervising thread.
   Descriptor output_;
   LogStore::Writer log_;
+  // The end of the output so far, which may be the start of a secret.
+  std::string open_line_;
   OomWatch oom_;
   const fs::path scratch_folder_;
   const std::function<void()> after_reaping_;

@@ -1,12 +1,13 @@
 // rankherd-sweeper: outlives its agent by a moment, to end all that the agent had started.
 //
 // An agent ends a dead worker's descendants, and a worker ends its own if the agent dies. This is
-// for when the two die together.
+// for when the two die together. It also tells the controller that the agent is dead.
 #include <fcntl.h>
 #include <unistd.h>
 
 #include <csignal>
 
+#include "agent/farewell.h"
 #include "common/lineage.h"
 #include "common/socket_link.h"
 
@@ -15,6 +16,10 @@ int main() {
   if (getsid(0) != getpid() || fcntl(rankherd::kLinkFd, F_GETFD) < 0) return 2;
   for (const int signal : {SIGTERM, SIGUSR1}) std::signal(signal, SIG_IGN);  // As its agent may.
   const rankherd::SocketLink agent{rankherd::Descriptor(rankherd::kLinkFd)};
-  agent.Receive().IgnoreError();  // Nothing is ever sent.
+  rankherd::wire::Farewell farewell;
+  for (auto message = agent.Receive(); message.ok(); message = agent.Receive())
+    std::ignore = farewell.ParseFromString(*message);
   rankherd::KillRelatedLineages(rankherd::OwnLineage());
+  if (farewell.has_departure()) rankherd::BidFarewell(farewell);
+  _exit(0);  // The threads of gRPC may still be running.
 }

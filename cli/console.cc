@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "cli/render.h"
@@ -39,7 +40,8 @@ void Console::EndLiveLine() {
 
 void Console::Say(std::string_view line) {
   EndLiveLine();
-  Write(Printable(line) + "\n");
+  // No text of a job's can pass for a line of its own.
+  Write(absl::StrReplaceAll(Printable(line), {{"\n", "\n  "}}) + "\n");
 }
 
 void Console::ShowProgress(std::string_view line) {
@@ -47,7 +49,7 @@ void Console::ShowProgress(std::string_view line) {
     Say(line);
     return;
   }
-  Write(absl::StrCat(kEraseLine, kWrapOff, Printable(line), kWrapOn));
+  Write(absl::StrCat(kEraseLine, kWrapOff, OneLine(line), kWrapOn));
   has_live_line_ = true;
   live_line_is_step_ = false;
 }

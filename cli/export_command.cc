@@ -31,10 +31,8 @@ absl::StatusOr<ExitCode> ExportCommand(const std::string& source, const std::str
   if (!target.has_filename()) target = target.parent_path();
   std::error_code unreadable;
   if (fs::path real = fs::canonical(target, unreadable); !unreadable) target = std::move(real);
-  for (const fs::path& path : {target, fs::path(target.string() + ".partial")}) {
-    if (Exists(path) && !(Exists(path / ".") && fs::is_empty(path, unreadable)))
-      return Invalid(path.string(), " already holds something; remove it, or pass another --to");
-  }
+  if (Exists(target) && !(Exists(target / ".") && fs::is_empty(target, unreadable)))
+    return Invalid(target.string(), " already holds something; remove it, or pass another --to");
   for (const fs::path& checkpoint : checkpoints) {
     absl::Status status = ExportCheckpoint(checkpoint, target);
     if (status.ok()) {
@@ -43,7 +41,6 @@ absl::StatusOr<ExitCode> ExportCommand(const std::string& source, const std::str
                 << "\n";
       break;
     }
-    RemoveTree(target.string() + ".partial").IgnoreError();
     if (!absl::IsDataLoss(status) || checkpoint == checkpoints.back()) return status;
     std::cerr << "warning: " << Printable(status.message())
               << "; trying the checkpoint before it\n";

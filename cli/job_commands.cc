@@ -12,11 +12,14 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/controller_client.h"
+#include "cli/default_folder.h"
 #include "cli/follow.h"
 #include "cli/local_cluster.h"
 #include "cli/remote_paths.h"
+#include "cli/stop_signals.h"
 #include "cli/submission.h"
 #include "common/process.h"
+#include "common/run_files.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/token.h"
@@ -29,33 +32,8 @@
 namespace rankherd {
 namespace {
 
-// runs/NAME, runs/NAME-2, and so on: the first that is new, or to resume, the last that is not.
-absl::StatusOr<fs::path> DefaultRunFolder(const v1::JobSpec& spec, bool resume) {
-  const std::string stem = IsPlainName(spec.name()) ? spec.name() : "job";
-  const auto numbered = [&](int number) {
-    return fs::absolute("runs") / (number == 1 ? stem : absl::StrCat(stem, "-", number));
-  };
-  int number = 1;
-  if (resume) {
-    while (Exists(numbered(number + 1))) ++number;
-    return numbered(number);
-  }
-  RH_TRY(MakeFolders("runs"));
-  // Creating the folder is what keeps simultaneous starts apart.
-  for (std::error_code error; !fs::create_directory(numbered(number), error); ++number) {
-    if (error && error != std::errc::file_exists) RH_TRY(MakeFolders(numbered(number)));
-  }
-  return numbered(number);
-}
-
-absl::StatusOr<fs::path> ChooseRunFolder(const JobArguments& arguments, const v1::JobSpec& spec) {
-  if (!arguments.out.empty()) {
-    const fs::path folder = fs::absolute(arguments.out);
-    return folder.has_filename() ? folder : folder.parent_path();
-  }
-  RH_ASSIGN(fs::path folder, DefaultRunFolder(spec, arguments.resume));
-  RH_TRY(RunFolder::Check(folder, arguments.resume));
-  return folder;
+absl::StatusOr<fs::path> ChooseRunFolder(const LoadedJob& loaded) {
+  return loaded.folder.empty() ? NewRunFolder(loaded.job.spec.name()) : fs::path(loaded.folder);
 }
 
 ExitCode Conclude(const v1::JobStatus& job) {
@@ -95,34 +73,41 @@ absl::StatusOr<LocalCluster::Options> LocalClusterFor(const v1::JobSpec& spec,
   return options;
 }
 
+absl::StatusOr<v1::JobStatus> FollowOwnJob(LocalCluster& cluster, const ControllerClient& client,
+                                           const std::string& id, const fs::path& folder,
+                                           StopSignals& signals) {
+  Console console(stdout);
+  console.Say(absl::StrCat("job ", id, ", controller ", cluster.address(), ", run folder ",
+                           folder.string()));
+  if (const auto link = client.DashboardLink(id); link.ok()) console.Say("dashboard " + *link);
+  const std::jthread watcher([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      // Without a controller, Follow() fails too.
+      if (const auto save = signals.Await(absl::Milliseconds(50)))
+        client.Cancel(id, *save).IgnoreError();
+      if (cluster.ContinueStoppedAgent())
+        std::cerr << "warning: the agent was stopped by a signal, and has been continued\n";
+    }
+  });
+  return Follow(
+      client,
+      {.job = id, .folder = folder, .owns_cluster = true, .interrupted = &signals.interrupted()},
+      console);
+}
+
 absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
                                            const wire::Submission& submission,
                                            const fs::path& folder) {
-  RH_ASSIGN(const auto cluster, LocalCluster::Start(options));
+  RH_ASSIGN(auto cluster, LocalCluster::Start(options));
   RH_ASSIGN(const ControllerClient client, ControllerClient::For({cluster->address()}));
   RH_ASSIGN(const std::string id, client.Submit(submission));
-  Console console(stdout);
-  console.Say(absl::StrCat("job ", id, ", controller ", cluster->address(), ", run folder ",
-                           folder.string()));
-
-  if (const auto link = client.DashboardLink(id); link.ok()) console.Say("dashboard " + *link);
-
-  std::atomic<bool> interrupted = false;
-  const std::jthread watcher([&](const std::stop_token& stop) {
-    for (bool terminated = false; !stop.stop_requested();) {
-      const int signal = AwaitStopSignal(absl::Milliseconds(50));
-      if (signal == 0) continue;
-      const bool save =
-          signal == SIGUSR1 || (signal == SIGTERM && !std::exchange(terminated, true));
-      if (!save) interrupted = true;
-      client.Cancel(id, save).IgnoreError();  // Without a controller, Follow() fails too.
-    }
-  });
-  const absl::StatusOr<v1::JobStatus> ended = Follow(
-      client, {.job = id, .folder = folder, .owns_cluster = true, .interrupted = &interrupted},
-      console);
-  if (interrupted && (!ended.ok() || ended->state() == "CANCELLED")) {
-    std::cerr << "interrupted\n";
+  StopSignals signals;
+  const absl::StatusOr<v1::JobStatus> ended = FollowOwnJob(*cluster, client, id, folder, signals);
+  cluster.reset();
+  RemoveTree(JobFolderIn(folder, id)).IgnoreError();  // The controller may not have had the time.
+  if (signals.interrupted() && (!ended.ok() || ended->state() == "CANCELLED")) {
+    std::cerr << (ended.ok() && ended->resumable() ? "interrupted; --resume goes on with the job\n"
+                                                   : "interrupted\n");
     return ExitCode::kInterrupted;
   }
   if (!ended.ok()) {
@@ -130,6 +115,17 @@ absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
                                                (options.folder / "controller.log").string()));
   }
   return Conclude(*ended);
+}
+
+// For a folder in which `run` has never been.
+absl::Status SetAsideUsersLogs(const fs::path& logs) {
+  for (const char* name : {"agent.log", "controller.log"}) {
+    if (!Exists(logs / name)) continue;
+    const fs::path aside = UnusedPath(logs / absl::StrCat(name, ".earlier"));
+    RH_TRY(Rename(logs / name, aside));
+    std::cerr << OneLine(absl::StrCat((logs / name).string(), " is now ", aside.string())) << "\n";
+  }
+  return absl::OkStatus();
 }
 
 std::atomic<int> signal_to_submit = 0;
@@ -159,18 +155,18 @@ absl::StatusOr<ExitCode> FollowSubmitted(const ControllerClient& client, const F
 
 absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenArguments& listen,
                                     bool share_gpus) {
-  HoldStopSignals();
-  // When the reader of our output goes, as in `run | head`, the job is cancelled in good order.
-  std::signal(SIGPIPE, [](int) { kill(getpid(), SIGINT); });
-  RH_ASSIGN(const JobFile job, LoadJob(arguments));
-  RH_ASSIGN(const wire::RunRequest run, RunRequestOf(job, arguments));
+  RH_ASSIGN(const LoadedJob loaded, LoadJob(arguments));
+  const JobFile& job = loaded.job;
+  StopSignals::Hold();
+  RH_ASSIGN(const wire::RunRequest run, RunRequestOf(loaded, arguments));
   RH_TRY(CheckPrograms(job.spec));
   RH_ASSIGN(LocalCluster::Options options, LocalClusterFor(job.spec, listen, share_gpus));
-  RH_ASSIGN(const fs::path folder, ChooseRunFolder(arguments, job.spec));
+  RH_ASSIGN(const fs::path folder, ChooseRunFolder(loaded));
   options.folder = folder / "logs";
   const bool had_logs = Exists(options.folder);
   if (const absl::Status status = MakeFolders(options.folder); !status.ok())
     return Invalid(status.message());
+  if (!Exists(options.folder / "lock")) RH_TRY(SetAsideUsersLogs(options.folder));
   RH_ASSIGN(const File lock, File::Open(options.folder / "lock", O_WRONLY | O_CREAT));
   if (!lock.TryLock()) return Invalid(folder.string(), " is in use by another `rankherd run`");
 
@@ -190,8 +186,9 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
 
 absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArguments& arguments,
                                        bool wait) {
-  RH_ASSIGN(const JobFile job, LoadJob(arguments));
-  RH_ASSIGN(wire::RunRequest run, RunRequestOf(job, arguments));
+  RH_ASSIGN(const LoadedJob loaded, LoadJob(arguments));
+  const JobFile& job = loaded.job;
+  RH_ASSIGN(wire::RunRequest run, RunRequestOf(loaded, arguments));
   RH_ASSIGN(const ControllerClient client, ControllerClient::For(endpoint));
   Console console(stderr);
   if (HasInputsOnlyOnNodes(client, job.spec)) {
@@ -202,17 +199,19 @@ absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArgume
     // The driver checks these again, but by then the job may have queued for hours.
     RH_TRY(CheckPrograms(job.spec));
     if (HasModel(job.spec)) {
-      RH_TRY(JobInputs::Load(job.spec, /*fetch_weights=*/false, /*needs=*/{},
+      RH_TRY(JobInputs::Load(job.spec, {},
                              [&](const std::string& line) { console.ShowProgress(line); }));
     }
   }
-  RH_ASSIGN(const std::vector<std::string> notices, PackFiles(run, job.Secrets()));
+  RH_ASSIGN(const std::vector<std::string> notices, PackFiles(run, job.secrets));
   for (const std::string& notice : notices) console.Say(notice);
   RH_TRY(client.Introduce());
-  RH_ASSIGN(fs::path folder, ChooseRunFolder(arguments, job.spec));
-  const bool is_new = arguments.out.empty() && !arguments.resume;
+  RH_ASSIGN(fs::path folder, ChooseRunFolder(loaded));
+  const bool is_new = loaded.folder.empty();
   RH_ASSIGN(const bool is_here, PrepareRunFolder(client, job.spec, folder, is_new));
   // No folder here keeps that name from the next job.
+  if (is_new && !is_here && arguments.resume)
+    return Invalid("there is no run of this job under runs/ here; name its folder with --out");
   if (is_new && !is_here) folder += "-" + RandomSecret().substr(0, 6);
 
   RH_ASSIGN(const std::string id,

@@ -20,7 +20,7 @@ absl::StatusOr<std::unique_ptr<Subprocess>> StartService(const std::string& name
                                                          const fs::path& folder,
                                                          std::vector<std::string> flags,
                                                          absl::FunctionRef<bool()> ready) {
-  RH_ASSIGN(const File log, File::Open(folder / (name + ".log"), O_WRONLY | O_CREAT | O_TRUNC));
+  RH_ASSIGN(const File log, File::Open(folder / (name + ".log"), O_WRONLY | O_CREAT | O_APPEND));
   flags.insert(flags.begin(), {(ProgramFolder() / "rankherd").string(), name});
   // Ctrl-C must reach only our own process, which then stops the rest in order.
   RH_ASSIGN(
@@ -40,7 +40,7 @@ absl::StatusOr<std::unique_ptr<Subprocess>> StartService(const std::string& name
     }
     if (!child->HasExited()) continue;
     const std::string output(
-        absl::StripAsciiWhitespace(ReadFile(log.path(), 1 << 20).value_or("")));
+        absl::StripAsciiWhitespace(ReadFile(log.path(), 64 << 20).value_or("")));
     const std::string last_line = output.substr(output.rfind('\n') + 1);
     return absl::Status(
         child->Wait().code == 2 ? absl::StatusCode::kInvalidArgument
@@ -91,6 +91,15 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Options&
               return status.ok() && !status->nodes().empty();
             }));
   return cluster;
+}
+
+bool LocalCluster::ContinueStoppedAgent() {
+  // Whoever suspends all processes gets to this one within that time.
+  constexpr int kPolls = 10;
+  stopped_polls_ = agent_->IsStopped() ? stopped_polls_ + 1 : 0;
+  if (stopped_polls_ != kPolls) return false;
+  agent_->Signal(SIGCONT);
+  return true;
 }
 
 LocalCluster::~LocalCluster() {

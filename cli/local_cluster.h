@@ -25,12 +25,17 @@ class LocalCluster {
   static absl::StatusOr<std::unique_ptr<LocalCluster>> Start(const Options& options);
   ~LocalCluster();
 
+  // For one thread, to be called often. The job's workers would go on without their agent, and yet
+  // be given up as lost. Returns whether it has had to do so.
+  bool ContinueStoppedAgent();
+
   const std::string& address() const { return address_; }
 
  private:
   LocalCluster() = default;
 
   std::string address_;
+  int stopped_polls_ = 0;
   std::unique_ptr<Subprocess> controller_;
   std::unique_ptr<Subprocess> agent_;
 };

@@ -9,6 +9,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
 #include "cli/commands.h"
+#include "cli/stall_watch.h"
 #include "common/address.h"
 #include "common/exception.h"
 #include "common/process.h"
@@ -92,7 +93,9 @@ class CommandLine {
     AddJobFile(command);
     command.add_option("--out", job_.out, "The run folder (default: a new one under runs/)")
         ->type_name("DIR");
-    command.add_flag("--resume", job_.resume, "Go on from the run folder's newest checkpoint");
+    command.add_flag(
+        "--resume", job_.resume,
+        "Go on from the newest checkpoint of --out, or of the run that was started last");
     command
         .add_option("--resume-from", job_.resume_from, "The same, from the checkpoint of this step")
         ->type_name("STEP")
@@ -321,6 +324,7 @@ class CommandLine {
 
 ExitCode Main(int argc, char** argv) {
   InitProcess();
+  WatchForStalls();
   // Commands with something to clean up hold these signals, and this never runs.
   std::signal(SIGINT, [](int) { _exit(static_cast<int>(ExitCode::kInterrupted)); });
   std::signal(SIGTERM, SIG_DFL);

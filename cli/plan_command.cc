@@ -16,6 +16,7 @@
 #include "cli/submission.h"
 #include "cli/table.h"
 #include "common/actor_names.h"
+#include "common/memory_limit.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "plan/gangs.h"
@@ -43,7 +44,7 @@ struct JobPlan {
 
 SlotKind SlotFor(const v1::JobSpec& spec, std::optional<double> gpu_gib) {
   if (spec.device() == "cpu" || (spec.device() == "auto" && !gpu_gib && CountGpus() == 0))
-    return {false, static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))};
+    return {false, static_cast<double>(HostMemoryLimit())};
   if (gpu_gib) return {true, *gpu_gib * kGibibyte};
   const std::optional<v1::GpuLoad> local = CountGpus() > 0 ? Gpus::Find().Read(0) : std::nullopt;
   return {true, local ? static_cast<double>(local->memory_bytes()) : kAssumedGpuBytes};
@@ -265,7 +266,8 @@ void WarnOfMemory(const JobPlan& plan) {
 absl::StatusOr<ExitCode> PlanCommand(const JobArguments& arguments, std::optional<double> gpu_gib,
                                      bool json) {
   if (gpu_gib && std::isnan(*gpu_gib)) return Invalid("--gpu-memory must be a number");
-  RH_ASSIGN(const JobFile job, LoadJob(arguments));
+  RH_ASSIGN(const LoadedJob loaded, LoadJob(arguments));
+  const JobFile& job = loaded.job;
   if (!HasModel(job.spec)) {
     std::cout << RenderPlanWithoutModel(job.spec, json);
     return ExitCode::kDone;

@@ -82,7 +82,9 @@ absl::StatusOr<ExitCode> CancelCommand(const Endpoint& endpoint, const std::stri
   const bool had_ended = update.status().has_ended();
   const bool was_kept = update.kept();
   RH_TRY(client.Cancel(id, save));
-  while (save && !update.status().has_ended()) {
+  RH_ASSIGN(update, client.Watch(id, /*next_note=*/-1));
+  // A job that has ended waits only for its last step to be saved.
+  while ((save && !update.status().has_ended()) || !update.status().waiting_for().empty()) {
     RH_ASSIGN(update, client.Watch(id, kSkipNotes));
   }
   for (const absl::Time deadline = absl::Now() + absl::Seconds(30);
@@ -94,7 +96,10 @@ absl::StatusOr<ExitCode> CancelCommand(const Endpoint& endpoint, const std::stri
             << (was_kept && update.settled() ? "; its processes are now gone\n" : "\n");
   if (!update.settled())
     return absl::DeadlineExceededError("after 30 s, some of its processes have not ended");
-  return save && update.status().has_error() ? ExitCode::kFailed : ExitCode::kDone;
+  // A job that was asked to save and is not resumable has lost steps.
+  const bool is_unsaved = update.winding_down() && update.status().state() == "CANCELLED" &&
+                          !update.status().resumable();
+  return save && (update.status().has_error() || is_unsaved) ? ExitCode::kFailed : ExitCode::kDone;
 }
 
 absl::StatusOr<ExitCode> DrainCommand(const Endpoint& endpoint, const std::string& node, bool undo,

@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 #include "cli/render_error.h"
 #include "cli/table.h"
@@ -94,6 +95,7 @@ std::string RenderStatus(const v1::ClusterStatus& status, bool detailed) {
   for (const v1::NodeStatus& node : status.nodes()) nodes.push_back(NodeRow(node));
   Table jobs = {{"JOB", "NAME", "STATE", "STEP", ""}};
   Table actors = {{"ACTOR", "NODE", "PID", "STATE", "PHASE", ""}};
+  std::string stacks;
   std::string errors;
   for (const v1::JobStatus& job : status.jobs()) {
     jobs.push_back({job.id(), job.name(), job.state(),
@@ -103,6 +105,10 @@ std::string RenderStatus(const v1::ClusterStatus& status, bool detailed) {
     for (const v1::ActorStatus& actor : job.actors()) {
       actors.push_back({LabelOf(actor), actor.node(), absl::StrCat(actor.pid()), actor.state(),
                         actor.phase(), actor.detail()});
+      if (!actor.stack().empty() && stacks.empty())
+        stacks = absl::StrCat(
+            "\n", LabelOf(actor), " stands still in:\n  ",
+            absl::StrReplaceAll(absl::StripAsciiWhitespace(actor.stack()), {{"\n", "\n  "}}), "\n");
     }
     if (job.has_error()) errors += "\n" + RenderError(job.error(), job.id());
   }
@@ -110,15 +116,15 @@ std::string RenderStatus(const v1::ClusterStatus& status, bool detailed) {
       absl::StrCat(status.has_warning() ? "warning: " + status.warning() + "\n\n" : "",
                    nodes.size() > 1 ? RenderTable(nodes) : "No agent has joined.\n", "\n",
                    jobs.size() > 1 ? RenderTable(jobs) : "No job has been submitted.\n",
-                   actors.size() > 1 ? "\n" + RenderTable(actors) : "", errors));
+                   actors.size() > 1 ? "\n" + RenderTable(actors) : "", stacks, errors));
 }
 
 std::string RenderStep(const v1::StepReport& report, std::span<const double> history) {
   const std::string total = absl::StrCat(report.total_steps());
   std::string line = absl::StrFormat("step %*d/%s", total.size(), report.step(), total);
   for (const v1::StepReport::Figure& figure : report.figures()) {
-    absl::StrAppendFormat(&line, "  %s %.*f", figure.name(), std::abs(figure.value()) < 10 ? 3 : 0,
-                          figure.value());
+    absl::StrAppendFormat(&line, "  %s %.*f", OneLine(figure.name()),
+                          std::abs(figure.value()) < 10 ? 3 : 0, figure.value());
     if (!history.empty()) absl::StrAppend(&line, " ", Sparkline(std::exchange(history, {})));
   }
   return absl::StrCat(line, "  ",

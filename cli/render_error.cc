@@ -117,8 +117,13 @@ Lines Parties(const v1::Error& error) {
 }
 
 std::string Joined(const std::string& headline, const Lines& body) {
-  return Printable(ValidUtf8(
-      absl::StrCat(headline, "\n", absl::StrJoin(Indented(body), "\n"), body.empty() ? "" : "\n")));
+  // Only a headline starts at the margin, so that no text of a job's can pass for one.
+  const auto indented = [](std::string_view line) {
+    return absl::StrReplaceAll(line, {{"\n", "\n    "}});
+  };
+  std::string text = indented(headline) + "\n";
+  for (const std::string& line : body) absl::StrAppend(&text, "  ", indented(line), "\n");
+  return Printable(text);
 }
 
 }  // namespace
@@ -134,7 +139,7 @@ std::string RenderError(const v1::Error& error, std::string_view explain_with) {
   AppendLines(body, Titled("adapters", First(Evidence(error, "adapters"), 3)));
   if (!error.culprits().empty())
     AppendLines(body, Titled("waiting", First(Evidence(error, "waiting"), 3)));
-  for (const char* name : {"last_contact", "process_state", "last_collective"}) {
+  for (const char* name : {"last_contact", "process_state", "last_collective", "also_silent"}) {
     AppendLines(body,
                 Titled(absl::StrReplaceAll(name, {{"_", " "}}), First(Evidence(error, name), 1)));
   }

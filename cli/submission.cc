@@ -32,6 +32,16 @@ void AddMemoryHints(const v1::JobSpec& spec, wire::Submission& submission) {
   hints["driver"] = hints["reward"] = "Lower data.prompts_per_step or grpo.samples_per_prompt.";
 }
 
+void AddTrainingRules(const v1::JobSpec& spec, wire::Submission::Recovery& rules) {
+  rules.set_fragile_phase("train");
+  rules.set_rescuer("rankherd-rescue");
+  rules.set_rescues_after_errors(SavesCheckpoints(spec));
+  // A user's driver may have more to save than the policy.
+  if (spec.has_driver()) return;
+  for (const char* phase : {"sync", "generate", "score", "reference", "validate"})
+    rules.add_abandonable_phases(phase);
+}
+
 void AddReservations(const v1::JobSpec& spec, wire::Submission& submission) {
   for (const GangPlan& gang : PlanGangs(spec)) {
     wire::Submission::Reservation& reservation = *submission.add_reservations();
@@ -58,13 +68,20 @@ void AddReservations(const v1::JobSpec& spec, wire::Submission& submission) {
 
 }  // namespace
 
-absl::StatusOr<JobFile> LoadJob(const JobArguments& arguments) {
-  RH_ASSIGN(JobFile job, LoadJobFile(arguments.file, arguments.overrides));
-  for (const std::string& warning : job.warnings)
+absl::StatusOr<LoadedJob> LoadJob(const JobArguments& arguments) {
+  LoadedJob loaded = {.job = {}, .folder = arguments.out};
+  if (arguments.resume) {
+    RH_ASSIGN(loaded, LoadResumedJob(arguments));
+  } else {
+    RH_ASSIGN(loaded.job, LoadJobFile(arguments.file, arguments.overrides));
+  }
+  for (const std::string& warning : loaded.job.warnings)
     std::cerr << "warning: " << Printable(warning) << "\n";
-  if (!arguments.out.empty())
-    RH_TRY(RunFolder::Check(fs::absolute(arguments.out), arguments.resume));
-  return job;
+  if (loaded.folder.empty()) return loaded;
+  const fs::path folder = fs::absolute(loaded.folder);
+  loaded.folder = folder.has_filename() ? folder : folder.parent_path();
+  RH_TRY(RunFolder::Check(loaded.folder, arguments.resume));
+  return loaded;
 }
 
 absl::Status CheckPrograms(const v1::JobSpec& spec) {
@@ -77,11 +94,16 @@ absl::Status CheckPrograms(const v1::JobSpec& spec) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<wire::RunRequest> RunRequestOf(const JobFile& job, const JobArguments& arguments) {
+absl::StatusOr<wire::RunRequest> RunRequestOf(const LoadedJob& loaded,
+                                              const JobArguments& arguments) {
+  const JobFile& job = loaded.job;
   wire::RunRequest run;
   *run.mutable_job() = job.spec;
   run.set_job_folder(fs::weakly_canonical(fs::absolute(arguments.file).parent_path()).string());
   run.mutable_written_files()->insert(job.written_files.begin(), job.written_files.end());
+  run.set_job_yaml(job.yaml);
+  run.mutable_overrides()->Add(job.overrides.begin(), job.overrides.end());
+  run.set_knows_history(loaded.knows_history);
   run.set_resume(arguments.resume);
   run.set_resume_from(arguments.resume_from);
   for (const std::string& drill : arguments.drills) {
@@ -105,15 +127,17 @@ wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run, const fs
                                                             : HasModel(job.spec));
   submission.mutable_recovery()->set_max_restarts(job.spec.recovery().max_restarts());
   submission.set_error_file(RunFolder::ErrorsFileIn(folder).string());
+  // Two spellings of one folder must be known for the same.
+  std::error_code unresolved;
+  const fs::path real = fs::weakly_canonical(folder, unresolved);
+  submission.set_run_folder(folder.string());
+  submission.set_real_folder(unresolved ? folder.string() : real.string());
   if (HasModel(job.spec)) {
-    submission.mutable_recovery()->set_fragile_phase("train");
+    AddTrainingRules(job.spec, *submission.mutable_recovery());
     AddMemoryHints(job.spec, submission);
   }
   submission.mutable_env()->insert(job.env.begin(), job.env.end());
-  for (const auto& [name, value] : job.Secrets()) {
-    submission.mutable_env()->erase(name);
-    (*submission.mutable_secrets())[name] = value;
-  }
+  submission.mutable_secrets()->insert(job.secrets.begin(), job.secrets.end());
   submission.set_priority(job.spec.scheduling().priority());
   for (const auto& [name, value] : job.spec.scheduling().labels().fields())
     (*submission.mutable_labels())[name] = value.string_value();

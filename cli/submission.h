@@ -5,20 +5,22 @@
 
 #include "absl/status/statusor.h"
 #include "cli/commands.h"
+#include "cli/resumption.h"
 #include "plan/job_file.h"
 #include "rankherd/wire/actors.pb.h"
 #include "rankherd/wire/control.pb.h"
 
 namespace rankherd {
 
-// Also prints the job's warnings, and checks --out.
-absl::StatusOr<JobFile> LoadJob(const JobArguments& arguments);
+// Also prints the job's warnings, and checks the run folder if that is known.
+absl::StatusOr<LoadedJob> LoadJob(const JobArguments& arguments);
 
 // Whether this machine can run the job's own driver and workers.
 absl::Status CheckPrograms(const v1::JobSpec& spec);
 
 // Without its folder and its files.
-absl::StatusOr<wire::RunRequest> RunRequestOf(const JobFile& job, const JobArguments& arguments);
+absl::StatusOr<wire::RunRequest> RunRequestOf(const LoadedJob& loaded,
+                                              const JobArguments& arguments);
 
 wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run,
                               const std::filesystem::path& folder, bool keep_alive);

@@ -9,6 +9,6 @@ namespace rankherd {
 // By row. No row is longer than the first.
 using Table = std::vector<std::vector<std::string>>;
 
-std::string RenderTable(const Table& rows);
+std::string RenderTable(Table rows);
 
 }  // namespace rankherd

@@ -8,7 +8,7 @@
 
 namespace rankherd::builtin {
 
-// Hosts Policy, Reference, Rollout and Examiner.
+// Hosts Policy, Survivor, Reference, Rollout and Examiner.
 inline constexpr std::string_view kModelWorker = "rankherd-worker";
 // Hosts Reward, and starts quickly since it does not load LibTorch.
 inline constexpr std::string_view kRewardWorker = "rankherd-reward";
@@ -27,7 +27,7 @@ struct Policy {
   // The other half of Rollout::kLoadWeights.
   static constexpr Method<Policy, wire::WeightVersion, wire::MemoryUse> kSendWeights{"sync"};
   // Rank 0 writes a Hugging Face folder.
-  static constexpr Method<Policy, wire::ExportRequest, wire::Nothing> kExport{"export"};
+  static constexpr Method<Policy, wire::ExportRequest, wire::ExportReply> kExport{"export"};
 
   // Takes a snapshot, and starts to write this rank's file of a checkpoint. One at a time.
   static constexpr Method<Policy, wire::SaveRequest, wire::SaveStarted> kSave{"save"};
@@ -45,6 +45,16 @@ struct Policy {
 
   // Starts or ends the trace of the whole worker. So does this method of the other roles.
   static constexpr Method<Policy, wire::TraceRequest, wire::Trace> kTrace{"trace"};
+};
+
+// Takes the policy's role in a worker of a job that has ended, and inherits what that held. Its
+// ranks never talk to each other.
+struct Survivor {
+  static constexpr std::string_view kType = "survivor";
+  using Config = wire::Nothing;
+  static constexpr Method<Survivor, wire::Nothing, wire::SurvivorState> kDescribe{"describe"};
+  // Returns once the files are on the disk.
+  static constexpr Method<Survivor, wire::SharesRequest, wire::SharesReply> kSave{"save"};
 };
 
 // The model as it was before training.

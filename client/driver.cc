@@ -101,6 +101,12 @@ class LinkedJob final : public Job {
     link_.Send(report);
   }
 
+  void SetWaitingFor(std::string_view what) override {
+    wire::Report report;
+    report.set_waiting_for(ValidUtf8(what));
+    link_.Send(report);
+  }
+
   void RecordErrorsIn(std::string_view path) override {
     wire::Report report;
     report.set_error_file(path);

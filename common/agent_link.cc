@@ -12,6 +12,7 @@
 #include "common/log.h"
 #include "common/observer_clock.h"
 #include "common/process.h"
+#include "common/python.h"
 #include "common/stack.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -169,7 +170,7 @@ void AgentLink::Follow(wire::Instruction instruction) {
   if (instruction.has_renew_lease() || instruction.has_wind_down()) return;
   if (instruction.has_send_stack()) {
     wire::Report report;
-    report.set_stack(ValidUtf8(MainThreadStack()));
+    report.set_stack(ValidUtf8(PythonProcess::StackOfAwaitedChild() + MainThreadStack()));
     Send(report);
     return;
   }

@@ -1,7 +1,9 @@
 #include "common/file.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -11,6 +13,8 @@
 #include <system_error>
 
 #include "common/status.h"
+#include "common/token.h"
+#include "rankherd/progress.h"
 
 namespace rankherd {
 namespace {
@@ -89,16 +93,43 @@ absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_size) {
 }
 
 absl::Status ReplaceFile(const fs::path& path, std::string_view contents) {
-  const fs::path partial = absl::StrCat(path.string(), ".partial");
-  RH_ASSIGN(const File file, File::Open(partial, O_WRONLY | O_CREAT | O_TRUNC));
-  RH_TRY(file.Write(contents));
-  RH_TRY(file.Sync());
-  return Rename(partial, path);
+  const fs::path partial =
+      absl::StrCat(path.string(), ".", RandomSecret().substr(0, 8), ".partial");
+  RH_ASSIGN(const File file, File::Open(partial, O_WRONLY | O_CREAT | O_EXCL));
+  absl::Status status = file.Write(contents);
+  if (status.ok()) status = file.Sync();
+  if (status.ok()) status = Rename(partial, path);
+  if (!status.ok()) unlink(partial.c_str());
+  return status;
 }
 
-absl::Status AppendToFile(const fs::path& path, std::string_view contents) {
+absl::Status AppendWhole(const fs::path& path, std::string_view contents) {
   RH_ASSIGN(const File file, File::Open(path, O_WRONLY | O_CREAT | O_APPEND));
-  return file.Write(contents);
+  RH_ASSIGN(const int64_t size, file.Size());
+  absl::Status written = file.Write(contents);
+  if (!written.ok()) std::ignore = ftruncate(file.fd(), size);
+  return written;
+}
+
+absl::Status CopyFile(const fs::path& from, const fs::path& to) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "copying " + from.string());
+  RH_ASSIGN(const File source, File::Open(from, O_RDONLY));
+  RH_TRY(MakeFolders(to.parent_path()));
+  RH_ASSIGN(const File target, File::Open(to, O_WRONLY | O_CREAT | O_TRUNC));
+  // Where the file system can share the blocks, the copy takes neither time nor room.
+  if (ioctl(target.fd(), FICLONE, source.fd()) == 0) return target.Sync();
+  for (int64_t offset = 0;; ReportProgress()) {
+    RH_ASSIGN(const std::string part, source.ReadAt(offset, 1 << 20));
+    if (part.empty()) return target.Sync();
+    RH_TRY(target.Write(part));
+    offset += std::ssize(part);
+  }
+}
+
+fs::path UnusedPath(const fs::path& path) {
+  fs::path unused = path;
+  for (int count = 2; Exists(unused); ++count) unused = absl::StrCat(path.string(), "-", count);
+  return unused;
 }
 
 absl::Status MakeFolders(const fs::path& path) {

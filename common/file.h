@@ -64,7 +64,12 @@ absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_size);
 // A reader sees either the old contents or the new.
 absl::Status ReplaceFile(const fs::path& path, std::string_view contents);
 
-absl::Status AppendToFile(const fs::path& path, std::string_view contents);
+// Appends all of `contents`, or on a full disk none of it.
+absl::Status AppendWhole(const fs::path& path, std::string_view contents);
+// Creates `to`, and any folders above it. It reports progress.
+absl::Status CopyFile(const fs::path& from, const fs::path& to);
+// Returns `path` if nothing is there, and otherwise the first free one of PATH-2, PATH-3 and so on.
+fs::path UnusedPath(const fs::path& path);
 absl::Status MakeFolders(const fs::path& path);
 absl::Status Rename(const fs::path& from, const fs::path& to);
 absl::Status RemoveTree(const fs::path& path);

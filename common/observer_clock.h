@@ -11,6 +11,9 @@ namespace rankherd {
 // one that stays stopped this long while others run is frozen.
 inline constexpr absl::Duration kStoppedGrace = absl::Seconds(3);
 
+// A wait that is allowed far longer is named once it has not advanced for this long.
+inline constexpr absl::Duration kLongWait = absl::Seconds(20);
+
 // A process without a heartbeat for this long is not running.
 inline constexpr absl::Duration kSilentAfter = absl::Seconds(1);
 

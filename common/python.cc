@@ -3,7 +3,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "absl/base/no_destructor.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "common/agent_link.h"
 #include "common/observer_clock.h"
@@ -32,27 +35,74 @@ absl::StatusOr<std::string> OwnInterpreter() {
       absl::StrCat("there is no Python at ", path, "; write the path of one to ", record.string()));
 }
 
+// The children that are serving a call, with the files to which they write their stacks.
+struct AwaitedChildren {
+  static AwaitedChildren& Get() {
+    static absl::NoDestructor<AwaitedChildren> children;
+    return *children;
+  }
+
+  absl::Mutex mutex;
+  std::map<Subprocess*, int> dumps ABSL_GUARDED_BY(mutex);
+};
+
+// Empties the file too.
+std::string TakeDump(int dump) {
+  std::string text(16384, '\0');
+  text.resize(std::max<ssize_t>(0, pread(dump, text.data(), text.size(), 0)));
+  std::ignore = ftruncate(dump, 0);
+  lseek(dump, 0, SEEK_SET);
+  return text;
+}
+
 }  // namespace
 
-absl::StatusOr<PythonProcess> PythonProcess::StartHelper(OnProgress on_progress) {
+std::string PythonProcess::StackOfAwaitedChild() {
+  AwaitedChildren& awaited = AwaitedChildren::Get();
+  const absl::MutexLock lock(awaited.mutex);
+  if (awaited.dumps.empty()) return "";
+  const auto [child, dump] = *awaited.dumps.begin();
+  child->Signal(SIGURG);
+  // The stack is whole once it has stopped growing.
+  off_t size = 0;
+  for (int tries = 0; tries < 20; ++tries) {
+    absl::SleepFor(absl::Milliseconds(10));
+    const off_t before = std::exchange(size, lseek(dump, 0, SEEK_CUR));
+    if (size > 0 && size == before) break;
+  }
+  const std::string text = TakeDump(dump);
+  std::string stack;
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
+    if (line.starts_with("  File ") && !absl::StrContains(line, "<frozen "))
+      absl::StrAppend(&stack, line.substr(2), "\n");
+  }
+  return stack;
+}
+
+absl::StatusOr<PythonProcess> PythonProcess::StartHelper(OnProgress on_progress,
+                                                         const std::string& copies) {
   RH_ASSIGN(const std::string python, OwnInterpreter());
-  return Start({.argv = {python, "-BEsu"}}, "helper.py", std::move(on_progress));
+  return Start({.argv = {python, "-BEsu"}}, "helper.py", copies, std::move(on_progress));
 }
 
 absl::StatusOr<PythonProcess> PythonProcess::StartHost(std::string_view script,
-                                                       const std::string& interpreter) {
+                                                       const std::string& interpreter,
+                                                       const std::string& copies) {
   RH_ASSIGN(const std::string python, interpreter.empty() ? OwnInterpreter() : interpreter);
-  return Start({.argv = {python, "-Bu"}, .own_group = true}, script, [](const std::string&) {});
+  return Start({.argv = {python, "-Bu"}, .own_group = true}, script, copies,
+               [](const std::string&) {});
 }
 
 absl::StatusOr<PythonProcess> PythonProcess::Start(Subprocess::Options options,
                                                    std::string_view script,
+                                                   const std::string& copies,
                                                    OnProgress on_progress) {
   const fs::path path = SharedFolder() / "python" / script;
   RH_ASSIGN(auto ends, SocketLink::Pair());
   Descriptor dump(memfd_create("rankherd-python-stack", MFD_CLOEXEC));
   if (dump.get() < 0) return absl::ErrnoToStatus(errno, "cannot create shared memory");
   options.argv.push_back(path.string());
+  options.env["RANKHERD_COPIES"] = copies;
   options.link_fd = ends.second.get();
   options.shared_fd = dump.get();
   RH_ASSIGN(auto child, Subprocess::Start(options));
@@ -91,6 +141,11 @@ absl::Status PythonProcess::FailureIn(const nlohmann::json& raised) {
 }
 
 absl::StatusOr<nlohmann::json> PythonProcess::Receive(absl::Duration timeout) {
+  AwaitedChildren& awaited = AwaitedChildren::Get();
+  {
+    const absl::MutexLock lock(awaited.mutex);
+    awaited.dumps[child_.get()] = dump_.get();
+  }
   ObserverClock clock(absl::Now());
   absl::Duration stopped;
   const absl::StatusOr<std::string> message = link_.Receive([&] {
@@ -105,6 +160,10 @@ absl::StatusOr<nlohmann::json> PythonProcess::Receive(absl::Duration timeout) {
                ? absl::OkStatus()
                : absl::DeadlineExceededError("the Python process did not answer in time");
   });
+  {
+    const absl::MutexLock lock(awaited.mutex);
+    awaited.dumps.erase(child_.get());
+  }
   if (!message.ok()) return Bury(message.status());
   auto reply = nlohmann::json::parse(*message, nullptr, /*allow_exceptions=*/false);
   if (!reply.is_object()) return absl::InternalError("the Python process sent unreadable JSON");
@@ -119,14 +178,13 @@ absl::Status PythonProcess::Bury(const absl::Status& cause) {
   }
   child_->Signal(SIGKILL);
   const ExitStatus exit = child_->Wait();
-  traceback_.resize(16384);
-  traceback_.resize(
-      std::max<ssize_t>(0, pread(dump_.get(), traceback_.data(), traceback_.size(), 0)));
+  traceback_ = TakeDump(dump_.get());
   if (!absl::IsUnavailable(cause)) return cause;
   if (exit.signal == SIGKILL && oom_.HasRisen()) {
     return absl::ResourceExhaustedError(
         "the Python process was killed by the kernel for lack of memory");
   }
+  killed_by_another_ = exit.signal == SIGKILL;
   return absl::InternalError(absl::StrCat("the Python process ", exit.Describe()));
 }
 

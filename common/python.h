@@ -22,12 +22,15 @@ class PythonProcess {
   using OnProgress = std::function<void(const std::string&)>;
 
   // The helper for the hub, tokenizers and data files. It ignores the user's Python settings.
-  static absl::StatusOr<PythonProcess> StartHelper(OnProgress on_progress);
+  // `copies` is the folder of the job's pinned files, for python/rankherd/pinned.py.
+  static absl::StatusOr<PythonProcess> StartHelper(OnProgress on_progress,
+                                                   const std::string& copies = "");
 
   // A script of python/ that runs the user's code or packages. An empty `interpreter` is our own.
   // The processes that it starts end with it.
   static absl::StatusOr<PythonProcess> StartHost(std::string_view script,
-                                                 const std::string& interpreter);
+                                                 const std::string& interpreter,
+                                                 const std::string& copies = "");
 
   // INVALID_ARGUMENT if the child refuses the user's input. RESOURCE_EXHAUSTED if it runs out of
   // memory, and INTERNAL if it dies or raises otherwise. It is killed if it stays stopped, which is
@@ -39,6 +42,12 @@ class PythonProcess {
   // False once it has died or was killed.
   bool IsAlive() { return !child_->HasExited(); }
 
+  // Whether it has died of a SIGKILL that came neither from here nor from the kernel's lack of
+  // memory. That says nothing about the call that it was serving.
+  bool WasKilledByAnother() const { return killed_by_another_; }
+  // Returns the stack of a child whose answer some thread is waiting for, if there is one. It may
+  // be called from any thread.
+  static std::string StackOfAwaitedChild();
   // Where the last call failed, if that is known.
   const std::string& Traceback() const { return traceback_; }
 
@@ -50,7 +59,7 @@ class PythonProcess {
 
  private:
   static absl::StatusOr<PythonProcess> Start(Subprocess::Options options, std::string_view script,
-                                             OnProgress on_progress);
+                                             const std::string& copies, OnProgress on_progress);
 
   PythonProcess(SocketLink link, Descriptor dump, std::unique_ptr<Subprocess> child,
                 OnProgress on_progress)
@@ -68,6 +77,7 @@ class PythonProcess {
   std::unique_ptr<Subprocess> child_;
   OnProgress on_progress_;
   std::string traceback_;
+  bool killed_by_another_ = false;
   OomWatch oom_{FindOomCounter()};
 };
 

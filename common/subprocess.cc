@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
@@ -17,13 +18,14 @@
 namespace rankherd {
 namespace {
 
-std::vector<std::string> EnvironmentWith(const std::map<std::string, std::string>& overrides) {
+std::vector<std::string> EnvironmentOf(const Subprocess::Options& options) {
   std::vector<std::string> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string name(*entry, std::strcspn(*entry, "="));
-    if (!overrides.contains(name)) entries.emplace_back(*entry);
+    if (!options.env.contains(name) && std::ranges::count(options.withheld, name) == 0)
+      entries.emplace_back(*entry);
   }
-  for (const auto& [name, value] : overrides) entries.push_back(absl::StrCat(name, "=", value));
+  for (const auto& [name, value] : options.env) entries.push_back(absl::StrCat(name, "=", value));
   return entries;
 }
 
@@ -100,7 +102,7 @@ std::string ExitStatus::Describe() const {
 absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(const Options& options) {
   std::vector<std::string> arguments = options.argv;
   const Lineage lineage = options.own_session ? NewLineage() : 0;
-  std::vector<std::string> environment = EnvironmentWith(options.env);
+  std::vector<std::string> environment = EnvironmentOf(options);
   std::vector<char*> argv = NullTerminated(arguments);
   std::vector<char*> env = NullTerminated(environment);
   const auto failure = [&](int error) {

@@ -36,6 +36,8 @@ class Subprocess {
     std::vector<std::string> argv = {};
     // Set on top of this process's environment.
     std::map<std::string, std::string> env = {};
+    // Variables of this process that the child does not inherit.
+    std::vector<std::string> withheld = {};
     // Receives stdout and stderr. -1: both go to this process's stderr.
     int output_fd = -1;
     // Becomes the child's kLinkFd.

@@ -6,10 +6,13 @@
 
 #include "absl/log/absl_check.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "google/protobuf/util/json_util.h"
+#include "re2/re2.h"
 #include "utf8_validity.h"
 
 namespace rankherd {
@@ -43,9 +46,22 @@ std::string ValidUtf8(std::string_view text) {
 }
 
 std::string Printable(std::string_view text) {
-  std::string printable(text);
-  std::erase_if(printable, [](char c) { return absl::ascii_iscntrl(c) && c != '\n' && c != '\t'; });
-  return printable;
+  // The C0 and C1 controls, the separators of lines, and what overrides the direction of text.
+  static constexpr LazyRE2 kControl = {
+      R"(([\x00-\x08\x0b-\x1f\x7f-\x9f\x{2028}-\x{202e}\x{2066}-\x{2069}]))"};
+  const std::string valid = ValidUtf8(text);
+  std::string printable;
+  std::string_view rest = valid;
+  for (std::string_view control; RE2::PartialMatch(rest, *kControl, &control);) {
+    printable.append(rest.data(), control.data());
+    if (control != "\r") printable += absl::CHexEscape(control);
+    rest.remove_prefix(control.data() + control.size() - rest.data());
+  }
+  return printable.append(rest);
+}
+
+std::string OneLine(std::string_view text) {
+  return absl::StrReplaceAll(Printable(text), {{"\n", "\\n"}, {"\t", "\\t"}});
 }
 
 bool IsPlainName(std::string_view name) {
@@ -56,9 +72,17 @@ bool IsPlainName(std::string_view name) {
          std::ranges::all_of(name, plain);
 }
 
-std::string Nearest(std::string_view word, const std::vector<std::string>& candidates) {
-  return *std::ranges::min_element(
-      candidates, {}, [&](const std::string& candidate) { return EditDistance(word, candidate); });
+std::optional<std::string> Nearest(std::string_view word,
+                                   const std::vector<std::string>& candidates) {
+  std::optional<std::string> nearest;
+  size_t allowed = word.size() < 4 ? 1 : std::max<size_t>(2, word.size() / 4);
+  for (const std::string& candidate : candidates) {
+    const size_t distance = EditDistance(word, candidate);
+    if (distance > allowed || (nearest && distance == allowed)) continue;
+    nearest = candidate;
+    allowed = distance;
+  }
+  return nearest;
 }
 
 std::string Count(int64_t count, std::string_view noun) {

@@ -1,6 +1,7 @@
 // Small conversions of text for messages and files.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,15 +14,19 @@ namespace rankherd {
 // `text` with U+FFFD for each byte that is not UTF-8, as protobuf's strings must be valid.
 std::string ValidUtf8(std::string_view text);
 
-// `text` without control characters other than newline and tab, which a terminal would obey.
+// `text` with an escape such as \x1b for each character that a terminal would obey, apart from
+// newline and tab. Carriage returns are left out.
 std::string Printable(std::string_view text);
+// The same with escapes for newline and tab too.
+std::string OneLine(std::string_view text);
 
 // Whether `name` has 1 to 100 letters, digits, '.', '_' or '-', and starts with a letter or digit.
 // Such a name is safe in a path.
 bool IsPlainName(std::string_view name);
 
-// The candidate at the least edit distance from `word`. There must be one.
-std::string Nearest(std::string_view word, const std::vector<std::string>& candidates);
+// The candidate that `word` is most likely a misspelling of, if any is close enough.
+std::optional<std::string> Nearest(std::string_view word,
+                                   const std::vector<std::string>& candidates);
 
 // "1 slot", "2 slots".
 std::string Count(int64_t count, std::string_view noun);

@@ -8,7 +8,7 @@ namespace rankherd {
 
 // Raised whenever a controller, an agent and a job's program of different builds could
 // misunderstand each other.
-inline constexpr int kProtocolVersion = 9;
+inline constexpr int kProtocolVersion = 10;
 
 // As in "0.1.0".
 std::string_view Version();

@@ -93,7 +93,7 @@ struct ActivityCell {
   struct Declaration {
     int32_t limit = 0;
     int64_t own_limit_ms = 0;
-    FixedText<160> what = {};
+    FixedText<320> what = {};
   };
 
   FixedText<100> role = {};

@@ -31,14 +31,13 @@ void EndResumable(Transition& transition, JobRecord& job) {
 
 void WindDown(Transition& transition, JobRecord& job) {
   if (std::exchange(job.winding_down, true)) return;
+  job.winding_down_since = transition.now();
   transition.Changed(job);
   // It has nothing to save yet, and may be deep in a download. Not every driver names its phases.
   const bool is_starting = job.phase.name() == kFirstPhase && job.finished_steps == 0;
   if (job.state == JobState::kPending || is_starting) return EndResumable(transition, job);
   transition.AskDriverToWindDown(job);
-  wire::Note note;
-  note.set_text("asked to save and stop");
-  AddNote(job, note);
+  AddNote(job, "asked to save and stop");
 }
 
 void HandleReport(Transition& transition, JobRecord& job, ProcessRecord& process,
@@ -63,6 +62,13 @@ void HandleReport(Transition& transition, JobRecord& job, ProcessRecord& process
       break;
     case wire::Report::kNote:
       AddNote(job, report.note());
+      if (job.finished_steps > job.recovery.furthest_step) {
+        job.recovery.furthest_step = job.finished_steps;
+        job.recovery.restarts.clear();
+      }
+      break;
+    case wire::Report::kWaitingFor:
+      job.driver_waits_for = report.waiting_for();
       break;
     case wire::Report::kErrorFile:
       job.error_file = report.error_file();
@@ -142,6 +148,8 @@ void HandleProcessEvent(Transition& transition, const std::string& node,
     if (!process->concluded) AddFault(transition, *job, ExitFault(*process, event.exit()));
   } else if (!job->ended()) {
     HandleReport(transition, *job, *process, event.report());
+  } else if (job->rescuing()) {
+    HandleRescueReport(transition, *job, *process, event.report());
   }
 }
 
@@ -202,6 +210,7 @@ void Handle(Transition& transition, const FromAgent& event) {
     for (auto& [number, job] : transition.state.jobs) {
       if (job.inquest && job.inquest->id == message.findings().id())
         HandleFindings(job, agent.node, message.findings());
+      HandleStacks(job, message.findings());
     }
   }
 }
@@ -211,6 +220,13 @@ void Handle(Transition& transition, const NodeJoined& event) {
 }
 
 void Handle(Transition& transition, const AgentDisconnected& event) {
+  NodeRecord* node = NodeOf(transition.state, event.agent);
+  if (node == nullptr) return;
+  node->disconnected = node->silent = true;
+  transition.commands.log.push_back(absl::StrCat("node ", event.agent.node, " has disconnected"));
+}
+
+void Handle(Transition& transition, const AgentLeft& event) {
   if (NodeOf(transition.state, event.agent) != nullptr) LoseNode(transition, event.agent.node);
 }
 
@@ -265,8 +281,8 @@ void Handle(Transition& transition, const Restarted& event) {
   }
   for (auto& [number, job] : transition.state.jobs) {
     job.secrets_due = transition.now() + event.grace + 2 * job.timeouts.node;
-    if (job.error && !job.error_recorded)
-      transition.commands.errors.push_back({number, job.error_file, *job.error});
+    job.winding_down_since = job.rescue.since = transition.now();
+    if (job.error && !job.error_recorded) transition.RecordError(job, *job.error);
   }
   transition.state.reschedule = true;
 }
@@ -274,6 +290,8 @@ void Handle(Transition& transition, const Restarted& event) {
 void Handle(Transition& transition, const JobCancelled& event) {
   JobRecord& job = transition.state.jobs.at(event.job);
   if (event.save && job.submission.winds_down() && !job.ended()) return WindDown(transition, job);
+  if (event.save && job.rescuing()) return;
+  if (job.kept() && BeginRescue(transition, job, {})) return;
   transition.EndJob(job, JobState::kCancelled);
   transition.StopProcesses(job);
 }
@@ -295,6 +313,8 @@ void Handle(Transition& transition, const Tick& /*event*/) {
     if (job.settled()) continue;
     if (job.state == JobState::kRunning)
       (job.recovery.stage == Recovery::Stage::kNone ? Review : ContinueRecovery)(transition, job);
+    if (job.state == JobState::kRunning) HurryWindDown(transition, job);
+    if (job.rescuing()) ContinueRescue(transition, job);
     if (job.state == JobState::kPending) FailIfUnschedulable(transition, job);
     FailIfSecretsAreLost(transition, job);
     WriteOffIfOverdue(transition, job);
@@ -339,7 +359,12 @@ absl::Status CheckSubmission(const ClusterState& state, const wire::Submission& 
   int open = 1;
   size_t bytes = submission.ByteSizeLong();
   for (const auto& [number, job] : state.jobs) {
-    if (job.ended()) continue;
+    if (job.ended() && !job.rescuing()) continue;
+    if (!submission.real_folder().empty() &&
+        job.submission.real_folder() == submission.real_folder()) {
+      return Invalid(submission.run_folder(), " is in use by job ", job.id,
+                     "; cancel that, or pass another --out");
+    }
     ++open;
     bytes += job.submission.ByteSizeLong();
   }

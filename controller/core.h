@@ -18,7 +18,7 @@ struct AgentId {
   int64_t incarnation = 0;
 };
 
-// An agent has connected: a new one, or one that goes on after a restart of the controller.
+// An agent has connected: a new one, or one that goes on after it lost its stream.
 struct NodeJoined {
   wire::NodeOffer offer;
 };
@@ -27,7 +27,12 @@ struct FromAgent {
   AgentId agent;
   wire::AgentMessage message;
 };
+// Its stream has closed. It has until `timeouts.node` to open another.
 struct AgentDisconnected {
+  AgentId agent;
+};
+// It is known to be gone, with its processes.
+struct AgentLeft {
   AgentId agent;
 };
 // Once more with the same id, it only brings the secrets again.
@@ -56,8 +61,8 @@ struct Restarted {
 // Due every kTickPeriod.
 struct Tick {};
 
-using Event = std::variant<NodeJoined, FromAgent, AgentDisconnected, JobSubmitted, JobCancelled,
-                           NodeDrained, ErrorRecorded, Restarted, Tick>;
+using Event = std::variant<NodeJoined, FromAgent, AgentDisconnected, AgentLeft, JobSubmitted,
+                           JobCancelled, NodeDrained, ErrorRecorded, Restarted, Tick>;
 
 // Only `log` may be carried out before the changes to the state have been stored.
 struct Commands {
@@ -70,12 +75,16 @@ struct Commands {
     JobNumber job = 0;
     std::string file;
     v1::Error error;
+    // If set, the file is written only while this job owns the run folder that it is in.
+    std::string claimant = {};
   };
 
   std::vector<ToAgent> to_agents;
   // Such an agent is refused when it connects again, and then ends all of its processes.
   std::vector<AgentId> disconnect;
   std::vector<AppendError> errors;
+  // The folders that settled jobs no longer need.
+  std::vector<std::string> removals;
   std::vector<std::string> log;
 };
 

@@ -103,6 +103,12 @@ void AddNote(JobRecord& job, const wire::Note& note) {
   }
 }
 
+void AddNote(JobRecord& job, std::string_view text) {
+  wire::Note note;
+  note.set_text(text);
+  AddNote(job, note);
+}
+
 void CutHistoryBackTo(JobRecord& job, int step) {
   job.finished_steps = step;
   for (v1::Curve& curve : *job.history.mutable_curves()) {

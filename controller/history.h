@@ -7,6 +7,7 @@ namespace rankherd {
 
 // A step's curves, timeline and samples go to the job's history, and the rest to its notes.
 void AddNote(JobRecord& job, const wire::Note& note);
+void AddNote(JobRecord& job, std::string_view text);
 
 // The job will do the later steps again.
 void CutHistoryBackTo(JobRecord& job, int step);

@@ -17,7 +17,6 @@ namespace {
 
 constexpr absl::Duration kReviewPeriod = absl::Milliseconds(200);
 constexpr absl::Duration kProbePeriod = absl::Seconds(5);
-constexpr absl::Duration kWarningPeriod = absl::Minutes(1);
 // This bounds the connections that an inquest opens.
 constexpr size_t kMaxProbedPeers = 16;
 
@@ -87,26 +86,8 @@ void Announce(Transition& transition, JobRecord& job, Verdict verdict) {
   std::set<ProcessId> culprits;
   for (const ProcessRecord* culprit : verdict.culprits) culprits.insert(culprit->id);
   v1::Error error = CompleteError(std::move(verdict), job);
-  if (!TryToRecover(transition, job, error, culprits)) transition.FailJob(job, std::move(error));
-}
-
-void WarnOfSuspect(Transition& transition, JobRecord& job) {
-  const absl::Time now = transition.now();
-  // Not just after a suspension, when those that are continued last have been silent for long.
-  const auto has_run = [](const auto& entry) {
-    return absl::Milliseconds(entry.second.vitals.running_ms()) >= kSuspectAfter;
-  };
-  if (now - job.warned_at < kWarningPeriod || std::ranges::none_of(job.processes, has_run)) return;
-  for (const auto& [id, process] : job.processes) {
-    if (!IsSuspect(process)) continue;
-    wire::Note note;
-    note.set_text(absl::StrCat("warning: ", LabelOf(ActingActor(process)), " ", Doing(process),
-                               "; `rankherd stacks ", job.id, "` shows where"));
-    AddNote(job, note);
-    transition.Changed(job);
-    job.warned_at = now;
-    return;
-  }
+  if (!TryToRecover(transition, job, error, culprits))
+    transition.FailJob(job, std::move(error), culprits);
 }
 
 // What the user is told of a job that has not failed.
@@ -116,7 +97,11 @@ void Observe(Transition& transition, JobRecord& job) {
   job.waiting_for = suspended ? "its processes, which are all suspended, to be continued" : "";
   if (!suspended) {
     ChargeStragglers(job, job.reviewed_at, now);
-    WarnOfSuspect(transition, job);
+    WarnOfSuspects(transition, job);
+  }
+  for (const std::string& node : job.nodes) {
+    if (now - transition.state.nodes.at(node).last_heard >= kSuspectAfter && job.lost_nodes.empty())
+      job.waiting_for = absl::StrCat("node ", node, ", whose agent is silent");
   }
   job.reviewed_at = now;
 }

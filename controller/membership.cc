@@ -38,7 +38,7 @@ void JudgeSilence(Transition& transition, const std::string& name, absl::Duratio
     if (silence < job.timeouts.node) {
       awaited = true;
     } else {
-      LoseNodeInJob(transition, job, name, /*disconnected=*/false);
+      LoseNodeInJob(transition, job, name, transition.state.nodes.at(name).disconnected);
       overdue = true;
     }
   }
@@ -99,7 +99,7 @@ void HandleJoin(Transition& transition, const wire::NodeOffer& offer) {
   }
   node.last_heard = transition.now();
   node.last_heard_by_wall = transition.wall;
-  node.silent = false;
+  node.silent = node.disconnected = false;
   node.entrusted.clear();
   RecoverSecrets(transition, node, offer.secrets());
   transition.state.reschedule = true;
@@ -137,7 +137,8 @@ void CallTheRoll(Transition& transition) {
   for (auto& [name, node] : state.nodes) {
     if (node.lost) continue;
     const absl::Duration silence = transition.now() - node.last_heard;
-    const bool silent = silence >= kNodeSilentAfter || (node.silent && node.returning);
+    const bool silent =
+        silence >= kNodeSilentAfter || node.disconnected || (node.silent && node.returning);
     state.reschedule |= std::exchange(node.silent, silent) != silent;
     if (silence >= kShortestTimeout) JudgeSilence(transition, name, silence);
   }

@@ -179,6 +179,7 @@ stored::Recovery Saved(const Recovery& recovery) {
   stored::Recovery saved;
   saved.set_stage(static_cast<int>(recovery.stage));
   saved.set_attempt(recovery.attempt);
+  saved.set_furthest_step(recovery.furthest_step);
   for (const auto& [gang, count] : recovery.restarts) {
     if (gang.empty()) {
       saved.set_restarts_since_checkpoint(count);
@@ -198,6 +199,7 @@ Recovery Restored(const stored::Recovery& saved) {
   recovery.stage = static_cast<Recovery::Stage>(saved.stage());
   recovery.since = ObserverClock().now();
   recovery.attempt = saved.attempt();
+  recovery.furthest_step = saved.furthest_step();
   recovery.restarts.insert(saved.restarts_of_gangs().begin(), saved.restarts_of_gangs().end());
   recovery.restarts[""] = saved.restarts_since_checkpoint();
   recovery.incidents.assign(saved.incidents().begin(), saved.incidents().end());
@@ -228,6 +230,8 @@ stored::Job Saved(const JobRecord& job) {
   saved.set_winding_down(job.winding_down);
   saved.set_resumable(job.resumable);
   *saved.mutable_recovery() = Saved(job.recovery);
+  saved.mutable_rescue()->set_stage(static_cast<int>(job.rescue.stage));
+  saved.mutable_rescue()->set_rescuer(job.rescue.rescuer);
 
   saved.set_on_gpus(job.placement.on_gpus);
   saved.set_home_node(job.placement.home_node);
@@ -280,6 +284,8 @@ absl::Status RestoreJob(const stored::Job& saved, JobRecord& job) {
   job.winding_down = saved.winding_down();
   job.resumable = saved.resumable();
   job.recovery = Restored(saved.recovery());
+  job.rescue.stage = static_cast<Rescue::Stage>(saved.rescue().stage());
+  job.rescue.rescuer = saved.rescue().rescuer();
   if (saved.stopped()) job.stopped_at = ObserverClock().now();
 
   job.placement = {.on_gpus = saved.on_gpus(), .home_node = saved.home_node(), .gangs = {}};

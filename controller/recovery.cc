@@ -8,6 +8,7 @@
 #include <ranges>
 
 #include "common/actor_names.h"
+#include "common/observer_clock.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "controller/diagnosis/activity.h"
@@ -60,7 +61,7 @@ std::string ReasonToGiveUp(const ClusterState& state, const JobRecord& job, cons
     const auto had = job.recovery.restarts.find(gang);
     if (had == job.recovery.restarts.end() || had->second < most) continue;
     return absl::StrCat(
-        "it has had ", Count(most, "restart"), " since its last checkpoint, which is ",
+        "it has had ", Count(most, "restart"), " without getting any further, which is ",
         gang.empty() ? "recovery.max_restarts" : "the max_restarts of gang '" + gang + "'");
   }
   const auto repeats = std::ranges::count_if(job.recovery.incidents, [&](const v1::Error& earlier) {
@@ -76,28 +77,6 @@ std::string ReasonToGiveUp(const ClusterState& state, const JobRecord& job, cons
              : absl::StrCat("it has had this error in step ", error.step(), " before");
 }
 
-bool HoldsState(const JobRecord& job, const ProcessRecord& process) {
-  return process.is_driver() ||
-         std::ranges::any_of(job.submission.reservations(), [&](const auto& reservation) {
-           return reservation.gang() == process.gang && reservation.holds_state();
-         });
-}
-
-// The driver is in the middle of changing its state, and can finish that without the culprits.
-bool MayLinger(const JobRecord& job) {
-  const auto is_sound = [&](const auto& entry) {
-    const ProcessRecord& process = entry.second;
-    return !HoldsState(job, process) ||
-           (!process.dismissed && IsAlive(process) && !process.concluded);
-  };
-  const auto advances = [&](const auto& entry) {
-    return HoldsState(job, entry.second) && Stillness(entry.second) < job.timeouts.progress;
-  };
-  return job.phase.name() == job.submission.recovery().fragile_phase() &&
-         std::ranges::all_of(job.processes, is_sound) &&
-         std::ranges::any_of(job.processes, advances);
-}
-
 void BeginClearing(Transition& transition, JobRecord& job) {
   Recovery& recovery = job.recovery;
   recovery.stage = Recovery::Stage::kClearing;
@@ -109,14 +88,10 @@ void BeginClearing(Transition& transition, JobRecord& job) {
   job.gangs.clear();
   job.groups.clear();
   job.path_checks.clear();
+  job.driver_waits_for.clear();
   for (auto& [id, process] : job.processes) {
     if (process.seat.slot < 0 || process.address.empty()) transition.Dismiss(job, process);
-    if (process.dismissed) continue;
-    process.resetting = true;
-    wire::AgentCommand command;
-    command.mutable_reset()->set_process(id);
-    command.mutable_reset()->set_attempt(recovery.attempt);
-    transition.Command(process.seat.node, std::move(command));
+    if (!process.dismissed) transition.Reset(job, process);
   }
 }
 
@@ -125,8 +100,8 @@ bool Clear(Transition& transition, JobRecord& job) {
   const absl::Duration waited = transition.now() - job.recovery.since;
   for (auto entry = job.processes.begin(); entry != job.processes.end();) {
     ProcessRecord& process = (entry++)->second;
-    if (!IsAlive(process) || (process.resetting && waited >= kResetPatience))
-      transition.Dismiss(job, process);
+    if (!IsAlive(process)) transition.Dismiss(job, process);
+    DismissIfNotReset(transition, job, process, waited);
     if (process.dismissed &&
         (process.gone || process.written_off || waited >= kResetPatience + kWriteOffAfter))
       Forget(transition, job, process);
@@ -157,6 +132,36 @@ v1::Error Abridged(v1::Error error) {
 
 }  // namespace
 
+bool HoldsState(const JobRecord& job, const ProcessRecord& process) {
+  return process.is_driver() ||
+         std::ranges::any_of(job.submission.reservations(), [&](const auto& reservation) {
+           return reservation.gang() == process.gang && reservation.holds_state();
+         });
+}
+
+bool MayLinger(const JobRecord& job) {
+  const auto is_sound = [&](const auto& entry) {
+    const ProcessRecord& process = entry.second;
+    return !HoldsState(job, process) ||
+           (!process.dismissed && IsAlive(process) && !process.concluded);
+  };
+  const auto advances = [&](const auto& entry) {
+    return HoldsState(job, entry.second) && Stillness(entry.second) < job.timeouts.progress;
+  };
+  return job.phase.name() == job.submission.recovery().fragile_phase() &&
+         std::ranges::all_of(job.processes, is_sound) &&
+         std::ranges::any_of(job.processes, advances);
+}
+
+void DismissIfNotReset(Transition& transition, JobRecord& job, ProcessRecord& process,
+                       absl::Duration waited) {
+  const bool is_stopped = absl::Milliseconds(process.vitals.stopped_ms()) >= kStoppedGrace;
+  if (process.dismissed || !process.resetting || (waited < kResetPatience && !is_stopped)) return;
+  AddNote(job, absl::StrCat("warning: ", Subject({&process}), " ", Doing(process),
+                            "; it cannot be reset, and is ended too"));
+  transition.Dismiss(job, process);
+}
+
 bool TryToRecover(Transition& transition, JobRecord& job, v1::Error& error,
                   const std::set<ProcessId>& culprits) {
   const RestartLimits limits = LimitsFor(job, culprits);
@@ -177,8 +182,7 @@ bool TryToRecover(Transition& transition, JobRecord& job, v1::Error& error,
   for (const auto& [gang, most] : limits) ++recovery.restarts[gang];
   for (const Seat& seat : seats) ++recovery.strikes[seat];
   *error.mutable_time() = StampOf(transition.wall);
-  if (!job.error_file.empty())
-    transition.commands.errors.push_back({job.number, job.error_file, error});
+  transition.RecordError(job, error);
   transition.commands.log.push_back(absl::StrCat("job ", job.id, " RECOVERING: ", error.summary()));
   if (recovery.incidents.size() == kMaxIncidents)
     recovery.incidents.erase(recovery.incidents.begin());
@@ -222,16 +226,13 @@ void HandleRecovered(Transition& transition, JobRecord& job, const wire::Recover
         absl::Trunc(transition.wall - TimeOf(incident.time()), absl::Milliseconds(1))));
     longest = std::max(longest, cost.seconds());
     *incident.mutable_recovery() = cost;
-    if (!job.error_file.empty())
-      transition.commands.errors.push_back({job.number, job.error_file, incident});
+    transition.RecordError(job, incident);
   }
   if (longest < 0) return;
   CutHistoryBackTo(job, recovered.step());
-  wire::Note note;
-  note.set_text(absl::StrCat("recovered in ", Rounded(absl::Seconds(longest)),
-                             ", and going on after step ", cost.step(), ", from ", cost.source(),
-                             "; ", Count(cost.steps_lost(), "finished step"), " to do again"));
-  AddNote(job, note);
+  AddNote(job, absl::StrCat("recovered in ", Rounded(absl::Seconds(longest)),
+                            ", and going on after step ", cost.step(), ", from ", cost.source(),
+                            "; ", Count(cost.steps_lost(), "finished step"), " to do again"));
 }
 
 }  // namespace rankherd

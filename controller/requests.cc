@@ -58,23 +58,6 @@ absl::StatusOr<GangRoom> RoomFor(const JobRecord& job, const wire::SpawnGang& sp
                  " are left for it");
 }
 
-void AnnounceGang(Transition& transition, const JobRecord& job, const GangRecord& gang) {
-  wire::Response response;
-  wire::GangReady& ready = *response.mutable_gang_ready();
-  ready.set_device(gang.device);
-  std::map<std::string, int> index_of_node;
-  for (const ProcessId id : gang.processes) {
-    const ProcessRecord& process = job.processes.at(id);
-    const auto [index, is_new] =
-        index_of_node.try_emplace(process.seat.node, ready.certificates_size());
-    if (is_new)
-      ready.add_certificates(transition.state.nodes.at(process.seat.node).offer.certificate());
-    ready.add_certificate_of(index->second);
-    ready.add_addresses(process.address);
-  }
-  transition.Respond(job, job.driver, gang.request, response);
-}
-
 absl::Status SpawnGang(Transition& transition, JobRecord& job, int64_t request,
                        const wire::SpawnGang& spawn) {
   if (!IsPlainName(spawn.name()) || spawn.name() == kDriverRole ||
@@ -104,7 +87,7 @@ absl::Status SpawnGang(Transition& transition, JobRecord& job, int64_t request,
     }
     gang.processes.push_back(kept[rank]);
   }
-  if (gang.starting == 0) AnnounceGang(transition, job, gang);
+  if (gang.starting == 0) AnnounceGang(transition, job, job.driver, gang);
   return absl::OkStatus();
 }
 
@@ -211,6 +194,24 @@ absl::Status Serve(Transition& transition, JobRecord& job, ProcessId sender,
 
 }  // namespace
 
+void AnnounceGang(Transition& transition, const JobRecord& job, ProcessId driver,
+                  const GangRecord& gang) {
+  wire::Response response;
+  wire::GangReady& ready = *response.mutable_gang_ready();
+  ready.set_device(gang.device);
+  std::map<std::string, int> index_of_node;
+  for (const ProcessId id : gang.processes) {
+    const ProcessRecord& process = job.processes.at(id);
+    const auto [index, is_new] =
+        index_of_node.try_emplace(process.seat.node, ready.certificates_size());
+    if (is_new)
+      ready.add_certificates(transition.state.nodes.at(process.seat.node).offer.certificate());
+    ready.add_certificate_of(index->second);
+    ready.add_addresses(process.address);
+  }
+  transition.Respond(job, driver, gang.request, response);
+}
+
 void HandleRequest(Transition& transition, JobRecord& job, ProcessId sender,
                    const wire::Request& request) {
   const absl::Status status = Serve(transition, job, sender, request);
@@ -223,7 +224,7 @@ void HandleListening(Transition& transition, JobRecord& job, ProcessRecord& work
   if (found == job.gangs.end() || !worker.address.empty()) return;
   worker.address = address;
   GangRecord& gang = found->second;
-  if (--gang.starting == 0) AnnounceGang(transition, job, gang);
+  if (--gang.starting == 0) AnnounceGang(transition, job, job.driver, gang);
 }
 
 void HandleInspection(Transition& transition, const std::string& node,

@@ -126,11 +126,17 @@ bool Shrink(Transition& transition, JobRecord& job, const std::vector<RankRun>& 
   return true;
 }
 
+// A job that is only to save needs no slots for that.
+bool IsRescuedInstead(const JobRecord& job) {
+  return job.winding_down && !job.submission.recovery().rescuer().empty();
+}
+
 bool MayWaitLonger(const JobRecord& job, absl::Time now) {
   return now - job.recovery.since < job.timeouts.schedule && !job.winding_down;
 }
 
 void FailForWaiting(Transition& transition, JobRecord& job, std::string_view hint) {
+  if (IsRescuedInstead(job)) return StopWithRescue(transition, job);
   v1::Error error =
       MakeError(v1::Error::UNSCHEDULABLE,
                 absl::StrCat("the job has waited ", Rounded(transition.now() - job.recovery.since),
@@ -150,9 +156,9 @@ bool Replace(Transition& transition, JobRecord& job, const std::vector<RankRun>&
   }
   job.waiting_for = "slots in place of those that it lost: " + std::get<NoPlacement>(placed).reason;
   if (MayWaitLonger(job, transition.now())) return false;
-  if (Shrink(transition, job, lost)) return true;
+  if (!IsRescuedInstead(job) && Shrink(transition, job, lost)) return true;
   FailForWaiting(transition, job,
-                 "--resume goes on from its last checkpoint. With recovery.shrink, a job goes on "
+                 "--resume goes on from its newest checkpoint. With recovery.shrink, a job goes on "
                  "with fewer ranks.");
   return false;
 }

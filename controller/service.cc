@@ -76,6 +76,14 @@ grpc::Status ControllerService::StreamedIntroduce(Context* context,
   return Answer(context, call, [&](const Empty& /*request*/) { return facts_; });
 }
 
+grpc::Status ControllerService::StreamedLeave(Context* context,
+                                              Call<wire::Departure, Empty>* call) {
+  return Answer(context, call, [&](const auto& departure) {
+    shell_.Leave({departure.node(), departure.incarnation()});
+    return Empty();
+  });
+}
+
 AgentReactor* ControllerService::Attach(grpc::CallbackServerContext* context) {
   return ServeAgent(*context, shell_, CheckToken(*context, token_));
 }

@@ -34,6 +34,7 @@ class ControllerService final
                                     Call<wire::Inspects, wire::Inspections>* call) override;
   grpc::Status StreamedIntroduce(Context* context,
                                  Call<Empty, wire::ControllerFacts>* call) override;
+  grpc::Status StreamedLeave(Context* context, Call<wire::Departure, Empty>* call) override;
   AgentReactor* Attach(grpc::CallbackServerContext* context) override;
 
   // `handle` returns the reply or a status.

@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "controller/error_file.h"
 #include "controller/views.h"
 
 namespace rankherd {
@@ -32,20 +33,6 @@ std::string IdStem(std::string_view name) {
   }
   if (stem.empty()) return "job-";
   return stem.back() == '-' ? stem : stem + '-';
-}
-
-// An error is known by its time. A controller that was killed may have got as far as writing it.
-absl::Status AppendErrorOnce(const Commands::AppendError& append) {
-  // Recovery from several errors at once amends the same file several times.
-  static absl::NoDestructor<std::array<absl::Mutex, 64>> by_job;
-  const absl::MutexLock lock((*by_job)[append.job % by_job->size()]);
-  std::string lines = ReadFile(append.file, 256 << 20).value_or("");
-  const size_t at = lines.find(absl::StrCat("\"time\":", ToJson(append.error.time())));
-  if (at == std::string::npos) return AppendToFile(append.file, ToJson(append.error) + "\n");
-  const size_t end = lines.find("}\n", at);
-  if (!append.error.has_recovery() || end == std::string::npos) return absl::OkStatus();
-  return ReplaceFile(append.file,
-                     lines.insert(end, ",\"recovery\":" + ToJson(append.error.recovery())));
 }
 
 int64_t QuestionOf(const wire::AgentMessage& message) {
@@ -104,7 +91,12 @@ void ControllerShell::Step(const Event& event) {
     if (agents_.contains(agent)) effects_.emplace_back([to = agents_.at(agent)] { to->HangUp(); });
   }
   for (Commands::AppendError& append : commands.errors) QueueErrorWrite(std::move(append));
-  for (const std::string& line : commands.log) Log(Printable(line));
+  for (std::string& folder : commands.removals) {
+    effects_.emplace_back([folder = std::move(folder)] {
+      std::thread([folder] { RemoveTree(folder).IgnoreError(); }).detach();
+    });
+  }
+  for (const std::string& line : commands.log) Log(OneLine(line));
 }
 
 void ControllerShell::QueueErrorWrite(Commands::AppendError append) {
@@ -203,6 +195,11 @@ void ControllerShell::Detach(const AgentId& agent, const AgentConnection& connec
   Step(AgentDisconnected{agent});
 }
 
+void ControllerShell::Leave(const AgentId& agent) {
+  const absl::MutexLock lock(mutex_);
+  Step(AgentLeft{agent});
+}
+
 absl::StatusOr<std::string> ControllerShell::Submit(const wire::Submission& submission) {
   const absl::MutexLock lock(mutex_);
   RH_TRY(StorageTrouble());
@@ -231,7 +228,7 @@ ControllerShell::WindDowns ControllerShell::CountWindDowns() {
   WindDowns counts;
   for (const auto& [number, job] : state_.jobs) {
     counts.possible += job.state == JobState::kRunning && job.submission.winds_down() ? 1 : 0;
-    counts.under_way += job.winding_down && !job.settled() ? 1 : 0;
+    counts.under_way += (job.winding_down && !job.settled()) || job.rescuing() ? 1 : 0;
   }
   return counts;
 }

@@ -42,6 +42,7 @@ class ControllerShell {
   // These two do nothing for a connection that a later one has replaced.
   void Receive(const AgentId& agent, const AgentConnection& connection, wire::AgentMessage message);
   void Detach(const AgentId& agent, const AgentConnection& connection);
+  void Leave(const AgentId& agent);
 
   // These three return once the change is stored.
   absl::StatusOr<std::string> Submit(const wire::Submission& submission);

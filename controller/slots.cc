@@ -1,6 +1,7 @@
 // Which job holds which slot. The decisions are those of scheduler/.
 #include <algorithm>
 
+#include "common/run_files.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "controller/transition.h"
@@ -136,6 +137,8 @@ void ReleaseSlots(Transition& transition, JobRecord& job) {
     process.vitals.Swap(&last);
   }
   job.groups.clear();
+  if (!job.submission.run_folder().empty() && job.started_by_wall)
+    transition.commands.removals.push_back(JobFolderIn(job.submission.run_folder(), job.id));
   std::vector<std::vector<Seat>> held = job.placement.gangs;
   held.emplace_back(job.recovery.benched.begin(), job.recovery.benched.end());
   for (const std::vector<Seat>& gang : held) {

@@ -5,6 +5,7 @@
 //      └───────────────────┴──cancel, or saved────▶ CANCELLED
 //
 // A running job may be RECOVERING for a while; controller/recovery.cc has the stages of that.
+// One that ends with steps unsaved is rescued before its processes go; see controller/rescue.cc.
 //
 // A job that has ended is "settled" once each of its processes is reaped or written off. Only then
 // are its slots free, and that of a process which was written off only when it is reaped after all.
@@ -60,6 +61,8 @@ struct NodeRecord {
   absl::Time last_heard;
   absl::Time last_heard_by_wall;
   bool silent = false;
+  // Its stream has closed, and its agent may yet open another.
+  bool disconnected = false;
   // The controller has started again, and has not yet had this node's vitals.
   bool returning = false;
   wire::Load load = {};
@@ -89,6 +92,9 @@ struct ProcessRecord {
   // While its job recovers: it has been told to stop, or has yet to say that it is reset.
   bool dismissed = false;
   bool resetting = false;
+  // It stands still, and has been asked for this stack.
+  bool suspected = false;
+  std::string stack = {};
 };
 
 struct GangRecord {
@@ -188,9 +194,10 @@ struct Recovery {
   // Of the clearing.
   absl::Time since;
   int attempt = 0;
-  // Since the last checkpoint. A gang that has its own limit has its own count, and the job's is
-  // under the empty name.
+  // Since the last checkpoint, or since `furthest_step` last rose. A gang that has its own limit
+  // has its own count, and the job's is under the empty name.
   std::map<std::string, int> restarts;
+  int furthest_step = 0;
   // The latest. Those without `recovery` are not over.
   std::vector<v1::Error> incidents;
   // How often a slot's worker has been at fault.
@@ -199,13 +206,32 @@ struct Recovery {
   std::set<Seat> benched;
 };
 
+struct Rescue {
+  enum class Stage : uint8_t { kNone, kLingering, kResetting, kSaving };
+
+  Stage stage = Stage::kNone;
+  absl::Time since;
+  ProcessId rescuer = 0;
+};
+
+// A warning that waits for the stacks of those that it names.
+struct Suspicion {
+  int64_t id = 0;
+  absl::Time asked;
+  std::vector<ProcessId> suspects = {};
+  bool answered = false;
+};
+
 enum class JobState : uint8_t { kPending, kRunning, kSucceeded, kFailed, kCancelled };
 
 struct JobRecord {
   bool ended() const { return state != JobState::kPending && state != JobState::kRunning; }
   bool settled() const { return ended() && awaited_processes == 0; }
   // It has failed, and its processes are left as they are for a debugger.
-  bool kept() const { return ended() && !settled() && !stopped_at; }
+  bool kept() const { return ended() && !settled() && !stopped_at && !rescuing(); }
+  bool rescuing() const {
+    return rescue.stage != Rescue::Stage::kNone && !settled() && !stopped_at;
+  }
 
   bool recovering() const {
     return !ended() && !recovery.incidents.empty() && !recovery.incidents.back().has_recovery();
@@ -231,6 +257,7 @@ struct JobRecord {
   JobState state = JobState::kPending;
   // Its driver has been asked to save and stop.
   bool winding_down = false;
+  absl::Time winding_down_since;
   // It is cancelled, and has lost no finished step by that.
   bool resumable = false;
   absl::Time submitted_by_wall;
@@ -238,6 +265,8 @@ struct JobRecord {
   std::optional<absl::Time> ended_by_wall;
 
   std::string waiting_for;
+  // As its driver has reported it.
+  std::string driver_waits_for;
   // See scheduler/queue.h.
   int64_t overtaken_slots = 0;
   // Since when it has not fitted on the known nodes, and why.
@@ -277,9 +306,12 @@ struct JobRecord {
 
   absl::Time reviewed_at;
   absl::Time review_due;
-  absl::Time warned_at = absl::InfinitePast();
+  std::optional<Suspicion> suspicion;
+  // When each wait was last told of.
+  std::map<std::string, absl::Time> warned;
 
   Recovery recovery;
+  Rescue rescue;
 
   std::string error_file;
   std::optional<v1::Error> error;

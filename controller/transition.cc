@@ -39,8 +39,11 @@ void Transition::Transmit(const std::string& node, wire::AgentCommand command) {
     wire::Launch& launch = *command.mutable_launch();
     *launch.mutable_env() = job.submission.env();
     launch.mutable_env()->insert(job.secrets.begin(), job.secrets.end());
+    for (const auto& [name, value] : job.secrets) launch.add_secret_names(name);
     if (launch.process() == job.driver)
       launch.mutable_assignment()->set_argument(job.submission.argument());
+    if (launch.process() == job.rescue.rescuer)
+      launch.mutable_assignment()->set_argument(job.submission.run_folder());
   }
   commands.to_agents.push_back({{node, state.nodes.at(node).incarnation()}, std::move(command)});
 }
@@ -48,7 +51,7 @@ void Transition::Transmit(const std::string& node, wire::AgentCommand command) {
 ProcessId Transition::Launch(JobRecord& job, const std::string& gang, int rank, int gang_size,
                              const std::string& program, const Seat& seat) {
   const ProcessId id = ++state.last_id;
-  if (gang == kDriverRole) job.driver = id;
+  if (gang == kDriverRole) (job.ended() ? job.rescue.rescuer : job.driver) = id;
   ProcessRecord& process = job.processes[id] = {.id = id, .gang = gang, .rank = rank, .seat = seat};
   // A job that has lost a node is about to fail, and must not touch the slots that it had there.
   process.gone = job.lost_nodes.contains(seat.node);
@@ -111,7 +114,8 @@ void Transition::Refuse(const JobRecord& job, ProcessId process, int64_t request
   Respond(job, process, request, response);
 }
 
-void Transition::EndJob(JobRecord& job, JobState outcome) {
+void Transition::EndJob(JobRecord& job, JobState outcome,
+                        const std::function<bool()>& keep_processes) {
   if (job.ended()) return;
   job.state = outcome;
   job.ended_by_wall = wall;
@@ -126,19 +130,29 @@ void Transition::EndJob(JobRecord& job, JobState outcome) {
   Changed(job);
   state.unsaved.submissions.insert(job.number);
   commands.log.push_back(absl::StrCat("job ", job.id, " ", StateName(outcome)));
-  if (outcome != JobState::kFailed || !job.submission.keep_alive()) StopProcesses(job);
+  if (!keep_processes || !keep_processes()) StopProcesses(job);
   if (job.settled()) settled.insert(job.number);
   state.reschedule = true;
 }
 
-void Transition::FailJob(JobRecord& job, v1::Error error) {
+void Transition::FailJob(JobRecord& job, v1::Error error, const std::set<ProcessId>& culprits) {
   *error.mutable_time() = StampOf(wall);
   if (job.state == JobState::kPending) job.error_file = job.submission.error_file();
   job.error_recorded = job.error_file.empty();
-  if (!job.error_recorded) commands.errors.push_back({job.number, job.error_file, error});
+  RecordError(job, error);
   commands.log.push_back(absl::StrCat("job ", job.id, ": ", error.summary()));
   job.error = std::move(error);
-  EndJob(job, JobState::kFailed);
+  EndJob(job, JobState::kFailed,
+         [&] { return job.submission.keep_alive() || BeginRescue(*this, job, culprits); });
+}
+
+void Transition::RecordError(const JobRecord& job, const v1::Error& error) {
+  if (job.error_file.empty()) return;
+  // A driver that trains names its run folder's file only once it has claimed the folder.
+  const bool has_claimed = job.started_by_wall && !job.submission.keeps_error_file() &&
+                           !job.submission.run_folder().empty() &&
+                           job.error_file == job.submission.error_file();
+  commands.errors.push_back({job.number, job.error_file, error, has_claimed ? job.id : ""});
 }
 
 void Transition::StopProcesses(JobRecord& job) {
@@ -159,6 +173,15 @@ void Transition::Dismiss(JobRecord& job, ProcessRecord& process) {
   if (process.gone) return;
   wire::AgentCommand command;
   command.set_stop(process.id);
+  Command(process.seat.node, std::move(command));
+}
+
+void Transition::Reset(JobRecord& job, ProcessRecord& process) {
+  process.resetting = true;
+  Changed(job);
+  wire::AgentCommand command;
+  command.mutable_reset()->set_process(process.id);
+  command.mutable_reset()->set_attempt(job.recovery.attempt);
   Command(process.seat.node, std::move(command));
 }
 

@@ -1,6 +1,7 @@
 // One event's changes to the state. Internal to the state machine of core.h.
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "controller/core.h"
@@ -31,13 +32,18 @@ struct Transition {
                const wire::Response& response);
   void Refuse(const JobRecord& job, ProcessId process, int64_t request, const absl::Status& why);
 
-  // Does nothing to a job that has ended.
-  void EndJob(JobRecord& job, JobState outcome);
+  // Does nothing to a job that has ended. Its processes are stopped unless `keep_processes`, which
+  // is called once it has ended, returns true.
+  void EndJob(JobRecord& job, JobState outcome, const std::function<bool()>& keep_processes = {});
   // With `error`, which lacks only its time.
-  void FailJob(JobRecord& job, v1::Error error);
+  void FailJob(JobRecord& job, v1::Error error, const std::set<ProcessId>& culprits = {});
+  // Has the error written to the job's file, if it has one.
+  void RecordError(const JobRecord& job, const v1::Error& error);
   void StopProcesses(JobRecord& job);
   // Stops one, of a job that goes on.
   void Dismiss(JobRecord& job, ProcessRecord& process);
+  // Has a worker give up its calls and groups, for the driver of the current attempt.
+  void Reset(JobRecord& job, ProcessRecord& process);
   void AskDriverToWindDown(const JobRecord& job);
   void WriteOff(JobRecord& job, ProcessRecord& process);
   void MarkGone(JobRecord& job, ProcessRecord& process);
@@ -66,6 +72,9 @@ void FailIfSecretsAreLost(Transition& transition, JobRecord& job);
 // Starts gangs, builds groups and checks paths, at a process's request. Defined in requests.cc.
 void HandleRequest(Transition& transition, JobRecord& job, ProcessId sender,
                    const wire::Request& request);
+// Answers the request with which `driver` asked for the gang.
+void AnnounceGang(Transition& transition, const JobRecord& job, ProcessId driver,
+                  const GangRecord& gang);
 void HandleListening(Transition& transition, JobRecord& job, ProcessRecord& worker,
                      const std::string& address);
 void HandleInspection(Transition& transition, const std::string& node,
@@ -87,6 +96,30 @@ bool TryToRecover(Transition& transition, JobRecord& job, v1::Error& error,
                   const std::set<ProcessId>& culprits);
 void ContinueRecovery(Transition& transition, JobRecord& job);
 void HandleRecovered(Transition& transition, JobRecord& job, const wire::Recovered& recovered);
+
+bool HoldsState(const JobRecord& job, const ProcessRecord& process);
+// Whether the driver is in the middle of changing the job's state, and can finish that.
+bool MayLinger(const JobRecord& job);
+// Dismisses and names a worker that cannot be reset, after it was asked `waited` ago.
+void DismissIfNotReset(Transition& transition, JobRecord& job, ProcessRecord& process,
+                       absl::Duration waited);
+
+// Saves the state of a job that has ended. Defined in rescue.cc.
+
+// Returns false if there is nothing to save, or nobody who could.
+bool BeginRescue(Transition& transition, JobRecord& job, const std::set<ProcessId>& culprits);
+void ContinueRescue(Transition& transition, JobRecord& job);
+void HandleRescueReport(Transition& transition, JobRecord& job, ProcessRecord& process,
+                        const wire::Report& report);
+// Cancels a job that was asked to save and stop, and whose driver cannot do that.
+void StopWithRescue(Transition& transition, JobRecord& job);
+// Does so once the driver has been in a long phase for a while since the request.
+void HurryWindDown(Transition& transition, JobRecord& job);
+
+// Warns of processes that stand still. Defined in suspects.cc.
+
+void WarnOfSuspects(Transition& transition, JobRecord& job);
+void HandleStacks(JobRecord& job, const wire::Findings& findings);
 
 // The slots of a job that recovers. Defined in reseating.cc.
 bool CouldMoveFrom(const ClusterState& state, const JobRecord& job, const std::set<Seat>& seats);

@@ -37,6 +37,13 @@ v1::JobStatus JobHeadline(const JobRecord& job) {
   *status.mutable_submitted() = StampOf(job.submitted_by_wall);
   if (job.started_by_wall) *status.mutable_started() = StampOf(*job.started_by_wall);
   if (job.ended_by_wall) *status.mutable_ended() = StampOf(*job.ended_by_wall);
+  if (!job.ended() && job.waiting_for.empty()) status.set_waiting_for(job.driver_waits_for);
+  if (job.rescuing()) status.set_waiting_for("its last finished step to be saved");
+  // Whoever sees that a job has ended may resume it at once.
+  if (job.rescuing() && !job.submission.keep_alive()) {
+    status.set_state(StateName(JobState::kRunning));
+    status.clear_ended();
+  }
   if (job.error) {
     status.mutable_error()->set_kind(job.error->kind());
     status.mutable_error()->set_summary(job.error->summary());
@@ -46,7 +53,8 @@ v1::JobStatus JobHeadline(const JobRecord& job) {
 
 std::string_view ProcessState(const JobRecord& job, const ProcessRecord& process) {
   if (process.gone) return "STOPPED";
-  if (!job.ended() && job.waiting_for.empty() && IsSuspect(process)) return "SUSPECT";
+  if (!job.ended() && job.waiting_for.empty() && (IsSuspect(process) || process.suspected))
+    return "SUSPECT";
   const bool ready = process.is_driver() ? process.pid != 0 : !process.address.empty();
   return ready ? "RUNNING" : "STARTING";
 }
@@ -88,6 +96,7 @@ v1::JobStatus DescribeJob(const JobRecord& job) {
                                 " for it in the last minute");
   }
   for (const auto& [id, process] : job.processes) {
+    if (id == job.rescue.rescuer) continue;
     std::string detail = ProcessDetail(process);
     if (detail.empty() && slowness.contains(id)) detail = slowness.at(id);
     const std::string acting = detail.empty() ? "" : ActingActor(process).role();
@@ -102,7 +111,9 @@ v1::JobStatus DescribeJob(const JobRecord& job) {
                           : ProcessState(job, process));
       entry.set_phase(ActorPhase(job, process, actor));
       entry.set_activity(ActorActivity(process, entry));
-      if (actor.role() == acting) entry.set_detail(detail);
+      if (actor.role() != acting) continue;
+      entry.set_detail(detail);
+      if (!job.ended()) entry.set_stack(process.stack);
     }
   }
   return status;

@@ -64,6 +64,22 @@ Symptom Drift(const Step& /*step*/, const Metrics& metrics, const v1::JobSpec& s
 
 }  // namespace
 
+void ExplainLackOfUpdate(const Step& step, StepResult& result) {
+  if (!std::ranges::all_of(step.updates, &Update::skipped)) return;
+  const auto has_failed = [](const Sample& sample) { return !sample.score.failure.empty(); };
+  if (!step.updates.empty()) {
+    result.no_update = "its gradient was not finite";
+  } else if (std::ranges::any_of(step.samples, &Sample::scored)) {
+    result.no_update =
+        "the responses to each prompt scored alike, so grpo.drop_equal_groups dropped every group";
+  } else if (std::ranges::any_of(step.samples, has_failed)) {
+    result.no_update = "no sample got a score, since the reward failed";
+  } else {
+    result.no_update = "no sample got a score; does the reward return one?";
+    result.no_update_will_last = true;
+  }
+}
+
 std::vector<std::string> Guards::Check(const Step& step, const Metrics& metrics) {
   std::vector<std::string> warnings;
   const auto failed = std::ranges::find_if(
@@ -72,10 +88,6 @@ std::vector<std::string> Guards::Check(const Step& step, const Metrics& metrics)
     warnings.push_back(absl::StrCat(failed->score.failure,
                                     "; critic/rewards/failed counts such samples, and the log of "
                                     "reward/0 has their tracebacks"));
-  } else if (std::ranges::none_of(step.samples, &Sample::scored) &&
-             !std::exchange(told_of_no_score_, true)) {
-    warnings.push_back(absl::StrCat("no sample of step ", step.number,
-                                    " got a score; does the reward return one?"));
   }
 
   constexpr std::array kFinders = {NoAdvantage, CutOff, Drift};

@@ -6,8 +6,12 @@
 #include <vector>
 
 #include "driver/step.h"
+#include "rankherd/training.h"
 
 namespace rankherd {
+
+// Says in `result` why the step has made no update, if it has made none.
+void ExplainLackOfUpdate(const Step& step, StepResult& result);
 
 class Guards {
  public:
@@ -24,7 +28,6 @@ class Guards {
   // Each stays at kSteps once it has got there.
   std::array<int, 3> streaks_ = {};
   bool told_of_failures_ = false;
-  bool told_of_no_score_ = false;
 };
 
 }  // namespace rankherd

@@ -72,12 +72,14 @@ absl::StatusOr<StepResult> Trainer::RunStep(int number) {
   if (step.trained().size() > MiniBatchSamples())
     RH_TRY(AddLogProbs(step, policy, &Sample::old_logprobs));
   RH_TRY(training_.EnterPhase("train", "update_actor"));
-  RH_TRY(Train(step));
+  // Without a score there is no gradient, and only AdamW's momentum would move the weights.
+  if (std::ranges::any_of(step.trained(), &Sample::scored)) RH_TRY(Train(step));
 
   StepResult result = {.metrics = StepMetrics(step, spec_), .tokens = CountTokens(step)};
   if (spec_.log().samples()) result.samples = SampleLines(step);
   RH_ASSIGN(result.report, reporter_.Report(step, result.metrics));
   result.warnings = guards_.Check(step, result.metrics);
+  ExplainLackOfUpdate(step, result);
   return result;
 }
 

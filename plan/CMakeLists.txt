@@ -10,5 +10,6 @@ rankherd_library(
 rankherd_library(
   job_plan
   SOURCES data_files.cc data_folder.cc drills.cc free_form.cc job_file.cc job_layout.cc
-          job_programs.cc job_recipe.cc job_schema.cc job_yaml.cc schedule.cc settings.cc
+          job_overrides.cc job_programs.cc job_recipe.cc job_schema.cc job_secrets.cc job_warnings.cc
+          job_yaml.cc key_hints.cc schedule.cc settings.cc
   USES rankherd_model_plan re2::re2 yaml-cpp::yaml-cpp)

@@ -61,33 +61,32 @@ Paths DataFiles(const v1::JobSpec& job) {
   return paths;
 }
 
-void ReplaceDataFiles(v1::JobSpec& job, const std::function<Paths(const std::string&)>& replace) {
-  const auto rewrite = [&](const Paths& old, std::string* first, auto* rest) {
+void ReplaceDataFiles(v1::JobSpec& job,
+                      const std::function<Paths(const std::string&, DataSplit)>& replace) {
+  const auto rewrite = [&](DataSplit split, const Paths& old, std::string* first, auto* rest) {
     Paths paths;
     for (const std::string& path : old) {
-      for (std::string& replacement : replace(path)) paths.push_back(std::move(replacement));
+      for (std::string& replacement : replace(path, split)) paths.push_back(std::move(replacement));
     }
     *first = paths.front();
     rest->Assign(paths.begin() + 1, paths.end());
   };
   v1::JobSpec::Data& data = *job.mutable_data();
   if (!data.train().empty())
-    rewrite(TrainFiles(job), data.mutable_train(), data.mutable_more_train());
+    rewrite(DataSplit::kTrain, TrainFiles(job), data.mutable_train(), data.mutable_more_train());
   if (data.has_validation())
-    rewrite(ValidationFiles(job), data.mutable_validation(), data.mutable_more_validation());
+    rewrite(DataSplit::kValidation, ValidationFiles(job), data.mutable_validation(),
+            data.mutable_more_validation());
 }
 
 absl::Status ExpandDataFiles(v1::JobSpec& job) {
   absl::Status status;
-  // ReplaceDataFiles visits the training data first.
-  auto training_paths = std::ssize(TrainFiles(job));
-  ReplaceDataFiles(job, [&](const std::string& path) -> Paths {
-    const bool trains = training_paths-- > 0;
+  ReplaceDataFiles(job, [&](const std::string& path, DataSplit split) -> Paths {
     if (!Exists(fs::path(path) / ".")) return ExpandPattern(path);
-    const absl::StatusOr<Paths> files =
-        FilesInDataFolder(path, trains ? DataSplit::kTrain : DataSplit::kValidation);
+    const absl::StatusOr<Paths> files = FilesInDataFolder(path, split);
     if (files.ok()) return *files;
-    status.Update(Invalid(trains ? "data.train: " : "data.validation: ", files.status().message()));
+    status.Update(Invalid(split == DataSplit::kTrain ? "data.train: " : "data.validation: ",
+                          files.status().message()));
     return {path};
   });
   return status;

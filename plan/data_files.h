@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "plan/data_folder.h"
 #include "rankherd/v1/job.pb.h"
 
 namespace rankherd {
@@ -19,7 +20,8 @@ Paths ValidationFiles(const v1::JobSpec& job);
 Paths DataFiles(const v1::JobSpec& job);
 
 // Puts in place of each path those that `replace` gives for it, which are at least one.
-void ReplaceDataFiles(v1::JobSpec& job, const std::function<Paths(const std::string&)>& replace);
+void ReplaceDataFiles(v1::JobSpec& job,
+                      const std::function<Paths(const std::string&, DataSplit)>& replace);
 
 // Replaces each folder with its files, and each path with `*`, `?` or `[...]` with those that it
 // matches, in order. A path that stands for nothing here stays, since another machine may have it.

@@ -1,7 +1,11 @@
 #include "plan/free_form.h"
 
+#include "absl/strings/str_cat.h"
+#include "common/process.h"
 #include "common/text.h"
+#include "nlohmann/json.hpp"
 #include "rankherd/v1/job.pb.h"
+#include "re2/re2.h"
 
 namespace rankherd {
 
@@ -16,6 +20,26 @@ std::string FreeFormJson(const google::protobuf::Message& section, std::string_v
   return reflection.HasField(section, JsonFieldOf(map))
              ? reflection.GetString(section, JsonFieldOf(map))
              : ToJson(reflection.GetMessage(section, &map));
+}
+
+std::string FreeFormJsonWithSecrets(const google::protobuf::Message& section,
+                                    std::string_view key) {
+  using Json = nlohmann::ordered_json;
+  const auto fill_in = [](int /*depth*/, Json::parse_event_t event, Json& value) {
+    if (event != Json::parse_event_t::value || !value.is_string()) return true;
+    if (const auto variable = VariableNamedBy(value.get<std::string>()))
+      value = ValidUtf8(GetEnv(variable->c_str()).value_or(""));
+    return true;
+  };
+  return Json::parse(FreeFormJson(section, key), fill_in).dump();
+}
+
+std::string ReferenceTo(std::string_view variable) { return absl::StrCat("${env:", variable, "}"); }
+
+std::optional<std::string> VariableNamedBy(std::string_view value) {
+  static constexpr LazyRE2 kReference = {R"(\$\{env:(\w+)\})"};
+  std::string variable;
+  return RE2::FullMatch(value, *kReference, &variable) ? std::optional(variable) : std::nullopt;
 }
 
 }  // namespace rankherd

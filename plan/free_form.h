@@ -1,6 +1,7 @@
 // The maps of a job whose keys are the user's own, such as a reward's `kwargs`.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -14,5 +15,12 @@ const google::protobuf::FieldDescriptor* JsonFieldOf(const google::protobuf::Fie
 // Returns the free-form `key` of `section` as a JSON object. Its keys are in the order in which the
 // job file has them, and its whole numbers are told from floats.
 std::string FreeFormJson(const google::protobuf::Message& section, std::string_view key);
+
+// Does the same in a process of the job, with the value of each secret in place of its reference.
+std::string FreeFormJsonWithSecrets(const google::protobuf::Message& section, std::string_view key);
+
+// Returns "${env:NAME}", which stands for the value of that variable.
+std::string ReferenceTo(std::string_view variable);
+std::optional<std::string> VariableNamedBy(std::string_view value);
 
 }  // namespace rankherd

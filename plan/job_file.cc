@@ -13,23 +13,13 @@
 #include "plan/job_layout.h"
 #include "plan/job_programs.h"
 #include "plan/job_recipe.h"
+#include "plan/job_secrets.h"
+#include "plan/job_warnings.h"
+#include "plan/job_yaml.h"
+#include "rankherd/progress.h"
 
 namespace rankherd {
 namespace {
-
-// Settings with which a run can go on, though not as its user may expect.
-std::vector<std::string> Warnings(const BoundJob& job) {
-  std::vector<std::string> warnings;
-  if (job.spec.policy().parallel().sp() && job.spec.policy().parallel().tp() == 1) {
-    warnings.push_back(absl::StrCat(job.OriginOf("policy.parallel.sp"),
-                                    ": policy.parallel.sp has no effect without tp"));
-  }
-  if (job.spec.grpo().samples_per_prompt() == 1 && !job.spec.has_driver()) {
-    warnings.push_back(absl::StrCat(job.OriginOf("grpo.samples_per_prompt"),
-                                    ": with one sample for each prompt, every advantage is 0"));
-  }
-  return warnings;
-}
 
 absl::Status CheckScheduling(const BoundJob& job) {
   for (const auto& [name, value] : job.spec.scheduling().labels().fields()) {
@@ -46,28 +36,16 @@ absl::Status CheckScheduling(const BoundJob& job) {
   return absl::OkStatus();
 }
 
-bool NamesSecret(const std::string& name) {
-  const std::vector<std::string> words = absl::StrSplit(absl::AsciiStrToUpper(name), '_');
-  return std::ranges::any_of(words, [](const std::string& word) {
-    return word == "TOKEN" || word == "SECRET" || word == "KEY" || word == "PASSWORD";
-  });
-}
-
-absl::StatusOr<std::map<std::string, std::string>> ExtractEnvironment(BoundJob& job) {
+// Returns the variables of `env` that are no secrets.
+absl::StatusOr<std::map<std::string, std::string>> PlainVariables(const BoundJob& job) {
   std::map<std::string, std::string> env;
-  for (auto& [name, value] : *job.spec.mutable_env()->mutable_fields()) {
+  for (const auto& [name, value] : job.spec.env().fields()) {
     const std::string key = absl::StrCat("env.", name);
     if (name.empty() || absl::StrContains(name, '='))
       return job.InvalidKey(key, "is not a variable's name");
-    if (value.has_null_value()) {
-      const char* forwarded = std::getenv(name.c_str());
-      if (forwarded == nullptr)
-        return job.InvalidKey(key, "is to be forwarded, but is not set here");
-      env[name] = forwarded;
-    } else if (value.has_string_value()) {
+    if (value.has_string_value()) {
       env[name] = value.string_value();
-      if (NamesSecret(name)) value.set_null_value(google::protobuf::NULL_VALUE);
-    } else {
+    } else if (!value.has_null_value()) {
       return job.InvalidKey(key, "must be text, or null to forward it");
     }
   }
@@ -83,40 +61,78 @@ std::map<std::string, std::string> WrittenFiles(const Setting& root, const v1::J
   return written;
 }
 
-}  // namespace
-
-std::map<std::string, std::string> JobFile::Secrets() const {
-  std::map<std::string, std::string> secrets = env;
-  std::erase_if(secrets, [&](const auto& variable) {
-    return !spec.env().fields().at(variable.first).has_null_value();
-  });
-  return secrets;
+// Returns the resolved job with its layout as it was written, so that another `dp` can follow.
+v1::JobSpec WithOpenLayout(v1::JobSpec resolved, const v1::JobSpec& written) {
+  *resolved.mutable_reference() = written.reference();
+  if (!written.policy().parallel().has_dp())
+    resolved.mutable_policy()->mutable_parallel()->clear_dp();
+  if (!written.rollout().parallel().has_dp())
+    resolved.mutable_rollout()->mutable_parallel()->clear_dp();
+  if (IsColocated(resolved) && written.reference().has_parallel())
+    resolved.mutable_reference()->mutable_parallel()->clear_dp();
+  return resolved;
 }
 
-absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
-                                    const std::vector<std::string>& overrides) {
-  const absl::StatusOr<std::string> text = ReadFile(path, kMaxJobFileBytes);
-  if (!text.ok()) return Invalid(text.status().message());
-  RH_ASSIGN(Setting root, ParseSettings(*text, path.string(), fs::absolute(path).parent_path()));
-  for (const std::string& assignment : overrides) RH_TRY(ApplyOverride(root, assignment));
-  RH_ASSIGN(BoundJob job, BindJob(root));
+absl::StatusOr<Setting> ParseJobFile(const fs::path& path, const std::string& text) {
+  return ParseSettings(text, path.string(), fs::absolute(path).parent_path());
+}
 
-  v1::JobSpec& spec = job.spec;
+absl::StatusOr<std::string> ReadJobFile(const fs::path& path) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path.string());
+  absl::StatusOr<std::string> text = ReadFile(path, kMaxJobFileBytes);
+  return text.ok() ? text : Invalid(text.status().message());
+}
+
+// A false blank shows as any error but its own: of syntax, or of a key that seems to be right.
+absl::Status Explained(const absl::Status& refusal, const fs::path& path, const std::string& text) {
+  const std::optional<std::string> blank = FindFalseBlank(text, path.string());
+  const bool is_of_file = refusal.message().starts_with(path.string());
+  return blank && is_of_file ? Invalid(*blank, " (", refusal.message(), ")") : refusal;
+}
+
+}  // namespace
+
+absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
+                                    const std::vector<std::string>& assignments,
+                                    const Overrides& carried) {
+  RH_ASSIGN(const std::string text, ReadJobFile(path));
+  absl::StatusOr<Setting> root = ParseJobFile(path, text);
+  if (!root.ok()) return Explained(root.status(), path, text);
+  RH_TRY(ApplyOverrides(*root, carried, assignments));
+  JobFile file;
+  RH_ASSIGN(file.secrets, ExtractSecrets(*root));
+  file.overrides = RecordOf(*root, carried, assignments);
+  absl::StatusOr<BoundJob> job = BindJob(*root);
+  if (!job.ok()) return Explained(job.status(), path, text);
+  v1::JobSpec& spec = job->spec;
   if (!spec.has_name()) spec.set_name(path.stem().string());
   if (spec.has_steps() && spec.has_epochs()) {
-    return job.InvalidKey("epochs",
-                          "and steps are both set; keep one (an override can say steps=null)");
+    return job->InvalidKey("epochs",
+                           "and steps are both set; keep one (an override can say steps=null)");
   }
   if (!spec.has_steps() && !spec.has_epochs()) spec.set_steps(100);
-  RH_TRY(CheckCustomKeys(job));
-  RH_TRY(ResolveRecipe(job));
-  RH_TRY(ResolveLayout(job));
-  RH_TRY(CheckScheduling(job));
-  RH_ASSIGN(auto env, ExtractEnvironment(job));
-  return JobFile{.spec = spec,
-                 .env = std::move(env),
-                 .warnings = Warnings(job),
-                 .written_files = WrittenFiles(root, spec)};
+  RH_TRY(CheckCustomKeys(*job));
+  RH_TRY(ResolveRecipe(*job));
+  OpenLayout(*job);
+  const v1::JobSpec written = spec;
+  RH_TRY(ResolveLayout(*job));
+  RH_TRY(CheckScheduling(*job));
+  RH_ASSIGN(file.env, PlainVariables(*job));
+  file.spec = spec;
+  file.yaml = ToYaml(WithOpenLayout(spec, written));
+  file.warnings = WarningsAbout(*job);
+  file.written_files = WrittenFiles(*root, spec);
+  return file;
+}
+
+absl::StatusOr<std::string> NameOfJob(const fs::path& path,
+                                      const std::vector<std::string>& assignments) {
+  RH_ASSIGN(const std::string text, ReadJobFile(path));
+  absl::StatusOr<Setting> root = ParseJobFile(path, text);
+  if (!root.ok()) return Explained(root.status(), path, text);
+  RH_TRY(ApplyOverrides(*root, {}, assignments));
+  const Setting* name = root->At("name");
+  return name != nullptr && !name->scalar.empty() ? name->scalar : path.stem().string();
 }
 
 }  // namespace rankherd

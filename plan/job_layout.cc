@@ -1,6 +1,7 @@
 #include "plan/job_layout.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <numeric>
 
@@ -46,6 +47,7 @@ absl::StatusOr<int> DpThatFillsResources(const BoundJob& job) {
   const Mesh policy = PolicyMesh(spec);
   const int on_each_node = spec.resources().slots_per_node() / policy.tp * policy.tp;
   int slots = spec.resources().nodes() * on_each_node;
+  for (const v1::JobSpec::Workers& workers : spec.workers()) slots -= workers.slots();
   if (!IsColocated(spec)) {
     slots -= RolloutMesh(spec).ranks();
     if (HasReference(spec))
@@ -111,6 +113,27 @@ absl::Status CheckStagesAndExperts(const BoundJob& job, const RolePlan& role) {
 }
 
 }  // namespace
+
+void OpenLayout(BoundJob& job) {
+  v1::JobSpec& spec = job.spec;
+  if (HasModel(spec) && spec.has_resources() && !job.origins.contains("policy.parallel.dp")) {
+    // Resources that are too few for any `dp` leave it at 1, and draw a warning.
+    BoundJob filled = job;
+    filled.spec.mutable_policy()->mutable_parallel()->clear_dp();
+    if (ResolveLayout(filled).ok()) spec.mutable_policy()->mutable_parallel()->clear_dp();
+  }
+  const auto is_overridden = [&](const std::string& key) {
+    return job.origins.contains(key) && !job.origins.at(key).starts_with(job.origins.at(""));
+  };
+  // A file's `dp` for a colocated role only repeats that file's policy, and yields to a new one.
+  constexpr std::array kSizes = {"policy.parallel", "policy.parallel.dp", "policy.parallel.tp",
+                                 "policy.parallel.cp", "policy.parallel.pp"};
+  if (!IsColocated(spec) || std::ranges::none_of(kSizes, is_overridden)) return;
+  if (spec.rollout().has_parallel() && !is_overridden("rollout.parallel.dp"))
+    spec.mutable_rollout()->mutable_parallel()->clear_dp();
+  if (spec.reference().has_parallel() && !is_overridden("reference.parallel.dp"))
+    spec.mutable_reference()->mutable_parallel()->clear_dp();
+}
 
 absl::Status ResolveLayout(BoundJob& job) {
   v1::JobSpec& spec = job.spec;

@@ -10,4 +10,7 @@ namespace rankherd {
 // What also depends on the model is checked by layout_check.h.
 absl::Status ResolveLayout(BoundJob& job);
 
+// Comes before that, and unsets each `dp` that is to be derived although it has a value.
+void OpenLayout(BoundJob& job);
+
 }  // namespace rankherd

@@ -8,6 +8,7 @@ namespace rankherd {
 namespace {
 
 constexpr double kStaleImportanceCap = 2;
+constexpr int kCheckpointIntervalSeconds = 30 * 60;
 
 absl::Status ResolveData(BoundJob& job) {
   const v1::JobSpec::Data& data = job.spec.data();
@@ -54,6 +55,10 @@ absl::Status ResolveAlgorithm(BoundJob& job) {
     grpo.set_loss("seq-mean-token-mean");
   if (grpo.refill_rounds() > 0 && !grpo.drop_equal_groups())
     return job.InvalidKey("grpo.refill_rounds", "needs grpo.drop_equal_groups");
+  if (grpo.drop_equal_groups() && grpo.samples_per_prompt() == 1 && !spec.has_driver()) {
+    return job.InvalidKey("grpo.drop_equal_groups",
+                          "would drop every group, since grpo.samples_per_prompt is 1");
+  }
   if (grpo.overlong_buffer() > spec.rollout().max_new_tokens()) {
     return job.InvalidKey("grpo.overlong_buffer",
                           "must be at most rollout.max_new_tokens, which is ",
@@ -70,6 +75,9 @@ absl::Status ResolveAlgorithm(BoundJob& job) {
 }  // namespace
 
 absl::Status ResolveRecipe(BoundJob& job) {
+  v1::JobSpec::Checkpoint& checkpoint = *job.spec.mutable_checkpoint();
+  if (checkpoint.every() > 0 && !checkpoint.has_interval())
+    checkpoint.mutable_interval()->set_seconds(kCheckpointIntervalSeconds);
   RH_TRY(ResolveData(job));
   for (int i = 0; i < job.spec.reward_size(); ++i) RH_TRY(CheckReward(job, i));
   return ResolveAlgorithm(job);

@@ -21,6 +21,7 @@
 #include "google/protobuf/util/time_util.h"
 #include "nlohmann/json.hpp"
 #include "plan/free_form.h"
+#include "plan/key_hints.h"
 
 namespace rankherd {
 namespace {
@@ -70,6 +71,9 @@ absl::StatusOr<double> BindNumber(const Setting& setting, const std::string& key
     return MustBe(setting, key, absl::StrCat("at most ", static_cast<int64_t>(max)));
   if (*number < min)
     return MustBe(setting, key, absl::StrCat("at least ", static_cast<int64_t>(min)));
+  // The workers compute with it in fp32.
+  if (std::abs(*number) > std::numeric_limits<float>::max())
+    return MustBe(setting, key, "a number that fits in fp32");
   if (rule.has_above() && *number <= rule.above()) {
     return MustBe(setting, key, absl::StrCat("above ", rule.above()));
   }
@@ -98,6 +102,24 @@ std::optional<fs::path> FindInPath(const std::string& name) {
   return std::nullopt;
 }
 
+// Returns the name of a model folder beside `path` that it is a misspelling of. Names that differ
+// in a digit are those of two models, of which the second may be on the hub.
+std::optional<std::string> ModelFolderLike(const fs::path& path) {
+  const auto digits = [](std::string name) {
+    std::erase_if(name, [](char c) { return !absl::ascii_isdigit(c); });
+    return name;
+  };
+  const std::string wanted = path.filename().string();
+  std::vector<std::string> names;
+  for (const fs::path& folder : FolderEntries(path.parent_path())) {
+    const std::string name = folder.filename().string();
+    if (digits(name) == digits(wanted) && std::abs(std::ssize(name) - std::ssize(wanted)) <= 1 &&
+        Exists(folder / "config.json"))
+      names.push_back(name);
+  }
+  return Nearest(wanted, names);
+}
+
 absl::StatusOr<std::string> BindString(const Setting& setting, const std::string& key,
                                        const v1::Key& rule) {
   const std::string& text = setting.scalar;
@@ -119,7 +141,11 @@ absl::StatusOr<std::string> BindString(const Setting& setting, const std::string
   if (rule.path() == v1::Key::PROGRAM) return FindInPath(text).value_or(path).string();
   const bool hub_name = rule.path() == v1::Key::FOLDER_OR_HUB_NAME && !Exists(path) &&
                         absl::ascii_isalnum(text.front()) && std::ranges::count(text, '/') <= 1;
-  return hub_name ? text : path.string();
+  if (!hub_name) return path.string();
+  const std::optional<std::string> meant = ModelFolderLike(path);
+  if (!meant) return text;
+  return Invalid(setting.origin, ": ", key, ": there is no folder ", text, "; did you mean ",
+                 (fs::path(text).parent_path() / *meant).string(), "?");
 }
 
 absl::Status BindDuration(const Setting& setting, const std::string& key, pb::Message& message) {
@@ -178,19 +204,12 @@ absl::Status UnknownKey(const Setting& entry, const std::string& parent,
     return Invalid(entry.origin, ": the rollout has no ", entry.key,
                    "; rollout.parallel.tp divides its layers' weights and its experts");
   }
-  std::vector<std::string> candidates;
-  for (const pb::FieldDescriptor* key : KeysOf(type)) {
-    const pb::FieldDescriptor& field = *key;
-    candidates.emplace_back(field.name());
-    // A key is as often misplaced as misspelt.
-    if (field.message_type() != nullptr && field.message_type()->file() == type.file() &&
-        field.message_type()->FindFieldByName(entry.key) != nullptr) {
-      candidates = {absl::StrCat(field.name(), ".", entry.key)};
-      break;
-    }
-  }
-  return Invalid(entry.origin, ": unknown key '", Dotted(parent, entry.key), "'; did you mean '",
-                 Dotted(parent, Nearest(absl::AsciiStrToLower(entry.key), candidates)), "'?");
+  const std::optional<std::string> meant = KeyMeantBy(entry, parent);
+  std::vector<std::string_view> keys;
+  for (const pb::FieldDescriptor* key : KeysOf(type)) keys.push_back(key->name());
+  return Invalid(entry.origin, ": unknown key '", Dotted(parent, entry.key), "'; ",
+                 meant ? absl::StrCat("did you mean '", *meant, "'?")
+                       : absl::StrCat("the keys there are ", absl::StrJoin(keys, ", ")));
 }
 
 // A single text stands for a list of one.

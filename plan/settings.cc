@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <sstream>
+#include <utility>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "re2/re2.h"
 #include "yaml-cpp/depthguard.h"
 #include "yaml-cpp/emitfromevents.h"
 #include "yaml-cpp/yaml.h"
@@ -104,7 +106,57 @@ absl::StatusOr<Setting*> Descend(Setting& parent, std::string_view step,
   return &child;
 }
 
+void Emit(YAML::Emitter& out, const Setting& setting) {
+  if (setting.kind == Setting::Kind::kNull) {
+    out << YAML::Null;
+  } else if (setting.kind == Setting::Kind::kScalar) {
+    out << (setting.quoted ? YAML::DoubleQuoted : YAML::Auto) << setting.scalar;
+  } else {
+    const bool is_map = setting.kind == Setting::Kind::kMap;
+    out << YAML::Flow << (is_map ? YAML::BeginMap : YAML::BeginSeq);
+    for (const Setting& child : setting.children) {
+      if (is_map) out << YAML::Auto << child.key;
+      Emit(out, child);
+    }
+    out << (is_map ? YAML::EndMap : YAML::EndSeq);
+  }
+}
+
+void FlattenInto(const Setting& setting, const std::string& key,
+                 std::map<std::string, std::string>& values) {
+  const bool is_map = setting.kind == Setting::Kind::kMap;
+  if (!is_map && std::ranges::count(setting.children, Setting::Kind::kMap, &Setting::kind) == 0) {
+    values[key] = ToFlowYaml(setting);
+    return;
+  }
+  for (size_t i = 0; i < setting.children.size(); ++i) {
+    const Setting& child = setting.children[i];
+    FlattenInto(child,
+                absl::StrCat(key, key.empty() ? "" : ".", is_map ? child.key : absl::StrCat(i)),
+                values);
+  }
+}
+
 }  // namespace
+
+const Setting* Setting::At(std::string_view dotted) const {
+  const Setting* found = this;
+  for (const std::string_view step : absl::StrSplit(dotted, '.')) {
+    if (size_t index = 0; found->kind == Kind::kList) {
+      found = absl::SimpleAtoi(step, &index) && index < found->children.size()
+                  ? &found->children[index]
+                  : nullptr;
+    } else {
+      found = found->Find(step);
+    }
+    if (found == nullptr) break;
+  }
+  return found;
+}
+
+Setting* Setting::At(std::string_view dotted) {
+  return const_cast<Setting*>(std::as_const(*this).At(dotted));
+}
 
 const Setting* Setting::Find(std::string_view child_key) const {
   const auto found = std::ranges::find(children, child_key, &Setting::key);
@@ -126,15 +178,58 @@ absl::StatusOr<Setting> ParseSettings(const std::string& yaml, const std::string
   }
 }
 
+std::optional<std::string> FindFalseBlank(std::string_view yaml, const std::string& origin) {
+  // A tab may not indent. The others may not stand before or in a key, or just after its colon.
+  static constexpr LazyRE2 kTab = {R"(^ *\t\s*[^\s#])"};
+  static constexpr LazyRE2 kOther = {
+      R"(^[^#"':]*?(?:: *)?([\x{a0}\x{2000}-\x{200b}\x{202f}\x{3000}]))"};
+  int number = 0;
+  for (const std::string_view line : absl::StrSplit(yaml, '\n')) {
+    ++number;
+    std::string blank;
+    const bool has_tab = RE2::PartialMatch(line, *kTab);
+    if (!has_tab && !RE2::PartialMatch(line, *kOther, &blank)) continue;
+    return absl::StrCat(origin, ":", number, ": this line has ",
+                        has_tab             ? "a tab in its indentation"
+                        : blank == "\u00a0" ? "a no-break space (U+00A0)"
+                        : blank == "\u200b" ? "a zero-width space (U+200B)"
+                                            : "one of Unicode's special spaces",
+                        ", where YAML takes only plain spaces");
+  }
+  return std::nullopt;
+}
+
+std::string ToFlowYaml(const Setting& setting) {
+  YAML::Emitter out;
+  out.SetNullFormat(YAML::LowerNull);
+  Emit(out, setting);
+  return out.c_str();
+}
+
+std::map<std::string, std::string> Flatten(const Setting& root) {
+  std::map<std::string, std::string> values;
+  FlattenInto(root, "", values);
+  return values;
+}
+
+absl::Status Assign(Setting& root, std::string_view dotted, Setting value) {
+  const std::vector<std::string_view> steps = absl::StrSplit(dotted, '.');
+  if (steps.size() > kMaxSettingDepth) return Invalid(value.origin, ": the key is nested too deep");
+  Setting* target = &root;
+  for (const std::string_view step : steps) {
+    RH_ASSIGN(target, Descend(*target, step, value.origin));
+  }
+  value.key = target->key;
+  *target = std::move(value);
+  return absl::OkStatus();
+}
+
 absl::Status ApplyOverride(Setting& root, std::string_view assignment) {
   const std::string origin = absl::StrCat("override '", assignment, "'");
   const size_t equals = assignment.find('=');
   if (equals == std::string_view::npos || equals == 0 || equals + 1 == assignment.size()) {
     return Invalid(origin, ": write it as key.path=value");
   }
-  const std::vector<std::string_view> steps = absl::StrSplit(assignment.substr(0, equals), '.');
-  if (steps.size() > kMaxSettingDepth) return Invalid(origin, ": the key is nested too deep");
-
   // A bare value is taken whole, so that a path or a name may hold ": " or " #".
   const std::string text(assignment.substr(equals + 1));
   Setting value;
@@ -147,13 +242,7 @@ absl::Status ApplyOverride(Setting& root, std::string_view assignment) {
     value.origin = origin;
     value.base = std::filesystem::current_path();
   }
-  Setting* target = &root;
-  for (const std::string_view step : steps) {
-    RH_ASSIGN(target, Descend(*target, step, origin));
-  }
-  value.key = target->key;
-  *target = std::move(value);
-  return absl::OkStatus();
+  return Assign(root, assignment.substr(0, equals), std::move(value));
 }
 
 }  // namespace rankherd

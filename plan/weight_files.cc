@@ -16,23 +16,6 @@ namespace {
 
 using TensorIndex = std::map<std::string, TensorInFile>;
 
-absl::StatusOr<std::set<fs::path>> ListWeightFiles(const fs::path& folder) {
-  if (Exists(folder / "model.safetensors")) return std::set{folder / "model.safetensors"};
-  const fs::path index_path = folder / "model.safetensors.index.json";
-  if (!Exists(index_path)) {
-    return Invalid(folder.string(),
-                   " has no model.safetensors and no index of shards; only "
-                   "safetensors weights can be loaded");
-  }
-  RH_ASSIGN(nlohmann::json index, ReadJsonObject(index_path));
-  std::set<fs::path> files;
-  for (const nlohmann::json& name : index["weight_map"]) {
-    if (!name.is_string()) return Invalid(index_path.string(), ": weight_map must name files");
-    files.insert(folder / name.get<std::string>());
-  }
-  return files;
-}
-
 // Throws nlohmann's exceptions on an entry of the wrong form.
 absl::StatusOr<TensorInFile> ReadEntry(const nlohmann::json& entry, int64_t data_start,
                                        int64_t data_size) {
@@ -158,6 +141,23 @@ absl::StatusOr<std::vector<TensorInFile>> TakeParts(const ShardedTensor& tensor,
 }
 
 }  // namespace
+
+absl::StatusOr<std::set<fs::path>> ListWeightFiles(const fs::path& folder) {
+  if (Exists(folder / "model.safetensors")) return std::set{folder / "model.safetensors"};
+  const fs::path index_path = folder / "model.safetensors.index.json";
+  if (!Exists(index_path)) {
+    return Invalid(folder.string(),
+                   " has no model.safetensors and no index of shards; only "
+                   "safetensors weights can be loaded");
+  }
+  RH_ASSIGN(nlohmann::json index, ReadJsonObject(index_path));
+  std::set<fs::path> files;
+  for (const nlohmann::json& name : index["weight_map"]) {
+    if (!name.is_string()) return Invalid(index_path.string(), ": weight_map must name files");
+    files.insert(folder / name.get<std::string>());
+  }
+  return files;
+}
 
 absl::StatusOr<LocatedWeights> LocateWeights(const fs::path& folder, const WeightLayout& layout) {
   RH_ASSIGN(const std::set<fs::path> files, ListWeightFiles(folder));

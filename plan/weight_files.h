@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,9 @@ struct TensorInFile {
   Box box = {};
   bool transposed = false;
 };
+
+absl::StatusOr<std::set<std::filesystem::path>> ListWeightFiles(
+    const std::filesystem::path& folder);
 
 // By the names of exactly the tensors of `layout`, the parts that make up each: one, unless it is
 // experts. One that is missing, cut off, of another shape or unaccounted for is INVALID_ARGUMENT.

@@ -1,5 +1,6 @@
-set(messages stored/checkpoint stored/controller stored/tensorboard v1/error v1/job v1/job_detail
-             v1/progress v1/status wire/actors wire/batch wire/calls wire/control wire/vitals)
+set(messages stored/checkpoint stored/controller stored/run stored/tensorboard v1/error v1/job
+             v1/job_detail v1/progress v1/status wire/actors wire/batch wire/calls wire/control
+             wire/vitals)
 set(services wire/services)
 set(out ${CMAKE_CURRENT_BINARY_DIR})
 

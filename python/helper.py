@@ -62,6 +62,7 @@ class Inputs:
         return {
             "prompts": len(prompts),
             "checksum": prompts.checksum,
+            "own_template": prompts.own_template,
             "overlong": prompts.overlong,
             "longest": prompts.longest,
             "notices": prompts.notices,

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <set>
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_format.h"
@@ -88,12 +89,27 @@ absl::Status CheckpointShelf::Commit(const fs::path& draft,
   return SyncFolder(folder_.parent_path());
 }
 
-absl::Status CheckpointShelf::Prune(int keep, int keep_every) const {
+absl::StatusOr<std::vector<fs::path>> CheckpointShelf::Prune(
+    int keep, absl::FunctionRef<bool(int)> kept_for_good) const {
   RH_ASSIGN(const std::vector<int> steps, Steps());
+  std::vector<fs::path> remains;
   for (size_t i = keep; i < steps.size(); ++i) {
-    if (keep_every == 0 || steps[i] % keep_every != 0) RH_TRY(SetAside(steps[i], "removed"));
+    if (kept_for_good(steps[i])) continue;
+    const absl::StatusOr<stored::Checkpoint> manifest = ReadManifest(PathOf(steps[i]));
+    std::set<fs::path> ours = {kManifest};
+    for (int file = 0; manifest.ok() && file < manifest->files_size(); ++file)
+      ours.insert(*fs::path(manifest->files(file).name()).begin());
+    const auto is_ours = [&](const fs::path& entry) { return ours.contains(entry.filename()); };
+    const bool is_all_ours = std::ranges::all_of(FolderEntries(PathOf(steps[i])), is_ours);
+    RH_ASSIGN(const fs::path aside, SetAside(steps[i], is_all_ours ? "removed" : "pruned"));
+    if (is_all_ours) continue;
+    for (const fs::path& entry : FolderEntries(aside)) {
+      if (is_ours(entry)) RH_TRY(RemoveTree(entry));
+    }
+    remains.push_back(aside);
   }
-  return RemoveLeftovers();
+  RH_TRY(RemoveLeftovers());
+  return remains;
 }
 
 absl::StatusOr<fs::path> CheckpointShelf::SetAside(int step, std::string_view why) const {

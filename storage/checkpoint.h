@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/file.h"
 #include "rankherd/stored/checkpoint.pb.h"
@@ -35,8 +36,10 @@ class CheckpointShelf {
   // The manifest's files are in `draft`, and on the disk.
   absl::Status Commit(const fs::path& draft, const stored::Checkpoint& manifest) const;
 
-  // Leaves the newest `keep`, and those whose step is a multiple of `keep_every` unless that is 0.
-  absl::Status Prune(int keep, int keep_every) const;
+  // Leaves the newest `keep`, and those that are `kept_for_good`. Of a checkpoint that also holds
+  // files of the user's, those remain in a folder step-N.*.pruned. Returns such folders.
+  absl::StatusOr<std::vector<fs::path>> Prune(
+      int keep, absl::FunctionRef<bool(int step)> kept_for_good) const;
   // It is then no checkpoint any more, and is left to the user. Returns its new path.
   absl::StatusOr<fs::path> SetAside(int step, std::string_view why) const;
   // Drafts, and what was being removed. No save may be under way.

@@ -73,7 +73,7 @@ absl::Status ExportCheckpoint(const fs::path& checkpoint, const fs::path& target
     RH_TRY(reader.Read(0, layout, bucket, values));
     return values;
   };
-  return WriteModelFolder(layout, fetch, checkpoint, target);
+  return WriteModelFolder(layout, fetch, checkpoint, target).status();
 }
 
 }  // namespace rankherd

@@ -2,13 +2,16 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <array>
 
 #include "absl/strings/str_format.h"
 #include "common/status.h"
+#include "common/token.h"
 #include "plan/json_file.h"
 #include "plan/weight_names.h"
 #include "rankherd/progress.h"
+#include "re2/re2.h"
 #include "storage/safetensors.h"
 
 namespace rankherd {
@@ -34,12 +37,15 @@ struct ExportedFile {
 // Takes the values of a file's tensors in the model's order, in parts of any size.
 class TensorWriter {
  public:
-  TensorWriter(const ExportedFile& exported, const File& file) : exported_(exported), file_(file) {}
+  TensorWriter(const ExportedFile& exported, const File& file, bool only_finite)
+      : exported_(exported), file_(file), only_finite_(only_finite) {}
 
   absl::Status Append(std::span<const float> values) {
     while (!values.empty()) {
       const int64_t left = exported_.tensors[tensor_].box.elements() - done_;
       const std::span own = values.first(std::min(left, std::ssize(values)));
+      if (only_finite_ && !AllFinite(own))
+        return absl::OutOfRangeError(exported_.shapes[tensor_].name + " is not finite");
       RH_TRY(exported_.transposed[tensor_] ? AppendTransposed(own) : Write(own));
       values = values.subspan(own.size());
       done_ += std::ssize(own);
@@ -73,6 +79,7 @@ class TensorWriter {
 
   const ExportedFile& exported_;
   const File& file_;
+  const bool only_finite_;
   size_t tensor_ = 0;
   int64_t done_ = 0;
   std::vector<float> matrix_;
@@ -114,25 +121,65 @@ std::string IndexOfFiles(const std::vector<ExportedFile>& files) {
   return index.dump(2) + "\n";
 }
 
+absl::Status WriteFiles(
+    const WeightLayout& layout,
+    absl::FunctionRef<absl::StatusOr<std::span<const float>>(const Bucket&)> fetch,
+    const fs::path& source, const fs::path& folder, ExportOptions options) {
+  RH_TRY(MakeFolders(folder));
+  const std::vector<ExportedFile> files = DivideIntoFiles(layout, options.file_bytes);
+  for (const ExportedFile& exported : files) {
+    RH_ASSIGN(const File file, File::Open(folder / exported.name, O_WRONLY | O_CREAT | O_TRUNC));
+    RH_TRY(file.Write(SafetensorsHeader(exported.shapes)));
+    TensorWriter writer(exported, file, options.only_finite);
+    for (const Bucket& bucket : exported.Buckets(options.bucket_bytes)) {
+      RH_ASSIGN(const std::span<const float> values, fetch(bucket));
+      RH_TRY(writer.Append(values));
+      ReportProgress();
+    }
+    RH_TRY(file.Sync());
+  }
+  RH_ASSIGN(auto descriptions, ReadDescriptions(source));
+  if (files.size() > 1) descriptions["model.safetensors.index.json"] = IndexOfFiles(files);
+  for (const auto& [name, contents] : descriptions) {
+    RH_TRY(MakeFolders((folder / name).parent_path()));
+    RH_TRY(ReplaceFile(folder / name, contents));
+  }
+  return absl::OkStatus();
+}
+
+// Empties `old` into `target`, but for its weights, and for files that `target` has in another
+// version. Those of the second kind stay where they are.
+absl::Status KeepUsersFiles(const fs::path& old, const fs::path& target) {
+  static constexpr LazyRE2 kWeights = {R"(model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?)"};
+  for (const fs::path& entry : FolderEntries(old)) {
+    const fs::path twin = target / entry.filename();
+    const auto same = [&] {
+      const absl::StatusOr<std::string> contents = ReadFile(entry, kMaxJsonBytes);
+      return contents.ok() && contents == ReadFile(twin, kMaxJsonBytes);
+    };
+    if (RE2::FullMatch(entry.filename().string(), *kWeights) || (Exists(twin) && same())) {
+      RH_TRY(RemoveTree(entry));
+    } else if (!Exists(twin)) {
+      RH_TRY(Rename(entry, twin));
+    } else if (Exists(entry / ".") && Exists(twin / ".")) {
+      RH_TRY(KeepUsersFiles(entry, twin));
+    }
+  }
+  std::error_code not_empty;
+  fs::remove(old, not_empty);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
-std::vector<Bucket> BucketsOfExport(const WeightLayout& layout, ExportSizes sizes) {
+std::vector<Bucket> BucketsOfExport(const WeightLayout& layout, ExportOptions options) {
   std::vector<Bucket> buckets;
-  for (const ExportedFile& file : DivideIntoFiles(layout, sizes.file_bytes))
-    std::ranges::move(file.Buckets(sizes.bucket_bytes), std::back_inserter(buckets));
+  for (const ExportedFile& file : DivideIntoFiles(layout, options.file_bytes))
+    std::ranges::move(file.Buckets(options.bucket_bytes), std::back_inserter(buckets));
   return buckets;
 }
 
-absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::path& model) {
-  RH_ASSIGN(nlohmann::json config, ReadJsonObject(model / "config.json"));
-  // transformers 4 reads the first, and 5 the second.
-  config["torch_dtype"] = config["dtype"] = "float32";
-  for (const char* part : {"text_config", "vision_config"}) {
-    if (config.contains(part) && config[part].is_object())
-      config[part]["torch_dtype"] = config[part]["dtype"] = "float32";
-  }
-  std::map<std::string, std::string> files = {{"config.json", config.dump(2) + "\n"}};
-
+std::vector<std::string> DescriptionsIn(const fs::path& model) {
   static constexpr std::array kCompanions = {"added_tokens.json",
                                              "chat_template.jinja",
                                              "chat_template.json",
@@ -146,38 +193,56 @@ absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::pa
                                              "tokenizer_config.json",
                                              "video_preprocessor_config.json",
                                              "vocab.json"};
-  for (const char* name : kCompanions) {
-    if (!Exists(model / name)) continue;
+  std::vector<std::string> names = {"config.json"};
+  std::ranges::copy_if(kCompanions, std::back_inserter(names),
+                       [&](const char* name) { return Exists(model / name); });
+  for (const fs::path& file : FolderEntries(model / "additional_chat_templates")) {
+    if (file.extension() == ".jinja") names.push_back(file.lexically_relative(model));
+  }
+  return names;
+}
+
+absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::path& model) {
+  RH_ASSIGN(nlohmann::json config, ReadJsonObject(model / "config.json"));
+  // transformers 4 reads the first, and 5 the second.
+  config["torch_dtype"] = config["dtype"] = "float32";
+  for (const char* part : {"text_config", "vision_config"}) {
+    if (config.contains(part) && config[part].is_object())
+      config[part]["torch_dtype"] = config[part]["dtype"] = "float32";
+  }
+  std::map<std::string, std::string> files = {{"config.json", config.dump(2) + "\n"}};
+
+  for (const std::string& name : DescriptionsIn(model)) {
+    if (files.contains(name)) continue;
     RH_ASSIGN(files[name], ReadFile(model / name, kMaxJsonBytes));
   }
   return files;
 }
 
-absl::Status WriteModelFolder(
+absl::StatusOr<fs::path> WriteModelFolder(
     const WeightLayout& layout,
     absl::FunctionRef<absl::StatusOr<std::span<const float>>(const Bucket&)> fetch,
-    const fs::path& source, const fs::path& target, ExportSizes sizes) {
+    const fs::path& source, const fs::path& target, ExportOptions options) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + target.string());
-  const fs::path partial = target.string() + ".partial";
-  RH_TRY(RemoveTree(partial));
-  RH_TRY(MakeFolders(partial));
-  const std::vector<ExportedFile> files = DivideIntoFiles(layout, sizes.file_bytes);
-  for (const ExportedFile& exported : files) {
-    RH_ASSIGN(const File file, File::Open(partial / exported.name, O_WRONLY | O_CREAT | O_TRUNC));
-    RH_TRY(file.Write(SafetensorsHeader(exported.shapes)));
-    TensorWriter writer(exported, file);
-    for (const Bucket& bucket : exported.Buckets(sizes.bucket_bytes)) {
-      RH_ASSIGN(const std::span<const float> values, fetch(bucket));
-      RH_TRY(writer.Append(values));
-      ReportProgress();
-    }
-    RH_TRY(file.Sync());
+  // A link to a folder on another disk stays one.
+  std::error_code unresolved;
+  fs::path real = fs::canonical(target, unresolved);
+  if (unresolved) real = target;
+  const RE2 leftover(RE2::QuoteMeta(real.filename().string()) + R"(\.[0-9a-f]{8}\.partial)");
+  for (const fs::path& entry : FolderEntries(real.parent_path())) {
+    if (RE2::FullMatch(entry.filename().string(), leftover)) RemoveTree(entry).IgnoreError();
   }
-  RH_ASSIGN(auto descriptions, ReadDescriptions(source));
-  if (files.size() > 1) descriptions["model.safetensors.index.json"] = IndexOfFiles(files);
-  for (const auto& [name, contents] : descriptions) RH_TRY(ReplaceFile(partial / name, contents));
-  RH_TRY(RemoveTree(target));
-  return Rename(partial, target);
+  const fs::path partial =
+      absl::StrCat(real.string(), ".", RandomSecret().substr(0, 8), ".partial");
+  if (absl::Status written = WriteFiles(layout, fetch, source, partial, options); !written.ok()) {
+    RemoveTree(partial).IgnoreError();
+    return written;
+  }
+  const fs::path old = UnusedPath(real.string() + ".earlier");
+  if (Exists(real)) RH_TRY(Rename(real, old));
+  RH_TRY(Rename(partial, real));
+  if (Exists(old / ".")) RH_TRY(KeepUsersFiles(old, real));
+  return Exists(old) ? old : fs::path();
 }
 
 }  // namespace rankherd

@@ -1,5 +1,6 @@
 #include "storage/safetensors.h"
 
+#include <bit>
 #include <functional>
 #include <numeric>
 
@@ -22,6 +23,15 @@ std::string SafetensorsHeader(const std::vector<NamedShape>& tensors) {
   json.resize(RoundUp(std::ssize(json), 8), ' ');  // Aligns the data.
   const uint64_t size = json.size();
   return std::string(reinterpret_cast<const char*>(&size), sizeof size) + json;
+}
+
+bool AllFinite(std::span<const float> values) {
+  constexpr uint32_t kExponent = 0x7f800000;
+  // Without a branch, the compiler vectorizes this.
+  uint32_t any = 0;
+  for (const float value : values)
+    any |= (std::bit_cast<uint32_t>(value) & kExponent) == kExponent ? 1 : 0;
+  return any == 0;
 }
 
 }  // namespace rankherd

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,5 +15,8 @@ struct NamedShape {
 
 // All that comes before the data of `tensors`, which follow it in this order with no gaps.
 std::string SafetensorsHeader(const std::vector<NamedShape>& tensors);
+
+// No file of weights may have a value for which this is false.
+bool AllFinite(std::span<const float> values);
 
 }  // namespace rankherd

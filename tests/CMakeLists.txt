@@ -18,12 +18,12 @@ endif()
 rankherd_program(
   unit_tests
   SOURCES unit/main.cc unit/batch_images_test.cc unit/batch_plan_test.cc unit/common_test.cc
-          unit/controller_test.cc unit/data_folder_test.cc
-          unit/decode_schedule_test.cc unit/error_text_test.cc
-          unit/evidence_test.cc unit/grpo_test.cc unit/job_file_test.cc unit/model_files_test.cc
-          unit/node_test.cc unit/pipeline_test.cc unit/placement_test.cc unit/queue_test.cc
-          unit/reward_test.cc unit/sharding_test.cc unit/shipped_files_test.cc
-          unit/simulation_test.cc unit/store_test.cc unit/survivors_test.cc
+          unit/controller_test.cc unit/data_folder_test.cc unit/decode_schedule_test.cc
+          unit/error_text_test.cc unit/evidence_test.cc unit/grpo_test.cc unit/job_file_test.cc
+          unit/job_settings_test.cc unit/model_files_test.cc unit/node_test.cc unit/pipeline_test.cc
+          unit/placement_test.cc unit/queue_test.cc unit/redactor_test.cc unit/reward_test.cc
+          unit/sharding_test.cc unit/shipped_files_test.cc unit/simulation_test.cc unit/store_test.cc
+          unit/survivors_test.cc
   USES test_support rankherd_commands rankherd_objectives rankherd_reward rankherd_simulation)
 
 rankherd_program(

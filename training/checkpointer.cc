@@ -4,47 +4,29 @@
 #include <thread>
 
 #include "absl/time/clock.h"
+#include "common/observer_clock.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "plan/durations.h"
+#include "plan/gangs.h"
 #include "rankherd/progress.h"
 #include "storage/checksum.h"
 #include "storage/model_folder.h"
+#include "training/pinned_model.h"
 
 namespace rankherd {
 namespace {
 
 // Unlike std::async's, this future does not wait when it is dropped, as the storage may hang.
 template <class Task>
-std::future<absl::Status> InOwnThread(Task task) {
-  std::packaged_task<absl::Status()> packaged(std::move(task));
-  std::future<absl::Status> outcome = packaged.get_future();
+auto InOwnThread(Task task) {
+  std::packaged_task<decltype(task())()> packaged(std::move(task));
+  auto outcome = packaged.get_future();
   std::thread(std::move(packaged)).detach();
   return outcome;
 }
 
-struct CommitOrder {
-  stored::Checkpoint manifest;
-  fs::path draft;
-  fs::path model;
-  fs::path run;
-  RunFolder::Owner owner;
-  v1::JobSpec::Checkpoint settings;
-};
-
-absl::Status CommitAndPrune(CommitOrder order) {
-  RH_ASSIGN(const auto descriptions, ReadDescriptions(order.model));
-  for (const auto& [name, contents] : descriptions) {
-    RH_ASSIGN(SummedFile file, SummedFile::Create(order.draft / name));
-    RH_TRY(file.Write(contents));
-    RH_ASSIGN(*order.manifest.add_files(), file.Finish());
-  }
-  RH_TRY(RunFolder::SyncLogsIn(order.run));
-  RH_TRY(RunFolder::CheckOwner(order.run, order.owner));
-  const CheckpointShelf shelf = RunFolder::CheckpointsIn(order.run);
-  RH_TRY(shelf.Commit(order.draft, order.manifest));
-  return shelf.Prune(order.settings.keep(), order.settings.keep_every());
-}
+bool IsMultiple(int step, int every) { return every > 0 && step % every == 0; }
 
 v1::Error SaveFailure(int step, std::string_view cause) {
   return MakeError(
@@ -55,12 +37,37 @@ v1::Error SaveFailure(int step, std::string_view cause) {
 
 }  // namespace
 
+absl::Status CommitDraft(const fs::path& run, const RunOwner& owner, const fs::path& draft,
+                         stored::Checkpoint manifest) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + draft.string());
+  RH_TRY(RunFolder::CheckOwner(run, owner));
+  RH_ASSIGN(const auto descriptions,
+            ReadDescriptions(PinnedModel::DescriptionsIn(JobFolderIn(run, owner.job))));
+  for (const auto& [name, contents] : descriptions) {
+    RH_TRY(MakeFolders((draft / name).parent_path()));
+    RH_ASSIGN(SummedFile file, SummedFile::Create(draft / name));
+    RH_TRY(file.Write(contents));
+    RH_ASSIGN(*manifest.add_files(), file.Finish());
+    manifest.mutable_files()->rbegin()->set_name(name);
+  }
+  manifest.set_format(kCheckpointFormat);
+  RH_TRY(RunFolder::SyncLogsIn(run));
+  RH_TRY(RunFolder::CheckOwner(run, owner));
+  return RunFolder::CheckpointsIn(run).Commit(draft, manifest);
+}
+
 Checkpointer::Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
-                           fs::path model, ActorGroup<builtin::Policy> policy, int saved_step)
+                           std::vector<int> earlier_keep_every, ActorGroup<builtin::Policy> policy,
+                           int saved_step)
     : job_(job),
       spec_(spec),
       folder_(folder),
-      model_(std::move(model)),
+      kept_for_good_([now = spec.checkpoint().keep_every(), earlier = std::move(earlier_keep_every),
+                      saved_step](int step) {
+        return IsMultiple(step, now) ||
+               (step <= saved_step &&
+                std::ranges::any_of(earlier, std::bind_front(IsMultiple, step)));
+      }),
       policy_(std::move(policy)),
       saved_step_(saved_step),
       started_step_(saved_step),
@@ -68,6 +75,10 @@ Checkpointer::Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& f
 
 absl::Status Checkpointer::SaveIfDue(const stored::Checkpoint& state) {
   const v1::JobSpec::Checkpoint& settings = spec_.checkpoint();
+  if (SavesCheckpoints(spec_) && IsMultiple(state.step(), settings.keep_every())) {
+    RH_TRY(AwaitIdle());
+    due_ = true;
+  }
   due_ =
       due_ ||
       (settings.every() > 0 &&
@@ -97,6 +108,7 @@ absl::Status Checkpointer::AwaitIdle() {
 }
 
 absl::Status Checkpointer::Start(const stored::Checkpoint& state) {
+  RH_TRY(folder_.CheckOwner());
   due_ = false;
   started_step_ = state.step();
   last_started_ = absl::Now();
@@ -108,7 +120,6 @@ absl::Status Checkpointer::Start(const stored::Checkpoint& state) {
   wire::SaveRequest request;
   request.set_folder(save.draft.string());
   RH_ASSIGN(const auto replies, policy_.Broadcast(builtin::Policy::kSave, request).Get());
-  save.manifest.set_format(kCheckpointFormat);
   save.manifest.set_optimizer_steps(replies.front().optimizer_steps());
   return absl::OkStatus();
 }
@@ -121,9 +132,14 @@ absl::Status Checkpointer::Poll() {
   const absl::Time now = absl::Now();
   save.still += std::min(now - std::exchange(save.polled, now), patience / 4);
   if (!save.commit.valid()) RH_TRY(PollRanks(save));
-  if (save.commit.valid() &&
-      save.commit.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
-    return Conclude(std::move(save));
+  const bool is_over = save.commit.valid() &&
+                       save.commit.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  const bool stands_still = !is_over && save.still >= kLongWait;
+  if (std::exchange(save.is_named, stands_still) != stands_still)
+    job_.SetWaitingFor(stands_still ? absl::StrCat("the writing of ", save.draft.string(),
+                                                   ", which does not advance")
+                                    : "");
+  if (is_over) return Conclude(std::move(save));
   if (save.still < patience) return absl::OkStatus();
   return ToStatus(
       SaveFailure(save.manifest.step(), absl::StrCat(save.draft.string(), " has not advanced for ",
@@ -138,24 +154,29 @@ absl::Status Checkpointer::PollRanks(Save& save) {
     written += rank.written_bytes() + (rank.has_file() ? 1 : 0);
   if (std::exchange(save.written_bytes, written) != written) save.still = absl::ZeroDuration();
   const auto is_over = [](const wire::SaveProgress& rank) {
-    return rank.has_file() || rank.has_failure();
+    return rank.outcome_case() != wire::SaveProgress::OUTCOME_NOT_SET;
   };
   if (!std::ranges::all_of(ranks, is_over)) return absl::OkStatus();
 
   absl::Status failure;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    if (ranks[rank].has_non_finite())
+      failure = absl::OutOfRangeError(ranks[rank].non_finite() + " is not finite");
     if (ranks[rank].has_failure())
       failure.Update(
           absl::InternalError(absl::StrCat("policy/", rank, " ", ranks[rank].failure())));
     *save.manifest.add_files() = ranks[rank].file();
   }
   save.still = absl::ZeroDuration();
+  // The thread may outlive this object.
   save.commit =
-      InOwnThread([failure, order = CommitOrder{save.manifest, save.draft, model_, folder_.path(),
-                                                folder_.owner(), spec_.checkpoint()}] {
-        absl::Status outcome = failure.ok() ? CommitAndPrune(order) : failure;
+      InOwnThread([failure, run = folder_.path(), owner = folder_.owner(), draft = save.draft,
+                   manifest = save.manifest, keep = spec_.checkpoint().keep(),
+                   kept_for_good = kept_for_good_]() -> absl::StatusOr<std::vector<fs::path>> {
+        absl::Status outcome = failure.ok() ? CommitDraft(run, owner, draft, manifest) : failure;
+        if (outcome.ok()) return RunFolder::CheckpointsIn(run).Prune(keep, kept_for_good);
         // The disk may be full, so the room is given back at once.
-        if (!outcome.ok()) RemoveTree(order.draft).IgnoreError();
+        RemoveTree(draft).IgnoreError();
         return outcome;
       });
   return absl::OkStatus();
@@ -163,7 +184,7 @@ absl::Status Checkpointer::PollRanks(Save& save) {
 
 absl::Status Checkpointer::Conclude(Save save) {
   save_.reset();
-  const absl::Status outcome = save.commit.get();
+  const absl::StatusOr<std::vector<fs::path>> outcome = save.commit.get();
   const int step = save.manifest.step();
   if (outcome.ok()) {
     saved_step_ = step;
@@ -171,10 +192,20 @@ absl::Status Checkpointer::Conclude(Save save) {
     longest_save_ = std::max(longest_save_, absl::Now() - save.started);
     job_.ReportCheckpoint();
     job_.Say(absl::StrCat("saved step ", step));
+    for (const fs::path& remains : *outcome)
+      job_.Say("an old checkpoint is removed, and the other files that it held are in " +
+               remains.string());
     return absl::OkStatus();
   }
+  if (absl::IsOutOfRange(outcome.status())) {
+    return ToStatus(
+        MakeError(v1::Error::NON_FINITE,
+                  absl::StrCat("step ", step, " is not saved, as ", outcome.status().message()),
+                  "Lower optimizer.lr."));
+  }
+  RH_TRY(folder_.CheckOwner());
   due_ = true;
-  v1::Error error = SaveFailure(step, outcome.message());
+  v1::Error error = SaveFailure(step, outcome.status().message());
   AddEvidence(error, "path", save.draft.string());
   AddEvidence(error, "failures_in_a_row", ++failures_);
   if (failures_ > spec_.checkpoint().max_retries()) return ToStatus(error);

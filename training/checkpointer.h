@@ -5,6 +5,7 @@
 // If any of that fails, there is an incident, and the save is due again.
 #pragma once
 
+#include <functional>
 #include <future>
 #include <optional>
 
@@ -14,15 +15,23 @@
 
 namespace rankherd {
 
+// Makes a checkpoint of a draft in which the manifest's files are, and adds the model's
+// descriptions.
+absl::Status CommitDraft(const fs::path& run, const RunOwner& owner, const fs::path& draft,
+                         stored::Checkpoint manifest);
+
 // An error from any method ends the job: too many saves have failed, or the storage hangs.
 class Checkpointer {
  public:
-  // `model` has the config and the tokenizer. `saved_step` is that of the newest checkpoint, or 0.
-  Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& folder, fs::path model,
-               ActorGroup<builtin::Policy> policy, int saved_step);
+  // `saved_step` is that of the newest checkpoint, or 0. What was kept for good up to that step,
+  // under any of the run's `earlier_keep_every`, stays.
+  Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
+               std::vector<int> earlier_keep_every, ActorGroup<builtin::Policy> policy,
+               int saved_step);
 
   // Between steps. `state` describes the policy as it is now, and has no files. A save that falls
-  // due while another is under way is made after the first step that ends when that is over.
+  // due while another is under way is made after the first step that ends when that is over, unless
+  // it is to be kept for good: that one waits.
   absl::Status SaveIfDue(const stored::Checkpoint& state);
 
   // Moves a save along, without waiting for storage.
@@ -44,7 +53,8 @@ class Checkpointer {
     // Since it last advanced.
     absl::Duration still = {};
     // Valid once the ranks are done.
-    std::future<absl::Status> commit = {};
+    std::future<absl::StatusOr<std::vector<fs::path>>> commit = {};
+    bool is_named = false;
   };
 
   absl::Status Start(const stored::Checkpoint& state);
@@ -55,7 +65,7 @@ class Checkpointer {
   Job& job_;
   const v1::JobSpec& spec_;
   const RunFolder& folder_;
-  const fs::path model_;
+  const std::function<bool(int step)> kept_for_good_;
   const ActorGroup<builtin::Policy> policy_;
 
   std::optional<Save> save_;

@@ -1,30 +1,60 @@
 #include "training/claimed_run.h"
 
 #include "common/status.h"
-#include "common/text.h"
-#include "plan/data_files.h"
 #include "plan/free_form.h"
+#include "plan/gangs.h"
+#include "plan/job_overrides.h"
 #include "rankherd/progress.h"
 #include "training/inputs.h"
+#include "training/set_aside.h"
 
 namespace rankherd {
 namespace {
 
-absl::Status CheckPathsOnNodes(Job& job, const v1::JobSpec& spec, const fs::path& folder) {
-  const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for the job's files");
-  const auto check_all_nodes = [&](std::string_view key, const std::string& path) {
-    const absl::Status status = job.CheckVisible(path);
-    return status.ok() ? status : Prefixed(key, status);
-  };
-  if (const absl::Status here = JobInputs::CheckPaths(spec); !here.ok())
-    return Invalid(here.message(), " on node ", job.node());
-  if (fs::path(spec.model()).is_absolute()) RH_TRY(check_all_nodes("model", spec.model()));
+absl::Status PrepareFolder(Job& job, const wire::RunRequest& request) {
+  const fs::path folder = request.folder();
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for " + folder.string());
+  // A job that has trained goes on in its own run or in none.
+  if (job.attempt().faulted_step > 0 && HasModel(request.job()))
+    RH_TRY(RunFolder::CheckJobOwns(folder, job.id()));
+  RH_TRY(RunFolder::Check(folder, request.resume(), job.id()));
   // Not its parents: where one of those is missing, so is the shared file system.
   std::error_code error;
   fs::create_directory(folder, error);
   if (error && Exists(folder.parent_path()))
     return Invalid("cannot create ", folder.string(), ": ", error.message());
-  return check_all_nodes("the run folder", folder.string());
+  const absl::Status visible = job.CheckVisible(folder.string());
+  return visible.ok() ? visible : Prefixed("the run folder", visible);
+}
+
+// A command that could not read the run folder has carried no override over.
+absl::Status CompareWithEarlierJob(Job& job, const wire::RunRequest& request,
+                                   const RunHistory& history) {
+  const std::optional<stored::Period> period = history.PeriodOf(request.resume_from());
+  if (!period || request.knows_history() || history.periods().back().job() == job.id())
+    return absl::OkStatus();
+  std::vector<std::string> given;
+  for (const stored::Override& entry : request.overrides()) given.push_back(entry.key());
+  const Overrides missing =
+      CarriedOver({period->overrides().begin(), period->overrides().end()}, given);
+  for (const SettingChange& change :
+       ChangesBetween(history.SettingsOf(*period), FlatSettingsIn(request.job_yaml()))) {
+    for (const stored::Override& entry : missing) {
+      if (!IsWithin(change.key, entry.key()) || IsAssigned(change.key, given)) continue;
+      return Invalid("the run had the override ", entry.key(), "=", entry.value(),
+                     ", which `submit` could not read in ", request.folder(),
+                     "; pass it again, or another value");
+    }
+    job.Say(change.Describe());
+  }
+  return absl::OkStatus();
+}
+
+std::string DateOfRun(const Job& job, const RunHistory& history) {
+  for (const stored::Period& period : history.periods()) {
+    if (!period.date().empty()) return period.date();
+  }
+  return JobInputs::DateForTemplates(job.attempt().job_start);
 }
 
 // Only a job that has yet to take a step is refused for its tracker.
@@ -43,33 +73,50 @@ absl::StatusOr<ReceivedRun> ReceiveRun(Job& job) {
   wire::RunRequest request;
   if (!request.ParseFromString(job.argument()) || !request.has_job())
     return Invalid("the job's argument did not come from a job file");
-  RH_TRY(RunFolder::Check(request.folder(), request.resume(), job.id()));
-  RH_ASSIGN(v1::JobSpec unpacked, UnpackFiles(request, job.scratch_folder()));
+  RH_TRY(PrepareFolder(job, request));
+  const RunHistory history(request.folder());
+  RH_TRY(CompareWithEarlierJob(job, request, history));
+  RH_ASSIGN(PinnedFiles files, PinnedFiles::Pin(request, JobFolderIn(request.folder(), job.id()),
+                                                DateOfRun(job, history)));
   request.clear_files();
-  RH_TRY(ExpandDataFiles(unpacked));
-  RH_TRY(CheckPathsOnNodes(job, unpacked, request.folder()));
-  return ReceivedRun{std::move(request), std::move(unpacked)};
+  RH_ASSIGN(v1::JobSpec resolved, files.Resolve(request.job(), job.scratch_folder()));
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for the job's files");
+  if (const absl::Status here = JobInputs::CheckPaths(resolved, files.copies()); !here.ok())
+    return Invalid(here.message(), " on node ", job.node());
+  return ReceivedRun{std::move(request), std::move(files), std::move(resolved)};
 }
 
-absl::StatusOr<std::unique_ptr<ClaimedRun>> ClaimedRun::Claim(Job& job, wire::RunRequest request) {
-  const v1::JobSpec& spec = request.job();
+absl::StatusOr<std::unique_ptr<ClaimedRun>> ClaimedRun::Claim(Job& job, ReceivedRun received) {
+  const v1::JobSpec& spec = received.request.job();
+  const fs::path path = received.request.folder();
   std::optional<WandbRun> wandb;
   if (spec.log().has_wandb()) {
     RH_ASSIGN(wandb, WandbRun::Prepare(spec));
   }
-  RH_ASSIGN(RunFolder folder, RunFolder::Claim(request.folder(), request.resume(), spec,
-                                               {job.id(), job.attempt().number}));
+  if (!RunFolder::HoldsRun(path)) {
+    const absl::StatusOr<std::string> moved = SetAsideNamesakes(path);
+    RH_TRY(StorageFailure(moved.status()));
+    if (!moved->empty()) job.Say(*moved);
+  }
+  RH_ASSIGN(RunFolder folder,
+            RunFolder::Claim(path, received.request.resume(), {job.id(), job.attempt().number},
+                             job.attempt().job_start));
   job.RecordErrorsIn(folder.errors_file().string());
   RH_TRY(StartWandb(job, spec, folder, wandb));
-  return std::make_unique<ClaimedRun>(job, std::move(request), std::move(folder), std::move(wandb));
+  auto run =
+      std::make_unique<ClaimedRun>(job, std::move(received), std::move(folder), std::move(wandb));
+  if (run->history.periods().empty()) RH_TRY(run->BeginPeriod(1));
+  return run;
 }
 
-ClaimedRun::ClaimedRun(Job& job, wire::RunRequest request, RunFolder folder,
+ClaimedRun::ClaimedRun(Job& job, ReceivedRun received, RunFolder folder,
                        std::optional<WandbRun> wandb)
     : job(job),
-      request(std::move(request)),
-      arguments(nlohmann::json::parse(FreeFormJson(this->request.job(), "arguments"))),
+      request(std::move(received.request)),
+      files(std::move(received.files)),
+      arguments(nlohmann::json::parse(FreeFormJsonWithSecrets(request.job(), "arguments"))),
       folder(std::move(folder)),
-      log(job, this->request.job(), this->folder, std::move(wandb)) {}
+      history(this->folder.path()),
+      log(job, request.job(), this->folder, std::move(wandb)) {}
 
 }  // namespace rankherd

@@ -6,31 +6,40 @@
 
 #include "rankherd/run.h"
 #include "rankherd/wire/actors.pb.h"
-#include "training/shipped_files.h"
+#include "training/pinned_files.h"
+#include "training/run_history.h"
 #include "training/step_log.h"
 
 namespace rankherd {
 
-// A job that may write to its run folder, and has not yet.
+// A job that may write to its run folder, and has so far only pinned its files there.
 struct ReceivedRun {
   // Without its files.
   wire::RunRequest request;
+  PinnedFiles files;
   // Its job, with the paths that this machine is to read.
-  v1::JobSpec unpacked;
+  v1::JobSpec resolved;
 };
 
-// Also checks that every node sees the model and the run folder, and this one the other inputs.
+// Also checks that every node sees the run folder, and this one the inputs other than the model.
 absl::StatusOr<ReceivedRun> ReceiveRun(Job& job);
 
 struct ClaimedRun {
-  static absl::StatusOr<std::unique_ptr<ClaimedRun>> Claim(Job& job, wire::RunRequest request);
+  static absl::StatusOr<std::unique_ptr<ClaimedRun>> Claim(Job& job, ReceivedRun received);
 
-  ClaimedRun(Job& job, wire::RunRequest request, RunFolder folder, std::optional<WandbRun> wandb);
+  ClaimedRun(Job& job, ReceivedRun received, RunFolder folder, std::optional<WandbRun> wandb);
+
+  // Records that the job's settings apply from that step on.
+  absl::Status BeginPeriod(int first_step) {
+    return history.Begin(job.id(), request, first_step, files.date());
+  }
 
   Job& job;
   wire::RunRequest request;
+  const PinnedFiles files;
   const nlohmann::json arguments;
   const RunFolder folder;
+  RunHistory history;
   StepLog log;
 };
 
@@ -45,7 +54,7 @@ class WithRunInfo : public Interface {
   const fs::path& folder() const final { return run_->folder.path(); }
   bool resumes() const final { return run_->request.resume(); }
   fs::path Locate(std::string_view path) const final {
-    return LocateFile(run_->request, path, run_->job.scratch_folder());
+    return run_->files.Locate(run_->request, path);
   }
 
  protected:

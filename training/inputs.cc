@@ -6,6 +6,7 @@
 #include <map>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/str_replace.h"
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -15,6 +16,7 @@
 #include "plan/weight_files.h"
 #include "rankherd/progress.h"
 #include "re2/re2.h"
+#include "training/pinned_files.h"
 
 namespace rankherd {
 namespace {
@@ -76,41 +78,56 @@ Prompt PromptIn(const nlohmann::json& row) {
 
 }  // namespace
 
-absl::Status JobInputs::CheckPaths(const v1::JobSpec& job) {
+std::string JobInputs::DateForTemplates(absl::Time time) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%S", time, absl::LocalTimeZone());
+}
+
+std::string JobInputs::Pinned(const std::string& path) const { return PinnedPath(copies_, path); }
+
+std::string JobInputs::WithOriginalPaths(std::string_view text) const {
+  return absl::StrReplaceAll(text, {{copies_, ""}});
+}
+
+absl::Status JobInputs::CheckPaths(const v1::JobSpec& job, const std::string& copies) {
   for (const Split split : {Split::kTrain, Split::kValidation}) {
     for (const std::string& file : FilesOf(split, job)) {
-      if (!Exists(file)) return Invalid(KeyOf(split), ": there is no file ", file);
+      if (!Exists(PinnedPath(copies, file)))
+        return Invalid(KeyOf(split), ": there is no file ", file);
     }
   }
   if (job.has_interpreter() && access(job.interpreter().c_str(), X_OK) != 0)
     return Invalid("interpreter: there is no program ", job.interpreter(),
                    "; give its path, or a name that is in PATH");
   for (const v1::JobSpec::Reward& term : job.reward()) {
-    if (const auto file = RewardFile(term); file && !Exists(*file))
+    if (const auto file = RewardFile(term); file && !Exists(PinnedPath(copies, *file)))
       return Invalid("reward: there is no Python file ", *file);
   }
-  if (const auto file = TemplateFile(job); file && (!Exists(*file) || Exists(*file + "/.")))
+  if (const auto file = TemplateFile(job);
+      file && (!Exists(PinnedPath(copies, *file)) || Exists(*file + "/.")))
     return Invalid("data.chat_template must be auto, none or a file, and there is no file ", *file);
-  if (fs::path(job.model()).is_absolute() && !Exists(job.model()))
-    return Invalid("model: there is no folder ", job.model());
   return absl::OkStatus();
 }
 
-absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, bool fetch_weights,
-                                          const wire::RewardNeeds& needs,
+absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, const Options& options,
                                           PythonProcess::OnProgress on_progress) {
   const DeclaredWait wait(DeclaredWait::Limit::kStartup,
                           "reading the model's files and " + job.data().train());
-  RH_TRY(CheckPaths(job));
-  RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper(std::move(on_progress)));
+  RH_TRY(CheckPaths(job, options.copies));
+  if (fs::path(job.model()).is_absolute() && !Exists(job.model()))
+    return Invalid("model: there is no folder ", job.model());
+  const auto show = [copies = options.copies,
+                     on_progress = std::move(on_progress)](const std::string& line) {
+    on_progress(absl::StrReplaceAll(line, {{copies, ""}}));
+  };
+  RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper(show, options.copies));
   JobInputs inputs(std::move(helper));
-
+  inputs.copies_ = options.copies;
   // The weights come last, so that a mistake in anything else costs no long download.
   RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
   RH_ASSIGN(inputs.config_, ReadModelConfig(inputs.model_.folder()));
   RH_TRY(CheckLayouts(job, inputs.config_));
-  RH_TRY(inputs.LoadData(job, needs));
-  if (fetch_weights || inputs.model_.hub_name().empty()) {
+  RH_TRY(inputs.LoadData(job, options));
+  if (options.fetch_weights || inputs.model_.hub_name().empty()) {
     RH_TRY(inputs.Fetch(job.model(), /*weights=*/true));
     RH_TRY(LocateWeights(inputs.model_.folder(), WeightLayout(inputs.config_)));
   }
@@ -141,7 +158,7 @@ absl::Status JobInputs::Fetch(const std::string& model, bool weights) {
   return absl::OkStatus();
 }
 
-absl::Status JobInputs::LoadData(const v1::JobSpec& job, const wire::RewardNeeds& needs) {
+absl::Status JobInputs::LoadData(const v1::JobSpec& job, const Options& options) {
   RH_ASSIGN(const nlohmann::json stop_tokens, Ask("load_tokenizer", {{"model", model_.folder()}}));
   stop_tokens.get_to(stop_tokens_);
   if (const std::optional<VisionConfig>& vision = config_.vision) {
@@ -153,24 +170,29 @@ absl::Status JobInputs::LoadData(const v1::JobSpec& job, const wire::RewardNeeds
     notices_.emplace_back(
         "the model names no end-of-sequence token, so every response runs to its limit");
   }
-  RH_ASSIGN(train_count_, LoadPrompts(Split::kTrain, job, needs));
+  RH_ASSIGN(train_count_, LoadPrompts(Split::kTrain, job, options));
   if (!job.data().has_validation()) return absl::OkStatus();
-  RH_ASSIGN(validation_count_, LoadPrompts(Split::kValidation, job, needs));
+  RH_ASSIGN(validation_count_, LoadPrompts(Split::kValidation, job, options));
   return absl::OkStatus();
 }
 
 absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
-                                           const wire::RewardNeeds& needs) {
+                                           const Options& options) {
   const v1::JobSpec::Data& data = job.data();
   const Paths files = FilesOf(split, job);
   const int64_t new_tokens = job.rollout().max_new_tokens();
   nlohmann::json section = nlohmann::json::parse(ToJson(data));
   // As text, the map keeps the order of its keys on its way to the template.
   section["chat_template_kwargs"] = FreeFormJson(data, "chat_template_kwargs");
-  const std::map<std::string, std::string> columns(needs.columns().begin(), needs.columns().end());
+  section["date"] = options.date;
+  if (const auto file = TemplateFile(job)) section["chat_template"] = Pinned(*file);
+  Paths pinned;
+  for (const std::string& file : files) pinned.push_back(Pinned(file));
+  const std::map<std::string, std::string> columns(options.needs.columns().begin(),
+                                                   options.needs.columns().end());
   RH_ASSIGN(const nlohmann::json loaded,
             Ask("load_prompts", {{"split", KeyOf(split)},
-                                 {"files", files},
+                                 {"files", pinned},
                                  {"data", section},
                                  {"columns_needed", columns},
                                  {"single_turn", !job.has_driver()},
@@ -184,6 +206,7 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
 
   const bool trains = split == Split::kTrain;
   if (trains) text_checksum_ = loaded["checksum"];
+  if (loaded["own_template"].is_string()) own_template_ = loaded["own_template"].get<std::string>();
   const std::string dropped =
       absl::StrCat(data.overlong() == "drop" ? "dropped " : "cut the start off ",
                    Count(overlong, trains ? "prompt" : "validation prompt"), " of more than ",
@@ -195,7 +218,8 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
         overlong > 0 ? "; " + dropped : "");
   }
   if (overlong > 0) notices_.push_back(dropped);
-  for (const nlohmann::json& notice : loaded["notices"]) notices_.push_back(notice);
+  for (const nlohmann::json& notice : loaded["notices"])
+    notices_.push_back(WithOriginalPaths(notice.get<std::string>()));
   if (longest > config_.max_positions) {
     notices_.push_back(absl::StrCat(trains ? "a sample" : "a validation sample", " may reach ",
                                     longest, " tokens, and the model was made for ",
@@ -227,8 +251,12 @@ absl::StatusOr<std::vector<std::string>> JobInputs::Decode(
 absl::StatusOr<nlohmann::json> JobInputs::Ask(std::string_view operation,
                                               nlohmann::json arguments) {
   absl::StatusOr<nlohmann::json> result = helper_.Call(operation, std::move(arguments));
-  if (result.ok() || absl::IsInvalidArgument(result.status())) return result;
-  v1::Error error = MakeError(PythonProcess::KindOf(result.status(), v1::Error::ACTOR_EXCEPTION),
+  if (result.ok()) return result;
+  if (absl::IsInvalidArgument(result.status()))
+    return Invalid(WithOriginalPaths(result.status().message()));
+  // A job recovers from the death of this process as from that of any other.
+  const auto kind = helper_.IsAlive() ? v1::Error::ACTOR_EXCEPTION : v1::Error::WORKER_CRASHED;
+  v1::Error error = MakeError(PythonProcess::KindOf(result.status(), kind),
                               Prefixed("its Python helper", result.status()).message());
   AddEvidence(error, "traceback", helper_.Traceback());
   return ToStatus(error);

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/clock.h"
 #include "common/python.h"
 #include "plan/model_config.h"
 #include "rankherd/training.h"
@@ -18,16 +20,23 @@ using Split = Dataset::Split;
 
 class JobInputs {
  public:
-  // Whether the data, the template, the rewards' files, their interpreter and a model folder are on
-  // this machine.
-  static absl::Status CheckPaths(const v1::JobSpec& job);
+  struct Options {
+    // Without it, a hub model's weights are neither downloaded nor checked.
+    bool fetch_weights = false;
+    wire::RewardNeeds needs = {};
+    // The folder of the job's pinned files, if it has started.
+    std::string copies = {};
+    // What a chat template takes for now.
+    std::string date = DateForTemplates(absl::Now());
+  };
 
-  // Whatever is wrong with the inputs is INVALID_ARGUMENT. Without `fetch_weights`, a hub model's
-  // weights are neither downloaded nor checked.
-  static absl::StatusOr<JobInputs> Load(const v1::JobSpec& job, bool fetch_weights,
-                                        const wire::RewardNeeds& needs,
+  static std::string DateForTemplates(absl::Time time);
+
+  // Whether the data, the template, the rewards' files and their interpreter are on this machine.
+  static absl::Status CheckPaths(const v1::JobSpec& job, const std::string& copies);
+  // Whatever is wrong with the inputs is INVALID_ARGUMENT.
+  static absl::StatusOr<JobInputs> Load(const v1::JobSpec& job, const Options& options,
                                         PythonProcess::OnProgress on_progress);
-
   // The model's config alone, for which no other input has to exist.
   static absl::StatusOr<ModelConfig> LoadConfig(const v1::JobSpec& job);
 
@@ -40,6 +49,10 @@ class JobInputs {
   }
   // Of the training data without its images' bytes, for a model with a tower.
   uint32_t text_checksum() const { return text_checksum_; }
+  // The text of data.chat_template, if that is a file.
+  const std::optional<std::string>& own_template() const { return own_template_; }
+  // Returns where a data file or the template is read.
+  std::string Pinned(const std::string& path) const;
   // What the user should know, such as how many rows were dropped.
   const std::vector<std::string>& notices() const { return notices_; }
 
@@ -54,13 +67,16 @@ class JobInputs {
   explicit JobInputs(PythonProcess helper) : helper_(std::move(helper)) {}
 
   absl::Status Fetch(const std::string& model, bool weights);
-  absl::Status LoadData(const v1::JobSpec& job, const wire::RewardNeeds& needs);
+  absl::Status LoadData(const v1::JobSpec& job, const Options& options);
   // Returns their count.
-  absl::StatusOr<int> LoadPrompts(Split split, const v1::JobSpec& job,
-                                  const wire::RewardNeeds& needs);
+  absl::StatusOr<int> LoadPrompts(Split split, const v1::JobSpec& job, const Options& options);
+  // The user knows the files by their own paths, and not by those of their copies.
+  std::string WithOriginalPaths(std::string_view text) const;
   absl::StatusOr<nlohmann::json> Ask(std::string_view operation, nlohmann::json arguments);
 
   PythonProcess helper_;
+  std::string copies_;
+  std::optional<std::string> own_template_;
   wire::ModelSource model_;
   std::vector<int32_t> stop_tokens_;
   ModelConfig config_;

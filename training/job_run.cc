@@ -4,6 +4,7 @@
 #include "absl/time/clock.h"
 #include "rankherd/run.h"
 #include "training/claimed_run.h"
+#include "training/set_aside.h"
 #include "training/step_report.h"
 
 namespace rankherd {
@@ -18,7 +19,7 @@ class OpenRun final : public WithRunInfo<JobRun> {
       return absl::FailedPreconditionError(
           absl::StrCat("step ", step, " cannot follow step ", last_step_));
     }
-    if (std::exchange(last_step_, step) == 0) RH_TRY(run().log.Begin(step - 1));
+    if (std::exchange(last_step_, step) == 0) RH_TRY(BeginAt(step));
     RH_TRY(run().log.AddMetrics(WithStep(step, metrics)));
     v1::StepReport report;
     ShowFirstMetrics(metrics, report);
@@ -35,6 +36,19 @@ class OpenRun final : public WithRunInfo<JobRun> {
   }
 
  private:
+  absl::Status BeginAt(int step) {
+    stored::Checkpoint before;
+    before.set_step(step - 1);
+    if (run().request.resume() && run().job.attempt().number == 0) {
+      const absl::StatusOr<std::string> moved = SetAsideLaterLines(run().folder.path(), step - 1);
+      RH_TRY(StorageFailure(moved.status()));
+      if (!moved->empty()) run().job.Say(*moved);
+    }
+    RH_TRY(run().BeginPeriod(step));
+    RH_TRY(run().history.MakeCurrent());
+    return run().log.Begin(before);
+  }
+
   Pace pace_;
   int last_step_ = 0;
   absl::Time last_finished_ = absl::Now();
@@ -44,7 +58,7 @@ class OpenRun final : public WithRunInfo<JobRun> {
 
 absl::StatusOr<std::unique_ptr<JobRun>> JobRun::Open(Job& job) {
   RH_ASSIGN(ReceivedRun received, ReceiveRun(job));
-  RH_ASSIGN(auto run, ClaimedRun::Claim(job, std::move(received.request)));
+  RH_ASSIGN(auto run, ClaimedRun::Claim(job, std::move(received)));
   return std::make_unique<OpenRun>(std::move(run));
 }
 

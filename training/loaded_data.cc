@@ -20,29 +20,22 @@ absl::Status LoadedData::CheckRange(Split split, int first, int count) const {
                                             ", and the data has ", size(split)));
 }
 
-absl::StatusOr<std::vector<Prompt>> LoadedData::Fetch(Split split,
-                                                      const std::vector<int>& indices) {
-  absl::StatusOr<std::vector<Prompt>> prompts = inputs_.Prompts(split, indices);
-  met_bad_row_ = absl::IsInvalidArgument(prompts.status());
-  return prompts;
-}
-
 absl::StatusOr<std::vector<Prompt>> LoadedData::Read(Split split, int first, int count) {
   RH_TRY(CheckRange(split, first, count));
   if (count == 0) return std::vector<Prompt>();
   std::vector<int> indices(count);
   std::iota(indices.begin(), indices.end(), first);
-  return Fetch(split, indices);
+  return inputs_.Prompts(split, indices);
 }
 
 absl::StatusOr<std::vector<Prompt>> LoadedData::Draw(int count) {
   RH_TRY(CheckRange(Split::kTrain, 0, count));
-  return Fetch(Split::kTrain, order_.Next(count));
+  return inputs_.Prompts(Split::kTrain, order_.Next(count));
 }
 
 absl::StatusOr<std::vector<Prompt>> LoadedData::Peek(int count) {
   RH_TRY(CheckRange(Split::kTrain, 0, count));
-  return Fetch(Split::kTrain, PromptOrder(order_).Next(count));
+  return inputs_.Prompts(Split::kTrain, PromptOrder(order_).Next(count));
 }
 
 absl::Status LoadedData::Skip(int count) {

@@ -23,16 +23,12 @@ class LoadedData final : public Dataset {
       const std::vector<std::span<const int32_t>>& sequences) override {
     return inputs_.Decode(sequences);
   }
-  // Whether the last read failed for what only shows once a row is drawn, such as a damaged image.
-  bool met_bad_row() const { return met_bad_row_; }
 
  private:
-  absl::StatusOr<std::vector<Prompt>> Fetch(Split split, const std::vector<int>& indices);
   absl::Status CheckRange(Split split, int first, int count) const;
 
   JobInputs inputs_;
   PromptOrder order_;
-  bool met_bad_row_ = false;
 };
 
 }  // namespace rankherd

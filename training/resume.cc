@@ -1,7 +1,5 @@
 #include "training/resume.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <optional>
 
@@ -10,41 +8,27 @@
 #include "absl/strings/str_join.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "plan/data_files.h"
-#include "plan/weight_files.h"
 #include "rankherd/progress.h"
-#include "storage/checksum.h"
 #include "training/survivors.h"
 
 namespace rankherd {
 namespace {
 
-std::string Hex(absl::crc32c_t crc) { return absl::StrFormat("%08x", static_cast<uint32_t>(crc)); }
-
-// Of the start of each tensor, which tells one model from another without reading either whole.
-absl::StatusOr<std::string> SampleOfWeights(const fs::path& model, const ModelConfig& config) {
-  constexpr int64_t kSampleBytes = 4096;
-  RH_ASSIGN(const auto tensors, LocateWeights(model, WeightLayout(config)));
-  absl::crc32c_t crc{0};
-  for (const auto& [name, tensor] : tensors) {
-    RH_ASSIGN(const File file, File::Open(tensor.file, O_RDONLY));
-    RH_ASSIGN(const std::string bytes,
-              file.ReadAt(tensor.offset, std::min(tensor.bytes, kSampleBytes)));
-    crc = absl::ExtendCrc32c(crc, bytes);
-  }
-  return Hex(crc);
-}
-
-absl::Status CheckIdentity(std::string_view what, const stored::Checkpoint& manifest,
+absl::Status CheckIdentity(const fs::path& checkpoint, const stored::Checkpoint& manifest,
                            const Identity& identity) {
+  Identity saved(manifest.identity().begin(), manifest.identity().end());
+  // The first checkpoints have little of the config in their manifest, and all of it in a file.
+  if (const absl::StatusOr<ModelConfig> config = ReadModelConfig(checkpoint); config.ok())
+    saved.merge(IdentityOf(*config));
   std::vector<std::string> differences;
   for (const auto& [name, now] : identity) {
-    const auto then = manifest.identity().find(name);
-    if (then != manifest.identity().end() && then->second != now)
+    const auto then = saved.find(name);
+    if (then != saved.end() && then->second != now)
       differences.push_back(absl::StrCat("\n  ", name, " was ", then->second, ", and is ", now));
   }
   if (differences.empty()) return absl::OkStatus();
-  return Invalid(what, " is of another job. Go back to its inputs, or pass another --out:",
+  return Invalid(checkpoint.string(),
+                 " is of another job. Go back to its inputs, or pass another --out:",
                  absl::StrJoin(differences, ""));
 }
 
@@ -72,7 +56,8 @@ v1::Error Damage(std::string_view what, std::string_view hint) {
 
 absl::StatusOr<std::optional<stored::Checkpoint>> RestoreCheckpoint(
     Job& job, const RunFolder& folder, const ActorGroup<builtin::Policy>& policy, int from_step) {
-  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading the run's checkpoints");
+  const DeclaredWait wait(DeclaredWait::Limit::kIo,
+                          "reading the checkpoints in " + folder.path().string());
   const CheckpointShelf shelf = folder.checkpoints();
   RH_ASSIGN(const std::vector<int> steps, shelf.Steps());
   std::map<int, std::string_view> passed_over;
@@ -109,39 +94,6 @@ absl::StatusOr<std::optional<stored::Checkpoint>> RestoreCheckpoint(
 
 }  // namespace
 
-absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& inputs) {
-  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading the model's files");
-  RH_ASSIGN(const ModelConfig config, ReadModelConfig(inputs.model().folder()));
-  RH_ASSIGN(const std::string weights, SampleOfWeights(inputs.model().folder(), config));
-  Identity identity = {
-      {"the model's shape",
-       absl::StrFormat("%d layers of width %d, MLP %d, heads %d/%d of %d, vocabulary %d",
-                       config.layers, config.hidden_size, config.intermediate_size, config.heads,
-                       config.kv_heads, config.head_dim, config.vocab_size)},
-      {"the checksum of the model's weights", weights},
-      {"the count of usable rows", absl::StrCat(inputs.prompt_count())},
-      {"data.shuffle", spec.data().shuffle() ? "true" : "false"},
-      {"seed", absl::StrCat(spec.seed())}};
-  if (config.vision) {
-    // AdamW has one count of steps, which a tower that sat some out would not share.
-    identity["policy.freeze_vision"] = spec.policy().freeze_vision() ? "true" : "false";
-    // Not of the files, in which a damaged image may have to be mended.
-    identity["the checksum of data.train without its pixels"] =
-        Hex(absl::crc32c_t(inputs.text_checksum()));
-    return identity;
-  }
-  int64_t data_bytes = 0;
-  absl::crc32c_t data_crc{0};
-  for (const std::string& path : TrainFiles(spec)) {
-    RH_ASSIGN(const stored::CheckpointFile file, SumFile(path));
-    data_bytes += file.bytes();
-    data_crc = absl::ConcatCrc32c(data_crc, absl::crc32c_t(file.crc32c()), file.bytes());
-  }
-  identity["the size of data.train"] = absl::StrCat(data_bytes, " bytes");
-  identity["the checksum of data.train"] = Hex(data_crc);
-  return identity;
-}
-
 absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identity, int from_step) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading the run's checkpoints");
   RH_ASSIGN(const std::vector<int> steps, shelf.Steps());
@@ -154,23 +106,19 @@ absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identi
     const absl::StatusOr<stored::Checkpoint> manifest = ReadManifest(shelf.PathOf(step));
     if (absl::IsDataLoss(manifest.status())) continue;
     RH_TRY(manifest);
-    return CheckIdentity(shelf.PathOf(step).string(), *manifest, identity);
+    return CheckIdentity(shelf.PathOf(step), *manifest, identity);
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
                                                  const ActorGroup<builtin::Policy>& policy,
-                                                 const Mesh& mesh, const Identity& identity,
-                                                 int from_step) {
+                                                 const Mesh& mesh, int from_step) {
   const auto from = [&](std::string_view source, stored::Checkpoint state) {
     if (job.attempt().number > 0) job.ReportRecovered(state.step(), source);
     return state;
   };
   RH_ASSIGN(const auto held, policy.Broadcast(builtin::Policy::kHeld, wire::Nothing()).Get());
-  // The files may have been changed under the running job.
-  for (const wire::HeldState& rank : held)
-    RH_TRY(CheckIdentity("what has been trained so far", rank.committed(), identity));
   if (const std::optional<Salvage> salvage = SalvageFrom(held, mesh)) {
     RH_TRY(policy.Broadcast(builtin::Policy::kRefill, salvage->refill).Get());
     return from(salvage->lost_ranks == 0 ? "the policy's own state" : "data-parallel peers",

@@ -7,14 +7,10 @@
 #include "client/builtin_actors.h"
 #include "plan/mesh.h"
 #include "rankherd/driver.h"
-#include "training/inputs.h"
+#include "training/identity.h"
 #include "training/run_folder.h"
 
 namespace rankherd {
-
-// For Checkpoint::identity. Paths are no part of it, so files may move.
-using Identity = std::map<std::string, std::string>;
-absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& inputs);
 
 // INVALID_ARGUMENT, with what differs, unless the run's checkpoints are of such a job. `from_step`
 // is 0 for the newest, and otherwise must be there. Changes nothing.
@@ -25,7 +21,6 @@ absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identi
 // checkpoints and all are damaged. Later ones than that of `from_step` are set aside.
 absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
                                                  const ActorGroup<builtin::Policy>& policy,
-                                                 const Mesh& mesh, const Identity& identity,
-                                                 int from_step);
+                                                 const Mesh& mesh, int from_step);
 
 }  // namespace rankherd

@@ -27,13 +27,15 @@ std::vector<Score> ScoresIn(const wire::ScoreReply& reply, const std::vector<std
 
 }  // namespace
 
-absl::StatusOr<RewardActors> StartRewardActor(Job& job, const v1::JobSpec& spec) {
+absl::StatusOr<RewardActors> StartRewardActor(Job& job, const v1::JobSpec& spec,
+                                              const std::string& copies) {
   if (spec.reward().empty()) return RewardActors();
   RH_ASSIGN(const Gang gang, job.Spawn({.name = "reward",
                                         .program = std::string(builtin::kRewardWorker),
                                         .slotless_size = 1}));
   wire::RewardConfig config;
   *config.mutable_terms() = spec.reward();
+  config.set_copies(copies);
   config.set_interpreter(spec.interpreter());
   *config.mutable_import_timeout() = spec.timeouts().startup();
   RH_ASSIGN(RewardActors actors, gang.Create<builtin::Reward>("reward", config).Get());

@@ -11,8 +11,9 @@ namespace rankherd {
 
 using RewardActors = std::optional<ActorGroup<builtin::Reward>>;
 
-// None for a job without `reward`.
-absl::StatusOr<RewardActors> StartRewardActor(Job& job, const v1::JobSpec& spec);
+// None for a job without `reward`. `copies` is the folder of the job's pinned files.
+absl::StatusOr<RewardActors> StartRewardActor(Job& job, const v1::JobSpec& spec,
+                                              const std::string& copies);
 
 absl::StatusOr<wire::RewardNeeds> NeedsOf(const RewardActors& actors);
 

@@ -1,11 +1,11 @@
 #include "training/run_folder.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <ranges>
 
 #include "absl/strings/str_split.h"
@@ -15,7 +15,6 @@
 #include "common/text.h"
 #include "google/protobuf/json/json.h"
 #include "google/protobuf/util/time_util.h"
-#include "plan/job_yaml.h"
 #include "plan/json_file.h"
 #include "rankherd/progress.h"
 #include "re2/re2.h"
@@ -24,48 +23,25 @@ namespace rankherd {
 namespace {
 
 constexpr std::string_view kMarker = "run.json";
-constexpr std::string_view kOwnerFile = "owner";
-constexpr std::array kLogsOfSteps = {"metrics.jsonl", "samples.jsonl"};
+constexpr std::string_view kLatestStart = "history/latest-start";
+// It has room for an error with all of its evidence.
+constexpr int kReserveBytes = 256 << 10;
 
 std::string MarkerText() { return absl::StrCat("{\"format\": ", kRunFolderFormat, "}\n"); }
 
-absl::Status StorageFailure(const absl::Status& status) {
-  if (status.ok()) return status;
-  return ToStatus(
-      MakeError(v1::Error::STORAGE_FAILED, status.message(),
-                "Check that the driver's node can write to the run folder, and that it has room."));
-}
-
-// Also a last line that was cut short.
-absl::Status CutLinesAfter(const fs::path& path, int step) {
-  static constexpr LazyRE2 kStep = {R"("step": ?(\d+))"};
-  if (!Exists(path)) return absl::OkStatus();
-  RH_ASSIGN(const File file, File::Open(path, O_WRONLY));
-  std::ifstream lines(path, std::ios::binary);
-  off_t kept = 0;
-  for (std::string line; std::getline(lines, line) && !lines.eof(); kept += std::ssize(line) + 1) {
-    if (int own = 0; RE2::PartialMatch(line, *kStep, &own) && own > step) break;
-    ReportProgress();
-  }
-  if (!lines.is_open() || lines.bad() || ftruncate(file.fd(), kept) != 0)
-    return absl::ErrnoToStatus(errno, "cannot cut back " + path.string());
-  return absl::OkStatus();
-}
-
-absl::Status AppendWhole(const fs::path& path, std::string_view lines) {
-  RH_ASSIGN(const File file, File::Open(path, O_WRONLY | O_CREAT | O_APPEND));
-  RH_ASSIGN(const int64_t size, file.Size());
-  absl::Status written = file.Write(lines);
-  if (!written.ok()) std::ignore = ftruncate(file.fd(), size);
-  return written;
-}
-
 // The attempt with which `job` has claimed the folder, or -1 if another has.
 int LastAttemptIn(const fs::path& path, std::string_view job) {
-  std::string owner;
-  int attempt = 0;
-  const std::string text = ReadFile(path / kOwnerFile, 4096).value_or("");
-  return RE2::FullMatch(text, R"((\S+) (\d+)\n)", &owner, &attempt) && owner == job ? attempt : -1;
+  const std::optional<RunOwner> owner = OwnerOf(path);
+  return owner && owner->job == job ? owner->attempt : -1;
+}
+
+absl::Status Disowned(const fs::path& path) {
+  v1::Error error = MakeError(
+      v1::Error::STORAGE_FAILED,
+      absl::StrCat(OwnerFileIn(path).string(), " is gone, or names another driver"),
+      "The run folder has been deleted, moved or taken over, so this job writes no more to it.");
+  AddEvidence(error, kLostFolderEvidence, path.string());
+  return ToStatus(error);
 }
 
 absl::Status InUse(const fs::path& path) {
@@ -73,6 +49,24 @@ absl::Status InUse(const fs::path& path) {
 }
 
 }  // namespace
+
+absl::Status StorageFailure(const absl::Status& status) {
+  if (status.ok() || ErrorIn(status)) return status;
+  return ToStatus(
+      MakeError(v1::Error::STORAGE_FAILED, status.message(),
+                "Check that the driver's node can write to the run folder, and that it has room."));
+}
+
+bool RunFolder::HoldsRun(const fs::path& path) { return Exists(path / kMarker); }
+
+absl::Time RunFolder::LastStartIn(const fs::path& path) {
+  const std::string text = ReadFile(path / kLatestStart, 4096).value_or("");
+  if (absl::Time started; absl::ParseTime(absl::RFC3339_full, text, &started, nullptr))
+    return started;
+  struct stat info = {};
+  if (stat(OwnerFileIn(path).c_str(), &info) != 0) stat(path.c_str(), &info);
+  return absl::TimeFromTimespec(info.st_mtim);
+}
 
 absl::Status RunFolder::Check(const fs::path& path, bool resume, std::string_view job) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path.string());
@@ -100,8 +94,8 @@ absl::Status RunFolder::Check(const fs::path& path, bool resume, std::string_vie
   return absl::OkStatus();
 }
 
-absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path, bool resume,
-                                           const v1::JobSpec& job, Owner owner) {
+absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path, bool resume, RunOwner owner,
+                                           absl::Time started) {
   RH_TRY(Check(path, resume, owner.job));
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + path.string());
   RH_TRY(StorageFailure(MakeFolders(path)));
@@ -115,14 +109,18 @@ absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path, bool resume,
     return InUse(path);
   RH_TRY(StorageFailure(marker.status()));
   RunFolder folder(path, *std::move(marker), std::move(owner));
-  RH_TRY(StorageFailure(folder.Begin(job)));
+  RH_TRY(StorageFailure(folder.Begin(started)));
   return folder;
 }
 
-absl::Status RunFolder::CheckOwner(const fs::path& path, const Owner& owner) {
-  if (LastAttemptIn(path, owner.job) == owner.attempt) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat((path / kOwnerFile).string(), " is gone, or names another driver"));
+absl::Status RunFolder::CheckOwner(const fs::path& path, const RunOwner& owner) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + OwnerFileIn(path).string());
+  return OwnerOf(path) == owner ? absl::OkStatus() : Disowned(path);
+}
+
+absl::Status RunFolder::CheckJobOwns(const fs::path& path, std::string_view job) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + OwnerFileIn(path).string());
+  return LastAttemptIn(path, job) >= 0 ? absl::OkStatus() : Disowned(path);
 }
 
 absl::StatusOr<v1::Error> RunFolder::LatestError(const fs::path& path) {
@@ -149,18 +147,26 @@ absl::StatusOr<v1::Error> RunFolder::LatestError(const fs::path& path) {
   return Invalid(file.path().string(), " has no line that can be read as an error");
 }
 
-absl::Status RunFolder::Begin(const v1::JobSpec& job) const {
-  RH_TRY(ReplaceFile(path_ / kOwnerFile, absl::StrCat(owner_.job, " ", owner_.attempt, "\n")));
+absl::Status RunFolder::Begin(absl::Time started) const {
+  RH_TRY(ReplaceFile(OwnerFileIn(path_), absl::StrCat(owner_.job, " ", owner_.attempt, "\n")));
   RH_TRY(claim_.Write(MarkerText()));
-  RH_TRY(ReplaceFile(path_ / "job.yaml", ToYaml(job)));
+  RH_TRY(MakeFolders((path_ / kLatestStart).parent_path()));
+  RH_TRY(ReplaceFile(path_ / kLatestStart, Timestamp(started) + "\n"));
   // A rank of the last owner may still be writing to its draft, and the next save tries again.
   checkpoints().RemoveLeftovers().IgnoreError();
-  RH_TRY(AppendToFile(path_ / "metrics.jsonl", ""));
-  return AppendToFile(errors_file(), "");
+  for (const fs::path& entry : FolderEntries(path_)) {
+    const bool is_of_a_job =
+        RE2::FullMatch(entry.filename().string(), R"(\.job-[[:alnum:]-]+-[0-9a-f]{6})");
+    if (is_of_a_job && entry != JobFolderIn(path_, owner_.job)) RemoveTree(entry).IgnoreError();
+  }
+  if (const fs::path reserve = ReserveFileIn(path_, owner_.job); !Exists(reserve))
+    AppendWhole(reserve, std::string(kReserveBytes, ' ')).IgnoreError();
+  RH_TRY(AppendWhole(path_ / kMetricsFile, ""));
+  return AppendWhole(errors_file(), "");
 }
 
 absl::Status RunFolder::SyncLogsIn(const fs::path& path) {
-  for (const char* name : kLogsOfSteps) {
+  for (const char* name : {kMetricsFile, kSamplesFile}) {
     if (!Exists(path / name)) continue;
     RH_ASSIGN(const File file, File::Open(path / name, O_WRONLY));
     RH_TRY(file.Sync());
@@ -168,20 +174,10 @@ absl::Status RunFolder::SyncLogsIn(const fs::path& path) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<fs::path> RunFolder::SetAsideResults() const {
-  fs::path aside = path_ / "earlier";
-  for (int count = 2; Exists(aside); ++count) aside = path_ / absl::StrCat("earlier-", count);
-  RH_TRY(StorageFailure(MakeFolders(aside)));
-  for (const char* name : {"model", "metrics.jsonl", "samples.jsonl", "tensorboard"}) {
-    if (Exists(path_ / name)) RH_TRY(StorageFailure(Rename(path_ / name, aside / name)));
-  }
-  return aside;
-}
-
 absl::Status RunFolder::CutBackTo(int metrics_step, int samples_step) const {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path_.string());
-  RH_TRY(StorageFailure(CutLinesAfter(path_ / "metrics.jsonl", metrics_step)));
-  return StorageFailure(CutLinesAfter(path_ / "samples.jsonl", samples_step));
+  RH_TRY(StorageFailure(CutLinesAfter(path_ / kMetricsFile, metrics_step)));
+  return StorageFailure(CutLinesAfter(path_ / kSamplesFile, samples_step));
 }
 
 void RunFolder::RecordIncident(v1::Error error) const {
@@ -192,7 +188,7 @@ void RunFolder::RecordIncident(v1::Error error) const {
 
 absl::Status RunFolder::Append(std::string_view name, std::string_view lines) const {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + (path_ / name).string());
-  RH_TRY(StorageFailure(CheckOwner(path_, owner_)));
+  RH_TRY(CheckOwner());
   return StorageFailure(AppendWhole(path_ / name, lines));
 }
 

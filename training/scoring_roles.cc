@@ -1,25 +1,55 @@
 #include "training/scoring_roles.h"
 
+#include <cmath>
+#include <limits>
 #include <memory>
 #include <utility>
 
 #include "plan/gangs.h"
 #include "plan/schedule.h"
 #include "training/mesh_calls.h"
+#include "training/pinned_model.h"
 
 namespace rankherd {
 namespace {
 
+constexpr double kLargest = std::numeric_limits<float>::max();
+// The same as for optimizer.lr.
+constexpr double kLargestRate = 1e6;
+
+// It is false for NaN.
+bool IsWithin(double value, double least, double most) { return value >= least && value <= most; }
+
+// An infinity turns a clip or a cap off.
+absl::Status CheckLoss(const Loss& loss) {
+  if (loss.objective != "ppo" && loss.objective != "gspo")
+    return absl::OutOfRangeError("a loss's objective is ppo or gspo, not " + loss.objective);
+  for (const auto& [is_valid, rule] :
+       {std::pair(loss.clip_low >= 0, "clip_low is at least 0"),
+        std::pair(loss.clip_high >= 0, "clip_high is at least 0"),
+        std::pair(loss.dual_clip > 1, "dual_clip is above 1"),
+        std::pair(loss.importance_cap >= 0, "importance_cap is at least 0"),
+        std::pair(IsWithin(loss.kl_coef, -kLargest, kLargest), "kl_coef is finite"),
+        std::pair(IsWithin(loss.entropy_coef, -kLargest, kLargest), "entropy_coef is finite")}) {
+    if (!is_valid) return absl::OutOfRangeError(absl::StrCat("a loss's ", rule));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckSamples(std::span<const SampleView> samples, double temperature,
                           const ModelActors& models) {
-  if (!(temperature > 0)) return absl::OutOfRangeError("a temperature must be above 0");
+  if (!IsWithin(temperature, 0, kLargest) || temperature == 0)
+    return absl::OutOfRangeError("a temperature must be above 0");
   for (size_t i = 0; i < samples.size(); ++i) {
     const SampleView& sample = samples[i];
     if (sample.prompt.empty() || sample.response.empty())
       return absl::OutOfRangeError(absl::StrCat("sample ", i, " has an empty prompt or response"));
     RH_TRY(CheckPrompt(sample.prompt, sample.images, models));
     RH_TRY(CheckTokens(sample.response, models));
-    if (!(sample.weight >= 0)) {
+    if (!std::isfinite(sample.advantage))
+      return absl::OutOfRangeError(
+          absl::StrCat("sample ", i, " has an advantage that is not finite"));
+    if (!IsWithin(sample.weight, 0, kLargest)) {
       return absl::OutOfRangeError(absl::StrCat("sample ", i, " has weight ", sample.weight,
                                                 "; a sign goes in its advantage"));
     }
@@ -63,7 +93,7 @@ wire::BackwardRequest RequestFor(std::span<const SampleView> samples, const Loss
   request.set_objective(loss.objective);
   request.set_clip_low(loss.clip_low);
   request.set_clip_high(loss.clip_high);
-  if (loss.dual_clip > 1) request.set_dual_clip(loss.dual_clip);
+  request.set_dual_clip(loss.dual_clip);
   request.set_kl_coef(loss.kl_coef);
   request.set_entropy_coef(loss.entropy_coef);
   request.set_importance_cap(loss.importance_cap);
@@ -106,12 +136,12 @@ Future<TokenLogProbs> ReferenceRole::LogProbs(std::span<const SampleView> sample
 }
 
 PolicyRole::PolicyRole(const ModelActors& models, Job& job, const v1::JobSpec& spec,
-                       StepState& step, std::filesystem::path gradients_folder, int64_t version)
+                       StepState& step, const RunFolder& folder, int64_t version)
     : models_(models),
       job_(job),
       spec_(spec),
       step_(step),
-      gradients_folder_(std::move(gradients_folder)),
+      folder_(folder),
       non_finite_(spec.optimizer().non_finite_steps()),
       version_(version) {}
 
@@ -133,9 +163,7 @@ Future<TokenLogProbs> PolicyRole::LogProbs(std::span<const SampleView> samples,
 Future<BackwardResult> PolicyRole::Backward(std::span<const SampleView> samples, const Loss& loss) {
   backward_.reset();
   absl::Status status = CheckSamples(samples, loss.temperature, models_);
-  if (loss.objective != "ppo" && loss.objective != "gspo")
-    status.Update(
-        absl::OutOfRangeError("a loss's objective is ppo or gspo, not " + loss.objective));
+  status.Update(CheckLoss(loss));
   if (loss.kl_coef != 0 && !samples.empty() && samples.front().ref_logprobs.empty())
     status.Update(absl::OutOfRangeError("a loss with a kl_coef needs ref_logprobs"));
   if (!status.ok()) return Future<BackwardResult>::Failed(status);
@@ -153,10 +181,14 @@ absl::StatusOr<UpdateResult> PolicyRole::Update(std::optional<double> lr) {
   if (!backward_ || !step_.under_way())
     return absl::FailedPreconditionError(
         "an update belongs in a step, after a Backward() of its own");
+  if (lr && !IsWithin(*lr, 0, kLargestRate))
+    return absl::OutOfRangeError(
+        absl::StrCat("a learning rate is from 0 to ", kLargestRate, ", not ", *lr));
   RH_ASSIGN(const std::vector<wire::BackwardReply> backward, backward_->Get());
   backward_.reset();
   if (spec_.log().gradients())
-    RH_TRY(Write(gradients_folder_ / absl::StrCat("update-", version_ + 1), /*gradient=*/true));
+    RH_TRY(Write(folder_.gradients_folder() / absl::StrCat("update-", version_ + 1),
+                 /*gradient=*/true));
 
   wire::UpdateRequest request;
   request.set_version(version_ + 1);
@@ -184,10 +216,17 @@ absl::Status PolicyRole::Export(const std::filesystem::path& folder) {
 }
 
 absl::Status PolicyRole::Write(const std::filesystem::path& folder, bool gradient) {
+  RH_TRY(folder_.CheckOwner());
   wire::ExportRequest request;
+  request.set_descriptions(
+      PinnedModel::DescriptionsIn(JobFolderIn(folder_.path(), job_.id())).string());
   request.set_folder(folder.string());
   request.set_gradient(gradient);
-  return models_.policy.Broadcast(builtin::Policy::kExport, request).Get().status();
+  RH_ASSIGN(const auto ranks, models_.policy.Broadcast(builtin::Policy::kExport, request).Get());
+  if (const std::string& aside = ranks.front().set_aside(); !aside.empty())
+    job_.Say(absl::StrCat("files of ", folder.string(),
+                          " that differed from the new ones are now in ", aside));
+  return absl::OkStatus();
 }
 
 }  // namespace rankherd

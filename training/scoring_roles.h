@@ -6,6 +6,7 @@
 #include "rankherd/models.h"
 #include "training/model_actors.h"
 #include "training/non_finite.h"
+#include "training/run_folder.h"
 #include "training/step_state.h"
 
 namespace rankherd {
@@ -28,7 +29,7 @@ class ReferenceRole final : public Reference {
 class PolicyRole final : public Policy {
  public:
   PolicyRole(const ModelActors& models, Job& job, const v1::JobSpec& spec, StepState& step,
-             std::filesystem::path gradients_folder, int64_t version);
+             const RunFolder& folder, int64_t version);
 
   int64_t version() const override { return version_; }
   double scheduled_lr() const override;
@@ -47,7 +48,7 @@ class PolicyRole final : public Policy {
   Job& job_;
   const v1::JobSpec& spec_;
   StepState& step_;
-  const std::filesystem::path gradients_folder_;
+  const RunFolder& folder_;
   NonFiniteStreak non_finite_;
   int64_t version_;
   // Until its gradient is applied.

@@ -8,7 +8,6 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "plan/data_files.h"
-#include "rankherd/progress.h"
 #include "re2/re2.h"
 
 namespace rankherd {
@@ -112,14 +111,22 @@ class Parcel {
   int entries_seen_ = 0;
 };
 
-// Under `scratch`, whatever the path is.
-fs::path CopyOf(const std::string& path, const fs::path& scratch) {
-  return scratch / (fs::path("/") / path).lexically_normal().relative_path();
+// Adds a notice if the file is here, and does not fit.
+void PackIfItFits(const std::string& path, bool is_code, wire::RunRequest& run,
+                  const std::map<std::string, std::string>& secrets,
+                  std::vector<std::string>& notices) {
+  if (!Exists(path)) return;
+  Parcel parcel;
+  absl::Status status = is_code ? parcel.AddWithImports(path) : parcel.Add(path);
+  if (status.ok()) status = parcel.AddTo(run, secrets);
+  if (!status.ok())
+    notices.push_back(
+        absl::StrCat(path, " is not sent along, so the nodes must see it: ", status.message()));
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::string>> PackFiles(
+absl::StatusOr<std::vector<std::string>> PackCode(
     wire::RunRequest& run, const std::map<std::string, std::string>& secrets) {
   const v1::JobSpec& job = run.job();
   for (const std::string& path : job.files()) {
@@ -129,66 +136,21 @@ absl::StatusOr<std::vector<std::string>> PackFiles(
     if (!status.ok()) return Invalid("files: ", path, " cannot be sent: ", status.message());
   }
   std::vector<std::string> notices;
-  const auto pack = [&](const std::string& path, bool is_code) {
-    if (!Exists(path)) return;
-    Parcel parcel;
-    absl::Status status = is_code ? parcel.AddWithImports(path) : parcel.Add(path);
-    if (status.ok()) status = parcel.AddTo(run, secrets);
-    if (!status.ok())
-      notices.push_back(
-          absl::StrCat(path, " is not sent along, so the nodes must see it: ", status.message()));
-  };
   for (const v1::JobSpec::Reward& term : job.reward()) {
-    if (const auto file = RewardFile(term)) pack(*file, /*is_code=*/true);
+    if (const auto file = RewardFile(term))
+      PackIfItFits(*file, /*is_code=*/true, run, secrets, notices);
   }
-  if (const auto file = TemplateFile(job)) pack(*file, /*is_code=*/false);
-  for (const std::string& path : DataFiles(job)) pack(path, /*is_code=*/false);
   return notices;
 }
 
-fs::path LocateFile(const wire::RunRequest& run, const fs::path& written, const fs::path& scratch) {
-  fs::path path = run.job_folder() / written;
-  for (const auto& [listed, resolved] : run.written_files()) {
-    const fs::path inside =
-        written.lexically_normal().lexically_relative(fs::path(listed).lexically_normal());
-    if (!inside.empty() && *inside.begin() != "..")
-      path = inside == "." ? fs::path(resolved) : resolved / inside;
-  }
-  return Exists(CopyOf(path, scratch)) ? CopyOf(path, scratch) : path;
-}
-
-absl::StatusOr<v1::JobSpec> UnpackFiles(const wire::RunRequest& run, const fs::path& scratch) {
-  const DeclaredWait wait(DeclaredWait::Limit::kIo, "unpacking the job's files");
-  v1::JobSpec job = run.job();
-  const Paths data = DataFiles(job);
-  bool data_differs = false;
-  bool code_differs = false;
-  for (const auto& [path, contents] : run.files()) {
-    const absl::StatusOr<std::string> own = ReadFile(path, kMaxShippedBytes);
-    if (!own.ok() || *own != contents)
-      (std::ranges::count(data, path) > 0 ? data_differs : code_differs) = true;
-  }
-  if (!data_differs && !code_differs) return job;
-
-  for (const auto& [path, contents] : run.files()) {
-    RH_TRY(MakeFolders(CopyOf(path, scratch).parent_path()));
-    RH_TRY(AppendToFile(CopyOf(path, scratch), contents));
-  }
-  ReplaceDataFiles(job, [&](const std::string& path) -> Paths {
-    return {data_differs && run.files().contains(path) ? CopyOf(path, scratch).string() : path};
-  });
-  if (const auto file = TemplateFile(job); file && run.files().contains(*file))
-    job.mutable_data()->set_chat_template(CopyOf(*file, scratch).string());
-  for (v1::JobSpec::Reward& term : *job.mutable_reward()) {
-    const std::string file = RewardFile(term).value_or("");
-    if (!code_differs || !run.files().contains(file)) continue;
-    term.set_python(CopyOf(file, scratch).string() + term.python().substr(file.size()));
-    // It may open neighbours that were not sent, which this node has.
-    std::error_code already_there;
-    for (const fs::path& neighbour : FolderEntries(fs::path(file).parent_path()))
-      fs::create_symlink(neighbour, CopyOf(neighbour, scratch), already_there);
-  }
-  return job;
+absl::StatusOr<std::vector<std::string>> PackFiles(
+    wire::RunRequest& run, const std::map<std::string, std::string>& secrets) {
+  RH_ASSIGN(std::vector<std::string> notices, PackCode(run, secrets));
+  Paths others = DataFiles(run.job());
+  if (const auto file = TemplateFile(run.job())) others.insert(others.begin(), *file);
+  for (const std::string& path : others)
+    PackIfItFits(path, /*is_code=*/false, run, secrets, notices);
+  return notices;
 }
 
 }  // namespace rankherd

@@ -22,13 +22,8 @@ inline constexpr int kMaxShippedFiles = 2000;
 absl::StatusOr<std::vector<std::string>> PackFiles(
     wire::RunRequest& run, const std::map<std::string, std::string>& secrets = {});
 
-// The job, with its paths as this machine is to read them. They stay as they are where it has the
-// same files, since code may use more than was sent. Otherwise they lead to copies under `scratch`.
-absl::StatusOr<v1::JobSpec> UnpackFiles(const wire::RunRequest& run,
-                                        const std::filesystem::path& scratch);
-
-// After UnpackFiles(): where this machine reads a path that is written as in the job file.
-std::filesystem::path LocateFile(const wire::RunRequest& run, const std::filesystem::path& written,
-                                 const std::filesystem::path& scratch);
+// Does that for the `files` and the rewards alone.
+absl::StatusOr<std::vector<std::string>> PackCode(
+    wire::RunRequest& run, const std::map<std::string, std::string>& secrets = {});
 
 }  // namespace rankherd

@@ -1,19 +1,31 @@
 // From a job's inputs to a policy that is ready for its next step.
 #include "plan/gangs.h"
+#include "rankherd/progress.h"
 #include "rankherd/training.h"
+#include "training/pinned_model.h"
 #include "training/resume.h"
+#include "training/set_aside.h"
 #include "training/training_loop.h"
 
 namespace rankherd {
 namespace {
 
-absl::Status BeginResumed(Job& job, const RunFolder& folder, int step) {
-  job.Say(step > 0 ? absl::StrCat("resumed from the checkpoint of step ", step)
-                   : "the run folder holds no checkpoint, so training starts from the beginning");
-  if (step > 0 || !Exists(folder.model_folder())) return absl::OkStatus();
-  RH_ASSIGN(const fs::path earlier, folder.SetAsideResults());
-  job.Say("the earlier model, metrics and samples are now in " + earlier.string());
-  return absl::OkStatus();
+absl::Status BeginResumed(ClaimedRun& run, const stored::Checkpoint& state) {
+  run.job.Say(state.step() > 0
+                  ? absl::StrCat("resumed from the checkpoint of step ", state.step())
+                  : "the run folder holds no checkpoint, so training starts from the beginning");
+  const absl::StatusOr<std::string> moved =
+      SetAsideLaterResults(run.folder.path(), state, run.request.resume_from() > 0);
+  if (moved.ok() && !moved->empty()) run.job.Say(*moved);
+  return StorageFailure(moved.status());
+}
+
+absl::Status CheckModelOnNodes(Job& job, const std::string& model) {
+  if (!fs::path(model).is_absolute()) return absl::OkStatus();
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for " + model);
+  if (!Exists(model)) return Invalid("model: there is no folder ", model, " on node ", job.node());
+  const absl::Status visible = job.CheckVisible(model);
+  return visible.ok() ? visible : Prefixed("model", visible);
 }
 
 // What was restored, as this job's own.
@@ -28,30 +40,36 @@ stored::Checkpoint Adopted(stored::Checkpoint state, const Job& job, const Ident
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Training>> Training::Start(Job& job) {
-  // Whatever can be wrong with the job shows here, before anything is written to the run folder.
+  // Whatever can be wrong with the job shows here, before anything of the run is changed.
   RH_ASSIGN(ReceivedRun received, ReceiveRun(job));
-  const v1::JobSpec& unpacked = received.unpacked;
-  if (!HasModel(unpacked)) return Invalid("the driver trains a model, and the job has no `model`");
+  v1::JobSpec resolved = received.resolved;
+  if (!HasModel(resolved)) return Invalid("the driver trains a model, and the job has no `model`");
+  PinnedModel model(JobFolderIn(received.request.folder(), job.id()));
+  resolved.set_model(model.Source(resolved.model()));
+  RH_TRY(CheckModelOnNodes(job, resolved.model()));
   // Once the job has trained, what it has saved itself comes first.
-  const int resume_from = job.attempt().faulted_step == 0 ? received.request.resume_from() : 0;
-  RH_ASSIGN(RewardActors reward, StartRewardActor(job, unpacked));
-  RH_ASSIGN(const wire::RewardNeeds needs, NeedsOf(reward));
-  RH_ASSIGN(JobInputs inputs,
-            JobInputs::Load(unpacked, /*fetch_weights=*/true, needs,
-                            [&job](const std::string& line) { job.ShowProgress(line); }));
+  const bool has_trained = job.attempt().faulted_step > 0;
+  const int resume_from = has_trained ? 0 : received.request.resume_from();
+  JobInputs::Options options = {
+      .fetch_weights = true, .copies = received.files.copies(), .date = received.files.date()};
+  RH_ASSIGN(RewardActors reward, StartRewardActor(job, resolved, options.copies));
+  RH_ASSIGN(options.needs, NeedsOf(reward));
+  RH_ASSIGN(JobInputs inputs, JobInputs::Load(resolved, options, [&job](const std::string& line) {
+              job.ShowProgress(line);
+            }));
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);
-  RH_ASSIGN(const Identity identity, IdentityOf(unpacked, inputs));
+  RH_ASSIGN(const Identity identity, model.Pin(resolved, inputs));
   RH_TRY(
       CheckResumable(RunFolder::CheckpointsIn(received.request.folder()), identity, resume_from));
 
-  RH_ASSIGN(std::unique_ptr<ClaimedRun> run, ClaimedRun::Claim(job, std::move(received.request)));
+  RH_ASSIGN(std::unique_ptr<ClaimedRun> run, ClaimedRun::Claim(job, std::move(received)));
   v1::JobSpec& spec = *run->request.mutable_job();
-  RH_ASSIGN(ModelActors models, StartModelActors(job, spec, inputs.model()));
+  RH_ASSIGN(ModelActors models, StartModelActors(job, spec, model.ForWorkers(inputs.model())));
   models.config = inputs.config();
-  RH_ASSIGN(stored::Checkpoint state, RestorePolicy(job, run->folder, models.policy,
-                                                    PolicyMesh(spec), identity, resume_from));
-  if (run->request.resume() && job.attempt().number == 0)
-    RH_TRY(BeginResumed(job, run->folder, state.step()));
+  RH_ASSIGN(stored::Checkpoint state,
+            RestorePolicy(job, run->folder, models.policy, PolicyMesh(spec), resume_from));
+  if (run->request.resume() && !has_trained) RH_TRY(BeginResumed(*run, state));
+  RH_TRY(run->BeginPeriod(state.step() + 1));
   RH_ASSIGN(const std::vector<int> saved, run->folder.checkpoints().Steps());
   return std::make_unique<TrainingLoop>(
       TrainingLoop::Parts{.run = std::move(run),

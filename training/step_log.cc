@@ -24,10 +24,18 @@ void StepLog::GiveUpOnFailure(std::optional<Tracker>& tracker, const absl::Statu
   job_.Say(absl::StrCat("warning: ", outcome.message(), "; the job goes on without that tracker"));
 }
 
-absl::Status StepLog::Begin(int step, bool unvalidated) {
-  step_ = step;
-  const int last_line = unvalidated ? step - 1 : step;
-  RH_TRY(folder_.CutBackTo(/*metrics_step=*/last_line, /*samples_step=*/step_));
+void StepLog::CopyHeldLinesTo(stored::Checkpoint& state) const {
+  state.set_unwritten_metrics(metrics_);
+  state.set_unwritten_samples(samples_);
+}
+
+absl::Status StepLog::Begin(const stored::Checkpoint& state) {
+  step_ = state.step();
+  metrics_ = state.unwritten_metrics();
+  samples_ = state.unwritten_samples();
+  const int last_line = state.unvalidated_metrics().empty() ? step_ : step_ - 1;
+  RH_TRY(folder_.CutBackTo(/*metrics_step=*/StepOf(metrics_).value_or(last_line + 1) - 1,
+                           /*samples_step=*/StepOf(samples_).value_or(step_ + 1) - 1));
   if (!spec_.log().tensorboard()) return absl::OkStatus();
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + folder_.events_folder().string());
   absl::StatusOr<EventFile> events = EventFile::Create(folder_.events_folder(), last_line + 1);
@@ -76,8 +84,7 @@ absl::Status StepLog::WriteHeldLines() {
 absl::Status StepLog::Flush() {
   absl::Status written = WriteHeldLines();
   failures_ = written.ok() ? 0 : failures_ + 1;
-  if (written.ok() || failures_ > spec_.checkpoint().max_retries() ||
-      !RunFolder::CheckOwner(folder_.path(), folder_.owner()).ok())
+  if (written.ok() || failures_ > spec_.checkpoint().max_retries() || !folder_.CheckOwner().ok())
     return written;
   v1::Error error = ErrorIn(written).value_or(v1::Error());
   error.set_step(step_);

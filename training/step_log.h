@@ -24,8 +24,11 @@ class StepLog {
   StepLog(Job& job, const v1::JobSpec& spec, const RunFolder& folder, std::optional<WandbRun> wandb)
       : job_(job), spec_(spec), folder_(folder), wandb_(std::move(wandb)) {}
 
-  // Drops what was recorded after that step, and with `unvalidated` also its line of metrics.
-  absl::Status Begin(int step, bool unvalidated = false);
+  // Drops what was recorded after the state's step, and its line of metrics if that is unvalidated.
+  // It takes over the lines that the state has and the files lack.
+  absl::Status Begin(const stored::Checkpoint& state);
+  // Has the state keep the lines that are held, so that they outlast this driver.
+  void CopyHeldLinesTo(stored::Checkpoint& state) const;
 
   void AddSamples(int step, const std::vector<Metrics>& samples);
   absl::Status AddMetrics(const Metrics& metrics);

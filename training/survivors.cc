@@ -1,6 +1,7 @@
 #include "training/survivors.h"
 
 #include <algorithm>
+#include <map>
 #include <vector>
 
 namespace rankherd {
@@ -47,6 +48,45 @@ std::optional<Salvage> SalvageFrom(std::span<const wire::HeldState> held, const 
       !ChooseSources(whole, mesh, mesh.expert_ways(), *salvage.refill.mutable_expert_sources()))
     return std::nullopt;
   return salvage;
+}
+
+stored::Checkpoint NewestCommitted(std::span<const wire::SurvivorState> survivors) {
+  const auto step_of = [](const wire::SurvivorState& survivor) {
+    return survivor.held().committed().step();
+  };
+  return std::ranges::max_element(survivors, {}, step_of)->held().committed();
+}
+
+std::optional<std::vector<std::vector<int>>> DivideShares(
+    std::span<const wire::SurvivorState> survivors, const stored::Checkpoint& step) {
+  if (step.step() == 0) return std::nullopt;
+  const wire::SurvivorState& mesh =
+      *std::ranges::max_element(survivors, {}, &wire::SurvivorState::ranks);
+  const auto part_of = [&](int rank) {
+    return std::pair(rank / mesh.stage_ranks(), rank % mesh.period());
+  };
+  std::vector<std::vector<int>> shares(survivors.size());
+  std::vector<bool> is_whole(mesh.ranks());
+  std::map<std::pair<int, int>, std::vector<size_t>> holders;
+  for (size_t i = 0; i < survivors.size(); ++i) {
+    const wire::HeldState& held = survivors[i].held();
+    const bool only_skipped = survivors[i].unchanged() && held.committed().step() == step.step() &&
+                              held.weight_version() >= 0;
+    if (!survivors[i].has_held() ||
+        (held.weight_version() != step.weight_version() && !only_skipped))
+      continue;
+    shares[i].push_back(survivors[i].rank());
+    is_whole[survivors[i].rank()] = true;
+    holders[part_of(survivors[i].rank())].push_back(i);
+  }
+  for (int rank = 0; rank < mesh.ranks(); ++rank) {
+    if (is_whole[rank]) continue;
+    const std::vector<size_t>& peers = holders[part_of(rank)];
+    if (peers.empty()) return std::nullopt;
+    shares[*std::ranges::min_element(peers, {}, [&](size_t i) { return shares[i].size(); })]
+        .push_back(rank);
+  }
+  return shares;
 }
 
 }  // namespace rankherd

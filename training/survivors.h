@@ -19,4 +19,12 @@ struct Salvage {
 // The newest finished step, if every part of it is still whole on some rank. `held` is by rank.
 std::optional<Salvage> SalvageFrom(std::span<const wire::HeldState> held, const Mesh& mesh);
 
+// For a job that has ended: the newest finished step that any of these workers knows of.
+stored::Checkpoint NewestCommitted(std::span<const wire::SurvivorState> survivors);
+
+// Returns for each of them the ranks whose files it is to write, its own first. There is no answer
+// if some rank's part of that step is whole on none of them.
+std::optional<std::vector<std::vector<int>>> DivideShares(
+    std::span<const wire::SurvivorState> survivors, const stored::Checkpoint& step);
+
 }  // namespace rankherd

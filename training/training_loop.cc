@@ -17,6 +17,8 @@ namespace {
 
 // The dashboard keeps a little more.
 constexpr size_t kShownTextBytes = 3990;
+// A run fails after so many steps without an update, if their cause will last.
+constexpr int kHopelessSteps = 3;
 
 int TotalSteps(const v1::JobSpec& spec, int prompts) {
   if (spec.has_steps()) return spec.steps();
@@ -36,11 +38,10 @@ TrainingLoop::TrainingLoop(Parts parts)
       state_(std::move(parts.state)),
       data_(std::move(parts.inputs), spec(), state_.data()),
       step_(job_, run().request.drills(), TotalSteps(spec(), data_.size(Split::kTrain))),
-      policy_(models_, job_, spec(), step_, run().folder.gradients_folder(),
-              state_.weight_version()),
+      policy_(models_, job_, spec(), step_, run().folder, state_.weight_version()),
       rollout_(models_, policy_, spec(), step_, data_.inputs().stop_tokens()),
       rewards_(reward_, spec(), data_, step_),
-      checkpointer_(job_, spec(), run().folder, data_.inputs().model().folder(), models_.policy,
+      checkpointer_(job_, spec(), run().folder, run().history.KeepEveryValues(), models_.policy,
                     parts.saved_step) {
   if (models_.reference) reference_.emplace(models_, *models_.reference, spec(), step_);
   step_.Revisit(state_.step());
@@ -50,26 +51,7 @@ absl::Status TrainingLoop::Run(const Algorithm& algorithm) {
   if (algorithm_.step || !algorithm.step)
     return absl::FailedPreconditionError("Training::Run() is called once, with a step");
   algorithm_ = algorithm;
-  absl::Status status = RunSteps();
-  const std::optional<v1::Error> error = ErrorIn(status);
-  const bool reward_failed = error && error->evidence().fields().contains("response") &&
-                             !error->culprits().empty() && error->culprits(0).role() == "reward";
-  if (status.ok() || !(reward_failed || data_.met_bad_row())) return status;
-  const std::string_view cause = reward_failed ? "a reward has failed" : "a row cannot be read";
-  if (const absl::Status kept = KeepFinishedSteps(cause); !kept.ok())
-    job_.Say(absl::StrCat("warning: that step was not saved: ", kept.message()));
-  return status;
-}
-
-absl::Status TrainingLoop::KeepFinishedSteps(std::string_view cause) {
-  if (state_.step() == 0 || !SavesCheckpoints(spec()) ||
-      policy_.version() != state_.weight_version())
-    return absl::OkStatus();
-  job_.Say(absl::StrCat(cause, "; saving step ", state_.step(), " for --resume"));
-  if (!state_.unvalidated_metrics().empty())
-    RH_TRY(log_.AddMetrics(Metrics::parse(state_.unvalidated_metrics())));
-  RH_TRY(log_.CatchUp());
-  return checkpointer_.SaveNow(state_);
+  return RunSteps();
 }
 
 void TrainingLoop::Announce() {
@@ -91,7 +73,7 @@ void TrainingLoop::Announce() {
 }
 
 absl::Status TrainingLoop::RunSteps() {
-  RH_TRY(log_.Begin(state_.step(), !state_.unvalidated_metrics().empty()));
+  RH_TRY(log_.Begin(state_));
   if (state_.step() > 0) RH_TRY(Commit());
   Announce();
   RH_ASSIGN(bool goes_on, ValidateIfDue());
@@ -135,6 +117,7 @@ absl::Status TrainingLoop::EnterPhase(std::string_view name, std::string_view ti
 }
 
 absl::Status TrainingLoop::Commit() {
+  log_.CopyHeldLinesTo(state_);
   return models_.policy.Broadcast(builtin::Policy::kCommit, state_).Get().status();
 }
 
@@ -161,6 +144,12 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   }
   RH_TRY(Commit());
   job_.FinishStep(result->report);
+  run().history.MakeCurrent().IgnoreError();  // It is tried again after the next step.
+  if (!result->no_update.empty()) {
+    no_update_ = result->no_update;
+    job_.Say(absl::StrCat("warning: step ", number, " made no update: ", no_update_));
+    if (result->no_update_will_last && number >= kHopelessSteps) RH_TRY(CheckHasUpdated());
+  }
   for (const std::string& warning : result->warnings) job_.Say("warning: " + warning);
   if (traced) RH_TRY(EndTrace(job_, actors, run().folder.trace_file(number)));
 
@@ -181,6 +170,7 @@ Metrics TrainingLoop::Account(StepResult& result) {
   state_.set_step(step_.number());
   state_.set_step_seconds(state_.step_seconds() + seconds);
   state_.set_weight_version(policy_.version());
+  if (!result.no_update.empty()) state_.set_idle_steps(state_.idle_steps() + 1);
   *state_.mutable_data() = data_.position();
 
   const double throughput = static_cast<double>(result.tokens) / seconds;
@@ -228,6 +218,7 @@ absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
 absl::Status TrainingLoop::Save() {
   job_.SetPhase(state_.step(), "checkpoint");
   RH_TRY(log_.CatchUp());
+  log_.CopyHeldLinesTo(state_);
   return checkpointer_.SaveNow(state_);
 }
 
@@ -240,11 +231,21 @@ absl::Status TrainingLoop::SaveAndStop() {
   return absl::OkStatus();
 }
 
+absl::Status TrainingLoop::CheckHasUpdated() const {
+  if (state_.idle_steps() < state_.step()) return absl::OkStatus();
+  return ToStatus(
+      MakeError(v1::Error::REWARD_FAILED,
+                absl::StrCat("the run has made no update in ", Count(state_.step(), "step"),
+                             no_update_.empty() ? "" : ": ", no_update_),
+                "Mend the reward or the task; log.samples shows the responses and their rewards. "
+                "The model is as it was, and is not exported."));
+}
+
 absl::Status TrainingLoop::Finish() {
+  RH_TRY(CheckHasUpdated());
   RH_TRY(SavesCheckpoints(spec()) ? Save() : log_.CatchUp());
   job_.SetPhase(state_.step(), "export");
   const RunFolder& folder = run().folder;
-  RH_TRY(RunFolder::CheckOwner(folder.path(), folder.owner()));
   RH_TRY(policy_.Export(folder.model_folder()));
   if (const int restarts = job_.attempt().number; restarts > 0) {
     job_.Say(absl::StrCat("with ", Count(restarts, "restart"), ", ", std::lround(100 * Goodput()),

@@ -45,8 +45,8 @@ class TrainingLoop final : public WithRunInfo<Training> {
  private:
   void Announce();
   absl::Status RunSteps();
-  // Leaves the phase as it is, for the error that follows.
-  absl::Status KeepFinishedSteps(std::string_view cause);
+  // It is an error if no step of the run has made an update.
+  absl::Status CheckHasUpdated() const;
   absl::Duration Elapsed() const;
   // The share of the job's time that went into the steps that it has kept.
   double Goodput() const;
@@ -79,6 +79,8 @@ class TrainingLoop final : public WithRunInfo<Training> {
   Algorithm algorithm_;
   // EnterPhase() has told the algorithm to stop.
   bool given_up_ = false;
+  // Why the latest step without an update made none.
+  std::string no_update_;
   Pace pace_;
   absl::Duration longest_step_;
   absl::Duration longest_validation_;

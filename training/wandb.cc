@@ -14,7 +14,7 @@ constexpr absl::Duration kTimeToConnect = absl::Minutes(2);
 constexpr absl::Duration kTimeToLog = absl::Seconds(20);
 
 nlohmann::json InitArguments(const v1::JobSpec& spec) {
-  return nlohmann::json::parse(FreeFormJson(spec.log(), "wandb"));
+  return nlohmann::json::parse(FreeFormJsonWithSecrets(spec.log(), "wandb"));
 }
 
 // The job's keys, without its environment and without the second copy of each free-form map.

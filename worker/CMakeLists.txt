@@ -42,7 +42,7 @@ rankherd_library(
 rankherd_library(
   model_actors
   SOURCES examiner/examiner_actor.cc policy/adamw.cc policy/loss.cc policy/policy_actor.cc
-          policy/policy_state.cc rollout/generator.cc rollout/kv_cache.cc rollout/replayer.cc
-          rollout/rollout_actor.cc rollout/runner.cc rollout/sampler.cc
+          policy/policy_state.cc policy/survivor_actor.cc rollout/generator.cc rollout/kv_cache.cc
+          rollout/replayer.cc rollout/rollout_actor.cc rollout/runner.cc rollout/sampler.cc
   USES rankherd_model)
 rankherd_program(rankherd-worker SOURCES main.cc USES rankherd_model_actors rankherd_worker_runtime)

@@ -4,6 +4,7 @@
 #include "rankherd/actor.h"
 #include "worker/examiner/examiner_actor.h"
 #include "worker/policy/policy_actor.h"
+#include "worker/policy/survivor_actor.h"
 #include "worker/reference/reference_actor.h"
 #include "worker/rollout/rollout_actor.h"
 
@@ -11,7 +12,7 @@ namespace rankherd {
 namespace {
 
 ActorRegistry ModelActors() {
-  using builtin::Examiner, builtin::Policy, builtin::Reference, builtin::Rollout;
+  using builtin::Examiner, builtin::Policy, builtin::Reference, builtin::Rollout, builtin::Survivor;
   ActorRegistry registry;
   registry.Add<Policy>(&PolicyActor::Create)
       .On(Policy::kLogProbs, &PolicyActor::LogProbs)
@@ -27,6 +28,9 @@ ActorRegistry ModelActors() {
       .On(Policy::kHeld, &PolicyActor::Held)
       .On(Policy::kRefill, &PolicyActor::Refill)
       .On(Policy::kTrace, &PolicyActor::Trace);
+  registry.Add<Survivor>(&SurvivorActor::Create)
+      .On(Survivor::kDescribe, &SurvivorActor::Describe)
+      .On(Survivor::kSave, &SurvivorActor::Save);
   registry.Add<Reference>(&ReferenceActor::Create)
       .On(Reference::kLogProbs, &ReferenceActor::LogProbs)
       .On(Reference::kTrace, &ReferenceActor::Trace);

@@ -54,6 +54,13 @@ function drawSamples({samples, step}) {
   ];
 }
 
+function drawSuspects(actors) {
+  return [
+    heading('Standing still'),
+    actors.map(({role, rank, detail, stack}) => [h('p', `${role}/${rank} ${detail}`), h('pre', stack.split('\n').slice(0, 8).join('\n'))]),
+  ];
+}
+
 export function jobPage(id) {
   const logs = logView(id);
   const grid = rankGrid((label) => logs.choose(label));
@@ -61,10 +68,11 @@ export function jobPage(id) {
   const error = panel('section.card.error', drawError);
   const incidents = panel('section.card.incidents', drawIncidents);
   const stall = panel('section.card', (waits) => [heading('Who waits for whom'), drawWaits(waits, new Set())]);
+  const suspects = panel('section.card', drawSuspects);
   const curves = panel('section.figures', drawCurves);
   const timeline = panel('section.card', drawTimeline);
   const samples = panel('section.card', drawSamples);
-  const parts = [head, error, incidents, stall, grid.element, curves, timeline, samples, logs.element];
+  const parts = [head, error, incidents, suspects, stall, grid.element, curves, timeline, samples, logs.element];
   for (const part of parts) part.hidden = true;
   const board = h('div.board', parts);
 
@@ -81,6 +89,8 @@ export function jobPage(id) {
                            : timed && sampled ? [timeline, samples] : [];
     for (const part of parts) part.classList.toggle('half', paired.includes(part));
     grid.show(job, waits, detail.meshes);
+    const still = job.actors.filter((actor) => actor.state === 'SUSPECT' && actor.stack).slice(0, 3);
+    suspects.show(still.length > 0 ? still.map(({role, rank, detail, stack}) => ({role, rank, detail, stack})) : null);
     stall.show(job.actors.some((actor) => actor.state === 'SUSPECT') && waits.length > 0 ? waits : null);
     curves.show(history.curves.length > 0 ? history.curves : null);
     timeline.show(timed ? {

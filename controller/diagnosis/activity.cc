@@ -67,13 +67,15 @@ Stance StanceOf(const ProcessRecord& process) {
 bool IsSuspect(const ProcessRecord& process) {
   const wire::Vitals& vitals = process.vitals;
   const Stance stance = StanceOf(process);
-  if (stance == Stance::kSilent) return absl::Milliseconds(vitals.silent_ms()) >= kSuspectAfter;
-  return stance == Stance::kRunning && vitals.limit() == wire::Vitals::PROGRESS &&
-         Stillness(process) >= kSuspectAfter;
+  if (stance == Stance::kSilent)
+    return absl::Milliseconds(std::max(vitals.silent_ms(), vitals.stopped_ms())) >= kSuspectAfter;
+  if (stance != Stance::kRunning && stance != Stance::kStarting) return false;
+  const bool is_expected = stance == Stance::kStarting || vitals.limit() != wire::Vitals::PROGRESS;
+  return Stillness(process) >= (is_expected ? kLongWait : kSuspectAfter);
 }
 
 bool IsSuspended(const JobRecord& job) {
-  return job.faults.empty() && job.lost_nodes.empty() &&
+  return job.processes.size() > 1 && job.faults.empty() && job.lost_nodes.empty() &&
          std::ranges::all_of(job.processes, [](const auto& entry) {
            return StanceOf(entry.second) == Stance::kSilent;
          });

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "common/observer_clock.h"
 #include "controller/state.h"
 
 namespace rankherd {
@@ -42,10 +43,12 @@ inline bool Blocks(const wire::Lane& lane) {
   return lane.reached() > lane.completed() && (lane.awaited() || lane.on_stream());
 }
 
-// It has been silent, or has run without progress and without declaring a wait, for kSuspectAfter.
+// It has been silent, or has run without progress, for kSuspectAfter. While it starts, or is in a
+// wait that it has declared, that takes kLongWait.
 bool IsSuspect(const ProcessRecord& process);
 
-// All of the job's processes are silent. That is a user's or a scheduler's doing, and no fault.
+// The job has several processes, and all are silent. That is a user's or a scheduler's doing, and
+// no fault.
 bool IsSuspended(const JobRecord& job);
 
 // The actor that runs in the process, or ran last.

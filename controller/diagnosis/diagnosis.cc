@@ -47,6 +47,18 @@ void AddCulpritEvidence(v1::Error& error, const ProcessRecord& culprit, const Jo
   if (!found->second.ring().empty()) add("last_collective", DescribeRing(found->second).back());
 }
 
+// A process that is frozen as well would otherwise be ended without ever being named.
+void AddSilentBystanders(v1::Error& error, const Verdict& verdict, const JobRecord& job) {
+  std::vector<std::string> lines;
+  const std::set<const ProcessRecord*> culprits(verdict.culprits.begin(), verdict.culprits.end());
+  for (const auto& [id, process] : job.processes) {
+    if (lines.size() < 8 && StanceOf(process) == Stance::kSilent && !process.vitals.exiting() &&
+        !culprits.contains(&process))
+      lines.push_back(absl::StrCat(Subject({&process}), " ", Doing(process)));
+  }
+  if (!lines.empty()) AddEvidence(error, "also_silent", lines);
+}
+
 void AddWitnessEvidence(v1::Error& error, const JobRecord& job) {
   std::map<std::string, Processes> by_stack;
   for (const auto& [id, findings] : job.findings) {
@@ -105,6 +117,7 @@ v1::Error CompleteError(Verdict verdict, const JobRecord& job) {
   if (error.hint().empty()) error.set_hint(DefaultHint(error, job));
   if (error.kind() != v1::Error::INVALID_JOB) {
     if (!verdict.culprits.empty()) AddCulpritEvidence(error, *verdict.culprits.front(), job);
+    AddSilentBystanders(error, verdict, job);
     AddWitnessEvidence(error, job);
   }
 

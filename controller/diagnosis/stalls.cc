@@ -179,7 +179,9 @@ std::optional<Verdict> FindLostNode(const JobRecord& job) {
 }
 
 std::optional<Verdict> FindFrozen(const JobRecord& job, const WaitGraph& graph) {
-  int64_t running_ms = 0;
+  // Nothing tells whether a job's only process was stopped or its job suspended, so it gets longer.
+  const bool is_alone = graph.processes().size() == 1;
+  int64_t running_ms = is_alone ? std::numeric_limits<int64_t>::max() : 0;
   for (const ProcessRecord* process : graph.processes()) {
     // One that has died was not suspended.
     running_ms = std::max(running_ms, IsAlive(*process) ? process->vitals.running_ms()
@@ -190,8 +192,9 @@ std::optional<Verdict> FindFrozen(const JobRecord& job, const WaitGraph& graph) 
     const auto share = [&](int64_t milliseconds, absl::Duration limit) {
       return absl::FDivDuration(absl::Milliseconds(std::min(milliseconds, running_ms)), limit);
     };
-    return std::max(share(process.vitals.stopped_ms(), kStoppedGrace),
-                    share(process.vitals.silent_ms(), job.timeouts.frozen));
+    return std::max(
+        share(process.vitals.stopped_ms(), is_alone ? job.timeouts.frozen : kStoppedGrace),
+        share(process.vitals.silent_ms(), job.timeouts.frozen));
   });
   if (frozen.empty()) return std::nullopt;
   Verdict verdict = {

@@ -84,6 +84,9 @@ class Job {
   // Like Say(), but a terminal replaces it with the next line.
   virtual void ShowProgress(std::string_view line) = 0;
 
+  // Shows in `status` that something in the background stands still, until it is called with "".
+  virtual void SetWaitingFor(std::string_view what) = 0;
+
   // From now on the controller appends the job's errors to this file, as JSON lines.
   virtual void RecordErrorsIn(std::string_view path) = 0;
 
@@ -109,7 +112,7 @@ class Job {
   // state came from, as in "the checkpoint". If it does not say so, its first finished step does.
   virtual void ReportRecovered(int step, std::string_view source) = 0;
 
-  // Restarts are counted from here on anew.
+  // Restarts are counted from here on anew, as they are after a step that is the furthest so far.
   virtual void ReportCheckpoint() = 0;
 
  protected:

@@ -54,6 +54,10 @@ struct StepResult {
   v1::StepReport report = {};
   // Shown after the step.
   std::vector<std::string> warnings = {};
+  // If the step has made no update, why not. It is shown, and a run whose steps all say so fails.
+  std::string no_update = {};
+  // No later step is likely to do better, so such a run fails after its first few.
+  bool no_update_will_last = false;
 };
 
 struct Algorithm {

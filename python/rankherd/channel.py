@@ -66,6 +66,7 @@ class Channel:
         os.set_inheritable(_STACK_FD, False)
         faulthandler.enable(_STACK_FD, all_threads=False)
         faulthandler.register(signal.SIGUSR2, _STACK_FD, all_threads=False, chain=True)
+        faulthandler.register(signal.SIGURG, _STACK_FD, all_threads=False)
         self._stream = socket.socket(fileno=_LINK_FD).makefile("rwb")
 
     def progress(self, line: str) -> None:

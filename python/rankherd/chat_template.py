@@ -47,7 +47,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **optio
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
-def _compile(source: str) -> jinja2.Template:
+def _compile(source: str, now: datetime) -> jinja2.Template:
     # A template comes with a downloaded model, so it runs in the sandbox.
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
@@ -57,7 +57,7 @@ def _compile(source: str) -> jinja2.Template:
         source,
         globals={
             "raise_exception": _raise_from_template,
-            "strftime_now": lambda format: datetime.now().strftime(format),
+            "strftime_now": lambda format: now.strftime(format),
         },
     )
 
@@ -75,9 +75,15 @@ def _with_end_mark(value: Any, field: str) -> Any:
 
 
 class ChatTemplate:
-    """`file` replaces the model's templates. `arguments` are those of apply_chat_template."""
+    """`file` replaces the model's templates. `arguments` are those of apply_chat_template.
 
-    def __init__(self, tokenizer: Tokenizer, file: Path | None, arguments: dict[str, Any]) -> None:
+    `now` is the one time that the template sees, so that a prompt never depends on when it is drawn.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, file: Path | None, arguments: dict[str, Any], now: datetime
+    ) -> None:
+        self._now = now
         self._tokenizer = tokenizer
         self._file = file
         for name in _LENGTH_ARGUMENTS:
@@ -120,7 +126,7 @@ class ChatTemplate:
     def _template(self) -> jinja2.Template:
         origin, source = self._source()
         try:
-            return _compile(source)
+            return _compile(source, self._now)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"line {error.lineno} of {origin}: {error.message}") from error
 

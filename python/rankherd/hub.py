@@ -14,6 +14,8 @@ from tqdm import tqdm
 from rankherd.channel import InputError
 
 _WORTH_REPORTING = 10_000_000
+# A mirror or a proxy answers with one of these for what it does not have.
+_REFUSALS = (401, 403, 404)
 _INDEX = "model.safetensors.index.json"
 _DESCRIPTIONS = [
     "config.json",
@@ -52,6 +54,18 @@ def _progress_bars(name: str, report: Callable[[str], None]) -> Any:
     return Reporting
 
 
+def _not_found(name: str, revision: str) -> InputError:
+    if revision:
+        return InputError(
+            f"model: huggingface.co has no revision '{revision}' of {name}, or no such model; "
+            "a private one needs HF_TOKEN"
+        )
+    return InputError(
+        f"model: '{name}' is neither a folder nor a model on huggingface.co. A folder counts from "
+        "the job file, or in an override from the current directory; a private model needs HF_TOKEN"
+    )
+
+
 def _snapshot(name: str, revision: str, files: list[str], report: Callable[[str], None]) -> Path:
     try:
         return Path(
@@ -66,12 +80,14 @@ def _snapshot(name: str, revision: str, files: list[str], report: Callable[[str]
         raise InputError(
             f"model: {name} is gated; accept its terms on huggingface.co and set HF_TOKEN"
         ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"model: {name} has no revision '{revision}' on huggingface.co") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise InputError(
-            f"model: '{name}' is neither a folder nor a model on huggingface.co; "
-            "a private one needs HF_TOKEN"
-        ) from error
+        raise _not_found(name, revision) from error
     except Exception as error:
+        response = getattr(error.__cause__ or error, "response", None)
+        if getattr(response, "status_code", None) in _REFUSALS:
+            raise _not_found(name, revision) from error
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(
             f"model: '{name}' is not a folder, and downloading it failed: {cause}"
@@ -79,8 +95,12 @@ def _snapshot(name: str, revision: str, files: list[str], report: Callable[[str]
 
 
 def download(name: str, revision: str, weights: bool, report: Callable[[str], None]) -> str:
-    """Returns the folder with the model's config and tokenizer, and if asked, its weights."""
-    folder = _snapshot(name, revision, _DESCRIPTIONS, report)
+    """Returns the folder with the model's config and tokenizer, and if asked, its weights.
+
+    `name` may end in @REVISION, which `revision` takes the place of.
+    """
+    name, _, written = name.partition("@")
+    folder = _snapshot(name, revision or written, _DESCRIPTIONS, report)
     if weights:
         # By name, since some repositories hold further copies of the weights.
         files = {"model.safetensors"}

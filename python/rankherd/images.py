@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from rankherd.channel import InputError
+from rankherd.pinned import original, pinned
 from rankherd.text_files import Row
 
 _MAX_SOURCE_PIXELS = 1 << 27
@@ -120,7 +121,7 @@ class RowImage:
             raise InputError(
                 f"{self._place} looks like base64; put data:image/png;base64, before it"
             )
-        return Path(row.file).parent / os.path.expanduser(text.removeprefix("file://"))
+        return pinned(original(row.file).parent / os.path.expanduser(text.removeprefix("file://")))
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Image.Image]:

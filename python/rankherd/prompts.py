@@ -8,6 +8,7 @@ import json
 import time
 import zlib
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,7 +17,7 @@ from rankherd.chat_template import ChatTemplate
 from rankherd.columns import IMAGE_MARK, Columns, Messages, as_text, check_single_turn
 from rankherd.rows import read_rows
 from rankherd.spool import Spool
-from rankherd.text_files import Row
+from rankherd.text_files import Row, read_lines
 from rankherd.tokenizer import Tokenizer
 from rankherd.truncation import Truncation
 
@@ -63,7 +64,12 @@ class PromptSet:
         self._images = images
         self._limit: int = data["max_prompt_tokens"]
         file = None if data["chat_template"] in ("auto", "none") else Path(data["chat_template"])
-        self._template = ChatTemplate(tokenizer, file, json.loads(data["chat_template_kwargs"]))
+        arguments, now = (
+            json.loads(data["chat_template_kwargs"]),
+            datetime.fromisoformat(data["date"]),
+        )
+        self._template = ChatTemplate(tokenizer, file, arguments, now)
+        self.own_template = "".join(read_lines(file)) if file else None
         self._all_tokens_fit = tokenizer.size() <= limits.vocab_size
         self._overhead_by_roles: dict[tuple[str, ...], int] = {}
         self.column_names: dict[str, Any] = {}

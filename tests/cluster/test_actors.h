@@ -72,7 +72,7 @@ struct Models {
 
   static constexpr Method<Models, wire::BackwardRequest, wire::BackwardReply> kBackward{"backward"};
   static constexpr Method<Models, wire::UpdateRequest, wire::UpdateReply> kUpdate{"update"};
-  static constexpr Method<Models, wire::ExportRequest, wire::Nothing> kExport{"export"};
+  static constexpr Method<Models, wire::ExportRequest, wire::ExportReply> kExport{"export"};
   static constexpr Method<Models, wire::LogProbsRequest, wire::LogProbs> kLogProbs{"logprobs"};
   static constexpr Method<Models, wire::WeightVersion, wire::MemoryUse> kSync{"sync"};
   static constexpr Method<Models, wire::GenerateRequest, wire::GenerateReply> kGenerate{"generate"};

@@ -170,6 +170,7 @@ fs::path Trial::Export(bool gradient) {
   wire::ExportRequest request;
   request.set_folder((folder_.path() / (gradient ? "gradient" : "weights")).string());
   request.set_gradient(gradient);
+  request.set_descriptions(model_.string());
   CallAll(Models::kExport, request, layout_.mesh);
   return request.folder();
 }

@@ -72,7 +72,7 @@ class ProbeActor final : public Actor {
   absl::StatusOr<Text> Echo(const Text& text) { return text; }
 
   absl::StatusOr<Text> AwaitCancel(const Text& path) {
-    RH_TRY(AppendToFile(path.value(), "begun"));
+    RH_TRY(AppendWhole(path.value(), "begun"));
     while (!context_.cancelled()) absl::SleepFor(absl::Milliseconds(1));
     return path;
   }

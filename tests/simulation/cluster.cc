@@ -32,6 +32,8 @@ struct Agent {
   // It has a session, and in that a connection.
   bool connected = false;
   bool attached = false;
+  // After a dropped connection, the tick at which it opens another.
+  std::optional<int> back_at = {};
   wire::KeptSecrets secrets = {};
   Sequencer<wire::AgentMessage> link = {};
   // Until they are reaped.
@@ -55,6 +57,8 @@ class Cluster {
     }
     for (int crashes = dice_.Roll(-3, 3); crashes > 0; --crashes)
       crashes_.insert(dice_.Roll(0, 12 * kTicksPerSecond));
+    for (int drops = dice_.Roll(-2, 6); drops > 0; --drops)
+      drops_.insert(dice_.Roll(0, 20 * kTicksPerSecond));
     disaster_ = dice_.Roll(0, 1) == 0 ? Disaster::kNone : static_cast<Disaster>(dice_.Roll(1, 6));
     disaster_start_ = dice_.Roll(0, 12 * kTicksPerSecond);
     disaster_end_ = disaster_start_ +
@@ -80,6 +84,7 @@ class Cluster {
       Require(tick_ < kLastTick, "a job never ended");
       if (tick_ == restart_at_) controller_.Restart(Now());
       Strike();
+      if (drops_.contains(tick_)) DropConnection(tally);
       for (auto& [name, agent] : agents_) RunNode(agent);
       for (Job& job : jobs_) job.Tick();
       if (crashes_.contains(tick_) && ControllerRuns()) Crash(tally);
@@ -90,6 +95,7 @@ class Cluster {
     controller_.CheckDisk();
     for (const Job& job : jobs_) {
       ++tally[Judge(job, *ValueOrThrow(FindJob(state(), job.id())))];
+      tally["rescues"] += job.was_rescued() ? 1 : 0;
       tally["stale epochs refused"] += job.stale_messages_refused();
     }
     for (const auto& [name, node] : state().nodes)
@@ -222,6 +228,24 @@ class Cluster {
     for (const auto& [id, process] : std::exchange(agent.processes, {})) process->Die(SIGKILL);
   }
 
+  // It is no fault, so it must change no job's outcome. What was on its way is lost with it.
+  void DropConnection(Tally& tally) {
+    Agent& agent =
+        std::next(agents_.begin(), dice_.Roll(0, static_cast<int>(agents_.size()) - 1))->second;
+    if (!agent.attached || !ControllerRuns() || IsCutOff(agent.id.node)) return;
+    absl::StrAppend(&trace_, absl::FormatDuration(tick_ * kTick), " the connection of ",
+                    agent.id.node, " drops\n");
+    tally["connections dropped under a job"] += agent.processes.empty() ? 0 : 1;
+    agent.attached = false;
+    agent.back_at = tick_ + dice_.Roll(0, kTicksPerSecond);
+    std::erase_if(to_controller_, [&](const auto& entry) {
+      const auto* message = std::get_if<FromAgent>(&entry.second);
+      return message != nullptr && message->agent == agent.id;
+    });
+    to_agents_[agent.id.node].clear();
+    Feed(AgentDisconnected{agent.id});
+  }
+
   void Strike() {
     if (tick_ != disaster_start_ || disaster_ == Disaster::kNone) return;
     absl::StrAppend(&trace_, absl::FormatDuration(tick_ * kTick), " disaster ",
@@ -231,8 +255,9 @@ class Cluster {
       Feed(JobCancelled{state().jobs.begin()->first});
     if (disaster_ != Disaster::kAgentDeath) return;
     Drop(agents_.at("n0"));
-    for (const int tick : Arrivals("n0"))
-      ToController(tick, AgentDisconnected{agents_.at("n0").id});
+    if (ControllerRuns()) Feed(AgentDisconnected{agents_.at("n0").id});
+    // This is its sweeper's word, which may never come.
+    for (const int tick : Arrivals("n0")) ToController(tick, AgentLeft{agents_.at("n0").id});
   }
 
   void RunNode(Agent& agent) {
@@ -240,12 +265,16 @@ class Cluster {
     for (const auto& [id, process] : agent.processes) process->Tick();
     if (node == "n0" && (During(Disaster::kAgentPause) || During(Disaster::kAgentDeath))) return;
     if (!IsCutOff(node) && hung_up_.contains(agent.id)) Drop(agent);
-    if (!agent.attached && !IsCutOff(node) && ControllerRuns() && dice_.Roll(0, 9) == 0)
+    const bool tries = agent.back_at ? tick_ >= *agent.back_at : dice_.Roll(0, 9) == 0;
+    if (!agent.attached && !IsCutOff(node) && ControllerRuns() && tries) {
+      agent.back_at.reset();
       Join(agent);
+    }
     if (!agent.connected) return;
 
     for (const Commands::ToAgent& arrived : Due(to_agents_[node])) {
-      if (arrived.agent == agent.id && !IsCutOff(node)) Obey(agent, arrived.command);
+      if (arrived.agent == agent.id && !IsCutOff(node) && !agent.back_at)
+        Obey(agent, arrived.command);
     }
     std::erase_if(agent.processes,
                   [&](const auto& entry) { return entry.second->ticks_to_reap == 0; });
@@ -303,7 +332,8 @@ class Cluster {
             "a process was launched without its job's secret");
     const auto process = std::make_shared<Process>(launch, agent.id.node, Now());
     agent.processes[process->id] = process;
-    std::ranges::find(jobs_, launch.assignment().job(), &Job::id)->Adopt(process);
+    Job& job = *std::ranges::find(jobs_, launch.assignment().job(), &Job::id);
+    launch.program() == "rescuer" ? job.AdoptRescuer(*process) : job.Adopt(process);
   }
 
   void Examine(Agent& agent, const wire::Examine& request) {
@@ -371,6 +401,9 @@ class Cluster {
         crashes_.size() > 1)
       return "secrets lost";
     RequireRightBlame(job, *record.error);
+    Require(job.was_rescued() || record.finished_steps == 0 || disaster_ >= Disaster::kCancel ||
+                record.error->culprits_size() > 1,
+            "a job failed with its finished steps unsaved");
     Require(incidents.empty() || disaster_ > Disaster::kCancel, "a recovery failed");
     return v1::Error::Kind_Name(record.error->kind());
   }
@@ -385,6 +418,7 @@ class Cluster {
   int disaster_end_ = 0;
 
   std::set<int> crashes_;
+  std::set<int> drops_;
   int restart_at_ = -1;
 
   int tick_ = 0;

@@ -34,10 +34,13 @@ Job::Job(std::string id, int most_slots, Mishap mishap, bool recovers, Dice& dic
   submission_.set_driver("driver");
   submission_.mutable_recovery()->set_max_restarts(recovers ? 3 : 0);
   submission_.mutable_recovery()->set_fragile_phase("train");
+  submission_.mutable_recovery()->set_rescuer("rescuer");
+  submission_.mutable_recovery()->set_rescues_after_errors(true);
   (*submission_.mutable_secrets())["SECRET"] = "hunter2";
   for (const auto& [gang, size] : gang_sizes_) {
     submission_.add_reservations()->set_gang(gang);
     submission_.mutable_reservations()->rbegin()->set_slots(size);
+    submission_.mutable_reservations()->rbegin()->set_holds_state(gang == "policy");
   }
   v1::JobSpec::Timeouts& timeouts = *submission_.mutable_timeouts();
   timeouts.mutable_progress()->set_seconds(dice.Roll(2, 8));
@@ -77,6 +80,20 @@ void Job::Adopt(const std::shared_ptr<Process>& process) {
   });
 }
 
+void Job::AdoptRescuer(Process& rescuer) {
+  rescuer.ThenAsk(
+      [](wire::Request& request) { request.mutable_spawn_gang()->set_name("policy"); },
+      [this](const wire::Response& response) {
+        if (response.gang_ready().addresses().empty() || std::exchange(was_rescued_, true))
+          throw std::logic_error("a rescue had no survivors, or was not the first");
+      });
+  rescuer.ThenWork(dice_.Roll(0, 50));
+  rescuer.ThenDo([&rescuer] {
+    rescuer.Report().set_succeeded(true);
+    rescuer.Die(0);
+  });
+}
+
 void Job::ScriptDriver(Process& driver) {
   driver.ThenDo([this, &driver] { driver.Report().set_error_file(id_); });
   for (const auto& [gang, size] : gang_sizes_) {
@@ -100,6 +117,8 @@ void Job::ScriptDriver(Process& driver) {
     if (step == mishap_step_ && victim_ == "driver/0") ScriptMishap(driver);
     ScriptCall(driver, {"policy"}, "backward", step);
     ScriptCall(driver, {"policy", "rollout"}, "sync", step);
+    driver.ThenDo(
+        [&driver, step] { driver.Report().mutable_note()->mutable_step()->set_step(step); });
   }
   driver.ThenDo([&driver] {
     driver.Report().set_succeeded(true);

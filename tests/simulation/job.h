@@ -49,7 +49,10 @@ class Job {
   const Expectation& expectation() const { return expectation_; }
   int stale_messages_refused() const { return stale_messages_refused_; }
 
-  // Gives the process its script.
+  bool was_rescued() const { return was_rescued_; }
+
+  // Each gives the process its script.
+  void AdoptRescuer(Process& rescuer);
   void Adopt(const std::shared_ptr<Process>& process);
   // What happens between the processes.
   void Tick();
@@ -93,6 +96,7 @@ class Job {
   // Ticks since the suspension began, or -1.
   int suspended_for_ = -1;
   int stale_messages_refused_ = 0;
+  bool was_rescued_ = false;
 
   std::map<std::string, std::shared_ptr<Process>> processes_;
   // Scripts and messages still point to them.

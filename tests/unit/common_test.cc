@@ -85,7 +85,9 @@ TEST(Token, OnlyTheWholeTokenAuthorizes) {
 
 TEST(Text, BytesThatAreNotUtf8AreReplaced) { EXPECT_EQ(ValidUtf8("é\xff!\xc3"), "é\uFFFD!\uFFFD"); }
 
-TEST(Text, TerminalControlsAreDropped) { EXPECT_EQ(Printable("a\x1b[2J\r\tb\n"), "a[2J\tb\n"); }
+TEST(Text, TerminalControlsAreEscaped) {
+  EXPECT_EQ(Printable("a\x1b[2J\r\tb\n"), "a\\x1b[2J\tb\n");
+}
 
 TEST(Random, BitsAreThoseOfSplitMix64) {
   // The first output of the reference generator, seeded with 0.

@@ -197,7 +197,7 @@ TEST_F(ControllerCore, OnlyTheSameFailureIsMerged) {
 
 TEST_F(ControllerCore, ALostNodeFailsAJobThatHasOnlyReservedASlotThere) {
   const JobRecord& job = Submit("a", 2);
-  Do(AgentDisconnected{AgentOf("n1")});
+  Do(AgentLeft{AgentOf("n1")});
   Pass(absl::Seconds(1), {"n0"});
   EXPECT_EQ(job.error.value_or(v1::Error()).kind(), v1::Error::NODE_LOST);
 }
@@ -208,10 +208,10 @@ TEST_F(ControllerCore, AJobWithoutSlotsMovesToAnotherNodeAndWaitsForOneOnlySoLon
   submission.mutable_timeouts()->mutable_schedule()->set_seconds(3);
   Do(JobSubmitted{"a", submission});
   const JobRecord& job = *ValueOrThrow(FindJob(state_, "a"));
-  Do(AgentDisconnected{AgentOf("n0")});
+  Do(AgentLeft{AgentOf("n0")});
   Pass(absl::Seconds(1), {"n1"});
   EXPECT_EQ(job.processes.at(job.driver).seat.node, "n1");
-  Do(AgentDisconnected{AgentOf("n1")});
+  Do(AgentLeft{AgentOf("n1")});
   Pass(absl::Seconds(1), {});
   EXPECT_EQ(job.waiting_for, "a node (n0 and n1: each is lost)");
   Pass(absl::Seconds(3), {});
@@ -227,7 +227,7 @@ TEST_F(ControllerCore, AnAgentThatWasReplacedIsNotHeard) {
   message.mutable_event()->set_process(Spawn(job)[1]);
   message.mutable_event()->mutable_exit()->set_signal(SIGKILL);
   Do(FromAgent{old_agent, message});
-  Do(AgentDisconnected{old_agent});
+  Do(AgentLeft{old_agent});
   Pass(absl::Seconds(1));
   EXPECT_EQ(job.state, JobState::kRunning);
 }

@@ -193,8 +193,8 @@ TEST_F(JobFiles, SecretsReachTheJobAndStayOutOfItsSpec) {
   setenv("RANKHERD_TEST_FORWARDED", "hunter1", 1);
   const JobFile job =
       ValueOrThrow(Load("env: {RANKHERD_TEST_FORWARDED: null, HF_TOKEN: hunter2}\n"));
-  EXPECT_EQ(job.env.at("RANKHERD_TEST_FORWARDED"), "hunter1");
-  EXPECT_EQ(job.env.at("HF_TOKEN"), "hunter2");
+  EXPECT_EQ(job.secrets.at("RANKHERD_TEST_FORWARDED"), "hunter1");
+  EXPECT_EQ(job.secrets.at("HF_TOKEN"), "hunter2");
   EXPECT_THAT(ToYaml(job.spec), testing::Not(HasSubstr("hunter")));
 }
 

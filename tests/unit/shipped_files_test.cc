@@ -3,6 +3,7 @@
 #include "cli/submission.h"
 #include "plan/data_files.h"
 #include "tests/support/testing.h"
+#include "training/pinned_files.h"
 
 namespace rankherd {
 namespace {
@@ -36,7 +37,10 @@ class ShippedFiles : public testing::Test {
     return names;
   }
 
+  PinnedFiles Pin() const { return ValueOrThrow(PinnedFiles::Pin(run_, job_folder_.path(), "")); }
+
   const TemporaryFolder laptop_;
+  const TemporaryFolder job_folder_;
   const TemporaryFolder scratch_;
   wire::RunRequest run_;
 };
@@ -46,12 +50,13 @@ TEST_F(ShippedFiles, ADriverLocatesWhatWasSentAsTheJobFileSpellsIt) {
   const fs::path path =
       laptop_.Write("job.yaml", "driver: mine\nfiles: [link/notes.txt, ./package/]");
   const JobFile job = ValueOrThrow(LoadJobFile(path, {}));
-  run_ = ValueOrThrow(RunRequestOf(job, {.file = path, .overrides = {}, .out = {}, .drills = {}}));
+  run_ = ValueOrThrow(RunRequestOf({.job = job, .folder = {}},
+                                   {.file = path, .overrides = {}, .out = {}, .drills = {}}));
   ASSERT_OK(PackFiles(run_));
   for (const char* file : {"checks/notes.txt", "package/part.py"}) laptop_.Write(file, "edited");
-  ASSERT_OK(UnpackFiles(run_, scratch_.path()));
+  const PinnedFiles pinned = Pin();
   const auto read = [&](const char* written) {
-    return ValueOrThrow(ReadFile(LocateFile(run_, written, scratch_.path()), 100));
+    return ValueOrThrow(ReadFile(pinned.Locate(run_, written), 100));
   };
   EXPECT_EQ(read("link/notes.txt"), "");
   EXPECT_EQ(read("package/part.py"), "");
@@ -64,14 +69,16 @@ TEST_F(ShippedFiles, ARewardTakesAlongWhatItImportsAndNothingElse) {
                                     "reward.py", "rows.jsonl", "tables.py", "units.py"));
 }
 
-TEST_F(ShippedFiles, CopiesAreUsedOnlyWhereTheNodeLacksTheSameFiles) {
+TEST_F(ShippedFiles, ARewardKeepsItsPathOnlyWhereTheNodeHasTheSameCode) {
   ASSERT_OK(PackFiles(run_));
-  EXPECT_EQ(ValueOrThrow(UnpackFiles(run_, scratch_.path())).DebugString(),
+  EXPECT_EQ(ValueOrThrow(Pin().Resolve(run_.job(), scratch_.path())).DebugString(),
             run_.job().DebugString());
   EXPECT_THAT(FolderEntries(scratch_.path()), IsEmpty());
 
   laptop_.Write("tables.py", "edited since");
-  const v1::JobSpec job = ValueOrThrow(UnpackFiles(run_, scratch_.path()));
+  // The first stands for a driver that was killed, and has left its files.
+  ASSERT_OK(Pin().Resolve(run_.job(), scratch_.path()));
+  const v1::JobSpec job = ValueOrThrow(Pin().Resolve(run_.job(), scratch_.path()));
   EXPECT_EQ(job.data().train(), run_.job().data().train());
   EXPECT_EQ(job.reward(0).python(), scratch_.path().string() + run_.job().reward(0).python());
   const fs::path copies = fs::path(RewardFile(job.reward(0)).value_or("")).parent_path();
@@ -84,8 +91,7 @@ TEST_F(ShippedFiles, AChatTemplateGoesAlong) {
   run_.mutable_job()->mutable_data()->set_chat_template(file.string());
   ASSERT_OK(PackFiles(run_));
   fs::remove(file);
-  const v1::JobSpec job = ValueOrThrow(UnpackFiles(run_, scratch_.path()));
-  EXPECT_EQ(ValueOrThrow(ReadFile(job.data().chat_template(), 100)), "{{ messages }}");
+  EXPECT_EQ(ValueOrThrow(ReadFile(PinnedPath(Pin().copies(), file), 100)), "{{ messages }}");
 }
 
 TEST_F(ShippedFiles, AFileThatHoldsASecretIsNotSent) {

@@ -22,7 +22,7 @@ TEST(Simulation, EveryJobEndsWithTheRightCulpritAndNoSlotIsBookedTwice) {
         "WORKER_FROZEN", "WORKER_HUNG", "COLLECTIVE_MISMATCH", "NODE_LOST", "NETWORK_FAULT",
         "recovered from WORKER_CRASHED", "recovered from WORKER_FROZEN",
         "recovered from WORKER_HUNG", "recovered from NODE_LOST", "stale epochs refused",
-        "restarts under a running job"}) {
+        "restarts under a running job", "connections dropped under a job", "rescues"}) {
     EXPECT_GT(tally[outcome], 10) << outcome << " in " << testing::PrintToString(tally);
   }
 }

@@ -50,5 +50,26 @@ TEST(Survivors, StateThatNoOtherRankHoldsIsLost) {
   EXPECT_FALSE(SalvageOf({.dp = 2}, 7, {kLost, kLost}));
 }
 
+// Of a job that has ended after step 7, on two stages of dp 2 x tp 2. Each of `ranks` is whole.
+std::optional<std::vector<std::vector<int>>> SharesOf(const std::vector<int>& ranks, int period) {
+  std::vector<wire::SurvivorState> survivors;
+  for (const int rank : ranks) {
+    wire::SurvivorState& survivor = survivors.emplace_back();
+    survivor.set_rank(rank);
+    survivor.set_ranks(8);
+    survivor.set_stage_ranks(4);
+    survivor.set_period(period);
+    survivor.mutable_held()->mutable_committed()->set_step(7);
+  }
+  return DivideShares(survivors, NewestCommitted(survivors));
+}
+
+TEST(Survivors, AReplicaWritesTheFileOfARankThatIsGone) {
+  using Shares = std::vector<std::vector<int>>;
+  EXPECT_EQ(SharesOf({0, 3, 4, 5, 7}, 2), (Shares{{0, 2}, {3, 1}, {4, 6}, {5}, {7}}));
+  EXPECT_FALSE(SharesOf({0, 1, 2, 3, 5, 7}, 2));
+  EXPECT_FALSE(SharesOf({0, 1, 2, 3, 4, 5, 6}, 4));
+}
+
 }  // namespace
 }  // namespace rankherd

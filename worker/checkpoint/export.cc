@@ -4,8 +4,9 @@
 
 namespace rankherd {
 
-absl::Status ExportModel(const Weights& weights, const Group& ranks, at::Device device,
-                         const fs::path& source, const fs::path& target, ExportSizes sizes) {
+absl::StatusOr<fs::path> ExportModel(const Weights& weights, const Group& ranks, at::Device device,
+                                     const fs::path& source, const fs::path& target,
+                                     ExportOptions export_options) {
   const Holdings holdings(weights.layout->config, weights.layout->partition);
   const at::TensorOptions options = weights.options().device(device);
   at::Tensor values;
@@ -14,14 +15,15 @@ absl::Status ExportModel(const Weights& weights, const Group& ranks, at::Device 
     // Nobody has a gradient for what is frozen.
     values = at::zeros({CountElements(wanted(ranks.rank()))}, options);
     Resharder(ranks, PlanRoute(holdings, wanted, ranks.rank(), ranks.size()), options,
-              sizes.bucket_bytes)
+              export_options.bucket_bytes)
         .Move(weights.blocks, {&values, 1}, "export");
     values = values.cpu();
     return std::span(values.const_data_ptr<float>(), values.numel());
   };
-  if (ranks.rank() == 0) return WriteModelFolder(*weights.layout, gather, source, target, sizes);
-  for (const Bucket& bucket : BucketsOfExport(*weights.layout, sizes)) gather(bucket);
-  return absl::OkStatus();
+  if (ranks.rank() == 0)
+    return WriteModelFolder(*weights.layout, gather, source, target, export_options);
+  for (const Bucket& bucket : BucketsOfExport(*weights.layout, export_options)) gather(bucket);
+  return fs::path();
 }
 
 }  // namespace rankherd

@@ -10,7 +10,8 @@ namespace rankherd {
 
 // As WriteModelFolder(), for all `ranks` together: the first one writes, and gathers a bucket at a
 // time on `device` for that. `weights` are fp32.
-absl::Status ExportModel(const Weights& weights, const Group& ranks, at::Device device,
-                         const fs::path& source, const fs::path& target, ExportSizes sizes = {});
+absl::StatusOr<fs::path> ExportModel(const Weights& weights, const Group& ranks, at::Device device,
+                                     const fs::path& source, const fs::path& target,
+                                     ExportOptions options = {});
 
 }  // namespace rankherd

@@ -56,10 +56,13 @@ absl::StatusOr<fs::path> LocalModelFolder(const wire::ModelSource& source) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "downloading " + source.hub_name());
   RH_ASSIGN(PythonProcess helper,
             PythonProcess::StartHelper([](const std::string& line) { Log(line); }));
-  RH_ASSIGN(const nlohmann::json folder, helper.Call("download", {{"name", source.hub_name()},
-                                                                  {"revision", source.revision()},
-                                                                  {"weights", true}}));
-  return folder.get<std::string>();
+  const absl::StatusOr<nlohmann::json> folder = helper.Call(
+      "download",
+      {{"name", source.hub_name()}, {"revision", source.revision()}, {"weights", true}});
+  if (folder.ok()) return folder->get<std::string>();
+  if (helper.IsAlive()) return folder.status();
+  return ToStatus(MakeError(PythonProcess::KindOf(folder.status(), v1::Error::WORKER_CRASHED),
+                            Prefixed("its Python helper", folder.status()).message()));
 }
 
 absl::Status LoadInto(const Weights& weights, const fs::path& folder) {

@@ -104,6 +104,8 @@ absl::StatusOr<stored::CheckpointFile> Saver::Write(const fs::path& folder) {
     for (const Slice& slice : slices) {
       const float* first = state.blocks[slice.buffer].const_data_ptr<float>() + slice.offset;
       for (int64_t row = 0; row < slice.box.rows; ++row) {
+        if (!AllFinite({first + row * slice.stride, static_cast<size_t>(slice.box.columns)}))
+          return absl::OutOfRangeError(layout.tensors[slice.tensor].name);
         buffer.append(reinterpret_cast<const char*>(first + row * slice.stride),
                       slice.box.columns * sizeof(float));
         if (buffer.size() < size_t{1} << 20) continue;
@@ -125,6 +127,8 @@ wire::SaveProgress Saver::Progress() const {
   if (!outcome_.valid() || busy()) return progress;
   if (const absl::StatusOr<stored::CheckpointFile>& file = outcome_.get(); file.ok()) {
     *progress.mutable_file() = *file;
+  } else if (absl::IsOutOfRange(file.status())) {
+    progress.set_non_finite(file.status().message());
   } else {
     progress.set_failure(ValidUtf8(file.status().message()));
   }

@@ -19,6 +19,7 @@ class Saver {
   // `layout` is that of the states. Its snapshot is allocated here, and serves every save.
   Saver(const WeightLayout& layout, HostMemory& host);
 
+  int rank() const { return snapshot_.front().layout->rank; }
   bool busy() const;
 
   // Returns once it has a copy of `states`, which are those of kSavedStates. Not while busy().
@@ -28,6 +29,7 @@ class Saver {
   wire::SaveProgress Progress() const;
 
  private:
+  // OUT_OF_RANGE, with the name of a tensor, if that is not finite.
   absl::StatusOr<stored::CheckpointFile> Write(const fs::path& folder);
 
   std::vector<Weights> snapshot_;

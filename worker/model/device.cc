@@ -1,11 +1,11 @@
 #include "worker/model/device.h"
 
 #include <torch/csrc/api/include/torch/version.h>
-#include <unistd.h>
 
 #include "collectives/device.h"
 #include "collectives/watchdog.h"
 #include "common/exception.h"
+#include "common/memory_limit.h"
 #include "rankherd/progress.h"
 #include "worker/model/host_allocator.h"
 
@@ -63,7 +63,7 @@ int64_t TotalMemory([[maybe_unused]] at::Device device) {
     return static_cast<int64_t>(properties.totalGlobalMem);
   }
 #endif
-  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return HostMemoryLimit();
 }
 
 }  // namespace rankherd

@@ -170,17 +170,26 @@ absl::StatusOr<wire::MemoryUse> PolicyActor::SendWeights(const wire::WeightVersi
   return memory.Read();
 }
 
-absl::StatusOr<wire::Nothing> PolicyActor::Export(const wire::ExportRequest& request) {
+absl::StatusOr<wire::ExportReply> PolicyActor::Export(const wire::ExportRequest& request) {
   if (request.gradient() && !has_gradient_)
     return absl::FailedPreconditionError("there is no gradient to export");
-  const absl::Status status = ExportModel(request.gradient() ? gradients_.sum() : state_->master(),
-                                          mesh_.all, mesh_.device, folder_, request.folder());
-  if (!status.ok()) return RunFolderFailure(status);
-  return wire::Nothing();
+  const absl::StatusOr<fs::path> set_aside =
+      ExportModel(request.gradient() ? gradients_.sum() : state_->master(), mesh_.all, mesh_.device,
+                  request.descriptions(), request.folder(), {.only_finite = !request.gradient()});
+  if (absl::IsOutOfRange(set_aside.status())) {
+    return ToStatus(
+        MakeError(v1::Error::NON_FINITE,
+                  absl::StrCat("the model is not exported, as ", set_aside.status().message()),
+                  "Lower optimizer.lr."));
+  }
+  if (!set_aside.ok()) return RunFolderFailure(set_aside.status());
+  wire::ExportReply reply;
+  reply.set_set_aside(ValidUtf8(set_aside->string()));
+  return reply;
 }
 
 absl::StatusOr<wire::SaveStarted> PolicyActor::Save(const wire::SaveRequest& request) {
-  return state_->Save(request.folder());
+  return state_->Save(request.folder(), mesh_.rank);
 }
 
 absl::StatusOr<wire::SaveProgress> PolicyActor::SaveProgress(const wire::Nothing& /*request*/) {

@@ -26,7 +26,7 @@ class PolicyActor final : public Actor, public WeightSource {
   absl::StatusOr<wire::BackwardReply> Backward(const wire::BackwardRequest& request);
   absl::StatusOr<wire::UpdateReply> Update(const wire::UpdateRequest& target);
   absl::StatusOr<wire::MemoryUse> SendWeights(const wire::WeightVersion& wanted);
-  absl::StatusOr<wire::Nothing> Export(const wire::ExportRequest& request);
+  absl::StatusOr<wire::ExportReply> Export(const wire::ExportRequest& request);
 
   absl::StatusOr<wire::SaveStarted> Save(const wire::SaveRequest& request);
   absl::StatusOr<wire::SaveProgress> SaveProgress(const wire::Nothing& request);

@@ -77,6 +77,7 @@ void PolicyState::Publish(const DeviceMesh& mesh) {
 
 void PolicyState::Update(Weights& gradient, double norm, double lr) {
   const int64_t version = std::exchange(master_.version, -1);
+  changed_ |= std::isfinite(norm);
   if (std::isfinite(norm)) optimizer_.Step(master_, gradient, norm, lr);
   master_.version = version + 1;
 }
@@ -150,11 +151,17 @@ absl::Status PolicyState::Refill(const DeviceMesh& mesh, const wire::RefillReque
   return absl::OkStatus();
 }
 
-wire::SaveStarted PolicyState::Save(const std::filesystem::path& folder) {
-  if (!saver_) saver_.emplace(*master_.layout, host_);
+wire::SaveStarted PolicyState::Save(const std::filesystem::path& folder, int rank) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "waiting for the save of an earlier driver");
-  while (saver_->busy()) absl::SleepFor(absl::Milliseconds(10));
-  saver_->Start(States(), folder);
+  while (saver_ && saver_->busy()) absl::SleepFor(absl::Milliseconds(10));
+  std::vector<Weights> states = States();
+  for (Weights& state : states) {
+    if (state.layout->rank != rank)
+      state.layout =
+          std::make_shared<WeightLayout>(state.layout->config, state.layout->partition, rank);
+  }
+  if (!saver_ || saver_->rank() != rank) saver_.emplace(*states.front().layout, host_);
+  saver_->Start(states, folder);
   wire::SaveStarted started;
   started.set_optimizer_steps(optimizer_.steps());
   return started;

@@ -38,7 +38,12 @@ class PolicyState {
   void Update(Weights& gradient, double norm, double lr);
 
   // Says which finished step the state is now that of, with the driver's account of it.
-  void Commit(const stored::Checkpoint& step) { committed_ = step; }
+  void Commit(const stored::Checkpoint& step) {
+    committed_ = step;
+    changed_ = false;
+  }
+  // Whether an update that was not skipped has begun since then.
+  bool changed() const { return changed_; }
   wire::HeldState Describe() const;
 
   // These three replace it. Publish() must follow.
@@ -46,8 +51,9 @@ class PolicyState {
   absl::Status Restore(const wire::RestoreRequest& request);
   absl::Status Refill(const DeviceMesh& mesh, const wire::RefillRequest& request);
 
-  // Waits for any save before it.
-  wire::SaveStarted Save(const std::filesystem::path& folder);
+  // Starts to write the file of `rank`, which is this one or a replica that holds the same. It
+  // waits for any save before it.
+  wire::SaveStarted Save(const std::filesystem::path& folder, int rank);
   wire::SaveProgress SaveProgress() const {
     return saver_ ? saver_->Progress() : wire::SaveProgress();
   }
@@ -66,6 +72,7 @@ class PolicyState {
   Weights master_;
   AdamW optimizer_;
   std::optional<stored::Checkpoint> committed_;
+  bool changed_ = false;
   std::optional<Saver> saver_;
 };
 

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <utility>
 
+#include "common/log.h"
 #include "common/status.h"
-#include "common/text.h"
 #include "common/trace.h"
 #include "plan/data_files.h"
 #include "plan/durations.h"
@@ -50,11 +50,11 @@ PythonReward::Form PythonReward::form() {
 
 absl::StatusOr<PythonReward::Host> PythonReward::Import() const {
   absl::StatusOr<PythonProcess> process =
-      PythonProcess::StartHost("reward_host.py", config_.interpreter());
+      PythonProcess::StartHost("reward_host.py", config_.interpreter(), config_.copies());
   if (!process.ok()) return Invalid("interpreter: ", process.status().message());
-  const auto loaded =
-      process->Call("load", {{"target", spec_.python()}, {"kwargs", FreeFormJson(spec_, "kwargs")}},
-                    DurationOf(config_.import_timeout()));
+  const auto loaded = process->Call(
+      "load", {{"target", spec_.python()}, {"kwargs", FreeFormJsonWithSecrets(spec_, "kwargs")}},
+      DurationOf(config_.import_timeout()));
   if (loaded.ok()) {
     return Host{*std::move(process),
                 {.takes_groups = (*loaded)["takes_groups"],
@@ -132,6 +132,12 @@ void PythonReward::Serve() {
   for (std::vector<Call> calls = NextCalls(); !calls.empty(); calls = NextCalls()) {
     if (!host.ok() || !host->process.IsAlive()) host = Import();
     std::vector<Grade> grades = Run(host, calls);
+    // Such a death is no verdict on the responses, unless it comes again.
+    if (host.ok() && host->process.WasKilledByAnother()) {
+      Log("a process of ", spec_.python(), " was killed by SIGKILL; its calls are made again");
+      host = Import();
+      grades = Run(host, calls);
+    }
     const absl::MutexLock lock(mutex_);
     for (const Grade& grade : grades) tolerated_ -= grade.failure ? 1 : 0;
     std::ranges::move(grades, grades_.begin() + calls.front().place);

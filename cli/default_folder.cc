@@ -1,0 +1,67 @@
+#include "cli/default_folder.h"
+
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "plan/job_file.h"
+#include "re2/re2.h"
+#include "training/run_folder.h"
+
+namespace rankherd {
+namespace {
+
+std::string StemOf(const std::string& name) { return IsPlainName(name) ? name : "job"; }
+
+fs::path Numbered(const std::string& name, int number) {
+  return fs::absolute("runs") /
+         absl::StrCat(StemOf(name), number == 1 ? "" : absl::StrCat("-", number));
+}
+
+// A folder such as runs/sweep-2 may as well be the first run of a job that is called sweep-2.
+bool IsOfAnotherJob(const fs::path& folder, const std::string& name) {
+  const absl::StatusOr<std::string> own = NameOfJob(folder / "job.yaml", {});
+  return own.ok() && *own != name;
+}
+
+// Returns the folders of that name's runs, by their numbers.
+std::map<int, fs::path> RunFoldersOf(const std::string& name) {
+  const RE2 numbered(RE2::QuoteMeta(StemOf(name)) + R"(-([1-9]\d{0,5}))");
+  std::map<int, fs::path> folders;
+  for (const fs::path& entry : FolderEntries(fs::absolute("runs"))) {
+    int number = 1;
+    const std::string found = entry.filename().string();
+    if (found == StemOf(name) || RE2::FullMatch(found, numbered, &number)) {
+      if (Exists(entry / ".") && !IsOfAnotherJob(entry, name)) folders[number] = entry;
+    }
+  }
+  return folders;
+}
+
+}  // namespace
+
+absl::StatusOr<fs::path> NewRunFolder(const std::string& name) {
+  RH_TRY(MakeFolders("runs"));
+  const std::map<int, fs::path> earlier = RunFoldersOf(name);
+  int number = earlier.empty() ? 1 : earlier.rbegin()->first + 1;
+  // Creating the folder is what keeps simultaneous starts apart.
+  for (std::error_code error; !fs::create_directory(Numbered(name, number), error); ++number) {
+    if (error && error != std::errc::file_exists) RH_TRY(MakeFolders(Numbered(name, number)));
+  }
+  return Numbered(name, number);
+}
+
+std::optional<fs::path> LatestRunFolder(const std::string& name) {
+  std::optional<fs::path> latest;
+  absl::Time latest_start = absl::InfinitePast();
+  for (const auto& [number, folder] : RunFoldersOf(name)) {
+    const absl::Time start = RunFolder::LastStartIn(folder);
+    if (start < latest_start) continue;
+    latest = folder;
+    latest_start = start;
+  }
+  return latest;
+}
+
+}  // namespace rankherd

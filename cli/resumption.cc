@@ -1,0 +1,94 @@
+#include "cli/resumption.h"
+
+#include <iostream>
+
+#include "absl/strings/str_cat.h"
+#include "cli/default_folder.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "re2/re2.h"
+#include "training/run_folder.h"
+#include "training/run_history.h"
+
+namespace rankherd {
+namespace {
+
+void Say(std::string_view line) { std::cerr << OneLine(line) << "\n"; }
+
+// Returns the run folder that the job file is a record of, or nothing.
+fs::path RunThatHolds(const std::string& job_file) {
+  const fs::path file = fs::absolute(job_file).lexically_normal();
+  const fs::path parent = file.parent_path();
+  if (file.filename() == "job.yaml" && RunFolder::HoldsRun(parent)) return parent;
+  return parent.filename() == "history" && RunFolder::HoldsRun(parent.parent_path())
+             ? parent.parent_path()
+             : fs::path();
+}
+
+absl::StatusOr<fs::path> ChooseRun(const JobArguments& arguments) {
+  if (!arguments.out.empty()) return fs::absolute(arguments.out);
+  if (fs::path own = RunThatHolds(arguments.file); !own.empty()) return own;
+  RH_ASSIGN(const std::string name, NameOfJob(arguments.file, arguments.overrides));
+  const std::optional<fs::path> latest = LatestRunFolder(name);
+  if (latest)
+    Say(absl::StrCat("resuming ", latest->string(), ", the run of ", name,
+                     " that was started last"));
+  return latest.value_or(fs::path());
+}
+
+// A run of an earlier release has only its job.yaml. Whatever differs there from the job file was
+// an override, unless the file sets it and has been edited since. Paths are left out, as files may
+// move.
+absl::StatusOr<Overrides> InferOverrides(const JobArguments& arguments, const fs::path& record,
+                                         const FlatSettings& before) {
+  static constexpr LazyRE2 kPath = {
+      R"(name|model|files|driver|interpreter|data\.(train|validation)|workers\b.*|reward(\.\d+(\.(python|builtin))?)?)"};
+  RH_ASSIGN(const JobFile now, LoadJobFile(arguments.file, arguments.overrides));
+  std::error_code unknown;
+  const bool is_edited =
+      fs::last_write_time(arguments.file, unknown) > fs::last_write_time(record, unknown);
+  const FlatSettings written =
+      FlatSettingsIn(ReadFile(arguments.file, kMaxJobFileBytes).value_or(""));
+  const FlatSettings after = FlatSettingsIn(now.yaml);
+  Overrides inferred;
+  for (const SettingChange& change : ChangesBetween(before, after)) {
+    if (change.before == "null" || !after.contains(change.key) ||
+        RE2::FullMatch(change.key, *kPath) || (is_edited && written.contains(change.key)))
+      continue;
+    stored::Override& entry = inferred.emplace_back();
+    entry.set_key(change.key);
+    entry.set_value(change.before);
+  }
+  return inferred;
+}
+
+}  // namespace
+
+absl::StatusOr<LoadedJob> LoadResumedJob(const JobArguments& arguments) {
+  RH_ASSIGN(const fs::path folder, ChooseRun(arguments));
+  const RunHistory history(folder);
+  const stored::Period period = history.PeriodOf(arguments.resume_from).value_or(stored::Period());
+  const FlatSettings before = history.SettingsOf(period);
+  std::error_code different;
+  // The run's own record has its overrides in it already, and may have been edited since.
+  const bool is_own_record = fs::equivalent(RunThatHolds(arguments.file), folder, different);
+  Overrides earlier(period.overrides().begin(), period.overrides().end());
+  if (period.overrides_unknown() && !is_own_record) {
+    RH_ASSIGN(earlier, InferOverrides(arguments, folder / period.settings(), before));
+  }
+  const Overrides carried = CarriedOver(earlier, arguments.overrides);
+  RH_ASSIGN(JobFile job, LoadJobFile(arguments.file, arguments.overrides,
+                                     is_own_record ? Overrides() : carried));
+  if (is_own_record) {
+    job.overrides.insert(job.overrides.begin(), carried.begin(), carried.end());
+  } else {
+    for (size_t i = 0; i < carried.size(); ++i)
+      Say(absl::StrCat("carried over: ", job.overrides[i].key(), "=",
+                       Clipped(job.overrides[i].value(), 200)));
+  }
+  for (const SettingChange& change : ChangesBetween(before, FlatSettingsIn(job.yaml)))
+    Say(change.Describe());
+  return LoadedJob{std::move(job), folder.string(), !history.periods().empty()};
+}
+
+}  // namespace rankherd

@@ -1,0 +1,37 @@
+#include "cli/stop_signals.h"
+
+#include <csignal>
+#include <iostream>
+
+#include "absl/time/clock.h"
+#include "common/process.h"
+
+namespace rankherd {
+namespace {
+
+// Programs such as timeout(1) send one signal both to their child and to its process group.
+constexpr absl::Duration kSameSignal = absl::Milliseconds(100);
+
+std::atomic<bool> pipe_broken = false;
+
+}  // namespace
+
+void StopSignals::Hold() {
+  HoldStopSignals();
+  std::signal(SIGPIPE, [](int) { pipe_broken = true; });
+}
+
+std::optional<bool> StopSignals::Await(absl::Duration timeout) {
+  int signal = AwaitStopSignal(timeout);
+  if (signal == 0 && pipe_broken.exchange(false)) signal = SIGHUP;
+  if (signal == 0) return std::nullopt;
+  const bool urges = signal == SIGINT || signal == SIGTERM;
+  const bool is_second = urges && first_urged_ && absl::Now() - *first_urged_ > kSameSignal;
+  if (signal == SIGINT && !first_urged_)
+    std::cerr << "\nsaving the last finished step; a second Ctrl-C does not wait for that\n";
+  if (urges && !first_urged_) first_urged_ = absl::Now();
+  if (is_second || signal == SIGINT || signal == SIGHUP) interrupted_ = true;
+  return !is_second;
+}
+
+}  // namespace rankherd

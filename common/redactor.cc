@@ -1,0 +1,135 @@
+#include "common/redactor.h"
+
+#include <unistd.h>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "common/text.h"
+#include "re2/re2.h"
+
+namespace rankherd {
+namespace {
+
+namespace pb = google::protobuf;
+
+constexpr size_t kPrefixBytes = 4;
+constexpr size_t kPieceBytes = 12;
+// A shorter value, such as that of a forwarded DEBUG=true, would be found in any text.
+constexpr size_t kShortestUnnamed = 8;
+
+bool SurelyNamesSecret(std::string_view name) {
+  static constexpr LazyRE2 kEnding = {
+      "(?i)((api|access|secret|private|license|subscription)[-_]?keys?|passw(or)?d|passphrase|"
+      "[-_](pass|pwd)|secret|credentials?|authorization|cookie|"
+      "(api|access|auth|bearer|hf|refresh|session)[-_]?token)$"};
+  return RE2::PartialMatch(name, *kEnding);
+}
+
+// Returns the password of a URL, or nothing.
+std::string PasswordIn(std::string_view value) {
+  static constexpr LazyRE2 kUrl = {R"(://[^/\s:@]*:([^/\s]+)@)"};
+  std::string password;
+  RE2::PartialMatch(value, *kUrl, &password);
+  return password;
+}
+
+size_t StartOf(std::string_view text) {
+  return static_cast<uint8_t>(text[0]) << 8 | static_cast<uint8_t>(text[1]);
+}
+
+}  // namespace
+
+bool IsSecretVariable(std::string_view name, std::string_view value) {
+  static constexpr LazyRE2 kWord = {"(?i)(^|_)(token|secret|key|password)(_|$)|token$"};
+  return RE2::PartialMatch(name, *kWord) || IsSecretArgument(name, value);
+}
+
+bool IsSecretArgument(std::string_view name, std::string_view value) {
+  static constexpr LazyRE2 kAmbiguous = {"(?i)(token|key|auth)$"};
+  static constexpr LazyRE2 kKey = {R"((Bearer )?[\w.+/=:-]{12,})"};
+  static constexpr LazyRE2 kRandom = {R"(\d.*\d|[A-Z].*[A-Z])"};
+  return SurelyNamesSecret(name) || !PasswordIn(value).empty() ||
+         (RE2::PartialMatch(name, *kAmbiguous) && RE2::FullMatch(value, *kKey) &&
+          RE2::PartialMatch(value, *kRandom));
+}
+
+std::map<std::string, std::string> InheritedSecrets() {
+  std::map<std::string, std::string> secrets;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::pair<std::string, std::string> variable =
+        absl::StrSplit(*entry, absl::MaxSplits('=', 1));
+    const auto& [name, value] = variable;
+    // A variable such as RANKHERD_TLS_KEY only says where the secret is.
+    if (IsSecretVariable(name, value) && !value.starts_with('/')) secrets.insert(variable);
+  }
+  return secrets;
+}
+
+Redactor::Redactor(const std::map<std::string, std::string>& secrets) {
+  for (const auto& [name, padded] : secrets) {
+    const std::string_view value = absl::StripAsciiWhitespace(padded);
+    const std::string password = PasswordIn(value);
+    Add(password, name);
+    if (value.size() < kShortestUnnamed && !SurelyNamesSecret(name)) continue;
+    Add(value, name);
+    Add(absl::CEscape(value), name);
+    // Pieces of a path or an address are common to much else.
+    if (absl::StrContains(value, '/') && (!password.empty() || !IsSecretVariable(name, value)))
+      continue;
+    for (size_t first = 0; first + kPieceBytes <= value.size(); ++first)
+      Add(value.substr(first, kPieceBytes), name);
+  }
+}
+
+void Redactor::Add(std::string_view text, const std::string& name) {
+  if (text.size() < kPrefixBytes) return;
+  starts_.set(StartOf(text));
+  patterns_[text.substr(0, kPrefixBytes)].push_back({std::string(text), name});
+}
+
+std::string Redactor::Redact(std::string_view text) const {
+  std::string redacted;
+  // All before this has been copied or replaced.
+  size_t done = 0;
+  for (size_t at = 0; at + kPrefixBytes <= text.size(); ++at) {
+    const std::string_view rest = text.substr(at);
+    if (!starts_[StartOf(rest)]) continue;
+    const auto candidates = patterns_.find(rest.substr(0, kPrefixBytes));
+    if (candidates == patterns_.end()) continue;
+    for (const Pattern& pattern : candidates->second) {
+      if (!rest.starts_with(pattern.text)) continue;
+      if (at >= done)
+        absl::StrAppend(&redacted, text.substr(done, at - done), "[secret ", pattern.name, "]");
+      done = std::max(done, at + pattern.text.size());
+    }
+  }
+  return redacted.append(text.substr(done));
+}
+
+void Redactor::Redact(pb::Message& message) const {
+  const pb::Reflection& reflection = *message.GetReflection();
+  std::vector<const pb::FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const pb::FieldDescriptor* field : fields) {
+    const bool is_text = field->type() == pb::FieldDescriptor::TYPE_STRING;
+    if (!is_text && field->message_type() == nullptr) continue;
+    if (!field->is_repeated() && is_text) {
+      reflection.SetString(&message, field,
+                           ValidUtf8(Redact(reflection.GetString(message, field))));
+    } else if (!field->is_repeated()) {
+      Redact(*reflection.MutableMessage(&message, field));
+    }
+    for (int i = 0; field->is_repeated() && i < reflection.FieldSize(message, field); ++i) {
+      if (is_text) {
+        reflection.SetRepeatedString(
+            &message, field, i, ValidUtf8(Redact(reflection.GetRepeatedString(message, field, i))));
+      } else {
+        Redact(*reflection.MutableRepeatedMessage(&message, field, i));
+      }
+    }
+  }
+}
+
+}  // namespace rankherd
