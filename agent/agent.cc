@@ -81,16 +81,16 @@ absl::Status ServeController(const AgentOptions& options, Node node, const Gpus&
   return absl::OkStatus();
 }
 
-// SIGUSR1, SIGTERM and SIGHUP ask the jobs here to save and stop. After the last two the agent
-// waits for that and leaves, unless another signal hurries it.
-void AwaitTimeToLeave(SaveRoster& roster) {
+// Each stop signal asks the jobs here to save and stop. After any but SIGUSR1 the agent waits for
+// that and leaves, unless another signal hurries it.
+void AwaitTimeToLeave(SaveRoster& roster, bool local) {
   int signal = AwaitStopSignal();
   for (; signal == SIGUSR1; signal = AwaitStopSignal()) roster.AskAll();
-  if (signal == SIGINT || roster.empty()) return;
+  if ((signal == SIGINT && local) || !roster.MayYetSave()) return;
   Log("waiting for its jobs to save and stop; another signal ends them now");
   roster.AskAll();
   for (const absl::Time deadline = absl::Now() + kWindDownPatience;
-       !roster.empty() && absl::Now() < deadline;) {
+       roster.MayYetSave() && absl::Now() < deadline;) {
     signal = AwaitStopSignal(absl::Milliseconds(20));
     if (signal == SIGINT || signal == SIGTERM) return;
   }
@@ -112,13 +112,14 @@ absl::Status RunAgent(const AgentOptions& options) {
                                .own_session = true,
                                .orphan_signal = SIGCONT}));
   absl::Status result;
-  SaveRoster roster;
+  // All of a local job is on this node, so it is stuck as soon as nothing here advances.
+  SaveRoster roster(options.local ? absl::Seconds(3) : options.controller_timeout);
   {
     const std::jthread connection([&](const std::stop_token& stop) {
       result = ServeController(options, node, gpus, logs, roster, lifeline.first, stop);
       kill(getpid(), SIGINT);  // Ends the wait below.
     });
-    AwaitTimeToLeave(roster);
+    AwaitTimeToLeave(roster, options.local);
   }
   return result;
 }

@@ -34,8 +34,10 @@ struct AgentOptions {
   // For each process, and for all.
   int64_t log_cap_bytes = 0;
   int64_t log_total_bytes = 0;
-  // After this long without a word from the controller, it ends its processes and joins anew.
+  // After this long without a word from the controller, it has its jobs save, and joins anew.
   absl::Duration controller_timeout;
+  // It belongs to `rankherd run`, which sends SIGINT when it is not to wait for any save.
+  bool local = false;
 };
 
 // Runs until a stop signal comes or the controller refuses it. The caller has called

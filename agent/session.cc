@@ -9,6 +9,7 @@
 #include "absl/synchronization/notification.h"
 #include "agent/farewell.h"
 #include "common/log.h"
+#include "common/process.h"
 #include "common/rpc.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -44,6 +45,7 @@ class AgentSession {
       : link_(link),
         token_(facilities.node.token),
         load_(load),
+        roster_(facilities.roster),
         offer_(NewOffer(facilities.node)),
         supervisor_(facilities, uplink_) {
     supervisor_.AddSetAside(offer_);
@@ -58,6 +60,7 @@ class AgentSession {
     link_.sweeper.Send(farewell.SerializeAsString()).IgnoreError();
     absl::Status ended = KeepConnecting(over);
     over_.request_stop();
+    if (!stop.stop_requested() && !absl::IsAborted(ended)) LetJobsSave(stop);
     if (stop.stop_requested() && offer_.resumes()) BidFarewell(farewell);
     return ended;
   }
@@ -73,6 +76,17 @@ class AgentSession {
     return farewell;
   }
 
+  // A save needs no controller.
+  void LetJobsSave(const std::stop_token& stop) {
+    if (!roster_.MayYetSave()) return;
+    Log("has no controller, so it asks its jobs to save and stop");
+    roster_.AskAll();
+    for (const absl::Time deadline = absl::Now() + kWindDownPatience;
+         !stop.stop_requested() && roster_.MayYetSave() && absl::Now() < deadline;
+         absl::SleepFor(kNodeHeartbeatPeriod))
+      supervisor_.KeepHouse();
+  }
+
   absl::Status KeepConnecting(const absl::Notification& over) {
     absl::Duration pause;
     int clashes = 0;
@@ -84,7 +98,7 @@ class AgentSession {
       // A controller that was started again with the wrong token may yet be started with the right
       // one.
       if (absl::IsInvalidArgument(ended) || absl::IsFailedPrecondition(ended) ||
-          (absl::IsUnauthenticated(ended) && !offer_.resumes()))
+          absl::IsAborted(ended) || (absl::IsUnauthenticated(ended) && !offer_.resumes()))
         return ended;
       if (welcomed_now_) {
         pause = absl::ZeroDuration();
@@ -119,6 +133,7 @@ class AgentSession {
         heard_ = true;
         if (uplink_.Accept(command)) Execute(command);
       }
+      roster_.set_has_controller(false);
       outbox->Close();
     }
     return FromGrpc(stream->Finish());
@@ -129,6 +144,7 @@ class AgentSession {
       Log(offer_.resumes() ? "is back with" : "joined", " the controller at ", link_.address);
       offer_.set_resumes(true);
       welcomed_now_ = true;
+      roster_.set_has_controller(true);
       SendHeartbeat(/*with_load=*/true, /*wants_reply=*/false);
     } else if (command.has_keep()) {
       *offer_.mutable_secrets() = command.keep();
@@ -167,6 +183,7 @@ class AgentSession {
   const ControllerLink& link_;
   const std::string& token_;
   LoadMonitor& load_;
+  SaveRoster& roster_;
   std::stop_source over_;
   std::atomic<bool> heard_ = false;
 

@@ -107,7 +107,16 @@ SupervisedProcess::SupervisedProcess(int64_t id, Parts parts, const wire::Assign
       roster_(parts.roster),
       vitals_(page_, absl::Now()) {
   inbox_.Push(assignment.SerializeAsString());
-  if (roster_ != nullptr) roster_->Add(id_, [this] { WindDown(); });
+  if (roster_ != nullptr) {
+    const bool is_driver = assignment.gang() == "driver";
+    const auto observe = [this, is_driver]() -> SaveRoster::Activity {
+      const wire::Vitals now = ReadVitals();
+      return {.has_driver = is_driver || page_->callers > 0,
+              .still = absl::Milliseconds(
+                  std::max({now.still_ms(), now.silent_ms(), now.stopped_ms()}))};
+    };
+    roster_->Add(id_, {.ask = [this] { WindDown(); }, .observe = observe});
+  }
   thread_ = std::jthread(&SupervisedProcess::Supervise, this);
 }
 

@@ -62,6 +62,7 @@ struct AgentArguments {
   int log_cap_mib = 64;
   int log_total_mib = 4096;
   int controller_timeout_seconds = 300;
+  bool local = false;
   bool cpu = false;
   bool share_gpus = false;
   bool insecure = false;

@@ -103,9 +103,16 @@ absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
   RH_ASSIGN(const std::string id, client.Submit(submission));
   StopSignals signals;
   const absl::StatusOr<v1::JobStatus> ended = FollowOwnJob(*cluster, client, id, folder, signals);
+  if (!ended.ok()) {
+    std::cerr << "the controller has failed, so the job is asked to save its last finished step\n";
+    cluster->SaveWithoutController(
+        [&] { return signals.Await(absl::Milliseconds(20)).value_or(true); });
+  }
   cluster.reset();
   RemoveTree(JobFolderIn(folder, id)).IgnoreError();  // The controller may not have had the time.
-  if (signals.interrupted() && (!ended.ok() || ended->state() == "CANCELLED")) {
+  // Ctrl-C is also how the user ends a failed job that has been kept alive.
+  const bool was_kept = submission.keep_alive() && ended.ok() && ended->has_error();
+  if (signals.interrupted() && !was_kept && (!ended.ok() || ended->state() != "SUCCEEDED")) {
     std::cerr << (ended.ok() && ended->resumable() ? "interrupted; --resume goes on with the job\n"
                                                    : "interrupted\n");
     return ExitCode::kInterrupted;
@@ -156,6 +163,7 @@ absl::StatusOr<ExitCode> FollowSubmitted(const ControllerClient& client, const F
 absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenArguments& listen,
                                     bool share_gpus) {
   RH_ASSIGN(const LoadedJob loaded, LoadJob(arguments));
+  PrintWarnings(loaded.job);
   const JobFile& job = loaded.job;
   StopSignals::Hold();
   RH_ASSIGN(const wire::RunRequest run, RunRequestOf(loaded, arguments));
@@ -187,6 +195,7 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
 absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArguments& arguments,
                                        bool wait) {
   RH_ASSIGN(const LoadedJob loaded, LoadJob(arguments));
+  PrintWarnings(loaded.job);
   const JobFile& job = loaded.job;
   RH_ASSIGN(wire::RunRequest run, RunRequestOf(loaded, arguments));
   RH_ASSIGN(const ControllerClient client, ControllerClient::For(endpoint));

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 
-#include "absl/functional/function_ref.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
@@ -83,8 +82,9 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Options&
 
   RH_ASSIGN(const ControllerClient client, ControllerClient::For({cluster->address_}));
   const std::vector<std::string> flags = {
-      "--controller", cluster->address_,          "--name", "local",
-      "--address",    std::string(kLoopbackHost), "--logs", options.folder};
+      "--local",     "--controller", cluster->address_,          "--name",
+      "local",       "--address",    std::string(kLoopbackHost), "--logs",
+      options.folder};
   RH_ASSIGN(cluster->agent_,
             StartService("agent", options.folder, Joined(flags, options.agent_flags), [&] {
               const auto status = client.Status("");
@@ -100,6 +100,15 @@ bool LocalCluster::ContinueStoppedAgent() {
   if (stopped_polls_ != kPolls) return false;
   agent_->Signal(SIGCONT);
   return true;
+}
+
+void LocalCluster::SaveWithoutController(absl::FunctionRef<bool()> pause) {
+  controller_.reset();
+  agent_->Signal(SIGTERM);
+  agent_->Signal(SIGCONT);
+  const absl::Time deadline = absl::Now() + kWindDownPatience;
+  while (!agent_->HasExited() && absl::Now() < deadline && pause()) {
+  }
 }
 
 LocalCluster::~LocalCluster() {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/subprocess.h"
 
@@ -28,6 +29,10 @@ class LocalCluster {
   // For one thread, to be called often. The job's workers would go on without their agent, and yet
   // be given up as lost. Returns whether it has had to do so.
   bool ContinueStoppedAgent();
+
+  // Ends the controller, which has failed, and waits while the agent lets its job save. `pause`
+  // waits a moment, and returns whether to wait on.
+  void SaveWithoutController(absl::FunctionRef<bool()> pause);
 
   const std::string& address() const { return address_; }
 

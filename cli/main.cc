@@ -189,6 +189,7 @@ class CommandLine {
         .add_option("--address", agent_.address,
                     "Where its workers listen (default: on the route to the controller)")
         ->type_name("HOST");
+    agent.add_flag("--local", agent_.local)->group("");
     AddAgentLimits(agent);
     agent.add_flag("--cpu", agent_.cpu, "Offer CPU slots even if there are GPUs");
     agent.add_flag("--share-gpus", agent_.share_gpus, "Allow more slots than GPUs, for tests");
@@ -210,8 +211,9 @@ class CommandLine {
         ->check(CLI::Range(1, 1 << 20))
         ->capture_default_str();
     agent
-        .add_option("--controller-timeout", agent_.controller_timeout_seconds,
-                    "End all processes after this long without a word from the controller")
+        .add_option(
+            "--controller-timeout", agent_.controller_timeout_seconds,
+            "Have all jobs save and stop after this long without a word from the controller")
         ->type_name("SECONDS")
         ->check(CLI::Range(2, 1 << 30))
         ->capture_default_str();

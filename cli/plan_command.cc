@@ -269,11 +269,13 @@ absl::StatusOr<ExitCode> PlanCommand(const JobArguments& arguments, std::optiona
   RH_ASSIGN(const LoadedJob loaded, LoadJob(arguments));
   const JobFile& job = loaded.job;
   if (!HasModel(job.spec)) {
+    PrintWarnings(job);
     std::cout << RenderPlanWithoutModel(job.spec, json);
     return ExitCode::kDone;
   }
   RH_ASSIGN(ModelConfig model, JobInputs::LoadConfig(job.spec));
   RH_TRY(CheckLayouts(job.spec, model));
+  PrintWarnings(job);
   const JobPlan plan = {job.spec, std::move(model), SlotFor(job.spec, gpu_gib)};
   const std::variant<Placement, NoPlacement> placed = PlaceOnResources(plan);
   const Placement* placement = std::get_if<Placement>(&placed);

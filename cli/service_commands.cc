@@ -85,6 +85,7 @@ absl::StatusOr<ExitCode> AgentCommand(const Endpoint& endpoint, const AgentArgum
   options.insecure = agent.insecure;
   options.slots = agent.slots;
   options.cpu_only = agent.cpu;
+  options.local = agent.local;
   options.share_gpus = agent.share_gpus;
   options.log_cap_bytes = int64_t{agent.log_cap_mib} << 20;
   options.log_total_bytes = int64_t{agent.log_total_mib} << 20;

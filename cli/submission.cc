@@ -68,6 +68,11 @@ void AddReservations(const v1::JobSpec& spec, wire::Submission& submission) {
 
 }  // namespace
 
+void PrintWarnings(const JobFile& job) {
+  for (const std::string& warning : job.warnings)
+    std::cerr << "warning: " << Printable(warning) << "\n";
+}
+
 absl::StatusOr<LoadedJob> LoadJob(const JobArguments& arguments) {
   LoadedJob loaded = {.job = {}, .folder = arguments.out};
   if (arguments.resume) {
@@ -75,8 +80,6 @@ absl::StatusOr<LoadedJob> LoadJob(const JobArguments& arguments) {
   } else {
     RH_ASSIGN(loaded.job, LoadJobFile(arguments.file, arguments.overrides));
   }
-  for (const std::string& warning : loaded.job.warnings)
-    std::cerr << "warning: " << Printable(warning) << "\n";
   if (loaded.folder.empty()) return loaded;
   const fs::path folder = fs::absolute(loaded.folder);
   loaded.folder = folder.has_filename() ? folder : folder.parent_path();

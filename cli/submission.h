@@ -15,6 +15,8 @@ namespace rankherd {
 // Also prints the job's warnings, and checks the run folder if that is known.
 absl::StatusOr<LoadedJob> LoadJob(const JobArguments& arguments);
 
+void PrintWarnings(const JobFile& job);
+
 // Whether this machine can run the job's own driver and workers.
 absl::Status CheckPrograms(const v1::JobSpec& spec);
 

@@ -105,6 +105,10 @@ absl::Status ReplaceFile(const fs::path& path, std::string_view contents) {
 
 absl::Status AppendWhole(const fs::path& path, std::string_view contents) {
   RH_ASSIGN(const File file, File::Open(path, O_WRONLY | O_CREAT | O_APPEND));
+  return AppendWhole(file, contents);
+}
+
+absl::Status AppendWhole(const File& file, std::string_view contents) {
   RH_ASSIGN(const int64_t size, file.Size());
   absl::Status written = file.Write(contents);
   if (!written.ok()) std::ignore = ftruncate(file.fd(), size);

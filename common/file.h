@@ -66,6 +66,7 @@ absl::Status ReplaceFile(const fs::path& path, std::string_view contents);
 
 // Appends all of `contents`, or on a full disk none of it.
 absl::Status AppendWhole(const fs::path& path, std::string_view contents);
+absl::Status AppendWhole(const File& file, std::string_view contents);
 // Creates `to`, and any folders above it. It reports progress.
 absl::Status CopyFile(const fs::path& from, const fs::path& to);
 // Returns `path` if nothing is there, and otherwise the first free one of PATH-2, PATH-3 and so on.

@@ -129,6 +129,8 @@ struct VitalsPage {
   std::atomic<uint64_t> heartbeats;
   std::atomic<uint64_t> progress;
   Published<ActivityCell> activity;
+  // The count of drivers that are connected to a worker.
+  std::atomic<int32_t> callers;
 
   std::atomic<uint32_t> lanes_in_use;
   std::array<Published<LaneCell>, kLanes> lanes;

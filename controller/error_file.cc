@@ -1,11 +1,14 @@
 #include "controller/error_file.h"
 
+#include <fcntl.h>
+
 #include <array>
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "common/run_files.h"
+#include "common/status.h"
 #include "common/text.h"
 
 namespace rankherd {
@@ -30,6 +33,7 @@ absl::Status AppendErrorOnce(const Commands::AppendError& append) {
   const absl::MutexLock lock((*by_job)[append.job % by_job->size()]);
   if (append.claimant.empty()) return Write(append);
   const fs::path run = fs::path(append.file).parent_path();
+  RH_TRY(File::Open(OwnerFileIn(run), O_RDONLY));
   if (OwnerOf(run).value_or(RunOwner()).job != append.claimant) {
     return absl::FailedPreconditionError(
         absl::StrCat("does not write to ", run.string(), ", which is no longer this job's"));

@@ -64,11 +64,13 @@ absl::Status CheckOffer(const ClusterState& state, const wire::NodeOffer& offer)
                    " labels");
   }
   if (Resumes(state, offer)) return absl::OkStatus();
-  if (offer.resumes()) {
-    return absl::FailedPreconditionError(
-        "the controller has given this node up, or has lost its state");
-  }
   const auto known = state.nodes.find(offer.name());
+  if (offer.resumes()) {
+    // In the first case its jobs have been dealt with, and in the second they have yet to save.
+    return known != state.nodes.end() && known->second.lost
+               ? absl::AbortedError("the controller has given this node up")
+               : absl::FailedPreconditionError("the controller has lost its state");
+  }
   if (known == state.nodes.end()) {
     return state.nodes.size() < kMaxNodes
                ? absl::OkStatus()

@@ -73,7 +73,8 @@ void WatchRescuer(Transition& transition, JobRecord& job) {
   if (!IsAlive(rescuer)) return GiveUp(transition, job, "the process that was saving them is gone");
   // Storage that has already been waited for is not given that long again.
   const bool storage_failed = job.error && job.error->kind() == v1::Error::STORAGE_FAILED;
-  const absl::Duration patience = storage_failed ? job.timeouts.progress : job.timeouts.io;
+  const absl::Duration patience =
+      storage_failed ? std::min(job.timeouts.progress, job.timeouts.io) : job.timeouts.io;
   bool advances = false;
   for (const auto& [id, process] : job.processes) {
     if (!IsAlive(process) || process.dismissed) continue;

@@ -8,6 +8,8 @@ from typing import Any
 
 from rankherd.channel import Channel, InputError
 from rankherd.columns import Columns
+from rankherd.image_files import ImageFiles
+from rankherd.pinned import is_in_job, pinned
 from rankherd.prompts import Limits, PromptSet
 from rankherd.reward_arguments import VERL_ANSWER
 from rankherd.tokenizer import Tokenizer
@@ -38,16 +40,20 @@ class Inputs:
         **limits: Any,
     ) -> dict[str, Any]:
         images = None
+        image_files = ImageFiles(split) if vision and is_in_job() else None
         if vision:
             # Slow to import, and a model of text does without them.
             from rankherd.image_prompts import ImagePrompts
             from rankherd.images import Vision
 
-            images = ImagePrompts(Vision(**vision), self._tokenizer)
+            locate = image_files.locate if image_files else pinned
+            images = ImagePrompts(Vision(**vision), self._tokenizer, locate)
             self._map = ThreadPoolExecutor(_DECODING_THREADS).map
         columns = Columns(data, answer_needed, reads_images=images is not None)
         prompts = PromptSet(self._tokenizer, data, columns, Limits(**limits), images)
         prompts.read([Path(file) for file in files], self._report, split == "data.train")
+        if image_files:
+            image_files.seal()
         # A reward may be written for rows without answers, but hardly if it is trained with them.
         reward = columns_needed.pop(VERL_ANSWER, None)
         training = self._sets.get("data.train", prompts)

@@ -2,6 +2,9 @@
 
 #include <fcntl.h>
 
+#include <atomic>
+#include <thread>
+
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -39,25 +42,62 @@ std::string Describe(const VisionConfig& vision) {
       absl::StrJoin(vision.images.deviation, " "));
 }
 
-absl::Status AddWeights(const fs::path& model, const ModelConfig& config, Identity& identity) {
-  // The first checkpoints have only a sum over this much of each tensor.
-  constexpr int64_t kSampleBytes = 4096;
-  RH_ASSIGN(const auto tensors, LocateWeights(model, WeightLayout(config)));
-  absl::crc32c_t sample{0};
-  absl::crc32c_t all{0};
-  std::string buffer(size_t{4} << 20, '\0');
-  for (const auto& [name, tensor] : tensors) {
-    const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + tensor.file.string());
+// The checksums of one tensor.
+struct TensorSums {
+  // The first checkpoints have only a sum over the start of each tensor.
+  static constexpr int64_t kStartBytes = 4096;
+
+  absl::Status Read(const TensorInFile& tensor, std::string& buffer) {
     RH_ASSIGN(const File file, File::Open(tensor.file, O_RDONLY));
     for (int64_t done = 0; done < tensor.bytes; done += std::ssize(buffer), ReportProgress()) {
       RH_ASSIGN(const int64_t read, file.ReadAt(tensor.offset + done, buffer.data(),
                                                 std::min(std::ssize(buffer), tensor.bytes - done)));
       const std::string_view bytes(buffer.data(), read);
-      if (done == 0) sample = absl::ExtendCrc32c(sample, bytes.substr(0, kSampleBytes));
+      if (done == 0) start = absl::ComputeCrc32c(bytes.substr(0, kStartBytes));
       all = absl::ExtendCrc32c(all, bytes);
     }
+    return absl::OkStatus();
   }
-  identity["the checksum of the model's weights"] = Hex(sample);
+
+  absl::crc32c_t start{0};
+  absl::crc32c_t all{0};
+  absl::Status status;
+};
+
+using SumsByTensor = std::vector<std::pair<const TensorInFile*, TensorSums*>>;
+
+// A network file system gives one reader only a part of its bandwidth.
+void SumTogether(const SumsByTensor& tensors) {
+  constexpr size_t kReaders = 8;
+  std::atomic<size_t> next = 0;
+  std::vector<std::jthread> readers(std::min(kReaders, tensors.size()));
+  for (std::jthread& reader : readers) {
+    reader = std::jthread([&] {
+      std::string buffer(size_t{1} << 20, '\0');
+      for (size_t i = next++; i < tensors.size(); i = next++)
+        tensors[i].second->status = tensors[i].second->Read(*tensors[i].first, buffer);
+    });
+  }
+}
+
+absl::Status AddWeights(const fs::path& model, const ModelConfig& config, Identity& identity) {
+  RH_ASSIGN(const auto tensors, LocateWeights(model, WeightLayout(config)));
+  std::map<std::string, TensorSums> sums;
+  std::map<fs::path, SumsByTensor> files;
+  for (const auto& [name, tensor] : tensors) files[tensor.file].emplace_back(&tensor, &sums[name]);
+  for (const auto& [file, own] : files) {
+    const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + file.string());
+    SumTogether(own);
+  }
+  absl::crc32c_t starts{0};
+  absl::crc32c_t all{0};
+  for (const auto& [name, tensor] : tensors) {
+    const TensorSums& own = sums[name];
+    RH_TRY(own.status);
+    starts = absl::ConcatCrc32c(starts, own.start, std::min(tensor.bytes, TensorSums::kStartBytes));
+    all = absl::ConcatCrc32c(all, own.all, tensor.bytes);
+  }
+  identity["the checksum of the model's weights"] = Hex(starts);
   identity["the checksum of all of the model's weights"] = Hex(all);
   return absl::OkStatus();
 }

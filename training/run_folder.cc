@@ -48,6 +48,22 @@ absl::Status InUse(const fs::path& path) {
   return Invalid(path.string(), " is in use by a job that is running");
 }
 
+bool IsLocked(const fs::path& path) {
+  const absl::StatusOr<File> marker = File::Open(path / kMarker, O_WRONLY);
+  return marker.ok() && !marker->TryLock();
+}
+
+// A driver that was only cut off may have these files open, and write to them when it wakes.
+absl::Status ReplaceStepFiles(const fs::path& path, const RunOwner& owner) {
+  const fs::path draft = JobFolderIn(path, owner.job) / "lines";
+  for (const char* name : {kMetricsFile, kSamplesFile}) {
+    if (!Exists(path / name)) continue;
+    RH_TRY(CopyFile(path / name, draft));
+    RH_TRY(Rename(draft, path / name));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status StorageFailure(const absl::Status& status) {
@@ -82,8 +98,7 @@ absl::Status RunFolder::Check(const fs::path& path, bool resume, std::string_vie
     }
     return absl::OkStatus();
   }
-  if (const auto marker = File::Open(path / kMarker, O_WRONLY); marker.ok() && !marker->TryLock())
-    return InUse(path);
+  if (IsLocked(path)) return InUse(path);
   if (!resume)
     return Invalid(path.string(), " already holds a run; pass another --out, or --resume");
   RH_ASSIGN(nlohmann::json marker, ReadJsonObject(path / kMarker));
@@ -101,6 +116,7 @@ absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path, bool resume, Ru
   RH_TRY(StorageFailure(MakeFolders(path)));
   const int last_attempt = LastAttemptIn(path, owner.job);
   if (last_attempt > owner.attempt) return InUse(path);
+  const bool last_may_live = last_attempt >= 0 && IsLocked(path);
   // The driver before may still have its lock, which is then on a file that nobody sees.
   if (last_attempt >= 0) RH_TRY(StorageFailure(ReplaceFile(path / kMarker, MarkerText())));
   absl::StatusOr<File> marker =
@@ -110,6 +126,7 @@ absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path, bool resume, Ru
   RH_TRY(StorageFailure(marker.status()));
   RunFolder folder(path, *std::move(marker), std::move(owner));
   RH_TRY(StorageFailure(folder.Begin(started)));
+  if (last_may_live) RH_TRY(StorageFailure(ReplaceStepFiles(path, folder.owner())));
   return folder;
 }
 
@@ -189,7 +206,10 @@ void RunFolder::RecordIncident(v1::Error error) const {
 absl::Status RunFolder::Append(std::string_view name, std::string_view lines) const {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + (path_ / name).string());
   RH_TRY(CheckOwner());
-  return StorageFailure(AppendWhole(path_ / name, lines));
+  const absl::StatusOr<File> file = File::Open(path_ / name, O_WRONLY | O_CREAT | O_APPEND);
+  // A successor replaces the file, so one that was opened before this check cannot be its own.
+  RH_TRY(CheckOwner());
+  return StorageFailure(file.ok() ? AppendWhole(*file, lines) : file.status());
 }
 
 }  // namespace rankherd

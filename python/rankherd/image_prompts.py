@@ -1,6 +1,8 @@
 """Where in a prompt its images go, and the tokens that stand for them."""
 
 import base64
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from rankherd.channel import InputError
@@ -21,8 +23,11 @@ def _as_parts(text: str) -> list[dict[str, str]]:
 
 
 class ImagePrompts:
-    def __init__(self, vision: Vision, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, vision: Vision, tokenizer: Tokenizer, locate: Callable[[Path], Path]
+    ) -> None:
         self._vision = vision
+        self._locate = locate
         self._token = tokenizer.text_of(vision.image_token)
         self._frame = tokenizer.text_of(vision.start_token), tokenizer.text_of(vision.end_token)
         self._checked = 0
@@ -72,7 +77,9 @@ class ImagePrompts:
         return expanded + tokens[done:], starts
 
     def _images(self, row: Row, sources: list[Any]) -> list[RowImage]:
-        return [RowImage(row, i, source, self._vision) for i, source in enumerate(sources)]
+        return [
+            RowImage(row, i, source, self._vision, self._locate) for i, source in enumerate(sources)
+        ]
 
     def _marked(self, messages: Messages, count: int) -> Messages:
         """Where no place is marked, the images open the user's first message, as in TRL."""

@@ -9,7 +9,7 @@ import os
 import re
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,14 +88,22 @@ def _upright(image: Image.Image) -> Image.Image:
 class RowImage:
     """`source` is as the data has it: bytes, a path, a data: URL, or a mapping with one."""
 
-    def __init__(self, row: Row, index: int, source: Any, vision: Vision) -> None:
+    def __init__(
+        self,
+        row: Row,
+        index: int,
+        source: Any,
+        vision: Vision,
+        locate: Callable[[Path], Path] = pinned,
+    ) -> None:
         self._place = f"{row.place}: image {index + 1}"
         self._vision = _narrowed(vision, source) if isinstance(source, dict) else vision
         while isinstance(source, dict):
             source = next((source[key] for key in _SOURCE_KEYS if source.get(key)), None)
         if not source or not isinstance(source, bytes | str):
             raise InputError(f"{self._place} has neither bytes nor a path")
-        self._source = source if isinstance(source, bytes) else self._locate(source, row)
+        found = source if isinstance(source, bytes) else self._parse(source, row)
+        self._source = locate(found) if isinstance(found, Path) else found
 
     def grid(self) -> Grid:
         """From its header alone, so rows and columns may be swapped if it is stored on its side."""
@@ -109,7 +117,7 @@ class RowImage:
         size = (grid.columns * self._vision.token_side, grid.rows * self._vision.token_side)
         return grid, upright.resize(size, Image.Resampling.BICUBIC).tobytes()
 
-    def _locate(self, text: str, row: Row) -> Path | bytes:
+    def _parse(self, text: str, row: Row) -> Path | bytes:
         if text.startswith("data:"):
             try:
                 return base64.b64decode(text.partition(",")[2])
@@ -121,7 +129,7 @@ class RowImage:
             raise InputError(
                 f"{self._place} looks like base64; put data:image/png;base64, before it"
             )
-        return pinned(original(row.file).parent / os.path.expanduser(text.removeprefix("file://")))
+        return original(row.file).parent / os.path.expanduser(text.removeprefix("file://"))
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Image.Image]:

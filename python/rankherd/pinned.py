@@ -16,6 +16,10 @@ _COPIES = os.environ.pop("RANKHERD_COPIES", "")
 _INSTALLED = (sys.prefix, sys.base_prefix, str(Path(__file__).resolve().parents[1]))
 
 
+def is_in_job() -> bool:
+    return bool(_COPIES)
+
+
 def copy_of(path: Path) -> Path:
     return Path(_COPIES + os.path.abspath(path))
 
@@ -35,15 +39,17 @@ def _is_users(path: Path) -> bool:
     return not any(path.resolve().is_relative_to(folder) for folder in _INSTALLED)
 
 
-def _pin(path: Path) -> None:
-    """Copies the file, unless this or another process has done so."""
-    copy = copy_of(path)
-    if copy.exists():
-        return
+def keep(copy: Path, contents: bytes) -> None:
     copy.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=copy.parent, delete=False) as draft:
-        draft.write(path.read_bytes())
+        draft.write(contents)
     os.replace(draft.name, copy)
+
+
+def pin(path: Path) -> None:
+    """Copies the file, unless this or another process has done so."""
+    if not copy_of(path).exists():
+        keep(copy_of(path), path.read_bytes())
 
 
 class PinnedLoader(machinery.SourceFileLoader):
@@ -54,7 +60,7 @@ class PinnedLoader(machinery.SourceFileLoader):
         if _COPIES and not self.path.startswith(_COPIES) and _is_users(path):
             # A disk that is full is told of by the job's own writes.
             with contextlib.suppress(OSError):
-                _pin(path)
+                pin(path)
         source = pinned(path)
         if source == path:
             return super().get_code(fullname)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import http.server
 import os
 import select
 import shutil
@@ -10,6 +11,7 @@ import socketserver
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -76,6 +78,7 @@ class Relay(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), None)
         self.address = f"127.0.0.1:{self.server_address[1]}"
         self.swallow = None
+        self._clients = []
         self.has_swallowed = threading.Event()
         self._target, self._mark = tuple(target.split(":")), mark
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -84,7 +87,13 @@ class Relay(socketserver.ThreadingTCPServer):
         self.shutdown()
         self.server_close()
 
+    def reset_connections(self):
+        for client in self._clients:
+            with contextlib.suppress(OSError):
+                client.shutdown(socket.SHUT_RDWR)
+
     def finish_request(self, client, _):
+        self._clients.append(client)
         with contextlib.suppress(OSError), socket.create_connection(self._target) as server:
             while True:
                 (source, *_), _, _ = select.select([client, server], [], [])
@@ -98,6 +107,34 @@ class Relay(socketserver.ThreadingTCPServer):
                         pass
                     return
                 (server if source is client else client).sendall(data)
+
+
+@contextlib.contextmanager
+def empty_hub(product, status, delays=()):
+    """Gives the product a hub that answers with `status`, at first after the `delays` it pops."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            time.sleep(delays.pop() if delays else 0)
+            with contextlib.suppress(ConnectionError):
+                self.send_error(status)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        product.env = {k: v for k, v in product.env.items() if not k.lower().endswith("_proxy")}
+        product.env |= {
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HOME": str(product.folder / "hub"),
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        }
+        yield
+        hub.shutdown()
 
 
 def may_mount():

@@ -63,7 +63,7 @@ def test_dapo_replaces_groups_with_equal_scores_and_penalizes_length(product, ra
 
 
 def test_a_step_whose_groups_are_all_dropped_changes_nothing(product):
-    product.run("reward=[{builtin: regex, pattern: ^}]", "grpo.drop_equal_groups=true")
+    product.run("reward=[{builtin: regex, pattern: ^}]", "grpo.drop_equal_groups=true", status=1)
     assert {s["weight_version"] for s in product.samples()} == {0}
     assert product.metrics()[-1]["actor/grad_norm"] is None
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 from outcomes import outcome, undisturbed, weights
-from product import BINARY, DEVICES, ENDLESS, FIXTURES, Cluster, wait_for
+from product import BINARY, DEVICES, ENDLESS, FIXTURES, TINY_JOB, Cluster, wait_for
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -89,7 +89,8 @@ def test_another_model_or_other_data_is_refused_and_nothing_is_touched(product):
     before = (product.out / "job.yaml").read_text(), outcome(product.out)
     moved = [f"model={model}", f"data.train={shutil.copy(data, product.folder / 'moved.jsonl')}"]
 
-    said = product.run("seed=1", "--resume", status=2).stderr
+    others = [f"model={TINY_JOB['model']}", f"data.train={TINY_JOB['data']['train']}", "seed=1"]
+    said = product.run(*others, "--resume", status=2).stderr
     assert "seed was 0, and is 1" in said
     assert "heads 4/1 of 16, vocabulary 300, and is 2 layers" in said
     assert "the count of usable rows was 3, and is 81" in said
@@ -179,8 +180,8 @@ def test_training_goes_on_through_a_full_disk_within_a_budget(product, faults):
 
     before = saved(product)
     (faults / "full").touch()
-    said = product.run(*LIGHT, ENDLESS, "checkpoint.every=1", "--resume", status=1).stderr
-    assert said.startswith("STORAGE_FAILED")
+    said = product.run(*LIGHT, ENDLESS, "checkpoint.max_retries=null", "--resume", status=1).stderr
+    assert "\nSTORAGE_FAILED" in said
     assert product.errors()[-1]["evidence"]["failures_in_a_row"] == 4
     assert saved(product) == before
 
@@ -231,13 +232,19 @@ def test_of_two_resumes_at_once_one_is_refused(product):
     run.terminate()
     product.finish(run, status=75)
 
+    # Neither controller knows of the other's job, so only the folder's lock is left.
     hold = product.folder / "hold"
     waits = f"import os, time\nwhile not os.path.exists({str(hold)!r}): time.sleep(0.01)\n"
-    reward = product.python_reward(waits + "def score(*_): return 0")
-    jobs = [cluster.submit(ENDLESS, reward, "--resume") for _ in range(2)]
+    job = [ENDLESS, product.python_reward(waits + "def score(*_): return 0"), "--resume"]
+    submitted = cluster.submit(*job)
+    run = product.start("run", product.job, *job, "--out", product.out)
+    wait_for(
+        lambda: len([p for p in product.job_processes() if "reward_host" in p.cmdline()[-1]]) == 2
+    )
     hold.touch()
-    (loser,) = wait_for(lambda: [job for job in map(cluster.job, jobs) if "ended" in job])
-    assert "is in use" in loser["error"]["summary"]
+    wait_for(lambda: run.poll() is not None or "ended" in cluster.job(submitted))
+    loser = run.stderr.read() if run.poll() else cluster.job(submitted)["error"]["summary"]
+    assert "is in use" in loser
 
 
 def assert_stopped_at_a_checkpoint(product):

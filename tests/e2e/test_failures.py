@@ -128,7 +128,7 @@ def test_ctrl_c_leaves_no_process_not_even_a_stopped_one(product):
     os.killpg(run.pid, signal.SIGINT)
     product.finish(run, status=130)
     assert not list(Path("/dev/shm").glob(f"*_{worker}_*"))
-    assert product.errors() == []
+    assert product.only_error()["kind"] == "WORKER_FROZEN"
     wait_for(lambda: not product.processes())
 
 

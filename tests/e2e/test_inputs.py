@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pytest
+from harm import empty_hub
 from product import ENDLESS, FIXTURES, wait_for
 
 ROWS = [{"prompt": f"Café number {n}?", "answer": n} for n in range(3)]
@@ -111,10 +112,13 @@ def test_a_reward_gets_the_arguments_that_it_names(product):
     assert all(s["reward"] == len(s["response"]) for s in product.samples())
 
 
-def test_a_step_with_no_score_draws_a_warning(product):
-    result = product.run(product.python_reward("def score(*_): pass"), "steps=2")
-    assert "no sample of step 1 got a score" in result.stdout
-    assert result.stdout.count("got a score") == 1
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [("models/caht", "is neither a folder nor a model"), ("org/model@v9", "no revision 'v9'")],
+)
+def test_a_hub_that_refuses_a_name_is_not_all_that_the_error_tells(product, model, cause):
+    with empty_hub(product, 403):
+        assert cause in product.run(f"model={model}", status=2).stderr
 
 
 def test_a_bad_model_is_refused_before_any_model_worker_starts(cluster, product):

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from datetime import datetime
 
 import pytest
 from product import FIXTURES
@@ -47,6 +48,7 @@ def tokens_of(product, model, prompt, arguments=None, **settings):
         "chat_template_kwargs": json.dumps(arguments or {}),
         "max_prompt_tokens": 1024,
         "overlong": "error",
+        "date": datetime.now().isoformat(),
     } | settings
     columns = Columns(data, "none", reads_images=False)
     prompts = PromptSet(Tokenizer(model), data, columns, Limits(9999, 9999), None)

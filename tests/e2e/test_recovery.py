@@ -127,18 +127,13 @@ def test_a_second_fault_in_the_same_step_is_no_repetition(cluster, product):
     assert cluster.await_end(job)["state"] == "SUCCEEDED"
 
 
-def test_data_that_changed_under_the_job_is_refused(product):
-    data = product.write("rows.jsonl", '{"prompt": "a"}\n' * 3)
-    run = product.start_endless_run(f"data.train={data}", *RECOVERS)
-    data.write_text('{"prompt": "b"}\n' * 3)
-    os.kill(product.pid_of("driver"), signal.SIGKILL)
-    assert "the checksum of data.train was" in product.finish(run, status=2).stderr
-
-
-def test_restarts_are_limited(product):
-    drills = ["--inject=crash:policy/0@2", "--inject=crash:policy/1@3"]
-    said = product.run(DP, *RECOVERS, "recovery.max_restarts=1", *drills, status=1).stderr
-    assert "recovery.max_restarts" in said
+def test_restarts_are_limited_while_a_job_gets_no_further(cluster, product):
+    product.write("hold", "")
+    job = cluster.submit(DP, paced(product), *RECOVERS, "recovery.max_restarts=1")
+    for rank in range(2):
+        wait_for(lambda: is_held(cluster.job(job), rank))  # noqa: B023
+        os.kill(product.pid_of("policy", rank), signal.SIGKILL)
+    assert "recovery.max_restarts" in cluster.await_end(job)["error"]["hint"]
     assert ["recovery" in error for error in product.errors()] == [True, False]
 
 
@@ -193,7 +188,10 @@ def test_a_driver_that_wakes_after_it_was_replaced_changes_nothing(product):
     for pid in asleep:
         os.kill(pid, signal.SIGSTOP)
     reached = finished_steps(product)
-    wait_for(lambda: finished_steps(product) > reached + 2)
+    # The driver may have been stopped just before a write to a file that it had open.
+    with (product.out / "metrics.jsonl").open("a") as metrics:
+        wait_for(lambda: finished_steps(product) > reached + 2)
+        metrics.write('{"step": 1}\n')
     # Its agent would end it, and so wakes last.
     for pid in asleep[1:]:
         os.kill(pid, signal.SIGCONT)

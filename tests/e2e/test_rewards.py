@@ -141,7 +141,7 @@ def score(completions, trainer_state, **_):
 """
     job = [*rows, product.python_reward(source), "checkpoint.every=10"]
     bug = product.write("bug", "")
-    assert "saving step 2 for --resume" in product.run(*job, status=1).stdout
+    assert "saved step 2 for --resume" in product.run(*job, status=1).stdout
     error = product.only_error()
     assert (error["kind"], error["step"], error["phase"]) == (kind, 3, "score")
     bug.unlink()

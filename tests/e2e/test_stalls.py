@@ -1,15 +1,14 @@
 """Processes that neither advance nor die, and the waits that are no fault."""
 
 import contextlib
-import http.server
 import os
 import signal
 import threading
 import time
 
 import pytest
-from harm import wedged
-from product import BINARY, ENDLESS, labels, wait_for
+from harm import empty_hub, wedged
+from product import BINARY, ENDLESS, FIXTURES, labels, wait_for
 
 ACTORS = [("policy", 1), ("reference", 0), ("rollout", 0), ("reward", 0), ("driver", 0)]
 SEPARATE = ["placement=separate", "policy.parallel.dp=2", "reference.parallel.dp=1"]
@@ -149,7 +148,7 @@ def score(source, text, truth): return time.sleep(delays.pop() if delays else 0)
 def test_storage_has_a_deadline_of_its_own(product):
     said = product.run("timeouts.io=2s", *SLOW_STORAGE, status=1).stderr
     assert said.startswith("WORKER_HUNG: driver/0")
-    assert "has been reading the model's files" in said
+    assert f"has been reading {FIXTURES / 'llama'}" in said
 
     product.run("timeouts.io=2s", *SLOW_STORAGE, "env.SLOW_STORAGE_IN=rankherd-worker", status=1)
     error = product.only_error()
@@ -163,30 +162,10 @@ def test_storage_has_a_deadline_of_its_own(product):
     [("1h", 2, "nobody/model"), ("2s", 1, "has been downloading nobody/model")],
 )
 def test_a_download_has_that_deadline_too(product, io, status, said):
-    class SlowHub(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            time.sleep(delays.pop() if delays else 0)
-            with contextlib.suppress(ConnectionError):
-                self.send_error(404)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
     delays = [OUTLAST]
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowHub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        product.env = {k: v for k, v in product.env.items() if not k.lower().endswith("_proxy")}
-        product.env |= {
-            "HF_HUB_OFFLINE": "0",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_HOME": str(product.folder / "hub"),
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-        }
+    with empty_hub(product, 404, delays):
         result = product.run(
             "model=nobody/model", IMPATIENT, f"timeouts.io={io}", ENDLESS, status=status
         )
-        hub.shutdown()
     assert delays == []
     assert said in result.stderr

@@ -289,7 +289,7 @@ def test_validation_may_lack_images_and_a_resume_may_not_thaw_the_tower(product)
     result = product.run(*job, "steps=1", "policy.freeze_vision=true")
     assert "no validation row has an image in 'photo'" in result.stdout
     assert "validation after step 1" in result.stdout
-    refused = product.run(*job, "steps=2", "--resume", status=2)
+    refused = product.run(*job, "steps=2", "policy.freeze_vision=false", "--resume", status=2)
     assert "policy.freeze_vision was true, and is false" in refused.stderr
 
 

@@ -216,7 +216,7 @@ class Cluster {
     *offer.mutable_secrets() = agent.secrets;
     offer.set_resumes(offer.receipt().received() > 0);
     const absl::Status accepted = CheckOffer(state(), offer);
-    if (absl::IsFailedPrecondition(accepted)) Drop(agent);
+    if (absl::IsFailedPrecondition(accepted) || absl::IsAborted(accepted)) Drop(agent);
     if (!accepted.ok()) return;
     agent.connected = agent.attached = true;
     Feed(NodeJoined{offer});

@@ -2,7 +2,7 @@
 // files in the folder STORAGE_FAULTS:
 //
 //   operations   gets a byte for each write, fsync, rename and removal, of all processes
-//   kill_at      the operation of that number kills its process instead
+//   kill_at      each operation from that number on kills its process instead
 //   full         while it exists, writes find no space
 //   full_lines   the same for metrics.jsonl, half-way through each write
 //   held         while it exists, fsync does not return
@@ -46,7 +46,7 @@ bool Count(const std::string& path, char kind) {
   close(log);
   off_t fatal = 0;
   std::ifstream(Control("kill_at")) >> fatal;
-  if (number == fatal) raise(SIGKILL);
+  if (fatal > 0 && number >= fatal) raise(SIGKILL);
   return true;
 }
 

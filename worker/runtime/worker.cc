@@ -39,6 +39,7 @@ class WorkerService final : public wire::Worker::Service {
       }
     });
     FrameReader reader;
+    ++Vitals::page().callers;
     for (wire::Frame frame; stream->Read(&frame);) {
       for (Envelope& call : reader.Read(frame)) {
         if (call.header.has_cancel()) {
@@ -49,6 +50,7 @@ class WorkerService final : public wire::Worker::Service {
         }
       }
     }
+    --Vitals::page().callers;
     replies.Close();
     return grpc::Status::OK;
   }

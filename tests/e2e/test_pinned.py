@@ -1,0 +1,177 @@
+"""A job goes on with the inputs that it started with, whatever becomes of the user's files."""
+
+import json
+import os
+import shutil
+
+import pytest
+from harm import may_mount
+from outcomes import outcome, undisturbed
+from PIL import Image
+from product import FIXTURES, Cluster, read_lines, wait_for
+from transformers import AutoTokenizer
+
+REWARD = """
+import os, time
+from pathlib import Path
+from neighbour import FACTOR
+
+def score(completions, trainer_state, **_):
+    from elsewhere import OFFSET
+    while trainer_state.global_step == 2 and os.path.exists(os.environ["HOLD"]):
+        time.sleep(0.01)
+    rubric = Path(__file__).with_name("rubric.txt")
+    modulus = int(rubric.read_text()) if os.environ.get("READS_RUBRIC") else 3
+    return [len(c) % modulus * FACTOR + OFFSET for c in completions]
+"""
+TEMPLATE = "{% for m in messages %}{{ strftime_now('%S') }}{{ m.content }}{% endfor %}:"
+
+
+def lay_out_inputs(product, template=":{{ messages[0].content }}"):
+    """Returns the overrides of a job all of whose inputs are in the folder `inputs`."""
+    inputs = product.folder / "inputs"
+    shutil.copytree(FIXTURES / "llama", inputs / "model")
+    (inputs / "library").mkdir()
+    for name, text in {
+        "reward.py": REWARD,
+        "neighbour.py": "FACTOR = 1.0",
+        "library/elsewhere.py": "OFFSET = 0.5",
+        "rubric.txt": "3",
+        "template.jinja": template,
+    }.items():
+        (inputs / name).write_text(text)
+    for split in ("train", "validation"):
+        product.write_rows(f"inputs/{split}.jsonl", [{"prompt": f"{split} {n}"} for n in range(5)])
+    return [
+        "steps=5",
+        "recovery.max_restarts=2",
+        "model=inputs/model",
+        "data.train=inputs/train*.jsonl",
+        "data.validation=inputs/validation.jsonl",
+        "data.chat_template=inputs/template.jinja",
+        "reward=[{python: 'inputs/reward.py:score'}]",
+        f"env={{HOLD: {product.folder / 'hold'}, PYTHONPATH: {inputs / 'library'}}}",
+    ]
+
+
+def edit_all(inputs):
+    for name in ("reward.py", "neighbour.py", "library/elsewhere.py"):
+        (inputs / name).write_text("raise ValueError('edited')")
+    (inputs / "rubric.txt").write_text("2")
+    (inputs / "template.jinja").write_text("edited")
+    for name in ("train.jsonl", "train-more.jsonl", "validation.jsonl"):
+        with (inputs / name).open("a") as rows:
+            rows.write('\n{"prompt": "added"}')
+    (inputs / "model").rename(inputs / "moved")
+
+
+def await_hold(product):
+    metrics = product.out / "metrics.jsonl"
+    wait_for(lambda: metrics.exists() and metrics.read_text().count("\n") == 2)
+
+
+def kill(product, ending):
+    next(p for p in product.job_processes() if p.cmdline()[-1].endswith(ending)).kill()
+
+
+@pytest.mark.parametrize(
+    ("change", "victim", "extra"),
+    [
+        (edit_all, "rankherd-grpo", []),
+        (edit_all, "reward_host.py", ["files=[inputs/rubric.txt]", "env.READS_RUBRIC=1"]),
+        (lambda inputs: (inputs / "neighbour.py").unlink(), "reward_host.py", []),
+    ],
+    ids=["driver", "files", "deleted"],
+)
+def test_edits_under_a_running_job_change_nothing(product, change, victim, extra):
+    job = [*lay_out_inputs(product), *extra]
+    expected = undisturbed(product, *job)
+    hold = product.write("hold", "")
+    run = product.start("run", product.job, *job, "--out", product.out)
+    await_hold(product)
+    change(product.folder / "inputs")
+    kill(product, victim)
+    hold.unlink()
+    product.finish(run)
+    assert outcome(product.out) == expected
+
+
+def test_a_driver_whose_agent_was_killed_unpacks_the_files_once(product):
+    if not may_mount():
+        pytest.skip("needs the right to mount")
+    job = [*lay_out_inputs(product), f"model={FIXTURES / 'llama'}", "env.PYTHONPATH=/nowhere"]
+    inputs = product.folder / "inputs"
+    (inputs / "library/elsewhere.py").rename(inputs / "elsewhere.py")
+    expected = undisturbed(product, *job)
+    hold = product.write("hold", "")
+    cluster = Cluster(product, agents=())
+    agent = cluster.start_agent("n0", hidden=inputs)
+    cluster.await_nodes(1)
+    submitted = cluster.submit(*job)
+    await_hold(product)
+    agent.kill()
+    hold.unlink()
+    cluster.start_agent("n0", hidden=inputs)
+    assert cluster.await_end(submitted)["state"] == "SUCCEEDED"
+    assert outcome(product.out) == expected
+
+
+def test_weights_that_are_overwritten_in_place_end_the_job_with_its_steps_saved(product):
+    job = lay_out_inputs(product)
+    hold = product.write("hold", "")
+    run = product.start("run", product.job, *job, "--out", product.out)
+    await_hold(product)
+    with max(product.folder.glob("inputs/model/*.safetensors")).open("r+b") as weights:
+        weights.seek(-3, os.SEEK_END)
+        weights.write(b"\x01")
+    kill(product, "rankherd-grpo")
+    hold.unlink()
+    assert "has been overwritten since the job started" in product.finish(run, status=2).stderr
+    assert (product.out / "checkpoints/step-2").exists()
+
+
+@pytest.mark.parametrize("size", [None, 1 << 31], ids=["copied", "too large to copy"])
+def test_an_image_that_is_edited_never_changes_the_run(product, size):
+    job = [*lay_out_inputs(product), f"model={FIXTURES / 'qwen3_vl'}", "data.chat_template=auto"]
+    picture = product.folder / "inputs/picture.png"
+    Image.new("RGB", (20, 20), "red").save(picture)
+    if size:
+        os.truncate(picture, size)
+    product.write_rows("inputs/train.jsonl", [{"prompt": "a", "image": "picture.png"}] * 3)
+    hold = product.write("hold", "")
+    run = product.start("run", product.job, *job, "--out", product.out)
+    await_hold(product)
+    Image.new("RGB", (20, 20), "blue").save(picture)
+    hold.unlink()
+    if size:
+        assert "picture.png has changed since" in product.finish(run, status=2).stderr
+        assert (product.out / "checkpoints/step-3").exists()
+    else:
+        product.finish(run)
+        Image.new("RGB", (20, 20), "red").save(picture)
+        assert outcome(product.out) == undisturbed(product, *job)
+
+
+def test_a_run_has_one_date_and_exports_its_templates(product):
+    job = lay_out_inputs(product, TEMPLATE)
+    extra = product.folder / "inputs/model/additional_chat_templates"
+    extra.mkdir()
+    (extra / "tool_use.jinja").write_text("tools")
+    product.run(*job, "steps=2", "--inject=crash:driver/0@2")
+    product.run("steps=4", "--resume")
+    prompts = {(sample["row"], *sample["prompt_ids"]) for sample in product.samples()}
+    assert len(prompts) == 5
+    assert len({period["date"] for period in read_lines(product.out / "history.jsonl")}) == 1
+    product.call("export", product.out, "--to", "exported")
+    for folder in (product.out / "model", product.folder / "exported"):
+        templates = AutoTokenizer.from_pretrained(folder).chat_template
+        assert templates == {"default": TEMPLATE, "tool_use": "tools"}
+
+
+def test_a_run_may_start_again_from_its_own_model(product):
+    product.run()
+    shutil.rmtree(product.out / "checkpoints")
+    first = (product.out / "model/model.safetensors").read_bytes()
+    product.run(f"model={product.out / 'model'}", "--resume")
+    assert (product.out / "earlier/model/model.safetensors").read_bytes() == first
+    assert json.loads((product.out / "checkpoints/step-3/config.json").read_text())
