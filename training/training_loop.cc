@@ -137,13 +137,16 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   // The lines come before the commit. A driver that goes back to an earlier step can cut them, and
   // none could make them again. One that waits for validation is committed with the step.
   log_.AddSamples(number, result->samples);
+  absl::Status written;
   if (ValidatesAfter(number)) {
     state_.set_unvalidated_metrics(LineOf(metrics));
   } else {
-    RH_TRY(log_.AddMetrics(metrics));
+    written = log_.AddMetrics(metrics);
   }
+  // Lines that cannot be written are committed with the step, which can then still be saved.
   RH_TRY(Commit());
   job_.FinishStep(result->report);
+  RH_TRY(written);
   run().history.MakeCurrent().IgnoreError();  // It is tried again after the next step.
   if (!result->no_update.empty()) {
     no_update_ = result->no_update;

@@ -201,6 +201,14 @@ def test_lines_that_find_no_room_are_held_and_no_checkpoint_gets_ahead_of_them(p
     assert f"step-{len(steps)}" in saved(product)
 
 
+def test_steps_whose_lines_cannot_be_written_are_saved_with_them(product, faults):
+    (faults / "full_lines").touch()
+    assert "saved step 4 for --resume" in product.run(*LIGHT, "steps=5", status=1).stdout
+    (faults / "full_lines").unlink()
+    product.run("steps=5", "--resume")
+    assert outcome(product.out) == undisturbed(product, *LIGHT, "steps=5")
+
+
 def test_slow_storage_holds_up_no_step_and_gets_one_save_at_a_time(product, faults):
     (faults / "held").touch()
     run = product.start_endless_run(*LIGHT, "checkpoint={every: 1, keep: 1000000}")
