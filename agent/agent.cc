@@ -38,6 +38,7 @@ absl::StatusOr<Node> SurveyNode(const AgentOptions& options, const Gpus& gpus) {
                    " slots; use fewer (for `run`, a lower dp or `placement: colocated`), or pass "
                    "--share-gpus");
   }
+  node.local = options.local;
   RH_ASSIGN(node.token, LoadToken());
   if (options.trust) {
     RH_ASSIGN(node.identity, MakeWorkerIdentity());

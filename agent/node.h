@@ -31,6 +31,8 @@ struct Node {
   // See FindOomCounter().
   std::filesystem::path oom_counter;
   std::string token;
+  // See AgentOptions::local.
+  bool local = false;
   // A process ends itself after this long without a word from the agent.
   absl::Duration lease;
   // With which its workers serve TLS, if they do.

@@ -11,6 +11,7 @@
 #include "common/process.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/token.h"
 #include "common/version.h"
 
 namespace rankherd {
@@ -52,7 +53,12 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
   wire::Assignment assignment = launch.assignment();
   assignment.set_node(node.name);
   assignment.set_host(host);
-  assignment.set_scratch_folder(logs.ScratchFolder(assignment).string());
+  // The logs of `run` are in the run folder, where a reward's links to its neighbours would mislead
+  // whatever walks that folder.
+  assignment.set_scratch_folder(node.local
+                                    ? absl::StrCat(GetEnv("TMPDIR").value_or("/tmp"), "/rankherd-",
+                                                   RandomSecret().substr(0, 16))
+                                    : logs.ScratchFolder(assignment).string());
   if (node.identity) {
     assignment.set_certificate(node.identity->certificate);
     assignment.set_private_key(node.identity->private_key);

@@ -9,12 +9,15 @@
 
 #include "agent/farewell.h"
 #include "common/lineage.h"
+#include "common/process.h"
 #include "common/socket_link.h"
 
 int main() {
   // In any other case its lineage would be inherited, and not one that its parent made for it.
   if (getsid(0) != getpid() || fcntl(rankherd::kLinkFd, F_GETFD) < 0) return 2;
-  for (const int signal : {SIGTERM, SIGUSR1}) std::signal(signal, SIG_IGN);  // As its agent may.
+  // Its agent may outlast these.
+  std::signal(SIGTERM, SIG_IGN);
+  for (const int signal : rankherd::kWarningSignals) std::signal(signal, SIG_IGN);
   const rankherd::SocketLink agent{rankherd::Descriptor(rankherd::kLinkFd)};
   rankherd::wire::Farewell farewell;
   for (auto message = agent.Receive(); message.ok(); message = agent.Receive())

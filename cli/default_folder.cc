@@ -1,5 +1,6 @@
 #include "cli/default_folder.h"
 
+#include <algorithm>
 #include <map>
 
 #include "absl/strings/str_cat.h"
@@ -8,6 +9,7 @@
 #include "plan/job_file.h"
 #include "re2/re2.h"
 #include "training/run_folder.h"
+#include "training/start_requests.h"
 
 namespace rankherd {
 namespace {
@@ -53,11 +55,20 @@ absl::StatusOr<fs::path> NewRunFolder(const std::string& name) {
 }
 
 std::optional<fs::path> LatestRunFolder(const std::string& name) {
+  std::vector<fs::path> folders;
+  // --out may have given a run of this job any name.
+  std::ranges::copy_if(FolderEntries(fs::absolute("runs")), std::back_inserter(folders),
+                       [&](const fs::path& folder) {
+                         return RunFolder::HoldsRun(folder) &&
+                                NameOfJob(folder / "job.yaml", {}).value_or("") == name;
+                       });
+  for (const auto& [number, folder] : RunFoldersOf(name)) folders.push_back(folder);
   std::optional<fs::path> latest;
   absl::Time latest_start = absl::InfinitePast();
-  for (const auto& [number, folder] : RunFoldersOf(name)) {
-    const absl::Time start = RunFolder::LastStartIn(folder);
-    if (start < latest_start) continue;
+  for (const fs::path& folder : folders) {
+    absl::Time start = RunFolder::LastStartIn(folder);
+    if (const auto request = LatestStartRequest(folder)) start = std::max(start, request->time);
+    if (start < latest_start || start == absl::InfinitePast()) continue;
     latest = folder;
     latest_start = start;
   }

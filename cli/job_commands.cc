@@ -28,6 +28,7 @@
 #include "training/inputs.h"
 #include "training/run_folder.h"
 #include "training/shipped_files.h"
+#include "training/start_requests.h"
 
 namespace rankherd {
 namespace {
@@ -141,8 +142,9 @@ std::atomic<int> signal_to_submit = 0;
 // too.
 absl::StatusOr<ExitCode> FollowSubmitted(const ControllerClient& client, const Followed& followed,
                                          Console& console) {
-  for (const int signal : {SIGTERM, SIGUSR1})
-    std::signal(signal, [](int got) { signal_to_submit = got; });
+  std::signal(SIGTERM, [](int) { signal_to_submit = SIGTERM; });
+  for (const int signal : kWarningSignals)
+    std::signal(signal, [](int) { signal_to_submit = SIGUSR1; });
   const std::jthread watcher([&](const std::stop_token& stop) {
     for (; !stop.stop_requested(); absl::SleepFor(absl::Milliseconds(20))) {
       const int signal = signal_to_submit.exchange(0);
@@ -180,14 +182,15 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
 
   wire::Submission submission = SubmissionOf(job, run, folder, arguments.keep_alive);
   submission.mutable_recovery()->set_fixed_nodes(true);
+  RecordStartRequest(folder, run);
   absl::StatusOr<ExitCode> result = RunOnLocalCluster(options, submission, folder);
   const bool refused =
       result.ok() ? *result == ExitCode::kInvalid : absl::IsInvalidArgument(result.status());
+  if (refused) ForgetStartRequest(folder, run);
   if (refused && !had_logs && RunFolder::Check(folder, /*resume=*/false).ok()) {
     // No run began, so none is left behind. The second removal spares a folder with anything in it.
-    std::error_code ignored;
-    fs::remove_all(options.folder, ignored);
-    fs::remove(folder, ignored);
+    RemoveTree(options.folder).IgnoreError();
+    rmdir(folder.c_str());
   }
   return result;
 }
@@ -223,8 +226,11 @@ absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArgume
     return Invalid("there is no run of this job under runs/ here; name its folder with --out");
   if (is_new && !is_here) folder += "-" + RandomSecret().substr(0, 6);
 
-  RH_ASSIGN(const std::string id,
-            client.Submit(SubmissionOf(job, std::move(run), folder, arguments.keep_alive)));
+  const bool is_recorded = is_here && RecordStartRequest(folder, run);
+  const absl::StatusOr<std::string> submitted =
+      client.Submit(SubmissionOf(job, run, folder, arguments.keep_alive));
+  if (!submitted.ok() && is_recorded) ForgetStartRequest(folder, run);
+  RH_ASSIGN(const std::string id, submitted);
   console.Say(
       absl::StrCat("run folder ", folder.string(), is_here ? "" : ", to be made by the nodes"));
   std::cout << id << "\n" << std::flush;

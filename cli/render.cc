@@ -123,8 +123,10 @@ std::string RenderStep(const v1::StepReport& report, std::span<const double> his
   const std::string total = absl::StrCat(report.total_steps());
   std::string line = absl::StrFormat("step %*d/%s", total.size(), report.step(), total);
   for (const v1::StepReport::Figure& figure : report.figures()) {
-    absl::StrAppendFormat(&line, "  %s %.*f", OneLine(figure.name()),
-                          std::abs(figure.value()) < 10 ? 3 : 0, figure.value());
+    const int decimals = std::abs(figure.value()) < 10 ? 3 : 0;
+    absl::StrAppend(
+        &line, "  ", OneLine(figure.name()), " ",
+        std::isnan(figure.value()) ? "none" : absl::StrFormat("%.*f", decimals, figure.value()));
     if (!history.empty()) absl::StrAppend(&line, " ", Sparkline(std::exchange(history, {})));
   }
   return absl::StrCat(line, "  ",

@@ -9,6 +9,7 @@
 #include "re2/re2.h"
 #include "training/run_folder.h"
 #include "training/run_history.h"
+#include "training/start_requests.h"
 
 namespace rankherd {
 namespace {
@@ -62,13 +63,33 @@ absl::StatusOr<Overrides> InferOverrides(const JobArguments& arguments, const fs
   return inferred;
 }
 
+// What the user has changed in the run's own job file counts as an override from then on.
+Overrides WithEdits(Overrides overrides, const std::vector<SettingChange>& changes,
+                    const JobArguments& arguments) {
+  static constexpr LazyRE2 kInList = {R"(\.\d+\.)"};
+  for (const SettingChange& change : changes) {
+    // An edit within a list may not fit the list of the original job file.
+    if (IsAssigned(change.key, arguments.overrides) || RE2::PartialMatch(change.key, *kInList) ||
+        change.after == "null")
+      continue;
+    std::erase_if(overrides,
+                  [&](const stored::Override& entry) { return entry.key() == change.key; });
+    stored::Override& entry = overrides.emplace_back();
+    entry.set_key(change.key);
+    entry.set_value(change.after);
+  }
+  return overrides;
+}
+
 }  // namespace
 
 absl::StatusOr<LoadedJob> LoadResumedJob(const JobArguments& arguments) {
   RH_ASSIGN(const fs::path folder, ChooseRun(arguments));
   const RunHistory history(folder);
-  const stored::Period period = history.PeriodOf(arguments.resume_from).value_or(stored::Period());
+  stored::Period period = history.periods().empty() ? stored::Period() : history.periods().back();
   const FlatSettings before = history.SettingsOf(period);
+  if (const auto request = folder.empty() ? std::nullopt : LatestStartRequest(folder))
+    period = request->period;
   std::error_code different;
   // The run's own record has its overrides in it already, and may have been edited since.
   const bool is_own_record = fs::equivalent(RunThatHolds(arguments.file), folder, different);
@@ -79,15 +100,16 @@ absl::StatusOr<LoadedJob> LoadResumedJob(const JobArguments& arguments) {
   const Overrides carried = CarriedOver(earlier, arguments.overrides);
   RH_ASSIGN(JobFile job, LoadJobFile(arguments.file, arguments.overrides,
                                      is_own_record ? Overrides() : carried));
+  const std::vector<SettingChange> changes = ChangesBetween(before, FlatSettingsIn(job.yaml));
   if (is_own_record) {
-    job.overrides.insert(job.overrides.begin(), carried.begin(), carried.end());
+    const Overrides kept = WithEdits(carried, changes, arguments);
+    job.overrides.insert(job.overrides.begin(), kept.begin(), kept.end());
   } else {
     for (size_t i = 0; i < carried.size(); ++i)
       Say(absl::StrCat("carried over: ", job.overrides[i].key(), "=",
                        Clipped(job.overrides[i].value(), 200)));
   }
-  for (const SettingChange& change : ChangesBetween(before, FlatSettingsIn(job.yaml)))
-    Say(change.Describe());
+  for (const SettingChange& change : changes) Say(change.Describe());
   return LoadedJob{std::move(job), folder.string(), !history.periods().empty()};
 }
 

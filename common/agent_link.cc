@@ -82,8 +82,9 @@ absl::Status AgentLink::Open() {
   // descendants. They do not inherit a handler, as they would SIG_IGN.
   std::signal(SIGPIPE, [](int) {});
   if (assignment.winds_down()) {
-    for (const int signal : {SIGTERM, SIGUSR1})
-      std::signal(signal, [](int) { asked_to_wind_down = true; });
+    const auto wind_down = [](int) { asked_to_wind_down = true; };
+    std::signal(SIGTERM, wind_down);
+    for (const int signal : kWarningSignals) std::signal(signal, wind_down);
   }
   if (assignment.debuggable()) prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
 

@@ -22,7 +22,8 @@ sigset_t StopSignals() {
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGUSR1);
+  for (const int signal : kWarningSignals) sigaddset(&signals, signal);
+  sigaddset(&signals, SIGQUIT);
   struct sigaction hangup = {};
   sigaction(SIGHUP, nullptr, &hangup);
   if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);  // Not under nohup.
@@ -71,7 +72,9 @@ int AwaitStopSignal(absl::Duration timeout) {
   do {
     const timespec wait =
         absl::ToTimespec(std::clamp(deadline - absl::Now(), absl::ZeroDuration(), absl::Hours(1)));
-    if (const int signal = sigtimedwait(&signals, nullptr, &wait); signal > 0) return signal;
+    const int signal = sigtimedwait(&signals, nullptr, &wait);
+    if (std::ranges::count(kWarningSignals, signal) > 0) return SIGUSR1;
+    if (signal > 0) return signal == SIGQUIT ? SIGINT : signal;
   } while (absl::Now() < deadline);
   return 0;
 }

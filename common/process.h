@@ -1,6 +1,8 @@
 // This process: its set-up, its installation, and the signals that ask it to stop.
 #pragma once
 
+#include <array>
+#include <csignal>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -27,11 +29,15 @@ std::optional<std::string> GetEnv(const char* name);
 // For a process with a connection to each node or worker. The usual soft limit is 1,024.
 void RaiseOpenFileLimit();
 
-// Holds SIGINT, SIGTERM, SIGHUP and SIGUSR1 for AwaitStopSignal(). Call before any thread is
+// With these, schedulers warn a job that its time is nearly over.
+inline constexpr std::array kWarningSignals = {SIGUSR1, SIGUSR2, SIGXCPU};
+
+// Holds those, SIGINT, SIGQUIT, SIGTERM and SIGHUP for AwaitStopSignal(). Call before any thread is
 // started.
 void HoldStopSignals();
 
-// The held signal that came within `timeout`, or 0.
+// Returns the held signal that came within `timeout`, or 0. Each warning counts as SIGUSR1, and
+// SIGQUIT as SIGINT.
 int AwaitStopSignal(absl::Duration timeout = absl::InfiniteDuration());
 
 // For what serves a job, and may get SIGTERM together with its processes: the time in which one of

@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "common/file.h"
 #include "common/text.h"
 #include "re2/re2.h"
 
@@ -22,17 +23,30 @@ constexpr size_t kShortestUnnamed = 8;
 bool SurelyNamesSecret(std::string_view name) {
   static constexpr LazyRE2 kEnding = {
       "(?i)((api|access|secret|private|license|subscription)[-_]?keys?|passw(or)?d|passphrase|"
-      "[-_](pass|pwd)|secret|credentials?|authorization|cookie|"
-      "(api|access|auth|bearer|hf|refresh|session)[-_]?token)$"};
+      "secret|credentials?|authorization|cookie|"
+      R"((api|access|auth|bearer|hf|refresh|session)[-_]?token)([-_]?\d+)?$)"};
   return RE2::PartialMatch(name, *kEnding);
 }
 
-// Returns the password of a URL, or nothing.
-std::string PasswordIn(std::string_view value) {
-  static constexpr LazyRE2 kUrl = {R"(://[^/\s:@]*:([^/\s]+)@)"};
-  std::string password;
-  RE2::PartialMatch(value, *kUrl, &password);
-  return password;
+// This holds for variables alone, as an argument such as `all_pass` is something else.
+bool NamesPassword(std::string_view variable) {
+  static constexpr LazyRE2 kEnding = {"(?i)_(pass|pwd)$"};
+  return RE2::PartialMatch(variable, *kEnding);
+}
+
+// Returns the part of a value that is a secret by its form, or nothing: a URL's password or key, or
+// a key with the prefix of a well-known service.
+std::string SecretPartOf(std::string_view value) {
+  static constexpr LazyRE2 kPassword = {R"(://[^/\s:@]*:([^/\s]+)@)"};
+  static constexpr LazyRE2 kQuery = {
+      R"((?i)[?&][\w-]*(?:key|token|secret|password|sig|signature)=([^&#\s]{8,}))"};
+  static constexpr LazyRE2 kPrefixed = {
+      R"(\b((?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA|AIza)[\w-]*[[:alnum:]]{16}[\w-]*))"};
+  std::string part;
+  for (const RE2* form : {kPassword.get(), kQuery.get(), kPrefixed.get()}) {
+    if (RE2::PartialMatch(value, *form, &part)) break;
+  }
+  return part;
 }
 
 size_t StartOf(std::string_view text) {
@@ -43,26 +57,33 @@ size_t StartOf(std::string_view text) {
 
 bool IsSecretVariable(std::string_view name, std::string_view value) {
   static constexpr LazyRE2 kWord = {"(?i)(^|_)(token|secret|key|password)(_|$)|token$"};
-  return RE2::PartialMatch(name, *kWord) || IsSecretArgument(name, value);
+  return RE2::PartialMatch(name, *kWord) || NamesPassword(name) || IsSecretArgument(name, value);
 }
 
 bool IsSecretArgument(std::string_view name, std::string_view value) {
-  static constexpr LazyRE2 kAmbiguous = {"(?i)(token|key|auth)$"};
+  static constexpr LazyRE2 kAmbiguous = {
+      R"((?i)(token|key|auth|[-_](pass|pwd|pat))s?([-_]?\d+)?$)"};
   static constexpr LazyRE2 kKey = {R"((Bearer )?[\w.+/=:-]{12,})"};
-  static constexpr LazyRE2 kRandom = {R"(\d.*\d|[A-Z].*[A-Z])"};
-  return SurelyNamesSecret(name) || !PasswordIn(value).empty() ||
+  static constexpr LazyRE2 kRandom = {R"(\d.*\d|([A-Z].*){4})"};
+  return SurelyNamesSecret(name) || !SecretPartOf(value).empty() ||
          (RE2::PartialMatch(name, *kAmbiguous) && RE2::FullMatch(value, *kKey) &&
           RE2::PartialMatch(value, *kRandom));
 }
 
+bool IsExistingPath(std::string_view value) {
+  return value.starts_with('/') && Exists(value.substr(0, value.find(':')));
+}
+
 std::map<std::string, std::string> InheritedSecrets() {
+  // A variable such as SSH_KEY_NAME only says where the secret is.
+  static constexpr LazyRE2 kPointer = {"(?i)_(name|file|path|dir|type)$"};
   std::map<std::string, std::string> secrets;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::pair<std::string, std::string> variable =
         absl::StrSplit(*entry, absl::MaxSplits('=', 1));
     const auto& [name, value] = variable;
-    // A variable such as RANKHERD_TLS_KEY only says where the secret is.
-    if (IsSecretVariable(name, value) && !value.starts_with('/')) secrets.insert(variable);
+    if (IsSecretVariable(name, value) && !RE2::PartialMatch(name, *kPointer))
+      secrets.insert(variable);
   }
   return secrets;
 }
@@ -70,13 +91,15 @@ std::map<std::string, std::string> InheritedSecrets() {
 Redactor::Redactor(const std::map<std::string, std::string>& secrets) {
   for (const auto& [name, padded] : secrets) {
     const std::string_view value = absl::StripAsciiWhitespace(padded);
-    const std::string password = PasswordIn(value);
-    Add(password, name);
-    if (value.size() < kShortestUnnamed && !SurelyNamesSecret(name)) continue;
+    if (IsExistingPath(value)) continue;
+    const std::string part = SecretPartOf(value);
+    Add(part, name);
+    if (value.size() < kShortestUnnamed && !SurelyNamesSecret(name) && !NamesPassword(name))
+      continue;
     Add(value, name);
     Add(absl::CEscape(value), name);
     // Pieces of a path or an address are common to much else.
-    if (absl::StrContains(value, '/') && (!password.empty() || !IsSecretVariable(name, value)))
+    if (absl::StrContains(value, '/') && (!part.empty() || !IsSecretVariable(name, value)))
       continue;
     for (size_t first = 0; first + kPieceBytes <= value.size(); ++first)
       Add(value.substr(first, kPieceBytes), name);

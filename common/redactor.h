@@ -20,6 +20,9 @@ bool IsSecretVariable(std::string_view name, std::string_view value);
 // there, so they count only if the value looks random.
 bool IsSecretArgument(std::string_view name, std::string_view value);
 
+// A value that names a file or a folder here, or starts a list of them, is no secret.
+bool IsExistingPath(std::string_view value);
+
 // Returns the secrets among this process's own variables, which its children inherit.
 std::map<std::string, std::string> InheritedSecrets();
 

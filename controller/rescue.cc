@@ -18,6 +18,8 @@ namespace {
 
 // A driver that has been asked to stop gets this long to reach its next phase.
 constexpr absl::Duration kTimeToHeed = absl::Seconds(10);
+constexpr std::string_view kStepsAreLost =
+    "warning: any steps since the last checkpoint are lost: ";
 
 bool IsSurvivor(const JobRecord& job, const ProcessRecord& process) {
   return !process.is_driver() && HoldsState(job, process) && IsAlive(process) &&
@@ -33,7 +35,7 @@ std::vector<ProcessId> SurvivorsOf(const JobRecord& job) {
 }
 
 void GiveUp(Transition& transition, JobRecord& job, std::string_view why) {
-  AddNote(job, absl::StrCat("warning: any steps since the last checkpoint are lost: ", why));
+  AddNote(job, absl::StrCat(kStepsAreLost, why));
   transition.Changed(job);
   transition.StopProcesses(job);
 }
@@ -91,9 +93,12 @@ void WatchRescuer(Transition& transition, JobRecord& job) {
 bool BeginRescue(Transition& transition, JobRecord& job, const std::set<ProcessId>& culprits) {
   const wire::Submission::Recovery& rules = job.submission.recovery();
   if (rules.rescuer().empty() || job.finished_steps == 0 ||
-      !(rules.rescues_after_errors() || job.winding_down) ||
-      (job.error && job.error->evidence().fields().contains(kLostFolderEvidence)))
+      !(rules.rescues_after_errors() || job.winding_down))
     return false;
+  if (job.error && job.error->evidence().fields().contains(kLostFolderEvidence)) {
+    AddNote(job, absl::StrCat(kStepsAreLost, "the job no longer has its run folder"));
+    return false;
+  }
   const v1::Error::Kind kind = job.error ? job.error->kind() : v1::Error::KIND_UNSPECIFIED;
   // The culprit of any other error has only failed in a call, and what it holds is sound.
   const bool culprits_are_lost = kind == v1::Error::WORKER_FROZEN ||

@@ -27,8 +27,9 @@ std::string FreeFormJsonWithSecrets(const google::protobuf::Message& section,
   using Json = nlohmann::ordered_json;
   const auto fill_in = [](int /*depth*/, Json::parse_event_t event, Json& value) {
     if (event != Json::parse_event_t::value || !value.is_string()) return true;
-    if (const auto variable = VariableNamedBy(value.get<std::string>()))
-      value = ValidUtf8(GetEnv(variable->c_str()).value_or(""));
+    value = WithVariables(value.get<std::string>(), [](const std::string& variable) {
+      return ValidUtf8(GetEnv(variable.c_str()).value_or(""));
+    });
     return true;
   };
   return Json::parse(FreeFormJson(section, key), fill_in).dump();
@@ -36,10 +37,20 @@ std::string FreeFormJsonWithSecrets(const google::protobuf::Message& section,
 
 std::string ReferenceTo(std::string_view variable) { return absl::StrCat("${env:", variable, "}"); }
 
-std::optional<std::string> VariableNamedBy(std::string_view value) {
-  static constexpr LazyRE2 kReference = {R"(\$\{env:(\w+)\})"};
-  std::string variable;
-  return RE2::FullMatch(value, *kReference, &variable) ? std::optional(variable) : std::nullopt;
+std::string WithVariables(std::string_view text,
+                          absl::FunctionRef<std::string(const std::string&)> value_of) {
+  static constexpr LazyRE2 kReference = {R"((?s)(.*?)\$\{env:(\w+)\})"};
+  std::string filled;
+  for (std::string before, variable; RE2::Consume(&text, *kReference, &before, &variable);)
+    filled += before + value_of(variable);
+  return filled.append(text);
+}
+
+std::vector<std::string> VariablesIn(std::string_view text) {
+  std::vector<std::string> variables;
+  WithVariables(text,
+                [&](const std::string& variable) { return variables.emplace_back(variable); });
+  return variables;
 }
 
 }  // namespace rankherd

@@ -1,10 +1,11 @@
 // The maps of a job whose keys are the user's own, such as a reward's `kwargs`.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "google/protobuf/message.h"
 
 namespace rankherd {
@@ -21,6 +22,9 @@ std::string FreeFormJsonWithSecrets(const google::protobuf::Message& section, st
 
 // Returns "${env:NAME}", which stands for the value of that variable.
 std::string ReferenceTo(std::string_view variable);
-std::optional<std::string> VariableNamedBy(std::string_view value);
+// Returns the text with each such reference replaced.
+std::string WithVariables(std::string_view text,
+                          absl::FunctionRef<std::string(const std::string&)> value_of);
+std::vector<std::string> VariablesIn(std::string_view text);
 
 }  // namespace rankherd

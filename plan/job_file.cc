@@ -87,7 +87,8 @@ absl::StatusOr<std::string> ReadJobFile(const fs::path& path) {
 absl::Status Explained(const absl::Status& refusal, const fs::path& path, const std::string& text) {
   const std::optional<std::string> blank = FindFalseBlank(text, path.string());
   const bool is_of_file = refusal.message().starts_with(path.string());
-  return blank && is_of_file ? Invalid(*blank, " (", refusal.message(), ")") : refusal;
+  const bool names_it = absl::StrContains(refusal.message(), "U+00A0");
+  return blank && is_of_file && !names_it ? Invalid(*blank, " (", refusal.message(), ")") : refusal;
 }
 
 }  // namespace

@@ -207,7 +207,7 @@ absl::Status UnknownKey(const Setting& entry, const std::string& parent,
   const std::optional<std::string> meant = KeyMeantBy(entry, parent);
   std::vector<std::string_view> keys;
   for (const pb::FieldDescriptor* key : KeysOf(type)) keys.push_back(key->name());
-  return Invalid(entry.origin, ": unknown key '", Dotted(parent, entry.key), "'; ",
+  return Invalid(entry.origin, ": unknown key '", OneLine(Dotted(parent, entry.key)), "'; ",
                  meant ? absl::StrCat("did you mean '", *meant, "'?")
                        : absl::StrCat("the keys there are ", absl::StrJoin(keys, ", ")));
 }

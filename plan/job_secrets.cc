@@ -5,9 +5,12 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "common/process.h"
 #include "common/redactor.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "plan/free_form.h"
+#include "re2/re2.h"
 
 namespace rankherd {
 namespace {
@@ -34,11 +37,13 @@ absl::Status ExtractArguments(Setting& setting, const std::string& key, const st
                             in_map ? child.key : name, secrets));
   }
   if (setting.kind != Kind::kScalar) return absl::OkStatus();
-  if (const auto variable = VariableNamedBy(setting.scalar))
-    return Forward(*variable, setting, key, secrets);
-  const bool is_flag = !setting.quoted && (absl::AsciiStrToLower(setting.scalar) == "true" ||
-                                           absl::AsciiStrToLower(setting.scalar) == "false");
-  if (setting.scalar.empty() || is_flag || !IsSecretArgument(name, setting.scalar))
+  const std::vector<std::string> variables = VariablesIn(setting.scalar);
+  for (const std::string& variable : variables) RH_TRY(Forward(variable, setting, key, secrets));
+  // A secret arrives as text, which a flag or a number must not. Only a long number may be a key.
+  static constexpr LazyRE2 kNoText = {
+      R"((?i)true|false|yes|no|on|off|[-+]?(\d{1,7}|\d*\.\d*(e[-+]?\d+)?|\d+e[-+]?\d{1,3}))"};
+  if (!variables.empty() || setting.scalar.empty() || !IsSecretArgument(name, setting.scalar) ||
+      (!setting.quoted && RE2::FullMatch(setting.scalar, *kNoText)))
     return absl::OkStatus();
   std::string variable = "RANKHERD_" + absl::AsciiStrToUpper(key);
   std::ranges::replace_if(variable, [](char c) { return !absl::ascii_isalnum(c); }, '_');
@@ -51,10 +56,17 @@ absl::Status ExtractVariables(Setting& env, Secrets& secrets) {
   for (Setting& variable : env.children) {
     if (variable.kind == Kind::kNull) {
       RH_TRY(Forward(variable.key, variable, "env." + variable.key, secrets));
-    } else if (variable.kind == Kind::kScalar && IsSecretVariable(variable.key, variable.scalar)) {
-      secrets[variable.key] = std::exchange(variable.scalar, "");
-      variable.kind = Kind::kNull;
+      continue;
     }
+    const std::vector<std::string> others = VariablesIn(variable.scalar);
+    for (const std::string& other : others)
+      RH_TRY(Forward(other, variable, "env." + variable.key, secrets));
+    if (variable.kind != Kind::kScalar ||
+        (others.empty() && !IsSecretVariable(variable.key, variable.scalar)))
+      continue;
+    secrets[variable.key] = WithVariables(std::exchange(variable.scalar, ""),
+                                          [&](const std::string& other) { return secrets[other]; });
+    variable.kind = Kind::kNull;
   }
   return absl::OkStatus();
 }
@@ -72,6 +84,16 @@ absl::StatusOr<Secrets> ExtractSecrets(Setting& root) {
   for (const std::string& key : keys) {
     if (Setting* map = root.At(key)) RH_TRY(ExtractArguments(*map, key, "", secrets));
   }
+  return secrets;
+}
+
+Secrets SecretsOfThisProcess(const v1::JobSpec& job) {
+  std::vector<std::string> names = VariablesIn(ToJson(job));
+  for (const auto& [name, value] : job.env().fields()) {
+    if (value.has_null_value()) names.push_back(name);
+  }
+  Secrets secrets = InheritedSecrets();
+  for (const std::string& name : names) secrets[name] = GetEnv(name.c_str()).value_or("");
   return secrets;
 }
 

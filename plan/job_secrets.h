@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "plan/settings.h"
+#include "rankherd/v1/job.pb.h"
 
 namespace rankherd {
 
@@ -14,5 +15,8 @@ namespace rankherd {
 // in a reward's `kwargs`, in `arguments` or in `log.wandb` is left as ${env:NAME}. Where the
 // settings already have either form, the value comes from this process's environment.
 absl::StatusOr<std::map<std::string, std::string>> ExtractSecrets(Setting& root);
+
+// Returns the secrets that a process of this job has in its environment.
+std::map<std::string, std::string> SecretsOfThisProcess(const v1::JobSpec& job);
 
 }  // namespace rankherd

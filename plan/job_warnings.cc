@@ -29,6 +29,8 @@ void CheckLayout(const v1::JobSpec& spec, Warnings& warn) {
   warn.If(zero == 1 || zero == 2, "rollout.parallel.zero", "has an effect only at stage 3");
   warn.If(spec.reference().offload() && !HasReference(spec), "reference.offload",
           "has no effect, since grpo.kl_coef 0 starts no reference");
+  warn.If(spec.device() == "cpu" && spec.rollout().cuda_graphs(), "rollout.cuda_graphs",
+          "has no effect on the CPU");
   const int offered = spec.resources().nodes() * spec.resources().slots_per_node();
   const int used = TotalSlots(spec);
   warn.If(used < offered, "resources", "has ", Count(offered, "slot"), " and the job uses ", used,
@@ -50,6 +52,11 @@ void CheckAlgorithm(const v1::JobSpec& spec, Warnings& warn) {
           "has no effect with the objective gspo");
   warn.If(grpo.overlong_buffer() == 0 && grpo.overlong_penalty() != 1, "grpo.overlong_penalty",
           "has no effect without grpo.overlong_buffer");
+  warn.If(spec.rollout().top_k() == 1, "rollout.top_k",
+          "is 1, so the responses to a prompt are all alike, and every advantage is 0");
+  warn.If(
+      spec.data().chat_template() == "none" && !spec.data().chat_template_kwargs().fields().empty(),
+      "data.chat_template_kwargs", "has no effect while data.chat_template is none");
   const v1::JobSpec::Validation& validation = spec.validation();
   warn.If(validation.samples() > 1 && validation.temperature() == 0, "validation.samples",
           "draws the same response ", validation.samples(), " times at validation.temperature 0");

@@ -4,6 +4,7 @@
 
 #include "common/file.h"
 #include "common/status.h"
+#include "rankherd/progress.h"
 
 namespace rankherd {
 
@@ -24,6 +25,7 @@ absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, const std:
 }
 
 absl::StatusOr<nlohmann::json> ReadJsonObject(const fs::path& path) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path.string());
   const absl::StatusOr<std::string> text = ReadFile(path, kMaxJsonBytes);
   if (!text.ok()) return Invalid(text.status().message());
   return ParseJsonObject(*text, path.string());

@@ -30,12 +30,15 @@ constexpr auto kSynonyms = std::to_array<Synonyms>({
     {"data.validation", "val_files eval_dataset val_data_path"},
     {"data.prompts_per_step",
      "train_batch_size num_prompts_per_step generation_batch_size batch_size"},
+    {"data.prompt_key", "input_key"},
+    {"data.answer_key", "output_key"},
     {"data.max_prompt_tokens", "max_prompt_length max_input_seq_length prompt_length"},
     {"data.overlong", "filter_overlong_prompts truncation"},
     {"data.shuffle", "shuffle_dataset"},
     {"data.chat_template_kwargs", "apply_chat_template_kwargs"},
     {"data.system_prompt", "system_prompt_file"},
     {"reward", "custom_reward_function reward_funcs reward_weights"},
+    {"reward.0.workers", "num_workers"},
     {"grpo.samples_per_prompt", "rollout.n num_generations num_generations_per_prompt group_size"},
     {"grpo.mini_batch_prompts", "ppo_mini_batch_size train_global_batch_size mini_batch_size"},
     {"grpo.update_epochs", "ppo_epochs num_iterations"},
@@ -44,13 +47,14 @@ constexpr auto kSynonyms = std::to_array<Synonyms>({
      "adv_estimator norm_adv_by_std_in_grpo scale_rewards normalize_rewards "
      "use_leave_one_out_baseline"},
     {"grpo.loss", "loss_agg_mode loss_type token_level_loss"},
-    {"grpo.objective", "loss_mode importance_sampling_level"},
+    {"grpo.objective", "loss_mode importance_sampling_level sequence_level_importance_ratios"},
     {"grpo.clip_low", "clip_ratio clip_ratio_low epsilon ratio_clip_min"},
     {"grpo.clip_high", "clip_ratio_high epsilon_high ratio_clip_max"},
-    {"grpo.dual_clip", "clip_ratio_c ratio_clip_c"},
+    {"grpo.dual_clip", "clip_ratio_c ratio_clip_c delta"},
     {"grpo.entropy_coef", "entropy_coeff"},
     {"grpo.importance_cap",
-     "rollout_is_threshold vllm_importance_sampling_cap truncated_importance_sampling_ratio"},
+     "rollout_is_threshold vllm_importance_sampling_cap truncated_importance_sampling_ratio "
+     "vllm_importance_sampling_clip_max use_importance_sampling_correction"},
     {"grpo.drop_equal_groups", "filter_groups use_dynamic_sampling"},
     {"validation.every", "test_freq eval_steps val_period"},
     {"validation.samples", "val_kwargs.n num_generations_eval"},
@@ -63,8 +67,12 @@ constexpr auto kSynonyms = std::to_array<Synonyms>({
      "gradient_accumulation_steps train_micro_batch_size train_mb_tokens"},
     {"policy.activation_checkpointing", "enable_gradient_checkpointing gradient_checkpointing"},
     {"policy.offload", "param_offload optimizer_offload cpu_offload"},
+    {"policy.freeze_vision", "freeze_vision_tower"},
+    {"policy.parallel.zero", "strategy deepspeed fsdp"},
+    {"reference.offload", "param_offload cpu_offload"},
     {"rollout.parallel.tp",
-     "rollout.tensor_model_parallel_size vllm_tensor_parallel_size vllm_cfg.tensor_parallel_size"},
+     "rollout.tensor_model_parallel_size rollout.tensor_parallel_size "
+     "vllm_tensor_parallel_size vllm_cfg.tensor_parallel_size"},
     {"policy.parallel.tp", "tensor_model_parallel_size tensor_parallel_size"},
     {"policy.parallel.pp", "pipeline_model_parallel_size"},
     {"policy.parallel.ep", "expert_model_parallel_size"},
@@ -74,10 +82,12 @@ constexpr auto kSynonyms = std::to_array<Synonyms>({
      "max_response_length response_length max_completion_length max_tokens"},
     {"rollout.temperature", "temperature"},
     {"rollout.memory_fraction", "gpu_memory_utilization vllm_gpu_memory_utilization"},
-    {"checkpoint.every", "save_freq save_steps save_period"},
+    {"placement", "vllm_mode colocated"},
+    {"time_limit", "checkpoint_must_save_by"},
+    {"checkpoint.every", "checkpoint.steps save_freq save_steps save_period"},
     {"checkpoint.keep", "max_actor_ckpt_to_keep save_total_limit keep_top_k"},
     {"log.samples", "log_completions rollout_data_dir"},
-    {"log.wandb", "report_to project_name wandb_enabled"},
+    {"log.wandb", "report_to logger project_name wandb_enabled"},
     {"--out", "output_dir default_local_dir checkpoint_dir"},
     {"--resume", "resume_mode resume_from_checkpoint resume_from_path"},
 });
@@ -95,19 +105,30 @@ void ListKeys(const google::protobuf::Descriptor& section, const std::string& pr
   }
 }
 
+// In these sections a word such as `epsilon` or `batch_size` means something of their own.
+bool MayLeadTo(std::string_view path, std::string_view key) {
+  for (const std::string_view section :
+       {"optimizer.", "validation.", "checkpoint.", "reference.", "log."}) {
+    if (path.starts_with(section)) return key.starts_with(section) || key.starts_with("--");
+  }
+  // Anything may have a name, which is hardly meant as that of the job or of a gang.
+  return !path.ends_with(".name");
+}
+
 std::optional<std::string> SameKeyElsewhere(const Setting& entry, const std::string& path,
                                             const std::vector<std::string>& keys) {
   for (const auto& [ours, theirs] : kSynonyms) {
     for (const std::string_view ending : absl::StrSplit(theirs, ' ')) {
-      if (EndsWithKey(path, ending)) return std::string(ours);
+      if (EndsWithKey(path, ending) && MayLeadTo(path, ours)) return std::string(ours);
     }
   }
   for (const Setting& child : entry.children) {
     if (child.key.empty()) continue;
     if (auto key = SameKeyElsewhere(child, absl::StrCat(path, ".", child.key), keys)) return key;
   }
-  const auto found = std::ranges::find_if(
-      keys, [&](const std::string& key) { return EndsWithKey(key, entry.key); });
+  const auto found = std::ranges::find_if(keys, [&](const std::string& key) {
+    return EndsWithKey(key, entry.key) && MayLeadTo(path, key);
+  });
   return found == keys.end() ? std::nullopt : std::optional(*found);
 }
 

@@ -38,6 +38,13 @@ struct YamlReader {
       if (ValidUtf8(setting.scalar) != setting.scalar) {
         return Invalid(setting.origin, ": this is not UTF-8; save the file as UTF-8");
       }
+      // In a map of the user's own, nothing else would show that `3` had become text.
+      static constexpr LazyRE2 kMisplaced = {R"((?:^|^\w+:)\x{a0}|\x{a0}$)"};
+      if (!setting.quoted && RE2::PartialMatch(setting.scalar, *kMisplaced)) {
+        return Invalid(setting.origin,
+                       ": this line has a no-break space (U+00A0) beside a key or a value; use a "
+                       "plain space, or quote the value");
+      }
     }
     if (++count > kMaxSettings || bytes > kMaxJobFileBytes) {
       return Invalid(setting.origin, ": with aliases expanded, there are more than ", kMaxSettings,

@@ -29,3 +29,8 @@ class Host:
 if __name__ == "__main__":
     host = Host()
     Channel().serve({"load": host.load, "score": host.score})
+elif __name__ == "__mp_main__":
+    # This is a child that multiprocessing has spawned, which goes on to import the reward.
+    from rankherd.pinned_imports import pin_imports
+
+    pin_imports()

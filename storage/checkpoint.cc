@@ -12,7 +12,9 @@
 #include "common/text.h"
 #include "common/token.h"
 #include "google/protobuf/json/json.h"
+#include "rankherd/progress.h"
 #include "re2/re2.h"
+#include "storage/checksum.h"
 
 namespace rankherd {
 namespace {
@@ -37,6 +39,7 @@ absl::Status SyncFolder(const fs::path& folder) {
 
 absl::StatusOr<stored::Checkpoint> ReadManifest(const fs::path& checkpoint) {
   const std::string path = (checkpoint / kManifest).string();
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path);
   const absl::StatusOr<std::string> text = ReadFile(path, kMaxManifestBytes);
   if (absl::IsNotFound(text.status())) return absl::DataLossError(path + " is missing");
   RH_TRY(text);
@@ -97,8 +100,12 @@ absl::StatusOr<std::vector<fs::path>> CheckpointShelf::Prune(
     if (kept_for_good(steps[i])) continue;
     const absl::StatusOr<stored::Checkpoint> manifest = ReadManifest(PathOf(steps[i]));
     std::set<fs::path> ours = {kManifest};
-    for (int file = 0; manifest.ok() && file < manifest->files_size(); ++file)
-      ours.insert(*fs::path(manifest->files(file).name()).begin());
+    for (int index = 0; manifest.ok() && index < manifest->files_size(); ++index) {
+      const stored::CheckpointFile& file = manifest->files(index);
+      // A description that the user has edited is theirs.
+      if (file.name().starts_with("rank-") || VerifyFile(PathOf(steps[i]), file).ok())
+        ours.insert(*fs::path(file.name()).begin());
+    }
     const auto is_ours = [&](const fs::path& entry) { return ours.contains(entry.filename()); };
     const bool is_all_ours = std::ranges::all_of(FolderEntries(PathOf(steps[i])), is_ours);
     RH_ASSIGN(const fs::path aside, SetAside(steps[i], is_all_ours ? "removed" : "pruned"));

@@ -147,19 +147,34 @@ absl::Status WriteFiles(
   return absl::OkStatus();
 }
 
-// Empties `old` into `target`, but for its weights, and for files that `target` has in another
-// version. Those of the second kind stay where they are.
+// Returns whether two files of weights have the same tensors in the same places, as two exports of
+// one run do, and hardly any others.
+bool HaveSameHeader(const fs::path& old, const fs::path& exported) {
+  const auto header_of = [](const fs::path& path) -> absl::StatusOr<std::string> {
+    RH_ASSIGN(const File file, File::Open(path, O_RDONLY));
+    int64_t bytes = 0;
+    RH_TRY(file.ReadAt(0, &bytes, sizeof(bytes)));
+    return file.ReadAt(sizeof(bytes), std::clamp<int64_t>(bytes, 0, kMaxJsonBytes));
+  };
+  const absl::StatusOr<std::string> header = header_of(exported);
+  return header.ok() && header == header_of(old);
+}
+
+// Empties `old` into `target`, and drops the weights of an earlier export. What `target` has in
+// another version stays in `old`, and so do other weights that would be loaded in place of its own.
 absl::Status KeepUsersFiles(const fs::path& old, const fs::path& target) {
   static constexpr LazyRE2 kWeights = {R"(model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?)"};
   for (const fs::path& entry : FolderEntries(old)) {
     const fs::path twin = target / entry.filename();
-    const auto same = [&] {
+    const bool is_of_weights = RE2::FullMatch(entry.filename().string(), *kWeights);
+    const auto is_replaced = [&] {
+      if (is_of_weights && entry.extension() != ".json") return HaveSameHeader(entry, twin);
       const absl::StatusOr<std::string> contents = ReadFile(entry, kMaxJsonBytes);
       return contents.ok() && contents == ReadFile(twin, kMaxJsonBytes);
     };
-    if (RE2::FullMatch(entry.filename().string(), *kWeights) || (Exists(twin) && same())) {
+    if (Exists(twin) && is_replaced()) {
       RH_TRY(RemoveTree(entry));
-    } else if (!Exists(twin)) {
+    } else if (!Exists(twin) && !is_of_weights) {
       RH_TRY(Rename(entry, twin));
     } else if (Exists(entry / ".") && Exists(twin / ".")) {
       RH_TRY(KeepUsersFiles(entry, twin));

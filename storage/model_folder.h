@@ -39,7 +39,7 @@ absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::pa
 // `fetch` gives a bucket's values, which last until its next call. The descriptions come from
 // `source`. `target` appears whole or not at all, and not if a weight is not finite, which is
 // OUT_OF_RANGE. It replaces any model there, and other files stay. Returns the folder to which it
-// has moved descriptions that differ from the new ones, or an empty path.
+// has moved those that differ from the new ones, or an empty path.
 absl::StatusOr<fs::path> WriteModelFolder(
     const WeightLayout& layout,
     absl::FunctionRef<absl::StatusOr<std::span<const float>>(const Bucket&)> fetch,

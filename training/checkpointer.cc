@@ -11,8 +11,6 @@
 #include "plan/gangs.h"
 #include "rankherd/progress.h"
 #include "storage/checksum.h"
-#include "storage/model_folder.h"
-#include "training/pinned_model.h"
 
 namespace rankherd {
 namespace {
@@ -38,12 +36,10 @@ v1::Error SaveFailure(int step, std::string_view cause) {
 }  // namespace
 
 absl::Status CommitDraft(const fs::path& run, const RunOwner& owner, const fs::path& draft,
-                         stored::Checkpoint manifest) {
+                         stored::Checkpoint manifest, const Descriptions& descriptions) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + draft.string());
   RH_TRY(RunFolder::CheckOwner(run, owner));
-  RH_ASSIGN(const auto descriptions,
-            ReadDescriptions(PinnedModel::DescriptionsIn(JobFolderIn(run, owner.job))));
-  for (const auto& [name, contents] : descriptions) {
+  for (const auto& [name, contents] : *descriptions) {
     RH_TRY(MakeFolders((draft / name).parent_path()));
     RH_ASSIGN(SummedFile file, SummedFile::Create(draft / name));
     RH_TRY(file.Write(contents));
@@ -58,7 +54,7 @@ absl::Status CommitDraft(const fs::path& run, const RunOwner& owner, const fs::p
 
 Checkpointer::Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
                            std::vector<int> earlier_keep_every, ActorGroup<builtin::Policy> policy,
-                           int saved_step)
+                           int saved_step, Descriptions descriptions)
     : job_(job),
       spec_(spec),
       folder_(folder),
@@ -69,6 +65,7 @@ Checkpointer::Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& f
                 std::ranges::any_of(earlier, std::bind_front(IsMultiple, step)));
       }),
       policy_(std::move(policy)),
+      descriptions_(std::move(descriptions)),
       saved_step_(saved_step),
       started_step_(saved_step),
       last_started_(absl::Now()) {}
@@ -169,11 +166,12 @@ absl::Status Checkpointer::PollRanks(Save& save) {
   }
   save.still = absl::ZeroDuration();
   // The thread may outlive this object.
-  save.commit =
-      InOwnThread([failure, run = folder_.path(), owner = folder_.owner(), draft = save.draft,
-                   manifest = save.manifest, keep = spec_.checkpoint().keep(),
-                   kept_for_good = kept_for_good_]() -> absl::StatusOr<std::vector<fs::path>> {
-        absl::Status outcome = failure.ok() ? CommitDraft(run, owner, draft, manifest) : failure;
+  save.commit = InOwnThread(
+      [failure, run = folder_.path(), owner = folder_.owner(), draft = save.draft,
+       manifest = save.manifest, descriptions = descriptions_, keep = spec_.checkpoint().keep(),
+       kept_for_good = kept_for_good_]() -> absl::StatusOr<std::vector<fs::path>> {
+        absl::Status outcome =
+            failure.ok() ? CommitDraft(run, owner, draft, manifest, descriptions) : failure;
         if (outcome.ok()) return RunFolder::CheckpointsIn(run).Prune(keep, kept_for_good);
         // The disk may be full, so the room is given back at once.
         RemoveTree(draft).IgnoreError();

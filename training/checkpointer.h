@@ -11,6 +11,7 @@
 
 #include "client/builtin_actors.h"
 #include "rankherd/driver.h"
+#include "training/pinned_model.h"
 #include "training/run_folder.h"
 
 namespace rankherd {
@@ -18,7 +19,7 @@ namespace rankherd {
 // Makes a checkpoint of a draft in which the manifest's files are, and adds the model's
 // descriptions.
 absl::Status CommitDraft(const fs::path& run, const RunOwner& owner, const fs::path& draft,
-                         stored::Checkpoint manifest);
+                         stored::Checkpoint manifest, const Descriptions& descriptions);
 
 // An error from any method ends the job: too many saves have failed, or the storage hangs.
 class Checkpointer {
@@ -27,7 +28,7 @@ class Checkpointer {
   // under any of the run's `earlier_keep_every`, stays.
   Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
                std::vector<int> earlier_keep_every, ActorGroup<builtin::Policy> policy,
-               int saved_step);
+               int saved_step, Descriptions descriptions);
 
   // Between steps. `state` describes the policy as it is now, and has no files. A save that falls
   // due while another is under way is made after the first step that ends when that is over, unless
@@ -67,6 +68,7 @@ class Checkpointer {
   const RunFolder& folder_;
   const std::function<bool(int step)> kept_for_good_;
   const ActorGroup<builtin::Policy> policy_;
+  const Descriptions descriptions_;
 
   std::optional<Save> save_;
   int saved_step_;

@@ -5,8 +5,10 @@
 #include "plan/gangs.h"
 #include "plan/job_overrides.h"
 #include "rankherd/progress.h"
+#include "storage/checksum.h"
 #include "training/inputs.h"
 #include "training/set_aside.h"
+#include "training/start_requests.h"
 
 namespace rankherd {
 namespace {
@@ -30,15 +32,15 @@ absl::Status PrepareFolder(Job& job, const wire::RunRequest& request) {
 // A command that could not read the run folder has carried no override over.
 absl::Status CompareWithEarlierJob(Job& job, const wire::RunRequest& request,
                                    const RunHistory& history) {
-  const std::optional<stored::Period> period = history.PeriodOf(request.resume_from());
-  if (!period || request.knows_history() || history.periods().back().job() == job.id())
-    return absl::OkStatus();
+  if (history.periods().empty() || request.knows_history()) return absl::OkStatus();
+  const stored::Period& period = history.periods().back();
+  if (period.job() == job.id()) return absl::OkStatus();
   std::vector<std::string> given;
   for (const stored::Override& entry : request.overrides()) given.push_back(entry.key());
   const Overrides missing =
-      CarriedOver({period->overrides().begin(), period->overrides().end()}, given);
+      CarriedOver({period.overrides().begin(), period.overrides().end()}, given);
   for (const SettingChange& change :
-       ChangesBetween(history.SettingsOf(*period), FlatSettingsIn(request.job_yaml()))) {
+       ChangesBetween(history.SettingsOf(period), FlatSettingsIn(request.job_yaml()))) {
     for (const stored::Override& entry : missing) {
       if (!IsWithin(change.key, entry.key()) || IsAssigned(change.key, given)) continue;
       return Invalid("the run had the override ", entry.key(), "=", entry.value(),
@@ -57,6 +59,25 @@ std::string DateOfRun(const Job& job, const RunHistory& history) {
   return JobInputs::DateForTemplates(job.attempt().job_start);
 }
 
+// A program cannot be copied, as it finds its libraries from where it is.
+absl::Status CheckProgramsAreUnchanged(const v1::JobSpec& spec, const fs::path& job_folder) {
+  std::vector<std::string> programs;
+  if (spec.has_driver()) programs.push_back(spec.driver());
+  for (const v1::JobSpec::Workers& workers : spec.workers()) programs.push_back(workers.program());
+  for (size_t i = 0; i < programs.size(); ++i) {
+    const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + programs[i]);
+    const absl::StatusOr<stored::CheckpointFile> file = SumFile(programs[i]);
+    if (!file.ok()) continue;
+    const std::string now = absl::StrCat(file->bytes(), " ", file->crc32c());
+    const fs::path record = job_folder / absl::StrCat("program-", i);
+    if (!Exists(record)) RH_TRY(StorageFailure(ReplaceFile(record, now)));
+    if (ReadFile(record, 100).value_or(now) == now) continue;
+    return Invalid(programs[i],
+                   " has changed since the job started; --resume goes on with it as it is");
+  }
+  return absl::OkStatus();
+}
+
 // Only a job that has yet to take a step is refused for its tracker.
 absl::Status StartWandb(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
                         std::optional<WandbRun>& wandb) {
@@ -69,6 +90,12 @@ absl::Status StartWandb(Job& job, const v1::JobSpec& spec, const RunFolder& fold
 
 }  // namespace
 
+void ForgetIfRefused(const Job& job, const absl::Status& outcome) {
+  if (wire::RunRequest request;
+      absl::IsInvalidArgument(outcome) && request.ParseFromString(job.argument()))
+    ForgetStartRequest(request.folder(), request);
+}
+
 absl::StatusOr<ReceivedRun> ReceiveRun(Job& job) {
   wire::RunRequest request;
   if (!request.ParseFromString(job.argument()) || !request.has_job())
@@ -79,6 +106,8 @@ absl::StatusOr<ReceivedRun> ReceiveRun(Job& job) {
   RH_ASSIGN(PinnedFiles files, PinnedFiles::Pin(request, JobFolderIn(request.folder(), job.id()),
                                                 DateOfRun(job, history)));
   request.clear_files();
+  for (const std::string& notice : files.notices()) job.Say("warning: " + notice);
+  RH_TRY(CheckProgramsAreUnchanged(request.job(), JobFolderIn(request.folder(), job.id())));
   RH_ASSIGN(v1::JobSpec resolved, files.Resolve(request.job(), job.scratch_folder()));
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for the job's files");
   if (const absl::Status here = JobInputs::CheckPaths(resolved, files.copies()); !here.ok())

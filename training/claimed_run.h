@@ -24,6 +24,9 @@ struct ReceivedRun {
 // Also checks that every node sees the run folder, and this one the inputs other than the model.
 absl::StatusOr<ReceivedRun> ReceiveRun(Job& job);
 
+// The overrides of a job that was refused at its start do not carry over to a later one.
+void ForgetIfRefused(const Job& job, const absl::Status& outcome);
+
 struct ClaimedRun {
   static absl::StatusOr<std::unique_ptr<ClaimedRun>> Claim(Job& job, ReceivedRun received);
 

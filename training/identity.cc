@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "common/status.h"
 #include "plan/data_files.h"
 #include "plan/json_file.h"
@@ -102,13 +103,19 @@ absl::Status AddWeights(const fs::path& model, const ModelConfig& config, Identi
   return absl::OkStatus();
 }
 
-// It covers which text each token stands for, however the file was saved.
-absl::StatusOr<std::string> VocabularyOf(const fs::path& model) {
+// The checksums do not depend on how the file was laid out.
+absl::Status AddTokenizer(const fs::path& model, Identity& identity) {
   RH_ASSIGN(nlohmann::json tokenizer, ReadJsonObject(model / "tokenizer.json"));
   absl::crc32c_t crc = absl::ComputeCrc32c(tokenizer["model"]["vocab"].dump());
   for (nlohmann::json& token : tokenizer["added_tokens"])
     crc = absl::ExtendCrc32c(crc, token["id"].dump() + token["content"].dump());
-  return Hex(crc);
+  identity["the checksum of the tokenizer's vocabulary"] = Hex(crc);
+  // Earlier versions of `tokenizers` save a merge as one text, and later ones as a pair.
+  const std::string merges = absl::StrReplaceAll(tokenizer["model"]["merges"].dump(),
+                                                 {{"[", ""}, {"]", ""}, {"\"", ""}, {",", " "}});
+  identity["the checksum of the tokenizer's rules"] = Hex(absl::ComputeCrc32c(
+      tokenizer["normalizer"].dump() + tokenizer["pre_tokenizer"].dump() + merges));
+  return absl::OkStatus();
 }
 
 absl::Status AddData(const v1::JobSpec& spec, const JobInputs& inputs, Identity& identity) {
@@ -156,7 +163,8 @@ absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& in
   const fs::path model = inputs.model().folder();
   Identity identity = IdentityOf(inputs.config());
   RH_TRY(AddWeights(model, inputs.config(), identity));
-  RH_ASSIGN(identity["the checksum of the tokenizer's vocabulary"], VocabularyOf(model));
+  RH_TRY(AddTokenizer(model, identity));
+  identity["the model's end-of-sequence tokens"] = absl::StrJoin(inputs.stop_tokens(), " ");
   // AdamW has one count of steps, which a tower that sat some out would not share.
   if (inputs.config().vision)
     identity["policy.freeze_vision"] = spec.policy().freeze_vision() ? "true" : "false";

@@ -166,6 +166,12 @@ absl::Status JobInputs::LoadData(const v1::JobSpec& job, const Options& options)
         job.data().max_prompt_tokens() * vision->token_side() * vision->token_side();
     prompts_at_once_ = std::max<int64_t>(1, kPixelsAtOnce / most_pixels);
   }
+  if (!config_.vision && (job.policy().freeze_vision() || job.data().has_min_pixels() ||
+                          job.data().has_max_pixels())) {
+    notices_.emplace_back(
+        "the model reads no images, so policy.freeze_vision and the limits on pixels have no "
+        "effect");
+  }
   if (stop_tokens_.empty() && !job.rollout().ignore_eos()) {
     notices_.emplace_back(
         "the model names no end-of-sequence token, so every response runs to its limit");

@@ -57,7 +57,9 @@ class OpenRun final : public WithRunInfo<JobRun> {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<JobRun>> JobRun::Open(Job& job) {
-  RH_ASSIGN(ReceivedRun received, ReceiveRun(job));
+  absl::StatusOr<ReceivedRun> checked = ReceiveRun(job);
+  ForgetIfRefused(job, checked.status());
+  RH_ASSIGN(ReceivedRun received, std::move(checked));
   RH_ASSIGN(auto run, ClaimedRun::Claim(job, std::move(received)));
   return std::make_unique<OpenRun>(std::move(run));
 }

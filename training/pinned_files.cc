@@ -5,9 +5,12 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "common/status.h"
+#include "common/text.h"
 #include "plan/data_files.h"
+#include "plan/job_secrets.h"
 #include "rankherd/progress.h"
 #include "training/run_folder.h"
 #include "training/shipped_files.h"
@@ -63,8 +66,9 @@ absl::Status PinnedFiles::Copy(wire::RunRequest run) {
   // Those who may read the run folder need not be allowed to read its inputs.
   std::error_code unsupported;
   fs::permissions(copies_, fs::perms::owner_all, unsupported);
-  // `run` sends nothing along. Those of its `files` that are beyond the limits stay in place.
-  if (run.files().empty()) PackCode(run).IgnoreError();
+  // `run` sends nothing along.
+  const bool was_sent = !run.files().empty();
+  if (!was_sent) PackRewards(run);
   Paths others = DataFiles(run.job());
   if (const auto file = TemplateFile(run.job())) others.push_back(*file);
   for (const auto& [path, contents] : run.files()) {
@@ -73,6 +77,11 @@ absl::Status PinnedFiles::Copy(wire::RunRequest run) {
         run.job().files(), [&](const std::string& listed) { return path.starts_with(listed); });
     if (is_listed || std::ranges::count(others, path) == 0) record_.add_code(path);
   }
+  Allowance allowance = {.secrets = SecretsOfThisProcess(run.job())};
+  for (int i = 0; !was_sent && i < run.job().files_size(); ++i)
+    RH_TRY(CopyListed(run.job().files(i), allowance));
+  if (allowance.is_exceeded || allowance.entries < 0)
+    notices_.emplace_back("`files` has over 1 GiB or 20,000 files, and the rest are used in place");
   for (const std::string& path : others) {
     // One that cannot be read is refused later, with its key.
     if (!Exists(Under(copies_, path)) && IsFile(path) && access(path.c_str(), R_OK) == 0)
@@ -83,26 +92,53 @@ absl::Status PinnedFiles::Copy(wire::RunRequest run) {
   return absl::OkStatus();
 }
 
-bool PinnedFiles::IsCodeInPlace() const {
-  return std::ranges::all_of(record_.code(), [&](const std::string& path) {
-    return ReadFile(path, kMaxShippedBytes) == ReadFile(Under(copies_, path), kMaxShippedBytes);
-  });
+absl::Status PinnedFiles::CopyListed(const fs::path& path, Allowance& allowance) {
+  std::error_code error;
+  if (--allowance.entries < 0) return absl::OkStatus();
+  if (fs::is_directory(path, error)) {
+    for (const fs::path& entry : FolderEntries(path)) {
+      const std::string name = entry.filename().string();
+      if (!name.starts_with('.') && name != "__pycache__" && !RunFolder::HoldsRun(entry))
+        RH_TRY(CopyListed(entry, allowance));
+    }
+    return absl::OkStatus();
+  }
+  if (!IsFile(path) || ValidUtf8(path.string()) != path.string()) return absl::OkStatus();
+  if (std::cmp_greater(fs::file_size(path, error), allowance.bytes)) {
+    allowance.is_exceeded = true;
+    return absl::OkStatus();
+  }
+  const absl::StatusOr<std::string> contents = ReadFile(path, allowance.bytes);
+  // One that holds a secret stays where it is.
+  if (!contents.ok() || SecretIn(*contents, allowance.secrets)) return absl::OkStatus();
+  allowance.bytes -= std::ssize(*contents);
+  if (!Exists(Under(copies_, path))) record_.add_code(path);
+  return WriteCopy(Under(copies_, path), *contents);
 }
 
-absl::Status PinnedFiles::LayOutCode(const fs::path& scratch) const {
+absl::Status PinnedFiles::LayOutCode(const fs::path& root) const {
   // A driver that was killed with its agent has left its own.
-  RH_TRY(RemoveTree(scratch));
+  RH_TRY(RemoveTree(root));
+  RH_TRY(MakeFolders(root));
+  std::error_code ignored;
+  fs::permissions(root, fs::perms::owner_all, ignored);
   std::set<fs::path> folders;
   for (const std::string& path : record_.code()) {
-    RH_ASSIGN(const std::string contents, ReadFile(Under(copies_, path), kMaxShippedBytes));
-    RH_TRY(WriteCopy(Under(scratch, path), contents));
-    folders.insert(fs::path(path).parent_path());
+    RH_TRY(MakeFolders(Under(root, path).parent_path()));
+    // A file that the reward has written to has a link in place of its copy, and is no input.
+    if (!fs::is_symlink(Under(copies_, path), ignored)) {
+      RH_ASSIGN(const std::string contents, ReadFile(Under(copies_, path), Allowance().bytes));
+      RH_TRY(WriteCopy(Under(root, path), contents));
+    }
+    for (fs::path above = path; above.has_relative_path();) {
+      above = above.parent_path();
+      folders.insert(above);
+    }
   }
-  // A reward may open neighbours that were not sent, which this node has.
-  std::error_code already_there;
+  // A reward may reach for anything else that this node has, beside it or further up.
   for (const fs::path& folder : folders) {
     for (const fs::path& neighbour : FolderEntries(folder))
-      fs::create_symlink(neighbour, Under(scratch, neighbour), already_there);
+      fs::create_symlink(neighbour, Under(root, neighbour), ignored);
   }
   return absl::OkStatus();
 }
@@ -116,12 +152,18 @@ absl::StatusOr<v1::JobSpec> PinnedFiles::Resolve(v1::JobSpec job, const fs::path
     const auto& files = split == DataSplit::kTrain ? record_.train() : record_.validation();
     return Paths(files.begin(), files.end());
   });
-  if (job.reward().empty() || (job.files().empty() && IsCodeInPlace())) return job;
-  RH_TRY(StorageFailure(LayOutCode(scratch)));
+  const auto is_here = [](const v1::JobSpec::Reward& term) {
+    return Exists(RewardFile(term).value_or("/"));
+  };
+  if (job.reward().empty() || (job.files().empty() && std::ranges::all_of(job.reward(), is_here)))
+    return job;
+  // python/rankherd/pinned.py knows it by this name.
+  const fs::path root = scratch / ".job-files";
+  RH_TRY(StorageFailure(LayOutCode(root)));
   for (v1::JobSpec::Reward& term : *job.mutable_reward()) {
     const std::string file = RewardFile(term).value_or("");
     if (std::ranges::count(record_.code(), file) > 0)
-      term.set_python(Under(scratch, file).string() + term.python().substr(file.size()));
+      term.set_python(Under(root, file).string() + term.python().substr(file.size()));
   }
   return job;
 }

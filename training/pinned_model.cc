@@ -17,6 +17,16 @@ namespace {
 
 constexpr std::string_view kRecord = "model.pb";
 constexpr std::string_view kIndex = "model.safetensors.index.json";
+// Copying more would hold up the job's start.
+constexpr uintmax_t kMaxCopiedBytes = 1 << 30;
+
+bool Link(const fs::path& file, const fs::path& link) {
+  std::error_code error;
+  const fs::path real = fs::canonical(file, error);
+  if (!error) fs::create_hard_link(real, link, error);
+  if (error) fs::create_symlink(file, link, error);
+  return !error;
+}
 
 std::string StampOf(const fs::path& file) {
   struct stat info = {};
@@ -24,7 +34,33 @@ std::string StampOf(const fs::path& file) {
   return absl::StrCat(info.st_size, " ", info.st_mtim.tv_sec, ".", info.st_mtim.tv_nsec);
 }
 
+absl::StatusOr<Descriptions> DescriptionsOf(const JobInputs& inputs) {
+  RH_ASSIGN(auto files, ReadDescriptions(inputs.model().folder()));
+  // The trained model expects the template that it was trained with.
+  if (inputs.own_template()) {
+    files["chat_template.jinja"] = *inputs.own_template();
+    files.erase("chat_template.json");
+  }
+  return std::make_shared<Descriptions::element_type>(std::move(files));
+}
+
 }  // namespace
+
+absl::StatusOr<Descriptions> ReadJobsDescriptions(const fs::path& job_folder) {
+  RH_ASSIGN(auto files, ReadDescriptions(PinnedModel::DescriptionsIn(job_folder)));
+  return std::make_shared<Descriptions::element_type>(std::move(files));
+}
+
+absl::Status WriteJobsDescriptions(const fs::path& job_folder, const Descriptions& descriptions) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing to " + job_folder.string());
+  for (const auto& [name, contents] : *descriptions) {
+    const fs::path path = PinnedModel::DescriptionsIn(job_folder) / name;
+    if (Exists(path)) continue;
+    RH_TRY(StorageFailure(MakeFolders(path.parent_path())));
+    RH_TRY(StorageFailure(ReplaceFile(path, contents)));
+  }
+  return absl::OkStatus();
+}
 
 PinnedModel::PinnedModel(fs::path job_folder) : job_folder_(std::move(job_folder)) {
   const absl::StatusOr<std::string> bytes = ReadFile(job_folder_ / kRecord, 1 << 30);
@@ -32,8 +68,14 @@ PinnedModel::PinnedModel(fs::path job_folder) : job_folder_(std::move(job_folder
     record_ = std::move(record);
 }
 
-std::string PinnedModel::Source(const std::string& model) const {
+absl::StatusOr<std::string> PinnedModel::Source(const std::string& model) const {
   if (!record_) return model;
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for " + model);
+  for (const auto& [name, stamp] : record_->stamps()) {
+    if (!StampOf(folder() / name).empty()) continue;
+    return Invalid("model: ", model, " no longer has ", name,
+                   "; pass --resume, with the model's new place");
+  }
   if (record_->revision().empty()) return folder().string();
   return absl::StrCat(model.substr(0, model.find('@')), "@", record_->revision());
 }
@@ -58,29 +100,14 @@ absl::Status PinnedModel::LinkWeights(const JobInputs& inputs, stored::PinnedMod
   std::vector<std::string> small = rankherd::DescriptionsIn(model);
   if (Exists(model / kIndex)) small.emplace_back(kIndex);
   for (const std::string& name : small) RH_TRY(CopyFile(model / name, folder() / name));
+  uintmax_t bytes = 0;
+  for (const fs::path& file : files) bytes += fs::file_size(file, error);
   for (const fs::path& file : files) {
     const fs::path name = file.filename();
-    const fs::path real = fs::canonical(file, error);
-    if (!error) fs::create_hard_link(real, folder() / name, error);
-    if (error) fs::create_symlink(file, folder() / name, error);
     // Some mounts of object stores have no links of either kind.
-    if (error) RH_TRY(CopyFile(file, folder() / name));
+    if (bytes <= kMaxCopiedBytes || !Link(file, folder() / name))
+      RH_TRY(CopyFile(file, folder() / name));
     (*record.mutable_stamps())[name] = StampOf(folder() / name);
-  }
-  return absl::OkStatus();
-}
-
-absl::Status PinnedModel::WriteDescriptions(const JobInputs& inputs) const {
-  RH_ASSIGN(auto descriptions, ReadDescriptions(inputs.model().folder()));
-  // The trained model expects the template that it was trained with.
-  if (inputs.own_template()) {
-    descriptions["chat_template.jinja"] = *inputs.own_template();
-    descriptions.erase("chat_template.json");
-  }
-  for (const auto& [name, contents] : descriptions) {
-    const fs::path path = DescriptionsIn(job_folder_) / name;
-    RH_TRY(MakeFolders(path.parent_path()));
-    RH_TRY(ReplaceFile(path, contents));
   }
   return absl::OkStatus();
 }
@@ -102,7 +129,8 @@ absl::StatusOr<Identity> PinnedModel::Pin(const v1::JobSpec& spec, const JobInpu
   stored::PinnedModel record;
   record.set_revision(inputs.model().revision());
   if (inputs.model().hub_name().empty()) RH_TRY(StorageFailure(LinkWeights(inputs, record)));
-  RH_TRY(StorageFailure(WriteDescriptions(inputs)));
+  RH_ASSIGN(const Descriptions descriptions, DescriptionsOf(inputs));
+  RH_TRY(WriteJobsDescriptions(job_folder_, descriptions));
   RH_ASSIGN(Identity identity, IdentityOf(spec, inputs));
   record.mutable_identity()->insert(identity.begin(), identity.end());
   RH_TRY(StorageFailure(ReplaceFile(job_folder_ / kRecord, record.SerializeAsString())));

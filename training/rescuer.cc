@@ -60,9 +60,10 @@ absl::Status Rescue(Job& job) {
             RunFolder::Claim(run, /*resume=*/true, {job.id(), job.attempt().number},
                              job.attempt().job_start));
   AddUnvalidatedLine(folder, manifest).IgnoreError();  // The checkpoint has it too.
+  RH_ASSIGN(const Descriptions descriptions, ReadJobsDescriptions(JobFolderIn(run, job.id())));
   const fs::path draft = shelf.NewDraft(manifest.step());
   absl::Status saved = WriteShares(survivors, *shares, draft, manifest);
-  if (saved.ok()) saved = CommitDraft(run, folder.owner(), draft, manifest);
+  if (saved.ok()) saved = CommitDraft(run, folder.owner(), draft, manifest, descriptions);
   if (!saved.ok()) {
     RemoveTree(draft).IgnoreError();
     return saved;

@@ -79,6 +79,7 @@ absl::Time RunFolder::LastStartIn(const fs::path& path) {
   const std::string text = ReadFile(path / kLatestStart, 4096).value_or("");
   if (absl::Time started; absl::ParseTime(absl::RFC3339_full, text, &started, nullptr))
     return started;
+  if (!HoldsRun(path)) return absl::InfinitePast();
   struct stat info = {};
   if (stat(OwnerFileIn(path).c_str(), &info) != 0) stat(path.c_str(), &info);
   return absl::TimeFromTimespec(info.st_mtim);
@@ -142,6 +143,7 @@ absl::Status RunFolder::CheckJobOwns(const fs::path& path, std::string_view job)
 
 absl::StatusOr<v1::Error> RunFolder::LatestError(const fs::path& path) {
   constexpr int64_t kMaxErrorBytes = 64 << 20;
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + (path / "errors.jsonl").string());
   if (!Exists(path / "errors.jsonl"))
     return Invalid(path.string(), " is not a run folder: it has no errors.jsonl");
   RH_ASSIGN(const File file, File::Open(path / "errors.jsonl", O_RDONLY));

@@ -1,5 +1,6 @@
 #include "training/run_history.h"
 
+#include <algorithm>
 #include <ranges>
 
 #include "absl/strings/numbers.h"
@@ -13,6 +14,7 @@
 #include "plan/settings.h"
 #include "rankherd/progress.h"
 #include "training/run_folder.h"
+#include "training/start_requests.h"
 
 namespace rankherd {
 namespace {
@@ -72,15 +74,10 @@ RunHistory::RunHistory(fs::path run) : run_(std::move(run)) {
   only.set_overrides_unknown(true);
 }
 
-std::optional<stored::Period> RunHistory::PeriodOf(int step) const {
-  for (const stored::Period& period : std::views::reverse(periods_)) {
-    if (step == 0 || period.first_step() <= step) return period;
-  }
-  return std::nullopt;
-}
-
 FlatSettings RunHistory::SettingsOf(const stored::Period& period) const {
   if (period.settings().empty()) return {};
+  const DeclaredWait wait(DeclaredWait::Limit::kIo,
+                          "reading " + (run_ / period.settings()).string());
   return FlatSettingsIn(ReadFile(run_ / period.settings(), kMaxYamlBytes).value_or(""));
 }
 
@@ -122,6 +119,7 @@ absl::Status RunHistory::Begin(const std::string& job, const wire::RunRequest& r
     *period.mutable_overrides() = request.overrides();
     period.set_date(date);
     RH_TRY(StorageFailure(Append(std::move(period), yaml)));
+    ForgetAllStartRequests(run_);
   }
   return Exists(run_ / kCurrent) ? absl::OkStatus() : MakeCurrent();
 }
@@ -129,6 +127,12 @@ absl::Status RunHistory::Begin(const std::string& job, const wire::RunRequest& r
 absl::Status RunHistory::MakeCurrent() {
   if (!pending_yaml_) return absl::OkStatus();
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + (run_ / kCurrent).string());
+  const absl::StatusOr<std::string> current = ReadFile(run_ / kCurrent, kMaxYamlBytes);
+  const auto has_that_text = [&](const stored::Period& period) {
+    return ReadFile(run_ / period.settings(), kMaxYamlBytes) == current;
+  };
+  if (current.ok() && std::ranges::none_of(periods_, has_that_text))
+    RH_TRY(StorageFailure(Rename(run_ / kCurrent, UnusedPath(run_ / "history/job.yaml.edited"))));
   RH_TRY(StorageFailure(ReplaceFile(run_ / kCurrent, *pending_yaml_)));
   pending_yaml_.reset();
   return absl::OkStatus();

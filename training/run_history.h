@@ -37,8 +37,6 @@ class RunHistory {
   explicit RunHistory(fs::path run);
 
   const std::vector<stored::Period>& periods() const { return periods_; }
-  // Returns the period that has trained that step, or with 0 the latest, if there is one.
-  std::optional<stored::Period> PeriodOf(int step) const;
   FlatSettings SettingsOf(const stored::Period& period) const;
   // Returns each `checkpoint.keep_every` above 0 that the run has had.
   std::vector<int> KeepEveryValues() const;
@@ -48,7 +46,8 @@ class RunHistory {
   // Says that the job's settings apply from that step on. It does nothing if the job has said so.
   absl::Status Begin(const std::string& job, const wire::RunRequest& request, int first_step,
                      const std::string& date);
-  // Puts them in job.yaml, which is due once they have trained a step.
+  // Puts them in job.yaml, which is due once they have trained a step. One that the user has edited
+  // moves to history/.
   absl::Status MakeCurrent();
 
  private:

@@ -78,7 +78,8 @@ absl::Status MoveTracesAndGradients(const fs::path& run, const stored::Checkpoin
 
 absl::StatusOr<std::string> SetAsideNamesakes(const fs::path& run) {
   Aside aside(run);
-  for (const char* name : {"owner", "history.jsonl", "wandb-id"}) RH_TRY(aside.Move(name));
+  for (const char* name : {"owner", "history", "history.jsonl", "wandb-id"})
+    RH_TRY(aside.Move(name));
   RH_TRY(MoveTracesAndGradients(run, {}, aside));
   return aside.Describe("files that the run would overwrite");
 }

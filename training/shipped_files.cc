@@ -5,6 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "common/file.h"
+#include "common/redactor.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "plan/data_files.h"
@@ -52,10 +53,8 @@ class Parcel {
   absl::Status AddTo(wire::RunRequest& run,
                      const std::map<std::string, std::string>& secrets) const {
     for (const auto& [path, contents] : files_) {
-      for (const auto& [name, value] : secrets) {
-        if (value.size() >= kShortestSecret && absl::StrContains(contents, value))
-          return Invalid(path, " holds the secret ", name, ", and what is sent along is stored");
-      }
+      if (const auto name = SecretIn(contents, secrets))
+        return Invalid(path, " holds the secret ", *name, ", and what is sent along is stored");
     }
     auto all = run.files();
     all.insert(files_.begin(), files_.end());
@@ -126,17 +125,20 @@ void PackIfItFits(const std::string& path, bool is_code, wire::RunRequest& run,
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::string>> PackCode(
-    wire::RunRequest& run, const std::map<std::string, std::string>& secrets) {
-  const v1::JobSpec& job = run.job();
-  for (const std::string& path : job.files()) {
-    Parcel parcel;
-    absl::Status status = parcel.Add(path);
-    if (status.ok()) status = parcel.AddTo(run, secrets);
-    if (!status.ok()) return Invalid("files: ", path, " cannot be sent: ", status.message());
+std::optional<std::string> SecretIn(std::string_view contents,
+                                    const std::map<std::string, std::string>& secrets) {
+  for (const auto& [name, value] : secrets) {
+    if (value.size() >= kShortestSecret && absl::StrContains(contents, value) &&
+        !IsExistingPath(value))
+      return name;
   }
+  return std::nullopt;
+}
+
+std::vector<std::string> PackRewards(wire::RunRequest& run,
+                                     const std::map<std::string, std::string>& secrets) {
   std::vector<std::string> notices;
-  for (const v1::JobSpec::Reward& term : job.reward()) {
+  for (const v1::JobSpec::Reward& term : run.job().reward()) {
     if (const auto file = RewardFile(term))
       PackIfItFits(*file, /*is_code=*/true, run, secrets, notices);
   }
@@ -145,7 +147,13 @@ absl::StatusOr<std::vector<std::string>> PackCode(
 
 absl::StatusOr<std::vector<std::string>> PackFiles(
     wire::RunRequest& run, const std::map<std::string, std::string>& secrets) {
-  RH_ASSIGN(std::vector<std::string> notices, PackCode(run, secrets));
+  for (const std::string& path : run.job().files()) {
+    Parcel parcel;
+    absl::Status status = parcel.Add(path);
+    if (status.ok()) status = parcel.AddTo(run, secrets);
+    if (!status.ok()) return Invalid("files: ", path, " cannot be sent: ", status.message());
+  }
+  std::vector<std::string> notices = PackRewards(run, secrets);
   Paths others = DataFiles(run.job());
   if (const auto file = TemplateFile(run.job())) others.insert(others.begin(), *file);
   for (const std::string& path : others)

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,8 +23,12 @@ inline constexpr int kMaxShippedFiles = 2000;
 absl::StatusOr<std::vector<std::string>> PackFiles(
     wire::RunRequest& run, const std::map<std::string, std::string>& secrets = {});
 
-// Does that for the `files` and the rewards alone.
-absl::StatusOr<std::vector<std::string>> PackCode(
-    wire::RunRequest& run, const std::map<std::string, std::string>& secrets = {});
+// Does that for the rewards alone.
+std::vector<std::string> PackRewards(wire::RunRequest& run,
+                                     const std::map<std::string, std::string>& secrets = {});
+
+// Returns the name of a secret that a file with these contents would give away.
+std::optional<std::string> SecretIn(std::string_view contents,
+                                    const std::map<std::string, std::string>& secrets);
 
 }  // namespace rankherd

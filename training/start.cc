@@ -1,4 +1,5 @@
 // From a job's inputs to a policy that is ready for its next step.
+#include "absl/crc/crc32c.h"
 #include "plan/gangs.h"
 #include "rankherd/progress.h"
 #include "rankherd/training.h"
@@ -10,10 +11,18 @@
 namespace rankherd {
 namespace {
 
-absl::Status BeginResumed(ClaimedRun& run, const stored::Checkpoint& state) {
+absl::Status BeginResumed(ClaimedRun& run, const stored::Checkpoint& state,
+                          const Descriptions& descriptions) {
   run.job.Say(state.step() > 0
                   ? absl::StrCat("resumed from the checkpoint of step ", state.step())
                   : "the run folder holds no checkpoint, so training starts from the beginning");
+  // Such a change is allowed, as one of a chat template is, and no key shows it.
+  for (const stored::CheckpointFile& file : state.files()) {
+    const auto now = descriptions->find(file.name());
+    if (now != descriptions->end() &&
+        absl::ComputeCrc32c(now->second) != absl::crc32c_t(file.crc32c()))
+      run.job.Say(absl::StrCat("warning: ", file.name(), " has changed since step ", state.step()));
+  }
   const absl::StatusOr<std::string> moved =
       SetAsideLaterResults(run.folder.path(), state, run.request.resume_from() > 0);
   if (moved.ok() && !moved->empty()) run.job.Say(*moved);
@@ -37,15 +46,13 @@ stored::Checkpoint Adopted(stored::Checkpoint state, const Job& job, const Ident
   return state;
 }
 
-}  // namespace
-
-absl::StatusOr<std::unique_ptr<Training>> Training::Start(Job& job) {
+absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   // Whatever can be wrong with the job shows here, before anything of the run is changed.
   RH_ASSIGN(ReceivedRun received, ReceiveRun(job));
   v1::JobSpec resolved = received.resolved;
   if (!HasModel(resolved)) return Invalid("the driver trains a model, and the job has no `model`");
   PinnedModel model(JobFolderIn(received.request.folder(), job.id()));
-  resolved.set_model(model.Source(resolved.model()));
+  RH_ASSIGN(*resolved.mutable_model(), model.Source(resolved.model()));
   RH_TRY(CheckModelOnNodes(job, resolved.model()));
   // Once the job has trained, what it has saved itself comes first.
   const bool has_trained = job.attempt().faulted_step > 0;
@@ -59,6 +66,8 @@ absl::StatusOr<std::unique_ptr<Training>> Training::Start(Job& job) {
             }));
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);
   RH_ASSIGN(const Identity identity, model.Pin(resolved, inputs));
+  RH_ASSIGN(Descriptions descriptions,
+            ReadJobsDescriptions(JobFolderIn(received.request.folder(), job.id())));
   RH_TRY(
       CheckResumable(RunFolder::CheckpointsIn(received.request.folder()), identity, resume_from));
 
@@ -68,7 +77,7 @@ absl::StatusOr<std::unique_ptr<Training>> Training::Start(Job& job) {
   models.config = inputs.config();
   RH_ASSIGN(stored::Checkpoint state,
             RestorePolicy(job, run->folder, models.policy, PolicyMesh(spec), resume_from));
-  if (run->request.resume() && !has_trained) RH_TRY(BeginResumed(*run, state));
+  if (run->request.resume() && !has_trained) RH_TRY(BeginResumed(*run, state, descriptions));
   RH_TRY(run->BeginPeriod(state.step() + 1));
   RH_ASSIGN(const std::vector<int> saved, run->folder.checkpoints().Steps());
   return std::make_unique<TrainingLoop>(
@@ -77,7 +86,16 @@ absl::StatusOr<std::unique_ptr<Training>> Training::Start(Job& job) {
                           .models = std::move(models),
                           .reward = std::move(reward),
                           .state = Adopted(std::move(state), job, identity),
-                          .saved_step = saved.empty() ? 0 : saved.front()});
+                          .saved_step = saved.empty() ? 0 : saved.front(),
+                          .descriptions = std::move(descriptions)});
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Training>> Training::Start(Job& job) {
+  absl::StatusOr<std::unique_ptr<Training>> training = StartTraining(job);
+  ForgetIfRefused(job, training.status());
+  return training;
 }
 
 }  // namespace rankherd

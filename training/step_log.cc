@@ -52,7 +52,10 @@ void StepLog::AddSamples(int step, const std::vector<Metrics>& samples) {
   WriteHeldLines().IgnoreError();
 }
 
-absl::Status StepLog::AddMetrics(const Metrics& metrics) {
+absl::Status StepLog::AddMetrics(const Metrics& given) {
+  // A reward chooses some of the names.
+  Metrics metrics = Metrics::object();
+  for (const auto& [name, value] : given.items()) metrics[redactor_.Redact(name)] = value;
   metrics_ += LineOf(metrics);
   RH_TRY(Flush());
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + folder_.events_folder().string());

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "common/redactor.h"
+#include "plan/job_secrets.h"
 #include "rankherd/driver.h"
 #include "training/tensorboard.h"
 #include "training/wandb.h"
@@ -22,7 +24,11 @@ class StepLog {
  public:
   // `wandb` has been started.
   StepLog(Job& job, const v1::JobSpec& spec, const RunFolder& folder, std::optional<WandbRun> wandb)
-      : job_(job), spec_(spec), folder_(folder), wandb_(std::move(wandb)) {}
+      : job_(job),
+        spec_(spec),
+        folder_(folder),
+        wandb_(std::move(wandb)),
+        redactor_(SecretsOfThisProcess(spec)) {}
 
   // Drops what was recorded after the state's step, and its line of metrics if that is unvalidated.
   // It takes over the lines that the state has and the files lack.
@@ -31,7 +37,7 @@ class StepLog {
   void CopyHeldLinesTo(stored::Checkpoint& state) const;
 
   void AddSamples(int step, const std::vector<Metrics>& samples);
-  absl::Status AddMetrics(const Metrics& metrics);
+  absl::Status AddMetrics(const Metrics& given);
 
   // A checkpoint must not get ahead of the lines, which could never be made again.
   bool is_behind() const { return !samples_.empty() || !metrics_.empty(); }
@@ -49,6 +55,7 @@ class StepLog {
   const v1::JobSpec& spec_;
   const RunFolder& folder_;
   std::optional<WandbRun> wandb_;
+  const Redactor redactor_;
   std::optional<EventFile> events_;
   int step_ = 0;
   std::string samples_;

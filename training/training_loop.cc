@@ -17,7 +17,7 @@ namespace {
 
 // The dashboard keeps a little more.
 constexpr size_t kShownTextBytes = 3990;
-// A run fails after so many steps without an update, if their cause will last.
+// A job fails after so many steps without an update, if their cause will last.
 constexpr int kHopelessSteps = 3;
 
 int TotalSteps(const v1::JobSpec& spec, int prompts) {
@@ -42,7 +42,8 @@ TrainingLoop::TrainingLoop(Parts parts)
       rollout_(models_, policy_, spec(), step_, data_.inputs().stop_tokens()),
       rewards_(reward_, spec(), data_, step_),
       checkpointer_(job_, spec(), run().folder, run().history.KeepEveryValues(), models_.policy,
-                    parts.saved_step) {
+                    parts.saved_step, parts.descriptions),
+      descriptions_(std::move(parts.descriptions)) {
   if (models_.reference) reference_.emplace(models_, *models_.reference, spec(), step_);
   step_.Revisit(state_.step());
 }
@@ -151,7 +152,8 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   if (!result->no_update.empty()) {
     no_update_ = result->no_update;
     job_.Say(absl::StrCat("warning: step ", number, " made no update: ", no_update_));
-    if (result->no_update_will_last && number >= kHopelessSteps) RH_TRY(CheckHasUpdated());
+    no_update_will_last_ = result->no_update_will_last;
+    if (no_update_will_last_ && StepsOfThisJob() >= kHopelessSteps) RH_TRY(CheckHasUpdated());
   }
   for (const std::string& warning : result->warnings) job_.Say("warning: " + warning);
   if (traced) RH_TRY(EndTrace(job_, actors, run().folder.trace_file(number)));
@@ -173,7 +175,7 @@ Metrics TrainingLoop::Account(StepResult& result) {
   state_.set_step(step_.number());
   state_.set_step_seconds(state_.step_seconds() + seconds);
   state_.set_weight_version(policy_.version());
-  if (!result.no_update.empty()) state_.set_idle_steps(state_.idle_steps() + 1);
+  state_.set_idle_steps(result.no_update.empty() ? 0 : state_.idle_steps() + 1);
   *state_.mutable_data() = data_.position();
 
   const double throughput = static_cast<double>(result.tokens) / seconds;
@@ -234,11 +236,19 @@ absl::Status TrainingLoop::SaveAndStop() {
   return absl::OkStatus();
 }
 
+int TrainingLoop::StepsOfThisJob() const {
+  return state_.step() + 1 - run().history.periods().back().first_step();
+}
+
 absl::Status TrainingLoop::CheckHasUpdated() const {
-  if (state_.idle_steps() < state_.step()) return absl::OkStatus();
+  // A job that only adds a last step or two to a run may have made no update by chance.
+  const int own = StepsOfThisJob();
+  const bool job_is_idle =
+      own > 0 && state_.idle_steps() >= own && (no_update_will_last_ || own >= kHopelessSteps);
+  if (!job_is_idle && state_.idle_steps() < state_.step()) return absl::OkStatus();
   return ToStatus(
       MakeError(v1::Error::REWARD_FAILED,
-                absl::StrCat("the run has made no update in ", Count(state_.step(), "step"),
+                absl::StrCat("it has made no update in ", Count(state_.idle_steps(), "step"),
                              no_update_.empty() ? "" : ": ", no_update_),
                 "Mend the reward or the task; log.samples shows the responses and their rewards. "
                 "The model is as it was, and is not exported."));
@@ -249,6 +259,9 @@ absl::Status TrainingLoop::Finish() {
   RH_TRY(SavesCheckpoints(spec()) ? Save() : log_.CatchUp());
   job_.SetPhase(state_.step(), "export");
   const RunFolder& folder = run().folder;
+  // The job's own folder may have been tidied away.
+  RH_TRY(folder.CheckOwner());
+  RH_TRY(WriteJobsDescriptions(JobFolderIn(folder.path(), job_.id()), descriptions_));
   RH_TRY(policy_.Export(folder.model_folder()));
   if (const int restarts = job_.attempt().number; restarts > 0) {
     job_.Say(absl::StrCat("with ", Count(restarts, "restart"), ", ", std::lround(100 * Goodput()),

@@ -27,6 +27,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
     stored::Checkpoint state;
     // That of the newest checkpoint.
     int saved_step;
+    Descriptions descriptions;
   };
 
   explicit TrainingLoop(Parts parts);
@@ -46,6 +47,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
   void Announce();
   absl::Status RunSteps();
   // It is an error if no step of the run has made an update.
+  int StepsOfThisJob() const;
   absl::Status CheckHasUpdated() const;
   absl::Duration Elapsed() const;
   // The share of the job's time that went into the steps that it has kept.
@@ -75,12 +77,14 @@ class TrainingLoop final : public WithRunInfo<Training> {
   RolloutRole rollout_;
   RewardRole rewards_;
   Checkpointer checkpointer_;
+  const Descriptions descriptions_;
 
   Algorithm algorithm_;
   // EnterPhase() has told the algorithm to stop.
   bool given_up_ = false;
   // Why the latest step without an update made none.
   std::string no_update_;
+  bool no_update_will_last_ = false;
   Pace pace_;
   absl::Duration longest_step_;
   absl::Duration longest_validation_;

@@ -51,7 +51,7 @@ def _outlast_requests_to_save() -> None:
     """A scheduler sends these to every process of a job. Our own children still end by them."""
 
     def handle_with(handler: Any) -> None:
-        for number in (signal.SIGTERM, signal.SIGUSR1):
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU):
             signal.signal(number, handler)
 
     handle_with(lambda *_: None)

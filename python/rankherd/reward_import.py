@@ -12,16 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from rankherd.channel import InputError
-from rankherd.pinned import PinnedLoader, copy_of, pin_imports, pinned
+from rankherd.pinned import pinned
+from rankherd.pinned_imports import PinnedLoader, pin_imports
+from rankherd.write_through import write_through
 
 _OUR_FOLDER = Path(__file__).resolve().parents[1]
 # The package whose modules are the files in the reward's folder.
 _PACKAGE = "reward_folder"
-
-
-def _folders_of(path: Path) -> list[str]:
-    """A neighbour that has been deleted since the job started is still among the copies."""
-    return [str(path.parent), str(copy_of(path.parent))]
 
 
 def _has_relative_import(path: Path) -> bool:
@@ -33,8 +30,7 @@ def _would_hide_a_module(path: Path) -> bool:
     if "." in path.stem or path.stem in sys.modules:
         return True
     found = importlib.util.find_spec(path.stem)
-    own = (path.resolve(), copy_of(path).resolve())
-    return found is not None and Path(found.origin or "").resolve() not in own
+    return found is not None and Path(found.origin or "").resolve() != path.resolve()
 
 
 def _module_name(path: Path) -> str:
@@ -42,7 +38,7 @@ def _module_name(path: Path) -> str:
     if not _has_relative_import(path) and not _would_hide_a_module(path):
         return path.stem
     package = importlib.machinery.ModuleSpec(_PACKAGE, None, is_package=True)
-    package.submodule_search_locations = _folders_of(path)
+    package.submodule_search_locations = [str(path.parent)]
     sys.modules[_PACKAGE] = importlib.util.module_from_spec(package)
     return f"{_PACKAGE}.{path.stem.replace('.', '_')}"
 
@@ -67,9 +63,10 @@ def import_function(target: str) -> Callable[..., Any]:
     # Installed packages come first, so that every import that works in verl means the same here.
     # Our own folder comes last, so that its helper.py does not pass for the reward's neighbour.
     installed = [folder for folder in sys.path if Path(folder).resolve() != _OUR_FOLDER]
-    neighbours = _folders_of(Path(source)) if is_file else []
+    neighbours = [str(Path(source).parent)] if is_file else []
     sys.path[:] = [*installed, *neighbours, str(_OUR_FOLDER)]
     pin_imports()
+    write_through(Path(source))
     module = _import_file(Path(source)) if is_file else importlib.import_module(source)
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):

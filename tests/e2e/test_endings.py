@@ -34,7 +34,7 @@ DRILLS = [
     *itertools.product(["device_error"], ["rollout/1", "reference/1", "policy/1"]),
     *itertools.product(["wrong_shape", "skip_collective"], ["policy/1"]),
 ]
-SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGKILL", "SIGPIPE"]
+SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGQUIT", "SIGKILL", "SIGPIPE"]
 ENDINGS = [
     *DRILLS,
     # A signal comes at a random moment, at the start, or while that role is slow.
@@ -47,7 +47,7 @@ ENDINGS = [
 QUICK = [
     *random.Random(21).sample([drill for drill in DRILLS if drill[0] != "hang"], 4),
     *itertools.product(
-        ["SIGINT", "SIGHUP", "SIGPIPE", "reward_raises", "controller_killed"], ["any"]
+        ["SIGINT", "SIGHUP", "SIGUSR2", "SIGPIPE", "reward_raises", "controller_killed"], ["any"]
     ),
 ]
 
@@ -252,6 +252,13 @@ def test_a_job_that_never_updates_fails(product, settings, steps, cause):
     assert cause in result.stdout
     assert cause in product.only_error()["summary"]
     assert not (product.out / "model").exists()
+
+
+def test_a_resumed_job_that_never_updates_fails_too(product):
+    product.run("steps=1")
+    forgetful = product.python_reward("def score(solution_str, ground_truth): 1.0")
+    product.run(forgetful, ENDLESS, "--resume", status=1)
+    assert "has made no update in 3 steps" in product.only_error()["summary"]
 
 
 @pytest.mark.parametrize("every", [0, 1])

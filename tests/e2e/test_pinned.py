@@ -8,7 +8,7 @@ import pytest
 from harm import may_mount
 from outcomes import outcome, undisturbed
 from PIL import Image
-from product import FIXTURES, Cluster, read_lines, wait_for
+from product import BINARY, FIXTURES, Cluster, read_lines, wait_for
 from transformers import AutoTokenizer
 
 REWARD = """
@@ -54,6 +54,12 @@ def lay_out_inputs(product, template=":{{ messages[0].content }}"):
     ]
 
 
+def damage(weights):
+    with weights.open("r+b") as file:
+        file.seek(8 + int.from_bytes(file.read(8), "little"))
+        file.write(b"\x01\x02\x03")
+
+
 def edit_all(inputs):
     for name in ("reward.py", "neighbour.py", "library/elsewhere.py"):
         (inputs / name).write_text("raise ValueError('edited')")
@@ -62,6 +68,7 @@ def edit_all(inputs):
     for name in ("train.jsonl", "train-more.jsonl", "validation.jsonl"):
         with (inputs / name).open("a") as rows:
             rows.write('\n{"prompt": "added"}')
+    damage(max(inputs.glob("model/*.safetensors")))
     (inputs / "model").rename(inputs / "moved")
 
 
@@ -79,9 +86,10 @@ def kill(product, ending):
     [
         (edit_all, "rankherd-grpo", []),
         (edit_all, "reward_host.py", ["files=[inputs/rubric.txt]", "env.READS_RUBRIC=1"]),
-        (lambda inputs: (inputs / "neighbour.py").unlink(), "reward_host.py", []),
+        (shutil.rmtree, "reward_host.py", []),
+        (shutil.rmtree, "rankherd-grpo", []),
     ],
-    ids=["driver", "files", "deleted"],
+    ids=["driver", "files", "deleted", "deleted for a driver"],
 )
 def test_edits_under_a_running_job_change_nothing(product, change, victim, extra):
     job = [*lay_out_inputs(product), *extra]
@@ -116,14 +124,14 @@ def test_a_driver_whose_agent_was_killed_unpacks_the_files_once(product):
     assert outcome(product.out) == expected
 
 
-def test_weights_that_are_overwritten_in_place_end_the_job_with_its_steps_saved(product):
+def test_large_weights_that_are_overwritten_end_the_job_with_its_steps_saved(product):
     job = lay_out_inputs(product)
+    weights = max(product.folder.glob("inputs/model/*.safetensors"))
+    os.truncate(weights, 1 << 31)
     hold = product.write("hold", "")
     run = product.start("run", product.job, *job, "--out", product.out)
     await_hold(product)
-    with max(product.folder.glob("inputs/model/*.safetensors")).open("r+b") as weights:
-        weights.seek(-3, os.SEEK_END)
-        weights.write(b"\x01")
+    damage(weights)
     kill(product, "rankherd-grpo")
     hold.unlink()
     assert "has been overwritten since the job started" in product.finish(run, status=2).stderr
@@ -150,6 +158,78 @@ def test_an_image_that_is_edited_never_changes_the_run(product, size):
         product.finish(run)
         Image.new("RGB", (20, 20), "red").save(picture)
         assert outcome(product.out) == undisturbed(product, *job)
+
+
+BUSY_REWARD = """
+import multiprocessing, os, subprocess, sys, time
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent / "library"))
+from elsewhere import OFFSET
+
+def one():
+    return 1
+
+def score(completions, trainer_state, **_):
+    while trainer_state.global_step == 2 and os.path.exists(os.environ["HOLD"]):
+        time.sleep(0.01)
+    (HERE / "seen").mkdir(exist_ok=True)
+    with open(HERE / "seen/steps.log", "a") as log:
+        print(trainer_state.global_step, file=log)
+    (HERE / "draft").write_text(str(trainer_state.global_step))
+    os.replace(HERE / "draft", HERE / "latest")
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        listed = int(subprocess.check_output(["cat", HERE / "rubric.txt"]))
+        return [pool.apply(one) + OFFSET + listed] * len(completions)
+"""
+
+
+def test_a_reward_among_copies_reaches_the_users_folders_and_its_children_run_the_copies(product):
+    job = lay_out_inputs(product)
+    folder = product.folder / "inputs/rewards"
+    folder.mkdir()
+    reward = product.write("inputs/rewards/busy.py", BUSY_REWARD)
+    rubric = product.write("inputs/rewards/rubric.txt", "2")
+    large = product.write("inputs/large.bin", bytes(17 << 20))
+    job += [f"reward=[{{python: '{reward}:score'}}]", f"files=[{large}, {rubric}]", "steps=4"]
+    job += ["env.PYTHONPATH=/nowhere", "data.prompts_per_step=1", "data.validation=null"]
+    hold = product.write("hold", "")
+    run = product.start("run", product.job, *job, "--out", product.out)
+    await_hold(product)
+    reward.write_text(BUSY_REWARD.replace("return 1", "return 10"))
+    rubric.write_text("20")
+    shutil.rmtree(product.folder / "inputs/library")
+    kill(product, "rankherd-grpo")
+    hold.unlink()
+    product.finish(run)
+    assert [step["critic/rewards/mean"] for step in product.metrics()] == [3.5] * 4
+    assert set((folder / "seen/steps.log").read_text().split()) == set("0123")
+    assert (folder / "latest").read_text() == "3"
+    assert not (folder / "draft").exists()
+
+
+def test_a_job_saves_and_exports_after_its_own_folder_was_tidied_away(product):
+    job = lay_out_inputs(product)
+    hold = product.write("hold", "")
+    run = product.start("run", product.job, *job, "--out", product.out)
+    await_hold(product)
+    shutil.rmtree(next(product.out.glob(".job-*")))
+    hold.unlink()
+    product.finish(run)
+    assert (product.out / "checkpoints/step-5/tokenizer.json").exists()
+    assert (product.out / "model/tokenizer.json").exists()
+
+
+def test_a_driver_that_has_changed_does_not_take_over_in_silence(product):
+    driver = product.write("driver", f"#!/bin/sh\nexec {BINARY.with_name('rankherd-grpo')}\n")
+    driver.chmod(0o755)
+    run = product.start_endless_run(f"driver={driver}", "recovery.max_restarts=1")
+    driver.write_text(driver.read_text() + "# edited\n")
+    kill(product, "rankherd-grpo")
+    result = product.finish(run, status=2)
+    assert f"{driver} has changed since the job started" in result.stderr
+    assert "saved step" in result.stdout
 
 
 def test_a_run_has_one_date_and_exports_its_templates(product):

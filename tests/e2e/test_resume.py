@@ -19,10 +19,10 @@ def test_without_out_it_is_the_run_that_was_started_last(product):
     product.call("run", product.job, *LIGHT, "steps=1")
     shutil.copytree(runs / "job", runs / "job-3")
     (runs / "job").rename(runs / "job-2")
-    product.call("run", product.job, *LIGHT, "steps=2", "--out", runs / "job")
+    product.call("run", product.job, *LIGHT, "steps=2", "--out", runs / "trial")
     untouched = weights(runs / "job-3/model")
-    assert f"resuming {runs / 'job'}," in product.call("run", product.job, "--resume").stderr
-    assert len(read_lines(runs / "job/metrics.jsonl")) == 3
+    assert f"resuming {runs / 'trial'}," in product.call("run", product.job, "--resume").stderr
+    assert len(read_lines(runs / "trial/metrics.jsonl")) == 3
     assert weights(runs / "job-3/model") == untouched
 
 
@@ -43,6 +43,34 @@ def test_overrides_carry_over_and_the_history_says_what_trained_each_step(produc
     }
     assert {k: v["policy"]["parallel"]["dp"] for k, v in settings.items()} == {1: 2, 3: 1}
     assert yaml.safe_load((product.out / "job.yaml").read_text()) == settings[3]
+
+
+def test_a_job_that_is_stopped_before_it_begins_keeps_its_overrides(cluster, product):
+    job = cluster.submit(*LIGHT, "optimizer.lr=1e-5", "policy.parallel.dp=9")
+    assert "can be resumed" in product.call("cancel", job, "--save").stdout
+    product.run("steps=1", "--resume")
+    # Those of a job that is refused do not carry over.
+    product.run("seed=1", "optimizer.lr=0.5", "--resume", status=2)
+    product.run("--resume")
+    assert [step["actor/lr"] for step in product.metrics()] == [1e-5] * 3
+
+
+def test_an_edit_of_the_runs_own_job_file_is_kept(product):
+    product.run(*LIGHT, "steps=1", "optimizer.lr=0.25")
+    own = product.out / "job.yaml"
+    own.write_text(edited := own.read_text().replace("lr: 0.25", "lr: 0.125  # mine"))
+    product.call("run", own, "steps=2", "--resume")
+    product.run("--resume")
+    assert [step["actor/lr"] for step in product.metrics()] == [0.25, 0.125, 0.125]
+    assert (product.out / "history/job.yaml.edited").read_text() == edited
+
+
+def test_a_refused_job_leaves_a_link_that_is_its_folder(product):
+    (product.folder / "real").mkdir()
+    product.out.symlink_to("real")
+    product.run("data.prompts_per_step=1000", status=2)
+    assert product.out.is_symlink()
+    assert list(product.out.iterdir()) == []
 
 
 def test_a_run_without_a_history_keeps_its_settings_too(product):
@@ -75,7 +103,12 @@ def test_any_change_in_what_the_model_computes_is_refused(product):
         config.get("rope_parameters", config)["rope_theta"] = 123.0
         return json.dumps(config).encode()
 
+    def normalizer(data):
+        return json.dumps({**json.loads(data), "normalizer": {"type": "Lowercase"}}).encode()
+
     for name, change, said in [
+        ("tokenizer.json", normalizer, "the tokenizer's rules"),
+        ("generation_config.json", lambda _: b'{"eos_token_id": 77}', "end-of-sequence tokens"),
         (max(model.glob("*.safetensors")).name, last_weight, "all of the model's weights"),
         ("config.json", eps, "rms_norm_eps was"),
         ("config.json", rope, "rope was"),
@@ -112,27 +145,26 @@ def test_a_job_whose_folder_is_used_again_writes_nothing_there(cluster, product)
 def test_an_export_and_pruning_leave_the_users_files(product):
     product.run(*LIGHT, "steps=1", "checkpoint.keep=1")
     (product.out / "model/eval").mkdir()
-    mine = [
-        "model/README.md",
-        "model/eval/results.json",
-        "model/tokenizer_config.json",
-        "checkpoints/step-1/score",
-    ]
-    for name in mine:
+    staying = ["model/README.md", "model/eval/results.json"]
+    replaced = ["model/model.safetensors", "model/tokenizer_config.json"]
+    pruned = ["checkpoints/step-1/config.json.bak", "checkpoints/step-1/score"]
+    for name in staying + replaced + pruned:
         (product.out / name).write_text(name)
     said = product.run("--resume").stdout
-    assert [(product.out / name).read_text() for name in mine[:2]] == mine[:2]
-    (edited,) = (product.out / "model.earlier").iterdir()
-    (score,) = product.out.glob("checkpoints/step-1.*.pruned/*")
-    assert [edited.read_text(), score.read_text()] == mine[2:]
-    assert str(edited.parent) in said
-    assert str(score.parent) in said
+    assert [(product.out / name).read_text() for name in staying] == staying
+    for pattern, names in [("model.earlier", replaced), ("checkpoints/step-1.*.pruned", pruned)]:
+        (folder,) = product.out.glob(pattern)
+        assert sorted(path.read_text() for path in folder.iterdir()) == names
+        assert str(folder) in said
 
 
 def test_going_back_moves_the_later_results_aside(product):
-    product.run(*LIGHT, "steps=4", "checkpoint.every=2")
+    product.run(*LIGHT, "steps=2", "checkpoint.every=2")
+    product.run("steps=4", "optimizer.lr=1e-5", "--resume")
     metrics, samples, model = product.metrics(), product.samples(), weights(product.out / "model")
-    assert str(product.out / "earlier") in product.run("steps=2", "--resume-from=2").stdout
+    result = product.run("steps=2", "--resume-from=2")
+    assert str(product.out / "earlier") in result.stdout
+    assert "carried over: optimizer.lr=1e-5" in result.stderr
     assert product.metrics() + read_lines(product.out / "earlier/metrics.jsonl") == metrics
     assert product.samples() + read_lines(product.out / "earlier/samples.jsonl") == samples
     assert weights(product.out / "earlier/model") == model

@@ -55,6 +55,23 @@ def test_a_secret_that_a_reward_prints_or_quotes_is_in_no_file_and_no_answer(pro
         assert not any(secret in text for text in served + stored), secret
 
 
+def test_a_secret_is_in_no_copy_of_a_file_and_in_no_metrics_name(product):
+    product.env["JUDGE"] = "forwarded-value-0001"
+    product.write("dot.env", "JUDGE=forwarded-value-0001")
+    source = """
+import os, pathlib
+def score(*_):
+    assert pathlib.Path(__file__).with_name("dot.env").exists()
+    return {"score": 1, os.environ["JUDGE"]: 1}
+"""
+    product.start_endless_run(product.python_reward(source), "env.JUDGE=null", "files=[dot.env]")
+    for process in product.processes():
+        process.suspend()
+    files = [path for path in product.out.rglob("*") if path.is_file()]
+    assert [path for path in files if b"forwarded-value" in path.read_bytes()] == []
+    assert "rewards/score/[secret JUDGE]/mean" in product.metrics()[0]
+
+
 def test_control_characters_and_newlines_are_shown_as_text(cluster, product):
     job = cluster.submit(product.python_reward(NOISY), r'name="a\e[2J\x9b\nb"')
     cluster.await_end(job)

@@ -26,6 +26,15 @@ def test_a_blocked_import_and_a_blocked_write_are_named_with_their_stacks(cluste
     reward = product.python_reward(BLOCKS_AT_IMPORT)
     waiting = product.start("submit", product.job, reward, "--out", "blocked", "--wait")
     importing = waiting.stdout.readline().strip()
+    hung = product.folder / "hung"
+    hung.mkdir()
+    commands = {}
+    for name, arguments in [
+        ("config.json", ["plan", product.job, f"model={hung}"]),
+        ("errors.jsonl", ["explain", hung]),
+    ]:
+        os.mkfifo(hung / name)
+        commands[name] = product.start(*arguments)
     writing = cluster.submit("steps=1000000")
     wait_for(lambda: cluster.job(writing)["step"] > 0)
     # Opening a pipe that nobody reads blocks, as on a mount that hangs.
@@ -35,12 +44,14 @@ def test_a_blocked_import_and_a_blocked_write_are_named_with_their_stacks(cluste
     warning = next(line for line in waiting.stderr if line.startswith("warning"))
     assert "reward/0 has been importing" in warning
     assert "my_reward.py" in warning
+    for name, command in commands.items():
+        assert f"has been reading {hung / name}" in command.stderr.readline()
     assert any("my_reward.py" in line and "in connect" in line for line in waiting.stderr)
     assert "in connect" in product.call("status", importing).stdout
     suspect = wait_for(lambda: suspect_of(cluster.job(writing)))
     assert (suspect["role"], suspect["state"]) == ("driver", "SUSPECT")
     assert "metrics.jsonl" in suspect["detail"]
-    assert "AppendWhole" in suspect["stack"]
+    assert "RunFolder::Append" in suspect["stack"]
     _, page = fetch(f"{cluster.dashboard}/api/jobs/{writing}")
     assert suspect_of(json.loads(page)["job"])["stack"] == suspect["stack"]
 

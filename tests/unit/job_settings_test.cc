@@ -50,12 +50,17 @@ TEST_F(JobSettings, OtherFrameworksNamesLeadToOurs) {
            {"num_generations", "grpo.samples_per_prompt"},
            {"beta", "grpo.kl_coef"},
            {"grpo.num_prompts_per_step", "data.prompts_per_step"},
+           {"rollout.tensor_parallel_size", "rollout.parallel.tp"},
+           {"reference.param_offload", "reference.offload"},
+           {"checkpoint.steps", "checkpoint.every"},
            {"policy.tp", "policy.parallel.tp"},
            {"reward.0.wieght", "reward.0.weight"},
            {"optimiser.lr", "optimizer"}}) {
     EXPECT_THAT(Load("", {theirs + "=1"}), FailsWith("did you mean '" + ours + "'?"));
   }
-  EXPECT_THAT(Load("", {"optimizer.momentum=1"}), FailsWith("the keys there are lr, weight_decay"));
+  for (const std::string key : {"optimizer.momentum", "optimizer.epsilon", "optimizer.beta",
+                                "validation.top_p", "log.every", "reward.0.name"})
+    EXPECT_THAT(Load("", {key + "=1"}), FailsWith("the keys there are"));
 }
 
 TEST_F(JobSettings, WhatCannotTakeEffectIsSaid) {
@@ -63,6 +68,7 @@ TEST_F(JobSettings, WhatCannotTakeEffectIsSaid) {
            {"grpo.mini_batch_prompts=8", "each step makes one update of 4 prompts"},
            {"optimizer.min_lr_ratio=0.1", "schedule is constant"},
            {"optimizer.warmup_steps=100", "does not reach optimizer.lr"},
+           {"rollout.top_k=1", "every advantage is 0"},
            {"validation.samples=4", "the same response 4 times"},
            {"grpo.overlong_penalty=2", "without grpo.overlong_buffer"}}) {
     EXPECT_THAT(ValueOrThrow(Load("", {setting})).warnings, ElementsAre(HasSubstr(warning)));
@@ -77,6 +83,8 @@ TEST_F(JobSettings, ABlankThatYamlDoesNotTakeIsNamed) {
   EXPECT_THAT(Load("grpo:\n\tkl_coef: 0\n"), FailsWith("mine.yaml:5: this line has a tab"));
   for (const char* extra : {"grpo:\n\u00a0\u00a0kl_coef: 0\n", "seed: 1\nsteps:\u00a05\nname: x\n"})
     EXPECT_THAT(Load(extra), FailsWith("mine.yaml:5: this line has a no-break space"));
+  for (const char* kwargs : {"{scale:\u00a02}", "{scale: 2\u00a0}"})
+    EXPECT_THAT(Load("", {absl::StrCat("reward.0.kwargs=", kwargs)}), FailsWith("no-break space"));
   ASSERT_OK(Load("name: a\u00a0b\t# and\u00a0here\n"));
 }
 
@@ -115,6 +123,17 @@ TEST_F(JobSettings, ASecretInAnyMapIsKeptOutOfAllThatIsStored) {
   EXPECT_EQ(FreeFormJsonWithSecrets(again.spec.reward(0), "kwargs"),
             R"({"headers":{"Authorization":"hunter2"},"answer_key":"a"})");
   for (const auto& [name, value] : job.secrets) unsetenv(name.c_str());
+}
+
+TEST_F(JobSettings, ANumberIsNoSecretAndAVariableMayStandWithinText) {
+  setenv("JUDGE", "abc", 1);
+  const JobFile job = ValueOrThrow(
+      Load("env: {OTHER: 'x${env:JUDGE}'}",
+           {"reward.0.kwargs={all_pass: 0, secret: 0.5, header: 'Bearer ${env:JUDGE}'}"}));
+  EXPECT_EQ(FreeFormJsonWithSecrets(job.spec.reward(0), "kwargs"),
+            R"({"all_pass":0,"secret":0.5,"header":"Bearer abc"})");
+  EXPECT_EQ(job.secrets, (std::map<std::string, std::string>{{"JUDGE", "abc"}, {"OTHER", "xabc"}}));
+  unsetenv("JUDGE");
 }
 
 TEST_F(JobSettings, OverridesCarryOverApartFromLengthLayoutAndPlacement) {

@@ -19,6 +19,15 @@ TEST(Secrets, AreKnownByTheirNamesAndValues) {
        {"api_key", "apiKey", "x-api-key", "Authorization", "client_secret", "password"})
     EXPECT_TRUE(IsSecretArgument(name, "value")) << name;
   EXPECT_TRUE(IsSecretArgument("judge_token", "a81f0c3e77d2b945"));
+  EXPECT_TRUE(IsSecretArgument("api_key_2", "value"));
+  for (const char* value :
+       {"hf_madeUpMadeUpMadeUpMadeUp", "https://ghp_madeUp0123456789abcd@host/x",
+        "https://host/v1?api_key=made-up-0001"})
+    EXPECT_TRUE(IsSecretArgument("judge", value)) << value;
+  for (const char* value : {"hf_home", "sk-learn-compatible-checker", "CorrectAnswer", "strict"}) {
+    for (const char* name : {"answer_key", "all_pass"})
+      EXPECT_FALSE(IsSecretArgument(name, value)) << value;
+  }
   EXPECT_FALSE(IsSecretArgument("eos_token", "<|begin_of_text|>"));
   EXPECT_FALSE(IsSecretArgument("answer_key", "reward_model.ground_truth"));
 }
@@ -28,11 +37,13 @@ TEST(Redactor, RemovesAKeyThatIsWholeCutShortOrEscaped) {
                            {"PGPASSWORD", "a\"b\\c"},
                            {"URL", "redis://:hunter2@host/0"},
                            {"DEBUG", "true"},
-                           {"PYTHONPATH", "/home/someone/library"}});
+                           {"AWS_SECRET_ACCESS_KEY", "/MadeUp0123456789"},
+                           {"PYTHONPATH", "/proc/self:/library"}});
+  EXPECT_EQ(redactor.Redact("/MadeUp0123456789"), "[secret AWS_SECRET_ACCESS_KEY]");
   EXPECT_EQ(redactor.Redact("b'Bearer sk-0123456789abcdefghij\\n'"), "b'Bearer [secret KEY]\\n'");
   EXPECT_EQ(redactor.Redact("got sk-0123456789abc…"), "got [secret KEY]…");
   EXPECT_EQ(redactor.Redact(R"("a\"b\\c" hunter2)"), R"("[secret PGPASSWORD]" [secret URL])");
-  EXPECT_EQ(redactor.Redact("true /home/someone/job.yaml"), "true /home/someone/job.yaml");
+  EXPECT_EQ(redactor.Redact("true /proc/self:/library"), "true /proc/self:/library");
 }
 
 TEST(Redactor, LeavesNoPieceOfAKeyInAnyText) {

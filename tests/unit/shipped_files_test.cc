@@ -69,18 +69,20 @@ TEST_F(ShippedFiles, ARewardTakesAlongWhatItImportsAndNothingElse) {
                                     "reward.py", "rows.jsonl", "tables.py", "units.py"));
 }
 
-TEST_F(ShippedFiles, ARewardKeepsItsPathOnlyWhereTheNodeHasTheSameCode) {
+TEST_F(ShippedFiles, ARewardKeepsItsPathWhereTheNodeHasItsFile) {
   ASSERT_OK(PackFiles(run_));
+  laptop_.Write("tables.py", "edited since");
   EXPECT_EQ(ValueOrThrow(Pin().Resolve(run_.job(), scratch_.path())).DebugString(),
             run_.job().DebugString());
   EXPECT_THAT(FolderEntries(scratch_.path()), IsEmpty());
 
-  laptop_.Write("tables.py", "edited since");
+  fs::remove(laptop_.path() / "reward.py");
   // The first stands for a driver that was killed, and has left its files.
   ASSERT_OK(Pin().Resolve(run_.job(), scratch_.path()));
   const v1::JobSpec job = ValueOrThrow(Pin().Resolve(run_.job(), scratch_.path()));
   EXPECT_EQ(job.data().train(), run_.job().data().train());
-  EXPECT_EQ(job.reward(0).python(), scratch_.path().string() + run_.job().reward(0).python());
+  EXPECT_EQ(job.reward(0).python(),
+            (scratch_.path() / ".job-files").string() + run_.job().reward(0).python());
   const fs::path copies = fs::path(RewardFile(job.reward(0)).value_or("")).parent_path();
   EXPECT_EQ(ValueOrThrow(ReadFile(copies / "tables.py", 100)), "from package import *");
   EXPECT_TRUE(Exists(copies / "private.py"));
