@@ -77,7 +77,7 @@ def _with_end_mark(value: Any, field: str) -> Any:
 class ChatTemplate:
     """`file` replaces the model's templates. `arguments` are those of apply_chat_template.
 
-    `now` is the one time that the template sees, so that a prompt never depends on when it is drawn.
+    The template sees no time but `now`, so that a prompt never depends on when it is drawn.
     """
 
     def __init__(

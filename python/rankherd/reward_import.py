@@ -14,6 +14,7 @@ from typing import Any
 from rankherd.channel import InputError
 from rankherd.pinned import pinned
 from rankherd.pinned_imports import PinnedLoader, pin_imports
+from rankherd.pinned_reads import pinned_reads
 from rankherd.write_through import write_through
 
 _OUR_FOLDER = Path(__file__).resolve().parents[1]
@@ -52,7 +53,8 @@ def _import_file(path: Path) -> ModuleType:
     if spec is None or spec.loader is None:
         raise InputError(f"reward: there is no Python file {path}")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    with pinned_reads(path):
+        spec.loader.exec_module(module)
     return module
 
 

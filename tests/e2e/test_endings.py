@@ -23,6 +23,7 @@ def score(completions, trainer_state, **_):
         raise ValueError("no")
     # The job cannot finish before the test has ended it.
     while trainer_state.global_step == 7 and os.path.exists("hold"):
+        open("held", "w").close()
         time.sleep(0.01)
     return [float(len(c) % 3) for c in completions]
 """
@@ -60,6 +61,12 @@ def newest_checkpoint(folder):
 def finished_steps(product):
     path = product.out / "metrics.jsonl"
     return path.read_text().count("\n") if path.exists() else 0
+
+
+def await_hold(product):
+    """Returns once the reward holds up step 8."""
+    (product.folder / "held").unlink(missing_ok=True)
+    wait_for((product.folder / "held").exists)
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +110,7 @@ def end_job(product, job, how, where, dice):
     hold.unlink()
     run.wait(timeout=120)
     wait_for(lambda: not product.processes())
-    return how not in ("SIGKILL", "agent_killed")
+    return how not in ("SIGKILL", "agent_killed", "rank_stopped")
 
 
 @pytest.mark.parametrize(
@@ -138,16 +145,18 @@ def test_steps_that_cannot_be_saved_are_said_to_be_lost(product):
 
 
 def test_cancel_saves_from_a_peer_while_a_node_is_lost(cluster, product):
-    job = cluster.submit_endless("recovery.max_restarts=3", "checkpoint.every=0")
+    hold = product.write("hold", "")
+    settings = [*JOB, "policy.parallel.dp=2", product.python_reward(REWARD)]
+    job = cluster.submit(*settings, "recovery.max_restarts=3", "checkpoint.every=0")
+    await_hold(product)
     cluster.agents["n0"].kill()
     wait_for(lambda: "slots in place" in cluster.job(job)["waiting_for"])
     assert "can be resumed" in product.call("cancel", job, "--save").stdout
-    step = newest_checkpoint(product.out)
-    assert step >= cluster.job(job)["step"] > 0
+    assert newest_checkpoint(product.out) == 7
     wait_for(lambda: not list(product.out.glob(".job-*")))
-    again = [f"steps={step + 2}", "policy.parallel.dp=2"]
-    product.run(*again, "--resume")
-    assert outcome(product.out) == undisturbed(product, *again)
+    hold.unlink()
+    product.run(*settings, "--resume")
+    assert outcome(product.out) == undisturbed(product, *settings)
 
 
 @pytest.mark.parametrize("cause", ["Ctrl-C", "no controller", "a controller without its state"])
@@ -174,8 +183,7 @@ def test_a_stop_does_not_wait_for_a_long_phase_and_a_second_ctrl_c_for_nothing(p
     job = [*JOB, product.python_reward(REWARD, "timeout: 10m")]
     for interrupts, saved in [(2, 6), (1, 7)]:
         run = product.start("run", product.job, *job, "--resume", "--out", product.out)
-        assert any(line.startswith("step 7/8") for line in run.stdout)
-        time.sleep(0.5)
+        await_hold(product)
         for _ in range(interrupts):
             run.send_signal(signal.SIGINT)
             time.sleep(0.5)
@@ -194,8 +202,7 @@ def test_a_python_process_that_is_killed_changes_nothing(product, script):
     hold = product.write("hold", "")
     job = [*JOB, product.python_reward(REWARD), "recovery.max_restarts=1"]
     run = product.start("run", product.job, *job, "steps=9", "--out", product.out)
-    wait_for(lambda: finished_steps(product) == 7)
-    time.sleep(0.3)
+    await_hold(product)
     next(p for p in product.processes() if p.cmdline()[-1].endswith(script)).kill()
     hold.unlink()
     product.finish(run)

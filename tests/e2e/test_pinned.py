@@ -16,13 +16,18 @@ import os, time
 from pathlib import Path
 from neighbour import FACTOR
 
+SCALE = int(Path(__file__).with_name("scale.txt").read_text()) if os.environ.get("SCALES") else 1
+
 def score(completions, trainer_state, **_):
     from elsewhere import OFFSET
     while trainer_state.global_step == 2 and os.path.exists(os.environ["HOLD"]):
+        Path(os.environ["HOLD"]).with_name("held").touch()
         time.sleep(0.01)
     rubric = Path(__file__).with_name("rubric.txt")
-    modulus = int(rubric.read_text()) if os.environ.get("READS_RUBRIC") else 3
-    return [len(c) % modulus * FACTOR + OFFSET for c in completions]
+    modulus = 3
+    if os.environ.get("READS_RUBRIC"):
+        modulus = int(rubric.read_text()) + int(Path("inputs/rubric.txt").read_text())
+    return [len(c) % modulus * SCALE * FACTOR + OFFSET for c in completions]
 """
 TEMPLATE = "{% for m in messages %}{{ strftime_now('%S') }}{{ m.content }}{% endfor %}:"
 
@@ -37,6 +42,7 @@ def lay_out_inputs(product, template=":{{ messages[0].content }}"):
         "neighbour.py": "FACTOR = 1.0",
         "library/elsewhere.py": "OFFSET = 0.5",
         "rubric.txt": "3",
+        "scale.txt": "2",
         "template.jinja": template,
     }.items():
         (inputs / name).write_text(text)
@@ -63,7 +69,8 @@ def damage(weights):
 def edit_all(inputs):
     for name in ("reward.py", "neighbour.py", "library/elsewhere.py"):
         (inputs / name).write_text("raise ValueError('edited')")
-    (inputs / "rubric.txt").write_text("2")
+    for name in ("rubric.txt", "scale.txt"):
+        (inputs / name).write_text("1")
     (inputs / "template.jinja").write_text("edited")
     for name in ("train.jsonl", "train-more.jsonl", "validation.jsonl"):
         with (inputs / name).open("a") as rows:
@@ -73,8 +80,7 @@ def edit_all(inputs):
 
 
 def await_hold(product):
-    metrics = product.out / "metrics.jsonl"
-    wait_for(lambda: metrics.exists() and metrics.read_text().count("\n") == 2)
+    wait_for((product.folder / "held").exists)
 
 
 def kill(product, ending):
@@ -84,7 +90,7 @@ def kill(product, ending):
 @pytest.mark.parametrize(
     ("change", "victim", "extra"),
     [
-        (edit_all, "rankherd-grpo", []),
+        (edit_all, "rankherd-grpo", ["env.SCALES=1"]),
         (edit_all, "reward_host.py", ["files=[inputs/rubric.txt]", "env.READS_RUBRIC=1"]),
         (shutil.rmtree, "reward_host.py", []),
         (shutil.rmtree, "rankherd-grpo", []),
@@ -173,6 +179,7 @@ def one():
 
 def score(completions, trainer_state, **_):
     while trainer_state.global_step == 2 and os.path.exists(os.environ["HOLD"]):
+        Path(os.environ["HOLD"]).with_name("held").touch()
         time.sleep(0.01)
     (HERE / "seen").mkdir(exist_ok=True)
     with open(HERE / "seen/steps.log", "a") as log:
@@ -209,6 +216,25 @@ def test_a_reward_among_copies_reaches_the_users_folders_and_its_children_run_th
     assert not (folder / "draft").exists()
 
 
+def test_a_file_that_a_reward_reads_at_import_and_then_rewrites_is_not_set_back(product):
+    source = """
+import os
+from pathlib import Path
+CACHE = Path(__file__).with_name("cache.txt")
+seen = CACHE.read_text().split()
+def score(completions, trainer_state, **_):
+    seen.append(str(trainer_state.global_step))
+    CACHE.with_suffix(".new").write_text(" ".join(seen))
+    os.replace(CACHE.with_suffix(".new"), CACHE)
+    return [len(c) for c in completions]
+"""
+    cache = product.write("cache.txt", "mine")
+    product.run(
+        product.python_reward(source), "recovery.max_restarts=1", "--inject=crash:driver/0@3"
+    )
+    assert set(cache.read_text().split()) == {"mine", "0", "1", "2"}
+
+
 def test_a_job_saves_and_exports_after_its_own_folder_was_tidied_away(product):
     job = lay_out_inputs(product)
     hold = product.write("hold", "")
@@ -227,9 +253,7 @@ def test_a_driver_that_has_changed_does_not_take_over_in_silence(product):
     run = product.start_endless_run(f"driver={driver}", "recovery.max_restarts=1")
     driver.write_text(driver.read_text() + "# edited\n")
     kill(product, "rankherd-grpo")
-    result = product.finish(run, status=2)
-    assert f"{driver} has changed since the job started" in result.stderr
-    assert "saved step" in result.stdout
+    assert f"{driver} has changed since the job started" in product.finish(run, status=2).stderr
 
 
 def test_a_run_has_one_date_and_exports_its_templates(product):

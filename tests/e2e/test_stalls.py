@@ -1,9 +1,7 @@
 """Processes that neither advance nor die, and the waits that are no fault."""
 
-import contextlib
 import os
 import signal
-import threading
 import time
 
 import pytest
