@@ -113,6 +113,16 @@ def test_each_file_that_transformers_reads_means_the_same(product, model, name):
         assert tokens_of(product, model, CHAT, arguments) == expected_tokens(model, CHAT, arguments)
 
 
+@pytest.mark.parametrize("value", [True, False])
+def test_the_flags_of_transformers_4_mean_what_they_do_in_5(product, model, value):
+    flags = {"add_bos_token": value, "clean_up_tokenization_spaces": value}
+    change(model, {"tokenizer_config.json": flags})
+    theirs, text = AutoTokenizer.from_pretrained(model), "It is n't so , is it ?"
+    tokens = tokens_of(product, model, text, chat_template="none")
+    assert tokens == theirs(text)["input_ids"]
+    assert Tokenizer(model).decode([tokens]) == [theirs.decode(tokens, skip_special_tokens=True)]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
