@@ -19,7 +19,7 @@ void Say(std::string_view line) { std::cerr << OneLine(line) << "\n"; }
 // Returns the run folder that the job file is a record of, or nothing.
 fs::path RunThatHolds(const std::string& job_file) {
   const fs::path file = fs::absolute(job_file).lexically_normal();
-  const fs::path parent = file.parent_path();
+  fs::path parent = file.parent_path();
   if (file.filename() == "job.yaml" && RunFolder::HoldsRun(parent)) return parent;
   return parent.filename() == "history" && RunFolder::HoldsRun(parent.parent_path())
              ? parent.parent_path()

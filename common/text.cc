@@ -53,9 +53,10 @@ std::string Printable(std::string_view text) {
   std::string printable;
   std::string_view rest = valid;
   for (std::string_view control; RE2::PartialMatch(rest, *kControl, &control);) {
-    printable.append(rest.data(), control.data());
+    const size_t before = control.data() - rest.data();
+    printable.append(rest.substr(0, before));
     if (control != "\r") printable += absl::CHexEscape(control);
-    rest.remove_prefix(control.data() + control.size() - rest.data());
+    rest.remove_prefix(before + control.size());
   }
   return printable.append(rest);
 }

@@ -115,7 +115,7 @@ absl::Status PinnedModel::LinkWeights(const JobInputs& inputs, stored::PinnedMod
 absl::StatusOr<Identity> PinnedModel::Pin(const v1::JobSpec& spec, const JobInputs& inputs) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + inputs.model().folder());
   if (record_) {
-    const Identity first(record_->identity().begin(), record_->identity().end());
+    Identity first(record_->identity().begin(), record_->identity().end());
     for (const auto& [name, stamp] : record_->stamps()) {
       if (StampOf(folder() / name) == stamp) continue;
       RH_ASSIGN(const Identity now, IdentityOf(spec, inputs));
