@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(rankherd VERSION 0.1.0 LANGUAGES C CXX)
 
 option(RANKHERD_CUDA "Build the CUDA and NCCL path" OFF)
@@ -9,24 +9,27 @@ include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/LibTorch.cmake)
 
-# A folder uses only those in groups above its own; tests/e2e/test_layering.py holds it to that.
+# A folder uses only those above it, which tests/e2e/test_layering.py checks.
 add_subdirectory(proto)
 add_subdirectory(common)
-add_subdirectory(plan)
+add_subdirectory(runtime)
+add_subdirectory(sharding)
+add_subdirectory(batch)
+add_subdirectory(models)
+add_subdirectory(job)
 add_subdirectory(storage)
 
 add_subdirectory(scheduler)
 add_subdirectory(collectives)
-add_subdirectory(client)
+add_subdirectory(agent)
 
 add_subdirectory(training)
 
 add_subdirectory(controller)
-add_subdirectory(agent)
 add_subdirectory(worker)
 include(cmake/Library.cmake)
 
-add_subdirectory(driver)
+add_subdirectory(recipes/grpo)
 
 add_subdirectory(cli)
 

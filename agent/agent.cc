@@ -9,13 +9,13 @@
 #include "agent/reachability.h"
 #include "agent/session.h"
 #include "common/log.h"
-#include "common/oom_watch.h"
-#include "common/process.h"
-#include "common/socket_link.h"
+#include "common/os/oom_watch.h"
+#include "common/os/process.h"
+#include "common/os/socket_link.h"
+#include "common/os/subprocess.h"
+#include "common/rpc/token.h"
 #include "common/status.h"
-#include "common/subprocess.h"
 #include "common/text.h"
-#include "common/token.h"
 
 namespace rankherd {
 namespace {
@@ -69,7 +69,7 @@ absl::Status ServeController(const AgentOptions& options, Node node, const Gpus&
     const absl::StatusOr<std::string> host = ChooseHost(options);
     if (absl::IsInvalidArgument(host.status())) return host.status();
     if (std::exchange(last, host.status()) != host.status() && !host.ok())
-      Log("waiting for the controller: ", last.message());
+      RH_LOG(kWarning, "waiting for the controller: ", last.message());
     if (!host.ok()) continue;
     node.host = *host;
     const absl::Status ended = RunSession(link, {node, logs, slots, roster}, load, stop);
@@ -77,7 +77,7 @@ absl::Status ServeController(const AgentOptions& options, Node node, const Gpus&
     if (absl::IsInvalidArgument(ended) || absl::IsUnauthenticated(ended)) {
       return Prefixed("the controller refused this agent", ended);
     }
-    Log("lost the controller, and stopped its processes: ", ended.message());
+    RH_LOG(kWarning, "lost the controller, and stopped its processes: ", ended.message());
   }
   return absl::OkStatus();
 }
@@ -88,7 +88,7 @@ void AwaitTimeToLeave(SaveRoster& roster, bool local) {
   int signal = AwaitStopSignal();
   for (; signal == SIGUSR1; signal = AwaitStopSignal()) roster.AskAll();
   if ((signal == SIGINT && local) || !roster.MayYetSave()) return;
-  Log("waiting for its jobs to save and stop; another signal ends them now");
+  RH_LOG(kInfo, "waiting for its jobs to save and stop; another signal ends them now");
   roster.AskAll();
   for (const absl::Time deadline = absl::Now() + kWindDownPatience;
        roster.MayYetSave() && absl::Now() < deadline;) {
@@ -104,8 +104,9 @@ absl::Status RunAgent(const AgentOptions& options) {
   RH_ASSIGN(const Node node, SurveyNode(options, gpus));
   LogStore logs(fs::absolute(options.logs), options.log_cap_bytes, options.log_total_bytes);
   RH_TRY(MakeFolders(logs.folder()));
-  Log("node ", node.name, " offers ", Count(node.slots, node.gpus > 0 ? "cuda slot" : "cpu slot"),
-      "; logs go to ", logs.folder().string());
+  RH_LOG(kInfo, "node ", node.name, " offers ",
+         Count(node.slots, node.gpus > 0 ? "cuda slot" : "cpu slot"), "; logs go to ",
+         logs.folder().string());
   RH_ASSIGN(const auto lifeline, SocketLink::Pair());
   RH_ASSIGN(const auto sweeper,
             Subprocess::Start({.argv = {(ProgramFolder() / "rankherd-sweeper").string()},

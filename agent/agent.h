@@ -9,8 +9,8 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "common/address.h"
-#include "common/tls.h"
+#include "common/rpc/address.h"
+#include "common/rpc/tls.h"
 
 namespace rankherd {
 

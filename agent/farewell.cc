@@ -1,7 +1,7 @@
 #include "agent/farewell.h"
 
 #include "absl/time/clock.h"
-#include "common/rpc.h"
+#include "common/rpc/rpc.h"
 #include "rankherd/wire/services.grpc.pb.h"
 
 namespace rankherd {

@@ -11,7 +11,7 @@
 #include "absl/time/clock.h"
 #include "agent/gpus.h"
 #include "agent/reachability.h"
-#include "common/process.h"
+#include "common/os/process.h"
 #include "common/text.h"
 #include "common/version.h"
 

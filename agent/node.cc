@@ -7,9 +7,9 @@
 #include <sstream>
 
 #include "absl/strings/str_cat.h"
-#include "common/address.h"
 #include "common/file.h"
-#include "common/process.h"
+#include "common/os/process.h"
+#include "common/rpc/address.h"
 
 namespace rankherd {
 

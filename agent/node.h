@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "common/tls.h"
+#include "common/rpc/tls.h"
 #include "rankherd/wire/control.pb.h"
 
 namespace rankherd {

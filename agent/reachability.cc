@@ -12,8 +12,8 @@
 #include <system_error>
 
 #include "absl/strings/ascii.h"
-#include "common/address.h"
 #include "common/file.h"
+#include "common/rpc/address.h"
 #include "common/status.h"
 #include "common/text.h"
 

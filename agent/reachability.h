@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "common/address.h"
 #include "common/file.h"
+#include "common/rpc/address.h"
 #include "rankherd/wire/vitals.pb.h"
 
 namespace rankherd {

@@ -9,8 +9,8 @@
 #include "absl/synchronization/notification.h"
 #include "agent/farewell.h"
 #include "common/log.h"
-#include "common/process.h"
-#include "common/rpc.h"
+#include "common/os/process.h"
+#include "common/rpc/rpc.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/version.h"
@@ -79,7 +79,7 @@ class AgentSession {
   // A save needs no controller.
   void LetJobsSave(const std::stop_token& stop) {
     if (!roster_.MayYetSave()) return;
-    Log("has no controller, so it asks its jobs to save and stop");
+    RH_LOG(kWarning, "has no controller, so it asks its jobs to save and stop");
     roster_.AskAll();
     for (const absl::Time deadline = absl::Now() + kWindDownPatience;
          !stop.stop_requested() && roster_.MayYetSave() && absl::Now() < deadline;
@@ -107,11 +107,11 @@ class AgentSession {
       pause = std::clamp(pause * 2, absl::Milliseconds(50), kLongestRetryPause);
       if (over.HasBeenNotified() || std::exchange(last_reason, ended.message()) == ended.message())
         continue;
-      Log("waiting for the controller at ", link_.address,
-          offer_.resumes() ? ", while the processes go on: " : ": ", Printable(ended.message()),
-          !link_.trust && !offer_.resumes() && !absl::StrContains(ended.message(), "refused")
-              ? "; if it serves TLS, pass --tls-ca"
-              : "");
+      RH_LOG(kWarning, "waiting for the controller at ", link_.address,
+             offer_.resumes() ? ", while the processes go on: " : ": ", Printable(ended.message()),
+             !link_.trust && !offer_.resumes() && !absl::StrContains(ended.message(), "refused")
+                 ? "; if it serves TLS, pass --tls-ca"
+                 : "");
     }
     return absl::DeadlineExceededError(
         absl::StrCat("it has not been heard for ", Rounded(link_.timeout)));
@@ -141,7 +141,8 @@ class AgentSession {
 
   void Execute(const wire::AgentCommand& command) {
     if (command.has_welcome()) {
-      Log(offer_.resumes() ? "is back with" : "joined", " the controller at ", link_.address);
+      RH_LOG(kInfo, offer_.resumes() ? "is back with" : "joined", " the controller at ",
+             link_.address);
       offer_.set_resumes(true);
       welcomed_now_ = true;
       roster_.set_has_controller(true);

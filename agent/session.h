@@ -9,8 +9,8 @@
 #include "absl/status/status.h"
 #include "agent/load_monitor.h"
 #include "agent/supervisor.h"
-#include "common/socket_link.h"
-#include "common/tls.h"
+#include "common/os/socket_link.h"
+#include "common/rpc/tls.h"
 
 namespace rankherd {
 

@@ -55,7 +55,7 @@ void SlotGuard::Vacate(int slot) {
   const absl::MutexLock lock(mutex_);
   Device& device = devices_[gpu];
   if (--device.occupants > 0 || complaint.empty()) return;
-  Log(complaint, ", so it is set aside");
+  RH_LOG(kWarning, complaint, ", so it is set aside");
   device.complaint = complaint;
 }
 
@@ -71,7 +71,7 @@ void SlotGuard::Recheck() {
     if (!reading || device.arrivals != before.arrivals) continue;
     if (!device.complaint.empty()) {
       if (!ComplaintOf(gpu, reading, device.idle_bytes.value_or(0)).empty()) continue;
-      Log("GPU ", gpu, " is free again");
+      RH_LOG(kInfo, "GPU ", gpu, " is free again");
       device.complaint.clear();
     }
     device.idle_bytes = reading->memory_used_bytes();

@@ -8,10 +8,10 @@
 #include <array>
 
 #include "absl/time/clock.h"
-#include "common/process.h"
+#include "common/os/process.h"
+#include "common/rpc/token.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "common/token.h"
 #include "common/version.h"
 
 namespace rankherd {

@@ -14,10 +14,10 @@
 #include "agent/save_roster.h"
 #include "agent/uplink.h"
 #include "agent/vitals_reader.h"
-#include "common/oom_watch.h"
+#include "common/os/oom_watch.h"
+#include "common/os/socket_link.h"
+#include "common/os/subprocess.h"
 #include "common/redactor.h"
-#include "common/socket_link.h"
-#include "common/subprocess.h"
 
 namespace rankherd {
 

@@ -99,14 +99,15 @@ void Supervisor::Launch(const wire::Launch& launch) {
   auto process = SupervisedProcess::Start(facilities_.node, latest_host_, launch, facilities_.logs,
                                           uplink_, facilities_.roster, vacate);
   if (process.ok()) {
-    Log("started ", assignment.gang(), "/", assignment.rank(), " of job ", assignment.job());
+    RH_LOG(kInfo, "started ", assignment.gang(), "/", assignment.rank(), " of job ",
+           assignment.job());
     if (std::exchange(latest_job_, assignment.job()) != assignment.job())
       InBackground([this] { facilities_.logs.Prune(); });
     const absl::MutexLock lock(mutex_);
     processes_[launch.process()] = *std::move(process);
     return;
   }
-  Log(process.status().message());
+  RH_LOG(kError, process.status().message());
   wire::AgentMessage message;
   message.mutable_event()->set_process(launch.process());
   message.mutable_event()->mutable_exit()->set_launch_failure(

@@ -8,9 +8,9 @@
 #include <csignal>
 
 #include "agent/farewell.h"
-#include "common/lineage.h"
-#include "common/process.h"
-#include "common/socket_link.h"
+#include "common/os/lineage.h"
+#include "common/os/process.h"
+#include "common/os/socket_link.h"
 
 int main() {
   // In any other case its lineage would be inherited, and not one that its parent made for it.

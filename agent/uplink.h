@@ -6,7 +6,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "common/mailbox.h"
-#include "common/sequencer.h"
+#include "common/rpc/sequencer.h"
 
 namespace rankherd {
 

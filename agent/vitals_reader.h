@@ -6,8 +6,8 @@
 
 #include "agent/kernel_view.h"
 #include "common/observer_clock.h"
-#include "common/vitals_page.h"
 #include "rankherd/wire/vitals.pb.h"
+#include "runtime/vitals_page.h"
 
 namespace rankherd {
 

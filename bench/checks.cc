@@ -10,9 +10,10 @@
 #include "absl/time/clock.h"
 #include "collectives/communicator.h"
 #include "collectives/ucc_backend.h"
-#include "common/process.h"
-#include "common/socket_link.h"
+#include "common/os/process.h"
+#include "common/os/socket_link.h"
 #include "common/status.h"
+#include "runtime/init.h"
 
 namespace rankherd {
 namespace {

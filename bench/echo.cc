@@ -5,11 +5,12 @@
 #include "absl/time/clock.h"
 #include "cli/controller_client.h"
 #include "cli/local_cluster.h"
-#include "common/exception.h"
 #include "common/file.h"
-#include "common/process.h"
+#include "common/os/process.h"
 #include "nlohmann/json.hpp"
 #include "rankherd/driver.h"
+#include "runtime/exception.h"
+#include "runtime/init.h"
 
 namespace rankherd {
 namespace {

@@ -4,14 +4,14 @@
 #include <iostream>
 
 #include "absl/time/clock.h"
+#include "batch/batch_plan.h"
+#include "batch/work_sizes.h"
 #include "bench/kernel_profile.h"
-#include "common/exception.h"
 #include "nlohmann/json.hpp"
-#include "plan/batch_plan.h"
-#include "plan/work_sizes.h"
+#include "runtime/exception.h"
 #include "worker/checkpoint/load.h"
-#include "worker/model/device.h"
-#include "worker/model/executor.h"
+#include "worker/executor/executor.h"
+#include "worker/memory/device.h"
 #include "worker/policy/loss.h"
 #include "worker/rollout/generator.h"
 

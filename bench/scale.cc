@@ -14,12 +14,13 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "cli/controller_client.h"
-#include "common/exception.h"
 #include "common/file.h"
-#include "common/process.h"
-#include "common/subprocess.h"
-#include "common/token.h"
+#include "common/os/process.h"
+#include "common/os/subprocess.h"
+#include "common/rpc/token.h"
 #include "controller/controller.h"
+#include "runtime/exception.h"
+#include "runtime/init.h"
 #include "tests/support/simulated_node.h"
 
 namespace rankherd {

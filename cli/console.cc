@@ -11,7 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "cli/render.h"
-#include "common/process.h"
+#include "common/os/process.h"
 #include "common/text.h"
 
 namespace rankherd {

@@ -2,10 +2,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
-#include "common/rpc.h"
+#include "common/rpc/rpc.h"
+#include "common/rpc/token.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "common/token.h"
 #include "re2/re2.h"
 
 namespace rankherd {

@@ -6,10 +6,10 @@
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "plan/job_file.h"
+#include "job/job_file.h"
 #include "re2/re2.h"
-#include "training/run_folder.h"
-#include "training/start_requests.h"
+#include "training/run/run_folder.h"
+#include "training/run/start_requests.h"
 
 namespace rankherd {
 namespace {

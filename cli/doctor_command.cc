@@ -13,9 +13,9 @@
 #include "cli/controller_client.h"
 #include "cli/local_cluster.h"
 #include "cli/render_error.h"
-#include "common/address.h"
 #include "common/file.h"
-#include "common/process.h"
+#include "common/os/process.h"
+#include "common/rpc/address.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/version.h"
@@ -31,9 +31,9 @@ constexpr int kLeastDriverForCuda13 = 580;
 constexpr size_t kMaxProbedNodes = 16;
 constexpr size_t kMaxLinesOfACheck = 12;
 
-class Doctor {
+class Checkup {
  public:
-  explicit Doctor(const ControllerClient& client) : client_(client) {}
+  explicit Checkup(const ControllerClient& client) : client_(client) {}
 
   absl::StatusOr<ExitCode> Run() {
     RH_ASSIGN(const wire::ControllerFacts facts, client_.Introduce());
@@ -266,7 +266,7 @@ absl::StatusOr<ExitCode> CheckThisMachine() {
                            .controller_flags = {"--listen", absl::StrCat(kLoopbackHost, ":0")},
                            .agent_flags = {"--slots", absl::StrCat(gpus > 0 ? gpus : 2)}}));
   RH_ASSIGN(const ControllerClient client, ControllerClient::For({cluster->address()}));
-  return Doctor(client).Run();
+  return Checkup(client).Run();
 }
 
 }  // namespace
@@ -279,7 +279,7 @@ absl::StatusOr<ExitCode> DoctorCommand(const Endpoint& endpoint, bool named) {
   }
   RH_ASSIGN(const ControllerClient client, ControllerClient::For(endpoint));
   std::cout << "checking the cluster at " << Printable(endpoint.address) << "\n";
-  return Doctor(client).Run();
+  return Checkup(client).Run();
 }
 
 }  // namespace rankherd

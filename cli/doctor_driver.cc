@@ -4,8 +4,9 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
+#include "actors/doctor.h"
+#include "actors/programs.h"
 #include "cli/checkup.h"
-#include "client/builtin_actors.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "rankherd/driver.h"
@@ -94,13 +95,13 @@ absl::Status RunDoctor(Job& job) {
   RH_ASSIGN(const Gang gang, job.Spawn({.name = std::string(kDoctorGang),
                                         .program = std::string(builtin::kModelWorker)}));
   const bool on_gpus = gang.device() == "cuda";
-  RH_ASSIGN(const auto examiners, gang.Create<builtin::Examiner>(gang.name(), {}).Get());
+  RH_ASSIGN(const auto doctors, gang.Create<builtin::Doctor>(gang.name(), {}).Get());
   const wire::Nothing nothing;
-  RH_ASSIGN(const Surveys surveys, examiners.Broadcast(builtin::Examiner::kSurvey, nothing).Get());
+  RH_ASSIGN(const Surveys surveys, doctors.Broadcast(builtin::Doctor::kSurvey, nothing).Get());
   ReportLibraries(job, surveys);
 
   job.SetPhase(0, "training step");
-  RH_ASSIGN(const auto steps, examiners.Broadcast(builtin::Examiner::kCompareStep, nothing).Get());
+  RH_ASSIGN(const auto steps, doctors.Broadcast(builtin::Doctor::kCompareStep, nothing).Get());
   ReportSteps(job, surveys, steps, on_gpus);
 
   if (gang.size() == 1) {
@@ -108,8 +109,8 @@ absl::Status RunDoctor(Job& job) {
     return absl::OkStatus();
   }
   job.SetPhase(0, "all-reduce");
-  RH_TRY(job.CreateGroup(builtin::Examiner::kGroup, gang.members()));
-  RH_ASSIGN(const auto trials, examiners.Broadcast(builtin::Examiner::kAllReduce, nothing).Get());
+  RH_TRY(job.CreateGroup(builtin::Doctor::kGroup, gang.members()));
+  RH_ASSIGN(const auto trials, doctors.Broadcast(builtin::Doctor::kAllReduce, nothing).Get());
   ReportAllReduce(job, surveys, trials, on_gpus);
   return absl::OkStatus();
 }

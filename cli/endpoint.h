@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "common/tls.h"
+#include "common/rpc/tls.h"
 
 namespace rankherd {
 

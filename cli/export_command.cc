@@ -5,7 +5,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "storage/checkpoint_reader.h"
-#include "training/run_folder.h"
+#include "training/run/run_folder.h"
 
 namespace rankherd {
 namespace {

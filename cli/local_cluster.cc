@@ -7,7 +7,7 @@
 #include "absl/time/clock.h"
 #include "cli/controller_client.h"
 #include "common/file.h"
-#include "common/process.h"
+#include "common/os/process.h"
 #include "common/status.h"
 #include "controller/controller.h"
 

@@ -8,7 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "common/subprocess.h"
+#include "common/os/subprocess.h"
 
 namespace rankherd {
 

@@ -10,11 +10,12 @@
 #include "absl/strings/str_cat.h"
 #include "cli/commands.h"
 #include "cli/stall_watch.h"
-#include "common/address.h"
-#include "common/exception.h"
-#include "common/process.h"
+#include "common/os/process.h"
+#include "common/rpc/address.h"
 #include "common/text.h"
 #include "common/version.h"
+#include "runtime/exception.h"
+#include "runtime/init.h"
 
 namespace rankherd {
 namespace {

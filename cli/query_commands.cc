@@ -11,7 +11,7 @@
 #include "cli/render_error.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "training/run_folder.h"
+#include "training/run/run_folder.h"
 
 namespace rankherd {
 namespace {

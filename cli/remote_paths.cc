@@ -6,8 +6,8 @@
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "plan/data_files.h"
-#include "plan/job_programs.h"
+#include "job/checks/job_programs.h"
+#include "job/files/data_files.h"
 
 namespace rankherd {
 namespace {

@@ -7,9 +7,9 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "re2/re2.h"
-#include "training/run_folder.h"
-#include "training/run_history.h"
-#include "training/start_requests.h"
+#include "training/run/run_folder.h"
+#include "training/run/run_history.h"
+#include "training/run/start_requests.h"
 
 namespace rankherd {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "absl/status/statusor.h"
 #include "cli/commands.h"
-#include "plan/job_file.h"
+#include "job/job_file.h"
 
 namespace rankherd {
 

@@ -7,7 +7,7 @@
 #include "agent/agent.h"
 #include "cli/commands.h"
 #include "common/file.h"
-#include "common/process.h"
+#include "common/os/process.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "controller/controller.h"

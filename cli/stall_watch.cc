@@ -7,9 +7,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/observer_clock.h"
-#include "common/python.h"
 #include "common/text.h"
-#include "common/vitals.h"
+#include "runtime/python_process.h"
+#include "runtime/vitals.h"
 
 namespace rankherd {
 namespace {

@@ -4,7 +4,7 @@
 #include <iostream>
 
 #include "absl/time/clock.h"
-#include "common/process.h"
+#include "common/os/process.h"
 
 namespace rankherd {
 namespace {

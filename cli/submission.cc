@@ -8,10 +8,12 @@
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "plan/drills.h"
-#include "plan/gangs.h"
-#include "plan/job_programs.h"
-#include "training/run_folder.h"
+#include "job/checks/job_programs.h"
+#include "job/drills.h"
+#include "job/gangs.h"
+#include "job/wire_settings.h"
+#include "rankherd/training.h"
+#include "training/run/run_folder.h"
 
 namespace rankherd {
 namespace {
@@ -33,7 +35,7 @@ void AddMemoryHints(const v1::JobSpec& spec, wire::Submission& submission) {
 }
 
 void AddTrainingRules(const v1::JobSpec& spec, wire::Submission::Recovery& rules) {
-  rules.set_fragile_phase("train");
+  rules.set_fragile_phase(kTrainPhase);
   rules.set_rescuer("rankherd-rescue");
   rules.set_rescues_after_errors(SavesCheckpoints(spec));
   // A user's driver may have more to save than the policy.
@@ -124,7 +126,7 @@ wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run, const fs
   submission.set_keeps_error_file(!HasModel(job.spec));
   submission.set_argument(run.SerializeAsString());
   if (job.spec.device() != "auto") submission.set_device(job.spec.device());
-  *submission.mutable_timeouts() = job.spec.timeouts();
+  *submission.mutable_timeouts() = TimeoutsOf(job.spec);
   submission.set_keep_alive(keep_alive);
   submission.set_winds_down(job.spec.has_saves_on_request() ? job.spec.saves_on_request()
                                                             : HasModel(job.spec));

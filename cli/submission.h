@@ -6,9 +6,9 @@
 #include "absl/status/statusor.h"
 #include "cli/commands.h"
 #include "cli/resumption.h"
-#include "plan/job_file.h"
-#include "rankherd/wire/actors.pb.h"
+#include "job/job_file.h"
 #include "rankherd/wire/control.pb.h"
+#include "rankherd/wire/run_request.pb.h"
 
 namespace rankherd {
 

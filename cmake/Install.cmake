@@ -20,9 +20,9 @@ install(DIRECTORY include/rankherd DESTINATION include)
 install(DIRECTORY proto/rankherd/v1 ${PROJECT_BINARY_DIR}/proto/rankherd/v1 DESTINATION include/rankherd
         FILES_MATCHING PATTERN *.proto PATTERN *.pb.h)
 
-set(RANKHERD_LIBRARIES rankherd_api rankherd_client rankherd_commit rankherd_common rankherd_job_plan
-                       rankherd_model_plan rankherd_proto rankherd_storage rankherd_training
-                       rankherd_worker_runtime)
+set(RANKHERD_LIBRARIES api batch client commit common host job models proto runtime sharding storage
+                       training)
+list(TRANSFORM RANKHERD_LIBRARIES PREPEND rankherd_)
 install(TARGETS ${RANKHERD_LIBRARIES} EXPORT core-targets ARCHIVE DESTINATION lib/rankherd)
 install(TARGETS rankherd_collectives_api rankherd_collectives EXPORT collectives-targets
         ARCHIVE DESTINATION lib/rankherd)

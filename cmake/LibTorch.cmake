@@ -25,7 +25,6 @@ set(CMAKE_LINK_LIBRARY_USING_always_SUPPORTED TRUE)
 
 if(NOT RANKHERD_TORCH_DIR)
   # conda's build logs through glog, whose headers it includes.
-  find_package(glog CONFIG REQUIRED)
   target_link_libraries(rankherd::libtorch INTERFACE glog::glog)
 endif()
 

@@ -7,9 +7,9 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
-# Nearly all compile time goes to the headers of LibTorch, gRPC and protobuf, so each target is one
-# translation unit. Names in unnamed namespaces must therefore be unique within a target.
-option(CMAKE_UNITY_BUILD "Compile each target as one file" ON)
+# Nearly all compile time goes to the headers of LibTorch, gRPC and protobuf, so a target's files are
+# compiled together. Names in unnamed namespaces must therefore be unique within a target.
+option(CMAKE_UNITY_BUILD "Compile a target's files together" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 # Relative paths let ccache serve one clone from another's builds.
 set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
@@ -37,12 +37,18 @@ if(RANKHERD_SANITIZE)
   add_link_options(-fsanitize=${RANKHERD_SANITIZE})
 endif()
 
-# rankherd_library(name SOURCES ... USES ...) defines the static library rankherd_<name>.
+# rankherd_library(name SOURCES ... USES ...) defines the static library rankherd_<name>. With
+# UNITS n it is compiled as n translation units, which keeps the rebuild after an edit short.
 function(rankherd_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "UNITS" "SOURCES;USES")
   add_library(rankherd_${name} STATIC ${arg_SOURCES})
   target_link_libraries(rankherd_${name} PUBLIC $<BUILD_INTERFACE:rankherd_settings> ${arg_USES})
   set_target_properties(rankherd_${name} PROPERTIES EXPORT_NAME internal_${name})
+  if(arg_UNITS)
+    list(LENGTH arg_SOURCES count)
+    math(EXPR batch "(${count} + ${arg_UNITS} - 1) / ${arg_UNITS}")
+    set_target_properties(rankherd_${name} PROPERTIES UNITY_BUILD_BATCH_SIZE ${batch})
+  endif()
 endfunction()
 
 # rankherd_program(name SOURCES ... USES ...) defines the executable bin/<name>.

@@ -4,8 +4,8 @@
 #include <chrono>
 #include <thread>
 
-#include "common/agent_link.h"
 #include "common/status.h"
+#include "runtime/agent_link.h"
 
 namespace rankherd {
 

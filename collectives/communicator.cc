@@ -6,8 +6,8 @@
 
 #include "collectives/nccl_backend.h"
 #include "collectives/ucc_backend.h"
-#include "common/exception.h"
 #include "common/status.h"
+#include "runtime/exception.h"
 
 namespace rankherd {
 namespace {

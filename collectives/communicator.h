@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "collectives/ledger.h"
-#include "common/exception.h"
 #include "rankherd/actor.h"
+#include "runtime/exception.h"
 
 namespace rankherd {
 

@@ -4,9 +4,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "common/exception.h"
-#include "common/process.h"
+#include "common/os/process.h"
 #include "common/status.h"
+#include "runtime/exception.h"
 
 #if RANKHERD_WITH_CUDA
 #include <c10/core/AllocatorConfig.h>

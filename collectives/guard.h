@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "collectives/backend.h"
-#include "common/vitals_page.h"
+#include "runtime/vitals_page.h"
 
 namespace rankherd {
 

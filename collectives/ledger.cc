@@ -4,10 +4,10 @@
 
 #include "absl/time/clock.h"
 #include "collectives/watchdog.h"
-#include "common/exception.h"
 #include "common/status.h"
-#include "common/trace.h"
-#include "common/vitals.h"
+#include "runtime/exception.h"
+#include "runtime/trace.h"
+#include "runtime/vitals.h"
 
 namespace rankherd {
 namespace {

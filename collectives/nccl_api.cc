@@ -5,8 +5,8 @@
 #include <tuple>
 
 #include "collectives/device.h"
-#include "common/exception.h"
 #include "common/status.h"
+#include "runtime/exception.h"
 
 namespace rankherd {
 namespace {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "plan/work_sizes.h"
+#include "batch/work_sizes.h"
 
 namespace rankherd {
 namespace {

@@ -4,9 +4,9 @@
 
 #include "absl/time/clock.h"
 #include "collectives/ucc_backend.h"
-#include "common/agent_link.h"
-#include "common/exception.h"
 #include "rankherd/progress.h"
+#include "runtime/agent_link.h"
+#include "runtime/exception.h"
 
 namespace rankherd {
 namespace {

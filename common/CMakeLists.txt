@@ -9,13 +9,15 @@ rankherd_library(commit SOURCES ${CMAKE_CURRENT_BINARY_DIR}/commit.cc)
 
 rankherd_library(
   common
-  SOURCES actor_names.cc address.cc agent_link.cc drill.cc exception.cc file.cc framing.cc
-          lineage.cc memory_limit.cc oom_watch.cc process.cc python.cc redactor.cc rpc.cc
-          socket_link.cc stack.cc status.cc subprocess.cc text.cc tls.cc token.cc trace.cc version.cc
-          vitals.cc vitals_page.cc
+  SOURCES actor_names.cc file.cc json_file.cc log.cc redactor.cc status.cc text.cc variables.cc
+          version.cc os/lineage.cc os/memory_limit.cc os/oom_watch.cc os/process.cc
+          os/socket_link.cc os/subprocess.cc rpc/address.cc rpc/framing.cc rpc/rpc.cc rpc/tls.cc
+          rpc/token.cc
   USES rankherd_commit rankherd_proto nlohmann_json::nlohmann_json utf8_range::utf8_validity
-       absl::absl_check absl::log_initialize absl::statusor absl::symbolize absl::synchronization re2::re2
-       absl::flat_hash_map OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
+       absl::absl_check absl::log_initialize absl::log_sink_registry absl::statusor
+       absl::synchronization absl::flat_hash_map re2::re2 OpenSSL::Crypto Threads::Threads)
+# Reading a large file counts as progress, and the runtime implements rankherd/progress.h.
+target_link_libraries(rankherd_common PRIVATE rankherd_runtime glog::glog)
 target_compile_definitions(rankherd_common PRIVATE RANKHERD_VERSION="${PROJECT_VERSION}")
 if(RANKHERD_SANITIZE STREQUAL thread)
   target_sources(rankherd_common PRIVATE ../tests/support/tsan_mutex.cc)

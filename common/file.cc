@@ -12,8 +12,8 @@
 #include <cerrno>
 #include <system_error>
 
+#include "common/rpc/token.h"
 #include "common/status.h"
-#include "common/token.h"
 #include "rankherd/progress.h"
 
 namespace rankherd {

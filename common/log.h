@@ -1,20 +1,33 @@
-// The log of a long-running process: one timestamped line on stderr for each thing that happens.
+// The log of a long-running process, which glog writes to stderr. Each entry starts with its time,
+// its severity and its source line:
+//
+//   RH_LOG(kWarning, "GPU ", index, " is in use");
+//   2026-01-02T03:04:05.678Z WARNING slot_guard.cc:58] GPU 1 is in use
+//
+// Only log.cc includes glog's header, because a LibTorch from pip defines a LOG macro of its own.
 #pragma once
 
-#include <cstdio>
-#include <string>
+#include <cstdint>
+#include <string_view>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
-#include "common/text.h"
+
+// Joins its arguments as absl::StrCat does. They are evaluated only if the entry is written.
+#define RH_LOG(level, ...)                                                     \
+  (::rankherd::IsLogged(::rankherd::LogLevel::level)                           \
+       ? ::rankherd::WriteLog(::rankherd::LogLevel::level, __FILE__, __LINE__, \
+                              ::absl::StrCat(__VA_ARGS__))                     \
+       : void())
 
 namespace rankherd {
 
-// A function, since glog and c10 both claim the LOG macro.
-template <class... Parts>
-void Log(const Parts&... parts) {
-  const std::string line = absl::StrCat(Timestamp(absl::Now()), " ", parts..., "\n");
-  std::fwrite(line.data(), 1, line.size(), stderr);
-}
+enum class LogLevel : uint8_t { kDebug, kInfo, kWarning, kError };
+
+// Starts glog at the level that RANKHERD_LOG_LEVEL names, and sends it the warnings of gRPC and
+// protobuf too. If the variable names no level, the process says so and exits with status 2.
+void InitLog();
+
+bool IsLogged(LogLevel level);
+void WriteLog(LogLevel level, const char* file, int line, std::string_view message);
 
 }  // namespace rankherd

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "rankherd/error.h"  // IWYU pragma: export
-#include "rankherd/wire/control.pb.h"
+#include "rankherd/wire/calls.pb.h"
 
 namespace rankherd {
 

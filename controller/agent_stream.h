@@ -1,7 +1,7 @@
 // One agent's stream. It has no thread of its own, as there may be thousands.
 #pragma once
 
-#include "common/rpc.h"
+#include "common/rpc/rpc.h"
 #include "controller/shell.h"
 
 namespace rankherd {

@@ -8,12 +8,12 @@
 
 #include "common/file.h"
 #include "common/log.h"
-#include "common/process.h"
+#include "common/os/process.h"
+#include "common/rpc/token.h"
 #include "common/status.h"
-#include "common/token.h"
 #include "common/version.h"
-#include "controller/http_server.h"
-#include "controller/routes.h"
+#include "controller/http/http_server.h"
+#include "controller/http/routes.h"
 #include "controller/service.h"
 
 namespace rankherd {
@@ -105,7 +105,7 @@ absl::Status Serve(const ControllerOptions& options, const std::string& token, L
                         [&](const HttpRequest& request) { return routes.Answer(request); }));
     facts.set_dashboard_url(absl::StrCat(options.dashboard_identity ? "https://" : "http://",
                                          http->address().ToString()));
-    Log("the dashboard is at ", facts.dashboard_url());
+    RH_LOG(kInfo, "the dashboard is at ", facts.dashboard_url());
   }
   ControllerService service(shell, token, facts);
   RH_ASSIGN(const RpcServer rpc, StartRpcServer({options.listen, options.rpc_identity,
@@ -116,8 +116,8 @@ absl::Status Serve(const ControllerOptions& options, const std::string& token, L
   if (status.ok())
     status = ReplaceFile(options.state / kAddressFile, rpc.address.ToString() + "\n");
   if (status.ok()) {
-    Log("controller listens on ", rpc.address.ToString());
-    if (jobs > 0) Log("it remembers ", Count(static_cast<int64_t>(jobs), "job"));
+    RH_LOG(kInfo, "controller listens on ", rpc.address.ToString());
+    if (jobs > 0) RH_LOG(kInfo, "it remembers ", Count(static_cast<int64_t>(jobs), "job"));
     TickUntilStopped(shell);
     status = RemoveTree(options.state / kAddressFile);
   }

@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "absl/status/status.h"
-#include "common/address.h"
-#include "common/tls.h"
+#include "common/rpc/address.h"
+#include "common/rpc/tls.h"
 
 namespace rankherd {
 

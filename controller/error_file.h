@@ -3,7 +3,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "controller/core.h"
+#include "controller/core/core.h"
 
 namespace rankherd {
 

@@ -8,8 +8,8 @@
 #include "common/log.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "controller/core/views.h"
 #include "controller/error_file.h"
-#include "controller/views.h"
 
 namespace rankherd {
 namespace {
@@ -96,7 +96,7 @@ void ControllerShell::Step(const Event& event) {
       std::thread([folder] { RemoveTree(folder).IgnoreError(); }).detach();
     });
   }
-  for (const std::string& line : commands.log) Log(OneLine(line));
+  for (const std::string& line : commands.log) RH_LOG(kInfo, OneLine(line));
 }
 
 void ControllerShell::QueueErrorWrite(Commands::AppendError append) {
@@ -372,7 +372,11 @@ void ControllerShell::AdvanceClock() {
   }
   const absl::Status trouble = StorageTrouble();
   if (std::exchange(trouble_logged_, !trouble.ok()) == trouble.ok())
-    Log(trouble.ok() ? "the controller saves its state again" : trouble.message());
+    if (trouble.ok()) {
+      RH_LOG(kInfo, "the controller saves its state again");
+    } else {
+      RH_LOG(kError, trouble.message());
+    }
 }
 
 }  // namespace rankherd

@@ -14,7 +14,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
-#include "controller/core.h"
+#include "controller/core/core.h"
 #include "controller/store.h"
 
 namespace rankherd {

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "controller/records.h"
+#include "controller/core/records.h"
 
 struct sqlite3;
 

@@ -1,26 +1,31 @@
-set(messages stored/checkpoint stored/controller stored/run stored/tensorboard v1/error v1/job
-             v1/job_detail v1/progress v1/status wire/actors wire/batch wire/calls wire/control
-             wire/vitals)
-set(services wire/services)
+set(schemas
+    stored/checkpoint stored/controller stored/run stored/tensorboard v1/error v1/job v1/job_detail
+    v1/progress v1/status wire/actor wire/batch wire/calls wire/control wire/doctor wire/model
+    wire/parallel wire/policy wire/reward wire/rollout wire/run_request wire/services wire/vitals)
 set(out ${CMAKE_CURRENT_BINARY_DIR})
+set(staging ${out}/staging)
 
-foreach(name IN LISTS messages services)
-  list(APPEND schemas ${CMAKE_CURRENT_SOURCE_DIR}/rankherd/${name}.proto)
-  list(APPEND message_files ${out}/rankherd/${name}.pb.cc ${out}/rankherd/${name}.pb.h)
+set(services rankherd/wire/services)
+set(generated ${out}/${services}.grpc.pb.cc ${out}/${services}.grpc.pb.h)
+foreach(name IN LISTS schemas)
+  list(APPEND sources ${CMAKE_CURRENT_SOURCE_DIR}/rankherd/${name}.proto)
+  list(APPEND generated ${out}/rankherd/${name}.pb.cc ${out}/rankherd/${name}.pb.h)
 endforeach()
-set(service_files ${out}/rankherd/${services}.grpc.pb.cc ${out}/rankherd/${services}.grpc.pb.h)
 
+# protoc rewrites all of its files. Only those that differ are copied, so that a change to one schema
+# rebuilds only the code that includes it.
 add_custom_command(
-  OUTPUT ${message_files} ${service_files}
-  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=${out} ${schemas}
-  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --grpc_out=${out}
+  OUTPUT ${generated}
+  COMMAND ${CMAKE_COMMAND} -E make_directory ${staging}
+  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=${staging} ${sources}
+  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --grpc_out=${staging}
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
-          ${CMAKE_CURRENT_SOURCE_DIR}/rankherd/${services}.proto
-  DEPENDS ${schemas}
+          ${CMAKE_CURRENT_SOURCE_DIR}/${services}.proto
+  COMMAND ${CMAKE_COMMAND} -E copy_directory_if_different ${staging} ${out}
+  DEPENDS ${sources}
   COMMENT "Generating protobuf and gRPC code")
 
-rankherd_library(proto SOURCES ${message_files} ${service_files}
-                 USES protobuf::libprotobuf gRPC::grpc++)
+rankherd_library(proto SOURCES ${generated} USES protobuf::libprotobuf gRPC::grpc++)
 target_include_directories(rankherd_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
 target_compile_options(rankherd_proto PRIVATE -w)
 # Generated files repeat their static names.

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rankherd.channel import Channel, InputError
-from rankherd.columns import Columns
-from rankherd.image_files import ImageFiles
-from rankherd.pinned import is_in_job, pinned
-from rankherd.prompts import Limits, PromptSet
-from rankherd.reward_arguments import VERL_ANSWER
-from rankherd.tokenizer import Tokenizer
+from rankherd._data.columns import Columns
+from rankherd._data.image_files import ImageFiles
+from rankherd._data.prompts import Limits, PromptSet
+from rankherd._data.tokenizer import Tokenizer
+from rankherd._hosts.channel import Channel, InputError
+from rankherd._hosts.pinned import is_in_job, pinned
+from rankherd._hosts.reward_arguments import VERL_ANSWER
 
 _DECODING_THREADS = 8
 
@@ -43,8 +43,8 @@ class Inputs:
         image_files = ImageFiles(split) if vision and is_in_job() else None
         if vision:
             # Slow to import, and a model of text does without them.
-            from rankherd.image_prompts import ImagePrompts
-            from rankherd.images import Vision
+            from rankherd._data.image_prompts import ImagePrompts
+            from rankherd._data.images import Vision
 
             locate = image_files.locate if image_files else pinned
             images = ImagePrompts(Vision(**vision), self._tokenizer, locate)

@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Any
 
-from rankherd.channel import Channel, InputError
+from rankherd._hosts.channel import Channel, InputError
 
 _OLDEST_PYTHON = (3, 10)
 
@@ -13,7 +13,7 @@ class Host:
     def load(self, target: str, kwargs: str) -> dict[str, Any]:
         if sys.version_info < _OLDEST_PYTHON:
             raise InputError(f"interpreter: {sys.executable} is older than Python 3.10")
-        from rankherd.reward import RewardFunction
+        from rankherd._hosts.reward import RewardFunction
 
         self._reward = RewardFunction(target, json.loads(kwargs))
         return {
@@ -31,6 +31,6 @@ if __name__ == "__main__":
     Channel().serve({"load": host.load, "score": host.score})
 elif __name__ == "__mp_main__":
     # This is a child that multiprocessing has spawned, which goes on to import the reward.
-    from rankherd.pinned_imports import pin_imports
+    from rankherd._hosts.pinned_imports import pin_imports
 
     pin_imports()

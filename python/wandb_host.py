@@ -5,7 +5,7 @@ import inspect
 import sys
 from typing import Any
 
-from rankherd.channel import Channel, InputError
+from rankherd._hosts.channel import Channel, InputError
 
 
 class Host:

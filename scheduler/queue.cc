@@ -55,8 +55,8 @@ const WaitingJob* Overtake(const WaitingJob& job, const std::vector<WaitingJob*>
 
 }  // namespace
 
-void Schedule(std::vector<WaitingJob>& waiting, std::vector<RunningJob> running,
-              std::vector<NodeCapacity> nodes) {
+void ChooseJobsToStart(std::vector<WaitingJob>& waiting, std::vector<RunningJob> running,
+                       std::vector<NodeCapacity> nodes) {
   std::ranges::sort(
       waiting, [](const auto& one, const auto& other) { return other.place.IsBehind(one.place); });
   std::vector<WaitingJob*> blocked;

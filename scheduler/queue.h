@@ -35,7 +35,7 @@ struct WaitingJob {
   Demand demand;
   // Of the jobs that have passed it, and were not harmless.
   int64_t overtaken_slots = 0;
-  // Set by Schedule().
+  // Set by ChooseJobsToStart().
   std::variant<Placement, NoPlacement> outcome = {};
 };
 
@@ -46,7 +46,7 @@ struct RunningJob {
 };
 
 // Puts `waiting` in line, and sets each job's outcome. `nodes` are in the order of their names.
-void Schedule(std::vector<WaitingJob>& waiting, std::vector<RunningJob> running,
-              std::vector<NodeCapacity> nodes);
+void ChooseJobsToStart(std::vector<WaitingJob>& waiting, std::vector<RunningJob> running,
+                       std::vector<NodeCapacity> nodes);
 
 }  // namespace rankherd

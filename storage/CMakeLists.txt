@@ -1,4 +1,5 @@
 rankherd_library(
   storage
   SOURCES checkpoint.cc checkpoint_reader.cc checksum.cc model_folder.cc safetensors.cc
-  USES rankherd_model_plan absl::crc32c)
+          weight_files.cc
+  USES rankherd_models absl::crc32c)

@@ -8,9 +8,9 @@
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_format.h"
+#include "common/rpc/token.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "common/token.h"
 #include "google/protobuf/json/json.h"
 #include "rankherd/progress.h"
 #include "re2/re2.h"

@@ -10,7 +10,7 @@
 
 #include "absl/status/status.h"
 #include "common/file.h"
-#include "plan/weight_layout.h"
+#include "models/layout/weight_layout.h"
 #include "rankherd/stored/checkpoint.pb.h"
 
 namespace rankherd {

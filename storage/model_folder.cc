@@ -6,10 +6,10 @@
 #include <array>
 
 #include "absl/strings/str_format.h"
+#include "common/json_file.h"
+#include "common/rpc/token.h"
 #include "common/status.h"
-#include "common/token.h"
-#include "plan/json_file.h"
-#include "plan/weight_names.h"
+#include "models/layout/weight_names.h"
 #include "rankherd/progress.h"
 #include "re2/re2.h"
 #include "storage/safetensors.h"

@@ -9,9 +9,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "batch/work_sizes.h"
 #include "common/file.h"
-#include "plan/weight_layout.h"
-#include "plan/work_sizes.h"
+#include "models/layout/weight_layout.h"
 
 namespace rankherd {
 

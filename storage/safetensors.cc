@@ -4,8 +4,9 @@
 #include <functional>
 #include <numeric>
 
+#include "common/math.h"
 #include "nlohmann/json.hpp"
-#include "plan/slice.h"
+#include "sharding/slice.h"
 
 namespace rankherd {
 

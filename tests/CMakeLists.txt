@@ -18,7 +18,7 @@ endif()
 rankherd_program(
   unit_tests
   SOURCES unit/main.cc unit/batch_images_test.cc unit/batch_plan_test.cc unit/common_test.cc
-          unit/controller_test.cc unit/data_folder_test.cc unit/decode_schedule_test.cc
+          unit/controller_test.cc unit/data_folder_test.cc unit/decode_scheduler_test.cc
           unit/error_text_test.cc unit/evidence_test.cc unit/grpo_test.cc unit/job_file_test.cc
           unit/job_settings_test.cc unit/model_files_test.cc unit/node_test.cc unit/pipeline_test.cc
           unit/placement_test.cc unit/queue_test.cc unit/redactor_test.cc unit/reward_test.cc
@@ -28,10 +28,10 @@ rankherd_program(
 
 rankherd_program(
   model_tests
-  SOURCES unit/main.cc model/examiner_test.cc model/generation_test.cc model/ledger_test.cc
+  SOURCES unit/main.cc model/doctor_test.cc model/generation_test.cc model/ledger_test.cc
           model/offload_test.cc model/ops_test.cc model/policy_test.cc model/slices_test.cc
           model/training_test.cc model/variants_test.cc
-  USES test_support rankherd_job_plan rankherd_model_actors rankherd_objectives)
+  USES test_support rankherd_job rankherd_model_actors rankherd_objectives)
 
 rankherd_program(
   cluster_tests
@@ -44,7 +44,7 @@ rankherd_program(
 rankherd_program(
   test-worker
   SOURCES cluster/conformance.cc cluster/mishaps.cc cluster/worker.cc
-  USES rankherd_model_actors rankherd_worker_runtime)
+  USES rankherd_model_actors rankherd_host)
 
 rankherd_program(simulated-nodes SOURCES support/simulated_nodes.cc USES rankherd_simulated_node)
 

@@ -1,10 +1,12 @@
 rankherd_library(
   training
-  SOURCES call_checks.cc checkpointer.cc claimed_run.cc identity.cc inputs.cc job_run.cc
-          loaded_data.cc mesh_calls.cc model_actors.cc non_finite.cc pinned_files.cc pinned_model.cc
-          prompt_order.cc resume.cc reward_role.cc rollout_role.cc run_folder.cc run_history.cc
-          scoring_roles.cc set_aside.cc shipped_files.cc start.cc start_requests.cc step_lines.cc
-          step_log.cc step_report.cc step_state.cc step_trace.cc survivors.cc tensorboard.cc
-          training_loop.cc wandb.cc
-  USES rankherd_client rankherd_job_plan rankherd_storage)
-rankherd_program(rankherd-rescue SOURCES rescuer.cc USES rankherd_training)
+  UNITS 2
+  SOURCES job_run.cc start.cc step_report.cc step_state.cc training_loop.cc data/inputs.cc
+          data/loaded_data.cc data/pinned_files.cc data/pinned_model.cc data/prompt_order.cc
+          recovery/checkpointer.cc recovery/identity.cc recovery/resume.cc recovery/survivors.cc
+          roles/call_checks.cc roles/mesh_calls.cc roles/model_actors.cc roles/non_finite.cc
+          roles/policy_roles.cc roles/reward_role.cc roles/rollout_role.cc roles/step_trace.cc
+          run/claimed_run.cc run/run_folder.cc run/run_history.cc run/set_aside.cc
+          run/start_requests.cc run/step_lines.cc run/step_log.cc run/tensorboard.cc run/wandb.cc
+  USES rankherd_client rankherd_job rankherd_storage)
+rankherd_program(rankherd-rescue SOURCES recovery/rescuer.cc USES rankherd_training)

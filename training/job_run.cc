@@ -3,8 +3,8 @@
 
 #include "absl/time/clock.h"
 #include "rankherd/run.h"
-#include "training/claimed_run.h"
-#include "training/set_aside.h"
+#include "training/run/claimed_run.h"
+#include "training/run/set_aside.h"
 #include "training/step_report.h"
 
 namespace rankherd {

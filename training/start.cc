@@ -1,11 +1,11 @@
 // From a job's inputs to a policy that is ready for its next step.
 #include "absl/crc/crc32c.h"
-#include "plan/gangs.h"
+#include "job/gangs.h"
 #include "rankherd/progress.h"
 #include "rankherd/training.h"
-#include "training/pinned_model.h"
-#include "training/resume.h"
-#include "training/set_aside.h"
+#include "training/data/pinned_model.h"
+#include "training/recovery/resume.h"
+#include "training/run/set_aside.h"
 #include "training/training_loop.h"
 
 namespace rankherd {

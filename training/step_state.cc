@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "common/log.h"
 #include "common/text.h"
 
 namespace rankherd {
@@ -24,6 +25,7 @@ absl::Duration StepState::elapsed() const { return absl::Now() - start_; }
 
 void StepState::EnterPhase(std::string_view name, std::string_view timing) {
   EndPhase();
+  RH_LOG(kDebug, "step ", number_, " enters phase ", name);
   job_.SetPhase(number_, name);
   if (!under_way_) return;
   timing_ = timing.empty() ? name : timing;

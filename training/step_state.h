@@ -7,9 +7,9 @@
 #include <string_view>
 #include <vector>
 
-#include "common/drill.h"
-#include "common/trace.h"
 #include "rankherd/run.h"
+#include "runtime/drill.h"
+#include "runtime/trace.h"
 
 namespace rankherd {
 

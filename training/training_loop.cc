@@ -5,11 +5,11 @@
 #include <limits>
 
 #include "absl/time/clock.h"
+#include "common/durations.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "plan/durations.h"
-#include "plan/gangs.h"
-#include "training/step_trace.h"
+#include "job/gangs.h"
+#include "training/roles/step_trace.h"
 #include "training/time_limit.h"
 
 namespace rankherd {

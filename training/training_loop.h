@@ -6,12 +6,12 @@
 #include <optional>
 
 #include "rankherd/training.h"
-#include "training/checkpointer.h"
-#include "training/claimed_run.h"
-#include "training/loaded_data.h"
-#include "training/reward_role.h"
-#include "training/rollout_role.h"
-#include "training/scoring_roles.h"
+#include "training/data/loaded_data.h"
+#include "training/recovery/checkpointer.h"
+#include "training/roles/policy_roles.h"
+#include "training/roles/reward_role.h"
+#include "training/roles/rollout_role.h"
+#include "training/run/claimed_run.h"
 #include "training/step_report.h"
 
 namespace rankherd {

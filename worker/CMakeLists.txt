@@ -1,13 +1,8 @@
 rankherd_library(
-  worker_runtime
-  SOURCES runtime/actor_host.cc runtime/program.cc runtime/worker.cc
-  USES rankherd_client)
-
-rankherd_library(
   reward
   SOURCES reward/builtin_rewards.cc reward/python_reward.cc reward/reward_actor.cc
-  USES rankherd_job_plan re2::re2)
-rankherd_program(rankherd-reward SOURCES reward/main.cc USES rankherd_reward rankherd_worker_runtime)
+  USES rankherd_runtime re2::re2)
+rankherd_program(rankherd-reward SOURCES reward/main.cc USES rankherd_reward rankherd_host)
 
 # The same source for each instruction set. ops/dispatch.cc chooses among them at run time.
 set(avx2_flags -mavx2 -mfma -mtune=haswell)
@@ -23,26 +18,31 @@ endforeach()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 rankherd_library(
   ops
-  SOURCES ops/dispatch.cc ops/paged_attention.cc ops/pointwise.cc ops/product.cc ops/pullback.cc
+  SOURCES ops/dispatch.cc ops/matmul.cc ops/paged_attention.cc ops/pointwise.cc ops/pullback.cc
           ops/softmax.cc
   USES rankherd_kernels_avx2 rankherd_kernels_avx512 absl::function_ref rankherd::libtorch)
 target_link_libraries(rankherd_ops PRIVATE OpenMP::OpenMP_CXX)
 
 rankherd_library(
   model
-  SOURCES checkpoint/export.cc checkpoint/load.cc checkpoint/saver.cc model/attention_kernel.cc
-          model/block_graph.cc model/decoder.cc model/device.cc model/executor.cc model/experts.cc
-          model/host_allocator.cc model/host_memory.cc model/image_features.cc model/memory_meter.cc
-          model/packed_attention.cc model/parked_weights.cc model/rotary.cc model/stage_pass.cc
-          model/target_scores.cc model/vision_tower.cc model/weights.cc parallel/block_fetcher.cc
-          parallel/device_mesh.cc parallel/digest.cc parallel/gradient_sum.cc parallel/group.cc
-          parallel/resharder.cc parallel/tensor_parallel.cc parallel/weight_sync.cc
+  UNITS 3
+  SOURCES checkpoint/export.cc checkpoint/load.cc checkpoint/saver.cc executor/block_graph.cc
+          executor/executor.cc executor/image_features.cc executor/stage_pass.cc
+          layers/attention_kernel.cc layers/decoder.cc layers/experts.cc layers/packed_attention.cc
+          layers/rotary.cc layers/target_logprobs.cc layers/vision_tower.cc memory/device.cc
+          memory/host_allocator.cc memory/host_memory.cc memory/memory_meter.cc
+          memory/offloaded_weights.cc memory/weights.cc parallel/block_fetcher.cc
+          parallel/device_mesh.cc parallel/digest.cc parallel/gradient_sum.cc
+          parallel/process_group.cc parallel/resharder.cc parallel/tensor_parallel.cc
+          parallel/weight_sync.cc
   USES rankherd_storage rankherd_collectives rankherd_ops)
 
 rankherd_library(
   model_actors
-  SOURCES examiner/examiner_actor.cc policy/adamw.cc policy/loss.cc policy/policy_actor.cc
-          policy/policy_state.cc policy/survivor_actor.cc rollout/generator.cc rollout/kv_cache.cc
-          rollout/replayer.cc rollout/rollout_actor.cc rollout/runner.cc rollout/sampler.cc
+  UNITS 2
+  SOURCES doctor/doctor_actor.cc policy/adamw.cc policy/loss.cc policy/policy_actor.cc
+          policy/policy_state.cc policy/survivor_actor.cc rollout/cuda_graph_cache.cc
+          rollout/generator.cc rollout/kv_cache.cc rollout/rollout_actor.cc rollout/runner.cc
+          rollout/sampler.cc
   USES rankherd_model)
-rankherd_program(rankherd-worker SOURCES main.cc USES rankherd_model_actors rankherd_worker_runtime)
+rankherd_program(rankherd-worker SOURCES main.cc USES rankherd_model_actors rankherd_host)

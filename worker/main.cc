@@ -1,8 +1,11 @@
 // rankherd-worker: hosts the actors that need LibTorch.
-#include "client/builtin_actors.h"
+#include "actors/doctor.h"
+#include "actors/policy.h"
+#include "actors/reference.h"
+#include "actors/rollout.h"
 #include "collectives/device.h"
 #include "rankherd/actor.h"
-#include "worker/examiner/examiner_actor.h"
+#include "worker/doctor/doctor_actor.h"
 #include "worker/policy/policy_actor.h"
 #include "worker/policy/survivor_actor.h"
 #include "worker/reference/reference_actor.h"
@@ -12,7 +15,7 @@ namespace rankherd {
 namespace {
 
 ActorRegistry ModelActors() {
-  using builtin::Examiner, builtin::Policy, builtin::Reference, builtin::Rollout, builtin::Survivor;
+  using builtin::Doctor, builtin::Policy, builtin::Reference, builtin::Rollout, builtin::Survivor;
   ActorRegistry registry;
   registry.Add<Policy>(&PolicyActor::Create)
       .On(Policy::kLogProbs, &PolicyActor::LogProbs)
@@ -38,10 +41,10 @@ ActorRegistry ModelActors() {
       .On(Rollout::kLoadWeights, &RolloutActor::LoadWeights)
       .On(Rollout::kGenerate, &RolloutActor::Generate)
       .On(Rollout::kTrace, &RolloutActor::Trace);
-  registry.Add<Examiner>(&ExaminerActor::Create)
-      .On(Examiner::kSurvey, &ExaminerActor::Survey)
-      .On(Examiner::kCompareStep, &ExaminerActor::CompareStep)
-      .On(Examiner::kAllReduce, &ExaminerActor::AllReduce);
+  registry.Add<Doctor>(&DoctorActor::Create)
+      .On(Doctor::kSurvey, &DoctorActor::Survey)
+      .On(Doctor::kCompareStep, &DoctorActor::CompareStep)
+      .On(Doctor::kAllReduce, &DoctorActor::AllReduce);
   return registry;
 }
 

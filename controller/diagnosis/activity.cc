@@ -50,34 +50,37 @@ std::string DoingWhileRunning(const ProcessRecord& process) {
 
 }  // namespace
 
-Stance StanceOf(const ProcessRecord& process) {
+ProcessState ProcessStateOf(const ProcessRecord& process) {
   const wire::Vitals& vitals = process.vitals;
-  if (!IsAlive(process)) return Stance::kDead;
+  if (!IsAlive(process)) return ProcessState::kDead;
   if (vitals.stopped_ms() > 0 || absl::Milliseconds(vitals.silent_ms()) >= kSilentAfter ||
       vitals.exiting())
-    return Stance::kSilent;
+    return ProcessState::kSilent;
   if (!vitals.awake() || (!process.is_driver() && process.address.empty()))
-    return Stance::kStarting;
-  if (!process.is_driver() && vitals.calls() == vitals.replies()) return Stance::kIdle;
-  if (vitals.wait() == wire::Vitals::CONTROLLER) return Stance::kAskingController;
-  if (vitals.wait() != wire::Vitals::NONE) return Stance::kAwaitingReplies;
-  return std::ranges::any_of(vitals.lanes(), Blocks) ? Stance::kInCollective : Stance::kRunning;
+    return ProcessState::kStarting;
+  if (!process.is_driver() && vitals.calls() == vitals.replies()) return ProcessState::kIdle;
+  if (vitals.wait() == wire::Vitals::CONTROLLER) return ProcessState::kAskingController;
+  if (vitals.wait() != wire::Vitals::NONE) return ProcessState::kAwaitingReplies;
+  return std::ranges::any_of(vitals.lanes(), Blocks) ? ProcessState::kInCollective
+                                                     : ProcessState::kRunning;
 }
 
 bool IsSuspect(const ProcessRecord& process) {
   const wire::Vitals& vitals = process.vitals;
-  const Stance stance = StanceOf(process);
-  if (stance == Stance::kSilent)
+  const ProcessState process_state = ProcessStateOf(process);
+  if (process_state == ProcessState::kSilent)
     return absl::Milliseconds(std::max(vitals.silent_ms(), vitals.stopped_ms())) >= kSuspectAfter;
-  if (stance != Stance::kRunning && stance != Stance::kStarting) return false;
-  const bool is_expected = stance == Stance::kStarting || vitals.limit() != wire::Vitals::PROGRESS;
+  if (process_state != ProcessState::kRunning && process_state != ProcessState::kStarting)
+    return false;
+  const bool is_expected =
+      process_state == ProcessState::kStarting || vitals.limit() != wire::Vitals::PROGRESS;
   return Stillness(process) >= (is_expected ? kLongWait : kSuspectAfter);
 }
 
 bool IsSuspended(const JobRecord& job) {
   return job.processes.size() > 1 && job.faults.empty() && job.lost_nodes.empty() &&
          std::ranges::all_of(job.processes, [](const auto& entry) {
-           return StanceOf(entry.second) == Stance::kSilent;
+           return ProcessStateOf(entry.second) == ProcessState::kSilent;
          });
 }
 
@@ -107,24 +110,24 @@ std::string Subject(const Processes& processes) {
 
 std::string Doing(const ProcessRecord& process) {
   const wire::Vitals& vitals = process.vitals;
-  switch (StanceOf(process)) {
-    case Stance::kDead:
+  switch (ProcessStateOf(process)) {
+    case ProcessState::kDead:
       return process.exited ? "has ended" : "is beyond reach";
-    case Stance::kSilent:
+    case ProcessState::kSilent:
       if (vitals.stopped_ms() > 0) return "is stopped by a signal" + InMethod(process);
       return absl::StrCat(vitals.exiting() ? "has been exiting for " : "has had no heartbeat for ",
                           Rounded(absl::Milliseconds(vitals.silent_ms())), InMethod(process));
-    case Stance::kStarting:
+    case ProcessState::kStarting:
       return "has been starting for " + Rounded(Stillness(process));
-    case Stance::kRunning:
+    case ProcessState::kRunning:
       return DoingWhileRunning(process);
-    case Stance::kInCollective:
+    case ProcessState::kInCollective:
       return "waits in " + Describe(std::ranges::find_if(vitals.lanes(), Blocks)->oldest());
-    case Stance::kAskingController:
+    case ProcessState::kAskingController:
       return process.is_driver() ? "waits for workers to start" : "waits for the rest of its group";
-    case Stance::kAwaitingReplies:
+    case ProcessState::kAwaitingReplies:
       return "waits for replies";
-    case Stance::kIdle:
+    case ProcessState::kIdle:
       return "waits for a call";
   }
   return "";

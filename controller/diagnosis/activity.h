@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "common/observer_clock.h"
-#include "controller/state.h"
+#include "controller/core/state.h"
 
 namespace rankherd {
 
@@ -13,7 +13,7 @@ using Processes = std::vector<const ProcessRecord*>;
 
 inline constexpr absl::Duration kSuspectAfter = absl::Seconds(5);
 
-enum class Stance : uint8_t {
+enum class ProcessState : uint8_t {
   kDead,
   // It is stopped, has no heartbeat, or is dying. Whatever else its vitals say is of the past.
   kSilent,
@@ -28,7 +28,7 @@ enum class Stance : uint8_t {
   kIdle,
 };
 
-Stance StanceOf(const ProcessRecord& process);
+ProcessState ProcessStateOf(const ProcessRecord& process);
 
 inline bool IsAlive(const ProcessRecord& process) {
   return !process.exited && !process.written_off && !process.gone;

@@ -17,7 +17,7 @@ constexpr absl::Duration kDeadlockStillness = absl::Milliseconds(400);
 
 bool AnySilent(const WaitGraph& graph) {
   for (int index = 0; index < std::ssize(graph.processes()); ++index) {
-    if (graph.stance(index) == Stance::kSilent) return true;
+    if (graph.process_state(index) == ProcessState::kSilent) return true;
   }
   return false;
 }
@@ -41,7 +41,7 @@ void AddCulpritEvidence(v1::Error& error, const ProcessRecord& culprit, const Jo
   add("method", culprit.vitals.method());
   const auto found = job.findings.find(culprit.id);
   if (found == job.findings.end()) return;
-  if (StanceOf(culprit) != Stance::kIdle) add("stack", found->second.stack());
+  if (ProcessStateOf(culprit) != ProcessState::kIdle) add("stack", found->second.stack());
   if (error.kind() == v1::Error::WORKER_FROZEN || error.kind() == v1::Error::WORKER_HUNG)
     add("process_state", found->second.kernel_state());
   if (!found->second.ring().empty()) add("last_collective", DescribeRing(found->second).back());
@@ -52,8 +52,8 @@ void AddSilentBystanders(v1::Error& error, const Verdict& verdict, const JobReco
   std::vector<std::string> lines;
   const std::set<const ProcessRecord*> culprits(verdict.culprits.begin(), verdict.culprits.end());
   for (const auto& [id, process] : job.processes) {
-    if (lines.size() < 8 && StanceOf(process) == Stance::kSilent && !process.vitals.exiting() &&
-        !culprits.contains(&process))
+    if (lines.size() < 8 && ProcessStateOf(process) == ProcessState::kSilent &&
+        !process.vitals.exiting() && !culprits.contains(&process))
       lines.push_back(absl::StrCat(Subject({&process}), " ", Doing(process)));
   }
   if (!lines.empty()) AddEvidence(error, "also_silent", lines);

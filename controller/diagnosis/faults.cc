@@ -6,8 +6,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "common/actor_names.h"
+#include "common/os/subprocess.h"
 #include "common/status.h"
-#include "common/subprocess.h"
 #include "common/text.h"
 
 namespace rankherd {

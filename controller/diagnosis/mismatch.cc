@@ -236,7 +236,7 @@ std::optional<Verdict> FindCycleThroughDriver(const WaitGraph& graph,
                                               const std::vector<bool>& moving) {
   std::vector<bool> idle(moving.size());
   for (int index = 0; index < std::ssize(idle); ++index)
-    idle[index] = graph.stance(index) == Stance::kIdle;
+    idle[index] = graph.process_state(index) == ProcessState::kIdle;
   const std::vector<bool> free =
       Reduce(graph.gates(), moving, idle, &Gate::laggards, &Gate::waiters);
   // Any reply might be the one that the driver waits for.
@@ -285,7 +285,7 @@ std::optional<Verdict> FindDeadlock(const WaitGraph& graph, absl::Duration still
   }
   std::optional<Verdict> verdict = FindCycleOfWorkers(graph, moving);
   const bool driver_is_stuck =
-      graph.stance(kDriverIndex) == Stance::kAwaitingReplies &&
+      graph.process_state(kDriverIndex) == ProcessState::kAwaitingReplies &&
       (workers_still >= patience ||
        (processes[kDriverIndex]->vitals.wait() == wire::Vitals::REPLIES && !moving[kDriverIndex]));
   if (!verdict && driver_is_stuck && graph.IsQuiet())

@@ -17,11 +17,11 @@ constexpr double kNearlyOverdue = 0.9;
 
 // Nobody, unless the share of its deadline that some process has used is whole.
 Processes Overdue(const WaitGraph& graph,
-                  absl::FunctionRef<double(const ProcessRecord&, Stance)> share_used) {
+                  absl::FunctionRef<double(const ProcessRecord&, ProcessState)> share_used) {
   Processes nearly;
   bool any = false;
   for (int index = 0; index < std::ssize(graph.processes()); ++index) {
-    const double share = share_used(*graph.processes()[index], graph.stance(index));
+    const double share = share_used(*graph.processes()[index], graph.process_state(index));
     if (share >= kNearlyOverdue) nearly.push_back(graph.processes()[index]);
     any |= share >= 1;
   }
@@ -33,9 +33,10 @@ struct Deadline {
   std::string_view name;
 };
 
-Deadline DeadlineOf(const ProcessRecord& process, Stance stance, const Timeouts& timeouts) {
+Deadline DeadlineOf(const ProcessRecord& process, ProcessState process_state,
+                    const Timeouts& timeouts) {
   const wire::Vitals::Limit limit =
-      stance == Stance::kStarting ? wire::Vitals::STARTUP : process.vitals.limit();
+      process_state == ProcessState::kStarting ? wire::Vitals::STARTUP : process.vitals.limit();
   if (limit == wire::Vitals::IO) return {timeouts.io, "timeouts.io"};
   if (limit == wire::Vitals::STARTUP) return {timeouts.startup, "timeouts.startup"};
   if (limit == wire::Vitals::OWN) {
@@ -78,7 +79,7 @@ std::optional<Verdict> FindStuckCollective(const WaitGraph& graph, const Timeout
     // Connecting a large group may rightly take long, and a constructor has the time for it.
     const ProcessRecord& first = *graph.processes()[gate.waiters.front()];
     verdict.inquiry.needs_broken_link =
-        still < DeadlineOf(first, Stance::kInCollective, timeouts).length;
+        still < DeadlineOf(first, ProcessState::kInCollective, timeouts).length;
     verdict.inquiry.stacks = !verdict.inquiry.needs_broken_link;
     return verdict;
   }
@@ -87,7 +88,7 @@ std::optional<Verdict> FindStuckCollective(const WaitGraph& graph, const Timeout
 
 // What is left when no other finding applies. With it, no job can stand still for ever.
 std::optional<Verdict> FindStandstill(const WaitGraph& graph, absl::Duration patience) {
-  if (graph.stance(kDriverIndex) != Stance::kAwaitingReplies ||
+  if (graph.process_state(kDriverIndex) != ProcessState::kAwaitingReplies ||
       (graph.IsQuiet() && graph.BusyWorkers().empty()))
     return std::nullopt;
   std::vector<bool> at_gate(graph.processes().size());
@@ -97,8 +98,8 @@ std::optional<Verdict> FindStandstill(const WaitGraph& graph, absl::Duration pat
   for (int index = 0; index < std::ssize(at_gate); ++index) {
     const ProcessRecord& process = *graph.processes()[index];
     if (process.vitals.wait() == wire::Vitals::POLLING) continue;
-    const bool waits =
-        index == kDriverIndex || at_gate[index] || graph.stance(index) == Stance::kIdle;
+    const bool waits = index == kDriverIndex || at_gate[index] ||
+                       graph.process_state(index) == ProcessState::kIdle;
     if (!waits || Stillness(process) < patience) return std::nullopt;
   }
   return NetworkStall(absl::StrCat(
@@ -111,13 +112,13 @@ std::optional<Verdict> FindStandstill(const WaitGraph& graph, absl::Duration pat
 std::optional<Verdict> FindUnreachedWorkers(const WaitGraph& graph) {
   constexpr absl::Duration kPatience = absl::Seconds(2);
   const ProcessRecord& driver = *graph.processes()[kDriverIndex];
-  if (graph.stance(kDriverIndex) != Stance::kAwaitingReplies || Stillness(driver) < kPatience ||
-      graph.IsQuiet())
+  if (graph.process_state(kDriverIndex) != ProcessState::kAwaitingReplies ||
+      Stillness(driver) < kPatience || graph.IsQuiet())
     return std::nullopt;
   Processes unreached;
   for (int index = kDriverIndex + 1; index < std::ssize(graph.processes()); ++index) {
     const ProcessRecord* worker = graph.processes()[index];
-    if (graph.stance(index) == Stance::kIdle && worker->vitals.calls() == 0 &&
+    if (graph.process_state(index) == ProcessState::kIdle && worker->vitals.calls() == 0 &&
         worker->seat.node != driver.seat.node)
       unreached.push_back(worker);
   }
@@ -187,15 +188,16 @@ std::optional<Verdict> FindFrozen(const JobRecord& job, const WaitGraph& graph) 
     running_ms = std::max(running_ms, IsAlive(*process) ? process->vitals.running_ms()
                                                         : std::numeric_limits<int64_t>::max());
   }
-  const Processes frozen = Overdue(graph, [&](const ProcessRecord& process, Stance stance) {
-    if (stance != Stance::kSilent) return 0.0;
-    const auto share = [&](int64_t milliseconds, absl::Duration limit) {
-      return absl::FDivDuration(absl::Milliseconds(std::min(milliseconds, running_ms)), limit);
-    };
-    return std::max(
-        share(process.vitals.stopped_ms(), is_alone ? job.timeouts.frozen : kStoppedGrace),
-        share(process.vitals.silent_ms(), job.timeouts.frozen));
-  });
+  const Processes frozen =
+      Overdue(graph, [&](const ProcessRecord& process, ProcessState process_state) {
+        if (process_state != ProcessState::kSilent) return 0.0;
+        const auto share = [&](int64_t milliseconds, absl::Duration limit) {
+          return absl::FDivDuration(absl::Milliseconds(std::min(milliseconds, running_ms)), limit);
+        };
+        return std::max(
+            share(process.vitals.stopped_ms(), is_alone ? job.timeouts.frozen : kStoppedGrace),
+            share(process.vitals.silent_ms(), job.timeouts.frozen));
+      });
   if (frozen.empty()) return std::nullopt;
   Verdict verdict = {
       .error = MakeError(v1::Error::WORKER_FROZEN,
@@ -210,17 +212,20 @@ std::optional<Verdict> FindFrozen(const JobRecord& job, const WaitGraph& graph) 
 }
 
 std::optional<Verdict> FindHung(const JobRecord& job, const WaitGraph& graph) {
-  const Processes hung = Overdue(graph, [&](const ProcessRecord& process, Stance stance) {
-    if (stance != Stance::kRunning && stance != Stance::kStarting) return 0.0;
-    return absl::FDivDuration(Stillness(process), DeadlineOf(process, stance, job.timeouts).length);
-  });
+  const Processes hung =
+      Overdue(graph, [&](const ProcessRecord& process, ProcessState process_state) {
+        if (process_state != ProcessState::kRunning && process_state != ProcessState::kStarting)
+          return 0.0;
+        return absl::FDivDuration(Stillness(process),
+                                  DeadlineOf(process, process_state, job.timeouts).length);
+      });
   if (hung.empty()) return std::nullopt;
   const ProcessRecord& first = *hung.front();
   Verdict verdict = {
       .error =
           MakeError(v1::Error::WORKER_HUNG, absl::StrCat(Subject(hung), " ", Doing(first)),
                     absl::StrCat("Its stack shows where. If that may rightly take so long, raise ",
-                                 DeadlineOf(first, StanceOf(first), job.timeouts).name, ".")),
+                                 DeadlineOf(first, ProcessStateOf(first), job.timeouts).name, ".")),
       .inquiry = {.stacks = true}};
   for (const ProcessRecord* process : hung) verdict.BlameActing(*process);
   return verdict;

@@ -25,9 +25,9 @@ std::vector<ProcessRecord*> LastAtWork(JobRecord& job, const GangRecord& gang) {
   int64_t finished_by_idle = std::numeric_limits<int64_t>::max();
   for (const ProcessId id : gang.processes) {
     ProcessRecord& process = job.processes.at(id);
-    const Stance stance = StanceOf(process);
-    if (stance == Stance::kRunning) working.push_back(&process);
-    if (stance == Stance::kIdle)
+    const ProcessState process_state = ProcessStateOf(process);
+    if (process_state == ProcessState::kRunning) working.push_back(&process);
+    if (process_state == ProcessState::kIdle)
       finished_by_idle = std::min(finished_by_idle, process.vitals.returned_call());
   }
   if (2 * working.size() > gang.processes.size()) return {};

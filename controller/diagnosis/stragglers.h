@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "controller/state.h"
+#include "controller/core/state.h"
 
 namespace rankherd {
 

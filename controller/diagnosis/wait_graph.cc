@@ -20,7 +20,7 @@ WaitGraph::WaitGraph(const JobRecord& job) {
   const auto add = [&](const ProcessRecord& process) {
     index_of_[process.id] = static_cast<int>(processes_.size());
     processes_.push_back(&process);
-    stances_.push_back(StanceOf(process));
+    process_states_.push_back(ProcessStateOf(process));
   };
   add(job.processes.at(job.driver));
   for (const auto& [id, process] : job.processes) {
@@ -63,7 +63,7 @@ const wire::Lane* WaitGraph::ViewOf(int member, const wire::Lane& lane) const {
 void WaitGraph::AddCollectives() {
   absl::flat_hash_map<std::tuple<int64_t, int, int, int64_t>, size_t> gate_of;
   for (int index = 0; index < std::ssize(processes_); ++index) {
-    if (stances_[index] != Stance::kInCollective) continue;
+    if (process_states_[index] != ProcessState::kInCollective) continue;
     for (const wire::Lane& lane : processes_[index]->vitals.lanes()) {
       if (!Blocks(lane)) continue;
       const auto [entry, is_new] = gate_of.try_emplace(
@@ -78,8 +78,8 @@ void WaitGraph::AddCollectives() {
         const wire::Lane* view = ViewOf(member, lane);
         if (view != nullptr && view->completed() >= lane.reached()) continue;
         // One that has entered must also attend to it, which a stopped or busy host hardly does.
-        const bool attends =
-            stances_[member] == Stance::kInCollective || stances_[member] == Stance::kIdle;
+        const bool attends = process_states_[member] == ProcessState::kInCollective ||
+                             process_states_[member] == ProcessState::kIdle;
         if (view == nullptr || view->reached() < lane.reached() || !attends)
           gate.laggards.push_back(member);
       }
@@ -96,14 +96,15 @@ void WaitGraph::AddControllerWaits(const JobRecord& job) {
       const int index = index_of_.at(group.members[rank]);
       if (!group.arrivals.contains(rank)) {
         gate.laggards.push_back(index);
-      } else if (stances_[index] == Stance::kAskingController) {
+      } else if (process_states_[index] == ProcessState::kAskingController) {
         gate.waiters.push_back(index);
       }
     }
     if (!gate.waiters.empty()) gates_.push_back(std::move(gate));
   }
   for (const auto& [name, gang] : job.gangs) {
-    if (gang.starting == 0 || stances_[kDriverIndex] != Stance::kAskingController) continue;
+    if (gang.starting == 0 || process_states_[kDriverIndex] != ProcessState::kAskingController)
+      continue;
     Gate& gate =
         gates_.emplace_back(Gate{.name = "the start of gang " + name, .waiters = {kDriverIndex}});
     for (const ProcessId id : gang.processes) {
@@ -156,10 +157,10 @@ std::vector<v1::Wait> WaitGraph::Waits() const {
     add(rest.waiters, rest.laggards, rest.name);
   }
   const Indices busy = BusyWorkers();
-  if (stances_[kDriverIndex] == Stance::kAwaitingReplies) {
+  if (process_states_[kDriverIndex] == ProcessState::kAwaitingReplies) {
     add({kDriverIndex}, busy, kForReplies);
   } else if (busy.empty() && processes_.size() > 1 &&
-             stances_[kDriverIndex] != Stance::kAskingController) {
+             process_states_[kDriverIndex] != ProcessState::kAskingController) {
     Indices workers(processes_.size() - 1);
     std::iota(workers.begin(), workers.end(), kDriverIndex + 1);
     add(workers, {kDriverIndex}, kForCalls);

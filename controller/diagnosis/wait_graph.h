@@ -30,7 +30,7 @@ class WaitGraph {
 
   const Processes& processes() const { return processes_; }
   Processes At(const Indices& indices) const;
-  Stance stance(int index) const { return stances_[index]; }
+  ProcessState process_state(int index) const { return process_states_[index]; }
   const std::vector<Gate>& gates() const { return gates_; }
 
   // The processes that take part in the lane, by rank. Empty if its group has since been built
@@ -52,7 +52,7 @@ class WaitGraph {
   void AddControllerWaits(const JobRecord& job);
 
   Processes processes_;
-  std::vector<Stance> stances_;
+  std::vector<ProcessState> process_states_;
   absl::flat_hash_map<ProcessId, int> index_of_;
   absl::flat_hash_map<int64_t, const GroupRecord*> group_of_epoch_;
   std::vector<Gate> gates_;

@@ -19,6 +19,10 @@
 
 namespace rankherd {
 
+// The phase in which a step changes the policy. After a fault elsewhere, the controller lets this
+// phase finish, so that the step is not lost.
+inline constexpr std::string_view kTrainPhase = "train";
+
 // The job's `data`, tokenized.
 class Dataset {
  public:
@@ -79,8 +83,7 @@ class Training : public RunInfo {
 
   // Says what is under way, until the next phase or the step's end. Its time is added to
   // timing_s/TIMING, or else timing_s/NAME. If the job is to stop and the step has made no update,
-  // it returns CANCELLED, for the step to return. After a fault elsewhere, a phase called "train"
-  // is left to finish, which saves the step.
+  // it returns CANCELLED, for the step to return. Update the policy in kTrainPhase.
   virtual absl::Status EnterPhase(std::string_view name, std::string_view timing = "") = 0;
 
   virtual Job& job() = 0;

@@ -1,6 +1,6 @@
 #include <thread>
 
-#include "client/builtin_actors.h"
+#include "actors/policy.h"
 #include "common/text.h"
 #include "re2/re2.h"
 #include "tests/cluster/harness.h"

@@ -3,8 +3,8 @@
 #include <map>
 #include <thread>
 
-#include "common/exception.h"
 #include "common/status.h"
+#include "runtime/exception.h"
 #include "tests/support/simulated_gpus.h"
 
 namespace rankherd {

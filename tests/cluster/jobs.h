@@ -68,7 +68,7 @@ class Jobs : public testing::Test {
 
   const std::string gang_;
   const int slots_;
-  v1::JobSpec::Timeouts timeouts_;
+  wire::Submission::Timeouts timeouts_;
   std::string id_;
   const TemporaryFolder folder_;
   const std::unique_ptr<LocalCluster> cluster_ = ValueOrThrow(LocalCluster::Start({

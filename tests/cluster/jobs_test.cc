@@ -2,7 +2,7 @@
 
 #include <iostream>
 
-#include "common/process.h"
+#include "common/os/process.h"
 
 namespace rankherd {
 namespace {

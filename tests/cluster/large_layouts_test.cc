@@ -1,6 +1,6 @@
 // Pipelines, experts and vision towers never change the answer either.
-#include "common/process.h"
-#include "plan/batch_share.h"
+#include "batch/batch_share.h"
+#include "common/os/process.h"
 #include "tests/cluster/same_answer.h"
 
 namespace rankherd {

@@ -1,4 +1,4 @@
-#include "common/process.h"
+#include "common/os/process.h"
 #include "tests/cluster/harness.h"
 #include "tests/support/testing.h"
 

@@ -8,7 +8,7 @@
 #include "common/status.h"
 #include "rankherd/progress.h"
 #include "tests/support/simulated_gpus.h"
-#include "worker/model/device.h"
+#include "worker/memory/device.h"
 
 namespace rankherd {
 namespace {

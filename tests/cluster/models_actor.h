@@ -42,7 +42,9 @@ class ModelsActor final : public Actor, public WeightSource {
   auto Sync(const wire::WeightVersion& version) { return rollout_->LoadWeights(version); }
   auto Generate(const wire::GenerateRequest& request) { return rollout_->Generate(request); }
 
-  std::shared_ptr<ParkedWeights> SharedWeights() const override { return policy_->SharedWeights(); }
+  std::shared_ptr<OffloadedWeights> SharedWeights() const override {
+    return policy_->SharedWeights();
+  }
 
  private:
   template <class Class, class Config>

@@ -1,5 +1,5 @@
 // What the servers do with requests that no rankherd command would make.
-#include "common/rpc.h"
+#include "common/rpc/rpc.h"
 
 #include "absl/synchronization/notification.h"
 #include "common/version.h"

@@ -2,7 +2,7 @@
 #include <iostream>
 #include <set>
 
-#include "common/process.h"
+#include "common/os/process.h"
 #include "tests/cluster/same_answer.h"
 
 namespace rankherd {

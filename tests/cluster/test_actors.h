@@ -4,7 +4,8 @@
 #include "google/protobuf/struct.pb.h"
 #include "google/protobuf/wrappers.pb.h"
 #include "rankherd/method.h"
-#include "rankherd/wire/actors.pb.h"
+#include "rankherd/wire/policy.pb.h"
+#include "rankherd/wire/rollout.pb.h"
 
 namespace rankherd {
 
@@ -59,7 +60,7 @@ struct Mishaps {
   static constexpr Method<Mishaps, Text, Text> kRun{"run"};
 };
 
-// A policy, and beside it a reference and a rollout, whose methods are those of builtin_actors.h.
+// A policy, and beside it a reference and a rollout, whose methods are those of actors/.
 struct Models {
   static constexpr std::string_view kType = "models";
   using Config = wire::Nothing;

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "plan/weight_files.h"
+#include "storage/weight_files.h"
 #include "tests/cluster/harness.h"
 #include "tests/cluster/test_actors.h"
 

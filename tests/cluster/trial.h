@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "tests/support/samples.h"
-#include "training/mesh_calls.h"
+#include "training/roles/mesh_calls.h"
 
 namespace rankherd {
 

@@ -2,15 +2,15 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "collectives/device.h"
-#include "common/exception.h"
 #include "common/file.h"
 #include "common/status.h"
 #include "rankherd/collective.h"
+#include "runtime/exception.h"
 #include "tests/cluster/conformance.h"
 #include "tests/cluster/mishaps.h"
 #include "tests/cluster/models_actor.h"
 #include "tests/cluster/test_actors.h"
-#include "worker/model/device.h"
+#include "worker/memory/device.h"
 
 namespace rankherd {
 namespace {

@@ -11,11 +11,11 @@ import pytest
 from product import FIXTURES
 from transformers import AutoTokenizer
 
-from rankherd import json_rows, prompts
-from rankherd.channel import InputError
-from rankherd.columns import Columns, as_text
-from rankherd.rows import read_rows
-from rankherd.tokenizer import Tokenizer
+from rankherd._data import json_rows, prompts
+from rankherd._data.columns import Columns, as_text
+from rankherd._data.rows import read_rows
+from rankherd._data.tokenizer import Tokenizer
+from rankherd._hosts.channel import InputError
 
 ROWS = [
     {"prompt": 'Café, "two"; or\nthree?', "answer": 2},

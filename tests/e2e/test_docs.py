@@ -38,3 +38,28 @@ def test_every_reference_to_the_docs_in_a_tracked_file_resolves():
     lines = subprocess.check_output(["git", "grep", "-InoE", reference], cwd=ROOT, text=True)
     targets = {line: line.rpartition(":")[2] for line in lines.splitlines()}
     assert [line for line in targets if not resolves(targets[line], ROOT / "README.md")] == []
+
+
+LISTS = ("reward", "workers")
+
+
+def schema_keys(message="JobSpec", prefix=""):
+    """Each key that has no keys under it, with its default."""
+    schema = (ROOT / "proto/rankherd/v1/job.proto").read_text()
+    body = re.search(rf"message {message} {{(.*?)\n  (}}|message )", schema, re.DOTALL)[1]
+    for kind, name, options in re.findall(r"(\S+) (\w+) = \d+([^;]*);", body):
+        if f"message {kind} {{" in schema:
+            yield from schema_keys(kind, prefix + name + (".N." if name in LISTS else "."))
+        elif not re.search(f'(continued|json)_in: "{name}"', schema):
+            yield prefix + name, next(iter(re.findall(r'default: "(.*?)"', options)), None)
+
+
+def test_the_job_reference_has_the_schemas_keys_and_defaults_and_no_others():
+    section = (ROOT / "docs/jobs.md").read_text().split("\n## Keys\n")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?) \|(.*?)\|", section, re.MULTILINE)
+    documented = {key: cell for keys, cell in rows for key in re.findall("`(.*?)`", keys)}
+    keys = {k: v for k, v in schema_keys() if not k.startswith("reference.parallel.")}
+    assert set(documented) == {*keys, *LISTS, "reference.parallel"}
+    for key, default in keys.items():
+        if default is not None and not key.startswith("resources."):
+            assert default.replace(".0e", "e") in re.split("[ `,]", documented[key]), key

@@ -1,15 +1,14 @@
 """./rankherd, with stand-ins for the package manager, curl and CMake."""
 
 import os
+import re
 import shutil
 import subprocess
 
 import pytest
 from product import ROOT
 
-TOOLS = (
-    "awk bash cat chmod dirname find flock grep mkdir mv nproc readlink rm sha256sum touch uname"
-)
+TOOLS = "awk bash cat chmod dirname find flock grep mkdir mv nproc readlink rm sha256sum tail touch uname"
 PACKAGE_MANAGER = """#!/bin/sh
 echo "${0##*/} $*" >> "$CALLS"
 mkdir -p "$4/bin"
@@ -18,6 +17,8 @@ cat > "$4/bin/cmake" <<'END'
 echo "cmake $1" >> "$CALLS"
 echo chatter
 [ "$1" = --build ] || exit 0
+for step in 01 02 11 12 20; do echo "[${step#0}/20] Building"; done
+[ -z "$BROKEN" ] || { echo "error: expected a semicolon"; exit 1; }
 mkdir -p "$2/bin"
 printf '#!/bin/sh\\nprintf "[%%s]" "$@"\\n' > "$2/bin/draft"
 chmod +x "$2/bin/draft"
@@ -87,6 +88,21 @@ def test_it_builds_again_only_when_a_source_has_changed(machine):
     os.utime(clone / "common/text.cc", (stamp + 1, stamp + 1))
     machine.start(clone).communicate()
     assert machine.calls().count("cmake --build") == 2
+
+
+def test_a_build_shows_its_progress_and_the_rest_of_its_output_only_if_it_fails(machine):
+    machine.install("micromamba")
+    clone = machine.clone("clone")
+    machine.env["BROKEN"] = "1"
+    failed = machine.start(clone)
+    assert "error: expected a semicolon" in failed.communicate()[1]
+    assert failed.returncode == 1
+
+    del machine.env["BROKEN"]
+    said = machine.start(clone).communicate()[1]
+    assert re.findall(r"(\d+)%", said) == ["10", "50", "60", "100"]
+    assert "chatter" not in said
+    assert "chatter" in (clone / "build/cpu/launcher.log").read_text()
 
 
 def test_a_second_clone_shares_the_environment_and_the_other_flavour_does_not(machine):

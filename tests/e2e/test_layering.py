@@ -7,14 +7,16 @@ from product import ROOT
 LAYERS = [
     ["include"],
     ["common"],
-    ["plan"],
-    ["storage"],
-    ["scheduler", "collectives", "client"],
+    ["runtime"],
+    ["sharding"],
+    ["batch"],
+    ["models"],
+    ["job", "storage"],
+    ["scheduler", "collectives", "agent", "actors"],
     ["training"],
-    ["controller", "agent", "worker", "driver"],
+    ["controller", "worker", "recipes"],
     ["cli"],
 ]
-LISTS = ("reward", "workers")
 LEVELS = {folder: level for level, folders in enumerate(LAYERS) for folder in folders}
 
 
@@ -24,6 +26,14 @@ def includes(folder):
     return [
         (p, name) for p in paths for name in re.findall(r'#include [<"](.+)[>"]', p.read_text())
     ]
+
+
+def test_every_folder_with_cpp_code_has_a_layer():
+    # These may use any layer. The last three are not part of the repository.
+    others = {"bench", "examples", "tests", "build", "deps", "runs"}
+    folders = {path for path in ROOT.iterdir() if path.name not in others and path.name[0] != "."}
+    with_code = {f.name for f in folders if any(p.suffix in (".h", ".cc") for p in f.rglob("*"))}
+    assert with_code == set(LEVELS)
 
 
 def test_a_folder_uses_only_those_above_it():
@@ -38,14 +48,14 @@ def test_public_headers_show_no_internal_message():
 
 
 def test_only_model_code_and_collectives_use_libtorch():
-    without = [*LEVELS.keys() - {"worker", "collectives"}, "worker/runtime", "worker/reward"]
+    without = [*LEVELS.keys() - {"worker", "collectives"}, "worker/reward"]
     for folder in without:
         for path, name in includes(folder):
             assert not re.match("ATen/|c10/|torch/|cuda|nccl|collectives/", name), path
 
 
-def test_the_grpo_driver_and_the_examples_use_only_public_headers():
-    for folder in ("driver", "examples"):
+def test_the_recipes_and_the_examples_use_only_public_headers():
+    for folder in ("recipes", "examples"):
         for path, name in includes(folder):
             top = name.split("/")[0]
             assert top == folder or top not in LEVELS, f"{path} includes {name}"
@@ -53,23 +63,13 @@ def test_the_grpo_driver_and_the_examples_use_only_public_headers():
             assert "internal::" not in path.read_text(), path
 
 
-def schema_keys(message="JobSpec", prefix=""):
-    """Each key that has no keys under it, with its default."""
-    schema = (ROOT / "proto/rankherd/v1/job.proto").read_text()
-    body = re.search(rf"message {message} {{(.*?)\n  (}}|message )", schema, re.DOTALL)[1]
-    for kind, name, options in re.findall(r"(\S+) (\w+) = \d+([^;]*);", body):
-        if f"message {kind} {{" in schema:
-            yield from schema_keys(kind, prefix + name + (".N." if name in LISTS else "."))
-        elif not re.search(f'(continued|json)_in: "{name}"', schema):
-            yield prefix + name, next(iter(re.findall(r'default: "(.*?)"', options)), None)
-
-
-def test_the_job_reference_has_the_schemas_keys_and_defaults_and_no_others():
-    section = (ROOT / "docs/jobs.md").read_text().split("\n## Keys\n")[1].split("\n## ")[0]
-    rows = re.findall(r"^\| (`.*?) \|(.*?)\|", section, re.MULTILINE)
-    documented = {key: cell for keys, cell in rows for key in re.findall("`(.*?)`", keys)}
-    keys = {k: v for k, v in schema_keys() if not k.startswith("reference.parallel.")}
-    assert set(documented) == {*keys, *LISTS, "reference.parallel"}
-    for key, default in keys.items():
-        if default is not None and not key.startswith("resources."):
-            assert default.replace(".0e", "e") in re.split("[ `,]", documented[key]), key
+def test_the_controller_the_agent_and_the_workers_do_not_depend_on_the_job_schema():
+    """Otherwise each new job key would rebuild them."""
+    schemas = (ROOT / "proto").rglob("*.proto")
+    importers = [path.stem for path in schemas if "v1/job.proto" in path.read_text()]
+    assert importers == ["run_request"]
+    for folder in LEVELS.keys() - {"include", "job", "training", "recipes", "cli"}:
+        for path, name in includes(folder):
+            assert not re.match(r"job/|rankherd/(v1/job|wire/run_request|run|training)\.", name), (
+                path
+            )

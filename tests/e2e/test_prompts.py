@@ -9,11 +9,11 @@ import pytest
 from product import FIXTURES
 from transformers import AutoTokenizer
 
-from rankherd.channel import InputError
-from rankherd.columns import Columns
-from rankherd.prompts import Limits, PromptSet
-from rankherd.tokenizer import Tokenizer
-from rankherd.truncation import Truncation
+from rankherd._data.columns import Columns
+from rankherd._data.prompts import Limits, PromptSet
+from rankherd._data.tokenizer import Tokenizer
+from rankherd._data.truncation import Truncation
+from rankherd._hosts.channel import InputError
 
 CHAT = [{"role": "user", "content": "What is the sum?"}]
 BEGUN = [*CHAT, {"role": "assistant", "content": "<think> ", "thinking": "Count"}]

@@ -122,8 +122,8 @@ def test_images_may_be_given_in_the_ways_that_people_save_them(product):
 
 
 def test_a_photo_is_turned_upright_though_another_tag_is_malformed():
-    from rankherd.images import RowImage, Vision
-    from rankherd.text_files import Row
+    from rankherd._data.images import RowImage, Vision
+    from rankherd._data.text_files import Row
 
     orientation = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
     unit_as_text = struct.pack("<HHI4s", 0x0128, 2, 3, b"in")
@@ -152,8 +152,8 @@ def test_a_photo_is_turned_upright_though_another_tag_is_malformed():
     ],
 )
 def test_a_csv_cell_may_hold_images_whose_pixels_no_reward_gets(cell, images, for_rewards):
-    from rankherd.columns import Columns
-    from rankherd.text_files import Row
+    from rankherd._data.columns import Columns
+    from rankherd._data.text_files import Row
 
     keys = {"prompt_key": "prompt", "answer_key": "answer", "image_key": "images"}
     columns = Columns(keys, "none", reads_images=True)
@@ -163,8 +163,8 @@ def test_a_csv_cell_may_hold_images_whose_pixels_no_reward_gets(cell, images, fo
 
 
 def test_an_images_own_limits_count_within_those_of_the_job():
-    from rankherd.images import RowImage, Vision
-    from rankherd.text_files import Row
+    from rankherd._data.images import RowImage, Vision
+    from rankherd._data.text_files import Row
 
     def grid(**limits):
         source = {"bytes": encoded(draw_picture(0, 32, 32)), **limits}
@@ -220,7 +220,7 @@ def test_damage_that_shows_only_when_its_row_is_drawn_costs_no_step(product, wit
 
 
 def test_token_counts_are_those_of_the_processor_at_any_size():
-    from rankherd.images import Vision, grid_for
+    from rankherd._data.images import Vision, grid_for
 
     for side, least, most in [(28, 3136, 12845056), (32, 65536, 200000), (8, 1, 100)]:
         processor = pictures.transformers.Qwen2VLImageProcessorPil(patch_size=side // 2)

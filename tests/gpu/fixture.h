@@ -5,7 +5,7 @@
 
 #include "tests/support/simulated_gpus.h"
 #include "tests/support/testing.h"
-#include "worker/model/device.h"
+#include "worker/memory/device.h"
 
 namespace rankherd {
 

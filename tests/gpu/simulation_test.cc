@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "tests/gpu/fixture.h"
-#include "worker/rollout/replayer.h"
+#include "worker/rollout/cuda_graph_cache.h"
 
 namespace rankherd {
 namespace {
@@ -34,7 +34,7 @@ TEST_F(SimulationDeathTest, AHostReadOfDeviceMemoryIsAViolation) {
 
 TEST_F(SimulationDeathTest, ASyncDuringCaptureIsAViolation) {
   const auto reads_a_value = [](at::TensorList in) { return in[0] * in[0].sum().item<float>(); };
-  EXPECT_DEATH((ExpectingViolation(), Replayer().Run(reads_a_value, {at::ones({4}, gpu_)})),
+  EXPECT_DEATH((ExpectingViolation(), CudaGraphCache().Run(reads_a_value, {at::ones({4}, gpu_)})),
                "a sync during capture");
 }
 
@@ -85,7 +85,7 @@ TEST_F(Simulation, ItCountsLaunchesSyncsAndReservedMemory) {
 }
 
 TEST_F(Simulation, AGraphIsOneLaunchThatReadsItsBuffersAnew) {
-  Replayer replayer;
+  CudaGraphCache replayer;
   int calls = 0;
   const auto function = [&](at::TensorList in) { return ++calls, (in[0] + 1) * 2; };
   replayer.Run(function, {at::ones({4}, gpu_)});

@@ -7,7 +7,7 @@
 #include "rankherd/actor.h"
 #include "tests/support/samples.h"
 #include "worker/checkpoint/load.h"
-#include "worker/model/device.h"
+#include "worker/memory/device.h"
 #include "worker/ops/dispatch.h"
 #include "worker/parallel/device_mesh.h"
 
@@ -58,8 +58,8 @@ class TinyModel : public OnProcessor<std::string> {
 };
 
 inline auto EveryModelAndDevice() {
-  return testing::Combine(testing::Values("llama", "qwen2", "qwen3"),
-                          testing::Values("cpu", "aten", "cuda:0"));
+  return testing::RowParallelLinear(testing::Values("llama", "qwen2", "qwen3"),
+                                    testing::Values("cpu", "aten", "cuda:0"));
 }
 
 inline std::string ModelAndDeviceName(const testing::TestParamInfo<TinyModel::ParamType>& info) {

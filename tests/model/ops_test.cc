@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "plan/work_sizes.h"
+#include "batch/work_sizes.h"
 #include "tests/model/fixtures.h"
 #include "worker/ops/paged_attention.h"
 #include "worker/ops/pointwise.h"
@@ -88,7 +88,7 @@ TEST_P(Ops, ALinearLayerForEachRunOfRowsOfWhichSomeAreEmpty) {
     ExpectSameFunction(
         {Random({std::reduce(runs.begin(), runs.end()), depth}),
          Random({std::ssize(runs) * columns, depth})},
-        [&](const Inputs& in) { return LinearByRuns(Operand::Kept(in[0]), in[1], runs); }, plain);
+        [&](const Inputs& in) { return GroupedLinear(Operand::Kept(in[0]), in[1], runs); }, plain);
   }
 }
 
@@ -96,7 +96,7 @@ TEST_P(Ops, AProductIsAddedToAnFp32Sum) {
   const at::Tensor sum = at::ones({5000, 40}, Options());
   const at::Tensor left = Random({120, 5000}).t();
   const at::Tensor right = Random({120, 40});
-  AddProduct(sum, left, right);
+  AddMatmul(sum, left, right);
   ExpectNear(sum.to(type()), 1 + left.to(at::kDouble).mm(right.to(at::kDouble)));
 }
 
@@ -106,9 +106,9 @@ TEST_P(Ops, OnAGpuLogitsAndTermsOfAGradientAreNotRoundedToBf16) {
   const at::Tensor right = Random({64, 40});
   const at::Tensor truth = left.to(at::kDouble).mm(right.to(at::kDouble));
   const at::Tensor sum = at::ones({48, 40}, Options());
-  AddProduct(sum, left, right);
+  AddMatmul(sum, left, right);
   // bf16 would be off by about 2e-3.
-  for (const at::Tensor& found : {MultiplyToFp32(left, right), sum - 1})
+  for (const at::Tensor& found : {MatmulToFp32(left, right), sum - 1})
     EXPECT_LT(((found - truth).norm() / truth.norm()).item<double>(), 1e-5);
 }
 
@@ -116,9 +116,9 @@ TEST_P(Ops, ARowsProductHasTheSameBitsInAnyBatch) {
   if (CpuKernelsFor(Random({1})) == nullptr) GTEST_SKIP() << "BLAS does not promise that";
   const at::Tensor x = Random({kMaxSkinnyRows, 70});
   const at::Tensor weight = Random({50, 70}).t();
-  const at::Tensor all = Multiply(x, weight);
+  const at::Tensor all = Matmul(x, weight);
   for (const int rows : {1, 9, 33})
-    EXPECT_TRUE(Multiply(x.narrow(0, 5, rows), weight).equal(all.narrow(0, 5, rows)));
+    EXPECT_TRUE(Matmul(x.narrow(0, 5, rows), weight).equal(all.narrow(0, 5, rows)));
 }
 
 TEST_P(Ops, TheNormOfTokensAndOfSomeOfTheirHeads) {
@@ -163,7 +163,7 @@ TEST_P(Ops, TheSoftmaxLosesNoDigitsToLargeLogitsOrToPadding) {
     logits.select(1, 1).fill_(-1e30);
     const at::Tensor truth = logits.to(at::kDouble).log_softmax(1);
     const Softmax softmax = Softmax::Of(logits, /*with_entropy=*/true);
-    ExpectNear((logits - softmax.peak - softmax.log_sum).slice(1, 2), truth.slice(1, 2));
+    ExpectNear((logits - softmax.peak - softmax.lse).slice(1, 2), truth.slice(1, 2));
     ExpectNear(softmax.entropy, -(truth.exp() * truth).sum(1, /*keepdim=*/true));
     ExpectNear(ToProbabilities(logits.clone()), truth.exp());
     const at::Tensor factors = at::randn({2, 4, 1}).to(Options());
@@ -213,8 +213,9 @@ TEST_P(Ops, AttentionReadsSharedAndPartlyFilledPagesAndNothingElse) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, Ops,
-                         testing::Combine(testing::Values(at::kFloat, at::kBFloat16),
-                                          testing::Values("avx512", "avx2", "aten", "cuda:0")),
+                         testing::RowParallelLinear(testing::Values(at::kFloat, at::kBFloat16),
+                                                    testing::Values("avx512", "avx2", "aten",
+                                                                    "cuda:0")),
                          [](const auto& test) {
                            return absl::StrCat(c10::toString(std::get<0>(test.param)), "_",
                                                std::get<1>(test.param).substr(0, 4));

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "collectives/communicator.h"
-#include "common/vitals.h"
+#include "runtime/vitals.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {

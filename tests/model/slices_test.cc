@@ -2,10 +2,10 @@
 #include <fstream>
 #include <set>
 
-#include "plan/weight_files.h"
+#include "storage/weight_files.h"
 #include "tests/model/fixtures.h"
-#include "worker/model/memory_meter.h"
-#include "worker/model/packed_attention.h"
+#include "worker/layers/packed_attention.h"
+#include "worker/memory/memory_meter.h"
 #include "worker/parallel/digest.h"
 #include "worker/parallel/resharder.h"
 
@@ -70,7 +70,7 @@ TEST_P(Slices, WeightsThatChangeAfterTheirMoveFailItsCheck) {
   const std::vector<Slice> wanted = to.layout->HeldSlices();
   const Route route = PlanRoute(
       Holdings(from.layout->config, {}), [&](int /*member*/) { return std::vector(wanted); }, 0, 1);
-  const Resharder resharder(Group(), route, Options(), 1 << 20);
+  const Resharder resharder(ProcessGroup(), route, Options(), 1 << 20);
   resharder.Move(from.blocks, to.blocks, "test");
   const auto digest = [&] { return DigestOf(to.blocks, wanted, Alone().device).item<int64_t>(); };
   EXPECT_EQ(digest(), resharder.ExpectedDigest(from.blocks));
@@ -88,7 +88,7 @@ TEST_P(Attention, ItsMemoryIsLinearInTheLength) {
     const std::vector<int32_t> tokens(length);
     AddSegment(batch, tokens, AddSegment(batch, tokens));
     const at::Tensor x = at::ones({int64_t{2} * length, 2, 32}, Options(type)).requires_grad_();
-    const PackedAttention attention(ShareOfBatch(batch, {}, 0), Group(), x.device());
+    const PackedAttention attention(ShareOfBatch(batch, {}, 0), ProcessGroup(), x.device());
     const MemoryMeter memory(x.device());
     const int64_t before = memory.Read().held_bytes();
     attention("", x, x, x).sum().backward();
@@ -101,8 +101,8 @@ TEST_P(Attention, ItsMemoryIsLinearInTheLength) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, Attention,
-                         testing::Combine(testing::Values("none"),
-                                          testing::Values("cpu", "cuda:0")),
+                         testing::RowParallelLinear(testing::Values("none"),
+                                                    testing::Values("cpu", "cuda:0")),
                          ModelAndDeviceName);
 
 }  // namespace

@@ -1,7 +1,7 @@
 #include "tests/model/fixtures.h"
 #include "worker/checkpoint/export.h"
-#include "worker/model/executor.h"
-#include "worker/model/target_scores.h"
+#include "worker/executor/executor.h"
+#include "worker/layers/target_logprobs.h"
 #include "worker/policy/loss.h"
 
 namespace rankherd {
@@ -112,8 +112,8 @@ TEST_P(Training, ChunksOfLogitsChangeNothing) {
   const at::Tensor unembedding = weights.Block(weights.layout->unembedding_block()).Unembedding();
   const at::Tensor normed = at::arange(7 * unembedding.size(1), Options()).sin().view({7, -1});
   const auto results = [&](int64_t chunk_elements) {
-    TargetScores scores(decoder, normed, unembedding, at::arange(7, Options(at::kLong)),
-                        {0.7, true, chunk_elements});
+    TargetLogProbs scores(decoder, normed, unembedding, at::arange(7, Options(at::kLong)),
+                          {0.7, true, chunk_elements});
     const at::Tensor weight_gradient = at::zeros_like(unembedding);
     const at::Tensor input_gradient = scores.Backward(at::arange(7, Options()), weight_gradient);
     return at::cat(
@@ -126,7 +126,7 @@ TEST_P(Training, ChunksOfLogitsChangeNothing) {
 TEST_P(Training, AnExportInShardsLoadsAsTheSameWeights) {
   const Weights weights = Load();
   const TemporaryFolder out;
-  ASSERT_OK(ExportModel(weights, Group(), Alone().device, folder(), out.path() / "model",
+  ASSERT_OK(ExportModel(weights, ProcessGroup(), Alone().device, folder(), out.path() / "model",
                         {.file_bytes = 20000, .bucket_bytes = 1000}));
   EXPECT_TRUE(Exists(out.path() / "model/model.safetensors.index.json"));
   EXPECT_TRUE(at::cat(ValueOrThrow(LoadWeights(out.path() / "model", Options())).blocks)
@@ -135,9 +135,9 @@ TEST_P(Training, AnExportInShardsLoadsAsTheSameWeights) {
 
 INSTANTIATE_TEST_SUITE_P(Each, Training, EveryModelAndDevice(), ModelAndDeviceName);
 INSTANTIATE_TEST_SUITE_P(ExpertsAndTowers, Training,
-                         testing::Combine(testing::Values("qwen3_moe", "qwen2_5_vl", "qwen3_vl",
-                                                          "qwen3_vl_moe"),
-                                          testing::Values("cpu", "aten", "cuda:0")),
+                         testing::RowParallelLinear(testing::Values("qwen3_moe", "qwen2_5_vl",
+                                                                    "qwen3_vl", "qwen3_vl_moe"),
+                                                    testing::Values("cpu", "aten", "cuda:0")),
                          ModelAndDeviceName);
 
 TEST(Loss, AHugeLogRatioGivesNoNanOnALiveTokenOrAnIdleOne) {

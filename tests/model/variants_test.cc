@@ -1,10 +1,10 @@
 // Each advantage, loss and schedule against tests/oracle/make_losses.py.
-#include "driver/advantage.h"
-#include "driver/aggregation.h"
-#include "driver/length_penalty.h"
-#include "plan/batch_plan.h"
-#include "plan/json_file.h"
-#include "plan/schedule.h"
+#include "batch/batch_plan.h"
+#include "common/json_file.h"
+#include "job/lr_schedule.h"
+#include "recipes/grpo/advantage.h"
+#include "recipes/grpo/aggregation.h"
+#include "recipes/grpo/length_penalty.h"
 #include "tests/model/fixtures.h"
 #include "worker/policy/loss.h"
 

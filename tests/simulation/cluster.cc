@@ -4,9 +4,9 @@
 
 #include "absl/strings/str_join.h"
 #include "common/actor_names.h"
-#include "common/exception.h"
-#include "controller/views.h"
+#include "controller/core/views.h"
 #include "google/protobuf/util/time_util.h"
+#include "runtime/exception.h"
 #include "tests/simulation/controller.h"
 #include "tests/simulation/job.h"
 

@@ -1,8 +1,8 @@
 #include "tests/simulation/controller.h"
 
 #include "absl/strings/match.h"
-#include "common/exception.h"
 #include "google/protobuf/util/message_differencer.h"
+#include "runtime/exception.h"
 
 namespace rankherd::simulation {
 namespace {

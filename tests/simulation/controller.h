@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "controller/core.h"
-#include "controller/records.h"
+#include "controller/core/core.h"
+#include "controller/core/records.h"
 
 namespace rankherd::simulation {
 

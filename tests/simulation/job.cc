@@ -42,7 +42,7 @@ Job::Job(std::string id, int most_slots, Mishap mishap, bool recovers, Dice& dic
     submission_.mutable_reservations()->rbegin()->set_slots(size);
     submission_.mutable_reservations()->rbegin()->set_holds_state(gang == "policy");
   }
-  v1::JobSpec::Timeouts& timeouts = *submission_.mutable_timeouts();
+  wire::Submission::Timeouts& timeouts = *submission_.mutable_timeouts();
   timeouts.mutable_progress()->set_seconds(dice.Roll(2, 8));
   timeouts.mutable_frozen()->set_seconds(dice.Roll(4, 8));
   timeouts.mutable_node()->set_seconds(dice.Roll(4, 8));

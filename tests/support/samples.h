@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "absl/strings/escaping.h"
-#include "plan/batch_plan.h"
-#include "plan/json_file.h"
-#include "rankherd/wire/actors.pb.h"
+#include "batch/batch_plan.h"
+#include "common/json_file.h"
+#include "rankherd/wire/policy.pb.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {

@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "common/exception.h"
 #include "common/file.h"
+#include "runtime/exception.h"
 #include "tests/simulated_gpu/simulation.h"
 
 namespace rankherd {

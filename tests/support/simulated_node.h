@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "common/rpc.h"
-#include "common/sequencer.h"
+#include "common/rpc/rpc.h"
+#include "common/rpc/sequencer.h"
 
 namespace rankherd {
 

@@ -3,9 +3,10 @@
 #include <vector>
 
 #include "absl/time/clock.h"
-#include "common/exception.h"
-#include "common/process.h"
-#include "common/token.h"
+#include "common/os/process.h"
+#include "common/rpc/token.h"
+#include "runtime/exception.h"
+#include "runtime/init.h"
 #include "tests/support/simulated_node.h"
 
 int main(int argc, char** argv) {

@@ -4,10 +4,10 @@
 #include <cstdlib>
 #include <string>
 
-#include "common/exception.h"
 #include "common/file.h"
 #include "common/status.h"
 #include "gmock/gmock.h"
+#include "runtime/exception.h"
 #include "tests/support/dice.h"
 
 #define EXPECT_OK(expression) \

@@ -1,9 +1,9 @@
-#include "plan/batch_images.h"
+#include "batch/batch_images.h"
 
 #include <set>
 
 #include "tests/support/samples.h"
-#include "training/mesh_calls.h"
+#include "training/roles/mesh_calls.h"
 
 namespace rankherd {
 namespace {

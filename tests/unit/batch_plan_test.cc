@@ -1,4 +1,4 @@
-#include "plan/batch_plan.h"
+#include "batch/batch_plan.h"
 
 #include <deque>
 #include <numeric>

@@ -1,10 +1,10 @@
-#include "common/address.h"
-#include "common/framing.h"
+#include "common/os/socket_link.h"
+#include "common/os/subprocess.h"
 #include "common/random.h"
-#include "common/socket_link.h"
-#include "common/subprocess.h"
+#include "common/rpc/address.h"
+#include "common/rpc/framing.h"
+#include "common/rpc/token.h"
 #include "common/text.h"
-#include "common/token.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {

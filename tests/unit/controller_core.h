@@ -3,8 +3,8 @@
 
 #include <csignal>
 
-#include "controller/core.h"
-#include "controller/views.h"
+#include "controller/core/core.h"
+#include "controller/core/views.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {

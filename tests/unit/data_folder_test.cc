@@ -1,4 +1,4 @@
-#include "plan/data_folder.h"
+#include "job/files/data_folder.h"
 
 #include "tests/support/testing.h"
 

@@ -8,11 +8,11 @@
 #include "agent/log_store.h"
 #include "agent/reachability.h"
 #include "agent/vitals_reader.h"
-#include "common/oom_watch.h"
-#include "common/rpc.h"
-#include "common/stack.h"
-#include "common/vitals.h"
+#include "common/os/oom_watch.h"
+#include "common/rpc/rpc.h"
 #include "rankherd/progress.h"
+#include "runtime/stack.h"
+#include "runtime/vitals.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {

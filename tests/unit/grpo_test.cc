@@ -1,11 +1,11 @@
 #include <cmath>
 #include <set>
 
-#include "driver/advantage.h"
-#include "driver/aggregation.h"
 #include "rankherd/v1/job.pb.h"
+#include "recipes/grpo/advantage.h"
+#include "recipes/grpo/aggregation.h"
 #include "tests/support/testing.h"
-#include "training/prompt_order.h"
+#include "training/data/prompt_order.h"
 
 namespace rankherd {
 namespace {

@@ -1,11 +1,11 @@
-#include "plan/job_file.h"
+#include "job/job_file.h"
 
 #include "absl/strings/str_split.h"
 #include "common/text.h"
 #include "google/protobuf/util/message_differencer.h"
-#include "plan/free_form.h"
-#include "plan/gangs.h"
-#include "plan/job_yaml.h"
+#include "job/gangs.h"
+#include "job/job_yaml.h"
+#include "job/schema/free_form.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {

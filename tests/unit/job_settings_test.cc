@@ -2,11 +2,12 @@
 
 #include <cstdlib>
 
-#include "common/memory_limit.h"
-#include "plan/free_form.h"
-#include "plan/gangs.h"
-#include "plan/job_file.h"
-#include "plan/job_yaml.h"
+#include "common/os/memory_limit.h"
+#include "common/variables.h"
+#include "job/gangs.h"
+#include "job/job_file.h"
+#include "job/job_yaml.h"
+#include "job/schema/free_form.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {
@@ -120,7 +121,7 @@ TEST_F(JobSettings, ASecretInAnyMapIsKeptOutOfAllThatIsStored) {
   EXPECT_THAT(Load("", {}, job.overrides), FailsWith("PGPASSWORD is not set here"));
   for (const auto& [name, value] : job.secrets) setenv(name.c_str(), value.c_str(), 1);
   const JobFile again = ValueOrThrow(LoadJobFile(folder_.Write("again.yaml", job.yaml), {}));
-  EXPECT_EQ(FreeFormJsonWithSecrets(again.spec.reward(0), "kwargs"),
+  EXPECT_EQ(JsonWithSecrets(FreeFormJson(again.spec.reward(0), "kwargs")),
             R"({"headers":{"Authorization":"hunter2"},"answer_key":"a"})");
   for (const auto& [name, value] : job.secrets) unsetenv(name.c_str());
 }
@@ -130,7 +131,7 @@ TEST_F(JobSettings, ANumberIsNoSecretAndAVariableMayStandWithinText) {
   const JobFile job = ValueOrThrow(
       Load("env: {OTHER: 'x${env:JUDGE}'}",
            {"reward.0.kwargs={all_pass: 0, secret: 0.5, header: 'Bearer ${env:JUDGE}'}"}));
-  EXPECT_EQ(FreeFormJsonWithSecrets(job.spec.reward(0), "kwargs"),
+  EXPECT_EQ(JsonWithSecrets(FreeFormJson(job.spec.reward(0), "kwargs")),
             R"({"all_pass":0,"secret":0.5,"header":"Bearer abc"})");
   EXPECT_EQ(job.secrets, (std::map<std::string, std::string>{{"JUDGE", "abc"}, {"OTHER", "xabc"}}));
   unsetenv("JUDGE");

@@ -1,6 +1,6 @@
-#include "plan/json_file.h"
-#include "plan/model_config.h"
-#include "plan/weight_files.h"
+#include "common/json_file.h"
+#include "models/model_config.h"
+#include "storage/weight_files.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {

@@ -2,7 +2,7 @@
 
 #include "agent/load_monitor.h"
 #include "agent/log_store.h"
-#include "common/process.h"
+#include "common/os/process.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {

@@ -1,4 +1,4 @@
-#include "plan/pipeline.h"
+#include "sharding/pipeline.h"
 
 #include <deque>
 

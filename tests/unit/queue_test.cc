@@ -42,7 +42,7 @@ class Line {
       for (const Seat& seat : job.placement->gangs[0])
         EXPECT_EQ(std::erase(nodes[seat.node == "b" ? 1 : 0].free_slots, seat.slot), 1);
     }
-    Schedule(waiting_, running, nodes);
+    ChooseJobsToStart(waiting_, running, nodes);
     for (const WaitingJob& job : waiting_) {
       if (const auto* placement = std::get_if<Placement>(&job.outcome))
         running_[job.id] = {job.place, ++clock_, &placements_.emplace_back(*placement)};

@@ -1,4 +1,4 @@
-#include "plan/json_file.h"
+#include "common/json_file.h"
 #include "tests/support/testing.h"
 #include "worker/reward/builtin_rewards.h"
 

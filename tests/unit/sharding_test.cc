@@ -3,9 +3,9 @@
 #include <numeric>
 #include <set>
 
-#include "plan/batch_share.h"
-#include "plan/layout_check.h"
-#include "plan/route.h"
+#include "batch/batch_share.h"
+#include "job/checks/layout_check.h"
+#include "models/layout/route.h"
 #include "tests/support/samples.h"
 
 namespace rankherd {

@@ -1,9 +1,9 @@
-#include "training/shipped_files.h"
+#include "job/files/shipped_files.h"
 
 #include "cli/submission.h"
-#include "plan/data_files.h"
+#include "job/files/data_files.h"
 #include "tests/support/testing.h"
-#include "training/pinned_files.h"
+#include "training/data/pinned_files.h"
 
 namespace rankherd {
 namespace {

@@ -1,4 +1,4 @@
-#include "common/process.h"
+#include "common/os/process.h"
 #include "tests/simulation/cluster.h"
 #include "tests/support/testing.h"
 

@@ -1,4 +1,4 @@
-#include "training/survivors.h"
+#include "training/recovery/survivors.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -9,7 +9,7 @@ namespace {
 constexpr int kLost = 0;
 
 // Each rank has committed `step`, after one update in each step, and has had so many updates.
-std::optional<Salvage> SalvageOf(const Mesh& mesh, int step, const std::vector<int>& updates) {
+std::optional<PeerRecovery> SalvageOf(const Mesh& mesh, int step, const std::vector<int>& updates) {
   std::vector<wire::HeldState> held(updates.size());
   for (size_t rank = 0; rank < held.size(); ++rank) {
     if (updates[rank] == kLost) continue;
@@ -17,28 +17,30 @@ std::optional<Salvage> SalvageOf(const Mesh& mesh, int step, const std::vector<i
     held[rank].mutable_committed()->set_step(step);
     held[rank].mutable_committed()->set_weight_version(step);
   }
-  return SalvageFrom(held, mesh);
+  return PlanPeerRecovery(held, mesh);
 }
 
 TEST(Survivors, EachTensorParallelShardIsRefilledFromAReplicaThatHasIt) {
-  const Salvage salvage =
-      SalvageOf({.dp = 2, .tp = 2}, 7, {kLost, 7, 7, kLost}).value_or(Salvage());
-  EXPECT_EQ(salvage.state.step(), 7);
-  EXPECT_EQ(salvage.lost_ranks, 2);
-  EXPECT_THAT(salvage.refill.sources(), testing::ElementsAre(1, 0, 1, 0));
+  const PeerRecovery peer_recovery =
+      SalvageOf({.dp = 2, .tp = 2}, 7, {kLost, 7, 7, kLost}).value_or(PeerRecovery());
+  EXPECT_EQ(peer_recovery.state.step(), 7);
+  EXPECT_EQ(peer_recovery.lost_ranks, 2);
+  EXPECT_THAT(peer_recovery.refill.sources(), testing::ElementsAre(1, 0, 1, 0));
 }
 
 TEST(Survivors, StagesAndExpertsHaveReplicasOfTheirOwn) {
   const Mesh mesh = {.dp = 4, .pp = 2, .ep = 2};
-  const Salvage salvage = SalvageOf(mesh, 7, {7, 7, 7, 7, 7, 7, kLost, 7}).value_or(Salvage());
-  EXPECT_THAT(salvage.refill.sources(), testing::ElementsAre(-1, -1, -1, -1, 3, 3, 3, 3));
-  EXPECT_THAT(salvage.refill.expert_sources(), testing::ElementsAre(-1, -1, -1, -1, 0, -1, 0, -1));
+  const PeerRecovery peer_recovery =
+      SalvageOf(mesh, 7, {7, 7, 7, 7, 7, 7, kLost, 7}).value_or(PeerRecovery());
+  EXPECT_THAT(peer_recovery.refill.sources(), testing::ElementsAre(-1, -1, -1, -1, 3, 3, 3, 3));
+  EXPECT_THAT(peer_recovery.refill.expert_sources(),
+              testing::ElementsAre(-1, -1, -1, -1, 0, -1, 0, -1));
   EXPECT_FALSE(SalvageOf(mesh, 7, {7, 7, 7, 7, kLost, 7, kLost, 7}));
   EXPECT_FALSE(SalvageOf({.pp = 2}, 7, {7, kLost}));
 }
 
 TEST(Survivors, ARankThatHasMovedPastTheStepIsNoSource) {
-  EXPECT_THAT(SalvageOf({.dp = 3}, 7, {7, 8, kLost}).value_or(Salvage()).refill.sources(),
+  EXPECT_THAT(SalvageOf({.dp = 3}, 7, {7, 8, kLost}).value_or(PeerRecovery()).refill.sources(),
               testing::ElementsAre(0, 0, 0));
   EXPECT_FALSE(SalvageOf({.dp = 2}, 7, {8, kLost}));
 }

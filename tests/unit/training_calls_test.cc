@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "training/call_checks.h"
+#include "training/roles/call_checks.h"
 
 namespace rankherd {
 namespace {

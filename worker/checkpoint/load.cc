@@ -6,10 +6,11 @@
 
 #include "common/file.h"
 #include "common/log.h"
-#include "common/python.h"
+#include "common/math.h"
 #include "common/status.h"
-#include "plan/weight_files.h"
 #include "rankherd/progress.h"
+#include "runtime/python_process.h"
+#include "storage/weight_files.h"
 
 namespace rankherd {
 namespace {
@@ -55,7 +56,7 @@ absl::StatusOr<fs::path> LocalModelFolder(const wire::ModelSource& source) {
 
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "downloading " + source.hub_name());
   RH_ASSIGN(PythonProcess helper,
-            PythonProcess::StartHelper([](const std::string& line) { Log(line); }));
+            PythonProcess::StartHelper([](const std::string& line) { RH_LOG(kInfo, line); }));
   const absl::StatusOr<nlohmann::json> folder = helper.Call(
       "download",
       {{"name", source.hub_name()}, {"revision", source.revision()}, {"weights", true}});

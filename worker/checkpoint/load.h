@@ -4,8 +4,8 @@
 #include <filesystem>
 
 #include "absl/status/statusor.h"
-#include "rankherd/wire/actors.pb.h"
-#include "worker/model/weights.h"
+#include "rankherd/wire/model.pb.h"
+#include "worker/memory/weights.h"
 
 namespace rankherd {
 

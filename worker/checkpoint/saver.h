@@ -8,8 +8,8 @@
 
 #include "absl/status/statusor.h"
 #include "common/file.h"
-#include "rankherd/wire/actors.pb.h"
-#include "worker/model/host_memory.h"
+#include "rankherd/wire/policy.pb.h"
+#include "worker/memory/host_memory.h"
 
 namespace rankherd {
 

@@ -9,7 +9,7 @@ struct Attended {
   at::Tensor output;  // As the queries.
   // Of each query's scores, in fp32: the queries' shape without its last axis. It lets results over
   // different keys be merged.
-  at::Tensor log_sum;
+  at::Tensor lse;
 };
 
 // CUDA's kernels want a head's size to be a multiple of this.

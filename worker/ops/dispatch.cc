@@ -6,7 +6,8 @@
 #include <algorithm>
 #include <string>
 
-#include "plan/slice.h"
+#include "common/math.h"
+#include "sharding/slice.h"
 
 namespace rankherd {
 

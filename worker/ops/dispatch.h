@@ -51,8 +51,8 @@ class TensorRows {
 // off. `cost` is about that of an item in elements read.
 void InParallel(int64_t count, int64_t cost, absl::FunctionRef<void(int64_t, int64_t)> visit);
 
-template <class Visit>
-void ForEachRow(const TensorRows& rows, Visit visit) {
+template <class Lease>
+void ForEachRow(const TensorRows& rows, Lease visit) {
   InParallel(rows.count(), rows.width(), [&](int64_t first, int64_t end) {
     for (int64_t row = first; row < end; ++row) visit(row);
   });

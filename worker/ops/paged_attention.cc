@@ -5,8 +5,9 @@
 #include <tuple>
 #include <vector>
 
-#include "plan/slice.h"
-#include "plan/work_sizes.h"
+#include "batch/work_sizes.h"
+#include "common/math.h"
+#include "sharding/slice.h"
 #include "worker/ops/attention.h"
 #include "worker/ops/dispatch.h"
 
@@ -97,10 +98,9 @@ at::Tensor AttendByVisits(const at::Tensor& query, const at::Tensor& keys, const
                                  .contiguous()
                                  .flatten(0, 1);
   const Attended visited = (by_flash ? VisitByFlash : VisitCopies)(queries, keys, values, table);
-  const at::Tensor shares =
-      visited.log_sum.masked_fill(table.lengths.view({-1, 1, 1}) == 0, -INFINITY)
-          .unflatten(0, table.pages.sizes())
-          .softmax(1);
+  const at::Tensor shares = visited.lse.masked_fill(table.lengths.view({-1, 1, 1}) == 0, -INFINITY)
+                                .unflatten(0, table.pages.sizes())
+                                .softmax(1);
   return (visited.output.unflatten(0, table.pages.sizes()) * shares.unsqueeze(4))
       .sum(1)
       .transpose(1, 2)

@@ -1,6 +1,7 @@
 #include "worker/ops/pointwise.h"
 
-#include "plan/slice.h"
+#include "common/math.h"
+#include "sharding/slice.h"
 #include "worker/ops/dispatch.h"
 #include "worker/ops/pullback.h"
 

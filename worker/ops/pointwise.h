@@ -3,7 +3,7 @@
 #pragma once
 
 #include "collectives/torch.h"
-#include "worker/ops/product.h"
+#include "worker/ops/matmul.h"
 
 namespace rankherd {
 

@@ -50,7 +50,7 @@ at::Tensor Softmax::Weigh(const at::Tensor& logits, const at::Tensor& constant,
                           const at::Tensor& slope) const {
   if (const CpuKernels* kernels = CpuKernelsFor(logits)) {
     const at::Tensor columns =
-        at::cat({peak, log_sum, constant, slope.defined() ? slope : at::zeros_like(constant)}, 1);
+        at::cat({peak, lse, constant, slope.defined() ? slope : at::zeros_like(constant)}, 1);
     const auto given = columns.accessor<float, 2>();
     const TensorRows rows(logits);
     ForEachRow(rows, [&](int64_t row) {
@@ -59,7 +59,7 @@ at::Tensor Softmax::Weigh(const at::Tensor& logits, const at::Tensor& constant,
     });
     return logits;
   }
-  const at::Tensor logprobs = logits.sub_(peak).sub_(log_sum);
+  const at::Tensor logprobs = logits.sub_(peak).sub_(lse);
   const at::Tensor factor = slope.defined() ? at::addcmul(constant, logprobs, slope) : constant;
   return logprobs.exp_().mul_(factor);
 }

@@ -6,7 +6,7 @@
 
 namespace rankherd {
 
-// Each is [rows, 1]. log p = logit - peak - log_sum.
+// Each is [rows, 1]. log p = logit - peak - lse.
 struct Softmax {
   // Without `with_entropy`, that may be left undefined.
   static Softmax Of(const at::Tensor& logits, bool with_entropy);
@@ -17,7 +17,7 @@ struct Softmax {
                    const at::Tensor& slope) const;
 
   at::Tensor peak;
-  at::Tensor log_sum;
+  at::Tensor lse;
   at::Tensor entropy;
 };
 

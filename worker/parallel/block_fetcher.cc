@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-#include "common/agent_link.h"
+#include "runtime/agent_link.h"
 
 namespace rankherd {
 

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "worker/model/weights.h"
+#include "worker/memory/weights.h"
 #include "worker/parallel/device_mesh.h"
 
 namespace rankherd {

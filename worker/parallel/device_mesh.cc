@@ -11,10 +11,10 @@ namespace rankherd {
 DeviceMesh DeviceMesh::Connect(ActorContext& context, const wire::Mesh& description, Use use,
                                at::Device device) {
   const Mesh shape = Mesh::Of(description.parallel());
-  std::map<std::string, Group> joined = {{"", Group()}};
+  std::map<std::string, ProcessGroup> joined = {{"", ProcessGroup()}};
   const auto along = [&](MeshAxis axis) {
     const std::string name = GroupAlong(axis, shape, use, description.role(), context.rank()).name;
-    if (!joined.contains(name)) joined[name] = Group::Join(context, name, device);
+    if (!joined.contains(name)) joined[name] = ProcessGroup::Join(context, name, device);
     return joined[name];
   };
   return {.shape = shape,
@@ -30,7 +30,7 @@ DeviceMesh DeviceMesh::Connect(ActorContext& context, const wire::Mesh& descript
 }
 
 void DeviceMesh::Settle() const {
-  for (const Group* group :
+  for (const ProcessGroup* group :
        {&tensor, &context, &experts, &pipeline, &replicas, &expert_replicas, &all})
     group->Settle();
 }
@@ -43,8 +43,8 @@ void DeviceMesh::RunDrills(const Drills& drills) const {
         DeviceError(device, "cudaLaunchKernel", /*code=*/719, "this failure was injected")));
   }
   rankherd::RunDrills(drills, rank);
-  const Group* largest =
-      std::ranges::max({&replicas, &tensor, &context, &experts}, {}, &Group::size);
+  const ProcessGroup* largest =
+      std::ranges::max({&replicas, &tensor, &context, &experts}, {}, &ProcessGroup::size);
   (largest->size() > 1 ? *largest : pipeline).Rehearse(drills, rank);
 }
 

@@ -1,10 +1,10 @@
 // One rank's place in its role's mesh, connected to its peers along each axis.
 #pragma once
 
-#include "plan/mesh.h"
-#include "plan/weight_layout.h"
-#include "rankherd/wire/actors.pb.h"
-#include "worker/parallel/group.h"
+#include "models/layout/weight_layout.h"
+#include "rankherd/wire/model.pb.h"
+#include "sharding/mesh.h"
+#include "worker/parallel/process_group.h"
 
 namespace rankherd {
 
@@ -22,25 +22,25 @@ struct DeviceMesh {
   void RunDrills(const Drills& drills) const;
 
   // The ranks that divide a block, and those that have the same part of it.
-  const Group& WaysOf(const BlockLayout& block) const {
+  const ProcessGroup& WaysOf(const BlockLayout& block) const {
     return block.kind == BlockLayout::Kind::kExperts ? experts : tensor;
   }
-  const Group& ReplicasOf(const BlockLayout& block) const {
+  const ProcessGroup& ReplicasOf(const BlockLayout& block) const {
     return block.kind == BlockLayout::Kind::kExperts ? expert_replicas : replicas;
   }
 
   Mesh shape = {};
   int rank = 0;
   at::Device device = at::kCPU;
-  Group tensor = {};
-  Group context = {};
+  ProcessGroup tensor = {};
+  ProcessGroup context = {};
   // Without `ep`, this and `expert_replicas` are `tensor` and `replicas`.
-  Group experts = {};
-  Group pipeline = {};
+  ProcessGroup experts = {};
+  ProcessGroup pipeline = {};
   // In a model that only runs forward, these three are connected only as far as ZeRO 3 needs them.
-  Group replicas = {};
-  Group expert_replicas = {};
-  Group all = {};
+  ProcessGroup replicas = {};
+  ProcessGroup expert_replicas = {};
+  ProcessGroup all = {};
 };
 
 }  // namespace rankherd

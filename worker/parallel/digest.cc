@@ -5,7 +5,7 @@
 #include "common/random.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
-#include "worker/model/weights.h"
+#include "worker/memory/weights.h"
 
 namespace rankherd {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "absl/status/status.h"
 #include "collectives/torch.h"
-#include "plan/slice.h"
+#include "sharding/slice.h"
 
 namespace rankherd {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "plan/work_sizes.h"
+#include "batch/work_sizes.h"
 
 namespace rankherd {
 
@@ -43,7 +43,7 @@ void GradientSum::Close(size_t block) {
   --closings_left_[block];
   if (KeepsWhole(block) && closings_left_[block] > 0) return;
   const BlockLayout& layout = sum_.layout->blocks[block];
-  const Group& replicas = mesh_.ReplicasOf(layout);
+  const ProcessGroup& replicas = mesh_.ReplicasOf(layout);
   const std::string label = layout.name + ".grad";
   if (!sum_.layout->Divides(block)) {
     reducing_.push_back({block, {}, replicas.StartAllReduce(Open(block), label)});
@@ -91,7 +91,7 @@ void GradientSum::SumTiedEmbedding() const {
 
 void GradientSum::SumCopies(size_t block) const {
   if (copied_[block].empty()) return;
-  const Group& ways = mesh_.WaysOf(sum_.layout->blocks[block]);
+  const ProcessGroup& ways = mesh_.WaysOf(sum_.layout->blocks[block]);
   // Ranks may share one KV head while others share another, so each part has a row to itself.
   std::vector<int64_t> own_rows;
   int64_t elements = 0;
@@ -106,7 +106,7 @@ void GradientSum::SumCopies(size_t block) const {
     return table.narrow(0, own_rows[i], box.elements()).view({box.rows, box.columns});
   };
   for (size_t i = 0; i < own_rows.size(); ++i) row(i).copy_(ViewOf(sum_.blocks, copied_[block][i]));
-  ways.SumInPlace(table, sum_.layout->blocks[block].name + ".shared.grad");
+  ways.AllReduce(table, sum_.layout->blocks[block].name + ".shared.grad");
   for (size_t i = 0; i < own_rows.size(); ++i) ViewOf(sum_.blocks, copied_[block][i]).copy_(row(i));
 }
 
@@ -125,7 +125,7 @@ double GradientSum::Norm() const {
                  share * (1 - 1.0 / layout.tensors[slice.tensor].copies));
     }
   }
-  mesh_.all.SumInPlace(total, "grad_norm");
+  mesh_.all.AllReduce(total, "grad_norm");
   mesh_.all.Settle();
   return std::sqrt(total.item<double>());
 }

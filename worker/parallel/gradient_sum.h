@@ -5,7 +5,7 @@
 #include <deque>
 #include <vector>
 
-#include "worker/model/weights.h"
+#include "worker/memory/weights.h"
 #include "worker/parallel/device_mesh.h"
 
 namespace rankherd {

@@ -5,9 +5,10 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
+#include "common/math.h"
 #include "rankherd/progress.h"
-#include "worker/model/device.h"
-#include "worker/model/weights.h"
+#include "worker/memory/device.h"
+#include "worker/memory/weights.h"
 #include "worker/parallel/digest.h"
 
 namespace rankherd {
@@ -42,7 +43,8 @@ void WalkBucket(const at::Tensor& bucket, const SlicesByPeer& by_peer,
 
 }  // namespace
 
-Resharder::Resharder(Group group, Route route, at::TensorOptions options, int64_t bucket_bytes)
+Resharder::Resharder(ProcessGroup group, Route route, at::TensorOptions options,
+                     int64_t bucket_bytes)
     : group_(std::move(group)), route_(std::move(route)), options_(options) {
   const int64_t busiest = std::max(TotalOf(route_.sends), TotalOf(route_.receives)) -
                           CountElements(route_.sends[group_.rank()]);
@@ -75,7 +77,7 @@ void Resharder::Move(Buffers from, Buffers to, std::string_view label) const {
       place.copy_(ViewOf(from, slice));
     });
     WalkBucket(
-        group_.Exchange(outgoing, CountsOf(sends), CountsOf(receives), label), receives,
+        group_.AllToAll(outgoing, CountsOf(sends), CountsOf(receives), label), receives,
         [&](const Slice& slice, const at::Tensor& place) { ViewOf(to, slice).copy_(place); });
   }
   group_.Settle();
@@ -92,7 +94,7 @@ int64_t Resharder::ExpectedDigest(Buffers from) const {
       sent[peer].add_(digest);
     }
   }
-  group_.SumInPlace(sent, "digests");
+  group_.AllReduce(sent, "digests");
   group_.Settle();
   return sent[group_.rank()].item<int64_t>();
 }

@@ -5,8 +5,8 @@
 #include <span>
 #include <string_view>
 
-#include "plan/route.h"
-#include "worker/parallel/group.h"
+#include "models/layout/route.h"
+#include "worker/parallel/process_group.h"
 
 namespace rankherd {
 
@@ -17,7 +17,7 @@ class Resharder {
   using Buffers = std::span<const at::Tensor>;
 
   // `options` are those of the buffers at both ends.
-  Resharder(Group group, Route route, at::TensorOptions options, int64_t bucket_bytes);
+  Resharder(ProcessGroup group, Route route, at::TensorOptions options, int64_t bucket_bytes);
 
   void Move(Buffers from, Buffers to, std::string_view label) const;
 
@@ -29,7 +29,7 @@ class Resharder {
   std::vector<std::vector<Slice>> InRound(const std::vector<std::vector<Slice>>& by_peer,
                                           int64_t round) const;
 
-  const Group group_;
+  const ProcessGroup group_;
   const Route route_;
   const at::TensorOptions options_;
   int64_t rounds_ = 0;

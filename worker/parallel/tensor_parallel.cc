@@ -8,43 +8,45 @@ at::Tensor TensorParallel::Enter(const at::Tensor& stream, const std::string& la
   if (ranks_.size() == 1 || sequence_) return stream;
   return WithPullback(stream.detach(), {stream}, [*this, label](const at::Tensor& gradient) {
     return std::vector{
-        ranks_.SumInPlace(gradient.clone(at::MemoryFormat::Contiguous), label + ".backward")};
+        ranks_.AllReduce(gradient.clone(at::MemoryFormat::Contiguous), label + ".backward")};
   });
 }
 
 at::Tensor TensorParallel::Gathered(const at::Tensor& share, const std::string& label) const {
-  return WithPullback(ranks_.Gather(share.detach(), label), {share},
+  return WithPullback(ranks_.AllGather(share.detach(), label), {share},
                       [*this, label](const at::Tensor& gradient) {
-                        return std::vector{ranks_.SumAndScatter(gradient, label + ".backward")};
+                        return std::vector{ranks_.ReduceScatter(gradient, label + ".backward")};
                       });
 }
 
-at::Tensor TensorParallel::Project(const Operand& normed, const at::Tensor& weight,
-                                   const at::Tensor& bias, const std::string& label) const {
+at::Tensor TensorParallel::ColumnParallelLinear(const Operand& normed, const at::Tensor& weight,
+                                                const at::Tensor& bias,
+                                                const std::string& label) const {
   if (!sequence_) return Linear(normed, weight, bias);
   // Backward gathers the tokens again, so that only this rank's share of them is kept.
   const auto again = [*this, share = normed.again, label] {
-    return ranks_.Gather(share(), label + ".again");
+    return ranks_.AllGather(share(), label + ".again");
   };
   return Linear({Gathered(normed.value, label), again}, weight, bias);
 }
 
-at::Tensor TensorParallel::Combine(const Operand& x, const at::Tensor& weight,
-                                   const at::Tensor& bias, const std::string& label) const {
+at::Tensor TensorParallel::RowParallelLinear(const Operand& x, const at::Tensor& weight,
+                                             const at::Tensor& bias,
+                                             const std::string& label) const {
   return Sum(Linear(x, weight, ranks_.rank() == 0 ? bias : at::Tensor()), label);
 }
 
 at::Tensor TensorParallel::Sum(const at::Tensor& term, const std::string& label) const {
   if (ranks_.size() == 1) return term;
-  return WithPullback(sequence_ ? ranks_.SumAndScatter(term.detach(), label)
-                                : ranks_.SumInPlace(term.detach(), label),
+  return WithPullback(sequence_ ? ranks_.ReduceScatter(term.detach(), label)
+                                : ranks_.AllReduce(term.detach(), label),
                       {term}, [*this, label](const at::Tensor& gradient) {
                         return std::vector{Spread(gradient, label)};
                       });
 }
 
 at::Tensor TensorParallel::Spread(const at::Tensor& gradient, const std::string& label) const {
-  return sequence_ ? ranks_.Gather(gradient, label + ".backward") : gradient;
+  return sequence_ ? ranks_.AllGather(gradient, label + ".backward") : gradient;
 }
 
 at::Tensor TensorParallel::EnterRows(const at::Tensor& stream, const at::Tensor& rows,

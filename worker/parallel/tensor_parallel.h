@@ -3,15 +3,17 @@
 // Between its sublayers the model carries the *stream*: [tokens, hidden] on every rank, or with
 // sequence parallelism each rank's even share of the tokens. A sublayer runs
 //
-//   stream -> Enter -> norm -> Project -> this rank's heads or MLP columns -> Combine -> stream
+//   stream -> Enter -> norm -> ColumnParallelLinear -> this rank's heads or MLP columns ->
+//   RowParallelLinear -> stream
 //
-// Between Enter and Combine, every gradient is one term of a sum over the ranks. So all weights
-// that ranks have in common are treated alike: their gradients are added up, once for each update.
+// Between Enter and RowParallelLinear, every gradient is one term of a sum over the ranks. So all
+// weights that ranks have in common are treated alike: their gradients are added up, once for each
+// update.
 #pragma once
 
 #include <string>
 
-#include "worker/ops/product.h"
+#include "worker/ops/matmul.h"
 #include "worker/parallel/device_mesh.h"
 
 namespace rankherd {
@@ -21,17 +23,17 @@ class TensorParallel {
  public:
   explicit TensorParallel(const DeviceMesh& mesh) : ranks_(mesh.tensor), sequence_(mesh.shape.sp) {}
 
-  const Group& ranks() const { return ranks_; }
+  const ProcessGroup& ranks() const { return ranks_; }
 
   at::Tensor Enter(const at::Tensor& stream, const std::string& label) const;
 
   // A linear layer with this rank's rows of the weight, over all tokens.
-  at::Tensor Project(const Operand& normed, const at::Tensor& weight, const at::Tensor& bias,
-                     const std::string& label) const;
+  at::Tensor ColumnParallelLinear(const Operand& normed, const at::Tensor& weight,
+                                  const at::Tensor& bias, const std::string& label) const;
 
   // A linear layer with this rank's columns of the weight, summed into the stream.
-  at::Tensor Combine(const Operand& x, const at::Tensor& weight, const at::Tensor& bias,
-                     const std::string& label) const;
+  at::Tensor RowParallelLinear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias,
+                               const std::string& label) const;
 
   // The sum of the ranks' terms, as a stream. It may overwrite `term`.
   at::Tensor Sum(const at::Tensor& term, const std::string& label) const;
@@ -55,7 +57,7 @@ class TensorParallel {
   // All ranks' shares of the tokens.
   at::Tensor Gathered(const at::Tensor& share, const std::string& label) const;
 
-  const Group ranks_;
+  const ProcessGroup ranks_;
   const bool sequence_;
 };
 

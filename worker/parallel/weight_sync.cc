@@ -7,7 +7,7 @@ namespace rankherd {
 namespace {
 
 Route RouteOfSync(const wire::WeightSync& description, const ModelConfig& config,
-                  const Group& group) {
+                  const ProcessGroup& group) {
   const Holdings policy(config, Partition::OfWeights(Mesh::Of(description.from())));
   const Holdings rollout(config, Partition::OfWeights(Mesh::Of(description.to())));
   const int first_receiver = group.size() - rollout.ranks();
@@ -21,7 +21,7 @@ Route RouteOfSync(const wire::WeightSync& description, const ModelConfig& config
 
 WeightSync::WeightSync(ActorContext& context, const wire::WeightSync& description,
                        const ModelConfig& config, at::TensorOptions options)
-    : group_(Group::Join(context, description.group(), options.device())),
+    : group_(ProcessGroup::Join(context, description.group(), options.device())),
       resharder_(group_, RouteOfSync(description, config, group_), options,
                  description.bucket_bytes()) {}
 

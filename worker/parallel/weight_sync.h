@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "worker/model/weights.h"
+#include "worker/memory/weights.h"
 #include "worker/parallel/resharder.h"
 
 namespace rankherd {
@@ -16,10 +16,10 @@ class WeightSync {
   // Null for the part that this member does not play. An error means that `to` is not to be used.
   absl::Status Run(const Weights* from, Weights* to) const;
 
-  const Group& group() const { return group_; }
+  const ProcessGroup& group() const { return group_; }
 
  private:
-  const Group group_;
+  const ProcessGroup group_;
   const Resharder resharder_;
 };
 

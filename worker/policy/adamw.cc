@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "worker/model/device.h"
+#include "worker/memory/device.h"
 
 namespace rankherd {
 namespace {
@@ -17,7 +17,7 @@ Weights NewMoments(const Weights& weights, HostMemory* host) {
 
 }  // namespace
 
-AdamW::AdamW(const Weights& weights, v1::JobSpec::Optimizer settings, HostMemory* host,
+AdamW::AdamW(const Weights& weights, wire::AdamWSettings settings, HostMemory* host,
              at::Device gradient_device)
     : settings_(std::move(settings)),
       first_moments_(NewMoments(weights, host)),

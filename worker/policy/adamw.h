@@ -1,8 +1,8 @@
 // AdamW on fp32 weights, with the gradient's norm clipped.
 #pragma once
 
-#include "rankherd/wire/actors.pb.h"
-#include "worker/model/host_memory.h"
+#include "rankherd/wire/policy.pb.h"
+#include "worker/memory/host_memory.h"
 
 namespace rankherd {
 
@@ -11,7 +11,7 @@ class AdamW {
  public:
   // With `host`, which is where `weights` then are too, it works there. Gradients will be on
   // `gradient_device`.
-  AdamW(const Weights& weights, v1::JobSpec::Optimizer settings, HostMemory* host,
+  AdamW(const Weights& weights, wire::AdamWSettings settings, HostMemory* host,
         at::Device gradient_device);
 
   // `norm` is that of the whole model's gradient, and finite. Clips `gradients` in place.
@@ -23,7 +23,7 @@ class AdamW {
   void set_steps(int64_t steps) { steps_.fill_(steps); }
 
  private:
-  const v1::JobSpec::Optimizer settings_;
+  const wire::AdamWSettings settings_;
   const Weights first_moments_;
   const Weights second_moments_;
   // A scalar on the weights' device, as the fused kernel wants it.

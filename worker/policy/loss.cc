@@ -1,6 +1,6 @@
 #include "worker/policy/loss.h"
 
-#include "worker/model/device.h"
+#include "worker/memory/device.h"
 
 namespace rankherd {
 namespace {
@@ -20,7 +20,7 @@ struct Targets {
   at::Tensor live;
   const wire::MicroBatch& batch;
   const wire::BackwardRequest& settings;
-  const Group& context;
+  const ProcessGroup& context;
 };
 
 struct Surrogate {
@@ -42,7 +42,7 @@ Surrogate ClipRatio(const at::Tensor& ratio, const Targets& targets) {
 // For each target, the mean of `values` over its response, whichever ranks hold the rest of that.
 at::Tensor MeanOverResponse(const at::Tensor& values, const Targets& targets) {
   const at::Tensor responses = ToIndex(targets.batch.target_responses(), values.device());
-  const at::Tensor sums = targets.context.SumInPlace(
+  const at::Tensor sums = targets.context.AllReduce(
       values.new_zeros({2, targets.batch.responses()})
           .index_add_(1, responses, at::stack({values * targets.live, targets.live})),
       "loss.responses");
@@ -81,7 +81,7 @@ at::Tensor TokenKl(const at::Tensor& logprobs, const at::Tensor& reference) {
 
 LossTerms GrpoLoss(const at::Tensor& logprobs, const at::Tensor& entropy,
                    const wire::MicroBatch& batch, const wire::BackwardRequest& settings,
-                   const Group& context) {
+                   const ProcessGroup& context) {
   const auto field = [&](const auto& values) { return ToTensor(values, logprobs.options()); };
   const auto field_or_current = [&](const auto& values) {
     return values.empty() ? logprobs.detach() : field(values);

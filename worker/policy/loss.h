@@ -2,8 +2,8 @@
 #pragma once
 
 #include "collectives/torch.h"
-#include "rankherd/wire/actors.pb.h"
-#include "worker/parallel/group.h"
+#include "rankherd/wire/policy.pb.h"
+#include "worker/parallel/process_group.h"
 
 namespace rankherd {
 
@@ -22,6 +22,6 @@ struct LossTerms {
 // logprobs, entropy: [targets]. The ranks of `context` share the micro-batch, and call together.
 LossTerms GrpoLoss(const at::Tensor& logprobs, const at::Tensor& entropy,
                    const wire::MicroBatch& batch, const wire::BackwardRequest& settings,
-                   const Group& context = {});
+                   const ProcessGroup& context = {});
 
 }  // namespace rankherd

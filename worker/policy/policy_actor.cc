@@ -10,9 +10,9 @@
 #include "storage/checksum.h"
 #include "worker/checkpoint/export.h"
 #include "worker/checkpoint/load.h"
-#include "worker/model/device.h"
-#include "worker/model/executor.h"
-#include "worker/model/memory_meter.h"
+#include "worker/executor/executor.h"
+#include "worker/memory/device.h"
+#include "worker/memory/memory_meter.h"
 #include "worker/policy/loss.h"
 
 namespace rankherd {
@@ -101,7 +101,7 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
   const MemoryMeter memory(mesh_.device);
   mesh_.RunDrills(request.drills());
   const bool poisoned = BeginDrill(request.drills(), mesh_.rank, wire::Drill::NON_FINITE);
-  const ParkedWeights::Visit visit = state_->compute()->Fetch();
+  const OffloadedWeights::Lease visit = state_->compute()->Fetch();
   const Weights& weights = *visit;
   wire::BackwardReply reply;
   at::Tensor figures = at::zeros({5}, weights.options().dtype(at::kDouble));

@@ -1,12 +1,12 @@
-// One rank of the model under training. client/builtin_actors.h has its contract.
+// One rank of the model under training. actors/policy.h has its contract.
 #pragma once
 
 #include <filesystem>
 #include <memory>
 #include <optional>
 
-#include "common/trace.h"
 #include "rankherd/actor.h"
+#include "runtime/trace.h"
 #include "worker/parallel/gradient_sum.h"
 #include "worker/parallel/weight_sync.h"
 #include "worker/policy/policy_state.h"
@@ -41,7 +41,7 @@ class PolicyActor final : public Actor, public WeightSource {
     return SwitchTrace(request.record());
   }
 
-  std::shared_ptr<ParkedWeights> SharedWeights() const override { return state_->compute(); }
+  std::shared_ptr<OffloadedWeights> SharedWeights() const override { return state_->compute(); }
   std::any Bequeath() override { return state_; }
 
  private:

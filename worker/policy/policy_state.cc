@@ -7,7 +7,7 @@
 #include "common/status.h"
 #include "rankherd/progress.h"
 #include "worker/checkpoint/load.h"
-#include "worker/model/device.h"
+#include "worker/memory/device.h"
 #include "worker/parallel/digest.h"
 
 namespace rankherd {
@@ -39,7 +39,7 @@ absl::StatusOr<std::shared_ptr<PolicyState>> PolicyState::Load(const std::filesy
 PolicyState::PolicyState(const ModelConfig& model, const wire::PolicyConfig& config,
                          const DeviceMesh& mesh, std::shared_ptr<PagePinner> pinner)
     : host_(std::move(pinner), config.host()),
-      compute_(std::make_shared<ParkedWeights>(
+      compute_(std::make_shared<OffloadedWeights>(
           Weights::Zeros(WeightLayout(model, Partition::OfWeights(mesh.shape), mesh.rank),
                          at::TensorOptions(mesh.device).dtype(ComputeType(config.model()))),
           host_.ForOffload())),
@@ -49,7 +49,7 @@ PolicyState::PolicyState(const ModelConfig& model, const wire::PolicyConfig& con
 }
 
 void PolicyState::Publish(const DeviceMesh& mesh) {
-  const ParkedWeights::Visit compute = compute_->Fetch();
+  const OffloadedWeights::Lease compute = compute_->Fetch();
   const int64_t version = master_.version;
   for (size_t block = 0; block < master_.blocks.size(); ++block) {
     const at::Tensor& from = master_.blocks[block];
@@ -127,7 +127,7 @@ absl::Status PolicyState::Refill(const DeviceMesh& mesh, const wire::RefillReque
                              : request.sources(mesh.rank);
       if (source < 0 || !state.layout->Holds(index)) continue;
       const at::Tensor& block = state.blocks[index];
-      const Group& replicas = mesh.ReplicasOf(layout);
+      const ProcessGroup& replicas = mesh.ReplicasOf(layout);
       // An aborted broadcast leaves garbage in its buffers, so nothing is received in place. A rank
       // that is whole must still be whole after a second fault.
       const at::Tensor buffer = replicas.rank() == source

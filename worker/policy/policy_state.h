@@ -6,9 +6,9 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "rankherd/wire/actors.pb.h"
+#include "rankherd/wire/policy.pb.h"
 #include "worker/checkpoint/saver.h"
-#include "worker/model/parked_weights.h"
+#include "worker/memory/offloaded_weights.h"
 #include "worker/parallel/device_mesh.h"
 #include "worker/policy/adamw.h"
 
@@ -28,7 +28,7 @@ class PolicyState {
   // state.
   const Weights& master() const { return master_; }
   // Divided only under ZeRO 3. In fp32 on one device, the master weights lie within these.
-  const std::shared_ptr<ParkedWeights>& compute() const { return compute_; }
+  const std::shared_ptr<OffloadedWeights>& compute() const { return compute_; }
   const HostMemory& host() const { return host_; }
 
   // Brings compute() up to date with master().
@@ -68,7 +68,7 @@ class PolicyState {
   void Invalidate();
 
   HostMemory host_;
-  std::shared_ptr<ParkedWeights> compute_;
+  std::shared_ptr<OffloadedWeights> compute_;
   Weights master_;
   AdamW optimizer_;
   std::optional<stored::Checkpoint> committed_;

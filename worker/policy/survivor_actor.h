@@ -1,11 +1,11 @@
-// What is left of a policy rank after its job has ended. client/builtin_actors.h has its contract.
+// What is left of a policy rank after its job has ended. actors/policy.h has its contract.
 
 #pragma once
 
 #include <memory>
 
 #include "rankherd/actor.h"
-#include "rankherd/wire/actors.pb.h"
+#include "rankherd/wire/policy.pb.h"
 #include "worker/policy/policy_state.h"
 
 namespace rankherd {

@@ -5,13 +5,13 @@
 #include <utility>
 
 #include "common/status.h"
-#include "common/trace.h"
 #include "rankherd/actor.h"
+#include "runtime/trace.h"
 #include "worker/checkpoint/load.h"
-#include "worker/model/device.h"
-#include "worker/model/executor.h"
-#include "worker/model/memory_meter.h"
-#include "worker/model/parked_weights.h"
+#include "worker/executor/executor.h"
+#include "worker/memory/device.h"
+#include "worker/memory/memory_meter.h"
+#include "worker/memory/offloaded_weights.h"
 
 namespace rankherd {
 
@@ -23,17 +23,17 @@ class ReferenceActor final : public Actor {
     RH_ASSIGN(const auto folder, LocalModelFolder(config.model()));
     DeviceMesh mesh = DeviceMesh::Connect(context, config.mesh(), Use::kForward, device);
     const std::any inherited = context.inheritance();
-    if (const auto* kept = std::any_cast<std::shared_ptr<ParkedWeights>>(&inherited))
+    if (const auto* kept = std::any_cast<std::shared_ptr<OffloadedWeights>>(&inherited))
       return std::make_unique<ReferenceActor>(std::move(mesh), *kept);
     RH_ASSIGN(Weights weights,
               LoadWeights(folder, at::TensorOptions(device).dtype(ComputeType(config.model())),
                           Partition::OfWeights(mesh.shape), mesh.rank));
     HostMemory host(PagePinner::For(device), config.host());
     return std::make_unique<ReferenceActor>(
-        std::move(mesh), std::make_shared<ParkedWeights>(std::move(weights), host.ForOffload()));
+        std::move(mesh), std::make_shared<OffloadedWeights>(std::move(weights), host.ForOffload()));
   }
 
-  ReferenceActor(DeviceMesh mesh, std::shared_ptr<ParkedWeights> weights)
+  ReferenceActor(DeviceMesh mesh, std::shared_ptr<OffloadedWeights> weights)
       : mesh_(std::move(mesh)), weights_(std::move(weights)) {}
 
   std::any Bequeath() override { return weights_; }
@@ -52,7 +52,7 @@ class ReferenceActor final : public Actor {
 
  private:
   const DeviceMesh mesh_;
-  const std::shared_ptr<ParkedWeights> weights_;
+  const std::shared_ptr<OffloadedWeights> weights_;
 };
 
 }  // namespace rankherd

@@ -1,5 +1,5 @@
 // rankherd-reward: hosts the reward actor.
-#include "client/builtin_actors.h"
+#include "actors/reward.h"
 #include "rankherd/actor.h"
 #include "worker/reward/reward_actor.h"
 

@@ -3,13 +3,12 @@
 #include <cmath>
 #include <utility>
 
+#include "common/durations.h"
 #include "common/log.h"
 #include "common/status.h"
-#include "common/trace.h"
-#include "plan/data_files.h"
-#include "plan/durations.h"
-#include "plan/free_form.h"
+#include "common/variables.h"
 #include "rankherd/progress.h"
+#include "runtime/trace.h"
 
 namespace rankherd {
 namespace {
@@ -22,7 +21,7 @@ constexpr absl::Duration kTimeToCancel = absl::Seconds(2);
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<PythonReward>> PythonReward::Start(
-    const v1::JobSpec::Reward& spec, const wire::RewardConfig& config) {
+    const wire::RewardTerm& spec, const wire::RewardConfig& config) {
   std::unique_ptr<PythonReward> reward(new PythonReward(spec, config));
   const DeclaredWait wait(DurationOf(config.import_timeout()) + kTimeToReport,
                           "importing " + spec.python());
@@ -53,7 +52,7 @@ absl::StatusOr<PythonReward::Host> PythonReward::Import() const {
       PythonProcess::StartHost("reward_host.py", config_.interpreter(), config_.copies());
   if (!process.ok()) return Invalid("interpreter: ", process.status().message());
   const auto loaded = process->Call(
-      "load", {{"target", spec_.python()}, {"kwargs", FreeFormJsonWithSecrets(spec_, "kwargs")}},
+      "load", {{"target", spec_.python()}, {"kwargs", JsonWithSecrets(spec_.kwargs_json())}},
       DurationOf(config_.import_timeout()));
   if (loaded.ok()) {
     return Host{*std::move(process),
@@ -67,8 +66,9 @@ absl::StatusOr<PythonReward::Host> PythonReward::Import() const {
                     ? loaded.status().message()
                     : Prefixed("while importing " + spec_.python(), loaded.status()).message());
   if (error.summary().find("ModuleNotFoundError") != std::string::npos) {
-    error.set_hint(absl::StrCat("Set `interpreter` to a Python that has the reward's packages",
-                                RewardFile(spec_) ? "." : ", or name a file as FILE.py:FUNCTION."));
+    error.set_hint(absl::StrCat(
+        "Set `interpreter` to a Python that has the reward's packages",
+        spec_.python().starts_with('/') ? "." : ", or name a file as FILE.py:FUNCTION."));
   }
   if (!process->Traceback().empty()) AddEvidence(error, "traceback", process->Traceback());
   return ToStatus(error, absl::StatusCode::kInvalidArgument);
@@ -134,7 +134,8 @@ void PythonReward::Serve() {
     std::vector<Grade> grades = Run(host, calls);
     // Such a death is no verdict on the responses, unless it comes again.
     if (host.ok() && host->process.WasKilledByAnother()) {
-      Log("a process of ", spec_.python(), " was killed by SIGKILL; its calls are made again");
+      RH_LOG(kWarning, "a process of ", spec_.python(),
+             " was killed by SIGKILL; its calls are made again");
       host = Import();
       grades = Run(host, calls);
     }
@@ -157,7 +158,7 @@ std::vector<Grade> PythonReward::Run(absl::StatusOr<Host>& host,
                                 {"total_steps", request.total_steps()},
                                 {"epochs_per_step", request.epochs_per_step()}}}};
   for (const Call& call : calls) {
-    const wire::ScoreRequest::Group& group = request.groups(call.group);
+    const wire::ScoreRequest::PromptGroup& group = request.groups(call.group);
     nlohmann::json& sent = arguments["calls"].emplace_back();
     sent["context"] = group.context_json();
     for (int i = call.first; i < call.first + call.count; ++i) {
@@ -195,7 +196,7 @@ std::vector<Grade> PythonReward::Run(absl::StatusOr<Host>& host,
 
 v1::Error PythonReward::Failure(const Call& call, int response, const absl::Status& cause,
                                 std::string_view traceback) const {
-  const wire::ScoreRequest::Group& group = call.request->groups(call.group);
+  const wire::ScoreRequest::PromptGroup& group = call.request->groups(call.group);
   const bool late = absl::IsDeadlineExceeded(cause);
   v1::Error error = MakeError(
       PythonProcess::KindOf(cause, v1::Error::REWARD_FAILED),

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "common/python.h"
-#include "rankherd/wire/actors.pb.h"
+#include "rankherd/wire/reward.pb.h"
+#include "runtime/python_process.h"
 
 namespace rankherd {
 
@@ -37,7 +37,7 @@ class PythonReward {
   };
 
   // Imports the function in every process. Whatever is wrong with it is INVALID_ARGUMENT.
-  static absl::StatusOr<std::unique_ptr<PythonReward>> Start(const v1::JobSpec::Reward& spec,
+  static absl::StatusOr<std::unique_ptr<PythonReward>> Start(const wire::RewardTerm& spec,
                                                              const wire::RewardConfig& config);
   ~PythonReward();
 
@@ -64,7 +64,7 @@ class PythonReward {
     Form form;
   };
 
-  PythonReward(v1::JobSpec::Reward spec, wire::RewardConfig config)
+  PythonReward(wire::RewardTerm spec, wire::RewardConfig config)
       : spec_(std::move(spec)), config_(std::move(config)) {}
 
   void Serve();
@@ -76,7 +76,7 @@ class PythonReward {
   v1::Error Failure(const Call& call, int response, const absl::Status& cause,
                     std::string_view traceback) const;
 
-  const v1::JobSpec::Reward spec_;
+  const wire::RewardTerm spec_;
   const wire::RewardConfig config_;
 
   absl::Mutex mutex_;

@@ -2,21 +2,21 @@
 
 #include <cmath>
 
-#include "common/drill.h"
 #include "common/log.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
+#include "runtime/drill.h"
 #include "worker/reward/builtin_rewards.h"
 
 namespace rankherd {
 namespace {
 
-int ToleratedFailures(const v1::JobSpec::Reward& spec, int samples) {
+int ToleratedFailures(const wire::RewardTerm& spec, int samples) {
   return static_cast<int>(spec.max_failures() * samples + 1e-9);  // 0.29 * 100 is below 29.
 }
 
 // There is no `total` until a reward has applied.
-void AddGrade(const v1::JobSpec::Reward& spec, const std::string& name, const Grade& grade,
+void AddGrade(const wire::RewardTerm& spec, const std::string& name, const Grade& grade,
               std::optional<double>& total, wire::Score& score) {
   std::optional<double> value = grade.score;
   if (grade.failure) {
@@ -36,7 +36,7 @@ absl::StatusOr<std::unique_ptr<RewardActor>> RewardActor::Create(ActorContext& c
                                                                  const wire::RewardConfig& config) {
   auto actor = std::make_unique<RewardActor>();
   actor->rank_ = context.rank();
-  for (const v1::JobSpec::Reward& spec : config.terms()) {
+  for (const wire::RewardTerm& spec : config.terms()) {
     std::string name =
         spec.has_python() ? spec.python().substr(spec.python().rfind(':') + 1) : spec.builtin();
     if (std::ranges::count(actor->terms_, name, &Term::name) > 0)
@@ -64,7 +64,7 @@ absl::StatusOr<wire::RewardNeeds> RewardActor::Needs(const wire::RewardNeedsRequ
 
 std::vector<Grade> RewardActor::Match(const Term& term, const wire::ScoreRequest& request) {
   std::vector<Grade> grades;
-  for (const wire::ScoreRequest::Group& group : request.groups()) {
+  for (const wire::ScoreRequest::PromptGroup& group : request.groups()) {
     for (const wire::ScoreRequest::Response& response : group.responses()) {
       const bool match = term.pattern != nullptr
                              ? IsRegexMatch(response.text(), group.answer(), *term.pattern)
@@ -85,8 +85,8 @@ absl::Status RewardActor::CountFailures(Term& term, const std::vector<Grade>& gr
     v1::Error error = *grade.failure;
     if (++term.failures <= tolerated) {
       const auto traceback = error.evidence().fields().find("traceback");
-      Log(error.summary(), "\n",
-          traceback == error.evidence().fields().end() ? "" : traceback->second.string_value());
+      RH_LOG(kWarning, error.summary(), "\n",
+             traceback == error.evidence().fields().end() ? "" : traceback->second.string_value());
       continue;
     }
     if (term.spec.max_failures() > 0) {

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "common/trace.h"
 #include "rankherd/actor.h"
-#include "rankherd/wire/actors.pb.h"
+#include "rankherd/wire/reward.pb.h"
 #include "re2/re2.h"
+#include "runtime/trace.h"
 #include "worker/reward/python_reward.h"
 
 namespace rankherd {
@@ -31,7 +31,7 @@ class RewardActor final : public Actor {
 
  private:
   struct Term {
-    v1::JobSpec::Reward spec;
+    wire::RewardTerm spec;
     // In metrics.
     std::string name;
     std::unique_ptr<RE2> pattern;

@@ -5,24 +5,24 @@
 #include <map>
 #include <span>
 
+#include "batch/batch_images.h"
+#include "batch/batch_plan.h"
+#include "batch/decode_scheduler.h"
+#include "batch/work_sizes.h"
 #include "common/log.h"
 #include "common/random.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "common/trace.h"
-#include "plan/batch_images.h"
-#include "plan/batch_plan.h"
-#include "plan/decode_schedule.h"
-#include "plan/work_sizes.h"
-#include "worker/model/device.h"
+#include "runtime/trace.h"
+#include "worker/memory/device.h"
 #include "worker/rollout/runner.h"
 #include "worker/rollout/sampler.h"
 
 namespace rankherd {
 namespace {
 
-DecodeSchedule ScheduleOf(const wire::GenerateRequest& request, int64_t cache_tokens,
-                          int64_t page_tokens) {
+DecodeScheduler ScheduleOf(const wire::GenerateRequest& request, int64_t cache_tokens,
+                           int64_t page_tokens) {
   std::vector<int64_t> lengths(request.prompts_size());
   std::ranges::transform(request.prompts(), lengths.begin(),
                          &wire::GenerateRequest::Prompt::tokens_size);
@@ -58,13 +58,13 @@ class Generator {
 
   absl::StatusOr<wire::GenerateReply> Run() && {
     while (!schedule_.done()) {
-      const DecodeSchedule::Prefill prefill = schedule_.Admit();
+      const DecodeScheduler::Prefill prefill = schedule_.Admit();
       RH_TRY(prefill.prompts.empty() ? Decode(schedule_.Advance()) : Prefill(prefill));
     }
     runner_.Finish();
     if (schedule_.preemptions() > 0) {
-      Log("the KV cache was full, and ", Count(schedule_.preemptions(), "sequence"),
-          " had to be computed again; rollout.memory_fraction sets its size");
+      RH_LOG(kWarning, "the KV cache was full, and ", Count(schedule_.preemptions(), "sequence"),
+             " had to be computed again; rollout.memory_fraction sets its size");
     }
     return std::move(reply_);
   }
@@ -75,9 +75,9 @@ class Generator {
     return reply_.completions(sequence).tokens();
   }
 
-  absl::Status Prefill(const DecodeSchedule::Prefill& prefill) {
+  absl::Status Prefill(const DecodeScheduler::Prefill& prefill) {
     wire::MicroBatch batch;
-    std::vector<const DecodeSchedule::Held*> held;
+    std::vector<const DecodeScheduler::Held*> held;
     std::vector<int64_t> ends;
     // A prompt's segment, which is also its row of logits.
     std::map<int, int> places;
@@ -159,7 +159,7 @@ class Generator {
   const wire::GenerateRequest& request_;
   const GenerateOptions& options_;
   const int64_t page_tokens_;
-  DecodeSchedule schedule_;
+  DecodeScheduler schedule_;
   ModelRunner runner_;
   wire::GenerateReply reply_;
 };

@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "rankherd/wire/actors.pb.h"
-#include "worker/model/weights.h"
+#include "rankherd/wire/rollout.pb.h"
+#include "worker/memory/weights.h"
 #include "worker/parallel/device_mesh.h"
 
 namespace rankherd {

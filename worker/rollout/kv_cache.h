@@ -1,11 +1,12 @@
-// The keys and values of the sequences under way, in pages. plan/decode_schedule.h hands those out.
+// The keys and values of the sequences under way, in pages. batch/decode_scheduler.h hands those
+// out.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
-#include "plan/decode_schedule.h"
-#include "worker/model/weights.h"
+#include "batch/decode_scheduler.h"
+#include "worker/memory/weights.h"
 #include "worker/ops/paged_attention.h"
 
 namespace rankherd {
@@ -20,7 +21,7 @@ class KvCache {
   int64_t page_tokens() const { return layers_.front().keys.size(2); }
   int32_t spare_page() const { return static_cast<int32_t>(layers_.front().keys.size(1)) - 1; }
 
-  int64_t SlotOf(const DecodeSchedule::Held& held, int64_t token) const {
+  int64_t SlotOf(const DecodeScheduler::Held& held, int64_t token) const {
     return held.pages[token / page_tokens()] * page_tokens() + token % page_tokens();
   }
 

@@ -1,10 +1,10 @@
 #include "worker/rollout/rollout_actor.h"
 
+#include "batch/work_sizes.h"
 #include "common/status.h"
-#include "plan/work_sizes.h"
 #include "worker/checkpoint/load.h"
-#include "worker/model/device.h"
-#include "worker/model/memory_meter.h"
+#include "worker/memory/device.h"
+#include "worker/memory/memory_meter.h"
 
 namespace rankherd {
 namespace {
@@ -45,7 +45,7 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
     RH_ASSIGN(const auto folder, LocalModelFolder(config.model()));
     RH_ASSIGN(const ModelConfig model, ReadModelConfig(folder));
     const auto options = at::TensorOptions(device).dtype(ComputeType(config.model()));
-    rollout->weights_ = rollout->received_ = std::make_shared<ParkedWeights>(
+    rollout->weights_ = rollout->received_ = std::make_shared<OffloadedWeights>(
         Weights::Zeros(WeightLayout(model, Partition::OfWeights(mesh.shape), mesh.rank), options));
     rollout->sync_.emplace(context, config.sync(), model, options);
   }
@@ -57,7 +57,7 @@ absl::StatusOr<wire::MemoryUse> RolloutActor::LoadWeights(const wire::WeightVers
   if (policy_weights_ != nullptr)
     RH_TRY(RequireVersion(policy_weights_->weights(), wanted.version()));
   if (sync_) {
-    const ParkedWeights::Visit received = received_->Fetch();
+    const OffloadedWeights::Lease received = received_->Fetch();
     received->version = -1;
     sync_->group().Rehearse(wanted.drills(), mesh_.rank);
     RH_TRY(policy_weights_ != nullptr ? sync_->Run(&*policy_weights_->Fetch(), &*received)

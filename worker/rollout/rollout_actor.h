@@ -1,13 +1,13 @@
-// One rank that generates with the policy's weights. client/builtin_actors.h has its contract.
+// One rank that generates with the policy's weights. actors/rollout.h has its contract.
 #pragma once
 
 #include <memory>
 #include <optional>
 
-#include "common/trace.h"
 #include "rankherd/actor.h"
-#include "rankherd/wire/actors.pb.h"
-#include "worker/model/parked_weights.h"
+#include "rankherd/wire/rollout.pb.h"
+#include "runtime/trace.h"
+#include "worker/memory/offloaded_weights.h"
 #include "worker/parallel/device_mesh.h"
 #include "worker/parallel/weight_sync.h"
 #include "worker/rollout/generator.h"
@@ -31,12 +31,12 @@ class RolloutActor final : public Actor {
   DeviceMesh mesh_;
   GenerateOptions options_;
   // Null unless the policy is in the same worker.
-  std::shared_ptr<ParkedWeights> policy_weights_;
+  std::shared_ptr<OffloadedWeights> policy_weights_;
   // These two are absent where it computes with the policy's own memory.
-  std::shared_ptr<ParkedWeights> received_;
+  std::shared_ptr<OffloadedWeights> received_;
   std::optional<WeightSync> sync_;
   // `received_`, or else the policy's.
-  std::shared_ptr<ParkedWeights> weights_;
+  std::shared_ptr<OffloadedWeights> weights_;
 };
 
 }  // namespace rankherd

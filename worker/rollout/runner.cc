@@ -5,10 +5,11 @@
 #include <functional>
 #include <utility>
 
-#include "common/trace.h"
+#include "common/math.h"
 #include "rankherd/progress.h"
-#include "worker/model/device.h"
-#include "worker/model/packed_attention.h"
+#include "runtime/trace.h"
+#include "worker/layers/packed_attention.h"
+#include "worker/memory/device.h"
 
 namespace rankherd {
 namespace {
@@ -43,7 +44,7 @@ ModelRunner::ModelRunner(const Weights& weights, const DeviceMesh& mesh, KvCache
       rotary_(weights.layout->config.rope, weights.options()),
       cache_(std::move(cache)),
       temperature_(temperature) {
-  if (graphs && mesh.tensor.size() == 1 && mesh.replicas.size() == 1) replayer_.emplace();
+  if (graphs && mesh.tensor.size() == 1 && mesh.replicas.size() == 1) graphs_.emplace();
 }
 
 std::unique_ptr<BlockFetcher> ModelRunner::BeginPass(ImageFeatures* images,
@@ -90,17 +91,17 @@ at::Tensor ModelRunner::Logits(BlockFetcher& blocks, const at::Tensor& normed) c
 }
 
 at::Tensor ModelRunner::Prefill(const wire::MicroBatch& batch, const Pixels& pixels,
-                                std::span<const DecodeSchedule::Held* const> held,
+                                std::span<const DecodeScheduler::Held* const> held,
                                 const std::vector<int64_t>& ends) const {
   const TraceSpan span("prefill");
   const at::Device device = mesh_.device;
   std::vector<int64_t> places;
-  for (const DecodeSchedule::Held* segment : held) {
+  for (const DecodeScheduler::Held* segment : held) {
     for (int64_t token = 0; token < segment->tokens; ++token)
       places.push_back(cache_.SlotOf(*segment, token));
   }
   const at::Tensor slots = ToIndex(places, device);
-  const PackedAttention attention(ShareOfBatch(batch, Mesh(), 0), Group(), device);
+  const PackedAttention attention(ShareOfBatch(batch, Mesh(), 0), ProcessGroup(), device);
   const auto attend = [&](int64_t layer, const at::Tensor& query, const at::Tensor& key,
                           const at::Tensor& value) {
     ReportProgressOn(device);  // In decoding, the host waits for each token anyway.
@@ -120,12 +121,12 @@ std::vector<at::Tensor> ModelRunner::DecodeInputs(std::span<const Row> rows) con
   int64_t width = 0;
   for (const Row& row : rows)
     width = std::max(width, std::ssize(row.prompt->pages) + std::ssize(row.response->pages));
-  if (replayer_) {
+  if (graphs_) {
     height = GraphSize(height, 8);
     width = GraphSize(width, 1);
   }
-  const DecodeSchedule::Held nothing;
-  const DecodeSchedule::Held spare = {.pages = {cache_.spare_page()}, .tokens = 1};
+  const DecodeScheduler::Held nothing;
+  const DecodeScheduler::Held spare = {.pages = {cache_.spare_page()}, .tokens = 1};
   const at::Tensor by_row = at::empty({3, height}, at::kLong);
   const at::Tensor table = at::zeros({2, height, width}, at::kInt);
   auto facts = by_row.accessor<int64_t, 2>();
@@ -136,7 +137,7 @@ std::vector<at::Tensor> ModelRunner::DecodeInputs(std::span<const Row> rows) con
     facts[1][i] = row.position;
     facts[2][i] = cache_.SlotOf(*row.response, row.response->tokens - 1);
     int64_t column = 0;
-    for (const DecodeSchedule::Held* held : {row.prompt, row.response}) {
+    for (const DecodeScheduler::Held* held : {row.prompt, row.response}) {
       for (int64_t page = 0; page < std::ssize(held->pages); ++page, ++column) {
         entries[0][i][column] = held->pages[page];
         entries[1][i][column] = static_cast<int32_t>(
@@ -166,8 +167,8 @@ at::Tensor ModelRunner::Decode(std::span<const Row> rows) {
   const std::vector<at::Tensor> inputs = DecodeInputs(rows);
   const std::unique_ptr<BlockFetcher> blocks = BeginPass();
   const auto forward = [&](at::TensorList given) { return DecodeForward(*blocks, given); };
-  return Logits(*blocks, replayer_ ? replayer_->Run(forward, inputs).narrow(0, 0, std::ssize(rows))
-                                   : forward(inputs));
+  return Logits(*blocks, graphs_ ? graphs_->Run(forward, inputs).narrow(0, 0, std::ssize(rows))
+                                 : forward(inputs));
 }
 
 }  // namespace rankherd

@@ -6,13 +6,13 @@
 #include <optional>
 #include <span>
 
-#include "plan/decode_schedule.h"
+#include "batch/decode_scheduler.h"
 #include "rankherd/wire/batch.pb.h"
-#include "worker/model/decoder.h"
-#include "worker/model/image_features.h"
+#include "worker/executor/image_features.h"
+#include "worker/layers/decoder.h"
 #include "worker/parallel/block_fetcher.h"
+#include "worker/rollout/cuda_graph_cache.h"
 #include "worker/rollout/kv_cache.h"
-#include "worker/rollout/replayer.h"
 
 namespace rankherd {
 
@@ -22,9 +22,9 @@ class ModelRunner {
   struct Row {
     int32_t token;
     int64_t position;
-    const DecodeSchedule::Held* prompt;
+    const DecodeScheduler::Held* prompt;
     // Its last place is that of `token`.
-    const DecodeSchedule::Held* response;
+    const DecodeScheduler::Held* response;
   };
 
   // `graphs` counts only where a pass has no collective.
@@ -33,7 +33,7 @@ class ModelRunner {
 
   // `held` says where each segment is stored. The logits are those after the tokens at `ends`.
   at::Tensor Prefill(const wire::MicroBatch& batch, const Pixels& pixels,
-                     std::span<const DecodeSchedule::Held* const> held,
+                     std::span<const DecodeScheduler::Held* const> held,
                      const std::vector<int64_t>& ends) const;
 
   at::Tensor Decode(std::span<const Row> rows);
@@ -64,7 +64,7 @@ class ModelRunner {
   const Rotary rotary_;
   const KvCache cache_;
   const double temperature_;
-  std::optional<Replayer> replayer_;
+  std::optional<CudaGraphCache> graphs_;
 };
 
 }  // namespace rankherd

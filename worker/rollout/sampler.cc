@@ -2,7 +2,8 @@
 
 #include <utility>
 
-#include "plan/slice.h"
+#include "common/math.h"
+#include "sharding/slice.h"
 #include "worker/ops/softmax.h"
 
 namespace rankherd {
@@ -55,14 +56,14 @@ at::Tensor SampleTokens(const at::Tensor& probs, const at::Tensor& uniforms,
   return (stretch * kStretch + Invert(within.squeeze(1), rest).index).clamp_max(vocab - 1);
 }
 
-at::Tensor SampleTogether(const Group& ranks, const at::Tensor& logits, int64_t vocab_size,
+at::Tensor SampleTogether(const ProcessGroup& ranks, const at::Tensor& logits, int64_t vocab_size,
                           const at::Tensor& uniforms, const wire::Sampling& sampling) {
   const int64_t rows = logits.size(0);
   const int64_t share = DivideUp(rows, ranks.size());
   const int64_t missing = share * ranks.size() - rows;
   const std::vector<int64_t> counts(ranks.size(), share * logits.size(1));
   const at::Tensor padded = missing == 0 ? logits : at::constant_pad_nd(logits, {0, 0, 0, missing});
-  at::Tensor whole = ranks.Exchange(padded, counts, counts, "logits")
+  at::Tensor whole = ranks.AllToAll(padded, counts, counts, "logits")
                          .view({ranks.size(), share, -1})
                          .transpose(0, 1)
                          .flatten(1)
@@ -78,7 +79,7 @@ at::Tensor SampleTogether(const Group& ranks, const at::Tensor& logits, int64_t 
   }
   const at::Tensor found =
       at::cat({drawn.to(at::kDouble), probs.gather(1, drawn).to(at::kDouble).log()}, 1);
-  return ranks.Gather(found, "tokens").narrow(0, 0, rows);
+  return ranks.AllGather(found, "tokens").narrow(0, 0, rows);
 }
 
 }  // namespace rankherd

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "collectives/torch.h"
-#include "rankherd/wire/actors.pb.h"
-#include "worker/parallel/group.h"
+#include "rankherd/wire/rollout.pb.h"
+#include "worker/parallel/process_group.h"
 
 namespace rankherd {
 
@@ -18,7 +18,7 @@ at::Tensor SampleTokens(const at::Tensor& probs, const at::Tensor& uniforms,
 // the ranks cannot disagree on a token. Returns [rows, 2], f64: the token and its log-prob. It may
 // overwrite the logits. A top-k of 1 is greedy: it takes the first of the largest logits, as
 // transformers does without sampling.
-at::Tensor SampleTogether(const Group& ranks, const at::Tensor& logits, int64_t vocab_size,
+at::Tensor SampleTogether(const ProcessGroup& ranks, const at::Tensor& logits, int64_t vocab_size,
                           const at::Tensor& uniforms, const wire::Sampling& sampling);
 
 }  // namespace rankherd

@@ -15,7 +15,7 @@ inline constexpr int64_t kMaxSkinnyRows = 128;
 inline constexpr int kProbabilityBits = 30;
 
 // out = x * transposed weight, for some of the weight's rows.
-struct SkinnyProduct {
+struct SkinnyMatmul {
   const void* x;       // [rows, depth]
   const void* weight;  // [columns, depth]
   void* out;           // [rows, columns], with `out_stride` between rows
@@ -42,15 +42,15 @@ struct PagedHeads {
   float* scratch;  // [heads, page_count * page_tokens + kWidestVector]
 };
 
-// log p = logit - peak - log_sum. They are apart so that large logits cost no digits.
+// log p = logit - peak - lse. They are apart so that large logits cost no digits.
 struct SoftmaxSummary {
   float peak;
-  float log_sum;
+  float lse;
   float entropy;
 };
 
 struct CpuKernels {
-  void (*multiply)(const SkinnyProduct& product);
+  void (*multiply)(const SkinnyMatmul& product);
   void (*attend)(const PagedHeads& heads);
 
   void (*norm)(const void* x, const void* weight, float eps, int64_t width, void* out);

@@ -17,7 +17,7 @@ class PageReader {
   explicit PageReader(const PagedHeads& heads) : heads_(heads) {}
 
   void Run() const {
-    const int64_t tokens = Score();
+    const int64_t tokens = ComputeLogits();
     for (int64_t head = 0; head < heads_.heads; ++head) {
       const float total = Exponentiate(ScoresOf(head), tokens);
       for (int64_t first = 0; first < dim(); first += kStrip * kLanes) Mix(head, first, 1 / total);
@@ -45,7 +45,7 @@ class PageReader {
 
   // Returns the count of tokens, whose scores are then side by side. Meanwhile it fetches each
   // page's values, and the next page's keys.
-  int64_t Score() const {
+  int64_t ComputeLogits() const {
     const float scale = 1 / std::sqrt(static_cast<float>(dim()));
     int64_t tokens = 0;
     for (int64_t page = 0; page < heads_.page_count; ++page) {

@@ -118,14 +118,14 @@ inline SoftmaxSummary Summarize(const float* logits, int64_t width) {
     mass += Sum(masses);
     surprise += Sum(surprises);
   }
-  const double log_sum = std::log(mass);
-  return {peak, static_cast<float>(log_sum), static_cast<float>(log_sum + surprise / mass)};
+  const double lse = std::log(mass);
+  return {peak, static_cast<float>(lse), static_cast<float>(lse + surprise / mass)};
 }
 
 inline void Weigh(float* logits, const SoftmaxSummary& summary, float constant, float slope,
                   int64_t width) {
   ForVectors(width, [=](int64_t i, int64_t n) {
-    const Vector logprob = Load(logits + i, n) - summary.peak - summary.log_sum;
+    const Vector logprob = Load(logits + i, n) - summary.peak - summary.lse;
     Store(logits + i, Exp(logprob) * (constant + slope * logprob), n);
   });
 }

@@ -70,8 +70,8 @@ inline void Store(Bf16* to, Vector x, int64_t count = kLanes) {
 }
 
 // Calls `visit(first, count)` for each vector's worth of `width` elements.
-template <class Visit>
-[[gnu::always_inline]] inline void ForVectors(int64_t width, Visit visit) {
+template <class Lease>
+[[gnu::always_inline]] inline void ForVectors(int64_t width, Lease visit) {
   int64_t first = 0;
   for (; first + kLanes <= width; first += kLanes) visit(first, kLanes);
   if (first < width) visit(first, width - first);

@@ -2,13 +2,13 @@
 #include "worker/ops/cpu/kernels.h"
 #include "worker/ops/cpu/paged_heads.h"
 #include "worker/ops/cpu/row_kernels.h"
-#include "worker/ops/cpu/skinny_product.h"
+#include "worker/ops/cpu/skinny_matmul.h"
 
 namespace rankherd::RANKHERD_ISA {
 
 template <class T>
 constexpr CpuKernels kTable = {
-    .multiply = Multiply<T>,
+    .multiply = Matmul<T>,
     .attend = Attend<T>,
     .norm = Norm<T>,
     .norm_backward = NormBackward<T>,

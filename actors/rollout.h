@@ -1,0 +1,22 @@
+// The contract of the rollout actor, which its callers and its implementation share.
+#pragma once
+
+#include <string_view>
+
+#include "rankherd/method.h"
+#include "rankherd/wire/rollout.pb.h"
+
+namespace rankherd::builtin {
+
+struct Rollout {
+  static constexpr std::string_view kType = "rollout";
+  using Config = wire::RolloutConfig;
+
+  static constexpr Method<Rollout, wire::WeightVersion, wire::MemoryUse> kLoadWeights{"sync"};
+  // Refused unless the weights are of the version that the request names.
+  static constexpr Method<Rollout, wire::GenerateRequest, wire::GenerateReply> kGenerate{
+      "generate"};
+  static constexpr Method<Rollout, wire::TraceRequest, wire::Trace> kTrace{"trace"};
+};
+
+}  // namespace rankherd::builtin

@@ -1,0 +1,78 @@
+#include "common/os/lineage.h"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <random>
+#include <set>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/numbers.h"
+#include "common/file.h"
+
+namespace rankherd {
+namespace {
+
+// A lineage is the bits 01, then random bits that name its maker, then a count.
+constexpr int kCountBits = 22;
+constexpr int kTagShift = 62;
+
+// No real limit looks like one, and least of all "unlimited".
+bool IsLineage(uint64_t limit) { return limit >> kTagShift == 1; }
+
+Lineage LineageOf(pid_t pid) {
+  rlimit limit = {};
+  return prlimit(pid, RLIMIT_LOCKS, nullptr, &limit) == 0 ? limit.rlim_cur : 0;
+}
+
+void KillEach(absl::FunctionRef<bool(pid_t)> is_meant) {
+  std::set<pid_t> handled = {getpid()};
+  // A process may fork between being listed and being killed, so go on until a pass finds nobody.
+  for (size_t known = 0; known != handled.size();) {
+    known = handled.size();
+    std::error_code error;
+    for (fs::directory_iterator next("/proc", error), end; next != end; next.increment(error)) {
+      pid_t pid = 0;
+      if (!absl::SimpleAtoi(next->path().filename().string(), &pid) || handled.contains(pid) ||
+          !is_meant(pid))
+        continue;
+      kill(pid, SIGKILL);
+      handled.insert(pid);
+    }
+  }
+}
+
+}  // namespace
+
+Lineage NewLineage() {
+  static const uint64_t maker = [] {
+    std::random_device random;
+    return (uint64_t{random()} << 32 | random()) >> (64 - kTagShift + kCountBits);
+  }();
+  static std::atomic<uint64_t> count = 0;
+  return uint64_t{1} << kTagShift | maker << kCountBits | count++ % (1 << kCountBits);
+}
+
+void TakeLineage(Lineage lineage) {
+  rlimit limit = {};
+  getrlimit(RLIMIT_LOCKS, &limit);
+  limit.rlim_cur = lineage;
+  setrlimit(RLIMIT_LOCKS, &limit);
+}
+
+Lineage OwnLineage() { return LineageOf(0); }
+
+void KillLineage(pid_t session, Lineage lineage) {
+  KillEach([&](pid_t pid) {
+    return getsid(pid) == session || (IsLineage(lineage) && LineageOf(pid) == lineage);
+  });
+}
+
+void KillRelatedLineages(Lineage lineage) {
+  if (!IsLineage(lineage)) return;
+  KillEach([&](pid_t pid) { return LineageOf(pid) >> kCountBits == lineage >> kCountBits; });
+}
+
+}  // namespace rankherd

@@ -1,0 +1,25 @@
+// References to environment variables, written "${env:NAME}", which stand in for a job's secrets.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+
+namespace rankherd {
+
+// Returns "${env:NAME}" for the variable NAME.
+std::string ReferenceTo(std::string_view variable);
+
+// Returns the text with each reference replaced by `value_of` its variable.
+std::string WithVariables(std::string_view text,
+                          absl::FunctionRef<std::string(const std::string&)> value_of);
+
+// Returns the names of the variables that the text refers to.
+std::vector<std::string> VariablesIn(std::string_view text);
+
+// Returns the JSON with each reference in its strings replaced from this process's environment.
+std::string JsonWithSecrets(std::string_view json);
+
+}  // namespace rankherd

@@ -1,0 +1,227 @@
+// Which slots a recovering job goes on with. Ranks stay where they are unless their slot is of no
+// use.
+#include <algorithm>
+#include <ranges>
+#include <span>
+
+#include "absl/functional/function_ref.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "controller/core/history.h"
+#include "controller/core/transition.h"
+
+namespace rankherd {
+namespace {
+
+// A slot whose worker has been at fault so often is left, if there is another.
+constexpr int kStrikes = 2;
+
+// Consecutive ranks that must share a node, and so move together.
+struct RankRun {
+  int gang;
+  int first;
+  int size;
+};
+
+std::span<Seat> SeatsOf(JobRecord& job, const RankRun& run) {
+  return std::span(job.placement.gangs[run.gang]).subspan(run.first, run.size);
+}
+
+std::vector<RankRun> RunsWith(const JobRecord& job, absl::FunctionRef<bool(const Seat&)> is_bad) {
+  std::vector<RankRun> runs;
+  for (int gang = 0; gang < std::ssize(job.placement.gangs); ++gang) {
+    const std::span<const Seat> seats = job.placement.gangs[gang];
+    const int size = std::max(job.submission.reservations(gang).together(), 1);
+    for (int first = 0; first < std::ssize(seats); first += size) {
+      if (std::ranges::any_of(seats.subspan(first, size), is_bad))
+        runs.push_back({gang, first, size});
+    }
+  }
+  return runs;
+}
+
+bool IsUnusable(const ClusterState& state, const JobRecord& job, const Seat& seat) {
+  return !IsHeld(state, job, seat) || state.nodes.at(seat.node).lost ||
+         state.nodes.at(seat.node).offer.set_aside().contains(seat.slot) ||
+         job.lost_nodes.contains(seat.node) || job.recovery.quarantined.contains(seat);
+}
+
+int StrikesOf(const JobRecord& job, const Seat& seat) {
+  const auto found = job.recovery.strikes.find(seat);
+  return found == job.recovery.strikes.end() ? 0 : found->second;
+}
+
+// Each run is a gang of the result. Slots with a bad record are the last resort.
+std::variant<Placement, NoPlacement> PlaceRuns(const ClusterState& state, const JobRecord& job,
+                                               const std::vector<RankRun>& runs) {
+  Demand demand = DemandOf(job.submission);
+  demand.device = job.placement.on_gpus ? "cuda" : "cpu";
+  demand.gangs.clear();
+  for (const RankRun& run : runs) demand.gangs.push_back({.size = run.size, .together = run.size});
+  const std::vector<NodeCapacity> all = CapacitiesOf(state);
+  std::vector<NodeCapacity> trusted = all;
+  for (NodeCapacity& node : trusted)
+    std::erase_if(node.free_slots,
+                  [&](int slot) { return StrikesOf(job, {node.name, slot}) >= kStrikes; });
+  std::variant<Placement, NoPlacement> placed = Place(demand, trusted);
+  return std::holds_alternative<Placement>(placed) ? placed : Place(demand, all);
+}
+
+void DismissAt(Transition& transition, JobRecord& job, std::span<const Seat> seats) {
+  for (auto& [id, process] : job.processes) {
+    if (std::ranges::count(seats, process.seat) > 0) transition.Dismiss(job, process);
+  }
+}
+
+// The slots stay with the job until it ends: a worker may still be on its way out of one.
+void Vacate(Transition& transition, JobRecord& job, std::span<const Seat> seats) {
+  DismissAt(transition, job, seats);
+  for (const Seat& seat : seats) {
+    if (IsHeld(transition.state, job, seat)) job.recovery.quarantined.insert(seat);
+  }
+}
+
+void Move(Transition& transition, JobRecord& job, const std::vector<RankRun>& runs,
+          const Placement& to) {
+  for (size_t i = 0; i < runs.size(); ++i) {
+    const std::span<Seat> seats = SeatsOf(job, runs[i]);
+    Vacate(transition, job, seats);
+    std::ranges::copy(to.gangs[i], seats.begin());
+    for (const Seat& seat : seats) {
+      NodeRecord& node = transition.state.nodes.at(seat.node);
+      node.slots[seat.slot] = job.number;
+      transition.Changed(node);
+      job.recovery.quarantined.erase(seat);
+      job.lost_nodes.erase(seat.node);
+    }
+  }
+}
+
+// False, with nothing changed, if some gang would be left with no ranks.
+bool Shrink(Transition& transition, JobRecord& job, const std::vector<RankRun>& lost) {
+  std::vector<std::vector<Seat>> kept = job.placement.gangs;
+  for (const RankRun& run : std::views::reverse(lost))
+    kept[run.gang].erase(kept[run.gang].begin() + run.first,
+                         kept[run.gang].begin() + run.first + run.size);
+  for (const RankRun& run : lost) {
+    const int unit = job.submission.reservations(run.gang).shrinks_by();
+    if (unit == 0 || std::ssize(kept[run.gang]) < unit) return false;
+    kept[run.gang].resize(kept[run.gang].size() / unit * unit);
+  }
+  for (int gang = 0; gang < std::ssize(kept); ++gang) {
+    std::vector<Seat>& seats = job.placement.gangs[gang];
+    if (kept[gang].size() == seats.size()) continue;
+    wire::Submission::Reservation& reservation = *job.submission.mutable_reservations(gang);
+    reservation.set_slots(static_cast<int>(kept[gang].size()));
+    wire::Note note;
+    note.set_text(absl::StrCat("going on with ", reservation.slots(), " of the ", seats.size(),
+                               " ranks of ", reservation.gang()));
+    AddNote(job, note);
+    // Ranks are numbered anew, so none of the workers stays.
+    Vacate(transition, job, seats);
+    seats = kept[gang];
+    for (const Seat& seat : seats) job.recovery.quarantined.erase(seat);
+  }
+  transition.state.unsaved.submissions.insert(job.number);
+  return true;
+}
+
+// A job that is only to save needs no slots for that.
+bool IsRescuedInstead(const JobRecord& job) {
+  return job.winding_down && !job.submission.recovery().rescuer().empty();
+}
+
+bool MayWaitLonger(const JobRecord& job, absl::Time now) {
+  return now - job.recovery.since < job.timeouts.schedule && !job.winding_down;
+}
+
+void FailForWaiting(Transition& transition, JobRecord& job, std::string_view hint) {
+  if (IsRescuedInstead(job)) return StopWithRescue(transition, job);
+  v1::Error error =
+      MakeError(v1::Error::UNSCHEDULABLE,
+                absl::StrCat("the job has waited ", Rounded(transition.now() - job.recovery.since),
+                             " for ", job.waiting_for),
+                hint);
+  error.set_step(job.phase.step());
+  error.set_phase(job.phase.name());
+  transition.FailJob(job, std::move(error));
+}
+
+// Whether the job has slots for those runs now. It is failed once it has waited too long.
+bool Replace(Transition& transition, JobRecord& job, const std::vector<RankRun>& lost) {
+  const std::variant<Placement, NoPlacement> placed = PlaceRuns(transition.state, job, lost);
+  if (const auto* placement = std::get_if<Placement>(&placed)) {
+    Move(transition, job, lost, *placement);
+    return true;
+  }
+  job.waiting_for = "slots in place of those that it lost: " + std::get<NoPlacement>(placed).reason;
+  if (MayWaitLonger(job, transition.now())) return false;
+  if (!IsRescuedInstead(job) && Shrink(transition, job, lost)) return true;
+  FailForWaiting(transition, job,
+                 "--resume goes on from its newest checkpoint. With recovery.shrink, a job goes on "
+                 "with fewer ranks.");
+  return false;
+}
+
+// The same for the node of its driver.
+bool ReplaceHome(Transition& transition, JobRecord& job) {
+  if (!job.placement.gangs.empty()) {
+    job.placement.home_node = job.placement.gangs.front().front().node;
+    return true;
+  }
+  const std::variant<Placement, NoPlacement> placed = PlaceRuns(transition.state, job, {});
+  if (const auto* placement = std::get_if<Placement>(&placed)) {
+    job.placement.home_node = placement->home_node;
+    return true;
+  }
+  job.waiting_for = std::get<NoPlacement>(placed).reason;
+  if (!MayWaitLonger(job, transition.now()))
+    FailForWaiting(transition, job,
+                   "Add a node. timeouts.schedule sets how long a job waits for one.");
+  return false;
+}
+
+}  // namespace
+
+bool CouldMoveFrom(const ClusterState& state, const JobRecord& job, const std::set<Seat>& seats) {
+  const auto runs = RunsWith(job, [&](const Seat& seat) { return seats.contains(seat); });
+  return std::holds_alternative<Placement>(PlaceRuns(state, job, runs));
+}
+
+void Forget(Transition& transition, JobRecord& job, ProcessRecord& process) {
+  // One that has not ended may still be using its device.
+  if (!process.gone && process.seat.slot >= 0) job.recovery.quarantined.insert(process.seat);
+  transition.MarkGone(job, process);
+  transition.Changed(job);
+  job.ForgetEvidence();
+  job.processes.erase(ProcessId{process.id});
+}
+
+bool Reseat(Transition& transition, JobRecord& job) {
+  ClusterState& state = transition.state;
+  // After a restart of the controller, it is not yet known which nodes there are.
+  if (std::ranges::any_of(state.nodes, [](const auto& entry) { return entry.second.returning; }))
+    return false;
+  const auto lost = RunsWith(job, [&](const Seat& seat) { return IsUnusable(state, job, seat); });
+  if (!lost.empty() && !Replace(transition, job, lost)) return false;
+
+  const auto suspect =
+      RunsWith(job, [&](const Seat& seat) { return StrikesOf(job, seat) >= kStrikes; });
+  const std::variant<Placement, NoPlacement> better = PlaceRuns(state, job, suspect);
+  if (const auto* to = std::get_if<Placement>(&better); to != nullptr && lost.empty()) {
+    const auto is_clean = [&](const Seat& seat) { return StrikesOf(job, seat) < kStrikes; };
+    if (std::ranges::all_of(std::views::join(to->gangs), is_clean))
+      Move(transition, job, suspect, *to);
+  }
+
+  const std::string& home = job.placement.home_node;
+  const bool is_homeless =
+      job.lost_nodes.contains(home) || !state.nodes.contains(home) || state.nodes.at(home).lost;
+  if (is_homeless && !ReplaceHome(transition, job)) return false;
+  job.nodes = NodesOf(job.placement);
+  transition.Changed(job);
+  state.reschedule = true;
+  return true;
+}
+
+}  // namespace rankherd

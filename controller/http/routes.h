@@ -1,0 +1,29 @@
+// What the controller answers over HTTP. docs/operations.md#routes lists the routes.
+#pragma once
+
+#include <string>
+
+#include "controller/http/http_server.h"
+#include "controller/shell.h"
+
+namespace rankherd {
+
+// No route changes anything, so the view key opens all that the token does.
+class Routes {
+ public:
+  Routes(ControllerShell& shell, std::string token, std::string view_key)
+      : shell_(shell), token_(std::move(token)), view_key_(std::move(view_key)) {}
+
+  HttpResponse Answer(const HttpRequest& request) const;
+
+ private:
+  absl::StatusOr<HttpResponse> Route(const HttpRequest& request) const;
+  absl::StatusOr<HttpResponse> JobDetail(const std::string& job) const;
+  absl::StatusOr<HttpResponse> JobLog(const std::string& job, const HttpRequest& request) const;
+
+  ControllerShell& shell_;
+  const std::string token_;
+  const std::string view_key_;
+};
+
+}  // namespace rankherd

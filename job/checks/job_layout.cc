@@ -1,0 +1,166 @@
+#include "job/checks/job_layout.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <numeric>
+
+#include "common/text.h"
+#include "job/gangs.h"
+
+namespace rankherd {
+namespace {
+
+constexpr int64_t kMaxRanks = 16384;
+
+absl::Status CheckRanks(const BoundJob& job, const std::string& role, int64_t dp,
+                        int64_t per_batch) {
+  if (dp * per_batch <= kMaxRanks) return absl::OkStatus();
+  return job.InvalidKey(role + ".parallel", "makes ", dp * per_batch, " ranks, and the most is ",
+                        kMaxRanks);
+}
+
+// The `dp` with which a colocated role has the policy's ranks. `given` is 0 if it is open.
+absl::StatusOr<int> ColocatedDp(const BoundJob& job, const std::string& role, int given,
+                                int per_batch) {
+  const int ranks = PolicyMesh(job.spec).ranks();
+  const std::string shared =
+      absl::StrCat(", but colocated roles share the policy's ", Count(ranks, "worker"), "; ");
+  if (ranks % per_batch != 0) {
+    return job.InvalidKey(role + ".parallel",
+                          role == "rollout" ? "has tp " : "has tp x cp x pp = ", per_batch, shared,
+                          "make that a divisor, such as ", std::gcd(ranks, per_batch),
+                          ", or use `placement: separate`");
+  }
+  if (given != 0 && given != ranks / per_batch) {
+    return job.InvalidKey(role + ".parallel.dp", "is ", given, shared, "make it ",
+                          ranks / per_batch, ", leave it unset, or use `placement: separate`");
+  }
+  return ranks / per_batch;
+}
+
+// For `dp: auto`. The rollout's `dp` is known if it is separate.
+absl::StatusOr<int> DpThatFillsResources(const BoundJob& job) {
+  const v1::JobSpec& spec = job.spec;
+  if (!spec.has_resources())
+    return job.InvalidKey("policy.parallel.dp", "is auto, which needs `resources`");
+  const Mesh policy = PolicyMesh(spec);
+  const int on_each_node = spec.resources().slots_per_node() / policy.tp * policy.tp;
+  int slots = spec.resources().nodes() * on_each_node;
+  for (const v1::JobSpec::Workers& workers : spec.workers()) slots -= workers.slots();
+  if (!IsColocated(spec)) {
+    slots -= RolloutMesh(spec).ranks();
+    if (HasReference(spec))
+      slots =
+          spec.reference().parallel().has_dp() ? slots - ReferenceMesh(spec).ranks() : slots / 2;
+  }
+  if (on_each_node == 0) {
+    return job.InvalidKey("policy.parallel.tp", "is ", policy.tp,
+                          ", which does not fit in a node; try policy.parallel.tp=",
+                          std::gcd(policy.tp, spec.resources().slots_per_node()));
+  }
+  if (const int dp = slots / policy.ranks_per_batch(); dp >= policy.least_dp())
+    return dp - dp % policy.least_dp();
+  if (slots >= policy.ranks_per_batch()) {
+    return job.InvalidKey("resources", "leaves too few slots for the policy's ep ", policy.ep,
+                          " in each of ", Count(policy.pp, "stage"));
+  }
+  if (policy.ranks_per_batch() == 1)
+    return job.InvalidKey("resources", "leaves no slot for the policy");
+  return job.InvalidKey("resources", "leaves too few slots for the policy's tp ", policy.tp,
+                        " x cp ", policy.cp, policy.pp > 1 ? absl::StrCat(" x pp ", policy.pp) : "",
+                        ", with each tp group on one node");
+}
+
+absl::Status ResolveReference(BoundJob& job) {
+  v1::JobSpec& spec = job.spec;
+  v1::JobSpec::Reference& reference = *spec.mutable_reference();
+  if (!reference.has_micro_batch_tokens())
+    reference.set_micro_batch_tokens(spec.policy().micro_batch_tokens());
+  if (!reference.has_parallel()) *reference.mutable_parallel() = spec.policy().parallel();
+
+  v1::JobSpec::Parallel& parallel = *reference.mutable_parallel();
+  const int per_batch = Mesh::Of(parallel).ranks_per_batch();
+  if (IsColocated(spec)) {
+    const int given = job.origins.contains("reference.parallel.dp") ? parallel.dp() : 0;
+    RH_ASSIGN(const int dp, ColocatedDp(job, "reference", given, per_batch));
+    parallel.set_dp(dp);
+  } else if (!parallel.has_dp()) {
+    const int least = Mesh::Of(parallel).least_dp();
+    parallel.set_dp(std::max(1, PolicyMesh(spec).ranks() / per_batch / least) * least);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckStagesAndExperts(const BoundJob& job, const RolePlan& role) {
+  const Mesh& mesh = role.mesh;
+  const std::string key = role.name + ".parallel.";
+  if (mesh.stage_ranks() % mesh.ep != 0) {
+    int divisor = mesh.ep;
+    while (mesh.stage_ranks() % divisor != 0) --divisor;
+    return job.InvalidKey(key + "ep", "is ", mesh.ep,
+                          ", and must divide dp x cp x tp = ", mesh.stage_ranks(), "; try ", key,
+                          "ep=", divisor);
+  }
+  const std::vector<int>& layers = mesh.stage_layers;
+  if (!layers.empty() && std::ssize(layers) != mesh.pp) {
+    return job.InvalidKey(key + "stage_layers", "has ", Count(std::ssize(layers), "count"),
+                          ", and pp is ", mesh.pp, "; give one for each stage, or null");
+  }
+  if (layers.size() > 2 && std::count(layers.begin() + 1, layers.end() - 1, 0) > 0)
+    return job.InvalidKey(key + "stage_layers", "may have 0 only for the first and the last stage");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void OpenLayout(BoundJob& job) {
+  v1::JobSpec& spec = job.spec;
+  if (HasModel(spec) && spec.has_resources() && !job.origins.contains("policy.parallel.dp")) {
+    // Resources that are too few for any `dp` leave it at 1, and draw a warning.
+    BoundJob filled = job;
+    filled.spec.mutable_policy()->mutable_parallel()->clear_dp();
+    if (ResolveLayout(filled).ok()) spec.mutable_policy()->mutable_parallel()->clear_dp();
+  }
+  const auto is_overridden = [&](const std::string& key) {
+    return job.origins.contains(key) && !job.origins.at(key).starts_with(job.origins.at(""));
+  };
+  // A file's `dp` for a colocated role only repeats that file's policy, and yields to a new one.
+  constexpr std::array kSizes = {"policy.parallel", "policy.parallel.dp", "policy.parallel.tp",
+                                 "policy.parallel.cp", "policy.parallel.pp"};
+  if (!IsColocated(spec) || std::ranges::none_of(kSizes, is_overridden)) return;
+  if (spec.rollout().has_parallel() && !is_overridden("rollout.parallel.dp"))
+    spec.mutable_rollout()->mutable_parallel()->clear_dp();
+  if (spec.reference().has_parallel() && !is_overridden("reference.parallel.dp"))
+    spec.mutable_reference()->mutable_parallel()->clear_dp();
+}
+
+absl::Status ResolveLayout(BoundJob& job) {
+  v1::JobSpec& spec = job.spec;
+  if (!spec.rollout().has_parallel()) spec.mutable_rollout()->mutable_parallel()->set_tp(1);
+  v1::JobSpec::RolloutParallel& rollout = *spec.mutable_rollout()->mutable_parallel();
+  v1::JobSpec::Parallel& policy = *spec.mutable_policy()->mutable_parallel();
+  if (spec.rollout().cuda_graphs() && (rollout.tp() > 1 || rollout.zero() == 3)) {
+    return job.InvalidKey(
+        "rollout.cuda_graphs",
+        "cannot capture collectives; it needs rollout.parallel with tp 1 and zero 0");
+  }
+  if (!rollout.has_dp() && !IsColocated(spec)) rollout.set_dp(1);
+  for (const auto& [role, mesh] : ModelRoles(spec))
+    RH_TRY(CheckRanks(job, role, mesh.dp, mesh.ranks_per_batch()));
+
+  if (!policy.has_dp()) {
+    RH_ASSIGN(const int dp, DpThatFillsResources(job));
+    RH_TRY(CheckRanks(job, "policy", dp, Mesh::Of(policy).ranks_per_batch()));
+    policy.set_dp(dp);
+  }
+  if (IsColocated(spec)) {
+    RH_ASSIGN(const int dp, ColocatedDp(job, "rollout", rollout.dp(), rollout.tp()));
+    rollout.set_dp(dp);
+  }
+  RH_TRY(ResolveReference(job));
+  for (const RolePlan& role : ModelRoles(spec)) RH_TRY(CheckStagesAndExperts(job, role));
+  return absl::OkStatus();
+}
+
+}  // namespace rankherd

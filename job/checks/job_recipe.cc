@@ -1,0 +1,86 @@
+#include "job/checks/job_recipe.h"
+
+#include "job/files/data_files.h"
+#include "job/gangs.h"
+#include "re2/re2.h"
+
+namespace rankherd {
+namespace {
+
+constexpr double kStaleImportanceCap = 2;
+constexpr int kCheckpointIntervalSeconds = 30 * 60;
+
+absl::Status ResolveData(BoundJob& job) {
+  const v1::JobSpec::Data& data = job.spec.data();
+  if (job.spec.validation().every() > 0 && !data.has_validation())
+    return job.InvalidKey("validation.every", "needs data.validation");
+  if (data.has_system_prompt() && data.chat_template() == "none")
+    return job.InvalidKey("data.system_prompt", "needs a chat template, which is set to none");
+  if (data.has_max_pixels() && data.min_pixels() > data.max_pixels())
+    return job.InvalidKey("data.min_pixels", "must be at most data.max_pixels");
+  return ExpandDataFiles(job.spec);
+}
+
+absl::Status CheckReward(const BoundJob& job, int index) {
+  const v1::JobSpec::Reward& term = job.spec.reward(index);
+  const std::string key = absl::StrCat("reward.", index);
+  if (term.has_builtin() == term.has_python()) {
+    return job.InvalidKey(key, "needs either `builtin` or `python`");
+  }
+  if (term.has_pattern() != (term.builtin() == "regex")) {
+    return job.InvalidKey(key + ".pattern", "goes with `builtin: regex`, and each needs the other");
+  }
+  if (term.has_strict() && term.builtin() != "gsm8k") {
+    return job.InvalidKey(key + ".strict", "goes only with `builtin: gsm8k`");
+  }
+  if (term.has_builtin() && (term.has_kwargs() || term.has_failure_score() || term.workers() > 1 ||
+                             term.max_failures() > 0)) {
+    return job.InvalidKey(
+        key, "is built in, and kwargs, workers, max_failures and failure_score are for `python`");
+  }
+  if (term.has_failure_score() && term.max_failures() == 0) {
+    return job.InvalidKey(key + ".failure_score",
+                          "needs max_failures above 0, or the first failure ends the job");
+  }
+  if (const RE2 pattern(term.pattern(), RE2::Quiet); !pattern.ok()) {
+    return job.InvalidKey(key + ".pattern", "is not an RE2 expression: ", pattern.error());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ResolveAlgorithm(BoundJob& job) {
+  v1::JobSpec& spec = job.spec;
+  v1::JobSpec::Grpo& grpo = *spec.mutable_grpo();
+  if (grpo.objective() == "gspo" && !job.origins.contains("grpo.loss"))
+    grpo.set_loss("seq-mean-token-mean");
+  if (grpo.refill_rounds() > 0 && !grpo.drop_equal_groups())
+    return job.InvalidKey("grpo.refill_rounds", "needs grpo.drop_equal_groups");
+  if (grpo.drop_equal_groups() && grpo.samples_per_prompt() == 1 && !spec.has_driver()) {
+    return job.InvalidKey("grpo.drop_equal_groups",
+                          "would drop every group, since grpo.samples_per_prompt is 1");
+  }
+  if (grpo.overlong_buffer() > spec.rollout().max_new_tokens()) {
+    return job.InvalidKey("grpo.overlong_buffer",
+                          "must be at most rollout.max_new_tokens, which is ",
+                          spec.rollout().max_new_tokens());
+  }
+  if (spec.rollout().max_staleness() > 0) {
+    if (IsColocated(spec))
+      return job.InvalidKey("rollout.max_staleness", "needs `placement: separate`");
+    if (!grpo.has_importance_cap()) grpo.set_importance_cap(kStaleImportanceCap);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status ResolveRecipe(BoundJob& job) {
+  v1::JobSpec::Checkpoint& checkpoint = *job.spec.mutable_checkpoint();
+  if (checkpoint.every() > 0 && !checkpoint.has_interval())
+    checkpoint.mutable_interval()->set_seconds(kCheckpointIntervalSeconds);
+  RH_TRY(ResolveData(job));
+  for (int i = 0; i < job.spec.reward_size(); ++i) RH_TRY(CheckReward(job, i));
+  return ResolveAlgorithm(job);
+}
+
+}  // namespace rankherd

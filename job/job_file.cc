@@ -1,0 +1,139 @@
+#include "job/job_file.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "common/file.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "job/checks/job_layout.h"
+#include "job/checks/job_programs.h"
+#include "job/checks/job_recipe.h"
+#include "job/checks/job_warnings.h"
+#include "job/gangs.h"
+#include "job/job_secrets.h"
+#include "job/job_yaml.h"
+#include "rankherd/progress.h"
+
+namespace rankherd {
+namespace {
+
+absl::Status CheckScheduling(const BoundJob& job) {
+  for (const auto& [name, value] : job.spec.scheduling().labels().fields()) {
+    if (!IsPlainName(name) || !IsPlainName(value.string_value())) {
+      return job.InvalidKey(absl::StrCat("scheduling.labels.", name),
+                            "must have a name and a value of letters, digits, '.', '_' and '-'");
+    }
+  }
+  for (const GangPlan& gang : PlanGangs(job.spec)) {
+    if (gang.size % gang.together == 0) continue;
+    return job.InvalidKey("scheduling.ranks_together", "must divide the ", gang.size, " ranks of ",
+                          gang.roles.front());
+  }
+  return absl::OkStatus();
+}
+
+// Returns the variables of `env` that are no secrets.
+absl::StatusOr<std::map<std::string, std::string>> PlainVariables(const BoundJob& job) {
+  std::map<std::string, std::string> env;
+  for (const auto& [name, value] : job.spec.env().fields()) {
+    const std::string key = absl::StrCat("env.", name);
+    if (name.empty() || absl::StrContains(name, '='))
+      return job.InvalidKey(key, "is not a variable's name");
+    if (value.has_string_value()) {
+      env[name] = value.string_value();
+    } else if (!value.has_null_value()) {
+      return job.InvalidKey(key, "must be text, or null to forward it");
+    }
+  }
+  return env;
+}
+
+std::map<std::string, std::string> WrittenFiles(const Setting& root, const v1::JobSpec& spec) {
+  std::map<std::string, std::string> written;
+  for (int i = 0; i < spec.files_size(); ++i) {
+    const Setting& files = *root.Find("files");
+    written[files.children.empty() ? files.scalar : files.children[i].scalar] = spec.files(i);
+  }
+  return written;
+}
+
+// Returns the resolved job with its layout as it was written, so that another `dp` can follow.
+v1::JobSpec WithOpenLayout(v1::JobSpec resolved, const v1::JobSpec& written) {
+  *resolved.mutable_reference() = written.reference();
+  if (!written.policy().parallel().has_dp())
+    resolved.mutable_policy()->mutable_parallel()->clear_dp();
+  if (!written.rollout().parallel().has_dp())
+    resolved.mutable_rollout()->mutable_parallel()->clear_dp();
+  if (IsColocated(resolved) && written.reference().has_parallel())
+    resolved.mutable_reference()->mutable_parallel()->clear_dp();
+  return resolved;
+}
+
+absl::StatusOr<Setting> ParseJobFile(const fs::path& path, const std::string& text) {
+  return ParseSettings(text, path.string(), fs::absolute(path).parent_path());
+}
+
+absl::StatusOr<std::string> ReadJobFile(const fs::path& path) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path.string());
+  absl::StatusOr<std::string> text = ReadFile(path, kMaxJobFileBytes);
+  return text.ok() ? text : Invalid(text.status().message());
+}
+
+// A false blank shows as any error but its own: of syntax, or of a key that seems to be right.
+absl::Status Explained(const absl::Status& refusal, const fs::path& path, const std::string& text) {
+  const std::optional<std::string> blank = FindFalseBlank(text, path.string());
+  const bool is_of_file = refusal.message().starts_with(path.string());
+  const bool names_it = absl::StrContains(refusal.message(), "U+00A0");
+  return blank && is_of_file && !names_it ? Invalid(*blank, " (", refusal.message(), ")") : refusal;
+}
+
+}  // namespace
+
+absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
+                                    const std::vector<std::string>& assignments,
+                                    const Overrides& carried) {
+  RH_ASSIGN(const std::string text, ReadJobFile(path));
+  absl::StatusOr<Setting> root = ParseJobFile(path, text);
+  if (!root.ok()) return Explained(root.status(), path, text);
+  RH_TRY(ApplyOverrides(*root, carried, assignments));
+  JobFile file;
+  RH_ASSIGN(file.secrets, ExtractSecrets(*root));
+  file.overrides = RecordOf(*root, carried, assignments);
+  absl::StatusOr<BoundJob> job = BindJob(*root);
+  if (!job.ok()) return Explained(job.status(), path, text);
+  v1::JobSpec& spec = job->spec;
+  if (!spec.has_name()) spec.set_name(path.stem().string());
+  if (spec.has_steps() && spec.has_epochs()) {
+    return job->InvalidKey("epochs",
+                           "and steps are both set; keep one (an override can say steps=null)");
+  }
+  if (!spec.has_steps() && !spec.has_epochs()) spec.set_steps(100);
+  RH_TRY(CheckCustomKeys(*job));
+  RH_TRY(ResolveRecipe(*job));
+  OpenLayout(*job);
+  const v1::JobSpec written = spec;
+  RH_TRY(ResolveLayout(*job));
+  RH_TRY(CheckScheduling(*job));
+  RH_ASSIGN(file.env, PlainVariables(*job));
+  file.spec = spec;
+  file.yaml = ToYaml(WithOpenLayout(spec, written));
+  file.warnings = WarningsAbout(*job);
+  file.written_files = WrittenFiles(*root, spec);
+  return file;
+}
+
+absl::StatusOr<std::string> NameOfJob(const fs::path& path,
+                                      const std::vector<std::string>& assignments) {
+  RH_ASSIGN(const std::string text, ReadJobFile(path));
+  absl::StatusOr<Setting> root = ParseJobFile(path, text);
+  if (!root.ok()) return Explained(root.status(), path, text);
+  RH_TRY(ApplyOverrides(*root, {}, assignments));
+  const Setting* name = root->At("name");
+  return name != nullptr && !name->scalar.empty() ? name->scalar : path.stem().string();
+}
+
+}  // namespace rankherd

@@ -1,0 +1,88 @@
+#include "job/job_overrides.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_cat.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace rankherd {
+namespace {
+
+constexpr std::array<std::string_view, 10> kOwnKeys = {"steps",
+                                                       "epochs",
+                                                       "time_limit",
+                                                       "policy.parallel",
+                                                       "reference.parallel",
+                                                       "rollout.parallel",
+                                                       "resources",
+                                                       "placement",
+                                                       "device",
+                                                       "scheduling"};
+
+std::string_view KeyOf(std::string_view assignment) {
+  return assignment.substr(0, assignment.find('='));
+}
+
+}  // namespace
+
+bool IsWithin(std::string_view key, std::string_view section) {
+  return key.starts_with(section) && (key.size() == section.size() || key[section.size()] == '.');
+}
+
+bool IsAssigned(std::string_view key, const std::vector<std::string>& assignments) {
+  return std::ranges::any_of(
+      assignments, [&](const std::string& assignment) { return IsWithin(key, KeyOf(assignment)); });
+}
+
+Overrides CarriedOver(const Overrides& earlier, const std::vector<std::string>& assignments) {
+  Overrides carried = earlier;
+  std::erase_if(carried, [&](const stored::Override& entry) {
+    return IsAssigned(entry.key(), assignments) ||
+           std::ranges::any_of(kOwnKeys, [&](auto own) { return IsWithin(entry.key(), own); });
+  });
+  return carried;
+}
+
+absl::Status ApplyOverrides(Setting& root, const Overrides& carried,
+                            const std::vector<std::string>& assignments) {
+  const Setting file = root;
+  for (const stored::Override& entry : carried) {
+    const std::string origin =
+        absl::StrCat("the run's earlier override '", entry.key(), "=", entry.value(), "'");
+    RH_ASSIGN(Setting value, ParseSettings(entry.value(), origin, entry.directory(), false));
+    RH_TRY(Assign(root, entry.key(), std::move(value)));
+  }
+  // An override of a whole section, such as `policy`, may have had some of these inside it.
+  for (const std::string_view key : kOwnKeys) {
+    const Setting* written = file.At(key);
+    if (!carried.empty() && (written != nullptr || root.At(key) != nullptr))
+      RH_TRY(Assign(root, key, written != nullptr ? *written : Setting()));
+  }
+  // Stale samples are part of the algorithm, and there is one placement that they work with.
+  const Setting* staleness = root.At("rollout.max_staleness");
+  if (!carried.empty() && staleness != nullptr && staleness->scalar == "1")
+    RH_TRY(ApplyOverride(root, "placement=separate"));
+  for (const std::string& assignment : assignments) RH_TRY(ApplyOverride(root, assignment));
+  return absl::OkStatus();
+}
+
+Overrides RecordOf(const Setting& root, Overrides carried,
+                   const std::vector<std::string>& assignments) {
+  for (const std::string& assignment : assignments) {
+    std::erase_if(carried, [&](const stored::Override& entry) {
+      return IsWithin(entry.key(), KeyOf(assignment));
+    });
+    stored::Override& entry = carried.emplace_back();
+    entry.set_key(ValidUtf8(KeyOf(assignment)));
+    entry.set_directory(ValidUtf8(std::filesystem::current_path().string()));
+  }
+  for (stored::Override& entry : carried) {
+    const Setting* value = root.At(entry.key());
+    entry.set_value(value != nullptr ? ToFlowYaml(*value) : "null");
+  }
+  return carried;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,16 @@
+// Copies the parts of a job that the controller and the workers need into their own messages.
+// They never see a JobSpec, so a new job key does not rebuild them.
+#pragma once
+
+#include "rankherd/v1/job.pb.h"
+#include "rankherd/wire/control.pb.h"
+#include "rankherd/wire/policy.pb.h"
+#include "rankherd/wire/reward.pb.h"
+
+namespace rankherd {
+
+wire::Submission::Timeouts TimeoutsOf(const v1::JobSpec& job);
+wire::AdamWSettings AdamWSettingsOf(const v1::JobSpec& job);
+wire::RewardTerm TermOf(const v1::JobSpec::Reward& reward);
+
+}  // namespace rankherd

@@ -1,0 +1,123 @@
+#include "models/model_config.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "absl/strings/str_join.h"
+#include "common/file.h"
+#include "common/json_file.h"
+#include "common/status.h"
+#include "models/families/families.h"
+
+namespace rankherd {
+namespace {
+
+struct Architecture {
+  std::string_view model_type;
+  ModelConfig (*read)(ConfigReader&);
+};
+
+constexpr std::array<Architecture, 7> kArchitectures = {{{"llama", ReadLlama},
+                                                         {"qwen2", ReadQwen2},
+                                                         {"qwen3", ReadQwen3},
+                                                         {"qwen3_moe", ReadQwen3Moe},
+                                                         {"qwen2_5_vl", ReadQwen25Vl},
+                                                         {"qwen3_vl", ReadQwen3Vl},
+                                                         {"qwen3_vl_moe", ReadQwen3VlMoe}}};
+
+ModelConfig ReadArchitecture(ConfigReader& reader) {
+  const auto* found = std::ranges::find_if(kArchitectures, [&](const Architecture& known) {
+    return reader.Raw("model_type") == known.model_type;
+  });
+  if (found == kArchitectures.end()) {
+    const auto name = [](std::string* out, const Architecture& known) { *out += known.model_type; };
+    reader.Refuse("model_type", absl::StrJoin(kArchitectures, ", ", name) + " are");
+    return {};
+  }
+  for (const nlohmann::json& name : reader.Raw("architectures")) {
+    const std::string text = name.is_string() ? name.get<std::string>() : "";
+    if (!text.ends_with("ForCausalLM") && !text.ends_with("ForConditionalGeneration"))
+      reader.Refuse("architectures", "only models that generate text are");
+  }
+  return found->read(reader);
+}
+
+void ReadChannels(ConfigReader& reader, const std::string& key, std::array<float, 3>& values) {
+  const nlohmann::json& given = reader.Raw(key);
+  if (given.is_null()) return;
+  const bool is_triple = given.is_array() && given.size() == values.size();
+  for (size_t channel = 0; channel < values.size(); ++channel) {
+    const nlohmann::json& value = is_triple ? given[channel] : given;
+    if (value.is_number() && (value > 0 || key == "image_mean")) {
+      values[channel] = value.get<float>();
+    } else {
+      reader.Fail(key, "must be a number for each of red, green and blue");
+    }
+  }
+}
+
+// What it leaves out stays as the architecture has it.
+void ReadProcessor(ConfigReader& reader, VisionConfig& vision) {
+  ImageSettings& images = vision.images;
+  ReadChannels(reader, "image_mean", images.mean);
+  ReadChannels(reader, "image_std", images.deviation);
+  ConfigReader size = reader.Section("size");
+  const auto pixels = [&](const std::string& key, const std::string& edge, int64_t& value) {
+    value = static_cast<int64_t>(std::min(
+        reader.Positive(key, size.Positive(edge, size.Positive(key, value))), double{1 << 26}));
+  };
+  pixels("min_pixels", "shortest_edge", images.min_pixels);
+  pixels("max_pixels", "longest_edge", images.max_pixels);
+  reader.Adopt("size", size);
+  for (const char* step : {"do_resize", "do_rescale", "do_normalize"}) reader.Only(step, true);
+  if (std::abs(reader.Positive("rescale_factor", 1.0 / 255) * 255 - 1) > 1e-6)
+    reader.Refuse("rescale_factor", "only 1/255 is");
+  reader.Only("resample", 3);  // Bicubic.
+  reader.Only("patch_size", vision.patch);
+  reader.Only("merge_size", vision.merge);
+  reader.Only("temporal_patch_size", vision.frames);
+}
+
+// "path:line" of the last part of a dotted key, or just the path if the file lacks it.
+std::string LocateKey(const fs::path& path, const std::string& key) {
+  const std::string text = ReadFile(path, kMaxJsonBytes).value_or("");
+  const size_t at = text.find(absl::StrCat("\"", key.substr(key.rfind('.') + 1), "\""));
+  if (at == std::string::npos) return path.string();
+  return absl::StrCat(path.string(), ":", 1 + std::ranges::count(text.substr(0, at), '\n'));
+}
+
+absl::Status ProblemIn(const fs::path& path, const ConfigReader& reader) {
+  const auto& problem = reader.problem();
+  if (!problem) return absl::OkStatus();
+  return Invalid(LocateKey(path, problem->key), ": ", problem->key, " ", problem->message);
+}
+
+// transformers 5 saves it within the first file, and 4 as the second.
+absl::Status ReadProcessorIn(const fs::path& folder, VisionConfig& vision) {
+  for (const auto& [name, section] :
+       {std::pair("processor_config.json", "/image_processor"), {"preprocessor_config.json", ""}}) {
+    if (!Exists(folder / name)) continue;
+    RH_ASSIGN(const nlohmann::json json, ReadJsonObject(folder / name));
+    const nlohmann::json::json_pointer place(section);
+    if (!json.contains(place) || !json[place].is_object()) continue;
+    ConfigReader reader(json[place]);
+    ReadProcessor(reader, vision);
+    return ProblemIn(folder / name, reader);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<ModelConfig> ReadModelConfig(const fs::path& folder) {
+  const fs::path path = folder / "config.json";
+  RH_ASSIGN(nlohmann::json json, ReadJsonObject(path));
+  ConfigReader reader(std::move(json));
+  ModelConfig config = ReadArchitecture(reader);
+  RH_TRY(ProblemIn(path, reader));
+  if (config.vision) RH_TRY(ReadProcessorIn(folder, *config.vision));
+  return config;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,1 @@
+"""These modules read datasets, and turn their rows into tokenized prompts."""

@@ -1,0 +1,155 @@
+"""Renders a conversation as transformers' `apply_chat_template` does.
+
+Importing transformers would add 1.7 s to the start of every job, so the tests compare with it.
+"""
+
+import json
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from rankherd._data.columns import Messages
+from rankherd._data.text_files import read_lines
+from rankherd._data.tokenizer import Tokenizer
+from rankherd._hosts.channel import InputError
+
+_KEY = "data.chat_template_kwargs"
+# These arguments of apply_chat_template decide only the form of its result.
+_FORM_ARGUMENTS = ("tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask")
+# These change its tokens, which the job's own keys decide.
+_LENGTH_ARGUMENTS = ("truncation", "max_length", "padding", "tokenizer_kwargs")
+# It marks where a message to be continued ends. Its blank shows whether the template trims text.
+_END_MARK = "RANKHERD_CONTINUES_HERE "
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """Accepts {% generation %}, which marks the assistant's turns and adds no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_from_template(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _compile(source: str, now: datetime) -> jinja2.Template:
+    # A template comes with a downloaded model, so it runs in the sandbox.
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json  # Jinja's own escapes HTML.
+    return environment.from_string(
+        source,
+        globals={
+            "raise_exception": _raise_from_template,
+            "strftime_now": lambda format: now.strftime(format),
+        },
+    )
+
+
+def _with_end_mark(value: Any, field: str) -> Any:
+    """Appends the mark to a message's text, or to the last text among its parts."""
+    if isinstance(value, str):
+        return value + _END_MARK
+    texts = [i for i, part in enumerate(value or []) if "text" in part]
+    if not texts:
+        raise ValueError(f"its last message has no {field} to continue")
+    parts, last = list(value), texts[-1]
+    parts[last] = {**parts[last], "text": parts[last]["text"] + _END_MARK}
+    return parts
+
+
+class ChatTemplate:
+    """`file` replaces the model's templates. `arguments` are those of apply_chat_template.
+
+    The template sees no time but `now`, so that a prompt never depends on when it is drawn.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, file: Path | None, arguments: dict[str, Any], now: datetime
+    ) -> None:
+        self._now = now
+        self._tokenizer = tokenizer
+        self._file = file
+        for name in _LENGTH_ARGUMENTS:
+            if arguments.get(name):
+                raise InputError(
+                    f"{_KEY}.{name} is not supported; data.max_prompt_tokens and data.overlong "
+                    "decide a prompt's length"
+                )
+        given = {k: v for k, v in arguments.items() if k not in _FORM_ARGUMENTS + _LENGTH_ARGUMENTS}
+        self._chosen = given.pop("chat_template", None)
+        if file and self._chosen is not None:
+            raise InputError(f"data.chat_template and {_KEY}.chat_template are both set; keep one")
+        continued = given.pop("continue_final_message", False)
+        if continued and given.get("add_generation_prompt"):
+            raise InputError(
+                f"{_KEY} has both continue_final_message and add_generation_prompt; keep one"
+            )
+        self._continued_field: str | None = None
+        if continued:
+            self._continued_field = continued if isinstance(continued, str) else "content"
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": not continued}
+        self._variables = tokenizer.special_tokens | defaults | given
+
+    def render(self, messages: Messages) -> str:
+        """Returns the conversation, up to where the model's response begins.
+
+        Raises InputError if the template is at fault, and anything else if the messages are.
+        """
+        field = self._continued_field
+        if field is None:
+            return self._template.render(self._variables | {"messages": messages})
+        last = {**messages[-1], field: _with_end_mark(messages[-1].get(field), field)}
+        text = self._template.render(self._variables | {"messages": [*messages[:-1], last]})
+        before, mark, after = text.rpartition(_END_MARK.strip())
+        if not mark:
+            raise ValueError(f"it leaves out the last message's {field}, which is to be continued")
+        return before if after.startswith(" ") else before.rstrip()
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        origin, source = self._source()
+        try:
+            return _compile(source, self._now)
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"line {error.lineno} of {origin}: {error.message}") from error
+
+    def _source(self) -> tuple[str, str]:
+        """Returns what to call the template in an error, and its text."""
+        if self._file:
+            return str(self._file), "".join(read_lines(self._file))
+        templates = self._tokenizer.chat_templates()
+        name = self._chosen
+        if name is None:
+            has_tools = self._variables["tools"] is not None
+            name = "tool_use" if has_tools and "tool_use" in templates else "default"
+        if isinstance(name, str) and name in templates:
+            return "the model's chat template", templates[name]
+        # A misspelt name would otherwise be taken for a template, and become every prompt.
+        if isinstance(name, str) and "{" in name:
+            return f"{_KEY}.chat_template", name
+        if templates:
+            raise InputError(
+                f"the model has no chat template named {name!r:.60}; set {_KEY}.chat_template to "
+                f"one of {', '.join(sorted(templates))}, or name a file in data.chat_template"
+            )
+        raise InputError(
+            "the model has no chat template; name a Jinja file in data.chat_template, or give "
+            "prompts as text with data.chat_template=none"
+        )

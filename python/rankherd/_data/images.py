@@ -1,0 +1,160 @@
+"""A row's images, scaled as Qwen's processors in transformers scale them."""
+
+import base64
+import binascii
+import contextlib
+import io
+import math
+import os
+import re
+import struct
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from rankherd._data.text_files import Row
+from rankherd._hosts.channel import InputError
+from rankherd._hosts.pinned import original, pinned
+
+_MAX_SOURCE_PIXELS = 1 << 27
+_MAX_ASPECT_RATIO = 200
+# Pillow knows more, and hands some of those to other programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+# Under which a mapping has its image, as datasets, verl and OpenAI's format write them.
+_SOURCE_KEYS = ("bytes", "image", "path", "url", "image_url")
+# How a PNG, a JPEG, a GIF and a WebP begin.
+_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{40,}")
+
+Image.MAX_IMAGE_PIXELS = _MAX_SOURCE_PIXELS // 2  # It refuses twice that, and warns from there.
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+
+
+class Vision(NamedTuple):
+    token_side: int
+    """In pixels, of the square that one token covers."""
+    min_pixels: int
+    max_pixels: int
+    start_token: int
+    image_token: int
+    end_token: int
+
+
+class Grid(NamedTuple):
+    """Of an image's tokens."""
+
+    rows: int
+    columns: int
+
+
+def grid_for(height: int, width: int, vision: Vision) -> Grid:
+    """The nearest whole tokens, unless that breaks a limit on pixels."""
+    side = vision.token_side
+    rows, columns = round(height / side), round(width / side)
+    if rows * columns * side**2 > vision.max_pixels:
+        shrink = math.sqrt(height * width / vision.max_pixels)
+        return Grid(*(max(1, math.floor(size / shrink / side)) for size in (height, width)))
+    if rows * columns * side**2 < vision.min_pixels:
+        grow = math.sqrt(vision.min_pixels / (height * width))
+        return Grid(*(math.ceil(size * grow / side) for size in (height, width)))
+    return Grid(rows, columns)
+
+
+def _narrowed(vision: Vision, image: dict[str, Any]) -> Vision:
+    """verl lets an image have limits of its own. They count within the job's."""
+
+    def limit(key: str, default: int) -> int:
+        own = image.get(key)
+        if isinstance(own, int | float) and 1 <= own < math.inf:
+            return min(max(int(own), vision.min_pixels), vision.max_pixels)
+        return default
+
+    most = limit("max_pixels", vision.max_pixels)
+    return vision._replace(
+        max_pixels=most, min_pixels=min(most, limit("min_pixels", vision.min_pixels))
+    )
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    # Damaged metadata is common. Pillow has turned the pixels by the time it trips over other tags.
+    with contextlib.suppress(SyntaxError, ValueError, TypeError, AttributeError, struct.error):
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+class RowImage:
+    """`source` is as the data has it: bytes, a path, a data: URL, or a mapping with one."""
+
+    def __init__(
+        self,
+        row: Row,
+        index: int,
+        source: Any,
+        vision: Vision,
+        locate: Callable[[Path], Path] = pinned,
+    ) -> None:
+        self._place = f"{row.place}: image {index + 1}"
+        self._vision = _narrowed(vision, source) if isinstance(source, dict) else vision
+        while isinstance(source, dict):
+            source = next((source[key] for key in _SOURCE_KEYS if source.get(key)), None)
+        if not source or not isinstance(source, bytes | str):
+            raise InputError(f"{self._place} has neither bytes nor a path")
+        found = source if isinstance(source, bytes) else self._parse(source, row)
+        self._source = locate(found) if isinstance(found, Path) else found
+
+    def grid(self) -> Grid:
+        """From its header alone, so rows and columns may be swapped if it is stored on its side."""
+        with self._opened() as image:
+            return grid_for(image.height, image.width, self._vision)
+
+    def decode(self) -> tuple[Grid, bytes]:
+        with self._opened() as image:
+            upright = _upright(image).convert("RGB")
+        grid = grid_for(upright.height, upright.width, self._vision)
+        size = (grid.columns * self._vision.token_side, grid.rows * self._vision.token_side)
+        return grid, upright.resize(size, Image.Resampling.BICUBIC).tobytes()
+
+    def _parse(self, text: str, row: Row) -> Path | bytes:
+        if text.startswith("data:"):
+            try:
+                return base64.b64decode(text.partition(",")[2])
+            except (binascii.Error, ValueError) as error:
+                raise InputError(f"{self._place} is not valid base64: {error}") from error
+        if text.startswith(("http://", "https://")):
+            raise InputError(f"{self._place} is a URL; download it, and give its path or its bytes")
+        if _BASE64.fullmatch(text):
+            raise InputError(
+                f"{self._place} looks like base64; put data:image/png;base64, before it"
+            )
+        return original(row.file).parent / os.path.expanduser(text.removeprefix("file://"))
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Image.Image]:
+        source = self._source
+        name = f"{self._place}, {str(source)[:300]}," if isinstance(source, Path) else self._place
+        try:
+            if isinstance(source, Path) and not source.is_file():
+                raise InputError(
+                    f"{name} is not a file here; a path counts from the data file's folder, and "
+                    "the job's nodes must see it"
+                )
+            # Given a path, Pillow maps a plain TIFF, and scrambles one that lies on its side.
+            with (
+                source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file,
+                Image.open(file, formats=_FORMATS) as image,
+            ):
+                if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
+                    raise InputError(
+                        f"{name} is {image.width} x {image.height}, and one side may be at most "
+                        f"{_MAX_ASPECT_RATIO} times the other"
+                    )
+                yield image
+        except UnidentifiedImageError as error:
+            raise InputError(f"{name} is in none of the formats {', '.join(_FORMATS)}") from error
+        except Image.DecompressionBombError as error:
+            raise InputError(f"{name} has over {_MAX_SOURCE_PIXELS} pixels") from error
+        except (OSError, ValueError, SyntaxError, EOFError) as error:
+            raise InputError(f"{name} cannot be read: {error}") from error

@@ -1,0 +1,243 @@
+"""The checked prompts of some data files.
+
+Tokenizing is most of the cost of reading, so it waits until a prompt is drawn, unless the prompt
+could turn out too long or be refused by the chat template.
+"""
+
+import json
+import time
+import zlib
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rankherd._data.chat_template import ChatTemplate
+from rankherd._data.columns import IMAGE_MARK, Columns, Messages, as_text, check_single_turn
+from rankherd._data.rows import read_rows
+from rankherd._data.spool import Spool
+from rankherd._data.text_files import Row, read_lines
+from rankherd._data.tokenizer import Tokenizer
+from rankherd._data.truncation import Truncation
+from rankherd._hosts.channel import InputError
+
+if TYPE_CHECKING:
+    from rankherd._data.image_prompts import ImagePrompts
+    from rankherd._data.images import Grid
+
+_ALWAYS_TOKENIZED_ROWS = 1024
+_MAX_COLUMNS = 1024
+# A report also shows that a long start is not a hang.
+_REPORT_SECONDS = 10
+# For what a tokenizer adds to a text, or splits otherwise at its edges.
+_TOKENS_AT_SEAMS = 8
+
+
+class Limits(NamedTuple):
+    vocab_size: int
+    prompt_positions: int
+    """What a response of full length leaves of the positions that the model was made for."""
+    single_turn: bool = True
+    """False if the job has a driver of its own, which may take further turns."""
+
+
+class _Encoded(NamedTuple):
+    tokens: list[int]
+    image_starts: list[int]
+
+
+class PromptSet:
+    """`data` is the job's section of that name. `images` is None if the model reads only text."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        data: dict[str, Any],
+        columns: Columns,
+        limits: Limits,
+        images: "ImagePrompts | None",
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._data = data
+        self._columns = columns
+        self._limits = limits
+        self._images = images
+        self._limit: int = data["max_prompt_tokens"]
+        file = None if data["chat_template"] in ("auto", "none") else Path(data["chat_template"])
+        arguments, now = (
+            json.loads(data["chat_template_kwargs"]),
+            datetime.fromisoformat(data["date"]),
+        )
+        self._template = ChatTemplate(tokenizer, file, arguments, now)
+        self.own_template = "".join(read_lines(file)) if file else None
+        self._all_tokens_fit = tokenizer.size() <= limits.vocab_size
+        self._overhead_by_roles: dict[tuple[str, ...], int] = {}
+        self.column_names: dict[str, Any] = {}
+        self._rows = Spool(block=1 if images else 64)
+        self._rows_read = 0
+        self.notices: list[str] = []
+        self.checksum = 0
+        """Of the rows without their images' bytes. Only if the model reads images."""
+        self.has_answers = False
+        self.overlong = 0
+        self.longest = 0
+        """Of those that were tokenized. It is beyond `prompt_positions` if any prompt is."""
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def read(self, paths: list[Path], report: Callable[[str], None], trains: bool) -> None:
+        row, marked, has_images = None, None, False
+        reported = time.monotonic()
+        for row in (row for path in paths for row in read_rows(path, self._data["prompt_key"])):
+            prompt = self._columns.prompt(row)
+            if self._limits.single_turn:
+                check_single_turn(row)
+            self.has_answers |= self._columns.answer(row) is not None
+            if self._images:
+                text = self._columns.all_but_pixels(row)
+                self.checksum = zlib.crc32(text.encode(), self.checksum)
+                if self._columns.images(row):
+                    has_images = True
+                elif marked is None and self._columns.marks_image(row):
+                    marked = row
+            elif trains and not self.notices:
+                self.notices += filter(None, [self._columns.explain_unread_image(row)])
+            if self._surely_fits(row, prompt) or self._admits(row, prompt):
+                self._rows.append((self._rows_read, *row))
+            if len(self.column_names) < _MAX_COLUMNS:
+                self.column_names.update(row.fields)
+            self._rows_read += 1
+            if time.monotonic() - reported >= _REPORT_SECONDS:
+                reported = time.monotonic()
+                report(f"checking the data, at {row.place}")
+        if row is not None and not self.has_answers:
+            self._columns.check_answer_key(row)
+        if row is not None and self._images and not has_images:
+            self.notices.append(self._columns.explain_lack_of_images(row, marked, trains))
+        if marked is not None:
+            self.notices.append(f"{marked.place} has no image, so its {IMAGE_MARK} stays text")
+
+    def get(self, index: int) -> dict[str, Any]:
+        number, *stored = self._rows[index]
+        row = Row(*stored)
+        prompt = self._columns.prompt(row)
+        grids: list[Grid] = []
+        pixels: list[str] = []
+        if self._images:
+            grids, pixels = self._images.decode(row, self._columns.images(row))
+
+        def fits(shorter: str | Messages) -> bool:
+            return self._fits(self._encode(row, shorter, grids))
+
+        encoded = self._encode(row, prompt, grids)
+        if not self._fits(encoded):
+            encoded = self._encode(row, self._truncation(prompt).longest_that(fits), grids)
+        if encoded is None or not self._fits(encoded):
+            raise self._too_long(row, "the prompt has", encoded, "raise it")
+        images = [
+            {"start": start, **grid._asdict(), "pixels": own}
+            for start, grid, own in zip(encoded.image_starts, grids, pixels, strict=True)
+        ]
+        return {
+            "row": number,
+            "tokens": encoded.tokens,
+            "images": images,
+            "answer": as_text(self._columns.answer(row)),
+            "source": as_text(self._columns.source(row)),
+            "context": self._columns.context(row, self.column_names | row.fields),
+        }
+
+    def _surely_fits(self, row: Row, prompt: str | Messages) -> bool:
+        """No token is shorter than a byte."""
+        if self._rows_read < _ALWAYS_TOKENIZED_ROWS or not self._all_tokens_fit or self._images:
+            return False
+        roles: tuple[str, ...] = ()
+        if isinstance(prompt, str):
+            size = len(prompt.encode())
+        elif any(value for m in prompt for k, value in m.items() if k not in ("role", "content")):
+            return False
+        else:
+            roles = tuple([message["role"] for message in prompt])
+            size = sum([len(message["content"].encode()) for message in prompt])
+        if roles not in self._overhead_by_roles:
+            frame = [{"role": role, "content": "."} for role in roles] or "."
+            seams = _TOKENS_AT_SEAMS * max(1, len(roles))
+            tokens = self._tokenizer.encode(*self._text_of(row, frame))
+            self._overhead_by_roles[roles] = len(tokens) + seams
+        most = size + self._overhead_by_roles[roles]
+        positions = self._limits.prompt_positions
+        return most <= self._limit and (most <= positions or self.longest > positions)
+
+    def _admits(self, row: Row, prompt: str | Messages) -> bool:
+        grids = self._images.check(row, self._columns.images(row)) if self._images else []
+        encoded = self._encode(row, prompt, grids)
+        if encoded is not None and self._fits(encoded):
+            self.longest = max(self.longest, len(encoded.tokens))
+            return True
+        self.overlong += 1
+        if self._data["overlong"] == "drop":
+            return False
+        if self._data["overlong"] == "error":
+            advice = "raise it, or set data.overlong to drop or truncate"
+            raise self._too_long(row, "the prompt has", encoded, advice)
+        shortest = self._encode(row, self._truncation(prompt).shortest(), grids)
+        if not self._fits(shortest):
+            advice = "raise it, or set data.overlong to drop: only the user's text is cut"
+            if grids:
+                advice = "raise it, lower data.max_pixels, or drop the row: no image is cut"
+            raise self._too_long(row, "even when truncated, the prompt has", shortest, advice)
+        self.longest = self._limit
+        return True
+
+    def _fits(self, encoded: _Encoded | None) -> bool:
+        return encoded is not None and len(encoded.tokens) <= self._limit
+
+    def _truncation(self, prompt: str | Messages) -> Truncation:
+        return Truncation(prompt, self._images.marks if self._images else ())
+
+    def _too_long(self, row: Row, what: str, encoded: _Encoded | None, advice: str) -> InputError:
+        length = len(encoded.tokens) if encoded else f"over {2 * self._limit}"
+        return InputError(
+            f"{row.place}: {what} {length} tokens, and data.max_prompt_tokens is {self._limit}; "
+            + advice
+        )
+
+    def _encode(self, row: Row, prompt: str | Messages, grids: "list[Grid]") -> _Encoded | None:
+        """Returns None for a prompt that has far too many tokens to count them."""
+        tokens = self._tokenizer.encode_unless_huge(*self._text_of(row, prompt), self._limit)
+        if tokens is None:
+            return None
+        if not tokens:
+            raise InputError(f"{row.place}: the prompt has no tokens")
+        if max(tokens) >= self._limits.vocab_size:
+            raise InputError(
+                f"{row.place}: the tokenizer gives token {max(tokens)}, "
+                f"and the model has only {self._limits.vocab_size}"
+            )
+        if self._images:
+            return _Encoded(*self._images.expand(row, tokens, grids))
+        return _Encoded(tokens, [])
+
+    def _text_of(self, row: Row, prompt: str | Messages) -> tuple[str, bool]:
+        """Returns the text, with one token for each image, and whether a template wrote it."""
+        if not isinstance(prompt, str) or self._data["chat_template"] != "none":
+            return self._render(row, prompt), True
+        if self._images and (sources := self._columns.images(row)):
+            return self._images.in_text(prompt, len(sources)), False
+        return prompt, False
+
+    def _render(self, row: Row, prompt: str | Messages) -> str:
+        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        # Parquet gives every message the fields of all, and templates ask which are there.
+        messages = [{k: v for k, v in m.items() if v is not None or k == "content"} for m in given]
+        if self._images and (sources := self._columns.images(row)):
+            messages = self._images.in_messages(messages, len(sources))
+        if self._data.get("system_prompt") and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._data["system_prompt"]})
+        try:
+            return self._template.render(messages)
+        except InputError as error:
+            raise InputError(f"{row.place}: {error}") from error
+        except Exception as error:
+            raise InputError(f"{row.place}: the chat template refuses this row: {error}") from error

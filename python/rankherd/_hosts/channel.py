@@ -1,0 +1,97 @@
+"""Answers the requests of the parent process; runtime/python_process.h is the other end.
+
+Needs only the standard library. A message is a JSON object after its length, as four
+little-endian bytes. A request gets any number of `progress` messages and then one of `result`,
+`refused` and `raised`.
+"""
+
+import faulthandler
+import json
+import os
+import signal
+import socket
+import struct
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+_LINK_FD = 3
+_STACK_FD = 4
+_LENGTH = struct.Struct("<I")
+_OUR_FOLDER = Path(__file__).resolve().parents[2]
+
+
+class InputError(Exception):
+    """The user's input is at fault. The message says where, and what to do."""
+
+
+def _users_traceback(error: BaseException) -> str:
+    """The traceback without the frames that only lead from here to the user's code."""
+    frames = error.__traceback__
+    while (
+        frames
+        and frames.tb_next
+        and _OUR_FOLDER in Path(frames.tb_frame.f_code.co_filename).resolve().parents
+    ):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))[-16384:]
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    """For PythonProcess::FailureIn."""
+    return {
+        "raised": f"{type(error).__name__}: {error}"[:2000],
+        "traceback": _users_traceback(error),
+        "out_of_memory": isinstance(error, MemoryError),
+    }
+
+
+def _outlast_requests_to_save() -> None:
+    """A scheduler sends these to every process of a job. Our own children still end by them."""
+
+    def handle_with(handler: Any) -> None:
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU):
+            signal.signal(number, handler)
+
+    handle_with(lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: handle_with(signal.SIG_DFL))
+
+
+class Channel:
+    def __init__(self) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when we end.
+        _outlast_requests_to_save()
+        os.set_inheritable(_LINK_FD, False)
+        os.set_inheritable(_STACK_FD, False)
+        faulthandler.enable(_STACK_FD, all_threads=False)
+        faulthandler.register(signal.SIGUSR2, _STACK_FD, all_threads=False, chain=True)
+        faulthandler.register(signal.SIGURG, _STACK_FD, all_threads=False)
+        self._stream = socket.socket(fileno=_LINK_FD).makefile("rwb")
+
+    def progress(self, line: str) -> None:
+        self._send({"progress": line})
+
+    def serve(self, operations: Mapping[str, Callable[..., Any]]) -> None:
+        """Runs requests on this thread until the parent goes."""
+        try:
+            self._answer_all(operations)
+        except ConnectionError:
+            # The parent was killed. A traceback would pass for its last words.
+            os._exit(1)
+
+    def _answer_all(self, operations: Mapping[str, Callable[..., Any]]) -> None:
+        while header := self._stream.read(_LENGTH.size):
+            request = json.loads(self._stream.read(*_LENGTH.unpack(header)))
+            try:
+                reply = {"result": operations[request["operation"]](**request["arguments"])}
+            except InputError as error:
+                reply = {"refused": str(error)}
+            except BaseException as error:  # A reward may even call sys.exit().
+                reply = describe(error)
+            self._send(reply)
+
+    def _send(self, message: Mapping[str, Any]) -> None:
+        data = json.dumps(message, ensure_ascii=False).encode(errors="replace")
+        self._stream.write(_LENGTH.pack(len(data)) + data)
+        self._stream.flush()

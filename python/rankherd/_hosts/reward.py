@@ -1,0 +1,121 @@
+"""Calls a user's reward function. Needs only the standard library."""
+
+import asyncio
+import functools
+import inspect
+import itertools
+import math
+from typing import Any
+
+from rankherd._hosts.channel import InputError, describe
+from rankherd._hosts.reward_arguments import Progress, PromptGroup
+from rankherd._hosts.reward_forms import form_of
+from rankherd._hosts.reward_import import import_function
+
+Grade = dict[str, Any]
+"""As worker/reward/python_reward.cc reads it."""
+
+_MAX_EXTRAS = 64
+
+
+def _to_score(result: Any) -> float | None:
+    if result is None:
+        return None
+    if not hasattr(result, "__float__"):
+        raise TypeError(f"the reward returned {result!r:.100}, which is not a number")
+    score = float(result)
+    if math.isinf(score):
+        raise ValueError(f"the reward returned {score}, of which no mean can be taken")
+    return None if math.isnan(score) else score
+
+
+def _numbers_among(extras: dict[Any, Any]) -> dict[str, float]:
+    numbers = {}
+    for key, value in extras.items():
+        try:
+            number = None if isinstance(value, str) else _to_score(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):  # Such as from a tensor.
+            continue
+        if number is not None:
+            numbers[str(key)[:100]] = number
+    return dict(itertools.islice(numbers.items(), _MAX_EXTRAS))
+
+
+def _mean(values: list[Any]) -> float | None:
+    """TRL reports the mean of what a reward has passed to log_metric under one name."""
+    numbers = [n for value in values for n in _numbers_among({"": value}).values()]
+    return sum(numbers) / len(numbers) if numbers else None
+
+
+class RewardFunction:
+    """The function that `target` names. It is also given `kwargs`, by name."""
+
+    def __init__(self, target: str, kwargs: dict[str, Any]) -> None:
+        function = import_function(target)
+        try:
+            inspect.signature(function).bind_partial(**kwargs)
+        except TypeError as error:
+            raise InputError(f"{target} does not take its `kwargs`: {error}") from error
+        self._function = functools.partial(function, **kwargs)
+        self._form = form_of(self._function, target)
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.takes_groups = self._form.returns_list
+        self.columns_needed = self._form.columns_needed
+
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """One for all calls, since a reward may keep connections that belong to it."""
+        loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop)
+        return loop
+
+    def score(
+        self, calls: list[dict[str, Any]], timeout: float, progress: dict[str, Any]
+    ) -> list[Grade]:
+        """Returns the grades of all calls in one list. Only an async function gets several."""
+        groups = [PromptGroup(**call, progress=Progress(**progress)) for call in calls]
+        if self.is_async:
+            tasks = [self._loop.create_task(self._await(group, timeout)) for group in groups]
+            return [grade for task in tasks for grade in self._loop.run_until_complete(task)]
+        (group,) = groups
+        result = self._form.call(self._function, group)
+        if inspect.isawaitable(result):  # From an async function behind a decorator.
+            result = self._loop.run_until_complete(result)
+        return self._grades(result, group)
+
+    async def _await(self, group: PromptGroup, timeout: float) -> list[Grade]:
+        async def attempt() -> list[Grade]:
+            try:
+                return self._grades(await self._form.call(self._function, group), group)
+            except (Exception, SystemExit) as error:
+                return [describe(error)] * len(group.texts)
+
+        try:
+            return await asyncio.wait_for(attempt(), timeout)
+        except (asyncio.TimeoutError, asyncio.CancelledError) as error:
+            late = isinstance(error, asyncio.TimeoutError)
+            return [{**describe(error), "late": late}] * len(group.texts)
+
+    def _grades(self, returned: Any, group: PromptGroup) -> list[Grade]:
+        if not self._form.returns_list:
+            return [self._grade(returned, group)]
+        count = len(group.texts)
+        if isinstance(returned, str | dict) or not hasattr(returned, "__len__"):
+            raise TypeError(f"the reward returned {returned!r:.100}, and not a list of scores")
+        if len(returned) != count:
+            raise ValueError(f"the reward returned {len(returned)} scores for {count} responses")
+        return [self._grade(result, group) for result in returned]
+
+    def _grade(self, result: Any, group: PromptGroup) -> Grade:
+        extras: dict[Any, Any] = {name: _mean(values) for name, values in group.logged.items()}
+        if isinstance(result, dict):
+            if "score" not in result:
+                raise TypeError(f"the reward returned a dict without 'score': {list(result)}")
+            extras.update(result)
+            result = extras.pop("score")
+        grade: Grade = {"extras": _numbers_among(extras)}
+        score = _to_score(result)
+        # In TRL, no score means that this reward does not apply, and the others still count.
+        if score is not None or not self._form.returns_list:
+            grade["score"] = score
+        return grade

@@ -1,0 +1,94 @@
+"""The values that verl and TRL pass to a reward. Needs only the standard library."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from fractions import Fraction
+from numbers import Number
+from types import SimpleNamespace
+from typing import Any, NamedTuple, NoReturn
+
+VERL_ANSWER = "reward_model.ground_truth"
+VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+class Progress(NamedTuple):
+    step: int = 0
+    """The step that is being scored, from 1."""
+    total_steps: int = 0
+    epochs_per_step: float = 0
+
+
+@dataclass
+class PromptGroup:
+    """The responses to one prompt that one call scores. `context` is JSON from columns.py."""
+
+    context: str
+    texts: list[str]
+    tokens: list[list[int]]
+    progress: Progress
+    logged: dict[str, list[Any]] = field(default_factory=dict)
+    """What the reward has passed to log_metric, by name."""
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Returns a copy of the row for each response, since a reward may change what it gets."""
+        return [json.loads(self.context) for _ in self.texts]
+
+
+class NumberText(str):
+    """A CSV answer such as 5. It is text, as verl's answers are, and also equals that number."""
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Number):
+            return other == float(self) if isinstance(other, float) else other == Fraction(self)
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __mul__(self, other: object) -> NoReturn:
+        """Text would be repeated, where a reward that expects a number means to multiply."""
+        raise TypeError("a CSV answer is text; write float(ground_truth) to compute with it")
+
+    __rmul__ = __mul__
+    __hash__ = str.__hash__
+
+
+def verl_arguments(row: dict[str, Any], response: str) -> dict[str, Any]:
+    arguments = {name: row.get(name) for name in VERL_NAMES} | {"solution_str": response}
+    if (written := row.get("answer_as_written")) is not None:
+        arguments["ground_truth"] = NumberText(written)
+    return arguments
+
+
+def verl_batch_arguments(group: PromptGroup) -> dict[str, Any]:
+    samples = list(map(verl_arguments, group.rows(), group.texts))
+    return {f"{name}s": [sample[name] for sample in samples] for name in VERL_NAMES}
+
+
+def _trainer_state(progress: Progress) -> SimpleNamespace:
+    done = progress.step - 1
+    return SimpleNamespace(
+        global_step=done,
+        max_steps=progress.total_steps,
+        epoch=done * progress.epochs_per_step,
+        num_train_epochs=math.ceil(round(progress.total_steps * progress.epochs_per_step, 9)),
+        is_local_process_zero=True,
+        is_world_process_zero=True,
+    )
+
+
+def trl_arguments(group: PromptGroup) -> dict[str, Any]:
+    rows = group.rows()
+    is_text = isinstance(rows[0]["prompt"], str)
+    return {
+        **{name: [row["columns"][name] for row in rows] for name in rows[0]["columns"]},
+        "prompts": [row["prompt"] for row in rows],
+        "completions": [
+            text if is_text else [{"role": "assistant", "content": text}] for text in group.texts
+        ],
+        "completion_ids": group.tokens,
+        "trainer_state": _trainer_state(group.progress),
+        "log_metric": lambda name, value: group.logged.setdefault(name, []).append(value),
+        "log_extra": lambda column, values: None,
+    }

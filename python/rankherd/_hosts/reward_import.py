@@ -1,0 +1,79 @@
+"""Finds a user's reward function in a file or a module. Needs only the standard library."""
+
+import ast
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rankherd._hosts.channel import InputError
+from rankherd._hosts.pinned import pinned
+from rankherd._hosts.pinned_imports import PinnedLoader, pin_imports
+from rankherd._hosts.pinned_reads import pinned_reads
+from rankherd._hosts.write_through import write_through
+
+_OUR_FOLDER = Path(__file__).resolve().parents[2]
+# The package whose modules are the files in the reward's folder.
+_PACKAGE = "reward_folder"
+
+
+def _has_relative_import(path: Path) -> bool:
+    nodes = ast.walk(ast.parse(pinned(path).read_bytes(), path))
+    return any(isinstance(node, ast.ImportFrom) and node.level for node in nodes)
+
+
+def _would_hide_a_module(path: Path) -> bool:
+    if "." in path.stem or path.stem in sys.modules:
+        return True
+    found = importlib.util.find_spec(path.stem)
+    return found is not None and Path(found.origin or "").resolve() != path.resolve()
+
+
+def _module_name(path: Path) -> str:
+    """Only under its own name can a new process import the module, as unpickling must."""
+    if not _has_relative_import(path) and not _would_hide_a_module(path):
+        return path.stem
+    package = importlib.machinery.ModuleSpec(_PACKAGE, None, is_package=True)
+    package.submodule_search_locations = [str(path.parent)]
+    sys.modules[_PACKAGE] = importlib.util.module_from_spec(package)
+    return f"{_PACKAGE}.{path.stem.replace('.', '_')}"
+
+
+def _import_file(path: Path) -> ModuleType:
+    spec = None
+    if pinned(path).is_file() and path.suffix == ".py":
+        name = _module_name(path)
+        loader = PinnedLoader(name, str(path))
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    if spec is None or spec.loader is None:
+        raise InputError(f"reward: there is no Python file {path}")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    with pinned_reads(path):
+        spec.loader.exec_module(module)
+    return module
+
+
+def import_function(target: str) -> Callable[..., Any]:
+    """`target` is FILE.py:FUNCTION with an absolute path, or MODULE:FUNCTION."""
+    source, _, name = target.rpartition(":")
+    is_file = source.startswith("/")
+    # Installed packages come first, so that every import that works in verl means the same here.
+    # Our own folder comes last, so that its helper.py does not pass for the reward's neighbour.
+    installed = [folder for folder in sys.path if Path(folder).resolve() != _OUR_FOLDER]
+    neighbours = [str(Path(source).parent)] if is_file else []
+    sys.path[:] = [*installed, *neighbours, str(_OUR_FOLDER)]
+    pin_imports()
+    write_through(Path(source))
+    module = _import_file(Path(source)) if is_file else importlib.import_module(source)
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise InputError(
+            f"{source} has no function '{name}'; it has {', '.join(defined) or 'none'}"
+        )
+    return function

@@ -1,0 +1,21 @@
+// rankherd-grpo: the driver of a job that names none of its own.
+#include "rankherd/training.h"
+#include "recipes/grpo/trainer.h"
+#include "recipes/grpo/validation.h"
+
+namespace rankherd {
+namespace {
+
+absl::Status RunGrpo(Job& job) {
+  RH_ASSIGN(const std::unique_ptr<Training> training, Training::Start(job));
+  SampleCollector collector(*training);
+  Trainer trainer(*training, collector);
+  return training->Run(
+      {.step = [&](int step) { return trainer.RunStep(step); },
+       .validate = [&](int step) { return Validate(*training, collector, step); }});
+}
+
+}  // namespace
+}  // namespace rankherd
+
+int main() { return rankherd::RunDriver(rankherd::RunGrpo); }

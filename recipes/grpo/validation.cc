@@ -1,0 +1,118 @@
+#include "recipes/grpo/validation.h"
+
+#include <cmath>
+#include <limits>
+#include <map>
+
+#include "absl/strings/str_format.h"
+#include "recipes/grpo/series.h"
+
+namespace rankherd {
+namespace {
+
+// Beyond any round of a step.
+constexpr uint32_t kValidationRound = 1 << 20;
+// A batch has so many samples, or as many as a step's.
+constexpr int kLeastBatchSamples = 256;
+// But it takes no further step's worth of prompts once its images have so many bytes.
+constexpr size_t kFullBatchPixelBytes = 1 << 28;
+// The terminal's line takes no further source after so many bytes.
+constexpr size_t kFullLineBytes = 1000;
+
+struct SourceTally {
+  void Add(const Sample& sample) {
+    if (sample.scored()) rewards.Add(sample.reward);
+    others["unscored"].Add(sample.scored() ? 0 : 1);
+    others["failed"].Add(sample.score.failure.empty() ? 0 : 1);
+    others["response_length"].Add(sample.length());
+    for (const auto& [name, value] : sample.score.figures) others[name].Add(value);
+  }
+
+  Series rewards;
+  std::map<std::string, Series> others;
+};
+
+using Tallies = std::map<std::string, SourceTally>;
+
+Sampling ValidationSampling(const v1::JobSpec::Validation& settings, Sampling sampling, int step) {
+  const bool greedy = settings.temperature() == 0;
+  sampling.samples_per_prompt = settings.samples();
+  sampling.temperature = greedy ? 1 : settings.temperature();
+  sampling.top_k = greedy ? 1 : 0;
+  sampling.top_p = 1;
+  sampling.step = step;
+  sampling.round = kValidationRound;
+  return sampling;
+}
+
+Metrics MetricsOf(const Tallies& tallies, int samples) {
+  Metrics metrics = Metrics::object();
+  for (const auto& [source, tally] : tallies) {
+    metrics[absl::StrCat("val-core/", source, "/reward/mean@", samples)] = tally.rewards.mean();
+    for (const auto& [name, series] : tally.others)
+      metrics[absl::StrCat("val-aux/", source, "/", name, "/mean@", samples)] = series.mean();
+  }
+  return metrics;
+}
+
+std::string Summary(const Tallies& tallies, int step) {
+  std::string line = absl::StrCat("validation after step ", step, ":");
+  for (const auto& [source, tally] : tallies) {
+    if (line.size() >= kFullLineBytes) return line + "…";
+    const double reward = tally.rewards.mean();
+    absl::StrAppend(&line, "  ", source.substr(0, kFullLineBytes), " ",
+                    std::isnan(reward) ? "no score" : absl::StrFormat("%.3f", reward));
+    const double failed = tally.others.at("failed").mean();
+    if (failed > 0) absl::StrAppendFormat(&line, " (a reward failed on %.3g%%)", 100 * failed);
+  }
+  return line;
+}
+
+// Up to `count` prompts, from row `first` on.
+absl::StatusOr<std::vector<Prompt>> ReadBatch(Training& training, int first, int count) {
+  const int at_once = training.spec().data().prompts_per_step();
+  std::vector<Prompt> batch;
+  size_t pixel_bytes = 0;
+  for (int read = 0; read < count && pixel_bytes < kFullBatchPixelBytes; read += at_once) {
+    RH_ASSIGN(std::vector<Prompt> prompts,
+              training.data().Read(Dataset::Split::kValidation, first + read,
+                                   std::min(at_once, count - read)));
+    for (Prompt& prompt : prompts) {
+      for (const PromptImage& image : prompt.images) pixel_bytes += image.pixels.size();
+      batch.push_back(std::move(prompt));
+    }
+  }
+  return batch;
+}
+
+}  // namespace
+
+absl::StatusOr<Metrics> Validate(Training& training, SampleCollector& collector, int step) {
+  const v1::JobSpec& spec = training.spec();
+  const int rows = training.data().size(Dataset::Split::kValidation);
+  const int samples = spec.validation().samples();
+  const int step_samples = spec.data().prompts_per_step() * spec.grpo().samples_per_prompt();
+  const int at_once = std::max(1, std::max(kLeastBatchSamples, step_samples) / samples);
+  RH_TRY(collector.Sync());
+
+  const Sampling sampling =
+      ValidationSampling(spec.validation(), training.rollout().job_sampling(), step);
+  const FailureBudget budget = training.rewards().NewBudget(static_cast<int>(
+      std::min<int64_t>(int64_t{rows} * samples, std::numeric_limits<int>::max())));
+  Tallies tallies;
+  for (int first = 0; first < rows;) {
+    RH_TRY(training.EnterPhase("validate"));
+    RH_ASSIGN(std::vector<Prompt> prompts,
+              ReadBatch(training, first, std::min(at_once, rows - first)));
+    first += static_cast<int>(prompts.size());
+    Collection collection(training, {std::move(prompts), sampling, budget, "validate"});
+    RH_TRY(collection.AwaitResponses());
+    RH_ASSIGN(const Batch batch, collection.AwaitScores());
+    for (const Sample& sample : batch.samples)
+      tallies[batch.prompts[sample.completion.prompt].source].Add(sample);
+  }
+  training.job().Say(Summary(tallies, step));
+  return MetricsOf(tallies, samples);
+}
+
+}  // namespace rankherd

@@ -1,0 +1,195 @@
+#include "runtime/client/reply_set.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "common/actor_names.h"
+#include "grpcpp/alarm.h"
+#include "rankherd/error.h"
+#include "rankherd/progress.h"
+#include "runtime/vitals.h"
+
+namespace rankherd {
+
+void CountAsCaller() {
+  struct Counted {
+    Counted() {
+      Vitals::Get().ChangeWaits([](Vitals::Waits& waits) { ++waits.callers; });
+    }
+    ~Counted() {
+      Vitals::Get().ChangeWaits([](Vitals::Waits& waits) { --waits.callers; });
+    }
+  };
+  thread_local const Counted counted;
+  ReportProgress();
+}
+
+ReplySet::ReplySet(size_t count) : payloads_(count), missing_(count) {}
+
+ReplySet::~ReplySet() = default;
+
+void ReplySet::Deliver(size_t index, internal::Payload payload) {
+  {
+    const absl::MutexLock lock(mutex_);
+    if (missing_ == 0) return;
+    payloads_[index] = std::move(payload);
+    --missing_;
+  }
+  AnnounceIfSettled();
+}
+
+void ReplySet::DeliverEarly(size_t index, internal::Payload payload) {
+  const absl::MutexLock lock(mutex_);
+  early_.emplace_back(static_cast<int>(index), std::move(payload));
+}
+
+std::vector<std::pair<int, internal::Payload>> ReplySet::TakeEarly() {
+  const absl::MutexLock lock(mutex_);
+  return std::exchange(early_, {});
+}
+
+void ReplySet::Fail(const absl::Status& error) {
+  {
+    const absl::MutexLock lock(mutex_);
+    if (missing_ > 0) error_.Update(error);
+  }
+  AnnounceIfSettled();
+}
+
+bool ReplySet::failed() {
+  const absl::MutexLock lock(mutex_);
+  return !error_.ok() && !given_up_;
+}
+
+void ReplySet::Cancel() { GiveUp(absl::StatusCode::kCancelled, "was cancelled"); }
+
+void ReplySet::ExpireIn(absl::Duration timeout) {
+  const absl::MutexLock lock(mutex_);
+  if (Settled() || timeout == absl::InfiniteDuration()) return;
+  expires_ = true;
+  alarms_.emplace_back(std::make_unique<grpc::Alarm>())
+      ->Set(absl::ToChronoTime(absl::Now() + timeout),
+            [weak = weak_from_this(), timeout](bool due) {
+              const std::shared_ptr<ReplySet> set = due ? weak.lock() : nullptr;
+              if (set == nullptr) return;
+              set->GiveUp(absl::StatusCode::kDeadlineExceeded,
+                          "ran out of its " + absl::FormatDuration(timeout));
+            });
+}
+
+void ReplySet::GiveUp(absl::StatusCode code, std::string_view what) {
+  std::vector<v1::ActorRef> silent;
+  {
+    const absl::MutexLock lock(mutex_);
+    if (Settled()) return;
+    for (size_t index = 0; index < payloads_.size(); ++index) {
+      if (payloads_[index] != nullptr) continue;
+      silent.emplace_back().set_role(calls_.role);
+      silent.back().set_rank(calls_.first_rank + static_cast<int>(index));
+    }
+    // They are no culprits, as they may be waiting for another.
+    v1::Error error = MakeError(v1::Error::ACTOR_EXCEPTION,
+                                absl::StrCat("its call of ", calls_.method, " ", what,
+                                             ", with no reply from ", ListActors(silent)));
+    std::vector<std::string> labels(silent.size());
+    std::ranges::transform(silent, labels.begin(), [](const auto& rank) { return LabelOf(rank); });
+    AddEvidence(error, "unanswered", labels);
+    error_ = ToStatus(error, code);
+    given_up_ = true;
+  }
+  for (const v1::ActorRef& actor : silent) calls_.withdraw(actor.rank() - calls_.first_rank);
+  AnnounceIfSettled();
+}
+
+bool ReplySet::WaitFor(absl::Duration timeout) {
+  CountAsCaller();
+  const absl::MutexLock lock(mutex_);
+  if (Settled()) return true;
+  const int for_ever = timeout == absl::InfiniteDuration() && !expires_ ? 1 : 0;
+  ++waiters_;
+  waiters_for_ever_ += for_ever;
+  Vitals::Get().ChangeWaits([&](Vitals::Waits& waits) {
+    ++waits.for_replies;
+    waits.for_ever += for_ever;
+  });
+  if (mutex_.AwaitWithTimeout(absl::Condition(this, &ReplySet::Settled), timeout)) return true;
+  EndWaits(1, for_ever);
+  return false;
+}
+
+void ReplySet::EndWaits(int all, int for_ever) {
+  waiters_ -= all;
+  waiters_for_ever_ -= for_ever;
+  Vitals::Get().ChangeWaits([&](Vitals::Waits& waits) {
+    waits.for_replies -= all;
+    waits.for_ever -= for_ever;
+  });
+}
+
+absl::StatusOr<std::vector<internal::Payload>> ReplySet::Get() {
+  WaitFor(absl::InfiniteDuration());
+  const absl::MutexLock lock(mutex_);
+  if (!error_.ok()) return error_;
+  return payloads_;
+}
+
+void ReplySet::Feed(const std::shared_ptr<ReplySet>& joined, size_t index) {
+  bool expires = false;
+  {
+    const absl::MutexLock lock(mutex_);
+    // A future may be among those of one AwaitAny() after another.
+    std::erase_if(fed_, [](const auto& entry) { return entry.first.expired(); });
+    fed_.emplace_back(joined, index);
+    expires = expires_ && !Settled();
+  }
+  if (expires) {
+    const absl::MutexLock lock(joined->mutex_);
+    joined->expires_ = true;
+  }
+  AnnounceIfSettled();
+}
+
+void ReplySet::AnnounceIfSettled() {
+  absl::ReleasableMutexLock lock(mutex_);
+  if (!Settled()) return;
+  // Here and not when the waiters wake, so that a driver never seems to wait for a reply that it
+  // has.
+  if (waiters_ > 0) EndWaits(waiters_, waiters_for_ever_);
+  const auto fed = std::exchange(fed_, {});
+  const absl::Status status = error_;
+  lock.Release();
+  for (const auto& [weak, index] : fed) {
+    const std::shared_ptr<ReplySet> joined = weak.lock();
+    if (joined == nullptr) continue;
+    if (status.ok()) {
+      joined->Deliver(index, nullptr);
+    } else {
+      joined->Fail(status);
+    }
+  }
+}
+
+std::shared_ptr<internal::Replies> internal::FailedReplies(const absl::Status& error) {
+  auto replies = std::make_shared<ReplySet>(1);
+  replies->Fail(error.ok() ? absl::InternalError("a future was failed without an error") : error);
+  return replies;
+}
+
+absl::Status internal::AwaitAll(const std::vector<Replies*>& all) {
+  const auto joined = std::make_shared<ReplySet>(all.size());
+  for (size_t i = 0; i < all.size(); ++i) static_cast<ReplySet*>(all[i])->Feed(joined, i);
+  return joined->Get().status();
+}
+
+int internal::AwaitAny(const std::vector<Replies*>& all) {
+  if (all.empty()) return -1;
+  const auto joined = std::make_shared<ReplySet>(1);
+  for (Replies* replies : all) static_cast<ReplySet*>(replies)->Feed(joined, 0);
+  joined->WaitFor(absl::InfiniteDuration());
+  const auto settled = [](Replies* replies) { return replies->WaitFor(absl::ZeroDuration()); };
+  return static_cast<int>(std::ranges::find_if(all, settled) - all.begin());
+}
+
+}  // namespace rankherd

@@ -1,0 +1,52 @@
+// A driver's one stream to one worker.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "absl/container/flat_hash_map.h"
+#include "common/mailbox.h"
+#include "common/rpc/framing.h"
+#include "common/rpc/rpc.h"
+#include "runtime/client/reply_set.h"
+
+namespace rankherd {
+
+// Thread-safe. If the stream breaks, every open and later call fails as UNAVAILABLE.
+class WorkerStream {
+ public:
+  // `worker` names it in errors.
+  WorkerStream(std::string worker, const std::string& address, const std::optional<TlsTrust>& trust,
+               std::string_view token);
+  ~WorkerStream();
+
+  // Queues the call, whose reply becomes entry `index` of `replies`. Returns its id.
+  int64_t Send(Envelope call, std::shared_ptr<ReplySet> replies, size_t index);
+  // Tells the worker that nobody waits for that call.
+  void Withdraw(int64_t id);
+
+ private:
+  struct OpenCall {
+    std::shared_ptr<ReplySet> replies;
+    size_t index = 0;
+  };
+
+  void Run();
+  void Settle(const Envelope& reply);
+
+  const std::string worker_;
+  const std::string address_;
+  const std::unique_ptr<wire::Worker::Stub> stub_;
+  grpc::ClientContext context_;
+  Mailbox<Envelope> outbox_;
+
+  absl::Mutex mutex_;
+  int64_t next_id_ ABSL_GUARDED_BY(mutex_) = 1;
+  absl::flat_hash_map<int64_t, OpenCall> open_calls_ ABSL_GUARDED_BY(mutex_);
+  absl::Status broken_ ABSL_GUARDED_BY(mutex_);
+
+  std::jthread thread_;
+};
+
+}  // namespace rankherd

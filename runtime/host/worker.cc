@@ -1,0 +1,99 @@
+// A worker's main loop: gRPC threads queue calls, and the main thread runs them in order.
+#include <memory>
+#include <thread>
+
+#include "common/log.h"
+#include "common/mailbox.h"
+#include "common/rpc/framing.h"
+#include "common/rpc/rpc.h"
+#include "rankherd/actor.h"
+#include "runtime/agent_link.h"
+#include "runtime/host/actor_host.h"
+#include "runtime/vitals.h"
+
+namespace rankherd {
+namespace {
+
+// The driver needs one. The rest are for probes of the network.
+constexpr int kMaxWorkerConnections = 256;
+
+// Without a caller, it stands for a reset.
+struct QueuedCall {
+  Envelope call;
+  std::shared_ptr<Caller> caller;
+};
+
+class WorkerService final : public wire::Worker::Service {
+ public:
+  WorkerService(Mailbox<QueuedCall>& queue, const AgentLink& link) : queue_(queue), link_(link) {}
+
+  grpc::Status Calls(grpc::ServerContext* context,
+                     grpc::ServerReaderWriter<wire::Frame, wire::Frame>* stream) override {
+    if (const absl::Status status = CheckToken(*context, link_.assignment().token()); !status.ok())
+      return ToGrpc(status);
+    const auto caller = std::make_shared<Caller>();
+    Mailbox<Envelope>& replies = caller->replies();
+    const std::jthread writer([&] {
+      for (auto ready = replies.Take(); !ready.empty(); ready = replies.Take()) {
+        WriteFrames(ready, [&](const wire::Frame& frame) { stream->Write(frame); });
+      }
+    });
+    FrameReader reader;
+    ++Vitals::page().callers;
+    for (wire::Frame frame; stream->Read(&frame);) {
+      for (Envelope& call : reader.Read(frame)) {
+        if (call.header.has_cancel()) {
+          caller->Cancel(call.header.id());
+        } else if (call.header.attempt() == link_.attempt()) {
+          Vitals::Get().CountCall();
+          queue_.Push({std::move(call), caller});
+        }
+      }
+    }
+    --Vitals::page().callers;
+    replies.Close();
+    return grpc::Status::OK;
+  }
+
+ private:
+  Mailbox<QueuedCall>& queue_;
+  const AgentLink& link_;
+};
+
+}  // namespace
+
+int RunWorker(const ActorRegistry& registry) {
+  AgentLink* const opened = AgentLink::OpenAs(AgentLink::Part::kWorker);
+  if (opened == nullptr) return 2;
+  AgentLink& link = *opened;
+
+  Mailbox<QueuedCall> queue;
+  const wire::Assignment& assignment = link.assignment();
+  WorkerService service(queue, link);
+  link.OnReset([&queue] { queue.Push({}); });
+  RpcServerOptions options = {.address = {.host = assignment.host()},
+                              .max_connections = kMaxWorkerConnections};
+  if (!assignment.certificate().empty())
+    options.identity = {assignment.certificate(), assignment.private_key()};
+  const absl::StatusOr<RpcServer> rpc = StartRpcServer(options, service);
+  if (!rpc.ok()) {
+    link.ReportFault(rpc.status());
+    return 1;
+  }
+  RH_LOG(kInfo, "listens on ", rpc->address.ToString(), options.identity ? " with TLS" : "");
+  wire::Report report;
+  report.set_listening(rpc->address.ToString());
+  link.Send(report);
+
+  ActorHost host(registry.types_, link);
+  queue.Drain([&](const QueuedCall& queued) {
+    if (queued.caller == nullptr) {
+      host.Reset();
+    } else if (queued.call.header.attempt() == link.attempt()) {
+      host.Run(queued.call, *queued.caller);
+    }
+  });
+  return 0;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,1 @@
+rankherd_library(sharding SOURCES mesh.cc pipeline.cc slice.cc USES rankherd_common)

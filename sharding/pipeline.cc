@@ -1,0 +1,57 @@
+#include "sharding/pipeline.h"
+
+#include <utility>
+
+namespace rankherd {
+namespace {
+
+using StepKind = PipelineStep::Kind;
+
+// Drops the steps that lead out of the pipeline, or past its micro-batches.
+std::vector<PipelineStep> Trimmed(std::vector<PipelineStep> steps, int stage, int stages,
+                                  int micro_batches) {
+  std::erase_if(steps, [&](const PipelineStep& step) {
+    const auto [kind, micro_batch] = step;
+    return micro_batch < 0 || micro_batch >= micro_batches ||
+           (stage == 0 && (kind == StepKind::kReceiveStream || kind == StepKind::kSendGradient)) ||
+           (stage == stages - 1 &&
+            (kind == StepKind::kSendStream || kind == StepKind::kReceiveGradient));
+  });
+  return steps;
+}
+
+}  // namespace
+
+std::vector<int> LayersOfStages(int64_t layers, int stages, const std::vector<int>& given) {
+  if (!given.empty()) return given;
+  std::vector<int> counts(stages, static_cast<int>(layers / stages));
+  for (int spare = 0; spare < layers % stages; ++spare) ++counts[stages - 2 - spare];
+  return counts;
+}
+
+std::vector<PipelineStep> ForwardSchedule(int stage, int stages, int micro_batches) {
+  std::vector<PipelineStep> steps;
+  for (int i = 0; i < micro_batches; ++i) {
+    steps.insert(
+        steps.end(),
+        {{StepKind::kReceiveStream, i}, {StepKind::kForward, i}, {StepKind::kSendStream, i}});
+  }
+  return Trimmed(std::move(steps), stage, stages, micro_batches);
+}
+
+std::vector<PipelineStep> TrainingSchedule(int stage, int stages, int micro_batches) {
+  const int lead = stages - 1 - stage;
+  std::vector<PipelineStep> steps = {{StepKind::kReceiveStream, 0}};
+  for (int back = -lead; back < micro_batches; ++back) {
+    // The stage before sends its next stream before it asks for a gradient.
+    steps.insert(steps.end(), {{StepKind::kForward, back + lead},
+                               {StepKind::kSendStream, back + lead},
+                               {StepKind::kReceiveGradient, back},
+                               {StepKind::kBackward, back},
+                               {StepKind::kReceiveStream, back + lead + 1},
+                               {StepKind::kSendGradient, back}});
+  }
+  return Trimmed(std::move(steps), stage, stages, micro_batches);
+}
+
+}  // namespace rankherd

@@ -1,0 +1,191 @@
+#include "storage/weight_files.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/str_join.h"
+#include "common/file.h"
+#include "common/json_file.h"
+#include "common/status.h"
+#include "models/layout/weight_names.h"
+
+namespace rankherd {
+namespace {
+
+using TensorIndex = std::map<std::string, TensorInFile>;
+
+// Throws nlohmann's exceptions on an entry of the wrong form.
+absl::StatusOr<TensorInFile> ReadEntry(const nlohmann::json& entry, int64_t data_start,
+                                       int64_t data_size) {
+  TensorInFile tensor;
+  const std::string type = entry.at("dtype");
+  if (type != "F32" && type != "F16" && type != "BF16") {
+    return Invalid("is stored as ", type, "; only F32, F16 and BF16 are supported");
+  }
+  tensor.type = type == "F32"   ? StoredType::kF32
+                : type == "F16" ? StoredType::kF16
+                                : StoredType::kBf16;
+  tensor.shape = entry.at("shape").get<std::vector<int64_t>>();
+  const int64_t begin = entry.at("data_offsets").at(0);
+  const int64_t end = entry.at("data_offsets").at(1);
+  if (begin < 0 || end < begin || end > data_size) {
+    return Invalid("lies past the end of the file, which may be a partial download");
+  }
+  double bytes = tensor.type == StoredType::kF32 ? 4 : 2;  // A double cannot overflow.
+  for (const int64_t size : tensor.shape) bytes *= static_cast<double>(size);
+  if (bytes != static_cast<double>(end - begin))
+    return Invalid("has a size that does not fit its shape");
+  tensor.offset = data_start + begin;
+  tensor.bytes = end - begin;
+  return tensor;
+}
+
+absl::Status ReadHeader(const fs::path& path, const ModelConfig& config, TensorIndex& tensors) {
+  RH_ASSIGN(const File file, File::Open(path, O_RDONLY));
+  RH_ASSIGN(const int64_t file_size, file.Size());
+  int64_t header_size = 0;
+  RH_TRY(file.ReadAt(0, &header_size, sizeof header_size));
+  if (header_size <= 0 || header_size > std::min(kMaxJsonBytes, file_size - 8)) {
+    return Invalid(path.string(),
+                   " is not a safetensors file; it may be cut off, or a Git LFS pointer");
+  }
+  RH_ASSIGN(const std::string text, file.ReadAt(8, header_size));
+  RH_ASSIGN(const nlohmann::json header, ParseJsonObject(text, path.string()));
+  for (const auto& [name, entry] : header.items()) {
+    // Old checkpoints also hold rotary frequencies, which follow from the config.
+    if (name == "__metadata__" || name.ends_with("rotary_emb.inv_freq")) continue;
+    absl::StatusOr<TensorInFile> tensor;
+    try {
+      tensor = ReadEntry(entry, 8 + header_size, file_size - 8 - header_size);
+    } catch (const nlohmann::json::exception&) {
+      tensor = Invalid("has a damaged entry in the header");
+    }
+    if (!tensor.ok()) return Invalid(path.string(), ": ", name, " ", tensor.status().message());
+    tensor->file = path;
+    tensors[WithUsualPrefix(name, config)] = *std::move(tensor);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RequireSameTensor(const TensorInFile& embedding, const TensorInFile& head) {
+  constexpr int64_t kChunkBytes = 1 << 22;
+  RH_ASSIGN(const File embedding_file, File::Open(embedding.file, O_RDONLY));
+  RH_ASSIGN(const File head_file, File::Open(head.file, O_RDONLY));
+  bool same = embedding.type == head.type && embedding.shape == head.shape;
+  for (int64_t done = 0; same && done < head.bytes; done += kChunkBytes) {
+    const int64_t size = std::min(kChunkBytes, head.bytes - done);
+    RH_ASSIGN(const std::string first, embedding_file.ReadAt(embedding.offset + done, size));
+    RH_ASSIGN(const std::string second, head_file.ReadAt(head.offset + done, size));
+    same = first == second;
+  }
+  if (same) return absl::OkStatus();
+  return Invalid(head.file.string(),
+                 ": lm_head.weight differs from the embedding, though config.json "
+                 "has tie_word_embeddings; set that to false to use both");
+}
+
+// Takes the entry out of `found`.
+absl::StatusOr<TensorInFile> TakeEntry(const SavedTensor& wanted, const fs::path& folder,
+                                       TensorIndex& found) {
+  auto entry = found.extract(wanted.name);
+  if (!entry) {
+    return Invalid(folder.string(), ": the weights lack ", wanted.name,
+                   ", which config.json calls for");
+  }
+  if (entry.mapped().shape != wanted.shape) {
+    return Invalid(entry.mapped().file.string(), ": ", wanted.name, " has shape [",
+                   absl::StrJoin(entry.mapped().shape, ", "), "], but config.json calls for [",
+                   absl::StrJoin(wanted.shape, ", "), "]");
+  }
+  entry.mapped().box = wanted.box;
+  return std::move(entry.mapped());
+}
+
+// transformers 4 stacks each expert's matrix transposed. Either of a layer's two tensors may be
+// square, but never both.
+bool HasTransposedExperts(const WeightLayout& layout, const TensorIndex& found) {
+  return std::ranges::any_of(layout.tensors, [&](const ShardedTensor& tensor) {
+    const auto entry = found.find(tensor.name);
+    const std::vector<int64_t>& shape = tensor.shape;
+    return tensor.is_experts() && entry != found.end() && shape[1] != shape[2] &&
+           entry->second.shape == std::vector{shape[0], shape[2], shape[1]};
+  });
+}
+
+absl::StatusOr<std::vector<TensorInFile>> TakeTransposed(const ShardedTensor& experts,
+                                                         const fs::path& folder,
+                                                         TensorIndex& found) {
+  RH_ASSIGN(TensorInFile part, TakeEntry(SavedTransposed(experts), folder, found));
+  part.transposed = true;
+  part.bytes /= experts.shape[0];
+  part.box.rows = experts.shape[1];
+  std::vector<TensorInFile> parts(experts.shape[0], part);
+  for (int64_t expert = 0; expert < experts.shape[0]; ++expert) {
+    parts[expert].offset += expert * part.bytes;
+    parts[expert].box.row = expert * part.box.rows;
+  }
+  return parts;
+}
+
+absl::StatusOr<std::vector<TensorInFile>> TakeParts(const ShardedTensor& tensor, bool transposed,
+                                                    const fs::path& folder, TensorIndex& found) {
+  const bool apart = tensor.is_experts() && !found.contains(tensor.name);
+  if (tensor.is_experts() && !apart && transposed) return TakeTransposed(tensor, folder, found);
+  std::vector<TensorInFile> parts;
+  for (const SavedTensor& part : apart ? SavedApart(tensor) : std::vector{SavedWhole(tensor)}) {
+    RH_ASSIGN(parts.emplace_back(), TakeEntry(part, folder, found));
+  }
+  return parts;
+}
+
+}  // namespace
+
+absl::StatusOr<std::set<fs::path>> ListWeightFiles(const fs::path& folder) {
+  if (Exists(folder / "model.safetensors")) return std::set{folder / "model.safetensors"};
+  const fs::path index_path = folder / "model.safetensors.index.json";
+  if (!Exists(index_path)) {
+    return Invalid(folder.string(),
+                   " has no model.safetensors and no index of shards; only "
+                   "safetensors weights can be loaded");
+  }
+  RH_ASSIGN(nlohmann::json index, ReadJsonObject(index_path));
+  std::set<fs::path> files;
+  for (const nlohmann::json& name : index["weight_map"]) {
+    if (!name.is_string()) return Invalid(index_path.string(), ": weight_map must name files");
+    files.insert(folder / name.get<std::string>());
+  }
+  return files;
+}
+
+absl::StatusOr<LocatedWeights> LocateWeights(const fs::path& folder, const WeightLayout& layout) {
+  RH_ASSIGN(const std::set<fs::path> files, ListWeightFiles(folder));
+  TensorIndex found;
+  for (const fs::path& file : files) {
+    if (const absl::Status status = ReadHeader(file, layout.config, found); !status.ok())
+      return Invalid(status.message());
+  }
+  // A tied pair may be saved under either name, or under both.
+  if (layout.config.tied_embeddings) {
+    if (auto head = found.extract("lm_head.weight")) {
+      const auto [embedding, only_copy] =
+          found.try_emplace(layout.config.prefix + "embed_tokens.weight", head.mapped());
+      if (!only_copy) RH_TRY(RequireSameTensor(embedding->second, head.mapped()));
+    }
+  }
+
+  const bool transposed = HasTransposedExperts(layout, found);
+  LocatedWeights located;
+  for (const ShardedTensor& tensor : layout.tensors) {
+    RH_ASSIGN(std::vector<TensorInFile> parts, TakeParts(tensor, transposed, folder, found));
+    for (TensorInFile& part : parts) located.emplace(tensor.name, std::move(part));
+  }
+  if (!found.empty()) {
+    return Invalid(found.begin()->second.file.string(), ": ", found.begin()->first,
+                   " has no place in the model that config.json describes");
+  }
+  return located;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,271 @@
+#include "training/data/inputs.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_replace.h"
+#include "common/file.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "job/checks/layout_check.h"
+#include "job/files/data_files.h"
+#include "job/schema/free_form.h"
+#include "rankherd/progress.h"
+#include "re2/re2.h"
+#include "storage/weight_files.h"
+#include "training/data/pinned_files.h"
+
+namespace rankherd {
+namespace {
+
+constexpr int64_t kPixelsAtOnce = 1 << 25;
+
+// What the built-in rewards need of each row's answer: "number", "any" or "none".
+std::string_view AnswerNeeded(const v1::JobSpec& job) {
+  std::string_view needed = "none";
+  for (const v1::JobSpec::Reward& term : job.reward()) {
+    if (term.builtin() == "gsm8k") return "number";
+    if (term.builtin() == "exact" ||
+        RE2(term.pattern()).NamedCapturingGroups().contains("answer")) {
+      needed = "any";
+    }
+  }
+  return needed;
+}
+
+std::string_view KeyOf(Split split) {
+  return split == Split::kTrain ? "data.train" : "data.validation";
+}
+
+Paths FilesOf(Split split, const v1::JobSpec& job) {
+  return split == Split::kTrain ? TrainFiles(job) : ValidationFiles(job);
+}
+
+// The fields of Vision in python/rankherd/_data/images.py, or null. A limit that the job sets wins
+// over the model's other one.
+nlohmann::json VisionForHelper(const ModelConfig& config, const v1::JobSpec::Data& data) {
+  if (!config.vision) return nullptr;
+  const VisionConfig& vision = *config.vision;
+  const int64_t most = data.has_max_pixels()
+                           ? data.max_pixels()
+                           : std::max<int64_t>(vision.images.max_pixels, data.min_pixels());
+  return {{"token_side", vision.token_side()},
+          {"min_pixels",
+           data.has_min_pixels() ? data.min_pixels() : std::min(vision.images.min_pixels, most)},
+          {"max_pixels", most},
+          {"start_token", vision.start_token},
+          {"image_token", vision.image_token},
+          {"end_token", vision.end_token}};
+}
+
+Prompt PromptIn(const nlohmann::json& row) {
+  Prompt prompt = {.row = row["row"],
+                   .tokens = row["tokens"],
+                   .answer = row["answer"],
+                   .source = row["source"],
+                   .context_json = row["context"]};
+  for (const nlohmann::json& image : row["images"]) {
+    prompt.images.push_back(
+        {.start = image["start"], .rows = image["rows"], .columns = image["columns"]});
+    absl::Base64Unescape(image["pixels"].get_ref<const std::string&>(),
+                         &prompt.images.back().pixels);
+  }
+  return prompt;
+}
+
+}  // namespace
+
+std::string JobInputs::DateForTemplates(absl::Time time) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%S", time, absl::LocalTimeZone());
+}
+
+std::string JobInputs::Pinned(const std::string& path) const { return PinnedPath(copies_, path); }
+
+std::string JobInputs::WithOriginalPaths(std::string_view text) const {
+  return absl::StrReplaceAll(text, {{copies_, ""}});
+}
+
+absl::Status JobInputs::CheckPaths(const v1::JobSpec& job, const std::string& copies) {
+  for (const Split split : {Split::kTrain, Split::kValidation}) {
+    for (const std::string& file : FilesOf(split, job)) {
+      if (!Exists(PinnedPath(copies, file)))
+        return Invalid(KeyOf(split), ": there is no file ", file);
+    }
+  }
+  if (job.has_interpreter() && access(job.interpreter().c_str(), X_OK) != 0)
+    return Invalid("interpreter: there is no program ", job.interpreter(),
+                   "; give its path, or a name that is in PATH");
+  for (const v1::JobSpec::Reward& term : job.reward()) {
+    if (const auto file = RewardFile(term); file && !Exists(PinnedPath(copies, *file)))
+      return Invalid("reward: there is no Python file ", *file);
+  }
+  if (const auto file = TemplateFile(job);
+      file && (!Exists(PinnedPath(copies, *file)) || Exists(*file + "/.")))
+    return Invalid("data.chat_template must be auto, none or a file, and there is no file ", *file);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, const Options& options,
+                                          PythonProcess::OnProgress on_progress) {
+  const DeclaredWait wait(DeclaredWait::Limit::kStartup,
+                          "reading the model's files and " + job.data().train());
+  RH_TRY(CheckPaths(job, options.copies));
+  if (fs::path(job.model()).is_absolute() && !Exists(job.model()))
+    return Invalid("model: there is no folder ", job.model());
+  const auto show = [copies = options.copies,
+                     on_progress = std::move(on_progress)](const std::string& line) {
+    on_progress(absl::StrReplaceAll(line, {{copies, ""}}));
+  };
+  RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper(show, options.copies));
+  JobInputs inputs(std::move(helper));
+  inputs.copies_ = options.copies;
+  // The weights come last, so that a mistake in anything else costs no long download.
+  RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
+  RH_ASSIGN(inputs.config_, ReadModelConfig(inputs.model_.folder()));
+  RH_TRY(CheckLayouts(job, inputs.config_));
+  RH_TRY(inputs.LoadData(job, options));
+  if (options.fetch_weights || inputs.model_.hub_name().empty()) {
+    RH_TRY(inputs.Fetch(job.model(), /*weights=*/true));
+    RH_TRY(LocateWeights(inputs.model_.folder(), WeightLayout(inputs.config_)));
+  }
+  return inputs;
+}
+
+absl::StatusOr<ModelConfig> JobInputs::LoadConfig(const v1::JobSpec& job) {
+  if (fs::path(job.model()).is_absolute()) return ReadModelConfig(job.model());
+  RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper([](const std::string& /*line*/) {}));
+  JobInputs inputs(std::move(helper));
+  RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
+  return ReadModelConfig(inputs.model_.folder());
+}
+
+absl::Status JobInputs::Fetch(const std::string& model, bool weights) {
+  if (fs::path(model).is_absolute()) {
+    model_.set_folder(model);
+    return absl::OkStatus();
+  }
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "downloading " + model);
+  RH_ASSIGN(
+      const nlohmann::json folder,
+      Ask("download", {{"name", model}, {"revision", model_.revision()}, {"weights", weights}}));
+  model_.set_folder(folder.get<std::string>());
+  model_.set_hub_name(model);
+  // The hub's cache names a snapshot for its commit.
+  model_.set_revision(fs::path(model_.folder()).filename().string());
+  return absl::OkStatus();
+}
+
+absl::Status JobInputs::LoadData(const v1::JobSpec& job, const Options& options) {
+  RH_ASSIGN(const nlohmann::json stop_tokens, Ask("load_tokenizer", {{"model", model_.folder()}}));
+  stop_tokens.get_to(stop_tokens_);
+  if (const std::optional<VisionConfig>& vision = config_.vision) {
+    const int64_t most_pixels =
+        job.data().max_prompt_tokens() * vision->token_side() * vision->token_side();
+    prompts_at_once_ = std::max<int64_t>(1, kPixelsAtOnce / most_pixels);
+  }
+  if (!config_.vision && (job.policy().freeze_vision() || job.data().has_min_pixels() ||
+                          job.data().has_max_pixels())) {
+    notices_.emplace_back(
+        "the model reads no images, so policy.freeze_vision and the limits on pixels have no "
+        "effect");
+  }
+  if (stop_tokens_.empty() && !job.rollout().ignore_eos()) {
+    notices_.emplace_back(
+        "the model names no end-of-sequence token, so every response runs to its limit");
+  }
+  RH_ASSIGN(train_count_, LoadPrompts(Split::kTrain, job, options));
+  if (!job.data().has_validation()) return absl::OkStatus();
+  RH_ASSIGN(validation_count_, LoadPrompts(Split::kValidation, job, options));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
+                                           const Options& options) {
+  const v1::JobSpec::Data& data = job.data();
+  const Paths files = FilesOf(split, job);
+  const int64_t new_tokens = job.rollout().max_new_tokens();
+  nlohmann::json section = nlohmann::json::parse(ToJson(data));
+  // As text, the map keeps the order of its keys on its way to the template.
+  section["chat_template_kwargs"] = FreeFormJson(data, "chat_template_kwargs");
+  section["date"] = options.date;
+  if (const auto file = TemplateFile(job)) section["chat_template"] = Pinned(*file);
+  Paths pinned;
+  for (const std::string& file : files) pinned.push_back(Pinned(file));
+  const std::map<std::string, std::string> columns(options.needs.columns().begin(),
+                                                   options.needs.columns().end());
+  RH_ASSIGN(const nlohmann::json loaded,
+            Ask("load_prompts", {{"split", KeyOf(split)},
+                                 {"files", pinned},
+                                 {"data", section},
+                                 {"columns_needed", columns},
+                                 {"single_turn", !job.has_driver()},
+                                 {"answer_needed", AnswerNeeded(job)},
+                                 {"vision", VisionForHelper(config_, data)},
+                                 {"vocab_size", config_.vocab_size},
+                                 {"prompt_positions", config_.max_positions - new_tokens}}));
+  const int count = loaded["prompts"];
+  const int overlong = loaded["overlong"];
+  const int64_t longest = loaded["longest"].get<int64_t>() + new_tokens;
+
+  const bool trains = split == Split::kTrain;
+  if (trains) text_checksum_ = loaded["checksum"];
+  if (loaded["own_template"].is_string()) own_template_ = loaded["own_template"].get<std::string>();
+  const std::string dropped =
+      absl::StrCat(data.overlong() == "drop" ? "dropped " : "cut the start off ",
+                   Count(overlong, trains ? "prompt" : "validation prompt"), " of more than ",
+                   data.max_prompt_tokens(), " tokens");
+  if (count < (trains ? data.prompts_per_step() : 1)) {
+    return Invalid(
+        files.size() == 1 ? files.front() : KeyOf(split), " has ", Count(count, "usable row"),
+        trains ? absl::StrCat(", and data.prompts_per_step is ", data.prompts_per_step()) : "",
+        overlong > 0 ? "; " + dropped : "");
+  }
+  if (overlong > 0) notices_.push_back(dropped);
+  for (const nlohmann::json& notice : loaded["notices"])
+    notices_.push_back(WithOriginalPaths(notice.get<std::string>()));
+  if (longest > config_.max_positions) {
+    notices_.push_back(absl::StrCat(trains ? "a sample" : "a validation sample", " may reach ",
+                                    longest, " tokens, and the model was made for ",
+                                    config_.max_positions));
+  }
+  return count;
+}
+
+absl::StatusOr<std::vector<Prompt>> JobInputs::Prompts(Split split,
+                                                       const std::vector<int>& indices) {
+  std::vector<Prompt> prompts;
+  while (prompts.size() < indices.size()) {
+    const std::span<const int> rest = std::span(indices).subspan(prompts.size());
+    RH_ASSIGN(const nlohmann::json rows,
+              Ask("prompts", {{"split", KeyOf(split)},
+                              {"indices", rest.first(std::min(rest.size(), prompts_at_once_))}}));
+    std::ranges::transform(rows, std::back_inserter(prompts), PromptIn);
+    ReportProgress();
+  }
+  return prompts;
+}
+
+absl::StatusOr<std::vector<std::string>> JobInputs::Decode(
+    const std::vector<std::span<const int32_t>>& sequences) {
+  RH_ASSIGN(const nlohmann::json texts, Ask("decode", {{"sequences", sequences}}));
+  return texts.get<std::vector<std::string>>();
+}
+
+absl::StatusOr<nlohmann::json> JobInputs::Ask(std::string_view operation,
+                                              nlohmann::json arguments) {
+  absl::StatusOr<nlohmann::json> result = helper_.Call(operation, std::move(arguments));
+  if (result.ok()) return result;
+  if (absl::IsInvalidArgument(result.status()))
+    return Invalid(WithOriginalPaths(result.status().message()));
+  // A job recovers from the death of this process as from that of any other.
+  const auto kind = helper_.IsAlive() ? v1::Error::ACTOR_EXCEPTION : v1::Error::WORKER_CRASHED;
+  v1::Error error = MakeError(PythonProcess::KindOf(result.status(), kind),
+                              Prefixed("its Python helper", result.status()).message());
+  AddEvidence(error, "traceback", helper_.Traceback());
+  return ToStatus(error);
+}
+
+}  // namespace rankherd

@@ -1,0 +1,34 @@
+// A job's prompts, and how far its steps have come in them.
+#pragma once
+
+#include "rankherd/training.h"
+#include "training/data/inputs.h"
+#include "training/data/prompt_order.h"
+
+namespace rankherd {
+
+class LoadedData final : public Dataset {
+ public:
+  LoadedData(JobInputs inputs, const v1::JobSpec& spec, const stored::DataPosition& position);
+
+  const JobInputs& inputs() const { return inputs_; }
+  stored::DataPosition position() const { return order_.Position(); }
+
+  int size(Split split) const override { return inputs_.prompt_count(split); }
+  absl::StatusOr<std::vector<Prompt>> Read(Split split, int first, int count) override;
+  absl::StatusOr<std::vector<Prompt>> Draw(int count) override;
+  absl::StatusOr<std::vector<Prompt>> Peek(int count) override;
+  absl::Status Skip(int count) override;
+  absl::StatusOr<std::vector<std::string>> Decode(
+      const std::vector<std::span<const int32_t>>& sequences) override {
+    return inputs_.Decode(sequences);
+  }
+
+ private:
+  absl::Status CheckRange(Split split, int first, int count) const;
+
+  JobInputs inputs_;
+  PromptOrder order_;
+};
+
+}  // namespace rankherd

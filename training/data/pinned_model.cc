@@ -1,0 +1,141 @@
+#include "training/data/pinned_model.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "common/status.h"
+#include "rankherd/progress.h"
+#include "storage/model_folder.h"
+#include "storage/weight_files.h"
+#include "training/run/run_folder.h"
+
+namespace rankherd {
+namespace {
+
+constexpr std::string_view kRecord = "model.pb";
+constexpr std::string_view kIndex = "model.safetensors.index.json";
+// Copying more would hold up the job's start.
+constexpr uintmax_t kMaxCopiedBytes = 1 << 30;
+
+bool Link(const fs::path& file, const fs::path& link) {
+  std::error_code error;
+  const fs::path real = fs::canonical(file, error);
+  if (!error) fs::create_hard_link(real, link, error);
+  if (error) fs::create_symlink(file, link, error);
+  return !error;
+}
+
+std::string StampOf(const fs::path& file) {
+  struct stat info = {};
+  if (stat(file.c_str(), &info) != 0) return "";
+  return absl::StrCat(info.st_size, " ", info.st_mtim.tv_sec, ".", info.st_mtim.tv_nsec);
+}
+
+absl::StatusOr<Descriptions> DescriptionsOf(const JobInputs& inputs) {
+  RH_ASSIGN(auto files, ReadDescriptions(inputs.model().folder()));
+  // The trained model expects the template that it was trained with.
+  if (inputs.own_template()) {
+    files["chat_template.jinja"] = *inputs.own_template();
+    files.erase("chat_template.json");
+  }
+  return std::make_shared<Descriptions::element_type>(std::move(files));
+}
+
+}  // namespace
+
+absl::StatusOr<Descriptions> ReadJobsDescriptions(const fs::path& job_folder) {
+  RH_ASSIGN(auto files, ReadDescriptions(PinnedModel::DescriptionsIn(job_folder)));
+  return std::make_shared<Descriptions::element_type>(std::move(files));
+}
+
+absl::Status WriteJobsDescriptions(const fs::path& job_folder, const Descriptions& descriptions) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing to " + job_folder.string());
+  for (const auto& [name, contents] : *descriptions) {
+    const fs::path path = PinnedModel::DescriptionsIn(job_folder) / name;
+    if (Exists(path)) continue;
+    RH_TRY(StorageFailure(MakeFolders(path.parent_path())));
+    RH_TRY(StorageFailure(ReplaceFile(path, contents)));
+  }
+  return absl::OkStatus();
+}
+
+PinnedModel::PinnedModel(fs::path job_folder) : job_folder_(std::move(job_folder)) {
+  const absl::StatusOr<std::string> bytes = ReadFile(job_folder_ / kRecord, 1 << 30);
+  if (stored::PinnedModel record; bytes.ok() && record.ParseFromString(*bytes))
+    record_ = std::move(record);
+}
+
+absl::StatusOr<std::string> PinnedModel::Source(const std::string& model) const {
+  if (!record_) return model;
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for " + model);
+  for (const auto& [name, stamp] : record_->stamps()) {
+    if (!StampOf(folder() / name).empty()) continue;
+    return Invalid("model: ", model, " no longer has ", name,
+                   "; pass --resume, with the model's new place");
+  }
+  if (record_->revision().empty()) return folder().string();
+  return absl::StrCat(model.substr(0, model.find('@')), "@", record_->revision());
+}
+
+wire::ModelSource PinnedModel::ForWorkers(wire::ModelSource loaded) const {
+  if (loaded.hub_name().empty()) loaded.set_folder(folder().string());
+  return loaded;
+}
+
+absl::Status PinnedModel::LinkWeights(const JobInputs& inputs, stored::PinnedModel& record) const {
+  const fs::path model = inputs.model().folder();
+  RH_TRY(RemoveTree(folder()));
+  RH_ASSIGN(const std::set<fs::path> files, ListWeightFiles(model));
+  std::error_code error;
+  // An index may name files outside its folder, which only resolve from there.
+  if (std::ranges::any_of(files, [&](const fs::path& file) {
+        return file.parent_path() != (model / "").parent_path();
+      })) {
+    fs::create_directory_symlink(model, folder(), error);
+    return absl::ErrnoToStatus(error.value(), "cannot create " + folder().string());
+  }
+  std::vector<std::string> small = rankherd::DescriptionsIn(model);
+  if (Exists(model / kIndex)) small.emplace_back(kIndex);
+  for (const std::string& name : small) RH_TRY(CopyFile(model / name, folder() / name));
+  uintmax_t bytes = 0;
+  for (const fs::path& file : files) bytes += fs::file_size(file, error);
+  for (const fs::path& file : files) {
+    const fs::path name = file.filename();
+    // Some mounts of object stores have no links of either kind.
+    if (bytes <= kMaxCopiedBytes || !Link(file, folder() / name))
+      RH_TRY(CopyFile(file, folder() / name));
+    (*record.mutable_stamps())[name] = StampOf(folder() / name);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Identity> PinnedModel::Pin(const v1::JobSpec& spec, const JobInputs& inputs) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + inputs.model().folder());
+  if (record_) {
+    Identity first(record_->identity().begin(), record_->identity().end());
+    for (const auto& [name, stamp] : record_->stamps()) {
+      if (StampOf(folder() / name) == stamp) continue;
+      RH_ASSIGN(const Identity now, IdentityOf(spec, inputs));
+      if (now == first) break;
+      return Invalid("model: ", name,
+                     " has been overwritten since the job started; put the "
+                     "original back, and pass --resume");
+    }
+    return first;
+  }
+  stored::PinnedModel record;
+  record.set_revision(inputs.model().revision());
+  if (inputs.model().hub_name().empty()) RH_TRY(StorageFailure(LinkWeights(inputs, record)));
+  RH_ASSIGN(const Descriptions descriptions, DescriptionsOf(inputs));
+  RH_TRY(WriteJobsDescriptions(job_folder_, descriptions));
+  RH_ASSIGN(Identity identity, IdentityOf(spec, inputs));
+  record.mutable_identity()->insert(identity.begin(), identity.end());
+  RH_TRY(StorageFailure(ReplaceFile(job_folder_ / kRecord, record.SerializeAsString())));
+  record_ = std::move(record);
+  return identity;
+}
+
+}  // namespace rankherd

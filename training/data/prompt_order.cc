@@ -1,0 +1,56 @@
+#include "training/data/prompt_order.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/container/flat_hash_set.h"
+#include "common/random.h"
+
+namespace rankherd {
+
+std::vector<int> PromptOrder::Next(int count) {
+  std::vector<int> step;
+  absl::flat_hash_set<int> taken;
+  while (std::ssize(step) < count) {
+    if (remaining_.empty()) {
+      remaining_ = OrderOf(epochs_++);
+      reached_ = 0;
+    }
+    const auto next =
+        std::ranges::find_if(remaining_, [&](int prompt) { return !taken.contains(prompt); });
+    step.push_back(*next);
+    taken.insert(*next);
+    reached_ = std::max(reached_, prompts_ - static_cast<int>(remaining_.end() - next) + 1);
+    remaining_.erase(next);
+  }
+  return step;
+}
+
+stored::DataPosition PromptOrder::Position() const {
+  stored::DataPosition position;
+  if (epochs_ == 0) return position;
+  position.set_epochs(static_cast<int64_t>(epochs_));
+  position.set_reached(reached_);
+  position.mutable_passed_over()->Add(remaining_.begin(), remaining_.end() - (prompts_ - reached_));
+  return position;
+}
+
+void PromptOrder::Seek(const stored::DataPosition& position) {
+  epochs_ = position.epochs();
+  reached_ = position.reached();
+  remaining_.assign(position.passed_over().begin(), position.passed_over().end());
+  if (epochs_ == 0) return;
+  const std::deque<int> order = OrderOf(epochs_ - 1);
+  remaining_.insert(remaining_.end(), order.begin() + std::min(reached_, prompts_), order.end());
+}
+
+std::deque<int> PromptOrder::OrderOf(uint64_t epoch) const {
+  std::deque<int> order(prompts_);
+  std::iota(order.begin(), order.end(), 0);
+  // Not std::shuffle, whose result differs between standard libraries.
+  for (uint64_t i = prompts_ - 1; shuffle_ && i > 0; --i)
+    std::swap(order[i], order[RandomBits({seed_, epoch, i}) % (i + 1)]);
+  return order;
+}
+
+}  // namespace rankherd

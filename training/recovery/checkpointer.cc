@@ -1,0 +1,217 @@
+#include "training/recovery/checkpointer.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "absl/time/clock.h"
+#include "common/durations.h"
+#include "common/observer_clock.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "job/gangs.h"
+#include "rankherd/progress.h"
+#include "storage/checksum.h"
+
+namespace rankherd {
+namespace {
+
+// Unlike std::async's, this future does not wait when it is dropped, as the storage may hang.
+template <class Task>
+auto InOwnThread(Task task) {
+  std::packaged_task<decltype(task())()> packaged(std::move(task));
+  auto outcome = packaged.get_future();
+  std::thread(std::move(packaged)).detach();
+  return outcome;
+}
+
+bool IsMultiple(int step, int every) { return every > 0 && step % every == 0; }
+
+v1::Error SaveFailure(int step, std::string_view cause) {
+  return MakeError(
+      v1::Error::STORAGE_FAILED, absl::StrCat("saving step ", step, " failed: ", cause),
+      "Check that every node can write to the run folder, and that it has room. Earlier "
+      "checkpoints are unharmed.");
+}
+
+}  // namespace
+
+absl::Status CommitDraft(const fs::path& run, const RunOwner& owner, const fs::path& draft,
+                         stored::Checkpoint manifest, const Descriptions& descriptions) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + draft.string());
+  RH_TRY(RunFolder::CheckOwner(run, owner));
+  for (const auto& [name, contents] : *descriptions) {
+    RH_TRY(MakeFolders((draft / name).parent_path()));
+    RH_ASSIGN(SummedFile file, SummedFile::Create(draft / name));
+    RH_TRY(file.Write(contents));
+    RH_ASSIGN(*manifest.add_files(), file.Finish());
+    manifest.mutable_files()->rbegin()->set_name(name);
+  }
+  manifest.set_format(kCheckpointFormat);
+  RH_TRY(RunFolder::SyncLogsIn(run));
+  RH_TRY(RunFolder::CheckOwner(run, owner));
+  return RunFolder::CheckpointsIn(run).Commit(draft, manifest);
+}
+
+Checkpointer::Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
+                           std::vector<int> earlier_keep_every, ActorGroup<builtin::Policy> policy,
+                           int saved_step, Descriptions descriptions)
+    : job_(job),
+      spec_(spec),
+      folder_(folder),
+      kept_for_good_([now = spec.checkpoint().keep_every(), earlier = std::move(earlier_keep_every),
+                      saved_step](int step) {
+        return IsMultiple(step, now) ||
+               (step <= saved_step &&
+                std::ranges::any_of(earlier, std::bind_front(IsMultiple, step)));
+      }),
+      policy_(std::move(policy)),
+      descriptions_(std::move(descriptions)),
+      saved_step_(saved_step),
+      started_step_(saved_step),
+      last_started_(absl::Now()) {}
+
+absl::Status Checkpointer::SaveIfDue(const stored::Checkpoint& state) {
+  const v1::JobSpec::Checkpoint& settings = spec_.checkpoint();
+  if (SavesCheckpoints(spec_) && IsMultiple(state.step(), settings.keep_every())) {
+    RH_TRY(AwaitIdle());
+    due_ = true;
+  }
+  due_ =
+      due_ ||
+      (settings.every() > 0 &&
+       state.step() / settings.every() > started_step_ / settings.every()) ||
+      (settings.has_interval() && absl::Now() - last_started_ >= DurationOf(settings.interval()));
+  RH_TRY(Poll());
+  return due_ && !save_ ? Start(state) : absl::OkStatus();
+}
+
+absl::Status Checkpointer::SaveNow(const stored::Checkpoint& state) {
+  RH_TRY(AwaitIdle());
+  while (saved_step_ != state.step()) {
+    if (failures_ > 0) absl::SleepFor(absl::Milliseconds(500));
+    RH_TRY(Start(state));
+    RH_TRY(AwaitIdle());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::AwaitIdle() {
+  while (save_) {
+    absl::SleepFor(absl::Milliseconds(10));
+    ReportProgress();  // Poll() keeps the deadline.
+    RH_TRY(Poll());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Start(const stored::Checkpoint& state) {
+  RH_TRY(folder_.CheckOwner());
+  due_ = false;
+  started_step_ = state.step();
+  last_started_ = absl::Now();
+
+  Save& save = save_.emplace(Save{.manifest = state,
+                                  .draft = folder_.checkpoints().NewDraft(state.step()),
+                                  .started = last_started_,
+                                  .polled = last_started_});
+  wire::SaveRequest request;
+  request.set_folder(save.draft.string());
+  RH_ASSIGN(const auto replies, policy_.Broadcast(builtin::Policy::kSave, request).Get());
+  save.manifest.set_optimizer_steps(replies.front().optimizer_steps());
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Poll() {
+  if (!save_) return absl::OkStatus();
+  Save& save = *save_;
+  const absl::Duration patience = DurationOf(spec_.timeouts().io());
+  // One long gap may be a time in which the whole job was suspended.
+  const absl::Time now = absl::Now();
+  save.still += std::min(now - std::exchange(save.polled, now), patience / 4);
+  if (!save.commit.valid()) RH_TRY(PollRanks(save));
+  const bool is_over = save.commit.valid() &&
+                       save.commit.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  const bool stands_still = !is_over && save.still >= kLongWait;
+  if (std::exchange(save.is_named, stands_still) != stands_still)
+    job_.SetWaitingFor(stands_still ? absl::StrCat("the writing of ", save.draft.string(),
+                                                   ", which does not advance")
+                                    : "");
+  if (is_over) return Conclude(std::move(save));
+  if (save.still < patience) return absl::OkStatus();
+  return ToStatus(
+      SaveFailure(save.manifest.step(), absl::StrCat(save.draft.string(), " has not advanced for ",
+                                                     Rounded(patience), ", which is timeouts.io")));
+}
+
+absl::Status Checkpointer::PollRanks(Save& save) {
+  RH_ASSIGN(const auto ranks,
+            policy_.Broadcast(builtin::Policy::kSaveProgress, wire::Nothing()).Get());
+  int64_t written = 0;
+  for (const wire::SaveProgress& rank : ranks)
+    written += rank.written_bytes() + (rank.has_file() ? 1 : 0);
+  if (std::exchange(save.written_bytes, written) != written) save.still = absl::ZeroDuration();
+  const auto is_over = [](const wire::SaveProgress& rank) {
+    return rank.outcome_case() != wire::SaveProgress::OUTCOME_NOT_SET;
+  };
+  if (!std::ranges::all_of(ranks, is_over)) return absl::OkStatus();
+
+  absl::Status failure;
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    if (ranks[rank].has_non_finite())
+      failure = absl::OutOfRangeError(ranks[rank].non_finite() + " is not finite");
+    if (ranks[rank].has_failure())
+      failure.Update(
+          absl::InternalError(absl::StrCat("policy/", rank, " ", ranks[rank].failure())));
+    *save.manifest.add_files() = ranks[rank].file();
+  }
+  save.still = absl::ZeroDuration();
+  // The thread may outlive this object.
+  save.commit = InOwnThread(
+      [failure, run = folder_.path(), owner = folder_.owner(), draft = save.draft,
+       manifest = save.manifest, descriptions = descriptions_, keep = spec_.checkpoint().keep(),
+       kept_for_good = kept_for_good_]() -> absl::StatusOr<std::vector<fs::path>> {
+        absl::Status outcome =
+            failure.ok() ? CommitDraft(run, owner, draft, manifest, descriptions) : failure;
+        if (outcome.ok()) return RunFolder::CheckpointsIn(run).Prune(keep, kept_for_good);
+        // The disk may be full, so the room is given back at once.
+        RemoveTree(draft).IgnoreError();
+        return outcome;
+      });
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Conclude(Save save) {
+  save_.reset();
+  const absl::StatusOr<std::vector<fs::path>> outcome = save.commit.get();
+  const int step = save.manifest.step();
+  if (outcome.ok()) {
+    saved_step_ = step;
+    failures_ = 0;
+    longest_save_ = std::max(longest_save_, absl::Now() - save.started);
+    job_.ReportCheckpoint();
+    job_.Say(absl::StrCat("saved step ", step));
+    for (const fs::path& remains : *outcome)
+      job_.Say("an old checkpoint is removed, and the other files that it held are in " +
+               remains.string());
+    return absl::OkStatus();
+  }
+  if (absl::IsOutOfRange(outcome.status())) {
+    return ToStatus(
+        MakeError(v1::Error::NON_FINITE,
+                  absl::StrCat("step ", step, " is not saved, as ", outcome.status().message()),
+                  "Lower optimizer.lr."));
+  }
+  RH_TRY(folder_.CheckOwner());
+  due_ = true;
+  v1::Error error = SaveFailure(step, outcome.status().message());
+  AddEvidence(error, "path", save.draft.string());
+  AddEvidence(error, "failures_in_a_row", ++failures_);
+  if (failures_ > spec_.checkpoint().max_retries()) return ToStatus(error);
+  error.set_step(step);
+  error.set_phase("checkpoint");
+  folder_.RecordIncident(error);
+  job_.Say(absl::StrCat("warning: ", error.summary(), "; it will be tried again"));
+  return absl::OkStatus();
+}
+
+}  // namespace rankherd

@@ -1,0 +1,175 @@
+#include "training/recovery/identity.h"
+
+#include <fcntl.h>
+
+#include <atomic>
+#include <thread>
+
+#include "absl/crc/crc32c.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "common/json_file.h"
+#include "common/status.h"
+#include "job/files/data_files.h"
+#include "rankherd/progress.h"
+#include "storage/checksum.h"
+#include "storage/weight_files.h"
+
+namespace rankherd {
+namespace {
+
+std::string Hex(absl::crc32c_t crc) { return absl::StrFormat("%08x", static_cast<uint32_t>(crc)); }
+
+std::string Describe(const Rope& rope) {
+  // The last digits depend on the machine's `pow`.
+  std::string frequencies;
+  for (const float frequency : rope.frequencies)
+    absl::StrAppendFormat(&frequencies, "%.5g ", frequency);
+  return absl::StrFormat("%s with factor %.5g",
+                         Hex(absl::ComputeCrc32c(frequencies + absl::StrJoin(rope.axes, " "))),
+                         rope.attention_factor);
+}
+
+std::string Describe(const VisionConfig& vision) {
+  return absl::StrFormat(
+      "%d heads, merge %d, window %d, full layers [%s], deep layers [%s], rope %s, tokens "
+      "%d/%d/%d, "
+      "mean [%s], deviation [%s]",
+      vision.heads, vision.merge, vision.window, absl::StrJoin(vision.full_layers, " "),
+      absl::StrJoin(vision.deep_layers, " "), Describe(vision.rope), vision.start_token,
+      vision.image_token, vision.end_token, absl::StrJoin(vision.images.mean, " "),
+      absl::StrJoin(vision.images.deviation, " "));
+}
+
+// The checksums of one tensor.
+struct TensorSums {
+  // The first checkpoints have only a sum over the start of each tensor.
+  static constexpr int64_t kStartBytes = 4096;
+
+  absl::Status Read(const TensorInFile& tensor, std::string& buffer) {
+    RH_ASSIGN(const File file, File::Open(tensor.file, O_RDONLY));
+    for (int64_t done = 0; done < tensor.bytes; done += std::ssize(buffer), ReportProgress()) {
+      RH_ASSIGN(const int64_t read, file.ReadAt(tensor.offset + done, buffer.data(),
+                                                std::min(std::ssize(buffer), tensor.bytes - done)));
+      const std::string_view bytes(buffer.data(), read);
+      if (done == 0) start = absl::ComputeCrc32c(bytes.substr(0, kStartBytes));
+      all = absl::ExtendCrc32c(all, bytes);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::crc32c_t start{0};
+  absl::crc32c_t all{0};
+  absl::Status status;
+};
+
+using SumsByTensor = std::vector<std::pair<const TensorInFile*, TensorSums*>>;
+
+// A network file system gives one reader only a part of its bandwidth.
+void SumTogether(const SumsByTensor& tensors) {
+  constexpr size_t kReaders = 8;
+  std::atomic<size_t> next = 0;
+  std::vector<std::jthread> readers(std::min(kReaders, tensors.size()));
+  for (std::jthread& reader : readers) {
+    reader = std::jthread([&] {
+      std::string buffer(size_t{1} << 20, '\0');
+      for (size_t i = next++; i < tensors.size(); i = next++)
+        tensors[i].second->status = tensors[i].second->Read(*tensors[i].first, buffer);
+    });
+  }
+}
+
+absl::Status AddWeights(const fs::path& model, const ModelConfig& config, Identity& identity) {
+  RH_ASSIGN(const auto tensors, LocateWeights(model, WeightLayout(config)));
+  std::map<std::string, TensorSums> sums;
+  std::map<fs::path, SumsByTensor> files;
+  for (const auto& [name, tensor] : tensors) files[tensor.file].emplace_back(&tensor, &sums[name]);
+  for (const auto& [file, own] : files) {
+    const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + file.string());
+    SumTogether(own);
+  }
+  absl::crc32c_t starts{0};
+  absl::crc32c_t all{0};
+  for (const auto& [name, tensor] : tensors) {
+    const TensorSums& own = sums[name];
+    RH_TRY(own.status);
+    starts = absl::ConcatCrc32c(starts, own.start, std::min(tensor.bytes, TensorSums::kStartBytes));
+    all = absl::ConcatCrc32c(all, own.all, tensor.bytes);
+  }
+  identity["the checksum of the model's weights"] = Hex(starts);
+  identity["the checksum of all of the model's weights"] = Hex(all);
+  return absl::OkStatus();
+}
+
+// The checksums do not depend on how the file was laid out.
+absl::Status AddTokenizer(const fs::path& model, Identity& identity) {
+  RH_ASSIGN(nlohmann::json tokenizer, ReadJsonObject(model / "tokenizer.json"));
+  absl::crc32c_t crc = absl::ComputeCrc32c(tokenizer["model"]["vocab"].dump());
+  for (nlohmann::json& token : tokenizer["added_tokens"])
+    crc = absl::ExtendCrc32c(crc, token["id"].dump() + token["content"].dump());
+  identity["the checksum of the tokenizer's vocabulary"] = Hex(crc);
+  // Earlier versions of `tokenizers` save a merge as one text, and later ones as a pair.
+  const std::string merges = absl::StrReplaceAll(tokenizer["model"]["merges"].dump(),
+                                                 {{"[", ""}, {"]", ""}, {"\"", ""}, {",", " "}});
+  identity["the checksum of the tokenizer's rules"] = Hex(absl::ComputeCrc32c(
+      tokenizer["normalizer"].dump() + tokenizer["pre_tokenizer"].dump() + merges));
+  return absl::OkStatus();
+}
+
+absl::Status AddData(const v1::JobSpec& spec, const JobInputs& inputs, Identity& identity) {
+  identity["the count of usable rows"] = absl::StrCat(inputs.prompt_count());
+  identity["data.shuffle"] = spec.data().shuffle() ? "true" : "false";
+  identity["seed"] = absl::StrCat(spec.seed());
+  if (inputs.config().vision) {
+    // Not of the files, in which a damaged image may have to be mended.
+    identity["the checksum of data.train without its pixels"] =
+        Hex(absl::crc32c_t(inputs.text_checksum()));
+    return absl::OkStatus();
+  }
+  int64_t bytes = 0;
+  absl::crc32c_t crc{0};
+  for (const std::string& path : TrainFiles(spec)) {
+    RH_ASSIGN(const stored::CheckpointFile file, SumFile(inputs.Pinned(path)));
+    bytes += file.bytes();
+    crc = absl::ConcatCrc32c(crc, absl::crc32c_t(file.crc32c()), file.bytes());
+  }
+  identity["the size of data.train"] = absl::StrCat(bytes, " bytes");
+  identity["the checksum of data.train"] = Hex(crc);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Identity IdentityOf(const ModelConfig& config) {
+  const ExpertConfig& experts = config.experts;
+  return {{"the model's shape",
+           absl::StrFormat("%d layers of width %d, MLP %d, heads %d/%d of %d, vocabulary %d",
+                           config.layers, config.hidden_size, config.intermediate_size,
+                           config.heads, config.kv_heads, config.head_dim, config.vocab_size)},
+          {"the model's rms_norm_eps", absl::StrCat(config.norm_eps)},
+          {"the model's rope", Describe(config.rope)},
+          {"the model's tie_word_embeddings", config.tied_embeddings ? "true" : "false"},
+          {"the model's pad_token_id",
+           config.padding_token ? absl::StrCat(*config.padding_token) : "null"},
+          {"the model's choice of experts",
+           absl::StrFormat("%d of %d, %s", experts.per_token, experts.count,
+                           experts.normalized ? "normalized" : "not normalized")},
+          {"the model's vision tower", config.vision ? Describe(*config.vision) : "none"}};
+}
+
+absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& inputs) {
+  const fs::path model = inputs.model().folder();
+  Identity identity = IdentityOf(inputs.config());
+  RH_TRY(AddWeights(model, inputs.config(), identity));
+  RH_TRY(AddTokenizer(model, identity));
+  identity["the model's end-of-sequence tokens"] = absl::StrJoin(inputs.stop_tokens(), " ");
+  // AdamW has one count of steps, which a tower that sat some out would not share.
+  if (inputs.config().vision)
+    identity["policy.freeze_vision"] = spec.policy().freeze_vision() ? "true" : "false";
+  RH_TRY(AddData(spec, inputs, identity));
+  return identity;
+}
+
+}  // namespace rankherd

@@ -1,0 +1,134 @@
+#include "training/recovery/resume.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "absl/crc/crc32c.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "rankherd/progress.h"
+#include "training/recovery/survivors.h"
+
+namespace rankherd {
+namespace {
+
+absl::Status CheckIdentity(const fs::path& checkpoint, const stored::Checkpoint& manifest,
+                           const Identity& identity) {
+  Identity saved(manifest.identity().begin(), manifest.identity().end());
+  // The first checkpoints have little of the config in their manifest, and all of it in a file.
+  if (const absl::StatusOr<ModelConfig> config = ReadModelConfig(checkpoint); config.ok())
+    saved.merge(IdentityOf(*config));
+  std::vector<std::string> differences;
+  for (const auto& [name, now] : identity) {
+    const auto then = saved.find(name);
+    if (then != saved.end() && then->second != now)
+      differences.push_back(absl::StrCat("\n  ", name, " was ", then->second, ", and is ", now));
+  }
+  if (differences.empty()) return absl::OkStatus();
+  return Invalid(checkpoint.string(),
+                 " is of another job. Go back to its inputs, or pass another --out:",
+                 absl::StrJoin(differences, ""));
+}
+
+// The ranks share the reading.
+absl::StatusOr<stored::Checkpoint> ReadAndVerify(const fs::path& checkpoint,
+                                                 const ActorGroup<builtin::Policy>& policy) {
+  RH_ASSIGN(stored::Checkpoint manifest, ReadManifest(checkpoint));
+  wire::VerifyRequest request;
+  request.set_folder(checkpoint.string());
+  *request.mutable_files() = manifest.files();
+  for (stored::CheckpointFile& file : *request.mutable_files()) file.clear_pieces();
+  RH_ASSIGN(
+      const wire::VerifyReply reply,
+      policy.Split(builtin::Policy::kVerify, request, &wire::VerifyRequest::mutable_files).Get());
+  if (!reply.damage().empty()) return absl::DataLossError(reply.damage(0));
+  return manifest;
+}
+
+v1::Error Damage(std::string_view what, std::string_view hint) {
+  v1::Error error =
+      MakeError(v1::Error::STORAGE_FAILED, absl::StrCat("a checkpoint is damaged: ", what), hint);
+  error.set_phase("restore");
+  return error;
+}
+
+absl::StatusOr<std::optional<stored::Checkpoint>> RestoreCheckpoint(
+    Job& job, const RunFolder& folder, const ActorGroup<builtin::Policy>& policy, int from_step) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo,
+                          "reading the checkpoints in " + folder.path().string());
+  const CheckpointShelf shelf = folder.checkpoints();
+  RH_ASSIGN(const std::vector<int> steps, shelf.Steps());
+  std::map<int, std::string_view> passed_over;
+  for (const int step : steps) {
+    passed_over[step] = "abandoned";
+    if (from_step > 0 && step != from_step) continue;
+    const absl::StatusOr<stored::Checkpoint> manifest = ReadAndVerify(shelf.PathOf(step), policy);
+    if (absl::IsDataLoss(manifest.status())) {
+      if (from_step > 0 || step == steps.back()) {
+        return ToStatus(Damage(manifest.status().message(),
+                               "Put that file back, or choose another with --resume-from. To start "
+                               "afresh, pass another --out."));
+      }
+      const v1::Error error = Damage(manifest.status().message(), "The one before it is used.");
+      folder.RecordIncident(error);
+      job.Say("warning: " + error.summary());
+      passed_over[step] = "damaged";
+      continue;
+    }
+    RH_TRY(manifest);
+    wire::RestoreRequest request;
+    request.set_folder(shelf.PathOf(step).string());
+    *request.mutable_manifest() = *manifest;
+    RH_TRY(policy.Broadcast(builtin::Policy::kRestore, request).Get());
+    passed_over.erase(step);
+    for (const auto& [later, why] : passed_over) {
+      RH_ASSIGN(const fs::path path, shelf.SetAside(later, why));
+      job.Say(absl::StrCat("the checkpoint of step ", later, " is now ", path.string()));
+    }
+    return *manifest;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identity, int from_step) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading the run's checkpoints");
+  RH_ASSIGN(const std::vector<int> steps, shelf.Steps());
+  if (from_step > 0 && std::ranges::count(steps, from_step) == 0) {
+    return Invalid(
+        "there is no checkpoint of step ", from_step,
+        steps.empty() ? ", nor any other" : "; the run has " + absl::StrJoin(steps, ", "));
+  }
+  for (const int step : steps) {
+    const absl::StatusOr<stored::Checkpoint> manifest = ReadManifest(shelf.PathOf(step));
+    if (absl::IsDataLoss(manifest.status())) continue;
+    RH_TRY(manifest);
+    return CheckIdentity(shelf.PathOf(step), *manifest, identity);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
+                                                 const ActorGroup<builtin::Policy>& policy,
+                                                 const Mesh& mesh, int from_step) {
+  const auto from = [&](std::string_view source, stored::Checkpoint state) {
+    if (job.attempt().number > 0) job.ReportRecovered(state.step(), source);
+    return state;
+  };
+  RH_ASSIGN(const auto held, policy.Broadcast(builtin::Policy::kHeld, wire::Nothing()).Get());
+  if (const std::optional<PeerRecovery> peer_recovery = PlanPeerRecovery(held, mesh)) {
+    RH_TRY(policy.Broadcast(builtin::Policy::kRefill, peer_recovery->refill).Get());
+    return from(peer_recovery->lost_ranks == 0 ? "the policy's own state" : "data-parallel peers",
+                peer_recovery->state);
+  }
+  RH_ASSIGN(const auto restored, RestoreCheckpoint(job, folder, policy, from_step));
+  if (restored) return from("the checkpoint", *restored);
+  if (std::ranges::any_of(held, &wire::HeldState::weight_version))
+    RH_TRY(policy.Broadcast(builtin::Policy::kRestore, wire::RestoreRequest()).Get());
+  return from("the start", {});
+}
+
+}  // namespace rankherd

@@ -1,0 +1,55 @@
+#include "training/roles/non_finite.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace rankherd {
+
+void NonFiniteStreak::AddSkippedUpdate(int step, const std::vector<wire::BackwardReply>& replies) {
+  if (first_step_ == 0) first_step_ = step;
+  last_step_ = step;
+  // Backward runs from the last block to the first, and NaNs spread that way.
+  const auto found_in = [](const wire::BackwardReply& reply) {
+    return reply.non_finite_parameter().empty() ? -1 : reply.non_finite_block();
+  };
+  const auto first = std::ranges::max_element(replies, {}, found_in);
+  if (origin_ || found_in(*first) < 0) return;
+  origin_ = {.rank = static_cast<int>(first - replies.begin()),
+             .parameter = first->non_finite_parameter(),
+             .step = step,
+             .ranks = static_cast<int>(std::ranges::count_if(
+                 replies, [&](const auto& reply) { return found_in(reply) >= 0; }))};
+}
+
+absl::Status NonFiniteStreak::EndStep(int step) {
+  if (last_step_ != step) {
+    first_step_ = 0;
+    origin_.reset();
+  }
+  if (first_step_ == 0 || step - first_step_ + 1 < most_steps_) return absl::OkStatus();
+
+  const std::string steps = absl::StrCat("steps ", first_step_, " to ", step);
+  v1::Error error = MakeError(
+      v1::Error::NON_FINITE,
+      origin_
+          ? absl::StrCat("policy/", origin_->rank, " had a gradient that is not finite, first in ",
+                         origin_->parameter, "; updates were skipped in ", steps)
+          : absl::StrCat("each rank's gradient was finite and their sum or its norm was not, in ",
+                         steps),
+      "If all ranks have it, lower optimizer.lr, try precision: fp32, and check the rewards' "
+      "scale. If it is "
+      "always one rank, suspect its device.");
+  AddEvidence(error, "first_step", first_step_);
+  if (origin_) {
+    AddEvidence(error, "parameter", origin_->parameter);
+    AddEvidence(error, "found_in_step", origin_->step);
+    AddEvidence(error, "ranks_with_it", origin_->ranks);
+    v1::ActorRef& culprit = *error.add_culprits();
+    culprit.set_role("policy");
+    culprit.set_rank(origin_->rank);
+  }
+  return ToStatus(error);
+}
+
+}  // namespace rankherd

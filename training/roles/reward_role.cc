@@ -1,0 +1,98 @@
+#include "training/roles/reward_role.h"
+
+#include "common/text.h"
+#include "job/wire_settings.h"
+
+namespace rankherd {
+namespace {
+
+constexpr size_t kMaxFailureBytes = 500;
+
+std::span<const int32_t> TextTokensOf(const Completion& completion) {
+  // Not every stop token is marked as special, which decoding would leave out.
+  const std::span<const int32_t> tokens = completion.tokens;
+  return tokens.first(tokens.size() - (completion.stopped && !tokens.empty() ? 1 : 0));
+}
+
+std::vector<Score> ScoresIn(const wire::ScoreReply& reply, const std::vector<std::string>& texts) {
+  std::vector<Score> scores;
+  scores.reserve(texts.size());
+  for (const wire::Score& score : reply.scores()) {
+    scores.push_back({.total = score.total(),
+                      .figures = {score.figures().begin(), score.figures().end()},
+                      .failure = Clipped(score.failure(), kMaxFailureBytes),
+                      .text = texts.at(scores.size())});
+  }
+  return scores;
+}
+
+}  // namespace
+
+absl::StatusOr<RewardActors> StartRewardActor(Job& job, const v1::JobSpec& spec,
+                                              const std::string& copies) {
+  if (spec.reward().empty()) return RewardActors();
+  RH_ASSIGN(const Gang gang, job.Spawn({.name = "reward",
+                                        .program = std::string(builtin::kRewardWorker),
+                                        .slotless_size = 1}));
+  wire::RewardConfig config;
+  for (const v1::JobSpec::Reward& reward : spec.reward()) *config.add_terms() = TermOf(reward);
+  config.set_copies(copies);
+  config.set_interpreter(spec.interpreter());
+  *config.mutable_import_timeout() = spec.timeouts().startup();
+  RH_ASSIGN(RewardActors actors, gang.Create<builtin::Reward>("reward", config).Get());
+  return actors;
+}
+
+absl::StatusOr<wire::RewardNeeds> NeedsOf(const RewardActors& actors) {
+  if (!actors) return wire::RewardNeeds();
+  return actors->Call(0, builtin::Reward::kNeeds, wire::RewardNeedsRequest()).Get();
+}
+
+Future<std::vector<Score>> RewardRole::Score(std::span<const Prompt> prompts,
+                                             std::span<const Completion> completions,
+                                             const Scoring& scoring) {
+  const auto sent = Send(prompts, completions, scoring);
+  return sent.ok() ? *sent : Future<std::vector<rankherd::Score>>::Failed(sent.status());
+}
+
+absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prompt> prompts,
+                                                            std::span<const Completion> completions,
+                                                            const Scoring& scoring) {
+  if (!actors_) return Invalid("the driver asks for scores, and the job has no `reward`");
+  std::vector<std::span<const int32_t>> responses(completions.size());
+  std::ranges::transform(completions, responses.begin(), TextTokensOf);
+  RH_ASSIGN(std::vector<std::string> texts, data_.Decode(responses));
+
+  const FailureBudget budget =
+      scoring.budget ? *scoring.budget : NewBudget(static_cast<int>(completions.size()));
+  wire::ScoreRequest request;
+  *request.mutable_drills() = step_.TakeDrills("reward");
+  request.set_budget(budget.id);
+  request.set_budget_samples(budget.samples);
+  request.set_step(scoring.step > 0 ? scoring.step : step_.number());
+  request.set_total_steps(step_.total_steps());
+  request.set_epochs_per_step(static_cast<double>(prompts_per_step_) /
+                              data_.size(Dataset::Split::kTrain));
+  for (size_t i = 0; i < completions.size(); ++i) {
+    const int index = completions[i].prompt;
+    if (index < 0 || index >= std::ssize(prompts)) {
+      return absl::OutOfRangeError(
+          absl::StrCat("completion ", i, " is of prompt ", index, ", of ", prompts.size()));
+    }
+    if (i == 0 || index != completions[i - 1].prompt) {
+      wire::ScoreRequest::PromptGroup& group = *request.add_groups();
+      group.set_row(prompts[index].row);
+      group.set_answer(prompts[index].answer);
+      group.set_context_json(prompts[index].context_json);
+    }
+    wire::ScoreRequest::Response& response = *request.mutable_groups()->rbegin()->add_responses();
+    response.set_text(texts[i]);
+    response.mutable_tokens()->Add(completions[i].tokens.begin(), completions[i].tokens.end());
+  }
+  return actors_->Call(0, builtin::Reward::kScore, request)
+      .Then([texts = std::move(texts)](const wire::ScoreReply& reply) {
+        return ScoresIn(reply, texts);
+      });
+}
+
+}  // namespace rankherd

@@ -1,0 +1,72 @@
+#include "training/roles/step_trace.h"
+
+#include "common/status.h"
+#include "job/gangs.h"
+#include "rankherd/progress.h"
+#include "runtime/trace.h"
+
+namespace rankherd {
+namespace {
+
+using Traces = Future<std::vector<wire::Trace>>;
+
+// For each gang, by its name.
+std::vector<std::pair<std::string_view, Traces>> SwitchGangs(const TracedActors& traced,
+                                                             bool record) {
+  wire::TraceRequest request;
+  request.set_record(record);
+  std::vector<std::pair<std::string_view, Traces>> gangs;
+  const auto add = [&]<class Role>(const ActorGroup<Role>& actors) {
+    gangs.emplace_back(Role::kType, actors.Broadcast(Role::kTrace, request));
+  };
+  const ModelActors& models = traced.models;
+  add(models.policy);
+  if (!IsColocated(traced.spec)) {
+    if (models.reference) add(*models.reference);
+    add(models.rollout);
+  }
+  if (traced.reward) add(*traced.reward);
+  return gangs;
+}
+
+void AddProcess(nlohmann::json& events, int id, const std::string& name, const wire::Trace& trace) {
+  events.push_back(
+      {{"ph", "M"}, {"name", "process_name"}, {"pid", id}, {"args", {{"name", name}}}});
+  for (const wire::Trace::Span& span : trace.spans()) {
+    events.push_back({{"ph", "X"},
+                      {"name", span.name()},
+                      {"pid", id},
+                      {"tid", span.thread()},
+                      {"ts", span.start_micros()},
+                      {"dur", span.micros()}});
+  }
+}
+
+}  // namespace
+
+// Waiting for the replies would hold up a rollout that is busy, and so change what is traced.
+void BeginTrace(const TracedActors& traced) {
+  SwitchGangs(traced, /*record=*/true);
+  SwitchTrace(/*record=*/true);
+}
+
+absl::Status EndTrace(Job& job, const TracedActors& traced, const fs::path& file) {
+  nlohmann::json events = nlohmann::json::array();
+  int processes = 1;
+  AddProcess(events, processes, "driver", SwitchTrace(/*record=*/false));
+  for (const auto& [gang, call] : SwitchGangs(traced, /*record=*/false)) {
+    RH_ASSIGN(const std::vector<wire::Trace> ranks, call.Get());
+    for (size_t rank = 0; rank < ranks.size(); ++rank) {
+      AddProcess(events, ++processes, absl::StrCat(gang, "/", rank), ranks[rank]);
+      ReportProgress();
+    }
+  }
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + file.string());
+  const absl::Status written =
+      ReplaceFile(file, nlohmann::json{{"traceEvents", std::move(events)}}.dump());
+  job.Say(written.ok() ? absl::StrCat("the trace is in ", file.string())
+                       : absl::StrCat("warning: ", written.message()));
+  return absl::OkStatus();
+}
+
+}  // namespace rankherd

@@ -1,0 +1,152 @@
+#include "training/run/claimed_run.h"
+
+#include "common/status.h"
+#include "common/variables.h"
+#include "job/gangs.h"
+#include "job/job_overrides.h"
+#include "job/schema/free_form.h"
+#include "rankherd/progress.h"
+#include "storage/checksum.h"
+#include "training/data/inputs.h"
+#include "training/run/set_aside.h"
+#include "training/run/start_requests.h"
+
+namespace rankherd {
+namespace {
+
+absl::Status PrepareFolder(Job& job, const wire::RunRequest& request) {
+  const fs::path folder = request.folder();
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for " + folder.string());
+  // A job that has trained goes on in its own run or in none.
+  if (job.attempt().faulted_step > 0 && HasModel(request.job()))
+    RH_TRY(RunFolder::CheckJobOwns(folder, job.id()));
+  RH_TRY(RunFolder::Check(folder, request.resume(), job.id()));
+  // Not its parents: where one of those is missing, so is the shared file system.
+  std::error_code error;
+  fs::create_directory(folder, error);
+  if (error && Exists(folder.parent_path()))
+    return Invalid("cannot create ", folder.string(), ": ", error.message());
+  const absl::Status visible = job.CheckVisible(folder.string());
+  return visible.ok() ? visible : Prefixed("the run folder", visible);
+}
+
+// A command that could not read the run folder has carried no override over.
+absl::Status CompareWithEarlierJob(Job& job, const wire::RunRequest& request,
+                                   const RunHistory& history) {
+  if (history.periods().empty() || request.knows_history()) return absl::OkStatus();
+  const stored::Period& period = history.periods().back();
+  if (period.job() == job.id()) return absl::OkStatus();
+  std::vector<std::string> given;
+  for (const stored::Override& entry : request.overrides()) given.push_back(entry.key());
+  const Overrides missing =
+      CarriedOver({period.overrides().begin(), period.overrides().end()}, given);
+  for (const SettingChange& change :
+       ChangesBetween(history.SettingsOf(period), FlatSettingsIn(request.job_yaml()))) {
+    for (const stored::Override& entry : missing) {
+      if (!IsWithin(change.key, entry.key()) || IsAssigned(change.key, given)) continue;
+      return Invalid("the run had the override ", entry.key(), "=", entry.value(),
+                     ", which `submit` could not read in ", request.folder(),
+                     "; pass it again, or another value");
+    }
+    job.Say(change.Describe());
+  }
+  return absl::OkStatus();
+}
+
+std::string DateOfRun(const Job& job, const RunHistory& history) {
+  for (const stored::Period& period : history.periods()) {
+    if (!period.date().empty()) return period.date();
+  }
+  return JobInputs::DateForTemplates(job.attempt().job_start);
+}
+
+// A program cannot be copied, as it finds its libraries from where it is.
+absl::Status CheckProgramsAreUnchanged(const v1::JobSpec& spec, const fs::path& job_folder) {
+  std::vector<std::string> programs;
+  if (spec.has_driver()) programs.push_back(spec.driver());
+  for (const v1::JobSpec::Workers& workers : spec.workers()) programs.push_back(workers.program());
+  for (size_t i = 0; i < programs.size(); ++i) {
+    const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + programs[i]);
+    const absl::StatusOr<stored::CheckpointFile> file = SumFile(programs[i]);
+    if (!file.ok()) continue;
+    const std::string now = absl::StrCat(file->bytes(), " ", file->crc32c());
+    const fs::path record = job_folder / absl::StrCat("program-", i);
+    if (!Exists(record)) RH_TRY(StorageFailure(ReplaceFile(record, now)));
+    if (ReadFile(record, 100).value_or(now) == now) continue;
+    return Invalid(programs[i],
+                   " has changed since the job started; --resume goes on with it as it is");
+  }
+  return absl::OkStatus();
+}
+
+// Only a job that has yet to take a step is refused for its tracker.
+absl::Status StartWandb(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
+                        std::optional<WandbRun>& wandb) {
+  absl::Status started = wandb ? wandb->Start(spec, folder) : absl::OkStatus();
+  if (started.ok() || job.attempt().number == 0) return started;
+  wandb.reset();
+  job.Say(absl::StrCat("warning: ", started.message(), "; the job goes on without that tracker"));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void ForgetIfRefused(const Job& job, const absl::Status& outcome) {
+  if (wire::RunRequest request;
+      absl::IsInvalidArgument(outcome) && request.ParseFromString(job.argument()))
+    ForgetStartRequest(request.folder(), request);
+}
+
+absl::StatusOr<ReceivedRun> ReceiveRun(Job& job) {
+  wire::RunRequest request;
+  if (!request.ParseFromString(job.argument()) || !request.has_job())
+    return Invalid("the job's argument did not come from a job file");
+  RH_TRY(PrepareFolder(job, request));
+  const RunHistory history(request.folder());
+  RH_TRY(CompareWithEarlierJob(job, request, history));
+  RH_ASSIGN(PinnedFiles files, PinnedFiles::Pin(request, JobFolderIn(request.folder(), job.id()),
+                                                DateOfRun(job, history)));
+  request.clear_files();
+  for (const std::string& notice : files.notices()) job.Say("warning: " + notice);
+  RH_TRY(CheckProgramsAreUnchanged(request.job(), JobFolderIn(request.folder(), job.id())));
+  RH_ASSIGN(v1::JobSpec resolved, files.Resolve(request.job(), job.scratch_folder()));
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for the job's files");
+  if (const absl::Status here = JobInputs::CheckPaths(resolved, files.copies()); !here.ok())
+    return Invalid(here.message(), " on node ", job.node());
+  return ReceivedRun{std::move(request), std::move(files), std::move(resolved)};
+}
+
+absl::StatusOr<std::unique_ptr<ClaimedRun>> ClaimedRun::Claim(Job& job, ReceivedRun received) {
+  const v1::JobSpec& spec = received.request.job();
+  const fs::path path = received.request.folder();
+  std::optional<WandbRun> wandb;
+  if (spec.log().has_wandb()) {
+    RH_ASSIGN(wandb, WandbRun::Prepare(spec));
+  }
+  if (!RunFolder::HoldsRun(path)) {
+    const absl::StatusOr<std::string> moved = SetAsideNamesakes(path);
+    RH_TRY(StorageFailure(moved.status()));
+    if (!moved->empty()) job.Say(*moved);
+  }
+  RH_ASSIGN(RunFolder folder,
+            RunFolder::Claim(path, received.request.resume(), {job.id(), job.attempt().number},
+                             job.attempt().job_start));
+  job.RecordErrorsIn(folder.errors_file().string());
+  RH_TRY(StartWandb(job, spec, folder, wandb));
+  auto run =
+      std::make_unique<ClaimedRun>(job, std::move(received), std::move(folder), std::move(wandb));
+  if (run->history.periods().empty()) RH_TRY(run->BeginPeriod(1));
+  return run;
+}
+
+ClaimedRun::ClaimedRun(Job& job, ReceivedRun received, RunFolder folder,
+                       std::optional<WandbRun> wandb)
+    : job(job),
+      request(std::move(received.request)),
+      files(std::move(received.files)),
+      arguments(nlohmann::json::parse(JsonWithSecrets(FreeFormJson(request.job(), "arguments")))),
+      folder(std::move(folder)),
+      history(this->folder.path()),
+      log(job, request.job(), this->folder, std::move(wandb)) {}
+
+}  // namespace rankherd

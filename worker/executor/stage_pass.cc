@@ -1,0 +1,187 @@
+#include "worker/executor/stage_pass.h"
+
+#include <torch/csrc/autograd/autograd.h>
+
+#include <functional>
+#include <ranges>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "batch/batch_plan.h"
+#include "runtime/exception.h"
+#include "runtime/trace.h"
+#include "worker/memory/device.h"
+
+namespace rankherd {
+namespace {
+
+BatchShare CheckAndShare(const ModelConfig& config, const DeviceMesh& mesh,
+                         const wire::MicroBatch& batch) {
+  ThrowIfError(CheckMicroBatch(batch, config.vocab_size, config.rope.coordinates));
+  return ShareOfBatch(batch, mesh.shape, mesh.rank);
+}
+
+}  // namespace
+
+StagePass::StagePass(const Weights& weights, const DeviceMesh& mesh, const wire::MicroBatch& batch,
+                     const Pixels& pixels, double temperature, const Learning* learning)
+    : weights_(weights),
+      layout_(*weights.layout),
+      mesh_(mesh),
+      pixels_(pixels),
+      temperature_(temperature),
+      learning_(learning),
+      decoder_(layout_, mesh),
+      all_targets_(batch.target_tokens_size()),
+      share_(CheckAndShare(layout_.config, mesh, batch)),
+      attention_(share_, mesh.context, mesh.device),
+      rotation_(
+          Rotary(layout_.config.rope, weights.options())
+              .At(ToIndex(share_.batch.positions(), mesh.device).view({batch.coordinates(), -1}))),
+      tokens_(ToIndex(share_.batch.tokens(), mesh.device)),
+      target_positions_(ToIndex(share_.batch.target_positions(), mesh.device)),
+      images_(weights, mesh, batch, share_.batch),
+      graphs_(layout_.blocks.size()),
+      inputs_(layout_.blocks.size()) {}
+
+void StagePass::Take(PipelineStep step) {
+  const int stage = layout_.stage();
+  const auto label = [&](std::string_view what) {
+    return absl::StrCat("micro_batch.", step.micro_batch, what);
+  };
+  const auto values = [&](int to) { return images_.Reach(to) ? images_.values() : at::Tensor(); };
+  const auto gradient = [&](int from) {
+    return images_.Reach(from) ? images_.gradient() : at::Tensor();
+  };
+  switch (step.kind) {
+    case PipelineStep::Kind::kReceiveStream:
+      return Receive(stage - 1, values(stage), label(".stream"));
+    case PipelineStep::Kind::kForward:
+      return Forward();
+    case PipelineStep::Kind::kSendStream:
+      return Send(stage + 1, values(stage + 1), label(".stream"));
+    case PipelineStep::Kind::kReceiveGradient:
+      return Receive(stage + 1, gradient(stage + 1), label(".gradient"));
+    case PipelineStep::Kind::kBackward:
+      return Backward();
+    case PipelineStep::Kind::kSendGradient:
+      return Send(stage - 1, gradient(stage), label(".gradient"));
+  }
+}
+
+void StagePass::Send(int to, const at::Tensor& features, const std::string& label) {
+  mesh_.pipeline.Send(std::exchange(carried_, {}), to, label);
+  if (features.defined()) mesh_.pipeline.Send(features, to, label + ".images");
+}
+
+// Both stages have the micro-batch, so no shape has to travel.
+void StagePass::Receive(int from, const at::Tensor& features, const std::string& label) {
+  const int64_t rows = tokens_.size(0) / (mesh_.shape.sp ? mesh_.shape.tp : 1);
+  carried_ = at::empty({rows, layout_.config.hidden_size}, weights_.options());
+  mesh_.pipeline.Receive(carried_, from, label);
+  if (features.defined()) mesh_.pipeline.Receive(features, from, label + ".images");
+}
+
+at::Tensor StagePass::Compute(size_t block, const BlockParams& params,
+                              const at::Tensor& input) const {
+  const BlockLayout& own = layout_.blocks[block];
+  const TraceSpan span("forward", own.name);
+  ReportProgressOn(mesh_.device);
+  if (own.in_tower()) return images_.RunBlock(block, params, input);
+  if (block == layout_.head_block()) return decoder_.Head(params, input, target_positions_);
+  return decoder_.Layer(block, params, input, rotation_,
+                        std::bind_front(std::cref(attention_), own.name));
+}
+
+at::Tensor StagePass::ForwardBlock(size_t block, const at::Tensor& input) {
+  const BlockParams params = blocks_->Fetch(block);
+  if (!input.defined()) return {};
+  const auto run = std::bind_front(&StagePass::Compute, this, block, std::cref(params));
+  if (learning_ == nullptr || layout_.blocks[block].frozen) return run(input);
+  if (learning_->settings.recompute) return run(inputs_[block] = input);
+  return graphs_[block].emplace(layout_.blocks[block], params, input, run).output();
+}
+
+at::Tensor StagePass::BackwardBlock(size_t block, const at::Tensor& gradient) {
+  const TraceSpan span("backward", layout_.blocks[block].name);
+  const BlockParams params = blocks_->Fetch(block);
+  const at::Tensor input = std::exchange(inputs_[block], {});
+  std::optional<BlockGraph> graph = std::exchange(graphs_[block], std::nullopt);
+  if (input.defined()) {
+    graph.emplace(layout_.blocks[block], params, input,
+                  std::bind_front(&StagePass::Compute, this, block, std::cref(params)));
+  }
+  at::Tensor found = graph ? graph->Backward(gradient, OpenGradient(block)) : at::Tensor();
+  CloseGradient(block);
+  return found;
+}
+
+BlockParams StagePass::OpenGradient(size_t block) const {
+  return {layout_.blocks[block], learning_->gradients.Open(block)};
+}
+
+void StagePass::CloseGradient(size_t block) const {
+  learning_->settings.inspect(block, learning_->gradients.Open(block));
+  learning_->gradients.Close(block);
+}
+
+void StagePass::Forward() {
+  blocks_ =
+      std::make_unique<BlockFetcher>(weights_, mesh_,
+                                     learning_ != nullptr ? BlockFetcher::Pass::kForwardAndBackward
+                                                          : BlockFetcher::Pass::kForward);
+  if (layout_.stage() == 0) {
+    images_.Encode(pixels_, std::bind_front(&StagePass::ForwardBlock, this));
+    carried_ = decoder_.Embed(blocks_->Fetch(layout_.embedding_block), tokens_);
+    images_.Embed(carried_);
+  }
+  for (const size_t block : layout_.path) {
+    if (block > layout_.embedding_block)
+      carried_ = images_.After(layout_.blocks[block], ForwardBlock(block, carried_));
+  }
+  if (!layout_.is_last_stage()) return;
+
+  const TraceSpan span("log-probs");
+  scores_ = std::make_unique<TargetLogProbs>(
+      decoder_, std::exchange(carried_, {}),
+      blocks_->Fetch(layout_.unembedding_block()).Unembedding(),
+      ToIndex(share_.batch.target_tokens(), mesh_.device),
+      TargetLogProbs::Settings{.temperature = temperature_, .with_entropy = learning_ != nullptr});
+  const at::Tensor own_targets = ToIndex(share_.targets, mesh_.device);
+  logprobs_ =
+      scores_->logprobs()
+          .new_zeros({all_targets_})
+          .index_copy_(0, own_targets, scores_->logprobs().narrow(0, 0, own_targets.size(0)));
+}
+
+at::Tensor StagePass::LossBackward() {
+  const std::unique_ptr<TargetLogProbs> scores = std::move(scores_);
+  const at::Tensor logprobs = scores->logprobs().detach().requires_grad_();
+  const at::Tensor entropy = scores->entropy().detach().requires_grad_();
+  const std::vector<at::Tensor> by_target = torch::autograd::grad(
+      {learning_->settings.loss(share_.batch, logprobs, entropy)}, {logprobs, entropy}, {},
+      /*retain_graph=*/false, /*create_graph=*/false, /*allow_unused=*/true);
+  const size_t block = layout_.unembedding_block();
+  at::Tensor gradient =
+      scores->Backward(by_target[0], OpenGradient(block).Unembedding(), by_target[1]);
+  if (layout_.IsSpare(block)) CloseGradient(block);
+  return gradient;
+}
+
+void StagePass::Backward() {
+  if (layout_.is_last_stage()) carried_ = LossBackward();
+  for (const size_t block : std::views::reverse(layout_.path)) {
+    if (block <= layout_.embedding_block) break;
+    images_.AfterBackward(layout_.blocks[block], carried_);
+    carried_ = BackwardBlock(block, carried_);
+  }
+  if (layout_.stage() == 0) {
+    decoder_.EmbedBackward(tokens_, images_.EmbedBackward(std::exchange(carried_, {})),
+                           OpenGradient(layout_.embedding_block));
+    CloseGradient(layout_.embedding_block);
+    images_.EncodeBackward(std::bind_front(&StagePass::BackwardBlock, this));
+  }
+  blocks_.reset();
+}
+
+}  // namespace rankherd

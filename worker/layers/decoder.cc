@@ -1,0 +1,88 @@
+#include "worker/layers/decoder.h"
+
+#include <algorithm>
+#include <optional>
+
+namespace rankherd {
+
+Decoder::TokenRows Decoder::RowsOf(const at::Tensor& tokens) const {
+  const at::Tensor shifted = tokens - layout_.first_token();
+  const at::Tensor rows = shifted.clamp(0, layout_.local.vocabulary - 1);
+  return {rows, rows.ne(shifted).unsqueeze(1)};
+}
+
+at::Tensor Decoder::Embed(const BlockParams& embedding, const at::Tensor& tokens) const {
+  const auto [rows, foreign] = RowsOf(tokens);
+  return parallel_.Sum(embedding[Param::kEmbedding].index_select(0, rows).masked_fill_(foreign, 0),
+                       "embedding");
+}
+
+void Decoder::EmbedBackward(const at::Tensor& tokens, const at::Tensor& stream_gradient,
+                            const BlockParams& gradients) const {
+  const auto [rows, foreign] = RowsOf(tokens);
+  const std::optional<int64_t>& padding = layout_.config.padding_token;
+  const at::Tensor skipped = padding ? foreign | tokens.eq(*padding).unsqueeze(1) : foreign;
+  const at::Tensor gradient = parallel_.Spread(stream_gradient, "embedding");
+  gradients[Param::kEmbedding].index_add_(0, rows, gradient.masked_fill(skipped, 0).to(at::kFloat));
+}
+
+Operand Decoder::Norm(const at::Tensor& x, const at::Tensor& weight) const {
+  return RmsNorm(x, weight, layout_.config.norm_eps);
+}
+
+at::Tensor Decoder::SelfAttention(const std::string& label, const BlockParams& layer,
+                                  const at::Tensor& stream, const Rotation& rotation,
+                                  Attend attend) const {
+  const LocalSizes& local = layout_.local;
+  const Operand normed = Norm(parallel_.Enter(stream, label), layer[Param::kAttentionNorm]);
+  std::vector<at::Tensor> qkv =
+      parallel_
+          .ColumnParallelLinear(normed, layer[Param::kQkv], layer[Param::kQkvBias], label + ".qkv")
+          .unflatten(1, {-1, layout_.config.head_dim})
+          .split_with_sizes({local.heads, local.kv_heads, local.kv_heads}, 1);
+  if (layout_.config.qk_norm) {
+    qkv[0] = Norm(qkv[0], layer[Param::kQueryNorm]).value;
+    qkv[1] = Norm(qkv[1], layer[Param::kKeyNorm]).value;
+  }
+  const at::Tensor query = rotation.Apply(qkv[0]);
+  const at::Tensor key = rotation.Apply(qkv[1]);
+  return parallel_.RowParallelLinear(Operand::Kept(attend(query, key, qkv[2]).flatten(1)),
+                                     layer[Param::kAttentionOutput],
+                                     layer[Param::kAttentionOutputBias], label + ".output");
+}
+
+at::Tensor Decoder::GatedMlp(const std::string& label, const BlockParams& layer,
+                             const at::Tensor& stream) const {
+  const Operand normed = Norm(parallel_.Enter(stream, label), layer[Param::kMlpNorm]);
+  const at::Tensor gate_up = parallel_.ColumnParallelLinear(
+      normed, layer[Param::kGateUp], layer[Param::kGateUpBias], label + ".gate_up");
+  return parallel_.RowParallelLinear(Swiglu(gate_up), layer[Param::kDown], layer[Param::kDownBias],
+                                     label + ".down");
+}
+
+at::Tensor Decoder::Layer(size_t block, const BlockParams& layer, const at::Tensor& stream,
+                          const Rotation& rotation, Attend attend) const {
+  const BlockLayout& own = layout_.blocks[block];
+  if (own.kind == BlockLayout::Kind::kExperts) return stream + experts_(own.name, layer, stream);
+  const at::Tensor mixed =
+      stream + SelfAttention(own.name + ".attention", layer, stream, rotation, attend);
+  return own.ends_layer ? mixed + GatedMlp(own.name + ".mlp", layer, mixed) : mixed;
+}
+
+at::Tensor Decoder::Head(const BlockParams& head, const at::Tensor& stream,
+                         const at::Tensor& rows) const {
+  return Norm(parallel_.EnterRows(stream, rows, "head"), head[Param::kFinalNorm]).value;
+}
+
+at::Tensor Decoder::Logits(const at::Tensor& normed, const at::Tensor& unembedding,
+                           double temperature) const {
+  // Finite, since a rank may have nothing but padding, and 0 times infinity is NaN.
+  constexpr double kNever = -1e30;
+  at::Tensor logits = MatmulToFp32(normed, unembedding.t());
+  if (temperature != 1) logits.div_(temperature);
+  const int64_t real = std::max<int64_t>(0, layout_.config.vocab_size - layout_.first_token());
+  if (real < logits.size(1)) logits.slice(1, real).fill_(kNever);
+  return logits;
+}
+
+}  // namespace rankherd

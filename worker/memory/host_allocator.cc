@@ -1,0 +1,66 @@
+#include "worker/memory/host_allocator.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <malloc.h>
+#include <sys/mman.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+namespace rankherd {
+namespace {
+
+std::atomic<int64_t> host_held_bytes = 0;
+std::atomic<int64_t> host_peak_bytes = 0;
+
+// Fewer faults when they are first touched, and fewer misses of the TLB after that.
+void AskForHugePages(void* data, size_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  if (std::align(kHugePage, kHugePage, data, bytes) != nullptr)
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
+class CountingCPUAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = c10::alloc_cpu(bytes);
+    AskForHugePages(data, bytes);
+    const int64_t held = host_held_bytes += static_cast<int64_t>(malloc_usable_size(data));
+    int64_t peak = host_peak_bytes;
+    while (peak < held && !host_peak_bytes.compare_exchange_weak(peak, held)) continue;
+    return {data, data, &Free, at::Device(at::kCPU)};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &Free; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  static void Free(void* data) {
+    host_held_bytes -= static_cast<int64_t>(malloc_usable_size(data));
+    c10::free_cpu(data);
+  }
+};
+
+}  // namespace
+
+void UseHostAllocator() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    // Activations are freed and allocated again at every layer. By default glibc hands them back to
+    // the kernel each time, and the page faults cost more than the arithmetic on them.
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, -1);
+    c10::SetCPUAllocator(new CountingCPUAllocator);
+  });
+}
+
+int64_t HostHeldBytes() { return host_held_bytes; }
+int64_t HostPeakBytes() { return host_peak_bytes; }
+void ResetHostPeak() { host_peak_bytes = host_held_bytes.load(); }
+
+}  // namespace rankherd

@@ -1,0 +1,177 @@
+#include "worker/ops/matmul.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "common/math.h"
+#include "sharding/slice.h"
+#include "worker/ops/dispatch.h"
+
+namespace rankherd {
+namespace {
+
+// Beyond that, a processor's bf16 instructions outrun the kernel's fp32 ones.
+constexpr int64_t kMaxSkinnyRowsWithBf16 = 16;
+// oneDNN generates code for each new shape, which a small product never repays.
+constexpr int64_t kLeastWorkForOneDnn = 1 << 24;
+
+bool IsBf16OnGpu(const at::Tensor& x) { return x.is_cuda() && x.scalar_type() == at::kBFloat16; }
+
+bool IsSkinny(const at::Tensor& x, const at::Tensor& weight) {
+  const bool has_faster = x.scalar_type() == at::kBFloat16 && ThisProcessor().has_bf16;
+  return x.size(0) <= (has_faster ? kMaxSkinnyRowsWithBf16 : kMaxSkinnyRows) && x.numel() > 0 &&
+         x.is_contiguous() && weight.is_contiguous();
+}
+
+at::Tensor MultiplySkinny(const CpuKernels& kernels, const at::Tensor& x,
+                          const at::Tensor& weight) {
+  const int64_t rows = x.size(0);
+  const int64_t depth = x.size(1);
+  const int64_t columns = weight.size(0);
+  at::Tensor out = at::empty({rows, columns}, x.options());
+  const TensorRows weights(weight);
+  const ThreadScratch scratch(RoundUp(rows + kWidestVector, kWidestVector) *
+                              RoundUp(depth, kWidestVector));
+  InParallel(DivideUp(columns, kWidestVector), depth * kWidestVector,
+             [&](int64_t from, int64_t to) {
+               const int64_t first = from * kWidestVector;
+               kernels.multiply(
+                   {.x = x.const_data_ptr(),
+                    .weight = weights[first],
+                    .out = static_cast<std::byte*>(out.data_ptr()) + first * out.element_size(),
+                    .rows = rows,
+                    .columns = std::min(columns, to * kWidestVector) - first,
+                    .depth = depth,
+                    .out_stride = columns,
+                    .scratch = scratch.own()});
+             });
+  return out;
+}
+
+bool SuitsOneDnn(const at::Tensor& left, int64_t columns) {
+  return ThisProcessor().prefers_onednn && left.is_cpu() && left.scalar_type() == at::kFloat &&
+         left.numel() * columns >= kLeastWorkForOneDnn;
+}
+
+// This operator is LibTorch's only way to its oneDNN for plain fp32 tensors.
+at::Tensor MultiplyByOneDnn(const at::Tensor& x, const at::Tensor& weight) {
+  static const c10::OperatorHandle linear =
+      c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_linear_pointwise", "");
+  std::vector<c10::IValue> stack = {
+      x, weight, /*bias=*/{}, "none", c10::List<std::optional<at::Scalar>>(), {}};
+  linear.callBoxed(stack);
+  return stack.front().toTensor();
+}
+
+at::Tensor MultiplyByRows(const at::Tensor& x, const at::Tensor& weight) {
+  if (const CpuKernels* kernels = CpuKernelsFor(x); kernels != nullptr && IsSkinny(x, weight))
+    return MultiplySkinny(*kernels, x, weight);
+  return SuitsOneDnn(x, weight.size(0)) ? MultiplyByOneDnn(x, weight) : x.mm(weight.t());
+}
+
+// Calls `visit` with each run's rows of `x` and `y`, and its matrix of `matrices`.
+void ForEachRun(
+    const std::vector<int64_t>& runs, const at::Tensor& x, const at::Tensor& y,
+    const at::Tensor& matrices,
+    absl::FunctionRef<void(const at::Tensor&, const at::Tensor&, const at::Tensor&)> visit) {
+  const int64_t height = matrices.size(0) / std::ssize(runs);
+  int64_t first = 0;
+  for (int64_t run = 0; run < std::ssize(runs); first += runs[run++]) {
+    if (runs[run] == 0) continue;
+    visit(x.narrow(0, first, runs[run]), y.narrow(0, first, runs[run]),
+          matrices.narrow(0, run * height, height));
+  }
+}
+
+// One launch for all runs, where launches are what decoding waits for. Only a GPU has a kernel for
+// it, in bf16, which wants rows aligned to 16 bytes.
+bool SuitsGroupedProduct(const at::Tensor& x, int64_t columns) {
+  return CpuKernelsFor(x) == nullptr && x.scalar_type() == at::kBFloat16 && x.numel() > 0 &&
+         x.is_contiguous() && x.storage_offset() % 8 == 0 && x.size(1) % 8 == 0 && columns % 8 == 0;
+}
+
+at::Tensor MultiplyByRuns(const at::Tensor& x, const at::Tensor& weights,
+                          const std::vector<int64_t>& runs) {
+  const int64_t columns = weights.size(0) / std::ssize(runs);
+  if (SuitsGroupedProduct(x, columns)) {
+    const at::Tensor ends = at::tensor(runs).cumsum(0, at::kInt);
+    return at::_grouped_mm(x, weights.unflatten(0, {-1, columns}).transpose(1, 2),
+                           ends.to(x.device(), /*non_blocking=*/true));
+  }
+  at::Tensor product = at::empty({x.size(0), columns}, x.options());
+  ForEachRun(runs, x, product, weights,
+             [](const at::Tensor& from, const at::Tensor& to, const at::Tensor& matrix) {
+               to.copy_(MultiplyByRows(from, matrix));
+             });
+  return product;
+}
+
+}  // namespace
+
+at::Tensor Matmul(const at::Tensor& left, const at::Tensor& right) {
+  return MultiplyByRows(left, right.t());
+}
+
+at::Tensor MatmulToFp32(const at::Tensor& left, const at::Tensor& right) {
+  return IsBf16OnGpu(left) ? at::mm(left, right, at::kFloat) : Matmul(left, right).to(at::kFloat);
+}
+
+void AddMatmul(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right) {
+  if (IsBf16OnGpu(left)) {
+    at::Tensor out = sum;
+    at::addmm_out(out, sum, left, right, at::kFloat);
+    return;
+  }
+  const bool by_onednn = SuitsOneDnn(left, right.size(1));
+  if (left.scalar_type() == at::kFloat && !by_onednn) {
+    sum.addmm_(left, right);
+    return;
+  }
+  // oneDNN copies a transposed left factor, so it gets that a part at a time.
+  const int64_t rows = by_onednn ? 4096 : sum.size(0);
+  for (int64_t first = 0; first < sum.size(0); first += rows)
+    sum.slice(0, first, first + rows).add_(Matmul(left.slice(0, first, first + rows), right));
+}
+
+at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias) {
+  const at::Tensor matrix = Detached(weight);
+  at::Tensor product;
+  if (bias.defined() && !matrix.is_cpu()) {
+    product = at::linear(Detached(x.value), matrix, Detached(bias));
+  } else {
+    product = MultiplyByRows(Detached(x.value), matrix);
+    if (bias.defined()) product.add_(Detached(bias));
+  }
+  std::vector inputs = {x.value, weight};
+  if (bias.defined()) inputs.push_back(bias);
+  // It holds `weight` itself, to reach its gradient.
+  const auto pullback = [again = x.again, weight,
+                         has_bias = bias.defined()](const at::Tensor& gradient) {
+    std::vector found = {Matmul(gradient, Detached(weight)), at::Tensor()};
+    AddMatmul(weight.grad(), gradient.t(), again());
+    if (has_bias) found.push_back(gradient.sum(0));
+    return found;
+  };
+  return WithPullback(product, inputs, pullback);
+}
+
+at::Tensor GroupedLinear(const Operand& x, const at::Tensor& weights,
+                         const std::vector<int64_t>& runs) {
+  const at::Tensor product = MultiplyByRuns(Detached(x.value), Detached(weights), runs);
+  // Run by run on a GPU too. With empty runs, the grouped kernel's backward is reported to hang or
+  // to leave garbage (pytorch/pytorch 152668 and 172439).
+  const auto pullback = [again = x.again, weights, runs](const at::Tensor& gradient) {
+    const at::Tensor found = at::empty({gradient.size(0), weights.size(1)}, gradient.options());
+    ForEachRun(runs, gradient, found, Detached(weights),
+               [](const at::Tensor& from, const at::Tensor& to, const at::Tensor& matrix) {
+                 to.copy_(Matmul(from, matrix));
+               });
+    ForEachRun(runs, gradient, again(), weights.grad(),
+               [](const at::Tensor& of_output, const at::Tensor& input, const at::Tensor& sum) {
+                 AddMatmul(sum, of_output.t(), input);
+               });
+    return std::vector{found, at::Tensor()};
+  };
+  return WithPullback(product, {x.value, weights}, pullback);
+}
+
+}  // namespace rankherd
