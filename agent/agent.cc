@@ -30,7 +30,7 @@ absl::StatusOr<Node> SurveyNode(const AgentOptions& options, const Gpus& gpus) {
   node.slots = options.slots.value_or(std::max(node.gpus, 1));
   node.cores = CountCores();
 
-  // Longer than the time between two renewals.
+  // The extra time makes the lease longer than the one second between two renewals.
   node.lease = options.controller_timeout + absl::Seconds(2);
   node.oom_counter = FindOomCounter();
   if (node.gpus > 0 && node.slots > node.gpus && !options.share_gpus) {
@@ -46,7 +46,8 @@ absl::StatusOr<Node> SurveyNode(const AgentOptions& options, const Gpus& gpus) {
   return node;
 }
 
-// UNAVAILABLE for as long as the controller's name does not resolve, or has no route.
+// Returns the address on which workers will listen. Returns UNAVAILABLE while the controller's name
+// does not resolve or there is no route to it, and INVALID_ARGUMENT for an unusable address.
 absl::StatusOr<std::string> ChooseHost(const AgentOptions& options) {
   RH_ASSIGN(std::string host,
             options.host.empty() ? LocalHostToward(options.controller) : options.host);
@@ -82,16 +83,17 @@ absl::Status ServeController(const AgentOptions& options, Node node, const Gpus&
   return absl::OkStatus();
 }
 
-// Each stop signal asks the jobs here to save and stop. After any but SIGUSR1 the agent waits for
-// that and leaves, unless another signal hurries it.
-void AwaitTimeToLeave(SaveRoster& roster, bool local) {
+// Blocks until the agent should exit. Every stop signal asks the jobs on this node to save and
+// stop. After SIGUSR1 the agent keeps running. After any other signal it waits for the saves and
+// then exits, and a further SIGINT or SIGTERM cuts that wait short.
+void AwaitShutdown(SaveRoster& roster, bool local) {
   int signal = AwaitStopSignal();
   for (; signal == SIGUSR1; signal = AwaitStopSignal()) roster.AskAll();
-  if ((signal == SIGINT && local) || !roster.MayYetSave()) return;
+  if ((signal == SIGINT && local) || !roster.CanStillSave()) return;
   RH_LOG(kInfo, "waiting for its jobs to save and stop; another signal ends them now");
   roster.AskAll();
   for (const absl::Time deadline = absl::Now() + kWindDownPatience;
-       roster.MayYetSave() && absl::Now() < deadline;) {
+       roster.CanStillSave() && absl::Now() < deadline;) {
     signal = AwaitStopSignal(absl::Milliseconds(20));
     if (signal == SIGINT || signal == SIGTERM) return;
   }
@@ -107,21 +109,21 @@ absl::Status RunAgent(const AgentOptions& options) {
   RH_LOG(kInfo, "node ", node.name, " offers ",
          Count(node.slots, node.gpus > 0 ? "cuda slot" : "cpu slot"), "; logs go to ",
          logs.folder().string());
-  RH_ASSIGN(const auto lifeline, SocketLink::Pair());
+  RH_ASSIGN(const auto sweeper_link, SocketLink::Pair());
   RH_ASSIGN(const auto sweeper,
             Subprocess::Start({.argv = {(ProgramFolder() / "rankherd-sweeper").string()},
-                               .link_fd = lifeline.second.get(),
+                               .link_fd = sweeper_link.second.get(),
                                .own_session = true,
                                .orphan_signal = SIGCONT}));
   absl::Status result;
-  // All of a local job is on this node, so it is stuck as soon as nothing here advances.
+  // A local job runs entirely on this node, so a short time without progress shows it to be stuck.
   SaveRoster roster(options.local ? absl::Seconds(3) : options.controller_timeout);
   {
     const std::jthread connection([&](const std::stop_token& stop) {
-      result = ServeController(options, node, gpus, logs, roster, lifeline.first, stop);
-      kill(getpid(), SIGINT);  // Ends the wait below.
+      result = ServeController(options, node, gpus, logs, roster, sweeper_link.first, stop);
+      kill(getpid(), SIGINT);  // This signal makes AwaitShutdown() return.
     });
-    AwaitTimeToLeave(roster, options.local);
+    AwaitShutdown(roster, options.local);
   }
   return result;
 }

@@ -1,4 +1,5 @@
-// The agent process: offers a node's slots to the controller, and supervises what it launches.
+// The agent is the process that offers a node's slots to the controller, and starts and supervises
+// the processes that the controller places there.
 #pragma once
 
 #include <cstdint>
@@ -17,31 +18,35 @@ namespace rankherd {
 struct AgentOptions {
   Address controller;
   std::string name;
-  // Unset: no TLS, for the controller or for workers.
+  // The authorities that may sign the controller's certificate. If this is unset, neither the
+  // connection to the controller nor the workers use TLS.
   std::optional<TlsTrust> trust;
-  // Where workers listen. Empty: on the route to the controller.
+  // The address on which workers listen. If this is empty, they use the local address of the route
+  // to the controller.
   std::string host;
-  // Workers may listen beyond loopback even without TLS.
+  // Whether workers may listen on an address other than loopback even without TLS.
   bool insecure = false;
   std::map<std::string, std::string> labels;
-  // Unset: one for each GPU, or one on a node without any.
+  // The number of slots to offer. The default is one for each GPU, or one if there is no GPU.
   std::optional<int> slots;
-  // Offer CPU slots even if there are GPUs.
+  // Whether to offer CPU slots even if the node has GPUs.
   bool cpu_only = false;
-  // Allow more slots than GPUs.
+  // Whether the node may offer more slots than it has GPUs.
   bool share_gpus = false;
   std::filesystem::path logs;
-  // For each process, and for all.
+  // The size limits of one process's log, and of all logs on the node together.
   int64_t log_cap_bytes = 0;
   int64_t log_total_bytes = 0;
-  // After this long without a word from the controller, it has its jobs save, and joins anew.
+  // If the controller is silent for this long, the agent asks its jobs to save and stop, and then
+  // registers again as a new incarnation.
   absl::Duration controller_timeout;
-  // It belongs to `rankherd run`, which sends SIGINT when it is not to wait for any save.
+  // Whether `rankherd run` started this agent. That command sends SIGINT when the agent should exit
+  // without waiting for its job to save.
   bool local = false;
 };
 
-// Runs until a stop signal comes or the controller refuses it. The caller has called
-// HoldStopSignals().
+// Runs the agent until a stop signal arrives or the controller rejects the agent. The caller must
+// have called HoldStopSignals().
 absl::Status RunAgent(const AgentOptions& options);
 
 }  // namespace rankherd

@@ -6,7 +6,7 @@
 
 namespace rankherd {
 
-void BidFarewell(const wire::Farewell& farewell) {
+void SendFarewell(const wire::Farewell& farewell) {
   std::optional<TlsTrust> trust;
   if (farewell.has_authorities()) trust = {farewell.authorities()};
   grpc::ClientContext context;

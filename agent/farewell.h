@@ -1,4 +1,5 @@
-// Tells the controller that an agent is gone, which a closed connection does not prove.
+// This file tells the controller that an agent has exited. A closed connection does not prove that,
+// because the agent may reconnect.
 
 #pragma once
 
@@ -6,7 +7,8 @@
 
 namespace rankherd {
 
-// Gives up after a second. The controller then misses the node after `timeouts.node`.
-void BidFarewell(const wire::Farewell& farewell);
+// Sends the controller the Leave RPC, with a deadline of one second. If the RPC fails, the
+// controller finds the node lost after `timeouts.node`.
+void SendFarewell(const wire::Farewell& farewell);
 
 }  // namespace rankherd

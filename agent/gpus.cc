@@ -12,7 +12,7 @@
 
 namespace rankherd {
 
-// The few calls of nvml.h that are needed. Each returns 0 on success.
+// Nvml wraps the few functions of nvml.h that are needed. NVML functions return 0 on success.
 struct Gpus::Nvml {
   struct Memory {
     unsigned long long total, free, used;
@@ -54,7 +54,7 @@ Gpus Gpus::Find(const char* library) {
   gpus.nvml_ = nvml;
   gpus.installed_ = static_cast<int>(count);
   gpus.driver_version_ = nvml->Text("nvmlSystemGetDriverVersion");
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");  // Empty hides every GPU.
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");  // An empty value hides all GPUs.
   for (const std::string& uuid : VisibleGpus(
            uuids, visible == nullptr ? std::nullopt : std::optional<std::string>(visible))) {
     void* device = nullptr;
@@ -73,14 +73,14 @@ std::optional<v1::GpuLoad> Gpus::Read(int index) const {
   gpu.set_name(nvml_->Text("nvmlDeviceGetName", device));
   gpu.set_memory_bytes(static_cast<double>(memory.total));
   gpu.set_memory_used_bytes(static_cast<double>(memory.used));
-  // A MIG instance has none.
+  // A MIG instance does not report its utilization.
   if (Nvml::Utilization busy = {}; nvml_->Call("nvmlDeviceGetUtilizationRates", device, &busy))
     gpu.set_utilization(busy.gpu_percent / 100.0);
   return gpu;
 }
 
 cpu_set_t Gpus::CpusNear(int index) const {
-  // NVML's mask is an array of unsigned long, as the kernel's is.
+  // NVML's CPU mask is an array of unsigned long, which is also the layout of cpu_set_t.
   cpu_set_t cpus = {};
   if (void* const device = devices_.at(index))
     nvml_->Call("nvmlDeviceGetCpuAffinity", device, unsigned{sizeof cpus / sizeof(long)}, &cpus);

@@ -1,4 +1,4 @@
-// The GPUs that this node's workers can use, as NVML sees them.
+// This file uses NVML to find the GPUs that this node's workers can use, and to read their load.
 #pragma once
 
 #include <sched.h>
@@ -12,40 +12,43 @@
 
 namespace rankherd {
 
-// NVML is loaded at run time, and takes no device memory. Thread-safe.
+// Gpus queries the node's GPUs through NVML, which is loaded at run time and uses no device memory.
+// It is thread-safe.
 class Gpus {
  public:
-  // None.
+  // Constructs an empty set of GPUs.
   Gpus() = default;
 
-  // Those of CUDA_VISIBLE_DEVICES, in its order. None if the library is not there.
+  // Returns the GPUs that CUDA_VISIBLE_DEVICES selects, in that variable's order. The result is
+  // empty if the NVML library cannot be loaded.
   static Gpus Find(const char* library = "libnvidia-ml.so.1");
 
   int visible() const { return static_cast<int>(devices_.size()); }
   int installed() const { return installed_; }
   const std::string& driver_version() const { return driver_version_; }
 
-  // Nothing if NVML does not tell. It may block for as long as the device is out of order.
+  // Returns the GPU's load, or nullopt if NVML does not report it. The call can block for as long
+  // as the GPU is faulty.
   std::optional<v1::GpuLoad> Read(int index) const;
 
-  // The CPUs of the GPU's NUMA node. It is empty if NVML does not tell.
+  // Returns the CPUs of the GPU's NUMA node, or an empty set if NVML does not report them.
   cpu_set_t CpusNear(int index) const;
 
  private:
   struct Nvml;
 
   std::shared_ptr<const Nvml> nvml_;
-  // NVML's handles. Null for one that it does not know.
+  // The NVML handle of each visible GPU. A handle is null if NVML does not know the GPU.
   std::vector<void*> devices_;
   int installed_ = 0;
   std::string driver_version_;
 };
 
-// 0 in a build without CUDA.
+// Returns the number of visible GPUs, or 0 in a build without CUDA.
 int CountGpus();
 
-// The GPUs that CUDA shows under this value of CUDA_VISIBLE_DEVICES, each by its UUID. `installed`
-// are in the order of the PCI bus.
+// Returns the UUIDs of the GPUs that CUDA would expose with CUDA_VISIBLE_DEVICES set to
+// `visible_devices`. `installed` lists the UUIDs of all GPUs in PCI bus order.
 std::vector<std::string> VisibleGpus(const std::vector<std::string>& installed,
                                      const std::optional<std::string>& visible_devices);
 

@@ -20,18 +20,19 @@ namespace {
 
 constexpr absl::Duration kListenFor = absl::Seconds(15);
 
-// Empty if it can be used so. `mode` is that of access(2).
-std::string WhyUnseen(const fs::path& path, int mode, absl::Duration patience) {
+// Returns why `path` cannot be accessed with `mode`, which is as for access(2), or an empty string
+// if it can. Gives up after `timeout`.
+std::string WhyInaccessible(const fs::path& path, int mode, absl::Duration timeout) {
   std::packaged_task<std::string()> look([path, mode] {
-    // An NFS client remembers that a name was missing, until its folder is opened.
+    // An NFS client caches that a name is missing. Opening the parent folder refreshes that cache.
     const Descriptor parent(open(path.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     return access(path.c_str(), mode) == 0 ? "" : std::generic_category().message(errno);
   });
   std::future<std::string> result = look.get_future();
-  std::thread(std::move(look)).detach();  // A file system that hangs may never let it go.
-  if (result.wait_for(absl::ToChronoMilliseconds(patience)) == std::future_status::ready)
+  std::thread(std::move(look)).detach();  // The thread may hang forever on a dead file system.
+  if (result.wait_for(absl::ToChronoMilliseconds(timeout)) == std::future_status::ready)
     return result.get();
-  return "its file system has not answered in " + Rounded(patience);
+  return "its file system has not answered in " + Rounded(timeout);
 }
 
 }  // namespace
@@ -41,8 +42,8 @@ wire::Inspection Inspector::Answer(const wire::Inspect& request) {
   inspection.set_id(request.id());
   inspection.set_job(request.job());
   for (const std::string& path : request.paths()) {
-    const std::string why = WhyUnseen(path, request.to_write() ? R_OK | W_OK : R_OK,
-                                      absl::Milliseconds(request.patience_ms()));
+    const std::string why = WhyInaccessible(path, request.to_write() ? R_OK | W_OK : R_OK,
+                                            absl::Milliseconds(request.patience_ms()));
     if (!why.empty()) (*inspection.mutable_unseen())[path] = ValidUtf8(why);
   }
   if (request.survey()) {
@@ -58,7 +59,7 @@ wire::Inspection Inspector::Answer(const wire::Inspect& request) {
 wire::Inspection::Survey Inspector::Survey(const std::string& host) {
   wire::Inspection::Survey survey;
   survey.set_version(Version());
-  // Also those that this agent does not offer.
+  // The survey reports the machine's GPUs even if this agent offers only CPU slots.
   const Gpus gpus = Gpus::Find();
   survey.set_driver_version(gpus.driver_version());
   survey.set_installed_gpus(gpus.installed());

@@ -1,4 +1,5 @@
-// Answers questions about this machine: which paths it sees, what it has, and whom it can reach.
+// Inspector answers the controller's questions about this machine: which paths it can access, which
+// hardware and software it has, and which peers it can reach.
 #pragma once
 
 #include <map>
@@ -9,16 +10,17 @@
 
 namespace rankherd {
 
-// Thread-safe.
+// This class is thread-safe.
 class Inspector {
  public:
   explicit Inspector(const Node& node) : node_(node) {}
 
-  // May take as long as the request allows. A survey does not try its peers, but listens where a
-  // worker would in a job with the first of them.
+  // Runs the checks in `request`, and may block up to the request's timeout for each path. A survey
+  // request does not probe its peers. It opens a listening socket for other nodes to probe, at the
+  // address that a worker would use in a job shared with the first peer.
   wire::Inspection Answer(const wire::Inspect& request);
 
-  // Closes what surveys have opened, once it has served. Call it now and then.
+  // Closes the listening sockets of surveys that have expired. Call this periodically.
   void CloseOldListeners();
 
  private:
@@ -26,7 +28,7 @@ class Inspector {
 
   const Node& node_;
   absl::Mutex mutex_;
-  // By the time at which each is to be closed.
+  // The sockets that surveys have opened, keyed by the time at which each expires.
   std::multimap<absl::Time, Descriptor> listeners_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -18,7 +18,7 @@ KernelState ParseProcessStat(std::string_view line) {
   // The second field is the program's name, which may itself hold spaces and parentheses.
   const std::vector<std::string_view> fields =
       absl::StrSplit(line.substr(line.rfind(')') + 1), absl::ByAnyChar(" \n"), absl::SkipEmpty());
-  const auto field = [&](size_t number) {  // As proc_pid_stat(5) counts them.
+  const auto field = [&](size_t number) {  // Fields are numbered as in proc_pid_stat(5).
     int64_t value = 0;
     return number - 3 < fields.size() && absl::SimpleAtoi(fields[number - 3], &value) ? value : 0;
   };
@@ -30,7 +30,8 @@ KernelState ParseProcessStat(std::string_view line) {
           .resident_bytes = field(24) * sysconf(_SC_PAGESIZE)};
 }
 
-// The main thread's file, as the process's would have the kernel add up all of its threads.
+// This opens the stat file of the main thread. To produce the stat file of the whole process, the
+// kernel would have to sum over all of its threads.
 KernelView::KernelView(pid_t pid)
     : folder_(absl::StrCat("/proc/", pid, "/task/", pid)),
       stat_(open((folder_ / "stat").c_str(), O_RDONLY | O_CLOEXEC)) {}

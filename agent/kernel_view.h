@@ -1,4 +1,4 @@
-// What the kernel says of a process, through /proc.
+// This file reads the kernel's view of a process from /proc.
 #pragma once
 
 #include <sys/types.h>
@@ -12,23 +12,26 @@
 namespace rankherd {
 
 struct KernelState {
-  // As in ps(1).
+  // The state letter that ps(1) shows, such as 'R', 'S' or 'D'.
   char state = '?';
   bool exiting = false;
-  // As of wait(2), once it is exiting. 0 also where the kernel does not tell.
+  // The status in the format of wait(2). It is 0 until the process is exiting, and also if the
+  // kernel does not expose it.
   int exit_status = 0;
   int64_t resident_bytes = 0;
 };
 
 KernelState ParseProcessStat(std::string_view line);
 
-// Thread-safe. It stays with its process even if the id is used again.
+// KernelView reads the state of one process. It keeps the stat file open, so Read() never reports
+// on another process that reuses the pid. It is thread-safe.
 class KernelView {
  public:
   explicit KernelView(pid_t pid);
 
   KernelState Read() const;
-  // As in "D (uninterruptible) in nfs_wait_on_request".
+  // Returns the process's state and the kernel function in which it sleeps, for example
+  // "D (uninterruptible) in nfs_wait_on_request".
   std::string Describe() const;
 
  private:

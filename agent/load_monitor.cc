@@ -12,7 +12,7 @@
 namespace rankherd {
 namespace {
 
-// The numbers on the line that starts with `name`.
+// Returns the numbers on the first line of `text` that starts with `name`.
 std::vector<double> NumbersAfter(std::string_view text, std::string_view name) {
   std::vector<double> numbers;
   for (const std::string_view line : absl::StrSplit(text, '\n')) {
@@ -28,8 +28,8 @@ std::vector<double> NumbersAfter(std::string_view text, std::string_view name) {
 }  // namespace
 
 CpuTime ParseCpuTime(std::string_view stat) {
-  // user, nice, system, idle, iowait, irq, softirq, steal. Guests' time is counted in the first
-  // two.
+  // The columns are user, nice, system, idle, iowait, irq, softirq and steal. The guest columns
+  // after them are dropped, because user and nice already include guest time.
   std::vector<double> ticks = NumbersAfter(stat, "cpu ");
   ticks.resize(8);
   CpuTime time;
@@ -58,13 +58,13 @@ void AddGpu(const v1::GpuLoad& gpu, wire::Load& load) {
   all.set_memory_bytes(all.memory_bytes() + gpu.memory_bytes());
 }
 
-LoadMonitor::LoadMonitor(const Gpus& gpus, int cores, SlotGuard& guard)
+LoadMonitor::LoadMonitor(const Gpus& gpus, int cores, SlotGuard& slots)
     : gpus_(gpus), cores_(cores) {
   Sample();
-  thread_ = std::jthread([this, &guard] {
+  thread_ = std::jthread([this, &slots] {
     while (!stopping_.WaitForNotificationWithTimeout(absl::Seconds(1))) {
       Sample();
-      guard.Recheck();
+      slots.Recheck();
     }
   });
 }

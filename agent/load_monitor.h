@@ -1,4 +1,4 @@
-// How busy this machine's cores, memory and GPUs are.
+// This file measures the utilization of this machine's cores, memory and GPUs.
 #pragma once
 
 #include <string_view>
@@ -16,22 +16,24 @@ struct CpuTime {
   double total = 0;
 };
 
-// From /proc/stat.
+// Returns the machine's cumulative CPU time, in ticks, from the contents of /proc/stat.
 CpuTime ParseCpuTime(std::string_view stat);
-// From /proc/meminfo. Caches that the kernel would give up count as free.
+// Sets the memory fields of `load` from the contents of /proc/meminfo. Caches that the kernel can
+// reclaim count as free memory.
 void ParseMemory(std::string_view meminfo, v1::NodeLoad& load);
 
-// Adds a GPU to those of the node, and to their total.
+// Appends `gpu` to the list of GPUs in `load`, and updates the totals over all GPUs.
 void AddGpu(const v1::GpuLoad& gpu, wire::Load& load);
 
-// Reads once a second, and has the guard recheck its slots. It has a thread of its own, since a
-// broken GPU can block NVML, and that must not stop the node's heartbeat.
+// LoadMonitor samples the node's load once a second, and then calls SlotGuard::Recheck(). It has
+// its own thread, because NVML can block on a faulty GPU and that must not stop the node's
+// heartbeat.
 class LoadMonitor {
  public:
-  LoadMonitor(const Gpus& gpus, int cores, SlotGuard& guard);
+  LoadMonitor(const Gpus& gpus, int cores, SlotGuard& slots);
   ~LoadMonitor() { stopping_.Notify(); }
 
-  // Thread-safe.
+  // Returns the most recent sample. This method is thread-safe.
   wire::Load Latest();
 
  private:

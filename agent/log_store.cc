@@ -21,7 +21,7 @@ fs::path OlderPart(const fs::path& path) { return path.string() + ".1"; }
 
 absl::StatusOr<File> OpenLog(const fs::path& path) {
   RH_ASSIGN(File file, File::Open(path, O_WRONLY | O_CREAT | O_APPEND));
-  // Whoever is pruning holds it only for a moment.
+  // HasWriter() holds the lock for a moment while logs are pruned, so a few retries are enough.
   for (int attempt = 0; attempt < 10 && !file.TryLock(); ++attempt)
     absl::SleepFor(absl::Milliseconds(1));
   return file;
@@ -42,7 +42,8 @@ struct JobLogs {
   int64_t bytes = 0;
 };
 
-// Nothing unless the folder is one that a LogStore has made.
+// Returns the size and age of the logs in `folder`. Returns nullopt if the folder has no log data,
+// or if its name or contents show that a LogStore did not create it.
 std::optional<JobLogs> MeasureJobLogs(const fs::path& folder) {
   if (!RE2::FullMatch(folder.filename().string(), "[[:alnum:]-]+-[0-9a-f]{6}")) return std::nullopt;
   static constexpr LazyRE2 kOurs = {R"(.+-\d+\.(log|log\.1|scratch))"};

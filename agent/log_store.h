@@ -1,4 +1,5 @@
-// The logs of a node's processes, each within a cap, and all within another.
+// This file stores the logs of a node's processes, and limits both the size of each log and their
+// total size.
 #pragma once
 
 #include <cstdint>
@@ -13,16 +14,18 @@
 
 namespace rankherd {
 
-// A log is NAME.log, and before it NAME.log.1; each holds half of the cap. Thread-safe.
+// LogStore rotates each log between two files: NAME.log has the newest output, and NAME.log.1 has
+// the output before it. Each file holds up to half of `cap_bytes`. The class is thread-safe.
 class LogStore {
  public:
-  // For one thread.
+  // Writer appends to one process's log. It is not thread-safe.
   class Writer {
    public:
-    // Output that cannot be written is dropped: a full disk must not stop the process.
+    // Drops any output that cannot be written, because a full disk must not stop the process.
     void Append(std::string_view output);
 
-    // The last few lines, whatever became of the file.
+    // Returns the last few lines of output. They are kept in memory, so they are available even if
+    // writing the file failed.
     std::string Tail() const;
 
    private:
@@ -31,7 +34,8 @@ class LogStore {
     Writer(LogStore& store, File file) : store_(&store), file_(std::move(file)) {}
 
     LogStore* store_;
-    // Locked, which keeps its job's folder from being pruned, also by an agent that shares it.
+    // The open log file. Its file lock keeps Prune() from removing the job's logs, even when
+    // another agent that shares the log folder does the pruning.
     File file_;
     int64_t size_ = 0;
     std::string tail_;
@@ -44,14 +48,17 @@ class LogStore {
 
   absl::StatusOr<Writer> Open(const wire::Assignment& process);
 
-  // Beside the process's log.
+  // Returns the path of the process's scratch folder, which is next to its log.
   fs::path ScratchFolder(const wire::Assignment& process) const;
 
-  // Removes the logs of jobs that have no writer, the oldest first, until all fit the total. A
-  // folder that holds anything but logs is neither counted nor touched.
+  // Deletes the logs of whole jobs, oldest first, until the remaining logs fit in `total_bytes`. It
+  // skips jobs that still have a Writer. A folder with any file that is not a log is neither
+  // counted nor deleted.
   void Prune();
 
-  // Offsets count all that was ever written. Empty at the end, and for a process that has no log.
+  // Returns a chunk of a log. Offsets count every byte ever written, including bytes lost to
+  // rotation, and a negative offset counts back from the end. The chunk is empty at the end of the
+  // log, and if the process has no log.
   wire::LogChunk Read(const wire::AgentCommand::ReadLog& request);
 
  private:

@@ -15,9 +15,9 @@ namespace rankherd {
 
 namespace {
 
-// In cores. Infinite if there is none.
+// Returns the cgroup's CPU quota in cores, or infinity if there is no quota.
 double CpuQuota(const fs::path& cgroups) {
-  // Version 2 has both numbers in one file.
+  // cgroup v2 has the quota and the period in one file, and cgroup v1 has a file for each.
   std::istringstream numbers(
       absl::StrCat(ReadFile(cgroups / "cpu.max", 100).value_or(""),
                    ReadFile(cgroups / "cpu/cpu.cfs_quota_us", 100).value_or(""),
@@ -49,19 +49,19 @@ std::map<std::string, std::string> EnvironmentFor(const Node& node, const std::s
       {"OMP_NUM_THREADS", absl::StrCat(ThreadsFor(node, launch))},
       // Idle OpenMP threads otherwise spin for 200 ms, on cores that another worker needs.
       {"KMP_BLOCKTIME", "1"},
-      // UCX's own handler would take crashes away from the one that prints a stack.
+      // UCX's crash handler would replace rankherd's handler, which records a stack trace.
       {"UCX_ERROR_SIGNALS", ""},
-      // UCX moves only host memory here. Its CUDA modules would hook the calls that LibTorch's
-      // allocator makes.
+      // rankherd uses UCX only for host memory. UCX's CUDA modules would intercept the CUDA calls
+      // of LibTorch's allocator.
       {"UCX_MODULES", "^cuda"},
-      // ZeRO's collectives overlap those of other groups. NCCL allows that only if every rank
-      // launches them in one order.
+      // ZeRO's collectives run concurrently with collectives on other communicators. NCCL allows
+      // that only if every rank launches them in the same order.
       {"NCCL_LAUNCH_ORDER_IMPLICIT", "1"},
-      // So that CUDA counts the GPUs as NVML and nvidia-smi do.
+      // This makes CUDA number the GPUs in the same order as NVML and nvidia-smi.
       {"CUDA_DEVICE_ORDER", "PCI_BUS_ID"},
   };
   if (IsLoopback(host)) {
-    // Left alone, both libraries listen on every interface.
+    // By default, UCX and NCCL listen on every interface, not only on loopback.
     env["UCX_TLS"] = "self,sm";
     env["NCCL_SOCKET_IFNAME"] = "lo";
   }

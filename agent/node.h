@@ -1,4 +1,5 @@
-// A node's devices, and how a process is set up to use its share of them.
+// This file describes a node's resources, and chooses the address, device, environment and CPU
+// affinity of each process that runs on the node.
 #pragma once
 
 #include <sched.h>
@@ -17,10 +18,10 @@ namespace rankherd {
 
 struct Node {
   std::string name;
-  // Where this node's workers listen.
+  // The address on which this node's workers listen.
   std::string host;
-  // Nobody chose `host`, and workers may leave it for an address that their job's other nodes
-  // reach.
+  // Whether workers may listen on another address than `host`, so that the other nodes of their job
+  // can reach them. This is never true if the user chose `host`.
   bool may_change_host = false;
   std::map<std::string, std::string> labels;
   int slots = 0;
@@ -28,32 +29,34 @@ struct Node {
   int cores = 1;
   // For each GPU, the CPUs of its NUMA node.
   std::vector<cpu_set_t> cpus_near_gpus;
-  // See FindOomCounter().
+  // The file in which the kernel counts out-of-memory kills. See FindOomCounter().
   std::filesystem::path oom_counter;
   std::string token;
-  // See AgentOptions::local.
+  // Whether `rankherd run` started this agent. See AgentOptions::local.
   bool local = false;
-  // A process ends itself after this long without a word from the agent.
+  // A process kills itself if its agent has not renewed its lease for this long.
   absl::Duration lease;
-  // With which its workers serve TLS, if they do.
+  // The certificate and key with which workers serve TLS. This is unset if TLS is off.
   std::optional<TlsIdentity> identity;
 };
 
-// Where a worker listens. An agent beside its controller may have reached that over loopback, which
-// is of no use to a job that also has a node at `peer_host`.
+// Returns the address on which a worker should listen. An agent on the controller's machine may
+// have a loopback address, which the job's node at `peer_host` cannot reach. In that case the
+// result is the local address of the route to `peer_host`, if `node.may_change_host` allows it.
 std::string HostFor(const Node& node, const std::string& peer_host);
 
-// "cpu" or "cuda:N". Slots beyond the count of GPUs share them in turn.
+// Returns "cpu" or "cuda:N". If there are more slots than GPUs, slots map to GPUs round-robin.
 std::string DeviceFor(const Node& node, const wire::Launch& launch);
 
-// What is set on top of the agent's environment. Defaults yield to the agent's own variables, and
-// both to the job's.
+// Returns the variables that a process gets in addition to the agent's environment. The job's `env`
+// overrides the agent's own variables, which override rankherd's defaults.
 std::map<std::string, std::string> EnvironmentFor(const Node& node, const std::string& host,
                                                   const wire::Launch& launch);
 
-// While one exists, the calling thread runs on the NUMA node of the launch's GPU. A process that it
-// starts inherits those CPUs, and so gets its pinned memory there too. It does nothing if the agent
-// may use too few of them for the threads of all workers whose GPUs are on that NUMA node.
+// ScopedNumaBinding binds the calling thread to the NUMA node of the launch's GPU until it is
+// destroyed. A process started meanwhile inherits the CPU affinity, and so allocates its pinned
+// memory on that NUMA node. No binding happens if the agent may use fewer CPUs there than the
+// workers on that NUMA node have threads in total.
 class ScopedNumaBinding {
  public:
   ScopedNumaBinding(const Node& node, const wire::Launch& launch);
@@ -64,7 +67,7 @@ class ScopedNumaBinding {
   std::optional<cpu_set_t> unbound_;
 };
 
-// Those that this process may run on, or fewer if its container has a quota.
+// Returns the number of cores that this process may run on, capped by its cgroup's CPU quota.
 int CountCores(const std::filesystem::path& cgroups = "/sys/fs/cgroup");
 
 }  // namespace rankherd

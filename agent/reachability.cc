@@ -20,10 +20,10 @@
 namespace rankherd {
 namespace {
 
-// Time for TCP to repeat its first packet once.
-constexpr absl::Duration kProbePatience = absl::Milliseconds(1500);
+// This timeout is long enough for TCP to retransmit a lost SYN once.
+constexpr absl::Duration kProbeTimeout = absl::Milliseconds(1500);
 
-// Empty on success.
+// Returns why a TCP connection to `target` failed, or an empty string if it succeeded.
 std::string WhyNoConnection(const std::string& target, absl::Duration timeout) {
   const absl::StatusOr<Address> address = Address::Parse(target);
   const Resolved peer = address.ok() ? Resolve(*address) : Resolved(nullptr, freeaddrinfo);
@@ -64,7 +64,7 @@ std::vector<wire::Findings::Unreachable> FindUnreachable(
   attempts.reserve(peers.size());
   for (const wire::Examine::Peer& peer : peers) {
     attempts.push_back(
-        std::async(std::launch::async, WhyNoConnection, peer.address(), kProbePatience));
+        std::async(std::launch::async, WhyNoConnection, peer.address(), kProbeTimeout));
   }
   std::vector<wire::Findings::Unreachable> unreachable;
   for (int i = 0; i < peers.size(); ++i) {
@@ -81,7 +81,7 @@ absl::StatusOr<Listener> Listen(const std::string& host) {
   if (own == nullptr)
     return absl::NotFoundError(absl::StrCat("the name ", host, " does not resolve"));
   Descriptor listening(socket(own->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  sockaddr_in6 bound = {};  // Both families have their port in the same place.
+  sockaddr_in6 bound = {};  // IPv4 and IPv6 addresses have the port at the same offset.
   socklen_t size = sizeof bound;
   if (bind(listening.get(), own->ai_addr, own->ai_addrlen) != 0 ||
       listen(listening.get(), SOMAXCONN) != 0 ||

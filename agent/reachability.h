@@ -1,4 +1,5 @@
-// What this node can tell of the network: which peers answer, and the state of its adapters.
+// This file probes the network from this node: it finds which peers accept connections, and reads
+// the state of the node's network adapters.
 #pragma once
 
 #include <string>
@@ -10,19 +11,21 @@
 
 namespace rankherd {
 
-// Opens a TCP connection to each peer at once, and returns those that did not take it in time. The
-// kernel accepts for a process that is stopped or hung, so this tests the network alone.
+// Opens TCP connections to all peers in parallel, and returns the peers whose connection failed or
+// timed out. The kernel accepts connections even for a stopped or hung process, so a failure says
+// nothing about whether the peer is making progress.
 std::vector<wire::Findings::Unreachable> FindUnreachable(
     const google::protobuf::RepeatedPtrField<wire::Examine::Peer>& peers);
 
-// A socket on a free port, which never accepts.
+// A socket that listens on a free port, as a target for probes. Nothing calls accept() on it.
 struct Listener {
   Descriptor socket;
   Address address;
 };
 absl::StatusOr<Listener> Listen(const std::string& host);
 
-// The interface that has the address `host`, and every InfiniBand or RoCE port.
+// Returns a line of status for the interface that has the address `host`, followed by a line for
+// each InfiniBand or RoCE port.
 std::vector<std::string> DescribeAdapters(const std::string& host);
 
 }  // namespace rankherd

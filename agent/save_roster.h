@@ -1,4 +1,5 @@
-// The processes of this node whose jobs would rather be asked to save than be ended.
+// SaveRoster tracks the processes on this node whose jobs can save a checkpoint on request, so that
+// the agent can ask them to save before it kills them.
 #pragma once
 
 #include <atomic>
@@ -10,23 +11,26 @@
 
 namespace rankherd {
 
-// Thread-safe.
+// This class is thread-safe.
 class SaveRoster {
  public:
   struct Activity {
-    // The process is a driver, or one is connected to it.
+    // Whether the process is a driver, or is a worker to which a driver is connected.
     bool has_driver = false;
+    // The time since the process last made progress.
     absl::Duration still;
   };
 
-  // Neither function may block. Both may be called until Remove().
+  // The callbacks of one process: `ask` tells it to save and stop, and `observe` reads its
+  // activity. Neither may block, and both must stay valid until Remove() is called.
   struct Member {
     std::function<void()> ask;
     std::function<Activity()> observe;
   };
 
-  // Without a controller, processes that have all stood still for `patience` are given up.
-  explicit SaveRoster(absl::Duration patience) : patience_(patience) {}
+  // When there is no controller, the agent stops waiting for a save once none of the processes has
+  // made progress for `timeout`.
+  explicit SaveRoster(absl::Duration timeout) : timeout_(timeout) {}
 
   void Add(int64_t process, Member member) {
     const absl::MutexLock lock(mutex_);
@@ -45,9 +49,10 @@ class SaveRoster {
     for (const auto& [process, member] : members_) member.ask();
   }
 
-  // Returns whether waiting can still do any good. A controller ends the processes once their job
-  // has saved or is stuck. Without one, that has to be told from the processes themselves.
-  bool MayYetSave() {
+  // Returns whether a job may still finish saving, so that the agent should keep waiting. A
+  // connected controller stops the processes once their job has saved or is stuck, so any remaining
+  // process is worth waiting for. Without a controller, a save needs a driver and recent progress.
+  bool CanStillSave() {
     const absl::MutexLock lock(mutex_);
     if (has_controller_) return !members_.empty();
     bool has_driver = false;
@@ -55,13 +60,13 @@ class SaveRoster {
     for (const auto& [process, member] : members_) {
       const Activity activity = member.observe();
       has_driver |= activity.has_driver;
-      advances |= activity.still < patience_;
+      advances |= activity.still < timeout_;
     }
     return has_driver && advances;
   }
 
  private:
-  const absl::Duration patience_;
+  const absl::Duration timeout_;
   std::atomic<bool> has_controller_ = false;
   absl::Mutex mutex_;
   std::map<int64_t, Member> members_ ABSL_GUARDED_BY(mutex_);

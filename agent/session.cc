@@ -21,7 +21,8 @@ namespace {
 constexpr absl::Duration kNodeHeartbeatPeriod = absl::Milliseconds(250);
 
 constexpr absl::Duration kLongestRetryPause = absl::Seconds(1);
-// The other agent of this name may be this one's past self, which the controller has yet to miss.
+// The number of times to try to register under a name that is taken. The name may belong to this
+// agent's previous incarnation, which the controller has not yet found to be silent.
 constexpr int kMaxNameClashes = 8;
 
 wire::NodeOffer NewOffer(const Node& node) {
@@ -41,13 +42,13 @@ wire::NodeOffer NewOffer(const Node& node) {
 
 class AgentSession {
  public:
-  AgentSession(const ControllerLink& link, const Facilities& facilities, LoadMonitor& load)
+  AgentSession(const ControllerLink& link, const NodeResources& resources, LoadMonitor& load)
       : link_(link),
-        token_(facilities.node.token),
+        token_(resources.node.token),
         load_(load),
-        roster_(facilities.roster),
-        offer_(NewOffer(facilities.node)),
-        supervisor_(facilities, uplink_) {
+        roster_(resources.roster),
+        offer_(NewOffer(resources.node)),
+        supervisor_(resources, uplink_) {
     supervisor_.AddSetAside(offer_);
   }
 
@@ -55,13 +56,13 @@ class AgentSession {
     absl::Notification over;
     const std::stop_callback on_stop(stop, [this] { over_.request_stop(); });
     const std::stop_callback on_over(over_.get_token(), [&] { over.Notify(); });
-    const std::jthread heart([&] { BeatUntil(over); });
+    const std::jthread heartbeat_thread([&] { SendHeartbeatsUntil(over); });
     const wire::Farewell farewell = Farewell();
     link_.sweeper.Send(farewell.SerializeAsString()).IgnoreError();
     absl::Status ended = KeepConnecting(over);
     over_.request_stop();
     if (!stop.stop_requested() && !absl::IsAborted(ended)) LetJobsSave(stop);
-    if (stop.stop_requested() && offer_.resumes()) BidFarewell(farewell);
+    if (stop.stop_requested() && offer_.resumes()) SendFarewell(farewell);
     return ended;
   }
 
@@ -76,15 +77,16 @@ class AgentSession {
     return farewell;
   }
 
-  // A save needs no controller.
+  // Asks the jobs on this node to save and stop, and waits for them. Saving a checkpoint does not
+  // need the controller.
   void LetJobsSave(const std::stop_token& stop) {
-    if (!roster_.MayYetSave()) return;
+    if (!roster_.CanStillSave()) return;
     RH_LOG(kWarning, "has no controller, so it asks its jobs to save and stop");
     roster_.AskAll();
     for (const absl::Time deadline = absl::Now() + kWindDownPatience;
-         !stop.stop_requested() && roster_.MayYetSave() && absl::Now() < deadline;
+         !stop.stop_requested() && roster_.CanStillSave() && absl::Now() < deadline;
          absl::SleepFor(kNodeHeartbeatPeriod))
-      supervisor_.KeepHouse();
+      supervisor_.RunPeriodicTasks();
   }
 
   absl::Status KeepConnecting(const absl::Notification& over) {
@@ -95,8 +97,8 @@ class AgentSession {
       absl::Status ended = ServeConnection();
       if (absl::IsAlreadyExists(ended) && ++clashes == kMaxNameClashes)
         return Invalid(ended.message());
-      // A controller that was started again with the wrong token may yet be started with the right
-      // one.
+      // An agent that has already joined keeps retrying after UNAUTHENTICATED. The controller may
+      // have been restarted with the wrong token, and may be restarted again with the right one.
       if (absl::IsInvalidArgument(ended) || absl::IsFailedPrecondition(ended) ||
           absl::IsAborted(ended) || (absl::IsUnauthenticated(ended) && !offer_.resumes()))
         return ended;
@@ -118,7 +120,7 @@ class AgentSession {
   }
 
   absl::Status ServeConnection() {
-    // A new channel looks the controller's name up afresh.
+    // Each connection gets a new channel, so that the controller's name is resolved again.
     const auto stub = wire::Controller::NewStub(OpenChannel(link_.address, link_.trust));
     grpc::ClientContext context;
     PresentToken(context, token_);
@@ -154,8 +156,8 @@ class AgentSession {
     }
   }
 
-  void BeatUntil(const absl::Notification& over) {
-    // Until the controller is first heard, there is nothing to tell and nothing to end.
+  void SendHeartbeatsUntil(const absl::Notification& over) {
+    // Heartbeats and the timeout start only once the controller has answered for the first time.
     while (!heard_ && !over.WaitForNotificationWithTimeout(kNodeHeartbeatPeriod)) {
     }
     ObserverClock clock(absl::Now());
@@ -165,7 +167,7 @@ class AgentSession {
       if (heard_.exchange(false)) silence = absl::ZeroDuration();
       if (silence > link_.timeout) over_.request_stop();
       const bool on_the_second = beat % (absl::Seconds(1) / kNodeHeartbeatPeriod) == 0;
-      if (on_the_second) supervisor_.KeepHouse();
+      if (on_the_second) supervisor_.RunPeriodicTasks();
       SendHeartbeat(/*with_load=*/on_the_second,
                     /*wants_reply=*/silence > link_.timeout / 10);
       over.WaitForNotificationWithTimeout(kNodeHeartbeatPeriod);
@@ -188,7 +190,7 @@ class AgentSession {
   std::stop_source over_;
   std::atomic<bool> heard_ = false;
 
-  // For the thread that connects.
+  // Only the thread that connects to the controller uses these two members.
   wire::NodeOffer offer_;
   bool welcomed_now_ = false;
 
@@ -198,9 +200,9 @@ class AgentSession {
 
 }  // namespace
 
-absl::Status RunSession(const ControllerLink& link, const Facilities& facilities, LoadMonitor& load,
-                        const std::stop_token& stop) {
-  return AgentSession(link, facilities, load).Run(stop);
+absl::Status RunSession(const ControllerLink& link, const NodeResources& resources,
+                        LoadMonitor& load, const std::stop_token& stop) {
+  return AgentSession(link, resources, load).Run(stop);
 }
 
 }  // namespace rankherd

@@ -1,5 +1,5 @@
-// One incarnation of an agent: its connections to the controller, for as long as its processes
-// last.
+// A session is one incarnation of an agent. It spans any number of connections to the controller,
+// and all of the agent's processes are killed when it ends.
 #pragma once
 
 #include <optional>
@@ -16,18 +16,20 @@ namespace rankherd {
 
 struct ControllerLink {
   std::string address;
-  // Unset: no TLS.
+  // The authorities that may sign the controller's certificate. If this is unset, TLS is off.
   std::optional<TlsTrust> trust;
-  // After this long without a word from the controller, the session ends.
+  // The session ends if the controller is silent for this long.
   absl::Duration timeout;
-  // It is given a wire::Farewell for each session.
+  // The link to the sweeper process. Each session sends it the wire::Farewell that the sweeper
+  // passes to the controller if the agent dies.
   const SocketLink& sweeper;
 };
 
-// Waits for the controller, and serves it, through any number of restarts. Returns why that ended,
-// with no process left: INVALID_ARGUMENT or UNAUTHENTICATED if another session would fare no
-// better.
-absl::Status RunSession(const ControllerLink& link, const Facilities& facilities, LoadMonitor& load,
-                        const std::stop_token& stop);
+// Connects to the controller and executes its commands, and reconnects whenever the connection
+// breaks or the controller restarts. Returns the reason why the session ended, after all of its
+// processes have exited. INVALID_ARGUMENT and UNAUTHENTICATED mean that a new session would fail in
+// the same way.
+absl::Status RunSession(const ControllerLink& link, const NodeResources& resources,
+                        LoadMonitor& load, const std::stop_token& stop);
 
 }  // namespace rankherd

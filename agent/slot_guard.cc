@@ -7,11 +7,13 @@
 namespace rankherd {
 namespace {
 
-// Less than a CUDA context takes, and room for the swings of a desktop on the same GPU.
+// The growth in used GPU memory that does not count as a leak. It is smaller than a CUDA context,
+// but covers the fluctuations of a desktop that runs on the same GPU.
 constexpr double kToleratedBytes = 256 << 20;
 
-// `reading` is empty if the GPU does not answer.
-std::string ComplaintOf(int gpu, const std::optional<v1::GpuLoad>& reading, double idle_bytes) {
+// Returns why the GPU is not ready for a new process, or an empty string if it is ready. `reading`
+// is nullopt if NVML could not query the GPU.
+std::string GpuProblem(int gpu, const std::optional<v1::GpuLoad>& reading, double idle_bytes) {
   if (!reading) return absl::StrCat("GPU ", gpu, " no longer answers NVML");
   const double held = reading->memory_used_bytes() - idle_bytes;
   if (held <= kToleratedBytes) return "";
@@ -20,8 +22,8 @@ std::string ComplaintOf(int gpu, const std::optional<v1::GpuLoad>& reading, doub
 
 }  // namespace
 
-SlotGuard::SlotGuard(const Gpus& gpus, int slots, absl::Duration patience)
-    : gpus_(gpus), slots_(slots), patience_(patience), devices_(gpus.visible()) {
+SlotGuard::SlotGuard(const Gpus& gpus, int slots, absl::Duration timeout)
+    : gpus_(gpus), slots_(slots), timeout_(timeout), devices_(gpus.visible()) {
   Recheck();
 }
 
@@ -40,23 +42,24 @@ void SlotGuard::Vacate(int slot) {
   {
     const absl::MutexLock lock(mutex_);
     before = devices_[gpu];
-    // What a GPU holds cannot be told apart by process, so its last occupant answers for all.
+    // The reading covers the whole GPU, not one process, so only the last process to leave a shared
+    // GPU is checked.
     if (before.occupants > 1 || !before.idle_bytes) {
       --devices_[gpu].occupants;
       return;
     }
   }
-  const absl::Time deadline = absl::Now() + patience_;
-  std::string complaint;
-  while (!(complaint = ComplaintOf(gpu, gpus_.Read(gpu), *before.idle_bytes)).empty() &&
+  const absl::Time deadline = absl::Now() + timeout_;
+  std::string problem;
+  while (!(problem = GpuProblem(gpu, gpus_.Read(gpu), *before.idle_bytes)).empty() &&
          absl::Now() < deadline)
     absl::SleepFor(absl::Milliseconds(20));
 
   const absl::MutexLock lock(mutex_);
   Device& device = devices_[gpu];
-  if (--device.occupants > 0 || complaint.empty()) return;
-  RH_LOG(kWarning, complaint, ", so it is set aside");
-  device.complaint = complaint;
+  if (--device.occupants > 0 || problem.empty()) return;
+  RH_LOG(kWarning, problem, ", so it is set aside");
+  device.problem = problem;
 }
 
 void SlotGuard::Recheck() {
@@ -69,10 +72,10 @@ void SlotGuard::Recheck() {
     const absl::MutexLock lock(mutex_);
     Device& device = devices_[gpu];
     if (!reading || device.arrivals != before.arrivals) continue;
-    if (!device.complaint.empty()) {
-      if (!ComplaintOf(gpu, reading, device.idle_bytes.value_or(0)).empty()) continue;
+    if (!device.problem.empty()) {
+      if (!GpuProblem(gpu, reading, device.idle_bytes.value_or(0)).empty()) continue;
       RH_LOG(kInfo, "GPU ", gpu, " is free again");
-      device.complaint.clear();
+      device.problem.clear();
     }
     device.idle_bytes = reading->memory_used_bytes();
   }
@@ -82,11 +85,11 @@ void SlotGuard::TellNews(std::map<int, std::string>& known,
                          absl::FunctionRef<void(const wire::SlotNews&)> tell) {
   const absl::MutexLock lock(mutex_);
   for (int slot = 0; slot < slots_ && !devices_.empty(); ++slot) {
-    const std::string& complaint = devices_[slot % devices_.size()].complaint;
-    if (std::exchange(known[slot], complaint) == complaint) continue;
+    const std::string& problem = devices_[slot % devices_.size()].problem;
+    if (std::exchange(known[slot], problem) == problem) continue;
     wire::SlotNews news;
     news.set_slot(slot);
-    news.set_set_aside(complaint);
+    news.set_set_aside(problem);
     tell(news);
   }
 }

@@ -1,4 +1,5 @@
-// Keeps a slot out of use for as long as its GPU holds the memory of a process that has ended.
+// SlotGuard sets a slot aside, so that no job is placed on it, while its GPU still holds the memory
+// of a process that has exited.
 #pragma once
 
 #include <map>
@@ -13,38 +14,44 @@
 
 namespace rankherd {
 
-// Memory counts as free once no more is in use than before the process began. Slots share the GPUs
-// in turn; a slot of -1 is none. Thread-safe.
+// A GPU counts as free once its memory use is back near what it was before the process started.
+// Slots map to GPUs round-robin, and slot -1 stands for a process that has no slot. This class is
+// thread-safe.
 class SlotGuard {
  public:
-  // A driver takes a moment to free a dead process's memory; `patience` is for that.
-  SlotGuard(const Gpus& gpus, int slots, absl::Duration patience = absl::Seconds(3));
+  // The NVIDIA driver needs a moment to free a dead process's memory, so Vacate() waits up to
+  // `timeout` for the memory before it sets the slot aside.
+  SlotGuard(const Gpus& gpus, int slots, absl::Duration timeout = absl::Seconds(3));
 
-  // Never blocks.
+  // Records that a process is starting in the slot. This never waits for the GPU.
   void Occupy(int slot);
-  // Once the slot's process is reaped. It returns when the slot is free, or has been set aside.
+  // Records that the slot's process has been reaped. Blocks until the GPU's memory is free or the
+  // slot has been set aside.
   void Vacate(int slot);
-  // Frees what it can of those that are set aside. Call it now and then.
+  // Returns slots to service if their GPU's memory has been freed, and measures the memory use of
+  // idle GPUs. Call this periodically.
   void Recheck();
 
-  // Tells of each slot that differs from `known`, which it brings up to date.
+  // Calls `tell` for each slot whose state differs from `known`, and updates `known`. `known` maps
+  // each slot to the reason why it is set aside, which is empty for a usable slot.
   void TellNews(std::map<int, std::string>& known,
                 absl::FunctionRef<void(const wire::SlotNews&)> tell);
 
  private:
   struct Device {
     int occupants = 0;
-    // Of occupants, so that a reading which one of them may have changed can be told.
+    // The number of processes ever started on this GPU. Recheck() compares it before and after a
+    // reading, to discard a reading that a new process may have affected.
     int64_t arrivals = 0;
-    // Unset if NVML has never told.
+    // The memory in use when no worker is on the GPU. It is unset until NVML has reported it.
     std::optional<double> idle_bytes = {};
-    // Why its slots are set aside, if they are.
-    std::string complaint = {};
+    // The reason why this GPU's slots are set aside, or empty if they are usable.
+    std::string problem = {};
   };
 
   const Gpus& gpus_;
   const int slots_;
-  const absl::Duration patience_;
+  const absl::Duration timeout_;
   absl::Mutex mutex_;
   std::vector<Device> devices_ ABSL_GUARDED_BY(mutex_);
 };

@@ -17,18 +17,20 @@
 namespace rankherd {
 namespace {
 
-// The kernel tells a parent only once the child's memory is freed, so its death is polled for.
+// The agent polls for a child's death at this interval. The kernel notifies a parent only after it
+// has freed the child's memory, which can take a long time.
 constexpr absl::Duration kDeathPollPeriod = absl::Milliseconds(40);
-// For a process to abort its communicators.
+// The time that a process gets to abort its communicators and exit before it is sent SIGKILL.
 constexpr absl::Duration kStopGrace = absl::Seconds(2);
 constexpr int kPipeBytes = 1 << 20;
 
-// The reading end, which does not block, and the writing end.
+// Creates a pipe, and returns its non-blocking read end and its write end, in that order.
 absl::StatusOr<std::pair<Descriptor, Descriptor>> OutputPipe() {
   std::array<int, 2> fds{};
   if (pipe2(fds.data(), O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot create a pipe");
   fcntl(fds[0], F_SETFL, O_NONBLOCK);
-  fcntl(fds[0], F_SETPIPE_SZ, kPipeBytes);  // Room for the time that an agent may be held up.
+  // A large buffer keeps the process from blocking on its output while the agent is delayed.
+  fcntl(fds[0], F_SETPIPE_SZ, kPipeBytes);
   return std::pair(Descriptor(fds[0]), Descriptor(fds[1]));
 }
 
@@ -39,8 +41,9 @@ Redactor RedactorFor(const Node& node, const wire::Launch& launch) {
   return Redactor(secrets);
 }
 
-// The other kinds of report hold names and addresses that the controller acts on.
-bool IsForPeople(const wire::Report& report) {
+// Returns whether the report is text for people to read, from which secrets must be redacted. Other
+// reports hold names and addresses that the controller acts on, so they must not be altered.
+bool IsHumanReadable(const wire::Report& report) {
   return report.has_note() || report.has_fault() || report.has_returned() || report.has_stack() ||
          report.has_recovered() || report.has_waiting_for();
 }
@@ -53,8 +56,9 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
   wire::Assignment assignment = launch.assignment();
   assignment.set_node(node.name);
   assignment.set_host(host);
-  // The logs of `run` are in the run folder, where a reward's links to its neighbours would mislead
-  // whatever walks that folder.
+  // Under `rankherd run`, logs are inside the run folder, so the scratch folder goes to TMPDIR
+  // instead. A reward's scratch folder holds symbolic links to the files next to the reward's
+  // source, and those would mislead any tool that walks the run folder.
   assignment.set_scratch_folder(node.local
                                     ? absl::StrCat(GetEnv("TMPDIR").value_or("/tmp"), "/rankherd-",
                                                    RandomSecret().substr(0, 16))
@@ -76,8 +80,9 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
   RH_ASSIGN(const Descriptor vitals, NewVitalsFile());
   RH_ASSIGN(auto page, MapVitals(vitals.get()));
   std::optional<ScopedNumaBinding> near_its_gpu(std::in_place, node, launch);
-  // A process that sees its link close kills itself and its descendants. SIGKILL would not reach
-  // those; SIGCONT makes sure that even a stopped process gets to see it.
+  // If the agent dies, the child sees its link close, and kills its descendants and itself. The
+  // parent-death signal is SIGCONT, so that even a stopped child wakes up to do that. SIGKILL would
+  // leave the descendants running.
   RH_ASSIGN(auto child, Subprocess::Start({.argv = {(ProgramFolder() / launch.program()).string()},
                                            .env = EnvironmentFor(node, host, launch),
                                            .withheld = {"RANKHERD_TOKEN"},
@@ -86,7 +91,7 @@ absl::StatusOr<std::unique_ptr<SupervisedProcess>> SupervisedProcess::Start(
                                            .shared_fd = vitals.get(),
                                            .own_session = true,
                                            .orphan_signal = SIGCONT}));
-  near_its_gpu.reset();  // The threads that watch it may run anywhere.
+  near_its_gpu.reset();  // The threads that supervise the child need no NUMA binding.
   std::unique_ptr<SupervisedProcess> process(new SupervisedProcess(
       launch.process(),
       {std::move(child), std::move(link.first), std::move(page), std::move(output.first),
@@ -246,7 +251,7 @@ void SupervisedProcess::RelayReports() {
     wire::AgentMessage message = NewEvent();
     wire::Report& report = *message.mutable_event()->mutable_report();
     if (!report.ParseFromString(*bytes)) continue;
-    if (IsForPeople(report)) redactor_.Redact(report);
+    if (IsHumanReadable(report)) redactor_.Redact(report);
     if (report.has_stack()) {
       const absl::MutexLock lock(mutex_);
       stack_ = report.stack();
@@ -256,13 +261,14 @@ void SupervisedProcess::RelayReports() {
   }
 }
 
-void SupervisedProcess::CopyOutput(absl::Duration patience) {
-  // poll() passes over a descriptor of -1, and then only waits.
+void SupervisedProcess::CopyOutput(absl::Duration timeout) {
+  // After end of file the descriptor is -1. poll() ignores it, and just sleeps for the timeout.
   pollfd readable = {.fd = output_.get(), .events = POLLIN, .revents = 0};
-  if (poll(&readable, 1, static_cast<int>(absl::ToInt64Milliseconds(patience))) <= 0)
+  if (poll(&readable, 1, static_cast<int>(absl::ToInt64Milliseconds(timeout))) <= 0)
     return WriteOutput(/*with_open_line=*/true);
   std::array<char, 64 << 10> buffer;
-  // One pipeful at most, so that a flood cannot keep this thread from its other duties.
+  // At most one pipe buffer is copied in a call, so that a flood of output cannot keep this thread
+  // from noticing that the process has died.
   for (int copied = 0; copied < kPipeBytes;) {
     const ssize_t count = read(output_.get(), buffer.data(), buffer.size());
     if (count == 0) output_ = Descriptor();

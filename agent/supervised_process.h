@@ -1,4 +1,4 @@
-// One driver or worker, from its launch until it is reaped.
+// SupervisedProcess manages one driver or worker process, from its launch until it is reaped.
 #pragma once
 
 #include <atomic>
@@ -21,11 +21,12 @@
 
 namespace rankherd {
 
-// Sends the uplink the process's start, its reports, its exit and its reaping, always in that
-// order. Thread-safe.
+// SupervisedProcess sends the controller these events, always in this order: the process's start,
+// its reports, its exit, and its reaping. The class is thread-safe.
 class SupervisedProcess {
  public:
-  // A worker listens at `host`. `after_reaping` runs before the uplink hears of that.
+  // Starts the process that `launch` describes. A worker will listen on `host`. `after_reaping` is
+  // called once the process has been reaped, before the controller is told so.
   static absl::StatusOr<std::unique_ptr<SupervisedProcess>> Start(
       const Node& node, const std::string& host, const wire::Launch& launch, LogStore& logs,
       Uplink& uplink, SaveRoster& roster, std::function<void()> after_reaping);
@@ -35,17 +36,19 @@ class SupervisedProcess {
 
   void Deliver(const wire::Response& response);
   void RenewLease();
-  // Asks its job to save and stop.
+  // Asks the process's job to save a checkpoint and stop.
   void WindDown();
   void Reset(int attempt);
-  // Has it abort its communicators and exit. If it cannot, SIGKILL follows.
+  // Asks the process to abort its communicators and exit. The process gets SIGKILL if it cannot
+  // respond, or has not exited after a grace period.
   void Stop();
   void Kill() { child_->Signal(SIGKILL); }
   bool finished() const { return finished_; }
 
-  // These touch no file system but /proc, and never wait for the process.
+  // ReadVitals() and Examine() never wait for the process and touch no file system except /proc, so
+  // they work even if the process or its storage hangs.
   wire::Vitals ReadVitals();
-  // With the stack, if one has come since AskForStack().
+  // The findings include the stack trace if one has arrived since the last AskForStack().
   wire::ProcessFindings Examine();
 
   void AskForStack();
@@ -56,14 +59,14 @@ class SupervisedProcess {
     std::unique_ptr<Subprocess> child;
     SocketLink link;
     std::shared_ptr<const VitalsPage> page;
-    // Of the pipe that is its stdout and stderr.
+    // The read end of the pipe that serves as the process's stdout and stderr.
     Descriptor output;
     LogStore::Writer log;
     Redactor redactor;
     fs::path oom_counter;
     fs::path scratch_folder;
     std::function<void()> after_reaping;
-    // Null unless its job winds down.
+    // The roster to join, or null if the process's job cannot save on request.
     SaveRoster* roster;
   };
 
@@ -71,10 +74,10 @@ class SupervisedProcess {
 
   void Supervise();
   void RelayReports();
-  // Waits a moment for output, and copies all that there is to the log.
-  void CopyOutput(absl::Duration patience);
+  // Waits up to `timeout` for output from the process, and copies what is available to the log.
+  void CopyOutput(absl::Duration timeout);
   void WriteOutput(bool with_open_line);
-  // Whether the process has begun to die. If so, `exit` says how.
+  // Returns whether the process has died or begun to die. If it has, `exit` is set to the cause.
   bool CheckForDeath(wire::Exit& exit);
   void KillIfOverdue();
   wire::AgentMessage NewEvent() const;
@@ -84,16 +87,18 @@ class SupervisedProcess {
   const KernelView kernel_;
   const SocketLink link_;
   const std::shared_ptr<const VitalsPage> page_;
-  // Everything that the process says passes through it before it is stored or sent on.
+  // Removes secrets from the process's output and reports before they are stored or forwarded.
   const Redactor redactor_;
   Uplink& uplink_;
-  // A stopped process must not block the agent, so its messages queue here.
+  // The messages waiting to be written to the process. They are queued so that a stopped process
+  // cannot block the agent.
   Mailbox<std::string> inbox_;
 
-  // For the supervising thread.
+  // Only the supervising thread uses the members in this group.
   Descriptor output_;
   LogStore::Writer log_;
-  // The end of the output so far, which may be the start of a secret.
+  // The last, unfinished line of output. It is held back because it may end in the first part of a
+  // secret, which the redactor would not recognize.
   std::string open_line_;
   OomWatch oom_;
   const fs::path scratch_folder_;

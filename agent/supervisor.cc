@@ -9,15 +9,15 @@
 namespace rankherd {
 namespace {
 
-constexpr absl::Duration kStackPatience = absl::Milliseconds(800);
+constexpr absl::Duration kStackTimeout = absl::Milliseconds(800);
 
 }  // namespace
 
-Supervisor::Supervisor(const Facilities& facilities, Uplink& uplink)
-    : facilities_(facilities),
+Supervisor::Supervisor(const NodeResources& resources, Uplink& uplink)
+    : resources_(resources),
       uplink_(uplink),
-      inspector_(facilities.node),
-      latest_host_(facilities.node.host) {}
+      inspector_(resources.node),
+      latest_host_(resources.node.host) {}
 
 Supervisor::~Supervisor() {
   for (const auto& [id, process] : Processes()) process->Kill();
@@ -48,20 +48,20 @@ void Supervisor::AddVitals(wire::Heartbeat& heartbeat) {
   for (const auto& [id, process] : Processes()) *heartbeat.add_processes() = process->ReadVitals();
 }
 
-void Supervisor::KeepHouse() {
+void Supervisor::RunPeriodicTasks() {
   for (const auto& [id, process] : Processes()) process->RenewLease();
   SendSlotNews();
   inspector_.CloseOldListeners();
 }
 
 void Supervisor::AddSetAside(wire::NodeOffer& offer) {
-  facilities_.slots.TellNews(set_aside_, [&](const wire::SlotNews& news) {
+  resources_.slots.TellNews(set_aside_, [&](const wire::SlotNews& news) {
     (*offer.mutable_set_aside())[news.slot()] = news.set_aside();
   });
 }
 
 void Supervisor::SendSlotNews() {
-  facilities_.slots.TellNews(set_aside_, [&](const wire::SlotNews& news) {
+  resources_.slots.TellNews(set_aside_, [&](const wire::SlotNews& news) {
     wire::AgentMessage message;
     *message.mutable_slot() = news;
     uplink_.Send(std::move(message));
@@ -89,20 +89,21 @@ void Supervisor::InBackground(std::function<void()> task) {
 
 void Supervisor::Launch(const wire::Launch& launch) {
   const wire::Assignment& assignment = launch.assignment();
-  latest_host_ = HostFor(facilities_.node, launch.peer_host());
-  facilities_.slots.Occupy(launch.slot());
-  // The controller must hear of a slot that is set aside before it takes the slot for free.
+  latest_host_ = HostFor(resources_.node, launch.peer_host());
+  resources_.slots.Occupy(launch.slot());
+  // `vacate` runs before the reaping is reported. So the controller learns that a slot is set aside
+  // before it could consider the slot free.
   const auto vacate = [this, slot = launch.slot()] {
-    facilities_.slots.Vacate(slot);
+    resources_.slots.Vacate(slot);
     SendSlotNews();
   };
-  auto process = SupervisedProcess::Start(facilities_.node, latest_host_, launch, facilities_.logs,
-                                          uplink_, facilities_.roster, vacate);
+  auto process = SupervisedProcess::Start(resources_.node, latest_host_, launch, resources_.logs,
+                                          uplink_, resources_.roster, vacate);
   if (process.ok()) {
     RH_LOG(kInfo, "started ", assignment.gang(), "/", assignment.rank(), " of job ",
            assignment.job());
     if (std::exchange(latest_job_, assignment.job()) != assignment.job())
-      InBackground([this] { facilities_.logs.Prune(); });
+      InBackground([this] { resources_.logs.Prune(); });
     const absl::MutexLock lock(mutex_);
     processes_[launch.process()] = *std::move(process);
     return;
@@ -137,7 +138,7 @@ void Supervisor::Examine(const wire::Examine& request, const std::string& host) 
     if (auto process = request.stacks() ? Find(id) : nullptr)
       asked.emplace_back(std::move(process))->AskForStack();
   }
-  const absl::Time deadline = absl::Now() + kStackPatience;
+  const absl::Time deadline = absl::Now() + kStackTimeout;
   if (!request.peers().empty()) {
     for (auto& peer : FindUnreachable(request.peers()))
       *findings.add_unreachable() = std::move(peer);
@@ -146,7 +147,7 @@ void Supervisor::Examine(const wire::Examine& request, const std::string& host) 
   }
   for (const auto& process : asked) process->AwaitStack(deadline);
 
-  // Last, so that the controller decides on what is true now.
+  // Vitals are read last, after the slow probes, so that the controller gets the freshest values.
   for (const int64_t id : request.processes()) {
     const auto process = Find(id);
     if (process == nullptr) continue;
@@ -170,7 +171,7 @@ void Supervisor::Inspect(const wire::Inspect& request) {
 void Supervisor::ReadLog(const wire::AgentCommand::ReadLog& request) {
   wire::AgentMessage message;
   message.mutable_log()->set_id(request.id());
-  *message.mutable_log()->mutable_chunk() = facilities_.logs.Read(request);
+  *message.mutable_log()->mutable_chunk() = resources_.logs.Read(request);
   uplink_.SendOnce(std::move(message));
 }
 

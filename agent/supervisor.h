@@ -1,4 +1,4 @@
-// Carries out the controller's commands, and keeps the processes that they have launched.
+// Supervisor executes the controller's commands, and owns the processes that they launch.
 #pragma once
 
 #include <functional>
@@ -14,8 +14,8 @@
 
 namespace rankherd {
 
-// What outlasts a session.
-struct Facilities {
+// The agent's objects that outlive a session with the controller.
+struct NodeResources {
   const Node& node;
   LogStore& logs;
   SlotGuard& slots;
@@ -24,28 +24,30 @@ struct Facilities {
 
 class Supervisor {
  public:
-  Supervisor(const Facilities& facilities, Uplink& uplink);
+  Supervisor(const NodeResources& resources, Uplink& uplink);
   // Kills the processes, and waits for them.
   ~Supervisor();
 
-  // For one thread, which must last as long as the processes. It does not block.
+  // Executes a command without blocking. All calls must come from one thread. That thread must
+  // outlive the processes, because Linux signals a child when the thread that started it exits.
   void Execute(const wire::AgentCommand& command);
 
-  // The rest are thread-safe.
+  // The remaining public methods are thread-safe.
   void AddVitals(wire::Heartbeat& heartbeat);
-  // Due once a second.
-  void KeepHouse();
-  // Adds the slots that are set aside, of which later news is then sent.
+  // Renews each process's lease, reports changed slots and closes expired listeners. Call this once
+  // a second.
+  void RunPeriodicTasks();
+  // Adds the slots that are currently set aside to `offer`. Later changes are sent as SlotNews.
   void AddSetAside(wire::NodeOffer& offer);
 
  private:
   using ProcessMap = std::map<int64_t, std::shared_ptr<SupervisedProcess>>;
 
-  // Of those that have not been reaped.
+  // Returns the processes that have not been reaped.
   ProcessMap Processes();
   std::shared_ptr<SupervisedProcess> Find(int64_t id);
 
-  // For what may take a while, and must not hold up a stop.
+  // Runs a slow task on its own thread, so that it cannot delay a later command to stop a process.
   void InBackground(std::function<void()> task);
   void Launch(const wire::Launch& launch);
   void Deliver(const wire::AgentCommand::Deliver& delivery);
@@ -54,16 +56,17 @@ class Supervisor {
   void ReadLog(const wire::AgentCommand::ReadLog& request);
   void SendSlotNews();
 
-  const Facilities facilities_;
+  const NodeResources resources_;
   Uplink& uplink_;
   Inspector inspector_;
-  // What the controller has been told. The guard's lock covers it.
+  // The reason last sent to the controller for each slot that is set aside. This is accessed only
+  // inside SlotGuard::TellNews(), under the SlotGuard's lock.
   std::map<int, std::string> set_aside_;
 
   absl::Mutex mutex_;
   ProcessMap processes_ ABSL_GUARDED_BY(mutex_);
 
-  // For the thread that executes commands.
+  // Only the thread that calls Execute() uses the members below.
   std::string latest_job_;
   std::string latest_host_;
   std::list<std::future<void>> background_;

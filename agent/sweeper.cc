@@ -1,7 +1,8 @@
-// rankherd-sweeper: outlives its agent by a moment, to end all that the agent had started.
+// rankherd-sweeper waits for its agent to die, and then kills every process that the agent started.
 //
-// An agent ends a dead worker's descendants, and a worker ends its own if the agent dies. This is
-// for when the two die together. It also tells the controller that the agent is dead.
+// Normally the agent kills a dead worker's descendants, and a worker kills its own descendants if
+// the agent dies. The sweeper covers the case in which both die at once. It also tells the
+// controller that the agent is dead.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -13,9 +14,10 @@
 #include "common/os/socket_link.h"
 
 int main() {
-  // In any other case its lineage would be inherited, and not one that its parent made for it.
+  // The sweeper refuses to run unless an agent started it. Otherwise it would have inherited some
+  // other lineage mark, and would kill the processes related to that one.
   if (getsid(0) != getpid() || fcntl(rankherd::kLinkFd, F_GETFD) < 0) return 2;
-  // Its agent may outlast these.
+  // The agent may keep running after these signals while its jobs save, so the sweeper must too.
   std::signal(SIGTERM, SIG_IGN);
   for (const int signal : rankherd::kWarningSignals) std::signal(signal, SIG_IGN);
   const rankherd::SocketLink agent{rankherd::Descriptor(rankherd::kLinkFd)};
@@ -23,6 +25,6 @@ int main() {
   for (auto message = agent.Receive(); message.ok(); message = agent.Receive())
     std::ignore = farewell.ParseFromString(*message);
   rankherd::KillRelatedLineages(rankherd::OwnLineage());
-  if (farewell.has_departure()) rankherd::BidFarewell(farewell);
-  _exit(0);  // The threads of gRPC may still be running.
+  if (farewell.has_departure()) rankherd::SendFarewell(farewell);
+  _exit(0);  // Destructors are skipped, because gRPC's threads may still be running.
 }

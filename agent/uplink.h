@@ -1,4 +1,5 @@
-// All that an agent says to its controller, in one order, over one connection after another.
+// Uplink carries an agent's messages to the controller in order, and resends unacknowledged
+// messages after a reconnection.
 #pragma once
 
 #include <memory>
@@ -10,13 +11,13 @@
 
 namespace rankherd {
 
-// Thread-safe, and never blocks.
+// This class is thread-safe, and its methods never wait for the network.
 class Uplink {
  public:
   using Outbox = Mailbox<wire::AgentMessage>;
 
-  // What is to be written to a new connection: the offer, and then all that the controller may have
-  // missed. Close it when the connection ends.
+  // Returns the queue of messages to write to a new connection. The queue starts with `offer`,
+  // followed by every unacknowledged message. The caller closes it when the connection ends.
   std::shared_ptr<Outbox> Connect(wire::NodeOffer offer) {
     const absl::MutexLock lock(mutex_);
     outbox_ = std::make_shared<Outbox>();
@@ -28,13 +29,14 @@ class Uplink {
     return outbox_;
   }
 
-  // It will take effect exactly once.
+  // Sends a message reliably. It is resent until acknowledged, and takes effect exactly once.
   void Send(wire::AgentMessage message) {
     const absl::MutexLock lock(mutex_);
     outbox_->Push(sequencer_.Send(std::move(message)));
   }
 
-  // For what may be lost. A heartbeat gets its receipt here.
+  // Sends a message at most once, so it may be lost. If the message is a heartbeat, the current
+  // acknowledgement (its receipt) is attached to it.
   void SendOnce(wire::AgentMessage message) {
     const absl::MutexLock lock(mutex_);
     if (message.has_heartbeat())
@@ -42,7 +44,8 @@ class Uplink {
     outbox_->Push(std::move(message));
   }
 
-  // Whether the command is one to carry out.
+  // Returns whether the caller should execute `command`. Returns false for a duplicate or
+  // out-of-order command, and for an acknowledgement, which is handled here.
   bool Accept(const wire::AgentCommand& command) {
     const absl::MutexLock lock(mutex_);
     if (!command.has_receipt()) return sequencer_.Accept(command.number());

@@ -9,7 +9,8 @@
 namespace rankherd {
 namespace {
 
-// A process that has missed this many heartbeats is not running, so it is not failing to advance.
+// A process whose heartbeat is this late is not running at all, so that time is not counted as time
+// without progress.
 constexpr absl::Duration kMissedHeartbeats = absl::Milliseconds(400);
 
 wire::CollectiveRecord RecordIn(const RecordCell& cell) {
@@ -83,7 +84,8 @@ wire::ProcessFindings::Entry::Stage StageOf(const RingCell& entry, const wire::V
 
 wire::Vitals VitalsReader::Read(const KernelState& kernel, absl::Time now) {
   wire::Vitals vitals;
-  // In this order, a rank that is seen to have returned is seen with all that it had started.
+  // The activity is read before the lanes. So if the vitals show that a rank has returned from a
+  // call, they also show every collective that the rank started in that call.
   ReadActivity(*page_, vitals);
   ReadLanes(*page_, vitals);
 

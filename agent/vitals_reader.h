@@ -1,4 +1,5 @@
-// Turns a process's shared page into messages, and times how long it has stood still.
+// VitalsReader converts the shared-memory page in which a process publishes its state to
+// wire::Vitals, and measures how long the process has gone without progress or a heartbeat.
 #pragma once
 
 #include <cstdint>
@@ -11,16 +12,19 @@
 
 namespace rankherd {
 
-// Not thread-safe. The page may hold anything, as a process can overwrite it by mistake.
+// This class is not thread-safe. It does not trust the page's contents, because a bug in the
+// process can overwrite them.
 class VitalsReader {
  public:
   VitalsReader(std::shared_ptr<const VitalsPage> page, absl::Time now)
       : page_(std::move(page)), clock_(now) {}
 
-  // The times are right only if it is called more often than ObserverClock::kLongestStep.
+  // Returns the process's current vitals. The durations in them are accurate only if calls are less
+  // than ObserverClock::kLongestStep apart.
   wire::Vitals Read(const KernelState& kernel, absl::Time now);
 
-  // Adds the recent collectives to findings that have their vitals.
+  // Adds the process's ring buffer of recent collectives (its flight recorder) to `findings`, whose
+  // vitals must already be set.
   void AddRing(wire::ProcessFindings& findings) const;
 
  private:

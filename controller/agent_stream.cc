@@ -26,7 +26,7 @@ class AgentStream final : public AgentReactor, public AgentConnection {
     if (outgoing_.size() == 1) StartWrite(&outgoing_.front());
   }
 
-  // The read then fails, which ends the stream.
+  // Cancelling the call makes the pending read fail, and OnReadDone() then ends the stream.
   void HangUp() override {
     const absl::MutexLock lock(mutex_);
     if (!outcome_) context_.TryCancel();
@@ -72,28 +72,29 @@ class AgentStream final : public AgentReactor, public AgentConnection {
   }
 
   void ReadOnOrEnd(const absl::Status& status) {
-    const std::shared_ptr<AgentStream> keep = self_;  // OnDone() may come before the unlock.
+    // OnDone() may release `self_` before the mutex is unlocked, so this keeps the object alive.
+    const std::shared_ptr<AgentStream> keep = self_;
     const absl::MutexLock lock(mutex_);
     if (status.ok()) {
       StartRead(&incoming_);
       return;
     }
     outcome_ = ToGrpc(status);
-    // With a write under way, it is that write's end which finishes the stream.
+    // If a write is in progress, OnWriteDone() finishes the stream instead.
     if (outgoing_.empty()) Finish(*outcome_);
   }
 
   grpc::CallbackServerContext& context_;
   ControllerShell& shell_;
-  // Until gRPC is done with it. The shell may keep it for longer.
+  // This reference keeps the object alive until gRPC calls OnDone(). The shell may hold another.
   std::shared_ptr<AgentStream> self_;
 
-  // For OnReadDone(), of which one runs at a time.
+  // Only OnReadDone() uses this, and gRPC runs one such call at a time, so it needs no lock.
   std::optional<AgentId> agent_;
 
   absl::Mutex mutex_;
   wire::AgentMessage incoming_ ABSL_GUARDED_BY(mutex_);
-  // The first is being written.
+  // The commands to send. The one at the front is being written.
   std::deque<wire::AgentCommand> outgoing_ ABSL_GUARDED_BY(mutex_);
   std::optional<grpc::Status> outcome_ ABSL_GUARDED_BY(mutex_);
 };

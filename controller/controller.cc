@@ -19,59 +19,63 @@
 namespace rankherd {
 namespace {
 
-// Beyond those of its agents.
+// The number of connections that the gRPC server allows in addition to those of agents.
 constexpr int kMaxClientConnections = 1000;
-// For agents to find a controller that has started again. They pause at most 1 s between tries.
+// The time that agents get to reconnect after a restart. They retry at least once a second.
 constexpr absl::Duration kRestartGrace = absl::Seconds(5);
-// A machine that went down closed no connection, and TCP may take this long to try one again.
+// The time that agents get to reconnect after the controller's machine has rebooted. A crashed
+// machine closes no connections, and TCP's backoff can take this long to retransmit on one.
 constexpr absl::Duration kRebootGrace = absl::Minutes(2);
 
-// What a controller starts from.
-struct Legacy {
+// The state from which a controller starts, most of which is loaded from its database.
+struct StartupState {
   std::optional<Store> store;
   ClusterState state;
   Restarted restart = {kRestartGrace};
   std::string view_salt = RandomSecret();
-  // Stored only once the ports are bound. No agent has met a controller that failed before that,
-  // so the next one must find the facts of the last that served.
+  // The facts about this controller, which are stored only once its ports are bound. No agent has
+  // seen a controller that failed before that, so the next start must still find the facts of the
+  // last controller that served.
   std::map<std::string, std::string> own_facts;
 };
 
-absl::Status Inherit(const fs::path& database, Legacy& legacy) {
+absl::Status LoadStartupState(const fs::path& database, StartupState& startup) {
   RH_ASSIGN(Store opened, Store::Open(database));
-  const Store& store = legacy.store.emplace(std::move(opened));
+  const Store& store = startup.store.emplace(std::move(opened));
   RH_ASSIGN(const Records records, store.Load());
   absl::StatusOr<ClusterState> state = Restore(records);
   if (!state.ok()) return Prefixed(database.string(), state.status());
-  legacy.state = *std::move(state);
+  startup.state = *std::move(state);
 
   RH_ASSIGN(const std::string salt, store.Fact("view_salt"));
-  if (!salt.empty()) legacy.view_salt = salt;
-  RH_TRY(store.SetFact("view_salt", legacy.view_salt));
+  if (!salt.empty()) startup.view_salt = salt;
+  RH_TRY(store.SetFact("view_salt", startup.view_salt));
   const std::string boot = ReadFile("/proc/sys/kernel/random/boot_id", 100).value_or("");
   RH_ASSIGN(const std::string last_boot, store.Fact("boot"));
-  if (boot != last_boot) legacy.restart.grace = kRebootGrace;
-  legacy.own_facts["boot"] = boot;
+  if (boot != last_boot) startup.restart.grace = kRebootGrace;
+  startup.own_facts["boot"] = boot;
   return absl::OkStatus();
 }
 
-// With another token, no agent would be let back in, and every running job would fail.
-absl::Status CheckTokenIsTheSame(const Store& store, Legacy& legacy, const std::string& token,
-                                 bool may_differ) {
-  const std::string mark = DeriveKey(token, "mark " + legacy.view_salt).substr(0, 8);
+// Returns an error if jobs are running and the token has changed, unless `may_differ` is true. With
+// a new token no agent could reconnect, and every running job would fail.
+absl::Status CheckTokenIsTheSame(const Store& store, StartupState& startup,
+                                 const std::string& token, bool may_differ) {
+  const std::string mark = DeriveKey(token, "mark " + startup.view_salt).substr(0, 8);
   RH_ASSIGN(const std::string last_mark, store.Fact("token_mark"));
-  if (!last_mark.empty() && last_mark != mark && !legacy.state.job_of_process.empty() &&
+  if (!last_mark.empty() && last_mark != mark && !startup.state.job_of_process.empty() &&
       !may_differ) {
     return Invalid(
         "jobs in this --state were started with another token; set RANKHERD_TOKEN to that one, or "
         "pass --new-token, which ends them");
   }
-  legacy.own_facts["token_mark"] = mark;
+  startup.own_facts["token_mark"] = mark;
   return absl::OkStatus();
 }
 
-// Jobs outlast a controller. But where they got SIGTERM with it, it sees them out, and gives their
-// followers the time to hear how they ended.
+// Applies ticks until a stop signal arrives. Jobs normally outlive the controller. But a SIGTERM
+// may have gone to the jobs as well. The controller then keeps running while they save and stop,
+// and briefly afterwards, so that clients learn how the jobs ended.
 void TickUntilStopped(ControllerShell& shell) {
   const auto tick = [&] {
     shell.AdvanceClock();
@@ -89,13 +93,14 @@ void TickUntilStopped(ControllerShell& shell) {
   }
 }
 
-absl::Status Serve(const ControllerOptions& options, const std::string& token, Legacy& legacy) {
-  const size_t jobs = legacy.state.jobs.size();
-  ControllerShell shell(std::move(legacy.state), legacy.restart,
-                        legacy.store ? &*legacy.store : nullptr);
+absl::Status Serve(const ControllerOptions& options, const std::string& token,
+                   StartupState& startup) {
+  const size_t jobs = startup.state.jobs.size();
+  ControllerShell shell(std::move(startup.state), startup.restart,
+                        startup.store ? &*startup.store : nullptr);
   wire::ControllerFacts facts;
   facts.set_version(Version());
-  facts.set_view_key(DeriveKey(token, legacy.view_salt));
+  facts.set_view_key(DeriveKey(token, startup.view_salt));
 
   const Routes routes(shell, token, facts.view_key());
   std::unique_ptr<HttpServer> http;
@@ -112,7 +117,7 @@ absl::Status Serve(const ControllerOptions& options, const std::string& token, L
                                                  kMaxNodes + kMaxClientConnections},
                                                 service));
   absl::Status status;
-  for (const auto& [name, value] : legacy.own_facts) status.Update(shell.SetFact(name, value));
+  for (const auto& [name, value] : startup.own_facts) status.Update(shell.SetFact(name, value));
   if (status.ok())
     status = ReplaceFile(options.state / kAddressFile, rpc.address.ToString() + "\n");
   if (status.ok()) {
@@ -122,7 +127,7 @@ absl::Status Serve(const ControllerOptions& options, const std::string& token, L
     status = RemoveTree(options.state / kAddressFile);
   }
   shell.Stop();
-  // Agents' streams never end by themselves, so nothing is waited for.
+  // Agents never close their streams, so the server shuts down without waiting for calls to end.
   rpc.server->Shutdown(std::chrono::system_clock::now());
   return status;
 }
@@ -138,15 +143,16 @@ absl::Status RunController(const ControllerOptions& options) {
     return absl::FailedPreconditionError(absl::StrCat(
         "another controller uses ", options.state.string(), "; stop it, or pass another --state"));
   }
-  Legacy legacy;
-  const absl::Status inherited =
-      options.forgetful ? absl::OkStatus() : Inherit(options.state / "controller.db", legacy);
-  if (!inherited.ok()) {
+  StartupState startup;
+  const absl::Status loaded = options.forgetful
+                                  ? absl::OkStatus()
+                                  : LoadStartupState(options.state / "controller.db", startup);
+  if (!loaded.ok()) {
     return absl::FailedPreconditionError(
-        absl::StrCat(inherited.message(), "; to start with no jobs, pass another --state"));
+        absl::StrCat(loaded.message(), "; to start with no jobs, pass another --state"));
   }
-  if (legacy.store) RH_TRY(CheckTokenIsTheSame(*legacy.store, legacy, token, options.new_token));
-  return Serve(options, token, legacy);
+  if (startup.store) RH_TRY(CheckTokenIsTheSame(*startup.store, startup, token, options.new_token));
+  return Serve(options, token, startup);
 }
 
 }  // namespace rankherd

@@ -1,4 +1,4 @@
-// The controller process.
+// This file runs the controller process, which schedules jobs and diagnoses their failures.
 #pragma once
 
 #include <filesystem>
@@ -11,23 +11,23 @@
 
 namespace rankherd {
 
-// In the state folder: the address that the controller has bound, written once it serves.
+// The file in the state folder to which the controller writes its address once it is serving.
 inline constexpr std::string_view kAddressFile = "address";
 
 struct ControllerOptions {
   Address listen;
   std::optional<Address> dashboard;
   std::filesystem::path state;
-  // Unset: no TLS.
+  // The TLS identities of the gRPC server and the dashboard. A server without one does not use TLS.
   std::optional<TlsIdentity> rpc_identity;
   std::optional<TlsIdentity> dashboard_identity;
-  // Neither reads nor writes a database.
+  // Whether to keep the state only in memory, and neither read nor write a database.
   bool forgetful = false;
-  // Start even if running jobs have another token, and so are lost.
+  // Whether to start even if running jobs were started with another token. Those jobs then fail.
   bool new_token = false;
 };
 
-// Serves until a stop signal comes. The caller has called HoldStopSignals().
+// Runs the controller until a stop signal arrives. The caller must have called HoldStopSignals().
 absl::Status RunController(const ControllerOptions& options);
 
 }  // namespace rankherd

@@ -14,7 +14,8 @@
 namespace rankherd {
 namespace {
 
-// An error is known by its time. A controller that was killed may have got as far as writing it.
+// Appends the error, or adds `recovery` to its existing line. An error is identified by its
+// timestamp. It may already be in the file if a previous controller was killed after writing it.
 absl::Status Write(const Commands::AppendError& append) {
   std::string lines = ReadFile(append.file, 256 << 20).value_or("");
   const size_t at = lines.find(absl::StrCat("\"time\":", ToJson(append.error.time())));
@@ -28,7 +29,8 @@ absl::Status Write(const Commands::AppendError& append) {
 }  // namespace
 
 absl::Status AppendErrorOnce(const Commands::AppendError& append) {
-  // Recovery from several errors at once amends the same file several times.
+  // A job's writes are serialized, because recovering from several errors at once makes several
+  // threads edit the same file.
   static absl::NoDestructor<std::array<absl::Mutex, 64>> by_job;
   const absl::MutexLock lock((*by_job)[append.job % by_job->size()]);
   if (append.claimant.empty()) return Write(append);

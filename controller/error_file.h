@@ -1,4 +1,4 @@
-// Writes a job's errors to its run folder.
+// This file writes a job's errors to the error file in its run folder.
 
 #pragma once
 
@@ -7,8 +7,8 @@
 
 namespace rankherd {
 
-// It may be repeated, and adds no second line for an error. It blocks for as long as the storage
-// does.
+// Appends the error to the file as a line of JSON. It is idempotent: an error that is already in
+// the file gets no second line. The call blocks for as long as the storage does.
 absl::Status AppendErrorOnce(const Commands::AppendError& append);
 
 }  // namespace rankherd

@@ -1,4 +1,4 @@
-// The controller's gRPC face.
+// ControllerService implements the controller's gRPC API by forwarding calls to ControllerShell.
 #pragma once
 
 #include <string>
@@ -7,7 +7,8 @@
 
 namespace rankherd {
 
-// Calls are served as "streamed unary", so that the token is checked before a request is read.
+// Unary calls use gRPC's "streamed unary" mode, so that the token is checked before the request is
+// read.
 class ControllerService final
     : public wire::Controller::WithCallbackMethod_Attach<wire::Controller::StreamedUnaryService> {
  public:
@@ -37,7 +38,8 @@ class ControllerService final
   grpc::Status StreamedLeave(Context* context, Call<wire::Departure, Empty>* call) override;
   AgentReactor* Attach(grpc::CallbackServerContext* context) override;
 
-  // `handle` returns the reply or a status.
+  // Checks the token, reads the request, and replies with `handle(request)`, which returns either
+  // the reply or an error status.
   template <class Request, class Reply, class Handle>
   grpc::Status Answer(const Context* context, Call<Request, Reply>* call, Handle handle) const;
 

@@ -15,13 +15,14 @@ namespace rankherd {
 namespace {
 
 constexpr absl::Duration kWatchPeriod = absl::Seconds(1);
-constexpr absl::Duration kErrorWritePatience = absl::Seconds(3);
+constexpr absl::Duration kErrorWriteTimeout = absl::Seconds(3);
 constexpr absl::Duration kAnswerTimeout = absl::Seconds(5);
-// For changes that no command waits for.
+// The longest time for which a change stays unsaved if no command is waiting for it to be stored.
 constexpr absl::Duration kSavePeriod = absl::Seconds(1);
-constexpr absl::Duration kSavePatience = absl::Seconds(10);
+constexpr absl::Duration kSaveTimeout = absl::Seconds(10);
 
-// Ids become folder names on every node.
+// Returns the prefix of a job's id. It has only letters, digits and hyphens, because the id becomes
+// a folder name on every node.
 std::string IdStem(std::string_view name) {
   std::string stem;
   for (const char c : name.substr(0, 32)) {
@@ -41,7 +42,7 @@ int64_t QuestionOf(const wire::AgentMessage& message) {
                                     : message.findings().id();
 }
 
-// For a change that holds even though it was not saved.
+// Rewords a storage error, for a change that has taken effect although it could not be saved.
 absl::Status InEffect(const absl::Status& saved) {
   return absl::IsFailedPrecondition(saved)
              ? Prefixed("that is done, but will not outlast a restart", saved)
@@ -80,7 +81,7 @@ void ControllerShell::Step(const Event& event) {
   if (stopped_) return;
   Commands commands = Apply(state_, event, absl::Now());
   for (Commands::ToAgent& addressed : commands.to_agents) {
-    // An agent that is away gets it again when it is back.
+    // A disconnected agent is skipped. It is sent its unacknowledged commands when it reconnects.
     const auto agent = agents_.find(addressed.agent);
     if (agent == agents_.end()) continue;
     effects_.emplace_back([to = agent->second, command = std::move(addressed.command)]() mutable {
@@ -101,7 +102,7 @@ void ControllerShell::Step(const Event& event) {
 
 void ControllerShell::QueueErrorWrite(Commands::AppendError append) {
   const auto write = std::make_shared<ErrorWrite>();
-  write->deadline = absl::Now() + kErrorWritePatience;
+  write->deadline = absl::Now() + kErrorWriteTimeout;
   error_writes_[append.job] = write;
   effects_.emplace_back([write, append = std::move(append)] {
     std::thread([write, append] {
@@ -129,7 +130,8 @@ bool ControllerShell::SaveAndAct() {
     mutex_.lock();
     saving_since_ = absl::InfiniteFuture();
     last_save_ = saved;
-    // A full disk here must not end the jobs. They go on unprotected, and saving is tried again.
+    // A full disk on the controller must not end jobs. They keep running, although a restart would
+    // lose the unsaved changes, and the save is retried in the next round.
     if (!saved.ok()) {
       state_.unsaved.nodes.merge(unsaved.nodes);
       state_.unsaved.jobs.merge(unsaved.jobs);
@@ -144,7 +146,7 @@ bool ControllerShell::SaveAndAct() {
 }
 
 absl::Status ControllerShell::StorageTrouble() const {
-  const bool hangs = state_.clock.now() - saving_since_ > kSavePatience / 2;
+  const bool hangs = state_.clock.now() - saving_since_ > kSaveTimeout / 2;
   if (!hangs && last_save_.ok()) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrCat("the controller cannot save its state: ",
@@ -155,7 +157,7 @@ absl::Status ControllerShell::AwaitSaved() {
   if (stopped_) return ControllerStopping();
   const auto served = [this, ticket = ++saves_asked_] {
     mutex_.AssertReaderHeld();
-    return saves_done_ >= ticket || (state_.clock.now() - saving_since_ > kSavePatience);
+    return saves_done_ >= ticket || (state_.clock.now() - saving_since_ > kSaveTimeout);
   };
   mutex_.Await(absl::Condition(&served));
   return StorageTrouble();
@@ -171,7 +173,7 @@ absl::Status ControllerShell::Attach(const wire::NodeOffer& offer,
   const absl::MutexLock lock(mutex_);
   if (stopped_) return ControllerStopping();
   RH_TRY(CheckOffer(state_, offer));
-  // The end of its earlier stream may not have been noticed here.
+  // The agent's previous stream may still look open on this side, so it is closed here.
   if (auto earlier =
           std::exchange(agents_[{offer.name(), offer.incarnation()}], std::move(connection)))
     effects_.emplace_back([earlier] { earlier->HangUp(); });
@@ -218,7 +220,7 @@ absl::StatusOr<std::string> ControllerShell::Submit(const wire::Submission& subm
   Step(JobSubmitted{id, submission});
   absl::Status saved = AwaitSaved();
   if (saved.ok()) return id;
-  // A job that its user is told has failed to get in must not run.
+  // The user is about to be told that the submission failed, so the job must not run.
   if (const auto job = FindJob(state_, id); job.ok()) Step(JobCancelled{(*job)->number});
   return saved;
 }

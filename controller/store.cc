@@ -12,10 +12,11 @@
 namespace rankherd {
 namespace {
 
-// "rkhd".
+// The SQLite application_id of the database, which is "rkhd" in ASCII.
 constexpr int kApplicationId = 0x726b6864;
 
-// A record is a message of proto/rankherd/stored/controller.proto, or a wire.Submission.
+// Each record is a serialized message from proto/rankherd/stored/controller.proto, or a serialized
+// wire.Submission.
 constexpr std::string_view kSchema = R"(
   BEGIN;
   CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -34,14 +35,14 @@ struct Blob {
 
 class Store::Statement {
  public:
-  // An error shows at the first Next().
+  // If the statement cannot be prepared, the first call to Next() returns the error.
   Statement(const Store& store, const std::string& sql) : store_(store) {
     sqlite3_prepare_v2(store.database_.get(), sql.c_str(), -1, &statement_, nullptr);
   }
   Statement(const Statement&) = delete;
   ~Statement() { sqlite3_finalize(statement_); }
 
-  // Starts it anew. The values must last until the last Next().
+  // Resets the statement and binds `values`, which must stay alive until the last call to Next().
   template <class... Values>
   Statement& With(const Values&... values) {
     if (statement_ == nullptr) return *this;
@@ -51,7 +52,7 @@ class Store::Statement {
     return *this;
   }
 
-  // Whether there is a row.
+  // Steps the statement, and returns whether it produced a row.
   absl::StatusOr<bool> Next() {
     const int result = statement_ == nullptr ? SQLITE_ERROR : sqlite3_step(statement_);
     if (result != SQLITE_ROW && result != SQLITE_DONE) return store_.Failure();
@@ -85,14 +86,15 @@ Store::Store(fs::path path, sqlite3* database)
     : path_(std::move(path)), database_(database, sqlite3_close) {}
 
 absl::StatusOr<Store> Store::Open(const fs::path& path) {
-  // It holds users' code and settings. SQLite gives its other files the same mode.
+  // The database holds users' code and settings, so only its owner may read it. SQLite gives its
+  // WAL and shared-memory files the same mode.
   RH_TRY(File::Open(path, O_RDWR | O_CREAT, 0600));
   sqlite3* database = nullptr;
   const int opened =
       sqlite3_open_v2(fs::absolute(path).c_str(), &database, SQLITE_OPEN_READWRITE, nullptr);
   Store store(path, database);
   if (opened != SQLITE_OK) return store.Failure();
-  sqlite3_busy_timeout(database, 1000);  // Somebody may be taking a backup.
+  sqlite3_busy_timeout(database, 1000);  // A backup may be holding a lock on the database.
   RH_TRY(store.CheckFormat());
   RH_TRY(
       store.Execute("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA "
@@ -185,7 +187,8 @@ absl::Status Store::Write(const Records& changes) const {
 
 absl::Status Store::Commit(const Records& changes) const {
   absl::Status status = Write(changes);
-  if (!status.ok()) Execute("ROLLBACK").IgnoreError();  // SQLite may have done so already.
+  // SQLite may have rolled back already, in which case ROLLBACK fails harmlessly.
+  if (!status.ok()) Execute("ROLLBACK").IgnoreError();
   return status;
 }
 

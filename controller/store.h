@@ -1,4 +1,4 @@
-// The controller's records in an SQLite database.
+// Store keeps the controller's durable records in an SQLite database.
 #pragma once
 
 #include <filesystem>
@@ -13,21 +13,22 @@ struct sqlite3;
 
 namespace rankherd {
 
-// SQLite's user_version. Raised when an older controller would misread the database.
+// The version of the database format, which is stored as SQLite's user_version. Increase it when an
+// older controller would misread the database.
 inline constexpr int kStateFormat = 1;
 
-// Not thread-safe. Every error names the file.
+// This class is not thread-safe. Every error that it returns names the database file.
 class Store {
  public:
-  // Creates the file, for its owner alone, if there is none. One that cannot be used is left as it
-  // is.
+  // Opens the database, or creates it with mode 0600 if it does not exist. If an existing file is
+  // not a usable database, this returns an error and leaves the file unchanged.
   static absl::StatusOr<Store> Open(const std::filesystem::path& path);
 
   absl::StatusOr<Records> Load() const;
-  // All or nothing, and on the disk when it returns.
+  // Writes `changes` in one atomic transaction, which is on disk when the call returns.
   absl::Status Commit(const Records& changes) const;
 
-  // Small facts beside the records. One that was never set is empty.
+  // Facts are small key-value pairs stored next to the records. An unset fact reads as empty.
   absl::StatusOr<std::string> Fact(std::string_view name) const;
   absl::Status SetFact(std::string_view name, std::string_view value) const;
 

@@ -14,7 +14,7 @@
 namespace rankherd {
 namespace {
 
-constexpr absl::Duration kRollCallPeriod = absl::Milliseconds(100);
+constexpr absl::Duration kHeartbeatCheckPeriod = absl::Milliseconds(100);
 constexpr int kMaxGangSlots = 1 << 20;
 constexpr size_t kMaxJobNameBytes = 1000;
 
@@ -33,7 +33,8 @@ void WindDown(Transition& transition, JobRecord& job) {
   if (std::exchange(job.winding_down, true)) return;
   job.winding_down_since = transition.now();
   transition.Changed(job);
-  // It has nothing to save yet, and may be deep in a download. Not every driver names its phases.
+  // A job that is still starting has nothing to save and may be in a long download, so it ends at
+  // once. The step count is checked too, because some drivers never report a phase.
   const bool is_starting = job.phase.name() == kFirstPhase && job.finished_steps == 0;
   if (job.state == JobState::kPending || is_starting) return EndResumable(transition, job);
   transition.AskDriverToWindDown(job);
@@ -42,7 +43,7 @@ void WindDown(Transition& transition, JobRecord& job) {
 
 void HandleReport(Transition& transition, JobRecord& job, ProcessRecord& process,
                   const wire::Report& report) {
-  // Until it is reset, a process speaks of an attempt that is over.
+  // Until a process has been reset, its reports belong to the previous attempt, and are ignored.
   const bool is_stale = job.recovery.stage == Recovery::Stage::kClearing || process.dismissed;
   if (is_stale && !report.has_reset_for() && !report.has_wind_down()) return;
   switch (report.kind_case()) {
@@ -107,7 +108,7 @@ void HandleReport(Transition& transition, JobRecord& job, ProcessRecord& process
   }
 }
 
-// Null for a process that is gone, or is not that node's.
+// Returns a process and its job. Both are null if the process is gone or is not on `node`.
 std::pair<JobRecord*, ProcessRecord*> LiveProcess(ClusterState& state, const std::string& node,
                                                   ProcessId id) {
   const auto owner = state.job_of_process.find(id);
@@ -123,7 +124,7 @@ void UpdateVitals(ClusterState& state, const std::string& node, const wire::Vita
   if (process != nullptr && vitals.serial() > process->vitals.serial()) process->vitals = vitals;
 }
 
-// They take the place of any from when the process lived.
+// Stores the findings that came with a process's exit, replacing any from while it was alive.
 void KeepLastFindings(JobRecord& job, ProcessId id, const wire::ProcessFindings& findings) {
   job.findings.erase(id);
   const auto has_exited = [&](const auto& entry) { return job.processes.at(entry.first).exited; };
@@ -159,7 +160,8 @@ void HandleHeartbeat(Transition& transition, NodeRecord& node, const wire::Heart
     transition.Transmit(name, std::move(again));
   wire::AgentCommand reply;
   *reply.mutable_receipt() = node.link.Receipt();
-  // Vitals must not run ahead of the events that explain them, such as an exception.
+  // Vitals are ignored while earlier messages are missing. Otherwise the diagnosis could see a
+  // symptom before the event that explains it, such as an exception.
   if (!reply.receipt().missing()) {
     for (const wire::Vitals& vitals : heartbeat.processes())
       UpdateVitals(transition.state, name, vitals);
@@ -179,7 +181,7 @@ void HandleSlotNews(ClusterState& state, NodeRecord& node, const wire::SlotNews&
   state.reschedule = true;
 }
 
-// Null unless the agent is the one that now has its node's name.
+// Returns the agent's node, or null if the node is lost or has a different incarnation.
 NodeRecord* NodeOf(ClusterState& state, const AgentId& agent) {
   const auto node = state.nodes.find(agent.node);
   const bool current = node != state.nodes.end() && !node->second.lost &&
@@ -305,15 +307,15 @@ void WriteOffIfOverdue(Transition& transition, JobRecord& job) {
 }
 
 void Handle(Transition& transition, const Tick& /*event*/) {
-  if (transition.now() >= transition.state.roll_call_due) {
-    transition.state.roll_call_due = transition.now() + kRollCallPeriod;
+  if (transition.now() >= transition.state.heartbeat_check_due) {
+    transition.state.heartbeat_check_due = transition.now() + kHeartbeatCheckPeriod;
     CheckHeartbeats(transition);
   }
   for (auto& [number, job] : transition.state.jobs) {
     if (job.settled()) continue;
     if (job.state == JobState::kRunning)
       (job.recovery.stage == Recovery::Stage::kNone ? Review : ContinueRecovery)(transition, job);
-    if (job.state == JobState::kRunning) HurryWindDown(transition, job);
+    if (job.state == JobState::kRunning) ForceSlowWindDown(transition, job);
     if (job.rescuing()) ContinueRescue(transition, job);
     if (job.state == JobState::kPending) FailIfUnschedulable(transition, job);
     FailIfSecretsAreLost(transition, job);
@@ -321,7 +323,8 @@ void Handle(Transition& transition, const Tick& /*event*/) {
   }
 }
 
-// The latest is kept, however large.
+// Drops the oldest finished jobs that exceed the limits. The newest finished job is always kept,
+// however many processes it had.
 void ForgetOldJobs(ClusterState& state) {
   int jobs = 0;
   size_t processes = 0;
@@ -380,12 +383,13 @@ Commands Apply(ClusterState& state, const Event& event, absl::Time now) {
   std::visit([&](const auto& specific) { Handle(transition, specific); }, event);
   for (const JobNumber number : transition.settled) ReleaseSlots(transition, state.jobs.at(number));
   if (!transition.settled.empty()) ForgetOldJobs(state);
-  // News from agents comes in crowds, and the next tick serves all of it at once.
+  // Messages from agents arrive in bursts, so scheduling for them is left to the next tick, which
+  // handles the whole burst at once.
   if (state.reschedule && !std::holds_alternative<NodeJoined>(event) &&
       !std::holds_alternative<FromAgent>(event)) {
     state.reschedule = false;
     StartPendingJobs(transition);
-    EntrustSecrets(transition);
+    ReplicateSecrets(transition);
   }
   return std::move(transition.commands);
 }

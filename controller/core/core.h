@@ -1,4 +1,5 @@
-// The controller's state machine: (state, event, now) -> commands. It has no thread, clock or I/O.
+// This file declares the controller's state machine, which maps (state, event, now) to commands.
+// The state machine has no threads, reads no clock and does no I/O.
 #pragma once
 
 #include <string>
@@ -10,7 +11,8 @@
 
 namespace rankherd {
 
-// One agent, for as long as it keeps its processes. That may span many connections.
+// Identifies one incarnation of an agent. An incarnation lasts as long as the agent keeps its
+// processes, and may span many connections.
 struct AgentId {
   auto operator<=>(const AgentId&) const = default;
 
@@ -18,24 +20,25 @@ struct AgentId {
   int64_t incarnation = 0;
 };
 
-// An agent has connected: a new one, or one that goes on after it lost its stream.
+// An agent has connected. It is either a new incarnation, or one that is reconnecting.
 struct NodeJoined {
   wire::NodeOffer offer;
 };
-// These may be lost, late or repeated.
+// A message has arrived from an agent. Messages may be lost, delayed or duplicated.
 struct FromAgent {
   AgentId agent;
   wire::AgentMessage message;
 };
-// Its stream has closed. It has until `timeouts.node` to open another.
+// An agent's stream has closed. The agent has `timeouts.node` to reconnect before it is lost.
 struct AgentDisconnected {
   AgentId agent;
 };
-// It is known to be gone, with its processes.
+// An agent is known to have exited, together with all of its processes.
 struct AgentLeft {
   AgentId agent;
 };
-// Once more with the same id, it only brings the secrets again.
+// A job has been submitted. The event is idempotent: a repeat with the same id only restores the
+// job's secrets.
 struct JobSubmitted {
   std::string id;
   wire::Submission submission;
@@ -48,61 +51,65 @@ struct NodeDrained {
   std::string node;
   bool undo = false;
 };
-// A Commands::AppendError has been carried out, or given up.
+// The write that a Commands::AppendError requested has finished, failed or timed out.
 struct ErrorRecorded {
   JobNumber job;
   absl::Status outcome = {};
 };
-// The first event for a state that was restored.
+// The controller has started. This must be the first event applied to a restored state.
 struct Restarted {
-  // The time that agents get to find the controller again, before their timeouts begin.
+  // The time that agents get to reconnect before their heartbeat timeouts start to run.
   absl::Duration grace;
 };
-// Due every kTickPeriod.
+// Time has passed. This event must be applied every kTickPeriod.
 struct Tick {};
 
 using Event = std::variant<NodeJoined, FromAgent, AgentDisconnected, AgentLeft, JobSubmitted,
                            JobCancelled, NodeDrained, ErrorRecorded, Restarted, Tick>;
 
-// Only `log` may be carried out before the changes to the state have been stored.
+// The side effects that an event calls for. All of them except `log` must wait until the event's
+// changes to the state have been stored.
 struct Commands {
   struct ToAgent {
     AgentId agent;
     wire::AgentCommand command;
   };
-  // For an error that has `recovery`, only that is added to the line that it already has.
+  // Appends an error to a job's error file. If the file already has the error, only the error's
+  // `recovery` field, if it is set, is added to the existing line.
   struct AppendError {
     JobNumber job = 0;
     std::string file;
     v1::Error error;
-    // If set, the file is written only while this job owns the run folder that it is in.
+    // A job id. If it is not empty, `file` is written only if that job still owns the run folder.
     std::string claimant = {};
   };
 
   std::vector<ToAgent> to_agents;
-  // Such an agent is refused when it connects again, and then ends all of its processes.
+  // The agents to disconnect. They are rejected if they reconnect, and then kill their processes.
   std::vector<AgentId> disconnect;
   std::vector<AppendError> errors;
-  // The folders that settled jobs no longer need.
+  // The temporary folders of settled jobs, which should be deleted.
   std::vector<std::string> removals;
   std::vector<std::string> log;
 };
 
 inline constexpr absl::Duration kTickPeriod = absl::Milliseconds(20);
-// Beyond either of these, the oldest settled jobs are forgotten.
+// The oldest settled jobs are forgotten when there are more than kMaxSettledJobs of them, or when
+// they have more than kMaxSettledProcesses process records in total.
 inline constexpr int kMaxSettledJobs = 1000;
 inline constexpr int kMaxSettledProcesses = 50'000;
 inline constexpr int kMaxNodes = 10'000;
-// Of all jobs that have not ended.
+// The limits on the number of jobs that have not ended, and on their submissions' total size.
 inline constexpr int kMaxOpenJobs = 1000;
 inline constexpr int64_t kMaxOpenJobBytes = 256 << 20;
 
-// These two must pass before the corresponding event is applied. An agent whose offer is a
-// FAILED_PRECONDITION must end its processes, and offer a new incarnation.
+// NodeJoined may be applied only if CheckOffer() returns OK, and JobSubmitted only if
+// CheckSubmission() does. If CheckOffer() returns FAILED_PRECONDITION or ABORTED, the agent must
+// end its processes and register as a new incarnation.
 absl::Status CheckOffer(const ClusterState& state, const wire::NodeOffer& offer);
 absl::Status CheckSubmission(const ClusterState& state, const wire::Submission& submission);
 
-// `now` is the wall's.
+// Applies `event` to `state`, and returns the side effects to carry out. `now` is wall-clock time.
 Commands Apply(ClusterState& state, const Event& event, absl::Time now);
 
 }  // namespace rankherd

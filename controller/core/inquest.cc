@@ -1,5 +1,5 @@
-// From a first verdict to the one error: the job's agents are asked for fresh evidence, and the
-// verdict is announced if the diagnosis of that evidence is the same.
+// This file confirms a tentative verdict and turns it into the job's error. It asks the job's
+// agents for fresh evidence, and announces the verdict if that evidence gives the same diagnosis.
 #include <algorithm>
 
 #include "common/actor_names.h"
@@ -17,10 +17,11 @@ namespace {
 
 constexpr absl::Duration kReviewPeriod = absl::Milliseconds(200);
 constexpr absl::Duration kProbePeriod = absl::Seconds(5);
-// This bounds the connections that an inquest opens.
+// The most peers that one node probes. This bounds the connections that an inquest opens.
 constexpr size_t kMaxProbedPeers = 16;
 
-// The culprits first.
+// Returns the processes to ask for stack traces and recent collectives. Culprits are chosen first,
+// but get priority for only half of the places.
 std::set<ProcessId> ChooseWitnesses(const JobRecord& job, const Verdict& verdict) {
   std::set<ProcessId> witnesses;
   for (const ProcessRecord* culprit : verdict.culprits) {
@@ -32,7 +33,7 @@ std::set<ProcessId> ChooseWitnesses(const JobRecord& job, const Verdict& verdict
   return witnesses;
 }
 
-// Each node tries the next few, at the address of one of their workers.
+// Makes each node probe the next few nodes in name order, at the address of one worker on each.
 void AddProbes(const JobRecord& job, std::map<std::string, wire::Examine>& requests) {
   std::map<std::string, std::string> addresses;
   for (const auto& [id, process] : job.processes) {
@@ -57,7 +58,7 @@ void AskNodes(Transition& transition, const JobRecord& job, Inquest& inquest,
   inquest.witnesses = ChooseWitnesses(job, verdict);
   std::map<std::string, wire::Examine> requests =
       ExaminationsOf(job, [&](ProcessId id) { return inquest.witnesses.contains(id); });
-  // A node that is cut off may be the cause, though none of its processes is known to be alive.
+  // Nodes without a live process are queried too, because a partitioned node may be the cause.
   for (const std::string& node : job.nodes) {
     if (!job.lost_nodes.contains(node)) requests.try_emplace(node);
   }
@@ -72,13 +73,15 @@ void AskNodes(Transition& transition, const JobRecord& job, Inquest& inquest,
   }
 }
 
-// Whether it is time to ask, or once that is done, to decide.
+// Returns whether the inquest's next step is due. The first step is to query the nodes, and the
+// second is to decide on their answers.
 bool IsDue(const Inquest& inquest, const Timeouts& timeouts, absl::Time now) {
   if (!inquest.asked) return now >= inquest.opened + inquest.inquiry.delay;
-  // By the second of these a silent node has been found lost. One that is not silent is stuck.
-  const absl::Duration patience =
-      std::min(inquest.inquiry.patience, timeouts.node + absl::Seconds(3));
-  return inquest.unanswered.empty() || now >= *inquest.asked + patience;
+  // The wait is capped a little above `timeouts.node`, by when a silent node has been declared
+  // lost. A node that still sends heartbeats but has not answered by then is stuck.
+  const absl::Duration timeout =
+      std::min(inquest.inquiry.timeout, timeouts.node + absl::Seconds(3));
+  return inquest.unanswered.empty() || now >= *inquest.asked + timeout;
 }
 
 void Announce(Transition& transition, JobRecord& job, Verdict verdict) {
@@ -90,7 +93,8 @@ void Announce(Transition& transition, JobRecord& job, Verdict verdict) {
     transition.FailJob(job, std::move(error), culprits);
 }
 
-// What the user is told of a job that has not failed.
+// Updates what the user sees of a running job: what it waits for, its stragglers, and warnings
+// about stalled processes.
 void Observe(Transition& transition, JobRecord& job) {
   const absl::Time now = transition.now();
   const bool suspended = IsSuspended(job);
@@ -112,7 +116,7 @@ void Review(Transition& transition, JobRecord& job) {
   const absl::Time now = transition.now();
   if (now < job.review_due && !(job.inquest && IsDue(*job.inquest, job.timeouts, now))) return;
   job.review_due = now + kReviewPeriod;
-  // With some of its vitals missing, only a lost node can be told for sure.
+  // Until all nodes have sent vitals after a restart, only a lost node can be diagnosed reliably.
   const auto is_returning = [&](const std::string& node) {
     return transition.state.nodes.at(node).returning;
   };
@@ -155,7 +159,7 @@ void HandleFindings(JobRecord& job, const std::string& node, const wire::Finding
   job.inquest->unanswered.erase(node);
   for (const wire::ProcessFindings& found : findings.processes()) {
     const auto process = job.processes.find(found.vitals().process());
-    // What came with an exit is not replaced.
+    // The findings that came with a process's exit are final, so they are not overwritten.
     if (job.inquest->witnesses.contains(found.vitals().process()) && !process->second.exited) {
       job.findings[process->first] = found;
     }

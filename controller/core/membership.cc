@@ -1,4 +1,5 @@
-// Which agents are there: their joining and return, their silence, and their loss.
+// This file tracks cluster membership: agents joining and reconnecting, their heartbeats, and the
+// loss of nodes.
 #include <algorithm>
 
 #include "common/status.h"
@@ -10,12 +11,14 @@ namespace {
 
 constexpr int kMaxNodeSlots = 1024;
 constexpr size_t kMaxNodeLabels = 64;
-// Such a node gets no job, and its agent gives way to a new one of its name, as after a reboot.
+// A node that has been silent for this long gets no new jobs. A new agent with the same name may
+// then replace its agent, as happens after a reboot.
 constexpr absl::Duration kNodeSilentAfter = absl::Seconds(2);
-// Where nodes come and go, their names would otherwise pile up.
+// Lost nodes are forgotten after this long, or their records would pile up in an elastic cluster.
 constexpr absl::Duration kForgetLostAfter = absl::Hours(24);
 
-// A job that has only reserved slots there is hit too.
+// Records that the job has lost a node, and writes off the job's processes there. This also applies
+// if the job has only reserved slots on the node.
 void LoseNodeInJob(Transition& transition, JobRecord& job, const std::string& name,
                    bool disconnected) {
   const NodeRecord& node = transition.state.nodes.at(name);
@@ -29,8 +32,9 @@ void LoseNodeInJob(Transition& transition, JobRecord& job, const std::string& na
   }
 }
 
-// Each job gives up on a silent node after its own timeout, and the cluster with the last of them.
-void JudgeSilence(Transition& transition, const std::string& name, absl::Duration silence) {
+// Handles a node that has missed heartbeats. Each job gives up on the node after its own
+// `timeouts.node`, and the cluster declares the node lost once no job is still waiting for it.
+void HandleSilentNode(Transition& transition, const std::string& name, absl::Duration silence) {
   bool overdue = silence >= Timeouts().node;
   bool awaited = false;
   for (auto& [number, job] : transition.state.jobs) {
@@ -66,7 +70,8 @@ absl::Status CheckOffer(const ClusterState& state, const wire::NodeOffer& offer)
   if (Resumes(state, offer)) return absl::OkStatus();
   const auto known = state.nodes.find(offer.name());
   if (offer.resumes()) {
-    // In the first case its jobs have been dealt with, and in the second they have yet to save.
+    // ABORTED means that the controller has already handled the loss of the node's jobs. After
+    // FAILED_PRECONDITION the agent must still let its jobs save.
     return known != state.nodes.end() && known->second.lost
                ? absl::AbortedError("the controller has given this node up")
                : absl::FailedPreconditionError("the controller has lost its state");
@@ -102,7 +107,7 @@ void HandleJoin(Transition& transition, const wire::NodeOffer& offer) {
   node.last_heard = transition.now();
   node.last_heard_by_wall = transition.wall;
   node.silent = node.disconnected = false;
-  node.entrusted.clear();
+  node.holds_secrets_of.clear();
   RecoverSecrets(transition, node, offer.secrets());
   transition.state.reschedule = true;
   transition.commands.log.push_back(absl::StrCat(
@@ -142,7 +147,7 @@ void CheckHeartbeats(Transition& transition) {
     const bool silent =
         silence >= kNodeSilentAfter || node.disconnected || (node.silent && node.returning);
     state.reschedule |= std::exchange(node.silent, silent) != silent;
-    if (silence >= kShortestTimeout) JudgeSilence(transition, name, silence);
+    if (silence >= kShortestTimeout) HandleSilentNode(transition, name, silence);
   }
   std::erase_if(state.nodes, [&](const auto& entry) {
     const NodeRecord& node = entry.second;

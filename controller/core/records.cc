@@ -10,7 +10,8 @@
 namespace rankherd {
 namespace {
 
-// A follower that has missed more than these during a restart loses some lines.
+// Only this many recent notes are stored. A client that follows the job, and is further behind than
+// this when the controller restarts, misses some lines.
 constexpr int64_t kMaxStoredNotes = 100;
 
 int64_t ToMillis(const std::optional<absl::Time>& wall) {

@@ -1,8 +1,9 @@
-// The part of the controller's state that outlasts a restart, as messages.
+// This file converts the controller's durable state to and from protobuf records.
 //
-// It is all that cannot be learnt again from the agents, apart from secrets. Since a node's record
-// holds its link's counts and its unconfirmed commands, an agent and a restarted controller repeat
-// what the other lacks, and every message still takes effect exactly once.
+// The records hold everything that the agents cannot report again after a restart, except secrets.
+// A node's record includes its connection's sequence numbers and unacknowledged commands. So an
+// agent and a restarted controller can each resend what the other has missed, and every message
+// still takes effect exactly once.
 #pragma once
 
 #include <map>
@@ -15,18 +16,19 @@
 
 namespace rankherd {
 
-// An empty value stands for a record that is to be removed.
+// A set of database records. An entry whose value is nullopt stands for a record to delete.
 struct Records {
   std::map<std::string, std::optional<stored::Node>> nodes;
   std::map<JobNumber, std::optional<stored::Job>> jobs;
-  // Apart from its job, as it is large and hardly ever changes.
+  // A submission is stored separately from its job, because it is large and rarely changes.
   std::map<JobNumber, std::optional<wire::Submission>> submissions;
   int64_t last_id = 0;
 };
 
 Records RecordsOf(const ClusterState& state, const Unsaved& which);
 
-// Apply the event Restarted to the result. DATA_LOSS if the records do not fit together.
+// Rebuilds the state from stored records. Returns DATA_LOSS if the records are inconsistent. The
+// caller must apply the Restarted event to the result before any other event.
 absl::StatusOr<ClusterState> Restore(const Records& records);
 
 Timeouts TimeoutsOf(const wire::Submission& submission);

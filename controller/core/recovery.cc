@@ -1,9 +1,13 @@
-// From an error that a job can outlive to its next driver.
+// This file recovers a job from an error, up to the launch of a new driver. The stages are:
 //
 //   verdict ──▶ lingering ──▶ clearing ──▶ seating ──▶ a new driver ──▶ it reports where it goes on
 //
-// The controller only replaces processes. The workers that stay are reset, and keep what their
-// actors bequeath. The new driver builds its groups anew, and decides what of that it can use.
+// While lingering, healthy processes may finish a phase that changes the job's state. Clearing
+// stops the driver and the failed workers, and resets the other workers. Seating finds slots for
+// the ranks that have lost theirs.
+//
+// The controller only replaces processes. A worker that is reset keeps the state that its actors
+// hand over. The new driver builds its groups again, and decides which of that state it can use.
 #include <algorithm>
 #include <ranges>
 
@@ -19,8 +23,9 @@
 namespace rankherd {
 namespace {
 
-// For a worker to give up its call and its communicators. On a GPU that waits for its kernels.
-constexpr absl::Duration kResetPatience = absl::Seconds(10);
+// The time that a worker gets to abandon its call and abort its communicators. On a GPU, the worker
+// must also wait for its running kernels.
+constexpr absl::Duration kResetTimeout = absl::Seconds(10);
 constexpr size_t kMaxIncidents = 20;
 
 bool IsRecoverable(v1::Error::Kind kind, const wire::Submission::Recovery& rules) {
@@ -38,7 +43,7 @@ bool IsSameError(const v1::Error& a, const v1::Error& b) {
          culprit(a) == culprit(b);
 }
 
-// The limits that a fault counts against, by their names in Recovery::restarts.
+// The restart limits that a fault counts against, with the same keys as Recovery::restarts.
 using RestartLimits = std::map<std::string, int>;
 
 RestartLimits LimitsFor(const JobRecord& job, const std::set<ProcessId>& culprits) {
@@ -54,7 +59,8 @@ RestartLimits LimitsFor(const JobRecord& job, const std::set<ProcessId>& culprit
   return limits;
 }
 
-// Why the job is not restarted after an error of a kind that allows it, or nothing.
+// Returns why the job should not be restarted after a recoverable error, or an empty string if it
+// should be. `seats` are the slots of the error's culprits.
 std::string ReasonToGiveUp(const ClusterState& state, const JobRecord& job, const v1::Error& error,
                            const std::set<Seat>& seats, const RestartLimits& limits) {
   for (const auto& [gang, most] : limits) {
@@ -95,7 +101,8 @@ void BeginClearing(Transition& transition, JobRecord& job) {
   }
 }
 
-// Whether only workers that have been reset are left.
+// Dismisses workers that have died or failed to reset, and erases dismissed processes that have
+// ended. Returns true once only workers that have been reset are left.
 bool Clear(Transition& transition, JobRecord& job) {
   const absl::Duration waited = transition.now() - job.recovery.since;
   for (auto entry = job.processes.begin(); entry != job.processes.end();) {
@@ -103,8 +110,8 @@ bool Clear(Transition& transition, JobRecord& job) {
     if (!IsAlive(process)) transition.Dismiss(job, process);
     DismissIfNotReset(transition, job, process, waited);
     if (process.dismissed &&
-        (process.gone || process.written_off || waited >= kResetPatience + kWriteOffAfter))
-      Forget(transition, job, process);
+        (process.gone || process.written_off || waited >= kResetTimeout + kWriteOffAfter))
+      EraseProcess(transition, job, process);
   }
   return std::ranges::none_of(job.processes, [](const auto& entry) {
     return entry.second.dismissed || entry.second.resetting;
@@ -122,7 +129,7 @@ void Relaunch(Transition& transition, JobRecord& job) {
   if (job.winding_down) transition.AskDriverToWindDown(job);
 }
 
-// Enough for a terminal and the dashboard.
+// Returns the error without its bulky parts, which the terminal and the dashboard do not need.
 v1::Error Abridged(v1::Error error) {
   error.clear_affected();
   for (const char* large : {"collectives", "stacks", "adapters"})
@@ -146,7 +153,7 @@ bool MayLinger(const JobRecord& job) {
            (!process.dismissed && IsAlive(process) && !process.concluded);
   };
   const auto advances = [&](const auto& entry) {
-    return HoldsState(job, entry.second) && Stillness(entry.second) < job.timeouts.progress;
+    return HoldsState(job, entry.second) && TimeSinceProgress(entry.second) < job.timeouts.progress;
   };
   return job.phase.name() == job.submission.recovery().fragile_phase() &&
          std::ranges::all_of(job.processes, is_sound) &&
@@ -156,8 +163,8 @@ bool MayLinger(const JobRecord& job) {
 void DismissIfNotReset(Transition& transition, JobRecord& job, ProcessRecord& process,
                        absl::Duration waited) {
   const bool is_stopped = absl::Milliseconds(process.vitals.stopped_ms()) >= kStoppedGrace;
-  if (process.dismissed || !process.resetting || (waited < kResetPatience && !is_stopped)) return;
-  AddNote(job, absl::StrCat("warning: ", Subject({&process}), " ", Doing(process),
+  if (process.dismissed || !process.resetting || (waited < kResetTimeout && !is_stopped)) return;
+  AddNote(job, absl::StrCat("warning: ", Subject({&process}), " ", DescribeActivity(process),
                             "; it cannot be reset, and is ended too"));
   transition.Dismiss(job, process);
 }
@@ -192,7 +199,8 @@ bool TryToRecover(Transition& transition, JobRecord& job, v1::Error& error,
   job.waits.clear();
 
   for (const ProcessId id : culprits) transition.Dismiss(job, job.processes.at(id));
-  // Those with a fault of their own go too. The others' came of their peers'.
+  // Any other process with a fault of its own is stopped too. A process whose fault only resulted
+  // from a peer's failure is kept.
   for (const Fault& fault : job.faults) {
     if (fault.standing <= Fault::Standing::kOwn)
       transition.Dismiss(job, job.processes.at(fault.process));

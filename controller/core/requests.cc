@@ -1,5 +1,5 @@
-// What drivers and workers ask of the controller: gangs, groups, the relay of bootstrap data, and
-// whether all nodes see a path.
+// This file handles the requests of drivers and workers: starting gangs, building collective
+// groups, relaying bootstrap data, and checking that all nodes can read a path.
 #include <algorithm>
 #include <ranges>
 #include <set>
@@ -12,8 +12,8 @@ namespace rankherd {
 namespace {
 
 constexpr int kMaxSlotlessWorkers = 1024;
-// Time for an automounter.
-constexpr absl::Duration kLeastPathPatience = absl::Seconds(30);
+// The shortest timeout of a path check. It leaves time for an automounter to mount the path.
+constexpr absl::Duration kMinPathCheckTimeout = absl::Seconds(30);
 
 template <class... Parts>
 absl::Status Refusal(const Parts&... parts) {
@@ -22,12 +22,13 @@ absl::Status Refusal(const Parts&... parts) {
 
 struct GangRoom {
   int size = 0;
-  // For the ranks that have no worker yet, in order.
+  // The seats for the ranks that have no worker yet, in rank order.
   std::vector<Seat> free_seats;
   std::string program;
 };
 
-// `kept` of the gang's workers have outlived a fault.
+// Returns the size, free seats and program of the gang that `spawn` asks for. `kept` is the number
+// of the gang's workers that have survived a recovery, and so already have seats.
 absl::StatusOr<GangRoom> RoomFor(const JobRecord& job, const wire::SpawnGang& spawn, int kept) {
   if (spawn.slotless_size() < 0 || spawn.slotless_size() > kMaxSlotlessWorkers)
     return Refusal("a gang without slots has 1 to ", kMaxSlotlessWorkers, " workers");
@@ -65,7 +66,7 @@ absl::Status SpawnGang(Transition& transition, JobRecord& job, int64_t request,
     return Refusal("the gang name '", spawn.name(), "' is taken, or is not a plain name");
   }
   if (spawn.max_restarts() < 0) return Refusal("a gang's max_restarts is at least 0");
-  // These have outlived a fault.
+  // The gang's workers that have survived a recovery, keyed by rank. They are reused.
   std::map<int, ProcessId> kept;
   for (const auto& [id, process] : job.processes) {
     if (process.gang == spawn.name() && (spawn.slots() == 0 || process.rank < spawn.slots()))
@@ -106,7 +107,7 @@ absl::Status CreateGroup(Transition& transition, JobRecord& job, int64_t request
   if (members.empty() || std::set(members.begin(), members.end()).size() != members.size()) {
     return Refusal("group '", create.name(), "' must have members, each of them once");
   }
-  // Building a group again starts a new epoch. Whoever still waits in the old one is released.
+  // Building a group again starts a new epoch. Members that still wait in the old one get an error.
   GroupRecord& group = job.groups[create.name()];
   for (const auto& [rank, arrival] : group.arrivals) {
     transition.Refuse(job, group.members[rank], arrival.request,
@@ -161,7 +162,8 @@ absl::Status Contribute(Transition& transition, JobRecord& job, ProcessId sender
   return absl::OkStatus();
 }
 
-// A node that never answers is found lost, which ends the job.
+// Asks each of the job's nodes whether it can read `path`. The controller sets no timer, because a
+// node that never answers is eventually declared lost, which is an error for the job.
 void CheckPath(Transition& transition, JobRecord& job, int64_t request, const std::string& path) {
   job.path_checks[request] = {.unanswered = job.nodes};
   wire::AgentCommand command;
@@ -170,7 +172,7 @@ void CheckPath(Transition& transition, JobRecord& job, int64_t request, const st
   inspect.set_job(job.number);
   inspect.add_paths(path);
   inspect.set_patience_ms(
-      absl::ToInt64Milliseconds(std::max(job.timeouts.progress, kLeastPathPatience)));
+      absl::ToInt64Milliseconds(std::max(job.timeouts.progress, kMinPathCheckTimeout)));
   for (const std::string& node : job.nodes) transition.Command(node, command);
 }
 

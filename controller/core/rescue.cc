@@ -1,10 +1,11 @@
-// Saves the last finished step of a job that has ended without doing so itself.
+// This file rescues a job that has ended without saving its last finished step. The stages are:
 //
 //   the end ──▶ lingering ──▶ resetting ──▶ saving ──▶ all processes are stopped
 //
-// This is the one path for every such ending. The workers that hold the job's state are reset, as
-// for a recovery, and a driver of rankherd's own has the survivors write what they have. It needs
-// no collective and no new slot. The job is not diagnosed meanwhile, so any fault ends the rescue.
+// Every ending that leaves steps unsaved goes through this code. The workers that hold the job's
+// state are reset as in a recovery. Then the rescuer, a built-in driver, has the surviving workers
+// write a checkpoint. That needs no collective and no new slot. The job is not diagnosed during a
+// rescue, so any fault ends the rescue.
 
 #include "absl/strings/str_cat.h"
 #include "common/run_files.h"
@@ -16,8 +17,8 @@
 namespace rankherd {
 namespace {
 
-// A driver that has been asked to stop gets this long to reach its next phase.
-constexpr absl::Duration kTimeToHeed = absl::Seconds(10);
+// A driver that has been asked to stop gets this long before its current phase may be abandoned.
+constexpr absl::Duration kAbandonPhaseAfter = absl::Seconds(10);
 constexpr std::string_view kStepsAreLost =
     "warning: any steps since the last checkpoint are lost: ";
 
@@ -73,19 +74,20 @@ void AwaitResets(Transition& transition, JobRecord& job) {
 void WatchRescuer(Transition& transition, JobRecord& job) {
   const ProcessRecord& rescuer = job.processes.at(job.rescue.rescuer);
   if (!IsAlive(rescuer)) return GiveUp(transition, job, "the process that was saving them is gone");
-  // Storage that has already been waited for is not given that long again.
+  // If the job failed because of its storage, the rescue does not wait the full I/O timeout again.
   const bool storage_failed = job.error && job.error->kind() == v1::Error::STORAGE_FAILED;
-  const absl::Duration patience =
+  const absl::Duration timeout =
       storage_failed ? std::min(job.timeouts.progress, job.timeouts.io) : job.timeouts.io;
   bool advances = false;
   for (const auto& [id, process] : job.processes) {
     if (!IsAlive(process) || process.dismissed) continue;
     if (absl::Milliseconds(std::max(process.vitals.silent_ms(), process.vitals.stopped_ms())) >=
         job.timeouts.frozen)
-      return GiveUp(transition, job, absl::StrCat(Subject({&process}), " ", Doing(process)));
-    advances |= Stillness(process) < patience;
+      return GiveUp(transition, job,
+                    absl::StrCat(Subject({&process}), " ", DescribeActivity(process)));
+    advances |= TimeSinceProgress(process) < timeout;
   }
-  if (!advances) GiveUp(transition, job, "saving them has not advanced for " + Rounded(patience));
+  if (!advances) GiveUp(transition, job, "saving them has not advanced for " + Rounded(timeout));
 }
 
 }  // namespace
@@ -100,7 +102,8 @@ bool BeginRescue(Transition& transition, JobRecord& job, const std::set<ProcessI
     return false;
   }
   const v1::Error::Kind kind = job.error ? job.error->kind() : v1::Error::KIND_UNSPECIFIED;
-  // The culprit of any other error has only failed in a call, and what it holds is sound.
+  // After these kinds of error the culprits cannot be used. After any other kind, a culprit that is
+  // still alive has only failed in one call, and its state is intact.
   const bool culprits_are_lost = kind == v1::Error::WORKER_FROZEN ||
                                  kind == v1::Error::WORKER_HUNG || kind == v1::Error::DEVICE_ERROR;
   bool may_linger = !culprits.empty() && job.recovery.stage == Recovery::Stage::kNone;
@@ -150,8 +153,8 @@ void StopWithRescue(Transition& transition, JobRecord& job) {
   });
 }
 
-void HurryWindDown(Transition& transition, JobRecord& job) {
-  if (job.winding_down && transition.now() - job.winding_down_since >= kTimeToHeed &&
+void ForceSlowWindDown(Transition& transition, JobRecord& job) {
+  if (job.winding_down && transition.now() - job.winding_down_since >= kAbandonPhaseAfter &&
       std::ranges::count(job.submission.recovery().abandonable_phases(), job.phase.name()) > 0)
     StopWithRescue(transition, job);
 }

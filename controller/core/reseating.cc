@@ -1,5 +1,5 @@
-// Which slots a recovering job goes on with. Ranks stay where they are unless their slot is of no
-// use.
+// This file chooses the slots on which a recovering job continues. A rank keeps its slot unless the
+// slot is unusable or has had repeated faults.
 #include <algorithm>
 #include <ranges>
 #include <span>
@@ -13,10 +13,10 @@
 namespace rankherd {
 namespace {
 
-// A slot whose worker has been at fault so often is left, if there is another.
-constexpr int kStrikes = 2;
+// A job moves off a slot whose worker has been blamed this many times, if another slot is free.
+constexpr int kMaxStrikes = 2;
 
-// Consecutive ranks that must share a node, and so move together.
+// A range of consecutive ranks that must share a node, and therefore move together.
 struct RankRun {
   int gang;
   int first;
@@ -51,7 +51,8 @@ int StrikesOf(const JobRecord& job, const Seat& seat) {
   return found == job.recovery.strikes.end() ? 0 : found->second;
 }
 
-// Each run is a gang of the result. Slots with a bad record are the last resort.
+// Finds free slots for `runs`. Each run becomes one gang of the resulting placement. Slots with
+// repeated faults are used only if the runs do not fit otherwise.
 std::variant<Placement, NoPlacement> PlaceRuns(const ClusterState& state, const JobRecord& job,
                                                const std::vector<RankRun>& runs) {
   Demand demand = DemandOf(job.submission);
@@ -62,7 +63,7 @@ std::variant<Placement, NoPlacement> PlaceRuns(const ClusterState& state, const 
   std::vector<NodeCapacity> trusted = all;
   for (NodeCapacity& node : trusted)
     std::erase_if(node.free_slots,
-                  [&](int slot) { return StrikesOf(job, {node.name, slot}) >= kStrikes; });
+                  [&](int slot) { return StrikesOf(job, {node.name, slot}) >= kMaxStrikes; });
   std::variant<Placement, NoPlacement> placed = Place(demand, trusted);
   return std::holds_alternative<Placement>(placed) ? placed : Place(demand, all);
 }
@@ -73,7 +74,8 @@ void DismissAt(Transition& transition, JobRecord& job, std::span<const Seat> sea
   }
 }
 
-// The slots stay with the job until it ends: a worker may still be on its way out of one.
+// Stops the workers in `seats` and quarantines those slots. The job holds them until it ends,
+// because a worker may still be exiting from one.
 void Vacate(Transition& transition, JobRecord& job, std::span<const Seat> seats) {
   DismissAt(transition, job, seats);
   for (const Seat& seat : seats) {
@@ -97,7 +99,8 @@ void Move(Transition& transition, JobRecord& job, const std::vector<RankRun>& ru
   }
 }
 
-// False, with nothing changed, if some gang would be left with no ranks.
+// Removes the `lost` ranks from their gangs. Returns false and changes nothing if one of those
+// gangs may not shrink, or would have too few ranks left.
 bool Shrink(Transition& transition, JobRecord& job, const std::vector<RankRun>& lost) {
   std::vector<std::vector<Seat>> kept = job.placement.gangs;
   for (const RankRun& run : std::views::reverse(lost))
@@ -117,7 +120,7 @@ bool Shrink(Transition& transition, JobRecord& job, const std::vector<RankRun>& 
     note.set_text(absl::StrCat("going on with ", reservation.slots(), " of the ", seats.size(),
                                " ranks of ", reservation.gang()));
     AddNote(job, note);
-    // Ranks are numbered anew, so none of the workers stays.
+    // The ranks are renumbered, so all of the gang's workers are replaced.
     Vacate(transition, job, seats);
     seats = kept[gang];
     for (const Seat& seat : seats) job.recovery.quarantined.erase(seat);
@@ -126,7 +129,8 @@ bool Shrink(Transition& transition, JobRecord& job, const std::vector<RankRun>& 
   return true;
 }
 
-// A job that is only to save needs no slots for that.
+// Returns whether the job has been asked to stop and can be rescued. A rescue needs no new slots,
+// so such a job need not wait for any.
 bool IsRescuedInstead(const JobRecord& job) {
   return job.winding_down && !job.submission.recovery().rescuer().empty();
 }
@@ -147,7 +151,8 @@ void FailForWaiting(Transition& transition, JobRecord& job, std::string_view hin
   transition.FailJob(job, std::move(error));
 }
 
-// Whether the job has slots for those runs now. It is failed once it has waited too long.
+// Finds new slots for the `lost` ranks, and returns whether the job can continue. Once the job has
+// waited too long for slots, it is shrunk if that is allowed, and is ended otherwise.
 bool Replace(Transition& transition, JobRecord& job, const std::vector<RankRun>& lost) {
   const std::variant<Placement, NoPlacement> placed = PlaceRuns(transition.state, job, lost);
   if (const auto* placement = std::get_if<Placement>(&placed)) {
@@ -163,7 +168,8 @@ bool Replace(Transition& transition, JobRecord& job, const std::vector<RankRun>&
   return false;
 }
 
-// The same for the node of its driver.
+// Chooses a new node for the driver, and returns whether there is one. Ends the job once it has
+// waited too long for a node.
 bool ReplaceHome(Transition& transition, JobRecord& job) {
   if (!job.placement.gangs.empty()) {
     job.placement.home_node = job.placement.gangs.front().front().node;
@@ -188,8 +194,8 @@ bool CouldMoveFrom(const ClusterState& state, const JobRecord& job, const std::s
   return std::holds_alternative<Placement>(PlaceRuns(state, job, runs));
 }
 
-void Forget(Transition& transition, JobRecord& job, ProcessRecord& process) {
-  // One that has not ended may still be using its device.
+void EraseProcess(Transition& transition, JobRecord& job, ProcessRecord& process) {
+  // A process that has not been reaped may still be using its device.
   if (!process.gone && process.seat.slot >= 0) job.recovery.quarantined.insert(process.seat);
   transition.MarkGone(job, process);
   transition.Changed(job);
@@ -199,25 +205,25 @@ void Forget(Transition& transition, JobRecord& job, ProcessRecord& process) {
 
 bool Reseat(Transition& transition, JobRecord& job) {
   ClusterState& state = transition.state;
-  // After a restart of the controller, it is not yet known which nodes there are.
+  // After a restart, the controller must wait to learn which nodes are still there.
   if (std::ranges::any_of(state.nodes, [](const auto& entry) { return entry.second.returning; }))
     return false;
   const auto lost = RunsWith(job, [&](const Seat& seat) { return IsUnusable(state, job, seat); });
   if (!lost.empty() && !Replace(transition, job, lost)) return false;
 
   const auto suspect =
-      RunsWith(job, [&](const Seat& seat) { return StrikesOf(job, seat) >= kStrikes; });
+      RunsWith(job, [&](const Seat& seat) { return StrikesOf(job, seat) >= kMaxStrikes; });
   const std::variant<Placement, NoPlacement> better = PlaceRuns(state, job, suspect);
   if (const auto* to = std::get_if<Placement>(&better); to != nullptr && lost.empty()) {
-    const auto is_clean = [&](const Seat& seat) { return StrikesOf(job, seat) < kStrikes; };
+    const auto is_clean = [&](const Seat& seat) { return StrikesOf(job, seat) < kMaxStrikes; };
     if (std::ranges::all_of(std::views::join(to->gangs), is_clean))
       Move(transition, job, suspect, *to);
   }
 
   const std::string& home = job.placement.home_node;
-  const bool is_homeless =
+  const bool home_node_lost =
       job.lost_nodes.contains(home) || !state.nodes.contains(home) || state.nodes.at(home).lost;
-  if (is_homeless && !ReplaceHome(transition, job)) return false;
+  if (home_node_lost && !ReplaceHome(transition, job)) return false;
   job.nodes = NodesOf(job.placement);
   transition.Changed(job);
   state.reschedule = true;

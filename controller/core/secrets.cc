@@ -1,5 +1,5 @@
-// A job's secrets are written to no file. So that they outlast the controller, a few agents keep
-// them in memory, and hand them back when they connect again.
+// This file lets a job's secrets survive a restart of the controller without being written to disk.
+// A few agents hold copies in memory, and send them back when they reconnect.
 #include <algorithm>
 #include <ranges>
 
@@ -14,7 +14,7 @@ constexpr size_t kKeepersOfPendingJobs = 3;
 
 }  // namespace
 
-void EntrustSecrets(Transition& transition) {
+void ReplicateSecrets(Transition& transition) {
   ClusterState& state = transition.state;
   std::set<JobNumber> pending;
   std::map<std::string, std::set<JobNumber>> running_by_home;
@@ -30,7 +30,7 @@ void EntrustSecrets(Transition& transition) {
     if (keepers++ < kKeepersOfPendingJobs) wanted = pending;
     if (const auto own = running_by_home.find(name); own != running_by_home.end())
       wanted.merge(own->second);
-    if (wanted == node.entrusted) continue;
+    if (wanted == node.holds_secrets_of) continue;
     wire::AgentCommand command;
     auto& kept = *command.mutable_keep()->mutable_jobs();
     for (const JobNumber number : wanted) {
@@ -38,7 +38,7 @@ void EntrustSecrets(Transition& transition) {
       kept[job.id].mutable_values()->insert(job.secrets.begin(), job.secrets.end());
     }
     transition.Transmit(name, std::move(command));
-    node.entrusted = std::move(wanted);
+    node.holds_secrets_of = std::move(wanted);
   }
 }
 
@@ -47,7 +47,7 @@ void RecoverSecrets(Transition& transition, NodeRecord& keeper, const wire::Kept
   for (auto& [number, job] : transition.state.jobs) {
     const auto found = kept.jobs().find(job.id);
     if (found == kept.jobs().end()) continue;
-    keeper.entrusted.insert(number);
+    keeper.holds_secrets_of.insert(number);
     if (job.lacks_secrets())
       job.secrets.insert(found->second.values().begin(), found->second.values().end());
   }

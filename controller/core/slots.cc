@@ -1,4 +1,5 @@
-// Which job holds which slot. The decisions are those of scheduler/.
+// This file tracks which job holds which slot. The code in scheduler/ makes the placement
+// decisions.
 #include <algorithm>
 
 #include "common/run_files.h"
@@ -22,7 +23,7 @@ NodeCapacity CapacityOf(const ClusterState& state, const NodeRecord& node) {
                                                       : Standing::kOpen};
   for (int slot = 0; slot < std::ssize(node.slots); ++slot) {
     const JobNumber holder = node.slots[slot];
-    // A job that has settled holds only the slots of processes that do not end.
+    // A settled job still holds a slot only if the process in it could not be killed.
     if (node.offer.set_aside().contains(slot) || (holder != 0 && state.jobs.at(holder).settled())) {
       ++capacity.set_aside;
       continue;
@@ -88,7 +89,7 @@ void StartPendingJobs(Transition& transition) {
   std::vector<RunningJob> running;
   for (auto& [number, job] : state.jobs) {
     if (job.state != JobState::kPending) {
-      // Its driver got the next id as it started.
+      // The driver's process id was assigned when the job started, so it serves as the start order.
       if (!job.settled()) running.push_back({PlaceOf(job), job.driver, &job.placement});
     } else if (job.lacks_secrets()) {
       job.waiting_for =

@@ -1,19 +1,21 @@
-// All that the controller knows, as plain data.
+// This file defines all of the controller's state, as plain data. A job has these states:
 //
 //   PENDING ──placed──▶ RUNNING ──driver succeeds──▶ SUCCEEDED
 //      ├──never fits───────┼──a verdict stands────▶ FAILED
 //      └───────────────────┴──cancel, or saved────▶ CANCELLED
 //
-// A running job may be RECOVERING for a while; controller/core/recovery.cc has the stages of that.
-// One that ends with steps unsaved is rescued before its processes go; see
-// controller/core/rescue.cc.
+// A running job may be RECOVERING for a while, as controller/core/recovery.cc describes. If a job
+// ends with finished steps that are not in a checkpoint, those are saved before its processes are
+// stopped, as controller/core/rescue.cc describes.
 //
-// A job that has ended is "settled" once each of its processes is reaped or written off. Only then
-// are its slots free, and that of a process which was written off only when it is reaped after all.
+// A job that has ended is "settled" once each of its processes has been reaped or written off
+// (given up as unreachable or unkillable). Its slots are freed only then. The slot of a written-off
+// process stays taken until that process is reaped.
 //
-// controller/core/records.h says what outlasts a restart, and how changes to it must be marked.
+// controller/core/records.h says which parts of the state survive a restart. Code that changes one
+// of them must call Transition::Changed().
 //
-// Times are on ClusterState::clock, unless they say that they are the wall's.
+// Times are read from ClusterState::clock, except for wall-clock times, whose names say so.
 #pragma once
 
 #include <array>
@@ -36,39 +38,41 @@
 namespace rankherd {
 
 inline constexpr std::string_view kDriverRole = "driver";
-// Until its driver names another.
+// The phase that a job is in until its driver reports another one.
 inline constexpr std::string_view kFirstPhase = "startup";
 inline constexpr std::string_view kRecoveryPhase = "recovery";
 
-// In order of submission.
+// Job numbers increase in the order of submission.
 using JobNumber = int64_t;
 using ProcessId = int64_t;
 
 struct NodeRecord {
   int64_t incarnation() const { return offer.incarnation(); }
 
-  // Its latest, with the slots that are set aside now. Messages of any other incarnation are
-  // dropped.
+  // The agent's latest registration, updated with the slots that are currently set aside. It also
+  // fences off old agents: messages from any other incarnation are dropped.
   wire::NodeOffer offer;
-  // Its agent must end its processes, and join anew.
+  // Whether the controller has given up on the node. Its agent must then end its processes and
+  // register as a new incarnation.
   bool lost = false;
-  // It gets no more jobs. This stays with its name.
+  // Whether the node is closed to new jobs. This carries over to a new agent with the same name.
   bool drained = false;
-  // The job that holds each slot, or 0.
+  // The job that holds each slot, or 0 for a slot that no job holds.
   std::vector<JobNumber> slots;
   Sequencer<wire::AgentCommand> link = {};
 
-  // May lie in the future, for a node that is given time to return.
+  // When the agent was last heard from. After a restart of the controller this is set to a future
+  // time, to give the agent a grace period in which to reconnect.
   absl::Time last_heard;
   absl::Time last_heard_by_wall;
   bool silent = false;
-  // Its stream has closed, and its agent may yet open another.
+  // Whether the agent's stream has closed. The agent may still reconnect.
   bool disconnected = false;
-  // The controller has started again, and has not yet had this node's vitals.
+  // Whether the controller has restarted and has not yet received this node's vitals.
   bool returning = false;
   wire::Load load = {};
-  // The jobs whose secrets it keeps.
-  std::set<JobNumber> entrusted = {};
+  // The jobs whose secrets this node's agent holds a copy of.
+  std::set<JobNumber> holds_secrets_of = {};
 };
 
 struct ProcessRecord {
@@ -82,30 +86,34 @@ struct ProcessRecord {
   std::string address = {};
   std::vector<std::string> roles = {};
   wire::Vitals vitals = {};
-  // Seconds for which its gang waited for it, in each of the last few stretches of time.
+  // The seconds for which this process's gang waited for it, in a ring of 10-second buckets. This
+  // is the input of straggler detection.
   std::array<float, 6> held_up = {};
-  // It has reported a fault or its success, so its exit is no news.
+  // Whether the process has reported a fault or success, so that its exit is not a new fault.
   bool concluded = false;
   bool exited = false;
-  // It is beyond reach, and its job does not wait for it.
+  // Whether the process is unreachable or unkillable, so that its job no longer waits for it.
   bool written_off = false;
+  // Whether the process has been reaped or its node is lost, or it was never started.
   bool gone = false;
-  // While its job recovers: it has been told to stop, or has yet to say that it is reset.
+  // These two are used in a recovery or a rescue. A `dismissed` process has been told to stop. A
+  // `resetting` worker has been told to reset, and has not yet confirmed that it has.
   bool dismissed = false;
   bool resetting = false;
-  // It stands still, and has been asked for this stack.
+  // Whether the process is stalled and has been asked for a stack trace, which `stack` then holds.
   bool suspected = false;
   std::string stack = {};
 };
 
 struct GangRecord {
-  // By rank.
+  // The gang's workers, indexed by rank.
   std::vector<ProcessId> processes;
   std::string device;
-  // The driver's request, which is answered when `starting` reaches 0.
+  // The id of the driver's request to start the gang. The request is answered when `starting`, the
+  // number of workers that are not yet listening, reaches 0.
   int64_t request = 0;
   int starting = 0;
-  // In place of the job's.
+  // The gang's own restart limit. If it is set, it replaces the job's limit for this gang.
   std::optional<int> max_restarts = {};
 };
 
@@ -116,24 +124,25 @@ struct GroupRecord {
   };
 
   int64_t epoch = 0;
-  // By rank.
+  // The group's members, indexed by rank.
   std::vector<ProcessId> members;
-  // The all-gather under way, and who has arrived in it, by rank.
+  // The number of the bootstrap all-gather that is in progress, and the contributions that have
+  // arrived for it, keyed by rank.
   int64_t round = 0;
   std::map<int, Arrival> arrivals = {};
 };
 
-// A driver's question, whether all nodes see a path.
+// The progress of a driver's request to check that all of its job's nodes can read a path.
 struct PathCheck {
   std::set<std::string> unanswered;
-  // By node.
+  // The error from each node that cannot read the path, keyed by node name.
   std::map<std::string, std::string> problems = {};
 };
 
-// Heartbeats could not keep a shorter one.
+// The lower limit of every timeout. Heartbeats are too infrequent to enforce a shorter one.
 inline constexpr absl::Duration kShortestTimeout = absl::Seconds(1);
 
-// For a submission that sets none, the same as in a job file.
+// A job's timeouts. The defaults are the same as those of a job file.
 struct Timeouts {
   absl::Duration progress = absl::Seconds(60);
   absl::Duration frozen = absl::Seconds(60);
@@ -143,14 +152,15 @@ struct Timeouts {
   absl::Duration schedule = absl::Minutes(5);
 };
 
-// A death, or an error that a process has told of.
+// A process's unexpected exit, or an error that a process has reported.
 struct Fault {
-  // The process that it happened in.
+  // The process in which the fault happened.
   ProcessId process = 0;
   v1::Error error;
-  // The summary without its subject, as in "was killed by SIGSEGV".
+  // The error's summary without its subject, for example "was killed by SIGSEGV".
   std::string predicate;
-  // The lower, the surer that it is not the result of another's fault.
+  // The rank of the fault as a root cause. The lower the value, the less likely it is that the
+  // fault only resulted from a fault in another process.
   enum class Standing : uint8_t { kKilled, kOwn, kInCollective, kLostConnection };
   Standing standing = Standing::kOwn;
 };
@@ -161,49 +171,55 @@ struct NodeLoss {
   absl::Time last_heard_by_wall;
 };
 
-// What a verdict needs before it may be announced.
+// Describes the evidence that an inquest must gather before a verdict may be announced.
 struct Inquiry {
   bool operator==(const Inquiry&) const = default;
 
-  // Before the nodes are asked: for others to report the same fault, or its cause.
+  // How long to wait before querying the nodes, so that other processes can report the same fault
+  // or its cause.
   absl::Duration delay = absl::ZeroDuration();
-  // After that: then it stands even if some have not answered.
-  absl::Duration patience = absl::InfiniteDuration();
+  // How long to wait for the nodes' answers. After that, the verdict is decided without them.
+  absl::Duration timeout = absl::InfiniteDuration();
+  // Whether to collect stack traces, and whether to probe the network between the nodes.
   bool stacks = false;
   bool probes = false;
-  // The verdict stands only if a probe fails.
+  // Whether the verdict may be announced only if a network probe fails.
   bool needs_broken_link = false;
 };
 
-// A verdict is announced only if it still holds on evidence that was gathered after it was reached.
+// An inquest confirms a tentative verdict. The verdict is announced only if the diagnosis is the
+// same on fresh evidence, which the job's agents gather after the verdict was first reached.
 struct Inquest {
   int64_t id = 0;
   v1::Error::Kind kind = v1::Error::KIND_UNSPECIFIED;
   Inquiry inquiry;
   absl::Time opened;
   std::optional<absl::Time> asked = {};
+  // The processes whose recent collectives and stack traces were requested.
   std::set<ProcessId> witnesses = {};
   std::set<std::string> unanswered = {};
-  // By node, without their processes.
+  // The probe results and adapter states from each node. Findings about processes are left out.
   std::map<std::string, wire::Findings> networks = {};
 };
 
 struct Recovery {
-  // In any other than kNone, the job is not diagnosed.
+  // The job is diagnosed only in stage kNone. controller/core/recovery.cc describes the others.
   enum class Stage : uint8_t { kNone, kLingering, kClearing };
   Stage stage = Stage::kNone;
-  // Of the clearing.
+  // The time at which the kClearing stage began.
   absl::Time since;
   int attempt = 0;
-  // Since the last checkpoint, or since `furthest_step` last rose. A gang that has its own limit
-  // has its own count, and the job's is under the empty name.
+  // The number of restarts since the last checkpoint, or since `furthest_step` last increased. A
+  // gang with its own limit is counted under its name, and all else under the empty string.
   std::map<std::string, int> restarts;
   int furthest_step = 0;
-  // The latest. Those without `recovery` are not over.
+  // The most recent errors that caused a recovery. An error's `recovery` field is set once the job
+  // has recovered from it.
   std::vector<v1::Error> incidents;
-  // How often a slot's worker has been at fault.
+  // The number of times that the worker in each slot has been blamed for an error.
   std::map<Seat, int> strikes;
-  // Slots that the job holds and does not use, so that they are set aside for as long as it runs.
+  // The slots that the job has stopped using. It keeps holding them, so that nothing else is placed
+  // on them until the job ends.
   std::set<Seat> quarantined;
 };
 
@@ -215,7 +231,7 @@ struct Rescue {
   ProcessId rescuer = 0;
 };
 
-// A warning that waits for the stacks of those that it names.
+// A pending warning about stalled processes, which is issued once their stack traces arrive.
 struct Suspicion {
   int64_t id = 0;
   absl::Time asked;
@@ -228,7 +244,7 @@ enum class JobState : uint8_t { kPending, kRunning, kSucceeded, kFailed, kCancel
 struct JobRecord {
   bool ended() const { return state != JobState::kPending && state != JobState::kRunning; }
   bool settled() const { return ended() && awaited_processes == 0; }
-  // It has failed, and its processes are left as they are for a debugger.
+  // Returns whether the job has failed and its processes are being kept alive for debugging.
   bool kept() const { return ended() && !settled() && !stopped_at && !rescuing(); }
   bool rescuing() const {
     return rescue.stage != Rescue::Stage::kNone && !settled() && !stopped_at;
@@ -245,61 +261,66 @@ struct JobRecord {
     inquest.reset();
   }
 
-  // Only after a restart, until an agent has handed them back.
+  // Returns whether the values of the job's secrets are missing. That happens only after a restart
+  // of the controller, until an agent sends its copy back.
   bool lacks_secrets() const { return secrets.size() < submission.secrets().size(); }
 
   JobNumber number = 0;
   std::string id;
-  // Its secrets are names without values. All that is large or private goes when the job ends.
+  // The job as it was submitted, but with the values of its secrets moved to `secrets`. Its large
+  // and private fields are cleared when the job ends.
   wire::Submission submission;
   std::map<std::string, std::string> secrets;
   absl::Time secrets_due;
   Timeouts timeouts;
   JobState state = JobState::kPending;
-  // Its driver has been asked to save and stop.
+  // Whether the job's driver has been asked to save a checkpoint and stop.
   bool winding_down = false;
   absl::Time winding_down_since;
-  // It is cancelled, and has lost no finished step by that.
+  // Whether the job was cancelled without losing any finished step.
   bool resumable = false;
   absl::Time submitted_by_wall;
   std::optional<absl::Time> started_by_wall;
   std::optional<absl::Time> ended_by_wall;
 
   std::string waiting_for;
-  // As its driver has reported it.
+  // What the driver itself has reported that it is waiting for.
   std::string driver_waits_for;
-  // See scheduler/queue.h.
+  // The total slots of the backfilled jobs that may have delayed this one. See scheduler/queue.h.
   int64_t overtaken_slots = 0;
-  // Since when it has not fitted on the known nodes, and why.
+  // The time since which the job has been too large for the known nodes, and what they lack.
   std::optional<absl::Time> unfit_since;
   std::vector<std::string> shortfalls;
   Placement placement;
-  // Where it has slots or processes.
+  // The nodes on which the job has slots or processes.
   std::set<std::string> nodes;
 
   ProcessId driver = 0;
   std::map<ProcessId, ProcessRecord> processes;
-  // Those that are not gone, and of them, those that are not written off.
+  // `live_processes` counts the processes that are not gone. `awaited_processes` counts the live
+  // processes that have not been written off.
   int live_processes = 0;
   int awaited_processes = 0;
   std::optional<absl::Time> stopped_at;
   std::map<std::string, GangRecord> gangs;
   std::map<std::string, GroupRecord> groups;
-  // By the id of the request.
+  // The path checks in progress, keyed by the id of the driver's request.
   std::map<int64_t, PathCheck> path_checks;
 
   wire::Phase phase;
   absl::Time phase_since;
   int finished_steps = 0;
   int total_steps = 0;
-  // The latest notes, and how many came before them.
+  // The most recent notes, and the number of older notes that have been dropped.
   std::deque<wire::Note> notes;
   int64_t dropped_notes = 0;
   v1::History history;
 
-  // The evidence, beside each process's vitals. It is dropped when the job ends.
+  // This group of fields and each process's vitals are the input of diagnosis. ForgetEvidence()
+  // clears faults, returned errors, findings and the inquest when the job recovers or ends.
   std::vector<Fault> faults;
-  // The last error that each worker returned to the driver, which may yet handle it.
+  // The last error that each worker returned to the driver. It is not yet a fault, because the
+  // driver may handle it.
   std::map<ProcessId, Fault> returned_errors;
   std::map<std::string, NodeLoss> lost_nodes;
   std::map<ProcessId, wire::ProcessFindings> findings;
@@ -308,7 +329,7 @@ struct JobRecord {
   absl::Time reviewed_at;
   absl::Time review_due;
   std::optional<Suspicion> suspicion;
-  // When each wait was last told of.
+  // The time of the last warning about each stall, which is used to rate-limit warnings.
   std::map<std::string, absl::Time> warned;
 
   Recovery recovery;
@@ -316,13 +337,13 @@ struct JobRecord {
 
   std::string error_file;
   std::optional<v1::Error> error;
-  // Whether the shell is through with writing it to that file.
+  // Whether the attempt to write `error` to `error_file` is over, even if it failed.
   bool error_recorded = false;
-  // At the time of the error.
+  // Which processes were waiting for which when the error was announced.
   std::vector<v1::Wait> waits;
 };
 
-// What has changed, or been removed, since it was last stored.
+// The keys of the records that have been changed or removed since the state was last stored.
 struct Unsaved {
   bool empty() const { return nodes.empty() && jobs.empty() && submissions.empty(); }
 
@@ -335,12 +356,13 @@ struct ClusterState {
   ObserverClock clock;
   std::map<std::string, NodeRecord> nodes;
   std::map<JobNumber, JobRecord> jobs;
-  // Of live processes only, so whatever comes from any other is dropped.
+  // The job of each process that is not gone. Messages about any other process are dropped.
   std::map<ProcessId, JobNumber> job_of_process;
-  absl::Time roll_call_due;
-  // The last job number, process id, epoch or inquest given out.
+  absl::Time heartbeat_check_due;
+  // The last id that was assigned. Job numbers, process ids, epochs and inquest ids all share it.
   int64_t last_id = 0;
-  // Set by whatever may have freed or added a slot, or brought a job that needs one.
+  // Whether the scheduler must run. Any change that may free or add a slot, or queue a job, sets
+  // it.
   bool reschedule = false;
   Unsaved unsaved;
 };

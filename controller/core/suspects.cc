@@ -1,4 +1,4 @@
-// Tells a job's user of processes that stand still, long before that is an error.
+// This file warns a job's user about stalled processes, long before the stall becomes an error.
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -12,14 +12,16 @@
 namespace rankherd {
 namespace {
 
-constexpr absl::Duration kStackPatience = absl::Seconds(2);
-// A wait that recurs in every step, such as for a slow reward, is told of this often at most.
+constexpr absl::Duration kStackTimeout = absl::Seconds(2);
+// The least time between warnings about one wait, which may recur in every step, as with a slow
+// reward function.
 constexpr absl::Duration kWarningPeriod = absl::Minutes(1);
 constexpr size_t kMaxStacks = 8;
 constexpr size_t kShownFrames = 8;
 
-// Returns the suspects, or if there is none, the workers of a job in which all wait for each other.
-Processes StandingStill(const JobRecord& job) {
+// Returns the processes that are suspected of stalling. If there are none, but no busy worker has
+// made progress for kLongWait, returns all busy workers, which may be waiting for each other.
+Processes StalledProcesses(const JobRecord& job) {
   Processes suspects;
   Processes waiters;
   bool any_advances = false;
@@ -30,7 +32,7 @@ Processes StandingStill(const JobRecord& job) {
         process_state == ProcessState::kDead)
       continue;
     waiters.push_back(&process);
-    any_advances |= Stillness(process) < kLongWait;
+    any_advances |= TimeSinceProgress(process) < kLongWait;
   }
   return suspects.empty() && !any_advances ? waiters : suspects;
 }
@@ -60,7 +62,7 @@ void Warn(Transition& transition, JobRecord& job, const Processes& suspects) {
   });
   const std::string wait = absl::StrCat(label, first.vitals.method(), first.vitals.declared());
   if (!job.warned.try_emplace(wait, transition.now()).second) return;
-  std::string text = absl::StrCat("warning: ", label, " ", Doing(first));
+  std::string text = absl::StrCat("warning: ", label, " ", DescribeActivity(first));
   if (suspects.size() > 1)
     absl::StrAppend(&text, ", and ", Names({suspects.begin() + 1, suspects.end()}), " also waits");
   absl::StrAppend(&text, "; `rankherd stacks ", job.id, "` shows where");
@@ -74,12 +76,13 @@ void Warn(Transition& transition, JobRecord& job, const Processes& suspects) {
 }  // namespace
 
 void WarnOfSuspects(Transition& transition, JobRecord& job) {
-  // Just after a suspension, those that are continued last have been silent for long.
+  // Warnings start only when some process has been running for a while. When a suspended job is
+  // resumed, the processes that get SIGCONT last would otherwise look stalled.
   const auto has_run = [](const auto& entry) {
     return absl::Milliseconds(entry.second.vitals.running_ms()) >= kSuspectAfter;
   };
   if (job.processes.size() > 1 && std::ranges::none_of(job.processes, has_run)) return;
-  Processes still = StandingStill(job);
+  Processes still = StalledProcesses(job);
   const std::set<const ProcessRecord*> is_still(still.begin(), still.end());
   for (auto& [id, process] : job.processes) {
     if (is_still.contains(&process)) continue;
@@ -91,7 +94,7 @@ void WarnOfSuspects(Transition& transition, JobRecord& job) {
     if (!still.empty()) AskForStacks(transition, job, still);
     return;
   }
-  if (!job.suspicion->answered && transition.now() < job.suspicion->asked + kStackPatience) return;
+  if (!job.suspicion->answered && transition.now() < job.suspicion->asked + kStackTimeout) return;
   const std::set<ProcessId> asked(job.suspicion->suspects.begin(), job.suspicion->suspects.end());
   job.suspicion.reset();
   std::erase_if(still, [&](const ProcessRecord* process) { return !asked.contains(process->id); });

@@ -10,7 +10,8 @@ namespace rankherd {
 
 namespace {
 
-// Empty if the job is on one node, or all of its nodes are on loopback.
+// If node `own` has a loopback address, returns the address of a node of the job that does not.
+// Returns an empty string if `own` is not on loopback, or if all of the job's nodes are.
 std::string PeerHost(const ClusterState& state, const JobRecord& job, const std::string& own) {
   const auto is_loopback = [&](const std::string& node) {
     const std::string& host = state.nodes.at(node).offer.host();
@@ -31,11 +32,14 @@ void Transition::Command(const std::string& node, wire::AgentCommand command) {
 }
 
 void Transition::Transmit(const std::string& node, wire::AgentCommand command) {
-  // What is large or secret joins a launch only here, since the link's copy gets stored.
+  // The environment, secrets and argument are added to a launch command only as it is sent. They
+  // are large or secret, and the copy in the retransmission queue is written to the database.
   if (const auto owner = state.job_of_process.find(command.launch().process());
       owner != state.job_of_process.end()) {
     const JobRecord& job = state.jobs.at(owner->second);
-    if (job.lacks_secrets()) return;  // The agent will miss it, and ask for it again.
+    // The launch cannot be sent without its secrets. The agent will notice the gap in the sequence
+    // numbers, and the launch will be sent again.
+    if (job.lacks_secrets()) return;
     wire::Launch& launch = *command.mutable_launch();
     *launch.mutable_env() = job.submission.env();
     launch.mutable_env()->insert(job.secrets.begin(), job.secrets.end());
@@ -53,7 +57,8 @@ ProcessId Transition::Launch(JobRecord& job, const std::string& gang, int rank, 
   const ProcessId id = ++state.last_id;
   if (gang == kDriverRole) (job.ended() ? job.rescue.rescuer : job.driver) = id;
   ProcessRecord& process = job.processes[id] = {.id = id, .gang = gang, .rank = rank, .seat = seat};
-  // A job that has lost a node is about to fail, and must not touch the slots that it had there.
+  // Nothing is started on a node that the job has lost. The job is about to get an error, and must
+  // not use the slots that it had there.
   process.gone = job.lost_nodes.contains(seat.node);
   if (process.gone) return id;
   ++job.live_processes;
@@ -148,7 +153,8 @@ void Transition::FailJob(JobRecord& job, v1::Error error, const std::set<Process
 
 void Transition::RecordError(const JobRecord& job, const v1::Error& error) {
   if (job.error_file.empty()) return;
-  // A driver that trains names its run folder's file only once it has claimed the folder.
+  // A training driver reports the error file in its run folder only after it has claimed that
+  // folder. The error is then written only if the job still owns the folder.
   const bool has_claimed = job.started_by_wall && !job.submission.keeps_error_file() &&
                            !job.submission.run_folder().empty() &&
                            job.error_file == job.submission.error_file();

@@ -1,4 +1,5 @@
-// One event's changes to the state. Internal to the state machine of core.h.
+// Transition applies one event's changes to the state. This header is internal to the state machine
+// that core.h declares.
 #pragma once
 
 #include <functional>
@@ -8,71 +9,77 @@
 
 namespace rankherd {
 
-// Stacks and rings are kept of so many processes that exit, and asked of so many that live.
+// A witness is a process whose stack trace and recent collectives serve as evidence. A job keeps
+// that evidence for at most this many exited processes, and requests it from at most this many.
 inline constexpr size_t kMaxWitnesses = 64;
 
-// For a process that even SIGKILL does not end, as in a hung driver or file system.
+// The controller stops waiting for a process this long after telling it to stop. Even SIGKILL does
+// not end a process that is stuck in a hung device driver or file system.
 inline constexpr absl::Duration kWriteOffAfter = absl::Seconds(30);
 
-// What every part of the state machine can do.
+// Transition has the operations that all event handlers share, and collects the event's commands.
 struct Transition {
   absl::Time now() const { return state.clock.now(); }
 
-  // Takes effect exactly once, unless the node is lost.
+  // Sends a command to a node's agent reliably. It takes effect exactly once, unless the node is
+  // lost.
   void Command(const std::string& node, wire::AgentCommand command);
-  // For a command that has its number, or needs none.
+  // Sends a command without adding it to the node's retransmission queue. Use this to resend a
+  // numbered command, or for a command that may be lost.
   void Transmit(const std::string& node, wire::AgentCommand command);
   ProcessId Launch(JobRecord& job, const std::string& gang, int rank, int gang_size,
                    const std::string& program, const Seat& seat);
   void LaunchDriver(JobRecord& job);
   void Respond(const JobRecord& job, ProcessId process, int64_t request,
                const wire::Response& response = {});
-  // `requests` has the id of each process's request.
+  // Sends one response to several processes. `requests` maps each process to its request's id.
   void Respond(const JobRecord& job, const std::map<ProcessId, int64_t>& requests,
                const wire::Response& response);
   void Refuse(const JobRecord& job, ProcessId process, int64_t request, const absl::Status& why);
 
-  // Does nothing to a job that has ended. Its processes are stopped unless `keep_processes`, which
-  // is called once it has ended, returns true.
+  // Ends the job with `outcome`, unless it has already ended. Then calls `keep_processes`, if it is
+  // given, and stops the job's processes unless that returns true.
   void EndJob(JobRecord& job, JobState outcome, const std::function<bool()>& keep_processes = {});
-  // With `error`, which lacks only its time.
+  // Ends the job as failed. `error` must be complete except for its time, which is set here.
   void FailJob(JobRecord& job, v1::Error error, const std::set<ProcessId>& culprits = {});
-  // Has the error written to the job's file, if it has one.
+  // Adds a command that writes `error` to the job's error file, if the job has one.
   void RecordError(const JobRecord& job, const v1::Error& error);
   void StopProcesses(JobRecord& job);
-  // Stops one, of a job that goes on.
+  // Stops one process without stopping the rest of its job.
   void Dismiss(JobRecord& job, ProcessRecord& process);
-  // Has a worker give up its calls and groups, for the driver of the current attempt.
+  // Tells a worker to abandon its calls and groups, and to serve the current attempt's driver.
   void Reset(JobRecord& job, ProcessRecord& process);
   void AskDriverToWindDown(const JobRecord& job);
   void WriteOff(JobRecord& job, ProcessRecord& process);
   void MarkGone(JobRecord& job, ProcessRecord& process);
 
-  // Whatever changes a stored part of one must call these.
+  // Mark a record for saving. Any code that changes a durable field must call one of these.
   void Changed(const JobRecord& job) { state.unsaved.jobs.insert(job.number); }
   void Changed(const NodeRecord& node) { state.unsaved.nodes.insert(node.offer.name()); }
 
   ClusterState& state;
   absl::Time wall;
   Commands commands = {};
-  // Those that may have slots to give back.
+  // The jobs that have settled during this event, and so may have slots to release.
   std::set<JobNumber> settled = {};
 };
 
-// Which agents are there. Defined in membership.cc.
+// These functions track which agents are alive. They are defined in membership.cc.
 void HandleJoin(Transition& transition, const wire::NodeOffer& offer);
 void LoseNode(Transition& transition, const std::string& name);
 void CheckHeartbeats(Transition& transition);
 
-// Secrets are never stored, so agents keep them against a restart. Defined in secrets.cc.
-void EntrustSecrets(Transition& transition);
+// These functions replicate secrets to agents and get them back after a restart, because the
+// controller never stores secrets. They are defined in secrets.cc.
+void ReplicateSecrets(Transition& transition);
 void RecoverSecrets(Transition& transition, NodeRecord& keeper, const wire::KeptSecrets& kept);
 void FailIfSecretsAreLost(Transition& transition, JobRecord& job);
 
-// Starts gangs, builds groups and checks paths, at a process's request. Defined in requests.cc.
+// These functions handle a process's requests to start a gang, build a group or check a path. They
+// are defined in requests.cc.
 void HandleRequest(Transition& transition, JobRecord& job, ProcessId sender,
                    const wire::Request& request);
-// Answers the request with which `driver` asked for the gang.
+// Answers the request with which `driver` asked for the gang, by sending its workers' addresses.
 void AnnounceGang(Transition& transition, const JobRecord& job, ProcessId driver,
                   const GangRecord& gang);
 void HandleListening(Transition& transition, JobRecord& job, ProcessRecord& worker,
@@ -80,56 +87,68 @@ void HandleListening(Transition& transition, JobRecord& job, ProcessRecord& work
 void HandleInspection(Transition& transition, const std::string& node,
                       const wire::Inspection& inspection);
 
-// Which job holds which slot. Defined in slots.cc.
-// Another agent may have taken the node's name since the job got the seat, with slots of its own.
+// These functions track which job holds which slot. They are defined in slots.cc.
+
+// Returns whether the job still holds `seat`. A new agent with other slots may have taken over the
+// node's name since the job was placed.
 bool IsHeld(const ClusterState& state, const JobRecord& job, const Seat& seat);
-// Of a settled job, and with them the evidence that it needs no more.
+// Frees the slots of a settled job, and drops the vitals and groups that it no longer needs.
 void ReleaseSlots(Transition& transition, JobRecord& job);
 std::vector<NodeCapacity> CapacitiesOf(const ClusterState& state);
 Demand DemandOf(const wire::Submission& submission);
 void StartPendingJobs(Transition& transition);
 void FailIfUnschedulable(Transition& transition, JobRecord& job);
 
-// Restarts a job after an error. Defined in recovery.cc.
-// If it does not, it may say why in the error's hint.
+// These functions restart a job after an error. They are defined in recovery.cc.
+
+// Starts a recovery and returns true, or returns false if the job must fail. In that case it may
+// add the reason to the hint of `error`.
 bool TryToRecover(Transition& transition, JobRecord& job, v1::Error& error,
                   const std::set<ProcessId>& culprits);
 void ContinueRecovery(Transition& transition, JobRecord& job);
 void HandleRecovered(Transition& transition, JobRecord& job, const wire::Recovered& recovered);
 
 bool HoldsState(const JobRecord& job, const ProcessRecord& process);
-// Whether the driver is in the middle of changing the job's state, and can finish that.
+// Returns whether the driver is in the phase that changes the job's state, such as an optimizer
+// update, and all processes that hold state are healthy enough to finish that phase.
 bool MayLinger(const JobRecord& job);
-// Dismisses and names a worker that cannot be reset, after it was asked `waited` ago.
+// Stops a worker that has failed to reset, and warns the user. `waited` is the time since the
+// worker was told to reset.
 void DismissIfNotReset(Transition& transition, JobRecord& job, ProcessRecord& process,
                        absl::Duration waited);
 
-// Saves the state of a job that has ended. Defined in rescue.cc.
+// These functions save the state of a job that has ended. They are defined in rescue.cc.
 
-// Returns false if there is nothing to save, or nobody who could.
+// Starts a rescue. Returns false if there is nothing to save, or no worker is left to save it.
 bool BeginRescue(Transition& transition, JobRecord& job, const std::set<ProcessId>& culprits);
 void ContinueRescue(Transition& transition, JobRecord& job);
 void HandleRescueReport(Transition& transition, JobRecord& job, ProcessRecord& process,
                         const wire::Report& report);
-// Cancels a job that was asked to save and stop, and whose driver cannot do that.
+// Cancels a job whose driver cannot save and stop as it was asked to, and rescues its steps.
 void StopWithRescue(Transition& transition, JobRecord& job);
-// Does so once the driver has been in a long phase for a while since the request.
-void HurryWindDown(Transition& transition, JobRecord& job);
+// Calls StopWithRescue() if the driver has not stopped soon after it was asked to, and is in a
+// phase that may be abandoned.
+void ForceSlowWindDown(Transition& transition, JobRecord& job);
 
-// Warns of processes that stand still. Defined in suspects.cc.
+// These functions warn the user about stalled processes. They are defined in suspects.cc.
 
 void WarnOfSuspects(Transition& transition, JobRecord& job);
 void HandleStacks(JobRecord& job, const wire::Findings& findings);
 
-// The slots of a job that recovers. Defined in reseating.cc.
+// These functions choose the slots of a recovering job. They are defined in reseating.cc.
+
+// Returns whether there are enough free slots to move the job's ranks off `seats`.
 bool CouldMoveFrom(const ClusterState& state, const JobRecord& job, const std::set<Seat>& seats);
-// Erases a process that was dismissed.
-void Forget(Transition& transition, JobRecord& job, ProcessRecord& process);
-// Whether each rank now has a slot. It may dismiss workers, shrink the job, or fail it.
+// Removes a dismissed process from its job, and quarantines its slot if it has not been reaped.
+void EraseProcess(Transition& transition, JobRecord& job, ProcessRecord& process);
+// Moves ranks off unusable slots, and returns whether every rank has a slot. This may dismiss
+// workers, shrink the job or fail the job.
 bool Reseat(Transition& transition, JobRecord& job);
 
-// From evidence to one error. Defined in inquest.cc.
-// Diagnoses a running job if that is due. Once a verdict stands, the job recovers or fails.
+// These functions turn a job's evidence into one error. They are defined in inquest.cc.
+
+// Diagnoses a running job if a diagnosis is due. Once a verdict is confirmed, the job either starts
+// to recover or fails.
 void Review(Transition& transition, JobRecord& job);
 void HandleFindings(JobRecord& job, const std::string& node, const wire::Findings& findings);
 

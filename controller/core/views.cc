@@ -16,12 +16,12 @@
 namespace rankherd {
 namespace {
 
-// None between two drivers.
+// Returns who waits for whom. The result is empty during a recovery, while there is no driver.
 std::vector<v1::Wait> WaitsOf(const JobRecord& job) {
   return job.processes.contains(job.driver) ? WaitGraph(job).Waits() : std::vector<v1::Wait>();
 }
 
-// Without its actors, and with only the kind and the summary of its error.
+// Returns the job's brief status, which has no actors and only the kind and summary of its error.
 v1::JobStatus JobHeadline(const JobRecord& job) {
   v1::JobStatus status;
   status.set_id(job.id);
@@ -39,7 +39,8 @@ v1::JobStatus JobHeadline(const JobRecord& job) {
   if (job.ended_by_wall) *status.mutable_ended() = StampOf(*job.ended_by_wall);
   if (!job.ended() && job.waiting_for.empty()) status.set_waiting_for(job.driver_waits_for);
   if (job.rescuing()) status.set_waiting_for("its last finished step to be saved");
-  // Whoever sees that a job has ended may resume it at once.
+  // A job is shown as running until its rescue is over, because a client that sees that the job has
+  // ended may resume it at once.
   if (job.rescuing() && !job.submission.keep_alive()) {
     status.set_state(StateName(JobState::kRunning));
     status.clear_ended();
@@ -74,12 +75,13 @@ std::string_view ActorActivity(const ProcessRecord& process, const v1::ActorStat
   return process_state == ProcessState::kRunning ? "working" : "waiting";
 }
 
-// Empty while it is advancing or idle, as most are most of the time.
+// Describes a stalled or silent process. Returns an empty string for a process that is making
+// progress, idle or dead.
 std::string ProcessDetail(const ProcessRecord& process) {
   const ProcessState process_state = ProcessStateOf(process);
   if (process_state == ProcessState::kDead || process_state == ProcessState::kIdle) return "";
-  return process_state == ProcessState::kSilent || Stillness(process) >= absl::Seconds(1)
-             ? Doing(process)
+  return process_state == ProcessState::kSilent || TimeSinceProgress(process) >= absl::Seconds(1)
+             ? DescribeActivity(process)
              : "";
 }
 
@@ -141,7 +143,8 @@ void AddMeshes(const wire::Submission::Reservation& reservation, v1::JobDetail& 
   }
 }
 
-// By node and slot: why it is held by a job that has settled, or that does not use it.
+// Maps a node and a slot to the reason why a job holds the slot without using it. Either the slot
+// is quarantined, or a process of a settled job has not exited from it.
 using StuckSlots = std::map<std::string, std::map<int, std::string>>;
 
 StuckSlots FindStuckSlots(const ClusterState& state) {
@@ -295,7 +298,8 @@ wire::JobUpdate UpdateSince(const JobRecord& job, int64_t next_note) {
     *update.add_notes() = job.notes[i];
   }
   update.set_next_note(job.dropped_notes + std::ssize(job.notes));
-  // Whoever stops following a failed job may read its errors.jsonl next.
+  // A failed job is reported as settled only after its error has been written, because a client may
+  // read errors.jsonl as soon as it stops following the job.
   const bool recorded = !job.error || job.error_recorded;
   update.set_settled(job.settled() && recorded);
   update.set_kept(job.kept() && recorded);
@@ -328,7 +332,7 @@ wire::Stacks DescribeStacks(const JobRecord& job,
       entry.set_doing("is on a node that does not answer");
       continue;
     }
-    entry.set_doing(Doing(process));
+    entry.set_doing(DescribeActivity(process));
     entry.set_stack(found->second.stack().empty()
                         ? "no stack; its state is " + found->second.kernel_state() + "\n"
                         : found->second.stack());

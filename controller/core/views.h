@@ -1,4 +1,4 @@
-// Read-only answers from the controller's state.
+// This file answers read-only queries about the controller's state, for the CLI and the dashboard.
 #pragma once
 
 #include <string_view>
@@ -15,27 +15,30 @@ absl::Time TimeOf(const google::protobuf::Timestamp& stamp);
 
 std::string_view StateName(JobState state);
 
-// By id, or else the latest job of that name.
+// Returns the job with this id, or else the newest job with this name, or else NOT_FOUND.
 absl::StatusOr<const JobRecord*> FindJob(const ClusterState& state, std::string_view id);
 
 absl::StatusOr<const NodeRecord*> FindNode(const ClusterState& state, const std::string& name);
 
-// `actor` is ROLE/RANK.
+// Returns the process that hosts `actor`, which has the form ROLE/RANK, or NOT_FOUND.
 absl::StatusOr<const ProcessRecord*> FindProcess(const JobRecord& job, std::string_view actor);
 
 absl::StatusOr<v1::ClusterStatus> DescribeCluster(const ClusterState& state,
                                                   const wire::StatusRequest& request);
 
-// Its error lists only its culprits; all other actors are affected.
+// Returns the data for a job's dashboard page. The error's `affected` list is left out, because it
+// consists of all actors that are not culprits.
 v1::JobDetail DescribeInDetail(const ClusterState& state, const JobRecord& job);
 
 wire::JobUpdate UpdateSince(const JobRecord& job, int64_t next_note);
 
-// By node, the requests for the vitals of all live processes, and the rings of some.
+// Returns a request for each node, asking for the vitals of the job's live processes there. It also
+// asks for the recent collectives of each process for which `is_witness` returns true.
 std::map<std::string, wire::Examine> ExaminationsOf(const JobRecord& job,
                                                     absl::FunctionRef<bool(ProcessId)> is_witness);
 
-// For each process that is alive. `findings` has those whose agents have answered.
+// Returns the activity and stack trace of each live process. A process that is missing from
+// `findings` is reported as being on a node that does not answer.
 wire::Stacks DescribeStacks(const JobRecord& job,
                             const std::map<ProcessId, wire::ProcessFindings>& findings);
 

@@ -32,13 +32,13 @@ std::string InMethod(const ProcessRecord& process) {
                       vitals.method());
 }
 
-std::string DoingWhileRunning(const ProcessRecord& process) {
+std::string DescribeRunning(const ProcessRecord& process) {
   const wire::Vitals& vitals = process.vitals;
-  const std::string duration = Rounded(Stillness(process));
+  const std::string duration = Rounded(TimeSinceProgress(process));
   if (vitals.limit() != wire::Vitals::PROGRESS) {
     return absl::StrCat("has been ", vitals.declared(), " for ", duration);
   }
-  if (Stillness(process) < kSilentAfter) return "is advancing" + InMethod(process);
+  if (TimeSinceProgress(process) < kSilentAfter) return "is advancing" + InMethod(process);
   std::string text = absl::StrCat("has made no progress for ", duration, InMethod(process));
   for (const wire::Lane& lane : vitals.lanes()) {
     if (!lane.on_stream() || lane.started() == lane.completed()) continue;
@@ -61,8 +61,8 @@ ProcessState ProcessStateOf(const ProcessRecord& process) {
   if (!process.is_driver() && vitals.calls() == vitals.replies()) return ProcessState::kIdle;
   if (vitals.wait() == wire::Vitals::CONTROLLER) return ProcessState::kAskingController;
   if (vitals.wait() != wire::Vitals::NONE) return ProcessState::kAwaitingReplies;
-  return std::ranges::any_of(vitals.lanes(), Blocks) ? ProcessState::kInCollective
-                                                     : ProcessState::kRunning;
+  return std::ranges::any_of(vitals.lanes(), IsBlockedOn) ? ProcessState::kInCollective
+                                                          : ProcessState::kRunning;
 }
 
 bool IsSuspect(const ProcessRecord& process) {
@@ -74,7 +74,7 @@ bool IsSuspect(const ProcessRecord& process) {
     return false;
   const bool is_expected =
       process_state == ProcessState::kStarting || vitals.limit() != wire::Vitals::PROGRESS;
-  return Stillness(process) >= (is_expected ? kLongWait : kSuspectAfter);
+  return TimeSinceProgress(process) >= (is_expected ? kLongWait : kSuspectAfter);
 }
 
 bool IsSuspended(const JobRecord& job) {
@@ -108,7 +108,7 @@ std::string Subject(const Processes& processes) {
                                      : absl::StrCat(names, " (pid ", processes.front()->pid, ")");
 }
 
-std::string Doing(const ProcessRecord& process) {
+std::string DescribeActivity(const ProcessRecord& process) {
   const wire::Vitals& vitals = process.vitals;
   switch (ProcessStateOf(process)) {
     case ProcessState::kDead:
@@ -118,11 +118,11 @@ std::string Doing(const ProcessRecord& process) {
       return absl::StrCat(vitals.exiting() ? "has been exiting for " : "has had no heartbeat for ",
                           Rounded(absl::Milliseconds(vitals.silent_ms())), InMethod(process));
     case ProcessState::kStarting:
-      return "has been starting for " + Rounded(Stillness(process));
+      return "has been starting for " + Rounded(TimeSinceProgress(process));
     case ProcessState::kRunning:
-      return DoingWhileRunning(process);
+      return DescribeRunning(process);
     case ProcessState::kInCollective:
-      return "waits in " + Describe(std::ranges::find_if(vitals.lanes(), Blocks)->oldest());
+      return "waits in " + Describe(std::ranges::find_if(vitals.lanes(), IsBlockedOn)->oldest());
     case ProcessState::kAskingController:
       return process.is_driver() ? "waits for workers to start" : "waits for the rest of its group";
     case ProcessState::kAwaitingReplies:

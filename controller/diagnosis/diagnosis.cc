@@ -12,7 +12,8 @@
 namespace rankherd {
 namespace {
 
-// Longer than the time between two nodes' heartbeats.
+// A process counts toward a deadlock only after this long without progress. This is longer than the
+// heartbeat period, which bounds how far apart in time two nodes' vitals are sampled.
 constexpr absl::Duration kDeadlockStillness = absl::Milliseconds(400);
 
 bool AnySilent(const WaitGraph& graph) {
@@ -47,14 +48,15 @@ void AddCulpritEvidence(v1::Error& error, const ProcessRecord& culprit, const Jo
   if (!found->second.ring().empty()) add("last_collective", DescribeRing(found->second).back());
 }
 
-// A process that is frozen as well would otherwise be ended without ever being named.
+// Lists the silent processes that are not culprits. Otherwise, a second frozen process would be
+// killed without the user ever hearing of it.
 void AddSilentBystanders(v1::Error& error, const Verdict& verdict, const JobRecord& job) {
   std::vector<std::string> lines;
   const std::set<const ProcessRecord*> culprits(verdict.culprits.begin(), verdict.culprits.end());
   for (const auto& [id, process] : job.processes) {
     if (lines.size() < 8 && ProcessStateOf(process) == ProcessState::kSilent &&
         !process.vitals.exiting() && !culprits.contains(&process))
-      lines.push_back(absl::StrCat(Subject({&process}), " ", Doing(process)));
+      lines.push_back(absl::StrCat(Subject({&process}), " ", DescribeActivity(process)));
   }
   if (!lines.empty()) AddEvidence(error, "also_silent", lines);
 }
@@ -78,7 +80,8 @@ void AddWitnessEvidence(v1::Error& error, const JobRecord& job) {
 
 }  // namespace
 
-// Each finding comes before all that it can cause.
+// The checks run in causal order: each kind of failure is looked for before the kinds that it can
+// cause.
 std::optional<Verdict> Diagnose(const JobRecord& job, const ObserverClock& clock) {
   if (auto verdict = FindLostNode(job)) return verdict;
 
@@ -97,15 +100,16 @@ std::optional<Verdict> Diagnose(const JobRecord& job, const ObserverClock& clock
     network = JudgeFault(job, *fault);
   } else {
     if (mismatch) return std::move(mismatch->verdict);
-    // All in the cycle were as they are now when the nodes were asked, so it was whole at that
-    // moment.
+    // Every process in the cycle must have been unchanged since the nodes were queried. That proves
+    // that the whole cycle existed at one moment.
     const absl::Time asked = job.inquest ? job.inquest->asked.value_or(clock.now()) : clock.now();
     const absl::Duration stillness = std::max(kDeadlockStillness, clock.now() - asked);
     if (auto verdict = FindDeadlock(graph, stillness, job.timeouts.progress)) return verdict;
     if (auto verdict = FindHung(job, graph)) return verdict;
     network = FindNetworkStall(job, graph);
   }
-  // To its peers, a process that is freezing or dying looks like a broken network.
+  // A process that is freezing or dying looks like a network fault to its peers, so the network is
+  // not blamed while any process is silent.
   return network && !AnySilent(graph) ? network : std::nullopt;
 }
 

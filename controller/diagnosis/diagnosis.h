@@ -1,4 +1,4 @@
-// A pure function from a job's evidence to the one error that its user sees.
+// Diagnosis is a pure function from a job's evidence to the single error that its user sees.
 #pragma once
 
 #include <optional>
@@ -7,10 +7,12 @@
 
 namespace rankherd {
 
-// Nothing, if the job is well or it is too early to say.
+// Returns the root cause of the job's trouble, or nullopt if the job is healthy or it is too early
+// to tell.
 std::optional<Verdict> Diagnose(const JobRecord& job, const ObserverClock& clock);
 
-// Adds the step and phase, everyone else as affected, the stacks and rings, and `job.waits`.
+// Returns the verdict's error, filled in with the job's step and phase, the affected actors, stack
+// traces, recent collectives and `job.waits`.
 v1::Error CompleteError(Verdict verdict, const JobRecord& job);
 
 }  // namespace rankherd

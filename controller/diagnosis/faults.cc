@@ -13,17 +13,20 @@
 namespace rankherd {
 namespace {
 
-// Longer than an agent takes to notice a death, so that deaths at one moment make one error.
+// The time to wait for more faults before a verdict. It is longer than an agent takes to notice a
+// death, so that simultaneous deaths are merged into one error.
 constexpr absl::Duration kMergeWindow = absl::Milliseconds(50);
-constexpr absl::Duration kFaultPatience = absl::Milliseconds(80);
-// For the death that may lie behind a broken connection or a device's error.
+constexpr absl::Duration kFaultAnswerTimeout = absl::Milliseconds(80);
+// The time to wait for news of a death that may have caused a broken connection or a device error.
 constexpr absl::Duration kCauseWindow = absl::Milliseconds(300);
 
-// Two ranks' messages for one failure differ in device numbers, sizes and addresses.
-std::string Likeness(const Fault& fault) {
-  std::string likeness = absl::StrCat(v1::Error::Kind_Name(fault.error.kind()), fault.predicate);
-  if (fault.error.kind() != v1::Error::WORKER_CRASHED) std::erase_if(likeness, absl::ascii_isdigit);
-  return likeness;
+// Returns a key that is equal for the same fault on different ranks. Digits are dropped, except for
+// a crash, because the ranks' messages differ in device numbers, sizes and addresses.
+std::string FaultSignature(const Fault& fault) {
+  std::string signature = absl::StrCat(v1::Error::Kind_Name(fault.error.kind()), fault.predicate);
+  if (fault.error.kind() != v1::Error::WORKER_CRASHED)
+    std::erase_if(signature, absl::ascii_isdigit);
+  return signature;
 }
 
 Fault FaultOfActor(ProcessId process, const v1::Error& error) {
@@ -44,7 +47,8 @@ Inquiry InquiryFor(const Fault& fault, const ProcessRecord& process) {
   if (fault.standing == Fault::Standing::kLostConnection)
     return {.delay = kCauseWindow, .probes = true};
   if (fault.error.kind() == v1::Error::DEVICE_ERROR) return {.delay = kCauseWindow};
-  // A device may have run a collective whose records differ, and then all ranks must be heard.
+  // The GPU may have run a collective that the ranks had not yet agreed on, so the fault may come
+  // from a mismatch. To detect that, the inquest waits for all nodes to answer.
   const auto unchecked = [](const wire::Lane& lane) {
     return lane.on_stream() && lane.has_unagreed();
   };
@@ -52,7 +56,7 @@ Inquiry InquiryFor(const Fault& fault, const ProcessRecord& process) {
       std::ranges::any_of(process.vitals.lanes(), unchecked)) {
     return {.delay = kMergeWindow};
   }
-  return {.delay = kMergeWindow, .patience = kFaultPatience};
+  return {.delay = kMergeWindow, .timeout = kFaultAnswerTimeout};
 }
 
 void Blame(Verdict& verdict, const ProcessRecord& process, const Fault& fault) {
@@ -98,7 +102,7 @@ Fault ExitFault(const ProcessRecord& process, const wire::Exit& exit) {
   }
   if (exit.signal() == SIGKILL || exit.signal() == SIGTERM) {
     fault.standing = Fault::Standing::kKilled;
-  } else if (std::ranges::any_of(process.vitals.lanes(), Blocks)) {
+  } else if (std::ranges::any_of(process.vitals.lanes(), IsBlockedOn)) {
     fault.standing = Fault::Standing::kInCollective;
   }
   return fault;
@@ -121,7 +125,8 @@ Fault ReportedFault(const JobRecord& job, const ProcessRecord& reporter,
     error.set_summary(absl::StrCat(LabelOf(error.culprits(0)), " failed: ", error.summary()));
   }
   Fault fault = FaultOfActor(process, error);
-  // A broken connection is what the peers of a dying process see, often before its agent does.
+  // The peers of a dying process see a broken connection, often before the agent sees the death. So
+  // a broken connection is the least likely root cause.
   if (code == absl::StatusCode::kUnavailable) {
     fault.standing = Fault::Standing::kLostConnection;
   } else if (fault.error.evidence().fields().contains("collective")) {
@@ -147,14 +152,14 @@ Verdict JudgeFault(const JobRecord& job, const Fault& leading) {
   const bool is_death = leading.error.summary().empty();
   if (!is_death && leading.error.culprits().empty()) return verdict;
   verdict.error.clear_culprits();
-  // Whoever saw a connection break is no more to blame than its other end.
+  // The process that saw a connection break is no more to blame than the process at the other end.
   if (leading.error.kind() == v1::Error::NETWORK_FAULT) return verdict;
 
   std::map<ProcessId, const Fault*> alike = {{leading.process, &leading}};
   std::vector<std::string> others;
-  const std::string likeness = Likeness(leading);
+  const std::string signature = FaultSignature(leading);
   for (const Fault& fault : job.faults) {
-    if (Likeness(fault) == likeness) {
+    if (FaultSignature(fault) == signature) {
       alike.emplace(fault.process, &fault);
     } else if (fault.standing != Fault::Standing::kLostConnection && others.size() < 8) {
       others.push_back(
@@ -162,7 +167,7 @@ Verdict JudgeFault(const JobRecord& job, const Fault& leading) {
     }
   }
   for (const auto& [id, fault] : job.returned_errors) {
-    if (Likeness(fault) == likeness) alike.emplace(id, &fault);
+    if (FaultSignature(fault) == signature) alike.emplace(id, &fault);
   }
   for (const auto& [id, fault] : alike) Blame(verdict, job.processes.at(id), *fault);
   if (is_death) {

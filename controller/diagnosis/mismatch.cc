@@ -15,14 +15,15 @@ namespace {
 using Gate = WaitGraph::Gate;
 using Indices = WaitGraph::Indices;
 
-// For ranks that have yet to come, while their votes could change who the minority is.
+// The time to wait for ranks that have not reached the collective, if they could still change which
+// side is the minority.
 constexpr absl::Duration kVotingPeriod = absl::Milliseconds(700);
 
-// Ranks that did the same thing.
+// A set of ranks that all did the same thing at a mismatched collective or in a deadlock.
 struct Side {
   Processes ranks = {};
-  // In the past tense, which is the same for one rank and for many.
-  std::string deed = {};
+  // What the ranks did. It is in the past tense, so that it fits one rank as well as several.
+  std::string action = {};
   const wire::CollectiveRecord* record = nullptr;
 };
 
@@ -44,10 +45,11 @@ std::string MajorityClause(const Side& majority, const Side& minority, int absen
                                    Describe(*majority.record) == Describe(*minority.record) &&
                                    majority.record->tensor() != minority.record->tensor();
   return absl::StrCat(who, " ",
-                      only_tensors_differ ? "have " + majority.record->tensor() : majority.deed);
+                      only_tensors_differ ? "have " + majority.record->tensor() : majority.action);
 }
 
-// The minority is at fault, and in a tie everyone is. There are at least two sides.
+// Returns a verdict that blames every side except the largest, or all sides if there is a tie.
+// `sides` must have at least two entries. `absent` counts the ranks that are on no side yet.
 Verdict Vote(std::vector<Side> sides, int absent, std::string_view preamble = "") {
   constexpr size_t kSidesInSummary = 3;
   constexpr size_t kSidesInEvidence = 64;
@@ -62,7 +64,7 @@ Verdict Vote(std::vector<Side> sides, int absent, std::string_view preamble = ""
   std::vector<std::string> calls;
   for (const Side& side : sides) {
     if (calls.size() < kSidesInEvidence)
-      calls.push_back(absl::StrCat(Names(side.ranks), " ", side.deed));
+      calls.push_back(absl::StrCat(Names(side.ranks), " ", side.action));
     if (&side == &sides.back() && lead > 0) break;
     for (const ProcessRecord* rank : side.ranks) verdict.BlameActing(*rank);
   }
@@ -70,14 +72,15 @@ Verdict Vote(std::vector<Side> sides, int absent, std::string_view preamble = ""
                                    calls.begin() + std::min(sides.size() - 1, kSidesInSummary));
   if (sides.size() - 1 > kSidesInSummary) clauses.emplace_back("and so on");
   clauses.push_back(lead > 0 ? MajorityClause(sides.back(), sides.front(), absent)
-                             : absl::StrCat(Names(sides.back().ranks), " ", sides.back().deed));
+                             : absl::StrCat(Names(sides.back().ranks), " ", sides.back().action));
   if (absent > 0) clauses.push_back(absl::StrCat(Count(absent, "rank"), " had not come that far"));
   verdict.error.set_summary(absl::StrCat(preamble, absl::StrJoin(clauses, "; ")));
   AddEvidence(verdict.error, "calls", calls);
   return verdict;
 }
 
-// The ranks of an all-to-all agree on all but how much goes from whom to whom.
+// Checks the split sizes of an all-to-all whose other arguments match. Returns a verdict if some
+// rank sends a peer a different number of bytes than that peer expects.
 std::optional<Verdict> CompareParts(const WaitGraph& graph, const Indices& members,
                                     const wire::Lane& lane) {
   const int size = static_cast<int>(members.size());
@@ -89,13 +92,13 @@ std::optional<Verdict> CompareParts(const WaitGraph& graph, const Indices& membe
       return std::nullopt;
   }
   const auto name = [&](int rank) { return Names({graph.processes()[members[rank]]}); };
-  std::vector<int> quarrels(size);
+  std::vector<int> disagreements(size);
   std::vector<std::string> calls;
   for (int from = 0; from < size; ++from) {
     for (int to = 0; to < size; ++to) {
       if (views[from]->send_bytes(to) == views[to]->receive_bytes(from)) continue;
-      ++quarrels[from];
-      ++quarrels[to];
+      ++disagreements[from];
+      ++disagreements[to];
       if (calls.size() == 64) continue;
       calls.push_back(absl::StrCat(name(from), " sends ",
                                    Count(views[from]->send_bytes(to), "byte"), " to ", name(to),
@@ -108,15 +111,16 @@ std::optional<Verdict> CompareParts(const WaitGraph& graph, const Indices& membe
                          absl::StrCat("in ", Describe(lane.unagreed()), ", ", calls.front()),
                          "Each rank's counts to receive must be its peers' counts to send."),
       .inquiry = {.stacks = true}};
-  const int most = std::ranges::max(quarrels);
+  const int most = std::ranges::max(disagreements);
   for (int rank = 0; rank < size; ++rank) {
-    if (quarrels[rank] == most) verdict.BlameActing(*graph.processes()[members[rank]]);
+    if (disagreements[rank] == most) verdict.BlameActing(*graph.processes()[members[rank]]);
   }
   AddEvidence(verdict.error, "calls", calls);
   return verdict;
 }
 
-// Compares all members' records for `lane.unagreed()`.
+// Compares what each member of the lane recorded for the collective `lane.unagreed()`, and returns
+// the mismatch if there is one.
 std::optional<Mismatch> Compare(const WaitGraph& graph, const wire::Lane& lane) {
   const int64_t sequence = lane.unagreed().sequence();
   const Indices members = graph.MembersOf(lane);
@@ -133,7 +137,7 @@ std::optional<Mismatch> Compare(const WaitGraph& graph, const wire::Lane& lane) 
     side.ranks.push_back(&process);
     side.record = &view->unagreed();
     --absent;
-    // A send may meet its receive in a later call.
+    // Only group collectives must be in the same gang call. A send may be received in a later call.
     if (lane.from() == lane.to() && side.record->call() != 0)
       call_of_gang[process.gang] = side.record->call();
   }
@@ -152,22 +156,23 @@ std::optional<Mismatch> Compare(const WaitGraph& graph, const wire::Lane& lane) 
   }
   std::vector<Side> sides;
   if (!returned.ranks.empty()) {
-    returned.deed = ReturnedWithout(*returned.ranks.front());
+    returned.action = ReturnedWithout(*returned.ranks.front());
     sides.push_back(std::move(returned));
   }
   for (auto& [digest, side] : by_digest) {
-    side.deed = Entered(*side.record);
+    side.action = Entered(*side.record);
     sides.push_back(std::move(side));
   }
   return Mismatch{Vote(std::move(sides), absent), by_digest.size() > 1};
 }
 
-// Takes processes out of the graph until no more can go, and returns who is out. A gate opens when
-// all on its `from` side are out. A process goes when all gates that have it on their `to` side are
-// open, unless it is `pinned`.
-std::vector<bool> Reduce(const std::vector<Gate>& gates, std::vector<bool> out,
-                         const std::vector<bool>& pinned, Indices Gate::* from,
-                         Indices Gate::* to) {
+// Reduces the wait-for graph, as in deadlock detection, and returns which processes were removed.
+// `out` marks those that are removed at the start. A gate opens once all processes in its `from`
+// list are removed. A process is removed once all gates with it in their `to` list are open, unless
+// it is `pinned`.
+std::vector<bool> ReduceWaitGraph(const std::vector<Gate>& gates, std::vector<bool> out,
+                                  const std::vector<bool>& pinned, Indices Gate::* from,
+                                  Indices Gate::* to) {
   std::vector<int> closed_gates(out.size());
   std::vector<size_t> holding(gates.size());
   std::vector<std::vector<size_t>> held_by(out.size());
@@ -205,11 +210,11 @@ Processes Remaining(const WaitGraph& graph, const Indices& indices, const std::v
 std::optional<Verdict> FindCycleOfWorkers(const WaitGraph& graph, const std::vector<bool>& moving) {
   const std::vector<bool> nobody(moving.size());
   const std::vector<bool> free =
-      Reduce(graph.gates(), moving, nobody, &Gate::laggards, &Gate::waiters);
+      ReduceWaitGraph(graph.gates(), moving, nobody, &Gate::laggards, &Gate::waiters);
   if (std::ranges::count(free, false) == 0) return std::nullopt;
-  // Those that only wait for the cycle are no part of it.
+  // Reducing in the other direction removes processes that wait for the cycle but are not in it.
   const std::vector<bool> outside =
-      Reduce(graph.gates(), free, nobody, &Gate::waiters, &Gate::laggards);
+      ReduceWaitGraph(graph.gates(), free, nobody, &Gate::waiters, &Gate::laggards);
   std::vector<bool> counted(outside.size());
   std::vector<Side> sides;
   Indices needed;
@@ -238,8 +243,8 @@ std::optional<Verdict> FindCycleThroughDriver(const WaitGraph& graph,
   for (int index = 0; index < std::ssize(idle); ++index)
     idle[index] = graph.process_state(index) == ProcessState::kIdle;
   const std::vector<bool> free =
-      Reduce(graph.gates(), moving, idle, &Gate::laggards, &Gate::waiters);
-  // Any reply might be the one that the driver waits for.
+      ReduceWaitGraph(graph.gates(), moving, idle, &Gate::laggards, &Gate::waiters);
+  // If any busy worker can still finish, its reply may wake the driver, so there is no deadlock.
   if (std::ranges::any_of(graph.BusyWorkers(), [&](int worker) { return free[worker]; }))
     return std::nullopt;
   idle.flip();
@@ -273,20 +278,20 @@ std::optional<Mismatch> FindMismatch(const WaitGraph& graph) {
 }
 
 std::optional<Verdict> FindDeadlock(const WaitGraph& graph, absl::Duration stillness,
-                                    absl::Duration patience) {
+                                    absl::Duration timeout) {
   if (graph.gates().empty()) return std::nullopt;
   const Processes& processes = graph.processes();
   std::vector<bool> moving(processes.size());
   absl::Duration workers_still = absl::InfiniteDuration();
   for (size_t index = 0; index < processes.size(); ++index) {
-    moving[index] = Stillness(*processes[index]) < stillness;
+    moving[index] = TimeSinceProgress(*processes[index]) < stillness;
     if (index != kDriverIndex)
-      workers_still = std::min(workers_still, Stillness(*processes[index]));
+      workers_still = std::min(workers_still, TimeSinceProgress(*processes[index]));
   }
   std::optional<Verdict> verdict = FindCycleOfWorkers(graph, moving);
   const bool driver_is_stuck =
       graph.process_state(kDriverIndex) == ProcessState::kAwaitingReplies &&
-      (workers_still >= patience ||
+      (workers_still >= timeout ||
        (processes[kDriverIndex]->vitals.wait() == wire::Vitals::REPLIES && !moving[kDriverIndex]));
   if (!verdict && driver_is_stuck && graph.IsQuiet())
     verdict = FindCycleThroughDriver(graph, moving);

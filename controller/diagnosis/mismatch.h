@@ -1,4 +1,5 @@
-// Ranks that can never get past each other. Each finding is a proof, and involves no timeout.
+// This file detects ranks that can never get past each other: mismatched collectives and
+// deadlocks. Each finding is proved from the ranks' state, not guessed from a lack of progress.
 #pragma once
 
 #include <optional>
@@ -10,19 +11,21 @@ namespace rankherd {
 
 struct Mismatch {
   Verdict verdict;
-  // False if the only difference is that some have returned, which a failure there would explain.
+  // Whether the ranks entered the collective with different arguments. If this is false, some ranks
+  // only returned without entering it, which a fault on those ranks could also explain.
   bool records_differ = false;
 };
 
-// Ranks have different records for one collective, or have returned from the gang call in which the
-// others started it.
+// Finds a collective that ranks have entered with different operations or tensors, or that some
+// ranks skipped by returning from the gang call in which the others started it.
 std::optional<Mismatch> FindMismatch(const WaitGraph& graph);
 
-// A cycle of waits: among workers, or through a driver that waits for them while the rank that they
-// wait for is idle. Vitals are read at different moments, so only processes that have been still
-// for `stillness` count. A driver that polls counts once all workers have been still for
-// `patience`.
+// Finds a cycle in the wait-for graph. The cycle is either among workers, or passes through the
+// driver: the driver waits for workers, which wait for an idle rank, which waits for the driver.
+//
+// Vitals are sampled at different moments, so a process counts only if it has made no progress for
+// `stillness`. A driver that polls counts once no worker has made progress for `timeout`.
 std::optional<Verdict> FindDeadlock(const WaitGraph& graph, absl::Duration stillness,
-                                    absl::Duration patience);
+                                    absl::Duration timeout);
 
 }  // namespace rankherd

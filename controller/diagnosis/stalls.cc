@@ -12,10 +12,12 @@
 namespace rankherd {
 namespace {
 
-// Ranks that stalled together are named together, though their clocks differ a little.
+// When one process times out, others that have used this fraction of their timeout are blamed too.
+// Ranks that stalled together have slightly different timers.
 constexpr double kNearlyOverdue = 0.9;
 
-// Nobody, unless the share of its deadline that some process has used is whole.
+// `share_used` returns the fraction of its timeout that a process has used. If any process has
+// timed out, this returns all that have nearly or fully timed out. Otherwise it returns none.
 Processes Overdue(const WaitGraph& graph,
                   absl::FunctionRef<double(const ProcessRecord&, ProcessState)> share_used) {
   Processes nearly;
@@ -55,14 +57,16 @@ Verdict NetworkStall(std::string_view summary) {
           .inquiry = {.stacks = true, .probes = true}};
 }
 
-absl::Duration LeastStillness(const Processes& processes) {
+absl::Duration LeastTimeSinceProgress(const Processes& processes) {
   absl::Duration least = absl::InfiniteDuration();
-  for (const ProcessRecord* process : processes) least = std::min(least, Stillness(*process));
+  for (const ProcessRecord* process : processes)
+    least = std::min(least, TimeSinceProgress(*process));
   return least;
 }
 
 std::optional<Verdict> FindStuckCollective(const WaitGraph& graph, const Timeouts& timeouts) {
-  // On one stream, a collective that waits for a rank holds back those behind it.
+  // A process that waits for a missing rank at any gate is not evidence against the network. On a
+  // CUDA stream, a collective that waits for a rank also blocks the collectives queued behind it.
   std::vector<bool> has_excuse(graph.processes().size());
   for (const WaitGraph::Gate& gate : graph.gates()) {
     for (const int waiter : gate.waiters)
@@ -72,11 +76,12 @@ std::optional<Verdict> FindStuckCollective(const WaitGraph& graph, const Timeout
     if (!gate.is_collective ||
         std::ranges::any_of(gate.waiters, [&](int waiter) { return has_excuse[waiter]; }))
       continue;
-    const absl::Duration still = LeastStillness(graph.At(gate.waiters));
+    const absl::Duration still = LeastTimeSinceProgress(graph.At(gate.waiters));
     if (still < timeouts.progress) continue;
     Verdict verdict = NetworkStall(absl::StrCat("all ranks have entered ", gate.name,
                                                 ", and it has not moved for ", Rounded(still)));
-    // Connecting a large group may rightly take long, and a constructor has the time for it.
+    // Connecting a large group can be slow, and an actor's constructor has a longer timeout for
+    // that. Until the longer timeout passes, the verdict needs a failed network probe.
     const ProcessRecord& first = *graph.processes()[gate.waiters.front()];
     verdict.inquiry.needs_broken_link =
         still < DeadlineOf(first, ProcessState::kInCollective, timeouts).length;
@@ -86,8 +91,9 @@ std::optional<Verdict> FindStuckCollective(const WaitGraph& graph, const Timeout
   return std::nullopt;
 }
 
-// What is left when no other finding applies. With it, no job can stand still for ever.
-std::optional<Verdict> FindStandstill(const WaitGraph& graph, absl::Duration patience) {
+// Finds a job in which every process has been waiting for `timeout`. This is the fallback for
+// stalls that no other check explains, so that no job can hang forever.
+std::optional<Verdict> FindStandstill(const WaitGraph& graph, absl::Duration timeout) {
   if (graph.process_state(kDriverIndex) != ProcessState::kAwaitingReplies ||
       (graph.IsQuiet() && graph.BusyWorkers().empty()))
     return std::nullopt;
@@ -100,20 +106,21 @@ std::optional<Verdict> FindStandstill(const WaitGraph& graph, absl::Duration pat
     if (process.vitals.wait() == wire::Vitals::POLLING) continue;
     const bool waits = index == kDriverIndex || at_gate[index] ||
                        graph.process_state(index) == ProcessState::kIdle;
-    if (!waits || Stillness(process) < patience) return std::nullopt;
+    if (!waits || TimeSinceProgress(process) < timeout) return std::nullopt;
   }
   return NetworkStall(absl::StrCat(
       graph.IsQuiet() ? "every process has waited for another"
                       : "calls or replies between the driver and its workers have not arrived",
-      " for ", Rounded(patience)));
+      " for ", Rounded(timeout)));
 }
 
-// A connection to an address that swallows packets fails only after a long time.
+// Finds workers on other nodes that the driver's first call has not reached. This is checked early,
+// because a connection to an address that drops packets takes a long time to fail.
 std::optional<Verdict> FindUnreachedWorkers(const WaitGraph& graph) {
-  constexpr absl::Duration kPatience = absl::Seconds(2);
+  constexpr absl::Duration kFirstCallTimeout = absl::Seconds(2);
   const ProcessRecord& driver = *graph.processes()[kDriverIndex];
   if (graph.process_state(kDriverIndex) != ProcessState::kAwaitingReplies ||
-      Stillness(driver) < kPatience || graph.IsQuiet())
+      TimeSinceProgress(driver) < kFirstCallTimeout || graph.IsQuiet())
     return std::nullopt;
   Processes unreached;
   for (int index = kDriverIndex + 1; index < std::ssize(graph.processes()); ++index) {
@@ -130,7 +137,8 @@ std::optional<Verdict> FindUnreachedWorkers(const WaitGraph& graph) {
   return verdict;
 }
 
-// "eth0", from "eth0 (10.0.0.1): up".
+// Returns a note that names the node's network interface, such as " (its interface eth0)" for the
+// adapter "eth0 (10.0.0.1): up". Returns an empty string if the interface is unknown.
 std::string InterfaceOf(const Inquest& inquest, const std::string& node) {
   const auto found = inquest.networks.find(node);
   if (found == inquest.networks.end() || found->second.adapters().empty()) return "";
@@ -166,7 +174,7 @@ std::optional<Verdict> FindLostNode(const JobRecord& job) {
   Verdict verdict = {
       .error = MakeError(v1::Error::NODE_LOST, summary,
                          "Check that machine, its network, and its agent's output."),
-      .inquiry = {.delay = absl::Milliseconds(100), .patience = absl::Milliseconds(200)}};
+      .inquiry = {.delay = absl::Milliseconds(100), .timeout = absl::Milliseconds(200)}};
   AddEvidence(verdict.error, "node", name);
   AddEvidence(verdict.error, "last_contact", Timestamp(loss.last_heard_by_wall));
   if (job.lost_nodes.size() > 1) {
@@ -180,11 +188,12 @@ std::optional<Verdict> FindLostNode(const JobRecord& job) {
 }
 
 std::optional<Verdict> FindFrozen(const JobRecord& job, const WaitGraph& graph) {
-  // Nothing tells whether a job's only process was stopped or its job suspended, so it gets longer.
+  // If a job has only one process, stopping that process looks the same as suspending the job. So
+  // such a process gets the whole of `timeouts.frozen`.
   const bool is_alone = graph.processes().size() == 1;
   int64_t running_ms = is_alone ? std::numeric_limits<int64_t>::max() : 0;
   for (const ProcessRecord* process : graph.processes()) {
-    // One that has died was not suspended.
+    // A dead process shows that the job was not suspended, so it counts as having run throughout.
     running_ms = std::max(running_ms, IsAlive(*process) ? process->vitals.running_ms()
                                                         : std::numeric_limits<int64_t>::max());
   }
@@ -201,7 +210,7 @@ std::optional<Verdict> FindFrozen(const JobRecord& job, const WaitGraph& graph) 
   if (frozen.empty()) return std::nullopt;
   Verdict verdict = {
       .error = MakeError(v1::Error::WORKER_FROZEN,
-                         absl::StrCat(Subject(frozen), " ", Doing(*frozen.front())),
+                         absl::StrCat(Subject(frozen), " ", DescribeActivity(*frozen.front())),
                          frozen.front()->vitals.stopped_ms() > 0
                              ? "Find who sent it SIGSTOP. A job may be suspended only as a whole."
                              : "None of its threads runs. Look for swapping, a debugger, or a hung "
@@ -216,16 +225,16 @@ std::optional<Verdict> FindHung(const JobRecord& job, const WaitGraph& graph) {
       Overdue(graph, [&](const ProcessRecord& process, ProcessState process_state) {
         if (process_state != ProcessState::kRunning && process_state != ProcessState::kStarting)
           return 0.0;
-        return absl::FDivDuration(Stillness(process),
+        return absl::FDivDuration(TimeSinceProgress(process),
                                   DeadlineOf(process, process_state, job.timeouts).length);
       });
   if (hung.empty()) return std::nullopt;
   const ProcessRecord& first = *hung.front();
   Verdict verdict = {
-      .error =
-          MakeError(v1::Error::WORKER_HUNG, absl::StrCat(Subject(hung), " ", Doing(first)),
-                    absl::StrCat("Its stack shows where. If that may rightly take so long, raise ",
-                                 DeadlineOf(first, ProcessStateOf(first), job.timeouts).name, ".")),
+      .error = MakeError(
+          v1::Error::WORKER_HUNG, absl::StrCat(Subject(hung), " ", DescribeActivity(first)),
+          absl::StrCat("Its stack shows where. If that may rightly take so long, raise ",
+                       DeadlineOf(first, ProcessStateOf(first), job.timeouts).name, ".")),
       .inquiry = {.stacks = true}};
   for (const ProcessRecord* process : hung) verdict.BlameActing(*process);
   return verdict;
@@ -271,7 +280,8 @@ void AddNetworkEvidence(Verdict& verdict, const JobRecord& job) {
   error.set_summary(absl::StrCat(unreachable.front(), "; ", error.summary()));
   error.clear_culprits();
   verdict.culprits.clear();
-  // One bad adapter shows in many pairs. One bad link names both of its ends.
+  // The nodes in the most broken pairs are blamed. A bad adapter puts its node in many pairs, while
+  // a single bad link blames the nodes at both of its ends.
   const int most = std::ranges::max(std::views::values(broken_pairs));
   for (const auto& [id, process] : job.processes) {
     const auto count = broken_pairs.find(process.seat.node);

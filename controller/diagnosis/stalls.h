@@ -1,4 +1,5 @@
-// What only a deadline can tell: silence, stillness, and a network that carries nothing.
+// This file detects the failures that only a timeout can reveal: lost nodes, frozen processes, hung
+// processes and network stalls.
 #pragma once
 
 #include <optional>
@@ -10,17 +11,20 @@ namespace rankherd {
 
 std::optional<Verdict> FindLostNode(const JobRecord& job);
 
-// Only time in which some other process of the job ran counts.
+// Finds processes that have been stopped or without a heartbeat for too long. Only time in which
+// another process of the job was running counts, so suspending the whole job is not an error.
 std::optional<Verdict> FindFrozen(const JobRecord& job, const WaitGraph& graph);
 
-// A process that waits for nobody, and has been still past its deadline.
+// Finds processes that are not waiting for another process, but have made no progress for longer
+// than their timeout.
 std::optional<Verdict> FindHung(const JobRecord& job, const WaitGraph& graph);
 
-// A collective that all have entered, or a job in which everyone waits for somebody else's message.
+// Finds a stall that points to the network: a collective that all ranks have entered but that does
+// not finish, a job in which every process waits for a message, or workers that no call reaches.
 std::optional<Verdict> FindNetworkStall(const JobRecord& job, const WaitGraph& graph);
 
-// Adds what the inquest's probes have found. With nodes that cannot reach each other, the verdict
-// becomes a NETWORK_FAULT of their processes.
+// Adds the results of the inquest's network probes to the verdict. If some nodes cannot reach each
+// other, the verdict becomes a NETWORK_FAULT that blames the processes on the worst-hit nodes.
 void AddNetworkEvidence(Verdict& verdict, const JobRecord& job);
 
 }  // namespace rankherd

@@ -9,18 +9,20 @@
 namespace rankherd {
 namespace {
 
-constexpr int64_t kStretchSeconds = 10;
-// Some rank is always last, so a straggler is one that stands out by both of these.
+constexpr int64_t kBucketSeconds = 10;
+// Some rank is always the last to finish. A rank is a straggler only if the time for which it held
+// up its gang exceeds its peers' mean both by this many seconds and by this ratio.
 constexpr double kLeastExcessSeconds = 4;
 constexpr double kLeastRatio = 1.5;
 
-size_t StretchOf(absl::Time time) {
-  return absl::ToUnixSeconds(time) / kStretchSeconds %
+size_t BucketOf(absl::Time time) {
+  return absl::ToUnixSeconds(time) / kBucketSeconds %
          std::tuple_size_v<decltype(ProcessRecord::held_up)>;
 }
 
-// Empty unless they are in a call that the rest has finished too, or is held up in.
-std::vector<ProcessRecord*> LastAtWork(JobRecord& job, const GangRecord& gang) {
+// Returns the ranks that are still working on a gang call that the other ranks have finished or are
+// blocked in. The result is empty if more than half of the gang is still working.
+std::vector<ProcessRecord*> RanksHoldingUpGang(JobRecord& job, const GangRecord& gang) {
   std::vector<ProcessRecord*> working;
   int64_t finished_by_idle = std::numeric_limits<int64_t>::max();
   for (const ProcessId id : gang.processes) {
@@ -45,13 +47,13 @@ double HeldUp(const ProcessRecord& process) {
 }  // namespace
 
 void ChargeStragglers(JobRecord& job, absl::Time since, absl::Time now) {
-  const size_t stretch = StretchOf(now);
-  if (stretch != StretchOf(since)) {
-    for (auto& [id, process] : job.processes) process.held_up[stretch] = 0;
+  const size_t bucket = BucketOf(now);
+  if (bucket != BucketOf(since)) {
+    for (auto& [id, process] : job.processes) process.held_up[bucket] = 0;
   }
   for (const auto& [name, gang] : job.gangs) {
-    for (ProcessRecord* process : LastAtWork(job, gang)) {
-      process->held_up[stretch] += static_cast<float>(absl::ToDoubleSeconds(now - since));
+    for (ProcessRecord* process : RanksHoldingUpGang(job, gang)) {
+      process->held_up[bucket] += static_cast<float>(absl::ToDoubleSeconds(now - since));
     }
   }
 }

@@ -1,4 +1,5 @@
-// Ranks that advance, but that their gang keeps waiting for. That is shown, and is never an error.
+// This file detects stragglers, which are ranks that make progress but keep their gang waiting. A
+// straggler is shown in the job's status, and is never an error.
 #pragma once
 
 #include <utility>
@@ -8,11 +9,12 @@
 
 namespace rankherd {
 
-// Charges the time since the last look to each rank that now works while most of its gang waits.
+// Adds the time from `since` to `now` to the `held_up` total of each rank that is still working
+// while at least half of its gang is not.
 void ChargeStragglers(JobRecord& job, absl::Time since, absl::Time now);
 
-// Those that have been charged far more than their peers in the last minute, with their seconds.
-// None once the job has ended.
+// Returns the ranks that kept their gang waiting far longer than their peers did in the last
+// minute, each with that time in seconds. The result is empty for a job that has ended.
 std::vector<std::pair<ProcessId, double>> FindStragglers(const JobRecord& job);
 
 }  // namespace rankherd

@@ -1,4 +1,4 @@
-// What a diagnosis concludes.
+// A Verdict is the result of a diagnosis: an error, and the processes that are to blame for it.
 #pragma once
 
 #include "controller/diagnosis/activity.h"
@@ -6,19 +6,20 @@
 namespace rankherd {
 
 struct Verdict {
-  // Without its time, step and phase, and without those affected.
+  // The error. Its time, step, phase and affected actors are filled in later.
   v1::Error error;
-  // The processes of `error.culprits`.
+  // The processes that host the actors in `error.culprits`.
   Processes culprits = {};
   Inquiry inquiry = {};
 
-  // For what one actor did.
+  // Blames only the process's current actor. Use this for an error in one actor's code.
   void BlameActing(const ProcessRecord& process) {
     culprits.push_back(&process);
     *error.add_culprits() = ActingActor(process);
   }
 
-  // For what befell a whole process. The acting actor comes first.
+  // Blames all of the process's actors, the current one first. Use this when the whole process has
+  // failed, as in a crash.
   void BlameAll(const ProcessRecord& process) {
     BlameActing(process);
     const std::string acting = error.culprits().rbegin()->role();

@@ -65,7 +65,7 @@ void WaitGraph::AddCollectives() {
   for (int index = 0; index < std::ssize(processes_); ++index) {
     if (process_states_[index] != ProcessState::kInCollective) continue;
     for (const wire::Lane& lane : processes_[index]->vitals.lanes()) {
-      if (!Blocks(lane)) continue;
+      if (!IsBlockedOn(lane)) continue;
       const auto [entry, is_new] = gate_of.try_emplace(
           {lane.epoch(), lane.from(), lane.to(), lane.reached()}, gates_.size());
       if (!is_new) {
@@ -77,7 +77,8 @@ void WaitGraph::AddCollectives() {
       for (const int member : MembersOf(lane)) {
         const wire::Lane* view = ViewOf(member, lane);
         if (view != nullptr && view->completed() >= lane.reached()) continue;
-        // One that has entered must also attend to it, which a stopped or busy host hardly does.
+        // A rank that has entered the collective must also drive its progress. A stopped or busy
+        // process hardly does that, so it counts as not having arrived.
         const bool attends = process_states_[member] == ProcessState::kInCollective ||
                              process_states_[member] == ProcessState::kIdle;
         if (view == nullptr || view->reached() < lane.reached() || !attends)

@@ -1,4 +1,4 @@
-// Who waits for whom in a job, across its groups and roles.
+// WaitGraph is a job's wait-for graph, which covers all of the job's groups and roles.
 #pragma once
 
 #include <string>
@@ -9,23 +9,24 @@
 
 namespace rankherd {
 
-// Processes do not point at each other, but meet at gates. So the graph stays linear in size when
-// half of a large group waits for the other half.
+// Edges do not join processes directly. They pass through gates, which are the points at which
+// processes wait. So the graph stays linear in size when half of a large group waits for the rest.
 class WaitGraph {
  public:
-  // Indices into processes().
+  // A list of indices into processes().
   using Indices = std::vector<int>;
 
-  // A collective, a group's rendezvous, or the start of a gang.
+  // A point at which processes wait: a collective, a group's rendezvous, or the start of a gang.
   struct Gate {
     std::string name;
     bool is_collective = false;
     Indices waiters = {};
-    // Those that have yet to come. If there are none, only the network can be holding it.
+    // The processes that have not yet arrived. If there are none, only the network can be keeping
+    // the waiters waiting.
     Indices laggards = {};
   };
 
-  // Points into `job`, which has a driver.
+  // `job` must have a driver, and must outlive the graph, which keeps pointers into it.
   explicit WaitGraph(const JobRecord& job);
 
   const Processes& processes() const { return processes_; }
@@ -33,18 +34,19 @@ class WaitGraph {
   ProcessState process_state(int index) const { return process_states_[index]; }
   const std::vector<Gate>& gates() const { return gates_; }
 
-  // The processes that take part in the lane, by rank. Empty if its group has since been built
-  // anew.
+  // Returns the lane's participants: all of its group in rank order, or the sender and the receiver
+  // of a point-to-point lane. The result is empty if the group has since been rebuilt.
   Indices MembersOf(const wire::Lane& lane) const;
-  // That member's view of the same lane, or null if it has started nothing there.
+  // Returns `member`'s own state of the same lane, or null if it has started nothing in that lane.
   const wire::Lane* ViewOf(int member, const wire::Lane& lane) const;
 
-  // No call or reply is on its way between the driver and a worker.
+  // Returns whether no call or reply is in flight between the driver and any worker.
   bool IsQuiet() const;
-  // Workers that have a call.
+  // Returns the workers that have received a call and have not yet replied to it.
   Indices BusyWorkers() const;
 
-  // One for each gate, and one for the driver.
+  // Returns the graph in a form for display, with an entry for each gate and one for the waiting
+  // between the driver and its workers. Gates beyond a limit are merged into one entry.
   std::vector<v1::Wait> Waits() const;
 
  private:
@@ -58,10 +60,10 @@ class WaitGraph {
   std::vector<Gate> gates_;
 };
 
-// The driver is the first of processes().
+// The index of the driver in WaitGraph::processes().
 inline constexpr int kDriverIndex = 0;
 
-// A sentence for each.
+// Returns a sentence for each wait that says who waits for whom, and where.
 std::vector<std::string> DescribeWaits(const std::vector<v1::Wait>& waits);
 
 }  // namespace rankherd

@@ -1,4 +1,4 @@
-// The files of controller/dashboard/, which are built into the program.
+// This file looks up the files of controller/http/dashboard/, which are embedded in the program.
 #pragma once
 
 #include <optional>

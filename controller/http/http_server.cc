@@ -6,7 +6,8 @@
 namespace rankherd {
 namespace {
 
-// A connection has a thread for as long as it is open. Those beyond both limits are closed.
+// Each open connection occupies a thread. A new connection is closed if all threads are busy and
+// the queue is full.
 constexpr size_t kIdleHttpThreads = 2;
 constexpr size_t kMaxHttpThreads = 64;
 constexpr size_t kMaxQueuedConnections = 256;
@@ -51,7 +52,7 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(
     const int yes = 1;
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
   });
-  // Before routing, since no body is to be read.
+  // Requests are handled before httplib's routing, so that a request's body is never read.
   server->set_pre_routing_handler(
       [handler = std::move(handler)](const httplib::Request& request, httplib::Response& response) {
         Relay(handler, request, response);

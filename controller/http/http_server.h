@@ -1,4 +1,4 @@
-// Serves GET requests over HTTP or HTTPS, within fixed limits.
+// HttpServer serves GET requests over HTTP or HTTPS, with fixed limits on threads and connections.
 #pragma once
 
 #include <functional>
@@ -19,7 +19,7 @@ class Server;
 namespace rankherd {
 
 struct HttpRequest {
-  // Decoded.
+  // The request's path, with percent-encoding already decoded.
   std::string path;
   std::map<std::string, std::string> query;
   std::string authorization;
@@ -32,10 +32,10 @@ struct HttpResponse {
   std::map<std::string, std::string> headers = {};
 };
 
-// Serves until it is destroyed.
+// The server runs on its own threads from Start() until it is destroyed.
 class HttpServer {
  public:
-  // Called from many threads.
+  // The handler is called concurrently from several threads.
   using Handler = std::function<HttpResponse(const HttpRequest&)>;
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(

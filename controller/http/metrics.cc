@@ -35,7 +35,7 @@ class Gauges {
   std::map<std::string, prometheus::MetricFamily> families_;
 };
 
-void AddNodeGauges(Gauges& gauges, const v1::NodeStatus& node, const FineFigures& fine) {
+void AddNodeGauges(Gauges& gauges, const v1::NodeStatus& node, const DetailedMetrics& details) {
   const MetricLabels labels = {{"node", node.name()}};
   gauges.Set("node_up", "Whether the node's agent is connected.", labels,
              node.state() != "LOST" ? 1 : 0);
@@ -43,14 +43,14 @@ void AddNodeGauges(Gauges& gauges, const v1::NodeStatus& node, const FineFigures
   gauges.Set("node_free_slots", "Slots that no job holds.", labels, node.free_slots());
   gauges.Set("node_set_aside_slots", "Slots that cannot be used for now.", labels,
              node.set_aside_size());
-  if (!node.has_load() || !fine.nodes.contains(node.name())) return;
+  if (!node.has_load() || !details.nodes.contains(node.name())) return;
   const v1::NodeLoad& load = node.load();
   gauges.Set("node_cpu_utilization_ratio", "The busy share of the machine's cores.", labels,
              load.cpu_utilization());
   gauges.Set("node_memory_used_bytes", "Memory in use on the machine.", labels,
              load.memory_used_bytes());
   gauges.Set("node_memory_bytes", "The machine's memory.", labels, load.memory_bytes());
-  const auto& gpus = fine.nodes.at(node.name()).each_gpu();
+  const auto& gpus = details.nodes.at(node.name()).each_gpu();
   for (int index = 0; index < gpus.size(); ++index) {
     const v1::GpuLoad& gpu = gpus[index];
     const MetricLabels of_gpu = {labels.front(), {"gpu", absl::StrCat(index)}};
@@ -62,8 +62,8 @@ void AddNodeGauges(Gauges& gauges, const v1::NodeStatus& node, const FineFigures
   }
 }
 
-void AddJobGauges(Gauges& gauges, const v1::JobStatus& job, const FineFigures::OfJob& figures) {
-  // Prometheus gives every series a label "job" of its own.
+void AddJobGauges(Gauges& gauges, const v1::JobStatus& job, const DetailedMetrics::OfJob& figures) {
+  // The labels are not named "job", because Prometheus adds its own "job" label to every series.
   const MetricLabels labels = {{"job_id", job.id()}, {"job_name", job.name()}};
   gauges.Set("job_slots", "Slots that a running job holds.", labels, job.slots());
   gauges.Set("job_finished_steps", "Steps that a running job has finished.", labels, job.step());
@@ -79,21 +79,21 @@ void AddJobGauges(Gauges& gauges, const v1::JobStatus& job, const FineFigures::O
 
 }  // namespace
 
-FineFigures MeasureFinely(const ClusterState& state) {
-  FineFigures fine;
-  for (const auto& [name, node] : state.nodes) fine.nodes[name] = node.load;
+DetailedMetrics CollectDetailedMetrics(const ClusterState& state) {
+  DetailedMetrics details;
+  for (const auto& [name, node] : state.nodes) details.nodes[name] = node.load;
   for (const auto& [number, job] : state.jobs) {
     if (job.state != JobState::kRunning) continue;
-    FineFigures::OfJob& figures = fine.running_jobs[job.id];
+    DetailedMetrics::OfJob& figures = details.running_jobs[job.id];
     figures.suspect_processes =
         static_cast<int>(std::ranges::count_if(std::views::values(job.processes), IsSuspect));
     for (const v1::Curve& curve : job.history.curves())
       figures.curves[curve.name()] = curve.latest();
   }
-  return fine;
+  return details;
 }
 
-std::string RenderMetrics(const v1::ClusterStatus& status, const FineFigures& fine) {
+std::string RenderMetrics(const v1::ClusterStatus& status, const DetailedMetrics& details) {
   Gauges gauges;
   gauges.Set("state_saved", "Whether the controller can save its state.", {},
              status.has_warning() ? 0 : 1);
@@ -106,12 +106,12 @@ std::string RenderMetrics(const v1::ClusterStatus& status, const FineFigures& fi
     gauges.Set("jobs", "Jobs in each state, of those that the controller remembers.",
                {{"state", state}}, std::ranges::count(status.jobs(), state, &v1::JobStatus::state));
   }
-  for (const v1::NodeStatus& node : status.nodes()) AddNodeGauges(gauges, node, fine);
+  for (const v1::NodeStatus& node : status.nodes()) AddNodeGauges(gauges, node, details);
   std::map<std::string, int> failures;
   for (const v1::JobStatus& job : status.jobs()) {
     if (job.has_error()) ++failures[v1::Error::Kind_Name(job.error().kind())];
-    if (fine.running_jobs.contains(job.id()))
-      AddJobGauges(gauges, job, fine.running_jobs.at(job.id()));
+    if (details.running_jobs.contains(job.id()))
+      AddJobGauges(gauges, job, details.running_jobs.at(job.id()));
   }
   for (const auto& [kind, count] : failures)
     gauges.Set("failed_jobs", "Failed jobs by their kind of error.", {{"kind", kind}}, count);

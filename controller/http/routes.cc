@@ -50,7 +50,8 @@ HttpResponse Routes::Answer(const HttpRequest& request) const {
   HttpResponse response = routed.ok()
                               ? *std::move(routed)
                               : Text(HttpStatusOf(routed.status()), routed.status().message());
-  // Pages show what jobs have written. Were any of it taken for markup, it could still do nothing.
+  // The dashboard shows text that jobs have written. These headers ensure that such text could not
+  // run scripts or load anything from elsewhere, even if a bug treated it as HTML.
   response.headers.insert(
       {{"Content-Security-Policy",
         "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"},
@@ -73,7 +74,7 @@ absl::StatusOr<HttpResponse> Routes::Route(const HttpRequest& request) const {
     asked.set_brief(true);
     RH_ASSIGN(const v1::ClusterStatus status, shell_.Describe(asked));
     return HttpResponse{200, "text/plain; version=0.0.4; charset=utf-8",
-                        RenderMetrics(status, shell_.Look(MeasureFinely))};
+                        RenderMetrics(status, shell_.WithState(CollectDetailedMetrics))};
   }
   if (path == "/api/status") {
     asked.set_job(Parameter(request, "job"));
@@ -92,7 +93,7 @@ absl::StatusOr<HttpResponse> Routes::JobDetail(const std::string& job) const {
     RH_ASSIGN(const JobRecord* record, FindJob(state, job));
     return DescribeInDetail(state, *record);
   };
-  RH_ASSIGN(const v1::JobDetail detail, shell_.Look(describe));
+  RH_ASSIGN(const v1::JobDetail detail, shell_.WithState(describe));
   return Json(detail);
 }
 

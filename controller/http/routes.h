@@ -1,4 +1,4 @@
-// What the controller answers over HTTP. docs/operations.md#routes lists the routes.
+// Routes answers the controller's HTTP requests. docs/operations.md#routes lists the routes.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace rankherd {
 
-// No route changes anything, so the view key opens all that the token does.
+// All routes are read-only, so the view key gives access to every route that the token does.
 class Routes {
  public:
   Routes(ControllerShell& shell, std::string token, std::string view_key)

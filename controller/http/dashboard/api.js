@@ -1,4 +1,5 @@
-// Requests to the controller. The key lasts as long as the tab.
+// This module sends authenticated requests to the controller. The key is kept in sessionStorage, so
+// it is forgotten when the tab closes.
 
 const STORED = 'rankherd-key';
 

@@ -1,4 +1,4 @@
-// Chooses the page from the address, and refreshes it once a second.
+// This module chooses the page from the URL's fragment, and refreshes the page once a second.
 
 import {Refusal, hasKey, signIn} from './api.js';
 import {clusterPage} from './cluster.js';
@@ -51,7 +51,8 @@ async function refresh(page) {
 function open() {
   const address = new URLSearchParams(location.hash.slice(1));
   if (address.has('key')) {
-    // Out of the history, and out of screenshots.
+    // The key is removed from the URL, so that it appears neither in the history nor in
+    // screenshots.
     signIn(address.get('key'));
     address.delete('key');
     history.replaceState(null, '', `#${address}`);

@@ -1,10 +1,10 @@
-// The first page: all jobs, and all nodes with their load.
+// This module draws the cluster page, which lists the jobs, and the nodes with their load.
 
 import {getJson} from './api.js';
 import {h, heading, hideTip, meter, panel, pill, showTip} from './dom.js';
 import {age, byName, count, gibibytes, percent} from './format.js';
 
-// Beyond so many, a node is a square.
+// With more nodes than this, each node is drawn as a small square instead of a card.
 const MOST_NODE_CARDS = 48;
 const MOST_JOBS = 100;
 
@@ -51,7 +51,7 @@ function drawJobs({jobs, all}) {
   ];
 }
 
-// Each is [name, share, text].
+// Returns a node's load meters, each as [name, fraction in use, text to show].
 function loadsOf({load}) {
   if (!load) return [];
   const memory = ({memory_used_bytes: used, memory_bytes: all}) => [used / all, gibibytes(used, all)];

@@ -1,9 +1,10 @@
-// A small chart for each of a job's curves.
+// This module draws a small line chart for each of a job's curves.
 
 import {h, hideTip, showTip, svg} from './dom.js';
 import {number} from './format.js';
 
-// The drawing is stretched to its box, so these units are per cent.
+// Formats points for an SVG polyline. The SVG is stretched to fill its box, so coordinates are
+// percentages.
 const plot = (points) => points.map(([x, y]) => `${x.toFixed(2)},${y.toFixed(2)}`).join(' ');
 
 function chart({steps, values, stride}) {

@@ -1,4 +1,5 @@
-// Builds elements. A string always becomes a text node, so nothing that a job wrote can be markup.
+// This module builds DOM elements. A string always becomes a text node, so text that a job wrote is
+// never parsed as HTML.
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -16,7 +17,8 @@ function fill(element, attributes, children) {
 
 const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
-// h('div.card.wide', {id: 'x'}, ...children). The attributes may be left out, and so may a child.
+// Creates an element, as in h('div.card.wide', {id: 'x'}, ...children). The attributes are
+// optional. Arrays of children are flattened, and falsy children other than 0 are skipped.
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split('.');
   const element = document.createElement(tag);
@@ -28,7 +30,8 @@ export function svg(tag, attributes, ...children) {
   return fill(document.createElementNS('http://www.w3.org/2000/svg', tag), attributes, children);
 }
 
-// A part of a page that is drawn anew only when its data changes, so that selected text stays so.
+// Returns an element with a show(data) method. It is redrawn only when the data changes, so that a
+// refresh does not clear the user's text selection.
 export function panel(selector, draw) {
   const element = h(selector);
   let drawn;

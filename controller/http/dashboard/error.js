@@ -1,10 +1,10 @@
-// A job's error: the culprit, who waited for whom, and the stack.
+// This module draws a job's error: the culprits, who waited for whom, and the stack trace.
 
 import {h, heading} from './dom.js';
 import {count, duration, expandActors, labelOf} from './format.js';
 
 const MOST_CULPRITS = 8;
-// In the order in which they tell most.
+// The kinds of trace, most informative first. The first one that an error has is shown in full.
 const TRACES = [['traceback', 'Traceback'], ['stack', 'Stack'], ['log_tail', 'End of the log']];
 
 export function drawWaits(waits, culprits) {

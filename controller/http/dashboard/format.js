@@ -1,4 +1,4 @@
-// Numbers, times and names, as people read them.
+// This module formats numbers, durations and names for display.
 
 export function number(value) {
   if (typeof value !== 'number') return '–';
@@ -24,16 +24,16 @@ export const count = (many, noun) => `${many.toLocaleString('en')} ${noun}${many
 
 export const labelOf = (actor) => `${actor.role}/${actor.rank}`;
 
-// Puts n2 before n10.
+// Compares names in natural order, so that n2 comes before n10.
 export const byName = new Intl.Collator('en', {numeric: true}).compare;
 
-// For how long the job has run, or else waited.
+// Returns how long the job has run, or how long it has waited if it has not started.
 export function age(job) {
   const end = job.ended ? Date.parse(job.ended) : Date.now();
   return duration(Math.max(end - Date.parse(job.started ?? job.submitted), 0) / 1000);
 }
 
-// The labels in "policy/0-2,5, reward/0".
+// Expands a compact list such as "policy/0-2,5, reward/0" to one ROLE/RANK label for each actor.
 export function expandActors(list) {
   const labels = [];
   for (const [, role, ranges] of list.matchAll(/([\w.-]+)\/([\d,-]*\d)/g)) {

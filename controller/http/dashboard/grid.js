@@ -1,4 +1,5 @@
-// A square for each actor: roles are rows, and nodes are columns that wrap into bands.
+// This module draws a grid with a square for each actor. Roles are rows and nodes are columns.
+// Columns that do not fit the page's width wrap into a further band of rows.
 
 import {h, heading, hideTip, panel, showTip} from './dom.js';
 import {byName, expandActors, labelOf} from './format.js';
@@ -6,14 +7,15 @@ import {byName, expandActors, labelOf} from './format.js';
 const KINDS = ['working', 'waiting', 'idle', 'starting', 'slow', 'suspect', 'failed', 'stopped'];
 const ROLE_COLUMN = 84;
 
-// The size of a square and the gaps around it and its node, in pixels.
+// Returns the size of a square, the gap between squares and the gap between nodes, in pixels.
 function scaleFor(ranks) {
   if (ranks <= 16) return {cell: 30, gap: 5, apart: 26};
   if (ranks <= 128) return {cell: 18, gap: 3, apart: 16};
   return ranks <= 2048 ? {cell: 8, gap: 2, apart: 9} : {cell: 5, gap: 1, apart: 5};
 }
 
-// Returns the bands, and adds each square to `squares` under its actor's label.
+// Returns the elements of the grid's bands, and adds each square to the map `squares` under its
+// actor's label.
 function layOut(actors, width, squares) {
   const byRole = Map.groupBy(actors, (actor) => actor.role);
   const roles = [...byRole.keys()].sort((one, other) => byRole.get(other).length - byRole.get(one).length);
@@ -58,13 +60,13 @@ function drawMeshes(meshes) {
   return meshes.map(({role, description}) => h('span', h('strong', role), ` ${description}`));
 }
 
-// As in "pp 1 · dp 0 · tp 3".
+// Returns an actor's coordinates in its role's device mesh, such as "pp 1 · dp 0 · tp 3".
 function placeOf({role, rank}, meshes) {
   const axes = meshes.find((mesh) => mesh.role === role)?.axes ?? [];
   return axes.map(({name, size, stride}) => `${name} ${Math.floor(rank / stride) % size}`).join(' · ');
 }
 
-// `choose` gets the label of a square that is clicked.
+// Creates the grid. When a square is clicked, `choose` is called with its actor's label.
 export function rankGrid(choose) {
   let actors = new Map();
   let squares = new Map();
@@ -93,7 +95,7 @@ export function rankGrid(choose) {
     if (layout !== laidOut) bands.replaceChildren(...layOut(job.actors, bands.clientWidth, squares = new Map()));
     laidOut = layout;
 
-    // A failed job is shown as it was at its error.
+    // For a failed job, the grid shows which actors were waiting at the time of the error.
     const waited = new Set(job.error ? waits.flatMap((wait) => expandActors(wait.waiters)) : []);
     const slow = new Set(job.stragglers.map(({actor}) => labelOf(actor)));
     const counts = {};

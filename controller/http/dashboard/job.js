@@ -1,4 +1,4 @@
-// One job's page.
+// This module assembles the page of one job.
 
 import {getJson} from './api.js';
 import {drawCurves} from './curves.js';
@@ -11,7 +11,8 @@ import {drawTimeline} from './timeline.js';
 
 const hasTimeline = (history) => history.steps.some((step) => step.timeline.length > 0);
 
-// A driver need report neither steps nor phases. Once it has a timeline, that says where it is.
+// Returns a line on what the job is doing. A driver need not report steps or phases, so either may
+// be missing. Once the job has a timeline, the timeline shows the phase instead.
 function doing({job, history, phase, messages}) {
   if (job.waiting_for) return `Waiting for ${job.waiting_for}`;
   if (job.ended || hasTimeline(history)) return '';
@@ -82,7 +83,7 @@ export function jobPage(id) {
     head.show(headline(detail));
     error.show(job.error ? {error: job.error, waits} : null);
     incidents.show(job.incidents.length > 0 ? job.incidents : null);
-    // A few ranks leave room for the timeline beside them.
+    // The grid of a small job is narrow enough for the timeline to fit beside it.
     const isSmall = job.slots <= 12 && new Set(job.actors.map((actor) => actor.node)).size <= 4;
     const [timed, sampled] = [hasTimeline(history), history.samples.length > 0];
     const paired = isSmall ? [timed && [grid.element, timeline], sampled && [samples, logs.element]].flat()

@@ -1,11 +1,11 @@
-// The end of one actor's log, as it grows.
+// This module shows the end of one actor's log and follows it, like `tail -f`.
 
 import {get} from './api.js';
 import {h, heading} from './dom.js';
 import {labelOf} from './format.js';
 
 const SHOWN_BYTES = 100000;
-// Colours and cursor movements, which only a terminal understands.
+// Matches ANSI escape sequences for colours and cursor movement, which are removed from the log.
 const ESCAPES = /\x1b\[[\d;?]*[A-Za-z]/g;
 
 export function logView(job) {
@@ -27,7 +27,7 @@ export function logView(job) {
       const bytes = await response.arrayBuffer();
       if (own !== tail) return;
       trouble.textContent = '';
-      // A log that grows faster than it is read is followed at its end.
+      // If the log grows faster than it is read, the next read skips ahead to its end.
       own.offset = bytes.byteLength > SHOWN_BYTES ? -SHOWN_BYTES : Number(response.headers.get('Log-Offset')) + bytes.byteLength;
       if (bytes.byteLength === 0) return;
       const atEnd = text.scrollHeight - text.scrollTop - text.clientHeight < 8;

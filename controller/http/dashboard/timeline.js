@@ -1,4 +1,4 @@
-// Where the time of the latest steps went, phase by phase.
+// This module draws a timeline of the latest steps, which shows the time spent in each phase.
 
 import {h, heading, hideTip, showTip} from './dom.js';
 import {duration, percent} from './format.js';
