@@ -35,7 +35,7 @@ int AxisSize(const wire::MicroBatch& batch, int axis) {
   }
 }
 
-// The field is an array of [outer, size, inner].
+// Copies the entries at `indices` along the middle axis of a field of shape [outer, size, inner].
 template <class Value>
 void SelectValues(const Field& field, const wire::MicroBatch& from, int size, int inner,
                   std::span<const int> indices, wire::MicroBatch& to) {

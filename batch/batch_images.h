@@ -1,4 +1,5 @@
-// The images of a micro-batch: their tokens' positions, and the ranks that encode them.
+// This file gives a micro-batch's image tokens their M-RoPE positions, and assigns each image to
+// the rank that encodes it.
 #pragma once
 
 #include <cstdint>
@@ -14,26 +15,30 @@
 namespace rankherd {
 
 using Images = google::protobuf::RepeatedPtrField<wire::Image>;
-// By an image's number.
+// Pixels maps an image's number (wire::Image::number) to its bytes.
 using Pixels = google::protobuf::Map<int32_t, std::string>;
 
 inline int TokensOf(const wire::Image& image) { return image.rows() * image.columns(); }
 
-// Adds it to `images`, for a prompt whose first token has the index `prompt_start`.
+// Appends `image` to `images`. `prompt_start` is the index of its prompt's first token in the
+// batch.
 void AddImage(const PromptImage& image, int number, int prompt_start, Images& images);
 
-// Once `batch` has all its segments and images. If it has any, positions get three coordinates. All
-// of text's are the same. An image's are its first position, and that plus its row and its column.
+// Fills in the M-RoPE positions and `image_tokens` of a batch that has images. Call it after all
+// segments and images have been added. A text token has the same value in all three coordinates. A
+// token of an image that starts at position p has (p, p + row, p + column).
 void PlaceImages(wire::MicroBatch& batch);
 
-// That of the token after a prompt of `tokens`. An image uses up as many as its longer side has.
+// Returns the M-RoPE position of the token that follows a prompt of `tokens` tokens. An image
+// advances the position by the length of its longer side, not by its token count.
 int64_t PositionAfter(int64_t tokens, const Images& images);
 
-// Whether they follow each other within so many tokens.
+// Returns OUT_OF_RANGE unless the images are non-empty, in order and without overlap, and lie
+// within the first `tokens` tokens.
 absl::Status CheckImagePlaces(const Images& images, int64_t tokens);
 
-// The indices of those that `rank` encodes. The ranks of the first stage that work on a micro-batch
-// divide its images as evenly as whole images allow.
+// Returns the indices of the images that `rank` encodes. The cp x tp ranks of the first pipeline
+// stage that share a micro-batch split its images as evenly as whole images allow.
 std::vector<int> ImagesOfRank(const Images& images, const Mesh& mesh, int rank);
 
 }  // namespace rankherd

@@ -16,13 +16,13 @@ bool SharePrompt(const SampleView& a, const SampleView& b) {
          a.images.data() == b.images.data() && a.images.size() == b.images.size();
 }
 
-// The last token of a response is only ever a target.
+// Returns the response tokens that the model reads. The last token is only a target.
 std::span<const int32_t> ResponseInputs(const SampleView& sample) {
   return sample.response.first(sample.response.size() - 1);
 }
 
-// Consecutive runs of equal cost, which cut as few groups as possible. A prompt's cost is shared
-// among its samples.
+// Returns each sample's rank. Ranks get consecutive ranges of about equal token cost, so that few
+// groups of samples are split across ranks. The samples of a prompt share the cost of its tokens.
 std::vector<int> AssignRanks(std::span<const SampleView> samples, int ranks) {
   std::vector<double> costs;
   for (size_t first = 0, end = 0; first < samples.size(); first = end) {
@@ -42,15 +42,15 @@ std::vector<int> AssignRanks(std::span<const SampleView> samples, int ranks) {
   return assignment;
 }
 
-// Decides where micro-batches end.
-class Filling {
+// BatchSplitter decides where one micro-batch ends and the next begins under a token budget.
+class BatchSplitter {
  public:
   struct Place {
     bool opens_batch;
     bool needs_prompt;
   };
 
-  explicit Filling(int64_t token_budget) : token_budget_(token_budget) {}
+  explicit BatchSplitter(int64_t token_budget) : token_budget_(token_budget) {}
 
   Place Add(const SampleView& sample) {
     const int64_t inputs = std::ssize(ResponseInputs(sample));
@@ -73,10 +73,10 @@ using ImageNumbers = std::map<const PromptImage*, int>;
 class Packer {
  public:
   Packer(RankPlan& plan, ImageNumbers& numbers, int64_t token_budget)
-      : plan_(plan), numbers_(numbers), filling_(token_budget) {}
+      : plan_(plan), numbers_(numbers), splitter_(token_budget) {}
 
   void Add(const SampleView& sample) {
-    const auto [opens_batch, needs_prompt] = filling_.Add(sample);
+    const auto [opens_batch, needs_prompt] = splitter_.Add(sample);
     wire::MicroBatch& batch =
         opens_batch ? plan_.micro_batches.emplace_back() : plan_.micro_batches.back();
     if (needs_prompt) {
@@ -109,13 +109,14 @@ class Packer {
  private:
   RankPlan& plan_;
   ImageNumbers& numbers_;
-  Filling filling_;
+  BatchSplitter splitter_;
   int prompt_segment_ = 0;
   int prompt_end_ = 0;
 };
 
-// Keeps a rank in step with the others, and adds nothing to the loss.
-wire::MicroBatch Filler() {
+// Returns a dummy micro-batch with a loss weight of 0. A rank that is short of micro-batches runs
+// it, so that all ranks make the same collective calls.
+wire::MicroBatch FillerMicroBatch() {
   static constexpr std::array<int32_t, 1> kToken = {0};
   RankPlan plan;
   ImageNumbers none;
@@ -123,15 +124,16 @@ wire::MicroBatch Filler() {
   return plan.micro_batches.front();
 }
 
-// How many micro-batches a Packer makes of these samples.
+// Returns the number of micro-batches that a Packer would make of `samples`.
 size_t CountBatches(std::span<const SampleView> samples, int64_t token_budget) {
-  Filling filling(token_budget);
+  BatchSplitter splitter(token_budget);
   return std::ranges::count_if(
-      samples, [&](const SampleView& sample) { return filling.Add(sample).opens_batch; });
+      samples, [&](const SampleView& sample) { return splitter.Add(sample).opens_batch; });
 }
 
-// Ranks that share weights or a gradient's sum go through their micro-batches in step. So each
-// spreads its samples as evenly as it can over the count that all have.
+// Returns the smallest token budget with which `samples` fit in `count` micro-batches. Ranks that
+// share weights or reduce gradients run their micro-batches in lockstep, so each rank should spread
+// its samples evenly over the common count.
 int64_t LeastBudget(std::span<const SampleView> samples, size_t count, int64_t token_budget) {
   int64_t too_small = 0;
   while (token_budget - too_small > 1) {
@@ -176,7 +178,7 @@ std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks
     std::ranges::for_each(plan.micro_batches, PlaceImages);
     most = std::max(most, plan.micro_batches.size());
   }
-  for (RankPlan& plan : plans) plan.micro_batches.resize(most, Filler());
+  for (RankPlan& plan : plans) plan.micro_batches.resize(most, FillerMicroBatch());
   return plans;
 }
 

@@ -1,4 +1,5 @@
-// Divides a step's samples among ranks and packs them into micro-batches, once, for all ranks.
+// This file splits a step's samples among data-parallel ranks and packs them into micro-batches.
+// The plan is computed once, for all ranks.
 #pragma once
 
 #include <cstdint>
@@ -15,30 +16,34 @@ namespace rankherd {
 
 struct RankPlan {
   std::vector<wire::MicroBatch> micro_batches;
-  // This rank's samples, as indices. Their responses are its targets, in this order; fillers' come
-  // last.
+  // The indices of this rank's samples. The rank's targets are the response tokens of these
+  // samples, in this order, followed by the targets of any filler micro-batches.
   std::vector<int> samples;
-  // Of its images, by their numbers. They lie in the samples.
+  // The bytes of this rank's images, by image number. The views point into the samples.
   std::map<int, std::string_view> pixels;
 };
 
-// `ranks` is the data-parallel size. Each gets about the same count of tokens, spread evenly over
-// the same count of micro-batches, at least one. A micro-batch exceeds `token_budget` only to hold
-// a single sample. There are up to `wanted_count` even where fewer would do. No prompt or response
-// is empty.
+// Returns a plan for each of `ranks` data-parallel ranks. Each rank gets about the same number of
+// tokens, spread evenly over the same number of micro-batches, which is at least one. A micro-batch
+// exceeds `token_budget` only if it holds a single sample. The samples are split into up to
+// `wanted_count` micro-batches even if fewer would fit, which keeps a pipeline busy. No prompt or
+// response may be empty.
 std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks,
                                   int64_t token_budget, int wanted_count = 1);
 
-// Takes one value for each of a rank's targets, and stores them in `by_sample`.
+// Splits `values`, which has one value for each of a rank's targets, into the entries of
+// `by_sample`. Returns DATA_LOSS if there are too few values.
 absl::Status UnpackTargets(const RankPlan& plan, std::span<const float> values,
                            std::span<const SampleView> samples,
                            std::vector<std::vector<float>>& by_sample);
 
-// Starts a segment, and returns its index. Its positions continue those of its parent.
+// Appends `tokens` to `batch` as a new segment, and returns the segment's index. Its positions
+// continue from the end of the segment `parent`, or start at 0 if `parent` is -1.
 int AddSegment(wire::MicroBatch& batch, std::span<const int32_t> tokens, int parent = -1);
 
-// Whether each field has the size that its declared axes give it, and each index is in range.
-// Positions have one coordinate, or as many as the model knows.
+// Returns OUT_OF_RANGE unless each field has the size that its declared axes imply, and each token
+// and index is in range. A position must have one coordinate, or the model's `coordinates`
+// (M-RoPE).
 absl::Status CheckMicroBatch(const wire::MicroBatch& batch, int64_t vocab_size,
                              int coordinates = 1);
 

@@ -11,19 +11,20 @@
 namespace rankherd {
 namespace {
 
-struct TokenRun {
+struct ZigzagChunk {
   int segment;
   int rank;
-  // Among the micro-batch's tokens.
+  // The index of the chunk's first token in the whole micro-batch.
   int start;
   int length;
 };
 
-// In the order of their tokens. None is empty.
-std::vector<TokenRun> CutIntoRuns(const wire::MicroBatch& batch, int cp) {
-  std::vector<TokenRun> runs;
+// Returns the zigzag chunks of all segments, in token order. No chunk is empty.
+std::vector<ZigzagChunk> CutIntoZigzagChunks(const wire::MicroBatch& batch, int cp) {
+  std::vector<ZigzagChunk> chunks;
   int start = 0;
-  // Tokens that are left over go to the ranks in turn, across segments.
+  // If cp does not divide a segment's length, the extra tokens go to the ranks round-robin. The
+  // turn carries over from one segment to the next.
   int turn = 0;
   for (int segment = 0; segment < batch.segment_lengths_size(); ++segment) {
     const int length = batch.segment_lengths(segment);
@@ -32,29 +33,30 @@ std::vector<TokenRun> CutIntoRuns(const wire::MicroBatch& batch, int cp) {
       const int tokens = length / cp + ((rank - turn + cp) % cp < length % cp ? 1 : 0);
       const int size = (tokens + (cut < cp ? 0 : 1)) / 2;
       if (size == 0) continue;
-      if (!runs.empty() && runs.back().segment == segment && runs.back().rank == rank) {
-        runs.back().length += size;
+      if (!chunks.empty() && chunks.back().segment == segment && chunks.back().rank == rank) {
+        chunks.back().length += size;
       } else {
-        runs.push_back({segment, rank, start, size});
+        chunks.push_back({segment, rank, start, size});
       }
       start += size;
     }
     turn = (turn + length) % cp;
   }
-  return runs;
+  return chunks;
 }
 
-// `places` has each token's place among those of all ranks, of which this rank's start at `base`.
+// Returns the attention passes for this rank's chunks. `places` has each token's index among the
+// concatenated tokens of all context-parallel ranks, in which this rank's tokens start at `base`.
 std::vector<AttentionPass> PlanPasses(const wire::MicroBatch& batch,
-                                      const std::vector<TokenRun>& own_runs,
+                                      const std::vector<ZigzagChunk>& own_chunks,
                                       const std::vector<int64_t>& places, int64_t base) {
   std::vector<int> starts(batch.segment_lengths_size());
   std::exclusive_scan(batch.segment_lengths().begin(), batch.segment_lengths().end(),
                       starts.begin(), 0);
-  const auto add = [&](AttentionPass& pass, const std::vector<TokenRun>& queries, int first_key,
+  const auto add = [&](AttentionPass& pass, const std::vector<ZigzagChunk>& queries, int first_key,
                        int keys) {
-    for (const TokenRun& run : queries) {
-      for (int i = 0; i < run.length; ++i) pass.queries.push_back(places[run.start + i] - base);
+    for (const ZigzagChunk& chunk : queries) {
+      for (int i = 0; i < chunk.length; ++i) pass.queries.push_back(places[chunk.start + i] - base);
     }
     pass.keys.insert(pass.keys.end(), places.begin() + first_key,
                      places.begin() + first_key + keys);
@@ -63,15 +65,15 @@ std::vector<AttentionPass> PlanPasses(const wire::MicroBatch& batch,
   };
 
   std::vector<AttentionPass> passes(2);
-  std::map<int, std::vector<TokenRun>> children;
-  for (const TokenRun& run : own_runs) {
-    const int start = starts[run.segment];
-    if (run.start > start) add(passes[0], {run}, start, run.start - start);
-    if (const int parent = batch.segment_parents(run.segment); parent >= 0)
-      children[parent].push_back(run);
+  std::map<int, std::vector<ZigzagChunk>> children;
+  for (const ZigzagChunk& chunk : own_chunks) {
+    const int start = starts[chunk.segment];
+    if (chunk.start > start) add(passes[0], {chunk}, start, chunk.start - start);
+    if (const int parent = batch.segment_parents(chunk.segment); parent >= 0)
+      children[parent].push_back(chunk);
   }
-  for (const auto& [parent, runs] : children)
-    add(passes[1], runs, starts[parent], batch.segment_lengths(parent));
+  for (const auto& [parent, chunks] : children)
+    add(passes[1], chunks, starts[parent], batch.segment_lengths(parent));
   std::erase_if(passes, [](const AttentionPass& pass) { return pass.queries.empty(); });
   return passes;
 }
@@ -88,20 +90,21 @@ BatchShare ShareOfBatch(const wire::MicroBatch& batch, const Mesh& mesh, int ran
   std::vector<int64_t> places(batch.tokens_size());
   std::vector<int64_t> filled(mesh.cp);
   std::vector<int> tokens(size, kPadding);
-  std::vector<TokenRun> own_runs;
-  for (const TokenRun& run : CutIntoRuns(batch, mesh.cp)) {
-    std::iota(&places[run.start], &places[run.start] + run.length,
-              run.rank * size + filled[run.rank]);
-    if (run.rank == mesh.cp_index(rank)) {
-      std::iota(&tokens[filled[run.rank]], &tokens[filled[run.rank]] + run.length, run.start);
-      own_runs.push_back(run);
+  std::vector<ZigzagChunk> own_chunks;
+  for (const ZigzagChunk& chunk : CutIntoZigzagChunks(batch, mesh.cp)) {
+    std::iota(&places[chunk.start], &places[chunk.start] + chunk.length,
+              chunk.rank * size + filled[chunk.rank]);
+    if (chunk.rank == mesh.cp_index(rank)) {
+      std::iota(&tokens[filled[chunk.rank]], &tokens[filled[chunk.rank]] + chunk.length,
+                chunk.start);
+      own_chunks.push_back(chunk);
     }
-    filled[run.rank] += run.length;
+    filled[chunk.rank] += chunk.length;
   }
 
   BatchShare share = {.batch = SelectAlong(wire::TOKEN, batch, tokens),
                       .targets = {},
-                      .passes = PlanPasses(batch, own_runs, places, base)};
+                      .passes = PlanPasses(batch, own_chunks, places, base)};
   for (int target = 0; target < batch.target_positions_size(); ++target) {
     const int64_t place = places[batch.target_positions(target)] - base;
     if (place < 0 || place >= size) continue;
@@ -112,7 +115,7 @@ BatchShare ShareOfBatch(const wire::MicroBatch& batch, const Mesh& mesh, int ran
                             share.targets.empty() ? std::vector{kPadding} : share.targets);
 
   share.batch.clear_segment_lengths();
-  for (const TokenRun& run : own_runs) share.batch.add_segment_lengths(run.length);
+  for (const ZigzagChunk& chunk : own_chunks) share.batch.add_segment_lengths(chunk.length);
   if (const int64_t padding = size - filled[mesh.cp_index(rank)]; padding > 0)
     share.batch.add_segment_lengths(static_cast<int32_t>(padding));
   const std::vector<int32_t> no_parents(share.batch.segment_lengths_size(), -1);

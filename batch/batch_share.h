@@ -1,8 +1,10 @@
-// One rank's share of a micro-batch under context parallelism, and what its tokens attend to.
+// This file computes one rank's share of a micro-batch under context parallelism, and the keys that
+// its tokens attend to.
 //
-// Each segment is cut into 2 * cp runs, and rank r takes the r-th from the start and the r-th from
-// the end. So ranks get the same count of tokens, and nearly the same causal work. This is the only
-// place where a batch is padded, and it pads for context and sequence parallelism at once.
+// The split is zigzag: each segment is cut into 2 * cp chunks, and rank r takes the r-th chunk from
+// the start and the r-th from the end. Ranks thus get the same number of tokens, and nearly the
+// same causal attention work. This is the only place where a batch is padded, and it pads for
+// context parallelism and sequence parallelism at once.
 #pragma once
 
 #include <cstdint>
@@ -13,32 +15,36 @@
 
 namespace rankherd {
 
-// Independent attention problems, laid end to end. No query is in two of them.
+// An AttentionPass is one variable-length attention call: independent attention problems, laid end
+// to end. No query belongs to two problems of a pass.
 struct AttentionPass {
-  // Places among this rank's tokens.
+  // The indices of the queries among this rank's tokens.
   std::vector<int64_t> queries;
-  // Places among the tokens of all context ranks, which follow each other by rank.
+  // The indices of the keys among the tokens of all context-parallel ranks, concatenated by rank.
   std::vector<int64_t> keys;
-  // Problem i has queries [query_bounds[i], query_bounds[i + 1]), and likewise keys.
+  // Problem i has the queries [query_bounds[i], query_bounds[i + 1]), and likewise for keys. These
+  // are FlashAttention's cu_seqlens_q and cu_seqlens_k.
   std::vector<int32_t> query_bounds = {0};
   std::vector<int32_t> key_bounds = {0};
 };
 
 struct BatchShare {
-  // This rank's tokens and their targets, followed by padding with a weight of 0. All ranks have
-  // the same count of tokens, and each has a target. Its segments are the runs, with no parents.
+  // This rank's tokens, followed by padding, and their targets. All ranks have the same number of
+  // tokens. A rank without targets gets one padding target with a weight of 0. The segments are
+  // this rank's chunks and any padding, and they have no parents.
   wire::MicroBatch batch;
-  // For each target but the padding, its index in the whole micro-batch.
+  // The index in the whole micro-batch of each of this rank's targets. Padding is not listed.
   std::vector<int> targets;
-  // A token attends causally to its own run, and in full to these keys: the start of its segment,
-  // and its segment's parent. No pass is empty.
+  // A token attends causally within its own chunk. These passes cover its other keys, which need no
+  // mask: the earlier chunks of its segment, and its segment's parent (the shared prompt). No pass
+  // is empty.
   std::vector<AttentionPass> passes;
 };
 
-// `batch` has passed CheckMicroBatch().
+// Returns `rank`'s share of `batch`, which must have passed CheckMicroBatch().
 BatchShare ShareOfBatch(const wire::MicroBatch& batch, const Mesh& mesh, int rank);
 
-// The count of tokens in each share.
+// Returns the number of tokens, with padding, in each rank's share of a batch of `tokens` tokens.
 int64_t TokensOfShare(int64_t tokens, const Mesh& mesh);
 
 }  // namespace rankherd

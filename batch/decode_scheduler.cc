@@ -14,7 +14,7 @@ int64_t DecodeScheduler::Limits::PagesFor(int64_t tokens) const {
   return DivideUp(tokens, page_tokens);
 }
 
-// A response's last token is never fed back.
+// A response's last token is never fed back into the model, so it needs no room in the cache.
 int64_t DecodeScheduler::Limits::ResponsePages() const {
   return PagesFor(std::max<int64_t>(1, new_tokens - 1));
 }
@@ -22,7 +22,7 @@ int64_t DecodeScheduler::Limits::ResponsePages() const {
 DecodeScheduler::CacheSize DecodeScheduler::SizeCache(std::vector<int64_t> prompt_lengths,
                                                       int64_t sequences, const Limits& limits) {
   std::ranges::sort(prompt_lengths, std::greater());
-  // Each row may have a prompt to itself.
+  // In the worst case, each running sequence has a different prompt, and these are the longest.
   prompt_lengths.resize(std::clamp<int64_t>(std::ssize(prompt_lengths), 1, limits.rows));
   int64_t enough = std::min(sequences, limits.rows) * limits.ResponsePages();
   for (const int64_t length : prompt_lengths) enough += limits.PagesFor(length);
@@ -78,7 +78,8 @@ bool DecodeScheduler::EvictIdlePrompt(int spared) {
 DecodeScheduler::Prefill DecodeScheduler::Admit() {
   Prefill prefill;
   int64_t tokens = 0;
-  // A page is kept free for each of these, or a sequence that joins would soon have to leave.
+  // One page stays free for each running sequence that may still grow. Without this headroom, a
+  // newly admitted sequence would soon be preempted.
   int64_t growing = std::ranges::count_if(running_, [&](int other) { return MayGrow(other); });
   for (; !waiting_.empty() && std::ssize(running_) < limits_.rows; waiting_.pop_front()) {
     const Sequence& next = sequences_[waiting_.front()];

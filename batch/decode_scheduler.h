@@ -1,9 +1,10 @@
-// Decides which sequences are decoded together, and which pages of the KV cache each one holds.
+// DecodeScheduler does continuous batching: it decides which sequences are decoded together, and
+// which pages of the paged KV cache each one holds.
 //
-// Sequences join the batch in order, whenever there is room, and leave it as they finish. A prompt
-// has pages of its own, which all of its sequences read. When pages run out, the sequence that
-// joined last gives up its own and waits; its tokens are computed again when it is back. Nothing
-// depends on time, so ranks that are told the same decide the same.
+// Sequences join the batch in order whenever there is room, and leave it as they finish. A prompt
+// has its own pages, which all of its sequences share. When pages run out, the sequence that joined
+// last is preempted: it frees its pages, and its tokens are recomputed when it rejoins. No decision
+// depends on time, so ranks that get the same inputs make the same decisions.
 #pragma once
 
 #include <cstdint>
@@ -17,40 +18,46 @@ class DecodeScheduler {
  public:
   struct Limits {
     int64_t PagesFor(int64_t tokens) const;
-    // Of the longest response.
+    // Returns the number of pages that the longest possible response needs.
     int64_t ResponsePages() const;
 
-    // It takes fewer if that is enough, and more if the longest sequence alone needs them.
+    // The page budget of the KV cache. The scheduler takes fewer pages if fewer are enough, and
+    // more if the longest sequence alone needs them.
     int64_t pages;
     int64_t page_tokens;
+    // The maximum number of sequences that are decoded together.
     int64_t rows;
-    // Of one prefill, unless a single sequence is longer.
+    // The maximum number of tokens in one prefill, which only a single longer sequence may exceed.
     int64_t prefill_tokens;
     int64_t new_tokens;
   };
 
   struct CacheSize {
     int64_t pages;
-    // Whether a sequence may have to give way.
+    // Whether the cache is small enough that a sequence may be preempted.
     bool tight;
   };
 
-  // For `sequences` that have prompts of these lengths among them.
+  // Returns the size of the KV cache for `sequences` sequences whose distinct prompts have the
+  // lengths `prompt_lengths`.
   static CacheSize SizeCache(std::vector<int64_t> prompt_lengths, int64_t sequences,
                              const Limits& limits);
 
-  // Tokens whose keys and values are in the cache. All pages but the last are full.
+  // This is the block table of a prompt or a response: its pages of the KV cache, and the number of
+  // tokens stored in them. All pages but the last are full.
   struct Held {
     std::vector<int32_t> pages;
     int64_t tokens = 0;
   };
 
-  // What must be computed and stored before the next step.
+  // A Prefill lists the keys and values to compute and cache before the next decode step.
   struct Prefill {
     std::vector<int> prompts;
-    // Sequences that are back: all but the latest of their tokens. Their prompts are listed too.
+    // The preempted sequences that have rejoined. All their tokens but the latest must be
+    // recomputed. Their prompts are listed in `prompts`.
     std::vector<int> resumed;
-    // Each needs its first token, from the end of its prompt, whether it has joined or not.
+    // The sequences whose first token must be sampled from the logits at the end of their prompt.
+    // This includes sequences of the prompt that have not joined the batch yet.
     std::vector<int> unstarted;
   };
 
@@ -62,12 +69,15 @@ class DecodeScheduler {
   bool done() const { return unfinished_ == 0; }
   int64_t preemptions() const { return preemptions_; }
 
-  // Lets sequences join. Call it until it has no prompts.
+  // Admits waiting sequences to the batch, and returns the prefill that they need. Call it
+  // repeatedly until the result has no prompts.
   Prefill Admit();
 
-  // The sequences of the next step, each of which now holds a place for its latest token.
+  // Reserves a cache position for the latest token of each running sequence, and preempts sequences
+  // if pages run out. Returns the sequences of the next decode step.
   std::vector<int> Advance();
 
+  // Records that `sequence` has sampled a token. After its last token, its pages are freed.
   void CountToken(int sequence, bool is_last);
 
   const Held& OfPrompt(int prompt) const { return prompts_[prompt].held; }
@@ -93,7 +103,8 @@ class DecodeScheduler {
   bool MayGrow(int sequence) const;
   void Hold(Held& held, int64_t tokens, int64_t room);
   void Release(Held& held);
-  // Frees a prompt other than `spared` that no running sequence reads, if there is one.
+  // Frees the pages of one prompt, other than `spared`, that no running sequence reads. Returns
+  // false if there is no such prompt.
   bool EvictIdlePrompt(int spared);
   void Join(int sequence, Prefill& prefill);
   void Leave(int sequence);
@@ -102,9 +113,10 @@ class DecodeScheduler {
   std::vector<Prompt> prompts_;
   std::vector<Sequence> sequences_;
   int64_t pages_;
-  // The pages that were used last are used again first, so that the rest is never touched.
+  // The free pages. The most recently freed are reused first, so that the memory of pages that are
+  // not needed is never touched.
   std::vector<int32_t> free_;
-  // In the order of their joining.
+  // The running sequences, in the order in which they joined.
   std::vector<int> running_;
   std::deque<int> waiting_;
   int64_t unfinished_;

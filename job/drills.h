@@ -1,4 +1,5 @@
-// The argument of --inject, checked against the job that it is for.
+// This file parses the argument of --inject, a fault-injection drill, and checks it against the
+// job.
 #pragma once
 
 #include <string_view>
@@ -8,7 +9,8 @@
 
 namespace rankherd {
 
-// KIND:ROLE/RANK@STEP. INVALID_ARGUMENT if it could never fire.
+// Parses KIND:ROLE/RANK@STEP. Returns INVALID_ARGUMENT if the text is malformed, or if the fault
+// could never be triggered in this job.
 absl::StatusOr<wire::Drill> ParseDrill(std::string_view text, const v1::JobSpec& job);
 
 }  // namespace rankherd

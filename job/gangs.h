@@ -1,4 +1,4 @@
-// Which roles a job has, which gangs they need, and which roles live in each.
+// This file derives a job's roles from its spec, and groups them into gangs of worker processes.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@
 
 namespace rankherd {
 
-// Only a job with a driver of its own may lack one.
+// Only a job with a custom driver may have no model.
 inline bool HasModel(const v1::JobSpec& job) { return !job.model().empty(); }
 inline bool HasReference(const v1::JobSpec& job) { return job.grpo().kl_coef() > 0; }
 inline bool IsColocated(const v1::JobSpec& job) { return job.placement() == "colocated"; }
@@ -32,7 +32,7 @@ struct RolePlan {
   Mesh mesh;
 };
 
-// The policy, any reference, and the rollout.
+// Returns the roles that hold a model: the policy, the reference if there is one, and the rollout.
 inline std::vector<RolePlan> ModelRoles(const v1::JobSpec& job) {
   if (!HasModel(job)) return {};
   std::vector<RolePlan> roles = {{"policy", PolicyMesh(job)}};
@@ -41,23 +41,26 @@ inline std::vector<RolePlan> ModelRoles(const v1::JobSpec& job) {
   return roles;
 }
 
-// Whether the rollout computes with the policy's own memory, and so needs no sync.
+// Returns whether the rollout reads the policy's weights in place, and so needs no weight sync.
 inline bool RolloutSharesWeights(const v1::JobSpec& job) {
   return IsColocated(job) &&
          Partition::OfWeights(PolicyMesh(job)) == Partition::OfWeights(RolloutMesh(job));
 }
 
 struct GangPlan {
-  // The gang goes by the first. Actors are created in this order.
+  // The roles that run in this gang, in the order in which their actors are created. The gang is
+  // named after the first role.
   std::vector<std::string> roles;
   int size = 0;
-  // So many consecutive ranks must share a node. Tensor-parallel groups are such runs.
+  // Each group of `together` consecutive ranks must be on one node. No tensor-parallel group
+  // crosses the boundary of such a group.
   int together = 1;
-  // With any multiple of so many ranks, each of its roles has a `dp` that suits it.
+  // If the gang's size is a multiple of `least_ranks`, each of its roles has a valid `dp`.
   int least_ranks = 1;
 };
 
-// Those of the built-in actors.
+// Returns the gangs of the built-in model roles. Colocated roles share one gang. The gangs under
+// the job's `workers` key are not included.
 inline std::vector<GangPlan> PlanGangs(const v1::JobSpec& job) {
   std::vector<GangPlan> gangs;
   for (const auto& [role, mesh] : ModelRoles(job)) {

@@ -36,7 +36,7 @@ absl::Status CheckScheduling(const BoundJob& job) {
   return absl::OkStatus();
 }
 
-// Returns the variables of `env` that are no secrets.
+// Returns the variables under `env` that are not secrets.
 absl::StatusOr<std::map<std::string, std::string>> PlainVariables(const BoundJob& job) {
   std::map<std::string, std::string> env;
   for (const auto& [name, value] : job.spec.env().fields()) {
@@ -61,7 +61,8 @@ std::map<std::string, std::string> WrittenFiles(const Setting& root, const v1::J
   return written;
 }
 
-// Returns the resolved job with its layout as it was written, so that another `dp` can follow.
+// Returns `resolved` with its derived layout sizes unset again, as in `written`. They are then
+// derived anew if the job is loaded with another policy `dp`.
 v1::JobSpec WithOpenLayout(v1::JobSpec resolved, const v1::JobSpec& written) {
   *resolved.mutable_reference() = written.reference();
   if (!written.policy().parallel().has_dp())
@@ -83,9 +84,11 @@ absl::StatusOr<std::string> ReadJobFile(const fs::path& path) {
   return text.ok() ? text : Invalid(text.status().message());
 }
 
-// A false blank shows as any error but its own: of syntax, or of a key that seems to be right.
-absl::Status Explained(const absl::Status& refusal, const fs::path& path, const std::string& text) {
-  const std::optional<std::string> blank = FindFalseBlank(text, path.string());
+// If the file has whitespace that YAML does not accept, puts that hint in front of `refusal`. Such
+// a character otherwise causes a confusing syntax error, or an unknown key that looks correct.
+absl::Status WithWhitespaceHint(const absl::Status& refusal, const fs::path& path,
+                                const std::string& text) {
+  const std::optional<std::string> blank = FindBadWhitespace(text, path.string());
   const bool is_of_file = refusal.message().starts_with(path.string());
   const bool names_it = absl::StrContains(refusal.message(), "U+00A0");
   return blank && is_of_file && !names_it ? Invalid(*blank, " (", refusal.message(), ")") : refusal;
@@ -98,13 +101,13 @@ absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
                                     const Overrides& carried) {
   RH_ASSIGN(const std::string text, ReadJobFile(path));
   absl::StatusOr<Setting> root = ParseJobFile(path, text);
-  if (!root.ok()) return Explained(root.status(), path, text);
+  if (!root.ok()) return WithWhitespaceHint(root.status(), path, text);
   RH_TRY(ApplyOverrides(*root, carried, assignments));
   JobFile file;
   RH_ASSIGN(file.secrets, ExtractSecrets(*root));
   file.overrides = RecordOf(*root, carried, assignments);
   absl::StatusOr<BoundJob> job = BindJob(*root);
-  if (!job.ok()) return Explained(job.status(), path, text);
+  if (!job.ok()) return WithWhitespaceHint(job.status(), path, text);
   v1::JobSpec& spec = job->spec;
   if (!spec.has_name()) spec.set_name(path.stem().string());
   if (spec.has_steps() && spec.has_epochs()) {
@@ -130,7 +133,7 @@ absl::StatusOr<std::string> NameOfJob(const fs::path& path,
                                       const std::vector<std::string>& assignments) {
   RH_ASSIGN(const std::string text, ReadJobFile(path));
   absl::StatusOr<Setting> root = ParseJobFile(path, text);
-  if (!root.ok()) return Explained(root.status(), path, text);
+  if (!root.ok()) return WithWhitespaceHint(root.status(), path, text);
   RH_TRY(ApplyOverrides(*root, {}, assignments));
   const Setting* name = root->At("name");
   return name != nullptr && !name->scalar.empty() ? name->scalar : path.stem().string();

@@ -1,4 +1,4 @@
-// Reads a job file into a JobSpec that is complete and consistent.
+// This file reads a job file into a JobSpec that is complete and consistent.
 
 #pragma once
 
@@ -14,27 +14,29 @@
 namespace rankherd {
 
 struct JobFile {
-  // Has a name and a `dp` for each role, and no secret.
+  // The resolved job. It has a name and a `dp` for each role, and it contains no secrets.
   v1::JobSpec spec;
-  // The same as a job file, in which what follows from the policy's layout is left open.
+  // The resolved job as YAML. Sizes that are derived from the policy's layout are left unset, so
+  // that they follow if that layout is overridden later.
   std::string yaml;
-  // The variables for the job's processes. The secrets are never stored.
+  // The environment variables for the job's processes. Those in `secrets` are never stored.
   std::map<std::string, std::string> env;
   std::map<std::string, std::string> secrets;
   std::vector<std::string> warnings;
-  // Each of its `files` as it was written, and as it is in `spec`.
+  // Maps each entry of the job's `files`, as the user wrote it, to its absolute path in `spec`.
   std::map<std::string, std::string> written_files;
-  // Those that were carried over, and then the command's own.
+  // The overrides that were carried over from earlier commands, followed by this command's.
   Overrides overrides;
 };
 
-// `assignments` are the command's overrides. Every error is INVALID_ARGUMENT, and names the file
-// and line or the override.
+// Loads the job file, and applies `carried` and then `assignments`, which are the command's
+// "key=value" overrides. Every error is INVALID_ARGUMENT, and names the file and line, or the
+// override, that caused it.
 absl::StatusOr<JobFile> LoadJobFile(const std::filesystem::path& path,
                                     const std::vector<std::string>& assignments,
                                     const Overrides& carried = {});
 
-// Returns the job's name, for which the job need not be complete.
+// Returns the job's name without validating the rest of the job.
 absl::StatusOr<std::string> NameOfJob(const std::filesystem::path& path,
                                       const std::vector<std::string>& assignments);
 

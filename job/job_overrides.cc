@@ -10,16 +10,17 @@
 namespace rankherd {
 namespace {
 
-constexpr std::array<std::string_view, 10> kOwnKeys = {"steps",
-                                                       "epochs",
-                                                       "time_limit",
-                                                       "policy.parallel",
-                                                       "reference.parallel",
-                                                       "rollout.parallel",
-                                                       "resources",
-                                                       "placement",
-                                                       "device",
-                                                       "scheduling"};
+// An override of one of these keys applies to one command, and is not carried over on resume.
+constexpr std::array<std::string_view, 10> kPerCommandKeys = {"steps",
+                                                              "epochs",
+                                                              "time_limit",
+                                                              "policy.parallel",
+                                                              "reference.parallel",
+                                                              "rollout.parallel",
+                                                              "resources",
+                                                              "placement",
+                                                              "device",
+                                                              "scheduling"};
 
 std::string_view KeyOf(std::string_view assignment) {
   return assignment.substr(0, assignment.find('='));
@@ -40,7 +41,8 @@ Overrides CarriedOver(const Overrides& earlier, const std::vector<std::string>& 
   Overrides carried = earlier;
   std::erase_if(carried, [&](const stored::Override& entry) {
     return IsAssigned(entry.key(), assignments) ||
-           std::ranges::any_of(kOwnKeys, [&](auto own) { return IsWithin(entry.key(), own); });
+           std::ranges::any_of(kPerCommandKeys,
+                               [&](auto own) { return IsWithin(entry.key(), own); });
   });
   return carried;
 }
@@ -54,13 +56,15 @@ absl::Status ApplyOverrides(Setting& root, const Overrides& carried,
     RH_ASSIGN(Setting value, ParseSettings(entry.value(), origin, entry.directory(), false));
     RH_TRY(Assign(root, entry.key(), std::move(value)));
   }
-  // An override of a whole section, such as `policy`, may have had some of these inside it.
-  for (const std::string_view key : kOwnKeys) {
+  // A carried override of a whole section, such as `policy`, may contain per-command keys. Those
+  // keys are reset to the job file's values.
+  for (const std::string_view key : kPerCommandKeys) {
     const Setting* written = file.At(key);
     if (!carried.empty() && (written != nullptr || root.At(key) != nullptr))
       RH_TRY(Assign(root, key, written != nullptr ? *written : Setting()));
   }
-  // Stale samples are part of the algorithm, and there is one placement that they work with.
+  // `max_staleness` is carried over because it is part of the algorithm. It works only with
+  // `placement: separate`, so that placement is restored too.
   const Setting* staleness = root.At("rollout.max_staleness");
   if (!carried.empty() && staleness != nullptr && staleness->scalar == "1")
     RH_TRY(ApplyOverride(root, "placement=separate"));

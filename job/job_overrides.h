@@ -1,4 +1,5 @@
-// The overrides of a run, from the command that starts it to those that resume it.
+// This file carries a run's command-line overrides from the command that starts the run to the
+// commands that resume it.
 
 #pragma once
 
@@ -14,21 +15,22 @@ namespace rankherd {
 
 using Overrides = std::vector<stored::Override>;
 
-// Whether `key` is `section`, or lies inside it.
+// Returns whether the dotted `key` is `section` or lies inside it.
 bool IsWithin(std::string_view key, std::string_view section);
 
-// Whether one of the assignments, each of which is "key=value", sets this key.
+// Returns whether one of the "key=value" `assignments` sets `key` or a section that contains it.
 bool IsAssigned(std::string_view key, const std::vector<std::string>& assignments);
 
-// Returns those of `earlier` that a command with these assignments carries over. The keys of a
-// run's length, layout and placement belong to one command.
+// Returns the overrides in `earlier` that still apply to a command with these `assignments`.
+// Overrides of the run's length, parallel layout and placement are never carried over.
 Overrides CarriedOver(const Overrides& earlier, const std::vector<std::string>& assignments);
 
-// Applies what is carried over, and then the assignments.
+// Applies the `carried` overrides to `root`, and then the `assignments`.
 absl::Status ApplyOverrides(Setting& root, const Overrides& carried,
                             const std::vector<std::string>& assignments);
 
-// Returns them all for the run's history, with the values that they have in `root` now.
+// Returns the carried and the new overrides, to be stored in the run's history. Each has the value
+// that its key has in `root`, so secrets that were extracted from `root` are not stored.
 Overrides RecordOf(const Setting& root, Overrides carried,
                    const std::vector<std::string>& assignments);
 

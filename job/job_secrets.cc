@@ -28,7 +28,8 @@ absl::Status Forward(const std::string& variable, const Setting& setting, const 
                  " is not set here; set it, or give the value in an override");
 }
 
-// `name` is that of the nearest entry of a map, which for an item of a list is the list's.
+// Replaces each secret within `setting` by ${env:NAME}. `name` is the key of the nearest enclosing
+// map entry, so an item of a list has the list's key.
 absl::Status ExtractArguments(Setting& setting, const std::string& key, const std::string& name,
                               Secrets& secrets) {
   for (size_t i = 0; i < setting.children.size(); ++i) {
@@ -40,7 +41,8 @@ absl::Status ExtractArguments(Setting& setting, const std::string& key, const st
   if (setting.kind != Kind::kScalar) return absl::OkStatus();
   const std::vector<std::string> variables = VariablesIn(setting.scalar);
   for (const std::string& variable : variables) RH_TRY(Forward(variable, setting, key, secrets));
-  // A secret arrives as text, which a flag or a number must not. Only a long number may be a key.
+  // A secret is passed on as a string, which would change the type of a boolean or a number. So
+  // these are never treated as secrets, except for a long integer, which could be an API key.
   static constexpr LazyRE2 kNoText = {
       R"((?i)true|false|yes|no|on|off|[-+]?(\d{1,7}|\d*\.\d*(e[-+]?\d+)?|\d+e[-+]?\d{1,3}))"};
   if (!variables.empty() || setting.scalar.empty() || !IsSecretArgument(name, setting.scalar) ||
@@ -78,7 +80,7 @@ absl::StatusOr<Secrets> ExtractSecrets(Setting& root) {
   Secrets secrets;
   if (Setting* env = root.At("env"); env != nullptr && env->kind == Kind::kMap)
     RH_TRY(ExtractVariables(*env, secrets));
-  // A single map stands for a list of one reward.
+  // `reward` may be a single map instead of a list, so both forms are searched.
   std::vector<std::string> keys = {"arguments", "log.wandb", "reward.kwargs"};
   for (int i = 0; root.At(absl::StrCat("reward.", i)) != nullptr; ++i)
     keys.push_back(absl::StrCat("reward.", i, ".kwargs"));

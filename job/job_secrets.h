@@ -1,4 +1,4 @@
-// Takes the secrets out of a job's settings, so that whatever stores the settings has none.
+// This file takes the secrets out of a job's settings, so that stored settings contain none.
 
 #pragma once
 
@@ -11,12 +11,14 @@
 
 namespace rankherd {
 
-// Returns the variables that hold the secrets, by name. A secret under `env` is left as null. One
-// in a reward's `kwargs`, in `arguments` or in `log.wandb` is left as ${env:NAME}. Where the
-// settings already have either form, the value comes from this process's environment.
+// Removes the secrets from `root`, and returns them as environment variables by name. A secret
+// under `env` is replaced by null. A secret in a reward's `kwargs`, in `arguments` or in
+// `log.wandb` is replaced by ${env:NAME}. If a setting already has one of these forms, its value is
+// read from this process's environment, and an unset variable is an error.
 absl::StatusOr<std::map<std::string, std::string>> ExtractSecrets(Setting& root);
 
-// Returns the secrets that a process of this job has in its environment.
+// Returns the job's secrets from the environment of the calling process, which must be one of the
+// job's processes.
 std::map<std::string, std::string> SecretsOfThisProcess(const v1::JobSpec& job);
 
 }  // namespace rankherd

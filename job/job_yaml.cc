@@ -62,7 +62,7 @@ void EmitField(YAML::Emitter& out, const pb::Message& message, const pb::FieldDe
     out << YAML::EndSeq;
     return;
   }
-  // Neither empty text nor an empty list of maps can be read back.
+  // The job loader rejects an empty string and an empty list of maps, so both are written as null.
   if (field.is_repeated()
           ? field.message_type() != nullptr && reflection.FieldSize(message, &field) == 0
           : field.cpp_type() == pb::FieldDescriptor::CPPTYPE_STRING &&
@@ -123,7 +123,8 @@ void EmitMessage(YAML::Emitter& out, const pb::Message& message) {
     out << absl::FormatDuration(
         absl::Milliseconds(pb::util::TimeUtil::DurationToMilliseconds(*duration)));
   } else if (message.GetDescriptor() == pb::Struct::descriptor()) {
-    // Unlike ordered_json, json sorts the keys, which a Struct has in no fixed order.
+    // A Struct has no fixed key order. Parsing it as nlohmann::json sorts the keys, which makes the
+    // output deterministic.
     EmitFreeValue(out, nlohmann::ordered_json(nlohmann::json::parse(ToJson(message))));
   } else {
     out << YAML::BeginMap;

@@ -1,4 +1,4 @@
-// Writes a JobSpec as a job file.
+// This file writes a JobSpec as a YAML job file.
 #pragma once
 
 #include <string>
@@ -7,7 +7,7 @@
 
 namespace rankherd {
 
-// Has every key. Loading it gives the same spec.
+// Returns a job file that lists every key. Loading that file gives the same spec.
 std::string ToYaml(const v1::JobSpec& spec);
 
 }  // namespace rankherd

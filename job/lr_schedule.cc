@@ -7,8 +7,8 @@
 namespace rankherd {
 namespace {
 
-// From the share of the steps after the warm-up that are over, to how much is left of the way from
-// optimizer.lr down to its floor.
+// Returns the decay factor, where 1 means optimizer.lr and 0 means the minimum rate. `progress` is
+// the completed fraction of the steps after the warm-up.
 double Decay(std::string_view schedule, double progress) {
   if (schedule == "cosine") return (1 + std::cos(std::numbers::pi * progress)) / 2;
   return schedule == "linear" ? 1 - progress : 1;

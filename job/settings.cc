@@ -38,7 +38,8 @@ struct YamlReader {
       if (ValidUtf8(setting.scalar) != setting.scalar) {
         return Invalid(setting.origin, ": this is not UTF-8; save the file as UTF-8");
       }
-      // In a map of the user's own, nothing else would show that `3` had become text.
+      // A no-break space is rejected here because a free-form map such as `kwargs` has no schema.
+      // There, the space would silently turn a number such as `3` into a string.
       static constexpr LazyRE2 kMisplaced = {R"((?:^|^\w+:)\x{a0}|\x{a0}$)"};
       if (!setting.quoted && RE2::PartialMatch(setting.scalar, *kMisplaced)) {
         return Invalid(setting.origin,
@@ -81,7 +82,7 @@ struct YamlReader {
   int64_t bytes = 0;
 };
 
-// YAML::Load() reads the first document, and ignores the rest.
+// Returns whether anything follows the first YAML document. YAML::Load() would ignore it.
 bool HasTrailingText(const std::string& yaml) {
   std::istringstream stream(yaml);
   YAML::Parser parser(stream);
@@ -185,8 +186,9 @@ absl::StatusOr<Setting> ParseSettings(const std::string& yaml, const std::string
   }
 }
 
-std::optional<std::string> FindFalseBlank(std::string_view yaml, const std::string& origin) {
-  // A tab may not indent. The others may not stand before or in a key, or just after its colon.
+std::optional<std::string> FindBadWhitespace(std::string_view yaml, const std::string& origin) {
+  // YAML forbids tabs in indentation. A Unicode space causes errors before a key, inside a key, or
+  // just after a key's colon.
   static constexpr LazyRE2 kTab = {R"(^ *\t\s*[^\s#])"};
   static constexpr LazyRE2 kOther = {
       R"(^[^#"':]*?(?:: *)?([\x{a0}\x{2000}-\x{200b}\x{202f}\x{3000}]))"};
@@ -237,7 +239,8 @@ absl::Status ApplyOverride(Setting& root, std::string_view assignment) {
   if (equals == std::string_view::npos || equals == 0 || equals + 1 == assignment.size()) {
     return Invalid(origin, ": write it as key.path=value");
   }
-  // A bare value is taken whole, so that a path or a name may hold ": " or " #".
+  // A value without quotes or brackets is taken literally and not parsed as YAML, so that a path or
+  // a name may contain ": " or " #".
   const std::string text(assignment.substr(equals + 1));
   Setting value;
   if (text.find_first_of("[{\"'") == 0 || text == "null" || text == "~") {

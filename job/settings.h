@@ -1,4 +1,5 @@
-// A job file and its overrides as one tree, in which every value remembers where it was written.
+// This file represents a job file and its overrides as one tree. Every value records where it was
+// written, for error messages.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +16,7 @@ namespace rankherd {
 
 inline constexpr int64_t kMaxJobFileBytes = 1 << 20;
 inline constexpr int kMaxSettingDepth = 32;
-// Counted with aliases expanded.
+// The maximum number of keys and values in a job file, counted after YAML aliases are expanded.
 inline constexpr int kMaxSettings = 10000;
 
 struct Setting {
@@ -27,32 +28,34 @@ struct Setting {
   Setting* At(std::string_view dotted);
 
   Kind kind = Kind::kNull;
-  // Of a map's entry.
+  // The key of this setting in its parent, if the parent is a map.
   std::string key;
   std::string scalar;
   bool quoted = false;
   std::vector<Setting> children;
-  // "job.yaml:12", or "override 'steps=3'".
+  // Where the value was written, such as "job.yaml:12" or "override 'steps=3'".
   std::string origin;
-  // What a relative path in this value starts from.
+  // The folder against which a relative path in this value is resolved.
   std::filesystem::path base;
 };
 
-// `origin` names the text in errors. With `with_lines`, line numbers are added to it.
+// Parses YAML into a tree of settings. `origin` names the text in error messages, with a line
+// number appended if `with_lines` is true.
 absl::StatusOr<Setting> ParseSettings(const std::string& yaml, const std::string& origin,
                                       const std::filesystem::path& base, bool with_lines = true);
 
-// Returns the place and the name of the first character in `yaml` that looks like a space and is
-// none to YAML, if there is one where that matters.
-std::optional<std::string> FindFalseBlank(std::string_view yaml, const std::string& origin);
+// Looks for a tab or a Unicode space in a place where YAML accepts only a plain space. Returns a
+// message with the line and the name of the first such character, or nullopt if there is none.
+std::optional<std::string> FindBadWhitespace(std::string_view yaml, const std::string& origin);
 
-// Returns one line, which ParseSettings() reads as the same values.
+// Returns `setting` as one line of flow-style YAML, which ParseSettings() reads back unchanged.
 std::string ToFlowYaml(const Setting& setting);
 
-// Returns the values by dotted key, as ToFlowYaml() writes them. A list without maps is one value.
+// Returns the leaf values by dotted key, formatted by ToFlowYaml(). A list that contains no map
+// counts as one value.
 std::map<std::string, std::string> Flatten(const Setting& root);
 
-// Replaces what is at the dotted key, and adds any maps on the way there.
+// Sets the value at the dotted key, and creates any missing maps on the way to it.
 absl::Status Assign(Setting& root, std::string_view dotted, Setting value);
 
 // Applies "key.path=value", where the value is YAML and a number in the path indexes a list.

@@ -1,5 +1,5 @@
-// Copies the parts of a job that the controller and the workers need into their own messages.
-// They never see a JobSpec, so a new job key does not rebuild them.
+// This file copies the parts of a job that the controller and the workers need into their own
+// messages. They never see a JobSpec, so adding a job key does not recompile them.
 #pragma once
 
 #include "rankherd/v1/job.pb.h"

@@ -1,4 +1,5 @@
-// Typed access to one object of a model's config, which remembers the keys that were asked for.
+// This file gives typed access to a JSON object of a model's config, and tracks which keys were
+// read.
 #pragma once
 
 #include <algorithm>
@@ -15,8 +16,9 @@
 
 namespace rankherd {
 
-// The first problem sticks and later reads return harmless values, so check problem() at the end.
-// A null counts as absent. Without a fallback, a key is required.
+// A ConfigReader keeps only the first error, and a failed read returns a harmless value, so the
+// caller checks problem() once at the end. A null value counts as absent. A key that is read
+// without a fallback is required.
 class ConfigReader {
  public:
   struct Problem {
@@ -55,7 +57,7 @@ class ConfigReader {
     return fallback;
   }
 
-  // Whole numbers from 0.
+  // Reads a list of non-negative integers.
   std::vector<int64_t> Indices(const std::string& key, std::vector<int64_t> fallback = {}) {
     const nlohmann::json& list = Raw(key);
     const auto is_index = [](const nlohmann::json& item) {
@@ -67,7 +69,8 @@ class ConfigReader {
     return fallback;
   }
 
-  // The object under `key`, or an empty one. Adopt() it once it has been read.
+  // Returns a reader for the object under `key`, or for an empty object if the key is absent. Pass
+  // it to Adopt() after reading it, so that its error is reported.
   ConfigReader Section(const std::string& key) {
     const nlohmann::json& given = Raw(key);
     if (!given.is_null() && !given.is_object()) Refuse(key);
@@ -79,7 +82,7 @@ class ConfigReader {
       Fail(absl::StrCat(key, ".", problem->key), problem->message);
   }
 
-  // Refuses the key unless it is absent or has the one value that is implemented.
+  // Records an error unless `key` is absent or equals `supported`, the one implemented value.
   void Only(const std::string& key, const nlohmann::json& supported) {
     if (!Raw(key).is_null() && Raw(key) != supported)
       Refuse(key, absl::StrCat("only ", supported.dump(), " is"));
@@ -94,7 +97,7 @@ class ConfigReader {
     if (!problem_) problem_ = {key, message};
   }
 
-  // Keys that nobody asked for, and whose values are not null, false, 0 or empty.
+  // Returns the keys that were never read, except those whose value is null, false, 0 or empty.
   std::vector<std::string> UnreadKeys() const {
     std::vector<std::string> keys;
     for (const auto& [key, value] : object_.items()) {

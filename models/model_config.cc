@@ -57,7 +57,7 @@ void ReadChannels(ConfigReader& reader, const std::string& key, std::array<float
   }
 }
 
-// What it leaves out stays as the architecture has it.
+// Reads the image processor's settings. A key that is absent keeps the architecture's default.
 void ReadProcessor(ConfigReader& reader, VisionConfig& vision) {
   ImageSettings& images = vision.images;
   ReadChannels(reader, "image_mean", images.mean);
@@ -73,13 +73,14 @@ void ReadProcessor(ConfigReader& reader, VisionConfig& vision) {
   for (const char* step : {"do_resize", "do_rescale", "do_normalize"}) reader.Only(step, true);
   if (std::abs(reader.Positive("rescale_factor", 1.0 / 255) * 255 - 1) > 1e-6)
     reader.Refuse("rescale_factor", "only 1/255 is");
-  reader.Only("resample", 3);  // Bicubic.
+  reader.Only("resample", 3);  // 3 is PIL's code for bicubic resampling.
   reader.Only("patch_size", vision.patch);
   reader.Only("merge_size", vision.merge);
   reader.Only("temporal_patch_size", vision.frames);
 }
 
-// "path:line" of the last part of a dotted key, or just the path if the file lacks it.
+// Returns "path:line" for the last component of a dotted key, or only the path if the file does not
+// contain that component.
 std::string LocateKey(const fs::path& path, const std::string& key) {
   const std::string text = ReadFile(path, kMaxJsonBytes).value_or("");
   const size_t at = text.find(absl::StrCat("\"", key.substr(key.rfind('.') + 1), "\""));
@@ -93,7 +94,8 @@ absl::Status ProblemIn(const fs::path& path, const ConfigReader& reader) {
   return Invalid(LocateKey(path, problem->key), ": ", problem->key, " ", problem->message);
 }
 
-// transformers 5 saves it within the first file, and 4 as the second.
+// Reads the image processor's config, which transformers 5 saves inside processor_config.json and
+// transformers 4 saves as preprocessor_config.json.
 absl::Status ReadProcessorIn(const fs::path& folder, VisionConfig& vision) {
   for (const auto& [name, section] :
        {std::pair("processor_config.json", "/image_processor"), {"preprocessor_config.json", ""}}) {

@@ -1,4 +1,5 @@
-// The shape of a model, from a Hugging Face config.json of transformers 4 or 5.
+// This file describes a model's architecture, as read from a Hugging Face config.json that
+// transformers 4 or 5 wrote.
 #pragma once
 
 #include <array>
@@ -13,29 +14,32 @@
 namespace rankherd {
 
 struct Rope {
-  // Radians per position, for each of the head_dim / 2 pairs, with any scaling applied.
+  // RoPE's inverse frequencies, in radians per position, for each of the head_dim / 2 channel
+  // pairs. Any context scaling is already applied.
   std::vector<float> frequencies;
-  // Multiplies cos and sin.
+  // The factor by which RoPE's cos and sin are multiplied. YaRN sets it.
   double attention_factor = 1;
-  // Of a position. Where it has several, `axes` says which of them each pair follows.
+  // The number of coordinates in a position. If there are several (M-RoPE), `axes` gives the
+  // coordinate that rotates each channel pair.
   int coordinates = 1;
   std::vector<int64_t> axes = {};
 };
 
 struct ExpertConfig {
-  // 0 in a dense model.
+  // The number of experts in each MoE layer, or 0 in a dense model.
   int64_t count = 0;
   int64_t per_token = 0;
   int64_t intermediate_size = 0;
-  // A token's weights are scaled to add up to 1.
+  // Whether the MoE router scales a token's top-k weights to sum to 1.
   bool normalized = false;
-  // The layers that have experts. The others have a dense MLP.
+  // The indices of the MoE layers, in ascending order. The other layers have a dense MLP.
   std::vector<int64_t> layers = {};
-  // transformers loads a tensor for each expert, and an export has those. Otherwise it is stacked.
+  // Whether transformers expects separate tensors for each expert, which an export then writes.
+  // Otherwise a layer's experts are saved as stacked three-dimensional tensors.
   bool saved_apart = false;
 };
 
-// What the model's processor does with an image.
+// ImageSettings says how the model's image processor normalizes and resizes an image.
 struct ImageSettings {
   std::array<float, 3> mean = {};
   std::array<float, 3> deviation = {};
@@ -43,12 +47,14 @@ struct ImageSettings {
   int64_t max_pixels = 0;
 };
 
-// A transformer over an image's patches, whose merger makes a token of each merge x merge of them.
+// VisionConfig describes the vision tower, a ViT over an image's patches. Its merger turns each
+// square of merge x merge patches into one token for the decoder.
 struct VisionConfig {
   int64_t token_side() const { return patch * merge; }
-  // Of a patch. A still image fills all of its frames.
+  // Returns the number of input values in a patch. A still image is repeated in all `frames`.
   int64_t patch_values() const { return 3 * frames * patch * patch; }
-  // The features that a token gets: its embedding, and a term after each of the first layers.
+  // Returns the number of feature vectors for each image token: its input embedding, and one
+  // DeepStack feature to add after each of the decoder's first layers.
   int64_t levels() const { return 1 + std::ssize(deep_layers); }
 
   int64_t layers = 0;
@@ -59,14 +65,18 @@ struct VisionConfig {
   int64_t merge = 0;
   int64_t frames = 0;
   Rope rope = {};
-  // RMS norms, a gated MLP and no bias on patches. Otherwise layer norms, and an MLP with GELU.
+  // If this is true, the tower has RMSNorm, a gated MLP and no bias in the patch embedding.
+  // Otherwise it has LayerNorm and a GELU MLP.
   bool gated = false;
-  // Attention is within squares of so many tokens a side, except in `full_layers`. 0: no windows.
+  // The side of the square attention windows, in merged tokens, or 0 if there are no windows. The
+  // layers in `full_layers` attend over the whole image.
   int64_t window = 0;
   std::vector<int64_t> full_layers = {};
-  // Of a square table of learnt positions, which is stretched over each image. 0: none.
+  // The side of the square table of learned position embeddings, which is interpolated to each
+  // image's size. It is 0 if the tower has no such table.
   int64_t table_side = 0;
-  // After each, a merger of its own makes features for the decoder's next layer in turn.
+  // The DeepStack layers of the tower. The output of the i-th of them goes through a merger of its
+  // own, and is added after the decoder's layer i.
   std::vector<int64_t> deep_layers = {};
 
   int32_t image_token = 0;
@@ -75,9 +85,9 @@ struct VisionConfig {
   ImageSettings images = {};
 
   std::string prefix = {};
-  // A merger's norm and its two linear layers.
+  // The Hugging Face module names of a merger's norm and its two linear layers.
   std::array<std::string, 3> merger_modules = {};
-  // A job's choice, and no part of the config.
+  // Whether the tower is left untrained. The job sets this, and config.json does not.
   bool frozen = false;
 };
 
@@ -96,17 +106,18 @@ struct ModelConfig {
   bool attention_output_bias = false;
   bool mlp_bias = false;
   bool qk_norm = false;
-  // Its embedding gets no gradient as an input, as in transformers.
+  // The padding token. As with padding_idx in transformers, looking it up gives its embedding no
+  // gradient.
   std::optional<int64_t> padding_token = {};
   Rope rope;
-  // Of the names of the decoder's weights.
+  // The prefix of the Hugging Face names of the decoder's weights.
   std::string prefix = "model.";
   ExpertConfig experts = {};
   std::optional<VisionConfig> vision = {};
 };
 
-// Reads `folder`/config.json, and any processor's config beside it. A feature that would change
-// what the model computes, and that is not implemented, is refused by name.
+// Reads `folder`/config.json, and the image processor's config if there is one. If the config uses
+// an unimplemented feature that would change the model's output, the error names that key.
 absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder);
 
 }  // namespace rankherd

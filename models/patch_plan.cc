@@ -7,8 +7,9 @@
 namespace rankherd {
 namespace {
 
-// The two lines of the table around patch `index` of `count`, with their weights. The first and the
-// last patch lie on its edges.
+// Interpolates linearly along one axis of the position table. Returns the two rows (or columns)
+// around patch `index` of `count`, with their weights. The first and last patches lie on the
+// table's edges, as with PyTorch's align_corners=True.
 std::array<std::pair<int64_t, double>, 2> TableLinesAround(int64_t index, int64_t count,
                                                            int64_t side) {
   const int64_t steps = std::max<int64_t>(1, count - 1);

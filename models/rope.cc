@@ -10,14 +10,15 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
-// Every scaling slows some pairs by `factor`. `keep` is 1 for a pair left alone, 0 for one slowed
-// in full.
+// Blends `frequency` with frequency / factor, which is the step that all RoPE scalings share.
+// `keep` is 1 to leave the frequency unchanged, and 0 to divide it by the whole `factor`.
 void SlowDown(float& frequency, double factor, double keep) {
   keep = std::clamp(keep, 0.0, 1.0);
   frequency = static_cast<float>(frequency * (keep + (1 - keep) / factor));
 }
 
-// Keeps the pairs that turn often within the original context, and slows those that hardly do.
+// Applies Llama 3's RoPE scaling. Pairs that complete many turns within the original context keep
+// their frequency, and pairs that complete few are slowed by `factor`.
 void ScaleAsLlama3(ConfigReader& parameters, double original_length, Rope& rope) {
   const double factor = parameters.Positive("factor");
   const double low = parameters.Positive("low_freq_factor");
@@ -29,7 +30,8 @@ void ScaleAsLlama3(ConfigReader& parameters, double original_length, Rope& rope)
   }
 }
 
-// The same idea, with a ramp that is linear in the pair's index, and sharper attention.
+// Applies YaRN scaling. It keeps high frequencies and slows low ones, with a ramp between them that
+// is linear in the pair's index. It also sets `attention_factor`, which sharpens attention.
 void ScaleAsYarn(ConfigReader& parameters, double theta, double original_length, double max_length,
                  Rope& rope) {
   const double factor = parameters.Positive("factor", max_length / original_length);
@@ -65,7 +67,7 @@ void ReadSections(ConfigReader& parameters, const RopeDefaults& defaults, Rope& 
   if (sections.empty()) return;
   rope.coordinates = static_cast<int>(sections.size());
   if (defaults.interleaved) {
-    // A pair whose coordinate has had its share follows the first.
+    // Once a coordinate has as many pairs as its section allows, coordinate 0 takes its turns.
     for (int64_t pair = 0; pair < pairs; ++pair) {
       const int64_t axis = pair % rope.coordinates;
       rope.axes.push_back(pair / rope.coordinates < sections[axis] ? axis : 0);
@@ -83,7 +85,7 @@ void ReadSections(ConfigReader& parameters, const RopeDefaults& defaults, Rope& 
 std::vector<float> PlainFrequencies(double theta, int64_t size) {
   std::vector<float> frequencies(size / 2);
   for (int64_t pair = 0; pair < size / 2; ++pair) {
-    // In single precision, as the models were trained.
+    // The frequencies are computed in fp32, to match those that the models were trained with.
     const float exponent = static_cast<float>(2 * pair) / static_cast<float>(size);
     frequencies[pair] = 1 / std::pow(static_cast<float>(theta), exponent);
   }
@@ -92,7 +94,8 @@ std::vector<float> PlainFrequencies(double theta, int64_t size) {
 
 Rope ReadRope(ConfigReader& config, int64_t head_dim, int64_t max_positions,
               const RopeDefaults& defaults) {
-  // Where both are given, the older spelling wins, and the other must not be refused as unread.
+  // If both keys are given, `rope_scaling` wins. `rope_parameters` is marked as read so that it is
+  // not rejected as an unknown key.
   config.Raw("rope_parameters");
   const std::string section =
       config.Raw("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
@@ -106,7 +109,8 @@ Rope ReadRope(ConfigReader& config, int64_t head_dim, int64_t max_positions,
   const double original_length =
       config.Positive("original_max_position_embeddings",
                       parameters.Positive("original_max_position_embeddings", max_length));
-  parameters.Raw("type");  // Not refused as unread where `rope_type` wins.
+  // `type` is marked as read, so that it is not rejected as unknown if `rope_type` overrides it.
+  parameters.Raw("type");
   const std::string type_key = parameters.Raw("rope_type").is_null() ? "type" : "rope_type";
   const nlohmann::json& type = parameters.Raw(type_key);
   if (type == "linear") {

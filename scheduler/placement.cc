@@ -13,23 +13,25 @@ namespace {
 
 using Standing = NodeCapacity::Standing;
 
-struct Share {
+struct NodeShare {
   size_t node = 0;
   int slots = 0;
 };
-// By gang.
-using Division = std::vector<std::vector<Share>>;
+// A Division lists, for each gang, how many slots it takes on which nodes.
+using Division = std::vector<std::vector<NodeShare>>;
 
-// The emptiest nodes, until one holds all the rest. Of those that do it takes the fullest, which
-// keeps large holes for large gangs. Empty if the gang does not fit.
-std::vector<Share> DivideGang(const GangDemand& gang, std::vector<int>& room) {
-  std::vector<Share> offers;
+// Chooses the nodes for one gang, and subtracts its slots from `room`. It takes the nodes with the
+// most free slots until one node can hold the remainder. The remainder goes to the fullest such
+// node (best fit), which keeps large holes for large gangs. Returns nothing if the gang does not
+// fit.
+std::vector<NodeShare> DivideGang(const GangDemand& gang, std::vector<int>& room) {
+  std::vector<NodeShare> offers;
   for (size_t node = 0; node < room.size(); ++node) {
     if (room[node] >= gang.together)
       offers.push_back({node, room[node] - room[node] % gang.together});
   }
-  std::ranges::stable_sort(offers, std::greater(), &Share::slots);
-  std::vector<Share> shares;
+  std::ranges::stable_sort(offers, std::greater(), &NodeShare::slots);
+  std::vector<NodeShare> shares;
   int wanted = gang.size;
   auto next = offers.begin();
   for (; next != offers.end() && next->slots < wanted; ++next) {
@@ -37,16 +39,17 @@ std::vector<Share> DivideGang(const GangDemand& gang, std::vector<int>& room) {
     wanted -= next->slots;
   }
   if (next == offers.end()) return {};
-  const auto last = std::ranges::min_element(next, offers.end(), {}, [&](const Share& offer) {
+  const auto last = std::ranges::min_element(next, offers.end(), {}, [&](const NodeShare& offer) {
     return std::pair(offer.slots < wanted, room[offer.node]);
   });
   shares.push_back({last->node, wanted});
-  for (const Share& share : shares) room[share.node] -= share.slots;
+  for (const NodeShare& share : shares) room[share.node] -= share.slots;
   return shares;
 }
 
-// The gangs that are the hardest to keep together choose first.
-std::vector<size_t> ChoosingOrder(const Demand& demand) {
+// Returns the order in which gangs are placed. Gangs that need the most ranks on one node go first,
+// and then larger gangs.
+std::vector<size_t> PlacementOrder(const Demand& demand) {
   std::vector<size_t> order(demand.gangs.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(), [&](size_t gang) {
@@ -62,14 +65,14 @@ int64_t Total(const std::vector<int>& room) {
 std::optional<Division> Divide(const Demand& demand, std::vector<int> room) {
   if (Total(room) < demand.slots()) return std::nullopt;
   Division division(demand.gangs.size());
-  for (const size_t gang : ChoosingOrder(demand)) {
+  for (const size_t gang : PlacementOrder(demand)) {
     division[gang] = DivideGang(demand.gangs[gang], room);
     if (division[gang].empty()) return std::nullopt;
   }
   return division;
 }
 
-// Null if the node has them all.
+// Returns a label that the job requires and the node lacks, or null if the node has all of them.
 const Labels::value_type* MissingLabel(const Demand& demand, const NodeCapacity& node) {
   for (const Labels::value_type& label : demand.labels) {
     const auto found = node.labels.find(label.first);
@@ -92,10 +95,11 @@ bool IsEligible(const Demand& demand, bool on_gpus, const NodeCapacity& node) {
 }
 
 int MostTogether(const Demand& demand) {
-  return demand.gangs.empty() ? 1 : demand.gangs[ChoosingOrder(demand).front()].together;
+  return demand.gangs.empty() ? 1 : demand.gangs[PlacementOrder(demand).front()].together;
 }
 
-// "8 GPU slots, in groups of 4 on one node, with rack=a". A driver alone needs only "a node".
+// Describes what the job needs, such as "8 GPU slots, in groups of 4 on one node, with rack=a". A
+// job that has only a driver needs "a node".
 std::string Wanted(const Demand& demand, bool on_gpus) {
   const int together = MostTogether(demand);
   const std::string gpu = on_gpus ? "GPU " : "";
@@ -113,7 +117,7 @@ std::string ShortfallOf(const Demand& demand, bool on_gpus, const NodeCapacity& 
   if (on_gpus && !node.has_gpus) return "has no GPU";
   if (const Labels::value_type* label = MissingLabel(demand, node))
     return absl::StrCat("lacks the label ", label->first, "=", label->second);
-  // Nothing else keeps a node from a job that needs no slot.
+  // For a job that needs no slot, missed heartbeats are the only remaining reason to skip a node.
   if (demand.gangs.empty()) return "is silent";
   std::string text = "has " + Count(node.slots, "slot");
   if (node.set_aside > 0) absl::StrAppend(&text, " and ", node.set_aside, " set aside");
@@ -125,7 +129,7 @@ std::string ShortfallOf(const Demand& demand, bool on_gpus, const NodeCapacity& 
   return text;
 }
 
-// Nodes with the same shortfall share a line.
+// Explains why the job cannot run on the known nodes. Nodes that lack the same thing share a line.
 NoPlacement NeedsOtherNodes(const Demand& demand, bool on_gpus,
                             const std::vector<NodeCapacity>& nodes, int64_t usable) {
   constexpr size_t kMaxInReason = 8;
@@ -151,11 +155,11 @@ NoPlacement NeedsOtherNodes(const Demand& demand, bool on_gpus,
   return refusal;
 }
 
-Placement Seated(const Demand& demand, const Division& division,
-                 const std::vector<NodeCapacity>& nodes) {
+Placement AssignSeats(const Demand& demand, const Division& division,
+                      const std::vector<NodeCapacity>& nodes) {
   Placement placement;
   std::vector<size_t> taken(nodes.size());
-  for (const std::vector<Share>& shares : division) {
+  for (const std::vector<NodeShare>& shares : division) {
     std::vector<Seat>& seats = placement.gangs.emplace_back();
     for (const auto& [node, slots] : shares) {
       for (int i = 0; i < slots; ++i)
@@ -163,7 +167,7 @@ Placement Seated(const Demand& demand, const Division& division,
     }
   }
   if (!division.empty())
-    placement.home_node = placement.gangs[ChoosingOrder(demand).front()].front().node;
+    placement.home_node = placement.gangs[PlacementOrder(demand).front()].front().node;
   return placement;
 }
 
@@ -212,7 +216,7 @@ std::variant<Placement, NoPlacement> Place(const Demand& demand,
   std::optional<Division> division = Divide(demand, free_without_gpus);
   if (!division) division = Divide(demand, free);
   if (division && home != nullptr) {
-    Placement placement = Seated(demand, *division, nodes);
+    Placement placement = AssignSeats(demand, *division, nodes);
     placement.on_gpus = on_gpus;
     if (placement.home_node.empty()) placement.home_node = home->name;
     return placement;

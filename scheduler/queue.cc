@@ -9,7 +9,8 @@
 namespace rankherd {
 namespace {
 
-// This bounds the work for each job that starts. Those further back get their turn at the front.
+// Only this many blocked jobs at the front of the queue are protected from being overtaken, which
+// bounds the work for each job that starts. Later jobs gain protection as they move up.
 constexpr size_t kMaxProtectedJobs = 16;
 
 void ForEachSeat(const Placement& placement, const std::vector<NodeCapacity>& nodes,
@@ -36,7 +37,8 @@ bool IsHarmless(const Placement& placement, const WaitingJob& blocked,
   return Fits(blocked.demand, std::move(room));
 }
 
-// Returns the first of `blocked` that `job` may not pass. If there is none, it has passed them all.
+// Returns the first job in `blocked` that `job` may not overtake. If there is none, it adds the
+// slots of `job` to the `overtaken_slots` of each job that it may delay, and returns null.
 const WaitingJob* Overtake(const WaitingJob& job, const std::vector<WaitingJob*>& blocked,
                            const std::vector<RunningJob>& running,
                            const std::vector<NodeCapacity>& nodes) {

@@ -1,13 +1,15 @@
-// Decides which of the waiting jobs start.
+// This file decides which of the waiting jobs start.
 //
-// Jobs are in line by priority, and then by age. Nobody knows how long a job will run, so one may
-// pass a job that waits for slots only in these two cases:
+// Jobs are ordered by priority, and then by age. Backfill cannot rely on run times, which are
+// unknown. So a job may overtake a blocked job, which waits for slots, only in these two cases:
 //
-//  - It is harmless: the waiting job will fit as soon as those that did not pass it have ended.
-//  - It has the same priority, and all that have so passed took fewer slots than the waiting one
-//  needs.
+// - It is harmless: the blocked job will still fit once all jobs that did not overtake it have
+//   ended.
+// - It has the same priority, and the jobs that have overtaken under this second rule, itself
+//   included, took fewer slots in total than the blocked job needs.
 //
-// Hence gaps get filled, and yet only finitely many jobs of its priority or less can delay a job.
+// Idle slots are thus filled without starvation: only finitely many jobs of the same or a lower
+// priority can delay a job.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +27,7 @@ struct PlaceInLine {
   }
 
   int priority = 0;
-  // On a counter that RunningJob::started shares.
+  // The logical time of submission. It uses the same counter as RunningJob::started.
   int64_t submitted = 0;
 };
 
@@ -33,9 +35,9 @@ struct WaitingJob {
   std::string id;
   PlaceInLine place;
   Demand demand;
-  // Of the jobs that have passed it, and were not harmless.
+  // The total slots of the jobs that have overtaken this one and may have delayed it.
   int64_t overtaken_slots = 0;
-  // Set by ChooseJobsToStart().
+  // The job's placement, or the reason why it still waits. ChooseJobsToStart() sets it.
   std::variant<Placement, NoPlacement> outcome = {};
 };
 
@@ -45,7 +47,7 @@ struct RunningJob {
   const Placement* placement = nullptr;
 };
 
-// Puts `waiting` in line, and sets each job's outcome. `nodes` are in the order of their names.
+// Sorts `waiting` into queue order, and sets each job's outcome. `nodes` must be sorted by name.
 void ChooseJobsToStart(std::vector<WaitingJob>& waiting, std::vector<RunningJob> running,
                        std::vector<NodeCapacity> nodes);
 

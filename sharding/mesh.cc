@@ -42,7 +42,7 @@ std::vector<NamedAxis> AxesOf(const Mesh& mesh) {
 }
 
 Partition Partition::Of(const Mesh& mesh, int zero) {
-  // Partitions that place every weight alike must compare equal.
+  // The fields are normalized, so that partitions that place every weight alike compare equal.
   return {.tp = mesh.tp,
           .replicas = mesh.replicas(),
           .divided = mesh.zero >= zero && std::max(mesh.replicas(), mesh.expert_replicas()) > 1,
@@ -93,7 +93,7 @@ MeshGroup GroupAlong(MeshAxis axis, const Mesh& mesh, Use use, std::string_view 
     case MeshAxis::kPipeline:
       return line("pp", mesh.pp, mesh.stage_ranks());
     case MeshAxis::kAll:
-      // Where one axis spans all ranks, its group serves for both.
+      // If one axis spans all ranks, its group is reused as the world group.
       const char* name = mesh.replicas() == mesh.ranks() ? "dp"
                          : mesh.tp == mesh.ranks()       ? "tp"
                          : mesh.pp == mesh.ranks()       ? "pp"

@@ -1,4 +1,4 @@
-// The arrangement of a role's ranks, and the collective groups that follow from it.
+// This file describes a role's device mesh, and the collective groups that follow from it.
 #pragma once
 
 #include <cstdint>
@@ -11,10 +11,14 @@
 
 namespace rankherd {
 
-// Ranks count through tp fastest, then cp, dp and pp. So a tensor-parallel group is consecutive,
-// and so is a stage. `ep` adds no ranks: so many consecutive ones of a stage divide its experts.
+// A Mesh gives the degrees of data (dp), context (cp), tensor (tp), pipeline (pp) and expert (ep)
+// parallelism. `sp` turns on Megatron's sequence parallelism, and `zero` is the ZeRO stage.
+//
+// The tp index varies fastest with the rank, then cp, dp and pp. A tensor-parallel group is
+// therefore a range of consecutive ranks, and so is a pipeline stage. `ep` adds no ranks: each
+// group of `ep` consecutive ranks within a stage splits that stage's experts.
 struct Mesh {
-  // `parallel` is a wire::Parallel, or the message of the same shape in a job.
+  // `parallel` is a wire::Parallel or a v1::JobSpec::Parallel, which have the same fields.
   template <class Parallel>
   static Mesh Of(const Parallel& parallel) {
     return {.dp = parallel.dp(),
@@ -32,14 +36,17 @@ struct Mesh {
 
   int ranks() const { return stage_ranks() * pp; }
   int stage_ranks() const { return dp * cp * tp; }
-  // So many ranks work on the same micro-batches.
+  // Returns the number of ranks that work together on each micro-batch.
   int ranks_per_batch() const { return cp * tp * pp; }
-  // So many ranks compute with the same slice of the weights. ZeRO divides state among them.
+  // Returns the number of ranks that compute with the same slice of the weights. ZeRO shards state
+  // across these replicas, which include the context-parallel ranks.
   int replicas() const { return dp * cp; }
-  // Without `ep`, it is the tensor-parallel ranks that divide the experts.
+  // Returns the number of ranks that split a layer's experts. Without expert parallelism, the
+  // tensor-parallel ranks split them.
   int expert_ways() const { return ep > 1 ? ep : tp; }
   int expert_replicas() const { return stage_ranks() / expert_ways(); }
-  // `ep` divides a stage's ranks if `dp` is a multiple of this.
+  // Returns the smallest `dp` for which `ep` divides a stage's rank count. Every valid `dp` is a
+  // multiple of it.
   int least_dp() const { return ep / std::gcd(ep, cp * tp); }
 
   int stage(int rank) const { return rank / stage_ranks(); }
@@ -53,34 +60,35 @@ struct Mesh {
   int zero = 0;
   int pp = 1;
   int ep = 1;
-  // By stage. Empty: as even as can be.
+  // The number of layers in each pipeline stage. If this is empty, the layers are spread as evenly
+  // as possible.
   std::vector<int> stage_layers = {};
 };
 
-// "dp 2 x tp 4 x pp 2, ep 8, sp, zero 3"
+// Returns a description such as "dp 2 x tp 4 x pp 2, ep 8, sp, zero 3".
 std::string Describe(const Mesh& mesh);
 
-// A rank's index along it is rank / stride % size.
+// A NamedAxis is one dimension of a mesh. A rank's index along it is rank / stride % size.
 struct NamedAxis {
   std::string_view name;
   int size;
   int stride;
 };
 
-// Those with more than one rank, the slowest first.
+// Returns the mesh's axes that have more than one rank, with the slowest-varying axis first.
 std::vector<NamedAxis> AxesOf(const Mesh& mesh);
 
-// How one kind of state, such as weights or gradients, is spread over a mesh.
+// A Partition says how one kind of state, such as weights or gradients, is sharded over a mesh.
 struct Partition {
-  // For state that ZeRO divides from stage `zero` on.
+  // Returns the partition of state that ZeRO shards at stage `zero` and above.
   static Partition Of(const Mesh& mesh, int zero);
   static Partition OfOptimizer(const Mesh& mesh) { return Of(mesh, 1); }
   static Partition OfGradients(const Mesh& mesh) { return Of(mesh, 2).Trained(); }
   static Partition OfWeights(const Mesh& mesh) { return Of(mesh, 3); }
 
-  // The same without the blocks that are frozen, which have neither gradients nor moments.
+  // Returns a copy that leaves out frozen blocks, which have no gradients and no AdamW moments.
   Partition Trained() const;
-  // The same with one shard for each replica.
+  // Returns a copy in which each replica holds one ZeRO shard.
   Partition Divided() const;
 
   bool operator==(const Partition&) const = default;
@@ -90,10 +98,10 @@ struct Partition {
 
   int tp = 1;
   int replicas = 1;
-  // Each replica has one shard of each block, and not the whole.
+  // If this is true, each replica holds one ZeRO shard of each block rather than the whole block.
   bool divided = false;
   bool only_trained = false;
-  // As in Mesh.
+  // These three fields mean the same as the fields of Mesh with the same names.
   int pp = 1;
   int ep = 1;
   std::vector<int> stage_layers = {};
@@ -109,19 +117,19 @@ enum class MeshAxis : uint8_t {
   kAll
 };
 
-// A model that only runs forward needs fewer groups than one that is trained.
+// Use says whether a model is trained. A forward-only model needs fewer collective groups.
 enum class Use : uint8_t { kForward, kTraining };
 
 struct MeshGroup {
-  // As in "policy.tp.3". Empty if the ranks along that axis have nothing to say to each other.
+  // The group's name, such as "policy.tp.3". It is empty if the axis needs no communication.
   std::string name;
   std::vector<int> ranks;
 };
 
-// The ranks that differ from `rank` only along `axis`.
+// Returns the collective group of the ranks that differ from `rank` only along `axis`.
 MeshGroup GroupAlong(MeshAxis axis, const Mesh& mesh, Use use, std::string_view role, int rank);
 
-// Those of all ranks and axes, each once.
+// Returns every collective group of the mesh, over all ranks and axes, without duplicates.
 std::vector<MeshGroup> GroupsOf(const Mesh& mesh, Use use, std::string_view role);
 
 }  // namespace rankherd

@@ -7,7 +7,8 @@ namespace {
 
 using StepKind = PipelineStep::Kind;
 
-// Drops the steps that lead out of the pipeline, or past its micro-batches.
+// Drops transfers to or from a stage that does not exist, and steps whose micro-batch is out of
+// range.
 std::vector<PipelineStep> Trimmed(std::vector<PipelineStep> steps, int stage, int stages,
                                   int micro_batches) {
   std::erase_if(steps, [&](const PipelineStep& step) {
@@ -40,15 +41,16 @@ std::vector<PipelineStep> ForwardSchedule(int stage, int stages, int micro_batch
 }
 
 std::vector<PipelineStep> TrainingSchedule(int stage, int stages, int micro_batches) {
-  const int lead = stages - 1 - stage;
+  const int warmup = stages - 1 - stage;
   std::vector<PipelineStep> steps = {{StepKind::kReceiveStream, 0}};
-  for (int back = -lead; back < micro_batches; ++back) {
-    // The stage before sends its next stream before it asks for a gradient.
-    steps.insert(steps.end(), {{StepKind::kForward, back + lead},
-                               {StepKind::kSendStream, back + lead},
+  for (int back = -warmup; back < micro_batches; ++back) {
+    // The previous stage sends its next hidden states before it receives a gradient, so this stage
+    // must receive them before it sends the gradient.
+    steps.insert(steps.end(), {{StepKind::kForward, back + warmup},
+                               {StepKind::kSendStream, back + warmup},
                                {StepKind::kReceiveGradient, back},
                                {StepKind::kBackward, back},
-                               {StepKind::kReceiveStream, back + lead + 1},
+                               {StepKind::kReceiveStream, back + warmup + 1},
                                {StepKind::kSendGradient, back}});
   }
   return Trimmed(std::move(steps), stage, stages, micro_batches);

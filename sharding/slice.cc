@@ -30,7 +30,7 @@ std::vector<Slice> Stretch(std::span<const Slice> slices, int64_t first, int64_t
   for (const Slice& slice : slices) {
     const Box& box = slice.box;
     const int64_t stop = std::min(end, box.elements());
-    // At most three boxes: the end of a row, whole rows, and the start of a row.
+    // A range becomes at most three boxes: the end of a row, whole rows, and the start of a row.
     for (int64_t at = std::max<int64_t>(first, 0); at < stop; at += parts.back().box.elements()) {
       const int64_t column = at % box.columns;
       const int64_t columns = std::min(box.columns - column, stop - at);

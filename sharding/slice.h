@@ -1,7 +1,7 @@
-// The part of a tensor that a rank holds, and the arithmetic on such parts.
+// This file describes the part of a tensor that a rank holds, and does arithmetic on such parts.
 //
-// Loading, weight sync and export all come down to intersecting slices. Every tensor counts as a
-// matrix; a vector is one column.
+// Loading, weight sync and export all come down to intersecting slices. Every tensor is treated as
+// a matrix, and a vector is a matrix with one column.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace rankherd {
 
-// A rectangle, in the coordinates of the whole tensor.
+// A Box is a rectangle of a tensor, in the coordinates of the whole, unsharded tensor.
 struct Box {
   auto operator<=>(const Box&) const = default;
   int64_t elements() const { return rows * columns; }
@@ -21,32 +21,35 @@ struct Box {
   int64_t columns = 0;
 };
 
-// Empty if they do not meet.
+// Returns the overlap of two boxes, or an empty box if they do not overlap.
 Box Intersection(const Box& a, const Box& b);
 
-// A box of a tensor, and where it lies in one of its holder's flat buffers.
+// A Slice is a box of a tensor, together with its location in one of a rank's flat buffers.
 struct Slice {
-  // `part` lies within `box`.
+  // Returns the slice for `part`, which must lie within `box`.
   Slice Narrowed(const Box& part) const;
 
-  // An index into the model's list of tensors, which is the same in every layout.
+  // The index of the tensor in WeightLayout::tensors. That list is the same in every layout.
   int tensor = 0;
   Box box = {};
   int buffer = 0;
-  // In elements: the box's first, and the distance between its rows.
+  // The position in the buffer of the box's first element, and the distance between the starts of
+  // its rows. Both are counted in elements.
   int64_t offset = 0;
   int64_t stride = 0;
 };
 
 int64_t CountElements(std::span<const Slice> slices);
 
-// Thinks of the slices' elements as one sequence, row by row, and takes [first, end) of it.
+// Treats the elements of `slices` as one row-major sequence, and returns the slices that cover
+// positions [first, end) of that sequence.
 std::vector<Slice> Stretch(std::span<const Slice> slices, int64_t first, int64_t end);
 
-// What of `slice` lies within [first, end) of its buffer, with offsets counted from `first`.
+// Returns the parts of `slice` that lie within [first, end) of its buffer, with their offsets
+// counted from `first`.
 std::vector<Slice> WithinRange(const Slice& slice, int64_t first, int64_t end);
 
-// The same boxes, one after the other with no gaps, in buffer 0.
+// Returns the boxes of `slices`, laid out back to back in buffer 0.
 std::vector<Slice> Packed(std::vector<Slice> slices);
 
 }  // namespace rankherd

@@ -22,7 +22,8 @@ namespace {
 constexpr std::string_view kManifest = "manifest.json";
 constexpr int64_t kMaxManifestBytes = int64_t{1} << 30;
 
-// The first line of a manifest. With `rest` it makes one JSON object.
+// Returns the first line of a manifest, which holds the CRC32C of `rest`. The line and `rest`
+// together form one JSON object.
 std::string ChecksumLine(std::string_view rest) {
   return absl::StrFormat("{\"crc32c\": %d,\n", static_cast<uint32_t>(absl::ComputeCrc32c(rest)));
 }
@@ -30,7 +31,7 @@ std::string ChecksumLine(std::string_view rest) {
 absl::Status SyncFolder(const fs::path& folder) {
   RH_ASSIGN(const File entries, File::Open(folder, O_RDONLY | O_DIRECTORY));
   const absl::Status status = entries.Sync();
-  // Some network file systems have no such thing, and need none.
+  // Some network file systems do not support fsync on a directory, and do not need it.
   return absl::IsInvalidArgument(status) || absl::IsUnimplemented(status) ? absl::OkStatus()
                                                                           : status;
 }
@@ -58,7 +59,7 @@ absl::StatusOr<stored::Checkpoint> ReadManifest(const fs::path& checkpoint) {
 }
 
 absl::StatusOr<std::vector<int>> CheckpointShelf::Steps() const {
-  // A folder that cannot be read must not pass for an empty one.
+  // An unreadable folder is an error, so that it is not mistaken for one without checkpoints.
   const absl::Status readable = File::Open(folder_, O_RDONLY | O_DIRECTORY).status();
   if (!absl::IsNotFound(readable)) RH_TRY(readable);
   std::vector<int> steps;
@@ -86,23 +87,24 @@ absl::Status CheckpointShelf::Commit(const fs::path& draft,
   RH_TRY(file.Write(ChecksumLine(rest) + rest));
   RH_TRY(file.Sync());
   RH_TRY(SyncFolder(draft));
-  // An earlier try may have failed only after this point.
+  // The checkpoint may already exist if an earlier attempt failed after its rename.
   if (!Exists(PathOf(manifest.step()))) RH_TRY(Rename(draft, PathOf(manifest.step())));
   RH_TRY(SyncFolder(folder_));
   return SyncFolder(folder_.parent_path());
 }
 
 absl::StatusOr<std::vector<fs::path>> CheckpointShelf::Prune(
-    int keep, absl::FunctionRef<bool(int)> kept_for_good) const {
+    int keep, absl::FunctionRef<bool(int)> keep_forever) const {
   RH_ASSIGN(const std::vector<int> steps, Steps());
   std::vector<fs::path> remains;
   for (size_t i = keep; i < steps.size(); ++i) {
-    if (kept_for_good(steps[i])) continue;
+    if (keep_forever(steps[i])) continue;
     const absl::StatusOr<stored::Checkpoint> manifest = ReadManifest(PathOf(steps[i]));
     std::set<fs::path> ours = {kManifest};
     for (int index = 0; manifest.ok() && index < manifest->files_size(); ++index) {
       const stored::CheckpointFile& file = manifest->files(index);
-      // A description that the user has edited is theirs.
+      // A config or tokenizer file whose checksum has changed was edited by the user, so it is
+      // kept.
       if (file.name().starts_with("rank-") || VerifyFile(PathOf(steps[i]), file).ok())
         ours.insert(*fs::path(file.name()).begin());
     }

@@ -1,10 +1,11 @@
-// A run's folder of checkpoints: what is in it, and how one gets into it and out of it.
+// This file lists, commits and removes the checkpoints in a run's checkpoint folder.
 //
 //   step-20.a1b2.partial ──manifest, rename──▶ step-20 ──rename──▶ step-20.c3d4.removed ──▶ gone
 //                                                 └─────rename──▶ step-20.c3d4.damaged, .abandoned
 //
-// Only a folder named step-N is a checkpoint, and it is whole from its first moment to its last.
-// Whatever changes the folder is for the run's owner alone.
+// Only a folder named step-N is a checkpoint. It gains and loses that name by atomic renames, so it
+// is complete for as long as it has the name. Only the job that owns the run may call the methods
+// that change the folder.
 #pragma once
 
 #include <string_view>
@@ -17,32 +18,39 @@
 
 namespace rankherd {
 
-// Raised when an older release would misread a checkpoint.
+// The version of the checkpoint format. Increase it if an older release would misread a new
+// checkpoint.
 inline constexpr int kCheckpointFormat = 1;
 
-// DATA_LOSS, with the file's path, if it is damaged. INVALID_ARGUMENT if it is of a later format.
+// Reads and verifies a checkpoint's manifest. Returns DATA_LOSS, with the file's path, if the
+// manifest is missing or damaged, and INVALID_ARGUMENT if it has another format version.
 absl::StatusOr<stored::Checkpoint> ReadManifest(const fs::path& checkpoint);
 
 class CheckpointShelf {
  public:
   explicit CheckpointShelf(fs::path folder) : folder_(std::move(folder)) {}
 
-  // The newest first.
+  // Returns the steps that have a checkpoint, with the newest first.
   absl::StatusOr<std::vector<int>> Steps() const;
   fs::path PathOf(int step) const;
 
-  // A name that nobody else has, for a folder that is not yet there.
+  // Returns a unique path at which to write a checkpoint before Commit(). It does not create the
+  // folder.
   fs::path NewDraft(int step) const;
-  // The manifest's files are in `draft`, and on the disk.
+  // Writes `manifest` into `draft`, and atomically renames the folder to step-N. The files that the
+  // manifest lists must already be in `draft` and synced to disk. It is safe to retry with a new
+  // draft.
   absl::Status Commit(const fs::path& draft, const stored::Checkpoint& manifest) const;
 
-  // Leaves the newest `keep`, and those that are `kept_for_good`. Of a checkpoint that also holds
-  // files of the user's, those remain in a folder step-N.*.pruned. Returns such folders.
-  absl::StatusOr<std::vector<fs::path>> Prune(
-      int keep, absl::FunctionRef<bool(int step)> kept_for_good) const;
-  // It is then no checkpoint any more, and is left to the user. Returns its new path.
+  // Deletes all checkpoints but the newest `keep` and those for which `keep_forever` returns true.
+  // If the user has added or edited files in a deleted checkpoint, those files remain in a folder
+  // named step-N.*.pruned. Returns the paths of these folders.
+  absl::StatusOr<std::vector<fs::path>> Prune(int keep,
+                                              absl::FunctionRef<bool(int step)> keep_forever) const;
+  // Renames a checkpoint to step-N.*.`why`, so that it no longer counts as a checkpoint, and
+  // returns the new path. Its files are not deleted.
   absl::StatusOr<fs::path> SetAside(int step, std::string_view why) const;
-  // Drafts, and what was being removed. No save may be under way.
+  // Deletes uncommitted drafts and half-removed checkpoints. No save may be in progress.
   absl::Status RemoveLeftovers() const;
 
  private:

@@ -11,7 +11,8 @@
 namespace rankherd {
 namespace {
 
-// The two have the same box. The offset of `from` counts from byte `start` of the file.
+// Reads the slice `from` of the file into the slice `to` of `values`. Both have the same box. The
+// offset of `from` counts from byte `start` of the file.
 absl::Status ReadRows(const File& file, int64_t start, const Slice& from, const Slice& to,
                       std::span<float> values) {
   const Box& box = from.box;

@@ -1,4 +1,5 @@
-// Reads any slice out of a checkpoint, whatever layout wrote it.
+// CheckpointReader reads any slice of a tensor from a checkpoint, whichever parallel layout wrote
+// it.
 #pragma once
 
 #include <array>
@@ -15,17 +16,20 @@
 
 namespace rankherd {
 
-// What a checkpoint has for each weight, in the order of Piece::offsets.
+// The states that a checkpoint stores for each weight, in the order of Piece::offsets. The last two
+// are AdamW's moments.
 inline constexpr std::array<std::string_view, 3> kSavedStates = {"weights", "exp_avg",
                                                                  "exp_avg_sq"};
 
-// It trusts the files; see VerifyFile().
+// CheckpointReader does not verify checksums. Call VerifyFile() on the files first.
 class CheckpointReader {
  public:
-  // `manifest` must outlive it.
+  // `manifest` must outlive the reader.
   CheckpointReader(fs::path folder, const stored::Checkpoint& manifest);
 
-  // Fills `values` with `packed` slices of `layout`'s tensors, and reads nothing else.
+  // Reads the slices `packed` of `layout`'s tensors into `values`, at the slices' offsets, and
+  // reads no other bytes. `state` is an index into kSavedStates. Returns DATA_LOSS if the
+  // checkpoint does not cover a slice.
   absl::Status Read(size_t state, const WeightLayout& layout, std::span<const Slice> packed,
                     std::span<float> values) const;
 

@@ -1,4 +1,4 @@
-// Files whose contents are summed as they are written or read.
+// This file computes the CRC32C checksums of files as they are written or read.
 #pragma once
 
 #include <string_view>
@@ -15,7 +15,7 @@ class SummedFile {
   static absl::StatusOr<SummedFile> Create(const fs::path& path);
 
   absl::Status Write(std::string_view data);
-  // Once it is on the disk: its name, size and checksum.
+  // Syncs the file to disk, and returns its name, size and checksum.
   absl::StatusOr<stored::CheckpointFile> Finish();
 
  private:
@@ -26,10 +26,12 @@ class SummedFile {
   absl::crc32c_t crc_{0};
 };
 
-// The same of a file that is there. It reports progress.
+// Reads an existing file, and returns its name, size and checksum. It calls ReportProgress() as it
+// reads, so that a large file is not mistaken for a hang.
 absl::StatusOr<stored::CheckpointFile> SumFile(const fs::path& path);
 
-// DATA_LOSS, with the file's path, if it is missing, cannot be read or is not what was written.
+// Checks a file in `folder` against its manifest entry. Returns DATA_LOSS, with the file's path, if
+// the file is missing or unreadable, or has another size or checksum.
 absl::Status VerifyFile(const fs::path& folder, const stored::CheckpointFile& written);
 
 }  // namespace rankherd

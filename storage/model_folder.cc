@@ -34,7 +34,8 @@ struct ExportedFile {
   std::vector<bool> transposed;
 };
 
-// Takes the values of a file's tensors in the model's order, in parts of any size.
+// TensorWriter writes the data of one safetensors file. It accepts the values of the file's tensors
+// in the model's row-major order, in pieces of any size.
 class TensorWriter {
  public:
   TensorWriter(const ExportedFile& exported, const File& file, bool only_finite)
@@ -61,7 +62,7 @@ class TensorWriter {
     return file_.Write({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
   }
 
-  // One expert's matrix at a time.
+  // Buffers one expert's matrix at a time, and writes it transposed once it is complete.
   absl::Status AppendTransposed(std::span<const float> values) {
     const int64_t rows = exported_.shapes[tensor_].shape[2];
     const int64_t columns = exported_.shapes[tensor_].shape[1];
@@ -83,7 +84,7 @@ class TensorWriter {
   size_t tensor_ = 0;
   int64_t done_ = 0;
   std::vector<float> matrix_;
-  // Of the next value in the model's matrix.
+  // The position of the next value in the expert's matrix, before transposition.
   int64_t row_ = 0;
   int64_t column_ = 0;
 };
@@ -147,8 +148,8 @@ absl::Status WriteFiles(
   return absl::OkStatus();
 }
 
-// Returns whether two files of weights have the same tensors in the same places, as two exports of
-// one run do, and hardly any others.
+// Returns whether two safetensors files have identical headers. Two exports of one run do, and
+// files from other sources rarely do.
 bool HaveSameHeader(const fs::path& old, const fs::path& exported) {
   const auto header_of = [](const fs::path& path) -> absl::StatusOr<std::string> {
     RH_ASSIGN(const File file, File::Open(path, O_RDONLY));
@@ -160,8 +161,9 @@ bool HaveSameHeader(const fs::path& old, const fs::path& exported) {
   return header.ok() && header == header_of(old);
 }
 
-// Empties `old` into `target`, and drops the weights of an earlier export. What `target` has in
-// another version stays in `old`, and so do other weights that would be loaded in place of its own.
+// Moves the user's files from `old` into `target`, and deletes what the new export replaces: the
+// weights of an earlier export, and identical files. A file stays in `old` if `target` has another
+// version of it, or if it is a weight file that could be loaded instead of the new weights.
 absl::Status KeepUsersFiles(const fs::path& old, const fs::path& target) {
   static constexpr LazyRE2 kWeights = {R"(model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?)"};
   for (const fs::path& entry : FolderEntries(old)) {
@@ -239,7 +241,8 @@ absl::StatusOr<fs::path> WriteModelFolder(
     absl::FunctionRef<absl::StatusOr<std::span<const float>>(const Bucket&)> fetch,
     const fs::path& source, const fs::path& target, ExportOptions options) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + target.string());
-  // A link to a folder on another disk stays one.
+  // If `target` is a symbolic link, for example to another disk, the link is kept and the folder
+  // that it points to is replaced.
   std::error_code unresolved;
   fs::path real = fs::canonical(target, unresolved);
   if (unresolved) real = target;

@@ -1,4 +1,4 @@
-// Writes a Hugging Face model folder, from wherever its weights are.
+// This file writes a Hugging Face model folder, with weights that a callback supplies.
 #pragma once
 
 #include <cstdint>
@@ -16,30 +16,36 @@
 namespace rankherd {
 
 struct ExportOptions {
-  // Unless one tensor is larger.
+  // The maximum size of the data in one safetensors file. Only a single larger tensor exceeds it.
   int64_t file_bytes = 5'000'000'000;
   int64_t bucket_bytes = kBucketBytes;
-  // A gradient is written for a diagnosis, and may be anything.
+  // Whether a NaN or an infinity fails the export. Turn this off to dump gradients for debugging.
   bool only_finite = true;
 };
 
-// Packed slices of whole tensors.
+// A Bucket is a list of slices that are fetched together. Their boxes are in the coordinates of the
+// unsharded tensors, and their values lie back to back.
 using Bucket = std::vector<Slice>;
 
-// Those that WriteModelFolder() will ask for, in order.
+// Returns the buckets that WriteModelFolder() will fetch, in order.
 std::vector<Bucket> BucketsOfExport(const WeightLayout& layout, ExportOptions options);
 
-// Returns the paths within `model` of its config, its tokenizer, its templates and any processor.
+// Returns the paths, relative to `model`, of the files that describe the model: its config, its
+// tokenizer, its chat templates and any image processor's config.
 std::vector<std::string> DescriptionsIn(const fs::path& model);
 
-// By file name: the config, for weights in fp32, the tokenizer, and any processor.
+// Returns the contents of the model's config, tokenizer, template and processor files, by file
+// name. The config's dtype is changed to float32, to match exported weights.
 absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::path& model);
 
-// The weights are fp32: in bf16, most of what a small learning rate changed would be rounded away.
-// `fetch` gives a bucket's values, which last until its next call. The descriptions come from
-// `source`. `target` appears whole or not at all, and not if a weight is not finite, which is
-// OUT_OF_RANGE. It replaces any model there, and other files stay. Returns the folder to which it
-// has moved those that differ from the new ones, or an empty path.
+// Writes a Hugging Face model folder at `target`. The weights are saved in fp32, because bf16 would
+// round away most of what a small learning rate has changed. `fetch` returns a bucket's values,
+// which must stay valid until its next call. The config and tokenizer are copied from `source`.
+//
+// `target` appears complete or not at all. A weight that is not finite fails the export with
+// OUT_OF_RANGE. A model that is already at `target` is replaced, and other files there are kept.
+// Old files that conflict with the new ones are moved to another folder. Returns the path of that
+// folder, or an empty path if there was no conflict.
 absl::StatusOr<fs::path> WriteModelFolder(
     const WeightLayout& layout,
     absl::FunctionRef<absl::StatusOr<std::span<const float>>(const Bucket&)> fetch,

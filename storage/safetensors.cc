@@ -21,14 +21,14 @@ std::string SafetensorsHeader(const std::vector<NamedShape>& tensors) {
     offset += bytes;
   }
   std::string json = entries.dump();
-  json.resize(RoundUp(std::ssize(json), 8), ' ');  // Aligns the data.
+  json.resize(RoundUp(std::ssize(json), 8), ' ');  // The padding aligns the data to 8 bytes.
   const uint64_t size = json.size();
   return std::string(reinterpret_cast<const char*>(&size), sizeof size) + json;
 }
 
 bool AllFinite(std::span<const float> values) {
   constexpr uint32_t kExponent = 0x7f800000;
-  // Without a branch, the compiler vectorizes this.
+  // The loop has no early exit, so that the compiler vectorizes it.
   uint32_t any = 0;
   for (const float value : values)
     any |= (std::bit_cast<uint32_t>(value) & kExponent) == kExponent ? 1 : 0;

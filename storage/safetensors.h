@@ -1,4 +1,4 @@
-// The start of a safetensors file of fp32 tensors.
+// This file builds the header of a safetensors file of fp32 tensors.
 #pragma once
 
 #include <cstdint>
@@ -13,10 +13,11 @@ struct NamedShape {
   std::vector<int64_t> shape;
 };
 
-// All that comes before the data of `tensors`, which follow it in this order with no gaps.
+// Returns the bytes that precede the data in a safetensors file. The data of `tensors` must follow
+// in the given order, with no gaps.
 std::string SafetensorsHeader(const std::vector<NamedShape>& tensors);
 
-// No file of weights may have a value for which this is false.
+// Returns whether no value is a NaN or an infinity. Weights must pass this check to be saved.
 bool AllFinite(std::span<const float> values);
 
 }  // namespace rankherd

@@ -16,7 +16,8 @@ namespace {
 
 using TensorIndex = std::map<std::string, TensorInFile>;
 
-// Throws nlohmann's exceptions on an entry of the wrong form.
+// Parses one entry of a safetensors header. It throws nlohmann::json::exception if the entry is
+// malformed.
 absl::StatusOr<TensorInFile> ReadEntry(const nlohmann::json& entry, int64_t data_start,
                                        int64_t data_size) {
   TensorInFile tensor;
@@ -33,7 +34,8 @@ absl::StatusOr<TensorInFile> ReadEntry(const nlohmann::json& entry, int64_t data
   if (begin < 0 || end < begin || end > data_size) {
     return Invalid("lies past the end of the file, which may be a partial download");
   }
-  double bytes = tensor.type == StoredType::kF32 ? 4 : 2;  // A double cannot overflow.
+  // The size is computed as a double, so that a corrupt shape cannot overflow an integer.
+  double bytes = tensor.type == StoredType::kF32 ? 4 : 2;
   for (const int64_t size : tensor.shape) bytes *= static_cast<double>(size);
   if (bytes != static_cast<double>(end - begin))
     return Invalid("has a size that does not fit its shape");
@@ -54,7 +56,8 @@ absl::Status ReadHeader(const fs::path& path, const ModelConfig& config, TensorI
   RH_ASSIGN(const std::string text, file.ReadAt(8, header_size));
   RH_ASSIGN(const nlohmann::json header, ParseJsonObject(text, path.string()));
   for (const auto& [name, entry] : header.items()) {
-    // Old checkpoints also hold rotary frequencies, which follow from the config.
+    // Old Hugging Face checkpoints also store RoPE's frequencies, which are computed from the
+    // config instead.
     if (name == "__metadata__" || name.ends_with("rotary_emb.inv_freq")) continue;
     absl::StatusOr<TensorInFile> tensor;
     try {
@@ -86,7 +89,8 @@ absl::Status RequireSameTensor(const TensorInFile& embedding, const TensorInFile
                  "has tie_word_embeddings; set that to false to use both");
 }
 
-// Takes the entry out of `found`.
+// Removes the entry for `wanted` from `found` and returns it. A missing entry or a wrong shape is
+// an error.
 absl::StatusOr<TensorInFile> TakeEntry(const SavedTensor& wanted, const fs::path& folder,
                                        TensorIndex& found) {
   auto entry = found.extract(wanted.name);
@@ -103,8 +107,8 @@ absl::StatusOr<TensorInFile> TakeEntry(const SavedTensor& wanted, const fs::path
   return std::move(entry.mapped());
 }
 
-// transformers 4 stacks each expert's matrix transposed. Either of a layer's two tensors may be
-// square, but never both.
+// Returns whether the files store each stacked expert's matrix transposed, as transformers 4 does.
+// The shapes always tell, because gate_up_proj and down_proj cannot both be square.
 bool HasTransposedExperts(const WeightLayout& layout, const TensorIndex& found) {
   return std::ranges::any_of(layout.tensors, [&](const ShardedTensor& tensor) {
     const auto entry = found.find(tensor.name);
@@ -166,7 +170,7 @@ absl::StatusOr<LocatedWeights> LocateWeights(const fs::path& folder, const Weigh
     if (const absl::Status status = ReadHeader(file, layout.config, found); !status.ok())
       return Invalid(status.message());
   }
-  // A tied pair may be saved under either name, or under both.
+  // A tied embedding may be saved as embed_tokens, as lm_head, or as both.
   if (layout.config.tied_embeddings) {
     if (auto head = found.extract("lm_head.weight")) {
       const auto [embedding, only_copy] =

@@ -1,4 +1,4 @@
-// Finds each weight in a folder's safetensors files, without loading them.
+// This file locates each weight in a model folder's safetensors files, and does not load it.
 #pragma once
 
 #include <cstdint>
@@ -17,12 +17,13 @@ enum class StoredType : uint8_t { kF32, kF16, kBf16 };
 
 struct TensorInFile {
   std::filesystem::path file;
-  // From the start of the file.
+  // The position of the tensor's data, in bytes from the start of the file.
   int64_t offset = 0;
   int64_t bytes = 0;
   StoredType type = StoredType::kF32;
   std::vector<int64_t> shape;
-  // What it is of the model's tensor. If `transposed`, the file has that column after column.
+  // The part of the model's tensor that this entry holds. If `transposed` is true, the file stores
+  // that part in column-major order.
   Box box = {};
   bool transposed = false;
 };
@@ -30,9 +31,11 @@ struct TensorInFile {
 absl::StatusOr<std::set<std::filesystem::path>> ListWeightFiles(
     const std::filesystem::path& folder);
 
-// By the names of exactly the tensors of `layout`, the parts that make up each: one, unless it is
-// experts. One that is missing, cut off, of another shape or unaccounted for is INVALID_ARGUMENT.
+// LocatedWeights maps the name of each tensor of a layout to the file entries that make it up. Only
+// stacked experts can have more than one entry.
 using LocatedWeights = std::multimap<std::string, TensorInFile>;
+// Locates every tensor of `layout` in `folder`. Returns INVALID_ARGUMENT if a tensor is missing,
+// truncated or of the wrong shape, or if the files have a tensor that the model does not.
 absl::StatusOr<LocatedWeights> LocateWeights(const std::filesystem::path& folder,
                                              const WeightLayout& layout);
 

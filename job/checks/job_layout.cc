@@ -20,7 +20,8 @@ absl::Status CheckRanks(const BoundJob& job, const std::string& role, int64_t dp
                         kMaxRanks);
 }
 
-// The `dp` with which a colocated role has the policy's ranks. `given` is 0 if it is open.
+// Returns the `dp` that gives a colocated role as many ranks as the policy. `given` is the `dp`
+// that the user set, or 0 if it is unset.
 absl::StatusOr<int> ColocatedDp(const BoundJob& job, const std::string& role, int given,
                                 int per_batch) {
   const int ranks = PolicyMesh(job.spec).ranks();
@@ -39,7 +40,8 @@ absl::StatusOr<int> ColocatedDp(const BoundJob& job, const std::string& role, in
   return ranks / per_batch;
 }
 
-// For `dp: auto`. The rollout's `dp` is known if it is separate.
+// Returns the largest policy `dp` that fits in the job's `resources`, for `dp: auto`. If the
+// rollout has its own gang, its `dp` must already be set.
 absl::StatusOr<int> DpThatFillsResources(const BoundJob& job) {
   const v1::JobSpec& spec = job.spec;
   if (!spec.has_resources())
@@ -117,7 +119,7 @@ absl::Status CheckStagesAndExperts(const BoundJob& job, const RolePlan& role) {
 void OpenLayout(BoundJob& job) {
   v1::JobSpec& spec = job.spec;
   if (HasModel(spec) && spec.has_resources() && !job.origins.contains("policy.parallel.dp")) {
-    // Resources that are too few for any `dp` leave it at 1, and draw a warning.
+    // If the resources are too small for any `dp`, it stays 1 and the job gets a warning.
     BoundJob filled = job;
     filled.spec.mutable_policy()->mutable_parallel()->clear_dp();
     if (ResolveLayout(filled).ok()) spec.mutable_policy()->mutable_parallel()->clear_dp();
@@ -125,7 +127,8 @@ void OpenLayout(BoundJob& job) {
   const auto is_overridden = [&](const std::string& key) {
     return job.origins.contains(key) && !job.origins.at(key).starts_with(job.origins.at(""));
   };
-  // A file's `dp` for a colocated role only repeats that file's policy, and yields to a new one.
+  // A colocated role's `dp` in the job file was chosen to match the policy in that file. If an
+  // override resizes the policy, that `dp` is derived again.
   constexpr std::array kSizes = {"policy.parallel", "policy.parallel.dp", "policy.parallel.tp",
                                  "policy.parallel.cp", "policy.parallel.pp"};
   if (!IsColocated(spec) || std::ranges::none_of(kSizes, is_overridden)) return;

@@ -1,4 +1,4 @@
-// Fills in the sizes of each role's mesh that a job file leaves open.
+// This file derives the sizes of each role's mesh that a job file leaves unset.
 #pragma once
 
 #include "absl/status/status.h"
@@ -6,11 +6,13 @@
 
 namespace rankherd {
 
-// Afterwards every role has a whole `parallel`, and colocated roles have the same count of ranks.
-// What also depends on the model is checked by layout_check.h.
+// Completes every role's `parallel` section, so that colocated roles have the same number of ranks.
+// The checks that need the model's config are in layout_check.h.
 absl::Status ResolveLayout(BoundJob& job);
 
-// Comes before that, and unsets each `dp` that is to be derived although it has a value.
+// Unsets each `dp` that should be derived even though it has a value. This applies to the policy's
+// default `dp` if the job gives `resources`, and to a colocated role's `dp` if the policy's layout
+// is overridden. Call it before ResolveLayout().
 void OpenLayout(BoundJob& job);
 
 }  // namespace rankherd

@@ -1,4 +1,4 @@
-// The keys with which a job runs programs of the user's own.
+// This file handles the job keys that name a custom driver and custom workers.
 #pragma once
 
 #include <map>
@@ -8,10 +8,11 @@
 
 namespace rankherd {
 
-// Checks how they go with each other, and with the keys of a model.
+// Checks that the keys for a custom driver and workers are consistent with each other, and with the
+// keys that need a model.
 absl::Status CheckCustomKeys(const BoundJob& job);
 
-// By key, the paths of the driver and the workers that the job names.
+// Returns the paths of the job's custom driver and worker programs, by dotted job key.
 std::map<std::string, std::string> ProgramsOf(const v1::JobSpec& job);
 
 }  // namespace rankherd

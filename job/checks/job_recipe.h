@@ -1,4 +1,4 @@
-// The keys that say what is learnt, and how: those that depend on each other.
+// This file checks the job keys for data, rewards and the RL algorithm that depend on each other.
 #pragma once
 
 #include "job/schema/job_schema.h"

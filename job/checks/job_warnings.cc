@@ -39,7 +39,8 @@ void CheckLayout(const v1::JobSpec& spec, Warnings& warn) {
           ", and the job's layout takes ", used);
 }
 
-// A key that has its default draws no warning, since a run folder's job.yaml names every key.
+// These warnings compare a key with its default instead of testing whether it was written, because
+// the job.yaml in a run folder lists every key.
 void CheckAlgorithm(const v1::JobSpec& spec, Warnings& warn) {
   const v1::JobSpec::Grpo& grpo = spec.grpo();
   const int prompts = spec.data().prompts_per_step();

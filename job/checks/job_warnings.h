@@ -1,4 +1,4 @@
-// Finds the settings with which a job can run, though not as its user may expect.
+// This file warns about settings that are valid but probably do not do what the user expects.
 
 #pragma once
 
@@ -9,7 +9,8 @@
 
 namespace rankherd {
 
-// `job` has been resolved. Each warning names the place where its key was written.
+// Returns the warnings for a job whose layout and defaults are resolved. Each warning says where
+// its key was written.
 std::vector<std::string> WarningsAbout(const BoundJob& job);
 
 }  // namespace rankherd

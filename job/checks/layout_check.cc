@@ -13,36 +13,37 @@
 namespace rankherd {
 namespace {
 
-// Of consecutive ranks that a node can take. One slot is only the default, and says nothing.
-int64_t MostTogether(const v1::JobSpec& job, const ModelConfig& config) {
+// Returns the largest `tp` that fits on one node. A slots_per_node of 1 is only the default and
+// says nothing about the nodes, so the limit is then the model's head count.
+int64_t MaxTpOnNode(const v1::JobSpec& job, const ModelConfig& config) {
   return job.resources().slots_per_node() > 1 ? job.resources().slots_per_node() : config.heads;
 }
 
-// Whether the other roles would follow `role` to another count of ranks.
+// Returns whether `role` can change to `ranks` ranks without overrides for the other roles.
 bool MayResize(const v1::JobSpec& job, const RolePlan& role, int ranks) {
   if (ranks == 0 || ranks % job.scheduling().ranks_together() != 0) return false;
   return !IsColocated(job) || (role.name == "policy" && ranks % RolloutMesh(job).tp == 0 &&
                                ReferenceMesh(job) == role.mesh);
 }
 
-// Empty if nothing is wrong with it.
+// Returns why `tp` is invalid, or an empty string if it is valid.
 std::string ProblemOf(int tp, const v1::JobSpec& job, const ModelConfig& config) {
   if (config.heads % tp != 0)
     return absl::StrCat("does not divide the model's ", Count(config.heads, "query head"));
   if (!SuitsModel(tp, config))
     return absl::StrCat("neither divides the model's ", config.kv_heads,
                         " KV heads nor is a multiple of them");
-  if (tp <= MostTogether(job, config)) return "";
+  if (tp <= MaxTpOnNode(job, config)) return "";
   return absl::StrCat("does not fit in a node, as resources.slots_per_node is ",
                       job.resources().slots_per_node());
 }
 
-// The first has the same count of ranks.
+// Returns valid meshes that are close to the role's mesh. The first has the same number of ranks.
 std::vector<Mesh> NearestMeshes(const v1::JobSpec& job, const RolePlan& role,
                                 const ModelConfig& config) {
   const Mesh& asked = role.mesh;
   std::vector<int> sizes;
-  for (int tp = 1; tp <= std::min<int64_t>(MostTogether(job, config), 1024); ++tp) {
+  for (int tp = 1; tp <= std::min<int64_t>(MaxTpOnNode(job, config), 1024); ++tp) {
     if (SuitsModel(tp, config)) sizes.push_back(tp);
   }
   std::ranges::stable_sort(sizes, {},

@@ -1,4 +1,4 @@
-// Whether a job's meshes suit its model and its nodes, and which would.
+// This file checks that a job's meshes suit its model and nodes, and suggests meshes that do.
 #pragma once
 
 #include "absl/status/status.h"
@@ -7,10 +7,12 @@
 
 namespace rankherd {
 
-// `tp` divides the query heads, and divides the KV heads or is a multiple of them.
+// Returns whether `tp` can split the model's attention heads. It must divide the query heads, and
+// either divide the KV heads or be a multiple of them, in which case they are replicated (GQA).
 bool SuitsModel(int tp, const ModelConfig& config);
 
-// INVALID_ARGUMENT. For a `tp`, with the overrides that give the nearest layouts that work.
+// Returns INVALID_ARGUMENT if a role's mesh does not suit the model or the nodes. For a bad `tp`,
+// the message lists the overrides that give the nearest valid layouts.
 absl::Status CheckLayouts(const v1::JobSpec& job, const ModelConfig& config);
 
 }  // namespace rankherd

@@ -16,23 +16,23 @@
 namespace rankherd {
 namespace {
 
-// The largest micro-batch, as one rank has it.
-struct Load {
+// MicroBatchSize describes one rank's share of the largest micro-batch.
+struct MicroBatchSize {
   double tokens = 0;
   double targets = 0;
-  // Of all context ranks.
+  // The number of prompt tokens, summed over all context-parallel ranks.
   double prompt_tokens = 0;
-  // The most prompts and responses that it holds, which is when they are short.
+  // The maximum number of prompts and responses in the micro-batch, reached when they are short.
   double segments = 0;
 };
 
-// The most that one rank generates in a step.
-struct SequenceRun {
+// RolloutShare is the most sequences and distinct prompts that one rank generates for in a step.
+struct RolloutShare {
   int64_t sequences = 0;
   int64_t prompts = 0;
 };
 
-// All results are in bytes.
+// RoleMemory estimates the memory of one role on one rank. Its public methods return bytes.
 class RoleMemory {
  public:
   RoleMemory(const v1::JobSpec& job, const ModelConfig& config, const Mesh& mesh, int rank,
@@ -41,24 +41,25 @@ class RoleMemory {
         mesh_(mesh),
         slot_(slot),
         layout_(config, Partition::OfWeights(mesh), rank),
-        size_(ComputesInBf16(job, slot.gpu) ? 2 : 4) {}
+        element_bytes_(ComputesInBf16(job, slot.gpu) ? 2 : 4) {}
 
-  double Weights() const { return size_ * Elements(Partition::OfWeights(mesh_)); }
+  double Weights() const { return element_bytes_ * Elements(Partition::OfWeights(mesh_)); }
   double Gradients() const { return 4 * Elements(Partition::OfGradients(mesh_)); }
-  // Two moments, and master weights unless those are the weights themselves.
-  double Optimizer() const { return Moments() + (size_ == 4 ? 0 : Master()); }
+  // The optimizer holds AdamW's two moments, and fp32 master weights unless the model already
+  // computes in fp32.
+  double Optimizer() const { return Moments() + (element_bytes_ == 4 ? 0 : Master()); }
 
-  // With offload, master weights are always apart.
+  // An offloaded policy keeps separate master weights on the host, even if it computes in fp32.
   double OffloadedPolicy() const { return Weights() + Master() + Moments() + GradientStaging(); }
   double Snapshot() const { return 12 * Elements({.divided = true}); }
 
   double Forward(int64_t token_budget) const {
-    const Load load = LoadOf(job_.data().prompts_per_step(), token_budget);
-    const double attention = Attention(load, 2 * size_) + 2 * Stream(load.tokens);
-    const TowerMemory tower = Tower(load.prompt_tokens);
+    const MicroBatchSize batch = LargestMicroBatch(job_.data().prompts_per_step(), token_budget);
+    const double attention = Attention(batch, 2 * element_bytes_) + 2 * HiddenStates(batch.tokens);
+    const TowerMemory tower = Tower(batch.prompt_tokens);
     return tower.features +
-           std::max({std::max(InLayer(load.tokens), attention) + Gathered(LayerBlock()),
-                     tower.in_layer, Logits(load) + Stream(load.tokens) + Gathered(0)});
+           std::max({std::max(InLayer(batch.tokens), attention) + Gathered(LayerBlock()),
+                     tower.in_layer, Logits(batch) + HiddenStates(batch.tokens) + Gathered(0)});
   }
 
   double Train() const {
@@ -66,28 +67,31 @@ class RoleMemory {
         job_.grpo().has_mini_batch_prompts()
             ? std::min(job_.grpo().mini_batch_prompts(), job_.data().prompts_per_step())
             : job_.data().prompts_per_step();
-    const Load load = LoadOf(prompts, job_.policy().micro_batch_tokens());
+    const MicroBatchSize batch = LargestMicroBatch(prompts, job_.policy().micro_batch_tokens());
     const bool recompute = job_.policy().activation_checkpointing();
-    const TowerMemory tower = Tower(load.prompt_tokens);
-    const double layers = KeptByLayers(load.tokens, recompute);
-    const double fetched = layout_.partition.divided ? 2 * size_ * LayerBlock() : 0;
+    const TowerMemory tower = Tower(batch.prompt_tokens);
+    const double layers = KeptByLayers(batch.tokens, recompute);
+    const double fetched = layout_.partition.divided ? 2 * element_bytes_ * LayerBlock() : 0;
     const double kept = InFlight(prompts) * (layers + tower.features + tower.kept) +
                         (InFlight(prompts) - 1) * fetched;
     const double open = Partition::OfGradients(mesh_).divided ? 4 : 0;
     const double in_flight = kReductionsInFlight * open * LayerBlock();
 
-    // A GPU adds a weight's gradient up inside the product. A CPU first has the product itself.
-    const double head = Logits(load) + Gathered(LayerBlock()) +
-                        (open + (slot_.gpu ? 0 : 4 - size_)) * Embedding() + Stream(load.tokens) +
-                        12 * load.targets * Hidden();
-    // By the time of attention's backward, the MLP has freed what it kept.
+    // A GPU accumulates a weight's gradient inside the matmul. A CPU first stores the matmul's
+    // result in a temporary.
+    const double head = Logits(batch) + Gathered(LayerBlock()) +
+                        (open + (slot_.gpu ? 0 : 4 - element_bytes_)) * Embedding() +
+                        HiddenStates(batch.tokens) + 12 * batch.targets * Hidden();
+    // When attention's backward pass runs, the MLP has already freed its saved activations.
     const double backward =
-        std::max(InLayer(load.tokens), Attention(load, 16) + FlashBackwardPadding(load) -
-                                           2 * size_ * load.tokens * MlpWidth());
-    // The unembedding's gradient is still open, or on its way.
-    const double layer = (recompute ? KeptByLayer(load.tokens) : 0) + backward + fetched +
-                         ((slot_.gpu ? 0 : size_) + open) * LayerBlock() + open * Embedding();
-    // The tower works while its micro-batch has nothing in the layers.
+        std::max(InLayer(batch.tokens), Attention(batch, 16) + FlashBackwardPadding(batch) -
+                                            2 * element_bytes_ * batch.tokens * MlpWidth());
+    // During a layer's backward pass, the LM head's unsharded gradient may still be accumulating or
+    // being reduced.
+    const double layer = (recompute ? KeptByLayer(batch.tokens) : 0) + backward + fetched +
+                         ((slot_.gpu ? 0 : element_bytes_) + open) * LayerBlock() +
+                         open * Embedding();
+    // The vision tower runs while its micro-batch has no saved activations in the decoder's layers.
     return std::max(kept + std::max({head, layer, tower.in_training - layers}),
                     in_flight + open * Embedding() + Gathered(LayerBlock()));
   }
@@ -96,7 +100,7 @@ class RoleMemory {
     const v1::JobSpec::Rollout& rollout = job_.rollout();
     const int64_t prompt = job_.data().max_prompt_tokens();
     const int64_t page = PageTokens(slot_.gpu);
-    const double layer_page = page * 2 * KeyWidth() * size_;
+    const double layer_page = page * 2 * KeyWidth() * element_bytes_;
     const double budget =
         slot_.bytes * (rollout.has_memory_fraction() ? rollout.memory_fraction()
                                                      : DefaultCacheFraction(slot_.gpu));
@@ -106,27 +110,30 @@ class RoleMemory {
         .rows = kMaxDecodeRows,
         .prefill_tokens = kPrefillTokens,
         .new_tokens = rollout.max_new_tokens()};
-    const auto [sequences, prompts] = LongestRun();
+    const auto [sequences, prompts] = LargestRolloutShare();
     const auto [pages, tight] =
         DecodeScheduler::SizeCache(std::vector(prompts, prompt), sequences, limits);
     const int64_t rows = std::min(sequences, limits.rows);
-    // Responses that had to give way are computed again, up to what the cache holds.
+    // If sequences can be preempted, a prefill also recomputes responses, up to the size of the
+    // cache.
     const int64_t resumed =
         tight ? std::max(std::min(limits.prefill_tokens, pages * page), prompt + limits.new_tokens)
               : 0;
     const double prefill = std::max(
         resumed,
         prompt * std::clamp<int64_t>(limits.prefill_tokens / prompt, 1, std::min(prompts, rows)));
-    // A GPU has the logits and their softmax, and for top-p two copies of the flat rows. The CPU
-    // works in place, but for padding. With tp there are also two copies on the way to one rank.
+    // Sampling on a GPU holds the logits and their softmax, and top-p adds two copies of the rows
+    // with a flat distribution. A CPU works in place, except to drop the vocabulary's padding. With
+    // tensor parallelism, gathering the logits onto one rank takes two more copies.
     const double on_gpu = rollout.top_p() < 1 ? 17 : 8;
     const double sampling = rows * static_cast<double>(layout_.local.vocabulary) *
                             ((slot_.gpu ? on_gpu : 6) + (mesh_.tp > 1 ? 8 : 0));
-    // A GPU attends to each page of each row on its own, and in fp32 to a copy.
+    // Paged attention on a GPU treats each page of each sequence as a separate problem. In fp32 it
+    // also copies the pages.
     const double visits =
         std::min(rows * (limits.PagesFor(prompt) + limits.ResponsePages()), kMaxPageVisits);
     const double copies =
-        slot_.gpu ? visits * (8 * QueryWidth() + (size_ == 4 ? layer_page : 0)) : 0;
+        slot_.gpu ? visits * (8 * QueryWidth() + (element_bytes_ == 4 ? layer_page : 0)) : 0;
     const TowerMemory tower = Tower(prefill);
     return (pages + 1) * layer_page * Layers() +
            std::max(std::max({InLayer(prefill), tower.in_layer, copies}) + tower.features +
@@ -134,7 +141,7 @@ class RoleMemory {
                     sampling);
   }
 
-  // A bucket each way. The digests take less.
+  // Weight sync holds one bucket to send and one to receive. Its checksums need less than that.
   double Sync() const { return 2 * std::min(static_cast<double>(kBucketBytes), Weights()); }
 
  private:
@@ -160,12 +167,13 @@ class RoleMemory {
   }
   double Block(size_t block) const { return static_cast<double>(layout_.blocks[block].elements); }
 
-  // Of the embedding or the unembedding, if the stage has either.
+  // Returns the number of elements in the embedding or the LM head, or 0 if this pipeline stage has
+  // neither.
   double Embedding() const {
     return layout_.stage() == 0 || layout_.is_last_stage() ? Block(layout_.embedding_block) : 0;
   }
 
-  // The largest of the stage's layers and experts.
+  // Returns the number of elements in this stage's largest layer block or experts block.
   double LayerBlock() const {
     double largest = 0;
     for (const size_t block : layout_.path) {
@@ -175,11 +183,14 @@ class RoleMemory {
     return largest;
   }
 
-  // The experts that a rank computes for each token that it has.
-  double Visits() const { return static_cast<double>(layout_.config.experts.per_token) / mesh_.tp; }
+  // Returns the average number of experts that this rank evaluates for each of its tokens.
+  double LocalExpertsPerToken() const {
+    return static_cast<double>(layout_.config.experts.per_token) / mesh_.tp;
+  }
   bool HasExperts() const { return !layout_.config.experts.layers.empty(); }
   double MlpWidth(bool experts) const {
-    return experts ? Visits() * static_cast<double>(layout_.config.experts.intermediate_size)
+    return experts ? LocalExpertsPerToken() *
+                         static_cast<double>(layout_.config.experts.intermediate_size)
                    : static_cast<double>(layout_.local.intermediate);
   }
   double MlpWidth() const { return MlpWidth(HasExperts()); }
@@ -194,21 +205,22 @@ class RoleMemory {
     return elements;
   }
 
-  // Under ZeRO 3: the embedding or the unembedding, and so many elements beside it.
+  // Returns the bytes that ZeRO-3 has all-gathered at once: the embedding or the LM head, and
+  // `beside` more elements. Returns 0 if the weights are not sharded.
   double Gathered(double beside) const {
-    return layout_.partition.divided ? size_ * (Embedding() + beside) : 0;
+    return layout_.partition.divided ? element_bytes_ * (Embedding() + beside) : 0;
   }
 
   int64_t Samples(int64_t prompts) const {
     return DivideUp(prompts * job_.grpo().samples_per_prompt(), mesh_.dp);
   }
 
-  // Micro-batches, between their forward and their backward.
+  // Returns the most micro-batches that 1F1B has between their forward and backward passes.
   double InFlight(int64_t prompts) const {
     return static_cast<double>(std::min<int64_t>(mesh_.pp - layout_.stage(), Samples(prompts)));
   }
 
-  Load LoadOf(int64_t prompts, int64_t token_budget) const {
+  MicroBatchSize LargestMicroBatch(int64_t prompts, int64_t token_budget) const {
     const int64_t prompt = job_.data().max_prompt_tokens();
     const int64_t response = job_.rollout().max_new_tokens();
     const int64_t samples = DivideUp(Samples(prompts), MicroBatchesToFill(mesh_.pp));
@@ -221,29 +233,33 @@ class RoleMemory {
             static_cast<double>(std::min(samples + groups, tokens))};
   }
 
-  SequenceRun LongestRun() const {
+  RolloutShare LargestRolloutShare() const {
     const int64_t prompts = job_.data().prompts_per_step();
     const int64_t group = job_.grpo().samples_per_prompt();
     const int64_t sequences = DivideUp(prompts * group, mesh_.dp);
-    // A run may begin so far into a group: anywhere, unless all runs are of one length.
+    // `start` is the furthest that a rank's sequences can begin into a prompt's group. Any offset
+    // is possible unless all ranks get the same number of sequences.
     const int64_t start =
         group - (prompts * group % mesh_.dp == 0 ? std::gcd(sequences, group) : 1);
     return {sequences, std::min(prompts, DivideUp(start + sequences, group))};
   }
 
-  double Stream(double tokens) const {
-    return tokens * Hidden() * size_ / (mesh_.sp ? mesh_.tp : 1);
+  double HiddenStates(double tokens) const {
+    return tokens * Hidden() * element_bytes_ / (mesh_.sp ? mesh_.tp : 1);
   }
 
-  // What a layer keeps for backward: the inputs of its norms, of attention and of the activation,
-  // and attention's output.
+  // Returns the bytes of activations that a layer saves for the backward pass: the inputs of its
+  // norms, of attention and of the activation function, and attention's output.
   double KeptByLayer(double tokens, bool experts) const {
     const double head_norms = layout_.config.qk_norm ? QueryWidth() + 2 * KeyWidth() : 0;
-    // Experts also keep each visit's input and output, and the router its input and its scores.
+    // A MoE layer also saves the input and output of each token-expert pair, and the router's input
+    // and scores.
     const double router = tokens / (mesh_.ep > 1 ? mesh_.tp : 1) * 4 *
                           (Hidden() + static_cast<double>(layout_.config.experts.count));
-    return 2 * Stream(tokens) + (experts ? router + tokens * size_ * 2 * Visits() * Hidden() : 0) +
-           tokens * size_ *
+    return 2 * HiddenStates(tokens) +
+           (experts ? router + tokens * element_bytes_ * 2 * LocalExpertsPerToken() * Hidden()
+                    : 0) +
+           tokens * element_bytes_ *
                (head_norms + 2 * QueryWidth() + 2 * KeyWidth() + 2 * MlpWidth(experts));
   }
   double KeptByLayer(double tokens) const { return KeptByLayer(tokens, HasExperts()); }
@@ -254,7 +270,7 @@ class RoleMemory {
       const BlockLayout& block = layout_.blocks[index];
       if (index <= layout_.embedding_block || index == layout_.head_block()) continue;
       if (recompute) {
-        bytes += Stream(tokens);
+        bytes += HiddenStates(tokens);
       } else if (block.ends_layer) {
         bytes += KeptByLayer(tokens, block.kind == BlockLayout::Kind::kExperts);
       }
@@ -262,37 +278,42 @@ class RoleMemory {
     return bytes;
   }
 
-  // What a layer needs while it runs without a graph. The MLP's is the most.
+  // Returns the temporary bytes that a layer needs while it runs without autograd. The peak is in
+  // the MLP.
   double InLayer(double tokens) const {
     const double per_token = static_cast<double>(layout_.config.experts.per_token);
-    const double visits = HasExperts() ? 3 * Visits() + (mesh_.ep > 1 ? Visits() : per_token) : 0;
-    return 3 * Stream(tokens) + tokens * size_ * ((1 + visits) * Hidden() + 3 * MlpWidth());
+    const double visits = HasExperts() ? 3 * LocalExpertsPerToken() +
+                                             (mesh_.ep > 1 ? LocalExpertsPerToken() : per_token)
+                                       : 0;
+    return 3 * HiddenStates(tokens) +
+           tokens * element_bytes_ * ((1 + visits) * Hidden() + 3 * MlpWidth());
   }
 
   TowerMemory Tower(double prompt_tokens) const {
     if (layout_.stage() > 0) return {};
-    return EstimateTower(job_, layout_.config, mesh_, prompt_tokens, size_);
+    return EstimateTower(job_, layout_.config, mesh_, prompt_tokens, element_bytes_);
   }
 
-  // It has the keys and values of all context ranks, with so many bytes for each element.
-  double Attention(const Load& load, double bytes_each) const {
-    return load.tokens * (mesh_.cp * 2 * KeyWidth() * bytes_each + 20 * QueryWidth());
+  // Returns the bytes that attention needs. It holds the keys and values of all context-parallel
+  // ranks, at `bytes_each` bytes for each element.
+  double Attention(const MicroBatchSize& batch, double bytes_each) const {
+    return batch.tokens * (mesh_.cp * 2 * KeyWidth() * bytes_each + 20 * QueryWidth());
   }
 
   // FlashAttention's backward sums the queries' gradient in fp32, in a buffer that has 128 extra
   // rows for each segment and heads rounded up to 32 elements.
-  double FlashBackwardPadding(const Load& load) const {
-    if (!slot_.gpu || size_ == 4) return 0;
+  double FlashBackwardPadding(const MicroBatchSize& batch) const {
+    if (!slot_.gpu || element_bytes_ == 4) return 0;
     const int64_t row = layout_.local.heads * (RoundUp(layout_.config.head_dim, 32) + 1);
-    return 4 * 128 * load.segments * static_cast<double>(row);
+    return 4 * 128 * batch.segments * static_cast<double>(row);
   }
 
-  // A chunk of logits in fp32. A CPU also has them in bf16 as they come, and a GPU has their
-  // softmax twice over.
-  double Logits(const Load& load) const {
+  // Returns the bytes for one chunk of fp32 logits. A CPU also holds the matmul's bf16 output, and
+  // a GPU also holds two buffers for the softmax.
+  double Logits(const MicroBatchSize& batch) const {
     if (!layout_.is_last_stage()) return 0;
-    return (slot_.gpu ? 12 : 8 - size_) *
-           std::min(load.targets * static_cast<double>(layout_.local.vocabulary),
+    return (slot_.gpu ? 12 : 8 - element_bytes_) *
+           std::min(batch.targets * static_cast<double>(layout_.local.vocabulary),
                     static_cast<double>(kLogitChunkElements));
   }
 
@@ -300,11 +321,12 @@ class RoleMemory {
   const Mesh mesh_;
   const SlotKind slot_;
   const WeightLayout layout_;
-  // Of an element that is computed with.
-  const double size_;
+  // The size in bytes of an element of the compute dtype: 2 for bf16, or 4 for fp32.
+  const double element_bytes_;
 };
 
-// Offloaded state counts in the phases that fetch it.
+// Adds one role's memory to `gang`. Offloaded state counts as device memory only in the phases that
+// load it onto the device.
 void AddRole(const v1::JobSpec& job, const std::string& role, const RoleMemory& memory,
              double policy_weights, GangMemory& gang) {
   const bool syncs = !RolloutSharesWeights(job);
@@ -322,12 +344,12 @@ void AddRole(const v1::JobSpec& job, const std::string& role, const RoleMemory& 
         {"train", memory.Train() + (fetched > 0 ? fetched + memory.Gradients() : 0)});
     if (!IsColocated(job)) gang.working.push_back({"sync", fetched + kBucketBytes});
   } else if (role == "reference") {
-    const double parked = job.reference().offload() ? memory.Weights() : 0;
-    if (parked == 0) gang.held.push_back({"reference weights", memory.Weights()});
-    gang.host_bytes += parked;
+    const double offloaded = job.reference().offload() ? memory.Weights() : 0;
+    if (offloaded == 0) gang.held.push_back({"reference weights", memory.Weights()});
+    gang.host_bytes += offloaded;
     gang.working.insert(
         gang.working.begin(),
-        {"reference", parked + memory.Forward(job.reference().micro_batch_tokens())});
+        {"reference", offloaded + memory.Forward(job.reference().micro_batch_tokens())});
   } else {
     if (syncs) gang.held.push_back({"rollout weights", memory.Weights()});
     gang.working.insert(gang.working.begin(),
@@ -356,7 +378,8 @@ std::vector<GangMemory> EstimateMemory(const v1::JobSpec& job, const ModelConfig
     std::vector<RolePlan> own = roles;
     std::erase_if(
         own, [&](const RolePlan& role) { return std::ranges::count(plan.roles, role.name) == 0; });
-    // Ranks differ only where some role begins a stage.
+    // Memory changes only at a rank where some role's pipeline stage begins, so only those ranks
+    // are estimated.
     std::vector<GangMemory> by_stage;
     for (int rank = 0; rank < plan.size; ++rank) {
       if (std::ranges::none_of(

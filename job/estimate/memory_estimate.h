@@ -1,8 +1,9 @@
-// The memory that a job's tensors take on each rank, from the model's config alone.
+// This file estimates the memory that a job's tensors take on each rank, from the model's config
+// and without loading weights.
 //
-// It follows what worker/ allocates, for prompts and responses as long as the job allows. Ranks of
-// a stage are padded to the same shapes, so one figure serves for all of them. Tokens are taken to
-// spread evenly over experts.
+// The estimate mirrors what worker/ allocates for the longest prompts and responses that the job
+// allows. The ranks of a pipeline stage are padded to the same shapes, so one figure covers them
+// all. It assumes that the MoE router spreads tokens evenly over the experts.
 #pragma once
 
 #include <optional>
@@ -16,7 +17,7 @@ namespace rankherd {
 
 struct SlotKind {
   bool gpu = false;
-  // Of a GPU, or of a CPU node.
+  // The memory of one GPU, or of a whole node if the job runs on CPUs.
   double bytes = 0;
 };
 
@@ -25,18 +26,19 @@ struct MemoryPart {
   double bytes = 0;
 };
 
-// Of each worker of one gang.
+// GangMemory is the memory that each worker of one gang needs.
 struct GangMemory {
   double held_bytes() const;
   double peak_bytes() const;
 
-  // For the whole job, as in "policy optimizer".
+  // The allocations that last for the whole job, such as "policy optimizer".
   std::vector<MemoryPart> held;
-  // By phase, the most that it needs on top of that.
+  // The peak memory that each phase, such as "train", needs on top of `held`.
   std::vector<MemoryPart> working;
-  // Beside the device: what is offloaded, and the snapshot for checkpoints.
+  // The host memory for offloaded state and for the checkpoint snapshot.
   double host_bytes = 0;
-  // Where stages differ: the rank that these figures are of.
+  // The rank with the highest peak, which these figures describe. It is set only if the gang has
+  // several pipeline stages.
   std::optional<int> fullest_rank;
 };
 
@@ -44,7 +46,8 @@ inline bool ComputesInBf16(const v1::JobSpec& job, bool on_gpu) {
   return job.precision() == "bf16" || (job.precision() == "auto" && on_gpu);
 }
 
-// In the order of PlanGangs(). The job has passed CheckLayouts().
+// Returns an estimate for each gang, in the order of PlanGangs(). The job must have passed
+// CheckLayouts().
 std::vector<GangMemory> EstimateMemory(const v1::JobSpec& job, const ModelConfig& config,
                                        SlotKind slot);
 

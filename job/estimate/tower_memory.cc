@@ -6,7 +6,7 @@
 namespace rankherd {
 namespace {
 
-// Those that one rank encodes. An image is not divided.
+// Returns the most patches that one rank encodes. An image is never split across ranks.
 double OwnPatches(const v1::JobSpec::Data& data, const VisionConfig& vision, const Mesh& mesh,
                   double image_tokens) {
   const int64_t pixels = data.has_max_pixels() ? data.max_pixels() : vision.images.max_pixels;
@@ -29,7 +29,8 @@ TowerMemory EstimateTower(const v1::JobSpec& job, const ModelConfig& config, con
   const int64_t hidden = vision.hidden_size;
   const double table =
       image_tokens * size * static_cast<double>(vision.levels() * config.hidden_size);
-  // The first block's input, with the one frame that it repeats and that frame's bytes.
+  // The patch embedding's input is a patch with all its frames. The single frame that is repeated
+  // to make them, and that frame's raw bytes, are in memory at the same time.
   const int64_t input = vision.patch_values() + vision.patch_values() / vision.frames * 3 / 2;
   const int64_t working = 4 * hidden + 3 * vision.intermediate_size;
   TowerMemory memory = {.features = table / (mesh.cp * (mesh.sp ? mesh.tp : 1)),
@@ -37,7 +38,7 @@ TowerMemory EstimateTower(const v1::JobSpec& job, const ModelConfig& config, con
   memory.in_training = memory.in_layer;
   if (job.policy().freeze_vision()) return memory;
 
-  // LayerNorm's outputs are kept, and RMSNorm's are made again.
+  // LayerNorm's outputs are saved for the backward pass, while RMSNorm's outputs are recomputed.
   const int64_t layer = (vision.gated ? 8 : 10) * hidden + 2 * vision.intermediate_size;
   const bool recompute = job.policy().activation_checkpointing();
   memory.kept = of_patches(vision.patch_values() +

@@ -1,4 +1,4 @@
-// The bytes of activations that one rank needs for a micro-batch's images.
+// This file estimates the activation memory that one rank's vision tower needs for a micro-batch.
 #pragma once
 
 #include "models/model_config.h"
@@ -8,16 +8,17 @@
 namespace rankherd {
 
 struct TowerMemory {
-  // The rank's rows of the images' features, for as long as the micro-batch lasts.
+  // The bytes of this rank's share of the image features, which live as long as the micro-batch.
   double features = 0;
-  // From forward until backward.
+  // The bytes of activations that are saved from the forward pass until the backward pass.
   double kept = 0;
-  // The most that it needs for a moment, without a graph and in training.
+  // The peak temporary bytes, without autograd (`in_layer`) and in training (`in_training`).
   double in_layer = 0;
   double in_training = 0;
 };
 
-// With images as large as the job allows, and elements of `size` bytes. All 0 without a tower.
+// Returns the estimate for `image_tokens` tokens of the largest images that the job allows, with
+// elements of `size` bytes. All fields are 0 if the model has no vision tower.
 TowerMemory EstimateTower(const v1::JobSpec& job, const ModelConfig& config, const Mesh& mesh,
                           double image_tokens, double size);
 

@@ -24,7 +24,7 @@ Paths Joined(const std::string& first,
 }
 
 Paths ExpandPattern(const std::string& pattern) {
-  // Not glob(3): a name that exists is taken as it stands, even with brackets in it.
+  // Unlike glob(3), this takes a name literally if it exists, even if it contains brackets.
   Paths found = {""};
   for (const fs::path& name : fs::path(pattern)) {
     for (const fs::path folder : std::exchange(found, {})) {

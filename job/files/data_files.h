@@ -1,4 +1,4 @@
-// The files that a job's data, chat template and rewards stand for.
+// This file finds the files that a job's data, chat template and reward keys refer to.
 #pragma once
 
 #include <functional>
@@ -16,24 +16,26 @@ using Paths = std::vector<std::string>;
 
 Paths TrainFiles(const v1::JobSpec& job);
 Paths ValidationFiles(const v1::JobSpec& job);
-// The one and then the other.
+// Returns the training files, followed by the validation files.
 Paths DataFiles(const v1::JobSpec& job);
 
-// Puts in place of each path those that `replace` gives for it, which are at least one.
+// Replaces each of the job's data paths by the paths that `replace` returns for it. `replace` must
+// return at least one path.
 void ReplaceDataFiles(v1::JobSpec& job,
                       const std::function<Paths(const std::string&, DataSplit)>& replace);
 
-// Replaces each folder with its files, and each path with `*`, `?` or `[...]` with those that it
-// matches, in order. A path that stands for nothing here stays, since another machine may have it.
+// Replaces each data folder by its files, and each glob pattern (`*`, `?` or `[...]`) by its
+// matches, in order. A path that matches nothing is kept, because it may exist on another machine.
 absl::Status ExpandDataFiles(v1::JobSpec& job);
 
-// The file that data.chat_template names, if it names one.
+// Returns the file that data.chat_template names, or nullopt if it names no file.
 std::optional<std::string> TemplateFile(const v1::JobSpec& job);
 
-// The file of a Python reward, unless the reward is in an installed module.
+// Returns the source file of a Python reward, or nullopt if the reward is built in or comes from an
+// installed module.
 std::optional<std::string> RewardFile(const v1::JobSpec::Reward& term);
 
-// The part of a path before any name that is a pattern.
+// Returns the leading components of `pattern`, up to the first one that has a wildcard.
 std::string FixedPart(const std::string& pattern);
 
 }  // namespace rankherd

@@ -15,10 +15,10 @@
 namespace rankherd {
 namespace {
 
-// The hub keeps shards as deep as CONFIG/data/SPLIT/FILE.
+// The Hugging Face Hub nests shards as deep as CONFIG/data/SPLIT/FILE.
 constexpr int kMaxFolderDepth = 3;
 
-// The extension of a data file's format, or nothing for any other file.
+// Returns the extension that gives a data file's format, or an empty string for any other file.
 std::string FormatOfFile(const fs::path& file) {
   static const LazyRE2 kData = {R"(.*\.(parquet|arrow|feather|jsonl|ndjson|json|csv|tsv))"};
   static const LazyRE2 kDescription = {R"((dataset_(dict|infos?)|config)\.json)"};
@@ -29,7 +29,7 @@ std::string FormatOfFile(const fs::path& file) {
   return format;
 }
 
-// The first name in the path that has the word for a split decides.
+// Returns the split that a path names. If several components name one, the first decides.
 std::optional<DataSplit> SplitNamedIn(const fs::path& relative) {
   static const LazyRE2 kSplit = {
       R"((?i)(?:^|[-._ /0-9])(?:(train(?:ing)?)|(val(?:id(?:ation)?)?|dev)|test(?:ing)?|eval(?:uation)?)[-._ /0-9])"};
@@ -40,7 +40,8 @@ std::optional<DataSplit> SplitNamedIn(const fs::path& relative) {
   return validation.empty() ? DataSplit::kTest : DataSplit::kValidation;
 }
 
-// The folder may also hold what `map` has cached there, so only its own list of shards counts.
+// Adds the shards that state.json lists in a folder from save_to_disk(). Other Arrow files there
+// may be caches of Dataset.map(), and are ignored.
 absl::Status AddSavedShards(const fs::path& folder, std::vector<fs::path>& files) {
   RH_ASSIGN(nlohmann::json state, ReadJsonObject(folder / "state.json"));
   for (const nlohmann::json& shard : state["_data_files"]) {
@@ -55,7 +56,7 @@ absl::Status AddDataFiles(const fs::path& folder, int depth, std::vector<fs::pat
   if (Exists(folder / "state.json") && Exists(folder / "dataset_info.json"))
     return AddSavedShards(folder, files);
   for (const fs::path& entry : FolderEntries(folder)) {
-    // Spark and macOS leave files of their own whose names start with these.
+    // Spark and macOS leave metadata files whose names start with '.' or '_'.
     const std::string name = entry.filename().string();
     if (name.starts_with('.') || name.starts_with('_')) continue;
     if (ValidUtf8(name) != name)
@@ -90,8 +91,8 @@ absl::StatusOr<std::vector<std::string>> FilesInDataFolder(const fs::path& folde
                    split == DataSplit::kTrain ? "train" : "validation or test",
                    " split; name the files that you mean, such as ", found.front().string());
   }
-  // Several configurations of a data set, or one table in two formats, would be read one after the
-  // other as if they were shards.
+  // All files must have the same folder and format. Otherwise several configurations of a data set,
+  // or one table in two formats, would be concatenated as if they were shards.
   const fs::path first = files.front();
   const auto is_like_first = [&](const fs::path& file) {
     return file.parent_path() == first.parent_path() && FormatOfFile(file) == FormatOfFile(first);

@@ -1,4 +1,5 @@
-// Finds the files of one split in a folder that `datasets` saved, or in a folder of shards.
+// This file finds the files of one data split, in a folder that Hugging Face `datasets` saved or in
+// a folder of shards.
 #pragma once
 
 #include <cstdint>
@@ -12,9 +13,10 @@ namespace rankherd {
 
 enum class DataSplit : uint8_t { kTrain, kValidation, kTest };
 
-// Returns at least one file, in the order of their rows. If the names in the folder tell splits
-// apart, as `datasets` reads them, only those of `split` are returned, and the test split stands in
-// for a missing validation split. A folder that leaves the choice open is INVALID_ARGUMENT.
+// Returns the data files in `folder`, in the order of their rows. There is at least one. If the
+// paths name splits by the conventions of `datasets`, only the files of `split` are returned, and
+// the test split stands in for a missing validation split. Returns INVALID_ARGUMENT if no files
+// match or the choice is ambiguous.
 absl::StatusOr<std::vector<std::string>> FilesInDataFolder(const std::filesystem::path& folder,
                                                            DataSplit split);
 

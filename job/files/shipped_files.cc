@@ -14,13 +14,15 @@
 namespace rankherd {
 namespace {
 
-// A shorter value, as in a forwarded DEBUG=1, is found anywhere.
+// Files are not searched for shorter secrets. A value such as the 1 of a forwarded DEBUG=1 would
+// match almost any file.
 constexpr size_t kShortestSecret = 12;
 
-// Files that are sent together, or not at all.
-class Parcel {
+// A FileBundle is a set of files that are sent together or not at all.
+class FileBundle {
  public:
-  // With a folder, all in it whose names end in `suffix`, apart from hidden ones.
+  // Adds a file. If `path` is a folder, adds all files under it whose names end in `suffix`, except
+  // hidden ones.
   absl::Status Add(const fs::path& path, std::string_view suffix = "") {
     std::error_code ignored;
     if (!fs::is_directory(path, ignored)) return AddFile(path);
@@ -35,12 +37,12 @@ class Parcel {
     return absl::OkStatus();
   }
 
-  // With the modules beside it that it imports, and that they do.
+  // Adds a Python file, and the modules from its folder that it imports directly or indirectly.
   absl::Status AddWithImports(const fs::path& file) {
     static const LazyRE2 kImport = {
         R"((?m)(?:^|[:;])[^\w#\n]*(from +[\w.]+ +import\b[^#;\n]*|import +[\w.]+(?: +as +\w+)?(?: *, *[\w.]+(?: +as +\w+)?)*\s*?(?:$|[;#])))"};
     RH_TRY(AddFile(file));
-    // It grows meanwhile.
+    // `order_` grows during the loop, as imported files are added.
     for (size_t read = 0; read < order_.size();) {
       std::string_view source = files_.at(order_[read++]);
       for (std::string_view statement; RE2::FindAndConsume(&source, *kImport, &statement);)
@@ -49,7 +51,8 @@ class Parcel {
     return absl::OkStatus();
   }
 
-  // Leaves `run` as it is if the two together are too large.
+  // Adds the bundle's files to `run`. If a file contains a secret, or the total would exceed the
+  // limits, it returns an error and leaves `run` unchanged.
   absl::Status AddTo(wire::RunRequest& run,
                      const std::map<std::string, std::string>& secrets) const {
     for (const auto& [path, contents] : files_) {
@@ -71,8 +74,9 @@ class Parcel {
                    kMaxShippedFiles, " files");
   }
 
-  // A package goes whole. A folder without __init__.py may as well be one of data, so of that only
-  // what the statement names.
+  // Adds the local modules that an import statement names. A package is added whole. A folder
+  // without __init__.py might hold data, so only the modules that the statement names are added
+  // from it.
   absl::Status AddImported(std::string_view statement, const fs::path& root) {
     static const LazyRE2 kWord = {R"((\w+))"};
     std::vector<fs::path> folders = {root};
@@ -110,14 +114,14 @@ class Parcel {
   int entries_seen_ = 0;
 };
 
-// Adds a notice if the file is here, and does not fit.
+// Adds the file to `run` if it exists on this machine. If it cannot be sent, adds a notice instead.
 void PackIfItFits(const std::string& path, bool is_code, wire::RunRequest& run,
                   const std::map<std::string, std::string>& secrets,
                   std::vector<std::string>& notices) {
   if (!Exists(path)) return;
-  Parcel parcel;
-  absl::Status status = is_code ? parcel.AddWithImports(path) : parcel.Add(path);
-  if (status.ok()) status = parcel.AddTo(run, secrets);
+  FileBundle bundle;
+  absl::Status status = is_code ? bundle.AddWithImports(path) : bundle.Add(path);
+  if (status.ok()) status = bundle.AddTo(run, secrets);
   if (!status.ok())
     notices.push_back(
         absl::StrCat(path, " is not sent along, so the nodes must see it: ", status.message()));
@@ -148,9 +152,9 @@ std::vector<std::string> PackRewards(wire::RunRequest& run,
 absl::StatusOr<std::vector<std::string>> PackFiles(
     wire::RunRequest& run, const std::map<std::string, std::string>& secrets) {
   for (const std::string& path : run.job().files()) {
-    Parcel parcel;
-    absl::Status status = parcel.Add(path);
-    if (status.ok()) status = parcel.AddTo(run, secrets);
+    FileBundle bundle;
+    absl::Status status = bundle.Add(path);
+    if (status.ok()) status = bundle.AddTo(run, secrets);
     if (!status.ok()) return Invalid("files: ", path, " cannot be sent: ", status.message());
   }
   std::vector<std::string> notices = PackRewards(run, secrets);

@@ -1,4 +1,5 @@
-// The small files that `submit` sends along with a job, for nodes that do not see them.
+// This file packs the small files that `submit` sends with a job, for nodes that do not share the
+// submitter's file system.
 #pragma once
 
 #include <cstdint>
@@ -16,18 +17,20 @@ namespace rankherd {
 inline constexpr int64_t kMaxShippedBytes = 16 << 20;
 inline constexpr int kMaxShippedFiles = 2000;
 
-// Adds to `run` its job's `files`, its rewards' files with the neighbours that they import, its
-// chat template and its data, as far as they are here and fit. Returns a notice for each that does
-// not fit; for one of `files`, that is an error. What is sent is stored, so the same goes for a
-// file that holds one of `secrets`.
+// Adds to `run` the job's `files`, its reward files with the local modules that they import, its
+// chat template and its data. A file cannot be sent if it exceeds the limits above, or if it
+// contains one of `secrets`, because sent files are stored. For an entry of `files`, that is an
+// error. Any other such file is skipped, with a notice in the result. A file that does not exist
+// here is skipped silently, unless it is in `files`.
 absl::StatusOr<std::vector<std::string>> PackFiles(
     wire::RunRequest& run, const std::map<std::string, std::string>& secrets = {});
 
-// Does that for the rewards alone.
+// Adds to `run` only the reward files and the local modules that they import. Returns a notice for
+// each reward file that cannot be sent.
 std::vector<std::string> PackRewards(wire::RunRequest& run,
                                      const std::map<std::string, std::string>& secrets = {});
 
-// Returns the name of a secret that a file with these contents would give away.
+// Returns the name of a secret whose value occurs in `contents`, or nullopt if there is none.
 std::optional<std::string> SecretIn(std::string_view contents,
                                     const std::map<std::string, std::string>& secrets);
 

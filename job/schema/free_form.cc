@@ -12,7 +12,8 @@ const google::protobuf::FieldDescriptor* JsonFieldOf(const google::protobuf::Fie
 std::string FreeFormJson(const google::protobuf::Message& section, std::string_view key) {
   const google::protobuf::Reflection& reflection = *section.GetReflection();
   const google::protobuf::FieldDescriptor& map = *section.GetDescriptor()->FindFieldByName(key);
-  // The JSON is absent if the key is unset, and in a job that controller database 1 has queued.
+  // The JSON field is absent if the key is unset, or if the job was queued in a controller database
+  // of version 1. The Struct is used then.
   return reflection.HasField(section, JsonFieldOf(map))
              ? reflection.GetString(section, JsonFieldOf(map))
              : ToJson(reflection.GetMessage(section, &map));

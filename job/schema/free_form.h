@@ -1,4 +1,5 @@
-// The maps of a job whose keys are the user's own, such as a reward's `kwargs`.
+// This file handles a job's free-form maps, such as a reward's `kwargs`, whose keys the user
+// chooses.
 #pragma once
 
 #include <string>
@@ -8,11 +9,11 @@
 
 namespace rankherd {
 
-// The field that holds this key's map as JSON, or null if the key is not free-form.
+// Returns the field that holds this key's map as JSON text, or null if the key has no such field.
 const google::protobuf::FieldDescriptor* JsonFieldOf(const google::protobuf::FieldDescriptor& key);
 
-// Returns the free-form `key` of `section` as a JSON object. Its keys are in the order in which the
-// job file has them, and its whole numbers are told from floats.
+// Returns the free-form map `key` of `section` as a JSON object. It keeps the job file's key order,
+// and the difference between integers and floats, both of which a protobuf Struct loses.
 std::string FreeFormJson(const google::protobuf::Message& section, std::string_view key);
 
 }  // namespace rankherd

@@ -56,7 +56,8 @@ std::optional<bool> BoolIn(const Setting& setting) {
   return std::nullopt;
 }
 
-// With `limit`, only a whole number of at most that magnitude.
+// Parses a number and checks it against `rule`. If `limit` is given, the number must be an integer,
+// and `limit` bounds its magnitude where `rule` sets no bound.
 absl::StatusOr<double> BindNumber(const Setting& setting, const std::string& key,
                                   const v1::Key& rule, std::optional<double> limit) {
   const std::optional<double> number = NumberIn(setting);
@@ -71,7 +72,7 @@ absl::StatusOr<double> BindNumber(const Setting& setting, const std::string& key
     return MustBe(setting, key, absl::StrCat("at most ", static_cast<int64_t>(max)));
   if (*number < min)
     return MustBe(setting, key, absl::StrCat("at least ", static_cast<int64_t>(min)));
-  // The workers compute with it in fp32.
+  // The workers compute with job settings in fp32.
   if (std::abs(*number) > std::numeric_limits<float>::max())
     return MustBe(setting, key, "a number that fits in fp32");
   if (rule.has_above() && *number <= rule.above()) {
@@ -84,7 +85,7 @@ fs::path AbsolutePath(const fs::path& base, const std::string& text) {
   const auto home = GetEnv("HOME");
   const fs::path path = home && text.starts_with("~/") ? *home + text.substr(1) : text;
   std::error_code error;
-  // Not lexically_normal(), which is wrong for ".." after a symbolic link.
+  // lexically_normal() would give the wrong path for ".." after a symbolic link.
   const fs::path parent = fs::weakly_canonical((base / path).parent_path(), error);
   return error ? base / path : parent / path.filename();
 }
@@ -102,8 +103,8 @@ std::optional<fs::path> FindInPath(const std::string& name) {
   return std::nullopt;
 }
 
-// Returns the name of a model folder beside `path` that it is a misspelling of. Names that differ
-// in a digit are those of two models, of which the second may be on the hub.
+// Returns the name of a model folder next to `path` that `path` probably misspells. Names with
+// different digits are taken to be different models, since `path` may name one on the Hub.
 std::optional<std::string> ModelFolderLike(const fs::path& path) {
   const auto digits = [](std::string name) {
     std::erase_if(name, [](char c) { return !absl::ascii_isdigit(c); });
@@ -162,7 +163,8 @@ absl::Status BindDuration(const Setting& setting, const std::string& key, pb::Me
   return absl::OkStatus();
 }
 
-// With `verbatim`, scalars stay text: an environment variable set to 1.10 is not 1.1.
+// Converts a free-form setting to JSON. If `verbatim` is true, scalars stay strings, so that an
+// environment variable set to 1.10 does not become 1.1.
 nlohmann::ordered_json FreeValue(const Setting& setting, bool verbatim) {
   if (setting.kind == Kind::kNull) return nullptr;
   if (setting.kind == Kind::kList) {
@@ -212,7 +214,7 @@ absl::Status UnknownKey(const Setting& entry, const std::string& parent,
                        : absl::StrCat("the keys there are ", absl::StrJoin(keys, ", ")));
 }
 
-// A single text stands for a list of one.
+// Binds a list of strings. A single string is accepted as a list of one.
 absl::Status BindTexts(const Setting& setting, const std::string& key,
                        const pb::FieldDescriptor& field, pb::Message& message) {
   for (const Setting& item :
@@ -325,7 +327,7 @@ class Binder {
     return absl::OkStatus();
   }
 
-  // A single map stands for a list of one.
+  // Binds a list of messages. A single map is accepted as a list of one.
   absl::Status BindList(const Setting& setting, const std::string& key,
                         const pb::FieldDescriptor& field, pb::Message& message) {
     const std::vector<Setting> items =

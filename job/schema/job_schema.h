@@ -1,4 +1,5 @@
-// Between settings and a JobSpec, by the defaults and limits that job.proto declares.
+// This file converts parsed settings to a JobSpec, with the defaults and limits that job.proto
+// declares.
 #pragma once
 
 #include <map>
@@ -12,8 +13,9 @@
 
 namespace rankherd {
 
+// A BoundJob is a JobSpec that knows where each key was written, so that errors can point there.
 struct BoundJob {
-  // Where `key`, or else its nearest parent, was written.
+  // Returns where `key` was written, or where its nearest parent was if the user omitted it.
   std::string OriginOf(std::string key) const;
 
   template <class... Parts>
@@ -22,19 +24,22 @@ struct BoundJob {
   }
 
   v1::JobSpec spec;
-  // By dotted key, for what the user wrote. The empty key has the file.
+  // The origin of each dotted key that the user wrote. The empty key maps to the job file.
   std::map<std::string, std::string> origins;
 };
 
-// The fields of a section that are keys.
+// Returns the fields of `section` that a user can write as job keys. Fields that only store part of
+// another key's value are left out.
 std::vector<const google::protobuf::FieldDescriptor*> KeysOf(
     const google::protobuf::Descriptor& section);
 
-// The field that has the rest of this key's list, or null.
+// If `key` takes either one value or a list, returns the field that holds the items after the
+// first. Otherwise returns null.
 const google::protobuf::FieldDescriptor* ContinuationOf(
     const google::protobuf::FieldDescriptor& key);
 
-// Checks each key by itself, fills in defaults, and makes paths absolute.
+// Validates each key on its own, fills in defaults, and makes paths absolute. It does not check how
+// keys combine.
 absl::StatusOr<BoundJob> BindJob(const Setting& root);
 
 }  // namespace rankherd

@@ -14,7 +14,7 @@ namespace {
 
 struct Synonyms {
   std::string_view ours;
-  // The endings of other frameworks' keys, divided by spaces.
+  // The suffixes of the equivalent keys in other frameworks, separated by spaces.
   std::string_view theirs;
 };
 
@@ -105,13 +105,14 @@ void ListKeys(const google::protobuf::Descriptor& section, const std::string& pr
   }
 }
 
-// In these sections a word such as `epsilon` or `batch_size` means something of their own.
+// Returns whether `key` may be suggested for the unknown key `path`. In the sections listed here, a
+// word such as `epsilon` or `batch_size` has a local meaning, so keys elsewhere are not suggested.
 bool MayLeadTo(std::string_view path, std::string_view key) {
   for (const std::string_view section :
        {"optimizer.", "validation.", "checkpoint.", "reference.", "log."}) {
     if (path.starts_with(section)) return key.starts_with(section) || key.starts_with("--");
   }
-  // Anything may have a name, which is hardly meant as that of the job or of a gang.
+  // A nested `name` is unlikely to mean the name of the job or of a gang.
   return !path.ends_with(".name");
 }
 
@@ -137,7 +138,7 @@ std::optional<std::string> SameKeyElsewhere(const Setting& entry, const std::str
 std::optional<std::string> KeyMeantBy(const Setting& entry, std::string_view parent) {
   std::vector<std::string> keys;
   ListKeys(*v1::JobSpec::descriptor(), "", keys);
-  // The keys of every item of a list are those of its first.
+  // `keys` lists only item 0 of each list, so the index in `parent` is replaced by 0.
   const std::string prefix = parent.empty() ? "" : absl::StrCat(parent, ".");
   const size_t index = prefix.find_first_of("0123456789");
   const std::string section = index == std::string::npos ? prefix : prefix.substr(0, index) + "0.";
@@ -150,7 +151,7 @@ std::optional<std::string> KeyMeantBy(const Setting& entry, std::string_view par
     if (!deeper && EndsWithKey(name, entry.key)) deeper = prefix + name;
   }
   const auto misspelt = Nearest(absl::AsciiStrToLower(entry.key), siblings);
-  // What is inside a misspelt section needs no other home.
+  // For a misspelt section, the spelling fix is preferred to hints about the keys inside it.
   if (misspelt && entry.kind == Setting::Kind::kMap) return prefix + *misspelt;
   if (deeper && !parent.empty()) return deeper;
   if (auto key = SameKeyElsewhere(entry, prefix + entry.key, keys)) return key;

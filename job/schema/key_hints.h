@@ -1,4 +1,4 @@
-// What a user may have meant by a key that a job does not have.
+// This file suggests the job key that a user may have meant by an unknown key.
 
 #pragma once
 
@@ -10,9 +10,9 @@
 
 namespace rankherd {
 
-// `entry` is unknown in the section `parent`, which is empty for the top level. Returns our key for
-// it, if it or a key inside it is one of verl's, TRL's or NeMo-RL's, or is ours but misplaced or
-// misspelt.
+// Returns the rankherd key that the unknown `entry` probably stands for. `parent` is the entry's
+// section, and is empty at the top level. There is a suggestion if the entry, or a key inside it,
+// is a key of verl, TRL or NeMo-RL, or is a rankherd key that is misplaced or misspelt.
 std::optional<std::string> KeyMeantBy(const Setting& entry, std::string_view parent);
 
 }  // namespace rankherd

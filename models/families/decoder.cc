@@ -1,4 +1,4 @@
-// What all decoders have in common.
+// This file reads the config keys that all decoder families share.
 #include <algorithm>
 #include <array>
 
@@ -8,8 +8,8 @@
 namespace rankherd {
 namespace {
 
-// Configs also carry notes from the tools that wrote them, so an unknown key is refused only if its
-// name suggests that it changes the computation.
+// Returns whether the name of an unknown key suggests that it changes the computation. Only such
+// keys are rejected, because configs also carry notes from the tools that wrote them.
 bool SoundsLikeFeature(std::string_view key) {
   static constexpr std::array kFragments = {
       "act_",  "alibi",    "attention", "attn",   "auto_map", "bias",       "clip",   "compress",
@@ -21,7 +21,8 @@ bool SoundsLikeFeature(std::string_view key) {
                              [&](const char* part) { return absl::StrContains(key, part); });
 }
 
-// It may count from the end, as the -1 of early Llama configs does.
+// Reads pad_token_id. A negative id counts from the end of the vocabulary, as the -1 of early Llama
+// configs does.
 std::optional<int64_t> ReadPaddingToken(ConfigReader& reader, int64_t vocabulary) {
   const nlohmann::json& token = reader.Raw("pad_token_id");
   if (!token.is_number_integer() || token < -vocabulary || token >= vocabulary) return std::nullopt;

@@ -1,8 +1,8 @@
-// The readers of each architecture's config, and the parts that they have in common.
+// This file declares each architecture's config reader, and the parts that the readers share.
 //
 // An architecture is a function from its config.json to a ModelConfig, and a row of the table in
-// models/model_config.cc. The weights' layout and the arithmetic follow from the ModelConfig alone.
-// Problems are left in the reader.
+// models/model_config.cc. The weight layout and the computation follow from the ModelConfig alone.
+// These functions record their errors in the ConfigReader.
 #pragma once
 
 #include <cstdint>
@@ -22,23 +22,26 @@ ModelConfig ReadQwen25Vl(ConfigReader& reader);
 ModelConfig ReadQwen3Vl(ConfigReader& reader);
 ModelConfig ReadQwen3VlMoe(ConfigReader& reader);
 
-// For keys that a config leaves out: the values of transformers' class for it.
+// DecoderDefaults has the values for keys that a config omits. They match the defaults of the
+// family's config class in transformers.
 struct DecoderDefaults {
-  // Unset: the heads divide the hidden size.
+  // If this is unset, the default is hidden_size / num_attention_heads.
   std::optional<int64_t> head_dim = {};
   int64_t max_positions = 32768;
   double norm_eps = 1e-6;
   RopeDefaults rope = {};
 };
 
-// Sizes and positions. The other two add a family's biases and norms to that.
+// ReadDecoder() reads a decoder's sizes and RoPE settings. The Qwen variants call it, and then set
+// their family's attention biases and QK norm.
 ModelConfig ReadDecoder(ConfigReader& reader, const DecoderDefaults& defaults);
 ModelConfig ReadQwen2Decoder(ConfigReader& reader, const DecoderDefaults& defaults);
 ModelConfig ReadQwen3Decoder(ConfigReader& reader, const DecoderDefaults& defaults);
 
 ExpertConfig ReadQwen3Experts(ConfigReader& reader, int64_t layers);
 
-// Once all that is implemented has been read.
+// Records an error for any unread key that looks as if it changes the computation. Call it after
+// all supported keys have been read.
 void RefuseOtherFeatures(ConfigReader& reader);
 
 }  // namespace rankherd

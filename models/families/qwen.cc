@@ -1,4 +1,4 @@
-// Qwen2, which Qwen2.5 is too, Qwen3 and Qwen3-MoE.
+// This file reads the configs of Qwen2 (which includes Qwen2.5), Qwen3 and Qwen3-MoE.
 #include <algorithm>
 
 #include "models/families/families.h"
@@ -6,7 +6,8 @@
 namespace rankherd {
 namespace {
 
-// These configs name a window that is in use only from `max_window_layers` on, and only if asked.
+// Rejects sliding-window attention if any layer would use it. Qwen configs often name a window that
+// is unused: it applies only with `use_sliding_window`, and from layer `max_window_layers` on.
 void RefuseSlidingWindow(ConfigReader& reader, int64_t layers) {
   const bool has_window = !reader.Raw("sliding_window").is_null();
   const bool reaches_a_layer = reader.Raw("max_window_layers") < layers;
@@ -20,7 +21,8 @@ void RefuseSlidingWindow(ConfigReader& reader, int64_t layers) {
 ModelConfig ReadQwen2Decoder(ConfigReader& reader, const DecoderDefaults& defaults) {
   ModelConfig config = ReadDecoder(reader, defaults);
   config.qkv_bias = true;
-  // Some configs restate what every Qwen2 has. transformers reads neither key.
+  // Every Qwen2 has a QKV bias, and some configs say so. transformers ignores both of these keys,
+  // so they are only marked as read.
   reader.Raw("attention_bias");
   reader.Raw("qkv_bias");
   RefuseSlidingWindow(reader, config.layers);
@@ -31,14 +33,15 @@ ModelConfig ReadQwen3Decoder(ConfigReader& reader, const DecoderDefaults& defaul
   ModelConfig config = ReadDecoder(reader, defaults);
   config.qkv_bias = config.attention_output_bias = reader.Flag("attention_bias");
   config.qk_norm = true;
-  // Some configs restate what every Qwen3 has. transformers does not read this key.
+  // Every Qwen3 has QK norm, and some configs say so. transformers ignores this key, so it is only
+  // marked as read.
   reader.Raw("use_qk_norm");
   RefuseSlidingWindow(reader, config.layers);
   return config;
 }
 
 ExpertConfig ReadQwen3Experts(ConfigReader& reader, int64_t layers) {
-  // transformers 5 saves the first name, and 4 the second.
+  // transformers 5 saves the expert count as num_local_experts, and transformers 4 as num_experts.
   const bool has_new_name = !reader.Raw("num_local_experts").is_null();
   reader.Raw("num_experts");
   const std::string count_key = has_new_name ? "num_local_experts" : "num_experts";
@@ -54,7 +57,8 @@ ExpertConfig ReadQwen3Experts(ConfigReader& reader, int64_t layers) {
   for (int64_t layer = step - 1; layer < layers && !reader.problem(); layer += step) {
     if (std::ranges::count(dense, layer) == 0) experts.layers.push_back(layer);
   }
-  // Of a loss for balancing the experts, which is no part of the model.
+  // These keys configure the MoE load-balancing loss. They do not change the model's output, so
+  // they are only marked as read.
   reader.Raw("router_aux_loss_coef");
   reader.Raw("output_router_logits");
   return experts;
@@ -76,7 +80,7 @@ ModelConfig ReadQwen3Moe(ConfigReader& reader) {
   ModelConfig config = ReadQwen3Decoder(reader, {});
   config.experts = ReadQwen3Experts(reader, config.layers);
   config.experts.saved_apart = true;
-  // Here it would be in use in every layer.
+  // Qwen3-MoE ignores max_window_layers, so an enabled sliding window would apply to every layer.
   if (!reader.Raw("sliding_window").is_null()) reader.Only("use_sliding_window", false);
   RefuseOtherFeatures(reader);
   return config;

@@ -1,4 +1,5 @@
-// Qwen2.5-VL, Qwen3-VL and Qwen3-VL-MoE: a Qwen decoder, and a vision tower before it.
+// This file reads the configs of Qwen2.5-VL, Qwen3-VL and Qwen3-VL-MoE. Each is a vision tower
+// followed by a Qwen decoder.
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -9,7 +10,8 @@
 namespace rankherd {
 namespace {
 
-// The first half of a head's pairs turns with a patch's row, and the second with its column.
+// Returns the tower's 2D RoPE. A patch's row rotates the first half of a head's channel pairs, and
+// its column rotates the second half.
 Rope RopeOfPatches(int64_t head_dim) {
   Rope rope = {.frequencies = {}, .coordinates = 2};
   for (const int64_t axis : {0, 1}) {
@@ -21,7 +23,7 @@ Rope RopeOfPatches(int64_t head_dim) {
   return rope;
 }
 
-// `vision` comes with the values for keys that are left out.
+// Reads the sizes of the vision tower. `vision` supplies the defaults for keys that are absent.
 VisionConfig ReadTowerSizes(ConfigReader& tower, VisionConfig vision) {
   vision.layers = tower.Size("depth", vision.layers);
   vision.hidden_size = tower.Size("hidden_size", vision.hidden_size);
@@ -86,7 +88,8 @@ VisionConfig ReadQwen3Tower(ConfigReader& tower) {
 ModelConfig ReadWithTower(ConfigReader& reader,
                           absl::FunctionRef<ModelConfig(ConfigReader&)> read_decoder,
                           absl::FunctionRef<VisionConfig(ConfigReader&)> read_tower) {
-  // Early configs have the decoder's keys at the top, and later ones have them there as well.
+  // Early configs have the decoder's keys at the top level. Later ones have them in text_config,
+  // which wins, and may repeat them at the top level.
   ConfigReader section = reader.Section("text_config");
   ConfigReader& text = reader.Raw("text_config").is_null() ? reader : section;
   ModelConfig config = read_decoder(text);
@@ -140,7 +143,8 @@ ModelConfig ReadQwen3VlMoe(ConfigReader& reader) {
   const auto decoder = [](ConfigReader& text) {
     ModelConfig config = ReadQwen3VlDecoder(text, std::nullopt);
     config.experts = ReadQwen3Experts(text, config.layers);
-    config.experts.normalized = true;  // Whatever norm_topk_prob says.
+    // This family always normalizes the top-k router weights, whatever norm_topk_prob says.
+    config.experts.normalized = true;
     return config;
   };
   return ReadWithTower(reader, decoder, ReadQwen3Tower);

@@ -21,8 +21,8 @@ void BlockBuilder::Linear(Param weight, Param bias, bool has_bias,
   if (has_bias) Bias(bias, modules);
 }
 
-void BlockBuilder::Folded(Param id, std::string_view name, std::vector<int64_t> shape,
-                          Dimension rows, Dimension columns) {
+void BlockBuilder::Flattened(Param id, std::string_view name, std::vector<int64_t> shape,
+                             Dimension rows, Dimension columns) {
   Stack(id, {{name, rows}}, "", columns);
   layout_.tensors.back().shape = std::move(shape);
 }

@@ -1,4 +1,5 @@
-// Lays out one block's parameters in its buffer, and adds the block to a WeightLayout.
+// BlockBuilder lays out one block's parameters in the block's flat buffer, and adds the block to a
+// WeightLayout.
 #pragma once
 
 #include <optional>
@@ -12,13 +13,14 @@ namespace rankherd {
 
 class BlockBuilder {
  public:
-  // One axis of a tensor, and this rank's stretch of it.
+  // A Dimension is one axis of a tensor, of length `whole`, and the range of it that this rank
+  // holds.
   struct Dimension {
     int64_t whole = 1;
     int64_t first = 0;
-    // With any padding, which lies past `whole`.
+    // The length of this rank's range. It includes any padding, which lies past `whole`.
     int64_t size = 1;
-    // So many ranks have this stretch.
+    // The number of consecutive ranks that hold this same range.
     int copies = 1;
   };
 
@@ -27,7 +29,7 @@ class BlockBuilder {
     Dimension rows;
   };
 
-  // `prefix` is that of its tensors' names.
+  // `prefix` is prepended to the names of the block's tensors.
   BlockBuilder(WeightLayout& layout, BlockLayout block, std::string prefix);
 
   Dimension Whole(int64_t size) const { return {size, 0, size, block_.ways}; }
@@ -35,16 +37,18 @@ class BlockBuilder {
     return {whole, layout_.rank % block_.ways / copies * each, each, copies};
   }
 
-  // The modules' weights, stacked by rows. Without `columns`, they are vectors.
+  // Adds one parameter that fuses the weights of `modules` along their rows. If `columns` is
+  // absent, the weights are vectors.
   void Weight(Param id, const std::vector<Module>& modules, std::optional<Dimension> columns = {}) {
     Stack(id, modules, ".weight", columns);
   }
   void Bias(Param id, const std::vector<Module>& modules) { Stack(id, modules, ".bias", {}); }
   void Linear(Param weight, Param bias, bool has_bias, const std::vector<Module>& modules,
               Dimension columns);
-  // A tensor with more than two axes, which is computed with as a matrix. `name` is complete.
-  void Folded(Param id, std::string_view name, std::vector<int64_t> shape, Dimension rows,
-              Dimension columns);
+  // Adds a tensor of more than two axes, which the model uses as a matrix of `rows` x `columns`. No
+  // ".weight" is appended to `name`.
+  void Flattened(Param id, std::string_view name, std::vector<int64_t> shape, Dimension rows,
+                 Dimension columns);
 
   void Finish();
 

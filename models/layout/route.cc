@@ -8,15 +8,17 @@ namespace {
 
 enum class End : uint8_t { kSender, kReceiver };
 
-// What the two have in common, with its places at one end.
+// Returns the intersections of the offered and wanted slices. Their buffer offsets are the sender's
+// or the receiver's, as `end` says.
 std::vector<Slice> Overlaps(const std::vector<Slice>& offered, const std::vector<Slice>& wanted,
                             End end) {
   std::vector<Slice> overlaps;
   for (const Slice& offer : offered) {
-    for (const Slice& wish : std::ranges::equal_range(wanted, offer.tensor, {}, &Slice::tensor)) {
-      const Box common = Intersection(offer.box, wish.box);
+    for (const Slice& request :
+         std::ranges::equal_range(wanted, offer.tensor, {}, &Slice::tensor)) {
+      const Box common = Intersection(offer.box, request.box);
       if (common.elements() > 0)
-        overlaps.push_back((end == End::kSender ? offer : wish).Narrowed(common));
+        overlaps.push_back((end == End::kSender ? offer : request).Narrowed(common));
     }
   }
   return overlaps;
@@ -59,12 +61,12 @@ Route PlanRoute(const Holdings& source, absl::FunctionRef<std::vector<Slice>(int
   Route route;
   route.sends.resize(members);
   route.receives.resize(members);
-  const std::vector<Slice> own_wishes = wanted(member);
+  const std::vector<Slice> own_requests = wanted(member);
   for (int peer = 0; peer < members; ++peer) {
     if (member < source.ranks())
       route.sends[peer] = Overlaps(source.OfferedBy(member, peer), wanted(peer), End::kSender);
-    if (peer < source.ranks() && !own_wishes.empty())
-      route.receives[peer] = Overlaps(source.OfferedBy(peer, member), own_wishes, End::kReceiver);
+    if (peer < source.ranks() && !own_requests.empty())
+      route.receives[peer] = Overlaps(source.OfferedBy(peer, member), own_requests, End::kReceiver);
   }
   return route;
 }

@@ -1,4 +1,5 @@
-// Who sends which slice to whom, when weights move from one layout to another.
+// This file plans resharding: which rank sends which slice to which other rank when weights move
+// from one layout to another.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,7 @@
 
 namespace rankherd {
 
-// The slices of every rank of a partition.
+// Holdings lists the slices of the model that each rank of a partition holds.
 class Holdings {
  public:
   Holdings(const ModelConfig& config, const Partition& partition);
@@ -17,28 +18,31 @@ class Holdings {
   int ranks() const { return partition_.ranks(); }
   std::vector<Slice> Of(int rank) const;
 
-  // Those of `rank` that it is to send if `receiver` wants them. Each element has one such holder.
-  // That is the receiver itself where it can be, and otherwise the holders share the work.
+  // Returns the slices that `rank` is responsible for sending if `receiver` wants them. Each
+  // element has exactly one responsible rank. That rank is the receiver itself if it holds the
+  // element. Otherwise different receivers use different holders, to spread the load.
   std::vector<Slice> OfferedBy(int rank, int receiver) const;
 
  private:
   const WeightLayout& LayoutLike(int rank) const;
 
   const Partition partition_;
-  // Ranks of a stage that lie so far apart have the same whole buffers.
+  // Two ranks of a stage that are a multiple of `period_` apart have the same buffers before ZeRO
+  // sharding.
   const int period_;
-  // For the first `period_` ranks of each stage.
+  // The layouts of the first `period_` ranks of each stage.
   std::vector<WeightLayout> layouts_;
 };
 
-// One member's side, by peer. Both ends list the same boxes in the same order.
+// A Route lists the slices that one group member sends and receives, indexed by peer. A sender and
+// its receiver list the same boxes in the same order.
 struct Route {
   std::vector<std::vector<Slice>> sends;
   std::vector<std::vector<Slice>> receives;
 };
 
-// The first members of the group are the ranks of `source`. `wanted` gives any member's slices in
-// the new layout, ordered by tensor.
+// Returns the route of `member` in a group of `members` ranks, whose first members are the ranks of
+// `source`. `wanted` returns any member's slices in the new layout, sorted by tensor.
 Route PlanRoute(const Holdings& source, absl::FunctionRef<std::vector<Slice>(int)> wanted,
                 int member, int members);
 

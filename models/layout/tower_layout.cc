@@ -16,9 +16,9 @@ class TowerBuilder {
   void Patches() const {
     BlockBuilder block = Begin(Kind::kPatches, "patches", 0, "");
     const auto hidden = block.Whole(vision_.hidden_size);
-    block.Folded(Param::kPatches, "patch_embed.proj.weight",
-                 {vision_.hidden_size, 3, vision_.frames, vision_.patch, vision_.patch}, hidden,
-                 block.Whole(vision_.patch_values()));
+    block.Flattened(Param::kPatches, "patch_embed.proj.weight",
+                    {vision_.hidden_size, 3, vision_.frames, vision_.patch, vision_.patch}, hidden,
+                    block.Whole(vision_.patch_values()));
     if (!vision_.gated) block.Bias(Param::kPatchesBias, {{"patch_embed.proj", hidden}});
     if (const int64_t side = vision_.table_side; side > 0)
       block.Weight(Param::kPositionTable, {{"pos_embed", block.Whole(side * side)}}, hidden);
@@ -50,7 +50,8 @@ class TowerBuilder {
               level == 0 ? "merger." : absl::StrCat("deepstack_merger_list.", level - 1, "."));
     const auto merged = block.Whole(vision_.hidden_size * vision_.merge * vision_.merge);
     const auto& [norm, up, down] = vision_.merger_modules;
-    // The last merger norms each patch, and the others a token's patches together.
+    // The final merger (level 0) normalizes each patch. A DeepStack merger normalizes the
+    // concatenated patches of a token.
     Norm(block, Param::kMlpNorm, Param::kMlpNormBias,
          {norm, level == 0 ? block.Whole(vision_.hidden_size) : merged});
     block.Linear(Param::kGateUp, Param::kGateUpBias, true, {{up, merged}}, merged);

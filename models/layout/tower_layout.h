@@ -1,5 +1,6 @@
-// The blocks of a vision tower. It is small beside its decoder, so tensor parallelism does not cut
-// it: each rank of the first stage has all of it, and the ranks divide the images.
+// This file lays out the blocks of a vision tower. A tower is small compared with its decoder, so
+// tensor parallelism does not split it. Each rank of the first pipeline stage computes with the
+// whole tower, and the ranks split the images.
 #pragma once
 
 #include "models/layout/weight_layout.h"

@@ -50,14 +50,14 @@ void LayOutMlp(const WeightLayout& layout, BlockBuilder& layer) {
   layer.Linear(Param::kDown, Param::kDownBias, config.mlp_bias, {{"mlp.down_proj", hidden}}, inner);
 }
 
-// A rank has whole experts.
+// Lays out a MoE layer's norm, router and experts. A single expert is never split across ranks.
 void LayOutExperts(const WeightLayout& layout, BlockBuilder& block) {
   const int64_t hidden = layout.config.hidden_size;
   const int64_t count = layout.config.experts.count;
   const int64_t inner = layout.config.experts.intermediate_size;
   const auto stacked = [&](Param id, std::string_view name, int64_t rows, int64_t columns) {
-    block.Folded(id, name, {count, rows, columns},
-                 block.Split(count * rows, layout.local.experts * rows), block.Whole(columns));
+    block.Flattened(id, name, {count, rows, columns},
+                    block.Split(count * rows, layout.local.experts * rows), block.Whole(columns));
   };
   block.Weight(Param::kMlpNorm, {{"post_attention_layernorm", block.Whole(hidden)}});
   block.Weight(Param::kRouter, {{"mlp.gate", block.Whole(count)}}, block.Whole(hidden));

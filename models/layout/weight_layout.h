@@ -1,10 +1,12 @@
-// Which weights a rank holds, where they lie in its memory, and what Hugging Face calls them.
+// This file says which weights a rank holds, where they lie in its memory, and what Hugging Face
+// calls them.
 //
 // A model is a list of blocks: those of any vision tower, the embedding, each layer, and the head.
-// A layer's experts are a block of their own. What a rank computes with of a block is one flat
-// buffer, the unit of gathering, gradient reduction and optimizer work. Pipeline stages divide the
-// blocks. Tensor or expert parallelism decides what is in a buffer. ZeRO then cuts it into equal
-// shards, one a replica.
+// A MoE layer's experts are a separate block. A rank's part of a block is one flat buffer, like
+// FSDP's flat parameter, and it is the unit of all-gather, gradient reduction and optimizer work.
+// Pipeline stages split the list of blocks. Megatron-style tensor parallelism, or expert
+// parallelism, decides what is in a rank's buffer. ZeRO then cuts that buffer into equal shards,
+// one for each replica.
 #pragma once
 
 #include <cstdint>
@@ -30,13 +32,14 @@ enum class Param : uint8_t {
   kMlpNorm,
   kMlpNormBias,
   kRouter,
-  // Without a gate, only the way up. Experts have theirs one below the other, as with kDown.
+  // The fused gate and up projections, or only the up projection in an MLP without a gate. In an
+  // experts block, this and kDown stack the experts' matrices along the rows.
   kGateUp,
   kGateUpBias,
   kDown,
   kDownBias,
   kFinalNorm,
-  // Absent where it is tied to kEmbedding.
+  // The LM head. It is absent if the model ties it to kEmbedding.
   kUnembedding,
   kPatches,
   kPatchesBias,
@@ -44,12 +47,13 @@ enum class Param : uint8_t {
   kCount,
 };
 
-// Matrix kernels are fastest on operands that start at a cache line or better. Every parameter and
-// every shard starts at a multiple of this many elements.
+// Every parameter and every ZeRO shard starts at a multiple of this many elements, because matmul
+// kernels are fastest on operands that are aligned to at least a cache line.
 inline constexpr int64_t kAlignment = 64;
 
-// The model's sizes on one rank. They are the same on all ranks: the MLP, the vocabulary and the
-// experts are padded with zeros, which training leaves at zero.
+// LocalSizes has the model's sizes on one rank, under tensor and expert parallelism. They are equal
+// on all ranks, because the MLP, the vocabulary and the experts are padded with zeros, which stay
+// zero in training. With GQA, KV heads are replicated if there are fewer of them than TP ranks.
 struct LocalSizes {
   LocalSizes(const ModelConfig& config, const Partition& partition);
 
@@ -66,15 +70,15 @@ struct BlockLayout {
     kVisionLayer,
     kMerger,
     kEmbedding,
-    // Attention, and the MLP unless experts follow.
+    // A decoder layer's attention, and also its MLP if the layer is dense.
     kLayer,
-    // With their norm and their router.
+    // A MoE layer's experts, with their norm and the MoE router.
     kExperts,
     kHead,
   };
 
-  // What the model computes with: a row-major tensor in the block's whole buffer. Projections of
-  // the same input are fused into one.
+  // A Parameter is a row-major tensor that the model computes with, in the block's gathered buffer.
+  // Projections of the same input, such as Q, K and V, are fused into one parameter.
   struct Parameter {
     Param id;
     int64_t offset;
@@ -84,46 +88,51 @@ struct BlockLayout {
   bool in_tower() const { return kind < Kind::kEmbedding; }
 
   Kind kind;
-  // As in "embedding", "layer.7", "layer.7.experts" or "vision.layer.7".
+  // The block's name, such as "embedding", "layer.7", "layer.7.experts" or "vision.layer.7".
   std::string name;
-  // Of its layer. For a merger, the level of the features that it makes.
+  // The index of the block's layer. For a merger, it is 0 for the final merger, and counts from 1
+  // for the DeepStack mergers.
   int64_t index = 0;
-  // So many consecutive ranks of a stage divide it, and a stage has so many such runs.
+  // `ways` consecutive ranks split the block by tensor or expert parallelism. `replicas` is the
+  // number of such groups in a pipeline stage, each of which computes with a full copy.
   int ways = 1;
   int replicas = 1;
-  // The stage that runs it.
+  // The pipeline stage that runs the block.
   int stage = 0;
-  // What comes out of it is the output of the decoder's layer `index`.
+  // Whether this block's output is the output of the decoder's layer `index`.
   bool ends_layer = false;
   bool frozen = false;
   std::vector<Parameter> parameters = {};
-  // Of the whole buffer. Padding is zero.
+  // The size of the block's buffer before ZeRO sharding. It includes padding, which is zero.
   int64_t elements = 0;
 };
 
-// A tensor as a checkpoint has it, and one rank's part of it.
+// A ShardedTensor is a tensor with its Hugging Face name and shape, and this rank's part of it.
 struct ShardedTensor {
-  // Stacked experts have three axes, of which the first two make the rows.
+  // Stacked experts have the shape [experts, rows, columns]. As a matrix, they have experts * rows
+  // rows.
   bool is_experts() const { return shape.size() == 3; }
   Box whole() const;
 
   std::string name;
   std::vector<int64_t> shape;
-  // In the whole buffer of its block, whose index is `slice.buffer`.
+  // This rank's part, located in its block's gathered buffer. `slice.buffer` is the block's index.
   Slice slice;
-  // So many consecutive ranks of the block's ways have the same part. What each finds for its
-  // gradient is only a term of the sum.
+  // The number of consecutive ranks in the block's TP or EP group that hold this same part. Each of
+  // them computes only a partial gradient, and the partial gradients must be summed.
   int copies = 1;
 };
 
-// The lists of blocks and tensors are the whole model's, also in a stage that holds only some.
+// A WeightLayout describes one rank's weights. `blocks` and `tensors` list the whole model, even if
+// the rank's pipeline stage holds only part of it.
 struct WeightLayout {
-  // `spread` suits the model; see layout_check.h.
+  // `spread` must be valid for the model; see job/checks/layout_check.h.
   explicit WeightLayout(ModelConfig model, Partition spread = {}, int mesh_rank = 0);
 
   int stage() const { return rank / partition.stage_ranks(); }
   bool is_last_stage() const { return stage() == partition.pp - 1; }
-  // A tied embedding is on the last stage too. The two are kept equal, and the first counts.
+  // Returns whether `block` is the last pipeline stage's copy of a tied embedding. The copy is kept
+  // equal to the first stage's, which is the one that is saved and synced.
   bool IsSpare(size_t block) const {
     return block == unembedding_block() && is_last_stage() && blocks[block].stage != stage();
   }
@@ -136,22 +145,26 @@ struct WeightLayout {
     return mesh_rank % partition.stage_ranks() / blocks[block].ways;
   }
 
-  // What this rank keeps of a block's whole buffer.
+  // Returns the number of elements that this rank stores of a block: all of its buffer, one ZeRO
+  // shard, or none.
   int64_t HeldElements(size_t block) const {
     if (!Holds(block)) return 0;
     return blocks[block].elements / (Divides(block) ? blocks[block].replicas : 1);
   }
   int64_t HeldOffset(size_t block) const { return OffsetOf(block, rank); }
-  // All that it keeps, by tensor. Offsets are into what it keeps of each block.
+  // Returns all slices that this rank stores, sorted by tensor. Their offsets count from the start
+  // of what the rank stores of each block.
   std::vector<Slice> HeldSlices() const { return SlicesOf(rank); }
-  // The same for another rank of its stage, whose whole buffers are as this one's.
+  // Returns the slices that `mesh_rank` stores. That rank must be in the same stage as this one,
+  // and have the same buffers before ZeRO sharding.
   std::vector<Slice> SlicesOf(int mesh_rank) const;
 
   size_t head_block() const { return blocks.size() - 1; }
   size_t unembedding_block() const {
     return config.tied_embeddings ? embedding_block : head_block();
   }
-  // The token of the first row of this rank's embedding and unembedding.
+  // Returns the token id of the first row in this rank's part of the vocabulary-parallel embedding
+  // and LM head.
   int64_t first_token() const { return rank % partition.tp * local.vocabulary; }
 
   ModelConfig config;
@@ -159,11 +172,11 @@ struct WeightLayout {
   int rank;
   LocalSizes local;
   std::vector<BlockLayout> blocks;
-  // In the order of their blocks.
+  // The model's tensors, in the order of their blocks.
   std::vector<ShardedTensor> tensors;
-  // Those before it are the tower's.
+  // The index of the embedding's block. The blocks before it belong to the vision tower.
   size_t embedding_block = 0;
-  // The blocks that this rank's stage runs, in order.
+  // The indices of the blocks that this rank's pipeline stage runs, in forward order.
   std::vector<size_t> path;
 
  private:

@@ -38,8 +38,8 @@ std::vector<SavedTensor> SavedApart(const ShardedTensor& experts) {
 }
 
 std::vector<SavedTensor> ExportedTensors(const WeightLayout& layout) {
-  // transformers 4 needs stacks transposed. Version 5 tells by their shape, so not if that is
-  // square.
+  // transformers 4 needs stacked experts transposed. transformers 5 detects the transposition from
+  // the shape, which is impossible for square matrices. So nothing is transposed if any is square.
   const bool transposed = std::ranges::none_of(layout.tensors, [](const ShardedTensor& tensor) {
     return tensor.is_experts() && tensor.shape[1] == tensor.shape[2];
   });

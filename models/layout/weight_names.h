@@ -1,4 +1,4 @@
-// The spellings under which transformers has saved a model's tensors.
+// This file maps a model's tensors to the names and shapes under which transformers saves them.
 #pragma once
 
 #include <string>
@@ -8,27 +8,29 @@
 
 namespace rankherd {
 
-// An entry of a safetensors file, and the box of one of the model's tensors that it is.
+// A SavedTensor is an entry of a safetensors file. It holds `box` of the model's tensor with the
+// index `tensor`.
 struct SavedTensor {
   std::string name;
   std::vector<int64_t> shape;
   int tensor = 0;
   Box box = {};
-  // It is stacked experts, each of whose matrices lies column after column.
+  // Whether the entry holds stacked experts with each expert's matrix transposed.
   bool transposed = false;
 };
 
 SavedTensor SavedWhole(const ShardedTensor& tensor);
 SavedTensor SavedTransposed(const ShardedTensor& experts);
 
-// Stacked experts as a gate_proj, an up_proj and a down_proj for each, in the order of their rows.
+// Splits stacked experts into one entry for each expert's gate_proj and up_proj, or for each
+// expert's down_proj. The entries are in the order of their rows.
 std::vector<SavedTensor> SavedApart(const ShardedTensor& experts);
 
-// What an export has, in the order of the model's tensors.
+// Returns the entries that an export writes, in the order of the model's tensors.
 std::vector<SavedTensor> ExportedTensors(const WeightLayout& layout);
 
-// A vision-language model's parts have been saved under "model." and beside it. This gives `name`
-// as the layout has it.
+// Returns `name` with the prefix that the layout uses. Versions of transformers differ in whether a
+// vision-language model's tower and decoder are both saved under "model.".
 std::string WithUsualPrefix(const std::string& name, const ModelConfig& config);
 
 }  // namespace rankherd
