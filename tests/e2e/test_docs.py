@@ -7,6 +7,8 @@ import pytest
 from product import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The job keys that take a list of maps. docs/keys.md writes a key of such a map as `reward.N.KEY`.
+LISTS = ("reward", "workers")
 
 
 def prose(page):
@@ -40,11 +42,8 @@ def test_every_reference_to_the_docs_in_a_tracked_file_resolves():
     assert [line for line in targets if not resolves(targets[line], ROOT / "README.md")] == []
 
 
-LISTS = ("reward", "workers")
-
-
 def schema_keys(message="JobSpec", prefix=""):
-    """Each key that has no keys under it, with its default."""
+    """Yields each job key that has no keys under it, together with its default."""
     schema = (ROOT / "proto/rankherd/v1/job.proto").read_text()
     body = re.search(rf"message {message} {{(.*?)\n  (}}|message )", schema, re.DOTALL)[1]
     for kind, name, options in re.findall(r"(\S+) (\w+) = \d+([^;]*);", body):
@@ -54,12 +53,11 @@ def schema_keys(message="JobSpec", prefix=""):
             yield prefix + name, next(iter(re.findall(r'default: "(.*?)"', options)), None)
 
 
-def test_the_job_reference_has_the_schemas_keys_and_defaults_and_no_others():
-    section = (ROOT / "docs/jobs.md").read_text().split("\n## Keys\n")[1].split("\n## ")[0]
-    rows = re.findall(r"^\| (`.*?) \|(.*?)\|", section, re.MULTILINE)
-    documented = {key: cell for keys, cell in rows for key in re.findall("`(.*?)`", keys)}
+def test_the_key_reference_has_the_schemas_keys_and_defaults_and_no_others():
+    page = (ROOT / "docs/keys.md").read_text()
+    rows = re.findall(r"^\| `(.*?)` \|(.*?)\|", page, re.MULTILINE)
     keys = {k: v for k, v in schema_keys() if not k.startswith("reference.parallel.")}
-    assert set(documented) == {*keys, *LISTS, "reference.parallel"}
-    for key, default in keys.items():
-        if default is not None and not key.startswith("resources."):
-            assert default.replace(".0e", "e") in re.split("[ `,]", documented[key]), key
+    assert sorted(key for key, _ in rows) == sorted([*keys, *LISTS, "reference.parallel"])
+    for key, default_cell in rows:
+        if (default := keys.get(key)) is not None:
+            assert default.replace(".0e", "e") in re.split("[ `,]", default_cell), key
