@@ -16,11 +16,12 @@ absl::Status Backend::Poll(absl::FunctionRef<absl::StatusOr<bool>()> done, Await
   struct Pace {
     int burst;
     steady_clock::duration eager_period;
-    // A nap lasts this small a part of the wait so far.
+    // After the eager period, each sleep lasts the time waited so far divided by this.
     int nap_divisor;
     steady_clock::duration longest_nap;
   };
-  // On the CPU the poll itself moves the data, so it must not let up much once there is any.
+  // On the CPU, polling is what moves the data, so a wait for data backs off much less than a wait
+  // for peers does.
   const Pace pace = awaited == Awaited::kData ? Pace{16, milliseconds(10), 1000, milliseconds(1)}
                                               : Pace{4, milliseconds(1), 20, milliseconds(5)};
 

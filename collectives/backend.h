@@ -1,4 +1,5 @@
-// What a communicator needs from a collective library.
+// This file defines the interface that a Communicator needs from a collective library (NCCL or
+// UCC).
 #pragma once
 
 #include <atomic>
@@ -24,7 +25,8 @@ enum class Operation : uint8_t {
   kBarrier,
 };
 
-// Already checked by the communicator. In-place operations have the same tensor on both sides.
+// A Collective describes one operation, whose arguments the Communicator has already validated. An
+// in-place operation has the same tensor as `input` and `output`.
 struct Collective {
   bool point_to_point() const {
     return operation == Operation::kSend || operation == Operation::kReceive;
@@ -36,28 +38,30 @@ struct Collective {
   Reduction reduction = Reduction::kSum;
   // The root of a broadcast, or the other end of a send or receive.
   int peer = 0;
-  // On the CPU, sends with different tags may overtake each other.
+  // The message tag of a send or receive. On the CPU, sends with different tags may be reordered.
   int tag = 0;
-  // For all-to-all: bytes for each rank, and from each.
+  // For an all-to-all, the number of bytes to send to each rank and to receive from each rank.
   std::vector<int64_t> send_bytes = {};
   std::vector<int64_t> receive_bytes = {};
 };
 
-// A point in a device's stream of work.
+// A StreamEvent marks a point in a device's stream, as a CUDA event does.
 class StreamEvent {
  public:
   virtual ~StreamEvent() = default;
   virtual absl::StatusOr<bool> Reached() = 0;
 };
 
-// A collective under way. It keeps its tensors alive for as long as the library may touch them.
+// A Transfer is a collective in flight. It keeps its tensors alive for as long as the library may
+// access them.
 class Transfer {
  public:
   virtual ~Transfer() = default;
-  // Advances it without blocking, and says whether it is complete.
+  // Advances the transfer without blocking, and returns whether it is complete.
   virtual absl::StatusOr<bool> Test() = 0;
 
-  // Makes later kernels wait for it. This is called only for a back end that is on a stream.
+  // Makes later kernels on the compute stream wait for this transfer. It is called only if the back
+  // end is on_stream().
   virtual absl::Status HoldComputeStream() { return absl::OkStatus(); }
 };
 
@@ -73,22 +77,25 @@ class Backend {
 
   virtual absl::StatusOr<std::unique_ptr<Transfer>> Start(const Collective& collective) = 0;
 
-  // Whether Start() only enqueues, for a device to run later.
+  // Returns whether Start() only enqueues the collective on a device's stream, as NCCL does.
   virtual bool on_stream() const { return false; }
-  // On a stream, it comes before each Start(). Orders that collective after the kernels so far, and
-  // returns the point at which the device has run those.
+  // Makes the next collective wait for the kernels enqueued on the compute stream so far, and
+  // returns an event that fires when they have run. If on_stream(), this precedes each Start().
   virtual absl::StatusOr<std::unique_ptr<StreamEvent>> FollowComputeStream() { return nullptr; }
 
-  // Ends a connection whose collectives are all complete, such that the peers' complete too.
+  // Closes the connection gracefully, so that the peers can still complete their side of its
+  // collectives. All collectives must be complete on this rank.
   virtual void Close() {}
 
-  // From any thread. Every poll, under way or later, then fails as ABORTED.
+  // Makes every current and later Poll() fail as ABORTED. It may be called from any thread.
   virtual void Abort() { aborted_ = true; }
 
-  // Also while the worker is being reset, which reaches those that are still connecting.
+  // Returns true after Abort(), and also while the worker is being reset. The second case stops
+  // back ends that are still connecting, which Abort() cannot reach.
   bool aborted() const;
 
-  // Repeats `done` until it is true or fails. The longer that takes, the less of a core it uses.
+  // Calls `done` until it returns true or an error. Polling backs off as the wait grows longer, to
+  // use less CPU time.
   absl::Status Poll(absl::FunctionRef<absl::StatusOr<bool>()> done,
                     Awaited awaited = Awaited::kData) const;
 
@@ -96,7 +103,8 @@ class Backend {
   std::atomic<bool> aborted_ = false;
 };
 
-// A group's two connections. Guards have their own, where no mismatch can reach them.
+// Backends holds a group's two connections. Guards (see guard.h) use a separate connection, so that
+// a mismatched collective cannot block or corrupt them.
 struct Backends {
   std::shared_ptr<Backend> data;
   std::shared_ptr<Backend> guard;

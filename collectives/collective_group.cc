@@ -1,4 +1,4 @@
-// The public face of a communicator.
+// This file implements CollectiveGroup, the public API for collectives, on top of Communicator.
 #include <array>
 
 #include "collectives/communicator.h"
@@ -7,7 +7,7 @@
 
 namespace rankherd {
 
-// A buffer as a tensor on a group's device.
+// StagedBuffer presents a caller's buffer as a tensor on the group's device.
 class StagedBuffer {
  public:
   StagedBuffer(const InBuffer& buffer, at::Device device) {
@@ -18,7 +18,8 @@ class StagedBuffer {
     }
     own_ = at::from_blob(const_cast<void*>(buffer.data_), {buffer.count_},
                          kTypes[static_cast<size_t>(buffer.element_)]);
-    // Always a copy: an aborted transfer may touch its memory after the caller's is gone.
+    // Raw memory is copied even on the CPU, because an aborted transfer may still access its buffer
+    // after the caller has freed the original.
     staged_ = own_.to(device, /*dtype=*/own_.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   }
 
@@ -104,7 +105,7 @@ void CollectiveGroup::Receive(OutBuffer data, int from, std::string_view label) 
   parts_->Finish(parts_->communicator->Receive(*out, from, label), &out);
 }
 
-// As one all-to-all, since sends that each wait for their receive would wait for ever in a ring.
+// The shift is one all-to-all, because blocking sends around a ring would deadlock.
 void CollectiveGroup::Shift(OutBuffer output, InBuffer input, int distance,
                             std::string_view label) {
   const StagedBuffer out = parts_->Stage(output);

@@ -93,7 +93,7 @@ Work Communicator::Receive(const at::Tensor& tensor, int from, std::string_view 
 }
 
 Work Communicator::Barrier(std::string_view label) {
-  // NCCL has no barrier, and reduces this instead.
+  // NCCL has no barrier, so its back end all-reduces this tensor instead.
   const at::Tensor token = at::zeros({1}, at::TensorOptions(device_).dtype(at::kInt));
   return Start({Operation::kBarrier, token, token}, label);
 }

@@ -1,4 +1,5 @@
-// Collectives among the members of a group: through NCCL on CUDA, and through UCC on the CPU.
+// Communicator runs collectives among the members of a group, through NCCL on CUDA and through UCC
+// on the CPU.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +14,12 @@
 
 namespace rankherd {
 
-// A started collective. Its tensors must be left alone until Wait() returns.
+// Work is a handle to a collective that has started. Do not touch the collective's tensors until
+// Wait() returns.
 class [[nodiscard]] Work {
  public:
-  // After it, the result may be used. On CUDA that does not block the host: the compute stream
-  // waits.
+  // Waits until the result may be used. On CUDA, the compute stream waits and the host does not
+  // block.
   void Wait() { ThrowIfError(ledger_->Wait(ticket_)); }
 
  private:
@@ -30,17 +32,19 @@ class [[nodiscard]] Work {
   Ledger::Ticket ticket_;
 };
 
-// All members must start the same collectives, with the same shapes and labels, in the same order,
-// and if one call to their whole gang brought them here, within that call. This is checked, and the
-// job fails as COLLECTIVE_MISMATCH. Several may be under way at once. Tensors are contiguous and on
-// the communicator's device. For one thread, apart from Abort(). Failures are thrown as
+// All members must start the same collectives in the same order, with the same shapes and labels.
+// If a collective is part of a call to the whole gang, all members must start it within that same
+// call. These rules are checked, and a violation fails the job as COLLECTIVE_MISMATCH.
+//
+// Several collectives may be in flight at once. Tensors must be contiguous and on the
+// communicator's device. Only Abort() may be called from another thread. Failures are thrown as
 // StatusError.
 class Communicator {
  public:
-  // Waits for all members.
+  // Connects to the group, and blocks until all members have joined.
   static std::unique_ptr<Communicator> Connect(Rendezvous& group, at::Device device);
 
-  // `connect` is not called for a group of one.
+  // Uses the back ends that `connect` returns. A group of one rank never calls `connect`.
   Communicator(const Rendezvous& group, at::Device device,
                absl::FunctionRef<absl::StatusOr<Backends>()> connect);
 
@@ -49,12 +53,12 @@ class Communicator {
 
   // Reductions take f32, f64, bf16, i32 and i64. The other operations take any type.
   Work AllReduce(const at::Tensor& tensor, Reduction reduction, std::string_view label);
-  // `output` is the members' inputs, by rank.
+  // Fills `output` with the members' inputs, concatenated in rank order.
   Work AllGather(const at::Tensor& output, const at::Tensor& input, std::string_view label);
-  // `output` is this rank's even share of the reduced inputs.
+  // Fills `output` with this rank's even share of the reduced inputs.
   Work ReduceScatter(const at::Tensor& output, const at::Tensor& input, Reduction reduction,
                      std::string_view label);
-  // The counts are of elements, by rank, and may be 0.
+  // The counts give the number of elements from and for each rank, and may be 0.
   Work AllToAll(const at::Tensor& output, const std::vector<int64_t>& receive_counts,
                 const at::Tensor& input, const std::vector<int64_t>& send_counts,
                 std::string_view label);
@@ -64,12 +68,12 @@ class Communicator {
   Work Receive(const at::Tensor& tensor, int from, std::string_view label);
   Work Barrier(std::string_view label);
 
-  // Blocks until all collectives so far are complete, and the ranks have agreed on each. On CUDA
-  // data moves before they have, so no result may leave the actor or change its weights without
-  // this.
+  // Blocks until all collectives so far are complete, and the ranks have checked that each one
+  // matched. On CUDA, data moves before that check ends. So call this before a result leaves the
+  // actor or changes its weights.
   void Settle() { ThrowIfError(ledger_->Settle()); }
 
-  // From any thread. Releases this rank's waits, and fails all its later calls.
+  // Ends this rank's waits, and makes all its later calls fail. It may be called from any thread.
   void Abort() { ledger_->Abort(); }
 
  private:

@@ -63,10 +63,11 @@ absl::StatusOr<std::unique_ptr<CudaEvent>> CudaEvent::RecordOn(c10::cuda::CUDASt
 CudaEvent::~CudaEvent() { EventPool::Get().Return(device_, handle_); }
 
 absl::StatusOr<bool> CudaEvent::Reached() {
-  const c10::cuda::CUDAGuard guard(device_);  // The watchdog's thread has no device of its own.
+  // The watchdog's thread calls this, and has no current device.
+  const c10::cuda::CUDAGuard guard(device_);
   const cudaError_t state = cudaEventQuery(handle_);
   if (state == cudaErrorNotReady) {
-    cudaGetLastError();  // Or LibTorch's next check would find it.
+    cudaGetLastError();  // Clears the error, which LibTorch's next check would otherwise find.
     return false;
   }
   RH_TRY(CudaStatus(device_, "cudaEventQuery", state));

@@ -1,4 +1,4 @@
-// A point in a CUDA stream. Only the CUDA flavour has this.
+// CudaEvent wraps a CUDA event. Only the CUDA build has this file.
 #pragma once
 
 #include <c10/cuda/CUDAStream.h>
@@ -9,8 +9,8 @@
 
 namespace rankherd {
 
-// Handles return to a pool and are never destroyed. cudaEventDestroy can block behind a stuck
-// kernel, and events are dropped by threads that hold locks.
+// Event handles return to a pool and are never destroyed. cudaEventDestroy can block behind a stuck
+// kernel, and events are released by threads that hold locks.
 class CudaEvent final : public StreamEvent {
  public:
   static absl::StatusOr<std::unique_ptr<CudaEvent>> RecordOn(c10::cuda::CUDAStream stream);

@@ -25,7 +25,7 @@ at::Device OpenDevice(const std::string& name) {
           v1::Error::DEVICE_ERROR, "CUDA cannot use " + name,
           "It needs a driver for CUDA 13; see nvidia-smi. `device: cpu` trains without the GPU.")));
     }
-    // Micro-batches differ in size, and fixed segments would leave much of the GPU in gaps.
+    // Micro-batches vary in size, which would fragment GPU memory without expandable segments.
     if (!GetEnv("PYTORCH_CUDA_ALLOC_CONF") && !GetEnv("PYTORCH_ALLOC_CONF"))
       c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
     at::globalContext().lazyInitDevice(at::kCUDA);
@@ -33,7 +33,7 @@ at::Device OpenDevice(const std::string& name) {
     SetDevicePeakProbe([] {
       const auto stats =
           c10::cuda::CUDACachingAllocator::getDeviceStats(c10::cuda::current_device());
-      return stats.allocated_bytes.front().peak;  // Of all pools together.
+      return stats.allocated_bytes.front().peak;  // The first entry is the total over all pools.
     });
   }
 #endif
@@ -51,7 +51,7 @@ v1::Error DeviceError(at::Device device, std::string_view call, int code, std::s
 }
 
 void UnregisterOpenMp() {
-  at::get_num_threads();  // Starts OpenMP.
+  at::get_num_threads();  // This call starts OpenMP, which creates the file.
   shm_unlink(absl::StrCat("/__KMP_REGISTERED_LIB_", getpid(), "_", getuid()).c_str());
 }
 

@@ -1,4 +1,4 @@
-// Readies LibTorch in a worker.
+// This file initializes LibTorch and its device in a worker process.
 #pragma once
 
 #include <string>
@@ -9,14 +9,15 @@
 
 namespace rankherd {
 
-// `name` is "cpu" or "cuda:N", which becomes this thread's GPU. Throws DEVICE_ERROR if it cannot.
+// Opens `name`, which is "cpu" or "cuda:N". A GPU becomes this thread's current device. Throws
+// DEVICE_ERROR if CUDA cannot use that GPU.
 at::Device OpenDevice(const std::string& name);
 
-// The error of a call to CUDA or NCCL that returned `code`.
+// Returns the DEVICE_ERROR for a CUDA or NCCL call that failed with `code`.
 v1::Error DeviceError(at::Device device, std::string_view call, int code, std::string_view text);
 
-// LLVM's OpenMP registers each process in /dev/shm, and cleans up only on exit(). Workers are
-// killed.
+// Removes the file that LLVM's OpenMP creates in /dev/shm for each process. OpenMP removes it only
+// on exit(), so a worker that is killed would leak it.
 void UnregisterOpenMp();
 
 }  // namespace rankherd

@@ -51,12 +51,13 @@ std::string_view TypeText(at::ScalarType type) {
 std::string TensorText(const Collective& collective) {
   if (collective.operation == Operation::kBarrier) return "";
   const std::string_view type = TypeText(collective.input.scalar_type());
-  // Its parts are compared pair by pair instead.
+  // An all-to-all's shape may differ between ranks, so PartsBalance() checks its sizes instead.
   if (collective.operation == Operation::kAllToAll) return std::string(type);
   return absl::StrCat(type, "[", absl::StrJoin(collective.input.sizes(), ", "), "]");
 }
 
-// Over all ranks this comes to 0, as each part is counted by its sender and against its receiver.
+// Returns the hashes of the sizes that `rank` sends in an all-to-all, minus the hashes of the sizes
+// that it expects. If every sender and receiver agree, the sum over all ranks is 0.
 int64_t PartsBalance(const Collective& collective, uint64_t rank) {
   const auto weight = [](uint64_t from, uint64_t to, uint64_t bytes) {
     return static_cast<int64_t>(RandomBits({from, to, bytes}) >> 32);
@@ -87,11 +88,11 @@ RecordCell RecordOf(const Collective& collective, int rank, std::string_view lab
   record.label = label;
   for (const std::string_view text :
        {std::string_view(operation), std::string_view(tensor), label}) {
-    // FNV's step. Abseil's hashes differ from one process to the next.
+    // This is an FNV-1a step. Abseil's hashes cannot be used, as they differ between processes.
     for (const unsigned char byte : text) record.digest = (record.digest ^ byte) * 0x100000001b3;
     record.digest = RandomBits({record.digest});
   }
-  record.digest >>= 18;  // So that the sum over 2^17 ranks fits.
+  record.digest >>= 18;  // The sum over 2^17 ranks must fit in an int64.
   return record;
 }
 
@@ -111,7 +112,8 @@ absl::StatusOr<Guard> Guard::Start(Backend& host, const Collective& collective, 
   }
   guard.words_ = GuardWords(-1, 0);
   guard.expected_ = static_cast<int64_t>(digest);
-  // Both ends speak, so the guards of the two directions need different tags.
+  // Both ends send a guard message, so the guards of transfers in opposite directions need
+  // different tags.
   const bool upward = (collective.operation == Operation::kSend) == (rank < collective.peer);
   for (const auto& [operation, words] :
        {std::pair(Operation::kSend, mine), std::pair(Operation::kReceive, guard.words_)}) {

@@ -1,9 +1,8 @@
-// The comparison of one collective's record among its ranks.
+// A Guard checks that all ranks have started the same collective.
 //
-// Neither UCC nor NCCL compares anything: ranks that pass different sizes get success and wrong
-// data, or wait for ever. A guard is an exchange of two words on the host that has the same form
-// whatever the collective is, so it completes even where the collectives themselves would not
-// match.
+// Neither UCC nor NCCL checks this: ranks that pass different sizes get success and wrong data, or
+// hang. A guard exchanges two 64-bit words on the host. That exchange has the same shape for every
+// collective, so it completes even if the collectives themselves do not match.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +14,8 @@
 
 namespace rankherd {
 
-// All but the group, the sequence number and the call. Both ends of a send have the same digest.
+// Returns the record that describes `collective`, with its digest. The caller fills in the group,
+// the sequence number and the call. A send and its matching receive have the same digest.
 RecordCell RecordOf(const Collective& collective, int rank, std::string_view label);
 
 class Guard {
@@ -24,18 +24,20 @@ class Guard {
     kPending,
     kAgreed,
     kRecordsDiffer,
-    // Of an all-to-all: some rank sends another amount than its peer expects.
+    // In an all-to-all, some rank sends a different number of bytes than its peer expects.
     kPartsDiffer,
   };
 
-  // Does not block. `host` serves nothing but guards.
+  // Starts the exchange without blocking. `host` must be a back end that only guards use.
   static absl::StatusOr<Guard> Start(Backend& host, const Collective& collective, uint64_t digest,
                                      int rank, int size);
 
   absl::StatusOr<Outcome> Test();
 
  private:
-  // The sum over the ranks of their digests, and that of what they send less what they expect.
+  // The two words that are exchanged. The first is the sum of the ranks' digests, or the peer's
+  // digest for a send or receive. The second is a checksum of an all-to-all's sizes, which is 0 if
+  // they match.
   at::Tensor words_;
   int64_t expected_ = 0;
   std::vector<std::unique_ptr<Transfer>> transfers_;

@@ -12,7 +12,8 @@
 namespace rankherd {
 namespace {
 
-// Only in all-to-all can one rank have nothing while others have something.
+// An empty collective is skipped, except for an all-to-all. Only there can one rank have no data
+// while other ranks have some.
 bool MovesData(const Collective& collective) {
   return collective.operation == Operation::kAllToAll || collective.input.numel() > 0;
 }
@@ -46,7 +47,8 @@ Ledger::~Ledger() {
   const bool unfinished =
       std::ranges::any_of(lanes_, [](const auto& lane) { return !lane.second.pending.empty(); });
   advancing.Release();
-  // Both may block, and other groups' guards must still be answered meanwhile.
+  // Abort() and Close() may block, so they run without the mutex. The guards of other groups must
+  // still be answered meanwhile.
   if (unfinished) {
     Abort();
   } else if (backends_.data != nullptr) {
@@ -129,14 +131,15 @@ absl::Status Ledger::Launch(const Ticket& ticket, const Collective& collective) 
   absl::StatusOr<std::unique_ptr<StreamEvent>> input_ready = backends_.data->FollowComputeStream();
   int64_t awaited = 0;
   {
-    // NCCL connects to a peer on first use, and until then takes no further call.
+    // NCCL connects to a peer on first use, and accepts no further call until it has. So the launch
+    // can block, and the collective is published as awaited while the launch lasts.
     const absl::MutexLock lock(ledgers_mutex);
     Lane& lane = LaneOf(ticket.lane);
     Entry& entry = lane.pending.back();
     Fail(entry.record, input_ready.status());
     RH_TRY(ClaimFailure());
     entry.input_ready = *std::move(input_ready);
-    // The transfer will hold them.
+    // The entry lets go of the tensors, because the transfer will keep them alive.
     entry.collective.input = entry.collective.output = at::Tensor();
     Advance();
     awaited = std::exchange(lane.awaited, ticket.sequence);
@@ -212,10 +215,11 @@ void Ledger::Abort() const {
 
 void Ledger::Advance() {
   for (auto& [id, lane] : lanes_) {
-    // Guards go on after a device error, since a mismatch may be what caused it.
+    // On a stream, guards keep advancing after a device error, because a mismatch may have caused
+    // it.
     if (lane.pending.empty() || (!failure_.ok() && !on_stream())) continue;
     if (size_ > 1 && backends_.guard->aborted()) {
-      Vitals::Get().RemoveLane(lane.key);  // It is waited for no longer.
+      Vitals::Get().RemoveLane(lane.key);  // Nobody waits for an aborted lane.
       continue;
     }
     const auto position = [&lane = lane] {

@@ -1,11 +1,12 @@
-// One communicator's collectives, from their start to their completion.
+// A Ledger tracks one communicator's collectives from their start to their completion.
 //
 //   on the CPU:   started ──guard agrees──▶ data moves ──▶ complete
 //   on a stream:  started ──┬─ guard agrees ───────────────────────┬─▶ complete
 //                           └─ enqueued ──▶ reached ──▶ event fires ┘
 //
-// Each change is published in the vitals. A collective whose guard disagrees stays where it is: no
-// rank can tell who is wrong, and the controller, which sees all records, ends the job.
+// Each change of state is published in the vitals, the shared memory that the node's agent reads.
+// If a guard finds a mismatch, its collective stays pending. No rank can tell which rank is wrong,
+// so the controller, which sees the records of all ranks, ends the job.
 #pragma once
 
 #include <cstdint>
@@ -24,13 +25,14 @@
 
 namespace rankherd {
 
-// One for all ledgers, as they share UCC's context. Never held across a wait.
+// All ledgers share one mutex, because they share UCC's context. It is never held during a wait.
 ABSL_CONST_INIT inline absl::Mutex ledgers_mutex(absl::kConstInit);
 
-// For the worker's main thread, apart from Abort() and the watchdog's methods.
+// Only the worker's main thread may use a Ledger, except for Abort() and the watchdog's methods.
 class Ledger {
  public:
-  // By sending and receiving rank, or (0, 0) for the lane of the whole group.
+  // A lane is a sequence of operations that complete in order. Sends have one lane for each
+  // (sender, receiver) pair, and the collectives of the whole group use the lane (0, 0).
   using LaneId = std::pair<int, int>;
 
   struct Ticket {
@@ -41,20 +43,21 @@ class Ledger {
   explicit Ledger(const Rendezvous& group);
   ~Ledger();
 
-  // Recorded as the group's first collective, so that a rank which never joins is named.
+  // Calls `connect`, and records it as the group's first collective, so that a hang report can name
+  // a rank that never joins.
   absl::Status Connect(absl::FunctionRef<absl::StatusOr<Backends>()> connect);
 
   absl::StatusOr<Ticket> Start(const Collective& collective, std::string_view label);
-  // On a stream, this only holds back the kernels that come after it.
+  // Waits for a collective. On a CUDA stream the host does not block, and only later kernels wait.
   absl::Status Wait(const Ticket& ticket);
-  // Blocks until all that has been started is agreed and complete.
+  // Blocks until every collective started so far has passed its guard and is complete.
   absl::Status Settle();
   void Abort() const;
 
-  // For the watchdog. Does all that can be done without blocking.
+  // Advances all guards and transfers as far as possible without blocking. The watchdog calls this.
   void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(ledgers_mutex);
-  // A failure that was found before `time`, and that the main thread has not come across. Given
-  // once.
+  // Returns a failure that was found before `time` and that the main thread has not yet seen, or
+  // OK. The watchdog calls this, and gets each failure only once.
   absl::Status TakeFailureOlderThan(absl::Time time) ABSL_EXCLUSIVE_LOCKS_REQUIRED(ledgers_mutex);
   const Backends& backends() const { return backends_; }
 
@@ -77,7 +80,7 @@ class Ledger {
     std::deque<Entry> pending = {};
     int64_t agreed = 0;
     bool front_reached = false;
-    // The highest that is waited for.
+    // The highest sequence number that the host or the compute stream waits for.
     int64_t awaited = 0;
   };
 
@@ -98,16 +101,17 @@ class Ledger {
   const int64_t epoch_;
   const int rank_;
   const int size_;
-  // Null in a group of one. Constant once connected.
+  // The back ends are null in a group of one. They do not change after Connect().
   Backends backends_;
 
   std::map<LaneId, Lane> lanes_ ABSL_GUARDED_BY(ledgers_mutex);
-  // The first sticks.
+  // The first failure. Later failures do not replace it.
   absl::Status failure_ ABSL_GUARDED_BY(ledgers_mutex);
   absl::Time unclaimed_since_ ABSL_GUARDED_BY(ledgers_mutex) = absl::InfiniteFuture();
 };
 
-// `status`, with the collective's name before its message and in its evidence.
+// Returns `status` with the collective's name added to the start of its message and to its
+// evidence.
 absl::Status InCollective(const RecordCell& record, const absl::Status& status);
 
 }  // namespace rankherd

@@ -58,8 +58,9 @@ void NcclApi::Abort() { Free(&ncclCommAbort); }
 
 void NcclApi::Free(ncclResult_t (*call)(ncclComm_t)) {
   if (comm_ == nullptr) return;
-  // NCCL ends by setting its caller's device. On a new thread that is GPU 0, where every worker of
-  // the node would make a context. Setting the device can fail once the GPU is broken.
+  // NCCL ends by setting the calling thread's current device. On a new thread that is GPU 0, where
+  // every worker of the node would then create a CUDA context. So the device is set first, and
+  // errors are ignored, because that call can fail on a broken GPU.
   c10::cuda::OptionalCUDAGuard guard;
   std::ignore = Catch([&] { guard.set_device(device_); });
   call(std::exchange(comm_, nullptr));
@@ -103,8 +104,8 @@ absl::Status NcclApi::Checked(std::string_view call, ncclResult_t code) const {
   v1::Error error = DeviceError(
       device_, call, code, absl::StrCat(ncclGetErrorString(code), " ", ncclGetLastError(nullptr)));
   if (code != ncclSystemError && code != ncclRemoteError) return ToStatus(error);
-  // A peer's death looks like either. The first may also be this rank's own, such as a full
-  // /dev/shm.
+  // A peer's death can show up as either code. ncclSystemError may also be a local problem, such as
+  // a full /dev/shm, so only ncclRemoteError counts as a network fault.
   if (code == ncclRemoteError) error.set_kind(v1::Error::NETWORK_FAULT);
   return ToStatus(error, absl::StatusCode::kUnavailable);
 }

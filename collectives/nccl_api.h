@@ -1,5 +1,5 @@
-// NCCL's calls, with statuses for results and LibTorch's types for arguments. Only the CUDA flavour
-// has this.
+// NcclApi wraps NCCL's calls so that they take LibTorch's types and return statuses. Only the CUDA
+// build has this file.
 #pragma once
 
 #include <nccl.h>
@@ -11,20 +11,20 @@
 
 namespace rankherd {
 
-// One non-blocking NCCL communicator, and the stream that it runs on. OK from a call means only
-// that NCCL has taken it: until Ready() is true, nothing else may be called but Abort(), or further
-// calls inside an open group. It may be used from any thread, but from one at a time.
+// An NcclApi is one non-blocking NCCL communicator, and the stream that it runs on. OK from a call
+// means only that NCCL has accepted it. Until Ready() returns true, the only calls allowed are
+// Abort() and further calls inside an open group. Any thread may use it, but only one at a time.
 class NcclApi {
  public:
   explicit NcclApi(c10::cuda::CUDAStream stream) : device_(stream.device()), stream_(stream) {}
 
   absl::StatusOr<std::string> GetUniqueId();
   absl::Status CommInitRank(int size, const std::string& id, int rank);
-  // This is ncclCommGetAsyncError.
+  // Returns whether NCCL has finished processing the last call, according to ncclCommGetAsyncError.
   absl::StatusOr<bool> Ready();
 
-  // Finalize() and then Destroy() deliver what has been sent, and may wait for peers. Abort() never
-  // waits for a peer, and drops what has not yet left. Both ways free the communicator.
+  // There are two ways to free the communicator. Finalize() followed by Destroy() delivers what has
+  // been sent, and may wait for peers. Abort() never waits for a peer, and drops unsent data.
   absl::Status Finalize();
   void Destroy();
   void Abort();

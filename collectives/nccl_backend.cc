@@ -14,11 +14,13 @@
 namespace rankherd {
 namespace {
 
-// Closing may wait for peers that keep their end open. What was sent has left long before this.
-constexpr absl::Duration kClosePatience = absl::Seconds(5);
+// Closing may wait for peers that keep their end open, so it has this timeout. Data that was sent
+// has left long before the timeout ends.
+constexpr absl::Duration kCloseTimeout = absl::Seconds(5);
 
 absl::Status EnqueueAllToAll(NcclApi& api, const Collective& collective) {
-  // ncclAlltoAll wants equal counts. Grouped, these cannot deadlock whatever their order.
+  // ncclAlltoAll needs equal counts, so this uses sends and receives. Inside one NCCL group, they
+  // cannot deadlock in any order.
   RH_TRY(api.GroupStart());
   absl::Status status;
   const auto* source = static_cast<const char*>(collective.input.data_ptr());
@@ -63,15 +65,15 @@ absl::Status Enqueue(NcclApi& api, const Collective& collective) {
 class NcclBackend final : public Backend {
  public:
   explicit NcclBackend(at::Device device)
-      : room_(device),
+      : headroom_(device),
         stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device.index())),
         api_(std::make_unique<NcclApi>(stream_)) {}
 
   ~NcclBackend() override { NcclBackend::Abort(); }
 
   absl::Status Connect(Rendezvous& group) {
-    // The id opens a single-use listener in the process that makes it, so rank 0 makes one each
-    // time.
+    // A unique id opens a single-use listener in the process that creates it, so rank 0 creates a
+    // new id for each communicator.
     std::string id;
     if (group.rank() == 0) {
       RH_ASSIGN(id, WithApi([](NcclApi& api) { return api.GetUniqueId(); }));
@@ -83,9 +85,11 @@ class NcclBackend final : public Backend {
   }
 
   absl::StatusOr<std::unique_ptr<Transfer>> Start(const Collective& collective) override {
-    room_.Prepare(collective);  // It may block, so it must not hold the lock that an abort needs.
+    // Prepare() may block, so it must run without the lock that an abort needs.
+    headroom_.Prepare(collective);
     RH_TRY(WithApi([&](NcclApi& api) { return Enqueue(api, collective); }));
-    // Until then the kernel may not be on the stream, and an event would pass it by.
+    // Until NCCL is ready, its kernel may not be on the stream yet, and an event recorded now could
+    // fire before the kernel has run.
     RH_TRY(AwaitReady());
     RH_ASSIGN(auto event, CudaEvent::RecordOn(stream_));
     return std::make_unique<NcclTransfer>(*this, collective, std::move(event));
@@ -100,14 +104,15 @@ class NcclBackend final : public Backend {
     return event;
   }
 
-  // A collective that is complete here may have left data with NCCL's proxy thread, which a peer
-  // still waits for. An abort would drop it.
+  // A collective that is complete on this rank may have left data with NCCL's proxy thread, which a
+  // peer is still waiting for. An abort would drop that data, so this finalizes the communicator.
   void Close() override {
-    const DeclaredWait wait(2 * kClosePatience, "closing an NCCL communicator");
-    const absl::Time deadline = absl::Now() + kClosePatience;
+    const DeclaredWait wait(2 * kCloseTimeout, "closing an NCCL communicator");
+    const absl::Time deadline = absl::Now() + kCloseTimeout;
     if (!WithApi([](NcclApi& api) { return api.Finalize(); }).ok() || !AwaitReady(deadline).ok())
       return Abort();
-    // ncclCommDestroy has no deadline and cannot be aborted, so its thread may be left behind.
+    // ncclCommDestroy has no timeout and cannot be aborted, so it runs on a detached thread, which
+    // is abandoned at the deadline.
     std::packaged_task<void()> destroy([api = TakeApi()] {
       if (api != nullptr) api->Destroy();
     });
@@ -127,16 +132,18 @@ class NcclBackend final : public Backend {
     NcclTransfer(NcclBackend& backend, Collective collective, std::unique_ptr<CudaEvent> event)
         : backend_(backend), collective_(std::move(collective)), event_(std::move(event)) {}
 
-    // Its tensors are about to be freed, so a kernel that may still use them has to be stopped.
+    // The tensors are about to be freed, so an unfinished kernel that may use them has to be
+    // aborted.
     ~NcclTransfer() override {
       if (!complete_) backend_.Abort();
     }
 
     absl::StatusOr<bool> Test() override ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      // The query can block behind a stuck kernel, so it is made without the lock that an abort
-      // needs. It also comes first, because a kernel ends too when its communicator has failed.
+      // Querying the event can block behind a stuck kernel, so it is done without the lock that an
+      // abort needs. It must precede the error check, because a kernel also ends when its
+      // communicator fails.
       const absl::StatusOr<bool> reached = event_->Reached();
-      // The main thread may be inside a launch that waits for room in CUDA's queue.
+      // The main thread may hold the lock in a launch that is waiting for room in CUDA's queue.
       if (!backend_.mutex_.try_lock()) return false;
       const absl::Cleanup unlock = [this]()
                                        ABSL_NO_THREAD_SAFETY_ANALYSIS { backend_.mutex_.unlock(); };
@@ -148,8 +155,8 @@ class NcclBackend final : public Backend {
 
     absl::Status HoldComputeStream() override {
       RH_TRY(event_->Hold(c10::cuda::getCurrentCUDAStream(device_.index())));
-      // Whatever reuses their memory now comes after it. Held to the end, they would pile up as the
-      // host runs ahead.
+      // Any kernel that reuses the tensors' memory now runs after the collective, so they can be
+      // released. If they were held until completion, they would pile up as the host runs ahead.
       collective_ = {};
       return absl::OkStatus();
     }
@@ -162,14 +169,15 @@ class NcclBackend final : public Backend {
     bool complete_ = false;
   };
 
-  // The caller frees the communicator without the lock, since that may never return.
+  // Takes the communicator out, so that the caller can free it without the lock. Freeing it may
+  // never return.
   std::unique_ptr<NcclApi> TakeApi() {
     const absl::MutexLock lock(mutex_);
     return std::move(api_);
   }
 
-  // No other thread may be inside NCCL during an abort. Calls to CUDA stay outside this lock, since
-  // any of them can block behind a stuck kernel.
+  // Runs `call` under the lock, because no other thread may be inside NCCL during an abort. Keep
+  // CUDA calls outside this lock, since any of them can block behind a stuck kernel.
   template <class Call>
   std::invoke_result_t<Call, NcclApi&> WithApi(Call call) {
     const absl::MutexLock lock(mutex_);
@@ -184,7 +192,7 @@ class NcclBackend final : public Backend {
     });
   }
 
-  NcclRoom room_;
+  NcclHeadroom headroom_;
   const c10::cuda::CUDAStream stream_;
   absl::Mutex mutex_;
   std::unique_ptr<NcclApi> api_ ABSL_GUARDED_BY(mutex_);

@@ -1,4 +1,4 @@
-// Collectives on device memory, through NCCL. Only the CUDA flavour has this.
+// This file implements collectives on GPU memory with NCCL. Only the CUDA build has it.
 #pragma once
 
 #include <memory>

@@ -11,9 +11,9 @@
 namespace rankherd {
 namespace {
 
-// The allocator leaves this much to CUDA's context and NCCL, unless the GPU is small.
-constexpr double kRoomBytes = int64_t{4} << 30;
-// One new communicator or algorithm takes less than this.
+// The allocator leaves this many bytes to CUDA's context and NCCL, or fewer on a small GPU.
+constexpr double kHeadroomBytes = int64_t{4} << 30;
+// NCCL allocates fewer bytes than this for one new communicator or algorithm.
 constexpr size_t kWantedFreeBytes = size_t{2} << 30;
 
 // Returns the free and the total bytes.
@@ -26,16 +26,16 @@ std::pair<size_t, size_t> MemoryOf(at::Device device) {
 
 }  // namespace
 
-NcclRoom::NcclRoom(at::Device device) : device_(device) {
+NcclHeadroom::NcclHeadroom(at::Device device) : device_(device) {
   namespace allocator = c10::cuda::CUDACachingAllocator;
   const auto total = static_cast<double>(MemoryOf(device).second);
-  const double share = std::max(kUsableShareOfGpu, 1 - kRoomBytes / total);
+  const double share = std::max(kUsableShareOfGpu, 1 - kHeadroomBytes / total);
   if (share < allocator::getMemoryFraction(device.index()))
     allocator::setMemoryFraction(share, device.index());
   ReleaseCacheIfTight();
 }
 
-void NcclRoom::Prepare(const Collective& collective) {
+void NcclHeadroom::Prepare(const Collective& collective) {
   const size_t before = used_.size();
   const auto size_class = static_cast<int>(
       std::bit_width(collective.output.defined() ? collective.output.nbytes() : 0));
@@ -47,7 +47,7 @@ void NcclRoom::Prepare(const Collective& collective) {
   if (used_.size() > before) ReleaseCacheIfTight();
 }
 
-void NcclRoom::ReleaseCacheIfTight() const {
+void NcclHeadroom::ReleaseCacheIfTight() const {
   if (MemoryOf(device_).first < kWantedFreeBytes) c10::cuda::CUDACachingAllocator::emptyCache();
 }
 

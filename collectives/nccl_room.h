@@ -1,8 +1,8 @@
-// Keeps LibTorch's caching allocator from starving NCCL of device memory.
+// NcclHeadroom keeps LibTorch's caching allocator from starving NCCL of device memory.
 //
-// NCCL allocates when a communicator is made, and again at the first use of each algorithm and each
-// peer. That may be hours into a job, such as at its first export, when the cache has grown to fill
-// the GPU.
+// NCCL allocates when a communicator is created, and again at the first use of each algorithm and
+// each peer. That may be hours into a job, such as at its first export, when the allocator's cache
+// has grown to fill the GPU.
 #pragma once
 
 #include <set>
@@ -12,21 +12,22 @@
 
 namespace rankherd {
 
-// There is one for each communicator. Both calls may wait for the device.
-class NcclRoom {
+// Each communicator has one NcclHeadroom. The constructor and Prepare() may wait for the device.
+class NcclHeadroom {
  public:
-  // Limits the allocator's share of the GPU, and makes room for a new communicator.
-  explicit NcclRoom(at::Device device);
+  // Limits the allocator's share of the GPU, and frees cached memory if a new communicator needs
+  // it.
+  explicit NcclHeadroom(at::Device device);
 
-  // Makes room if NCCL has yet to set up something that `collective` needs.
+  // Frees cached memory if the GPU is nearly full and `collective` may make NCCL allocate.
   void Prepare(const Collective& collective);
 
  private:
   void ReleaseCacheIfTight() const;
 
   const at::Device device_;
-  // Each operation that has been used, with its peer if it has one. Otherwise it has the logarithm
-  // of its size, since NCCL chooses an algorithm by that.
+  // The kinds of operation that have run. A send or receive is keyed by its peer. Any other
+  // operation is keyed by the log2 of its size, because NCCL chooses an algorithm by size.
   std::set<std::pair<Operation, int>> used_;
 };
 

@@ -13,7 +13,8 @@
 namespace rankherd {
 namespace {
 
-// UNAVAILABLE, because the likeliest cause is a peer's death, which is then the error to report.
+// Converts UCC's status. Most errors become UNAVAILABLE, because their likeliest cause is a peer's
+// death, and that death is then the error to report.
 absl::Status UccStatus(ucc_status_t status, std::string_view call) {
   if (status >= UCC_OK) return absl::OkStatus();
   if (status == UCC_ERR_NO_MEMORY)
@@ -27,17 +28,17 @@ absl::Status UccStatus(ucc_status_t status, std::string_view call) {
 }
 
 absl::StatusOr<ucc_lib_h> OpenUccLibrary() {
-  // The other transports are for device memory.
+  // Only the UCP transport is needed, because UCC's other transports are for device memory.
   setenv("UCC_TLS", "ucp", /*overwrite=*/0);
-  // A context that teams join one by one asks UCX to detect failed peers, which shared memory
-  // does only on request.
+  // A context that teams join one by one asks UCX to detect failed peers. UCX's shared-memory
+  // transports support that only if these variables are set.
   setenv("UCX_SYSV_ERROR_HANDLING", "y", /*overwrite=*/0);
   setenv("UCX_POSIX_ERROR_HANDLING", "y", /*overwrite=*/0);
   ucc_lib_config_h library_config = nullptr;
   RH_TRY(UccStatus(ucc_lib_config_read(nullptr, nullptr, &library_config), "ucc_lib_config_read"));
   ucc_lib_params_t library_params = {};
   library_params.mask = UCC_LIB_PARAM_FIELD_THREAD_MODE;
-  library_params.thread_mode = UCC_THREAD_MULTIPLE;  // The watchdog polls too.
+  library_params.thread_mode = UCC_THREAD_MULTIPLE;  // The watchdog's thread polls UCC too.
   ucc_lib_h library = nullptr;
   const ucc_status_t initialized = ucc_init(&library_params, library_config, &library);
   ucc_lib_config_release(library_config);
@@ -59,7 +60,8 @@ absl::StatusOr<ucc_context_h> CreateUccContext() {
   return context;
 }
 
-// One for the process, so that waiting in any group advances the collectives of all.
+// The process has a single context, so that waiting in any group advances the collectives of all
+// groups.
 ucc_context_h ucc_context = nullptr;
 
 absl::StatusOr<ucc_context_h> UccContext() {
@@ -84,7 +86,7 @@ ucc_coll_buffer_info_t AsNumbers(const at::Tensor& tensor) {
           UCC_MEMORY_TYPE_HOST};
 }
 
-// All that UCC reads or writes while a collective runs.
+// UccOperands owns all the memory that UCC reads or writes while a collective runs.
 struct UccOperands {
   struct Parts {
     explicit Parts(const std::vector<int64_t>& bytes)
@@ -149,7 +151,7 @@ ucc_coll_args_t UccArguments(UccOperands& operands, int rank) {
       break;
     case Operation::kSend:
     case Operation::kReceive: {
-      // UCC spells a send as a broadcast among two ranks.
+      // UCC has no send operation, so a send is a broadcast within an active set of two ranks.
       const bool sending = collective.operation == Operation::kSend;
       const int from = sending ? rank : collective.peer;
       const int to = sending ? collective.peer : rank;
@@ -177,7 +179,8 @@ class UccTransfer final : public Transfer {
     if (ucc_collective_test(request_) == UCC_OK) {
       ucc_collective_finalize(request_);
     } else {
-      // UCC cannot withdraw a collective, and a late peer may still write to its buffers.
+      // UCC cannot cancel a collective, and a late peer may still write to its buffers. So they are
+      // kept until CloseUcc().
       AbandonedOperands().push_back(std::move(operands_));
     }
   }
@@ -199,7 +202,7 @@ class UccBackend final : public Backend {
   explicit UccBackend(int rank) : rank_(rank) {}
 
   ~UccBackend() override {
-    // An abandoned collective still points at the team.
+    // After an abort the team is not destroyed, because an abandoned collective still points at it.
     if (!connected_ || aborted()) return;
     while (ucc_team_destroy(team_) == UCC_INPROGRESS) ucc_context_progress(ucc_context);
   }
@@ -225,7 +228,7 @@ class UccBackend final : public Backend {
       RH_TRY(UccStatus(status, "ucc_team_create"));
       return status == UCC_OK;
     }));
-    RH_TRY(for_guards ? CountPeers(group.size()) : GreetPeers(group.size()));
+    RH_TRY(for_guards ? VerifyAllReduce(group.size()) : VerifyAllConnections(group.size()));
     connected_ = true;
     return absl::OkStatus();
   }
@@ -241,9 +244,10 @@ class UccBackend final : public Backend {
   }
 
  private:
-  // UCC connects to a peer on first use, and if it cannot, may report that collective as done. So
-  // every connection is made here, and proven by what comes through it.
-  absl::Status GreetPeers(int size) {
+  // UCC connects to a peer on first use, and may report that collective as done even if the
+  // connection failed. So this all-to-all makes every connection up front, and checks the data that
+  // arrives over each.
+  absl::Status VerifyAllConnections(int size) {
     const std::vector<int64_t> bytes(size, sizeof(int32_t));
     const at::Tensor heard = at::full({size}, -1, at::kInt);
     RH_ASSIGN(const auto transfer, Start({.operation = Operation::kAllToAll,
@@ -259,8 +263,9 @@ class UccBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  // The same proof for the few connections that an all-reduce needs, which is all that guards do.
-  absl::Status CountPeers(int size) {
+  // Makes and checks only the few connections that an all-reduce needs. That is enough for the
+  // guards of a group's collectives, which are all-reduces.
+  absl::Status VerifyAllReduce(int size) {
     const at::Tensor count = at::ones({1}, at::kLong);
     RH_ASSIGN(const auto transfer, Start({Operation::kAllReduce, count, count}));
     RH_TRY(Poll([&] { return transfer->Test(); }));
@@ -268,7 +273,8 @@ class UccBackend final : public Backend {
                      "reaching all ranks");
   }
 
-  // Completes before it returns. UCC calls it only while the team is being created.
+  // This is UCC's out-of-band all-gather, which it calls only while the team is being created. The
+  // all-gather is complete when this returns.
   static ucc_status_t GatherOutOfBand(void* mine, void* all, size_t size, void* self,
                                       void** request) {
     auto& backend = *static_cast<UccBackend*>(self);

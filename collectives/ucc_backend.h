@@ -1,4 +1,4 @@
-// Collectives on host memory, through UCC.
+// This file implements collectives on host memory with UCC.
 #pragma once
 
 #include <memory>
@@ -8,14 +8,17 @@
 
 namespace rankherd {
 
-// All of a process's UCC groups share a context, and are for one thread at a time.
+// Connects a back end for `group`. All UCC back ends of a process share one context, so only one
+// thread at a time may use them.
 absl::StatusOr<std::unique_ptr<Backend>> ConnectUcc(Rendezvous& group);
 
-// Cheaper in a large group, as it does not connect every pair of ranks.
+// Connects a back end for guards. This is cheaper than ConnectUcc() in a large group, because it
+// does not connect every pair of ranks in advance.
 absl::StatusOr<std::unique_ptr<Backend>> ConnectUccForGuards(Rendezvous& group);
 
-// Once no back end is left. Drops the connections to peers that may be gone, and frees the buffers
-// of collectives that were abandoned. The next group starts afresh.
+// Destroys UCC's context, which drops the connections to peers that may be dead, and frees the
+// buffers of abandoned collectives. Call it only when no back end is left. The next group creates a
+// new context.
 void CloseUcc();
 
 }  // namespace rankherd

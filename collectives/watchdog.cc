@@ -11,10 +11,11 @@
 namespace rankherd {
 namespace {
 
-constexpr absl::Duration kPatrolPeriod = absl::Milliseconds(20);
-// The main thread gets this long to throw a failure itself, which gives it a stack.
+constexpr absl::Duration kWatchdogPeriod = absl::Milliseconds(20);
+// The main thread gets this long to throw a failure itself, so that the error has a stack trace.
+// After that, the watchdog reports the failure.
 constexpr absl::Duration kTimeToClaim = absl::Milliseconds(200);
-// CUDA's queue of launches holds fewer.
+// This limit is larger than CUDA's launch queue, which bounds how far the host can run ahead.
 constexpr size_t kMaxFollowedEvents = 4096;
 
 }  // namespace
@@ -31,9 +32,9 @@ Watchdog::Watchdog() {
     link->AfterReset(&CloseUcc);
   }
   std::thread([this, link] {
-    for (;; absl::SleepFor(kPatrolPeriod)) {
+    for (;; absl::SleepFor(kWatchdogPeriod)) {
       absl::Status failure;
-      const absl::Status thrown = Catch([&] { failure = Patrol(); });
+      const absl::Status thrown = Catch([&] { failure = PollOnce(); });
       failure.Update(thrown);
       if (!failure.ok() && link != nullptr) link->ReportFault(failure);
     }
@@ -61,9 +62,9 @@ void Watchdog::Follow(std::unique_ptr<StreamEvent> event) {
   if (events_.size() < kMaxFollowedEvents) events_.push_back(std::move(event));
 }
 
-absl::Status Watchdog::Patrol() {
+absl::Status Watchdog::PollOnce() {
   const absl::MutexLock lock(ledgers_mutex);
-  // A stream's error is left for the main thread's next call to CUDA, which will have it too.
+  // A failed event is dropped, because the main thread's next CUDA call will get the same error.
   for (; !events_.empty() && events_.front()->Reached().value_or(true); events_.pop_front()) {
     ReportProgress();
   }

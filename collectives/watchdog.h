@@ -1,8 +1,9 @@
-// Looks after this process's collectives and streams while its main thread is elsewhere.
+// Watchdog is a background thread that advances this process's collectives and polls its CUDA
+// events.
 //
-// That thread may be deep in a computation, or blocked inside CUDA by the very kernel that is
-// stuck. Guards must still be answered, completed work must still count as progress, and an
-// asynchronous error must still be reported.
+// The main thread may be in a long computation, or blocked inside CUDA by the very kernel that is
+// stuck. Meanwhile guards must still be answered, completed work must still count as progress, and
+// asynchronous errors must still be reported.
 #pragma once
 
 #include <deque>
@@ -16,29 +17,34 @@ namespace rankherd {
 
 class Watchdog {
  public:
-  // Starts its thread on first use.
+  // Returns the process's watchdog, and starts its thread on the first call.
   static Watchdog& Get();
 
   void Watch(Ledger* ledger) ABSL_EXCLUSIVE_LOCKS_REQUIRED(ledgers_mutex);
   void Forget(Ledger* ledger) ABSL_EXCLUSIVE_LOCKS_REQUIRED(ledgers_mutex);
-  // While a group connects, the main thread uses UCC without the lock.
+  // The watchdog must be paused while a group connects, because the main thread then uses UCC
+  // without the lock.
   void set_paused(bool paused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(ledgers_mutex) { paused_ = paused; }
 
-  // A wait in one group must advance all, or two ranks could each hold up the other.
+  // Advances every ledger. A wait in one group must advance all groups, or two ranks that wait in
+  // different groups could deadlock.
   void AdvanceAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(ledgers_mutex);
 
-  // Reports progress once the device reaches the event. Events must come in their stream's order.
+  // Reports progress when the device reaches `event`. Events must be passed in their stream's
+  // order.
   void Follow(std::unique_ptr<StreamEvent> event) ABSL_LOCKS_EXCLUDED(ledgers_mutex);
 
  private:
   Watchdog();
 
-  // Aborts every communicator, each on a thread of its own: one abort may wait for another's
-  // kernel. It does without `ledgers_mutex`, whose holder may be blocked inside CUDA until then.
+  // Aborts every communicator, each on its own thread, because one abort may wait for another
+  // communicator's kernel. It does not take `ledgers_mutex`, whose holder may be blocked inside
+  // CUDA until the abort.
   static void AbortAll();
 
-  // Returns a failure that the main thread is not going to see.
-  absl::Status Patrol() ABSL_LOCKS_EXCLUDED(ledgers_mutex);
+  // Polls the events and ledgers once. Returns any failure that the main thread has not picked up
+  // in time.
+  absl::Status PollOnce() ABSL_LOCKS_EXCLUDED(ledgers_mutex);
 
   std::vector<Ledger*> ledgers_ ABSL_GUARDED_BY(ledgers_mutex);
   bool paused_ ABSL_GUARDED_BY(ledgers_mutex) = false;

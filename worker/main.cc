@@ -1,4 +1,4 @@
-// rankherd-worker: hosts the actors that need LibTorch.
+// This is the main program of rankherd-worker, which hosts the actors that need LibTorch.
 #include "actors/doctor.h"
 #include "actors/policy.h"
 #include "actors/reference.h"

@@ -12,7 +12,8 @@ absl::StatusOr<fs::path> ExportModel(const Weights& weights, const ProcessGroup&
   at::Tensor values;
   const auto gather = [&](const Bucket& bucket) {
     const auto wanted = [&](int rank) { return rank == 0 ? bucket : Bucket(); };
-    // Nobody has a gradient for what is frozen.
+    // The bucket starts as zeros, because when gradients are exported no rank has any for frozen
+    // weights.
     values = at::zeros({CountElements(wanted(ranks.rank()))}, options);
     Resharder(ranks, PlanRoute(holdings, wanted, ranks.rank(), ranks.size()), options,
               export_options.bucket_bytes)

@@ -1,4 +1,4 @@
-// Writes sharded weights as a Hugging Face model folder.
+// This file exports sharded weights as a Hugging Face model folder.
 #pragma once
 
 #include "absl/status/status.h"
@@ -8,8 +8,9 @@
 
 namespace rankherd {
 
-// As WriteModelFolder(), for all `ranks` together: the first one writes, and gathers a bucket at a
-// time on `device` for that. `weights` are fp32.
+// Writes the model with WriteModelFolder(). All `ranks` must call this together. Rank 0 gathers the
+// weights on `device`, one bucket at a time, and writes them. The other ranks return an empty path.
+// `weights` must be fp32.
 absl::StatusOr<fs::path> ExportModel(const Weights& weights, const ProcessGroup& ranks,
                                      at::Device device, const fs::path& source,
                                      const fs::path& target, ExportOptions options = {});

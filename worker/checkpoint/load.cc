@@ -19,7 +19,8 @@ constexpr int64_t kLoadChunkElements = 1 << 22;
 
 Box Transposed(const Box& box) { return {box.column, box.columns, box.row, box.rows}; }
 
-// `target` is the `box` of a tensor whose rows have `width` elements.
+// Reads the rectangle `box` of a stored tensor into `target`. Each row of the stored tensor has
+// `width` elements.
 absl::Status ReadInto(const TensorInFile& stored, int64_t width, const Box& box,
                       const at::Tensor& target) {
   const at::ScalarType type = stored.type == StoredType::kF32   ? at::kFloat
@@ -30,7 +31,7 @@ absl::Status ReadInto(const TensorInFile& stored, int64_t width, const Box& box,
   int64_t row = box.row;
   for (const at::Tensor& chunk : target.split(DivideUp(kLoadChunkElements, box.columns))) {
     const at::Tensor staging = at::empty(chunk.sizes(), type);
-    // Whole rows follow each other in the file.
+    // Full-width rows are contiguous in the file, so they can be read with one call.
     const int64_t rows_at_once = box.columns == width ? chunk.size(0) : 1;
     const int64_t bytes = rows_at_once * box.columns * staging.element_size();
     auto* next = static_cast<char*>(staging.data_ptr());

@@ -1,4 +1,4 @@
-// Reads a Hugging Face model folder into weights.
+// This file loads weights from a Hugging Face model folder.
 #pragma once
 
 #include <filesystem>
@@ -9,17 +9,18 @@
 
 namespace rankherd {
 
-// The model's folder on this node. A hub model that this node lacks is downloaded first.
+// Returns the model's folder on this node. A hub model that this node lacks is downloaded first.
 absl::StatusOr<std::filesystem::path> LocalModelFolder(const wire::ModelSource& source);
 
 inline at::ScalarType ComputeType(const wire::ModelSource& source) {
   return source.bf16() ? at::kBFloat16 : at::kFloat;
 }
 
-// Reads the slices that `weights` hold and nothing else, into place, through a small buffer.
+// Fills `weights` in place from `folder`. It reads only the slices that this rank holds, through a
+// small staging buffer.
 absl::Status LoadInto(const Weights& weights, const std::filesystem::path& folder);
 
-// The result has version 0.
+// Allocates and loads the weights that `rank` holds under `partition`. The result has version 0.
 absl::StatusOr<Weights> LoadWeights(const std::filesystem::path& folder, at::TensorOptions options,
                                     const Partition& partition = {}, int rank = 0);
 

@@ -21,7 +21,7 @@ std::vector<Slice> SlicesToSave(const WeightLayout& layout) {
   return slices;
 }
 
-// As in "exp_avg/model.norm.weight[0:64,0:1]".
+// Returns the file's safetensors entries, with names such as "exp_avg/model.norm.weight[0:64,0:1]".
 std::vector<NamedShape> EntriesOf(const WeightLayout& layout, const std::vector<Slice>& slices) {
   std::vector<NamedShape> entries;
   for (const std::string_view state : kSavedStates) {
@@ -52,7 +52,7 @@ void ListPieces(const WeightLayout& layout, const std::vector<Slice>& slices, in
   }
 }
 
-// The same elements in parts of a bounded size.
+// Splits `slices` into parts of at most kElementsPerTransfer elements.
 std::vector<Slice> InTransfers(const std::vector<Slice>& slices) {
   std::vector<Slice> parts;
   for (const Slice& slice : slices) {
@@ -80,7 +80,7 @@ void Saver::Start(std::span<const Weights> states, const fs::path& folder) {
     const Weights own = states[state].ViewAs(states[state].layout->partition.Divided());
     for (size_t block = 0; block < own.blocks.size(); ++block) {
       ReportProgress();
-      // The moments of a frozen block stay zero.
+      // A frozen block has no optimizer moments, so its part of the snapshot stays zero.
       if (own.layout->Holds(block)) snapshot_[state].blocks[block].copy_(own.blocks[block]);
     }
   }
@@ -88,8 +88,8 @@ void Saver::Start(std::span<const Weights> states, const fs::path& folder) {
   outcome_ = std::async(std::launch::async, &Saver::Write, this, folder);
 }
 
-// It reports no progress, which would hide a main thread that hangs, and calls no LibTorch kernel,
-// which would start a second pool of threads.
+// This runs on a background thread. It must not call ReportProgress(), which would hide a hang of
+// the main thread, or any LibTorch kernel, which would start a second thread pool.
 absl::StatusOr<stored::CheckpointFile> Saver::Write(const fs::path& folder) {
   const WeightLayout& layout = *snapshot_.front().layout;
   const std::vector<Slice> slices = SlicesToSave(layout);
@@ -98,7 +98,7 @@ absl::StatusOr<stored::CheckpointFile> Saver::Write(const fs::path& folder) {
   RH_ASSIGN(SummedFile file,
             SummedFile::Create(folder / absl::StrCat("rank-", layout.rank, ".safetensors")));
   RH_TRY(file.Write(header));
-  // Many slices are small, and some have gaps between their rows.
+  // Writes are buffered, because many slices are small and some have gaps between their rows.
   std::string buffer;
   for (const Weights& state : snapshot_) {
     for (const Slice& slice : slices) {

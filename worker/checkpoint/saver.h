@@ -1,4 +1,4 @@
-// Writes one rank's part of a checkpoint in the background, and reads one back.
+// This file writes one rank's part of a checkpoint in the background, and reads checkpoints back.
 #pragma once
 
 #include <atomic>
@@ -13,23 +13,26 @@
 
 namespace rankherd {
 
-// The replicas share the work evenly whatever their ZeRO stage, and each element is written once.
+// Saver writes a distributed checkpoint asynchronously. The data-parallel replicas share the
+// writing evenly at any ZeRO stage, and each element is written only once.
 class Saver {
  public:
-  // `layout` is that of the states. Its snapshot is allocated here, and serves every save.
+  // `layout` is the layout of the states that will be saved. The host snapshot is allocated here,
+  // and every save reuses it.
   Saver(const WeightLayout& layout, HostMemory& host);
 
   int rank() const { return snapshot_.front().layout->rank; }
   bool busy() const;
 
-  // Returns once it has a copy of `states`, which are those of kSavedStates. Not while busy().
+  // Copies `states` into the snapshot, and then returns while another thread writes them. `states`
+  // are in the order of kSavedStates. Do not call this while busy().
   void Start(std::span<const Weights> states, const fs::path& folder);
 
-  // Of the latest save. It does not block.
+  // Returns the progress of the latest save, without blocking.
   wire::SaveProgress Progress() const;
 
  private:
-  // OUT_OF_RANGE, with the name of a tensor, if that is not finite.
+  // Writes the snapshot. If a tensor is not finite, returns OUT_OF_RANGE with that tensor's name.
   absl::StatusOr<stored::CheckpointFile> Write(const fs::path& folder);
 
   std::vector<Weights> snapshot_;
@@ -37,7 +40,8 @@ class Saver {
   std::shared_future<absl::StatusOr<stored::CheckpointFile>> outcome_;
 };
 
-// Fills `states` from a checkpoint of any layout, through a small buffer.
+// Fills `states` from a checkpoint through a small buffer. The checkpoint may have been saved with
+// any parallel layout.
 absl::Status RestoreStates(const fs::path& folder, const stored::Checkpoint& manifest,
                            std::span<const Weights> states);
 

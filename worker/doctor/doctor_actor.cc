@@ -22,7 +22,7 @@ namespace {
 
 constexpr int kTimedAllReduces = 5;
 
-// The same on every call, and so on every rank.
+// Returns a small model with seeded random weights, which are the same on every call and rank.
 Weights TrialWeights() {
   ModelConfig config = {.vocab_size = 512,
                         .hidden_size = 256,
@@ -47,7 +47,7 @@ Weights TrialWeights() {
   return weights;
 }
 
-// Two responses to one prompt.
+// Returns a micro-batch with two responses to one prompt.
 wire::MicroBatch TrialBatch(int64_t vocab_size) {
   constexpr size_t kLength = 48;
   std::vector<int32_t> tokens(3 * kLength);
@@ -61,7 +61,7 @@ wire::MicroBatch TrialBatch(int64_t vocab_size) {
   return PlanBatches(samples, /*ranks=*/1, /*token_budget=*/4096).front().micro_batches.front();
 }
 
-// [parameters], on the CPU.
+// Returns the trial model's whole gradient, as one flat tensor on the CPU.
 at::Tensor TrialGradient(at::Device device, at::ScalarType type) {
   Weights weights = TrialWeights();
   for (at::Tensor& block : weights.blocks) block = block.to(device, type);
@@ -96,14 +96,16 @@ wire::StepComparison CompareStepWithCpu(at::Device device) {
   return comparison;
 }
 
-// "Using network Socket" is no sign: NCCL picks a network even if no connection will use it.
+// The line "Using network Socket" proves nothing, because NCCL picks a network even if no
+// connection will use it.
 bool NcclUsedSockets(std::string_view log) { return absl::StrContains(log, "via NET/Socket"); }
 
 absl::StatusOr<std::unique_ptr<DoctorActor>> DoctorActor::Create(ActorContext& context,
                                                                  const wire::Nothing& /*config*/) {
   const fs::path scratch = AgentLink::Current()->assignment().scratch_folder();
   RH_TRY(MakeFolders(scratch));
-  // NCCL has no call that tells which transports it chose. It reads these at its first use.
+  // NCCL has no call that tells which transports it chose, so its log is used. NCCL reads these
+  // variables when it is first used.
   const fs::path log = scratch / "nccl.log";
   setenv("NCCL_DEBUG", "INFO", 1);
   setenv("NCCL_DEBUG_SUBSYS", "INIT,NET", 1);
@@ -134,7 +136,7 @@ absl::StatusOr<wire::AllReduceTrial> DoctorActor::AllReduce(const wire::Nothing&
       at::full({bytes / 4}, ranks->rank() + 1, at::TensorOptions(device_).dtype(at::kInt));
   const int64_t sum = int64_t{ranks->size()} * (ranks->size() + 1) / 2;
 
-  // The first also makes the connections, so it is checked and not timed.
+  // The first all-reduce also sets up the connections, so it is checked but not timed.
   wire::AllReduceTrial trial;
   ranks->AllReduce(data, Reduction::kSum, "check").Wait();
   ranks->Settle();

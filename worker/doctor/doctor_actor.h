@@ -1,4 +1,4 @@
-// Tries one slot's device for `rankherd doctor`. actors/doctor.h has its contract.
+// DoctorActor tests one slot's device for `rankherd doctor`. actors/doctor.h has its contract.
 #pragma once
 
 #include <filesystem>
@@ -28,10 +28,11 @@ class DoctorActor final : public Actor {
   const std::filesystem::path nccl_log_;
 };
 
-// The error of the gradient of a small random model on `device`, against fp32 on the CPU.
+// Computes the gradient of a small random model on `device`, in fp32 and in bf16. Returns the
+// relative error of each against fp32 on the CPU.
 wire::StepComparison CompareStepWithCpu(at::Device device);
 
-// Whether NCCL's log, at the level INFO, shows a connection over sockets.
+// Returns whether NCCL's log, at level INFO, shows a connection over sockets.
 bool NcclUsedSockets(std::string_view log);
 
 }  // namespace rankherd

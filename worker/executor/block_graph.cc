@@ -10,7 +10,8 @@ BlockGraph::BlockGraph(const BlockLayout& layout, const BlockParams& params,
                        const at::Tensor& input,
                        absl::FunctionRef<at::Tensor(const at::Tensor&)> run) {
   for (const BlockLayout::Parameter& parameter : layout.parameters) {
-    if (parameter.id == Param::kUnembedding) continue;  // TargetLogProbs differentiates that.
+    // TargetLogProbs computes the unembedding's gradient itself.
+    if (parameter.id == Param::kUnembedding) continue;
     ids_.push_back(parameter.id);
     leaves_.push_back(params[parameter.id].requires_grad_());
   }
@@ -21,9 +22,10 @@ BlockGraph::BlockGraph(const BlockLayout& layout, const BlockParams& params,
 at::Tensor BlockGraph::Backward(const at::Tensor& output_gradient,
                                 const BlockParams& gradients) const {
   ReportProgressOn(output_.device());
-  // Linear() adds to these itself.
+  // Linear() accumulates directly into a weight's grad(), so that must point at the gradient
+  // buffer.
   for (size_t i = 0; i < ids_.size(); ++i) leaves_[i].mutable_grad() = gradients[ids_[i]];
-  // Of the ranks that have the bias of a sum over them, only one adds it.
+  // Some leaves may be unused: only the first tensor-parallel rank adds a row-parallel bias.
   const std::vector<at::Tensor> found =
       torch::autograd::grad({output_}, leaves_, {output_gradient}, /*retain_graph=*/false,
                             /*create_graph=*/false, /*allow_unused=*/true);

@@ -1,4 +1,5 @@
-// One block's autograd graph, cut off from its neighbours'.
+// BlockGraph holds the autograd graph of one block of the model, detached from the blocks before
+// and after it.
 #pragma once
 
 #include <vector>
@@ -10,18 +11,19 @@ namespace rankherd {
 
 class BlockGraph {
  public:
-  // `run` computes the block from `params` and from its argument, which stands for `input`.
+  // Runs the block forward, and records its graph. `run` must compute the block from `params` and
+  // from its own argument, which is a detached copy of `input`.
   BlockGraph(const BlockLayout& layout, const BlockParams& params, const at::Tensor& input,
              absl::FunctionRef<at::Tensor(const at::Tensor&)> run);
 
   at::Tensor output() const { return output_.detach(); }
 
-  // Adds to the block's gradients, and returns that of its input.
+  // Adds the parameters' gradients to `gradients`, and returns the gradient of the block's input.
   at::Tensor Backward(const at::Tensor& output_gradient, const BlockParams& gradients) const;
 
  private:
   std::vector<Param> ids_;
-  // The parameters, then the input.
+  // The graph's leaves: the parameters in the order of `ids_`, and then the input.
   std::vector<at::Tensor> leaves_;
   at::Tensor output_;
 };

@@ -10,12 +10,13 @@
 namespace rankherd {
 namespace {
 
-// A micro-batch's pass lives from its first step to its last.
+// Runs this stage's pipeline schedule. A micro-batch's StagePass is created at its first step and
+// destroyed after its last, which frees its activations.
 std::vector<at::Tensor> RunSchedule(const Weights& weights, const DeviceMesh& mesh,
                                     const MicroBatches& batches, const Pixels& pixels,
-                                    double temperature, const StagePass::Learning* learning) {
+                                    double temperature, const StagePass::BackwardState* backward) {
   const std::vector<PipelineStep> steps =
-      (learning != nullptr ? TrainingSchedule : ForwardSchedule)(weights.layout->stage(),
+      (backward != nullptr ? TrainingSchedule : ForwardSchedule)(weights.layout->stage(),
                                                                  mesh.shape.pp, batches.size());
   std::vector<int> steps_left(batches.size());
   for (const PipelineStep& step : steps) ++steps_left[step.micro_batch];
@@ -26,9 +27,9 @@ std::vector<at::Tensor> RunSchedule(const Weights& weights, const DeviceMesh& me
     std::unique_ptr<StagePass>& pass = passes[step.micro_batch];
     if (pass == nullptr) {
       pass = std::make_unique<StagePass>(weights, mesh, batches[step.micro_batch], pixels,
-                                         temperature, learning);
+                                         temperature, backward);
     }
-    pass->Take(step);
+    pass->RunStep(step);
     if (--steps_left[step.micro_batch] > 0) continue;
     if (pass->logprobs().defined()) logprobs.push_back(pass->logprobs());
     pass.reset();
@@ -51,17 +52,17 @@ wire::LogProbs ReportLogProbs(const DeviceMesh& mesh, at::TensorList by_micro_ba
 wire::LogProbs ComputeLogProbs(const Weights& weights, const DeviceMesh& mesh,
                                const wire::LogProbsRequest& request) {
   return ReportLogProbs(mesh, RunSchedule(weights, mesh, request.micro_batches(), request.pixels(),
-                                          request.temperature(), /*learning=*/nullptr));
+                                          request.temperature(), /*backward=*/nullptr));
 }
 
 std::vector<at::Tensor> ForwardAndBackward(const Weights& weights, const DeviceMesh& mesh,
                                            const MicroBatches& batches, const Pixels& pixels,
                                            const BackwardPass& pass, GradientSum& gradients) {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-  const StagePass::Learning learning = {pass, gradients};
+  const StagePass::BackwardState backward = {pass, gradients};
   gradients.Reset(batches.size());
   std::vector<at::Tensor> logprobs =
-      RunSchedule(weights, mesh, batches, pixels, pass.temperature, &learning);
+      RunSchedule(weights, mesh, batches, pixels, pass.temperature, &backward);
   gradients.Finish();
   return logprobs;
 }

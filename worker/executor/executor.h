@@ -1,8 +1,9 @@
-// Runs one rank's share of micro-batches through its stage block by block, on the calling thread.
+// This file runs one rank's share of the micro-batches through its pipeline stage, block by block,
+// on the calling thread.
 //
-// Autograd sees one block at a time and has no threads or hooks. So gathers, recomputation, sends
-// and reductions happen in a fixed order, on the CPU and on CUDA alike, whatever the data. All
-// ranks of the mesh call these together, and throw on a malformed micro-batch.
+// Autograd sees one block at a time, and uses no threads or hooks. So all-gathers, recomputation,
+// sends and reductions happen in a fixed order that depends on neither the device nor the data. All
+// ranks of the mesh must call these functions together. They throw on a malformed micro-batch.
 #pragma once
 
 #include <cstddef>
@@ -23,22 +24,26 @@ wire::LogProbs ComputeLogProbs(const Weights& weights, const DeviceMesh& mesh,
 
 struct BackwardPass {
   double temperature = 1;
-  // Keep only each block's input, and compute the block again during backward.
+  // Whether to use activation checkpointing: forward keeps only each block's input, and backward
+  // recomputes the block.
   bool recompute = false;
-  // From the share's targets, their log-probs and their entropies to a scalar. It is differentiated
-  // by both.
+  // Returns the scalar loss, given this rank's share of a micro-batch and its targets' log-probs
+  // and entropies. The loss is differentiated with respect to both tensors.
   absl::FunctionRef<at::Tensor(const wire::MicroBatch&, const at::Tensor&, const at::Tensor&)> loss;
-  // Sees each block's buffer, last to first, before other ranks' gradients are added to it.
+  // This is called with each block's index and gradient buffer, from the last block to the first,
+  // before the gradient is reduced across ranks.
   absl::FunctionRef<void(size_t, const at::Tensor&)> inspect;
 };
 
-// Makes `gradients` those of the loss. On the last stage, returns for each micro-batch the
-// log-probs of its targets, with 0 for those of other context ranks.
+// Runs forward and backward on the 1F1B schedule, and sets `gradients` to the gradient of the loss.
+// The last stage returns the log-probs of each micro-batch's targets, with 0 for targets that other
+// context-parallel ranks hold.
 std::vector<at::Tensor> ForwardAndBackward(const Weights& weights, const DeviceMesh& mesh,
                                            const MicroBatches& batches, const Pixels& pixels,
                                            const BackwardPass& pass, GradientSum& gradients);
 
-// Settles the mesh, and puts such results into a reply.
+// Waits for the mesh's collectives with Settle(), and copies the log-probs into a reply. Only the
+// first tensor-parallel rank's reply has values.
 wire::LogProbs ReportLogProbs(const DeviceMesh& mesh, at::TensorList by_micro_batch);
 
 }  // namespace rankherd

@@ -32,17 +32,17 @@ ImageFeatures::ImageFeatures(const Weights& weights, const DeviceMesh& mesh,
 
   const int rows = share.image_tokens_size() / (mesh.shape.sp ? mesh.shape.tp : 1);
   const int first = mesh.shape.sp ? mesh.tensor.rank() * rows : 0;
-  std::vector<int64_t> in_stream;
+  std::vector<int64_t> in_hidden;
   std::vector<int64_t> in_table;
   for (int row = 0; row < rows; ++row) {
     if (share.image_tokens(first + row) == 0) continue;
-    in_stream.push_back(row);
+    in_hidden.push_back(row);
     in_table.push_back(share.image_tokens(first + row) - 1);
   }
-  stream_rows_ = ToIndex(in_stream, mesh.device);
+  hidden_rows_ = ToIndex(in_hidden, mesh.device);
   table_rows_ = ToIndex(in_table, mesh.device);
-  if (Reach(layout_.stage()) || layout_.stage() == 0) {
-    values_ = at::empty({vision->levels(), stream_rows_.size(0), layout_.config.hidden_size},
+  if (NeededFrom(layout_.stage()) || layout_.stage() == 0) {
+    values_ = at::empty({vision->levels(), hidden_rows_.size(0), layout_.config.hidden_size},
                         weights.options());
   }
 }
@@ -80,7 +80,7 @@ void ImageFeatures::EncodeBackward(Step backward) {
   const at::Tensor table = NewTable().index_copy_(1, table_rows_, gradient());
   if (image_tokens_ > 0) {
     mesh_.context.AllReduce(table, "vision.features.backward");
-    // Otherwise each has the whole stream, and its whole gradient.
+    // Without sequence parallelism, each tensor-parallel rank already has the whole gradient.
     if (mesh_.shape.sp) mesh_.tensor.AllReduce(table, "vision.features.backward");
   }
   at::Tensor of_patches;
@@ -95,14 +95,14 @@ void ImageFeatures::EncodeBackward(Step backward) {
   }
 }
 
-void ImageFeatures::Embed(const at::Tensor& stream) const {
-  if (image_tokens_ > 0) stream.index_copy_(0, stream_rows_, values_[0]);
+void ImageFeatures::Embed(const at::Tensor& hidden) const {
+  if (image_tokens_ > 0) hidden.index_copy_(0, hidden_rows_, values_[0]);
 }
 
-at::Tensor ImageFeatures::EmbedBackward(const at::Tensor& of_stream) {
-  if (image_tokens_ == 0) return of_stream;
-  gradient()[0].copy_(of_stream.index_select(0, stream_rows_));
-  return of_stream.index_fill(0, stream_rows_, 0);
+at::Tensor ImageFeatures::EmbedBackward(const at::Tensor& hidden_gradient) {
+  if (image_tokens_ == 0) return hidden_gradient;
+  gradient()[0].copy_(hidden_gradient.index_select(0, hidden_rows_));
+  return hidden_gradient.index_fill(0, hidden_rows_, 0);
 }
 
 int64_t ImageFeatures::LevelAfter(const BlockLayout& block) const {
@@ -112,17 +112,18 @@ int64_t ImageFeatures::LevelAfter(const BlockLayout& block) const {
   return is_due ? block.index + 1 : 0;
 }
 
-at::Tensor ImageFeatures::After(const BlockLayout& block, const at::Tensor& stream) const {
+at::Tensor ImageFeatures::AddDeepStack(const BlockLayout& block, const at::Tensor& hidden) const {
   const int64_t level = LevelAfter(block);
-  return level == 0 ? stream : stream.index_add(0, stream_rows_, values_[level]);
+  return level == 0 ? hidden : hidden.index_add(0, hidden_rows_, values_[level]);
 }
 
-void ImageFeatures::AfterBackward(const BlockLayout& block, const at::Tensor& of_stream) {
+void ImageFeatures::AddDeepStackBackward(const BlockLayout& block,
+                                         const at::Tensor& hidden_gradient) {
   if (const int64_t level = LevelAfter(block); level > 0)
-    gradient()[level].copy_(of_stream.index_select(0, stream_rows_));
+    gradient()[level].copy_(hidden_gradient.index_select(0, hidden_rows_));
 }
 
-bool ImageFeatures::Reach(int stage) const {
+bool ImageFeatures::NeededFrom(int stage) const {
   return std::ranges::any_of(layout_.blocks, [&](const BlockLayout& block) {
     return block.stage >= stage && LevelAfter(block) > 0;
   });

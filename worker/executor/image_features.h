@@ -1,9 +1,11 @@
-// Takes a micro-batch's images through the vision tower, and into one rank's stream.
+// ImageFeatures runs a micro-batch's images through the vision tower, and puts the resulting
+// features into one rank's hidden states.
 //
-// The context and tensor-parallel ranks divide the images, and add up a table of all their tokens'
-// features, from which each takes the rows that its stream has. So an image may lie across shares
-// in any way. A rank with no image still goes through the tower's blocks, with nothing in them,
-// since its replicas may gather their weights and sum their gradients.
+// The images are divided among the context-parallel and tensor-parallel ranks. Those ranks
+// all-reduce a table of every image token's features, and each takes the rows for the tokens that
+// it holds. So an image's tokens may be split across ranks in any way. A rank with no image still
+// steps through the tower's blocks with an undefined input, because its data-parallel replicas may
+// need it to gather weights and reduce gradients.
 #pragma once
 
 #include <cstddef>
@@ -15,51 +17,56 @@
 
 namespace rankherd {
 
-// For a model with no tower, all of it does nothing.
+// If the model has no vision tower, every method is a no-op.
 class ImageFeatures {
  public:
-  // One of the tower's blocks, forward or backward. An undefined tensor gives an undefined one.
+  // A Step runs one block of the tower, forward or backward. Given an undefined tensor, it returns
+  // an undefined tensor.
   using Step = absl::FunctionRef<at::Tensor(size_t block, const at::Tensor&)>;
 
-  // `share` is this rank's of `batch`. All but `share` must outlive it.
+  // `share` is this rank's share of `batch`. Every argument but `share` must outlive this object.
   ImageFeatures(const Weights& weights, const DeviceMesh& mesh, const wire::MicroBatch& batch,
                 const wire::MicroBatch& share);
 
-  // What `forward` is to compute.
+  // Computes one block of the tower. The `forward` callback of Encode() should call this.
   at::Tensor RunBlock(size_t block, const BlockParams& params, const at::Tensor& x) const;
 
-  // These four are for the first stage. Embed() overwrites the rows of image tokens.
+  // Only the first pipeline stage calls the next four methods. Encode() runs the tower, and Embed()
+  // overwrites the embeddings of image tokens with the tower's features.
   void Encode(const Pixels& pixels, Step forward);
-  void Embed(const at::Tensor& stream) const;
-  // Returns the gradient of the embedded tokens.
-  at::Tensor EmbedBackward(const at::Tensor& of_stream);
+  void Embed(const at::Tensor& hidden) const;
+  // Records the gradient of the image features, and returns the gradient for the token embedding,
+  // which is zero at image tokens.
+  at::Tensor EmbedBackward(const at::Tensor& hidden_gradient);
   void EncodeBackward(Step backward);
 
-  // Adds the deep features, if any are due after `block`.
-  at::Tensor After(const BlockLayout& block, const at::Tensor& stream) const;
-  void AfterBackward(const BlockLayout& block, const at::Tensor& of_stream);
+  // Returns `hidden` plus the DeepStack features that belong after `block`, if there are any. Those
+  // come from intermediate layers of the tower, and are added after the decoder's first layers.
+  at::Tensor AddDeepStack(const BlockLayout& block, const at::Tensor& hidden) const;
+  void AddDeepStackBackward(const BlockLayout& block, const at::Tensor& hidden_gradient);
 
-  // Whether `stage` or a later one has deep features to add, so that these two must travel with the
-  // stream and its gradient. Both are [levels, image tokens in the stream, hidden].
-  bool Reach(int stage) const;
+  // Returns whether `stage` or a later stage has DeepStack features to add. If so, values() and
+  // gradient() must be sent between stages along with the hidden states and their gradient. Both
+  // are [levels, this rank's image tokens, hidden].
+  bool NeededFrom(int stage) const;
   const at::Tensor& values() const { return values_; }
   const at::Tensor& gradient();
 
  private:
-  // 0 if there is none.
+  // Returns the level of features to add after `block`, or 0 if there is none.
   int64_t LevelAfter(const BlockLayout& block) const;
   at::Tensor NewTable() const;
 
   const WeightLayout& layout_;
   const DeviceMesh& mesh_;
-  // Of the whole micro-batch.
+  // The number of image tokens in the whole micro-batch.
   int64_t image_tokens_ = 0;
-  // Absent unless this rank encodes an image.
+  // The tower is absent unless this rank encodes an image.
   std::optional<VisionTower> tower_;
-  // The table's row for each of the tower's tokens.
+  // For each token that this rank's tower outputs, its row in the table of features.
   at::Tensor encoded_rows_;
-  // For each image token in the stream: its row there, and in the table.
-  at::Tensor stream_rows_;
+  // For each image token that this rank holds, its row in the hidden states and in the table.
+  at::Tensor hidden_rows_;
   at::Tensor table_rows_;
   at::Tensor values_;
   at::Tensor gradient_;

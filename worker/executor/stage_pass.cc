@@ -24,13 +24,13 @@ BatchShare CheckAndShare(const ModelConfig& config, const DeviceMesh& mesh,
 }  // namespace
 
 StagePass::StagePass(const Weights& weights, const DeviceMesh& mesh, const wire::MicroBatch& batch,
-                     const Pixels& pixels, double temperature, const Learning* learning)
+                     const Pixels& pixels, double temperature, const BackwardState* backward)
     : weights_(weights),
       layout_(*weights.layout),
       mesh_(mesh),
       pixels_(pixels),
       temperature_(temperature),
-      learning_(learning),
+      backward_(backward),
       decoder_(layout_, mesh),
       all_targets_(batch.target_tokens_size()),
       share_(CheckAndShare(layout_.config, mesh, batch)),
@@ -44,14 +44,16 @@ StagePass::StagePass(const Weights& weights, const DeviceMesh& mesh, const wire:
       graphs_(layout_.blocks.size()),
       inputs_(layout_.blocks.size()) {}
 
-void StagePass::Take(PipelineStep step) {
+void StagePass::RunStep(PipelineStep step) {
   const int stage = layout_.stage();
   const auto label = [&](std::string_view what) {
     return absl::StrCat("micro_batch.", step.micro_batch, what);
   };
-  const auto values = [&](int to) { return images_.Reach(to) ? images_.values() : at::Tensor(); };
+  const auto values = [&](int to) {
+    return images_.NeededFrom(to) ? images_.values() : at::Tensor();
+  };
   const auto gradient = [&](int from) {
-    return images_.Reach(from) ? images_.gradient() : at::Tensor();
+    return images_.NeededFrom(from) ? images_.gradient() : at::Tensor();
   };
   switch (step.kind) {
     case PipelineStep::Kind::kReceiveStream:
@@ -74,7 +76,7 @@ void StagePass::Send(int to, const at::Tensor& features, const std::string& labe
   if (features.defined()) mesh_.pipeline.Send(features, to, label + ".images");
 }
 
-// Both stages have the micro-batch, so no shape has to travel.
+// Both stages have the micro-batch, so the receiver works out the shape and none is sent.
 void StagePass::Receive(int from, const at::Tensor& features, const std::string& label) {
   const int64_t rows = tokens_.size(0) / (mesh_.shape.sp ? mesh_.shape.tp : 1);
   carried_ = at::empty({rows, layout_.config.hidden_size}, weights_.options());
@@ -97,8 +99,8 @@ at::Tensor StagePass::ForwardBlock(size_t block, const at::Tensor& input) {
   const BlockParams params = blocks_->Fetch(block);
   if (!input.defined()) return {};
   const auto run = std::bind_front(&StagePass::Compute, this, block, std::cref(params));
-  if (learning_ == nullptr || layout_.blocks[block].frozen) return run(input);
-  if (learning_->settings.recompute) return run(inputs_[block] = input);
+  if (backward_ == nullptr || layout_.blocks[block].frozen) return run(input);
+  if (backward_->settings.recompute) return run(inputs_[block] = input);
   return graphs_[block].emplace(layout_.blocks[block], params, input, run).output();
 }
 
@@ -117,18 +119,18 @@ at::Tensor StagePass::BackwardBlock(size_t block, const at::Tensor& gradient) {
 }
 
 BlockParams StagePass::OpenGradient(size_t block) const {
-  return {layout_.blocks[block], learning_->gradients.Open(block)};
+  return {layout_.blocks[block], backward_->gradients.Open(block)};
 }
 
 void StagePass::CloseGradient(size_t block) const {
-  learning_->settings.inspect(block, learning_->gradients.Open(block));
-  learning_->gradients.Close(block);
+  backward_->settings.inspect(block, backward_->gradients.Open(block));
+  backward_->gradients.Close(block);
 }
 
 void StagePass::Forward() {
   blocks_ =
       std::make_unique<BlockFetcher>(weights_, mesh_,
-                                     learning_ != nullptr ? BlockFetcher::Pass::kForwardAndBackward
+                                     backward_ != nullptr ? BlockFetcher::Pass::kForwardAndBackward
                                                           : BlockFetcher::Pass::kForward);
   if (layout_.stage() == 0) {
     images_.Encode(pixels_, std::bind_front(&StagePass::ForwardBlock, this));
@@ -137,33 +139,33 @@ void StagePass::Forward() {
   }
   for (const size_t block : layout_.path) {
     if (block > layout_.embedding_block)
-      carried_ = images_.After(layout_.blocks[block], ForwardBlock(block, carried_));
+      carried_ = images_.AddDeepStack(layout_.blocks[block], ForwardBlock(block, carried_));
   }
   if (!layout_.is_last_stage()) return;
 
   const TraceSpan span("log-probs");
-  scores_ = std::make_unique<TargetLogProbs>(
+  target_logprobs_ = std::make_unique<TargetLogProbs>(
       decoder_, std::exchange(carried_, {}),
       blocks_->Fetch(layout_.unembedding_block()).Unembedding(),
       ToIndex(share_.batch.target_tokens(), mesh_.device),
-      TargetLogProbs::Settings{.temperature = temperature_, .with_entropy = learning_ != nullptr});
+      TargetLogProbs::Settings{.temperature = temperature_, .with_entropy = backward_ != nullptr});
   const at::Tensor own_targets = ToIndex(share_.targets, mesh_.device);
-  logprobs_ =
-      scores_->logprobs()
-          .new_zeros({all_targets_})
-          .index_copy_(0, own_targets, scores_->logprobs().narrow(0, 0, own_targets.size(0)));
+  logprobs_ = target_logprobs_->logprobs()
+                  .new_zeros({all_targets_})
+                  .index_copy_(0, own_targets,
+                               target_logprobs_->logprobs().narrow(0, 0, own_targets.size(0)));
 }
 
 at::Tensor StagePass::LossBackward() {
-  const std::unique_ptr<TargetLogProbs> scores = std::move(scores_);
-  const at::Tensor logprobs = scores->logprobs().detach().requires_grad_();
-  const at::Tensor entropy = scores->entropy().detach().requires_grad_();
+  const std::unique_ptr<TargetLogProbs> target_logprobs = std::move(target_logprobs_);
+  const at::Tensor logprobs = target_logprobs->logprobs().detach().requires_grad_();
+  const at::Tensor entropy = target_logprobs->entropy().detach().requires_grad_();
   const std::vector<at::Tensor> by_target = torch::autograd::grad(
-      {learning_->settings.loss(share_.batch, logprobs, entropy)}, {logprobs, entropy}, {},
+      {backward_->settings.loss(share_.batch, logprobs, entropy)}, {logprobs, entropy}, {},
       /*retain_graph=*/false, /*create_graph=*/false, /*allow_unused=*/true);
   const size_t block = layout_.unembedding_block();
   at::Tensor gradient =
-      scores->Backward(by_target[0], OpenGradient(block).Unembedding(), by_target[1]);
+      target_logprobs->Backward(by_target[0], OpenGradient(block).Unembedding(), by_target[1]);
   if (layout_.IsSpare(block)) CloseGradient(block);
   return gradient;
 }
@@ -172,7 +174,7 @@ void StagePass::Backward() {
   if (layout_.is_last_stage()) carried_ = LossBackward();
   for (const size_t block : std::views::reverse(layout_.path)) {
     if (block <= layout_.embedding_block) break;
-    images_.AfterBackward(layout_.blocks[block], carried_);
+    images_.AddDeepStackBackward(layout_.blocks[block], carried_);
     carried_ = BackwardBlock(block, carried_);
   }
   if (layout_.stage() == 0) {

@@ -1,4 +1,5 @@
-// One rank's share of one micro-batch, on its way through the rank's stage and back.
+// StagePass takes one rank's share of one micro-batch forward and backward through the rank's
+// pipeline stage.
 #pragma once
 
 #include <memory>
@@ -19,21 +20,21 @@ namespace rankherd {
 
 class StagePass {
  public:
-  struct Learning {
+  struct BackwardState {
     const BackwardPass& settings;
     GradientSum& gradients;
   };
 
-  // All of its arguments must outlive it. `learning` is null if it only runs forward.
+  // All arguments must outlive this object. `backward` is null for a forward-only pass.
   StagePass(const Weights& weights, const DeviceMesh& mesh, const wire::MicroBatch& batch,
-            const Pixels& pixels, double temperature, const Learning* learning);
+            const Pixels& pixels, double temperature, const BackwardState* backward);
   StagePass(const StagePass&) = delete;
 
-  // In the order of the stage's schedule.
-  void Take(PipelineStep step);
+  // Runs one step. Steps must come in the order of the stage's pipeline schedule.
+  void RunStep(PipelineStep step);
 
-  // Once it has run forward on the last stage: for each of the micro-batch's targets, with 0 for
-  // those of other context ranks.
+  // Returns the log-prob of each target of the micro-batch, with 0 for targets that other
+  // context-parallel ranks hold. It is defined only on the last stage, after the forward step.
   const at::Tensor& logprobs() const { return logprobs_; }
 
  private:
@@ -41,15 +42,17 @@ class StagePass {
   void Backward();
   at::Tensor LossBackward();
 
-  // For every block but the embedding. The head keeps only the rows that have a target.
+  // Computes any block but the embedding. The head returns only the rows that have a target.
   at::Tensor Compute(size_t block, const BlockParams& params, const at::Tensor& input) const;
-  // An undefined tensor passes through both, and the block's collectives are joined all the same.
+  // Given an undefined tensor, both return an undefined tensor, but still take part in the
+  // collectives that gather the block's weights and reduce its gradient.
   at::Tensor ForwardBlock(size_t block, const at::Tensor& input);
   at::Tensor BackwardBlock(size_t block, const at::Tensor& gradient);
   BlockParams OpenGradient(size_t block) const;
   void CloseGradient(size_t block) const;
 
-  // `carried_`, and `features` with it if they are defined.
+  // These transfer `carried_` between stages, followed by the image `features` if those are
+  // defined.
   void Send(int to, const at::Tensor& features, const std::string& label);
   void Receive(int from, const at::Tensor& features, const std::string& label);
 
@@ -58,7 +61,7 @@ class StagePass {
   const DeviceMesh& mesh_;
   const Pixels& pixels_;
   const double temperature_;
-  const Learning* const learning_;
+  const BackwardState* const backward_;
   const Decoder decoder_;
   const int64_t all_targets_;
   const BatchShare share_;
@@ -69,12 +72,13 @@ class StagePass {
   ImageFeatures images_;
 
   std::unique_ptr<BlockFetcher> blocks_;
-  // The stream on the way forward, and its gradient on the way back.
+  // The hidden states during forward, and their gradient during backward.
   at::Tensor carried_;
-  // By block, between forward and backward: its graph, or to make that again, its input.
+  // What each block saves for backward: its autograd graph or, with activation checkpointing, only
+  // its input.
   std::vector<std::optional<BlockGraph>> graphs_;
   std::vector<at::Tensor> inputs_;
-  std::unique_ptr<TargetLogProbs> scores_;
+  std::unique_ptr<TargetLogProbs> target_logprobs_;
   at::Tensor logprobs_;
 };
 

@@ -21,7 +21,8 @@ at::Tensor FitHeadSize(const at::Tensor& x) {
   return x.is_cuda() ? PadLastAxis(x, kCudaHeadMultiple) : x;
 }
 
-// The memory-efficient kernel also wants a KV head for each query head.
+// Pads the head size for CUDA's kernels. The memory-efficient kernel does not support GQA, so for
+// that kernel each KV head is also repeated once per query head.
 AttentionInputs FitToKernel(const AttentionInputs& inputs) {
   const auto& [query, key, value] = inputs;
   const int64_t repeats =
@@ -32,7 +33,8 @@ AttentionInputs FitToKernel(const AttentionInputs& inputs) {
   return {FitHeadSize(query), fit(key), fit(value)};
 }
 
-// The gradient of `original`, from that of its fitted form.
+// Reverses FitToKernel() on an output or a gradient, so that it has the shape of `original`. The
+// padding is cut off, and repeated KV heads are summed.
 at::Tensor UndoFit(const at::Tensor& gradient, const at::Tensor& original) {
   const at::Tensor cut = gradient.narrow(2, 0, original.size(2));
   return cut.size(1) == original.size(1) ? cut : cut.unflatten(1, {original.size(1), -1}).sum(2);
@@ -42,7 +44,7 @@ double ScaleOf(const AttentionInputs& inputs) { return 1 / std::sqrt(inputs.quer
 
 }  // namespace
 
-// [tokens, heads, ...] -> [problems, heads, tokens, ...]
+// Returns the tile's queries as a batch: [tokens, heads, ...] -> [problems, heads, tokens, ...].
 at::Tensor AttentionKernel::Tile::Queries(const at::Tensor& x) const {
   return x.narrow(0, first_query, problems * queries).unflatten(0, {problems, -1}).transpose(1, 2);
 }
@@ -68,9 +70,9 @@ AttentionKernel::AttentionKernel(const std::vector<int32_t>& query_bounds,
   }
 }
 
-Attended AttentionKernel::Forward(const AttentionInputs& inputs) const {
+AttentionOutput AttentionKernel::Forward(const AttentionInputs& inputs) const {
   const AttentionInputs fitted = FitToKernel(inputs);
-  Attended attended;
+  AttentionOutput attended;
   if (SuitsCudaFlash(inputs.query)) {
     const auto found = at::_flash_attention_forward(
         fitted.query, fitted.key, fitted.value, query_bounds_, key_bounds_, most_queries_,
@@ -82,7 +84,8 @@ Attended AttentionKernel::Forward(const AttentionInputs& inputs) const {
   return {UndoFit(attended.output, inputs.query), attended.lse};
 }
 
-AttentionInputs AttentionKernel::Backward(const AttentionInputs& inputs, const Attended& attended,
+AttentionInputs AttentionKernel::Backward(const AttentionInputs& inputs,
+                                          const AttentionOutput& attended,
                                           const at::Tensor& output_gradient) const {
   const AttentionInputs fitted = FitToKernel(inputs);
   const at::Tensor output = FitHeadSize(attended.output).contiguous();
@@ -101,16 +104,17 @@ AttentionInputs AttentionKernel::Backward(const AttentionInputs& inputs, const A
           UndoFit(found.value, inputs.value)};
 }
 
-Attended AttentionKernel::ForwardByTiles(const AttentionInputs& inputs, double scale) const {
+AttentionOutput AttentionKernel::ForwardByTiles(const AttentionInputs& inputs, double scale) const {
   const at::TensorOptions options = inputs.query.options();
-  Attended attended = {at::empty(inputs.query.sizes(), options),
-                       at::empty(inputs.query.sizes().slice(0, 2), options.dtype(at::kFloat))};
+  AttentionOutput attended = {
+      at::empty(inputs.query.sizes(), options),
+      at::empty(inputs.query.sizes().slice(0, 2), options.dtype(at::kFloat))};
   for (const Tile& tile : tiles_) {
     ReportProgress();
     const at::Tensor query = tile.Queries(inputs.query);
     const at::Tensor key = tile.Keys(inputs.key);
     const at::Tensor value = tile.Keys(inputs.value);
-    Attended found;
+    AttentionOutput found;
     if (query.is_cuda()) {
       std::tie(found.output, found.lse, std::ignore, std::ignore) =
           at::_scaled_dot_product_efficient_attention(query, key, value, /*attn_bias=*/{},
@@ -127,7 +131,7 @@ Attended AttentionKernel::ForwardByTiles(const AttentionInputs& inputs, double s
 }
 
 AttentionInputs AttentionKernel::BackwardByTiles(const AttentionInputs& inputs,
-                                                 const Attended& attended,
+                                                 const AttentionOutput& attended,
                                                  const at::Tensor& output_gradient,
                                                  double scale) const {
   const auto like = [](const at::Tensor& x) { return at::empty(x.sizes(), x.options()); };
@@ -143,7 +147,8 @@ AttentionInputs AttentionKernel::BackwardByTiles(const AttentionInputs& inputs,
     AttentionInputs found;
     if (query.is_cuda()) {
       const at::Tensor no_dropout = at::zeros({}, at::kLong);
-      // It wants the log-sums padded as its forward kernel gives them.
+      // The backward kernel expects the log-sum-exp padded to a multiple of 32, as the forward
+      // kernel returns it.
       std::tie(found.query, found.key, found.value, std::ignore) =
           at::_scaled_dot_product_efficient_attention_backward(
               gradient, query, key, value, /*attn_bias=*/{}, output,

@@ -1,5 +1,5 @@
-// Attention for many problems of different lengths, by each device's fused kernel. No score matrix
-// and no mask is ever in memory.
+// This file computes attention over a batch of variable-length sequences (varlen attention) with
+// each device's fused kernel. Neither the score matrix nor a mask is ever materialized.
 #pragma once
 
 #include <cstdint>
@@ -10,30 +10,34 @@
 
 namespace rankherd {
 
-// query: [queries, heads, dim]; key, value: [keys, kv_heads, dim]. Gradients have the same form.
+// The query is [queries, heads, dim], and the key and value are [keys, kv_heads, dim]. With GQA,
+// `kv_heads` is less than `heads`. The same struct also holds the gradients of the three.
 struct AttentionInputs {
   at::Tensor query;
   at::Tensor key;
   at::Tensor value;
 };
 
-// It runs CUDA's flash kernel where that suits, and otherwise CUDA's memory-efficient kernel or the
-// CPU's own flash attention.
+// AttentionKernel runs CUDA's FlashAttention if SuitsCudaFlash() allows it. Otherwise it runs
+// CUDA's memory-efficient attention, or PyTorch's flash attention for the CPU.
 class AttentionKernel {
  public:
-  // Problem i has queries [query_bounds[i], query_bounds[i + 1]), and likewise keys. None is empty,
-  // and a causal one has as many keys as queries.
+  // The bounds divide the inputs into independent attention problems, as FlashAttention's
+  // cu_seqlens do. Problem i has the queries [query_bounds[i], query_bounds[i + 1]), and likewise
+  // for keys. No problem may be empty, and a causal problem must have as many keys as queries.
   AttentionKernel(const std::vector<int32_t>& query_bounds, const std::vector<int32_t>& key_bounds,
                   bool causal, at::Device device);
 
-  Attended Forward(const AttentionInputs& inputs) const;
+  AttentionOutput Forward(const AttentionInputs& inputs) const;
 
-  // `attended` may be over more keys than these. The result is then these keys' term.
-  AttentionInputs Backward(const AttentionInputs& inputs, const Attended& attended,
+  // Returns the gradients of `inputs`. `attended` may be a result that was merged over more keys
+  // than `inputs` has. In that case, this returns only the contribution of the keys in `inputs`.
+  AttentionInputs Backward(const AttentionInputs& inputs, const AttentionOutput& attended,
                            const at::Tensor& output_gradient) const;
 
  private:
-  // Consecutive problems of one size, for the kernels that take only rectangles.
+  // A tile is a range of consecutive problems of the same size. The kernels that have no varlen
+  // form take one tile at a time as a regular batch.
   struct Tile {
     at::Tensor Queries(const at::Tensor& x) const;
     at::Tensor Keys(const at::Tensor& x) const;
@@ -45,13 +49,14 @@ class AttentionKernel {
     int64_t keys;
   };
 
-  Attended ForwardByTiles(const AttentionInputs& inputs, double scale) const;
-  AttentionInputs BackwardByTiles(const AttentionInputs& inputs, const Attended& attended,
+  AttentionOutput ForwardByTiles(const AttentionInputs& inputs, double scale) const;
+  AttentionInputs BackwardByTiles(const AttentionInputs& inputs, const AttentionOutput& attended,
                                   const at::Tensor& output_gradient, double scale) const;
 
   const bool causal_;
   std::vector<Tile> tiles_;
-  // For the kernel that takes all problems at once. It treats a longest of 1 as another case.
+  // These four are the arguments of CUDA's varlen FlashAttention. The maximum lengths start at 2,
+  // because that kernel treats a maximum of 1 as a special case.
   at::Tensor query_bounds_;
   at::Tensor key_bounds_;
   int64_t most_queries_ = 2;

@@ -17,12 +17,12 @@ at::Tensor Decoder::Embed(const BlockParams& embedding, const at::Tensor& tokens
                        "embedding");
 }
 
-void Decoder::EmbedBackward(const at::Tensor& tokens, const at::Tensor& stream_gradient,
+void Decoder::EmbedBackward(const at::Tensor& tokens, const at::Tensor& hidden_gradient,
                             const BlockParams& gradients) const {
   const auto [rows, foreign] = RowsOf(tokens);
   const std::optional<int64_t>& padding = layout_.config.padding_token;
   const at::Tensor skipped = padding ? foreign | tokens.eq(*padding).unsqueeze(1) : foreign;
-  const at::Tensor gradient = parallel_.Spread(stream_gradient, "embedding");
+  const at::Tensor gradient = parallel_.SumBackward(hidden_gradient, "embedding");
   gradients[Param::kEmbedding].index_add_(0, rows, gradient.masked_fill(skipped, 0).to(at::kFloat));
 }
 
@@ -31,10 +31,10 @@ Operand Decoder::Norm(const at::Tensor& x, const at::Tensor& weight) const {
 }
 
 at::Tensor Decoder::SelfAttention(const std::string& label, const BlockParams& layer,
-                                  const at::Tensor& stream, const Rotation& rotation,
+                                  const at::Tensor& hidden, const Rotation& rotation,
                                   Attend attend) const {
   const LocalSizes& local = layout_.local;
-  const Operand normed = Norm(parallel_.Enter(stream, label), layer[Param::kAttentionNorm]);
+  const Operand normed = Norm(parallel_.Enter(hidden, label), layer[Param::kAttentionNorm]);
   std::vector<at::Tensor> qkv =
       parallel_
           .ColumnParallelLinear(normed, layer[Param::kQkv], layer[Param::kQkvBias], label + ".qkv")
@@ -52,31 +52,32 @@ at::Tensor Decoder::SelfAttention(const std::string& label, const BlockParams& l
 }
 
 at::Tensor Decoder::GatedMlp(const std::string& label, const BlockParams& layer,
-                             const at::Tensor& stream) const {
-  const Operand normed = Norm(parallel_.Enter(stream, label), layer[Param::kMlpNorm]);
+                             const at::Tensor& hidden) const {
+  const Operand normed = Norm(parallel_.Enter(hidden, label), layer[Param::kMlpNorm]);
   const at::Tensor gate_up = parallel_.ColumnParallelLinear(
       normed, layer[Param::kGateUp], layer[Param::kGateUpBias], label + ".gate_up");
   return parallel_.RowParallelLinear(Swiglu(gate_up), layer[Param::kDown], layer[Param::kDownBias],
                                      label + ".down");
 }
 
-at::Tensor Decoder::Layer(size_t block, const BlockParams& layer, const at::Tensor& stream,
+at::Tensor Decoder::Layer(size_t block, const BlockParams& layer, const at::Tensor& hidden,
                           const Rotation& rotation, Attend attend) const {
   const BlockLayout& own = layout_.blocks[block];
-  if (own.kind == BlockLayout::Kind::kExperts) return stream + experts_(own.name, layer, stream);
+  if (own.kind == BlockLayout::Kind::kExperts) return hidden + experts_(own.name, layer, hidden);
   const at::Tensor mixed =
-      stream + SelfAttention(own.name + ".attention", layer, stream, rotation, attend);
+      hidden + SelfAttention(own.name + ".attention", layer, hidden, rotation, attend);
   return own.ends_layer ? mixed + GatedMlp(own.name + ".mlp", layer, mixed) : mixed;
 }
 
-at::Tensor Decoder::Head(const BlockParams& head, const at::Tensor& stream,
+at::Tensor Decoder::Head(const BlockParams& head, const at::Tensor& hidden,
                          const at::Tensor& rows) const {
-  return Norm(parallel_.EnterRows(stream, rows, "head"), head[Param::kFinalNorm]).value;
+  return Norm(parallel_.EnterRows(hidden, rows, "head"), head[Param::kFinalNorm]).value;
 }
 
 at::Tensor Decoder::Logits(const at::Tensor& normed, const at::Tensor& unembedding,
                            double temperature) const {
-  // Finite, since a rank may have nothing but padding, and 0 times infinity is NaN.
+  // The logit of padding is finite, because a rank's shard of the vocabulary may be all padding,
+  // and 0 times infinity is NaN.
   constexpr double kNever = -1e30;
   at::Tensor logits = MatmulToFp32(normed, unembedding.t());
   if (temperature != 1) logits.div_(temperature);

@@ -1,4 +1,4 @@
-// The arithmetic of a decoder, the same for training and for generation.
+// This file computes the layers of a decoder-only transformer. Training and generation share it.
 #pragma once
 
 #include <cstddef>
@@ -12,12 +12,14 @@
 
 namespace rankherd {
 
-// Takes queries [tokens, heads, dim] and keys and values [tokens, kv_heads, dim], and returns the
-// queries' shape. It decides which token sees which.
+// An Attend callback computes attention, and so decides which tokens see which. It takes queries
+// [tokens, heads, dim] and keys and values [tokens, kv_heads, dim], and returns a tensor with the
+// shape of the queries.
 using Attend =
     absl::FunctionRef<at::Tensor(const at::Tensor&, const at::Tensor&, const at::Tensor&)>;
 
-// One tensor-parallel rank's part. `stream` is as tensor_parallel.h describes it.
+// Decoder computes one tensor-parallel rank's part of the model. `hidden` always means the hidden
+// states, which tensor_parallel.h describes.
 class Decoder {
  public:
   Decoder(const WeightLayout& layout, const DeviceMesh& mesh)
@@ -26,26 +28,30 @@ class Decoder {
   const WeightLayout& layout() const { return layout_; }
   const ProcessGroup& ranks() const { return parallel_.ranks(); }
 
-  // tokens: [tokens] -> stream
+  // Looks up `tokens`, [tokens], in the vocabulary-parallel embedding, and returns hidden states.
   at::Tensor Embed(const BlockParams& embedding, const at::Tensor& tokens) const;
-  // Adds to `gradients`, which are fp32.
-  void EmbedBackward(const at::Tensor& tokens, const at::Tensor& stream_gradient,
+  // Adds the embedding's gradient to `gradients`, which are fp32.
+  void EmbedBackward(const at::Tensor& tokens, const at::Tensor& hidden_gradient,
                      const BlockParams& gradients) const;
 
-  // For a layer's block, or that of its experts.
-  at::Tensor Layer(size_t block, const BlockParams& layer, const at::Tensor& stream,
+  // Runs one block, and returns the new hidden states. A dense layer is one block. An MoE layer is
+  // two: its attention, and then its experts.
+  at::Tensor Layer(size_t block, const BlockParams& layer, const at::Tensor& hidden,
                    const Rotation& rotation, Attend attend) const;
 
-  // The final norm of some of the tokens: [rows, hidden], on every rank.
-  at::Tensor Head(const BlockParams& head, const at::Tensor& stream, const at::Tensor& rows) const;
+  // Applies the final norm to the tokens at `rows`. Every rank gets the whole [rows, hidden]
+  // result.
+  at::Tensor Head(const BlockParams& head, const at::Tensor& hidden, const at::Tensor& rows) const;
 
-  // logits / temperature in fp32, for the sampler and the trainer alike. Padding is very negative.
+  // Returns logits / temperature in fp32. Sampling and training both use this, so that their
+  // log-probs agree. Entries that only pad the vocabulary get a very negative logit.
   // normed: [rows, hidden] -> [rows, this rank's vocabulary]
   at::Tensor Logits(const at::Tensor& normed, const at::Tensor& unembedding,
                     double temperature) const;
 
   struct TokenRows {
-    // In this rank's part of the vocabulary. Any valid row for a token that is foreign.
+    // `rows` has each token's index in this rank's shard of the vocabulary. `foreign` is true for a
+    // token that is in another rank's shard, and its index is then valid but meaningless.
     at::Tensor rows;     // [tokens]
     at::Tensor foreign;  // [tokens, 1]
   };
@@ -54,13 +60,13 @@ class Decoder {
  private:
   Operand Norm(const at::Tensor& x, const at::Tensor& weight) const;
   at::Tensor SelfAttention(const std::string& label, const BlockParams& layer,
-                           const at::Tensor& stream, const Rotation& rotation, Attend attend) const;
+                           const at::Tensor& hidden, const Rotation& rotation, Attend attend) const;
   at::Tensor GatedMlp(const std::string& label, const BlockParams& layer,
-                      const at::Tensor& stream) const;
+                      const at::Tensor& hidden) const;
 
   const WeightLayout& layout_;
   const TensorParallel parallel_;
-  const ExpertMixture experts_;
+  const MoeLayer experts_;
 };
 
 }  // namespace rankherd

@@ -8,16 +8,17 @@
 namespace rankherd {
 namespace {
 
-// Of an i64 tensor on the CPU.
+// Copies an int64 tensor on the CPU into a vector.
 std::vector<int64_t> CountsIn(const at::Tensor& counts) {
   const at::Tensor dense = counts.contiguous();
   return {dense.const_data_ptr<int64_t>(), dense.const_data_ptr<int64_t>() + dense.numel()};
 }
 
-// Some of the tokens' visits to experts. Copies() and Sums() are each other's gradient. Neither
-// adds in an order that the device chooses, so a layer that is computed again gets the same bits.
-struct ExpertVisits {
-  // [tokens, hidden] -> [visits, hidden]
+// TokenPermutation copies tokens into the order of the experts that they chose, and sums the
+// experts' outputs back by token. Copies() and Sums() are each other's gradient. Neither adds in an
+// order that the device chooses, so recomputing a layer gives the same bits.
+struct TokenPermutation {
+  // Returns a copy of its token for each choice: [tokens, hidden] -> [choices, hidden].
   at::Tensor Copies(const at::Tensor& x) const {
     return x.index_select(0, choices.floor_divide(per_token));
   }
@@ -28,13 +29,14 @@ struct ExpertVisits {
         .sum(1);
   }
 
-  at::Tensor Depart(const at::Tensor& x) const {
+  at::Tensor Permute(const at::Tensor& x) const {
     return WithPullback(Copies(Detached(x)), {x}, [*this](const at::Tensor& gradient) {
       return std::vector{Sums(gradient)};
     });
   }
-  // weights: of all choices
-  at::Tensor Return(const at::Tensor& rows, const at::Tensor& weights) const {
+  // Scales each expert output by its router weight, and sums the outputs of each token. `weights`
+  // is [tokens * per_token], and so also covers choices that are not in `choices`.
+  at::Tensor Unpermute(const at::Tensor& rows, const at::Tensor& weights) const {
     const at::Tensor weighted =
         rows * weights.index_select(0, choices).to(rows.scalar_type()).unsqueeze(1);
     return WithPullback(Sums(Detached(weighted)), {weighted}, [*this](const at::Tensor& gradient) {
@@ -42,21 +44,21 @@ struct ExpertVisits {
     });
   }
 
-  // Indices into [tokens * per_token].
+  // The (token, expert) choices to process, as indices into [tokens * per_token].
   at::Tensor choices;
   int64_t tokens;
   int64_t per_token;
 };
 
-// `rows` are ordered by expert, with so many for each.
+// Runs this rank's expert MLPs. `rows` are sorted by expert, and expert i has counts[i] of them.
 at::Tensor RunExperts(const BlockParams& params, const at::Tensor& rows, const at::Tensor& counts) {
   const std::vector<int64_t> runs = CountsIn(counts);
   const at::Tensor gate_up = GroupedLinear(Operand::Kept(rows), params[Param::kGateUp], runs);
   return GroupedLinear(Swiglu(gate_up), params[Param::kDown], runs);
 }
 
-// The counts are of rows, by rank.
-at::Tensor ExchangeRows(const ProcessGroup& ranks, const at::Tensor& rows, const at::Tensor& sent,
+// Runs a differentiable all-to-all. `sent` and `received` count the rows for and from each rank.
+at::Tensor AllToAllRows(const ProcessGroup& ranks, const at::Tensor& rows, const at::Tensor& sent,
                         const at::Tensor& received, const std::string& label) {
   const int64_t width = rows.size(1);
   const auto move = [ranks, width](const at::Tensor& x, const at::Tensor& out, const at::Tensor& in,
@@ -72,19 +74,19 @@ at::Tensor ExchangeRows(const ProcessGroup& ranks, const at::Tensor& rows, const
 
 }  // namespace
 
-struct ExpertMixture::Routing {
-  // Of each of the tokens' choices, in fp32: [tokens * per_token].
+struct MoeLayer::Routing {
+  // The router's weight for each (token, expert) choice, in fp32: [tokens * per_token].
   at::Tensor weights;
-  // Indices of the choices, ordered by expert.
+  // The indices of the choices, sorted by expert.
   at::Tensor order;
-  // Of the choices: [ranks, experts of a rank].
+  // The number of tokens that chose each expert: [ranks, experts per rank].
   at::Tensor counts;
 };
 
-ExpertMixture::Routing ExpertMixture::Route(const at::Tensor& tokens,
-                                            const at::Tensor& router) const {
+MoeLayer::Routing MoeLayer::Route(const at::Tensor& tokens, const at::Tensor& router) const {
   const ExpertConfig& config = layout_.config.experts;
-  // In bf16, scores would often tie, and rounding would choose the experts.
+  // The router runs in fp32. In bf16 its probabilities would often tie, and rounding would choose
+  // the experts.
   auto [weights, experts] =
       at::linear(tokens.to(at::kFloat), router.to(at::kFloat)).softmax(1).topk(config.per_token, 1);
   if (config.normalized) weights = weights / weights.sum(1, /*keepdim=*/true);
@@ -95,18 +97,20 @@ ExpertMixture::Routing ExpertMixture::Route(const at::Tensor& tokens,
               .view({ranks_.size(), -1})};
 }
 
-at::Tensor ExpertMixture::ByOwnExperts(const BlockParams& params, const at::Tensor& tokens) const {
+at::Tensor MoeLayer::ForwardLocalExperts(const BlockParams& params,
+                                         const at::Tensor& tokens) const {
   const Routing routing = Route(tokens, params[Param::kRouter]);
   const at::Tensor counts = routing.counts.cpu();
   const at::Tensor own = counts[ranks_.rank()];
   const auto before = counts.slice(0, 0, ranks_.rank()).sum().item<int64_t>();
-  const ExpertVisits visits = {routing.order.narrow(0, before, own.sum().item<int64_t>()),
-                               tokens.size(0), layout_.config.experts.per_token};
-  return visits.Return(RunExperts(params, visits.Depart(tokens), own), routing.weights);
+  const TokenPermutation permutation = {routing.order.narrow(0, before, own.sum().item<int64_t>()),
+                                        tokens.size(0), layout_.config.experts.per_token};
+  return permutation.Unpermute(RunExperts(params, permutation.Permute(tokens), own),
+                               routing.weights);
 }
 
-at::Tensor ExpertMixture::ByAllExperts(const std::string& label, const BlockParams& params,
-                                       const at::Tensor& tokens) const {
+at::Tensor MoeLayer::ForwardExpertParallel(const std::string& label, const BlockParams& params,
+                                           const at::Tensor& tokens) const {
   const Routing routing = Route(tokens, params[Param::kRouter]);
   const at::Tensor gathered = ranks_.AllGather(routing.counts.unsqueeze(0), label + ".counts");
   ranks_.Settle();
@@ -115,30 +119,32 @@ at::Tensor ExpertMixture::ByAllExperts(const std::string& label, const BlockPara
   const at::Tensor sent = counts[ranks_.rank()].sum(1);
   const at::Tensor received = arriving.sum(1);
 
-  const ExpertVisits visits = {routing.order, tokens.size(0), layout_.config.experts.per_token};
+  const TokenPermutation permutation = {routing.order, tokens.size(0),
+                                        layout_.config.experts.per_token};
   const at::Tensor rows =
-      ExchangeRows(ranks_, visits.Depart(tokens), sent, received, label + ".dispatch");
-  // They come by sender, and then by expert. A plain integer would count as the repeats.
+      AllToAllRows(ranks_, permutation.Permute(tokens), sent, received, label + ".dispatch");
+  // The rows arrive sorted by sender and then by expert, and this sorts them by expert alone. The
+  // output size is wrapped in std::optional, or it would select the overload that takes `repeats`.
   const at::Tensor by_expert = at::repeat_interleave(gathered.select(1, ranks_.rank()).flatten(),
                                                      /*output_size=*/std::optional(rows.size(0)))
                                    .remainder(layout_.local.experts)
                                    .argsort(/*stable=*/true, /*dim=*/0);
   const at::Tensor results = RunExperts(params, rows.index_select(0, by_expert), arriving.sum(0))
                                  .index_select(0, by_expert.argsort());
-  return visits.Return(ExchangeRows(ranks_, results, received, sent, label + ".combine"),
-                       routing.weights);
+  return permutation.Unpermute(AllToAllRows(ranks_, results, received, sent, label + ".combine"),
+                               routing.weights);
 }
 
-at::Tensor ExpertMixture::operator()(const std::string& label, const BlockParams& params,
-                                     const at::Tensor& stream) const {
+at::Tensor MoeLayer::operator()(const std::string& label, const BlockParams& params,
+                                const at::Tensor& hidden) const {
   const at::Tensor normed =
-      RmsNorm(parallel_.Enter(stream, label), params[Param::kMlpNorm], layout_.config.norm_eps)
+      RmsNorm(parallel_.Enter(hidden, label), params[Param::kMlpNorm], layout_.config.norm_eps)
           .value;
-  if (dispatches_) {
-    return parallel_.JoinTokens(ByAllExperts(label, params, parallel_.OwnTokens(normed)),
-                                stream.size(0), label + ".sum");
+  if (expert_parallel_) {
+    return parallel_.JoinTokens(ForwardExpertParallel(label, params, parallel_.OwnTokens(normed)),
+                                hidden.size(0), label + ".sum");
   }
-  return parallel_.Sum(ByOwnExperts(params, parallel_.AllTokens(normed, label + ".tokens")),
+  return parallel_.Sum(ForwardLocalExperts(params, parallel_.AllTokens(normed, label + ".tokens")),
                        label + ".sum");
 }
 

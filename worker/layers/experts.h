@@ -1,8 +1,10 @@
-// A layer's mixture of experts: each token goes through those that its router scores highest.
+// This file computes a mixture-of-experts (MoE) layer, in which a router sends each token to its
+// top-k experts.
 //
-// No token is dropped, and an expert may get none. A rank has whole experts. With `ep`, it routes
-// its own tokens, and sends each to its experts' ranks and back by all-to-all. Without, every
-// tensor-parallel rank routes all tokens, and adds its own experts' terms to the sum.
+// Routing is dropless, and an expert may get no tokens. An expert is never split across ranks. With
+// expert parallelism (`ep`), each rank routes its own tokens, and all-to-alls carry them to their
+// experts' ranks and back. Without it, every tensor-parallel rank routes all tokens and runs its
+// own experts, and the ranks' outputs are summed.
 #pragma once
 
 #include <string>
@@ -12,29 +14,35 @@
 
 namespace rankherd {
 
-// Differentiable. The host waits for the device once in each layer, to learn the counts of tokens.
-class ExpertMixture {
+// MoeLayer is differentiable. The host synchronizes with the device once per layer, to read how
+// many tokens each expert gets.
+class MoeLayer {
  public:
-  ExpertMixture(const WeightLayout& layout, const DeviceMesh& mesh)
-      : layout_(layout), parallel_(mesh), ranks_(mesh.experts), dispatches_(mesh.shape.ep > 1) {}
+  MoeLayer(const WeightLayout& layout, const DeviceMesh& mesh)
+      : layout_(layout),
+        parallel_(mesh),
+        ranks_(mesh.experts),
+        expert_parallel_(mesh.shape.ep > 1) {}
 
-  // What is to be added to the stream.
+  // Returns the layer's output, which the caller adds to `hidden` as the residual connection.
   at::Tensor operator()(const std::string& label, const BlockParams& params,
-                        const at::Tensor& stream) const;
+                        const at::Tensor& hidden) const;
 
  private:
   struct Routing;
 
   Routing Route(const at::Tensor& tokens, const at::Tensor& router) const;
-  // Both: [tokens, hidden] -> the same. The first leaves out the experts of other ranks.
-  at::Tensor ByOwnExperts(const BlockParams& params, const at::Tensor& tokens) const;
-  at::Tensor ByAllExperts(const std::string& label, const BlockParams& params,
-                          const at::Tensor& tokens) const;
+  // Both map [tokens, hidden] to [tokens, hidden]. ForwardLocalExperts() returns only the
+  // contribution of this rank's experts. ForwardExpertParallel() returns the whole output, by
+  // sending the tokens to their experts' ranks.
+  at::Tensor ForwardLocalExperts(const BlockParams& params, const at::Tensor& tokens) const;
+  at::Tensor ForwardExpertParallel(const std::string& label, const BlockParams& params,
+                                   const at::Tensor& tokens) const;
 
   const WeightLayout& layout_;
   const TensorParallel parallel_;
   const ProcessGroup ranks_;
-  const bool dispatches_;
+  const bool expert_parallel_;
 };
 
 }  // namespace rankherd

@@ -40,7 +40,7 @@ at::Tensor PackedAttention::operator()(const std::string& layer, const at::Tenso
                                        const at::Tensor& key, const at::Tensor& value) const {
   const std::string label = layer + ".attention.kv";
   const at::Tensor pairs = at::stack({key, value}, 1);
-  const Attended attended = Forward(label, query.detach(), pairs.detach());
+  const AttentionOutput attended = Forward(label, query.detach(), pairs.detach());
   return WithPullback(attended.output, {query, pairs},
                       [this, label, query = query.detach(), pairs = pairs.detach(),
                        attended](const at::Tensor& gradient) {
@@ -48,14 +48,14 @@ at::Tensor PackedAttention::operator()(const std::string& layer, const at::Tenso
                       });
 }
 
-Attended PackedAttention::Forward(const std::string& label, const at::Tensor& query,
-                                  const at::Tensor& pairs) const {
+AttentionOutput PackedAttention::Forward(const std::string& label, const at::Tensor& query,
+                                         const at::Tensor& pairs) const {
   const at::Tensor all_pairs = context_.AllGather(pairs, label);
   const auto [within, lse] = within_runs_.Forward(Unpaired(query, pairs));
   if (passes_.empty()) return {within, lse};
   const at::Tensor output = within.to(at::kFloat);
   for (const Pass& pass : passes_) {
-    const Attended more = pass.kernel.Forward(pass.Select(query, all_pairs));
+    const AttentionOutput more = pass.kernel.Forward(pass.Select(query, all_pairs));
     const at::Tensor before = lse.index_select(0, pass.queries);
     const at::Tensor weight = (more.lse - before).sigmoid().unsqueeze(2);
     output.index_copy_(
@@ -67,7 +67,8 @@ Attended PackedAttention::Forward(const std::string& label, const at::Tensor& qu
 }
 
 std::vector<at::Tensor> PackedAttention::Backward(const std::string& label, const at::Tensor& query,
-                                                  const at::Tensor& pairs, const Attended& attended,
+                                                  const at::Tensor& pairs,
+                                                  const AttentionOutput& attended,
                                                   const at::Tensor& gradient) const {
   const auto paired = [](const AttentionInputs& found) {
     return at::stack({found.key, found.value}, 1).to(at::kFloat);

@@ -1,4 +1,5 @@
-// Attention within a micro-batch: a token sees its segment's parent, then its own segment causally.
+// This file computes attention over a packed micro-batch. A token attends to all of its segment's
+// parent (the shared prompt), and causally to its own segment.
 #pragma once
 
 #include <string>
@@ -10,15 +11,19 @@
 
 namespace rankherd {
 
-// Plans once for a rank's share of a micro-batch, and serves every layer. Differentiable.
+// PackedAttention is built once for a rank's share of a micro-batch, and then serves every layer.
+// It is differentiable.
 //
-// Each run attends to itself, and each of the share's passes then brings in further keys. Those
-// come from all context ranks. Backward gathers them again, so a rank keeps only its own.
+// Zigzag context parallelism cuts each segment into chunks, which are called runs here. A first
+// kernel call attends causally within each run. Each pass of the share then attends to more keys:
+// the segment's earlier runs, or its parent. The results are merged by log-sum-exp. Keys and values
+// are all-gathered from the context-parallel ranks. Backward gathers them again, so a rank stores
+// only its own.
 class PackedAttention {
  public:
   PackedAttention(const BatchShare& share, ProcessGroup context, at::Device device);
 
-  // It must outlive the result's graph.
+  // Returns the attention output. This object must outlive the result's autograd graph.
   at::Tensor operator()(const std::string& layer, const at::Tensor& query, const at::Tensor& key,
                         const at::Tensor& value) const;
 
@@ -31,12 +36,12 @@ class PackedAttention {
     AttentionKernel kernel;
   };
 
-  // pairs: keys and values, as [tokens, 2, kv_heads, dim]
-  Attended Forward(const std::string& label, const at::Tensor& query,
-                   const at::Tensor& pairs) const;
-  // The gradients of `query` and `pairs`.
+  // `pairs` holds the keys and values, stacked as [tokens, 2, kv_heads, dim].
+  AttentionOutput Forward(const std::string& label, const at::Tensor& query,
+                          const at::Tensor& pairs) const;
+  // Returns the gradients of `query` and `pairs`.
   std::vector<at::Tensor> Backward(const std::string& label, const at::Tensor& query,
-                                   const at::Tensor& pairs, const Attended& attended,
+                                   const at::Tensor& pairs, const AttentionOutput& attended,
                                    const at::Tensor& gradient) const;
 
   const ProcessGroup context_;

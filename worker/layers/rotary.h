@@ -1,4 +1,5 @@
-// Rotary positions, with one coordinate or several.
+// This file computes rotary position embeddings: RoPE, and M-RoPE if a position has several
+// coordinates.
 #pragma once
 
 #include "models/model_config.h"
@@ -6,13 +7,13 @@
 
 namespace rankherd {
 
-// A model's rotary frequencies, on its device.
+// Rotary holds a model's RoPE frequencies on its device.
 class Rotary {
  public:
-  // `options` are those of the queries.
+  // `options` gives the device and dtype of the queries that will be rotated.
   Rotary(const Rope& rope, at::TensorOptions options);
 
-  // positions: [coordinates, tokens]
+  // Returns the cosines and sines for `positions`, which is [coordinates, tokens].
   Rotation At(const at::Tensor& positions) const;
 
  private:

@@ -29,8 +29,8 @@ TargetLogProbs::TargetLogProbs(const Decoder& decoder, const at::Tensor& normed,
       normed_(normed.detach().split_with_sizes(chunk_rows_)),
       rows_(targets_.rows.unsqueeze(1).split_with_sizes(chunk_rows_)) {
   std::vector<at::Tensor> chunks(normed_.size());
-  for (size_t chunk = 0; chunk < chunks.size(); ++chunk) chunks[chunk] = ScoreChunk(chunk);
-  // Each is [ranks, targets].
+  for (size_t chunk = 0; chunk < chunks.size(); ++chunk) chunks[chunk] = ChunkStatistics(chunk);
+  // `parts` has each rank's log-sum-exp, target log-prob and entropy, each as [ranks, targets].
   const std::vector<at::Tensor> parts =
       decoder.ranks().AllGather(at::cat(chunks, 1).unsqueeze(0), "head.softmax").unbind(1);
   const at::Tensor log_mass = parts[0].log_softmax(0);
@@ -40,7 +40,7 @@ TargetLogProbs::TargetLogProbs(const Decoder& decoder, const at::Tensor& normed,
   own_log_mass_ = log_mass[decoder.ranks().rank()].unsqueeze(1);
 }
 
-at::Tensor TargetLogProbs::ScoreChunk(size_t chunk) {
+at::Tensor TargetLogProbs::ChunkStatistics(size_t chunk) {
   ReportProgressOn(unembedding_.device());
   last_logits_.reset();
   last_logits_ = decoder_.Logits(normed_[chunk], unembedding_, settings_.temperature);

@@ -1,4 +1,5 @@
-// The log-probs of a micro-batch's targets, without ever holding targets x vocabulary whole.
+// This file computes the log-probs of a micro-batch's target tokens, without ever materializing the
+// whole [targets, vocabulary] logits.
 #pragma once
 
 #include <cstdint>
@@ -10,9 +11,10 @@
 
 namespace rankherd {
 
-// Each tensor-parallel rank takes the softmax of its part of the vocabulary, a chunk of targets at
-// a time, and the ranks then exchange three numbers for each target. It differentiates by hand, so
-// that a chunk's logits can be dropped and computed again.
+// TargetLogProbs is a chunked, vocabulary-parallel cross-entropy. Each tensor-parallel rank takes
+// the softmax over its shard of the vocabulary, one chunk of targets at a time, and the ranks then
+// exchange three numbers per target. Backward is written by hand, so that a chunk's logits can be
+// freed and recomputed.
 class TargetLogProbs {
  public:
   struct Settings {
@@ -25,34 +27,38 @@ class TargetLogProbs {
   TargetLogProbs(const Decoder& decoder, const at::Tensor& normed, at::Tensor unembedding,
                  const at::Tensor& tokens, Settings settings);
 
-  // [targets], fp32, the same on every rank. The entropy is that of the whole vocabulary.
+  // Both are [targets] in fp32, and are the same on every rank. The entropy is over the whole
+  // vocabulary, and is defined only if `with_entropy` is set.
   const at::Tensor& logprobs() const { return logprobs_; }
   const at::Tensor& entropy() const { return entropy_; }
 
-  // Adds to `unembedding_gradient`, which is fp32, and returns this rank's term of the gradient of
-  // `normed`. Call once. `entropy_gradient` is undefined where the loss does not depend on it.
+  // Adds to `unembedding_gradient`, which is fp32, and returns this rank's contribution to the
+  // gradient of `normed`. Call it only once. Leave `entropy_gradient` undefined if the loss does
+  // not depend on the entropy.
   at::Tensor Backward(const at::Tensor& logprob_gradient, const at::Tensor& unembedding_gradient,
                       const at::Tensor& entropy_gradient = {});
 
  private:
-  // [3, rows], over this rank's part alone: the log of its sum, the target's log-prob, the entropy.
-  at::Tensor ScoreChunk(size_t chunk);
+  // Returns the log-sum-exp, the target's log-prob and the entropy, as [3, rows]. All three are
+  // over this rank's shard of the vocabulary alone.
+  at::Tensor ChunkStatistics(size_t chunk);
 
   const Decoder& decoder_;
   const at::Tensor unembedding_;
   const Settings settings_;
-  // The last is a full one, since it is not computed again.
+  // The number of targets in each chunk. Any short chunk comes first, because the last chunk is the
+  // one that backward does not have to recompute.
   const std::vector<int64_t> chunk_rows_;
   const Decoder::TokenRows targets_;
   const std::vector<at::Tensor> normed_;
   const std::vector<at::Tensor> rows_;
   at::Tensor logprobs_;
   at::Tensor entropy_;
-  // The log-prob of this rank's part of the vocabulary: [targets, 1].
+  // The log of the total probability of this rank's shard of the vocabulary: [targets, 1].
   at::Tensor own_log_mass_;
-  // By chunk, over this rank's part alone.
+  // The softmax statistics of each chunk, over this rank's shard of the vocabulary alone.
   std::vector<Softmax> softmaxes_;
-  // The last chunk's, with which backward starts.
+  // The logits of the last chunk, which are kept because backward starts with that chunk.
   at::Tensor last_logits_;
 };
 

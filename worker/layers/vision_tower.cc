@@ -10,7 +10,7 @@ namespace {
 
 constexpr double kTowerNormEps = 1e-6;
 
-// [tokens, patches of a token, 3, patch, patch], as bytes.
+// Returns an image's bytes as [tokens, patches per token, 3, patch, patch].
 at::Tensor CutIntoPatches(const wire::Image& image, std::string_view bytes,
                           const VisionConfig& vision, at::Device device) {
   const at::Tensor pixels = at::empty(
@@ -27,7 +27,7 @@ at::Tensor CutIntoPatches(const wire::Image& image, std::string_view bytes,
 at::Tensor AttendWithin(const AttentionKernel& kernel, const at::Tensor& query,
                         const at::Tensor& key, const at::Tensor& value) {
   const AttentionInputs inputs = {Detached(query), Detached(key), Detached(value)};
-  const Attended attended = kernel.Forward(inputs);
+  const AttentionOutput attended = kernel.Forward(inputs);
   return WithPullback(attended.output, {query, key, value},
                       [&kernel, inputs, attended](const at::Tensor& gradient) {
                         const AttentionInputs found = kernel.Backward(inputs, attended, gradient);
@@ -81,7 +81,8 @@ at::Tensor VisionTower::EmbedPatches(const BlockParams& params, const at::Tensor
   at::Tensor x =
       Linear(Operand::Kept(patches), params[Param::kPatches], params[Param::kPatchesBias]);
   if (vision_.table_side == 0) return x;
-  // In fp32, as the gradients of many patches add up in each entry.
+  // The position table is interpolated in fp32, because the gradients of many patches accumulate in
+  // each of its entries.
   const at::Tensor corners = params[Param::kPositionTable]
                                  .to(at::kFloat)
                                  .index_select(0, ToIndex(plan_.corners, options_.device()));

@@ -1,4 +1,5 @@
-// The arithmetic of a vision tower, on some images that one rank has to itself.
+// This file computes a vision tower (the ViT image encoder) on the images that are assigned to one
+// rank.
 #pragma once
 
 #include <span>
@@ -11,21 +12,22 @@
 
 namespace rankherd {
 
-// Patches and tokens are in the order of models/patch_plan.h. It must outlive its results' graphs.
+// VisionTower keeps patches and tokens in the order that models/patch_plan.h defines. It must
+// outlive the autograd graphs of its results.
 class VisionTower {
  public:
-  // There is at least one image. `options` are those of the weights.
+  // `images` must not be empty. `options` gives the device and dtype of the weights.
   VisionTower(const VisionConfig& vision, std::span<const wire::Image* const> images,
               at::TensorOptions options);
 
-  // See PatchPlan::tokens.
+  // Returns PatchPlan::tokens as a tensor on the device.
   const at::Tensor& token_order() const { return token_order_; }
 
-  // The input of the first block: [patches, values of a patch].
+  // Returns the normalized pixels that the first block takes: [patches, values per patch].
   at::Tensor Patches(const Pixels& pixels) const;
 
-  // Differentiable. A merger gives [tokens, the decoder's hidden], and the others [patches,
-  // hidden].
+  // Runs one block of the tower, differentiably. A patch merger returns [tokens, the decoder's
+  // hidden size], and any other block returns [patches, the tower's hidden size].
   at::Tensor Run(const BlockLayout& block, const BlockParams& params, const at::Tensor& x) const;
 
  private:

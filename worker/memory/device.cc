@@ -24,9 +24,9 @@ at::Device UseDevice(const std::string& name) {
   const at::Device device = OpenDevice(name);
   if (device.is_cpu()) UseHostAllocator();
   if (device.is_cuda()) {
-    // cuDNN's attention builds a plan for each new shape, and here hardly any two calls share one.
+    // cuDNN's attention builds a plan for each new shape, and here shapes hardly ever repeat.
     at::globalContext().setSDPUseCuDNN(false);
-    // NVIDIA's container images turn TF32 on, which would leave fp32 products 10 bits.
+    // NVIDIA's container images enable TF32, which would cut fp32 matmuls to 10 bits of mantissa.
     at::globalContext().setAllowTF32CuBLAS(false);
   }
   return device;

@@ -1,4 +1,4 @@
-// What differs between the CPU and CUDA, apart from collectives.
+// This file hides the differences between the CPU and CUDA, apart from collectives.
 #pragma once
 
 #include <cstdint>
@@ -8,25 +8,26 @@
 
 namespace rankherd {
 
-// Makes "cpu" or "cuda:N" this thread's device.
+// Makes `name`, which is "cpu" or "cuda:N", this thread's device, and configures LibTorch for it.
 at::Device UseDevice(const std::string& name);
 
-// Names the libraries that the device is used through, with their versions.
+// Returns the names and versions of the libraries that drive `device`.
 std::string LibrariesFor(at::Device device);
 
-// Reports progress now, and on CUDA again when the device has done what is enqueued so far. The
-// host may by then have run far ahead, and be blocked.
+// Tells hang detection that the worker is making progress. On CUDA, progress is reported again when
+// the device finishes the work enqueued so far, because by then the host may have run far ahead and
+// be blocked.
 void ReportProgressOn(at::Device device);
 
-// Gives what LibTorch has freed back to the device, where NCCL and tensors of other sizes can have
-// it.
+// Empties LibTorch's caching allocator, so that NCCL and tensors of other sizes can use the memory.
 void ReleaseFreedMemory(at::Device device);
 
-// Installed, not free, so that what is derived from it does not depend on timing.
+// Returns the device's total memory in bytes. Sizes are derived from this and not from the free
+// memory, so that they do not depend on timing.
 int64_t TotalMemory(at::Device device);
 
 // Copies a contiguous range of numbers into a 1-D tensor with `options`, without waiting for the
-// device. CUDA has taken pageable memory into its own buffer by the time it returns.
+// device. That is safe, because CUDA copies pageable memory to its own buffer before it returns.
 template <class Range>
 at::Tensor ToTensor(const Range& values, at::TensorOptions options) {
   return at::tensor(at::ArrayRef(values.data(), values.size())).to(options, /*non_blocking=*/true);

@@ -15,7 +15,8 @@ namespace {
 std::atomic<int64_t> host_held_bytes = 0;
 std::atomic<int64_t> host_peak_bytes = 0;
 
-// Fewer faults when they are first touched, and fewer misses of the TLB after that.
+// Asks for transparent huge pages, which mean fewer page faults on first touch and fewer TLB misses
+// afterwards.
 void AskForHugePages(void* data, size_t bytes) {
   constexpr size_t kHugePage = 2 << 20;
   if (std::align(kHugePage, kHugePage, data, bytes) != nullptr)
@@ -51,8 +52,8 @@ class CountingCPUAllocator final : public c10::Allocator {
 void UseHostAllocator() {
   static std::once_flag once;
   std::call_once(once, [] {
-    // Activations are freed and allocated again at every layer. By default glibc hands them back to
-    // the kernel each time, and the page faults cost more than the arithmetic on them.
+    // Activations are freed and allocated again at every layer. By default glibc returns their
+    // memory to the kernel each time, and the resulting page faults cost more than the arithmetic.
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, -1);
     c10::SetCPUAllocator(new CountingCPUAllocator);

@@ -1,15 +1,16 @@
-// The allocator of a CPU worker's tensors, which counts them and keeps their memory for the next.
+// This file provides the tensor allocator of a CPU worker. The allocator tracks memory use, and
+// keeps freed memory for reuse.
 #pragma once
 
 #include <cstdint>
 
 namespace rankherd {
 
-// For the whole process, from the first call on.
+// Installs the allocator for the whole process. Calls after the first do nothing.
 void UseHostAllocator();
 
 int64_t HostHeldBytes();
-// The most that was held since the last reset.
+// Returns the most bytes that were allocated at once since the last ResetHostPeak().
 int64_t HostPeakBytes();
 void ResetHostPeak();
 

@@ -16,12 +16,12 @@ namespace rankherd {
 
 std::shared_ptr<PagePinner> PagePinner::For([[maybe_unused]] at::Device device) {
 #if RANKHERD_WITH_CUDA
-  // LibTorch's own pinned allocator rounds each size up to a power of two.
+  // LibTorch's pinned allocator is not used, because it rounds each size up to a power of two.
   class CudaPinner final : public PagePinner {
     absl::Status Pin(void* pages, size_t bytes) override {
       const cudaError_t code = cudaHostRegister(pages, bytes, cudaHostRegisterDefault);
       if (code == cudaSuccess) return absl::OkStatus();
-      cudaGetLastError();  // Or LibTorch's next check would find it.
+      cudaGetLastError();  // Clears the error, which LibTorch's next check would otherwise find.
       return absl::ResourceExhaustedError(
           absl::StrCat("cudaHostRegister: ", cudaGetErrorString(code)));
     }
@@ -32,7 +32,8 @@ std::shared_ptr<PagePinner> PagePinner::For([[maybe_unused]] at::Device device) 
   return nullptr;
 }
 
-// Eight workers, each with a policy and a reference, then pin at most half of a node.
+// The default budget for pinning is 1/32 of the host's memory. Eight workers, each with a policy
+// and a reference model, then pin at most half of a node.
 HostMemory::HostMemory(std::shared_ptr<PagePinner> pinner, const wire::HostUse& use)
     : pinner_(std::move(pinner)),
       offload_(use.offload()),

@@ -1,4 +1,5 @@
-// Host buffers for state that leaves a device: offloaded weights, and snapshots for checkpoints.
+// This file allocates host buffers for state that is copied off a device: offloaded weights, and
+// snapshots for checkpoints.
 #pragma once
 
 #include <cstddef>
@@ -11,10 +12,11 @@
 
 namespace rankherd {
 
-// Locks pages in place, so that a GPU can copy to and from them at full speed. Tests replace it.
+// A PagePinner pins (page-locks) host memory, so that a GPU can copy to and from it at full speed.
+// Tests substitute a fake.
 class PagePinner {
  public:
-  // Null for the CPU.
+  // Returns the pinner for `device`, or null for the CPU.
   static std::shared_ptr<PagePinner> For(at::Device device);
 
   virtual ~PagePinner() = default;
@@ -22,21 +24,22 @@ class PagePinner {
   virtual void Unpin(void* pages) = 0;
 };
 
-// Buffers are allocated once, a block at a time, at their exact size. Past the budget, or from the
-// first refusal on, they are pageable, which is only slower.
+// HostMemory allocates long-lived buffers at their exact size, one for each block of the model. It
+// pins them until the budget runs out or pinning first fails. Later buffers are pageable, which is
+// slower but still correct.
 class HostMemory {
  public:
   HostMemory(std::shared_ptr<PagePinner> pinner, const wire::HostUse& use);
 
-  // Null unless state is to leave the device between phases.
+  // Returns this object if offload is enabled, and null otherwise.
   HostMemory* ForOffload() { return offload_ ? this : nullptr; }
 
-  // They do not count as memory of the device, even if that is the CPU.
-  // What no step copies to or from a GPU should not `pin`, and so leave the budget to the rest.
+  // These return zeroed buffers, which do not count as device memory even if the device is the CPU.
+  // Pass false for `pin` if no step copies the buffer to or from a GPU, so as to save the budget.
   Weights Zeros(const WeightLayout& layout, at::ScalarType type, bool pin = true);
   at::Tensor Zeros(int64_t elements, at::ScalarType type, bool pin = true);
 
-  // Why some are pageable, if any are. It has been logged once.
+  // Returns the reason why some buffers could not be pinned, or OK. The reason is also logged once.
   const absl::Status& shortfall() const { return shortfall_; }
 
  private:

@@ -23,7 +23,7 @@ wire::MemoryUse MemoryMeter::Read() const {
   }
 #if RANKHERD_WITH_CUDA
   if (device_.is_cuda()) {
-    // The first is of all pools together.
+    // The first entry of the statistics is the total over all of the allocator's pools.
     const auto bytes =
         c10::cuda::CUDACachingAllocator::getDeviceStats(device_.index()).allocated_bytes.front();
     use.set_held_bytes(bytes.current);

@@ -1,4 +1,5 @@
-// Measures the memory of a worker's tensors, on the CPU as CUDA's allocator does.
+// MemoryMeter measures the memory of a worker's tensors. It reports the same figures on the CPU as
+// CUDA's caching allocator does on a GPU.
 #pragma once
 
 #include "collectives/torch.h"
@@ -6,12 +7,12 @@
 
 namespace rankherd {
 
-// A worker has one peak, so a new meter ends the one before.
+// A process has only one peak counter, so creating a meter invalidates the previous meter.
 class MemoryMeter {
  public:
   explicit MemoryMeter(at::Device device);
 
-  // The peak is that since this meter was made.
+  // Returns the bytes in use, and their peak since this meter was created.
   wire::MemoryUse Read() const;
 
  private:

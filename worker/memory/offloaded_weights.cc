@@ -10,29 +10,29 @@ OffloadedWeights::OffloadedWeights(Weights weights, HostMemory* host)
     : weights_(std::move(weights)) {
   if (host == nullptr) return;
   on_host_ = host->Zeros(*weights_.layout, weights_.blocks.front().scalar_type());
-  Keep();
-  Park();
+  WriteBack();
+  Offload();
 }
 
 OffloadedWeights::Lease OffloadedWeights::Fetch() {
   for (size_t block = 0; on_host_ && block < weights_.blocks.size(); ++block) {
     ReportProgress();
-    GiveMemoryTo(weights_.blocks[block]);
+    AllocateStorage(weights_.blocks[block]);
     weights_.blocks[block].copy_(on_host_->blocks[block], /*non_blocking=*/true);
   }
   return Lease(*this);
 }
 
-void OffloadedWeights::Keep() {
+void OffloadedWeights::WriteBack() {
   for (size_t block = 0; on_host_ && block < weights_.blocks.size(); ++block) {
     ReportProgress();
     on_host_->blocks[block].copy_(weights_.blocks[block]);
   }
 }
 
-void OffloadedWeights::Park() {
+void OffloadedWeights::Offload() {
   if (!on_host_) return;
-  for (const at::Tensor& block : weights_.blocks) FreeMemoryOf(block);
+  for (const at::Tensor& block : weights_.blocks) FreeStorage(block);
 }
 
 }  // namespace rankherd

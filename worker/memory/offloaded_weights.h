@@ -1,4 +1,5 @@
-// Weights that may wait on the host, and be on their device only while they are in use.
+// OffloadedWeights can keep weights in host memory, and copy them to their device only while they
+// are in use.
 #pragma once
 
 #include <memory>
@@ -10,11 +11,11 @@ namespace rankherd {
 
 class OffloadedWeights {
  public:
-  // The weights are on their device for as long as this lives. One at a time.
+  // The weights stay on their device for as long as a Lease lives. Only one may exist at a time.
   class [[nodiscard]] Lease {
    public:
     Lease(const Lease&) = delete;
-    ~Lease() { owner_.Park(); }
+    ~Lease() { owner_.Offload(); }
 
     Weights& operator*() const { return owner_.weights_; }
     Weights* operator->() const { return &owner_.weights_; }
@@ -26,24 +27,26 @@ class OffloadedWeights {
     OffloadedWeights& owner_;
   };
 
-  // Without `host` they never leave, and all of this is free.
+  // If `host` is null, the weights always stay on their device, and every method costs nothing.
   explicit OffloadedWeights(Weights weights, HostMemory* host = nullptr);
 
   Lease Fetch();
-  // Within a visit, after they have been changed.
-  void Keep();
+  // Copies the weights back to the host. Call it after changing them, while the Lease is still
+  // held.
+  void WriteBack();
 
-  // Outside a visit, its buffers may have no memory.
+  // Returns the weights without fetching them. Unless a Lease is held, their buffers may have no
+  // storage.
   const Weights& weights() const { return weights_; }
 
  private:
-  void Park();
+  void Offload();
 
   Weights weights_;
   std::optional<Weights> on_host_;
 };
 
-// An actor whose weights another actor in the same worker can use without a copy.
+// A WeightSource is an actor whose weights a colocated actor can use without a copy.
 class WeightSource {
  public:
   virtual std::shared_ptr<OffloadedWeights> SharedWeights() const = 0;

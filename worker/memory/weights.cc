@@ -20,11 +20,11 @@ at::Tensor ViewOf(std::span<const at::Tensor> buffers, const Slice& slice) {
                            buffer.storage_offset() + slice.offset);
 }
 
-void FreeMemoryOf(const at::Tensor& buffer) {
+void FreeStorage(const at::Tensor& buffer) {
   if (buffer.numel() > 0) buffer.storage().unsafeGetStorageImpl()->reset();
 }
 
-void GiveMemoryTo(const at::Tensor& buffer) {
+void AllocateStorage(const at::Tensor& buffer) {
   if (buffer.numel() == 0) return;
   buffer.storage().set_data_ptr_noswap(buffer.storage().allocator()->allocate(buffer.nbytes()));
   buffer.storage().set_nbytes(buffer.nbytes());

@@ -1,4 +1,4 @@
-// What one rank holds of a model's weights.
+// This file defines the flat buffers in which one rank holds its part of a model's weights.
 #pragma once
 
 #include <array>
@@ -12,15 +12,18 @@
 
 namespace rankherd {
 
-// One block's parameters. Those that the model lacks are undefined tensors.
+// BlockParams gives one block's parameters by name. A parameter that the model lacks is an
+// undefined tensor.
 class BlockParams {
  public:
-  // Views of the block's whole buffer, each of which is a leaf of its own to autograd.
+  // Makes each parameter a view of `buffer`, which must be the block's whole, unsharded buffer.
+  // Each view is a separate autograd leaf.
   BlockParams(const BlockLayout& layout, const at::Tensor& buffer);
 
   const at::Tensor& operator[](Param id) const { return tensors_[static_cast<size_t>(id)]; }
 
-  // For the block that WeightLayout::unembedding_block() names: [vocabulary, hidden].
+  // Returns the LM head's weight, [vocabulary, hidden], which is the embedding if the two are tied.
+  // Call this only on the block that WeightLayout::unembedding_block() names.
   const at::Tensor& Unembedding() const {
     return (*this)[(*this)[Param::kEmbedding].defined() ? Param::kEmbedding : Param::kUnembedding];
   }
@@ -29,28 +32,31 @@ class BlockParams {
   std::array<at::Tensor, static_cast<size_t>(Param::kCount)> tensors_;
 };
 
-// [rows, columns], sharing the buffer's memory.
+// Returns `slice` as a [rows, columns] view of its buffer.
 at::Tensor ViewOf(std::span<const at::Tensor> buffers, const Slice& slice);
 
-// These two work on a whole buffer's storage, and so on every view of it. Its values are lost.
-void FreeMemoryOf(const at::Tensor& buffer);
-void GiveMemoryTo(const at::Tensor& buffer);
+// These free and reallocate a buffer's storage in place, as FSDP does, so they affect every view of
+// the buffer. Its values are lost.
+void FreeStorage(const at::Tensor& buffer);
+void AllocateStorage(const at::Tensor& buffer);
 
-// Flat buffers in a model's layout: its weights, or anything else with a value for each weight.
+// Weights has one flat buffer for each block of a model. It holds the weights, or anything else
+// with one value per weight, such as gradients or optimizer moments.
 struct Weights {
   static Weights Zeros(WeightLayout layout, at::TensorOptions options);
 
-  // This rank's part of these buffers under `partition`, which is theirs or divides them.
+  // Returns a view of this rank's part of the buffers under `partition`, which must be their own
+  // partition or one that shards them further.
   Weights ViewAs(const Partition& partition) const;
 
-  // Unless they are divided, in which case BlockFetcher gathers them.
+  // Returns a block's parameters. If the weights are sharded by ZeRO 3, use BlockFetcher instead.
   BlockParams Block(size_t index) const { return {layout->blocks[index], blocks[index]}; }
   at::TensorOptions options() const { return blocks.front().options(); }
 
   std::shared_ptr<const WeightLayout> layout;
-  // Those that the layout does not hold are empty.
+  // The buffer of each block. It is empty for a block that this rank does not hold.
   std::vector<at::Tensor> blocks;
-  // The count of updates applied, or -1 while the buffers hold no version whole.
+  // The number of updates applied, or -1 while the buffers do not hold one complete version.
   int64_t version = -1;
 };
 

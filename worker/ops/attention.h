@@ -1,21 +1,22 @@
-// What attention within a micro-batch and attention over a cache's pages have in common.
+// This file has the definitions that packed attention and paged attention share.
 #pragma once
 
 #include "collectives/torch.h"
 
 namespace rankherd {
 
-struct Attended {
-  at::Tensor output;  // As the queries.
-  // Of each query's scores, in fp32: the queries' shape without its last axis. It lets results over
-  // different keys be merged.
+struct AttentionOutput {
+  at::Tensor output;  // The attention output, which has the shape of the queries.
+  // The log-sum-exp of each query's attention scores, in fp32. It has the shape of the queries
+  // without their last axis. Outputs over different sets of keys can be merged with it.
   at::Tensor lse;
 };
 
-// CUDA's kernels want a head's size to be a multiple of this.
+// CUDA's attention kernels need the head size to be a multiple of this.
 inline constexpr int64_t kCudaHeadMultiple = 8;
 
-// Once its heads have such a size. query: [queries, heads, dim]
+// Returns whether CUDA's FlashAttention can take `query`, [queries, heads, dim], provided that its
+// head size is padded to a multiple of kCudaHeadMultiple.
 inline bool SuitsCudaFlash(const at::Tensor& query) {
   return query.is_cuda() && query.scalar_type() == at::kBFloat16 && query.size(2) <= 256;
 }

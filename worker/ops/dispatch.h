@@ -1,7 +1,8 @@
-// Which code an operation runs as, and how a CPU kernel is spread over a tensor and over threads.
+// This file chooses between ATen and the fused CPU kernels, and spreads a CPU kernel over a
+// tensor's rows and over threads.
 //
-// Each operation in this folder is written twice: in ATen, which is what a GPU runs, and as a CPU
-// kernel. Tests hold the two against each other.
+// Each operation in this folder is written twice: in ATen, which a GPU runs, and as a CPU kernel.
+// Tests compare the two.
 #pragma once
 
 #include <cstddef>
@@ -14,20 +15,23 @@
 namespace rankherd {
 
 struct Processor {
-  // Null leaves all to ATen. LibTorch's ATEN_CPU_CAPABILITY lowers it.
+  // The kernels for this CPU. If this is null, ATen runs every operation. LibTorch's environment
+  // variable ATEN_CPU_CAPABILITY can select a lower instruction set.
   const InstructionSet* instructions = nullptr;
   bool has_bf16 = false;
-  // MKL, which ATen uses for fp32, keeps its fastest code for Intel's processors.
+  // Whether fp32 matmuls should use oneDNN. ATen uses MKL for them, which runs its fastest code
+  // only on Intel's processors.
   bool prefers_onednn = false;
 };
 
-// Only tests change it.
+// Returns the features of this machine's CPU. Only tests modify the result.
 Processor& ThisProcessor();
 
-// Null where `tensor` is for ATen.
+// Returns the CPU kernels for the dtype of `tensor`, or null if ATen has to handle the tensor.
 const CpuKernels* CpuKernelsFor(const at::Tensor& tensor);
 
-// The rows along the last axis of a CPU tensor with up to three axes, which must outlive this.
+// TensorRows gives pointers to the rows along the last axis of a CPU tensor. The tensor has at most
+// three axes, and must outlive this object.
 class TensorRows {
  public:
   explicit TensorRows(const at::Tensor& tensor);
@@ -47,18 +51,18 @@ class TensorRows {
   const int64_t inner_bytes_;
 };
 
-// Calls `visit(first, end)` on stretches of [0, count), on as many of LibTorch's threads as pay
-// off. `cost` is about that of an item in elements read.
+// Calls `visit(first, end)` on ranges that cover [0, count), using as many of LibTorch's threads as
+// the work justifies. `cost` is roughly the number of elements that one item reads.
 void InParallel(int64_t count, int64_t cost, absl::FunctionRef<void(int64_t, int64_t)> visit);
 
-template <class Lease>
-void ForEachRow(const TensorRows& rows, Lease visit) {
+template <class Visitor>
+void ForEachRow(const TensorRows& rows, Visitor visit) {
   InParallel(rows.count(), rows.width(), [&](int64_t first, int64_t end) {
     for (int64_t row = first; row < end; ++row) visit(row);
   });
 }
 
-// So many floats for each thread of an InParallel().
+// ThreadScratch gives each thread of an InParallel() call its own buffer of `floats` floats.
 class ThreadScratch {
  public:
   explicit ThreadScratch(int64_t floats);

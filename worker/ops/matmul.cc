@@ -9,9 +9,11 @@
 namespace rankherd {
 namespace {
 
-// Beyond that, a processor's bf16 instructions outrun the kernel's fp32 ones.
+// With more rows than this, a CPU's native bf16 instructions are faster than the skinny kernel,
+// which computes in fp32.
 constexpr int64_t kMaxSkinnyRowsWithBf16 = 16;
-// oneDNN generates code for each new shape, which a small product never repays.
+// oneDNN generates code for each new shape, which does not pay off for a matmul with fewer
+// multiplications than this.
 constexpr int64_t kLeastWorkForOneDnn = 1 << 24;
 
 bool IsBf16OnGpu(const at::Tensor& x) { return x.is_cuda() && x.scalar_type() == at::kBFloat16; }
@@ -22,8 +24,7 @@ bool IsSkinny(const at::Tensor& x, const at::Tensor& weight) {
          x.is_contiguous() && weight.is_contiguous();
 }
 
-at::Tensor MultiplySkinny(const CpuKernels& kernels, const at::Tensor& x,
-                          const at::Tensor& weight) {
+at::Tensor MatmulSkinny(const CpuKernels& kernels, const at::Tensor& x, const at::Tensor& weight) {
   const int64_t rows = x.size(0);
   const int64_t depth = x.size(1);
   const int64_t columns = weight.size(0);
@@ -31,19 +32,18 @@ at::Tensor MultiplySkinny(const CpuKernels& kernels, const at::Tensor& x,
   const TensorRows weights(weight);
   const ThreadScratch scratch(RoundUp(rows + kWidestVector, kWidestVector) *
                               RoundUp(depth, kWidestVector));
-  InParallel(DivideUp(columns, kWidestVector), depth * kWidestVector,
-             [&](int64_t from, int64_t to) {
-               const int64_t first = from * kWidestVector;
-               kernels.multiply(
-                   {.x = x.const_data_ptr(),
-                    .weight = weights[first],
-                    .out = static_cast<std::byte*>(out.data_ptr()) + first * out.element_size(),
-                    .rows = rows,
-                    .columns = std::min(columns, to * kWidestVector) - first,
-                    .depth = depth,
-                    .out_stride = columns,
-                    .scratch = scratch.own()});
-             });
+  InParallel(
+      DivideUp(columns, kWidestVector), depth * kWidestVector, [&](int64_t from, int64_t to) {
+        const int64_t first = from * kWidestVector;
+        kernels.matmul({.x = x.const_data_ptr(),
+                        .weight = weights[first],
+                        .out = static_cast<std::byte*>(out.data_ptr()) + first * out.element_size(),
+                        .rows = rows,
+                        .columns = std::min(columns, to * kWidestVector) - first,
+                        .depth = depth,
+                        .out_stride = columns,
+                        .scratch = scratch.own()});
+      });
   return out;
 }
 
@@ -52,8 +52,9 @@ bool SuitsOneDnn(const at::Tensor& left, int64_t columns) {
          left.numel() * columns >= kLeastWorkForOneDnn;
 }
 
-// This operator is LibTorch's only way to its oneDNN for plain fp32 tensors.
-at::Tensor MultiplyByOneDnn(const at::Tensor& x, const at::Tensor& weight) {
+// Returns x * transpose(weight). The operator below is the only way to reach LibTorch's oneDNN with
+// plain fp32 tensors.
+at::Tensor MatmulByOneDnn(const at::Tensor& x, const at::Tensor& weight) {
   static const c10::OperatorHandle linear =
       c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_linear_pointwise", "");
   std::vector<c10::IValue> stack = {
@@ -62,13 +63,14 @@ at::Tensor MultiplyByOneDnn(const at::Tensor& x, const at::Tensor& weight) {
   return stack.front().toTensor();
 }
 
-at::Tensor MultiplyByRows(const at::Tensor& x, const at::Tensor& weight) {
+at::Tensor MatmulTransposed(const at::Tensor& x, const at::Tensor& weight) {
   if (const CpuKernels* kernels = CpuKernelsFor(x); kernels != nullptr && IsSkinny(x, weight))
-    return MultiplySkinny(*kernels, x, weight);
-  return SuitsOneDnn(x, weight.size(0)) ? MultiplyByOneDnn(x, weight) : x.mm(weight.t());
+    return MatmulSkinny(*kernels, x, weight);
+  return SuitsOneDnn(x, weight.size(0)) ? MatmulByOneDnn(x, weight) : x.mm(weight.t());
 }
 
-// Calls `visit` with each run's rows of `x` and `y`, and its matrix of `matrices`.
+// Calls `visit` for each run that is not empty, with the run's rows of `x` and `y`, and its matrix
+// in `matrices`.
 void ForEachRun(
     const std::vector<int64_t>& runs, const at::Tensor& x, const at::Tensor& y,
     const at::Tensor& matrices,
@@ -82,17 +84,18 @@ void ForEachRun(
   }
 }
 
-// One launch for all runs, where launches are what decoding waits for. Only a GPU has a kernel for
-// it, in bf16, which wants rows aligned to 16 bytes.
-bool SuitsGroupedProduct(const at::Tensor& x, int64_t columns) {
+// Returns whether at::_grouped_mm can be used. It takes one kernel launch for all runs, which
+// matters because decoding is bound by launches. Only a GPU has a kernel for it, and that kernel
+// needs bf16 and rows that are aligned to 16 bytes.
+bool SuitsGroupedGemm(const at::Tensor& x, int64_t columns) {
   return CpuKernelsFor(x) == nullptr && x.scalar_type() == at::kBFloat16 && x.numel() > 0 &&
          x.is_contiguous() && x.storage_offset() % 8 == 0 && x.size(1) % 8 == 0 && columns % 8 == 0;
 }
 
-at::Tensor MultiplyByRuns(const at::Tensor& x, const at::Tensor& weights,
-                          const std::vector<int64_t>& runs) {
+at::Tensor GroupedMatmul(const at::Tensor& x, const at::Tensor& weights,
+                         const std::vector<int64_t>& runs) {
   const int64_t columns = weights.size(0) / std::ssize(runs);
-  if (SuitsGroupedProduct(x, columns)) {
+  if (SuitsGroupedGemm(x, columns)) {
     const at::Tensor ends = at::tensor(runs).cumsum(0, at::kInt);
     return at::_grouped_mm(x, weights.unflatten(0, {-1, columns}).transpose(1, 2),
                            ends.to(x.device(), /*non_blocking=*/true));
@@ -100,7 +103,7 @@ at::Tensor MultiplyByRuns(const at::Tensor& x, const at::Tensor& weights,
   at::Tensor product = at::empty({x.size(0), columns}, x.options());
   ForEachRun(runs, x, product, weights,
              [](const at::Tensor& from, const at::Tensor& to, const at::Tensor& matrix) {
-               to.copy_(MultiplyByRows(from, matrix));
+               to.copy_(MatmulTransposed(from, matrix));
              });
   return product;
 }
@@ -108,7 +111,7 @@ at::Tensor MultiplyByRuns(const at::Tensor& x, const at::Tensor& weights,
 }  // namespace
 
 at::Tensor Matmul(const at::Tensor& left, const at::Tensor& right) {
-  return MultiplyByRows(left, right.t());
+  return MatmulTransposed(left, right.t());
 }
 
 at::Tensor MatmulToFp32(const at::Tensor& left, const at::Tensor& right) {
@@ -126,7 +129,7 @@ void AddMatmul(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& 
     sum.addmm_(left, right);
     return;
   }
-  // oneDNN copies a transposed left factor, so it gets that a part at a time.
+  // oneDNN copies a transposed left operand, so it gets a slice at a time to bound that copy.
   const int64_t rows = by_onednn ? 4096 : sum.size(0);
   for (int64_t first = 0; first < sum.size(0); first += rows)
     sum.slice(0, first, first + rows).add_(Matmul(left.slice(0, first, first + rows), right));
@@ -138,16 +141,16 @@ at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& 
   if (bias.defined() && !matrix.is_cpu()) {
     product = at::linear(Detached(x.value), matrix, Detached(bias));
   } else {
-    product = MultiplyByRows(Detached(x.value), matrix);
+    product = MatmulTransposed(Detached(x.value), matrix);
     if (bias.defined()) product.add_(Detached(bias));
   }
   std::vector inputs = {x.value, weight};
   if (bias.defined()) inputs.push_back(bias);
-  // It holds `weight` itself, to reach its gradient.
-  const auto pullback = [again = x.again, weight,
+  // The pullback captures `weight` without detaching it, because it needs `weight.grad()`.
+  const auto pullback = [recompute = x.recompute, weight,
                          has_bias = bias.defined()](const at::Tensor& gradient) {
     std::vector found = {Matmul(gradient, Detached(weight)), at::Tensor()};
-    AddMatmul(weight.grad(), gradient.t(), again());
+    AddMatmul(weight.grad(), gradient.t(), recompute());
     if (has_bias) found.push_back(gradient.sum(0));
     return found;
   };
@@ -156,16 +159,16 @@ at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& 
 
 at::Tensor GroupedLinear(const Operand& x, const at::Tensor& weights,
                          const std::vector<int64_t>& runs) {
-  const at::Tensor product = MultiplyByRuns(Detached(x.value), Detached(weights), runs);
-  // Run by run on a GPU too. With empty runs, the grouped kernel's backward is reported to hang or
-  // to leave garbage (pytorch/pytorch 152668 and 172439).
-  const auto pullback = [again = x.again, weights, runs](const at::Tensor& gradient) {
+  const at::Tensor product = GroupedMatmul(Detached(x.value), Detached(weights), runs);
+  // Backward goes one run at a time, even on a GPU. With empty runs, the grouped kernel's backward
+  // is reported to hang or to leave garbage (pytorch/pytorch 152668 and 172439).
+  const auto pullback = [recompute = x.recompute, weights, runs](const at::Tensor& gradient) {
     const at::Tensor found = at::empty({gradient.size(0), weights.size(1)}, gradient.options());
     ForEachRun(runs, gradient, found, Detached(weights),
                [](const at::Tensor& from, const at::Tensor& to, const at::Tensor& matrix) {
                  to.copy_(Matmul(from, matrix));
                });
-    ForEachRun(runs, gradient, again(), weights.grad(),
+    ForEachRun(runs, gradient, recompute(), weights.grad(),
                [](const at::Tensor& of_output, const at::Tensor& input, const at::Tensor& sum) {
                  AddMatmul(sum, of_output.t(), input);
                });

@@ -1,4 +1,5 @@
-// Matrix products, each by the fastest way for its shape and its device.
+// This file computes matmuls and linear layers, each with the fastest kernel for its shape and
+// device.
 #pragma once
 
 #include <functional>
@@ -9,32 +10,34 @@
 
 namespace rankherd {
 
-// Not differentiable. Either factor may be a transposed view.
+// Returns left * right, and is not differentiable. Either operand may be a transposed view.
 at::Tensor Matmul(const at::Tensor& left, const at::Tensor& right);
-// The same with an fp32 result, which a GPU never rounds to the factors' type. A CPU has no such
-// product, and widens the rounded one.
+// Returns left * right in fp32. A GPU never rounds the result to the operands' dtype. The CPU has
+// no such kernel, so there the result is rounded and then converted to fp32.
 at::Tensor MatmulToFp32(const at::Tensor& left, const at::Tensor& right);
-// Adds such a product to `sum`, which is fp32.
+// Adds left * right to `sum`, which is fp32. It rounds as MatmulToFp32() does.
 void AddMatmul(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right);
 
-// A linear layer's input, which backward needs once more.
+// An Operand is a linear layer's input, together with a way to get it again during backward.
 struct Operand {
   static Operand Kept(const at::Tensor& value) {
     return {value, [kept = Detached(value)] { return kept; }};
   }
 
   at::Tensor value;
-  // Returns it, detached. Making it anew from what is kept anyway saves its memory.
-  std::function<at::Tensor()> again;
+  // Returns `value` again, detached. If this recomputes it from tensors that backward keeps anyway,
+  // `value` does not have to stay in memory.
+  std::function<at::Tensor()> recompute;
 };
 
-// Differentiable. Backward adds to `weight.grad()` itself, which must be set by then, in fp32, and
-// gives autograd no gradient for the weight.
+// Computes a differentiable linear layer. Backward accumulates directly into `weight.grad()`, which
+// must by then be set to an fp32 tensor, and gives autograd no gradient for the weight.
 // x: [tokens, in]; weight: [out, in]; bias: [out], or undefined
 at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias);
 
-// The same with a matrix for each run of rows, and no bias. A run may be empty.
-// runs: their lengths; weights: [runs * out, in]
+// Computes a grouped GEMM: each run of consecutive rows of `x` is multiplied by its own matrix.
+// `runs` has the length of each run, which may be 0. Gradients work as in Linear().
+// weights: [runs * out, in]
 at::Tensor GroupedLinear(const Operand& x, const at::Tensor& weights,
                          const std::vector<int64_t>& runs);
 

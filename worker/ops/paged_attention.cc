@@ -29,7 +29,8 @@ at::Tensor AttendByKernel(const CpuKernels& kernels, const at::Tensor& query,
   const TensorRows all_keys(keys.view({kv_heads, -1}));
   const TensorRows all_values(values.view({kv_heads, -1}));
   const ThreadScratch scratch(heads * (width * page_tokens + kWidestVector));
-  // Neighbouring rows share their prompt, which so stays in the processor's cache.
+  // Rows vary fastest, because neighbouring rows share a prompt, whose pages then stay in the CPU's
+  // cache.
   InParallel(kv_heads * rows, width * page_tokens * dim, [&](int64_t first, int64_t end) {
     for (int64_t item = first; item < end; ++item) {
       const int64_t kv_head = item / rows;
@@ -51,13 +52,14 @@ at::Tensor AttendByKernel(const CpuKernels& kernels, const at::Tensor& query,
   return out;
 }
 
-// A visit is one entry of the table, and an attention problem of its own. The query heads that
-// share a KV head pose as its sequence of queries: [visits, heads of a KV head, kv_heads, dim].
-Attended VisitByFlash(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                      const PageTable& table) {
+// Attends to each entry of the page table as a separate attention problem. The query heads that
+// share a KV head (a GQA group) act as the problem's sequence of queries, so `queries` is [entries,
+// heads per KV head, kv_heads, dim].
+AttentionOutput AttendEachPageByFlash(const at::Tensor& queries, const at::Tensor& keys,
+                                      const at::Tensor& values, const PageTable& table) {
   const int64_t heads = queries.size(1);
   const auto by_token = [](const at::Tensor& x) { return x.flatten(1, 2).transpose(0, 1); };
-  // A problem's keys start at its bound, and `seqused_k` says how many they are.
+  // Each problem's keys start at its page's first slot, and `seqused_k` gives their number.
   const auto found = at::_flash_attention_forward(
       queries.flatten(0, 1), by_token(keys), by_token(values),
       at::arange(queries.size(0) + 1, table.pages.options()) * heads,
@@ -69,14 +71,14 @@ Attended VisitByFlash(const at::Tensor& queries, const at::Tensor& keys, const a
           std::get<1>(found).t().unflatten(0, {-1, heads})};
 }
 
-Attended VisitCopies(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                     const PageTable& table) {
-  const at::Tensor unused =  // [visits, page tokens]
+AttentionOutput AttendEachPageByCopy(const at::Tensor& queries, const at::Tensor& keys,
+                                     const at::Tensor& values, const PageTable& table) {
+  const at::Tensor unused =  // [entries, page tokens]
       at::arange(keys.size(2), table.lengths.options()) >= table.lengths.view({-1, 1});
   const auto copy = [&](const at::Tensor& cache) {
     return cache.index_select(1, table.pages.flatten()).to(at::kFloat);
   };
-  // [kv_heads, visits, heads of a KV head, page tokens]
+  // The scores are [kv_heads, entries, heads per KV head, page tokens].
   const at::Tensor scores = queries.permute({2, 0, 1, 3})
                                 .to(at::kFloat)
                                 .matmul(copy(keys).transpose(2, 3))
@@ -87,9 +89,11 @@ Attended VisitCopies(const at::Tensor& queries, const at::Tensor& keys, const at
   return {output.permute({1, 2, 0, 3}), scores.logsumexp(3).permute({1, 2, 0})};
 }
 
-at::Tensor AttendByVisits(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
-                          const PageTable& table) {
-  // The cache is read in place, so its heads cannot be padded.
+// Attends to each page separately, and merges a row's results by log-sum-exp, as Flash-Decoding
+// does.
+at::Tensor AttendAndMergePages(const at::Tensor& query, const at::Tensor& keys,
+                               const at::Tensor& values, const PageTable& table) {
+  // FlashAttention reads the cache in place, so the head size cannot be padded to suit it.
   const bool by_flash = SuitsCudaFlash(query) && query.size(2) % kCudaHeadMultiple == 0;
   const at::Tensor queries = query.unflatten(1, {keys.size(0), -1})
                                  .transpose(1, 2)
@@ -97,11 +101,12 @@ at::Tensor AttendByVisits(const at::Tensor& query, const at::Tensor& keys, const
                                  .expand({-1, table.pages.size(1), -1, -1, -1})
                                  .contiguous()
                                  .flatten(0, 1);
-  const Attended visited = (by_flash ? VisitByFlash : VisitCopies)(queries, keys, values, table);
-  const at::Tensor shares = visited.lse.masked_fill(table.lengths.view({-1, 1, 1}) == 0, -INFINITY)
+  const AttentionOutput per_page =
+      (by_flash ? AttendEachPageByFlash : AttendEachPageByCopy)(queries, keys, values, table);
+  const at::Tensor shares = per_page.lse.masked_fill(table.lengths.view({-1, 1, 1}) == 0, -INFINITY)
                                 .unflatten(0, table.pages.sizes())
                                 .softmax(1);
-  return (visited.output.unflatten(0, table.pages.sizes()) * shares.unsqueeze(4))
+  return (per_page.output.unflatten(0, table.pages.sizes()) * shares.unsqueeze(4))
       .sum(1)
       .transpose(1, 2)
       .flatten(1, 2)
@@ -115,14 +120,14 @@ at::Tensor AttendToPages(const at::Tensor& query, const at::Tensor& keys, const 
   if (const CpuKernels* kernels = CpuKernelsFor(query))
     return AttendByKernel(*kernels, query.contiguous(), keys, values, table);
   const int64_t at_once = std::max<int64_t>(1, kMaxPageVisits / table.pages.size(1));
-  if (query.size(0) <= at_once) return AttendByVisits(query, keys, values, table);
+  if (query.size(0) <= at_once) return AttendAndMergePages(query, keys, values, table);
   std::vector<at::Tensor> parts(DivideUp(query.size(0), at_once));
   for (int64_t part = 0; part < std::ssize(parts); ++part) {
     const auto rows = [&](const at::Tensor& x) {
       return x.slice(0, part * at_once, (part + 1) * at_once);
     };
     parts[part] =
-        AttendByVisits(rows(query), keys, values, {rows(table.pages), rows(table.lengths)});
+        AttendAndMergePages(rows(query), keys, values, {rows(table.pages), rows(table.lengths)});
   }
   return at::cat(parts);
 }

@@ -1,19 +1,22 @@
-// Attention of one new token for each sequence, over that sequence's pages of a KV cache.
+// This file computes paged attention for decoding: one new token per sequence attends to that
+// sequence's pages of the KV cache.
 #pragma once
 
 #include "collectives/torch.h"
 
 namespace rankherd {
 
-// Both are [rows, width], in int32. A row attends to the first `lengths` tokens of each of its
-// `pages`, and to one at least. Rows may share pages. Padding is any page, with a length of 0.
+// A PageTable is what vLLM calls a block table. Both tensors are [rows, width] in int32. Row r
+// attends to the first lengths[r][i] tokens of the page pages[r][i], and must attend to at least
+// one token in all. Rows may share pages. A padding entry is any valid page with a length of 0.
 struct PageTable {
   at::Tensor pages;
   at::Tensor lengths;
 };
 
-// The CPU's kernel and CUDA's flash attention, which is for bf16, read the cache in place. Anything
-// else works on a copy of the pages. Tokens that do not count may hold any bits.
+// Returns the attention output, with the shape of `query`. The CPU kernel and CUDA's FlashAttention
+// (bf16 only) read the cache in place, and any other case copies the pages first. Slots beyond a
+// page's length may hold any bits, including NaN.
 // query: [rows, heads, dim]; keys, values: [kv_heads, all pages, page tokens, dim]
 at::Tensor AttendToPages(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
                          const PageTable& table);

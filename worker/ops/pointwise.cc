@@ -10,7 +10,8 @@ namespace {
 
 at::Tensor EmptyAs(const at::Tensor& x) { return at::empty(x.sizes(), x.options()); }
 
-// Autograd may pass on a gradient of any strides.
+// Makes the last axis contiguous. The CPU kernels need that, and autograd may pass a gradient with
+// any strides.
 at::Tensor WithDenseRows(const at::Tensor& x) { return x.stride(-1) == 1 ? x : x.contiguous(); }
 
 at::Tensor NormValue(const at::Tensor& x, const at::Tensor& weight, double eps) {
@@ -29,7 +30,8 @@ at::Tensor NormValue(const at::Tensor& x, const at::Tensor& weight, double eps) 
 std::vector<at::Tensor> NormGradients(const CpuKernels& kernels, const at::Tensor& x,
                                       const at::Tensor& weight, double eps,
                                       const at::Tensor& gradient) {
-  // The weight's gradient is summed by bands of rows, so that the threads' count changes no bit.
+  // The weight's gradient is summed in fixed bands of rows, so that the result has the same bits
+  // with any number of threads.
   constexpr int64_t kBand = 64;
   const at::Tensor x_gradient = EmptyAs(x);
   const TensorRows inputs(x);
@@ -76,7 +78,7 @@ at::Tensor SwigluGradient(const at::Tensor& gate_up, const at::Tensor& gradient)
   return out;
 }
 
-at::Tensor Turned(const at::Tensor& x, const Rotation& rotation, float direction) {
+at::Tensor ApplyRope(const at::Tensor& x, const Rotation& rotation, float direction) {
   const CpuKernels* kernels = CpuKernelsFor(x);
   if (kernels == nullptr)
     return at::addcmul(x * rotation.cos, x.roll(x.size(2) / 2, 2), rotation.sin, direction);
@@ -95,30 +97,30 @@ at::Tensor Turned(const at::Tensor& x, const Rotation& rotation, float direction
 }  // namespace
 
 Operand RmsNorm(const at::Tensor& x, const at::Tensor& weight, double eps) {
-  const auto again = [x = Detached(x), weight = Detached(weight), eps] {
+  const auto recompute = [x = Detached(x), weight = Detached(weight), eps] {
     return NormValue(x, weight, eps);
   };
   const CpuKernels* kernels = CpuKernelsFor(x);
-  if (kernels == nullptr) return {NormValue(x, weight, eps), again};
+  if (kernels == nullptr) return {NormValue(x, weight, eps), recompute};
   const auto pullback = [kernels, x = Detached(x), weight = Detached(weight),
                          eps](const at::Tensor& gradient) {
     return NormGradients(*kernels, x, weight, eps, WithDenseRows(gradient));
   };
-  return {WithPullback(again(), {x, weight}, pullback), again};
+  return {WithPullback(recompute(), {x, weight}, pullback), recompute};
 }
 
 Operand Swiglu(const at::Tensor& gate_up) {
   const at::Tensor kept = Detached(gate_up);
-  const auto again = [kept] { return SwigluValue(kept); };
+  const auto recompute = [kept] { return SwigluValue(kept); };
   const auto pullback = [kept](const at::Tensor& gradient) {
     return std::vector{SwigluGradient(kept, WithDenseRows(gradient))};
   };
-  return {WithPullback(again(), {gate_up}, pullback), again};
+  return {WithPullback(recompute(), {gate_up}, pullback), recompute};
 }
 
 at::Tensor Rotation::Apply(const at::Tensor& x) const {
-  return WithPullback(Turned(Detached(x), *this, 1), {x}, [*this](const at::Tensor& gradient) {
-    return std::vector{Turned(WithDenseRows(gradient), *this, -1)};
+  return WithPullback(ApplyRope(Detached(x), *this, 1), {x}, [*this](const at::Tensor& gradient) {
+    return std::vector{ApplyRope(WithDenseRows(gradient), *this, -1)};
   });
 }
 

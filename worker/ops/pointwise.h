@@ -1,5 +1,5 @@
-// The steps between a decoder's matrix products. All are differentiable, and keep for backward no
-// more than their inputs.
+// This file has the operations between a decoder's matmuls: RMSNorm, SwiGLU and RoPE. All are
+// differentiable, and save only their inputs for backward.
 #pragma once
 
 #include "collectives/torch.h"
@@ -7,19 +7,20 @@
 
 namespace rankherd {
 
-// x: [tokens, width] or [tokens, heads, width]
+// Normalizes the last axis of `x`, which is [tokens, width] or [tokens, heads, width].
 Operand RmsNorm(const at::Tensor& x, const at::Tensor& weight, double eps);
 
-// silu(gate) * up. gate_up: [tokens, 2 * width] -> [tokens, width]
+// Returns silu(gate) * up: [tokens, 2 * width] -> [tokens, width].
 Operand Swiglu(const at::Tensor& gate_up);
 
-// An angle for each token and each pair of a head's elements. Element i pairs with i + dim / 2.
+// A Rotation holds RoPE's angle for each token and each pair of a head's elements. Element i pairs
+// with element i + dim / 2, as in transformers' rotate_half.
 struct Rotation {
-  // x: [tokens, heads, dim]
+  // Rotates `x`, which is [tokens, heads, dim].
   at::Tensor Apply(const at::Tensor& x) const;
 
   at::Tensor cos;  // [tokens, 1, dim]
-  at::Tensor sin;  // Likewise, with its first half negated.
+  at::Tensor sin;  // [tokens, 1, dim], with the first half negated
 };
 
 }  // namespace rankherd

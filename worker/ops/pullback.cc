@@ -23,10 +23,10 @@ struct OutsideFunction : torch::autograd::Function<OutsideFunction> {
 
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
                                           const std::vector<at::Tensor>& gradients) {
-    // Dropped here, so that what it holds is freed as backward goes.
+    // The step is taken out of the context, so that its tensors are freed as backward proceeds.
     const auto step = std::exchange(context->saved_data["step"], {}).toCapsule();
     std::vector<at::Tensor> found = static_cast<OutsideStep&>(*step).pullback(gradients.front());
-    found.emplace_back();  // For `step`.
+    found.emplace_back();  // The `step` argument has no gradient.
     return found;
   }
   // NOLINTEND(readability-identifier-naming)

@@ -1,4 +1,5 @@
-// Gives autograd a step that was computed outside it, such as one with a collective.
+// This file attaches a hand-written backward function to a value that was computed outside
+// autograd, such as the result of a collective.
 #pragma once
 
 #include <functional>
@@ -8,15 +9,17 @@
 
 namespace rankherd {
 
-// Free where there is nothing to cut off, as in decoding.
+// Returns `x` detached from autograd. It costs nothing if `x` needs no gradient, as in decoding.
 inline at::Tensor Detached(const at::Tensor& x) { return x.requires_grad() ? x.detach() : x; }
 
-// From the gradient of a result to those of its inputs.
+// A Pullback (a vector-Jacobian product) maps the gradient of a result to the gradients of its
+// inputs.
 using Pullback = std::function<std::vector<at::Tensor>(const at::Tensor&)>;
 
-// `value`, as a function of `inputs`. Compute it from detached tensors, and let `pullback` capture
-// only those and leaves. The executor keeps autograd on the calling thread, so pullbacks run in the
-// reverse order of their making on every rank.
+// Returns `value` as a differentiable function of `inputs`, with `pullback` as its backward.
+// Compute `value` from detached tensors, and let `pullback` capture only detached tensors and
+// leaves. The executor keeps autograd on the calling thread, so on every rank pullbacks run in the
+// reverse order of their creation.
 at::Tensor WithPullback(const at::Tensor& value, at::TensorList inputs, Pullback pullback);
 
 }  // namespace rankherd

@@ -7,7 +7,7 @@
 namespace rankherd {
 namespace {
 
-// Settles the bits of each row's threshold, from the highest.
+// Finds each row's top-p threshold by binary search over its bits, starting with the highest.
 at::Tensor BisectForMass(const at::Tensor& probs, double mass) {
   const at::Tensor bits = at::zeros({probs.size(0), 1}, probs.options().dtype(at::kInt));
   for (int bit = 1 << (kProbabilityBits - 1); bit > 0; bit /= 2) {
@@ -17,8 +17,8 @@ at::Tensor BisectForMass(const at::Tensor& probs, double mass) {
   return bits.view(at::kFloat);
 }
 
-// On the CPU, ATen's softmax adds a row up in one running sum for each lane, which loses digits
-// over a large vocabulary. Its sum() does not.
+// On the CPU, ATen's softmax keeps one running sum per SIMD lane, which loses precision over a
+// large vocabulary. ATen's sum() does not, so the result is normalized again with sum().
 at::Tensor LogSoftmaxByAten(const at::Tensor& logits) {
   at::Tensor logprobs = logits.log_softmax(1);
   return logits.is_cpu() ? logprobs.sub_(logprobs.exp().sum(1, /*keepdim=*/true).log_()) : logprobs;
@@ -75,7 +75,7 @@ at::Tensor ToProbabilities(const at::Tensor& logits) {
   return logits;
 }
 
-at::Tensor LeastWithinMass(const at::Tensor& probs, double mass) {
+at::Tensor TopPThreshold(const at::Tensor& probs, double mass) {
   if (const CpuKernels* kernels = CpuKernelsFor(probs)) {
     at::Tensor least = at::empty({probs.size(0), 1}, probs.options());
     auto* found = least.data_ptr<float>();
@@ -85,7 +85,8 @@ at::Tensor LeastWithinMass(const at::Tensor& probs, double mass) {
     });
     return least;
   }
-  // A few tokens mostly have the mass. To learn where they have not, the host waits for the device.
+  // The likeliest few tokens usually cover `mass`, so only the other rows need the binary search.
+  // Finding those rows makes the host wait for the device.
   const int64_t few = std::min<int64_t>(1024, probs.size(1));
   const at::Tensor descending = std::get<0>(probs.topk(few, 1));
   const at::Tensor last = (descending.cumsum(1, at::kDouble) < mass).sum(1, /*keepdim=*/true);

@@ -1,18 +1,20 @@
-// The softmax over a vocabulary, in as few passes over the logits as can be. They are [rows, vocab]
-// in fp32, and none of this is differentiable.
+// This file computes the softmax over a vocabulary in as few passes over the logits as possible.
+// Logits are [rows, vocab] in fp32, and nothing here is differentiable.
 #pragma once
 
 #include "collectives/torch.h"
 
 namespace rankherd {
 
-// Each is [rows, 1]. log p = logit - peak - lse.
+// Softmax holds the statistics of each row, as [rows, 1] tensors. `peak` is the largest logit, and
+// log p = logit - peak - lse.
 struct Softmax {
-  // Without `with_entropy`, that may be left undefined.
+  // Computes the statistics of `logits`. Unless `with_entropy` is set, `entropy` may be undefined.
   static Softmax Of(const at::Tensor& logits, bool with_entropy);
 
-  // Overwrites the logits with p * (constant + slope * log p), and returns them. Both factors are
-  // [rows, 1], and `slope` may be undefined.
+  // Overwrites the logits with p * (constant + slope * log p), and returns them. The gradients of
+  // log-probs and of the entropy have this form. `constant` and `slope` are [rows, 1], and an
+  // undefined `slope` counts as 0.
   at::Tensor Weigh(const at::Tensor& logits, const at::Tensor& constant,
                    const at::Tensor& slope) const;
 
@@ -21,11 +23,12 @@ struct Softmax {
   at::Tensor entropy;
 };
 
-// It may overwrite the logits.
+// Returns the softmax of each row. It may overwrite `logits`.
 at::Tensor ToProbabilities(const at::Tensor& logits);
 
-// For each row, the least likely of the fewest tokens that add up to `mass`, or 0 if all of them
-// fall short: [rows, 1]. It sorts no row.
-at::Tensor LeastWithinMass(const at::Tensor& probs, double mass);
+// Returns each row's top-p (nucleus) threshold as [rows, 1], without sorting the row. That is the
+// probability of the least likely token in the smallest set whose probabilities sum to `mass`. It
+// is 0 if the whole row sums to less.
+at::Tensor TopPThreshold(const at::Tensor& probs, double mass);
 
 }  // namespace rankherd

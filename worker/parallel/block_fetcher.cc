@@ -31,7 +31,7 @@ void BlockFetcher::StartNext() {
   const size_t block = order_[next_];
   const BlockLayout& layout = weights_.layout->blocks[block];
   if (buffers_[block].defined()) {
-    GiveMemoryTo(buffers_[block]);
+    AllocateStorage(buffers_[block]);
   } else {
     buffers_[block] = at::empty({layout.elements}, weights_.options());
   }
@@ -40,13 +40,14 @@ void BlockFetcher::StartNext() {
 }
 
 BlockParams BlockFetcher::Fetch(size_t block) {
-  // Every pass comes by here for each block, also one that makes no collective.
+  // Interruption is checked here, because every pass calls this for each block, even a pass that
+  // runs no collective.
   if (AgentLink::interrupted()) throw StatusError(absl::AbortedError("the job is recovering"));
   if (!weights_.layout->Divides(block)) return weights_.Block(block);
   if (next_ == 0 || order_[next_ - 1] != block) {
     TORCH_INTERNAL_ASSERT(next_ < order_.size() && order_[next_] == block);
     arrival_.Wait();
-    if (next_ > 0) FreeMemoryOf(buffers_[order_[next_ - 1]]);
+    if (next_ > 0) FreeStorage(buffers_[order_[next_ - 1]]);
     ++next_;
     if (next_ < order_.size()) StartNext();
   }

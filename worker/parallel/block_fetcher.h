@@ -1,4 +1,4 @@
-// Hands out a model's blocks for one pass over it.
+// BlockFetcher provides each block's weights, in order, for one pass over the model.
 #pragma once
 
 #include <cstddef>
@@ -9,22 +9,23 @@
 
 namespace rankherd {
 
-// Under ZeRO 3 it gathers each block while the one before is in use, and frees it when the next is
-// asked for. A block that comes again returns to the tensors that it had, so an autograd graph from
-// its first use is good for backward.
+// Under ZeRO 3 (FSDP), it all-gathers the next block while the current one is in use, and frees a
+// block when the next is fetched. A block that is fetched again is gathered into the same tensors,
+// so an autograd graph from its forward pass stays valid for backward.
 class BlockFetcher {
  public:
   enum class Pass : uint8_t { kForwardWithoutTower, kForward, kForwardAndBackward };
 
-  // Both must outlive it.
+  // `weights` and `mesh` must outlive this object.
   BlockFetcher(const Weights& weights, const DeviceMesh& mesh, Pass pass);
 
-  // In the order of the pass, which is: the stage's path, and on the last stage the block with the
-  // unembedding; for backward then the path in reverse, but for the embedding and what is frozen.
-  // Asking twice in a row is free.
+  // Returns a block's parameters. Blocks must be fetched in the order of the pass. Forward is the
+  // stage's path, followed on the last stage by the block with the unembedding. Backward is the
+  // path in reverse, without the embedding and frozen blocks. Fetching a block twice in a row is
+  // free.
   BlockParams Fetch(size_t block);
 
-  // Takes part in a pass that only other replicas have a use for.
+  // Joins every all-gather of a pass that only other replicas need to compute.
   void FetchAll();
 
  private:
@@ -32,12 +33,12 @@ class BlockFetcher {
 
   const Weights& weights_;
   const DeviceMesh& mesh_;
-  // Of the blocks that have to be gathered.
+  // The blocks that have to be all-gathered, in the order of the pass.
   std::vector<size_t> order_;
-  // An index into order_, of the block that is on its way.
+  // The index in `order_` of the block whose all-gather is in flight.
   size_t next_ = 0;
   Pending arrival_;
-  // By block. At most two have memory.
+  // The gathered buffer of each block. At most two have storage at a time.
   std::vector<at::Tensor> buffers_;
 };
 

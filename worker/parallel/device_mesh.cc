@@ -45,7 +45,7 @@ void DeviceMesh::RunDrills(const Drills& drills) const {
   rankherd::RunDrills(drills, rank);
   const ProcessGroup* largest =
       std::ranges::max({&replicas, &tensor, &context, &experts}, {}, &ProcessGroup::size);
-  (largest->size() > 1 ? *largest : pipeline).Rehearse(drills, rank);
+  (largest->size() > 1 ? *largest : pipeline).ArmDrills(drills, rank);
 }
 
 }  // namespace rankherd

@@ -1,4 +1,4 @@
-// One rank's place in its role's mesh, connected to its peers along each axis.
+// DeviceMesh holds one rank's position in its role's mesh, and its process group along each axis.
 #pragma once
 
 #include "models/layout/weight_layout.h"
@@ -8,20 +8,22 @@
 
 namespace rankherd {
 
-// By default, a single rank.
+// A default DeviceMesh is a single rank on the CPU.
 struct DeviceMesh {
-  // Waits for all ranks of the role.
+  // Connects the process groups, and blocks until all ranks of the role have joined.
   static DeviceMesh Connect(ActorContext& context, const wire::Mesh& description, Use use,
                             at::Device device);
 
-  // Before a result leaves the actor; see Communicator::Settle().
+  // Waits until the collectives of all groups are complete and checked. Call it before a result
+  // leaves the actor. See Communicator::Settle().
   void Settle() const;
 
-  // Causes this rank's faults. A mistake in a collective is made in its largest group, or else
-  // between stages.
+  // Injects the faults that `drills` assign to this rank. A skipped or misshapen collective is
+  // injected into the rank's largest group, or into the pipeline group if the others have one rank.
   void RunDrills(const Drills& drills) const;
 
-  // The ranks that divide a block, and those that have the same part of it.
+  // WaysOf() returns the tensor-parallel or expert-parallel group that splits a block. ReplicasOf()
+  // returns the data-parallel ranks that hold the same part of the block.
   const ProcessGroup& WaysOf(const BlockLayout& block) const {
     return block.kind == BlockLayout::Kind::kExperts ? experts : tensor;
   }
@@ -34,10 +36,11 @@ struct DeviceMesh {
   at::Device device = at::kCPU;
   ProcessGroup tensor = {};
   ProcessGroup context = {};
-  // Without `ep`, this and `expert_replicas` are `tensor` and `replicas`.
+  // Without expert parallelism, `experts` is the same group as `tensor`, and `expert_replicas` is
+  // the same group as `replicas`.
   ProcessGroup experts = {};
   ProcessGroup pipeline = {};
-  // In a model that only runs forward, these three are connected only as far as ZeRO 3 needs them.
+  // In a forward-only model, these three groups are connected only if ZeRO 3 needs them.
   ProcessGroup replicas = {};
   ProcessGroup expert_replicas = {};
   ProcessGroup all = {};

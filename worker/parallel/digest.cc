@@ -11,7 +11,7 @@ namespace rankherd {
 namespace {
 
 at::Tensor DigestOfSlice(std::span<const at::Tensor> buffers, const Slice& slice) {
-  // Summing widens them to 8 bytes each.
+  // Elements are summed in chunks, because each is first widened to 8 bytes.
   constexpr int64_t kElementsAtOnce = 1 << 21;
   const Box& box = slice.box;
   const at::Tensor values = ViewOf(buffers, slice);

@@ -22,13 +22,13 @@ GradientSum::GradientSum(const ModelConfig& config, DeviceMesh mesh)
 }
 
 void GradientSum::Reset(int micro_batches) {
-  if (std::exchange(released_, false)) std::ranges::for_each(kept_.blocks, GiveMemoryTo);
+  if (std::exchange(released_, false)) std::ranges::for_each(kept_.blocks, AllocateStorage);
   at::_foreach_zero_(kept_.blocks);
   closings_left_.assign(open_.size(), micro_batches);
 }
 
 void GradientSum::Release() {
-  std::ranges::for_each(kept_.blocks, FreeMemoryOf);
+  std::ranges::for_each(kept_.blocks, FreeStorage);
   released_ = true;
 }
 
@@ -69,7 +69,7 @@ void GradientSum::AwaitOldest() {
 
 void GradientSum::Finish() {
   while (!reducing_.empty()) AwaitOldest();
-  // Last, so that the copies get the same bits and never drift apart.
+  // Replicated weights are summed last, so that all copies get the same bits and never drift apart.
   for (size_t block = 0; block < copied_.size(); ++block) SumCopies(block);
   SumTiedEmbedding();
 }
@@ -92,7 +92,8 @@ void GradientSum::SumTiedEmbedding() const {
 void GradientSum::SumCopies(size_t block) const {
   if (copied_[block].empty()) return;
   const ProcessGroup& ways = mesh_.WaysOf(sum_.layout->blocks[block]);
-  // Ranks may share one KV head while others share another, so each part has a row to itself.
+  // With GQA, some ranks may share one KV head while other ranks share another. So each distinct
+  // part gets its own row in the table that is all-reduced.
   std::vector<int64_t> own_rows;
   int64_t elements = 0;
   for (const Slice& slice : copied_[block]) {
@@ -111,7 +112,8 @@ void GradientSum::SumCopies(size_t block) const {
 }
 
 double GradientSum::Norm() const {
-  // One fp32 sum over millions of squares would lose digits, so short rows are summed in double.
+  // One fp32 sum over millions of squares would lose precision, so only short rows are summed in
+  // fp32, and their totals are added in double.
   const auto squares = [](const at::Tensor& rows) {
     return at::linalg_vector_norm(rows, 2, 1).to(at::kDouble).square().sum();
   };

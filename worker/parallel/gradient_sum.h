@@ -1,4 +1,5 @@
-// A model's gradient in fp32, summed over micro-batches and over all ranks of a mesh.
+// GradientSum accumulates a model's gradient in fp32, over micro-batches and over all ranks of a
+// mesh.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +11,8 @@
 
 namespace rankherd {
 
-// A block is a bucket: its sum over the replicas starts as soon as backward has left it.
+// Each block is one bucket, as in DDP: its reduction over the data-parallel replicas starts as soon
+// as backward has finished with the block.
 //
 //   ZeRO   backward adds to        the replicas               and each is left with
 //   0      a whole gradient        all-reduce it once         the whole sum
@@ -20,30 +22,33 @@ class GradientSum {
  public:
   GradientSum(const ModelConfig& config, DeviceMesh mesh);
 
-  // Starts from zero. Each block that this rank holds a gradient for will be closed this many
-  // times.
+  // Zeroes the gradient. The caller must then Close() each block that this rank has a gradient for,
+  // once per micro-batch.
   void Reset(int micro_batches);
 
   // Frees the sum's memory until the next Reset().
   void Release();
 
-  // The block's whole buffer, to be added to.
+  // Open() returns a block's unsharded gradient buffer, for backward to add to. Close() says that
+  // one micro-batch has finished with the block, and starts its reduction if that is due.
   const at::Tensor& Open(size_t block);
   void Close(size_t block);
 
-  // Completes the sum. On CUDA, settle the mesh before trusting it.
+  // Waits for the reductions, and sums the gradients of weights that several ranks share. On CUDA,
+  // call DeviceMesh::Settle() before relying on the result.
   void Finish();
 
-  // Laid out as the optimizer's state is.
+  // Returns the reduced gradient, which is sharded as the optimizer state is.
   Weights& sum() { return sum_; }
 
-  // Of the whole model's gradient. It has the same bits on every rank.
+  // Returns the L2 norm of the whole model's gradient, which has the same bits on every rank. All
+  // ranks must call this together.
   double Norm() const;
 
  private:
   struct Reducing {
     size_t block;
-    // Undefined where the result arrives in place.
+    // The output of a reduce-scatter. It is undefined for an all-reduce, which works in place.
     at::Tensor shard;
     Pending done;
   };
@@ -54,12 +59,15 @@ class GradientSum {
   void SumTiedEmbedding() const;
 
   const DeviceMesh mesh_;
-  // Laid out as gradients are. `sum_` lies within it.
+  // `kept_` is the gradient's storage, which is sharded from ZeRO stage 2 on. `sum_` is a view of
+  // it.
   Weights kept_;
   Weights sum_;
-  // By block, for those that are not kept whole, and only while they are open.
+  // The temporary unsharded buffer of each open block. Only blocks that are sharded in `kept_` have
+  // one.
   std::vector<at::Tensor> open_;
-  // By block, the slices of sum_ that other ranks of its ways have too.
+  // For each block, the slices of `sum_` that are replicated on other tensor-parallel or
+  // expert-parallel ranks, such as norm weights.
   std::vector<std::vector<Slice>> copied_;
   std::vector<int> closings_left_;
   std::deque<Reducing> reducing_;

@@ -28,10 +28,12 @@ Pending ProcessGroup::Start(
     if (!output.is_same(input)) output.copy_(input);
     return {};
   }
-  const std::optional<wire::Drill::Kind> mistake = std::exchange(shared_->mistake, std::nullopt);
-  if (!mistake) return Pending(start(*shared_->communicator, output, input));
-  if (mistake == wire::Drill::SKIP_COLLECTIVE) {
-    // What is gathered may be counts that size the next collective, so it cannot be left as it is.
+  const std::optional<wire::Drill::Kind> armed_drill =
+      std::exchange(shared_->armed_drill, std::nullopt);
+  if (!armed_drill) return Pending(start(*shared_->communicator, output, input));
+  if (armed_drill == wire::Drill::SKIP_COLLECTIVE) {
+    // A skipped all-gather must still fill its output, which may hold counts that size the next
+    // collective.
     if (output.numel() > input.numel()) output.view({size(), -1}).copy_(input.flatten());
     return {};
   }
@@ -120,9 +122,9 @@ void ProcessGroup::Settle() const {
   if (shared_ != nullptr) shared_->communicator->Settle();
 }
 
-void ProcessGroup::Rehearse(const Drills& drills, int rank) const {
+void ProcessGroup::ArmDrills(const Drills& drills, int rank) const {
   for (const wire::Drill::Kind kind : {wire::Drill::SKIP_COLLECTIVE, wire::Drill::WRONG_SHAPE}) {
-    if (shared_ != nullptr && BeginDrill(drills, rank, kind)) shared_->mistake = kind;
+    if (shared_ != nullptr && BeginDrill(drills, rank, kind)) shared_->armed_drill = kind;
   }
 }
 

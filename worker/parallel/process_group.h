@@ -1,4 +1,5 @@
-// The ranks along one axis of a mesh. Most axes have a single rank, and then cost nothing.
+// A ProcessGroup runs collectives among the ranks along one axis of a mesh. Most axes have a single
+// rank, and their collectives cost nothing.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@
 
 namespace rankherd {
 
-// A collective that may be under way.
+// Pending is a handle to a collective that may still be in flight.
 class [[nodiscard]] Pending {
  public:
   Pending() = default;
@@ -26,12 +27,13 @@ class [[nodiscard]] Pending {
   std::optional<Work> work_;
 };
 
-// A handle, whose copies share one communicator. The contract is that of Communicator.
+// Copies of a ProcessGroup share one Communicator, and the rules in collectives/communicator.h
+// apply to every call.
 class ProcessGroup {
  public:
-  // Of this rank alone.
+  // Creates a group that has only this rank.
   ProcessGroup() = default;
-  // Waits for all members.
+  // Joins the group `name`, and blocks until all members have joined.
   static ProcessGroup Join(ActorContext& context, std::string_view name, at::Device device);
 
   int rank() const { return shared_ ? shared_->communicator->rank() : 0; }
@@ -44,33 +46,37 @@ class ProcessGroup {
   Pending StartReduceScatter(const at::Tensor& output, const at::Tensor& input,
                              std::string_view label) const;
 
-  // These wait, work along the first axis, and in a group of one return their argument.
+  // These three wait for their result. AllReduce() works in place, and the other two gather or
+  // scatter along the first axis. In a group of one, they return their argument.
   at::Tensor AllReduce(const at::Tensor& tensor, std::string_view label) const;
   at::Tensor AllGather(const at::Tensor& part, std::string_view label) const;
   at::Tensor ReduceScatter(const at::Tensor& whole, std::string_view label) const;
   void Broadcast(const at::Tensor& tensor, int root, std::string_view label) const;
-  // The counts are of elements, by rank. The result has one axis.
+  // Returns what the other ranks sent, as a 1-D tensor. The counts give the number of elements for
+  // and from each rank.
   at::Tensor AllToAll(const at::Tensor& outgoing, const std::vector<int64_t>& send_counts,
                       const std::vector<int64_t>& receive_counts, std::string_view label) const;
 
-  // These wait too. Both ends must come to their transfers in the same order.
+  // Send() and Receive() wait for the transfer. Both ends must issue their transfers in the same
+  // order.
   void Send(const at::Tensor& tensor, int to, std::string_view label) const;
   void Receive(const at::Tensor& tensor, int from, std::string_view label) const;
 
-  // For a decision that all ranks must take alike. Blocks the host, and settles the group.
+  // All-reduces one integer, for a decision that all ranks must make alike. It blocks the host, and
+  // calls Settle().
   int64_t Agree(int64_t value, Reduction reduction, std::string_view label) const;
 
   void Settle() const;
 
-  // If a drill asks that of `rank`, its next reduction, gather or transfer here is skipped or
-  // misshapen.
-  void Rehearse(const Drills& drills, int rank) const;
+  // If `drills` has a collective fault for `rank`, makes this group skip its next reduction,
+  // all-gather, send or receive, or run it with a wrong shape.
+  void ArmDrills(const Drills& drills, int rank) const;
 
  private:
   struct Shared {
     std::unique_ptr<Communicator> communicator;
     at::Device device;
-    std::optional<wire::Drill::Kind> mistake = {};
+    std::optional<wire::Drill::Kind> armed_drill = {};
   };
 
   Pending Start(

@@ -28,7 +28,7 @@ int64_t TotalOf(const SlicesByPeer& by_peer) {
   return total;
 }
 
-// Calls `visit` with each slice, and its place in a bucket that holds them all.
+// Calls `visit` with each slice and its view in `bucket`, where the slices lie end to end.
 void WalkBucket(const at::Tensor& bucket, const SlicesByPeer& by_peer,
                 absl::FunctionRef<void(const Slice&, const at::Tensor&)> visit) {
   int64_t offset = 0;
@@ -84,7 +84,7 @@ void Resharder::Move(Buffers from, Buffers to, std::string_view label) const {
 }
 
 int64_t Resharder::ExpectedDigest(Buffers from) const {
-  // Data-parallel receivers want the same boxes.
+  // Digests are cached, because data-parallel receivers are sent the same slices.
   std::map<std::pair<int, Box>, at::Tensor> known;
   const at::Tensor sent = at::zeros({group_.size()}, options_.dtype(at::kLong));
   for (int peer = 0; peer < group_.size(); ++peer) {

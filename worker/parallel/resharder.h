@@ -1,4 +1,5 @@
-// Moves slices along a route, a bucket at a time.
+// Resharder moves slices of weights between ranks, from one sharding to another, in all-to-alls of
+// a bounded size.
 #pragma once
 
 #include <cstdint>
@@ -10,22 +11,24 @@
 
 namespace rankherd {
 
-// All of it is for the whole group together. A member that only sends has no `to`, and one that
-// only receives no `from`.
+// The constructor and all methods are collective over the group. A member that only sends passes an
+// empty `to`, and a member that only receives passes an empty `from`.
 class Resharder {
  public:
   using Buffers = std::span<const at::Tensor>;
 
-  // `options` are those of the buffers at both ends.
+  // `options` gives the device and dtype of both the source and the destination buffers.
   Resharder(ProcessGroup group, Route route, at::TensorOptions options, int64_t bucket_bytes);
 
   void Move(Buffers from, Buffers to, std::string_view label) const;
 
-  // The digest of all that Move() is to bring this member, as its senders hold it.
+  // Returns the checksum of everything that Move() will bring to this member, as computed by the
+  // senders.
   int64_t ExpectedDigest(Buffers from) const;
 
  private:
-  // A round takes the same fraction of what passes between each pair.
+  // Returns the slices to transfer in `round`. Each round carries the same fraction of the data
+  // between every pair of ranks.
   std::vector<std::vector<Slice>> InRound(const std::vector<std::vector<Slice>>& by_peer,
                                           int64_t round) const;
 

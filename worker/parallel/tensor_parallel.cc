@@ -4,9 +4,9 @@
 
 namespace rankherd {
 
-at::Tensor TensorParallel::Enter(const at::Tensor& stream, const std::string& label) const {
-  if (ranks_.size() == 1 || sequence_) return stream;
-  return WithPullback(stream.detach(), {stream}, [*this, label](const at::Tensor& gradient) {
+at::Tensor TensorParallel::Enter(const at::Tensor& hidden, const std::string& label) const {
+  if (ranks_.size() == 1 || sequence_) return hidden;
+  return WithPullback(hidden.detach(), {hidden}, [*this, label](const at::Tensor& gradient) {
     return std::vector{
         ranks_.AllReduce(gradient.clone(at::MemoryFormat::Contiguous), label + ".backward")};
   });
@@ -23,11 +23,11 @@ at::Tensor TensorParallel::ColumnParallelLinear(const Operand& normed, const at:
                                                 const at::Tensor& bias,
                                                 const std::string& label) const {
   if (!sequence_) return Linear(normed, weight, bias);
-  // Backward gathers the tokens again, so that only this rank's share of them is kept.
-  const auto again = [*this, share = normed.again, label] {
+  // Backward all-gathers the tokens again, so that only this rank's share of them stays in memory.
+  const auto recompute = [*this, share = normed.recompute, label] {
     return ranks_.AllGather(share(), label + ".again");
   };
-  return Linear({Gathered(normed.value, label), again}, weight, bias);
+  return Linear({Gathered(normed.value, label), recompute}, weight, bias);
 }
 
 at::Tensor TensorParallel::RowParallelLinear(const Operand& x, const at::Tensor& weight,
@@ -41,18 +41,18 @@ at::Tensor TensorParallel::Sum(const at::Tensor& term, const std::string& label)
   return WithPullback(sequence_ ? ranks_.ReduceScatter(term.detach(), label)
                                 : ranks_.AllReduce(term.detach(), label),
                       {term}, [*this, label](const at::Tensor& gradient) {
-                        return std::vector{Spread(gradient, label)};
+                        return std::vector{SumBackward(gradient, label)};
                       });
 }
 
-at::Tensor TensorParallel::Spread(const at::Tensor& gradient, const std::string& label) const {
+at::Tensor TensorParallel::SumBackward(const at::Tensor& gradient, const std::string& label) const {
   return sequence_ ? ranks_.AllGather(gradient, label + ".backward") : gradient;
 }
 
-at::Tensor TensorParallel::EnterRows(const at::Tensor& stream, const at::Tensor& rows,
+at::Tensor TensorParallel::EnterRows(const at::Tensor& hidden, const at::Tensor& rows,
                                      const std::string& label) const {
-  if (!sequence_) return Enter(stream.index_select(0, rows), label);
-  return Gathered(stream, label).index_select(0, rows);
+  if (!sequence_) return Enter(hidden.index_select(0, rows), label);
+  return Gathered(hidden, label).index_select(0, rows);
 }
 
 at::Tensor TensorParallel::AllTokens(const at::Tensor& entered, const std::string& label) const {
@@ -65,12 +65,12 @@ at::Tensor TensorParallel::OwnTokens(const at::Tensor& entered) const {
                        FirstToken(ranks_.rank() + 1, entered.size(0)));
 }
 
-at::Tensor TensorParallel::JoinTokens(const at::Tensor& own, int64_t stream_rows,
+at::Tensor TensorParallel::JoinTokens(const at::Tensor& own, int64_t hidden_rows,
                                       const std::string& label) const {
   if (ranks_.size() == 1 || sequence_) return own;
-  const int64_t first = FirstToken(ranks_.rank(), stream_rows);
+  const int64_t first = FirstToken(ranks_.rank(), hidden_rows);
   return Sum(
-      own.new_zeros({stream_rows, own.size(1)}).slice_scatter(own, 0, first, first + own.size(0)),
+      own.new_zeros({hidden_rows, own.size(1)}).slice_scatter(own, 0, first, first + own.size(0)),
       label);
 }
 

@@ -1,13 +1,13 @@
-// Where tensor parallelism, and sequence parallelism on top of it, meet the model's arithmetic.
+// This file implements Megatron-style tensor parallelism, and sequence parallelism on top of it.
 //
-// Between its sublayers the model carries the *stream*: [tokens, hidden] on every rank, or with
-// sequence parallelism each rank's even share of the tokens. A sublayer runs
+// Between sublayers the model carries the hidden states, `hidden`. Every rank has all of them,
+// [tokens, hidden size], or with sequence parallelism an even share of the tokens. A sublayer runs:
 //
-//   stream -> Enter -> norm -> ColumnParallelLinear -> this rank's heads or MLP columns ->
-//   RowParallelLinear -> stream
+//   hidden -> Enter -> norm -> ColumnParallelLinear -> this rank's heads or MLP columns
+//          -> RowParallelLinear -> hidden
 //
-// Between Enter and RowParallelLinear, every gradient is one term of a sum over the ranks. So all
-// weights that ranks have in common are treated alike: their gradients are added up, once for each
+// Between Enter and RowParallelLinear, each rank's gradients are partial sums. So all weights that
+// are replicated across the ranks are treated alike: their gradients are all-reduced once per
 // update.
 #pragma once
 
@@ -18,43 +18,48 @@
 
 namespace rankherd {
 
-// All of it is differentiable. Labels name the collectives.
+// The layers here are differentiable. A `label` names the collective in errors and traces.
 class TensorParallel {
  public:
   explicit TensorParallel(const DeviceMesh& mesh) : ranks_(mesh.tensor), sequence_(mesh.shape.sp) {}
 
   const ProcessGroup& ranks() const { return ranks_; }
 
-  at::Tensor Enter(const at::Tensor& stream, const std::string& label) const;
+  // Marks the start of a sublayer. Forward is the identity. Without sequence parallelism, backward
+  // all-reduces the gradient, as Megatron's `f` operator does.
+  at::Tensor Enter(const at::Tensor& hidden, const std::string& label) const;
 
-  // A linear layer with this rank's rows of the weight, over all tokens.
+  // Applies this rank's output features (rows of the weight) to all tokens. With sequence
+  // parallelism, it first all-gathers the tokens.
   at::Tensor ColumnParallelLinear(const Operand& normed, const at::Tensor& weight,
                                   const at::Tensor& bias, const std::string& label) const;
 
-  // A linear layer with this rank's columns of the weight, summed into the stream.
+  // Applies this rank's input features (columns of the weight), and sums over the ranks with Sum().
   at::Tensor RowParallelLinear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias,
                                const std::string& label) const;
 
-  // The sum of the ranks' terms, as a stream. It may overwrite `term`.
+  // Sums the ranks' partial results into hidden states, by an all-reduce, or by a reduce-scatter
+  // with sequence parallelism. It may overwrite `term`.
   at::Tensor Sum(const at::Tensor& term, const std::string& label) const;
-  // The gradient of that term, from the stream's.
-  at::Tensor Spread(const at::Tensor& gradient, const std::string& label) const;
+  // Returns the gradient of Sum()'s `term`, given the gradient of its result.
+  at::Tensor SumBackward(const at::Tensor& gradient, const std::string& label) const;
 
-  // Like Enter(), for some of the tokens, which all ranks then have.
-  at::Tensor EnterRows(const at::Tensor& stream, const at::Tensor& rows,
+  // Works like Enter(), but returns only the tokens at `rows`. Every rank gets all of those tokens.
+  at::Tensor EnterRows(const at::Tensor& hidden, const at::Tensor& rows,
                        const std::string& label) const;
 
-  // For a sublayer that treats each token alone. After Enter(), every rank may take all tokens and
-  // Sum() its term, or take its own share of them and join its result to the others'.
+  // These three are for a sublayer that treats each token independently, such as MoE. After
+  // Enter(), each rank either takes AllTokens() and passes its partial result to Sum(), or takes
+  // OwnTokens() and passes their complete result to JoinTokens().
   at::Tensor AllTokens(const at::Tensor& entered, const std::string& label) const;
   at::Tensor OwnTokens(const at::Tensor& entered) const;
-  at::Tensor JoinTokens(const at::Tensor& own, int64_t stream_rows, const std::string& label) const;
+  at::Tensor JoinTokens(const at::Tensor& own, int64_t hidden_rows, const std::string& label) const;
 
  private:
-  // Without sequence parallelism: where the share of `rank` begins.
+  // Returns the first token of the share of `rank`, when there is no sequence parallelism.
   int64_t FirstToken(int rank, int64_t tokens) const { return tokens * rank / ranks_.size(); }
 
-  // All ranks' shares of the tokens.
+  // All-gathers the ranks' shares of the tokens. Backward is a reduce-scatter.
   at::Tensor Gathered(const at::Tensor& share, const std::string& label) const;
 
   const ProcessGroup ranks_;

@@ -1,4 +1,5 @@
-// Carries the policy's weights into a rollout of another layout, or in other workers.
+// WeightSync sends the policy's weights to a rollout that has a different parallel layout, or that
+// runs in other workers.
 #pragma once
 
 #include "absl/status/status.h"
@@ -7,13 +8,14 @@
 
 namespace rankherd {
 
-// Each member of the group makes one. A colocated rollout plays both parts.
+// Every member of the sync group creates a WeightSync. A colocated rollout both sends and receives.
 class WeightSync {
  public:
   WeightSync(ActorContext& context, const wire::WeightSync& description, const ModelConfig& config,
              at::TensorOptions options);
 
-  // Null for the part that this member does not play. An error means that `to` is not to be used.
+  // Transfers the weights, and verifies their checksum. `from` is null on a member that only
+  // receives, and `to` is null on one that only sends. After an error, `to` must not be used.
   absl::Status Run(const Weights* from, Weights* to) const;
 
   const ProcessGroup& group() const { return group_; }

@@ -1,4 +1,4 @@
-// AdamW on fp32 weights, with the gradient's norm clipped.
+// This file implements AdamW on fp32 weights, with gradient clipping by global norm.
 #pragma once
 
 #include "rankherd/wire/policy.pb.h"
@@ -6,15 +6,17 @@
 
 namespace rankherd {
 
-// For whatever part of the model `weights` is.
+// AdamW keeps the optimizer state for the part of the model in `weights`, which may be a ZeRO
+// shard.
 class AdamW {
  public:
-  // With `host`, which is where `weights` then are too, it works there. Gradients will be on
-  // `gradient_device`.
+  // If `host` is not null, the optimizer is offloaded: `weights` must be in host memory, and the
+  // moments are kept and updated there too. Step() will get its gradients on `gradient_device`.
   AdamW(const Weights& weights, wire::AdamWSettings settings, HostMemory* host,
         at::Device gradient_device);
 
-  // `norm` is that of the whole model's gradient, and finite. Clips `gradients` in place.
+  // Clips `gradients` in place, and updates `weights`. `norm` is the norm of the whole model's
+  // gradient, and must be finite.
   void Step(Weights& weights, Weights& gradients, double norm, double lr);
 
   const Weights& first_moments() const { return first_moments_; }
@@ -26,10 +28,10 @@ class AdamW {
   const wire::AdamWSettings settings_;
   const Weights first_moments_;
   const Weights second_moments_;
-  // A scalar on the weights' device, as the fused kernel wants it.
+  // The step count. The fused kernel needs it as a scalar tensor on the weights' device.
   const at::Tensor steps_;
-  // Pinned memory through which each block's gradient comes from a GPU to the host. It is undefined
-  // where gradients are beside the weights.
+  // A pinned buffer through which each block's gradient is copied from the GPU to the host. It is
+  // undefined if the gradients are on the same device as the weights.
   at::Tensor staging_;
 };
 

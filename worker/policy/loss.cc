@@ -5,18 +5,20 @@
 namespace rankherd {
 namespace {
 
-// Keeps exp() finite, so that a weight of 0 gives 0 and not NaN.
+// Log-ratios are clamped to keep exp() finite, so that a target with a weight of 0 contributes 0
+// and not NaN.
 constexpr double kMaxLogRatio = 20;
 constexpr double kMaxSequenceLogRatio = 10;
 constexpr double kMaxTokenKl = 10;
 constexpr double kDefaultDualClip = 3;
 
-// What an objective is a function of. Tensors are [targets].
+// Targets has the inputs of a policy objective. Each tensor is [targets].
 struct Targets {
-  // Of the policy now to the policy before the step's first update.
+  // The log of the probability ratio between the current policy and the old one, which is the
+  // policy before the step's first update.
   at::Tensor log_ratio;
   at::Tensor advantages;
-  // 1 where the target has a weight, and otherwise 0.
+  // The loss mask: 1 where the target has a weight, and 0 elsewhere.
   at::Tensor live;
   const wire::MicroBatch& batch;
   const wire::BackwardRequest& settings;
@@ -39,7 +41,8 @@ Surrogate ClipRatio(const at::Tensor& ratio, const Targets& targets) {
   return {at::maximum(unclipped, clipped), clipped > unclipped};
 }
 
-// For each target, the mean of `values` over its response, whichever ranks hold the rest of that.
+// Returns, for each target, the mean of `values` over the target's response. The mean includes the
+// parts of the response that other context-parallel ranks hold.
 at::Tensor MeanOverResponse(const at::Tensor& values, const Targets& targets) {
   const at::Tensor responses = ToIndex(targets.batch.target_responses(), values.device());
   const at::Tensor sums = targets.context.AllReduce(
@@ -49,7 +52,8 @@ at::Tensor MeanOverResponse(const at::Tensor& values, const Targets& targets) {
   return (sums[0] / sums[1].clamp_min(1)).index_select(0, responses);
 }
 
-// Each token has its own ratio. For a negative advantage, the loss stops growing at the dual clip.
+// Computes PPO's clipped objective, with one ratio per token. For a negative advantage, the loss is
+// also capped by the dual clip.
 Surrogate Ppo(const Targets& targets) {
   const auto [loss, is_clipped] = ClipRatio(Bounded(targets.log_ratio).exp(), targets);
   const double most =
@@ -58,7 +62,8 @@ Surrogate Ppo(const Targets& targets) {
           is_clipped};
 }
 
-// A response has one ratio, the geometric mean of its tokens'. Each token keeps its own gradient.
+// Computes GSPO's objective. A response has one ratio, which is the geometric mean of its tokens'
+// ratios, but each token keeps its own gradient.
 Surrogate Gspo(const Targets& targets) {
   const at::Tensor value = targets.log_ratio.detach();
   const at::Tensor log_ratio = targets.log_ratio - value + MeanOverResponse(value, targets);
@@ -67,11 +72,13 @@ Surrogate Gspo(const Targets& targets) {
 
 auto* ObjectiveNamed(std::string_view name) { return name == "gspo" ? Gspo : Ppo; }
 
-// For tokens that were drawn by other weights, or other arithmetic, than the trainer's.
+// Returns truncated importance sampling weights. They correct for tokens that were sampled with
+// older weights, or with different numerics, than the trainer's.
 at::Tensor ImportanceWeights(const at::Tensor& old, const at::Tensor& sampled, double cap) {
   return Bounded(old - sampled).exp().clamp_max(cap);
 }
 
+// Returns the k3 estimate of each token's KL divergence from the reference model.
 at::Tensor TokenKl(const at::Tensor& logprobs, const at::Tensor& reference) {
   const at::Tensor gap = Bounded(reference - logprobs);
   return (gap.exp() - gap - 1).clamp(-kMaxTokenKl, kMaxTokenKl);

@@ -1,4 +1,4 @@
-// The GRPO loss of one micro-batch.
+// This file computes the GRPO loss of one micro-batch.
 #pragma once
 
 #include "collectives/torch.h"
@@ -7,19 +7,20 @@
 
 namespace rankherd {
 
-// Scalars, each this rank's term of a sum over all targets of an update.
+// Each field is a scalar: this rank's contribution to a sum over all targets of an update.
 struct LossTerms {
-  // By the targets' weights.
+  // These three are sums that are weighted by the targets' weights.
   at::Tensor total;
   at::Tensor policy_gradient;
   at::Tensor kl;
-  // Means over tokens.
+  // These three add up to means over the tokens that have a weight.
   at::Tensor clip_fraction;
   at::Tensor ppo_kl;
   at::Tensor entropy;
 };
 
-// logprobs, entropy: [targets]. The ranks of `context` share the micro-batch, and call together.
+// Returns the loss and its metrics. `logprobs` and `entropy` are [targets]. The ranks of `context`
+// share the micro-batch by context parallelism, and must call this together.
 LossTerms GrpoLoss(const at::Tensor& logprobs, const at::Tensor& entropy,
                    const wire::MicroBatch& batch, const wire::BackwardRequest& settings,
                    const ProcessGroup& context = {});

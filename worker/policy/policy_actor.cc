@@ -18,7 +18,8 @@
 namespace rankherd {
 namespace {
 
-// Leaves `reply` as it is if an earlier block has had one.
+// Records in `reply` the last parameter of `block` whose gradient is not finite. It does nothing if
+// `reply` already names a parameter.
 void FindNonFinite(const WeightLayout& layout, size_t block, const at::Tensor& gradient,
                    wire::BackwardReply& reply) {
   if (!reply.non_finite_parameter().empty() || gradient.isfinite().all().item<bool>()) return;
@@ -34,8 +35,9 @@ void FindNonFinite(const WeightLayout& layout, size_t block, const at::Tensor& g
   }
 }
 
-// For a drill: the stage's first MLP, or its embedding or head if it has no layer.
-void Poison(const WeightLayout& layout, size_t block, const at::Tensor& gradient) {
+// Injects NaN for a drill, into the gradient of the stage's first MLP. A stage that has no layer
+// gets it in its embedding or head. For any other `block`, this does nothing.
+void InjectNan(const WeightLayout& layout, size_t block, const at::Tensor& gradient) {
   const auto mlp = std::ranges::find_if(
       layout.path, [&](size_t index) { return layout.blocks[index].ends_layer; });
   if (mlp == layout.path.end()) {
@@ -100,13 +102,14 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
   }
   const MemoryMeter memory(mesh_.device);
   mesh_.RunDrills(request.drills());
-  const bool poisoned = BeginDrill(request.drills(), mesh_.rank, wire::Drill::NON_FINITE);
-  const OffloadedWeights::Lease visit = state_->compute()->Fetch();
-  const Weights& weights = *visit;
+  const bool inject_nan = BeginDrill(request.drills(), mesh_.rank, wire::Drill::NON_FINITE);
+  const OffloadedWeights::Lease lease = state_->compute()->Fetch();
+  const Weights& weights = *lease;
   wire::BackwardReply reply;
   at::Tensor figures = at::zeros({5}, weights.options().dtype(at::kDouble));
 
-  // Targets' weights already hold the global denominator, so gradients are simply summed.
+  // The targets' weights already include the global denominator, so gradients are summed across
+  // micro-batches and ranks, and not averaged.
   const auto loss = [&](const wire::MicroBatch& share, const at::Tensor& current,
                         const at::Tensor& entropy) {
     const LossTerms terms = GrpoLoss(current, entropy, share, request, mesh_.context);
@@ -116,7 +119,7 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
     return terms.total;
   };
   const auto inspect = [&](size_t block, const at::Tensor& gradient) {
-    if (poisoned) Poison(*weights.layout, block, gradient);
+    if (inject_nan) InjectNan(*weights.layout, block, gradient);
     if (request.find_non_finite()) FindNonFinite(*weights.layout, block, gradient, reply);
   };
   has_gradient_ = false;

@@ -1,4 +1,4 @@
-// One rank of the model under training. actors/policy.h has its contract.
+// PolicyActor is one rank of the model that is being trained. actors/policy.h has its contract.
 #pragma once
 
 #include <filesystem>
@@ -55,11 +55,11 @@ class PolicyActor final : public Actor, public WeightSource {
   const DeviceMesh mesh_;
   const std::shared_ptr<PolicyState> state_;
   GradientSum gradients_;
-  // Whether gradients_ is complete, and belongs to the current weights.
+  // Whether `gradients_` is complete, and was computed with the current weights.
   bool has_gradient_ = false;
 
   wire::UpdateReply last_update_;
-  // Only if the rollout has workers of its own.
+  // The weight sync is present only if the rollout runs in separate workers.
   std::optional<WeightSync> sync_;
 };
 

@@ -56,14 +56,14 @@ void PolicyState::Publish(const DeviceMesh& mesh) {
     const at::Tensor& to = compute->blocks[block];
     if (to.numel() == 0 || (to.device() == from.device() && to.is_set_to(from))) continue;
     ReportProgressOn(to.device());
-    // From the host, a blocking copy would convert to bf16 there, in pageable memory. This one
-    // converts on the GPU, and Keep() waits for it.
+    // A blocking copy from the host would convert to bf16 on the host, in pageable memory. A
+    // non-blocking copy converts on the GPU, and WriteBack() waits for it.
     if (to.numel() == from.numel()) {
       to.copy_(from, /*non_blocking=*/true);
     } else {
       const BlockLayout& layout = master_.layout->blocks[block];
-      // In fp32 the master weights lie within the gather's output, where an abort can leave
-      // garbage.
+      // In fp32, the master weights are a view of the all-gather's output, where an abort can leave
+      // garbage. So they count as invalid until the all-gather has completed.
       if (from.is_alias_of(to)) master_.version = -1;
       const at::Tensor shard =
           at::empty(from.sizes(), to.options()).copy_(from, /*non_blocking=*/true);
@@ -71,7 +71,7 @@ void PolicyState::Publish(const DeviceMesh& mesh) {
     }
   }
   mesh.Settle();
-  compute_->Keep();
+  compute_->WriteBack();
   compute->version = master_.version = version;
 }
 
@@ -129,7 +129,7 @@ absl::Status PolicyState::Refill(const DeviceMesh& mesh, const wire::RefillReque
       const at::Tensor& block = state.blocks[index];
       const ProcessGroup& replicas = mesh.ReplicasOf(layout);
       // An aborted broadcast leaves garbage in its buffers, so nothing is received in place. A rank
-      // that is whole must still be whole after a second fault.
+      // whose state is intact must keep it intact even if a second fault interrupts this recovery.
       const at::Tensor buffer = replicas.rank() == source
                                     ? block.to(mesh.device)
                                     : at::empty(block.sizes(), block.options().device(mesh.device));

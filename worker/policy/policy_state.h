@@ -1,4 +1,5 @@
-// All of a policy rank that is worth keeping when its job recovers. It has no connections.
+// PolicyState holds the weights and optimizer state of a policy rank. It owns no communicators, so
+// it can be kept when the job recovers from a failure.
 #pragma once
 
 #include <filesystem>
@@ -14,45 +15,49 @@
 
 namespace rankherd {
 
-// Methods that take `mesh` are for all of its ranks together.
+// Methods that take `mesh` are collective: all ranks of the mesh must call them together.
 class PolicyState {
  public:
-  // With the weights of `model`, of which it reads only what this rank updates. Publish() must
-  // follow.
+  // Creates the state from the model folder `model`, and reads only the weights that this rank
+  // updates. Call Publish() afterwards.
   static absl::StatusOr<std::shared_ptr<PolicyState>> Load(const std::filesystem::path& model,
                                                            const wire::PolicyConfig& config,
                                                            const DeviceMesh& mesh,
                                                            std::shared_ptr<PagePinner> pinner);
 
-  // fp32, divided from ZeRO 1 on, and on the host with offload. Its version is that of the whole
-  // state.
+  // Returns the fp32 master weights. They are sharded from ZeRO stage 1 on, and are in host memory
+  // with offload. Their version is the version of the whole state.
   const Weights& master() const { return master_; }
-  // Divided only under ZeRO 3. In fp32 on one device, the master weights lie within these.
+  // Returns the weights that forward and backward use, which are sharded only under ZeRO 3. If they
+  // are fp32 and are not offloaded, the master weights are a view of them.
   const std::shared_ptr<OffloadedWeights>& compute() const { return compute_; }
   const HostMemory& host() const { return host_; }
 
-  // Brings compute() up to date with master().
+  // Copies master() into compute(), and all-gathers the shards if only master() is sharded.
   void Publish(const DeviceMesh& mesh);
 
-  // To the next version. A gradient whose `norm` is not finite changes nothing else.
+  // Takes an optimizer step, and increments the version. If `norm` is not finite, the step is
+  // skipped and only the version changes.
   void Update(Weights& gradient, double norm, double lr);
 
-  // Says which finished step the state is now that of, with the driver's account of it.
+  // Records that the state is the result of a finished step. `step` is the driver's description of
+  // that step.
   void Commit(const stored::Checkpoint& step) {
     committed_ = step;
     changed_ = false;
   }
-  // Whether an update that was not skipped has begun since then.
+  // Returns whether an optimizer step has begun since the last Commit(). Skipped ones do not count.
   bool changed() const { return changed_; }
   wire::HeldState Describe() const;
 
-  // These three replace it. Publish() must follow.
+  // These three replace the state: from the original model, from a checkpoint, or from a
+  // data-parallel replica that still has it. Call Publish() afterwards.
   absl::Status Reload(const std::filesystem::path& model);
   absl::Status Restore(const wire::RestoreRequest& request);
   absl::Status Refill(const DeviceMesh& mesh, const wire::RefillRequest& request);
 
-  // Starts to write the file of `rank`, which is this one or a replica that holds the same. It
-  // waits for any save before it.
+  // Starts to write the checkpoint file of `rank` in the background, after waiting for any earlier
+  // save. `rank` is this rank, or a replica that holds the same state.
   wire::SaveStarted Save(const std::filesystem::path& folder, int rank);
   wire::SaveProgress SaveProgress() const {
     return saver_ ? saver_->Progress() : wire::SaveProgress();
@@ -62,9 +67,9 @@ class PolicyState {
   PolicyState(const ModelConfig& model, const wire::PolicyConfig& config, const DeviceMesh& mesh,
               std::shared_ptr<PagePinner> pinner);
 
-  // Those of kSavedStates.
+  // Returns the master weights and AdamW's two moments, in the order of kSavedStates.
   std::vector<Weights> States() const;
-  // Until a version is set, the state is not to be used.
+  // Marks the state as unusable until a version is set again.
   void Invalidate();
 
   HostMemory host_;

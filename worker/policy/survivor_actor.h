@@ -1,4 +1,5 @@
-// What is left of a policy rank after its job has ended. actors/policy.h has its contract.
+// SurvivorActor takes over a policy rank's state after its job has ended, so that the state can
+// still be saved. actors/policy.h has its contract.
 
 #pragma once
 
@@ -19,7 +20,7 @@ class SurvivorActor final : public Actor {
   absl::StatusOr<wire::SharesReply> Save(const wire::SharesRequest& request);
 
  private:
-  // Null in a worker that never got as far as holding one.
+  // The state is null if the worker's policy never got as far as loading it.
   std::shared_ptr<PolicyState> state_;
 };
 

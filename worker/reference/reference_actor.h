@@ -1,4 +1,5 @@
-// One rank of the frozen model that the policy is held close to.
+// ReferenceActor is one rank of the frozen reference model, which the KL penalty keeps the policy
+// close to.
 #pragma once
 
 #include <memory>

@@ -13,7 +13,8 @@
 namespace rankherd {
 namespace {
 
-// Returns the number's sign and digits, without commas.
+// Returns the sign and digits of the text's final number, without commas, or nullopt if there is
+// none.
 std::optional<std::string> FinalNumber(std::string_view text) {
   // A minus counts as a sign only where it cannot be a subtraction, as it is in "9-4".
   static const LazyRE2 kNumber = {

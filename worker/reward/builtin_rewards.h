@@ -1,4 +1,5 @@
-// The rewards that need no code from the user. Each gives 1 or 0.
+// This file has the built-in rewards, which need no code from the user. A match scores 1, and
+// anything else scores 0.
 #pragma once
 
 #include <string_view>
@@ -7,15 +8,16 @@
 
 namespace rankherd {
 
-// The two are equal, apart from white space at their ends.
+// Returns whether the response equals the answer, ignoring leading and trailing whitespace.
 bool IsExactMatch(std::string_view response, std::string_view answer);
 
-// The final numbers are equal. A text's final number is the first after its last "####", or else
-// its last. With `strict`, the response is read and compared as by verl's strict method.
+// Returns whether the response and the answer have the same final number. A text's final number is
+// the first one after its last "####", or its last number if it has no "####". With `strict`, the
+// response is parsed and compared as verl's strict method does.
 bool IsGsm8kMatch(std::string_view response, std::string_view answer, bool strict);
 
-// The pattern is found in the response. If it has a group named `answer`, that must equal the
-// answer.
+// Returns whether `pattern` is found in the response. If the pattern has a group named `answer`,
+// the text that the group captures must also equal the answer.
 bool IsRegexMatch(std::string_view response, std::string_view answer, const RE2& pattern);
 
 }  // namespace rankherd

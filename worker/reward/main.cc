@@ -1,4 +1,4 @@
-// rankherd-reward: hosts the reward actor.
+// This is the main program of rankherd-reward, which hosts the reward actor.
 #include "actors/reward.h"
 #include "rankherd/actor.h"
 #include "worker/reward/reward_actor.h"

@@ -13,9 +13,11 @@
 namespace rankherd {
 namespace {
 
-// So that a late reward is REWARD_FAILED, with its row, before this actor is taken to be hung.
+// This margin lets a slow reward be reported as REWARD_FAILED, with its row, before hang detection
+// declares this actor hung.
 constexpr absl::Duration kTimeToReport = absl::Seconds(10);
-// An async function's own loop ends those of its calls that are late, and keeps the others.
+// An async function's process gets this much extra time, so that its event loop can cancel the late
+// calls and still return the results of the others.
 constexpr absl::Duration kTimeToCancel = absl::Seconds(2);
 
 }  // namespace
@@ -132,7 +134,7 @@ void PythonReward::Serve() {
   for (std::vector<Call> calls = NextCalls(); !calls.empty(); calls = NextCalls()) {
     if (!host.ok() || !host->process.IsAlive()) host = Import();
     std::vector<Grade> grades = Run(host, calls);
-    // Such a death is no verdict on the responses, unless it comes again.
+    // A SIGKILL from outside says nothing about the responses, so the calls are retried once.
     if (host.ok() && host->process.WasKilledByAnother()) {
       RH_LOG(kWarning, "a process of ", spec_.python(),
              " was killed by SIGKILL; its calls are made again");

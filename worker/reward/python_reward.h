@@ -1,4 +1,4 @@
-// One of the user's reward functions, in a pool of processes.
+// PythonReward runs one of the user's reward functions in a pool of Python processes.
 #pragma once
 
 #include <deque>
@@ -15,43 +15,48 @@
 
 namespace rankherd {
 
-// What one reward says of one response.
+// A Grade is the result of one reward function on one response.
 struct Grade {
-  // NaN leaves the sample unscored. Absent where the reward does not apply to it, or has failed.
+  // A score of NaN leaves the sample unscored. The score is absent if the reward does not apply to
+  // the sample, or if it failed.
   std::optional<double> score = {};
   std::map<std::string, double> extras = {};
   std::optional<v1::Error> failure = {};
 };
 
-// Each process has a thread here, which gives it one call at a time, or several of an async
-// function, and replaces it if it dies. A call's deadline starts when a process takes it. Methods
-// are for one thread.
+// Each Python process is served by one thread, which sends it calls and restarts it if it dies. A
+// process gets one call at a time, or several if the function is async. A call's timeout starts
+// when a process takes the call. Call the public methods from only one thread.
 class PythonReward {
  public:
-  // What the function's signature says.
+  // Form describes how to call the function, as found from its signature.
   struct Form {
-    // A function in TRL's form, or in verl's batch form, gets a whole group in one call.
+    // Whether one call gets all responses to a prompt, as in TRL's form and verl's batch form.
     bool takes_groups = false;
     bool is_async = false;
     std::vector<std::string> columns_needed;
   };
 
-  // Imports the function in every process. Whatever is wrong with it is INVALID_ARGUMENT.
+  // Starts the processes, and imports the function in each. Returns INVALID_ARGUMENT if the
+  // function cannot be imported or used.
   static absl::StatusOr<std::unique_ptr<PythonReward>> Start(const wire::RewardTerm& spec,
                                                              const wire::RewardConfig& config);
   ~PythonReward();
 
   Form form();
 
-  // Returns at once. Once more than `tolerated` samples have failed, no further call is begun.
+  // Queues the calls for `request`, and returns at once. After more than `tolerated` samples have
+  // failed, no further call is started.
   void Begin(const std::shared_ptr<const wire::ScoreRequest>& request, int tolerated);
-  // Begins no further call.
+  // Drops the calls that have not started.
   void Abandon();
-  // One for each response of that request. After too many failures, some are empty.
+  // Waits for the calls that Begin() queued, and returns one grade per response. The grades of
+  // calls that were dropped are empty.
   std::vector<Grade> Finish();
 
  private:
-  // Some of a group's responses, and the place of the first among all of the request.
+  // A Call scores `count` responses of one prompt group, starting at `first`. `place` is the index
+  // of that first response among all responses of the request.
   struct Call {
     std::shared_ptr<const wire::ScoreRequest> request;
     int group = 0;
@@ -68,7 +73,8 @@ class PythonReward {
       : spec_(std::move(spec)), config_(std::move(config)) {}
 
   void Serve();
-  // Waits for calls, which are all of one request. Returns none once this is closed.
+  // Waits for queued calls, and returns some that belong to one request. Returns an empty list once
+  // the pool is closed.
   std::vector<Call> NextCalls();
   absl::StatusOr<Host> Import() const;
   // Returns the grades of all the calls, in order.
@@ -86,7 +92,7 @@ class PythonReward {
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::deque<Call> queue_ ABSL_GUARDED_BY(mutex_);
   int calls_at_once_ ABSL_GUARDED_BY(mutex_) = 1;
-  // Queued or running.
+  // The number of calls that are queued or running.
   int open_calls_ ABSL_GUARDED_BY(mutex_) = 0;
   int tolerated_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<Grade> grades_ ABSL_GUARDED_BY(mutex_);

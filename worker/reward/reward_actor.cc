@@ -12,10 +12,12 @@ namespace rankherd {
 namespace {
 
 int ToleratedFailures(const wire::RewardTerm& spec, int samples) {
-  return static_cast<int>(spec.max_failures() * samples + 1e-9);  // 0.29 * 100 is below 29.
+  // The epsilon undoes rounding: in floating point, 0.29 * 100 is slightly below 29.
+  return static_cast<int>(spec.max_failures() * samples + 1e-9);
 }
 
-// There is no `total` until a reward has applied.
+// Adds one reward's grade to a sample's `score` and weighted `total`. `total` stays unset until
+// some reward applies to the sample.
 void AddGrade(const wire::RewardTerm& spec, const std::string& name, const Grade& grade,
               std::optional<double>& total, wire::Score& score) {
   std::optional<double> value = grade.score;
@@ -100,7 +102,7 @@ absl::Status RewardActor::CountFailures(Term& term, const std::vector<Grade>& gr
 
 absl::StatusOr<wire::ScoreReply> RewardActor::Score(const wire::ScoreRequest& request) {
   RunDrills(request.drills(), rank_);
-  if (std::exchange(budget_, request.budget()) != request.budget()) {
+  if (std::exchange(budget_id_, request.budget()) != request.budget()) {
     failure_ = absl::OkStatus();
     for (Term& term : terms_) term.failures = 0;
   }

@@ -1,4 +1,4 @@
-// Scores responses by the weighted sum of a job's rewards.
+// RewardActor scores responses with the weighted sum of a job's rewards.
 #pragma once
 
 #include <memory>
@@ -19,8 +19,8 @@ class RewardActor final : public Actor {
   static absl::StatusOr<std::unique_ptr<RewardActor>> Create(ActorContext& context,
                                                              const wire::RewardConfig& config);
 
-  // A Python reward that raises or runs out of time never gives a silent 0. Beyond its budget of
-  // failures, this is REWARD_FAILED.
+  // Scores each response. A Python reward that raises or times out never silently scores 0. Once it
+  // has failed on more samples than `max_failures` allows, this returns REWARD_FAILED.
   absl::StatusOr<wire::ScoreReply> Score(const wire::ScoreRequest& request);
 
   absl::StatusOr<wire::RewardNeeds> Needs(const wire::RewardNeedsRequest& request);
@@ -32,11 +32,11 @@ class RewardActor final : public Actor {
  private:
   struct Term {
     wire::RewardTerm spec;
-    // In metrics.
+    // The name of this reward in metrics.
     std::string name;
     std::unique_ptr<RE2> pattern;
     std::unique_ptr<PythonReward> python;
-    // In the batch under way.
+    // The number of samples of the current batch on which this reward has failed.
     int failures = 0;
   };
 
@@ -45,8 +45,9 @@ class RewardActor final : public Actor {
 
   int rank_ = 0;
   std::vector<Term> terms_;
-  int64_t budget_ = -1;
-  // Once the budget is spent, its other requests fail too.
+  int64_t budget_id_ = -1;
+  // The error that exhausted the current batch's failure budget. The batch's later requests fail
+  // with it too.
   absl::Status failure_;
 };
 

@@ -26,28 +26,30 @@ CudaGraphCache::~CudaGraphCache() {
   if (first_ == nullptr) return;
   const at::Device device = first_->inputs.front().device();
   by_shapes_.clear();
-  // Nothing else ever uses the graphs' memory again. A broken device is reported by its next user.
+  // Nothing else can reuse the graphs' memory pool, so it is returned to the device. Errors are
+  // ignored, because the next user of a broken device will report them.
   std::ignore = Catch([&] { ReleaseFreedMemory(device); });
 }
 
 void CudaGraphCache::Record([[maybe_unused]] Function function, Recording& recording) {
 #if RANKHERD_WITH_CUDA
   if (recording.inputs.front().is_cuda()) {
-    // The default stream cannot be captured. cuBLAS keeps a workspace for each that it has seen.
+    // The default stream cannot be captured. All captures share one side stream, because cuBLAS
+    // keeps a workspace for each stream that it has seen.
     static const c10::cuda::CUDAStream stream = c10::cuda::getStreamFromPool();
     c10::cuda::getCurrentCUDAStream().synchronize();
     const c10::cuda::CUDAStreamGuard on_stream(stream);
-    function(recording.inputs);  // Libraries set themselves up on first use.
+    function(recording.inputs);  // This warm-up call lets libraries initialize before the capture.
     stream.synchronize();
     recording.graph = std::make_unique<at::cuda::CUDAGraph>();
-    // The watchdog's thread goes on asking CUDA about its events.
+    // The capture mode is thread-local, because the watchdog's thread keeps querying CUDA events.
     recording.graph->capture_begin(
         first_ == nullptr ? at::cuda::graph_pool_handle() : first_->graph->pool(),
         cudaStreamCaptureModeThreadLocal);
     try {
       recording.output = function(recording.inputs);
     } catch (...) {
-      // A worker outlives its job's recovery, and must not be left capturing.
+      // The worker process is reused after the job recovers, so it must not be left capturing.
       std::ignore = Catch([&] { recording.graph->capture_end(); });
       throw;
     }

@@ -1,4 +1,5 @@
-// Runs one function again and again as CUDA graphs, so that the host launches it at a stroke.
+// CudaGraphCache captures a function as CUDA graphs and replays them, so that the host launches all
+// of the function's kernels with one call.
 #pragma once
 
 #include <map>
@@ -10,18 +11,19 @@
 
 namespace rankherd {
 
-// There is a graph for each set of its inputs' shapes. On the CPU the function is simply called,
-// with the same fixed buffers that a graph would read.
+// The cache has one graph for each combination of input shapes. On the CPU it simply calls the
+// function, with the same static input buffers that a graph would read.
 class CudaGraphCache {
  public:
-  // It must not wait for the device, copy from the host or join a collective. Calling it twice must
-  // come to the same as calling it once.
+  // A Function must be capturable: it must not synchronize with the device, copy from the host or
+  // run a collective. It must also be idempotent, because a warm-up call precedes the capture.
   using Function = absl::FunctionRef<at::Tensor(at::TensorList)>;
 
   CudaGraphCache();
   ~CudaGraphCache();
 
-  // `function` computes the same in every call. The result is valid until the next.
+  // Returns the result of `function` on `inputs`, which is valid until the next call. Every call
+  // must pass a function that computes the same thing.
   at::Tensor Run(Function function, at::TensorList inputs);
 
  private:
@@ -30,7 +32,7 @@ class CudaGraphCache {
   void Record(Function function, Recording& recording);
 
   std::map<std::vector<int64_t>, std::unique_ptr<Recording>> by_shapes_;
-  // Later graphs share its memory.
+  // The first graph that was captured. Later graphs share its memory pool.
   Recording* first_ = nullptr;
 };
 

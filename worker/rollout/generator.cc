@@ -21,8 +21,8 @@
 namespace rankherd {
 namespace {
 
-DecodeScheduler ScheduleOf(const wire::GenerateRequest& request, int64_t cache_tokens,
-                           int64_t page_tokens) {
+DecodeScheduler SchedulerFor(const wire::GenerateRequest& request, int64_t cache_tokens,
+                             int64_t page_tokens) {
   std::vector<int64_t> lengths(request.prompts_size());
   std::ranges::transform(request.prompts(), lengths.begin(),
                          &wire::GenerateRequest::Prompt::tokens_size);
@@ -38,7 +38,8 @@ DecodeScheduler ScheduleOf(const wire::GenerateRequest& request, int64_t cache_t
            .new_tokens = request.sampling().max_new_tokens()}};
 }
 
-// One request: the schedule says what to compute, the runner computes it, and this draws.
+// Generator serves one request. The scheduler decides what to prefill or decode, the runner
+// computes the logits, and this class samples the tokens.
 class Generator {
  public:
   Generator(const Weights& weights, const DeviceMesh& mesh, const wire::GenerateRequest& request,
@@ -48,22 +49,22 @@ class Generator {
         request_(request),
         options_(options),
         page_tokens_(options.page_tokens.value_or(PageTokens(mesh.device.is_cuda()))),
-        schedule_(ScheduleOf(request, options.cache_bytes / KvCache::BytesPerToken(weights),
-                             page_tokens_)),
-        runner_(weights, mesh, KvCache(weights, schedule_.pages(), page_tokens_),
+        scheduler_(SchedulerFor(request, options.cache_bytes / KvCache::BytesPerToken(weights),
+                                page_tokens_)),
+        runner_(weights, mesh, KvCache(weights, scheduler_.pages(), page_tokens_),
                 request.sampling().temperature(), options.graphs) {
     for (int sequence = 0; sequence < request.sequences_size(); ++sequence)
       reply_.add_completions()->set_sequence(sequence);
   }
 
   absl::StatusOr<wire::GenerateReply> Run() && {
-    while (!schedule_.done()) {
-      const DecodeScheduler::Prefill prefill = schedule_.Admit();
-      RH_TRY(prefill.prompts.empty() ? Decode(schedule_.Advance()) : Prefill(prefill));
+    while (!scheduler_.done()) {
+      const DecodeScheduler::Prefill prefill = scheduler_.Admit();
+      RH_TRY(prefill.prompts.empty() ? Decode(scheduler_.Advance()) : Prefill(prefill));
     }
     runner_.Finish();
-    if (schedule_.preemptions() > 0) {
-      RH_LOG(kWarning, "the KV cache was full, and ", Count(schedule_.preemptions(), "sequence"),
+    if (scheduler_.preemptions() > 0) {
+      RH_LOG(kWarning, "the KV cache was full, and ", Count(scheduler_.preemptions(), "sequence"),
              " had to be computed again; rollout.memory_fraction sets its size");
     }
     return std::move(reply_);
@@ -79,17 +80,17 @@ class Generator {
     wire::MicroBatch batch;
     std::vector<const DecodeScheduler::Held*> held;
     std::vector<int64_t> ends;
-    // A prompt's segment, which is also its row of logits.
+    // Maps each prompt to its segment in the batch, which is also its row of the logits.
     std::map<int, int> places;
     for (const int prompt : prefill.prompts) {
       for (const wire::Image& image : request_.prompts(prompt).images())
         (*batch.add_images() = image).set_start(batch.tokens_size() + image.start());
       places[prompt] = AddSegment(batch, request_.prompts(prompt).tokens());
-      held.push_back(&schedule_.OfPrompt(prompt));
+      held.push_back(&scheduler_.OfPrompt(prompt));
       ends.push_back(batch.tokens_size() - 1);
     }
     for (const int sequence : prefill.resumed) {
-      held.push_back(&schedule_.OfResponse(sequence));
+      held.push_back(&scheduler_.OfResponse(sequence));
       AddSegment(batch, TokensOf(sequence).first(held.back()->tokens), places[PromptOf(sequence)]);
     }
     PlaceImages(batch);
@@ -99,7 +100,7 @@ class Generator {
       const std::span some = rest.first(std::min<size_t>(rest.size(), kMaxDecodeRows));
       std::vector<int64_t> rows(some.size());
       std::ranges::transform(some, rows.begin(), [&](int one) { return places[PromptOf(one)]; });
-      RH_TRY(Draw(some, logits.index_select(0, ToIndex(rows, mesh_.device))));
+      RH_TRY(Sample(some, logits.index_select(0, ToIndex(rows, mesh_.device))));
       rest = rest.subspan(some.size());
     }
     return absl::OkStatus();
@@ -113,12 +114,12 @@ class Generator {
       rows.push_back({TokensOf(sequence).back(),
                       PositionAfter(prompt.tokens_size(), prompt.images()) +
                           std::ssize(TokensOf(sequence)) - 1,
-                      &schedule_.OfPrompt(PromptOf(sequence)), &schedule_.OfResponse(sequence)});
+                      &scheduler_.OfPrompt(PromptOf(sequence)), &scheduler_.OfResponse(sequence)});
     }
-    return Draw(sequences, runner_.Decode(rows));
+    return Sample(sequences, runner_.Decode(rows));
   }
 
-  absl::Status Draw(std::span<const int> sequences, const at::Tensor& logits) {
+  absl::Status Sample(std::span<const int> sequences, const at::Tensor& logits) {
     const TraceSpan span("sample");
     const wire::Sampling& sampling = request_.sampling();
     std::vector<double> uniforms(sequences.size());
@@ -147,7 +148,7 @@ class Generator {
       completion.set_stopped(std::ranges::count(sampling.stop_tokens(), token) > 0);
       const bool ends =
           completion.stopped() || completion.tokens_size() == sampling.max_new_tokens();
-      schedule_.CountToken(sequences[i], ends);
+      scheduler_.CountToken(sequences[i], ends);
       if (ends && options_.on_finished) (*finished.add_completions() = completion).clear_logprobs();
     }
     if (!finished.completions().empty()) options_.on_finished(finished);
@@ -159,7 +160,7 @@ class Generator {
   const wire::GenerateRequest& request_;
   const GenerateOptions& options_;
   const int64_t page_tokens_;
-  DecodeScheduler schedule_;
+  DecodeScheduler scheduler_;
   ModelRunner runner_;
   wire::GenerateReply reply_;
 };

@@ -1,4 +1,4 @@
-// Generation, with continuous batching over a paged KV cache.
+// This file generates completions, with continuous batching over a paged KV cache.
 #pragma once
 
 #include <cstdint>
@@ -13,16 +13,18 @@
 namespace rankherd {
 
 struct GenerateOptions {
-  // Exceeded only as far as the longest sequence alone needs. The cache is freed on return.
+  // The size of the KV cache, which is freed on return. It is exceeded only if the longest sequence
+  // would not fit alone.
   int64_t cache_bytes = 0;
-  // Decode by CUDA graphs.
+  // Whether to decode with CUDA graphs.
   bool graphs = false;
-  // Unset: what suits the device.
+  // The number of tokens in a page of the KV cache. If this is unset, the device's default is used.
   std::optional<int64_t> page_tokens = {};
   std::function<void(const wire::Finished&)> on_finished = {};
 };
 
-// The ranks of a tensor-parallel group have the same arguments.
+// Generates a completion for each sequence of `request`. All ranks of a tensor-parallel group must
+// pass the same request and cache size.
 absl::StatusOr<wire::GenerateReply> GenerateCompletions(const Weights& weights,
                                                         const DeviceMesh& mesh,
                                                         const wire::GenerateRequest& request,

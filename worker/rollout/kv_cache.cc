@@ -7,13 +7,13 @@
 namespace rankherd {
 namespace {
 
-// cache: [kv_heads, slots, dim]
+// Copies `tokens`, [tokens, kv_heads, dim], into `cache`, [kv_heads, slots, dim].
 void CopyToSlots(const at::Tensor& cache, const at::Tensor& slots, const at::Tensor& tokens) {
   if (CpuKernelsFor(cache) == nullptr) {
     cache.index_copy_(1, slots, tokens.transpose(0, 1));
     return;
   }
-  // On the CPU, index_copy_ finds each element's place anew.
+  // On the CPU, index_copy_ computes an address for each element, so copying whole rows is faster.
   const int64_t heads = cache.size(0);
   const int64_t* slot_of = slots.const_data_ptr<int64_t>();
   const TensorRows from(tokens);
@@ -31,7 +31,8 @@ int64_t KvCache::BytesPerToken(const Weights& weights) {
          weights.blocks.front().element_size();
 }
 
-// In many pieces, which fit into the memory that training's activations have left.
+// Each layer's keys and values are separate allocations, so that they fit into the blocks of memory
+// that training's activations have freed.
 KvCache::KvCache(const Weights& weights, int64_t pages, int64_t page_tokens) {
   const WeightLayout& layout = *weights.layout;
   const auto allocate = [&] {

@@ -1,5 +1,5 @@
-// The keys and values of the sequences under way, in pages. batch/decode_scheduler.h hands those
-// out.
+// KvCache stores the keys and values of running sequences in pages. The scheduler in
+// batch/decode_scheduler.h assigns the pages to sequences.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ class KvCache {
  public:
   static int64_t BytesPerToken(const Weights& weights);
 
-  // It has one page more, for rows that are only padding.
+  // Allocates `pages` pages, and one spare page for the rows that only pad a batch to write to.
   KvCache(const Weights& weights, int64_t pages, int64_t page_tokens);
 
   int64_t page_tokens() const { return layers_.front().keys.size(2); }
@@ -25,6 +25,7 @@ class KvCache {
     return held.pages[token / page_tokens()] * page_tokens() + token % page_tokens();
   }
 
+  // Writes each token's key and value to its slot.
   // slots: [tokens]; key, value: [tokens, kv_heads, dim]
   void Store(int64_t layer, const at::Tensor& slots, const at::Tensor& key,
              const at::Tensor& value) const;
@@ -32,7 +33,7 @@ class KvCache {
   at::Tensor Attend(int64_t layer, const at::Tensor& query, const PageTable& table) const;
 
  private:
-  // Both are [kv_heads, pages, page tokens, dim].
+  // The keys and the values of a layer are each [kv_heads, pages, page tokens, dim].
   struct Layer {
     at::Tensor keys;
     at::Tensor values;

@@ -26,7 +26,8 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
   const DeviceMesh& mesh = rollout->mesh_;
   const double fraction = config.has_memory_fraction() ? config.memory_fraction()
                                                        : DefaultCacheFraction(device.is_cuda());
-  // Ranks that decode together must make the same batches, even on devices of different sizes.
+  // Tensor-parallel ranks must form the same batches, even on devices of different sizes, so all of
+  // them use the smallest cache size.
   rollout->options_.cache_bytes =
       mesh.tensor.Agree(static_cast<int64_t>(fraction * static_cast<double>(TotalMemory(device))),
                         Reduction::kMin, "cache_bytes");
@@ -59,7 +60,7 @@ absl::StatusOr<wire::MemoryUse> RolloutActor::LoadWeights(const wire::WeightVers
   if (sync_) {
     const OffloadedWeights::Lease received = received_->Fetch();
     received->version = -1;
-    sync_->group().Rehearse(wanted.drills(), mesh_.rank);
+    sync_->group().ArmDrills(wanted.drills(), mesh_.rank);
     RH_TRY(policy_weights_ != nullptr ? sync_->Run(&*policy_weights_->Fetch(), &*received)
                                       : sync_->Run(nullptr, &*received));
     received->version = wanted.version();

@@ -1,4 +1,5 @@
-// One rank that generates with the policy's weights. actors/rollout.h has its contract.
+// RolloutActor is one rank that generates with the policy's weights. actors/rollout.h has its
+// contract.
 #pragma once
 
 #include <memory>
@@ -30,12 +31,13 @@ class RolloutActor final : public Actor {
   ActorContext* context_ = nullptr;
   DeviceMesh mesh_;
   GenerateOptions options_;
-  // Null unless the policy is in the same worker.
+  // The policy's weights, or null if the policy is not colocated in this worker.
   std::shared_ptr<OffloadedWeights> policy_weights_;
-  // These two are absent where it computes with the policy's own memory.
+  // The rollout's own copy of the weights, and the weight sync that fills it. Both are absent if
+  // the rollout uses the colocated policy's weights directly.
   std::shared_ptr<OffloadedWeights> received_;
   std::optional<WeightSync> sync_;
-  // `received_`, or else the policy's.
+  // The weights to generate with: `received_` if that exists, and otherwise `policy_weights_`.
   std::shared_ptr<OffloadedWeights> weights_;
 };
 

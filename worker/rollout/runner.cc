@@ -16,8 +16,9 @@ namespace {
 
 enum class PassNeeded : uint8_t { kNone, kText, kImages };
 
-// Under ZeRO 3, every pass over the model needs the shards of all replicas, whose sequences end at
-// different times. So they vote before each pass, and go on for as long as any has a sequence left.
+// Under ZeRO 3, every pass over the model needs the weight shards of all replicas, but the replicas
+// finish their sequences at different times. So they vote before each pass, and all continue for as
+// long as any of them has a sequence left.
 PassNeeded VoteOnPass(const DeviceMesh& mesh, PassNeeded own) {
   return static_cast<PassNeeded>(
       mesh.replicas.Agree(static_cast<int64_t>(own), Reduction::kMax, "another_pass"));
@@ -28,7 +29,8 @@ BlockFetcher::Pass BlocksFor(PassNeeded pass) {
                                      : BlockFetcher::Pass::kForwardWithoutTower;
 }
 
-// Sizes that few graphs cover, at most a quarter larger: ..., 16, 20, 24, 28, 32, 40, ...
+// Rounds `size` up to a bucket, so that a few CUDA graphs cover all sizes. The buckets are at most
+// a quarter apart (16, 20, 24, 28, 32, 40 and so on), and at least `least_step` apart.
 int64_t GraphSize(int64_t size, int64_t least_step) {
   const auto quarter = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size)) / 4);
   return RoundUp(size, std::max(least_step, quarter));
@@ -73,15 +75,15 @@ at::Tensor ModelRunner::Forward(BlockFetcher& blocks, const at::Tensor& tokens,
                                 const at::Tensor& ends, AttendInLayer attend) const {
   const WeightLayout& layout = *weights_.layout;
   const Rotation rotation = rotary_.At(positions);
-  at::Tensor stream = decoder_.Embed(blocks.Fetch(layout.embedding_block), tokens);
-  if (images != nullptr) images->Embed(stream);
+  at::Tensor hidden = decoder_.Embed(blocks.Fetch(layout.embedding_block), tokens);
+  if (images != nullptr) images->Embed(hidden);
   for (size_t block = layout.embedding_block + 1; block < layout.head_block(); ++block) {
     ReportProgress();
-    stream = decoder_.Layer(block, blocks.Fetch(block), stream, rotation,
+    hidden = decoder_.Layer(block, blocks.Fetch(block), hidden, rotation,
                             std::bind_front(attend, layout.blocks[block].index));
-    if (images != nullptr) stream = images->After(layout.blocks[block], stream);
+    if (images != nullptr) hidden = images->AddDeepStack(layout.blocks[block], hidden);
   }
-  return decoder_.Head(blocks.Fetch(layout.head_block()), stream, ends);
+  return decoder_.Head(blocks.Fetch(layout.head_block()), hidden, ends);
 }
 
 at::Tensor ModelRunner::Logits(BlockFetcher& blocks, const at::Tensor& normed) const {
@@ -104,7 +106,9 @@ at::Tensor ModelRunner::Prefill(const wire::MicroBatch& batch, const Pixels& pix
   const PackedAttention attention(ShareOfBatch(batch, Mesh(), 0), ProcessGroup(), device);
   const auto attend = [&](int64_t layer, const at::Tensor& query, const at::Tensor& key,
                           const at::Tensor& value) {
-    ReportProgressOn(device);  // In decoding, the host waits for each token anyway.
+    // Only prefill needs the device to report progress. In decoding, the host waits for each token
+    // anyway.
+    ReportProgressOn(device);
     cache_.Store(layer, slots, key, value);
     return attention(/*layer=*/{}, query, key, value);
   };

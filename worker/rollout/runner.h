@@ -1,4 +1,5 @@
-// Takes tokens through the model and into its KV cache: whole prompts, or one for each sequence.
+// ModelRunner runs the prefill and decode passes of generation, and stores their keys and values in
+// the KV cache.
 #pragma once
 
 #include <cstdint>
@@ -16,45 +17,51 @@
 
 namespace rankherd {
 
-// Both passes return logits. All ranks of the mesh make one, and in the end call Finish().
+// Prefill() and Decode() return logits. Every rank of the mesh must create a runner, and call
+// Finish() when it has no sequences left.
 class ModelRunner {
  public:
   struct Row {
     int32_t token;
     int64_t position;
     const DecodeScheduler::Held* prompt;
-    // Its last place is that of `token`.
+    // The response's pages. Their last slot is reserved for `token`.
     const DecodeScheduler::Held* response;
   };
 
-  // `graphs` counts only where a pass has no collective.
+  // `graphs` enables CUDA graphs for decoding. It is ignored if a pass needs collectives, as it
+  // does with tensor parallelism or ZeRO 3.
   ModelRunner(const Weights& weights, const DeviceMesh& mesh, KvCache cache, double temperature,
               bool graphs);
 
-  // `held` says where each segment is stored. The logits are those after the tokens at `ends`.
+  // Runs whole segments through the model, and returns the next-token logits at the token indices
+  // `ends`. `held` gives the cache pages of each segment.
   at::Tensor Prefill(const wire::MicroBatch& batch, const Pixels& pixels,
                      std::span<const DecodeScheduler::Held* const> held,
                      const std::vector<int64_t>& ends) const;
 
   at::Tensor Decode(std::span<const Row> rows);
 
-  // Takes part in the passes that other replicas still need.
+  // Keeps joining ZeRO 3's all-gathers of weights until all other replicas have finished too.
   void Finish() const;
 
  private:
   using AttendInLayer = absl::FunctionRef<at::Tensor(int64_t, const at::Tensor&, const at::Tensor&,
                                                      const at::Tensor&)>;
 
-  // Up to the embedding. If another replica has images, this one goes through the tower too.
+  // Starts a pass, and runs everything that precedes the embedding. If only another replica has
+  // images, this rank still joins the all-gathers of the vision tower's weights.
   std::unique_ptr<BlockFetcher> BeginPass(ImageFeatures* images = nullptr,
                                           const Pixels& pixels = {}) const;
-  // The final norm of the tokens at `ends`. positions: [coordinates, tokens]. `images` may be null.
+  // Runs the decoder, and returns the final-normed hidden states of the tokens at `ends`.
+  // `positions` is [coordinates, tokens], and `images` may be null.
   at::Tensor Forward(BlockFetcher& blocks, const at::Tensor& tokens, const at::Tensor& positions,
                      const ImageFeatures* images, const at::Tensor& ends,
                      AttendInLayer attend) const;
   at::Tensor Logits(BlockFetcher& blocks, const at::Tensor& normed) const;
 
-  // The tokens, their positions and their slots as [3, rows], and a page table as [2, rows, width].
+  // Returns two tensors: the tokens, positions and cache slots as [3, rows], and the page table's
+  // pages and lengths as [2, rows, width].
   std::vector<at::Tensor> DecodeInputs(std::span<const Row> rows) const;
   at::Tensor DecodeForward(BlockFetcher& blocks, at::TensorList inputs) const;
 

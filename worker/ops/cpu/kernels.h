@@ -1,20 +1,23 @@
-// The CPU's fused kernels, as a table for each instruction set and type of element.
+// This file declares the fused CPU kernels. There is one table of them for each instruction set and
+// dtype.
 //
-// A kernel works on one thread, computes in fp32, and takes any width. `void*` points to elements
-// of the table's type.
+// A kernel runs on one thread, computes in fp32, and accepts any width. Every `void*` points to
+// elements of the table's dtype.
 #pragma once
 
 #include <cstdint>
 
 namespace rankherd {
 
-// Scratch memory is aligned to this many floats, which no instruction set's vectors exceed.
+// Scratch memory is aligned to this many floats, which is the widest vector of any instruction set.
 inline constexpr int64_t kWidestVector = 16;
 inline constexpr int64_t kMaxSkinnyRows = 128;
-// Floats from 0 to 1 have only so many bits, and are in the order of the integers that those spell.
+// A float from 0 to 1 uses only this many low bits. Such floats sort in the same order as their bit
+// patterns do as integers, so a threshold can be found one bit at a time.
 inline constexpr int kProbabilityBits = 30;
 
-// out = x * transposed weight, for some of the weight's rows.
+// SkinnyMatmul has the arguments of out = x * transpose(weight), where `weight` may be a range of
+// rows of a larger matrix.
 struct SkinnyMatmul {
   const void* x;       // [rows, depth]
   const void* weight;  // [columns, depth]
@@ -26,14 +29,15 @@ struct SkinnyMatmul {
   float* scratch;  // [rows + kWidestVector, depth], with both sizes rounded up to kWidestVector
 };
 
-// The query heads of one sequence that share a KV head.
+// PagedHeads has the arguments of paged attention for one GQA group: the query heads of one
+// sequence that share a KV head.
 struct PagedHeads {
   const void* queries;  // [heads, dim]
   const void* keys;     // [all pages, page_tokens, dim]
   const void* values;
-  void* out;  // As the queries.
+  void* out;  // [heads, dim]
   const int32_t* pages;
-  // How many tokens of each of `pages` count.
+  // The number of valid tokens in each of `pages`.
   const int32_t* lengths;
   int64_t page_count;
   int64_t page_tokens;
@@ -42,7 +46,8 @@ struct PagedHeads {
   float* scratch;  // [heads, page_count * page_tokens + kWidestVector]
 };
 
-// log p = logit - peak - lse. They are apart so that large logits cost no digits.
+// SoftmaxSummary describes the softmax of one row: log p = logit - peak - lse. `peak` is the
+// largest logit. It is kept apart from the log-sum-exp so that large logits lose no precision.
 struct SoftmaxSummary {
   float peak;
   float lse;
@@ -50,17 +55,17 @@ struct SoftmaxSummary {
 };
 
 struct CpuKernels {
-  void (*multiply)(const SkinnyMatmul& product);
+  void (*matmul)(const SkinnyMatmul& product);
   void (*attend)(const PagedHeads& heads);
 
   void (*norm)(const void* x, const void* weight, float eps, int64_t width, void* out);
-  // Adds to `weight_gradient`.
+  // Writes RMSNorm's gradient to `x_gradient`, and adds to `weight_gradient`.
   void (*norm_backward)(const void* x, const void* weight, const void* gradient, float eps,
                         int64_t width, void* x_gradient, float* weight_gradient);
-  // `gate_up` and its gradient are twice as wide.
+  // In both SwiGLU kernels, `gate_up` and its gradient have 2 * `width` elements.
   void (*swiglu)(const void* gate_up, int64_t width, void* out);
   void (*swiglu_backward)(const void* gate_up, const void* gradient, int64_t width, void* out);
-  // `direction` is 1, or -1 to turn back.
+  // Applies RoPE to one head. `direction` is 1, or -1 for the inverse rotation that backward needs.
   void (*rotate)(const void* x, const void* cos, const void* sin, float direction, int64_t width,
                  void* out);
 
@@ -68,7 +73,8 @@ struct CpuKernels {
   // Replaces each logit by p * (constant + slope * log p).
   void (*weigh)(float* logits, const SoftmaxSummary& summary, float constant, float slope,
                 int64_t width);
-  // The largest probability such that those which reach it add up to `mass`, or else 0.
+  // Returns the top-p threshold: the largest value such that the probabilities at or above it sum
+  // to at least `mass`. Returns 0 if there is no such value.
   float (*threshold)(const float* probs, double mass, int64_t width);
 };
 
@@ -77,7 +83,7 @@ struct InstructionSet {
   CpuKernels bf16;
 };
 
-// vectorized.cc is compiled once for each.
+// vectorized.cc defines these tables, and is compiled once for each instruction set.
 namespace avx2 {
 extern const InstructionSet kKernels;
 }

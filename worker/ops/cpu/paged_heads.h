@@ -1,4 +1,5 @@
-// One token's attention over pages of a KV cache, read where they are.
+// This file is the CPU's paged attention kernel. It attends from one token to pages of the KV
+// cache, and reads the pages in place.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +11,7 @@
 
 namespace rankherd::RANKHERD_ISA {
 
-// With a `kDim` other than 0, the loops over a head are unrolled for that size.
+// If `kDim` is not 0, it is the head size, and the loops over a head are unrolled for that size.
 template <class T, int64_t kDim>
 class PageReader {
  public:
@@ -25,7 +26,7 @@ class PageReader {
   }
 
  private:
-  // So many vectors of a head are summed at once.
+  // The number of vectors of a head's output that Mix() accumulates at once.
   static constexpr int64_t kStrip = kDim == 0 ? 1 : std::min<int64_t>(8, kDim / kLanes);
 
   int64_t dim() const { return kDim == 0 ? heads_.dim : kDim; }
@@ -43,8 +44,8 @@ class PageReader {
       __builtin_prefetch(token + i, /*write=*/0, /*locality=*/2);
   }
 
-  // Returns the count of tokens, whose scores are then side by side. Meanwhile it fetches each
-  // page's values, and the next page's keys.
+  // Writes each head's attention scores contiguously to the scratch memory, and returns the number
+  // of tokens. Meanwhile it prefetches each page's values and the next page's keys.
   int64_t ComputeLogits() const {
     const float scale = 1 / std::sqrt(static_cast<float>(dim()));
     int64_t tokens = 0;
@@ -80,7 +81,7 @@ class PageReader {
     return SumEach(terms);
   }
 
-  // Returns the sum.
+  // Replaces each score by exp(score - largest score), and returns the sum of the results.
   static float Exponentiate(float* scores, int64_t tokens) {
     const float peak = Peak(scores, tokens);
     Store(scores + tokens, Vector{} - INFINITY);

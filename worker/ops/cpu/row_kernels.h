@@ -1,4 +1,4 @@
-// The kernels that take one row at a time. kernels.h has their contracts.
+// This file has the CPU kernels that process one row at a time. kernels.h has their contracts.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 namespace rankherd::RANKHERD_ISA {
 
-// Typed access to what the table passes as `void*`.
+// Read() and Write() give typed access to the rows that the kernel table passes as `void*`.
 template <class T>
 Vector Read(const void* row, int64_t first, int64_t count) {
   return Load(static_cast<const T*>(row) + first, count);
@@ -45,7 +45,7 @@ void NormBackward(const void* x, const void* weight, const void* gradient, float
     Store(weight_gradient + i, Load(weight_gradient + i, n) + term, n);
     along += term * Read<T>(weight, i, n);
   });
-  // Scaling x changes nothing, so the gradient loses its part along x.
+  // RMSNorm does not change when x is scaled, so the gradient's component along x is removed.
   const float pull = Sum(along) / static_cast<float>(width) * scale;
   ForVectors(width, [&](int64_t i, int64_t n) {
     const Vector weighted = Read<T>(gradient, i, n) * Read<T>(weight, i, n);
@@ -99,17 +99,18 @@ inline float Peak(const float* x, int64_t width) {
   return peak;
 }
 
-// Of a sum in fp32. In one over a whole vocabulary, the unlikely tokens would vanish.
-inline constexpr int64_t kStretch = 512;
+// The number of terms that are summed in fp32 before the sum moves to a double. In one fp32 sum
+// over a whole vocabulary, the unlikely tokens would be rounded away.
+inline constexpr int64_t kSumChunk = 512;
 
 inline SoftmaxSummary Summarize(const float* logits, int64_t width) {
   const float peak = Peak(logits, width);
   double mass = 0;
   double surprise = 0;
-  for (int64_t first = 0; first < width; first += kStretch) {
+  for (int64_t first = 0; first < width; first += kSumChunk) {
     Vector masses = {};
     Vector surprises = {};
-    ForVectors(std::min(kStretch, width - first), [&](int64_t i, int64_t n) {
+    ForVectors(std::min(kSumChunk, width - first), [&](int64_t i, int64_t n) {
       const Vector shifted = Filled(Load(logits + first + i, n) - peak, n, -1e30F);
       const Vector weight = Exp(shifted);
       masses += weight;
@@ -132,9 +133,9 @@ inline void Weigh(float* logits, const SoftmaxSummary& summary, float constant, 
 
 inline double MassFrom(const float* probs, float least, int64_t width) {
   double mass = 0;
-  for (int64_t first = 0; first < width; first += kStretch) {
+  for (int64_t first = 0; first < width; first += kSumChunk) {
     Vector masses = {};
-    ForVectors(std::min(kStretch, width - first), [&](int64_t i, int64_t n) {
+    ForVectors(std::min(kSumChunk, width - first), [&](int64_t i, int64_t n) {
       const Vector some = Load(probs + first + i, n);
       masses += some >= least ? some : Vector{};
     });

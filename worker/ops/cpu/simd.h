@@ -1,7 +1,8 @@
-// Vectors of floats, as wide as the instruction set that this file is compiled for.
+// This file defines SIMD vectors of floats, as wide as the instruction set being compiled for
+// allows.
 //
-// All code that depends on that set lives in the namespace RANKHERD_ISA, so that the linker never
-// takes one set's copy of a function for another's.
+// All code that depends on the instruction set is in the namespace RANKHERD_ISA, so that the linker
+// never substitutes one set's copy of an inline function for another's.
 #pragma once
 
 #include <array>
@@ -27,7 +28,8 @@ struct Bf16 {
   uint16_t bits;
 };
 
-// With a `count` below kLanes, these touch only so many elements. The other lanes read as 0.
+// If `count` is below kLanes, the loads and stores here touch only `count` elements, and a load
+// fills the other lanes with 0.
 template <class Lanes>
 Lanes LoadLanes(const void* from, int64_t count) {
   Lanes lanes = {};
@@ -61,7 +63,7 @@ inline Vector Load(const Bf16* from, int64_t count = kLanes) {
 
 inline void Store(float* to, Vector x, int64_t count = kLanes) { StoreLanes(to, x, count); }
 
-// Rounds to the nearest, and ties to even.
+// Stores `x` as bf16, rounding to nearest with ties to even.
 inline void Store(Bf16* to, Vector x, int64_t count = kLanes) {
   const auto words = std::bit_cast<Words>(x);
   const Words rounded = (words + 0x7fff + ((words >> 16) & 1)) >> 16;
@@ -69,21 +71,22 @@ inline void Store(Bf16* to, Vector x, int64_t count = kLanes) {
   StoreLanes(to, __builtin_convertvector(kept, HalfWords), count);
 }
 
-// Calls `visit(first, count)` for each vector's worth of `width` elements.
-template <class Lease>
-[[gnu::always_inline]] inline void ForVectors(int64_t width, Lease visit) {
+// Calls `visit(first, count)` for each vector-sized piece of `width` elements. The last piece may
+// be short.
+template <class Visitor>
+[[gnu::always_inline]] inline void ForVectors(int64_t width, Visitor visit) {
   int64_t first = 0;
   for (; first + kLanes <= width; first += kLanes) visit(first, kLanes);
   if (first < width) visit(first, width - first);
 }
 
-// `x`, with `filler` in the lanes from `count` on.
+// Returns `x` with `filler` in the lanes from `count` on.
 inline Vector Filled(Vector x, int64_t count, float filler) {
   for (int64_t lane = count; lane < kLanes; ++lane) x[lane] = filler;
   return x;
 }
 
-// Every second lane of `a` and then of `b`, from lane `kFirst` on.
+// Returns every second lane of `a` and then of `b`, starting at lane `kFirst`.
 template <int kFirst>
 Vector Alternate(Vector a, Vector b) {
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
@@ -96,7 +99,7 @@ inline float Sum(Vector x) {
   return x[0];
 }
 
-// Lane i has the sum of `rows[i]`.
+// Returns a vector whose lane i is the sum of `rows[i]`.
 inline Vector SumEach(Square rows) {
 #pragma GCC unroll 4
   for (int64_t left = kLanes / 2; left >= 1; left /= 2) {
@@ -108,7 +111,8 @@ inline Vector SumEach(Square rows) {
   return rows[0];
 }
 
-// Each round rotates the bits of an element's index by one.
+// Transposes a square in place. Each round of shuffles rotates the bits of every element's index by
+// one, so log2(kLanes) rounds swap the row and the column.
 inline void Transpose(Square& rows) {
 #pragma GCC unroll 4
   for (int64_t left = kLanes; left > 1; left /= 2) {
@@ -120,11 +124,12 @@ inline void Transpose(Square& rows) {
   }
 }
 
-// Within two units in the last place from -87 to 88, 0 below and e^88 above. NaN stays NaN.
+// Returns e^x, accurate to 2 ulp for x from -87 to 88. The result is 0 below that range, and e^88
+// above it. NaN stays NaN.
 inline Vector Exp(Vector x) {
-  // Adding this rounds to a whole number, which is then in the lowest bits.
+  // Adding this constant rounds a float to an integer, and leaves that in the mantissa's low bits.
   constexpr float kRounder = 0x1.8p23F;
-  // ln 2, as a part whose multiples are exact, and the rest.
+  // ln 2 is split into a short part, whose multiples are exact, and a remainder (Cody-Waite).
   constexpr float kLn2 = 0x1.63p-1F;
   constexpr auto kLn2Rest = static_cast<float>(0.6931471805599453 - kLn2);
   const Vector bounded = x > 88 ? Vector{} + 88 : x < -87 ? Vector{} - 87 : x;

@@ -1,9 +1,9 @@
-// A few rows times a large matrix, as in decoding.
+// This file is the CPU's kernel for multiplying a few rows by a large matrix, as decoding does.
 //
-// BLAS first copies the matrix into a layout of its own, which for few rows takes longer than the
-// arithmetic. Here the rows are packed instead, one to a lane. The weights are read once, where
-// they are, and those that come next are fetched meanwhile. A row's result does not depend on the
-// other rows, or on their count.
+// BLAS first repacks the matrix into its own layout, which for few rows takes longer than the
+// arithmetic. This kernel packs the rows instead, one per SIMD lane. It reads the weights once and
+// in place, while it prefetches the next ones. It is batch-invariant: a row's result does not
+// depend on the other rows or on how many there are.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +14,7 @@
 
 namespace rankherd::RANKHERD_ISA {
 
-// A block is kLanes rows of x, and a panel is kLanes rows of the weight.
+// In this kernel, a block is kLanes rows of x, and a panel is kLanes rows of the weight.
 template <class T>
 class SkinnyMatmulKernel {
  public:
@@ -35,14 +35,15 @@ class SkinnyMatmulKernel {
   }
 
  private:
-  // Three blocks by half a panel take three quarters of the registers.
+  // A register tile is three blocks by half a panel. Its accumulators take three quarters of the
+  // vector registers.
   static constexpr int64_t kTileBlocks = 3;
   static constexpr int64_t kTileColumns = kLanes / 2;
 
   float* Packed(int64_t block) const { return product_.scratch + block * block_floats_; }
   int64_t RowsOf(int64_t block) const { return std::min(kLanes, product_.rows - block * kLanes); }
 
-  // To [depth, kLanes].
+  // Transposes one block of x into the scratch memory, as [depth, kLanes].
   void Pack(int64_t block) const {
     const T* rows = static_cast<const T*>(product_.x) + block * kLanes * depth_;
     ForVectors(depth_, [&](int64_t first, int64_t count) {
@@ -61,7 +62,8 @@ class SkinnyMatmulKernel {
       Store(out + row * product_.out_stride, sums_[block][row], columns);
   }
 
-  // A whole panel of floats.
+  // Returns the panel as kLanes rows of floats. A bf16 or partial panel is converted and padded
+  // with zeros in the scratch memory.
   const float* AsFloats(const T* panel, int64_t columns) const {
     if constexpr (std::is_same_v<T, float>) {
       if (columns == kLanes) return panel;
@@ -88,7 +90,8 @@ class SkinnyMatmulKernel {
     }
   }
 
-  // In a few places at once, since the processor's own prefetcher then runs ahead in each.
+  // Prefetches part of the next panel. Successive turns alternate between four places in it,
+  // because the hardware prefetcher then runs ahead in each of them.
   [[gnu::always_inline]] void Prefetch(uint64_t turn) const {
     constexpr uint64_t kPlaces = 4;
     const uint64_t place = turn % kPlaces * (depth_ * pace_ / kPlaces);
@@ -123,11 +126,11 @@ class SkinnyMatmulKernel {
   const int64_t depth_;
   const int64_t block_floats_;
   const int64_t blocks_;
-  // The next panel is fetched evenly over the work on this one, `pace_` bytes with each step.
-  // That is at most half a cache line.
+  // The prefetching of the next panel is spread evenly over the work on the current one. It
+  // advances by `pace_` bytes per step of the depth loop, which is at most half a cache line.
   const char* ahead_ = nullptr;
   int64_t pace_ = 0;
-  // Of the current panel: [block, column, row].
+  // The results for the current panel: [block, column, row].
   std::array<Square, kMaxSkinnyRows / kLanes> sums_;
 };
 

@@ -1,4 +1,4 @@
-// The tables of the instruction set that this file is compiled for.
+// This file defines the kernel tables of the instruction set that it is compiled for.
 #include "worker/ops/cpu/kernels.h"
 #include "worker/ops/cpu/paged_heads.h"
 #include "worker/ops/cpu/row_kernels.h"
@@ -8,7 +8,7 @@ namespace rankherd::RANKHERD_ISA {
 
 template <class T>
 constexpr CpuKernels kTable = {
-    .multiply = Matmul<T>,
+    .matmul = Matmul<T>,
     .attend = Attend<T>,
     .norm = Norm<T>,
     .norm_backward = NormBackward<T>,
