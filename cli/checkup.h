@@ -1,4 +1,5 @@
-// The lines of `rankherd doctor`, some of which its command prints and some its driver.
+// This file holds the constants that the `rankherd doctor` command shares with its driver program,
+// since both print lines of the report.
 #pragma once
 
 #include <string_view>
@@ -6,10 +7,10 @@
 namespace rankherd {
 
 inline constexpr std::string_view kDoctorDriver = "rankherd-doctor";
-// For which the command reserves slots.
+// The name of the gang for which the command reserves slots, and which the driver spawns.
 inline constexpr std::string_view kDoctorGang = "examiner";
 
-// Each line starts with one of these.
+// Each line of the doctor's report starts with one of these verdicts.
 inline constexpr std::string_view kCheckPassed = "ok    ";
 inline constexpr std::string_view kCheckWarns = "warn  ";
 inline constexpr std::string_view kCheckFailed = "FAIL  ";

@@ -1,4 +1,5 @@
-// The commands, apart from how their arguments are spelt. Each returns its exit status.
+// This file declares the CLI's commands, each of which returns its exit code. main.cc parses their
+// arguments.
 #pragma once
 
 #include <cstdint>
@@ -22,10 +23,10 @@ enum class ExitCode : uint8_t {
 struct JobArguments {
   std::string file;
   std::vector<std::string> overrides;
-  // Empty: a new folder under runs/.
+  // The run folder. If this is empty, a new job gets a new folder under runs/.
   std::string out;
   bool resume = false;
-  // 0: the newest checkpoint.
+  // The step of the checkpoint to resume from, or 0 for the newest checkpoint.
   int resume_from = 0;
   std::vector<std::string> drills;
   bool keep_alive = false;
@@ -33,31 +34,31 @@ struct JobArguments {
 
 struct ListenArguments {
   std::string listen;
-  // Empty: none.
+  // The dashboard's HOST:PORT. If this is empty, no dashboard is served.
   std::string dashboard;
-  // Files. Both are empty without TLS.
+  // The paths of the TLS certificate and its private key. Both are empty if TLS is off.
   std::string tls_certificate = {};
   std::string tls_key = {};
   bool insecure = false;
 };
 
 struct ControllerArguments {
-  // Empty for its default.
+  // The controller's state folder. If this is empty, the default folder is used.
   std::string state;
-  // It ends with the command that started it. So it stores nothing, and uses TLS only for its
-  // dashboard.
+  // This is true for a controller that ends with the command that started it, such as `rankherd
+  // run`. Such a controller persists no state, and uses TLS only for its dashboard.
   bool local = false;
   bool new_token = false;
 };
 
 struct AgentArguments {
-  // Each of these is empty for its default.
+  // An empty `name`, `address`, `state` or `logs` selects that setting's default.
   std::string name;
   std::string address;
   std::string state;
   std::string logs;
   std::optional<int> slots;
-  // Each is NAME=VALUE.
+  // The node's labels, each written as NAME=VALUE.
   std::vector<std::string> labels;
   int log_cap_mib = 64;
   int log_total_mib = 4096;
@@ -68,28 +69,29 @@ struct AgentArguments {
   bool insecure = false;
 };
 
-// init_command.cc. An empty `folder` is the current one.
+// Writes a starter job into `folder`, or into the current folder if `folder` is empty.
 absl::StatusOr<ExitCode> InitCommand(const std::string& folder);
 
-// job_commands.cc
+// `run` trains on this machine, and `submit` sends the job to a cluster. See job_commands.cc.
 absl::StatusOr<ExitCode> RunCommand(const JobArguments& job, const ListenArguments& listen,
                                     bool share_gpus);
 absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArguments& job,
                                        bool wait);
 
-// plan_command.cc. `gpu_gib` is the memory of each GPU.
+// Prints a job's layout and estimated memory use. `gpu_gib` is the memory of each GPU.
 absl::StatusOr<ExitCode> PlanCommand(const JobArguments& job, std::optional<double> gpu_gib,
                                      bool json);
 
-// export_command.cc. `source` is a run folder or one of its checkpoints.
+// Exports a checkpoint as a Hugging Face folder. `source` is a checkpoint, or a run folder whose
+// newest undamaged checkpoint is used.
 absl::StatusOr<ExitCode> ExportCommand(const std::string& source, const std::string& to);
 
-// service_commands.cc
+// These two commands run a cluster's long-lived processes. See service_commands.cc.
 absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,
                                            const ControllerArguments& controller);
 absl::StatusOr<ExitCode> AgentCommand(const Endpoint& endpoint, const AgentArguments& agent);
 
-// query_commands.cc
+// These commands inspect or control existing jobs and nodes. See query_commands.cc.
 absl::StatusOr<ExitCode> StatusCommand(const Endpoint& endpoint, const std::string& job, bool json,
                                        bool watch);
 absl::StatusOr<ExitCode> ExplainCommand(const Endpoint& endpoint, const std::string& job_or_folder,
@@ -100,11 +102,12 @@ absl::StatusOr<ExitCode> DrainCommand(const Endpoint& endpoint, const std::strin
                                       bool wait);
 absl::StatusOr<ExitCode> DashboardCommand(const Endpoint& endpoint, const std::string& job);
 
-// logs_command.cc
+// Prints the logs of a job's processes. `actor` selects a role or one rank, and if it is empty, all
+// logs are printed.
 absl::StatusOr<ExitCode> LogsCommand(const Endpoint& endpoint, const std::string& job,
                                      const std::string& actor, bool follow);
 
-// doctor_command.cc. Unless a controller was `named`, it checks this machine.
+// Checks the cluster at `endpoint` if the user `named` a controller, and otherwise this machine.
 absl::StatusOr<ExitCode> DoctorCommand(const Endpoint& endpoint, bool named);
 
 }  // namespace rankherd

@@ -19,7 +19,7 @@ namespace {
 
 constexpr std::string_view kEraseLine = "\r\x1b[K";
 constexpr std::string_view kClearScreen = "\x1b[H\x1b[J";
-// A line that wrapped could not be erased.
+// Line wrapping is turned off for a live line, because kEraseLine erases only one row.
 constexpr std::string_view kWrapOff = "\x1b[?7l";
 constexpr std::string_view kWrapOn = "\x1b[?7h";
 
@@ -40,7 +40,7 @@ void Console::EndLiveLine() {
 
 void Console::Say(std::string_view line) {
   EndLiveLine();
-  // No text of a job's can pass for a line of its own.
+  // Continuation lines are indented, so that text from a job cannot pose as a separate message.
   Write(absl::StrReplaceAll(Printable(line), {{"\n", "\n  "}}) + "\n");
 }
 

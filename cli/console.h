@@ -1,4 +1,5 @@
-// A job's progress on a stream: one live line on a terminal, and plain lines anywhere else.
+// Console prints a job's progress. On a terminal it redraws one "live" line in place, and on any
+// other stream it prints plain lines.
 #pragma once
 
 #include <cstdio>
@@ -15,13 +16,15 @@ class Console {
   ~Console() { EndLiveLine(); }
 
   void Say(std::string_view line);
-  // A terminal replaces it with the next line.
+  // Prints a line of progress. On a terminal, the next output replaces this line.
   void ShowProgress(std::string_view line);
   void Show(const wire::Note& note);
-  // A terminal shows it in place of the last, and unless it is to be `whole`, only what fits.
+  // Prints `page`. On a terminal, it clears the screen first, and prints only the lines that fit
+  // unless `whole` is true.
   void ShowPage(std::string_view page, bool whole) const;
 
-  // Keeps the last step's line on the screen, and drops any other live line.
+  // Ends the line that is being redrawn in place. A step's line stays on the screen, and any other
+  // progress line is erased.
   void EndLiveLine();
 
  private:

@@ -54,11 +54,11 @@ struct ControllerClient::Connection {
 namespace {
 
 constexpr absl::Duration kRetryPause = absl::Milliseconds(200);
-constexpr absl::Duration kSubmitPatience = absl::Seconds(20);
-constexpr absl::Duration kFollowPatience = absl::Minutes(5);
+constexpr absl::Duration kSubmitRetryTimeout = absl::Seconds(20);
+constexpr absl::Duration kFollowRetryTimeout = absl::Minutes(5);
 
-// It is gone, paused, or has no thread to spare.
-bool IsAbsence(const absl::Status& status) {
+// Returns whether `status` means that the controller is down, paused or out of threads.
+bool IsControllerUnavailable(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
          absl::IsResourceExhausted(status);
 }
@@ -93,11 +93,12 @@ absl::StatusOr<std::string> ControllerClient::Submit(wire::Submission submission
   submission.set_key(RandomSecret());
   if (submission.ByteSizeLong() > kMaxRequestBytes)
     return Invalid("a submission has at most ", kMaxRequestBytes >> 20, " MiB");
-  for (const absl::Time deadline = absl::Now() + kSubmitPatience;; absl::SleepFor(kRetryPause)) {
+  for (const absl::Time deadline = absl::Now() + kSubmitRetryTimeout;;
+       absl::SleepFor(kRetryPause)) {
     const absl::StatusOr<wire::JobId> id =
         connection_->Call(&wire::Controller::Stub::Submit, submission);
     if (id.ok()) return id->id();
-    if (!IsAbsence(id.status())) return id.status();
+    if (!IsControllerUnavailable(id.status())) return id.status();
     if (absl::Now() > deadline) {
       return Prefixed("it is not known whether the job was accepted; `rankherd status` will tell",
                       id.status());
@@ -167,19 +168,21 @@ absl::StatusOr<std::string> ControllerClient::DashboardLink(const std::string& j
   const size_t host = url.find("//") + 2;
   RH_ASSIGN(Address address, Address::Parse(url.substr(host)));
   if (address.IsWildcard()) address.host = Address::Parse(connection_->address)->host;
-  // A browser sends no server what follows the '#'.
+  // The key goes in the URL's fragment, because a browser never sends the fragment to a server.
   return absl::StrCat(url.substr(0, host), address.ToString(), "/#",
                       job.empty() ? "" : "job=" + job + "&", "key=", facts.view_key());
 }
 
-absl::Status OutlastAbsence(absl::FunctionRef<absl::Status()> call, Console& console,
-                            absl::FunctionRef<bool(const absl::Status&)> give_up) {
-  // Counted and not timed, since it may be this process that was suspended.
+absl::Status RetryWhileUnavailable(absl::FunctionRef<absl::Status()> call, Console& console,
+                                   absl::FunctionRef<bool(const absl::Status&)> give_up) {
+  // The waiting time is summed from the attempts and not read from a clock, because this process
+  // itself may have been suspended.
   absl::Duration waited;
   for (int attempt = 1;; ++attempt, absl::SleepFor(kRetryPause)) {
     absl::Status status = call();
     waited += absl::IsDeadlineExceeded(status) ? kCallTimeout : kRetryPause;
-    if (!IsAbsence(status) || waited > kFollowPatience || give_up(status)) return status;
+    if (!IsControllerUnavailable(status) || waited > kFollowRetryTimeout || give_up(status))
+      return status;
     if (attempt == 2) console.Say("warning: the controller does not answer; still waiting for it");
   }
 }

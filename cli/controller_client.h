@@ -1,4 +1,4 @@
-// The CLI's calls to a controller.
+// ControllerClient makes the CLI's RPCs to a controller.
 #pragma once
 
 #include <memory>
@@ -12,29 +12,32 @@
 
 namespace rankherd {
 
-// Thread-safe. Every call has a deadline, and its error says which controller did not answer.
+// This class is thread-safe. Every call has a deadline, and if the controller does not answer, the
+// error names its address.
 class ControllerClient {
  public:
-  // Does not connect yet.
+  // Creates a client. It does not connect until the first call.
   static absl::StatusOr<ControllerClient> For(const Endpoint& endpoint);
 
-  // If the controller goes away meanwhile, it is waited for a little. That makes no second job.
+  // Submits a job and returns its id. If the controller does not answer, the call is retried for a
+  // short time. An idempotency key keeps a retry from creating a second job.
   absl::StatusOr<std::string> Submit(wire::Submission submission) const;
   absl::Status Cancel(const std::string& job, bool save = false) const;
   absl::Status Drain(const std::string& node, bool undo) const;
-  // An empty id asks for every job.
+  // Returns the status of the nodes and of `job`. If `job` is empty, all jobs are listed.
   absl::StatusOr<v1::ClusterStatus> Status(const std::string& job) const;
-  // Without actors and evidence.
+  // Returns what Status() does, but without the jobs' actors and the evidence of their errors.
   absl::StatusOr<v1::ClusterStatus> BriefStatus(const std::string& job = "") const;
   absl::StatusOr<wire::JobUpdate> Watch(const std::string& job, int64_t next_note) const;
-  // Empty at the end of the log.
+  // Returns the next chunk of an actor's log from `offset` on. Its data is empty at the log's end.
   absl::StatusOr<wire::LogChunk> ReadLog(const std::string& job, const std::string& actor,
                                          int64_t offset) const;
   absl::StatusOr<wire::Stacks> ReadStacks(const std::string& job) const;
   absl::StatusOr<wire::Inspections> InspectNodes(const wire::Inspects& inspects) const;
   absl::StatusOr<wire::ControllerFacts> Introduce() const;
 
-  // A link that opens the dashboard signed in, at the job if one is given.
+  // Returns a link that opens the dashboard already signed in, at the page of `job` if that is
+  // given.
   absl::StatusOr<std::string> DashboardLink(const std::string& job) const;
 
  private:
@@ -46,9 +49,10 @@ class ControllerClient {
   std::shared_ptr<const Connection> connection_;
 };
 
-// For a command that follows a controller which may be restarted or paused. Repeats `call` while
-// that does not answer, for as long as agents would by default, unless it is told to `give_up`.
-absl::Status OutlastAbsence(
+// Repeats `call` while the controller does not answer, so that a command survives a controller that
+// is restarted or paused. It stops after five minutes, which is the agents' default timeout, or
+// when `give_up` returns true. Returns the status of the last call.
+absl::Status RetryWhileUnavailable(
     absl::FunctionRef<absl::Status()> call, Console& console,
     absl::FunctionRef<bool(const absl::Status&)> give_up = [](const absl::Status&) {
       return false;

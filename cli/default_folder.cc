@@ -21,13 +21,14 @@ fs::path Numbered(const std::string& name, int number) {
          absl::StrCat(StemOf(name), number == 1 ? "" : absl::StrCat("-", number));
 }
 
-// A folder such as runs/sweep-2 may as well be the first run of a job that is called sweep-2.
+// Returns whether `folder` belongs to a job that is not called `name`. The folder's name cannot
+// tell: runs/sweep-2 may be the second run of "sweep" or the first run of "sweep-2".
 bool IsOfAnotherJob(const fs::path& folder, const std::string& name) {
   const absl::StatusOr<std::string> own = NameOfJob(folder / "job.yaml", {});
   return own.ok() && *own != name;
 }
 
-// Returns the folders of that name's runs, by their numbers.
+// Returns the default run folders of the job called `name`, keyed by number. runs/NAME is number 1.
 std::map<int, fs::path> RunFoldersOf(const std::string& name) {
   const RE2 numbered(RE2::QuoteMeta(StemOf(name)) + R"(-([1-9]\d{0,5}))");
   std::map<int, fs::path> folders;
@@ -47,7 +48,7 @@ absl::StatusOr<fs::path> NewRunFolder(const std::string& name) {
   RH_TRY(MakeFolders("runs"));
   const std::map<int, fs::path> earlier = RunFoldersOf(name);
   int number = earlier.empty() ? 1 : earlier.rbegin()->first + 1;
-  // Creating the folder is what keeps simultaneous starts apart.
+  // Creating a folder is atomic, so two commands that start at once get different numbers.
   for (std::error_code error; !fs::create_directory(Numbered(name, number), error); ++number) {
     if (error && error != std::errc::file_exists) RH_TRY(MakeFolders(Numbered(name, number)));
   }
@@ -56,7 +57,7 @@ absl::StatusOr<fs::path> NewRunFolder(const std::string& name) {
 
 std::optional<fs::path> LatestRunFolder(const std::string& name) {
   std::vector<fs::path> folders;
-  // --out may have given a run of this job any name.
+  // Every folder under runs/ is checked, because --out may have given a run of this job any name.
   std::ranges::copy_if(FolderEntries(fs::absolute("runs")), std::back_inserter(folders),
                        [&](const fs::path& folder) {
                          return RunFolder::HoldsRun(folder) &&

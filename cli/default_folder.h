@@ -1,4 +1,4 @@
-// Chooses the run folder of a command that has no --out.
+// This file chooses the run folder for a command that was given no --out.
 
 #pragma once
 
@@ -10,10 +10,11 @@
 
 namespace rankherd {
 
-// Creates runs/NAME, or the one after the highest of runs/NAME-2, runs/NAME-3 and so on.
+// Creates and returns a new run folder. The first run of a job gets runs/NAME, and each later one
+// gets the next number after the highest of runs/NAME-2, runs/NAME-3 and so on.
 absl::StatusOr<fs::path> NewRunFolder(const std::string& name);
 
-// Returns the one of those in which a job of that name was started last, if there is any.
+// Returns the folder under runs/ in which a job called `name` was started most recently, if any.
 std::optional<fs::path> LatestRunFolder(const std::string& name);
 
 }  // namespace rankherd

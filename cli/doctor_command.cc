@@ -1,4 +1,5 @@
-// `doctor`: asks the agents what their nodes have and reach, and then runs a job on the free slots.
+// This file implements `rankherd doctor`. It asks each agent what its node has and which peers it
+// can reach, and then runs a test job on the free slots.
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
@@ -25,9 +26,10 @@ namespace {
 
 using Survey = wire::Inspection::Survey;
 
-// Containers get 64 MiB by default, which NCCL and UCX soon fill.
-constexpr int64_t kLeastSharedMemory = 1 << 30;
-constexpr int kLeastDriverForCuda13 = 580;
+// Less free space than this in /dev/shm causes a warning. Containers get only 64 MiB by default,
+// which NCCL and UCX soon fill.
+constexpr int64_t kMinSharedMemory = 1 << 30;
+constexpr int kMinDriverForCuda13 = 580;
 constexpr size_t kMaxProbedNodes = 16;
 constexpr size_t kMaxLinesOfACheck = 12;
 
@@ -39,7 +41,8 @@ class Checkup {
     RH_ASSIGN(const wire::ControllerFacts facts, client_.Introduce());
     RH_ASSIGN(status_, client_.BriefStatus());
     RH_TRY(SurveyNodes());
-    // By now, even a node that had only just joined has told its load.
+    // The status is fetched again, because a node that had only just joined has now reported its
+    // load.
     RH_ASSIGN(status_, client_.BriefStatus());
     CheckNodes();
     CheckVersions(facts.version());
@@ -57,7 +60,7 @@ class Checkup {
   }
 
  private:
-  // A verdict and its text, for one node.
+  // The verdict and the message of one check on one node.
   using Line = std::pair<std::string_view, std::string>;
 
   void Say(std::string_view verdict, std::string_view text) {
@@ -67,9 +70,9 @@ class Checkup {
     std::cout << Printable(line) << "\n" << std::flush;
   }
 
-  // Nodes of which the same is said share a line.
-  void SayOfEach(std::string_view check,
-                 absl::FunctionRef<Line(const v1::NodeStatus&, const Survey&)> judge) {
+  // Runs `judge` on every node that answered, and prints one line for each distinct result.
+  void CheckEachNode(std::string_view check,
+                     absl::FunctionRef<Line(const v1::NodeStatus&, const Survey&)> judge) {
     std::map<Line, std::vector<std::string>> alike;
     for (const v1::NodeStatus& node : status_.nodes()) {
       if (surveys_.contains(node.name()))
@@ -112,7 +115,7 @@ class Checkup {
     if (controller != Version())
       Say(kCheckWarns, absl::StrCat("version: this is rankherd ", Version(),
                                     ", and the controller ", controller));
-    SayOfEach("version", [&](const v1::NodeStatus& /*node*/, const Survey& survey) -> Line {
+    CheckEachNode("version", [&](const v1::NodeStatus& /*node*/, const Survey& survey) -> Line {
       if (survey.version() == controller) return {kCheckPassed, "rankherd " + controller};
       return {kCheckFailed,
               absl::StrCat("rankherd ", survey.version(), ", and the controller has ", controller)};
@@ -120,7 +123,7 @@ class Checkup {
   }
 
   void CheckDevices() {
-    SayOfEach("devices", [](const v1::NodeStatus& node, const Survey& survey) -> Line {
+    CheckEachNode("devices", [](const v1::NodeStatus& node, const Survey& survey) -> Line {
       const std::string slots = Count(node.slots(), node.device() + " slot");
       if (node.device() != "cuda") {
         if (survey.installed_gpus() == 0)
@@ -138,25 +141,27 @@ class Checkup {
                        " in all; driver ", survey.driver_version());
       const std::string& driver = survey.driver_version();
       if (int major = 0; absl::SimpleAtoi(driver.substr(0, driver.find('.')), &major) &&
-                         major < kLeastDriverForCuda13)
-        return {kCheckWarns, absl::StrCat(text, "; CUDA 13 needs ", kLeastDriverForCuda13,
+                         major < kMinDriverForCuda13)
+        return {kCheckWarns, absl::StrCat(text, "; CUDA 13 needs ", kMinDriverForCuda13,
                                           ", or a compatibility package")};
       return {kCheckPassed, text};
     });
   }
 
   void CheckSharedMemory() {
-    SayOfEach("shared memory", [](const v1::NodeStatus& /*node*/, const Survey& survey) -> Line {
-      if (survey.free_shared_memory_bytes() >= kLeastSharedMemory)
-        return {kCheckPassed, "over 1 GiB is free in /dev/shm"};
-      return {
-          kCheckWarns,
-          absl::StrCat("only ", Bytes(static_cast<double>(survey.free_shared_memory_bytes())),
-                       " is free in /dev/shm; give it 1 GiB or more, as with Docker's --shm-size")};
-    });
+    CheckEachNode(
+        "shared memory", [](const v1::NodeStatus& /*node*/, const Survey& survey) -> Line {
+          if (survey.free_shared_memory_bytes() >= kMinSharedMemory)
+            return {kCheckPassed, "over 1 GiB is free in /dev/shm"};
+          return {kCheckWarns,
+                  absl::StrCat(
+                      "only ", Bytes(static_cast<double>(survey.free_shared_memory_bytes())),
+                      " is free in /dev/shm; give it 1 GiB or more, as with Docker's --shm-size")};
+        });
   }
 
-  // Each node tries the next few.
+  // Has each node try to reach up to kMaxProbedNodes of the nodes that follow it in name order.
+  // Returns whether every probe succeeded.
   absl::StatusOr<bool> CheckReachability() {
     if (surveys_.size() < 2) return true;
     const size_t peers = std::min(surveys_.size() - 1, kMaxProbedNodes);
@@ -196,7 +201,7 @@ class Checkup {
     return said == 0;
   }
 
-  // All that are free: those of GPUs, if there are any.
+  // Returns the test job. It reserves all free GPU slots, or all free CPU slots if no GPU is free.
   wire::Submission SlotTrial() const {
     std::map<std::string, int> free;
     for (const v1::NodeStatus& node : status_.nodes()) {
@@ -206,7 +211,8 @@ class Checkup {
     submission.set_name("doctor");
     submission.set_driver(kDoctorDriver);
     submission.set_device(free["cuda"] > 0 ? "cuda" : "cpu");
-    // It ends in seconds, so it need not queue behind jobs that cannot start yet.
+    // The test job ends within seconds, so it gets top priority and does not queue behind jobs that
+    // cannot start yet.
     submission.set_priority(std::numeric_limits<int32_t>::max());
     submission.mutable_timeouts()->mutable_startup()->set_seconds(120);
     submission.add_reservations()->set_gang(kDoctorGang);
@@ -247,7 +253,7 @@ class Checkup {
 
   const ControllerClient& client_;
   v1::ClusterStatus status_;
-  // Of the nodes that answered.
+  // The survey of each node that answered, keyed by the node's name.
   std::map<std::string, Survey> surveys_;
   int failures_ = 0;
   int warnings_ = 0;

@@ -1,4 +1,5 @@
-// rankherd-doctor: the driver that tries each slot's device, and an all-reduce among all of them.
+// rankherd-doctor is the driver of the test job of `rankherd doctor`. It runs a training step on
+// each slot's device, and an all-reduce across all slots.
 #include <algorithm>
 #include <map>
 #include <set>
@@ -14,9 +15,10 @@
 namespace rankherd {
 namespace {
 
-// Adding in another order gives about 1e-6 in fp32, and bf16 on the CPU about 0.01.
-constexpr double kMostFp32Error = 1e-3;
-constexpr double kMostBf16Error = 0.05;
+// These are the limits on a device's gradient error against the CPU. A different summation order
+// gives an error of about 1e-6 in fp32, and bf16 on the CPU gives about 0.01.
+constexpr double kMaxFp32Error = 1e-3;
+constexpr double kMaxBf16Error = 0.05;
 
 using Surveys = std::vector<wire::DeviceSurvey>;
 
@@ -42,7 +44,7 @@ void ReportSteps(Job& job, const Surveys& surveys, const std::vector<wire::StepC
   double bf16 = 0;
   for (size_t rank = 0; rank < steps.size(); ++rank) {
     const wire::StepComparison& step = steps[rank];
-    if (step.fp32_error() <= kMostFp32Error && step.bf16_error() <= kMostBf16Error) {
+    if (step.fp32_error() <= kMaxFp32Error && step.bf16_error() <= kMaxBf16Error) {
       ++passed;
       fp32 = std::max(fp32, step.fp32_error());
       bf16 = std::max(bf16, step.bf16_error());
@@ -52,7 +54,7 @@ void ReportSteps(Job& job, const Surveys& surveys, const std::vector<wire::StepC
         absl::StrFormat("%straining step: the gradient of %s is off the CPU's by %.1e in fp32 and "
                         "%.1e in bf16; the limits are %g and %g",
                         kCheckFailed, SlotName(surveys[rank]), step.fp32_error(), step.bf16_error(),
-                        kMostFp32Error, kMostBf16Error));
+                        kMaxFp32Error, kMaxBf16Error));
   }
   if (passed == 0) return;
   job.Say(absl::StrFormat(
@@ -76,7 +78,7 @@ void ReportAllReduce(Job& job, const Surveys& surveys,
     job.Say(absl::StrCat(kCheckFailed, "all-reduce: the sum is wrong at ", ListSome(wrong)));
     return;
   }
-  // As nccl-tests counts it: what each link carries in a ring.
+  // Bus bandwidth is defined as in nccl-tests: it is the rate on each link of a ring all-reduce.
   const auto ranks = static_cast<double>(trials.size());
   const auto bytes = static_cast<double>(trials.front().bytes());
   job.Say(absl::StrFormat(

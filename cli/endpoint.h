@@ -1,4 +1,4 @@
-// How a command finds its controller, as the user gave it.
+// An Endpoint holds the user's settings for connecting to a controller.
 #pragma once
 
 #include <optional>
@@ -9,9 +9,9 @@
 namespace rankherd {
 
 struct Endpoint {
-  // HOST:PORT.
+  // The controller's address, as HOST:PORT.
   std::string address;
-  // A file with the authorities of its certificate. Empty: no TLS.
+  // The file of CA certificates that verify the controller. If this is empty, TLS is not used.
   std::string tls_authorities = {};
 };
 

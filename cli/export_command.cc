@@ -1,4 +1,5 @@
-// `export`: a checkpoint as a Hugging Face folder, with no cluster and no LibTorch.
+// This file implements `rankherd export`, which converts a checkpoint to a Hugging Face folder. It
+// needs neither a cluster nor LibTorch.
 #include <iostream>
 
 #include "cli/commands.h"
@@ -10,7 +11,8 @@
 namespace rankherd {
 namespace {
 
-// The newest first.
+// Returns the checkpoints that `source` refers to, newest first. `source` may be one checkpoint, a
+// run folder or a folder of checkpoints.
 absl::StatusOr<std::vector<fs::path>> CheckpointsNamedBy(const fs::path& source) {
   if (Exists(source / "manifest.json")) return std::vector{source};
   const CheckpointShelf shelf =

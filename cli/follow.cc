@@ -11,20 +11,23 @@
 namespace rankherd {
 namespace {
 
-absl::StatusOr<wire::JobUpdate> NextUpdate(const ControllerClient& client, const Followed& followed,
-                                           int64_t next_note, Console& console) {
+absl::StatusOr<wire::JobUpdate> NextUpdate(const ControllerClient& client,
+                                           const FollowOptions& followed, int64_t next_note,
+                                           Console& console) {
   absl::StatusOr<wire::JobUpdate> update;
-  // Nobody will restart a controller that is this command's own.
+  // If this command started the controller and the controller is down, nobody will restart it, so
+  // there is no point in waiting.
   const auto give_up = [&](const absl::Status& absence) {
     return (followed.owns_cluster && absl::IsUnavailable(absence)) ||
            (followed.interrupted != nullptr && *followed.interrupted);
   };
-  RH_TRY(OutlastAbsence([&] { return (update = client.Watch(followed.job, next_note)).status(); },
-                        console, give_up));
+  RH_TRY(RetryWhileUnavailable(
+      [&] { return (update = client.Watch(followed.job, next_note)).status(); }, console, give_up));
   return update;
 }
 
-// As one would type it here, with a slash so that it cannot be taken for a job.
+// Returns `folder` relative to the current folder if it lies inside it. The result always contains
+// a slash, so that `rankherd explain` cannot mistake it for a job's name.
 std::string ShortPath(const fs::path& folder) {
   std::error_code ignored;
   const fs::path relative = folder.lexically_relative(fs::current_path(ignored));
@@ -32,8 +35,9 @@ std::string ShortPath(const fs::path& folder) {
   return relative.has_parent_path() ? relative.string() : "./" + relative.string();
 }
 
-void PrintError(const v1::Error& error, bool in_folder, const Followed& followed) {
-  // Before the driver has claimed the folder, only the controller has the error.
+void PrintError(const v1::Error& error, bool in_folder, const FollowOptions& followed) {
+  // This chooses the argument for the suggested `rankherd explain` command. Until the driver has
+  // claimed the run folder, only the controller has the error, so the job's id must be used.
   const std::string explain_with = error.kind() == v1::Error::INVALID_JOB ? ""
                                    : in_folder && !followed.folder.empty()
                                        ? ShortPath(followed.folder)
@@ -42,7 +46,7 @@ void PrintError(const v1::Error& error, bool in_folder, const Followed& followed
   std::cerr << RenderError(error, explain_with);
 }
 
-void PrintKept(const v1::Error& error, const Followed& followed) {
+void PrintKeepAliveNotice(const v1::Error& error, const FollowOptions& followed) {
   std::string culprit;
   if (!error.culprits().empty()) {
     const v1::ActorRef& first = error.culprits(0);
@@ -59,11 +63,11 @@ void PrintKept(const v1::Error& error, const Followed& followed) {
 absl::StatusOr<v1::ClusterStatus> AwaitStatus(const ControllerClient& client,
                                               const std::string& job, Console& console) {
   absl::StatusOr<v1::ClusterStatus> status;
-  RH_TRY(OutlastAbsence([&] { return (status = client.Status(job)).status(); }, console));
+  RH_TRY(RetryWhileUnavailable([&] { return (status = client.Status(job)).status(); }, console));
   return status;
 }
 
-absl::StatusOr<v1::JobStatus> Follow(const ControllerClient& client, const Followed& followed,
+absl::StatusOr<v1::JobStatus> Follow(const ControllerClient& client, const FollowOptions& followed,
                                      Console& console) {
   wire::JobUpdate update;
   while (!update.settled() && (!update.kept() || followed.owns_cluster)) {
@@ -85,7 +89,7 @@ absl::StatusOr<v1::JobStatus> Follow(const ControllerClient& client, const Follo
     if (job.has_error()) console.EndLiveLine();
     if (job.has_error() && !before.status().has_error())
       PrintError(job.error(), update.has_error_file(), followed);
-    if (update.kept() && !before.kept()) PrintKept(job.error(), followed);
+    if (update.kept() && !before.kept()) PrintKeepAliveNotice(job.error(), followed);
   }
   console.EndLiveLine();
   return update.status();

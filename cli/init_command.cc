@@ -1,4 +1,4 @@
-// `init`: a job, its data and its reward, to start from.
+// This file implements `rankherd init`, which writes a starter job with its data and its reward.
 #include <fcntl.h>
 
 #include <iostream>

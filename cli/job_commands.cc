@@ -1,4 +1,5 @@
-// `run` and `submit`: from a job file to a submission, and from there to the job's end.
+// This file implements `rankherd run` and `rankherd submit`, which submit a job file to a
+// controller and follow the job to its end.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -67,7 +68,7 @@ absl::StatusOr<LocalCluster::Options> LocalClusterFor(const v1::JobSpec& spec,
   if (listen.insecure) options.controller_flags.emplace_back("--insecure");
   options.agent_flags = {"--slots", absl::StrCat(TotalSlots(spec))};
   if (spec.device() == "cpu") options.agent_flags.emplace_back("--cpu");
-  // This machine is the only node, so it is whatever the job asks for.
+  // This machine is the only node, so its agent gets every label that the job asks for.
   for (const auto& [name, value] : spec.scheduling().labels().fields())
     options.agent_flags.push_back(absl::StrCat("--label=", name, "=", value.string_value()));
   if (share_gpus) options.agent_flags.emplace_back("--share-gpus");
@@ -83,7 +84,7 @@ absl::StatusOr<v1::JobStatus> FollowOwnJob(LocalCluster& cluster, const Controll
   if (const auto link = client.DashboardLink(id); link.ok()) console.Say("dashboard " + *link);
   const std::jthread watcher([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) {
-      // Without a controller, Follow() fails too.
+      // A failed Cancel() can be ignored, because Follow() also fails if the controller is gone.
       if (const auto save = signals.Await(absl::Milliseconds(50)))
         client.Cancel(id, *save).IgnoreError();
       if (cluster.ContinueStoppedAgent())
@@ -110,8 +111,10 @@ absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
         [&] { return signals.Await(absl::Milliseconds(20)).value_or(true); });
   }
   cluster.reset();
-  RemoveTree(JobFolderIn(folder, id)).IgnoreError();  // The controller may not have had the time.
-  // Ctrl-C is also how the user ends a failed job that has been kept alive.
+  // The controller normally removes the job's own folder, but it may have been stopped too early.
+  RemoveTree(JobFolderIn(folder, id)).IgnoreError();
+  // Ctrl-C is also how the user ends a failed job that --keep-alive holds. In that case the exit
+  // code reports the failure and not an interruption.
   const bool was_kept = submission.keep_alive() && ended.ok() && ended->has_error();
   if (signals.interrupted() && !was_kept && (!ended.ok() || ended->state() != "SUCCEEDED")) {
     std::cerr << (ended.ok() && ended->resumable() ? "interrupted; --resume goes on with the job\n"
@@ -125,7 +128,8 @@ absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
   return Conclude(*ended);
 }
 
-// For a folder in which `run` has never been.
+// Renames any agent.log or controller.log of the user's in `logs`, so that `rankherd run` does not
+// write into them. Call this only for a folder that `rankherd run` has never used.
 absl::Status SetAsideUsersLogs(const fs::path& logs) {
   for (const char* name : {"agent.log", "controller.log"}) {
     if (!Exists(logs / name)) continue;
@@ -138,10 +142,11 @@ absl::Status SetAsideUsersLogs(const fs::path& logs) {
 
 std::atomic<int> signal_to_submit = 0;
 
-// SIGUSR1 asks the job to save and stop. SIGTERM ends only this wait, unless the job has had it
-// too.
-absl::StatusOr<ExitCode> FollowSubmitted(const ControllerClient& client, const Followed& followed,
-                                         Console& console) {
+// Follows a submitted job to its end. SIGUSR1 asks the job to save and stop. SIGTERM ends only this
+// command, unless the job was also signalled and is saving, in which case the command keeps
+// waiting.
+absl::StatusOr<ExitCode> FollowSubmitted(const ControllerClient& client,
+                                         const FollowOptions& followed, Console& console) {
   std::signal(SIGTERM, [](int) { signal_to_submit = SIGTERM; });
   for (const int signal : kWarningSignals)
     std::signal(signal, [](int) { signal_to_submit = SIGUSR1; });
@@ -188,7 +193,8 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
       result.ok() ? *result == ExitCode::kInvalid : absl::IsInvalidArgument(result.status());
   if (refused) ForgetStartRequest(folder, run);
   if (refused && !had_logs && RunFolder::Check(folder, /*resume=*/false).ok()) {
-    // No run began, so none is left behind. The second removal spares a folder with anything in it.
+    // The job was rejected before a run began, so its logs and its folder are removed. rmdir()
+    // leaves the folder alone if anything else is in it.
     RemoveTree(options.folder).IgnoreError();
     rmdir(folder.c_str());
   }
@@ -208,7 +214,8 @@ absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArgume
         "some inputs are only on the nodes, so the model and the data are checked when the job "
         "starts");
   } else {
-    // The driver checks these again, but by then the job may have queued for hours.
+    // The inputs are checked before submitting. The driver checks them again, but by then the job
+    // may have been queued for hours.
     RH_TRY(CheckPrograms(job.spec));
     if (HasModel(job.spec)) {
       RH_TRY(JobInputs::Load(job.spec, {},
@@ -221,7 +228,8 @@ absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArgume
   RH_ASSIGN(fs::path folder, ChooseRunFolder(loaded));
   const bool is_new = loaded.folder.empty();
   RH_ASSIGN(const bool is_here, PrepareRunFolder(client, job.spec, folder, is_new));
-  // No folder here keeps that name from the next job.
+  // If the nodes are to create the folder, nothing on this machine reserves its name. A new folder
+  // then gets a random suffix, so that the next job does not choose the same one.
   if (is_new && !is_here && arguments.resume)
     return Invalid("there is no run of this job under runs/ here; name its folder with --out");
   if (is_new && !is_here) folder += "-" + RandomSecret().substr(0, 6);

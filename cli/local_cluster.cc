@@ -14,19 +14,21 @@
 namespace rankherd {
 namespace {
 
-// Starts `rankherd NAME FLAGS...`, and waits until it is `ready`.
+// Starts `rankherd NAME FLAGS...` with its output in `folder`, and waits until `ready` returns
+// true.
 absl::StatusOr<std::unique_ptr<Subprocess>> StartService(const std::string& name,
                                                          const fs::path& folder,
                                                          std::vector<std::string> flags,
                                                          absl::FunctionRef<bool()> ready) {
   RH_ASSIGN(const File log, File::Open(folder / (name + ".log"), O_WRONLY | O_CREAT | O_APPEND));
   flags.insert(flags.begin(), {(ProgramFolder() / "rankherd").string(), name});
-  // Ctrl-C must reach only our own process, which then stops the rest in order.
+  // The child gets its own session, so that Ctrl-C reaches only this process, which then stops the
+  // children in order.
   RH_ASSIGN(
       auto child,
       Subprocess::Start(
           {.argv = flags,
-           // What the user has set for a cluster is not for this one.
+           // The user's TLS settings are meant for a real cluster, and not for this local one.
            .env = {{"RANKHERD_TLS_CA", ""}, {"RANKHERD_TLS_CERT", ""}, {"RANKHERD_TLS_KEY", ""}},
            .output_fd = log.fd(),
            .own_session = true,
@@ -94,7 +96,8 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Options&
 }
 
 bool LocalCluster::ContinueStoppedAgent() {
-  // Whoever suspends all processes gets to this one within that time.
+  // The agent must be seen stopped on this many consecutive polls. If someone is suspending all
+  // processes, this one is suspended too within that time, and the agent is left alone.
   constexpr int kPolls = 10;
   stopped_polls_ = agent_->IsStopped() ? stopped_polls_ + 1 : 0;
   if (stopped_polls_ != kPolls) return false;

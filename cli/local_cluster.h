@@ -1,4 +1,5 @@
-// A controller and one agent on this machine: the same processes that a cluster runs.
+// LocalCluster runs a controller and one agent on this machine. They are the same programs that a
+// real cluster runs.
 #pragma once
 
 #include <filesystem>
@@ -12,26 +13,28 @@
 
 namespace rankherd {
 
-// Its processes, and theirs, end with this object or with the thread that started it.
+// The controller, the agent and their child processes end when this object is destroyed, or when
+// the thread that started it exits.
 class LocalCluster {
  public:
   struct Options {
-    // For the logs of all processes, and the controller's state.
+    // The folder for the logs of all processes and for the controller's state.
     std::filesystem::path folder;
     std::vector<std::string> controller_flags;
     std::vector<std::string> agent_flags;
   };
 
-  // Returns once the agent has joined.
+  // Starts the controller and the agent, and blocks until the agent has joined.
   static absl::StatusOr<std::unique_ptr<LocalCluster>> Start(const Options& options);
   ~LocalCluster();
 
-  // For one thread, to be called often. The job's workers would go on without their agent, and yet
-  // be given up as lost. Returns whether it has had to do so.
+  // Sends SIGCONT to the agent if a signal has kept it stopped, and returns whether it did.
+  // Otherwise the job's workers would keep running, but the controller would consider them lost.
+  // Call this frequently, and from one thread only.
   bool ContinueStoppedAgent();
 
-  // Ends the controller, which has failed, and waits while the agent lets its job save. `pause`
-  // waits a moment, and returns whether to wait on.
+  // Kills the failed controller, and waits while the agent lets its job save a checkpoint. `pause`
+  // should sleep briefly and return whether to keep waiting.
   void SaveWithoutController(absl::FunctionRef<bool()> pause);
 
   const std::string& address() const { return address_; }

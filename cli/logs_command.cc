@@ -1,4 +1,4 @@
-// `logs`.
+// This file implements `rankherd logs`, which prints the output of a job's processes.
 #include <iostream>
 #include <map>
 
@@ -13,7 +13,7 @@
 namespace rankherd {
 namespace {
 
-// Prints a process's log as it grows, in whole lines.
+// A LogTail prints one process's log as it grows, in whole lines.
 class LogTail {
  public:
   LogTail(std::string actor, std::string prefix)
@@ -50,7 +50,7 @@ class LogTail {
   std::string line_;
 };
 
-// By node and pid, since colocated actors share a process and its log.
+// The logs are keyed by node and pid, because colocated actors share one process and one log.
 using LogTails = std::map<std::pair<std::string, int>, LogTail>;
 
 void AddNewProcesses(const v1::JobStatus& job, const std::string& wanted, LogTails& tails) {
@@ -72,7 +72,8 @@ absl::StatusOr<ExitCode> LogsCommand(const Endpoint& endpoint, const std::string
   const std::string id = status.jobs(0).id();
   Console console(stderr);
   LogTails tails;
-  // A lost node's logs are out of reach, which is no reason to hold back the others.
+  // A read error is held until the end, so that the unreachable logs of a lost node do not keep the
+  // other logs from being printed.
   absl::Status unread;
   while (true) {
     AddNewProcesses(status.jobs(0), actor, tails);
@@ -85,7 +86,8 @@ absl::StatusOr<ExitCode> LogsCommand(const Endpoint& endpoint, const std::string
   for (auto& [process, tail] : tails) tail.EndLine();
   RH_TRY(unread);
   if (tails.empty() && !actor.empty())
-    RH_TRY(client.ReadLog(job, actor, 0));  // Says why there is none.
+    // No process matched `actor`, so this call is made to get the controller's error that says why.
+    RH_TRY(client.ReadLog(job, actor, 0));
   return ExitCode::kDone;
 }
 

@@ -1,4 +1,5 @@
-// rankherd: the spelling of the commands, and their exit statuses.
+// This file is the entry point of the rankherd CLI. It defines the commands' flags and help text,
+// and turns their results into exit codes.
 #include <unistd.h>
 
 #include <csignal>
@@ -328,7 +329,8 @@ class CommandLine {
 ExitCode Main(int argc, char** argv) {
   InitProcess();
   WatchForStalls();
-  // Commands with something to clean up hold these signals, and this never runs.
+  // This handler exits at once. Commands that have something to clean up block these signals, so it
+  // never runs for them.
   std::signal(SIGINT, [](int) { _exit(static_cast<int>(ExitCode::kInterrupted)); });
   std::signal(SIGTERM, SIG_DFL);
   absl::StatusOr<ExitCode> result;

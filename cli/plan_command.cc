@@ -1,4 +1,5 @@
-// `plan`: what a job would look like, from its file and its model's config.
+// This file implements `rankherd plan`, which shows a job's layout and estimated memory use. It
+// needs only the job file and the model's config.
 #include <unistd.h>
 
 #include <algorithm>
@@ -55,7 +56,8 @@ int64_t CountParameters(const ModelConfig& model) {
   return CountElements(WeightLayout(model).HeldSlices());
 }
 
-// On empty nodes of `resources`, or without that on this machine.
+// Places the job's gangs on the idle nodes that its `resources` key describes. Without that key,
+// they are placed on one node with enough slots.
 std::variant<Placement, NoPlacement> PlaceOnResources(const JobPlan& plan) {
   const bool given = plan.spec.has_resources();
   const int slots = given ? plan.spec.resources().slots_per_node() : TotalSlots(plan.spec);
@@ -73,7 +75,8 @@ std::variant<Placement, NoPlacement> PlaceOnResources(const JobPlan& plan) {
   return Place(demand, nodes);
 }
 
-// "policy/8-15 (dp 0, cp 1, tp 0-7)"
+// Describes some ranks of a role and their mesh coordinates, as in "policy/8-15 (dp 0, cp 1, tp
+// 0-7)".
 std::string DescribeRanks(const RolePlan& role, const std::vector<int>& ranks) {
   std::vector<std::string> axes;
   for (const auto& [name, size, stride] : AxesOf(role.mesh)) {
@@ -127,7 +130,8 @@ std::string RenderMemory(const GangPlan& gang, const GangMemory& memory) {
   return title + RenderTable(table);
 }
 
-// Of their memory, nothing is known.
+// Lists the job's own driver and workers. No memory is shown, because it cannot be estimated for
+// them.
 std::string RenderWorkers(const v1::JobSpec& spec) {
   Table table = {{"WORKERS", "SLOTS", "PROGRAM"}};
   for (const v1::JobSpec::Workers& own : spec.workers())
@@ -220,8 +224,8 @@ nlohmann::ordered_json PlanAsJson(const JobPlan& plan) {
   return json;
 }
 
-// What would lower the largest share of a rank's memory.
-std::string_view Remedy(const JobPlan& plan, const GangMemory& memory) {
+// Returns advice on which settings would reduce the largest part of a rank's memory.
+std::string_view MemoryAdvice(const JobPlan& plan, const GangMemory& memory) {
   const v1::JobSpec& spec = plan.spec;
   const MemoryPart working = std::ranges::max(memory.working, {}, &MemoryPart::bytes);
   if (memory.held_bytes() > working.bytes) {
@@ -254,7 +258,7 @@ void WarnOfMemory(const JobPlan& plan) {
     std::cerr << "warning: " << (plan.memory[gang].fullest_rank ? "a" : "each") << " rank of "
               << ListSome(plan.gangs[gang].roles) << " may need " << Bytes(peak) << " of its "
               << Bytes(plan.slot.bytes) << ", and CUDA and NCCL take some too; "
-              << Remedy(plan, plan.memory[gang]) << "\n";
+              << MemoryAdvice(plan, plan.memory[gang]) << "\n";
   }
   if (!plan.slot.gpu && !plan.spec.has_resources() && all_bytes > plan.slot.bytes) {
     std::cerr << "warning: all ranks together may need " << Bytes(all_bytes)

@@ -1,4 +1,5 @@
-// `status`, `explain`, `stacks`, `cancel`, `drain` and `dashboard`.
+// This file implements the commands `status`, `explain`, `stacks`, `cancel`, `drain` and
+// `dashboard`.
 #include <algorithm>
 #include <iostream>
 #include <limits>
@@ -58,7 +59,8 @@ absl::StatusOr<ExitCode> StatusCommand(const Endpoint& endpoint, const std::stri
 
 absl::StatusOr<ExitCode> ExplainCommand(const Endpoint& endpoint, const std::string& job_or_folder,
                                         bool json) {
-  // A job may well have the name of some folder that is here.
+  // A job may have the same name as an unrelated local folder, so a name without a slash counts as
+  // a folder only if it holds errors.jsonl.
   const bool is_folder = job_or_folder.find('/') != std::string::npos ||
                          Exists(fs::path(job_or_folder) / "errors.jsonl");
   RH_ASSIGN(const v1::Error error, is_folder ? RunFolder::LatestError(job_or_folder)
@@ -83,7 +85,8 @@ absl::StatusOr<ExitCode> CancelCommand(const Endpoint& endpoint, const std::stri
   const bool was_kept = update.kept();
   RH_TRY(client.Cancel(id, save));
   RH_ASSIGN(update, client.Watch(id, /*next_note=*/-1));
-  // A job that has ended waits only for its last step to be saved.
+  // There is no deadline while the job is saving. If a job has ended and `waiting_for` is still
+  // set, its last step is being saved.
   while ((save && !update.status().has_ended()) || !update.status().waiting_for().empty()) {
     RH_ASSIGN(update, client.Watch(id, kSkipNotes));
   }
@@ -96,7 +99,7 @@ absl::StatusOr<ExitCode> CancelCommand(const Endpoint& endpoint, const std::stri
             << (was_kept && update.settled() ? "; its processes are now gone\n" : "\n");
   if (!update.settled())
     return absl::DeadlineExceededError("after 30 s, some of its processes have not ended");
-  // A job that was asked to save and is not resumable has lost steps.
+  // If a job was asked to save but is not resumable, it has lost steps, and the command fails.
   const bool is_unsaved = update.winding_down() && update.status().state() == "CANCELLED" &&
                           !update.status().resumable();
   return save && (update.status().has_error() || is_unsaved) ? ExitCode::kFailed : ExitCode::kDone;
@@ -109,7 +112,7 @@ absl::StatusOr<ExitCode> DrainCommand(const Endpoint& endpoint, const std::strin
   Console errors(stderr);
   for (std::string said;; absl::SleepFor(absl::Milliseconds(500))) {
     absl::StatusOr<v1::ClusterStatus> status;
-    RH_TRY(OutlastAbsence([&] { return (status = client.BriefStatus()).status(); }, errors));
+    RH_TRY(RetryWhileUnavailable([&] { return (status = client.BriefStatus()).status(); }, errors));
     const auto found = std::ranges::find(status->nodes(), node, &v1::NodeStatus::name);
     const std::string state = found == status->nodes().end() ? "LOST" : found->state();
     if (std::exchange(said, state) != state) {

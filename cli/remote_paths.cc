@@ -12,7 +12,8 @@
 namespace rankherd {
 namespace {
 
-// The job's own nodes are asked when it starts. This is only to tell of a mistake at once.
+// At most this many nodes are asked, because the check only serves to report a mistake early. The
+// job's own nodes are checked again when it starts.
 constexpr size_t kMaxAskedNodes = 64;
 
 bool HasLabels(const v1::NodeStatus& node, const v1::JobSpec& job) {
@@ -80,7 +81,8 @@ absl::StatusOr<bool> PrepareRunFolder(const ControllerClient& client, const v1::
   std::error_code ignored;
   for (const fs::path& empty : made) fs::remove(empty, ignored);
   if (answers.nodes().empty()) return Invalid(created.message());
-  // The nodes have another file system there, or their agents run as another user.
+  // No node can write to a folder that is made here, because the nodes have another file system at
+  // that path or their agents run as another user. They may still be able to create it themselves.
   const bool is_missing = !Exists(folder);
   if (AnySees(answers, folder) || (is_missing && AnySees(answers, parent))) return false;
 

@@ -1,4 +1,4 @@
-// For `submit` on a machine that may share no file system with the nodes.
+// This file lets `rankherd submit` work from a machine that shares no file system with the nodes.
 #pragma once
 
 #include <filesystem>
@@ -8,12 +8,14 @@
 
 namespace rankherd {
 
-// Whether some of the job's inputs are not on this machine, and a node sees each of those.
+// Returns true if some of the job's inputs are missing on this machine, and each missing input is
+// visible on at least one node.
 bool HasInputsOnlyOnNodes(const ControllerClient& client, const v1::JobSpec& job);
 
-// Creates the run folder and returns true; or returns false, and leaves that to the job's driver,
-// if the nodes could not write to one that is made here. INVALID_ARGUMENT if nodes were asked, and
-// none can use it either way. A folder that `is_new` has just been made for this job.
+// Creates the run folder and returns true. If the nodes could not write to a folder that is created
+// here, it returns false, and the job's driver creates the folder instead. Returns INVALID_ARGUMENT
+// if no node that was asked can use the folder either way. `is_new` says that `folder` has just
+// been created for this job, and so may be removed again.
 absl::StatusOr<bool> PrepareRunFolder(const ControllerClient& client, const v1::JobSpec& job,
                                       const std::filesystem::path& folder, bool is_new);
 

@@ -19,7 +19,8 @@
 namespace rankherd {
 namespace {
 
-// What stands out about a job, in a few words.
+// Returns a few words on what is notable about a job: its error, its wait, a suspect rank or
+// stragglers.
 std::string Remark(const v1::JobStatus& job) {
   if (job.has_error()) return v1::Error::Kind_Name(job.error().kind());
   if (!job.waiting_for().empty()) return "waits for " + job.waiting_for();
@@ -69,7 +70,8 @@ std::vector<std::string> NodeRow(const v1::NodeStatus& node) {
 std::string Sparkline(std::span<const double> history) {
   static constexpr std::array kBars = {"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
   constexpr size_t kWidth = 24;
-  // A long run is drawn whole, a bar for each stretch of steps.
+  // The sparkline always covers the whole run, so in a long run each bar is the mean of several
+  // steps.
   const size_t bars = std::min(history.size(), kWidth);
   std::vector<double> means;
   for (size_t bar = 0; bar < bars; ++bar) {

@@ -1,4 +1,4 @@
-// Statuses, steps and errors as text for people.
+// This file formats cluster statuses and step reports as text for the terminal.
 #pragma once
 
 #include <span>
@@ -9,10 +9,12 @@
 
 namespace rankherd {
 
-// With `detailed`, each job's actors and its error too.
+// Returns tables of the nodes and the jobs. If `detailed` is true, each job's actors and error are
+// included.
 std::string RenderStatus(const v1::ClusterStatus& status, bool detailed);
 
-// One line. A `history` of the first figure is drawn after that figure.
+// Returns one line that describes the step. `history` holds the values of the report's first figure
+// so far, and is drawn as a sparkline after that figure.
 std::string RenderStep(const v1::StepReport& report, std::span<const double> history = {});
 
 }  // namespace rankherd

@@ -31,7 +31,8 @@ void AppendLines(Lines& lines, const Lines& more) {
   lines.insert(lines.end(), more.begin(), more.end());
 }
 
-// "name: text", or the name above several lines. Nothing if there are none.
+// Returns "name: text" for a body of one line, the name above the indented body for a longer one,
+// and no lines for an empty one.
 Lines Titled(std::string_view name, const Lines& body) {
   if (body.empty()) return {};
   if (body.size() == 1) return {absl::StrCat(name, ": ", body.front())};
@@ -40,7 +41,8 @@ Lines Titled(std::string_view name, const Lines& body) {
   return lines;
 }
 
-// By name, where the entries that are alike stand once.
+// Formats the fields of `object`, sorted by name. Fields with equal values are merged into one
+// entry.
 Lines LinesOf(const google::protobuf::Struct& object);
 
 Lines LinesOf(const Value& value) {
@@ -73,8 +75,9 @@ Lines Evidence(const v1::Error& error, const std::string& name) {
   return found == error.evidence().fields().end() ? Lines() : LinesOf(found->second);
 }
 
-// The innermost frames, and of the rest those that are not LibTorch's or the runtime's plumbing.
-Lines TellingFrames(const Lines& stack) {
+// Returns the frames of `stack` that are worth showing: the innermost few, and those of the rest
+// that are not internals of LibTorch, of other libraries or of the actor runtime.
+Lines RelevantFrames(const Lines& stack) {
   constexpr size_t kInnermost = 3;
   static constexpr std::array kPlumbing = {
       "at::", "c10::", "torch::", "std::", "absl::", "lib", "_", "?", "(anonymous namespace)::"};
@@ -107,7 +110,7 @@ std::string Headline(const v1::Error& error) {
       ": ", error.summary());
 }
 
-Lines Parties(const v1::Error& error) {
+Lines CulpritsAndAffected(const v1::Error& error) {
   if (error.culprits().empty()) return {};
   Lines lines = {"at fault: " +
                  ListActorsAndNodes({error.culprits().begin(), error.culprits().end()})};
@@ -117,7 +120,7 @@ Lines Parties(const v1::Error& error) {
 }
 
 std::string Joined(const std::string& headline, const Lines& body) {
-  // Only a headline starts at the margin, so that no text of a job's can pass for one.
+  // Only the headline starts at the left margin, so that text from a job cannot pose as a headline.
   const auto indented = [](std::string_view line) {
     return absl::StrReplaceAll(line, {{"\n", "\n    "}});
   };
@@ -134,7 +137,7 @@ std::string RenderError(const v1::Error& error, std::string_view explain_with) {
   const auto one_line = [](const std::string& text) {
     return absl::StrReplaceAll(text.substr(0, 2000), {{"\n", " "}});
   };
-  Lines body = Parties(error);
+  Lines body = CulpritsAndAffected(error);
   AppendLines(body, Titled("unreachable", First(Evidence(error, "unreachable"), 3)));
   AppendLines(body, Titled("adapters", First(Evidence(error, "adapters"), 3)));
   if (!error.culprits().empty())
@@ -148,9 +151,9 @@ std::string RenderError(const v1::Error& error, std::string_view explain_with) {
     AppendLines(body, Titled("traceback", Last(traceback, room)));
   } else {
     const Lines stack =
-        Titled("stack", First(TellingFrames(Evidence(error, "stack")), std::min<size_t>(room, 8)));
+        Titled("stack", First(RelevantFrames(Evidence(error, "stack")), std::min<size_t>(room, 8)));
     AppendLines(body, stack);
-    // A crash's log ends with its stack again.
+    // The log of a crashed process ends with the stack that is already shown, so that part is cut.
     Lines log = Evidence(error, "log_tail");
     log.erase(std::ranges::find(log, "fatal signal in:"), log.end());
     AppendLines(body, Titled("log tail", Last(log, room - std::min(room, stack.size()))));
@@ -175,7 +178,7 @@ std::string ExplainError(const v1::Error& error) {
                    ListActorsAndNodes({error.affected().begin(), error.affected().end()}));
   if (!error.hint().empty()) body.push_back("hint: " + error.hint());
 
-  // The briefest first, as the rings run to pages.
+  // The shortest sections come first, because the lists of recent collectives can run to pages.
   std::map<std::pair<size_t, std::string>, Lines> sections;
   for (const auto& [name, value] : error.evidence().fields()) {
     Lines section = Titled(absl::StrReplaceAll(name, {{"_", " "}}), LinesOf(value));

@@ -1,4 +1,4 @@
-// Errors and stacks as text for people.
+// This file formats errors and stack traces as text for the terminal.
 #pragma once
 
 #include <string>
@@ -7,13 +7,15 @@
 
 namespace rankherd {
 
-// At most 25 lines. `explain_with` is the job or folder that `rankherd explain` would take, if any.
+// Returns a summary of `error` in at most 25 lines. If `explain_with` is not empty, the last line
+// suggests `rankherd explain` with that job or folder.
 std::string RenderError(const v1::Error& error, std::string_view explain_with);
 
-// With all of its evidence.
+// Returns `error` in full, with all of its evidence.
 std::string ExplainError(const v1::Error& error);
 
-// Processes that are at the same place are shown once.
+// Returns the stacks of a job's processes. Processes in identical states are grouped and shown
+// once.
 std::string RenderStacks(const wire::Stacks& stacks);
 
 }  // namespace rankherd

@@ -16,7 +16,8 @@ namespace {
 
 void Say(std::string_view line) { std::cerr << OneLine(line) << "\n"; }
 
-// Returns the run folder that the job file is a record of, or nothing.
+// If `job_file` is a run's own job.yaml or is in its history/ folder, this returns the run folder.
+// Otherwise it returns an empty path.
 fs::path RunThatHolds(const std::string& job_file) {
   const fs::path file = fs::absolute(job_file).lexically_normal();
   fs::path parent = file.parent_path();
@@ -37,8 +38,9 @@ absl::StatusOr<fs::path> ChooseRun(const JobArguments& arguments) {
   return latest.value_or(fs::path());
 }
 
-// A run of an earlier release has only its job.yaml. Whatever differs there from the job file was
-// an override, unless the file sets it and has been edited since. Paths are left out, as files may
+// Infers the overrides of a run from an earlier release, which recorded only its job.yaml. A key
+// that differs between that record and the job file is taken for an override, unless the job file
+// sets the key and has been edited since. Keys that hold paths are left out, because files may
 // move.
 absl::StatusOr<Overrides> InferOverrides(const JobArguments& arguments, const fs::path& record,
                                          const FlatSettings& before) {
@@ -63,12 +65,14 @@ absl::StatusOr<Overrides> InferOverrides(const JobArguments& arguments, const fs
   return inferred;
 }
 
-// What the user has changed in the run's own job file counts as an override from then on.
+// Returns `overrides` plus the edits that the user has made to the run's own job.yaml, so that
+// those edits are carried over by later resumes.
 Overrides WithEdits(Overrides overrides, const std::vector<SettingChange>& changes,
                     const JobArguments& arguments) {
   static constexpr LazyRE2 kInList = {R"(\.\d+\.)"};
   for (const SettingChange& change : changes) {
-    // An edit within a list may not fit the list of the original job file.
+    // An edit inside a list is skipped, because its index may not fit the list in the original job
+    // file.
     if (IsAssigned(change.key, arguments.overrides) || RE2::PartialMatch(change.key, *kInList) ||
         change.after == "null")
       continue;
@@ -91,7 +95,8 @@ absl::StatusOr<LoadedJob> LoadResumedJob(const JobArguments& arguments) {
   if (const auto request = folder.empty() ? std::nullopt : LatestStartRequest(folder))
     period = request->period;
   std::error_code different;
-  // The run's own record has its overrides in it already, and may have been edited since.
+  // If the job file is the run's own job.yaml, the earlier overrides are not applied again. That
+  // file already includes them, and the user may have edited it since.
   const bool is_own_record = fs::equivalent(RunThatHolds(arguments.file), folder, different);
   Overrides earlier(period.overrides().begin(), period.overrides().end());
   if (period.overrides_unknown() && !is_own_record) {

@@ -1,4 +1,5 @@
-// What --resume means for a command: which run it continues, and with which settings.
+// This file implements --resume for the CLI: it chooses the run to continue and the settings to
+// use.
 
 #pragma once
 
@@ -10,13 +11,15 @@ namespace rankherd {
 
 struct LoadedJob {
   JobFile job;
-  // That of --out or of the resumed run. It is empty if the job is to get a new one.
+  // The run folder, from --out or from the resumed run. This is empty if the job needs a new one.
   std::string folder;
-  // The run folder is on this machine, and its overrides have been carried over.
+  // This is true if the run's history could be read on this machine, so that its overrides have
+  // been carried over.
   bool knows_history = false;
 };
 
-// Prints the run that it has chosen, what it has carried over, and each key that changes.
+// Loads the job file together with the overrides of the run that is being resumed. Prints which run
+// was chosen, which overrides were carried over, and each key whose value changes.
 absl::StatusOr<LoadedJob> LoadResumedJob(const JobArguments& arguments);
 
 }  // namespace rankherd

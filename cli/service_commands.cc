@@ -1,4 +1,5 @@
-// `controller` and `agent`: their defaults, and the guard on what they listen to.
+// This file implements `rankherd controller` and `rankherd agent`. It fills in their defaults, and
+// keeps the controller on loopback unless TLS or --insecure is given.
 #include <unistd.h>
 
 #include <array>

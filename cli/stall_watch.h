@@ -1,10 +1,11 @@
-// Names a wait of this command's own that does not advance, as the controller does for a job's.
+// This file warns when the CLI itself is stuck in a wait, as the controller does for a job's
+// processes.
 
 #pragma once
 
 namespace rankherd {
 
-// Starts a thread that takes no signal, and that lasts as long as the process.
+// Starts the watchdog thread. The thread blocks all signals, and runs until the process exits.
 void WatchForStalls();
 
 }  // namespace rankherd

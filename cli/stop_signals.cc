@@ -9,7 +9,8 @@
 namespace rankherd {
 namespace {
 
-// Programs such as timeout(1) send one signal both to their child and to its process group.
+// Two signals within this time count as one, because programs such as timeout(1) send a signal both
+// to their child and to its process group.
 constexpr absl::Duration kSameSignal = absl::Milliseconds(100);
 
 std::atomic<bool> pipe_broken = false;
@@ -25,11 +26,12 @@ std::optional<bool> StopSignals::Await(absl::Duration timeout) {
   int signal = AwaitStopSignal(timeout);
   if (signal == 0 && pipe_broken.exchange(false)) signal = SIGHUP;
   if (signal == 0) return std::nullopt;
-  const bool urges = signal == SIGINT || signal == SIGTERM;
-  const bool is_second = urges && first_urged_ && absl::Now() - *first_urged_ > kSameSignal;
-  if (signal == SIGINT && !first_urged_)
+  const bool is_stop_signal = signal == SIGINT || signal == SIGTERM;
+  const bool is_second =
+      is_stop_signal && first_stop_signal_ && absl::Now() - *first_stop_signal_ > kSameSignal;
+  if (signal == SIGINT && !first_stop_signal_)
     std::cerr << "\nsaving the last finished step; a second Ctrl-C does not wait for that\n";
-  if (urges && !first_urged_) first_urged_ = absl::Now();
+  if (is_stop_signal && !first_stop_signal_) first_stop_signal_ = absl::Now();
   if (is_second || signal == SIGINT || signal == SIGHUP) interrupted_ = true;
   return !is_second;
 }

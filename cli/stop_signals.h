@@ -1,4 +1,4 @@
-// What each signal to `run` asks of its job.
+// StopSignals turns the signals that `rankherd run` receives into requests to stop its job.
 
 #pragma once
 
@@ -11,19 +11,21 @@ namespace rankherd {
 
 class StopSignals {
  public:
-  // Comes before any thread is started. From then on, output that nobody reads counts as SIGHUP.
+  // Blocks the stop signals so that Await() can receive them. Call this before starting any thread.
+  // From then on, SIGPIPE is treated as SIGHUP.
   static void Hold();
 
-  // Waits a moment for a signal. If one comes, returns whether the job is to save before it stops.
-  // Only a second SIGINT or SIGTERM says no, since a terminal that closes sends the others often.
+  // Waits up to `timeout` for a signal. Returns nullopt if none came, and otherwise whether the job
+  // should save before it stops. Only a second SIGINT or SIGTERM skips the save. Other signals
+  // never do, because a terminal that is closing sends them repeatedly.
   std::optional<bool> Await(absl::Duration timeout);
 
-  // The command is to exit as one that was interrupted.
+  // Returns a flag that becomes true when the command should exit with ExitCode::kInterrupted.
   const std::atomic<bool>& interrupted() const { return interrupted_; }
 
  private:
   std::atomic<bool> interrupted_ = false;
-  std::optional<absl::Time> first_urged_;
+  std::optional<absl::Time> first_stop_signal_;
 };
 
 }  // namespace rankherd

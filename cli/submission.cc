@@ -38,7 +38,8 @@ void AddTrainingRules(const v1::JobSpec& spec, wire::Submission::Recovery& rules
   rules.set_fragile_phase(kTrainPhase);
   rules.set_rescuer("rankherd-rescue");
   rules.set_rescues_after_errors(SavesCheckpoints(spec));
-  // A user's driver may have more to save than the policy.
+  // Only the built-in driver's phases may be abandoned, because a user's driver may have more state
+  // to save than the policy.
   if (spec.has_driver()) return;
   for (const char* phase : {"sync", "generate", "score", "reference", "validate"})
     rules.add_abandonable_phases(phase);
@@ -132,7 +133,7 @@ wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run, const fs
                                                             : HasModel(job.spec));
   submission.mutable_recovery()->set_max_restarts(job.spec.recovery().max_restarts());
   submission.set_error_file(RunFolder::ErrorsFileIn(folder).string());
-  // Two spellings of one folder must be known for the same.
+  // The canonical path is sent too, so that the controller can tell when two paths name one folder.
   std::error_code unresolved;
   const fs::path real = fs::weakly_canonical(folder, unresolved);
   submission.set_run_folder(folder.string());

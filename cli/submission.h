@@ -1,4 +1,4 @@
-// From a job file to what the controller is sent.
+// This file turns a job file into the Submission message that is sent to the controller.
 #pragma once
 
 #include <filesystem>
@@ -12,15 +12,16 @@
 
 namespace rankherd {
 
-// Also prints the job's warnings, and checks the run folder if that is known.
+// Loads the job file with its overrides, including those of a resumed run. If the run folder is
+// already known, this also checks that the job may write there.
 absl::StatusOr<LoadedJob> LoadJob(const JobArguments& arguments);
 
 void PrintWarnings(const JobFile& job);
 
-// Whether this machine can run the job's own driver and workers.
+// Returns INVALID_ARGUMENT unless the job's own driver and worker programs are executable here.
 absl::Status CheckPrograms(const v1::JobSpec& spec);
 
-// Without its folder and its files.
+// Builds the driver's request. The caller must still add the run folder and any files to send.
 absl::StatusOr<wire::RunRequest> RunRequestOf(const LoadedJob& loaded,
                                               const JobArguments& arguments);
 

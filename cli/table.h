@@ -1,4 +1,4 @@
-// Text in aligned columns.
+// This file formats text in aligned columns.
 #pragma once
 
 #include <string>
@@ -6,7 +6,7 @@
 
 namespace rankherd {
 
-// By row. No row is longer than the first.
+// A table is a list of rows. No row may have more cells than the first.
 using Table = std::vector<std::vector<std::string>>;
 
 std::string RenderTable(Table rows);

@@ -1,4 +1,4 @@
-"""The helper process of a driver: the hub, the tokenizer and the data."""
+"""This child process of the driver downloads the model, runs the tokenizer and reads the data."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -42,7 +42,7 @@ class Inputs:
         images = None
         image_files = ImageFiles(split) if vision and is_in_job() else None
         if vision:
-            # Slow to import, and a model of text does without them.
+            # These modules are imported late because they load slowly and only images need them.
             from rankherd._data.image_prompts import ImagePrompts
             from rankherd._data.images import Vision
 
@@ -54,7 +54,8 @@ class Inputs:
         prompts.read([Path(file) for file in files], self._report, split == "data.train")
         if image_files:
             image_files.seal()
-        # A reward may be written for rows without answers, but hardly if it is trained with them.
+        # A reward that reads the answer may be written to accept rows without one. But if the
+        # training data has answers, a split without any is almost certainly a mistake.
         reward = columns_needed.pop(VERL_ANSWER, None)
         training = self._sets.get("data.train", prompts)
         if len(prompts) and reward and training.has_answers and not prompts.has_answers:
@@ -82,7 +83,7 @@ class Inputs:
 
 
 def download(channel: Channel, name: str, revision: str, weights: bool) -> str:
-    # Slow to import, and a local model does without it.
+    # The hub module is imported late because it loads slowly and a local model does not need it.
     from rankherd import hub
 
     return hub.download(name, revision, weights, channel.progress)

@@ -1,4 +1,4 @@
-"""A process in which one of the user's reward functions runs, on the main thread."""
+"""This process runs one of the user's reward functions, on its main thread."""
 
 import json
 import sys

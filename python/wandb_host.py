@@ -1,4 +1,4 @@
-"""The process that sends a job's metrics to Weights & Biases, with the user's own package."""
+"""This process sends a job's metrics to Weights & Biases, using the user's own wandb package."""
 
 import importlib.util
 import inspect
@@ -25,7 +25,8 @@ class Host:
         import wandb
 
         self._run = wandb.init(**{"resume": "allow", **defaults, **settings})
-        # W&B's own step cannot go back, as a job's does when it returns to a checkpoint.
+        # Charts use the job's "step" as their x-axis. W&B's own step counter cannot go back, but a
+        # job's step does when it returns to a checkpoint.
         self._run.define_metric("*", step_metric="step")
         return str(self._run.id)
 

@@ -1,4 +1,5 @@
-// The run of a driver that keeps its own steps.
+// This file implements JobRun, which gives a run folder and metrics logging to a driver that runs
+// its own loop of steps.
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -24,7 +25,7 @@ class OpenRun final : public WithRunInfo<JobRun> {
     v1::StepReport report;
     ShowFirstMetrics(metrics, report);
     const absl::Time now = absl::Now();
-    pace_.Stamp(step, total_steps, now - std::exchange(last_finished_, now), report);
+    eta_.Stamp(step, total_steps, now - std::exchange(last_finished_, now), report);
     run().job.FinishStep(report);
     return absl::OkStatus();
   }
@@ -49,7 +50,7 @@ class OpenRun final : public WithRunInfo<JobRun> {
     return run().log.Begin(before);
   }
 
-  Pace pace_;
+  EtaEstimator eta_;
   int last_step_ = 0;
   absl::Time last_finished_ = absl::Now();
 };

@@ -1,4 +1,5 @@
-// From a job's inputs to a policy that is ready for its next step.
+// This file implements Training::Start(), which checks a job's inputs, starts its actors, and
+// restores the policy so that it is ready for the next step.
 #include "absl/crc/crc32c.h"
 #include "job/gangs.h"
 #include "rankherd/progress.h"
@@ -16,7 +17,8 @@ absl::Status BeginResumed(ClaimedRun& run, const stored::Checkpoint& state,
   run.job.Say(state.step() > 0
                   ? absl::StrCat("resumed from the checkpoint of step ", state.step())
                   : "the run folder holds no checkpoint, so training starts from the beginning");
-  // Such a change is allowed, as one of a chat template is, and no key shows it.
+  // A model file such as the chat template may change on resume. No job key would show that change,
+  // so the user is warned here.
   for (const stored::CheckpointFile& file : state.files()) {
     const auto now = descriptions->find(file.name());
     if (now != descriptions->end() &&
@@ -37,8 +39,9 @@ absl::Status CheckModelOnNodes(Job& job, const std::string& model) {
   return visible.ok() ? visible : Prefixed("model", visible);
 }
 
-// What was restored, as this job's own.
-stored::Checkpoint Adopted(stored::Checkpoint state, const Job& job, const Identity& identity) {
+// Returns the restored `state`, relabelled with this job's id and identity.
+stored::Checkpoint RelabelForJob(stored::Checkpoint state, const Job& job,
+                                 const Identity& identity) {
   state.clear_files();
   if (state.job() != job.id()) state.set_step_seconds(0);
   state.set_job(job.id());
@@ -47,14 +50,16 @@ stored::Checkpoint Adopted(stored::Checkpoint state, const Job& job, const Ident
 }
 
 absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
-  // Whatever can be wrong with the job shows here, before anything of the run is changed.
+  // All of the job's inputs are checked before ClaimedRun::Claim(), so that an invalid job does not
+  // change the run's results.
   RH_ASSIGN(ReceivedRun received, ReceiveRun(job));
   v1::JobSpec resolved = received.resolved;
   if (!HasModel(resolved)) return Invalid("the driver trains a model, and the job has no `model`");
   PinnedModel model(JobFolderIn(received.request.folder(), job.id()));
   RH_ASSIGN(*resolved.mutable_model(), model.Source(resolved.model()));
   RH_TRY(CheckModelOnNodes(job, resolved.model()));
-  // Once the job has trained, what it has saved itself comes first.
+  // A restarted job that has already trained ignores --resume-from, and continues from its own
+  // state.
   const bool has_trained = job.attempt().faulted_step > 0;
   const int resume_from = has_trained ? 0 : received.request.resume_from();
   JobInputs::Options options = {
@@ -85,7 +90,7 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
                           .inputs = std::move(inputs),
                           .models = std::move(models),
                           .reward = std::move(reward),
-                          .state = Adopted(std::move(state), job, identity),
+                          .state = RelabelForJob(std::move(state), job, identity),
                           .saved_step = saved.empty() ? 0 : saved.front(),
                           .descriptions = std::move(descriptions)});
 }

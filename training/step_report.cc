@@ -13,18 +13,19 @@ void AddFigure(Figures& figures, std::string_view name, double value) {
 }
 
 void ShowFirstMetrics(const Metrics& metrics, v1::StepReport& report) {
-  constexpr int kMostFigures = 3;
-  constexpr int kMostCurves = 12;
+  constexpr int kMaxFigures = 3;
+  constexpr int kMaxCurves = 12;
   for (const auto& [name, value] : metrics.items()) {
     if (name == "step" || !value.is_number()) continue;
-    if (report.figures_size() < kMostFigures) AddFigure(*report.mutable_figures(), name, value);
-    if (report.curves_size() < kMostCurves) AddFigure(*report.mutable_curves(), name, value);
+    if (report.figures_size() < kMaxFigures) AddFigure(*report.mutable_figures(), name, value);
+    if (report.curves_size() < kMaxCurves) AddFigure(*report.mutable_curves(), name, value);
   }
 }
 
-void Pace::Stamp(int step, int total_steps, absl::Duration taken, v1::StepReport& report) {
+void EtaEstimator::Stamp(int step, int total_steps, absl::Duration taken, v1::StepReport& report) {
   const double seconds = absl::ToDoubleSeconds(taken);
-  // Steps change their pace as responses change their length, so recent ones count most.
+  // The estimate is an exponential moving average, because step times drift as responses change in
+  // length.
   seconds_ = seconds_ == 0 ? seconds : 0.7 * seconds_ + 0.3 * seconds;
   report.set_step(step);
   report.set_total_steps(total_steps);

@@ -1,4 +1,4 @@
-// Completes what the terminal and the dashboard are told of each step.
+// This file fills in the StepReport that the terminal and the dashboard show for each step.
 #pragma once
 
 #include <string_view>
@@ -12,12 +12,13 @@ using Figures = google::protobuf::RepeatedPtrField<v1::StepReport::Figure>;
 
 void AddFigure(Figures& figures, std::string_view name, double value);
 
-// Makes figures and curves of the first numbers in `metrics`.
+// Adds the first few numeric entries of `metrics` to the report, as figures and as curves.
 void ShowFirstMetrics(const Metrics& metrics, v1::StepReport& report);
 
-class Pace {
+class EtaEstimator {
  public:
-  // Sets the report's steps, and the time that is left after a step that has taken so long.
+  // Sets the report's step, its total steps and its estimate of the time left. `taken` is the
+  // duration of the step that has just finished.
   void Stamp(int step, int total_steps, absl::Duration taken, v1::StepReport& report);
 
  private:

@@ -14,7 +14,8 @@ void StepState::Begin(int step) {
   under_way_ = true;
   start_ = absl::Now();
   for (const wire::Drill& drill : drills_) {
-    // One such gradient is no fault, so that drill goes on.
+    // A NON_FINITE drill repeats in every later step, because one non-finite gradient only skips an
+    // update and does not fail the job.
     const bool lasts = drill.kind() == wire::Drill::NON_FINITE;
     const bool has_fired = drill.step() <= job_.attempt().faulted_step;
     if (lasts ? step >= drill.step() : step == drill.step() && !has_fired) armed_.push_back(drill);
@@ -63,7 +64,7 @@ Metrics StepState::End(v1::StepReport& report) {
   return metrics;
 }
 
-void StepState::NoteMemory(const std::string& name, int64_t bytes) {
+void StepState::RecordPeakMemory(const std::string& name, int64_t bytes) {
   memory_bytes_[name] = std::max(memory_bytes_[name], bytes);
 }
 

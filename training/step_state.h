@@ -1,4 +1,5 @@
-// What the roles and the training loop share about the step under way.
+// StepState holds what the roles and the training loop share about the current step: its number,
+// phase timings, peak memory and pending drills.
 #pragma once
 
 #include <map>
@@ -19,10 +20,11 @@ class StepState {
       : job_(job), drills_(std::move(drills)), total_steps_(total_steps) {}
 
   void Begin(int step);
-  // Returns the step's `timing_s/...` and `perf/...memory...`, and draws its timeline.
+  // Ends the step, and adds its timeline of phases to `report`. Returns the step's timing and
+  // memory metrics (`timing_s/...` and `perf/...`).
   Metrics End(v1::StepReport& report);
-  // What follows is a validation after that step.
-  void Revisit(int step) { number_ = step; }
+  // Sets the step number without beginning a step, so that a validation after `step` can run.
+  void SetNumber(int step) { number_ = step; }
 
   int number() const { return number_; }
   int total_steps() const { return total_steps_; }
@@ -30,10 +32,12 @@ class StepState {
   absl::Duration elapsed() const;
 
   void EnterPhase(std::string_view name, std::string_view timing);
-  // The most of any rank counts. "held" is what a policy rank keeps between phases.
-  void NoteMemory(const std::string& name, int64_t bytes);
+  // Records `bytes` under `name`. The step's metric is the maximum over all calls, and so over all
+  // ranks. The name "held" is for the memory that a policy rank keeps between phases.
+  void RecordPeakMemory(const std::string& name, int64_t bytes);
 
-  // A drill waits for its role's first call in a step, from its own step on.
+  // Both methods return the drills (injected faults) that are due for `role`, and TakeDrills() also
+  // removes them. A drill is due from its own step until its role is next called within a step.
   Drills DrillsFor(std::string_view role) const;
   Drills TakeDrills(std::string_view role);
 
@@ -48,7 +52,7 @@ class StepState {
   int number_ = 0;
   bool under_way_ = false;
   absl::Time start_;
-  // Of the last span of the timeline, if that is still open.
+  // The timing metric's name for the current phase, or nullopt if no phase is open.
   std::optional<std::string> timing_;
   std::optional<TraceSpan> traced_;
   std::vector<v1::StepReport::Span> timeline_;

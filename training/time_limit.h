@@ -1,4 +1,4 @@
-// When a job with a time limit has to stop, so that it is saved before that.
+// This file decides when a job with a time limit must stop, so that it can save before the limit.
 #pragma once
 
 #include <algorithm>
@@ -7,8 +7,8 @@
 
 namespace rankherd {
 
-// Whether there is no time for another step and a save. Until a save has been timed, it is given a
-// tenth of the limit, and at most five minutes.
+// Returns whether too little time is left for another step and a save. Until a save has been timed,
+// a save is assumed to take a tenth of `limit` or five minutes, whichever is less.
 inline bool OutOfTime(absl::Duration limit, absl::Duration elapsed, absl::Duration longest_step,
                       absl::Duration longest_save) {
   const absl::Duration for_saving = longest_save > absl::ZeroDuration()

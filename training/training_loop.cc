@@ -15,10 +15,10 @@
 namespace rankherd {
 namespace {
 
-// The dashboard keeps a little more.
+// Responses in a step report are clipped to this size, which is just below the dashboard's limit.
 constexpr size_t kShownTextBytes = 3990;
-// A job fails after so many steps without an update, if their cause will last.
-constexpr int kHopelessSteps = 3;
+// A job fails early after this many steps without an update, if the cause is a permanent one.
+constexpr int kMaxStepsWithoutUpdate = 3;
 
 int TotalSteps(const v1::JobSpec& spec, int prompts) {
   if (spec.has_steps()) return spec.steps();
@@ -45,7 +45,7 @@ TrainingLoop::TrainingLoop(Parts parts)
                     parts.saved_step, parts.descriptions),
       descriptions_(std::move(parts.descriptions)) {
   if (models_.reference) reference_.emplace(models_, *models_.reference, spec(), step_);
-  step_.Revisit(state_.step());
+  step_.SetNumber(state_.step());
 }
 
 absl::Status TrainingLoop::Run(const Algorithm& algorithm) {
@@ -98,7 +98,8 @@ bool TrainingLoop::ValidatesAfter(int step) const {
 }
 
 bool TrainingLoop::MustStop() const {
-  // Without a first step, a job that is requeued would never get anywhere.
+  // The time limit applies only after the job has finished one step. Otherwise a job that is
+  // requeued with a short limit would never make progress.
   const bool has_advanced = state_.step_seconds() > 0;
   const absl::Duration next_step =
       longest_step_ +
@@ -110,15 +111,15 @@ bool TrainingLoop::MustStop() const {
 
 absl::Status TrainingLoop::EnterPhase(std::string_view name, std::string_view timing) {
   RH_TRY(checkpointer_.Poll());
-  given_up_ =
+  abandoned_ =
       algorithm_.step && job_.stop_requested() && policy_.version() == state_.weight_version();
-  if (given_up_) return absl::CancelledError("the job has been asked to stop");
+  if (abandoned_) return absl::CancelledError("the job has been asked to stop");
   step_.EnterPhase(name, timing);
   return absl::OkStatus();
 }
 
 absl::Status TrainingLoop::Commit() {
-  log_.CopyHeldLinesTo(state_);
+  log_.CopyUnwrittenLinesTo(state_);
   return models_.policy.Broadcast(builtin::Policy::kCommit, state_).Get().status();
 }
 
@@ -130,13 +131,14 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   step_.Begin(number);
   job_.SetPhase(number, "step");
   absl::StatusOr<StepResult> result = algorithm_.step(number);
-  if (given_up_ && !result.ok() && policy_.version() == state_.weight_version()) return false;
+  if (abandoned_ && !result.ok() && policy_.version() == state_.weight_version()) return false;
   RH_TRY(result);
   RH_TRY(policy_.EndStep());
-  const Metrics metrics = Account(*result);
+  const Metrics metrics = FinalizeStep(*result);
 
-  // The lines come before the commit. A driver that goes back to an earlier step can cut them, and
-  // none could make them again. One that waits for validation is committed with the step.
+  // The log lines are written before the step is committed. After a rollback, surplus lines can be
+  // removed, but missing lines could not be produced again. A metrics line that is waiting for
+  // validation is committed as part of the step's state.
   log_.AddSamples(number, result->samples);
   absl::Status written;
   if (ValidatesAfter(number)) {
@@ -144,16 +146,19 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   } else {
     written = log_.AddMetrics(metrics);
   }
-  // Lines that cannot be written are committed with the step, which can then still be saved.
+  // The step is committed even if writing failed. Its unwritten lines are then part of its state,
+  // so the step can still be saved.
   RH_TRY(Commit());
   job_.FinishStep(result->report);
   RH_TRY(written);
-  run().history.MakeCurrent().IgnoreError();  // It is tried again after the next step.
+  // A failure to write job.yaml is ignored, because the write is retried after the next step.
+  run().history.MakeCurrent().IgnoreError();
   if (!result->no_update.empty()) {
     no_update_ = result->no_update;
     job_.Say(absl::StrCat("warning: step ", number, " made no update: ", no_update_));
     no_update_will_last_ = result->no_update_will_last;
-    if (no_update_will_last_ && StepsOfThisJob() >= kHopelessSteps) RH_TRY(CheckHasUpdated());
+    if (no_update_will_last_ && StepsOfThisJob() >= kMaxStepsWithoutUpdate)
+      RH_TRY(CheckHasUpdated());
   }
   for (const std::string& warning : result->warnings) job_.Say("warning: " + warning);
   if (traced) RH_TRY(EndTrace(job_, actors, run().folder.trace_file(number)));
@@ -162,11 +167,11 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   if (!goes_on) return false;
   const absl::Time before = absl::Now();
   if (!log_.is_behind()) RH_TRY(checkpointer_.SaveIfDue(state_));
-  waited_ = absl::Now() - before;
+  checkpoint_wait_ = absl::Now() - before;
   return true;
 }
 
-Metrics TrainingLoop::Account(StepResult& result) {
+Metrics TrainingLoop::FinalizeStep(StepResult& result) {
   v1::StepReport& report = result.report;
   Metrics metrics = WithStep(step_.number(), result.metrics);
   metrics.update(step_.End(report));
@@ -179,7 +184,7 @@ Metrics TrainingLoop::Account(StepResult& result) {
   *state_.mutable_data() = data_.position();
 
   const double throughput = static_cast<double>(result.tokens) / seconds;
-  metrics["timing_s/save_checkpoint"] = absl::ToDoubleSeconds(waited_);
+  metrics["timing_s/save_checkpoint"] = absl::ToDoubleSeconds(checkpoint_wait_);
   metrics["perf/total_num_tokens"] = result.tokens;
   metrics["perf/throughput"] = throughput / TotalSlots(spec());
   metrics["perf/goodput"] = Goodput();
@@ -191,7 +196,7 @@ Metrics TrainingLoop::Account(StepResult& result) {
   }
   for (v1::StepReport::Sample& sample : *report.mutable_samples())
     sample.set_response(Clipped(sample.response(), kShownTextBytes));
-  pace_.Stamp(step_.number(), total_steps(), absl::Seconds(seconds), report);
+  eta_.Stamp(step_.number(), total_steps(), absl::Seconds(seconds), report);
   return metrics;
 }
 
@@ -202,8 +207,9 @@ absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
     const absl::Time start = absl::Now();
     job_.SetPhase(state_.step(), "validate");
     const absl::StatusOr<Metrics> results = algorithm_.validate(state_.step());
-    // The job that resumes this one cuts the line off, and validates.
-    if (given_up_ && !results.ok()) {
+    // If validation is interrupted, the line is written without its results. The job that resumes
+    // this one removes the line and validates again.
+    if (abandoned_ && !results.ok()) {
       RH_TRY(log_.AddMetrics(metrics));
       return false;
     }
@@ -223,7 +229,7 @@ absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
 absl::Status TrainingLoop::Save() {
   job_.SetPhase(state_.step(), "checkpoint");
   RH_TRY(log_.CatchUp());
-  log_.CopyHeldLinesTo(state_);
+  log_.CopyUnwrittenLinesTo(state_);
   return checkpointer_.SaveNow(state_);
 }
 
@@ -241,10 +247,11 @@ int TrainingLoop::StepsOfThisJob() const {
 }
 
 absl::Status TrainingLoop::CheckHasUpdated() const {
-  // A job that only adds a last step or two to a run may have made no update by chance.
+  // A job that adds only a step or two to a run may make no update by chance, so it fails only if
+  // the cause is permanent or if the whole run has made no update.
   const int own = StepsOfThisJob();
-  const bool job_is_idle =
-      own > 0 && state_.idle_steps() >= own && (no_update_will_last_ || own >= kHopelessSteps);
+  const bool job_is_idle = own > 0 && state_.idle_steps() >= own &&
+                           (no_update_will_last_ || own >= kMaxStepsWithoutUpdate);
   if (!job_is_idle && state_.idle_steps() < state_.step()) return absl::OkStatus();
   return ToStatus(
       MakeError(v1::Error::REWARD_FAILED,
@@ -259,7 +266,8 @@ absl::Status TrainingLoop::Finish() {
   RH_TRY(SavesCheckpoints(spec()) ? Save() : log_.CatchUp());
   job_.SetPhase(state_.step(), "export");
   const RunFolder& folder = run().folder;
-  // The job's own folder may have been tidied away.
+  // The export needs the model's config and tokenizer files. They are written again in case the
+  // user has deleted the job's own folder.
   RH_TRY(folder.CheckOwner());
   RH_TRY(WriteJobsDescriptions(JobFolderIn(folder.path(), job_.id()), descriptions_));
   RH_TRY(policy_.Export(folder.model_folder()));

@@ -1,5 +1,5 @@
-// A training job's steps, from wherever its run folder has come to until its last or a request to
-// stop.
+// TrainingLoop runs a training job's steps, from the restored step until the last step or a request
+// to stop.
 #pragma once
 
 #include <memory>
@@ -23,9 +23,9 @@ class TrainingLoop final : public WithRunInfo<Training> {
     JobInputs inputs;
     ModelActors models;
     RewardActors reward;
-    // What the policy holds. It has step 0 for the model as it came.
+    // The state that the policy was restored to. Its step is 0 for the initial model.
     stored::Checkpoint state;
-    // That of the newest checkpoint.
+    // The step of the newest checkpoint, or 0 if there is none.
     int saved_step;
     Descriptions descriptions;
   };
@@ -46,19 +46,23 @@ class TrainingLoop final : public WithRunInfo<Training> {
  private:
   void Announce();
   absl::Status RunSteps();
-  // It is an error if no step of the run has made an update.
+  // Returns how many steps this job has trained, not counting earlier jobs of the same run.
   int StepsOfThisJob() const;
+  // Returns REWARD_FAILED if no step of the run has made an update. It also does so if no step of
+  // this job has made one, unless that could be by chance.
   absl::Status CheckHasUpdated() const;
   absl::Duration Elapsed() const;
-  // The share of the job's time that went into the steps that it has kept.
+  // Returns the fraction of the job's wall time that went into steps that were not lost to a fault.
   double Goodput() const;
   bool ValidatesAfter(int step) const;
   bool MustStop() const;
-  // Each is false if it was given up.
+  // RunStep() and ValidateIfDue() return false if their work was abandoned because the job was
+  // asked to stop.
   absl::StatusOr<bool> RunStep();
   absl::StatusOr<bool> ValidateIfDue();
-  // Ends the step under way. Returns its line of metrics, and completes its report.
-  Metrics Account(StepResult& result);
+  // Ends the current step, updates `state_` and completes `result.report`. Returns the step's line
+  // of metrics.
+  Metrics FinalizeStep(StepResult& result);
   absl::Status Commit();
   absl::Status Save();
   absl::Status SaveAndStop();
@@ -68,7 +72,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
   StepLog& log_;
   const ModelActors models_;
   const RewardActors reward_;
-  // After the last finished step.
+  // The training state after the last finished step.
   stored::Checkpoint state_;
   LoadedData data_;
   StepState step_;
@@ -80,16 +84,16 @@ class TrainingLoop final : public WithRunInfo<Training> {
   const Descriptions descriptions_;
 
   Algorithm algorithm_;
-  // EnterPhase() has told the algorithm to stop.
-  bool given_up_ = false;
-  // Why the latest step without an update made none.
+  // This is true if EnterPhase() has returned CANCELLED to make the algorithm stop.
+  bool abandoned_ = false;
+  // The reason that the algorithm gave for the latest step that made no update.
   std::string no_update_;
   bool no_update_will_last_ = false;
-  Pace pace_;
+  EtaEstimator eta_;
   absl::Duration longest_step_;
   absl::Duration longest_validation_;
-  // For the snapshot after the last step.
-  absl::Duration waited_;
+  // The time that the loop was blocked by checkpointing after the previous step.
+  absl::Duration checkpoint_wait_;
 };
 
 }  // namespace rankherd

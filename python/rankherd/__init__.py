@@ -1,1 +1,1 @@
-"""The parts of rankherd that the ecosystem defines in Python. Nothing here imports torch."""
+"""This package holds the parts of rankherd that must be Python. None of them imports torch."""

@@ -15,7 +15,7 @@ double Standardized(double reward, const GroupRewards& group) {
 
 double Centered(double reward, const GroupRewards& group) { return reward - group.mean; }
 
-// Against the mean of the other samples.
+// In RLOO, the baseline of a sample is the mean reward of the other samples in its group.
 double LeaveOneOut(double reward, const GroupRewards& group) {
   return (reward - group.mean) * group.count / (group.count - 1);
 }
@@ -35,7 +35,8 @@ std::vector<double> FiniteOf(std::span<const double> rewards) {
 std::span<const Variant<Estimator>> Estimators() { return kEstimators; }
 
 bool RewardsDiffer(std::span<const double> rewards) {
-  // Compared directly, since the mean of equal numbers can differ from them by rounding.
+  // The minimum and maximum are compared, and not the deviation with zero, because rounding can
+  // make the mean of equal numbers differ from them.
   const std::vector<double> scored = FiniteOf(rewards);
   return !scored.empty() && std::ranges::min(scored) != std::ranges::max(scored);
 }

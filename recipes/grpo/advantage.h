@@ -1,4 +1,5 @@
-// How much better each response to a prompt is than its siblings.
+// This file computes advantages: how much better each response is than the others to the same
+// prompt.
 #pragma once
 
 #include <span>
@@ -8,24 +9,26 @@
 
 namespace rankherd {
 
-// Of the scored rewards of one prompt, of which at least two differ.
+// The statistics of the finite rewards of one prompt's responses. At least two of the rewards
+// differ.
 struct GroupRewards {
   double count;
   double mean;
-  // With n-1.
+  // The sample standard deviation, which divides by count - 1.
   double deviation;
 };
 
 using Estimator = double(double reward, const GroupRewards& group);
 
-// The choices for grpo.advantage.
+// Returns the advantage estimators that the job key grpo.advantage can select.
 std::span<const Variant<Estimator>> Estimators();
 
-// Whether at least two finite rewards differ.
+// Returns whether at least two of the finite rewards differ.
 bool RewardsDiffer(std::span<const double> rewards);
 
-// A reward that is not finite is unscored: it stays out of the baseline, and gets 0. So do all,
-// unless they differ.
+// Returns the advantage of each response to one prompt. A reward that is not finite means that the
+// response is unscored: it is left out of the baseline, and its advantage is 0. If no two finite
+// rewards differ, all advantages are 0.
 std::vector<double> GroupAdvantages(std::span<const double> rewards,
                                     std::string_view estimator = "grpo");
 

@@ -1,6 +1,7 @@
-// How the losses of an update's tokens make one number: by a weight for each token.
+// This file defines the loss aggregation modes, which reduce the per-token losses of an update to
+// one number by giving each token a weight.
 //
-// The weights are set once, for all ranks, so the layout has no say in them.
+// The driver computes the weights once for all ranks, so they do not depend on the parallel layout.
 #pragma once
 
 #include <span>
@@ -9,7 +10,7 @@
 
 namespace rankherd {
 
-// Of the responses that an update trains on.
+// The number of scored responses that one update trains on, and their total number of tokens.
 struct UpdateSize {
   double responses = 0;
   double tokens = 0;
@@ -17,10 +18,10 @@ struct UpdateSize {
   double horizon = 0;
 };
 
-// The weight of each token of a response of that length.
+// An Aggregation returns the loss weight of each token of a response that has `length` tokens.
 using Aggregation = double(double length, const UpdateSize& update);
 
-// The choices for grpo.loss.
+// Returns the loss aggregation modes that the job key grpo.loss can select.
 std::span<const Variant<Aggregation>> Aggregations();
 
 }  // namespace rankherd

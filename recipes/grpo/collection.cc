@@ -6,26 +6,27 @@
 namespace rankherd {
 namespace {
 
-Order WithOverlap(Order order, const v1::JobSpec& spec) {
-  order.sampling.announce = std::ranges::any_of(spec.reward(), &v1::JobSpec::Reward::has_python);
-  return order;
+BatchRequest WithOverlap(BatchRequest request, const v1::JobSpec& spec) {
+  request.sampling.announce = std::ranges::any_of(spec.reward(), &v1::JobSpec::Reward::has_python);
+  return request;
 }
 
 }  // namespace
 
-Collection::Collection(Training& training, Order order)
+Collection::Collection(Training& training, BatchRequest request)
     : training_(training),
-      order_(WithOverlap(std::move(order), training.spec())),
-      samples_(order_.prompts.size() * order_.sampling.samples_per_prompt),
-      running_(order_.prompts.size(), order_.sampling.samples_per_prompt),
-      generation_(training.rollout().Generate(order_.prompts, order_.sampling)) {}
+      request_(WithOverlap(std::move(request), training.spec())),
+      samples_(request_.prompts.size() * request_.sampling.samples_per_prompt),
+      running_(request_.prompts.size(), request_.sampling.samples_per_prompt),
+      generation_(training.rollout().Generate(request_.prompts, request_.sampling)) {}
 
 std::span<Sample> Collection::SamplesOfPrompt(int index) {
-  const size_t size = order_.sampling.samples_per_prompt;
+  const size_t size = request_.sampling.samples_per_prompt;
   return std::span(samples_).subspan(index * size, size);
 }
 
-// A response may come twice: early, and then with its log-probs.
+// Stores a finished response. The same response may arrive twice: first as an early notice, and
+// then with its log-probs.
 void Collection::Take(Completion completion) {
   Sample& sample = SamplesOfPrompt(completion.prompt)[completion.number];
   if (sample.length() == 0 && --running_[completion.prompt] == 0)
@@ -34,32 +35,34 @@ void Collection::Take(Completion completion) {
 }
 
 absl::Status Collection::Advance() {
-  if (!order_.sampling.announce || has_responses_) return absl::OkStatus();
+  if (!request_.sampling.announce || has_responses_) return absl::OkStatus();
   RH_ASSIGN(std::vector<Completion> news, generation_.TakeEnded());
   for (Completion& completion : news) Take(std::move(completion));
-  // The rewards serve one request at a time, and only a large one fills their pools.
+  // New groups are held back until the previous request is done. The reward actor serves one
+  // request at a time, and only a large request keeps its process pools busy.
   if (pending_.empty() || pending_.back().scores.WaitFor(absl::ZeroDuration())) ScoreEndedGroups();
   return absl::OkStatus();
 }
 
 absl::Status Collection::AwaitResponses() {
   if (has_responses_) return absl::OkStatus();
-  while (order_.sampling.announce && !generation_.WaitFor(kAdvancePeriod)) {
+  while (request_.sampling.announce && !generation_.WaitFor(kAdvancePeriod)) {
     RH_TRY(Advance());
     RH_TRY(StoreScores(/*wait=*/false));
   }
   RH_ASSIGN(std::vector<Completion> completions, generation_.Get());
   has_responses_ = true;
   for (Completion& completion : completions) Take(std::move(completion));
-  // Another batch may come before AwaitScores(), and the rewards count failures for one at a time.
-  if (order_.sampling.announce) ScoreEndedGroups();
+  // The remaining groups are sent at once. Another batch, such as a validation batch, may be scored
+  // before AwaitScores() is called, and the reward actor tracks one batch's failures at a time.
+  if (request_.sampling.announce) ScoreEndedGroups();
   return absl::OkStatus();
 }
 
 absl::StatusOr<Batch> Collection::AwaitScores() {
   ScoreEndedGroups();
   RH_TRY(StoreScores(/*wait=*/true));
-  return Batch{std::move(order_.prompts), std::move(samples_)};
+  return Batch{std::move(request_.prompts), std::move(samples_)};
 }
 
 void Collection::ScoreEndedGroups() {
@@ -71,16 +74,17 @@ void Collection::ScoreEndedGroups() {
                            &Sample::completion);
   pending_.push_back(
       {std::exchange(ended_, {}),
-       training_.rewards().Score(order_.prompts, completions,
-                                 {.budget = order_.budget, .step = order_.sampling.step})});
+       training_.rewards().Score(request_.prompts, completions,
+                                 {.budget = request_.budget, .step = request_.sampling.step})});
 }
 
 absl::Status Collection::StoreScores(bool wait) {
   while (!pending_.empty() && (wait || pending_.front().scores.WaitFor(absl::ZeroDuration()))) {
     absl::StatusOr<std::vector<Score>> scores = pending_.front().scores.Get();
     if (!scores.ok()) {
-      // The error is then the same however early it came.
-      training_.job().SetPhase(order_.sampling.step, order_.scoring_phase);
+      // The scoring phase is set so that the error names the same phase even if it arrived during
+      // generation.
+      training_.job().SetPhase(request_.sampling.step, request_.scoring_phase);
       return scores.status();
     }
     auto score = scores->begin();

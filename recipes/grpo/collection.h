@@ -1,7 +1,7 @@
-// One batch of responses on its way, from the request for them to their scores.
+// A Collection generates and scores one batch of responses.
 //
-// Python rewards get each prompt's responses as soon as the last of them has ended, so they work
-// while the others are generated.
+// If the job has Python rewards, each prompt's responses are sent for scoring as soon as the last
+// of them has finished. Scoring then overlaps with the generation of the other responses.
 #pragma once
 
 #include <deque>
@@ -12,12 +12,12 @@
 
 namespace rankherd {
 
-// How long the driver waits for a call before it looks after a collection again.
+// The interval at which the driver calls Collection::Advance() while it waits for another call.
 inline constexpr absl::Duration kAdvancePeriod = absl::Milliseconds(20);
 
-struct Order {
+struct BatchRequest {
   std::vector<Prompt> prompts;
-  // With its step.
+  // The sampling settings. Their `step` field must be set.
   Sampling sampling;
   FailureBudget budget = {};
   std::string_view scoring_phase = "score";
@@ -25,22 +25,24 @@ struct Order {
 
 struct Batch {
   std::vector<Prompt> prompts;
-  // A prompt's samples are consecutive.
+  // The samples of each prompt are consecutive.
   std::vector<Sample> samples;
 };
 
 class Collection {
  public:
-  // Starts to generate.
-  Collection(Training& training, Order order);
+  // Starts generating the responses.
+  Collection(Training& training, BatchRequest request);
 
-  // Hands what has ended to the rewards, without waiting. What the actors fail at shows later.
+  // Sends the finished responses for scoring, without blocking. If an actor fails, a later call
+  // reports the error.
   absl::Status Advance();
 
-  // Once it has returned, the rollout is free.
+  // Blocks until all responses are generated. After that, the rollout is free for other work.
   absl::Status AwaitResponses();
 
-  // Once, after AwaitResponses().
+  // Blocks until all responses are scored, and returns the batch. Call this only once, after
+  // AwaitResponses().
   absl::StatusOr<Batch> AwaitScores();
 
  private:
@@ -55,11 +57,12 @@ class Collection {
   std::span<Sample> SamplesOfPrompt(int index);
 
   Training& training_;
-  Order order_;
+  BatchRequest request_;
   std::vector<Sample> samples_;
-  // By group: the count of responses that have not ended.
+  // For each prompt, the number of its responses that are still being generated.
   std::vector<int> running_;
-  // Groups that have yet to be sent to the rewards.
+  // The indices of the prompts whose responses have all finished, but have not been sent for
+  // scoring.
   std::vector<int> ended_;
   std::deque<PendingScores> pending_;
   bool has_responses_ = false;

@@ -11,10 +11,12 @@ namespace rankherd {
 namespace {
 
 constexpr double kNearlyAll = 0.95;
-// Of a token's probability, on average.
-constexpr double kMostDrift = 0.01;
+// The largest mean absolute difference between the rollout's and the policy's token probabilities
+// that causes no warning.
+constexpr double kMaxProbabilityDrift = 0.01;
 
-// What is wrong with a step, and its likely cause.
+// A description of what is wrong with a step and of its likely cause, or nullopt if nothing is
+// wrong.
 using Symptom = std::optional<std::string>;
 
 std::string CauseOfNoAdvantage(const Metrics& metrics, const v1::JobSpec& spec) {
@@ -51,7 +53,7 @@ Symptom CutOff(const Step& /*step*/, const Metrics& metrics, const v1::JobSpec& 
 
 Symptom Drift(const Step& /*step*/, const Metrics& metrics, const v1::JobSpec& spec) {
   const double drift = metrics["training/rollout_probs_diff_mean"];
-  if (std::isnan(drift) || drift <= kMostDrift) return std::nullopt;
+  if (std::isnan(drift) || drift <= kMaxProbabilityDrift) return std::nullopt;
   return absl::StrFormat(
       "the collector's and the trainer's probabilities have been apart, now by %.3f on average. %s",
       drift,

@@ -1,4 +1,4 @@
-// Warnings for a run that looks fine and learns nothing.
+// This file warns about a run that has no errors but is not learning anything.
 #pragma once
 
 #include <array>
@@ -10,22 +10,23 @@
 
 namespace rankherd {
 
-// Says in `result` why the step has made no update, if it has made none.
+// If the step made no update, this sets `result.no_update` to the reason.
 void ExplainLackOfUpdate(const Step& step, StepResult& result);
 
 class LearningMonitor {
  public:
-  // A symptom draws one warning when it has lasted so many steps.
+  // A symptom causes a warning, once, when it has lasted for this many consecutive steps.
   static constexpr int kSteps = 5;
 
   explicit LearningMonitor(const v1::JobSpec& spec) : spec_(spec) {}
 
-  // What to tell the user after this step.
+  // Returns the warnings to show the user after this step.
   std::vector<std::string> Check(const Step& step, const Metrics& metrics);
 
  private:
   const v1::JobSpec& spec_;
-  // Each stays at kSteps once it has got there.
+  // For each symptom, the number of consecutive steps that have shown it. A count stays at kSteps
+  // once it gets there, so that the warning is not repeated.
   std::array<int, 3> streaks_ = {};
   bool told_of_failures_ = false;
 };

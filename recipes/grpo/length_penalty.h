@@ -1,4 +1,5 @@
-// DAPO's penalty for responses that come close to the limit on their length.
+// This file implements DAPO's soft overlong penalty for responses that come close to the length
+// limit.
 #pragma once
 
 #include <algorithm>
@@ -7,8 +8,8 @@
 
 namespace rankherd {
 
-// To be added to the reward. It falls from 0 to -overlong_penalty across the last overlong_buffer
-// tokens.
+// Returns the penalty to add to the reward of a response of `length` tokens. It falls linearly from
+// 0 to -overlong_penalty over the last overlong_buffer tokens before rollout.max_new_tokens.
 inline double LengthPenalty(int length, const v1::JobSpec& job) {
   const int buffer = job.grpo().overlong_buffer();
   if (buffer == 0) return 0;

@@ -1,4 +1,4 @@
-// rankherd-grpo: the driver of a job that names none of its own.
+// rankherd-grpo is the default driver. It trains with GRPO any job that names no driver of its own.
 #include "rankherd/training.h"
 #include "recipes/grpo/trainer.h"
 #include "recipes/grpo/validation.h"

@@ -58,7 +58,8 @@ void AddUpdateMetrics(Json& metrics, const Step& step, const v1::JobSpec& job) {
   metrics["actor/skipped_updates"] = std::ranges::count_if(step.updates, &Update::skipped);
 }
 
-// Each float with the fewest digits that read back as itself.
+// Returns `values` as a JSON array in which each float has the shortest decimal form that parses
+// back to the same float.
 Json ShortFloats(std::span<const float> values) {
   Json list = Json::array();
   for (const float value : values) {
@@ -102,7 +103,8 @@ Metrics StepMetrics(const Step& step, const v1::JobSpec& job) {
     metrics["training/dropped_groups"] =
         std::ranges::count_if(step.samples, &Sample::dropped) / job.grpo().samples_per_prompt();
   }
-  // The last step of a job with stale samples has no such phase.
+  // This default keeps the metric in every line. With rollout.max_staleness, the last step has no
+  // weight sync that would set it.
   metrics["timing_s/update_weights"] = 0.0;
   return metrics;
 }

@@ -1,4 +1,4 @@
-// A finished step as the lines of metrics.jsonl and samples.jsonl.
+// This file turns a finished GRPO step into its lines of metrics.jsonl and samples.jsonl.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +8,10 @@
 
 namespace rankherd {
 
-// With verl's names.
+// Returns the step's metrics, under the names that verl uses.
 Metrics StepMetrics(const Step& step, const v1::JobSpec& job);
 
-// Of each sample's prompt and response.
+// Returns the total number of prompt and response tokens over all of the step's samples.
 int64_t CountTokens(const Step& step);
 
 std::vector<Metrics> SampleLines(const Step& step);

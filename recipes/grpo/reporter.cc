@@ -9,9 +9,10 @@ namespace rankherd {
 namespace {
 
 constexpr size_t kSampledPrompts = 3;
-// A prompt's end holds its question, and its start is the same in all.
+// Only the end of a long prompt is shown. The end holds the question, while the start is usually
+// the same in all prompts.
 constexpr size_t kShownPromptTokens = 400;
-// Nobody reads faster.
+// Sample responses are reported at most once in this period, because nobody can read them faster.
 constexpr absl::Duration kSamplePeriod = absl::Seconds(2);
 
 }  // namespace
@@ -31,7 +32,7 @@ absl::StatusOr<v1::StepReport> Reporter::Report(const Step& step, const Metrics&
   return report;
 }
 
-// The best and the worst response to each of the first prompts.
+// Adds to `report` the best and the worst response to each of the step's first few prompts.
 absl::Status Reporter::AddSamples(const Step& step, v1::StepReport& report) {
   sampled_at_ = absl::Now();
   const size_t group_size = step.samples.size() / step.prompts.size();

@@ -1,4 +1,4 @@
-// What the terminal and the dashboard are told of each step.
+// Reporter builds the StepReport that the terminal and the dashboard show for each GRPO step.
 #pragma once
 
 #include "recipes/grpo/step.h"

@@ -9,7 +9,7 @@ namespace rankherd {
 
 absl::Status SampleCollector::Fill(Step& step) {
   const int wanted = spec_.data().prompts_per_step();
-  if (under_way_) {
+  if (in_flight_) {
     RH_TRY(training_.data().Skip(wanted));
   } else {
     RH_TRY(training_.EnterPhase("sync", "update_weights"));
@@ -18,14 +18,14 @@ absl::Status SampleCollector::Fill(Step& step) {
   int missing = wanted;
   for (int round = 0; missing > 0 && round <= spec_.grpo().refill_rounds(); ++round) {
     RH_TRY(training_.EnterPhase("generate", "gen"));
-    if (!under_way_) {
+    if (!in_flight_) {
       RH_ASSIGN(std::vector<Prompt> prompts, training_.data().Draw(missing));
       Launch(step.number, round, std::move(prompts));
     }
-    RH_TRY(under_way_->AwaitResponses());
+    RH_TRY(in_flight_->AwaitResponses());
     RH_TRY(training_.EnterPhase("score", "reward"));
-    RH_ASSIGN(Batch batch, under_way_->AwaitScores());
-    under_way_.reset();
+    RH_ASSIGN(Batch batch, in_flight_->AwaitScores());
+    in_flight_.reset();
     missing -= Admit(std::move(batch), step);
   }
   std::ranges::stable_partition(step.samples, [](const Sample& sample) { return !sample.dropped; });
@@ -43,10 +43,12 @@ void SampleCollector::Launch(int step, int round, std::vector<Prompt> prompts) {
   Sampling sampling = training_.rollout().job_sampling();
   sampling.step = step;
   sampling.round = round;
-  // A small refill would tolerate no failure at all.
+  // The reward failure budget is sized for a full step. A budget sized for a small refill round
+  // would tolerate no failure at all.
   const FailureBudget budget =
       training_.rewards().NewBudget(spec_.data().prompts_per_step() * sampling.samples_per_prompt);
-  under_way_ = std::make_unique<Collection>(training_, Order{std::move(prompts), sampling, budget});
+  in_flight_ =
+      std::make_unique<Collection>(training_, BatchRequest{std::move(prompts), sampling, budget});
 }
 
 int SampleCollector::Admit(Batch batch, Step& step) const {
@@ -55,7 +57,8 @@ int SampleCollector::Admit(Batch batch, Step& step) const {
   for (size_t index = 0; index < batch.prompts.size(); ++index) {
     const std::span<Sample> group =
         std::span(batch.samples).subspan(index * group_size, group_size);
-    // As in DAPO, lengths alone do not make a group worth training on.
+    // As in DAPO's dynamic sampling, the rewards are compared before the length penalty is added,
+    // so differences in length alone do not keep a group.
     const bool dropped = spec_.grpo().drop_equal_groups() && !RewardsDiffer(RewardsOf(group));
     admitted += dropped ? 0 : 1;
     for (Sample& sample : group) {
@@ -70,7 +73,7 @@ int SampleCollector::Admit(Batch batch, Step& step) const {
 }
 
 absl::Status SampleCollector::Sync() {
-  if (under_way_) RH_TRY(under_way_->AwaitResponses());
+  if (in_flight_) RH_TRY(in_flight_->AwaitResponses());
   return training_.rollout().Sync();
 }
 

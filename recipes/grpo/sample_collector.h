@@ -1,7 +1,9 @@
-// Gives each step its scored samples, and keeps the rollout's weights up to date for that.
+// SampleCollector gives each step its scored samples, and syncs the policy's weights to the
+// rollout.
 //
-// With rollout.max_staleness, the next step's batch is begun before this step trains. That batch is
-// no part of the position in the data, so a job that goes on from a step draws its prompts again.
+// With rollout.max_staleness, training is asynchronous: generation for the next step starts before
+// the current step trains. The next step's prompts are only peeked at, and do not advance the saved
+// data position, so a job that resumes from a checkpoint draws them again.
 #pragma once
 
 #include <memory>
@@ -16,24 +18,26 @@ class SampleCollector {
 
   absl::Status Fill(Step& step);
 
-  // Like call.Get(), while it keeps the next step's batch moving.
+  // Waits for `call` and returns its result. While it waits, it sends the finished responses of the
+  // next step's batch for scoring.
   template <class T>
   absl::StatusOr<T> Await(const Future<T>& call) {
-    while (under_way_ && !call.WaitFor(kAdvancePeriod)) RH_TRY(under_way_->Advance());
+    while (in_flight_ && !call.WaitFor(kAdvancePeriod)) RH_TRY(in_flight_->Advance());
     return call.Get();
   }
 
-  // Like Rollout::Sync(), likewise.
+  // Waits for any generation in progress, and then syncs the policy's weights to the rollout.
   absl::Status Sync();
 
  private:
   void Launch(int step, int round, std::vector<Prompt> prompts);
-  // Returns the count of groups that will be trained on.
+  // Moves the batch into `step`, applies the length penalty, and marks the groups to drop. Returns
+  // the number of groups that will be trained on.
   int Admit(Batch batch, Step& step) const;
 
   Training& training_;
   const v1::JobSpec& spec_;
-  std::unique_ptr<Collection> under_way_;
+  std::unique_ptr<Collection> in_flight_;
 };
 
 }  // namespace rankherd

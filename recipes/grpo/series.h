@@ -1,4 +1,5 @@
-// The values of one figure over some samples. Of none, each summary is NaN.
+// Series accumulates the sum, mean, maximum and minimum of some values. If no value has been added,
+// the mean, the maximum and the minimum are NaN.
 #pragma once
 
 #include <cmath>

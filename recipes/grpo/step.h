@@ -1,4 +1,4 @@
-// All that one GRPO step produces, filled in phase by phase.
+// This file defines the data that one GRPO step produces, which is filled in phase by phase.
 #pragma once
 
 #include <algorithm>
@@ -11,21 +11,22 @@
 namespace rankherd {
 
 struct Sample {
-  // An unscored sample takes no part in the baseline or the loss.
+  // Returns whether the sample has a reward. An unscored sample is left out of the baseline and the
+  // loss.
   bool scored() const { return std::isfinite(reward); }
   int length() const { return static_cast<int>(completion.tokens.size()); }
 
-  // Its `prompt` is an index into the prompts of its batch or step.
+  // `completion.prompt` is an index into the prompts of the Batch or Step that holds this sample.
   Completion completion = {};
   Score score = {};
-  // The score's total, with any penalty for its length.
+  // The score's total plus any length penalty.
   double reward = 0;
   double advantage = 0;
-  // Its group has equal scores, and is not trained on.
+  // This is true if the sample is not trained on because all scores in its group are equal.
   bool dropped = false;
-  // Empty without a reference.
+  // The reference model's log-probs. This is empty if the job has no reference model.
   std::vector<float> ref_logprobs = {};
-  // The trainer's, from before the step's first update.
+  // The policy's log-probs from before the step's first update.
   std::vector<float> old_logprobs = {};
 };
 
@@ -43,15 +44,15 @@ struct Step {
   }
   const Prompt& PromptOf(const Sample& sample) const { return prompts[sample.completion.prompt]; }
 
-  // From 1.
+  // The step's number, counting from 1.
   int number = 0;
-  // The policy's, before the step.
+  // The version of the policy's weights at the start of the step.
   int64_t weight_version = 0;
   double lr = 0;
   std::vector<Prompt> prompts = {};
-  // A prompt's samples are consecutive, and the dropped ones come last.
+  // The samples of each prompt are consecutive, and dropped samples come last.
   std::vector<Sample> samples = {};
-  // One for each mini-batch of each epoch.
+  // The results of the step's optimizer updates, one for each mini-batch of each update epoch.
   std::vector<Update> updates = {};
 };
 

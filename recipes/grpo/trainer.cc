@@ -68,11 +68,13 @@ absl::StatusOr<StepResult> Trainer::RunStep(int number) {
   if (training_.reference() != nullptr && !step.trained().empty())
     RH_TRY(AddLogProbs(step, *training_.reference(), &Sample::ref_logprobs));
   RH_TRY(training_.EnterPhase(kTrainPhase, "old_log_prob"));
-  // With one mini-batch, its own first forward pass gives them.
+  // The old log-probs need a separate forward pass only if there are several mini-batches. With one
+  // mini-batch, the first training forward pass provides them.
   if (step.trained().size() > MiniBatchSamples())
     RH_TRY(AddLogProbs(step, policy, &Sample::old_logprobs));
   RH_TRY(training_.EnterPhase(kTrainPhase, "update_actor"));
-  // Without a score there is no gradient, and only AdamW's momentum would move the weights.
+  // If no sample has a score, the update is skipped. There would be no policy gradient, and only
+  // AdamW's momentum would move the weights.
   if (std::ranges::any_of(step.trained(), &Sample::scored)) RH_TRY(Train(step));
 
   StepResult result = {.metrics = StepMetrics(step, spec_), .tokens = CountTokens(step)};

@@ -1,4 +1,4 @@
-// One step of GRPO.
+// Trainer runs one GRPO step: it collects samples, computes advantages and updates the policy.
 #pragma once
 
 #include <span>

@@ -10,13 +10,14 @@
 namespace rankherd {
 namespace {
 
-// Beyond any round of a step.
+// The sampling round is part of the random seed. Validation uses a round that no training step
+// reaches, so its random numbers differ from those of training.
 constexpr uint32_t kValidationRound = 1 << 20;
-// A batch has so many samples, or as many as a step's.
-constexpr int kLeastBatchSamples = 256;
-// But it takes no further step's worth of prompts once its images have so many bytes.
+// A validation batch has about this many samples, or as many as a training step if that is more.
+constexpr int kMinBatchSamples = 256;
+// A validation batch stops growing once its images take this many bytes.
 constexpr size_t kFullBatchPixelBytes = 1 << 28;
-// The terminal's line takes no further source after so many bytes.
+// The printed summary line takes no more data sources once it has this many bytes.
 constexpr size_t kFullLineBytes = 1000;
 
 struct SourceTally {
@@ -68,7 +69,8 @@ std::string Summary(const Tallies& tallies, int step) {
   return line;
 }
 
-// Up to `count` prompts, from row `first` on.
+// Reads up to `count` validation prompts, starting at index `first`. It returns fewer if their
+// images reach kFullBatchPixelBytes.
 absl::StatusOr<std::vector<Prompt>> ReadBatch(Training& training, int first, int count) {
   const int at_once = training.spec().data().prompts_per_step();
   std::vector<Prompt> batch;
@@ -92,7 +94,7 @@ absl::StatusOr<Metrics> Validate(Training& training, SampleCollector& collector,
   const int rows = training.data().size(Dataset::Split::kValidation);
   const int samples = spec.validation().samples();
   const int step_samples = spec.data().prompts_per_step() * spec.grpo().samples_per_prompt();
-  const int at_once = std::max(1, std::max(kLeastBatchSamples, step_samples) / samples);
+  const int at_once = std::max(1, std::max(kMinBatchSamples, step_samples) / samples);
   RH_TRY(collector.Sync());
 
   const Sampling sampling =

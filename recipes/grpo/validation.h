@@ -1,11 +1,12 @@
-// Scores the policy on data.validation.
+// This file evaluates the policy on the prompts of data.validation.
 #pragma once
 
 #include "recipes/grpo/sample_collector.h"
 
 namespace rankherd {
 
-// Returns the metrics for each data source, and tells the terminal of the main ones.
+// Generates and scores responses to all validation prompts, and returns the metrics of each data
+// source. Also prints each source's mean reward.
 absl::StatusOr<Metrics> Validate(Training& training, SampleCollector& collector, int step);
 
 }  // namespace rankherd

@@ -1,4 +1,4 @@
-// One of the functions among which a job key chooses by name. job.proto lists the same names.
+// A Variant is a named function that a job key can select. job.proto must list the same names.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,8 @@ struct Variant {
   Function* function;
 };
 
-// The first is the default. It also serves a job that was submitted before its key existed.
+// Returns the function called `name`, or the first variant if none has that name. The first is the
+// key's default, so this also handles a job that was submitted before the key existed.
 template <class Function>
 Function& Choose(std::span<const Variant<Function>> variants, std::string_view name) {
   const auto found = std::ranges::find(variants, name, &Variant<Function>::name);

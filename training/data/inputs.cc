@@ -21,9 +21,9 @@
 namespace rankherd {
 namespace {
 
-constexpr int64_t kPixelsAtOnce = 1 << 25;
+constexpr int64_t kMaxPixelsPerCall = 1 << 25;
 
-// What the built-in rewards need of each row's answer: "number", "any" or "none".
+// Returns what the job's built-in rewards need as each row's answer: "number", "any" or "none".
 std::string_view AnswerNeeded(const v1::JobSpec& job) {
   std::string_view needed = "none";
   for (const v1::JobSpec::Reward& term : job.reward()) {
@@ -44,8 +44,9 @@ Paths FilesOf(Split split, const v1::JobSpec& job) {
   return split == Split::kTrain ? TrainFiles(job) : ValidationFiles(job);
 }
 
-// The fields of Vision in python/rankherd/_data/images.py, or null. A limit that the job sets wins
-// over the model's other one.
+// Returns the fields of the class Vision in python/rankherd/_data/images.py, or null for a
+// text-only model. If the job sets only one of min_pixels and max_pixels, the model's value for the
+// other is moved so that the two do not conflict.
 nlohmann::json VisionForHelper(const ModelConfig& config, const v1::JobSpec::Data& data) {
   if (!config.vision) return nullptr;
   const VisionConfig& vision = *config.vision;
@@ -122,7 +123,8 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, const Options&
   RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper(show, options.copies));
   JobInputs inputs(std::move(helper));
   inputs.copies_ = options.copies;
-  // The weights come last, so that a mistake in anything else costs no long download.
+  // The weights are fetched last, so that a mistake in any other input is reported before a long
+  // download.
   RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
   RH_ASSIGN(inputs.config_, ReadModelConfig(inputs.model_.folder()));
   RH_TRY(CheckLayouts(job, inputs.config_));
@@ -153,7 +155,7 @@ absl::Status JobInputs::Fetch(const std::string& model, bool weights) {
       Ask("download", {{"name", model}, {"revision", model_.revision()}, {"weights", weights}}));
   model_.set_folder(folder.get<std::string>());
   model_.set_hub_name(model);
-  // The hub's cache names a snapshot for its commit.
+  // The Hugging Face cache names each snapshot folder after its commit hash.
   model_.set_revision(fs::path(model_.folder()).filename().string());
   return absl::OkStatus();
 }
@@ -164,7 +166,7 @@ absl::Status JobInputs::LoadData(const v1::JobSpec& job, const Options& options)
   if (const std::optional<VisionConfig>& vision = config_.vision) {
     const int64_t most_pixels =
         job.data().max_prompt_tokens() * vision->token_side() * vision->token_side();
-    prompts_at_once_ = std::max<int64_t>(1, kPixelsAtOnce / most_pixels);
+    prompts_per_call_ = std::max<int64_t>(1, kMaxPixelsPerCall / most_pixels);
   }
   if (!config_.vision && (job.policy().freeze_vision() || job.data().has_min_pixels() ||
                           job.data().has_max_pixels())) {
@@ -188,7 +190,7 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
   const Paths files = FilesOf(split, job);
   const int64_t new_tokens = job.rollout().max_new_tokens();
   nlohmann::json section = nlohmann::json::parse(ToJson(data));
-  // As text, the map keeps the order of its keys on its way to the template.
+  // The map is sent as JSON text, which keeps its keys in order on the way to the chat template.
   section["chat_template_kwargs"] = FreeFormJson(data, "chat_template_kwargs");
   section["date"] = options.date;
   if (const auto file = TemplateFile(job)) section["chat_template"] = Pinned(*file);
@@ -241,7 +243,7 @@ absl::StatusOr<std::vector<Prompt>> JobInputs::Prompts(Split split,
     const std::span<const int> rest = std::span(indices).subspan(prompts.size());
     RH_ASSIGN(const nlohmann::json rows,
               Ask("prompts", {{"split", KeyOf(split)},
-                              {"indices", rest.first(std::min(rest.size(), prompts_at_once_))}}));
+                              {"indices", rest.first(std::min(rest.size(), prompts_per_call_))}}));
     std::ranges::transform(rows, std::back_inserter(prompts), PromptIn);
     ReportProgress();
   }
@@ -260,7 +262,8 @@ absl::StatusOr<nlohmann::json> JobInputs::Ask(std::string_view operation,
   if (result.ok()) return result;
   if (absl::IsInvalidArgument(result.status()))
     return Invalid(WithOriginalPaths(result.status().message()));
-  // A job recovers from the death of this process as from that of any other.
+  // A dead helper is reported as WORKER_CRASHED, so that the job recovers from it as from the crash
+  // of any other process.
   const auto kind = helper_.IsAlive() ? v1::Error::ACTOR_EXCEPTION : v1::Error::WORKER_CRASHED;
   v1::Error error = MakeError(PythonProcess::KindOf(result.status(), kind),
                               Prefixed("its Python helper", result.status()).message());

@@ -1,4 +1,4 @@
-// A job's model files and prompts: found and checked before any model worker starts.
+// JobInputs finds and checks a job's model files and prompts before any model worker starts.
 #pragma once
 
 #include <cstdint>
@@ -22,45 +22,50 @@ using Split = Dataset::Split;
 class JobInputs {
  public:
   struct Options {
-    // Without it, a hub model's weights are neither downloaded nor checked.
+    // If this is false, the weights of a Hugging Face hub model are neither downloaded nor checked.
     bool fetch_weights = false;
     wire::RewardNeeds needs = {};
-    // The folder of the job's pinned files, if it has started.
+    // The folder with the copies of the job's files (see pinned_files.h). This is empty if the job
+    // has not started.
     std::string copies = {};
-    // What a chat template takes for now.
+    // The date and time that the chat template sees as the current time.
     std::string date = DateForTemplates(absl::Now());
   };
 
   static std::string DateForTemplates(absl::Time time);
 
-  // Whether the data, the template, the rewards' files and their interpreter are on this machine.
+  // Returns INVALID_ARGUMENT unless the data files, the chat template, the reward files and the
+  // Python interpreter are all on this machine.
   static absl::Status CheckPaths(const v1::JobSpec& job, const std::string& copies);
-  // Whatever is wrong with the inputs is INVALID_ARGUMENT.
+  // Loads the model's config, its tokenizer and the data. Any mistake in these inputs is reported
+  // as INVALID_ARGUMENT.
   static absl::StatusOr<JobInputs> Load(const v1::JobSpec& job, const Options& options,
                                         PythonProcess::OnProgress on_progress);
-  // The model's config alone, for which no other input has to exist.
+  // Loads only the model's config. The job's other inputs need not exist.
   static absl::StatusOr<ModelConfig> LoadConfig(const v1::JobSpec& job);
 
   const wire::ModelSource& model() const { return model_; }
   const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }
   const ModelConfig& config() const { return config_; }
-  // Of those that were not dropped.
+  // Returns the number of prompts in `split`, not counting those that were dropped as too long.
   int prompt_count(Split split = Split::kTrain) const {
     return split == Split::kTrain ? train_count_ : validation_count_;
   }
-  // Of the training data without its images' bytes, for a model with a tower.
+  // Returns a checksum of the training data that leaves out the bytes of images. It is computed
+  // only for a model with a vision tower.
   uint32_t text_checksum() const { return text_checksum_; }
-  // The text of data.chat_template, if that is a file.
+  // Returns the text of the chat template if data.chat_template names a file.
   const std::optional<std::string>& own_template() const { return own_template_; }
-  // Returns where a data file or the template is read.
+  // Returns the path from which to read a data file or the chat template: the job's copy if there
+  // is one, and otherwise `path` itself.
   std::string Pinned(const std::string& path) const;
-  // What the user should know, such as how many rows were dropped.
+  // Returns warnings for the user, such as how many rows were dropped.
   const std::vector<std::string>& notices() const { return notices_; }
 
-  // `indices` are below prompt_count().
+  // Returns the tokenized prompts at `indices`, each of which must be below prompt_count(split).
   absl::StatusOr<std::vector<Prompt>> Prompts(Split split, const std::vector<int>& indices);
 
-  // Leaves special tokens out.
+  // Decodes each sequence of tokens to text, leaving out special tokens.
   absl::StatusOr<std::vector<std::string>> Decode(
       const std::vector<std::span<const int32_t>>& sequences);
 
@@ -69,9 +74,10 @@ class JobInputs {
 
   absl::Status Fetch(const std::string& model, bool weights);
   absl::Status LoadData(const v1::JobSpec& job, const Options& options);
-  // Returns their count.
+  // Loads the prompts of `split` into the Python helper, and returns how many are usable.
   absl::StatusOr<int> LoadPrompts(Split split, const v1::JobSpec& job, const Options& options);
-  // The user knows the files by their own paths, and not by those of their copies.
+  // Replaces the paths of the job's copies in `text` with the original paths, which are the ones
+  // that the user knows.
   std::string WithOriginalPaths(std::string_view text) const;
   absl::StatusOr<nlohmann::json> Ask(std::string_view operation, nlohmann::json arguments);
 
@@ -81,8 +87,8 @@ class JobInputs {
   wire::ModelSource model_;
   std::vector<int32_t> stop_tokens_;
   ModelConfig config_;
-  // The most whose images fit in one answer of the helper.
-  size_t prompts_at_once_ = SIZE_MAX;
+  // The most prompts to request in one call, so that their images fit in the Python helper's reply.
+  size_t prompts_per_call_ = SIZE_MAX;
   uint32_t text_checksum_ = 0;
   int train_count_ = 0;
   int validation_count_ = 0;

@@ -1,4 +1,4 @@
-// A job's prompts, and how far its steps have come in them.
+// LoadedData serves a job's prompts as a Dataset, and tracks how far training has got in them.
 #pragma once
 
 #include "rankherd/training.h"

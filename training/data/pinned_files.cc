@@ -18,7 +18,8 @@
 namespace rankherd {
 namespace {
 
-// The result is under `root`, whatever the path is.
+// Appends `path` to `root`. The result is inside `root` even if `path` is absolute or contains
+// "..".
 fs::path Under(const fs::path& root, const fs::path& path) {
   return root / (fs::path("/") / path).lexically_normal().relative_path();
 }
@@ -30,7 +31,7 @@ bool IsFile(const fs::path& path) {
 
 absl::Status WriteCopy(const fs::path& path, std::string_view contents) {
   RH_TRY(MakeFolders(path.parent_path()));
-  // Any of them may be a program that a reward runs.
+  // Every copy is made executable, because any file may be a program that a reward runs.
   RH_ASSIGN(const File file, File::Open(path, O_WRONLY | O_CREAT | O_TRUNC, 0700));
   ReportProgress();
   return file.Write(contents);
@@ -47,7 +48,7 @@ absl::StatusOr<PinnedFiles> PinnedFiles::Pin(const wire::RunRequest& run,
   const DeclaredWait wait(DeclaredWait::Limit::kIo,
                           "copying the job's files to " + job_folder.string());
   PinnedFiles pinned(job_folder / "files");
-  // It is written last, so the copies are whole if it is there.
+  // The record is written last, so the copies are complete if it exists.
   const fs::path record = job_folder / "files.pb";
   if (const auto bytes = ReadFile(record, 1 << 30);
       bytes.ok() && pinned.record_.ParseFromString(*bytes))
@@ -63,10 +64,11 @@ absl::StatusOr<PinnedFiles> PinnedFiles::Pin(const wire::RunRequest& run,
 absl::Status PinnedFiles::Copy(wire::RunRequest run) {
   RH_TRY(RemoveTree(copies_));
   RH_TRY(MakeFolders(copies_));
-  // Those who may read the run folder need not be allowed to read its inputs.
+  // Only the owner may read the copies, because a user who may read the run folder is not
+  // necessarily allowed to read the job's inputs.
   std::error_code unsupported;
   fs::permissions(copies_, fs::perms::owner_all, unsupported);
-  // `run` sends nothing along.
+  // `rankherd submit` sends files inside the request, but `rankherd run` sends none.
   const bool was_sent = !run.files().empty();
   if (!was_sent) PackRewards(run);
   Paths others = DataFiles(run.job());
@@ -77,13 +79,13 @@ absl::Status PinnedFiles::Copy(wire::RunRequest run) {
         run.job().files(), [&](const std::string& listed) { return path.starts_with(listed); });
     if (is_listed || std::ranges::count(others, path) == 0) record_.add_code(path);
   }
-  Allowance allowance = {.secrets = SecretsOfThisProcess(run.job())};
+  CopyBudget budget = {.secrets = SecretsOfThisProcess(run.job())};
   for (int i = 0; !was_sent && i < run.job().files_size(); ++i)
-    RH_TRY(CopyListed(run.job().files(i), allowance));
-  if (allowance.is_exceeded || allowance.entries < 0)
+    RH_TRY(CopyListed(run.job().files(i), budget));
+  if (budget.is_exceeded || budget.entries < 0)
     notices_.emplace_back("`files` has over 1 GiB or 20,000 files, and the rest are used in place");
   for (const std::string& path : others) {
-    // One that cannot be read is refused later, with its key.
+    // An unreadable file is skipped here. A later check rejects it and names its job key.
     if (!Exists(Under(copies_, path)) && IsFile(path) && access(path.c_str(), R_OK) == 0)
       RH_TRY(CopyFile(path, Under(copies_, path)));
   }
@@ -92,32 +94,32 @@ absl::Status PinnedFiles::Copy(wire::RunRequest run) {
   return absl::OkStatus();
 }
 
-absl::Status PinnedFiles::CopyListed(const fs::path& path, Allowance& allowance) {
+absl::Status PinnedFiles::CopyListed(const fs::path& path, CopyBudget& budget) {
   std::error_code error;
-  if (--allowance.entries < 0) return absl::OkStatus();
+  if (--budget.entries < 0) return absl::OkStatus();
   if (fs::is_directory(path, error)) {
     for (const fs::path& entry : FolderEntries(path)) {
       const std::string name = entry.filename().string();
       if (!name.starts_with('.') && name != "__pycache__" && !RunFolder::HoldsRun(entry))
-        RH_TRY(CopyListed(entry, allowance));
+        RH_TRY(CopyListed(entry, budget));
     }
     return absl::OkStatus();
   }
   if (!IsFile(path) || ValidUtf8(path.string()) != path.string()) return absl::OkStatus();
-  if (std::cmp_greater(fs::file_size(path, error), allowance.bytes)) {
-    allowance.is_exceeded = true;
+  if (std::cmp_greater(fs::file_size(path, error), budget.bytes)) {
+    budget.is_exceeded = true;
     return absl::OkStatus();
   }
-  const absl::StatusOr<std::string> contents = ReadFile(path, allowance.bytes);
-  // One that holds a secret stays where it is.
-  if (!contents.ok() || SecretIn(*contents, allowance.secrets)) return absl::OkStatus();
-  allowance.bytes -= std::ssize(*contents);
+  const absl::StatusOr<std::string> contents = ReadFile(path, budget.bytes);
+  // A file that cannot be read or that contains a secret is not copied, and is used in place.
+  if (!contents.ok() || SecretIn(*contents, budget.secrets)) return absl::OkStatus();
+  budget.bytes -= std::ssize(*contents);
   if (!Exists(Under(copies_, path))) record_.add_code(path);
   return WriteCopy(Under(copies_, path), *contents);
 }
 
 absl::Status PinnedFiles::LayOutCode(const fs::path& root) const {
-  // A driver that was killed with its agent has left its own.
+  // A driver that was killed together with its agent may have left an old tree at `root`.
   RH_TRY(RemoveTree(root));
   RH_TRY(MakeFolders(root));
   std::error_code ignored;
@@ -125,9 +127,10 @@ absl::Status PinnedFiles::LayOutCode(const fs::path& root) const {
   std::set<fs::path> folders;
   for (const std::string& path : record_.code()) {
     RH_TRY(MakeFolders(Under(root, path).parent_path()));
-    // A file that the reward has written to has a link in place of its copy, and is no input.
+    // If a reward has written to a file, its copy was replaced by a symlink, and the file no longer
+    // counts as an input.
     if (!fs::is_symlink(Under(copies_, path), ignored)) {
-      RH_ASSIGN(const std::string contents, ReadFile(Under(copies_, path), Allowance().bytes));
+      RH_ASSIGN(const std::string contents, ReadFile(Under(copies_, path), CopyBudget().bytes));
       RH_TRY(WriteCopy(Under(root, path), contents));
     }
     for (fs::path above = path; above.has_relative_path();) {
@@ -135,7 +138,8 @@ absl::Status PinnedFiles::LayOutCode(const fs::path& root) const {
       folders.insert(above);
     }
   }
-  // A reward may reach for anything else that this node has, beside it or further up.
+  // A reward may open any other file on this node by a relative path, so every other entry of the
+  // code's folders and of their ancestors gets a symlink.
   for (const fs::path& folder : folders) {
     for (const fs::path& neighbour : FolderEntries(folder))
       fs::create_symlink(neighbour, Under(root, neighbour), ignored);
@@ -157,7 +161,7 @@ absl::StatusOr<v1::JobSpec> PinnedFiles::Resolve(v1::JobSpec job, const fs::path
   };
   if (job.reward().empty() || (job.files().empty() && std::ranges::all_of(job.reward(), is_here)))
     return job;
-  // python/rankherd/_hosts/pinned.py knows it by this name.
+  // This folder's name must match LAYOUT in python/rankherd/_hosts/pinned.py.
   const fs::path root = scratch / ".job-files";
   RH_TRY(StorageFailure(LayOutCode(root)));
   for (v1::JobSpec::Reward& term : *job.mutable_reward()) {

@@ -1,9 +1,10 @@
-// Keeps a job's data, code and template as they were when it started.
+// PinnedFiles keeps a job's data, code and chat template as they were when the job started. To
+// "pin" a file is to take this snapshot of it.
 //
-// The job's first driver copies them into the job's own folder within the run folder, each under
-// its absolute path. Every driver and every reward process of the job then reads those copies, so
-// the originals may be edited, moved or deleted. python/rankherd/_hosts/pinned_imports.py adds the
-// modules that a reward turns out to import.
+// The job's first driver copies the files into the job's own folder within the run folder, each
+// under its absolute path. Every driver and every reward process of the job then reads those
+// copies, so the originals may be edited, moved or deleted.
+// python/rankherd/_hosts/pinned_imports.py adds the modules that a reward imports.
 
 #pragma once
 
@@ -18,13 +19,14 @@
 
 namespace rankherd {
 
-// Returns the copy of that file under `copies`, or the path itself if there is none.
+// Returns the path of the file's copy under `copies`, or `path` itself if there is no copy.
 std::string PinnedPath(const fs::path& copies, const std::string& path);
 
 class PinnedFiles {
  public:
-  // Makes the copies in `job_folder`, unless an earlier driver has. What `run` has brought along
-  // takes the place of what this node has. `date` is kept with them.
+  // Copies the job's files into `job_folder`, unless an earlier driver of the job has done so.
+  // Files that were sent inside `run` take precedence over the files on this node. `date` is stored
+  // with the copies.
   static absl::StatusOr<PinnedFiles> Pin(const wire::RunRequest& run, const fs::path& job_folder,
                                          const std::string& date);
 
@@ -32,17 +34,20 @@ class PinnedFiles {
   const std::vector<std::string>& notices() const { return notices_; }
   const std::string& date() const { return record_.date(); }
 
-  // Returns the job with the data files that its patterns and folders stood for. A reward keeps its
-  // path, so that `__file__` is the user's own, if this node has a file there and the job has no
-  // `files`. Otherwise the code and the files are laid out under `scratch`.
+  // Returns `job` with its data globs and folders replaced by the files that they matched when the
+  // job started. If the job lists no `files` and this node has every reward file, the rewards keep
+  // their paths, so that `__file__` is the user's own. Otherwise the copied code and files are laid
+  // out under `scratch`, and the rewards' paths point there.
   absl::StatusOr<v1::JobSpec> Resolve(v1::JobSpec job, const fs::path& scratch) const;
 
-  // Returns where a driver reads a path that is written as in the job file.
+  // Returns the path from which a driver should read `written`, which is a path as the job file
+  // spells it.
   fs::path Locate(const wire::RunRequest& run, const fs::path& written) const;
 
  private:
-  // What may still be copied of the `files` of a job that has brought none along.
-  struct Allowance {
+  // The remaining limits on copying the job's `files` from this node's disk. They apply only if the
+  // request did not carry the files itself.
+  struct CopyBudget {
     int64_t bytes = int64_t{1} << 30;
     int entries = 20000;
     bool is_exceeded = false;
@@ -52,7 +57,7 @@ class PinnedFiles {
   explicit PinnedFiles(fs::path copies) : copies_(std::move(copies)) {}
 
   absl::Status Copy(wire::RunRequest run);
-  absl::Status CopyListed(const fs::path& path, Allowance& allowance);
+  absl::Status CopyListed(const fs::path& path, CopyBudget& budget);
   absl::Status LayOutCode(const fs::path& root) const;
 
   fs::path copies_;

@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::string_view kRecord = "model.pb";
 constexpr std::string_view kIndex = "model.safetensors.index.json";
-// Copying more would hold up the job's start.
+// Weights above this total size are linked, because copying them would delay the job's start.
 constexpr uintmax_t kMaxCopiedBytes = 1 << 30;
 
 bool Link(const fs::path& file, const fs::path& link) {
@@ -36,7 +36,8 @@ std::string StampOf(const fs::path& file) {
 
 absl::StatusOr<Descriptions> DescriptionsOf(const JobInputs& inputs) {
   RH_ASSIGN(auto files, ReadDescriptions(inputs.model().folder()));
-  // The trained model expects the template that it was trained with.
+  // The job's own chat template replaces the model's, because the trained model expects the
+  // template that it was trained with.
   if (inputs.own_template()) {
     files["chat_template.jinja"] = *inputs.own_template();
     files.erase("chat_template.json");
@@ -90,7 +91,8 @@ absl::Status PinnedModel::LinkWeights(const JobInputs& inputs, stored::PinnedMod
   RH_TRY(RemoveTree(folder()));
   RH_ASSIGN(const std::set<fs::path> files, ListWeightFiles(model));
   std::error_code error;
-  // An index may name files outside its folder, which only resolve from there.
+  // A safetensors index may name files outside the model's folder. Those paths resolve only from
+  // the original folder, so the whole folder is linked.
   if (std::ranges::any_of(files, [&](const fs::path& file) {
         return file.parent_path() != (model / "").parent_path();
       })) {
@@ -104,7 +106,8 @@ absl::Status PinnedModel::LinkWeights(const JobInputs& inputs, stored::PinnedMod
   for (const fs::path& file : files) bytes += fs::file_size(file, error);
   for (const fs::path& file : files) {
     const fs::path name = file.filename();
-    // Some mounts of object stores have no links of either kind.
+    // The file is also copied if linking fails, because some mounted object stores support neither
+    // hard links nor symlinks.
     if (bytes <= kMaxCopiedBytes || !Link(file, folder() / name))
       RH_TRY(CopyFile(file, folder() / name));
     (*record.mutable_stamps())[name] = StampOf(folder() / name);

@@ -1,9 +1,11 @@
-// Keeps a job's model as it was when the job started, in the job's own folder.
+// PinnedModel keeps a job's model as it was when the job started. It uses two subfolders of the
+// job's own folder:
 //
-//   model/         Copies of a local model's files. Weights of over 1 GiB get hard links instead,
-//                  or on another file system symbolic ones. A model from the hub needs none of
-//                  this, since its revision is kept.
-//   descriptions/  What a checkpoint or an export needs beside the weights.
+//   model/         Copies of a local model's files. Weights of over 1 GiB are hard-linked instead,
+//                  or symlinked if they are on another file system. A model from the Hugging Face
+//                  hub is not copied, because recording its revision is enough.
+//   descriptions/  The config, tokenizer and chat template files, which a checkpoint or an export
+//                  needs beside the weights.
 
 #pragma once
 
@@ -19,11 +21,12 @@
 
 namespace rankherd {
 
-// The contents of each file of descriptions/, by its name.
+// A map from the name of each file in the job's descriptions/ folder (the model's config, tokenizer
+// and chat template) to its contents.
 using Descriptions = std::shared_ptr<const std::map<std::string, std::string>>;
 
 absl::StatusOr<Descriptions> ReadJobsDescriptions(const fs::path& job_folder);
-// Writes those that are not there.
+// Writes each of `descriptions` that is missing from the job's descriptions/ folder.
 absl::Status WriteJobsDescriptions(const fs::path& job_folder, const Descriptions& descriptions);
 
 class PinnedModel {
@@ -32,12 +35,15 @@ class PinnedModel {
 
   static fs::path DescriptionsIn(const fs::path& job_folder) { return job_folder / "descriptions"; }
 
-  // Returns what a driver is to load in place of the job's `model`.
+  // Returns the model that a driver should load in place of the job's `model`: the pinned folder,
+  // the hub name with its pinned revision, or `model` itself if nothing is pinned yet. Returns
+  // INVALID_ARGUMENT if a pinned weight file is gone.
   absl::StatusOr<std::string> Source(const std::string& model) const;
-  // Pins the model that has been loaded, unless an earlier driver has. Returns the identity of the
-  // job's inputs, which it computes only once. It is an error if the weights have been overwritten.
+  // Pins the model that `inputs` has loaded, unless an earlier driver of the job has done so.
+  // Returns the identity of the job's inputs, which is computed on the first call and then stored.
+  // Returns INVALID_ARGUMENT if the weights have been overwritten since then.
   absl::StatusOr<Identity> Pin(const v1::JobSpec& spec, const JobInputs& inputs);
-  // Returns where the workers find it.
+  // Returns `loaded` with a local model's folder replaced by the pinned folder.
   wire::ModelSource ForWorkers(wire::ModelSource loaded) const;
 
  private:

@@ -47,7 +47,8 @@ void PromptOrder::Seek(const stored::DataPosition& position) {
 std::deque<int> PromptOrder::OrderOf(uint64_t epoch) const {
   std::deque<int> order(prompts_);
   std::iota(order.begin(), order.end(), 0);
-  // Not std::shuffle, whose result differs between standard libraries.
+  // The Fisher-Yates shuffle is written out because the result of std::shuffle differs between
+  // standard libraries.
   for (uint64_t i = prompts_ - 1; shuffle_ && i > 0; --i)
     std::swap(order[i], order[RandomBits({seed_, epoch, i}) % (i + 1)]);
   return order;

@@ -1,4 +1,4 @@
-// Which prompts each step trains on.
+// PromptOrder decides which prompts each step trains on.
 #pragma once
 
 #include <cstdint>
@@ -9,18 +9,19 @@
 
 namespace rankherd {
 
-// Goes through the data epoch after epoch, skipping nothing. A draw never has a prompt twice, even
-// where it spans two epochs. The order depends only on the constructor's arguments.
+// A PromptOrder goes through the data epoch after epoch, and skips no prompt. One call of Next()
+// never returns a prompt twice, even if the call spans two epochs. The order depends only on the
+// constructor's arguments.
 class PromptOrder {
  public:
   PromptOrder(int prompts, int64_t seed, bool shuffle)
       : prompts_(prompts), seed_(seed), shuffle_(shuffle) {}
 
-  // `count` is at most the number of prompts.
+  // Returns the indices of the next `count` prompts. `count` must not exceed the number of prompts.
   std::vector<int> Next(int count);
 
   stored::DataPosition Position() const;
-  // To that of an order with the same arguments.
+  // Restores a position that came from a PromptOrder with the same constructor arguments.
   void Seek(const stored::DataPosition& position);
 
  private:
@@ -29,9 +30,10 @@ class PromptOrder {
   const int prompts_;
   const uint64_t seed_;
   const bool shuffle_;
-  // Of those that have begun.
+  // The number of epochs that have begun.
   uint64_t epochs_ = 0;
-  // So many of this epoch's prompts have been taken, or passed over for now.
+  // The number of this epoch's prompts that have been either taken or postponed. A prompt is
+  // postponed if the same call of Next() already took it from the previous epoch.
   int reached_ = 0;
   std::deque<int> remaining_;
 };

@@ -15,9 +15,10 @@
 namespace rankherd {
 namespace {
 
-// Unlike std::async's, this future does not wait when it is dropped, as the storage may hang.
+// Runs `task` on a detached thread. Unlike the future of std::async, the returned future does not
+// block in its destructor, which matters because the storage may hang.
 template <class Task>
-auto InOwnThread(Task task) {
+auto RunDetached(Task task) {
   std::packaged_task<decltype(task())()> packaged(std::move(task));
   auto outcome = packaged.get_future();
   std::thread(std::move(packaged)).detach();
@@ -58,8 +59,8 @@ Checkpointer::Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& f
     : job_(job),
       spec_(spec),
       folder_(folder),
-      kept_for_good_([now = spec.checkpoint().keep_every(), earlier = std::move(earlier_keep_every),
-                      saved_step](int step) {
+      is_permanent_([now = spec.checkpoint().keep_every(), earlier = std::move(earlier_keep_every),
+                     saved_step](int step) {
         return IsMultiple(step, now) ||
                (step <= saved_step &&
                 std::ranges::any_of(earlier, std::bind_front(IsMultiple, step)));
@@ -98,7 +99,7 @@ absl::Status Checkpointer::SaveNow(const stored::Checkpoint& state) {
 absl::Status Checkpointer::AwaitIdle() {
   while (save_) {
     absl::SleepFor(absl::Milliseconds(10));
-    ReportProgress();  // Poll() keeps the deadline.
+    ReportProgress();  // This loop is not a hang, because Poll() enforces timeouts.io.
     RH_TRY(Poll());
   }
   return absl::OkStatus();
@@ -124,23 +125,24 @@ absl::Status Checkpointer::Start(const stored::Checkpoint& state) {
 absl::Status Checkpointer::Poll() {
   if (!save_) return absl::OkStatus();
   Save& save = *save_;
-  const absl::Duration patience = DurationOf(spec_.timeouts().io());
-  // One long gap may be a time in which the whole job was suspended.
+  const absl::Duration io_timeout = DurationOf(spec_.timeouts().io());
+  // The time added by one poll is capped, because a long gap between two polls may mean that the
+  // whole job was suspended and not that the save has stalled.
   const absl::Time now = absl::Now();
-  save.still += std::min(now - std::exchange(save.polled, now), patience / 4);
+  save.stalled_for += std::min(now - std::exchange(save.polled, now), io_timeout / 4);
   if (!save.commit.valid()) RH_TRY(PollRanks(save));
   const bool is_over = save.commit.valid() &&
                        save.commit.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  const bool stands_still = !is_over && save.still >= kLongWait;
-  if (std::exchange(save.is_named, stands_still) != stands_still)
-    job_.SetWaitingFor(stands_still ? absl::StrCat("the writing of ", save.draft.string(),
-                                                   ", which does not advance")
-                                    : "");
+  const bool is_stalled = !is_over && save.stalled_for >= kLongWait;
+  if (std::exchange(save.stall_reported, is_stalled) != is_stalled)
+    job_.SetWaitingFor(is_stalled ? absl::StrCat("the writing of ", save.draft.string(),
+                                                 ", which does not advance")
+                                  : "");
   if (is_over) return Conclude(std::move(save));
-  if (save.still < patience) return absl::OkStatus();
-  return ToStatus(
-      SaveFailure(save.manifest.step(), absl::StrCat(save.draft.string(), " has not advanced for ",
-                                                     Rounded(patience), ", which is timeouts.io")));
+  if (save.stalled_for < io_timeout) return absl::OkStatus();
+  return ToStatus(SaveFailure(save.manifest.step(),
+                              absl::StrCat(save.draft.string(), " has not advanced for ",
+                                           Rounded(io_timeout), ", which is timeouts.io")));
 }
 
 absl::Status Checkpointer::PollRanks(Save& save) {
@@ -149,7 +151,8 @@ absl::Status Checkpointer::PollRanks(Save& save) {
   int64_t written = 0;
   for (const wire::SaveProgress& rank : ranks)
     written += rank.written_bytes() + (rank.has_file() ? 1 : 0);
-  if (std::exchange(save.written_bytes, written) != written) save.still = absl::ZeroDuration();
+  if (std::exchange(save.written_bytes, written) != written)
+    save.stalled_for = absl::ZeroDuration();
   const auto is_over = [](const wire::SaveProgress& rank) {
     return rank.outcome_case() != wire::SaveProgress::OUTCOME_NOT_SET;
   };
@@ -164,16 +167,16 @@ absl::Status Checkpointer::PollRanks(Save& save) {
           absl::InternalError(absl::StrCat("policy/", rank, " ", ranks[rank].failure())));
     *save.manifest.add_files() = ranks[rank].file();
   }
-  save.still = absl::ZeroDuration();
-  // The thread may outlive this object.
-  save.commit = InOwnThread(
+  save.stalled_for = absl::ZeroDuration();
+  // Everything is captured by value, because the thread may outlive this object.
+  save.commit = RunDetached(
       [failure, run = folder_.path(), owner = folder_.owner(), draft = save.draft,
        manifest = save.manifest, descriptions = descriptions_, keep = spec_.checkpoint().keep(),
-       kept_for_good = kept_for_good_]() -> absl::StatusOr<std::vector<fs::path>> {
+       is_permanent = is_permanent_]() -> absl::StatusOr<std::vector<fs::path>> {
         absl::Status outcome =
             failure.ok() ? CommitDraft(run, owner, draft, manifest, descriptions) : failure;
-        if (outcome.ok()) return RunFolder::CheckpointsIn(run).Prune(keep, kept_for_good);
-        // The disk may be full, so the room is given back at once.
+        if (outcome.ok()) return RunFolder::CheckpointsIn(run).Prune(keep, is_permanent);
+        // The save may have failed because the disk is full, so the draft is removed at once.
         RemoveTree(draft).IgnoreError();
         return outcome;
       });

@@ -1,8 +1,8 @@
-// Saves a run's checkpoints, one at a time, while it trains.
+// Checkpointer saves a run's checkpoints asynchronously, one at a time, while training goes on.
 //
-//   idle ──snapshot──▶ ranks write ──▶ commit, prune ──▶ idle
-//
-// If any of that fails, there is an incident, and the save is due again.
+// A save has three stages. The policy's ranks take a snapshot, each rank writes its file into a
+// draft folder, and the driver commits the draft and prunes old checkpoints. If writing or
+// committing fails, an incident is recorded and the save becomes due again.
 #pragma once
 
 #include <functional>
@@ -16,32 +16,36 @@
 
 namespace rankherd {
 
-// Makes a checkpoint of a draft in which the manifest's files are, and adds the model's
-// descriptions.
+// Turns the folder `draft` into a committed checkpoint. The files that `manifest` lists must
+// already be in `draft`. The model's config and tokenizer files (`descriptions`) are added here.
 absl::Status CommitDraft(const fs::path& run, const RunOwner& owner, const fs::path& draft,
                          stored::Checkpoint manifest, const Descriptions& descriptions);
 
-// An error from any method ends the job: too many saves have failed, or the storage hangs.
+// An error from any method of Checkpointer should end the job. It means, for example, that too many
+// saves in a row have failed or that the storage hangs.
 class Checkpointer {
  public:
-  // `saved_step` is that of the newest checkpoint, or 0. What was kept for good up to that step,
-  // under any of the run's `earlier_keep_every`, stays.
+  // `saved_step` is the step of the newest checkpoint, or 0 if there is none. `earlier_keep_every`
+  // holds the values that checkpoint.keep_every has had in this run. A checkpoint up to
+  // `saved_step` whose step is a multiple of one of them is never pruned.
   Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
                std::vector<int> earlier_keep_every, ActorGroup<builtin::Policy> policy,
                int saved_step, Descriptions descriptions);
 
-  // Between steps. `state` describes the policy as it is now, and has no files. A save that falls
-  // due while another is under way is made after the first step that ends when that is over, unless
-  // it is to be kept for good: that one waits.
+  // Starts a save if one is due. Call this between steps, with a `state` that describes the current
+  // policy and lists no files. If another save is in progress, the new one is postponed until the
+  // first call after that save has ended. The exception is a step that is a multiple of
+  // checkpoint.keep_every, for which this call waits for the other save.
   absl::Status SaveIfDue(const stored::Checkpoint& state);
 
-  // Moves a save along, without waiting for storage.
+  // Advances the save in progress, if there is one, without waiting for storage.
   absl::Status Poll();
 
-  // Returns once `state` is committed.
+  // Saves `state`, and blocks until the checkpoint is committed.
   absl::Status SaveNow(const stored::Checkpoint& state);
 
-  // From snapshot to commit. Zero if none has been made.
+  // Returns the longest time that a save has taken from snapshot to commit, or zero if no save has
+  // succeeded yet.
   absl::Duration longest_save() const { return longest_save_; }
 
  private:
@@ -51,11 +55,11 @@ class Checkpointer {
     absl::Time started;
     int64_t written_bytes = 0;
     absl::Time polled;
-    // Since it last advanced.
-    absl::Duration still = {};
-    // Valid once the ranks are done.
+    // The time since the save last made progress.
+    absl::Duration stalled_for = {};
+    // The result of the commit thread. This future is valid only after all ranks finish writing.
     std::future<absl::StatusOr<std::vector<fs::path>>> commit = {};
-    bool is_named = false;
+    bool stall_reported = false;
   };
 
   absl::Status Start(const stored::Checkpoint& state);
@@ -66,7 +70,7 @@ class Checkpointer {
   Job& job_;
   const v1::JobSpec& spec_;
   const RunFolder& folder_;
-  const std::function<bool(int step)> kept_for_good_;
+  const std::function<bool(int step)> is_permanent_;
   const ActorGroup<builtin::Policy> policy_;
   const Descriptions descriptions_;
 
@@ -75,7 +79,7 @@ class Checkpointer {
   int started_step_;
   bool due_ = false;
   absl::Time last_started_;
-  // In a row.
+  // The number of consecutive saves that have failed.
   int failures_ = 0;
   absl::Duration longest_save_;
 };

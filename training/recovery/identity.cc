@@ -23,7 +23,7 @@ namespace {
 std::string Hex(absl::crc32c_t crc) { return absl::StrFormat("%08x", static_cast<uint32_t>(crc)); }
 
 std::string Describe(const Rope& rope) {
-  // The last digits depend on the machine's `pow`.
+  // The RoPE frequencies are rounded, because their last digits depend on the machine's `pow`.
   std::string frequencies;
   for (const float frequency : rope.frequencies)
     absl::StrAppendFormat(&frequencies, "%.5g ", frequency);
@@ -43,9 +43,10 @@ std::string Describe(const VisionConfig& vision) {
       absl::StrJoin(vision.images.deviation, " "));
 }
 
-// The checksums of one tensor.
-struct TensorSums {
-  // The first checkpoints have only a sum over the start of each tensor.
+// The CRC32C checksums of one tensor: one of its first kStartBytes bytes, and one of all its bytes.
+struct TensorChecksums {
+  // Checkpoints in the oldest format store only a checksum over this many bytes at the start of
+  // each tensor.
   static constexpr int64_t kStartBytes = 4096;
 
   absl::Status Read(const TensorInFile& tensor, std::string& buffer) {
@@ -65,10 +66,11 @@ struct TensorSums {
   absl::Status status;
 };
 
-using SumsByTensor = std::vector<std::pair<const TensorInFile*, TensorSums*>>;
+using ChecksumsByTensor = std::vector<std::pair<const TensorInFile*, TensorChecksums*>>;
 
-// A network file system gives one reader only a part of its bandwidth.
-void SumTogether(const SumsByTensor& tensors) {
+// Checksums the tensors on several threads, because a network file system gives a single reader
+// only part of its bandwidth.
+void ChecksumInParallel(const ChecksumsByTensor& tensors) {
   constexpr size_t kReaders = 8;
   std::atomic<size_t> next = 0;
   std::vector<std::jthread> readers(std::min(kReaders, tensors.size()));
@@ -83,19 +85,20 @@ void SumTogether(const SumsByTensor& tensors) {
 
 absl::Status AddWeights(const fs::path& model, const ModelConfig& config, Identity& identity) {
   RH_ASSIGN(const auto tensors, LocateWeights(model, WeightLayout(config)));
-  std::map<std::string, TensorSums> sums;
-  std::map<fs::path, SumsByTensor> files;
+  std::map<std::string, TensorChecksums> sums;
+  std::map<fs::path, ChecksumsByTensor> files;
   for (const auto& [name, tensor] : tensors) files[tensor.file].emplace_back(&tensor, &sums[name]);
   for (const auto& [file, own] : files) {
     const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + file.string());
-    SumTogether(own);
+    ChecksumInParallel(own);
   }
   absl::crc32c_t starts{0};
   absl::crc32c_t all{0};
   for (const auto& [name, tensor] : tensors) {
-    const TensorSums& own = sums[name];
+    const TensorChecksums& own = sums[name];
     RH_TRY(own.status);
-    starts = absl::ConcatCrc32c(starts, own.start, std::min(tensor.bytes, TensorSums::kStartBytes));
+    starts =
+        absl::ConcatCrc32c(starts, own.start, std::min(tensor.bytes, TensorChecksums::kStartBytes));
     all = absl::ConcatCrc32c(all, own.all, tensor.bytes);
   }
   identity["the checksum of the model's weights"] = Hex(starts);
@@ -103,14 +106,16 @@ absl::Status AddWeights(const fs::path& model, const ModelConfig& config, Identi
   return absl::OkStatus();
 }
 
-// The checksums do not depend on how the file was laid out.
+// Adds checksums of the tokenizer's vocabulary and rules to `identity`. They are computed from the
+// parsed JSON, so the formatting of tokenizer.json does not affect them.
 absl::Status AddTokenizer(const fs::path& model, Identity& identity) {
   RH_ASSIGN(nlohmann::json tokenizer, ReadJsonObject(model / "tokenizer.json"));
   absl::crc32c_t crc = absl::ComputeCrc32c(tokenizer["model"]["vocab"].dump());
   for (nlohmann::json& token : tokenizer["added_tokens"])
     crc = absl::ExtendCrc32c(crc, token["id"].dump() + token["content"].dump());
   identity["the checksum of the tokenizer's vocabulary"] = Hex(crc);
-  // Earlier versions of `tokenizers` save a merge as one text, and later ones as a pair.
+  // Older versions of the `tokenizers` library save a BPE merge as one string, and newer ones save
+  // it as a pair. Both are reduced to the same text here.
   const std::string merges = absl::StrReplaceAll(tokenizer["model"]["merges"].dump(),
                                                  {{"[", ""}, {"]", ""}, {"\"", ""}, {",", " "}});
   identity["the checksum of the tokenizer's rules"] = Hex(absl::ComputeCrc32c(
@@ -123,7 +128,8 @@ absl::Status AddData(const v1::JobSpec& spec, const JobInputs& inputs, Identity&
   identity["data.shuffle"] = spec.data().shuffle() ? "true" : "false";
   identity["seed"] = absl::StrCat(spec.seed());
   if (inputs.config().vision) {
-    // Not of the files, in which a damaged image may have to be mended.
+    // The checksum leaves out the images' bytes, so that the user can repair a damaged image and
+    // still resume.
     identity["the checksum of data.train without its pixels"] =
         Hex(absl::crc32c_t(inputs.text_checksum()));
     return absl::OkStatus();
@@ -165,7 +171,8 @@ absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& in
   RH_TRY(AddWeights(model, inputs.config(), identity));
   RH_TRY(AddTokenizer(model, identity));
   identity["the model's end-of-sequence tokens"] = absl::StrJoin(inputs.stop_tokens(), " ");
-  // AdamW has one count of steps, which a tower that sat some out would not share.
+  // freeze_vision may not change on resume. AdamW has one step count for all parameters, and that
+  // count would be wrong for a vision tower that was frozen for some of the steps.
   if (inputs.config().vision)
     identity["policy.freeze_vision"] = spec.policy().freeze_vision() ? "true" : "false";
   RH_TRY(AddData(spec, inputs, identity));

@@ -1,4 +1,5 @@
-// What a job must have in common with a checkpoint to go on from it.
+// This file computes a job's identity: the properties of its model and data that must match a
+// checkpoint's for the job to resume from that checkpoint.
 
 #pragma once
 
@@ -11,14 +12,17 @@
 
 namespace rankherd {
 
-// For Checkpoint::identity. Paths are no part of it, so files may move. Checkpoints store its names
-// and its values, so neither may change.
+// A map from each property's name to its value, which is stored as Checkpoint::identity. It
+// contains no paths, so files may move. Existing checkpoints hold these strings, so neither the
+// names nor the format of the values may change.
 using Identity = std::map<std::string, std::string>;
 
-// Returns the part that follows from the config: all that decides what the weights compute.
+// Returns the part of the identity that comes from the model's config, which covers the settings
+// that decide what the weights compute.
 Identity IdentityOf(const ModelConfig& config);
 
-// It reads all of the weights and of the training data.
+// Returns the job's full identity. This is slow, because it checksums all of the weights and all of
+// the training data.
 absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& inputs);
 
 }  // namespace rankherd

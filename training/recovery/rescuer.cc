@@ -1,5 +1,5 @@
-// rankherd-rescue: saves the last finished step of a job that has ended. See
-// controller/core/rescue.cc.
+// rankherd-rescue is the driver that saves the last finished step of a job that has ended, from the
+// state that the policy's surviving workers still hold. See controller/core/rescue.cc.
 
 #include <algorithm>
 
@@ -17,8 +17,9 @@ namespace {
 
 using Survivors = ActorGroup<builtin::Survivor>;
 
-// Fills in the manifest's files.
-absl::Status WriteShares(const Survivors& survivors, const std::vector<std::vector<int>>& shares,
+// Has survivor i write the checkpoint files of the ranks in `shares[i]` into `draft`, and records
+// those files in `manifest`.
+absl::Status WriteShards(const Survivors& survivors, const std::vector<std::vector<int>>& shares,
                          const fs::path& draft, stored::Checkpoint& manifest) {
   std::vector<wire::SharesRequest> requests(shares.size());
   for (size_t i = 0; i < shares.size(); ++i) {
@@ -33,7 +34,8 @@ absl::Status WriteShares(const Survivors& survivors, const std::vector<std::vect
   return absl::OkStatus();
 }
 
-// The step's line was waiting for its validation, which the job that resumes this one makes.
+// Appends the step's line to metrics.jsonl if that line was still waiting for validation. The job
+// that resumes this one will run the validation.
 absl::Status AddUnvalidatedLine(const RunFolder& folder, const stored::Checkpoint& state) {
   if (state.unvalidated_metrics().empty() || !state.unwritten_metrics().empty())
     return absl::OkStatus();
@@ -49,7 +51,7 @@ absl::Status Rescue(Job& job) {
   RH_ASSIGN(const auto states,
             survivors.Broadcast(builtin::Survivor::kDescribe, wire::Nothing()).Get());
   stored::Checkpoint manifest = NewestCommitted(states);
-  // A run that has never changed its weights is better begun anew.
+  // If no step has changed the weights, nothing is saved, because the run is better started afresh.
   if (manifest.step() > 0 && manifest.idle_steps() == manifest.step()) return absl::OkStatus();
   const CheckpointShelf shelf = RunFolder::CheckpointsIn(run);
   if (manifest.step() > 0 && Exists(shelf.PathOf(manifest.step()))) return absl::OkStatus();
@@ -60,10 +62,11 @@ absl::Status Rescue(Job& job) {
   RH_ASSIGN(const RunFolder folder,
             RunFolder::Claim(run, /*resume=*/true, {job.id(), job.attempt().number},
                              job.attempt().job_start));
-  AddUnvalidatedLine(folder, manifest).IgnoreError();  // The checkpoint has it too.
+  // A failure can be ignored here, because the checkpoint also holds the line.
+  AddUnvalidatedLine(folder, manifest).IgnoreError();
   RH_ASSIGN(const Descriptions descriptions, ReadJobsDescriptions(JobFolderIn(run, job.id())));
   const fs::path draft = shelf.NewDraft(manifest.step());
-  absl::Status saved = WriteShares(survivors, *shares, draft, manifest);
+  absl::Status saved = WriteShards(survivors, *shares, draft, manifest);
   if (saved.ok()) saved = CommitDraft(run, folder.owner(), draft, manifest, descriptions);
   if (!saved.ok()) {
     RemoveTree(draft).IgnoreError();

@@ -17,7 +17,8 @@ namespace {
 absl::Status CheckIdentity(const fs::path& checkpoint, const stored::Checkpoint& manifest,
                            const Identity& identity) {
   Identity saved(manifest.identity().begin(), manifest.identity().end());
-  // The first checkpoints have little of the config in their manifest, and all of it in a file.
+  // Checkpoints in the oldest format record little of the model's config in their manifest, so the
+  // rest is read from their config.json.
   if (const absl::StatusOr<ModelConfig> config = ReadModelConfig(checkpoint); config.ok())
     saved.merge(IdentityOf(*config));
   std::vector<std::string> differences;
@@ -32,7 +33,8 @@ absl::Status CheckIdentity(const fs::path& checkpoint, const stored::Checkpoint&
                  absl::StrJoin(differences, ""));
 }
 
-// The ranks share the reading.
+// Reads a checkpoint's manifest and verifies its files, which are divided among the policy's ranks.
+// Returns DATA_LOSS if the checkpoint is damaged.
 absl::StatusOr<stored::Checkpoint> ReadAndVerify(const fs::path& checkpoint,
                                                  const ActorGroup<builtin::Policy>& policy) {
   RH_ASSIGN(stored::Checkpoint manifest, ReadManifest(checkpoint));

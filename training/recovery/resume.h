@@ -1,4 +1,5 @@
-// Whether a job may go on from a run's checkpoints, and from which.
+// This file decides whether a job may resume from a run's checkpoints, and restores the policy from
+// the best source that is available.
 #pragma once
 
 #include <map>
@@ -12,13 +13,16 @@
 
 namespace rankherd {
 
-// INVALID_ARGUMENT, with what differs, unless the run's checkpoints are of such a job. `from_step`
-// is 0 for the newest, and otherwise must be there. Changes nothing.
+// Returns INVALID_ARGUMENT, listing the differences, if the run's newest readable checkpoint does
+// not match `identity`. `from_step` is the step to resume from, or 0 for the newest. It is also an
+// error if `from_step` has no checkpoint. This function changes no files.
 absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identity, int from_step);
 
-// Brings the policy to the latest finished step that there is: the one that its ranks have kept
-// through a fault, or the newest checkpoint that is whole, or the start. An error if there are
-// checkpoints and all are damaged. Later ones than that of `from_step` are set aside.
+// Restores the policy to the latest finished step that is available, and returns that step's state.
+// In order of preference, the source is the state that the ranks have kept in memory through a
+// fault, the newest undamaged checkpoint, or the initial model. Returns an error if there are
+// checkpoints and all are damaged. If `from_step` is not 0, that step's checkpoint is the only one
+// tried, and later checkpoints are moved aside.
 absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
                                                  const ActorGroup<builtin::Policy>& policy,
                                                  const Mesh& mesh, int from_step);

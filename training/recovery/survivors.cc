@@ -7,8 +7,10 @@
 namespace rankherd {
 namespace {
 
-// For state that `ways` consecutive ranks of a stage divide. False if some part has no replica
-// left.
+// Chooses the data-parallel replica from which each lost shard is copied. `ways` is the TP or EP
+// degree: the number of consecutive ranks of a pipeline stage that together hold one copy of the
+// state. Sets `by_rank` to the source replica's index for every rank of a shard that needs copying,
+// and to -1 for other ranks. Returns false if some shard has no intact replica.
 bool ChooseSources(const std::vector<bool>& whole, const Mesh& mesh, int ways,
                    google::protobuf::RepeatedField<int32_t>& by_rank) {
   by_rank.Resize(mesh.ranks(), -1);

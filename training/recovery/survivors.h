@@ -1,4 +1,4 @@
-// What a job that recovers can go on from, judging by what its policy's ranks still hold.
+// This file plans recovery from the state that the policy's surviving ranks still hold in memory.
 #pragma once
 
 #include <optional>
@@ -12,19 +12,21 @@ namespace rankherd {
 struct PeerRecovery {
   stored::Checkpoint state;
   wire::RefillRequest refill;
-  // That have to be refilled.
+  // The number of ranks that have lost their state and must copy it from a data-parallel peer.
   int lost_ranks = 0;
 };
 
-// The newest finished step, if every part of it is still whole on some rank. `held` is by rank.
+// Plans how to restore the newest finished step from data-parallel peers. `held` has one entry for
+// each rank. Returns nullopt if no step has finished, or if some shard of that step is intact on no
+// rank. With a ZeRO-sharded optimizer, the loss of any rank loses such a shard.
 std::optional<PeerRecovery> PlanPeerRecovery(std::span<const wire::HeldState> held,
                                              const Mesh& mesh);
 
-// For a job that has ended: the newest finished step that any of these workers knows of.
+// Returns the state of the newest finished step that any surviving worker of an ended job knows of.
 stored::Checkpoint NewestCommitted(std::span<const wire::SurvivorState> survivors);
 
-// Returns for each of them the ranks whose files it is to write, its own first. There is no answer
-// if some rank's part of that step is whole on none of them.
+// Returns, for each survivor, the ranks whose checkpoint files it should write, starting with its
+// own rank. Returns nullopt if no survivor holds an intact copy of some rank's shard of `step`.
 std::optional<std::vector<std::vector<int>>> DivideShares(
     std::span<const wire::SurvivorState> survivors, const stored::Checkpoint& step);
 

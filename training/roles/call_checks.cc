@@ -11,10 +11,10 @@ namespace rankherd {
 namespace {
 
 constexpr double kLargest = std::numeric_limits<float>::max();
-// The same as for optimizer.lr.
+// This limit is the same as that of the job key optimizer.lr.
 constexpr double kLargestRate = 1e6;
 
-// It is false for NaN.
+// Returns whether `value` is in [least, most]. The result is false for NaN.
 bool IsBetween(double value, double least, double most) { return value >= least && value <= most; }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Checks what an algorithm passes to the policy and the reference, before any rank sees it.
+// This file checks the arguments that an algorithm passes to the policy and the reference, before
+// any rank receives them.
 
 #pragma once
 
@@ -12,7 +13,8 @@ namespace rankherd {
 
 absl::Status CheckRate(double lr);
 
-// An infinity is allowed where it turns a clip or a cap off.
+// Returns OUT_OF_RANGE if a setting of `loss` is invalid. Infinity is allowed for the clip ranges
+// and the importance cap, where it turns them off.
 absl::Status CheckLoss(const Loss& loss);
 
 absl::Status CheckSamples(std::span<const SampleView> samples, double temperature,

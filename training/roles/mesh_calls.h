@@ -1,4 +1,5 @@
-// Calls to a role whose ranks form a mesh: who gets which part of the work, and how replies add up.
+// This file splits the work of a call among the ranks of a role's device mesh, and merges the
+// ranks' replies.
 #pragma once
 
 #include <memory>
@@ -15,20 +16,23 @@
 
 namespace rankherd {
 
-// Has the controller build the groups of a role whose ranks are the first of `gang`.
+// Asks the controller to create the process groups that `mesh` needs, and returns the mesh as a
+// message for the workers. The role's ranks are the first ranks of `gang`.
 absl::StatusOr<wire::Mesh> CreateMesh(Job& job, const Gang& gang, std::string_view role,
                                       const Mesh& mesh, Use use);
 
-// By rank. Those with the same work have the same one.
+// One request for each rank. Ranks that get the same work point to the same request.
 template <class Request>
 using SharedRequests = std::vector<std::shared_ptr<const Request>>;
 
-// Samples as the ranks of one role will see them.
+// A PlannedBatch is a batch of samples, divided among a role's data-parallel replicas and packed
+// into micro-batches.
 class PlannedBatch {
  public:
   PlannedBatch(std::vector<SampleView> samples, const Mesh& mesh, int64_t token_budget);
 
-  // `common` with each rank's micro-batches.
+  // Returns one request for each rank: a copy of `common` with that rank's micro-batches and
+  // pixels.
   template <class Request>
   SharedRequests<Request> Requests(const Request& common) const {
     SharedRequests<Request> without_pixels;
@@ -50,7 +54,7 @@ class PlannedBatch {
     return requests;
   }
 
-  // From each rank's log-probs to each sample's.
+  // Regroups the log-probs that the ranks returned into one vector for each sample.
   absl::StatusOr<std::vector<std::vector<float>>> BySample(
       std::span<const wire::LogProbs> by_rank) const;
 
@@ -62,10 +66,12 @@ class PlannedBatch {
   const std::vector<RankPlan> plans_;
 };
 
-// Where the run of a data-parallel index begins, of so many sequences in all.
+// Returns the index of the first sequence that the data-parallel replica `dp_index` generates, out
+// of a total of `sequences`.
 int FirstSequenceOf(int dp_index, int sequences, const Mesh& mesh);
 
-// With even, consecutive runs of the sequences. A rank gets only those prompts' pixels.
+// Divides the request's sequences into even, contiguous ranges, one for each data-parallel replica,
+// and returns one request for each rank. A rank gets only the pixels that its own sequences need.
 SharedRequests<wire::GenerateRequest> SplitSequences(wire::GenerateRequest request,
                                                      const Mesh& mesh);
 

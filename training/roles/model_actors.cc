@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::string_view kSyncGroup = "weights";
 
-// By role.
+// Spawns the job's gangs in parallel, and returns a map from each role's name to its gang.
 absl::StatusOr<std::map<std::string, Gang>> SpawnGangs(Job& job, const v1::JobSpec& spec) {
   const std::vector<GangPlan> plans = PlanGangs(spec);
   std::vector<std::future<absl::StatusOr<Gang>>> starting;

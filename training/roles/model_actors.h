@@ -1,4 +1,4 @@
-// Starts the policy, reference and rollout actors, in the placement that a job asks for.
+// This file starts the policy, reference and rollout actors in the placement that the job asks for.
 #pragma once
 
 #include <optional>
@@ -22,14 +22,17 @@ struct ModelActors {
   ModelConfig config = {};
 };
 
-// A worker would throw at a token that its model lacks, and so fail the job.
+// Returns OUT_OF_RANGE if a token is outside the model's vocabulary. A worker would throw on such a
+// token, and that would fail the job.
 absl::Status CheckTokens(std::span<const int32_t> tokens, const ModelActors& models);
-// The same, and whether `images` take the place of exactly its image tokens.
+// Checks a prompt's tokens as CheckTokens() does, and also checks that `images` cover exactly the
+// prompt's image tokens and have the right number of bytes.
 absl::Status CheckPrompt(std::span<const int32_t> tokens, std::span<const PromptImage> images,
                          const ModelActors& models);
 
-// Returns once all have loaded and connected. The rollout may have no weights until the first sync.
-// Where the job has shrunk, so does each `dp` of `spec`.
+// Starts the model actors, and blocks until all have loaded and connected. The rollout may have no
+// weights until the first weight sync. If the job was shrunk to fewer slots, each `dp` in `spec` is
+// lowered to match.
 absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::ModelSource model);
 
 }  // namespace rankherd

@@ -9,7 +9,8 @@ namespace rankherd {
 void NonFiniteStreak::AddSkippedUpdate(int step, const std::vector<wire::BackwardReply>& replies) {
   if (first_step_ == 0) first_step_ = step;
   last_step_ = step;
-  // Backward runs from the last block to the first, and NaNs spread that way.
+  // The backward pass runs from the last block to the first, and NaNs spread the same way. The
+  // origin is therefore the highest block with a non-finite gradient.
   const auto found_in = [](const wire::BackwardReply& reply) {
     return reply.non_finite_parameter().empty() ? -1 : reply.non_finite_block();
   };

@@ -1,4 +1,5 @@
-// Ends a job whose gradients have stopped being finite. One such update is only skipped.
+// NonFiniteStreak ends a job whose gradients are NaN or infinite for too many steps in a row. A
+// single update with such a gradient is only skipped.
 #pragma once
 
 #include <optional>
@@ -14,14 +15,15 @@ class NonFiniteStreak {
  public:
   explicit NonFiniteStreak(int most_steps) : most_steps_(most_steps) {}
 
-  // Once ranks have summed their gradients, all have the same NaNs. Looking before that costs a
-  // pass, so they do it only from the first skipped update on.
+  // Returns whether each rank should search its own gradient for non-finite values. The search must
+  // come before the gradient all-reduce, after which all ranks have the same NaNs. It costs an
+  // extra pass over the gradient, so it starts only after an update has been skipped.
   bool wants_search() const { return first_step_ > 0 && !origin_; }
 
-  // `replies` are by rank.
+  // Records that an update of `step` was skipped. `replies` has one entry for each rank.
   void AddSkippedUpdate(int step, const std::vector<wire::BackwardReply>& replies);
 
-  // NON_FINITE if that step makes too many in a row.
+  // Returns a NON_FINITE error if `step` makes too many consecutive steps with a skipped update.
   absl::Status EndStep(int step);
 
  private:
@@ -29,12 +31,12 @@ class NonFiniteStreak {
     int rank = 0;
     std::string parameter;
     int step = 0;
-    // That had such a gradient of their own.
+    // The number of ranks whose own gradient was not finite before the all-reduce.
     int ranks = 0;
   };
 
   const int most_steps_;
-  // 0 while there is no streak.
+  // The first step of the current streak, or 0 if there is no streak.
   int first_step_ = 0;
   int last_step_ = 0;
   std::optional<Origin> origin_;

@@ -19,7 +19,8 @@ std::shared_ptr<PlannedBatch> PlanFor(std::span<const SampleView> samples, const
                                         token_budget);
 }
 
-// `memory` is the name under which its peak is noted.
+// Computes the log-probs of `batch` on `actors`. `memory` is the name under which the call's peak
+// memory appears in the step's metrics.
 template <class Role>
 Future<TokenLogProbs> AskLogProbs(const ActorGroup<Role>& actors,
                                   const std::shared_ptr<PlannedBatch>& batch,
@@ -29,7 +30,7 @@ Future<TokenLogProbs> AskLogProbs(const ActorGroup<Role>& actors,
       .AndThen([batch, &step, memory,
                 counts = step.under_way()](const std::vector<wire::LogProbs>& replies) {
         for (const wire::LogProbs& reply : replies) {
-          if (counts) step.NoteMemory(memory, reply.memory().peak_bytes());
+          if (counts) step.RecordPeakMemory(memory, reply.memory().peak_bytes());
         }
         return batch->BySample(replies);
       });
@@ -143,9 +144,9 @@ absl::StatusOr<UpdateResult> PolicyRole::Update(std::optional<double> lr) {
   ++version_;
 
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
-    step_.NoteMemory("train", backward[rank].memory().peak_bytes());
-    step_.NoteMemory("train", ranks[rank].memory().peak_bytes());
-    step_.NoteMemory("held", ranks[rank].memory().held_bytes());
+    step_.RecordPeakMemory("train", backward[rank].memory().peak_bytes());
+    step_.RecordPeakMemory("train", ranks[rank].memory().peak_bytes());
+    step_.RecordPeakMemory("held", ranks[rank].memory().held_bytes());
     if (!ranks[rank].unpinned().empty() && !std::exchange(warned_of_pinning_, true))
       job_.Say("warning: some host buffers are pageable, and so slower: " + ranks[rank].unpinned());
   }

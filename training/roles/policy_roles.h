@@ -1,4 +1,5 @@
-// The policy and the reference: the roles that are given samples, and compute their log-probs.
+// This file implements the driver's side of the policy and the reference, which are the two roles
+// that compute the log-probs of given samples.
 #pragma once
 
 #include <optional>
@@ -38,7 +39,7 @@ class PolicyRole final : public Policy {
   absl::StatusOr<UpdateResult> Update(std::optional<double> lr) override;
   absl::Status Export(const std::filesystem::path& folder) override;
 
-  // NON_FINITE if too many steps in a row have skipped an update.
+  // Returns a NON_FINITE error if too many consecutive steps have skipped an update.
   absl::Status EndStep() { return non_finite_.EndStep(step_.number()); }
 
  private:
@@ -51,7 +52,7 @@ class PolicyRole final : public Policy {
   const RunFolder& folder_;
   NonFiniteStreak non_finite_;
   int64_t version_;
-  // Until its gradient is applied.
+  // The latest Backward() call. It is kept until Update() applies its gradient.
   std::optional<Future<std::vector<wire::BackwardReply>>> backward_;
   bool warned_of_pinning_ = false;
 };

@@ -9,7 +9,8 @@ namespace {
 constexpr size_t kMaxFailureBytes = 500;
 
 std::span<const int32_t> TextTokensOf(const Completion& completion) {
-  // Not every stop token is marked as special, which decoding would leave out.
+  // The stop token is removed here, because decoding drops only special tokens, and not every stop
+  // token is marked as special.
   const std::span<const int32_t> tokens = completion.tokens;
   return tokens.first(tokens.size() - (completion.stopped && !tokens.empty() ? 1 : 0));
 }

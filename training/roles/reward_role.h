@@ -1,4 +1,4 @@
-// The rewards: from completions to their texts, and from those to scores.
+// RewardRole decodes completions to text, and has the reward actor score them.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,8 @@ namespace rankherd {
 
 using RewardActors = std::optional<ActorGroup<builtin::Reward>>;
 
-// None for a job without `reward`. `copies` is the folder of the job's pinned files.
+// Starts the reward actor, or returns nullopt if the job has no `reward`. `copies` is the folder
+// with the copies of the job's files.
 absl::StatusOr<RewardActors> StartRewardActor(Job& job, const v1::JobSpec& spec,
                                               const std::string& copies);
 

@@ -12,7 +12,7 @@
 namespace rankherd {
 namespace {
 
-// Where in a request the sequences of each rank stand.
+// This struct maps a completion from one rank back to its position in the whole generation request.
 struct SequencePlaces {
   int IndexOf(int rank, const wire::Completion& drawn) const {
     return FirstSequenceOf(mesh.dp_index(rank), sequences, mesh) + drawn.sequence();
@@ -37,7 +37,7 @@ Generation Refused(const absl::Status& status) {
   return {Future<std::vector<Completion>>::Failed(status), [status] { return status; }};
 }
 
-// A request holds at most 2 GiB.
+// Returns INVALID_ARGUMENT if the images of any request reach 2 GiB, the size limit of a request.
 absl::Status CheckPixels(const SharedRequests<wire::GenerateRequest>& requests) {
   for (const auto& request : requests) {
     size_t bytes = 0;
@@ -63,7 +63,8 @@ Sampling RolloutRole::job_sampling() const {
 }
 
 absl::Status RolloutRole::Sync() {
-  // The policy would otherwise wait in a collective all that time. An error is the caller's to see.
+  // The last generation must end first, or the policy would wait for it inside a collective. Any
+  // error of that generation is left for the caller of Generate() to see.
   if (last_generation_) last_generation_->WaitFor(absl::InfiniteDuration());
   last_generation_.reset();
   wire::WeightVersion version;
@@ -76,7 +77,7 @@ absl::Status RolloutRole::Sync() {
   for (const auto& replies : {sent.Get(), loaded.Get()}) {
     RH_TRY(replies);
     for (const wire::MemoryUse& use : *replies) {
-      if (step_.under_way()) step_.NoteMemory("sync", use.peak_bytes());
+      if (step_.under_way()) step_.RecordPeakMemory("sync", use.peak_bytes());
     }
   }
   return absl::OkStatus();
@@ -148,7 +149,7 @@ Generation RolloutRole::Generate(std::span<const Prompt> prompts, const Sampling
                           const std::vector<wire::GenerateReply>& replies) {
     Completions all(places.sequences);
     for (int rank = 0; rank < std::ssize(replies); ++rank) {
-      if (counts) step.NoteMemory("generate", replies[rank].memory().peak_bytes());
+      if (counts) step.RecordPeakMemory("generate", replies[rank].memory().peak_bytes());
       for (const wire::Completion& drawn : replies[rank].completions())
         all.at(places.IndexOf(rank, drawn)) = places.Read(rank, drawn);
     }

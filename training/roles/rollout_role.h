@@ -1,4 +1,5 @@
-// The rollout: its weights, and the sequences that each of its ranks draws.
+// RolloutRole is the driver's side of the rollout. It syncs the policy's weights to the rollout,
+// and divides the sequences to generate among the rollout's ranks.
 #pragma once
 
 #include <optional>
@@ -33,7 +34,7 @@ class RolloutRole final : public Rollout {
   const v1::JobSpec& spec_;
   StepState& step_;
   const std::vector<int32_t> stops_;
-  // -1 before the first sync.
+  // The version of the weights that the rollout holds, or -1 before the first sync.
   int64_t version_ = -1;
   std::optional<Future<std::vector<wire::GenerateReply>>> last_generation_;
 };

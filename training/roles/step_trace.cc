@@ -10,9 +10,9 @@ namespace {
 
 using Traces = Future<std::vector<wire::Trace>>;
 
-// For each gang, by its name.
-std::vector<std::pair<std::string_view, Traces>> SwitchGangs(const TracedActors& traced,
-                                                             bool record) {
+// Turns tracing on or off in every gang, and returns each gang's name with its pending replies.
+std::vector<std::pair<std::string_view, Traces>> SetTracingInGangs(const TracedActors& traced,
+                                                                   bool record) {
   wire::TraceRequest request;
   request.set_record(record);
   std::vector<std::pair<std::string_view, Traces>> gangs;
@@ -44,9 +44,10 @@ void AddProcess(nlohmann::json& events, int id, const std::string& name, const w
 
 }  // namespace
 
-// Waiting for the replies would hold up a rollout that is busy, and so change what is traced.
+// BeginTrace does not wait for the actors' replies. A rollout that is generating would reply late,
+// and waiting for it would change the timing that is being traced.
 void BeginTrace(const TracedActors& traced) {
-  SwitchGangs(traced, /*record=*/true);
+  SetTracingInGangs(traced, /*record=*/true);
   SwitchTrace(/*record=*/true);
 }
 
@@ -54,7 +55,7 @@ absl::Status EndTrace(Job& job, const TracedActors& traced, const fs::path& file
   nlohmann::json events = nlohmann::json::array();
   int processes = 1;
   AddProcess(events, processes, "driver", SwitchTrace(/*record=*/false));
-  for (const auto& [gang, call] : SwitchGangs(traced, /*record=*/false)) {
+  for (const auto& [gang, call] : SetTracingInGangs(traced, /*record=*/false)) {
     RH_ASSIGN(const std::vector<wire::Trace> ranks, call.Get());
     for (size_t rank = 0; rank < ranks.size(); ++rank) {
       AddProcess(events, ++processes, absl::StrCat(gang, "/", rank), ranks[rank]);

@@ -1,4 +1,5 @@
-// One step as the driver and the built-in actors saw it, in the JSON format that Perfetto opens.
+// This file records one step of the driver and the built-in actors as a Chrome trace (JSON), which
+// Perfetto can open.
 #pragma once
 
 #include "common/file.h"
@@ -15,7 +16,7 @@ struct TracedActors {
 
 void BeginTrace(const TracedActors& actors);
 
-// A file that cannot be written is only warned of.
+// Stops tracing and writes the trace to `file`. A failure to write the file is only a warning.
 absl::Status EndTrace(Job& job, const TracedActors& actors, const fs::path& file);
 
 }  // namespace rankherd

@@ -17,11 +17,13 @@ namespace {
 absl::Status PrepareFolder(Job& job, const wire::RunRequest& request) {
   const fs::path folder = request.folder();
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for " + folder.string());
-  // A job that has trained goes on in its own run or in none.
+  // A restarted job that has already begun training must still own its run folder. It may not start
+  // again in a folder that was deleted or taken over.
   if (job.attempt().faulted_step > 0 && HasModel(request.job()))
     RH_TRY(RunFolder::CheckJobOwns(folder, job.id()));
   RH_TRY(RunFolder::Check(folder, request.resume(), job.id()));
-  // Not its parents: where one of those is missing, so is the shared file system.
+  // Parent folders are deliberately not created. A missing parent means that the shared file system
+  // is not mounted on this node.
   std::error_code error;
   fs::create_directory(folder, error);
   if (error && Exists(folder.parent_path()))
@@ -30,7 +32,9 @@ absl::Status PrepareFolder(Job& job, const wire::RunRequest& request) {
   return visible.ok() ? visible : Prefixed("the run folder", visible);
 }
 
-// A command that could not read the run folder has carried no override over.
+// Handles a resume whose `submit` command could not read the run folder, and so could not carry
+// over the previous job's overrides. Returns INVALID_ARGUMENT if a setting would change because an
+// override was lost. Other changed settings are only printed.
 absl::Status CompareWithEarlierJob(Job& job, const wire::RunRequest& request,
                                    const RunHistory& history) {
   if (history.periods().empty() || request.knows_history()) return absl::OkStatus();
@@ -60,7 +64,9 @@ std::string DateOfRun(const Job& job, const RunHistory& history) {
   return JobInputs::DateForTemplates(job.attempt().job_start);
 }
 
-// A program cannot be copied, as it finds its libraries from where it is.
+// Returns INVALID_ARGUMENT if the job's own driver or worker programs have changed since it
+// started. They are checksummed and not copied, because a program finds its libraries relative to
+// its path.
 absl::Status CheckProgramsAreUnchanged(const v1::JobSpec& spec, const fs::path& job_folder) {
   std::vector<std::string> programs;
   if (spec.has_driver()) programs.push_back(spec.driver());
@@ -79,7 +85,8 @@ absl::Status CheckProgramsAreUnchanged(const v1::JobSpec& spec, const fs::path& 
   return absl::OkStatus();
 }
 
-// Only a job that has yet to take a step is refused for its tracker.
+// Starts the Weights & Biases run. A failure is an error on the job's first attempt. After a
+// restart it is only a warning, and the job continues without Weights & Biases.
 absl::Status StartWandb(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
                         std::optional<WandbRun>& wandb) {
   absl::Status started = wandb ? wandb->Start(spec, folder) : absl::OkStatus();
@@ -124,7 +131,7 @@ absl::StatusOr<std::unique_ptr<ClaimedRun>> ClaimedRun::Claim(Job& job, Received
     RH_ASSIGN(wandb, WandbRun::Prepare(spec));
   }
   if (!RunFolder::HoldsRun(path)) {
-    const absl::StatusOr<std::string> moved = SetAsideNamesakes(path);
+    const absl::StatusOr<std::string> moved = SetAsideConflictingFiles(path);
     RH_TRY(StorageFailure(moved.status()));
     if (!moved->empty()) job.Say(*moved);
   }

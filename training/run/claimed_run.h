@@ -1,4 +1,4 @@
-// From a driver's argument to a run folder that is its own.
+// This file takes a driver from its job's argument to a run folder that the driver alone may write.
 #pragma once
 
 #include <memory>
@@ -12,19 +12,22 @@
 
 namespace rankherd {
 
-// A job that may write to its run folder, and has so far only pinned its files there.
+// A ReceivedRun is a job that has been allowed to use its run folder, but has not claimed the
+// folder yet. So far it has only copied its input files there.
 struct ReceivedRun {
-  // Without its files.
+  // The job's request, without the contents of the files that were sent with it.
   wire::RunRequest request;
   PinnedFiles files;
-  // Its job, with the paths that this machine is to read.
+  // The request's job, with its paths changed to the ones that this machine should read.
   v1::JobSpec resolved;
 };
 
-// Also checks that every node sees the run folder, and this one the inputs other than the model.
+// Parses the job's argument and copies the job's input files into the run folder. Also checks that
+// every node can see the run folder, and that this node can see all inputs other than the model.
 absl::StatusOr<ReceivedRun> ReceiveRun(Job& job);
 
-// The overrides of a job that was refused at its start do not carry over to a later one.
+// Deletes the job's start request if `outcome` is INVALID_ARGUMENT, so that a later --resume does
+// not inherit the overrides of a job that was rejected at its start.
 void ForgetIfRefused(const Job& job, const absl::Status& outcome);
 
 struct ClaimedRun {
@@ -32,7 +35,7 @@ struct ClaimedRun {
 
   ClaimedRun(Job& job, ReceivedRun received, RunFolder folder, std::optional<WandbRun> wandb);
 
-  // Records that the job's settings apply from that step on.
+  // Records in the run's history that this job's settings apply from `first_step` on.
   absl::Status BeginPeriod(int first_step) {
     return history.Begin(job.id(), request, first_step, files.date());
   }
@@ -46,7 +49,7 @@ struct ClaimedRun {
   StepLog log;
 };
 
-// What JobRun and Training have in common.
+// WithRunInfo implements the accessors that the interfaces JobRun and Training have in common.
 template <class Interface>
 class WithRunInfo : public Interface {
  public:

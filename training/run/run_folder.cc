@@ -24,18 +24,19 @@ namespace {
 
 constexpr std::string_view kMarker = "run.json";
 constexpr std::string_view kLatestStart = "history/latest-start";
-// It has room for an error with all of its evidence.
+// The size of the file that reserves disk space for recording an error when the disk is full. It is
+// enough for one error with all of its evidence.
 constexpr int kReserveBytes = 256 << 10;
 
 std::string MarkerText() { return absl::StrCat("{\"format\": ", kRunFolderFormat, "}\n"); }
 
-// The attempt with which `job` has claimed the folder, or -1 if another has.
+// Returns the attempt of `job` that has claimed the folder, or -1 if `job` is not the owner.
 int LastAttemptIn(const fs::path& path, std::string_view job) {
   const std::optional<RunOwner> owner = OwnerOf(path);
   return owner && owner->job == job ? owner->attempt : -1;
 }
 
-absl::Status Disowned(const fs::path& path) {
+absl::Status LostOwnershipError(const fs::path& path) {
   v1::Error error = MakeError(
       v1::Error::STORAGE_FAILED,
       absl::StrCat(OwnerFileIn(path).string(), " is gone, or names another driver"),
@@ -53,7 +54,8 @@ bool IsLocked(const fs::path& path) {
   return marker.ok() && !marker->TryLock();
 }
 
-// A driver that was only cut off may have these files open, and write to them when it wakes.
+// Replaces metrics.jsonl and samples.jsonl with copies. This fences off a previous driver that is
+// still alive: it may have the files open, and its late writes then go to the unlinked originals.
 absl::Status ReplaceStepFiles(const fs::path& path, const RunOwner& owner) {
   const fs::path draft = JobFolderIn(path, owner.job) / "lines";
   for (const char* name : {kMetricsFile, kSamplesFile}) {
@@ -90,7 +92,8 @@ absl::Status RunFolder::Check(const fs::path& path, bool resume, std::string_vie
   if (!Exists(path) || LastAttemptIn(path, job) >= 0) return absl::OkStatus();
   if (!Exists(path / ".")) return Invalid(path.string(), " is not a folder; pass another --out");
   if (!Exists(path / kMarker)) {
-    // A job that never started may have left errors.jsonl, which is only ever added to.
+    // errors.jsonl is not in this list. A job that never started may have left one, and a run only
+    // appends to it.
     for (const char* name :
          {"job.yaml", "metrics.jsonl", "samples.jsonl", "model", "checkpoints"}) {
       if (!Exists(path / name)) continue;
@@ -118,7 +121,8 @@ absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path, bool resume, Ru
   const int last_attempt = LastAttemptIn(path, owner.job);
   if (last_attempt > owner.attempt) return InUse(path);
   const bool last_may_live = last_attempt >= 0 && IsLocked(path);
-  // The driver before may still have its lock, which is then on a file that nobody sees.
+  // The job's previous driver may still hold its lock on run.json. Replacing the file leaves that
+  // lock on an unlinked file.
   if (last_attempt >= 0) RH_TRY(StorageFailure(ReplaceFile(path / kMarker, MarkerText())));
   absl::StatusOr<File> marker =
       File::Open(path / kMarker, O_WRONLY | O_CREAT | (resume || last_attempt >= 0 ? 0 : O_EXCL));
@@ -133,12 +137,12 @@ absl::StatusOr<RunFolder> RunFolder::Claim(const fs::path& path, bool resume, Ru
 
 absl::Status RunFolder::CheckOwner(const fs::path& path, const RunOwner& owner) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + OwnerFileIn(path).string());
-  return OwnerOf(path) == owner ? absl::OkStatus() : Disowned(path);
+  return OwnerOf(path) == owner ? absl::OkStatus() : LostOwnershipError(path);
 }
 
 absl::Status RunFolder::CheckJobOwns(const fs::path& path, std::string_view job) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + OwnerFileIn(path).string());
-  return LastAttemptIn(path, job) >= 0 ? absl::OkStatus() : Disowned(path);
+  return LastAttemptIn(path, job) >= 0 ? absl::OkStatus() : LostOwnershipError(path);
 }
 
 absl::StatusOr<v1::Error> RunFolder::LatestError(const fs::path& path) {
@@ -155,8 +159,8 @@ absl::StatusOr<v1::Error> RunFolder::LatestError(const fs::path& path) {
   if (lines.empty())
     return absl::NotFoundError(absl::StrCat("the run in ", path.string(), " has had no error"));
   google::protobuf::json::ParseOptions options;
-  options.ignore_unknown_fields = true;  // Those of a later version.
-  // A full disk may have cut the last one short.
+  options.ignore_unknown_fields = true;  // A later version of rankherd may have added fields.
+  // Unparsable lines are skipped, because a full disk may have cut the last line short.
   for (const std::string_view line : std::views::reverse(lines)) {
     v1::Error error;
     if (google::protobuf::json::JsonStringToMessage(line, &error, options).ok() &&
@@ -171,7 +175,8 @@ absl::Status RunFolder::Begin(absl::Time started) const {
   RH_TRY(claim_.Write(MarkerText()));
   RH_TRY(MakeFolders((path_ / kLatestStart).parent_path()));
   RH_TRY(ReplaceFile(path_ / kLatestStart, Timestamp(started) + "\n"));
-  // A rank of the last owner may still be writing to its draft, and the next save tries again.
+  // This cleanup can fail while a rank of the previous owner still writes its draft checkpoint. The
+  // next save tries again.
   checkpoints().RemoveLeftovers().IgnoreError();
   for (const fs::path& entry : FolderEntries(path_)) {
     const bool is_of_a_job =
@@ -209,7 +214,8 @@ absl::Status RunFolder::Append(std::string_view name, std::string_view lines) co
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + (path_ / name).string());
   RH_TRY(CheckOwner());
   const absl::StatusOr<File> file = File::Open(path_ / name, O_WRONLY | O_CREAT | O_APPEND);
-  // A successor replaces the file, so one that was opened before this check cannot be its own.
+  // Ownership is checked again after opening. A successor replaces the file when it takes over, so
+  // a file that was opened before this check passes cannot be the successor's file.
   RH_TRY(CheckOwner());
   return StorageFailure(file.ok() ? AppendWhole(*file, lines) : file.status());
 }

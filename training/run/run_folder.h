@@ -1,4 +1,5 @@
-// The folder that a run writes to, and the claim that keeps other runs out of it.
+// RunFolder is the folder that a run writes to. It also holds the claim (a file lock and an owner
+// file) that keeps other jobs and stale drivers from writing there.
 #pragma once
 
 #include <string_view>
@@ -14,37 +15,42 @@
 
 namespace rankherd {
 
-// In run.json. Raised when a file of the folder changes its meaning.
+// The format version that run.json records. Raise it when a file in the folder changes its meaning.
 inline constexpr int kRunFolderFormat = 1;
 
-// Returns a failure as STORAGE_FAILED.
+// Converts a plain failure to a STORAGE_FAILED error. An OK status, or one that already carries a
+// v1::Error, is returned unchanged.
 absl::Status StorageFailure(const absl::Status& status);
 
 class RunFolder {
  public:
   static bool HoldsRun(const fs::path& path);
-  // Returns when the folder's latest job started, or for one that has had none, when it was made.
+  // Returns the time at which the folder's latest job started. A run without that record gets the
+  // modification time of its owner file or its folder, and a folder without a run gets
+  // InfinitePast.
   static absl::Time LastStartIn(const fs::path& path);
 
-  // INVALID_ARGUMENT if a run may not write there. Changes nothing. A job may always go back to a
-  // folder that it was the last to claim.
+  // Returns INVALID_ARGUMENT if a run may not write to `path`. A job may always return to a folder
+  // that it was the last to claim. This function changes no files.
   static absl::Status Check(const fs::path& path, bool resume, std::string_view job = "");
-  // Holds the folder for as long as this object lives, or until a later attempt of the job claims
-  // it. `started` is when the job did.
+  // Claims the folder for `owner`. The claim lasts as long as the returned object, or until a later
+  // attempt of the same job claims the folder. `started` is the job's start time.
   static absl::StatusOr<RunFolder> Claim(const fs::path& path, bool resume, RunOwner owner,
                                          absl::Time started);
-  // Comes before each change, since a driver that was cut off and replaced may still be running,
-  // and since the user may have deleted the folder and started another run in it.
+  // Returns STORAGE_FAILED unless the folder still belongs to `owner`. Call this fencing check
+  // before each write. A driver that was cut off and replaced may still be running, and the user
+  // may have deleted the folder and started another run in its place.
   static absl::Status CheckOwner(const fs::path& path, const RunOwner& owner);
-  // Does the same for any attempt of the job.
+  // Returns STORAGE_FAILED unless the folder belongs to some attempt of `job`.
   static absl::Status CheckJobOwns(const fs::path& path, std::string_view job);
-  // The last whole line of its errors.jsonl. NOT_FOUND if there is none.
+  // Returns the last readable error in the folder's errors.jsonl, or NOT_FOUND if that file is
+  // empty.
   static absl::StatusOr<v1::Error> LatestError(const fs::path& path);
 
   static CheckpointShelf CheckpointsIn(const fs::path& path) {
     return CheckpointShelf(path / "checkpoints");
   }
-  // Puts its metrics and samples on the disk.
+  // Flushes the folder's metrics.jsonl and samples.jsonl to disk.
   static absl::Status SyncLogsIn(const fs::path& path);
   static fs::path ErrorsFileIn(const fs::path& path) { return path / "errors.jsonl"; }
 
@@ -59,13 +65,14 @@ class RunFolder {
   fs::path trace_file(int step) const { return path_ / absl::StrCat("trace-", step, ".json"); }
   fs::path model_folder() const { return path_ / "model"; }
 
-  // For an error that the job outlives. It is given its time, and may be lost on a full disk.
+  // Adds the current time to an error that the job survives, and appends the error to errors.jsonl.
+  // The record may be lost if the disk is full.
   void RecordIncident(v1::Error error) const;
 
-  // Failures are STORAGE_FAILED.
-  // Drops the metrics and samples of later steps.
+  // Removes the lines after `metrics_step` from metrics.jsonl, and the lines after `samples_step`
+  // from samples.jsonl. A failure is STORAGE_FAILED.
   absl::Status CutBackTo(int metrics_step, int samples_step) const;
-  // All of the lines, or none.
+  // These two methods append either all of `lines` or none of them. A failure is STORAGE_FAILED.
   absl::Status AppendMetrics(std::string_view lines) const { return Append(kMetricsFile, lines); }
   absl::Status AppendSamples(std::string_view lines) const { return Append(kSamplesFile, lines); }
 

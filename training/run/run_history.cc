@@ -21,7 +21,8 @@ namespace {
 
 constexpr const char* kLines = "history.jsonl";
 constexpr const char* kCurrent = "job.yaml";
-// Defaults and expanded patterns can make it larger than the file that it came from.
+// The size limit for stored settings is generous, because defaults and expanded globs can make them
+// larger than the job file that they came from.
 constexpr int64_t kMaxYamlBytes = 64 << 20;
 
 }  // namespace
@@ -45,7 +46,8 @@ std::vector<SettingChange> ChangesBetween(const FlatSettings& before, const Flat
   std::vector<SettingChange> changes;
   for (const std::string& key : std::views::keys(keys)) {
     SettingChange change = {key, value_in(before, key), value_in(after, key)};
-    // An earlier release may have stored the secret itself.
+    // A change to a secret is never reported, because an earlier release may have stored the
+    // secret's value, and the report would print it.
     const bool is_secret =
         change.after.starts_with("\"${env:") ||
         (key.starts_with("env.") && change.after == "null" && after.contains(key));
@@ -104,7 +106,7 @@ absl::Status RunHistory::Append(stored::Period period, const std::string& yaml) 
 absl::Status RunHistory::Begin(const std::string& job, const wire::RunRequest& request,
                                int first_step, const std::string& date) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + (run_ / kLines).string());
-  // A job that controller database 1 has queued has no text.
+  // job_yaml is empty for a job that was queued in version 1 of the controller's database.
   pending_yaml_ = request.job_yaml().empty() ? ToYaml(request.job()) : request.job_yaml();
   const std::string yaml = *pending_yaml_;
   if (!periods_.empty() && periods_.back().settings() == kCurrent) {

@@ -1,4 +1,5 @@
-// A run's record of which settings trained which steps: history.jsonl, history/ and job.yaml.
+// RunHistory records which settings trained which steps of a run. It keeps that record in the run
+// folder's history.jsonl, history/ and job.yaml.
 
 #pragma once
 
@@ -14,10 +15,11 @@
 
 namespace rankherd {
 
-// Each value is YAML, under its dotted key.
+// A map from each dotted job key, such as "optimizer.lr", to its value as YAML text.
 using FlatSettings = std::map<std::string, std::string>;
 
-// Returns nothing for text that is no YAML.
+// Flattens a job file into its settings. Returns an empty map if `yaml` is not a valid YAML
+// mapping.
 FlatSettings FlatSettingsIn(const std::string& yaml);
 
 struct SettingChange {
@@ -32,8 +34,8 @@ std::vector<SettingChange> ChangesBetween(const FlatSettings& before, const Flat
 
 class RunHistory {
  public:
-  // A folder that holds no run has an empty one. A run that an earlier release has made gets one
-  // period, with the settings of its job.yaml.
+  // Reads the history of the folder `run`, which is empty if the folder holds no run. A run from a
+  // release without history.jsonl gets a single period with the settings of its job.yaml.
   explicit RunHistory(fs::path run);
 
   const std::vector<stored::Period>& periods() const { return periods_; }
@@ -41,13 +43,16 @@ class RunHistory {
   // Returns each `checkpoint.keep_every` above 0 that the run has had.
   std::vector<int> KeepEveryValues() const;
 
-  // The rest are for the run's owner. Failures are STORAGE_FAILED.
+  // Only the owner of the run folder may call Begin() and MakeCurrent(). Both report a failure to
+  // write as STORAGE_FAILED.
+  //
 
-  // Says that the job's settings apply from that step on. It does nothing if the job has said so.
+  // Records that the job's settings apply from `first_step` on. No period is added if the latest
+  // one is this job's and already covers that step.
   absl::Status Begin(const std::string& job, const wire::RunRequest& request, int first_step,
                      const std::string& date);
-  // Puts them in job.yaml, which is due once they have trained a step. One that the user has edited
-  // moves to history/.
+  // Writes the settings that were passed to Begin() to job.yaml. Call this once they have trained a
+  // step. If the user has edited job.yaml, the edited file is first moved to history/.
   absl::Status MakeCurrent();
 
  private:
@@ -55,7 +60,7 @@ class RunHistory {
 
   fs::path run_;
   std::vector<stored::Period> periods_;
-  // Until it is in job.yaml.
+  // The settings that were passed to Begin(), until MakeCurrent() has written them to job.yaml.
   std::optional<std::string> pending_yaml_;
 };
 

@@ -22,7 +22,8 @@ class Aside {
     return Rename(run_ / name, folder_ / name);
   }
 
-  // The originals are cut off when the job begins its own lines.
+  // Copies the lines after `step` of the file `name`. StepLog::Begin() later removes them from the
+  // original file.
   absl::Status CopyLinesAfter(const char* name, int step) {
     RH_ASSIGN(const LinesOfSteps lines, FindLinesAfter(run_ / name, step));
     if (!lines.has_later) return absl::OkStatus();
@@ -76,7 +77,7 @@ absl::Status MoveTracesAndGradients(const fs::path& run, const stored::Checkpoin
 
 }  // namespace
 
-absl::StatusOr<std::string> SetAsideNamesakes(const fs::path& run) {
+absl::StatusOr<std::string> SetAsideConflictingFiles(const fs::path& run) {
   Aside aside(run);
   for (const char* name : {"owner", "history", "history.jsonl", "wandb-id"})
     RH_TRY(aside.Move(name));
@@ -94,8 +95,8 @@ absl::StatusOr<std::string> SetAsideLaterResults(const fs::path& run,
                                                  const stored::Checkpoint& state, bool chosen) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + run.string());
   std::error_code missing;
-  // A model that is older than the last line is that of an earlier ending, which the run has
-  // passed.
+  // An exported model that is older than the last line of metrics comes from an earlier end of the
+  // run, which was then trained further. Such a model is not a result of the last steps.
   const bool model_is_last = fs::last_write_time(run / "model/config.json", missing) >=
                              fs::last_write_time(run / kMetricsFile, missing);
   Aside aside(run);

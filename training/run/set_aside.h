@@ -1,4 +1,5 @@
-// Moves what a job would otherwise overwrite to a folder `earlier` within the run folder.
+// This file moves files that a job would overwrite to a new folder named `earlier` in the run
+// folder.
 
 #pragma once
 
@@ -10,17 +11,18 @@
 
 namespace rankherd {
 
-// Each returns a sentence that names what it has moved and where, or nothing if it has moved
-// nothing.
+// Each function below returns a sentence for the user that says what it moved and where. It returns
+// an empty string if it moved nothing.
 
-// For a folder that is to hold its first run: the user's files that have a run's names.
-absl::StatusOr<std::string> SetAsideNamesakes(const fs::path& run);
+// Moves the user's files whose names a run also uses. Call this before a folder's first run.
+absl::StatusOr<std::string> SetAsideConflictingFiles(const fs::path& run);
 
-// For a driver that keeps its own steps, and resumes after that one: the lines of later steps.
+// Saves a copy of the lines after `step` in metrics.jsonl. Call this when a driver that runs its
+// own loop of steps resumes after `step`.
 absl::StatusOr<std::string> SetAsideLaterLines(const fs::path& run, int step);
 
-// For a job that resumes from `state`: the results of all later steps. With `chosen`, the user has
-// asked for that checkpoint although there may be later ones.
+// Moves the results of all steps after `state`, for a job that resumes from `state`. `chosen` is
+// true if the user picked that checkpoint with --resume-from, in which case later ones may exist.
 absl::StatusOr<std::string> SetAsideLaterResults(const fs::path& run,
                                                  const stored::Checkpoint& state, bool chosen);
 

@@ -1,7 +1,7 @@
-// A run folder's record of the commands whose jobs have yet to begin.
+// This file keeps start requests: records, in a run folder, of commands whose jobs have not begun.
 //
-// A job records its settings in the run's history only once it has loaded its inputs, which may be
-// hours after the command. If it is stopped before that, `--resume` finds its overrides here.
+// A job records its settings in the run's history only after it has loaded its inputs, which may be
+// hours after the command. If the job is stopped before that, `--resume` finds its overrides here.
 
 #pragma once
 
@@ -14,13 +14,14 @@
 
 namespace rankherd {
 
-// Returns whether it has made a new record. A command may not be allowed to write to the folder.
+// Records the overrides of `request`, and returns whether a new record was created. A failure to
+// write only returns false, because the command may not be allowed to write to the folder.
 bool RecordStartRequest(const fs::path& run, const wire::RunRequest& request);
 
-// For a job that has been refused.
+// Deletes the record of `request`. Call this when its job has been rejected.
 void ForgetStartRequest(const fs::path& run, const wire::RunRequest& request);
 
-// For when a job has begun.
+// Deletes all of the folder's start requests. Call this when a job has begun.
 void ForgetAllStartRequests(const fs::path& run);
 
 struct StartRequest {

@@ -1,4 +1,4 @@
-// The files of a run folder that have lines for each step, in the order of the steps.
+// This file searches and truncates metrics.jsonl and samples.jsonl, whose lines are in step order.
 
 #pragma once
 
@@ -13,19 +13,19 @@ namespace rankherd {
 inline constexpr const char* kMetricsFile = "metrics.jsonl";
 inline constexpr const char* kSamplesFile = "samples.jsonl";
 
-// Returns the step of the first line, if it has one.
+// Returns the value of the first "step" field in `lines`, or nullopt if there is none.
 std::optional<int> StepOf(std::string_view lines);
 
 struct LinesOfSteps {
-  // The offset after the last whole line up to the step.
+  // The file offset just past the last complete line whose step is at most the given step.
   int64_t end = 0;
   bool has_later = false;
 };
 
-// A file that is not there counts as empty.
+// Finds where the lines after `step` begin in the file. A missing file counts as empty.
 absl::StatusOr<LinesOfSteps> FindLinesAfter(const fs::path& path, int step);
 
-// It also drops a last line that was cut short.
+// Truncates the file to remove the lines after `step`, and also an incomplete last line.
 absl::Status CutLinesAfter(const fs::path& path, int step);
 
 }  // namespace rankherd

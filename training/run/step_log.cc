@@ -24,7 +24,7 @@ void StepLog::GiveUpOnFailure(std::optional<Tracker>& tracker, const absl::Statu
   job_.Say(absl::StrCat("warning: ", outcome.message(), "; the job goes on without that tracker"));
 }
 
-void StepLog::CopyHeldLinesTo(stored::Checkpoint& state) const {
+void StepLog::CopyUnwrittenLinesTo(stored::Checkpoint& state) const {
   state.set_unwritten_metrics(metrics_);
   state.set_unwritten_samples(samples_);
 }
@@ -48,12 +48,14 @@ void StepLog::AddSamples(int step, const std::vector<Metrics>& samples) {
   step_ = step;
   if (!spec_.log().samples()) return;
   for (const Metrics& sample : samples) samples_ += LineOf(WithStep(step, sample));
-  // If this fails, so does the step's line of metrics, which counts as the step's one failure.
-  WriteHeldLines().IgnoreError();
+  // A failure is ignored here. AddMetrics() retries these lines, so each step counts only one
+  // failure.
+  WriteBufferedLines().IgnoreError();
 }
 
 absl::Status StepLog::AddMetrics(const Metrics& given) {
-  // A reward chooses some of the names.
+  // Secrets are redacted from the metrics' names, because a user's reward chooses some of the
+  // names.
   Metrics metrics = Metrics::object();
   for (const auto& [name, value] : given.items()) metrics[redactor_.Redact(name)] = value;
   metrics_ += LineOf(metrics);
@@ -76,7 +78,7 @@ void StepLog::Close() {
   if (wandb_) GiveUpOnFailure(wandb_, wandb_->Finish());
 }
 
-absl::Status StepLog::WriteHeldLines() {
+absl::Status StepLog::WriteBufferedLines() {
   if (!samples_.empty()) RH_TRY(folder_.AppendSamples(samples_));
   samples_.clear();
   if (!metrics_.empty()) RH_TRY(folder_.AppendMetrics(metrics_));
@@ -85,7 +87,7 @@ absl::Status StepLog::WriteHeldLines() {
 }
 
 absl::Status StepLog::Flush() {
-  absl::Status written = WriteHeldLines();
+  absl::Status written = WriteBufferedLines();
   failures_ = written.ok() ? 0 : failures_ + 1;
   if (written.ok() || failures_ > spec_.checkpoint().max_retries() || !folder_.CheckOwner().ok())
     return written;

@@ -1,7 +1,9 @@
-// Where the record of each step goes: the run folder's lines, TensorBoard and Weights & Biases.
+// StepLog writes the record of each step to metrics.jsonl, samples.jsonl, TensorBoard and Weights &
+// Biases.
 //
-// Lines that cannot be written are held and tried again, within checkpoint.max_retries. A tracker
-// that fails is given up with a warning, since the lines have all that it would.
+// Lines that cannot be written are buffered and retried, up to checkpoint.max_retries times in a
+// row. If TensorBoard or Weights & Biases fails, it is dropped with a warning, because
+// metrics.jsonl holds the same data.
 #pragma once
 
 #include <optional>
@@ -16,13 +18,14 @@
 
 namespace rankherd {
 
-// `metrics` must be an object, or null. The step comes first, which is where a line is cut back by.
+// Returns `metrics`, which must be a JSON object or null, with "step" as its first field. That
+// field must come first because StepOf() reads the first "step" in a line.
 Metrics WithStep(int step, const Metrics& metrics);
 std::string LineOf(const Metrics& metrics);
 
 class StepLog {
  public:
-  // `wandb` has been started.
+  // If `wandb` is given, it must already have been started.
   StepLog(Job& job, const v1::JobSpec& spec, const RunFolder& folder, std::optional<WandbRun> wandb)
       : job_(job),
         spec_(spec),
@@ -30,23 +33,26 @@ class StepLog {
         wandb_(std::move(wandb)),
         redactor_(SecretsOfThisProcess(spec)) {}
 
-  // Drops what was recorded after the state's step, and its line of metrics if that is unvalidated.
-  // It takes over the lines that the state has and the files lack.
+  // Rewinds the log files to `state`. This drops the lines of later steps, and also the metrics
+  // line of the state's own step if its validation is unfinished. Lines that `state` holds because
+  // they could not be written are buffered again.
   absl::Status Begin(const stored::Checkpoint& state);
-  // Has the state keep the lines that are held, so that they outlast this driver.
-  void CopyHeldLinesTo(stored::Checkpoint& state) const;
+  // Copies the buffered, unwritten lines into `state`, so that they survive a restart of the
+  // driver.
+  void CopyUnwrittenLinesTo(stored::Checkpoint& state) const;
 
   void AddSamples(int step, const std::vector<Metrics>& samples);
   absl::Status AddMetrics(const Metrics& given);
 
-  // A checkpoint must not get ahead of the lines, which could never be made again.
+  // Returns whether any lines are still unwritten. A checkpoint must not get ahead of the log
+  // files, because the missing lines could never be produced again.
   bool is_behind() const { return !samples_.empty() || !metrics_.empty(); }
   absl::Status CatchUp();
 
   void Close();
 
  private:
-  absl::Status WriteHeldLines();
+  absl::Status WriteBufferedLines();
   absl::Status Flush();
   template <class Tracker>
   void GiveUpOnFailure(std::optional<Tracker>& tracker, const absl::Status& outcome);
@@ -60,7 +66,7 @@ class StepLog {
   int step_ = 0;
   std::string samples_;
   std::string metrics_;
-  // In a row.
+  // The number of consecutive writes that have failed.
   int failures_ = 0;
 };
 

@@ -26,7 +26,8 @@ std::string WithMaskedSum(const std::string& bytes) {
          LittleEndian(std::rotr(static_cast<uint32_t>(absl::ComputeCrc32c(bytes)), 15) + kMask);
 }
 
-// In the framing of TFRecord.
+// Serializes `event` as a TFRecord: its length and then its bytes, each followed by a masked
+// CRC32C.
 std::string RecordOf(stored::BoardEvent event) {
   event.set_wall_time(absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));
   const std::string bytes = event.SerializeAsString();
@@ -37,7 +38,8 @@ std::string RecordOf(stored::BoardEvent event) {
 
 absl::StatusOr<EventFile> EventFile::Create(const fs::path& folder, int first_step) {
   RH_TRY(MakeFolders(folder));
-  // Readers take the files in the order of their names.
+  // The file's name contains the time, because TensorBoard reads event files in the order of their
+  // names.
   const std::string time = absl::FormatTime("%s.%E6f", absl::Now(), absl::UTCTimeZone());
   RH_ASSIGN(File file, File::Open(folder / absl::StrCat("events.out.tfevents.", time),
                                   O_WRONLY | O_CREAT | O_EXCL));

@@ -1,4 +1,4 @@
-// Writes metrics as a file of TensorBoard's events.
+// EventFile writes metrics to a TensorBoard event file.
 #pragma once
 
 #include "common/file.h"
@@ -8,7 +8,8 @@ namespace rankherd {
 
 class EventFile {
  public:
-  // A new file in `folder`. For a reader, it replaces what older ones say from `first_step` on.
+  // Creates a new event file in `folder`. The file tells TensorBoard to discard what older files
+  // hold for `first_step` and later steps.
   static absl::StatusOr<EventFile> Create(const fs::path& folder, int first_step);
 
   absl::Status Add(const Metrics& metrics) const;

@@ -9,16 +9,17 @@
 namespace rankherd {
 namespace {
 
-// Longer than wandb.init waits for its server, so that its own message comes first.
+// This timeout is longer than that of wandb.init, so that the user sees wandb's own error message.
 constexpr absl::Duration kTimeToConnect = absl::Minutes(2);
-// Logging only fills a queue.
+// The timeout for logging is short, because wandb only puts the metrics in a queue.
 constexpr absl::Duration kTimeToLog = absl::Seconds(20);
 
 nlohmann::json InitArguments(const v1::JobSpec& spec) {
   return nlohmann::json::parse(JsonWithSecrets(FreeFormJson(spec.log(), "wandb")));
 }
 
-// The job's keys, without its environment and without the second copy of each free-form map.
+// Returns the job's settings for the Weights & Biases config. It leaves out `env`, and the `*_json`
+// fields that duplicate each free-form map.
 nlohmann::json ConfigOf(v1::JobSpec spec) {
   spec.clear_env();
   spec.clear_arguments_json();

@@ -1,4 +1,4 @@
-// A job's run at Weights & Biases; python/wandb_host.py is the other end.
+// WandbRun logs a job's metrics to Weights & Biases through a child process, python/wandb_host.py.
 #pragma once
 
 #include "rankherd/run.h"
@@ -9,13 +9,14 @@ namespace rankherd {
 
 class WandbRun {
  public:
-  // INVALID_ARGUMENT if the package is missing or refuses log.wandb. Sends and writes nothing.
+  // Starts the child process and checks the settings, without sending or writing anything. Returns
+  // INVALID_ARGUMENT if the wandb package is missing or wandb.init does not accept log.wandb.
   static absl::StatusOr<WandbRun> Prepare(const v1::JobSpec& spec);
 
-  // Goes on with the folder's run, if it has one.
+  // Starts a Weights & Biases run, or resumes the one whose id is stored in `folder`.
   absl::Status Start(const v1::JobSpec& spec, const RunFolder& folder);
   absl::Status Log(const Metrics& metrics);
-  // Returns once all has been sent.
+  // Ends the run, and blocks until all metrics have been sent.
   absl::Status Finish();
 
  private:

@@ -1,4 +1,4 @@
-"""Rows from Parquet and Arrow files, with the values that `datasets` reads back."""
+"""This module reads Parquet and Arrow files, and gives the same values as `datasets` does."""
 
 import itertools
 import json
@@ -17,7 +17,7 @@ _BYTES_AT_ONCE = 32 << 20
 
 
 def _values(array: Any) -> list[Any]:
-    """Returns what to_pylist does, but faster for nested values, and with JSON values decoded."""
+    """Returns `array` as a list. It is faster than to_pylist() if nested, and decodes JSON."""
     values: list[Any]
     if isinstance(array.type, pyarrow.JsonType):
         # `datasets` stores a column of mixed types, or of uneven keys, as JSON text.
@@ -43,7 +43,10 @@ def _values(array: Any) -> list[Any]:
 
 
 def _rows_at_once(rows: int, size: int) -> int:
-    """Large rows, such as those with images, are converted a few at a time."""
+    """Returns how many rows to convert in one batch, given that `rows` rows take `size` bytes.
+
+    Large rows, such as those with images, are converted a few at a time to limit memory use.
+    """
     return min(1024, 1 + _BYTES_AT_ONCE * rows // max(1, size))
 
 
@@ -85,5 +88,5 @@ def read_parquet(path: Path) -> Iterator[Row]:
 
 
 def read_arrow(path: Path, is_stream: bool) -> Iterator[Row]:
-    """`save_to_disk` writes Arrow's stream format, and Feather is its file format."""
+    """Reads Arrow's stream format (from `save_to_disk`) or its file format (Feather)."""
     return _rows(path, _arrow_batches(path, is_stream), "Arrow")

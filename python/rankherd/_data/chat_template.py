@@ -1,6 +1,7 @@
-"""Renders a conversation as transformers' `apply_chat_template` does.
+"""This module renders a conversation as `apply_chat_template` in transformers does.
 
-Importing transformers would add 1.7 s to the start of every job, so the tests compare with it.
+It does not import transformers, which would add 1.7 s to the start of every job. The tests check
+that the two give the same results.
 """
 
 import json
@@ -21,16 +22,18 @@ from rankherd._data.tokenizer import Tokenizer
 from rankherd._hosts.channel import InputError
 
 _KEY = "data.chat_template_kwargs"
-# These arguments of apply_chat_template decide only the form of its result.
+# These arguments of apply_chat_template change only the type of its result, so they are ignored.
 _FORM_ARGUMENTS = ("tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask")
-# These change its tokens, which the job's own keys decide.
+# These arguments of apply_chat_template would change a prompt's length. They are rejected, because
+# data.max_prompt_tokens and data.overlong decide the length.
 _LENGTH_ARGUMENTS = ("truncation", "max_length", "padding", "tokenizer_kwargs")
-# It marks where a message to be continued ends. Its blank shows whether the template trims text.
+# For continue_final_message, this marker shows where the last message ends in the rendered text.
+# Whether its trailing space survives shows whether the template trims messages.
 _END_MARK = "RANKHERD_CONTINUES_HERE "
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """Accepts {% generation %}, which marks the assistant's turns and adds no text."""
+    """This extension accepts {% generation %}, which marks assistant turns and adds no text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -52,7 +55,7 @@ def _compile(source: str, now: datetime) -> jinja2.Template:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )
-    environment.filters["tojson"] = _to_json  # Jinja's own escapes HTML.
+    environment.filters["tojson"] = _to_json  # Jinja's built-in tojson would escape HTML.
     return environment.from_string(
         source,
         globals={
@@ -63,7 +66,7 @@ def _compile(source: str, now: datetime) -> jinja2.Template:
 
 
 def _with_end_mark(value: Any, field: str) -> Any:
-    """Appends the mark to a message's text, or to the last text among its parts."""
+    """Appends _END_MARK to a message's text, or to the last text among its parts."""
     if isinstance(value, str):
         return value + _END_MARK
     texts = [i for i, part in enumerate(value or []) if "text" in part]
@@ -75,9 +78,10 @@ def _with_end_mark(value: Any, field: str) -> Any:
 
 
 class ChatTemplate:
-    """`file` replaces the model's templates. `arguments` are those of apply_chat_template.
+    """A ChatTemplate renders conversations with `file`, or else the model's Jinja template.
 
-    The template sees no time but `now`, so that a prompt never depends on when it is drawn.
+    `arguments` are keyword arguments of apply_chat_template. The template always sees `now` as the
+    current time, so that a prompt does not depend on when it is drawn.
     """
 
     def __init__(
@@ -108,9 +112,10 @@ class ChatTemplate:
         self._variables = tokenizer.special_tokens | defaults | given
 
     def render(self, messages: Messages) -> str:
-        """Returns the conversation, up to where the model's response begins.
+        """Returns the conversation as text, up to the point where the model's response begins.
 
-        Raises InputError if the template is at fault, and anything else if the messages are.
+        Raises InputError if the template is at fault. Any other exception means that the messages
+        are at fault.
         """
         field = self._continued_field
         if field is None:
@@ -131,7 +136,7 @@ class ChatTemplate:
             raise InputError(f"line {error.lineno} of {origin}: {error.message}") from error
 
     def _source(self) -> tuple[str, str]:
-        """Returns what to call the template in an error, and its text."""
+        """Returns the template's name for use in error messages, and its source text."""
         if self._file:
             return str(self._file), "".join(read_lines(self._file))
         templates = self._tokenizer.chat_templates()
@@ -141,7 +146,8 @@ class ChatTemplate:
             name = "tool_use" if has_tools and "tool_use" in templates else "default"
         if isinstance(name, str) and name in templates:
             return "the model's chat template", templates[name]
-        # A misspelt name would otherwise be taken for a template, and become every prompt.
+        # The value counts as an inline template only if it contains "{". Otherwise a misspelt
+        # template name would become the text of every prompt.
         if isinstance(name, str) and "{" in name:
             return f"{_KEY}.chat_template", name
         if templates:

@@ -1,4 +1,4 @@
-"""What a row's fields mean: its prompt, its answer, and what a reward is told of it."""
+"""This module finds a data row's prompt, answer and images, and the values that a reward gets."""
 
 import difflib
 import functools
@@ -28,7 +28,7 @@ _TRL_IMAGE = "image"
 _VERL_VIDEOS = "videos"
 _VERL_ONE_TURN = "single_turn_agent"
 _VERL_TURN_KEYS = ("tools_kwargs", "interaction_kwargs")
-# What verl adds to `extra_info` for a response of one turn.
+# These are the entries that verl adds to `extra_info` for a single-turn response.
 _VERL_EXTRAS: dict[str, Any] = {"num_turns": None, "rollout_reward_scores": {}}
 
 
@@ -42,7 +42,10 @@ def _spelling_in(fields: dict[str, Any], key: str) -> str:
 
 
 def _lookup(fields: dict[str, Any], key: str) -> Any:
-    """A key that is not there as it stands may have other letter case, or be a dotted path."""
+    """Returns the value of `key` in `fields`, or None if there is none.
+
+    If no field has exactly that name, `key` may match in another letter case or as a dotted path.
+    """
     if key in fields:
         return fields[key]
     name = _other_spelling(tuple(fields), key)
@@ -66,7 +69,7 @@ def _missing(row: Row, key: str, setting: str) -> InputError:
 
 
 def _plain(value: Any) -> Any:
-    """For the types that Parquet has and JSON lacks."""
+    """Converts a value whose type exists in Parquet but not in JSON, for json.dumps."""
     return float(value) if isinstance(value, Decimal) else str(value)
 
 
@@ -74,7 +77,8 @@ def as_text(answer: Any) -> str:
     if isinstance(answer, str):
         return answer
     if isinstance(answer, float | Decimal):
-        # With no exponent, and without the ".0" that exporters give to a column of whole numbers.
+        # A number is written without an exponent, and without the ".0" that exporters add to a
+        # column of whole numbers.
         return format(Decimal(str(answer)).normalize(), "f")
     return "" if answer is None else json.dumps(answer, ensure_ascii=False, default=_plain)
 
@@ -88,23 +92,27 @@ def _is_message(message: Any) -> bool:
 
 
 def _parts_of(message: Any) -> list[Any]:
-    """Of a content that is a list, as in OpenAI's format."""
+    """Returns a message's content parts (OpenAI's format), or [] if its content is not a list."""
     parts = message.get("content") if isinstance(message, dict) else None
     return parts if isinstance(parts, list) else []
 
 
 def _is_filled(cell: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
+    """Returns whether a cell is not empty. Any float counts as empty, since pandas writes NaN."""
     return bool(cell) and not isinstance(cell, float) and cell != "[]"
 
 
 def _has_value(cell: Any) -> bool:
-    """Parquet gives each row the keys of all rows, with None where the row has no value."""
+    """Returns whether a cell, or any value in its nested dicts, is not empty.
+
+    A dict with keys may still be empty, because Parquet gives each row the keys of all rows, with
+    None where the row has no value.
+    """
     return any(map(_has_value, cell.values())) if isinstance(cell, dict) else _is_filled(cell)
 
 
 def _unpacked(cell: Any) -> Any:
-    """A CSV file has a list or a mapping as text."""
+    """Parses a cell that holds a list or a dict as text, which is how a CSV file stores them."""
     return nested(cell) if isinstance(cell, str) and cell.startswith(("[", "{")) else cell
 
 
@@ -113,7 +121,7 @@ def _is_image(part: Any) -> bool:
 
 
 def _with_plain_content(message: Any) -> Any:
-    """Joins its parts, with a mark for each image."""
+    """Joins a message's content parts into one string, with IMAGE_MARK in place of each image."""
     if not isinstance(message, dict) or not isinstance(message.get("content"), list):
         return message
     texts = [
@@ -137,7 +145,7 @@ def _without_pixels(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _name_of_table(file: str) -> str:
-    """Returns the file's name, or one name for all shards that `datasets` made of a table."""
+    """Returns the file's stem, or the common name of the shards that `datasets` made of a table."""
     path = Path(file.removesuffix(".gz"))
     shard = _SHARD.fullmatch(path.stem)
     if not shard:
@@ -146,11 +154,11 @@ def _name_of_table(file: str) -> str:
 
 
 def _further_turns(fields: dict[str, Any]) -> str | None:
-    """Names the field with which verl would call tools or take further turns, if there is one."""
+    """Returns the field that would make verl call tools or take more turns, if the row has one."""
     agent = fields.get("agent_name")
     if agent == _VERL_ONE_TURN:
         return None
-    # In other data than verl's, `agent_name` may well be the name of a person.
+    # In data that was not made for verl, `agent_name` may simply be the name of a person.
     if _is_filled(agent) and ("reward_model" in fields or agent == "tool_agent"):
         return f"agent_name {agent!r:.60}"
     for holder in (fields, fields.get("extra_info")):
@@ -169,7 +177,10 @@ def check_single_turn(row: Row) -> None:
 
 
 class Columns:
-    """`data` is the job's section of that name. `answer_needed` is number, any or none."""
+    """Columns reads a row's prompt, answer and images from the columns that the job names.
+
+    `data` is the job's `data` section. `answer_needed` is "number", "any" or "none".
+    """
 
     def __init__(self, data: dict[str, Any], answer_needed: str, reads_images: bool) -> None:
         self._prompt_key: str = data["prompt_key"]
@@ -179,7 +190,7 @@ class Columns:
         self._reads_images = reads_images
 
     def images(self, row: Row) -> list[Any]:
-        """Each as the data has it. Without a column for them, they may be in the prompt's parts."""
+        """Returns the row's undecoded images, from the image column or else from the prompt."""
         found = _lookup(row.fields, self._image_key)
         if not _is_filled(found) and self._reads_images and self._image_key == _USUAL_IMAGES:
             found = _lookup(row.fields, _TRL_IMAGE)
@@ -195,13 +206,17 @@ class Columns:
         return any(IMAGE_MARK in text for text in texts)
 
     def explain_unread_image(self, row: Row) -> str | None:
-        """For a model that reads only text."""
+        """Returns a warning if the row has an `image` column, which a text-only model ignores."""
         if not _is_filled(row.fields.get(_TRL_IMAGE)):
             return None
         return f"the model reads only text, and not the column '{_TRL_IMAGE}'"
 
     def explain_lack_of_images(self, row: Row, marked: Row | None, trains: bool) -> str:
-        """For data in which none was found. `marked` has a place for one, if any row has."""
+        """Returns a warning for data in which no row has an image.
+
+        `marked` is a row whose prompt has an image placeholder, if there is one. For training data,
+        this raises InputError instead if there is such a row or if the user set data.image_key.
+        """
         usual = self._image_key == _USUAL_IMAGES
         if trains and (marked is not None or not usual):
             raise _missing(marked or row, self._image_key, "image_key")
@@ -211,7 +226,7 @@ class Columns:
         return f"no validation row has an image in {keys}"
 
     def all_but_pixels(self, row: Row) -> str:
-        """The same for rows that differ only in their images' bytes."""
+        """Returns the row as JSON without its images' bytes, for use in the data's checksum."""
         fields = _without_pixels(self._with_images_unpacked(row))
         return json.dumps(fields, sort_keys=True, default=_plain)
 
@@ -251,7 +266,8 @@ class Columns:
     def _find_answer(self, row: Row) -> tuple[str, Any]:
         """Returns the key that holds the row's answer, and its value."""
         key = self._answer_key
-        # verl's data often keeps the worked solution under `answer`.
+        # verl's ground truth is preferred, because its data often has a worked solution in
+        # `answer`.
         if key == _USUAL_ANSWER and (answer := _lookup(row.fields, VERL_ANSWER)) is not None:
             return VERL_ANSWER, answer
         return key, _lookup(row.fields, key)
@@ -278,14 +294,20 @@ class Columns:
         return answer
 
     def check_answer_key(self, row: Row) -> None:
-        """For a row of data in which none has an answer: a key that the user set is misspelt."""
+        """Raises InputError if the user set data.answer_key, since the key must then be misspelt.
+
+        Call this only if no row of the data has an answer.
+        """
         if self._answer_key != _USUAL_ANSWER:
             raise _missing(row, self._answer_key, "answer_key")
 
     def check_reward_columns(
         self, names: Iterable[str], needed: dict[str, str], split: str
     ) -> None:
-        """`names` are the data's columns. `needed` maps a column to a reward that declares it."""
+        """Raises InputError if the data lacks a column that a reward needs.
+
+        `names` are the data's columns. `needed` maps each needed column to a reward that needs it.
+        """
         offered = [name for name in names if name.strip().lower() != self._prompt_key.lower()]
         for column, reward in needed.items():
             if column.lower() not in (name.strip().lower() for name in offered):
@@ -299,7 +321,10 @@ class Columns:
         return _name_of_table(row.file) if source is None else source
 
     def context(self, row: Row, all_names: Iterable[str]) -> str:
-        """For reward.py. As in a TRL data set, a column that only other rows have is None."""
+        """Returns the JSON from which reward_arguments.py builds a reward's arguments for `row`.
+
+        As in a TRL dataset, a column that only other rows have is None.
+        """
         fields = self._with_images_unpacked(row) if self._reads_images else row.fields
         prompt, answer, source, extra = (
             _spelling_in(fields, key)

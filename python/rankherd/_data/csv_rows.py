@@ -1,4 +1,4 @@
-"""Rows from CSV and TSV, as spreadsheets and pandas save them."""
+"""This module reads rows from CSV and TSV files, as spreadsheets and pandas save them."""
 
 import ast
 import contextlib
@@ -15,9 +15,11 @@ from rankherd._hosts.channel import InputError
 
 _HEADER_WITHIN_LINES = 50
 _ROWS_TO_FIT = 20
-# Only what reads back as it was written, so that "007" and "1.50" stay text.
+# This pattern matches only numbers that print back as they were written, so that "007" and "1.50"
+# stay text.
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.(?:0|[0-9]{0,14}[1-9]))?")
-# A text or the end of a dict as Python prints them, and any gap before another one.
+# This pattern matches a quoted string or a closing brace in a Python literal. Its second group is
+# the whitespace before the next item, if no comma separates the two.
 _ITEM_END = re.compile(
     r"""('[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?|\})(\s+(?=['"{]))?"""
 )
@@ -29,7 +31,7 @@ class _Header(NamedTuple):
     delimiter: str
     names: list[str]
     spaced: bool
-    """A blank follows each delimiter."""
+    """Whether a space follows each delimiter."""
 
 
 def _fits_its_rows(path: Path, header: _Header) -> bool:
@@ -43,7 +45,11 @@ def _fits_its_rows(path: Path, header: _Header) -> bool:
 
 
 def _find_header(path: Path, prompt_key: str, usual: str) -> _Header | None:
-    """A title above it, or a row below it, may name the prompt's column too."""
+    """Finds the header line and the delimiter among the first lines of the file.
+
+    A title above the header or a row below it may also contain the prompt column's name, so the
+    candidates are ranked, first by whether the rows that follow have the same number of cells.
+    """
     wanted = {prompt_key.lower(), prompt_key.lower().partition(".")[0]}
     headers = []
     for number, line in enumerate(itertools.islice(read_lines(path), _HEADER_WITHIN_LINES), 1):
@@ -62,7 +68,7 @@ def _find_header(path: Path, prompt_key: str, usual: str) -> _Header | None:
 
 
 def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """Each with its first line. Empty ones and repeats of the header are left out."""
+    """Yields each record's first line number and cells, skipping blanks and repeated headers."""
     lines = itertools.islice(read_lines(path), header.line, None)
     reader = csv.reader(
         lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
@@ -99,10 +105,10 @@ def _numeric_columns(path: Path, header: _Header, prompt_key: str) -> set[int]:
 
 
 def nested(cell: str) -> Any:
-    """A list or a dict, as JSON or as Python prints it. Anything else stays text."""
+    """Parses `cell` as JSON or as a Python literal. If it is neither, it is returned as it is."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
-    # NumPy prints no commas.
+    # NumPy prints an array without commas between its items, so the commas are added here.
     with_commas = _ITEM_END.sub(lambda found: found[1] + ("," if found[2] else ""), cell)
     with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return ast.literal_eval(with_commas)

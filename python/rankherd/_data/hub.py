@@ -1,4 +1,4 @@
-"""Downloads a model from the Hugging Face hub into its usual cache."""
+"""This module downloads a model from the Hugging Face hub into the standard cache."""
 
 import io
 import json
@@ -14,8 +14,8 @@ from tqdm import tqdm
 from rankherd._hosts.channel import InputError
 
 _WORTH_REPORTING = 10_000_000
-# A mirror or a proxy answers with one of these for what it does not have.
-_REFUSALS = (401, 403, 404)
+# A mirror or a proxy answers with one of these HTTP statuses for a model that it does not have.
+_NOT_FOUND_STATUSES = (401, 403, 404)
 _INDEX = "model.safetensors.index.json"
 _DESCRIPTIONS = [
     "config.json",
@@ -33,7 +33,7 @@ _DESCRIPTIONS = [
 
 
 def _progress_bars(name: str, report: Callable[[str], None]) -> Any:
-    """A tqdm class that draws nothing, and reports the download's bytes once a second."""
+    """Returns a tqdm class that draws nothing, and reports the bytes downloaded once a second."""
     lock = threading.Lock()
     last_report = 0.0
 
@@ -86,7 +86,7 @@ def _snapshot(name: str, revision: str, files: list[str], report: Callable[[str]
         raise _not_found(name, revision) from error
     except Exception as error:
         response = getattr(error.__cause__ or error, "response", None)
-        if getattr(response, "status_code", None) in _REFUSALS:
+        if getattr(response, "status_code", None) in _NOT_FOUND_STATUSES:
             raise _not_found(name, revision) from error
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(
@@ -95,14 +95,14 @@ def _snapshot(name: str, revision: str, files: list[str], report: Callable[[str]
 
 
 def download(name: str, revision: str, weights: bool, report: Callable[[str], None]) -> str:
-    """Returns the folder with the model's config and tokenizer, and if asked, its weights.
+    """Downloads a model's config, its tokenizer and optionally its weights, and returns the folder.
 
-    `name` may end in @REVISION, which `revision` takes the place of.
+    `name` may end in @REVISION. If `revision` is not empty, it takes precedence over that suffix.
     """
     name, _, written = name.partition("@")
     folder = _snapshot(name, revision or written, _DESCRIPTIONS, report)
     if weights:
-        # By name, since some repositories hold further copies of the weights.
+        # The weight files are listed by name, because some repositories hold extra copies of them.
         files = {"model.safetensors"}
         if (folder / _INDEX).exists():
             files.update(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())

@@ -1,4 +1,4 @@
-"""Keeps the images that a job's data names by path as they were when the job started."""
+"""This module keeps the image files that a job's data refers to as they were at the job's start."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,8 @@ from pathlib import Path
 from rankherd._hosts.channel import InputError
 from rankherd._hosts.pinned import copy_of, keep, pin, pinned
 
-# Copying more would hold up the job's start, so the others are only watched for changes.
+# At most this many bytes of images are copied, because more would delay the job's start. The
+# remaining images are only checked for changes.
 _MAX_COPIED_BYTES = 1 << 30
 
 
@@ -20,7 +21,11 @@ def _stamp(path: Path, status: os.stat_result) -> int:
 
 
 class ImageFiles:
-    """Takes in each file that it is asked for, until this or an earlier driver's is sealed."""
+    """ImageFiles copies a data split's image files, and detects changes to those it does not copy.
+
+    Until seal() is called, locate() records each file's size and modification time. After that, or
+    if an earlier driver of the job has sealed the record, locate() checks files against the record.
+    """
 
     def __init__(self, split: str) -> None:
         self._record = copy_of(Path(f"/.stamps/{split}"))
@@ -35,7 +40,7 @@ class ImageFiles:
         self._sealed = True
 
     def locate(self, path: Path) -> Path:
-        """Returns where to read the image."""
+        """Returns the path from which to read the image. Raises InputError if it has changed."""
         if pinned(path) != path or not os.path.isfile(path):
             return pinned(path)
         status = path.stat()

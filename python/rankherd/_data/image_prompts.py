@@ -1,4 +1,4 @@
-"""Where in a prompt its images go, and the tokens that stand for them."""
+"""This module places a row's images in its prompt, and inserts the tokens that stand for them."""
 
 import base64
 from collections.abc import Callable
@@ -11,7 +11,8 @@ from rankherd._data.text_files import Row
 from rankherd._data.tokenizer import Tokenizer
 from rankherd._hosts.channel import InputError
 
-# Decoding all of a large data set would hold up its start. The others are known by their headers.
+# Only this many images are fully decoded when the data is checked, because decoding a large dataset
+# would delay the job's start. For the other images, only the header is read.
 _IMAGES_DECODED_AHEAD = 256
 
 
@@ -32,15 +33,15 @@ class ImagePrompts:
         self._frame = tokenizer.text_of(vision.start_token), tokenizer.text_of(vision.end_token)
         self._checked = 0
         self.marks = (IMAGE_MARK, self._frame[0], self._token)
-        """The texts with which an image's place in a prompt may begin."""
+        """The strings that can begin an image placeholder in a prompt."""
 
     def in_text(self, text: str, count: int) -> str:
-        """For a prompt that no template is applied to."""
+        """Inserts the image tokens for `count` images into a prompt that uses no chat template."""
         (message,) = self._marked([{"role": "user", "content": text}], count)
         return str(message["content"]).replace(IMAGE_MARK, self._token.join(self._frame))
 
     def in_messages(self, messages: Messages, count: int) -> Messages:
-        """In the form that chat templates take."""
+        """Returns `messages` with each image placeholder as a content part, for a chat template."""
         return [
             {**m, "content": _as_parts(m["content"])}
             if IMAGE_MARK in (m.get("content") or "")
@@ -49,18 +50,24 @@ class ImagePrompts:
         ]
 
     def check(self, row: Row, sources: list[Any]) -> list[Grid]:
-        """Good for their counts of tokens only."""
+        """Checks a row's images and returns their grids, which serve only for counting tokens.
+
+        A grid that comes from an image's header alone may have its rows and columns swapped.
+        """
         self._checked += len(sources)
         decodes = self._checked <= _IMAGES_DECODED_AHEAD
         return [i.decode()[0] if decodes else i.grid() for i in self._images(row, sources)]
 
     def decode(self, row: Row, sources: list[Any]) -> tuple[list[Grid], list[str]]:
-        """With their pixels in base64."""
+        """Decodes and resizes a row's images. Returns their grids, and their pixels in base64."""
         decoded = [image.decode() for image in self._images(row, sources)]
         return [grid for grid, _ in decoded], [base64.b64encode(p).decode() for _, p in decoded]
 
     def expand(self, row: Row, tokens: list[int], grids: list[Grid]) -> tuple[list[int], list[int]]:
-        """Repeats each image token for its grid. Also returns where each image then starts."""
+        """Repeats each image token once for every cell of its image's grid.
+
+        Returns the new tokens, and the index at which each image starts in them.
+        """
         places = [i for i, token in enumerate(tokens) if token == self._vision.image_token]
         if len(places) != len(grids):
             raise InputError(
@@ -82,7 +89,10 @@ class ImagePrompts:
         ]
 
     def _marked(self, messages: Messages, count: int) -> Messages:
-        """Where no place is marked, the images open the user's first message, as in TRL."""
+        """Puts `count` image placeholders before the first user message's text, as TRL does.
+
+        Messages that already contain a placeholder are returned unchanged.
+        """
         texts = [message.get("content") or "" for message in messages]
         if any(IMAGE_MARK in text or self._token in text for text in texts):
             return messages

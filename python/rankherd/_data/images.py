@@ -1,4 +1,4 @@
-"""A row's images, scaled as Qwen's processors in transformers scale them."""
+"""This module decodes a row's images, and resizes them as Qwen's processors in transformers do."""
 
 import base64
 import binascii
@@ -21,20 +21,22 @@ from rankherd._hosts.pinned import original, pinned
 
 _MAX_SOURCE_PIXELS = 1 << 27
 _MAX_ASPECT_RATIO = 200
-# Pillow knows more, and hands some of those to other programs.
+# Only these formats are accepted. Pillow supports more, but it passes some of the others to
+# external programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
-# Under which a mapping has its image, as datasets, verl and OpenAI's format write them.
+# These are the keys under which `datasets`, verl and OpenAI's format store an image in a dict.
 _SOURCE_KEYS = ("bytes", "image", "path", "url", "image_url")
-# How a PNG, a JPEG, a GIF and a WebP begin.
+# This pattern matches a PNG, JPEG, GIF or WebP file that is encoded in base64.
 _BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{40,}")
 
-Image.MAX_IMAGE_PIXELS = _MAX_SOURCE_PIXELS // 2  # It refuses twice that, and warns from there.
+# Pillow warns above MAX_IMAGE_PIXELS, and refuses an image only above twice that value.
+Image.MAX_IMAGE_PIXELS = _MAX_SOURCE_PIXELS // 2
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 class Vision(NamedTuple):
     token_side: int
-    """In pixels, of the square that one token covers."""
+    """The side length, in pixels, of the square that one image token covers."""
     min_pixels: int
     max_pixels: int
     start_token: int
@@ -43,14 +45,18 @@ class Vision(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """Of an image's tokens."""
+    """A Grid is the size of an image, measured in tokens."""
 
     rows: int
     columns: int
 
 
 def grid_for(height: int, width: int, vision: Vision) -> Grid:
-    """The nearest whole tokens, unless that breaks a limit on pixels."""
+    """Returns the grid to resize an image to, as Qwen's `smart_resize` does.
+
+    Each side is rounded to whole tokens. If the result breaks min_pixels or max_pixels, the image
+    is scaled to fit instead.
+    """
     side = vision.token_side
     rows, columns = round(height / side), round(width / side)
     if rows * columns * side**2 > vision.max_pixels:
@@ -62,8 +68,8 @@ def grid_for(height: int, width: int, vision: Vision) -> Grid:
     return Grid(rows, columns)
 
 
-def _narrowed(vision: Vision, image: dict[str, Any]) -> Vision:
-    """verl lets an image have limits of its own. They count within the job's."""
+def _with_image_limits(vision: Vision, image: dict[str, Any]) -> Vision:
+    """Returns `vision` with the image's own pixel limits (a verl feature), clamped to the job's."""
 
     def limit(key: str, default: int) -> int:
         own = image.get(key)
@@ -79,14 +85,18 @@ def _narrowed(vision: Vision, image: dict[str, Any]) -> Vision:
 
 def _upright(image: Image.Image) -> Image.Image:
     image.load()
-    # Damaged metadata is common. Pillow has turned the pixels by the time it trips over other tags.
+    # Errors are ignored because damaged EXIF data is common, and Pillow has already rotated the
+    # pixels by the time that it fails on another tag.
     with contextlib.suppress(SyntaxError, ValueError, TypeError, AttributeError, struct.error):
         ImageOps.exif_transpose(image, in_place=True)
     return image
 
 
 class RowImage:
-    """`source` is as the data has it: bytes, a path, a data: URL, or a mapping with one."""
+    """A RowImage is one image of a data row.
+
+    `source` is the value from the data: bytes, a path, a data: URL, or a dict that holds one.
+    """
 
     def __init__(
         self,
@@ -97,7 +107,7 @@ class RowImage:
         locate: Callable[[Path], Path] = pinned,
     ) -> None:
         self._place = f"{row.place}: image {index + 1}"
-        self._vision = _narrowed(vision, source) if isinstance(source, dict) else vision
+        self._vision = _with_image_limits(vision, source) if isinstance(source, dict) else vision
         while isinstance(source, dict):
             source = next((source[key] for key in _SOURCE_KEYS if source.get(key)), None)
         if not source or not isinstance(source, bytes | str):
@@ -106,7 +116,10 @@ class RowImage:
         self._source = locate(found) if isinstance(found, Path) else found
 
     def grid(self) -> Grid:
-        """From its header alone, so rows and columns may be swapped if it is stored on its side."""
+        """Returns the image's grid from its header alone, without decoding the pixels.
+
+        Rows and columns may be swapped if the image's EXIF data says to rotate it.
+        """
         with self._opened() as image:
             return grid_for(image.height, image.width, self._vision)
 
@@ -141,7 +154,8 @@ class RowImage:
                     f"{name} is not a file here; a path counts from the data file's folder, and "
                     "the job's nodes must see it"
                 )
-            # Given a path, Pillow maps a plain TIFF, and scrambles one that lies on its side.
+            # Pillow gets a file object and not a path. Given a path, it memory-maps an uncompressed
+            # TIFF, and scrambles the pixels if that TIFF is stored rotated.
             with (
                 source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file,
                 Image.open(file, formats=_FORMATS) as image,

@@ -1,4 +1,4 @@
-"""Rows from JSON: an object on each line, an array of objects, or one object around a table."""
+"""This module reads rows from JSONL, from a JSON array, or from a JSON object around a table."""
 
 import json
 import re
@@ -40,7 +40,7 @@ def read_jsonl(path: Path) -> Iterator[Row]:
 
 
 class _Scanner:
-    """Takes values off a text, of which it holds only a part."""
+    """A _Scanner parses JSON values from a file one by one, holding only part of it in memory."""
 
     def __init__(self, file: IO[str], name: str) -> None:
         self._file = file
@@ -50,7 +50,7 @@ class _Scanner:
         self._lines_before = 0
 
     def peek(self) -> str:
-        """The next character that is not blank, or nothing at the end."""
+        """Skips whitespace and returns the next character, or "" at the end of the file."""
         while not (found := _VISIBLE.search(self._text, self._at)):
             self._at = len(self._text)
             if not self._read_on():
@@ -102,7 +102,7 @@ def _is_records(value: Any) -> bool:
 
 
 def _rows_of_pandas(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """From to_json() with the orient "split" or "index"."""
+    """Returns the rows of pandas' to_json() with orient "split" or "index", or [] otherwise."""
     names, table = fields.get("columns"), fields.get("data")
     if isinstance(names, list) and isinstance(table, list):
         is_whole = all(isinstance(cells, list) and len(cells) == len(names) for cells in table)
@@ -112,7 +112,10 @@ def _rows_of_pandas(fields: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _rows_inside(only: Row, prompt_key: str) -> list[dict[str, Any]]:
-    """A file's only object may be a row, a table by columns, or a wrapper around the rows."""
+    """Returns the rows of a file that consists of a single JSON object.
+
+    The object may be one row, a table stored by columns, or a wrapper around a list of rows.
+    """
     fields = only.fields
     prompt = next((v for key, v in fields.items() if key.lower() == prompt_key.lower()), None)
     if prompt is None:

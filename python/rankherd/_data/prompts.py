@@ -1,7 +1,7 @@
-"""The checked prompts of some data files.
+"""This module reads and checks the prompts of a data split.
 
-Tokenizing is most of the cost of reading, so it waits until a prompt is drawn, unless the prompt
-could turn out too long or be refused by the chat template.
+Tokenizing is most of the cost of reading, so a prompt is tokenized only when it is drawn, unless it
+might be too long or be rejected by the chat template.
 """
 
 import json
@@ -27,18 +27,20 @@ if TYPE_CHECKING:
 
 _ALWAYS_TOKENIZED_ROWS = 1024
 _MAX_COLUMNS = 1024
-# A report also shows that a long start is not a hang.
+# Progress is reported at this interval while the data is read, so that a slow start is not taken
+# for a hang.
 _REPORT_SECONDS = 10
-# For what a tokenizer adds to a text, or splits otherwise at its edges.
-_TOKENS_AT_SEAMS = 8
+# This margin for each message covers the tokens that a tokenizer adds, and text that it splits
+# differently at the message's edges.
+_TOKEN_MARGIN_PER_MESSAGE = 8
 
 
 class Limits(NamedTuple):
     vocab_size: int
     prompt_positions: int
-    """What a response of full length leaves of the positions that the model was made for."""
+    """The model's context length minus rollout.max_new_tokens."""
     single_turn: bool = True
-    """False if the job has a driver of its own, which may take further turns."""
+    """This is False if the job has its own driver, which may run multi-turn conversations."""
 
 
 class _Encoded(NamedTuple):
@@ -47,7 +49,10 @@ class _Encoded(NamedTuple):
 
 
 class PromptSet:
-    """`data` is the job's section of that name. `images` is None if the model reads only text."""
+    """A PromptSet holds the usable rows of one data split, and tokenizes them on demand.
+
+    `data` is the job's `data` section. `images` is None if the model reads only text.
+    """
 
     def __init__(
         self,
@@ -77,11 +82,14 @@ class PromptSet:
         self._rows_read = 0
         self.notices: list[str] = []
         self.checksum = 0
-        """Of the rows without their images' bytes. Only if the model reads images."""
+        """The CRC32 of the rows without their images' bytes. It stays 0 for a text-only model."""
         self.has_answers = False
         self.overlong = 0
         self.longest = 0
-        """Of those that were tokenized. It is beyond `prompt_positions` if any prompt is."""
+        """The length of the longest prompt that was tokenized during read().
+
+        It exceeds `prompt_positions` if the length of any usable prompt does.
+        """
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -149,7 +157,10 @@ class PromptSet:
         }
 
     def _surely_fits(self, row: Row, prompt: str | Messages) -> bool:
-        """No token is shorter than a byte."""
+        """Returns True if the prompt is known to be short enough without being tokenized.
+
+        Every token covers at least one byte, so a text's size in bytes bounds its number of tokens.
+        """
         if self._rows_read < _ALWAYS_TOKENIZED_ROWS or not self._all_tokens_fit or self._images:
             return False
         roles: tuple[str, ...] = ()
@@ -162,7 +173,7 @@ class PromptSet:
             size = sum([len(message["content"].encode()) for message in prompt])
         if roles not in self._overhead_by_roles:
             frame = [{"role": role, "content": "."} for role in roles] or "."
-            seams = _TOKENS_AT_SEAMS * max(1, len(roles))
+            seams = _TOKEN_MARGIN_PER_MESSAGE * max(1, len(roles))
             tokens = self._tokenizer.encode(*self._text_of(row, frame))
             self._overhead_by_roles[roles] = len(tokens) + seams
         most = size + self._overhead_by_roles[roles]
@@ -204,7 +215,7 @@ class PromptSet:
         )
 
     def _encode(self, row: Row, prompt: str | Messages, grids: "list[Grid]") -> _Encoded | None:
-        """Returns None for a prompt that has far too many tokens to count them."""
+        """Tokenizes a prompt. Returns None if it is far too long to count its tokens."""
         tokens = self._tokenizer.encode_unless_huge(*self._text_of(row, prompt), self._limit)
         if tokens is None:
             return None
@@ -220,7 +231,7 @@ class PromptSet:
         return _Encoded(tokens, [])
 
     def _text_of(self, row: Row, prompt: str | Messages) -> tuple[str, bool]:
-        """Returns the text, with one token for each image, and whether a template wrote it."""
+        """Returns the prompt's text, with one token per image, and whether a template made it."""
         if not isinstance(prompt, str) or self._data["chat_template"] != "none":
             return self._render(row, prompt), True
         if self._images and (sources := self._columns.images(row)):
@@ -229,7 +240,8 @@ class PromptSet:
 
     def _render(self, row: Row, prompt: str | Messages) -> str:
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        # Parquet gives every message the fields of all, and templates ask which are there.
+        # Fields that are None are removed. Parquet gives every message the fields of all messages,
+        # and chat templates test which fields are present.
         messages = [{k: v for k, v in m.items() if v is not None or k == "content"} for m in given]
         if self._images and (sources := self._columns.images(row)):
             messages = self._images.in_messages(messages, len(sources))

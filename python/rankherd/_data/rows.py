@@ -1,4 +1,4 @@
-"""Reads the rows of a data file in any of the formats, one after the other."""
+"""This module detects the format of a data file, and reads its rows one at a time."""
 
 import zlib
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ def _reader_of(path: Path, prompt_key: str) -> Iterator[Row]:
     if what := _NOT_READ.get(start[:4]):
         raise InputError(f"{path} is {what}; save it as Parquet, JSONL, JSON, CSV or TSV")
     if start[:4] == b"PAR1" or suffix == ".parquet":
-        # Slow to import, and the other formats do without it.
+        # pyarrow is imported late because it loads slowly and the text formats do not need it.
         from rankherd._data.arrow_rows import read_parquet
 
         return read_parquet(path)
@@ -44,7 +44,7 @@ def _reader_of(path: Path, prompt_key: str) -> Iterator[Row]:
 
 
 def read_rows(path: Path, prompt_key: str) -> Iterator[Row]:
-    """`prompt_key` helps to tell a table from what surrounds it."""
+    """Yields the file's rows. `prompt_key` helps to find a CSV header or a table inside JSON."""
     try:
         yield from _reader_of(path, prompt_key)
     except (OSError, EOFError, zlib.error) as error:

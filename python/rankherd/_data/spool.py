@@ -1,4 +1,4 @@
-"""A list that lives in a temporary file, so that its length costs no memory."""
+"""This module keeps a list in a temporary file, so that a long list takes little memory."""
 
 import os
 import pickle
@@ -10,7 +10,7 @@ from rankherd._hosts.channel import InputError
 
 
 class Spool:
-    """It writes and reads `block` items at a time."""
+    """A Spool is an append-only list on disk. It writes and reads `block` items at a time."""
 
     def __init__(self, block: int) -> None:
         self._block = block

@@ -1,4 +1,4 @@
-"""Opens a data file as text, and says where in it a row came from."""
+"""This module opens data files as text, and defines Row, which records where a row came from."""
 
 import gzip
 import json
@@ -15,10 +15,10 @@ class Row(NamedTuple):
     fields: dict[str, Any]
     file: str
     line: int = 0
-    """From 1, or 0 in a format whose rows are not lines."""
+    """The row's line number, counting from 1, or 0 in a format whose rows are not lines."""
     position: int = 0
     typed: bool = True
-    """False in CSV, where a cell that was read as a number may have been meant as text."""
+    """This is False for CSV, where a cell that was read as a number may be meant as text."""
 
     @property
     def place(self) -> str:
@@ -28,7 +28,10 @@ class Row(NamedTuple):
 
 
 def open_text(path: Path) -> IO[str]:
-    """Takes any line ending. Bytes that do not decode become surrogates, for check_unicode."""
+    """Opens a file that may be gzipped, in UTF-8, UTF-16 or UTF-32, with any line ending.
+
+    Bytes that cannot be decoded become surrogates, which check_unicode() then reports.
+    """
     with path.open("rb") as raw:
         opener: Any = gzip.open if raw.read(2) == b"\x1f\x8b" else open
     with opener(path, "rb") as raw:
@@ -54,4 +57,5 @@ def read_lines(path: Path) -> Iterator[str]:
                 )
             if not line.isascii():
                 check_unicode(line, f"{path}:{number}")
-            yield line.lstrip("\ufeff")  # Files that were joined have a mark at each seam.
+            # Files that were concatenated may have a byte order mark at the start of each part.
+            yield line.lstrip("\ufeff")

@@ -1,4 +1,4 @@
-"""A model's own tokenizer, with the results that transformers gives."""
+"""This module loads a model's tokenizer so that it gives the same results as transformers."""
 
 import json
 from pathlib import Path
@@ -10,15 +10,15 @@ from rankherd._data.text_files import read_lines
 from rankherd._hosts.channel import InputError
 
 _CHARACTERS_AT_FIRST = 1 << 16
-# A word that is cut in two may have more tokens than the whole word.
+# This margin allows for a word that is cut in two, which may have more tokens than the whole word.
 _TOKENS_AT_A_CUT = 256
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# transformers adds those of them that the vocabulary lacks in this order.
+# If the vocabulary lacks some of these special tokens, transformers adds them in this order.
 _USUAL_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 
 def _read_object(path: Path) -> dict[str, Any]:
-    """The JSON object in an optional file."""
+    """Returns the JSON object in a file, or an empty dict if the file does not exist."""
     try:
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -53,12 +53,13 @@ class Tokenizer:
             self._backend = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:
             raise InputError(f"{path}: {error}") from error
-        # Whatever the file was saved with, lengths are the job's to limit.
+        # Any truncation or padding in tokenizer.json is turned off, because the job limits lengths.
         self._backend.no_truncation()
         self._backend.no_padding()
 
         self._settings = _read_object(folder / "tokenizer_config.json")
-        # As in transformers, the two older files count only where the config lists no tokens.
+        # As in transformers, special_tokens_map.json and added_tokens.json are read only if
+        # tokenizer_config.json has no added_tokens_decoder.
         self._has_older_files = "added_tokens_decoder" not in self._settings
         if self._has_older_files:
             self._settings.update(_read_object(folder / "special_tokens_map.json"))
@@ -107,7 +108,8 @@ class Tokenizer:
             return {name: "".join(read_lines(path)) for name, path in files.items()}
         of_processor = _read_object(self._folder / "chat_template.json").get("chat_template")
         own = self._settings.get("chat_template")
-        # Beside a processor, the tokenizer's own may be one for text alone.
+        # If the model has a processor, the processor's template is preferred, because the
+        # tokenizer's template may handle only text.
         has_processor = (self._folder / "preprocessor_config.json").exists()
         source = (of_processor or own) if has_processor else (own or of_processor)
         if isinstance(source, list):
@@ -126,14 +128,17 @@ class Tokenizer:
         return text
 
     def encode(self, text: str, templated: bool) -> list[int]:
-        """A template writes its own special tokens; adding them again would double the BOS."""
+        """Tokenizes `text`, and adds special tokens unless a chat template produced it.
+
+        A template writes its own special tokens, so adding them again would double the BOS token.
+        """
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=not templated)
         return list(encoding.ids)
 
     def encode_unless_huge(self, text: str, templated: bool, limit: int) -> list[int] | None:
-        """Returns None once the text's start has far more than `limit` tokens.
+        """Tokenizes `text`, or returns None if a prefix of it has far more than `limit` tokens.
 
-        Tokenizing takes over a hundred bytes of memory for each character, so that a text of some
+        Tokenizing takes over a hundred bytes of memory for each character, so a text of several
         megabytes must not be tokenized whole.
         """
         size = _CHARACTERS_AT_FIRST + 8 * limit
@@ -147,7 +152,7 @@ class Tokenizer:
         return list(self._backend.decode_batch(sequences, skip_special_tokens=True))
 
     def stop_tokens(self) -> list[int]:
-        """Every token that the tokenizer or either config calls the end of a sequence."""
+        """Returns every EOS token that the tokenizer or either of the model's configs names."""
         found = [self._backend.token_to_id(self.special_tokens.get("eos_token", ""))]
         for name in ("generation_config.json", "config.json"):
             config = _read_object(self._folder / name)

@@ -1,4 +1,4 @@
-"""Shortens a prompt from its start, and leaves the chat template's frame around it whole."""
+"""This module truncates a prompt from the left, and keeps the chat template's own text intact."""
 
 import bisect
 import itertools
@@ -8,10 +8,11 @@ from rankherd._data.columns import Messages
 
 
 class Truncation:
-    """The ways to cut one prompt, each named by how many characters of the user's text it removes.
+    """A Truncation shortens one prompt by removing characters from the start of the user's text.
 
-    System messages, and all before the user's first message, always stay. Once a user's message is
-    gone, so are the replies to it. No cut reaches any of `marks`, which stand for images.
+    System messages, and everything before the first user message, are always kept. When a user
+    message is removed, so are the replies to it. A cut never removes any of `marks`, which are the
+    image placeholders.
     """
 
     def __init__(self, prompt: str | Messages, marks: Sequence[str]) -> None:
@@ -36,7 +37,11 @@ class Truncation:
         return self._cut(self._deepest)
 
     def longest_that(self, fits: Callable[[str | Messages], bool]) -> str | Messages:
-        """The shortest prompt must fit. The search starts from it, so no trial is much too long."""
+        """Returns the longest truncated prompt for which `fits` is true.
+
+        The shortest prompt must fit. The search grows from that one, so that it never tokenizes a
+        prompt that is much too long.
+        """
         kept, too_many = 0, 256
         while too_many < self._deepest and fits(self._cut(self._deepest - too_many)):
             kept, too_many = too_many, 2 * too_many

@@ -1,8 +1,8 @@
-"""Answers the requests of the parent process; runtime/python_process.h is the other end.
+"""This module answers requests from the parent process, whose side is runtime/python_process.h.
 
-Needs only the standard library. A message is a JSON object after its length, as four
-little-endian bytes. A request gets any number of `progress` messages and then one of `result`,
-`refused` and `raised`.
+Each message is a JSON object, preceded by its length as four little-endian bytes. A request is
+answered by any number of `progress` messages and then by one of `result`, `refused` and `raised`.
+This module needs only the standard library.
 """
 
 import faulthandler
@@ -23,11 +23,11 @@ _OUR_FOLDER = Path(__file__).resolve().parents[2]
 
 
 class InputError(Exception):
-    """The user's input is at fault. The message says where, and what to do."""
+    """This error means that the user's input is at fault. Its message says where and what to do."""
 
 
 def _users_traceback(error: BaseException) -> str:
-    """The traceback without the frames that only lead from here to the user's code."""
+    """Returns the traceback without rankherd's own frames that lead to the user's code."""
     frames = error.__traceback__
     while (
         frames
@@ -39,7 +39,7 @@ def _users_traceback(error: BaseException) -> str:
 
 
 def describe(error: BaseException) -> dict[str, Any]:
-    """For PythonProcess::FailureIn."""
+    """Returns an exception as the `raised` message that PythonProcess::FailureIn reads."""
     return {
         "raised": f"{type(error).__name__}: {error}"[:2000],
         "traceback": _users_traceback(error),
@@ -47,8 +47,12 @@ def describe(error: BaseException) -> dict[str, Any]:
     }
 
 
-def _outlast_requests_to_save() -> None:
-    """A scheduler sends these to every process of a job. Our own children still end by them."""
+def _ignore_stop_signals() -> None:
+    """Ignores the signals that ask a job to save and stop.
+
+    A cluster scheduler sends them to every process of a job, and this process must keep working
+    during the save. Forked children get the default handlers back.
+    """
 
     def handle_with(handler: Any) -> None:
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU):
@@ -60,8 +64,8 @@ def _outlast_requests_to_save() -> None:
 
 class Channel:
     def __init__(self) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when we end.
-        _outlast_requests_to_save()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when this process ends.
+        _ignore_stop_signals()
         os.set_inheritable(_LINK_FD, False)
         os.set_inheritable(_STACK_FD, False)
         faulthandler.enable(_STACK_FD, all_threads=False)
@@ -73,11 +77,12 @@ class Channel:
         self._send({"progress": line})
 
     def serve(self, operations: Mapping[str, Callable[..., Any]]) -> None:
-        """Runs requests on this thread until the parent goes."""
+        """Runs requests on this thread until the parent closes the connection."""
         try:
             self._answer_all(operations)
         except ConnectionError:
-            # The parent was killed. A traceback would pass for its last words.
+            # The parent was killed. This process exits silently, because a traceback in the shared
+            # log would be mistaken for the cause of the parent's death.
             os._exit(1)
 
     def _answer_all(self, operations: Mapping[str, Callable[..., Any]]) -> None:
@@ -87,7 +92,7 @@ class Channel:
                 reply = {"result": operations[request["operation"]](**request["arguments"])}
             except InputError as error:
                 reply = {"refused": str(error)}
-            except BaseException as error:  # A reward may even call sys.exit().
+            except BaseException as error:  # This also catches a reward that calls sys.exit().
                 reply = describe(error)
             self._send(reply)
 

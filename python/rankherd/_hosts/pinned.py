@@ -1,16 +1,17 @@
-"""The copies that keep a job's files as they were; training/data/pinned_files.h describes them.
+"""This module finds and makes the copies that keep a job's files as they were at its start.
 
-Needs only the standard library.
+training/data/pinned_files.h describes these copies. This module needs only the standard library.
 """
 
 import os
 import tempfile
 from pathlib import Path
 
-# A file's copy is at the file's own absolute path under this folder. It is empty outside a job.
+# Each file's copy is at the file's own absolute path under this folder. Outside a job, this string
+# is empty.
 _COPIES = os.environ.get("RANKHERD_COPIES", "")
-# Where a reward runs among copies, each of those is at its own absolute path under a folder of this
-# name.
+# When a reward runs from a temporary tree of copied files, the root of that tree has this name.
+# Each file is at its original absolute path under that root.
 LAYOUT = "/.job-files/"
 
 
@@ -19,7 +20,7 @@ def is_in_job() -> bool:
 
 
 def original(path: str) -> Path:
-    """Returns the user's file that a copy stands for."""
+    """Returns the path of the user's original file, given the path of a copy of it."""
     _, found, inside = path.partition(LAYOUT)
     return Path("/", inside) if found else Path(path.removeprefix(_COPIES))
 
@@ -41,6 +42,6 @@ def keep(copy: Path, contents: bytes) -> None:
 
 
 def pin(path: Path) -> None:
-    """Copies the file, unless this or another process has done so."""
+    """Copies the file into the job's copies, unless some process of the job has already done so."""
     if not copy_of(path).exists():
         keep(copy_of(path), path.read_bytes())

@@ -1,4 +1,7 @@
-"""Imports the user's modules as the job first saw them. Needs only the standard library."""
+"""This module imports the user's modules as they were when the job first imported them.
+
+It needs only the standard library.
+"""
 
 import contextlib
 import importlib.machinery as machinery
@@ -20,19 +23,19 @@ def _is_users(path: Path) -> bool:
 
 
 class PinnedLoader(machinery.SourceFileLoader):
-    """Gives a module of the user's its own path, and the source that the job first saw there."""
+    """This loader runs the job's copy of a user's module, and keeps the original as `__file__`."""
 
     def get_code(self, fullname: str) -> CodeType | None:
         path = Path(self.path)
         if is_in_job():
-            # A disk that is full is told of by the job's own writes.
+            # A failure to copy is ignored. If the disk is full, the job's other writes report that.
             with contextlib.suppress(OSError):
                 pin(path)
         return self.source_to_code(pinned(path).read_bytes(), self.path)
 
 
 class _PinnedFinder(machinery.FileFinder):
-    """Also finds a module that has been moved or deleted since the job first imported it."""
+    """This finder also finds a module that was moved or deleted after the job first imported it."""
 
     def __init__(self, path: str) -> None:
         folder = Path(path)

@@ -1,7 +1,8 @@
-"""Has a reward read its input files as the job first saw them. Needs only the standard library.
+"""This module makes a reward read its input files as they were when the job first read them.
 
-Its inputs are the job's `files`, and what it reads in its own folder while it is being imported.
-Any other file, and one that it writes to, may be a cache or a log, and is read as it is.
+A reward's inputs are the job's `files`, and the files that it reads from its own folder while it is
+being imported. Any other file, and any file that it writes to, may be a cache or a log, and is read
+in its current state. This module needs only the standard library.
 """
 
 import builtins
@@ -22,7 +23,10 @@ _real_open = io.open
 
 
 class _PinnedOpen:
-    """Stands for `open`. Unlike a function, it does not become a method where a class holds it."""
+    """This replacement for `open` redirects a reward's input files to the job's copies.
+
+    It is a callable object because a function would become a bound method if a class stored it.
+    """
 
     def __init__(self, reward: Path) -> None:
         self._folder = original(str(reward)).parent
@@ -30,13 +34,17 @@ class _PinnedOpen:
         self.is_importing = True
 
     def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        # A sandbox in the reward may have taken functions of `os` away.
+        # TypeError is ignored too, because a sandbox in the reward may have disabled functions of
+        # `os`.
         with contextlib.suppress(OSError, TypeError):
             file = self._locate(Path(os.path.abspath(file)), mode) or file
         return _real_open(file, mode, *args, **kwargs)
 
     def notice_writes(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """A link in place of the copy makes the file an ordinary one for the rest of the job."""
+        """This audit hook stops pinning a file when the reward writes to it.
+
+        The file's copy is replaced by a symlink to the original for the rest of the job.
+        """
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if not writes and event != "os.rename":
             return
@@ -55,7 +63,8 @@ class _PinnedOpen:
 
     def _locate(self, path: Path, mode: str) -> Path | None:
         own = original(str(path))
-        # Code is kept as it is imported, and the job's own copies need no others.
+        # Python source is skipped because pinned_imports.py copies it. A path that is already one
+        # of the job's copies needs no redirection.
         if path.suffix in (".py", ".pyc") or (own != path and LAYOUT not in str(path)):
             return None
         listed = Path(f"{self.layout}{own}")
@@ -70,7 +79,7 @@ class _PinnedOpen:
 
 @contextlib.contextmanager
 def pinned_reads(reward: Path) -> Iterator[None]:
-    """Surrounds the import of that file."""
+    """Redirects `open` to the job's copies. Use it around the import of the file `reward`."""
     if not is_in_job():
         yield
         return

@@ -1,4 +1,4 @@
-"""Calls a user's reward function. Needs only the standard library."""
+"""This module calls a user's reward function. It needs only the standard library."""
 
 import asyncio
 import functools
@@ -13,7 +13,7 @@ from rankherd._hosts.reward_forms import form_of
 from rankherd._hosts.reward_import import import_function
 
 Grade = dict[str, Any]
-"""As worker/reward/python_reward.cc reads it."""
+"""The result for one response, in the form that worker/reward/python_reward.cc reads."""
 
 _MAX_EXTRAS = 64
 
@@ -34,7 +34,8 @@ def _numbers_among(extras: dict[Any, Any]) -> dict[str, float]:
     for key, value in extras.items():
         try:
             number = None if isinstance(value, str) else _to_score(value)
-        except (TypeError, ValueError, OverflowError, RuntimeError):  # Such as from a tensor.
+        # An extra value that is not one number, such as a tensor with several elements, is skipped.
+        except (TypeError, ValueError, OverflowError, RuntimeError):
             continue
         if number is not None:
             numbers[str(key)[:100]] = number
@@ -42,13 +43,13 @@ def _numbers_among(extras: dict[Any, Any]) -> dict[str, float]:
 
 
 def _mean(values: list[Any]) -> float | None:
-    """TRL reports the mean of what a reward has passed to log_metric under one name."""
+    """Returns the mean of the values that a reward logged under one name, as TRL reports it."""
     numbers = [n for value in values for n in _numbers_among({"": value}).values()]
     return sum(numbers) / len(numbers) if numbers else None
 
 
 class RewardFunction:
-    """The function that `target` names. It is also given `kwargs`, by name."""
+    """A RewardFunction calls the function that `target` names, passing `kwargs` by name."""
 
     def __init__(self, target: str, kwargs: dict[str, Any]) -> None:
         function = import_function(target)
@@ -64,7 +65,7 @@ class RewardFunction:
 
     @functools.cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
-        """One for all calls, since a reward may keep connections that belong to it."""
+        """All calls share one event loop, because a reward may keep connections bound to it."""
         loop = asyncio.new_event_loop()
         asyncio.set_event_loop(loop)
         return loop
@@ -72,14 +73,14 @@ class RewardFunction:
     def score(
         self, calls: list[dict[str, Any]], timeout: float, progress: dict[str, Any]
     ) -> list[Grade]:
-        """Returns the grades of all calls in one list. Only an async function gets several."""
+        """Returns the grades of all `calls` in one list. Only an async reward gets several."""
         groups = [PromptGroup(**call, progress=Progress(**progress)) for call in calls]
         if self.is_async:
             tasks = [self._loop.create_task(self._await(group, timeout)) for group in groups]
             return [grade for task in tasks for grade in self._loop.run_until_complete(task)]
         (group,) = groups
         result = self._form.call(self._function, group)
-        if inspect.isawaitable(result):  # From an async function behind a decorator.
+        if inspect.isawaitable(result):  # A plain decorator can hide that the function is async.
             result = self._loop.run_until_complete(result)
         return self._grades(result, group)
 
@@ -115,7 +116,8 @@ class RewardFunction:
             result = extras.pop("score")
         grade: Grade = {"extras": _numbers_among(extras)}
         score = _to_score(result)
-        # In TRL, no score means that this reward does not apply, and the others still count.
+        # In TRL, a score of None means that this reward does not apply, and the other rewards still
+        # count. The grade of a list-returning reward then has no "score" key.
         if score is not None or not self._form.returns_list:
             grade["score"] = score
         return grade

@@ -1,4 +1,7 @@
-"""The values that verl and TRL pass to a reward. Needs only the standard library."""
+"""This module builds the arguments that verl and TRL pass to a reward function.
+
+It needs only the standard library.
+"""
 
 import json
 import math
@@ -14,21 +17,24 @@ VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 class Progress(NamedTuple):
     step: int = 0
-    """The step that is being scored, from 1."""
+    """The step that is being scored, counting from 1."""
     total_steps: int = 0
     epochs_per_step: float = 0
 
 
 @dataclass
 class PromptGroup:
-    """The responses to one prompt that one call scores. `context` is JSON from columns.py."""
+    """A PromptGroup holds the responses to one prompt that one call of a reward scores.
+
+    `context` is the JSON that Columns.context() in columns.py makes of the prompt's row.
+    """
 
     context: str
     texts: list[str]
     tokens: list[list[int]]
     progress: Progress
     logged: dict[str, list[Any]] = field(default_factory=dict)
-    """What the reward has passed to log_metric, by name."""
+    """The values that the reward has passed to log_metric, keyed by the metric's name."""
 
     def rows(self) -> list[dict[str, Any]]:
         """Returns a copy of the row for each response, since a reward may change what it gets."""
@@ -36,7 +42,7 @@ class PromptGroup:
 
 
 class NumberText(str):
-    """A CSV answer such as 5. It is text, as verl's answers are, and also equals that number."""
+    """A NumberText is a CSV answer such as "5". It is a string, as in verl, but also equals 5."""
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Number):
@@ -47,7 +53,7 @@ class NumberText(str):
         return not self == other
 
     def __mul__(self, other: object) -> NoReturn:
-        """Text would be repeated, where a reward that expects a number means to multiply."""
+        """Raises TypeError, because `*` would repeat the string and not multiply the number."""
         raise TypeError("a CSV answer is text; write float(ground_truth) to compute with it")
 
     __rmul__ = __mul__

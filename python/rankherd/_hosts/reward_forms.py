@@ -1,4 +1,4 @@
-"""The signatures that a reward may have: verl's for one response or for many, and TRL's."""
+"""This module detects a reward's signature: verl's per-response or batch form, or TRL's form."""
 
 import dis
 import functools
@@ -23,21 +23,22 @@ _ANSWER_NAMES = ("ground_truth", "gt", "gold", "label", "target", "reference", "
 _ANSWER_WORDS = {*_ANSWER_NAMES, "truth", "true", "correct", "right", "ref", "golden", "oracle"}
 _RESPONSE_WORDS = ("response", "completion", "output", "pred", "text", "solution_str")
 _OTHER_WORDS = ("prompt", "question", "query", "problem", "context", "source", "info")
-# A reward is not called with it. It shows which arguments a form gives without any column.
+# This dummy group is never passed to a reward. It serves to find the arguments that a form provides
+# even if the data has no columns.
 _BARE_GROUP = PromptGroup('{"prompt": "", "columns": {}}', [""], [[]], Progress())
 
 
 class Form(Protocol):
     returns_list: bool
     columns_needed: Sequence[str]
-    """VERL_ANSWER among them stands for the answer, in whichever column it is."""
+    """The data columns that the reward needs. VERL_ANSWER means the answer, in whichever column."""
 
     def call(self, function: Callable[..., Any], group: PromptGroup) -> Any:
-        """Unless the form returns a list, the group has one response."""
+        """Calls `function` on `group`, which has one response unless `returns_list` is set."""
 
 
 def _is_response_and_answer(response: str, answer: str) -> bool:
-    """Whether two parameters' names leave no doubt about which is which."""
+    """Returns whether these parameter names clearly mean the response and the answer, in order."""
     if _ANSWER_WORDS.intersection(response.lower().split("_")):
         return False
     if any(word in response for word in _OTHER_WORDS):
@@ -48,9 +49,9 @@ def _is_response_and_answer(response: str, answer: str) -> bool:
 
 
 def _ways_to_call(signature: inspect.Signature) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
-    """Yields the arguments to pass by position, and those to pass by name.
+    """Yields the candidate ways to call a reward, as (positional arguments, keyword arguments).
 
-    No way gives a parameter the meaning of another.
+    No candidate passes a value to a parameter whose name says that it expects a different one.
     """
     parameters = signature.parameters.values()
     declared = list(signature.parameters)
@@ -66,7 +67,7 @@ def _ways_to_call(signature: inspect.Signature) -> Iterator[tuple[Sequence[str],
         yield (), [name for name in VERL_NAMES if name in declared]
     if any(VERL_NAMES.index(name) != i for i, name in enumerate(declared) if name in VERL_NAMES):
         return
-    # An option of the function's own, such as a tolerance, keeps its default.
+    # A parameter with a default of its own, such as a tolerance, must not be filled by position.
     options = [
         i
         for i, p in enumerate(parameters)
@@ -93,7 +94,7 @@ class _VerlForm:
 
 
 class _ListForm:
-    """Every argument is a list with an item for each response."""
+    """This form calls a reward with batched arguments: lists with one item for each response."""
 
     returns_list = True
 
@@ -120,11 +121,15 @@ class _ListForm:
 
 
 def _reads(function: functools.partial[Any], parameter: str) -> bool:
-    """verl passes an answer to every reward, and many, such as those for a format, ignore it."""
+    """Returns whether the function's bytecode mentions `parameter`.
+
+    Declaring the answer does not mean that a reward needs it. verl passes an answer to every
+    reward, and many rewards, such as format checks, ignore it.
+    """
     body = inspect.unwrap(function.func)
     code = getattr(body, "__code__", None) or getattr(type(body).__call__, "__code__", None)
     operands = [step.argval for step in dis.get_instructions(code)] if code else []
-    # One instruction may load two variables.
+    # An operand may be a tuple, because one instruction can load two variables.
     return any(parameter in (names if isinstance(names, tuple) else [names]) for names in operands)
 
 

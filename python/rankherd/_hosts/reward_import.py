@@ -1,4 +1,4 @@
-"""Finds a user's reward function in a file or a module. Needs only the standard library."""
+"""This module imports a user's reward function. It needs only the standard library."""
 
 import ast
 import importlib
@@ -18,7 +18,7 @@ from rankherd._hosts.pinned_reads import pinned_reads
 from rankherd._hosts.write_through import write_through
 
 _OUR_FOLDER = Path(__file__).resolve().parents[2]
-# The package whose modules are the files in the reward's folder.
+# This is the name of a synthetic package whose modules are the files in the reward's folder.
 _PACKAGE = "reward_folder"
 
 
@@ -35,7 +35,12 @@ def _would_hide_a_module(path: Path) -> bool:
 
 
 def _module_name(path: Path) -> str:
-    """Only under its own name can a new process import the module, as unpickling must."""
+    """Returns the module name under which to import a reward file.
+
+    The file's own stem is preferred, because only then can a new process import the module to
+    unpickle its objects. A file that has relative imports, or that would shadow another module,
+    goes into _PACKAGE instead.
+    """
     if not _has_relative_import(path) and not _would_hide_a_module(path):
         return path.stem
     package = importlib.machinery.ModuleSpec(_PACKAGE, None, is_package=True)
@@ -59,11 +64,11 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def import_function(target: str) -> Callable[..., Any]:
-    """`target` is FILE.py:FUNCTION with an absolute path, or MODULE:FUNCTION."""
+    """Imports `target`, which is FILE.py:FUNCTION with an absolute path, or MODULE:FUNCTION."""
     source, _, name = target.rpartition(":")
     is_file = source.startswith("/")
     # Installed packages come first, so that every import that works in verl means the same here.
-    # Our own folder comes last, so that its helper.py does not pass for the reward's neighbour.
+    # rankherd's folder comes last, so that its helper.py cannot shadow one beside the reward.
     installed = [folder for folder in sys.path if Path(folder).resolve() != _OUR_FOLDER]
     neighbours = [str(Path(source).parent)] if is_file else []
     sys.path[:] = [*installed, *neighbours, str(_OUR_FOLDER)]

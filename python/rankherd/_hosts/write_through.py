@@ -1,7 +1,7 @@
-"""Sends what a reward writes among the job's copies to the user's own folders.
+"""This module redirects a reward's writes from the job's copied files to the user's own folders.
 
 The copies are temporary. So just before the reward writes to a path among them, that path becomes a
-link to the original. Needs only the standard library.
+symlink to the original. This module needs only the standard library.
 """
 
 import contextlib
@@ -17,13 +17,16 @@ from rankherd._hosts.pinned import LAYOUT, copy_of, original
 def _among_copies(argument: Any) -> Path | None:
     if not isinstance(argument, str | os.PathLike) or LAYOUT not in str(argument):
         return None
-    # Its folder may already be a link to the user's own.
+    # The parent folder is resolved, because it may already be a symlink to the user's own folder.
     path = Path(argument).parent.resolve() / Path(argument).name
     return path if LAYOUT in str(path) and path.parent.is_dir() else None
 
 
 def _link(path: Path, target: Path) -> None:
-    """The hook passes over paths that are bytes, and so over this renaming."""
+    """Atomically replaces `path` with a symlink to `target`.
+
+    The rename uses bytes paths, which the audit hook ignores, so that the hook does not recurse.
+    """
     draft = f"{path}.{os.getpid()}.link"
     os.symlink(target, draft)
     os.replace(os.fsencode(draft), os.fsencode(path))
@@ -35,7 +38,8 @@ def _before_writing(path: Path) -> None:
         return
     own.parent.mkdir(parents=True, exist_ok=True)
     _link(path, own)
-    # A file that the job writes to is none of its inputs.
+    # A file that the job writes to no longer counts as an input, so its pinned copy becomes a link
+    # too.
     if copy_of(path).exists():
         _link(copy_of(path), own)
 
@@ -73,6 +77,6 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def write_through(reward: Path) -> None:
-    """Does nothing unless the reward runs among copies, and this node has the user's folder."""
+    """Redirects writes if the reward runs from copies and this node has its original folder."""
     if LAYOUT in str(reward) and original(str(reward)).parent.is_dir():
         sys.addaudithook(_audit)
