@@ -1,5 +1,4 @@
-// The contract of the actor that `rankherd doctor` runs, which its callers and its implementation
-// share.
+// This file declares the interface of the doctor actor, for its callers and its implementation.
 #pragma once
 
 #include <string_view>
@@ -10,16 +9,16 @@
 
 namespace rankherd::builtin {
 
-// What `rankherd doctor` runs in each slot.
+// `rankherd doctor` runs one of these actors in each slot, to test that slot's device and network.
 struct Doctor {
   static constexpr std::string_view kType = "examiner";
-  // Of all doctors.
+  // The name of the collective group that contains all doctor actors.
   static constexpr std::string_view kGroup = "doctor";
   using Config = wire::Nothing;
 
   static constexpr Method<Doctor, wire::Nothing, wire::DeviceSurvey> kSurvey{"survey"};
   static constexpr Method<Doctor, wire::Nothing, wire::StepComparison> kCompareStep{"step"};
-  // For all ranks together.
+  // Runs and times a trial all-reduce. It must be called on all ranks together.
   static constexpr Method<Doctor, wire::Nothing, wire::AllReduceTrial> kAllReduce{"all_reduce"};
 };
 

@@ -1,4 +1,4 @@
-// The contract of the policy actor, which its callers and its implementation share.
+// This file declares the interface of the policy actor, for its callers and its implementation.
 #pragma once
 
 #include <string_view>
@@ -8,47 +8,54 @@
 
 namespace rankherd::builtin {
 
-// The model under training. Every method is for all ranks together, and the ranks of one
-// data-parallel index get the same micro-batches. So it is with Reference and Rollout.
+// The policy actor holds the model under training. Every method must be called on all ranks
+// together, and ranks with the same data-parallel index must get the same micro-batches. The same
+// rules apply to the Reference and Rollout actors.
 struct Policy {
   static constexpr std::string_view kType = "policy";
   using Config = wire::PolicyConfig;
 
   static constexpr Method<Policy, wire::LogProbsRequest, wire::LogProbs> kLogProbs{"logprobs"};
-  // Replaces the gradient with that of these micro-batches, summed over all ranks.
+  // Replaces the stored gradient with the gradient of these micro-batches, summed over all ranks.
   static constexpr Method<Policy, wire::BackwardRequest, wire::BackwardReply> kBackward{"backward"};
-  // Applies the gradient to reach the given version. Asked again, it only repeats its reply.
+  // Takes one optimizer step, after which the weights have the requested version. The call is
+  // idempotent: a second request for the same version only repeats the reply.
   static constexpr Method<Policy, wire::UpdateRequest, wire::UpdateReply> kUpdate{"update"};
-  // The other half of Rollout::kLoadWeights.
+  // Sends the weights to the rollout actor, which receives them in Rollout::kLoadWeights.
   static constexpr Method<Policy, wire::WeightVersion, wire::MemoryUse> kSendWeights{"sync"};
-  // Rank 0 writes a Hugging Face folder.
+  // Exports the model as a Hugging Face folder. Rank 0 writes the files.
   static constexpr Method<Policy, wire::ExportRequest, wire::ExportReply> kExport{"export"};
 
-  // Takes a snapshot, and starts to write this rank's file of a checkpoint. One at a time.
+  // Snapshots the training state, and starts to write this rank's checkpoint file in the
+  // background. Only one save runs at a time.
   static constexpr Method<Policy, wire::SaveRequest, wire::SaveStarted> kSave{"save"};
   static constexpr Method<Policy, wire::Nothing, wire::SaveProgress> kSaveProgress{"save_progress"};
-  // Any rank may be given any files.
+  // Checks checkpoint files for damage. Any rank can check any file.
   static constexpr Method<Policy, wire::VerifyRequest, wire::VerifyReply> kVerify{"verify"};
-  // From a checkpoint of any layout. The weights then have its version.
+  // Loads a checkpoint, which may have been saved with a different parallel layout. The weights
+  // then have the checkpoint's version.
   static constexpr Method<Policy, wire::RestoreRequest, wire::Nothing> kRestore{"restore"};
 
-  // A rank keeps its state when its worker is reset, and with it the last step that was committed.
+  // Records that a step has finished. A rank keeps this record and its training state in memory
+  // when its worker is reset for a recovery, and kHeld reports what it still has.
   static constexpr Method<Policy, stored::Checkpoint, wire::Nothing> kCommit{"commit"};
   static constexpr Method<Policy, wire::Nothing, wire::HeldState> kHeld{"held"};
-  // Gives the ranks that lack that version the state of a replica that has it.
+  // Copies the training state to each rank that lacks the requested version, from a data-parallel
+  // replica that has it.
   static constexpr Method<Policy, wire::RefillRequest, wire::Nothing> kRefill{"refill"};
 
-  // Starts or ends the trace of the whole worker. So does this method of the other roles.
+  // Starts or stops recording a trace of the whole worker process, as kTrace does in every role.
   static constexpr Method<Policy, wire::TraceRequest, wire::Trace> kTrace{"trace"};
 };
 
-// Takes the policy's role in a worker of a job that has ended, and inherits what that held. Its
-// ranks never talk to each other.
+// The survivor actor saves a checkpoint after a job has ended with unsaved steps. It is created
+// under the policy's role, so it inherits the policy's state. It uses no collectives, and therefore
+// works while other ranks are missing.
 struct Survivor {
   static constexpr std::string_view kType = "survivor";
   using Config = wire::Nothing;
   static constexpr Method<Survivor, wire::Nothing, wire::SurvivorState> kDescribe{"describe"};
-  // Returns once the files are on the disk.
+  // Writes the checkpoint files of the requested ranks, and returns once they are on disk.
   static constexpr Method<Survivor, wire::SharesRequest, wire::SharesReply> kSave{"save"};
 };
 

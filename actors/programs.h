@@ -1,13 +1,13 @@
-// The programs that host the built-in actors.
+// This file names the worker programs that host the built-in actors.
 #pragma once
 
 #include <string_view>
 
 namespace rankherd::builtin {
 
-// Hosts Policy, Survivor, Reference, Rollout and Doctor.
+// This program hosts the Policy, Survivor, Reference, Rollout and Doctor actors.
 inline constexpr std::string_view kModelWorker = "rankherd-worker";
-// Hosts Reward, and starts quickly since it does not load LibTorch.
+// This program hosts the Reward actor. It starts quickly because it does not load LibTorch.
 inline constexpr std::string_view kRewardWorker = "rankherd-reward";
 
 }  // namespace rankherd::builtin

@@ -1,4 +1,4 @@
-// The contract of the reference actor, which its callers and its implementation share.
+// This file declares the interface of the reference actor, for its callers and its implementation.
 #pragma once
 
 #include <string_view>
@@ -8,7 +8,7 @@
 
 namespace rankherd::builtin {
 
-// The model as it was before training.
+// The reference actor holds a frozen copy of the initial model, which the KL penalty compares with.
 struct Reference {
   static constexpr std::string_view kType = "reference";
   using Config = wire::ReferenceConfig;

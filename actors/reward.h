@@ -1,4 +1,4 @@
-// The contract of the reward actor, which its callers and its implementation share.
+// This file declares the interface of the reward actor, for its callers and its implementation.
 #pragma once
 
 #include <string_view>

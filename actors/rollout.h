@@ -1,4 +1,4 @@
-// The contract of the rollout actor, which its callers and its implementation share.
+// This file declares the interface of the rollout actor, for its callers and its implementation.
 #pragma once
 
 #include <string_view>
@@ -13,7 +13,8 @@ struct Rollout {
   using Config = wire::RolloutConfig;
 
   static constexpr Method<Rollout, wire::WeightVersion, wire::MemoryUse> kLoadWeights{"sync"};
-  // Refused unless the weights are of the version that the request names.
+  // Samples completions. It fails unless the loaded weights have the version that the request
+  // names.
   static constexpr Method<Rollout, wire::GenerateRequest, wire::GenerateReply> kGenerate{
       "generate"};
   static constexpr Method<Rollout, wire::TraceRequest, wire::Trace> kTrace{"trace"};

@@ -12,7 +12,7 @@ namespace rankherd {
 std::string ListActors(const std::vector<v1::ActorRef>& actors) {
   constexpr int kMaxRanges = 10;
   std::vector<std::string_view> roles;
-  std::vector<std::pair<size_t, int>> ranks;  // Each after the index of its role.
+  std::vector<std::pair<size_t, int>> ranks;  // Each pair is (index into `roles`, rank).
   for (const v1::ActorRef& actor : actors) {
     const size_t role = std::ranges::find(roles, actor.role()) - roles.begin();
     if (role == roles.size()) roles.emplace_back(actor.role());

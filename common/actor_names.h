@@ -1,4 +1,4 @@
-// Actors' names, as people read them.
+// This file formats the names of actors for messages to the user.
 #pragma once
 
 #include <string>
@@ -9,16 +9,18 @@
 
 namespace rankherd {
 
-// "policy/3".
+// Returns the actor's role and rank, as in "policy/3".
 template <class Actor>
 std::string LabelOf(const Actor& actor) {
   return absl::StrCat(actor.role(), "/", actor.rank());
 }
 
-// "policy/0-2,5, reward/0". Roles keep their order, and a long list ends in "and 40 more".
+// Returns a compact list such as "policy/0-2,5, reward/0". Roles appear in the order in which they
+// first occur. A long list is cut short, and ends with a count such as "and 40 more".
 std::string ListActors(const std::vector<v1::ActorRef>& actors);
 
-// The same, and then "on n2", "on n2 and n3" or "on 7 nodes".
+// Returns ListActors() followed by the actors' nodes, as in "on n2", "on n2 and n3" or "on 7
+// nodes".
 std::string ListActorsAndNodes(const std::vector<v1::ActorRef>& actors);
 
 }  // namespace rankherd

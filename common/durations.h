@@ -1,4 +1,4 @@
-// A job file's durations, as Abseil's.
+// This file converts protobuf durations, such as those of a job file, to Abseil durations.
 #pragma once
 
 #include "absl/time/time.h"

@@ -75,7 +75,8 @@ absl::Status File::Write(std::string_view data) const {
 absl::Status File::Sync() const { return fsync(fd()) == 0 ? absl::OkStatus() : Failure("write"); }
 
 bool File::TryLock() const {
-  // Some shared file systems have no locks; that is no sign of another owner.
+  // Some shared file systems do not support locks. Only EWOULDBLOCK shows that someone holds the
+  // lock.
   return flock(fd(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
@@ -120,7 +121,7 @@ absl::Status CopyFile(const fs::path& from, const fs::path& to) {
   RH_ASSIGN(const File source, File::Open(from, O_RDONLY));
   RH_TRY(MakeFolders(to.parent_path()));
   RH_ASSIGN(const File target, File::Open(to, O_WRONLY | O_CREAT | O_TRUNC));
-  // Where the file system can share the blocks, the copy takes neither time nor room.
+  // Try a reflink first. If the file system supports it, the copy takes no time and no disk space.
   if (ioctl(target.fd(), FICLONE, source.fd()) == 0) return target.Sync();
   for (int64_t offset = 0;; ReportProgress()) {
     RH_ASSIGN(const std::string part, source.ReadAt(offset, 1 << 20));

@@ -1,4 +1,4 @@
-// Files and descriptors, with errors that name the path.
+// This file wraps POSIX file operations, and returns errors that name the path.
 #pragma once
 
 #include <sys/types.h>
@@ -16,7 +16,7 @@ namespace rankherd {
 
 namespace fs = std::filesystem;
 
-// Owns a file descriptor.
+// A Descriptor owns a file descriptor, and closes it when it is destroyed.
 class Descriptor {
  public:
   explicit Descriptor(int fd = -1) : fd_(fd) {}
@@ -39,12 +39,13 @@ class File {
   static absl::StatusOr<File> Open(const fs::path& path, int flags, mode_t mode = 0666);
 
   absl::StatusOr<int64_t> Size() const;
-  // Fills `buffer` as far as the file goes, and returns the count of bytes read.
+  // Reads `size` bytes, or fewer if the file ends first, and returns the number of bytes read.
   absl::StatusOr<int64_t> ReadAt(int64_t offset, void* buffer, int64_t size) const;
   absl::StatusOr<std::string> ReadAt(int64_t offset, int64_t max_size) const;
   absl::Status Write(std::string_view data) const;
   absl::Status Sync() const;
-  // Takes the file's exclusive lock, which lasts until it is closed. False if another holds it.
+  // Tries to take an exclusive flock, which lasts until the file is closed. It returns false if
+  // someone else holds the lock.
   bool TryLock() const;
 
   int fd() const { return descriptor_.get(); }
@@ -58,16 +59,19 @@ class File {
   Descriptor descriptor_;
 };
 
-// Reads to the end, so a pipe will do. Refuses more than `max_size` bytes.
+// Returns the file's contents, or INVALID_ARGUMENT if there are more than `max_size` bytes. It
+// reads until end of file, so `path` may be a pipe.
 absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_size);
 
-// A reader sees either the old contents or the new.
+// Replaces the file atomically, so that a reader sees either the old contents or the new.
 absl::Status ReplaceFile(const fs::path& path, std::string_view contents);
 
-// Appends all of `contents`, or on a full disk none of it.
+// Appends `contents` to the file. If the write fails, as on a full disk, the file is truncated to
+// its earlier size.
 absl::Status AppendWhole(const fs::path& path, std::string_view contents);
 absl::Status AppendWhole(const File& file, std::string_view contents);
-// Creates `to`, and any folders above it. It reports progress.
+// Copies a file, and creates any missing folders above `to`. It reports progress while it copies,
+// so that a long copy is not taken for a hang.
 absl::Status CopyFile(const fs::path& from, const fs::path& to);
 // Returns `path` if nothing is there, and otherwise the first free one of PATH-2, PATH-3 and so on.
 fs::path UnusedPath(const fs::path& path);
@@ -75,10 +79,10 @@ absl::Status MakeFolders(const fs::path& path);
 absl::Status Rename(const fs::path& from, const fs::path& to);
 absl::Status RemoveTree(const fs::path& path);
 
-// In order. None if the folder cannot be read.
+// Returns the folder's entries in sorted order, or an empty list if the folder cannot be read.
 std::vector<fs::path> FolderEntries(const fs::path& folder);
 
-// False also where the path cannot be examined.
+// Returns whether `path` exists. It also returns false if the path cannot be examined.
 bool Exists(const fs::path& path);
 
 }  // namespace rankherd

@@ -18,7 +18,7 @@ absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, const std:
     if (!json.is_object()) return Invalid(origin, ": this is not a JSON object");
     return json;
   } catch (const std::exception& error) {
-    // As in "[json.exception.parse_error.101] parse error..."
+    // Strip the library's prefix from a message such as "[json.exception.parse_error.101] ...".
     const std::string_view what = error.what();
     return Invalid(origin, ": ", what.starts_with('[') ? what.substr(what.find(']') + 2) : what);
   }

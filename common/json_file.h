@@ -1,4 +1,4 @@
-// The JSON of a model folder, which nobody has vouched for.
+// This file parses untrusted JSON, such as the files of a model folder.
 #pragma once
 
 #include <filesystem>
@@ -12,7 +12,8 @@ namespace rankherd {
 
 inline constexpr int64_t kMaxJsonBytes = 100 << 20;
 
-// Errors are INVALID_ARGUMENT and start with `origin`. Nesting is limited to 64 levels.
+// Parses a JSON object that is nested at most 64 levels deep. Any error is an INVALID_ARGUMENT
+// whose message starts with `origin`.
 absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, const std::string& origin);
 
 absl::StatusOr<nlohmann::json> ReadJsonObject(const std::filesystem::path& path);

@@ -82,7 +82,8 @@ void WriteLog(LogLevel level, const char* file, int line, std::string_view messa
   const bool fits = message.size() <= kLongestEntry;
   google::LogMessage(file, line, kSeverities[static_cast<int>(level)]).stream()
       << (fits ? message : "a long message follows");
-  // Cutting it would lose text, and could leave half a secret that redaction no longer recognises.
+  // glog would truncate a long message. That would lose text, and could leave half of a secret,
+  // which the redactor might not recognise.
   if (!fits) std::fwrite(absl::StrCat(message, "\n").data(), 1, message.size() + 1, stderr);
 }
 

@@ -1,5 +1,5 @@
-// The log of a long-running process, which glog writes to stderr. Each entry starts with its time,
-// its severity and its source line:
+// This file provides logging for long-running processes, through glog to stderr. Each entry starts
+// with its time, its severity and its source line:
 //
 //   RH_LOG(kWarning, "GPU ", index, " is in use");
 //   2026-01-02T03:04:05.678Z WARNING slot_guard.cc:58] GPU 1 is in use
@@ -12,7 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 
-// Joins its arguments as absl::StrCat does. They are evaluated only if the entry is written.
+// RH_LOG joins its arguments as absl::StrCat does, and evaluates them only if `level` is logged.
 #define RH_LOG(level, ...)                                                     \
   (::rankherd::IsLogged(::rankherd::LogLevel::level)                           \
        ? ::rankherd::WriteLog(::rankherd::LogLevel::level, __FILE__, __LINE__, \
@@ -23,8 +23,9 @@ namespace rankherd {
 
 enum class LogLevel : uint8_t { kDebug, kInfo, kWarning, kError };
 
-// Starts glog at the level that RANKHERD_LOG_LEVEL names, and sends it the warnings of gRPC and
-// protobuf too. If the variable names no level, the process says so and exits with status 2.
+// Starts glog at the level that RANKHERD_LOG_LEVEL names, and redirects the warnings of gRPC and
+// protobuf to it. If the variable's value is not a level, the process prints an error and exits
+// with status 2.
 void InitLog();
 
 bool IsLogged(LogLevel level);

@@ -1,4 +1,4 @@
-// A queue from any number of threads to one.
+// Mailbox is an unbounded queue with many producer threads and one consumer thread (MPSC).
 #pragma once
 
 #include <utility>
@@ -11,13 +11,14 @@ namespace rankherd {
 template <class T>
 class Mailbox {
  public:
-  // Never blocks. After Close(), drops the item.
+  // Adds an item without blocking. If the mailbox is closed, the item is dropped.
   void Push(T item) {
     const absl::MutexLock lock(mutex_);
     if (!closed_) items_.push_back(std::move(item));
   }
 
-  // Waits for items and takes all that there are. Empty once the mailbox is closed and drained.
+  // Waits for an item, and then removes and returns all queued items. It returns an empty list once
+  // the mailbox is closed and drained.
   std::vector<T> Take() {
     const absl::MutexLock lock(mutex_, absl::Condition(this, &Mailbox::HasNews));
     return std::exchange(items_, {});

@@ -1,4 +1,4 @@
-// Integer division and rounding, for values that are not negative.
+// This file provides integer division and rounding for values that are not negative.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
-// Counter-based random numbers: a value depends on its coordinates, never on what was drawn before.
+// This file is a counter-based random number generator. A value depends only on its coordinates,
+// and never on what was drawn before.
 #pragma once
 
 #include <cstdint>
@@ -6,8 +7,8 @@
 
 namespace rankherd {
 
-// 64 well-mixed bits for each tuple of coordinates, by SplitMix64's finalizer. Runs are reproduced
-// from these values, so they must never change.
+// Hashes the coordinates to 64 well-mixed bits, with SplitMix64's finalizer. Runs are reproduced
+// from these values, so the function must never change.
 constexpr uint64_t RandomBits(std::initializer_list<uint64_t> coordinates) {
   uint64_t state = 0;
   for (const uint64_t coordinate : coordinates) {
@@ -19,7 +20,7 @@ constexpr uint64_t RandomBits(std::initializer_list<uint64_t> coordinates) {
   return state;
 }
 
-// Uniform in [0, 1).
+// Returns a number that is uniformly distributed in [0, 1).
 constexpr double RandomUnit(std::initializer_list<uint64_t> coordinates) {
   return static_cast<double>(RandomBits(coordinates) >> 11) * 0x1p-53;
 }

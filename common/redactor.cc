@@ -17,7 +17,8 @@ namespace pb = google::protobuf;
 
 constexpr size_t kPrefixBytes = 4;
 constexpr size_t kPieceBytes = 12;
-// A shorter value, such as that of a forwarded DEBUG=true, would be found in any text.
+// A value shorter than this is redacted only if its name clearly marks it as a secret. Otherwise a
+// value such as that of a forwarded DEBUG=true would be replaced in unrelated text.
 constexpr size_t kShortestUnnamed = 8;
 
 bool SurelyNamesSecret(std::string_view name) {
@@ -28,14 +29,15 @@ bool SurelyNamesSecret(std::string_view name) {
   return RE2::PartialMatch(name, *kEnding);
 }
 
-// This holds for variables alone, as an argument such as `all_pass` is something else.
+// This rule applies only to environment variables, because an argument such as `all_pass` is not a
+// password.
 bool NamesPassword(std::string_view variable) {
   static constexpr LazyRE2 kEnding = {"(?i)_(pass|pwd)$"};
   return RE2::PartialMatch(variable, *kEnding);
 }
 
-// Returns the part of a value that is a secret by its form, or nothing: a URL's password or key, or
-// a key with the prefix of a well-known service.
+// Returns the part of `value` that has the form of a secret, or "" if there is none. That is a
+// password or key in a URL, or an API key with the prefix of a well-known service.
 std::string SecretPartOf(std::string_view value) {
   static constexpr LazyRE2 kPassword = {R"(://[^/\s:@]*:([^/\s]+)@)"};
   static constexpr LazyRE2 kQuery = {
@@ -98,7 +100,7 @@ Redactor::Redactor(const std::map<std::string, std::string>& secrets) {
       continue;
     Add(value, name);
     Add(absl::CEscape(value), name);
-    // Pieces of a path or an address are common to much else.
+    // Do not match substrings of a path or a URL, because they also occur in much harmless text.
     if (absl::StrContains(value, '/') && (!part.empty() || !IsSecretVariable(name, value)))
       continue;
     for (size_t first = 0; first + kPieceBytes <= value.size(); ++first)
@@ -114,7 +116,7 @@ void Redactor::Add(std::string_view text, const std::string& name) {
 
 std::string Redactor::Redact(std::string_view text) const {
   std::string redacted;
-  // All before this has been copied or replaced.
+  // All text before this offset has been copied or replaced.
   size_t done = 0;
   for (size_t at = 0; at + kPrefixBytes <= text.size(); ++at) {
     const std::string_view rest = text.substr(at);

@@ -1,4 +1,4 @@
-// Recognises secrets by their names, and removes their values from text.
+// This file recognises secrets, such as API keys, and redacts their values from text.
 
 #pragma once
 
@@ -13,14 +13,16 @@
 
 namespace rankherd {
 
-// Whether an environment variable is a secret, as HF_TOKEN, OPENAI_APIKEY and PGPASSWORD are.
+// Returns whether an environment variable is a secret, as HF_TOKEN, OPENAI_APIKEY and PGPASSWORD
+// are.
 bool IsSecretVariable(std::string_view name, std::string_view value);
 
-// The same for an entry of a free-form map. Names such as `answer_key` and `eos_token` are common
-// there, so they count only if the value looks random.
+// Returns whether an entry of a free-form map, such as a reward's `kwargs`, is a secret. Names like
+// `answer_key` and `eos_token` are common there, so they count only if the value looks random.
 bool IsSecretArgument(std::string_view name, std::string_view value);
 
-// A value that names a file or a folder here, or starts a list of them, is no secret.
+// Returns whether `value` is an absolute path that exists on this machine, or a colon-separated
+// list that starts with one. Such a value is not treated as a secret.
 bool IsExistingPath(std::string_view value);
 
 // Returns the secrets among this process's own variables, which its children inherit.
@@ -31,10 +33,10 @@ class Redactor {
   // `secrets` maps names to values.
   explicit Redactor(const std::map<std::string, std::string>& secrets);
 
-  // Replaces each secret with "[secret NAME]". Any 12 consecutive characters of a key count as the
-  // key, since a message may have cut it short, or wrapped or escaped it.
+  // Returns `text` with each secret replaced by "[secret NAME]". Any 12 consecutive characters of a
+  // key are also replaced, because a message may have truncated, wrapped or escaped the key.
   std::string Redact(std::string_view text) const;
-  // Does that to every string in the message.
+  // Redacts every string field of `message` in place, including those of nested messages.
   void Redact(google::protobuf::Message& message) const;
 
  private:
@@ -45,7 +47,8 @@ class Redactor {
 
   void Add(std::string_view text, const std::string& name);
 
-  // They are looked up by their first four bytes, and most text is ruled out by the first two.
+  // `patterns_` is indexed by a pattern's first four bytes. `starts_` has a bit for each pattern's
+  // first two bytes, which rules out most text without a hash lookup.
   absl::flat_hash_map<std::string, std::vector<Pattern>> patterns_;
   std::bitset<1 << 16> starts_;
 };

@@ -1,4 +1,4 @@
-// The parts of a run folder that both a job's driver and the controller use.
+// This file names the parts of a run folder that both a job's driver and the controller use.
 
 #pragma once
 
@@ -11,7 +11,8 @@
 
 namespace rankherd {
 
-// The one driver that may write to a run folder.
+// A RunOwner identifies the only driver that may write to a run folder, which fences off all
+// others.
 struct RunOwner {
   bool operator==(const RunOwner&) const = default;
 
@@ -28,17 +29,19 @@ inline std::optional<RunOwner> OwnerOf(const fs::path& run) {
   return owner;
 }
 
-// It holds what a job needs only while it runs, and the controller removes it afterwards.
+// Returns the folder for files that a job needs only while it runs. The controller removes the
+// folder when the job has ended.
 inline fs::path JobFolderIn(const fs::path& run, std::string_view job) {
   return run / absl::StrCat(".job-", job);
 }
 
-// This file is removed to make room for the job's error on a full disk.
+// Returns the path of a file that reserves disk space. If the disk is full, the controller removes
+// the file to make room for the job's error.
 inline fs::path ReserveFileIn(const fs::path& run, std::string_view job) {
   return JobFolderIn(run, job) / "reserve";
 }
 
-// An error with this evidence says that the job no longer has its run folder.
+// An error that has evidence of this name means that the job no longer owns its run folder.
 inline constexpr const char* kLostFolderEvidence = "lost_folder";
 
 }  // namespace rankherd

@@ -26,7 +26,7 @@ v1::Error MakeError(v1::Error::Kind kind, std::string_view summary, std::string_
   error.set_kind(kind);
   error.set_summary(ValidUtf8(summary));
   error.set_hint(ValidUtf8(hint));
-  error.mutable_evidence();  // Printed as {} where there is none.
+  error.mutable_evidence();  // This makes JSON output show empty evidence as {}.
   return error;
 }
 

@@ -1,4 +1,5 @@
-// What rankherd's own code does with statuses and errors, beyond rankherd/error.h.
+// This file has the internal functions for statuses and errors. The public ones are in
+// rankherd/error.h.
 #pragma once
 
 #include <string>
@@ -10,10 +11,11 @@
 
 namespace rankherd {
 
-// `status` with "context: " before its message.
+// Returns a status with the same code, and with "CONTEXT: " before the message. Any structured
+// error in `status` is dropped.
 absl::Status Prefixed(std::string_view context, const absl::Status& status);
 
-// The object of that name in the evidence, which is added if it is not there.
+// Returns the nested object called `name` in the error's evidence, and adds it if it is missing.
 google::protobuf::Struct& EvidenceObject(v1::Error& error, const std::string& name);
 google::protobuf::Value ToValue(const std::vector<std::string>& lines);
 

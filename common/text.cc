@@ -46,7 +46,8 @@ std::string ValidUtf8(std::string_view text) {
 }
 
 std::string Printable(std::string_view text) {
-  // The C0 and C1 controls, the separators of lines, and what overrides the direction of text.
+  // This matches the C0 and C1 control characters, Unicode's line and paragraph separators, and the
+  // bidirectional overrides.
   static constexpr LazyRE2 kControl = {
       R"(([\x00-\x08\x0b-\x1f\x7f-\x9f\x{2028}-\x{202e}\x{2066}-\x{2069}]))"};
   const std::string valid = ValidUtf8(text);

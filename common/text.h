@@ -1,4 +1,4 @@
-// Small conversions of text for messages and files.
+// This file formats and sanitizes text for messages and files.
 #pragma once
 
 #include <optional>
@@ -11,45 +11,49 @@
 
 namespace rankherd {
 
-// `text` with U+FFFD for each byte that is not UTF-8, as protobuf's strings must be valid.
+// Returns `text` with each byte that is not valid UTF-8 replaced by U+FFFD. Protobuf requires its
+// strings to be valid UTF-8.
 std::string ValidUtf8(std::string_view text);
 
-// `text` with an escape such as \x1b for each character that a terminal would obey, apart from
-// newline and tab. Carriage returns are left out.
+// Returns `text` in a form that is safe to print on a terminal. Control characters become escapes
+// such as \x1b, except that newlines and tabs are kept and carriage returns are removed.
 std::string Printable(std::string_view text);
-// The same with escapes for newline and tab too.
+// Works like Printable(), but also escapes newlines and tabs.
 std::string OneLine(std::string_view text);
 
-// Whether `name` has 1 to 100 letters, digits, '.', '_' or '-', and starts with a letter or digit.
-// Such a name is safe in a path.
+// Returns whether `name` has 1 to 100 letters, digits, '.', '_' or '-', and starts with a letter or
+// a digit. Such a name is safe to use in a path.
 bool IsPlainName(std::string_view name);
 
-// The candidate that `word` is most likely a misspelling of, if any is close enough.
+// Returns the candidate with the smallest edit distance to `word`, for a "did you mean" hint. It
+// returns nullopt if no candidate is close enough.
 std::optional<std::string> Nearest(std::string_view word,
                                    const std::vector<std::string>& candidates);
 
-// "1 slot", "2 slots".
+// Returns the count with its noun in singular or plural, as in "1 slot" or "2 slots".
 std::string Count(int64_t count, std::string_view noun);
 
-// "n0", "n0 and n1", "n0, n1, n2 and 5 more".
+// Returns a short list such as "n0", "n0 and n1" or "n0, n1, n2 and 5 more".
 std::string ListSome(const std::vector<std::string>& names);
 
-// "node n0", "nodes n0 and n1".
+// Returns a phrase such as "node n0" or "nodes n0 and n1".
 std::string ListNodes(const std::vector<std::string>& names);
 
-// At most `max_bytes` of `text`, and then "…" if there was more. No character is cut in two.
+// Returns at most `max_bytes` of `text`, followed by "…" if it was truncated. It never splits a
+// UTF-8 character.
 std::string Clipped(std::string_view text, size_t max_bytes);
 
-// "2026-01-02T03:04:05.678Z".
+// Formats a time in UTC, as in "2026-01-02T03:04:05.678Z".
 std::string Timestamp(absl::Time time);
 
-// "512 bytes", "1.5 GiB".
+// Formats a size, as in "512 bytes" or "1.5 GiB".
 std::string Bytes(double bytes);
 
-// "0.4s", "12s", "15m3s".
+// Formats a duration with little precision, as in "0.4s", "12s" or "15m3s".
 std::string Rounded(absl::Duration duration);
 
-// One line, with the field names of the .proto file and with zero values.
+// Returns the message as one line of JSON. It uses the field names of the .proto file, and includes
+// fields that have their zero value.
 std::string ToJson(const google::protobuf::Message& message);
 
 }  // namespace rankherd

@@ -1,4 +1,5 @@
-// References to environment variables, written "${env:NAME}", which stand in for a job's secrets.
+// This file expands references to environment variables. A job's settings hold such a reference,
+// written "${env:NAME}", in place of each secret.
 #pragma once
 
 #include <string>
@@ -12,7 +13,7 @@ namespace rankherd {
 // Returns "${env:NAME}" for the variable NAME.
 std::string ReferenceTo(std::string_view variable);
 
-// Returns the text with each reference replaced by `value_of` its variable.
+// Returns `text` with each reference replaced by `value_of(NAME)`.
 std::string WithVariables(std::string_view text,
                           absl::FunctionRef<std::string(const std::string&)> value_of);
 

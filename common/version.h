@@ -1,4 +1,4 @@
-// Which rankherd this is.
+// This file identifies the build of rankherd and the protocol that it speaks.
 #pragma once
 
 #include <string>
@@ -6,21 +6,22 @@
 
 namespace rankherd {
 
-// Raised whenever a controller, an agent and a job's program of different builds could
-// misunderstand each other.
+// Increase this number with every change that could make a controller, an agent and a job's program
+// from different builds misunderstand each other.
 inline constexpr int kProtocolVersion = 10;
 
-// As in "0.1.0".
+// Returns the release number, such as "0.1.0".
 std::string_view Version();
 
-// That of the sources, with "-dirty" if they had changes, or "unknown". cmake/Commit.cmake writes
-// it.
+// Returns the git commit that was built, with "-dirty" if there were uncommitted changes, or
+// "unknown". cmake/Commit.cmake generates this function.
 const char* SourceCommit();
 
-// As in "0.1.0, commit 1a2b3c4d5e6f".
+// Returns the release and the commit, as in "0.1.0, commit 1a2b3c4d5e6f".
 std::string FullVersion();
 
-// As in "rankherd 0.1.0, commit 1a2b3c4d5e6f, protocol 6". Old builds tell no version.
+// Returns a description such as "rankherd 0.1.0, commit 1a2b3c4d5e6f, protocol 6". An empty
+// `full_version` stands for an old build that does not report its version.
 std::string DescribeBuild(std::string_view full_version = FullVersion(),
                           int protocol = kProtocolVersion);
 

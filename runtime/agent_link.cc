@@ -27,7 +27,8 @@ std::atomic<AgentLink*> current_link = nullptr;
 std::atomic<bool> asked_to_wind_down = false;
 std::atomic<bool> being_reset = false;
 
-// These fields keep their meaning in every protocol.
+// Checks that the agent speaks this program's protocol. The message fields that are used here must
+// keep their meaning in every protocol version, so that a mismatch can be reported.
 absl::Status CheckProtocol(const wire::Assignment& assignment, const SocketLink& socket) {
   if (assignment.protocol() == kProtocolVersion) return absl::OkStatus();
   absl::Status mismatch = Invalid(ProgramPath().string(), " was built against ", DescribeBuild(),
@@ -45,8 +46,8 @@ absl::Status CheckProtocol(const wire::Assignment& assignment, const SocketLink&
 AgentLink* AgentLink::OpenAs(Part part) {
   if (Current() == nullptr) {
     InitProcess();
-    // The output goes to a log file. What UCX or an actor prints must arrive there before a hang
-    // or a kill, and not once a buffer is full.
+    // Stdout goes to a log file, so it would be fully buffered. Make it line buffered, so that what
+    // UCX or an actor prints reaches the log before a hang or a kill.
     setlinebuf(stdout);
     if (const absl::Status opened = Open(); !opened.ok()) {
       RH_LOG(kError, opened.message());
@@ -79,8 +80,8 @@ absl::Status AgentLink::Open() {
   RH_ASSIGN(std::shared_ptr<VitalsPage> page, MapVitals(Descriptor(kSharedFd).get()));
   Vitals::Get().Attach(std::move(page));
 
-  // Output goes to the agent by a pipe. If the agent dies, this process must live to end its
-  // descendants. They do not inherit a handler, as they would SIG_IGN.
+  // Output goes to the agent through a pipe. If the agent dies, this process must survive SIGPIPE
+  // to kill its descendants. An empty handler is used because children would inherit SIG_IGN.
   std::signal(SIGPIPE, [](int) {});
   if (assignment.winds_down()) {
     const auto wind_down = [](int) { asked_to_wind_down = true; };
@@ -108,7 +109,7 @@ void AgentLink::OnReset(std::function<void()> wake) {
 void AgentLink::Interrupt(int attempt) {
   RH_LOG(kInfo, "is reset, as its job recovers");
   {
-    const absl::MutexLock lock(mutex_);  // So that Ask() sees it.
+    const absl::MutexLock lock(mutex_);  // Releasing this lock wakes a blocked Ask().
     being_reset = true;
     attempt_ = attempt;
   }
@@ -191,7 +192,8 @@ void AgentLink::FollowInstructions() {
     Send(report);
   };
   while (true) {
-    // An agent that is stopped or hung cannot end a job that has lost its controller.
+    // The process exits if its lease expires. An agent that is stopped or hung could not otherwise
+    // end a job that has lost its controller.
     ObserverClock clock(absl::Now());
     const absl::Time expiry = clock.now() + absl::Milliseconds(assignment_.lease_ms());
     const absl::StatusOr<std::string> message = link_.Receive([&] {
@@ -205,7 +207,8 @@ void AgentLink::FollowInstructions() {
     Follow(std::move(instruction));
     tell_of_wind_down();
   }
-  // After a crash it is the agent that hangs up, and a core may be on its way to disk.
+  // After a crash, the agent closes the link. Do not exit then, because the kernel may still be
+  // writing a core dump.
   while (Vitals::page().fatal_signal != 0) pause();
   KillLineage(getpid(), OwnLineage());
   _exit(1);

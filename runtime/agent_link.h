@@ -1,4 +1,4 @@
-// A supervised process's line to its agent, and through it to the controller.
+// AgentLink connects a driver or a worker to its node's agent, and through that to the controller.
 #pragma once
 
 #include <atomic>
@@ -14,17 +14,18 @@
 
 namespace rankherd {
 
-// Thread-safe. It ends this process when the agent says so, and its descendants too when the agent
-// goes or stays silent.
+// This class is thread-safe. It ends the process when the agent says so. If the agent dies or stays
+// silent for longer than the lease, it kills the process's descendants as well.
 class AgentLink {
  public:
   enum class Part : uint8_t { kDriver, kWorker, kEither };
 
-  // Sets this process up, and starts its heartbeat; a second call only checks `part`. Null, with
-  // the reason told, unless an agent of this protocol started the process for that part.
+  // Initializes the process, connects to the agent, and starts the heartbeat. A second call only
+  // checks `part`. It reports an error and returns null unless an agent with the same protocol
+  // version started this process as `part`.
   static AgentLink* OpenAs(Part part);
 
-  // Null until then, and then valid for as long as the process lives.
+  // Returns the link, or null before OpenAs(). The link is valid for as long as the process lives.
   static AgentLink* Current();
 
   const wire::Assignment& assignment() const { return assignment_; }
@@ -32,26 +33,31 @@ class AgentLink {
 
   void Send(const wire::Report& report);
 
-  // Waits for the controller's answer. If the job ends first, so does this process.
+  // Sends a request to the controller, and waits for the answer. It returns ABORTED if the worker
+  // is reset in the meantime. If the job ends first, the process exits.
   absl::StatusOr<wire::Response> Ask(wire::Request request);
 
-  // Whether a signal, the agent or the controller has asked the job to save and stop.
+  // Returns whether a signal, the agent or the controller has asked the job to save and stop.
   static bool winding_down();
 
-  // Whether this worker is being reset, so that all waits and all long work should end.
+  // Returns whether this worker is being reset for a recovery. If so, all waits and all long
+  // computations should end early.
   static bool interrupted();
-  // Of the driver whose calls count.
+  // Returns the attempt number of the current driver. Calls from other attempts are dropped.
   int attempt() const { return attempt_; }
-  // `wake` runs on the link's thread, once the worker is interrupted and its communicators aborted.
+  // Sets a callback for the start of a reset. `wake` runs on the link's thread, after interrupted()
+  // has become true and the worker's communicators have been aborted.
   void OnReset(std::function<void()> wake);
-  // For the main thread, once it has given up its call and its actors.
+  // Reports that the reset is complete. The main thread calls this after it has left its current
+  // call and destroyed its actors.
   void FinishReset();
 
-  // Fails the job, unless this worker is interrupted.
+  // Reports a fault of the job to the controller. It does nothing while this worker is being reset.
   void ReportFault(const absl::Status& status);
 
-  // `release` runs on the link's thread before the process ends or is reset. If it blocks, SIGKILL
-  // follows. `renew` runs in FinishReset().
+  // BeforeStop() sets a hook that runs on the link's thread before the process exits or is reset.
+  // If that hook blocks, the process gets SIGKILL. AfterReset() sets a hook that runs in
+  // FinishReset().
   void BeforeStop(void (*release)()) { release_ = release; }
   void AfterReset(void (*renew)()) { renew_ = renew; }
 

@@ -1,4 +1,6 @@
-// Faults that a user has asked for with --inject. Only the code that causes one ever sees a drill.
+// This file implements fault injection. A drill is a fault that the user has requested with
+// --inject. Only the code that causes the fault knows of the drill, so it is detected like a real
+// one.
 #pragma once
 
 #include "rankherd/wire/actor.pb.h"
@@ -7,13 +9,15 @@ namespace rankherd {
 
 using Drills = google::protobuf::RepeatedPtrField<wire::Drill>;
 
-// More than a machine can address.
+// The out-of-memory drill allocates this many bytes, which is more than a machine can address.
 inline constexpr int64_t kDrillAllocationBytes = int64_t{1} << 50;
 
-// Whether this rank is to cause that fault now. If so, the log gets the moment.
+// Returns whether `drills` asks this rank to inject a fault of this kind. If so, it logs that the
+// fault is being injected.
 bool BeginDrill(const Drills& drills, int rank, wire::Drill::Kind kind);
 
-// Causes this rank's faults, but for those that only the owner of a collective or a gradient can.
+// Injects the faults that `drills` asks of this rank. Faults in a collective or a gradient are left
+// out, because only the code that owns the collective or the gradient can inject them.
 void RunDrills(const Drills& drills, int rank);
 
 }  // namespace rankherd

@@ -23,8 +23,9 @@ constexpr const char* kDeviceFailed =
 
 std::atomic<int64_t (*)()> device_peak_probe = nullptr;
 
-// LibTorch's allocators and CUDA checks throw types that this folder cannot name, and give their
-// figures only in words. `pattern` captures a number and its unit.
+// Extracts a size from an exception's message. `pattern` must capture a number and its unit. The
+// text has to be parsed because this folder does not link LibTorch, and LibTorch's allocators give
+// their sizes only in the message.
 std::optional<double> BytesIn(std::string_view message, const char* pattern) {
   double number = 0;
   std::string unit;
@@ -92,7 +93,8 @@ absl::Status WithStack(const absl::Status& status) {
   v1::Error error =
       ErrorIn(status).value_or(MakeError(v1::Error::ACTOR_EXCEPTION, status.message()));
   if (!error.evidence().fields().contains("stack")) AddEvidence(error, "stack", LastThrow().stack);
-  // Without a structured error, this code says that the user's input is at fault.
+  // Leave an INVALID_ARGUMENT unchanged. Without a structured error, that code means that the
+  // user's input is at fault.
   return absl::IsInvalidArgument(status) ? status : ToStatus(error, status.code());
 }
 

@@ -1,4 +1,5 @@
-// Where exceptions meet statuses. Tensor code throws, as LibTorch does; the rest returns.
+// This file converts between exceptions and statuses. Tensor code throws exceptions, as LibTorch
+// does, and all other code returns statuses.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,8 @@
 
 namespace rankherd {
 
-// Carries a status, and its structured error, out through tensor code.
+// A StatusError is an exception that carries a status, with its structured error, through tensor
+// code.
 class StatusError : public std::runtime_error {
  public:
   explicit StatusError(absl::Status status)
@@ -34,10 +36,11 @@ T ValueOrThrow(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// Tells Catch() how to learn the most that this process has held on its GPU.
+// Sets the function that returns this process's peak GPU memory, for out-of-memory errors.
 void SetDevicePeakProbe(int64_t (*peak_bytes)());
 
-// Runs `body`. Returns OK, or what it threw as a structured error with the stack of the throw.
+// Runs `body`, and returns OK. If `body` throws, it returns a structured error that includes the
+// stack trace of the throw.
 absl::Status Catch(absl::FunctionRef<void()> body);
 
 }  // namespace rankherd

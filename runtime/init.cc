@@ -9,9 +9,9 @@
 namespace rankherd {
 
 void InitProcess() {
-  // conda-forge's Abseil is built with this check on, and it slows every lock that gRPC takes.
+  // conda-forge builds Abseil with deadlock detection on, which slows every lock that gRPC takes.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  // At exit, OpenSSL would free what gRPC's threads may still be using.
+  // Turn off OpenSSL's cleanup at exit, which would free state that gRPC's threads may still use.
   OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   InitLog();
   InstallStackHandlers();

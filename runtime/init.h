@@ -1,4 +1,4 @@
-// Prepares a process of rankherd for its work.
+// This file has the initialization that rankherd's processes share.
 #pragma once
 
 namespace rankherd {

@@ -17,7 +17,8 @@
 namespace rankherd {
 namespace {
 
-// A user's program may lie anywhere, so it goes by its agent's installation.
+// Returns the installation's share/rankherd folder. A user's program may be anywhere on disk, so a
+// supervised process uses its agent's installation.
 fs::path SharedFolder() {
   const AgentLink* link = AgentLink::Current();
   return (link != nullptr ? fs::path(link->assignment().installation())
@@ -25,7 +26,7 @@ fs::path SharedFolder() {
          "share/rankherd";
 }
 
-// The Python that has the helper's packages.
+// Returns the path of rankherd's own Python interpreter, which has the helper's packages.
 absl::StatusOr<std::string> OwnInterpreter() {
   const fs::path record = SharedFolder() / "interpreter";
   RH_ASSIGN(std::string path, ReadFile(record, 4096));
@@ -35,7 +36,8 @@ absl::StatusOr<std::string> OwnInterpreter() {
       absl::StrCat("there is no Python at ", path, "; write the path of one to ", record.string()));
 }
 
-// The children that are serving a call, with the files to which they write their stacks.
+// AwaitedChildren lists the Python processes that are serving a call, each with the file to which
+// it writes its stack trace.
 struct AwaitedChildren {
   static AwaitedChildren& Get() {
     static absl::NoDestructor<AwaitedChildren> children;
@@ -46,7 +48,7 @@ struct AwaitedChildren {
   std::map<Subprocess*, int> dumps ABSL_GUARDED_BY(mutex);
 };
 
-// Empties the file too.
+// Returns the stack trace that a child has written to the file `dump`, and empties the file.
 std::string TakeDump(int dump) {
   std::string text(16384, '\0');
   text.resize(std::max<ssize_t>(0, pread(dump, text.data(), text.size(), 0)));
@@ -63,7 +65,7 @@ std::string PythonProcess::StackOfAwaitedChild() {
   if (awaited.dumps.empty()) return "";
   const auto [child, dump] = *awaited.dumps.begin();
   child->Signal(SIGURG);
-  // The stack is whole once it has stopped growing.
+  // The child gives no sign that the trace is complete, so wait until the file stops growing.
   off_t size = 0;
   for (int tries = 0; tries < 20; ++tries) {
     absl::SleepFor(absl::Milliseconds(10));
@@ -153,7 +155,7 @@ absl::StatusOr<nlohmann::json> PythonProcess::Receive(absl::Duration timeout) {
     stopped = child_->IsStopped() ? stopped + step : absl::ZeroDuration();
     if (stopped >= kStoppedGrace)
       return absl::AbortedError("the Python process is stopped by a signal");
-    // Its own children may be holding its end of the link.
+    // A dead child's own children may keep its end of the link open, so end the link here.
     if (child_->HasExited()) link_.Shutdown();
     timeout -= step;
     return timeout > absl::ZeroDuration()
@@ -164,15 +166,15 @@ absl::StatusOr<nlohmann::json> PythonProcess::Receive(absl::Duration timeout) {
     const absl::MutexLock lock(awaited.mutex);
     awaited.dumps.erase(child_.get());
   }
-  if (!message.ok()) return Bury(message.status());
+  if (!message.ok()) return KillAndReap(message.status());
   auto reply = nlohmann::json::parse(*message, nullptr, /*allow_exceptions=*/false);
   if (!reply.is_object()) return absl::InternalError("the Python process sent unreadable JSON");
   return reply;
 }
 
-absl::Status PythonProcess::Bury(const absl::Status& cause) {
+absl::Status PythonProcess::KillAndReap(const absl::Status& cause) {
   if (absl::IsDeadlineExceeded(cause)) {
-    child_->Signal(SIGUSR2);  // It prints its stack, and ends.
+    child_->Signal(SIGUSR2);  // The child writes its stack trace, and exits.
     for (int tries = 0; tries < 100 && !child_->HasExited(); ++tries)
       absl::SleepFor(absl::Milliseconds(10));
   }

@@ -1,5 +1,5 @@
-// A child Python process that answers JSON requests; python/rankherd/_hosts/channel.py is its other
-// end.
+// PythonProcess runs a child Python process that answers JSON requests. The child's end of the
+// protocol is in python/rankherd/_hosts/channel.py.
 #pragma once
 
 #include <functional>
@@ -17,45 +17,50 @@
 
 namespace rankherd {
 
-// Not thread-safe. The child ends with this object, or with the thread that started it.
+// This class is not thread-safe. The child is killed when this object is destroyed, or when the
+// thread that started it ends.
 class PythonProcess {
  public:
   using OnProgress = std::function<void(const std::string&)>;
 
-  // The helper for the hub, tokenizers and data files. It ignores the user's Python settings.
-  // `copies` is the folder of the job's pinned files, for python/rankherd/_hosts/pinned.py.
+  // Starts the Python helper, which handles the Hugging Face Hub, tokenizers and data files. It
+  // ignores the user's Python settings, such as PYTHONPATH. `copies` is the folder with the
+  // snapshot of the job's input files (see python/rankherd/_hosts/pinned.py).
   static absl::StatusOr<PythonProcess> StartHelper(OnProgress on_progress,
                                                    const std::string& copies = "");
 
-  // A script of python/ that runs the user's code or packages. An empty `interpreter` is our own.
-  // The processes that it starts end with it.
+  // Starts a script from python/ that runs the user's code or packages. If `interpreter` is empty,
+  // rankherd's own interpreter is used. Any processes that the script starts are killed with it.
   static absl::StatusOr<PythonProcess> StartHost(std::string_view script,
                                                  const std::string& interpreter,
                                                  const std::string& copies = "");
 
-  // INVALID_ARGUMENT if the child refuses the user's input. RESOURCE_EXHAUSTED if it runs out of
-  // memory, and INTERNAL if it dies or raises otherwise. It is killed if it stays stopped, which is
-  // ABORTED, or after `timeout` without a word, DEADLINE_EXCEEDED. Time that this process spends
-  // suspended does not count.
+  // Sends a request to the child, and returns its result. The error is INVALID_ARGUMENT if the
+  // child rejects the user's input, RESOURCE_EXHAUSTED if it runs out of memory, and INTERNAL if it
+  // dies or raises any other exception.
+  //
+  // The child is killed if a signal keeps it stopped (ABORTED), or if it sends nothing for
+  // `timeout` (DEADLINE_EXCEEDED). Time in which this process is suspended does not count.
   absl::StatusOr<nlohmann::json> Call(std::string_view operation, nlohmann::json arguments,
                                       absl::Duration timeout = absl::InfiniteDuration());
 
-  // False once it has died or was killed.
+  // Returns false once the child has exited or has been killed.
   bool IsAlive() { return !child_->HasExited(); }
 
-  // Whether it has died of a SIGKILL that came neither from here nor from the kernel's lack of
-  // memory. That says nothing about the call that it was serving.
+  // Returns whether the child died of a SIGKILL that came neither from this object nor from the OOM
+  // killer. The call that the child was serving is not to blame for such a death.
   bool WasKilledByAnother() const { return killed_by_another_; }
-  // Returns the stack of a child whose answer some thread is waiting for, if there is one. It may
-  // be called from any thread.
+  // Returns the stack trace of a child whose answer some thread is waiting for, or "" if there is
+  // no such child. It may be called from any thread.
   static std::string StackOfAwaitedChild();
-  // Where the last call failed, if that is known.
+  // Returns the Python traceback of the last call's failure, or "" if there is none.
   const std::string& Traceback() const { return traceback_; }
 
-  // What channel.py's description of an exception stands for.
+  // Converts an exception, as channel.py describes it in JSON, to a status.
   static absl::Status FailureIn(const nlohmann::json& raised);
 
-  // For the error of a failed call: `otherwise`, unless its cause has a kind of its own.
+  // Returns the kind of error for a failed Call(): OUT_OF_MEMORY if the child ran out of memory,
+  // WORKER_FROZEN if it was stopped by a signal, and `otherwise` for any other cause.
   static v1::Error::Kind KindOf(const absl::Status& failure, v1::Error::Kind otherwise);
 
  private:
@@ -70,10 +75,10 @@ class PythonProcess {
         on_progress_(std::move(on_progress)) {}
 
   absl::StatusOr<nlohmann::json> Receive(absl::Duration timeout);
-  absl::Status Bury(const absl::Status& cause);
+  absl::Status KillAndReap(const absl::Status& cause);
 
   SocketLink link_;
-  // Where the child writes its stack on a fatal signal, SIGTERM included.
+  // The in-memory file to which the child writes its stack trace on a fatal signal or SIGTERM.
   Descriptor dump_;
   std::unique_ptr<Subprocess> child_;
   OnProgress on_progress_;

@@ -25,14 +25,16 @@ namespace rankherd {
 namespace {
 
 constexpr std::array kFatalSignals = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT, SIGTRAP};
-constexpr absl::Duration kSignalPatience = absl::Milliseconds(300);
-// The handler, and the kernel's trampoline.
+constexpr absl::Duration kStackSampleTimeout = absl::Milliseconds(300);
+// A trace from a signal handler skips two frames: the handler and the kernel's signal trampoline.
 constexpr int kHandlerFrames = 2;
 
-// Neither method allocates, so that both can serve a crash in malloc.
+// Frames holds a stack trace. Capture() and Write() do not allocate, so they also work after a
+// crash inside malloc.
 class Frames {
  public:
-  // glibc reads the unwind tables. Abseil would need frame pointers, which LibTorch omits.
+  // This uses glibc's backtrace(), which reads the unwind tables. Abseil's unwinder would need
+  // frame pointers, which LibTorch omits.
   [[gnu::always_inline]] void Capture(int skipped) {
     count_ = backtrace(addresses_.data(), addresses_.size());
     skipped_ = std::min(skipped, count_);
@@ -40,7 +42,7 @@ class Frames {
 
   void Write(absl::FunctionRef<void(std::string_view)> write) const {
     for (void* address : std::span(addresses_).first(count_).subspan(skipped_)) {
-      // A return address may already belong to the next function.
+      // Look up the byte before the return address, which itself may belong to the next function.
       const char* call = static_cast<const char*>(address) - 1;
       std::array<char, 256> name{};
       if (absl::Symbolize(call, name.data(), name.size())) {
@@ -70,25 +72,26 @@ class Frames {
   int skipped_ = 0;
 };
 
-enum class Sampling : uint8_t { kIdle, kAsked, kWriting, kWritten };
+enum class StackSampleState : uint8_t { kIdle, kAsked, kWriting, kWritten };
 
 Frames main_frames;
-std::atomic<Sampling> main_sampling = Sampling::kIdle;
+std::atomic<StackSampleState> main_sample_state = StackSampleState::kIdle;
 sigjmp_buf failed_sample;
 std::atomic<int> first_fatal_signal = 0;
 thread_local Frames throw_frames;
 thread_local int64_t throw_resident_bytes = 0;
 
 void SampleMainThread(int /*signal*/) {
-  Sampling asked = Sampling::kAsked;
-  if (!OnMainThread() || !main_sampling.compare_exchange_strong(asked, Sampling::kWriting)) {
+  StackSampleState asked = StackSampleState::kAsked;
+  if (!OnMainThread() ||
+      !main_sample_state.compare_exchange_strong(asked, StackSampleState::kWriting)) {
     return;
   }
   const int saved_errno = errno;
   main_frames = {};
   if (sigsetjmp(failed_sample, /*savemask=*/1) == 0) main_frames.Capture(kHandlerFrames);
   errno = saved_errno;
-  main_sampling = Sampling::kWritten;
+  main_sample_state = StackSampleState::kWritten;
 }
 
 void DieOfFirstSignal(int /*signal*/) {
@@ -103,12 +106,15 @@ void DieOfFirstSignal(int /*signal*/) {
 }
 
 void ReportCrash(int signal) {
-  // Hand-written kernels may mislead the unwinder. A look at a healthy process must not end it.
-  if (main_sampling == Sampling::kWriting && OnMainThread()) siglongjmp(failed_sample, 1);
+  // The unwinder can crash in a hand-written assembly kernel. If that happens while the main thread
+  // is being sampled, abandon the sample instead of killing a healthy process.
+  if (main_sample_state == StackSampleState::kWriting && OnMainThread())
+    siglongjmp(failed_sample, 1);
   if (int none = 0; !first_fatal_signal.compare_exchange_strong(none, signal)) {
     while (true) pause();  // Another thread is reporting, and will end the process.
   }
-  // In case what follows meets a lock that the crash left held.
+  // The alarm ends the process if the code below deadlocks on a lock that was held during the
+  // crash.
   std::signal(SIGALRM, DieOfFirstSignal);
   alarm(2);
 
@@ -132,8 +138,8 @@ int64_t ResidentBytes() {
 
 }  // namespace
 
-// Stands in for the C++ runtime's own function, which every `throw` of every library calls. By the
-// time that a handler runs, the frames that matter are gone.
+// This function interposes on __cxa_throw, which every `throw` in every library calls, to record
+// the stack of the throw. By the time that a catch block runs, those frames have been unwound.
 [[noreturn, gnu::weak]] void NoteAndThrow(void* exception, void* type,
                                           void (*destroy)(void*)) asm("__cxa_throw");
 
@@ -152,7 +158,7 @@ void InstallStackHandlers() {
   absl::InitializeSymbolizer("/proc/self/exe");
   Frames().Capture(0);  // The first call loads the unwinder, which a signal handler must not do.
 
-  // A stack that has overflowed has no room for its handler.
+  // Run the crash handler on an alternate stack, so that it also works after a stack overflow.
   static std::array<char, 256 << 10> spare_stack;
   const stack_t spare = {.ss_sp = spare_stack.data(), .ss_flags = 0, .ss_size = spare_stack.size()};
   sigaltstack(&spare, nullptr);
@@ -167,11 +173,11 @@ void InstallStackHandlers() {
 }
 
 std::string MainThreadStack() {
-  if (main_sampling != Sampling::kWriting) main_sampling = Sampling::kAsked;
+  if (main_sample_state != StackSampleState::kWriting) main_sample_state = StackSampleState::kAsked;
   syscall(SYS_tgkill, getpid(), getpid(), SIGURG);
-  for (const absl::Time deadline = absl::Now() + kSignalPatience; absl::Now() < deadline;
+  for (const absl::Time deadline = absl::Now() + kStackSampleTimeout; absl::Now() < deadline;
        absl::SleepFor(absl::Milliseconds(1))) {
-    if (main_sampling == Sampling::kWritten) return main_frames.ToString();
+    if (main_sample_state == StackSampleState::kWritten) return main_frames.ToString();
   }
   return "";
 }

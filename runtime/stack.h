@@ -1,6 +1,6 @@
-// This process's stacks: of a crash, of the last throw, and of the main thread as it runs.
+// This file captures stack traces of a crash, of the last throw, and of the running main thread.
 //
-// A stack is text, with one function on each line and the innermost first.
+// A stack trace is text with one function on each line, and the innermost function first.
 #pragma once
 
 #include <cstdint>
@@ -8,21 +8,22 @@
 
 namespace rankherd {
 
-// Call on the main thread. From then on a fatal signal leaves its stack on stderr and in the
-// vitals. SIGURG is taken for MainThreadStack().
+// Installs handlers that write the stack trace of a fatal signal to stderr and to the vitals page.
+// It also takes over SIGURG, which MainThreadStack() uses. Call it on the main thread.
 void InstallStackHandlers();
 
-// From one other thread at a time. Empty if the main thread does not take a signal in time, as in
-// an uninterruptible system call.
+// Returns the main thread's current stack trace. Call it from another thread, and from only one at
+// a time. It returns "" if the main thread does not handle a signal in time, as in an
+// uninterruptible system call.
 std::string MainThreadStack();
 
 struct ThrowSite {
   std::string stack;
-  // The process's, before unwinding freed any.
+  // The process's resident memory (RSS) at the throw, before unwinding freed any of it.
   int64_t resident_bytes = 0;
 };
 
-// Of the last exception that was thrown on this thread, from whichever library.
+// Returns where the last exception on this thread was thrown, whichever library threw it.
 ThrowSite LastThrow();
 
 }  // namespace rankherd

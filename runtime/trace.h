@@ -1,4 +1,4 @@
-// Records what a process's threads spend their time on, while a trace has been asked for.
+// This file records what a process's threads spend their time on, while tracing is turned on.
 #pragma once
 
 #include <optional>
@@ -8,13 +8,14 @@
 
 namespace rankherd {
 
-// Later ones are left out.
+// A trace holds at most this many spans, and any later spans are dropped.
 inline constexpr int kMaxTraceSpans = 200000;
 
-// Returns what was recorded since the last switch.
+// Turns tracing on or off, and returns the spans that were recorded since the last call.
 wire::Trace SwitchTrace(bool record);
 
-// A span from its construction to its end. While nothing is recorded it costs one atomic load.
+// A TraceSpan records the time from its construction to its destruction. While tracing is off, it
+// costs one atomic load.
 class TraceSpan {
  public:
   explicit TraceSpan(std::string_view what, std::string_view detail = "");

@@ -59,16 +59,16 @@ void Vitals::Attach(std::shared_ptr<VitalsPage> shared) {
 
 void Vitals::PublishActivity() {
   activity_.declared = declarations_.empty() ? ActivityCell::Declaration() : declarations_.back();
-  activity_.wait = waits_.for_controller > 0           ? wire::Vitals::CONTROLLER
-                   : waits_.for_replies == 0           ? wire::Vitals::NONE
-                   : waits_.for_ever == waits_.callers ? wire::Vitals::REPLIES
-                                                       : wire::Vitals::POLLING;
+  activity_.wait = waits_.for_controller > 0          ? wire::Vitals::CONTROLLER
+                   : waits_.for_replies == 0          ? wire::Vitals::NONE
+                   : waits_.untimed == waits_.callers ? wire::Vitals::REPLIES
+                                                      : wire::Vitals::POLLING;
   page().activity.Store(activity_);
 }
 
 void Vitals::CountCall() {
   const absl::MutexLock lock(mutex_);
-  // A call that only joins the queue of a hung worker is no progress.
+  // A call counts as progress only if no other is pending. Otherwise new calls would hide a hang.
   if (activity_.calls++ == activity_.replies) ReportProgress();
   PublishActivity();
 }

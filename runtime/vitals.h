@@ -1,4 +1,5 @@
-// Writes what this process is doing to the page that its agent reads.
+// Vitals publishes what this process is doing to a page of shared memory, which its agent reads to
+// detect hangs.
 #pragma once
 
 #include <cstdint>
@@ -13,43 +14,46 @@
 
 namespace rankherd {
 
-// Thread-safe. No method does I/O.
+// This class is thread-safe, and none of its methods does I/O.
 class Vitals {
  public:
-  // What a process's threads are blocked on.
+  // Waits counts the process's threads by what they are blocked on.
   struct Waits {
     int for_controller = 0;
-    // Of a driver's threads: those that have used the actor API, those that wait for replies, and
-    // those that do so with no timeout.
+    // In a driver, `callers` counts the threads that have used the actor API, `for_replies` those
+    // that wait for replies, and `untimed` those that wait for replies without a timeout.
     int callers = 0;
     int for_replies = 0;
-    int for_ever = 0;
+    int untimed = 0;
   };
 
   static Vitals& Get();
 
-  // Until Attach(), one that nobody else reads. Safe in a signal handler.
+  // Returns the vitals page. Before Attach(), this is a private page that no other process reads.
+  // It is async-signal-safe.
   static VitalsPage& page();
 
-  // Starts the heartbeat, on a thread that does nothing else. Call once, before anything is
-  // written.
+  // Switches to the page that is shared with the agent, and starts a dedicated heartbeat thread.
+  // Call it once, before any vitals are written.
   void Attach(std::shared_ptr<VitalsPage> shared);
 
   void CountCall();
   void CountReply();
   void ChangeWaits(absl::FunctionRef<void(Waits&)> change);
 
-  // For a worker. `gang_call` is 0 unless the call went to the whole gang.
+  // Records that a worker has begun a call. `gang_call` is 0 unless the call went to the whole
+  // gang.
   void BeginCall(std::string_view role, std::string_view method, int64_t gang_call);
   void EndCall(bool succeeded);
   int64_t running_gang_call();
-  // A new driver counts from 0.
+  // Resets the call counters after a recovery, because the new driver counts its calls from 0.
   void ForgetCalls();
 
   void Declare(const ActivityCell::Declaration& wait);
   void EndDeclaration();
 
-  // Past VitalsPage::kLanes, a lane takes the place of one in which nothing is under way.
+  // Publishes the state of one sequence of collectives or sends. If all VitalsPage::kLanes cells
+  // are in use, the lane replaces one that has no operation in flight.
   void PublishLane(const LaneCell& lane);
   void RemoveLane(const LaneKey& key);
   void AppendToRing(const RingCell& entry);

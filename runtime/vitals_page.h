@@ -1,7 +1,8 @@
-// The memory that a supervised process shares with its agent.
+// This file lays out the memory that a driver or a worker shares with its agent.
 //
-// The process only writes and the agent only reads, and neither ever waits for the other. So the
-// agent sees the last phase and collective of a process that is stopped, wedged or already dead.
+// The process only writes and the agent only reads, and neither ever waits for the other. The agent
+// can therefore see the last call and collective of a process that is stopped, hung or already
+// dead.
 #pragma once
 
 #include <array>
@@ -15,7 +16,7 @@
 
 namespace rankherd {
 
-// Longer text is cut short.
+// FixedText is a string with inline storage. Text beyond `kCapacity` bytes is truncated.
 template <size_t kCapacity>
 class FixedText {
  public:
@@ -33,9 +34,10 @@ class FixedText {
   std::array<char, kCapacity + 1> bytes_ = {};
 };
 
-// A value with one writer. There are two copies, so that one is whole wherever the writer stops.
+// This seqlock is double-buffered, and has a single writer. Because there are two copies, a
+// reader always finds a complete one, even if the writer is stopped or killed during a Store().
 template <class T>
-class Published {
+class SeqLock {
  public:
   void Store(const T& value) {
     const uint64_t next = version_.load(std::memory_order_relaxed) + 1;
@@ -57,7 +59,8 @@ class Published {
   std::array<T, 2> copies_;
 };
 
-// The fields of the next three mean what those of wire/vitals.proto do.
+// RecordCell, LaneCell and ActivityCell mirror the messages CollectiveRecord, Lane and Vitals in
+// wire/vitals.proto, which explains their fields.
 
 struct RecordCell {
   int64_t sequence = 0;
@@ -81,7 +84,7 @@ struct LaneCell {
   LaneKey key = {};
   uint8_t on_stream = 0;
   uint8_t awaited = 0;
-  // 0 in a cell that is not in use.
+  // The number of operations that have been started. It is 0 in a cell that is not in use.
   int64_t started = 0;
   int64_t reached = 0;
   int64_t completed = 0;
@@ -111,7 +114,8 @@ struct RingCell {
   RecordCell record = {};
 };
 
-// The parts of an all-to-all that did not fit together.
+// A DisputeCell holds this rank's split sizes for an all-to-all in which the ranks' sizes did not
+// match.
 struct DisputeCell {
   static constexpr int kMaxRanks = 1024;
 
@@ -121,31 +125,32 @@ struct DisputeCell {
   std::array<int64_t, kMaxRanks> receive_bytes = {};
 };
 
-// All zeros at first.
+// VitalsPage is the layout of the shared memory, which starts out filled with zeros.
 struct VitalsPage {
   static constexpr int kLanes = 64;
   static constexpr int kRingSize = 32;
 
   std::atomic<uint64_t> heartbeats;
   std::atomic<uint64_t> progress;
-  Published<ActivityCell> activity;
-  // The count of drivers that are connected to a worker.
+  SeqLock<ActivityCell> activity;
+  // The number of drivers that are connected to this worker.
   std::atomic<int32_t> callers;
 
   std::atomic<uint32_t> lanes_in_use;
-  std::array<Published<LaneCell>, kLanes> lanes;
-  // The latest is at (records - 1) % kRingSize.
+  std::array<SeqLock<LaneCell>, kLanes> lanes;
+  // `ring` is a ring buffer of recent collectives. The latest is at (records - 1) % kRingSize.
   std::atomic<uint64_t> records;
-  std::array<Published<RingCell>, kRingSize> ring;
+  std::array<SeqLock<RingCell>, kRingSize> ring;
   std::atomic<uint32_t> disputes;
-  Published<DisputeCell> dispute;
+  SeqLock<DisputeCell> dispute;
 
-  // The signal is set once the stack is written.
+  // The crash handler sets `fatal_signal` only after it has written `crash_stack`.
   FixedText<16384> crash_stack;
   std::atomic<int32_t> fatal_signal;
 };
 
-// A file that holds one page, and can never shrink under those who map it.
+// Creates an in-memory file for one VitalsPage. The file is sealed against shrinking, so that a
+// process that maps it cannot get SIGBUS.
 absl::StatusOr<Descriptor> NewVitalsFile();
 absl::StatusOr<std::shared_ptr<VitalsPage>> MapVitals(int fd);
 

@@ -15,11 +15,12 @@
 namespace rankherd {
 namespace {
 
-// A lineage is the bits 01, then random bits that name its maker, then a count.
+// From its highest bit down, a lineage consists of the tag 01, random bits that identify the
+// process that created it, and a counter.
 constexpr int kCountBits = 22;
 constexpr int kTagShift = 62;
 
-// No real limit looks like one, and least of all "unlimited".
+// No realistic resource limit has the tag 01, and RLIM_INFINITY has the tag 11.
 bool IsLineage(uint64_t limit) { return limit >> kTagShift == 1; }
 
 Lineage LineageOf(pid_t pid) {
@@ -27,16 +28,17 @@ Lineage LineageOf(pid_t pid) {
   return prlimit(pid, RLIMIT_LOCKS, nullptr, &limit) == 0 ? limit.rlim_cur : 0;
 }
 
-void KillEach(absl::FunctionRef<bool(pid_t)> is_meant) {
+void KillEach(absl::FunctionRef<bool(pid_t)> matches) {
   std::set<pid_t> handled = {getpid()};
-  // A process may fork between being listed and being killed, so go on until a pass finds nobody.
+  // A process may fork between being listed and being killed, so repeat until a pass finds no new
+  // one.
   for (size_t known = 0; known != handled.size();) {
     known = handled.size();
     std::error_code error;
     for (fs::directory_iterator next("/proc", error), end; next != end; next.increment(error)) {
       pid_t pid = 0;
       if (!absl::SimpleAtoi(next->path().filename().string(), &pid) || handled.contains(pid) ||
-          !is_meant(pid))
+          !matches(pid))
         continue;
       kill(pid, SIGKILL);
       handled.insert(pid);

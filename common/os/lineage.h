@@ -1,5 +1,5 @@
-// Finds a process's descendants even after they have lost their parent, their session and their
-// environment.
+// This file finds and kills a process's descendants, even those that have daemonized and so have
+// lost their parent, their session and their environment.
 #pragma once
 
 #include <sys/types.h>
@@ -8,18 +8,20 @@
 
 namespace rankherd {
 
-// A mark that is inherited through fork and exec. It is kept as the soft RLIMIT_LOCKS, which Linux
-// has not enforced since 2.4, and which can be read without waiting for the process.
+// A Lineage is a tag that a process's descendants inherit through fork and exec. It is stored as
+// the soft RLIMIT_LOCKS, which Linux has not enforced since 2.4, and which another process can read
+// without blocking.
 using Lineage = uint64_t;
 
 Lineage NewLineage();
-// Async-signal-safe. Where the hard limit forbids it, descendants are known by their session alone.
+// Tags this process with `lineage`, and is async-signal-safe. If the hard limit forbids the value,
+// the process's descendants can only be found by their session.
 void TakeLineage(Lineage lineage);
 Lineage OwnLineage();
 
 // Kills every other process that is in `session` or carries `lineage`.
 void KillLineage(pid_t session, Lineage lineage);
-// Kills every other process whose lineage was made by the process that made this one.
+// Kills every other process whose lineage was created by the same process that created `lineage`.
 void KillRelatedLineages(Lineage lineage);
 
 }  // namespace rankherd

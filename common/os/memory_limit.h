@@ -1,4 +1,4 @@
-// How much host memory this process may use.
+// This file finds out how much host memory the process may use.
 
 #pragma once
 
@@ -8,8 +8,8 @@
 
 namespace rankherd {
 
-// Returns the machine's memory in bytes, or the lowest limit of the control groups that the process
-// is in, as in a container or a Slurm job. The arguments are for tests.
+// Returns the machine's memory in bytes, or the lowest limit of the process's cgroups if that is
+// less, as in a container or a Slurm job. Only tests pass the arguments.
 int64_t HostMemoryLimit(const fs::path& membership = "/proc/self/cgroup",
                         const fs::path& mount = "/sys/fs/cgroup");
 

@@ -14,7 +14,8 @@ fs::path FindOomCounter(const fs::path& membership, const fs::path& mount) {
     const std::vector<std::string_view> parts = absl::StrSplit(line, absl::MaxSplits(':', 2));
     if (parts.size() != 3 || !(parts[1].empty() || parts[1] == "memory")) continue;
     const char* name = parts[1].empty() ? "memory.events" : "memory.oom_control";
-    // A container may see its own group as the root, and a leaf may lack the memory controller.
+    // Search upward, because a container may see its own cgroup as the root, and a leaf cgroup may
+    // lack the memory controller.
     for (fs::path group = fs::path(parts[2]).relative_path();; group = group.parent_path()) {
       if (fs::path counter = mount / parts[1] / group / name; Exists(counter)) return counter;
       if (group.empty()) break;

@@ -1,5 +1,5 @@
-// Tells the kernel's out-of-memory kill from any other SIGKILL, by the control group's count of
-// them.
+// OomWatch tells a kill by the kernel's OOM killer from any other SIGKILL, by watching the cgroup's
+// `oom_kill` counter.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@
 
 namespace rankherd {
 
-// The file with that count for this process's group, of version 1 or 2. Empty if there is none. The
-// arguments are for tests.
+// Returns the file that holds the `oom_kill` counter of this process's cgroup (v1 or v2), or an
+// empty path if there is none. Only tests pass the arguments.
 fs::path FindOomCounter(const fs::path& membership = "/proc/self/cgroup",
                         const fs::path& mount = "/sys/fs/cgroup");
 
@@ -21,7 +21,8 @@ class OomWatch {
   explicit OomWatch(fs::path counter)
       : counter_(std::move(counter)), older_(Read()), newer_(older_) {}
 
-  // Called often, it makes HasRisen() forget kills that are more than a second or two old.
+  // Samples the counter, at most once a second. If this is called often, HasRisen() ignores kills
+  // that are more than a second or two old.
   void Update(absl::Time now);
 
   bool HasRisen() const { return older_ && Read() > older_; }
@@ -30,7 +31,8 @@ class OomWatch {
   std::optional<int64_t> Read() const;
 
   fs::path counter_;
-  // Two, as the newer may have been read between a kill and the death.
+  // The last two samples of the counter. HasRisen() compares with the older one, because the newer
+  // one may have been taken after a kill but before the victim's death was noticed.
   std::optional<int64_t> older_;
   std::optional<int64_t> newer_;
   absl::Time read_at_;

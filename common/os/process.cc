@@ -22,7 +22,8 @@ sigset_t StopSignals() {
   sigaddset(&signals, SIGQUIT);
   struct sigaction hangup = {};
   sigaction(SIGHUP, nullptr, &hangup);
-  if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);  // Not under nohup.
+  // Under nohup, SIGHUP is ignored and must stay so.
+  if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);
   return signals;
 }
 

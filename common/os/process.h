@@ -1,4 +1,4 @@
-// This process's installation, its environment, and the signals that ask it to stop.
+// This file gives access to the current process's executable, environment and stop signals.
 #pragma once
 
 #include <array>
@@ -13,34 +13,35 @@
 namespace rankherd {
 
 std::filesystem::path ProgramPath();
-// The folder of the running executable, where rankherd's other programs are too if it is one of
-// ours.
+// Returns the folder of the running executable. If the executable is one of rankherd's programs,
+// the others are in the same folder.
 std::filesystem::path ProgramFolder();
 
-// Async-signal-safe.
+// Returns whether the caller runs on the process's main thread. It is async-signal-safe.
 bool OnMainThread();
 
-// Unset and empty are the same.
+// Returns the value of an environment variable, or nullopt if it is unset or empty.
 std::optional<std::string> GetEnv(const char* name);
 
-// For a process with a connection to each node or worker. The usual soft limit is 1,024.
+// Raises the soft limit on open files, which is usually 1,024, to the hard limit. A process needs
+// this if it keeps a connection to each node or worker.
 void RaiseOpenFileLimit();
 
-// With these, schedulers warn a job that its time is nearly over.
+// Batch schedulers such as Slurm use these signals to warn a job that its time is nearly over.
 inline constexpr std::array kWarningSignals = {SIGUSR1, SIGUSR2, SIGXCPU};
 
-// Holds those, SIGINT, SIGQUIT, SIGTERM and SIGHUP for AwaitStopSignal(). Call before any thread is
-// started.
+// Blocks kWarningSignals, SIGINT, SIGQUIT, SIGTERM and SIGHUP, so that AwaitStopSignal() can
+// receive them. Call it before any thread is started.
 void HoldStopSignals();
 
-// Returns the held signal that came within `timeout`, or 0. Each warning counts as SIGUSR1, and
-// SIGQUIT as SIGINT.
+// Waits for a signal that HoldStopSignals() has blocked, and returns it, or 0 after `timeout`. Each
+// of kWarningSignals is returned as SIGUSR1, and SIGQUIT is returned as SIGINT.
 int AwaitStopSignal(absl::Duration timeout = absl::InfiniteDuration());
 
-// For what serves a job, and may get SIGTERM together with its processes: the time in which one of
-// them would have told of that.
+// The controller or the CLI may get SIGTERM at the same time as a job's processes. It then waits
+// this long for one of them to report that the job is saving and stopping.
 inline constexpr absl::Duration kWindDownNews = absl::Milliseconds(500);
-// A job that takes longer to save and stop is not waited for.
+// This is the longest that a process waits for a job to save and stop before it shuts down anyway.
 inline constexpr absl::Duration kWindDownPatience = absl::Minutes(15);
 
 }  // namespace rankherd

@@ -44,20 +44,21 @@ absl::Status SocketLink::Send(std::string_view message) const {
 
 absl::StatusOr<std::string> SocketLink::Receive() const { return Receive(nullptr); }
 
-absl::StatusOr<std::string> SocketLink::Receive(const std::function<absl::Status()>& go_on) const {
+absl::StatusOr<std::string> SocketLink::Receive(
+    const std::function<absl::Status()>& on_idle) const {
   uint32_t size = 0;
-  RH_TRY(ReceiveExactly(&size, sizeof size, go_on));
+  RH_TRY(ReceiveExactly(&size, sizeof size, on_idle));
   if (size > kMaxLinkMessage) return absl::DataLossError("a message exceeds 1 GiB");
   std::string message(size, '\0');
-  RH_TRY(ReceiveExactly(message.data(), size, go_on));
+  RH_TRY(ReceiveExactly(message.data(), size, on_idle));
   return message;
 }
 
 absl::Status SocketLink::ReceiveExactly(void* buffer, size_t size,
-                                        const std::function<absl::Status()>& go_on) const {
+                                        const std::function<absl::Status()>& on_idle) const {
   for (size_t done = 0; done < size;) {
     pollfd readable = {.fd = socket_.get(), .events = POLLIN, .revents = 0};
-    while (go_on != nullptr && poll(&readable, 1, 50) <= 0) RH_TRY(go_on());
+    while (on_idle != nullptr && poll(&readable, 1, 50) <= 0) RH_TRY(on_idle());
     const ssize_t count =
         TEMP_FAILURE_RETRY(recv(socket_.get(), static_cast<char*>(buffer) + done, size - done, 0));
     if (count <= 0) return LinkClosed();

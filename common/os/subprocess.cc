@@ -40,7 +40,7 @@ std::vector<char*> NullTerminated(std::vector<std::string>& strings) {
 // Runs between fork and exec, where only async-signal-safe calls are allowed.
 [[noreturn]] void BecomeChild(const Subprocess::Options& options, char** argv, char** env,
                               pid_t parent, Lineage lineage, int failure_fd) {
-  // Out of the way of the descriptors that are about to be set.
+  // Move the descriptors above kSharedFd, so that the dup2() calls below cannot overwrite them.
   const auto moved = [](int fd) { return fcntl(fd, F_DUPFD_CLOEXEC, kSharedFd + 1); };
   failure_fd = moved(failure_fd);
   const int link_fd = moved(options.link_fd);
@@ -68,7 +68,7 @@ std::vector<char*> NullTerminated(std::vector<std::string>& strings) {
   _exit(write(failure_fd, &error, sizeof error) < 0 ? 126 : 127);
 }
 
-// Leaves the child a zombie, so that its id cannot yet name another process.
+// Waits for the child without reaping it. It stays a zombie, so that its pid cannot yet be reused.
 std::optional<ExitStatus> AwaitExit(pid_t pid, int flags) {
   siginfo_t info = {};
   if (TEMP_FAILURE_RETRY(waitid(P_PID, pid, &info, WEXITED | WNOWAIT | flags)) != 0)
@@ -109,7 +109,7 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(const Options& opt
     return absl::ErrnoToStatus(error, absl::StrCat("cannot start ", options.argv.front()));
   };
 
-  // Exec closes this pipe; a child that could not exec writes its errno there first.
+  // A successful exec closes this pipe. If exec fails, the child writes its errno to the pipe.
   std::array<int, 2> fds{};
   if (pipe2(fds.data(), O_CLOEXEC) != 0) return failure(errno);
   const Descriptor failure_reader(fds[0]);

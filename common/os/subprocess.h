@@ -1,4 +1,4 @@
-// Starts a child process, and makes sure that it ends.
+// Subprocess starts a child process, and makes sure that the child does not outlive its owner.
 #pragma once
 
 #include <sys/types.h>
@@ -20,10 +20,10 @@ struct ExitStatus {
   int code = 0;
   int signal = 0;
 
-  // "exited with code 3", or "was killed by SIGSEGV".
+  // Returns a phrase such as "exited with code 3" or "was killed by SIGSEGV".
   std::string Describe() const;
 
-  // From a status of wait(2).
+  // Converts a status that wait(2) has returned.
   static ExitStatus Decode(int status);
 };
 
@@ -32,27 +32,31 @@ std::string SignalName(int signal);
 class Subprocess {
  public:
   struct Options {
-    // The first is the program's path.
+    // The command line, whose first element is the program's path.
     std::vector<std::string> argv = {};
-    // Set on top of this process's environment.
+    // Environment variables that the child gets in addition to those of this process.
     std::map<std::string, std::string> env = {};
-    // Variables of this process that the child does not inherit.
+    // The names of this process's environment variables that the child must not inherit.
     std::vector<std::string> withheld = {};
-    // Receives stdout and stderr. -1: both go to this process's stderr.
+    // The descriptor that receives the child's stdout and stderr. If this is -1, both go to this
+    // process's stderr.
     int output_fd = -1;
-    // Becomes the child's kLinkFd.
+    // The descriptor that the child gets as kLinkFd, or -1 for none.
     int link_fd = -1;
-    // Becomes the child's kSharedFd.
+    // The descriptor that the child gets as kSharedFd, or -1 for none.
     int shared_fd = -1;
-    // The child leads a session, out of the terminal's reach, and its descendants end with it.
+    // If this is set, the child leads a new session, so the terminal's signals do not reach it. All
+    // of its descendants are killed when it ends.
     bool own_session = false;
-    // The child leads a process group in this session, whose members end with it.
+    // If this is set, the child leads a new process group in this session. All members of the group
+    // are killed when the child ends.
     bool own_group = false;
-    // Sent to the child when the calling *thread* ends, so call from one that lasts.
+    // The signal that the child gets when the *thread* that called Start() ends (PR_SET_PDEATHSIG).
+    // Call Start() from a thread that outlives the child.
     int orphan_signal = SIGKILL;
   };
 
-  // Fails if the program cannot be executed. The child's stdin is /dev/null.
+  // Starts the child, with /dev/null as its stdin. It fails if the program cannot be executed.
   static absl::StatusOr<std::unique_ptr<Subprocess>> Start(const Options& options);
 
   // Kills and reaps the child if it still runs.
@@ -60,13 +64,14 @@ class Subprocess {
 
   pid_t pid() const { return pid_; }
 
-  // Safe from any thread, and does nothing once the child is reaped.
+  // Sends a signal to the child, unless the child has been reaped. It is thread-safe.
   void Signal(int signal);
 
-  // Waits for the child, kills what is left of a session or group that it leads, and reaps it.
+  // Waits for the child to exit, kills the rest of any session or group that it leads, and reaps
+  // it.
   ExitStatus Wait();
 
-  // How the child ended, if it has. It is not reaped.
+  // Returns the child's exit status, or nullopt if it still runs. It does not reap the child.
   std::optional<ExitStatus> Peek();
 
   bool HasExited() { return Peek().has_value(); }
@@ -77,7 +82,7 @@ class Subprocess {
       : pid_(pid), lineage_(lineage), leads_group_(leads_group) {}
 
   const pid_t pid_;
-  // 0 unless the child leads a session.
+  // The tag of the child's descendants, or 0 unless the child leads a session.
   const Lineage lineage_;
   const bool leads_group_;
   absl::Mutex mutex_;

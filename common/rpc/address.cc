@@ -69,7 +69,7 @@ absl::StatusOr<std::string> LocalHostToward(const Address& peer) {
   if (IsLoopback(peer.host)) return std::string(kLoopbackHost);
   const Resolved list = Resolve(peer);
   for (const addrinfo* entry = list.get(); entry != nullptr; entry = entry->ai_next) {
-    // Connecting a datagram socket only consults the routing table.
+    // Connecting a UDP socket sends nothing. It only makes the kernel choose a local address.
     const Descriptor probe(socket(entry->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
     sockaddr_storage storage = {};
     auto* local = reinterpret_cast<sockaddr*>(&storage);

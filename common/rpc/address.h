@@ -1,4 +1,4 @@
-// Network addresses, as users write them.
+// This file parses and resolves network addresses of the form HOST:PORT.
 #pragma once
 
 #include <netdb.h>
@@ -15,32 +15,33 @@ inline constexpr std::string_view kLoopbackHost = "127.0.0.1";
 inline constexpr std::string_view kDefaultController = "127.0.0.1:7470";
 
 struct Address {
-  // A name or a numeric address, without brackets.
+  // A host name or a numeric address. An IPv6 address has no brackets here.
   std::string host;
   int port = 0;
 
-  // Accepts HOST:PORT and [IPV6]:PORT. With no host, it is loopback.
+  // Parses HOST:PORT or [IPV6]:PORT. An empty host means loopback.
   static absl::StatusOr<Address> Parse(std::string_view text);
 
   std::string ToString() const;
-  // It stands for all of a machine's addresses.
+  // Returns whether the host is a wildcard, which stands for all of a machine's addresses.
   bool IsWildcard() const { return host == "0.0.0.0" || host == "::"; }
 };
 
-// Null if the name does not resolve.
+// Resolved owns the result of getaddrinfo(3). It is null if the name does not resolve.
 using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 Resolved Resolve(const Address& address);
 
-// Empty unless it is an internet address.
+// Returns the IP address as text, or "" if `address` is neither IPv4 nor IPv6.
 std::string NumericHost(const sockaddr* address);
 
-// Whether everything that `host` resolves to is loopback.
+// Returns whether `host` resolves, and only to loopback addresses.
 bool IsLoopback(const std::string& host);
 
-// Fails unless what listens at `host` is on loopback, or `may_leave_loopback`.
+// Checks that a server may listen on `host`. It returns INVALID_ARGUMENT unless the host is a
+// loopback address or `may_leave_loopback` is set.
 absl::Status CheckExposure(const std::string& host, bool may_leave_loopback);
 
-// This machine's address on the route to `peer`. Sends nothing.
+// Returns the local address that this machine would use to reach `peer`. It sends no packets.
 absl::StatusOr<std::string> LocalHostToward(const Address& peer);
 
 }  // namespace rankherd

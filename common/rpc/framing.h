@@ -1,4 +1,4 @@
-// Packs calls and replies of any size into frames of bounded size, and takes them out again.
+// This file packs calls and replies of any size into frames of bounded size, and unpacks them.
 #pragma once
 
 #include <cstddef>
@@ -13,13 +13,13 @@ namespace rankherd {
 
 inline constexpr size_t kFrameBytes = 1 << 20;
 
-// A call or a reply. A broadcast shares one payload among all of its calls.
+// An Envelope is one call or reply. All calls of a broadcast share one payload.
 struct Envelope {
   wire::CallHeader header;
   std::shared_ptr<const std::string> payload;
 };
 
-// Passes `write` one frame at a time, each of about `frame_bytes` at most.
+// Packs the envelopes into frames of at most about `frame_bytes`, and passes each frame to `write`.
 void WriteFrames(const std::vector<Envelope>& envelopes,
                  absl::FunctionRef<void(const wire::Frame&)> write,
                  size_t frame_bytes = kFrameBytes);

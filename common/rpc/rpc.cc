@@ -14,12 +14,13 @@
 namespace rankherd {
 namespace {
 
-// The status of the largest cluster, with all the jobs that it remembers, is far smaller.
+// The largest reply is a cluster's status. Even for the largest cluster, it is far below this
+// limit.
 constexpr int kMaxReplyBytes = 1 << 30;
-// A call beyond these is refused as RESOURCE_EXHAUSTED.
+// gRPC refuses a call that would exceed these limits with RESOURCE_EXHAUSTED.
 constexpr int kMaxRpcThreads = 256;
 constexpr int kMaxCallsOnAConnection = 64;
-// For a peer that connects and makes no call.
+// The server closes a connection on which the peer has made no call for this long.
 constexpr int kIdleConnectionMs = 120'000;
 
 std::shared_ptr<grpc::ServerCredentials> ServerCredentials(
@@ -36,10 +37,10 @@ absl::StatusOr<RpcServer> StartRpcServer(const RpcServerOptions& options, grpc::
   const Address& address = options.address;
   RpcServer result = {.server = nullptr, .address = address};
   grpc::ServerBuilder builder;
-  // With SO_REUSEPORT, two controllers would share one port in silence.
+  // Turn SO_REUSEPORT off, because it would let two controllers share one port without any error.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  // A server's keep-alive brings deadlines of 20 s for TCP and a minute for pings, which would
-  // break the streams of a job that is suspended. Heartbeats tell who is alive.
+  // Turn keep-alive off. It comes with timeouts of 20 s for TCP and a minute for pings, which would
+  // break the streams of a suspended job. Dead peers are detected by rankherd's own heartbeats.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, std::numeric_limits<int>::max());
   builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, options.max_connections);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsOnAConnection);

@@ -1,5 +1,5 @@
-// gRPC with this project's defaults. Slow to compile: include it only where RPCs are made or
-// served.
+// This file creates gRPC servers and channels with rankherd's settings. It is slow to compile, so
+// include it only where RPCs are made or served.
 #pragma once
 
 #include <memory>
@@ -18,23 +18,25 @@ namespace rankherd {
 
 struct RpcServer {
   std::unique_ptr<grpc::Server> server;
-  // With the port that was bound, where 0 was asked for.
+  // The address that the server listens on. If port 0 was requested, this has the port that was
+  // bound.
   Address address;
 };
 
-// Actor payloads are cut into frames far below this.
+// The size limit of one gRPC request. It does not limit actor payloads, which are split into much
+// smaller frames.
 inline constexpr int kMaxRequestBytes = 64 << 20;
 
 struct RpcServerOptions {
   Address address;
-  // Unset: no TLS.
+  // The server's certificate and key. If this is unset, the server does not use TLS.
   std::optional<TlsIdentity> identity = {};
   int max_connections = 0;
 };
 
 absl::StatusOr<RpcServer> StartRpcServer(const RpcServerOptions& options, grpc::Service& service);
 
-// Each has a connection of its own. With no `trust`, it is not encrypted.
+// Opens a channel with its own TCP connection. Without `trust`, the connection is not encrypted.
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
                                            const std::optional<TlsTrust>& trust = {});
 

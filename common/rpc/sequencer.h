@@ -1,5 +1,5 @@
-// Makes messages between an agent and the controller take effect once and in order, whatever the
-// link loses, delays or repeats.
+// Sequencer gives exactly-once, in-order delivery between an agent and the controller, even if the
+// link loses, delays or repeats messages. It uses sequence numbers and cumulative acknowledgements.
 #pragma once
 
 #include <algorithm>
@@ -11,23 +11,25 @@
 
 namespace rankherd {
 
-// One side of the link. It has no timer: a receipt that counts more messages than have arrived is
-// what reveals a loss, so nothing is sent twice over a link that is merely slow.
+// Each side of the link has one Sequencer. There is no retransmission timer. A side detects a loss
+// when the peer's receipt counts more sent messages than have arrived, so nothing is sent twice
+// over a link that is merely slow.
 template <class Outgoing>
 class Sequencer {
  public:
   Sequencer() = default;
-  // Goes on from a side that was stored.
+  // Restores a sequencer from stored state.
   Sequencer(int64_t sent, int64_t received, std::deque<Outgoing> unconfirmed)
       : sent_(sent), unconfirmed_(std::move(unconfirmed)), received_(received) {}
 
-  // Numbers the message, and keeps it until the other side has it.
+  // Gives the message the next sequence number, and keeps it until the peer has acknowledged it.
   const Outgoing& Send(Outgoing message) {
     message.set_number(++sent_);
     return unconfirmed_.emplace_back(std::move(message));
   }
 
-  // Whether to act on an incoming message with this number.
+  // Returns whether to act on an incoming message: it must be the next in sequence, or have number
+  // 0, which marks a message that is not sequenced.
   bool Accept(int64_t number) {
     if (number == 0) return true;
     if (number != received_ + 1) return false;
@@ -35,7 +37,7 @@ class Sequencer {
     return true;
   }
 
-  // Takes the other side's receipt, and returns what has to be sent again.
+  // Processes the peer's receipt, and returns the messages that must be retransmitted.
   std::vector<Outgoing> Confirm(const wire::Receipt& receipt) {
     while (!unconfirmed_.empty() && unconfirmed_.front().number() <= receipt.received()) {
       unconfirmed_.pop_front();
@@ -55,21 +57,21 @@ class Sequencer {
     return receipt;
   }
 
-  // Whether each side can still repeat all that the other lacks. Not so if one has gone back to an
-  // older state.
+  // Returns whether each side can still retransmit every message that the other lacks. It returns
+  // false if one side has been rolled back to an older state.
   bool Continues(const wire::Receipt& other) const {
     return other.received() >= Receipt().confirmed() && other.received() <= sent_ &&
            received_ >= other.confirmed() && received_ <= other.sent();
   }
 
-  // What a new connection begins with.
+  // Returns the unacknowledged messages, which must be sent first on a new connection.
   const std::deque<Outgoing>& unconfirmed() const { return unconfirmed_; }
 
  private:
   int64_t sent_ = 0;
   std::deque<Outgoing> unconfirmed_;
   int64_t received_ = 0;
-  // How many the other side says that it has sent.
+  // The number of messages that the peer says it has sent.
   int64_t announced_ = 0;
 };
 

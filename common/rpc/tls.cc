@@ -17,7 +17,7 @@ using OwnedBio = std::unique_ptr<BIO, decltype(&BIO_free)>;
 using OwnedCertificate = std::unique_ptr<X509, decltype(&X509_free)>;
 using OwnedKey = std::unique_ptr<EVP_PKEY, decltype(&EVP_PKEY_free)>;
 
-// Left alone, OpenSSL would ask the terminal.
+// This callback refuses to give a passphrase. Without it, OpenSSL would prompt on the terminal.
 int NoPassphrase(char* /*buffer*/, int /*size*/, int /*writing*/, void* /*argument*/) { return -1; }
 
 OwnedBio ReaderOf(const std::string& pem) {
@@ -77,7 +77,8 @@ absl::StatusOr<TlsIdentity> MakeWorkerIdentity() {
   const OwnedCertificate certificate(X509_new(), X509_free);
   const std::unique_ptr<X509_NAME, decltype(&X509_NAME_free)> name(X509_NAME_new(), X509_NAME_free);
   X509* const made = certificate.get();
-  // It lives only as long as its agent, so its dates need not depend on the nodes' clocks.
+  // The certificate lives only as long as its agent, so it is valid for all dates. That way, clock
+  // skew between nodes cannot invalidate it.
   const bool done =
       key != nullptr && made != nullptr && name != nullptr &&
       X509_NAME_add_entry_by_txt(name.get(), "CN", MBSTRING_ASC,

@@ -1,4 +1,4 @@
-// The certificates of TLS, as PEM text.
+// This file loads and creates TLS certificates and keys, as PEM text.
 #pragma once
 
 #include <filesystem>
@@ -9,29 +9,29 @@
 
 namespace rankherd {
 
-// Workers have no names of their own. A driver trusts only the certificate of a worker's agent,
-// which it gets from the controller.
+// Every worker's certificate has this name, because workers have no host names of their own. A
+// driver trusts only the certificate of the worker's agent, which it gets from the controller.
 inline constexpr std::string_view kWorkerTlsName = "rankherd-worker";
 
-// What a server presents.
+// A TlsIdentity is the certificate that a server presents, with its private key.
 struct TlsIdentity {
   std::string certificate;
   std::string private_key;
 };
 
-// What a client accepts.
+// A TlsTrust says which servers a client accepts.
 struct TlsTrust {
   std::string authorities;
-  // Empty: the host that it connects to.
+  // The name that the server's certificate must have. If this is empty, the server's host is used.
   std::string name = {};
 };
 
-// Whatever is wrong with the files is INVALID_ARGUMENT.
+// These two functions read PEM files, and return INVALID_ARGUMENT for any problem with them.
 absl::StatusOr<TlsIdentity> LoadTlsIdentity(const std::filesystem::path& certificate,
                                             const std::filesystem::path& private_key);
 absl::StatusOr<TlsTrust> LoadTlsTrust(const std::filesystem::path& authorities);
 
-// A new key, with a certificate for kWorkerTlsName that is signed by itself.
+// Returns a new key, with a self-signed certificate for kWorkerTlsName.
 absl::StatusOr<TlsIdentity> MakeWorkerIdentity();
 
 }  // namespace rankherd

@@ -25,7 +25,8 @@ absl::Status CreateTokenFile(const fs::path& path) {
   const fs::path draft = absl::StrCat(path.string(), ".", getpid());
   RH_ASSIGN(const File file, File::Open(draft, O_WRONLY | O_CREAT | O_TRUNC, 0600));
   RH_TRY(file.Write(RandomSecret() + "\n"));
-  // Unlike a rename, a link lets the first of several simultaneous starts win.
+  // Unlike rename(), link() fails if the file exists. If several processes start at once, all of
+  // them therefore use the first one's token.
   const int error = link(draft.c_str(), path.c_str()) == 0 ? 0 : errno;
   unlink(draft.c_str());
   if (error == 0 || error == EEXIST) return absl::OkStatus();
@@ -70,7 +71,7 @@ std::string DeriveKey(std::string_view token, std::string_view salt) {
 std::string Bearer(std::string_view token) { return absl::StrCat("Bearer ", token); }
 
 bool Authorizes(std::string_view authorization, std::string_view token) {
-  // Digests have one length, whatever they are of.
+  // Compare digests, because their length is fixed and so reveals nothing about the token's length.
   const std::string given = DeriveKey(token, authorization);
   const std::string expected = DeriveKey(token, Bearer(token));
   return CRYPTO_memcmp(given.data(), expected.data(), expected.size()) == 0;

@@ -1,4 +1,5 @@
-// The secret that every request must present. Whoever holds it can run code on the cluster.
+// This file manages the bearer token that every request must present. Anyone who holds the token
+// can run code on the cluster.
 #pragma once
 
 #include <string>
@@ -8,19 +9,22 @@
 
 namespace rankherd {
 
-// RANKHERD_TOKEN, else the contents of ~/.config/rankherd/token, which is made on first use.
+// Returns RANKHERD_TOKEN if it is set, and otherwise the contents of ~/.config/rankherd/token. That
+// file is created on first use.
 absl::StatusOr<std::string> LoadToken();
 
-// 64 hexadecimal digits that nobody can guess.
+// Returns 256 cryptographically random bits, as 64 hexadecimal digits.
 std::string RandomSecret();
 
-// A lesser secret, from which the token cannot be found. It changes with either argument.
+// Returns the HMAC-SHA256 of `salt` under `token`, as a key for lesser privileges. The token cannot
+// be recovered from the key.
 std::string DeriveKey(std::string_view token, std::string_view salt);
 
-// The value of an Authorization header.
+// Returns the value of an Authorization header that presents `token`.
 std::string Bearer(std::string_view token);
 
-// The time that it takes tells nothing of the token, not even its length.
+// Returns whether an Authorization header presents `token`. The comparison takes constant time, so
+// its timing does not reveal the token or the token's length.
 bool Authorizes(std::string_view authorization, std::string_view token);
 
 }  // namespace rankherd

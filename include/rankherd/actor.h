@@ -1,4 +1,4 @@
-// How a worker program defines actors.
+// This file lets a worker program define actors and serve calls to them.
 //
 //   int main() {
 //     ActorRegistry registry;
@@ -6,9 +6,9 @@
 //     return RunWorker(registry);
 //   }
 //
-// All of a worker's constructors and methods run on its main thread, one at a time. An error that
-// one returns goes to its caller's future, and the actor lives on. An exception fails the job, and
-// so does a method that stalls: see progress.h.
+// A worker runs all actor constructors and methods on its main thread, one at a time. If a method
+// returns an error, the caller's future gets that error and the actor stays alive. A method that
+// throws an exception fails the job, and so does a method that stalls (see progress.h).
 #pragma once
 
 #include <any>
@@ -32,13 +32,15 @@ class Actor {
  public:
   virtual ~Actor() = default;
 
-  // When a job recovers, the actors in the workers that stay are destroyed, and its new driver
-  // creates them again. This is what the next of the same role inherits. It must hold no
-  // communicator.
+  // Returns state that should survive a recovery, such as model weights. When a job recovers, the
+  // actors in the surviving workers are destroyed, and the new driver creates them again. The next
+  // actor of the same role in this worker gets the returned value from ActorContext::inheritance().
+  // The value must not hold a communicator.
   virtual std::any Bequeath() { return {}; }
 };
 
-// This worker's place in a collective group that the controller built.
+// A Rendezvous is this worker's membership in a collective group that the controller has created.
+// The members use it to bootstrap a communicator.
 class Rendezvous {
  public:
   virtual ~Rendezvous() = default;
@@ -46,39 +48,43 @@ class Rendezvous {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Differs for each group, and for each time that a group is built anew.
+  // Returns a number that identifies the group. It changes whenever the group is created again.
   virtual int64_t epoch() const { return 0; }
 
-  // Waits for every member's data, relayed by the controller, and returns it by rank. It is for the
-  // few bytes that connect a communicator.
+  // Sends `data` to all members through the controller, waits for theirs, and returns every
+  // member's data by rank. Use it only for small bootstrap data, such as NCCL's unique id.
   virtual absl::StatusOr<std::vector<std::string>> AllGather(std::string_view data) = 0;
 };
 
-// Valid for the life of the worker. Not meant to be derived from: it will gain methods.
+// An ActorContext gives an actor access to the worker that hosts it, and is valid for the life of
+// that worker. Do not derive from this class, because it will gain methods.
 class ActorContext {
  public:
-  // In the gang.
+  // Returns this worker's rank in its gang.
   virtual int rank() const = 0;
   virtual int gang_size() const = 0;
 
-  // "cpu" or "cuda:N".
+  // Returns this worker's device, which is "cpu" or "cuda:N".
   virtual const std::string& device() const = 0;
 
-  // Fails unless the driver has created the group, with this worker in it. To communicate, see
-  // collective.h.
+  // Joins the named collective group. It fails unless the driver has created the group with this
+  // worker as a member. To run collectives, use CollectiveGroup from collective.h.
   virtual absl::StatusOr<std::unique_ptr<Rendezvous>> JoinGroup(std::string_view name) = 0;
 
-  // An actor that was created earlier in this worker, or null.
+  // Returns the actor with this role that was created earlier in this worker, or null.
   virtual Actor* FindColocated(std::string_view role) = 0;
 
-  // In a constructor: what the last actor of its role in this worker bequeathed, if anything.
+  // Returns the value of Actor::Bequeath() from the previous actor of the same role in this worker,
+  // or an empty value if there was none. Call it from an actor's constructor.
   virtual std::any inheritance() const { return {}; }
 
-  // In a method: hands its caller a result ahead of the reply; see Future::TakeEarly().
+  // Streams a partial result to the caller of the running method, ahead of the final reply. The
+  // caller reads it with Future::TakeEarly().
   virtual void SendEarly(const google::protobuf::MessageLite& /*result*/) {}
 
-  // In a method: whether its caller has given it up; see Future::Cancel(). The ranks of a gang
-  // learn of that at different times, so they must agree before they leave out a collective.
+  // Returns whether the caller has cancelled the running method (see Future::Cancel()). The ranks
+  // of a gang learn of a cancellation at different times, so they must agree among themselves
+  // before they skip a collective.
   virtual bool cancelled() const { return false; }
 
  protected:
@@ -102,7 +108,7 @@ absl::StatusOr<Message> Parse(const std::string& bytes) {
 
 }  // namespace internal
 
-// Binds the methods of `Type` to member functions of `Class`.
+// A MethodBinder binds the methods that `Type` declares to member functions of `Class`.
 template <class Type, class Class>
 class MethodBinder {
  public:
@@ -129,10 +135,11 @@ class MethodBinder {
   internal::ActorType* type_;
 };
 
-// The actor types that a worker program can host, by name.
+// An ActorRegistry holds the actor types that a worker program can host, by name.
 class ActorRegistry {
  public:
-  // If `create` returns INVALID_ARGUMENT and the driver passes that on, the job is an INVALID_JOB.
+  // Registers the actor type `Type`, whose instances are made by `create`. If `create` returns
+  // INVALID_ARGUMENT and the driver returns that error, the job fails as INVALID_JOB.
   template <class Type, class Class>
   MethodBinder<Type, Class> Add(absl::StatusOr<std::unique_ptr<Class>> (*create)(
       ActorContext&, const typename Type::Config&)) {
@@ -146,7 +153,8 @@ class ActorRegistry {
     return MethodBinder<Type, Class>(&type);
   }
 
-  // For a class whose constructor takes the context and the config, and throws if it fails.
+  // Registers the actor type `Type`, whose instances are made by the constructor of `Class`. The
+  // constructor takes the context and the config, and throws if it fails.
   template <class Type, class Class>
   MethodBinder<Type, Class> Add() {
     return Add<Type, Class>(
@@ -162,7 +170,7 @@ class ActorRegistry {
   std::map<std::string, internal::ActorType> types_;
 };
 
-// The rest of a worker's main(). Serves calls until the job ends.
+// Serves actor calls until the job ends. A worker's main() should return the result.
 int RunWorker(const ActorRegistry& registry);
 
 }  // namespace rankherd

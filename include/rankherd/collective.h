@@ -1,9 +1,10 @@
-// Collectives among actors: through NCCL on GPUs, and through UCC on the CPU. A program that uses
-// them links rankherd::collectives.
+// This file provides collective communication among actors, through NCCL on GPUs and through UCC on
+// the CPU. A program that uses it must link rankherd::collectives.
 //
-// All members must make the same collectives, with the same types, sizes and labels, in the same
-// order. That is checked, so a mistake is a COLLECTIVE_MISMATCH that names the odd rank, and
-// whoever stalls is named, not those that wait for it.
+// All members of a group must call the same collectives in the same order, with the same types,
+// sizes and labels. The library checks this, so a mistake is reported as a COLLECTIVE_MISMATCH that
+// names the rank that differs. If a rank stalls, the error names that rank, and not the ranks that
+// wait for it.
 #pragma once
 
 #include <cstdint>
@@ -45,9 +46,9 @@ constexpr Element ElementOf() {
 
 }  // namespace internal
 
-// An argument that a collective reads: a contiguous tensor on the actor's device, or on the host
-// one float, double, int32_t or int64_t, or a contiguous range of those or of bytes. A GPU's group
-// copies the host's there and back.
+// An InBuffer refers to the input of a collective. It can be a contiguous tensor on the actor's
+// device. It can also be host memory: one float, double, int32_t or int64_t, or a contiguous range
+// of those types or of bytes. In a GPU group, host memory is copied to the GPU and back.
 class InBuffer {
  public:
   // NOLINTBEGIN(google-explicit-constructor)
@@ -70,7 +71,8 @@ class InBuffer {
   internal::Element element_ = internal::Element::kByte;
 };
 
-// The same, for one that it writes.
+// An OutBuffer refers to the output of a collective. It accepts the same types as an InBuffer, but
+// they must be writable.
 class OutBuffer : public InBuffer {
  public:
   // NOLINTBEGIN(google-explicit-constructor)
@@ -83,12 +85,15 @@ class OutBuffer : public InBuffer {
   // NOLINTEND(google-explicit-constructor)
 };
 
-// For a worker's main thread. Each method returns once its result is there and the ranks have
-// agreed on it. A failure is thrown, and must be left to end the actor's method: the group is then
-// of no more use, and the job fails or recovers. A `label` is shown in errors.
+// A CollectiveGroup runs collectives, and may only be used on a worker's main thread. Each method
+// blocks until its result is ready and the ranks have confirmed that they made the same call.
+//
+// Failures are thrown as exceptions, which must propagate out of the actor's method. After a
+// failure the group is unusable, and the job fails or recovers. A `label` names the call in error
+// messages.
 class CollectiveGroup {
  public:
-  // Of a group that the driver has made with Job::CreateGroup(). Waits for all members.
+  // Joins a group that the driver has created with Job::CreateGroup(), and waits for all members.
   CollectiveGroup(ActorContext& context, std::string_view name);
   CollectiveGroup(CollectiveGroup&&) noexcept;
   CollectiveGroup& operator=(CollectiveGroup&&) noexcept;
@@ -97,25 +102,28 @@ class CollectiveGroup {
   int rank() const;
   int size() const;
 
-  // Bytes cannot be reduced. Tensors can in f32, f64, bf16, i32 and i64.
+  // Reduces `data` in place. Bytes cannot be reduced, and a tensor must be f32, f64, bf16, i32 or
+  // i64.
   void AllReduce(OutBuffer data, Reduction reduction = Reduction::kSum,
                  std::string_view label = "");
-  // `output` is this rank's even share of the reduced inputs.
+  // Reduces the members' inputs, splits the result evenly, and writes this rank's part to `output`.
   void ReduceScatter(OutBuffer output, InBuffer input, Reduction reduction = Reduction::kSum,
                      std::string_view label = "");
-  // `output` is the members' inputs, by rank.
+  // Writes the members' inputs to `output`, concatenated in rank order.
   void AllGather(OutBuffer output, InBuffer input, std::string_view label = "");
-  // The counts are of elements, by rank, and may be 0.
+  // Sends a part of `input` to each rank, and receives a part of `output` from each rank. The
+  // counts give the number of elements for each rank, and may be 0.
   void AllToAll(OutBuffer output, const std::vector<int64_t>& receive_counts, InBuffer input,
                 const std::vector<int64_t>& send_counts, std::string_view label = "");
   void Broadcast(OutBuffer data, int root, std::string_view label = "");
   void Barrier(std::string_view label = "");
 
-  // Each waits for its other end.
+  // Send() and Receive() each block until the peer has made the matching call.
   void Send(InBuffer data, int to, std::string_view label = "");
   void Receive(OutBuffer data, int from, std::string_view label = "");
 
-  // All members together: each sends to the rank `distance` after it, around the ring.
+  // Sends `input` to the rank `distance` places ahead in the ring, and receives `output` from the
+  // rank `distance` places behind. All members must call it together.
   void Shift(OutBuffer output, InBuffer input, int distance = 1, std::string_view label = "");
 
  private:

@@ -1,4 +1,4 @@
-// What a driver, the process that holds a job's algorithm, can ask of the cluster.
+// This file is the cluster API of a driver, which is the process that runs a job's algorithm.
 #pragma once
 
 #include <functional>
@@ -17,50 +17,59 @@ namespace rankherd {
 
 class ActorRegistry;
 
-// A job is placed all at once, so the slots that its gangs take are reserved by its job file. A
-// slot is a GPU, or on the CPU a share of a node.
+// GangOptions describes a gang of workers to start. Jobs are gang scheduled, so the job file must
+// reserve all slots that the job's gangs will take. A slot is one GPU, or a share of a node's CPUs.
 struct GangOptions {
-  // Unique in the job.
+  // The name of the gang, which must be unique in the job.
   std::string name;
-  // An absolute path, or the name of a program beside the agent's own. Empty: the one that the job
-  // file gives those `workers`, or else the driver's own.
+  // The worker program, as an absolute path or as the name of a program in the agent's folder. If
+  // this is empty, the gang runs the program that its `workers` entry in the job file names, or
+  // otherwise the driver's own program.
   std::string program = {};
-  // If not 0, so many workers, which take no slot and run beside the driver.
+  // If this is not 0, the gang has this many workers, which take no slots and run on the driver's
+  // node.
   int slotless_size = 0;
-  // The job file's `workers` whose slots it takes. Empty: those called `name`.
+  // The name of the `workers` entry in the job file whose slots the gang takes. If this is empty,
+  // the entry called `name` is used.
   std::string reservation = {};
-  // How many of them it takes, with one worker in each. 0: all that no other gang has.
+  // The number of reserved slots to take, with one worker in each. If this is 0, the gang takes all
+  // slots of the reservation that no other gang has.
   int slots = 0;
-  // In place of recovery.max_restarts, for faults of its workers. With 0, one fails the job.
+  // Overrides the job's recovery.max_restarts for faults of this gang's workers. If this is 0, any
+  // such fault fails the job.
   std::optional<int> max_restarts = {};
 };
 
-// A job that was submitted with restarts gets a new driver after each fault that it can outlive.
+// An Attempt describes one run of a job's driver. A job that allows restarts gets a new driver, and
+// so a new attempt, after each fault from which it can recover.
 struct Attempt {
-  // 0 for its first driver.
+  // The number of this attempt. The job's first driver has number 0.
   int number = 0;
-  // The latest step in which it has had such a fault.
+  // The highest step in which the job has had a recoverable fault, or 0 if there is none.
   int faulted_step = 0;
-  // When the job started, by this machine's clock.
+  // The time at which the job started, by this machine's clock.
   absl::Time job_start;
-  // The fault that ended the attempt before it.
+  // The fault that ended the previous attempt.
   std::optional<v1::Error> last_error = {};
 };
 
-// Thread-safe. Not meant to be derived from: it will gain methods.
+// A Job is the driver's handle to its running job. It is thread-safe. Do not derive from this
+// class, because it will gain methods.
 class Job {
  public:
   virtual const std::string& id() const = 0;
 
-  // What was submitted with the job. For that of a job file, see run.h and training.h.
+  // Returns the opaque argument that was submitted with the job. A job that was started from a job
+  // file should read its settings through run.h or training.h instead.
   virtual const std::string& argument() const = 0;
 
-  // Starts a gang's workers and waits until all accept calls. They last as long as the job.
-  // After a fault it starts those that were lost, and with recovery.shrink the gang may be smaller.
+  // Starts a gang's workers, and waits until all of them accept calls. The workers live as long as
+  // the job. After a fault, Spawn() starts only the workers that were lost, and with
+  // recovery.shrink the gang may come back smaller.
   virtual absl::StatusOr<Gang> Spawn(const GangOptions& options) = 0;
 
-  // The actors that this driver has created under that name, in whichever gang. NOT_FOUND if there
-  // are none, and an error also if several gangs have such.
+  // Returns the actors that this driver has created with this role, in any gang. It returns
+  // NOT_FOUND if there are none, and FAILED_PRECONDITION if several gangs have the role.
   template <class Type>
   absl::StatusOr<ActorGroup<Type>> Find(const std::string& role) const {
     RH_ASSIGN(const Gang gang, GangOf(role));
@@ -68,63 +77,70 @@ class Job {
   }
   virtual absl::StatusOr<Gang> GangOf(std::string_view role) const = 0;
 
-  // Has the controller build a collective group, whose ranks are the positions in `members`.
-  // Actors then join it by name; see collective.h.
+  // Asks the controller to create a collective group. Each member's rank in the group is its index
+  // in `members`. Actors then join the group by name (see collective.h).
   virtual absl::Status CreateGroup(std::string_view name,
                                    const std::vector<GroupMember>& members) = 0;
 
-  // Says what is under way, for status and errors. Steps count from 1.
+  // Reports the current step and phase, which appear in `status` and in errors. Steps count from 1.
   virtual void SetPhase(int step, std::string_view phase) = 0;
 
   virtual void FinishStep(const v1::StepReport& report) = 0;
 
-  // Shows a line to whoever follows the job.
+  // Shows a line of text to every user who is following the job's output.
   virtual void Say(std::string_view line) = 0;
 
-  // Like Say(), but a terminal replaces it with the next line.
+  // Shows a line as Say() does, but a terminal overwrites it with the next line.
   virtual void ShowProgress(std::string_view line) = 0;
 
-  // Shows in `status` that something in the background stands still, until it is called with "".
+  // Shows in `status` that the job is waiting for `what`, a background task that has stalled. Call
+  // it again with an empty string to clear the message.
   virtual void SetWaitingFor(std::string_view what) = 0;
 
-  // From now on the controller appends the job's errors to this file, as JSON lines.
+  // Makes the controller append the job's later errors to this file, as JSON lines.
   virtual void RecordErrorsIn(std::string_view path) = 0;
 
-  // INVALID_ARGUMENT, with the path and the nodes, unless every node of the job can read it.
+  // Checks that every node of the job can read `path`. If some cannot, it returns an
+  // INVALID_ARGUMENT error that names the path and those nodes.
   virtual absl::Status CheckVisible(std::string_view path) = 0;
 
-  // The name of the node that the driver runs on.
+  // Returns the name of the node that the driver runs on.
   virtual const std::string& node() const = 0;
 
-  // For files of the driver's own, on its node. It is not yet created, and ends with the driver.
+  // Returns the path of a folder for the driver's temporary files, on the driver's node. The driver
+  // must create the folder before using it. The folder is removed when the driver exits.
   virtual const std::string& scratch_folder() const = 0;
 
-  // Whether the job has been asked to save its work and stop. Only a job that was submitted as one
-  // that does so is ever asked; any other is cancelled.
+  // Returns whether the job has been asked to save its work and stop. Only a job that was submitted
+  // with `saves_on_request` is ever asked. Any other job is cancelled instead.
   virtual bool stop_requested() const = 0;
 
-  // If the driver then returns OK, the job has not succeeded, but is CANCELLED and can be resumed.
+  // Records that the driver has saved its work and is stopping early. If the driver then returns
+  // OK, the job ends as CANCELLED instead of SUCCEEDED, and can be resumed.
   virtual void MarkResumable() = 0;
 
   virtual const Attempt& attempt() const = 0;
 
-  // For any driver but the first, once it is ready to go on after `step`. `source` is where its
-  // state came from, as in "the checkpoint". If it does not say so, its first finished step does.
+  // Reports that a restarted driver is ready to continue after `step`. `source` tells the user
+  // where its state came from, as in "the checkpoint". If the driver does not call this, its first
+  // FinishStep() reports the recovery.
   virtual void ReportRecovered(int step, std::string_view source) = 0;
 
-  // Restarts are counted from here on anew, as they are after a step that is the furthest so far.
+  // Reports that a checkpoint was saved, which resets the count of restarts that max_restarts
+  // limits. The count is also reset whenever the job finishes a step beyond its furthest so far.
   virtual void ReportCheckpoint() = 0;
 
  protected:
   ~Job() = default;
 };
 
-// The whole of a driver's main(). The job succeeds if `run` returns OK, and fails if it returns an
-// error or throws. An INVALID_ARGUMENT of its own makes that an INVALID_JOB.
+// Runs a driver, whose main() should return the result. The job succeeds if `run` returns OK, and
+// fails if `run` returns an error or throws. If the error is an INVALID_ARGUMENT that the driver
+// itself made, the job fails as INVALID_JOB.
 int RunDriver(const std::function<absl::Status(Job&)>& run);
 
-// The same for a program that is a job's workers too: RunDriver() or RunWorker(), as it was
-// started.
+// Runs a program that serves as both a job's driver and its workers. It calls RunDriver() or
+// RunWorker(), depending on which of the two this process was started as.
 int RunProgram(const ActorRegistry& actors, const std::function<absl::Status(Job&)>& run);
 
 }  // namespace rankherd

@@ -1,11 +1,13 @@
-// Early returns for absl::Status, and the structured error that a status can carry.
+// This file provides early-return macros for absl::Status, and functions for the structured error
+// (v1::Error) that a status can carry.
 //
-// The error of a failed call names the actor at fault, and a driver may handle it:
+// The error of a failed actor call names the actor at fault, and a driver may handle it:
 //
 //   const absl::StatusOr<Total> total = counters.Call(0, Counter::kAdd, request).Get();
 //   if (const auto error = ErrorIn(total.status())) Avoid(error->culprits());
 //
-// An actor or a driver may also make one, to choose its kind and to add evidence and a hint.
+// An actor or a driver may also build a structured error itself, to choose the error's kind and to
+// add evidence and a hint.
 #pragma once
 
 #include <optional>
@@ -51,7 +53,8 @@ absl::Status StatusOf(const absl::StatusOr<T>& result) {
 
 }  // namespace internal
 
-// The user's input is at fault. Commands exit 2 on it, and a job fails as INVALID_JOB.
+// Returns an INVALID_ARGUMENT error, which means that the user's input is at fault. On this error a
+// command exits with status 2, and a job fails as INVALID_JOB.
 template <class... Parts>
 absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
@@ -62,7 +65,9 @@ void AddEvidence(v1::Error& error, const std::string& name, std::string_view tex
 void AddEvidence(v1::Error& error, const std::string& name, double number);
 void AddEvidence(v1::Error& error, const std::string& name, const std::vector<std::string>& lines);
 
+// Returns a status that carries `error` as its payload.
 absl::Status ToStatus(const v1::Error& error, absl::StatusCode code = absl::StatusCode::kInternal);
+// Returns the structured error that `status` carries, if it has one.
 std::optional<v1::Error> ErrorIn(const absl::Status& status);
 
 }  // namespace rankherd

@@ -1,4 +1,4 @@
-// The result of calls that may still be running.
+// This file defines Future, which holds the result of actor calls that may still be running.
 #pragma once
 
 #include <functional>
@@ -16,13 +16,14 @@ namespace internal {
 
 using Payload = std::shared_ptr<const std::string>;
 
-// The serialized replies to a set of calls. Settled by the last reply or the first error.
+// Replies collects the serialized replies to a set of calls. It is ready once the last reply or the
+// first error has arrived.
 class Replies {
  public:
   virtual ~Replies() = default;
   virtual bool WaitFor(absl::Duration timeout) = 0;
   virtual absl::StatusOr<std::vector<Payload>> Get() = 0;
-  // Each with the index of its call.
+  // Returns the partial results that are new since the last call, each with the index of its call.
   virtual std::vector<std::pair<int, Payload>> TakeEarly() = 0;
   virtual void Cancel() = 0;
   virtual void ExpireIn(absl::Duration timeout) = 0;
@@ -49,7 +50,8 @@ struct FutureParts {
 
 }  // namespace internal
 
-// Copyable and thread-safe. Dropping a future does not stop its calls.
+// A Future is the result of one or more actor calls. It is copyable and thread-safe. Destroying a
+// future does not cancel its calls.
 template <class T>
 class [[nodiscard]] Future {
  public:
@@ -57,33 +59,40 @@ class [[nodiscard]] Future {
   Future(std::shared_ptr<internal::Replies> replies, std::function<absl::StatusOr<T>()> get)
       : replies_(std::move(replies)), get_(std::move(get)) {}
 
-  // One that has failed before any call was made.
+  // Returns a future that has already failed with `error`, without any call being made.
   static Future Failed(const absl::Status& error) {
     return {internal::FailedReplies(error), [error] { return error; }};
   }
 
-  // Waits for every reply. The first error returns at once, since the other ranks may be waiting
-  // for the one that failed. Returned from the driver, it fails the job and names that rank.
+  // Waits for every reply, and returns the value. If a rank fails, Get() returns that error at
+  // once, because the other ranks may be blocked on the failed one. If the driver returns the
+  // error, the job fails and names that rank.
   absl::StatusOr<T> Get() const { return get_(); }
 
-  // Waits up to `timeout`, and says whether Get() would now return at once.
+  // Waits for at most `timeout`, and returns whether the future is ready, so that Get() would not
+  // block.
   bool WaitFor(absl::Duration timeout) const { return replies_->WaitFor(timeout); }
 
-  // Unless it is settled, fails this future and its copies as CANCELLED. A call to one rank is
-  // dropped if it has not begun. A call to a whole gang always runs, so that its collectives line
-  // up. A method that runs can ask ActorContext::cancelled().
+  // Fails this future and its copies with CANCELLED, unless the future is already ready. A call to
+  // a single rank is dropped if it has not started. A call to a whole gang always runs, so that the
+  // ranks' collectives still match. A running method can check ActorContext::cancelled().
   void Cancel() const { replies_->Cancel(); }
 
-  // Has it cancelled after `timeout`, as DEADLINE_EXCEEDED with the ranks that have not replied.
-  // Tell either from an actor's error by the status's code; its structured error has no culprit.
-  // No deadline is needed to catch a hang: that fails the job anyway, and names its cause.
+  // Sets a deadline, and returns this future. After `timeout` the calls are cancelled, and the
+  // future fails with a DEADLINE_EXCEEDED error that lists the ranks that have not replied. Use the
+  // status code to tell a timeout or a cancellation from an actor's error. The structured error of
+  // a timeout or a cancellation names no culprit.
+  //
+  // A deadline is not needed to catch a hang, because a hang fails the job anyway and names its
+  // cause.
   Future WithTimeout(absl::Duration timeout) const {
     replies_->ExpireIn(timeout);
     return *this;
   }
 
-  // What the actors have sent with ActorContext::SendEarly() since the last time, without waiting.
-  // Each comes with the place that its call has among the replies.
+  // Returns the partial results that the actors have sent with ActorContext::SendEarly() since the
+  // last call to TakeEarly(). It does not block. Each result is paired with the index that its call
+  // has among the replies.
   template <class Message>
   absl::StatusOr<std::vector<std::pair<int, Message>>> TakeEarly() const {
     std::vector<std::pair<int, Message>> results;
@@ -94,7 +103,8 @@ class [[nodiscard]] Future {
     return results;
   }
 
-  // A future of `convert(value)`. The function runs inside Get(), and only on success.
+  // Returns a future of `convert(value)`. `convert` runs inside Get(), and only if the calls
+  // succeed.
   template <class Convert, class U = std::invoke_result_t<Convert, T>>
   Future<U> Then(Convert convert) const {
     return {replies_, [get = get_, convert = std::move(convert)]() -> absl::StatusOr<U> {
@@ -104,7 +114,7 @@ class [[nodiscard]] Future {
             }};
   }
 
-  // Like Then(), for a function that returns a StatusOr.
+  // Works like Then(), but takes a function that returns a StatusOr.
   template <class Convert, class U = typename std::invoke_result_t<Convert, T>::value_type>
   Future<U> AndThen(Convert convert) const {
     return Then<Convert, U>(std::move(convert));
@@ -117,8 +127,9 @@ class [[nodiscard]] Future {
   std::function<absl::StatusOr<T>()> get_;
 };
 
-// Waits until all calls have succeeded, or until any has failed. Use it where the actors of several
-// futures wait for each other: Get() on one of them would not see the other's error.
+// Waits until all futures have succeeded, or returns the error of the first that fails. Use it when
+// the actors behind several futures wait for each other, because Get() on one future would not see
+// another future's error.
 template <class... Values>
 absl::Status AwaitAll(const Future<Values>&... futures) {
   return internal::AwaitAll({internal::FutureParts::Of(futures)...});
@@ -129,7 +140,8 @@ absl::Status AwaitAll(const std::vector<Future<T>>& futures) {
   return internal::AwaitAll(internal::FutureParts::OfEach(futures));
 }
 
-// Waits until one has succeeded or failed, and returns the place of the first such; -1 for none.
+// Waits until any future has succeeded or failed, and returns the lowest index of a future that is
+// ready. It returns -1 if no futures are given.
 template <class... Values>
 int AwaitAny(const Future<Values>&... futures) {
   return internal::AwaitAny({internal::FutureParts::Of(futures)...});

@@ -1,9 +1,9 @@
-// Handles to workers and to the actors in them.
+// This file defines the driver's handles to workers (Gang) and to the actors in them (ActorGroup).
 //
-// A gang is a set of workers with ranks from 0. Each runs its calls one at a time, and all see the
-// calls that they share in the same order, whichever threads made them. So collectives inside
-// methods line up, even between actors that share workers. Handles are copyable and thread-safe,
-// and no call blocks its caller.
+// A gang is a set of worker processes, with ranks that count from 0. Each worker runs one call at a
+// time. Workers that get the same calls get them in the same order, even if different threads made
+// the calls. Collectives inside methods therefore match up, even when several actors share the
+// workers. Handles are copyable and thread-safe, and no call blocks its caller.
 #pragma once
 
 #include <map>
@@ -28,10 +28,10 @@ namespace internal {
 
 struct CallBatch {
   std::string_view role;
-  // A method, or with `create` an actor type.
+  // The name of the method to call or, if `create` is set, of the actor type to construct.
   std::string_view name;
   bool create = false;
-  // One payload for each rank from `first_rank` on.
+  // The payloads go to consecutive ranks, starting with `first_rank`.
   int first_rank = 0;
   std::vector<Payload> payloads = {};
 };
@@ -42,40 +42,41 @@ class GangChannel {
   virtual const std::string& name() const = 0;
   virtual const std::string& device() const = 0;
   virtual int size() const = 0;
-  // With `whole_gang`, anything but one payload for each rank is an error.
+  // Sends the calls. If `whole_gang` is set, they fail unless there is exactly one payload per
+  // rank.
   virtual std::shared_ptr<Replies> Send(CallBatch batch, bool whole_gang) = 0;
-  // Empty unless that role has been created, or is being.
+  // Returns the actor type of `role`, or "" unless the role has been or is being created.
   virtual std::string TypeOf(std::string_view role) const = 0;
 };
 
 absl::Status CheckType(const GangChannel& gang, std::string_view role, std::string_view type);
 
-// Null if the message is too large, which fails the call.
+// Returns the serialized message, or null if it is too large. A null payload fails its call.
 Payload Serialize(const google::protobuf::MessageLite& message);
 
 }  // namespace internal
 
-// One actor in each worker of a gang.
+// An ActorGroup is a handle to the actors of one role. There is one in each worker of a gang.
 template <class Type>
 class ActorGroup {
  public:
   int size() const { return channel_->size(); }
 
-  // Calls one rank.
+  // Calls `method` on a single rank.
   template <class Request, class Reply>
   Future<Reply> Call(int rank, Method<Type, Request, Reply> method, const Request& request) const {
     return Send<Reply>(method.name, rank, {internal::Serialize(request)}, false)
         .Then([](std::vector<Reply> replies) { return std::move(replies.front()); });
   }
 
-  // Calls every rank with the same request. Replies are by rank.
+  // Calls every rank with the same request, and returns the replies in rank order.
   template <class Request, class Reply>
   Future<std::vector<Reply>> Broadcast(Method<Type, Request, Reply> method,
                                        const Request& request) const {
     return Send<Reply>(method.name, 0, std::vector(size(), internal::Serialize(request)), true);
   }
 
-  // Calls every rank with its own request.
+  // Calls each rank with `requests[rank]`, and returns the replies in rank order.
   template <class Request, class Reply>
   Future<std::vector<Reply>> Scatter(Method<Type, Request, Reply> method,
                                      const std::vector<Request>& requests) const {
@@ -85,7 +86,8 @@ class ActorGroup {
     return Send<Reply>(method.name, 0, std::move(payloads), true);
   }
 
-  // The same, but ranks that point to one request share its bytes. None may be null.
+  // Works like Scatter(), but a request that several ranks point to is serialized only once. None
+  // of the pointers may be null.
   template <class Request, class Reply>
   Future<std::vector<Reply>> ScatterShared(
       Method<Type, Request, Reply> method,
@@ -101,9 +103,9 @@ class ActorGroup {
     return Send<Reply>(method.name, 0, std::move(payloads), true);
   }
 
-  // Splits the repeated field `items` into even, consecutive runs, one for each rank, and gathers
-  // the replies into one by merging them in rank order. Every rank gets the request's other fields,
-  // and is called even if its run is empty.
+  // Splits the request's repeated field `items` evenly into consecutive chunks, one for each rank,
+  // and merges the replies into one message in rank order. Every rank gets the request's other
+  // fields, and is called even if its chunk is empty.
   template <class Request, class Reply, class Item>
   Future<Reply> Split(Method<Type, Request, Reply> method, Request request,
                       google::protobuf::RepeatedPtrField<Item>* (Request::*items)()) const {
@@ -156,10 +158,10 @@ class Gang {
 
   const std::string& name() const { return channel_->name(); }
   int size() const { return channel_->size(); }
-  // "cpu" or "cuda".
+  // Returns the kind of device that the workers use, which is "cpu" or "cuda".
   const std::string& device() const { return channel_->device(); }
 
-  // All of its ranks in order, for Job::CreateGroup().
+  // Returns all of the gang's ranks in order, in the form that Job::CreateGroup() takes.
   std::vector<GroupMember> members() const {
     std::vector<GroupMember> all(size(), {.gang = name()});
     for (int rank = 0; rank < size(); ++rank) all[rank].rank = rank;
@@ -168,7 +170,8 @@ class Gang {
 
   bool hosts(std::string_view role) const { return !channel_->TypeOf(role).empty(); }
 
-  // The actors that were created under that name. NOT_FOUND if there are none.
+  // Returns the actors that were created with this role. It returns NOT_FOUND if there are none,
+  // and FAILED_PRECONDITION if they are not of type `Type`.
   template <class Type>
   absl::StatusOr<ActorGroup<Type>> Find(const std::string& role) const {
     absl::Status found = internal::CheckType(*channel_, role, Type::kType);
@@ -176,7 +179,7 @@ class Gang {
     return ActorGroup<Type>(channel_, role);
   }
 
-  // Constructs an actor in every worker. `role` names them in status, logs and errors.
+  // Constructs an actor in every worker. `role` is the actors' name in status, logs and errors.
   template <class Type>
   Future<ActorGroup<Type>> Create(const std::string& role,
                                   const typename Type::Config& config) const {

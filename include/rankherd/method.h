@@ -1,4 +1,5 @@
-// How an actor type is described to both its callers and its implementation.
+// This file defines Method, with which an actor type declares its interface. The callers and the
+// implementation share one struct such as this:
 //
 //   struct Counter {
 //     static constexpr std::string_view kType = "counter";
@@ -6,7 +7,7 @@
 //     static constexpr Method<Counter, AddRequest, Total> kAdd{"add"};
 //   };
 //
-// Configs, requests and replies are protobuf messages, each under 2 GiB.
+// Configs, requests and replies are protobuf messages, and each must be smaller than 2 GiB.
 #pragma once
 
 #include <string_view>
@@ -15,7 +16,7 @@ namespace rankherd {
 
 template <class Type, class Request, class Reply>
 struct Method {
-  // Shown as the actor's phase while the method runs.
+  // The method's name, which `status` shows as the actor's phase while the method runs.
   std::string_view name;
 };
 

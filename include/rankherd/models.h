@@ -1,8 +1,9 @@
-// The built-in actors, each as one model whatever its ranks. They come from Training.
+// This file presents each built-in actor (policy, reference, rollout and rewards) as one object,
+// however many ranks it has. A driver gets these objects from Training.
 //
-// A call divides its work among the ranks and gathers their results, and the job's layout has no
-// say in the answer. All of these are for the driver's main thread, and none is meant to be derived
-// from.
+// A call divides its work among the ranks and gathers their results, and the answer does not depend
+// on the job's parallel layout. Use these classes only on the driver's main thread, and do not
+// derive from them.
 #pragma once
 
 #include <cstdint>
@@ -19,31 +20,33 @@
 
 namespace rankherd {
 
-// By sample, one for each token of its response.
+// Log-probabilities, indexed by sample and then by the token's position in the response.
 using TokenLogProbs = std::vector<std::vector<float>>;
 
-// PPO's clipped loss, summed over tokens with their weights. Without `old_logprobs` the ratio is 1,
-// so the gradient is that of -weight x advantage x log-prob: with an advantage of 1, supervised
-// learning.
+// Loss holds the settings of PPO's clipped loss, which is a weighted sum over response tokens. If
+// the samples have no `old_logprobs`, the probability ratio is 1, so the gradient equals the
+// gradient of -weight * advantage * log-prob. With an advantage of 1, that is supervised
+// fine-tuning (SFT).
 struct Loss {
-  // Divides the logits.
+  // The logits are divided by this temperature.
   double temperature = 1;
-  // The rest are as the job's keys of these names under `grpo`.
+  // The remaining fields mean the same as the job file's keys of the same names under `grpo`.
   std::string objective = "ppo";
   double clip_low = 0.2;
   double clip_high = 0.2;
   double dual_clip = 3;
   double kl_coef = 0;
   double entropy_coef = 0;
-  // For samples that have `rollout_logprobs`.
+  // The cap of truncated importance sampling (TIS). It applies only to samples that have
+  // `rollout_logprobs`.
   double importance_cap = 2;
 };
 
 struct BackwardResult {
-  // Sums with the samples' weights.
+  // The policy-gradient loss and the KL loss are sums over tokens, with the samples' weights.
   double pg_loss = 0;
   double kl_loss = 0;
-  // Means over the tokens that have a weight.
+  // The next three values are means over the tokens whose weight is not zero.
   double clip_fraction = 0;
   double ppo_kl = 0;
   double entropy = 0;
@@ -52,13 +55,14 @@ struct BackwardResult {
 
 struct UpdateResult {
   double lr = 0;
-  // Before clipping.
+  // The norm of the gradient before it was clipped.
   double grad_norm = 0;
-  // The gradient was not finite, and the weights are as they were.
+  // True if the gradient was not finite, in which case the weights were left unchanged.
   bool skipped = false;
 };
 
-// The model as it was before training. Samples need to last only until a method returns.
+// Reference is a frozen copy of the initial model. The samples that are passed to a method only
+// need to stay alive until the method returns, and not until its future is ready.
 class Reference {
  public:
   virtual Future<TokenLogProbs> LogProbs(std::span<const SampleView> samples,
@@ -68,51 +72,56 @@ class Reference {
   ~Reference() = default;
 };
 
-// The model under training.
+// Policy is the model under training.
 class Policy {
  public:
-  // The count of updates so far, across restarts.
+  // Returns the number of updates so far, including those before a restart.
   virtual int64_t version() const = 0;
-  // Of the step under way, by the job's `optimizer`.
+  // Returns the learning rate that the job's `optimizer` settings give for the current step.
   virtual double scheduled_lr() const = 0;
 
   virtual Future<TokenLogProbs> LogProbs(std::span<const SampleView> samples,
                                          double temperature) = 0;
 
-  // Replaces the gradient with that of these samples.
+  // Runs the forward and backward passes on these samples. Their gradient replaces the stored
+  // gradient, so gradients do not accumulate across calls.
   virtual Future<BackwardResult> Backward(std::span<const SampleView> samples,
                                           const Loss& loss) = 0;
 
-  // Waits for the last Backward(), and applies its gradient with AdamW. Unset: scheduled_lr().
+  // Waits for the last Backward(), and applies its gradient with AdamW. If `lr` is not given,
+  // scheduled_lr() is used.
   virtual absl::StatusOr<UpdateResult> Update(std::optional<double> lr = {}) = 0;
 
-  // Writes a Hugging Face folder, from the node of rank 0.
+  // Writes the model to `folder` in Hugging Face format. The node of rank 0 writes the files.
   virtual absl::Status Export(const std::filesystem::path& folder) = 0;
 
  protected:
   ~Policy() = default;
 };
 
-// The policy's weights, the job's seed, the step, the round, a prompt's row and a completion's
-// number alone decide what is drawn.
+// Sampling holds the settings of a generation request. Sampling is deterministic: the tokens depend
+// only on these settings, the policy's weights, the job's seed, the prompt and its row, and the
+// completion's number.
 struct Sampling {
   int samples_per_prompt = 1;
-  // These are as the job's keys of these names under `rollout`.
+  // The next five fields mean the same as the job file's keys of the same names under `rollout`.
   int max_new_tokens = 256;
   double temperature = 1;
   double top_p = 1;
   int top_k = 0;
   bool ignore_eos = false;
 
-  // 0: the step under way.
+  // The step that seeds the random numbers. If this is 0, the current step is used.
   int step = 0;
-  // Tells apart requests that have a step and a prompt in common.
+  // A further seed. Requests for the same step and prompt need different rounds to get different
+  // samples.
   uint32_t round = 0;
-  // For Generation::TakeEnded().
+  // Whether completions are streamed back as they finish, for Generation::TakeEnded().
   bool announce = false;
 };
 
-// Its value has the completions of the first prompt, then those of the second, and so on.
+// A Generation is the future of a generation request. Its value lists the completions of the first
+// prompt, then those of the second prompt, and so on.
 class [[nodiscard]] Generation : public Future<std::vector<Completion>> {
  public:
   using Ended = std::function<absl::StatusOr<std::vector<Completion>>()>;
@@ -121,48 +130,50 @@ class [[nodiscard]] Generation : public Future<std::vector<Completion>> {
   Generation(Future all, Ended take_ended)
       : Future(std::move(all)), take_ended_(std::move(take_ended)) {}
 
-  // With Sampling::announce: those that have ended since the last time, without their log-probs,
-  // and without waiting.
+  // Returns the completions that have finished since the last call, without their log-probs. It
+  // does not block, and returns completions only if Sampling::announce was set.
   absl::StatusOr<std::vector<Completion>> TakeEnded() const { return take_ended_(); }
 
  private:
   Ended take_ended_;
 };
 
-// The model that generates.
+// Rollout is the inference engine that samples completions.
 class Rollout {
  public:
-  // Gives it the policy's weights, once all generations so far are over.
+  // Gives the rollout the policy's current weights, after all earlier generations have finished.
   virtual absl::Status Sync() = 0;
 
-  // With the weights of the last Sync(). Unless the job's placement is separate, there must have
-  // been no update since.
+  // Samples completions with the weights of the last Sync(). Unless the job has `placement:
+  // separate`, the policy must not have been updated since that Sync().
   virtual Generation Generate(std::span<const Prompt> prompts, const Sampling& sampling) = 0;
 
-  // As the job file has it, with grpo.samples_per_prompt.
+  // Returns the sampling settings of the job file, including grpo.samples_per_prompt.
   virtual Sampling job_sampling() const = 0;
 
  protected:
   ~Rollout() = default;
 };
 
-// A reward's `max_failures` is a share of `samples`. Consecutive requests may share a budget.
+// A FailureBudget limits how often a reward may fail. The reward's `max_failures` is a fraction of
+// `samples`. Consecutive requests may share one budget.
 struct FailureBudget {
   int64_t id = 0;
   int samples = 0;
 };
 
 struct Scoring {
-  // Unset: the request has one to itself.
+  // The budget that this request's failures count against. If this is unset, the request gets a
+  // budget of its own.
   std::optional<FailureBudget> budget = {};
-  // What Python rewards are told. 0: the step under way.
+  // The step number that is passed to Python rewards. If this is 0, the current step is used.
   int step = 0;
 };
 
-// The job's `reward`. It serves one request at a time.
+// Rewards runs the reward functions that the job lists under `reward`, one request at a time.
 class Rewards {
  public:
-  // One score for each completion. Those of a prompt are consecutive.
+  // Returns one score for each completion. The completions of each prompt must be consecutive.
   virtual Future<std::vector<rankherd::Score>> Score(std::span<const Prompt> prompts,
                                                      std::span<const Completion> completions,
                                                      const Scoring& scoring = {}) = 0;

@@ -1,8 +1,9 @@
-// How an actor or a driver shows that it is slow, and not hung.
+// This file lets an actor or a driver show the hang detector that it is slow but still working.
 //
-// A process that has work, and makes no progress for `timeouts.progress`, fails its job as
-// WORKER_HUNG. Calls, replies and collectives are progress by themselves, and waiting for one of
-// them is never the waiter's fault. Whatever else may take that long must say so here.
+// If a process has work and makes no progress for `timeouts.progress`, its job fails as
+// WORKER_HUNG. Calls, replies and collectives count as progress automatically, and a process that
+// waits for one of them is never blamed. Any other work that may take that long must use the
+// functions here.
 #pragma once
 
 #include <cstdint>
@@ -12,14 +13,17 @@
 
 namespace rankherd {
 
-// Call it for each piece of a long computation. From any thread; it takes a few nanoseconds.
+// Tells the hang detector that this process has advanced. Call it after each piece of a long
+// computation. It is thread-safe, and takes a few nanoseconds.
 void ReportProgress();
 
-// While one exists, the process may go without progress for longer. The innermost counts, and only
-// on the main thread. `what` is shown in status and errors, as in "reading model.safetensors".
+// While a DeclaredWait exists, its limit replaces `timeouts.progress` as the time that the process
+// may go without progress. It only has an effect on the main thread, and if waits are nested, the
+// innermost applies. `what` appears in status and errors, as in "reading model.safetensors".
 class DeclaredWait {
  public:
-  // The job's `timeouts.io` and `timeouts.startup`. An actor's constructor already has the second.
+  // These select the job's `timeouts.io` or `timeouts.startup` as the limit. An actor's constructor
+  // already runs under `timeouts.startup`.
   enum class Limit : uint8_t { kIo, kStartup };
 
   DeclaredWait(Limit limit, std::string_view what);

@@ -1,5 +1,5 @@
-// What the driver of a job file is given, and the run folder in which it records its steps. A
-// driver that trains the job's model uses training.h instead.
+// This file gives a driver its job file's settings, and the run folder in which it records its
+// steps. A driver that trains the job's model should use training.h instead.
 #pragma once
 
 #include <filesystem>
@@ -13,39 +13,45 @@
 
 namespace rankherd {
 
-// Figures by name, as a JSON object. One that is not finite is written as null.
+// Metrics is a JSON object that maps names to numbers. A number that is not finite is written as
+// null.
 using Metrics = nlohmann::ordered_json;
 
-// For a driver's main thread. Not meant to be derived from: it will gain methods.
+// RunInfo gives read access to a run's settings and files. Use it only on the driver's main thread.
+// Do not derive from this class, because it will gain methods.
 class RunInfo {
  public:
   virtual ~RunInfo() = default;
 
-  // The job file, with every default filled in.
+  // Returns the job file's settings, with every default filled in.
   virtual const v1::JobSpec& spec() const = 0;
-  // Its `arguments`, as a JSON object.
+  // Returns the job file's `arguments`, as a JSON object.
   virtual const nlohmann::json& arguments() const = 0;
-  // The run folder, which every node sees.
+  // Returns the run folder, which is visible from every node.
   virtual const std::filesystem::path& folder() const = 0;
-  // Whether the job was started with --resume.
+  // Returns whether the job was started with --resume.
   virtual bool resumes() const = 0;
 
-  // Where the driver finds one of the job's `files`, or a file in one that is a folder, given as in
-  // the job file. That may be a copy, which only the driver's node has.
+  // Returns the path at which the driver can read one of the job's `files`, or a file inside one
+  // that is a folder. `path` is spelled as in the job file. The result may be a copy that exists
+  // only on the driver's node.
   virtual std::filesystem::path Locate(std::string_view path) const = 0;
 };
 
 class JobRun : public RunInfo {
  public:
-  // Claims the run folder, or says why that is not possible. Once for each driver.
+  // Takes ownership of the run folder, or returns an error that says why it cannot. A driver may
+  // call it only once.
   static absl::StatusOr<std::unique_ptr<JobRun>> Open(Job& job);
 
-  // Ends a step, counted from 1, with a line of metrics.jsonl, which also goes to the job's
-  // trackers. The terminal shows the first 3 figures, and the dashboard draws 12. A driver's first
-  // call drops the lines from its step on, so a step that is done again has one.
+  // Records a finished step as a line of metrics.jsonl, and sends the line to the job's experiment
+  // trackers. Steps count from 1. The terminal shows the first 3 metrics, and the dashboard plots
+  // the first 12. A driver's first call deletes any existing lines from `step` on, so that a step
+  // that is repeated after a restart has only one line.
   virtual absl::Status FinishStep(int step, int total_steps, const Metrics& metrics) = 0;
 
-  // After the last step. Waits for the lines and the trackers.
+  // Waits until all metrics have been written and the trackers have finished. Call it after the
+  // last step.
   virtual absl::Status Close() = 0;
 };
 

@@ -1,4 +1,4 @@
-// The plain data that goes between a training job's driver and the built-in actors.
+// This file defines the plain data that a training job's driver exchanges with the built-in actors.
 #pragma once
 
 #include <cmath>
@@ -10,40 +10,40 @@
 
 namespace rankherd {
 
-// An image of a prompt, scaled as the model is to see it. Each of its tokens covers a square, whose
-// side is the model's patch size times its merge size.
+// A PromptImage is an image in a prompt, already resized for the model. Each of its tokens covers a
+// square of pixels, whose side is the model's patch size times its merge size.
 struct PromptImage {
-  // It takes the place of rows x columns image tokens, from this index in the prompt on.
+  // The image replaces `rows` x `columns` image tokens, which begin at this index in the prompt.
   int start = 0;
   int rows = 0;
   int columns = 0;
-  // Three bytes a pixel, red first, line after line.
+  // The RGB pixels in row-major order, with three bytes for each pixel.
   std::string pixels = {};
 };
 
 struct Prompt {
-  // In the data, from 0, and counting on from file to file.
+  // The prompt's row in the dataset. Rows count from 0, and the count continues across files.
   int row = 0;
-  // After the chat template.
+  // The prompt's tokens, after the chat template has been applied.
   std::vector<int32_t> tokens = {};
-  // For the built-in rewards.
+  // The expected answer, which the built-in rewards compare with.
   std::string answer = {};
-  // Its `data_source`.
+  // The value of the row's `data_source` column.
   std::string source = {};
-  // The row, for Python rewards.
+  // The dataset row as JSON, which is passed to Python rewards.
   std::string context_json = {};
-  // In the order of their tokens.
+  // The prompt's images, in the order in which their tokens appear.
   std::vector<PromptImage> images = {};
 };
 
 struct Completion {
-  // An index into the prompts of its request.
+  // The index of this completion's prompt among the prompts of the request.
   int prompt = 0;
-  // Among that prompt's completions.
+  // The index of this completion among the completions of its prompt.
   int number = 0;
-  // The count of updates behind the weights that drew it.
+  // The version of the weights that sampled this completion, which is their number of updates.
   int64_t weight_version = 0;
-  // With the stop token, if one was drawn.
+  // The sampled tokens, including the stop token if one was sampled.
   std::vector<int32_t> tokens = {};
   std::vector<float> logprobs = {};
   bool stopped = false;
@@ -52,29 +52,31 @@ struct Completion {
 struct Score {
   bool scored() const { return std::isfinite(total); }
 
-  // The weighted sum of the job's rewards. NaN if the response is unscored.
+  // The weighted sum of the job's rewards, or NaN if the response has no score.
   double total = NAN;
-  // Each reward's own score under its name, and as "NAME/KEY" whatever else it returned.
+  // Each reward's own score under the reward's name, and any other values that the reward returned
+  // under "NAME/KEY".
   std::map<std::string, double> figures = {};
-  // How a reward failed on it, within its `max_failures`.
+  // The error message if a reward failed on this response, and `max_failures` allowed the failure.
   std::string failure = {};
-  // The response as the rewards read it.
+  // The decoded response, as the rewards received it.
   std::string text = {};
 };
 
-// One sample as a model is to see it. Neighbours whose `prompt` and `images` are the same spans
-// share their computation.
+// A SampleView is one sample as the input of a model. It does not own its data. If adjacent samples
+// point to the same memory in `prompt` and `images`, their prompt is computed only once.
 struct SampleView {
   std::span<const int32_t> prompt;
   std::span<const int32_t> response;
-  // The loss weight of each response token, with any denominator applied.
+  // The loss weight of each response token. It must already include the loss's normalization, such
+  // as 1 / the number of tokens in the batch.
   float weight = 0;
   float advantage = 0;
-  // For each response token, or empty in all samples.
+  // Each of the next three spans has one value per response token, or is empty in all samples.
   std::span<const float> old_logprobs = {};
   std::span<const float> ref_logprobs = {};
   std::span<const float> rollout_logprobs = {};
-  // Those of the prompt.
+  // The images of the prompt.
   std::span<const PromptImage> images = {};
 };
 

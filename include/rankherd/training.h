@@ -1,9 +1,10 @@
-// Trains a job's model by an algorithm of the driver's own.
+// This file lets a driver train the job's model with its own algorithm.
 //
-// The driver writes one step. Training starts the built-in actors in the job's layout, and around
-// the steps it keeps the run folder, saves checkpoints, resumes, recovers from faults, stops when
-// it is asked to, and exports the model. Across a restart it keeps the policy, its optimizer, the
-// place in the data and the count of steps, so a step should depend on nothing else.
+// The driver supplies the function for one step, and Training does the rest. It starts the built-in
+// actors in the job's parallel layout, maintains the run folder, saves checkpoints, resumes,
+// recovers from faults, stops on request, and exports the model. A restart preserves only the
+// policy, its optimizer state, the position in the data and the step count, so a step should not
+// depend on any other state.
 #pragma once
 
 #include <cstdint>
@@ -19,27 +20,29 @@
 
 namespace rankherd {
 
-// The phase in which a step changes the policy. After a fault elsewhere, the controller lets this
-// phase finish, so that the step is not lost.
+// This is the name of the phase in which a step updates the policy. If a fault hits another part of
+// the job, the controller lets this phase finish, so that the step is not lost.
 inline constexpr std::string_view kTrainPhase = "train";
 
-// The job's `data`, tokenized.
+// Dataset provides the tokenized prompts of the job's `data`.
 class Dataset {
  public:
   enum class Split : uint8_t { kTrain, kValidation };
 
-  // Without the rows that were dropped.
+  // Returns the number of prompts in the split. Rows that were dropped are not counted.
   virtual int size(Split split) const = 0;
-  // So many from the index `first` on, in the order of the files.
+  // Returns `count` prompts starting at index `first`, in the order of the files.
   virtual absl::StatusOr<std::vector<Prompt>> Read(Split split, int first, int count) = 0;
 
-  // The next training prompts, epoch after epoch, and none twice in one draw.
+  // Returns the next `count` training prompts, and moves on to the next epoch when needed. One call
+  // never returns the same prompt twice.
   virtual absl::StatusOr<std::vector<Prompt>> Draw(int count) = 0;
-  // The two halves of Draw(), for a step that reads the prompts of the next.
+  // Peek() returns the prompts that Draw() would return, and Skip() advances past them. Use them
+  // when a step needs to read the next step's prompts in advance.
   virtual absl::StatusOr<std::vector<Prompt>> Peek(int count) = 0;
   virtual absl::Status Skip(int count) = 0;
 
-  // Leaves special tokens out.
+  // Converts each sequence of tokens to text, without the special tokens.
   virtual absl::StatusOr<std::vector<std::string>> Decode(
       const std::vector<std::span<const int32_t>>& sequences) = 0;
 
@@ -48,51 +51,60 @@ class Dataset {
 };
 
 struct StepResult {
-  // For its line of metrics.jsonl, which also gets `step`, `timing_s/...` and `perf/...`.
+  // The metrics for the step's line of metrics.jsonl. Training adds `step`, `timing_s/...` and
+  // `perf/...`.
   Metrics metrics = Metrics::object();
-  // Of its prompts and responses, for the throughput.
+  // The number of tokens in the step's prompts and responses, from which throughput is computed.
   int64_t tokens = 0;
-  // With log.samples, the lines of samples.jsonl, which also get `step`.
+  // The lines to append to samples.jsonl if log.samples is on. Training adds `step` to each.
   std::vector<Metrics> samples = {};
-  // Its figures, curves and samples. With no figures, the first metrics serve as both.
+  // The figures, curves and samples for the terminal and the dashboard. If the report has no
+  // figures, the first few of `metrics` are used as its figures and curves.
   v1::StepReport report = {};
-  // Shown after the step.
+  // Warnings to show to the user after the step.
   std::vector<std::string> warnings = {};
-  // If the step has made no update, why not. It is shown, and a run whose steps all say so fails.
+  // The reason why the step did not update the policy, or empty if it did. The reason is shown to
+  // the user, and a run in which every step gives one fails.
   std::string no_update = {};
-  // No later step is likely to do better, so such a run fails after its first few.
+  // Set this if later steps are unlikely to make an update either. A run without any update then
+  // fails after its first few steps, and not at its end.
   bool no_update_will_last = false;
 };
 
 struct Algorithm {
-  // Steps count from 1.
+  // Runs one training step. Steps count from 1.
   std::function<absl::StatusOr<StepResult>(int step)> step;
-  // Runs after the steps that the job's `validation` names. Its result joins that step's metrics.
+  // Runs validation after the steps that the job's `validation` settings select. The returned
+  // metrics are added to that step's metrics.
   std::function<absl::StatusOr<Metrics>(int step)> validate = nullptr;
 };
 
-// For a driver's main thread. Not meant to be derived from: it will gain methods.
+// Training runs the loop around an Algorithm. Use it only on the driver's main thread. Do not
+// derive from this class, because it will gain methods.
 class Training : public RunInfo {
  public:
-  // Checks the job's inputs, claims its run folder, starts its actors, and brings the policy to the
-  // latest step that has been kept. Once for each driver.
+  // Validates the job's inputs, takes ownership of the run folder, starts the built-in actors, and
+  // restores the policy to the latest step that was preserved. A driver may call it only once.
   static absl::StatusOr<std::unique_ptr<Training>> Start(Job& job);
 
-  // Runs the steps that are left. A driver returns its result.
+  // Runs the remaining steps. The driver should return the result.
   virtual absl::Status Run(const Algorithm& algorithm) = 0;
 
-  // Says what is under way, until the next phase or the step's end. Its time is added to
-  // timing_s/TIMING, or else timing_s/NAME. If the job is to stop and the step has made no update,
-  // it returns CANCELLED, for the step to return. Update the policy in kTrainPhase.
+  // Starts a phase of the step, which lasts until the next phase or the end of the step. Its time
+  // is added to the metric timing_s/TIMING, or to timing_s/NAME if `timing` is empty. Update the
+  // policy in the phase kTrainPhase.
+  //
+  // If the job has been asked to stop and this step has not updated the policy, EnterPhase()
+  // returns CANCELLED, and the step should return that error.
   virtual absl::Status EnterPhase(std::string_view name, std::string_view timing = "") = 0;
 
   virtual Job& job() = 0;
-  // From the job's `steps` or `epochs`.
+  // Returns the number of steps in the run, which follows from the job's `steps` or `epochs`.
   virtual int total_steps() const = 0;
 
   virtual Dataset& data() = 0;
   virtual Policy& policy() = 0;
-  // Null if grpo.kl_coef is 0.
+  // Returns the reference model, or null if grpo.kl_coef is 0.
   virtual Reference* reference() = 0;
   virtual Rollout& rollout() = 0;
   virtual Rewards& rewards() = 0;

@@ -52,10 +52,10 @@ class ConnectedGang final : public internal::GangChannel,
     replies->Describe({.role = header.role(),
                        .method = batch.create ? "create" : header.method(),
                        .first_rank = batch.first_rank,
-                       .withdraw = [weak = weak_from_this(), first = batch.first_rank,
-                                    ids = std::move(ids)](size_t i) {
+                       .cancel = [weak = weak_from_this(), first = batch.first_rank,
+                                  ids = std::move(ids)](size_t i) {
                          if (const auto gang = weak.lock())
-                           gang->streams_[first + i]->Withdraw(ids[i]);
+                           gang->streams_[first + i]->Cancel(ids[i]);
                        }});
     return replies;
   }

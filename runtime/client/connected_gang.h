@@ -1,4 +1,5 @@
-// A gang's streams, and the lock that gives its workers one order of calls.
+// This file connects a driver to a gang. It opens one stream to each worker, and sends calls under
+// one lock, so that all workers see them in the same order.
 #pragma once
 
 #include <memory>

@@ -162,7 +162,7 @@ int RunDriver(const std::function<absl::Status(Job&)>& run) {
   absl::Status result;
   const absl::Status thrown = Catch([&] { result = run(job); });
   result.Update(thrown);
-  std::fflush(nullptr);  // The report below ends this process.
+  std::fflush(nullptr);  // The process may be killed as soon as it sends the report below.
   if (!result.ok()) {
     link->ReportFault(result);
     return 1;

@@ -89,7 +89,8 @@ void ReplySet::GiveUp(absl::StatusCode code, std::string_view what) {
       silent.emplace_back().set_role(calls_.role);
       silent.back().set_rank(calls_.first_rank + static_cast<int>(index));
     }
-    // They are no culprits, as they may be waiting for another.
+    // The ranks that have not replied are not named as culprits, because they may be waiting for
+    // another rank.
     v1::Error error = MakeError(v1::Error::ACTOR_EXCEPTION,
                                 absl::StrCat("its call of ", calls_.method, " ", what,
                                              ", with no reply from ", ListActors(silent)));
@@ -99,7 +100,7 @@ void ReplySet::GiveUp(absl::StatusCode code, std::string_view what) {
     error_ = ToStatus(error, code);
     given_up_ = true;
   }
-  for (const v1::ActorRef& actor : silent) calls_.withdraw(actor.rank() - calls_.first_rank);
+  for (const v1::ActorRef& actor : silent) calls_.cancel(actor.rank() - calls_.first_rank);
   AnnounceIfSettled();
 }
 
@@ -107,24 +108,24 @@ bool ReplySet::WaitFor(absl::Duration timeout) {
   CountAsCaller();
   const absl::MutexLock lock(mutex_);
   if (Settled()) return true;
-  const int for_ever = timeout == absl::InfiniteDuration() && !expires_ ? 1 : 0;
+  const int untimed = timeout == absl::InfiniteDuration() && !expires_ ? 1 : 0;
   ++waiters_;
-  waiters_for_ever_ += for_ever;
+  untimed_waiters_ += untimed;
   Vitals::Get().ChangeWaits([&](Vitals::Waits& waits) {
     ++waits.for_replies;
-    waits.for_ever += for_ever;
+    waits.untimed += untimed;
   });
   if (mutex_.AwaitWithTimeout(absl::Condition(this, &ReplySet::Settled), timeout)) return true;
-  EndWaits(1, for_ever);
+  EndWaits(1, untimed);
   return false;
 }
 
-void ReplySet::EndWaits(int all, int for_ever) {
+void ReplySet::EndWaits(int all, int untimed) {
   waiters_ -= all;
-  waiters_for_ever_ -= for_ever;
+  untimed_waiters_ -= untimed;
   Vitals::Get().ChangeWaits([&](Vitals::Waits& waits) {
     waits.for_replies -= all;
-    waits.for_ever -= for_ever;
+    waits.untimed -= untimed;
   });
 }
 
@@ -135,13 +136,13 @@ absl::StatusOr<std::vector<internal::Payload>> ReplySet::Get() {
   return payloads_;
 }
 
-void ReplySet::Feed(const std::shared_ptr<ReplySet>& joined, size_t index) {
+void ReplySet::ForwardTo(const std::shared_ptr<ReplySet>& joined, size_t index) {
   bool expires = false;
   {
     const absl::MutexLock lock(mutex_);
-    // A future may be among those of one AwaitAny() after another.
-    std::erase_if(fed_, [](const auto& entry) { return entry.first.expired(); });
-    fed_.emplace_back(joined, index);
+    // Drop the sets that no longer exist, or repeated AwaitAny() calls would make this list grow.
+    std::erase_if(dependents_, [](const auto& entry) { return entry.first.expired(); });
+    dependents_.emplace_back(joined, index);
     expires = expires_ && !Settled();
   }
   if (expires) {
@@ -154,13 +155,13 @@ void ReplySet::Feed(const std::shared_ptr<ReplySet>& joined, size_t index) {
 void ReplySet::AnnounceIfSettled() {
   absl::ReleasableMutexLock lock(mutex_);
   if (!Settled()) return;
-  // Here and not when the waiters wake, so that a driver never seems to wait for a reply that it
-  // has.
-  if (waiters_ > 0) EndWaits(waiters_, waiters_for_ever_);
-  const auto fed = std::exchange(fed_, {});
+  // Update the vitals here instead of when the waiting threads wake up. Otherwise the deadlock
+  // detector could see the driver waiting for a reply that has already arrived.
+  if (waiters_ > 0) EndWaits(waiters_, untimed_waiters_);
+  const auto dependents = std::exchange(dependents_, {});
   const absl::Status status = error_;
   lock.Release();
-  for (const auto& [weak, index] : fed) {
+  for (const auto& [weak, index] : dependents) {
     const std::shared_ptr<ReplySet> joined = weak.lock();
     if (joined == nullptr) continue;
     if (status.ok()) {
@@ -179,14 +180,14 @@ std::shared_ptr<internal::Replies> internal::FailedReplies(const absl::Status& e
 
 absl::Status internal::AwaitAll(const std::vector<Replies*>& all) {
   const auto joined = std::make_shared<ReplySet>(all.size());
-  for (size_t i = 0; i < all.size(); ++i) static_cast<ReplySet*>(all[i])->Feed(joined, i);
+  for (size_t i = 0; i < all.size(); ++i) static_cast<ReplySet*>(all[i])->ForwardTo(joined, i);
   return joined->Get().status();
 }
 
 int internal::AwaitAny(const std::vector<Replies*>& all) {
   if (all.empty()) return -1;
   const auto joined = std::make_shared<ReplySet>(1);
-  for (Replies* replies : all) static_cast<ReplySet*>(replies)->Feed(joined, 0);
+  for (Replies* replies : all) static_cast<ReplySet*>(replies)->ForwardTo(joined, 0);
   joined->WaitFor(absl::InfiniteDuration());
   const auto settled = [](Replies* replies) { return replies->WaitFor(absl::ZeroDuration()); };
   return static_cast<int>(std::ranges::find_if(all, settled) - all.begin());

@@ -1,4 +1,5 @@
-// The state behind a future.
+// ReplySet is the shared state behind a Future. It collects the replies to one set of calls, and is
+// settled once all replies or the first error have arrived.
 #pragma once
 
 #include <functional>
@@ -15,37 +16,38 @@ class Alarm;
 
 namespace rankherd {
 
-// Counts this thread, for as long as it lives, among those that may yet make a call. A deadlock
-// through the driver is proven only while all of them wait.
+// Counts the current thread, until it exits, among the threads that may make actor calls. A
+// deadlock that involves the driver is proven only while all of those threads are waiting.
 void CountAsCaller();
 
 class ReplySet final : public internal::Replies, public std::enable_shared_from_this<ReplySet> {
  public:
-  // What the replies are to.
+  // Calls describes the calls whose replies this set collects.
   struct Calls {
     std::string role;
     std::string method;
     int first_rank = 0;
-    // Tells the worker of that index that nobody waits for its reply.
-    std::function<void(size_t)> withdraw = nullptr;
+    // This function cancels the call with the given index at its worker.
+    std::function<void(size_t)> cancel = nullptr;
   };
 
   explicit ReplySet(size_t count);
   ~ReplySet() override;
 
-  // Before the set is shared with a future.
+  // Records which calls the set belongs to. Call it before the set is shared with a future.
   void Describe(Calls calls) { calls_ = std::move(calls); }
 
   void Deliver(size_t index, internal::Payload payload);
   void DeliverEarly(size_t index, internal::Payload payload);
-  // The first error sticks. Once all replies are there, it is too late for one.
+  // Fails the set. It has no effect if the set has already failed, or already has all its replies.
   void Fail(const absl::Status& error);
-  // Whether a call has failed. One that was only given up may still succeed.
+  // Returns whether a call has failed. A cancellation or a timeout does not count, because the call
+  // may still succeed in the worker.
   bool failed();
 
-  // When this set settles, so does `joined` if this one has failed, and otherwise its entry
-  // `index`.
-  void Feed(const std::shared_ptr<ReplySet>& joined, size_t index);
+  // Forwards this set's result to `joined`, for AwaitAll() and AwaitAny(). If this set fails,
+  // `joined` fails too. If it succeeds, entry `index` of `joined` is delivered.
+  void ForwardTo(const std::shared_ptr<ReplySet>& joined, size_t index);
 
   bool WaitFor(absl::Duration timeout) override;
   absl::StatusOr<std::vector<internal::Payload>> Get() override;
@@ -55,9 +57,10 @@ class ReplySet final : public internal::Replies, public std::enable_shared_from_
 
  private:
   bool Settled() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return missing_ == 0 || !error_.ok(); }
-  void EndWaits(int all, int for_ever) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndWaits(int all, int untimed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AnnounceIfSettled() ABSL_LOCKS_EXCLUDED(mutex_);
-  // `what` is as in "was cancelled".
+  // Fails the set with `code`, and cancels the calls that have no reply. `what` is a phrase for the
+  // error message, such as "was cancelled".
   void GiveUp(absl::StatusCode code, std::string_view what) ABSL_LOCKS_EXCLUDED(mutex_);
 
   Calls calls_;
@@ -67,13 +70,14 @@ class ReplySet final : public internal::Replies, public std::enable_shared_from_
   size_t missing_ ABSL_GUARDED_BY(mutex_);
   absl::Status error_ ABSL_GUARDED_BY(mutex_);
   bool given_up_ ABSL_GUARDED_BY(mutex_) = false;
-  // Threads that the vitals show as waiting for this, and of them, those with no timeout.
+  // The number of threads that the vitals show as waiting for this set, and the number of those
+  // that wait without a timeout.
   int waiters_ ABSL_GUARDED_BY(mutex_) = 0;
-  int waiters_for_ever_ ABSL_GUARDED_BY(mutex_) = 0;
-  // It, or a set that feeds it, has a deadline.
+  int untimed_waiters_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Whether this set, or a set that forwards its result to this one, has a deadline.
   bool expires_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::unique_ptr<grpc::Alarm>> alarms_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::pair<std::weak_ptr<ReplySet>, size_t>> fed_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::pair<std::weak_ptr<ReplySet>, size_t>> dependents_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rankherd

@@ -32,7 +32,7 @@ int64_t WorkerStream::Send(Envelope call, std::shared_ptr<ReplySet> replies, siz
   return id;
 }
 
-void WorkerStream::Withdraw(int64_t id) {
+void WorkerStream::Cancel(int64_t id) {
   Envelope notice;
   notice.header.set_id(id);
   notice.header.set_cancel(true);
@@ -49,7 +49,7 @@ void WorkerStream::Run() {
   });
   FrameReader reader;
   for (wire::Frame frame; stream->Read(&frame);) {
-    for (const Envelope& reply : reader.Read(frame)) Settle(reply);
+    for (const Envelope& reply : reader.Read(frame)) HandleReply(reply);
   }
   outbox_.Close();
   writer.join();
@@ -64,7 +64,7 @@ void WorkerStream::Run() {
   for (const auto& [id, call] : std::exchange(open_calls_, {})) call.replies->Fail(broken_);
 }
 
-void WorkerStream::Settle(const Envelope& reply) {
+void WorkerStream::HandleReply(const Envelope& reply) {
   const absl::MutexLock lock(mutex_);
   const auto entry = open_calls_.find(reply.header.id());
   if (entry == open_calls_.end()) return;

@@ -1,4 +1,4 @@
-// A driver's one stream to one worker.
+// WorkerStream is the gRPC stream over which a driver sends all of its calls to one worker.
 #pragma once
 
 #include <memory>
@@ -13,18 +13,19 @@
 
 namespace rankherd {
 
-// Thread-safe. If the stream breaks, every open and later call fails as UNAVAILABLE.
+// This class is thread-safe. If the stream breaks, every pending and later call fails with
+// UNAVAILABLE.
 class WorkerStream {
  public:
-  // `worker` names it in errors.
+  // Connects to the worker at `address`. `worker` is the worker's name in error messages.
   WorkerStream(std::string worker, const std::string& address, const std::optional<TlsTrust>& trust,
                std::string_view token);
   ~WorkerStream();
 
-  // Queues the call, whose reply becomes entry `index` of `replies`. Returns its id.
+  // Queues the call, and returns its id. The reply will become entry `index` of `replies`.
   int64_t Send(Envelope call, std::shared_ptr<ReplySet> replies, size_t index);
-  // Tells the worker that nobody waits for that call.
-  void Withdraw(int64_t id);
+  // Tells the worker that the call with this id has been cancelled.
+  void Cancel(int64_t id);
 
  private:
   struct OpenCall {
@@ -33,7 +34,7 @@ class WorkerStream {
   };
 
   void Run();
-  void Settle(const Envelope& reply);
+  void HandleReply(const Envelope& reply);
 
   const std::string worker_;
   const std::string address_;

@@ -52,7 +52,8 @@ void ActorHost::Run(const Envelope& call, Caller& caller) {
   Vitals::Get().BeginCall(call.header.role(), MethodOf(call.header), call.header.gang_call());
   RH_LOG(kDebug, "call ", call_id_, " to ", call.header.role(), ".", MethodOf(call.header),
          " begins, with ", call.payload->size(), " bytes");
-  // The other ranks of a gang's call may have begun it.
+  // A cancelled call to the whole gang still runs, because other ranks may have started it and
+  // would wait for this rank in a collective.
   const bool dropped = call.header.gang_call() == 0 && cancelled();
   absl::StatusOr<std::string> result = "";
   const absl::Status thrown = Catch([&] {
@@ -66,13 +67,14 @@ void ActorHost::Run(const Envelope& call, Caller& caller) {
     const absl::Status failure = Attributed(call.header, result.status());
     *reply.header.mutable_outcome() = ToOutcome(failure);
     if (thrown.ok()) {
-      // The driver sees only the first rank's. Should it fail the job, the others are named with
-      // it.
+      // The driver sees only the first rank's error. Report each rank's error to the controller, so
+      // that all failed ranks are named if the driver fails the job.
       wire::Report report;
       *report.mutable_returned() = reply.header.outcome().error();
       link_.Send(report);
     } else {
-      // The driver may be waiting for some other call, so this goes straight to the controller.
+      // An exception is reported directly to the controller, because the driver may be blocked on a
+      // different call.
       link_.ReportFault(failure);
     }
   }
@@ -148,7 +150,7 @@ absl::StatusOr<std::unique_ptr<Rendezvous>> ActorHost::JoinGroup(std::string_vie
 
 void ActorHost::Reset() {
   SwitchTrace(/*record=*/false);
-  // The last first, as it may point to those before it.
+  // Destroy the actors in reverse order of creation, because an actor may point to earlier ones.
   for (; !roles_.empty(); roles_.pop_back()) {
     const auto hosted = actors_.extract(roles_.back());
     bequests_[hosted.key()] = hosted.mapped().actor->Bequeath();

@@ -1,4 +1,5 @@
-// A worker's actors, and the boundary at which their failures become structured errors.
+// ActorHost owns a worker's actors, runs calls on them, and turns their failures into structured
+// errors.
 #pragma once
 
 #include <map>
@@ -12,16 +13,17 @@
 
 namespace rankherd {
 
-// For the worker's main thread only.
+// Use this class only on the worker's main thread.
 class ActorHost final : public ActorContext {
  public:
   ActorHost(const std::map<std::string, internal::ActorType>& types, AgentLink& link)
       : types_(types), link_(link) {}
 
-  // Runs one call. Its early results, and then its reply, go to `caller`.
+  // Runs one call, and sends any partial results and then the reply to `caller`.
   void Run(const Envelope& call, Caller& caller);
 
-  // Destroys the actors, and keeps what they bequeath.
+  // Destroys the actors for a recovery, and keeps what Actor::Bequeath() returns for their
+  // successors.
   void Reset();
 
   int rank() const override { return link_.assignment().rank(); }
@@ -46,12 +48,12 @@ class ActorHost final : public ActorContext {
   const std::map<std::string, internal::ActorType>& types_;
   AgentLink& link_;
   std::map<std::string, Hosted, std::less<>> actors_;
-  // In the order of their making.
+  // The roles of the actors, in the order in which they were created.
   std::vector<std::string> roles_;
-  // By role, until its next actor has been made.
+  // The value that each role's previous actor bequeathed. It is kept until the next one is created.
   std::map<std::string, std::any> bequests_;
   std::string being_created_;
-  // Of the call under way.
+  // The id and the caller of the call that is running.
   int64_t call_id_ = 0;
   Caller* caller_ = nullptr;
 };

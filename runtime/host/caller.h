@@ -1,4 +1,5 @@
-// A worker's end of one driver's stream: where replies go, and which calls it has given up.
+// Caller is a worker's end of one driver's stream. It queues the replies to that driver, and
+// remembers which calls the driver has cancelled.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@
 
 namespace rankherd {
 
-// Thread-safe.
+// This class is thread-safe.
 class Caller {
  public:
   void Cancel(int64_t call) {
@@ -18,7 +19,8 @@ class Caller {
     cancelled_.insert(call);
   }
 
-  // Calls run in the order of their ids, so this also forgets those before it.
+  // Returns whether the driver has cancelled this call. Calls run in the order of their ids, so
+  // this also forgets the cancellations of earlier calls.
   bool HasCancelled(int64_t call) {
     const absl::MutexLock lock(mutex_);
     cancelled_.erase(cancelled_.begin(), cancelled_.lower_bound(call));

@@ -1,4 +1,4 @@
-// The main() of a program that is both a job's driver and its workers.
+// This file implements the entry point of a program that is both a job's driver and its workers.
 #include "rankherd/actor.h"
 #include "rankherd/driver.h"
 #include "runtime/agent_link.h"

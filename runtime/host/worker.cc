@@ -1,4 +1,5 @@
-// A worker's main loop: gRPC threads queue calls, and the main thread runs them in order.
+// This file is a worker's main loop. gRPC threads queue calls, and the main thread runs them in
+// order.
 #include <memory>
 #include <thread>
 
@@ -14,10 +15,10 @@
 namespace rankherd {
 namespace {
 
-// The driver needs one. The rest are for probes of the network.
+// The driver needs only one connection. The others are for the agents' probes of the network.
 constexpr int kMaxWorkerConnections = 256;
 
-// Without a caller, it stands for a reset.
+// A QueuedCall whose `caller` is null tells the main thread to reset the worker.
 struct QueuedCall {
   Envelope call;
   std::shared_ptr<Caller> caller;
