@@ -62,7 +62,7 @@ absl::StatusOr<std::string> ChooseHost(const AgentOptions& options) {
 absl::Status ServeController(const AgentOptions& options, Node node, const Gpus& gpus,
                              LogStore& logs, SaveRoster& roster, const SocketLink& sweeper,
                              const std::stop_token& stop) {
-  SlotGuard slots(gpus, node.slots);
+  GpuLeakChecker slots(gpus, node.slots);
   LoadMonitor load(gpus, node.cores, slots);
   const ControllerLink link = {options.controller.ToString(), options.trust,
                                options.controller_timeout, sweeper};
@@ -92,7 +92,7 @@ void AwaitShutdown(SaveRoster& roster, bool local) {
   if ((signal == SIGINT && local) || !roster.CanStillSave()) return;
   RH_LOG(kInfo, "waiting for its jobs to save and stop; another signal ends them now");
   roster.AskAll();
-  for (const absl::Time deadline = absl::Now() + kWindDownPatience;
+  for (const absl::Time deadline = absl::Now() + kWindDownTimeout;
        roster.CanStillSave() && absl::Now() < deadline;) {
     signal = AwaitStopSignal(absl::Milliseconds(20));
     if (signal == SIGINT || signal == SIGTERM) return;

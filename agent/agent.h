@@ -46,7 +46,7 @@ struct AgentOptions {
 };
 
 // Runs the agent until a stop signal arrives or the controller rejects the agent. The caller must
-// have called HoldStopSignals().
+// have called BlockStopSignals().
 absl::Status RunAgent(const AgentOptions& options);
 
 }  // namespace rankherd

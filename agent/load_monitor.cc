@@ -58,7 +58,7 @@ void AddGpu(const v1::GpuLoad& gpu, wire::Load& load) {
   all.set_memory_bytes(all.memory_bytes() + gpu.memory_bytes());
 }
 
-LoadMonitor::LoadMonitor(const Gpus& gpus, int cores, SlotGuard& slots)
+LoadMonitor::LoadMonitor(const Gpus& gpus, int cores, GpuLeakChecker& slots)
     : gpus_(gpus), cores_(cores) {
   Sample();
   thread_ = std::jthread([this, &slots] {

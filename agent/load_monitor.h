@@ -6,8 +6,8 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
+#include "agent/gpu_leak_checker.h"
 #include "agent/gpus.h"
-#include "agent/slot_guard.h"
 
 namespace rankherd {
 
@@ -25,12 +25,12 @@ void ParseMemory(std::string_view meminfo, v1::NodeLoad& load);
 // Appends `gpu` to the list of GPUs in `load`, and updates the totals over all GPUs.
 void AddGpu(const v1::GpuLoad& gpu, wire::Load& load);
 
-// LoadMonitor samples the node's load once a second, and then calls SlotGuard::Recheck(). It has
-// its own thread, because NVML can block on a faulty GPU and that must not stop the node's
+// LoadMonitor samples the node's load once a second, and then calls GpuLeakChecker::Recheck(). It
+// has its own thread, because NVML can block on a faulty GPU and that must not stop the node's
 // heartbeat.
 class LoadMonitor {
  public:
-  LoadMonitor(const Gpus& gpus, int cores, SlotGuard& slots);
+  LoadMonitor(const Gpus& gpus, int cores, GpuLeakChecker& slots);
   ~LoadMonitor() { stopping_.Notify(); }
 
   // Returns the most recent sample. This method is thread-safe.

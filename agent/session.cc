@@ -83,7 +83,7 @@ class AgentSession {
     if (!roster_.CanStillSave()) return;
     RH_LOG(kWarning, "has no controller, so it asks its jobs to save and stop");
     roster_.AskAll();
-    for (const absl::Time deadline = absl::Now() + kWindDownPatience;
+    for (const absl::Time deadline = absl::Now() + kWindDownTimeout;
          !stop.stop_requested() && roster_.CanStillSave() && absl::Now() < deadline;
          absl::SleepFor(kNodeHeartbeatPeriod))
       supervisor_.RunPeriodicTasks();

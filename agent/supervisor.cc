@@ -55,13 +55,13 @@ void Supervisor::RunPeriodicTasks() {
 }
 
 void Supervisor::AddSetAside(wire::NodeOffer& offer) {
-  resources_.slots.TellNews(set_aside_, [&](const wire::SlotNews& news) {
+  resources_.slots.ReportChanges(set_aside_, [&](const wire::SlotNews& news) {
     (*offer.mutable_set_aside())[news.slot()] = news.set_aside();
   });
 }
 
 void Supervisor::SendSlotNews() {
-  resources_.slots.TellNews(set_aside_, [&](const wire::SlotNews& news) {
+  resources_.slots.ReportChanges(set_aside_, [&](const wire::SlotNews& news) {
     wire::AgentMessage message;
     *message.mutable_slot() = news;
     uplink_.Send(std::move(message));

@@ -8,8 +8,8 @@
 #include <memory>
 #include <string>
 
+#include "agent/gpu_leak_checker.h"
 #include "agent/inspector.h"
-#include "agent/slot_guard.h"
 #include "agent/supervised_process.h"
 
 namespace rankherd {
@@ -18,7 +18,7 @@ namespace rankherd {
 struct NodeResources {
   const Node& node;
   LogStore& logs;
-  SlotGuard& slots;
+  GpuLeakChecker& slots;
   SaveRoster& roster;
 };
 
@@ -60,7 +60,7 @@ class Supervisor {
   Uplink& uplink_;
   Inspector inspector_;
   // The reason last sent to the controller for each slot that is set aside. This is accessed only
-  // inside SlotGuard::TellNews(), under the SlotGuard's lock.
+  // inside GpuLeakChecker::ReportChanges(), under the GpuLeakChecker's lock.
   std::map<int, std::string> set_aside_;
 
   absl::Mutex mutex_;

@@ -14,7 +14,7 @@ void AddImage(const PromptImage& image, int number, int prompt_start, Images& im
   added.set_number(number);
 }
 
-void PlaceImages(wire::MicroBatch& batch) {
+void AssignMropePositions(wire::MicroBatch& batch) {
   if (batch.images().empty()) return;
   const int tokens = batch.tokens_size();
   batch.set_coordinates(3);

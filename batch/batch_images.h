@@ -27,7 +27,7 @@ void AddImage(const PromptImage& image, int number, int prompt_start, Images& im
 // Fills in the M-RoPE positions and `image_tokens` of a batch that has images. Call it after all
 // segments and images have been added. A text token has the same value in all three coordinates. A
 // token of an image that starts at position p has (p, p + row, p + column).
-void PlaceImages(wire::MicroBatch& batch);
+void AssignMropePositions(wire::MicroBatch& batch);
 
 // Returns the M-RoPE position of the token that follows a prompt of `tokens` tokens. An image
 // advances the position by the length of its longer side, not by its token count.

@@ -175,7 +175,7 @@ std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks
   for (RankPlan& plan : plans) {
     Packer packer(plan, numbers, LeastBudget(samples_of(plan), count, token_budget));
     for (const SampleView& sample : samples_of(plan)) packer.Add(sample);
-    std::ranges::for_each(plan.micro_batches, PlaceImages);
+    std::ranges::for_each(plan.micro_batches, AssignMropePositions);
     most = std::max(most, plan.micro_batches.size());
   }
   for (RankPlan& plan : plans) plan.micro_batches.resize(most, FillerMicroBatch());

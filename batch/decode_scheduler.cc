@@ -54,13 +54,13 @@ bool DecodeScheduler::MayGrow(int sequence) const {
   return std::ssize(sequences_[sequence].held.pages) < limits_.ResponsePages();
 }
 
-void DecodeScheduler::Hold(Held& held, int64_t tokens, int64_t room) {
+void DecodeScheduler::Hold(CachedTokens& held, int64_t tokens, int64_t room) {
   held.tokens = tokens;
   for (; std::ssize(held.pages) < limits_.PagesFor(room); free_.pop_back())
     held.pages.push_back(free_.back());
 }
 
-void DecodeScheduler::Release(Held& held) {
+void DecodeScheduler::Release(CachedTokens& held) {
   free_.insert(free_.end(), held.pages.rbegin(), held.pages.rend());
   held = {};
 }

@@ -45,7 +45,7 @@ class DecodeScheduler {
 
   // This is the block table of a prompt or a response: its pages of the KV cache, and the number of
   // tokens stored in them. All pages but the last are full.
-  struct Held {
+  struct CachedTokens {
     std::vector<int32_t> pages;
     int64_t tokens = 0;
   };
@@ -80,8 +80,8 @@ class DecodeScheduler {
   // Records that `sequence` has sampled a token. After its last token, its pages are freed.
   void CountToken(int sequence, bool is_last);
 
-  const Held& OfPrompt(int prompt) const { return prompts_[prompt].held; }
-  const Held& OfResponse(int sequence) const { return sequences_[sequence].held; }
+  const CachedTokens& OfPrompt(int prompt) const { return prompts_[prompt].held; }
+  const CachedTokens& OfResponse(int sequence) const { return sequences_[sequence].held; }
 
  private:
   struct Prompt {
@@ -89,7 +89,7 @@ class DecodeScheduler {
     std::vector<int> sequences = {};
     int unfinished = 0;
     int running = 0;
-    Held held = {};
+    CachedTokens held = {};
   };
 
   struct Sequence {
@@ -97,12 +97,12 @@ class DecodeScheduler {
     int64_t drawn = 0;
     bool finished = false;
     bool running = false;
-    Held held = {};
+    CachedTokens held = {};
   };
 
   bool MayGrow(int sequence) const;
-  void Hold(Held& held, int64_t tokens, int64_t room);
-  void Release(Held& held);
+  void Hold(CachedTokens& held, int64_t tokens, int64_t room);
+  void Release(CachedTokens& held);
   // Frees the pages of one prompt, other than `spared`, that no running sequence reads. Returns
   // false if there is no such prompt.
   bool EvictIdlePrompt(int spared);

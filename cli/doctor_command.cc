@@ -278,7 +278,7 @@ absl::StatusOr<ExitCode> CheckThisMachine() {
 }  // namespace
 
 absl::StatusOr<ExitCode> DoctorCommand(const Endpoint& endpoint, bool named) {
-  HoldStopSignals();
+  BlockStopSignals();
   if (!named) {
     std::cout << "checking this machine; --controller checks a cluster\n";
     return CheckThisMachine();

@@ -15,8 +15,8 @@ namespace {
 // run folder or a folder of checkpoints.
 absl::StatusOr<std::vector<fs::path>> CheckpointsNamedBy(const fs::path& source) {
   if (Exists(source / "manifest.json")) return std::vector{source};
-  const CheckpointShelf shelf =
-      Exists(source / "checkpoints") ? RunFolder::CheckpointsIn(source) : CheckpointShelf(source);
+  const CheckpointStore shelf =
+      Exists(source / "checkpoints") ? RunFolder::CheckpointsIn(source) : CheckpointStore(source);
   std::vector<fs::path> paths;
   for (const int step : shelf.Steps().value_or(std::vector<int>()))
     paths.push_back(shelf.PathOf(step));

@@ -156,7 +156,7 @@ absl::StatusOr<ExitCode> FollowSubmitted(const ControllerClient& client,
       if (signal == SIGUSR1) client.Cancel(followed.job, /*save=*/true).IgnoreError();
       if (signal != SIGTERM) continue;
       std::signal(SIGTERM, SIG_DFL);
-      absl::SleepFor(kWindDownNews);
+      absl::SleepFor(kWindDownReportWait);
       const absl::StatusOr<wire::JobUpdate> update = client.Watch(followed.job, /*next_note=*/-1);
       if (!stop.stop_requested() && !(update.ok() && update->winding_down())) raise(SIGTERM);
     }

@@ -109,7 +109,7 @@ void LocalCluster::SaveWithoutController(absl::FunctionRef<bool()> pause) {
   controller_.reset();
   agent_->Signal(SIGTERM);
   agent_->Signal(SIGCONT);
-  const absl::Time deadline = absl::Now() + kWindDownPatience;
+  const absl::Time deadline = absl::Now() + kWindDownTimeout;
   while (!agent_->HasExited() && absl::Now() < deadline && pause()) {
   }
 }

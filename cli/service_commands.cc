@@ -55,7 +55,7 @@ std::string HostName() {
 
 absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,
                                            const ControllerArguments& controller) {
-  HoldStopSignals();
+  BlockStopSignals();
   ControllerOptions options;
   options.forgetful = controller.local;
   options.new_token = controller.new_token;
@@ -76,7 +76,7 @@ absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,
 }
 
 absl::StatusOr<ExitCode> AgentCommand(const Endpoint& endpoint, const AgentArguments& agent) {
-  HoldStopSignals();
+  BlockStopSignals();
   AgentOptions options;
   RH_ASSIGN(options.controller, Address::Parse(endpoint.address));
   RH_ASSIGN(options.trust, TrustOf(endpoint));

@@ -18,7 +18,7 @@ std::atomic<bool> pipe_broken = false;
 }  // namespace
 
 void StopSignals::Hold() {
-  HoldStopSignals();
+  BlockStopSignals();
   std::signal(SIGPIPE, [](int) { pipe_broken = true; });
 }
 

@@ -7,7 +7,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "collectives/nccl_api.h"
-#include "collectives/nccl_room.h"
+#include "collectives/nccl_headroom.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
 

@@ -2,7 +2,7 @@
 // with its time, its severity and its source line:
 //
 //   RH_LOG(kWarning, "GPU ", index, " is in use");
-//   2026-01-02T03:04:05.678Z WARNING slot_guard.cc:58] GPU 1 is in use
+//   2026-01-02T03:04:05.678Z WARNING agent.cc:58] GPU 1 is in use
 //
 // Only log.cc includes glog's header, because a LibTorch from pip defines a LOG macro of its own.
 #pragma once

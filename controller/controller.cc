@@ -11,6 +11,7 @@
 #include "common/os/process.h"
 #include "common/rpc/token.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "common/version.h"
 #include "controller/http/http_server.h"
 #include "controller/http/routes.h"
@@ -86,9 +87,9 @@ void TickUntilStopped(ControllerShell& shell) {
   while (signal == 0) signal = tick();
   const auto [possible, under_way] = shell.CountWindDowns();
   if (signal != SIGTERM || possible + under_way == 0) return;
-  const absl::Time deadline = absl::Now() + kWindDownPatience;
+  const absl::Time deadline = absl::Now() + kWindDownTimeout;
   for (absl::Time last_seen = absl::Now();
-       absl::Now() < std::min(last_seen + kWindDownNews, deadline) && tick() == 0;) {
+       absl::Now() < std::min(last_seen + kWindDownReportWait, deadline) && tick() == 0;) {
     if (shell.CountWindDowns().under_way > 0) last_seen = absl::Now();
   }
 }

@@ -27,7 +27,7 @@ struct ControllerOptions {
   bool new_token = false;
 };
 
-// Runs the controller until a stop signal arrives. The caller must have called HoldStopSignals().
+// Runs the controller until a stop signal arrives. The caller must have called BlockStopSignals().
 absl::Status RunController(const ControllerOptions& options);
 
 }  // namespace rankherd

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "rankherd/v1/job.pb.h"
 #include "rankherd/wire/actor.pb.h"
 
 namespace rankherd {

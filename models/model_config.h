@@ -55,7 +55,7 @@ struct VisionConfig {
   int64_t patch_values() const { return 3 * frames * patch * patch; }
   // Returns the number of feature vectors for each image token: its input embedding, and one
   // DeepStack feature to add after each of the decoder's first layers.
-  int64_t levels() const { return 1 + std::ssize(deep_layers); }
+  int64_t levels() const { return 1 + std::ssize(deepstack_layers); }
 
   int64_t layers = 0;
   int64_t hidden_size = 0;
@@ -77,7 +77,7 @@ struct VisionConfig {
   int64_t table_side = 0;
   // The DeepStack layers of the tower. The output of the i-th of them goes through a merger of its
   // own, and is added after the decoder's layer i.
-  std::vector<int64_t> deep_layers = {};
+  std::vector<int64_t> deepstack_layers = {};
 
   int32_t image_token = 0;
   int32_t start_token = 0;

@@ -84,7 +84,7 @@ class Inputs:
 
 def download(channel: Channel, name: str, revision: str, weights: bool) -> str:
     # The hub module is imported late because it loads slowly and a local model does not need it.
-    from rankherd import hub
+    from rankherd._data import hub
 
     return hub.download(name, revision, weights, channel.progress)
 

@@ -14,9 +14,9 @@ std::vector<PipelineStep> Trimmed(std::vector<PipelineStep> steps, int stage, in
   std::erase_if(steps, [&](const PipelineStep& step) {
     const auto [kind, micro_batch] = step;
     return micro_batch < 0 || micro_batch >= micro_batches ||
-           (stage == 0 && (kind == StepKind::kReceiveStream || kind == StepKind::kSendGradient)) ||
+           (stage == 0 && (kind == StepKind::kReceiveHidden || kind == StepKind::kSendGradient)) ||
            (stage == stages - 1 &&
-            (kind == StepKind::kSendStream || kind == StepKind::kReceiveGradient));
+            (kind == StepKind::kSendHidden || kind == StepKind::kReceiveGradient));
   });
   return steps;
 }
@@ -35,22 +35,22 @@ std::vector<PipelineStep> ForwardSchedule(int stage, int stages, int micro_batch
   for (int i = 0; i < micro_batches; ++i) {
     steps.insert(
         steps.end(),
-        {{StepKind::kReceiveStream, i}, {StepKind::kForward, i}, {StepKind::kSendStream, i}});
+        {{StepKind::kReceiveHidden, i}, {StepKind::kForward, i}, {StepKind::kSendHidden, i}});
   }
   return Trimmed(std::move(steps), stage, stages, micro_batches);
 }
 
-std::vector<PipelineStep> TrainingSchedule(int stage, int stages, int micro_batches) {
+std::vector<PipelineStep> OneFOneBSchedule(int stage, int stages, int micro_batches) {
   const int warmup = stages - 1 - stage;
-  std::vector<PipelineStep> steps = {{StepKind::kReceiveStream, 0}};
+  std::vector<PipelineStep> steps = {{StepKind::kReceiveHidden, 0}};
   for (int back = -warmup; back < micro_batches; ++back) {
     // The previous stage sends its next hidden states before it receives a gradient, so this stage
     // must receive them before it sends the gradient.
     steps.insert(steps.end(), {{StepKind::kForward, back + warmup},
-                               {StepKind::kSendStream, back + warmup},
+                               {StepKind::kSendHidden, back + warmup},
                                {StepKind::kReceiveGradient, back},
                                {StepKind::kBackward, back},
-                               {StepKind::kReceiveStream, back + warmup + 1},
+                               {StepKind::kReceiveHidden, back + warmup + 1},
                                {StepKind::kSendGradient, back}});
   }
   return Trimmed(std::move(steps), stage, stages, micro_batches);

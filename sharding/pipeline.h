@@ -13,9 +13,9 @@ std::vector<int> LayersOfStages(int64_t layers, int stages, const std::vector<in
 
 struct PipelineStep {
   enum class Kind : uint8_t {
-    kReceiveStream,
+    kReceiveHidden,
     kForward,
-    kSendStream,
+    kSendHidden,
     kReceiveGradient,
     kBackward,
     kSendGradient,
@@ -33,7 +33,7 @@ std::vector<PipelineStep> ForwardSchedule(int stage, int stages, int micro_batch
 
 // Returns the steps that `stage` runs in the 1F1B (one forward, one backward) training schedule. A
 // stage has at most `stages - stage` micro-batches between their forward and backward passes.
-std::vector<PipelineStep> TrainingSchedule(int stage, int stages, int micro_batches);
+std::vector<PipelineStep> OneFOneBSchedule(int stage, int stages, int micro_batches);
 
 // Returns the number of micro-batches to aim for. With fewer, the pipeline bubble dominates.
 constexpr int MicroBatchesToFill(int stages) { return stages > 1 ? 2 * stages : 1; }

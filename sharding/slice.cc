@@ -25,7 +25,7 @@ int64_t CountElements(std::span<const Slice> slices) {
   return elements;
 }
 
-std::vector<Slice> Stretch(std::span<const Slice> slices, int64_t first, int64_t end) {
+std::vector<Slice> ElementRange(std::span<const Slice> slices, int64_t first, int64_t end) {
   std::vector<Slice> parts;
   for (const Slice& slice : slices) {
     const Box& box = slice.box;
@@ -50,7 +50,8 @@ std::vector<Slice> WithinRange(const Slice& slice, int64_t first, int64_t end) {
     return distance / slice.stride * slice.box.columns +
            std::min(distance % slice.stride, slice.box.columns);
   };
-  std::vector<Slice> parts = Stretch({&slice, 1}, elements_before(first), elements_before(end));
+  std::vector<Slice> parts =
+      ElementRange({&slice, 1}, elements_before(first), elements_before(end));
   for (Slice& part : parts) part.offset -= first;
   return parts;
 }

@@ -43,7 +43,7 @@ int64_t CountElements(std::span<const Slice> slices);
 
 // Treats the elements of `slices` as one row-major sequence, and returns the slices that cover
 // positions [first, end) of that sequence.
-std::vector<Slice> Stretch(std::span<const Slice> slices, int64_t first, int64_t end);
+std::vector<Slice> ElementRange(std::span<const Slice> slices, int64_t first, int64_t end);
 
 // Returns the parts of `slice` that lie within [first, end) of its buffer, with their offsets
 // counted from `first`.

@@ -58,7 +58,7 @@ absl::StatusOr<stored::Checkpoint> ReadManifest(const fs::path& checkpoint) {
   return manifest;
 }
 
-absl::StatusOr<std::vector<int>> CheckpointShelf::Steps() const {
+absl::StatusOr<std::vector<int>> CheckpointStore::Steps() const {
   // An unreadable folder is an error, so that it is not mistaken for one without checkpoints.
   const absl::Status readable = File::Open(folder_, O_RDONLY | O_DIRECTORY).status();
   if (!absl::IsNotFound(readable)) RH_TRY(readable);
@@ -72,15 +72,15 @@ absl::StatusOr<std::vector<int>> CheckpointShelf::Steps() const {
   return steps;
 }
 
-fs::path CheckpointShelf::PathOf(int step) const { return folder_ / absl::StrCat("step-", step); }
+fs::path CheckpointStore::PathOf(int step) const { return folder_ / absl::StrCat("step-", step); }
 
-fs::path CheckpointShelf::UniquePath(int step, std::string_view suffix) const {
+fs::path CheckpointStore::UniquePath(int step, std::string_view suffix) const {
   return absl::StrCat(PathOf(step).string(), ".", RandomSecret().substr(0, 8), ".", suffix);
 }
 
-fs::path CheckpointShelf::NewDraft(int step) const { return UniquePath(step, "partial"); }
+fs::path CheckpointStore::NewDraft(int step) const { return UniquePath(step, "partial"); }
 
-absl::Status CheckpointShelf::Commit(const fs::path& draft,
+absl::Status CheckpointStore::Commit(const fs::path& draft,
                                      const stored::Checkpoint& manifest) const {
   const std::string rest = ToJson(manifest).substr(1) + "\n";
   RH_ASSIGN(const File file, File::Open(draft / kManifest, O_WRONLY | O_CREAT | O_EXCL));
@@ -93,7 +93,7 @@ absl::Status CheckpointShelf::Commit(const fs::path& draft,
   return SyncFolder(folder_.parent_path());
 }
 
-absl::StatusOr<std::vector<fs::path>> CheckpointShelf::Prune(
+absl::StatusOr<std::vector<fs::path>> CheckpointStore::Prune(
     int keep, absl::FunctionRef<bool(int)> keep_forever) const {
   RH_ASSIGN(const std::vector<int> steps, Steps());
   std::vector<fs::path> remains;
@@ -121,14 +121,14 @@ absl::StatusOr<std::vector<fs::path>> CheckpointShelf::Prune(
   return remains;
 }
 
-absl::StatusOr<fs::path> CheckpointShelf::SetAside(int step, std::string_view why) const {
+absl::StatusOr<fs::path> CheckpointStore::SetAside(int step, std::string_view why) const {
   fs::path path = UniquePath(step, why);
   RH_TRY(Rename(PathOf(step), path));
   RH_TRY(SyncFolder(folder_));
   return path;
 }
 
-absl::Status CheckpointShelf::RemoveLeftovers() const {
+absl::Status CheckpointStore::RemoveLeftovers() const {
   absl::Status status;
   for (const fs::path& entry : FolderEntries(folder_)) {
     if (RE2::FullMatch(entry.filename().string(), R"(step-\d+\.\w+\.(partial|removed))"))

@@ -26,9 +26,9 @@ inline constexpr int kCheckpointFormat = 1;
 // manifest is missing or damaged, and INVALID_ARGUMENT if it has another format version.
 absl::StatusOr<stored::Checkpoint> ReadManifest(const fs::path& checkpoint);
 
-class CheckpointShelf {
+class CheckpointStore {
  public:
-  explicit CheckpointShelf(fs::path folder) : folder_(std::move(folder)) {}
+  explicit CheckpointStore(fs::path folder) : folder_(std::move(folder)) {}
 
   // Returns the steps that have a checkpoint, with the newest first.
   absl::StatusOr<std::vector<int>> Steps() const;

@@ -18,23 +18,23 @@ stored::CheckpointFile Summary(const fs::path& path, int64_t bytes, absl::crc32c
 
 }  // namespace
 
-absl::StatusOr<SummedFile> SummedFile::Create(const fs::path& path) {
+absl::StatusOr<ChecksummedFile> ChecksummedFile::Create(const fs::path& path) {
   RH_ASSIGN(File file, File::Open(path, O_WRONLY | O_CREAT | O_TRUNC));
-  return SummedFile(std::move(file));
+  return ChecksummedFile(std::move(file));
 }
 
-absl::Status SummedFile::Write(std::string_view data) {
+absl::Status ChecksummedFile::Write(std::string_view data) {
   bytes_ += std::ssize(data);
   crc_ = absl::ExtendCrc32c(crc_, data);
   return file_.Write(data);
 }
 
-absl::StatusOr<stored::CheckpointFile> SummedFile::Finish() {
+absl::StatusOr<stored::CheckpointFile> ChecksummedFile::Finish() {
   RH_TRY(file_.Sync());
   return Summary(file_.path(), bytes_, crc_);
 }
 
-absl::StatusOr<stored::CheckpointFile> SumFile(const fs::path& path) {
+absl::StatusOr<stored::CheckpointFile> ChecksumFile(const fs::path& path) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path.string());
   RH_ASSIGN(const File file, File::Open(path, O_RDONLY));
   std::string buffer(size_t{1} << 20, '\0');
@@ -50,7 +50,7 @@ absl::StatusOr<stored::CheckpointFile> SumFile(const fs::path& path) {
 
 absl::Status VerifyFile(const fs::path& folder, const stored::CheckpointFile& written) {
   const std::string path = (folder / written.name()).string();
-  const absl::StatusOr<stored::CheckpointFile> found = SumFile(path);
+  const absl::StatusOr<stored::CheckpointFile> found = ChecksumFile(path);
   if (absl::IsNotFound(found.status())) return absl::DataLossError(path + " is missing");
   if (!found.ok()) return absl::DataLossError(found.status().message());
   if (found->bytes() != written.bytes()) {

@@ -10,16 +10,16 @@
 
 namespace rankherd {
 
-class SummedFile {
+class ChecksummedFile {
  public:
-  static absl::StatusOr<SummedFile> Create(const fs::path& path);
+  static absl::StatusOr<ChecksummedFile> Create(const fs::path& path);
 
   absl::Status Write(std::string_view data);
   // Syncs the file to disk, and returns its name, size and checksum.
   absl::StatusOr<stored::CheckpointFile> Finish();
 
  private:
-  explicit SummedFile(File file) : file_(std::move(file)) {}
+  explicit ChecksummedFile(File file) : file_(std::move(file)) {}
 
   File file_;
   int64_t bytes_ = 0;
@@ -28,7 +28,7 @@ class SummedFile {
 
 // Reads an existing file, and returns its name, size and checksum. It calls ReportProgress() as it
 // reads, so that a large file is not mistaken for a hang.
-absl::StatusOr<stored::CheckpointFile> SumFile(const fs::path& path);
+absl::StatusOr<stored::CheckpointFile> ChecksumFile(const fs::path& path);
 
 // Checks a file in `folder` against its manifest entry. Returns DATA_LOSS, with the file's path, if
 // the file is missing or unreadable, or has another size or checksum.

@@ -24,7 +24,7 @@ struct ExportedFile {
     std::vector<Bucket> buckets;
     const int64_t step = bucket_bytes / kExportedBytes;
     for (int64_t first = 0; first < CountElements(tensors); first += step)
-      buckets.push_back(Packed(Stretch(tensors, first, first + step)));
+      buckets.push_back(Packed(ElementRange(tensors, first, first + step)));
     return buckets;
   }
 

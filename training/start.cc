@@ -1,6 +1,7 @@
 // This file implements Training::Start(), which checks a job's inputs, starts its actors, and
 // restores the policy so that it is ready for the next step.
 #include "absl/crc/crc32c.h"
+#include "common/status.h"
 #include "job/gangs.h"
 #include "rankherd/progress.h"
 #include "rankherd/training.h"

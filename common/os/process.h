@@ -32,16 +32,16 @@ inline constexpr std::array kWarningSignals = {SIGUSR1, SIGUSR2, SIGXCPU};
 
 // Blocks kWarningSignals, SIGINT, SIGQUIT, SIGTERM and SIGHUP, so that AwaitStopSignal() can
 // receive them. Call it before any thread is started.
-void HoldStopSignals();
+void BlockStopSignals();
 
-// Waits for a signal that HoldStopSignals() has blocked, and returns it, or 0 after `timeout`. Each
-// of kWarningSignals is returned as SIGUSR1, and SIGQUIT is returned as SIGINT.
+// Waits for a signal that BlockStopSignals() has blocked, and returns it, or 0 after `timeout`.
+// Each of kWarningSignals is returned as SIGUSR1, and SIGQUIT is returned as SIGINT.
 int AwaitStopSignal(absl::Duration timeout = absl::InfiniteDuration());
 
 // The controller or the CLI may get SIGTERM at the same time as a job's processes. It then waits
 // this long for one of them to report that the job is saving and stopping.
-inline constexpr absl::Duration kWindDownNews = absl::Milliseconds(500);
+inline constexpr absl::Duration kWindDownReportWait = absl::Milliseconds(500);
 // This is the longest that a process waits for a job to save and stop before it shuts down anyway.
-inline constexpr absl::Duration kWindDownPatience = absl::Minutes(15);
+inline constexpr absl::Duration kWindDownTimeout = absl::Minutes(15);
 
 }  // namespace rankherd

@@ -191,7 +191,7 @@ stored::Recovery Saved(const Recovery& recovery) {
   AddAll(recovery.incidents, saved.mutable_incidents());
   for (const auto& [seat, count] : recovery.strikes)
     AddAll(std::vector(count, Saved(seat)), saved.mutable_strikes());
-  for (const Seat& seat : recovery.quarantined) *saved.add_benched() = Saved(seat);
+  for (const Seat& seat : recovery.quarantined) *saved.add_quarantined() = Saved(seat);
   return saved;
 }
 

@@ -52,7 +52,7 @@ v1::JobStatus JobHeadline(const JobRecord& job) {
   return status;
 }
 
-std::string_view ProcessState(const JobRecord& job, const ProcessRecord& process) {
+std::string_view ProcessStateName(const JobRecord& job, const ProcessRecord& process) {
   if (process.gone) return "STOPPED";
   if (!job.ended() && job.waiting_for.empty() && (IsSuspect(process) || process.suspected))
     return "SUSPECT";
@@ -112,7 +112,7 @@ v1::JobStatus DescribeJob(const JobRecord& job) {
       entry.set_pid(actor.pid());
       entry.set_state(!culprits.empty() && culprits.contains(LabelOf(actor))
                           ? "FAILED"
-                          : ProcessState(job, process));
+                          : ProcessStateName(job, process));
       entry.set_phase(ActorPhase(job, process, actor));
       entry.set_activity(ActorActivity(process, entry));
       if (actor.role() != acting) continue;

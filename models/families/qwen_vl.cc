@@ -77,7 +77,7 @@ VisionConfig ReadQwen3Tower(ConfigReader& tower) {
   vision.table_side = std::llround(std::sqrt(places));
   if (vision.table_side * vision.table_side != places)
     tower.Fail("num_position_embeddings", "must be a square");
-  const std::vector<int64_t>& deep = vision.deep_layers =
+  const std::vector<int64_t>& deep = vision.deepstack_layers =
       tower.Indices("deepstack_visual_indexes", {8, 16, 24});
   if (std::ranges::adjacent_find(deep, std::greater_equal()) != deep.end() ||
       (!deep.empty() && deep.back() >= vision.layers))

@@ -26,7 +26,7 @@ std::vector<Slice> Overlaps(const std::vector<Slice>& offered, const std::vector
 
 }  // namespace
 
-Holdings::Holdings(const ModelConfig& config, const Partition& partition)
+ShardMap::ShardMap(const ModelConfig& config, const Partition& partition)
     : partition_(partition), period_(std::lcm(partition.tp, partition.expert_ways())) {
   for (int first = 0; first < ranks(); first += partition.stage_ranks()) {
     for (int index = 0; index < period_; ++index)
@@ -34,13 +34,13 @@ Holdings::Holdings(const ModelConfig& config, const Partition& partition)
   }
 }
 
-const WeightLayout& Holdings::LayoutLike(int rank) const {
+const WeightLayout& ShardMap::LayoutLike(int rank) const {
   return layouts_[rank / partition_.stage_ranks() * period_ + rank % period_];
 }
 
-std::vector<Slice> Holdings::Of(int rank) const { return LayoutLike(rank).SlicesOf(rank); }
+std::vector<Slice> ShardMap::Of(int rank) const { return LayoutLike(rank).SlicesOf(rank); }
 
-std::vector<Slice> Holdings::OfferedBy(int rank, int receiver) const {
+std::vector<Slice> ShardMap::OfferedBy(int rank, int receiver) const {
   const WeightLayout& layout = LayoutLike(rank);
   const auto is_near = [&](int ways) {
     return rank % partition_.stage_ranks() / ways == receiver % partition_.stage_ranks() / ways;
@@ -50,13 +50,13 @@ std::vector<Slice> Holdings::OfferedBy(int rank, int receiver) const {
   std::vector<Slice> slices = Of(rank);
   std::erase_if(slices, [&](const Slice& slice) {
     const int copies = layout.tensors[slice.tensor].copies;
-    return layout.IsSpare(slice.buffer) || rank % copies != receiver % copies ||
+    return layout.IsTiedCopy(slice.buffer) || rank % copies != receiver % copies ||
            (!partition_.divided && !is_near(layout.blocks[slice.buffer].ways));
   });
   return slices;
 }
 
-Route PlanRoute(const Holdings& source, absl::FunctionRef<std::vector<Slice>(int)> wanted,
+Route PlanRoute(const ShardMap& source, absl::FunctionRef<std::vector<Slice>(int)> wanted,
                 int member, int members) {
   Route route;
   route.sends.resize(members);

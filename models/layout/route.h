@@ -10,10 +10,10 @@
 
 namespace rankherd {
 
-// Holdings lists the slices of the model that each rank of a partition holds.
-class Holdings {
+// ShardMap lists the slices of the model that each rank of a partition holds.
+class ShardMap {
  public:
-  Holdings(const ModelConfig& config, const Partition& partition);
+  ShardMap(const ModelConfig& config, const Partition& partition);
 
   int ranks() const { return partition_.ranks(); }
   std::vector<Slice> Of(int rank) const;
@@ -43,7 +43,7 @@ struct Route {
 
 // Returns the route of `member` in a group of `members` ranks, whose first members are the ranks of
 // `source`. `wanted` returns any member's slices in the new layout, sorted by tensor.
-Route PlanRoute(const Holdings& source, absl::FunctionRef<std::vector<Slice>(int)> wanted,
+Route PlanRoute(const ShardMap& source, absl::FunctionRef<std::vector<Slice>(int)> wanted,
                 int member, int members);
 
 }  // namespace rankherd

@@ -86,7 +86,8 @@ void LayOutTower(WeightLayout& layout, const VisionConfig& vision) {
   int64_t level = 1;
   for (int64_t index = 0; index < vision.layers; ++index) {
     tower.Layer(index);
-    if (level < vision.levels() && vision.deep_layers[level - 1] == index) tower.Merger(level++);
+    if (level < vision.levels() && vision.deepstack_layers[level - 1] == index)
+      tower.Merger(level++);
   }
   tower.Merger(0);
 }

@@ -133,12 +133,12 @@ struct WeightLayout {
   bool is_last_stage() const { return stage() == partition.pp - 1; }
   // Returns whether `block` is the last pipeline stage's copy of a tied embedding. The copy is kept
   // equal to the first stage's, which is the one that is saved and synced.
-  bool IsSpare(size_t block) const {
+  bool IsTiedCopy(size_t block) const {
     return block == unembedding_block() && is_last_stage() && blocks[block].stage != stage();
   }
   bool Holds(size_t block) const {
     if (partition.only_trained && blocks[block].frozen) return false;
-    return blocks[block].stage == stage() || IsSpare(block);
+    return blocks[block].stage == stage() || IsTiedCopy(block);
   }
   bool Divides(size_t block) const { return partition.divided && blocks[block].replicas > 1; }
   int ReplicaOf(size_t block, int mesh_rank) const {

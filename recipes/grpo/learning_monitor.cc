@@ -55,7 +55,7 @@ Symptom Drift(const Step& /*step*/, const Metrics& metrics, const v1::JobSpec& s
   const double drift = metrics["training/rollout_probs_diff_mean"];
   if (std::isnan(drift) || drift <= kMaxProbabilityDrift) return std::nullopt;
   return absl::StrFormat(
-      "the collector's and the trainer's probabilities have been apart, now by %.3f on average. %s",
+      "the rollout's and the trainer's probabilities have been apart, now by %.3f on average. %s",
       drift,
       spec.rollout().max_staleness() > 0
           ? "One step changes the policy too much for stale samples: lower optimizer.lr, or set "

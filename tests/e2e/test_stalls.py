@@ -146,7 +146,7 @@ def score(source, text, truth): return time.sleep(delays.pop() if delays else 0)
 def test_storage_has_a_deadline_of_its_own(product):
     said = product.run("timeouts.io=2s", *SLOW_STORAGE, status=1).stderr
     assert said.startswith("WORKER_HUNG: driver/0")
-    assert f"has been reading {FIXTURES / 'llama'}" in said
+    assert f"has been copying {FIXTURES / 'llama'}" in said
 
     product.run("timeouts.io=2s", *SLOW_STORAGE, "env.SLOW_STORAGE_IN=rankherd-worker", status=1)
     error = product.only_error()

@@ -58,8 +58,8 @@ class TinyModel : public OnProcessor<std::string> {
 };
 
 inline auto EveryModelAndDevice() {
-  return testing::RowParallelLinear(testing::Values("llama", "qwen2", "qwen3"),
-                                    testing::Values("cpu", "aten", "cuda:0"));
+  return testing::Combine(testing::Values("llama", "qwen2", "qwen3"),
+                          testing::Values("cpu", "aten", "cuda:0"));
 }
 
 inline std::string ModelAndDeviceName(const testing::TestParamInfo<TinyModel::ParamType>& info) {

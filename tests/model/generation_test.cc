@@ -154,7 +154,7 @@ TEST_P(Generation, GreedyDecodingTakesTheFirstLargestLogitWhateverIsDrawn) {
   greedy.set_top_k(1);
   greedy.set_top_p(1);
   const at::Tensor uniforms = at::arange(16, Options(at::kDouble)) / 16;
-  const at::Tensor drawn = SampleTogether(ProcessGroup(), logits.clone(), 4, uniforms, greedy);
+  const at::Tensor drawn = SampleVocabParallel(ProcessGroup(), logits.clone(), 4, uniforms, greedy);
   EXPECT_TRUE(drawn.select(1, 0).eq(1).all().item<bool>()) << drawn;
   EXPECT_TRUE(drawn.select(1, 1).allclose(logits.to(at::kDouble).log_softmax(1).select(1, 1)));
 }

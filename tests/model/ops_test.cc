@@ -213,9 +213,8 @@ TEST_P(Ops, AttentionReadsSharedAndPartlyFilledPagesAndNothingElse) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, Ops,
-                         testing::RowParallelLinear(testing::Values(at::kFloat, at::kBFloat16),
-                                                    testing::Values("avx512", "avx2", "aten",
-                                                                    "cuda:0")),
+                         testing::Combine(testing::Values(at::kFloat, at::kBFloat16),
+                                          testing::Values("avx512", "avx2", "aten", "cuda:0")),
                          [](const auto& test) {
                            return absl::StrCat(c10::toString(std::get<0>(test.param)), "_",
                                                std::get<1>(test.param).substr(0, 4));

@@ -69,7 +69,7 @@ TEST_P(Slices, WeightsThatChangeAfterTheirMoveFailItsCheck) {
   const Weights to = Weights::Zeros(WeightLayout(from.layout->config, kEight, 5), Options());
   const std::vector<Slice> wanted = to.layout->HeldSlices();
   const Route route = PlanRoute(
-      Holdings(from.layout->config, {}), [&](int /*member*/) { return std::vector(wanted); }, 0, 1);
+      ShardMap(from.layout->config, {}), [&](int /*member*/) { return std::vector(wanted); }, 0, 1);
   const Resharder resharder(ProcessGroup(), route, Options(), 1 << 20);
   resharder.Move(from.blocks, to.blocks, "test");
   const auto digest = [&] { return DigestOf(to.blocks, wanted, Alone().device).item<int64_t>(); };
@@ -101,8 +101,8 @@ TEST_P(Attention, ItsMemoryIsLinearInTheLength) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, Attention,
-                         testing::RowParallelLinear(testing::Values("none"),
-                                                    testing::Values("cpu", "cuda:0")),
+                         testing::Combine(testing::Values("none"),
+                                          testing::Values("cpu", "cuda:0")),
                          ModelAndDeviceName);
 
 }  // namespace

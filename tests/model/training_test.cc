@@ -135,9 +135,9 @@ TEST_P(Training, AnExportInShardsLoadsAsTheSameWeights) {
 
 INSTANTIATE_TEST_SUITE_P(Each, Training, EveryModelAndDevice(), ModelAndDeviceName);
 INSTANTIATE_TEST_SUITE_P(ExpertsAndTowers, Training,
-                         testing::RowParallelLinear(testing::Values("qwen3_moe", "qwen2_5_vl",
-                                                                    "qwen3_vl", "qwen3_vl_moe"),
-                                                    testing::Values("cpu", "aten", "cuda:0")),
+                         testing::Combine(testing::Values("qwen3_moe", "qwen2_5_vl", "qwen3_vl",
+                                                          "qwen3_vl_moe"),
+                                          testing::Values("cpu", "aten", "cuda:0")),
                          ModelAndDeviceName);
 
 TEST(Loss, AHugeLogRatioGivesNoNanOnALiveTokenOrAnIdleOne) {

@@ -34,17 +34,17 @@ class Rehearsal {
   // Sequences count from 0, and prompts down from -1.
   using Token = std::pair<int, int64_t>;
 
-  Token& Slot(const DecodeScheduler::Held& held, int64_t token) {
+  Token& Slot(const DecodeScheduler::CachedTokens& held, int64_t token) {
     const int32_t page = held.pages.at(token / limits_.page_tokens);
     EXPECT_LT(page, schedule.pages());
     return cache_[page * limits_.page_tokens + token % limits_.page_tokens];
   }
 
-  void Store(int owner, const DecodeScheduler::Held& held, int64_t first) {
+  void Store(int owner, const DecodeScheduler::CachedTokens& held, int64_t first) {
     for (int64_t token = first; token < held.tokens; ++token) Slot(held, token) = {owner, token};
   }
 
-  void ExpectWhole(int owner, const DecodeScheduler::Held& held, int64_t tokens) {
+  void ExpectWhole(int owner, const DecodeScheduler::CachedTokens& held, int64_t tokens) {
     ASSERT_EQ(held.tokens, tokens);
     for (int64_t token = 0; token < tokens; ++token)
       ASSERT_EQ(Slot(held, token), Token(owner, token));

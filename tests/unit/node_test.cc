@@ -42,9 +42,9 @@ class SimulatedGpu : public testing::Test {
 
   void Hold(int mebibytes) const { folder_.Write("gpu1.used", absl::StrCat(mebibytes)); }
 
-  std::vector<std::string> News(SlotGuard& guard) {
+  std::vector<std::string> News(GpuLeakChecker& guard) {
     std::vector<std::string> news;
-    guard.TellNews(known_, [&](const wire::SlotNews& slot) {
+    guard.ReportChanges(known_, [&](const wire::SlotNews& slot) {
       news.push_back(absl::StrCat(slot.slot(), ": ", slot.set_aside()));
     });
     return news;
@@ -59,7 +59,7 @@ class SimulatedGpu : public testing::Test {
 TEST_F(SimulatedGpu, ItsLoadIsReported) {
   ASSERT_EQ(gpus_.visible(), 1);
   EXPECT_EQ(gpus_.installed(), 2);
-  SlotGuard guard(gpus_, 1);
+  GpuLeakChecker guard(gpus_, 1);
   wire::Load load = LoadMonitor(gpus_, 1, guard).Latest();
   AddGpu(v1::GpuLoad(load.each_gpu(0)), load);
   AddGpu({}, load);
@@ -69,7 +69,7 @@ TEST_F(SimulatedGpu, ItsLoadIsReported) {
 }
 
 TEST_F(SimulatedGpu, ASlotIsSetAsideUntilItsMemoryIsFree) {
-  SlotGuard guard(gpus_, 1, absl::ZeroDuration());
+  GpuLeakChecker guard(gpus_, 1, absl::ZeroDuration());
   guard.Occupy(0);
   Hold(3172);
   guard.Recheck();
@@ -83,7 +83,7 @@ TEST_F(SimulatedGpu, ASlotIsSetAsideUntilItsMemoryIsFree) {
 }
 
 TEST_F(SimulatedGpu, MemoryThatWasInUseBeforeOrIsANeighboursIsNotHeldAgainstASlot) {
-  SlotGuard guard(gpus_, 2, absl::ZeroDuration());
+  GpuLeakChecker guard(gpus_, 2, absl::ZeroDuration());
   Hold(5000);
   guard.Recheck();
   guard.Occupy(0);
@@ -96,7 +96,7 @@ TEST_F(SimulatedGpu, MemoryThatWasInUseBeforeOrIsANeighboursIsNotHeldAgainstASlo
 }
 
 TEST_F(SimulatedGpu, OneThatStopsAnsweringIsSetAside) {
-  SlotGuard guard(gpus_, 1, absl::ZeroDuration());
+  GpuLeakChecker guard(gpus_, 1, absl::ZeroDuration());
   guard.Occupy(0);
   Hold(-1);
   guard.Vacate(0);

@@ -12,7 +12,7 @@ using StepKind = PipelineStep::Kind;
 // Runs all stages with sends that wait for their receive, a step at a time.
 class BlockingPipeline {
  public:
-  BlockingPipeline(decltype(TrainingSchedule)* schedule, int stages, int micro_batches)
+  BlockingPipeline(decltype(OneFOneBSchedule)* schedule, int stages, int micro_batches)
       : forward_(stages), backward_(stages), most_in_flight_(stages) {
     for (int stage = 0; stage < stages; ++stage) {
       const std::vector<PipelineStep> steps = schedule(stage, stages, micro_batches);
@@ -44,8 +44,8 @@ class BlockingPipeline {
     } else if (kind == StepKind::kBackward) {
       EXPECT_EQ(backward_[stage]++, micro_batch);
       EXPECT_GT(stage + 1 < left_.size() ? backward_[stage + 1] : forward_[stage], micro_batch);
-    } else if (!(kind == StepKind::kSendStream &&
-                 Take(stage + 1, StepKind::kReceiveStream, micro_batch)) &&
+    } else if (!(kind == StepKind::kSendHidden &&
+                 Take(stage + 1, StepKind::kReceiveHidden, micro_batch)) &&
                !(kind == StepKind::kSendGradient &&
                  Take(stage - 1, StepKind::kReceiveGradient, micro_batch))) {
       return false;
@@ -75,7 +75,7 @@ TEST(Pipeline, NoScheduleDeadlocksOnBlockingSendsOrKeepsMoreThanItsDepthInFlight
       BlockingPipeline scoring(ForwardSchedule, stages, count);
       ASSERT_TRUE(scoring.Run());
       EXPECT_THAT(scoring.forward(), testing::Each(count));
-      BlockingPipeline training(TrainingSchedule, stages, count);
+      BlockingPipeline training(OneFOneBSchedule, stages, count);
       ASSERT_TRUE(training.Run());
       EXPECT_THAT(training.backward(), testing::Each(count));
       for (int stage = 0; stage < stages; ++stage)

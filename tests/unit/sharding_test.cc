@@ -35,7 +35,7 @@ ModelConfig RandomModel(Dice& dice) {
                     .patch = 1,
                     .merge = 2,
                     .frames = 1,
-                    .deep_layers = {0}};
+                    .deepstack_layers = {0}};
   }
   return model;
 }
@@ -99,8 +99,8 @@ TEST(Sharding, ARouteBringsEachWantedElementOnceBetweenAnyTwoLayouts) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
     const ModelConfig model = RandomModel(dice);
-    const Holdings from(model, RandomPartition(dice, model));
-    const Holdings to(model, RandomPartition(dice, model));
+    const ShardMap from(model, RandomPartition(dice, model));
+    const ShardMap to(model, RandomPartition(dice, model));
     const auto wanted = [&](int member) {
       return member < from.ranks() ? std::vector<Slice>() : to.Of(member - from.ranks());
     };
@@ -125,8 +125,8 @@ TEST(Sharding, ARouteBringsEachWantedElementOnceBetweenAnyTwoLayouts) {
 TEST(Sharding, ARankThatHoldsWhatItWantsTakesItFromItself) {
   Dice dice(0);
   const ModelConfig model = RandomModel(dice);
-  const Holdings whole(model, {.replicas = 3});
-  const Holdings shards(model, {.replicas = 3, .divided = true});
+  const ShardMap whole(model, {.replicas = 3});
+  const ShardMap shards(model, {.replicas = 3, .divided = true});
   const Route route = PlanRoute(whole, [&](int rank) { return shards.Of(rank); }, 1, 3);
   EXPECT_THAT(route.receives, ElementsAre(IsEmpty(), testing::Not(IsEmpty()), IsEmpty()));
 }

@@ -63,7 +63,7 @@ std::optional<std::vector<std::vector<int>>> SharesOf(const std::vector<int>& ra
     survivor.set_period(period);
     survivor.mutable_held()->mutable_committed()->set_step(7);
   }
-  return DivideShares(survivors, NewestCommitted(survivors));
+  return AssignShardsToSurvivors(survivors, NewestCommitted(survivors));
 }
 
 TEST(Survivors, AReplicaWritesTheFileOfARankThatIsGone) {

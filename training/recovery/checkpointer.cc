@@ -42,7 +42,7 @@ absl::Status CommitDraft(const fs::path& run, const RunOwner& owner, const fs::p
   RH_TRY(RunFolder::CheckOwner(run, owner));
   for (const auto& [name, contents] : *descriptions) {
     RH_TRY(MakeFolders((draft / name).parent_path()));
-    RH_ASSIGN(SummedFile file, SummedFile::Create(draft / name));
+    RH_ASSIGN(ChecksummedFile file, ChecksummedFile::Create(draft / name));
     RH_TRY(file.Write(contents));
     RH_ASSIGN(*manifest.add_files(), file.Finish());
     manifest.mutable_files()->rbegin()->set_name(name);

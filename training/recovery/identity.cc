@@ -38,7 +38,7 @@ std::string Describe(const VisionConfig& vision) {
       "%d/%d/%d, "
       "mean [%s], deviation [%s]",
       vision.heads, vision.merge, vision.window, absl::StrJoin(vision.full_layers, " "),
-      absl::StrJoin(vision.deep_layers, " "), Describe(vision.rope), vision.start_token,
+      absl::StrJoin(vision.deepstack_layers, " "), Describe(vision.rope), vision.start_token,
       vision.image_token, vision.end_token, absl::StrJoin(vision.images.mean, " "),
       absl::StrJoin(vision.images.deviation, " "));
 }
@@ -85,9 +85,11 @@ void ChecksumInParallel(const ChecksumsByTensor& tensors) {
 
 absl::Status AddWeights(const fs::path& model, const ModelConfig& config, Identity& identity) {
   RH_ASSIGN(const auto tensors, LocateWeights(model, WeightLayout(config)));
-  std::map<std::string, TensorChecksums> sums;
+  // The experts of a layer share one name, so each entry needs checksums of its own.
+  std::map<const TensorInFile*, TensorChecksums> sums;
   std::map<fs::path, ChecksumsByTensor> files;
-  for (const auto& [name, tensor] : tensors) files[tensor.file].emplace_back(&tensor, &sums[name]);
+  for (const auto& [name, tensor] : tensors)
+    files[tensor.file].emplace_back(&tensor, &sums[&tensor]);
   for (const auto& [file, own] : files) {
     const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + file.string());
     ChecksumInParallel(own);
@@ -95,7 +97,7 @@ absl::Status AddWeights(const fs::path& model, const ModelConfig& config, Identi
   absl::crc32c_t starts{0};
   absl::crc32c_t all{0};
   for (const auto& [name, tensor] : tensors) {
-    const TensorChecksums& own = sums[name];
+    const TensorChecksums& own = sums[&tensor];
     RH_TRY(own.status);
     starts =
         absl::ConcatCrc32c(starts, own.start, std::min(tensor.bytes, TensorChecksums::kStartBytes));
@@ -137,7 +139,7 @@ absl::Status AddData(const v1::JobSpec& spec, const JobInputs& inputs, Identity&
   int64_t bytes = 0;
   absl::crc32c_t crc{0};
   for (const std::string& path : TrainFiles(spec)) {
-    RH_ASSIGN(const stored::CheckpointFile file, SumFile(inputs.Pinned(path)));
+    RH_ASSIGN(const stored::CheckpointFile file, ChecksumFile(inputs.Pinned(path)));
     bytes += file.bytes();
     crc = absl::ConcatCrc32c(crc, absl::crc32c_t(file.crc32c()), file.bytes());
   }

@@ -53,9 +53,9 @@ absl::Status Rescue(Job& job) {
   stored::Checkpoint manifest = NewestCommitted(states);
   // If no step has changed the weights, nothing is saved, because the run is better started afresh.
   if (manifest.step() > 0 && manifest.idle_steps() == manifest.step()) return absl::OkStatus();
-  const CheckpointShelf shelf = RunFolder::CheckpointsIn(run);
+  const CheckpointStore shelf = RunFolder::CheckpointsIn(run);
   if (manifest.step() > 0 && Exists(shelf.PathOf(manifest.step()))) return absl::OkStatus();
-  const auto shares = DivideShares(states, manifest);
+  const auto shares = AssignShardsToSurvivors(states, manifest);
   if (!shares) {
     return absl::DataLossError("a part of the policy is gone, or was in the middle of an update");
   }

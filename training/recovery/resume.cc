@@ -60,7 +60,7 @@ absl::StatusOr<std::optional<stored::Checkpoint>> RestoreCheckpoint(
     Job& job, const RunFolder& folder, const ActorGroup<builtin::Policy>& policy, int from_step) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo,
                           "reading the checkpoints in " + folder.path().string());
-  const CheckpointShelf shelf = folder.checkpoints();
+  const CheckpointStore shelf = folder.checkpoints();
   RH_ASSIGN(const std::vector<int> steps, shelf.Steps());
   std::map<int, std::string_view> passed_over;
   for (const int step : steps) {
@@ -96,7 +96,7 @@ absl::StatusOr<std::optional<stored::Checkpoint>> RestoreCheckpoint(
 
 }  // namespace
 
-absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identity, int from_step) {
+absl::Status CheckResumable(const CheckpointStore& shelf, const Identity& identity, int from_step) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading the run's checkpoints");
   RH_ASSIGN(const std::vector<int> steps, shelf.Steps());
   if (from_step > 0 && std::ranges::count(steps, from_step) == 0) {

@@ -16,7 +16,7 @@ namespace rankherd {
 // Returns INVALID_ARGUMENT, listing the differences, if the run's newest readable checkpoint does
 // not match `identity`. `from_step` is the step to resume from, or 0 for the newest. It is also an
 // error if `from_step` has no checkpoint. This function changes no files.
-absl::Status CheckResumable(const CheckpointShelf& shelf, const Identity& identity, int from_step);
+absl::Status CheckResumable(const CheckpointStore& shelf, const Identity& identity, int from_step);
 
 // Restores the policy to the latest finished step that is available, and returns that step's state.
 // In order of preference, the source is the state that the ranks have kept in memory through a

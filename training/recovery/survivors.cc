@@ -61,7 +61,7 @@ stored::Checkpoint NewestCommitted(std::span<const wire::SurvivorState> survivor
   return std::ranges::max_element(survivors, {}, step_of)->held().committed();
 }
 
-std::optional<std::vector<std::vector<int>>> DivideShares(
+std::optional<std::vector<std::vector<int>>> AssignShardsToSurvivors(
     std::span<const wire::SurvivorState> survivors, const stored::Checkpoint& step) {
   if (step.step() == 0) return std::nullopt;
   const wire::SurvivorState& mesh =

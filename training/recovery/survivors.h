@@ -27,7 +27,7 @@ stored::Checkpoint NewestCommitted(std::span<const wire::SurvivorState> survivor
 
 // Returns, for each survivor, the ranks whose checkpoint files it should write, starting with its
 // own rank. Returns nullopt if no survivor holds an intact copy of some rank's shard of `step`.
-std::optional<std::vector<std::vector<int>>> DivideShares(
+std::optional<std::vector<std::vector<int>>> AssignShardsToSurvivors(
     std::span<const wire::SurvivorState> survivors, const stored::Checkpoint& step);
 
 }  // namespace rankherd

@@ -36,13 +36,12 @@ absl::StatusOr<std::map<std::string, Gang>> SpawnGangs(Job& job, const v1::JobSp
 }
 
 void FitToGangs(v1::JobSpec& spec, const std::map<std::string, Gang>& gangs) {
-  const auto fit = [&](const char* role, auto& parallel) {
-    if (gangs.contains(role))
-      parallel.set_dp(gangs.at(role).size() / Mesh::Of(parallel).ranks_per_batch());
+  const auto fit = [&](const char* role, const Mesh& mesh, auto& parallel) {
+    if (gangs.contains(role)) parallel.set_dp(gangs.at(role).size() / mesh.ranks_per_batch());
   };
-  fit("policy", *spec.mutable_policy()->mutable_parallel());
-  fit("reference", *spec.mutable_reference()->mutable_parallel());
-  fit("rollout", *spec.mutable_rollout()->mutable_parallel());
+  fit("policy", PolicyMesh(spec), *spec.mutable_policy()->mutable_parallel());
+  fit("reference", ReferenceMesh(spec), *spec.mutable_reference()->mutable_parallel());
+  fit("rollout", RolloutMesh(spec), *spec.mutable_rollout()->mutable_parallel());
 }
 
 absl::StatusOr<wire::WeightSync> CreateSync(Job& job, const v1::JobSpec& spec, const Gang& trainers,

@@ -12,6 +12,7 @@
 #include "models/model_config.h"
 #include "rankherd/driver.h"
 #include "rankherd/samples.h"
+#include "rankherd/v1/job.pb.h"
 
 namespace rankherd {
 

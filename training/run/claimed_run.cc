@@ -73,7 +73,7 @@ absl::Status CheckProgramsAreUnchanged(const v1::JobSpec& spec, const fs::path& 
   for (const v1::JobSpec::Workers& workers : spec.workers()) programs.push_back(workers.program());
   for (size_t i = 0; i < programs.size(); ++i) {
     const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + programs[i]);
-    const absl::StatusOr<stored::CheckpointFile> file = SumFile(programs[i]);
+    const absl::StatusOr<stored::CheckpointFile> file = ChecksumFile(programs[i]);
     if (!file.ok()) continue;
     const std::string now = absl::StrCat(file->bytes(), " ", file->crc32c());
     const fs::path record = job_folder / absl::StrCat("program-", i);

@@ -47,8 +47,8 @@ class RunFolder {
   // empty.
   static absl::StatusOr<v1::Error> LatestError(const fs::path& path);
 
-  static CheckpointShelf CheckpointsIn(const fs::path& path) {
-    return CheckpointShelf(path / "checkpoints");
+  static CheckpointStore CheckpointsIn(const fs::path& path) {
+    return CheckpointStore(path / "checkpoints");
   }
   // Flushes the folder's metrics.jsonl and samples.jsonl to disk.
   static absl::Status SyncLogsIn(const fs::path& path);
@@ -57,7 +57,7 @@ class RunFolder {
   const fs::path& path() const { return path_; }
   const RunOwner& owner() const { return owner_; }
   absl::Status CheckOwner() const { return CheckOwner(path_, owner_); }
-  CheckpointShelf checkpoints() const { return CheckpointsIn(path_); }
+  CheckpointStore checkpoints() const { return CheckpointsIn(path_); }
   fs::path errors_file() const { return ErrorsFileIn(path_); }
   fs::path gradients_folder() const { return path_ / "gradients"; }
   fs::path events_folder() const { return path_ / "tensorboard"; }

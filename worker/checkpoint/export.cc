@@ -7,7 +7,7 @@ namespace rankherd {
 absl::StatusOr<fs::path> ExportModel(const Weights& weights, const ProcessGroup& ranks,
                                      at::Device device, const fs::path& source,
                                      const fs::path& target, ExportOptions export_options) {
-  const Holdings holdings(weights.layout->config, weights.layout->partition);
+  const ShardMap holdings(weights.layout->config, weights.layout->partition);
   const at::TensorOptions options = weights.options().device(device);
   at::Tensor values;
   const auto gather = [&](const Bucket& bucket) {

@@ -16,7 +16,8 @@ constexpr int64_t kElementsPerTransfer = 1 << 22;
 std::vector<Slice> SlicesToSave(const WeightLayout& layout) {
   std::vector<Slice> slices = layout.HeldSlices();
   std::erase_if(slices, [&](const Slice& slice) {
-    return layout.rank % layout.tensors[slice.tensor].copies != 0 || layout.IsSpare(slice.buffer);
+    return layout.rank % layout.tensors[slice.tensor].copies != 0 ||
+           layout.IsTiedCopy(slice.buffer);
   });
   return slices;
 }
@@ -57,7 +58,7 @@ std::vector<Slice> InTransfers(const std::vector<Slice>& slices) {
   std::vector<Slice> parts;
   for (const Slice& slice : slices) {
     for (int64_t first = 0; first < slice.box.elements(); first += kElementsPerTransfer)
-      std::ranges::copy(Stretch({&slice, 1}, first, first + kElementsPerTransfer),
+      std::ranges::copy(ElementRange({&slice, 1}, first, first + kElementsPerTransfer),
                         std::back_inserter(parts));
   }
   return parts;
@@ -95,8 +96,8 @@ absl::StatusOr<stored::CheckpointFile> Saver::Write(const fs::path& folder) {
   const std::vector<Slice> slices = SlicesToSave(layout);
   const std::string header = SafetensorsHeader(EntriesOf(layout, slices));
   RH_TRY(MakeFolders(folder));
-  RH_ASSIGN(SummedFile file,
-            SummedFile::Create(folder / absl::StrCat("rank-", layout.rank, ".safetensors")));
+  RH_ASSIGN(ChecksummedFile file,
+            ChecksummedFile::Create(folder / absl::StrCat("rank-", layout.rank, ".safetensors")));
   RH_TRY(file.Write(header));
   // Writes are buffered, because many slices are small and some have gaps between their rows.
   std::string buffer;

@@ -16,7 +16,7 @@ std::vector<at::Tensor> RunSchedule(const Weights& weights, const DeviceMesh& me
                                     const MicroBatches& batches, const Pixels& pixels,
                                     double temperature, const StagePass::BackwardState* backward) {
   const std::vector<PipelineStep> steps =
-      (backward != nullptr ? TrainingSchedule : ForwardSchedule)(weights.layout->stage(),
+      (backward != nullptr ? OneFOneBSchedule : ForwardSchedule)(weights.layout->stage(),
                                                                  mesh.shape.pp, batches.size());
   std::vector<int> steps_left(batches.size());
   for (const PipelineStep& step : steps) ++steps_left[step.micro_batch];

@@ -56,11 +56,11 @@ void StagePass::RunStep(PipelineStep step) {
     return images_.NeededFrom(from) ? images_.gradient() : at::Tensor();
   };
   switch (step.kind) {
-    case PipelineStep::Kind::kReceiveStream:
+    case PipelineStep::Kind::kReceiveHidden:
       return Receive(stage - 1, values(stage), label(".stream"));
     case PipelineStep::Kind::kForward:
       return Forward();
-    case PipelineStep::Kind::kSendStream:
+    case PipelineStep::Kind::kSendHidden:
       return Send(stage + 1, values(stage + 1), label(".stream"));
     case PipelineStep::Kind::kReceiveGradient:
       return Receive(stage + 1, gradient(stage + 1), label(".gradient"));
@@ -166,7 +166,7 @@ at::Tensor StagePass::LossBackward() {
   const size_t block = layout_.unembedding_block();
   at::Tensor gradient =
       target_logprobs->Backward(by_target[0], OpenGradient(block).Unembedding(), by_target[1]);
-  if (layout_.IsSpare(block)) CloseGradient(block);
+  if (layout_.IsTiedCopy(block)) CloseGradient(block);
   return gradient;
 }
 

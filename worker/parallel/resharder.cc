@@ -57,7 +57,8 @@ SlicesByPeer Resharder::InRound(const SlicesByPeer& by_peer, int64_t round) cons
   for (int peer = 0; peer < std::ssize(by_peer); ++peer) {
     if (peer == group_.rank()) continue;
     const int64_t total = CountElements(by_peer[peer]);
-    parts[peer] = Stretch(by_peer[peer], total * round / rounds_, total * (round + 1) / rounds_);
+    parts[peer] =
+        ElementRange(by_peer[peer], total * round / rounds_, total * (round + 1) / rounds_);
   }
   return parts;
 }

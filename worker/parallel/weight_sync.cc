@@ -8,8 +8,8 @@ namespace {
 
 Route RouteOfSync(const wire::WeightSync& description, const ModelConfig& config,
                   const ProcessGroup& group) {
-  const Holdings policy(config, Partition::OfWeights(Mesh::Of(description.from())));
-  const Holdings rollout(config, Partition::OfWeights(Mesh::Of(description.to())));
+  const ShardMap policy(config, Partition::OfWeights(Mesh::Of(description.from())));
+  const ShardMap rollout(config, Partition::OfWeights(Mesh::Of(description.to())));
   const int first_receiver = group.size() - rollout.ranks();
   const auto wanted = [&](int member) {
     return member < first_receiver ? std::vector<Slice>() : rollout.Of(member - first_receiver);

@@ -78,7 +78,7 @@ class Generator {
 
   absl::Status Prefill(const DecodeScheduler::Prefill& prefill) {
     wire::MicroBatch batch;
-    std::vector<const DecodeScheduler::Held*> held;
+    std::vector<const DecodeScheduler::CachedTokens*> held;
     std::vector<int64_t> ends;
     // Maps each prompt to its segment in the batch, which is also its row of the logits.
     std::map<int, int> places;
@@ -93,7 +93,7 @@ class Generator {
       held.push_back(&scheduler_.OfResponse(sequence));
       AddSegment(batch, TokensOf(sequence).first(held.back()->tokens), places[PromptOf(sequence)]);
     }
-    PlaceImages(batch);
+    AssignMropePositions(batch);
     const at::Tensor logits = runner_.Prefill(batch, request_.pixels(), held, ends);
 
     for (std::span rest = prefill.unstarted; !rest.empty();) {
@@ -126,7 +126,7 @@ class Generator {
     std::ranges::transform(sequences, uniforms.begin(), [&](int sequence) {
       return RandomUnit({request_.sequences(sequence).random_stream(), TokensOf(sequence).size()});
     });
-    const at::Tensor on_device = SampleTogether(
+    const at::Tensor on_device = SampleVocabParallel(
         mesh_.tensor, logits, weights_.layout->config.vocab_size,
         ToTensor(uniforms, at::TensorOptions(mesh_.device).dtype(at::kDouble)), sampling);
     mesh_.Settle();

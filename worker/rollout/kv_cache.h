@@ -21,7 +21,7 @@ class KvCache {
   int64_t page_tokens() const { return layers_.front().keys.size(2); }
   int32_t spare_page() const { return static_cast<int32_t>(layers_.front().keys.size(1)) - 1; }
 
-  int64_t SlotOf(const DecodeScheduler::Held& held, int64_t token) const {
+  int64_t SlotOf(const DecodeScheduler::CachedTokens& held, int64_t token) const {
     return held.pages[token / page_tokens()] * page_tokens() + token % page_tokens();
   }
 

@@ -93,12 +93,12 @@ at::Tensor ModelRunner::Logits(BlockFetcher& blocks, const at::Tensor& normed) c
 }
 
 at::Tensor ModelRunner::Prefill(const wire::MicroBatch& batch, const Pixels& pixels,
-                                std::span<const DecodeScheduler::Held* const> held,
+                                std::span<const DecodeScheduler::CachedTokens* const> held,
                                 const std::vector<int64_t>& ends) const {
   const TraceSpan span("prefill");
   const at::Device device = mesh_.device;
   std::vector<int64_t> places;
-  for (const DecodeScheduler::Held* segment : held) {
+  for (const DecodeScheduler::CachedTokens* segment : held) {
     for (int64_t token = 0; token < segment->tokens; ++token)
       places.push_back(cache_.SlotOf(*segment, token));
   }
@@ -129,8 +129,8 @@ std::vector<at::Tensor> ModelRunner::DecodeInputs(std::span<const Row> rows) con
     height = GraphSize(height, 8);
     width = GraphSize(width, 1);
   }
-  const DecodeScheduler::Held nothing;
-  const DecodeScheduler::Held spare = {.pages = {cache_.spare_page()}, .tokens = 1};
+  const DecodeScheduler::CachedTokens nothing;
+  const DecodeScheduler::CachedTokens spare = {.pages = {cache_.spare_page()}, .tokens = 1};
   const at::Tensor by_row = at::empty({3, height}, at::kLong);
   const at::Tensor table = at::zeros({2, height, width}, at::kInt);
   auto facts = by_row.accessor<int64_t, 2>();
@@ -141,7 +141,7 @@ std::vector<at::Tensor> ModelRunner::DecodeInputs(std::span<const Row> rows) con
     facts[1][i] = row.position;
     facts[2][i] = cache_.SlotOf(*row.response, row.response->tokens - 1);
     int64_t column = 0;
-    for (const DecodeScheduler::Held* held : {row.prompt, row.response}) {
+    for (const DecodeScheduler::CachedTokens* held : {row.prompt, row.response}) {
       for (int64_t page = 0; page < std::ssize(held->pages); ++page, ++column) {
         entries[0][i][column] = held->pages[page];
         entries[1][i][column] = static_cast<int32_t>(

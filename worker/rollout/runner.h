@@ -24,9 +24,9 @@ class ModelRunner {
   struct Row {
     int32_t token;
     int64_t position;
-    const DecodeScheduler::Held* prompt;
+    const DecodeScheduler::CachedTokens* prompt;
     // The response's pages. Their last slot is reserved for `token`.
-    const DecodeScheduler::Held* response;
+    const DecodeScheduler::CachedTokens* response;
   };
 
   // `graphs` enables CUDA graphs for decoding. It is ignored if a pass needs collectives, as it
@@ -37,7 +37,7 @@ class ModelRunner {
   // Runs whole segments through the model, and returns the next-token logits at the token indices
   // `ends`. `held` gives the cache pages of each segment.
   at::Tensor Prefill(const wire::MicroBatch& batch, const Pixels& pixels,
-                     std::span<const DecodeScheduler::Held* const> held,
+                     std::span<const DecodeScheduler::CachedTokens* const> held,
                      const std::vector<int64_t>& ends) const;
 
   at::Tensor Decode(std::span<const Row> rows);

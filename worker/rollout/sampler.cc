@@ -59,8 +59,9 @@ at::Tensor SampleTokens(const at::Tensor& probs, const at::Tensor& uniforms,
   return (chunk * kChunk + Invert(within.squeeze(1), rest).index).clamp_max(vocab - 1);
 }
 
-at::Tensor SampleTogether(const ProcessGroup& ranks, const at::Tensor& logits, int64_t vocab_size,
-                          const at::Tensor& uniforms, const wire::Sampling& sampling) {
+at::Tensor SampleVocabParallel(const ProcessGroup& ranks, const at::Tensor& logits,
+                               int64_t vocab_size, const at::Tensor& uniforms,
+                               const wire::Sampling& sampling) {
   const int64_t rows = logits.size(0);
   const int64_t share = DivideUp(rows, ranks.size());
   const int64_t missing = share * ranks.size() - rows;

@@ -1,5 +1,5 @@
-// SlotGuard sets a slot aside, so that no job is placed on it, while its GPU still holds the memory
-// of a process that has exited.
+// GpuLeakChecker sets a slot aside, so that no job is placed on it, while its GPU still holds the
+// memory of a process that has exited.
 #pragma once
 
 #include <map>
@@ -17,11 +17,11 @@ namespace rankherd {
 // A GPU counts as free once its memory use is back near what it was before the process started.
 // Slots map to GPUs round-robin, and slot -1 stands for a process that has no slot. This class is
 // thread-safe.
-class SlotGuard {
+class GpuLeakChecker {
  public:
   // The NVIDIA driver needs a moment to free a dead process's memory, so Vacate() waits up to
   // `timeout` for the memory before it sets the slot aside.
-  SlotGuard(const Gpus& gpus, int slots, absl::Duration timeout = absl::Seconds(3));
+  GpuLeakChecker(const Gpus& gpus, int slots, absl::Duration timeout = absl::Seconds(3));
 
   // Records that a process is starting in the slot. This never waits for the GPU.
   void Occupy(int slot);
@@ -34,8 +34,8 @@ class SlotGuard {
 
   // Calls `tell` for each slot whose state differs from `known`, and updates `known`. `known` maps
   // each slot to the reason why it is set aside, which is empty for a usable slot.
-  void TellNews(std::map<int, std::string>& known,
-                absl::FunctionRef<void(const wire::SlotNews&)> tell);
+  void ReportChanges(std::map<int, std::string>& known,
+                     absl::FunctionRef<void(const wire::SlotNews&)> tell);
 
  private:
   struct Device {

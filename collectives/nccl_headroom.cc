@@ -1,4 +1,4 @@
-#include "collectives/nccl_room.h"
+#include "collectives/nccl_headroom.h"
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>

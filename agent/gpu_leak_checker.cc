@@ -1,4 +1,4 @@
-#include "agent/slot_guard.h"
+#include "agent/gpu_leak_checker.h"
 
 #include "absl/time/clock.h"
 #include "common/log.h"
@@ -22,12 +22,12 @@ std::string GpuProblem(int gpu, const std::optional<v1::GpuLoad>& reading, doubl
 
 }  // namespace
 
-SlotGuard::SlotGuard(const Gpus& gpus, int slots, absl::Duration timeout)
+GpuLeakChecker::GpuLeakChecker(const Gpus& gpus, int slots, absl::Duration timeout)
     : gpus_(gpus), slots_(slots), timeout_(timeout), devices_(gpus.visible()) {
   Recheck();
 }
 
-void SlotGuard::Occupy(int slot) {
+void GpuLeakChecker::Occupy(int slot) {
   if (slot < 0 || gpus_.visible() == 0) return;
   const absl::MutexLock lock(mutex_);
   Device& device = devices_[slot % gpus_.visible()];
@@ -35,7 +35,7 @@ void SlotGuard::Occupy(int slot) {
   ++device.arrivals;
 }
 
-void SlotGuard::Vacate(int slot) {
+void GpuLeakChecker::Vacate(int slot) {
   if (slot < 0 || gpus_.visible() == 0) return;
   const int gpu = slot % gpus_.visible();
   Device before;
@@ -62,7 +62,7 @@ void SlotGuard::Vacate(int slot) {
   device.problem = problem;
 }
 
-void SlotGuard::Recheck() {
+void GpuLeakChecker::Recheck() {
   for (int gpu = 0; gpu < gpus_.visible(); ++gpu) {
     mutex_.lock();
     const Device before = devices_[gpu];
@@ -81,8 +81,8 @@ void SlotGuard::Recheck() {
   }
 }
 
-void SlotGuard::TellNews(std::map<int, std::string>& known,
-                         absl::FunctionRef<void(const wire::SlotNews&)> tell) {
+void GpuLeakChecker::ReportChanges(std::map<int, std::string>& known,
+                                   absl::FunctionRef<void(const wire::SlotNews&)> tell) {
   const absl::MutexLock lock(mutex_);
   for (int slot = 0; slot < slots_ && !devices_.empty(); ++slot) {
     const std::string& problem = devices_[slot % devices_.size()].problem;
