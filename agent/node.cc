@@ -65,6 +65,10 @@ std::map<std::string, std::string> EnvironmentFor(const Node& node, const std::s
     env["UCX_TLS"] = "self,sm";
     env["NCCL_SOCKET_IFNAME"] = "lo";
   }
+  // UCX patches mmap and its relatives when it is loaded, and spins for 5 ms after each patch,
+  // which more than doubles a worker's start-up time. Only RDMA's registration cache needs those
+  // hooks.
+  if (!Exists("/dev/infiniband")) env["UCX_MEM_MMAP_HOOK_MODE"] = "none";
   if (launch.use_gpu() && node.slots > node.gpus) {
     // NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
     env["NCCL_HOSTID"] = absl::StrCat(node.name, "-", launch.process());

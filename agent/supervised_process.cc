@@ -8,6 +8,7 @@
 #include <array>
 
 #include "absl/time/clock.h"
+#include "common/actor_names.h"
 #include "common/os/process.h"
 #include "common/rpc/token.h"
 #include "common/status.h"
@@ -119,7 +120,7 @@ SupervisedProcess::SupervisedProcess(int64_t id, Parts parts, const wire::Assign
       vitals_(page_, absl::Now()) {
   inbox_.Push(assignment.SerializeAsString());
   if (roster_ != nullptr) {
-    const bool is_driver = assignment.gang() == "driver";
+    const bool is_driver = assignment.gang() == kDriverRole;
     const auto observe = [this, is_driver]() -> SaveRoster::Activity {
       const wire::Vitals now = ReadVitals();
       return {.has_driver = is_driver || page_->callers > 0,

@@ -2,12 +2,16 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "rankherd/v1/error.pb.h"
 
 namespace rankherd {
+
+// This is the name of the driver's role and of its gang, which no worker may take.
+inline constexpr std::string_view kDriverRole = "driver";
 
 // Returns the actor's role and rank, as in "policy/3".
 template <class Actor>

@@ -10,8 +10,7 @@ std::string_view Version() { return RANKHERD_VERSION; }
 std::string FullVersion() { return absl::StrCat(Version(), ", commit ", SourceCommit()); }
 
 std::string DescribeBuild(std::string_view full_version, int protocol) {
-  return absl::StrCat(full_version.empty() ? "an older rankherd" : "rankherd ",
-                      Clipped(full_version, 100), ", protocol ", protocol);
+  return absl::StrCat("rankherd ", Clipped(full_version, 100), ", protocol ", protocol);
 }
 
 }  // namespace rankherd

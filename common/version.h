@@ -20,8 +20,7 @@ const char* SourceCommit();
 // Returns the release and the commit, as in "0.1.0, commit 1a2b3c4d5e6f".
 std::string FullVersion();
 
-// Returns a description such as "rankherd 0.1.0, commit 1a2b3c4d5e6f, protocol 6". An empty
-// `full_version` stands for an old build that does not report its version.
+// Returns a description such as "rankherd 0.1.0, commit 1a2b3c4d5e6f, protocol 6".
 std::string DescribeBuild(std::string_view full_version = FullVersion(),
                           int protocol = kProtocolVersion);
 

@@ -373,12 +373,12 @@ void ControllerShell::AdvanceClock() {
     write = over ? error_writes_.erase(write) : std::next(write);
   }
   const absl::Status trouble = StorageTrouble();
-  if (std::exchange(trouble_logged_, !trouble.ok()) == trouble.ok())
-    if (trouble.ok()) {
-      RH_LOG(kInfo, "the controller saves its state again");
-    } else {
-      RH_LOG(kError, trouble.message());
-    }
+  if (std::exchange(trouble_logged_, !trouble.ok()) != trouble.ok()) return;
+  if (trouble.ok()) {
+    RH_LOG(kInfo, "the controller saves its state again");
+  } else {
+    RH_LOG(kError, trouble.message());
+  }
 }
 
 }  // namespace rankherd

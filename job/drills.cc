@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "common/actor_names.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "job/gangs.h"
@@ -15,7 +16,7 @@ namespace rankherd {
 namespace {
 
 std::map<std::string, int> RanksByRole(const v1::JobSpec& job) {
-  std::map<std::string, int> ranks = {{"driver", 1}};
+  std::map<std::string, int> ranks = {{std::string(kDriverRole), 1}};
   if (!job.reward().empty()) ranks["reward"] = 1;
   for (const GangPlan& gang : PlanGangs(job)) {
     for (const std::string& role : gang.roles) ranks[role] = gang.size;
@@ -60,7 +61,7 @@ absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
     return Invalid("the job ends before optimizer.non_finite_steps have passed");
   }
   if (drill.kind() == wire::Drill::DEVICE_ERROR &&
-      (drill.role() == "driver" || drill.role() == "reward"))
+      (drill.role() == kDriverRole || drill.role() == "reward"))
     return Invalid(drill.role(), " has no device");
   return absl::OkStatus();
 }

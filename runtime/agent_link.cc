@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <thread>
 
+#include "common/actor_names.h"
 #include "common/log.h"
 #include "common/observer_clock.h"
 #include "common/os/lineage.h"
@@ -65,7 +66,7 @@ AgentLink* AgentLink::OpenAs(Part part) {
   return nullptr;
 }
 
-bool AgentLink::is_driver() const { return assignment_.gang() == "driver"; }
+bool AgentLink::is_driver() const { return assignment_.gang() == kDriverRole; }
 
 absl::Status AgentLink::Open() {
   if (!GetEnv("RANKHERD_JOB") || fcntl(kLinkFd, F_SETFD, FD_CLOEXEC) != 0) {

@@ -35,7 +35,8 @@ rankherd_program(
 
 rankherd_program(
   cluster_tests
-  SOURCES cluster/main.cc cluster/actors_test.cc cluster/collectives_test.cc cluster/faults_test.cc
+  SOURCES cluster/main.cc cluster/actors_test.cc cluster/case_journal.cc
+          cluster/collectives_test.cc cluster/faults_test.cc
           cluster/gpu_faults_test.cc cluster/jobs_test.cc cluster/large_layouts_test.cc
           cluster/rpc_test.cc cluster/same_answer.cc cluster/scenarios.cc cluster/sharded_rollout_test.cc
           cluster/sharded_training_test.cc cluster/trial.cc

@@ -33,5 +33,7 @@ jobs:
             ${{ env.RANKHERD_CACHE }}/tidy
           key: compiled-${{ github.sha }}
           restore-keys: compiled-
+      # The tests of the kernel's out-of-memory kill need a machine without swap.
+      - run: sudo swapoff --all
       # As root, so that the tests of networks and of Slurm run too.
       - run: sudo --preserve-env=RANKHERD_CACHE .ci/run

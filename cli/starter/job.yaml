@@ -1,5 +1,5 @@
 # Teaches a small chat model to answer a sum within a few tokens. At first it mostly rambles until
-# it is cut off. Paths are relative to this file, and docs/jobs.md has every key.
+# it is cut off. Paths are relative to this file, and docs/keys.md has every key.
 name: quickstart
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name or a folder
 steps: 25

@@ -7,7 +7,8 @@
 // the ranks that have lost theirs.
 //
 // The controller only replaces processes. A worker that is reset keeps the state that its actors
-// hand over. The new driver builds its groups again, and decides which of that state it can use.
+// hand over. The new driver builds its groups again under a new epoch, and decides which of that
+// state it can use.
 #include <algorithm>
 #include <ranges>
 
@@ -15,6 +16,7 @@
 #include "common/observer_clock.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/timestamps.h"
 #include "controller/core/history.h"
 #include "controller/core/transition.h"
 #include "controller/core/views.h"

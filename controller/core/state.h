@@ -29,6 +29,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "common/actor_names.h"
 #include "common/observer_clock.h"
 #include "common/rpc/sequencer.h"
 #include "rankherd/v1/job_detail.pb.h"
@@ -37,7 +38,6 @@
 
 namespace rankherd {
 
-inline constexpr std::string_view kDriverRole = "driver";
 // The phase that a job is in until its driver reports another one.
 inline constexpr std::string_view kFirstPhase = "startup";
 inline constexpr std::string_view kRecoveryPhase = "recovery";

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/status.h"
+#include "common/timestamps.h"
 #include "controller/core/views.h"
 
 namespace rankherd {

@@ -8,9 +8,9 @@
 #include "common/actor_names.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/timestamps.h"
 #include "controller/diagnosis/stragglers.h"
 #include "controller/diagnosis/wait_graph.h"
-#include "google/protobuf/util/time_util.h"
 #include "sharding/mesh.h"
 
 namespace rankherd {
@@ -193,14 +193,6 @@ v1::NodeStatus DescribeNode(const NodeRecord& node, std::map<int, std::string> s
 }
 
 }  // namespace
-
-google::protobuf::Timestamp StampOf(absl::Time wall) {
-  return google::protobuf::util::TimeUtil::MillisecondsToTimestamp(absl::ToUnixMillis(wall));
-}
-
-absl::Time TimeOf(const google::protobuf::Timestamp& stamp) {
-  return absl::FromUnixMillis(google::protobuf::util::TimeUtil::TimestampToMilliseconds(stamp));
-}
 
 std::string_view StateName(JobState state) {
   switch (state) {

@@ -10,9 +10,6 @@
 
 namespace rankherd {
 
-google::protobuf::Timestamp StampOf(absl::Time wall);
-absl::Time TimeOf(const google::protobuf::Timestamp& stamp);
-
 std::string_view StateName(JobState state);
 
 // Returns the job with this id, or else the newest job with this name, or else NOT_FOUND.

@@ -1,4 +1,4 @@
-// Routes answers the controller's HTTP requests. docs/operations.md#routes lists the routes.
+// Routes answers the controller's HTTP requests. docs/monitoring.md#routes lists the routes.
 #pragma once
 
 #include <string>

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "common/actor_names.h"
 #include "common/text.h"
 #include "job/gangs.h"
 
@@ -9,7 +10,7 @@ namespace rankherd {
 namespace {
 
 absl::Status CheckWorkers(const BoundJob& job) {
-  std::set<std::string> taken = {"driver"};
+  std::set<std::string> taken = {std::string(kDriverRole)};
   if (HasModel(job.spec)) taken.insert({"policy", "reference", "rollout", "reward"});
   for (int i = 0; i < job.spec.workers_size(); ++i) {
     const v1::JobSpec::Workers& workers = job.spec.workers(i);

@@ -1,6 +1,7 @@
 // A fixture that runs scenarios as jobs, on a cluster of real processes.
 #pragma once
 
+#include <iostream>
 #include <set>
 
 #include "absl/time/clock.h"
@@ -8,10 +9,18 @@
 #include "cli/local_cluster.h"
 #include "common/actor_names.h"
 #include "common/text.h"
+#include "tests/cluster/case_journal.h"
 #include "tests/cluster/harness.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {
+
+// A sanitizer slows the longest job down more than tenfold.
+#ifdef RANKHERD_SANITIZED
+inline constexpr absl::Duration kPatience = absl::Minutes(45);
+#else
+inline constexpr absl::Duration kPatience = absl::Minutes(5);
+#endif
 
 class Jobs : public testing::Test {
  protected:
@@ -31,7 +40,7 @@ class Jobs : public testing::Test {
     id_ = ValueOrThrow(client_.Submit(submission));
 
     wire::JobUpdate update;
-    for (const absl::Time give_up = absl::Now() + absl::Minutes(5);
+    for (const absl::Time give_up = absl::Now() + kPatience;
          !update.settled() && absl::Now() < give_up;) {
       update = ValueOrThrow(client_.Watch(id_, update.next_note()));
     }
@@ -55,6 +64,25 @@ class Jobs : public testing::Test {
   void RunToSuccess(const std::string& scenario) {
     const v1::JobStatus job = Run(scenario);
     EXPECT_EQ(job.state(), "SUCCEEDED") << job.error().DebugString();
+  }
+
+  // Runs the tests that match `filter` in a driver, and in a new job after each crash. Returns a
+  // line for each crash, and one for each job in which tests failed.
+  std::vector<std::string> RunInDriver(const std::string& filter) {
+    std::vector<std::string> failures;
+    for (size_t tried = 0;;) {
+      const v1::JobStatus job = Run("suite:" + filter);
+      std::cout << LogOf("driver/0");
+      if (job.state() == "SUCCEEDED") return failures;
+      const std::vector<std::string> journal = ReadCaseJournal(folder_.path());
+      const std::string& summary = job.error().summary();
+      if (summary.ends_with(kTestsFailed) ||
+          std::exchange(tried, journal.size()) == journal.size()) {
+        failures.push_back(summary);
+        return failures;
+      }
+      failures.push_back(absl::StrCat(journal.back(), ": ", summary));
+    }
   }
 
   std::string LogOf(const std::string& actor) const {

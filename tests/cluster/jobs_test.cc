@@ -1,15 +1,14 @@
 #include "tests/cluster/jobs.h"
 
-#include <iostream>
-
 #include "common/os/process.h"
+#include "tests/cluster/test_actors.h"
 
 namespace rankherd {
 namespace {
 
 TEST_F(Jobs, ADriverPassesTheActorAndCollectiveTests) {
-  RunToSuccess("suite:" + GetEnv("RANKHERD_DRIVER_TESTS").value_or("InDriver*"));
-  std::cout << LogOf("driver/0");
+  EXPECT_THAT(RunInDriver(GetEnv("RANKHERD_DRIVER_TESTS").value_or("InDriver*")),
+              testing::IsEmpty());
 }
 
 class WideJobs : public Jobs {
@@ -18,8 +17,28 @@ class WideJobs : public Jobs {
 };
 
 TEST_F(WideJobs, ADriverPassesTheTestsOfSharding) {
-  RunToSuccess("suite:" + GetEnv("RANKHERD_MESH_TESTS").value_or("InMesh*"));
-  std::cout << LogOf("driver/0");
+  EXPECT_THAT(RunInDriver(GetEnv("RANKHERD_MESH_TESTS").value_or("InMesh*")), testing::IsEmpty());
+}
+
+void CrashAWorker() {
+  const auto probes = ValueOrThrow(Trio().Create<Probe>("probe", {}).Get());
+  ValueOrThrow(probes.Call(0, Probe::kMisbehave, TextOf("exit")).Get());
+}
+
+TEST(InCrash, InCases) {
+  for (const char* name : {"first", "second"}) RunCase(name, CrashAWorker);
+}
+
+TEST(InCrash, OutsideACase) { CrashAWorker(); }
+
+TEST(InCrash, WithAFailure) { FAIL(); }
+
+TEST_F(Jobs, ACrashHidesNoLaterCaseOrTest) {
+  using testing::StartsWith;
+  EXPECT_THAT(
+      RunInDriver("InCrash*"),
+      ElementsAre(StartsWith("InCrash.InCases: first: "), StartsWith("InCrash.InCases: second: "),
+                  StartsWith("InCrash.OutsideACase: "), HasSubstr(kTestsFailed)));
 }
 
 TEST_F(Jobs, AConstructorThatThrowsIsBlamedAndNotThoseWhoWaitForIt) {
@@ -62,7 +81,7 @@ TEST_F(Jobs, GangsShareAReservationAndEachHasItsOwnLimitOfRestarts) {
   const v1::Error error = RunToError("two gangs", v1::Error::WORKER_CRASHED, {"others/1"});
   EXPECT_THAT(
       error.hint(),
-      HasSubstr("1 restart since its last checkpoint, which is the max_restarts of gang 'rest'"));
+      HasSubstr("1 restart without getting any further, which is the max_restarts of gang 'rest'"));
   // Their workers have outlived the first fault, which did not count against them.
   EXPECT_THAT(LogOf("driver/0"), AllOf(HasSubstr("2 others have xx after first"),
                                        HasSubstr("2 others have x after others")));

@@ -4,6 +4,8 @@
 #include <iostream>
 #include <numeric>
 
+#include "tests/cluster/case_journal.h"
+
 namespace rankherd {
 namespace {
 
@@ -39,20 +41,21 @@ void ExpectSame(const Findings& found, const Findings& truth) {
 
 void ExpectAsOneRank(const std::string& model, const Layout& layout,
                      const std::vector<Samples>& batches) {
-  SCOPED_TRACE(model + ", " + Describe(layout));
-  const auto run = [&](const Layout& used) {
-    Trial trial(Fixture(model), used);
-    std::vector<Findings> findings;
-    findings.reserve(batches.size());
-    for (const Samples& samples : batches) findings.push_back(trial.Backward(samples));
-    return findings;
-  };
-  const std::vector<Findings> truth = run({});
-  const std::vector<Findings> found = run(layout);
-  for (size_t i = 0; i < batches.size(); ++i) {
-    SCOPED_TRACE(absl::StrCat("batch ", i));
-    ExpectSame(found[i], truth[i]);
-  }
+  RunCase(model + ", " + Describe(layout), [&] {
+    const auto run = [&](const Layout& used) {
+      Trial trial(Fixture(model), used);
+      std::vector<Findings> findings;
+      findings.reserve(batches.size());
+      for (const Samples& samples : batches) findings.push_back(trial.Backward(samples));
+      return findings;
+    };
+    const std::vector<Findings> truth = run({});
+    const std::vector<Findings> found = run(layout);
+    for (size_t i = 0; i < batches.size(); ++i) {
+      SCOPED_TRACE(absl::StrCat("batch ", i));
+      ExpectSame(found[i], truth[i]);
+    }
+  });
 }
 
 Samples OneOfLength(Dice& dice, int length) {
@@ -74,34 +77,37 @@ Samples Ragged(Dice& dice, int count, int longest) {
 }
 
 void ExpectAsTransformers(const std::string& model, const Layout& layout) {
-  SCOPED_TRACE(model + ", " + Describe(layout));
-  const nlohmann::json expected = ValueOrThrow(ReadJsonObject(Fixture(model) / "expected.json"));
-  const auto logprobs = expected["logprobs"].get<std::vector<float>>();
-  const Tensors truth = ReadTensors(Fixture(model) / "gradients");
-  Trial trial(Fixture(model), layout);
-  const Findings found = trial.Backward(Samples::OfFixture(model));
-  ExpectSameGradient(found.gradient, truth);
-  EXPECT_THAT(found.logprobs, Pointwise(FloatNear(1e-4), logprobs));
-  EXPECT_NEAR(found.entropy, expected["entropy"], 1e-4);
-  EXPECT_NEAR(trial.Update() / NormOf(truth), 1, 1e-5);
-  EXPECT_THAT(trial.ReferenceLogProbs(Samples::OfFixture(model)),
-              Pointwise(FloatNear(1e-4), logprobs));
+  RunCase(model + ", " + Describe(layout), [&] {
+    const nlohmann::json expected = ValueOrThrow(ReadJsonObject(Fixture(model) / "expected.json"));
+    const auto logprobs = expected["logprobs"].get<std::vector<float>>();
+    const Tensors truth = ReadTensors(Fixture(model) / "gradients");
+    Trial trial(Fixture(model), layout);
+    const Findings found = trial.Backward(Samples::OfFixture(model));
+    ExpectSameGradient(found.gradient, truth);
+    EXPECT_THAT(found.logprobs, Pointwise(FloatNear(1e-4), logprobs));
+    EXPECT_NEAR(found.entropy, expected["entropy"], 1e-4);
+    EXPECT_NEAR(trial.Update() / NormOf(truth), 1, 1e-5);
+    EXPECT_THAT(trial.ReferenceLogProbs(Samples::OfFixture(model)),
+                Pointwise(FloatNear(1e-4), logprobs));
+  });
 }
 
 void ExpectCloseInBf16(const fs::path& model, const Layout& layout, Samples& samples) {
-  // A token's gradient jumps at the edge of the clip, and any rounding may put it on either side.
-  samples.ForgetOldLogProbs();
-  const Tensors truth = Trial(model, {}).Backward(samples).gradient;
-  const auto error = [&](Layout used) {
-    used.bf16 = true;
-    return WorstError(Trial(model, used).Backward(samples).gradient, truth, 0.1).first;
-  };
-  const double alone = error({});
-  const double sharded = error(layout);
-  std::cout << model.filename() << " in bf16: " << alone << " on one rank, " << sharded
-            << " sharded\n";
-  EXPECT_LT(sharded, 2 * alone) << model;
-  EXPECT_LT(sharded, 0.1) << model;
+  RunCase(model.filename().string() + ", " + Describe(layout), [&] {
+    // A token's gradient jumps at the edge of the clip, and any rounding may put it on either side.
+    samples.ForgetOldLogProbs();
+    const Tensors truth = Trial(model, {}).Backward(samples).gradient;
+    const auto error = [&](Layout used) {
+      used.bf16 = true;
+      return WorstError(Trial(model, used).Backward(samples).gradient, truth, 0.1).first;
+    };
+    const double alone = error({});
+    const double sharded = error(layout);
+    std::cout << model.filename() << " in bf16: " << alone << " on one rank, " << sharded
+              << " sharded\n";
+    EXPECT_LT(sharded, 2 * alone) << model;
+    EXPECT_LT(sharded, 0.1) << model;
+  });
 }
 
 // ZeRO needs replicas, and sequence parallelism needs tensor parallelism.

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "tests/cluster/case_journal.h"
 #include "tests/cluster/harness.h"
 #include "tests/cluster/test_actors.h"
 #include "tests/support/testing.h"
@@ -99,18 +100,11 @@ absl::Status LoseAWorkerOfEachGang() {
       .status();
 }
 
-absl::Status RunTests(const std::string& filter) {
-  GTEST_FLAG_SET(filter, filter);
-  const bool passed =
-      RUN_ALL_TESTS() == 0 && testing::UnitTest::GetInstance()->test_to_run_count() > 0;
-  return passed ? absl::OkStatus() : absl::InternalError("tests failed");
-}
-
 }  // namespace
 
 absl::Status RunScenario(const std::string& scenario) {
   const auto [name, argument] = std::pair<std::string, std::string>(absl::StrSplit(scenario, ':'));
-  if (name == "suite") return RunTests(scenario.substr(name.size() + 1));
+  if (name == "suite") return RunRemainingTests(scenario.substr(name.size() + 1));
   if (name == "driver throws") throw std::logic_error("no plan");
   if (name == "no program")
     return ThisJob().Spawn({.name = "trio", .program = "no-such-worker"}).status();

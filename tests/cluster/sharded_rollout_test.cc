@@ -1,4 +1,5 @@
 // Generation with sharded weights, and their way there from any layout of the policy.
+#include "tests/cluster/case_journal.h"
 #include "tests/cluster/trial.h"
 
 namespace rankherd {
@@ -64,36 +65,37 @@ TEST(InMeshRollout, RanksThatShareWeightsMayEndAtAnyTimeOrHaveNothingToDo) {
 // Generate, update, sync, generate, save, load.
 void ExpectUpdateToReachRollout(const std::string& model, const Mesh& policy, const Mesh& rollout,
                                 int64_t bucket_bytes) {
-  SCOPED_TRACE(absl::StrCat(model, " from ", Describe(policy), " to ", Describe(rollout)));
-  wire::GenerateRequest request = PromptsToComplete(7, 6, 30);
-  const Samples samples = Samples::OfFixture(model);
-  // Only the last replicas get that prompt.
-  if (const std::span images = samples.views().front().images; !images.empty()) {
-    AddImage(images[0], 0, 2 - images[0].start, *request.mutable_prompts(2)->mutable_images());
-    (*request.mutable_pixels())[0] = images[0].pixels;
-  }
-  const TemporaryFolder saved;
-  std::vector<wire::Completion> before;
-  std::vector<wire::Completion> after;
-  {
-    Trial trial(Fixture(model), {policy});
-    trial.StartRollout(rollout, bucket_bytes);
-    before = trial.Generate(Unshared(SplitSequences(request, rollout)));
-    trial.Backward(samples);
-    trial.Update();
-    after = trial.Generate(Unshared(SplitSequences(request, rollout)));
-    fs::copy(trial.ExportWeights(), saved.path());
-  }
-  EXPECT_GT(std::abs(after[0].logprobs(0) - before[0].logprobs(0)), 1e-3);
-  ExpectSameCompletions(before, OnOneRank(Fixture(model), {request}));
-  ExpectSameCompletions(after, OnOneRank(saved.path(), {request}));
+  RunCase(absl::StrCat(model, " from ", Describe(policy), " to ", Describe(rollout)), [&] {
+    wire::GenerateRequest request = PromptsToComplete(7, 6, 30);
+    const Samples samples = Samples::OfFixture(model);
+    // Only the last replicas get that prompt.
+    if (const std::span images = samples.views().front().images; !images.empty()) {
+      AddImage(images[0], 0, 2 - images[0].start, *request.mutable_prompts(2)->mutable_images());
+      (*request.mutable_pixels())[0] = images[0].pixels;
+    }
+    const TemporaryFolder saved;
+    std::vector<wire::Completion> before;
+    std::vector<wire::Completion> after;
+    {
+      Trial trial(Fixture(model), {policy});
+      trial.StartRollout(rollout, bucket_bytes);
+      before = trial.Generate(Unshared(SplitSequences(request, rollout)));
+      trial.Backward(samples);
+      trial.Update();
+      after = trial.Generate(Unshared(SplitSequences(request, rollout)));
+      fs::copy(trial.ExportWeights(), saved.path());
+    }
+    EXPECT_GT(std::abs(after[0].logprobs(0) - before[0].logprobs(0)), 1e-3);
+    ExpectSameCompletions(before, OnOneRank(Fixture(model), {request}));
+    ExpectSameCompletions(after, OnOneRank(saved.path(), {request}));
 
-  // Adam's first step is its rate or nothing for each weight, and rounding decides a few of them.
-  Trial alone(Fixture(model), {});
-  alone.Backward(samples);
-  alone.Update();
-  EXPECT_LT(WorstError(ReadTensors(saved.path()), ReadTensors(alone.ExportWeights()), 1).first,
-            1e-3);
+    // Adam's first step is its rate or nothing for each weight, and rounding decides a few of them.
+    Trial alone(Fixture(model), {});
+    alone.Backward(samples);
+    alone.Update();
+    EXPECT_LT(WorstError(ReadTensors(saved.path()), ReadTensors(alone.ExportWeights()), 1).first,
+              1e-3);
+  });
 }
 
 TEST(InMeshRollout, TiedEmbeddingsStayOneParameter) {

@@ -4,7 +4,30 @@ import shutil
 
 import pytest
 import simulated_gpus
+import skips
 from product import FIXTURES, Cluster, Product, gpu_is_offered
+
+
+def pytest_collection_modifyitems(items):
+    """The C++ suites are the longest tests, so they start first."""
+    items.sort(key=lambda item: item.path.name != "test_cpp_suites.py")
+
+
+def fail_if_the_skip_is_forbidden(report):
+    reason = report.longrepr[2].removeprefix("Skipped: ") if report.skipped else None
+    if reason and skips.is_forbidden(reason):
+        report.outcome, report.longrepr = "failed", f"this skip is not expected: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_if_the_skip_is_forbidden((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_if_the_skip_is_forbidden((yield))
 
 
 def pytest_runtest_setup(item):

@@ -60,6 +60,14 @@ def gpu_is_offered():
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
+def cases(every, quick):
+    """Parameters for a test. Only `tests/run --full` runs those that are not in `quick`."""
+    every = [case if isinstance(case, tuple) else (case,) for case in every]
+    quick = [case if isinstance(case, tuple) else (case,) for case in quick]
+    assert all(case in every for case in quick)
+    return [pytest.param(*case, marks=() if case in quick else pytest.mark.full) for case in every]
+
+
 def tool(name):
     """Its path. The test is skipped if it is not installed."""
     path = os.pathsep.join([os.environ["PATH"], "/usr/sbin"])
@@ -68,10 +76,13 @@ def tool(name):
 
 def wait_for(condition):
     deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
+    while True:
+        start = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return value
+        # A costly condition, such as one that starts a process, is checked less often.
+        time.sleep(min(0.02 + 3 * (time.monotonic() - start), 0.2))
 
 
 def read_lines(path):
@@ -276,10 +287,19 @@ class Cluster:
         flags = ["--name", name, "--slots", self.slots, "--cpu", "--state", state, *flags]
         return self.product.start("agent", *flags, **options)
 
-    def await_nodes(self, count):
-        wait_for(
-            lambda: [n["state"] for n in self.product.status()["nodes"]].count("READY") == count
+    def status(self, *job):
+        """What `rankherd status --json` prints, without starting a process where HTTP will do."""
+        if self.product.namespace or not self.dashboard.startswith("http://"):
+            return self.product.status(*job)
+        query = "".join(f"?job={name}" for name in job)
+        code, body = fetch(
+            f"{self.dashboard}/api/status{query}", self.product.env["RANKHERD_TOKEN"]
         )
+        assert code == 200, body
+        return json.loads(body)
+
+    def await_nodes(self, count):
+        wait_for(lambda: [n["state"] for n in self.status()["nodes"]].count("READY") == count)
 
     def submit(self, *arguments, out=None):
         product = self.product
@@ -288,7 +308,7 @@ class Cluster:
         return job
 
     def job(self, job):
-        return self.product.status(job)["jobs"][0]
+        return self.status(job)["jobs"][0]
 
     def await_end(self, job):
         wait_for(lambda: "ended" in self.job(job))

@@ -369,3 +369,17 @@ def test_with_offload_the_answer_is_the_same_and_memory_stays_flat(product):
         step["actor/grad_norm"] for step in expected[0]
     ]
     assert max(step["perf/memory_gb/held"] for step in metrics) * (1 << 30) < 4096
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_change_to_any_expert_makes_it_another_model(product, stacked):
+    model = shutil.copytree(
+        FIXTURES / ("qwen3_vl_moe" if stacked else "qwen3_moe"), product.folder / "model"
+    )
+    product.run(*LIGHT, f"model={model}", "steps=1")
+    tensors = load_file(model / "model.safetensors")
+    first = min(name for name in tensors if ".experts." in name)
+    tensors[first].view(-1)[0] += 1
+    save_file(tensors, model / "model.safetensors")
+    said = product.run(*LIGHT, f"model={model}", "--resume", status=2).stderr
+    assert "the checksum of the model's weights" in said

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from harm import Relay, may_mount
 from outcomes import outcome, undisturbed
-from product import ENDLESS, Cluster, temporary_product, wait_for
+from product import ENDLESS, Cluster, cases, temporary_product, wait_for
 
 JOB = ["steps=8", "checkpoint.every=3", "rollout.max_new_tokens=4"]
 REWARD = """
@@ -113,10 +113,7 @@ def end_job(product, job, how, where, dice):
     return how not in ("SIGKILL", "agent_killed", "rank_stopped")
 
 
-@pytest.mark.parametrize(
-    ("how", "where"),
-    [pytest.param(*end, marks=() if end in QUICK else pytest.mark.full) for end in ENDINGS],
-)
+@pytest.mark.parametrize(("how", "where"), cases(ENDINGS, QUICK))
 def test_every_ending_keeps_what_is_whole_and_all_of_the_users_files(product, expected, how, where):
     for name in USERS_FILES:
         (product.out / name).parent.mkdir(parents=True, exist_ok=True)
@@ -181,14 +178,15 @@ def test_agents_let_their_jobs_save_before_they_end_them(product, cause):
 def test_a_stop_does_not_wait_for_a_long_phase_and_a_second_ctrl_c_for_nothing(product):
     product.write("hold", "")
     job = [*JOB, product.python_reward(REWARD, "timeout: 10m")]
-    for interrupts, saved in [(2, 6), (1, 7)]:
+    # After two interrupts, the regular save of step 6 may not have been committed yet.
+    for interrupts, saved in [(2, {3, 6}), (1, {7})]:
         run = product.start("run", product.job, *job, "--resume", "--out", product.out)
         await_hold(product)
         for _ in range(interrupts):
             run.send_signal(signal.SIGINT)
             time.sleep(0.5)
         assert "a second Ctrl-C does not wait" in product.finish(run, status=130).stderr
-        assert newest_checkpoint(product.out) == saved
+        assert newest_checkpoint(product.out) in saved
 
 
 def test_a_job_that_advances_between_faults_goes_on(product):

@@ -29,8 +29,8 @@ def includes(folder):
 
 
 def test_every_folder_with_cpp_code_has_a_layer():
-    # These may use any layer. The last three are not part of the repository.
-    others = {"bench", "examples", "tests", "build", "deps", "runs"}
+    # These hold no product code.
+    others = {"bench", "build", "cmake", "examples", "runs", "tests"}
     folders = {path for path in ROOT.iterdir() if path.name not in others and path.name[0] != "."}
     with_code = {f.name for f in folders if any(p.suffix in (".h", ".cc") for p in f.rglob("*"))}
     assert with_code == set(LEVELS)

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 from harm import Relay
-from product import ENDLESS, FIXTURES, TOKEN, Cluster, fetch, read_lines, wait_for
+from product import ENDLESS, FIXTURES, TOKEN, Cluster, cases, fetch, read_lines, wait_for
 from replay import replay
 
 GATED_REWARD = """
@@ -114,7 +114,9 @@ def test_a_fault_while_the_controller_is_away_is_reported_once_it_is_back(cluste
     assert "policy/1 is ready" in product.call("logs", job).stdout
 
 
-def test_a_controller_that_is_stopped_for_a_minute_causes_no_error(cluster, product):
+# Both pauses are longer than the default of timeouts.node, and the second is as long as the others.
+@pytest.mark.parametrize("seconds", cases([12, 60], quick=[12]))
+def test_a_controller_that_is_stopped_for_long_causes_no_error(cluster, product, seconds):
     slow = product.python_reward("import time\ndef score(*_): return time.sleep(0.05) or 1")
     waiting = product.start(
         "submit", product.job, ENDLESS, slow, "policy.parallel.dp=2", "--out", product.out, "--wait"
@@ -122,7 +124,7 @@ def test_a_controller_that_is_stopped_for_a_minute_causes_no_error(cluster, prod
     job = waiting.stdout.readline().strip()
     wait_for(lambda: cluster.job(job)["step"] > 0)
     cluster.controller.send_signal(signal.SIGSTOP)
-    time.sleep(60)
+    time.sleep(seconds)
     meanwhile = len(product.metrics())
     cluster.controller.send_signal(signal.SIGCONT)
     assert meanwhile > 10

@@ -16,7 +16,7 @@ from product import TOKEN, Cluster, fetch, tool, wait_for
 
 
 def make_certificate(folder, name, host="IP:127.0.0.1"):
-    """As docs/operations.md#clusters does it."""
+    """As docs/clusters.md#several-machines does it."""
     certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=rankherd"
     names = ["-addext", f"subjectAltName={host}"]

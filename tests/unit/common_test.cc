@@ -1,3 +1,4 @@
+#include "common/log.h"
 #include "common/os/socket_link.h"
 #include "common/os/subprocess.h"
 #include "common/random.h"
@@ -100,6 +101,13 @@ TEST(Status, AStructuredErrorSurvivesTheWire) {
   const v1::Error error = ErrorIn(FromOutcome(ToOutcome(sent))).value_or(v1::Error());
   EXPECT_EQ(error.kind(), v1::Error::REWARD_FAILED);
   EXPECT_EQ(error.hint(), "mend it");
+}
+
+TEST(Log, AnEntryBeyondGlogsLimitIsWrittenWhole) {
+  const std::string message = std::string(100000, 'x') + "end";
+  testing::internal::CaptureStderr();
+  RH_LOG(kError, message);
+  EXPECT_TRUE(testing::internal::GetCapturedStderr().ends_with(message + "\n"));
 }
 
 }  // namespace

@@ -51,7 +51,9 @@ TEST(PromptOrder, SkipsNoPromptAndRepeatsNoneInAStep) {
     PromptOrder order(prompts, seed, /*shuffle=*/true);
     std::vector<int> uses(prompts);
     for (int step = 0; step < 20; ++step) {
+      const std::vector<int> peeked = order.Peek(per_step);
       const std::vector<int> batch = order.Next(per_step);
+      ASSERT_EQ(batch, peeked);
       ASSERT_EQ(std::set(batch.begin(), batch.end()).size(), per_step);
       for (const int prompt : batch) ++uses[prompt];
       ASSERT_LE(std::ranges::max(uses) - std::ranges::min(uses), 1);

@@ -35,7 +35,7 @@ absl::StatusOr<std::vector<Prompt>> LoadedData::Draw(int count) {
 
 absl::StatusOr<std::vector<Prompt>> LoadedData::Peek(int count) {
   RH_TRY(CheckRange(Split::kTrain, 0, count));
-  return inputs_.Prompts(Split::kTrain, PromptOrder(order_).Next(count));
+  return inputs_.Prompts(Split::kTrain, order_.Peek(count));
 }
 
 absl::Status LoadedData::Skip(int count) {

@@ -28,7 +28,7 @@ bool Link(const fs::path& file, const fs::path& link) {
   return !error;
 }
 
-std::string StampOf(const fs::path& file) {
+std::string SizeAndMtimeOf(const fs::path& file) {
   struct stat info = {};
   if (stat(file.c_str(), &info) != 0) return "";
   return absl::StrCat(info.st_size, " ", info.st_mtim.tv_sec, ".", info.st_mtim.tv_nsec);
@@ -73,7 +73,7 @@ absl::StatusOr<std::string> PinnedModel::Source(const std::string& model) const 
   if (!record_) return model;
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for " + model);
   for (const auto& [name, stamp] : record_->stamps()) {
-    if (!StampOf(folder() / name).empty()) continue;
+    if (!SizeAndMtimeOf(folder() / name).empty()) continue;
     return Invalid("model: ", model, " no longer has ", name,
                    "; pass --resume, with the model's new place");
   }
@@ -110,7 +110,7 @@ absl::Status PinnedModel::LinkWeights(const JobInputs& inputs, stored::PinnedMod
     // hard links nor symlinks.
     if (bytes <= kMaxCopiedBytes || !Link(file, folder() / name))
       RH_TRY(CopyFile(file, folder() / name));
-    (*record.mutable_stamps())[name] = StampOf(folder() / name);
+    (*record.mutable_stamps())[name] = SizeAndMtimeOf(folder() / name);
   }
   return absl::OkStatus();
 }
@@ -120,7 +120,7 @@ absl::StatusOr<Identity> PinnedModel::Pin(const v1::JobSpec& spec, const JobInpu
   if (record_) {
     Identity first(record_->identity().begin(), record_->identity().end());
     for (const auto& [name, stamp] : record_->stamps()) {
-      if (StampOf(folder() / name) == stamp) continue;
+      if (SizeAndMtimeOf(folder() / name) == stamp) continue;
       RH_ASSIGN(const Identity now, IdentityOf(spec, inputs));
       if (now == first) break;
       return Invalid("model: ", name,

@@ -26,6 +26,11 @@ std::vector<int> PromptOrder::Next(int count) {
   return step;
 }
 
+std::vector<int> PromptOrder::Peek(int count) const {
+  if (count <= std::ssize(remaining_)) return {remaining_.begin(), remaining_.begin() + count};
+  return PromptOrder(*this).Next(count);
+}
+
 stored::DataPosition PromptOrder::Position() const {
   stored::DataPosition position;
   if (epochs_ == 0) return position;

@@ -19,6 +19,8 @@ class PromptOrder {
 
   // Returns the indices of the next `count` prompts. `count` must not exceed the number of prompts.
   std::vector<int> Next(int count);
+  // Returns what Next() would, without moving on.
+  std::vector<int> Peek(int count) const;
 
   stored::DataPosition Position() const;
   // Restores a position that came from a PromptOrder with the same constructor arguments.

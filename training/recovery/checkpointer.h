@@ -1,8 +1,9 @@
 // Checkpointer saves a run's checkpoints asynchronously, one at a time, while training goes on.
 //
 // A save has three stages. The policy's ranks take a snapshot, each rank writes its file into a
-// draft folder, and the driver commits the draft and prunes old checkpoints. If writing or
-// committing fails, an incident is recorded and the save becomes due again.
+// draft folder, and the driver commits the draft and prunes old checkpoints. The commit happens at
+// the first change of phase after the last file is written. If writing or committing fails, an
+// incident is recorded and the save becomes due again.
 #pragma once
 
 #include <functional>

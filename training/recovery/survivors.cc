@@ -13,7 +13,8 @@ namespace {
 // and to -1 for other ranks. Returns false if some shard has no intact replica.
 bool ChooseSources(const std::vector<bool>& whole, const Mesh& mesh, int ways,
                    google::protobuf::RepeatedField<int32_t>& by_rank) {
-  by_rank.Resize(mesh.ranks(), -1);
+  const std::vector<int32_t> none(mesh.ranks(), -1);
+  by_rank.Assign(none.begin(), none.end());
   const int replicas = mesh.stage_ranks() / ways;
   for (int part = 0; part < mesh.pp * ways; ++part) {
     const int first = part / ways * mesh.stage_ranks() + part % ways;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/actor_names.h"
 #include "common/random.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -135,7 +136,7 @@ wire::GenerateRequest RolloutRole::RequestFor(std::span<const Prompt> prompts,
 Generation RolloutRole::Generate(std::span<const Prompt> prompts, const Sampling& sampling) {
   using Completions = std::vector<Completion>;
   if (const absl::Status status = Check(prompts, sampling); !status.ok()) return Refused(status);
-  RunDrills(step_.TakeDrills("driver"), 0);
+  RunDrills(step_.TakeDrills(kDriverRole), 0);
   wire::GenerateRequest request = RequestFor(prompts, sampling);
   *request.mutable_drills() = step_.TakeDrills("rollout");
   const SequencePlaces places = {RolloutMesh(spec_), request.sequences_size(),

@@ -14,8 +14,8 @@
 #include "common/json_file.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/timestamps.h"
 #include "google/protobuf/json/json.h"
-#include "google/protobuf/util/time_util.h"
 #include "rankherd/progress.h"
 #include "re2/re2.h"
 
@@ -205,8 +205,7 @@ absl::Status RunFolder::CutBackTo(int metrics_step, int samples_step) const {
 }
 
 void RunFolder::RecordIncident(v1::Error error) const {
-  *error.mutable_time() =
-      google::protobuf::util::TimeUtil::MillisecondsToTimestamp(absl::ToUnixMillis(absl::Now()));
+  *error.mutable_time() = StampOf(absl::Now());
   Append("errors.jsonl", ToJson(error) + "\n").IgnoreError();
 }
 

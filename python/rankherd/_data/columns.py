@@ -207,7 +207,7 @@ class Columns:
 
     def explain_unread_image(self, row: Row) -> str | None:
         """Returns a warning if the row has an `image` column, which a text-only model ignores."""
-        if not _is_filled(row.fields.get(_TRL_IMAGE)):
+        if not _is_filled(_lookup(row.fields, _TRL_IMAGE)):
             return None
         return f"the model reads only text, and not the column '{_TRL_IMAGE}'"
 
