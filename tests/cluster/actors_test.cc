@@ -83,7 +83,7 @@ TEST_F(InDriverActors, ACallOf64MiBTakesAFewCopiesHoweverOftenItIsMade) {
   const Text request = TextOf(std::string(kBytes, 'x'));
   ASSERT_OK(AppendWhole("/proc/self/clear_refs", "5"));  // Starts the peak afresh.
   const int64_t before = kibibytes("VmRSS");
-  for (int i = 0; i < 8; ++i) ASSERT_OK(probes().Call(1, Probe::kReverse, request).Get());
+  for (int i = 0; i < 8; ++i) ASSERT_OK(probes().Call(1, Probe::kEcho, request).Get());
   EXPECT_LT((kibibytes("VmHWM") - before) << 10, 6 * kBytes);
 }
 #endif

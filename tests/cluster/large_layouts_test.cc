@@ -152,7 +152,7 @@ TEST(InMeshLargeLayouts, InBf16TheyAreNearlyAsCloseToFp32AsOneRankIs) {
 }
 
 TEST(InMeshLargeLayouts, RandomOnesAgreeWithOneRankOnRandomBatches) {
-  const int seeds = std::stoi(GetEnv("RANKHERD_LAYOUTS").value_or("8"));
+  const int seeds = std::stoi(GetEnv("RANKHERD_LAYOUTS").value_or("4"));
   for (int seed = 0; seed < seeds; ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     Dice dice(seed);

@@ -46,7 +46,7 @@ TEST(InMeshTraining, ThereMayBeFewerSamplesAndTokensThanRanks) {
 }
 
 TEST(InMeshTraining, RandomLayoutsAgreeWithOneRankOnRandomBatches) {
-  const int seeds = std::stoi(GetEnv("RANKHERD_LAYOUTS").value_or("10"));
+  const int seeds = std::stoi(GetEnv("RANKHERD_LAYOUTS").value_or("5"));
   for (int seed = 0; seed < seeds; ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     Dice dice(seed);

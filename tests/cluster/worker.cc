@@ -37,7 +37,14 @@ class ProbeActor final : public Actor {
   }
 
   absl::StatusOr<Text> Reverse(const Text& text) {
-    return TextOf({text.value().rbegin(), text.value().rend()});
+    // Iterators would take seconds for a large payload, since tests are not optimized.
+    std::string bytes = text.value();
+    for (char *low = bytes.data(), *high = low + bytes.size(); high - low > 1;) {
+      const char byte = *low;
+      *low++ = *--high;
+      *high = byte;
+    }
+    return TextOf(bytes);
   }
 
   absl::StatusOr<List> Claim(const List& items) {

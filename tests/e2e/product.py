@@ -60,12 +60,16 @@ def gpu_is_offered():
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
+def full(*case):
+    """Parameters that only `tests/run --full` runs, as quicker cases test the same behaviour."""
+    return pytest.param(*case, marks=pytest.mark.full)
+
+
 def cases(every, quick):
-    """Parameters for a test. Only `tests/run --full` runs those that are not in `quick`."""
-    every = [case if isinstance(case, tuple) else (case,) for case in every]
-    quick = [case if isinstance(case, tuple) else (case,) for case in quick]
+    """Parameters for a test, of which `tests/run` runs only those in `quick`."""
+    every, quick = ([c if isinstance(c, tuple) else (c,) for c in each] for each in (every, quick))
     assert all(case in every for case in quick)
-    return [pytest.param(*case, marks=() if case in quick else pytest.mark.full) for case in every]
+    return [pytest.param(*case) if case in quick else full(*case) for case in every]
 
 
 def tool(name):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 from outcomes import outcome, undisturbed, weights
-from product import BINARY, DEVICES, ENDLESS, FIXTURES, TINY_JOB, Cluster, wait_for
+from product import BINARY, DEVICES, ENDLESS, FIXTURES, TINY_JOB, Cluster, full, wait_for
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -42,7 +42,7 @@ def faults(product):
     "layout",
     [
         ["policy.parallel.dp=2", "grpo.mini_batch_prompts=2"],
-        ["policy.parallel={dp: 2, tp: 2, zero: 1}", "precision=bf16", "policy.offload=true"],
+        full(["policy.parallel={dp: 2, tp: 2, zero: 1}", "precision=bf16", "policy.offload=true"]),
     ],
     ids=["dp", "sharded"],
 )
@@ -137,7 +137,10 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(product):
     assert outcome(product.out) == expected
 
 
-def test_a_kill_at_any_write_sync_rename_or_removal_leaves_a_whole_checkpoint(product, faults):
+@pytest.mark.parametrize("stride", [full(1), 7])
+def test_a_kill_at_any_write_sync_rename_or_removal_leaves_a_whole_checkpoint(
+    product, faults, stride
+):
     job = [*LIGHT, "checkpoint.keep=1", "--resume"]
     product.run(*job, "steps=1")
     start = shutil.copytree(product.out, product.folder / "start")
@@ -147,17 +150,17 @@ def test_a_kill_at_any_write_sync_rename_or_removal_leaves_a_whole_checkpoint(pr
     assert set(operations) == set("wsru")
     versions = {weights(start / "model"): 1, weights(product.out / "model"): 2}
 
-    survivors = []
-    for number in range(1, len(operations) + 1):
+    # A kill comes before its operation, and the first rename commits the new checkpoint.
+    commit = operations.index("r") + 1
+    firsts = [operations.index(kind) + 1 for kind in "wsru"]
+    for number in sorted({*range(1, len(operations) + 1, stride), *firsts, commit + 1}):
         shutil.rmtree(product.out)
         shutil.copytree(start, product.out)
         (faults / "operations").unlink()
         (faults / "kill_at").write_text(str(number))
         product.run(*job, "steps=2", status=1)
         assert product.call("export", product.out, "--to", number).stderr == ""
-        survivors.append(versions[weights(product.folder / str(number))])
-    assert survivors == sorted(survivors)
-    assert survivors.count(1) == operations.index("r") + 1
+        assert versions[weights(product.folder / str(number))] == (1 if number <= commit else 2)
 
     (faults / "kill_at").unlink()
     product.run(*job, "steps=3")
@@ -262,8 +265,15 @@ def assert_stopped_at_a_checkpoint(product):
     return steps
 
 
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGUSR1])
-@pytest.mark.parametrize("to", ["run", "all"])
+@pytest.mark.parametrize(
+    ("sent", "to"),
+    [
+        (signal.SIGTERM, "all"),
+        full(signal.SIGTERM, "run"),
+        full(signal.SIGUSR1, "all"),
+        (signal.SIGUSR1, "run"),
+    ],
+)
 def test_a_signal_saves_the_last_finished_step(product, sent, to):
     reward = product.python_reward("def score(source, text, truth): return len(set(text))")
     job = ["policy.parallel.dp=2", reward]
@@ -298,7 +308,8 @@ def test_cancel_may_save_first(cluster, product):
 
 
 def test_a_time_limit_saves_and_stops(product):
-    assert "for time_limit" in product.run(ENDLESS, "time_limit=15s", status=75).stdout
+    slow = product.python_reward("import time\ndef score(*_): return time.sleep(0.02) or 0")
+    assert "for time_limit" in product.run(ENDLESS, slow, "time_limit=15s", status=75).stdout
     assert assert_stopped_at_a_checkpoint(product) > 0
 
 

@@ -123,6 +123,7 @@ def test_an_agent_may_start_first_and_reports_its_load(cluster, product):
     assert 0 <= load["cpu_utilization"] <= 1
 
 
+@pytest.mark.full
 def test_a_very_large_status_comes_whole_in_bounded_memory(product):
     cluster = Cluster(product, agents=[])
     cluster.start_simulated_nodes(nodes=64, slots=512)

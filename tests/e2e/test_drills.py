@@ -1,13 +1,15 @@
 """--inject, on each role, and the commands that show what came of it."""
 
+import itertools
 import json
 import signal
 
 import psutil
 import pytest
-from product import ENDLESS, labels, wait_for
+from product import ENDLESS, cases, full, labels, wait_for
 
 SEPARATE = ["placement=separate", "policy.parallel.dp=3", "reference.parallel.dp=1"]
+ACTORS = ["policy/1", "reference/1", "rollout/0", "reward/0", "driver/0"]
 METHODS = {"policy": "backward", "reference": "logprobs", "rollout": "generate", "reward": "score"}
 PHASES = {"policy": "train", "reference": "reference", "reward": "score"}
 KINDS = {
@@ -34,8 +36,13 @@ def drill(product, inject, *arguments):
     return error
 
 
-@pytest.mark.parametrize("actor", ["policy/1", "reference/1", "rollout/0", "reward/0", "driver/0"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "actor"),
+    cases(
+        itertools.product(KINDS, ACTORS),
+        quick=[*itertools.product(KINDS, ["policy/1"]), *zip(KINDS, ACTORS[1:], strict=True)],
+    ),
+)
 def test_each_fault_of_each_role_names_its_rank_and_its_stack(product, kind, actor):
     error = drill(product, f"{kind}:{actor}@2", "policy.parallel.dp=2", "timeouts.progress=2s")
     role, rank = actor.split("/")
@@ -63,9 +70,16 @@ def test_each_fault_of_each_role_names_its_rank_and_its_stack(product, kind, act
         )
 
 
-@pytest.mark.parametrize("kind", ["skip_collective", "wrong_shape"])
 @pytest.mark.parametrize(
-    ("actor", "rollouts"), [("policy/2", 1), ("rollout/1", 2), ("rollout/0", 1)]
+    ("kind", "actor", "rollouts"),
+    [
+        ("skip_collective", "policy/2", 1),
+        full("wrong_shape", "policy/2", 1),
+        full("skip_collective", "rollout/1", 2),
+        full("wrong_shape", "rollout/1", 2),
+        full("skip_collective", "rollout/0", 1),
+        ("wrong_shape", "rollout/0", 1),
+    ],
 )
 def test_a_mismatch_needs_no_timeout(product, kind, actor, rollouts):
     layout = [*SEPARATE, f"rollout.parallel.dp={rollouts}", "timeouts.progress=1h"]
@@ -76,7 +90,7 @@ def test_a_mismatch_needs_no_timeout(product, kind, actor, rollouts):
     assert len(product.metrics()) == 1
 
 
-@pytest.mark.parametrize("role", MEMORY_KEYS)
+@pytest.mark.parametrize("role", cases(MEMORY_KEYS, quick=["rollout"]))
 def test_a_device_error_has_its_call_code_and_device(product, role):
     error = drill(product, f"device_error:{role}/1@2", "policy.parallel.dp=2")
     assert (error["kind"], labels(error["culprits"])) == ("DEVICE_ERROR", {f"{role}/1"})

@@ -46,9 +46,9 @@ ENDINGS = [
     ("controller_killed", "any"),
 ]
 QUICK = [
-    *random.Random(21).sample([drill for drill in DRILLS if drill[0] != "hang"], 4),
+    *random.Random(21).sample([drill for drill in DRILLS if drill[0] != "hang"], 2),
     *itertools.product(
-        ["SIGINT", "SIGHUP", "SIGUSR2", "SIGPIPE", "reward_raises", "controller_killed"], ["any"]
+        ["SIGINT", "SIGHUP", "SIGPIPE", "reward_raises", "controller_killed"], ["any"]
     ),
 ]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from harm import MemoryLimit
-from product import ENDLESS, PATIENCE, labels, wait_for
+from product import ENDLESS, PATIENCE, full, labels, wait_for
 
 WITH_GRANDCHILD = """
 import os, subprocess
@@ -24,8 +24,8 @@ def score(source, text, truth): return len(text)
     [
         ("policy", 1, signal.SIGKILL),
         ("rollout", 0, signal.SIGSEGV),
-        ("reference", 1, signal.SIGABRT),
-        ("reward", 0, signal.SIGKILL),
+        full("reference", 1, signal.SIGABRT),
+        full("reward", 0, signal.SIGKILL),
         ("driver", 0, signal.SIGKILL),
     ],
 )

@@ -2,7 +2,7 @@
 
 import pytest
 from outcomes import outcome, undisturbed, weights
-from product import DEVICES, FIXTURES, labels
+from product import DEVICES, FIXTURES, full, labels
 from replay import assert_replays, load_model
 from safetensors.torch import load_file
 
@@ -39,15 +39,23 @@ def test_a_mixture_of_experts_trains_as_in_pytorch_and_is_exported_as_it_came(pr
     ("layout", "drill", "kind", "culprits", "evidence"),
     [
         ("{pp: 4}", "hang:policy/2", "WORKER_HUNG", {2}, "policy/2 in send(2 to 3)"),
-        ("{pp: 4}", "crash:policy/2", "WORKER_CRASHED", {2}, ""),
+        full("{pp: 4}", "crash:policy/2", "WORKER_CRASHED", {2}, ""),
         # Of two ends that differ, nothing tells which is right.
         ("{pp: 4}", "wrong_shape:policy/2", "COLLECTIVE_MISMATCH", {1, 2}, "micro_batch.0.stream"),
-        ("{pp: 4}", "skip_collective:policy/2", "COLLECTIVE_MISMATCH", {1, 2}, "micro_batch.1"),
+        full("{pp: 4}", "skip_collective:policy/2", "COLLECTIVE_MISMATCH", {1, 2}, "micro_batch.1"),
         ("{cp: 2, tp: 2, ep: 4}", "skip_collective:policy/1", "COLLECTIVE_MISMATCH", {1}, "counts"),
-        ("{dp: 3, pp: 2, ep: 3}", "hang:policy/4", "WORKER_HUNG", {4}, "experts.counts"),
-        ("{dp: 3, pp: 2, ep: 3}", "non_finite:policy/4", "NON_FINITE", {4}, "layers.2.mlp.experts"),
+        full("{dp: 3, pp: 2, ep: 3}", "hang:policy/4", "WORKER_HUNG", {4}, "experts.counts"),
+        full(
+            "{dp: 3, pp: 2, ep: 3}",
+            "non_finite:policy/4",
+            "NON_FINITE",
+            {4},
+            "layers.2.mlp.experts",
+        ),
         ("{pp: 2, stage_layers: [0, 4]}", "non_finite:policy/0", "NON_FINITE", {0}, "embed_tokens"),
-        ("{pp: 2, stage_layers: [4, 0]}", "non_finite:policy/1", "NON_FINITE", {1}, "model.norm"),
+        full(
+            "{pp: 2, stage_layers: [4, 0]}", "non_finite:policy/1", "NON_FINITE", {1}, "model.norm"
+        ),
     ],
 )
 def test_a_drill_is_traced_through_sends_and_experts(
@@ -67,10 +75,15 @@ def test_a_drill_is_traced_through_sends_and_experts(
 
 @pytest.mark.parametrize(
     ("layout", "source"),
-    [("{dp: 4, pp: 2, ep: 2}", "data-parallel peers"), ("{dp: 2, pp: 2, ep: 2}", "the start")],
+    [
+        ("{dp: 4, ep: 2}", "data-parallel peers"),
+        ("{dp: 2, ep: 2}", "the start"),
+        full("{dp: 4, pp: 2, ep: 2}", "data-parallel peers"),
+        full("{dp: 2, pp: 2, ep: 2}", "the start"),
+    ],
 )
 def test_a_lost_rank_is_refilled_only_if_its_experts_have_a_replica(product, layout, source):
     job = [MOE, f"policy.parallel={layout}", "rollout.max_new_tokens=2", "grpo.kl_coef=0"]
-    product.run(*job, "recovery.max_restarts=1", "checkpoint.every=0", "--inject=crash:policy/3@2")
+    product.run(*job, "recovery.max_restarts=1", "checkpoint.every=0", "--inject=crash:policy/1@2")
     assert product.only_error()["recovery"]["source"] == source
     assert outcome(product.out) == undisturbed(product, *job)

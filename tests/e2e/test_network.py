@@ -4,7 +4,7 @@ import re
 
 import pytest
 from harm import Network, ip
-from product import ENDLESS, NetworkedCluster, labels, wait_for
+from product import ENDLESS, NetworkedCluster, full, labels, wait_for
 from replay import replay
 
 
@@ -42,7 +42,7 @@ def test_a_node_that_is_cut_off_is_lost_and_its_peers_are_not_blamed(network, cl
     assert cluster.job(job)["error"] == error
 
 
-@pytest.mark.parametrize("when", ["in a collective", "in a call", "while the driver polls"])
+@pytest.mark.parametrize("when", ["in a collective", full("in a call"), "while the driver polls"])
 def test_a_broken_link_names_the_pair_of_nodes(network, cluster, product, when):
     slow = ["--inject", "slow:policy/1@2"] if when == "in a collective" else []
     layout = ["policy.parallel.dp=2"]

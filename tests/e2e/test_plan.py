@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from product import FIXTURES, ROOT
+from product import FIXTURES, ROOT, full
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -215,9 +215,9 @@ def test_run_and_submit_refuse_it_in_the_same_words(cluster, product):
     [
         ["policy.parallel={dp: 2, zero: 3}", "policy.offload=true", "reference.offload=true"],
         ["policy.parallel={tp: 2, cp: 2, sp: true, zero: 1}"],
-        ["policy.parallel={cp: 6, zero: 3}", "policy.activation_checkpointing=true"],
+        full(["policy.parallel={cp: 6, zero: 3}", "policy.activation_checkpointing=true"]),
         ["grpo.samples_per_prompt=64", "rollout.max_new_tokens=2", "rollout.top_p=0.9"],
-        ["policy.parallel={pp: 3, stage_layers: [3, 2, 1]}"],
+        full(["policy.parallel={pp: 3, stage_layers: [3, 2, 1]}"]),
     ],
     ids=["offload", "mixed", "context", "samples", "stages"],
 )
@@ -240,11 +240,11 @@ def test_a_middle_stage_has_room_for_the_weights_that_it_gathers(product):
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        ("qwen3_moe", "policy.parallel={tp: 2, sp: true}"),
-        ("qwen3_moe", "policy.parallel={dp: 2, tp: 2, ep: 4, zero: 1}"),
-        ("qwen2_5_vl", "policy.parallel.cp=2"),
+        full("qwen3_moe", "policy.parallel={tp: 2, sp: true}"),
+        full("qwen3_moe", "policy.parallel={dp: 2, tp: 2, ep: 4, zero: 1}"),
+        full("qwen2_5_vl", "policy.parallel.cp=2"),
         ("qwen3_vl", "policy={freeze_vision: true, activation_checkpointing: true}"),
-        ("qwen3_vl", "policy.activation_checkpointing=true"),
+        full("qwen3_vl", "policy.activation_checkpointing=true"),
         ("qwen3_vl_moe", "policy.parallel={dp: 2, pp: 2, ep: 2}"),
     ],
 )

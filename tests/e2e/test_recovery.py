@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from outcomes import outcome, undisturbed
-from product import Cluster, labels, wait_for
+from product import Cluster, full, labels, wait_for
 
 RECOVERS = ["recovery.max_restarts=3", "timeouts.progress=2s", "checkpoint.every=0"]
 DP = "policy.parallel.dp=2"
@@ -63,11 +63,11 @@ def is_held(job, recoveries):
     ("layout", "drill", "kind", "source"),
     [
         ([DP], "crash:policy/0", "WORKER_CRASHED", "data-parallel peers"),
-        ([DP, "policy.parallel.tp=2"], "hang:policy/3", "WORKER_HUNG", "data-parallel peers"),
+        full([DP, "policy.parallel.tp=2"], "hang:policy/3", "WORKER_HUNG", "data-parallel peers"),
         ([DP, SEPARATE], "crash:rollout/0", "WORKER_CRASHED", "the policy's own state"),
         ([SEPARATE], "device_error:reference/0", "DEVICE_ERROR", "the policy's own state"),
         ([DP], "crash:driver/0", "WORKER_CRASHED", "the policy's own state"),
-        ([DP], "hang:driver/0", "WORKER_HUNG", "the policy's own state"),
+        full([DP], "hang:driver/0", "WORKER_HUNG", "the policy's own state"),
     ],
 )
 def test_state_that_outlives_a_fault_costs_no_step(product, layout, drill, kind, source):
@@ -93,7 +93,7 @@ def test_a_lost_shard_goes_back_to_the_checkpoint_or_the_start(product, saved):
     assert outcome(product.out) == undisturbed(product, *job)
 
 
-@pytest.mark.parametrize("zero", [0, 1])
+@pytest.mark.parametrize("zero", [full(0), 1])
 def test_kills_and_stops_at_random_moments_change_nothing(product, zero):
     chance = random.Random(zero)
     job = [DP, SEPARATE, f"policy.parallel.zero={zero}", "steps=30", paced(product)]

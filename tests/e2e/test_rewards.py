@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from outcomes import outcome, undisturbed
-from product import ROOT
+from product import ROOT, cases
 
 FAILS_ON_ROW_1 = {
     "raises": "raise KeyError('lost')",
@@ -89,7 +89,7 @@ def test_a_failure_names_its_cause_and_sample(product, rows, source, message):
     assert {"row", "response"} <= set(error["evidence"])
 
 
-@pytest.mark.parametrize("failure", FAILS_ON_ROW_1)
+@pytest.mark.parametrize("failure", cases(FAILS_ON_ROW_1, quick=["dies"]))
 def test_failures_are_never_a_silent_zero_and_stop_the_job_beyond_their_budget(
     product, rows, failure
 ):

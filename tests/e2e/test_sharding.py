@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from product import DEVICES, FIXTURES, Cluster, labels, read_lines, wait_for
+from product import DEVICES, FIXTURES, Cluster, full, labels, read_lines, wait_for
 from replay import assert_replays
 from safetensors.torch import load_file
 
@@ -86,14 +86,14 @@ def test_a_tensor_parallel_group_stays_on_one_node(product):
 @pytest.mark.parametrize(
     ("drill", "kind"),
     [
-        ("crash", "WORKER_CRASHED"),
-        ("exception", "ACTOR_EXCEPTION"),
-        ("oom", "OUT_OF_MEMORY"),
-        ("device_error", "DEVICE_ERROR"),
+        full("crash", "WORKER_CRASHED"),
+        full("exception", "ACTOR_EXCEPTION"),
+        full("oom", "OUT_OF_MEMORY"),
+        full("device_error", "DEVICE_ERROR"),
         ("hang", "WORKER_HUNG"),
         ("skip_collective", "COLLECTIVE_MISMATCH"),
-        ("wrong_shape", "COLLECTIVE_MISMATCH"),
-        ("non_finite", "NON_FINITE"),
+        full("wrong_shape", "COLLECTIVE_MISMATCH"),
+        full("non_finite", "NON_FINITE"),
     ],
 )
 def test_a_drill_names_its_rank_from_two_groups_away(product, drill, kind):

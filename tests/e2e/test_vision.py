@@ -308,6 +308,7 @@ def test_a_job_with_a_frozen_tower_recovers(product, settings, source):
     assert outcome(product.out) == undisturbed(product, *job)
 
 
+@pytest.mark.full
 def test_sixteen_ranks_with_every_axis_are_killed_and_resume_there_and_on_four(product):
     cluster = Cluster(product, slots=8)
     data, _ = as_verl_saves_them(product)
