@@ -363,19 +363,20 @@ def test_a_run_of_format_1_still_opens(product):
     assert after.tolist() == pytest.approx(expected["norm_after_step_3"], abs=1e-5)
 
 
-def test_with_offload_the_answer_is_the_same_and_memory_stays_flat(product):
-    job = [*LIGHT, "grpo.kl_coef=0.1", "steps=200", "policy.parallel={dp: 2, zero: 1}"]
+@pytest.mark.parametrize("steps", [60, full(200)])
+def test_with_offload_the_answer_is_the_same_and_memory_stays_flat(product, steps):
+    job = [*LIGHT, "grpo.kl_coef=0.1", f"steps={steps}", "policy.parallel={dp: 2, zero: 1}"]
     expected = undisturbed(product, *job)
     offload = ["policy.offload=true", "reference.offload=true"]
     run = product.start_endless_run(*job, *offload, ENDLESS)
     resident = []
-    for step in (50, 200):
+    for step in (steps // 4, steps):
         assert any(line.startswith("step") and f" {step}/" in line for line in run.stdout)
         resident.append(psutil.Process(product.pid_of("policy")).memory_info().rss)
     run.send_signal(signal.SIGINT)
     product.finish(run, status=130)
     assert resident[1] - resident[0] < 4 << 20
-    metrics = product.metrics()[:200]
+    metrics = product.metrics()[:steps]
     assert [step["actor/grad_norm"] for step in metrics] == [
         step["actor/grad_norm"] for step in expected[0]
     ]

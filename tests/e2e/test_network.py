@@ -65,7 +65,7 @@ def test_a_broken_link_names_the_pair_of_nodes(network, cluster, product, when):
     wait_for(lambda: not product.job_processes())
 
 
-@pytest.mark.parametrize("kind", ["NODE_LOST", "NETWORK_FAULT"])
+@pytest.mark.parametrize("kind", [full("NODE_LOST"), "NETWORK_FAULT"])
 def test_a_job_goes_on_once_the_network_is_back(network, cluster, product, kind):
     job = cluster.submit_endless("timeouts={node: 4s, progress: 2s}", "recovery.max_restarts=3")
     connect = network.link_nodes if kind == "NETWORK_FAULT" else lambda on: network.plug("n1", on)

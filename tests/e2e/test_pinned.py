@@ -8,7 +8,7 @@ import pytest
 from harm import may_mount
 from outcomes import outcome, undisturbed
 from PIL import Image
-from product import BINARY, FIXTURES, Cluster, read_lines, wait_for
+from product import BINARY, FIXTURES, Cluster, full, read_lines, wait_for
 from transformers import AutoTokenizer
 
 REWARD = """
@@ -92,7 +92,7 @@ def kill(product, ending):
     [
         (edit_all, "rankherd-grpo", ["env.SCALES=1"]),
         (edit_all, "reward_host.py", ["files=[inputs/rubric.txt]", "env.READS_RUBRIC=1"]),
-        (shutil.rmtree, "reward_host.py", []),
+        full(shutil.rmtree, "reward_host.py", []),
         (shutil.rmtree, "rankherd-grpo", []),
     ],
     ids=["driver", "files", "deleted", "deleted for a driver"],

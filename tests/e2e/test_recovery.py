@@ -65,7 +65,7 @@ def is_held(job, recoveries):
         ([DP], "crash:policy/0", "WORKER_CRASHED", "data-parallel peers"),
         full([DP, "policy.parallel.tp=2"], "hang:policy/3", "WORKER_HUNG", "data-parallel peers"),
         ([DP, SEPARATE], "crash:rollout/0", "WORKER_CRASHED", "the policy's own state"),
-        ([SEPARATE], "device_error:reference/0", "DEVICE_ERROR", "the policy's own state"),
+        full([SEPARATE], "device_error:reference/0", "DEVICE_ERROR", "the policy's own state"),
         ([DP], "crash:driver/0", "WORKER_CRASHED", "the policy's own state"),
         full([DP], "hang:driver/0", "WORKER_HUNG", "the policy's own state"),
     ],
@@ -82,7 +82,7 @@ def test_state_that_outlives_a_fault_costs_no_step(product, layout, drill, kind,
     assert outcome(product.out) == undisturbed(product, *job)
 
 
-@pytest.mark.parametrize("saved", [0, 2])
+@pytest.mark.parametrize("saved", [full(0), 2])
 def test_a_lost_shard_goes_back_to_the_checkpoint_or_the_start(product, saved):
     job = [DP, "policy.parallel.zero=3", "steps=6"]
     if saved:

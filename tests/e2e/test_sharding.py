@@ -35,6 +35,7 @@ def test_the_padding_token_gets_no_gradient_as_an_input(product, model, padding,
     assert_gradients_replay(product.out)
 
 
+@pytest.mark.full
 def test_sixteen_ranks_draw_the_samples_and_find_the_gradients_of_one(product):
     product.run(
         *WIDE,
@@ -112,7 +113,7 @@ def test_a_drill_names_its_rank_from_two_groups_away(product, drill, kind):
 
 @pytest.mark.parametrize(
     ("drill", "kind"),
-    [("wrong_shape:reference", "COLLECTIVE_MISMATCH"), ("hang:rollout", "WORKER_HUNG")],
+    [("wrong_shape:reference", "COLLECTIVE_MISMATCH"), full("hang:rollout", "WORKER_HUNG")],
 )
 def test_so_does_a_drill_of_another_role(product, drill, kind):
     layouts = ["policy.parallel={dp: 3, tp: 2, zero: 3}", "rollout.parallel={tp: 2, zero: 3}"]

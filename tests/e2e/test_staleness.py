@@ -1,7 +1,7 @@
 """Jobs that generate the next batch while this one trains."""
 
 import pytest
-from product import ENDLESS, labels
+from product import ENDLESS, full, labels
 
 STALE = ["rollout.max_staleness=1", "placement=separate", "data.shuffle=false", "grpo.kl_coef=0"]
 LENGTH = "def score(source, text, truth): return len(text)"
@@ -36,7 +36,9 @@ def test_a_save_with_a_batch_under_way_skips_no_prompt(product):
     assert_no_prompt_was_skipped(product, steps)
 
 
-@pytest.mark.parametrize("drill", ["crash:policy/0@4", "crash:rollout/0@4", "crash:driver/0@4"])
+@pytest.mark.parametrize(
+    "drill", ["crash:policy/0@4", full("crash:rollout/0@4"), "crash:driver/0@4"]
+)
 def test_a_recovery_skips_no_prompt(product, drill):
     job = [*STALE, product.python_reward(LENGTH), "steps=6", "checkpoint.every=2"]
     product.run(*job, "recovery.max_restarts=1", f"--inject={drill}")
@@ -48,8 +50,8 @@ def test_a_recovery_skips_no_prompt(product, drill):
     ("drill", "kind"),
     [
         ("hang:rollout/1", "WORKER_HUNG"),
-        ("hang:policy/1", "WORKER_HUNG"),
-        ("skip_collective:policy/1", "COLLECTIVE_MISMATCH"),
+        full("hang:policy/1", "WORKER_HUNG"),
+        full("skip_collective:policy/1", "COLLECTIVE_MISMATCH"),
     ],
 )
 def test_a_rank_is_named_while_the_driver_looks_after_two_roles(product, drill, kind):

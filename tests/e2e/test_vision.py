@@ -8,7 +8,7 @@ import struct
 import pytest
 import torch
 from outcomes import outcome, undisturbed
-from product import DEVICES, FIXTURES, Cluster, read_lines, wait_for
+from product import DEVICES, FIXTURES, Cluster, full, read_lines, wait_for
 from replay import assert_replays, load_model
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -296,7 +296,7 @@ def test_validation_may_lack_images_and_a_resume_may_not_thaw_the_tower(product)
 @pytest.mark.parametrize(
     ("settings", "source"),
     [
-        (["policy.parallel.dp=2"], "data-parallel peers"),
+        full(["policy.parallel.dp=2"], "data-parallel peers"),
         (["policy.parallel={dp: 2, zero: 2}", "policy.offload=true"], "checkpoint"),
     ],
 )
