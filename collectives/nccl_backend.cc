@@ -104,8 +104,8 @@ class NcclBackend final : public Backend {
     return event;
   }
 
-  // A collective that is complete on this rank may have left data with NCCL's proxy thread, which a
-  // peer is still waiting for. An abort would drop that data, so this finalizes the communicator.
+  // After a collective completes on this rank, NCCL's proxy thread may still hold data that a peer
+  // is waiting for. An abort would drop that data, so this finalizes the communicator.
   void Close() override {
     const DeclaredWait wait(2 * kCloseTimeout, "closing an NCCL communicator");
     const absl::Time deadline = absl::Now() + kCloseTimeout;

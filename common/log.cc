@@ -45,16 +45,22 @@ class AbseilToGlog final : public absl::LogSink {
 };
 
 LogLevel RequestedLevel() {
-  const std::string name = GetEnv("RANKHERD_LOG_LEVEL").value_or("info");
-  const auto* found = std::ranges::find(kLevelNames, absl::AsciiStrToLower(name));
-  if (found != kLevelNames.end()) return static_cast<LogLevel>(found - kLevelNames.begin());
-  std::fprintf(stderr,
-               "rankherd: RANKHERD_LOG_LEVEL is '%s', but must be debug, info, warning or error\n",
-               OneLine(name).c_str());
+  const absl::StatusOr<LogLevel> level = ParseLogLevel(GetEnv(kLogLevelVariable).value_or("info"));
+  if (level.ok()) return *level;
+  std::fputs(
+      absl::StrCat("rankherd: ", kLogLevelVariable, " ", level.status().message(), "\n").c_str(),
+      stderr);
   std::_Exit(2);
 }
 
 }  // namespace
+
+absl::StatusOr<LogLevel> ParseLogLevel(std::string_view name) {
+  const auto* found = std::ranges::find(kLevelNames, absl::AsciiStrToLower(name));
+  if (found != kLevelNames.end()) return static_cast<LogLevel>(found - kLevelNames.begin());
+  return absl::InvalidArgumentError(
+      absl::StrCat("is '", OneLine(name), "', but must be debug, info, warning or error"));
+}
 
 void InitLog() {
   const LogLevel level = RequestedLevel();

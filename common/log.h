@@ -8,8 +8,11 @@
 #pragma once
 
 #include <cstdint>
+#include <source_location>
+#include <string>
 #include <string_view>
 
+#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
 // RH_LOG joins its arguments as absl::StrCat does, and evaluates them only if `level` is logged.
@@ -22,6 +25,18 @@
 namespace rankherd {
 
 enum class LogLevel : uint8_t { kDebug, kInfo, kWarning, kError };
+
+// An entry that code without I/O, such as the controller's core, leaves for its caller to write.
+struct LogEntry {
+  LogLevel level;
+  std::string text;
+  std::source_location where = std::source_location::current();
+};
+
+inline constexpr const char* kLogLevelVariable = "RANKHERD_LOG_LEVEL";
+
+// Returns the level with this name. The error's message follows the variable's name in a sentence.
+absl::StatusOr<LogLevel> ParseLogLevel(std::string_view name);
 
 // Starts glog at the level that RANKHERD_LOG_LEVEL names, and redirects the warnings of gRPC and
 // protobuf to it. If the variable's value is not a level, the process prints an error and exits

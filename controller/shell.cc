@@ -97,7 +97,8 @@ void ControllerShell::Step(const Event& event) {
       std::thread([folder] { RemoveTree(folder).IgnoreError(); }).detach();
     });
   }
-  for (const std::string& line : commands.log) RH_LOG(kInfo, OneLine(line));
+  for (const auto& [level, text, where] : commands.log)
+    WriteLog(level, where.file_name(), static_cast<int>(where.line()), OneLine(text));
 }
 
 void ControllerShell::QueueErrorWrite(Commands::AppendError append) {

@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "common/file.h"
+#include "common/log.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "job/checks/job_layout.h"
@@ -45,6 +46,9 @@ absl::StatusOr<std::map<std::string, std::string>> PlainVariables(const BoundJob
       return job.InvalidKey(key, "is not a variable's name");
     if (value.has_string_value()) {
       env[name] = value.string_value();
+      if (name != kLogLevelVariable) continue;
+      if (const absl::StatusOr<LogLevel> level = ParseLogLevel(env[name]); !level.ok())
+        return job.InvalidKey(key, level.status().message());
     } else if (!value.has_null_value()) {
       return job.InvalidKey(key, "must be text, or null to forward it");
     }

@@ -28,8 +28,8 @@ absl::Status Forward(const std::string& variable, const Setting& setting, const 
                  " is not set here; set it, or give the value in an override");
 }
 
-// Replaces each secret within `setting` by ${env:NAME}. `name` is the key of the nearest enclosing
-// map entry, so an item of a list has the list's key.
+// Replaces each secret within `setting` by ${env:NAME}. `key` is the setting's full dotted path.
+// `name` is the last map key in that path, so a list's items share the list's name.
 absl::Status ExtractArguments(Setting& setting, const std::string& key, const std::string& name,
                               Secrets& secrets) {
   for (size_t i = 0; i < setting.children.size(); ++i) {

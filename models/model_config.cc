@@ -18,13 +18,13 @@ struct Architecture {
   ModelConfig (*read)(ConfigReader&);
 };
 
-constexpr std::array<Architecture, 7> kArchitectures = {{{"llama", ReadLlama},
-                                                         {"qwen2", ReadQwen2},
-                                                         {"qwen3", ReadQwen3},
-                                                         {"qwen3_moe", ReadQwen3Moe},
-                                                         {"qwen2_5_vl", ReadQwen25Vl},
-                                                         {"qwen3_vl", ReadQwen3Vl},
-                                                         {"qwen3_vl_moe", ReadQwen3VlMoe}}};
+constexpr auto kArchitectures = std::to_array<Architecture>({{"llama", ReadLlama},
+                                                             {"qwen2", ReadQwen2},
+                                                             {"qwen3", ReadQwen3},
+                                                             {"qwen3_moe", ReadQwen3Moe},
+                                                             {"qwen2_5_vl", ReadQwen25Vl},
+                                                             {"qwen3_vl", ReadQwen3Vl},
+                                                             {"qwen3_vl_moe", ReadQwen3VlMoe}});
 
 ModelConfig ReadArchitecture(ConfigReader& reader) {
   const auto* found = std::ranges::find_if(kArchitectures, [&](const Architecture& known) {

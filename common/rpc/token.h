@@ -9,8 +9,8 @@
 
 namespace rankherd {
 
-// Returns RANKHERD_TOKEN if it is set, and otherwise the contents of ~/.config/rankherd/token. That
-// file is created on first use.
+// Returns RANKHERD_TOKEN if it is set, and otherwise the contents of rankherd/token under
+// $XDG_CONFIG_HOME, which defaults to ~/.config. That file is created on first use.
 absl::StatusOr<std::string> LoadToken();
 
 // Returns 256 cryptographically random bits, as 64 hexadecimal digits.

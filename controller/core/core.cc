@@ -225,7 +225,8 @@ void Handle(Transition& transition, const AgentDisconnected& event) {
   NodeRecord* node = NodeOf(transition.state, event.agent);
   if (node == nullptr) return;
   node->disconnected = node->silent = true;
-  transition.commands.log.push_back(absl::StrCat("node ", event.agent.node, " has disconnected"));
+  transition.commands.log.push_back(
+      {LogLevel::kWarning, absl::StrCat("node ", event.agent.node, " has disconnected")});
 }
 
 void Handle(Transition& transition, const AgentLeft& event) {
@@ -238,7 +239,8 @@ void Handle(Transition& transition, const NodeDrained& event) {
   transition.Changed(node);
   transition.state.reschedule = true;
   transition.commands.log.push_back(
-      absl::StrCat("node ", event.node, event.undo ? " takes jobs again" : " is drained"));
+      {LogLevel::kInfo,
+       absl::StrCat("node ", event.node, event.undo ? " takes jobs again" : " is drained")});
 }
 
 void Handle(Transition& transition, const JobSubmitted& event) {
@@ -272,7 +274,7 @@ void Handle(Transition& transition, const ErrorRecorded& event) {
   note.set_text(absl::StrCat("warning: the controller ", ValidUtf8(event.outcome.message()),
                              "; only `rankherd explain ", job->second.id, "` has the error"));
   AddNote(job->second, note);
-  transition.commands.log.push_back(note.text());
+  transition.commands.log.push_back({LogLevel::kWarning, note.text()});
 }
 
 void Handle(Transition& transition, const Restarted& event) {
@@ -301,8 +303,9 @@ void Handle(Transition& transition, const JobCancelled& event) {
 void WriteOffIfOverdue(Transition& transition, JobRecord& job) {
   if (!job.stopped_at || transition.now() < *job.stopped_at + kWriteOffAfter) return;
   transition.commands.log.push_back(
-      absl::StrCat("job ", job.id, " has ", job.awaited_processes,
-                   " of its processes left, which do not end; their slots are set aside"));
+      {LogLevel::kWarning,
+       absl::StrCat("job ", job.id, " has ", job.awaited_processes,
+                    " of its processes left, which do not end; their slots are set aside")});
   for (auto& [id, process] : job.processes) transition.WriteOff(job, process);
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "common/log.h"
 #include "controller/core/state.h"
 
 namespace rankherd {
@@ -90,7 +91,7 @@ struct Commands {
   std::vector<AppendError> errors;
   // The temporary folders of settled jobs, which should be deleted.
   std::vector<std::string> removals;
-  std::vector<std::string> log;
+  std::vector<LogEntry> log;
 };
 
 inline constexpr absl::Duration kTickPeriod = absl::Milliseconds(20);

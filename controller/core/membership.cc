@@ -110,9 +110,11 @@ void HandleJoin(Transition& transition, const wire::NodeOffer& offer) {
   node.holds_secrets_of.clear();
   RecoverSecrets(transition, node, offer.secrets());
   transition.state.reschedule = true;
-  transition.commands.log.push_back(absl::StrCat(
-      "node ", name,
-      resumes ? " is back" : " joined with " + Count(offer.slots(), offer.device() + " slot")));
+  transition.commands.log.push_back(
+      {LogLevel::kInfo,
+       absl::StrCat("node ", name,
+                    resumes ? " is back"
+                            : " joined with " + Count(offer.slots(), offer.device() + " slot"))});
 
   wire::AgentCommand welcome;
   welcome.set_welcome(true);
@@ -128,7 +130,7 @@ void LoseNode(Transition& transition, const std::string& name) {
   node.link = {};
   transition.Changed(node);
   transition.commands.disconnect.push_back({name, node.incarnation()});
-  transition.commands.log.push_back(absl::StrCat("node ", name, " is lost"));
+  transition.commands.log.push_back({LogLevel::kWarning, absl::StrCat("node ", name, " is lost")});
   for (auto& [number, job] : transition.state.jobs) {
     if ((job.ended() && job.live_processes == 0) || !job.nodes.contains(name)) continue;
     LoseNodeInJob(transition, job, name, /*disconnected=*/true);

@@ -192,7 +192,8 @@ bool TryToRecover(Transition& transition, JobRecord& job, v1::Error& error,
   for (const Seat& seat : seats) ++recovery.strikes[seat];
   *error.mutable_time() = StampOf(transition.wall);
   transition.RecordError(job, error);
-  transition.commands.log.push_back(absl::StrCat("job ", job.id, " RECOVERING: ", error.summary()));
+  transition.commands.log.push_back(
+      {LogLevel::kWarning, absl::StrCat("job ", job.id, " RECOVERING: ", error.summary())});
   if (recovery.incidents.size() == kMaxIncidents)
     recovery.incidents.erase(recovery.incidents.begin());
   wire::Note note;

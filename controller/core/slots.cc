@@ -52,7 +52,7 @@ void StartJob(Transition& transition, JobRecord& job, Placement placement) {
   job.phase.set_name(kFirstPhase);
   transition.Changed(job);
   transition.LaunchDriver(job);
-  transition.commands.log.push_back(absl::StrCat("job ", job.id, " RUNNING"));
+  transition.commands.log.push_back({LogLevel::kInfo, absl::StrCat("job ", job.id, " RUNNING")});
 }
 
 void KeepWaiting(Transition& transition, JobRecord& job, NoPlacement refusal) {

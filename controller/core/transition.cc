@@ -135,7 +135,7 @@ void Transition::EndJob(JobRecord& job, JobState outcome,
   std::string().swap(*job.submission.mutable_argument());
   Changed(job);
   state.unsaved.submissions.insert(job.number);
-  commands.log.push_back(absl::StrCat("job ", job.id, " ", StateName(outcome)));
+  commands.log.push_back({LogLevel::kInfo, absl::StrCat("job ", job.id, " ", StateName(outcome))});
   if (!keep_processes || !keep_processes()) StopProcesses(job);
   if (job.settled()) settled.insert(job.number);
   state.reschedule = true;
@@ -146,7 +146,7 @@ void Transition::FailJob(JobRecord& job, v1::Error error, const std::set<Process
   if (job.state == JobState::kPending) job.error_file = job.submission.error_file();
   job.error_recorded = job.error_file.empty();
   RecordError(job, error);
-  commands.log.push_back(absl::StrCat("job ", job.id, ": ", error.summary()));
+  commands.log.push_back({LogLevel::kError, absl::StrCat("job ", job.id, ": ", error.summary())});
   job.error = std::move(error);
   EndJob(job, JobState::kFailed,
          [&] { return job.submission.keep_alive() || BeginRescue(*this, job, culprits); });

@@ -56,7 +56,8 @@ Payload Serialize(const google::protobuf::MessageLite& message);
 
 }  // namespace internal
 
-// An ActorGroup is a handle to the actors of one role. There is one in each worker of a gang.
+// An ActorGroup is a handle to the actors of one role. Each worker of a gang hosts one of those
+// actors.
 template <class Type>
 class ActorGroup {
  public:

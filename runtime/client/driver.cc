@@ -89,7 +89,11 @@ class LinkedJob final : public Job {
   }
 
   void Say(std::string_view line) override {
-    RH_LOG(kInfo, line);
+    if (line.starts_with("warning: ")) {
+      RH_LOG(kWarning, line);
+    } else {
+      RH_LOG(kInfo, line);
+    }
     wire::Report report;
     report.mutable_note()->set_text(ValidUtf8(line));
     link_.Send(report);

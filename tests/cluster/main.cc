@@ -29,11 +29,7 @@ int main(int argc, char** argv) {
   const bool is_driver = rankherd::GetEnv("RANKHERD_JOB").has_value();
   GTEST_FLAG_SET(filter, "-InDriver*:InMesh*:InCrash*");
   testing::InitGoogleMock(&argc, argv);
-  if (is_driver) {
-    // The tests that a driver runs are not divided as those of the program that started it are.
-    unsetenv("GTEST_TOTAL_SHARDS");
-    unsetenv("GTEST_SHARD_INDEX");
-  } else {
+  if (!is_driver) {
     setenv("RANKHERD_TOKEN", "a-token-for-tests", 1);
     return RUN_ALL_TESTS();
   }

@@ -41,7 +41,7 @@ def faults(product):
 @pytest.mark.parametrize(
     "layout",
     [
-        ["policy.parallel.dp=2", "grpo.mini_batch_prompts=2"],
+        ["policy.parallel.dp=2", "grpo.mini_batch_prompts=2", "precision=bf16"],
         full(["policy.parallel={dp: 2, tp: 2, zero: 1}", "precision=bf16", "policy.offload=true"]),
     ],
     ids=["dp", "sharded"],
@@ -80,6 +80,15 @@ def test_a_checkpoint_of_two_ranks_goes_on_in_other_layouts(product, device):
         ours, theirs = (load_file(f / "model/model.safetensors") for f in (product.out, first))
         assert torch.cat([(ours[k] - theirs[k]).flatten() for k in ours]).abs().mean() < 1e-6
         assert [name for name in saved(product) if name.endswith(".abandoned")]
+
+
+def test_experts_that_were_saved_in_stages_go_on_divided_among_ranks(product):
+    job = [*LIGHT, f"model={FIXTURES / 'qwen3_moe'}", "checkpoint.every=2"]
+    product.run(*job, "policy.parallel.pp=2")
+    expected = load_file(product.out / "model/model.safetensors")
+    product.run(*job, "policy.parallel={dp: 2, ep: 2}", "--resume-from=2")
+    found = load_file(product.out / "model/model.safetensors")
+    assert torch.cat([(found[k] - expected[k]).flatten() for k in found]).abs().mean() < 1e-6
 
 
 def test_another_model_or_other_data_is_refused_and_nothing_is_touched(product):
@@ -383,7 +392,7 @@ def test_with_offload_the_answer_is_the_same_and_memory_stays_flat(product, step
     assert max(step["perf/memory_gb/held"] for step in metrics) * (1 << 30) < 4096
 
 
-@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("stacked", [full(False), True])
 def test_a_change_to_any_expert_makes_it_another_model(product, stacked):
     model = shutil.copytree(
         FIXTURES / ("qwen3_vl_moe" if stacked else "qwen3_moe"), product.folder / "model"

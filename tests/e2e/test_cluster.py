@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from product import ENDLESS, Cluster, fetch, parse_time, wait_for
+from product import ENDLESS, Cluster, fetch, full, parse_time, wait_for
 from replay import replay
 
 
@@ -123,19 +123,22 @@ def test_an_agent_may_start_first_and_reports_its_load(cluster, product):
     assert 0 <= load["cpu_utilization"] <= 1
 
 
-@pytest.mark.full
-def test_a_very_large_status_comes_whole_in_bounded_memory(product):
+# Even the status of one job is larger than the 4 MiB that gRPC allows by default.
+@pytest.mark.parametrize("jobs", [1, full(2)])
+def test_a_very_large_status_comes_whole_in_bounded_memory(product, jobs):
     cluster = Cluster(product, agents=[])
-    cluster.start_simulated_nodes(nodes=64, slots=512)
-    for out in ("one", "two"):
+    cluster.start_simulated_nodes(nodes=32 * jobs, slots=512)
+    for out in ("one", "two")[:jobs]:
         cluster.submit(
             "policy.parallel.dp=16384", "device=cuda", "timeouts.node=1h", out=product.folder / out
         )
     wait_for(
-        lambda: sum(len(job["actors"]) for job in product.status()["jobs"]) == 2 * (3 * 16384 + 1)
+        lambda: (
+            sum(len(job["actors"]) for job in product.status()["jobs"]) == jobs * (3 * 16384 + 1)
+        )
     )
-    for _ in range(5):
-        assert len(fetch(cluster.dashboard + "/api/status")[1]) > 10 << 20
+    for _ in range(1 if jobs == 1 else 5):
+        assert len(fetch(cluster.dashboard + "/api/status")[1]) > jobs * (5 << 20)
     peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{cluster.controller.pid}/status").read_text())
     assert int(peak[1]) << 10 < 500 << 20
 

@@ -1,24 +1,19 @@
 """The GoogleTest programs, which run here so that they overlap with the other tests."""
 
 import json
-import os
 import subprocess
 
 import pytest
 import skips
 from product import BINARY
 
-SHARDS = {"unit_tests": 1, "model_tests": 1, "cluster_tests": 4}
 
-
-@pytest.mark.parametrize(
-    ("program", "shard"), [(name, shard) for name in SHARDS for shard in range(SHARDS[name])]
-)
-def test_a_cpp_suite_passes(tmp_path, program, shard):
+@pytest.mark.parametrize("program", ["cluster_tests", "model_tests", "unit_tests"])
+def test_a_cpp_suite_passes(tmp_path, program):
     report = tmp_path / "report.json"
-    sharding = {"GTEST_TOTAL_SHARDS": str(SHARDS[program]), "GTEST_SHARD_INDEX": str(shard)}
-    command = [BINARY.with_name(program), "--gtest_brief", f"--gtest_output=json:{report}"]
-    status = subprocess.call(command, env=os.environ | sharding)
+    status = subprocess.call(
+        [BINARY.with_name(program), "--gtest_brief", f"--gtest_output=json:{report}"]
+    )
     assert status == 0
 
     tests = [

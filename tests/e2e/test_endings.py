@@ -46,8 +46,10 @@ ENDINGS = [
     ("controller_killed", "any"),
 ]
 QUICK = [
-    *random.Random(21).sample([drill for drill in DRILLS if drill[0] != "hang"], 2),
-    *itertools.product(["SIGINT", "SIGPIPE", "reward_raises", "controller_killed"], ["any"]),
+    *random.Random(21).sample([drill for drill in DRILLS if drill[0] != "hang"], 1),
+    *itertools.product(
+        ["SIGINT", "SIGHUP", "SIGUSR2", "SIGPIPE", "reward_raises", "controller_killed"], ["any"]
+    ),
 ]
 
 

@@ -41,8 +41,10 @@ def test_a_mixture_of_experts_trains_as_in_pytorch_and_is_exported_as_it_came(pr
         ("{pp: 4}", "hang:policy/2", "WORKER_HUNG", {2}, "policy/2 in send(2 to 3)"),
         full("{pp: 4}", "crash:policy/2", "WORKER_CRASHED", {2}, ""),
         # Of two ends that differ, nothing tells which is right.
-        ("{pp: 4}", "wrong_shape:policy/2", "COLLECTIVE_MISMATCH", {1, 2}, "micro_batch.0.stream"),
-        full("{pp: 4}", "skip_collective:policy/2", "COLLECTIVE_MISMATCH", {1, 2}, "micro_batch.1"),
+        full(
+            "{pp: 4}", "wrong_shape:policy/2", "COLLECTIVE_MISMATCH", {1, 2}, "micro_batch.0.stream"
+        ),
+        ("{pp: 4}", "skip_collective:policy/2", "COLLECTIVE_MISMATCH", {1, 2}, "micro_batch.1"),
         ("{cp: 2, tp: 2, ep: 4}", "skip_collective:policy/1", "COLLECTIVE_MISMATCH", {1}, "counts"),
         full("{dp: 3, pp: 2, ep: 3}", "hang:policy/4", "WORKER_HUNG", {4}, "experts.counts"),
         full(
@@ -52,7 +54,14 @@ def test_a_mixture_of_experts_trains_as_in_pytorch_and_is_exported_as_it_came(pr
             {4},
             "layers.2.mlp.experts",
         ),
-        ("{pp: 2, stage_layers: [0, 4]}", "non_finite:policy/0", "NON_FINITE", {0}, "embed_tokens"),
+        ("{dp: 2, ep: 2}", "non_finite:policy/1", "NON_FINITE", {1}, "mlp.experts"),
+        full(
+            "{pp: 2, stage_layers: [0, 4]}",
+            "non_finite:policy/0",
+            "NON_FINITE",
+            {0},
+            "embed_tokens",
+        ),
         full(
             "{pp: 2, stage_layers: [4, 0]}", "non_finite:policy/1", "NON_FINITE", {1}, "model.norm"
         ),

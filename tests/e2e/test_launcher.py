@@ -8,7 +8,10 @@ import subprocess
 import pytest
 from product import ROOT
 
-TOOLS = "awk bash cat chmod dirname find flock grep mkdir mv nproc readlink rm sha256sum tail touch uname"
+TOOLS = (
+    "awk bash cat chmod dirname find flock grep mkdir mv nproc readlink rm sha256sum tail touch "
+    "uname"
+)
 PACKAGE_MANAGER = """#!/bin/sh
 echo "${0##*/} $*" >> "$CALLS"
 mkdir -p "$4/bin"

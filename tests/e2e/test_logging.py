@@ -23,6 +23,15 @@ def test_a_job_logs_from_its_level_up_with_times_severities_and_source_lines(pro
     assert "INFO" in dict(entries(product, "agent"))
 
 
+def test_a_controller_that_logs_only_errors_logs_a_failed_job(product):
+    product.env["RANKHERD_LOG_LEVEL"] = "error"
+    product.run("--inject=crash:policy/0@1", status=1)
+    ((severity, text),) = entries(product, "controller")
+    assert severity == "ERROR"
+    assert "policy/0" in text
+
+
 def test_an_unknown_level_is_refused(product):
+    assert "is 'warn', but must be" in product.run("env.RANKHERD_LOG_LEVEL=warn", status=2).stderr
     product.env["RANKHERD_LOG_LEVEL"] = "loud"
     assert "RANKHERD_LOG_LEVEL is 'loud', but must be debug" in product.run(status=2).stderr

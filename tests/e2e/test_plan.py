@@ -242,7 +242,7 @@ def test_a_middle_stage_has_room_for_the_weights_that_it_gathers(product):
     [
         full("qwen3_moe", "policy.parallel={tp: 2, sp: true}"),
         full("qwen3_moe", "policy.parallel={dp: 2, tp: 2, ep: 4, zero: 1}"),
-        full("qwen2_5_vl", "policy.parallel.cp=2"),
+        ("qwen2_5_vl", "policy.parallel.cp=2"),
         ("qwen3_vl", "policy={freeze_vision: true, activation_checkpointing: true}"),
         full("qwen3_vl", "policy.activation_checkpointing=true"),
         ("qwen3_vl_moe", "policy.parallel={dp: 2, pp: 2, ep: 2}"),

@@ -64,10 +64,10 @@ def is_held(job, recoveries):
     [
         ([DP], "crash:policy/0", "WORKER_CRASHED", "data-parallel peers"),
         full([DP, "policy.parallel.tp=2"], "hang:policy/3", "WORKER_HUNG", "data-parallel peers"),
-        ([DP, SEPARATE], "crash:rollout/0", "WORKER_CRASHED", "the policy's own state"),
-        full([SEPARATE], "device_error:reference/0", "DEVICE_ERROR", "the policy's own state"),
-        ([DP], "crash:driver/0", "WORKER_CRASHED", "the policy's own state"),
-        full([DP], "hang:driver/0", "WORKER_HUNG", "the policy's own state"),
+        full([DP, SEPARATE], "crash:rollout/0", "WORKER_CRASHED", "the policy's own state"),
+        ([SEPARATE], "device_error:reference/0", "DEVICE_ERROR", "the policy's own state"),
+        full([DP], "crash:driver/0", "WORKER_CRASHED", "the policy's own state"),
+        ([DP], "hang:driver/0", "WORKER_HUNG", "the policy's own state"),
     ],
 )
 def test_state_that_outlives_a_fault_costs_no_step(product, layout, drill, kind, source):

@@ -186,7 +186,7 @@ class Cluster {
               "a job had two errors");
       ToController(tick_ + 1, ErrorRecorded{append.job});
     }
-    for (const std::string& line : commands.log)
+    for (const auto& [level, line, where] : commands.log)
       absl::StrAppend(&trace_, absl::FormatDuration(tick_ * kTick), " ", line, "\n");
   }
 

@@ -43,7 +43,8 @@ std::string Describe(const VisionConfig& vision) {
       absl::StrJoin(vision.images.deviation, " "));
 }
 
-// The CRC32C checksums of one tensor: one of its first kStartBytes bytes, and one of all its bytes.
+// TensorChecksums has two CRC32C checksums of a tensor. `start` covers its first kStartBytes bytes,
+// and `all` covers every byte.
 struct TensorChecksums {
   // Checkpoints in the oldest format store only a checksum over this many bytes at the start of
   // each tensor.

@@ -23,7 +23,7 @@ struct Softmax {
   at::Tensor entropy;
 };
 
-// Returns the softmax of each row. It may overwrite `logits`.
+// Returns the softmax of each row, and may overwrite `logits`.
 at::Tensor ToProbabilities(const at::Tensor& logits);
 
 // Returns each row's top-p (nucleus) threshold as [rows, 1], without sorting the row. That is the

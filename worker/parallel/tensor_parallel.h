@@ -39,7 +39,7 @@ class TensorParallel {
                                const std::string& label) const;
 
   // Sums the ranks' partial results into hidden states, by an all-reduce, or by a reduce-scatter
-  // with sequence parallelism. It may overwrite `term`.
+  // with sequence parallelism. The function may overwrite `term`.
   at::Tensor Sum(const at::Tensor& term, const std::string& label) const;
   // Returns the gradient of Sum()'s `term`, given the gradient of its result.
   at::Tensor SumBackward(const at::Tensor& gradient, const std::string& label) const;

@@ -70,7 +70,12 @@ Surrogate Gspo(const Targets& targets) {
   return ClipRatio(log_ratio.clamp_max(kMaxSequenceLogRatio).exp(), targets);
 }
 
-auto* ObjectiveNamed(std::string_view name) { return name == "gspo" ? Gspo : Ppo; }
+// An empty name stands for the default.
+auto* ObjectiveNamed(std::string_view name) {
+  if (name.empty() || name == "ppo") return Ppo;
+  TORCH_CHECK(name == "gspo", "this worker has no objective '", name, "'");
+  return Gspo;
+}
 
 // Returns truncated importance sampling weights. They correct for tokens that were sampled with
 // older weights, or with different numerics, than the trainer's.

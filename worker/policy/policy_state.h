@@ -15,7 +15,7 @@
 
 namespace rankherd {
 
-// Methods that take `mesh` are collective: all ranks of the mesh must call them together.
+// Publish() and Refill() are collective: all ranks of the mesh must call them together.
 class PolicyState {
  public:
   // Creates the state from the model folder `model`, and reads only the weights that this rank

@@ -16,8 +16,8 @@ at::Tensor SampleTokens(const at::Tensor& probs, const at::Tensor& uniforms,
 
 // Samples as SampleTokens() does, from logits whose vocabulary is sharded over the tensor-parallel
 // `ranks`. Returns [rows, 2] in f64: each token and its log-prob. Each row is sampled by only one
-// rank, so the ranks cannot disagree on a token. It may overwrite `logits`. A top-k of 1 is greedy
-// decoding, which takes the first of the largest logits, as transformers does.
+// rank, so the ranks cannot disagree on a token. The function may overwrite `logits`. A top-k of 1
+// is greedy decoding, which takes the first of the largest logits, as transformers does.
 at::Tensor SampleVocabParallel(const ProcessGroup& ranks, const at::Tensor& logits,
                                int64_t vocab_size, const at::Tensor& uniforms,
                                const wire::Sampling& sampling);
