@@ -48,6 +48,7 @@ void Enter(ProcessRecord& process, int lane_index, uint64_t digest = 1) {
 // all (lane 2).
 JobRecord RunningJob(int64_t still_ms) {
   JobRecord job;
+  job.driver = 1;
   for (int rank = -1; rank < kRanks; ++rank) {
     ProcessRecord& process =
         job.processes[rank + 2] = {.id = rank + 2,

@@ -1,6 +1,8 @@
 #include "collectives/watchdog.h"
 
+#include <cstdlib>
 #include <thread>
+#include <tuple>
 
 #include "absl/time/clock.h"
 #include "collectives/ucc_backend.h"
@@ -31,8 +33,12 @@ Watchdog::Watchdog() {
     link->BeforeStop(&Watchdog::AbortAll);
     link->AfterReset(&CloseUcc);
   }
+  // exit() destroys LibTorch's CUDA state, and a poll after that would abort the process. Keeping
+  // this lock stops the thread for good. The wait is bounded, because a poll may be stuck in CUDA.
+  std::atexit([] { std::ignore = Get().polling_.try_lock_for(std::chrono::seconds(1)); });
   std::thread([this, link] {
     for (;; absl::SleepFor(kWatchdogPeriod)) {
+      const std::scoped_lock lock(polling_);
       absl::Status failure;
       const absl::Status thrown = Catch([&] { failure = PollOnce(); });
       failure.Update(thrown);

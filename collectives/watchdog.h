@@ -9,6 +9,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "collectives/ledger.h"
@@ -45,6 +46,9 @@ class Watchdog {
   // Polls the events and ledgers once. Returns any failure that the main thread has not picked up
   // in time.
   absl::Status PollOnce() ABSL_LOCKS_EXCLUDED(ledgers_mutex);
+
+  // The thread holds this mutex during each poll.
+  std::timed_mutex polling_;
 
   std::vector<Ledger*> ledgers_ ABSL_GUARDED_BY(ledgers_mutex);
   bool paused_ ABSL_GUARDED_BY(ledgers_mutex) = false;
