@@ -3,6 +3,11 @@
 from product import read_lines
 
 
+def finished_steps(product):
+    metrics = product.out / "metrics.jsonl"
+    return metrics.read_text().count("\n") if metrics.exists() else 0
+
+
 def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 from harm import Relay, may_mount
-from outcomes import outcome, undisturbed
+from outcomes import finished_steps, outcome, undisturbed
 from product import ENDLESS, Cluster, cases, temporary_product, wait_for
 
 JOB = ["steps=8", "checkpoint.every=3", "rollout.max_new_tokens=4"]
@@ -56,11 +56,6 @@ QUICK = [
 def newest_checkpoint(folder):
     names = (path.name.removeprefix("step-") for path in folder.glob("checkpoints/step-*"))
     return max((int(name) for name in names if name.isdigit()), default=0)
-
-
-def finished_steps(product):
-    path = product.out / "metrics.jsonl"
-    return path.read_text().count("\n") if path.exists() else 0
 
 
 def await_hold(product):

@@ -5,7 +5,7 @@ import random
 import signal
 
 import pytest
-from outcomes import outcome, undisturbed
+from outcomes import finished_steps, outcome, undisturbed
 from product import Cluster, full, labels, wait_for
 
 RECOVERS = ["recovery.max_restarts=3", "timeouts.progress=2s", "checkpoint.every=0"]
@@ -19,11 +19,6 @@ def recoveries(product):
         (error["kind"], error["recovery"]["source"], error["recovery"].get("steps_lost", 0))
         for error in product.errors()
     ]
-
-
-def finished_steps(product):
-    metrics = product.out / "metrics.jsonl"
-    return metrics.read_text().count("\n") if metrics.exists() else 0
 
 
 def paced(product):

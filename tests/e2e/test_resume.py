@@ -49,7 +49,7 @@ def test_a_job_that_is_stopped_before_it_begins_keeps_its_overrides(cluster, pro
     job = cluster.submit(*LIGHT, "optimizer.lr=1e-5", "policy.parallel.dp=9")
     assert "can be resumed" in product.call("cancel", job, "--save").stdout
     product.run("steps=1", "--resume")
-    # Those of a job that is refused do not carry over.
+    # The overrides of a job that is refused do not carry over.
     product.run("seed=1", "optimizer.lr=0.5", "--resume", status=2)
     product.run("--resume")
     assert [step["actor/lr"] for step in product.metrics()] == [1e-5] * 3
