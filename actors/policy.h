@@ -10,14 +10,17 @@ namespace rankherd::builtin {
 
 // The policy actor holds the model under training. Every method must be called on all ranks
 // together, and ranks with the same data-parallel index must get the same micro-batches. The same
-// rules apply to the Reference and Rollout actors.
+// rules apply to the Reference actor.
 struct Policy {
   static constexpr std::string_view kType = "policy";
   using Config = wire::PolicyConfig;
 
   static constexpr Method<Policy, wire::LogProbsRequest, wire::LogProbs> kLogProbs{"logprobs"};
-  // Replaces the stored gradient with the gradient of these micro-batches, summed over all ranks.
+  // Computes the gradient of these micro-batches, summed over all ranks. It replaces the stored
+  // gradient, or is added to it.
   static constexpr Method<Policy, wire::BackwardRequest, wire::BackwardReply> kBackward{"backward"};
+  // Multiplies the stored gradient by a number.
+  static constexpr Method<Policy, wire::ScaleRequest, wire::Nothing> kScale{"scale"};
   // Takes one optimizer step, after which the weights have the requested version. The call is
   // idempotent: a second request for the same version only repeats the reply.
   static constexpr Method<Policy, wire::UpdateRequest, wire::UpdateReply> kUpdate{"update"};

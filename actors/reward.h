@@ -12,6 +12,7 @@ struct Reward {
   static constexpr std::string_view kType = "reward";
   using Config = wire::RewardConfig;
 
+  // The reply is deferred, so one actor works on many requests at once.
   static constexpr Method<Reward, wire::ScoreRequest, wire::ScoreReply> kScore{"score"};
   static constexpr Method<Reward, wire::RewardNeedsRequest, wire::RewardNeeds> kNeeds{"needs"};
   static constexpr Method<Reward, wire::TraceRequest, wire::Trace> kTrace{"trace"};

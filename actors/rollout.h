@@ -8,15 +8,19 @@
 
 namespace rankherd::builtin {
 
+// The rollout actor is a generation engine that the driver clocks. It keeps its requests between
+// calls, and advances them only during kStep.
 struct Rollout {
   static constexpr std::string_view kType = "rollout";
   using Config = wire::RolloutConfig;
 
+  // Receives new weights on all ranks together. Unfinished requests go on with those weights.
   static constexpr Method<Rollout, wire::WeightVersion, wire::MemoryUse> kLoadWeights{"sync"};
-  // Samples completions. It fails unless the loaded weights have the version that the request
-  // names.
-  static constexpr Method<Rollout, wire::GenerateRequest, wire::GenerateReply> kGenerate{
-      "generate"};
+  // All ranks of a tensor-parallel group must get the same request. Under ZeRO 3, all groups must
+  // be called together, with the same `max_passes`.
+  static constexpr Method<Rollout, wire::StepRequest, wire::StepReply> kStep{"generate"};
+  // Frees the KV cache, and lets offloaded weights leave the device, until the next kStep.
+  static constexpr Method<Rollout, wire::Nothing, wire::Nothing> kRelease{"release"};
   static constexpr Method<Rollout, wire::TraceRequest, wire::Trace> kTrace{"trace"};
 };
 

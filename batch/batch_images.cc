@@ -47,10 +47,18 @@ void AssignMropePositions(wire::MicroBatch& batch) {
   }
 }
 
-int64_t PositionAfter(int64_t tokens, const Images& images) {
-  for (const wire::Image& image : images)
-    tokens -= TokensOf(image) - std::max(image.rows(), image.columns());
-  return tokens;
+std::array<int64_t, 3> MropePositionAt(int64_t index, const Images& images) {
+  int64_t position = index;
+  for (const wire::Image& image : images) {
+    const int64_t offset = index - image.start();
+    if (offset < 0) break;
+    if (offset < TokensOf(image)) {
+      position -= offset;
+      return {position, position + offset / image.columns(), position + offset % image.columns()};
+    }
+    position -= TokensOf(image) - std::max(image.rows(), image.columns());
+  }
+  return {position, position, position};
 }
 
 absl::Status CheckImagePlaces(const Images& images, int64_t tokens) {

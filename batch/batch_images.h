@@ -2,6 +2,7 @@
 // the rank that encodes it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -29,9 +30,9 @@ void AddImage(const PromptImage& image, int number, int prompt_start, Images& im
 // token of an image that starts at position p has (p, p + row, p + column).
 void AssignMropePositions(wire::MicroBatch& batch);
 
-// Returns the M-RoPE position of the token that follows a prompt of `tokens` tokens. An image
+// Returns the M-RoPE position of the token at `index` in a sequence that has `images`. An image
 // advances the position by the length of its longer side, not by its token count.
-int64_t PositionAfter(int64_t tokens, const Images& images);
+std::array<int64_t, 3> MropePositionAt(int64_t index, const Images& images);
 
 // Returns OUT_OF_RANGE unless the images are non-empty, in order and without overlap, and lie
 // within the first `tokens` tokens.

@@ -1,7 +1,6 @@
 #include "batch/batch_plan.h"
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
@@ -11,35 +10,47 @@
 namespace rankherd {
 namespace {
 
-bool SharePrompt(const SampleView& a, const SampleView& b) {
-  return a.prompt.data() == b.prompt.data() && a.prompt.size() == b.prompt.size() &&
-         a.images.data() == b.images.data() && a.images.size() == b.images.size();
+// A Trimmed is a sequence without the tokens after its last target.
+struct Trimmed {
+  bool SharesPrefixWith(const Trimmed& other) const {
+    return sequence->prefix == other.sequence->prefix;
+  }
+  int64_t prefix_tokens() const { return std::ssize(sequence->prefix->tokens); }
+  // Returns the tokens that the model reads. The last target is not among them.
+  std::span<const int32_t> inputs() const { return std::span(sequence->tokens).first(length - 1); }
+
+  const Sequence* sequence;
+  int index;
+  int length;
+};
+
+// Returns the sequences that have a target.
+std::vector<Trimmed> Trim(std::span<const Sequence> sequences) {
+  std::vector<Trimmed> trimmed;
+  for (int index = 0; index < std::ssize(sequences); ++index) {
+    int length = static_cast<int>(sequences[index].tokens.size());
+    while (length > 0 && !sequences[index].IsTarget(length - 1)) --length;
+    if (length > 0) trimmed.push_back({&sequences[index], index, length});
+  }
+  return trimmed;
 }
 
-// Returns the response tokens that the model reads. The last token is only a target.
-std::span<const int32_t> ResponseInputs(const SampleView& sample) {
-  return sample.response.first(sample.response.size() - 1);
-}
-
-// Returns each sample's rank. Ranks get consecutive ranges of about equal token cost, so that few
-// groups of samples are split across ranks. The samples of a prompt share the cost of its tokens.
-std::vector<int> AssignRanks(std::span<const SampleView> samples, int ranks) {
+// Returns each rank's sequences. Ranks get consecutive ranges of about equal token cost, so that
+// few groups are split across ranks. The sequences of a group share the cost of their prefix.
+std::vector<std::vector<Trimmed>> AssignRanks(std::span<const Trimmed> all, int ranks) {
   std::vector<double> costs;
-  for (size_t first = 0, end = 0; first < samples.size(); first = end) {
-    while (end < samples.size() && SharePrompt(samples[first], samples[end])) ++end;
+  for (size_t first = 0, end = 0; first < all.size(); first = end) {
+    while (end < all.size() && all[first].SharesPrefixWith(all[end])) ++end;
     const double share =
-        static_cast<double>(samples[first].prompt.size()) / static_cast<double>(end - first);
-    for (size_t i = first; i < end; ++i)
-      costs.push_back(share + static_cast<double>(samples[i].response.size()));
+        static_cast<double>(all[first].prefix_tokens()) / static_cast<double>(end - first);
+    for (size_t i = first; i < end; ++i) costs.push_back(share + all[i].length);
   }
   const double total = std::accumulate(costs.begin(), costs.end(), 0.0);
-  std::vector<int> assignment;
+  std::vector<std::vector<Trimmed>> by_rank(ranks);
   double before = 0;
-  for (const double cost : costs) {
-    assignment.push_back(static_cast<int>((before + cost / 2) / total * ranks));
-    before += cost;
-  }
-  return assignment;
+  for (size_t i = 0; i < all.size(); before += costs[i++])
+    by_rank[static_cast<int>((before + costs[i] / 2) / total * ranks)].push_back(all[i]);
+  return by_rank;
 }
 
 // BatchSplitter decides where one micro-batch ends and the next begins under a token budget.
@@ -47,24 +58,24 @@ class BatchSplitter {
  public:
   struct Place {
     bool opens_batch;
-    bool needs_prompt;
+    bool needs_prefix;
   };
 
   explicit BatchSplitter(int64_t token_budget) : token_budget_(token_budget) {}
 
-  Place Add(const SampleView& sample) {
-    const int64_t inputs = std::ssize(ResponseInputs(sample));
-    const bool has_prompt = previous_ != nullptr && SharePrompt(*previous_, sample);
-    const int64_t grown = tokens_ + inputs + (has_prompt ? 0 : std::ssize(sample.prompt));
+  Place Add(const Trimmed& next) {
+    const int64_t inputs = std::ssize(next.inputs());
+    const bool has_prefix = previous_ != nullptr && previous_->SharesPrefixWith(next);
+    const int64_t grown = tokens_ + inputs + (has_prefix ? 0 : next.prefix_tokens());
     const bool opens_batch = previous_ == nullptr || grown > token_budget_;
-    tokens_ = opens_batch ? inputs + std::ssize(sample.prompt) : grown;
-    previous_ = &sample;
-    return {opens_batch, opens_batch || !has_prompt};
+    tokens_ = opens_batch ? inputs + next.prefix_tokens() : grown;
+    previous_ = &next;
+    return {opens_batch, opens_batch || !has_prefix};
   }
 
  private:
   const int64_t token_budget_;
-  const SampleView* previous_ = nullptr;
+  const Trimmed* previous_ = nullptr;
   int64_t tokens_ = 0;
 };
 
@@ -75,70 +86,75 @@ class Packer {
   Packer(RankPlan& plan, ImageNumbers& numbers, int64_t token_budget)
       : plan_(plan), numbers_(numbers), splitter_(token_budget) {}
 
-  void Add(const SampleView& sample) {
-    const auto [opens_batch, needs_prompt] = splitter_.Add(sample);
+  void Add(const Trimmed& next) {
+    const auto [opens_batch, needs_prefix] = splitter_.Add(next);
     wire::MicroBatch& batch =
         opens_batch ? plan_.micro_batches.emplace_back() : plan_.micro_batches.back();
-    if (needs_prompt) {
-      for (const PromptImage& image : sample.images) {
-        const int number = numbers_.try_emplace(&image, numbers_.size()).first->second;
-        plan_.pixels[number] = image.pixels;
-        AddImage(image, number, batch.tokens_size(), *batch.mutable_images());
-      }
-      prompt_segment_ = AddSegment(batch, sample.prompt);
-      prompt_end_ = batch.tokens_size();
-    }
+    const Sequence& sequence = *next.sequence;
+    if (needs_prefix) AddPrefix(sequence.prefix, batch);
 
-    const std::span<const int32_t> inputs = ResponseInputs(sample);
     const int start = batch.tokens_size();
-    if (!inputs.empty()) AddSegment(batch, inputs, prompt_segment_);
-    for (int i = 0; i < std::ssize(sample.response); ++i) {
-      batch.add_target_positions(i == 0 ? prompt_end_ - 1 : start + i - 1);
-      batch.add_target_tokens(sample.response[i]);
-      batch.add_target_weights(sample.weight);
-      batch.add_advantages(sample.advantage);
+    if (!next.inputs().empty()) AddSegment(batch, next.inputs(), prefix_segment_);
+    for (int i = 0; i < next.length; ++i) {
+      if (!sequence.IsTarget(i)) continue;
+      plan_.targets.push_back({next.index, i});
+      batch.add_target_positions(i == 0 ? prefix_end_ - 1 : start + i - 1);
+      batch.add_target_tokens(sequence.tokens[i]);
       batch.add_target_responses(batch.responses());
+      batch.add_target_weights(sequence.weights.empty() ? 0 : sequence.weights[i]);
+      batch.add_advantages(sequence.advantages.empty() ? 0 : sequence.advantages[i]);
+      if (!sequence.old_logprobs.empty()) batch.add_old_logprobs(sequence.old_logprobs[i]);
+      if (!sequence.ref_logprobs.empty()) batch.add_ref_logprobs(sequence.ref_logprobs[i]);
+      if (!sequence.rollout_logprobs.empty())
+        batch.add_rollout_logprobs(sequence.rollout_logprobs[i]);
     }
     batch.set_responses(batch.responses() + 1);
-    batch.mutable_old_logprobs()->Add(sample.old_logprobs.begin(), sample.old_logprobs.end());
-    batch.mutable_ref_logprobs()->Add(sample.ref_logprobs.begin(), sample.ref_logprobs.end());
-    batch.mutable_rollout_logprobs()->Add(sample.rollout_logprobs.begin(),
-                                          sample.rollout_logprobs.end());
   }
 
  private:
+  void AddPrefix(const SharedPrefix& prefix, wire::MicroBatch& batch) {
+    for (const PromptImage& image : prefix->images) {
+      const int number = numbers_.try_emplace(&image, numbers_.size()).first->second;
+      plan_.pixels[number] = {prefix, &image.pixels};
+      AddImage(image, number, batch.tokens_size(), *batch.mutable_images());
+    }
+    prefix_segment_ = AddSegment(batch, prefix->tokens);
+    prefix_end_ = batch.tokens_size();
+  }
+
   RankPlan& plan_;
   ImageNumbers& numbers_;
   BatchSplitter splitter_;
-  int prompt_segment_ = 0;
-  int prompt_end_ = 0;
+  int prefix_segment_ = 0;
+  int prefix_end_ = 0;
 };
 
 // Returns a dummy micro-batch with a loss weight of 0. A rank that is short of micro-batches runs
 // it, so that all ranks make the same collective calls.
 wire::MicroBatch FillerMicroBatch() {
-  static constexpr std::array<int32_t, 1> kToken = {0};
+  const Sequence filler = {.prefix = std::make_shared<const Prefix>(Prefix{{0}}), .tokens = {0}};
+  const Trimmed whole = {&filler, 0, 1};
   RankPlan plan;
   ImageNumbers none;
-  Packer(plan, none, 1).Add({.prompt = kToken, .response = kToken});
+  Packer(plan, none, 1).Add(whole);
   return plan.micro_batches.front();
 }
 
-// Returns the number of micro-batches that a Packer would make of `samples`.
-size_t CountBatches(std::span<const SampleView> samples, int64_t token_budget) {
+// Returns the number of micro-batches that a Packer would make of `own`.
+size_t CountBatches(std::span<const Trimmed> own, int64_t token_budget) {
   BatchSplitter splitter(token_budget);
-  return std::ranges::count_if(
-      samples, [&](const SampleView& sample) { return splitter.Add(sample).opens_batch; });
+  return std::ranges::count_if(own,
+                               [&](const Trimmed& next) { return splitter.Add(next).opens_batch; });
 }
 
-// Returns the smallest token budget with which `samples` fit in `count` micro-batches. Ranks that
+// Returns the smallest token budget with which `own` fits in `count` micro-batches. Ranks that
 // share weights or reduce gradients run their micro-batches in lockstep, so each rank should spread
-// its samples evenly over the common count.
-int64_t LeastBudget(std::span<const SampleView> samples, size_t count, int64_t token_budget) {
+// its sequences evenly over the common count.
+int64_t LeastBudget(std::span<const Trimmed> own, size_t count, int64_t token_budget) {
   int64_t too_small = 0;
   while (token_budget - too_small > 1) {
     const int64_t middle = std::midpoint(too_small, token_budget);
-    (CountBatches(samples, middle) <= count ? token_budget : too_small) = middle;
+    (CountBatches(own, middle) <= count ? token_budget : too_small) = middle;
   }
   return token_budget;
 }
@@ -157,24 +173,20 @@ int AddSegment(wire::MicroBatch& batch, std::span<const int32_t> tokens, int par
   return batch.segment_lengths_size() - 1;
 }
 
-std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks,
+std::vector<RankPlan> PlanBatches(std::span<const Sequence> sequences, int ranks,
                                   int64_t token_budget, int wanted_count) {
-  std::vector<RankPlan> plans(ranks);
-  const std::vector<int> assignment = AssignRanks(samples, ranks);
-  for (int i = 0; i < std::ssize(samples); ++i) plans[assignment[i]].samples.push_back(i);
-
-  // A rank's samples are consecutive.
-  const auto samples_of = [&](const RankPlan& plan) {
-    return samples.subspan(plan.samples.empty() ? 0 : plan.samples.front(), plan.samples.size());
-  };
+  const std::vector<std::vector<Trimmed>> by_rank = AssignRanks(Trim(sequences), ranks);
   size_t count = wanted_count;
-  for (const RankPlan& plan : plans)
-    count = std::max(count, CountBatches(samples_of(plan), token_budget));
+  for (const std::vector<Trimmed>& own : by_rank)
+    count = std::max(count, CountBatches(own, token_budget));
+
+  std::vector<RankPlan> plans;
   size_t most = 1;
   ImageNumbers numbers;
-  for (RankPlan& plan : plans) {
-    Packer packer(plan, numbers, LeastBudget(samples_of(plan), count, token_budget));
-    for (const SampleView& sample : samples_of(plan)) packer.Add(sample);
+  for (const std::vector<Trimmed>& own : by_rank) {
+    RankPlan& plan = plans.emplace_back();
+    Packer packer(plan, numbers, LeastBudget(own, count, token_budget));
+    for (const Trimmed& next : own) packer.Add(next);
     std::ranges::for_each(plan.micro_batches, AssignMropePositions);
     most = std::max(most, plan.micro_batches.size());
   }
@@ -183,15 +195,11 @@ std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks
 }
 
 absl::Status UnpackTargets(const RankPlan& plan, std::span<const float> values,
-                           std::span<const SampleView> samples,
-                           std::vector<std::vector<float>>& by_sample) {
-  for (const int sample : plan.samples) {
-    const size_t length = samples[sample].response.size();
-    if (values.size() < length)
-      return absl::DataLossError("a rank returned fewer values than it had targets");
-    by_sample[sample].assign(values.data(), values.data() + length);
-    values = values.subspan(length);
-  }
+                           std::vector<std::vector<float>>& by_sequence) {
+  if (values.size() < plan.targets.size())
+    return absl::DataLossError("a rank returned fewer values than it had targets");
+  for (size_t i = 0; i < plan.targets.size(); ++i)
+    by_sequence[plan.targets[i].sequence][plan.targets[i].token] = values[i];
   return absl::OkStatus();
 }
 

@@ -1,41 +1,46 @@
-// This file splits a step's samples among data-parallel ranks and packs them into micro-batches.
+// This file splits a step's sequences among data-parallel ranks and packs them into micro-batches.
 // The plan is computed once, for all ranks.
 #pragma once
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <span>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "rankherd/samples.h"
+#include "rankherd/sequence.h"
 #include "rankherd/wire/batch.pb.h"
 
 namespace rankherd {
 
 struct RankPlan {
+  // A Place is a token of a sequence, as an index into the sequences and one into its `tokens`.
+  struct Place {
+    int sequence;
+    int token;
+  };
+
   std::vector<wire::MicroBatch> micro_batches;
-  // The indices of this rank's samples. The rank's targets are the response tokens of these
-  // samples, in this order, followed by the targets of any filler micro-batches.
-  std::vector<int> samples;
-  // The bytes of this rank's images, by image number. The views point into the samples.
-  std::map<int, std::string_view> pixels;
+  // The place of each of this rank's targets. The targets of any filler micro-batches follow these.
+  std::vector<Place> targets;
+  // The bytes of this rank's images, by image number.
+  std::map<int, std::shared_ptr<const std::string>> pixels;
 };
 
 // Returns a plan for each of `ranks` data-parallel ranks. Each rank gets about the same number of
 // tokens, spread evenly over the same number of micro-batches, which is at least one. A micro-batch
-// exceeds `token_budget` only if it holds a single sample. The samples are split into up to
-// `wanted_count` micro-batches even if fewer would fit, which keeps a pipeline busy. No prompt or
-// response may be empty.
-std::vector<RankPlan> PlanBatches(std::span<const SampleView> samples, int ranks,
+// exceeds `token_budget` only if it holds a single sequence. The sequences are split into up to
+// `wanted_count` micro-batches even if fewer would fit, which keeps a pipeline busy. Tokens that no
+// target depends on are left out.
+std::vector<RankPlan> PlanBatches(std::span<const Sequence> sequences, int ranks,
                                   int64_t token_budget, int wanted_count = 1);
 
-// Splits `values`, which has one value for each of a rank's targets, into the entries of
-// `by_sample`. Returns DATA_LOSS if there are too few values.
+// Copies `values`, which has one value for each of a rank's targets, to the targets' places in
+// `by_sequence`. Returns DATA_LOSS if there are too few values.
 absl::Status UnpackTargets(const RankPlan& plan, std::span<const float> values,
-                           std::span<const SampleView> samples,
-                           std::vector<std::vector<float>>& by_sample);
+                           std::vector<std::vector<float>>& by_sequence);
 
 // Appends `tokens` to `batch` as a new segment, and returns the segment's index. Its positions
 // continue from the end of the segment `parent`, or start at 0 if `parent` is -1.

@@ -1,12 +1,9 @@
 #include "batch/decode_scheduler.h"
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
 #include <utility>
 
 #include "common/math.h"
-#include "sharding/slice.h"
 
 namespace rankherd {
 
@@ -15,141 +12,171 @@ int64_t DecodeScheduler::Limits::PagesFor(int64_t tokens) const {
 }
 
 // A response's last token is never fed back into the model, so it needs no room in the cache.
-int64_t DecodeScheduler::Limits::ResponsePages() const {
-  return PagesFor(std::max<int64_t>(1, new_tokens - 1));
+int64_t DecodeScheduler::Limits::PagesForGroup(int64_t prompt_tokens, int64_t samples,
+                                               int64_t new_tokens) const {
+  return PagesFor(prompt_tokens) + std::min(samples, rows) * PagesFor(new_tokens - 1);
 }
 
-DecodeScheduler::CacheSize DecodeScheduler::SizeCache(std::vector<int64_t> prompt_lengths,
-                                                      int64_t sequences, const Limits& limits) {
-  std::ranges::sort(prompt_lengths, std::greater());
-  // In the worst case, each running sequence has a different prompt, and these are the longest.
-  prompt_lengths.resize(std::clamp<int64_t>(std::ssize(prompt_lengths), 1, limits.rows));
-  int64_t enough = std::min(sequences, limits.rows) * limits.ResponsePages();
-  for (const int64_t length : prompt_lengths) enough += limits.PagesFor(length);
-  const int64_t pages = std::max(std::min(limits.pages, enough),
-                                 limits.PagesFor(prompt_lengths.front()) + limits.ResponsePages());
-  return {pages, pages < enough};
-}
+struct DecodeScheduler::Plan {
+  struct Computed {
+    Output place;
+    // The token's index in the pass's outputs, or -1 if nobody has asked for its logits.
+    int64_t output = -1;
+  };
 
-DecodeScheduler::DecodeScheduler(std::span<const int64_t> prompt_lengths,
-                                 std::span<const int> prompt_of, Limits limits)
-    : limits_(limits), unfinished_(std::ssize(prompt_of)) {
-  for (const int64_t length : prompt_lengths) prompts_.push_back({length});
-  for (int sequence = 0; sequence < unfinished_; ++sequence) {
-    sequences_.push_back({prompt_of[sequence]});
-    prompts_[prompt_of[sequence]].sequences.push_back(sequence);
-    ++prompts_[prompt_of[sequence]].unfinished;
-    waiting_.push_back(sequence);
+  // Records that the latest span computes the last token of `table`, at `offset` in the span.
+  void Compute(const BlockTable& table, int64_t offset) {
+    computed[{table.back().page, table.back().tokens}] = {{pass.spans.size() - 1, offset}};
   }
-  std::vector<int64_t> in_use;
-  for (const Prompt& prompt : prompts_) {
-    if (prompt.unfinished > 0) in_use.push_back(prompt.length);
+
+  Computed* FindLastOf(const BlockTable& table) {
+    const auto found = computed.find({table.back().page, table.back().tokens});
+    return found == computed.end() ? nullptr : &found->second;
   }
-  pages_ = SizeCache(std::move(in_use), unfinished_, limits).pages;
-  free_.resize(pages_);
-  std::iota(free_.rbegin(), free_.rend(), 0);
+
+  Pass pass;
+  int64_t prefill_tokens = 0;
+  int64_t context_tokens = 0;
+  // The tokens of the pass, by their place in the cache.
+  absl::flat_hash_map<std::pair<int32_t, int32_t>, Computed> computed;
+};
+
+CacheKey DecodeScheduler::Entry::NextKey() const {
+  return cached < std::ssize(*prompt) ? (*prompt)[cached] : response[cached - prompt->size()];
 }
 
-bool DecodeScheduler::MayGrow(int sequence) const {
-  return std::ssize(sequences_[sequence].held.pages) < limits_.ResponsePages();
+void DecodeScheduler::Add(int64_t id, std::shared_ptr<const std::vector<CacheKey>> prompt,
+                          int64_t max_length) {
+  sequences_.emplace(id, Entry{std::move(prompt), max_length});
 }
 
-void DecodeScheduler::Hold(CachedTokens& held, int64_t tokens, int64_t room) {
-  held.tokens = tokens;
-  for (; std::ssize(held.pages) < limits_.PagesFor(room); free_.pop_back())
-    held.pages.push_back(free_.back());
+void DecodeScheduler::Remove(int64_t id) {
+  pool_.Release(sequences_.at(id).table);
+  sequences_.erase(id);
 }
 
-void DecodeScheduler::Release(CachedTokens& held) {
-  free_.insert(free_.end(), held.pages.rbegin(), held.pages.rend());
-  held = {};
+void DecodeScheduler::Invalidate() {
+  for (auto& [id, entry] : sequences_) Suspend(entry);
+  pool_.Clear();
 }
 
-bool DecodeScheduler::EvictIdlePrompt(int spared) {
-  for (int prompt = static_cast<int>(prompts_.size()) - 1; prompt >= 0; --prompt) {
-    if (prompt == spared || prompts_[prompt].running > 0 || OfPrompt(prompt).pages.empty())
+int64_t DecodeScheduler::CachedPromptTokens(int64_t id) const {
+  const Entry& entry = sequences_.at(id);
+  return std::max<int64_t>(0, std::ssize(*entry.prompt) - entry.computed_prompt_tokens);
+}
+
+int64_t DecodeScheduler::waiting() const {
+  return std::ranges::count_if(sequences_, [](const auto& one) { return !one.second.running; });
+}
+
+DecodeScheduler::Entries::iterator DecodeScheduler::FirstWaiting() {
+  return std::ranges::find_if(sequences_, [](const auto& one) { return !one.second.running; });
+}
+
+void DecodeScheduler::Suspend(Entry& entry) {
+  pool_.Release(entry.table);
+  entry.cached = 0;
+  entry.running = false;
+}
+
+void DecodeScheduler::FollowCache(Entry& entry) {
+  while (entry.cached < entry.length() && pool_.Follow(entry.table, entry.NextKey()))
+    ++entry.cached;
+}
+
+bool DecodeScheduler::MayNeedPage(const Entry& entry) const {
+  const int64_t own = pool_.SharesLastPage(entry.table) ? 0 : pool_.SpaceAtEnd(entry.table);
+  return entry.cached + own < entry.max_length;
+}
+
+DecodeScheduler::Pass DecodeScheduler::Schedule() {
+  Plan plan;
+  if (AdvanceRunning(plan)) Admit(plan);
+  return std::move(plan.pass);
+}
+
+bool DecodeScheduler::AdvanceRunning(Plan& plan) {
+  const int64_t before = preemptions_;
+  for (auto next = sequences_.begin(), end = FirstWaiting(); next != end;) {
+    if (Advance(next->first, next->second, plan) != Progress::kNoPage) {
+      ++next;
       continue;
-    Release(prompts_[prompt].held);
-    return true;
-  }
-  return false;
-}
-
-DecodeScheduler::Prefill DecodeScheduler::Admit() {
-  Prefill prefill;
-  int64_t tokens = 0;
-  // One page stays free for each running sequence that may still grow. Without this headroom, a
-  // newly admitted sequence would soon be preempted.
-  int64_t growing = std::ranges::count_if(running_, [&](int other) { return MayGrow(other); });
-  for (; !waiting_.empty() && std::ssize(running_) < limits_.rows; waiting_.pop_front()) {
-    const Sequence& next = sequences_[waiting_.front()];
-    if (next.finished) continue;
-    const Prompt& prompt = prompts_[next.prompt];
-    const int64_t lost = std::max<int64_t>(0, next.drawn - 1);
-    const bool adds_prompt = (prompt.held.pages.empty() || lost > 0) &&
-                             std::ranges::count(prefill.prompts, next.prompt) == 0;
-    const int64_t added = lost + (adds_prompt ? prompt.length : 0);
-    if (tokens > 0 && added > 0 && tokens + added > limits_.prefill_tokens) break;
-    const int64_t needed = limits_.PagesFor(prompt.length) - std::ssize(prompt.held.pages) +
-                           limits_.PagesFor(lost + 1) + growing;
-    while (running_.empty() && std::ssize(free_) < needed && EvictIdlePrompt(next.prompt)) continue;
-    if (std::ssize(free_) < needed) break;
-
-    tokens += added;
-    if (adds_prompt) prefill.prompts.push_back(next.prompt);
-    Join(waiting_.front(), prefill);
-    growing += MayGrow(waiting_.front()) ? 1 : 0;
-  }
-  return prefill;
-}
-
-void DecodeScheduler::Join(int sequence, Prefill& prefill) {
-  Sequence& joining = sequences_[sequence];
-  Prompt& prompt = prompts_[joining.prompt];
-  if (prompt.held.pages.empty() && joining.drawn == 0) {
-    prefill.unstarted.insert(prefill.unstarted.end(), prompt.sequences.begin(),
-                             prompt.sequences.end());
-  }
-  const int64_t lost = std::max<int64_t>(0, joining.drawn - 1);
-  if (lost > 0) prefill.resumed.push_back(sequence);
-  Hold(prompt.held, prompt.length, prompt.length);
-  Hold(joining.held, lost, lost + 1);
-  joining.running = true;
-  ++prompt.running;
-  running_.push_back(sequence);
-}
-
-void DecodeScheduler::Leave(int sequence) {
-  Sequence& leaving = sequences_[sequence];
-  Release(leaving.held);
-  leaving.running = false;
-  --prompts_[leaving.prompt].running;
-  std::erase(running_, sequence);
-}
-
-std::vector<int> DecodeScheduler::Advance() {
-  for (size_t row = 0; row < running_.size();) {
-    Sequence& sequence = sequences_[running_[row]];
-    if (limits_.PagesFor(sequence.drawn) - std::ssize(sequence.held.pages) <= std::ssize(free_)) {
-      Hold(sequence.held, sequence.drawn, sequence.drawn);
-      ++row;
-    } else if (!EvictIdlePrompt(/*spared=*/-1)) {
-      waiting_.push_front(running_.back());
-      Leave(running_.back());
-      ++preemptions_;
     }
+    ++preemptions_;
+    if (next == sequences_.begin() && std::next(next) == end) {
+      // This sequence holds every page, because it has followed others through many pages that it
+      // uses only in part. It will fit once it is computed on its own.
+      Invalidate();
+      return true;
+    }
+    Suspend((--end)->second);
   }
-  return running_;
+  return preemptions_ == before;
 }
 
-void DecodeScheduler::CountToken(int sequence, bool is_last) {
-  Sequence& counted = sequences_[sequence];
-  ++counted.drawn;
-  if (!is_last) return;
-  counted.finished = true;
-  --unfinished_;
-  if (counted.running) Leave(sequence);
-  if (Prompt& prompt = prompts_[counted.prompt]; --prompt.unfinished == 0) Release(prompt.held);
+void DecodeScheduler::Admit(Plan& plan) {
+  auto next = FirstWaiting();
+  if (next == sequences_.end()) return;
+  int64_t rows = std::distance(sequences_.begin(), next);
+  // One page stays free for each running sequence that may need another. Without this headroom, a
+  // newly admitted sequence would soon be preempted.
+  int64_t headroom = std::count_if(sequences_.begin(), next,
+                                   [&](const auto& one) { return MayNeedPage(one.second); });
+  for (; next != sequences_.end() && rows < limits_.rows; ++next, ++rows) {
+    auto& [id, entry] = *next;
+    FollowCache(entry);
+    const int64_t missing = entry.length() - entry.cached - pool_.SpaceAtEnd(entry.table);
+    const int64_t pages = limits_.PagesFor(std::max<int64_t>(0, missing));
+    if (rows == 0 && pages > pool_.available()) {
+      Invalidate();  // The pages that it shares leave too little room for the rest of it.
+    } else if (rows > 0 && pages + headroom + (MayNeedPage(entry) ? 1 : 0) > pool_.available()) {
+      return Suspend(entry);
+    }
+    if (Advance(id, entry, plan) != Progress::kMade) return Suspend(entry);
+    entry.running = true;
+    headroom += MayNeedPage(entry) ? 1 : 0;
+  }
+}
+
+DecodeScheduler::Progress DecodeScheduler::Advance(int64_t id, Entry& entry, Plan& plan) {
+  FollowCache(entry);
+  int64_t count = entry.length() - entry.cached;
+  if (count > 0) {
+    const bool is_prefill = count > 1;
+    if (is_prefill) {
+      count = std::min(count, limits_.prefill_tokens - plan.prefill_tokens);
+      if (count == 0 ||
+          (plan.context_tokens > 0 && plan.context_tokens + entry.cached > limits_.context_tokens))
+        return Progress::kOverBudget;
+    }
+    count =
+        std::min(count, pool_.SpaceAtEnd(entry.table) + pool_.available() * limits_.page_tokens);
+    if (count == 0) return Progress::kNoPage;
+    if (is_prefill) {
+      plan.prefill_tokens += count;
+      plan.context_tokens += entry.cached;
+    }
+    entry.computed_prompt_tokens +=
+        std::clamp<int64_t>(std::ssize(*entry.prompt) - entry.cached, 0, count);
+    plan.pass.spans.push_back({id, entry.cached, count});
+    for (int64_t offset = 0; offset < count; ++offset, ++entry.cached) {
+      pool_.Append(entry.table, entry.NextKey());
+      plan.Compute(entry.table, offset);
+    }
+    if (entry.cached < entry.length()) return Progress::kMade;
+  } else if (plan.FindLastOf(entry.table) == nullptr) {
+    // The cache has the last token's keys and values but not its logits, so it is computed again.
+    plan.pass.spans.push_back({id, entry.cached - 1, 1});
+    plan.Compute(entry.table, 0);
+  }
+
+  Plan::Computed& last = *plan.FindLastOf(entry.table);
+  if (last.output < 0) {
+    last.output = std::ssize(plan.pass.outputs);
+    plan.pass.outputs.push_back(last.place);
+  }
+  plan.pass.draws.push_back({id, last.output});
+  return Progress::kMade;
 }
 
 }  // namespace rankherd

@@ -1,16 +1,18 @@
-// DecodeScheduler does continuous batching: it decides which sequences are decoded together, and
-// which pages of the paged KV cache each one holds.
+// DecodeScheduler does continuous batching: for each forward pass of the generation engine, it
+// decides which tokens of which sequences are computed, and where in the KV cache they go.
 //
-// Sequences join the batch in order whenever there is room, and leave it as they finish. A prompt
-// has its own pages, which all of its sequences share. When pages run out, the sequence that joined
-// last is preempted: it frees its pages, and its tokens are recomputed when it rejoins. No decision
-// depends on time, so ranks that get the same inputs make the same decisions.
+// Sequences run in the order of their arrival. A pass mixes decoding with chunked prefill, and
+// computes no token that is in the cache or that another sequence computes in the same pass. When
+// pages run out, the newest running sequence is preempted, and later recomputes whatever the cache
+// has lost. No decision depends on time, so ranks that get the same inputs make the same decisions.
 #pragma once
 
 #include <cstdint>
-#include <deque>
-#include <span>
+#include <map>
+#include <memory>
 #include <vector>
+
+#include "batch/page_pool.h"
 
 namespace rankherd {
 
@@ -18,108 +20,103 @@ class DecodeScheduler {
  public:
   struct Limits {
     int64_t PagesFor(int64_t tokens) const;
-    // Returns the number of pages that the longest possible response needs.
-    int64_t ResponsePages() const;
+    // Returns the most pages that `samples` responses to one prompt need at a time.
+    int64_t PagesForGroup(int64_t prompt_tokens, int64_t samples, int64_t new_tokens) const;
 
-    // The page budget of the KV cache. The scheduler takes fewer pages if fewer are enough, and
-    // more if the longest sequence alone needs them.
+    // The capacity of the KV cache.
     int64_t pages;
     int64_t page_tokens;
-    // The maximum number of sequences that are decoded together.
+    // The maximum number of sequences that run together.
     int64_t rows;
-    // The maximum number of tokens in one prefill, which only a single longer sequence may exceed.
+    // The maximum number of tokens that a pass prefills.
     int64_t prefill_tokens;
-    int64_t new_tokens;
+    // The maximum number of cached tokens that the prefill of a pass reads. Only a single sequence
+    // may exceed it.
+    int64_t context_tokens;
   };
 
-  struct CacheSize {
-    int64_t pages;
-    // Whether the cache is small enough that a sequence may be preempted.
-    bool tight;
+  // A Span is `count` consecutive tokens of a sequence, starting at index `first`. They are the
+  // last tokens in the sequence's block table.
+  struct Span {
+    int64_t sequence;
+    int64_t first;
+    int64_t count;
   };
 
-  // Returns the size of the KV cache for `sequences` sequences whose distinct prompts have the
-  // lengths `prompt_lengths`.
-  static CacheSize SizeCache(std::vector<int64_t> prompt_lengths, int64_t sequences,
-                             const Limits& limits);
-
-  // This is the block table of a prompt or a response: its pages of the KV cache, and the number of
-  // tokens stored in them. All pages but the last are full.
-  struct CachedTokens {
-    std::vector<int32_t> pages;
-    int64_t tokens = 0;
+  // An Output is a token whose logits are needed, as an index into the spans and an offset.
+  struct Output {
+    size_t span;
+    int64_t offset;
   };
 
-  // A Prefill lists the keys and values to compute and cache before the next decode step.
-  struct Prefill {
-    std::vector<int> prompts;
-    // The preempted sequences that have rejoined. All their tokens but the latest must be
-    // recomputed. Their prompts are listed in `prompts`.
-    std::vector<int> resumed;
-    // The sequences whose first token must be sampled from the logits at the end of their prompt.
-    // This includes sequences of the prompt that have not joined the batch yet.
-    std::vector<int> unstarted;
+  // A Draw says from which output a sequence samples its next token.
+  struct Draw {
+    int64_t sequence;
+    int64_t output;
   };
 
-  // `prompt_of` has each sequence's index into `prompt_lengths`.
-  DecodeScheduler(std::span<const int64_t> prompt_lengths, std::span<const int> prompt_of,
-                  Limits limits);
+  struct Pass {
+    std::vector<Span> spans;
+    std::vector<Output> outputs;
+    std::vector<Draw> draws;
+  };
 
-  int64_t pages() const { return pages_; }
-  bool done() const { return unfinished_ == 0; }
+  explicit DecodeScheduler(const Limits& limits)
+      : limits_(limits), pool_(limits.pages, limits.page_tokens) {}
+
+  // Queues a sequence, whose `id` must be greater than all earlier ones. It will have at most
+  // `max_length` tokens in the cache, and those must fit into the cache's capacity.
+  void Add(int64_t id, std::shared_ptr<const std::vector<CacheKey>> prompt, int64_t max_length);
+  // Plans the next pass. Unless there is no sequence, the pass has a span. The caller must compute
+  // it, and then call Extend() or Remove() for each of its draws.
+  Pass Schedule();
+  void Extend(int64_t id, CacheKey sampled) { sequences_.at(id).response.push_back(sampled); }
+  void Remove(int64_t id);
+
+  // Empties the cache, as a change of the weights requires. All sequences will be computed again.
+  void Invalidate();
+  // See PagePool::Reserve().
+  void Reserve(int64_t pages) { pool_.Reserve(pages); }
+
+  const Limits& limits() const { return limits_; }
+  const PagePool& pool() const { return pool_; }
+  const BlockTable& TableOf(int64_t id) const { return sequences_.at(id).table; }
+  // Returns the number of the sequence's prompt tokens that it did not have to compute.
+  int64_t CachedPromptTokens(int64_t id) const;
+  int64_t waiting() const;
   int64_t preemptions() const { return preemptions_; }
 
-  // Admits waiting sequences to the batch, and returns the prefill that they need. Call it
-  // repeatedly until the result has no prompts.
-  Prefill Admit();
-
-  // Reserves a cache position for the latest token of each running sequence, and preempts sequences
-  // if pages run out. Returns the sequences of the next decode step.
-  std::vector<int> Advance();
-
-  // Records that `sequence` has sampled a token. After its last token, its pages are freed.
-  void CountToken(int sequence, bool is_last);
-
-  const CachedTokens& OfPrompt(int prompt) const { return prompts_[prompt].held; }
-  const CachedTokens& OfResponse(int sequence) const { return sequences_[sequence].held; }
-
  private:
-  struct Prompt {
-    int64_t length;
-    std::vector<int> sequences = {};
-    int unfinished = 0;
-    int running = 0;
-    CachedTokens held = {};
-  };
+  struct Entry {
+    int64_t length() const { return std::ssize(*prompt) + std::ssize(response); }
+    CacheKey NextKey() const;
 
-  struct Sequence {
-    int prompt;
-    int64_t drawn = 0;
-    bool finished = false;
+    std::shared_ptr<const std::vector<CacheKey>> prompt;
+    int64_t max_length;
+    std::vector<CacheKey> response = {};
     bool running = false;
-    CachedTokens held = {};
+    BlockTable table = {};
+    // The number of tokens in `table`.
+    int64_t cached = 0;
+    int64_t computed_prompt_tokens = 0;
   };
+  using Entries = std::map<int64_t, Entry>;
+  enum class Progress : uint8_t { kMade, kOverBudget, kNoPage };
+  struct Plan;
 
-  bool MayGrow(int sequence) const;
-  void Hold(CachedTokens& held, int64_t tokens, int64_t room);
-  void Release(CachedTokens& held);
-  // Frees the pages of one prompt, other than `spared`, that no running sequence reads. Returns
-  // false if there is no such prompt.
-  bool EvictIdlePrompt(int spared);
-  void Join(int sequence, Prefill& prefill);
-  void Leave(int sequence);
+  // Plans the running sequences. Returns false if one of them had to be preempted.
+  bool AdvanceRunning(Plan& plan);
+  void Admit(Plan& plan);
+  Progress Advance(int64_t id, Entry& entry, Plan& plan);
+  void FollowCache(Entry& entry);
+  bool MayNeedPage(const Entry& entry) const;
+  void Suspend(Entry& entry);
+  Entries::iterator FirstWaiting();
 
   const Limits limits_;
-  std::vector<Prompt> prompts_;
-  std::vector<Sequence> sequences_;
-  int64_t pages_;
-  // The free pages. The most recently freed are reused first, so that the memory of pages that are
-  // not needed is never touched.
-  std::vector<int32_t> free_;
-  // The running sequences, in the order in which they joined.
-  std::vector<int> running_;
-  std::deque<int> waiting_;
-  int64_t unfinished_;
+  PagePool pool_;
+  // The running sequences always precede the waiting ones.
+  Entries sequences_;
   int64_t preemptions_ = 0;
 };
 

@@ -1,6 +1,7 @@
 // This file sets the chunk and buffer sizes that workers use. The memory estimate reads them too.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace rankherd {
@@ -14,11 +15,21 @@ inline constexpr int kReductionsInFlight = 2;
 // The maximum number of bytes that a rank sends, and receives, at once when weights are resharded.
 inline constexpr int64_t kBucketBytes = 128 << 20;
 
-// The maximum number of tokens in one prefill, which only a single longer prompt may exceed.
+// The maximum number of tokens that the generation engine prefills in one pass.
 inline constexpr int kPrefillTokens = 8192;
+
+// The maximum number of cached tokens whose keys and values a prefill copies out of one layer's
+// cache. Only a single longer sequence may exceed it.
+inline constexpr int kPrefillContextTokens = 4 * kPrefillTokens;
 
 // The maximum number of sequences that are decoded together.
 inline constexpr int kMaxDecodeRows = 512;
+
+// A batch of prompts is dealt out to the rollout's replicas in whole groups of samples. If the last
+// round of dealing leaves most replicas out, each group in it is split into this many parts.
+constexpr int64_t PartsOfLastGroups(int64_t prompts, int64_t samples, int64_t replicas) {
+  return prompts % replicas == 0 ? 1 : std::min(samples, replicas / (prompts % replicas));
+}
 
 // The maximum number of page-table entries in one paged-attention launch on a GPU. CUDA's own limit
 // for a launch is 65,535.

@@ -127,7 +127,7 @@ wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run, const fs
   submission.set_keeps_error_file(!HasModel(job.spec));
   submission.set_argument(run.SerializeAsString());
   if (job.spec.device() != "auto") submission.set_device(job.spec.device());
-  *submission.mutable_timeouts() = TimeoutsOf(job.spec);
+  *submission.mutable_timeouts() = SubmittedTimeouts(job.spec);
   submission.set_keep_alive(keep_alive);
   submission.set_winds_down(job.spec.has_saves_on_request() ? job.spec.saves_on_request()
                                                             : HasModel(job.spec));

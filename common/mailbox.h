@@ -24,6 +24,13 @@ class Mailbox {
     return std::exchange(items_, {});
   }
 
+  // Works like Take(), but returns an empty list if no item arrives within `timeout`.
+  std::vector<T> TakeWithin(absl::Duration timeout) {
+    const absl::MutexLock lock(mutex_);
+    mutex_.AwaitWithTimeout(absl::Condition(this, &Mailbox::HasNews), timeout);
+    return std::exchange(items_, {});
+  }
+
   // Hands each item to `consume`, in order, until the mailbox is closed and drained.
   template <class Consume>
   void Drain(Consume consume) {

@@ -64,6 +64,14 @@ std::optional<v1::Error> ErrorIn(const absl::Status& status) {
   return error;
 }
 
+void BlameActor(v1::Error& error, std::string_view role, int rank, std::string_view method) {
+  error.set_summary(absl::StrCat(role, "/", rank, " failed in ", method, ": ", error.summary()));
+  AddEvidence(error, "method", method);
+  v1::ActorRef& culprit = *error.add_culprits();
+  culprit.set_role(role);
+  culprit.set_rank(rank);
+}
+
 wire::Outcome ToOutcome(const absl::Status& status) {
   wire::Outcome outcome;
   outcome.set_code(status.raw_code());

@@ -19,6 +19,9 @@ absl::Status Prefixed(std::string_view context, const absl::Status& status);
 google::protobuf::Struct& EvidenceObject(v1::Error& error, const std::string& name);
 google::protobuf::Value ToValue(const std::vector<std::string>& lines);
 
+// Names one actor as the culprit of `error`, and says in the summary in which method it failed.
+void BlameActor(v1::Error& error, std::string_view role, int rank, std::string_view method);
+
 wire::Outcome ToOutcome(const absl::Status& status);
 absl::Status FromOutcome(const wire::Outcome& outcome);
 

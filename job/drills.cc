@@ -17,7 +17,7 @@ namespace {
 
 std::map<std::string, int> RanksByRole(const v1::JobSpec& job) {
   std::map<std::string, int> ranks = {{std::string(kDriverRole), 1}};
-  if (!job.reward().empty()) ranks["reward"] = 1;
+  if (!job.reward().empty()) ranks["reward"] = RewardRanks(job);
   for (const GangPlan& gang : PlanGangs(job)) {
     for (const std::string& role : gang.roles) ranks[role] = gang.size;
   }

@@ -16,6 +16,16 @@ inline bool HasModel(const v1::JobSpec& job) { return !job.model().empty(); }
 inline bool HasReference(const v1::JobSpec& job) { return job.grpo().kl_coef() > 0; }
 inline bool IsColocated(const v1::JobSpec& job) { return job.placement() == "colocated"; }
 
+inline bool IsAsynchronous(const v1::JobSpec& job) { return job.rollout().max_staleness() > 0; }
+inline int RewardRanks(const v1::JobSpec& job) {
+  return job.reward().empty() ? 0 : std::max(1, job.scheduling().reward_ranks());
+}
+
+// Returns the most tokens that one of the job's sequences has in the KV cache.
+inline int64_t LongestSequence(const v1::JobSpec& job) {
+  return int64_t{job.data().max_prompt_tokens()} + job.rollout().max_new_tokens() - 1;
+}
+
 inline bool SavesCheckpoints(const v1::JobSpec& job) {
   return job.checkpoint().every() > 0 || job.checkpoint().has_interval();
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -66,7 +67,8 @@ absl::Status ApplyOverrides(Setting& root, const Overrides& carried,
   // `max_staleness` is carried over because it is part of the algorithm. It works only with
   // `placement: separate`, so that placement is restored too.
   const Setting* staleness = root.At("rollout.max_staleness");
-  if (!carried.empty() && staleness != nullptr && staleness->scalar == "1")
+  if (double steps = 0; !carried.empty() && staleness != nullptr &&
+                        absl::SimpleAtod(staleness->scalar, &steps) && steps > 0)
     RH_TRY(ApplyOverride(root, "placement=separate"));
   for (const std::string& assignment : assignments) RH_TRY(ApplyOverride(root, assignment));
   return absl::OkStatus();

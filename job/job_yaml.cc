@@ -76,6 +76,8 @@ void EmitField(YAML::Emitter& out, const pb::Message& message, const pb::FieldDe
     for (int i = 0; i < reflection.FieldSize(message, &field); ++i) {
       if (field.cpp_type() == pb::FieldDescriptor::CPPTYPE_INT32) {
         out << reflection.GetRepeatedInt32(message, &field, i);
+      } else if (field.cpp_type() == pb::FieldDescriptor::CPPTYPE_DOUBLE) {
+        out << ShortestDecimal(reflection.GetRepeatedDouble(message, &field, i));
       } else if (field.message_type() == nullptr) {
         out << YAML::DoubleQuoted << reflection.GetRepeatedString(message, &field, i);
       } else {

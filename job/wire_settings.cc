@@ -4,7 +4,7 @@
 
 namespace rankherd {
 
-wire::Submission::Timeouts TimeoutsOf(const v1::JobSpec& job) {
+wire::Submission::Timeouts SubmittedTimeouts(const v1::JobSpec& job) {
   wire::Submission::Timeouts timeouts;
   *timeouts.mutable_progress() = job.timeouts().progress();
   *timeouts.mutable_frozen() = job.timeouts().frozen();
@@ -20,6 +20,9 @@ wire::AdamWSettings AdamWSettingsOf(const v1::JobSpec& job) {
   settings.set_lr(job.optimizer().lr());
   settings.set_weight_decay(job.optimizer().weight_decay());
   settings.set_grad_clip(job.optimizer().grad_clip());
+  *settings.mutable_betas() = job.optimizer().betas();
+  // A job that was queued before this key existed has 0 in it.
+  if (job.optimizer().eps() > 0) settings.set_eps(job.optimizer().eps());
   return settings;
 }
 

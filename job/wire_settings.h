@@ -9,7 +9,7 @@
 
 namespace rankherd {
 
-wire::Submission::Timeouts TimeoutsOf(const v1::JobSpec& job);
+wire::Submission::Timeouts SubmittedTimeouts(const v1::JobSpec& job);
 wire::AdamWSettings AdamWSettingsOf(const v1::JobSpec& job);
 wire::RewardTerm TermOf(const v1::JobSpec::Reward& reward);
 

@@ -1,5 +1,6 @@
 """This child process of the driver downloads the model, runs the tokenizer and reads the data."""
 
+import base64
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -81,6 +82,9 @@ class Inputs:
     def decode(self, sequences: list[list[int]]) -> list[str]:
         return self._tokenizer.decode(sequences)
 
+    def token_texts(self) -> list[str]:
+        return [base64.b64encode(text).decode() for text in self._tokenizer.token_texts()]
+
 
 def download(channel: Channel, name: str, revision: str, weights: bool) -> str:
     # The hub module is imported late because it loads slowly and a local model does not need it.
@@ -99,6 +103,7 @@ def main() -> None:
             "load_prompts": inputs.load_prompts,
             "prompts": inputs.prompts,
             "decode": inputs.decode,
+            "token_texts": inputs.token_texts,
         }
     )
 

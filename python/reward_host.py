@@ -22,7 +22,7 @@ class Host:
             "columns_needed": self._reward.columns_needed,
         }
 
-    def score(self, **call: Any) -> list[dict[str, Any]]:
+    def score(self, **call: Any) -> dict[str, list[dict[str, Any]]]:
         return self._reward.score(**call)
 
 

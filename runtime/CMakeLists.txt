@@ -6,10 +6,11 @@ rankherd_library(
 
 rankherd_library(
   client
-  SOURCES client/connected_gang.cc client/driver.cc client/reply_set.cc client/worker_stream.cc
+  SOURCES client/connected_gang.cc client/driver.cc client/ready_queue.cc client/reply_set.cc
+          client/worker_stream.cc
   USES rankherd_runtime)
 
 rankherd_library(
   host
-  SOURCES host/actor_host.cc host/program.cc host/worker.cc
+  SOURCES host/actor_host.cc host/deferred_calls.cc host/program.cc host/worker.cc
   USES rankherd_client)

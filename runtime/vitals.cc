@@ -75,7 +75,7 @@ void Vitals::CountCall() {
 
 void Vitals::CountReply() {
   const absl::MutexLock lock(mutex_);
-  ++activity_.replies;
+  if (++activity_.replies == activity_.calls) ReportProgress();
   PublishActivity();
 }
 
@@ -95,12 +95,12 @@ void Vitals::BeginCall(std::string_view role, std::string_view method, int64_t g
   PublishActivity();
 }
 
-void Vitals::EndCall(bool succeeded) {
+void Vitals::EndCall(bool succeeded, bool replied) {
   const absl::MutexLock lock(mutex_);
   ReportProgress();
   const int64_t call = std::exchange(running_gang_call_, 0);
   if (succeeded && call != 0) activity_.returned_call = call;
-  ++activity_.replies;
+  if (replied) ++activity_.replies;
   PublishActivity();
 }
 

@@ -41,10 +41,11 @@ class Vitals {
   void CountReply();
   void ChangeWaits(absl::FunctionRef<void(Waits&)> change);
 
-  // Records that a worker has begun a call. `gang_call` is 0 unless the call went to the whole
-  // gang.
+  // Records that a worker has begun a call. `gang_call` is 0 unless the call went to several
+  // ranks.
   void BeginCall(std::string_view role, std::string_view method, int64_t gang_call);
-  void EndCall(bool succeeded);
+  // If the method has deferred its reply, `replied` is false, and CountReply() follows later.
+  void EndCall(bool succeeded, bool replied = true);
   int64_t running_gang_call();
   // Resets the call counters after a recovery, because the new driver counts its calls from 0.
   void ForgetCalls();

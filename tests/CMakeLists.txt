@@ -19,7 +19,8 @@ rankherd_program(
   unit_tests
   SOURCES unit/main.cc unit/batch_images_test.cc unit/batch_plan_test.cc unit/common_test.cc
           unit/controller_test.cc unit/data_folder_test.cc unit/decode_scheduler_test.cc
-          unit/error_text_test.cc unit/evidence_test.cc unit/grpo_test.cc unit/job_file_test.cc
+          unit/error_text_test.cc unit/evidence_test.cc unit/generation_flow_test.cc
+          unit/grpo_test.cc unit/job_file_test.cc
           unit/job_settings_test.cc unit/model_files_test.cc unit/node_test.cc unit/pipeline_test.cc
           unit/placement_test.cc unit/queue_test.cc unit/redactor_test.cc unit/reward_test.cc
           unit/sharding_test.cc unit/shipped_files_test.cc unit/simulation_test.cc unit/store_test.cc
@@ -47,6 +48,7 @@ rankherd_program(
   SOURCES cluster/conformance.cc cluster/mishaps.cc cluster/worker.cc
   USES rankherd_model_actors rankherd_host)
 
+rankherd_program(conversation-driver SOURCES support/conversation_driver.cc USES rankherd::rankherd)
 rankherd_program(simulated-nodes SOURCES support/simulated_nodes.cc USES rankherd_simulated_node)
 
 foreach(shim faulty_storage slow_storage)
@@ -58,7 +60,7 @@ endforeach()
 add_dependencies(unit_tests simulated_nvml)
 
 add_custom_target(tests DEPENDS unit_tests model_tests cluster_tests test-worker simulated-nodes
-                                faulty_storage slow_storage)
+                                conversation-driver faulty_storage slow_storage)
 
 if(RANKHERD_CUDA)
   rankherd_program(gpu_tests SOURCES unit/main.cc gpu/nccl_test.cc gpu/simulation_test.cc

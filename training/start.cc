@@ -65,7 +65,7 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   const int resume_from = has_trained ? 0 : received.request.resume_from();
   JobInputs::Options options = {
       .fetch_weights = true, .copies = received.files.copies(), .date = received.files.date()};
-  RH_ASSIGN(RewardActors reward, StartRewardActor(job, resolved, options.copies));
+  RH_ASSIGN(RewardActors reward, StartRewardActors(job, resolved, options.copies));
   RH_ASSIGN(options.needs, NeedsOf(reward));
   RH_ASSIGN(JobInputs inputs, JobInputs::Load(resolved, options, [&job](const std::string& line) {
               job.ShowProgress(line);

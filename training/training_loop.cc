@@ -19,6 +19,7 @@ namespace {
 constexpr size_t kShownTextBytes = 3990;
 // A job fails early after this many steps without an update, if the cause is a permanent one.
 constexpr int kMaxStepsWithoutUpdate = 3;
+constexpr size_t kMaxAlgorithmStateBytes = 1 << 20;
 
 int TotalSteps(const v1::JobSpec& spec, int prompts) {
   if (spec.has_steps()) return spec.steps();
@@ -36,15 +37,20 @@ TrainingLoop::TrainingLoop(Parts parts)
       models_(std::move(parts.models)),
       reward_(std::move(parts.reward)),
       state_(std::move(parts.state)),
+      algorithm_state_(state_.algorithm_state().empty()
+                           ? nlohmann::json()
+                           : nlohmann::json::parse(state_.algorithm_state())),
       data_(std::move(parts.inputs), spec(), state_.data()),
       step_(job_, run().request.drills(), TotalSteps(spec(), data_.size(Split::kTrain))),
-      policy_(models_, job_, spec(), step_, run().folder, state_.weight_version()),
-      rollout_(models_, policy_, spec(), step_, data_.inputs().stop_tokens()),
+      generation_(models_, spec()),
+      policy_(models_, generation_, job_, spec(), step_, run().folder, state_.weight_version()),
+      rollout_(models_, generation_, policy_, spec(), step_, data_.inputs()),
       rewards_(reward_, spec(), data_, step_),
       checkpointer_(job_, spec(), run().folder, run().history.KeepEveryValues(), models_.policy,
                     parts.saved_step, parts.descriptions),
       descriptions_(std::move(parts.descriptions)) {
-  if (models_.reference) reference_.emplace(models_, *models_.reference, spec(), step_);
+  if (models_.reference)
+    reference_.emplace(models_, *models_.reference, generation_, spec(), step_);
   step_.SetNumber(state_.step());
 }
 
@@ -118,7 +124,20 @@ absl::Status TrainingLoop::EnterPhase(std::string_view name, std::string_view ti
   return absl::OkStatus();
 }
 
+absl::Status TrainingLoop::StoreAlgorithmState() {
+  const std::string text =
+      algorithm_state_.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  if (text.size() > kMaxAlgorithmStateBytes) {
+    return absl::OutOfRangeError(absl::StrCat("Training::state() has ",
+                                              Bytes(static_cast<double>(text.size())),
+                                              " of JSON, and may have 1 MiB"));
+  }
+  state_.set_algorithm_state(algorithm_state_.is_null() ? "" : text);
+  return absl::OkStatus();
+}
+
 absl::Status TrainingLoop::Commit() {
+  generation_.MakeRoom();
   log_.CopyUnwrittenLinesTo(state_);
   return models_.policy.Broadcast(builtin::Policy::kCommit, state_).Get().status();
 }
@@ -129,11 +148,14 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   const bool traced = number == spec().log().trace_step();
   if (traced) BeginTrace(actors);
   step_.Begin(number);
+  generation_.TakePeakBytes();  // The peak of a validation does not count toward this step.
   job_.SetPhase(number, "step");
   absl::StatusOr<StepResult> result = algorithm_.step(number);
   if (abandoned_ && !result.ok() && policy_.version() == state_.weight_version()) return false;
   RH_TRY(result);
   RH_TRY(policy_.EndStep());
+  rollout_.EndStep();
+  RH_TRY(StoreAlgorithmState());
   const Metrics metrics = FinalizeStep(*result);
 
   // The log lines are written before the step is committed. After a rollback, surplus lines can be

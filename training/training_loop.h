@@ -37,6 +37,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
 
   Job& job() override { return job_; }
   int total_steps() const override { return step_.total_steps(); }
+  nlohmann::json& state() override { return algorithm_state_; }
   Dataset& data() override { return data_; }
   Policy& policy() override { return policy_; }
   Reference* reference() override { return reference_ ? &*reference_ : nullptr; }
@@ -63,6 +64,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
   // Ends the current step, updates `state_` and completes `result.report`. Returns the step's line
   // of metrics.
   Metrics FinalizeStep(StepResult& result);
+  absl::Status StoreAlgorithmState();
   absl::Status Commit();
   absl::Status Save();
   absl::Status SaveAndStop();
@@ -74,8 +76,10 @@ class TrainingLoop final : public WithRunInfo<Training> {
   const RewardActors reward_;
   // The training state after the last finished step.
   stored::Checkpoint state_;
+  nlohmann::json algorithm_state_;
   LoadedData data_;
   StepState step_;
+  GenerationService generation_;
   PolicyRole policy_;
   std::optional<ReferenceRole> reference_;
   RolloutRole rollout_;

@@ -31,7 +31,8 @@ rankherd_library(
           layers/attention_kernel.cc layers/decoder.cc layers/experts.cc layers/packed_attention.cc
           layers/rotary.cc layers/target_logprobs.cc layers/vision_tower.cc memory/device.cc
           memory/host_allocator.cc memory/host_memory.cc memory/memory_meter.cc
-          memory/offloaded_weights.cc memory/weights.cc parallel/block_fetcher.cc
+          memory/offloaded_weights.cc memory/stable_buffer.cc memory/weights.cc
+          parallel/block_fetcher.cc
           parallel/device_mesh.cc parallel/digest.cc parallel/gradient_sum.cc
           parallel/process_group.cc parallel/resharder.cc parallel/tensor_parallel.cc
           parallel/weight_sync.cc
@@ -40,9 +41,9 @@ rankherd_library(
 rankherd_library(
   model_actors
   UNITS 2
-  SOURCES doctor/doctor_actor.cc policy/adamw.cc policy/loss.cc policy/policy_actor.cc
-          policy/policy_state.cc policy/survivor_actor.cc rollout/cuda_graph_cache.cc
-          rollout/generator.cc rollout/kv_cache.cc rollout/rollout_actor.cc rollout/runner.cc
-          rollout/sampler.cc
+  SOURCES doctor/doctor_actor.cc policy/adamw.cc policy/loss.cc policy/objectives.cc
+          policy/policy_actor.cc policy/policy_state.cc policy/survivor_actor.cc
+          rollout/chunk_attention.cc rollout/cuda_graph_cache.cc rollout/engine.cc
+          rollout/kv_cache.cc rollout/rollout_actor.cc rollout/runner.cc rollout/sampler.cc
   USES rankherd_model)
 rankherd_program(rankherd-worker SOURCES main.cc USES rankherd_model_actors rankherd_host)

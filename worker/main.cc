@@ -20,6 +20,7 @@ ActorRegistry ModelActors() {
   registry.Add<Policy>(&PolicyActor::Create)
       .On(Policy::kLogProbs, &PolicyActor::LogProbs)
       .On(Policy::kBackward, &PolicyActor::Backward)
+      .On(Policy::kScale, &PolicyActor::Scale)
       .On(Policy::kUpdate, &PolicyActor::Update)
       .On(Policy::kSendWeights, &PolicyActor::SendWeights)
       .On(Policy::kExport, &PolicyActor::Export)
@@ -39,7 +40,8 @@ ActorRegistry ModelActors() {
       .On(Reference::kTrace, &ReferenceActor::Trace);
   registry.Add<Rollout>(&RolloutActor::Create)
       .On(Rollout::kLoadWeights, &RolloutActor::LoadWeights)
-      .On(Rollout::kGenerate, &RolloutActor::Generate)
+      .On(Rollout::kStep, &RolloutActor::Step)
+      .On(Rollout::kRelease, &RolloutActor::Release)
       .On(Rollout::kTrace, &RolloutActor::Trace);
   registry.Add<Doctor>(&DoctorActor::Create)
       .On(Doctor::kSurvey, &DoctorActor::Survey)

@@ -36,7 +36,12 @@ absl::StatusOr<GangRoom> RoomFor(const JobRecord& job, const wire::SpawnGang& sp
   if (room.size > 0) {
     if (spawn.slots() != 0 || !spawn.reservation().empty())
       return Refusal("gang '", spawn.name(), "' has a slotless_size, and so can take no slots");
-    room.free_seats.assign(room.size, {.node = job.placement.home_node});
+    std::vector<std::string> nodes = {job.placement.home_node};
+    for (const std::string& node : job.nodes) {
+      if (spawn.spread() && node != job.placement.home_node) nodes.push_back(node);
+    }
+    for (int rank = 0; rank < room.size; ++rank)
+      room.free_seats.push_back({.node = nodes[rank % nodes.size()]});
     return room;
   }
   const std::string& name = spawn.reservation().empty() ? spawn.name() : spawn.reservation();

@@ -60,6 +60,10 @@ ProcessState ProcessStateOf(const ProcessRecord& process) {
     return ProcessState::kStarting;
   if (!process.is_driver() && vitals.calls() == vitals.replies()) return ProcessState::kIdle;
   if (vitals.wait() == wire::Vitals::CONTROLLER) return ProcessState::kAskingController;
+  // A driver that waits with no call outstanding waits for one of its own threads, such as the
+  // generation service's, and so must make progress itself.
+  if (vitals.wait() == wire::Vitals::REPLIES && vitals.calls() == vitals.replies())
+    return ProcessState::kRunning;
   if (vitals.wait() != wire::Vitals::NONE) return ProcessState::kAwaitingReplies;
   return std::ranges::any_of(vitals.lanes(), IsBlockedOn) ? ProcessState::kInCollective
                                                           : ProcessState::kRunning;

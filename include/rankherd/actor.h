@@ -8,7 +8,8 @@
 //
 // A worker runs all actor constructors and methods on its main thread, one at a time. If a method
 // returns an error, the caller's future gets that error and the actor stays alive. A method that
-// throws an exception fails the job, and so does a method that stalls (see progress.h).
+// throws an exception fails the job, and so does a method that stalls (see progress.h). A method
+// can also defer its reply, so that the actor serves many calls at once (see responder.h).
 #pragma once
 
 #include <any>
@@ -25,6 +26,7 @@
 #include "google/protobuf/message_lite.h"
 #include "rankherd/error.h"
 #include "rankherd/method.h"
+#include "rankherd/responder.h"
 
 namespace rankherd {
 
@@ -93,10 +95,16 @@ class ActorContext {
 
 namespace internal {
 
+struct DeferredMethod {
+  std::function<void(Actor&, const std::string&, const std::shared_ptr<DeferredCall>&)> begin;
+  absl::Duration limit;
+};
+
 struct ActorType {
   std::function<absl::StatusOr<std::unique_ptr<Actor>>(ActorContext&, const std::string&)> create;
   std::map<std::string, std::function<absl::StatusOr<std::string>(Actor&, const std::string&)>>
       methods;
+  std::map<std::string, DeferredMethod> deferred_methods;
 };
 
 template <class Message>
@@ -119,12 +127,24 @@ class MethodBinder {
         [function](Actor& actor, const std::string& bytes) -> absl::StatusOr<std::string> {
       const auto request = internal::Parse<Request>(bytes);
       if (!request.ok()) return request.status();
-      const absl::StatusOr<Reply> reply = (static_cast<Class&>(actor).*function)(*request);
-      if (!reply.ok()) return reply.status();
-      std::string serialized;
-      if (reply->SerializeToString(&serialized)) return serialized;
-      return absl::OutOfRangeError("the reply exceeds protobuf's limit of 2 GiB");
+      return internal::SerializeReply((static_cast<Class&>(actor).*function)(*request));
     };
+    return *this;
+  }
+
+  // Binds a method that only begins its work, and replies later through the Responder. `limit` is
+  // the time that each call has for its reply, unless Responder::ExpectWithin() changes it.
+  template <class Request, class Reply>
+  MethodBinder& OnDeferred(Method<Type, Request, Reply> method,
+                           void (Class::*function)(const Request&, const Responder<Reply>&),
+                           absl::Duration limit) {
+    const auto begin = [function](Actor& actor, const std::string& bytes,
+                                  const std::shared_ptr<internal::DeferredCall>& call) {
+      const auto request = internal::Parse<Request>(bytes);
+      if (!request.ok()) return call->Finish(request.status());
+      (static_cast<Class&>(actor).*function)(*request, Responder<Reply>(call));
+    };
+    type_->deferred_methods[std::string(method.name)] = {begin, limit};
     return *this;
   }
 

@@ -38,6 +38,9 @@ struct GangOptions {
   // Overrides the job's recovery.max_restarts for faults of this gang's workers. If this is 0, any
   // such fault fails the job.
   std::optional<int> max_restarts = {};
+  // If this is set, the workers of a gang with a `slotless_size` are dealt out to the job's nodes
+  // in turn, starting with the driver's.
+  bool spread = false;
 };
 
 // An Attempt describes one run of a job's driver. A job that allows restarts gets a new driver, and

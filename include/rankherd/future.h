@@ -27,9 +27,11 @@ class Replies {
   virtual std::vector<std::pair<int, Payload>> TakeEarly() = 0;
   virtual void Cancel() = 0;
   virtual void ExpireIn(absl::Duration timeout) = 0;
+  virtual void OnReady(std::function<void()> callback) = 0;
 };
 
 std::shared_ptr<Replies> FailedReplies(const absl::Status& error);
+std::shared_ptr<Replies> JoinReplies(std::vector<std::shared_ptr<Replies>> all);
 absl::Status AwaitAll(const std::vector<Replies*>& all);
 int AwaitAny(const std::vector<Replies*>& all);
 
@@ -37,6 +39,11 @@ struct FutureParts {
   template <class Future>
   static Replies* Of(const Future& future) {
     return future.replies_.get();
+  }
+
+  template <class Future>
+  static const std::shared_ptr<Replies>& SharedOf(const Future& future) {
+    return future.replies_;
   }
 
   template <class Futures>
@@ -73,9 +80,14 @@ class [[nodiscard]] Future {
   // block.
   bool WaitFor(absl::Duration timeout) const { return replies_->WaitFor(timeout); }
 
+  // Calls `callback` once the future is ready, or at once if it already is. Keep a copy of the
+  // future until then. The callback may run on a thread that delivers replies, so it should only
+  // pass the news on: it must not block, call an actor or call Get(). See also ready_queue.h.
+  void OnReady(std::function<void()> callback) const { replies_->OnReady(std::move(callback)); }
+
   // Fails this future and its copies with CANCELLED, unless the future is already ready. A call to
-  // a single rank is dropped if it has not started. A call to a whole gang always runs, so that the
-  // ranks' collectives still match. A running method can check ActorContext::cancelled().
+  // a single rank is dropped if it has not started. A call to several ranks always runs, so that
+  // the ranks' collectives still match. A running method can check ActorContext::cancelled().
   void Cancel() const { replies_->Cancel(); }
 
   // Sets a deadline, and returns this future. After `timeout` the calls are cancelled, and the
@@ -126,6 +138,27 @@ class [[nodiscard]] Future {
   std::shared_ptr<internal::Replies> replies_;
   std::function<absl::StatusOr<T>()> get_;
 };
+
+// Returns a future of the values of all `futures`. It fails as soon as one of them fails, and
+// cancelling it cancels them all.
+template <class T>
+Future<std::vector<T>> AllOf(std::vector<Future<T>> futures) {
+  std::vector<std::shared_ptr<internal::Replies>> parts;
+  parts.reserve(futures.size());
+  for (const Future<T>& future : futures) parts.push_back(internal::FutureParts::SharedOf(future));
+  const std::shared_ptr<internal::Replies> joined = internal::JoinReplies(std::move(parts));
+  return {joined, [joined, futures = std::move(futures)]() -> absl::StatusOr<std::vector<T>> {
+            if (const auto settled = joined->Get(); !settled.ok()) return settled.status();
+            std::vector<T> values;
+            values.reserve(futures.size());
+            for (const Future<T>& future : futures) {
+              absl::StatusOr<T> value = future.Get();
+              if (!value.ok()) return value.status();
+              values.push_back(*std::move(value));
+            }
+            return values;
+          }};
+}
 
 // Waits until all futures have succeeded, or returns the error of the first that fails. Use it when
 // the actors behind several futures wait for each other, because Get() on one future would not see

@@ -6,6 +6,7 @@
 // workers. Handles are copyable and thread-safe, and no call blocks its caller.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <string>
@@ -26,6 +27,10 @@ struct GroupMember {
 
 namespace internal {
 
+// Callees says which ranks a batch of calls goes to. Calls to several ranks are numbered and are
+// never dropped, because the ranks may run collectives in them.
+enum class Callees : uint8_t { kOneRank, kSomeRanks, kAllRanks };
+
 struct CallBatch {
   std::string_view role;
   // The name of the method to call or, if `create` is set, of the actor type to construct.
@@ -42,9 +47,8 @@ class GangChannel {
   virtual const std::string& name() const = 0;
   virtual const std::string& device() const = 0;
   virtual int size() const = 0;
-  // Sends the calls. If `whole_gang` is set, they fail unless there is exactly one payload per
-  // rank.
-  virtual std::shared_ptr<Replies> Send(CallBatch batch, bool whole_gang) = 0;
+  // Sends the calls. With kAllRanks, they fail unless there is exactly one payload per rank.
+  virtual std::shared_ptr<Replies> Send(CallBatch batch, Callees callees) = 0;
   // Returns the actor type of `role`, or "" unless the role has been or is being created.
   virtual std::string TypeOf(std::string_view role) const = 0;
 };
@@ -66,7 +70,7 @@ class ActorGroup {
   // Calls `method` on a single rank.
   template <class Request, class Reply>
   Future<Reply> Call(int rank, Method<Type, Request, Reply> method, const Request& request) const {
-    return Send<Reply>(method.name, rank, {internal::Serialize(request)}, false)
+    return Send<Reply>(method.name, rank, {internal::Serialize(request)}, Callees::kOneRank)
         .Then([](std::vector<Reply> replies) { return std::move(replies.front()); });
   }
 
@@ -74,7 +78,8 @@ class ActorGroup {
   template <class Request, class Reply>
   Future<std::vector<Reply>> Broadcast(Method<Type, Request, Reply> method,
                                        const Request& request) const {
-    return Send<Reply>(method.name, 0, std::vector(size(), internal::Serialize(request)), true);
+    return Send<Reply>(method.name, 0, std::vector(size(), internal::Serialize(request)),
+                       Callees::kAllRanks);
   }
 
   // Calls each rank with `requests[rank]`, and returns the replies in rank order.
@@ -84,7 +89,7 @@ class ActorGroup {
     std::vector<internal::Payload> payloads;
     payloads.reserve(requests.size());
     for (const Request& request : requests) payloads.push_back(internal::Serialize(request));
-    return Send<Reply>(method.name, 0, std::move(payloads), true);
+    return Send<Reply>(method.name, 0, std::move(payloads), Callees::kAllRanks);
   }
 
   // Works like Scatter(), but a request that several ranks point to is serialized only once. None
@@ -93,15 +98,16 @@ class ActorGroup {
   Future<std::vector<Reply>> ScatterShared(
       Method<Type, Request, Reply> method,
       const std::vector<std::shared_ptr<const Request>>& requests) const {
-    std::map<const Request*, internal::Payload> serialized;
-    std::vector<internal::Payload> payloads;
-    payloads.reserve(requests.size());
-    for (const std::shared_ptr<const Request>& request : requests) {
-      const auto [entry, is_new] = serialized.try_emplace(request.get());
-      if (is_new) entry->second = internal::Serialize(*request);
-      payloads.push_back(entry->second);
-    }
-    return Send<Reply>(method.name, 0, std::move(payloads), true);
+    return Send<Reply>(method.name, 0, SerializeEachOnce(requests), Callees::kAllRanks);
+  }
+
+  // Works like ScatterShared(), but calls only the consecutive ranks that start at `first_rank`,
+  // one for each request. Those ranks may run collectives among themselves in the call.
+  template <class Request, class Reply>
+  Future<std::vector<Reply>> ScatterFrom(
+      int first_rank, Method<Type, Request, Reply> method,
+      const std::vector<std::shared_ptr<const Request>>& requests) const {
+    return Send<Reply>(method.name, first_rank, SerializeEachOnce(requests), Callees::kSomeRanks);
   }
 
   // Splits the request's repeated field `items` evenly into consecutive chunks, one for each rank,
@@ -125,16 +131,31 @@ class ActorGroup {
 
  private:
   friend class Gang;
+  using Callees = internal::Callees;
+
+  template <class Request>
+  static std::vector<internal::Payload> SerializeEachOnce(
+      const std::vector<std::shared_ptr<const Request>>& requests) {
+    std::map<const Request*, internal::Payload> serialized;
+    std::vector<internal::Payload> payloads;
+    payloads.reserve(requests.size());
+    for (const std::shared_ptr<const Request>& request : requests) {
+      const auto [entry, is_new] = serialized.try_emplace(request.get());
+      if (is_new) entry->second = internal::Serialize(*request);
+      payloads.push_back(entry->second);
+    }
+    return payloads;
+  }
 
   ActorGroup(std::shared_ptr<internal::GangChannel> channel, std::string role)
       : channel_(std::move(channel)), role_(std::move(role)) {}
 
   template <class Reply>
   Future<std::vector<Reply>> Send(std::string_view method, int first_rank,
-                                  std::vector<internal::Payload> payloads, bool whole_gang) const {
+                                  std::vector<internal::Payload> payloads, Callees callees) const {
     auto replies = channel_->Send(
         {.role = role_, .name = method, .first_rank = first_rank, .payloads = std::move(payloads)},
-        whole_gang);
+        callees);
     return {replies, [replies]() -> absl::StatusOr<std::vector<Reply>> {
               const auto received = replies->Get();
               if (!received.ok()) return received.status();
@@ -188,7 +209,7 @@ class Gang {
                                    .name = Type::kType,
                                    .create = true,
                                    .payloads = std::vector(size(), internal::Serialize(config))},
-                                  true);
+                                  internal::Callees::kAllRanks);
     return {
         replies,
         [replies, group = ActorGroup<Type>(channel_, role)]() -> absl::StatusOr<ActorGroup<Type>> {

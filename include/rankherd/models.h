@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,20 +18,26 @@
 
 #include "rankherd/future.h"
 #include "rankherd/samples.h"
+#include "rankherd/sequence.h"
 
 namespace rankherd {
 
-// Log-probabilities, indexed by sample and then by the token's position in the response.
+// Log-probabilities, indexed by sequence and then by the token's index in Sequence::tokens, which
+// for a SampleView is its response. A token that is not a target has 0.
 using TokenLogProbs = std::vector<std::vector<float>>;
 
-// Loss holds the settings of PPO's clipped loss, which is a weighted sum over response tokens. If
-// the samples have no `old_logprobs`, the probability ratio is 1, so the gradient equals the
-// gradient of -weight * advantage * log-prob. With an advantage of 1, that is supervised
+// Loss holds the settings of a loss, which is a weighted sum over the targets. If the sequences
+// have no `old_logprobs`, the probability ratio is 1, so the gradient of "ppo", "gspo" and "cispo"
+// equals the gradient of -weight * advantage * log-prob. With an advantage of 1, that is supervised
 // fine-tuning (SFT).
+//
+// The objective "linear" is the sum of weight * log-prob. Its weights may be negative, and it takes
+// no `kl_coef`, `entropy_coef` or `rollout_logprobs`. With it, a driver can train on any function
+// of the log-probs: it gets them from LogProbs(), and passes the derivatives as weights.
 struct Loss {
   // The logits are divided by this temperature.
   double temperature = 1;
-  // The remaining fields mean the same as the job file's keys of the same names under `grpo`.
+  // The next seven fields mean the same as the job file's keys of the same names under `grpo`.
   std::string objective = "ppo";
   double clip_low = 0.2;
   double clip_high = 0.2;
@@ -40,6 +47,8 @@ struct Loss {
   // The cap of truncated importance sampling (TIS). It applies only to samples that have
   // `rollout_logprobs`.
   double importance_cap = 2;
+  // Further settings by name, for an objective that has its own.
+  std::map<std::string, double> settings = {};
 };
 
 struct BackwardResult {
@@ -51,6 +60,8 @@ struct BackwardResult {
   double ppo_kl = 0;
   double entropy = 0;
   TokenLogProbs logprobs = {};
+  // Any further metrics that the objective reports, which are also such means.
+  std::map<std::string, double> metrics = {};
 };
 
 struct UpdateResult {
@@ -61,18 +72,22 @@ struct UpdateResult {
   bool skipped = false;
 };
 
-// Reference is a frozen copy of the initial model. The samples that are passed to a method only
+// Reference is a frozen copy of the initial model. The sequences that are passed to a method only
 // need to stay alive until the method returns, and not until its future is ready.
 class Reference {
  public:
-  virtual Future<TokenLogProbs> LogProbs(std::span<const SampleView> samples,
+  virtual Future<TokenLogProbs> LogProbs(std::span<const Sequence> sequences,
                                          double temperature) = 0;
+  Future<TokenLogProbs> LogProbs(std::span<const SampleView> samples, double temperature) {
+    return LogProbs(ToSequences(samples), temperature);
+  }
 
  protected:
   ~Reference() = default;
 };
 
-// Policy is the model under training.
+// Policy is the model under training. If the rollout is colocated with it, a call of the policy or
+// the reference first waits for all generation to finish.
 class Policy {
  public:
   // Returns the number of updates so far, including those before a restart.
@@ -80,17 +95,28 @@ class Policy {
   // Returns the learning rate that the job's `optimizer` settings give for the current step.
   virtual double scheduled_lr() const = 0;
 
-  virtual Future<TokenLogProbs> LogProbs(std::span<const SampleView> samples,
+  virtual Future<TokenLogProbs> LogProbs(std::span<const Sequence> sequences,
                                          double temperature) = 0;
+  Future<TokenLogProbs> LogProbs(std::span<const SampleView> samples, double temperature) {
+    return LogProbs(ToSequences(samples), temperature);
+  }
 
-  // Runs the forward and backward passes on these samples. Their gradient replaces the stored
-  // gradient, so gradients do not accumulate across calls.
-  virtual Future<BackwardResult> Backward(std::span<const SampleView> samples,
+  // Runs the forward and backward passes on these sequences. Their gradient replaces the stored
+  // gradient.
+  virtual Future<BackwardResult> Backward(std::span<const Sequence> sequences,
                                           const Loss& loss) = 0;
+  Future<BackwardResult> Backward(std::span<const SampleView> samples, const Loss& loss) {
+    return Backward(ToSequences(samples), loss);
+  }
 
-  // Waits for the last Backward(), and applies its gradient with AdamW. If `lr` is not given,
+  // Works like Backward(), but adds to the gradient that has been stored since the last Update().
+  virtual Future<BackwardResult> Accumulate(std::span<const Sequence> sequences,
+                                            const Loss& loss) = 0;
+
+  // Waits for the stored gradient, multiplies it by `scale`, and applies it with AdamW. The scale
+  // lets a driver start on a batch before it knows the loss's denominator. If `lr` is not given,
   // scheduled_lr() is used.
-  virtual absl::StatusOr<UpdateResult> Update(std::optional<double> lr = {}) = 0;
+  virtual absl::StatusOr<UpdateResult> Update(std::optional<double> lr = {}, double scale = 1) = 0;
 
   // Writes the model to `folder` in Hugging Face format. The node of rank 0 writes the files.
   virtual absl::Status Export(const std::filesystem::path& folder) = 0;
@@ -116,8 +142,15 @@ struct Sampling {
   // A further seed. Requests for the same step and prompt need different rounds to get different
   // samples.
   uint32_t round = 0;
-  // Whether completions are streamed back as they finish, for Generation::TakeEnded().
+  // Whether completions are collected as they finish, for Generation::TakeEnded().
   bool announce = false;
+
+  // These two also mean the same as the keys under `rollout`.
+  double min_p = 0;
+  std::vector<std::string> stop = {};
+  // Requests with the same nonzero number go to one replica of the rollout, whose prefix cache then
+  // has their earlier turns. Give each turn its own `round`.
+  int64_t conversation = 0;
 };
 
 // A Generation is the future of a generation request. Its value lists the completions of the first
@@ -127,26 +160,48 @@ class [[nodiscard]] Generation : public Future<std::vector<Completion>> {
   using Ended = std::function<absl::StatusOr<std::vector<Completion>>()>;
 
   // Generations come from a Rollout; this constructor is not part of the API.
-  Generation(Future all, Ended take_ended)
-      : Future(std::move(all)), take_ended_(std::move(take_ended)) {}
+  Generation(Future all, std::vector<Future> by_prompt, Ended take_ended)
+      : Future(std::move(all)),
+        by_prompt_(std::move(by_prompt)),
+        take_ended_(std::move(take_ended)) {}
 
-  // Returns the completions that have finished since the last call, without their log-probs. It
-  // does not block, and returns completions only if Sampling::announce was set.
+  // Returns the future of one prompt's completions, which is ready as soon as those have finished.
+  const Future& OfPrompt(int index) const { return by_prompt_.at(index); }
+
+  // Returns the completions that have finished since the last call. It does not block, and returns
+  // completions only if Sampling::announce was set.
   absl::StatusOr<std::vector<Completion>> TakeEnded() const { return take_ended_(); }
 
  private:
+  std::vector<Future> by_prompt_;
   Ended take_ended_;
 };
 
-// Rollout is the inference engine that samples completions.
+// Rollout is the inference engine that samples completions. Requests join and leave its running
+// batch at any time, and cancelling a future frees the request's share of the KV cache. A request
+// that could never fit into the cache fails with OUT_OF_RANGE, and the others go on.
 class Rollout {
  public:
   // Gives the rollout the policy's current weights, after all earlier generations have finished.
   virtual absl::Status Sync() = 0;
 
-  // Samples completions with the weights of the last Sync(). Unless the job has `placement:
-  // separate`, the policy must not have been updated since that Sync().
+  // Works like Sync(), but with `placement: separate` it does not wait for unfinished requests.
+  // They get the new weights between two tokens, and their earlier tokens' keys and values are
+  // computed again. So each token is drawn exactly from the version that Completion::versions gives
+  // for it.
+  virtual absl::Status SyncInFlight() = 0;
+
+  // Samples completions with the weights of the last sync. Unless the job has `placement:
+  // separate`, the policy must not have been updated since that sync. If rollout.max_staleness is
+  // 0, calls run one after another, and their results have the same bits in every run with the same
+  // layout.
   virtual Generation Generate(std::span<const Prompt> prompts, const Sampling& sampling) = 0;
+
+  // Works like Generate() for one prompt, but joins the running batch at once, and its tokens stay
+  // in the prefix cache. What shares a batch then depends on timing, and so does the results'
+  // rounding.
+  virtual Future<std::vector<Completion>> Submit(const Prompt& prompt,
+                                                 const Sampling& sampling) = 0;
 
   // Returns the sampling settings of the job file, including grpo.samples_per_prompt.
   virtual Sampling job_sampling() const = 0;
@@ -156,7 +211,7 @@ class Rollout {
 };
 
 // A FailureBudget limits how often a reward may fail. The reward's `max_failures` is a fraction of
-// `samples`. Consecutive requests may share one budget.
+// `samples`. Any number of requests may share one budget.
 struct FailureBudget {
   int64_t id = 0;
   int samples = 0;
@@ -170,7 +225,8 @@ struct Scoring {
   int step = 0;
 };
 
-// Rewards runs the reward functions that the job lists under `reward`, one request at a time.
+// Rewards runs the reward functions that the job lists under `reward`. It works on many
+// requests at once.
 class Rewards {
  public:
   // Returns one score for each completion. The completions of each prompt must be consecutive.

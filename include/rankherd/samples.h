@@ -13,6 +13,8 @@ namespace rankherd {
 // A PromptImage is an image in a prompt, already resized for the model. Each of its tokens covers a
 // square of pixels, whose side is the model's patch size times its merge size.
 struct PromptImage {
+  bool operator==(const PromptImage&) const = default;
+
   // The image replaces `rows` x `columns` image tokens, which begin at this index in the prompt.
   int start = 0;
   int rows = 0;
@@ -36,17 +38,39 @@ struct Prompt {
   std::vector<PromptImage> images = {};
 };
 
+// A VersionSpan is a run of consecutive tokens that one version of the weights sampled. A version
+// is the number of updates that the weights have had.
+struct VersionSpan {
+  int64_t version = 0;
+  int tokens = 0;
+};
+
 struct Completion {
+  enum class Finish : uint8_t { kLength, kStopToken, kStopString };
+
+  // Returns the reason why the completion ended.
+  Finish finish() const {
+    if (stopped) return Finish::kStopToken;
+    return stop_string.empty() ? Finish::kLength : Finish::kStopString;
+  }
+
   // The index of this completion's prompt among the prompts of the request.
   int prompt = 0;
   // The index of this completion among the completions of its prompt.
   int number = 0;
-  // The version of the weights that sampled this completion, which is their number of updates.
+  // The version of the weights that sampled the first token. No later token has an older one.
   int64_t weight_version = 0;
-  // The sampled tokens, including the stop token if one was sampled.
+  // The sampled tokens, including the stop token or the stop string if there was one.
   std::vector<int32_t> tokens = {};
   std::vector<float> logprobs = {};
+  // Whether the last token is a stop token, such as the model's end-of-sequence token.
   bool stopped = false;
+  // The string of Sampling::stop that ended the completion, or empty if none did.
+  std::string stop_string = {};
+  // The versions of all tokens, in order. There are several only after Rollout::SyncInFlight().
+  std::vector<VersionSpan> versions = {};
+  // The number of prompt tokens that came from the prefix cache, or from another completion.
+  int cached_tokens = 0;
 };
 
 struct Score {
@@ -63,8 +87,9 @@ struct Score {
   std::string text = {};
 };
 
-// A SampleView is one sample as the input of a model. It does not own its data. If adjacent samples
-// point to the same memory in `prompt` and `images`, their prompt is computed only once.
+// A SampleView is a short way to write a Sequence (see sequence.h) that has one response, one
+// weight and one advantage. It does not own its data. If adjacent samples point to the same memory
+// in `prompt` and `images`, their prompt is computed only once.
 struct SampleView {
   std::span<const int32_t> prompt;
   std::span<const int32_t> response;

@@ -3,8 +3,8 @@
 // The driver supplies the function for one step, and Training does the rest. It starts the built-in
 // actors in the job's parallel layout, maintains the run folder, saves checkpoints, resumes,
 // recovers from faults, stops on request, and exports the model. A restart preserves only the
-// policy, its optimizer state, the position in the data and the step count, so a step should not
-// depend on any other state.
+// policy, its optimizer state, the position in the data, the step count and Training::state(), so a
+// step should not depend on any other state.
 #pragma once
 
 #include <cstdint>
@@ -41,6 +41,14 @@ class Dataset {
   // when a step needs to read the next step's prompts in advance.
   virtual absl::StatusOr<std::vector<Prompt>> Peek(int count) = 0;
   virtual absl::Status Skip(int count) = 0;
+
+  // Reserve() works like Draw(), but the prompts count as trained only once they have been passed
+  // to Consume(). After a restart, those that had not been are drawn again first. Use these two
+  // when prompts stay in flight from one step to the next.
+  virtual absl::StatusOr<std::vector<Prompt>> Reserve(int count) = 0;
+  virtual absl::Status Consume(const Prompt& prompt) = 0;
+  // Returns the number of training prompts that have been drawn or reserved in all epochs so far.
+  virtual int64_t drawn() const = 0;
 
   // Converts each sequence of tokens to text, without the special tokens.
   virtual absl::StatusOr<std::vector<std::string>> Decode(
@@ -101,6 +109,11 @@ class Training : public RunInfo {
   virtual Job& job() = 0;
   // Returns the number of steps in the run, which follows from the job's `steps` or `epochs`.
   virtual int total_steps() const = 0;
+
+  // Returns a value that the algorithm may change, which starts as null. It is stored at the end of
+  // each step, and comes back with that step after a recovery or a resume. Its JSON text may have
+  // up to 1 MiB.
+  virtual nlohmann::json& state() = 0;
 
   virtual Dataset& data() = 0;
   virtual Policy& policy() = 0;

@@ -1,5 +1,9 @@
 #include "job/checks/job_recipe.h"
 
+#include <algorithm>
+#include <limits>
+
+#include "batch/stop_strings.h"
 #include "job/files/data_files.h"
 #include "job/gangs.h"
 #include "re2/re2.h"
@@ -48,6 +52,15 @@ absl::Status CheckReward(const BoundJob& job, int index) {
   return absl::OkStatus();
 }
 
+absl::Status CheckOptimizer(const BoundJob& job) {
+  const v1::JobSpec::Optimizer& optimizer = job.spec.optimizer();
+  if (optimizer.betas_size() != 2 || std::ranges::max(optimizer.betas()) >= 1)
+    return job.InvalidKey("optimizer.betas", "must be two numbers below 1, such as [0.9, 0.95]");
+  if (optimizer.eps() < std::numeric_limits<float>::min())
+    return job.InvalidKey("optimizer.eps", "is so small that fp32 rounds it to 0");
+  return absl::OkStatus();
+}
+
 absl::Status ResolveAlgorithm(BoundJob& job) {
   v1::JobSpec& spec = job.spec;
   v1::JobSpec::Grpo& grpo = *spec.mutable_grpo();
@@ -64,6 +77,12 @@ absl::Status ResolveAlgorithm(BoundJob& job) {
                           "must be at most rollout.max_new_tokens, which is ",
                           spec.rollout().max_new_tokens());
   }
+  if (grpo.mask_truncated() && spec.rollout().ignore_eos() && spec.rollout().stop().empty()) {
+    return job.InvalidKey("grpo.mask_truncated",
+                          "would mask every response, since rollout.ignore_eos is set");
+  }
+  if (!AreStopStrings(spec.rollout().stop()))
+    return job.InvalidKey("rollout.stop", "may have ", kStopStringLimits);
   if (spec.rollout().max_staleness() > 0) {
     if (IsColocated(spec))
       return job.InvalidKey("rollout.max_staleness", "needs `placement: separate`");
@@ -80,6 +99,7 @@ absl::Status ResolveRecipe(BoundJob& job) {
     checkpoint.mutable_interval()->set_seconds(kCheckpointIntervalSeconds);
   RH_TRY(ResolveData(job));
   for (int i = 0; i < job.spec.reward_size(); ++i) RH_TRY(CheckReward(job, i));
+  RH_TRY(CheckOptimizer(job));
   return ResolveAlgorithm(job);
 }
 

@@ -49,11 +49,13 @@ void CheckAlgorithm(const v1::JobSpec& spec, Warnings& warn) {
   warn.If(grpo.mini_batch_prompts() > prompts, "grpo.mini_batch_prompts", "is ",
           grpo.mini_batch_prompts(), " and data.prompts_per_step is ", prompts,
           ", so each step makes one update of ", Count(prompts, "prompt"));
-  warn.If(grpo.objective() == "gspo" && grpo.dual_clip() != 3, "grpo.dual_clip",
-          "has no effect with the objective gspo");
+  warn.If(grpo.objective() != "ppo" && grpo.dual_clip() != 3, "grpo.dual_clip",
+          "has no effect with the objective ", grpo.objective());
   warn.If(grpo.overlong_buffer() == 0 && grpo.overlong_penalty() != 1, "grpo.overlong_penalty",
           "has no effect without grpo.overlong_buffer");
   warn.If(spec.rollout().top_k() == 1, "rollout.top_k",
+          "is 1, so the responses to a prompt are all alike, and every advantage is 0");
+  warn.If(spec.rollout().min_p() == 1, "rollout.min_p",
           "is 1, so the responses to a prompt are all alike, and every advantage is 0");
   warn.If(
       spec.data().chat_template() == "none" && !spec.data().chat_template_kwargs().fields().empty(),

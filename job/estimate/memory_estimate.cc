@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "batch/batch_share.h"
 #include "batch/decode_scheduler.h"
@@ -26,7 +25,7 @@ struct MicroBatchSize {
   double segments = 0;
 };
 
-// RolloutShare is the most sequences and distinct prompts that one rank generates for in a step.
+// RolloutShare is the most sequences and distinct prompts that one rank generates for at a time.
 struct RolloutShare {
   int64_t sequences = 0;
   int64_t prompts = 0;
@@ -96,32 +95,31 @@ class RoleMemory {
                     in_flight + open * Embedding() + Gathered(LayerBlock()));
   }
 
+  double KvCache() const {
+    const DecodeScheduler::Limits limits = CacheLimits();
+    const auto [sequences, prompts] = LargestRolloutShare();
+    const int64_t wanted =
+        prompts * limits.PagesFor(job_.data().max_prompt_tokens()) +
+        limits.PagesForGroup(/*prompt_tokens=*/0, sequences, job_.rollout().max_new_tokens());
+    return static_cast<double>(std::min(wanted, limits.pages) + 1) * LayerPage() * Layers();
+  }
+
   double Generate() const {
     const v1::JobSpec::Rollout& rollout = job_.rollout();
+    const DecodeScheduler::Limits limits = CacheLimits();
     const int64_t prompt = job_.data().max_prompt_tokens();
-    const int64_t page = PageTokens(slot_.gpu);
-    const double layer_page = page * 2 * KeyWidth() * element_bytes_;
-    const double budget =
-        slot_.bytes * (rollout.has_memory_fraction() ? rollout.memory_fraction()
-                                                     : DefaultCacheFraction(slot_.gpu));
-    const DecodeScheduler::Limits limits = {
-        .pages = static_cast<int64_t>(std::min(budget / (layer_page * Layers()), 0x1p62)),
-        .page_tokens = page,
-        .rows = kMaxDecodeRows,
-        .prefill_tokens = kPrefillTokens,
-        .new_tokens = rollout.max_new_tokens()};
     const auto [sequences, prompts] = LargestRolloutShare();
-    const auto [pages, tight] =
-        DecodeScheduler::SizeCache(std::vector(prompts, prompt), sequences, limits);
     const int64_t rows = std::min(sequences, limits.rows);
-    // If sequences can be preempted, a prefill also recomputes responses, up to the size of the
-    // cache.
-    const int64_t resumed =
-        tight ? std::max(std::min(limits.prefill_tokens, pages * page), prompt + limits.new_tokens)
-              : 0;
-    const double prefill = std::max(
-        resumed,
-        prompt * std::clamp<int64_t>(limits.prefill_tokens / prompt, 1, std::min(prompts, rows)));
+    // A prefill also recomputes responses after a preemption, and after new weights have arrived.
+    const int64_t all = prompts * prompt + rows * (rollout.max_new_tokens() - 1);
+    const int64_t room = limits.pages * limits.page_tokens;
+    const int64_t tokens =
+        IsAsynchronous(job_) || all > room ? std::min(all, room) : prompts * prompt;
+    const double prefill = std::min(tokens, limits.prefill_tokens);
+    // A prompt that takes several chunks has its earlier chunks copied out of the cache.
+    const double context = tokens > limits.prefill_tokens
+                               ? 2 * KeyWidth() * element_bytes_ * static_cast<double>(prompt)
+                               : 0;
     // Sampling on a GPU holds the logits and their softmax, and top-p adds two copies of the rows
     // with a flat distribution. A CPU works in place, except to drop the vocabulary's padding. With
     // tensor parallelism, gathering the logits onto one rank takes two more copies.
@@ -131,14 +129,13 @@ class RoleMemory {
     // Paged attention on a GPU treats each page of each sequence as a separate problem. In fp32 it
     // also copies the pages.
     const double visits =
-        std::min(rows * (limits.PagesFor(prompt) + limits.ResponsePages()), kMaxPageVisits);
+        std::min(rows * limits.PagesForGroup(prompt, 1, rollout.max_new_tokens()), kMaxPageVisits);
     const double copies =
-        slot_.gpu ? visits * (8 * QueryWidth() + (element_bytes_ == 4 ? layer_page : 0)) : 0;
+        slot_.gpu ? visits * (8 * QueryWidth() + (element_bytes_ == 4 ? LayerPage() : 0)) : 0;
     const TowerMemory tower = Tower(prefill);
-    return (pages + 1) * layer_page * Layers() +
-           std::max(std::max({InLayer(prefill), tower.in_layer, copies}) + tower.features +
-                        Gathered(LayerBlock()),
-                    sampling);
+    return KvCache() + std::max(std::max({InLayer(prefill) + context, tower.in_layer, copies}) +
+                                    tower.features + Gathered(LayerBlock()),
+                                sampling);
   }
 
   // Weight sync holds one bucket to send and one to receive. Its checksums need less than that.
@@ -234,14 +231,33 @@ class RoleMemory {
   }
 
   RolloutShare LargestRolloutShare() const {
-    const int64_t prompts = job_.data().prompts_per_step();
     const int64_t group = job_.grpo().samples_per_prompt();
-    const int64_t sequences = DivideUp(prompts * group, mesh_.dp);
-    // `start` is the furthest that a rank's sequences can begin into a prompt's group. Any offset
-    // is possible unless all ranks get the same number of sequences.
-    const int64_t start =
-        group - (prompts * group % mesh_.dp == 0 ? std::gcd(sequences, group) : 1);
-    return {sequences, std::min(prompts, DivideUp(start + sequences, group))};
+    const int64_t prompts =
+        job_.data().prompts_per_step() * (int64_t{job_.rollout().max_staleness()} + 1);
+    const int64_t parts = IsAsynchronous(job_) ? 1 : PartsOfLastGroups(prompts, group, mesh_.dp);
+    const int64_t rest = prompts % mesh_.dp == 0 ? 0 : DivideUp(group, parts);
+    // A replica is sent no more groups than fill its batch.
+    return {prompts / mesh_.dp * group + rest,
+            std::min(DivideUp(prompts, mesh_.dp), DivideUp(kMaxDecodeRows, group))};
+  }
+
+  // Returns the bytes of one page of one layer's keys and values.
+  double LayerPage() const {
+    return static_cast<double>(PageTokens(slot_.gpu)) * 2 * KeyWidth() * element_bytes_;
+  }
+
+  DecodeScheduler::Limits CacheLimits() const {
+    const v1::JobSpec::Rollout& rollout = job_.rollout();
+    const double budget =
+        slot_.bytes * (rollout.has_memory_fraction() ? rollout.memory_fraction()
+                                                     : DefaultCacheFraction(slot_.gpu));
+    const int64_t page = PageTokens(slot_.gpu);
+    const auto pages = static_cast<int64_t>(std::min(budget / (LayerPage() * Layers()), 0x1p40));
+    return {.pages = std::max(pages, DivideUp(LongestSequence(job_), page)),
+            .page_tokens = page,
+            .rows = kMaxDecodeRows,
+            .prefill_tokens = kPrefillTokens,
+            .context_tokens = kPrefillContextTokens};
   }
 
   double HiddenStates(double tokens) const {
@@ -354,7 +370,9 @@ void AddRole(const v1::JobSpec& job, const std::string& role, const RoleMemory& 
     if (syncs) gang.held.push_back({"rollout weights", memory.Weights()});
     gang.working.insert(gang.working.begin(),
                         {"generate", memory.Generate() + (syncs ? 0 : fetched)});
-    gang.working.push_back({"sync", syncs ? memory.Sync() + (IsColocated(job) ? fetched : 0) : 0});
+    // With asynchronous training, new weights arrive while the KV cache is in use.
+    const double beside = IsColocated(job) ? fetched : IsAsynchronous(job) ? memory.KvCache() : 0;
+    gang.working.push_back({"sync", syncs ? memory.Sync() + beside : 0});
   }
 }
 

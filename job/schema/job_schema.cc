@@ -232,13 +232,21 @@ absl::Status BindTexts(const Setting& setting, const std::string& key,
   return absl::OkStatus();
 }
 
-absl::Status BindCounts(const Setting& setting, const std::string& key,
-                        const pb::FieldDescriptor& field, pb::Message& message) {
-  if (setting.kind != Kind::kList) return MustBe(setting, key, "a list of whole numbers");
+absl::Status BindNumbers(const Setting& setting, const std::string& key,
+                         const pb::FieldDescriptor& field, pb::Message& message) {
+  const bool whole = field.cpp_type() == pb::FieldDescriptor::CPPTYPE_INT32;
+  if (setting.kind != Kind::kList)
+    return MustBe(setting, key, whole ? "a list of whole numbers" : "a list of numbers");
+  const v1::Key& rule = field.options().GetExtension(v1::key);
   for (const Setting& item : setting.children) {
-    RH_ASSIGN(const double number, BindNumber(item, key, field.options().GetExtension(v1::key),
-                                              std::numeric_limits<int32_t>::max()));
-    message.GetReflection()->AddInt32(&message, &field, static_cast<int32_t>(number));
+    if (whole) {
+      RH_ASSIGN(const double count,
+                BindNumber(item, key, rule, std::numeric_limits<int32_t>::max()));
+      message.GetReflection()->AddInt32(&message, &field, static_cast<int32_t>(count));
+    } else {
+      RH_ASSIGN(const double number, BindNumber(item, key, rule, std::nullopt));
+      message.GetReflection()->AddDouble(&message, &field, number);
+    }
   }
   return absl::OkStatus();
 }
@@ -284,10 +292,10 @@ class Binder {
     const v1::Key& rule = field.options().GetExtension(v1::key);
     const pb::Reflection& reflection = *message.GetReflection();
     if (field.is_repeated()) {
-      if (field.cpp_type() == pb::FieldDescriptor::CPPTYPE_INT32)
-        return BindCounts(setting, key, field, message);
+      if (field.cpp_type() == pb::FieldDescriptor::CPPTYPE_STRING)
+        return BindTexts(setting, key, field, message);
       return field.message_type() != nullptr ? BindList(setting, key, field, message)
-                                             : BindTexts(setting, key, field, message);
+                                             : BindNumbers(setting, key, field, message);
     }
     if (ContinuationOf(field) != nullptr && !setting.children.empty())
       return BindTexts(setting, key, field, message);

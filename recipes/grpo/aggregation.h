@@ -10,7 +10,7 @@
 
 namespace rankherd {
 
-// The number of scored responses that one update trains on, and their total number of tokens.
+// The number of responses that have a loss in one update, and their total number of tokens.
 struct UpdateSize {
   double responses = 0;
   double tokens = 0;

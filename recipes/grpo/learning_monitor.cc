@@ -69,8 +69,13 @@ Symptom Drift(const Step& /*step*/, const Metrics& metrics, const v1::JobSpec& s
 void ExplainLackOfUpdate(const Step& step, StepResult& result) {
   if (!std::ranges::all_of(step.updates, &Update::skipped)) return;
   const auto has_failed = [](const Sample& sample) { return !sample.score.failure.empty(); };
+  const auto is_masked = [](const Sample& one) {
+    return one.scored() && one.masked && !one.dropped;
+  };
   if (!step.updates.empty()) {
     result.no_update = "its gradient was not finite";
+  } else if (std::ranges::any_of(step.samples, is_masked)) {
+    result.no_update = "every response was cut off, so grpo.mask_truncated left none in the loss";
   } else if (std::ranges::any_of(step.samples, &Sample::scored)) {
     result.no_update =
         "the responses to each prompt scored alike, so grpo.drop_equal_groups dropped every group";

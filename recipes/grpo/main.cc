@@ -8,11 +8,12 @@ namespace {
 
 absl::Status RunGrpo(Job& job) {
   RH_ASSIGN(const std::unique_ptr<Training> training, Training::Start(job));
-  SampleCollector collector(*training);
-  Trainer trainer(*training, collector);
+  GroupPipeline pipeline(*training);
+  SampleCollector collector(*training, pipeline);
+  Trainer trainer(*training, collector, pipeline);
   return training->Run(
       {.step = [&](int step) { return trainer.RunStep(step); },
-       .validate = [&](int step) { return Validate(*training, collector, step); }});
+       .validate = [&](int step) { return Validate(*training, collector, pipeline, step); }});
 }
 
 }  // namespace

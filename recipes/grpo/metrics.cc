@@ -56,6 +56,11 @@ void AddUpdateMetrics(Json& metrics, const Step& step, const v1::JobSpec& job) {
   metrics["actor/grad_norm"] = mean(&Update::grad_norm);
   metrics["actor/lr"] = step.lr;
   metrics["actor/skipped_updates"] = std::ranges::count_if(step.updates, &Update::skipped);
+  std::map<std::string, Series> others;
+  for (const Update& update : step.updates) {
+    for (const auto& [name, value] : update.metrics) others[name].Add(value);
+  }
+  for (const auto& [name, series] : others) metrics["actor/" + name] = series.mean();
 }
 
 // Returns `values` as a JSON array in which each float has the shortest decimal form that parses
@@ -71,18 +76,32 @@ Json ShortFloats(std::span<const float> values) {
   return list;
 }
 
+std::string_view NameOf(Completion::Finish finish) {
+  if (finish == Completion::Finish::kLength) return "length";
+  return finish == Completion::Finish::kStopToken ? "eos" : "string";
+}
+
+std::vector<int64_t> VersionOfEachToken(const Completion& completion) {
+  std::vector<int64_t> versions;
+  for (const auto& [version, tokens] : completion.versions)
+    versions.insert(versions.end(), tokens, version);
+  return versions;
+}
+
 }  // namespace
 
 Metrics StepMetrics(const Step& step, const v1::JobSpec& job) {
   Series prompt_lengths;
   Series response_lengths;
   Series cut_off;
+  Series cached_tokens;
   Series drift;
   Series staleness;
   for (const Sample& sample : step.samples) {
     prompt_lengths.Add(static_cast<double>(step.PromptOf(sample).tokens.size()));
     response_lengths.Add(sample.length());
-    cut_off.Add(sample.completion.stopped ? 0 : 1);
+    cut_off.Add(sample.is_truncated() ? 1 : 0);
+    cached_tokens.Add(sample.completion.cached_tokens);
     staleness.Add(static_cast<double>(step.weight_version - sample.completion.weight_version));
     for (int i = 0; i < std::ssize(sample.old_logprobs); ++i) {
       drift.Add(
@@ -96,6 +115,7 @@ Metrics StepMetrics(const Step& step, const v1::JobSpec& job) {
   AddSummary(metrics, "prompt_length", prompt_lengths);
   AddSummary(metrics, "response_length", response_lengths);
   metrics["response_length/clip_ratio"] = cut_off.mean();
+  metrics["rollout/prefix_cache_hit_rate"] = cached_tokens.sum() / prompt_lengths.sum();
   metrics["training/rollout_probs_diff_max"] = drift.max();
   metrics["training/rollout_probs_diff_mean"] = drift.mean();
   if (job.rollout().max_staleness() > 0) metrics["training/updates_behind"] = staleness.max();
@@ -103,9 +123,6 @@ Metrics StepMetrics(const Step& step, const v1::JobSpec& job) {
     metrics["training/dropped_groups"] =
         std::ranges::count_if(step.samples, &Sample::dropped) / job.grpo().samples_per_prompt();
   }
-  // This default keeps the metric in every line. With rollout.max_staleness, the last step has no
-  // weight sync that would set it.
-  metrics["timing_s/update_weights"] = 0.0;
   return metrics;
 }
 
@@ -116,7 +133,7 @@ int64_t CountTokens(const Step& step) {
   return tokens;
 }
 
-std::vector<Metrics> SampleLines(const Step& step) {
+std::vector<Metrics> SampleLines(const Step& step, const v1::JobSpec& job) {
   std::vector<Metrics> lines;
   lines.reserve(step.samples.size());
   for (const Sample& sample : step.samples) {
@@ -127,7 +144,7 @@ std::vector<Metrics> SampleLines(const Step& step) {
         {"prompt_ids", prompt.tokens},
         {"response_ids", sample.completion.tokens},
         {"response", sample.score.text},
-        {"stop", sample.completion.stopped ? "eos" : "length"},
+        {"stop", NameOf(sample.completion.finish())},
         {"rollout_logprobs", ShortFloats(sample.completion.logprobs)},
         {"ref_logprobs", sample.ref_logprobs.empty() ? Json() : ShortFloats(sample.ref_logprobs)},
         {"reward", sample.reward},
@@ -135,6 +152,8 @@ std::vector<Metrics> SampleLines(const Step& step) {
         {"weight_version", sample.completion.weight_version},
         {"dropped", sample.dropped},
     });
+    if (job.rollout().max_staleness() > 0)
+      lines.back()["token_versions"] = VersionOfEachToken(sample.completion);
   }
   return lines;
 }

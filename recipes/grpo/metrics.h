@@ -14,6 +14,6 @@ Metrics StepMetrics(const Step& step, const v1::JobSpec& job);
 // Returns the total number of prompt and response tokens over all of the step's samples.
 int64_t CountTokens(const Step& step);
 
-std::vector<Metrics> SampleLines(const Step& step);
+std::vector<Metrics> SampleLines(const Step& step, const v1::JobSpec& job);
 
 }  // namespace rankherd

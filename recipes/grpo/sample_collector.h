@@ -1,43 +1,49 @@
 // SampleCollector gives each step its scored samples, and syncs the policy's weights to the
 // rollout.
 //
-// With rollout.max_staleness, training is asynchronous: generation for the next step starts before
-// the current step trains. The next step's prompts are only peeked at, and do not advance the saved
-// data position, so a job that resumes from a checkpoint draws them again.
+// With rollout.max_staleness, training is asynchronous: the collector keeps the groups of later
+// steps in flight, and a step takes whichever groups are ready. Each group has a step by which it
+// is due, so that none of its tokens is ever too stale. Synchronous training is the case in which
+// every group is due in the step that launches it.
 #pragma once
 
-#include <memory>
+#include <map>
 
-#include "recipes/grpo/collection.h"
+#include "recipes/grpo/group_choice.h"
+#include "recipes/grpo/group_pipeline.h"
 
 namespace rankherd {
 
 class SampleCollector {
  public:
-  explicit SampleCollector(Training& training) : training_(training), spec_(training.spec()) {}
+  SampleCollector(Training& training, GroupPipeline& pipeline);
 
   absl::Status Fill(Step& step);
 
-  // Waits for `call` and returns its result. While it waits, it sends the finished responses of the
-  // next step's batch for scoring.
-  template <class T>
-  absl::StatusOr<T> Await(const Future<T>& call) {
-    while (in_flight_ && !call.WaitFor(kAdvancePeriod)) RH_TRY(in_flight_->Advance());
-    return call.Get();
-  }
-
-  // Waits for any generation in progress, and then syncs the policy's weights to the rollout.
+  // Gives the rollout the policy's current weights. An asynchronous job's groups go on with them.
   absl::Status Sync();
 
  private:
-  void Launch(int step, int round, std::vector<Prompt> prompts);
-  // Moves the batch into `step`, applies the length penalty, and marks the groups to drop. Returns
-  // the number of groups that will be trained on.
-  int Admit(Batch batch, Step& step) const;
+  // Launches groups until there are `missing` for this step, and enough for the steps ahead.
+  absl::Status TopUp(int step, int round, int missing);
+  // Waits until `count` groups that `step` may take have reached `stage`, and returns their ids. If
+  // scoring fails, an earlier stage returns none, and leaves the error to the wait for kScored.
+  absl::StatusOr<std::vector<int64_t>> AwaitGroups(GroupPipeline::Stage stage, int step, int count);
+  // Moves the group into `step`, and applies the length penalty. Returns false if it is dropped.
+  absl::StatusOr<bool> Admit(int64_t id, Step& step);
+  void AdaptLookahead();
 
   Training& training_;
   const v1::JobSpec& spec_;
-  std::unique_ptr<Collection> in_flight_;
+  GroupPipeline& pipeline_;
+  const int per_step_;
+  const int staleness_;
+  // The number of steps after the current one whose groups are in flight. It is at most
+  // `staleness_`, and no larger than is needed to keep the policy busy.
+  int lookahead_;
+  bool has_waited_ = false;
+  // The due step of each group in flight, by the group's id.
+  std::map<int64_t, int> due_;
 };
 
 }  // namespace rankherd

@@ -14,9 +14,11 @@ struct Sample {
   // Returns whether the sample has a reward. An unscored sample is left out of the baseline and the
   // loss.
   bool scored() const { return std::isfinite(reward); }
+  bool has_loss() const { return scored() && !masked; }
+  bool is_truncated() const { return completion.finish() == Completion::Finish::kLength; }
   int length() const { return static_cast<int>(completion.tokens.size()); }
 
-  // `completion.prompt` is an index into the prompts of the Batch or Step that holds this sample.
+  // `completion.prompt` is an index into the prompts of the Step that holds this sample.
   Completion completion = {};
   Score score = {};
   // The score's total plus any length penalty.
@@ -24,6 +26,8 @@ struct Sample {
   double advantage = 0;
   // This is true if the sample is not trained on because all scores in its group are equal.
   bool dropped = false;
+  // This is true if grpo.mask_truncated leaves the sample out of the loss. It is in the baseline.
+  bool masked = false;
   // The reference model's log-probs. This is empty if the job has no reference model.
   std::vector<float> ref_logprobs = {};
   // The policy's log-probs from before the step's first update.

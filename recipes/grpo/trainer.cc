@@ -1,6 +1,7 @@
 #include "recipes/grpo/trainer.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "recipes/grpo/advantage.h"
@@ -13,31 +14,34 @@ namespace {
 UpdateSize SizeOf(std::span<const Sample> samples, const v1::JobSpec& spec) {
   UpdateSize size = {.horizon = static_cast<double>(spec.rollout().max_new_tokens())};
   for (const Sample& sample : samples) {
-    if (!sample.scored()) continue;
+    if (!sample.has_loss()) continue;
     size.responses += 1;
     size.tokens += sample.length();
   }
   return size;
 }
 
-std::vector<SampleView> WeightedViews(const Step& step, std::span<const Sample> samples,
-                                      const v1::JobSpec& spec) {
+std::vector<Sequence> WeightedSequences(const Step& step, std::span<const Sample> samples,
+                                        const v1::JobSpec& spec) {
   const UpdateSize size = SizeOf(samples, spec);
   Aggregation& weight_of = Choose(Aggregations(), spec.grpo().loss());
-  std::vector<SampleView> views;
+  std::map<int, SharedPrefix> prefixes;
+  std::vector<Sequence> sequences;
   for (const Sample& sample : samples) {
-    const double weight = sample.scored() ? weight_of(sample.length(), size) : 0;
-    views.push_back({.prompt = step.PromptOf(sample).tokens,
-                     .response = sample.completion.tokens,
-                     .weight = static_cast<float>(weight),
-                     .advantage = static_cast<float>(sample.advantage),
-                     .old_logprobs = sample.old_logprobs,
-                     .ref_logprobs = sample.ref_logprobs,
-                     .images = step.PromptOf(sample).images});
+    SharedPrefix& prefix = prefixes[sample.completion.prompt];
+    if (prefix == nullptr) prefix = PrefixOf(step.PromptOf(sample));
+    const double weight = sample.has_loss() ? weight_of(sample.length(), size) : 0;
+    sequences.push_back(
+        {.prefix = prefix,
+         .tokens = sample.completion.tokens,
+         .weights = std::vector(sample.length(), static_cast<float>(weight)),
+         .advantages = std::vector(sample.length(), static_cast<float>(sample.advantage)),
+         .old_logprobs = sample.old_logprobs,
+         .ref_logprobs = sample.ref_logprobs});
     if (spec.grpo().has_importance_cap())
-      views.back().rollout_logprobs = sample.completion.logprobs;
+      sequences.back().rollout_logprobs = sample.completion.logprobs;
   }
-  return views;
+  return sequences;
 }
 
 Loss LossOf(const v1::JobSpec& spec) {
@@ -73,12 +77,12 @@ absl::StatusOr<StepResult> Trainer::RunStep(int number) {
   if (step.trained().size() > MiniBatchSamples())
     RH_TRY(AddLogProbs(step, policy, &Sample::old_logprobs));
   RH_TRY(training_.EnterPhase(kTrainPhase, "update_actor"));
-  // If no sample has a score, the update is skipped. There would be no policy gradient, and only
+  // If no sample has a loss, the update is skipped. There would be no policy gradient, and only
   // AdamW's momentum would move the weights.
-  if (std::ranges::any_of(step.trained(), &Sample::scored)) RH_TRY(Train(step));
+  if (std::ranges::any_of(step.trained(), &Sample::has_loss)) RH_TRY(Train(step));
 
   StepResult result = {.metrics = StepMetrics(step, spec_), .tokens = CountTokens(step)};
-  if (spec_.log().samples()) result.samples = SampleLines(step);
+  if (spec_.log().samples()) result.samples = SampleLines(step, spec_);
   RH_ASSIGN(result.report, reporter_.Report(step, result.metrics));
   result.warnings = monitor_.Check(step, result.metrics);
   ExplainLackOfUpdate(step, result);
@@ -97,8 +101,8 @@ void Trainer::AddAdvantages(Step& step) const {
 template <class Model>
 absl::Status Trainer::AddLogProbs(Step& step, Model& model, std::vector<float> Sample::* field) {
   RH_ASSIGN(TokenLogProbs logprobs,
-            collector_.Await(model.LogProbs(WeightedViews(step, step.trained(), spec_),
-                                            spec_.rollout().temperature())));
+            pipeline_.Await(model.LogProbs(WeightedSequences(step, step.trained(), spec_),
+                                           spec_.rollout().temperature())));
   Store(std::move(logprobs), step.trained(), field);
   return absl::OkStatus();
 }
@@ -122,8 +126,9 @@ absl::Status Trainer::Train(Step& step) {
 
 absl::Status Trainer::TrainOn(Step& step, std::span<Sample> mini_batch) {
   Policy& policy = training_.policy();
-  RH_ASSIGN(BackwardResult backward, collector_.Await(policy.Backward(
-                                         WeightedViews(step, mini_batch, spec_), LossOf(spec_))));
+  RH_ASSIGN(
+      BackwardResult backward,
+      pipeline_.Await(policy.Backward(WeightedSequences(step, mini_batch, spec_), LossOf(spec_))));
   RH_ASSIGN(const UpdateResult update, policy.Update());
   TokenLogProbs logprobs = std::exchange(backward.logprobs, {});
   if (mini_batch.front().old_logprobs.empty())

@@ -11,10 +11,11 @@ namespace rankherd {
 
 class Trainer {
  public:
-  Trainer(Training& training, SampleCollector& collector)
+  Trainer(Training& training, SampleCollector& collector, GroupPipeline& pipeline)
       : training_(training),
         spec_(training.spec()),
         collector_(collector),
+        pipeline_(pipeline),
         reporter_(training),
         monitor_(spec_) {}
 
@@ -31,6 +32,7 @@ class Trainer {
   Training& training_;
   const v1::JobSpec& spec_;
   SampleCollector& collector_;
+  GroupPipeline& pipeline_;
   Reporter reporter_;
   LearningMonitor monitor_;
 };

@@ -41,6 +41,7 @@ Sampling ValidationSampling(const v1::JobSpec::Validation& settings, Sampling sa
   sampling.temperature = greedy ? 1 : settings.temperature();
   sampling.top_k = greedy ? 1 : 0;
   sampling.top_p = 1;
+  sampling.min_p = 0;
   sampling.step = step;
   sampling.round = kValidationRound;
   return sampling;
@@ -89,7 +90,8 @@ absl::StatusOr<std::vector<Prompt>> ReadBatch(Training& training, int first, int
 
 }  // namespace
 
-absl::StatusOr<Metrics> Validate(Training& training, SampleCollector& collector, int step) {
+absl::StatusOr<Metrics> Validate(Training& training, SampleCollector& collector,
+                                 GroupPipeline& pipeline, int step) {
   const v1::JobSpec& spec = training.spec();
   const int rows = training.data().size(Dataset::Split::kValidation);
   const int samples = spec.validation().samples();
@@ -107,11 +109,12 @@ absl::StatusOr<Metrics> Validate(Training& training, SampleCollector& collector,
     RH_ASSIGN(std::vector<Prompt> prompts,
               ReadBatch(training, first, std::min(at_once, rows - first)));
     first += static_cast<int>(prompts.size());
-    Collection collection(training, {std::move(prompts), sampling, budget, "validate"});
-    RH_TRY(collection.AwaitResponses());
-    RH_ASSIGN(const Batch batch, collection.AwaitScores());
-    for (const Sample& sample : batch.samples)
-      tallies[batch.prompts[sample.completion.prompt].source].Add(sample);
+    for (const int64_t id : pipeline.Launch(std::move(prompts), sampling, budget)) {
+      while (!pipeline.HasReached(id, GroupPipeline::Stage::kScored))
+        RH_TRY(pipeline.Advance(GroupPipeline::Stage::kScored));
+      const Group group = pipeline.Take(id);
+      for (const Sample& sample : group.samples) tallies[group.prompt.source].Add(sample);
+    }
   }
   training.job().Say(Summary(tallies, step));
   return MetricsOf(tallies, samples);

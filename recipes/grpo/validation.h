@@ -7,6 +7,7 @@ namespace rankherd {
 
 // Generates and scores responses to all validation prompts, and returns the metrics of each data
 // source. Also prints each source's mean reward.
-absl::StatusOr<Metrics> Validate(Training& training, SampleCollector& collector, int step);
+absl::StatusOr<Metrics> Validate(Training& training, SampleCollector& collector,
+                                 GroupPipeline& pipeline, int step);
 
 }  // namespace rankherd

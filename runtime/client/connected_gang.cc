@@ -29,9 +29,10 @@ class ConnectedGang final : public internal::GangChannel,
   const std::string& device() const override { return device_; }
   int size() const override { return static_cast<int>(streams_.size()); }
 
-  std::shared_ptr<internal::Replies> Send(internal::CallBatch batch, bool whole_gang) override {
+  std::shared_ptr<internal::Replies> Send(internal::CallBatch batch,
+                                          internal::Callees callees) override {
     CountAsCaller();
-    if (const absl::Status problem = Check(batch, whole_gang); !problem.ok())
+    if (const absl::Status problem = Check(batch, callees); !problem.ok())
       return internal::FailedReplies(Prefixed(absl::StrCat(batch.role, ".", batch.name), problem));
     auto replies = std::make_shared<ReplySet>(batch.payloads.size());
     wire::CallHeader header;
@@ -43,7 +44,7 @@ class ConnectedGang final : public internal::GangChannel,
       header.set_method(batch.name);
     }
     const absl::MutexLock lock(order_);
-    if (whole_gang) header.set_gang_call(++gang_calls_);
+    if (callees != internal::Callees::kOneRank) header.set_gang_call(++gang_calls_);
     if (batch.create) creations_.push_back({header.role(), header.create(), replies});
     std::vector<int64_t> ids(batch.payloads.size());
     for (size_t i = 0; i < ids.size(); ++i)
@@ -75,17 +76,18 @@ class ConnectedGang final : public internal::GangChannel,
     std::shared_ptr<ReplySet> replies;
   };
 
-  absl::Status Check(const internal::CallBatch& batch, bool whole_gang) const {
+  absl::Status Check(const internal::CallBatch& batch, internal::Callees callees) const {
     if (!IsPlainName(batch.role)) {
       return absl::FailedPreconditionError("a role is made of letters, digits, '.', '_' and '-'");
     }
-    if (whole_gang && batch.payloads.size() != streams_.size()) {
+    if (callees == internal::Callees::kAllRanks && batch.payloads.size() != streams_.size()) {
       return absl::OutOfRangeError(absl::StrCat(Count(std::ssize(batch.payloads), "request"),
                                                 " for ", Count(size(), "rank")));
     }
-    if (batch.first_rank < 0 || batch.first_rank >= size()) {
-      return absl::OutOfRangeError(
-          absl::StrCat("no rank ", batch.first_rank, " in a gang of ", size()));
+    for (const int64_t rank :
+         {int64_t{batch.first_rank}, batch.first_rank + std::ssize(batch.payloads) - 1}) {
+      if (rank < 0 || rank >= size())
+        return absl::OutOfRangeError(absl::StrCat("no rank ", rank, " in a gang of ", size()));
     }
     if (std::ranges::count(batch.payloads, nullptr) > 0) {
       return absl::OutOfRangeError("the request exceeds protobuf's limit of 2 GiB");

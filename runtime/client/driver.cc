@@ -38,6 +38,7 @@ class LinkedJob final : public Job {
     spawn.set_program(options.program);
     spawn.set_slotless_size(options.slotless_size);
     spawn.set_reservation(options.reservation);
+    spawn.set_spread(options.spread);
     spawn.set_slots(options.slots);
     if (options.max_restarts) spawn.set_max_restarts(*options.max_restarts);
     RH_ASSIGN(const wire::Response response, link_.Ask(request));

@@ -13,7 +13,16 @@
 
 namespace rankherd {
 
+namespace {
+
+thread_local bool is_uncounted = false;
+
+}  // namespace
+
+void DoNotCountAsCaller() { is_uncounted = true; }
+
 void CountAsCaller() {
+  if (is_uncounted) return;
   struct Counted {
     Counted() {
       Vitals::Get().ChangeWaits([](Vitals::Waits& waits) { ++waits.callers; });
@@ -63,6 +72,24 @@ bool ReplySet::failed() {
   return !error_.ok() && !given_up_;
 }
 
+bool ReplySet::expires() {
+  const absl::MutexLock lock(mutex_);
+  return expires_ && !Settled();
+}
+
+void ReplySet::MarkAsExpiring() {
+  const absl::MutexLock lock(mutex_);
+  expires_ = true;
+}
+
+void ReplySet::OnReady(std::function<void()> callback) {
+  {
+    const absl::MutexLock lock(mutex_);
+    callbacks_.push_back(std::move(callback));
+  }
+  AnnounceIfSettled();
+}
+
 void ReplySet::Cancel() { GiveUp(absl::StatusCode::kCancelled, "was cancelled"); }
 
 void ReplySet::ExpireIn(absl::Duration timeout) {
@@ -92,11 +119,13 @@ void ReplySet::GiveUp(absl::StatusCode code, std::string_view what) {
     // The ranks that have not replied are not named as culprits, because they may be waiting for
     // another rank.
     v1::Error error = MakeError(v1::Error::ACTOR_EXCEPTION,
-                                absl::StrCat("its call of ", calls_.method, " ", what,
-                                             ", with no reply from ", ListActors(silent)));
-    std::vector<std::string> labels(silent.size());
-    std::ranges::transform(silent, labels.begin(), [](const auto& rank) { return LabelOf(rank); });
-    AddEvidence(error, "unanswered", labels);
+                                absl::StrCat("its call of ", calls_.method, " ", what));
+    if (!calls_.role.empty()) {
+      absl::StrAppend(error.mutable_summary(), ", with no reply from ", ListActors(silent));
+      std::vector<std::string> labels(silent.size());
+      std::ranges::transform(silent, labels.begin(), [](const auto& one) { return LabelOf(one); });
+      AddEvidence(error, "unanswered", labels);
+    }
     error_ = ToStatus(error, code);
     given_up_ = true;
   }
@@ -137,18 +166,13 @@ absl::StatusOr<std::vector<internal::Payload>> ReplySet::Get() {
 }
 
 void ReplySet::ForwardTo(const std::shared_ptr<ReplySet>& joined, size_t index) {
-  bool expires = false;
   {
     const absl::MutexLock lock(mutex_);
     // Drop the sets that no longer exist, or repeated AwaitAny() calls would make this list grow.
     std::erase_if(dependents_, [](const auto& entry) { return entry.first.expired(); });
     dependents_.emplace_back(joined, index);
-    expires = expires_ && !Settled();
   }
-  if (expires) {
-    const absl::MutexLock lock(joined->mutex_);
-    joined->expires_ = true;
-  }
+  if (expires()) joined->MarkAsExpiring();
   AnnounceIfSettled();
 }
 
@@ -159,6 +183,7 @@ void ReplySet::AnnounceIfSettled() {
   // detector could see the driver waiting for a reply that has already arrived.
   if (waiters_ > 0) EndWaits(waiters_, untimed_waiters_);
   const auto dependents = std::exchange(dependents_, {});
+  const auto callbacks = std::exchange(callbacks_, {});
   const absl::Status status = error_;
   lock.Release();
   for (const auto& [weak, index] : dependents) {
@@ -170,12 +195,22 @@ void ReplySet::AnnounceIfSettled() {
       joined->Fail(status);
     }
   }
+  for (const std::function<void()>& callback : callbacks) callback();
 }
 
 std::shared_ptr<internal::Replies> internal::FailedReplies(const absl::Status& error) {
   auto replies = std::make_shared<ReplySet>(1);
   replies->Fail(error.ok() ? absl::InternalError("a future was failed without an error") : error);
   return replies;
+}
+
+std::shared_ptr<internal::Replies> internal::JoinReplies(
+    std::vector<std::shared_ptr<Replies>> all) {
+  if (all.size() == 1) return all.front();
+  auto joined = std::make_shared<ReplySet>(all.size());
+  joined->Describe({.method = "several parts", .cancel = [all](size_t i) { all[i]->Cancel(); }});
+  for (size_t i = 0; i < all.size(); ++i) static_cast<ReplySet&>(*all[i]).ForwardTo(joined, i);
+  return joined;
 }
 
 absl::Status internal::AwaitAll(const std::vector<Replies*>& all) {

@@ -20,12 +20,17 @@ namespace rankherd {
 // deadlock that involves the driver is proven only while all of those threads are waiting.
 void CountAsCaller();
 
+// Makes CountAsCaller() ignore the current thread. This is for a thread that acts only on replies
+// and on behalf of counted threads, and that never waits for a future.
+void DoNotCountAsCaller();
+
 class ReplySet final : public internal::Replies, public std::enable_shared_from_this<ReplySet> {
  public:
   // Calls describes the calls whose replies this set collects.
   struct Calls {
-    std::string role;
-    std::string method;
+    // The role is empty if the set's entries are not the replies of ranks.
+    std::string role = {};
+    std::string method = {};
     int first_rank = 0;
     // This function cancels the call with the given index at its worker.
     std::function<void(size_t)> cancel = nullptr;
@@ -45,6 +50,11 @@ class ReplySet final : public internal::Replies, public std::enable_shared_from_
   // may still succeed in the worker.
   bool failed();
 
+  // A set expires if it is sure to settle by some deadline. A thread that waits for such a set is
+  // not part of a deadlock.
+  bool expires();
+  void MarkAsExpiring();
+
   // Forwards this set's result to `joined`, for AwaitAll() and AwaitAny(). If this set fails,
   // `joined` fails too. If it succeeds, entry `index` of `joined` is delivered.
   void ForwardTo(const std::shared_ptr<ReplySet>& joined, size_t index);
@@ -54,6 +64,7 @@ class ReplySet final : public internal::Replies, public std::enable_shared_from_
   std::vector<std::pair<int, internal::Payload>> TakeEarly() override;
   void Cancel() override;
   void ExpireIn(absl::Duration timeout) override;
+  void OnReady(std::function<void()> callback) override;
 
  private:
   bool Settled() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return missing_ == 0 || !error_.ok(); }
@@ -78,6 +89,7 @@ class ReplySet final : public internal::Replies, public std::enable_shared_from_
   bool expires_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::unique_ptr<grpc::Alarm>> alarms_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::pair<std::weak_ptr<ReplySet>, size_t>> dependents_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::function<void()>> callbacks_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rankherd

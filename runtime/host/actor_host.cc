@@ -45,43 +45,78 @@ std::string_view MethodOf(const wire::CallHeader& call) {
 
 }  // namespace
 
-void ActorHost::Run(const Envelope& call, Caller& caller) {
+void ActorHost::Run(const Envelope& call, const std::shared_ptr<Caller>& caller) {
   const TraceSpan span(call.header.role(), MethodOf(call.header));
   call_id_ = call.header.id();
-  caller_ = &caller;
+  caller_ = caller.get();
   Vitals::Get().BeginCall(call.header.role(), MethodOf(call.header), call.header.gang_call());
   RH_LOG(kDebug, "call ", call_id_, " to ", call.header.role(), ".", MethodOf(call.header),
          " begins, with ", call.payload->size(), " bytes");
-  // A cancelled call to the whole gang still runs, because other ranks may have started it and
+  // A cancelled call to several ranks still runs, because other ranks may have started it and
   // would wait for this rank in a collective.
   const bool dropped = call.header.gang_call() == 0 && cancelled();
   absl::StatusOr<std::string> result = "";
+  bool deferred = false;
   const absl::Status thrown = Catch([&] {
-    if (!dropped) result = call.header.has_create() ? Create(call) : Invoke(call);
+    if (dropped) return;
+    deferred = BeginDeferred(call, caller);
+    if (!deferred) result = call.header.has_create() ? Create(call) : Invoke(call);
   });
+  caller_ = nullptr;
+  if (deferred) return Vitals::Get().EndCall(/*succeeded=*/true, /*replied=*/false);
   if (!thrown.ok()) result = thrown;
+  const bool succeeded = result.ok();
+  Envelope reply = Conclude(call.header, std::move(result), /*fatal=*/!thrown.ok());
+  Vitals::Get().EndCall(succeeded);
+  caller->replies().Push(std::move(reply));
+}
 
+bool ActorHost::BeginDeferred(const Envelope& call, const std::shared_ptr<Caller>& caller) {
+  const auto hosted = actors_.find(call.header.role());
+  if (hosted == actors_.end()) return false;
+  const auto& methods = hosted->second.type->deferred_methods;
+  const auto method = methods.find(call.header.method());
+  if (method == methods.end()) return false;
+  const auto handle = deferred_->Open(call.header, caller, method->second.limit);
+  const absl::Status thrown =
+      Catch([&] { method->second.begin(*hosted->second.actor, *call.payload, handle); });
+  if (!thrown.ok()) {
+    link_.ReportFault(Attributed(call.header, thrown));
+    handle->Finish(thrown);
+  }
+  return true;
+}
+
+void ActorHost::SendDeferredReplies() {
+  for (DeferredCalls::Finished& call : deferred_->TakeFinished()) {
+    Envelope reply = Conclude(call.header, std::move(call.reply), /*fatal=*/call.overdue);
+    ReportProgress();
+    Vitals::Get().CountReply();
+    call.caller->replies().Push(std::move(reply));
+  }
+}
+
+Envelope ActorHost::Conclude(const wire::CallHeader& call, absl::StatusOr<std::string> result,
+                             bool fatal) {
   Envelope reply;
-  reply.header.set_id(call.header.id());
+  reply.header.set_id(call.id());
   if (!result.ok()) {
-    const absl::Status failure = Attributed(call.header, result.status());
+    const absl::Status failure = Attributed(call, result.status());
     *reply.header.mutable_outcome() = ToOutcome(failure);
-    if (thrown.ok()) {
+    if (fatal) {
+      // This goes directly to the controller, because the driver may be blocked on another call.
+      link_.ReportFault(failure);
+    } else {
       // The driver sees only the first rank's error. Report each rank's error to the controller, so
       // that all failed ranks are named if the driver fails the job.
       wire::Report report;
       *report.mutable_returned() = reply.header.outcome().error();
       link_.Send(report);
-    } else {
-      // An exception is reported directly to the controller, because the driver may be blocked on a
-      // different call.
-      link_.ReportFault(failure);
     }
   }
-  Vitals::Get().EndCall(result.ok());
-  RH_LOG(kDebug, "call ", call_id_, " ends: ", absl::StatusCodeToString(result.status().code()));
+  RH_LOG(kDebug, "call ", call.id(), " ends: ", absl::StatusCodeToString(result.status().code()));
   reply.payload = std::make_shared<std::string>(std::move(result).value_or(""));
-  std::exchange(caller_, nullptr)->replies().Push(std::move(reply));
+  return reply;
 }
 
 void ActorHost::SendEarly(const google::protobuf::MessageLite& result) {
@@ -129,14 +164,9 @@ absl::Status ActorHost::Attributed(const wire::CallHeader& call, const absl::Sta
   v1::Error error = ErrorIn(status).value_or(MakeError(
       bad_config ? v1::Error::INVALID_JOB : v1::Error::ACTOR_EXCEPTION, status.message()));
   if (error.kind() != v1::Error::INVALID_JOB) {
-    error.set_summary(absl::StrCat(call.role(), "/", rank(), " failed in ", MethodOf(call), ": ",
-                                   error.summary()));
-    AddEvidence(error, "method", MethodOf(call));
+    BlameActor(error, call.role(), rank(), MethodOf(call));
     if (error.kind() == v1::Error::DEVICE_ERROR && !error.evidence().fields().contains("device"))
       AddEvidence(error, "device", device());
-    v1::ActorRef& culprit = *error.add_culprits();
-    culprit.set_role(call.role());
-    culprit.set_rank(rank());
   }
   return ToStatus(error, status.code());
 }
@@ -150,6 +180,7 @@ absl::StatusOr<std::unique_ptr<Rendezvous>> ActorHost::JoinGroup(std::string_vie
 
 void ActorHost::Reset() {
   SwitchTrace(/*record=*/false);
+  deferred_->Clear();
   // Destroy the actors in reverse order of creation, because an actor may point to earlier ones.
   for (; !roles_.empty(); roles_.pop_back()) {
     const auto hosted = actors_.extract(roles_.back());

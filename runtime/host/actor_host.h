@@ -10,17 +10,23 @@
 #include "rankherd/actor.h"
 #include "runtime/agent_link.h"
 #include "runtime/host/caller.h"
+#include "runtime/host/deferred_calls.h"
 
 namespace rankherd {
 
 // Use this class only on the worker's main thread.
 class ActorHost final : public ActorContext {
  public:
-  ActorHost(const std::map<std::string, internal::ActorType>& types, AgentLink& link)
-      : types_(types), link_(link) {}
+  ActorHost(const std::map<std::string, internal::ActorType>& types, AgentLink& link,
+            std::shared_ptr<DeferredCalls> deferred)
+      : types_(types), link_(link), deferred_(std::move(deferred)) {}
 
-  // Runs one call, and sends any partial results and then the reply to `caller`.
-  void Run(const Envelope& call, Caller& caller);
+  // Runs one call, and sends any partial results and then the reply to `caller`, unless the method
+  // defers its reply.
+  void Run(const Envelope& call, const std::shared_ptr<Caller>& caller);
+
+  // Sends the deferred replies that are ready.
+  void SendDeferredReplies();
 
   // Destroys the actors for a recovery, and keeps what Actor::Bequeath() returns for their
   // successors.
@@ -43,10 +49,16 @@ class ActorHost final : public ActorContext {
 
   absl::StatusOr<std::string> Create(const Envelope& call);
   absl::StatusOr<std::string> Invoke(const Envelope& call);
+  // Begins the call and returns true if its method defers its reply. Otherwise returns false.
+  bool BeginDeferred(const Envelope& call, const std::shared_ptr<Caller>& caller);
+  // Returns the reply to a call, and tells the controller of any error in it. A `fatal` error fails
+  // the job whatever the driver does with it.
+  Envelope Conclude(const wire::CallHeader& call, absl::StatusOr<std::string> result, bool fatal);
   absl::Status Attributed(const wire::CallHeader& call, const absl::Status& status) const;
 
   const std::map<std::string, internal::ActorType>& types_;
   AgentLink& link_;
+  const std::shared_ptr<DeferredCalls> deferred_;
   std::map<std::string, Hosted, std::less<>> actors_;
   // The roles of the actors, in the order in which they were created.
   std::vector<std::string> roles_;

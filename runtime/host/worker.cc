@@ -1,6 +1,7 @@
 // This file is a worker's main loop. gRPC threads queue calls, and the main thread runs them in
 // order.
 #include <memory>
+#include <optional>
 #include <thread>
 
 #include "common/log.h"
@@ -8,6 +9,7 @@
 #include "common/rpc/framing.h"
 #include "common/rpc/rpc.h"
 #include "rankherd/actor.h"
+#include "rankherd/progress.h"
 #include "runtime/agent_link.h"
 #include "runtime/host/actor_host.h"
 #include "runtime/vitals.h"
@@ -18,11 +20,26 @@ namespace {
 // The driver needs only one connection. The others are for the agents' probes of the network.
 constexpr int kMaxWorkerConnections = 256;
 
-// A QueuedCall whose `caller` is null tells the main thread to reset the worker.
+// A QueuedCall whose `caller` is null only wakes the main thread, or tells it to reset the worker.
 struct QueuedCall {
-  Envelope call;
-  std::shared_ptr<Caller> caller;
+  Envelope call = {};
+  std::shared_ptr<Caller> caller = nullptr;
+  bool reset = false;
 };
+
+// Waits for the next entries of `queue`. While calls with deferred replies are open, the worker
+// watches their deadlines itself, so it declares a wait that the controller never times out.
+std::vector<QueuedCall> NextCalls(Mailbox<QueuedCall>& queue, DeferredCalls& deferred) {
+  if (deferred.empty()) return queue.Take();
+  std::optional<DeclaredWait> wait;
+  std::string declared;
+  while (true) {
+    std::vector<QueuedCall> calls = queue.TakeWithin(DeferredCalls::kCheckPeriod);
+    const std::string doing = deferred.CheckDeadlines();
+    if (!calls.empty()) return calls;
+    if (std::exchange(declared, doing) != doing) wait.emplace(absl::InfiniteDuration(), doing);
+  }
+}
 
 class WorkerService final : public wire::Worker::Service {
  public:
@@ -71,7 +88,7 @@ int RunWorker(const ActorRegistry& registry) {
   Mailbox<QueuedCall> queue;
   const wire::Assignment& assignment = link.assignment();
   WorkerService service(queue, link);
-  link.OnReset([&queue] { queue.Push({}); });
+  link.OnReset([&queue] { queue.Push({.reset = true}); });
   RpcServerOptions options = {.address = {.host = assignment.host()},
                               .max_connections = kMaxWorkerConnections};
   if (!assignment.certificate().empty())
@@ -86,15 +103,21 @@ int RunWorker(const ActorRegistry& registry) {
   report.set_listening(rpc->address.ToString());
   link.Send(report);
 
-  ActorHost host(registry.types_, link);
-  queue.Drain([&](const QueuedCall& queued) {
-    if (queued.caller == nullptr) {
-      host.Reset();
-    } else if (queued.call.header.attempt() == link.attempt()) {
-      host.Run(queued.call, *queued.caller);
+  const auto deferred = std::make_shared<DeferredCalls>([&queue] { queue.Push({}); });
+  ActorHost host(registry.types_, link, deferred);
+  while (true) {
+    for (QueuedCall& entry : NextCalls(queue, *deferred)) {
+      // Moving the entry frees its payload as soon as the call has run.
+      const QueuedCall queued = std::move(entry);
+      if (queued.reset) {
+        host.Reset();
+      } else if (queued.caller == nullptr) {
+        host.SendDeferredReplies();
+      } else if (queued.call.header.attempt() == link.attempt()) {
+        host.Run(queued.call, queued.caller);
+      }
     }
-  });
-  return 0;
+  }
 }
 
 }  // namespace rankherd

@@ -2,6 +2,7 @@
 
 #include "actors/policy.h"
 #include "common/text.h"
+#include "rankherd/ready_queue.h"
 #include "re2/re2.h"
 #include "tests/cluster/harness.h"
 #include "tests/cluster/test_actors.h"
@@ -129,6 +130,33 @@ TEST_F(InDriverActors, AwaitAnyReturnsWithTheFirstToSucceedOrFail) {
   EXPECT_FALSE(held.WaitFor(absl::ZeroDuration()));
   OpenGate();
   EXPECT_OK(AwaitAll(std::vector{held}));
+}
+
+TEST_F(InDriverActors, ScatterFromCallsOnlyItsRanks) {
+  const Future<Text> held = probes().Call(0, Probe::kAwaitFile, Gate());
+  const auto shared = std::make_shared<const Text>(TextOf("ab"));
+  const auto replies = probes().ScatterFrom(1, Probe::kReverse, {shared, shared}).Get();
+  EXPECT_EQ(ValueOrThrow(replies).at(1).value(), "ba");
+  EXPECT_FALSE(probes().ScatterFrom(2, Probe::kReverse, {shared, shared}).Get().ok());
+  OpenGate();
+}
+
+TEST_F(InDriverActors, AnActorServesOtherCallsWhileItDefersReplies) {
+  const auto defer = [](const char* how) { return probes().Call(1, Probe::kDefer, TextOf(how)); };
+  const Future<std::vector<Text>> held = AllOf(std::vector{defer("hold"), defer("hold")});
+  const Future<Text> dropped = defer("drop");
+  ReadyQueue ready;
+  ready.Watch(held, 1);
+  ready.Watch(dropped, 2);
+  EXPECT_THAT(ready.Take(), ElementsAre(2));
+  EXPECT_THAT(dropped.Get(), FailsWith("dropped the call without a reply"));
+  EXPECT_THAT(AllOf(std::vector{defer("hold"), dropped}).Get(), FailsWith("dropped the call"));
+  EXPECT_THAT(ready.Poll(), IsEmpty());
+
+  EXPECT_EQ(ValueOrThrow(defer("free").Get()).value(), "4");
+  EXPECT_THAT(ready.Take(), ElementsAre(1));
+  EXPECT_EQ(ValueOrThrow(held.Get()).at(0).value() + held.Get()->at(1).value(), "12");
+  EXPECT_THAT(ready.Take(), IsEmpty());
 }
 
 TEST_F(InDriverActors, ADeadlineNamesTheRanksThatHaveNotReplied) {

@@ -80,6 +80,11 @@ TEST_F(Stalls, ADriverThatPollsDoesNotHideADeadlock) {
   RunToError("poll", v1::Error::COLLECTIVE_MISMATCH, {"rank/0", "rank/1"});
 }
 
+TEST_F(Jobs, ADeferredReplyThatMissesItsDeadlineIsAHang) {
+  EXPECT_THAT(RunToError("deferred:late", v1::Error::WORKER_HUNG, {"probe/2"}).summary(),
+              HasSubstr("asking the judge"));
+}
+
 TEST_F(Jobs, ACallThatAnotherThreadWillYetMakeIsNoDeadlock) { RunToSuccess("late call"); }
 
 TEST_F(Jobs, AConstructorThatNeverJoinsItsGroupIsAMismatch) {

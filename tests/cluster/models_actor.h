@@ -36,11 +36,13 @@ class ModelsActor final : public Actor, public WeightSource {
   }
 
   auto Backward(const wire::BackwardRequest& request) { return policy_->Backward(request); }
+  auto Scale(const wire::ScaleRequest& request) { return policy_->Scale(request); }
   auto Update(const wire::UpdateRequest& request) { return policy_->Update(request); }
   auto Export(const wire::ExportRequest& request) { return policy_->Export(request); }
   auto LogProbs(const wire::LogProbsRequest& request) { return reference_->LogProbs(request); }
   auto Sync(const wire::WeightVersion& version) { return rollout_->LoadWeights(version); }
-  auto Generate(const wire::GenerateRequest& request) { return rollout_->Generate(request); }
+  auto Step(const wire::StepRequest& request) { return rollout_->Step(request); }
+  auto Release(const wire::Nothing& nothing) { return rollout_->Release(nothing); }
 
   std::shared_ptr<OffloadedWeights> SharedWeights() const override {
     return policy_->SharedWeights();

@@ -119,6 +119,7 @@ absl::Status RunScenario(const std::string& scenario) {
     Trio();
     absl::SleepFor(absl::InfiniteDuration());
   }
+  if (name == "deferred") return Probes().Call(2, Probe::kDefer, TextOf(argument)).Get().status();
   if (name == "poll") return PollForever();
   if (name == "late call") return CallLateFromAnotherThread();
   if (name == "bulk") return TransferInBulkOnBusyCores();

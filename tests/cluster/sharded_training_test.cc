@@ -114,13 +114,36 @@ TEST(InMeshTraining, RanksWithFiveMicroBatchesOneAndNoneStayInStep) {
   std::vector<Samples> batches(1);
   batches[0].AddGroup(dice, 1, {10, 10, 10, 10, 10});
   batches[0].AddGroup(dice, 60, {60});
-  std::vector<size_t> samples;
-  for (const RankPlan& plan : PlanBatches(batches[0].views(), 3, 10)) {
-    samples.push_back(plan.samples.size());
+  std::vector<size_t> targets;
+  for (const RankPlan& plan : PlanBatches(batches[0].sequences(), 3, 10)) {
+    targets.push_back(plan.targets.size());
     EXPECT_EQ(plan.micro_batches.size(), 5);
   }
-  ASSERT_THAT(samples, ElementsAre(5, 1, 0));
+  ASSERT_THAT(targets, ElementsAre(50, 60, 0));
   ExpectAsOneRank("qwen2", {{.dp = 3, .zero = 3}, false, 10}, batches);
+}
+
+// The parts split a group, and take turns at the tokens of each response, by their masks.
+TEST(InMeshTraining, GradientsAccumulateOverCallsAndMaskedTokensGetNone) {
+  for (const auto& [model, mesh] : std::vector<std::pair<std::string, Mesh>>{
+           {"qwen2", {}},
+           {"qwen2", {.dp = 2, .tp = 2, .sp = true}},
+           {"qwen2", {.dp = 2, .cp = 2, .zero = 1}},
+           {"qwen2", {.dp = 2, .zero = 3, .pp = 2}},
+           {"qwen3_vl_moe", {.dp = 2, .tp = 2, .zero = 2, .ep = 2}}}) {
+    SCOPED_TRACE(Describe(mesh));
+    std::vector<std::vector<Sequence>> parts(3);
+    const std::vector<Sequence> sequences = Samples::OfFixture(model).sequences();
+    for (size_t i = 0; i < 2 * sequences.size(); ++i) {
+      Sequence& half = parts[i < 2 ? 2 : i % 2].emplace_back(sequences[i / 2]);
+      for (size_t token = 0; token < half.tokens.size(); ++token) {
+        half.mask.push_back(token % 2 == i % 2);
+        half.weights[token] *= 4;
+      }
+    }
+    ExpectSameGradient(Trial(Fixture(model), {mesh}).Accumulate(parts, 0.25),
+                       ReadTensors(Fixture(model) / "gradients"));
+  }
 }
 
 TEST(InMeshTraining, AnyCountOfSamplesIsUsedOnceOnAnyCountOfRanks) {

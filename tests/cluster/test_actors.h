@@ -40,6 +40,9 @@ struct Probe {
   static constexpr Method<Probe, Text, Text> kAwaitCancel{"await_cancel"};
   // Makes each collective of the public API in the group of that name, and lists the results.
   static constexpr Method<Probe, Text, Text> kCollect{"collect"};
+  // Defers its reply. "hold" gets none until a "free" answers all held calls, newest first; "late"
+  // is held with a short deadline; and "drop" is forgotten.
+  static constexpr Method<Probe, Text, Text> kDefer{"defer"};
   static constexpr Method<Probe, Text, Text> kUnregistered{"unregistered"};
 };
 
@@ -72,11 +75,13 @@ struct Models {
   static constexpr Method<Models, wire::Nothing, wire::Nothing> kStop{"stop"};
 
   static constexpr Method<Models, wire::BackwardRequest, wire::BackwardReply> kBackward{"backward"};
+  static constexpr Method<Models, wire::ScaleRequest, wire::Nothing> kScale{"scale"};
   static constexpr Method<Models, wire::UpdateRequest, wire::UpdateReply> kUpdate{"update"};
   static constexpr Method<Models, wire::ExportRequest, wire::ExportReply> kExport{"export"};
   static constexpr Method<Models, wire::LogProbsRequest, wire::LogProbs> kLogProbs{"logprobs"};
   static constexpr Method<Models, wire::WeightVersion, wire::MemoryUse> kSync{"sync"};
-  static constexpr Method<Models, wire::GenerateRequest, wire::GenerateReply> kGenerate{"generate"};
+  static constexpr Method<Models, wire::StepRequest, wire::StepReply> kStep{"generate"};
+  static constexpr Method<Models, wire::Nothing, wire::Nothing> kRelease{"release"};
 };
 
 }  // namespace rankherd

@@ -51,7 +51,7 @@ wire::WeightVersion VersionOf(int64_t number) {
 std::vector<float> InSampleOrder(const PlannedBatch& batch,
                                  std::span<const wire::LogProbs> by_rank) {
   std::vector<float> all;
-  for (const std::vector<float>& sample : ValueOrThrow(batch.BySample(by_rank)))
+  for (const std::vector<float>& sample : ValueOrThrow(batch.BySequence(by_rank)))
     all.insert(all.end(), sample.begin(), sample.end());
   return all;
 }
@@ -122,7 +122,7 @@ wire::ModelSource Trial::Source() const {
 }
 
 Findings Trial::Backward(const Samples& samples) {
-  const PlannedBatch batch(samples.views(), layout_.mesh, layout_.token_budget);
+  const PlannedBatch batch(samples.sequences(), layout_.mesh, layout_.token_budget);
   wire::BackwardRequest settings = Samples::Settings();
   settings.set_live_targets(samples.targets());
   const auto replies = CallEach(Models::kBackward, Unshared(batch.Requests(settings)));
@@ -131,6 +131,19 @@ Findings Trial::Backward(const Samples& samples) {
   Findings findings = Collect(replies);
   findings.logprobs = InSampleOrder(batch, logprobs);
   return findings;
+}
+
+Tensors Trial::Accumulate(const std::vector<std::vector<Sequence>>& parts, double scale) {
+  wire::BackwardRequest settings = Samples::Settings();
+  for (const std::vector<Sequence>& part : parts) {
+    const PlannedBatch batch(part, layout_.mesh, layout_.token_budget);
+    CallEach(Models::kBackward, Unshared(batch.Requests(settings)));
+    settings.set_accumulate(true);
+  }
+  wire::ScaleRequest scaling;
+  scaling.set_factor(scale);
+  CallAll(Models::kScale, scaling, layout_.mesh);
+  return ReadTensors(Export(/*gradient=*/true));
 }
 
 Findings Trial::Backward(const wire::MicroBatch& batch) {
@@ -149,8 +162,8 @@ Findings Trial::Backward(const wire::MicroBatch& batch) {
 Findings Trial::Collect(const std::vector<wire::BackwardReply>& replies) {
   Findings findings = {.gradient = ReadTensors(Export(/*gradient=*/true)), .logprobs = {}};
   for (const wire::BackwardReply& reply : replies) {
-    findings.policy_loss += reply.pg_loss();
-    findings.entropy += reply.entropy();
+    findings.policy_loss += reply.metrics().contains("pg_loss") ? reply.metrics().at("pg_loss") : 0;
+    findings.entropy += reply.metrics().contains("entropy") ? reply.metrics().at("entropy") : 0;
   }
   return findings;
 }
@@ -181,7 +194,7 @@ std::vector<float> Trial::ReferenceLogProbs(const Samples& samples) {
   *config.mutable_mesh() =
       ValueOrThrow(CreateMesh(ThisJob(), WideGang(), "reference", layout_.mesh, Use::kForward));
   CallAll(Models::kStartReference, config, layout_.mesh);
-  const PlannedBatch batch(samples.views(), layout_.mesh, layout_.token_budget);
+  const PlannedBatch batch(samples.sequences(), layout_.mesh, layout_.token_budget);
   wire::LogProbsRequest request;
   request.set_temperature(Samples::Settings().temperature());
   return InSampleOrder(batch, CallEach(Models::kLogProbs, Unshared(batch.Requests(request))));
@@ -193,6 +206,7 @@ void Trial::StartRollout(const Mesh& mesh, int64_t bucket_bytes) {
   *config.mutable_mesh() =
       ValueOrThrow(CreateMesh(ThisJob(), WideGang(), "rollout", mesh, Use::kForward));
   config.set_colocated_role("models");
+  rollout_ = mesh;
   if (Partition::OfWeights(mesh) != Partition::OfWeights(layout_.mesh)) {
     // One axis over all ranks gives the group that is needed.
     ThrowIfError(
@@ -206,13 +220,14 @@ void Trial::StartRollout(const Mesh& mesh, int64_t bucket_bytes) {
   CallAll(Models::kStartRollout, config, mesh);
 }
 
-std::vector<wire::Completion> Trial::Generate(std::vector<wire::GenerateRequest> requests) {
+std::vector<wire::Completion> Trial::Generate(const std::vector<Requests>& by_replica) {
   CallAll(Models::kSync, VersionOf(version_), layout_.mesh);
-  for (wire::GenerateRequest& request : requests) request.set_weight_version(version_);
-  std::vector<wire::Completion> completions;
-  for (const wire::GenerateReply& reply : CallEach(Models::kGenerate, requests))
-    completions.insert(completions.end(), reply.completions().begin(), reply.completions().end());
-  return completions;
+  std::vector<wire::StepRequest> steps(rollout_.ranks());
+  for (int rank = 0; rank < rollout_.ranks(); ++rank)
+    steps[rank] = StepWith(by_replica.at(rollout_.dp_index(rank)));
+  const std::vector<wire::StepReply> replies = CallEach(Models::kStep, steps);
+  CallAll(Models::kRelease, wire::Nothing(), rollout_);
+  return CompletionsOf(replies);
 }
 
 }  // namespace rankherd

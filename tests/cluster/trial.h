@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "tests/support/requests.h"
 #include "tests/support/samples.h"
 #include "training/roles/mesh_calls.h"
 
@@ -43,6 +44,8 @@ class Trial {
   ~Trial();
 
   Findings Backward(const Samples& samples);
+  // Accumulates the gradient of each of `parts` in a call of its own, and then scales the sum.
+  Tensors Accumulate(const std::vector<std::vector<Sequence>>& parts, double scale);
   // With the same micro-batch for every rank.
   Findings Backward(const wire::MicroBatch& batch);
   // Returns the gradient's norm.
@@ -54,8 +57,9 @@ class Trial {
 
   // `mesh` has the policy's count of ranks.
   void StartRollout(const Mesh& mesh, int64_t bucket_bytes);
-  // Syncs first. The requests are by rank.
-  std::vector<wire::Completion> Generate(std::vector<wire::GenerateRequest> requests);
+  // Syncs, and then runs the requests of each replica to their ends. The completions are in the
+  // order of their requests' ids.
+  std::vector<wire::Completion> Generate(const std::vector<Requests>& by_replica);
 
  private:
   Findings Collect(const std::vector<wire::BackwardReply>& replies);
@@ -65,6 +69,7 @@ class Trial {
   const fs::path model_;
   const Layout layout_;
   const TemporaryFolder folder_;
+  Mesh rollout_;
   int64_t version_ = 0;
 };
 

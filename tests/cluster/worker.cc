@@ -84,6 +84,14 @@ class ProbeActor final : public Actor {
     return path;
   }
 
+  void Defer(const Text& how, const Responder<Text>& responder) {
+    if (how.value() == "drop") return;
+    if (how.value() == "late") responder.ExpectWithin(absl::Milliseconds(50), "asking the judge");
+    held_.push_back(responder);
+    for (; how.value() == "free" && !held_.empty(); held_.pop_back())
+      held_.back().Send(TextOf(absl::StrCat(held_.size())));
+  }
+
   absl::StatusOr<Text> Collect(const Text& name) {
     CollectiveGroup group(context_, name.value());
     std::vector<std::string> results;
@@ -119,6 +127,7 @@ class ProbeActor final : public Actor {
  private:
   ActorContext& context_;
   const int rank_;
+  std::vector<Responder<Text>> held_;
 };
 
 class ConformanceActor final : public Actor {
@@ -187,6 +196,7 @@ int main() {
       .On(Probe::kMisbehave, &ProbeActor::Misbehave)
       .On(Probe::kAwaitCancel, &ProbeActor::AwaitCancel)
       .On(Probe::kCollect, &ProbeActor::Collect)
+      .OnDeferred(Probe::kDefer, &ProbeActor::Defer, absl::Hours(1))
       .On(Probe::kEcho, &ProbeActor::Echo);
   registry.Add<rankherd::Mishaps>(&rankherd::MishapsActor::Create)
       .On(rankherd::Mishaps::kRun, &rankherd::MishapsActor::Run);
@@ -199,10 +209,12 @@ int main() {
       .On(Models::kStartRollout, &ModelsActor::StartRollout)
       .On(Models::kStop, &ModelsActor::Stop)
       .On(Models::kBackward, &ModelsActor::Backward)
+      .On(Models::kScale, &ModelsActor::Scale)
       .On(Models::kUpdate, &ModelsActor::Update)
       .On(Models::kExport, &ModelsActor::Export)
       .On(Models::kLogProbs, &ModelsActor::LogProbs)
       .On(Models::kSync, &ModelsActor::Sync)
-      .On(Models::kGenerate, &ModelsActor::Generate);
+      .On(Models::kStep, &ModelsActor::Step)
+      .On(Models::kRelease, &ModelsActor::Release);
   return rankherd::RunWorker(registry);
 }

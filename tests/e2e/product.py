@@ -232,6 +232,9 @@ class Product:
     def close(self):
         for holder in self._reserved:
             holder.close()
+        self.kill_all()
+
+    def kill_all(self):
         for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()

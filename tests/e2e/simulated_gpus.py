@@ -10,6 +10,7 @@ ACTIVE = "SIMULATED_GPUS" in os.environ
 class Counts(NamedTuple):
     launches: int
     graph_launches: int
+    graph_captures: int
     syncs: int
     reserved_bytes: int
     peak_reserved_bytes: int

@@ -1,7 +1,11 @@
 """Whole jobs with each variant of the algorithm, held to plain PyTorch."""
 
+import json
+
 import pytest
+from product import FIXTURES
 from replay import assert_replays
+from tokenizers import Tokenizer
 
 SPREAD = "def score(source, text, truth): return len(set(text)) / 4"
 TWO_UPDATES = ["grpo.mini_batch_prompts=2", "optimizer.lr=0.004"]
@@ -23,6 +27,12 @@ RECIPES = {
     "epochs_with_a_schedule": [
         "grpo.update_epochs=2",
         "optimizer={lr: 0.004, schedule: cosine, warmup_steps: 1}",
+    ],
+    "cispo_without_truncated_responses": [
+        "grpo={samples_per_prompt: 5, objective: cispo, mask_truncated: true, clip_high: 0.02}",
+        "optimizer={betas: [0.5, 0.8], eps: 1.0e-3}",
+        "rollout={max_new_tokens: 8, min_p: 0.05}",
+        *TWO_UPDATES,
     ],
     "stale_with_importance_weights": [
         "rollout.max_staleness=1",
@@ -60,6 +70,26 @@ def test_dapo_replaces_groups_with_equal_scores_and_penalizes_length(product, ra
         assert sample["reward"] == score - max(0, len(sample["response_ids"]) - 8) / 4
     metrics = product.metrics()
     assert [step["training/dropped_groups"] for step in metrics] == [3, 3, 3]
+
+
+def test_a_response_ends_with_the_token_that_completes_its_first_stop_string(product):
+    def samples(name, *more):
+        product.out = product.folder / name
+        product.run("steps=1", "rollout.ignore_eos=true", *more)
+        return product.samples()
+
+    whole = samples("whole")
+    tokenizer = Tokenizer.from_file(str(FIXTURES / "llama/tokenizer.json"))
+    pairs = (tokenizer.decode(sample["response_ids"][3:5]) for sample in whole)
+    stops = [*(text for text in pairs if text.isascii() and len(text) > 1), "e"]
+    cut = samples("cut", f"rollout.stop={json.dumps(stops)}", "policy.parallel.dp=2")
+    assert len(stops) > 2
+    for before, after in zip(whole, cut, strict=True):
+        ids = before["response_ids"]
+        texts = [tokenizer.decode(ids[:n], skip_special_tokens=False) for n in range(17)]
+        ends = [n for n, text in enumerate(texts) if any(stop in text for stop in stops)]
+        assert after["response_ids"] == ids[: min(ends, default=16)]
+        assert after["stop"] == ("string" if ends else "length")
 
 
 def test_a_step_whose_groups_are_all_dropped_changes_nothing(product):

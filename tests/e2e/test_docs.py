@@ -60,4 +60,5 @@ def test_the_key_reference_has_the_schemas_keys_and_defaults_and_no_others():
     assert sorted(key for key, _ in rows) == sorted([*keys, *LISTS, "reference.parallel"])
     for key, default_cell in rows:
         if (default := keys.get(key)) is not None:
-            assert default.replace(".0e", "e") in re.split("[ `,]", default_cell), key
+            words = [*re.split("[ `,]", default_cell), default_cell.strip(" `")]
+            assert default.replace(".0e", "e") in words, key

@@ -60,12 +60,17 @@ def job_of_six_layers(product):
     config = LlamaConfig(**shape, num_hidden_layers=6, vocab_size=2000)
     AutoModelForCausalLM.from_config(config).save_pretrained(model)
     shutil.copy(FIXTURES / "llama/tokenizer.json", model)
-    data = product.write_rows("rows.jsonl", [{"prompt": "1 2 " * 500}] * 4)
+    data = product.write_rows("rows.jsonl", distinct_rows())
     return [
         f"model={model}",
         f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",
         *["steps=1", "rollout.ignore_eos=true"],
     ]
+
+
+def distinct_rows():
+    """The plan does not count on the prefix cache, which would compute equal prompts only once."""
+    return [{"prompt": f"{n} {n + 4} " * 500} for n in range(4)]
 
 
 def assert_planned_as_measured(product, settings):
@@ -255,7 +260,7 @@ def test_so_it_is_with_experts_and_images(product, model, layout):
     config.get_text_config().update({"hidden_size": 128, "intermediate_size": 384, "head_dim": 16})
     if "moe" in model:
         config.get_text_config().moe_intermediate_size = 96
-    row = {"prompt": "1 2 " * 500}
+    rows = distinct_rows()
     loader = AutoModelForCausalLM
     if "vl" in model:
         config.text_config.num_attention_heads = 8
@@ -263,12 +268,13 @@ def test_so_it_is_with_experts_and_images(product, model, layout):
         config.vision_config.update(
             {"hidden_size": 32, "intermediate_size": 96, "out_hidden_size": 128}
         )
-        product.write("a.png", pictures.encoded(pictures.draw_picture(0, 8 * 16, 8 * 31)))
-        row = {"prompt": "1", "image": "a.png"}
+        for n in range(4):
+            product.write(f"{n}.png", pictures.encoded(pictures.draw_picture(n, 8 * 16, 8 * 31)))
+        rows = [{"prompt": "1", "image": f"{n}.png"} for n in range(4)]
         loader = AutoModelForImageTextToText
     torch.manual_seed(0)
     loader.from_config(config, dtype=torch.float32).save_pretrained(folder)
-    data = product.write_rows("rows.jsonl", [row] * 4)
+    data = product.write_rows("rows.jsonl", rows)
     settings = [
         f"model={folder}",
         f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",

@@ -147,16 +147,19 @@ def test_validation_data_without_the_answers_that_training_has_is_refused(produc
 def test_an_async_reward_has_many_groups_under_way_up_to_its_concurrency(
     product, rows, options, at_once
 ):
-    source = """
+    source = f"""
 import asyncio
 running = 0
+crowded = asyncio.Event()
 async def score(a, b, c):
     global running
     running += 1
-    await asyncio.sleep(0)
+    if running == {at_once}:
+        crowded.set()
+    await crowded.wait()
+    await asyncio.sleep(0.02)
     running -= 1
     return running + 1
 """
-    # Every response ends in the same pass, so all reach the reward together.
-    product.run(*rows, product.python_reward(source, options), "rollout.max_new_tokens=1")
+    product.run(*rows, product.python_reward(source, options), "steps=1")
     assert max(rewards(product)) == at_once

@@ -219,3 +219,12 @@ def test_a_reward_runs_in_the_interpreter_that_the_job_names(product):
     product.env["PATH"] = f"{folder}:{product.env['PATH']}"
     product.run(reward, f"interpreter={name}", "steps=1")
     assert product.metrics()[0]["critic/rewards/mean"] == 4
+
+
+def test_reward_ranks_are_spread_over_the_nodes_and_all_score_groups(product, cluster):
+    source = "import os\ndef score(a, b, c): return os.getppid()"
+    job = cluster.submit_endless(product.python_reward(source), "scheduling.reward_ranks=2")
+    ranks = [actor for actor in cluster.job(job)["actors"] if actor["role"] == "reward"]
+    assert sorted(actor["node"] for actor in ranks) == ["n0", "n1"]
+    product.call("cancel", job)
+    assert len({sample["reward"] for sample in product.samples()}) == 2

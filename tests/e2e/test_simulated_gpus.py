@@ -137,6 +137,20 @@ def test_cuda_graphs_replace_most_launches_of_decoding(product, simulation):
     assert simulation.total("launches") - eager < eager / 2
 
 
+@pytest.mark.parametrize("placement", ["colocated", "separate"])
+def test_graphs_are_kept_across_steps_and_follow_the_weights(product, simulation, placement):
+    job = [*ON_GPUS, "precision=bf16", f"placement={placement}", "optimizer.lr=0.01"]
+    job.append("rollout={max_new_tokens: 8, ignore_eos: true, cuda_graphs: true}")
+    product.run(*job, "steps=1")
+    captures, launches = simulation.total("graph_captures"), simulation.total("graph_launches")
+    assert captures > 0
+    product.out = product.folder / "longer"
+    product.run(*job, "steps=4")
+    assert simulation.total("graph_captures") == 2 * captures
+    assert simulation.total("graph_launches") == 5 * launches
+    assert max(step["training/rollout_probs_diff_max"] for step in product.metrics()) < 0.02
+
+
 def test_a_worker_runs_on_the_numa_node_of_its_gpu(product, simulation):
     allowed = sorted(os.sched_getaffinity(0))
     if len(allowed) < 2:
@@ -185,7 +199,7 @@ def test_plan_is_near_what_the_allocator_reserves_at_the_7b_shape(
 ):
     product.env["SIMULATED_GPUS_SKIP_VALUES"] = "1"
     model, _ = model_of_zeros(product, QWEN2_7B | {"num_hidden_layers": layers})
-    data = product.write_rows("rows.jsonl", [{"prompt": "1 2 " * 256}] * 16)
+    data = product.write_rows("rows.jsonl", [{"prompt": f"{n} {n + 16} " * 256} for n in range(16)])
     rows = f"data={{train: {data}, chat_template: none, overlong: truncate}}"
     job = [model, rows, "data.max_prompt_tokens=256", "rollout.ignore_eos=true", *settings]
     job += ["precision=bf16", "policy.micro_batch_tokens=8192"]

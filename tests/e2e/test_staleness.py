@@ -1,49 +1,101 @@
-"""Jobs that generate the next batch while this one trains."""
+"""Jobs that generate and score the groups of later steps while this one trains."""
+
+import os
+import random
+import signal
+import time
 
 import pytest
-from product import ENDLESS, full, labels
+from product import ENDLESS, full, labels, wait_for
+from replay import assert_replays
 
-STALE = ["rollout.max_staleness=1", "placement=separate", "data.shuffle=false", "grpo.kl_coef=0"]
+STALE = ["rollout.max_staleness=3", "placement=separate", "grpo.kl_coef=0"]
 LENGTH = "def score(source, text, truth): return len(text)"
+UNEVEN = """
+import asyncio, random
+async def score(source, text, truth):
+    await asyncio.sleep(random.random() ** 8 / 10)
+    return len(text)
+"""
 
 
-def assert_no_prompt_was_skipped(product, steps):
-    samples = product.samples()[::5]
-    assert [(s["step"], s["row"]) for s in samples] == [
-        (n // 3 + 1, n % 81) for n in range(3 * steps)
-    ]
+def numbered_rows(product, count):
+    rows = [{"prompt": f"What is {n}?", "answer": n} for n in range(count)]
+    return f"data.train={product.write_rows('rows.jsonl', rows)}"
 
 
-def test_samples_are_one_step_old_and_the_same_in_every_run(product):
-    def samples(name, *overrides):
-        product.out = product.folder / name
-        product.run(*STALE, product.python_reward(LENGTH), "steps=4", *overrides)
-        return product.samples()
+def assert_each_prompt_once_an_epoch(product, rows, steps):
+    """An epoch must be a whole number of steps."""
+    samples = product.samples()
+    assert [s["step"] for s in samples] == [n // 15 + 1 for n in range(15 * steps)]
+    trained = [sample["row"] for sample in samples[::5]]
+    for first in range(0, len(trained), rows):
+        epoch = trained[first : first + rows]
+        assert len(set(epoch)) == len(epoch)
+    for sample in samples:
+        versions = sample["token_versions"]
+        assert versions == sorted(versions)
+        assert sample["step"] - 1 - 3 <= versions[0] <= versions[-1] <= sample["step"] - 1
 
-    first = samples("first")
-    assert [sample["weight_version"] for sample in first[::15]] == [0, 0, 1, 2]
-    metrics = product.metrics()
-    assert [step["training/updates_behind"] for step in metrics] == [0, 1, 1, 1]
-    assert samples("second", "reward.0.workers=3") == first
+
+def test_a_slow_group_is_passed_over_until_the_bound_makes_a_step_wait_for_it(product):
+    source = f"""
+import asyncio, pathlib
+metrics = pathlib.Path({str(product.out / "metrics.jsonl")!r})
+async def score(source, text, row):
+    while row == 0 and not (metrics.exists() and metrics.read_text().count("\\n") >= 3):
+        await asyncio.sleep(0.01)
+    await asyncio.sleep(0.5 if row == 0 else 0)
+    return len(text)
+"""
+    job = [*STALE, numbered_rows(product, 30), "data.shuffle=false", "steps=6"]
+    product.run(*job, product.python_reward(source))
+    assert {s["step"] for s in product.samples() if s["row"] == 0} == {4}
+    assert product.metrics()[3]["training/updates_behind"] == 3
+    assert_each_prompt_once_an_epoch(product, 30, 6)
 
 
-def test_a_save_with_a_batch_under_way_skips_no_prompt(product):
-    run = product.start_endless_run(*STALE)
-    run.terminate()
-    product.finish(run, status=75)
-    steps = len(product.metrics()) + 2
-    product.run(*STALE, f"steps={steps}", "--resume")
-    assert_no_prompt_was_skipped(product, steps)
+def test_weights_change_within_responses_and_the_loss_corrects_for_each_tokens_version(product):
+    # Few responses fit into the cache at a time, so the rollout is busy whenever new weights come.
+    long = "rollout={max_new_tokens: 100, ignore_eos: true, memory_fraction: 1.0e-9}"
+    job = [long, *STALE, "steps=4", "data.prompts_per_step=2", "grpo.samples_per_prompt=2"]
+    product.run(*job, product.python_reward(LENGTH), "optimizer.lr=0.004")
+    assert any(len(set(sample["token_versions"])) > 1 for sample in product.samples())
+    assert_replays(product.out, steps=4)
+
+
+@pytest.mark.parametrize("seed", [0, full(1), full(2), full(3)])
+def test_a_job_that_is_killed_and_resumed_trains_each_prompt_once_an_epoch(product, seed):
+    dice = random.Random(seed)
+    job = [*STALE, numbered_rows(product, 12), product.python_reward(UNEVEN), "checkpoint.every=1"]
+    job.append("recovery.max_restarts=9")
+    for resume in ([], ["--resume"]):
+        run = product.start_endless_run(*job, *resume)
+        time.sleep(dice.random() / 2)
+        role = dice.choice(["policy", "rollout", "reward", "driver"])
+        os.kill(product.pid_of(role), signal.SIGKILL)
+        done = len(product.metrics())
+        wait_for(lambda done=done: len(product.metrics()) > done + 3)
+        time.sleep(dice.random() / 2)
+        if resume:
+            run.send_signal(signal.SIGTERM)
+            product.finish(run, status=75)
+        else:
+            wait_for(lambda: product.kill_all() or not product.processes())
+            run.communicate()
+    steps = len(product.metrics()) + 5
+    product.run(*job, f"steps={steps}", "--resume")
+    assert_each_prompt_once_an_epoch(product, 12, steps)
 
 
 @pytest.mark.parametrize(
-    "drill", ["crash:policy/0@4", full("crash:rollout/0@4"), "crash:driver/0@4"]
+    "drill", [full("crash:policy/0@4"), full("crash:rollout/0@4"), "crash:driver/0@4"]
 )
 def test_a_recovery_skips_no_prompt(product, drill):
-    job = [*STALE, product.python_reward(LENGTH), "steps=6", "checkpoint.every=2"]
-    product.run(*job, "recovery.max_restarts=1", f"--inject={drill}")
+    job = [*STALE, numbered_rows(product, 9), product.python_reward(UNEVEN), "steps=6"]
+    product.run(*job, "checkpoint.every=2", "recovery.max_restarts=1", f"--inject={drill}")
     assert "recovery" in product.only_error()
-    assert_no_prompt_was_skipped(product, 6)
+    assert_each_prompt_once_an_epoch(product, 9, 6)
 
 
 @pytest.mark.parametrize(

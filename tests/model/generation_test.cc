@@ -2,77 +2,91 @@
 
 #include "absl/strings/match.h"
 #include "tests/model/fixtures.h"
+#include "tests/support/requests.h"
 #include "worker/executor/executor.h"
 #include "worker/memory/memory_meter.h"
-#include "worker/rollout/generator.h"
+#include "worker/rollout/engine.h"
 #include "worker/rollout/kv_cache.h"
 #include "worker/rollout/sampler.h"
 
 namespace rankherd {
 namespace {
 
-const GenerateOptions kAmpleCache = {.cache_bytes = 1 << 30};
+const EngineOptions kAmpleCache = {.cache_bytes = 1 << 30};
 
 class Generation : public TinyModel {
  protected:
-  // Prompts of different lengths, and so many stop tokens that sequences end at different times.
-  static wire::GenerateRequest RaggedRequest() {
-    wire::GenerateRequest request;
-    request.mutable_sampling()->set_max_new_tokens(12);
-    request.mutable_sampling()->set_temperature(0.6);
-    request.mutable_sampling()->set_top_p(1);
-    for (int token = 0; token < 30; ++token) request.mutable_sampling()->add_stop_tokens(token);
-    Dice dice(0);
-    for (const int length : {9, 1, 23}) {
-      wire::GenerateRequest::Prompt& prompt = *request.add_prompts();
-      for (int i = 0; i < length; ++i) prompt.add_tokens(dice.Roll(0, 299));
-      for (int sample = 0; sample < 5; ++sample) {
-        wire::GenerateRequest::Sequence& sequence = *request.add_sequences();
-        sequence.set_prompt(request.prompts_size() - 1);
-        sequence.set_random_stream(request.sequences_size());
-      }
-    }
-    return request;
+  static std::vector<wire::Completion> Generate(const Weights& weights, const Requests& requests,
+                                                const EngineOptions& options = kAmpleCache) {
+    const DeviceMesh mesh = Alone();
+    return CompletionsOf({Engine(weights, mesh, options).Step(StepWith(requests))});
   }
 
-  // The largest gap between the sampler's log-probs and the trainer's.
-  static double Drift(const Weights& weights, const wire::GenerateRequest& request,
-                      const GenerateOptions& options = kAmpleCache) {
-    const wire::GenerateReply reply =
-        ValueOrThrow(GenerateCompletions(weights, Alone(), request, options));
-    std::vector<SampleView> samples;
-    std::vector<float> sampled;
-    for (int i = 0; i < reply.completions_size(); ++i) {
-      const wire::Completion& completion = reply.completions(i);
-      samples.push_back(
-          {request.prompts(request.sequences(i).prompt()).tokens(), completion.tokens()});
-      sampled.insert(sampled.end(), completion.logprobs().begin(), completion.logprobs().end());
-    }
+  // Returns the trainer's log-probs of a completion. It uses no cache.
+  static std::vector<float> Scored(const Weights& weights, const wire::GenerationRequest& request,
+                                   const wire::Completion& completion) {
     wire::LogProbsRequest scoring;
     scoring.set_temperature(request.sampling().temperature());
-    *scoring.add_micro_batches() = PlanBatches(samples, 1, 4096)[0].micro_batches[0];
-    const at::Tensor scored =
-        ToTensor(ComputeLogProbs(weights, Alone(), scoring).values(), at::kFloat);
-    return (scored - ToTensor(sampled, at::kFloat)).abs().max().item<double>();
+    const std::vector<SampleView> sample = {{request.tokens(), completion.tokens()}};
+    *scoring.add_micro_batches() = PlanBatches(ToSequences(sample), 1, 4096)[0].micro_batches[0];
+    const wire::LogProbs scored = ComputeLogProbs(weights, Alone(), scoring);
+    return {scored.values().begin(), scored.values().end()};
   }
+
+  static void ExpectTrainersLogProbs(const Weights& weights, const Requests& requests,
+                                     float tolerance, const EngineOptions& options = kAmpleCache) {
+    for (const wire::Completion& completion : Generate(weights, requests, options)) {
+      EXPECT_THAT(completion.logprobs(),
+                  testing::Pointwise(testing::FloatNear(tolerance),
+                                     Scored(weights, requests[completion.request()], completion)));
+    }
+  }
+
+  // Each sample is generated alone by a new engine, so it shares nothing with any other.
+  static std::vector<wire::Completion> Uncached(const Weights& weights, const Requests& requests) {
+    std::vector<wire::Completion> all;
+    for (const wire::GenerationRequest& request : requests) {
+      for (const uint64_t stream : request.random_streams()) {
+        wire::GenerationRequest one = request;
+        one.clear_random_streams();
+        one.add_random_streams(stream);
+        all.push_back(Generate(weights, {one}).at(0));
+      }
+    }
+    return all;
+  }
+
+  static void Update(Weights& weights) {
+    at::manual_seed(0);
+    for (const at::Tensor& block : weights.blocks) block.add_(at::randn_like(block) * 0.02);
+    ++weights.version;
+  }
+
+  void SetUp() override {
+    TinyModel::SetUp();
+    if (!IsSkipped() && !HasFatalFailure()) mesh_ = Alone();
+  }
+
+  DeviceMesh mesh_;
 };
 
 TEST_P(Generation, TheSamplersLogProbsAreTheTrainersWhateverTheFilters) {
-  wire::GenerateRequest request = RaggedRequest();
-  EXPECT_LT(Drift(Load(), request), 1e-4);
-  request.mutable_sampling()->set_temperature(1.5);
-  request.mutable_sampling()->set_top_k(2);
-  EXPECT_LT(Drift(Load(), request), 1e-4);
+  Requests requests = RaggedRequests(5);
+  requests[0].mutable_sampling()->set_temperature(1.5);
+  requests[0].mutable_sampling()->set_top_k(2);
+  requests[1].mutable_sampling()->set_min_p(0.3);
+  ExpectTrainersLogProbs(Load(), requests, 1e-4);
   // Logits of about 4 are rounded to 2^-6 in bf16, once on each side and after differing sums.
-  EXPECT_LT(Drift(Load(at::kBFloat16), request), 0.1);
-  EXPECT_LT(Drift(Load(at::kBFloat16), request, {.cache_bytes = 1 << 30, .graphs = true}), 0.1);
+  for (wire::GenerationRequest& request : requests)
+    *request.mutable_sampling() = requests[0].sampling();
+  ExpectTrainersLogProbs(Load(at::kBFloat16), requests, 0.1);
+  ExpectTrainersLogProbs(Load(at::kBFloat16), requests, 0.1,
+                         {.cache_bytes = 1 << 30, .graphs = true});
 }
 
 TEST_P(Generation, ASequenceEndsAtItsFirstStopTokenOrItsLimit) {
-  const wire::GenerateReply reply =
-      ValueOrThrow(GenerateCompletions(Load(), Alone(), RaggedRequest(), kAmpleCache));
   std::set<int> lengths;
-  for (const wire::Completion& completion : reply.completions()) {
+  for (const wire::Completion& completion : Generate(Load(), RaggedRequests(5))) {
     const auto stop =
         std::ranges::find_if(completion.tokens(), [](int token) { return token < 30; });
     EXPECT_EQ(completion.tokens().end() - stop, completion.stopped() ? 1 : 0);
@@ -82,27 +96,131 @@ TEST_P(Generation, ASequenceEndsAtItsFirstStopTokenOrItsLimit) {
   EXPECT_GE(lengths.size(), 4);
 }
 
-TEST_P(Generation, ASequenceIsTheSameAloneOrPreemptedOrReplayedAsInOneBatch) {
+TEST_P(Generation, AStopStringEndsASequenceEvenIfItSpansTokens) {
   const Weights weights = Load();
-  const wire::GenerateReply together =
-      ValueOrThrow(GenerateCompletions(weights, Alone(), RaggedRequest(), kAmpleCache));
+  Requests requests = {RaggedRequests(1)[0]};
+  requests[0].mutable_sampling()->clear_stop_tokens();
+  const wire::Completion whole = Generate(weights, requests).at(0);
+  const std::string stop = absl::StrCat(whole.tokens(3), "><", whole.tokens(4), "><");
+  requests[0].mutable_sampling()->add_stop_strings("never");
+  requests[0].mutable_sampling()->add_stop_strings(stop);
+  wire::StepRequest step = StepWith(requests);
+  for (int token = 0; token < 300; ++token) step.add_token_texts(absl::StrCat("<", token, ">"));
+  const wire::Completion cut = Engine(weights, mesh_, kAmpleCache).Step(step).completions(0);
+  EXPECT_THAT(cut.tokens(), testing::ElementsAreArray(whole.tokens().data(), 6));
+  EXPECT_EQ(cut.stop_string(), stop);
+}
+
+TEST_P(Generation, CachedAndUncachedSequencesAreTheSameUnderPreemptionChunksAndGraphs) {
+  const Weights weights = Load();
+  Requests requests = RaggedRequests(4);
+  // One prompt repeats another, one is a prefix of another, and one leaves another in mid-page.
+  for (const int shared : {23, 11, 14}) {
+    wire::GenerationRequest request = requests[2];
+    request.set_id(std::ssize(requests));
+    request.mutable_tokens()->Truncate(shared);
+    if (shared == 14) request.mutable_tokens()->resize(19, 77);
+    request.mutable_sampling()->set_top_k(shared);
+    requests.push_back(request);
+  }
+  const std::vector<wire::Completion> truth = Uncached(weights, requests);
   const int64_t tight = 40 * KvCache::BytesPerToken(weights);
-  for (const GenerateOptions& options :
-       {GenerateOptions{.cache_bytes = 0},
+  for (const EngineOptions& options :
+       {kAmpleCache,
         {.cache_bytes = tight, .page_tokens = 2},
+        {.cache_bytes = 1 << 30, .page_tokens = 4, .prefill_tokens = 5},
         {.cache_bytes = 1 << 30, .graphs = true, .page_tokens = 4}}) {
+    Engine engine(weights, mesh_, options);
+    // The second round finds whatever the first one has left in the cache.
+    for (int round = 0; round < 2; ++round)
+      ExpectSameCompletions(CompletionsOf({engine.Step(StepWith(requests))}), truth);
     testing::internal::CaptureStderr();
-    const auto reply = GenerateCompletions(weights, Alone(), RaggedRequest(), options);
+    engine.Release();
     EXPECT_EQ(absl::StrContains(testing::internal::GetCapturedStderr(), "the KV cache was full"),
               options.cache_bytes == tight);
-    ASSERT_EQ(ValueOrThrow(reply).completions_size(), 15);
-    for (int i = 0; i < 15; ++i) {
-      EXPECT_THAT(reply->completions(i).tokens(),
-                  testing::ElementsAreArray(together.completions(i).tokens()));
-      EXPECT_THAT(reply->completions(i).logprobs(),
-                  testing::Pointwise(testing::FloatNear(1e-4), together.completions(i).logprobs()));
-    }
   }
+}
+
+TEST_P(Generation, APrefixIsComputedOnceWithinABatchAndOnceForEachVersion) {
+  Weights weights = Load();
+  Requests requests(3, RaggedRequests(2)[2]);
+  for (int i = 0; i < 3; ++i) {
+    requests[i].set_id(i);
+    requests[i].add_tokens(i);
+    requests[i].mutable_sampling()->set_max_new_tokens(1);
+  }
+  Engine engine(weights, mesh_, kAmpleCache);
+  EXPECT_EQ(engine.Step(StepWith(requests)).computed_tokens(), 23 + 3);
+  const wire::StepReply again = engine.Step(StepWith(requests));
+  EXPECT_EQ(again.computed_tokens(), 3);
+  EXPECT_EQ(again.completions(0).cached_tokens(), 24);
+  Update(weights);
+  EXPECT_EQ(engine.Step(StepWith(requests)).computed_tokens(), 23 + 3);
+}
+
+TEST_P(Generation, EachTurnOfAConversationComputesOnlyItsNewTokens) {
+  const Weights weights = Load();
+  Engine engine(weights, mesh_, kAmpleCache);
+  wire::GenerationRequest request = RaggedRequests(1)[0];
+  request.set_retain(true);
+  int64_t computed = 0;
+  for (int turn = 0; turn < 8; ++turn) {
+    request.mutable_tokens()->resize(request.tokens_size() + 5, 100 + turn);
+    const wire::StepReply reply = engine.Step(StepWith({request}));
+    ExpectSameCompletions(CompletionsOf({reply}), Uncached(weights, {request}));
+    computed += reply.computed_tokens();
+    request.mutable_tokens()->MergeFrom(reply.completions(0).tokens());
+  }
+  EXPECT_EQ(computed, request.tokens_size() - 1);
+}
+
+TEST_P(Generation, AfterAnUpdateInFlightEachTokenIsThatOfItsOwnVersion) {
+  const Weights before = Load();
+  Weights weights = Load();
+  const Requests requests = RaggedRequests(4);
+  Engine engine(weights, mesh_, kAmpleCache);
+  const wire::StepReply early = engine.Step(StepWith(requests, /*max_passes=*/3));
+  Update(weights);
+  const wire::StepReply late = engine.Step(StepWith({}));
+  ASSERT_EQ(early.completions_size() + late.completions_size(), 12);
+  ASSERT_GT(late.completions_size(), 4);
+  for (const wire::Completion& completion : late.completions()) {
+    ASSERT_EQ(completion.versions_size(), 2);
+    EXPECT_EQ(completion.versions(0).version(), before.version);
+    EXPECT_EQ(completion.versions(0).tokens(), 3);
+    EXPECT_EQ(completion.versions(1).version(), weights.version);
+    EXPECT_EQ(completion.versions(1).tokens(), completion.tokens_size() - 3);
+    const wire::GenerationRequest& request = requests[completion.request()];
+    std::vector<float> truth = Scored(weights, request, completion);
+    std::copy_n(Scored(before, request, completion).begin(), 3, truth.begin());
+    EXPECT_THAT(completion.logprobs(), testing::Pointwise(testing::FloatNear(1e-4), truth));
+  }
+  ExpectSameCompletions(CompletionsOf({engine.Step(StepWith(requests))}),
+                        Uncached(weights, requests));
+}
+
+TEST_P(Generation, RequestsJoinLeaveAndAreRefusedWithoutChangingTheOthers) {
+  const Weights weights = Load();
+  const Requests requests = RaggedRequests(3);
+  Requests others(3, requests[0]);
+  for (int i = 0; i < 3; ++i) others[i].set_id(10 + i);
+  others[0].mutable_sampling()->clear_stop_tokens();
+  others[1].mutable_sampling()->set_max_new_tokens(1000);
+  others[2].add_tokens(300000);
+  others.push_back(requests[0]);
+
+  Engine engine(weights, mesh_, {.least_cache_tokens = 512, .page_tokens = 4});
+  wire::StepReply first = engine.Step(StepWith(others, 2));
+  using Failure = wire::StepReply::Failure;
+  EXPECT_THAT(first.failures(),
+              ElementsAre(testing::Property(&Failure::cause, HasSubstr("KV cache of 512 tokens")),
+                          testing::Property(&Failure::cause, HasSubstr("vocabulary"))));
+  first.clear_failures();
+  wire::StepRequest joining = StepWith({requests[2]}, 1);
+  joining.add_abort(10);
+  const wire::StepReply second = engine.Step(joining);
+  ExpectSameCompletions(CompletionsOf({first, second, engine.Step(StepWith({requests[1]}))}),
+                        Uncached(weights, requests));
 }
 
 TEST_P(Generation, TopPAndTheDrawAreThoseOfAFullSortInALargeVocabulary) {
@@ -125,10 +243,11 @@ TEST_P(Generation, TopPAndTheDrawAreThoseOfAFullSortInALargeVocabulary) {
 
 TEST_P(Generation, TokensAreDrawnInProportionAmongThoseThatTheFiltersKeep) {
   // Evenly spaced uniforms give each token exactly its share.
-  const auto counts = [&](int top_k, double top_p, int draws) {
+  const auto counts = [&](int top_k, double top_p, int draws, double min_p = 0) {
     wire::Sampling sampling;
     sampling.set_top_k(top_k);
     sampling.set_top_p(top_p);
+    sampling.set_min_p(min_p);
     const at::Tensor probs =
         ToTensor(std::vector<float>{0.1, 0, 0.4, 0.2, 0.3}, Options()).repeat({draws, 1});
     const at::Tensor uniforms = (at::arange(draws, Options(at::kDouble)) + 0.5) / draws;
@@ -143,6 +262,9 @@ TEST_P(Generation, TokensAreDrawnInProportionAmongThoseThatTheFiltersKeep) {
   EXPECT_THAT(counts(0, 0.01, 10), ElementsAre(0, 0, 10, 0, 0));
   // Top-p counts shares of what top-k left: 0.7 of 0.9 is over 0.75.
   EXPECT_THAT(counts(3, 0.75, 70), ElementsAre(0, 0, 40, 0, 30));
+  // Min-p keeps the tokens that are at least that share as likely as the likeliest.
+  EXPECT_THAT(counts(0, 1, 90, 0.3), ElementsAre(0, 0, 40, 20, 30));
+  EXPECT_THAT(counts(0, 1, 10, 1), ElementsAre(0, 0, 10, 0, 0));
 }
 
 TEST_P(Generation, GreedyDecodingTakesTheFirstLargestLogitWhateverIsDrawn) {
@@ -159,27 +281,64 @@ TEST_P(Generation, GreedyDecodingTakesTheFirstLargestLogitWhateverIsDrawn) {
   EXPECT_TRUE(drawn.select(1, 1).allclose(logits.to(at::kDouble).log_softmax(1).select(1, 1)));
 }
 
-TEST_P(Generation, TheCacheIsGoneOnceItReturns) {
+TEST_P(Generation, ReleaseGivesTheCachesMemoryBack) {
   const Weights weights = Load();
-  wire::GenerateRequest request = RaggedRequest();
+  Requests requests = RaggedRequests(5);
+  Engine engine(weights, mesh_, kAmpleCache);
   // cuBLAS keeps a workspace from its first use.
-  ASSERT_OK(GenerateCompletions(weights, Alone(), request, kAmpleCache));
-  request.mutable_sampling()->set_max_new_tokens(10000);
-  const MemoryMeter memory(Alone().device);
+  engine.Step(StepWith(requests));
+  engine.Release();
+  for (wire::GenerationRequest& request : requests)
+    request.mutable_sampling()->set_max_new_tokens(10000);
+  const MemoryMeter memory(mesh_.device);
   const int64_t before = memory.Read().held_bytes();
-  ASSERT_OK(GenerateCompletions(weights, Alone(), request, kAmpleCache));
-  EXPECT_GT(memory.Read().peak_bytes() - before, 10 << 20);
+  engine.Step(StepWith(requests));
+  EXPECT_GT(memory.Read().held_bytes() - before, 10 << 20);
+  engine.Release();
   EXPECT_EQ(memory.Read().held_bytes(), before);
 }
 
 TEST_P(Generation, WeightsWithANanGiveAnErrorAndNoTokens) {
   const Weights weights = Load();
   weights.Block(weights.layout->head_block())[Param::kFinalNorm].fill_(NAN);
-  EXPECT_THAT(GenerateCompletions(weights, Alone(), RaggedRequest(), kAmpleCache),
-              FailsWith("not finite"));
+  const wire::StepReply reply =
+      Engine(weights, mesh_, kAmpleCache).Step(StepWith(RaggedRequests(5)));
+  EXPECT_THAT(reply.completions(), IsEmpty());
+  ASSERT_EQ(reply.failures_size(), 3);
+  EXPECT_TRUE(reply.failures(0).non_finite());
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, Generation, EveryModelAndDevice(), ModelAndDeviceName);
+
+class ImageGeneration : public Generation {};
+
+TEST_P(ImageGeneration, EqualTokensShareTheCacheOnlyIfTheirImagesAreEqualToo) {
+  const Weights weights = Load();
+  const Samples samples = Samples::OfFixture(std::get<0>(GetParam()));
+  const PromptImage& image = samples.views().front().images[0];
+  Requests requests(3, RaggedRequests(2)[2]);
+  for (int i = 0; i < 3; ++i) {
+    requests[i].set_id(i);
+    AddImage(image, 0, 2 - image.start, *requests[i].mutable_images());
+    requests[i].add_pixels(image.pixels);
+  }
+  std::ranges::reverse(*requests[1].mutable_pixels(0));
+  const std::vector<wire::Completion> truth = Uncached(weights, requests);
+  ASSERT_GT(std::abs(truth[0].logprobs(0) - truth[2].logprobs(0)), 1e-3);
+  // Chunks of 5 tokens end inside the image.
+  for (const int prefill_tokens : {5, 4096}) {
+    const std::vector<wire::Completion> found =
+        Generate(weights, requests, {.cache_bytes = 1 << 30, .prefill_tokens = prefill_tokens});
+    ExpectSameCompletions(found, truth);
+    EXPECT_EQ(found[2].cached_tokens(), 2);
+    EXPECT_EQ(found[4].cached_tokens(), 23);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, ImageGeneration,
+                         testing::Combine(testing::Values("qwen2_5_vl", "qwen3_vl_moe"),
+                                          testing::Values("cpu", "cuda:0")),
+                         ModelAndDeviceName);
 
 }  // namespace
 }  // namespace rankherd

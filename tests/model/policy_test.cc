@@ -59,7 +59,7 @@ TEST_P(OnePolicy, TheRolloutRefusesAVersionThatItDoesNotHold) {
   const auto rollout = ValueOrThrow(RolloutActor::Create(*this, config));
   ASSERT_OK(policy_->Backward(batch_.Request()));
   ASSERT_OK(UpdateTo(1));
-  EXPECT_THAT(rollout->Generate({}), FailsWith("version 0 is needed, and this rank holds 1"));
+  EXPECT_THAT(rollout->LoadWeights({}), FailsWith("version 0 is needed, and this rank holds 1"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, OnePolicy, EveryModelAndDevice(), ModelAndDeviceName);

@@ -14,7 +14,7 @@ class Training : public TinyModel {
     GradientSum gradients(weights.layout->config, Alone());
     const auto loss = [&](const wire::MicroBatch& batch, const at::Tensor& logprobs,
                           const at::Tensor& entropy) {
-      return GrpoLoss(logprobs, entropy, batch, request).total;
+      return PolicyLoss(logprobs, entropy, batch, request).total;
     };
     const auto inspect = [&](size_t block, const at::Tensor& /*gradient*/) {
       if (order != nullptr) order->push_back(block);
@@ -61,7 +61,7 @@ TEST_P(Training, LogProbsAndLossAreThoseOfTransformers) {
       testing::Pointwise(testing::FloatNear(1e-4), expected["logprobs"].get<std::vector<float>>()));
   const at::Tensor values = ToTensor(logprobs.values(), Options());
   const LossTerms loss =
-      GrpoLoss(values, at::zeros_like(values), backward.micro_batches(0), backward);
+      PolicyLoss(values, at::zeros_like(values), backward.micro_batches(0), backward);
   EXPECT_NEAR(loss.total.item<double>(), expected["loss"], 1e-5);
 }
 
@@ -71,6 +71,21 @@ TEST_P(Training, GradientsAreThoseOfAutogradHoweverTheBatchIsDivided) {
     SCOPED_TRACE(absl::StrCat("budget ", budget, ", ranks ", ranks));
     ExpectTrueGradients(Gradients(weights, batch_.Request(budget, ranks)), 1e-4);
   }
+}
+
+// This is how a caller trains with a loss of its own: it gets the log-probs, differentiates its
+// loss with respect to them, and sends the derivatives as weights.
+TEST_P(Training, TheLinearObjectiveWithALossesDerivativesGivesThatLossesGradient) {
+  wire::BackwardRequest request = batch_.Request();
+  wire::MicroBatch& batch = *request.mutable_micro_batches(0);
+  const at::Tensor logprobs =
+      ToTensor(LogProbs(Load(), request).values(), at::kFloat).requires_grad_();
+  PolicyLoss(logprobs, at::zeros_like(logprobs), batch, request).total.backward();
+  std::copy_n(logprobs.grad().const_data_ptr<float>(), logprobs.numel(),
+              batch.mutable_target_weights()->begin());
+  request.set_objective("linear");
+  request.set_kl_coef(0);
+  ExpectTrueGradients(Gradients(Load(), request), 1e-4);
 }
 
 TEST_P(Training, RecomputingChangesNoGradient) {
@@ -151,10 +166,10 @@ TEST(Loss, AHugeLogRatioGivesNoNanOnALiveTokenOrAnIdleOne) {
     }
   }
   wire::BackwardRequest settings;
-  settings.set_clip_high(0.25);
+  (*settings.mutable_settings())["clip_high"] = 0.25;
   settings.set_kl_coef(1);
   const at::Tensor logprobs = at::full({4}, -200.0F).requires_grad_();
-  const at::Tensor loss = GrpoLoss(logprobs, at::zeros({4}), batch, settings).total;
+  const at::Tensor loss = PolicyLoss(logprobs, at::zeros({4}), batch, settings).total;
   loss.backward();
   EXPECT_FLOAT_EQ(loss.item<float>(), -1.25 + 3 + 2 * 10);
   EXPECT_TRUE(logprobs.grad().equal(at::zeros({4})));

@@ -45,9 +45,8 @@ class Variants : public testing::Test {
   wire::BackwardRequest Request(const nlohmann::json& settings) const {
     wire::BackwardRequest request;
     request.set_objective(settings["objective"].get<std::string>());
-    request.set_clip_low(settings["clip_low"]);
-    request.set_clip_high(settings["clip_high"]);
-    request.set_dual_clip(settings["dual_clip"]);
+    for (const char* name : {"clip_low", "clip_high", "dual_clip"})
+      (*request.mutable_settings())[name] = settings[name];
     request.set_kl_coef(settings["kl_coef"]);
     request.set_entropy_coef(settings["entropy_coef"]);
     request.set_importance_cap(settings.value("importance_cap", 0.0));
@@ -57,8 +56,8 @@ class Variants : public testing::Test {
 
   static at::Tensor Gathered(const Table& table, const RankPlan& plan) {
     std::vector<float> values;
-    for (const int sample : plan.samples)
-      values.insert(values.end(), table[sample].begin(), table[sample].end());
+    values.reserve(plan.targets.size());
+    for (const auto& [sequence, token] : plan.targets) values.push_back(table[sequence][token]);
     return at::tensor(values);
   }
 
@@ -86,15 +85,15 @@ TEST_F(Variants, AdvantagesAreVerls) {
 }
 
 TEST_F(Variants, LossesAndTheirGradientsAreVerlsWhenSummedOverRanks) {
-  ASSERT_EQ(verl_["losses"].size(), 8);
+  ASSERT_EQ(verl_["losses"].size(), 10);
   for (const nlohmann::json& expected : verl_["losses"]) {
     SCOPED_TRACE(expected["settings"].dump());
     std::map<std::string, double> sums;
-    for (const RankPlan& plan : PlanBatches(Views(expected["settings"]), 3, 4096)) {
+    for (const RankPlan& plan : PlanBatches(ToSequences(Views(expected["settings"])), 3, 4096)) {
       const at::Tensor logprobs = Gathered(now_, plan).requires_grad_();
       const at::Tensor entropy = Gathered(entropy_, plan).requires_grad_();
       const LossTerms terms =
-          GrpoLoss(logprobs, entropy, plan.micro_batches.at(0), Request(expected["settings"]));
+          PolicyLoss(logprobs, entropy, plan.micro_batches.at(0), Request(expected["settings"]));
       (terms.total + 0 * entropy.sum()).backward();
       for (const auto& [name, input] :
            {std::pair("gradient", logprobs), {"entropy_gradient", entropy}}) {
@@ -103,10 +102,8 @@ TEST_F(Variants, LossesAndTheirGradientsAreVerlsWhenSummedOverRanks) {
             << name;
       }
       sums["total"] += terms.total.item<double>();
-      sums["pg_loss"] += terms.policy_gradient.item<double>();
-      sums["kl_loss"] += terms.kl.item<double>();
-      sums["pg_clipfrac"] += terms.clip_fraction.item<double>();
-      sums["ppo_kl"] += terms.ppo_kl.item<double>();
+      for (const char* name : {"pg_loss", "kl_loss", "pg_clipfrac", "ppo_kl"})
+        sums[name] += terms.metrics.at(name).item<double>();
     }
     EXPECT_GT(sums["pg_clipfrac"], 0);
     for (const auto& [name, sum] : sums) EXPECT_NEAR(sum, expected[name], kVerlTolerance) << name;

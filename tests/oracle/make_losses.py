@@ -59,7 +59,8 @@ def loss_case(tensors, settings):
         weights, _ = compute_rollout_correction_weights(
             tensors["old"] - tensors["rollout"], MASK, "token", settings["importance_cap"]
         )
-    objective = core_algos.get_policy_loss_fn({"ppo": "vanilla"}.get(settings["objective"], "gspo"))
+    name = settings["objective"]
+    objective = core_algos.get_policy_loss_fn("vanilla" if name == "ppo" else name)
     mode = settings["loss"]
     policy, figures = objective(
         tensors["old"], logprobs, advantages()["grpo"], MASK, mode, config, weights
@@ -85,6 +86,7 @@ def loss_case(tensors, settings):
 def loss_cases(tensors):
     modes = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
     kinds = [*(("ppo", mode) for mode in modes), ("gspo", "seq-mean-token-mean")]
+    kinds.append(("cispo", "token-mean"))
     options = [PLAIN, {**PLAIN, **EXTRAS, "importance_cap": 1.2}]
     return [
         loss_case(tensors, {"objective": objective, "loss": mode, **option})

@@ -80,6 +80,8 @@ def grpo_loss(logprobs, entropy, old, ref, sampled, advantages, settings):
     loss = torch.max(-advantages * ratio, -advantages * clipped)
     if settings["objective"] == "ppo" and advantages < 0:
         loss = torch.min(loss, -settings["dual_clip"] * advantages)
+    if settings["objective"] == "cispo":
+        loss = -advantages * clipped.detach() * logprobs
     if settings["importance_cap"]:
         loss = loss * (old - sampled).exp().clamp(max=settings["importance_cap"])
     gap = (ref - logprobs).clamp(-20, 20)
@@ -144,7 +146,7 @@ class Trainer:
             p for n, p in self.policy.named_parameters() if not (frozen and "visual" in n)
         ]
         self.optimizer = torch.optim.AdamW(
-            self.trained, lr=settings["lr"], weight_decay=settings["weight_decay"]
+            self.trained, **{key: settings[key] for key in ("lr", "weight_decay", "betas", "eps")}
         )
         name = settings["schedule"].replace("constant", "constant_with_warmup")
         self.schedule = get_scheduler(name, self.optimizer, settings["warmup_steps"], job["steps"])
@@ -166,8 +168,10 @@ class Trainer:
             old, _ = self.score(self.policy, sample)
             ref, _ = self.score(self.reference, sample)
             sampled = old
-            if self.samplers:
-                sampled, _ = self.score(self.samplers[sample["weight_version"]], sample)
+            versions = torch.tensor(sample.get("token_versions", []))
+            for version in versions.unique().tolist():
+                own, _ = self.score(self.samplers[version], sample)
+                sampled = torch.where(versions == version, own, sampled)
             sample["truth"] = {
                 "old": old,
                 "ref": ref,
@@ -178,7 +182,8 @@ class Trainer:
             self.result.note("rollout_logprob_error", sample["rollout_logprobs"], sampled)
             if self.job["grpo"]["kl_coef"] > 0:
                 self.result.note("ref_logprob_error", sample["ref_logprobs"], ref)
-        return [sample for sample in group if sample["reward"] is not None]
+        masked = "length" if self.job["grpo"]["mask_truncated"] else None
+        return [s for s in group if s["reward"] is not None and s["stop"] != masked]
 
     def update(self, samples):
         """Returns the gradient's norm and the mean entropy."""

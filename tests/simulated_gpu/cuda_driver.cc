@@ -1,5 +1,4 @@
-// The CUDA driver's calls that LibTorch makes: contexts, and the virtual memory on which its
-// allocator builds expandable segments.
+// The CUDA driver's calls that LibTorch and the KV cache make: contexts, and virtual memory.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
@@ -63,6 +62,13 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* /*map*/, CUtensorMapDataType /*type
                                 CUtensorMapSwizzle /*swizzle*/,
                                 CUtensorMapL2promotion /*promotion*/,
                                 CUtensorMapFloatOOBfill /*fill*/) {
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAllocationGranularity(size_t* granularity,
+                                       const CUmemAllocationProp* /*properties*/,
+                                       CUmemAllocationGranularity_flags /*option*/) {
+  *granularity = 2 << 20;
   return CUDA_SUCCESS;
 }
 

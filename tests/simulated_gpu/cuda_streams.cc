@@ -127,6 +127,7 @@ cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* /*nodes*/, siz
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph,
                                           unsigned long long /*flags*/) {
+  Count(&Counts::graph_captures);
   return Answer(executable, reinterpret_cast<cudaGraphExec_t>(new SharedGraph(GraphOf(graph))));
 }
 

@@ -29,6 +29,7 @@ struct Counts {
   // A graph counts as one launch, and so does a product or a collective.
   int64_t launches;
   int64_t graph_launches;
+  int64_t graph_captures;
   // How often the host has waited for the device.
   int64_t syncs;
   // Device memory that LibTorch's allocator has taken from CUDA.

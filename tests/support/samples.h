@@ -38,8 +38,8 @@ class Samples {
   static wire::BackwardRequest Settings() {
     wire::BackwardRequest request;
     request.set_temperature(Json()["temperature"]);
-    request.set_clip_low(Json()["clip_low"]);
-    request.set_clip_high(Json()["clip_high"]);
+    for (const char* name : {"clip_low", "clip_high"})
+      (*request.mutable_settings())[name] = Json()[name];
     request.set_kl_coef(Json()["kl_coef"]);
     return request;
   }
@@ -81,6 +81,8 @@ class Samples {
     return weighted;
   }
 
+  std::vector<Sequence> sequences() const { return ToSequences(views()); }
+
   int64_t targets() const {
     int64_t count = 0;
     for (const SampleView& view : views_) count += std::ssize(view.response);
@@ -95,9 +97,10 @@ class Samples {
   // The micro-batches of all `ranks`, fillers included, for one model to run in turn.
   wire::BackwardRequest Request(int64_t token_budget = 4096, int ranks = 1) const {
     wire::BackwardRequest request = Settings();
-    for (const RankPlan& plan : PlanBatches(views(), ranks, token_budget)) {
+    for (const RankPlan& plan : PlanBatches(sequences(), ranks, token_budget)) {
       request.mutable_micro_batches()->Add(plan.micro_batches.begin(), plan.micro_batches.end());
-      for (const auto& [number, pixels] : plan.pixels) (*request.mutable_pixels())[number] = pixels;
+      for (const auto& [number, pixels] : plan.pixels)
+        (*request.mutable_pixels())[number] = *pixels;
     }
     return request;
   }

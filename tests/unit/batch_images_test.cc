@@ -38,7 +38,7 @@ std::vector<std::multiset<size_t>> PixelsSent(const Mesh& mesh, int64_t token_bu
   const Samples samples = Samples::OfFixture("qwen3_vl");
   std::vector<std::multiset<size_t>> sent;
   for (const auto& request :
-       PlannedBatch(samples.views(), mesh, token_budget).Requests(wire::LogProbsRequest())) {
+       PlannedBatch(samples.sequences(), mesh, token_budget).Requests(wire::LogProbsRequest())) {
     sent.emplace_back();
     for (const auto& [number, pixels] : request->pixels())
       sent.back().insert(pixels.size() / (size_t{3} * 8 * 8));

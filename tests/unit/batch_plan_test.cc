@@ -1,6 +1,5 @@
 #include "batch/batch_plan.h"
 
-#include <deque>
 #include <numeric>
 
 #include "tests/support/testing.h"
@@ -10,29 +9,33 @@ namespace {
 
 using Tokens = std::vector<int32_t>;
 
-// Every token is unique, so a context says exactly where it came from.
-class RandomSamples {
- public:
-  RandomSamples(Dice& dice, int count) {
-    std::span<const int32_t> prompt;
-    for (int i = 0; i < count; ++i) {
-      if (i == 0 || dice.Roll(0, 2) == 0) prompt = Fresh(dice.Roll(1, 9));
-      views.push_back({.prompt = prompt, .response = Fresh(dice.Roll(1, 9)), .weight = 1});
-    }
-  }
-
-  std::vector<SampleView> views;
+// Every token is unique, so a context says exactly where it came from. About half of the sequences
+// have a mask.
+std::vector<Sequence> RandomSequences(Dice& dice, int count) {
   int32_t next_token = 1;
-
- private:
-  std::span<const int32_t> Fresh(int length) {
-    Tokens& tokens = storage_.emplace_back(length);
+  const auto fresh = [&] {
+    Tokens tokens(dice.Roll(1, 9));
     for (int32_t& token : tokens) token = next_token++;
     return tokens;
+  };
+  std::vector<Sequence> sequences;
+  SharedPrefix prefix;
+  for (int i = 0; i < count; ++i) {
+    if (i == 0 || dice.Roll(0, 2) == 0) prefix = std::make_shared<const Prefix>(Prefix{fresh()});
+    Sequence& sequence = sequences.emplace_back(prefix, fresh());
+    const bool has_mask = dice.Roll(0, 1) == 1;
+    for (const int32_t token : sequence.tokens) {
+      sequence.weights.push_back(static_cast<float>(token));
+      sequence.advantages.push_back(static_cast<float>(-token));
+      if (has_mask) sequence.mask.push_back(dice.Roll(0, 1) == 1);
+    }
   }
+  return sequences;
+}
 
-  std::deque<Tokens> storage_;
-};
+std::vector<Sequence> Repeated(int count, const Tokens& prefix, const Tokens& tokens) {
+  return std::vector(count, Sequence{std::make_shared<const Prefix>(Prefix{prefix}), tokens});
+}
 
 // What the model sees for a target, by the format's own rule, followed by the target's token.
 Tokens ContextOf(const wire::MicroBatch& batch, int target) {
@@ -57,30 +60,33 @@ Tokens ContextOf(const wire::MicroBatch& batch, int target) {
   return context;
 }
 
-TEST(BatchPlan, EveryResponseTokenIsATargetOnceWithItsTrueContext) {
+TEST(BatchPlan, EveryUnmaskedTokenIsATargetOnceWithItsTrueContextWeightAndAdvantage) {
   for (int seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
-    const RandomSamples samples(dice, 1 + seed % 17);
+    const std::vector<Sequence> sequences = RandomSequences(dice, 1 + seed % 17);
     const int budget = dice.Roll(1, 60);
-    const std::vector<RankPlan> plans = PlanBatches(samples.views, dice.Roll(1, 4), budget);
+    const std::vector<RankPlan> plans = PlanBatches(sequences, dice.Roll(1, 4), budget);
 
     std::vector<Tokens> expected;
-    for (const SampleView& sample : samples.views) {
-      Tokens context(sample.prompt.begin(), sample.prompt.end());
-      for (const int32_t token : sample.response) {
-        context.push_back(token);
-        expected.push_back(context);
+    for (const Sequence& sequence : sequences) {
+      Tokens context = sequence.prefix->tokens;
+      for (size_t i = 0; i < sequence.tokens.size(); ++i) {
+        context.push_back(sequence.tokens[i]);
+        if (sequence.IsTarget(i)) expected.push_back(context);
       }
     }
     std::vector<Tokens> planned;
     for (const RankPlan& plan : plans) {
       EXPECT_EQ(plan.micro_batches.size(), plans.front().micro_batches.size());
       for (const wire::MicroBatch& batch : plan.micro_batches) {
-        ASSERT_OK(CheckMicroBatch(batch, samples.next_token));
+        ASSERT_OK(CheckMicroBatch(batch, sequences.back().tokens.back() + 1));
         EXPECT_TRUE(batch.tokens_size() <= budget || batch.segment_lengths_size() <= 2);
         for (int target = 0; target < batch.target_tokens_size(); ++target) {
-          if (batch.target_weights(target) != 0) planned.push_back(ContextOf(batch, target));
+          if (batch.target_weights(target) == 0) continue;
+          planned.push_back(ContextOf(batch, target));
+          EXPECT_EQ(batch.target_weights(target), batch.target_tokens(target));
+          EXPECT_EQ(batch.advantages(target), -batch.target_tokens(target));
         }
       }
     }
@@ -88,50 +94,68 @@ TEST(BatchPlan, EveryResponseTokenIsATargetOnceWithItsTrueContext) {
   }
 }
 
-TEST(BatchPlan, ValuesOfTargetsReturnToTheirSamples) {
+TEST(BatchPlan, ValuesOfTargetsReturnToTheirSequences) {
   Dice dice(1);
-  const RandomSamples samples(dice, 11);
-  std::vector<std::vector<float>> by_sample(11);
-  for (const RankPlan& plan : PlanBatches(samples.views, 3, 12)) {
+  const std::vector<Sequence> sequences = RandomSequences(dice, 11);
+  std::vector<std::vector<float>> by_sequence;
+  by_sequence.reserve(sequences.size());
+  for (const Sequence& sequence : sequences) by_sequence.emplace_back(sequence.tokens.size());
+  for (const RankPlan& plan : PlanBatches(sequences, 3, 12)) {
     std::vector<float> values;
     for (const wire::MicroBatch& batch : plan.micro_batches) {
       values.insert(values.end(), batch.target_tokens().begin(), batch.target_tokens().end());
     }
-    ASSERT_OK(UnpackTargets(plan, values, samples.views, by_sample));
+    ASSERT_OK(UnpackTargets(plan, values, by_sequence));
   }
-  for (size_t i = 0; i < by_sample.size(); ++i) {
-    EXPECT_THAT(by_sample[i], testing::ElementsAreArray(samples.views[i].response));
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    for (size_t token = 0; token < by_sequence[i].size(); ++token) {
+      EXPECT_EQ(by_sequence[i][token],
+                sequences[i].IsTarget(token) ? sequences[i].tokens[token] : 0);
+    }
   }
 }
 
 TEST(BatchPlan, APromptIsPackedOnceAndEqualSamplesSpreadEvenly) {
-  const Tokens prompt(10, 1);
-  const Tokens response(4, 2);
-  const std::vector<SampleView> samples(8, {.prompt = prompt, .response = response});
-  for (const RankPlan& plan : PlanBatches(samples, 2, 4096)) {
+  for (const RankPlan& plan : PlanBatches(Repeated(8, Tokens(10, 1), Tokens(4, 2)), 2, 4096)) {
     ASSERT_EQ(plan.micro_batches.size(), 1);
     EXPECT_EQ(plan.micro_batches[0].tokens_size(), 10 + 4 * 3);
   }
 }
 
 TEST(BatchPlan, ARanksMicroBatchesAreOfEvenSize) {
-  const Tokens prompt(1, 1);
-  const Tokens response(11, 2);
-  const std::vector<SampleView> samples(10, {.prompt = prompt, .response = response});
   // Filled one after the other, they would have 9 samples and 1.
-  const std::vector<RankPlan> plans = PlanBatches(samples, 1, 100);
+  const std::vector<RankPlan> plans = PlanBatches(Repeated(10, {1}, Tokens(11, 2)), 1, 100);
   EXPECT_THAT(plans[0].micro_batches,
               ElementsAre(testing::Property(&wire::MicroBatch::tokens_size, 51),
                           testing::Property(&wire::MicroBatch::tokens_size, 51)));
 }
 
 TEST(BatchPlan, AFieldThatDoesNotFitItsDeclaredAxesIsRefused) {
-  const Tokens tokens = {1, 2, 3};
-  const std::vector<SampleView> samples = {{.prompt = tokens, .response = tokens}};
-  wire::MicroBatch batch = PlanBatches(samples, 1, 99)[0].micro_batches[0];
+  wire::MicroBatch batch =
+      PlanBatches(Repeated(1, {1, 2, 3}, {1, 2, 3}), 1, 99)[0].micro_batches[0];
   EXPECT_THAT(CheckMicroBatch(batch, 3), FailsWith("vocabulary"));
   batch.add_ref_logprobs(0);
   EXPECT_THAT(CheckMicroBatch(batch, 4), FailsWith("1 ref_logprobs where its axes call for 3"));
+}
+
+TEST(MergeTurns, TurnsThatExtendEachOtherAreOneSequenceWhoseTargetsAreTheSampledTokens) {
+  const auto turn = [](const Tokens& prompt, const Tokens& sampled) {
+    Turn made = {{prompt}, {}};
+    made.completion.tokens = sampled;
+    for (const int32_t token : sampled)
+      made.completion.logprobs.push_back(static_cast<float>(-token));
+    return made;
+  };
+  // The third turn's template has rewritten the first reply.
+  const std::vector<Sequence> merged = MergeTurns(std::vector{
+      turn({1, 2}, {3, 4}), turn({1, 2, 3, 4, 5, 6}, {7}), turn({1, 2, 4, 5, 6, 7, 8}, {9})});
+  ASSERT_EQ(merged.size(), 2);
+  EXPECT_THAT(merged[0].prefix->tokens, ElementsAre(1, 2));
+  EXPECT_THAT(merged[0].tokens, ElementsAre(3, 4, 5, 6, 7));
+  EXPECT_THAT(merged[0].mask, ElementsAre(true, true, false, false, true));
+  EXPECT_THAT(merged[0].rollout_logprobs, ElementsAre(-3, -4, 0, 0, -7));
+  EXPECT_THAT(merged[1].prefix->tokens, ElementsAre(1, 2, 4, 5, 6, 7, 8));
+  EXPECT_THAT(merged[1].tokens, ElementsAre(9));
 }
 
 }  // namespace

@@ -1,137 +1,222 @@
 #include "batch/decode_scheduler.h"
 
 #include <map>
+#include <set>
 
 #include "tests/support/testing.h"
 
 namespace rankherd {
 namespace {
 
-// Follows a schedule as the generator does, with a cache that holds only whose token is where.
+using Keys = std::vector<CacheKey>;
+
+// Follows a schedule as the engine does. In place of a token's keys and values, its cache stores
+// the token's whole context, so a sequence that reads a wrong or overwritten slot is found out.
 class Rehearsal {
  public:
-  Rehearsal(const std::vector<int64_t>& prompts, std::vector<int> prompt_of,
-            std::vector<int64_t> lengths, DecodeScheduler::Limits limits)
-      : schedule(prompts, prompt_of, limits),
-        limits_(limits),
-        prompts_(prompts),
-        prompt_of_(std::move(prompt_of)),
-        lengths_(std::move(lengths)),
-        drawn_(lengths_.size()) {
-    while (!schedule.done()) {
-      const DecodeScheduler::Prefill prefill = schedule.Admit();
-      prefill.prompts.empty() ? Decode() : Prefill(prefill);
-      if (testing::Test::HasFailure()) return;
-    }
-    EXPECT_EQ(drawn_, lengths_);
+  explicit Rehearsal(const DecodeScheduler::Limits& limits) : scheduler(limits) {}
+
+  // The sequence will sample the tokens of `response`.
+  void Add(const Keys& prompt, const Keys& response) {
+    scheduler.Add(next_id_, std::make_shared<const Keys>(prompt),
+                  std::ssize(prompt) + std::ssize(response) - 1);
+    Keys all = prompt;
+    all.insert(all.end(), response.begin(), response.end());
+    sequences_[next_id_++] = {all, std::ssize(prompt)};
   }
 
-  DecodeScheduler schedule;
-  std::vector<int> prefilled;
-  std::vector<std::vector<int>> steps;
+  void Abort(Dice& dice) {
+    const auto chosen = std::next(sequences_.begin(), dice.Roll(0, static_cast<int>(size()) - 1));
+    scheduler.Remove(chosen->first);
+    sequences_.erase(chosen);
+  }
+
+  void UpdateWeights() {
+    scheduler.Invalidate();
+    cache_.clear();
+  }
+
+  void RunPass() {
+    const DecodeScheduler::Pass pass = scheduler.Schedule();
+    ASSERT_FALSE(pass.spans.empty());
+    ASSERT_LE(std::ssize(pass.draws), scheduler.limits().rows);
+    for (const DecodeScheduler::Span& span : pass.spans) Compute(span);
+    ExpectSoundTables();
+    std::vector<int64_t>& drawn = draws.emplace_back();
+    for (const auto& [id, output] : pass.draws) {
+      const auto [index, offset] = pass.outputs.at(output);
+      const DecodeScheduler::Span& span = pass.spans.at(index);
+      Script& script = sequences_.at(id);
+      ASSERT_LT(offset, span.count);
+      ASSERT_EQ(Context(span.sequence, span.first + offset + 1), Context(id, script.known));
+      ASSERT_EQ(std::ssize(SlotsOf(id)), script.known);
+      drawn.push_back(id);
+    }
+    for (const int64_t id : drawn) {
+      Script& script = sequences_.at(id);
+      if (++script.known < std::ssize(script.keys)) {
+        scheduler.Extend(id, script.keys[script.known - 1]);
+      } else {
+        scheduler.Remove(id);
+        sequences_.erase(id);
+      }
+    }
+  }
+
+  void Finish() {
+    for (int pass = 0; size() > 0 && !testing::Test::HasFailure(); ++pass) {
+      ASSERT_LT(pass, 100000);
+      RunPass();
+    }
+    EXPECT_EQ(scheduler.pool().available(), scheduler.limits().pages);
+  }
+
+  size_t size() const { return sequences_.size(); }
+
+  DecodeScheduler scheduler;
+  // For each pass, the sequences that drew a token.
+  std::vector<std::vector<int64_t>> draws;
+  // How often each context was computed.
+  std::map<Keys, int> computed;
 
  private:
-  // Sequences count from 0, and prompts down from -1.
-  using Token = std::pair<int, int64_t>;
+  struct Script {
+    Keys keys;
+    // The number of keys in the prompt, or sampled so far.
+    int64_t known;
+  };
 
-  Token& Slot(const DecodeScheduler::CachedTokens& held, int64_t token) {
-    const int32_t page = held.pages.at(token / limits_.page_tokens);
-    EXPECT_LT(page, schedule.pages());
-    return cache_[page * limits_.page_tokens + token % limits_.page_tokens];
+  Keys Context(int64_t id, int64_t length) const {
+    const Keys& keys = sequences_.at(id).keys;
+    return {keys.begin(), keys.begin() + length};
   }
 
-  void Store(int owner, const DecodeScheduler::CachedTokens& held, int64_t first) {
-    for (int64_t token = first; token < held.tokens; ++token) Slot(held, token) = {owner, token};
-  }
-
-  void ExpectWhole(int owner, const DecodeScheduler::CachedTokens& held, int64_t tokens) {
-    ASSERT_EQ(held.tokens, tokens);
-    for (int64_t token = 0; token < tokens; ++token)
-      ASSERT_EQ(Slot(held, token), Token(owner, token));
-  }
-
-  void Draw(int sequence) {
-    schedule.CountToken(sequence, ++drawn_[sequence] == lengths_[sequence]);
-  }
-
-  void Prefill(const DecodeScheduler::Prefill& prefill) {
-    for (const int prompt : prefill.prompts) {
-      Store(-1 - prompt, schedule.OfPrompt(prompt), 0);
-      prefilled.push_back(prompt);
+  std::vector<int64_t> SlotsOf(int64_t id) const {
+    std::vector<int64_t> slots;
+    for (const auto [page, tokens] : scheduler.TableOf(id)) {
+      for (int i = 0; i < tokens; ++i) slots.push_back(page * scheduler.limits().page_tokens + i);
     }
-    for (const int sequence : prefill.resumed) {
-      EXPECT_THAT(prefill.prompts, testing::Contains(prompt_of_[sequence]));
-      Store(sequence, schedule.OfResponse(sequence), 0);
-    }
-    for (const int sequence : prefill.unstarted) {
-      EXPECT_THAT(prefill.prompts, testing::Contains(prompt_of_[sequence]));
-      EXPECT_EQ(drawn_[sequence], 0);
-      Draw(sequence);
-    }
+    return slots;
   }
 
-  void Decode() {
-    const std::vector<int>& rows = steps.emplace_back(schedule.Advance());
-    ASSERT_FALSE(rows.empty());
-    ASSERT_LE(std::ssize(rows), limits_.rows);
-    for (const int row : rows) Store(row, schedule.OfResponse(row), drawn_[row] - 1);
-    for (const int row : rows) {
-      const int prompt = prompt_of_[row];
-      ExpectWhole(-1 - prompt, schedule.OfPrompt(prompt), prompts_[prompt]);
-      ExpectWhole(row, schedule.OfResponse(row), drawn_[row]);
-    }
-    for (const int row : rows) Draw(row);
+  void Compute(const DecodeScheduler::Span& span) {
+    const std::vector<int64_t> slots = SlotsOf(span.sequence);
+    ASSERT_EQ(std::ssize(slots), span.first + span.count);
+    for (int64_t token = span.first; token < std::ssize(slots); ++token)
+      ++computed[cache_[slots[token]] = Context(span.sequence, token + 1)];
   }
 
-  const DecodeScheduler::Limits limits_;
-  const std::vector<int64_t> prompts_;
-  const std::vector<int> prompt_of_;
-  const std::vector<int64_t> lengths_;
-  std::vector<int64_t> drawn_;
-  std::map<int64_t, Token> cache_;
+  // Each table holds its own sequence's tokens, and the pool counts exactly the other pages as
+  // available.
+  void ExpectSoundTables() {
+    std::set<int32_t> held;
+    for (const auto& [id, script] : sequences_) {
+      for (const auto [page, tokens] : scheduler.TableOf(id)) {
+        ASSERT_LT(page, scheduler.pool().size());
+        ASSERT_LE(tokens, scheduler.limits().page_tokens);
+        held.insert(page);
+      }
+      int64_t length = 0;
+      for (const int64_t slot : SlotsOf(id)) ASSERT_EQ(cache_[slot], Context(id, ++length));
+    }
+    ASSERT_LE(scheduler.pool().size(), scheduler.limits().pages);
+    ASSERT_EQ(scheduler.pool().available(), scheduler.limits().pages - std::ssize(held));
+  }
+
+  std::map<int64_t, Script> sequences_;
+  int64_t next_id_ = 0;
+  std::map<int64_t, Keys> cache_;
 };
 
-TEST(DecodeScheduler, AWaitingSequenceTakesThePlaceOfOneThatEndsWithoutAnotherPrefill) {
-  const Rehearsal run(
-      {5}, {0, 0, 0}, {4, 2, 3},
-      {.pages = 99, .page_tokens = 4, .rows = 2, .prefill_tokens = 99, .new_tokens = 4});
-  EXPECT_THAT(run.steps, ElementsAre(ElementsAre(0, 1), ElementsAre(0, 2), ElementsAre(0, 2)));
-  EXPECT_THAT(run.prefilled, ElementsAre(0));
+DecodeScheduler::Limits LimitsOf(int64_t pages, int64_t page_tokens, int64_t rows) {
+  return {pages, page_tokens, rows, /*prefill_tokens=*/8, /*context_tokens=*/999};
+}
+
+// With so few kinds of token, sequences share prefixes of all lengths by chance.
+Keys RandomKeys(Dice& dice, int longest) {
+  Keys keys(dice.Roll(1, longest));
+  for (CacheKey& key : keys) key = dice.Roll(0, 5) / 4;
+  return keys;
+}
+
+TEST(DecodeScheduler, AWaitingSequenceTakesThePlaceOfOneThatEnds) {
+  Rehearsal run(LimitsOf(99, 4, 2));
+  for (const Keys& response : {Keys(4, 1), Keys(2, 2), Keys(2, 3)}) run.Add(Keys(5), response);
+  run.Finish();
+  EXPECT_THAT(run.draws, ElementsAre(ElementsAre(0, 1), ElementsAre(0, 1), ElementsAre(0, 2),
+                                     ElementsAre(0, 2)));
+}
+
+TEST(DecodeScheduler, ALongPromptIsPrefilledInChunksWhileOthersDecode) {
+  Rehearsal run(LimitsOf(99, 4, 8));
+  run.Add({1}, Keys(4));
+  run.Add(Keys(20, 2), Keys(1));
+  run.Finish();
+  EXPECT_THAT(run.draws,
+              ElementsAre(ElementsAre(0), ElementsAre(0), ElementsAre(0, 1), ElementsAre(0)));
 }
 
 TEST(DecodeScheduler, APromptsPagesCountOnceForAllOfItsSequences) {
-  const Rehearsal run(
-      {40}, {0, 0, 0}, {9, 9, 9},
-      {.pages = 99, .page_tokens = 4, .rows = 8, .prefill_tokens = 99, .new_tokens = 9});
-  EXPECT_EQ(run.schedule.pages(), 10 + 3 * 2);
-  EXPECT_THAT(run.steps, testing::Each(testing::SizeIs(3)));
+  Rehearsal run(LimitsOf(99, 4, 8));
+  for (CacheKey key = 1; key <= 3; ++key) run.Add(Keys(40), Keys(9, key));
+  run.Finish();
+  EXPECT_EQ(run.scheduler.pool().size(), 10 + 3 * 2);
 }
 
 TEST(DecodeScheduler, TheSequenceThatJoinedLastGivesWayAndComesBack) {
-  const Rehearsal run(
-      {1}, {0, 0}, {5, 5},
-      {.pages = 5, .page_tokens = 1, .rows = 8, .prefill_tokens = 99, .new_tokens = 5});
-  EXPECT_THAT(run.steps, ElementsAre(ElementsAre(0, 1), ElementsAre(0, 1), ElementsAre(0),
-                                     ElementsAre(0), ElementsAre(1), ElementsAre(1)));
-  EXPECT_EQ(run.schedule.preemptions(), 1);
+  Rehearsal run(LimitsOf(5, 1, 8));
+  for (CacheKey key = 1; key <= 2; ++key) run.Add({0}, Keys(5, key));
+  run.Finish();
+  EXPECT_THAT(run.draws,
+              ElementsAre(ElementsAre(0, 1), ElementsAre(0, 1), ElementsAre(0, 1), ElementsAre(0),
+                          ElementsAre(0), ElementsAre(1), ElementsAre(1)));
+  EXPECT_EQ(run.scheduler.preemptions(), 1);
 }
 
-TEST(DecodeScheduler, EverySequenceEndsAndReadsOnlyItsOwnTokensWhateverTheBudget) {
-  int64_t preemptions = 0;
-  for (int seed = 0; seed < 500 && !HasFailure(); ++seed) {
+// The cache has no logits, so a context is computed again only for a sequence that draws from it.
+TEST(DecodeScheduler, WithEnoughPagesAPrefixIsComputedOnce) {
+  for (int seed = 0; seed < 100 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
-    const int new_tokens = dice.Roll(1, 24);
-    std::vector<int64_t> prompts(dice.Roll(1, 6));
-    for (int64_t& length : prompts) length = dice.Roll(1, 20);
-    std::vector<int> prompt_of(dice.Roll(0, 16));
-    for (int& prompt : prompt_of) prompt = dice.Roll(0, static_cast<int>(prompts.size()) - 1);
-    if (seed % 2 == 0) std::ranges::sort(prompt_of);
-    std::vector<int64_t> lengths(prompt_of.size());
-    for (int64_t& length : lengths) length = std::min(new_tokens, dice.Roll(1, 30));
-    const DecodeScheduler::Limits limits = {dice.Roll(0, 50), dice.Roll(1, 5), dice.Roll(1, 9),
-                                            dice.Roll(1, 40), new_tokens};
-    preemptions += Rehearsal(prompts, prompt_of, lengths, limits).schedule.preemptions();
+    Rehearsal run(LimitsOf(9999, dice.Roll(1, 5), dice.Roll(1, 9)));
+    run.scheduler.Reserve(9999);
+    for (CacheKey last = 2; last < 14; ++last) {
+      Keys prompt = RandomKeys(dice, 20);
+      prompt.push_back(last);
+      run.Add(prompt, RandomKeys(dice, 6));
+      if (dice.Roll(0, 2) == 0) run.RunPass();
+    }
+    run.Finish();
+    EXPECT_THAT(run.computed, testing::Each(testing::Pair(testing::_, 1)));
+  }
+}
+
+TEST(DecodeScheduler, NoPageIsLeakedOrOverwrittenWhateverJoinsLeavesOrIsUpdated) {
+  int64_t preemptions = 0;
+  for (int seed = 0; seed < 300 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    DecodeScheduler::Limits limits = {0, dice.Roll(1, 5), dice.Roll(1, 9), dice.Roll(1, 20),
+                                      dice.Roll(1, 60)};
+    limits.pages = limits.PagesFor(12 + 12 - 1) + dice.Roll(0, 8);
+    Rehearsal run(limits);
+    for (int event = 0; event < 40 && !HasFailure(); ++event) {
+      const int roll = dice.Roll(0, 19);
+      if (roll < 4 || run.size() == 0) {
+        const Keys prompt = RandomKeys(dice, 12);
+        for (int left = dice.Roll(1, 3); left > 0; --left) run.Add(prompt, RandomKeys(dice, 12));
+      } else if (roll == 4) {
+        run.Abort(dice);
+      } else if (roll == 5) {
+        run.UpdateWeights();
+      } else if (roll == 6) {
+        run.scheduler.Reserve(dice.Roll(0, 40));
+      } else {
+        run.RunPass();
+      }
+    }
+    run.Finish();
+    preemptions += run.scheduler.preemptions();
   }
   EXPECT_GT(preemptions, 100);
 }

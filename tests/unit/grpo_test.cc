@@ -85,5 +85,17 @@ TEST(PromptOrder, AnotherGoesOnFromItsPositionAfterAnyStep) {
   }
 }
 
+TEST(PromptOrder, UnfinishedPromptsComeFirstAfterASeekAndAreNotCountedTwice) {
+  PromptOrder order(6, 0, /*shuffle=*/false);
+  order.Next(5);
+  PromptOrder resumed(6, 0, /*shuffle=*/false);
+  resumed.Seek(order.Position({1, 3, 4}));
+  EXPECT_EQ(resumed.drawn(), 2);
+  EXPECT_THAT(resumed.Next(2), ElementsAre(1, 3));
+  order.Seek(resumed.Position({3}));
+  EXPECT_THAT(order.Next(4), ElementsAre(3, 4, 5, 0));
+  EXPECT_EQ(order.drawn(), 7);
+}
+
 }  // namespace
 }  // namespace rankherd

@@ -56,11 +56,14 @@ TEST_F(JobSettings, OtherFrameworksNamesLeadToOurs) {
            {"checkpoint.steps", "checkpoint.every"},
            {"policy.tp", "policy.parallel.tp"},
            {"reward.0.wieght", "reward.0.weight"},
+           {"optimizer.epsilon", "optimizer.eps"},
+           {"optimizer.beta", "optimizer.betas"},
+           {"grpo.mask_truncated_completions", "grpo.mask_truncated"},
            {"optimiser.lr", "optimizer"}}) {
     EXPECT_THAT(Load("", {theirs + "=1"}), FailsWith("did you mean '" + ours + "'?"));
   }
-  for (const std::string key : {"optimizer.momentum", "optimizer.epsilon", "optimizer.beta",
-                                "validation.top_p", "log.every", "reward.0.name"})
+  for (const std::string key :
+       {"optimizer.momentum", "optimizer.delta", "validation.top_p", "log.every", "reward.0.name"})
     EXPECT_THAT(Load("", {key + "=1"}), FailsWith("the keys there are"));
 }
 

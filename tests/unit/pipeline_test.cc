@@ -93,8 +93,8 @@ TEST(Pipeline, ABatchThatFitsOneMicroBatchIsCutToFillItWithoutFillers) {
   Dice dice(0);
   Samples samples;
   samples.AddGroup(dice, 3, std::vector(8, 10));
-  EXPECT_EQ(PlanBatches(samples.views(), 1, 4096, 4)[0].micro_batches.size(), 4);
-  EXPECT_EQ(PlanBatches(samples.views(), 1, 4096, 16)[0].micro_batches.size(), 8);
+  EXPECT_EQ(PlanBatches(samples.sequences(), 1, 4096, 4)[0].micro_batches.size(), 4);
+  EXPECT_EQ(PlanBatches(samples.sequences(), 1, 4096, 16)[0].micro_batches.size(), 8);
 }
 
 }  // namespace

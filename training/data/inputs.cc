@@ -256,6 +256,14 @@ absl::StatusOr<std::vector<std::string>> JobInputs::Decode(
   return texts.get<std::vector<std::string>>();
 }
 
+absl::StatusOr<std::vector<std::string>> JobInputs::TokenTexts() {
+  RH_ASSIGN(const nlohmann::json encoded, Ask("token_texts", nlohmann::json::object()));
+  std::vector<std::string> texts(encoded.size());
+  for (size_t token = 0; token < texts.size(); ++token)
+    absl::Base64Unescape(encoded[token].get_ref<const std::string&>(), &texts[token]);
+  return texts;
+}
+
 absl::StatusOr<nlohmann::json> JobInputs::Ask(std::string_view operation,
                                               nlohmann::json arguments) {
   absl::StatusOr<nlohmann::json> result = helper_.Call(operation, std::move(arguments));

@@ -68,6 +68,8 @@ class JobInputs {
   // Decodes each sequence of tokens to text, leaving out special tokens.
   absl::StatusOr<std::vector<std::string>> Decode(
       const std::vector<std::span<const int32_t>>& sequences);
+  // Returns the bytes that each token of the tokenizer adds to a text.
+  absl::StatusOr<std::vector<std::string>> TokenTexts();
 
  private:
   explicit JobInputs(PythonProcess helper) : helper_(std::move(helper)) {}

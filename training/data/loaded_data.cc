@@ -1,5 +1,6 @@
 #include "training/data/loaded_data.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "common/text.h"
@@ -36,6 +37,28 @@ absl::StatusOr<std::vector<Prompt>> LoadedData::Draw(int count) {
 absl::StatusOr<std::vector<Prompt>> LoadedData::Peek(int count) {
   RH_TRY(CheckRange(Split::kTrain, 0, count));
   return inputs_.Prompts(Split::kTrain, order_.Peek(count));
+}
+
+absl::StatusOr<std::vector<Prompt>> LoadedData::Reserve(int count) {
+  RH_TRY(CheckRange(Split::kTrain, 0, count));
+  const std::vector<int> indices = order_.Next(count);
+  RH_ASSIGN(std::vector<Prompt> prompts, inputs_.Prompts(Split::kTrain, indices));
+  for (int i = 0; i < count; ++i) reserved_.push_back({indices[i], prompts[i].row});
+  return prompts;
+}
+
+absl::Status LoadedData::Consume(const Prompt& prompt) {
+  const auto found = std::ranges::find(reserved_, prompt.row, &Reserved::row);
+  if (found == reserved_.end())
+    return absl::FailedPreconditionError(absl::StrCat("row ", prompt.row, " is not reserved"));
+  reserved_.erase(found);
+  return absl::OkStatus();
+}
+
+stored::DataPosition LoadedData::position() const {
+  std::vector<int> unfinished(reserved_.size());
+  std::ranges::transform(reserved_, unfinished.begin(), &Reserved::index);
+  return order_.Position(unfinished);
 }
 
 absl::Status LoadedData::Skip(int count) {

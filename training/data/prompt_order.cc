@@ -11,13 +11,24 @@ namespace rankherd {
 std::vector<int> PromptOrder::Next(int count) {
   std::vector<int> step;
   absl::flat_hash_set<int> taken;
+  for (auto next = returned_.begin(); next != returned_.end() && std::ssize(step) < count;) {
+    if (taken.insert(*next).second) {
+      step.push_back(*next);
+      next = returned_.erase(next);
+    } else {
+      ++next;
+    }
+  }
   while (std::ssize(step) < count) {
     if (remaining_.empty()) {
       remaining_ = OrderOf(epochs_++);
       reached_ = 0;
     }
-    const auto next =
+    auto next =
         std::ranges::find_if(remaining_, [&](int prompt) { return !taken.contains(prompt); });
+    // All that is left of the epoch may be among the prompts that were drawn again, and then one
+    // prompt has to come twice.
+    if (next == remaining_.end()) next = remaining_.begin();
     step.push_back(*next);
     taken.insert(*next);
     reached_ = std::max(reached_, prompts_ - static_cast<int>(remaining_.end() - next) + 1);
@@ -27,13 +38,20 @@ std::vector<int> PromptOrder::Next(int count) {
 }
 
 std::vector<int> PromptOrder::Peek(int count) const {
-  if (count <= std::ssize(remaining_)) return {remaining_.begin(), remaining_.begin() + count};
+  if (returned_.empty() && count <= std::ssize(remaining_))
+    return {remaining_.begin(), remaining_.begin() + count};
   return PromptOrder(*this).Next(count);
 }
 
-stored::DataPosition PromptOrder::Position() const {
+int64_t PromptOrder::drawn() const {
+  return static_cast<int64_t>(epochs_) * prompts_ - std::ssize(remaining_) - std::ssize(returned_);
+}
+
+stored::DataPosition PromptOrder::Position(const std::vector<int>& unfinished) const {
   stored::DataPosition position;
   if (epochs_ == 0) return position;
+  position.mutable_unfinished()->Add(unfinished.begin(), unfinished.end());
+  position.mutable_unfinished()->Add(returned_.begin(), returned_.end());
   position.set_epochs(static_cast<int64_t>(epochs_));
   position.set_reached(reached_);
   position.mutable_passed_over()->Add(remaining_.begin(), remaining_.end() - (prompts_ - reached_));
@@ -44,6 +62,7 @@ void PromptOrder::Seek(const stored::DataPosition& position) {
   epochs_ = position.epochs();
   reached_ = position.reached();
   remaining_.assign(position.passed_over().begin(), position.passed_over().end());
+  returned_.assign(position.unfinished().begin(), position.unfinished().end());
   if (epochs_ == 0) return;
   const std::deque<int> order = OrderOf(epochs_ - 1);
   remaining_.insert(remaining_.end(), order.begin() + std::min(reached_, prompts_), order.end());

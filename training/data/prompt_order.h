@@ -22,7 +22,11 @@ class PromptOrder {
   // Returns what Next() would, without moving on.
   std::vector<int> Peek(int count) const;
 
-  stored::DataPosition Position() const;
+  // Returns how many prompts Next() has returned in all, less those that it will return again.
+  int64_t drawn() const;
+
+  // `unfinished` lists prompts that Next() has returned, and should return again after a Seek().
+  stored::DataPosition Position(const std::vector<int>& unfinished = {}) const;
   // Restores a position that came from a PromptOrder with the same constructor arguments.
   void Seek(const stored::DataPosition& position);
 
@@ -38,6 +42,8 @@ class PromptOrder {
   // postponed if the same call of Next() already took it from the previous epoch.
   int reached_ = 0;
   std::deque<int> remaining_;
+  // The unfinished prompts of the position that Seek() restored. They come before all others.
+  std::deque<int> returned_;
 };
 
 }  // namespace rankherd

@@ -12,12 +12,16 @@
 namespace rankherd {
 
 absl::Status CheckRate(double lr);
+absl::Status CheckScale(double scale);
 
 // Returns OUT_OF_RANGE if a setting of `loss` is invalid. Infinity is allowed for the clip ranges
-// and the importance cap, where it turns them off.
+// and the importance cap, where it turns them off. Only the workers know the objectives' names.
 absl::Status CheckLoss(const Loss& loss);
 
-absl::Status CheckSamples(std::span<const SampleView> samples, double temperature,
-                          const ModelActors& models);
+absl::Status CheckSequences(std::span<const Sequence> sequences, double temperature,
+                            const ModelActors& models);
+
+// Checks that the sequences have the weights, advantages and log-probs that `loss` needs.
+absl::Status CheckLossInputs(std::span<const Sequence> sequences, const Loss& loss);
 
 }  // namespace rankherd

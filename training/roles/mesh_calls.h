@@ -11,7 +11,7 @@
 #include "batch/batch_plan.h"
 #include "rankherd/driver.h"
 #include "rankherd/progress.h"
-#include "rankherd/wire/rollout.pb.h"
+#include "rankherd/wire/model.pb.h"
 #include "sharding/mesh.h"
 
 namespace rankherd {
@@ -25,11 +25,11 @@ absl::StatusOr<wire::Mesh> CreateMesh(Job& job, const Gang& gang, std::string_vi
 template <class Request>
 using SharedRequests = std::vector<std::shared_ptr<const Request>>;
 
-// A PlannedBatch is a batch of samples, divided among a role's data-parallel replicas and packed
+// A PlannedBatch is a batch of sequences, divided among a role's data-parallel replicas and packed
 // into micro-batches.
 class PlannedBatch {
  public:
-  PlannedBatch(std::vector<SampleView> samples, const Mesh& mesh, int64_t token_budget);
+  PlannedBatch(std::span<const Sequence> sequences, const Mesh& mesh, int64_t token_budget);
 
   // Returns one request for each rank: a copy of `common` with that rank's micro-batches and
   // pixels.
@@ -54,25 +54,17 @@ class PlannedBatch {
     return requests;
   }
 
-  // Regroups the log-probs that the ranks returned into one vector for each sample.
-  absl::StatusOr<std::vector<std::vector<float>>> BySample(
+  // Regroups the log-probs that the ranks returned into one vector for each sequence.
+  absl::StatusOr<std::vector<std::vector<float>>> BySequence(
       std::span<const wire::LogProbs> by_rank) const;
 
  private:
   Pixels PixelsFor(int rank) const;
 
   const Mesh mesh_;
-  const std::vector<SampleView> samples_;
   const std::vector<RankPlan> plans_;
+  // The number of tokens after each sequence's prefix.
+  std::vector<size_t> lengths_;
 };
-
-// Returns the index of the first sequence that the data-parallel replica `dp_index` generates, out
-// of a total of `sequences`.
-int FirstSequenceOf(int dp_index, int sequences, const Mesh& mesh);
-
-// Divides the request's sequences into even, contiguous ranges, one for each data-parallel replica,
-// and returns one request for each rank. A rank gets only the pixels that its own sequences need.
-SharedRequests<wire::GenerateRequest> SplitSequences(wire::GenerateRequest request,
-                                                     const Mesh& mesh);
 
 }  // namespace rankherd

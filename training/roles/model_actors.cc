@@ -141,6 +141,7 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::
   if (spec.rollout().has_memory_fraction())
     rollout.set_memory_fraction(spec.rollout().memory_fraction());
   rollout.set_cuda_graphs(spec.rollout().cuda_graphs());
+  rollout.set_least_cache_tokens(LongestSequence(spec));
   RH_ASSIGN(*rollout.mutable_mesh(),
             CreateMesh(job, generators, "rollout", RolloutMesh(spec), Use::kForward));
   if (!RolloutSharesWeights(spec)) {
@@ -161,8 +162,10 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::
       generators.Create<builtin::Rollout>("rollout", rollout);
 
   RH_TRY(AwaitAll(policies, rollouts));
-  ModelActors actors = {
-      .policy = *policies.Get(), .reference = std::nullopt, .rollout = *rollouts.Get()};
+  ModelActors actors = {.policy = *policies.Get(),
+                        .reference = std::nullopt,
+                        .rollout = *rollouts.Get(),
+                        .on_gpu = generators.device() == "cuda"};
   if (references) {
     RH_ASSIGN(actors.reference, references->Get());
   }

@@ -20,6 +20,7 @@ struct ModelActors {
   ActorGroup<builtin::Policy> policy;
   std::optional<ActorGroup<builtin::Reference>> reference;
   ActorGroup<builtin::Rollout> rollout;
+  bool on_gpu = false;
   ModelConfig config = {};
 };
 

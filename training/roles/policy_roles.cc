@@ -1,5 +1,6 @@
 #include "training/roles/policy_roles.h"
 
+#include <algorithm>
 #include <cmath>
 #include <memory>
 #include <utility>
@@ -12,12 +13,6 @@
 
 namespace rankherd {
 namespace {
-
-std::shared_ptr<PlannedBatch> PlanFor(std::span<const SampleView> samples, const Mesh& mesh,
-                                      int64_t token_budget) {
-  return std::make_shared<PlannedBatch>(std::vector(samples.begin(), samples.end()), mesh,
-                                        token_budget);
-}
 
 // Computes the log-probs of `batch` on `actors`. `memory` is the name under which the call's peak
 // memory appears in the step's metrics.
@@ -32,24 +27,26 @@ Future<TokenLogProbs> AskLogProbs(const ActorGroup<Role>& actors,
         for (const wire::LogProbs& reply : replies) {
           if (counts) step.RecordPeakMemory(memory, reply.memory().peak_bytes());
         }
-        return batch->BySample(replies);
+        return batch->BySequence(replies);
       });
 }
 
-wire::BackwardRequest RequestFor(std::span<const SampleView> samples, const Loss& loss) {
+wire::BackwardRequest RequestFor(std::span<const Sequence> sequences, const Loss& loss) {
   wire::BackwardRequest request;
   request.set_temperature(loss.temperature);
   request.set_objective(loss.objective);
-  request.set_clip_low(loss.clip_low);
-  request.set_clip_high(loss.clip_high);
-  request.set_dual_clip(loss.dual_clip);
+  *request.mutable_settings() = {loss.settings.begin(), loss.settings.end()};
+  request.mutable_settings()->insert(
+      {{"clip_low", loss.clip_low}, {"clip_high", loss.clip_high}, {"dual_clip", loss.dual_clip}});
   request.set_kl_coef(loss.kl_coef);
   request.set_entropy_coef(loss.entropy_coef);
   request.set_importance_cap(loss.importance_cap);
-  for (const SampleView& sample : samples) {
-    if (sample.weight > 0)
-      request.set_live_targets(request.live_targets() + std::ssize(sample.response));
+  int64_t live = 0;
+  for (const Sequence& sequence : sequences) {
+    for (size_t i = 0; i < sequence.weights.size(); ++i)
+      live += sequence.IsTarget(i) && sequence.weights[i] != 0 ? 1 : 0;
   }
+  request.set_live_targets(live);
   return request;
 }
 
@@ -59,34 +56,39 @@ absl::StatusOr<BackwardResult> SumOverRanks(const std::vector<wire::BackwardRepl
   std::vector<wire::LogProbs> logprobs;
   logprobs.reserve(replies.size());
   for (const wire::BackwardReply& reply : replies) {
-    sum.pg_loss += reply.pg_loss();
-    sum.kl_loss += reply.kl_loss();
-    sum.clip_fraction += reply.clip_fraction();
-    sum.ppo_kl += reply.ppo_kl();
-    sum.entropy += reply.entropy();
+    for (const auto& [name, value] : reply.metrics()) sum.metrics[name] += value;
     logprobs.push_back(reply.logprobs());
   }
-  RH_ASSIGN(sum.logprobs, batch.BySample(logprobs));
+  for (const auto& [name, field] :
+       {std::pair("pg_loss", &sum.pg_loss), std::pair("kl_loss", &sum.kl_loss),
+        std::pair("pg_clipfrac", &sum.clip_fraction), std::pair("ppo_kl", &sum.ppo_kl),
+        std::pair("entropy", &sum.entropy)}) {
+    if (const auto named = sum.metrics.extract(name)) *field = named.mapped();
+  }
+  RH_ASSIGN(sum.logprobs, batch.BySequence(logprobs));
   return sum;
 }
 
 }  // namespace
 
-Future<TokenLogProbs> ReferenceRole::LogProbs(std::span<const SampleView> samples,
+Future<TokenLogProbs> ReferenceRole::LogProbs(std::span<const Sequence> sequences,
                                               double temperature) {
-  if (const absl::Status status = CheckSamples(samples, temperature, models_); !status.ok())
+  if (const absl::Status status = CheckSequences(sequences, temperature, models_); !status.ok())
     return Future<TokenLogProbs>::Failed(status);
+  generation_.MakeRoom();
   wire::LogProbsRequest request;
   request.set_temperature(temperature);
   *request.mutable_drills() = step_.TakeDrills("reference");
-  return AskLogProbs(actors_,
-                     PlanFor(samples, ReferenceMesh(spec_), spec_.reference().micro_batch_tokens()),
-                     request, step_, "reference");
+  const auto batch = std::make_shared<PlannedBatch>(sequences, ReferenceMesh(spec_),
+                                                    spec_.reference().micro_batch_tokens());
+  return AskLogProbs(actors_, batch, request, step_, "reference");
 }
 
-PolicyRole::PolicyRole(const ModelActors& models, Job& job, const v1::JobSpec& spec,
-                       StepState& step, const RunFolder& folder, int64_t version)
+PolicyRole::PolicyRole(const ModelActors& models, GenerationService& generation, Job& job,
+                       const v1::JobSpec& spec, StepState& step, const RunFolder& folder,
+                       int64_t version)
     : models_(models),
+      generation_(generation),
       job_(job),
       spec_(spec),
       step_(step),
@@ -98,41 +100,74 @@ double PolicyRole::scheduled_lr() const {
   return LearningRate(spec_.optimizer(), std::max(1, step_.number()), step_.total_steps());
 }
 
-Future<TokenLogProbs> PolicyRole::LogProbs(std::span<const SampleView> samples,
+Future<TokenLogProbs> PolicyRole::LogProbs(std::span<const Sequence> sequences,
                                            double temperature) {
-  if (const absl::Status status = CheckSamples(samples, temperature, models_); !status.ok())
+  if (const absl::Status status = CheckSequences(sequences, temperature, models_); !status.ok())
     return Future<TokenLogProbs>::Failed(status);
+  generation_.MakeRoom();
   wire::LogProbsRequest request;
   request.set_temperature(temperature);
-  return AskLogProbs(models_.policy,
-                     PlanFor(samples, PolicyMesh(spec_), spec_.policy().micro_batch_tokens()),
-                     request, step_, "train");
+  const auto batch = std::make_shared<PlannedBatch>(sequences, PolicyMesh(spec_),
+                                                    spec_.policy().micro_batch_tokens());
+  return AskLogProbs(models_.policy, batch, request, step_, "train");
 }
 
-Future<BackwardResult> PolicyRole::Backward(std::span<const SampleView> samples, const Loss& loss) {
-  backward_.reset();
-  absl::Status status = CheckSamples(samples, loss.temperature, models_);
-  status.Update(CheckLoss(loss));
-  if (loss.kl_coef != 0 && !samples.empty() && samples.front().ref_logprobs.empty())
-    status.Update(absl::OutOfRangeError("a loss with a kl_coef needs ref_logprobs"));
-  if (!status.ok()) return Future<BackwardResult>::Failed(status);
+Future<BackwardResult> PolicyRole::Backward(std::span<const Sequence> sequences, const Loss& loss) {
+  backward_.clear();
+  return Accumulate(sequences, loss);
+}
 
-  wire::BackwardRequest request = RequestFor(samples, loss);
+Future<BackwardResult> PolicyRole::Accumulate(std::span<const Sequence> sequences,
+                                              const Loss& loss) {
+  absl::Status status = CheckSequences(sequences, loss.temperature, models_);
+  status.Update(CheckLoss(loss));
+  status.Update(CheckLossInputs(sequences, loss));
+  if (!status.ok()) {
+    // The failure is recorded, so that Update() cannot apply a gradient that lacks this part.
+    backward_.push_back(Future<std::vector<wire::BackwardReply>>::Failed(status));
+    return Future<BackwardResult>::Failed(status);
+  }
+  generation_.MakeRoom();
+  wire::BackwardRequest request = RequestFor(sequences, loss);
+  request.set_accumulate(!backward_.empty());
   request.set_find_non_finite(non_finite_.wants_search());
   *request.mutable_drills() = step_.TakeDrills("policy");
-  const auto batch = PlanFor(samples, PolicyMesh(spec_), spec_.policy().micro_batch_tokens());
+  const auto batch = std::make_shared<PlannedBatch>(sequences, PolicyMesh(spec_),
+                                                    spec_.policy().micro_batch_tokens());
   return backward_
-      .emplace(models_.policy.ScatterShared(builtin::Policy::kBackward, batch->Requests(request)))
+      .emplace_back(
+          models_.policy.ScatterShared(builtin::Policy::kBackward, batch->Requests(request)))
       .AndThen([batch](const auto& replies) { return SumOverRanks(replies, *batch); });
 }
 
-absl::StatusOr<UpdateResult> PolicyRole::Update(std::optional<double> lr) {
-  if (!backward_ || !step_.under_way())
+absl::StatusOr<std::vector<wire::BackwardReply>> PolicyRole::AwaitGradient() {
+  RH_ASSIGN(auto calls, AllOf(std::exchange(backward_, {})).Get());
+  for (const std::vector<wire::BackwardReply>& call : calls) {
+    for (const wire::BackwardReply& reply : call)
+      step_.RecordPeakMemory("train", reply.memory().peak_bytes());
+  }
+  // A NaN spreads to all ranks by the end of its call, so only the first such call shows its
+  // origin.
+  for (std::vector<wire::BackwardReply>& call : calls) {
+    if (!std::ranges::all_of(call, &std::string::empty, &wire::BackwardReply::non_finite_parameter))
+      return std::move(call);
+  }
+  return std::move(calls.back());
+}
+
+absl::StatusOr<UpdateResult> PolicyRole::Update(std::optional<double> lr, double scale) {
+  if (backward_.empty() || !step_.under_way())
     return absl::FailedPreconditionError(
         "an update belongs in a step, after a Backward() of its own");
   if (lr) RH_TRY(CheckRate(*lr));
-  RH_ASSIGN(const std::vector<wire::BackwardReply> backward, backward_->Get());
-  backward_.reset();
+  RH_TRY(CheckScale(scale));
+  RH_ASSIGN(const std::vector<wire::BackwardReply> backward, AwaitGradient());
+  generation_.MakeRoom();
+  if (scale != 1) {
+    wire::ScaleRequest scaling;
+    scaling.set_factor(scale);
+    RH_TRY(models_.policy.Broadcast(builtin::Policy::kScale, scaling).Get());
+  }
   if (spec_.log().gradients())
     RH_TRY(Write(folder_.gradients_folder() / absl::StrCat("update-", version_ + 1),
                  /*gradient=*/true));
@@ -143,12 +178,11 @@ absl::StatusOr<UpdateResult> PolicyRole::Update(std::optional<double> lr) {
   RH_ASSIGN(const auto ranks, models_.policy.Broadcast(builtin::Policy::kUpdate, request).Get());
   ++version_;
 
-  for (size_t rank = 0; rank < ranks.size(); ++rank) {
-    step_.RecordPeakMemory("train", backward[rank].memory().peak_bytes());
-    step_.RecordPeakMemory("train", ranks[rank].memory().peak_bytes());
-    step_.RecordPeakMemory("held", ranks[rank].memory().held_bytes());
-    if (!ranks[rank].unpinned().empty() && !std::exchange(warned_of_pinning_, true))
-      job_.Say("warning: some host buffers are pageable, and so slower: " + ranks[rank].unpinned());
+  for (const wire::UpdateReply& rank : ranks) {
+    step_.RecordPeakMemory("train", rank.memory().peak_bytes());
+    step_.RecordPeakMemory("held", rank.memory().held_bytes());
+    if (!rank.unpinned().empty() && !std::exchange(warned_of_pinning_, true))
+      job_.Say("warning: some host buffers are pageable, and so slower: " + rank.unpinned());
   }
   if (ranks.front().skipped()) {
     job_.Say(
@@ -164,6 +198,7 @@ absl::Status PolicyRole::Export(const std::filesystem::path& folder) {
 
 absl::Status PolicyRole::Write(const std::filesystem::path& folder, bool gradient) {
   RH_TRY(folder_.CheckOwner());
+  generation_.MakeRoom();
   wire::ExportRequest request;
   request.set_descriptions(
       PinnedModel::DescriptionsIn(JobFolderIn(folder_.path(), job_.id())).string());

@@ -1,6 +1,9 @@
 #include "training/roles/reward_role.h"
 
+#include <algorithm>
+
 #include "common/text.h"
+#include "job/gangs.h"
 #include "job/wire_settings.h"
 
 namespace rankherd {
@@ -15,26 +18,30 @@ std::span<const int32_t> TextTokensOf(const Completion& completion) {
   return tokens.first(tokens.size() - (completion.stopped && !tokens.empty() ? 1 : 0));
 }
 
-std::vector<Score> ScoresIn(const wire::ScoreReply& reply, const std::vector<std::string>& texts) {
+std::vector<Score> ScoresIn(const std::vector<wire::ScoreReply>& replies,
+                            const std::vector<std::string>& texts) {
   std::vector<Score> scores;
   scores.reserve(texts.size());
-  for (const wire::Score& score : reply.scores()) {
-    scores.push_back({.total = score.total(),
-                      .figures = {score.figures().begin(), score.figures().end()},
-                      .failure = Clipped(score.failure(), kMaxFailureBytes),
-                      .text = texts.at(scores.size())});
+  for (const wire::ScoreReply& reply : replies) {
+    for (const wire::Score& score : reply.scores()) {
+      scores.push_back({.total = score.total(),
+                        .figures = {score.figures().begin(), score.figures().end()},
+                        .failure = Clipped(score.failure(), kMaxFailureBytes),
+                        .text = texts.at(scores.size())});
+    }
   }
   return scores;
 }
 
 }  // namespace
 
-absl::StatusOr<RewardActors> StartRewardActor(Job& job, const v1::JobSpec& spec,
-                                              const std::string& copies) {
+absl::StatusOr<RewardActors> StartRewardActors(Job& job, const v1::JobSpec& spec,
+                                               const std::string& copies) {
   if (spec.reward().empty()) return RewardActors();
   RH_ASSIGN(const Gang gang, job.Spawn({.name = "reward",
                                         .program = std::string(builtin::kRewardWorker),
-                                        .slotless_size = 1}));
+                                        .slotless_size = RewardRanks(spec),
+                                        .spread = true}));
   wire::RewardConfig config;
   for (const v1::JobSpec::Reward& reward : spec.reward()) *config.add_terms() = TermOf(reward);
   config.set_copies(copies);
@@ -67,13 +74,12 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
   const FailureBudget budget =
       scoring.budget ? *scoring.budget : NewBudget(static_cast<int>(completions.size()));
   wire::ScoreRequest request;
-  *request.mutable_drills() = step_.TakeDrills("reward");
-  request.set_budget(budget.id);
-  request.set_budget_samples(budget.samples);
+  for (const int count : failures_->Tolerated(budget)) request.add_tolerated_failures(count);
   request.set_step(scoring.step > 0 ? scoring.step : step_.number());
   request.set_total_steps(step_.total_steps());
   request.set_epochs_per_step(static_cast<double>(prompts_per_step_) /
                               data_.size(Dataset::Split::kTrain));
+  std::vector<wire::ScoreRequest::PromptGroup> groups;
   for (size_t i = 0; i < completions.size(); ++i) {
     const int index = completions[i].prompt;
     if (index < 0 || index >= std::ssize(prompts)) {
@@ -81,19 +87,55 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
           absl::StrCat("completion ", i, " is of prompt ", index, ", of ", prompts.size()));
     }
     if (i == 0 || index != completions[i - 1].prompt) {
-      wire::ScoreRequest::PromptGroup& group = *request.add_groups();
+      wire::ScoreRequest::PromptGroup& group = groups.emplace_back();
       group.set_row(prompts[index].row);
       group.set_answer(prompts[index].answer);
       group.set_context_json(prompts[index].context_json);
     }
-    wire::ScoreRequest::Response& response = *request.mutable_groups()->rbegin()->add_responses();
+    wire::ScoreRequest::Response& response = *groups.back().add_responses();
     response.set_text(texts[i]);
     response.mutable_tokens()->Add(completions[i].tokens.begin(), completions[i].tokens.end());
   }
-  return actors_->Call(0, builtin::Reward::kScore, request)
-      .Then([texts = std::move(texts)](const wire::ScoreReply& reply) {
-        return ScoresIn(reply, texts);
+
+  // Every actor gets the step's drills, in a request without responses.
+  if (Drills drills = step_.TakeDrills("reward"); !drills.empty()) {
+    wire::ScoreRequest only_drills;
+    *only_drills.mutable_drills() = std::move(drills);
+    RH_TRY(actors_->Broadcast(builtin::Reward::kScore, only_drills).Get());
+  }
+  const size_t parts = std::min<size_t>(groups.size(), actors_->size());
+  std::vector<wire::ScoreRequest> requests(parts, request);
+  for (size_t i = 0; i < groups.size(); ++i)
+    *requests[i * parts / groups.size()].add_groups() = std::move(groups[i]);
+  std::vector<Future<wire::ScoreReply>> replies;
+  replies.reserve(parts);
+  for (const wire::ScoreRequest& part : requests)
+    replies.push_back(SendToOne(*actors_, part, budget));
+  return AllOf(std::move(replies))
+      .Then([texts = std::move(texts)](const std::vector<wire::ScoreReply>& all) {
+        return ScoresIn(all, texts);
       });
+}
+
+Future<wire::ScoreReply> RewardRole::SendToOne(const ActorGroup<builtin::Reward>& actors,
+                                               const wire::ScoreRequest& request,
+                                               const FailureBudget& budget) {
+  int64_t responses = 0;
+  for (const auto& group : request.groups()) responses += group.responses_size();
+  // The search starts at a different actor each time, so that idle actors take turns.
+  const int64_t call = calls_++;
+  int rank = static_cast<int>(call % actors.size());
+  for (int other = 0; other < actors.size(); ++other) {
+    if ((*loads_)[other] < (*loads_)[rank]) rank = other;
+  }
+  (*loads_)[rank] += responses;
+  const Future<wire::ScoreReply> reply = actors.Call(rank, builtin::Reward::kScore, request);
+  reply.OnReady([loads = loads_, rank, responses] { (*loads)[rank] -= responses; });
+  return reply.AndThen([failures = failures_, call, rank,
+                        budget](wire::ScoreReply found) -> absl::StatusOr<wire::ScoreReply> {
+    RH_TRY(failures->Count(call, rank, found, budget));
+    return found;
+  });
 }
 
 }  // namespace rankherd

@@ -1,21 +1,25 @@
-// RewardRole decodes completions to text, and has the reward actor score them.
+// RewardRole decodes completions to text, and has the reward actors score them.
 #pragma once
 
+#include <atomic>
+#include <memory>
 #include <optional>
+#include <vector>
 
 #include "actors/programs.h"
 #include "actors/reward.h"
 #include "rankherd/training.h"
+#include "training/roles/failure_counts.h"
 #include "training/step_state.h"
 
 namespace rankherd {
 
 using RewardActors = std::optional<ActorGroup<builtin::Reward>>;
 
-// Starts the reward actor, or returns nullopt if the job has no `reward`. `copies` is the folder
+// Starts the reward actors, or returns nullopt if the job has no `reward`. `copies` is the folder
 // with the copies of the job's files.
-absl::StatusOr<RewardActors> StartRewardActor(Job& job, const v1::JobSpec& spec,
-                                              const std::string& copies);
+absl::StatusOr<RewardActors> StartRewardActors(Job& job, const v1::JobSpec& spec,
+                                               const std::string& copies);
 
 absl::StatusOr<wire::RewardNeeds> NeedsOf(const RewardActors& actors);
 
@@ -25,7 +29,9 @@ class RewardRole final : public Rewards {
       : actors_(std::move(actors)),
         prompts_per_step_(spec.data().prompts_per_step()),
         data_(data),
-        step_(step) {}
+        step_(step),
+        failures_(std::make_shared<FailureCounts>(spec)),
+        loads_(std::make_shared<Loads>(actors_ ? actors_->size() : 0)) {}
 
   Future<std::vector<rankherd::Score>> Score(std::span<const Prompt> prompts,
                                              std::span<const Completion> completions,
@@ -33,15 +39,26 @@ class RewardRole final : public Rewards {
   FailureBudget NewBudget(int samples) override { return {.id = ++budgets_, .samples = samples}; }
 
  private:
+  // The number of responses that each reward actor has yet to score.
+  using Loads = std::vector<std::atomic<int64_t>>;
+
   absl::StatusOr<Future<std::vector<rankherd::Score>>> Send(std::span<const Prompt> prompts,
                                                             std::span<const Completion> completions,
                                                             const Scoring& scoring);
+  // Sends one request to the reward actor that has the least work.
+  Future<wire::ScoreReply> SendToOne(const ActorGroup<builtin::Reward>& actors,
+                                     const wire::ScoreRequest& request,
+                                     const FailureBudget& budget);
 
   const RewardActors actors_;
   const int prompts_per_step_;
   Dataset& data_;
   StepState& step_;
+  // These two are shared with futures, which may outlive this object.
+  const std::shared_ptr<FailureCounts> failures_;
+  const std::shared_ptr<Loads> loads_;
   int64_t budgets_ = 0;
+  int64_t calls_ = 0;
 };
 
 }  // namespace rankherd

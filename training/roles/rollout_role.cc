@@ -2,53 +2,36 @@
 
 #include <algorithm>
 
+#include "batch/batch_images.h"
+#include "batch/stop_strings.h"
 #include "common/actor_names.h"
 #include "common/random.h"
 #include "common/status.h"
-#include "common/text.h"
 #include "job/gangs.h"
 #include "rankherd/progress.h"
-#include "training/roles/mesh_calls.h"
 
 namespace rankherd {
 namespace {
 
-// This struct maps a completion from one rank back to its position in the whole generation request.
-struct SequencePlaces {
-  int IndexOf(int rank, const wire::Completion& drawn) const {
-    return FirstSequenceOf(mesh.dp_index(rank), sequences, mesh) + drawn.sequence();
-  }
+using Completions = std::vector<Completion>;
 
-  Completion Read(int rank, const wire::Completion& drawn) const {
-    return {.prompt = IndexOf(rank, drawn) / group_size,
-            .number = IndexOf(rank, drawn) % group_size,
-            .weight_version = weight_version,
-            .tokens = {drawn.tokens().begin(), drawn.tokens().end()},
-            .logprobs = {drawn.logprobs().begin(), drawn.logprobs().end()},
-            .stopped = drawn.stopped()};
-  }
-
-  Mesh mesh;
-  int sequences;
-  int group_size;
-  int64_t weight_version;
-};
-
-Generation Refused(const absl::Status& status) {
-  return {Future<std::vector<Completion>>::Failed(status), [status] { return status; }};
+wire::Sampling SettingsOf(const Sampling& sampling, const std::vector<int32_t>& stop_tokens) {
+  wire::Sampling settings;
+  settings.set_max_new_tokens(sampling.max_new_tokens);
+  settings.set_temperature(sampling.temperature);
+  settings.set_top_p(sampling.top_p);
+  settings.set_top_k(sampling.top_k);
+  settings.set_min_p(sampling.min_p);
+  settings.mutable_stop_strings()->Add(sampling.stop.begin(), sampling.stop.end());
+  if (!sampling.ignore_eos)
+    settings.mutable_stop_tokens()->Add(stop_tokens.begin(), stop_tokens.end());
+  return settings;
 }
 
-// Returns INVALID_ARGUMENT if the images of any request reach 2 GiB, the size limit of a request.
-absl::Status CheckPixels(const SharedRequests<wire::GenerateRequest>& requests) {
-  for (const auto& request : requests) {
-    size_t bytes = 0;
-    for (const auto& [number, pixels] : request->pixels()) bytes += pixels.size();
-    if (bytes < size_t{1} << 31) continue;
-    return Invalid("the images for one dp index of the rollout have ",
-                   Bytes(static_cast<double>(bytes)),
-                   ", and may have 2 GiB; lower data.max_pixels or data.prompts_per_step");
-  }
-  return absl::OkStatus();
+Completions Concatenated(std::vector<Completions> by_prompt) {
+  Completions all;
+  for (Completions& group : by_prompt) std::ranges::move(group, std::back_inserter(all));
+  return all;
 }
 
 }  // namespace
@@ -60,14 +43,29 @@ Sampling RolloutRole::job_sampling() const {
           .temperature = rollout.temperature(),
           .top_p = rollout.top_p(),
           .top_k = rollout.top_k(),
-          .ignore_eos = rollout.ignore_eos()};
+          .ignore_eos = rollout.ignore_eos(),
+          .min_p = rollout.min_p(),
+          .stop = {rollout.stop().begin(), rollout.stop().end()}};
 }
 
+// Draining also empties the prefix cache. So what follows a Sync() never depends on what came
+// before it, which a job that has recovered would not have in its cache.
 absl::Status RolloutRole::Sync() {
-  // The last generation must end first, or the policy would wait for it inside a collective. Any
-  // error of that generation is left for the caller of Generate() to see.
-  if (last_generation_) last_generation_->WaitFor(absl::InfiniteDuration());
-  last_generation_.reset();
+  service_.Drain();
+  return SendWeights();
+}
+
+absl::Status RolloutRole::SyncInFlight() {
+  service_.MakeRoom();
+  RH_TRY(SendWeights());
+  service_.ForgetConversations();
+  // A step of an asynchronous job may make no request, and so must inject its drills here.
+  RunDrills(step_.TakeDrills(kDriverRole), 0);
+  service_.Inject(step_.TakeDrills("rollout"));
+  return absl::OkStatus();
+}
+
+absl::Status RolloutRole::SendWeights() {
   wire::WeightVersion version;
   version.set_version(policy_.version());
   const auto sent = actors_.policy.Broadcast(builtin::Policy::kSendWeights, version);
@@ -84,6 +82,10 @@ absl::Status RolloutRole::Sync() {
   return absl::OkStatus();
 }
 
+void RolloutRole::EndStep() {
+  if (version_ >= 0) step_.RecordPeakMemory("generate", service_.TakePeakBytes());
+}
+
 absl::Status RolloutRole::Check(std::span<const Prompt> prompts, const Sampling& sampling) const {
   if (version_ < 0 || (IsColocated(spec_) && version_ != policy_.version()))
     return absl::FailedPreconditionError(
@@ -92,6 +94,10 @@ absl::Status RolloutRole::Check(std::span<const Prompt> prompts, const Sampling&
       std::ranges::any_of(prompts, [](const Prompt& p) { return p.tokens.empty(); }))
     return absl::OutOfRangeError("generating takes at least one prompt, and none that is empty");
   for (const Prompt& prompt : prompts) RH_TRY(CheckPrompt(prompt.tokens, prompt.images, actors_));
+  if (!AreStopStrings(sampling.stop))
+    return absl::OutOfRangeError(absl::StrCat("`stop` may have ", kStopStringLimits));
+  if (std::isnan(sampling.min_p) || sampling.min_p < 0 || sampling.min_p > 1)
+    return absl::OutOfRangeError("min_p must be from 0 to 1");
   if (sampling.samples_per_prompt > 0 && sampling.max_new_tokens > 0 && sampling.temperature > 0 &&
       sampling.top_p > 0)
     return absl::OkStatus();
@@ -100,72 +106,57 @@ absl::Status RolloutRole::Check(std::span<const Prompt> prompts, const Sampling&
       "greedy");
 }
 
-wire::GenerateRequest RolloutRole::RequestFor(std::span<const Prompt> prompts,
-                                              const Sampling& sampling) const {
-  wire::GenerateRequest request;
-  request.set_weight_version(version_);
-  request.set_announce(sampling.announce);
-  wire::Sampling& settings = *request.mutable_sampling();
-  settings.set_max_new_tokens(sampling.max_new_tokens);
-  settings.set_temperature(sampling.temperature);
-  settings.set_top_p(sampling.top_p);
-  settings.set_top_k(sampling.top_k);
-  if (!sampling.ignore_eos) settings.mutable_stop_tokens()->Add(stops_.begin(), stops_.end());
+absl::StatusOr<GenerationService::Batch> RolloutRole::BatchFor(std::span<const Prompt> prompts,
+                                                               const Sampling& sampling) {
+  RH_TRY(Check(prompts, sampling));
+  RunDrills(step_.TakeDrills(kDriverRole), 0);
+  if (!sampling.stop.empty() && !has_token_texts_) {
+    RH_ASSIGN(std::vector<std::string> texts, inputs_.TokenTexts());
+    service_.SetTokenTexts(std::move(texts));
+    has_token_texts_ = true;
+  }
 
+  GenerationService::Batch batch = {
+      .requests = {}, .conversation = sampling.conversation, .drills = step_.TakeDrills("rollout")};
   const auto step = static_cast<uint64_t>(sampling.step > 0 ? sampling.step : step_.number());
-  for (int index = 0; index < std::ssize(prompts); ++index) {
-    const Prompt& prompt = prompts[index];
-    wire::GenerateRequest::Prompt& sent = *request.add_prompts();
-    sent.mutable_tokens()->Add(prompt.tokens.begin(), prompt.tokens.end());
+  for (const Prompt& prompt : prompts) {
+    wire::GenerationRequest& request = batch.requests.emplace_back();
+    request.mutable_tokens()->Add(prompt.tokens.begin(), prompt.tokens.end());
     for (const PromptImage& image : prompt.images) {
-      AddImage(image, request.pixels_size(), 0, *sent.mutable_images());
-      request.mutable_pixels()->try_emplace(request.pixels_size(), image.pixels);
+      AddImage(image, request.pixels_size(), 0, *request.mutable_images());
+      request.add_pixels(image.pixels);
       ReportProgress();
     }
+    *request.mutable_sampling() = SettingsOf(sampling, inputs_.stop_tokens());
+    request.set_retain(sampling.conversation != 0);
     for (int number = 0; number < sampling.samples_per_prompt; ++number) {
-      wire::GenerateRequest::Sequence& sequence = *request.add_sequences();
-      sequence.set_prompt(index);
-      sequence.set_random_stream(
+      request.add_random_streams(
           RandomBits({static_cast<uint64_t>(spec_.seed()), step, static_cast<uint64_t>(prompt.row),
                       (uint64_t{sampling.round} << 32) + number}));
     }
   }
-  return request;
+  return batch;
 }
 
 Generation RolloutRole::Generate(std::span<const Prompt> prompts, const Sampling& sampling) {
-  using Completions = std::vector<Completion>;
-  if (const absl::Status status = Check(prompts, sampling); !status.ok()) return Refused(status);
-  RunDrills(step_.TakeDrills(kDriverRole), 0);
-  wire::GenerateRequest request = RequestFor(prompts, sampling);
-  *request.mutable_drills() = step_.TakeDrills("rollout");
-  const SequencePlaces places = {RolloutMesh(spec_), request.sequences_size(),
-                                 sampling.samples_per_prompt, version_};
-  const auto requests = SplitSequences(std::move(request), places.mesh);
-  if (const absl::Status status = CheckPixels(requests); !status.ok()) return Refused(status);
-  const auto call = last_generation_.emplace(
-      actors_.rollout.ScatterShared(builtin::Rollout::kGenerate, requests));
+  absl::StatusOr<GenerationService::Batch> batch = BatchFor(prompts, sampling);
+  if (!batch.ok()) {
+    const auto refused = Future<Completions>::Failed(batch.status());
+    return {refused, std::vector(prompts.size(), refused), [refused] { return refused.Get(); }};
+  }
+  const auto ended = std::make_shared<Mailbox<Completion>>();
+  if (sampling.announce) batch->ended = ended;
+  batch->reproducible = !IsAsynchronous(spec_);
+  const std::vector<Future<Completions>> by_prompt = service_.Submit(*std::move(batch));
+  return {AllOf(by_prompt).Then(Concatenated), by_prompt,
+          [ended] { return ended->TakeWithin(absl::ZeroDuration()); }};
+}
 
-  const auto gather = [places, &step = step_, counts = step_.under_way()](
-                          const std::vector<wire::GenerateReply>& replies) {
-    Completions all(places.sequences);
-    for (int rank = 0; rank < std::ssize(replies); ++rank) {
-      if (counts) step.RecordPeakMemory("generate", replies[rank].memory().peak_bytes());
-      for (const wire::Completion& drawn : replies[rank].completions())
-        all.at(places.IndexOf(rank, drawn)) = places.Read(rank, drawn);
-    }
-    return all;
-  };
-  const auto take_ended = [places, call]() -> absl::StatusOr<Completions> {
-    RH_ASSIGN(const auto news, call.TakeEarly<wire::Finished>());
-    Completions ended;
-    for (const auto& [rank, finished] : news) {
-      for (const wire::Completion& drawn : finished.completions())
-        ended.push_back(places.Read(rank, drawn));
-    }
-    return ended;
-  };
-  return {call.Then(gather), take_ended};
+Future<Completions> RolloutRole::Submit(const Prompt& prompt, const Sampling& sampling) {
+  absl::StatusOr<GenerationService::Batch> batch = BatchFor({&prompt, 1}, sampling);
+  if (!batch.ok()) return Future<Completions>::Failed(batch.status());
+  batch->requests.front().set_retain(true);
+  return service_.Submit(*std::move(batch)).front();
 }
 
 }  // namespace rankherd

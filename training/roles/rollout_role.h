@@ -1,42 +1,51 @@
 // RolloutRole is the driver's side of the rollout. It syncs the policy's weights to the rollout,
-// and divides the sequences to generate among the rollout's ranks.
+// and checks and seeds the requests that it passes to the generation service.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "rankherd/models.h"
-#include "training/roles/model_actors.h"
+#include "training/data/inputs.h"
+#include "training/roles/generation_service.h"
 #include "training/step_state.h"
 
 namespace rankherd {
 
 class RolloutRole final : public Rollout {
  public:
-  RolloutRole(const ModelActors& actors, const Policy& policy, const v1::JobSpec& spec,
-              StepState& step, std::vector<int32_t> stop_tokens)
+  RolloutRole(const ModelActors& actors, GenerationService& service, const Policy& policy,
+              const v1::JobSpec& spec, StepState& step, JobInputs& inputs)
       : actors_(actors),
+        service_(service),
         policy_(policy),
         spec_(spec),
         step_(step),
-        stops_(std::move(stop_tokens)) {}
+        inputs_(inputs) {}
 
   absl::Status Sync() override;
+  absl::Status SyncInFlight() override;
   Generation Generate(std::span<const Prompt> prompts, const Sampling& sampling) override;
+  Future<std::vector<Completion>> Submit(const Prompt& prompt, const Sampling& sampling) override;
   Sampling job_sampling() const override;
 
+  // Records the rollout's peak memory in the step, which is about to end.
+  void EndStep();
+
  private:
+  absl::Status SendWeights();
   absl::Status Check(std::span<const Prompt> prompts, const Sampling& sampling) const;
-  wire::GenerateRequest RequestFor(std::span<const Prompt> prompts, const Sampling& sampling) const;
+  absl::StatusOr<GenerationService::Batch> BatchFor(std::span<const Prompt> prompts,
+                                                    const Sampling& sampling);
 
   const ModelActors& actors_;
+  GenerationService& service_;
   const Policy& policy_;
   const v1::JobSpec& spec_;
   StepState& step_;
-  const std::vector<int32_t> stops_;
+  JobInputs& inputs_;
   // The version of the weights that the rollout holds, or -1 before the first sync.
   int64_t version_ = -1;
-  std::optional<Future<std::vector<wire::GenerateReply>>> last_generation_;
+  bool has_token_texts_ = false;
 };
 
 }  // namespace rankherd

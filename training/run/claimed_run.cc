@@ -116,7 +116,10 @@ absl::StatusOr<ReceivedRun> ReceiveRun(Job& job) {
   request.clear_files();
   for (const std::string& notice : files.notices()) job.Say("warning: " + notice);
   RH_TRY(CheckProgramsAreUnchanged(request.job(), JobFolderIn(request.folder(), job.id())));
-  RH_ASSIGN(v1::JobSpec resolved, files.Resolve(request.job(), job.scratch_folder()));
+  // Reward actors on other nodes cannot read the driver's scratch folder.
+  const fs::path layout = RewardRanks(request.job()) > 1 ? JobFolderIn(request.folder(), job.id())
+                                                         : fs::path(job.scratch_folder());
+  RH_ASSIGN(v1::JobSpec resolved, files.Resolve(request.job(), layout));
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for the job's files");
   if (const absl::Status here = JobInputs::CheckPaths(resolved, files.copies()); !here.ok())
     return Invalid(here.message(), " on node ", job.node());

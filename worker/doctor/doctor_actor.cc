@@ -58,7 +58,9 @@ wire::MicroBatch TrialBatch(int64_t vocab_size) {
   const std::vector<SampleView> samples = {
       {.prompt = part(0), .response = part(1), .weight = 0.5F / kLength, .advantage = 1},
       {.prompt = part(0), .response = part(2), .weight = 0.5F / kLength, .advantage = -1}};
-  return PlanBatches(samples, /*ranks=*/1, /*token_budget=*/4096).front().micro_batches.front();
+  return PlanBatches(ToSequences(samples), /*ranks=*/1, /*token_budget=*/4096)
+      .front()
+      .micro_batches.front();
 }
 
 // Returns the trial model's whole gradient, as one flat tensor on the CPU.
@@ -67,12 +69,9 @@ at::Tensor TrialGradient(at::Device device, at::ScalarType type) {
   for (at::Tensor& block : weights.blocks) block = block.to(device, type);
   const ModelConfig& config = weights.layout->config;
   const DeviceMesh alone = {.device = device};
-  wire::BackwardRequest settings;
-  settings.set_clip_low(0.2);
-  settings.set_clip_high(0.2);
   const auto loss = [&](const wire::MicroBatch& batch, const at::Tensor& logprobs,
                         const at::Tensor& entropy) {
-    return GrpoLoss(logprobs, entropy, batch, settings).total;
+    return PolicyLoss(logprobs, entropy, batch, wire::BackwardRequest()).total;
   };
   const auto inspect = [](size_t /*block*/, const at::Tensor& /*gradient*/) {};
   GradientSum gradients(config, alone);

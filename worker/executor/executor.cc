@@ -60,7 +60,11 @@ std::vector<at::Tensor> ForwardAndBackward(const Weights& weights, const DeviceM
                                            const BackwardPass& pass, GradientSum& gradients) {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   const StagePass::BackwardState backward = {pass, gradients};
-  gradients.Reset(batches.size());
+  if (pass.accumulate) {
+    gradients.Resume(batches.size());
+  } else {
+    gradients.Reset(batches.size());
+  }
   std::vector<at::Tensor> logprobs =
       RunSchedule(weights, mesh, batches, pixels, pass.temperature, &backward);
   gradients.Finish();

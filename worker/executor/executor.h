@@ -33,6 +33,8 @@ struct BackwardPass {
   // This is called with each block's index and gradient buffer, from the last block to the first,
   // before the gradient is reduced across ranks.
   absl::FunctionRef<void(size_t, const at::Tensor&)> inspect;
+  // Whether to add the gradient to the one from earlier passes, instead of replacing that.
+  bool accumulate = false;
 };
 
 // Runs forward and backward on the 1F1B schedule, and sets `gradients` to the gradient of the loss.

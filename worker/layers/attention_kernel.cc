@@ -44,6 +44,15 @@ double ScaleOf(const AttentionInputs& inputs) { return 1 / std::sqrt(inputs.quer
 
 }  // namespace
 
+void MergeAttention(const AttentionOutput& all, const at::Tensor& queries,
+                    const AttentionOutput& more) {
+  const at::Tensor before = all.lse.index_select(0, queries);
+  const at::Tensor weight = (more.lse - before).sigmoid().unsqueeze(2);
+  all.output.index_copy_(
+      0, queries, all.output.index_select(0, queries).lerp_(more.output.to(at::kFloat), weight));
+  all.lse.index_copy_(0, queries, at::logaddexp(before, more.lse));
+}
+
 // Returns the tile's queries as a batch: [tokens, heads, ...] -> [problems, heads, tokens, ...].
 at::Tensor AttentionKernel::Tile::Queries(const at::Tensor& x) const {
   return x.narrow(0, first_query, problems * queries).unflatten(0, {problems, -1}).transpose(1, 2);

@@ -18,6 +18,11 @@ struct AttentionInputs {
   at::Tensor value;
 };
 
+// Merges `more`, which is the attention of the rows at `queries` over further keys, into `all` by
+// log-sum-exp. It changes the tensors of `all` in place, and they must be fp32.
+void MergeAttention(const AttentionOutput& all, const at::Tensor& queries,
+                    const AttentionOutput& more);
+
 // AttentionKernel runs CUDA's FlashAttention if SuitsCudaFlash() allows it. Otherwise it runs
 // CUDA's memory-efficient attention, or PyTorch's flash attention for the CPU.
 class AttentionKernel {

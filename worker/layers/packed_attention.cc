@@ -54,15 +54,8 @@ AttentionOutput PackedAttention::Forward(const std::string& label, const at::Ten
   const auto [within, lse] = within_runs_.Forward(Unpaired(query, pairs));
   if (passes_.empty()) return {within, lse};
   const at::Tensor output = within.to(at::kFloat);
-  for (const Pass& pass : passes_) {
-    const AttentionOutput more = pass.kernel.Forward(pass.Select(query, all_pairs));
-    const at::Tensor before = lse.index_select(0, pass.queries);
-    const at::Tensor weight = (more.lse - before).sigmoid().unsqueeze(2);
-    output.index_copy_(
-        0, pass.queries,
-        output.index_select(0, pass.queries).lerp_(more.output.to(at::kFloat), weight));
-    lse.index_copy_(0, pass.queries, at::logaddexp(before, more.lse));
-  }
+  for (const Pass& pass : passes_)
+    MergeAttention({output, lse}, pass.queries, pass.kernel.Forward(pass.Select(query, all_pairs)));
   return {output.to(query.scalar_type()), lse};
 }
 

@@ -1,6 +1,7 @@
 #include "worker/memory/memory_meter.h"
 
 #include "worker/memory/host_allocator.h"
+#include "worker/memory/stable_buffer.h"
 
 #if RANKHERD_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -26,8 +27,8 @@ wire::MemoryUse MemoryMeter::Read() const {
     // The first entry of the statistics is the total over all of the allocator's pools.
     const auto bytes =
         c10::cuda::CUDACachingAllocator::getDeviceStats(device_.index()).allocated_bytes.front();
-    use.set_held_bytes(bytes.current);
-    use.set_peak_bytes(bytes.peak);
+    use.set_held_bytes(bytes.current + StableBuffer::AllocatedBytes());
+    use.set_peak_bytes(bytes.peak + StableBuffer::AllocatedBytes());
   }
 #endif
   return use;

@@ -15,11 +15,12 @@ OffloadedWeights::OffloadedWeights(Weights weights, HostMemory* host)
 }
 
 OffloadedWeights::Lease OffloadedWeights::Fetch() {
-  for (size_t block = 0; on_host_ && block < weights_.blocks.size(); ++block) {
+  for (size_t block = 0; on_host_ && leases_ == 0 && block < weights_.blocks.size(); ++block) {
     ReportProgress();
     AllocateStorage(weights_.blocks[block]);
     weights_.blocks[block].copy_(on_host_->blocks[block], /*non_blocking=*/true);
   }
+  ++leases_;
   return Lease(*this);
 }
 

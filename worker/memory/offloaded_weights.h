@@ -11,11 +11,13 @@ namespace rankherd {
 
 class OffloadedWeights {
  public:
-  // The weights stay on their device for as long as a Lease lives. Only one may exist at a time.
+  // The weights stay on their device for as long as any Lease lives.
   class [[nodiscard]] Lease {
    public:
     Lease(const Lease&) = delete;
-    ~Lease() { owner_.Offload(); }
+    ~Lease() {
+      if (--owner_.leases_ == 0) owner_.Offload();
+    }
 
     Weights& operator*() const { return owner_.weights_; }
     Weights* operator->() const { return &owner_.weights_; }
@@ -44,6 +46,7 @@ class OffloadedWeights {
 
   Weights weights_;
   std::optional<Weights> on_host_;
+  int leases_ = 0;
 };
 
 // A WeightSource is an actor whose weights a colocated actor can use without a copy.

@@ -27,6 +27,29 @@ void GradientSum::Reset(int micro_batches) {
   closings_left_.assign(open_.size(), micro_batches);
 }
 
+// The coming reductions add up what all ranks hold. So each element of the finished sum stays on
+// one rank, and every other copy of it is zeroed. That takes no extra memory.
+void GradientSum::Resume(int micro_batches) {
+  const WeightLayout& layout = *sum_.layout;
+  for (size_t block = 0; block < kept_.blocks.size(); ++block) {
+    if (!layout.Holds(block)) continue;
+    const at::Tensor& kept = kept_.blocks[block];
+    const bool is_replica =
+        !layout.Divides(block) && mesh_.ReplicasOf(layout.blocks[block]).rank() > 0;
+    if (is_replica || layout.IsTiedCopy(block)) {
+      kept.zero_();
+    } else if (layout.Divides(block) && KeepsWhole(block)) {
+      kept.slice(0, 0, layout.HeldOffset(block)).zero_();
+      kept.slice(0, layout.HeldOffset(block) + layout.HeldElements(block)).zero_();
+    }
+    for (const Slice& slice : copied_[block]) {
+      if (mesh_.WaysOf(layout.blocks[block]).rank() % layout.tensors[slice.tensor].copies > 0)
+        ViewOf(sum_.blocks, slice).zero_();
+    }
+  }
+  closings_left_.assign(open_.size(), micro_batches);
+}
+
 void GradientSum::Release() {
   std::ranges::for_each(kept_.blocks, FreeStorage);
   released_ = true;

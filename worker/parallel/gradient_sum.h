@@ -26,6 +26,9 @@ class GradientSum {
   // once per micro-batch.
   void Reset(int micro_batches);
 
+  // Works like Reset(), but goes on from the sum that Finish() has left.
+  void Resume(int micro_batches);
+
   // Frees the sum's memory until the next Reset().
   void Release();
 

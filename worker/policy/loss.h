@@ -1,5 +1,9 @@
-// This file computes the GRPO loss of one micro-batch.
+// This file computes the loss of one micro-batch: its objective, with importance weights, a KL term
+// and an entropy term.
 #pragma once
+
+#include <map>
+#include <string>
 
 #include "collectives/torch.h"
 #include "rankherd/wire/policy.pb.h"
@@ -7,22 +11,18 @@
 
 namespace rankherd {
 
-// Each field is a scalar: this rank's contribution to a sum over all targets of an update.
+// Each tensor is a scalar: this rank's contribution to a sum over all targets of a call.
 struct LossTerms {
-  // These three are sums that are weighted by the targets' weights.
   at::Tensor total;
-  at::Tensor policy_gradient;
-  at::Tensor kl;
-  // These three add up to means over the tokens that have a weight.
-  at::Tensor clip_fraction;
-  at::Tensor ppo_kl;
-  at::Tensor entropy;
+  // "pg_loss" and "kl_loss" are weighted by the targets' weights. The others add up to means over
+  // the targets that have a weight.
+  std::map<std::string, at::Tensor> metrics;
 };
 
 // Returns the loss and its metrics. `logprobs` and `entropy` are [targets]. The ranks of `context`
 // share the micro-batch by context parallelism, and must call this together.
-LossTerms GrpoLoss(const at::Tensor& logprobs, const at::Tensor& entropy,
-                   const wire::MicroBatch& batch, const wire::BackwardRequest& settings,
-                   const ProcessGroup& context = {});
+LossTerms PolicyLoss(const at::Tensor& logprobs, const at::Tensor& entropy,
+                     const wire::MicroBatch& batch, const wire::BackwardRequest& request,
+                     const ProcessGroup& context = {});
 
 }  // namespace rankherd

@@ -14,6 +14,7 @@
 #include "worker/memory/device.h"
 #include "worker/memory/memory_meter.h"
 #include "worker/policy/loss.h"
+#include "worker/policy/objectives.h"
 
 namespace rankherd {
 namespace {
@@ -100,22 +101,31 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
   if (request.micro_batches().empty()) {
     return absl::FailedPreconditionError("every rank needs a micro-batch, if only a filler");
   }
+  if (request.accumulate() && !has_gradient_)
+    return absl::FailedPreconditionError("there is no gradient to add to");
+  RH_TRY(ObjectiveNamed(request.objective()));
   const MemoryMeter memory(mesh_.device);
   mesh_.RunDrills(request.drills());
   const bool inject_nan = BeginDrill(request.drills(), mesh_.rank, wire::Drill::NON_FINITE);
   const OffloadedWeights::Lease lease = state_->compute()->Fetch();
   const Weights& weights = *lease;
   wire::BackwardReply reply;
-  at::Tensor figures = at::zeros({5}, weights.options().dtype(at::kDouble));
+  std::vector<std::string> names;
+  at::Tensor figures;
 
   // The targets' weights already include the global denominator, so gradients are summed across
   // micro-batches and ranks, and not averaged.
   const auto loss = [&](const wire::MicroBatch& share, const at::Tensor& current,
                         const at::Tensor& entropy) {
-    const LossTerms terms = GrpoLoss(current, entropy, share, request, mesh_.context);
-    figures += at::stack({terms.policy_gradient, terms.kl, terms.clip_fraction, terms.ppo_kl,
-                          terms.entropy})
-                   .detach();
+    const LossTerms terms = PolicyLoss(current, entropy, share, request, mesh_.context);
+    names.clear();
+    std::vector<at::Tensor> values;
+    for (const auto& [name, value] : terms.metrics) {
+      names.push_back(name);
+      values.push_back(value.detach());
+    }
+    const at::Tensor more = at::stack(values).to(at::kDouble);
+    figures = figures.defined() ? figures + more : more;
     return terms.total;
   };
   const auto inspect = [&](size_t block, const at::Tensor& gradient) {
@@ -123,22 +133,26 @@ absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRe
     if (request.find_non_finite()) FindNonFinite(*weights.layout, block, gradient, reply);
   };
   has_gradient_ = false;
-  const std::vector<at::Tensor> logprobs =
-      ForwardAndBackward(weights, mesh_, request.micro_batches(), request.pixels(),
-                         {request.temperature(), recompute_, loss, inspect}, gradients_);
+  const std::vector<at::Tensor> logprobs = ForwardAndBackward(
+      weights, mesh_, request.micro_batches(), request.pixels(),
+      {request.temperature(), recompute_, loss, inspect, request.accumulate()}, gradients_);
   *reply.mutable_logprobs() = ReportLogProbs(mesh_, logprobs);
   has_gradient_ = true;
 
-  if (mesh_.tensor.rank() == 0) {
+  // Only the last pipeline stage has figures.
+  if (mesh_.tensor.rank() == 0 && figures.defined()) {
     figures = figures.cpu();
-    reply.set_pg_loss(figures[0].item<double>());
-    reply.set_kl_loss(figures[1].item<double>());
-    reply.set_clip_fraction(figures[2].item<double>());
-    reply.set_ppo_kl(figures[3].item<double>());
-    reply.set_entropy(figures[4].item<double>());
+    for (size_t i = 0; i < names.size(); ++i)
+      (*reply.mutable_metrics())[names[i]] = figures.const_data_ptr<double>()[i];
   }
   *reply.mutable_memory() = memory.Read();
   return reply;
+}
+
+absl::StatusOr<wire::Nothing> PolicyActor::Scale(const wire::ScaleRequest& request) {
+  if (!has_gradient_) return absl::FailedPreconditionError("there is no gradient to scale");
+  at::_foreach_mul_(gradients_.sum().blocks, request.factor());
+  return wire::Nothing();
 }
 
 absl::StatusOr<wire::UpdateReply> PolicyActor::Update(const wire::UpdateRequest& target) {

@@ -24,6 +24,7 @@ class PolicyActor final : public Actor, public WeightSource {
 
   absl::StatusOr<wire::LogProbs> LogProbs(const wire::LogProbsRequest& request);
   absl::StatusOr<wire::BackwardReply> Backward(const wire::BackwardRequest& request);
+  absl::StatusOr<wire::Nothing> Scale(const wire::ScaleRequest& request);
   absl::StatusOr<wire::UpdateReply> Update(const wire::UpdateRequest& target);
   absl::StatusOr<wire::MemoryUse> SendWeights(const wire::WeightVersion& wanted);
   absl::StatusOr<wire::ExportReply> Export(const wire::ExportRequest& request);

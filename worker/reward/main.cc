@@ -8,7 +8,7 @@ int main() {
   using rankherd::builtin::Reward;
   rankherd::ActorRegistry registry;
   registry.Add<Reward>(&RewardActor::Create)
-      .On(Reward::kScore, &RewardActor::Score)
+      .OnDeferred(Reward::kScore, &RewardActor::Score, RewardActor::kLimitWhileQueued)
       .On(Reward::kNeeds, &RewardActor::Needs)
       .On(Reward::kTrace, &RewardActor::Trace);
   return rankherd::RunWorker(registry);

@@ -3,8 +3,10 @@
 #include <cmath>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "common/durations.h"
 #include "common/log.h"
+#include "common/observer_clock.h"
 #include "common/status.h"
 #include "common/variables.h"
 #include "rankherd/progress.h"
@@ -19,6 +21,8 @@ constexpr absl::Duration kTimeToReport = absl::Seconds(10);
 // An async function's process gets this much extra time, so that its event loop can cancel the late
 // calls and still return the results of the others.
 constexpr absl::Duration kTimeToCancel = absl::Seconds(2);
+// An async function's process comes back for new calls this often while it has calls running.
+constexpr absl::Duration kAsyncPollPeriod = absl::Milliseconds(10);
 
 }  // namespace
 
@@ -76,50 +80,40 @@ absl::StatusOr<PythonReward::Host> PythonReward::Import() const {
   return ToStatus(error, absl::StatusCode::kInvalidArgument);
 }
 
-void PythonReward::Begin(const std::shared_ptr<const wire::ScoreRequest>& request, int tolerated) {
+absl::Duration PythonReward::longest_call() const {
+  // An async call may use up its own time, and then that of another call that blocks the event
+  // loop.
+  return DurationOf(config_.import_timeout()) + 2 * (DurationOf(spec_.timeout()) + kTimeToCancel) +
+         kTimeToReport;
+}
+
+void PythonReward::Score(std::shared_ptr<const wire::ScoreRequest> request, int tolerated,
+                         Listener listener) {
+  const auto scoring =
+      std::make_shared<Scoring>(Scoring{std::move(request), std::move(listener), tolerated});
   const absl::MutexLock lock(mutex_);
   int place = 0;
-  for (int group = 0; group < request->groups_size(); ++group) {
-    const int size = request->groups(group).responses_size();
+  for (int group = 0; group < scoring->request->groups_size(); ++group) {
+    const int size = scoring->request->groups(group).responses_size();
     const int count = form_.takes_groups ? size : 1;
-    for (int first = 0; first < size; first += count)
-      queue_.push_back({request, group, first, count, place + first});
+    for (int first = 0; first < size; first += count, ++scoring->open_calls)
+      queue_.push_back({scoring, group, first, count, place + first});
     place += size;
   }
-  open_calls_ = static_cast<int>(queue_.size());
-  const int workers = static_cast<int>(threads_.size());
-  const int even_share = (open_calls_ + workers - 1) / workers;
-  calls_at_once_ = form_.is_async ? std::max(1, std::min(spec_.concurrency(), even_share)) : 1;
-  tolerated_ = tolerated;
-  grades_.assign(place, {});
+  scoring->grades.resize(place);
 }
 
-void PythonReward::Abandon() {
-  const absl::MutexLock lock(mutex_);
-  open_calls_ -= static_cast<int>(std::exchange(queue_, {}).size());
-}
-
-std::vector<Grade> PythonReward::Finish() {
-  const absl::MutexLock lock(mutex_);
-  while (open_calls_ > 0) {
-    const DeclaredWait wait(
-        DurationOf(config_.import_timeout()) + DurationOf(spec_.timeout()) + kTimeToReport,
-        "scoring with " + spec_.python());
-    const auto one_is_over = [this, open = open_calls_]()
-                                 ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return open_calls_ < open; };
-    mutex_.Await(absl::Condition(&one_is_over));
-  }
-  return std::move(grades_);
-}
-
-std::vector<PythonReward::Call> PythonReward::NextCalls() {
-  const auto has_news = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return closed_ || !queue_.empty();
+std::optional<std::vector<PythonReward::Call>> PythonReward::NextCalls(size_t running) {
+  const auto may_go_on = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return closed_ || running > 0 || !queue_.empty();
   };
-  const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
+  const absl::MutexLock lock(mutex_, absl::Condition(&may_go_on));
+  if (closed_) return std::nullopt;
+  const size_t at_once = form_.is_async ? std::max(1, spec_.concurrency()) : 1;
+  const size_t workers = std::max(1, spec_.workers());
+  const size_t wanted = std::min(at_once - running, (queue_.size() + workers - 1) / workers);
   std::vector<Call> calls;
-  for (; !closed_ && !queue_.empty() && std::ssize(calls) < calls_at_once_; queue_.pop_front())
-    calls.push_back(std::move(queue_.front()));
+  for (; calls.size() < wanted; queue_.pop_front()) calls.push_back(std::move(queue_.front()));
   return calls;
 }
 
@@ -131,74 +125,109 @@ void PythonReward::Serve() {
     if (host.ok()) form_ = host->form;
     ++imported_;
   }
-  for (std::vector<Call> calls = NextCalls(); !calls.empty(); calls = NextCalls()) {
-    if (!host.ok() || !host->process.IsAlive()) host = Import();
-    std::vector<Grade> grades = Run(host, calls);
-    // A SIGKILL from outside says nothing about the responses, so the calls are retried once.
-    if (host.ok() && host->process.WasKilledByAnother()) {
-      RH_LOG(kWarning, "a process of ", spec_.python(),
-             " was killed by SIGKILL; its calls are made again");
-      host = Import();
-      grades = Run(host, calls);
-    }
-    const absl::MutexLock lock(mutex_);
-    for (const Grade& grade : grades) tolerated_ -= grade.failure ? 1 : 0;
-    std::ranges::move(grades, grades_.begin() + calls.front().place);
-    open_calls_ -= static_cast<int>(calls.size());
-    if (tolerated_ < 0) open_calls_ -= static_cast<int>(std::exchange(queue_, {}).size());
+  RunningCalls running;
+  int64_t next_id = 0;
+  ObserverClock clock;
+  while (std::optional<std::vector<Call>> calls = NextCalls(running.size())) {
+    for (const Call& call : *calls) call.scoring->listener.count_running(1);
+    if (running.empty() && (!host.ok() || !host->process.IsAlive())) host = Import();
+    clock.Advance(absl::Now());
+    const int64_t first_new = next_id;
+    for (Call& call : *calls) (running[next_id++] = std::move(call)).start = clock.now();
+
+    // The event loop cancels a late call, so a call that is later still has ignored that.
+    if (clock.now() - running.begin()->second.start > DurationOf(spec_.timeout()) + kTimeToCancel)
+      host = absl::DeadlineExceededError("a call has ignored its cancellation");
+    const absl::Status status = host.ok() ? Exchange(*host, running, first_new) : host.status();
+    if (!status.ok()) Abandon(host, status, running);
   }
 }
 
-std::vector<Grade> PythonReward::Run(absl::StatusOr<Host>& host,
-                                     const std::vector<Call>& calls) const {
-  const wire::ScoreRequest& request = *calls.front().request;
-  const TraceSpan span("row", std::to_string(request.groups(calls.front().group).row()));
+absl::Status PythonReward::Exchange(Host& host, RunningCalls& running, int64_t first_new) {
+  const TraceSpan span("row", std::to_string(running.begin()->second.prompt().row()));
   const absl::Duration timeout = DurationOf(spec_.timeout());
-  nlohmann::json arguments = {{"timeout", absl::ToDoubleSeconds(timeout)},
-                              {"progress",
-                               {{"step", request.step()},
-                                {"total_steps", request.total_steps()},
-                                {"epochs_per_step", request.epochs_per_step()}}}};
-  for (const Call& call : calls) {
-    const wire::ScoreRequest::PromptGroup& group = request.groups(call.group);
-    nlohmann::json& sent = arguments["calls"].emplace_back();
-    sent["context"] = group.context_json();
+  nlohmann::json arguments = {{"calls", nlohmann::json::object()},
+                              {"timeout", absl::ToDoubleSeconds(timeout)},
+                              {"patience", absl::ToDoubleSeconds(kAsyncPollPeriod)}};
+  for (auto next = running.lower_bound(first_new); next != running.end(); ++next) {
+    const auto& [id, call] = *next;
+    const wire::ScoreRequest& request = *call.scoring->request;
+    nlohmann::json& sent = arguments["calls"][std::to_string(id)];
+    sent["context"] = call.prompt().context_json();
+    sent["progress"] = {{"step", request.step()},
+                        {"total_steps", request.total_steps()},
+                        {"epochs_per_step", request.epochs_per_step()}};
     for (int i = call.first; i < call.first + call.count; ++i) {
-      sent["texts"].push_back(group.responses(i).text());
-      sent["tokens"].push_back(std::span(group.responses(i).tokens()));
+      sent["texts"].push_back(call.prompt().responses(i).text());
+      sent["tokens"].push_back(std::span(call.prompt().responses(i).tokens()));
     }
   }
-  const absl::StatusOr<nlohmann::json> results =
-      host.ok() ? host->process.Call("score", std::move(arguments),
-                                     host->form.is_async ? timeout + kTimeToCancel : timeout)
-                : host.status();
+  RH_ASSIGN(const nlohmann::json results,
+            host.process.Call("score", std::move(arguments),
+                              host.form.is_async ? timeout + kTimeToCancel : timeout));
+  for (const auto& [id, found] : results.items()) {
+    const auto ended = running.extract(std::stoll(id));
+    if (ended.empty()) continue;
+    std::vector<Grade> grades(ended.mapped().count);
+    for (int i = 0; i < ended.mapped().count; ++i)
+      grades[i] = GradeIn(found.at(i), ended.mapped(), i);
+    End(ended.mapped(), std::move(grades));
+  }
+  return absl::OkStatus();
+}
 
-  std::vector<Grade> grades;
-  for (const Call& call : calls) {
-    for (int i = 0; i < call.count; ++i) {
-      Grade& grade = grades.emplace_back();
-      if (!results.ok()) {
-        grade.failure =
-            Failure(call, i, results.status(), host.ok() ? host->process.Traceback() : "");
-        continue;
-      }
-      const nlohmann::json& result = results->at(grades.size() - 1);
-      if (result.contains("raised")) {
-        grade.failure =
-            Failure(call, i, PythonProcess::FailureIn(result), result.value("traceback", ""));
-        continue;
-      }
-      result["extras"].get_to(grade.extras);
-      if (result.contains("score"))
-        grade.score = result["score"].is_null() ? NAN : result["score"].get<double>();
-    }
+void PythonReward::Abandon(const absl::StatusOr<Host>& host, const absl::Status& cause,
+                           RunningCalls& running) {
+  // A SIGKILL from outside says nothing about the responses, so the calls are retried once.
+  const bool is_blameless = host.ok() && host->process.WasKilledByAnother();
+  if (is_blameless) {
+    RH_LOG(kWarning, "a process of ", spec_.python(),
+           " was killed by SIGKILL; its calls are made again");
   }
-  return grades;
+  for (auto& [id, call] : std::exchange(running, {})) {
+    if (is_blameless && !std::exchange(call.is_retry, true)) {
+      call.scoring->listener.count_running(-1);
+      const absl::MutexLock lock(mutex_);
+      queue_.push_front(std::move(call));
+      continue;
+    }
+    std::vector<Grade> grades(call.count);
+    for (int i = 0; i < call.count; ++i)
+      grades[i].failure = Failure(call, i, cause, host.ok() ? host->process.Traceback() : "");
+    End(call, std::move(grades));
+  }
+}
+
+void PythonReward::End(const Call& call, std::vector<Grade> grades) {
+  Scoring& scoring = *call.scoring;
+  scoring.listener.count_running(-1);
+  absl::ReleasableMutexLock lock(mutex_);
+  if (scoring.open_calls == 0) return;
+  for (const Grade& grade : grades) scoring.tolerated -= grade.failure ? 1 : 0;
+  std::ranges::move(grades, scoring.grades.begin() + call.place);
+  const bool gives_up = scoring.tolerated < 0;
+  if (gives_up) std::erase_if(queue_, [&](const Call& one) { return one.scoring == call.scoring; });
+  scoring.open_calls = gives_up ? 0 : scoring.open_calls - 1;
+  if (scoring.open_calls > 0) return;
+  lock.Release();
+  scoring.listener.done(std::move(scoring.grades), gives_up);
+}
+
+Grade PythonReward::GradeIn(const nlohmann::json& result, const Call& call, int response) const {
+  if (result.contains("raised")) {
+    return {.failure = Failure(call, response, PythonProcess::FailureIn(result),
+                               result.value("traceback", ""))};
+  }
+  Grade grade;
+  result["extras"].get_to(grade.extras);
+  if (result.contains("score"))
+    grade.score = result["score"].is_null() ? NAN : result["score"].get<double>();
+  return grade;
 }
 
 v1::Error PythonReward::Failure(const Call& call, int response, const absl::Status& cause,
                                 std::string_view traceback) const {
-  const wire::ScoreRequest::PromptGroup& group = call.request->groups(call.group);
+  const wire::ScoreRequest::PromptGroup& group = call.prompt();
   const bool late = absl::IsDeadlineExceeded(cause);
   v1::Error error = MakeError(
       PythonProcess::KindOf(cause, v1::Error::REWARD_FAILED),

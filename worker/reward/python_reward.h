@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -26,7 +27,7 @@ struct Grade {
 
 // Each Python process is served by one thread, which sends it calls and restarts it if it dies. A
 // process gets one call at a time, or several if the function is async. A call's timeout starts
-// when a process takes the call. Call the public methods from only one thread.
+// when a process takes the call. Calls start in the order of their requests.
 class PythonReward {
  public:
   // Form describes how to call the function, as found from its signature.
@@ -37,6 +38,16 @@ class PythonReward {
     std::vector<std::string> columns_needed;
   };
 
+  // A Listener follows the scoring of one request. Its functions run on the pool's threads.
+  struct Listener {
+    // This is called with 1 when a process takes one of the request's calls, and with -1 when that
+    // call has ended.
+    std::function<void(int)> count_running;
+    // This is called once, with one grade for each response. If `gave_up` is true, too many calls
+    // have failed, and the grades of the calls that had not ended are empty.
+    std::function<void(std::vector<Grade>, bool gave_up)> done;
+  };
+
   // Starts the processes, and imports the function in each. Returns INVALID_ARGUMENT if the
   // function cannot be imported or used.
   static absl::StatusOr<std::unique_ptr<PythonReward>> Start(const wire::RewardTerm& spec,
@@ -45,25 +56,41 @@ class PythonReward {
 
   Form form();
 
-  // Queues the calls for `request`, and returns at once. After more than `tolerated` samples have
-  // failed, no further call is started.
-  void Begin(const std::shared_ptr<const wire::ScoreRequest>& request, int tolerated);
-  // Drops the calls that have not started.
-  void Abandon();
-  // Waits for the calls that Begin() queued, and returns one grade per response. The grades of
-  // calls that were dropped are empty.
-  std::vector<Grade> Finish();
+  // Returns a time within which every call that a process has taken is sure to end.
+  absl::Duration longest_call() const;
+
+  // Queues the calls for `request`, which must have a response, and returns at once. The pool gives
+  // up on the request once more than `tolerated` of its responses have failed.
+  void Score(std::shared_ptr<const wire::ScoreRequest> request, int tolerated, Listener listener);
 
  private:
+  // The pool's mutex guards the last three fields of a Scoring.
+  struct Scoring {
+    const std::shared_ptr<const wire::ScoreRequest> request;
+    const Listener listener;
+    int tolerated = 0;
+    // The number of calls that are queued or running, or 0 once the pool has given up.
+    int open_calls = 0;
+    std::vector<Grade> grades = {};
+  };
   // A Call scores `count` responses of one prompt group, starting at `first`. `place` is the index
   // of that first response among all responses of the request.
   struct Call {
-    std::shared_ptr<const wire::ScoreRequest> request;
+    const wire::ScoreRequest::PromptGroup& prompt() const {
+      return scoring->request->groups(group);
+    }
+
+    std::shared_ptr<Scoring> scoring;
     int group = 0;
     int first = 0;
     int count = 0;
     int place = 0;
+    bool is_retry = false;
+    // The time at which a process took the call, by its thread's ObserverClock.
+    absl::Time start = {};
   };
+  // The calls that one process is running, by an id that is unique within its thread.
+  using RunningCalls = std::map<int64_t, Call>;
   struct Host {
     PythonProcess process;
     Form form;
@@ -73,12 +100,17 @@ class PythonReward {
       : spec_(std::move(spec)), config_(std::move(config)) {}
 
   void Serve();
-  // Waits for queued calls, and returns some that belong to one request. Returns an empty list once
-  // the pool is closed.
-  std::vector<Call> NextCalls();
+  // Returns the calls for a process that is already running `running` calls. If it is running none,
+  // this waits for one. Returns nullopt once the pool is closed.
+  std::optional<std::vector<Call>> NextCalls(size_t running);
   absl::StatusOr<Host> Import() const;
-  // Returns the grades of all the calls, in order.
-  std::vector<Grade> Run(absl::StatusOr<Host>& host, const std::vector<Call>& calls) const;
+  // Sends the process the calls of `running` whose ids start at `first_new`, and ends the calls for
+  // which it has results.
+  absl::Status Exchange(Host& host, RunningCalls& running, int64_t first_new);
+  // Ends all calls of a process that has failed, or queues them again if they are not to blame.
+  void Abandon(const absl::StatusOr<Host>& host, const absl::Status& cause, RunningCalls& running);
+  void End(const Call& call, std::vector<Grade> grades);
+  Grade GradeIn(const nlohmann::json& result, const Call& call, int response) const;
   v1::Error Failure(const Call& call, int response, const absl::Status& cause,
                     std::string_view traceback) const;
 
@@ -91,11 +123,6 @@ class PythonReward {
   Form form_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::deque<Call> queue_ ABSL_GUARDED_BY(mutex_);
-  int calls_at_once_ ABSL_GUARDED_BY(mutex_) = 1;
-  // The number of calls that are queued or running.
-  int open_calls_ ABSL_GUARDED_BY(mutex_) = 0;
-  int tolerated_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::vector<Grade> grades_ ABSL_GUARDED_BY(mutex_);
 
   std::vector<std::jthread> threads_;
 };

@@ -1,6 +1,8 @@
 #include "worker/reward/reward_actor.h"
 
 #include <cmath>
+#include <functional>
+#include <utility>
 
 #include "common/log.h"
 #include "common/status.h"
@@ -10,11 +12,6 @@
 
 namespace rankherd {
 namespace {
-
-int ToleratedFailures(const wire::RewardTerm& spec, int samples) {
-  // The epsilon undoes rounding: in floating point, 0.29 * 100 is slightly below 29.
-  return static_cast<int>(spec.max_failures() * samples + 1e-9);
-}
 
 // Adds one reward's grade to a sample's `score` and weighted `total`. `total` stays unset until
 // some reward applies to the sample.
@@ -32,7 +29,73 @@ void AddGrade(const wire::RewardTerm& spec, const std::string& name, const Grade
   total = total.value_or(0) + spec.weight() * *value;
 }
 
+void LogFailure(const v1::Error& error) {
+  const auto traceback = error.evidence().fields().find("traceback");
+  RH_LOG(kWarning, error.summary(), "\n",
+         traceback == error.evidence().fields().end() ? "" : traceback->second.string_value());
+}
+
 }  // namespace
+
+// A Reply collects each reward's grades for one request, and responds once it has all of them. It
+// is thread-safe, and holds copies of what it needs, because the actor may be destroyed meanwhile.
+class RewardActor::Reply {
+ public:
+  Reply(const RewardActor& actor, int responses, Responder<wire::ScoreReply> responder)
+      : longest_call_(actor.longest_call_),
+        responder_(std::move(responder)),
+        by_term_(actor.terms_.size(), std::vector<Grade>(responses)),
+        missing_(actor.terms_.size()) {
+    for (const Term& term : actor.terms_) terms_.emplace_back(term.spec, term.name);
+  }
+
+  void CountRunning(size_t term, int change) {
+    const absl::MutexLock lock(mutex_);
+    running_ += change;
+    if (change > 0) {
+      responder_.ExpectWithin(longest_call_, "scoring with " + terms_[term].first.python());
+    } else if (running_ == 0) {
+      responder_.ExpectWithin(kLimitWhileQueued, "waiting for a free process of a reward");
+    }
+  }
+
+  void Add(size_t term, std::vector<Grade> grades, bool gave_up) {
+    const absl::MutexLock lock(mutex_);
+    if (missing_ == 0) return;
+    by_term_[term] = std::move(grades);
+    missing_ = gave_up ? 0 : missing_ - 1;
+    if (missing_ == 0) responder_.Send(Combine());
+  }
+
+ private:
+  wire::ScoreReply Combine() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    wire::ScoreReply reply;
+    for (size_t sample = 0; sample < by_term_.front().size(); ++sample) {
+      wire::Score& score = *reply.add_scores();
+      std::optional<double> total;
+      for (size_t term = 0; term < terms_.size(); ++term) {
+        const Grade& grade = by_term_[term][sample];
+        AddGrade(terms_[term].first, terms_[term].second, grade, total, score);
+        if (!grade.failure) continue;
+        LogFailure(*grade.failure);
+        wire::ScoreReply::Failure& failure = *reply.add_failures();
+        failure.set_term(static_cast<int>(term));
+        *failure.mutable_error() = *grade.failure;
+      }
+      score.set_total(total.value_or(NAN));
+    }
+    return reply;
+  }
+
+  const absl::Duration longest_call_;
+  const Responder<wire::ScoreReply> responder_;
+  // Each reward's settings and its name.
+  std::vector<std::pair<wire::RewardTerm, std::string>> terms_;
+  absl::Mutex mutex_;
+  std::vector<std::vector<Grade>> by_term_ ABSL_GUARDED_BY(mutex_);
+  size_t missing_ ABSL_GUARDED_BY(mutex_);
+  int running_ ABSL_GUARDED_BY(mutex_) = 0;
+};
 
 absl::StatusOr<std::unique_ptr<RewardActor>> RewardActor::Create(ActorContext& context,
                                                                  const wire::RewardConfig& config) {
@@ -49,6 +112,7 @@ absl::StatusOr<std::unique_ptr<RewardActor>> RewardActor::Create(ActorContext& c
     if (spec.has_pattern()) term.pattern = std::make_unique<RE2>(spec.pattern());
     if (spec.has_python()) {
       RH_ASSIGN(term.python, PythonReward::Start(spec, config));
+      actor->longest_call_ = std::max(actor->longest_call_, term.python->longest_call());
     }
   }
   return actor;
@@ -80,57 +144,24 @@ std::vector<Grade> RewardActor::Match(const Term& term, const wire::ScoreRequest
   return grades;
 }
 
-absl::Status RewardActor::CountFailures(Term& term, const std::vector<Grade>& grades, int samples) {
-  const int tolerated = ToleratedFailures(term.spec, samples);
-  for (const Grade& grade : grades) {
-    if (!grade.failure) continue;
-    v1::Error error = *grade.failure;
-    if (++term.failures <= tolerated) {
-      const auto traceback = error.evidence().fields().find("traceback");
-      RH_LOG(kWarning, error.summary(), "\n",
-             traceback == error.evidence().fields().end() ? "" : traceback->second.string_value());
-      continue;
-    }
-    if (term.spec.max_failures() > 0) {
-      absl::StrAppend(error.mutable_summary(), "; it has failed on ", term.failures, " of ",
-                      samples, " samples, and max_failures allows ", tolerated);
-    }
-    return ToStatus(error);
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<wire::ScoreReply> RewardActor::Score(const wire::ScoreRequest& request) {
+void RewardActor::Score(const wire::ScoreRequest& request,
+                        const Responder<wire::ScoreReply>& responder) {
   RunDrills(request.drills(), rank_);
-  if (std::exchange(budget_id_, request.budget()) != request.budget()) {
-    failure_ = absl::OkStatus();
-    for (Term& term : terms_) term.failures = 0;
-  }
-  RH_TRY(failure_);
+  int responses = 0;
+  for (const auto& group : request.groups()) responses += group.responses_size();
+  if (responses == 0) return responder.Send(wire::ScoreReply());
 
   const auto shared = std::make_shared<const wire::ScoreRequest>(request);
-  for (const Term& term : terms_) {
-    if (term.python == nullptr) continue;
-    term.python->Begin(shared,
-                       ToleratedFailures(term.spec, request.budget_samples()) - term.failures);
+  const auto reply = std::make_shared<Reply>(*this, responses, responder);
+  for (size_t i = 0; i < terms_.size(); ++i) {
+    if (terms_[i].python == nullptr) continue;
+    terms_[i].python->Score(
+        shared, request.tolerated_failures().at(static_cast<int>(i)),
+        {std::bind_front(&Reply::CountRunning, reply, i), std::bind_front(&Reply::Add, reply, i)});
   }
-  std::vector<std::vector<Grade>> by_term;
-  for (Term& term : terms_) {
-    if (term.python != nullptr && !failure_.ok()) term.python->Abandon();
-    by_term.push_back(term.python != nullptr ? term.python->Finish() : Match(term, request));
-    failure_.Update(CountFailures(term, by_term.back(), request.budget_samples()));
+  for (size_t i = 0; i < terms_.size(); ++i) {
+    if (terms_[i].python == nullptr) reply->Add(i, Match(terms_[i], request), /*gave_up=*/false);
   }
-  RH_TRY(failure_);
-
-  wire::ScoreReply reply;
-  for (size_t sample = 0; sample < by_term.front().size(); ++sample) {
-    wire::Score& score = *reply.add_scores();
-    std::optional<double> total;
-    for (size_t i = 0; i < terms_.size(); ++i)
-      AddGrade(terms_[i].spec, terms_[i].name, by_term[i][sample], total, score);
-    score.set_total(total.value_or(NAN));
-  }
-  return reply;
 }
 
 }  // namespace rankherd

@@ -15,13 +15,17 @@ namespace rankherd {
 
 class RewardActor final : public Actor {
  public:
+  // A request has a deadline only while a Python process works on it, because it may queue behind
+  // any number of others.
+  static constexpr absl::Duration kLimitWhileQueued = absl::InfiniteDuration();
+
   // Imports each Python reward, so that a broken one is refused before any model is loaded.
   static absl::StatusOr<std::unique_ptr<RewardActor>> Create(ActorContext& context,
                                                              const wire::RewardConfig& config);
 
-  // Scores each response. A Python reward that raises or times out never silently scores 0. Once it
-  // has failed on more samples than `max_failures` allows, this returns REWARD_FAILED.
-  absl::StatusOr<wire::ScoreReply> Score(const wire::ScoreRequest& request);
+  // Scores each response. A Python reward that raises or times out never silently scores 0, and the
+  // reply lists each such failure.
+  void Score(const wire::ScoreRequest& request, const Responder<wire::ScoreReply>& responder);
 
   absl::StatusOr<wire::RewardNeeds> Needs(const wire::RewardNeedsRequest& request);
 
@@ -36,19 +40,15 @@ class RewardActor final : public Actor {
     std::string name;
     std::unique_ptr<RE2> pattern;
     std::unique_ptr<PythonReward> python;
-    // The number of samples of the current batch on which this reward has failed.
-    int failures = 0;
   };
+  class Reply;
 
   static std::vector<Grade> Match(const Term& term, const wire::ScoreRequest& request);
-  static absl::Status CountFailures(Term& term, const std::vector<Grade>& grades, int samples);
 
   int rank_ = 0;
   std::vector<Term> terms_;
-  int64_t budget_id_ = -1;
-  // The error that exhausted the current batch's failure budget. The batch's later requests fail
-  // with it too.
-  absl::Status failure_;
+  // The longest time that a call of any Python reward can take.
+  absl::Duration longest_call_;
 };
 
 }  // namespace rankherd

@@ -1,7 +1,11 @@
 #include "worker/rollout/kv_cache.h"
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 
+#include "rankherd/progress.h"
+#include "worker/memory/device.h"
 #include "worker/ops/dispatch.h"
 
 namespace rankherd {
@@ -31,26 +35,71 @@ int64_t KvCache::BytesPerToken(const Weights& weights) {
          weights.blocks.front().element_size();
 }
 
+KvCache::KvCache(const Weights& weights, int64_t capacity, int64_t page_tokens, bool stable)
+    : weights_(weights),
+      capacity_(capacity),
+      page_tokens_(page_tokens),
+      tensors_(2 * weights.layout->config.layers) {
+  const at::Device device = weights.options().device();
+  if (!stable || !device.is_cuda()) return;
+  const int64_t bytes =
+      (capacity + 1) * page_tokens * BytesPerToken(weights) / std::ssize(tensors_);
+  while (buffers_.size() < tensors_.size()) buffers_.emplace_back(device, bytes);
+}
+
 // Each layer's keys and values are separate allocations, so that they fit into the blocks of memory
-// that training's activations have freed.
-KvCache::KvCache(const Weights& weights, int64_t pages, int64_t page_tokens) {
-  const WeightLayout& layout = *weights.layout;
-  const auto allocate = [&] {
-    return at::empty({layout.local.kv_heads, pages + 1, page_tokens, layout.config.head_dim},
-                     weights.options());
-  };
-  layers_.resize(layout.config.layers);
-  for (Layer& layer : layers_) layer = {allocate(), allocate()};
+// that training's activations have freed, and so that growing copies one of them at a time.
+void KvCache::Reserve(int64_t pages) {
+  if (pages <= pages_) return;
+  const bool stable = !buffers_.empty();
+  // A stable cache takes a margin, because each new size makes the graphs be captured again.
+  if (stable) pages = pages <= former_pages_ ? former_pages_ : pages + pages / 8;
+  pages = std::min(capacity_, std::max(pages, pages_ + pages_ / 4));
+  if (stable) ReleaseFreedMemory(weights_.options().device());
+
+  const WeightLayout& layout = *weights_.layout;
+  const std::array sizes = {layout.local.kv_heads, pages + 1, page_tokens_, layout.config.head_dim};
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    at::Tensor old = pages_ > 0 ? tensors_[i].narrow(1, 0, pages_) : at::Tensor();
+    if (stable && old.defined()) old = old.clone();
+    tensors_[i] = stable ? buffers_[i].Allocate(sizes, weights_.blocks.front().scalar_type())
+                         : at::empty(sizes, weights_.options());
+    if (old.defined()) tensors_[i].narrow(1, 0, pages_).copy_(old);
+    ReportProgress();
+  }
+  former_pages_ = pages_ = pages;
+}
+
+void KvCache::Free() {
+  for (at::Tensor& tensor : tensors_) tensor.reset();
+  for (StableBuffer& buffer : buffers_) buffer.Free();
+  pages_ = 0;
+}
+
+std::vector<int64_t> KvCache::SlotsOf(const BlockTable& table) const {
+  std::vector<int64_t> slots;
+  for (const auto& [page, tokens] : table) {
+    for (int64_t token = 0; token < tokens; ++token) slots.push_back(page * page_tokens_ + token);
+  }
+  return slots;
 }
 
 void KvCache::Store(int64_t layer, const at::Tensor& slots, const at::Tensor& key,
                     const at::Tensor& value) const {
-  CopyToSlots(layers_[layer].keys.flatten(1, 2), slots, key);
-  CopyToSlots(layers_[layer].values.flatten(1, 2), slots, value);
+  CopyToSlots(KeysOf(layer).flatten(1, 2), slots, key);
+  CopyToSlots(ValuesOf(layer).flatten(1, 2), slots, value);
+}
+
+AttentionInputs KvCache::Gather(int64_t layer, const at::Tensor& query,
+                                const at::Tensor& slots) const {
+  const auto gather = [&](const at::Tensor& pages) {
+    return pages.flatten(1, 2).index_select(1, slots).transpose(0, 1);
+  };
+  return {query, gather(KeysOf(layer)), gather(ValuesOf(layer))};
 }
 
 at::Tensor KvCache::Attend(int64_t layer, const at::Tensor& query, const PageTable& table) const {
-  return AttendToPages(query, layers_[layer].keys, layers_[layer].values, table);
+  return AttendToPages(query, KeysOf(layer), ValuesOf(layer), table);
 }
 
 }  // namespace rankherd

@@ -1,45 +1,61 @@
-// KvCache stores the keys and values of running sequences in pages. The scheduler in
-// batch/decode_scheduler.h assigns the pages to sequences.
+// KvCache stores keys and values in pages. batch/page_pool.h assigns the pages to sequences.
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <vector>
 
-#include "batch/decode_scheduler.h"
+#include "batch/page_pool.h"
+#include "worker/layers/attention_kernel.h"
+#include "worker/memory/stable_buffer.h"
 #include "worker/memory/weights.h"
 #include "worker/ops/paged_attention.h"
 
 namespace rankherd {
 
+// A slot is the place of one token: its page times the page's size, plus its offset in the page.
 class KvCache {
  public:
   static int64_t BytesPerToken(const Weights& weights);
 
-  // Allocates `pages` pages, and one spare page for the rows that only pad a batch to write to.
-  KvCache(const Weights& weights, int64_t pages, int64_t page_tokens);
+  // Creates a cache that has no memory yet, and may grow to `capacity` pages. If `stable` is set, a
+  // cache on a GPU comes back from Free() with the same addresses and size, as CUDA graphs need.
+  KvCache(const Weights& weights, int64_t capacity, int64_t page_tokens, bool stable);
 
-  int64_t page_tokens() const { return layers_.front().keys.size(2); }
-  int32_t spare_page() const { return static_cast<int32_t>(layers_.front().keys.size(1)) - 1; }
+  // Grows the cache to at least `pages` pages, and keeps its contents.
+  void Reserve(int64_t pages);
+  void Free();
 
-  int64_t SlotOf(const DecodeScheduler::CachedTokens& held, int64_t token) const {
-    return held.pages[token / page_tokens()] * page_tokens() + token % page_tokens();
-  }
+  // Returns an extra page, for the rows that only pad a batch to write to.
+  int32_t spare_page() const { return static_cast<int32_t>(pages_); }
+  // Returns each layer's keys and values, as [kv_heads, pages + 1, page tokens, dim].
+  const std::vector<at::Tensor>& tensors() const { return tensors_; }
+
+  int64_t LastSlotOf(const PageRun& run) const { return run.page * page_tokens_ + run.tokens - 1; }
+  std::vector<int64_t> SlotsOf(const BlockTable& table) const;
 
   // Writes each token's key and value to its slot.
   // slots: [tokens]; key, value: [tokens, kv_heads, dim]
   void Store(int64_t layer, const at::Tensor& slots, const at::Tensor& key,
              const at::Tensor& value) const;
+  // Returns `query` together with copies of the keys and values at `slots`.
+  AttentionInputs Gather(int64_t layer, const at::Tensor& query, const at::Tensor& slots) const;
 
   at::Tensor Attend(int64_t layer, const at::Tensor& query, const PageTable& table) const;
 
  private:
-  // The keys and the values of a layer are each [kv_heads, pages, page tokens, dim].
-  struct Layer {
-    at::Tensor keys;
-    at::Tensor values;
-  };
+  const at::Tensor& KeysOf(int64_t layer) const { return tensors_[2 * layer]; }
+  const at::Tensor& ValuesOf(int64_t layer) const { return tensors_[2 * layer + 1]; }
 
-  std::vector<Layer> layers_;
+  const Weights& weights_;
+  const int64_t capacity_;
+  const int64_t page_tokens_;
+  int64_t pages_ = 0;
+  // The size that a stable cache had before Free().
+  int64_t former_pages_ = 0;
+  // The memory of each tensor if the cache is stable, and otherwise empty.
+  std::deque<StableBuffer> buffers_;
+  std::vector<at::Tensor> tensors_;
 };
 
 }  // namespace rankherd

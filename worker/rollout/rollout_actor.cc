@@ -21,17 +21,15 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
     ActorContext& context, const wire::RolloutConfig& config) {
   const at::Device device = UseDevice(context.device());
   auto rollout = std::make_unique<RolloutActor>();
-  rollout->context_ = &context;
   rollout->mesh_ = DeviceMesh::Connect(context, config.mesh(), Use::kForward, device);
   const DeviceMesh& mesh = rollout->mesh_;
   const double fraction = config.has_memory_fraction() ? config.memory_fraction()
                                                        : DefaultCacheFraction(device.is_cuda());
   // Tensor-parallel ranks must form the same batches, even on devices of different sizes, so all of
   // them use the smallest cache size.
-  rollout->options_.cache_bytes =
+  const int64_t cache_bytes =
       mesh.tensor.Agree(static_cast<int64_t>(fraction * static_cast<double>(TotalMemory(device))),
                         Reduction::kMin, "cache_bytes");
-  rollout->options_.graphs = config.cuda_graphs();
 
   if (!config.colocated_role().empty()) {
     const auto* source =
@@ -50,6 +48,13 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
         Weights::Zeros(WeightLayout(model, Partition::OfWeights(mesh.shape), mesh.rank), options));
     rollout->sync_.emplace(context, config.sync(), model, options);
   }
+  if (rollout->weights_ == nullptr)
+    return absl::FailedPreconditionError("a rollout needs a colocated policy or a weight sync");
+  rollout->engine_ =
+      std::make_unique<Engine>(rollout->weights_->weights(), mesh,
+                               EngineOptions{.cache_bytes = cache_bytes,
+                                             .least_cache_tokens = config.least_cache_tokens(),
+                                             .graphs = config.cuda_graphs()});
   return rollout;
 }
 
@@ -68,19 +73,24 @@ absl::StatusOr<wire::MemoryUse> RolloutActor::LoadWeights(const wire::WeightVers
   return memory.Read();
 }
 
-absl::StatusOr<wire::GenerateReply> RolloutActor::Generate(const wire::GenerateRequest& request) {
-  RH_TRY(RequireVersion(weights_->weights(), request.weight_version()));
+absl::StatusOr<wire::StepReply> RolloutActor::Step(const wire::StepRequest& request) {
+  if (weights_->weights().version < 0)
+    return absl::FailedPreconditionError("this rank holds no complete version of the weights");
   const MemoryMeter memory(mesh_.device);
   mesh_.RunDrills(request.drills());
-  GenerateOptions options = options_;
-  if (request.announce() && mesh_.tensor.rank() == 0)
-    options.on_finished = [&](const wire::Finished& finished) { context_->SendEarly(finished); };
-  RH_ASSIGN(wire::GenerateReply reply,
-            GenerateCompletions(*weights_->Fetch(), mesh_, request, options));
-  if (policy_weights_ != nullptr) ReleaseFreedMemory(mesh_.device);
-  if (mesh_.tensor.rank() > 0) reply.clear_completions();
+  // NOLINTNEXTLINE(modernize-make-unique): a Lease cannot be moved.
+  if (lease_ == nullptr) lease_.reset(new OffloadedWeights::Lease(weights_->Fetch()));
+  wire::StepReply reply = engine_->Step(request);
+  if (mesh_.tensor.rank() > 0) reply.Clear();
   *reply.mutable_memory() = memory.Read();
   return reply;
+}
+
+absl::StatusOr<wire::Nothing> RolloutActor::Release(const wire::Nothing& nothing) {
+  engine_->Release();
+  lease_.reset();
+  if (policy_weights_ != nullptr) ReleaseFreedMemory(mesh_.device);
+  return nothing;
 }
 
 }  // namespace rankherd

@@ -11,7 +11,7 @@
 #include "worker/memory/offloaded_weights.h"
 #include "worker/parallel/device_mesh.h"
 #include "worker/parallel/weight_sync.h"
-#include "worker/rollout/generator.h"
+#include "worker/rollout/engine.h"
 
 namespace rankherd {
 
@@ -21,16 +21,15 @@ class RolloutActor final : public Actor {
                                                               const wire::RolloutConfig& config);
 
   absl::StatusOr<wire::MemoryUse> LoadWeights(const wire::WeightVersion& wanted);
-  absl::StatusOr<wire::GenerateReply> Generate(const wire::GenerateRequest& request);
+  absl::StatusOr<wire::StepReply> Step(const wire::StepRequest& request);
+  absl::StatusOr<wire::Nothing> Release(const wire::Nothing& nothing);
 
   absl::StatusOr<wire::Trace> Trace(const wire::TraceRequest& request) {
     return SwitchTrace(request.record());
   }
 
  private:
-  ActorContext* context_ = nullptr;
   DeviceMesh mesh_;
-  GenerateOptions options_;
   // The policy's weights, or null if the policy is not colocated in this worker.
   std::shared_ptr<OffloadedWeights> policy_weights_;
   // The rollout's own copy of the weights, and the weight sync that fills it. Both are absent if
@@ -39,6 +38,9 @@ class RolloutActor final : public Actor {
   std::optional<WeightSync> sync_;
   // The weights to generate with: `received_` if that exists, and otherwise `policy_weights_`.
   std::shared_ptr<OffloadedWeights> weights_;
+  // This keeps offloaded weights on the device from the first Step() until Release().
+  std::unique_ptr<OffloadedWeights::Lease> lease_;
+  std::unique_ptr<Engine> engine_;
 };
 
 }  // namespace rankherd

@@ -48,6 +48,8 @@ at::Tensor SampleTokens(const at::Tensor& probs, const at::Tensor& uniforms,
   } else if (sampling.top_p() < 1) {
     probs.masked_fill_(probs < TopPThreshold(probs, sampling.top_p()), 0);
   }
+  if (sampling.min_p() > 0)
+    probs.masked_fill_(probs < probs.amax(1, /*keepdim=*/true) * sampling.min_p(), 0);
   // Sampling picks a chunk of the vocabulary first, and then a token in that chunk. This avoids a
   // cumulative sum over the whole vocabulary.
   constexpr int64_t kChunk = 128;

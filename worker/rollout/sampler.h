@@ -7,10 +7,10 @@
 
 namespace rankherd {
 
-// Applies top-k and then top-p, and samples each row by inverting its CDF at the row's uniform
-// number. So a row's token does not depend on any other row. Tokens that tie with the last token
-// kept are kept too, and the filtered entries of `probs` are set to 0.
-// probs: [rows, vocab]; uniforms: [rows], f64, in [0, 1) -> [rows, 1]
+// Applies top-k, top-p and min-p in that order, and samples each row by inverting its CDF at the
+// row's uniform number. So a row's token does not depend on any other row. Tokens that tie with the
+// last token kept are kept too, and the filtered entries of `probs` are set to 0. probs: [rows,
+// vocab]; uniforms: [rows], f64, in [0, 1) -> [rows, 1]
 at::Tensor SampleTokens(const at::Tensor& probs, const at::Tensor& uniforms,
                         const wire::Sampling& sampling);
 

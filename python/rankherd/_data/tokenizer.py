@@ -1,6 +1,7 @@
 """This module loads a model's tokenizer so that it gives the same results as transformers."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,12 @@ _TOKENS_AT_A_CUT = 256
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # If the vocabulary lacks some of these special tokens, transformers adds them in this order.
 _USUAL_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+# A byte-level vocabulary writes a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_LEVEL = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
+    chr(256 + index): bytes([byte])
+    for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -38,6 +45,13 @@ def _added_token(token: str | dict[str, Any], **defaults: bool) -> Any:
     given = token if isinstance(token, dict) else {}
     flags = {flag: given[flag] for flag in _TOKEN_FLAGS if flag in given}
     return tokenizers.AddedToken(_text_of(token), **(defaults | flags))
+
+
+def _bytes_of(name: str) -> bytes:
+    """Returns the bytes of a token that holds only a part of a character, from the token's name."""
+    if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
+        return bytes.fromhex(fallback[1])
+    return b"".join(_BYTE_LEVEL.get(letter) or letter.encode() for letter in name)
 
 
 class Tokenizer:
@@ -150,6 +164,21 @@ class Tokenizer:
 
     def decode(self, sequences: list[list[int]]) -> list[str]:
         return list(self._backend.decode_batch(sequences, skip_special_tokens=True))
+
+    def token_texts(self) -> list[bytes]:
+        """Returns the UTF-8 bytes that each token adds to a text, including special tokens."""
+        count = max(self._backend.get_vocab().values()) + 1
+        # A decoder may drop the space at the start of a text, so each token follows another one.
+        before = self.encode("a", templated=True)[-1:]
+        skipped = len(self._backend.decode(before, skip_special_tokens=False))
+        pairs = [[*before, token] for token in range(count)]
+        texts = self._backend.decode_batch(pairs, skip_special_tokens=False)
+        return [
+            _bytes_of(self._backend.id_to_token(token))
+            if "\N{REPLACEMENT CHARACTER}" in text
+            else text[skipped:].encode()
+            for token, text in enumerate(texts)
+        ]
 
     def stop_tokens(self) -> list[int]:
         """Returns every EOS token that the tokenizer or either of the model's configs names."""

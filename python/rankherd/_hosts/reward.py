@@ -62,6 +62,7 @@ class RewardFunction:
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.takes_groups = self._form.returns_list
         self.columns_needed = self._form.columns_needed
+        self._running: dict[asyncio.Task[list[Grade]], str] = {}
 
     @functools.cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -71,14 +72,27 @@ class RewardFunction:
         return loop
 
     def score(
-        self, calls: list[dict[str, Any]], timeout: float, progress: dict[str, Any]
-    ) -> list[Grade]:
-        """Returns the grades of all `calls` in one list. Only an async reward gets several."""
-        groups = [PromptGroup(**call, progress=Progress(**progress)) for call in calls]
-        if self.is_async:
-            tasks = [self._loop.create_task(self._await(group, timeout)) for group in groups]
-            return [grade for task in tasks for grade in self._loop.run_until_complete(task)]
-        (group,) = groups
+        self, calls: dict[str, dict[str, Any]], timeout: float, patience: float
+    ) -> dict[str, list[Grade]]:
+        """Starts `calls`, and returns the grades of the calls that have ended, by each call's id.
+
+        A plain function gets one call, which ends here. The calls of an async function may end in
+        a later request, because this waits at most `patience` seconds for one of them.
+        """
+        groups = {
+            key: PromptGroup(**call | {"progress": Progress(**call["progress"])})
+            for key, call in calls.items()
+        }
+        if not self.is_async:
+            return {key: self._call(group) for key, group in groups.items()}
+        for key, group in groups.items():
+            self._running[self._loop.create_task(self._await(group, timeout))] = key
+        waiting = asyncio.wait(self._running, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+        ended, _ = self._loop.run_until_complete(waiting)
+        keys = {task: self._running.pop(task) for task in ended}
+        return {key: task.result() for task, key in keys.items()}
+
+    def _call(self, group: PromptGroup) -> list[Grade]:
         result = self._form.call(self._function, group)
         if inspect.isawaitable(result):  # A plain decorator can hide that the function is async.
             result = self._loop.run_until_complete(result)

@@ -1,0 +1,179 @@
+#include "training/roles/generation_service.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "batch/work_sizes.h"
+#include "job/gangs.h"
+
+namespace rankherd {
+namespace {
+
+Completion CompletionOf(const wire::Completion& drawn, int prompt, int first_sample) {
+  Completion completion = {.prompt = prompt,
+                           .number = first_sample + drawn.sample(),
+                           .weight_version = drawn.versions(0).version(),
+                           .tokens = {drawn.tokens().begin(), drawn.tokens().end()},
+                           .logprobs = {drawn.logprobs().begin(), drawn.logprobs().end()},
+                           .stopped = drawn.stopped(),
+                           .stop_string = drawn.stop_string(),
+                           .cached_tokens = drawn.cached_tokens()};
+  for (const wire::Completion::VersionSpan& span : drawn.versions())
+    completion.versions.push_back({span.version(), span.tokens()});
+  return completion;
+}
+
+}  // namespace
+
+GenerationService::GenerationService(const ModelActors& models, const v1::JobSpec& spec)
+    : actors_(models.rollout),
+      replicas_(RolloutMesh(spec).dp),
+      is_colocated_(IsColocated(spec)),
+      clock_(
+          actors_, RolloutMesh(spec), models.on_gpu,
+          {.completed = [this](const wire::Completion& drawn) { Complete(drawn); },
+           .failed = [this](int64_t part,
+                            const absl::Status& status) { End(parts_.at(part).group, status); },
+           .measured =
+               [this](const wire::MemoryUse& use) {
+                 peak_bytes_ = std::max(peak_bytes_.load(), use.peak_bytes());
+               },
+           .post = [tasks = tasks_](std::function<void()> task) { tasks->Push(std::move(task)); }}),
+      thread_(&GenerationService::Serve, this) {}
+
+GenerationService::~GenerationService() { tasks_->Close(); }
+
+std::vector<Future<std::vector<Completion>>> GenerationService::Submit(Batch batch) {
+  may_hold_memory_ = true;
+  const int64_t first = next_group_;
+  std::vector<Group> groups;
+  std::vector<Future<std::vector<Completion>>> futures;
+  for (int prompt = 0; prompt < std::ssize(batch.requests); ++prompt, ++next_group_) {
+    // The task runs only while the service exists, even if the future outlives the service.
+    const auto cancel = [this, tasks = tasks_, id = next_group_] {
+      tasks->Push([this, id] { End(id, absl::CancelledError()); });
+    };
+    groups.push_back({Promise<std::vector<Completion>>("generate", cancel), prompt, batch.ended});
+    futures.push_back(groups.back().promise.future());
+  }
+  tasks_->Push([this, first, groups = std::move(groups), batch = std::move(batch)]() mutable {
+    for (int64_t i = 0; i < std::ssize(groups); ++i)
+      groups_.emplace(first + i, std::move(groups[i]));
+    if (batch.reproducible) {
+      queued_.push_back({first, std::move(batch)});
+    } else {
+      Start({first, std::move(batch)});
+    }
+  });
+  return futures;
+}
+
+void GenerationService::Inject(Drills drills) {
+  tasks_->Push([this, drills = std::move(drills)] { clock_.Inject(drills); });
+}
+
+void GenerationService::SetTokenTexts(std::vector<std::string> texts) {
+  tasks_->Push(
+      [this, texts = std::move(texts)]() mutable { clock_.SetTokenTexts(std::move(texts)); });
+}
+
+void GenerationService::ForgetConversations() {
+  tasks_->Push([this] { clock_.ForgetConversations(); });
+}
+
+void GenerationService::Drain() {
+  if (!std::exchange(may_hold_memory_, false)) return;
+  const Promise<bool> idle("generate");
+  tasks_->Push([this, idle] { awaiting_idle_.push_back(idle); });
+  // Any error of a request is left for the holder of that request's future to see.
+  idle.future().WaitFor(absl::InfiniteDuration());
+  std::ignore = actors_.Broadcast(builtin::Rollout::kRelease, wire::Nothing());
+  ForgetConversations();
+}
+
+void GenerationService::MakeRoom() {
+  if (is_colocated_) Drain();
+}
+
+void GenerationService::Serve() {
+  DoNotCountAsCaller();
+  tasks_->Drain([this](const std::function<void()>& task) {
+    task();
+    clock_.Advance(/*in_order=*/reproducible_groups_ > 0);
+    // The previous batch's last calls must have returned, so that each batch starts alike.
+    while (!queued_.empty() && reproducible_groups_ == 0 &&
+           (clock_.has_requests() || !clock_.has_calls())) {
+      Start(std::move(queued_.front()));
+      queued_.pop_front();
+      clock_.Advance(/*in_order=*/true);
+    }
+    if (awaiting_idle_.empty() || !queued_.empty() || clock_.has_calls()) return;
+    for (const Promise<bool>& idle : std::exchange(awaiting_idle_, {})) idle.Set(true);
+  });
+  for (const auto& [id, group] : groups_)
+    group.promise.Fail(absl::CancelledError("the training run has ended"));
+}
+
+void GenerationService::Start(QueuedBatch queued) {
+  Batch& batch = queued.batch;
+  clock_.Inject(batch.drills);
+  const int64_t prompts = std::ssize(batch.requests);
+  for (int64_t i = 0; i < prompts; ++i) {
+    const auto found = groups_.find(queued.first_group + i);
+    if (found == groups_.end()) continue;  // The group was cancelled while its batch was queued.
+    Group& group = found->second;
+    group.unfinished = batch.requests[i].random_streams_size();
+    group.completions.resize(group.unfinished);
+    group.reproducible = batch.reproducible;
+    reproducible_groups_ += batch.reproducible ? 1 : 0;
+    const bool is_split =
+        batch.reproducible && batch.conversation == 0 && i >= prompts / replicas_ * replicas_;
+    const int64_t parts = is_split ? PartsOfLastGroups(prompts, group.unfinished, replicas_) : 1;
+    AddParts(found->first, std::move(batch.requests[i]), static_cast<int>(parts),
+             batch.conversation);
+  }
+}
+
+void GenerationService::AddParts(int64_t group, wire::GenerationRequest request, int parts,
+                                 int64_t conversation) {
+  const std::vector<uint64_t> streams(request.random_streams().begin(),
+                                      request.random_streams().end());
+  const auto start_of = [&](int part) { return part * std::ssize(streams) / parts; };
+  for (int part = 0; part < parts; ++part, ++next_part_) {
+    wire::GenerationRequest own = part + 1 < parts ? request : std::exchange(request, {});
+    own.set_id(next_part_);
+    own.mutable_random_streams()->Assign(streams.begin() + start_of(part),
+                                         streams.begin() + start_of(part + 1));
+    parts_[next_part_] = {group, static_cast<int>(start_of(part))};
+    groups_.at(group).parts.push_back(next_part_);
+    clock_.Add(std::move(own), conversation);
+  }
+}
+
+void GenerationService::Complete(const wire::Completion& drawn) {
+  const Part part = parts_.at(drawn.request());
+  Group& group = groups_.at(part.group);
+  Completion completion = CompletionOf(drawn, group.prompt, part.first_sample);
+  if (group.ended != nullptr) group.ended->Push(completion);
+  group.completions.at(completion.number) = std::move(completion);
+  if (--group.unfinished == 0) End(part.group, absl::OkStatus());
+}
+
+void GenerationService::End(int64_t group, const absl::Status& status) {
+  const auto removed = groups_.extract(group);
+  if (removed.empty()) return;
+  Group& ended = removed.mapped();
+  for (const int64_t part : ended.parts) {
+    clock_.Cancel(part);
+    parts_.erase(part);
+  }
+  reproducible_groups_ -= ended.reproducible ? 1 : 0;
+  if (status.ok()) {
+    ended.promise.Set(std::move(ended.completions));
+  } else {
+    ended.promise.Fail(status);
+  }
+}
+
+}  // namespace rankherd

@@ -1,0 +1,111 @@
+// GenerationService turns requests for completions into futures. It drives the rollout from its own
+// thread, so that generation goes on whatever the driver's main thread is waiting for.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "common/mailbox.h"
+#include "rankherd/samples.h"
+#include "runtime/client/promise.h"
+#include "training/roles/engine_clock.h"
+#include "training/roles/model_actors.h"
+
+namespace rankherd {
+
+// Call the public methods only on the driver's main thread.
+class GenerationService {
+ public:
+  struct Batch {
+    // One request for each prompt. The service gives them their ids.
+    std::vector<wire::GenerationRequest> requests;
+    int64_t conversation = 0;
+    // A reproducible batch starts only when the previous one has ended, and nothing about its
+    // passes depends on timing. It then has the same bits in every run, unless other requests join
+    // it.
+    bool reproducible = false;
+    // If this is set, it gets each completion as soon as that has ended.
+    std::shared_ptr<Mailbox<Completion>> ended = nullptr;
+    Drills drills = {};
+  };
+
+  GenerationService(const ModelActors& models, const v1::JobSpec& spec);
+  ~GenerationService();
+
+  // Returns a future of each request's completions.
+  std::vector<Future<std::vector<Completion>>> Submit(Batch batch);
+  void Inject(Drills drills);
+  // Provides the text of each token, which requests with stop strings need.
+  void SetTokenTexts(std::vector<std::string> texts);
+  // Tells the service that new weights have made the replicas' caches useless.
+  void ForgetConversations();
+
+  // Waits until all requests have ended, and has the rollout free its KV cache.
+  void Drain();
+  // Drains the rollout if it is colocated, so that another role can use the devices and the
+  // weights.
+  void MakeRoom();
+
+  // Returns the peak memory of the rollout's fullest worker since the last call, or 0 if it has not
+  // run since then.
+  int64_t TakePeakBytes() { return peak_bytes_.exchange(0); }
+
+ private:
+  // A Group is the samples of one prompt. Several replicas may each serve a part of them.
+  struct Group {
+    Promise<std::vector<Completion>> promise;
+    int prompt = 0;
+    std::shared_ptr<Mailbox<Completion>> ended = nullptr;
+    bool reproducible = false;
+    std::vector<Completion> completions = {};
+    int unfinished = 0;
+    std::vector<int64_t> parts = {};
+  };
+  struct Part {
+    int64_t group;
+    int first_sample;
+  };
+  struct QueuedBatch {
+    int64_t first_group;
+    Batch batch;
+  };
+  using Tasks = Mailbox<std::function<void()>>;
+
+  // The remaining methods run on the service's thread.
+  void Serve();
+  void Start(QueuedBatch queued);
+  void AddParts(int64_t group, wire::GenerationRequest request, int parts, int64_t conversation);
+  void Complete(const wire::Completion& drawn);
+  // Ends a group, whose future fails unless `status` is OK. It does nothing if the group has ended.
+  void End(int64_t group, const absl::Status& status);
+
+  const ActorGroup<builtin::Rollout> actors_;
+  const int replicas_;
+  const bool is_colocated_;
+  const std::shared_ptr<Tasks> tasks_ = std::make_shared<Tasks>();
+  std::atomic<int64_t> peak_bytes_ = 0;
+
+  // These two belong to the main thread.
+  int64_t next_group_ = 0;
+  bool may_hold_memory_ = false;
+
+  // These belong to the service's thread.
+  EngineClock clock_;
+  std::map<int64_t, Group> groups_;
+  std::map<int64_t, Part> parts_;
+  int64_t next_part_ = 0;
+  std::deque<QueuedBatch> queued_;
+  // The number of unfinished groups of the reproducible batch that has started.
+  int64_t reproducible_groups_ = 0;
+  std::vector<Promise<bool>> awaiting_idle_;
+
+  std::jthread thread_;
+};
+
+}  // namespace rankherd

@@ -1,0 +1,271 @@
+#include "worker/rollout/engine.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <tuple>
+#include <utility>
+
+#include "absl/hash/hash.h"
+#include "batch/batch_images.h"
+#include "common/log.h"
+#include "common/math.h"
+#include "common/random.h"
+#include "common/text.h"
+#include "rankherd/progress.h"
+#include "runtime/trace.h"
+#include "worker/memory/device.h"
+#include "worker/rollout/sampler.h"
+
+namespace rankherd {
+namespace {
+
+DecodeScheduler::Limits LimitsFor(const Weights& weights, at::Device device,
+                                  const EngineOptions& options) {
+  const int64_t page_tokens = options.page_tokens.value_or(PageTokens(device.is_cuda()));
+  const int64_t pages =
+      std::max(options.cache_bytes / KvCache::BytesPerToken(weights) / page_tokens,
+               DivideUp(options.least_cache_tokens, page_tokens));
+  // The attention kernels index slots with 32 bits, and the cache has one spare page.
+  return {.pages = std::min(pages, std::numeric_limits<int32_t>::max() / page_tokens - 1),
+          .page_tokens = page_tokens,
+          .rows = kMaxDecodeRows,
+          .prefill_tokens = options.prefill_tokens,
+          .context_tokens = kPrefillContextTokens};
+}
+
+// All images have the same token id, so their tokens get keys from a hash of the image instead. The
+// top bit sets those keys apart from token ids.
+std::vector<CacheKey> CacheKeysOf(const wire::GenerationRequest& request) {
+  std::vector<CacheKey> keys(request.tokens().begin(), request.tokens().end());
+  for (const wire::Image& image : request.images()) {
+    const uint64_t hash =
+        absl::HashOf(request.pixels(image.number()), image.rows(), image.columns());
+    for (int i = 0; i < TokensOf(image); ++i)
+      keys[image.start() + i] = RandomBits({hash, static_cast<uint64_t>(i)}) | CacheKey{1} << 63;
+  }
+  return keys;
+}
+
+// A response's last token is never fed back into the model, so it needs no room in the cache.
+int64_t MaxCachedTokens(const wire::GenerationRequest& request) {
+  return int64_t{request.tokens_size()} + request.sampling().max_new_tokens() - 1;
+}
+
+void AddFailure(int64_t request, std::string cause, bool non_finite, wire::StepReply& reply) {
+  wire::StepReply::Failure& failure = *reply.add_failures();
+  failure.set_request(request);
+  failure.set_cause(std::move(cause));
+  failure.set_non_finite(non_finite);
+}
+
+}  // namespace
+
+Engine::Engine(const Weights& weights, const DeviceMesh& mesh, const EngineOptions& options)
+    : weights_(weights),
+      mesh_(mesh),
+      scheduler_(LimitsFor(weights, mesh.device, options)),
+      runner_(weights, mesh, scheduler_.limits(), options.graphs) {}
+
+wire::StepReply Engine::Step(const wire::StepRequest& step) {
+  const c10::InferenceMode no_autograd;
+  if (std::exchange(version_, weights_.version) != weights_.version) Invalidate();
+  if (!step.token_texts().empty())
+    token_texts_.assign(step.token_texts().begin(), step.token_texts().end());
+  wire::StepReply reply;
+  for (const wire::GenerationRequest& request : step.add()) Add(request, reply);
+  for (const int64_t request : step.abort()) Abort(request);
+
+  for (int pass = 0; pass < step.max_passes(); ++pass) {
+    if (!responses_.empty()) {
+      RunPass(reply);
+    } else if (!runner_.RunIdle()) {
+      break;
+    }
+  }
+  reply.set_waiting(static_cast<int32_t>(scheduler_.waiting()));
+  return reply;
+}
+
+void Engine::Release() {
+  Invalidate();
+  runner_.cache().Free();
+}
+
+void Engine::Invalidate() {
+  const int64_t preemptions = scheduler_.preemptions();
+  if (const int64_t count = preemptions - std::exchange(reported_preemptions_, preemptions)) {
+    RH_LOG(kWarning, "the KV cache was full, and ", Count(count, "sequence"),
+           " had to be preempted; rollout.memory_fraction sets its size");
+  }
+  scheduler_.Invalidate();
+  retained_pages_ = 0;
+}
+
+std::string Engine::WhyRefused(const wire::GenerationRequest& request) const {
+  const auto is_token = [&](int32_t token) {
+    return token >= 0 && token < weights_.layout->config.vocab_size;
+  };
+  const auto has_pixels = [&](const wire::Image& image) {
+    return image.number() >= 0 && image.number() < request.pixels_size();
+  };
+  const wire::Sampling& sampling = request.sampling();
+  if (request.tokens().empty() || !std::ranges::all_of(request.tokens(), is_token))
+    return "its prompt must have tokens, all from the model's vocabulary";
+  if (!CheckImagePlaces(request.images(), request.tokens_size()).ok() ||
+      !std::ranges::all_of(request.images(), has_pixels))
+    return "its images overlap, do not fit their tokens, or have no pixels";
+  if (request.random_streams().empty() || sampling.max_new_tokens() < 1 ||
+      !(sampling.temperature() > 0) || !(sampling.top_p() > 0))
+    return "its number of samples, max_new_tokens, temperature and top_p must be above 0";
+  if (!sampling.stop_strings().empty() && token_texts_.empty())
+    return "it has stop strings, and the engine has not been sent the text of the tokens";
+  const DecodeScheduler::Limits& limits = scheduler_.limits();
+  if (limits.PagesFor(MaxCachedTokens(request)) > limits.pages) {
+    return absl::StrCat("its prompt of ", Count(request.tokens_size(), "token"), " and up to ",
+                        sampling.max_new_tokens(), " new ones do not fit into the KV cache of ",
+                        limits.pages * limits.page_tokens,
+                        " tokens; lower max_new_tokens, or raise rollout.memory_fraction");
+  }
+  return "";
+}
+
+void Engine::Add(const wire::GenerationRequest& message, wire::StepReply& reply) {
+  if (std::string cause = WhyRefused(message); !cause.empty())
+    return AddFailure(message.id(), std::move(cause), /*non_finite=*/false, reply);
+  const int samples = message.random_streams_size();
+  const int64_t pages = scheduler_.limits().PagesForGroup(message.tokens_size(), samples,
+                                                          message.sampling().max_new_tokens());
+  const auto [entry, is_new] =
+      requests_.try_emplace(message.id(), Request{message, next_sequence_, samples, pages});
+  TORCH_CHECK(is_new, "two unfinished requests have the id ", message.id());
+  wanted_pages_ += pages;
+
+  const auto keys = std::make_shared<const std::vector<CacheKey>>(CacheKeysOf(message));
+  for (int sample = 0; sample < samples; ++sample, ++next_sequence_) {
+    scheduler_.Add(next_sequence_, keys, MaxCachedTokens(message));
+    Response& response = responses_[next_sequence_] = {&entry->second};
+    response.completion.set_request(message.id());
+    response.completion.set_sample(sample);
+  }
+  ReportProgress();
+}
+
+void Engine::Abort(int64_t request) {
+  const auto found = requests_.find(request);
+  if (found == requests_.end()) return;
+  const int64_t first = found->second.first_sequence;
+  const int64_t end = first + found->second.message.random_streams_size();
+  for (int64_t sequence = first; sequence < end; ++sequence) {
+    if (responses_.contains(sequence)) Remove(sequence);
+  }
+}
+
+void Engine::Remove(int64_t sequence) {
+  Request& request = *responses_.extract(sequence).mapped().request;
+  scheduler_.Remove(sequence);
+  if (--request.unfinished > 0) return;
+  wanted_pages_ -= request.pages;
+  if (request.message.retain()) retained_pages_ += request.pages;
+  requests_.erase(request.message.id());
+}
+
+void Engine::RunPass(wire::StepReply& reply) {
+  scheduler_.Reserve(wanted_pages_ + retained_pages_);
+  const DecodeScheduler::Pass pass = scheduler_.Schedule();
+  runner_.cache().Reserve(scheduler_.pool().size());
+  std::vector<ModelRunner::Span> spans;
+  spans.reserve(pass.spans.size());
+  for (const auto& [sequence, first, count] : pass.spans) {
+    const Response& response = responses_.at(sequence);
+    spans.push_back({&response.request->message, response.completion.tokens(),
+                     &scheduler_.TableOf(sequence), first, count});
+    reply.set_computed_tokens(reply.computed_tokens() + count);
+  }
+  const at::Tensor drawn = Sample(pass.draws, runner_.Run(spans, pass.outputs));
+  for (size_t i = 0; i < pass.draws.size(); ++i) {
+    // The sequence is gone if another sample of its request has just failed.
+    if (!responses_.contains(pass.draws[i].sequence)) continue;
+    const double* found = drawn.const_data_ptr<double>() + 2 * i;
+    AddToken(pass.draws[i].sequence, static_cast<int32_t>(found[0]), static_cast<float>(found[1]),
+             reply);
+  }
+}
+
+at::Tensor Engine::Sample(const std::vector<DecodeScheduler::Draw>& draws,
+                          at::Tensor logits) const {
+  const TraceSpan span("sample");
+  // The draws that have the same settings are sampled together.
+  struct Alike {
+    const wire::Sampling* sampling = nullptr;
+    std::vector<int64_t> draws;
+    std::vector<int64_t> rows;
+    std::vector<double> uniforms;
+    at::Tensor found;
+  };
+  std::map<std::tuple<double, int32_t, double, double>, Alike> by_settings;
+  for (int64_t i = 0; i < std::ssize(draws); ++i) {
+    const Response& response = responses_.at(draws[i].sequence);
+    const wire::GenerationRequest& request = response.request->message;
+    const wire::Sampling& own = request.sampling();
+    Alike& alike = by_settings[{own.temperature(), own.top_k(), own.top_p(), own.min_p()}];
+    alike.sampling = &own;
+    alike.draws.push_back(i);
+    alike.rows.push_back(draws[i].output);
+    alike.uniforms.push_back(
+        RandomUnit({request.random_streams(response.completion.sample()),
+                    static_cast<uint64_t>(response.completion.tokens_size())}));
+  }
+
+  size_t left = by_settings.size();
+  for (auto& [settings, alike] : by_settings) {
+    // Outputs are numbered in the order of their first draws, so these rows need no reordering.
+    const bool is_whole = by_settings.size() == 1 && std::ssize(alike.rows) == logits.size(0);
+    const at::Tensor own =
+        is_whole ? logits : logits.index_select(0, ToIndex(alike.rows, mesh_.device));
+    if (--left == 0) logits.reset();
+    if (alike.sampling->temperature() != 1) own.div_(alike.sampling->temperature());
+    alike.found = SampleVocabParallel(
+        mesh_.tensor, own, weights_.layout->config.vocab_size,
+        ToTensor(alike.uniforms, at::TensorOptions(mesh_.device).dtype(at::kDouble)),
+        *alike.sampling);
+  }
+  mesh_.Settle();
+  at::Tensor drawn = at::empty({std::ssize(draws), 2}, at::kDouble);
+  for (const auto& [settings, alike] : by_settings)
+    drawn.index_copy_(0, ToIndex(alike.draws, at::kCPU), alike.found.cpu());
+  return drawn;
+}
+
+void Engine::AddToken(int64_t sequence, int32_t token, float logprob, wire::StepReply& reply) {
+  Response& response = responses_.at(sequence);
+  wire::Completion& completion = response.completion;
+  if (!std::isfinite(logprob)) {
+    const int64_t request = completion.request();
+    AddFailure(request, absl::StrCat("the logits are not finite at weight version ", version_),
+               /*non_finite=*/true, reply);
+    return Abort(request);
+  }
+  if (completion.tokens().empty())
+    completion.set_cached_tokens(static_cast<int32_t>(scheduler_.CachedPromptTokens(sequence)));
+  completion.add_tokens(token);
+  completion.add_logprobs(logprob);
+  if (completion.versions().empty() || completion.versions().rbegin()->version() != version_)
+    completion.add_versions()->set_version(version_);
+  wire::Completion::VersionSpan& latest = *completion.mutable_versions()->rbegin();
+  latest.set_tokens(latest.tokens() + 1);
+
+  const wire::Sampling& sampling = response.request->message.sampling();
+  completion.set_stopped(std::ranges::count(sampling.stop_tokens(), token) > 0);
+  // A model's vocabulary may be larger than its tokenizer's, and the extra tokens have no text.
+  if (!completion.stopped() && !sampling.stop_strings().empty() && token < std::ssize(token_texts_))
+    completion.set_stop_string(
+        response.stop_finder.Append(token_texts_[token], sampling.stop_strings()));
+  if (!completion.stopped() && completion.stop_string().empty() &&
+      completion.tokens_size() < sampling.max_new_tokens())
+    return scheduler_.Extend(sequence, token);
+  *reply.add_completions() = std::move(completion);
+  Remove(sequence);
+}
+
+}  // namespace rankherd

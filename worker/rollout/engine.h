@@ -1,0 +1,89 @@
+// Engine generates completions for a changing set of requests. The scheduler decides what each pass
+// computes, the runner computes the logits, and this class samples the tokens and ends sequences.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "batch/decode_scheduler.h"
+#include "batch/stop_strings.h"
+#include "batch/work_sizes.h"
+#include "worker/rollout/runner.h"
+
+namespace rankherd {
+
+struct EngineOptions {
+  // The KV cache grows with the requests, up to `cache_bytes` or `least_cache_tokens`, whichever
+  // is more.
+  int64_t cache_bytes = 0;
+  int64_t least_cache_tokens = 0;
+  // Whether to decode with CUDA graphs.
+  bool graphs = false;
+  // The number of tokens in a page of the KV cache. If this is unset, the device's default is used.
+  std::optional<int64_t> page_tokens = {};
+  int64_t prefill_tokens = kPrefillTokens;
+};
+
+// All ranks of a tensor-parallel group must have the same options, and make the same calls.
+class Engine {
+ public:
+  // `weights` and `mesh` must outlive the engine. The weights may change between calls.
+  Engine(const Weights& weights, const DeviceMesh& mesh, const EngineOptions& options);
+
+  // Adds and aborts requests, and then runs passes until no request is left or `max_passes` have
+  // run. If the weights have a new version, unfinished sequences are first computed again with it.
+  wire::StepReply Step(const wire::StepRequest& step);
+
+  // Empties the KV cache, and frees its memory.
+  void Release();
+
+ private:
+  struct Request {
+    wire::GenerationRequest message;
+    // The request's sequences have consecutive ids, starting with this one.
+    int64_t first_sequence = 0;
+    int unfinished = 0;
+    // The most pages that the request needs.
+    int64_t pages = 0;
+  };
+
+  struct Response {
+    Request* request;
+    wire::Completion completion = {};
+    StopStringFinder stop_finder = {};
+  };
+
+  // Returns the reason why the engine cannot serve `request`, or an empty string if it can.
+  std::string WhyRefused(const wire::GenerationRequest& request) const;
+  void Add(const wire::GenerationRequest& message, wire::StepReply& reply);
+  void Abort(int64_t request);
+  void Remove(int64_t sequence);
+  void Invalidate();
+
+  void RunPass(wire::StepReply& reply);
+  // Returns each draw's token and its log-prob, as [draws, 2] in f64 on the host.
+  at::Tensor Sample(const std::vector<DecodeScheduler::Draw>& draws, at::Tensor logits) const;
+  void AddToken(int64_t sequence, int32_t token, float logprob, wire::StepReply& reply);
+
+  const Weights& weights_;
+  const DeviceMesh& mesh_;
+  DecodeScheduler scheduler_;
+  ModelRunner runner_;
+  std::vector<std::string> token_texts_;
+  std::map<int64_t, Request> requests_;
+  // The response of each unfinished sequence, by the sequence's id.
+  std::map<int64_t, Response> responses_;
+  int64_t next_sequence_ = 0;
+  // The version of the weights that computed the cache's contents.
+  int64_t version_ = -1;
+  // The pages that the unfinished requests need, and those of finished requests that are retained.
+  int64_t wanted_pages_ = 0;
+  int64_t retained_pages_ = 0;
+  int64_t reported_preemptions_ = 0;
+};
+
+}  // namespace rankherd
