@@ -44,7 +44,7 @@ def own_curve(data: Path, seed: int) -> Curve:
 def compare(curves: dict[str, list[Curve]]) -> bool:
     """Prints each window's mean and range over the seeds. True if the ranges always overlap."""
     agree = True
-    for first in range(0, len(curves["TRL"][0]), WINDOW):
+    for first in range(0, min(len(seeds[0]) for seeds in curves.values()), WINDOW):
         means = {
             name: [statistics.mean(curve[first : first + WINDOW]) for curve in seeds]
             for name, seeds in curves.items()

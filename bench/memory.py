@@ -124,7 +124,7 @@ def main() -> None:
         del product.env["HF_HUB_OFFLINE"]
         if arguments.offline:
             save_random_model(product.folder / "model")
-        rows = [{"prompt": "1 2 " * ACTIVATION_TOKENS}] * 16
+        rows = [{"prompt": f"{n} {n + 16} " * ACTIVATION_TOKENS} for n in range(16)]
         data = product.write_rows("rows.jsonl", rows)
         common = [
             f"model={product.folder / 'model' if arguments.offline else REAL_MODEL}",
