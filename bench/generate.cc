@@ -84,7 +84,7 @@ nlohmann::json MeasureConversations(Engine& engine, const nlohmann::json& task, 
       auto& history = *step.mutable_add(static_cast<int>(completion.request()))->mutable_tokens();
       history.MergeFrom(completion.tokens());
       tokens += history.size();
-      history.resize(history.size() + task["reply_tokens"].get<int>(), 100 + turn);
+      for (int i = 0; i < task["reply_tokens"]; ++i) history.Add(100 + turn);
     }
   }
   return {{"seconds", absl::ToDoubleSeconds(absl::Now() - start)},

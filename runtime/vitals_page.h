@@ -16,6 +16,10 @@
 
 namespace rankherd {
 
+// A call to a whole gang gets the next multiple of this as its number. Calls to some of the gang's
+// ranks count up from there, so a number also tells the latest call that every rank has received.
+inline constexpr int64_t kWholeGangCallStep = int64_t{1} << 32;
+
 // FixedText is a string with inline storage. Text beyond `kCapacity` bytes is truncated.
 template <size_t kCapacity>
 class FixedText {

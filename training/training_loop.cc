@@ -153,6 +153,7 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   absl::StatusOr<StepResult> result = algorithm_.step(number);
   if (abandoned_ && !result.ok() && policy_.version() == state_.weight_version()) return false;
   RH_TRY(result);
+  RH_TRY(rewards_.SendDrills());
   RH_TRY(policy_.EndStep());
   rollout_.EndStep();
   RH_TRY(StoreAlgorithmState());

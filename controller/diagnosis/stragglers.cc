@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "controller/diagnosis/activity.h"
+#include "runtime/vitals_page.h"
 
 namespace rankherd {
 namespace {
@@ -34,7 +35,8 @@ std::vector<ProcessRecord*> RanksHoldingUpGang(JobRecord& job, const GangRecord&
   }
   if (2 * working.size() > gang.processes.size()) return {};
   std::erase_if(working, [&](const ProcessRecord* process) {
-    return process->vitals.call() == 0 || process->vitals.call() > finished_by_idle ||
+    return process->vitals.call() == 0 ||
+           process->vitals.call() / kWholeGangCallStep > finished_by_idle / kWholeGangCallStep ||
            process->vitals.limit() == wire::Vitals::STARTUP;
   });
   return working;

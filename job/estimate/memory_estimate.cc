@@ -236,9 +236,9 @@ class RoleMemory {
         job_.data().prompts_per_step() * (int64_t{job_.rollout().max_staleness()} + 1);
     const int64_t parts = IsAsynchronous(job_) ? 1 : PartsOfLastGroups(prompts, group, mesh_.dp);
     const int64_t rest = prompts % mesh_.dp == 0 ? 0 : DivideUp(group, parts);
-    // A replica is sent no more groups than fill its batch.
+    // If lengths are uneven, each row of a batch may be the last sample of a different prompt.
     return {prompts / mesh_.dp * group + rest,
-            std::min(DivideUp(prompts, mesh_.dp), DivideUp(kMaxDecodeRows, group))};
+            std::min<int64_t>(DivideUp(prompts, mesh_.dp), kMaxDecodeRows)};
   }
 
   // Returns the bytes of one page of one layer's keys and values.

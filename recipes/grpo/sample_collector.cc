@@ -31,7 +31,7 @@ absl::Status SampleCollector::Fill(Step& step) {
   RH_TRY(training_.EnterPhase("sync", "update_weights"));
   RH_TRY(Sync());
   // A step that finds nothing in flight must wait whatever the lookahead is.
-  const bool is_first = due_.empty();
+  const bool is_first = in_flight_.empty();
   has_waited_ = false;
 
   int missing = per_step_;
@@ -59,11 +59,10 @@ absl::Status SampleCollector::TopUp(int step, int round, int missing) {
   Dataset& data = training_.data();
   const int64_t rows = data.size(Dataset::Split::kTrain);
   const int64_t later_steps = std::min(lookahead_, training_.total_steps() - step);
-  const int64_t oldest_allowed =
-      std::min<int64_t>(int64_t{step} + staleness_, training_.total_steps());
+  const int64_t due = std::min<int64_t>(int64_t{step} + staleness_, training_.total_steps());
   // If groups were trained in the order of their launch, the one at `place` would fall into the
   // step `step + place / per_step_`.
-  for (int64_t place = per_step_ - missing + std::ssize(due_);
+  for (int64_t place = per_step_ - missing + std::ssize(in_flight_);
        place < (later_steps + 1) * per_step_;) {
     int64_t drawn = data.drawn();
     RH_ASSIGN(std::vector<Prompt> prompts,
@@ -76,9 +75,8 @@ absl::Status SampleCollector::TopUp(int step, int round, int missing) {
     const FailureBudget budget =
         training_.rewards().NewBudget(per_step_ * sampling.samples_per_prompt);
     for (const int64_t id : pipeline_.Launch(std::move(prompts), sampling, budget)) {
-      // A group is also due when its epoch ends, so that the next epoch cannot overtake it.
-      const int64_t last_of_epoch = place++ + rows - 1 - drawn++ % rows;
-      due_[id] = static_cast<int>(std::min(oldest_allowed, step + last_of_epoch / per_step_));
+      in_flight_[id] = {.due = static_cast<int>(due), .epoch = drawn++ / rows};
+      ++place;
     }
   }
   return absl::OkStatus();
@@ -86,12 +84,13 @@ absl::Status SampleCollector::TopUp(int step, int round, int missing) {
 
 absl::StatusOr<std::vector<int64_t>> SampleCollector::AwaitGroups(Stage stage, int step,
                                                                   int count) {
-  const auto keys = std::views::keys(due_);
+  const auto keys = std::views::keys(in_flight_);
   const std::vector<int64_t> ids(keys.begin(), keys.end());
   for (pipeline_.Poll();; has_waited_ = true) {
     std::vector<GroupInFlight> groups;
-    groups.reserve(due_.size());
-    for (const auto& [id, due] : due_) groups.push_back({due, pipeline_.HasReached(id, stage)});
+    groups.reserve(in_flight_.size());
+    for (const auto& [id, group] : in_flight_)
+      groups.emplace_back(group).ready = pipeline_.HasReached(id, stage);
     const auto indices = ChooseGroups(groups, step, count, per_step_);
     if (indices && pipeline_.status().ok()) {
       std::vector<int64_t> chosen;
@@ -104,7 +103,7 @@ absl::StatusOr<std::vector<int64_t>> SampleCollector::AwaitGroups(Stage stage, i
 }
 
 absl::StatusOr<bool> SampleCollector::Admit(int64_t id, Step& step) {
-  due_.erase(id);
+  in_flight_.erase(id);
   auto [prompt, samples] = pipeline_.Take(id);
   RH_TRY(training_.data().Consume(prompt));
   // As in DAPO's dynamic sampling, the rewards are compared before the length penalty is added, so
@@ -126,7 +125,7 @@ void SampleCollector::AdaptLookahead() {
   const auto is_ready = [&](int64_t id) { return pipeline_.HasReached(id, Stage::kScored); };
   if (has_waited_) {
     lookahead_ = std::min(lookahead_ + 1, staleness_);
-  } else if (std::ranges::count_if(std::views::keys(due_), is_ready) >= per_step_) {
+  } else if (std::ranges::count_if(std::views::keys(in_flight_), is_ready) >= per_step_) {
     lookahead_ = std::max(lookahead_ - 1, 1);
   }
   training_.state() = {{"lookahead", lookahead_}};

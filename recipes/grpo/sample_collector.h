@@ -39,11 +39,11 @@ class SampleCollector {
   const int per_step_;
   const int staleness_;
   // The number of steps after the current one whose groups are in flight. It is at most
-  // `staleness_`, and no larger than is needed to keep the policy busy.
+  // `staleness_`, and grows only while steps have to wait.
   int lookahead_;
   bool has_waited_ = false;
-  // The due step of each group in flight, by the group's id.
-  std::map<int64_t, int> due_;
+  // The groups that have been launched and not yet taken by a step, by their ids.
+  std::map<int64_t, GroupInFlight> in_flight_;
 };
 
 }  // namespace rankherd

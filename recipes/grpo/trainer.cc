@@ -77,9 +77,7 @@ absl::StatusOr<StepResult> Trainer::RunStep(int number) {
   if (step.trained().size() > MiniBatchSamples())
     RH_TRY(AddLogProbs(step, policy, &Sample::old_logprobs));
   RH_TRY(training_.EnterPhase(kTrainPhase, "update_actor"));
-  // If no sample has a loss, the update is skipped. There would be no policy gradient, and only
-  // AdamW's momentum would move the weights.
-  if (std::ranges::any_of(step.trained(), &Sample::has_loss)) RH_TRY(Train(step));
+  RH_TRY(Train(step));
 
   StepResult result = {.metrics = StepMetrics(step, spec_), .tokens = CountTokens(step)};
   if (spec_.log().samples()) result.samples = SampleLines(step, spec_);
@@ -117,7 +115,10 @@ absl::Status Trainer::Train(Step& step) {
   for (int epoch = 0; epoch < std::max(1, spec_.grpo().update_epochs()); ++epoch) {
     for (std::span<Sample> rest = step.trained(); !rest.empty();) {
       const size_t count = std::min(MiniBatchSamples(), rest.size());
-      RH_TRY(TrainOn(step, rest.first(count)));
+      // If no sample has a loss, the update is skipped. There would be no policy gradient, and only
+      // AdamW's momentum would move the weights.
+      if (std::ranges::any_of(rest.first(count), &Sample::has_loss))
+        RH_TRY(TrainOn(step, rest.first(count)));
       rest = rest.subspan(count);
     }
   }

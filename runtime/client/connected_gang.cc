@@ -6,6 +6,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "runtime/client/worker_stream.h"
+#include "runtime/vitals_page.h"
 
 namespace rankherd {
 namespace {
@@ -44,6 +45,7 @@ class ConnectedGang final : public internal::GangChannel,
       header.set_method(batch.name);
     }
     const absl::MutexLock lock(order_);
+    if (callees == internal::Callees::kAllRanks) gang_calls_ |= kWholeGangCallStep - 1;
     if (callees != internal::Callees::kOneRank) header.set_gang_call(++gang_calls_);
     if (batch.create) creations_.push_back({header.role(), header.create(), replies});
     std::vector<int64_t> ids(batch.payloads.size());

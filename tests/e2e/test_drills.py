@@ -117,6 +117,15 @@ def test_gradients_that_stay_non_finite_end_the_job(product):
     assert error["evidence"]["ranks_with_it"] == 1
 
 
+def test_a_rollout_replica_that_alone_has_work_is_named_as_a_straggler(product):
+    long = "rollout={max_new_tokens: 100000, ignore_eos: true, parallel: {dp: 2}}"
+    job = [long, "placement=separate", "data.prompts_per_step=1", "grpo.samples_per_prompt=1"]
+    run = product.start("run", product.job, *job, "grpo.kl_coef=0", "--out", product.out)
+    product.env["RANKHERD_CONTROLLER"] = run.stdout.readline().split()[3].rstrip(",")
+    (straggler,) = wait_for(lambda: [s for j in product.status()["jobs"] for s in j["stragglers"]])
+    assert labels([straggler["actor"]]) == {"rollout/0"}
+
+
 def test_a_slow_rank_is_named_and_never_killed(product):
     run = product.start_endless_run(
         "policy.parallel.dp=3", "timeouts.progress=2s", "--inject", "slow:policy/1@2"

@@ -55,6 +55,25 @@ async def score(source, text, row):
     assert_each_prompt_once_an_epoch(product, 30, 6)
 
 
+def test_a_call_that_ignores_its_cancellation_fails_no_other_call_of_its_process(product):
+    source = """
+import asyncio, contextlib
+async def score(source, text, row):
+    while row == 0:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(99)
+    await asyncio.sleep(0.3)
+    return len(text)
+"""
+    reward = product.python_reward(source, "timeout: 1s, max_failures: 1")
+    job = [*STALE, "rollout.max_staleness=99", numbered_rows(product, 300), "data.shuffle=false"]
+    product.start_endless_run(*job, reward)
+    wait_for(lambda: '"row":0,' in (product.out / "samples.jsonl").read_text())
+    steps = len(product.metrics())
+    wait_for(lambda: len(product.metrics()) > steps + 3)
+    assert sum(step["critic/rewards/failed"] for step in product.metrics()) == 5
+
+
 def test_weights_change_within_responses_and_the_loss_corrects_for_each_tokens_version(product):
     # Few responses fit into the cache at a time, so the rollout is busy whenever new weights come.
     long = "rollout={max_new_tokens: 100, ignore_eos: true, memory_fraction: 1.0e-9}"
@@ -89,7 +108,13 @@ def test_a_job_that_is_killed_and_resumed_trains_each_prompt_once_an_epoch(produ
 
 
 @pytest.mark.parametrize(
-    "drill", [full("crash:policy/0@4"), full("crash:rollout/0@4"), "crash:driver/0@4"]
+    "drill",
+    [
+        full("crash:policy/0@4"),
+        full("crash:rollout/0@6"),
+        full("crash:driver/0@4"),
+        "crash:reward/0@6",
+    ],
 )
 def test_a_recovery_skips_no_prompt(product, drill):
     job = [*STALE, numbered_rows(product, 9), product.python_reward(UNEVEN), "steps=6"]

@@ -119,7 +119,7 @@ TEST_P(Generation, CachedAndUncachedSequencesAreTheSameUnderPreemptionChunksAndG
     wire::GenerationRequest request = requests[2];
     request.set_id(std::ssize(requests));
     request.mutable_tokens()->Truncate(shared);
-    if (shared == 14) request.mutable_tokens()->resize(19, 77);
+    while (shared == 14 && request.tokens_size() < 19) request.add_tokens(77);
     request.mutable_sampling()->set_top_k(shared);
     requests.push_back(request);
   }
@@ -165,7 +165,7 @@ TEST_P(Generation, EachTurnOfAConversationComputesOnlyItsNewTokens) {
   request.set_retain(true);
   int64_t computed = 0;
   for (int turn = 0; turn < 8; ++turn) {
-    request.mutable_tokens()->resize(request.tokens_size() + 5, 100 + turn);
+    for (int i = 0; i < 5; ++i) request.add_tokens(100 + turn);
     const wire::StepReply reply = engine.Step(StepWith({request}));
     ExpectSameCompletions(CompletionsOf({reply}), Uncached(weights, {request}));
     computed += reply.computed_tokens();
@@ -296,6 +296,23 @@ TEST_P(Generation, ReleaseGivesTheCachesMemoryBack) {
   EXPECT_GT(memory.Read().held_bytes() - before, 10 << 20);
   engine.Release();
   EXPECT_EQ(memory.Read().held_bytes(), before);
+}
+
+TEST_P(Generation, TheCacheHasRoomOnlyForTheSamplesThatAreStillRunning) {
+  const Weights weights = Load();
+  wire::GenerationRequest request = RaggedRequests(32)[0];
+  request.mutable_sampling()->set_max_new_tokens(1000);
+  const auto held_after = [&](int requests) {
+    Engine engine(weights, mesh_, kAmpleCache);
+    // Each request joins when only a few samples of the one before it are left.
+    for (int id = 0; id < requests; ++id) {
+      request.set_id(id);
+      EXPECT_LT(engine.Step(StepWith({request}, 16)).completions_size(), 32 + 8 * id);
+    }
+    return MemoryMeter(mesh_.device).Read().held_bytes();
+  };
+  const int64_t one = held_after(1);
+  EXPECT_LT(held_after(3) - one, 16'000 * KvCache::BytesPerToken(weights));
 }
 
 TEST_P(Generation, WeightsWithANanGiveAnErrorAndNoTokens) {

@@ -224,6 +224,7 @@ class Trainer:
             self.update(list(itertools.chain(*groups[first : first + size])))
             for _ in range(job["grpo"]["update_epochs"])
             for first in range(0, len(groups), size)
+            if any(groups[first : first + size])
         ]
         self.schedule.step()
         norm, entropy = torch.tensor(updates, dtype=torch.double).mean(0).tolist()

@@ -40,6 +40,14 @@ TEST(ChooseGroups, ASlowGroupIsPassedOverUntilItIsDue) {
   EXPECT_EQ(ChooseGroups(groups, 3, 2, 2), std::nullopt);
 }
 
+TEST(ChooseGroups, NoGroupIsPassedOverForOneOfALaterEpoch) {
+  std::vector<GroupInFlight> groups = {{9, false, 0}, {9, true, 0}, {9, true, 1}, {9, true, 1}};
+  EXPECT_THAT(ChooseGroups(groups, 1, 1, 1), Optional(ElementsAre(1)));
+  EXPECT_EQ(ChooseGroups(groups, 1, 2, 2), std::nullopt);
+  groups[0].ready = true;
+  EXPECT_THAT(ChooseGroups(groups, 1, 3, 3), Optional(ElementsAre(0, 1, 2)));
+}
+
 TEST(ChooseGroups, EveryGroupIsTrainedInTimeInWhateverOrderGroupsFinish) {
   int overtaken = 0;
   for (int seed = 0; seed < 300; ++seed) {

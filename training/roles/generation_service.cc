@@ -69,10 +69,6 @@ std::vector<Future<std::vector<Completion>>> GenerationService::Submit(Batch bat
   return futures;
 }
 
-void GenerationService::Inject(Drills drills) {
-  tasks_->Push([this, drills = std::move(drills)] { clock_.Inject(drills); });
-}
-
 void GenerationService::SetTokenTexts(std::vector<std::string> texts) {
   tasks_->Push(
       [this, texts = std::move(texts)]() mutable { clock_.SetTokenTexts(std::move(texts)); });

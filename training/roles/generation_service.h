@@ -40,7 +40,6 @@ class GenerationService {
 
   // Returns a future of each request's completions.
   std::vector<Future<std::vector<Completion>>> Submit(Batch batch);
-  void Inject(Drills drills);
   // Provides the text of each token, which requests with stop strings need.
   void SetTokenTexts(std::vector<std::string> texts);
   // Tells the service that new weights have made the replicas' caches useless.

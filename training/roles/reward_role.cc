@@ -97,12 +97,7 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
     response.mutable_tokens()->Add(completions[i].tokens.begin(), completions[i].tokens.end());
   }
 
-  // Every actor gets the step's drills, in a request without responses.
-  if (Drills drills = step_.TakeDrills("reward"); !drills.empty()) {
-    wire::ScoreRequest only_drills;
-    *only_drills.mutable_drills() = std::move(drills);
-    RH_TRY(actors_->Broadcast(builtin::Reward::kScore, only_drills).Get());
-  }
+  RH_TRY(SendDrills());
   const size_t parts = std::min<size_t>(groups.size(), actors_->size());
   std::vector<wire::ScoreRequest> requests(parts, request);
   for (size_t i = 0; i < groups.size(); ++i)
@@ -115,6 +110,13 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
       .Then([texts = std::move(texts)](const std::vector<wire::ScoreReply>& all) {
         return ScoresIn(all, texts);
       });
+}
+
+absl::Status RewardRole::SendDrills() {
+  wire::ScoreRequest request;
+  *request.mutable_drills() = step_.TakeDrills("reward");
+  if (!actors_ || request.drills().empty()) return absl::OkStatus();
+  return actors_->Broadcast(builtin::Reward::kScore, request).Get().status();
 }
 
 Future<wire::ScoreReply> RewardRole::SendToOne(const ActorGroup<builtin::Reward>& actors,

@@ -38,6 +38,10 @@ class RewardRole final : public Rewards {
                                              const Scoring& scoring) override;
   FailureBudget NewBudget(int samples) override { return {.id = ++budgets_, .samples = samples}; }
 
+  // Gives every actor the step's drills, unless they have had them. Score() does this, and so must
+  // the end of a step that has scored nothing.
+  absl::Status SendDrills();
+
  private:
   // The number of responses that each reward actor has yet to score.
   using Loads = std::vector<std::atomic<int64_t>>;

@@ -61,8 +61,10 @@ absl::Status RolloutRole::SyncInFlight() {
   service_.ForgetConversations();
   // A step of an asynchronous job may make no request, and so must inject its drills here.
   RunDrills(step_.TakeDrills(kDriverRole), 0);
-  service_.Inject(step_.TakeDrills("rollout"));
-  return absl::OkStatus();
+  wire::StepRequest request;
+  *request.mutable_drills() = step_.TakeDrills("rollout");
+  if (request.drills().empty()) return absl::OkStatus();
+  return actors_.rollout.Broadcast(builtin::Rollout::kStep, request).Get().status();
 }
 
 absl::Status RolloutRole::SendWeights() {

@@ -136,8 +136,14 @@ void PythonReward::Serve() {
     for (Call& call : *calls) (running[next_id++] = std::move(call)).start = clock.now();
 
     // The event loop cancels a late call, so a call that is later still has ignored that.
-    if (clock.now() - running.begin()->second.start > DurationOf(spec_.timeout()) + kTimeToCancel)
+    const absl::Time overdue = clock.now() - DurationOf(spec_.timeout()) - kTimeToCancel;
+    if (running.begin()->second.start < overdue) {
       host = absl::DeadlineExceededError("a call has ignored its cancellation");
+      // The process will be replaced, and the calls that still have time start again in the new
+      // one.
+      while (running.rbegin()->second.start >= overdue)
+        Requeue(std::move(running.extract(std::prev(running.end())).mapped()));
+    }
     const absl::Status status = host.ok() ? Exchange(*host, running, first_new) : host.status();
     if (!status.ok()) Abandon(host, status, running);
   }
@@ -186,9 +192,7 @@ void PythonReward::Abandon(const absl::StatusOr<Host>& host, const absl::Status&
   }
   for (auto& [id, call] : std::exchange(running, {})) {
     if (is_blameless && !std::exchange(call.is_retry, true)) {
-      call.scoring->listener.count_running(-1);
-      const absl::MutexLock lock(mutex_);
-      queue_.push_front(std::move(call));
+      Requeue(std::move(call));
       continue;
     }
     std::vector<Grade> grades(call.count);
@@ -196,6 +200,12 @@ void PythonReward::Abandon(const absl::StatusOr<Host>& host, const absl::Status&
       grades[i].failure = Failure(call, i, cause, host.ok() ? host->process.Traceback() : "");
     End(call, std::move(grades));
   }
+}
+
+void PythonReward::Requeue(Call call) {
+  call.scoring->listener.count_running(-1);
+  const absl::MutexLock lock(mutex_);
+  queue_.push_front(std::move(call));
 }
 
 void PythonReward::End(const Call& call, std::vector<Grade> grades) {

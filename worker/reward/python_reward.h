@@ -109,6 +109,7 @@ class PythonReward {
   absl::Status Exchange(Host& host, RunningCalls& running, int64_t first_new);
   // Ends all calls of a process that has failed, or queues them again if they are not to blame.
   void Abandon(const absl::StatusOr<Host>& host, const absl::Status& cause, RunningCalls& running);
+  void Requeue(Call call);
   void End(const Call& call, std::vector<Grade> grades);
   Grade GradeIn(const nlohmann::json& result, const Call& call, int response) const;
   v1::Error Failure(const Call& call, int response, const absl::Status& cause,

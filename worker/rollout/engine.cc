@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <ranges>
 #include <tuple>
 #include <utility>
 
@@ -134,12 +135,9 @@ void Engine::Add(const wire::GenerationRequest& message, wire::StepReply& reply)
   if (std::string cause = WhyRefused(message); !cause.empty())
     return AddFailure(message.id(), std::move(cause), /*non_finite=*/false, reply);
   const int samples = message.random_streams_size();
-  const int64_t pages = scheduler_.limits().PagesForGroup(message.tokens_size(), samples,
-                                                          message.sampling().max_new_tokens());
   const auto [entry, is_new] =
-      requests_.try_emplace(message.id(), Request{message, next_sequence_, samples, pages});
+      requests_.try_emplace(message.id(), Request{message, next_sequence_, samples});
   TORCH_CHECK(is_new, "two unfinished requests have the id ", message.id());
-  wanted_pages_ += pages;
 
   const auto keys = std::make_shared<const std::vector<CacheKey>>(CacheKeysOf(message));
   for (int sample = 0; sample < samples; ++sample, ++next_sequence_) {
@@ -165,13 +163,29 @@ void Engine::Remove(int64_t sequence) {
   Request& request = *responses_.extract(sequence).mapped().request;
   scheduler_.Remove(sequence);
   if (--request.unfinished > 0) return;
-  wanted_pages_ -= request.pages;
-  if (request.message.retain()) retained_pages_ += request.pages;
-  requests_.erase(request.message.id());
+  const wire::GenerationRequest& message = request.message;
+  if (message.retain()) {
+    retained_pages_ += scheduler_.limits().PagesForGroup(
+        message.tokens_size(), message.random_streams_size(), message.sampling().max_new_tokens());
+  }
+  requests_.erase(message.id());
+}
+
+int64_t Engine::WantedPages() const {
+  const DecodeScheduler::Limits& limits = scheduler_.limits();
+  int64_t pages = 0;
+  const Request* previous = nullptr;
+  for (const auto& [sequence, response] : responses_ | std::views::take(limits.rows)) {
+    const wire::GenerationRequest& message = response.request->message;
+    const bool is_first = std::exchange(previous, response.request) != response.request;
+    pages += limits.PagesForGroup(is_first ? message.tokens_size() : 0, 1,
+                                  message.sampling().max_new_tokens());
+  }
+  return pages;
 }
 
 void Engine::RunPass(wire::StepReply& reply) {
-  scheduler_.Reserve(wanted_pages_ + retained_pages_);
+  scheduler_.Reserve(WantedPages() + retained_pages_);
   const DecodeScheduler::Pass pass = scheduler_.Schedule();
   runner_.cache().Reserve(scheduler_.pool().size());
   std::vector<ModelRunner::Span> spans;

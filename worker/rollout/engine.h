@@ -47,8 +47,6 @@ class Engine {
     // The request's sequences have consecutive ids, starting with this one.
     int64_t first_sequence = 0;
     int unfinished = 0;
-    // The most pages that the request needs.
-    int64_t pages = 0;
   };
 
   struct Response {
@@ -64,6 +62,8 @@ class Engine {
   void Remove(int64_t sequence);
   void Invalidate();
 
+  // Returns the most pages that the samples which fit into a batch can come to need.
+  int64_t WantedPages() const;
   void RunPass(wire::StepReply& reply);
   // Returns each draw's token and its log-prob, as [draws, 2] in f64 on the host.
   at::Tensor Sample(const std::vector<DecodeScheduler::Draw>& draws, at::Tensor logits) const;
@@ -80,8 +80,7 @@ class Engine {
   int64_t next_sequence_ = 0;
   // The version of the weights that computed the cache's contents.
   int64_t version_ = -1;
-  // The pages that the unfinished requests need, and those of finished requests that are retained.
-  int64_t wanted_pages_ = 0;
+  // The pages of the finished requests that asked to be retained.
   int64_t retained_pages_ = 0;
   int64_t reported_preemptions_ = 0;
 };
