@@ -30,6 +30,7 @@ add_subdirectory(worker)
 include(cmake/Library.cmake)
 
 add_subdirectory(recipes/grpo)
+add_subdirectory(recipes/sft)
 
 add_subdirectory(cli)
 

@@ -82,9 +82,17 @@ absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArgume
 absl::StatusOr<ExitCode> PlanCommand(const JobArguments& job, std::optional<double> gpu_gib,
                                      bool json);
 
+struct ExportArguments {
+  std::string to;
+  std::string dtype = "fp32";
+  // The folder of the model that the run started from, if it is no longer where the run found it.
+  std::string base;
+  bool adapter = false;
+};
+
 // Exports a checkpoint as a Hugging Face folder. `source` is a checkpoint, or a run folder whose
 // newest undamaged checkpoint is used.
-absl::StatusOr<ExitCode> ExportCommand(const std::string& source, const std::string& to);
+absl::StatusOr<ExitCode> ExportCommand(const std::string& source, const ExportArguments& arguments);
 
 // These two commands run a cluster's long-lived processes. See service_commands.cc.
 absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,

@@ -248,12 +248,21 @@ class CommandLine {
     CLI::App& command =
         Add("export", "Turn a checkpoint into a Hugging Face folder",
             {"runs/quickstart --to my-model", "runs/quickstart/checkpoints/step-20 --to my-model"},
-            [this] { return ExportCommand(id_, export_to_); });
+            [this] { return ExportCommand(id_, export_); });
     command.add_option("DIR", id_, "A checkpoint, or a run folder for its newest")->required();
-    command.add_option("--to", export_to_, "A folder that is new or empty")
+    command.add_option("--to", export_.to, "A folder that is new or empty")
         ->type_name("FOLDER")
         ->required()
         ->check([](const std::string& to) { return to.empty() ? "must not be empty" : ""; });
+    command.add_option("--dtype", export_.dtype, "The type of the exported weights")
+        ->check(CLI::IsMember({"fp32", "bf16"}))
+        ->capture_default_str();
+    command.add_flag("--adapter", export_.adapter,
+                     "Write only the LoRA adapters, as a PEFT folder");
+    command
+        .add_option("--base", export_.base,
+                    "The model that the run started from, if it has frozen weights and has moved")
+        ->type_name("FOLDER");
   }
 
   void AddQueries() {
@@ -318,7 +327,7 @@ class CommandLine {
   ControllerArguments controller_;
   std::string id_;
   std::string actor_;
-  std::string export_to_;
+  ExportArguments export_;
   bool wait_ = false;
   bool json_ = false;
   bool follow_ = false;

@@ -172,23 +172,37 @@ std::string DescribeWithStages(const Mesh& mesh, const ModelConfig& model) {
   return text;
 }
 
+std::string DescribeStep(const v1::JobSpec& spec) {
+  const v1::JobSpec::Data& data = spec.data();
+  if (IsSupervised(spec)) {
+    return absl::StrCat(Count(data.prompts_per_step(), "row"), " of up to ",
+                        data.max_prompt_tokens(), " tokens");
+  }
+  return absl::StrFormat("%s x %s, of up to %d + %d tokens",
+                         Count(data.prompts_per_step(), "prompt"),
+                         Count(spec.grpo().samples_per_prompt(), "sample"),
+                         data.max_prompt_tokens(), spec.rollout().max_new_tokens());
+}
+
 std::string RenderPlan(const JobPlan& plan, const Placement* placement) {
   const v1::JobSpec& spec = plan.spec;
   const auto parameters = static_cast<double>(CountParameters(plan.model));
   std::string text = absl::StrFormat(
       "%s: %s, with %.3g %s parameters\n%s, in %s; %s, %s\n"
-      "a step has %s x %s, of up to %d + %d tokens\n\n",
+      "a step has %s\n\n",
       spec.name(), spec.model(), parameters / (parameters >= 1e9 ? 1e9 : 1e6),
       parameters >= 1e9 ? "billion" : "million",
       plan.slot.gpu ? "on GPUs of " + Bytes(plan.slot.bytes) : "on the CPU",
       ComputesInBf16(spec, plan.slot.gpu) ? "bf16" : "fp32", spec.placement(),
-      Count(TotalSlots(spec), "slot"), Count(spec.data().prompts_per_step(), "prompt"),
-      Count(spec.grpo().samples_per_prompt(), "sample"), spec.data().max_prompt_tokens(),
-      spec.rollout().max_new_tokens());
+      Count(TotalSlots(spec), "slot"), DescribeStep(spec));
   Table meshes = {{"ROLE", "RANKS", "MESH"}};
   for (const auto& [role, mesh] : ModelRoles(spec))
     meshes.push_back({role, absl::StrCat(mesh.ranks()), DescribeWithStages(mesh, plan.model)});
   if (RolloutSharesWeights(spec)) meshes.back().back() += "; uses the policy's weights in place";
+  if (spec.policy().has_lora()) {
+    absl::StrAppend(&meshes[1].back(), "; LoRA of rank ", spec.policy().lora().rank(),
+                    HasKlTerm(spec) ? ", and the reference when its adapters are off" : "");
+  }
   text += RenderTable(meshes);
   if (spec.has_driver()) text += "\n" + RenderWorkers(spec);
   if (placement != nullptr) text += "\n" + RenderPlacement(plan, *placement);

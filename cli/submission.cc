@@ -123,7 +123,8 @@ wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run, const fs
   run.set_folder(folder.string());
   wire::Submission submission;
   submission.set_name(job.spec.name());
-  submission.set_driver(job.spec.has_driver() ? job.spec.driver() : "rankherd-grpo");
+  submission.set_driver(job.spec.has_driver() ? job.spec.driver()
+                                              : "rankherd-" + job.spec.algorithm());
   submission.set_keeps_error_file(!HasModel(job.spec));
   submission.set_argument(run.SerializeAsString());
   if (job.spec.device() != "auto") submission.set_device(job.spec.device());

@@ -13,7 +13,15 @@ namespace rankherd {
 
 // Only a job with a custom driver may have no model.
 inline bool HasModel(const v1::JobSpec& job) { return !job.model().empty(); }
-inline bool HasReference(const v1::JobSpec& job) { return job.grpo().kl_coef() > 0; }
+inline bool IsSupervised(const v1::JobSpec& job) { return job.algorithm() == "sft"; }
+inline bool HasRollout(const v1::JobSpec& job) { return !IsSupervised(job); }
+inline bool HasKlTerm(const v1::JobSpec& job) {
+  return !IsSupervised(job) && job.grpo().kl_coef() > 0;
+}
+// With LoRA, the policy without its adapters serves as the reference, which then needs no role.
+inline bool HasReference(const v1::JobSpec& job) {
+  return HasKlTerm(job) && !job.policy().has_lora();
+}
 inline bool IsColocated(const v1::JobSpec& job) { return job.placement() == "colocated"; }
 
 inline bool IsAsynchronous(const v1::JobSpec& job) { return job.rollout().max_staleness() > 0; }
@@ -42,18 +50,18 @@ struct RolePlan {
   Mesh mesh;
 };
 
-// Returns the roles that hold a model: the policy, the reference if there is one, and the rollout.
+// Returns the roles that hold a model: the policy, and any reference and rollout.
 inline std::vector<RolePlan> ModelRoles(const v1::JobSpec& job) {
   if (!HasModel(job)) return {};
   std::vector<RolePlan> roles = {{"policy", PolicyMesh(job)}};
   if (HasReference(job)) roles.push_back({"reference", ReferenceMesh(job)});
-  roles.push_back({"rollout", RolloutMesh(job)});
+  if (HasRollout(job)) roles.push_back({"rollout", RolloutMesh(job)});
   return roles;
 }
 
 // Returns whether the rollout reads the policy's weights in place, and so needs no weight sync.
 inline bool RolloutSharesWeights(const v1::JobSpec& job) {
-  return IsColocated(job) &&
+  return HasRollout(job) && IsColocated(job) &&
          Partition::OfWeights(PolicyMesh(job)) == Partition::OfWeights(RolloutMesh(job));
 }
 

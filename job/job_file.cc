@@ -11,6 +11,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "job/checks/job_layout.h"
+#include "job/checks/job_lora.h"
 #include "job/checks/job_programs.h"
 #include "job/checks/job_recipe.h"
 #include "job/checks/job_warnings.h"
@@ -118,8 +119,10 @@ absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
     return job->InvalidKey("epochs",
                            "and steps are both set; keep one (an override can say steps=null)");
   }
-  if (!spec.has_steps() && !spec.has_epochs()) spec.set_steps(100);
+  if (!spec.has_steps() && !spec.has_epochs())
+    IsSupervised(spec) ? spec.set_epochs(1) : spec.set_steps(100);
   RH_TRY(CheckCustomKeys(*job));
+  RH_TRY(ResolveLora(*job));
   RH_TRY(ResolveRecipe(*job));
   OpenLayout(*job);
   const v1::JobSpec written = spec;

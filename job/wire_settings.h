@@ -11,6 +11,7 @@ namespace rankherd {
 
 wire::Submission::Timeouts SubmittedTimeouts(const v1::JobSpec& job);
 wire::AdamWSettings AdamWSettingsOf(const v1::JobSpec& job);
+stored::TrainedParts TrainedPartsOf(const v1::JobSpec& job);
 wire::RewardTerm TermOf(const v1::JobSpec::Reward& reward);
 
 }  // namespace rankherd

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -91,6 +92,19 @@ struct VisionConfig {
   bool frozen = false;
 };
 
+// These LoRA targets are the stacked matrices of a MoE layer's experts.
+inline constexpr const char* kExpertsGateUp = "experts.gate_up_proj";
+inline constexpr const char* kExpertsDown = "experts.down_proj";
+
+struct LoraConfig {
+  double scale() const { return alpha / static_cast<double>(rank); }
+
+  int64_t rank = 0;
+  double alpha = 0;
+  // The matrices of each decoder layer that get an adapter, such as "q_proj".
+  std::set<std::string> targets = {};
+};
+
 struct ModelConfig {
   int64_t vocab_size = 0;
   int64_t hidden_size = 0;
@@ -114,6 +128,8 @@ struct ModelConfig {
   std::string prefix = "model.";
   ExpertConfig experts = {};
   std::optional<VisionConfig> vision = {};
+  // If the model has adapters, all of its other weights are frozen. See trained_parts.h.
+  std::optional<LoraConfig> lora = {};
 };
 
 // Reads `folder`/config.json, and the image processor's config if there is one. If the config uses

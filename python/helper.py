@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rankherd._data.columns import Columns
+from rankherd._data.demonstrations import DemonstrationSet
 from rankherd._data.image_files import ImageFiles
 from rankherd._data.prompts import Limits, PromptSet
 from rankherd._data.tokenizer import Tokenizer
@@ -23,7 +24,8 @@ class Inputs:
 
     def __init__(self, report: Callable[[str], None]) -> None:
         self._report = report
-        self._sets: dict[str, PromptSet] = {}
+        self._sets: dict[str, PromptSet | DemonstrationSet] = {}
+        self._trains_with_answers = False
         self._map: Callable[..., Iterator[Any]] = map
 
     def load_tokenizer(self, model: str) -> list[int]:
@@ -58,14 +60,24 @@ class Inputs:
         # A reward that reads the answer may be written to accept rows without one. But if the
         # training data has answers, a split without any is almost certainly a mistake.
         reward = columns_needed.pop(VERL_ANSWER, None)
-        training = self._sets.get("data.train", prompts)
-        if len(prompts) and reward and training.has_answers and not prompts.has_answers:
+        self._trains_with_answers |= split == "data.train" and prompts.has_answers
+        if len(prompts) and reward and self._trains_with_answers and not prompts.has_answers:
             raise InputError(
                 f"{reward} reads the answer, which data.train has and {split} lacks; "
                 f"give its rows a column '{data['answer_key']}'"
             )
         if len(prompts):
             columns.check_reward_columns(prompts.column_names, columns_needed, split)
+        return self._keep(split, prompts)
+
+    def load_demonstrations(
+        self, split: str, files: list[str], data: dict[str, Any], **limits: Any
+    ) -> dict[str, Any]:
+        rows = DemonstrationSet(self._tokenizer, data, Limits(**limits))
+        rows.read([Path(file) for file in files], self._report)
+        return self._keep(split, rows)
+
+    def _keep(self, split: str, prompts: PromptSet | DemonstrationSet) -> dict[str, Any]:
         self._sets[split] = prompts
         return {
             "prompts": len(prompts),
@@ -101,6 +113,7 @@ def main() -> None:
             "download": partial(download, channel),
             "load_tokenizer": inputs.load_tokenizer,
             "load_prompts": inputs.load_prompts,
+            "load_demonstrations": inputs.load_demonstrations,
             "prompts": inputs.prompts,
             "decode": inputs.decode,
             "token_texts": inputs.token_texts,

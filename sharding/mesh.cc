@@ -51,6 +51,12 @@ Partition Partition::Of(const Mesh& mesh, int zero) {
           .stage_layers = mesh.pp > 1 ? mesh.stage_layers : std::vector<int>()};
 }
 
+Partition Partition::OfWeights(const Mesh& mesh) {
+  Partition weights = Of(mesh, 3);
+  weights.whole_adapters = weights.divided;
+  return weights;
+}
+
 Partition Partition::Trained() const {
   Partition trained = *this;
   trained.only_trained = true;

@@ -82,11 +82,11 @@ std::vector<NamedAxis> AxesOf(const Mesh& mesh);
 struct Partition {
   // Returns the partition of state that ZeRO shards at stage `zero` and above.
   static Partition Of(const Mesh& mesh, int zero);
-  static Partition OfOptimizer(const Mesh& mesh) { return Of(mesh, 1); }
+  static Partition OfOptimizer(const Mesh& mesh) { return Of(mesh, 1).Trained(); }
   static Partition OfGradients(const Mesh& mesh) { return Of(mesh, 2).Trained(); }
-  static Partition OfWeights(const Mesh& mesh) { return Of(mesh, 3); }
+  static Partition OfWeights(const Mesh& mesh);
 
-  // Returns a copy that leaves out frozen blocks, which have no gradients and no AdamW moments.
+  // Returns a copy that leaves out frozen blocks, which have no gradients and no optimizer state.
   Partition Trained() const;
   // Returns a copy in which each replica holds one ZeRO shard.
   Partition Divided() const;
@@ -101,6 +101,9 @@ struct Partition {
   // If this is true, each replica holds one ZeRO shard of each block rather than the whole block.
   bool divided = false;
   bool only_trained = false;
+  // If this is true, LoRA adapters are held whole even if `divided` is set. They are too small to
+  // be worth an all-gather in every pass.
+  bool whole_adapters = false;
   // These three fields mean the same as the fields of Mesh with the same names.
   int pp = 1;
   int ep = 1;

@@ -51,9 +51,9 @@ absl::StatusOr<stored::Checkpoint> ReadManifest(const fs::path& checkpoint) {
   if (!text->starts_with(ChecksumLine(rest)) ||
       !google::protobuf::json::JsonStringToMessage(*text, &manifest, options).ok())
     return absl::DataLossError(path + " has another checksum than when it was written");
-  if (manifest.format() != kCheckpointFormat) {
+  if (manifest.format() < 1 || manifest.format() > kCheckpointFormat) {
     return Invalid(checkpoint.string(), " has format ", manifest.format(),
-                   ", and this version reads ", kCheckpointFormat);
+                   ", and this version reads up to ", kCheckpointFormat);
   }
   return manifest;
 }

@@ -19,11 +19,11 @@
 namespace rankherd {
 
 // The version of the checkpoint format. Increase it if an older release would misread a new
-// checkpoint.
-inline constexpr int kCheckpointFormat = 1;
+// checkpoint. Format 1 differs only in that it has every weight, even a frozen one.
+inline constexpr int kCheckpointFormat = 2;
 
 // Reads and verifies a checkpoint's manifest. Returns DATA_LOSS, with the file's path, if the
-// manifest is missing or damaged, and INVALID_ARGUMENT if it has another format version.
+// manifest is missing or damaged, and INVALID_ARGUMENT if it has an unknown format.
 absl::StatusOr<stored::Checkpoint> ReadManifest(const fs::path& checkpoint);
 
 class CheckpointStore {

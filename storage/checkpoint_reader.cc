@@ -3,10 +3,9 @@
 #include <fcntl.h>
 
 #include "common/status.h"
+#include "models/trained_parts.h"
 #include "rankherd/progress.h"
-#include "storage/checkpoint.h"
 #include "storage/checksum.h"
-#include "storage/model_folder.h"
 
 namespace rankherd {
 namespace {
@@ -62,19 +61,20 @@ absl::Status CheckpointReader::Read(size_t state, const WeightLayout& layout,
   return absl::OkStatus();
 }
 
-absl::Status ExportCheckpoint(const fs::path& checkpoint, const fs::path& target) {
-  RH_ASSIGN(const stored::Checkpoint manifest, ReadManifest(checkpoint));
+absl::Status ExportCheckpoint(const stored::Checkpoint& manifest, const ExportPlan& plan) {
+  const fs::path& checkpoint = plan.descriptions;
   for (const stored::CheckpointFile& file : manifest.files()) RH_TRY(VerifyFile(checkpoint, file));
   RH_ASSIGN(ModelConfig config, ReadModelConfig(checkpoint));
-  const WeightLayout layout(std::move(config));
+  const WeightLayout layout(ForTraining(std::move(config), manifest.trained()));
   const CheckpointReader reader(checkpoint, manifest);
   std::vector<float> values;
-  const auto fetch = [&](const Bucket& bucket) -> absl::StatusOr<std::span<const float>> {
+  const auto fetch = [&](Bucket bucket) -> absl::StatusOr<std::span<float>> {
     values.resize(CountElements(bucket));
+    std::erase_if(bucket, [&](const Slice& slice) { return layout.IsFrozen(slice.tensor); });
     RH_TRY(reader.Read(0, layout, bucket, values));
-    return values;
+    return std::span(values);
   };
-  return WriteModelFolder(layout, fetch, checkpoint, target).status();
+  return WriteTrainedModel(layout, fetch, plan).status();
 }
 
 }  // namespace rankherd

@@ -13,6 +13,7 @@
 #include "common/file.h"
 #include "models/layout/weight_layout.h"
 #include "rankherd/stored/checkpoint.pb.h"
+#include "storage/trained_model.h"
 
 namespace rankherd {
 
@@ -43,7 +44,7 @@ class CheckpointReader {
   std::map<std::string, std::vector<Source>, std::less<>> by_tensor_;
 };
 
-// Verifies the checkpoint, and writes its weights as a Hugging Face folder.
-absl::Status ExportCheckpoint(const fs::path& checkpoint, const fs::path& target);
+// Verifies the files of the checkpoint in `plan.descriptions`, and exports its weights.
+absl::Status ExportCheckpoint(const stored::Checkpoint& manifest, const ExportPlan& plan);
 
 }  // namespace rankherd

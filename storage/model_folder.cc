@@ -17,17 +17,9 @@
 namespace rankherd {
 namespace {
 
-constexpr int64_t kExportedBytes = sizeof(float);
+int64_t ExportedBytes(ExportOptions options) { return options.bf16 ? 2 : 4; }
 
 struct ExportedFile {
-  std::vector<Bucket> Buckets(int64_t bucket_bytes) const {
-    std::vector<Bucket> buckets;
-    const int64_t step = bucket_bytes / kExportedBytes;
-    for (int64_t first = 0; first < CountElements(tensors); first += step)
-      buckets.push_back(Packed(ElementRange(tensors, first, first + step)));
-    return buckets;
-  }
-
   std::string name;
   std::vector<Slice> tensors;
   std::vector<NamedShape> shapes;
@@ -38,14 +30,14 @@ struct ExportedFile {
 // in the model's row-major order, in pieces of any size.
 class TensorWriter {
  public:
-  TensorWriter(const ExportedFile& exported, const File& file, bool only_finite)
-      : exported_(exported), file_(file), only_finite_(only_finite) {}
+  TensorWriter(const ExportedFile& exported, const File& file, ExportOptions options)
+      : exported_(exported), file_(file), options_(options) {}
 
   absl::Status Append(std::span<const float> values) {
     while (!values.empty()) {
       const int64_t left = exported_.tensors[tensor_].box.elements() - done_;
       const std::span own = values.first(std::min(left, std::ssize(values)));
-      if (only_finite_ && !AllFinite(own))
+      if (options_.only_finite && !AllFinite(own))
         return absl::OutOfRangeError(exported_.shapes[tensor_].name + " is not finite");
       RH_TRY(exported_.transposed[tensor_] ? AppendTransposed(own) : Write(own));
       values = values.subspan(own.size());
@@ -59,7 +51,7 @@ class TensorWriter {
 
  private:
   absl::Status Write(std::span<const float> values) const {
-    return file_.Write({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+    return WriteValues(file_, values, options_.bf16);
   }
 
   // Buffers one expert's matrix at a time, and writes it transposed once it is complete.
@@ -80,7 +72,7 @@ class TensorWriter {
 
   const ExportedFile& exported_;
   const File& file_;
-  const bool only_finite_;
+  const ExportOptions options_;
   size_t tensor_ = 0;
   int64_t done_ = 0;
   std::vector<float> matrix_;
@@ -89,12 +81,12 @@ class TensorWriter {
   int64_t column_ = 0;
 };
 
-std::vector<ExportedFile> DivideIntoFiles(const WeightLayout& layout, int64_t file_bytes) {
+std::vector<ExportedFile> DivideIntoFiles(const WeightLayout& layout, ExportOptions options) {
   std::vector<ExportedFile> files;
   int64_t used = 0;
   for (const SavedTensor& tensor : ExportedTensors(layout)) {
-    const int64_t bytes = tensor.box.elements() * kExportedBytes;
-    if (files.empty() || used + bytes > file_bytes) {
+    const int64_t bytes = tensor.box.elements() * ExportedBytes(options);
+    if (files.empty() || used + bytes > options.file_bytes) {
       files.emplace_back();
       used = 0;
     }
@@ -111,41 +103,34 @@ std::vector<ExportedFile> DivideIntoFiles(const WeightLayout& layout, int64_t fi
   return files;
 }
 
-std::string IndexOfFiles(const std::vector<ExportedFile>& files) {
+std::string IndexOfFiles(const std::vector<ExportedFile>& files, ExportOptions options) {
   nlohmann::json index;
   int64_t total = 0;
   for (const ExportedFile& file : files) {
     for (const NamedShape& tensor : file.shapes) index["weight_map"][tensor.name] = file.name;
-    total += CountElements(file.tensors) * kExportedBytes;
+    total += CountElements(file.tensors) * ExportedBytes(options);
   }
   index["metadata"]["total_size"] = total;
   return index.dump(2) + "\n";
 }
 
-absl::Status WriteFiles(
-    const WeightLayout& layout,
-    absl::FunctionRef<absl::StatusOr<std::span<const float>>(const Bucket&)> fetch,
-    const fs::path& source, const fs::path& folder, ExportOptions options) {
-  RH_TRY(MakeFolders(folder));
-  const std::vector<ExportedFile> files = DivideIntoFiles(layout, options.file_bytes);
+absl::Status WriteFiles(const WeightLayout& layout, FetchBucket fetch, const fs::path& source,
+                        const fs::path& folder, ExportOptions options) {
+  const std::vector<ExportedFile> files = DivideIntoFiles(layout, options);
   for (const ExportedFile& exported : files) {
     RH_ASSIGN(const File file, File::Open(folder / exported.name, O_WRONLY | O_CREAT | O_TRUNC));
-    RH_TRY(file.Write(SafetensorsHeader(exported.shapes)));
-    TensorWriter writer(exported, file, options.only_finite);
-    for (const Bucket& bucket : exported.Buckets(options.bucket_bytes)) {
+    RH_TRY(file.Write(SafetensorsHeader(exported.shapes, options.bf16)));
+    TensorWriter writer(exported, file, options);
+    for (const Bucket& bucket : InBuckets(exported.tensors, options.bucket_bytes)) {
       RH_ASSIGN(const std::span<const float> values, fetch(bucket));
       RH_TRY(writer.Append(values));
       ReportProgress();
     }
     RH_TRY(file.Sync());
   }
-  RH_ASSIGN(auto descriptions, ReadDescriptions(source));
-  if (files.size() > 1) descriptions["model.safetensors.index.json"] = IndexOfFiles(files);
-  for (const auto& [name, contents] : descriptions) {
-    RH_TRY(MakeFolders((folder / name).parent_path()));
-    RH_TRY(ReplaceFile(folder / name, contents));
-  }
-  return absl::OkStatus();
+  RH_ASSIGN(auto descriptions, ReadDescriptions(source, options.bf16));
+  if (files.size() > 1) descriptions["model.safetensors.index.json"] = IndexOfFiles(files, options);
+  return WriteDescriptions(descriptions, folder);
 }
 
 // Returns whether two safetensors files have identical headers. Two exports of one run do, and
@@ -165,7 +150,8 @@ bool HaveSameHeader(const fs::path& old, const fs::path& exported) {
 // weights of an earlier export, and identical files. A file stays in `old` if `target` has another
 // version of it, or if it is a weight file that could be loaded instead of the new weights.
 absl::Status KeepUsersFiles(const fs::path& old, const fs::path& target) {
-  static constexpr LazyRE2 kWeights = {R"(model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?)"};
+  static constexpr LazyRE2 kWeights = {
+      R"((adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?)"};
   for (const fs::path& entry : FolderEntries(old)) {
     const fs::path twin = target / entry.filename();
     const bool is_of_weights = RE2::FullMatch(entry.filename().string(), *kWeights);
@@ -189,10 +175,18 @@ absl::Status KeepUsersFiles(const fs::path& old, const fs::path& target) {
 
 }  // namespace
 
-std::vector<Bucket> BucketsOfExport(const WeightLayout& layout, ExportOptions options) {
+std::vector<Bucket> InBuckets(std::span<const Slice> tensors, int64_t bucket_bytes) {
   std::vector<Bucket> buckets;
-  for (const ExportedFile& file : DivideIntoFiles(layout, options.file_bytes))
-    std::ranges::move(file.Buckets(options.bucket_bytes), std::back_inserter(buckets));
+  const int64_t step = bucket_bytes / int64_t{sizeof(float)};
+  for (int64_t first = 0; first < CountElements(tensors); first += step)
+    buckets.push_back(Packed(ElementRange(tensors, first, first + step)));
+  return buckets;
+}
+
+std::vector<Bucket> BucketsOfModel(const WeightLayout& layout, ExportOptions options) {
+  std::vector<Bucket> buckets;
+  for (const ExportedFile& file : DivideIntoFiles(layout, options))
+    std::ranges::move(InBuckets(file.tensors, options.bucket_bytes), std::back_inserter(buckets));
   return buckets;
 }
 
@@ -219,13 +213,14 @@ std::vector<std::string> DescriptionsIn(const fs::path& model) {
   return names;
 }
 
-absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::path& model) {
+absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::path& model,
+                                                                    bool bf16) {
   RH_ASSIGN(nlohmann::json config, ReadJsonObject(model / "config.json"));
   // transformers 4 reads the first, and 5 the second.
-  config["torch_dtype"] = config["dtype"] = "float32";
+  config["torch_dtype"] = config["dtype"] = bf16 ? "bfloat16" : "float32";
   for (const char* part : {"text_config", "vision_config"}) {
     if (config.contains(part) && config[part].is_object())
-      config[part]["torch_dtype"] = config[part]["dtype"] = "float32";
+      config[part]["torch_dtype"] = config[part]["dtype"] = config["dtype"];
   }
   std::map<std::string, std::string> files = {{"config.json", config.dump(2) + "\n"}};
 
@@ -236,10 +231,25 @@ absl::StatusOr<std::map<std::string, std::string>> ReadDescriptions(const fs::pa
   return files;
 }
 
-absl::StatusOr<fs::path> WriteModelFolder(
-    const WeightLayout& layout,
-    absl::FunctionRef<absl::StatusOr<std::span<const float>>(const Bucket&)> fetch,
-    const fs::path& source, const fs::path& target, ExportOptions options) {
+absl::Status WriteDescriptions(const std::map<std::string, std::string>& descriptions,
+                               const fs::path& folder) {
+  for (const auto& [name, contents] : descriptions) {
+    RH_TRY(MakeFolders((folder / name).parent_path()));
+    RH_TRY(ReplaceFile(folder / name, contents));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<fs::path> WriteModelFolder(const WeightLayout& layout, FetchBucket fetch,
+                                          const fs::path& source, const fs::path& target,
+                                          ExportOptions options) {
+  return ReplaceFolder(target, [&](const fs::path& folder) {
+    return WriteFiles(layout, fetch, source, folder, options);
+  });
+}
+
+absl::StatusOr<fs::path> ReplaceFolder(const fs::path& target,
+                                       absl::FunctionRef<absl::Status(const fs::path&)> write) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + target.string());
   // If `target` is a symbolic link, for example to another disk, the link is kept and the folder
   // that it points to is replaced.
@@ -252,7 +262,8 @@ absl::StatusOr<fs::path> WriteModelFolder(
   }
   const fs::path partial =
       absl::StrCat(real.string(), ".", RandomSecret().substr(0, 8), ".partial");
-  if (absl::Status written = WriteFiles(layout, fetch, source, partial, options); !written.ok()) {
+  RH_TRY(MakeFolders(partial));
+  if (absl::Status written = write(partial); !written.ok()) {
     RemoveTree(partial).IgnoreError();
     return written;
   }

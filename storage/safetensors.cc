@@ -10,20 +10,31 @@
 
 namespace rankherd {
 
-std::string SafetensorsHeader(const std::vector<NamedShape>& tensors) {
+std::string SafetensorsHeader(const std::vector<NamedShape>& tensors, bool bf16) {
   nlohmann::json entries = {{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
   for (const auto& [name, shape] : tensors) {
     const int64_t bytes =
-        std::reduce(shape.begin(), shape.end(), int64_t{sizeof(float)}, std::multiplies());
-    entries[name] = {
-        {"dtype", "F32"}, {"shape", shape}, {"data_offsets", {offset, offset + bytes}}};
+        std::reduce(shape.begin(), shape.end(), int64_t{bf16 ? 2 : 4}, std::multiplies());
+    entries[name] = {{"dtype", bf16 ? "BF16" : "F32"},
+                     {"shape", shape},
+                     {"data_offsets", {offset, offset + bytes}}};
     offset += bytes;
   }
   std::string json = entries.dump();
   json.resize(RoundUp(std::ssize(json), 8), ' ');  // The padding aligns the data to 8 bytes.
   const uint64_t size = json.size();
   return std::string(reinterpret_cast<const char*>(&size), sizeof size) + json;
+}
+
+absl::Status WriteValues(const File& file, std::span<const float> values, bool bf16) {
+  if (!bf16) return file.Write({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+  std::vector<uint16_t> rounded(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    const auto bits = std::bit_cast<uint32_t>(values[i]);
+    rounded[i] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+  return file.Write({reinterpret_cast<const char*>(rounded.data()), 2 * rounded.size()});
 }
 
 bool AllFinite(std::span<const float> values) {

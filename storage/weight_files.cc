@@ -3,6 +3,9 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <bit>
+#include <cstring>
+#include <ranges>
 #include <set>
 
 #include "absl/strings/str_join.h"
@@ -10,6 +13,8 @@
 #include "common/json_file.h"
 #include "common/status.h"
 #include "models/layout/weight_names.h"
+#include "models/trained_parts.h"
+#include "rankherd/progress.h"
 
 namespace rankherd {
 namespace {
@@ -110,7 +115,7 @@ absl::StatusOr<TensorInFile> TakeEntry(const SavedTensor& wanted, const fs::path
 // Returns whether the files store each stacked expert's matrix transposed, as transformers 4 does.
 // The shapes always tell, because gate_up_proj and down_proj cannot both be square.
 bool HasTransposedExperts(const WeightLayout& layout, const TensorIndex& found) {
-  return std::ranges::any_of(layout.tensors, [&](const ShardedTensor& tensor) {
+  return std::ranges::any_of(layout.model_tensors(), [&](const ShardedTensor& tensor) {
     const auto entry = found.find(tensor.name);
     const std::vector<int64_t>& shape = tensor.shape;
     return tensor.is_experts() && entry != found.end() && shape[1] != shape[2] &&
@@ -142,6 +147,15 @@ absl::StatusOr<std::vector<TensorInFile>> TakeParts(const ShardedTensor& tensor,
     RH_ASSIGN(parts.emplace_back(), TakeEntry(part, folder, found));
   }
   return parts;
+}
+
+float ElementAt(const std::string& bytes, StoredType type, int64_t index) {
+  const auto load = [&](auto value) {
+    std::memcpy(&value, &bytes[index * sizeof value], sizeof value);
+    return value;
+  };
+  if (type == StoredType::kBf16) return std::bit_cast<float>(uint32_t{load(uint16_t())} << 16);
+  return type == StoredType::kF32 ? load(float()) : static_cast<float>(load(_Float16()));
 }
 
 }  // namespace
@@ -181,7 +195,7 @@ absl::StatusOr<LocatedWeights> LocateWeights(const fs::path& folder, const Weigh
 
   const bool transposed = HasTransposedExperts(layout, found);
   LocatedWeights located;
-  for (const ShardedTensor& tensor : layout.tensors) {
+  for (const ShardedTensor& tensor : layout.model_tensors()) {
     RH_ASSIGN(std::vector<TensorInFile> parts, TakeParts(tensor, transposed, folder, found));
     for (TensorInFile& part : parts) located.emplace(tensor.name, std::move(part));
   }
@@ -190,6 +204,51 @@ absl::StatusOr<LocatedWeights> LocateWeights(const fs::path& folder, const Weigh
                    " has no place in the model that config.json describes");
   }
   return located;
+}
+
+absl::StatusOr<LocatedWeights> LocateAdapters(const fs::path& folder, const WeightLayout& layout) {
+  TensorIndex found;
+  if (const absl::Status status = ReadHeader(folder / kAdapterWeightsFile, layout.config, found);
+      !status.ok())
+    return Invalid(status.message());
+  LocatedWeights located;
+  for (const ShardedTensor& tensor : layout.adapter_tensors()) {
+    absl::StatusOr<TensorInFile> entry = TakeEntry(SavedAdapter(tensor), folder, found);
+    if (!entry.ok()) return Prefixed("the adapter does not fit the model", entry.status());
+    located.emplace(tensor.name, *std::move(entry));
+  }
+  if (found.empty()) return located;
+  return Invalid("the adapter does not fit the model: ", found.begin()->second.file.string(), ": ",
+                 found.begin()->first, " is not an adapter of one of the decoder's layers");
+}
+
+absl::Status ReadBox(const LocatedWeights& located, const std::string& name, const Box& box,
+                     std::span<float> values) {
+  const auto [begin, end] = located.equal_range(name);
+  for (const auto& [same_name, part] : std::ranges::subrange(begin, end)) {
+    const Box common = Intersection(box, part.box);
+    if (common.elements() == 0) continue;
+    const auto index_of = [&](int64_t row, int64_t column) {
+      row -= part.box.row;
+      return part.transposed ? column * part.box.rows + row : row * part.box.columns + column;
+    };
+    const int64_t first = index_of(common.row, common.column);
+    const int64_t last = index_of(common.row + common.rows - 1, common.column + common.columns - 1);
+    const int64_t size = part.type == StoredType::kF32 ? 4 : 2;
+    const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + part.file.string());
+    RH_ASSIGN(const File file, File::Open(part.file, O_RDONLY));
+    RH_ASSIGN(const std::string bytes,
+              file.ReadAt(part.offset + first * size, (last + 1 - first) * size));
+    if (std::ssize(bytes) != (last + 1 - first) * size)
+      return absl::DataLossError(part.file.string() + " shrank while it was being read");
+    for (int64_t row = common.row; row < common.row + common.rows; ++row) {
+      for (int64_t column = common.column; column < common.column + common.columns; ++column) {
+        values[(row - box.row) * box.columns + column - box.column] =
+            ElementAt(bytes, part.type, index_of(row, column) - first);
+      }
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace rankherd

@@ -1,10 +1,11 @@
-// This file locates each weight in a model folder's safetensors files, and does not load it.
+// This file locates each weight in a model folder's safetensors files, and reads parts of them.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <map>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -38,5 +39,13 @@ using LocatedWeights = std::multimap<std::string, TensorInFile>;
 // truncated or of the wrong shape, or if the files have a tensor that the model does not.
 absl::StatusOr<LocatedWeights> LocateWeights(const std::filesystem::path& folder,
                                              const WeightLayout& layout);
+// Works like LocateWeights(), for the adapters of `layout` in a PEFT folder.
+absl::StatusOr<LocatedWeights> LocateAdapters(const std::filesystem::path& folder,
+                                              const WeightLayout& layout);
+
+// Reads `box` of the tensor `name` into `values`, row by row, and converts it to fp32. It reads all
+// stored elements between the box's corners, so it suits boxes of whole rows.
+absl::Status ReadBox(const LocatedWeights& located, const std::string& name, const Box& box,
+                     std::span<float> values);
 
 }  // namespace rankherd

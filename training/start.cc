@@ -3,6 +3,7 @@
 #include "absl/crc/crc32c.h"
 #include "common/status.h"
 #include "job/gangs.h"
+#include "job/wire_settings.h"
 #include "rankherd/progress.h"
 #include "rankherd/training.h"
 #include "training/data/pinned_model.h"
@@ -32,12 +33,24 @@ absl::Status BeginResumed(ClaimedRun& run, const stored::Checkpoint& state,
   return StorageFailure(moved.status());
 }
 
-absl::Status CheckModelOnNodes(Job& job, const std::string& model) {
-  if (!fs::path(model).is_absolute()) return absl::OkStatus();
-  const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for " + model);
-  if (!Exists(model)) return Invalid("model: there is no folder ", model, " on node ", job.node());
-  const absl::Status visible = job.CheckVisible(model);
-  return visible.ok() ? visible : Prefixed("model", visible);
+absl::Status CheckFolderOnNodes(Job& job, std::string_view key, const std::string& folder) {
+  if (!fs::path(folder).is_absolute()) return absl::OkStatus();
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for " + folder);
+  if (!Exists(folder))
+    return Invalid(key, ": there is no folder ", folder, " on node ", job.node());
+  const absl::Status visible = job.CheckVisible(folder);
+  return visible.ok() ? visible : Prefixed(key, visible);
+}
+
+// If some weights are frozen, records in `state` where an export of its checkpoint can find them.
+void RecordFrozenParts(const v1::JobSpec& spec, const JobInputs& inputs,
+                       stored::Checkpoint& state) {
+  const ModelConfig& config = inputs.config();
+  if (!config.lora && !(config.vision && config.vision->frozen)) return;
+  *state.mutable_trained() = TrainedPartsOf(spec);
+  state.mutable_base()->set_name(spec.model());
+  state.mutable_base()->set_folder(inputs.model().hub_name().empty() ? spec.model()
+                                                                     : inputs.model().folder());
 }
 
 // Returns the restored `state`, relabelled with this job's id and identity.
@@ -58,7 +71,8 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   if (!HasModel(resolved)) return Invalid("the driver trains a model, and the job has no `model`");
   PinnedModel model(JobFolderIn(received.request.folder(), job.id()));
   RH_ASSIGN(*resolved.mutable_model(), model.Source(resolved.model()));
-  RH_TRY(CheckModelOnNodes(job, resolved.model()));
+  RH_TRY(CheckFolderOnNodes(job, "model", resolved.model()));
+  RH_TRY(CheckFolderOnNodes(job, "policy.lora.adapter", resolved.policy().lora().adapter()));
   // A restarted job that has already trained ignores --resume-from, and continues from its own
   // state.
   const bool has_trained = job.attempt().faulted_step > 0;
@@ -76,13 +90,24 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
             ReadJobsDescriptions(JobFolderIn(received.request.folder(), job.id())));
   RH_TRY(
       CheckResumable(RunFolder::CheckpointsIn(received.request.folder()), identity, resume_from));
+  // A run that has a checkpoint of its own no longer needs the one that it started from.
+  const bool has_saved = !RunFolder::CheckpointsIn(received.request.folder())
+                              .Steps()
+                              .value_or(std::vector<int>())
+                              .empty();
+  const std::string start_from = resolved.checkpoint().start_from();
+  if (!start_from.empty() && !has_saved && job.attempt().number == 0) {
+    RH_TRY(CheckFolderOnNodes(job, "checkpoint.start_from", start_from));
+    RH_TRY(CheckStartingPoint(start_from, identity));
+  }
 
   RH_ASSIGN(std::unique_ptr<ClaimedRun> run, ClaimedRun::Claim(job, std::move(received)));
   v1::JobSpec& spec = *run->request.mutable_job();
   RH_ASSIGN(ModelActors models, StartModelActors(job, spec, model.ForWorkers(inputs.model())));
   models.config = inputs.config();
-  RH_ASSIGN(stored::Checkpoint state,
-            RestorePolicy(job, run->folder, models.policy, PolicyMesh(spec), resume_from));
+  RH_ASSIGN(stored::Checkpoint state, RestorePolicy(job, run->folder, models.policy,
+                                                    PolicyMesh(spec), resume_from, start_from));
+  RecordFrozenParts(spec, inputs, state);
   if (run->request.resume() && !has_trained) RH_TRY(BeginResumed(*run, state, descriptions));
   RH_TRY(run->BeginPeriod(state.step() + 1));
   RH_ASSIGN(const std::vector<int> saved, run->folder.checkpoints().Steps());

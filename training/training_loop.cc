@@ -42,15 +42,21 @@ TrainingLoop::TrainingLoop(Parts parts)
                            : nlohmann::json::parse(state_.algorithm_state())),
       data_(std::move(parts.inputs), spec(), state_.data()),
       step_(job_, run().request.drills(), TotalSteps(spec(), data_.size(Split::kTrain))),
-      generation_(models_, spec()),
-      policy_(models_, generation_, job_, spec(), step_, run().folder, state_.weight_version()),
-      rollout_(models_, generation_, policy_, spec(), step_, data_.inputs()),
+      generation_(models_.rollout ? std::make_unique<GenerationService>(*models_.rollout, spec(),
+                                                                        models_.on_gpu)
+                                  : nullptr),
+      policy_(
+          models_, [this] { MakeRoom(); }, job_, spec(), step_, run().folder,
+          state_.weight_version()),
       rewards_(reward_, spec(), data_, step_),
       checkpointer_(job_, spec(), run().folder, run().history.KeepEveryValues(), models_.policy,
                     parts.saved_step, parts.descriptions),
       descriptions_(std::move(parts.descriptions)) {
-  if (models_.reference)
-    reference_.emplace(models_, *models_.reference, generation_, spec(), step_);
+  if (HasKlTerm(spec())) reference_.emplace(models_, [this] { MakeRoom(); }, spec(), step_);
+  if (generation_ != nullptr) {
+    rollout_ = std::make_unique<RolloutRole>(models_, *generation_, policy_, spec(), step_,
+                                             data_.inputs());
+  }
   step_.SetNumber(state_.step());
 }
 
@@ -61,10 +67,15 @@ absl::Status TrainingLoop::Run(const Algorithm& algorithm) {
   return RunSteps();
 }
 
+void TrainingLoop::MakeRoom() {
+  if (generation_ != nullptr) generation_->MakeRoom();
+}
+
 void TrainingLoop::Announce() {
   if (state_.step() < total_steps()) {
-    job_.Say(absl::StrCat("training for ", Count(total_steps() - state_.step(), "step"), " on ",
-                          Count(data_.size(Split::kTrain), "prompt")));
+    job_.Say(
+        absl::StrCat("training for ", Count(total_steps() - state_.step(), "step"), " on ",
+                     Count(data_.size(Split::kTrain), IsSupervised(spec()) ? "row" : "prompt")));
   } else if (state_.step() > total_steps()) {
     job_.Say(absl::StrCat("warning: the job ends at step ", total_steps(),
                           ", and the model will be that of step ", state_.step(),
@@ -137,7 +148,7 @@ absl::Status TrainingLoop::StoreAlgorithmState() {
 }
 
 absl::Status TrainingLoop::Commit() {
-  generation_.MakeRoom();
+  MakeRoom();
   log_.CopyUnwrittenLinesTo(state_);
   return models_.policy.Broadcast(builtin::Policy::kCommit, state_).Get().status();
 }
@@ -148,14 +159,15 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   const bool traced = number == spec().log().trace_step();
   if (traced) BeginTrace(actors);
   step_.Begin(number);
-  generation_.TakePeakBytes();  // The peak of a validation does not count toward this step.
+  // The peak memory of a validation does not count toward this step.
+  if (generation_ != nullptr) generation_->TakePeakBytes();
   job_.SetPhase(number, "step");
   absl::StatusOr<StepResult> result = algorithm_.step(number);
   if (abandoned_ && !result.ok() && policy_.version() == state_.weight_version()) return false;
   RH_TRY(result);
   RH_TRY(rewards_.SendDrills());
   RH_TRY(policy_.EndStep());
-  rollout_.EndStep();
+  if (rollout_ != nullptr) rollout_->EndStep();
   RH_TRY(StoreAlgorithmState());
   const Metrics metrics = FinalizeStep(*result);
 
@@ -293,13 +305,16 @@ absl::Status TrainingLoop::Finish() {
   // user has deleted the job's own folder.
   RH_TRY(folder.CheckOwner());
   RH_TRY(WriteJobsDescriptions(JobFolderIn(folder.path(), job_.id()), descriptions_));
-  RH_TRY(policy_.Export(folder.model_folder()));
+  RH_TRY(policy_.ExportResults());
   if (const int restarts = job_.attempt().number; restarts > 0) {
     job_.Say(absl::StrCat("with ", Count(restarts, "restart"), ", ", std::lround(100 * Goodput()),
                           "% of the job's time went into steps that were kept"));
   }
   log_.Close();
-  job_.Say(absl::StrCat("the trained model is in ", folder.model_folder().string()));
+  job_.Say(absl::StrCat("the trained model is in ", folder.model_folder().string(),
+                        spec().policy().has_lora()
+                            ? ", and its adapters alone in " + folder.adapter_folder().string()
+                            : ""));
   return absl::OkStatus();
 }
 

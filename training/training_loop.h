@@ -41,10 +41,11 @@ class TrainingLoop final : public WithRunInfo<Training> {
   Dataset& data() override { return data_; }
   Policy& policy() override { return policy_; }
   Reference* reference() override { return reference_ ? &*reference_ : nullptr; }
-  Rollout& rollout() override { return rollout_; }
+  Rollout& rollout() override { return *rollout_; }
   Rewards& rewards() override { return rewards_; }
 
  private:
+  void MakeRoom();
   void Announce();
   absl::Status RunSteps();
   // Returns how many steps this job has trained, not counting earlier jobs of the same run.
@@ -79,10 +80,11 @@ class TrainingLoop final : public WithRunInfo<Training> {
   nlohmann::json algorithm_state_;
   LoadedData data_;
   StepState step_;
-  GenerationService generation_;
+  // This and `rollout_` are null in supervised fine-tuning.
+  const std::unique_ptr<GenerationService> generation_;
   PolicyRole policy_;
   std::optional<ReferenceRole> reference_;
-  RolloutRole rollout_;
+  std::unique_ptr<RolloutRole> rollout_;
   RewardRole rewards_;
   Checkpointer checkpointer_;
   const Descriptions descriptions_;

@@ -18,15 +18,16 @@ endforeach()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 rankherd_library(
   ops
-  SOURCES ops/dispatch.cc ops/matmul.cc ops/paged_attention.cc ops/pointwise.cc ops/pullback.cc
-          ops/softmax.cc
+  SOURCES ops/dispatch.cc ops/low_rank.cc ops/matmul.cc ops/paged_attention.cc ops/pointwise.cc
+          ops/pullback.cc ops/softmax.cc
   USES rankherd_kernels_avx2 rankherd_kernels_avx512 absl::function_ref rankherd::libtorch)
 target_link_libraries(rankherd_ops PRIVATE OpenMP::OpenMP_CXX)
 
 rankherd_library(
   model
   UNITS 3
-  SOURCES checkpoint/export.cc checkpoint/load.cc checkpoint/saver.cc executor/block_graph.cc
+  SOURCES checkpoint/adapters.cc checkpoint/export.cc checkpoint/load.cc checkpoint/saver.cc
+          executor/block_graph.cc
           executor/executor.cc executor/image_features.cc executor/stage_pass.cc
           layers/attention_kernel.cc layers/decoder.cc layers/experts.cc layers/packed_attention.cc
           layers/rotary.cc layers/target_logprobs.cc layers/vision_tower.cc memory/device.cc

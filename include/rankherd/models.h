@@ -72,8 +72,9 @@ struct UpdateResult {
   bool skipped = false;
 };
 
-// Reference is a frozen copy of the initial model. The sequences that are passed to a method only
-// need to stay alive until the method returns, and not until its future is ready.
+// Reference is a frozen copy of the initial model, or with LoRA the policy without its adapters.
+// The sequences that are passed to a method only need to stay alive until the method returns, and
+// not until its future is ready.
 class Reference {
  public:
   virtual Future<TokenLogProbs> LogProbs(std::span<const Sequence> sequences,
@@ -118,7 +119,8 @@ class Policy {
   // scheduled_lr() is used.
   virtual absl::StatusOr<UpdateResult> Update(std::optional<double> lr = {}, double scale = 1) = 0;
 
-  // Writes the model to `folder` in Hugging Face format. The node of rank 0 writes the files.
+  // Writes the model to `folder` in Hugging Face format, with any adapters merged into it. The node
+  // of rank 0 writes the files.
   virtual absl::Status Export(const std::filesystem::path& folder) = 0;
 
  protected:

@@ -23,6 +23,13 @@ struct PromptImage {
   std::string pixels = {};
 };
 
+// A Demonstration is a sequence for supervised fine-tuning. Its mask is true for each token to
+// train on, which the first token never is.
+struct Demonstration {
+  std::vector<int32_t> tokens;
+  std::vector<bool> mask;
+};
+
 struct Prompt {
   // The prompt's row in the dataset. Rows count from 0, and the count continues across files.
   int row = 0;
@@ -36,6 +43,9 @@ struct Prompt {
   std::string context_json = {};
   // The prompt's images, in the order in which their tokens appear.
   std::vector<PromptImage> images = {};
+  // With `algorithm: sft`, a row has only its number and these. It has several if the chat template
+  // rewrites earlier turns of a conversation.
+  std::vector<Demonstration> demonstrations = {};
 };
 
 // A VersionSpan is a run of consecutive tokens that one version of the weights sampled. A version

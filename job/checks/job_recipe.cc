@@ -1,6 +1,7 @@
 #include "job/checks/job_recipe.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "batch/stop_strings.h"
@@ -61,6 +62,26 @@ absl::Status CheckOptimizer(const BoundJob& job) {
   return absl::OkStatus();
 }
 
+absl::Status CheckSupervised(const BoundJob& job) {
+  const v1::JobSpec& spec = job.spec;
+  if (spec.has_driver())
+    return job.InvalidKey("algorithm", "does not go with a `driver` of your own");
+  if (!spec.reward().empty())
+    return job.InvalidKey("reward", "does not go with `algorithm: sft`, which generates nothing");
+  if (!IsColocated(spec))
+    return job.InvalidKey("placement", "must be colocated, since sft has only the policy");
+  return absl::OkStatus();
+}
+
+// Supervised fine-tuning and LoRA each need about ten times the rate of full reinforcement
+// learning.
+void ResolveLearningRate(BoundJob& job) {
+  constexpr std::array kRates = {1e-6, 1e-5, 1e-4};
+  if (job.origins.contains("optimizer.lr")) return;
+  job.spec.mutable_optimizer()->set_lr(
+      kRates.at((IsSupervised(job.spec) ? 1 : 0) + (job.spec.policy().has_lora() ? 1 : 0)));
+}
+
 absl::Status ResolveAlgorithm(BoundJob& job) {
   v1::JobSpec& spec = job.spec;
   v1::JobSpec::Grpo& grpo = *spec.mutable_grpo();
@@ -97,10 +118,13 @@ absl::Status ResolveRecipe(BoundJob& job) {
   v1::JobSpec::Checkpoint& checkpoint = *job.spec.mutable_checkpoint();
   if (checkpoint.every() > 0 && !checkpoint.has_interval())
     checkpoint.mutable_interval()->set_seconds(kCheckpointIntervalSeconds);
+  if (job.spec.reward().empty() && !job.spec.has_driver() && !IsSupervised(job.spec))
+    return Invalid(job.OriginOf(""), ": the key 'reward' is required");
   RH_TRY(ResolveData(job));
   for (int i = 0; i < job.spec.reward_size(); ++i) RH_TRY(CheckReward(job, i));
   RH_TRY(CheckOptimizer(job));
-  return ResolveAlgorithm(job);
+  ResolveLearningRate(job);
+  return IsSupervised(job.spec) ? CheckSupervised(job) : ResolveAlgorithm(job);
 }
 
 }  // namespace rankherd

@@ -28,7 +28,11 @@ void CheckLayout(const v1::JobSpec& spec, Warnings& warn) {
   const int zero = spec.rollout().parallel().zero();
   warn.If(zero == 1 || zero == 2, "rollout.parallel.zero", "has an effect only at stage 3");
   warn.If(spec.reference().offload() && !HasReference(spec), "reference.offload",
-          "has no effect, since grpo.kl_coef 0 starts no reference");
+          "has no effect, since ",
+          spec.grpo().kl_coef() == 0 ? "grpo.kl_coef 0"
+          : IsSupervised(spec)       ? "sft"
+                                     : "policy.lora",
+          " starts no reference");
   warn.If(spec.device() == "cpu" && spec.rollout().cuda_graphs(), "rollout.cuda_graphs",
           "has no effect on the CPU");
   const int offered = spec.resources().nodes() * spec.resources().slots_per_node();
@@ -84,7 +88,7 @@ void CheckSchedule(const v1::JobSpec& spec, Warnings& warn) {
 std::vector<std::string> WarningsAbout(const BoundJob& job) {
   Warnings warn(job);
   CheckLayout(job.spec, warn);
-  if (!job.spec.has_driver()) CheckAlgorithm(job.spec, warn);
+  if (!job.spec.has_driver() && !IsSupervised(job.spec)) CheckAlgorithm(job.spec, warn);
   CheckSchedule(job.spec, warn);
   return std::move(warn.lines);
 }

@@ -9,6 +9,8 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "job/gangs.h"
+#include "job/wire_settings.h"
+#include "models/trained_parts.h"
 
 namespace rankherd {
 namespace {
@@ -107,6 +109,7 @@ absl::Status CheckLayouts(const v1::JobSpec& job, const ModelConfig& config) {
         "rollout.cuda_graphs cannot capture a model with experts, whose work depends on its "
         "tokens");
   }
+  RH_TRY(CheckLoraTargets(ForTraining(config, TrainedPartsOf(job))));
   std::vector<RolePlan> wrong = ModelRoles(job);
   for (const RolePlan& role : wrong) RH_TRY(CheckStagesAndExperts(role, config));
   std::erase_if(wrong, [&](const RolePlan& role) {

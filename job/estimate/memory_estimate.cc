@@ -9,7 +9,9 @@
 #include "common/math.h"
 #include "job/estimate/tower_memory.h"
 #include "job/gangs.h"
+#include "job/wire_settings.h"
 #include "models/layout/weight_layout.h"
+#include "models/trained_parts.h"
 #include "sharding/pipeline.h"
 
 namespace rankherd {
@@ -50,7 +52,7 @@ class RoleMemory {
 
   // An offloaded policy keeps separate master weights on the host, even if it computes in fp32.
   double OffloadedPolicy() const { return Weights() + Master() + Moments() + GradientStaging(); }
-  double Snapshot() const { return 12 * Elements({.divided = true}); }
+  double Snapshot() const { return 12 * Elements({.divided = true, .only_trained = true}); }
 
   double Forward(int64_t token_budget) const {
     const MicroBatchSize batch = LargestMicroBatch(job_.data().prompts_per_step(), token_budget);
@@ -73,13 +75,15 @@ class RoleMemory {
     const double fetched = layout_.partition.divided ? 2 * element_bytes_ * LayerBlock() : 0;
     const double kept = InFlight(prompts) * (layers + tower.features + tower.kept) +
                         (InFlight(prompts) - 1) * fetched;
-    const double open = Partition::OfGradients(mesh_).divided ? 4 : 0;
+    // With LoRA, the layers' and the LM head's own weights have no gradients.
+    const double trained = layout_.config.lora ? 0 : 1;
+    const double open = Partition::OfGradients(mesh_).divided ? 4 * trained : 0;
     const double in_flight = kReductionsInFlight * open * LayerBlock();
 
     // A GPU accumulates a weight's gradient inside the matmul. A CPU first stores the matmul's
     // result in a temporary.
     const double head = Logits(batch) + Gathered(LayerBlock()) +
-                        (open + (slot_.gpu ? 0 : 4 - element_bytes_)) * Embedding() +
+                        (open + (slot_.gpu ? 0 : trained * (4 - element_bytes_))) * Embedding() +
                         HiddenStates(batch.tokens) + 12 * batch.targets * Hidden();
     // When attention's backward pass runs, the MLP has already freed its saved activations.
     const double backward =
@@ -88,7 +92,7 @@ class RoleMemory {
     // During a layer's backward pass, the LM head's unsharded gradient may still be accumulating or
     // being reduced.
     const double layer = (recompute ? KeptByLayer(batch.tokens) : 0) + backward + fetched +
-                         ((slot_.gpu ? 0 : element_bytes_) + open) * LayerBlock() +
+                         ((slot_.gpu ? 0 : trained * element_bytes_) + open) * LayerBlock() +
                          open * Embedding();
     // The vision tower runs while its micro-batch has no saved activations in the decoder's layers.
     return std::max(kept + std::max({head, layer, tower.in_training - layers}),
@@ -139,11 +143,14 @@ class RoleMemory {
   }
 
   // Weight sync holds one bucket to send and one to receive. Its checksums need less than that.
-  double Sync() const { return 2 * std::min(static_cast<double>(kBucketBytes), Weights()); }
+  double Sync() const {
+    return 2 * std::min(static_cast<double>(kBucketBytes),
+                        element_bytes_ * Elements(Partition::OfWeights(mesh_).Trained()));
+  }
 
  private:
   double Master() const { return 4 * Elements(Partition::OfOptimizer(mesh_)); }
-  double Moments() const { return 8 * Elements(Partition::OfOptimizer(mesh_).Trained()); }
+  double Moments() const { return 8 * Elements(Partition::OfOptimizer(mesh_)); }
 
   // With offload, each block's gradient leaves a GPU through one pinned buffer.
   double GradientStaging() const {
@@ -195,9 +202,10 @@ class RoleMemory {
   double Elements(const Partition& partition) const {
     double elements = 0;
     for (size_t block = 0; block < layout_.blocks.size(); ++block) {
-      const bool frozen = layout_.blocks[block].in_tower() && job_.policy().freeze_vision();
-      if (layout_.Holds(block) && !(frozen && partition.only_trained))
-        elements += Block(block) / (partition.divided ? layout_.blocks[block].replicas : 1);
+      const BlockLayout& own = layout_.blocks[block];
+      const bool is_divided = partition.divided && !(partition.whole_adapters && own.is_adapter);
+      if (layout_.Holds(block) && !(own.frozen && partition.only_trained))
+        elements += Block(block) / (is_divided ? own.replicas : 1);
     }
     return elements;
   }
@@ -358,6 +366,11 @@ void AddRole(const v1::JobSpec& job, const std::string& role, const RoleMemory& 
     if (SavesCheckpoints(job)) gang.host_bytes += memory.Snapshot();
     gang.working.push_back(
         {"train", memory.Train() + (fetched > 0 ? fetched + memory.Gradients() : 0)});
+    if (HasKlTerm(job) && !HasReference(job)) {
+      gang.working.insert(
+          gang.working.begin(),
+          {"reference", fetched + memory.Forward(job.policy().micro_batch_tokens())});
+    }
     if (!IsColocated(job)) gang.working.push_back({"sync", fetched + kBucketBytes});
   } else if (role == "reference") {
     const double offloaded = job.reference().offload() ? memory.Weights() : 0;
@@ -376,6 +389,16 @@ void AddRole(const v1::JobSpec& job, const std::string& role, const RoleMemory& 
   }
 }
 
+// In supervised fine-tuning, a row is one sample, and nearly all of its tokens may be targets.
+v1::JobSpec WithRowsAsSamples(v1::JobSpec job) {
+  if (!IsSupervised(job)) return job;
+  job.mutable_grpo()->set_samples_per_prompt(1);
+  job.mutable_grpo()->clear_mini_batch_prompts();
+  job.mutable_rollout()->set_max_new_tokens(job.data().max_prompt_tokens());
+  job.mutable_data()->set_max_prompt_tokens(1);
+  return job;
+}
+
 }  // namespace
 
 double GangMemory::held_bytes() const {
@@ -388,8 +411,10 @@ double GangMemory::peak_bytes() const {
   return held_bytes() + std::ranges::max(working, {}, &MemoryPart::bytes).bytes;
 }
 
-std::vector<GangMemory> EstimateMemory(const v1::JobSpec& job, const ModelConfig& config,
+std::vector<GangMemory> EstimateMemory(const v1::JobSpec& spec, const ModelConfig& model,
                                        SlotKind slot) {
+  const v1::JobSpec job = WithRowsAsSamples(spec);
+  const ModelConfig config = ForTraining(model, TrainedPartsOf(job));
   const std::vector<RolePlan> roles = ModelRoles(job);
   std::vector<GangMemory> gangs;
   for (const GangPlan& plan : PlanGangs(job)) {

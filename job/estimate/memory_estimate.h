@@ -48,7 +48,7 @@ inline bool ComputesInBf16(const v1::JobSpec& job, bool on_gpu) {
 
 // Returns an estimate for each gang, in the order of PlanGangs(). The job must have passed
 // CheckLayouts().
-std::vector<GangMemory> EstimateMemory(const v1::JobSpec& job, const ModelConfig& config,
+std::vector<GangMemory> EstimateMemory(const v1::JobSpec& spec, const ModelConfig& model,
                                        SlotKind slot);
 
 }  // namespace rankherd

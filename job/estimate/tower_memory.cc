@@ -36,7 +36,7 @@ TowerMemory EstimateTower(const v1::JobSpec& job, const ModelConfig& config, con
   TowerMemory memory = {.features = table / (mesh.cp * (mesh.sp ? mesh.tp : 1)),
                         .in_layer = table + of_patches(std::max(input, working))};
   memory.in_training = memory.in_layer;
-  if (job.policy().freeze_vision()) return memory;
+  if (config.vision->frozen) return memory;
 
   // LayerNorm's outputs are saved for the backward pass, while RMSNorm's outputs are recomputed.
   const int64_t layer = (vision.gated ? 8 : 10) * hidden + 2 * vision.intermediate_size;

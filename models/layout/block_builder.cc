@@ -13,18 +13,26 @@ BlockBuilder::BlockBuilder(WeightLayout& layout, BlockLayout block, std::string 
   const Partition& partition = layout.partition;
   block_.ways = block_.kind == BlockLayout::Kind::kExperts ? partition.expert_ways() : partition.tp;
   block_.replicas = partition.stage_ranks() / block_.ways;
+  if (layout.config.lora && !block_.is_adapter) block_.frozen = true;
 }
 
 void BlockBuilder::Linear(Param weight, Param bias, bool has_bias,
                           const std::vector<Module>& modules, Dimension columns) {
+  AddProjection(weight, modules, columns);
   Weight(weight, modules, columns);
   if (has_bias) Bias(bias, modules);
 }
 
 void BlockBuilder::Flattened(Param id, std::string_view name, std::vector<int64_t> shape,
                              Dimension rows, Dimension columns) {
+  AddProjection(id, {{name, rows}}, columns);
   Stack(id, {{name, rows}}, "", columns);
   layout_.tensors.back().shape = std::move(shape);
+}
+
+void BlockBuilder::AddProjection(Param id, const std::vector<Module>& modules, Dimension columns) {
+  projections_.push_back(
+      {layout_.blocks.size(), id, static_cast<int>(layout_.tensors.size()), modules, columns});
 }
 
 void BlockBuilder::Finish() {

@@ -29,6 +29,16 @@ class BlockBuilder {
     Dimension rows;
   };
 
+  // A Projection is a matrix that could have an adapter. The tensors of its modules are
+  // consecutive.
+  struct Projection {
+    size_t block;
+    Param weight;
+    int first_tensor;
+    std::vector<Module> modules;
+    Dimension columns;
+  };
+
   // `prefix` is prepended to the names of the block's tensors.
   BlockBuilder(WeightLayout& layout, BlockLayout block, std::string prefix);
 
@@ -50,15 +60,22 @@ class BlockBuilder {
   void Flattened(Param id, std::string_view name, std::vector<int64_t> shape, Dimension rows,
                  Dimension columns);
 
-  void Finish();
-
- private:
+  // Works like Weight(), but appends `suffix` to the modules' names.
   void Stack(Param id, const std::vector<Module>& modules, std::string_view suffix,
              std::optional<Dimension> matrix_columns);
+
+  void Finish();
+
+  // Returns what Linear() and Flattened() have added. It refers to the names that they were given.
+  const std::vector<Projection>& projections() const { return projections_; }
+
+ private:
+  void AddProjection(Param id, const std::vector<Module>& modules, Dimension columns);
 
   WeightLayout& layout_;
   BlockLayout block_;
   std::string prefix_;
+  std::vector<Projection> projections_;
 };
 
 }  // namespace rankherd

@@ -51,7 +51,7 @@ std::vector<Slice> ShardMap::OfferedBy(int rank, int receiver) const {
   std::erase_if(slices, [&](const Slice& slice) {
     const int copies = layout.tensors[slice.tensor].copies;
     return layout.IsTiedCopy(slice.buffer) || rank % copies != receiver % copies ||
-           (!partition_.divided && !is_near(layout.blocks[slice.buffer].ways));
+           (!layout.Divides(slice.buffer) && !is_near(layout.blocks[slice.buffer].ways));
   });
   return slices;
 }

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/math.h"
+#include "models/layout/adapter_layout.h"
 #include "models/layout/block_builder.h"
 #include "models/layout/tower_layout.h"
 #include "sharding/pipeline.h"
@@ -65,7 +66,8 @@ void LayOutExperts(const WeightLayout& layout, BlockBuilder& block) {
   stacked(Param::kDown, "mlp.experts.down_proj", hidden, inner);
 }
 
-void LayOutLayer(WeightLayout& layout, int64_t index, int stage) {
+void LayOutLayer(WeightLayout& layout, int64_t index, int stage,
+                 std::vector<BlockBuilder::Projection>& projections) {
   const bool dense = !std::ranges::binary_search(layout.config.experts.layers, index);
   const auto begin = [&](BlockKind kind, std::string_view suffix, bool ends_layer) {
     return BlockBuilder(layout,
@@ -80,13 +82,22 @@ void LayOutLayer(WeightLayout& layout, int64_t index, int stage) {
   LayOutAttention(layout, layer);
   if (dense) LayOutMlp(layout, layer);
   layer.Finish();
+  std::ranges::copy(layer.projections(), std::back_inserter(projections));
   if (dense) return;
   BlockBuilder experts = begin(BlockKind::kExperts, ".experts", true);
   LayOutExperts(layout, experts);
   experts.Finish();
+  std::ranges::copy(experts.projections(), std::back_inserter(projections));
 }
 
 }  // namespace
+
+std::pair<Param, Param> FactorsOf(Param weight) {
+  if (weight == Param::kQkv) return {Param::kQkvA, Param::kQkvB};
+  if (weight == Param::kGateUp) return {Param::kGateUpA, Param::kGateUpB};
+  if (weight == Param::kDown) return {Param::kDownA, Param::kDownB};
+  return {Param::kAttentionOutputA, Param::kAttentionOutputB};
+}
 
 LocalSizes::LocalSizes(const ModelConfig& config, const Partition& partition)
     : heads(config.heads / partition.tp),
@@ -117,9 +128,10 @@ WeightLayout::WeightLayout(ModelConfig model, Partition spread, int mesh_rank)
 
   const std::vector<int> counts =
       LayersOfStages(config.layers, partition.pp, partition.stage_layers);
+  std::vector<BlockBuilder::Projection> projections;
   int64_t index = 0;
   for (int stage = 0; stage < partition.pp; ++stage) {
-    for (int i = 0; i < counts[stage]; ++i) LayOutLayer(*this, index++, stage);
+    for (int i = 0; i < counts[stage]; ++i) LayOutLayer(*this, index++, stage, projections);
   }
 
   BlockBuilder head(*this, {.kind = BlockKind::kHead, .name = "head", .stage = partition.pp - 1},
@@ -131,6 +143,9 @@ WeightLayout::WeightLayout(ModelConfig model, Partition spread, int mesh_rank)
   for (size_t block = 0; block < blocks.size(); ++block) {
     if (blocks[block].stage == stage()) path.push_back(block);
   }
+  head_block_ = blocks.size() - 1;
+  model_tensors_ = tensors.size();
+  LayOutAdapters(*this, projections);
 }
 
 std::vector<Slice> WeightLayout::SlicesOf(int mesh_rank) const {

@@ -2,15 +2,18 @@
 // calls them.
 //
 // A model is a list of blocks: those of any vision tower, the embedding, each layer, and the head.
-// A MoE layer's experts are a separate block. A rank's part of a block is one flat buffer, like
-// FSDP's flat parameter, and it is the unit of all-gather, gradient reduction and optimizer work.
-// Pipeline stages split the list of blocks. Megatron-style tensor parallelism, or expert
-// parallelism, decides what is in a rank's buffer. ZeRO then cuts that buffer into equal shards,
-// one for each replica.
+// A MoE layer's experts are a separate block, and blocks of LoRA adapters follow the head. A rank's
+// part of a block is one flat buffer, like FSDP's flat parameter, and it is the unit of all-gather,
+// gradient reduction and optimizer work. Pipeline stages split the list of blocks. Megatron-style
+// tensor parallelism, or expert parallelism, decides what is in a rank's buffer. ZeRO then cuts
+// that buffer into equal shards, one for each replica.
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "models/model_config.h"
@@ -44,8 +47,20 @@ enum class Param : uint8_t {
   kPatches,
   kPatchesBias,
   kPositionTable,
+  // The two factors of the LoRA adapters of kQkv, kAttentionOutput, kGateUp and kDown.
+  kQkvA,
+  kQkvB,
+  kAttentionOutputA,
+  kAttentionOutputB,
+  kGateUpA,
+  kGateUpB,
+  kDownA,
+  kDownB,
   kCount,
 };
+
+// Returns the factors A and B of the adapter of `weight`, which must be able to have one.
+std::pair<Param, Param> FactorsOf(Param weight);
 
 // Every parameter and every ZeRO shard starts at a multiple of this many elements, because matmul
 // kernels are fastest on operands that are aligned to at least a cache line.
@@ -85,7 +100,18 @@ struct BlockLayout {
     std::vector<int64_t> shape;
   };
 
+  // Adapted describes the adapter of one parameter of the adapted block.
+  struct Adapted {
+    Param weight;
+    double scale;
+    // The first row and the number of rows of each adapted module in the fused parameter. This is
+    // empty for experts.
+    std::vector<std::pair<int64_t, int64_t>> outputs = {};
+  };
+
   bool in_tower() const { return kind < Kind::kEmbedding; }
+  // A frozen layer of the decoder still passes a gradient back, to the adapters before it.
+  bool needs_backward() const { return !frozen || kind > Kind::kEmbedding; }
 
   Kind kind;
   // The block's name, such as "embedding", "layer.7", "layer.7.experts" or "vision.layer.7".
@@ -102,6 +128,11 @@ struct BlockLayout {
   // Whether this block's output is the output of the decoder's layer `index`.
   bool ends_layer = false;
   bool frozen = false;
+  // A block of adapters has the kind and the stage of the block that it adapts.
+  bool is_adapter = false;
+  std::vector<Adapted> adapted = {};
+  // The index of the block that holds this block's adapters, if it has any.
+  std::optional<size_t> adapters = {};
   std::vector<Parameter> parameters = {};
   // The size of the block's buffer before ZeRO sharding. It includes padding, which is zero.
   int64_t elements = 0;
@@ -121,6 +152,8 @@ struct ShardedTensor {
   // The number of consecutive ranks in the block's TP or EP group that hold this same part. Each of
   // them computes only a partial gradient, and the partial gradients must be summed.
   int copies = 1;
+  // The indices of the tensors A and B of this tensor's adapter, if it has one.
+  std::optional<std::pair<int, int>> factors = {};
 };
 
 // A WeightLayout describes one rank's weights. `blocks` and `tensors` list the whole model, even if
@@ -140,7 +173,23 @@ struct WeightLayout {
     if (partition.only_trained && blocks[block].frozen) return false;
     return blocks[block].stage == stage() || IsTiedCopy(block);
   }
-  bool Divides(size_t block) const { return partition.divided && blocks[block].replicas > 1; }
+  bool Divides(size_t block) const {
+    return partition.divided && blocks[block].replicas > 1 &&
+           !(partition.whole_adapters && blocks[block].is_adapter);
+  }
+  // Returns the block that gets the gradient when `block` is computed: itself, its adapters or
+  // none.
+  std::optional<size_t> TrainedWith(size_t block) const {
+    return blocks[block].frozen ? blocks[block].adapters : block;
+  }
+  bool IsFrozen(int tensor) const { return blocks[tensors[tensor].slice.buffer].frozen; }
+  // These two split `tensors` into those of the model's own files, and those of its adapters.
+  std::span<const ShardedTensor> model_tensors() const {
+    return std::span(tensors).first(model_tensors_);
+  }
+  std::span<const ShardedTensor> adapter_tensors() const {
+    return std::span(tensors).subspan(model_tensors_);
+  }
   int ReplicaOf(size_t block, int mesh_rank) const {
     return mesh_rank % partition.stage_ranks() / blocks[block].ways;
   }
@@ -159,7 +208,7 @@ struct WeightLayout {
   // and have the same buffers before ZeRO sharding.
   std::vector<Slice> SlicesOf(int mesh_rank) const;
 
-  size_t head_block() const { return blocks.size() - 1; }
+  size_t head_block() const { return head_block_; }
   size_t unembedding_block() const {
     return config.tied_embeddings ? embedding_block : head_block();
   }
@@ -183,6 +232,9 @@ struct WeightLayout {
   int64_t OffsetOf(size_t block, int mesh_rank) const {
     return Divides(block) ? HeldElements(block) * ReplicaOf(block, mesh_rank) : 0;
   }
+
+  size_t head_block_ = 0;
+  size_t model_tensors_ = 0;
 };
 
 }  // namespace rankherd

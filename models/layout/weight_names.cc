@@ -18,6 +18,12 @@ SavedTensor SavedTransposed(const ShardedTensor& experts) {
   return saved;
 }
 
+SavedTensor SavedAdapter(const ShardedTensor& factor) {
+  SavedTensor saved = SavedWhole(factor);
+  if (factor.is_experts()) saved.shape = {factor.shape[1], factor.shape[2] * factor.shape[0]};
+  return saved;
+}
+
 std::vector<SavedTensor> SavedApart(const ShardedTensor& experts) {
   const std::string stem = experts.name.substr(0, experts.name.rfind('.') + 1);
   const std::vector<std::string_view> modules =
@@ -40,11 +46,12 @@ std::vector<SavedTensor> SavedApart(const ShardedTensor& experts) {
 std::vector<SavedTensor> ExportedTensors(const WeightLayout& layout) {
   // transformers 4 needs stacked experts transposed. transformers 5 detects the transposition from
   // the shape, which is impossible for square matrices. So nothing is transposed if any is square.
-  const bool transposed = std::ranges::none_of(layout.tensors, [](const ShardedTensor& tensor) {
-    return tensor.is_experts() && tensor.shape[1] == tensor.shape[2];
-  });
+  const bool transposed =
+      std::ranges::none_of(layout.model_tensors(), [](const ShardedTensor& tensor) {
+        return tensor.is_experts() && tensor.shape[1] == tensor.shape[2];
+      });
   std::vector<SavedTensor> saved;
-  for (const ShardedTensor& tensor : layout.tensors) {
+  for (const ShardedTensor& tensor : layout.model_tensors()) {
     if (tensor.is_experts() && layout.config.experts.saved_apart) {
       std::ranges::move(SavedApart(tensor), std::back_inserter(saved));
     } else {

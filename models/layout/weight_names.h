@@ -22,6 +22,10 @@ struct SavedTensor {
 SavedTensor SavedWhole(const ShardedTensor& tensor);
 SavedTensor SavedTransposed(const ShardedTensor& experts);
 
+// PEFT saves the factor B of stacked experts, [experts, rows, rank], with the experts as its last
+// axis, and then flattens its last two axes.
+SavedTensor SavedAdapter(const ShardedTensor& factor);
+
 // Splits stacked experts into one entry for each expert's gate_proj and up_proj, or for each
 // expert's down_proj. The entries are in the order of their rows.
 std::vector<SavedTensor> SavedApart(const ShardedTensor& experts);

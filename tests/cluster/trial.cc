@@ -103,7 +103,6 @@ Trial::Trial(fs::path model, Layout layout) : model_(std::move(model)), layout_(
   *config.mutable_mesh() =
       ValueOrThrow(CreateMesh(ThisJob(), WideGang(), "policy", layout_.mesh, Use::kTraining));
   config.set_activation_checkpointing(layout_.recompute);
-  config.set_freeze_vision(layout_.freeze_vision);
   config.mutable_optimizer()->set_lr(0.01);
   config.mutable_optimizer()->set_weight_decay(0.01);
   config.mutable_optimizer()->set_grad_clip(1);
@@ -118,6 +117,7 @@ wire::ModelSource Trial::Source() const {
   wire::ModelSource source;
   source.set_folder(model_.string());
   source.set_bf16(layout_.bf16);
+  source.mutable_trained()->set_freeze_vision(layout_.freeze_vision);
   return source;
 }
 

@@ -83,7 +83,7 @@ def assert_planned_as_measured(product, settings):
         assert planned["peak_bytes"][phase] / GIB == pytest.approx(peak, rel=0.2), phase
 
 
-def test_a_frozen_tower_takes_no_memory_for_gradients_and_moments(product):
+def test_a_frozen_tower_takes_no_memory_for_gradients_and_optimizer_state(product):
     shape = ROOT / "examples/shapes/qwen3-vl-30b-a3b"
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(shape))

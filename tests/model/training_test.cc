@@ -141,8 +141,10 @@ TEST_P(Training, ChunksOfLogitsChangeNothing) {
 TEST_P(Training, AnExportInShardsLoadsAsTheSameWeights) {
   const Weights weights = Load();
   const TemporaryFolder out;
-  ASSERT_OK(ExportModel(weights, ProcessGroup(), Alone().device, folder(), out.path() / "model",
-                        {.file_bytes = 20000, .bucket_bytes = 1000}));
+  ASSERT_OK(ExportModel(weights, ProcessGroup(), Alone().device,
+                        {.descriptions = folder(),
+                         .model = out.path() / "model",
+                         .options = {.file_bytes = 20000, .bucket_bytes = 1000}}));
   EXPECT_TRUE(Exists(out.path() / "model/model.safetensors.index.json"));
   EXPECT_TRUE(at::cat(ValueOrThrow(LoadWeights(out.path() / "model", Options())).blocks)
                   .equal(at::cat(weights.blocks)));

@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 import yaml
+from safetensors.torch import load_file
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -62,10 +63,19 @@ def score_response(model, prompt, response, temperature, processed=None):
 
 def gradient_error(model, norm, folder):
     """The largest of any parameter, relative to its norm or a thousandth of the whole's."""
-    logged = load_model(folder).state_dict()
+    parameters = dict(model.named_parameters())
+    if (adapters := folder / "adapter_model.safetensors").exists():
+        logged = load_file(adapters)
+        parameters = {
+            "base_model.model." + name.replace(".default", ""): p
+            for name, p in parameters.items()
+            if "lora_" in name
+        }
+    else:
+        logged = load_model(folder).state_dict()
     errors = [
         (logged[name] - p.grad).norm() / p.grad.norm().clamp(min=norm.item() / 1000)
-        for name, p in model.named_parameters()
+        for name, p in parameters.items()
     ]
     return torch.stack(errors).max().item()
 
@@ -140,10 +150,18 @@ class Trainer:
         self.job = job = yaml.safe_load((folder / "job.yaml").read_text())
         self.policy = load_model(job["model"])
         self.reference = copy.deepcopy(self.policy)
+        if lora := job["policy"].get("lora"):
+            from peft import PeftModel
+
+            # PEFT adds the adapters in place, and freezes the rest. A job with new adapters cannot be
+            # replayed, as it does not store their first values.
+            PeftModel.from_pretrained(self.policy, lora["adapter"], is_trainable=True)
         settings = job["optimizer"]
         frozen = job["policy"].get("freeze_vision")
         self.trained = [
-            p for n, p in self.policy.named_parameters() if not (frozen and "visual" in n)
+            p
+            for n, p in self.policy.named_parameters()
+            if p.requires_grad and not (frozen and "visual" in n)
         ]
         self.optimizer = torch.optim.AdamW(
             self.trained, **{key: settings[key] for key in ("lr", "weight_decay", "betas", "eps")}

@@ -12,7 +12,10 @@
 #include "common/text.h"
 #include "job/checks/layout_check.h"
 #include "job/files/data_files.h"
+#include "job/gangs.h"
 #include "job/schema/free_form.h"
+#include "job/wire_settings.h"
+#include "models/trained_parts.h"
 #include "rankherd/progress.h"
 #include "re2/re2.h"
 #include "storage/weight_files.h"
@@ -62,7 +65,20 @@ nlohmann::json VisionForHelper(const ModelConfig& config, const v1::JobSpec::Dat
           {"end_token", vision.end_token}};
 }
 
+Demonstration DemonstrationIn(const nlohmann::json& sequence) {
+  Demonstration found = {sequence["tokens"], std::vector<bool>(sequence["tokens"].size())};
+  for (const nlohmann::json& run : sequence["trained"])
+    std::fill(found.mask.begin() + run[0].get<int>(), found.mask.begin() + run[1].get<int>(), true);
+  return found;
+}
+
 Prompt PromptIn(const nlohmann::json& row) {
+  if (row.contains("demonstrations")) {
+    Prompt prompt = {.row = row["row"]};
+    std::ranges::transform(row["demonstrations"], std::back_inserter(prompt.demonstrations),
+                           DemonstrationIn);
+    return prompt;
+  }
   Prompt prompt = {.row = row["row"],
                    .tokens = row["tokens"],
                    .answer = row["answer"],
@@ -128,6 +144,9 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, const Options&
   RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
   RH_ASSIGN(inputs.config_, ReadModelConfig(inputs.model_.folder()));
   RH_TRY(CheckLayouts(job, inputs.config_));
+  inputs.config_ = ForTraining(std::move(inputs.config_), TrainedPartsOf(job));
+  if (job.policy().lora().has_adapter())
+    RH_TRY(LocateAdapters(job.policy().lora().adapter(), WeightLayout(inputs.config_)));
   RH_TRY(inputs.LoadData(job, options));
   if (options.fetch_weights || inputs.model_.hub_name().empty()) {
     RH_TRY(inputs.Fetch(job.model(), /*weights=*/true));
@@ -174,7 +193,7 @@ absl::Status JobInputs::LoadData(const v1::JobSpec& job, const Options& options)
         "the model reads no images, so policy.freeze_vision and the limits on pixels have no "
         "effect");
   }
-  if (stop_tokens_.empty() && !job.rollout().ignore_eos()) {
+  if (stop_tokens_.empty() && HasRollout(job) && !job.rollout().ignore_eos()) {
     notices_.emplace_back(
         "the model names no end-of-sequence token, so every response runs to its limit");
   }
@@ -188,7 +207,7 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
                                            const Options& options) {
   const v1::JobSpec::Data& data = job.data();
   const Paths files = FilesOf(split, job);
-  const int64_t new_tokens = job.rollout().max_new_tokens();
+  const int64_t new_tokens = HasRollout(job) ? job.rollout().max_new_tokens() : 0;
   nlohmann::json section = nlohmann::json::parse(ToJson(data));
   // The map is sent as JSON text, which keeps its keys in order on the way to the chat template.
   section["chat_template_kwargs"] = FreeFormJson(data, "chat_template_kwargs");
@@ -198,16 +217,19 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
   for (const std::string& file : files) pinned.push_back(Pinned(file));
   const std::map<std::string, std::string> columns(options.needs.columns().begin(),
                                                    options.needs.columns().end());
+  nlohmann::json request = {{"split", KeyOf(split)},
+                            {"files", pinned},
+                            {"data", section},
+                            {"vocab_size", config_.vocab_size},
+                            {"prompt_positions", config_.max_positions - new_tokens}};
+  if (!IsSupervised(job)) {
+    request.update({{"columns_needed", columns},
+                    {"single_turn", !job.has_driver()},
+                    {"answer_needed", AnswerNeeded(job)},
+                    {"vision", VisionForHelper(config_, data)}});
+  }
   RH_ASSIGN(const nlohmann::json loaded,
-            Ask("load_prompts", {{"split", KeyOf(split)},
-                                 {"files", pinned},
-                                 {"data", section},
-                                 {"columns_needed", columns},
-                                 {"single_turn", !job.has_driver()},
-                                 {"answer_needed", AnswerNeeded(job)},
-                                 {"vision", VisionForHelper(config_, data)},
-                                 {"vocab_size", config_.vocab_size},
-                                 {"prompt_positions", config_.max_positions - new_tokens}}));
+            Ask(IsSupervised(job) ? "load_demonstrations" : "load_prompts", std::move(request)));
   const int count = loaded["prompts"];
   const int overlong = loaded["overlong"];
   const int64_t longest = loaded["longest"].get<int64_t>() + new_tokens;
@@ -215,10 +237,13 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
   const bool trains = split == Split::kTrain;
   if (trains) text_checksum_ = loaded["checksum"];
   if (loaded["own_template"].is_string()) own_template_ = loaded["own_template"].get<std::string>();
-  const std::string dropped =
-      absl::StrCat(data.overlong() == "drop" ? "dropped " : "cut the start off ",
-                   Count(overlong, trains ? "prompt" : "validation prompt"), " of more than ",
-                   data.max_prompt_tokens(), " tokens");
+  const std::string dropped = absl::StrCat(
+      data.overlong() == "drop" ? "dropped "
+      : IsSupervised(job)       ? "cut the end off "
+                                : "cut the start off ",
+      Count(overlong,
+            absl::StrCat(trains ? "" : "validation ", IsSupervised(job) ? "row" : "prompt")),
+      " of more than ", data.max_prompt_tokens(), " tokens");
   if (count < (trains ? data.prompts_per_step() : 1)) {
     return Invalid(
         files.size() == 1 ? files.front() : KeyOf(split), " has ", Count(count, "usable row"),

@@ -46,6 +46,7 @@ class JobInputs {
 
   const wire::ModelSource& model() const { return model_; }
   const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }
+  // The config includes the job's adapters, and says which weights are frozen.
   const ModelConfig& config() const { return config_; }
   // Returns the number of prompts in `split`, not counting those that were dropped as too long.
   int prompt_count(Split split = Split::kTrain) const {

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "absl/crc/crc32c.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -13,6 +14,8 @@
 #include "common/json_file.h"
 #include "common/status.h"
 #include "job/files/data_files.h"
+#include "job/gangs.h"
+#include "models/trained_parts.h"
 #include "rankherd/progress.h"
 #include "storage/checksum.h"
 #include "storage/weight_files.h"
@@ -130,7 +133,7 @@ absl::Status AddData(const v1::JobSpec& spec, const JobInputs& inputs, Identity&
   identity["the count of usable rows"] = absl::StrCat(inputs.prompt_count());
   identity["data.shuffle"] = spec.data().shuffle() ? "true" : "false";
   identity["seed"] = absl::StrCat(spec.seed());
-  if (inputs.config().vision) {
+  if (inputs.config().vision && !IsSupervised(spec)) {
     // The checksum leaves out the images' bytes, so that the user can repair a damaged image and
     // still resume.
     identity["the checksum of data.train without its pixels"] =
@@ -165,7 +168,23 @@ Identity IdentityOf(const ModelConfig& config) {
           {"the model's choice of experts",
            absl::StrFormat("%d of %d, %s", experts.per_token, experts.count,
                            experts.normalized ? "normalized" : "not normalized")},
+          {"policy.lora", DescribeLora(config)},
           {"the model's vision tower", config.vision ? Describe(*config.vision) : "none"}};
+}
+
+absl::StatusOr<Identity> IdentityOfWeights(const fs::path& model, const ModelConfig& config) {
+  Identity identity;
+  RH_TRY(AddWeights(model, config, identity));
+  return identity;
+}
+
+Identity WithoutData(Identity identity) {
+  std::erase_if(identity, [](const auto& property) {
+    const std::string& name = property.first;
+    return absl::StrContains(name, "data.") || name == "the count of usable rows" ||
+           name == "seed" || name == "algorithm";
+  });
+  return identity;
 }
 
 absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& inputs) {
@@ -177,7 +196,8 @@ absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& in
   // freeze_vision may not change on resume. AdamW has one step count for all parameters, and that
   // count would be wrong for a vision tower that was frozen for some of the steps.
   if (inputs.config().vision)
-    identity["policy.freeze_vision"] = spec.policy().freeze_vision() ? "true" : "false";
+    identity["policy.freeze_vision"] = inputs.config().vision->frozen ? "true" : "false";
+  identity["algorithm"] = IsSupervised(spec) ? "sft" : "grpo";
   RH_TRY(AddData(spec, inputs, identity));
   return identity;
 }

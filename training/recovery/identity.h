@@ -21,6 +21,12 @@ using Identity = std::map<std::string, std::string>;
 // that decide what the weights compute.
 Identity IdentityOf(const ModelConfig& config);
 
+// Returns the part of the identity that comes from the weight files in `model`.
+absl::StatusOr<Identity> IdentityOfWeights(const fs::path& model, const ModelConfig& config);
+
+// Returns `identity` without the properties of the data and of the algorithm.
+Identity WithoutData(Identity identity);
+
 // Returns the job's full identity. This is slow, because it checksums all of the weights and all of
 // the training data.
 absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& inputs);

@@ -15,12 +15,13 @@ namespace rankherd {
 namespace {
 
 absl::Status CheckIdentity(const fs::path& checkpoint, const stored::Checkpoint& manifest,
-                           const Identity& identity) {
+                           const Identity& identity, std::string_view advice) {
   Identity saved(manifest.identity().begin(), manifest.identity().end());
   // Checkpoints in the oldest format record little of the model's config in their manifest, so the
   // rest is read from their config.json.
   if (const absl::StatusOr<ModelConfig> config = ReadModelConfig(checkpoint); config.ok())
     saved.merge(IdentityOf(*config));
+  saved.try_emplace("algorithm", "grpo");
   std::vector<std::string> differences;
   for (const auto& [name, now] : identity) {
     const auto then = saved.find(name);
@@ -28,8 +29,7 @@ absl::Status CheckIdentity(const fs::path& checkpoint, const stored::Checkpoint&
       differences.push_back(absl::StrCat("\n  ", name, " was ", then->second, ", and is ", now));
   }
   if (differences.empty()) return absl::OkStatus();
-  return Invalid(checkpoint.string(),
-                 " is of another job. Go back to its inputs, or pass another --out:",
+  return Invalid(checkpoint.string(), " is of another job. ", advice, ":",
                  absl::StrJoin(differences, ""));
 }
 
@@ -108,14 +108,28 @@ absl::Status CheckResumable(const CheckpointStore& shelf, const Identity& identi
     const absl::StatusOr<stored::Checkpoint> manifest = ReadManifest(shelf.PathOf(step));
     if (absl::IsDataLoss(manifest.status())) continue;
     RH_TRY(manifest);
-    return CheckIdentity(shelf.PathOf(step), *manifest, identity);
+    return CheckIdentity(shelf.PathOf(step), *manifest, identity,
+                         "Go back to its inputs, or pass another --out");
   }
   return absl::OkStatus();
 }
 
+absl::Status CheckStartingPoint(const fs::path& checkpoint, const Identity& identity) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + checkpoint.string());
+  const absl::StatusOr<stored::Checkpoint> manifest = ReadManifest(checkpoint);
+  if (!manifest.ok()) {
+    return Invalid("checkpoint.start_from must be a checkpoint, such as RUN/checkpoints/step-10: ",
+                   manifest.status().message());
+  }
+  return CheckIdentity(
+      checkpoint, *manifest, WithoutData(identity),
+      "checkpoint.start_from needs the same `model`, and the same trained weights");
+}
+
 absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
                                                  const ActorGroup<builtin::Policy>& policy,
-                                                 const Mesh& mesh, int from_step) {
+                                                 const Mesh& mesh, int from_step,
+                                                 const fs::path& start_from) {
   const auto from = [&](std::string_view source, stored::Checkpoint state) {
     if (job.attempt().number > 0) job.ReportRecovered(state.step(), source);
     return state;
@@ -128,8 +142,17 @@ absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& fold
   }
   RH_ASSIGN(const auto restored, RestoreCheckpoint(job, folder, policy, from_step));
   if (restored) return from("the checkpoint", *restored);
-  if (std::ranges::any_of(held, &wire::HeldState::weight_version))
-    RH_TRY(policy.Broadcast(builtin::Policy::kRestore, wire::RestoreRequest()).Get());
+  wire::RestoreRequest start;
+  if (!start_from.empty()) {
+    start.set_folder(start_from.string());
+    absl::StatusOr<stored::Checkpoint> manifest = ReadAndVerify(start_from, policy);
+    if (absl::IsDataLoss(manifest.status()))
+      return ToStatus(Damage(manifest.status().message(), "Choose another checkpoint.start_from."));
+    RH_ASSIGN(*start.mutable_manifest(), std::move(manifest));
+    start.mutable_manifest()->set_weight_version(0);
+  }
+  if (!start_from.empty() || std::ranges::any_of(held, &wire::HeldState::weight_version))
+    RH_TRY(policy.Broadcast(builtin::Policy::kRestore, start).Get());
   return from("the start", {});
 }
 

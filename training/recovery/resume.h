@@ -18,13 +18,19 @@ namespace rankherd {
 // error if `from_step` has no checkpoint. This function changes no files.
 absl::Status CheckResumable(const CheckpointStore& shelf, const Identity& identity, int from_step);
 
+// Returns INVALID_ARGUMENT unless the job can start with the weights and the optimizer state of
+// `checkpoint`, which may have been trained on other data.
+absl::Status CheckStartingPoint(const fs::path& checkpoint, const Identity& identity);
+
 // Restores the policy to the latest finished step that is available, and returns that step's state.
 // In order of preference, the source is the state that the ranks have kept in memory through a
-// fault, the newest undamaged checkpoint, or the initial model. Returns an error if there are
-// checkpoints and all are damaged. If `from_step` is not 0, that step's checkpoint is the only one
-// tried, and later checkpoints are moved aside.
+// fault, the newest undamaged checkpoint, the checkpoint `start_from` of another run unless that is
+// empty, or the initial model. Returns an error if there are checkpoints and all are damaged. If
+// `from_step` is not 0, that step's checkpoint is the only one tried, and later checkpoints are
+// moved aside.
 absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
                                                  const ActorGroup<builtin::Policy>& policy,
-                                                 const Mesh& mesh, int from_step);
+                                                 const Mesh& mesh, int from_step,
+                                                 const fs::path& start_from);
 
 }  // namespace rankherd

@@ -26,12 +26,13 @@ Completion CompletionOf(const wire::Completion& drawn, int prompt, int first_sam
 
 }  // namespace
 
-GenerationService::GenerationService(const ModelActors& models, const v1::JobSpec& spec)
-    : actors_(models.rollout),
+GenerationService::GenerationService(ActorGroup<builtin::Rollout> actors, const v1::JobSpec& spec,
+                                     bool on_gpu)
+    : actors_(std::move(actors)),
       replicas_(RolloutMesh(spec).dp),
       is_colocated_(IsColocated(spec)),
       clock_(
-          actors_, RolloutMesh(spec), models.on_gpu,
+          actors_, RolloutMesh(spec), on_gpu,
           {.completed = [this](const wire::Completion& drawn) { Complete(drawn); },
            .failed = [this](int64_t part,
                             const absl::Status& status) { End(parts_.at(part).group, status); },

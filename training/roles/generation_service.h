@@ -35,8 +35,11 @@ class GenerationService {
     Drills drills = {};
   };
 
-  GenerationService(const ModelActors& models, const v1::JobSpec& spec);
+  GenerationService(ActorGroup<builtin::Rollout> actors, const v1::JobSpec& spec, bool on_gpu);
+
   ~GenerationService();
+
+  const ActorGroup<builtin::Rollout>& actors() const { return actors_; }
 
   // Returns a future of each request's completions.
   std::vector<Future<std::vector<Completion>>> Submit(Batch batch);

@@ -57,6 +57,24 @@ absl::StatusOr<wire::WeightSync> CreateSync(Job& job, const v1::JobSpec& spec, c
   return sync;
 }
 
+absl::StatusOr<wire::RolloutConfig> RolloutConfigOf(Job& job, const v1::JobSpec& spec,
+                                                    const wire::ModelSource& model,
+                                                    const Gang& trainers, const Gang& generators) {
+  wire::RolloutConfig rollout;
+  *rollout.mutable_model() = model;
+  if (spec.rollout().has_memory_fraction())
+    rollout.set_memory_fraction(spec.rollout().memory_fraction());
+  rollout.set_cuda_graphs(spec.rollout().cuda_graphs());
+  rollout.set_least_cache_tokens(LongestSequence(spec));
+  RH_ASSIGN(*rollout.mutable_mesh(),
+            CreateMesh(job, generators, "rollout", RolloutMesh(spec), Use::kForward));
+  if (!RolloutSharesWeights(spec)) {
+    RH_ASSIGN(*rollout.mutable_sync(), CreateSync(job, spec, trainers, generators));
+  }
+  if (IsColocated(spec)) rollout.set_colocated_role("policy");
+  return rollout;
+}
+
 wire::HostUse HostUseOf(const v1::JobSpec& spec, bool offload) {
   wire::HostUse use;
   use.set_offload(offload);
@@ -111,18 +129,19 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::
   RH_ASSIGN(const auto gangs, SpawnGangs(job, spec));
   FitToGangs(spec, gangs);
   const Gang& trainers = gangs.at("policy");
-  const Gang& generators = gangs.at("rollout");
+  *model.mutable_trained() = TrainedPartsOf(spec);
   model.set_bf16(ComputesInBf16(spec, trainers.device() == "cuda"));
   job.Say(absl::StrCat("loading the model in ", model.bf16() ? "bf16" : "fp32", " on ",
-                       trainers.device(), ", ", spec.placement(), ", with ",
-                       Count(trainers.size(), "policy rank"),
+                       trainers.device(), HasRollout(spec) ? ", " + spec.placement() : "",
+                       ", with ", Count(trainers.size(), "policy rank"),
                        trainers.size() > 1 ? ": " + Describe(PolicyMesh(spec)) : ""));
 
   wire::PolicyConfig policy;
   *policy.mutable_model() = model;
   *policy.mutable_optimizer() = AdamWSettingsOf(spec);
   *policy.mutable_host() = HostUseOf(spec, spec.policy().offload());
-  policy.set_freeze_vision(spec.policy().freeze_vision());
+  policy.mutable_adapters()->set_folder(spec.policy().lora().adapter());
+  policy.mutable_adapters()->set_seed(spec.seed());
   policy.set_will_save(SavesCheckpoints(spec));
   policy.set_activation_checkpointing(spec.policy().activation_checkpointing());
   RH_ASSIGN(*policy.mutable_mesh(),
@@ -137,20 +156,9 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::
   }
 
   wire::RolloutConfig rollout;
-  *rollout.mutable_model() = model;
-  if (spec.rollout().has_memory_fraction())
-    rollout.set_memory_fraction(spec.rollout().memory_fraction());
-  rollout.set_cuda_graphs(spec.rollout().cuda_graphs());
-  rollout.set_least_cache_tokens(LongestSequence(spec));
-  RH_ASSIGN(*rollout.mutable_mesh(),
-            CreateMesh(job, generators, "rollout", RolloutMesh(spec), Use::kForward));
-  if (!RolloutSharesWeights(spec)) {
-    RH_ASSIGN(*rollout.mutable_sync(), CreateSync(job, spec, trainers, generators));
-  }
-  if (IsColocated(spec)) {
-    rollout.set_colocated_role("policy");
-  } else {
-    *policy.mutable_sync() = rollout.sync();
+  if (HasRollout(spec)) {
+    RH_ASSIGN(rollout, RolloutConfigOf(job, spec, model, trainers, gangs.at("rollout")));
+    if (!IsColocated(spec)) *policy.mutable_sync() = rollout.sync();
   }
 
   const Future<ActorGroup<builtin::Policy>> policies =
@@ -158,14 +166,20 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::
   std::optional<Future<ActorGroup<builtin::Reference>>> references;
   if (HasReference(spec))
     references = gangs.at("reference").Create<builtin::Reference>("reference", reference);
-  const Future<ActorGroup<builtin::Rollout>> rollouts =
-      generators.Create<builtin::Rollout>("rollout", rollout);
+  std::optional<Future<ActorGroup<builtin::Rollout>>> rollouts;
+  if (HasRollout(spec)) {
+    rollouts = gangs.at("rollout").Create<builtin::Rollout>("rollout", rollout);
+    RH_TRY(AwaitAll(policies, *rollouts));
+  }
 
-  RH_TRY(AwaitAll(policies, rollouts));
-  ModelActors actors = {.policy = *policies.Get(),
+  RH_ASSIGN(const ActorGroup<builtin::Policy> trained, policies.Get());
+  ModelActors actors = {.policy = trained,
                         .reference = std::nullopt,
-                        .rollout = *rollouts.Get(),
-                        .on_gpu = generators.device() == "cuda"};
+                        .rollout = std::nullopt,
+                        .on_gpu = trainers.device() == "cuda"};
+  if (rollouts) {
+    RH_ASSIGN(actors.rollout, rollouts->Get());
+  }
   if (references) {
     RH_ASSIGN(actors.reference, references->Get());
   }

@@ -19,7 +19,7 @@ namespace rankherd {
 struct ModelActors {
   ActorGroup<builtin::Policy> policy;
   std::optional<ActorGroup<builtin::Reference>> reference;
-  ActorGroup<builtin::Rollout> rollout;
+  std::optional<ActorGroup<builtin::Rollout>> rollout;
   bool on_gpu = false;
   ModelConfig config = {};
 };

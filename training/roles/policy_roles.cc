@@ -75,20 +75,26 @@ Future<TokenLogProbs> ReferenceRole::LogProbs(std::span<const Sequence> sequence
                                               double temperature) {
   if (const absl::Status status = CheckSequences(sequences, temperature, models_); !status.ok())
     return Future<TokenLogProbs>::Failed(status);
-  generation_.MakeRoom();
+  make_room_();
   wire::LogProbsRequest request;
   request.set_temperature(temperature);
+  if (!models_.reference) {
+    request.set_without_adapters(true);
+    const auto batch = std::make_shared<PlannedBatch>(sequences, PolicyMesh(spec_),
+                                                      spec_.policy().micro_batch_tokens());
+    return AskLogProbs(models_.policy, batch, request, step_, "reference");
+  }
   *request.mutable_drills() = step_.TakeDrills("reference");
   const auto batch = std::make_shared<PlannedBatch>(sequences, ReferenceMesh(spec_),
                                                     spec_.reference().micro_batch_tokens());
-  return AskLogProbs(actors_, batch, request, step_, "reference");
+  return AskLogProbs(*models_.reference, batch, request, step_, "reference");
 }
 
-PolicyRole::PolicyRole(const ModelActors& models, GenerationService& generation, Job& job,
+PolicyRole::PolicyRole(const ModelActors& models, MakeRoom make_room, Job& job,
                        const v1::JobSpec& spec, StepState& step, const RunFolder& folder,
                        int64_t version)
     : models_(models),
-      generation_(generation),
+      make_room_(std::move(make_room)),
       job_(job),
       spec_(spec),
       step_(step),
@@ -104,7 +110,7 @@ Future<TokenLogProbs> PolicyRole::LogProbs(std::span<const Sequence> sequences,
                                            double temperature) {
   if (const absl::Status status = CheckSequences(sequences, temperature, models_); !status.ok())
     return Future<TokenLogProbs>::Failed(status);
-  generation_.MakeRoom();
+  make_room_();
   wire::LogProbsRequest request;
   request.set_temperature(temperature);
   const auto batch = std::make_shared<PlannedBatch>(sequences, PolicyMesh(spec_),
@@ -127,7 +133,7 @@ Future<BackwardResult> PolicyRole::Accumulate(std::span<const Sequence> sequence
     backward_.push_back(Future<std::vector<wire::BackwardReply>>::Failed(status));
     return Future<BackwardResult>::Failed(status);
   }
-  generation_.MakeRoom();
+  make_room_();
   wire::BackwardRequest request = RequestFor(sequences, loss);
   request.set_accumulate(!backward_.empty());
   request.set_find_non_finite(non_finite_.wants_search());
@@ -162,15 +168,17 @@ absl::StatusOr<UpdateResult> PolicyRole::Update(std::optional<double> lr, double
   if (lr) RH_TRY(CheckRate(*lr));
   RH_TRY(CheckScale(scale));
   RH_ASSIGN(const std::vector<wire::BackwardReply> backward, AwaitGradient());
-  generation_.MakeRoom();
+  make_room_();
   if (scale != 1) {
     wire::ScaleRequest scaling;
     scaling.set_factor(scale);
     RH_TRY(models_.policy.Broadcast(builtin::Policy::kScale, scaling).Get());
   }
-  if (spec_.log().gradients())
-    RH_TRY(Write(folder_.gradients_folder() / absl::StrCat("update-", version_ + 1),
-                 /*gradient=*/true));
+  if (spec_.log().gradients()) {
+    const fs::path folder = folder_.gradients_folder() / absl::StrCat("update-", version_ + 1);
+    RH_TRY(spec_.policy().has_lora() ? Write({}, folder, /*gradient=*/true)
+                                     : Write(folder, {}, /*gradient=*/true));
+  }
 
   wire::UpdateRequest request;
   request.set_version(version_ + 1);
@@ -193,21 +201,28 @@ absl::StatusOr<UpdateResult> PolicyRole::Update(std::optional<double> lr, double
 }
 
 absl::Status PolicyRole::Export(const std::filesystem::path& folder) {
-  return Write(std::filesystem::absolute(folder), /*gradient=*/false);
+  return Write(std::filesystem::absolute(folder), {}, /*gradient=*/false);
 }
 
-absl::Status PolicyRole::Write(const std::filesystem::path& folder, bool gradient) {
+absl::Status PolicyRole::ExportResults() {
+  return Write(folder_.model_folder(),
+               spec_.policy().has_lora() ? folder_.adapter_folder() : fs::path(),
+               /*gradient=*/false);
+}
+
+absl::Status PolicyRole::Write(const fs::path& model, const fs::path& adapter, bool gradient) {
   RH_TRY(folder_.CheckOwner());
-  generation_.MakeRoom();
+  make_room_();
   wire::ExportRequest request;
   request.set_descriptions(
       PinnedModel::DescriptionsIn(JobFolderIn(folder_.path(), job_.id())).string());
-  request.set_folder(folder.string());
+  request.set_folder(model.string());
+  request.set_adapter_folder(adapter.string());
+  request.set_base_name(spec_.model());
   request.set_gradient(gradient);
   RH_ASSIGN(const auto ranks, models_.policy.Broadcast(builtin::Policy::kExport, request).Get());
-  if (const std::string& aside = ranks.front().set_aside(); !aside.empty())
-    job_.Say(absl::StrCat("files of ", folder.string(),
-                          " that differed from the new ones are now in ", aside));
+  for (const std::string& aside : ranks.front().set_aside())
+    job_.Say(absl::StrCat("files that differed from the exported ones are now in ", aside));
   return absl::OkStatus();
 }
 

@@ -64,7 +64,7 @@ absl::Status RolloutRole::SyncInFlight() {
   wire::StepRequest request;
   *request.mutable_drills() = step_.TakeDrills("rollout");
   if (request.drills().empty()) return absl::OkStatus();
-  return actors_.rollout.Broadcast(builtin::Rollout::kStep, request).Get().status();
+  return service_.actors().Broadcast(builtin::Rollout::kStep, request).Get().status();
 }
 
 absl::Status RolloutRole::SendWeights() {
@@ -72,7 +72,7 @@ absl::Status RolloutRole::SendWeights() {
   version.set_version(policy_.version());
   const auto sent = actors_.policy.Broadcast(builtin::Policy::kSendWeights, version);
   *version.mutable_drills() = step_.DrillsFor("rollout");
-  const auto loaded = actors_.rollout.Broadcast(builtin::Rollout::kLoadWeights, version);
+  const auto loaded = service_.actors().Broadcast(builtin::Rollout::kLoadWeights, version);
   RH_TRY(AwaitAll(sent, loaded));
   version_ = version.version();
   for (const auto& replies : {sent.Get(), loaded.Get()}) {

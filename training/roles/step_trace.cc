@@ -23,7 +23,7 @@ std::vector<std::pair<std::string_view, Traces>> SetTracingInGangs(const TracedA
   add(models.policy);
   if (!IsColocated(traced.spec)) {
     if (models.reference) add(*models.reference);
-    add(models.rollout);
+    if (models.rollout) add(*models.rollout);
   }
   if (traced.reward) add(*traced.reward);
   return gangs;

@@ -102,8 +102,9 @@ absl::StatusOr<std::string> SetAsideLaterResults(const fs::path& run,
   Aside aside(run);
   for (const char* name : {kMetricsFile, kSamplesFile})
     RH_TRY(aside.CopyLinesAfter(name, state.step()));
-  if (state.step() == 0 || (!aside.empty() && (chosen || model_is_last)))
-    RH_TRY(aside.Move("model"));
+  if (state.step() == 0 || (!aside.empty() && (chosen || model_is_last))) {
+    for (const char* name : {"model", "adapter"}) RH_TRY(aside.Move(name));
+  }
   if (state.step() == 0 && !aside.empty()) RH_TRY(aside.Move("tensorboard"));
   RH_TRY(MoveTracesAndGradients(run, state, aside));
   return aside.Describe(state.step() == 0 ? "the earlier results"

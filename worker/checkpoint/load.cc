@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "common/math.h"
 #include "common/status.h"
+#include "models/trained_parts.h"
 #include "rankherd/progress.h"
 #include "runtime/python_process.h"
 #include "storage/weight_files.h"
@@ -47,6 +48,23 @@ absl::Status ReadInto(const TensorInFile& stored, int64_t width, const Box& box,
   return absl::OkStatus();
 }
 
+absl::Status LoadSlices(const Weights& weights, const std::vector<Slice>& slices,
+                        const fs::path& folder) {
+  RH_ASSIGN(const auto stored, LocateWeights(folder, *weights.layout));
+  for (const Slice& slice : slices) {
+    const auto [first, end] = stored.equal_range(weights.layout->tensors[slice.tensor].name);
+    for (const auto& [name, part] : std::ranges::subrange(first, end)) {
+      Box box = Intersection(slice.box, part.box);
+      if (box.elements() == 0) continue;
+      const at::Tensor target = ViewOf(weights.blocks, slice.Narrowed(box));
+      box.row -= part.box.row;
+      RH_TRY(part.transposed ? ReadInto(part, part.box.rows, Transposed(box), target.t())
+                             : ReadInto(part, part.box.columns, box, target));
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<fs::path> LocalModelFolder(const wire::ModelSource& source) {
@@ -67,20 +85,21 @@ absl::StatusOr<fs::path> LocalModelFolder(const wire::ModelSource& source) {
                             Prefixed("its Python helper", folder.status()).message()));
 }
 
+absl::StatusOr<ModelConfig> ReadTrainedConfig(const fs::path& folder,
+                                              const wire::ModelSource& source) {
+  RH_ASSIGN(ModelConfig config, ReadModelConfig(folder));
+  return ForTraining(std::move(config), source.trained());
+}
+
 absl::Status LoadInto(const Weights& weights, const fs::path& folder) {
-  RH_ASSIGN(const auto stored, LocateWeights(folder, *weights.layout));
-  for (const Slice& slice : weights.layout->HeldSlices()) {
-    const auto [first, end] = stored.equal_range(weights.layout->tensors[slice.tensor].name);
-    for (const auto& [name, part] : std::ranges::subrange(first, end)) {
-      Box box = Intersection(slice.box, part.box);
-      if (box.elements() == 0) continue;
-      const at::Tensor target = ViewOf(weights.blocks, slice.Narrowed(box));
-      box.row -= part.box.row;
-      RH_TRY(part.transposed ? ReadInto(part, part.box.rows, Transposed(box), target.t())
-                             : ReadInto(part, part.box.columns, box, target));
-    }
-  }
-  return absl::OkStatus();
+  return LoadSlices(weights, weights.layout->HeldSlices(), folder);
+}
+
+absl::Status LoadFrozen(const Weights& weights, const fs::path& folder) {
+  std::vector<Slice> frozen = weights.layout->HeldSlices();
+  std::erase_if(frozen,
+                [&](const Slice& slice) { return !weights.layout->IsFrozen(slice.tensor); });
+  return frozen.empty() ? absl::OkStatus() : LoadSlices(weights, frozen, folder);
 }
 
 absl::StatusOr<Weights> LoadWeights(const fs::path& folder, at::TensorOptions options,

@@ -81,8 +81,7 @@ void Saver::Start(std::span<const Weights> states, const fs::path& folder) {
     const Weights own = states[state].ViewAs(states[state].layout->partition.Divided());
     for (size_t block = 0; block < own.blocks.size(); ++block) {
       ReportProgress();
-      // A frozen block has no optimizer moments, so its part of the snapshot stays zero.
-      if (own.layout->Holds(block)) snapshot_[state].blocks[block].copy_(own.blocks[block]);
+      snapshot_[state].blocks[block].copy_(own.blocks[block]);
     }
   }
   written_bytes_ = 0;

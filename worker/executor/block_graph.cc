@@ -6,10 +6,10 @@
 
 namespace rankherd {
 
-BlockGraph::BlockGraph(const BlockLayout& layout, const BlockParams& params,
+BlockGraph::BlockGraph(std::span<const BlockLayout::Parameter> trained, const BlockParams& params,
                        const at::Tensor& input,
                        absl::FunctionRef<at::Tensor(const at::Tensor&)> run) {
-  for (const BlockLayout::Parameter& parameter : layout.parameters) {
+  for (const BlockLayout::Parameter& parameter : trained) {
     // TargetLogProbs computes the unembedding's gradient itself.
     if (parameter.id == Param::kUnembedding) continue;
     ids_.push_back(parameter.id);

@@ -2,6 +2,7 @@
 // and after it.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -12,9 +13,10 @@ namespace rankherd {
 class BlockGraph {
  public:
   // Runs the block forward, and records its graph. `run` must compute the block from `params` and
-  // from its own argument, which is a detached copy of `input`.
-  BlockGraph(const BlockLayout& layout, const BlockParams& params, const at::Tensor& input,
-             absl::FunctionRef<at::Tensor(const at::Tensor&)> run);
+  // from its own argument, which is a detached copy of `input`. `trained` lists the parameters that
+  // get a gradient.
+  BlockGraph(std::span<const BlockLayout::Parameter> trained, const BlockParams& params,
+             const at::Tensor& input, absl::FunctionRef<at::Tensor(const at::Tensor&)> run);
 
   at::Tensor output() const { return output_.detach(); }
 

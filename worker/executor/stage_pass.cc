@@ -99,9 +99,9 @@ at::Tensor StagePass::ForwardBlock(size_t block, const at::Tensor& input) {
   const BlockParams params = blocks_->Fetch(block);
   if (!input.defined()) return {};
   const auto run = std::bind_front(&StagePass::Compute, this, block, std::cref(params));
-  if (backward_ == nullptr || layout_.blocks[block].frozen) return run(input);
+  if (backward_ == nullptr || !layout_.blocks[block].needs_backward()) return run(input);
   if (backward_->settings.recompute) return run(inputs_[block] = input);
-  return graphs_[block].emplace(layout_.blocks[block], params, input, run).output();
+  return graphs_[block].emplace(TrainedParameters(block), params, input, run).output();
 }
 
 at::Tensor StagePass::BackwardBlock(size_t block, const at::Tensor& gradient) {
@@ -110,7 +110,7 @@ at::Tensor StagePass::BackwardBlock(size_t block, const at::Tensor& gradient) {
   const at::Tensor input = std::exchange(inputs_[block], {});
   std::optional<BlockGraph> graph = std::exchange(graphs_[block], std::nullopt);
   if (input.defined()) {
-    graph.emplace(layout_.blocks[block], params, input,
+    graph.emplace(TrainedParameters(block), params, input,
                   std::bind_front(&StagePass::Compute, this, block, std::cref(params)));
   }
   at::Tensor found = graph ? graph->Backward(gradient, OpenGradient(block)) : at::Tensor();
@@ -118,13 +118,23 @@ at::Tensor StagePass::BackwardBlock(size_t block, const at::Tensor& gradient) {
   return found;
 }
 
+std::span<const BlockLayout::Parameter> StagePass::TrainedParameters(size_t block) const {
+  const std::optional<size_t> trained = layout_.TrainedWith(block);
+  if (!trained) return {};
+  return layout_.blocks[*trained].parameters;
+}
+
 BlockParams StagePass::OpenGradient(size_t block) const {
-  return {layout_.blocks[block], backward_->gradients.Open(block)};
+  const std::optional<size_t> trained = layout_.TrainedWith(block);
+  if (!trained) return {};
+  return {layout_.blocks[*trained], backward_->gradients.Open(*trained)};
 }
 
 void StagePass::CloseGradient(size_t block) const {
-  backward_->settings.inspect(block, backward_->gradients.Open(block));
-  backward_->gradients.Close(block);
+  const std::optional<size_t> trained = layout_.TrainedWith(block);
+  if (!trained) return;
+  backward_->settings.inspect(*trained, backward_->gradients.Open(*trained));
+  backward_->gradients.Close(*trained);
 }
 
 void StagePass::Forward() {
@@ -177,7 +187,7 @@ void StagePass::Backward() {
     images_.AddDeepStackBackward(layout_.blocks[block], carried_);
     carried_ = BackwardBlock(block, carried_);
   }
-  if (layout_.stage() == 0) {
+  if (layout_.stage() == 0 && layout_.blocks[layout_.embedding_block].needs_backward()) {
     decoder_.EmbedBackward(tokens_, images_.EmbedBackward(std::exchange(carried_, {})),
                            OpenGradient(layout_.embedding_block));
     CloseGradient(layout_.embedding_block);

@@ -48,6 +48,9 @@ class StagePass {
   // collectives that gather the block's weights and reduce its gradient.
   at::Tensor ForwardBlock(size_t block, const at::Tensor& input);
   at::Tensor BackwardBlock(size_t block, const at::Tensor& gradient);
+  // These three refer to the parameters that are trained when `block` is computed, if there are
+  // any.
+  std::span<const BlockLayout::Parameter> TrainedParameters(size_t block) const;
   BlockParams OpenGradient(size_t block) const;
   void CloseGradient(size_t block) const;
 

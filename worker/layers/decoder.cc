@@ -37,7 +37,8 @@ at::Tensor Decoder::SelfAttention(const std::string& label, const BlockParams& l
   const Operand normed = Norm(parallel_.Enter(hidden, label), layer[Param::kAttentionNorm]);
   std::vector<at::Tensor> qkv =
       parallel_
-          .ColumnParallelLinear(normed, layer[Param::kQkv], layer[Param::kQkvBias], label + ".qkv")
+          .ColumnParallelLinear(normed, layer[Param::kQkv], layer[Param::kQkvBias],
+                                layer.AdapterOf(Param::kQkv), label + ".qkv")
           .unflatten(1, {-1, layout_.config.head_dim})
           .split_with_sizes({local.heads, local.kv_heads, local.kv_heads}, 1);
   if (layout_.config.qk_norm) {
@@ -48,16 +49,18 @@ at::Tensor Decoder::SelfAttention(const std::string& label, const BlockParams& l
   const at::Tensor key = rotation.Apply(qkv[1]);
   return parallel_.RowParallelLinear(Operand::Kept(attend(query, key, qkv[2]).flatten(1)),
                                      layer[Param::kAttentionOutput],
-                                     layer[Param::kAttentionOutputBias], label + ".output");
+                                     layer[Param::kAttentionOutputBias],
+                                     layer.AdapterOf(Param::kAttentionOutput), label + ".output");
 }
 
 at::Tensor Decoder::GatedMlp(const std::string& label, const BlockParams& layer,
                              const at::Tensor& hidden) const {
   const Operand normed = Norm(parallel_.Enter(hidden, label), layer[Param::kMlpNorm]);
-  const at::Tensor gate_up = parallel_.ColumnParallelLinear(
-      normed, layer[Param::kGateUp], layer[Param::kGateUpBias], label + ".gate_up");
+  const at::Tensor gate_up =
+      parallel_.ColumnParallelLinear(normed, layer[Param::kGateUp], layer[Param::kGateUpBias],
+                                     layer.AdapterOf(Param::kGateUp), label + ".gate_up");
   return parallel_.RowParallelLinear(Swiglu(gate_up), layer[Param::kDown], layer[Param::kDownBias],
-                                     label + ".down");
+                                     layer.AdapterOf(Param::kDown), label + ".down");
 }
 
 at::Tensor Decoder::Layer(size_t block, const BlockParams& layer, const at::Tensor& hidden,

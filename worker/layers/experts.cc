@@ -50,11 +50,20 @@ struct TokenPermutation {
   int64_t per_token;
 };
 
+at::Tensor ExpertLinear(const Operand& x, const BlockParams& params, Param weight,
+                        const std::vector<int64_t>& runs) {
+  at::Tensor product = GroupedLinear(x, params[weight], runs);
+  const Adapter adapter = params.AdapterOf(weight);
+  if (!adapter.defined()) return product;
+  const at::Tensor activations = GroupedLinear(x, adapter.a, runs) * adapter.scale;
+  return product + GroupedLinear(Operand::Kept(activations), adapter.b, runs);
+}
+
 // Runs this rank's expert MLPs. `rows` are sorted by expert, and expert i has counts[i] of them.
 at::Tensor RunExperts(const BlockParams& params, const at::Tensor& rows, const at::Tensor& counts) {
   const std::vector<int64_t> runs = CountsIn(counts);
-  const at::Tensor gate_up = GroupedLinear(Operand::Kept(rows), params[Param::kGateUp], runs);
-  return GroupedLinear(Swiglu(gate_up), params[Param::kDown], runs);
+  const at::Tensor gate_up = ExpertLinear(Operand::Kept(rows), params, Param::kGateUp, runs);
+  return ExpertLinear(Swiglu(gate_up), params, Param::kDown, runs);
 }
 
 // Runs a differentiable all-to-all. `sent` and `received` count the rows for and from each rank.

@@ -82,7 +82,8 @@ at::Tensor TargetLogProbs::Backward(const at::Tensor& logprob_gradient,
                                     .to(unembedding_.scalar_type());
     logits.reset();
     normed_gradients[chunk] = Matmul(gradient, unembedding_);
-    AddMatmul(unembedding_gradient, gradient.t(), normed_[chunk]);
+    if (unembedding_gradient.defined())
+      AddMatmul(unembedding_gradient, gradient.t(), normed_[chunk]);
   }
   return at::cat(normed_gradients);
 }

@@ -32,9 +32,9 @@ class TargetLogProbs {
   const at::Tensor& logprobs() const { return logprobs_; }
   const at::Tensor& entropy() const { return entropy_; }
 
-  // Adds to `unembedding_gradient`, which is fp32, and returns this rank's contribution to the
-  // gradient of `normed`. Call it only once. Leave `entropy_gradient` undefined if the loss does
-  // not depend on the entropy.
+  // Adds to `unembedding_gradient`, which is fp32, or undefined for a frozen LM head. Returns this
+  // rank's contribution to the gradient of `normed`. Call it only once. Leave `entropy_gradient`
+  // undefined if the loss does not depend on the entropy.
   at::Tensor Backward(const at::Tensor& logprob_gradient, const at::Tensor& unembedding_gradient,
                       const at::Tensor& entropy_gradient = {});
 

@@ -2,16 +2,25 @@
 
 #include <c10/util/strides.h>
 
+#include <algorithm>
 #include <utility>
 
 namespace rankherd {
 
-BlockParams::BlockParams(const BlockLayout& layout, const at::Tensor& buffer) {
+void BlockParams::Add(const BlockLayout& layout, const at::Tensor& buffer) {
+  adapted_ = layout.adapted;
   for (const auto& [id, offset, shape] : layout.parameters) {
     tensors_[static_cast<size_t>(id)] =
         buffer.as_strided(shape, c10::contiguous_strides(shape), buffer.storage_offset() + offset)
             .detach();
   }
+}
+
+Adapter BlockParams::AdapterOf(Param weight) const {
+  const auto found = std::ranges::find(adapted_, weight, &BlockLayout::Adapted::weight);
+  if (found == adapted_.end()) return {};
+  const auto [a, b] = FactorsOf(weight);
+  return {(*this)[a], (*this)[b], found->outputs, found->scale};
 }
 
 at::Tensor ViewOf(std::span<const at::Tensor> buffers, const Slice& slice) {
@@ -43,9 +52,26 @@ Weights Weights::ViewAs(const Partition& partition) const {
   view.layout = std::make_shared<WeightLayout>(layout->config, partition, layout->rank);
   for (size_t block = 0; block < blocks.size(); ++block) {
     view.blocks[block] =
-        blocks[block].narrow(0, view.layout->HeldOffset(block), view.layout->HeldElements(block));
+        blocks[block].narrow(0, layout->Divides(block) ? 0 : view.layout->HeldOffset(block),
+                             view.layout->HeldElements(block));
   }
   return view;
+}
+
+Weights Weights::WithoutAdapters() const {
+  ModelConfig config = layout->config;
+  config.lora.reset();
+  Weights view = *this;
+  view.layout = std::make_shared<WeightLayout>(std::move(config), layout->partition, layout->rank);
+  view.blocks.resize(view.layout->blocks.size());
+  return view;
+}
+
+BlockParams Weights::Block(size_t index, const at::Tensor& whole) const {
+  BlockParams params(layout->blocks[index], whole);
+  if (const std::optional<size_t> adapters = layout->blocks[index].adapters)
+    params.Add(layout->blocks[*adapters], blocks[*adapters]);
+  return params;
 }
 
 }  // namespace rankherd

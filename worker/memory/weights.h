@@ -9,6 +9,7 @@
 
 #include "collectives/torch.h"
 #include "models/layout/weight_layout.h"
+#include "worker/ops/low_rank.h"
 
 namespace rankherd {
 
@@ -18,7 +19,13 @@ class BlockParams {
  public:
   // Makes each parameter a view of `buffer`, which must be the block's whole, unsharded buffer.
   // Each view is a separate autograd leaf.
-  BlockParams(const BlockLayout& layout, const at::Tensor& buffer);
+  BlockParams(const BlockLayout& layout, const at::Tensor& buffer) { Add(layout, buffer); }
+  BlockParams() = default;
+
+  // Adds the parameters of another block, which holds this block's adapters.
+  void Add(const BlockLayout& layout, const at::Tensor& buffer);
+  // Returns the adapter of `weight`, which is undefined if there is none.
+  Adapter AdapterOf(Param weight) const;
 
   const at::Tensor& operator[](Param id) const { return tensors_[static_cast<size_t>(id)]; }
 
@@ -30,6 +37,7 @@ class BlockParams {
 
  private:
   std::array<at::Tensor, static_cast<size_t>(Param::kCount)> tensors_;
+  std::span<const BlockLayout::Adapted> adapted_;
 };
 
 // Returns `slice` as a [rows, columns] view of its buffer.
@@ -49,8 +57,13 @@ struct Weights {
   // partition or one that shards them further.
   Weights ViewAs(const Partition& partition) const;
 
-  // Returns a block's parameters. If the weights are sharded by ZeRO 3, use BlockFetcher instead.
-  BlockParams Block(size_t index) const { return {layout->blocks[index], blocks[index]}; }
+  // Returns a view of the model as it is without its adapters.
+  Weights WithoutAdapters() const;
+
+  // Returns a block's parameters, and its adapters. If ZeRO 3 shards the block, `whole` must be its
+  // gathered buffer; see BlockFetcher.
+  BlockParams Block(size_t index, const at::Tensor& whole) const;
+  BlockParams Block(size_t index) const { return Block(index, blocks[index]); }
   at::TensorOptions options() const { return blocks.front().options(); }
 
   std::shared_ptr<const WeightLayout> layout;

@@ -135,7 +135,8 @@ void AddMatmul(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& 
     sum.slice(0, first, first + rows).add_(Matmul(left.slice(0, first, first + rows), right));
 }
 
-at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias) {
+at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias,
+                  const Adapter& adapter) {
   const at::Tensor matrix = Detached(weight);
   at::Tensor product;
   if (bias.defined() && !matrix.is_cpu()) {
@@ -144,14 +145,17 @@ at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& 
     product = MatmulTransposed(Detached(x.value), matrix);
     if (bias.defined()) product.add_(Detached(bias));
   }
+  const at::Tensor activations =
+      adapter.defined() ? adapter.AddTo(product, Detached(x.value)) : at::Tensor();
   std::vector inputs = {x.value, weight};
   if (bias.defined()) inputs.push_back(bias);
   // The pullback captures `weight` without detaching it, because it needs `weight.grad()`.
-  const auto pullback = [recompute = x.recompute, weight,
-                         has_bias = bias.defined()](const at::Tensor& gradient) {
+  const auto pullback = [recompute = x.recompute, weight, adapter, activations,
+                         bias](const at::Tensor& gradient) {
     std::vector found = {Matmul(gradient, Detached(weight)), at::Tensor()};
-    AddMatmul(weight.grad(), gradient.t(), recompute());
-    if (has_bias) found.push_back(gradient.sum(0));
+    if (weight.requires_grad()) AddMatmul(weight.grad(), gradient.t(), recompute());
+    if (adapter.defined()) adapter.Backward(gradient, recompute(), activations, found[0]);
+    if (bias.defined()) found.push_back(bias.requires_grad() ? gradient.sum(0) : at::Tensor());
     return found;
   };
   return WithPullback(product, inputs, pullback);
@@ -168,6 +172,7 @@ at::Tensor GroupedLinear(const Operand& x, const at::Tensor& weights,
                [](const at::Tensor& from, const at::Tensor& to, const at::Tensor& matrix) {
                  to.copy_(Matmul(from, matrix));
                });
+    if (!weights.requires_grad()) return std::vector{found, at::Tensor()};
     ForEachRun(runs, gradient, recompute(), weights.grad(),
                [](const at::Tensor& of_output, const at::Tensor& input, const at::Tensor& sum) {
                  AddMatmul(sum, of_output.t(), input);

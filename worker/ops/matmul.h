@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "collectives/torch.h"
+#include "worker/ops/low_rank.h"
 #include "worker/ops/pullback.h"
 
 namespace rankherd {
@@ -31,9 +32,11 @@ struct Operand {
 };
 
 // Computes a differentiable linear layer. Backward accumulates directly into `weight.grad()`, which
-// must by then be set to an fp32 tensor, and gives autograd no gradient for the weight.
-// x: [tokens, in]; weight: [out, in]; bias: [out], or undefined
-at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias);
+// must by then be set to an fp32 tensor, and gives autograd no gradient for the weight. The same
+// holds for the adapter's factors. A weight that does not require a gradient costs no matmul for
+// one. x: [tokens, in]; weight: [out, in]; bias: [out], or undefined
+at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias,
+                  const Adapter& adapter = {});
 
 // Computes a grouped GEMM: each run of consecutive rows of `x` is multiplied by its own matrix.
 // `runs` has the length of each run, which may be 0. Gradients work as in Linear().

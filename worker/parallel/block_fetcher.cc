@@ -20,7 +20,7 @@ BlockFetcher::BlockFetcher(const Weights& weights, const DeviceMesh& mesh, Pass 
   if (layout.is_last_stage()) add(layout.unembedding_block());
   for (const size_t block : std::views::reverse(layout.path)) {
     if (pass == Pass::kForwardAndBackward && block != layout.embedding_block &&
-        !layout.blocks[block].frozen)
+        layout.blocks[block].needs_backward())
       add(block);
   }
   buffers_.resize(layout.blocks.size());
@@ -51,7 +51,7 @@ BlockParams BlockFetcher::Fetch(size_t block) {
     ++next_;
     if (next_ < order_.size()) StartNext();
   }
-  return {weights_.layout->blocks[block], buffers_[block]};
+  return weights_.Block(block, buffers_[block]);
 }
 
 void BlockFetcher::FetchAll() {

@@ -21,7 +21,7 @@ class BlockFetcher {
 
   // Returns a block's parameters. Blocks must be fetched in the order of the pass. Forward is the
   // stage's path, followed on the last stage by the block with the unembedding. Backward is the
-  // path in reverse, without the embedding and frozen blocks. Fetching a block twice in a row is
+  // path in reverse, without the embedding and a frozen tower. Fetching a block twice in a row is
   // free.
   BlockParams Fetch(size_t block);
 

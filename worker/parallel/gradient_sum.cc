@@ -12,7 +12,7 @@ GradientSum::GradientSum(const ModelConfig& config, DeviceMesh mesh)
     : mesh_(std::move(mesh)),
       kept_(Weights::Zeros(WeightLayout(config, Partition::OfGradients(mesh_.shape), mesh_.rank),
                            at::TensorOptions(mesh_.device).dtype(at::kFloat))),
-      sum_(kept_.ViewAs(Partition::OfOptimizer(mesh_.shape).Trained())),
+      sum_(kept_.ViewAs(Partition::OfOptimizer(mesh_.shape))),
       open_(kept_.blocks.size()),
       copied_(kept_.blocks.size()) {
   const WeightLayout& layout = *sum_.layout;
@@ -100,7 +100,8 @@ void GradientSum::Finish() {
 void GradientSum::SumTiedEmbedding() const {
   const WeightLayout& layout = *sum_.layout;
   const int last = mesh_.shape.pp - 1;
-  if (!layout.config.tied_embeddings || last == 0) return;
+  if (!layout.config.tied_embeddings || last == 0 || layout.blocks[layout.embedding_block].frozen)
+    return;
   const at::Tensor& own = sum_.blocks[layout.embedding_block];
   if (layout.stage() == 0) {
     mesh_.pipeline.Send(own, last, "embedding.grad");
@@ -142,7 +143,8 @@ double GradientSum::Norm() const {
   };
   const at::Tensor total = at::zeros({1}, sum_.options().dtype(at::kDouble));
   const WeightLayout& layout = *sum_.layout;
-  for (const size_t block : layout.path) {
+  for (size_t block = 0; block < layout.blocks.size(); ++block) {
+    if (!layout.Holds(block) || layout.IsTiedCopy(block)) continue;
     const double share = layout.Divides(block) ? 1 : 1.0 / layout.blocks[block].replicas;
     total.add_(squares(sum_.blocks[block].view({-1, kAlignment})), share);
     for (const Slice& slice : copied_[block]) {

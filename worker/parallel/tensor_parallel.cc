@@ -20,20 +20,20 @@ at::Tensor TensorParallel::Gathered(const at::Tensor& share, const std::string& 
 }
 
 at::Tensor TensorParallel::ColumnParallelLinear(const Operand& normed, const at::Tensor& weight,
-                                                const at::Tensor& bias,
+                                                const at::Tensor& bias, const Adapter& adapter,
                                                 const std::string& label) const {
-  if (!sequence_) return Linear(normed, weight, bias);
+  if (!sequence_) return Linear(normed, weight, bias, adapter);
   // Backward all-gathers the tokens again, so that only this rank's share of them stays in memory.
   const auto recompute = [*this, share = normed.recompute, label] {
     return ranks_.AllGather(share(), label + ".again");
   };
-  return Linear({Gathered(normed.value, label), recompute}, weight, bias);
+  return Linear({Gathered(normed.value, label), recompute}, weight, bias, adapter);
 }
 
 at::Tensor TensorParallel::RowParallelLinear(const Operand& x, const at::Tensor& weight,
-                                             const at::Tensor& bias,
+                                             const at::Tensor& bias, const Adapter& adapter,
                                              const std::string& label) const {
-  return Sum(Linear(x, weight, ranks_.rank() == 0 ? bias : at::Tensor()), label);
+  return Sum(Linear(x, weight, ranks_.rank() == 0 ? bias : at::Tensor(), adapter), label);
 }
 
 at::Tensor TensorParallel::Sum(const at::Tensor& term, const std::string& label) const {

@@ -32,11 +32,12 @@ class TensorParallel {
   // Applies this rank's output features (rows of the weight) to all tokens. With sequence
   // parallelism, it first all-gathers the tokens.
   at::Tensor ColumnParallelLinear(const Operand& normed, const at::Tensor& weight,
-                                  const at::Tensor& bias, const std::string& label) const;
+                                  const at::Tensor& bias, const Adapter& adapter,
+                                  const std::string& label) const;
 
   // Applies this rank's input features (columns of the weight), and sums over the ranks with Sum().
   at::Tensor RowParallelLinear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias,
-                               const std::string& label) const;
+                               const Adapter& adapter, const std::string& label) const;
 
   // Sums the ranks' partial results into hidden states, by an all-reduce, or by a reduce-scatter
   // with sequence parallelism. The function may overwrite `term`.

@@ -8,8 +8,8 @@ namespace {
 
 Route RouteOfSync(const wire::WeightSync& description, const ModelConfig& config,
                   const ProcessGroup& group) {
-  const ShardMap policy(config, Partition::OfWeights(Mesh::Of(description.from())));
-  const ShardMap rollout(config, Partition::OfWeights(Mesh::Of(description.to())));
+  const ShardMap policy(config, Partition::OfWeights(Mesh::Of(description.from())).Trained());
+  const ShardMap rollout(config, Partition::OfWeights(Mesh::Of(description.to())).Trained());
   const int first_receiver = group.size() - rollout.ranks();
   const auto wanted = [&](int member) {
     return member < first_receiver ? std::vector<Slice>() : rollout.Of(member - first_receiver);
@@ -31,11 +31,11 @@ absl::Status WeightSync::Run(const Weights* from, Weights* to) const {
   };
   const int64_t expected = resharder_.ExpectedDigest(buffers(from));
   resharder_.Move(buffers(from), buffers(to), "bucket");
-  if (to == nullptr ||
-      DigestOf(to->blocks, to->layout->HeldSlices(), to->options().device()).item<int64_t>() ==
-          expected)
-    return absl::OkStatus();
-  return DamagedInTransit();
+  if (to == nullptr) return absl::OkStatus();
+  std::vector<Slice> received = to->layout->HeldSlices();
+  std::erase_if(received, [&](const Slice& slice) { return to->layout->IsFrozen(slice.tensor); });
+  const auto found = DigestOf(to->blocks, received, to->options().device()).item<int64_t>();
+  return found == expected ? absl::OkStatus() : DamagedInTransit();
 }
 
 }  // namespace rankherd

@@ -9,10 +9,8 @@ namespace rankherd {
 namespace {
 
 Weights NewMoments(const Weights& weights, HostMemory* host) {
-  const WeightLayout& all = *weights.layout;
-  const WeightLayout trained(all.config, all.partition.Trained(), all.rank);
-  return host != nullptr ? host->Zeros(trained, at::kFloat, /*pin=*/false)
-                         : Weights::Zeros(trained, weights.options());
+  return host != nullptr ? host->Zeros(*weights.layout, at::kFloat, /*pin=*/false)
+                         : Weights::Zeros(*weights.layout, weights.options());
 }
 
 }  // namespace

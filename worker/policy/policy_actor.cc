@@ -37,8 +37,15 @@ void FindNonFinite(const WeightLayout& layout, size_t block, const at::Tensor& g
 }
 
 // Injects NaN for a drill, into the gradient of the stage's first MLP. A stage that has no layer
-// gets it in its embedding or head. For any other `block`, this does nothing.
+// gets it in its embedding or head, and a model with adapters in those of its first layer. For any
+// other `block`, this does nothing.
 void InjectNan(const WeightLayout& layout, size_t block, const at::Tensor& gradient) {
+  if (layout.config.lora) {
+    const auto first = std::ranges::find_if(
+        layout.path, [&](size_t index) { return layout.blocks[index].adapters.has_value(); });
+    if (first != layout.path.end() && layout.blocks[*first].adapters == block) gradient.fill_(NAN);
+    return;
+  }
   const auto mlp = std::ranges::find_if(
       layout.path, [&](size_t index) { return layout.blocks[index].ends_layer; });
   if (mlp == layout.path.end()) {
@@ -94,7 +101,12 @@ PolicyActor::PolicyActor(const wire::PolicyConfig& config, std::filesystem::path
 }
 
 absl::StatusOr<wire::LogProbs> PolicyActor::LogProbs(const wire::LogProbsRequest& request) {
-  return ComputeLogProbs(*state_->compute()->Fetch(), mesh_, request);
+  const MemoryMeter memory(mesh_.device);
+  const OffloadedWeights::Lease lease = state_->compute()->Fetch();
+  wire::LogProbs logprobs = ComputeLogProbs(
+      request.without_adapters() ? lease->WithoutAdapters() : *lease, mesh_, request);
+  *logprobs.mutable_memory() = memory.Read();
+  return logprobs;
 }
 
 absl::StatusOr<wire::BackwardReply> PolicyActor::Backward(const wire::BackwardRequest& request) {
@@ -190,9 +202,14 @@ absl::StatusOr<wire::MemoryUse> PolicyActor::SendWeights(const wire::WeightVersi
 absl::StatusOr<wire::ExportReply> PolicyActor::Export(const wire::ExportRequest& request) {
   if (request.gradient() && !has_gradient_)
     return absl::FailedPreconditionError("there is no gradient to export");
-  const absl::StatusOr<fs::path> set_aside =
+  const absl::StatusOr<std::vector<fs::path>> set_aside =
       ExportModel(request.gradient() ? gradients_.sum() : state_->master(), mesh_.all, mesh_.device,
-                  request.descriptions(), request.folder(), {.only_finite = !request.gradient()});
+                  {.descriptions = request.descriptions(),
+                   .model = request.folder(),
+                   .adapter = request.adapter_folder(),
+                   .base = request.gradient() ? fs::path() : folder_,
+                   .base_name = request.base_name(),
+                   .options = {.only_finite = !request.gradient()}});
   if (absl::IsOutOfRange(set_aside.status())) {
     return ToStatus(
         MakeError(v1::Error::NON_FINITE,
@@ -201,7 +218,7 @@ absl::StatusOr<wire::ExportReply> PolicyActor::Export(const wire::ExportRequest&
   }
   if (!set_aside.ok()) return RunFolderFailure(set_aside.status());
   wire::ExportReply reply;
-  reply.set_set_aside(ValidUtf8(set_aside->string()));
+  for (const fs::path& folder : *set_aside) reply.add_set_aside(ValidUtf8(folder.string()));
   return reply;
 }
 

@@ -6,6 +6,7 @@
 #include "absl/time/clock.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
+#include "worker/checkpoint/adapters.h"
 #include "worker/checkpoint/load.h"
 #include "worker/memory/device.h"
 #include "worker/parallel/digest.h"
@@ -28,17 +29,21 @@ absl::StatusOr<std::shared_ptr<PolicyState>> PolicyState::Load(const std::filesy
                                                                const wire::PolicyConfig& config,
                                                                const DeviceMesh& mesh,
                                                                std::shared_ptr<PagePinner> pinner) {
-  RH_ASSIGN(ModelConfig shape, ReadModelConfig(model));
-  if (shape.vision) shape.vision->frozen = config.freeze_vision();
+  RH_ASSIGN(const ModelConfig shape, ReadTrainedConfig(model, config.model()));
   std::shared_ptr<PolicyState> state(new PolicyState(shape, config, mesh, std::move(pinner)));
   RH_TRY(LoadInto(state->master_, model));
+  RH_TRY(InitializeAdapters(state->master_, config.adapters()));
+  const OffloadedWeights::Lease compute = state->compute_->Fetch();
+  RH_TRY(LoadFrozen(*compute, model));
+  state->compute_->WriteBack();
   state->master_.version = 0;
   return state;
 }
 
 PolicyState::PolicyState(const ModelConfig& model, const wire::PolicyConfig& config,
                          const DeviceMesh& mesh, std::shared_ptr<PagePinner> pinner)
-    : host_(std::move(pinner), config.host()),
+    : adapter_start_(config.adapters()),
+      host_(std::move(pinner), config.host()),
       compute_(std::make_shared<OffloadedWeights>(
           Weights::Zeros(WeightLayout(model, Partition::OfWeights(mesh.shape), mesh.rank),
                          at::TensorOptions(mesh.device).dtype(ComputeType(config.model()))),
@@ -54,7 +59,7 @@ void PolicyState::Publish(const DeviceMesh& mesh) {
   for (size_t block = 0; block < master_.blocks.size(); ++block) {
     const at::Tensor& from = master_.blocks[block];
     const at::Tensor& to = compute->blocks[block];
-    if (to.numel() == 0 || (to.device() == from.device() && to.is_set_to(from))) continue;
+    if (from.numel() == 0 || (to.device() == from.device() && to.is_set_to(from))) continue;
     ReportProgressOn(to.device());
     // A blocking copy from the host would convert to bf16 on the host, in pageable memory. A
     // non-blocking copy converts on the GPU, and WriteBack() waits for it.
@@ -102,6 +107,7 @@ absl::Status PolicyState::Reload(const std::filesystem::path& model) {
   Invalidate();
   for (const Weights& state : States()) at::_foreach_zero_(state.blocks);
   RH_TRY(LoadInto(master_, model));
+  RH_TRY(InitializeAdapters(master_, adapter_start_));
   optimizer_.set_steps(0);
   master_.version = 0;
   return absl::OkStatus();

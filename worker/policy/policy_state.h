@@ -19,14 +19,14 @@ namespace rankherd {
 class PolicyState {
  public:
   // Creates the state from the model folder `model`, and reads only the weights that this rank
-  // updates. Call Publish() afterwards.
+  // updates, and the frozen ones that it computes with. Call Publish() afterwards.
   static absl::StatusOr<std::shared_ptr<PolicyState>> Load(const std::filesystem::path& model,
                                                            const wire::PolicyConfig& config,
                                                            const DeviceMesh& mesh,
                                                            std::shared_ptr<PagePinner> pinner);
 
-  // Returns the fp32 master weights. They are sharded from ZeRO stage 1 on, and are in host memory
-  // with offload. Their version is the version of the whole state.
+  // Returns the fp32 master weights of the trained blocks. They are sharded from ZeRO stage 1 on,
+  // and are in host memory with offload. Their version is the version of the whole state.
   const Weights& master() const { return master_; }
   // Returns the weights that forward and backward use, which are sharded only under ZeRO 3. If they
   // are fp32 and are not offloaded, the master weights are a view of them.
@@ -72,6 +72,7 @@ class PolicyState {
   // Marks the state as unusable until a version is set again.
   void Invalidate();
 
+  const wire::AdapterStart adapter_start_;
   HostMemory host_;
   std::shared_ptr<OffloadedWeights> compute_;
   Weights master_;

@@ -42,10 +42,12 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
   }
   if (config.has_sync()) {
     RH_ASSIGN(const auto folder, LocalModelFolder(config.model()));
-    RH_ASSIGN(const ModelConfig model, ReadModelConfig(folder));
+    RH_ASSIGN(const ModelConfig model, ReadTrainedConfig(folder, config.model()));
     const auto options = at::TensorOptions(device).dtype(ComputeType(config.model()));
     rollout->weights_ = rollout->received_ = std::make_shared<OffloadedWeights>(
         Weights::Zeros(WeightLayout(model, Partition::OfWeights(mesh.shape), mesh.rank), options));
+    // A weight sync carries only the weights that are trained.
+    RH_TRY(LoadFrozen(rollout->received_->weights(), folder));
     rollout->sync_.emplace(context, config.sync(), model, options);
   }
   if (rollout->weights_ == nullptr)

@@ -17,7 +17,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from rankherd._data.columns import Messages
-from rankherd._data.text_files import read_lines
+from rankherd._data.text_files import Row, read_lines
 from rankherd._data.tokenizer import Tokenizer
 from rankherd._hosts.channel import InputError
 
@@ -85,8 +85,14 @@ class ChatTemplate:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, file: Path | None, arguments: dict[str, Any], now: datetime
+        self,
+        tokenizer: Tokenizer,
+        file: Path | None,
+        arguments: dict[str, Any],
+        now: datetime,
+        system_prompt: str | None = None,
     ) -> None:
+        self._system_prompt = system_prompt
         self._now = now
         self._tokenizer = tokenizer
         self._file = file
@@ -111,15 +117,45 @@ class ChatTemplate:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": not continued}
         self._variables = tokenizer.special_tokens | defaults | given
 
-    def render(self, messages: Messages) -> str:
+    @classmethod
+    def of_job(cls, tokenizer: Tokenizer, data: dict[str, Any]) -> "ChatTemplate":
+        """Returns the template that the job's `data` section asks for."""
+        file = None if data["chat_template"] in ("auto", "none") else Path(data["chat_template"])
+        arguments, now = (
+            json.loads(data["chat_template_kwargs"]),
+            datetime.fromisoformat(data["date"]),
+        )
+        return cls(tokenizer, file, arguments, now, data.get("system_prompt"))
+
+    def own_source(self) -> str | None:
+        """Returns the template's text if it comes from the job's own file."""
+        return "".join(read_lines(self._file)) if self._file else None
+
+    def render_row(self, row: Row, given: Messages, arguments: dict[str, Any] | None = None) -> str:
+        """Works like render(), but adds the job's system prompt, and names `row` in any error."""
+        # Fields that are None are removed. Parquet gives every message the fields of all messages,
+        # and chat templates test which fields are present.
+        messages = [{k: v for k, v in m.items() if v is not None or k == "content"} for m in given]
+        if self._system_prompt and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._system_prompt})
+        try:
+            return self.render(messages, arguments)
+        except InputError as error:
+            raise InputError(f"{row.place}: {error}") from error
+        except Exception as error:
+            raise InputError(f"{row.place}: the chat template refuses this row: {error}") from error
+
+    def render(self, messages: Messages, arguments: dict[str, Any] | None = None) -> str:
         """Returns the conversation as text, up to the point where the model's response begins.
 
-        Raises InputError if the template is at fault. Any other exception means that the messages
-        are at fault.
+        `arguments` replace those of the job, and no message is then continued. Raises InputError if
+        the template is at fault. Any other exception means that the messages are at fault.
         """
         field = self._continued_field
-        if field is None:
-            return self._template.render(self._variables | {"messages": messages})
+        if field is None or arguments:
+            return self._template.render(
+                self._variables | (arguments or {}) | {"messages": messages}
+            )
         last = {**messages[-1], field: _with_end_mark(messages[-1].get(field), field)}
         text = self._template.render(self._variables | {"messages": [*messages[:-1], last]})
         before, mark, after = text.rpartition(_END_MARK.strip())

@@ -41,7 +41,7 @@ def _spelling_in(fields: dict[str, Any], key: str) -> str:
     return key if key in fields else _other_spelling(tuple(fields), key)
 
 
-def _lookup(fields: dict[str, Any], key: str) -> Any:
+def lookup(fields: dict[str, Any], key: str) -> Any:
     """Returns the value of `key` in `fields`, or None if there is none.
 
     If no field has exactly that name, `key` may match in another letter case or as a dotted path.
@@ -52,12 +52,12 @@ def _lookup(fields: dict[str, Any], key: str) -> Any:
     if name in fields or "." not in key:
         return fields.get(name)
     head, _, rest = key.partition(".")
-    inner = _lookup(fields, head)
-    return _lookup(inner, rest) if isinstance(inner, dict) else None
+    inner = lookup(fields, head)
+    return lookup(inner, rest) if isinstance(inner, dict) else None
 
 
-def _missing(row: Row, key: str, setting: str) -> InputError:
-    if _spelling_in(row.fields, key) in row.fields or _lookup(row.fields, key) is not None:
+def missing(row: Row, key: str, setting: str) -> InputError:
+    if _spelling_in(row.fields, key) in row.fields or lookup(row.fields, key) is not None:
         return InputError(f"{row.place}: '{key}' is empty")
     by_lower_case = {name.lower(): name for name in row.fields}
     near = difflib.get_close_matches(key.lower(), by_lower_case, n=1)
@@ -111,7 +111,7 @@ def _has_value(cell: Any) -> bool:
     return any(map(_has_value, cell.values())) if isinstance(cell, dict) else _is_filled(cell)
 
 
-def _unpacked(cell: Any) -> Any:
+def unpacked(cell: Any) -> Any:
     """Parses a cell that holds a list or a dict as text, which is how a CSV file stores them."""
     return nested(cell) if isinstance(cell, str) and cell.startswith(("[", "{")) else cell
 
@@ -130,6 +130,14 @@ def _with_plain_content(message: Any) -> Any:
     ]
     is_text = all(isinstance(text, str) for text in texts)
     return {**message, "content": "".join(map(str, texts))} if is_text else message
+
+
+def as_messages(cell: list[Any]) -> Messages | None:
+    """Returns the messages with plain text as their content, or None if these are no messages."""
+    if all(map(_is_message, cell)):
+        return cell
+    messages = list(map(_with_plain_content, cell))
+    return messages if all(map(_is_message, messages)) else None
 
 
 def _without_pixels(value: Any) -> Any:
@@ -191,11 +199,11 @@ class Columns:
 
     def images(self, row: Row) -> list[Any]:
         """Returns the row's undecoded images, from the image column or else from the prompt."""
-        found = _lookup(row.fields, self._image_key)
+        found = lookup(row.fields, self._image_key)
         if not _is_filled(found) and self._reads_images and self._image_key == _USUAL_IMAGES:
-            found = _lookup(row.fields, _TRL_IMAGE)
+            found = lookup(row.fields, _TRL_IMAGE)
         if self._reads_images:
-            found = _unpacked(found)
+            found = unpacked(found)
         if _is_filled(found):
             return found if isinstance(found, list) else [found]
         return [part for part in self._prompt_parts(row) if _is_image(part)]
@@ -207,7 +215,7 @@ class Columns:
 
     def explain_unread_image(self, row: Row) -> str | None:
         """Returns a warning if the row has an `image` column, which a text-only model ignores."""
-        if not _is_filled(_lookup(row.fields, _TRL_IMAGE)):
+        if not _is_filled(lookup(row.fields, _TRL_IMAGE)):
             return None
         return f"the model reads only text, and not the column '{_TRL_IMAGE}'"
 
@@ -219,7 +227,7 @@ class Columns:
         """
         usual = self._image_key == _USUAL_IMAGES
         if trains and (marked is not None or not usual):
-            raise _missing(marked or row, self._image_key, "image_key")
+            raise missing(marked or row, self._image_key, "image_key")
         keys = f"'{_USUAL_IMAGES}' or '{_TRL_IMAGE}'" if usual else f"'{self._image_key}'"
         if trains:
             return f"no row has an image in {keys}; set data.image_key"
@@ -232,12 +240,10 @@ class Columns:
 
     def _with_images_unpacked(self, row: Row) -> dict[str, Any]:
         holders = {_spelling_in(row.fields, key) for key in (self._image_key, _TRL_IMAGE)}
-        return {
-            key: _unpacked(cell) if key in holders else cell for key, cell in row.fields.items()
-        }
+        return {key: unpacked(cell) if key in holders else cell for key, cell in row.fields.items()}
 
     def _prompt_parts(self, row: Row) -> list[Any]:
-        prompt = _lookup(row.fields, self._prompt_key)
+        prompt = lookup(row.fields, self._prompt_key)
         return [p for m in prompt for p in _parts_of(m)] if isinstance(prompt, list) else []
 
     def _has_video(self, row: Row) -> bool:
@@ -245,19 +251,17 @@ class Columns:
         return "video" in kinds or _is_filled(row.fields.get(_VERL_VIDEOS))
 
     def prompt(self, row: Row) -> str | Messages:
-        prompt = _lookup(row.fields, self._prompt_key)
+        prompt = lookup(row.fields, self._prompt_key)
         if prompt in (None, "", []):
-            raise _missing(row, self._prompt_key, "prompt_key")
+            raise missing(row, self._prompt_key, "prompt_key")
         if not self._reads_images and self.images(row):
             raise InputError(f"{row.place}: the row has images, and the model reads only text")
         if self._reads_images and self._has_video(row):
             raise InputError(f"{row.place}: the row has a video, and only images are supported")
-        if isinstance(prompt, str) or (isinstance(prompt, list) and all(map(_is_message, prompt))):
+        if isinstance(prompt, str):
             return prompt
-        if isinstance(prompt, list):
-            messages = list(map(_with_plain_content, prompt))
-            if all(map(_is_message, messages)):
-                return messages
+        if isinstance(prompt, list) and (messages := as_messages(prompt)):
+            return messages
         raise InputError(
             f"{row.place}: '{self._prompt_key}' must be text, or a list of messages that each "
             "have a 'role' and text as their 'content'"
@@ -268,9 +272,9 @@ class Columns:
         key = self._answer_key
         # verl's ground truth is preferred, because its data often has a worked solution in
         # `answer`.
-        if key == _USUAL_ANSWER and (answer := _lookup(row.fields, VERL_ANSWER)) is not None:
+        if key == _USUAL_ANSWER and (answer := lookup(row.fields, VERL_ANSWER)) is not None:
             return VERL_ANSWER, answer
-        return key, _lookup(row.fields, key)
+        return key, lookup(row.fields, key)
 
     def _answer_as_written(self, row: Row) -> str | None:
         """Returns the answer as text, if it is a CSV cell that was read as a number."""
@@ -283,7 +287,7 @@ class Columns:
         # pandas writes NaN for an empty cell.
         empty = answer in (None, "") or (isinstance(answer, float) and math.isnan(answer))
         if empty and self._answer_needed != "none":
-            raise _missing(row, key, "answer_key")
+            raise missing(row, key, "answer_key")
         if self._answer_needed == "number":
             final = as_text(answer).rpartition("####")[2]
             if len(_NUMBER.findall(final)) != 1:
@@ -299,7 +303,7 @@ class Columns:
         Call this only if no row of the data has an answer.
         """
         if self._answer_key != _USUAL_ANSWER:
-            raise _missing(row, self._answer_key, "answer_key")
+            raise missing(row, self._answer_key, "answer_key")
 
     def check_reward_columns(
         self, names: Iterable[str], needed: dict[str, str], split: str
@@ -317,7 +321,7 @@ class Columns:
                 )
 
     def source(self, row: Row) -> Any:
-        source = _lookup(row.fields, "data_source")
+        source = lookup(row.fields, "data_source")
         return _name_of_table(row.file) if source is None else source
 
     def context(self, row: Row, all_names: Iterable[str]) -> str:
@@ -331,7 +335,7 @@ class Columns:
             for key in (self._prompt_key, self._answer_key, "data_source", "extra_info")
         )
         others = {key: v for key, v in fields.items() if key not in (prompt, answer, source)}
-        columns = {name: _lookup(fields, name) for name in all_names if name != prompt}
+        columns = {name: lookup(fields, name) for name in all_names if name != prompt}
         extra_info = fields.get(extra, others)
         if isinstance(extra_info, dict | None):
             extra_info = {**_VERL_EXTRAS, **(extra_info or {})}

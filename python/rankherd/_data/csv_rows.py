@@ -126,7 +126,9 @@ def _value_of(cell: str, name: str, is_number: bool) -> Any:
     return cell
 
 
-def read_csv(path: Path, prompt_key: str, usual_delimiter: str) -> Iterator[Row]:
+def read_csv(
+    path: Path, prompt_key: str, usual_delimiter: str, parse_numbers: bool
+) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     header = _find_header(path, prompt_key, usual_delimiter)
     if header is None:
@@ -134,7 +136,7 @@ def read_csv(path: Path, prompt_key: str, usual_delimiter: str) -> Iterator[Row]
     named = [(i, name) for i, name in enumerate(header.names) if name]
     if twice := [name for i, name in named if header.names.index(name) != i]:
         raise InputError(f"{path}:{header.line}: two columns are named '{twice[0]}'")
-    numeric = _numeric_columns(path, header, prompt_key)
+    numeric = _numeric_columns(path, header, prompt_key) if parse_numbers else set()
     file = str(path)
     for line, cells in _records(path, header):
         cells += [""] * (len(header.names) - len(cells))

@@ -111,6 +111,12 @@ def _rows_of_pandas(fields: dict[str, Any]) -> list[dict[str, Any]]:
     return rows if _is_records(rows) else []
 
 
+def _is_chat(records: list[dict[str, Any]]) -> bool:
+    return all(
+        {"role", "content"} <= one.keys() or {"from", "value"} <= one.keys() for one in records
+    )
+
+
 def _rows_inside(only: Row, prompt_key: str) -> list[dict[str, Any]]:
     """Returns the rows of a file that consists of a single JSON object.
 
@@ -119,7 +125,7 @@ def _rows_inside(only: Row, prompt_key: str) -> list[dict[str, Any]]:
     fields = only.fields
     prompt = next((v for key, v in fields.items() if key.lower() == prompt_key.lower()), None)
     if prompt is None:
-        tables = [value for value in fields.values() if _is_records(value)]
+        tables = [value for value in fields.values() if _is_records(value) and not _is_chat(value)]
         return tables[0] if len(tables) == 1 else _rows_of_pandas(fields) or [fields]
     if _is_records(prompt) or not all(isinstance(c, list | dict) for c in fields.values()):
         return [fields]

@@ -4,11 +4,9 @@ Tokenizing is most of the cost of reading, so a prompt is tokenized only when it
 might be too long or be rejected by the chat template.
 """
 
-import json
 import time
 import zlib
 from collections.abc import Callable
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,7 +14,7 @@ from rankherd._data.chat_template import ChatTemplate
 from rankherd._data.columns import IMAGE_MARK, Columns, Messages, as_text, check_single_turn
 from rankherd._data.rows import read_rows
 from rankherd._data.spool import Spool
-from rankherd._data.text_files import Row, read_lines
+from rankherd._data.text_files import Row
 from rankherd._data.tokenizer import Tokenizer
 from rankherd._data.truncation import Truncation
 from rankherd._hosts.channel import InputError
@@ -29,7 +27,7 @@ _ALWAYS_TOKENIZED_ROWS = 1024
 _MAX_COLUMNS = 1024
 # Progress is reported at this interval while the data is read, so that a slow start is not taken
 # for a hang.
-_REPORT_SECONDS = 10
+REPORT_SECONDS = 10
 # This margin for each message covers the tokens that a tokenizer adds, and text that it splits
 # differently at the message's edges.
 _TOKEN_MARGIN_PER_MESSAGE = 8
@@ -68,13 +66,8 @@ class PromptSet:
         self._limits = limits
         self._images = images
         self._limit: int = data["max_prompt_tokens"]
-        file = None if data["chat_template"] in ("auto", "none") else Path(data["chat_template"])
-        arguments, now = (
-            json.loads(data["chat_template_kwargs"]),
-            datetime.fromisoformat(data["date"]),
-        )
-        self._template = ChatTemplate(tokenizer, file, arguments, now)
-        self.own_template = "".join(read_lines(file)) if file else None
+        self._template = ChatTemplate.of_job(tokenizer, data)
+        self.own_template = self._template.own_source()
         self._all_tokens_fit = tokenizer.size() <= limits.vocab_size
         self._overhead_by_roles: dict[tuple[str, ...], int] = {}
         self.column_names: dict[str, Any] = {}
@@ -116,7 +109,7 @@ class PromptSet:
             if len(self.column_names) < _MAX_COLUMNS:
                 self.column_names.update(row.fields)
             self._rows_read += 1
-            if time.monotonic() - reported >= _REPORT_SECONDS:
+            if time.monotonic() - reported >= REPORT_SECONDS:
                 reported = time.monotonic()
                 report(f"checking the data, at {row.place}")
         if row is not None and not self.has_answers:
@@ -239,17 +232,7 @@ class PromptSet:
         return prompt, False
 
     def _render(self, row: Row, prompt: str | Messages) -> str:
-        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        # Fields that are None are removed. Parquet gives every message the fields of all messages,
-        # and chat templates test which fields are present.
-        messages = [{k: v for k, v in m.items() if v is not None or k == "content"} for m in given]
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self._images and (sources := self._columns.images(row)):
             messages = self._images.in_messages(messages, len(sources))
-        if self._data.get("system_prompt") and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._data["system_prompt"]})
-        try:
-            return self._template.render(messages)
-        except InputError as error:
-            raise InputError(f"{row.place}: {error}") from error
-        except Exception as error:
-            raise InputError(f"{row.place}: the chat template refuses this row: {error}") from error
+        return self._template.render_row(row, messages)

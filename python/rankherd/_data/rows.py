@@ -19,7 +19,7 @@ _NOT_READ = {
 }
 
 
-def _reader_of(path: Path, prompt_key: str) -> Iterator[Row]:
+def _reader_of(path: Path, prompt_key: str, parse_numbers: bool) -> Iterator[Row]:
     with path.open("rb") as file:
         start = file.read(64)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -37,16 +37,19 @@ def _reader_of(path: Path, prompt_key: str) -> Iterator[Row]:
 
         return read_arrow(path, is_stream=start.startswith(_ARROW_STREAM))
     if suffix in _DELIMITERS:
-        return read_csv(path, prompt_key, _DELIMITERS[suffix])
+        return read_csv(path, prompt_key, _DELIMITERS[suffix], parse_numbers)
     with open_text(path) as text:
         is_array = text.read(4096).lstrip().startswith("[")
     return read_json(path, prompt_key) if is_array or suffix == ".json" else read_jsonl(path)
 
 
-def read_rows(path: Path, prompt_key: str) -> Iterator[Row]:
-    """Yields the file's rows. `prompt_key` helps to find a CSV header or a table inside JSON."""
+def read_rows(path: Path, prompt_key: str, parse_numbers: bool = True) -> Iterator[Row]:
+    """Yields the file's rows. `prompt_key` helps to find a CSV header or a table inside JSON.
+
+    Without `parse_numbers`, a CSV column of numbers stays text, exactly as it was written.
+    """
     try:
-        yield from _reader_of(path, prompt_key)
+        yield from _reader_of(path, prompt_key, parse_numbers)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {path}: {cause}") from error

@@ -1,0 +1,1 @@
+rankherd_program(rankherd-sft SOURCES main.cc USES rankherd::rankherd)
