@@ -31,11 +31,17 @@ absl::Status CheckPlainLora(const nlohmann::json& config, const fs::path& path) 
     return Invalid(path.string(), ": peft_type must be LORA");
   for (const char* key :
        {"use_dora", "use_qalora", "bias", "lora_bias", "fan_in_fan_out", "modules_to_save",
-        "trainable_token_indices", "rank_pattern", "alpha_pattern", "layers_to_transform",
+        "trainable_token_indices", "layers_to_transform",
         "layer_replication", "alora_invocation_tokens", "arrow_config"}) {
     const nlohmann::json value = config.value(key, nlohmann::json());
     if (!value.empty() && value != false && value != "none")
       return Invalid(path.string(), ": ", key, " is set, and only plain LoRA is supported");
+  }
+  for (const auto& [key, usual] : {std::pair("rank_pattern", "r"), {"alpha_pattern", "lora_alpha"}}) {
+    for (const nlohmann::json& value : config.value(key, nlohmann::json())) {
+      if (value != config.value(usual, nlohmann::json()))
+        return Invalid(path.string(), ": ", key, " is set, and all adapters must have the same ", usual);
+    }
   }
   return absl::OkStatus();
 }
@@ -139,6 +145,11 @@ std::string PeftConfigOf(const ModelConfig& model, const std::string& base) {
                            {"target_modules", modules},
                            {"target_parameters", parameters}};
   if (at != std::string::npos) config["revision"] = base.substr(at + 1);
+  // Without these, PEFT doubles both for the experts whenever gate_proj and up_proj are targets.
+  if (lora.targets.contains(kExpertsGateUp)) {
+    config["rank_pattern"][kExpertsGateUp] = lora.rank;
+    config["alpha_pattern"][kExpertsGateUp] = lora.alpha;
+  }
   // A bare name would also match the modules of a vision tower, or be taken to mean the experts.
   if (!modules.empty() && (model.vision || !model.experts.layers.empty())) {
     config["target_modules"] =

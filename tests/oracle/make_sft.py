@@ -55,13 +55,16 @@ def case(rows, template=None):
         batches = [trainer.data_collator([row]) for row in trainer.train_dataset]
         trainer.train()
     step = trainer.state.log_history[0]
+    # TRL's denominator also counts a row's first token if that has a label, though it gets no loss.
+    labelled = [batch["labels"][0] != -100 for batch in batches]
+    scale = (sum(row.sum() for row in labelled) / sum(row[1:].sum() for row in labelled)).item()
     return {
         "rows": rows,
         "template": template,
         "input_ids": [batch["input_ids"][0].tolist() for batch in batches],
         "loss_mask": [[0, *(batch["labels"][0, 1:] != -100).int().tolist()] for batch in batches],
-        "loss": step["loss"],
-        "grad_norm": step["grad_norm"],
+        "loss": step["loss"] * scale,
+        "grad_norm": step["grad_norm"] * scale,
     }
 
 
