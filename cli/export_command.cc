@@ -51,6 +51,8 @@ absl::Status Export(const fs::path& checkpoint, const fs::path& target,
   ExportPlan plan = {.descriptions = checkpoint,
                      .base_name = manifest.base().name(),
                      .options = {.bf16 = arguments.dtype == "bf16"}};
+  if (manifest.identity().contains(kWeightsChecksum))
+    plan.base_checksum = manifest.identity().at(kWeightsChecksum);
   (arguments.adapter ? plan.adapter : plan.model) = target;
   if (manifest.has_base() && !arguments.adapter) {
     plan.base = arguments.base.empty() ? manifest.base().folder() : arguments.base;

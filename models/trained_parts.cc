@@ -29,18 +29,26 @@ std::set<std::string> TargetsIn(const ModelConfig& model) {
 absl::Status CheckPlainLora(const nlohmann::json& config, const fs::path& path) {
   if (config.value("peft_type", nlohmann::json()) != "LORA")
     return Invalid(path.string(), ": peft_type must be LORA");
-  for (const char* key :
-       {"use_dora", "use_qalora", "bias", "lora_bias", "fan_in_fan_out", "modules_to_save",
-        "trainable_token_indices", "layers_to_transform",
-        "layer_replication", "alora_invocation_tokens", "arrow_config"}) {
+  for (const char* key : {"use_dora", "use_qalora", "bias", "lora_bias", "fan_in_fan_out",
+                          "modules_to_save", "trainable_token_indices", "layers_to_transform",
+                          "layer_replication", "alora_invocation_tokens", "arrow_config"}) {
     const nlohmann::json value = config.value(key, nlohmann::json());
     if (!value.empty() && value != false && value != "none")
       return Invalid(path.string(), ": ", key, " is set, and only plain LoRA is supported");
   }
-  for (const auto& [key, usual] : {std::pair("rank_pattern", "r"), {"alpha_pattern", "lora_alpha"}}) {
+  // With other initializations, such as PiSSA, PEFT also changes the base when it loads the
+  // adapter.
+  const nlohmann::json start = config.value("init_lora_weights", nlohmann::json());
+  if (start.is_string() && start != "gaussian" && start != "eva" && start != "orthogonal") {
+    return Invalid(path.string(), ": init_lora_weights is ", start.dump(),
+                   ", which needs a changed base; convert the adapter to plain LoRA with PEFT");
+  }
+  for (const auto& [key, usual] :
+       {std::pair("rank_pattern", "r"), {"alpha_pattern", "lora_alpha"}}) {
     for (const nlohmann::json& value : config.value(key, nlohmann::json())) {
       if (value != config.value(usual, nlohmann::json()))
-        return Invalid(path.string(), ": ", key, " is set, and all adapters must have the same ", usual);
+        return Invalid(path.string(), ": ", key, " is set, and all adapters must have the same ",
+                       usual);
     }
   }
   return absl::OkStatus();

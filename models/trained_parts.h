@@ -26,6 +26,10 @@ std::string DescribeLora(const ModelConfig& model);
 inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 
+// The adapters that rankherd writes have this file too. It holds the checksum of their base's
+// weights.
+inline constexpr const char* kBaseChecksumFile = "base_model_checksum.txt";
+
 // A PeftFolder describes a folder of LoRA adapters, as the PEFT library saves it.
 struct PeftFolder {
   // The path or the hub name of the model that the adapters belong to, or empty if it is not given.

@@ -72,15 +72,14 @@ absl::StatusOr<std::vector<float>> ReadAdapter(const LocatedWeights& located,
 }
 
 absl::StatusOr<fs::path> WriteAdapterFolder(const WeightLayout& layout,
-                                            const AdapterValues& adapters, const std::string& base,
-                                            const fs::path& source, const fs::path& target,
-                                            ExportOptions options) {
-  return ReplaceFolder(target, [&](const fs::path& folder) -> absl::Status {
-    RH_TRY(WriteAdapterFiles(layout, adapters, folder, options));
-    RH_ASSIGN(auto descriptions, ReadDescriptions(source));
+                                            const AdapterValues& adapters, const ExportPlan& plan) {
+  return ReplaceFolder(plan.adapter, [&](const fs::path& folder) -> absl::Status {
+    RH_TRY(WriteAdapterFiles(layout, adapters, folder, plan.options));
+    RH_ASSIGN(auto descriptions, ReadDescriptions(plan.descriptions));
     // transformers takes a folder that has config.json for a whole model.
     descriptions.erase("config.json");
-    descriptions[kAdapterConfigFile] = PeftConfigOf(layout.config, base);
+    descriptions[kAdapterConfigFile] = PeftConfigOf(layout.config, plan.base_name);
+    descriptions[kBaseChecksumFile] = plan.base_checksum + "\n";
     return WriteDescriptions(descriptions, folder);
   });
 }

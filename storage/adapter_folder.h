@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "storage/model_folder.h"
+#include "storage/trained_model.h"
 #include "storage/weight_files.h"
 
 namespace rankherd {
@@ -24,12 +24,9 @@ absl::StatusOr<AdapterValues> FetchAdapters(const WeightLayout& layout, FetchBuc
 absl::StatusOr<std::vector<float>> ReadAdapter(const LocatedWeights& located,
                                                const ShardedTensor& tensor);
 
-// Writes a PEFT folder at `target`, in the way that WriteModelFolder() writes a model. `base` is
-// the name that the folder gives for its model, and the tokenizer is copied from `source`.
+// Writes the plan's PEFT folder, in the way that WriteModelFolder() writes a model.
 absl::StatusOr<fs::path> WriteAdapterFolder(const WeightLayout& layout,
-                                            const AdapterValues& adapters, const std::string& base,
-                                            const fs::path& source, const fs::path& target,
-                                            ExportOptions options);
+                                            const AdapterValues& adapters, const ExportPlan& plan);
 
 // Adds the product of a tensor's adapter to `values`, which hold `slice` of that tensor row by row.
 // It does nothing if the tensor has no adapter.

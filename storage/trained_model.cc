@@ -41,9 +41,7 @@ absl::StatusOr<std::vector<fs::path>> WriteTrainedModel(const WeightLayout& layo
   RH_ASSIGN(const AdapterValues adapters, FetchAdapters(layout, fetch, plan.options));
   std::vector<fs::path> set_aside;
   if (!plan.adapter.empty()) {
-    RH_ASSIGN(set_aside.emplace_back(),
-              WriteAdapterFolder(layout, adapters, plan.base_name, plan.descriptions, plan.adapter,
-                                 plan.options));
+    RH_ASSIGN(set_aside.emplace_back(), WriteAdapterFolder(layout, adapters, plan));
   }
   if (!plan.model.empty()) {
     RH_ASSIGN(set_aside.emplace_back(), WriteMergedModel(layout, fetch, adapters, plan));

@@ -19,6 +19,7 @@ struct ExportPlan {
   // frozen weights are written as `fetch` returns them.
   fs::path base = {};
   std::string base_name = {};
+  std::string base_checksum = {};
   ExportOptions options = {};
 };
 

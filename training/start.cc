@@ -42,6 +42,11 @@ absl::Status CheckFolderOnNodes(Job& job, std::string_view key, const std::strin
   return visible.ok() ? visible : Prefixed(key, visible);
 }
 
+void UsePinnedAdapter(const PinnedModel& model, v1::JobSpec& spec) {
+  if (const std::string& adapter = spec.policy().lora().adapter(); !adapter.empty())
+    spec.mutable_policy()->mutable_lora()->set_adapter(model.AdapterSource(adapter));
+}
+
 // If some weights are frozen, records in `state` where an export of its checkpoint can find them.
 void RecordFrozenParts(const v1::JobSpec& spec, const JobInputs& inputs,
                        stored::Checkpoint& state) {
@@ -72,7 +77,7 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   PinnedModel model(JobFolderIn(received.request.folder(), job.id()));
   RH_ASSIGN(*resolved.mutable_model(), model.Source(resolved.model()));
   RH_TRY(CheckFolderOnNodes(job, "model", resolved.model()));
-  RH_TRY(CheckFolderOnNodes(job, "policy.lora.adapter", resolved.policy().lora().adapter()));
+  UsePinnedAdapter(model, resolved);
   // A restarted job that has already trained ignores --resume-from, and continues from its own
   // state.
   const bool has_trained = job.attempt().faulted_step > 0;
@@ -103,8 +108,10 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
 
   RH_ASSIGN(std::unique_ptr<ClaimedRun> run, ClaimedRun::Claim(job, std::move(received)));
   v1::JobSpec& spec = *run->request.mutable_job();
+  UsePinnedAdapter(model, spec);
   RH_ASSIGN(ModelActors models, StartModelActors(job, spec, model.ForWorkers(inputs.model())));
   models.config = inputs.config();
+  if (identity.contains(kWeightsChecksum)) models.weights_checksum = identity.at(kWeightsChecksum);
   RH_ASSIGN(stored::Checkpoint state, RestorePolicy(job, run->folder, models.policy,
                                                     PolicyMesh(spec), resume_from, start_from));
   RecordFrozenParts(spec, inputs, state);

@@ -40,6 +40,17 @@ absl::Status AdoptSettings(BoundJob& job, const stored::Lora& saved) {
   return absl::OkStatus();
 }
 
+// An adapter expects the chat template that it was trained with, which may not be its base's. A
+// folder with several templates can only have copied them from the base.
+void AdoptTemplate(BoundJob& job, const fs::path& adapter) {
+  v1::JobSpec::Data& data = *job.spec.mutable_data();
+  const fs::path own = adapter / "chat_template.jinja";
+  if (!job.origins.contains("data.chat_template") && Exists(own) &&
+      !Exists(adapter / "additional_chat_templates") &&
+      !data.chat_template_kwargs().fields().contains("chat_template"))
+    data.set_chat_template(own.string());
+}
+
 }  // namespace
 
 absl::Status ResolveLora(BoundJob& job) {
@@ -65,12 +76,13 @@ absl::Status ResolveLora(BoundJob& job) {
                             "`model`, and this folder as policy.lora.adapter");
     }
     spec.set_model(BaseOf(adapter));
-  } else if (!adapter.base.empty() &&
+  } else if (!adapter.base.empty() && !Exists(fs::path(lora.adapter()) / kBaseChecksumFile) &&
              !absl::EqualsIgnoreCase(ShortNameOf(adapter.base), ShortNameOf(spec.model()))) {
     return job.InvalidKey("policy.lora.adapter", "was trained on ", adapter.base,
                           ", and the model is ", spec.model(), "; if they are the same, change ",
                           "base_model_name_or_path in its ", kAdapterConfigFile);
   }
+  AdoptTemplate(job, lora.adapter());
   return AdoptSettings(job, adapter.lora);
 }
 

@@ -1,12 +1,14 @@
 """Jobs that train LoRA adapters, held to PEFT."""
 
 import json
+import os
 import shutil
+import signal
 
 import pytest
 import torch
 from outcomes import outcome, undisturbed, weights
-from product import DEVICES, FIXTURES, full
+from product import DEVICES, FIXTURES, full, wait_for
 from replay import assert_replays, load_model
 from safetensors.torch import load_file
 
@@ -157,3 +159,21 @@ def test_a_wrong_adapter_is_refused_before_any_worker_starts(product):
     assert "the adapter does not fit the model" in refusal(f"model={start}")
     path.write_text(json.dumps(config | {"use_dora": True}))
     assert "use_dora is set" in refusal(f"model={start}")
+    path.write_text(json.dumps(config | {"init_lora_weights": "pissa"}))
+    assert "needs a changed base" in refusal(f"model={start}")
+
+
+def test_a_job_from_an_adapter_takes_its_template_checks_its_base_and_keeps_a_copy(product):
+    template = product.write("own.jinja", "Q: {{ messages[0].content }} A:")
+    product.run(*LORA, f"data.chat_template={template}", product.python_reward(SPREAD), "steps=1")
+    first, prompt = product.out, product.samples()[0]["prompt_ids"]
+    product.out = product.folder / "second"
+    other = [f"model={first}/model", f"policy.lora.adapter={first}/adapter"]
+    assert "was trained on other weights" in product.run(*other, status=2).stderr
+
+    product.start_endless_run(f"model={first}/adapter", "recovery.max_restarts=1")
+    assert product.samples()[0]["prompt_ids"] == prompt
+    shutil.rmtree(first)
+    os.kill(product.pid_of("policy"), signal.SIGKILL)
+    errors = product.out / "errors.jsonl"
+    wait_for(lambda: errors.exists() and '"source"' in errors.read_text())

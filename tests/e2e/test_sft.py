@@ -92,6 +92,27 @@ def test_a_template_that_rewrites_earlier_turns_makes_a_sequence_for_each(produc
     settings = [f"data.chat_template={product.write('t.jinja', template)}", "steps=1"]
     product.run(*job(product, rows, *settings, "data.prompts_per_step=1"))
     assert trained_texts(product) == ["hm|2;", "4;oh|6;"]
+    settings[0] = f"data.chat_template={product.write('t.jinja', '{{ messages|length }}')}"
+    product.out = product.folder / "refused"
+    lost = job(product, [{"messages": chat("1", "<think>hm</think>2")}], *settings)
+    assert "leaves out the reply's reasoning" in product.run(*lost, status=2).stderr
+
+
+def test_tool_calls_in_parquet_keep_their_own_arguments_and_a_weight_of_0_is_not_trained(product):
+    pyarrow, parquet = (pytest.importorskip(name) for name in ("pyarrow", "pyarrow.parquet"))
+
+    def row(arguments):
+        call = {"role": "assistant", "content": "", "tool_calls": [{"arguments": arguments}]}
+        question, example = chat("1", "2")
+        return {"messages": [question, example | {"weight": 0}, question, call]}
+
+    table = pyarrow.Table.from_pylist([row({"a": 1}), row({"b": 2})])
+    parquet.write_table(table, product.folder / "calls.parquet")
+    template = "{% for m in messages %}{{ m.content }}{{ m.tool_calls }};{% endfor %}"
+    settings = [f"data.chat_template={product.write('t.jinja', template)}", "data.shuffle=false"]
+    settings += ["data.train=calls.parquet", "data.prompts_per_step=2", "steps=1"]
+    product.run(*job(product, [], *settings))
+    assert trained_texts(product) == ["[{'arguments': {'a': 1}}];", "[{'arguments': {'b': 2}}];"]
 
 
 @pytest.mark.parametrize(
@@ -133,6 +154,9 @@ def test_an_overlong_row_loses_its_end_only_on_request(product):
         ({"messages": chat("Hello")}, [], "rows.jsonl:13: the row has nothing to train on"),
         ({"prompt": "1", "response": "2"}, [], "there is no 'completion'"),
         ({"prompt": "1", "completion": "2", "image": "a.png"}, [], "sft reads only text"),
+        ({"prompt": "1", "completion": float("nan")}, [], "'completion' is empty"),
+        ({"prompt": chat("1", "2", "3"), "response": "4"}, [], "there is no 'completion'"),
+        ({"conversations": [{"from": "function_call", "value": "1"}]}, [], "'function_call'"),
         (SUMS[0], ["reward=[{builtin: exact}]"], "does not go with `algorithm: sft`"),
     ],
 )
@@ -150,5 +174,6 @@ def test_a_new_run_goes_on_from_a_checkpoints_weights_and_moments_with_other_dat
     product.out = product.folder / "second"
     second = job(product, SUMS[6:], *in_order, start, "policy.parallel.dp=1")
     assert "the model's shape" in product.run(*second, f"model={FIXTURES}/wide", status=2).stderr
-    product.run(*second, "recovery.max_restarts=1", "--inject=crash:policy/0@2")
+    product.run(*second, "recovery.max_restarts=1", "--inject=crash:driver/0@2")
+    assert labels(product.only_error()["culprits"]) == {"driver/0"}
     assert outcome(product.out)[2] == whole[2]

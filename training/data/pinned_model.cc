@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
+#include "models/trained_parts.h"
 #include "rankherd/progress.h"
 #include "storage/model_folder.h"
 #include "storage/weight_files.h"
@@ -43,6 +44,16 @@ absl::StatusOr<Descriptions> DescriptionsOf(const JobInputs& inputs) {
     files.erase("chat_template.json");
   }
   return std::make_shared<Descriptions::element_type>(std::move(files));
+}
+
+absl::Status CheckBaseOf(const fs::path& adapter, const std::string& model,
+                         const Identity& identity) {
+  const fs::path path = adapter / kBaseChecksumFile;
+  if (!Exists(path)) return absl::OkStatus();
+  RH_ASSIGN(const std::string checksum, ReadFile(path, 1 << 10));
+  if (checksum.starts_with(identity.at(kWeightsChecksum))) return absl::OkStatus();
+  return Invalid("the adapter ", adapter.string(), " was trained on other weights than those of ",
+                 model, "; to use it anyway, remove its ", kBaseChecksumFile);
 }
 
 }  // namespace
@@ -135,6 +146,11 @@ absl::StatusOr<Identity> PinnedModel::Pin(const v1::JobSpec& spec, const JobInpu
   RH_ASSIGN(const Descriptions descriptions, DescriptionsOf(inputs));
   RH_TRY(WriteJobsDescriptions(job_folder_, descriptions));
   RH_ASSIGN(Identity identity, IdentityOf(spec, inputs));
+  if (const fs::path adapter = spec.policy().lora().adapter(); !adapter.empty()) {
+    RH_TRY(CheckBaseOf(adapter, spec.model(), identity));
+    RH_TRY(StorageFailure(
+        CopyFile(adapter / kAdapterWeightsFile, job_folder_ / "adapter" / kAdapterWeightsFile)));
+  }
   record.mutable_identity()->insert(identity.begin(), identity.end());
   RH_TRY(StorageFailure(ReplaceFile(job_folder_ / kRecord, record.SerializeAsString())));
   record_ = std::move(record);

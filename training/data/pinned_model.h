@@ -1,9 +1,10 @@
-// PinnedModel keeps a job's model as it was when the job started. It uses two subfolders of the
+// PinnedModel keeps a job's model as it was when the job started. It uses three subfolders of the
 // job's own folder:
 //
 //   model/         Copies of a local model's files. Weights of over 1 GiB are hard-linked instead,
 //                  or symlinked if they are on another file system. A model from the Hugging Face
 //                  hub is not copied, because recording its revision is enough.
+//   adapter/       A copy of the weights of any adapter that the job starts from.
 //   descriptions/  The config, tokenizer and chat template files, which a checkpoint or an export
 //                  needs beside the weights.
 
@@ -39,6 +40,10 @@ class PinnedModel {
   // the hub name with its pinned revision, or `model` itself if nothing is pinned yet. Returns
   // INVALID_ARGUMENT if a pinned weight file is gone.
   absl::StatusOr<std::string> Source(const std::string& model) const;
+  // Returns the pinned copy of `adapter`, or `adapter` itself if nothing is pinned yet.
+  std::string AdapterSource(const std::string& adapter) const {
+    return record_ ? (job_folder_ / "adapter").string() : adapter;
+  }
   // Pins the model that `inputs` has loaded, unless an earlier driver of the job has done so.
   // Returns the identity of the job's inputs, which is computed on the first call and then stored.
   // Returns INVALID_ARGUMENT if the weights have been overwritten since then.

@@ -108,7 +108,7 @@ absl::Status AddWeights(const fs::path& model, const ModelConfig& config, Identi
     all = absl::ConcatCrc32c(all, own.all, tensor.bytes);
   }
   identity["the checksum of the model's weights"] = Hex(starts);
-  identity["the checksum of all of the model's weights"] = Hex(all);
+  identity[kWeightsChecksum] = Hex(all);
   return absl::OkStatus();
 }
 

@@ -16,6 +16,7 @@ namespace rankherd {
 // contains no paths, so files may move. Existing checkpoints hold these strings, so neither the
 // names nor the format of the values may change.
 using Identity = std::map<std::string, std::string>;
+inline constexpr const char* kWeightsChecksum = "the checksum of all of the model's weights";
 
 // Returns the part of the identity that comes from the model's config, which covers the settings
 // that decide what the weights compute.

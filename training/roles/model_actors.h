@@ -22,6 +22,8 @@ struct ModelActors {
   std::optional<ActorGroup<builtin::Rollout>> rollout;
   bool on_gpu = false;
   ModelConfig config = {};
+  // The checksum of the weights in the model's files.
+  std::string weights_checksum = {};
 };
 
 // Returns OUT_OF_RANGE if a token is outside the model's vocabulary. A worker would throw on such a

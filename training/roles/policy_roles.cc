@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "common/actor_names.h"
 #include "job/gangs.h"
 #include "job/lr_schedule.h"
 #include "training/data/pinned_model.h"
@@ -134,6 +135,8 @@ Future<BackwardResult> PolicyRole::Accumulate(std::span<const Sequence> sequence
     return Future<BackwardResult>::Failed(status);
   }
   make_room_();
+  // A job that generates has run these drills already.
+  RunDrills(step_.TakeDrills(kDriverRole), 0);
   wire::BackwardRequest request = RequestFor(sequences, loss);
   request.set_accumulate(!backward_.empty());
   request.set_find_non_finite(non_finite_.wants_search());
@@ -219,6 +222,7 @@ absl::Status PolicyRole::Write(const fs::path& model, const fs::path& adapter, b
   request.set_folder(model.string());
   request.set_adapter_folder(adapter.string());
   request.set_base_name(spec_.model());
+  request.set_base_checksum(models_.weights_checksum);
   request.set_gradient(gradient);
   RH_ASSIGN(const auto ranks, models_.policy.Broadcast(builtin::Policy::kExport, request).Get());
   for (const std::string& aside : ranks.front().set_aside())

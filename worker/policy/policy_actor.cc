@@ -209,6 +209,7 @@ absl::StatusOr<wire::ExportReply> PolicyActor::Export(const wire::ExportRequest&
                    .adapter = request.adapter_folder(),
                    .base = request.gradient() ? fs::path() : folder_,
                    .base_name = request.base_name(),
+                   .base_checksum = request.base_checksum(),
                    .options = {.only_finite = !request.gradient()}});
   if (absl::IsOutOfRange(set_aside.status())) {
     return ToStatus(

@@ -75,7 +75,7 @@ def _rows(path: Path, batches: Iterator[Any], format_name: str) -> Iterator[Row]
     try:
         for batch in batches:
             for fields in _values(batch.to_struct_array()):
-                yield Row(fields, file, 0, count)
+                yield Row(fields, file, 0, count, has_schema=True)
                 count += 1
     except (pyarrow.ArrowException, ValueError, OverflowError, RecursionError) as error:
         raise InputError(

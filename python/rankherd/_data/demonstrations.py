@@ -45,6 +45,16 @@ def _common_length(first: list[int], second: list[int]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
+def _check_keeps_reasoning(row: Row, reply: dict[str, Any], rendered: str) -> None:
+    """Some templates, such as DeepSeek-R1's, remove the reasoning even from the last turn."""
+    inline = (reply.get("content") or "").rpartition("</think>")[0].rpartition("<think>")[2]
+    if str(reply.get("reasoning_content") or inline).strip() not in rendered:
+        raise InputError(
+            f"{row.place}: the chat template leaves out the reply's reasoning, which would then not "
+            "be trained; name a template that keeps it in data.chat_template"
+        )
+
+
 class DemonstrationSet:
     """A DemonstrationSet holds the tokenized rows of one data split.
 
@@ -147,9 +157,11 @@ class DemonstrationSet:
             return
         messages = [*given, *trained]
         for index in range(max(1, len(given)), len(messages)):
-            if messages[index]["role"] == "assistant":
+            # In OpenAI's format, a weight of 0 marks a turn that is not to be trained on.
+            if messages[index]["role"] == "assistant" and messages[index].get("weight") != 0:
                 before = self._render(row, messages[:index], add_generation_prompt=True)
                 through = self._render(row, messages[: index + 1], add_generation_prompt=False)
+                _check_keeps_reasoning(row, messages[index], through)
                 yield _Turn(before, through, templated=True)
 
     def _render(self, row: Row, messages: Messages, **arguments: Any) -> str:

@@ -1,5 +1,6 @@
 """This module finds what a row of supervised fine-tuning gives the model, and what it trains."""
 
+import math
 from typing import Any
 
 from rankherd._data.columns import (
@@ -18,13 +19,43 @@ _CONVERSATION_KEYS = ("messages", "conversations")
 _USUAL_COMPLETION = "completion"
 _USUAL_PROMPT = "prompt"
 _TEXT = "text"
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_SHAREGPT_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "observation": "tool",
+}
 
 
-def _from_sharegpt(message: Any) -> Any:
-    if not isinstance(message, dict) or not isinstance(role := message.get("from"), str):
+def _from_sharegpt(row: Row, message: Any) -> Any:
+    if not isinstance(message, dict) or not isinstance(name := message.get("from"), str):
         return message
-    return {"role": _SHAREGPT_ROLES.get(role, role), "content": message.get("value")}
+    if name.lower() not in _SHAREGPT_ROLES:
+        raise InputError(
+            f"{row.place}: a turn is from {name!r:.40}, which a chat template might silently leave "
+            "out; convert the row to `messages`, with any `tool_calls`"
+        )
+    role = _SHAREGPT_ROLES[name.lower()]
+    return {"role": role, "content": message.get("value"), "weight": message.get("weight")}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _as_written(row: Row, cell: Any) -> Any:
+    """Parquet gives each tool call the arguments of all calls, with None where it had none."""
+    return _without_nulls(cell) if row.has_schema else cell
+
+
+def _with_calls_as_written(row: Row, messages: Messages) -> Messages:
+    return [
+        m | {"tool_calls": _as_written(row, m["tool_calls"])} if m.get("tool_calls") else m
+        for m in messages
+    ]
 
 
 class SftColumns:
@@ -45,14 +76,21 @@ class SftColumns:
             raise InputError(f"{row.place}: the row has images, and sft reads only text")
         prompt = lookup(row.fields, self._prompt_key)
         completion = lookup(row.fields, self._completion_key)
+        # pandas writes NaN for an empty cell.
+        if isinstance(completion, float) and math.isnan(completion):
+            raise missing(row, self._completion_key, "completion_key")
         if completion not in (None, "", []):
             return self._pair(row, completion)
         if self._completion_key == _USUAL_COMPLETION:
             # Data with a `messages` column often has a `prompt` column too, for its first question.
             keys = _CONVERSATION_KEYS if self._prompt_key == _USUAL_PROMPT else ()
             for key in (*keys, self._prompt_key):
-                if isinstance(cell := unpacked(lookup(row.fields, key)), list):
-                    return [], self._messages(row, key, cell)
+                if not isinstance(cell := unpacked(lookup(row.fields, key)), list):
+                    continue
+                messages = self._with_system(row, self._messages(row, key, cell))
+                # A prompt that ends with a question lacks its completion, even if it has examples.
+                if key != self._prompt_key or messages[-1]["role"] == "assistant":
+                    return [], messages
             if prompt is None and isinstance(text := lookup(row.fields, _TEXT), str):
                 return "", text
         raise missing(row, self._completion_key, "completion_key")
@@ -62,7 +100,7 @@ class SftColumns:
         own = unpacked(row.fields.get("chat_template_kwargs"))
         arguments = dict(own) if isinstance(own, dict) else {}
         if tools := unpacked(row.fields.get("tools")):
-            arguments["tools"] = tools
+            arguments["tools"] = _as_written(row, tools)
         arguments["enable_thinking"] = row.fields.get(
             "enable_thinking", arguments.get("enable_thinking")
         )
@@ -76,7 +114,15 @@ class SftColumns:
             return prompt, as_text(completion)
         else:
             reply = [{"role": "assistant", "content": as_text(completion)}]
-        return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, reply
+        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return self._with_system(row, _with_calls_as_written(row, given)), reply
+
+    @staticmethod
+    def _with_system(row: Row, messages: Messages) -> Messages:
+        system = row.fields.get("system")
+        if not system or not isinstance(system, str) or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": system}, *messages]
 
     @staticmethod
     def _messages(row: Row, key: str, cell: list[Any]) -> Messages:
@@ -88,8 +134,8 @@ class SftColumns:
         ]
         if any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts):
             raise InputError(f"{row.place}: '{key}' has more than text, and sft reads only text")
-        if messages := as_messages(list(map(_from_sharegpt, cell))):
-            return messages
+        if messages := as_messages([_from_sharegpt(row, message) for message in cell]):
+            return _with_calls_as_written(row, messages)
         raise InputError(
             f"{row.place}: '{key}' must be a list of messages that each have a 'role' and text as "
             "their 'content'"

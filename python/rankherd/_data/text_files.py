@@ -19,6 +19,8 @@ class Row(NamedTuple):
     position: int = 0
     typed: bool = True
     """This is False for CSV, where a cell that was read as a number may be meant as text."""
+    has_schema: bool = False
+    """Whether the file's format gives every nested value the keys of all rows."""
 
     @property
     def place(self) -> str:
