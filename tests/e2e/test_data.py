@@ -137,7 +137,7 @@ def test_a_row_is_not_taken_for_the_header(product, text, delimiter):
 
 
 def test_a_long_check_reports_how_far_it_is(product, monkeypatch):
-    monkeypatch.setattr(prompts, "_REPORT_SECONDS", 0)
+    monkeypatch.setattr(prompts, "REPORT_SECONDS", 0)
     data = {**KEYS, "max_prompt_tokens": 99, "chat_template": "none", "chat_template_kwargs": "{}"}
     data["date"] = "2026-01-01T00:00:00"
     columns = Columns(data, "any", reads_images=False)

@@ -302,17 +302,18 @@ TEST_P(Generation, TheCacheHasRoomOnlyForTheSamplesThatAreStillRunning) {
   const Weights weights = Load();
   wire::GenerationRequest request = RaggedRequests(32)[0];
   request.mutable_sampling()->set_max_new_tokens(1000);
-  const auto held_after = [&](int requests) {
-    Engine engine(weights, mesh_, kAmpleCache);
-    // Each request joins when only a few samples of the one before it are left.
-    for (int id = 0; id < requests; ++id) {
-      request.set_id(id);
-      EXPECT_LT(engine.Step(StepWith({request}, 16)).completions_size(), 32 + 8 * id);
-    }
-    return MemoryMeter(mesh_.device).Read().held_bytes();
-  };
-  const int64_t one = held_after(1);
-  EXPECT_LT(held_after(3) - one, 16'000 * KvCache::BytesPerToken(weights));
+  for (int token = 30; token < 150; ++token) request.mutable_sampling()->add_stop_tokens(token);
+  Engine engine(weights, mesh_, kAmpleCache);
+  int unfinished = 32;
+  wire::StepRequest step = StepWith({request}, 1);
+  for (; unfinished > 12; step.clear_add()) unfinished -= engine.Step(step).completions_size();
+  ASSERT_GT(unfinished, 0);
+
+  const MemoryMeter memory(mesh_.device);
+  const int64_t before = memory.Read().held_bytes();
+  request.set_id(1);
+  engine.Step(StepWith({request}, 1));
+  EXPECT_LT(memory.Read().held_bytes() - before, 16'000 * KvCache::BytesPerToken(weights));
 }
 
 TEST_P(Generation, WeightsWithANanGiveAnErrorAndNoTokens) {
