@@ -48,7 +48,8 @@ def bytes_per_step(replicas: int) -> float:
         rows = [{"prompt": "".join(dice.choices("0123456789 ", k=2000))} for _ in range(64)]
         data = product.write_rows("rows.jsonl", rows)
         product.start_endless_run(
-            f"data={{train: {data}, prompts_per_step: 32, chat_template: none, overlong: truncate}}",
+            f"data={{train: {data}, prompts_per_step: 32, chat_template: none}}",
+            "data.overlong=truncate",
             "data.max_prompt_tokens=512",
             "grpo={samples_per_prompt: 2, kl_coef: 0}",
             "placement=separate",

@@ -72,7 +72,8 @@ def main() -> None:
     held = lora[-1]["perf/memory_gb/held"] / full[-1]["perf/memory_gb/held"]
     print(
         f"LoRA of rank 16: {ratios(timed(full), timed(lora))} times as fast as full training, with"
-        f" {held:.1%} of its state between steps and {lora_bytes / full_bytes:.1%} of its checkpoint"
+        f" {held:.1%} of its state between steps and {lora_bytes / full_bytes:.1%} of its"
+        " checkpoint"
     )
 
 

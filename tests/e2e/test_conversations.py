@@ -1,4 +1,4 @@
-"""A user's driver that holds conversations with the rollout: tests/support/conversation_driver.cc."""
+"""A user's driver that holds conversations; see tests/support/conversation_driver.cc."""
 
 import pytest
 import torch

@@ -67,7 +67,8 @@ def assert_adapter_and_model_agree(run, model):
             "llama",
             {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_rslora": True},
             [
-                "policy={parallel: {cp: 2, zero: 2}, offload: true, activation_checkpointing: true}",
+                "policy={parallel: {cp: 2, zero: 2}, offload: true}",
+                "policy.activation_checkpointing=true",
                 "placement=separate",
             ],
         ),

@@ -1,4 +1,4 @@
-"""Writes tests/fixtures/sft.json: the tokens, labels and loss that TRL's SFTTrainer gives some rows.
+"""Writes tests/fixtures/sft.json: the tokens, labels and loss of TRL's SFTTrainer.
 
     unshare --net --map-root-user PEERS/bin/python tests/oracle/make_sft.py
 

@@ -153,8 +153,8 @@ class Trainer:
         if lora := job["policy"].get("lora"):
             from peft import PeftModel
 
-            # PEFT adds the adapters in place, and freezes the rest. A job with new adapters cannot be
-            # replayed, as it does not store their first values.
+            # PEFT adds the adapters in place, and freezes the rest. A job with new adapters cannot
+            # be replayed, as it does not store their first values.
             PeftModel.from_pretrained(self.policy, lora["adapter"], is_trainable=True)
         settings = job["optimizer"]
         frozen = job["policy"].get("freeze_vision")

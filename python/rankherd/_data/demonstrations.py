@@ -50,8 +50,8 @@ def _check_keeps_reasoning(row: Row, reply: dict[str, Any], rendered: str) -> No
     inline = (reply.get("content") or "").rpartition("</think>")[0].rpartition("<think>")[2]
     if str(reply.get("reasoning_content") or inline).strip() not in rendered:
         raise InputError(
-            f"{row.place}: the chat template leaves out the reply's reasoning, which would then not "
-            "be trained; name a template that keeps it in data.chat_template"
+            f"{row.place}: the chat template leaves out the reply's reasoning, which would then "
+            "not be trained; name a template that keeps it in data.chat_template"
         )
 
 
@@ -128,8 +128,8 @@ class DemonstrationSet:
         limit = f"data.max_prompt_tokens, which is {self._limit}"
         if self._data["overlong"] == "error":
             raise InputError(
-                f"{row.place}: the row has more tokens than {limit}; raise it, or set data.overlong "
-                "to drop or truncate"
+                f"{row.place}: the row has more tokens than {limit}; raise it, or set "
+                "data.overlong to drop or truncate"
             )
         if not truncated:
             raise InputError(

@@ -80,7 +80,9 @@ class RewardFunction:
         a later request, because this waits at most `patience` seconds for one of them.
         """
         groups = {
-            key: PromptGroup(**call | {"progress": Progress(**call["progress"])})
+            key: PromptGroup(
+                call["context"], call["texts"], call["tokens"], Progress(**call["progress"])
+            )
             for key, call in calls.items()
         }
         if not self.is_async:
