@@ -29,7 +29,9 @@ add_subdirectory(controller)
 add_subdirectory(worker)
 include(cmake/Library.cmake)
 
+add_subdirectory(recipes/rl)
 add_subdirectory(recipes/grpo)
+add_subdirectory(recipes/ppo)
 add_subdirectory(recipes/sft)
 
 add_subdirectory(cli)

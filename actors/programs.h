@@ -5,7 +5,7 @@
 
 namespace rankherd::builtin {
 
-// This program hosts the Policy, Survivor, Reference, Rollout and Doctor actors.
+// This program hosts the TrainedModel, Survivor, FrozenModel, Rollout and Doctor actors.
 inline constexpr std::string_view kModelWorker = "rankherd-worker";
 // This program hosts the Reward actor. It starts quickly because it does not load LibTorch.
 inline constexpr std::string_view kRewardWorker = "rankherd-reward";

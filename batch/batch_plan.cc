@@ -107,6 +107,8 @@ class Packer {
       if (!sequence.ref_logprobs.empty()) batch.add_ref_logprobs(sequence.ref_logprobs[i]);
       if (!sequence.rollout_logprobs.empty())
         batch.add_rollout_logprobs(sequence.rollout_logprobs[i]);
+      if (!sequence.old_values.empty()) batch.add_old_values(sequence.old_values[i]);
+      if (!sequence.returns.empty()) batch.add_returns(sequence.returns[i]);
     }
     batch.set_responses(batch.responses() + 1);
   }

@@ -13,8 +13,8 @@
 #include "worker/checkpoint/load.h"
 #include "worker/executor/executor.h"
 #include "worker/memory/device.h"
-#include "worker/policy/loss.h"
 #include "worker/rollout/engine.h"
+#include "worker/trained/loss.h"
 
 namespace rankherd {
 namespace {

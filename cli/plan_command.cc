@@ -22,7 +22,6 @@
 #include "common/os/memory_limit.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "job/checks/layout_check.h"
 #include "job/estimate/memory_estimate.h"
 #include "job/gangs.h"
 #include "models/layout/weight_layout.h"
@@ -38,10 +37,10 @@ constexpr double kAssumedGpuBytes = 80 * kGibibyte;
 
 struct JobPlan {
   const v1::JobSpec& spec;
-  ModelConfig model;
+  RoleConfigs configs;
   SlotKind slot;
   std::vector<GangPlan> gangs = PlanGangs(spec);
-  std::vector<GangMemory> memory = EstimateMemory(spec, model, slot);
+  std::vector<GangMemory> memory = EstimateMemory(spec, configs, slot);
 };
 
 SlotKind SlotFor(const v1::JobSpec& spec, std::optional<double> gpu_gib) {
@@ -52,8 +51,9 @@ SlotKind SlotFor(const v1::JobSpec& spec, std::optional<double> gpu_gib) {
   return {true, local ? static_cast<double>(local->memory_bytes()) : kAssumedGpuBytes};
 }
 
-int64_t CountParameters(const ModelConfig& model) {
-  return CountElements(WeightLayout(model).HeldSlices());
+int64_t CountParameters(ModelConfig model) {
+  model.lora.reset();
+  return CountElements(WeightLayout(std::move(model)).HeldSlices());
 }
 
 // Places the job's gangs on the idle nodes that its `resources` key describes. Without that key,
@@ -77,7 +77,7 @@ std::variant<Placement, NoPlacement> PlaceOnResources(const JobPlan& plan) {
 
 // Describes some ranks of a role and their mesh coordinates, as in "policy/8-15 (dp 0, cp 1, tp
 // 0-7)".
-std::string DescribeRanks(const RolePlan& role, const std::vector<int>& ranks) {
+std::string DescribeRanks(const RoleSpec& role, const std::vector<int>& ranks) {
   std::vector<std::string> axes;
   for (const auto& [name, size, stride] : AxesOf(role.mesh)) {
     std::set<int> found;
@@ -97,7 +97,7 @@ std::string DescribeRanks(const RolePlan& role, const std::vector<int>& ranks) {
 
 std::string RenderPlacement(const JobPlan& plan, const Placement& placement) {
   constexpr size_t kMostNodes = 16;
-  const std::vector<RolePlan> roles = ModelRoles(plan.spec);
+  const std::vector<RoleSpec> roles = ModelRoles(plan.spec);
   std::map<std::string, std::vector<std::vector<int>>> by_node;
   Table table = {{"NODE"}};
   for (size_t role = 0; role < roles.size(); ++role) {
@@ -121,9 +121,9 @@ std::string RenderMemory(const GangPlan& gang, const GangMemory& memory) {
                                 ? absl::StrCat("rank ", *memory.fullest_rank, ", the fullest,")
                                 : "each rank";
   Table table = {{absl::StrCat("Memory of ", ranks, " of ", ListSome(gang.roles), ":"), "", ""}};
-  for (const auto& [name, bytes] : memory.held) table.push_back({"  " + name, Bytes(bytes)});
+  for (const auto& [name, bytes, key] : memory.held) table.push_back({"  " + name, Bytes(bytes)});
   table.push_back({"  held throughout", Bytes(memory.held_bytes())});
-  for (const auto& [phase, bytes] : memory.working)
+  for (const auto& [phase, bytes, key] : memory.working)
     table.push_back({"  peak in " + phase, Bytes(memory.held_bytes() + bytes)});
   if (memory.host_bytes > 0) table.push_back({"  and in host buffers", Bytes(memory.host_bytes)});
   const std::string title = std::exchange(table.front().front(), "");
@@ -186,7 +186,7 @@ std::string DescribeStep(const v1::JobSpec& spec) {
 
 std::string RenderPlan(const JobPlan& plan, const Placement* placement) {
   const v1::JobSpec& spec = plan.spec;
-  const auto parameters = static_cast<double>(CountParameters(plan.model));
+  const auto parameters = static_cast<double>(CountParameters(plan.configs.at("policy")));
   std::string text = absl::StrFormat(
       "%s: %s, with %.3g %s parameters\n%s, in %s; %s, %s\n"
       "a step has %s\n\n",
@@ -196,8 +196,11 @@ std::string RenderPlan(const JobPlan& plan, const Placement* placement) {
       ComputesInBf16(spec, plan.slot.gpu) ? "bf16" : "fp32", spec.placement(),
       Count(TotalSlots(spec), "slot"), DescribeStep(spec));
   Table meshes = {{"ROLE", "RANKS", "MESH"}};
-  for (const auto& [role, mesh] : ModelRoles(spec))
-    meshes.push_back({role, absl::StrCat(mesh.ranks()), DescribeWithStages(mesh, plan.model)});
+  for (const RoleSpec& role : ModelRoles(spec)) {
+    meshes.push_back({role.name, absl::StrCat(role.mesh.ranks()),
+                      DescribeWithStages(role.mesh, plan.configs.at(role.name))});
+    if (!role.model.empty()) meshes.back().back() += "; " + role.model;
+  }
   if (RolloutSharesWeights(spec)) meshes.back().back() += "; uses the policy's weights in place";
   if (spec.policy().has_lora()) {
     absl::StrAppend(&meshes[1].back(), "; LoRA of rank ", spec.policy().lora().rank(),
@@ -212,11 +215,11 @@ std::string RenderPlan(const JobPlan& plan, const Placement* placement) {
 }
 
 nlohmann::ordered_json PlanAsJson(const JobPlan& plan) {
-  nlohmann::ordered_json json = {{"parameters", CountParameters(plan.model)},
+  nlohmann::ordered_json json = {{"parameters", CountParameters(plan.configs.at("policy"))},
                                  {"device", plan.slot.gpu ? "cuda" : "cpu"},
                                  {"slots", TotalSlots(plan.spec)}};
   if (plan.spec.has_driver()) json["workers"] = WorkersAsJson(plan.spec);
-  const std::vector<RolePlan> roles = ModelRoles(plan.spec);
+  const std::vector<RoleSpec> roles = ModelRoles(plan.spec);
   for (size_t index = 0; index < roles.size(); ++index) {
     const Mesh& mesh = roles[index].mesh;
     const GangMemory& memory = plan.memory[IsColocated(plan.spec) ? 0 : index];
@@ -227,39 +230,41 @@ nlohmann::ordered_json PlanAsJson(const JobPlan& plan) {
         {"tp", mesh.tp},
         {"pp", mesh.pp},
         {"ep", mesh.ep},
-        {"stage_layers", LayersOfStages(plan.model.layers, mesh.pp, mesh.stage_layers)},
+        {"stage_layers",
+         LayersOfStages(plan.configs.at(roles[index].name).layers, mesh.pp, mesh.stage_layers)},
         {"sp", mesh.sp},
         {"zero", mesh.zero},
         {"held_bytes", std::round(memory.held_bytes())},
         {"host_bytes", std::round(memory.host_bytes)}};
-    for (const auto& [phase, bytes] : memory.working)
+    for (const auto& [phase, bytes, key] : memory.working)
       role["peak_bytes"][phase] = std::round(memory.held_bytes() + bytes);
   }
   return json;
 }
 
 // Returns advice on which settings would reduce the largest part of a rank's memory.
-std::string_view MemoryAdvice(const JobPlan& plan, const GangMemory& memory) {
-  const v1::JobSpec& spec = plan.spec;
+std::string MemoryAdvice(const JobPlan& plan, const GangMemory& memory) {
   const MemoryPart working = std::ranges::max(memory.working, {}, &MemoryPart::bytes);
-  if (memory.held_bytes() > working.bytes) {
-    const MemoryPart held = std::ranges::max(memory.held, {}, &MemoryPart::bytes);
-    if (held.name.starts_with("policy")) {
-      const Mesh mesh = PolicyMesh(spec);
-      if (mesh.zero == 3) return "use more ranks, or set policy.offload";
-      const bool experts_can_spread =
-          !plan.model.experts.layers.empty() && mesh.expert_replicas() > 1;
-      return experts_can_spread ? "raise policy.parallel.ep or zero, or use more ranks"
-                                : "raise policy.parallel.zero or pp, or use more ranks";
-    }
-    return held.name.starts_with("rollout") ? "raise rollout.parallel.tp, or set its zero to 3"
-                                            : "raise reference.parallel.tp, or set its zero to 3";
+  const bool holds_most = memory.held_bytes() > working.bytes;
+  const MemoryPart largest =
+      holds_most ? std::ranges::max(memory.held, {}, &MemoryPart::bytes) : working;
+  const std::vector<RoleSpec> roles = ModelRoles(plan.spec);
+  const RoleSpec& role = *std::ranges::find(roles, largest.key, &RoleSpec::key);
+  const std::string parallel = role.key + ".parallel";
+  if (holds_most) {
+    if (!role.is_trained()) return "raise " + parallel + ".tp, or set its zero to 3";
+    if (role.mesh.zero == 3) return "use more ranks, or set policy.offload";
+    const bool experts_can_spread =
+        !plan.configs.at(role.name).experts.layers.empty() && role.mesh.expert_replicas() > 1;
+    return absl::StrCat("raise ", parallel, experts_can_spread ? ".ep or zero" : ".zero or pp",
+                        ", or use more ranks");
   }
-  if (working.name == "generate")
+  if (role.kind == RoleSpec::Kind::kRollout)
     return "lower rollout.memory_fraction, or raise rollout.parallel.tp";
-  if (working.name == "reference") return "lower reference.micro_batch_tokens, or raise its cp";
-  return spec.policy().activation_checkpointing()
-             ? "lower policy.micro_batch_tokens, or raise policy.parallel.cp, or tp with sp"
+  const std::string lower = "lower " + role.key + ".micro_batch_tokens";
+  if (!role.is_trained()) return lower + ", or raise its cp";
+  return plan.spec.policy().activation_checkpointing()
+             ? lower + ", or raise " + parallel + ".cp, or tp with sp"
              : "set policy.activation_checkpointing";
 }
 
@@ -292,10 +297,9 @@ absl::StatusOr<ExitCode> PlanCommand(const JobArguments& arguments, std::optiona
     std::cout << RenderPlanWithoutModel(job.spec, json);
     return ExitCode::kDone;
   }
-  RH_ASSIGN(ModelConfig model, JobInputs::LoadConfig(job.spec));
-  RH_TRY(CheckLayouts(job.spec, model));
+  RH_ASSIGN(RoleConfigs configs, JobInputs::LoadConfigs(job.spec));
   PrintWarnings(job);
-  const JobPlan plan = {job.spec, std::move(model), SlotFor(job.spec, gpu_gib)};
+  const JobPlan plan = {job.spec, std::move(configs), SlotFor(job.spec, gpu_gib)};
   const std::variant<Placement, NoPlacement> placed = PlaceOnResources(plan);
   const Placement* placement = std::get_if<Placement>(&placed);
   std::cout << (json ? PlanAsJson(plan).dump() + "\n" : Printable(RenderPlan(plan, placement)))

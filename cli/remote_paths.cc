@@ -8,6 +8,7 @@
 #include "common/text.h"
 #include "job/checks/job_programs.h"
 #include "job/files/data_files.h"
+#include "job/roles.h"
 
 namespace rankherd {
 namespace {
@@ -52,6 +53,9 @@ bool HasInputsOnlyOnNodes(const ControllerClient& client, const v1::JobSpec& job
   for (const auto& [key, path] : ProgramsOf(job)) absent.push_back(path);
   if (job.has_interpreter()) absent.push_back(job.interpreter());
   if (fs::path(job.model()).is_absolute()) absent.push_back(job.model());
+  for (const RoleSpec& role : ModelRoles(job)) {
+    if (fs::path(role.model).is_absolute()) absent.push_back(role.model);
+  }
   for (const v1::JobSpec::Reward& term : job.reward()) {
     if (const auto file = RewardFile(term)) absent.push_back(*file);
   }

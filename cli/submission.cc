@@ -23,10 +23,12 @@ void AddMemoryHints(const v1::JobSpec& spec, wire::Submission& submission) {
                                        ? " `placement: separate` gives each role its own device."
                                        : "";
   auto& hints = *submission.mutable_memory_hints();
-  hints["policy"] = absl::StrCat(
-      "Lower policy.micro_batch_tokens, set policy.activation_checkpointing, or shard with "
-      "policy.parallel; `rankherd plan` shows what takes the memory.",
-      sharing);
+  for (const RoleSpec& role : ModelRoles(spec)) {
+    hints[role.name] = absl::StrCat(
+        "Lower ", role.key, ".micro_batch_tokens, ",
+        role.is_trained() ? "set policy.activation_checkpointing, " : "", "or shard with ",
+        role.key, ".parallel; `rankherd plan` shows what takes the memory.", sharing);
+  }
   hints["reference"] = absl::StrCat(
       "Lower reference.micro_batch_tokens; grpo.kl_coef: 0 starts no reference.", sharing);
   hints["rollout"] = absl::StrCat(
@@ -41,7 +43,7 @@ void AddTrainingRules(const v1::JobSpec& spec, wire::Submission::Recovery& rules
   // Only the built-in driver's phases may be abandoned, because a user's driver may have more state
   // to save than the policy.
   if (spec.has_driver()) return;
-  for (const char* phase : {"sync", "generate", "score", "reference", "validate"})
+  for (const char* phase : {"sync", "generate", "score", "reference", "values", "validate"})
     rules.add_abandonable_phases(phase);
 }
 
@@ -51,12 +53,12 @@ void AddReservations(const v1::JobSpec& spec, wire::Submission& submission) {
     reservation.set_gang(gang.roles.front());
     reservation.set_slots(gang.size);
     reservation.set_together(gang.together);
-    reservation.set_holds_state(gang.roles.front() == "policy");
+    reservation.set_holds_state(gang.holds_state);
     if (spec.recovery().shrink())
       reservation.set_shrinks_by(std::lcm(gang.together, gang.least_ranks));
-    for (const auto& [role, mesh] : ModelRoles(spec)) {
-      if (std::ranges::count(gang.roles, role) > 0)
-        (*reservation.mutable_meshes())[role] = mesh.ToMessage();
+    for (const RoleSpec& role : ModelRoles(spec)) {
+      if (std::ranges::count(gang.roles, role.name) > 0)
+        (*reservation.mutable_meshes())[role.name] = role.mesh.ToMessage();
     }
   }
   for (const v1::JobSpec::Workers& workers : spec.workers()) {

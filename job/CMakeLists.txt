@@ -2,7 +2,7 @@ rankherd_library(
   job
   UNITS 2
   SOURCES drills.cc job_file.cc job_overrides.cc job_secrets.cc job_yaml.cc lr_schedule.cc
-          settings.cc wire_settings.cc checks/job_layout.cc checks/job_lora.cc
+          roles.cc settings.cc wire_settings.cc checks/job_layout.cc checks/job_lora.cc
           checks/job_programs.cc checks/job_recipe.cc checks/job_warnings.cc checks/layout_check.cc
           estimate/memory_estimate.cc estimate/tower_memory.cc files/data_files.cc
           files/data_folder.cc files/shipped_files.cc schema/free_form.cc schema/job_schema.cc

@@ -26,10 +26,14 @@ std::map<std::string, int> RanksByRole(const v1::JobSpec& job) {
 
 bool MakesCollectives(const std::string& role, const v1::JobSpec& job) {
   if (role == "rollout" && !RolloutSharesWeights(job)) return true;
-  return std::ranges::any_of(ModelRoles(job), [&](const RolePlan& plan) {
-    return plan.name == role &&
-           !GroupsOf(plan.mesh, role == "policy" ? Use::kTraining : Use::kForward, role).empty();
+  return std::ranges::any_of(ModelRoles(job), [&](const RoleSpec& own) {
+    return own.name == role && !GroupsOf(own.mesh, own.use(), role).empty();
   });
+}
+
+bool IsTrained(const std::string& role, const v1::JobSpec& job) {
+  return std::ranges::any_of(
+      ModelRoles(job), [&](const RoleSpec& own) { return own.name == role && own.is_trained(); });
 }
 
 absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
@@ -51,11 +55,11 @@ absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
       !MakesCollectives(drill.role(), job)) {
     return Invalid(
         drill.role(),
-        " makes no collectives here; the policy does with several ranks, the other "
+        " makes no collectives here; a trained model does with several ranks, the other "
         "models with tp, cp, pp, ep or zero 3, and the rollout with `placement: separate`");
   }
-  if (drill.kind() == wire::Drill::NON_FINITE && drill.role() != "policy")
-    return Invalid("only the policy has gradients");
+  if (drill.kind() == wire::Drill::NON_FINITE && !IsTrained(drill.role(), job))
+    return Invalid("only the policy and a critic have gradients");
   if (drill.kind() == wire::Drill::NON_FINITE && job.has_steps() &&
       job.steps() - drill.step() + 1 < job.optimizer().non_finite_steps()) {
     return Invalid("the job ends before optimizer.non_finite_steps have passed");

@@ -1,4 +1,4 @@
-// This file derives a job's roles from its spec, and groups them into gangs of worker processes.
+// This file groups a job's roles into gangs of worker processes.
 #pragma once
 
 #include <algorithm>
@@ -6,22 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "rankherd/v1/job.pb.h"
-#include "sharding/mesh.h"
+#include "job/roles.h"
 
 namespace rankherd {
 
-// Only a job with a custom driver may have no model.
-inline bool HasModel(const v1::JobSpec& job) { return !job.model().empty(); }
-inline bool IsSupervised(const v1::JobSpec& job) { return job.algorithm() == "sft"; }
-inline bool HasRollout(const v1::JobSpec& job) { return !IsSupervised(job); }
-inline bool HasKlTerm(const v1::JobSpec& job) {
-  return !IsSupervised(job) && job.grpo().kl_coef() > 0;
-}
-// With LoRA, the policy without its adapters serves as the reference, which then needs no role.
-inline bool HasReference(const v1::JobSpec& job) {
-  return HasKlTerm(job) && !job.policy().has_lora();
-}
 inline bool IsColocated(const v1::JobSpec& job) { return job.placement() == "colocated"; }
 
 inline bool IsAsynchronous(const v1::JobSpec& job) { return job.rollout().max_staleness() > 0; }
@@ -36,27 +24,6 @@ inline int64_t LongestSequence(const v1::JobSpec& job) {
 
 inline bool SavesCheckpoints(const v1::JobSpec& job) {
   return job.checkpoint().every() > 0 || job.checkpoint().has_interval();
-}
-
-inline Mesh PolicyMesh(const v1::JobSpec& job) { return Mesh::Of(job.policy().parallel()); }
-inline Mesh ReferenceMesh(const v1::JobSpec& job) { return Mesh::Of(job.reference().parallel()); }
-inline Mesh RolloutMesh(const v1::JobSpec& job) {
-  const v1::JobSpec::RolloutParallel& parallel = job.rollout().parallel();
-  return {.dp = parallel.dp(), .tp = parallel.tp(), .zero = parallel.zero()};
-}
-
-struct RolePlan {
-  std::string name;
-  Mesh mesh;
-};
-
-// Returns the roles that hold a model: the policy, and any reference and rollout.
-inline std::vector<RolePlan> ModelRoles(const v1::JobSpec& job) {
-  if (!HasModel(job)) return {};
-  std::vector<RolePlan> roles = {{"policy", PolicyMesh(job)}};
-  if (HasReference(job)) roles.push_back({"reference", ReferenceMesh(job)});
-  if (HasRollout(job)) roles.push_back({"rollout", RolloutMesh(job)});
-  return roles;
 }
 
 // Returns whether the rollout reads the policy's weights in place, and so needs no weight sync.
@@ -75,18 +42,22 @@ struct GangPlan {
   int together = 1;
   // If the gang's size is a multiple of `least_ranks`, each of its roles has a valid `dp`.
   int least_ranks = 1;
+  // Whether one of the roles is trained.
+  bool holds_state = false;
 };
 
 // Returns the gangs of the built-in model roles. Colocated roles share one gang. The gangs under
 // the job's `workers` key are not included.
 inline std::vector<GangPlan> PlanGangs(const v1::JobSpec& job) {
   std::vector<GangPlan> gangs;
-  for (const auto& [role, mesh] : ModelRoles(job)) {
+  for (const RoleSpec& role : ModelRoles(job)) {
+    const Mesh& mesh = role.mesh;
     if (gangs.empty() || !IsColocated(job)) {
       gangs.push_back(
           {{}, mesh.ranks(), std::clamp(job.scheduling().ranks_together(), 1, mesh.ranks())});
     }
-    gangs.back().roles.push_back(role);
+    gangs.back().roles.push_back(role.name);
+    gangs.back().holds_state |= role.is_trained();
     gangs.back().together = std::lcm(gangs.back().together, mesh.tp);
     gangs.back().least_ranks =
         std::lcm(gangs.back().least_ranks, mesh.least_dp() * mesh.ranks_per_batch());

@@ -66,19 +66,6 @@ std::map<std::string, std::string> WrittenFiles(const Setting& root, const v1::J
   return written;
 }
 
-// Returns `resolved` with its derived layout sizes unset again, as in `written`. They are then
-// derived anew if the job is loaded with another policy `dp`.
-v1::JobSpec WithOpenLayout(v1::JobSpec resolved, const v1::JobSpec& written) {
-  *resolved.mutable_reference() = written.reference();
-  if (!written.policy().parallel().has_dp())
-    resolved.mutable_policy()->mutable_parallel()->clear_dp();
-  if (!written.rollout().parallel().has_dp())
-    resolved.mutable_rollout()->mutable_parallel()->clear_dp();
-  if (IsColocated(resolved) && written.reference().has_parallel())
-    resolved.mutable_reference()->mutable_parallel()->clear_dp();
-  return resolved;
-}
-
 absl::StatusOr<Setting> ParseJobFile(const fs::path& path, const std::string& text) {
   return ParseSettings(text, path.string(), fs::absolute(path).parent_path());
 }

@@ -26,16 +26,6 @@ wire::AdamWSettings AdamWSettingsOf(const v1::JobSpec& job) {
   return settings;
 }
 
-stored::TrainedParts TrainedPartsOf(const v1::JobSpec& job) {
-  stored::TrainedParts parts;
-  parts.set_freeze_vision(job.policy().freeze_vision());
-  if (!job.policy().has_lora()) return parts;
-  parts.mutable_lora()->set_rank(job.policy().lora().rank());
-  parts.mutable_lora()->set_alpha(job.policy().lora().alpha());
-  *parts.mutable_lora()->mutable_targets() = job.policy().lora().targets();
-  return parts;
-}
-
 wire::RewardTerm TermOf(const v1::JobSpec::Reward& reward) {
   wire::RewardTerm term;
   if (reward.has_builtin()) term.set_builtin(reward.builtin());

@@ -4,14 +4,13 @@
 
 #include "rankherd/v1/job.pb.h"
 #include "rankherd/wire/control.pb.h"
-#include "rankherd/wire/policy.pb.h"
 #include "rankherd/wire/reward.pb.h"
+#include "rankherd/wire/trained_model.pb.h"
 
 namespace rankherd {
 
 wire::Submission::Timeouts SubmittedTimeouts(const v1::JobSpec& job);
 wire::AdamWSettings AdamWSettingsOf(const v1::JobSpec& job);
-stored::TrainedParts TrainedPartsOf(const v1::JobSpec& job);
 wire::RewardTerm TermOf(const v1::JobSpec::Reward& reward);
 
 }  // namespace rankherd

@@ -26,7 +26,41 @@ constexpr auto kArchitectures = std::to_array<Architecture>({{"llama", ReadLlama
                                                              {"qwen3_vl", ReadQwen3Vl},
                                                              {"qwen3_vl_moe", ReadQwen3VlMoe}});
 
-ModelConfig ReadArchitecture(ConfigReader& reader) {
+bool HasClass(ConfigReader& reader, std::string_view suffix) {
+  return std::ranges::any_of(reader.Raw("architectures"), [&](const nlohmann::json& name) {
+    return name.is_string() && name.get<std::string>().ends_with(suffix);
+  });
+}
+
+// Checks that the model's class suits `head`, and returns whether it is a classifier.
+bool ReadClass(ConfigReader& reader, Head head) {
+  const bool generates = reader.Raw("architectures").empty() || HasClass(reader, "ForCausalLM") ||
+                         HasClass(reader, "ForConditionalGeneration");
+  const bool scores = HasClass(reader, "ForSequenceClassification");
+  if (head == Head::kLanguage && !generates)
+    reader.Refuse("architectures", "only models that generate text are");
+  if (head == Head::kScore && !scores)
+    reader.Fail("architectures", "must name a *ForSequenceClassification class for a reward model");
+  if (generates) return false;
+  if (!scores && !HasClass(reader, "ForTokenClassification"))
+    reader.Refuse("architectures", "language models, and classifiers of sequences or tokens, are");
+
+  // transformers gives a classifier two labels unless its config says otherwise.
+  const bool has_names = reader.Raw("id2label").is_object();
+  const int64_t labels =
+      has_names ? std::ssize(reader.Raw("id2label")) : reader.Size("num_labels", 2);
+  if (labels != 1) {
+    reader.Fail(
+        has_names ? "id2label" : "num_labels",
+        absl::StrCat("gives ", labels, " labels, and a reward model or a critic needs one"));
+  }
+  // No dropout is applied, and the files show whether the head has a bias.
+  reader.Raw("classifier_dropout");
+  reader.Raw("token_classification_bias");
+  return true;
+}
+
+ModelConfig ReadArchitecture(ConfigReader& reader, Head head) {
   const auto* found = std::ranges::find_if(kArchitectures, [&](const Architecture& known) {
     return reader.Raw("model_type") == known.model_type;
   });
@@ -35,12 +69,14 @@ ModelConfig ReadArchitecture(ConfigReader& reader) {
     reader.Refuse("model_type", absl::StrJoin(kArchitectures, ", ", name) + " are");
     return {};
   }
-  for (const nlohmann::json& name : reader.Raw("architectures")) {
-    const std::string text = name.is_string() ? name.get<std::string>() : "";
-    if (!text.ends_with("ForCausalLM") && !text.ends_with("ForConditionalGeneration"))
-      reader.Refuse("architectures", "only models that generate text are");
-  }
-  return found->read(reader);
+  const bool classifies = ReadClass(reader, head);
+  ModelConfig config = found->read(reader);
+  config.head = head;
+  config.has_new_head = head == Head::kValue && !classifies;
+  config.tied_embeddings = config.tied_embeddings && head == Head::kLanguage;
+  if (head == Head::kScore && config.vision)
+    reader.Refuse("model_type", "for a reward model, only those that read text alone are");
+  return config;
 }
 
 void ReadChannels(ConfigReader& reader, const std::string& key, std::array<float, 3>& values) {
@@ -112,11 +148,11 @@ absl::Status ReadProcessorIn(const fs::path& folder, VisionConfig& vision) {
 
 }  // namespace
 
-absl::StatusOr<ModelConfig> ReadModelConfig(const fs::path& folder) {
+absl::StatusOr<ModelConfig> ReadModelConfig(const fs::path& folder, Head head) {
   const fs::path path = folder / "config.json";
   RH_ASSIGN(nlohmann::json json, ReadJsonObject(path));
   ConfigReader reader(std::move(json));
-  ModelConfig config = ReadArchitecture(reader);
+  ModelConfig config = ReadArchitecture(reader, head);
   RH_TRY(ProblemIn(path, reader));
   if (config.vision) RH_TRY(ReadProcessorIn(folder, *config.vision));
   return config;

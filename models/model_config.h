@@ -105,6 +105,10 @@ struct LoraConfig {
   std::set<std::string> targets = {};
 };
 
+// A Head is what a model computes from a token's final hidden state: the next token's logits, a
+// critic's value, or a reward model's score.
+enum class Head : uint8_t { kLanguage, kValue, kScore };
+
 struct ModelConfig {
   int64_t vocab_size = 0;
   int64_t hidden_size = 0;
@@ -130,10 +134,14 @@ struct ModelConfig {
   std::optional<VisionConfig> vision = {};
   // If the model has adapters, all of its other weights are frozen. See trained_parts.h.
   std::optional<LoraConfig> lora = {};
+  Head head = Head::kLanguage;
+  // Whether the files are those of a language model, so that the value head starts at zero.
+  bool has_new_head = false;
 };
 
 // Reads `folder`/config.json, and the image processor's config if there is one. If the config uses
 // an unimplemented feature that would change the model's output, the error names that key.
-absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder);
+absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder,
+                                            Head head = Head::kLanguage);
 
 }  // namespace rankherd

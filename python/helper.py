@@ -11,6 +11,7 @@ from rankherd._data.columns import Columns
 from rankherd._data.demonstrations import DemonstrationSet
 from rankherd._data.image_files import ImageFiles
 from rankherd._data.prompts import Limits, PromptSet
+from rankherd._data.scoring import ScoredTexts
 from rankherd._data.tokenizer import Tokenizer
 from rankherd._hosts.channel import Channel, InputError
 from rankherd._hosts.pinned import is_in_job, pinned
@@ -25,6 +26,7 @@ class Inputs:
     def __init__(self, report: Callable[[str], None]) -> None:
         self._report = report
         self._sets: dict[str, PromptSet | DemonstrationSet] = {}
+        self._scored: dict[str, ScoredTexts] = {}
         self._trains_with_answers = False
         self._map: Callable[..., Iterator[Any]] = map
 
@@ -88,6 +90,26 @@ class Inputs:
             "notices": prompts.notices,
         }
 
+    def check_critic(self, model: str, vocab_size: int) -> None:
+        """A critic reads the policy's token ids, so each must mean the same to both."""
+        own = Tokenizer(Path(model)).vocabulary()
+        for text, token in sorted(self._tokenizer.vocabulary().items(), key=lambda item: item[1]):
+            if own.get(text) != token or token >= vocab_size:
+                raise InputError(
+                    f"a critic needs the policy's vocabulary, and {model} does not have {text!r} "
+                    f"as token {token}"
+                )
+
+    def load_reward_model(self, role: str, model: str, **settings: Any) -> None:
+        """Also tries the first prompt of each split, to find a template that cannot take it."""
+        self._scored[role] = ScoredTexts(Path(model), **settings)
+        for prompts in self._sets.values():
+            first = prompts.get(0)
+            self._scored[role].encode(first["row"], first["context"], ["."])
+
+    def encode_for_scoring(self, role: str, **group: Any) -> list[list[int]]:
+        return self._scored[role].encode(**group)
+
     def prompts(self, split: str, indices: list[int]) -> list[dict[str, Any]]:
         return list(self._map(self._sets[split].get, indices))
 
@@ -114,6 +136,9 @@ def main() -> None:
             "load_tokenizer": inputs.load_tokenizer,
             "load_prompts": inputs.load_prompts,
             "load_demonstrations": inputs.load_demonstrations,
+            "check_critic": inputs.check_critic,
+            "load_reward_model": inputs.load_reward_model,
+            "encode_for_scoring": inputs.encode_for_scoring,
             "prompts": inputs.prompts,
             "decode": inputs.decode,
             "token_texts": inputs.token_texts,

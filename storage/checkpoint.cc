@@ -20,6 +20,7 @@ namespace rankherd {
 namespace {
 
 constexpr std::string_view kManifest = "manifest.json";
+constexpr std::string_view kMainRole = "policy";
 constexpr int64_t kMaxManifestBytes = int64_t{1} << 30;
 
 // Returns the first line of a manifest, which holds the CRC32C of `rest`. The line and `rest`
@@ -56,6 +57,36 @@ absl::StatusOr<stored::Checkpoint> ReadManifest(const fs::path& checkpoint) {
                    ", and this version reads up to ", kCheckpointFormat);
   }
   return manifest;
+}
+
+stored::RoleState StateOfRole(const stored::Checkpoint& manifest, const std::string& role) {
+  if (manifest.roles().contains(role)) return manifest.roles().at(role);
+  stored::RoleState state;
+  if (role != kMainRole) return state;
+  state.set_weight_version(manifest.weight_version());
+  state.set_optimizer_steps(manifest.optimizer_steps());
+  *state.mutable_files() = manifest.files();
+  return state;
+}
+
+void SetStateOfRole(stored::Checkpoint& manifest, const std::string& role,
+                    stored::RoleState state) {
+  if (role != kMainRole) {
+    (*manifest.mutable_roles())[role] = std::move(state);
+    return;
+  }
+  manifest.set_weight_version(state.weight_version());
+  manifest.set_optimizer_steps(state.optimizer_steps());
+  manifest.mutable_files()->Swap(state.mutable_files());
+}
+
+std::string FilePrefixOf(const std::string& role) { return role == kMainRole ? "" : role + "-"; }
+
+std::vector<stored::CheckpointFile> AllFilesOf(const stored::Checkpoint& manifest) {
+  std::vector<stored::CheckpointFile> files(manifest.files().begin(), manifest.files().end());
+  for (const auto& [role, state] : manifest.roles())
+    files.insert(files.end(), state.files().begin(), state.files().end());
+  return files;
 }
 
 absl::StatusOr<std::vector<int>> CheckpointStore::Steps() const {
@@ -101,11 +132,10 @@ absl::StatusOr<std::vector<fs::path>> CheckpointStore::Prune(
     if (keep_forever(steps[i])) continue;
     const absl::StatusOr<stored::Checkpoint> manifest = ReadManifest(PathOf(steps[i]));
     std::set<fs::path> ours = {kManifest};
-    for (int index = 0; manifest.ok() && index < manifest->files_size(); ++index) {
-      const stored::CheckpointFile& file = manifest->files(index);
+    for (const stored::CheckpointFile& file : AllFilesOf(manifest.value_or(stored::Checkpoint()))) {
       // A config or tokenizer file whose checksum has changed was edited by the user, so it is
       // kept.
-      if (file.name().starts_with("rank-") || VerifyFile(PathOf(steps[i]), file).ok())
+      if (file.name().ends_with(".safetensors") || VerifyFile(PathOf(steps[i]), file).ok())
         ours.insert(*fs::path(file.name()).begin());
     }
     const auto is_ours = [&](const fs::path& entry) { return ours.contains(entry.filename()); };

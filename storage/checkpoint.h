@@ -19,12 +19,22 @@
 namespace rankherd {
 
 // The version of the checkpoint format. Increase it if an older release would misread a new
-// checkpoint. Format 1 differs only in that it has every weight, even a frozen one.
+// checkpoint. Format 1 differs only in that it has every weight, even a frozen one, and no role but
+// the policy.
 inline constexpr int kCheckpointFormat = 2;
 
 // Reads and verifies a checkpoint's manifest. Returns DATA_LOSS, with the file's path, if the
 // manifest is missing or damaged, and INVALID_ARGUMENT if it has an unknown format.
 absl::StatusOr<stored::Checkpoint> ReadManifest(const fs::path& checkpoint);
+
+// A manifest has the policy's state in fields of its own, and that of other roles under `roles`.
+// These two functions hide the difference. A role that the manifest lacks has an empty state.
+stored::RoleState StateOfRole(const stored::Checkpoint& manifest, const std::string& role);
+void SetStateOfRole(stored::Checkpoint& manifest, const std::string& role, stored::RoleState state);
+// Returns the text in front of the names of a role's files, such as "critic-".
+std::string FilePrefixOf(const std::string& role);
+// Returns the files of all roles, and the config and tokenizer files.
+std::vector<stored::CheckpointFile> AllFilesOf(const stored::Checkpoint& manifest);
 
 class CheckpointStore {
  public:

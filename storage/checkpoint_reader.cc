@@ -28,9 +28,10 @@ absl::Status ReadRows(const File& file, int64_t start, const Slice& from, const 
 
 }  // namespace
 
-CheckpointReader::CheckpointReader(fs::path folder, const stored::Checkpoint& manifest)
+CheckpointReader::CheckpointReader(
+    fs::path folder, const google::protobuf::RepeatedPtrField<stored::CheckpointFile>& files)
     : folder_(std::move(folder)) {
-  for (const stored::CheckpointFile& file : manifest.files()) {
+  for (const stored::CheckpointFile& file : files) {
     for (const stored::Piece& piece : file.pieces())
       by_tensor_[piece.tensor()].push_back({&file, &piece});
   }
@@ -66,7 +67,7 @@ absl::Status ExportCheckpoint(const stored::Checkpoint& manifest, const ExportPl
   for (const stored::CheckpointFile& file : manifest.files()) RH_TRY(VerifyFile(checkpoint, file));
   RH_ASSIGN(ModelConfig config, ReadModelConfig(checkpoint));
   const WeightLayout layout(ForTraining(std::move(config), manifest.trained()));
-  const CheckpointReader reader(checkpoint, manifest);
+  const CheckpointReader reader(checkpoint, manifest.files());
   std::vector<float> values;
   const auto fetch = [&](Bucket bucket) -> absl::StatusOr<std::span<float>> {
     values.resize(CountElements(bucket));

@@ -25,8 +25,9 @@ inline constexpr std::array<std::string_view, 3> kSavedStates = {"weights", "exp
 // CheckpointReader does not verify checksums. Call VerifyFile() on the files first.
 class CheckpointReader {
  public:
-  // `manifest` must outlive the reader.
-  CheckpointReader(fs::path folder, const stored::Checkpoint& manifest);
+  // `files` are those of one role, and must outlive the reader.
+  CheckpointReader(fs::path folder,
+                   const google::protobuf::RepeatedPtrField<stored::CheckpointFile>& files);
 
   // Reads the slices `packed` of `layout`'s tensors into `values`, at the slices' offsets, and
   // reads no other bytes. `state` is an index into kSavedStates. Returns DATA_LOSS if the

@@ -114,6 +114,18 @@ std::string IndexOfFiles(const std::vector<ExportedFile>& files, ExportOptions o
   return index.dump(2) + "\n";
 }
 
+// Returns the config of a model with a value head, which transformers calls a token classifier.
+std::string AsTokenClassifier(const std::string& text) {
+  nlohmann::json config = nlohmann::json::parse(text);
+  std::string name = config["architectures"].empty() ? "" : config["architectures"].front();
+  config["architectures"] = {name.substr(0, name.rfind("For")) + "ForTokenClassification"};
+  config["id2label"] = {{"0", "value"}};
+  config["label2id"] = {{"value", 0}};
+  config["classifier_dropout"] = 0.0;
+  config.erase("token_classification_bias");
+  return config.dump(2) + "\n";
+}
+
 absl::Status WriteFiles(const WeightLayout& layout, FetchBucket fetch, const fs::path& source,
                         const fs::path& folder, ExportOptions options) {
   const std::vector<ExportedFile> files = DivideIntoFiles(layout, options);
@@ -129,6 +141,8 @@ absl::Status WriteFiles(const WeightLayout& layout, FetchBucket fetch, const fs:
     RH_TRY(file.Sync());
   }
   RH_ASSIGN(auto descriptions, ReadDescriptions(source, options.bf16));
+  if (layout.config.head == Head::kValue)
+    descriptions["config.json"] = AsTokenClassifier(descriptions["config.json"]);
   if (files.size() > 1) descriptions["model.safetensors.index.json"] = IndexOfFiles(files, options);
   return WriteDescriptions(descriptions, folder);
 }

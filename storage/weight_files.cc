@@ -184,18 +184,23 @@ absl::StatusOr<LocatedWeights> LocateWeights(const fs::path& folder, const Weigh
     if (const absl::Status status = ReadHeader(file, layout.config, found); !status.ok())
       return Invalid(status.message());
   }
-  // A tied embedding may be saved as embed_tokens, as lm_head, or as both.
-  if (layout.config.tied_embeddings) {
+  // A tied embedding may be saved as embed_tokens, as lm_head, or as both. A model with another
+  // head has no other use for lm_head.
+  if (layout.config.tied_embeddings || layout.config.head != Head::kLanguage) {
     if (auto head = found.extract("lm_head.weight")) {
       const auto [embedding, only_copy] =
           found.try_emplace(layout.config.prefix + "embed_tokens.weight", head.mapped());
-      if (!only_copy) RH_TRY(RequireSameTensor(embedding->second, head.mapped()));
+      if (!only_copy && layout.config.tied_embeddings)
+        RH_TRY(RequireSameTensor(embedding->second, head.mapped()));
     }
   }
 
   const bool transposed = HasTransposedExperts(layout, found);
   LocatedWeights located;
   for (const ShardedTensor& tensor : layout.model_tensors()) {
+    const bool may_be_absent = tensor.name == "score.bias" ||
+                               (tensor.name == "score.weight" && layout.config.has_new_head);
+    if (may_be_absent && !found.contains(tensor.name)) continue;
     RH_ASSIGN(std::vector<TensorInFile> parts, TakeParts(tensor, transposed, folder, found));
     for (TensorInFile& part : parts) located.emplace(tensor.name, std::move(part));
   }

@@ -36,7 +36,8 @@ absl::StatusOr<std::set<std::filesystem::path>> ListWeightFiles(
 // stacked experts can have more than one entry.
 using LocatedWeights = std::multimap<std::string, TensorInFile>;
 // Locates every tensor of `layout` in `folder`. Returns INVALID_ARGUMENT if a tensor is missing,
-// truncated or of the wrong shape, or if the files have a tensor that the model does not.
+// truncated or of the wrong shape, or if the files have a tensor that the model does not. A
+// value head that starts at zero is not located.
 absl::StatusOr<LocatedWeights> LocateWeights(const std::filesystem::path& folder,
                                              const WeightLayout& layout);
 // Works like LocateWeights(), for the adapters of `layout` in a PEFT folder.

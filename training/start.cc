@@ -1,12 +1,11 @@
 // This file implements Training::Start(), which checks a job's inputs, starts its actors, and
-// restores the policy so that it is ready for the next step.
+// restores the trained models so that they are ready for the next step.
 #include "absl/crc/crc32c.h"
 #include "common/status.h"
 #include "job/gangs.h"
-#include "job/wire_settings.h"
 #include "rankherd/progress.h"
 #include "rankherd/training.h"
-#include "training/data/pinned_model.h"
+#include "training/data/pinned_models.h"
 #include "training/recovery/resume.h"
 #include "training/run/set_aside.h"
 #include "training/training_loop.h"
@@ -42,9 +41,11 @@ absl::Status CheckFolderOnNodes(Job& job, std::string_view key, const std::strin
   return visible.ok() ? visible : Prefixed(key, visible);
 }
 
-void UsePinnedAdapter(const PinnedModel& model, v1::JobSpec& spec) {
-  if (const std::string& adapter = spec.policy().lora().adapter(); !adapter.empty())
-    spec.mutable_policy()->mutable_lora()->set_adapter(model.AdapterSource(adapter));
+absl::Status CheckModelsOnNodes(Job& job, const v1::JobSpec& spec) {
+  RH_TRY(CheckFolderOnNodes(job, "model", spec.model()));
+  for (const RoleSpec& role : ModelRoles(spec))
+    RH_TRY(CheckFolderOnNodes(job, role.key + ".model", role.model));
+  return absl::OkStatus();
 }
 
 // If some weights are frozen, records in `state` where an export of its checkpoint can find them.
@@ -52,7 +53,7 @@ void RecordFrozenParts(const v1::JobSpec& spec, const JobInputs& inputs,
                        stored::Checkpoint& state) {
   const ModelConfig& config = inputs.config();
   if (!config.lora && !(config.vision && config.vision->frozen)) return;
-  *state.mutable_trained() = TrainedPartsOf(spec);
+  *state.mutable_trained() = ModelRoles(spec).front().parts;
   state.mutable_base()->set_name(spec.model());
   state.mutable_base()->set_folder(inputs.model().hub_name().empty() ? spec.model()
                                                                      : inputs.model().folder());
@@ -62,6 +63,7 @@ void RecordFrozenParts(const v1::JobSpec& spec, const JobInputs& inputs,
 stored::Checkpoint RelabelForJob(stored::Checkpoint state, const Job& job,
                                  const Identity& identity) {
   state.clear_files();
+  for (auto& [name, role] : *state.mutable_roles()) role.clear_files();
   if (state.job() != job.id()) state.set_step_seconds(0);
   state.set_job(job.id());
   *state.mutable_identity() = {identity.begin(), identity.end()};
@@ -74,10 +76,10 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   RH_ASSIGN(ReceivedRun received, ReceiveRun(job));
   v1::JobSpec resolved = received.resolved;
   if (!HasModel(resolved)) return Invalid("the driver trains a model, and the job has no `model`");
-  PinnedModel model(JobFolderIn(received.request.folder(), job.id()));
-  RH_ASSIGN(*resolved.mutable_model(), model.Source(resolved.model()));
-  RH_TRY(CheckFolderOnNodes(job, "model", resolved.model()));
-  UsePinnedAdapter(model, resolved);
+  PinnedModels pinned(JobFolderIn(received.request.folder(), job.id()), resolved);
+  RH_TRY(pinned.UseSources(resolved));
+  RH_TRY(CheckModelsOnNodes(job, resolved));
+  pinned.UseAdapter(resolved);
   // A restarted job that has already trained ignores --resume-from, and continues from its own
   // state.
   const bool has_trained = job.attempt().faulted_step > 0;
@@ -90,7 +92,7 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
               job.ShowProgress(line);
             }));
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);
-  RH_ASSIGN(const Identity identity, model.Pin(resolved, inputs));
+  RH_ASSIGN(const Identity identity, pinned.Pin(resolved, inputs));
   RH_ASSIGN(Descriptions descriptions,
             ReadJobsDescriptions(JobFolderIn(received.request.folder(), job.id())));
   RH_TRY(
@@ -108,12 +110,12 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
 
   RH_ASSIGN(std::unique_ptr<ClaimedRun> run, ClaimedRun::Claim(job, std::move(received)));
   v1::JobSpec& spec = *run->request.mutable_job();
-  UsePinnedAdapter(model, spec);
-  RH_ASSIGN(ModelActors models, StartModelActors(job, spec, model.ForWorkers(inputs.model())));
-  models.config = inputs.config();
+  pinned.UseAdapter(spec);
+  RH_ASSIGN(ModelActors models,
+            StartModelActors(job, spec, pinned.ForWorkers(spec, inputs), inputs.configs()));
   if (identity.contains(kWeightsChecksum)) models.weights_checksum = identity.at(kWeightsChecksum);
-  RH_ASSIGN(stored::Checkpoint state, RestorePolicy(job, run->folder, models.policy,
-                                                    PolicyMesh(spec), resume_from, start_from));
+  RH_ASSIGN(stored::Checkpoint state,
+            RestoreModels(job, run->folder, models.trained, resume_from, start_from));
   RecordFrozenParts(spec, inputs, state);
   if (run->request.resume() && !has_trained) RH_TRY(BeginResumed(*run, state, descriptions));
   RH_TRY(run->BeginPeriod(state.step() + 1));

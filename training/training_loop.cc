@@ -28,6 +28,15 @@ int TotalSteps(const v1::JobSpec& spec, int prompts) {
   return static_cast<int>(std::min<int64_t>(steps, std::numeric_limits<int>::max()));
 }
 
+std::vector<TrainedRole> TrainedRolesOf(const RoleContext& context, const ModelActors& models,
+                                        const stored::Checkpoint& state) {
+  std::vector<TrainedRole> roles;
+  roles.reserve(models.trained.size());
+  for (const TrainedActors& model : models.trained)
+    roles.emplace_back(context, model, StateOfRole(state, model.role.name).weight_version());
+  return roles;
+}
+
 }  // namespace
 
 TrainingLoop::TrainingLoop(Parts parts)
@@ -45,14 +54,15 @@ TrainingLoop::TrainingLoop(Parts parts)
       generation_(models_.rollout ? std::make_unique<GenerationService>(*models_.rollout, spec(),
                                                                         models_.on_gpu)
                                   : nullptr),
-      policy_(
-          models_, [this] { MakeRoom(); }, job_, spec(), step_, run().folder,
-          state_.weight_version()),
-      rewards_(reward_, spec(), data_, step_),
-      checkpointer_(job_, spec(), run().folder, run().history.KeepEveryValues(), models_.policy,
+      context_{job_, spec(), step_, run().folder, [this] { MakeRoom(); }},
+      trained_(TrainedRolesOf(context_, models_, state_)),
+      policy_(context_, trained_.front()),
+      rewards_(reward_, RewardModels(context_, models_, data_.inputs()), spec(), data_, step_),
+      checkpointer_(job_, spec(), run().folder, run().history.KeepEveryValues(), models_.trained,
                     parts.saved_step, parts.descriptions),
       descriptions_(std::move(parts.descriptions)) {
-  if (HasKlTerm(spec())) reference_.emplace(models_, [this] { MakeRoom(); }, spec(), step_);
+  if (HasKlTerm(spec())) reference_.emplace(context_, models_);
+  if (HasCritic(spec())) critic_.emplace(context_, trained_.back(), models_.policy().config);
   if (generation_ != nullptr) {
     rollout_ = std::make_unique<RolloutRole>(models_, *generation_, policy_, spec(), step_,
                                              data_.inputs());
@@ -126,10 +136,15 @@ bool TrainingLoop::MustStop() const {
                                              checkpointer_.longest_save()));
 }
 
+bool TrainingLoop::HasUpdated() const {
+  return std::ranges::any_of(trained_, [&](const TrainedRole& role) {
+    return role.version() != StateOfRole(state_, role.name()).weight_version();
+  });
+}
+
 absl::Status TrainingLoop::EnterPhase(std::string_view name, std::string_view timing) {
   RH_TRY(checkpointer_.Poll());
-  abandoned_ =
-      algorithm_.step && job_.stop_requested() && policy_.version() == state_.weight_version();
+  abandoned_ = algorithm_.step && job_.stop_requested() && !HasUpdated();
   if (abandoned_) return absl::CancelledError("the job has been asked to stop");
   step_.EnterPhase(name, timing);
   return absl::OkStatus();
@@ -150,7 +165,9 @@ absl::Status TrainingLoop::StoreAlgorithmState() {
 absl::Status TrainingLoop::Commit() {
   MakeRoom();
   log_.CopyUnwrittenLinesTo(state_);
-  return models_.policy.Broadcast(builtin::Policy::kCommit, state_).Get().status();
+  for (const TrainedActors& model : models_.trained)
+    RH_TRY(model.ranks.Broadcast(builtin::TrainedModel::kCommit, state_).Get());
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> TrainingLoop::RunStep() {
@@ -163,10 +180,10 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   if (generation_ != nullptr) generation_->TakePeakBytes();
   job_.SetPhase(number, "step");
   absl::StatusOr<StepResult> result = algorithm_.step(number);
-  if (abandoned_ && !result.ok() && policy_.version() == state_.weight_version()) return false;
+  if (abandoned_ && !result.ok() && !HasUpdated()) return false;
   RH_TRY(result);
   RH_TRY(rewards_.SendDrills());
-  RH_TRY(policy_.EndStep());
+  for (TrainedRole& role : trained_) RH_TRY(role.EndStep());
   if (rollout_ != nullptr) rollout_->EndStep();
   RH_TRY(StoreAlgorithmState());
   const Metrics metrics = FinalizeStep(*result);
@@ -214,7 +231,11 @@ Metrics TrainingLoop::FinalizeStep(StepResult& result) {
   longest_step_ = std::max(longest_step_, absl::Seconds(seconds));
   state_.set_step(step_.number());
   state_.set_step_seconds(state_.step_seconds() + seconds);
-  state_.set_weight_version(policy_.version());
+  for (const TrainedRole& role : trained_) {
+    stored::RoleState own = StateOfRole(state_, role.name());
+    own.set_weight_version(role.version());
+    SetStateOfRole(state_, role.name(), std::move(own));
+  }
   state_.set_idle_steps(result.no_update.empty() ? 0 : state_.idle_steps() + 1);
   *state_.mutable_data() = data_.position();
 
@@ -305,7 +326,10 @@ absl::Status TrainingLoop::Finish() {
   // user has deleted the job's own folder.
   RH_TRY(folder.CheckOwner());
   RH_TRY(WriteJobsDescriptions(JobFolderIn(folder.path(), job_.id()), descriptions_));
-  RH_TRY(policy_.ExportResults());
+  RH_TRY(trained_.front().Write(folder.model_folder(),
+                                spec().policy().has_lora() ? folder.adapter_folder() : fs::path(),
+                                /*gradient=*/false, models_.weights_checksum));
+  if (critic_) RH_TRY(trained_.back().Write(folder.critic_folder(), {}));
   if (const int restarts = job_.attempt().number; restarts > 0) {
     job_.Say(absl::StrCat("with ", Count(restarts, "restart"), ", ", std::lround(100 * Goodput()),
                           "% of the job's time went into steps that were kept"));

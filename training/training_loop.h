@@ -8,6 +8,7 @@
 #include "rankherd/training.h"
 #include "training/data/loaded_data.h"
 #include "training/recovery/checkpointer.h"
+#include "training/roles/critic_role.h"
 #include "training/roles/policy_roles.h"
 #include "training/roles/reward_role.h"
 #include "training/roles/rollout_role.h"
@@ -23,7 +24,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
     JobInputs inputs;
     ModelActors models;
     RewardActors reward;
-    // The state that the policy was restored to. Its step is 0 for the initial model.
+    // The state that the models were restored to. Its step is 0 for the initial model.
     stored::Checkpoint state;
     // The step of the newest checkpoint, or 0 if there is none.
     int saved_step;
@@ -43,6 +44,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
   Reference* reference() override { return reference_ ? &*reference_ : nullptr; }
   Rollout& rollout() override { return *rollout_; }
   Rewards& rewards() override { return rewards_; }
+  Critic* critic() override { return critic_ ? &*critic_ : nullptr; }
 
  private:
   void MakeRoom();
@@ -58,6 +60,8 @@ class TrainingLoop final : public WithRunInfo<Training> {
   double Goodput() const;
   bool ValidatesAfter(int step) const;
   bool MustStop() const;
+  // Returns whether the current step has updated a model.
+  bool HasUpdated() const;
   // RunStep() and ValidateIfDue() return false if their work was abandoned because the job was
   // asked to stop.
   absl::StatusOr<bool> RunStep();
@@ -82,7 +86,11 @@ class TrainingLoop final : public WithRunInfo<Training> {
   StepState step_;
   // This and `rollout_` are null in supervised fine-tuning.
   const std::unique_ptr<GenerationService> generation_;
+  const RoleContext context_;
+  // The policy comes first.
+  std::vector<TrainedRole> trained_;
   PolicyRole policy_;
+  std::optional<CriticRole> critic_;
   std::optional<ReferenceRole> reference_;
   std::unique_ptr<RolloutRole> rollout_;
   RewardRole rewards_;

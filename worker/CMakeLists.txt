@@ -42,8 +42,8 @@ rankherd_library(
 rankherd_library(
   model_actors
   UNITS 2
-  SOURCES doctor/doctor_actor.cc policy/adamw.cc policy/loss.cc policy/objectives.cc
-          policy/policy_actor.cc policy/policy_state.cc policy/survivor_actor.cc
+  SOURCES doctor/doctor_actor.cc trained/adamw.cc trained/loss.cc trained/objectives.cc
+          trained/trained_actor.cc trained/trained_state.cc trained/survivor_actor.cc
           rollout/chunk_attention.cc rollout/cuda_graph_cache.cc rollout/engine.cc
           rollout/kv_cache.cc rollout/rollout_actor.cc rollout/runner.cc rollout/sampler.cc
   USES rankherd_model)

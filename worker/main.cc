@@ -1,43 +1,46 @@
 // This is the main program of rankherd-worker, which hosts the actors that need LibTorch.
 #include "actors/doctor.h"
-#include "actors/policy.h"
-#include "actors/reference.h"
+#include "actors/frozen_model.h"
 #include "actors/rollout.h"
+#include "actors/trained_model.h"
 #include "collectives/device.h"
 #include "rankherd/actor.h"
 #include "worker/doctor/doctor_actor.h"
-#include "worker/policy/policy_actor.h"
-#include "worker/policy/survivor_actor.h"
-#include "worker/reference/reference_actor.h"
+#include "worker/frozen/frozen_actor.h"
 #include "worker/rollout/rollout_actor.h"
+#include "worker/trained/survivor_actor.h"
+#include "worker/trained/trained_actor.h"
 
 namespace rankherd {
 namespace {
 
 ActorRegistry ModelActors() {
-  using builtin::Doctor, builtin::Policy, builtin::Reference, builtin::Rollout, builtin::Survivor;
+  using builtin::Doctor, builtin::TrainedModel, builtin::FrozenModel, builtin::Rollout,
+      builtin::Survivor;
   ActorRegistry registry;
-  registry.Add<Policy>(&PolicyActor::Create)
-      .On(Policy::kLogProbs, &PolicyActor::LogProbs)
-      .On(Policy::kBackward, &PolicyActor::Backward)
-      .On(Policy::kScale, &PolicyActor::Scale)
-      .On(Policy::kUpdate, &PolicyActor::Update)
-      .On(Policy::kSendWeights, &PolicyActor::SendWeights)
-      .On(Policy::kExport, &PolicyActor::Export)
-      .On(Policy::kSave, &PolicyActor::Save)
-      .On(Policy::kSaveProgress, &PolicyActor::SaveProgress)
-      .On(Policy::kVerify, &PolicyActor::Verify)
-      .On(Policy::kRestore, &PolicyActor::Restore)
-      .On(Policy::kCommit, &PolicyActor::Commit)
-      .On(Policy::kHeld, &PolicyActor::Held)
-      .On(Policy::kRefill, &PolicyActor::Refill)
-      .On(Policy::kTrace, &PolicyActor::Trace);
+  registry.Add<TrainedModel>(&TrainedActor::Create)
+      .On(TrainedModel::kLogProbs, &TrainedActor::LogProbs)
+      .On(TrainedModel::kValues, &TrainedActor::LogProbs)
+      .On(TrainedModel::kBackward, &TrainedActor::Backward)
+      .On(TrainedModel::kScale, &TrainedActor::Scale)
+      .On(TrainedModel::kUpdate, &TrainedActor::Update)
+      .On(TrainedModel::kSendWeights, &TrainedActor::SendWeights)
+      .On(TrainedModel::kExport, &TrainedActor::Export)
+      .On(TrainedModel::kSave, &TrainedActor::Save)
+      .On(TrainedModel::kSaveProgress, &TrainedActor::SaveProgress)
+      .On(TrainedModel::kVerify, &TrainedActor::Verify)
+      .On(TrainedModel::kRestore, &TrainedActor::Restore)
+      .On(TrainedModel::kCommit, &TrainedActor::Commit)
+      .On(TrainedModel::kHeld, &TrainedActor::Held)
+      .On(TrainedModel::kRefill, &TrainedActor::Refill)
+      .On(TrainedModel::kTrace, &TrainedActor::Trace);
   registry.Add<Survivor>(&SurvivorActor::Create)
       .On(Survivor::kDescribe, &SurvivorActor::Describe)
       .On(Survivor::kSave, &SurvivorActor::Save);
-  registry.Add<Reference>(&ReferenceActor::Create)
-      .On(Reference::kLogProbs, &ReferenceActor::LogProbs)
-      .On(Reference::kTrace, &ReferenceActor::Trace);
+  registry.Add<FrozenModel>(&FrozenActor::Create)
+      .On(FrozenModel::kLogProbs, &FrozenActor::LogProbs)
+      .On(FrozenModel::kScore, &FrozenActor::LogProbs)
+      .On(FrozenModel::kTrace, &FrozenActor::Trace);
   registry.Add<Rollout>(&RolloutActor::Create)
       .On(Rollout::kLoadWeights, &RolloutActor::LoadWeights)
       .On(Rollout::kStep, &RolloutActor::Step)

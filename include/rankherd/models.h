@@ -1,5 +1,5 @@
-// This file presents each built-in actor (policy, reference, rollout and rewards) as one object,
-// however many ranks it has. A driver gets these objects from Training.
+// This file presents each built-in actor (policy, critic, reference, rollout and rewards) as one
+// object, however many ranks it has. A driver gets these objects from Training.
 //
 // A call divides its work among the ranks and gathers their results, and the answer does not depend
 // on the job's parallel layout. Use these classes only on the driver's main thread, and do not
@@ -127,6 +127,39 @@ class Policy {
   ~Policy() = default;
 };
 
+// A critic's values, indexed like TokenLogProbs. A token's value is that of the state in which the
+// token was chosen, so it depends only on what comes before the token.
+using TokenValues = std::vector<std::vector<float>>;
+
+struct ValueLossResult {
+  // The sum over tokens of weight * max(error², clipped error²) / 2.
+  double loss = 0;
+  // The share of the tokens with a weight for which the clipped error was the larger one.
+  double clip_fraction = 0;
+};
+
+// Critic is the value model of a job with `algorithm: ppo`. Its methods work like those of Policy,
+// and its state is saved and restored together with the policy's.
+class Critic {
+ public:
+  virtual int64_t version() const = 0;
+  // Returns critic.lr, under the schedule of the job's `optimizer`.
+  virtual double scheduled_lr() const = 0;
+
+  virtual Future<TokenValues> Values(std::span<const Sequence> sequences) = 0;
+
+  // The sequences must have `returns`. For the clipped error, a value is first moved to within
+  // `value_clip` of its entry in `old_values`.
+  virtual Future<ValueLossResult> Backward(std::span<const Sequence> sequences,
+                                           double value_clip) = 0;
+  virtual Future<ValueLossResult> Accumulate(std::span<const Sequence> sequences,
+                                             double value_clip) = 0;
+  virtual absl::StatusOr<UpdateResult> Update(std::optional<double> lr = {}, double scale = 1) = 0;
+
+ protected:
+  ~Critic() = default;
+};
+
 // Sampling holds the settings of a generation request. Sampling is deterministic: the tokens depend
 // only on these settings, the policy's weights, the job's seed, the prompt and its row, and the
 // completion's number.
@@ -227,8 +260,9 @@ struct Scoring {
   int step = 0;
 };
 
-// Rewards runs the reward functions that the job lists under `reward`. It works on many
-// requests at once.
+// Rewards runs the functions and models that the job lists under `reward`. It works on many
+// requests at once. If a reward model is colocated with the rollout, Score() first waits for all
+// generation to finish.
 class Rewards {
  public:
   // Returns one score for each completion. The completions of each prompt must be consecutive.

@@ -41,6 +41,9 @@ struct Sequence {
   std::vector<float> old_logprobs = {};
   std::vector<float> ref_logprobs = {};
   std::vector<float> rollout_logprobs = {};
+  // Only a critic reads these two. Without `old_values`, its loss is not clipped.
+  std::vector<float> old_values = {};
+  std::vector<float> returns = {};
 };
 
 // Copies each sample into a sequence whose targets are the response's tokens.

@@ -3,8 +3,8 @@
 // The driver supplies the function for one step, and Training does the rest. It starts the built-in
 // actors in the job's parallel layout, maintains the run folder, saves checkpoints, resumes,
 // recovers from faults, stops on request, and exports the model. A restart preserves only the
-// policy, its optimizer state, the position in the data, the step count and Training::state(), so a
-// step should not depend on any other state.
+// trained models, their optimizer state, the position in the data, the step count and
+// Training::state(), so a step should not depend on any other state.
 #pragma once
 
 #include <cstdint>
@@ -100,9 +100,9 @@ class Training : public RunInfo {
 
   // Starts a phase of the step, which lasts until the next phase or the end of the step. Its time
   // is added to the metric timing_s/TIMING, or to timing_s/NAME if `timing` is empty. Update the
-  // policy in the phase kTrainPhase.
+  // policy and any critic in the phase kTrainPhase.
   //
-  // If the job has been asked to stop and this step has not updated the policy, EnterPhase()
+  // If the job has been asked to stop and this step has not updated any model, EnterPhase()
   // returns CANCELLED, and the step should return that error.
   virtual absl::Status EnterPhase(std::string_view name, std::string_view timing = "") = 0;
 
@@ -121,6 +121,8 @@ class Training : public RunInfo {
   virtual Reference* reference() = 0;
   virtual Rollout& rollout() = 0;
   virtual Rewards& rewards() = 0;
+  // Returns the critic, or null unless the job has `algorithm: ppo`.
+  virtual Critic* critic() = 0;
 };
 
 }  // namespace rankherd

@@ -52,9 +52,14 @@ absl::StatusOr<int> DpThatFillsResources(const BoundJob& job) {
   for (const v1::JobSpec::Workers& workers : spec.workers()) slots -= workers.slots();
   if (!IsColocated(spec)) {
     slots -= RolloutMesh(spec).ranks();
-    if (HasReference(spec))
-      slots =
-          spec.reference().parallel().has_dp() ? slots - ReferenceMesh(spec).ranks() : slots / 2;
+    // A role without a `dp` of its own gets as many ranks as the policy.
+    int sharers = 0;
+    for (const RoleSpec& role : ModelRoles(spec)) {
+      if (role.kind == RoleSpec::Kind::kRollout) continue;
+      slots -= role.mesh.ranks();
+      sharers += role.mesh.dp == 0 ? 1 : 0;
+    }
+    slots /= sharers;
   }
   if (on_each_node == 0) {
     return job.InvalidKey("policy.parallel.tp", "is ", policy.tp,
@@ -74,29 +79,59 @@ absl::StatusOr<int> DpThatFillsResources(const BoundJob& job) {
                         ", with each tp group on one node");
 }
 
-absl::Status ResolveReference(BoundJob& job) {
-  v1::JobSpec& spec = job.spec;
-  v1::JobSpec::Reference& reference = *spec.mutable_reference();
-  if (!reference.has_micro_batch_tokens())
-    reference.set_micro_batch_tokens(spec.policy().micro_batch_tokens());
-  if (!reference.has_parallel()) *reference.mutable_parallel() = spec.policy().parallel();
+// Returns the roles whose `dp` may follow from the policy's, apart from the rollout.
+std::vector<RoleSpec> Followers(const v1::JobSpec& spec) {
+  std::vector<RoleSpec> roles = ModelRoles(spec);
+  std::erase_if(roles, [](const RoleSpec& role) {
+    return role.kind == RoleSpec::Kind::kPolicy || role.kind == RoleSpec::Kind::kRollout;
+  });
+  return roles;
+}
 
-  v1::JobSpec::Parallel& parallel = *reference.mutable_parallel();
-  const int per_batch = Mesh::Of(parallel).ranks_per_batch();
-  if (IsColocated(spec)) {
-    const int given = job.origins.contains("reference.parallel.dp") ? parallel.dp() : 0;
-    RH_ASSIGN(const int dp, ColocatedDp(job, "reference", given, per_batch));
+// Fills in the keys of the reference or the critic. Another model has other layers and experts.
+template <class Keys>
+void DefaultToPolicy(const v1::JobSpec::Policy& policy, Keys& keys, bool same_model) {
+  if (!keys.has_micro_batch_tokens()) keys.set_micro_batch_tokens(policy.micro_batch_tokens());
+  if (keys.has_parallel()) return;
+  *keys.mutable_parallel() = policy.parallel();
+  if (same_model) return;
+  keys.mutable_parallel()->clear_stage_layers();
+  keys.mutable_parallel()->set_ep(1);
+}
+
+// A reward model is data-parallel by default, which suits a model of any shape.
+void DefaultRewardModels(v1::JobSpec& spec) {
+  for (v1::JobSpec::Reward& reward : *spec.mutable_reward()) {
+    if (reward.has_model() && !reward.has_micro_batch_tokens())
+      reward.set_micro_batch_tokens(spec.policy().micro_batch_tokens());
+    if (!reward.has_model() || reward.has_parallel()) continue;
+    v1::JobSpec::Parallel& parallel = *reward.mutable_parallel();
+    parallel.set_dp(1);
+    parallel.set_tp(1);
+    parallel.set_cp(1);
+    parallel.set_pp(1);
+    parallel.set_ep(1);
+    parallel.set_zero(spec.policy().parallel().zero());
+  }
+}
+
+absl::Status ResolveDp(BoundJob& job, const RoleSpec& role) {
+  v1::JobSpec::Parallel& parallel = ParallelOf(role, job.spec);
+  const int per_batch = role.mesh.ranks_per_batch();
+  if (IsColocated(job.spec)) {
+    const int given = job.origins.contains(role.key + ".parallel.dp") ? parallel.dp() : 0;
+    RH_ASSIGN(const int dp, ColocatedDp(job, role.key, given, per_batch));
     parallel.set_dp(dp);
   } else if (!parallel.has_dp()) {
-    const int least = Mesh::Of(parallel).least_dp();
-    parallel.set_dp(std::max(1, PolicyMesh(spec).ranks() / per_batch / least) * least);
+    const int least = role.mesh.least_dp();
+    parallel.set_dp(std::max(1, PolicyMesh(job.spec).ranks() / per_batch / least) * least);
   }
   return absl::OkStatus();
 }
 
-absl::Status CheckStagesAndExperts(const BoundJob& job, const RolePlan& role) {
+absl::Status CheckStagesAndExperts(const BoundJob& job, const RoleSpec& role) {
   const Mesh& mesh = role.mesh;
-  const std::string key = role.name + ".parallel.";
+  const std::string key = role.key + ".parallel.";
   if (mesh.stage_ranks() % mesh.ep != 0) {
     int divisor = mesh.ep;
     while (mesh.stage_ranks() % divisor != 0) --divisor;
@@ -134,8 +169,24 @@ void OpenLayout(BoundJob& job) {
   if (!IsColocated(spec) || std::ranges::none_of(kSizes, is_overridden)) return;
   if (spec.rollout().has_parallel() && !is_overridden("rollout.parallel.dp"))
     spec.mutable_rollout()->mutable_parallel()->clear_dp();
-  if (spec.reference().has_parallel() && !is_overridden("reference.parallel.dp"))
-    spec.mutable_reference()->mutable_parallel()->clear_dp();
+  for (const RoleSpec& role : Followers(spec)) {
+    if (role.mesh.dp > 0 && !is_overridden(role.key + ".parallel.dp"))
+      ParallelOf(role, spec).clear_dp();
+  }
+}
+
+v1::JobSpec WithOpenLayout(v1::JobSpec resolved, const v1::JobSpec& written) {
+  *resolved.mutable_reference() = written.reference();
+  *resolved.mutable_critic() = written.critic();
+  *resolved.mutable_reward() = written.reward();
+  if (!written.policy().parallel().has_dp())
+    resolved.mutable_policy()->mutable_parallel()->clear_dp();
+  if (!written.rollout().parallel().has_dp())
+    resolved.mutable_rollout()->mutable_parallel()->clear_dp();
+  for (const RoleSpec& role : Followers(resolved)) {
+    if (IsColocated(resolved) && role.mesh.dp > 0) ParallelOf(role, resolved).clear_dp();
+  }
+  return resolved;
 }
 
 absl::Status ResolveLayout(BoundJob& job) {
@@ -149,8 +200,9 @@ absl::Status ResolveLayout(BoundJob& job) {
         "cannot capture collectives; it needs rollout.parallel with tp 1 and zero 0");
   }
   if (!rollout.has_dp() && !IsColocated(spec)) rollout.set_dp(1);
-  for (const auto& [role, mesh] : ModelRoles(spec))
-    RH_TRY(CheckRanks(job, role, mesh.dp, mesh.ranks_per_batch()));
+  DefaultRewardModels(spec);
+  for (const RoleSpec& role : ModelRoles(spec))
+    RH_TRY(CheckRanks(job, role.key, role.mesh.dp, role.mesh.ranks_per_batch()));
 
   if (!policy.has_dp()) {
     RH_ASSIGN(const int dp, DpThatFillsResources(job));
@@ -161,8 +213,11 @@ absl::Status ResolveLayout(BoundJob& job) {
     RH_ASSIGN(const int dp, ColocatedDp(job, "rollout", rollout.dp(), rollout.tp()));
     rollout.set_dp(dp);
   }
-  RH_TRY(ResolveReference(job));
-  for (const RolePlan& role : ModelRoles(spec)) RH_TRY(CheckStagesAndExperts(job, role));
+  DefaultToPolicy(spec.policy(), *spec.mutable_reference(), /*same_model=*/true);
+  if (HasCritic(spec))
+    DefaultToPolicy(spec.policy(), *spec.mutable_critic(), !spec.critic().has_model());
+  for (const RoleSpec& role : Followers(spec)) RH_TRY(ResolveDp(job, role));
+  for (const RoleSpec& role : ModelRoles(spec)) RH_TRY(CheckStagesAndExperts(job, role));
   return absl::OkStatus();
 }
 

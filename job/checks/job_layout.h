@@ -15,4 +15,8 @@ absl::Status ResolveLayout(BoundJob& job);
 // is overridden. Call it before ResolveLayout().
 void OpenLayout(BoundJob& job);
 
+// Returns `resolved` with its derived layout sizes unset again, as in `written`. They are then
+// derived anew if the job is loaded with another policy `dp`.
+v1::JobSpec WithOpenLayout(v1::JobSpec resolved, const v1::JobSpec& written);
+
 }  // namespace rankherd

@@ -12,6 +12,7 @@ namespace {
 absl::Status CheckWorkers(const BoundJob& job) {
   std::set<std::string> taken = {std::string(kDriverRole)};
   if (HasModel(job.spec)) taken.insert({"policy", "reference", "rollout", "reward"});
+  for (const RoleSpec& role : ModelRoles(job.spec)) taken.insert(role.name);
   for (int i = 0; i < job.spec.workers_size(); ++i) {
     const v1::JobSpec::Workers& workers = job.spec.workers(i);
     const std::string key = absl::StrCat("workers.", i);
@@ -36,6 +37,8 @@ absl::Status CheckCustomKeys(const BoundJob& job) {
   }
   if (HasModel(job.spec) && job.spec.data().train().empty())
     return job.InvalidKey("model", "needs data.train");
+  if (!HasModel(job.spec) && HasCritic(job.spec))
+    return job.InvalidKey("algorithm", "needs a `model`");
   for (const char* key : {"data.train", "data.validation", "reward", "epochs", "time_limit"}) {
     if (!HasModel(job.spec) && job.origins.contains(key))
       return job.InvalidKey(key, "needs a `model`");

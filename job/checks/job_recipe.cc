@@ -29,8 +29,14 @@ absl::Status ResolveData(BoundJob& job) {
 absl::Status CheckReward(const BoundJob& job, int index) {
   const v1::JobSpec::Reward& term = job.spec.reward(index);
   const std::string key = absl::StrCat("reward.", index);
-  if (term.has_builtin() == term.has_python()) {
-    return job.InvalidKey(key, "needs either `builtin` or `python`");
+  if (std::ranges::count(std::array{term.has_builtin(), term.has_python(), term.has_model()},
+                         true) != 1) {
+    return job.InvalidKey(key, "needs exactly one of `builtin`, `python` and `model`");
+  }
+  if (!term.has_model() &&
+      (term.has_parallel() || term.has_micro_batch_tokens() || term.has_offload())) {
+    return job.InvalidKey(key,
+                          "has no `model`, which parallel, micro_batch_tokens and offload need");
   }
   if (term.has_pattern() != (term.builtin() == "regex")) {
     return job.InvalidKey(key + ".pattern", "goes with `builtin: regex`, and each needs the other");
@@ -38,10 +44,10 @@ absl::Status CheckReward(const BoundJob& job, int index) {
   if (term.has_strict() && term.builtin() != "gsm8k") {
     return job.InvalidKey(key + ".strict", "goes only with `builtin: gsm8k`");
   }
-  if (term.has_builtin() && (term.has_kwargs() || term.has_failure_score() || term.workers() > 1 ||
+  if (!term.has_python() && (term.has_kwargs() || term.has_failure_score() || term.workers() > 1 ||
                              term.max_failures() > 0)) {
-    return job.InvalidKey(
-        key, "is built in, and kwargs, workers, max_failures and failure_score are for `python`");
+    return job.InvalidKey(key, term.has_model() ? "is a model" : "is built in",
+                          ", and kwargs, workers, max_failures and failure_score are for `python`");
   }
   if (term.has_failure_score() && term.max_failures() == 0) {
     return job.InvalidKey(key + ".failure_score",

@@ -48,7 +48,8 @@ void CheckLayout(const v1::JobSpec& spec, Warnings& warn) {
 void CheckAlgorithm(const v1::JobSpec& spec, Warnings& warn) {
   const v1::JobSpec::Grpo& grpo = spec.grpo();
   const int prompts = spec.data().prompts_per_step();
-  warn.If(grpo.samples_per_prompt() == 1, "grpo.samples_per_prompt",
+  const bool compares = !HasCritic(spec);
+  warn.If(compares && grpo.samples_per_prompt() == 1, "grpo.samples_per_prompt",
           "is 1: with one sample for each prompt, every advantage is 0");
   warn.If(grpo.mini_batch_prompts() > prompts, "grpo.mini_batch_prompts", "is ",
           grpo.mini_batch_prompts(), " and data.prompts_per_step is ", prompts,
@@ -71,6 +72,23 @@ void CheckAlgorithm(const v1::JobSpec& spec, Warnings& warn) {
           "has no effect without data.validation");
 }
 
+void CheckCritic(const v1::JobSpec& spec, Warnings& warn) {
+  const v1::JobSpec::Ppo& ppo = spec.ppo();
+  const v1::JobSpec::Critic& critic = spec.critic();
+  if (!HasCritic(spec)) {
+    warn.If(critic.has_model() || critic.has_parallel() || critic.lr() != 1e-5, "critic",
+            "has no effect without `algorithm: ppo`");
+    warn.If(ppo.gamma() != 1 || ppo.lam() != 1 || ppo.value_clip() != 0.5 || ppo.kl_in_reward(),
+            "ppo", "has no effect without `algorithm: ppo`");
+    return;
+  }
+  warn.If(spec.grpo().advantage() != "grpo", "grpo.advantage",
+          "has no effect, since PPO's advantages come from its critic");
+  warn.If(ppo.kl_in_reward() && !HasKlTerm(spec), "ppo.kl_in_reward",
+          "has no effect while grpo.kl_coef is 0");
+  warn.If(critic.lr() == 0, "critic.lr", "is 0, so the critic will not learn");
+}
+
 void CheckSchedule(const v1::JobSpec& spec, Warnings& warn) {
   const v1::JobSpec::Optimizer& optimizer = spec.optimizer();
   warn.If(optimizer.lr() == 0, "optimizer.lr", "is 0, so the weights will not change");
@@ -89,6 +107,7 @@ std::vector<std::string> WarningsAbout(const BoundJob& job) {
   Warnings warn(job);
   CheckLayout(job.spec, warn);
   if (!job.spec.has_driver() && !IsSupervised(job.spec)) CheckAlgorithm(job.spec, warn);
+  CheckCritic(job.spec, warn);
   CheckSchedule(job.spec, warn);
   return std::move(warn.lines);
 }

@@ -9,7 +9,6 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "job/gangs.h"
-#include "job/wire_settings.h"
 #include "models/trained_parts.h"
 
 namespace rankherd {
@@ -22,10 +21,13 @@ int64_t MaxTpOnNode(const v1::JobSpec& job, const ModelConfig& config) {
 }
 
 // Returns whether `role` can change to `ranks` ranks without overrides for the other roles.
-bool MayResize(const v1::JobSpec& job, const RolePlan& role, int ranks) {
+bool MayResize(const v1::JobSpec& job, const RoleSpec& role, int ranks) {
   if (ranks == 0 || ranks % job.scheduling().ranks_together() != 0) return false;
-  return !IsColocated(job) || (role.name == "policy" && ranks % RolloutMesh(job).tp == 0 &&
-                               ReferenceMesh(job) == role.mesh);
+  const auto can_follow = [&](const RoleSpec& other) {
+    return other.mesh == role.mesh || ranks % other.mesh.ranks_per_batch() == 0;
+  };
+  return !IsColocated(job) ||
+         (role.kind == RoleSpec::Kind::kPolicy && std::ranges::all_of(ModelRoles(job), can_follow));
 }
 
 // Returns why `tp` is invalid, or an empty string if it is valid.
@@ -41,7 +43,7 @@ std::string ProblemOf(int tp, const v1::JobSpec& job, const ModelConfig& config)
 }
 
 // Returns valid meshes that are close to the role's mesh. The first has the same number of ranks.
-std::vector<Mesh> NearestMeshes(const v1::JobSpec& job, const RolePlan& role,
+std::vector<Mesh> NearestMeshes(const v1::JobSpec& job, const RoleSpec& role,
                                 const ModelConfig& config) {
   const Mesh& asked = role.mesh;
   std::vector<int> sizes;
@@ -57,7 +59,7 @@ std::vector<Mesh> NearestMeshes(const v1::JobSpec& job, const RolePlan& role,
     return Mesh{.dp = dp, .cp = cp, .tp = other_tp, .pp = asked.pp, .ep = asked.ep};
   };
   std::vector<Mesh> meshes = {with(asked.dp * asked.tp / tp, asked.cp, tp)};
-  if (role.name != "rollout" && asked.tp % tp == 0)
+  if (role.kind != RoleSpec::Kind::kRollout && asked.tp % tp == 0)
     meshes.push_back(with(asked.dp, asked.cp * asked.tp / tp, tp));
   Mesh resized = with(asked.dp, asked.cp, sizes.front());
   if (job.has_resources() && IsColocated(job)) {
@@ -70,17 +72,17 @@ std::vector<Mesh> NearestMeshes(const v1::JobSpec& job, const RolePlan& role,
   return meshes;
 }
 
-std::string Overrides(const RolePlan& role, const Mesh& mesh) {
-  const std::string prefix = role.name + ".parallel.";
+std::string Overrides(const RoleSpec& role, const Mesh& mesh) {
+  const std::string prefix = role.key + ".parallel.";
   std::string text = absl::StrCat(prefix, "tp=", mesh.tp);
   if (mesh.dp != role.mesh.dp) absl::StrAppend(&text, " ", prefix, "dp=", mesh.dp);
   if (mesh.cp != role.mesh.cp) absl::StrAppend(&text, " ", prefix, "cp=", mesh.cp);
   return text;
 }
 
-absl::Status CheckStagesAndExperts(const RolePlan& role, const ModelConfig& config) {
+absl::Status CheckStagesAndExperts(const RoleSpec& role, const ModelConfig& config) {
   const Mesh& mesh = role.mesh;
-  const std::string key = role.name + ".parallel.";
+  const std::string key = role.key + ".parallel.";
   const int64_t given = std::reduce(mesh.stage_layers.begin(), mesh.stage_layers.end());
   if (mesh.stage_layers.empty() && mesh.pp > config.layers)
     return Invalid(key, "pp is ", mesh.pp, ", and the model has ", Count(config.layers, "layer"));
@@ -103,25 +105,29 @@ bool SuitsModel(int tp, const ModelConfig& config) {
   return config.heads % tp == 0 && (config.kv_heads % tp == 0 || tp % config.kv_heads == 0);
 }
 
-absl::Status CheckLayouts(const v1::JobSpec& job, const ModelConfig& config) {
-  if (job.rollout().cuda_graphs() && !config.experts.layers.empty()) {
+absl::Status CheckLayouts(const v1::JobSpec& job, const RoleConfigs& configs) {
+  if (job.rollout().cuda_graphs() && !configs.at("policy").experts.layers.empty()) {
     return Invalid(
         "rollout.cuda_graphs cannot capture a model with experts, whose work depends on its "
         "tokens");
   }
-  RH_TRY(CheckLoraTargets(ForTraining(config, TrainedPartsOf(job))));
-  std::vector<RolePlan> wrong = ModelRoles(job);
-  for (const RolePlan& role : wrong) RH_TRY(CheckStagesAndExperts(role, config));
-  std::erase_if(wrong, [&](const RolePlan& role) {
-    const bool follows_policy = role.name == "reference" && role.mesh == PolicyMesh(job);
-    return follows_policy || ProblemOf(role.mesh.tp, job, config).empty();
+  RH_TRY(CheckLoraTargets(configs.at("policy")));
+  std::vector<RoleSpec> wrong = ModelRoles(job);
+  for (const RoleSpec& role : wrong) RH_TRY(CheckStagesAndExperts(role, configs.at(role.name)));
+  std::erase_if(wrong, [&](const RoleSpec& role) {
+    const bool may_follow =
+        role.kind == RoleSpec::Kind::kReference || role.kind == RoleSpec::Kind::kCritic;
+    const bool follows_policy = may_follow && role.model.empty() && role.mesh == PolicyMesh(job);
+    return follows_policy || ProblemOf(role.mesh.tp, job, configs.at(role.name)).empty();
   });
   if (wrong.empty()) return absl::OkStatus();
 
-  const RolePlan& first = wrong.front();
+  const RoleSpec& first = wrong.front();
+  const ModelConfig& config = configs.at(first.name);
   std::string others;
   for (size_t i = 1; i < wrong.size(); ++i)
-    others += " " + Overrides(wrong[i], NearestMeshes(job, wrong[i], config).front());
+    others +=
+        " " + Overrides(wrong[i], NearestMeshes(job, wrong[i], configs.at(wrong[i].name)).front());
   std::string nearest;
   for (const Mesh& mesh : NearestMeshes(job, first, config)) {
     const bool resized = mesh.ranks() != first.mesh.ranks();
@@ -129,7 +135,7 @@ absl::Status CheckLayouts(const v1::JobSpec& job, const ModelConfig& config) {
     absl::StrAppend(&nearest, "\n  ", Overrides(first, mesh), others,
                     resized ? "  (" + Count(mesh.ranks(), "rank") + ")" : "");
   }
-  return Invalid(first.name, ".parallel.tp is ", first.mesh.tp, ", which ",
+  return Invalid(first.key, ".parallel.tp is ", first.mesh.tp, ", which ",
                  ProblemOf(first.mesh.tp, job, config),
                  ". The nearest layouts that work:", nearest);
 }

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "models/model_config.h"
-#include "sharding/mesh.h"
+#include "job/roles.h"
 
 namespace rankherd {
 
@@ -11,8 +10,8 @@ namespace rankherd {
 // either divide the KV heads or be a multiple of them, in which case they are replicated (GQA).
 bool SuitsModel(int tp, const ModelConfig& config);
 
-// Returns INVALID_ARGUMENT if a role's mesh does not suit the model or the nodes. For a bad `tp`,
+// Returns INVALID_ARGUMENT if a role's mesh does not suit its model or the nodes. For a bad `tp`,
 // the message lists the overrides that give the nearest valid layouts.
-absl::Status CheckLayouts(const v1::JobSpec& job, const ModelConfig& config);
+absl::Status CheckLayouts(const v1::JobSpec& job, const RoleConfigs& configs);
 
 }  // namespace rankherd

@@ -9,9 +9,7 @@
 #include "common/math.h"
 #include "job/estimate/tower_memory.h"
 #include "job/gangs.h"
-#include "job/wire_settings.h"
 #include "models/layout/weight_layout.h"
-#include "models/trained_parts.h"
 #include "sharding/pipeline.h"
 
 namespace rankherd {
@@ -36,12 +34,13 @@ struct RolloutShare {
 // RoleMemory estimates the memory of one role on one rank. Its public methods return bytes.
 class RoleMemory {
  public:
-  RoleMemory(const v1::JobSpec& job, const ModelConfig& config, const Mesh& mesh, int rank,
+  RoleMemory(const v1::JobSpec& job, const ModelConfig& config, const RoleSpec& role, int rank,
              SlotKind slot)
       : job_(job),
-        mesh_(mesh),
+        mesh_(role.mesh),
+        token_budget_(role.micro_batch_tokens),
         slot_(slot),
-        layout_(config, Partition::OfWeights(mesh), rank),
+        layout_(config, Partition::OfWeights(mesh_), rank),
         element_bytes_(ComputesInBf16(job, slot.gpu) ? 2 : 4) {}
 
   double Weights() const { return element_bytes_ * Elements(Partition::OfWeights(mesh_)); }
@@ -50,12 +49,12 @@ class RoleMemory {
   // computes in fp32.
   double Optimizer() const { return Moments() + (element_bytes_ == 4 ? 0 : Master()); }
 
-  // An offloaded policy keeps separate master weights on the host, even if it computes in fp32.
-  double OffloadedPolicy() const { return Weights() + Master() + Moments() + GradientStaging(); }
+  // An offloaded model keeps separate master weights on the host, even if it computes in fp32.
+  double Offloaded() const { return Weights() + Master() + Moments() + GradientStaging(); }
   double Snapshot() const { return 12 * Elements({.divided = true, .only_trained = true}); }
 
-  double Forward(int64_t token_budget) const {
-    const MicroBatchSize batch = LargestMicroBatch(job_.data().prompts_per_step(), token_budget);
+  double Forward() const {
+    const MicroBatchSize batch = LargestMicroBatch(job_.data().prompts_per_step());
     const double attention = Attention(batch, 2 * element_bytes_) + 2 * HiddenStates(batch.tokens);
     const TowerMemory tower = Tower(batch.prompt_tokens);
     return tower.features +
@@ -68,7 +67,7 @@ class RoleMemory {
         job_.grpo().has_mini_batch_prompts()
             ? std::min(job_.grpo().mini_batch_prompts(), job_.data().prompts_per_step())
             : job_.data().prompts_per_step();
-    const MicroBatchSize batch = LargestMicroBatch(prompts, job_.policy().micro_batch_tokens());
+    const MicroBatchSize batch = LargestMicroBatch(prompts);
     const bool recompute = job_.policy().activation_checkpointing();
     const TowerMemory tower = Tower(batch.prompt_tokens);
     const double layers = KeptByLayers(batch.tokens, recompute);
@@ -83,7 +82,10 @@ class RoleMemory {
     // A GPU accumulates a weight's gradient inside the matmul. A CPU first stores the matmul's
     // result in a temporary.
     const double head = Logits(batch) + Gathered(LayerBlock()) +
-                        (open + (slot_.gpu ? 0 : trained * (4 - element_bytes_))) * Embedding() +
+                        (open + (slot_.gpu || layout_.config.head != Head::kLanguage
+                                     ? 0
+                                     : trained * (4 - element_bytes_))) *
+                            Embedding() +
                         HiddenStates(batch.tokens) + 12 * batch.targets * Hidden();
     // When attention's backward pass runs, the MLP has already freed its saved activations.
     const double backward =
@@ -161,6 +163,9 @@ class RoleMemory {
     return 4 * static_cast<double>(largest);
   }
 
+  bool HasLogits() const {
+    return layout_.is_last_stage() && layout_.config.head == Head::kLanguage;
+  }
   double Layers() const { return static_cast<double>(layout_.config.layers); }
   double Hidden() const { return static_cast<double>(layout_.config.hidden_size); }
   double QueryWidth() const {
@@ -174,7 +179,7 @@ class RoleMemory {
   // Returns the number of elements in the embedding or the LM head, or 0 if this pipeline stage has
   // neither.
   double Embedding() const {
-    return layout_.stage() == 0 || layout_.is_last_stage() ? Block(layout_.embedding_block) : 0;
+    return layout_.stage() == 0 || HasLogits() ? Block(layout_.embedding_block) : 0;
   }
 
   // Returns the number of elements in this stage's largest layer block or experts block.
@@ -225,13 +230,13 @@ class RoleMemory {
     return static_cast<double>(std::min<int64_t>(mesh_.pp - layout_.stage(), Samples(prompts)));
   }
 
-  MicroBatchSize LargestMicroBatch(int64_t prompts, int64_t token_budget) const {
+  MicroBatchSize LargestMicroBatch(int64_t prompts) const {
     const int64_t prompt = job_.data().max_prompt_tokens();
     const int64_t response = job_.rollout().max_new_tokens();
     const int64_t samples = DivideUp(Samples(prompts), MicroBatchesToFill(mesh_.pp));
     const int64_t groups = DivideUp(samples, job_.grpo().samples_per_prompt());
     const int64_t all = groups * prompt + samples * (response - 1);
-    const int64_t tokens = std::max(prompt + response - 1, std::min(token_budget, all));
+    const int64_t tokens = std::max(prompt + response - 1, std::min(token_budget_, all));
     return {static_cast<double>(TokensOfShare(tokens, mesh_)),
             static_cast<double>(DivideUp(std::min(samples * response, tokens), mesh_.cp)),
             static_cast<double>(std::min(groups, tokens / (prompt + response - 1)) * prompt),
@@ -335,7 +340,7 @@ class RoleMemory {
   // Returns the bytes for one chunk of fp32 logits. A CPU also holds the matmul's bf16 output, and
   // a GPU also holds two buffers for the softmax.
   double Logits(const MicroBatchSize& batch) const {
-    if (!layout_.is_last_stage()) return 0;
+    if (!HasLogits()) return 0;
     return (slot_.gpu ? 12 : 8 - element_bytes_) *
            std::min(batch.targets * static_cast<double>(layout_.local.vocabulary),
                     static_cast<double>(kLogitChunkElements));
@@ -343,50 +348,84 @@ class RoleMemory {
 
   const v1::JobSpec& job_;
   const Mesh mesh_;
+  const int64_t token_budget_;
   const SlotKind slot_;
   const WeightLayout layout_;
   // The size in bytes of an element of the compute dtype: 2 for bf16, or 4 for fp32.
   const double element_bytes_;
 };
 
-// Adds one role's memory to `gang`. Offloaded state counts as device memory only in the phases that
-// load it onto the device.
-void AddRole(const v1::JobSpec& job, const std::string& role, const RoleMemory& memory,
-             double policy_weights, GangMemory& gang) {
-  const bool syncs = !RolloutSharesWeights(job);
-  const double fetched = job.policy().offload() ? policy_weights : 0;
-  if (role == "policy") {
-    if (job.policy().offload()) {
-      gang.host_bytes += memory.OffloadedPolicy();
-    } else {
-      gang.held = {{"policy weights", memory.Weights()},
-                   {"policy gradients", memory.Gradients()},
-                   {"policy optimizer", memory.Optimizer()}};
-    }
-    if (SavesCheckpoints(job)) gang.host_bytes += memory.Snapshot();
-    gang.working.push_back(
-        {"train", memory.Train() + (fetched > 0 ? fetched + memory.Gradients() : 0)});
-    if (HasKlTerm(job) && !HasReference(job)) {
-      gang.working.insert(
-          gang.working.begin(),
-          {"reference", fetched + memory.Forward(job.policy().micro_batch_tokens())});
-    }
-    if (!IsColocated(job)) gang.working.push_back({"sync", fetched + kBucketBytes});
-  } else if (role == "reference") {
-    const double offloaded = job.reference().offload() ? memory.Weights() : 0;
-    if (offloaded == 0) gang.held.push_back({"reference weights", memory.Weights()});
-    gang.host_bytes += offloaded;
-    gang.working.insert(
-        gang.working.begin(),
-        {"reference", offloaded + memory.Forward(job.reference().micro_batch_tokens())});
+// What the roles of a gang have on the device during the phases of other roles, if they are
+// offloaded. Offloaded state counts as device memory only in the phases that load it.
+struct Fetched {
+  double policy_weights = 0;
+  // PPO applies no gradient before it has both.
+  double critic_gradients = 0;
+};
+
+void AddTrained(const v1::JobSpec& job, const RoleSpec& role, const RoleMemory& memory,
+                const Fetched& fetched, GangMemory& gang) {
+  if (role.offload) {
+    gang.host_bytes += memory.Offloaded();
   } else {
-    if (syncs) gang.held.push_back({"rollout weights", memory.Weights()});
-    gang.working.insert(gang.working.begin(),
-                        {"generate", memory.Generate() + (syncs ? 0 : fetched)});
-    // With asynchronous training, new weights arrive while the KV cache is in use.
-    const double beside = IsColocated(job) ? fetched : IsAsynchronous(job) ? memory.KvCache() : 0;
-    gang.working.push_back({"sync", syncs ? memory.Sync() + beside : 0});
+    gang.held.push_back({role.name + " weights", memory.Weights(), role.key});
+    gang.held.push_back({role.name + " gradients", memory.Gradients(), role.key});
+    gang.held.push_back({role.name + " optimizer", memory.Optimizer(), role.key});
   }
+  if (SavesCheckpoints(job)) gang.host_bytes += memory.Snapshot();
+  const double train = memory.Train() + (role.offload ? memory.Weights() + memory.Gradients() : 0);
+  if (role.kind == RoleSpec::Kind::kCritic)
+    return gang.working.push_back({role.name, train, role.key});
+  if (HasKlTerm(job) && !HasReference(job))
+    gang.working.push_back({"reference", fetched.policy_weights + memory.Forward(), role.key});
+  gang.working.push_back({"train", train + fetched.critic_gradients, role.key});
+  if (!IsColocated(job))
+    gang.working.push_back({"sync", fetched.policy_weights + kBucketBytes, role.key});
+}
+
+void AddFrozen(const RoleSpec& role, const RoleMemory& memory, GangMemory& gang) {
+  const double offloaded = role.offload ? memory.Weights() : 0;
+  if (!role.offload) gang.held.push_back({role.name + " weights", memory.Weights(), role.key});
+  gang.host_bytes += offloaded;
+  gang.working.insert(gang.working.begin(), {role.name, offloaded + memory.Forward(), role.key});
+}
+
+void AddRollout(const v1::JobSpec& job, const RoleMemory& memory, const Fetched& fetched,
+                GangMemory& gang) {
+  const bool syncs = !RolloutSharesWeights(job);
+  if (syncs) gang.held.push_back({"rollout weights", memory.Weights(), "rollout"});
+  gang.working.insert(
+      gang.working.begin(),
+      {"generate", memory.Generate() + (syncs ? 0 : fetched.policy_weights), "rollout"});
+  // With asynchronous training, new weights arrive while the KV cache is in use.
+  const double beside = IsAsynchronous(job) ? memory.KvCache() : fetched.policy_weights;
+  gang.working.push_back({"sync", syncs ? memory.Sync() + beside : 0, "rollout"});
+}
+
+GangMemory MemoryOfRank(const v1::JobSpec& job, const std::vector<RoleSpec>& roles,
+                        const RoleConfigs& configs, int rank, SlotKind slot) {
+  const auto memory_of = [&](const RoleSpec& role) {
+    return RoleMemory(job, configs.at(role.name), role, rank, slot);
+  };
+  Fetched fetched;
+  for (const RoleSpec& role : roles) {
+    if (!role.offload) continue;
+    if (role.kind == RoleSpec::Kind::kPolicy) fetched.policy_weights = memory_of(role).Weights();
+    if (role.kind == RoleSpec::Kind::kCritic)
+      fetched.critic_gradients = memory_of(role).Gradients();
+  }
+  GangMemory gang;
+  gang.fullest_rank = rank;
+  for (const RoleSpec& role : roles) {
+    if (role.is_trained()) {
+      AddTrained(job, role, memory_of(role), fetched, gang);
+    } else if (role.kind == RoleSpec::Kind::kRollout) {
+      AddRollout(job, memory_of(role), fetched, gang);
+    } else {
+      AddFrozen(role, memory_of(role), gang);
+    }
+  }
+  return gang;
 }
 
 // In supervised fine-tuning, a row is one sample, and nearly all of its tokens may be targets.
@@ -411,30 +450,23 @@ double GangMemory::peak_bytes() const {
   return held_bytes() + std::ranges::max(working, {}, &MemoryPart::bytes).bytes;
 }
 
-std::vector<GangMemory> EstimateMemory(const v1::JobSpec& spec, const ModelConfig& model,
+std::vector<GangMemory> EstimateMemory(const v1::JobSpec& spec, const RoleConfigs& configs,
                                        SlotKind slot) {
   const v1::JobSpec job = WithRowsAsSamples(spec);
-  const ModelConfig config = ForTraining(model, TrainedPartsOf(job));
-  const std::vector<RolePlan> roles = ModelRoles(job);
+  const std::vector<RoleSpec> roles = ModelRoles(job);
   std::vector<GangMemory> gangs;
   for (const GangPlan& plan : PlanGangs(job)) {
-    std::vector<RolePlan> own = roles;
+    std::vector<RoleSpec> own = roles;
     std::erase_if(
-        own, [&](const RolePlan& role) { return std::ranges::count(plan.roles, role.name) == 0; });
+        own, [&](const RoleSpec& role) { return std::ranges::count(plan.roles, role.name) == 0; });
     // Memory changes only at a rank where some role's pipeline stage begins, so only those ranks
     // are estimated.
     std::vector<GangMemory> by_stage;
     for (int rank = 0; rank < plan.size; ++rank) {
       if (std::ranges::none_of(
-              own, [&](const RolePlan& role) { return rank % role.mesh.stage_ranks() == 0; }))
+              own, [&](const RoleSpec& role) { return rank % role.mesh.stage_ranks() == 0; }))
         continue;
-      const Mesh policy = PolicyMesh(job);
-      const double policy_weights =
-          RoleMemory(job, config, policy, rank % policy.ranks(), slot).Weights();
-      GangMemory& gang = by_stage.emplace_back();
-      gang.fullest_rank = rank;
-      for (const auto& [role, mesh] : own)
-        AddRole(job, role, RoleMemory(job, config, mesh, rank, slot), policy_weights, gang);
+      by_stage.push_back(MemoryOfRank(job, own, configs, rank, slot));
     }
     gangs.push_back(std::ranges::max(by_stage, {}, &GangMemory::peak_bytes));
     if (by_stage.size() == 1) gangs.back().fullest_rank.reset();

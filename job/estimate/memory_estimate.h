@@ -10,8 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "models/model_config.h"
-#include "rankherd/v1/job.pb.h"
+#include "job/roles.h"
 
 namespace rankherd {
 
@@ -24,6 +23,8 @@ struct SlotKind {
 struct MemoryPart {
   std::string name;
   double bytes = 0;
+  // The section of the job file whose keys decide the size, such as "critic".
+  std::string key = {};
 };
 
 // GangMemory is the memory that each worker of one gang needs.
@@ -48,7 +49,7 @@ inline bool ComputesInBf16(const v1::JobSpec& job, bool on_gpu) {
 
 // Returns an estimate for each gang, in the order of PlanGangs(). The job must have passed
 // CheckLayouts().
-std::vector<GangMemory> EstimateMemory(const v1::JobSpec& spec, const ModelConfig& model,
+std::vector<GangMemory> EstimateMemory(const v1::JobSpec& spec, const RoleConfigs& configs,
                                        SlotKind slot);
 
 }  // namespace rankherd

@@ -137,7 +137,12 @@ WeightLayout::WeightLayout(ModelConfig model, Partition spread, int mesh_rank)
   BlockBuilder head(*this, {.kind = BlockKind::kHead, .name = "head", .stage = partition.pp - 1},
                     "");
   head.Weight(Param::kFinalNorm, {{config.prefix + "norm", hidden}});
-  if (!config.tied_embeddings) head.Weight(Param::kUnembedding, {{"lm_head", vocabulary}}, hidden);
+  if (config.head != Head::kLanguage) {
+    head.Weight(Param::kScore, {{"score", head.Whole(1)}}, hidden);
+    if (config.head == Head::kValue) head.Bias(Param::kScoreBias, {{"score", head.Whole(1)}});
+  } else if (!config.tied_embeddings) {
+    head.Weight(Param::kUnembedding, {{"lm_head", vocabulary}}, hidden);
+  }
   head.Finish();
 
   for (size_t block = 0; block < blocks.size(); ++block) {

@@ -44,6 +44,9 @@ enum class Param : uint8_t {
   kFinalNorm,
   // The LM head. It is absent if the model ties it to kEmbedding.
   kUnembedding,
+  // The value or score head, which takes the place of the LM head.
+  kScore,
+  kScoreBias,
   kPatches,
   kPatchesBias,
   kPositionTable,

@@ -1,6 +1,2 @@
-rankherd_library(objectives SOURCES advantage.cc aggregation.cc group_choice.cc)
-rankherd_program(
-  rankherd-grpo
-  SOURCES group_pipeline.cc learning_monitor.cc main.cc metrics.cc reporter.cc
-          sample_collector.cc trainer.cc validation.cc
-  USES rankherd_objectives rankherd::rankherd)
+rankherd_library(group_advantages SOURCES advantage.cc USES rankherd_rl)
+rankherd_program(rankherd-grpo SOURCES main.cc USES rankherd_group_advantages)

@@ -34,13 +34,6 @@ std::vector<double> FiniteOf(std::span<const double> rewards) {
 
 std::span<const Variant<Estimator>> Estimators() { return kEstimators; }
 
-bool RewardsDiffer(std::span<const double> rewards) {
-  // The minimum and maximum are compared, and not the deviation with zero, because rounding can
-  // make the mean of equal numbers differ from them.
-  const std::vector<double> scored = FiniteOf(rewards);
-  return !scored.empty() && std::ranges::min(scored) != std::ranges::max(scored);
-}
-
 std::vector<double> GroupAdvantages(std::span<const double> rewards, std::string_view estimator) {
   std::vector<double> advantages(rewards.size());
   if (!RewardsDiffer(rewards)) return advantages;

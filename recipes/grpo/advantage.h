@@ -5,7 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "recipes/grpo/variant.h"
+#include "recipes/rl/rewards.h"
+#include "recipes/rl/variant.h"
 
 namespace rankherd {
 
@@ -22,9 +23,6 @@ using Estimator = double(double reward, const GroupRewards& group);
 
 // Returns the advantage estimators that the job key grpo.advantage can select.
 std::span<const Variant<Estimator>> Estimators();
-
-// Returns whether at least two of the finite rewards differ.
-bool RewardsDiffer(std::span<const double> rewards);
 
 // Returns the advantage of each response to one prompt. A reward that is not finite means that the
 // response is unscored: it is left out of the baseline, and its advantage is 0. If no two finite

@@ -1,6 +1,6 @@
 #include <thread>
 
-#include "actors/policy.h"
+#include "actors/trained_model.h"
 #include "common/text.h"
 #include "rankherd/ready_queue.h"
 #include "re2/re2.h"
@@ -202,8 +202,8 @@ TEST_F(InDriverActors, ActorsAreFoundByTheirRoleAndType) {
   const ActorGroup<Probe> found = ValueOrThrow(ThisJob().Find<Probe>("wanted"));
   EXPECT_EQ(ValueOrThrow(found.Call(2, Probe::kReverse, TextOf("ab")).Get()).value(), "ba");
   EXPECT_THAT(ThisJob().Find<Mishaps>("wanted"), FailsWith("is of type 'probe', not 'mishaps'"));
-  EXPECT_FALSE(Trio().Create<builtin::Policy>("stillborn", {}).Get().ok());
-  EXPECT_TRUE(absl::IsNotFound(ThisJob().Find<builtin::Policy>("stillborn").status()));
+  EXPECT_FALSE(Trio().Create<builtin::TrainedModel>("stillborn", {}).Get().ok());
+  EXPECT_TRUE(absl::IsNotFound(ThisJob().Find<builtin::TrainedModel>("stillborn").status()));
 }
 
 TEST_F(InDriverActors, ActorsWhoseCreationWasGivenUpAreMadeAllTheSame) {
@@ -230,7 +230,7 @@ TEST_F(InDriverActors, MistakesAreErrorsAndTheJobGoesOn) {
               FailsWith("1 request for 3 ranks"));
   EXPECT_THAT(probes().Call(0, Probe::kUnregistered, Text()).Get(), FailsWith("no such method"));
   EXPECT_THAT(Trio().Create<Probe>("probe", {}).Get(), FailsWith("already has that role"));
-  EXPECT_THAT(Trio().Create<builtin::Policy>("policy", {}).Get(),
+  EXPECT_THAT(Trio().Create<builtin::TrainedModel>("policy", {}).Get(),
               FailsWith("no actor type 'policy'"));
   EXPECT_THAT(ThisJob().Spawn({.name = "other", .program = "test-worker"}),
               FailsWith("reserved no slots"));

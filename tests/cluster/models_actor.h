@@ -3,9 +3,9 @@
 
 #include <memory>
 
-#include "worker/policy/policy_actor.h"
-#include "worker/reference/reference_actor.h"
+#include "worker/frozen/frozen_actor.h"
 #include "worker/rollout/rollout_actor.h"
+#include "worker/trained/trained_actor.h"
 
 namespace rankherd {
 
@@ -25,10 +25,10 @@ class ModelsActor final : public Actor, public WeightSource {
     return nothing;
   }
 
-  absl::StatusOr<wire::Nothing> StartPolicy(const wire::PolicyConfig& config) {
+  absl::StatusOr<wire::Nothing> StartPolicy(const wire::TrainedConfig& config) {
     return Start(policy_, config);
   }
-  absl::StatusOr<wire::Nothing> StartReference(const wire::ReferenceConfig& config) {
+  absl::StatusOr<wire::Nothing> StartReference(const wire::FrozenConfig& config) {
     return Start(reference_, config);
   }
   absl::StatusOr<wire::Nothing> StartRollout(const wire::RolloutConfig& config) {
@@ -56,8 +56,8 @@ class ModelsActor final : public Actor, public WeightSource {
   }
 
   ActorContext& context_;
-  std::unique_ptr<PolicyActor> policy_;
-  std::unique_ptr<ReferenceActor> reference_;
+  std::unique_ptr<TrainedActor> policy_;
+  std::unique_ptr<FrozenActor> reference_;
   std::unique_ptr<RolloutActor> rollout_;
 };
 

@@ -4,8 +4,8 @@
 #include "google/protobuf/struct.pb.h"
 #include "google/protobuf/wrappers.pb.h"
 #include "rankherd/method.h"
-#include "rankherd/wire/policy.pb.h"
 #include "rankherd/wire/rollout.pb.h"
+#include "rankherd/wire/trained_model.pb.h"
 
 namespace rankherd {
 
@@ -68,9 +68,8 @@ struct Models {
   static constexpr std::string_view kType = "models";
   using Config = wire::Nothing;
 
-  static constexpr Method<Models, wire::PolicyConfig, wire::Nothing> kStartPolicy{"policy"};
-  static constexpr Method<Models, wire::ReferenceConfig, wire::Nothing> kStartReference{
-      "reference"};
+  static constexpr Method<Models, wire::TrainedConfig, wire::Nothing> kStartPolicy{"policy"};
+  static constexpr Method<Models, wire::FrozenConfig, wire::Nothing> kStartReference{"reference"};
   static constexpr Method<Models, wire::RolloutConfig, wire::Nothing> kStartRollout{"rollout"};
   static constexpr Method<Models, wire::Nothing, wire::Nothing> kStop{"stop"};
 

@@ -98,7 +98,7 @@ std::string Describe(const Layout& layout) {
 }
 
 Trial::Trial(fs::path model, Layout layout) : model_(std::move(model)), layout_(std::move(layout)) {
-  wire::PolicyConfig config;
+  wire::TrainedConfig config;
   *config.mutable_model() = Source();
   *config.mutable_mesh() =
       ValueOrThrow(CreateMesh(ThisJob(), WideGang(), "policy", layout_.mesh, Use::kTraining));
@@ -189,7 +189,7 @@ fs::path Trial::Export(bool gradient) {
 }
 
 std::vector<float> Trial::ReferenceLogProbs(const Samples& samples) {
-  wire::ReferenceConfig config;
+  wire::FrozenConfig config;
   *config.mutable_model() = Source();
   *config.mutable_mesh() =
       ValueOrThrow(CreateMesh(ThisJob(), WideGang(), "reference", layout_.mesh, Use::kForward));

@@ -73,7 +73,7 @@ def test_a_failed_job_shows_its_culprit_who_waited_and_the_stack(product, browse
     waiters, place, awaited = browser.texts(".waits > *")[:3]
     assert (waiters, awaited) == ("policy/0-1,3", "policy/2")
     assert place.startswith("all_reduce")
-    assert "PolicyActor::Backward" in browser.text(".trace")
+    assert "TrainedActor::Backward" in browser.text(".trace")
     wait_for(lambda: "policy/2 is ready" in browser.text(".log"))
     browser.photograph("failed")
 

@@ -159,7 +159,7 @@ def test_a_csv_cell_may_hold_images_whose_pixels_no_reward_gets(cell, images, fo
     columns = Columns(keys, "none", reads_images=True)
     row = Row({"prompt": "a", "images": cell}, "rows.csv", 1, 0)
     assert columns.images(row) == images
-    assert json.loads(columns.context(row, row.fields))["columns"]["images"] == for_rewards
+    assert json.loads(columns.context(row, row.fields, None))["columns"]["images"] == for_rewards
 
 
 def test_an_images_own_limits_count_within_those_of_the_job():

@@ -69,8 +69,8 @@ inline std::string ModelAndDeviceName(const testing::TestParamInfo<TinyModel::Pa
 // A worker that is its whole gang.
 class LoneWorker : public TinyModel, public ActorContext {
  protected:
-  static wire::PolicyConfig TinyPolicy() {
-    wire::PolicyConfig config;
+  static wire::TrainedConfig TinyPolicy() {
+    wire::TrainedConfig config;
     config.mutable_model()->set_folder(folder().string());
     config.mutable_model()->set_bf16(true);
     *config.mutable_mesh()->mutable_parallel() = Mesh().ToMessage();

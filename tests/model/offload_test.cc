@@ -2,7 +2,7 @@
 #include <map>
 
 #include "tests/model/fixtures.h"
-#include "worker/policy/policy_actor.h"
+#include "worker/trained/trained_actor.h"
 
 namespace rankherd {
 namespace {
@@ -33,27 +33,28 @@ class ScarcePages final : public PagePinner {
 
 class Offload : public LoneWorker {
  protected:
-  std::unique_ptr<PolicyActor> Start(std::shared_ptr<PagePinner> pinner, int64_t budget = 1 << 30) {
-    wire::PolicyConfig config = TinyPolicy();
+  std::unique_ptr<TrainedActor> Start(std::shared_ptr<PagePinner> pinner,
+                                      int64_t budget = 1 << 30) {
+    wire::TrainedConfig config = TinyPolicy();
     config.mutable_host()->set_offload(true);
     config.mutable_host()->set_pinned_bytes(budget);
     config.set_will_save(true);
-    return ValueOrThrow(PolicyActor::CreateWith(std::move(pinner), *this, config));
+    return ValueOrThrow(TrainedActor::CreateWith(std::move(pinner), *this, config));
   }
 
-  static wire::UpdateReply Step(PolicyActor& policy, int version) {
+  static wire::UpdateReply Step(TrainedActor& policy, int version) {
     ThrowIfError(policy.Backward(Samples::OfFixture().Request()).status());
     wire::UpdateRequest target;
     target.set_version(version);
     return ValueOrThrow(policy.Update(target));
   }
 
-  wire::RestoreRequest Save(PolicyActor& policy) const {
+  wire::RestoreRequest Save(TrainedActor& policy) const {
     wire::SaveRequest request;
     request.set_folder(saved_.path().string());
     wire::RestoreRequest restore;
     restore.set_folder(request.folder());
-    stored::Checkpoint& manifest = *restore.mutable_manifest();
+    stored::RoleState& manifest = *restore.mutable_state();
     manifest.set_weight_version(1);
     manifest.set_optimizer_steps(ValueOrThrow(policy.Save(request)).optimizer_steps());
     wire::SaveProgress progress;
@@ -63,7 +64,7 @@ class Offload : public LoneWorker {
     return restore;
   }
 
-  static at::Tensor WeightsOf(PolicyActor& policy) {
+  static at::Tensor WeightsOf(TrainedActor& policy) {
     return at::cat(policy.SharedWeights()->Fetch()->blocks).to(at::kFloat);
   }
 
@@ -109,9 +110,9 @@ TEST_P(Offload, BuffersThatCannotBePinnedArePageable) {
 
 TEST_P(Offload, TheMomentsLeaveThePinningBudgetToWhatAStepCopies) {
   const auto pages = std::make_shared<ScarcePages>();
-  wire::PolicyConfig config = TinyPolicy();
+  wire::TrainedConfig config = TinyPolicy();
   config.mutable_host()->set_offload(true);
-  const auto policy = ValueOrThrow(PolicyActor::CreateWith(pages, *this, config));
+  const auto policy = ValueOrThrow(TrainedActor::CreateWith(pages, *this, config));
   // The weights and the master weights are pinned, and on a GPU one block of gradients too.
   EXPECT_LT(pages->peak, 3 * WeightsOf(*policy).nbytes());
 }

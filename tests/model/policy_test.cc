@@ -1,6 +1,6 @@
 #include "tests/model/fixtures.h"
-#include "worker/policy/policy_actor.h"
 #include "worker/rollout/rollout_actor.h"
+#include "worker/trained/trained_actor.h"
 
 namespace rankherd {
 namespace {
@@ -12,7 +12,7 @@ class OnePolicy : public LoneWorker {
   void SetUp() override {
     TinyModel::SetUp();
     if (IsSkipped() || HasFatalFailure()) return;
-    policy_ = ValueOrThrow(PolicyActor::Create(*this, TinyPolicy()));
+    policy_ = ValueOrThrow(TrainedActor::Create(*this, TinyPolicy()));
   }
 
   absl::StatusOr<wire::UpdateReply> UpdateTo(int version) {
@@ -24,7 +24,7 @@ class OnePolicy : public LoneWorker {
   at::Tensor Snapshot() const { return at::cat(policy_->SharedWeights()->Fetch()->blocks); }
 
   const Samples batch_ = Samples::OfFixture();
-  std::unique_ptr<PolicyActor> policy_;
+  std::unique_ptr<TrainedActor> policy_;
 };
 
 TEST_P(OnePolicy, AnUpdateIsAppliedOnceHoweverOftenItIsAskedFor) {

@@ -3,10 +3,10 @@
 #include "common/json_file.h"
 #include "job/lr_schedule.h"
 #include "recipes/grpo/advantage.h"
-#include "recipes/grpo/aggregation.h"
-#include "recipes/grpo/length_penalty.h"
+#include "recipes/rl/aggregation.h"
+#include "recipes/rl/length_penalty.h"
 #include "tests/model/fixtures.h"
-#include "worker/policy/loss.h"
+#include "worker/trained/loss.h"
 
 namespace rankherd {
 namespace {
@@ -81,6 +81,32 @@ TEST_F(Variants, AdvantagesAreVerls) {
                                      std::vector(&expected[first], &expected[first] + group)))
           << name;
     }
+  }
+}
+
+TEST_F(Variants, TheValueLossAndItsGradientAreVerlsWhenSummedOverRanks) {
+  ASSERT_EQ(verl_["value_losses"].size(), 2);
+  for (const nlohmann::json& expected : verl_["value_losses"]) {
+    std::vector<Sequence> sequences = ToSequences(Views(expected));
+    for (size_t i = 0; i < sequences.size(); ++i) {
+      verl_["values"][i].get_to(sequences[i].old_values);
+      verl_["returns"][i].get_to(sequences[i].returns);
+    }
+    wire::BackwardRequest request;
+    (*request.mutable_settings())["value_clip"] = expected["value_clip"];
+    request.set_live_targets(Tokens());
+    std::map<std::string, double> sums;
+    for (const RankPlan& plan : PlanBatches(sequences, 3, 4096)) {
+      const at::Tensor values = Gathered(verl_["new_values"], plan).requires_grad_();
+      const LossTerms terms = ValueLoss(values, plan.micro_batches.at(0), request);
+      terms.total.backward();
+      EXPECT_LT((values.grad() - Gathered(expected["gradient"], plan)).abs().max().item<double>(),
+                kVerlTolerance);
+      for (const auto& [name, value] : terms.metrics) sums[name] += value.item<double>();
+    }
+    EXPECT_GT(sums["vf_clipfrac"], 0);
+    for (const char* name : {"vf_loss", "vf_clipfrac"})
+      EXPECT_NEAR(sums[name], expected[name], kVerlTolerance) << name;
   }
 }
 

@@ -94,6 +94,24 @@ def loss_cases(tensors):
     ]
 
 
+def gae_case(tensors, gamma, lam, kl_coef):
+    rewards = -kl_coef * core_algos.kl_penalty(tensors["old"], tensors["ref"], "kl") * MASK
+    rewards[range(len(LENGTHS)), torch.tensor(LENGTHS) - 1] += torch.tensor(REWARDS)
+    found = core_algos.compute_gae_advantage_return(rewards, tensors["values"], MASK, gamma, lam)
+    settings = {"gamma": gamma, "lam": lam, "kl_coef": kl_coef}
+    return settings | dict(zip(("advantages", "returns"), map(ragged, found), strict=True))
+
+
+def value_loss_case(tensors, mode):
+    values = tensors["new_values"].clone().requires_grad_()
+    loss, clipped = core_algos.compute_value_loss(
+        values, tensors["returns"], tensors["values"], MASK, 0.5, mode
+    )
+    loss.backward()
+    figures = {"vf_loss": loss.item(), "vf_clipfrac": clipped.item()}
+    return {"loss": mode, "value_clip": 0.5, "gradient": ragged(values.grad), **figures}
+
+
 def rates(schedule, **settings):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     scheduler = schedule(optimizer, **settings)
@@ -126,6 +144,7 @@ def main():
     now = -3 * torch.rand(MASK.shape)
     tensors = {name: now + 0.5 * torch.randn(MASK.shape) for name in ("old", "ref", "rollout")}
     tensors |= {"now": now, "entropy": 2 * torch.rand(MASK.shape)}
+    tensors |= {name: torch.randn(MASK.shape) for name in ("values", "new_values", "returns")}
     penalty = get_soft_overlong_punishment(max_completion_len=HORIZON, soft_punish_cache=4)
     fixture = {
         "versions": {name: version(name) for name in ("verl", "trl", "transformers")},
@@ -135,6 +154,10 @@ def main():
         "advantages": {name: table[:, 0].tolist() for name, table in advantages().items()},
         **{name: ragged(table) for name, table in tensors.items()},
         "losses": loss_cases(tensors),
+        "gae": [gae_case(tensors, *case) for case in [(1, 1, 0), (0.97, 0.9, 0.2), (1, 0, 0)]],
+        "value_losses": [
+            value_loss_case(tensors, m) for m in ("token-mean", "seq-mean-token-mean")
+        ],
         "schedules": schedules(),
         "penalties": penalty([[0] * length for length in range(1, HORIZON + 1)]),
     }

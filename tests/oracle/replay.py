@@ -20,6 +20,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForTokenClassification,
     get_scheduler,
 )
 
@@ -30,8 +31,11 @@ def read_lines(path):
 
 def load_model(folder):
     """It must use every weight that is there, and need no other."""
-    sees = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    config = AutoConfig.from_pretrained(folder)
+    sees = hasattr(config, "vision_config")
     loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    if (config.architectures or [""])[0].endswith("ForTokenClassification"):
+        loader = AutoModelForTokenClassification
     model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values()), report
     return model
@@ -88,8 +92,8 @@ def grpo_loss(logprobs, entropy, old, ref, sampled, advantages, settings):
     ratio = log_ratio.clamp(-20, 20).exp()
     clipped = ratio.clamp(1 - settings["clip_low"], 1 + settings["clip_high"])
     loss = torch.max(-advantages * ratio, -advantages * clipped)
-    if settings["objective"] == "ppo" and advantages < 0:
-        loss = torch.min(loss, -settings["dual_clip"] * advantages)
+    if settings["objective"] == "ppo":
+        loss = torch.where(advantages < 0, loss.minimum(-settings["dual_clip"] * advantages), loss)
     if settings["objective"] == "cispo":
         loss = -advantages * clipped.detach() * logprobs
     if settings["importance_cap"]:
@@ -171,6 +175,7 @@ class Trainer:
         self.result = Replay(self.policy)
         self.samplers = {}  # By weight version, where samples may be stale.
         self.version = 0
+        self.loss_settings = job["grpo"]
 
     def score(self, model, sample):
         temperature = self.job["rollout"]["temperature"]
@@ -179,10 +184,19 @@ class Trainer:
             model, sample["prompt_ids"], sample["response_ids"], temperature, processed
         )
 
+    def prepare_all(self, groups):
+        """Gives each sample its `truth`, and returns each group's samples that have a loss."""
+        trained = list(map(self.prepare, groups))
+        for group in groups:
+            advantages = advantages_of(group, self.job["grpo"]["advantage"])
+            for sample, advantage in zip(group, advantages, strict=True):
+                sample["truth"]["advantages"] = torch.tensor(advantage)
+                self.result.note("advantage_error", sample["advantage"], advantage)
+        return trained
+
     @torch.no_grad()
     def prepare(self, group):
-        advantages = advantages_of(group, self.job["grpo"]["advantage"])
-        for sample, advantage in zip(group, advantages, strict=True):
+        for sample in group:
             old, _ = self.score(self.policy, sample)
             ref, _ = self.score(self.reference, sample)
             sampled = old
@@ -190,13 +204,7 @@ class Trainer:
             for version in versions.unique().tolist():
                 own, _ = self.score(self.samplers[version], sample)
                 sampled = torch.where(versions == version, own, sampled)
-            sample["truth"] = {
-                "old": old,
-                "ref": ref,
-                "sampled": sampled,
-                "advantages": torch.tensor(advantage),
-            }
-            self.result.note("advantage_error", sample["advantage"], advantage)
+            sample["truth"] = {"old": old, "ref": ref, "sampled": sampled}
             self.result.note("rollout_logprob_error", sample["rollout_logprobs"], sampled)
             if self.job["grpo"]["kl_coef"] > 0:
                 self.result.note("ref_logprob_error", sample["ref_logprobs"], ref)
@@ -217,7 +225,7 @@ class Trainer:
         for sample in samples:
             logprobs, entropies = self.score(policy, sample)
             entropy += entropies.sum().item() / tokens
-            loss = grpo_loss(logprobs, entropies, **sample["truth"], settings=job["grpo"])
+            loss = grpo_loss(logprobs, entropies, **sample["truth"], settings=self.loss_settings)
             (loss.sum() / divisor(sample, samples, job)).backward()
         norm = torch.stack([p.grad.double().norm() for p in policy.parameters()]).norm()
         if job["log"].get("gradients") and self.version == 0:
@@ -236,7 +244,7 @@ class Trainer:
             self.samplers[self.version] = copy.deepcopy(self.policy)
         kept = [sample for sample in samples if not sample["dropped"]]
         count = job["grpo"]["samples_per_prompt"]
-        groups = [self.prepare(kept[first : first + count]) for first in range(0, len(kept), count)]
+        groups = self.prepare_all([kept[at : at + count] for at in range(0, len(kept), count)])
         size = job["grpo"]["mini_batch_prompts"] or job["data"]["prompts_per_step"]
         updates = [
             self.update(list(itertools.chain(*groups[first : first + size])))
@@ -251,10 +259,10 @@ class Trainer:
         self.result.note("grad_norm_error", metrics["actor/grad_norm"] / norm, 1.0)
 
 
-def replay(folder, processed=None):
+def replay(folder, processed=None, kind=Trainer):
     """For a model with a tower, `processed` has its processor's result for each row of the data."""
     folder = Path(folder)
-    trainer = Trainer(folder, processed)
+    trainer = kind(folder, processed)
     steps = itertools.groupby(read_lines(folder / "samples.jsonl"), lambda s: s["step"])
     for (_, samples), metrics in zip(steps, read_lines(folder / "metrics.jsonl"), strict=True):
         trainer.step(samples, metrics)

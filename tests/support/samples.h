@@ -7,7 +7,7 @@
 #include "absl/strings/escaping.h"
 #include "batch/batch_plan.h"
 #include "common/json_file.h"
-#include "rankherd/wire/policy.pb.h"
+#include "rankherd/wire/trained_model.pb.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {

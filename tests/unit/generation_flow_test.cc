@@ -1,6 +1,6 @@
 // The decisions of a driver about generation: which replica gets a request, and which groups a step
 // trains on.
-#include "recipes/grpo/group_choice.h"
+#include "recipes/rl/group_choice.h"
 #include "tests/support/testing.h"
 #include "training/roles/generation_router.h"
 

@@ -3,7 +3,7 @@
 
 #include "rankherd/v1/job.pb.h"
 #include "recipes/grpo/advantage.h"
-#include "recipes/grpo/aggregation.h"
+#include "recipes/rl/aggregation.h"
 #include "tests/support/testing.h"
 #include "training/data/prompt_order.h"
 

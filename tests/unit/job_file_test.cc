@@ -224,7 +224,7 @@ TEST_F(JobFiles, ColocatedRolesFillThePolicysRanks) {
   const v1::JobSpec spec = ValueOrThrow(Load("policy: {parallel: {dp: 2, tp: 4, zero: 3}}",
                                              {"reference.parallel.cp=2", "rollout.parallel.tp=8"}))
                                .spec;
-  EXPECT_EQ(Describe(ReferenceMesh(spec)), "dp 4 x cp 2");
+  EXPECT_EQ(Describe(Mesh::Of(spec.reference().parallel())), "dp 4 x cp 2");
   EXPECT_EQ(Describe(RolloutMesh(spec)), "dp 1 x tp 8");
 }
 

@@ -165,7 +165,7 @@ TEST_F(JobSettings, ASavedJobTakesAnotherLayout) {
   for (const std::string& saved : {job.yaml, ToYaml(job.spec)}) {
     const v1::JobSpec spec =
         ValueOrThrow(LoadJobFile(folder_.Write("a.yaml", saved), {"policy.parallel.dp=3"})).spec;
-    EXPECT_EQ(ReferenceMesh(spec).dp, 3);
+    EXPECT_EQ(Mesh::Of(spec.reference().parallel()).dp, 3);
     EXPECT_EQ(RolloutMesh(spec).dp, 3);
   }
 }

@@ -17,13 +17,13 @@ std::optional<PeerRecovery> SalvageOf(const Mesh& mesh, int step, const std::vec
     held[rank].mutable_committed()->set_step(step);
     held[rank].mutable_committed()->set_weight_version(step);
   }
-  return PlanPeerRecovery(held, mesh);
+  return PlanPeerRecovery(held, mesh, step);
 }
 
 TEST(Survivors, EachTensorParallelShardIsRefilledFromAReplicaThatHasIt) {
   const PeerRecovery peer_recovery =
       SalvageOf({.dp = 2, .tp = 2}, 7, {kLost, 7, 7, kLost}).value_or(PeerRecovery());
-  EXPECT_EQ(peer_recovery.state.step(), 7);
+  EXPECT_EQ(peer_recovery.refill.weight_version(), 7);
   EXPECT_EQ(peer_recovery.lost_ranks, 2);
   EXPECT_THAT(peer_recovery.refill.sources(), testing::ElementsAre(1, 0, 1, 0));
 }
@@ -63,7 +63,7 @@ std::optional<std::vector<std::vector<int>>> SharesOf(const std::vector<int>& ra
     survivor.set_period(period);
     survivor.mutable_held()->mutable_committed()->set_step(7);
   }
-  return AssignShardsToSurvivors(survivors, NewestCommitted(survivors));
+  return AssignShardsToSurvivors(survivors, NewestCommitted(survivors), "policy");
 }
 
 TEST(Survivors, AReplicaWritesTheFileOfARankThatIsGone) {

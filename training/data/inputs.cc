@@ -7,6 +7,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -14,7 +15,6 @@
 #include "job/files/data_files.h"
 #include "job/gangs.h"
 #include "job/schema/free_form.h"
-#include "job/wire_settings.h"
 #include "models/trained_parts.h"
 #include "rankherd/progress.h"
 #include "re2/re2.h"
@@ -93,6 +93,26 @@ Prompt PromptIn(const nlohmann::json& row) {
   return prompt;
 }
 
+bool NamesAModel(const RoleSpec& role) {
+  return role.kind == RoleSpec::Kind::kPolicy || !role.model.empty();
+}
+
+const std::string& ModelOf(const RoleSpec& role, const v1::JobSpec& job) {
+  return role.model.empty() ? job.model() : role.model;
+}
+
+// Puts the key in front of a complaint about a role's own model.
+absl::Status AboutModelOf(const RoleSpec& role, const absl::Status& status) {
+  if (role.model.empty() || !absl::IsInvalidArgument(status)) return status;
+  return Invalid(role.key, ".model: ", absl::StripPrefix(status.message(), "model: "));
+}
+
+// Returns what must agree for two models to take the same prompts with images.
+std::vector<int64_t> ImageInputOf(const ModelConfig& config) {
+  if (!config.vision) return {};
+  return {config.vision->token_side(), config.vision->image_token, config.rope.coordinates};
+}
+
 }  // namespace
 
 std::string JobInputs::DateForTemplates(absl::Time time) {
@@ -130,8 +150,6 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, const Options&
   const DeclaredWait wait(DeclaredWait::Limit::kStartup,
                           "reading the model's files and " + job.data().train());
   RH_TRY(CheckPaths(job, options.copies));
-  if (fs::path(job.model()).is_absolute() && !Exists(job.model()))
-    return Invalid("model: there is no folder ", job.model());
   const auto show = [copies = options.copies,
                      on_progress = std::move(on_progress)](const std::string& line) {
     on_progress(absl::StrReplaceAll(line, {{copies, ""}}));
@@ -141,54 +159,91 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, const Options&
   inputs.copies_ = options.copies;
   // The weights are fetched last, so that a mistake in any other input is reported before a long
   // download.
-  RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
-  RH_ASSIGN(inputs.config_, ReadModelConfig(inputs.model_.folder()));
-  RH_TRY(CheckLayouts(job, inputs.config_));
-  inputs.config_ = ForTraining(std::move(inputs.config_), TrainedPartsOf(job));
+  RH_TRY(inputs.ReadConfigs(job));
   if (job.policy().lora().has_adapter())
-    RH_TRY(LocateAdapters(job.policy().lora().adapter(), WeightLayout(inputs.config_)));
+    RH_TRY(LocateAdapters(job.policy().lora().adapter(), WeightLayout(inputs.config())));
   RH_TRY(inputs.LoadData(job, options));
-  if (options.fetch_weights || inputs.model_.hub_name().empty()) {
-    RH_TRY(inputs.Fetch(job.model(), /*weights=*/true));
-    RH_TRY(LocateWeights(inputs.model_.folder(), WeightLayout(inputs.config_)));
+  const std::vector<RoleSpec> roles = ModelRoles(job);
+  for (const RoleSpec& role : roles) {
+    if (!role.model.empty()) RH_TRY(AboutModelOf(role, inputs.PrepareReader(job, role, options)));
+  }
+  for (const RoleSpec& role : roles) {
+    if (!NamesAModel(role)) continue;
+    wire::ModelSource& source = inputs.models_.at(role.name);
+    if (!options.fetch_weights && !source.hub_name().empty()) continue;
+    RH_TRY(AboutModelOf(role, inputs.Fetch(ModelOf(role, job), /*weights=*/true, source)));
+    RH_TRY(AboutModelOf(
+        role,
+        LocateWeights(source.folder(), WeightLayout(inputs.configs_.at(role.name))).status()));
   }
   return inputs;
 }
 
-absl::StatusOr<ModelConfig> JobInputs::LoadConfig(const v1::JobSpec& job) {
-  if (fs::path(job.model()).is_absolute()) return ReadModelConfig(job.model());
-  RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper([](const std::string& /*line*/) {}));
-  JobInputs inputs(std::move(helper));
-  RH_TRY(inputs.Fetch(job.model(), /*weights=*/false));
-  return ReadModelConfig(inputs.model_.folder());
+absl::StatusOr<RoleConfigs> JobInputs::LoadConfigs(const v1::JobSpec& job) {
+  JobInputs inputs(std::nullopt);
+  RH_TRY(inputs.ReadConfigs(job));
+  return std::move(inputs.configs_);
 }
 
-absl::Status JobInputs::Fetch(const std::string& model, bool weights) {
+absl::Status JobInputs::ReadConfigs(const v1::JobSpec& job) {
+  for (const RoleSpec& role : ModelRoles(job)) {
+    if (NamesAModel(role))
+      RH_TRY(AboutModelOf(role, Fetch(ModelOf(role, job), /*weights=*/false, models_[role.name])));
+    absl::StatusOr<ModelConfig> config =
+        ReadModelConfig(model(NamesAModel(role) ? role.name : "policy").folder(), role.head);
+    RH_TRY(AboutModelOf(role, config.status()));
+    configs_[role.name] = ForTraining(*std::move(config), role.parts);
+  }
+  return CheckLayouts(job, configs_);
+}
+
+absl::Status JobInputs::Fetch(const std::string& model, bool weights, wire::ModelSource& source) {
   if (fs::path(model).is_absolute()) {
-    model_.set_folder(model);
-    return absl::OkStatus();
+    source.set_folder(model);
+    return Exists(model) ? absl::OkStatus() : Invalid("model: there is no folder ", model);
   }
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "downloading " + model);
   RH_ASSIGN(
       const nlohmann::json folder,
-      Ask("download", {{"name", model}, {"revision", model_.revision()}, {"weights", weights}}));
-  model_.set_folder(folder.get<std::string>());
-  model_.set_hub_name(model);
+      Ask("download", {{"name", model}, {"revision", source.revision()}, {"weights", weights}}));
+  source.set_folder(folder.get<std::string>());
+  source.set_hub_name(model);
   // The Hugging Face cache names each snapshot folder after its commit hash.
-  model_.set_revision(fs::path(model_.folder()).filename().string());
+  source.set_revision(fs::path(source.folder()).filename().string());
   return absl::OkStatus();
 }
 
+absl::Status JobInputs::PrepareReader(const v1::JobSpec& job, const RoleSpec& role,
+                                      const Options& options) {
+  const ModelConfig& own = configs_.at(role.name);
+  if (int64_t{job.data().max_prompt_tokens()} + job.rollout().max_new_tokens() >
+          own.max_positions &&
+      own.max_positions < config().max_positions) {
+    notices_.push_back(absl::StrCat(role.key, ".model was made for ", own.max_positions,
+                                    " tokens, and the job's samples may be longer"));
+  }
+  nlohmann::json request = {{"model", model(role.name).folder()}, {"vocab_size", own.vocab_size}};
+  if (role.kind == RoleSpec::Kind::kRewardModel) {
+    request.update({{"role", role.name},
+                    {"data", nlohmann::json::parse(ToJson(job.data()))},
+                    {"date", options.date}});
+    return Ask("load_reward_model", std::move(request)).status();
+  }
+  if (ImageInputOf(own) != ImageInputOf(config()))
+    return Invalid("a critic must read images as the policy does, or like it read only text");
+  return Ask("check_critic", std::move(request)).status();
+}
+
 absl::Status JobInputs::LoadData(const v1::JobSpec& job, const Options& options) {
-  RH_ASSIGN(const nlohmann::json stop_tokens, Ask("load_tokenizer", {{"model", model_.folder()}}));
+  RH_ASSIGN(const nlohmann::json stop_tokens, Ask("load_tokenizer", {{"model", model().folder()}}));
   stop_tokens.get_to(stop_tokens_);
-  if (const std::optional<VisionConfig>& vision = config_.vision) {
+  if (const std::optional<VisionConfig>& vision = config().vision) {
     const int64_t most_pixels =
         job.data().max_prompt_tokens() * vision->token_side() * vision->token_side();
     prompts_per_call_ = std::max<int64_t>(1, kMaxPixelsPerCall / most_pixels);
   }
-  if (!config_.vision && (job.policy().freeze_vision() || job.data().has_min_pixels() ||
-                          job.data().has_max_pixels())) {
+  if (!config().vision && (job.policy().freeze_vision() || job.data().has_min_pixels() ||
+                           job.data().has_max_pixels())) {
     notices_.emplace_back(
         "the model reads no images, so policy.freeze_vision and the limits on pixels have no "
         "effect");
@@ -220,13 +275,13 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
   nlohmann::json request = {{"split", KeyOf(split)},
                             {"files", pinned},
                             {"data", section},
-                            {"vocab_size", config_.vocab_size},
-                            {"prompt_positions", config_.max_positions - new_tokens}};
+                            {"vocab_size", config().vocab_size},
+                            {"prompt_positions", config().max_positions - new_tokens}};
   if (!IsSupervised(job)) {
     request.update({{"columns_needed", columns},
                     {"single_turn", !job.has_driver()},
                     {"answer_needed", AnswerNeeded(job)},
-                    {"vision", VisionForHelper(config_, data)}});
+                    {"vision", VisionForHelper(config(), data)}});
   }
   RH_ASSIGN(const nlohmann::json loaded,
             Ask(IsSupervised(job) ? "load_demonstrations" : "load_prompts", std::move(request)));
@@ -253,10 +308,10 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
   if (overlong > 0) notices_.push_back(dropped);
   for (const nlohmann::json& notice : loaded["notices"])
     notices_.push_back(WithOriginalPaths(notice.get<std::string>()));
-  if (longest > config_.max_positions) {
+  if (longest > config().max_positions) {
     notices_.push_back(absl::StrCat(trains ? "a sample" : "a validation sample", " may reach ",
                                     longest, " tokens, and the model was made for ",
-                                    config_.max_positions));
+                                    config().max_positions));
   }
   return count;
 }
@@ -281,6 +336,22 @@ absl::StatusOr<std::vector<std::string>> JobInputs::Decode(
   return texts.get<std::vector<std::string>>();
 }
 
+absl::StatusOr<std::vector<std::vector<int32_t>>> JobInputs::EncodeForScoring(
+    const std::string& role, const wire::ScoreRequest::PromptGroup& group) {
+  if (group.context_json().empty())
+    return absl::OutOfRangeError("a reward model needs the prompt's context_json");
+  std::vector<std::string> texts;
+  for (const wire::ScoreRequest::Response& response : group.responses())
+    texts.push_back(response.text());
+  RH_ASSIGN(const nlohmann::json tokens,
+            Ask("encode_for_scoring", {{"role", role},
+                                       {"row", group.row()},
+                                       {"context", group.context_json()},
+                                       {"responses", texts}}));
+  ReportProgress();
+  return tokens.get<std::vector<std::vector<int32_t>>>();
+}
+
 absl::StatusOr<std::vector<std::string>> JobInputs::TokenTexts() {
   RH_ASSIGN(const nlohmann::json encoded, Ask("token_texts", nlohmann::json::object()));
   std::vector<std::string> texts(encoded.size());
@@ -291,16 +362,19 @@ absl::StatusOr<std::vector<std::string>> JobInputs::TokenTexts() {
 
 absl::StatusOr<nlohmann::json> JobInputs::Ask(std::string_view operation,
                                               nlohmann::json arguments) {
-  absl::StatusOr<nlohmann::json> result = helper_.Call(operation, std::move(arguments));
+  if (!helper_) {
+    RH_ASSIGN(helper_, PythonProcess::StartHelper([](const std::string& /*line*/) {}));
+  }
+  absl::StatusOr<nlohmann::json> result = helper_->Call(operation, std::move(arguments));
   if (result.ok()) return result;
   if (absl::IsInvalidArgument(result.status()))
     return Invalid(WithOriginalPaths(result.status().message()));
   // A dead helper is reported as WORKER_CRASHED, so that the job recovers from it as from the crash
   // of any other process.
-  const auto kind = helper_.IsAlive() ? v1::Error::ACTOR_EXCEPTION : v1::Error::WORKER_CRASHED;
+  const auto kind = helper_->IsAlive() ? v1::Error::ACTOR_EXCEPTION : v1::Error::WORKER_CRASHED;
   v1::Error error = MakeError(PythonProcess::KindOf(result.status(), kind),
                               Prefixed("its Python helper", result.status()).message());
-  AddEvidence(error, "traceback", helper_.Traceback());
+  AddEvidence(error, "traceback", helper_->Traceback());
   return ToStatus(error);
 }
 

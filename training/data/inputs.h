@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
-#include "models/model_config.h"
+#include "job/roles.h"
 #include "rankherd/training.h"
 #include "rankherd/wire/model.pb.h"
 #include "rankherd/wire/reward.pb.h"
@@ -41,13 +41,17 @@ class JobInputs {
   // as INVALID_ARGUMENT.
   static absl::StatusOr<JobInputs> Load(const v1::JobSpec& job, const Options& options,
                                         PythonProcess::OnProgress on_progress);
-  // Loads only the model's config. The job's other inputs need not exist.
-  static absl::StatusOr<ModelConfig> LoadConfig(const v1::JobSpec& job);
+  // Loads only the models' configs, and checks the layouts. The job's other inputs need not exist.
+  static absl::StatusOr<RoleConfigs> LoadConfigs(const v1::JobSpec& job);
 
-  const wire::ModelSource& model() const { return model_; }
+  // Returns where the job's `model` is, or the model of a role that has its own.
+  const wire::ModelSource& model(const std::string& role = "policy") const {
+    return models_.at(role);
+  }
+  const RoleConfigs& configs() const { return configs_; }
   const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }
-  // The config includes the job's adapters, and says which weights are frozen.
-  const ModelConfig& config() const { return config_; }
+  // The policy's config includes the job's adapters, and says which weights are frozen.
+  const ModelConfig& config() const { return configs_.at("policy"); }
   // Returns the number of prompts in `split`, not counting those that were dropped as too long.
   int prompt_count(Split split = Split::kTrain) const {
     return split == Split::kTrain ? train_count_ : validation_count_;
@@ -69,13 +73,19 @@ class JobInputs {
   // Decodes each sequence of tokens to text, leaving out special tokens.
   absl::StatusOr<std::vector<std::string>> Decode(
       const std::vector<std::span<const int32_t>>& sequences);
+  // Returns the tokens that the reward model `role` reads for each response of `group`.
+  absl::StatusOr<std::vector<std::vector<int32_t>>> EncodeForScoring(
+      const std::string& role, const wire::ScoreRequest::PromptGroup& group);
   // Returns the bytes that each token of the tokenizer adds to a text.
   absl::StatusOr<std::vector<std::string>> TokenTexts();
 
  private:
-  explicit JobInputs(PythonProcess helper) : helper_(std::move(helper)) {}
+  explicit JobInputs(std::optional<PythonProcess> helper) : helper_(std::move(helper)) {}
 
-  absl::Status Fetch(const std::string& model, bool weights);
+  absl::Status Fetch(const std::string& model, bool weights, wire::ModelSource& source);
+  absl::Status ReadConfigs(const v1::JobSpec& job);
+  // Checks that a critic or a reward model can read what the policy writes.
+  absl::Status PrepareReader(const v1::JobSpec& job, const RoleSpec& role, const Options& options);
   absl::Status LoadData(const v1::JobSpec& job, const Options& options);
   // Loads the prompts of `split` into the Python helper, and returns how many are usable.
   absl::StatusOr<int> LoadPrompts(Split split, const v1::JobSpec& job, const Options& options);
@@ -84,12 +94,13 @@ class JobInputs {
   std::string WithOriginalPaths(std::string_view text) const;
   absl::StatusOr<nlohmann::json> Ask(std::string_view operation, nlohmann::json arguments);
 
-  PythonProcess helper_;
+  // If this is absent, a helper is started when one is first needed.
+  std::optional<PythonProcess> helper_;
   std::string copies_;
   std::optional<std::string> own_template_;
-  wire::ModelSource model_;
+  std::map<std::string, wire::ModelSource> models_;
   std::vector<int32_t> stop_tokens_;
-  ModelConfig config_;
+  RoleConfigs configs_;
   // The most prompts to request in one call, so that their images fit in the Python helper's reply.
   size_t prompts_per_call_ = SIZE_MAX;
   uint32_t text_checksum_ = 0;

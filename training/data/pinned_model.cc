@@ -74,7 +74,8 @@ absl::Status WriteJobsDescriptions(const fs::path& job_folder, const Description
   return absl::OkStatus();
 }
 
-PinnedModel::PinnedModel(fs::path job_folder) : job_folder_(std::move(job_folder)) {
+PinnedModel::PinnedModel(fs::path job_folder, std::string key)
+    : job_folder_(std::move(job_folder)), key_(std::move(key)) {
   const absl::StatusOr<std::string> bytes = ReadFile(job_folder_ / kRecord, 1 << 30);
   if (stored::PinnedModel record; bytes.ok() && record.ParseFromString(*bytes))
     record_ = std::move(record);
@@ -85,7 +86,7 @@ absl::StatusOr<std::string> PinnedModel::Source(const std::string& model) const 
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for " + model);
   for (const auto& [name, stamp] : record_->stamps()) {
     if (!SizeAndMtimeOf(folder() / name).empty()) continue;
-    return Invalid("model: ", model, " no longer has ", name,
+    return Invalid(key_, ": ", model, " no longer has ", name,
                    "; pass --resume, with the model's new place");
   }
   if (record_->revision().empty()) return folder().string();
@@ -97,8 +98,7 @@ wire::ModelSource PinnedModel::ForWorkers(wire::ModelSource loaded) const {
   return loaded;
 }
 
-absl::Status PinnedModel::LinkWeights(const JobInputs& inputs, stored::PinnedModel& record) const {
-  const fs::path model = inputs.model().folder();
+absl::Status PinnedModel::LinkWeights(const fs::path& model, stored::PinnedModel& record) const {
   RH_TRY(RemoveTree(folder()));
   RH_ASSIGN(const std::set<fs::path> files, ListWeightFiles(model));
   std::error_code error;
@@ -126,35 +126,52 @@ absl::Status PinnedModel::LinkWeights(const JobInputs& inputs, stored::PinnedMod
   return absl::OkStatus();
 }
 
-absl::StatusOr<Identity> PinnedModel::Pin(const v1::JobSpec& spec, const JobInputs& inputs) {
-  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + inputs.model().folder());
+absl::StatusOr<Identity> PinnedModel::PinFiles(
+    const wire::ModelSource& loaded, absl::FunctionRef<absl::StatusOr<Identity>()> identify,
+    absl::FunctionRef<absl::Status(const Identity&)> also) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + loaded.folder());
   if (record_) {
     Identity first(record_->identity().begin(), record_->identity().end());
     for (const auto& [name, stamp] : record_->stamps()) {
       if (SizeAndMtimeOf(folder() / name) == stamp) continue;
-      RH_ASSIGN(const Identity now, IdentityOf(spec, inputs));
+      RH_ASSIGN(const Identity now, identify());
       if (now == first) break;
-      return Invalid("model: ", name,
+      return Invalid(key_, ": ", name,
                      " has been overwritten since the job started; put the "
                      "original back, and pass --resume");
     }
     return first;
   }
   stored::PinnedModel record;
-  record.set_revision(inputs.model().revision());
-  if (inputs.model().hub_name().empty()) RH_TRY(StorageFailure(LinkWeights(inputs, record)));
-  RH_ASSIGN(const Descriptions descriptions, DescriptionsOf(inputs));
-  RH_TRY(WriteJobsDescriptions(job_folder_, descriptions));
-  RH_ASSIGN(Identity identity, IdentityOf(spec, inputs));
-  if (const fs::path adapter = spec.policy().lora().adapter(); !adapter.empty()) {
-    RH_TRY(CheckBaseOf(adapter, spec.model(), identity));
-    RH_TRY(StorageFailure(
-        CopyFile(adapter / kAdapterWeightsFile, job_folder_ / "adapter" / kAdapterWeightsFile)));
-  }
+  record.set_revision(loaded.revision());
+  RH_TRY(StorageFailure(MakeFolders(job_folder_)));
+  if (loaded.hub_name().empty()) RH_TRY(StorageFailure(LinkWeights(loaded.folder(), record)));
+  RH_ASSIGN(Identity identity, identify());
+  RH_TRY(also(identity));
   record.mutable_identity()->insert(identity.begin(), identity.end());
   RH_TRY(StorageFailure(ReplaceFile(job_folder_ / kRecord, record.SerializeAsString())));
   record_ = std::move(record);
   return identity;
+}
+
+absl::StatusOr<Identity> PinnedModel::Pin(const v1::JobSpec& spec, const JobInputs& inputs) {
+  const auto pin_the_rest = [&](const Identity& identity) -> absl::Status {
+    RH_ASSIGN(const Descriptions descriptions, DescriptionsOf(inputs));
+    RH_TRY(WriteJobsDescriptions(job_folder_, descriptions));
+    const fs::path adapter = spec.policy().lora().adapter();
+    if (adapter.empty()) return absl::OkStatus();
+    RH_TRY(CheckBaseOf(adapter, spec.model(), identity));
+    return StorageFailure(
+        CopyFile(adapter / kAdapterWeightsFile, job_folder_ / "adapter" / kAdapterWeightsFile));
+  };
+  return PinFiles(inputs.model(), [&] { return IdentityOf(spec, inputs); }, pin_the_rest);
+}
+
+absl::StatusOr<Identity> PinnedModel::PinRole(const std::string& role, const JobInputs& inputs) {
+  const wire::ModelSource& loaded = inputs.model(role);
+  return PinFiles(
+      loaded, [&] { return IdentityOfModel(loaded.folder(), inputs.configs().at(role)); },
+      [](const Identity& /*identity*/) { return absl::OkStatus(); });
 }
 
 }  // namespace rankherd

@@ -1,5 +1,5 @@
-// PinnedModel keeps a job's model as it was when the job started. It uses three subfolders of the
-// job's own folder:
+// PinnedModel keeps one of a job's models as it was when the job started. It uses these subfolders
+// of the folder that it is given, and only the policy has the last two:
 //
 //   model/         Copies of a local model's files. Weights of over 1 GiB are hard-linked instead,
 //                  or symlinked if they are on another file system. A model from the Hugging Face
@@ -14,6 +14,7 @@
 #include <memory>
 #include <optional>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/file.h"
 #include "rankherd/stored/run.pb.h"
@@ -32,7 +33,8 @@ absl::Status WriteJobsDescriptions(const fs::path& job_folder, const Description
 
 class PinnedModel {
  public:
-  explicit PinnedModel(fs::path job_folder);
+  // `key` is the job key that names the model.
+  PinnedModel(fs::path job_folder, std::string key);
 
   static fs::path DescriptionsIn(const fs::path& job_folder) { return job_folder / "descriptions"; }
 
@@ -48,14 +50,21 @@ class PinnedModel {
   // Returns the identity of the job's inputs, which is computed on the first call and then stored.
   // Returns INVALID_ARGUMENT if the weights have been overwritten since then.
   absl::StatusOr<Identity> Pin(const v1::JobSpec& spec, const JobInputs& inputs);
+  // Works like Pin(), for a role that has a model of its own. Returns that model's identity.
+  absl::StatusOr<Identity> PinRole(const std::string& role, const JobInputs& inputs);
   // Returns `loaded` with a local model's folder replaced by the pinned folder.
   wire::ModelSource ForWorkers(wire::ModelSource loaded) const;
 
  private:
   fs::path folder() const { return job_folder_ / "model"; }
-  absl::Status LinkWeights(const JobInputs& inputs, stored::PinnedModel& record) const;
+  absl::Status LinkWeights(const fs::path& model, stored::PinnedModel& record) const;
+  // `also` is called with the identity, only when the model is first pinned.
+  absl::StatusOr<Identity> PinFiles(const wire::ModelSource& loaded,
+                                    absl::FunctionRef<absl::StatusOr<Identity>()> identify,
+                                    absl::FunctionRef<absl::Status(const Identity&)> also);
 
   const fs::path job_folder_;
+  const std::string key_;
   std::optional<stored::PinnedModel> record_;
 };
 

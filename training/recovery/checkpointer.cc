@@ -1,6 +1,7 @@
 #include "training/recovery/checkpointer.h"
 
 #include <algorithm>
+#include <ranges>
 #include <thread>
 
 #include "absl/time/clock.h"
@@ -26,6 +27,25 @@ auto RunDetached(Task task) {
 }
 
 bool IsMultiple(int step, int every) { return every > 0 && step % every == 0; }
+
+// Records the files that a role's ranks have written, and returns the failure of any rank.
+absl::Status AddFiles(const std::string& role, const std::vector<wire::SaveProgress>& ranks,
+                      stored::Checkpoint& manifest) {
+  absl::Status failure;
+  stored::RoleState state = StateOfRole(manifest, role);
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    if (ranks[rank].has_non_finite()) {
+      failure = absl::OutOfRangeError(absl::StrCat(role == "policy" ? "" : "the " + role + "'s ",
+                                                   ranks[rank].non_finite(), " is not finite"));
+    }
+    if (ranks[rank].has_failure())
+      failure.Update(
+          absl::InternalError(absl::StrCat(role, "/", rank, " ", ranks[rank].failure())));
+    *state.add_files() = ranks[rank].file();
+  }
+  SetStateOfRole(manifest, role, std::move(state));
+  return failure;
+}
 
 v1::Error SaveFailure(int step, std::string_view cause) {
   return MakeError(
@@ -54,8 +74,9 @@ absl::Status CommitDraft(const fs::path& run, const RunOwner& owner, const fs::p
 }
 
 Checkpointer::Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
-                           std::vector<int> earlier_keep_every, ActorGroup<builtin::Policy> policy,
-                           int saved_step, Descriptions descriptions)
+                           std::vector<int> earlier_keep_every,
+                           std::span<const TrainedActors> models, int saved_step,
+                           Descriptions descriptions)
     : job_(job),
       spec_(spec),
       folder_(folder),
@@ -65,7 +86,7 @@ Checkpointer::Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& f
                (step <= saved_step &&
                 std::ranges::any_of(earlier, std::bind_front(IsMultiple, step)));
       }),
-      policy_(std::move(policy)),
+      models_(models),
       descriptions_(std::move(descriptions)),
       saved_step_(saved_step),
       started_step_(saved_step),
@@ -117,8 +138,14 @@ absl::Status Checkpointer::Start(const stored::Checkpoint& state) {
                                   .polled = last_started_});
   wire::SaveRequest request;
   request.set_folder(save.draft.string());
-  RH_ASSIGN(const auto replies, policy_.Broadcast(builtin::Policy::kSave, request).Get());
-  save.manifest.set_optimizer_steps(replies.front().optimizer_steps());
+  for (const TrainedActors& model : models_) {
+    request.set_prefix(FilePrefixOf(model.role.name));
+    RH_ASSIGN(const auto replies,
+              model.ranks.Broadcast(builtin::TrainedModel::kSave, request).Get());
+    stored::RoleState own = StateOfRole(save.manifest, model.role.name);
+    own.set_optimizer_steps(replies.front().optimizer_steps());
+    SetStateOfRole(save.manifest, model.role.name, std::move(own));
+  }
   return absl::OkStatus();
 }
 
@@ -146,8 +173,12 @@ absl::Status Checkpointer::Poll() {
 }
 
 absl::Status Checkpointer::PollRanks(Save& save) {
-  RH_ASSIGN(const auto ranks,
-            policy_.Broadcast(builtin::Policy::kSaveProgress, wire::Nothing()).Get());
+  std::vector<std::vector<wire::SaveProgress>> by_model;
+  for (const TrainedActors& model : models_) {
+    RH_ASSIGN(by_model.emplace_back(),
+              model.ranks.Broadcast(builtin::TrainedModel::kSaveProgress, wire::Nothing()).Get());
+  }
+  const auto ranks = std::views::join(by_model);
   int64_t written = 0;
   for (const wire::SaveProgress& rank : ranks)
     written += rank.written_bytes() + (rank.has_file() ? 1 : 0);
@@ -159,14 +190,8 @@ absl::Status Checkpointer::PollRanks(Save& save) {
   if (!std::ranges::all_of(ranks, is_over)) return absl::OkStatus();
 
   absl::Status failure;
-  for (size_t rank = 0; rank < ranks.size(); ++rank) {
-    if (ranks[rank].has_non_finite())
-      failure = absl::OutOfRangeError(ranks[rank].non_finite() + " is not finite");
-    if (ranks[rank].has_failure())
-      failure.Update(
-          absl::InternalError(absl::StrCat("policy/", rank, " ", ranks[rank].failure())));
-    *save.manifest.add_files() = ranks[rank].file();
-  }
+  for (size_t i = 0; i < models_.size(); ++i)
+    failure.Update(AddFiles(models_[i].role.name, by_model[i], save.manifest));
   save.stalled_for = absl::ZeroDuration();
   // Everything is captured by value, because the thread may outlive this object.
   save.commit = RunDetached(
@@ -202,7 +227,7 @@ absl::Status Checkpointer::Conclude(Save save) {
     return ToStatus(
         MakeError(v1::Error::NON_FINITE,
                   absl::StrCat("step ", step, " is not saved, as ", outcome.status().message()),
-                  "Lower optimizer.lr."));
+                  "Lower the learning rate."));
   }
   RH_TRY(folder_.CheckOwner());
   due_ = true;

@@ -1,18 +1,18 @@
 // Checkpointer saves a run's checkpoints asynchronously, one at a time, while training goes on.
 //
-// A save has three stages. The policy's ranks take a snapshot, each rank writes its file into a
-// draft folder, and the driver commits the draft and prunes old checkpoints. The commit happens at
-// the first change of phase after the last file is written. If writing or committing fails, an
-// incident is recorded and the save becomes due again.
+// A save has three stages. The trained models' ranks take a snapshot, each rank writes its file
+// into a draft folder, and the driver commits the draft and prunes old checkpoints. The commit
+// happens at the first change of phase after the last file is written. If writing or committing
+// fails, an incident is recorded and the save becomes due again.
 #pragma once
 
 #include <functional>
 #include <future>
 #include <optional>
 
-#include "actors/policy.h"
 #include "rankherd/driver.h"
 #include "training/data/pinned_model.h"
+#include "training/roles/model_actors.h"
 #include "training/run/run_folder.h"
 
 namespace rankherd {
@@ -30,11 +30,11 @@ class Checkpointer {
   // holds the values that checkpoint.keep_every has had in this run. A checkpoint up to
   // `saved_step` whose step is a multiple of one of them is never pruned.
   Checkpointer(Job& job, const v1::JobSpec& spec, const RunFolder& folder,
-               std::vector<int> earlier_keep_every, ActorGroup<builtin::Policy> policy,
+               std::vector<int> earlier_keep_every, std::span<const TrainedActors> models,
                int saved_step, Descriptions descriptions);
 
   // Starts a save if one is due. Call this between steps, with a `state` that describes the current
-  // policy and lists no files. If another save is in progress, the new one is postponed until the
+  // models and lists no files. If another save is in progress, the new one is postponed until the
   // first call after that save has ended. The exception is a step that is a multiple of
   // checkpoint.keep_every, for which this call waits for the other save.
   absl::Status SaveIfDue(const stored::Checkpoint& state);
@@ -72,7 +72,7 @@ class Checkpointer {
   const v1::JobSpec& spec_;
   const RunFolder& folder_;
   const std::function<bool(int step)> is_permanent_;
-  const ActorGroup<builtin::Policy> policy_;
+  const std::span<const TrainedActors> models_;
   const Descriptions descriptions_;
 
   std::optional<Save> save_;

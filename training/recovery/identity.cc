@@ -178,6 +178,12 @@ absl::StatusOr<Identity> IdentityOfWeights(const fs::path& model, const ModelCon
   return identity;
 }
 
+absl::StatusOr<Identity> IdentityOfModel(const fs::path& model, const ModelConfig& config) {
+  RH_ASSIGN(Identity identity, IdentityOfWeights(model, config));
+  identity.merge(IdentityOf(config));
+  return identity;
+}
+
 Identity WithoutData(Identity identity) {
   std::erase_if(identity, [](const auto& property) {
     const std::string& name = property.first;
@@ -189,15 +195,14 @@ Identity WithoutData(Identity identity) {
 
 absl::StatusOr<Identity> IdentityOf(const v1::JobSpec& spec, const JobInputs& inputs) {
   const fs::path model = inputs.model().folder();
-  Identity identity = IdentityOf(inputs.config());
-  RH_TRY(AddWeights(model, inputs.config(), identity));
+  RH_ASSIGN(Identity identity, IdentityOfModel(model, inputs.config()));
   RH_TRY(AddTokenizer(model, identity));
   identity["the model's end-of-sequence tokens"] = absl::StrJoin(inputs.stop_tokens(), " ");
   // freeze_vision may not change on resume. AdamW has one step count for all parameters, and that
   // count would be wrong for a vision tower that was frozen for some of the steps.
   if (inputs.config().vision)
     identity["policy.freeze_vision"] = inputs.config().vision->frozen ? "true" : "false";
-  identity["algorithm"] = IsSupervised(spec) ? "sft" : "grpo";
+  identity["algorithm"] = IsSupervised(spec) || HasCritic(spec) ? spec.algorithm() : "grpo";
   RH_TRY(AddData(spec, inputs, identity));
   return identity;
 }

@@ -25,6 +25,9 @@ Identity IdentityOf(const ModelConfig& config);
 // Returns the part of the identity that comes from the weight files in `model`.
 absl::StatusOr<Identity> IdentityOfWeights(const fs::path& model, const ModelConfig& config);
 
+// Returns the union of the two parts above.
+absl::StatusOr<Identity> IdentityOfModel(const fs::path& model, const ModelConfig& config);
+
 // Returns `identity` without the properties of the data and of the algorithm.
 Identity WithoutData(Identity identity);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_format.h"
@@ -36,15 +37,16 @@ absl::Status CheckIdentity(const fs::path& checkpoint, const stored::Checkpoint&
 // Reads a checkpoint's manifest and verifies its files, which are divided among the policy's ranks.
 // Returns DATA_LOSS if the checkpoint is damaged.
 absl::StatusOr<stored::Checkpoint> ReadAndVerify(const fs::path& checkpoint,
-                                                 const ActorGroup<builtin::Policy>& policy) {
+                                                 const ActorGroup<builtin::TrainedModel>& policy) {
   RH_ASSIGN(stored::Checkpoint manifest, ReadManifest(checkpoint));
   wire::VerifyRequest request;
   request.set_folder(checkpoint.string());
-  *request.mutable_files() = manifest.files();
-  for (stored::CheckpointFile& file : *request.mutable_files()) file.clear_pieces();
+  for (const stored::CheckpointFile& file : AllFilesOf(manifest))
+    (*request.add_files() = file).clear_pieces();
   RH_ASSIGN(
       const wire::VerifyReply reply,
-      policy.Split(builtin::Policy::kVerify, request, &wire::VerifyRequest::mutable_files).Get());
+      policy.Split(builtin::TrainedModel::kVerify, request, &wire::VerifyRequest::mutable_files)
+          .Get());
   if (!reply.damage().empty()) return absl::DataLossError(reply.damage(0));
   return manifest;
 }
@@ -56,8 +58,51 @@ v1::Error Damage(std::string_view what, std::string_view hint) {
   return error;
 }
 
+// Loads each model from the checkpoint. One that the checkpoint lacks, such as the critic of a job
+// that starts from a run of SFT, is reset to its initial weights.
+absl::Status Load(std::span<const TrainedActors> models, const fs::path& checkpoint,
+                  const stored::Checkpoint& manifest, bool keep_versions) {
+  std::vector<Future<std::vector<wire::Nothing>>> loads;
+  for (const TrainedActors& model : models) {
+    wire::RestoreRequest request;
+    *request.mutable_state() = StateOfRole(manifest, model.role.name);
+    if (!request.state().files().empty()) request.set_folder(checkpoint.string());
+    if (!keep_versions) request.mutable_state()->set_weight_version(0);
+    loads.push_back(model.ranks.Broadcast(builtin::TrainedModel::kRestore, request));
+  }
+  return AwaitAll(loads);
+}
+
+struct Refilled {
+  stored::Checkpoint state;
+  int lost_ranks = 0;
+};
+
+// Restores the newest finished step from what the ranks hold, if that is possible for every model.
+// `held` has the ranks' states, for each model.
+absl::StatusOr<std::optional<Refilled>> RefillFromPeers(
+    std::span<const TrainedActors> models, const std::vector<std::vector<wire::HeldState>>& held) {
+  Refilled refilled;
+  for (const wire::HeldState& rank : std::views::join(held)) {
+    if (rank.committed().step() > refilled.state.step()) refilled.state = rank.committed();
+  }
+  if (refilled.state.step() == 0) return std::nullopt;
+  std::vector<wire::RefillRequest> requests;
+  for (size_t i = 0; i < models.size(); ++i) {
+    const RoleSpec& role = models[i].role;
+    const std::optional<PeerRecovery> plan = PlanPeerRecovery(
+        held[i], role.mesh, StateOfRole(refilled.state, role.name).weight_version());
+    if (!plan) return std::nullopt;
+    requests.push_back(plan->refill);
+    refilled.lost_ranks += plan->lost_ranks;
+  }
+  for (size_t i = 0; i < models.size(); ++i)
+    RH_TRY(models[i].ranks.Broadcast(builtin::TrainedModel::kRefill, requests[i]).Get());
+  return refilled;
+}
+
 absl::StatusOr<std::optional<stored::Checkpoint>> RestoreCheckpoint(
-    Job& job, const RunFolder& folder, const ActorGroup<builtin::Policy>& policy, int from_step) {
+    Job& job, const RunFolder& folder, std::span<const TrainedActors> models, int from_step) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo,
                           "reading the checkpoints in " + folder.path().string());
   const CheckpointStore shelf = folder.checkpoints();
@@ -66,7 +111,8 @@ absl::StatusOr<std::optional<stored::Checkpoint>> RestoreCheckpoint(
   for (const int step : steps) {
     passed_over[step] = "abandoned";
     if (from_step > 0 && step != from_step) continue;
-    const absl::StatusOr<stored::Checkpoint> manifest = ReadAndVerify(shelf.PathOf(step), policy);
+    const absl::StatusOr<stored::Checkpoint> manifest =
+        ReadAndVerify(shelf.PathOf(step), models.front().ranks);
     if (absl::IsDataLoss(manifest.status())) {
       if (from_step > 0 || step == steps.back()) {
         return ToStatus(Damage(manifest.status().message(),
@@ -80,10 +126,7 @@ absl::StatusOr<std::optional<stored::Checkpoint>> RestoreCheckpoint(
       continue;
     }
     RH_TRY(manifest);
-    wire::RestoreRequest request;
-    request.set_folder(shelf.PathOf(step).string());
-    *request.mutable_manifest() = *manifest;
-    RH_TRY(policy.Broadcast(builtin::Policy::kRestore, request).Get());
+    RH_TRY(Load(models, shelf.PathOf(step), *manifest, /*keep_versions=*/true));
     passed_over.erase(step);
     for (const auto& [later, why] : passed_over) {
       RH_ASSIGN(const fs::path path, shelf.SetAside(later, why));
@@ -126,33 +169,33 @@ absl::Status CheckStartingPoint(const fs::path& checkpoint, const Identity& iden
       "checkpoint.start_from needs the same `model`, and the same trained weights");
 }
 
-absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
-                                                 const ActorGroup<builtin::Policy>& policy,
-                                                 const Mesh& mesh, int from_step,
-                                                 const fs::path& start_from) {
+absl::StatusOr<stored::Checkpoint> RestoreModels(Job& job, const RunFolder& folder,
+                                                 std::span<const TrainedActors> models,
+                                                 int from_step, const fs::path& start_from) {
   const auto from = [&](std::string_view source, stored::Checkpoint state) {
     if (job.attempt().number > 0) job.ReportRecovered(state.step(), source);
     return state;
   };
-  RH_ASSIGN(const auto held, policy.Broadcast(builtin::Policy::kHeld, wire::Nothing()).Get());
-  if (const std::optional<PeerRecovery> peer_recovery = PlanPeerRecovery(held, mesh)) {
-    RH_TRY(policy.Broadcast(builtin::Policy::kRefill, peer_recovery->refill).Get());
-    return from(peer_recovery->lost_ranks == 0 ? "the policy's own state" : "data-parallel peers",
-                peer_recovery->state);
+  std::vector<std::vector<wire::HeldState>> held;
+  for (const TrainedActors& model : models) {
+    RH_ASSIGN(held.emplace_back(),
+              model.ranks.Broadcast(builtin::TrainedModel::kHeld, wire::Nothing()).Get());
   }
-  RH_ASSIGN(const auto restored, RestoreCheckpoint(job, folder, policy, from_step));
+  RH_ASSIGN(const std::optional<Refilled> refilled, RefillFromPeers(models, held));
+  if (refilled) {
+    return from(refilled->lost_ranks == 0 ? "the policy's own state" : "data-parallel peers",
+                refilled->state);
+  }
+  RH_ASSIGN(const auto restored, RestoreCheckpoint(job, folder, models, from_step));
   if (restored) return from("the checkpoint", *restored);
-  wire::RestoreRequest start;
-  if (!start_from.empty()) {
-    start.set_folder(start_from.string());
-    absl::StatusOr<stored::Checkpoint> manifest = ReadAndVerify(start_from, policy);
-    if (absl::IsDataLoss(manifest.status()))
-      return ToStatus(Damage(manifest.status().message(), "Choose another checkpoint.start_from."));
-    RH_ASSIGN(*start.mutable_manifest(), std::move(manifest));
-    start.mutable_manifest()->set_weight_version(0);
-  }
-  if (!start_from.empty() || std::ranges::any_of(held, &wire::HeldState::weight_version))
-    RH_TRY(policy.Broadcast(builtin::Policy::kRestore, start).Get());
+  absl::StatusOr<stored::Checkpoint> start = stored::Checkpoint();
+  if (!start_from.empty()) start = ReadAndVerify(start_from, models.front().ranks);
+  if (absl::IsDataLoss(start.status()))
+    return ToStatus(Damage(start.status().message(), "Choose another checkpoint.start_from."));
+  RH_TRY(start);
+  if (!start_from.empty() ||
+      std::ranges::any_of(std::views::join(held), &wire::HeldState::weight_version))
+    RH_TRY(Load(models, start_from, *start, /*keep_versions=*/false));
   return from("the start", {});
 }
 

@@ -1,14 +1,13 @@
-// This file decides whether a job may resume from a run's checkpoints, and restores the policy from
-// the best source that is available.
+// This file decides whether a job may resume from a run's checkpoints, and restores the trained
+// models from the best source that is available.
 #pragma once
 
 #include <map>
 #include <string>
 
-#include "actors/policy.h"
 #include "rankherd/driver.h"
-#include "sharding/mesh.h"
 #include "training/recovery/identity.h"
+#include "training/roles/model_actors.h"
 #include "training/run/run_folder.h"
 
 namespace rankherd {
@@ -22,15 +21,14 @@ absl::Status CheckResumable(const CheckpointStore& shelf, const Identity& identi
 // `checkpoint`, which may have been trained on other data.
 absl::Status CheckStartingPoint(const fs::path& checkpoint, const Identity& identity);
 
-// Restores the policy to the latest finished step that is available, and returns that step's state.
-// In order of preference, the source is the state that the ranks have kept in memory through a
-// fault, the newest undamaged checkpoint, the checkpoint `start_from` of another run unless that is
-// empty, or the initial model. Returns an error if there are checkpoints and all are damaged. If
-// `from_step` is not 0, that step's checkpoint is the only one tried, and later checkpoints are
-// moved aside.
-absl::StatusOr<stored::Checkpoint> RestorePolicy(Job& job, const RunFolder& folder,
-                                                 const ActorGroup<builtin::Policy>& policy,
-                                                 const Mesh& mesh, int from_step,
-                                                 const fs::path& start_from);
+// Restores all of `models` to the latest finished step that is available for all, and returns that
+// step's state. In order of preference, the source is the state that the ranks have kept in memory
+// through a fault, the newest undamaged checkpoint, the checkpoint `start_from` of another run
+// unless that is empty, or the initial model. Returns an error if there are checkpoints and all are
+// damaged. If `from_step` is not 0, that step's checkpoint is the only one tried, and later
+// checkpoints are moved aside.
+absl::StatusOr<stored::Checkpoint> RestoreModels(Job& job, const RunFolder& folder,
+                                                 std::span<const TrainedActors> models,
+                                                 int from_step, const fs::path& start_from);
 
 }  // namespace rankherd

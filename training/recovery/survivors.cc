@@ -4,6 +4,8 @@
 #include <map>
 #include <vector>
 
+#include "storage/checkpoint.h"
+
 namespace rankherd {
 namespace {
 
@@ -37,15 +39,12 @@ bool ChooseSources(const std::vector<bool>& whole, const Mesh& mesh, int ways,
 }  // namespace
 
 std::optional<PeerRecovery> PlanPeerRecovery(std::span<const wire::HeldState> held,
-                                             const Mesh& mesh) {
-  const wire::HeldState& newest = *std::ranges::max_element(
-      held, {}, [](const wire::HeldState& rank) { return rank.committed().step(); });
-  if (!newest.has_committed()) return std::nullopt;
-  PeerRecovery peer_recovery = {.state = newest.committed(), .refill = {}};
-  peer_recovery.refill.set_weight_version(peer_recovery.state.weight_version());
+                                             const Mesh& mesh, int64_t version) {
+  PeerRecovery peer_recovery;
+  peer_recovery.refill.set_weight_version(version);
   std::vector<bool> whole(held.size());
   for (size_t rank = 0; rank < held.size(); ++rank)
-    whole[rank] = held[rank].weight_version() == peer_recovery.state.weight_version();
+    whole[rank] = held[rank].weight_version() == version;
   peer_recovery.lost_ranks = static_cast<int>(std::ranges::count(whole, false));
   if (peer_recovery.lost_ranks > 0 && Partition::OfOptimizer(mesh).divided) return std::nullopt;
   if (!ChooseSources(whole, mesh, mesh.tp, *peer_recovery.refill.mutable_sources()) ||
@@ -63,10 +62,12 @@ stored::Checkpoint NewestCommitted(std::span<const wire::SurvivorState> survivor
 }
 
 std::optional<std::vector<std::vector<int>>> AssignShardsToSurvivors(
-    std::span<const wire::SurvivorState> survivors, const stored::Checkpoint& step) {
-  if (step.step() == 0) return std::nullopt;
+    std::span<const wire::SurvivorState> survivors, const stored::Checkpoint& step,
+    const std::string& role) {
+  const int64_t version = StateOfRole(step, role).weight_version();
   const wire::SurvivorState& mesh =
       *std::ranges::max_element(survivors, {}, &wire::SurvivorState::ranks);
+  if (step.step() == 0 || mesh.ranks() == 0) return std::nullopt;
   const auto part_of = [&](int rank) {
     return std::pair(rank / mesh.stage_ranks(), rank % mesh.period());
   };
@@ -77,9 +78,7 @@ std::optional<std::vector<std::vector<int>>> AssignShardsToSurvivors(
     const wire::HeldState& held = survivors[i].held();
     const bool only_skipped = survivors[i].unchanged() && held.committed().step() == step.step() &&
                               held.weight_version() >= 0;
-    if (!survivors[i].has_held() ||
-        (held.weight_version() != step.weight_version() && !only_skipped))
-      continue;
+    if (!survivors[i].has_held() || (held.weight_version() != version && !only_skipped)) continue;
     shares[i].push_back(survivors[i].rank());
     is_whole[survivors[i].rank()] = true;
     holders[part_of(survivors[i].rank())].push_back(i);

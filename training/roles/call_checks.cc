@@ -25,7 +25,7 @@ absl::Status BadSequence(size_t index, const Parts&... parts) {
 }
 
 // Checks that each list of a sequence has one entry for each token. `first` is the call's first
-// sequence, which decides the kinds of log-probs that all must have.
+// sequence, which decides the optional lists that all must have.
 absl::Status CheckLengths(size_t index, const Sequence& sequence, const Sequence& first) {
   const size_t tokens = sequence.tokens.size();
   for (const size_t size :
@@ -34,10 +34,13 @@ absl::Status CheckLengths(size_t index, const Sequence& sequence, const Sequence
     return BadSequence(index, "has ", tokens, " tokens, and a mask, weights or advantages for ",
                        size);
   }
-  for (const auto field :
-       {&Sequence::old_logprobs, &Sequence::ref_logprobs, &Sequence::rollout_logprobs}) {
+  for (const auto& [field, kind] : {std::pair(&Sequence::old_logprobs, "log-probs"),
+                                    {&Sequence::ref_logprobs, "log-probs"},
+                                    {&Sequence::rollout_logprobs, "log-probs"},
+                                    {&Sequence::old_values, "values"},
+                                    {&Sequence::returns, "returns"}}) {
     if ((sequence.*field).size() == ((first.*field).empty() ? 0 : tokens)) continue;
-    return BadSequence(index, "has ", (sequence.*field).size(), " log-probs for ", tokens,
+    return BadSequence(index, "has ", (sequence.*field).size(), " ", kind, " for ", tokens,
                        " tokens; each kind has one for each token, or is empty in all sequences");
   }
   return absl::OkStatus();
@@ -72,7 +75,7 @@ absl::Status CheckLoss(const Loss& loss) {
 }
 
 absl::Status CheckSequences(std::span<const Sequence> sequences, double temperature,
-                            const ModelActors& models) {
+                            const ModelConfig& config) {
   if (!IsBetween(temperature, 0, kLargest) || temperature == 0)
     return absl::OutOfRangeError("a temperature must be above 0");
   for (size_t i = 0; i < sequences.size(); ++i) {
@@ -80,8 +83,8 @@ absl::Status CheckSequences(std::span<const Sequence> sequences, double temperat
     if (sequence.prefix == nullptr || sequence.prefix->tokens.empty() || sequence.tokens.empty())
       return BadSequence(i, "has an empty prompt or response");
     if (i == 0 || sequence.prefix != sequences[i - 1].prefix)
-      RH_TRY(CheckPrompt(sequence.prefix->tokens, sequence.prefix->images, models));
-    RH_TRY(CheckTokens(sequence.tokens, models));
+      RH_TRY(CheckPrompt(sequence.prefix->tokens, sequence.prefix->images, config));
+    RH_TRY(CheckTokens(sequence.tokens, config));
     RH_TRY(CheckLengths(i, sequence, sequences.front()));
   }
   return absl::OkStatus();
@@ -102,6 +105,18 @@ absl::Status CheckLossInputs(std::span<const Sequence> sequences, const Loss& lo
       return absl::OutOfRangeError("a loss with a kl_coef needs ref_logprobs");
     if (is_linear && !sequence.rollout_logprobs.empty())
       return BadSequence(i, "has rollout_logprobs, which a linear loss does not take");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckValueLossInputs(std::span<const Sequence> sequences, double value_clip) {
+  if (std::isnan(value_clip) || value_clip <= 0)
+    return absl::OutOfRangeError("a value_clip is above 0");
+  const auto is_weight = [](float value) { return IsBetween(value, 0, kLargest); };
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    if (sequences[i].returns.empty()) return BadSequence(i, "has no returns");
+    if (!std::ranges::all_of(sequences[i].weights, is_weight))
+      return BadSequence(i, "has a weight that is negative or not finite");
   }
   return absl::OkStatus();
 }

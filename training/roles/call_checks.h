@@ -1,5 +1,5 @@
-// This file checks the arguments that an algorithm passes to the policy and the reference, before
-// any rank receives them.
+// This file checks the arguments that an algorithm passes to a model, before any rank receives
+// them.
 
 #pragma once
 
@@ -19,9 +19,11 @@ absl::Status CheckScale(double scale);
 absl::Status CheckLoss(const Loss& loss);
 
 absl::Status CheckSequences(std::span<const Sequence> sequences, double temperature,
-                            const ModelActors& models);
+                            const ModelConfig& config);
 
 // Checks that the sequences have the weights, advantages and log-probs that `loss` needs.
 absl::Status CheckLossInputs(std::span<const Sequence> sequences, const Loss& loss);
+// Checks that the sequences have the weights and returns that a value loss needs.
+absl::Status CheckValueLossInputs(std::span<const Sequence> sequences, double value_clip);
 
 }  // namespace rankherd

@@ -36,12 +36,14 @@ absl::StatusOr<std::map<std::string, Gang>> SpawnGangs(Job& job, const v1::JobSp
 }
 
 void FitToGangs(v1::JobSpec& spec, const std::map<std::string, Gang>& gangs) {
-  const auto fit = [&](const char* role, const Mesh& mesh, auto& parallel) {
-    if (gangs.contains(role)) parallel.set_dp(gangs.at(role).size() / mesh.ranks_per_batch());
-  };
-  fit("policy", PolicyMesh(spec), *spec.mutable_policy()->mutable_parallel());
-  fit("reference", ReferenceMesh(spec), *spec.mutable_reference()->mutable_parallel());
-  fit("rollout", RolloutMesh(spec), *spec.mutable_rollout()->mutable_parallel());
+  for (const RoleSpec& role : ModelRoles(spec)) {
+    const int dp = gangs.at(role.name).size() / role.mesh.ranks_per_batch();
+    if (role.kind == RoleSpec::Kind::kRollout) {
+      spec.mutable_rollout()->mutable_parallel()->set_dp(dp);
+    } else {
+      ParallelOf(role, spec).set_dp(dp);
+    }
+  }
 }
 
 absl::StatusOr<wire::WeightSync> CreateSync(Job& job, const v1::JobSpec& spec, const Gang& trainers,
@@ -83,20 +85,51 @@ wire::HostUse HostUseOf(const v1::JobSpec& spec, bool offload) {
   return use;
 }
 
+// Creates the role's collective groups, and returns what the configs of all its actors share.
+template <class Config>
+absl::StatusOr<Config> ConfigOf(Job& job, const v1::JobSpec& spec, const RoleSpec& role,
+                                const wire::ModelSource& model, const Gang& gang) {
+  Config config;
+  *config.mutable_model() = model;
+  *config.mutable_host() = HostUseOf(spec, role.offload);
+  RH_ASSIGN(*config.mutable_mesh(), CreateMesh(job, gang, role.name, role.mesh, role.use()));
+  return config;
+}
+
+template <class Contract>
+Future<RoleActors<Contract>> Create(const Gang& gang, const RoleSpec& role,
+                                    const RoleConfigs& configs,
+                                    const typename Contract::Config& config) {
+  return gang.Create<Contract>(role.name, config)
+      .Then([role, model = configs.at(role.name)](const ActorGroup<Contract>& ranks) {
+        return RoleActors<Contract>{role, model, ranks};
+      });
+}
+
+void AddTrainingSettings(const v1::JobSpec& spec, const RoleSpec& role,
+                         wire::TrainedConfig& config) {
+  *config.mutable_optimizer() = AdamWSettingsOf(spec);
+  config.set_will_save(SavesCheckpoints(spec));
+  config.set_activation_checkpointing(spec.policy().activation_checkpointing());
+  if (!role.parts.has_lora()) return;
+  config.mutable_adapters()->set_folder(spec.policy().lora().adapter());
+  config.mutable_adapters()->set_seed(spec.seed());
+}
+
 }  // namespace
 
-absl::Status CheckTokens(std::span<const int32_t> tokens, const ModelActors& models) {
+absl::Status CheckTokens(std::span<const int32_t> tokens, const ModelConfig& config) {
   const auto unknown = std::ranges::find_if(
-      tokens, [&](int32_t token) { return token < 0 || token >= models.config.vocab_size; });
+      tokens, [&](int32_t token) { return token < 0 || token >= config.vocab_size; });
   if (unknown == tokens.end()) return absl::OkStatus();
-  return absl::OutOfRangeError(absl::StrCat("there is no token ", *unknown, " in a vocabulary of ",
-                                            models.config.vocab_size));
+  return absl::OutOfRangeError(
+      absl::StrCat("there is no token ", *unknown, " in a vocabulary of ", config.vocab_size));
 }
 
 absl::Status CheckPrompt(std::span<const int32_t> tokens, std::span<const PromptImage> images,
-                         const ModelActors& models) {
-  RH_TRY(CheckTokens(tokens, models));
-  const std::optional<VisionConfig>& vision = models.config.vision;
+                         const ModelConfig& config) {
+  RH_TRY(CheckTokens(tokens, config));
+  const std::optional<VisionConfig>& vision = config.vision;
   if (!vision) {
     return images.empty()
                ? absl::OkStatus()
@@ -125,65 +158,60 @@ absl::Status CheckPrompt(std::span<const int32_t> tokens, std::span<const Prompt
   return absl::OutOfRangeError("a prompt has image tokens without an image; pass its `images` too");
 }
 
-absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::ModelSource model) {
+absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec,
+                                             const RoleSources& sources,
+                                             const RoleConfigs& configs) {
   RH_ASSIGN(const auto gangs, SpawnGangs(job, spec));
   FitToGangs(spec, gangs);
   const Gang& trainers = gangs.at("policy");
-  *model.mutable_trained() = TrainedPartsOf(spec);
-  model.set_bf16(ComputesInBf16(spec, trainers.device() == "cuda"));
-  job.Say(absl::StrCat("loading the model in ", model.bf16() ? "bf16" : "fp32", " on ",
-                       trainers.device(), HasRollout(spec) ? ", " + spec.placement() : "",
-                       ", with ", Count(trainers.size(), "policy rank"),
+  ModelActors models = {
+      .trained = {}, .frozen = {}, .rollout = {}, .on_gpu = trainers.device() == "cuda"};
+  const bool bf16 = ComputesInBf16(spec, models.on_gpu);
+  job.Say(absl::StrCat("loading the model in ", bf16 ? "bf16" : "fp32", " on ", trainers.device(),
+                       HasRollout(spec) ? ", " + spec.placement() : "", ", with ",
+                       Count(trainers.size(), "policy rank"),
                        trainers.size() > 1 ? ": " + Describe(PolicyMesh(spec)) : ""));
+  const auto source_of = [&](const RoleSpec& role) {
+    wire::ModelSource model = sources.at(role.name);
+    *model.mutable_trained() = role.parts;
+    model.set_head(static_cast<wire::ModelSource::Head>(role.head));
+    model.set_bf16(bf16);
+    return model;
+  };
 
-  wire::PolicyConfig policy;
-  *policy.mutable_model() = model;
-  *policy.mutable_optimizer() = AdamWSettingsOf(spec);
-  *policy.mutable_host() = HostUseOf(spec, spec.policy().offload());
-  policy.mutable_adapters()->set_folder(spec.policy().lora().adapter());
-  policy.mutable_adapters()->set_seed(spec.seed());
-  policy.set_will_save(SavesCheckpoints(spec));
-  policy.set_activation_checkpointing(spec.policy().activation_checkpointing());
-  RH_ASSIGN(*policy.mutable_mesh(),
-            CreateMesh(job, trainers, "policy", PolicyMesh(spec), Use::kTraining));
-
-  wire::ReferenceConfig reference;
-  *reference.mutable_model() = model;
-  *reference.mutable_host() = HostUseOf(spec, spec.reference().offload());
-  if (HasReference(spec)) {
-    RH_ASSIGN(*reference.mutable_mesh(), CreateMesh(job, gangs.at("reference"), "reference",
-                                                    ReferenceMesh(spec), Use::kForward));
-  }
-
+  std::vector<RoleSpec> roles = ModelRoles(spec);
   wire::RolloutConfig rollout;
   if (HasRollout(spec)) {
-    RH_ASSIGN(rollout, RolloutConfigOf(job, spec, model, trainers, gangs.at("rollout")));
-    if (!IsColocated(spec)) *policy.mutable_sync() = rollout.sync();
+    RH_ASSIGN(rollout,
+              RolloutConfigOf(job, spec, source_of(roles.back()), trainers, gangs.at("rollout")));
+    roles.pop_back();
   }
-
-  const Future<ActorGroup<builtin::Policy>> policies =
-      trainers.Create<builtin::Policy>("policy", policy);
-  std::optional<Future<ActorGroup<builtin::Reference>>> references;
-  if (HasReference(spec))
-    references = gangs.at("reference").Create<builtin::Reference>("reference", reference);
-  std::optional<Future<ActorGroup<builtin::Rollout>>> rollouts;
+  std::vector<Future<TrainedActors>> trained;
+  std::vector<Future<FrozenActors>> frozen;
+  for (const RoleSpec& role : roles) {
+    const Gang& gang = gangs.at(role.name);
+    if (!role.is_trained()) {
+      RH_ASSIGN(const auto config,
+                ConfigOf<wire::FrozenConfig>(job, spec, role, source_of(role), gang));
+      frozen.push_back(Create<builtin::FrozenModel>(gang, role, configs, config));
+      continue;
+    }
+    RH_ASSIGN(auto config, ConfigOf<wire::TrainedConfig>(job, spec, role, source_of(role), gang));
+    AddTrainingSettings(spec, role, config);
+    if (role.kind == RoleSpec::Kind::kPolicy && !IsColocated(spec))
+      *config.mutable_sync() = rollout.sync();
+    trained.push_back(Create<builtin::TrainedModel>(gang, role, configs, config));
+  }
+  const auto all_trained = AllOf(std::move(trained));
+  const auto all_frozen = AllOf(std::move(frozen));
   if (HasRollout(spec)) {
-    rollouts = gangs.at("rollout").Create<builtin::Rollout>("rollout", rollout);
-    RH_TRY(AwaitAll(policies, *rollouts));
+    const auto engines = gangs.at("rollout").Create<builtin::Rollout>("rollout", rollout);
+    RH_TRY(AwaitAll(all_trained, all_frozen, engines));
+    RH_ASSIGN(models.rollout, engines.Get());
   }
-
-  RH_ASSIGN(const ActorGroup<builtin::Policy> trained, policies.Get());
-  ModelActors actors = {.policy = trained,
-                        .reference = std::nullopt,
-                        .rollout = std::nullopt,
-                        .on_gpu = trainers.device() == "cuda"};
-  if (rollouts) {
-    RH_ASSIGN(actors.rollout, rollouts->Get());
-  }
-  if (references) {
-    RH_ASSIGN(actors.reference, references->Get());
-  }
-  return actors;
+  RH_ASSIGN(models.trained, all_trained.Get());
+  RH_ASSIGN(models.frozen, all_frozen.Get());
+  return models;
 }
 
 }  // namespace rankherd

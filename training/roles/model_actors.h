@@ -1,42 +1,61 @@
-// This file starts the policy, reference and rollout actors in the placement that the job asks for.
+// This file starts the actors of a job's model roles, in the placement that the job asks for.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
-#include "actors/policy.h"
+#include "actors/frozen_model.h"
 #include "actors/programs.h"
-#include "actors/reference.h"
 #include "actors/rollout.h"
-#include "models/model_config.h"
+#include "actors/trained_model.h"
+#include "job/roles.h"
 #include "rankherd/driver.h"
 #include "rankherd/samples.h"
-#include "rankherd/v1/job.pb.h"
 
 namespace rankherd {
 
+// RoleActors is the running ranks of one role.
+template <class Contract>
+struct RoleActors {
+  RoleSpec role;
+  ModelConfig config;
+  ActorGroup<Contract> ranks;
+};
+using TrainedActors = RoleActors<builtin::TrainedModel>;
+using FrozenActors = RoleActors<builtin::FrozenModel>;
+
 struct ModelActors {
-  ActorGroup<builtin::Policy> policy;
-  std::optional<ActorGroup<builtin::Reference>> reference;
+  const TrainedActors& policy() const { return trained.front(); }
+
+  // Both lists are in the order of ModelRoles().
+  std::vector<TrainedActors> trained;
+  std::vector<FrozenActors> frozen;
   std::optional<ActorGroup<builtin::Rollout>> rollout;
   bool on_gpu = false;
-  ModelConfig config = {};
-  // The checksum of the weights in the model's files.
+  // The checksum of the weights in the files of the job's `model`.
   std::string weights_checksum = {};
 };
 
+// Where the workers of each role find its model, by the role's name.
+using RoleSources = std::map<std::string, wire::ModelSource>;
+
 // Returns OUT_OF_RANGE if a token is outside the model's vocabulary. A worker would throw on such a
 // token, and that would fail the job.
-absl::Status CheckTokens(std::span<const int32_t> tokens, const ModelActors& models);
+absl::Status CheckTokens(std::span<const int32_t> tokens, const ModelConfig& config);
 // Checks a prompt's tokens as CheckTokens() does, and also checks that `images` cover exactly the
 // prompt's image tokens and have the right number of bytes.
 absl::Status CheckPrompt(std::span<const int32_t> tokens, std::span<const PromptImage> images,
-                         const ModelActors& models);
+                         const ModelConfig& config);
 
 // Starts the model actors, and blocks until all have loaded and connected. The rollout may have no
 // weights until the first weight sync. If the job was shrunk to fewer slots, each `dp` in `spec` is
 // lowered to match.
-absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, wire::ModelSource model);
+absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec,
+                                             const RoleSources& sources,
+                                             const RoleConfigs& configs);
 
 }  // namespace rankherd

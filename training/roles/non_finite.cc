@@ -34,20 +34,21 @@ absl::Status NonFiniteStreak::EndStep(int step) {
   v1::Error error = MakeError(
       v1::Error::NON_FINITE,
       origin_
-          ? absl::StrCat("policy/", origin_->rank, " had a gradient that is not finite, first in ",
+          ? absl::StrCat(role_, "/", origin_->rank, " had a gradient that is not finite, first in ",
                          origin_->parameter, "; updates were skipped in ", steps)
-          : absl::StrCat("each rank's gradient was finite and their sum or its norm was not, in ",
+          : absl::StrCat("each ", role_,
+                         " rank's gradient was finite and their sum or its norm was not, in ",
                          steps),
-      "If all ranks have it, lower optimizer.lr, try precision: fp32, and check the rewards' "
-      "scale. If it is "
-      "always one rank, suspect its device.");
+      absl::StrCat("If all ranks have it, lower ", role_ == "policy" ? "optimizer" : role_,
+                   ".lr, try precision: fp32, and check the rewards' scale. If it is always one "
+                   "rank, suspect its device."));
   AddEvidence(error, "first_step", first_step_);
   if (origin_) {
     AddEvidence(error, "parameter", origin_->parameter);
     AddEvidence(error, "found_in_step", origin_->step);
     AddEvidence(error, "ranks_with_it", origin_->ranks);
     v1::ActorRef& culprit = *error.add_culprits();
-    culprit.set_role("policy");
+    culprit.set_role(role_);
     culprit.set_rank(origin_->rank);
   }
   return ToStatus(error);

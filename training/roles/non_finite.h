@@ -7,13 +7,14 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "rankherd/wire/policy.pb.h"
+#include "rankherd/wire/trained_model.pb.h"
 
 namespace rankherd {
 
 class NonFiniteStreak {
  public:
-  explicit NonFiniteStreak(int most_steps) : most_steps_(most_steps) {}
+  NonFiniteStreak(std::string role, int most_steps)
+      : role_(std::move(role)), most_steps_(most_steps) {}
 
   // Returns whether each rank should search its own gradient for non-finite values. The search must
   // come before the gradient all-reduce, after which all ranks have the same NaNs. It costs an
@@ -35,6 +36,7 @@ class NonFiniteStreak {
     int ranks = 0;
   };
 
+  const std::string role_;
   const int most_steps_;
   // The first step of the current streak, or 0 if there is no streak.
   int first_step_ = 0;

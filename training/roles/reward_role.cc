@@ -18,19 +18,32 @@ std::span<const int32_t> TextTokensOf(const Completion& completion) {
   return tokens.first(tokens.size() - (completion.stopped && !tokens.empty() ? 1 : 0));
 }
 
+// If the job has reward models, they alone score a response to which no other reward applies.
 std::vector<Score> ScoresIn(const std::vector<wire::ScoreReply>& replies,
-                            const std::vector<std::string>& texts) {
+                            const std::vector<std::string>& texts, bool has_models) {
   std::vector<Score> scores;
   scores.reserve(texts.size());
   for (const wire::ScoreReply& reply : replies) {
     for (const wire::Score& score : reply.scores()) {
-      scores.push_back({.total = score.total(),
+      scores.push_back({.total = has_models && !score.graded() ? 0 : score.total(),
                         .figures = {score.figures().begin(), score.figures().end()},
                         .failure = Clipped(score.failure(), kMaxFailureBytes),
                         .text = texts.at(scores.size())});
     }
   }
   return scores;
+}
+
+// Adds the totals and the figures of all later parts to those of the first.
+std::vector<Score> SumOfParts(std::vector<std::vector<Score>> parts) {
+  std::vector<Score> sums = std::move(parts.front());
+  for (std::vector<Score>& part : std::span(parts).subspan(1)) {
+    for (size_t i = 0; i < sums.size(); ++i) {
+      sums[i].total += part[i].total;
+      sums[i].figures.merge(part[i].figures);
+    }
+  }
+  return sums;
 }
 
 }  // namespace
@@ -101,15 +114,17 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
   const size_t parts = std::min<size_t>(groups.size(), actors_->size());
   std::vector<wire::ScoreRequest> requests(parts, request);
   for (size_t i = 0; i < groups.size(); ++i)
-    *requests[i * parts / groups.size()].add_groups() = std::move(groups[i]);
+    *requests[i * parts / groups.size()].add_groups() = groups[i];
   std::vector<Future<wire::ScoreReply>> replies;
   replies.reserve(parts);
   for (const wire::ScoreRequest& part : requests)
     replies.push_back(SendToOne(*actors_, part, budget));
-  return AllOf(std::move(replies))
-      .Then([texts = std::move(texts)](const std::vector<wire::ScoreReply>& all) {
-        return ScoresIn(all, texts);
-      });
+  RH_ASSIGN(std::vector<Future<std::vector<rankherd::Score>>> all, models_.Ask(groups));
+  const auto of_actors = [texts = std::move(texts), has_models = !all.empty()](const auto& found) {
+    return ScoresIn(found, texts, has_models);
+  };
+  all.insert(all.begin(), AllOf(std::move(replies)).Then(of_actors));
+  return AllOf(std::move(all)).Then(SumOfParts);
 }
 
 absl::Status RewardRole::SendDrills() {

@@ -1,4 +1,4 @@
-// RewardRole decodes completions to text, and has the reward actors score them.
+// RewardRole decodes completions to text, and has the reward actors and reward models score them.
 #pragma once
 
 #include <atomic>
@@ -10,6 +10,7 @@
 #include "actors/reward.h"
 #include "rankherd/training.h"
 #include "training/roles/failure_counts.h"
+#include "training/roles/reward_models.h"
 #include "training/step_state.h"
 
 namespace rankherd {
@@ -25,8 +26,10 @@ absl::StatusOr<wire::RewardNeeds> NeedsOf(const RewardActors& actors);
 
 class RewardRole final : public Rewards {
  public:
-  RewardRole(RewardActors actors, const v1::JobSpec& spec, Dataset& data, StepState& step)
+  RewardRole(RewardActors actors, RewardModels models, const v1::JobSpec& spec, Dataset& data,
+             StepState& step)
       : actors_(std::move(actors)),
+        models_(std::move(models)),
         prompts_per_step_(spec.data().prompts_per_step()),
         data_(data),
         step_(step),
@@ -55,6 +58,7 @@ class RewardRole final : public Rewards {
                                      const FailureBudget& budget);
 
   const RewardActors actors_;
+  RewardModels models_;
   const int prompts_per_step_;
   Dataset& data_;
   StepState& step_;

@@ -70,7 +70,7 @@ absl::Status RolloutRole::SyncInFlight() {
 absl::Status RolloutRole::SendWeights() {
   wire::WeightVersion version;
   version.set_version(policy_.version());
-  const auto sent = actors_.policy.Broadcast(builtin::Policy::kSendWeights, version);
+  const auto sent = actors_.policy().ranks.Broadcast(builtin::TrainedModel::kSendWeights, version);
   *version.mutable_drills() = step_.DrillsFor("rollout");
   const auto loaded = service_.actors().Broadcast(builtin::Rollout::kLoadWeights, version);
   RH_TRY(AwaitAll(sent, loaded));
@@ -95,7 +95,8 @@ absl::Status RolloutRole::Check(std::span<const Prompt> prompts, const Sampling&
   if (prompts.empty() ||
       std::ranges::any_of(prompts, [](const Prompt& p) { return p.tokens.empty(); }))
     return absl::OutOfRangeError("generating takes at least one prompt, and none that is empty");
-  for (const Prompt& prompt : prompts) RH_TRY(CheckPrompt(prompt.tokens, prompt.images, actors_));
+  for (const Prompt& prompt : prompts)
+    RH_TRY(CheckPrompt(prompt.tokens, prompt.images, actors_.policy().config));
   if (!AreStopStrings(sampling.stop))
     return absl::OutOfRangeError(absl::StrCat("`stop` may have ", kStopStringLimits));
   if (std::isnan(sampling.min_p) || sampling.min_p < 0 || sampling.min_p > 1)

@@ -16,16 +16,18 @@ std::vector<std::pair<std::string_view, Traces>> SetTracingInGangs(const TracedA
   wire::TraceRequest request;
   request.set_record(record);
   std::vector<std::pair<std::string_view, Traces>> gangs;
-  const auto add = [&]<class Role>(const ActorGroup<Role>& actors) {
-    gangs.emplace_back(Role::kType, actors.Broadcast(Role::kTrace, request));
+  const auto add = [&]<class Role>(std::string_view role, const ActorGroup<Role>& actors) {
+    gangs.emplace_back(role, actors.Broadcast(Role::kTrace, request));
   };
   const ModelActors& models = traced.models;
-  add(models.policy);
-  if (!IsColocated(traced.spec)) {
-    if (models.reference) add(*models.reference);
-    if (models.rollout) add(*models.rollout);
+  if (IsColocated(traced.spec)) {
+    add("policy", models.policy().ranks);
+  } else {
+    for (const TrainedActors& model : models.trained) add(model.role.name, model.ranks);
+    for (const FrozenActors& model : models.frozen) add(model.role.name, model.ranks);
+    if (models.rollout) add("rollout", *models.rollout);
   }
-  if (traced.reward) add(*traced.reward);
+  if (traced.reward) add("reward", *traced.reward);
   return gangs;
 }
 

@@ -94,8 +94,8 @@ absl::Status RunFolder::Check(const fs::path& path, bool resume, std::string_vie
   if (!Exists(path / kMarker)) {
     // errors.jsonl is not in this list. A job that never started may have left one, and a run only
     // appends to it.
-    for (const char* name :
-         {"job.yaml", "metrics.jsonl", "samples.jsonl", "model", "adapter", "checkpoints"}) {
+    for (const char* name : {"job.yaml", "metrics.jsonl", "samples.jsonl", "model", "adapter",
+                             "critic", "checkpoints"}) {
       if (!Exists(path / name)) continue;
       return Invalid(path.string(), " already holds ", name,
                      ", which a run would overwrite; pass another --out");

@@ -64,6 +64,7 @@ class RunFolder {
   fs::path wandb_id_file() const { return path_ / "wandb-id"; }
   fs::path trace_file(int step) const { return path_ / absl::StrCat("trace-", step, ".json"); }
   fs::path model_folder() const { return path_ / "model"; }
+  fs::path critic_folder() const { return path_ / "critic"; }
   fs::path adapter_folder() const { return path_ / "adapter"; }
 
   // Adds the current time to an error that the job survives, and appends the error to errors.jsonl.

@@ -7,6 +7,7 @@
 #include "common/status.h"
 #include "rankherd/progress.h"
 #include "re2/re2.h"
+#include "storage/checkpoint.h"
 #include "training/run/step_lines.h"
 
 namespace rankherd {
@@ -69,7 +70,8 @@ absl::Status MoveTracesAndGradients(const fs::path& run, const stored::Checkpoin
       RH_TRY(aside.Move(entry.filename()));
   }
   for (const fs::path& entry : FolderEntries(run / "gradients")) {
-    if (NumberIn(entry, R"(update-(\d+))") > state.weight_version())
+    if (NumberIn(entry, R"(update-(\d+))") > state.weight_version() ||
+        NumberIn(entry, R"(critic-update-(\d+))") > StateOfRole(state, "critic").weight_version())
       RH_TRY(aside.Move("gradients" / entry.filename()));
   }
   return absl::OkStatus();
@@ -103,7 +105,7 @@ absl::StatusOr<std::string> SetAsideLaterResults(const fs::path& run,
   for (const char* name : {kMetricsFile, kSamplesFile})
     RH_TRY(aside.CopyLinesAfter(name, state.step()));
   if (state.step() == 0 || (!aside.empty() && (chosen || model_is_last))) {
-    for (const char* name : {"model", "adapter"}) RH_TRY(aside.Move(name));
+    for (const char* name : {"model", "adapter", "critic"}) RH_TRY(aside.Move(name));
   }
   if (state.step() == 0 && !aside.empty()) RH_TRY(aside.Move("tensorboard"));
   RH_TRY(MoveTracesAndGradients(run, state, aside));

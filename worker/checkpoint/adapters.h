@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "rankherd/wire/policy.pb.h"
+#include "rankherd/wire/trained_model.pb.h"
 #include "worker/memory/weights.h"
 
 namespace rankherd {

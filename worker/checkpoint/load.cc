@@ -69,7 +69,7 @@ absl::Status LoadSlices(const Weights& weights, const std::vector<Slice>& slices
 
 absl::StatusOr<fs::path> LocalModelFolder(const wire::ModelSource& source) {
   if (source.hub_name().empty()) return source.folder();
-  const absl::StatusOr<ModelConfig> config = ReadModelConfig(source.folder());
+  const absl::StatusOr<ModelConfig> config = ReadModelConfig(source.folder(), HeadOf(source));
   if (config.ok() && LocateWeights(source.folder(), WeightLayout(*config)).ok())
     return source.folder();
 
@@ -87,7 +87,7 @@ absl::StatusOr<fs::path> LocalModelFolder(const wire::ModelSource& source) {
 
 absl::StatusOr<ModelConfig> ReadTrainedConfig(const fs::path& folder,
                                               const wire::ModelSource& source) {
-  RH_ASSIGN(ModelConfig config, ReadModelConfig(folder));
+  RH_ASSIGN(ModelConfig config, ReadModelConfig(folder, HeadOf(source)));
   return ForTraining(std::move(config), source.trained());
 }
 
@@ -103,8 +103,8 @@ absl::Status LoadFrozen(const Weights& weights, const fs::path& folder) {
 }
 
 absl::StatusOr<Weights> LoadWeights(const fs::path& folder, at::TensorOptions options,
-                                    const Partition& partition, int rank) {
-  RH_ASSIGN(ModelConfig config, ReadModelConfig(folder));
+                                    const Partition& partition, int rank, Head head) {
+  RH_ASSIGN(ModelConfig config, ReadModelConfig(folder, head));
   Weights weights = Weights::Zeros(WeightLayout(std::move(config), partition, rank), options);
   RH_TRY(LoadInto(weights, folder));
   weights.version = 0;

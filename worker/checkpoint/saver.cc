@@ -76,7 +76,7 @@ bool Saver::busy() const {
          outcome_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
 }
 
-void Saver::Start(std::span<const Weights> states, const fs::path& folder) {
+void Saver::Start(std::span<const Weights> states, const fs::path& path) {
   for (size_t state = 0; state < states.size(); ++state) {
     const Weights own = states[state].ViewAs(states[state].layout->partition.Divided());
     for (size_t block = 0; block < own.blocks.size(); ++block) {
@@ -85,18 +85,17 @@ void Saver::Start(std::span<const Weights> states, const fs::path& folder) {
     }
   }
   written_bytes_ = 0;
-  outcome_ = std::async(std::launch::async, &Saver::Write, this, folder);
+  outcome_ = std::async(std::launch::async, &Saver::Write, this, path);
 }
 
 // This runs on a background thread. It must not call ReportProgress(), which would hide a hang of
 // the main thread, or any LibTorch kernel, which would start a second thread pool.
-absl::StatusOr<stored::CheckpointFile> Saver::Write(const fs::path& folder) {
+absl::StatusOr<stored::CheckpointFile> Saver::Write(const fs::path& path) {
   const WeightLayout& layout = *snapshot_.front().layout;
   const std::vector<Slice> slices = SlicesToSave(layout);
   const std::string header = SafetensorsHeader(EntriesOf(layout, slices));
-  RH_TRY(MakeFolders(folder));
-  RH_ASSIGN(ChecksummedFile file,
-            ChecksummedFile::Create(folder / absl::StrCat("rank-", layout.rank, ".safetensors")));
+  RH_TRY(MakeFolders(path.parent_path()));
+  RH_ASSIGN(ChecksummedFile file, ChecksummedFile::Create(path));
   RH_TRY(file.Write(header));
   // Writes are buffered, because many slices are small and some have gaps between their rows.
   std::string buffer;
@@ -135,9 +134,9 @@ wire::SaveProgress Saver::Progress() const {
   return progress;
 }
 
-absl::Status RestoreStates(const fs::path& folder, const stored::Checkpoint& manifest,
+absl::Status RestoreStates(const fs::path& folder, const stored::RoleState& saved,
                            std::span<const Weights> states) {
-  const CheckpointReader reader(folder, manifest);
+  const CheckpointReader reader(folder, saved.files());
   std::vector<float> values;
   for (size_t state = 0; state < states.size(); ++state) {
     const WeightLayout& layout = *states[state].layout;

@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/file.h"
-#include "rankherd/wire/policy.pb.h"
+#include "rankherd/wire/trained_model.pb.h"
 #include "worker/memory/host_memory.h"
 
 namespace rankherd {
@@ -26,14 +26,14 @@ class Saver {
 
   // Copies `states` into the snapshot, and then returns while another thread writes them. `states`
   // are in the order of kSavedStates. Do not call this while busy().
-  void Start(std::span<const Weights> states, const fs::path& folder);
+  void Start(std::span<const Weights> states, const fs::path& path);
 
   // Returns the progress of the latest save, without blocking.
   wire::SaveProgress Progress() const;
 
  private:
   // Writes the snapshot. If a tensor is not finite, returns OUT_OF_RANGE with that tensor's name.
-  absl::StatusOr<stored::CheckpointFile> Write(const fs::path& folder);
+  absl::StatusOr<stored::CheckpointFile> Write(const fs::path& path);
 
   std::vector<Weights> snapshot_;
   std::atomic<int64_t> written_bytes_ = 0;
@@ -42,7 +42,7 @@ class Saver {
 
 // Fills `states` from a checkpoint through a small buffer. The checkpoint may have been saved with
 // any parallel layout.
-absl::Status RestoreStates(const fs::path& folder, const stored::Checkpoint& manifest,
+absl::Status RestoreStates(const fs::path& folder, const stored::RoleState& saved,
                            std::span<const Weights> states);
 
 }  // namespace rankherd

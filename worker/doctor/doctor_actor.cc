@@ -15,7 +15,7 @@
 #include "runtime/agent_link.h"
 #include "worker/executor/executor.h"
 #include "worker/memory/device.h"
-#include "worker/policy/loss.h"
+#include "worker/trained/loss.h"
 
 namespace rankherd {
 namespace {

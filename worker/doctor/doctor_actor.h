@@ -7,7 +7,7 @@
 #include "collectives/torch.h"
 #include "rankherd/actor.h"
 #include "rankherd/wire/doctor.pb.h"
-#include "rankherd/wire/policy.pb.h"
+#include "rankherd/wire/trained_model.pb.h"
 
 namespace rankherd {
 

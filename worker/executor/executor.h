@@ -4,6 +4,8 @@
 // Autograd sees one block at a time, and uses no threads or hooks. So all-gathers, recomputation,
 // sends and reductions happen in a fixed order that depends on neither the device nor the data. All
 // ranks of the mesh must call these functions together. They throw on a malformed micro-batch.
+// For a model with a value or score head, that head's outputs take the place of the log-probs, and
+// there are no entropies.
 #pragma once
 
 #include <cstddef>

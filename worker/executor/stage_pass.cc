@@ -90,7 +90,10 @@ at::Tensor StagePass::Compute(size_t block, const BlockParams& params,
   const TraceSpan span("forward", own.name);
   ReportProgressOn(mesh_.device);
   if (own.in_tower()) return images_.RunBlock(block, params, input);
-  if (block == layout_.head_block()) return decoder_.Head(params, input, target_positions_);
+  if (block == layout_.head_block()) {
+    const at::Tensor normed = decoder_.Head(params, input, target_positions_);
+    return has_logits() ? normed : Decoder::Scalars(params, normed);
+  }
   return decoder_.Layer(block, params, input, rotation_,
                         std::bind_front(std::cref(attention_), own.name));
 }
@@ -153,17 +156,20 @@ void StagePass::Forward() {
   }
   if (!layout_.is_last_stage()) return;
 
+  const at::Tensor own = has_logits() ? ComputeLogProbs() : carried_.detach();
+  const at::Tensor own_targets = ToIndex(share_.targets, mesh_.device);
+  logprobs_ = own.new_zeros({all_targets_})
+                  .index_copy_(0, own_targets, own.narrow(0, 0, own_targets.size(0)));
+}
+
+at::Tensor StagePass::ComputeLogProbs() {
   const TraceSpan span("log-probs");
   target_logprobs_ = std::make_unique<TargetLogProbs>(
       decoder_, std::exchange(carried_, {}),
       blocks_->Fetch(layout_.unembedding_block()).Unembedding(),
       ToIndex(share_.batch.target_tokens(), mesh_.device),
       TargetLogProbs::Settings{.temperature = temperature_, .with_entropy = backward_ != nullptr});
-  const at::Tensor own_targets = ToIndex(share_.targets, mesh_.device);
-  logprobs_ = target_logprobs_->logprobs()
-                  .new_zeros({all_targets_})
-                  .index_copy_(0, own_targets,
-                               target_logprobs_->logprobs().narrow(0, 0, own_targets.size(0)));
+  return target_logprobs_->logprobs();
 }
 
 at::Tensor StagePass::LossBackward() {
@@ -180,8 +186,16 @@ at::Tensor StagePass::LossBackward() {
   return gradient;
 }
 
+at::Tensor StagePass::ValueLossBackward() const {
+  const at::Tensor values = carried_.detach().requires_grad_();
+  const at::Tensor gradient =
+      torch::autograd::grad({backward_->settings.loss(share_.batch, values, {})}, {values}).front();
+  // Every tensor-parallel rank computes the whole head, and their gradients are summed.
+  return mesh_.tensor.rank() == 0 ? gradient : at::zeros_like(gradient);
+}
+
 void StagePass::Backward() {
-  if (layout_.is_last_stage()) carried_ = LossBackward();
+  if (layout_.is_last_stage()) carried_ = has_logits() ? LossBackward() : ValueLossBackward();
   for (const size_t block : std::views::reverse(layout_.path)) {
     if (block <= layout_.embedding_block) break;
     images_.AddDeepStackBackward(layout_.blocks[block], carried_);

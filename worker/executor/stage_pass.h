@@ -40,7 +40,11 @@ class StagePass {
  private:
   void Forward();
   void Backward();
+  bool has_logits() const { return layout_.config.head == Head::kLanguage; }
+  at::Tensor ComputeLogProbs();
+  // Each of these returns the gradient of the head block's output.
   at::Tensor LossBackward();
+  at::Tensor ValueLossBackward() const;
 
   // Computes any block but the embedding. The head returns only the rows that have a target.
   at::Tensor Compute(size_t block, const BlockParams& params, const at::Tensor& input) const;

@@ -77,6 +77,11 @@ at::Tensor Decoder::Head(const BlockParams& head, const at::Tensor& hidden,
   return Norm(parallel_.EnterRows(hidden, rows, "head"), head[Param::kFinalNorm]).value;
 }
 
+at::Tensor Decoder::Scalars(const BlockParams& head, const at::Tensor& normed) {
+  const at::Tensor sums = (normed.to(at::kFloat) * head[Param::kScore].to(at::kFloat)).sum(1);
+  return head[Param::kScoreBias].defined() ? sums + head[Param::kScoreBias].to(at::kFloat) : sums;
+}
+
 at::Tensor Decoder::Logits(const at::Tensor& normed, const at::Tensor& unembedding,
                            double temperature) const {
   // The logit of padding is finite, because a rank's shard of the vocabulary may be all padding,

@@ -43,6 +43,9 @@ class Decoder {
   // result.
   at::Tensor Head(const BlockParams& head, const at::Tensor& hidden, const at::Tensor& rows) const;
 
+  // Applies a value or score head in fp32. normed: [rows, hidden] -> [rows]
+  static at::Tensor Scalars(const BlockParams& head, const at::Tensor& normed);
+
   // Returns logits / temperature in fp32. Sampling and training both use this, so that their
   // log-probs agree. Entries that only pad the vocabulary get a very negative logit.
   // normed: [rows, hidden] -> [rows, this rank's vocabulary]

@@ -83,6 +83,7 @@ class RewardActor::Reply {
         *failure.mutable_error() = *grade.failure;
       }
       score.set_total(total.value_or(NAN));
+      score.set_graded(total.has_value());
     }
     return reply;
   }
@@ -131,6 +132,10 @@ absl::StatusOr<wire::RewardNeeds> RewardActor::Needs(const wire::RewardNeedsRequ
 std::vector<Grade> RewardActor::Match(const Term& term, const wire::ScoreRequest& request) {
   std::vector<Grade> grades;
   for (const wire::ScoreRequest::PromptGroup& group : request.groups()) {
+    if (!term.spec.has_builtin()) {
+      grades.resize(grades.size() + group.responses_size());
+      continue;
+    }
     for (const wire::ScoreRequest::Response& response : group.responses()) {
       const bool match = term.pattern != nullptr
                              ? IsRegexMatch(response.text(), group.answer(), *term.pattern)

@@ -17,7 +17,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from rankherd._data.columns import Messages
-from rankherd._data.text_files import Row, read_lines
+from rankherd._data.text_files import read_lines
 from rankherd._data.tokenizer import Tokenizer
 from rankherd._hosts.channel import InputError
 
@@ -131,8 +131,10 @@ class ChatTemplate:
         """Returns the template's text if it comes from the job's own file."""
         return "".join(read_lines(self._file)) if self._file else None
 
-    def render_row(self, row: Row, given: Messages, arguments: dict[str, Any] | None = None) -> str:
-        """Works like render(), but adds the job's system prompt, and names `row` in any error."""
+    def render_at(
+        self, place: str, given: Messages, arguments: dict[str, Any] | None = None
+    ) -> str:
+        """Works like render(), but adds the job's system prompt, and names `place` in any error."""
         # Fields that are None are removed. Parquet gives every message the fields of all messages,
         # and chat templates test which fields are present.
         messages = [{k: v for k, v in m.items() if v is not None or k == "content"} for m in given]
@@ -141,9 +143,9 @@ class ChatTemplate:
         try:
             return self.render(messages, arguments)
         except InputError as error:
-            raise InputError(f"{row.place}: {error}") from error
+            raise InputError(f"{place}: {error}") from error
         except Exception as error:
-            raise InputError(f"{row.place}: the chat template refuses this row: {error}") from error
+            raise InputError(f"{place}: the chat template refuses this row: {error}") from error
 
     def render(self, messages: Messages, arguments: dict[str, Any] | None = None) -> str:
         """Returns the conversation as text, up to the point where the model's response begins.

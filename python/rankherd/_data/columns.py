@@ -324,10 +324,11 @@ class Columns:
         source = lookup(row.fields, "data_source")
         return _name_of_table(row.file) if source is None else source
 
-    def context(self, row: Row, all_names: Iterable[str]) -> str:
+    def context(self, row: Row, all_names: Iterable[str], truncated: str | Messages | None) -> str:
         """Returns the JSON from which reward_arguments.py builds a reward's arguments for `row`.
 
-        As in a TRL dataset, a column that only other rows have is None.
+        As in a TRL dataset, a column that only other rows have is None. If the prompt was too long,
+        `truncated` is what the policy read of it, which is also what a reward model reads.
         """
         fields = self._with_images_unpacked(row) if self._reads_images else row.fields
         prompt, answer, source, extra = (
@@ -347,6 +348,8 @@ class Columns:
             "prompt": self.prompt(row),
             "columns": columns,
         }
+        if truncated is not None:
+            context["truncated_prompt"] = truncated
         return json.dumps(
             _without_pixels(context) if self._reads_images else context, default=_plain
         )

@@ -165,4 +165,6 @@ class DemonstrationSet:
                 yield _Turn(before, through, templated=True)
 
     def _render(self, row: Row, messages: Messages, **arguments: Any) -> str:
-        return self._template.render_row(row, messages, self._columns.arguments(row) | arguments)
+        return self._template.render_at(
+            row.place, messages, self._columns.arguments(row) | arguments
+        )

@@ -132,8 +132,10 @@ class PromptSet:
             return self._fits(self._encode(row, shorter, grids))
 
         encoded = self._encode(row, prompt, grids)
+        truncated = None
         if not self._fits(encoded):
-            encoded = self._encode(row, self._truncation(prompt).longest_that(fits), grids)
+            truncated = self._truncation(prompt).longest_that(fits)
+            encoded = self._encode(row, truncated, grids)
         if encoded is None or not self._fits(encoded):
             raise self._too_long(row, "the prompt has", encoded, "raise it")
         images = [
@@ -146,7 +148,7 @@ class PromptSet:
             "images": images,
             "answer": as_text(self._columns.answer(row)),
             "source": as_text(self._columns.source(row)),
-            "context": self._columns.context(row, self.column_names | row.fields),
+            "context": self._columns.context(row, self.column_names | row.fields, truncated),
         }
 
     def _surely_fits(self, row: Row, prompt: str | Messages) -> bool:
@@ -235,4 +237,4 @@ class PromptSet:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self._images and (sources := self._columns.images(row)):
             messages = self._images.in_messages(messages, len(sources))
-        return self._template.render_row(row, messages)
+        return self._template.render_at(row.place, messages)

@@ -133,6 +133,9 @@ class Tokenizer:
     def size(self) -> int:
         return int(self._backend.get_vocab_size())
 
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
     def text_of(self, token: int) -> str:
         text: str | None = self._backend.id_to_token(token)
         if text is None:

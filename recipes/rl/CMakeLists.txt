@@ -1,0 +1,5 @@
+rankherd_library(
+  rl
+  SOURCES aggregation.cc group_choice.cc group_pipeline.cc learning_monitor.cc metrics.cc recipe.cc
+          reporter.cc sample_collector.cc validation.cc
+  USES rankherd::rankherd)
