@@ -12,11 +12,11 @@ namespace rankherd {
 namespace {
 
 // An override of one of these keys applies to one command, and is not carried over on resume.
-constexpr std::array<std::string_view, 10> kPerCommandKeys = {"steps",
+constexpr std::array<std::string_view, 11> kPerCommandKeys = {"steps",
                                                               "epochs",
                                                               "time_limit",
                                                               "policy.parallel",
-                                                              "reference.parallel",
+                                                              "critic.parallel", "reference.parallel",
                                                               "rollout.parallel",
                                                               "resources",
                                                               "placement",

@@ -56,8 +56,9 @@ def schema_keys(message="JobSpec", prefix=""):
 def test_the_key_reference_has_the_schemas_keys_and_defaults_and_no_others():
     page = (ROOT / "docs/keys.md").read_text()
     rows = re.findall(r"^\| `(.*?)` \|(.*?)\|", page, re.MULTILINE)
-    keys = {k: v for k, v in schema_keys() if not k.startswith("reference.parallel.")}
-    assert sorted(key for key, _ in rows) == sorted([*keys, *LISTS, "reference.parallel"])
+    like_the_policys = ("reference.parallel", "critic.parallel", "reward.N.parallel")
+    keys = {k: v for k, v in schema_keys() if not k.startswith(like_the_policys)}
+    assert sorted(key for key, _ in rows) == sorted([*keys, *LISTS, *like_the_policys])
     for key, default_cell in rows:
         if (default := keys.get(key)) is not None:
             words = [*re.split("[ `,]", default_cell), default_cell.strip(" `")]

@@ -25,6 +25,13 @@ def test_the_quickstarts_reward_rises(product, seed):
     assert statistics.mean(rewards[-5:]) - statistics.mean(rewards[:5]) >= 0.3
 
 
+def test_ppos_reward_rises(product):
+    del product.env["HF_HUB_OFFLINE"]
+    product.call("run", ROOT / "examples/ppo.yaml", "--out", product.out, patience=1800)
+    rewards = [step["critic/rewards/mean"] for step in product.metrics()]
+    assert statistics.mean(rewards[-5:]) - statistics.mean(rewards[:5]) >= 0.3
+
+
 @pytest.mark.gpu
 def test_two_steps_on_a_gpu_match_plain_pytorch(product):
     """RANKHERD_GSM8K may name openai/grade-school-math's train.jsonl, for its longer prompts."""

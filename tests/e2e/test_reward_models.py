@@ -11,6 +11,7 @@ from product import DEVICES, FIXTURES, TINY_JOB, full, labels, read_lines
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 ROWS = read_lines(TINY_JOB["data"]["train"])
+ODD = "def score(completions, **rest): return [len(text) % 2 or None for text in completions]"
 SHORT = ["steps=2", "rollout.max_new_tokens=6"]
 
 
@@ -65,7 +66,7 @@ def test_models_and_functions_add_up_and_recover_bit_for_bit(product):
     assert AutoTokenizer.from_pretrained(padded).eos_token_id == 2
     plain = save_classifier(product, "qwen3", "plain")
     (plain / "chat_template.jinja").unlink()
-    product.write("odd.py", "def score(source, text, truth): return len(text) % 2 or None")
+    product.write("odd.py", ODD)
     terms = f"{{model: {padded}, weight: -2}}, {{python: 'odd.py:score'}}, "
     job = [*SHORT, f"reward=[{terms}{{model: {plain}, offload: true}}]", "policy.parallel.dp=2"]
     job += ["data.system_prompt=Be brief.", f"data.validation={TINY_JOB['data']['train']}"]
