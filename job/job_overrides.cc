@@ -7,16 +7,19 @@
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "re2/re2.h"
 
 namespace rankherd {
 namespace {
 
 // An override of one of these keys applies to one command, and is not carried over on resume.
+// The same holds for the `parallel` of a reward model.
 constexpr std::array<std::string_view, 11> kPerCommandKeys = {"steps",
                                                               "epochs",
                                                               "time_limit",
                                                               "policy.parallel",
-                                                              "critic.parallel", "reference.parallel",
+                                                              "critic.parallel",
+                                                              "reference.parallel",
                                                               "rollout.parallel",
                                                               "resources",
                                                               "placement",
@@ -42,6 +45,7 @@ Overrides CarriedOver(const Overrides& earlier, const std::vector<std::string>& 
   Overrides carried = earlier;
   std::erase_if(carried, [&](const stored::Override& entry) {
     return IsAssigned(entry.key(), assignments) ||
+           RE2::FullMatch(entry.key(), R"(reward\.\d+\.parallel(\..*)?)") ||
            std::ranges::any_of(kPerCommandKeys,
                                [&](auto own) { return IsWithin(entry.key(), own); });
   });
@@ -59,7 +63,14 @@ absl::Status ApplyOverrides(Setting& root, const Overrides& carried,
   }
   // A carried override of a whole section, such as `policy`, may contain per-command keys. Those
   // keys are reset to the job file's values.
-  for (const std::string_view key : kPerCommandKeys) {
+  std::vector<std::string> keys(kPerCommandKeys.begin(), kPerCommandKeys.end());
+  if (const Setting* rewards = root.At("reward"); rewards != nullptr) {
+    for (size_t i = 0; i < rewards->children.size(); ++i) {
+      if (root.At(absl::StrCat("reward.", i, ".model")) != nullptr)
+        keys.push_back(absl::StrCat("reward.", i, ".parallel"));
+    }
+  }
+  for (const std::string& key : keys) {
     const Setting* written = file.At(key);
     if (!carried.empty() && (written != nullptr || root.At(key) != nullptr))
       RH_TRY(Assign(root, key, written != nullptr ? *written : Setting()));

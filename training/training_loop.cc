@@ -183,7 +183,6 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   if (abandoned_ && !result.ok() && !HasUpdated()) return false;
   RH_TRY(result);
   RH_TRY(rewards_.SendDrills());
-  for (TrainedRole& role : trained_) RH_TRY(role.EndStep());
   if (rollout_ != nullptr) rollout_->EndStep();
   RH_TRY(StoreAlgorithmState());
   const Metrics metrics = FinalizeStep(*result);
@@ -203,6 +202,9 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   RH_TRY(Commit());
   job_.FinishStep(result->report);
   RH_TRY(written);
+  // This error comes after the commit, because the step's other updates may have been applied, and
+  // the state of the step before could then not be saved.
+  for (TrainedRole& role : trained_) RH_TRY(role.EndStep());
   // A failure to write job.yaml is ignored, because the write is retried after the next step.
   run().history.MakeCurrent().IgnoreError();
   if (!result->no_update.empty()) {

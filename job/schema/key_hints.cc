@@ -41,7 +41,7 @@ constexpr auto kSynonyms = std::to_array<Synonyms>({
     {"reward.0.workers", "num_workers"},
     {"grpo.samples_per_prompt", "rollout.n num_generations num_generations_per_prompt group_size"},
     {"grpo.mini_batch_prompts", "ppo_mini_batch_size train_global_batch_size mini_batch_size"},
-    {"grpo.update_epochs", "ppo_epochs num_iterations"},
+    {"grpo.update_epochs", "ppo_epochs ppo.epochs num_iterations"},
     {"grpo.kl_coef", "kl_loss_coef use_kl_loss beta reference_policy_kl_penalty"},
     {"grpo.advantage",
      "adv_estimator norm_adv_by_std_in_grpo scale_rewards normalize_rewards "
@@ -70,6 +70,8 @@ constexpr auto kSynonyms = std::to_array<Synonyms>({
      "gradient_accumulation_steps train_micro_batch_size train_mb_tokens"},
     {"policy.activation_checkpointing", "enable_gradient_checkpointing gradient_checkpointing"},
     {"policy.offload", "param_offload optimizer_offload cpu_offload"},
+    {"critic.lr", "critic.optim.lr critic.optimizer.lr critic.learning_rate critic_learning_rate"},
+    {"ppo.lam", "lambda gae_lambda"},
     {"ppo.value_clip", "cliprange_value"},
     {"ppo.kl_in_reward", "use_kl_in_reward"},
     {"critic.model", "value_model"},
@@ -123,6 +125,13 @@ void ListKeys(const google::protobuf::Descriptor& section, const std::string& pr
 // Returns whether `key` may be suggested for the unknown key `path`. In the sections listed here, a
 // word such as `epsilon` or `batch_size` has a local meaning, so keys elsewhere are not suggested.
 bool MayLeadTo(std::string_view path, std::string_view key) {
+  // The keys of reward models and critics repeat those of the policy, which are the likelier ones.
+  for (const std::string_view section : {"reward.", "critic."}) {
+    const bool is_repeated = absl::StrContains(key, ".parallel") || key.ends_with(".offload") ||
+                             key.ends_with(".micro_batch_tokens");
+    if (is_repeated && key.starts_with(section) && !path.starts_with(section)) return false;
+  }
+  if (path.starts_with("critic.") && key.starts_with("optimizer.")) return key != "optimizer.lr";
   for (const std::string_view section :
        {"optimizer.", "validation.", "checkpoint.", "reference.", "log."}) {
     if (path.starts_with(section)) return key.starts_with(section) || key.starts_with("--");

@@ -107,6 +107,8 @@ def test_a_fault_of_the_critic_names_its_rank(product, drill, kind):
     product.run(*job, f"--inject={drill}:critic/1@1", status=1)
     error = product.only_error()
     assert (error["kind"], labels(error["culprits"])) == (kind, {"critic/1"})
+    if drill == "non_finite":  # The policy has gone on learning, which must not be lost.
+        assert (product.out / "checkpoints/step-3").exists()
 
 
 @pytest.mark.full

@@ -7,7 +7,9 @@ import pytest
 import torch
 from classifiers import save_classifier
 from outcomes import outcome, undisturbed
+from PIL import Image
 from product import DEVICES, FIXTURES, TINY_JOB, full, labels, read_lines
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 ROWS = read_lines(TINY_JOB["data"]["train"])
@@ -92,6 +94,30 @@ def test_a_reward_model_reads_a_truncated_prompt_as_the_policy_did(product):
     samples, tokenizer = product.samples(), AutoTokenizer.from_pretrained(folder)
     read = {sample["row"]: tokenizer.decode(sample["prompt_ids"]) for sample in samples}
     assert (rewards_of(samples) - scores_of(folder, samples, read.get)).abs().max() < 1e-4
+
+
+def test_a_score_that_is_not_finite_names_its_rank_and_a_resume_drops_its_layout(product):
+    folder = save_classifier(product, "qwen3")
+    layout = ["policy.parallel.dp=2", "reward.0.parallel.tp=2"]
+    product.run(f"reward=[{{model: {folder}}}]", *layout, "steps=1")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["score.weight"][0, 0] = torch.nan
+    save_file(tensors, folder / "model.safetensors")
+    product.run("steps=2", "--resume", status=1)
+    error = product.only_error()
+    assert (error["kind"], labels(error["culprits"])) == ("NON_FINITE", {"reward_model/0"})
+
+
+@pytest.mark.full
+def test_a_reward_model_reads_a_prompt_without_its_images(product):
+    folder = save_classifier(product, "qwen3")
+    Image.new("RGB", (64, 64)).save(product.folder / "dark.png")
+    rows = [{"prompt": "<image>What is it?", "images": ["dark.png"]}] * 3
+    job = [f"model={FIXTURES / 'qwen3_vl'}", f"data.train={product.write_rows('seen.jsonl', rows)}"]
+    product.run(*SHORT, *job, f"reward=[{{model: {folder}}}]", "algorithm=ppo")
+    samples = product.samples()
+    truth = scores_of(folder, samples, lambda _: "What is it?")
+    assert (rewards_of(samples) - truth).abs().max() < 1e-4
 
 
 def test_a_wrong_reward_model_is_refused_before_any_worker_starts(product):

@@ -59,6 +59,12 @@ TEST_F(JobSettings, OtherFrameworksNamesLeadToOurs) {
            {"optimizer.epsilon", "optimizer.eps"},
            {"optimizer.beta", "optimizer.betas"},
            {"grpo.mask_truncated_completions", "grpo.mask_truncated"},
+           {"dp", "policy.parallel.dp"},
+           {"actor.micro_batch_tokens", "policy.micro_batch_tokens"},
+           {"critic.offload", "policy.offload"},
+           {"critic.optim.lr", "critic.lr"},
+           {"ppo.epochs", "grpo.update_epochs"},
+           {"ppo.lambda", "ppo.lam"},
            {"optimiser.lr", "optimizer"}}) {
     EXPECT_THAT(Load("", {theirs + "=1"}), FailsWith("did you mean '" + ours + "'?"));
   }

@@ -226,7 +226,8 @@ absl::Status JobInputs::PrepareReader(const v1::JobSpec& job, const RoleSpec& ro
   if (role.kind == RoleSpec::Kind::kRewardModel) {
     request.update({{"role", role.name},
                     {"data", nlohmann::json::parse(ToJson(job.data()))},
-                    {"date", options.date}});
+                    {"date", options.date},
+                    {"has_images", config().vision.has_value()}});
     return Ask("load_reward_model", std::move(request)).status();
   }
   if (ImageInputOf(own) != ImageInputOf(config()))

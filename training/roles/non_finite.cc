@@ -1,10 +1,26 @@
 #include "training/roles/non_finite.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/status.h"
 
 namespace rankherd {
+
+absl::Status CheckFinite(const std::vector<wire::LogProbs>& replies, const RoleSpec& role,
+                         std::string_view method) {
+  for (int rank = 0; rank < std::ssize(replies); ++rank) {
+    if (std::ranges::all_of(replies[rank].values(), [](float x) { return std::isfinite(x); }))
+      continue;
+    v1::Error error = MakeError(
+        v1::Error::NON_FINITE, "its output is not finite",
+        absl::StrCat("Check the weights that ", role.name, " starts from, or try precision: fp32.",
+                     role.is_trained() ? " If it has been trained, lower critic.lr." : ""));
+    BlameActor(error, role.name, rank, method);
+    return ToStatus(error);
+  }
+  return absl::OkStatus();
+}
 
 void NonFiniteStreak::AddSkippedUpdate(int step, const std::vector<wire::BackwardReply>& replies) {
   if (first_step_ == 0) first_step_ = step;

@@ -1,5 +1,6 @@
 // NonFiniteStreak ends a job whose gradients are NaN or infinite for too many steps in a row. A
-// single update with such a gradient is only skipped.
+// single update with such a gradient is only skipped. A value or a score that is not finite ends
+// the job at once.
 #pragma once
 
 #include <optional>
@@ -7,9 +8,14 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "job/roles.h"
 #include "rankherd/wire/trained_model.pb.h"
 
 namespace rankherd {
+
+// Returns a NON_FINITE error that names the first rank whose values or scores are not finite.
+absl::Status CheckFinite(const std::vector<wire::LogProbs>& replies, const RoleSpec& role,
+                         std::string_view method);
 
 class NonFiniteStreak {
  public:

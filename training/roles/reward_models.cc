@@ -1,7 +1,6 @@
 #include "training/roles/reward_models.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "common/status.h"
 
@@ -48,40 +47,29 @@ absl::StatusOr<std::vector<Future<std::vector<Score>>>> RewardModels::Ask(
   std::vector<Future<std::vector<Score>>> scores;
   for (const FrozenActors* model : models_) {
     std::vector<Sequence> sequences;
-    std::vector<int> rows;
     for (const wire::ScoreRequest::PromptGroup& group : groups) {
       RH_ASSIGN(std::vector<Tokens> texts, inputs_.EncodeForScoring(model->role.name, group));
       AddSequences(std::move(texts), model->config, sequences);
-      rows.resize(sequences.size(), group.row());
     }
-    scores.push_back(AskOne(*model, sequences, std::move(rows)));
+    scores.push_back(AskOne(*model, sequences));
   }
   return scores;
 }
 
 Future<std::vector<Score>> RewardModels::AskOne(const FrozenActors& model,
-                                                std::span<const Sequence> sequences,
-                                                std::vector<int> rows) {
+                                                std::span<const Sequence> sequences) {
   const std::string& role = model.role.name;
   wire::LogProbsRequest request;
   *request.mutable_drills() = context_.step.TakeDrills(role);
-  const auto to_scores = [role, rows = std::move(rows),
-                          weight = context_.spec.reward(model.role.reward).weight()](
-                             const TokenLogProbs& outputs) -> absl::StatusOr<std::vector<Score>> {
-    std::vector<Score> scores;
-    for (const std::vector<float>& output : outputs) {
-      if (!std::isfinite(output.back())) {
-        return ToStatus(MakeError(
-            v1::Error::REWARD_FAILED,
-            absl::StrCat(role, " gave a score that is not finite, for row ", rows[scores.size()]),
-            "Check the reward model's weights, or try precision: fp32."));
-      }
-      scores.push_back({.total = weight * output.back(), .figures = {{role, output.back()}}});
-    }
-    return scores;
-  };
+  const double weight = context_.spec.reward(model.role.reward).weight();
   return RunForward(context_, model, builtin::FrozenModel::kScore, sequences, request, role)
-      .AndThen(to_scores);
+      .Then([role, weight](const TokenLogProbs& outputs) {
+        std::vector<Score> scores;
+        scores.reserve(outputs.size());
+        for (const std::vector<float>& output : outputs)
+          scores.push_back({.total = weight * output.back(), .figures = {{role, output.back()}}});
+        return scores;
+      });
 }
 
 }  // namespace rankherd

@@ -21,8 +21,7 @@ class RewardModels {
       std::span<const wire::ScoreRequest::PromptGroup> groups);
 
  private:
-  Future<std::vector<Score>> AskOne(const FrozenActors& model, std::span<const Sequence> sequences,
-                                    std::vector<int> rows);
+  Future<std::vector<Score>> AskOne(const FrozenActors& model, std::span<const Sequence> sequences);
 
   const RoleContext& context_;
   JobInputs& inputs_;

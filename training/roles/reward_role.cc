@@ -37,10 +37,11 @@ std::vector<Score> ScoresIn(const std::vector<wire::ScoreReply>& replies,
 // Adds the totals and the figures of all later parts to those of the first.
 std::vector<Score> SumOfParts(std::vector<std::vector<Score>> parts) {
   std::vector<Score> sums = std::move(parts.front());
-  for (std::vector<Score>& part : std::span(parts).subspan(1)) {
+  for (const std::vector<Score>& part : std::span(parts).subspan(1)) {
     for (size_t i = 0; i < sums.size(); ++i) {
       sums[i].total += part[i].total;
-      sums[i].figures.merge(part[i].figures);
+      for (const auto& [name, figure] : part[i].figures)
+        sums[i].figures[sums[i].figures.contains(name) ? name + "-model" : name] = figure;
     }
   }
   return sums;

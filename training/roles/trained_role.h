@@ -36,11 +36,13 @@ Future<TokenLogProbs> RunForward(const RoleContext& context, const RoleActors<Co
   const auto batch =
       std::make_shared<PlannedBatch>(sequences, actors.role.mesh, actors.role.micro_batch_tokens);
   return actors.ranks.ScatterShared(method, batch->Requests(request))
-      .AndThen([batch, &step = context.step, memory,
-                counts = context.step.under_way()](const std::vector<wire::LogProbs>& replies) {
+      .AndThen([batch, &step = context.step, &role = actors.role, method, memory,
+                counts = context.step.under_way()](
+                   const std::vector<wire::LogProbs>& replies) -> absl::StatusOr<TokenLogProbs> {
         for (const wire::LogProbs& reply : replies) {
           if (counts) step.RecordPeakMemory(memory, reply.memory().peak_bytes());
         }
+        if (role.head != Head::kLanguage) RH_TRY(CheckFinite(replies, role, method.name));
         return batch->BySequence(replies);
       });
 }

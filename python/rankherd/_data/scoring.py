@@ -6,18 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from rankherd._data.chat_template import ChatTemplate
-from rankherd._data.columns import Messages
+from rankherd._data.columns import IMAGE_MARK, Messages
 from rankherd._data.tokenizer import Tokenizer
 from rankherd._hosts.channel import InputError
+
+
+def _without_images(prompt: str | Messages) -> str | Messages:
+    if isinstance(prompt, str):
+        return prompt.replace(IMAGE_MARK, "")
+    return [turn | {"content": turn["content"].replace(IMAGE_MARK, "")} for turn in prompt]
 
 
 class ScoredTexts:
     """ScoredTexts uses the reward model's own tokenizer and chat template, and not the policy's.
 
     `data` is the job's `data` section, and `date` is the time that the template sees.
+    `has_images` says whether the policy reads images, whose places the prompts then mark.
     """
 
-    def __init__(self, folder: Path, vocab_size: int, data: dict[str, Any], date: str) -> None:
+    def __init__(
+        self, folder: Path, vocab_size: int, data: dict[str, Any], date: str, has_images: bool
+    ) -> None:
+        self._has_images = has_images
         self._tokenizer = Tokenizer(folder)
         self._vocab_size = vocab_size
         self._has_template = bool(self._tokenizer.chat_templates())
@@ -35,6 +45,8 @@ class ScoredTexts:
         """`context` is the JSON that Columns.context() makes of the prompt's row."""
         fields = json.loads(context)
         prompt = fields.get("truncated_prompt", fields["prompt"])
+        if self._has_images:
+            prompt = _without_images(prompt)
         sequences = [self._encode(f"row {row}", prompt, response) for response in responses]
         if (largest := max(map(max, sequences))) >= self._vocab_size:
             raise InputError(
