@@ -39,9 +39,10 @@ v1::JobStatus JobHeadline(const JobRecord& job) {
   if (job.ended_by_wall) *status.mutable_ended() = StampOf(*job.ended_by_wall);
   if (!job.ended() && job.waiting_for.empty()) status.set_waiting_for(job.driver_waits_for);
   if (job.rescuing()) status.set_waiting_for("its last finished step to be saved");
-  // A job is shown as running until its rescue is over, because a client that sees that the job has
-  // ended may resume it at once.
-  if (job.rescuing() && !job.submission.keep_alive()) {
+  // A job is shown as running until its rescue is over and its error has been written, because a
+  // client that sees that the job has ended may at once resume it or read errors.jsonl.
+  const bool is_writing = job.error && !job.error_recorded;
+  if ((job.rescuing() || is_writing) && !job.submission.keep_alive()) {
     status.set_state(StateName(JobState::kRunning));
     status.clear_ended();
   }

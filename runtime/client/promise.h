@@ -17,9 +17,9 @@ class Promise {
  public:
   // `work` names the work in error messages. `on_cancel` is called, on any thread, if the future is
   // cancelled or runs out of time.
-  explicit Promise(std::string work, std::function<void()> on_cancel = [] {}) {
-    set_->Describe({.method = std::move(work),
-                    .cancel = [on_cancel = std::move(on_cancel)](size_t) { on_cancel(); }});
+  explicit Promise(const std::string& work, std::function<void()> on_cancel = [] {}) {
+    set_->Describe(
+        {.method = work, .cancel = [on_cancel = std::move(on_cancel)](size_t) { on_cancel(); }});
   }
 
   Future<T> future() const {

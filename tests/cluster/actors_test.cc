@@ -231,7 +231,7 @@ TEST_F(InDriverActors, MistakesAreErrorsAndTheJobGoesOn) {
   EXPECT_THAT(probes().Call(0, Probe::kUnregistered, Text()).Get(), FailsWith("no such method"));
   EXPECT_THAT(Trio().Create<Probe>("probe", {}).Get(), FailsWith("already has that role"));
   EXPECT_THAT(Trio().Create<builtin::TrainedModel>("policy", {}).Get(),
-              FailsWith("no actor type 'policy'"));
+              FailsWith("no actor type 'trained model'"));
   EXPECT_THAT(ThisJob().Spawn({.name = "other", .program = "test-worker"}),
               FailsWith("reserved no slots"));
   EXPECT_THAT(ThisJob().CreateGroup("wide", TrioRanks(4)), FailsWith("trio/3"));

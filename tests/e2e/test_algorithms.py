@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from product import FIXTURES
+from product import FIXTURES, cases
 from replay import assert_replays
 from tokenizers import Tokenizer
 
@@ -43,7 +43,9 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    "recipe", cases(RECIPES, quick=RECIPES.keys() - {"dr_grpo", "rloo_with_entropy"})
+)
 def test_a_recipe_matches_plain_pytorch(product, ragged, recipe):
     product.run(ragged, product.python_reward(SPREAD), *RECIPES[recipe], "log.gradients=true")
     assert assert_replays(product.out).first_gradient_error < 1e-4

@@ -146,7 +146,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(product):
     assert outcome(product.out) == expected
 
 
-@pytest.mark.parametrize("stride", [full(1), 7])
+@pytest.mark.parametrize("stride", [full(1), 13])
 def test_a_kill_at_any_write_sync_rename_or_removal_leaves_a_whole_checkpoint(
     product, faults, stride
 ):

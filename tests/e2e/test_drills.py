@@ -152,7 +152,7 @@ def test_a_slow_rank_is_named_and_never_killed(product):
         ("wrong_shape:policy/0@1", "policy makes no collectives here"),
         ("non_finite:policy/0@2", "ends before optimizer.non_finite_steps"),
         ("device_error:driver/0@1", "driver has no device"),
-        ("non_finite:reward/0@1", "only the policy has gradients"),
+        ("non_finite:reward/0@1", "only the policy and a critic have gradients"),
     ],
 )
 def test_a_drill_that_could_never_fire_is_refused(product, inject, cause):

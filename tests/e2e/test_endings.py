@@ -47,9 +47,7 @@ ENDINGS = [
 ]
 QUICK = [
     *random.Random(21).sample([drill for drill in DRILLS if drill[0] != "hang"], 1),
-    *itertools.product(
-        ["SIGINT", "SIGHUP", "SIGUSR2", "SIGPIPE", "reward_raises", "controller_killed"], ["any"]
-    ),
+    *itertools.product(["SIGINT", "SIGPIPE", "reward_raises", "controller_killed"], ["any"]),
 ]
 
 

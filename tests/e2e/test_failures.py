@@ -23,7 +23,7 @@ def score(source, text, truth): return len(text)
     ("role", "rank", "sent"),
     [
         ("policy", 1, signal.SIGKILL),
-        ("rollout", 0, signal.SIGSEGV),
+        full("rollout", 0, signal.SIGSEGV),
         full("reference", 1, signal.SIGABRT),
         full("reward", 0, signal.SIGKILL),
         ("driver", 0, signal.SIGKILL),
@@ -58,10 +58,10 @@ def test_a_process_that_dies_is_the_one_culprit(product, role, rank, sent):
     [
         ("return 1 / 0", "ZeroDivisionError: division by zero"),
         ("return 'good'", "'good', which is not a number"),
-        ("return -float('inf')", "returned -inf"),
+        full("return -float('inf')", "returned -inf"),
         ("import os; os._exit(3)", "exited with code 3"),
         ("while True: pass", "no result within 2s"),
-        ("import ctypes; ctypes.string_at(1)", "was killed by SIGSEGV"),
+        full("import ctypes; ctypes.string_at(1)", "was killed by SIGSEGV"),
     ],
 )
 def test_a_reward_that_fails_is_never_a_silent_zero(product, body, summary):

@@ -44,7 +44,7 @@ def test_a_mixture_of_experts_trains_as_in_pytorch_and_is_exported_as_it_came(pr
         full(
             "{pp: 4}", "wrong_shape:policy/2", "COLLECTIVE_MISMATCH", {1, 2}, "micro_batch.0.stream"
         ),
-        ("{pp: 4}", "skip_collective:policy/2", "COLLECTIVE_MISMATCH", {1, 2}, "micro_batch.1"),
+        full("{pp: 4}", "skip_collective:policy/2", "COLLECTIVE_MISMATCH", {1, 2}, "micro_batch.1"),
         ("{cp: 2, tp: 2, ep: 4}", "skip_collective:policy/1", "COLLECTIVE_MISMATCH", {1}, "counts"),
         full("{dp: 3, pp: 2, ep: 3}", "hang:policy/4", "WORKER_HUNG", {4}, "experts.counts"),
         full(
@@ -86,7 +86,7 @@ def test_a_drill_is_traced_through_sends_and_experts(
     ("layout", "source"),
     [
         ("{dp: 4, ep: 2}", "data-parallel peers"),
-        ("{dp: 2, ep: 2}", "the start"),
+        full("{dp: 2, ep: 2}", "the start"),
         full("{dp: 4, pp: 2, ep: 2}", "data-parallel peers"),
         full("{dp: 2, pp: 2, ep: 2}", "the start"),
     ],

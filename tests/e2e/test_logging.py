@@ -12,7 +12,7 @@ def entries(product, name):
     return [re.fullmatch(ENTRY, line).groups() for line in log.read_text().splitlines()]
 
 
-@pytest.mark.parametrize("level", ["debug", "info", "warning"])
+@pytest.mark.parametrize("level", ["debug", full("info"), "warning"])
 def test_a_job_logs_from_its_level_up_with_times_severities_and_source_lines(product, level):
     settings = [f"env.RANKHERD_LOG_LEVEL={level}", "optimizer.non_finite_steps=2"]
     product.run(*settings, "--inject=non_finite:policy/0@1", status=1)

@@ -42,7 +42,9 @@ def test_a_node_that_is_cut_off_is_lost_and_its_peers_are_not_blamed(network, cl
     assert cluster.job(job)["error"] == error
 
 
-@pytest.mark.parametrize("when", ["in a collective", full("in a call"), "while the driver polls"])
+@pytest.mark.parametrize(
+    "when", [full("in a collective"), full("in a call"), "while the driver polls"]
+)
 def test_a_broken_link_names_the_pair_of_nodes(network, cluster, product, when):
     slow = ["--inject", "slow:policy/1@2"] if when == "in a collective" else []
     layout = ["policy.parallel.dp=2"]
@@ -77,7 +79,7 @@ def test_a_job_goes_on_once_the_network_is_back(network, cluster, product, kind)
     assert "recovery" in product.only_error()
 
 
-@pytest.mark.parametrize("fate", ["unroutable", "swallowed"])
+@pytest.mark.parametrize("fate", ["unroutable", full("swallowed")])
 def test_an_address_that_peers_cannot_reach_is_named_with_its_interface(network, product, fate):
     cluster = NetworkedCluster(product, network, agents=["n0"])
     ip(f"-n {network.namespaces['n1']} link add ib0 type bridge")

@@ -90,7 +90,7 @@ def kill(product, ending):
 @pytest.mark.parametrize(
     ("change", "victim", "extra"),
     [
-        (edit_all, "rankherd-grpo", ["env.SCALES=1"]),
+        full(edit_all, "rankherd-grpo", ["env.SCALES=1"]),
         (edit_all, "reward_host.py", ["files=[inputs/rubric.txt]", "env.READS_RUBRIC=1"]),
         full(shutil.rmtree, "reward_host.py", []),
         (shutil.rmtree, "rankherd-grpo", []),

@@ -64,7 +64,7 @@ def test_both_models_train_as_in_pytorch(product, device, model, critic, setting
     ("settings", "source"),
     [
         (["policy.parallel.dp=2"], "data-parallel peers"),
-        (["placement=separate", "critic.parallel={dp: 2, zero: 1}"], "the checkpoint"),
+        full(["placement=separate", "critic.parallel={dp: 2, zero: 1}"], "the checkpoint"),
         full(["policy.parallel.tp=2", "checkpoint.every=0"], "the start"),
     ],
     ids=["peers", "checkpoint", "start"],

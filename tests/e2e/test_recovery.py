@@ -57,7 +57,7 @@ def is_held(job, recoveries):
 @pytest.mark.parametrize(
     ("layout", "drill", "kind", "source"),
     [
-        ([DP], "crash:policy/0", "WORKER_CRASHED", "data-parallel peers"),
+        full([DP], "crash:policy/0", "WORKER_CRASHED", "data-parallel peers"),
         full([DP, "policy.parallel.tp=2"], "hang:policy/3", "WORKER_HUNG", "data-parallel peers"),
         full([DP, SEPARATE], "crash:rollout/0", "WORKER_CRASHED", "the policy's own state"),
         ([SEPARATE], "device_error:reference/0", "DEVICE_ERROR", "the policy's own state"),

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from outcomes import outcome, undisturbed
-from product import ROOT, cases
+from product import ROOT, cases, full
 
 FAILS_ON_ROW_1 = {
     "raises": "raise KeyError('lost')",
@@ -42,8 +42,10 @@ def test_a_trl_data_set_trains_with_two_trl_rewards(product):
     [
         "def score(prompts, completions, answer, scale): "
         "return [scale * len(c) + a for c, a in zip(completions, answer)]",
-        "async def score(completions, **given): "
-        "return [given['scale'] * len(c) + a for c, a in zip(completions, given['answer'])]",
+        full(
+            "async def score(completions, **given): "
+            "return [given['scale'] * len(c) + a for c, a in zip(completions, given['answer'])]"
+        ),
         "async def score(data_source, solution_str, ground_truth, extra_info=None, scale=0): "
         "return [0, 1, len(solution_str) * 2][scale] + ground_truth",
         "def score(data_sources, solution_strs, ground_truths, extra_infos, scale): "

@@ -24,7 +24,7 @@ def responses(folder):
 
 @pytest.mark.parametrize(
     ("model", "padding", "layout"),
-    [("llama", 2, "{dp: 1}"), ("wide", 2 - 301, "{tp: 2, sp: true, pp: 2}")],
+    [full("llama", 2, "{dp: 1}"), ("wide", 2 - 301, "{tp: 2, sp: true, pp: 2}")],
 )
 def test_the_padding_token_gets_no_gradient_as_an_input(product, model, padding, layout):
     folder = shutil.copytree(FIXTURES / model, product.folder / "model")
@@ -91,7 +91,7 @@ def test_a_tensor_parallel_group_stays_on_one_node(product):
         full("exception", "ACTOR_EXCEPTION"),
         full("oom", "OUT_OF_MEMORY"),
         full("device_error", "DEVICE_ERROR"),
-        ("hang", "WORKER_HUNG"),
+        full("hang", "WORKER_HUNG"),
         ("skip_collective", "COLLECTIVE_MISMATCH"),
         full("wrong_shape", "COLLECTIVE_MISMATCH"),
         full("non_finite", "NON_FINITE"),

@@ -6,7 +6,7 @@ import time
 
 import pytest
 from harm import empty_hub, wedged
-from product import BINARY, ENDLESS, FIXTURES, cases, labels, wait_for
+from product import BINARY, ENDLESS, FIXTURES, cases, full, labels, wait_for
 
 ACTORS = [("policy", 1), ("reference", 0), ("rollout", 0), ("reward", 0), ("driver", 0)]
 SEPARATE = ["placement=separate", "policy.parallel.dp=2", "reference.parallel.dp=1"]
@@ -19,7 +19,7 @@ SLOW_STORAGE = [
 ]
 
 
-@pytest.mark.parametrize(("role", "rank"), cases(ACTORS, quick=[("policy", 1), ("driver", 0)]))
+@pytest.mark.parametrize(("role", "rank"), cases(ACTORS, quick=[("policy", 1)]))
 def test_a_stopped_process_is_frozen_without_a_timeout(product, role, rank):
     run = product.start_endless_run(*SEPARATE, "timeouts={frozen: 1h, progress: 2s}")
     os.kill(product.pid_of(role, rank), signal.SIGSTOP)
@@ -30,7 +30,7 @@ def test_a_stopped_process_is_frozen_without_a_timeout(product, role, rank):
     assert product.processes() == []
 
 
-@pytest.mark.parametrize(("role", "rank"), cases(ACTORS, quick=[("policy", 1), ("reward", 0)]))
+@pytest.mark.parametrize(("role", "rank"), cases(ACTORS, quick=[("reward", 0)]))
 def test_a_wedged_process_is_suspect_and_then_frozen(product, role, rank):
     patience = "9s" if role == "policy" else "3s"
     run = product.start_endless_run(*SEPARATE, f"timeouts={{frozen: {patience}, progress: 2s}}")
@@ -45,7 +45,11 @@ def test_a_wedged_process_is_suspect_and_then_frozen(product, role, rank):
 
 @pytest.mark.parametrize(
     ("sent", "kind"),
-    [(signal.SIGKILL, "WORKER_CRASHED"), (signal.SIGSTOP, "WORKER_FROZEN"), (None, "WORKER_HUNG")],
+    [
+        full(signal.SIGKILL, "WORKER_CRASHED"),
+        full(signal.SIGSTOP, "WORKER_FROZEN"),
+        (None, "WORKER_HUNG"),
+    ],
 )
 def test_killed_stopped_and_blocked_at_step_5_on_two_nodes_are_three_errors(
     cluster, product, sent, kind
@@ -103,7 +107,12 @@ def test_an_agent_that_stops_is_a_lost_node(cluster, product):
 
 @pytest.mark.parametrize(
     "parts",
-    [{"job"}, {"job", "controller", "run"}, {"job", "agent", "controller", "run"}, {"controller"}],
+    [
+        {"job"},
+        full({"job", "controller", "run"}),
+        {"job", "agent", "controller", "run"},
+        full({"controller"}),
+    ],
     ids=lambda parts: "+".join(sorted(parts)),
 )
 def test_what_is_suspended_and_continued_goes_on(product, parts):

@@ -9,7 +9,7 @@ import statistics
 import pytest
 import torch
 import yaml
-from product import DEVICES, FIXTURES, ROOT, read_lines
+from product import DEVICES, FIXTURES, ROOT, cases, read_lines
 from replay import assert_replays
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -50,7 +50,7 @@ def test_the_offline_example_learns_and_fills_its_run_folder(product):
     assert product.processes() == []
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", cases(ARCHITECTURES, quick=["qwen3"]))
 def test_three_steps_and_the_final_model_match_plain_pytorch(product, architecture):
     product.run(f"model={FIXTURES / architecture}", "rollout.temperature=0.8")
     replayed = assert_replays(product.out).policy.state_dict()

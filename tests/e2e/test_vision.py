@@ -66,7 +66,7 @@ def processed(model, prompts=PROMPTS, **limits):
     ("model", "settings"),
     [
         ("qwen2_5_vl", ["policy.parallel={cp: 2, tp: 2, sp: true}", "rollout.parallel.tp=2"]),
-        ("qwen3_vl", ["policy.parallel={dp: 2, zero: 3}", "policy.freeze_vision=true"]),
+        full("qwen3_vl", ["policy.parallel={dp: 2, zero: 3}", "policy.freeze_vision=true"]),
     ],
 )
 def test_it_trains_as_in_transformers_where_its_export_loads(product, device, model, settings):
@@ -195,7 +195,7 @@ def test_an_image_that_the_model_will_not_see_is_warned_of(product, model, rows,
     )
 
 
-@pytest.mark.parametrize("within_the_data", [False, True])
+@pytest.mark.parametrize("within_the_data", [False, full(True)])
 def test_damage_that_shows_only_when_its_row_is_drawn_costs_no_step(product, within_the_data):
     def write_data(photo, label="b"):
         product.write("late.jpg", photo)

@@ -28,7 +28,8 @@ absl::Status Converse(Rollout& rollout, std::vector<Conversation>& all) {
   for (std::vector<int64_t> tags; !(tags = ready.Take()).empty();) {
     for (const int64_t index : tags) {
       auto& [history, turns, reply] = all[index];
-      RH_ASSIGN(const std::vector<Completion> sampled, reply.value().Get());
+      if (!reply) return absl::InternalError("a conversation is ready without a request");
+      RH_ASSIGN(const std::vector<Completion> sampled, reply->Get());
       turns.push_back({{history.tokens}, sampled.front()});
       std::ranges::copy(sampled.front().tokens, std::back_inserter(history.tokens));
       history.tokens.insert(history.tokens.end(), 3, 40 + static_cast<int32_t>(turns.size()));
