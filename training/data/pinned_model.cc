@@ -121,7 +121,8 @@ absl::Status PinnedModel::LinkWeights(const fs::path& model, stored::PinnedModel
     // hard links nor symlinks.
     if (bytes <= kMaxCopiedBytes || !Link(file, folder() / name))
       RH_TRY(CopyFile(file, folder() / name));
-    (*record.mutable_stamps())[name] = SizeAndMtimeOf(folder() / name);
+    // Protobuf would hash a temporary string that it has already freed, if it were given a path.
+    (*record.mutable_stamps())[name.string()] = SizeAndMtimeOf(folder() / name);
   }
   return absl::OkStatus();
 }
