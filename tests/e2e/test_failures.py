@@ -208,7 +208,7 @@ def score(source, text, truth):
     print("last words", flush=True)
     os.kill(os.getppid(), signal.SIGKILL)
 """
-    job = cluster.submit(product.python_reward(flood))
+    job = cluster.submit(product.python_reward(flood, "timeout: 110s"))
     assert product.await_error()["evidence"]["log_tail"].endswith("x\nlast words\n")
     logs = list(product.folder.glob(f"n?/logs/{job}/reward-0.log*"))
     assert len(logs) == 2

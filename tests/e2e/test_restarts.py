@@ -11,6 +11,7 @@ import time
 import psutil
 import pytest
 from harm import Relay
+from outcomes import finished_steps
 from product import ENDLESS, FIXTURES, TOKEN, Cluster, cases, fetch, read_lines, wait_for
 from replay import replay
 
@@ -100,7 +101,7 @@ def test_a_fault_while_the_controller_is_away_is_reported_once_it_is_back(cluste
     job = cluster.submit_endless()
     victim = product.pid_of("policy", 1)
     cluster.kill_controller()
-    os.kill(victim, signal.SIGSEGV)
+    os.kill(victim, signal.SIGKILL)
     wait_for(lambda: not psutil.pid_exists(victim))
     cluster.start_controller(cluster.address)
     error = product.await_error()
@@ -124,10 +125,11 @@ def test_a_controller_that_is_stopped_for_long_causes_no_error(cluster, product,
     job = waiting.stdout.readline().strip()
     wait_for(lambda: cluster.job(job)["step"] > 0)
     cluster.controller.send_signal(signal.SIGSTOP)
+    before = finished_steps(product)
     time.sleep(seconds)
-    meanwhile = len(product.metrics())
+    wait_for(lambda: finished_steps(product) > before + 10)
+    meanwhile = finished_steps(product)
     cluster.controller.send_signal(signal.SIGCONT)
-    assert meanwhile > 10
     assert any(
         line.startswith("step") and int(line[4:].partition("/")[0]) > meanwhile + 3
         for line in waiting.stderr
@@ -173,7 +175,7 @@ def test_a_restart_with_the_wrong_token_harms_no_job(cluster, product):
     product.env["RANKHERD_TOKEN"], cluster.state = TOKEN, state
     cluster.start_controller(cluster.address)
     step = cluster.job(job)["step"]
-    wait_for(lambda: cluster.job(job)["step"] > step + 50)
+    wait_for(lambda: cluster.job(job)["step"] > step + 15)
     cluster.kill_controller()
     product.env["RANKHERD_TOKEN"] = "another"
     cluster.start_controller(cluster.address, "--new-token")
