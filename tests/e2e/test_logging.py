@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from product import full
 
 ENTRY = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z (INFO|WARNING|ERROR) \w+\.cc:\d+\] (.*)"
 
