@@ -14,6 +14,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = Path("build/bundle")
 LIMIT = 50 << 20
+# No check of tests/run-gpu starts these drivers, and with them the bundle would exceed its limit.
+LEFT_OUT = ["rankherd-ppo", "rankherd-sft"]
 TEST_PROGRAMS = ["model_tests", "cluster_tests", "test-worker", "bench-generate"]
 # The host's PyTorch brings these, and one process cannot hold two copies of them.
 FROM_PYTORCH = re.compile(r"lib(torch|c10|cuda|nccl|gomp)")
@@ -38,7 +40,8 @@ def strip(source: Path, target: Path, keep_names: bool = False) -> None:
 
 def stage_programs(build: Path) -> list[Path]:
     built = ROOT / BUILD / "bin"
-    programs = [*built.glob("rankherd*"), *(built / name for name in TEST_PROGRAMS)]
+    programs = [path for path in built.glob("rankherd*") if path.name not in LEFT_OUT]
+    programs += [built / name for name in TEST_PROGRAMS]
     search_path = ":".join(f"$ORIGIN/../{folder}" for folder in SEARCH_PATH)
     for program in programs:
         staged = build / "bin" / program.name
