@@ -22,7 +22,19 @@ struct Trimmed {
   const Sequence* sequence;
   int index;
   int length;
+  // For the first of consecutive sequences that share a prefix, the tokens that all of them and the
+  // prefix put into a micro-batch. It is 0 for the others.
+  int64_t group_tokens = 0;
 };
+
+void MeasureGroups(std::span<Trimmed> sequences) {
+  Trimmed* first = nullptr;
+  for (Trimmed& next : sequences) {
+    if (first == nullptr || !first->SharesPrefixWith(next))
+      (first = &next)->group_tokens = next.prefix_tokens();
+    first->group_tokens += std::ssize(next.inputs());
+  }
+}
 
 // Returns the sequences that have a target.
 std::vector<Trimmed> Trim(std::span<const Sequence> sequences) {
@@ -50,6 +62,7 @@ std::vector<std::vector<Trimmed>> AssignRanks(std::span<const Trimmed> all, int 
   double before = 0;
   for (size_t i = 0; i < all.size(); before += costs[i++])
     by_rank[static_cast<int>((before + costs[i] / 2) / total * ranks)].push_back(all[i]);
+  std::ranges::for_each(by_rank, MeasureGroups);
   return by_rank;
 }
 
@@ -67,7 +80,11 @@ class BatchSplitter {
     const int64_t inputs = std::ssize(next.inputs());
     const bool has_prefix = previous_ != nullptr && previous_->SharesPrefixWith(next);
     const int64_t grown = tokens_ + inputs + (has_prefix ? 0 : next.prefix_tokens());
-    const bool opens_batch = previous_ == nullptr || grown > token_budget_;
+    // Splitting a group computes its prefix twice. The rest of the micro-batch stays empty instead,
+    // unless it is much larger than the prefix.
+    const int64_t room = token_budget_ - tokens_;
+    const bool keeps_group = next.group_tokens > room && room < 8 * next.prefix_tokens();
+    const bool opens_batch = previous_ == nullptr || grown > token_budget_ || keeps_group;
     tokens_ = opens_batch ? inputs + next.prefix_tokens() : grown;
     previous_ = &next;
     return {opens_batch, opens_batch || !has_prefix};
@@ -194,6 +211,12 @@ std::vector<RankPlan> PlanBatches(std::span<const Sequence> sequences, int ranks
   }
   for (RankPlan& plan : plans) plan.micro_batches.resize(most, FillerMicroBatch());
   return plans;
+}
+
+int64_t TokensOfLargestGroup(std::span<const Sequence> sequences) {
+  std::vector<Trimmed> trimmed = Trim(sequences);
+  MeasureGroups(trimmed);
+  return trimmed.empty() ? 0 : std::ranges::max(trimmed, {}, &Trimmed::group_tokens).group_tokens;
 }
 
 absl::Status UnpackTargets(const RankPlan& plan, std::span<const float> values,

@@ -37,6 +37,9 @@ struct RankPlan {
 std::vector<RankPlan> PlanBatches(std::span<const Sequence> sequences, int ranks,
                                   int64_t token_budget, int wanted_count = 1);
 
+// Returns the most tokens that consecutive sequences with one prefix take in a micro-batch.
+int64_t TokensOfLargestGroup(std::span<const Sequence> sequences);
+
 // Copies `values`, which has one value for each of a rank's targets, to the targets' places in
 // `by_sequence`. Returns DATA_LOSS if there are too few values.
 absl::Status UnpackTargets(const RankPlan& plan, std::span<const float> values,

@@ -1,6 +1,7 @@
 #include "batch/decode_scheduler.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "common/math.h"
@@ -48,11 +49,20 @@ CacheKey DecodeScheduler::Entry::NextKey() const {
 void DecodeScheduler::Add(int64_t id, std::shared_ptr<const std::vector<CacheKey>> prompt,
                           int64_t max_length) {
   sequences_.emplace(id, Entry{std::move(prompt), max_length});
+  may_admit_ = true;
 }
 
 void DecodeScheduler::Remove(int64_t id) {
   pool_.Release(sequences_.at(id).table);
   sequences_.erase(id);
+  may_admit_ = true;
+}
+
+void DecodeScheduler::Extend(int64_t id, CacheKey sampled) {
+  Entry& entry = sequences_.at(id);
+  if (!std::exchange(entry.is_ahead, false)) return entry.response.push_back(sampled);
+  entry.response.back() = sampled;
+  pool_.Rekey(entry.table, sampled);
 }
 
 void DecodeScheduler::Invalidate() {
@@ -91,7 +101,31 @@ bool DecodeScheduler::MayNeedPage(const Entry& entry) const {
 
 DecodeScheduler::Pass DecodeScheduler::Schedule() {
   Plan plan;
-  if (AdvanceRunning(plan)) Admit(plan);
+  may_admit_ = !AdvanceRunning(plan);
+  if (!may_admit_) Admit(plan);
+  const size_t running = std::distance(sequences_.begin(), FirstWaiting());
+  only_decodes_ = plan.prefill_tokens == 0 && plan.pass.draws.size() == running &&
+                  plan.pass.outputs.size() == running;
+  return std::move(plan.pass);
+}
+
+std::optional<DecodeScheduler::Pass> DecodeScheduler::ScheduleAhead() {
+  const auto running = std::ranges::subrange(sequences_.begin(), FirstWaiting());
+  if (!only_decodes_ || running.empty() || (may_admit_ && running.end() != sequences_.end()))
+    return std::nullopt;
+  int64_t pages = 0;
+  for (const auto& [id, entry] : running) {
+    if (entry.cached == entry.max_length) return std::nullopt;
+    pages += pool_.SpaceAtEnd(entry.table) == 0 ? 1 : 0;
+  }
+  if (pages > pool_.available()) return std::nullopt;
+  Plan plan;
+  for (auto& [id, entry] : running) {
+    // This bit sets the stand-ins apart from token ids, and from the keys of image tokens.
+    entry.response.push_back(CacheKey{1} << 62 | ++stand_ins_);
+    entry.is_ahead = true;
+    Advance(id, entry, plan);
+  }
   return std::move(plan.pass);
 }
 

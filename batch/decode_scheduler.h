@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "batch/page_pool.h"
@@ -70,7 +71,13 @@ class DecodeScheduler {
   // Plans the next pass. Unless there is no sequence, the pass has a span. The caller must compute
   // it, and then call Extend() or Remove() for each of its draws.
   Pass Schedule();
-  void Extend(int64_t id, CacheKey sampled) { sequences_.at(id).response.push_back(sampled); }
+  // Plans the pass after the latest one before that one's tokens are known, so that the device need
+  // not wait for the host. It decodes the tokens of the latest pass's draws. If that would
+  // cost sharing or an admission, or need a preemption, it returns nothing and changes nothing.
+  std::optional<Pass> ScheduleAhead();
+  // Gives a sequence the token of its oldest unanswered draw. After ScheduleAhead(), call this even
+  // for a sequence that has ended, before Remove().
+  void Extend(int64_t id, CacheKey sampled);
   void Remove(int64_t id);
 
   // Empties the cache, as a change of the weights requires. All sequences will be computed again.
@@ -99,6 +106,8 @@ class DecodeScheduler {
     // The number of tokens in `table`.
     int64_t cached = 0;
     int64_t computed_prompt_tokens = 0;
+    // Whether the response's last key only stands in for a token that is not known yet.
+    bool is_ahead = false;
   };
   using Entries = std::map<int64_t, Entry>;
   enum class Progress : uint8_t { kMade, kOverBudget, kNoPage };
@@ -118,6 +127,12 @@ class DecodeScheduler {
   // The running sequences always precede the waiting ones.
   Entries sequences_;
   int64_t preemptions_ = 0;
+  // Whether the latest pass decodes one token of its own for each running sequence, and for nothing
+  // else.
+  bool only_decodes_ = false;
+  // Whether a sequence has come or gone since Schedule() last tried to admit the waiting ones.
+  bool may_admit_ = false;
+  CacheKey stand_ins_ = 0;
 };
 
 }  // namespace rankherd

@@ -1,6 +1,7 @@
 #include "batch/page_pool.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace rankherd {
 
@@ -47,6 +48,16 @@ void PagePool::Append(BlockTable& table, CacheKey key) {
   }
   pages_[table.back().page].keys.push_back(key);
   ++table.back().tokens;
+}
+
+void PagePool::Rekey(const BlockTable& table, CacheKey key) {
+  const auto [index, tokens] = table.back();
+  Page& page = pages_[index];
+  page.keys.back() = key;
+  if (tokens > 1) return;
+  // If the tree already has a page with this link, no later sequence finds this one.
+  const Link link = {std::get<0>(page.link), std::get<1>(page.link), key};
+  if (children_.try_emplace(link, index).second) children_.erase(std::exchange(page.link, link));
 }
 
 int32_t PagePool::TakePage() {

@@ -51,6 +51,9 @@ class PagePool {
   // pass.
   void Append(BlockTable& table, CacheKey key);
 
+  // Replaces the key of the table's last token, which Append() added with a stand-in key.
+  void Rekey(const BlockTable& table, CacheKey key);
+
   // Empties the table. Its pages stay in the cache.
   void Release(BlockTable& table);
   // Forgets all cached tokens. No table may hold a page.

@@ -6,8 +6,17 @@
 
 namespace rankherd {
 
-// The maximum number of logits that training materializes at once.
-inline constexpr int64_t kLogitChunkElements = int64_t{1} << 26;
+// Returns the maximum number of logits that training materializes at once. Each chunk of logits
+// adds to the whole gradient of the LM head, and on a GPU that takes as long as a small chunk's
+// arithmetic.
+constexpr int64_t LogitChunkElements(bool on_gpu) { return int64_t{1} << (on_gpu ? 27 : 26); }
+
+// Returns the default token budget of a micro-batch, given the tokens of the largest group of
+// samples with their shared prompt. A CPU is as fast with a thousand tokens as with more, so it
+// takes more only to keep a group together. The budget depends on nothing that a recovery changes.
+constexpr int64_t AutomaticTokenBudget(bool on_gpu, int64_t group_tokens) {
+  return on_gpu ? 4096 : std::clamp<int64_t>(group_tokens, 1024, 4096);
+}
 
 // The number of blocks whose gradient reductions may overlap with the next block's backward pass.
 inline constexpr int kReductionsInFlight = 2;

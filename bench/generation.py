@@ -117,13 +117,14 @@ def main() -> None:
         for name in options.cases:
             print(f"{name}:", flush=True)
             task = task_for(workload, CASES[name], options.rounds)
-            own, text = run_own(workload, task, profile=options.profile), json.dumps(task)
+            on_gpu, text = workload.device == "cuda", json.dumps(task)
+            own = run_own(workload, task, graphs=on_gpu, profile=options.profile)
             for cache in options.caches:
                 peer = run_peer("transformers_generate.py", text, cache, env=KEEP_FREED_MEMORY)
                 report_peer(peer, own)
-            if workload.device == "cuda":
-                replayed = run_own(workload, task, graphs=True)
-                print(f"    {ratios(rates(replayed), rates(own))} times as fast as without them")
+            if on_gpu:
+                eager = run_own(workload, task)
+                print(f"    with graphs, it is {ratios(rates(own), rates(eager))} times as fast")
             elif "RANKHERD_LLAMA" in os.environ and not options.shape and CASES[name].ignore_eos:
                 report_peer(run_peer("llama_batched.py", text, python="RANKHERD_LLAMA"), own)
 

@@ -126,10 +126,12 @@ class Workload:
         has_bf16 = self.device == "cuda" or "avx512_bf16" in Path("/proc/cpuinfo").read_text()
         self.precision: str = options.precision or ("bf16" if has_bf16 else "fp32")
         self.element_bytes = 2 if self.precision == "bf16" else 4
+        self._is_tiny = options.shape == "tiny"
+        self.measure_limits()
+
+    def measure_limits(self) -> None:
         command = [sys.executable, "-B", str(ROOT / "bench/limits.py"), self.device, self.precision]
-        limits = json.loads(
-            subprocess.check_output(command + ["quick"] * (options.shape == "tiny"))
-        )
+        limits = json.loads(subprocess.check_output(command + ["quick"] * self._is_tiny))
         self.flops_limit: float = limits["flops"]
         self.bandwidth_limit: float = limits["bytes"]
         print(
@@ -139,7 +141,7 @@ class Workload:
         )
 
     def job(self, case: Case, steps: int) -> dict[str, Any]:
-        job: dict[str, Any] = {
+        return {
             "model": str(self.model),
             "steps": steps,
             "device": self.device,
@@ -151,11 +153,6 @@ class Workload:
             "rollout": {"max_new_tokens": case.new_tokens, "ignore_eos": case.ignore_eos},
             "checkpoint": {"every": 0},
         }
-        if self.device == "cpu":
-            # About a group. Larger ones take more memory and, on a CPU, hardly less time.
-            job["policy"] = {"micro_batch_tokens": min(SAMPLES * case.new_tokens + 256, 2304)}
-            job["reference"] = {"micro_batch_tokens": 4096}
-        return job
 
     @property
     def head_weights(self) -> int:

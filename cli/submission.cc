@@ -24,6 +24,7 @@ void AddMemoryHints(const v1::JobSpec& spec, wire::Submission& submission) {
                                        : "";
   auto& hints = *submission.mutable_memory_hints();
   for (const RoleSpec& role : ModelRoles(spec)) {
+    if (role.kind == RoleSpec::Kind::kReference || role.kind == RoleSpec::Kind::kRollout) continue;
     hints[role.name] = absl::StrCat(
         "Lower ", role.key, ".micro_batch_tokens, ",
         role.is_trained() ? "set policy.activation_checkpointing, " : "", "or shard with ",

@@ -1,8 +1,8 @@
 # Defines rankherd::libtorch, from conda's LibTorch or from a pip-installed PyTorch, and beside it
 # rankherd::ucc and, for CUDA, rankherd::nccl. The installed package includes this file too.
 #
-# Torch's own CMake package is not used: it enables the CUDA language and probes the GPU, and this
-# project compiles no device code.
+# Torch's own CMake package is not used: it probes the GPU, and enables the CUDA language for every
+# program that links LibTorch.
 
 set(RANKHERD_TORCH_DIR "" CACHE PATH "The `torch` folder of a pip-installed PyTorch, if one is used")
 

@@ -5,6 +5,6 @@ rankherd_library(
   USES rankherd_common rankherd::libtorch rankherd::ucc)
 if(RANKHERD_CUDA)
   target_sources(rankherd_collectives PRIVATE cuda_event.cc nccl_api.cc nccl_backend.cc
-                                              nccl_headroom.cc)
+                                              nccl_graph_link.cc nccl_headroom.cc)
   target_link_libraries(rankherd_collectives PUBLIC rankherd::nccl)
 endif()

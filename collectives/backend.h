@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -23,6 +24,8 @@ enum class Operation : uint8_t {
   kSend,
   kReceive,
   kBarrier,
+  // The launch of a CUDA graph, which has captured collectives of the group.
+  kGraph,
 };
 
 // A Collective describes one operation, whose arguments the Communicator has already validated. An
@@ -43,6 +46,8 @@ struct Collective {
   // For an all-to-all, the number of bytes to send to each rank and to receive from each rank.
   std::vector<int64_t> send_bytes = {};
   std::vector<int64_t> receive_bytes = {};
+  // For a graph, this launches it on the compute stream.
+  std::function<void()> launch = {};
 };
 
 // A StreamEvent marks a point in a device's stream, as a CUDA event does.
@@ -50,6 +55,8 @@ class StreamEvent {
  public:
   virtual ~StreamEvent() = default;
   virtual absl::StatusOr<bool> Reached() = 0;
+  // Blocks the host until the device has reached this point.
+  virtual absl::Status Await() = 0;
 };
 
 // A Transfer is a collective in flight. It keeps its tensors alive for as long as the library may
@@ -82,6 +89,11 @@ class Backend {
   // Makes the next collective wait for the kernels enqueued on the compute stream so far, and
   // returns an event that fires when they have run. If on_stream(), this precedes each Start().
   virtual absl::StatusOr<std::unique_ptr<StreamEvent>> FollowComputeStream() { return nullptr; }
+
+  // Adds `collective` to the CUDA graph that the current stream is capturing.
+  virtual absl::Status Capture(const Collective& /*collective*/) {
+    return absl::FailedPreconditionError("this group was not connected for CUDA graphs");
+  }
 
   // Closes the connection gracefully, so that the peers can still complete their side of its
   // collectives. All collectives must be complete on this rank.

@@ -4,8 +4,10 @@
 #include <array>
 #include <numeric>
 
+#include "absl/cleanup/cleanup.h"
 #include "collectives/nccl_backend.h"
 #include "collectives/ucc_backend.h"
+#include "common/random.h"
 #include "common/status.h"
 #include "runtime/exception.h"
 
@@ -13,9 +15,10 @@ namespace rankherd {
 namespace {
 
 absl::StatusOr<std::unique_ptr<Backend>> ConnectForData(Rendezvous& group,
-                                                        [[maybe_unused]] at::Device device) {
+                                                        [[maybe_unused]] at::Device device,
+                                                        [[maybe_unused]] bool for_graphs) {
 #if RANKHERD_WITH_CUDA
-  if (device.is_cuda()) return ConnectNccl(group, device);
+  if (device.is_cuda()) return ConnectNccl(group, device, for_graphs);
 #endif
   return ConnectUcc(group);
 }
@@ -32,10 +35,11 @@ bool Divides(const std::vector<int64_t>& bytes, const at::Tensor& tensor, int ra
 
 }  // namespace
 
-std::unique_ptr<Communicator> Communicator::Connect(Rendezvous& group, at::Device device) {
+std::unique_ptr<Communicator> Communicator::Connect(Rendezvous& group, at::Device device,
+                                                    bool for_graphs) {
   return std::make_unique<Communicator>(group, device, [&]() -> absl::StatusOr<Backends> {
     Backends backends;
-    RH_ASSIGN(backends.data, ConnectForData(group, device));
+    RH_ASSIGN(backends.data, ConnectForData(group, device, for_graphs));
     RH_ASSIGN(backends.guard, ConnectUccForGuards(group));
     return backends;
   });
@@ -98,8 +102,23 @@ Work Communicator::Barrier(std::string_view label) {
   return Start({Operation::kBarrier, token, token}, label);
 }
 
+uint64_t Communicator::Capture(absl::FunctionRef<void()> record) {
+  captured_ = 0;
+  const absl::Cleanup end = [this] { captured_.reset(); };
+  record();
+  return captured_.value_or(0);
+}
+
+Work Communicator::Replay(uint64_t digest, std::function<void()> launch, const at::Tensor& output) {
+  return Start({.operation = Operation::kGraph,
+                .input = output,
+                .output = output,
+                .launch = std::move(launch)},
+               absl::StrCat("graph.", absl::Hex(digest)));
+}
+
 absl::Status Communicator::Check(const Collective& collective) const {
-  const auto& [operation, input, output, reduction, peer, tag, send_bytes, receive_bytes] =
+  const auto& [operation, input, output, reduction, peer, tag, send_bytes, receive_bytes, launch] =
       collective;
   const auto misuse = [](std::string_view what) { return absl::FailedPreconditionError(what); };
   if (!input.is_contiguous() || !output.is_contiguous())
@@ -135,6 +154,11 @@ Work Communicator::Start(const Collective& collective, std::string_view label) {
   }
   if (size_ == 1 && !collective.output.is_same(collective.input))
     collective.output.view(-1).copy_(collective.input.view(-1));
+  if (captured_) {
+    captured_ = RandomBits({*captured_, RecordOf(collective, rank_, label).digest});
+    ThrowIfError(ledger_->backends().data->Capture(collective));
+    return {ledger_, {}};
+  }
   return {ledger_, ValueOrThrow(ledger_->Start(collective, label))};
 }
 

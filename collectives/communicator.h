@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,6 +22,8 @@ class [[nodiscard]] Work {
   // Waits until the result may be used. On CUDA, the compute stream waits and the host does not
   // block.
   void Wait() { ThrowIfError(ledger_->Wait(ticket_)); }
+  // Works like Communicator::Settle(), but ignores the collectives that started later.
+  void Settle() { ThrowIfError(ledger_->AwaitOnHost(ticket_)); }
 
  private:
   friend class Communicator;
@@ -41,8 +44,10 @@ class [[nodiscard]] Work {
 // StatusError.
 class Communicator {
  public:
-  // Connects to the group, and blocks until all members have joined.
-  static std::unique_ptr<Communicator> Connect(Rendezvous& group, at::Device device);
+  // Connects to the group, and blocks until all members have joined. If `for_graphs` is set, CUDA
+  // graphs can capture its collectives, which takes a second NCCL communicator.
+  static std::unique_ptr<Communicator> Connect(Rendezvous& group, at::Device device,
+                                               bool for_graphs = false);
 
   // Uses the back ends that `connect` returns. A group of one rank never calls `connect`.
   Communicator(const Rendezvous& group, at::Device device,
@@ -68,6 +73,17 @@ class Communicator {
   Work Receive(const at::Tensor& tensor, int from, std::string_view label);
   Work Barrier(std::string_view label);
 
+  // Calls `record` while the current stream is capturing a CUDA graph. The collectives that it
+  // starts become part of that graph, in the stream's order. Returns a digest of them.
+  uint64_t Capture(absl::FunctionRef<void()> record);
+  // Calls `launch`, which must launch a graph that has captured collectives and writes `output`.
+  // The graph counts as one collective, and the ranks check that theirs have the same `digest`.
+  // Destroy all graphs before the communicator, because NCCL waits for that.
+  Work Replay(uint64_t digest, std::function<void()> launch, const at::Tensor& output);
+
+  // Returns a handle to the whole group's latest collective.
+  Work Latest() const { return {ledger_, ledger_->Latest()}; }
+
   // Blocks until all collectives so far are complete, and the ranks have checked that each one
   // matched. On CUDA, data moves before that check ends. So call this before a result leaves the
   // actor or changes its weights.
@@ -85,6 +101,8 @@ class Communicator {
   const int size_;
   const at::Device device_;
   const std::shared_ptr<Ledger> ledger_;
+  // During Capture(), this is the digest of the collectives so far.
+  std::optional<uint64_t> captured_;
 };
 
 }  // namespace rankherd

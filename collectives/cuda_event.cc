@@ -74,6 +74,10 @@ absl::StatusOr<bool> CudaEvent::Reached() {
   return true;
 }
 
+absl::Status CudaEvent::Await() {
+  return CudaStatus(device_, "cudaEventSynchronize", cudaEventSynchronize(handle_));
+}
+
 absl::Status CudaEvent::Hold(c10::cuda::CUDAStream stream) const {
   return CudaStatus(device_, "cudaStreamWaitEvent", cudaStreamWaitEvent(stream, handle_, 0));
 }

@@ -19,6 +19,7 @@ class CudaEvent final : public StreamEvent {
   ~CudaEvent() override;
 
   absl::StatusOr<bool> Reached() override;
+  absl::Status Await() override;
 
   // Makes the later work of `stream` wait for this event. The host does not wait.
   absl::Status Hold(c10::cuda::CUDAStream stream) const;

@@ -30,6 +30,8 @@ std::string OperationText(const Collective& collective, int rank) {
       return absl::StrCat("send(", collective.peer, " to ", rank, ")");
     case Operation::kBarrier:
       return "barrier";
+    case Operation::kGraph:
+      return "graph";
   }
   return "";
 }

@@ -197,6 +197,11 @@ absl::Status Ledger::AwaitOnHost(const Ticket& ticket) {
   return absl::OkStatus();
 }
 
+Ledger::Ticket Ledger::Latest() {
+  const absl::MutexLock lock(ledgers_mutex);
+  return {.lane = {0, 0}, .sequence = LaneOf({0, 0}).started()};
+}
+
 absl::Status Ledger::Settle() {
   std::vector<Ticket> latest;
   {

@@ -50,6 +50,10 @@ class Ledger {
   absl::StatusOr<Ticket> Start(const Collective& collective, std::string_view label);
   // Waits for a collective. On a CUDA stream the host does not block, and only later kernels wait.
   absl::Status Wait(const Ticket& ticket);
+  // Blocks until a collective has passed its guard and is complete.
+  absl::Status AwaitOnHost(const Ticket& ticket);
+  // Returns the ticket of the whole group's latest collective.
+  Ticket Latest();
   // Blocks until every collective started so far has passed its guard and is complete.
   absl::Status Settle();
   void Abort() const;
@@ -88,7 +92,6 @@ class Ledger {
   Entry& Enter(Lane& lane, RecordCell record, const Collective& collective)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(ledgers_mutex);
   absl::Status Launch(const Ticket& ticket, const Collective& collective);
-  absl::Status AwaitOnHost(const Ticket& ticket);
   absl::Status AdvanceGuards(Lane& lane) ABSL_EXCLUSIVE_LOCKS_REQUIRED(ledgers_mutex);
   absl::Status AdvanceTransfers(Lane& lane) ABSL_EXCLUSIVE_LOCKS_REQUIRED(ledgers_mutex);
   void Publish(const Lane& lane) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(ledgers_mutex);

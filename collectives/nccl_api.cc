@@ -31,11 +31,11 @@ absl::StatusOr<std::string> NcclApi::GetUniqueId() {
   return std::string(id.internal, sizeof id.internal);
 }
 
-absl::Status NcclApi::CommInitRank(int size, const std::string& id, int rank) {
+absl::Status NcclApi::CommInitRank(int size, const std::string& id, int rank, bool blocking) {
   const c10::cuda::CUDAGuard guard(device_);
   ncclUniqueId unique = {};
   id.copy(unique.internal, sizeof unique.internal);
-  config_.blocking = 0;
+  config_.blocking = blocking ? 1 : 0;
   return Checked("ncclCommInitRankConfig",
                  ncclCommInitRankConfig(&comm_, size, unique, rank, &config_));
 }

@@ -11,15 +11,17 @@
 
 namespace rankherd {
 
-// An NcclApi is one non-blocking NCCL communicator, and the stream that it runs on. OK from a call
-// means only that NCCL has accepted it. Until Ready() returns true, the only calls allowed are
-// Abort() and further calls inside an open group. Any thread may use it, but only one at a time.
+// An NcclApi is one NCCL communicator, and the stream that it runs on. If it is non-blocking, OK
+// from a call means only that NCCL has accepted it. Until Ready() returns true, the only calls
+// allowed are Abort() and further calls inside an open group. Any thread may use it, but only one
+// at a time.
 class NcclApi {
  public:
   explicit NcclApi(c10::cuda::CUDAStream stream) : device_(stream.device()), stream_(stream) {}
 
   absl::StatusOr<std::string> GetUniqueId();
-  absl::Status CommInitRank(int size, const std::string& id, int rank);
+  absl::Status CommInitRank(int size, const std::string& id, int rank, bool blocking);
+  void set_stream(c10::cuda::CUDAStream stream) { stream_ = stream; }
   // Returns whether NCCL has finished processing the last call, according to ncclCommGetAsyncError.
   absl::StatusOr<bool> Ready();
 
@@ -45,7 +47,7 @@ class NcclApi {
   void Free(ncclResult_t (*call)(ncclComm_t));
 
   const at::Device device_;
-  const c10::cuda::CUDAStream stream_;
+  c10::cuda::CUDAStream stream_;
   ncclConfig_t config_ = NCCL_CONFIG_INITIALIZER;
   ncclComm_t comm_ = nullptr;
 };

@@ -7,9 +7,11 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "collectives/nccl_api.h"
+#include "collectives/nccl_graph_link.h"
 #include "collectives/nccl_headroom.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
+#include "runtime/exception.h"
 
 namespace rankherd {
 namespace {
@@ -58,33 +60,49 @@ absl::Status Enqueue(NcclApi& api, const Collective& collective) {
       return api.Send(input.data_ptr(), input.nbytes(), collective.peer);
     case Operation::kReceive:
       return api.Receive(output.data_ptr(), output.nbytes(), collective.peer);
+    case Operation::kGraph:
+      break;
   }
   return absl::InternalError("unknown operation");
 }
 
 class NcclBackend final : public Backend {
  public:
-  explicit NcclBackend(at::Device device)
+  NcclBackend(at::Device device, bool for_graphs)
       : headroom_(device),
         stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device.index())),
-        api_(std::make_unique<NcclApi>(stream_)) {}
+        api_(std::make_unique<NcclApi>(stream_)),
+        graph_link_(for_graphs ? std::make_shared<NcclGraphLink>(stream_) : nullptr) {}
 
   ~NcclBackend() override { NcclBackend::Abort(); }
 
   absl::Status Connect(Rendezvous& group) {
-    // A unique id opens a single-use listener in the process that creates it, so rank 0 creates a
-    // new id for each communicator.
-    std::string id;
-    if (group.rank() == 0) {
-      RH_ASSIGN(id, WithApi([](NcclApi& api) { return api.GetUniqueId(); }));
-    }
-    RH_ASSIGN(const std::vector<std::string> ids, group.AllGather(id));
-    RH_TRY(WithApi(
-        [&](NcclApi& api) { return api.CommInitRank(group.size(), ids.front(), group.rank()); }));
-    return AwaitReady();
+    RH_ASSIGN(const std::string id, ShareUniqueId(group));
+    RH_TRY(WithApi([&](NcclApi& api) {
+      return api.CommInitRank(group.size(), id, group.rank(), /*blocking=*/false);
+    }));
+    RH_TRY(AwaitReady());
+    if (graph_link_ == nullptr) return absl::OkStatus();
+    RH_ASSIGN(const std::string other_id, ShareUniqueId(group));
+    std::future<absl::Status> connected =
+        graph_link_->Connect(group.size(), other_id, group.rank());
+    RH_TRY(Poll(
+        [&] { return connected.wait_for(std::chrono::seconds(0)) == std::future_status::ready; },
+        Awaited::kPeers));
+    return connected.get();
+  }
+
+  absl::Status Capture(const Collective& collective) override {
+    if (graph_link_ == nullptr) return Backend::Capture(collective);
+    return graph_link_->Capture([&](NcclApi& api) { return Enqueue(api, collective); });
   }
 
   absl::StatusOr<std::unique_ptr<Transfer>> Start(const Collective& collective) override {
+    if (collective.operation == Operation::kGraph) {
+      RH_TRY(aborted() ? CommunicatorAborted() : Catch(collective.launch));
+      RH_ASSIGN(auto event, CudaEvent::RecordOn(c10::cuda::getCurrentCUDAStream()));
+      return std::make_unique<NcclTransfer>(*this, collective, std::move(event));
+    }
     // Prepare() may block, so it must run without the lock that an abort needs.
     headroom_.Prepare(collective);
     RH_TRY(WithApi([&](NcclApi& api) { return Enqueue(api, collective); }));
@@ -109,6 +127,8 @@ class NcclBackend final : public Backend {
   void Close() override {
     const DeclaredWait wait(2 * kCloseTimeout, "closing an NCCL communicator");
     const absl::Time deadline = absl::Now() + kCloseTimeout;
+    if (graph_link_ != nullptr)
+      graph_link_->Destroy().wait_for(absl::ToChronoSeconds(kCloseTimeout / 2));
     if (!WithApi([](NcclApi& api) { return api.Finalize(); }).ok() || !AwaitReady(deadline).ok())
       return Abort();
     // ncclCommDestroy has no timeout and cannot be aborted, so it runs on a detached thread, which
@@ -123,6 +143,8 @@ class NcclBackend final : public Backend {
 
   void Abort() override {
     Backend::Abort();
+    // This comes first, because the other abort waits for the device, and so for a stuck graph.
+    if (graph_link_ != nullptr) graph_link_->Abort();
     if (const std::unique_ptr<NcclApi> api = TakeApi()) api->Abort();
   }
 
@@ -150,6 +172,7 @@ class NcclBackend final : public Backend {
       if (backend_.api_ == nullptr) return CommunicatorAborted();
       RH_ASSIGN(complete_, reached);
       RH_TRY(backend_.api_->Ready());
+      if (backend_.graph_link_ != nullptr) RH_TRY(backend_.graph_link_->Failure());
       return complete_;
     }
 
@@ -168,6 +191,17 @@ class NcclBackend final : public Backend {
     const std::unique_ptr<CudaEvent> event_;
     bool complete_ = false;
   };
+
+  // A unique id opens a single-use listener in the process that creates it, so rank 0 creates a new
+  // id for each communicator.
+  absl::StatusOr<std::string> ShareUniqueId(Rendezvous& group) {
+    std::string id;
+    if (group.rank() == 0) {
+      RH_ASSIGN(id, WithApi([](NcclApi& api) { return api.GetUniqueId(); }));
+    }
+    RH_ASSIGN(const std::vector<std::string> ids, group.AllGather(id));
+    return ids.front();
+  }
 
   // Takes the communicator out, so that the caller can free it without the lock. Freeing it may
   // never return.
@@ -196,12 +230,15 @@ class NcclBackend final : public Backend {
   const c10::cuda::CUDAStream stream_;
   absl::Mutex mutex_;
   std::unique_ptr<NcclApi> api_ ABSL_GUARDED_BY(mutex_);
+  // This is null unless the group was connected for CUDA graphs.
+  const std::shared_ptr<NcclGraphLink> graph_link_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Backend>> ConnectNccl(Rendezvous& group, at::Device device) {
-  auto backend = std::make_unique<NcclBackend>(device);
+absl::StatusOr<std::unique_ptr<Backend>> ConnectNccl(Rendezvous& group, at::Device device,
+                                                     bool for_graphs) {
+  auto backend = std::make_unique<NcclBackend>(device, for_graphs);
   RH_TRY(backend->Connect(group));
   return backend;
 }

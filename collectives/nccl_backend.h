@@ -8,6 +8,7 @@
 
 namespace rankherd {
 
-absl::StatusOr<std::unique_ptr<Backend>> ConnectNccl(Rendezvous& group, at::Device device);
+absl::StatusOr<std::unique_ptr<Backend>> ConnectNccl(Rendezvous& group, at::Device device,
+                                                     bool for_graphs);
 
 }  // namespace rankherd

@@ -164,6 +164,7 @@ ucc_coll_args_t UccArguments(UccOperands& operands, int rank) {
       break;
     }
     case Operation::kBarrier:
+    case Operation::kGraph:  // Only NCCL is given one.
       args.coll_type = UCC_COLL_TYPE_BARRIER;
       break;
   }

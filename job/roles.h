@@ -49,6 +49,7 @@ struct RoleSpec {
   Head head = Head::kLanguage;
   // The adapters and the frozen parts of the role's weights.
   stored::TrainedParts parts = {};
+  // If this is 0, AutomaticTokenBudget() gives the size of a micro-batch.
   int micro_batch_tokens = 0;
   bool offload = false;
   // For a reward model, the index of its entry under `reward`.

@@ -26,16 +26,21 @@ constexpr auto kArchitectures = std::to_array<Architecture>({{"llama", ReadLlama
                                                              {"qwen3_vl", ReadQwen3Vl},
                                                              {"qwen3_vl_moe", ReadQwen3VlMoe}});
 
+bool IsClass(const nlohmann::json& name, std::string_view suffix) {
+  return name.is_string() && name.get<std::string>().ends_with(suffix);
+}
+
 bool HasClass(ConfigReader& reader, std::string_view suffix) {
-  return std::ranges::any_of(reader.Raw("architectures"), [&](const nlohmann::json& name) {
-    return name.is_string() && name.get<std::string>().ends_with(suffix);
-  });
+  return std::ranges::any_of(reader.Raw("architectures"),
+                             [&](const nlohmann::json& name) { return IsClass(name, suffix); });
 }
 
 // Checks that the model's class suits `head`, and returns whether it is a classifier.
 bool ReadClass(ConfigReader& reader, Head head) {
-  const bool generates = reader.Raw("architectures").empty() || HasClass(reader, "ForCausalLM") ||
-                         HasClass(reader, "ForConditionalGeneration");
+  const bool generates =
+      std::ranges::all_of(reader.Raw("architectures"), [](const nlohmann::json& name) {
+        return IsClass(name, "ForCausalLM") || IsClass(name, "ForConditionalGeneration");
+      });
   const bool scores = HasClass(reader, "ForSequenceClassification");
   if (head == Head::kLanguage && !generates)
     reader.Refuse("architectures", "only models that generate text are");

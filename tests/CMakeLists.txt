@@ -5,6 +5,9 @@ rankherd_library(simulation SOURCES simulation/cluster.cc simulation/controller.
 
 rankherd_library(simulated_node SOURCES support/simulated_node.cc USES rankherd_agent)
 
+rankherd_library(host_threads SOURCES support/host_threads.cc)
+set_target_properties(rankherd_host_threads PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
 add_subdirectory(simulated_gpu)
 
 # Other test code gains nothing from optimization, and compiles much faster without it.
@@ -32,9 +35,10 @@ rankherd_program(
 rankherd_program(
   model_tests
   SOURCES unit/main.cc model/doctor_test.cc model/generation_test.cc model/ledger_test.cc
-          model/offload_test.cc model/ops_test.cc model/policy_test.cc model/slices_test.cc
+          model/attention_ops_test.cc model/offload_test.cc model/ops_test.cc
+          model/sampling_test.cc model/policy_test.cc model/slices_test.cc
           model/training_test.cc model/variants_test.cc
-  USES test_support rankherd_job rankherd_model_actors rankherd_group_advantages)
+  USES test_support rankherd_host_threads rankherd_job rankherd_model_actors rankherd_group_advantages)
 
 rankherd_program(
   cluster_tests
@@ -65,7 +69,8 @@ add_custom_target(tests DEPENDS unit_tests model_tests cluster_tests test-worker
                                 conversation-driver faulty_storage slow_storage)
 
 if(RANKHERD_CUDA)
-  rankherd_program(gpu_tests SOURCES unit/main.cc gpu/nccl_test.cc gpu/simulation_test.cc
+  rankherd_program(gpu_tests SOURCES unit/main.cc gpu/launches_test.cc gpu/nccl_test.cc
+                   gpu/simulation_test.cc
                    USES test_support rankherd_model_actors)
   add_dependencies(tests gpu_tests simulated_gpus)
 endif()

@@ -63,7 +63,7 @@ def stages() -> dict[str, list[Check]]:
     """The most informative come first."""
     # Compiling transformers' static cache would take minutes.
     generation = ["--rounds", "2", "--caches", "dynamic", "--profile"]
-    step = ["--steps", "2"]
+    step = ["--rounds", "1", "--steps", "2"]
     conformance = ["env", "RANKHERD_DRIVER_TESTS=InDriver/Collectives.*/Nccl_2"]
     conformance += program("cluster_tests", "Jobs.ADriverPassesTheActorAndCollectiveTests")
     doctor = "test_cluster.py::test_doctor_compares_each_gpu_with_the_cpu_and_warns_of_sockets"
@@ -73,21 +73,23 @@ def stages() -> dict[str, list[Check]]:
     if not SIMULATED:  # It needs NVIDIA's driver.
         # Libraries probe CUDA with calls that they expect to fail.
         sanitized += ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
-    attention = "*Ops.Attention*/BFloat16_cuda:*Training.Bf16Gradients*/qwen3_cuda"
+    attention = "*Ops.Attention*/BFloat16_cuda:*Ops.Heads*/BFloat16_cuda:*Training.Bf16Gradients*/qwen3_cuda"
     sanitized += program("model_tests", attention)
+    kernels = [str(BUILD / "bin/bench-kernels"), *["tiny"] * SIMULATED]
     learning = "test_gpu.py::test_one_rank_learns_in_bf16_which_is_the_default"
     layouts = "test_gpu.py::test_a_layout_gives_the_result_of_the_cpu"
     return {
         "model": [Check("model tests", 40, program("model_tests", "*cuda*"), TESTS_PASSED)],
+        "kernels": [Check("each kernel beside ATen", 20, kernels)],
         "learning": [Check("a job of one rank", 35, pytest(learning))],
         "speed-0.5b": [
             Check("generation", 50, benchmark("generation", "qwen2.5-0.5b", *generation)),
             Check("step", 60, benchmark("step", "qwen2.5-0.5b", *step)),
         ],
         "speed-7b": [
-            Check("generation", 90, benchmark("generation", "qwen2.5-7b", *generation)),
+            Check("generation", 80, benchmark("generation", "qwen2.5-7b", *generation)),
             # With its optimizer and a reference, the whole model takes 150 GB.
-            Check("step", 70, benchmark("step", "qwen2.5-7b", "--layers", "6", *step)),
+            Check("step", 60, benchmark("step", "qwen2.5-7b", "--layers", "6", *step)),
         ],
         "nccl": [
             Check("conformance", 30, conformance, TESTS_PASSED),

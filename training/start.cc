@@ -113,7 +113,8 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   pinned.UseAdapter(spec);
   RH_ASSIGN(ModelActors models,
             StartModelActors(job, spec, pinned.ForWorkers(spec, inputs), inputs.configs()));
-  if (identity.contains(kWeightsChecksum)) models.weights_checksum = identity.at(kWeightsChecksum);
+  if (identity.contains(kWeightsChecksum))
+    models.trained.front().weights_checksum = identity.at(kWeightsChecksum);
   RH_ASSIGN(stored::Checkpoint state,
             RestoreModels(job, run->folder, models.trained, resume_from, start_from));
   RecordFrozenParts(spec, inputs, state);

@@ -329,8 +329,7 @@ absl::Status TrainingLoop::Finish() {
   RH_TRY(folder.CheckOwner());
   RH_TRY(WriteJobsDescriptions(JobFolderIn(folder.path(), job_.id()), descriptions_));
   RH_TRY(trained_.front().Write(folder.model_folder(),
-                                spec().policy().has_lora() ? folder.adapter_folder() : fs::path(),
-                                /*gradient=*/false, models_.weights_checksum));
+                                spec().policy().has_lora() ? folder.adapter_folder() : fs::path()));
   if (critic_) RH_TRY(trained_.back().Write(folder.critic_folder(), {}));
   if (const int restarts = job_.attempt().number; restarts > 0) {
     job_.Say(absl::StrCat("with ", Count(restarts, "restart"), ", ", std::lround(100 * Goodput()),

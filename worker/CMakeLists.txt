@@ -18,10 +18,31 @@ endforeach()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 rankherd_library(
   ops
-  SOURCES ops/dispatch.cc ops/low_rank.cc ops/matmul.cc ops/paged_attention.cc ops/pointwise.cc
-          ops/pullback.cc ops/softmax.cc
-  USES rankherd_kernels_avx2 rankherd_kernels_avx512 absl::function_ref rankherd::libtorch)
+  UNITS 2
+  SOURCES ops/attention.cc ops/cpu_attention.cc
+          ops/dispatch.cc ops/gpu/launch.cc ops/grouped_matmul.cc ops/heads.cc
+          ops/kernel_trials.cc ops/low_rank.cc ops/matmul.cc ops/norm.cc ops/paged_attention.cc
+          ops/pointwise.cc ops/pullback.cc ops/rows.cc ops/sampling.cc ops/softmax.cc
+  USES rankherd_kernels_avx2 rankherd_kernels_avx512 absl::cleanup absl::function_ref absl::status
+       rankherd_runtime rankherd::libtorch)
 target_link_libraries(rankherd_ops PRIVATE OpenMP::OpenMP_CXX)
+
+if(RANKHERD_CUDA)
+  # Machine code for Ampere also runs on Ada. The driver compiles the PTX for any later GPU.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90 100-real)
+  set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+  set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+  find_program(CMAKE_CUDA_COMPILER nvcc REQUIRED)
+  enable_language(CUDA)
+  add_library(rankherd_kernels_gpu STATIC ops/gpu/entry.cu)
+  set_target_properties(rankherd_kernels_gpu PROPERTIES CUDA_STANDARD 20 UNITY_BUILD OFF)
+  target_include_directories(rankherd_kernels_gpu PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(rankherd_kernels_gpu PRIVATE --expt-relaxed-constexpr --compress-mode=size
+                                                      --Werror=all-warnings)
+  target_link_libraries(rankherd_kernels_gpu PRIVATE CUDA::cudart)
+  target_link_libraries(rankherd_ops PRIVATE rankherd_kernels_gpu)
+endif()
 
 rankherd_library(
   model

@@ -88,10 +88,16 @@ std::vector<RoleSpec> Followers(const v1::JobSpec& spec) {
   return roles;
 }
 
+template <class Keys>
+void InheritTokenBudget(const v1::JobSpec::Policy& policy, Keys& keys) {
+  if (policy.has_micro_batch_tokens() && !keys.has_micro_batch_tokens())
+    keys.set_micro_batch_tokens(policy.micro_batch_tokens());
+}
+
 // Fills in the keys of the reference or the critic. Another model has other layers and experts.
 template <class Keys>
 void DefaultToPolicy(const v1::JobSpec::Policy& policy, Keys& keys, bool same_model) {
-  if (!keys.has_micro_batch_tokens()) keys.set_micro_batch_tokens(policy.micro_batch_tokens());
+  InheritTokenBudget(policy, keys);
   if (keys.has_parallel()) return;
   *keys.mutable_parallel() = policy.parallel();
   if (same_model) return;
@@ -102,8 +108,7 @@ void DefaultToPolicy(const v1::JobSpec::Policy& policy, Keys& keys, bool same_mo
 // A reward model is data-parallel by default, which suits a model of any shape.
 void DefaultRewardModels(v1::JobSpec& spec) {
   for (v1::JobSpec::Reward& reward : *spec.mutable_reward()) {
-    if (reward.has_model() && !reward.has_micro_batch_tokens())
-      reward.set_micro_batch_tokens(spec.policy().micro_batch_tokens());
+    if (reward.has_model()) InheritTokenBudget(spec.policy(), reward);
     if (!reward.has_model() || reward.has_parallel()) continue;
     v1::JobSpec::Parallel& parallel = *reward.mutable_parallel();
     parallel.set_dp(1);
@@ -194,11 +199,6 @@ absl::Status ResolveLayout(BoundJob& job) {
   if (!spec.rollout().has_parallel()) spec.mutable_rollout()->mutable_parallel()->set_tp(1);
   v1::JobSpec::RolloutParallel& rollout = *spec.mutable_rollout()->mutable_parallel();
   v1::JobSpec::Parallel& policy = *spec.mutable_policy()->mutable_parallel();
-  if (spec.rollout().cuda_graphs() && (rollout.tp() > 1 || rollout.zero() == 3)) {
-    return job.InvalidKey(
-        "rollout.cuda_graphs",
-        "cannot capture collectives; it needs rollout.parallel with tp 1 and zero 0");
-  }
   if (!rollout.has_dp() && !IsColocated(spec)) rollout.set_dp(1);
   DefaultRewardModels(spec);
   for (const RoleSpec& role : ModelRoles(spec))

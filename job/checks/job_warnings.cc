@@ -33,8 +33,6 @@ void CheckLayout(const v1::JobSpec& spec, Warnings& warn) {
           : IsSupervised(spec)       ? "sft"
                                      : "policy.lora",
           " starts no reference");
-  warn.If(spec.device() == "cpu" && spec.rollout().cuda_graphs(), "rollout.cuda_graphs",
-          "has no effect on the CPU");
   const int offered = spec.resources().nodes() * spec.resources().slots_per_node();
   const int used = TotalSlots(spec);
   warn.If(used < offered, "resources", "has ", Count(offered, "slot"), " and the job uses ", used,

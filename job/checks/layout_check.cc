@@ -106,11 +106,6 @@ bool SuitsModel(int tp, const ModelConfig& config) {
 }
 
 absl::Status CheckLayouts(const v1::JobSpec& job, const RoleConfigs& configs) {
-  if (job.rollout().cuda_graphs() && !configs.at("policy").experts.layers.empty()) {
-    return Invalid(
-        "rollout.cuda_graphs cannot capture a model with experts, whose work depends on its "
-        "tokens");
-  }
   RH_TRY(CheckLoraTargets(configs.at("policy")));
   std::vector<RoleSpec> wrong = ModelRoles(job);
   for (const RoleSpec& role : wrong) RH_TRY(CheckStagesAndExperts(role, configs.at(role.name)));

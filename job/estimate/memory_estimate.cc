@@ -31,6 +31,11 @@ struct RolloutShare {
   int64_t prompts = 0;
 };
 
+int64_t MostTokensOfGroup(const v1::JobSpec& job) {
+  return job.data().max_prompt_tokens() +
+         int64_t{job.grpo().samples_per_prompt()} * (job.rollout().max_new_tokens() - 1);
+}
+
 // RoleMemory estimates the memory of one role on one rank. Its public methods return bytes.
 class RoleMemory {
  public:
@@ -38,7 +43,9 @@ class RoleMemory {
              SlotKind slot)
       : job_(job),
         mesh_(role.mesh),
-        token_budget_(role.micro_batch_tokens),
+        token_budget_(role.micro_batch_tokens > 0
+                          ? role.micro_batch_tokens
+                          : AutomaticTokenBudget(slot.gpu, MostTokensOfGroup(job))),
         slot_(slot),
         layout_(config, Partition::OfWeights(mesh_), rank),
         element_bytes_(ComputesInBf16(job, slot.gpu) ? 2 : 4) {}
@@ -126,12 +133,6 @@ class RoleMemory {
     const double context = tokens > limits.prefill_tokens
                                ? 2 * KeyWidth() * element_bytes_ * static_cast<double>(prompt)
                                : 0;
-    // Sampling on a GPU holds the logits and their softmax, and top-p adds two copies of the rows
-    // with a flat distribution. A CPU works in place, except to drop the vocabulary's padding. With
-    // tensor parallelism, gathering the logits onto one rank takes two more copies.
-    const double on_gpu = rollout.top_p() < 1 ? 17 : 8;
-    const double sampling = rows * static_cast<double>(layout_.local.vocabulary) *
-                            ((slot_.gpu ? on_gpu : 6) + (mesh_.tp > 1 ? 8 : 0));
     // Paged attention on a GPU treats each page of each sequence as a separate problem. In fp32 it
     // also copies the pages.
     const double visits =
@@ -141,7 +142,20 @@ class RoleMemory {
     const TowerMemory tower = Tower(prefill);
     return KvCache() + std::max(std::max({InLayer(prefill) + context, tower.in_layer, copies}) +
                                     tower.features + Gathered(LayerBlock()),
-                                sampling);
+                                Sampling());
+  }
+
+  // Sampling works in place, except that a CPU copies the logits to drop the vocabulary's padding.
+  // With tensor parallelism, gathering the logits onto one rank takes two more copies.
+  double Sampling() const {
+    const int64_t rows = std::min<int64_t>(LargestRolloutShare().sequences, kMaxDecodeRows);
+    return static_cast<double>(rows * layout_.local.vocabulary) *
+           ((slot_.gpu ? 4 : 6) + (mesh_.tp > 1 ? 8 : 0));
+  }
+
+  // CUDA graphs keep the memory of their largest step, which is sampling.
+  double Graphs() const {
+    return slot_.gpu && job_.rollout().cuda_graphs() && !layout_.partition.divided ? Sampling() : 0;
   }
 
   // Weight sync holds one bucket to send and one to receive. Its checksums need less than that.
@@ -337,13 +351,13 @@ class RoleMemory {
     return 4 * 128 * batch.segments * static_cast<double>(row);
   }
 
-  // Returns the bytes for one chunk of fp32 logits. A CPU also holds the matmul's bf16 output, and
-  // a GPU also holds two buffers for the softmax.
+  // Returns the bytes for one chunk of fp32 logits. In bf16, there is also the matmul's output or
+  // the logits' gradient.
   double Logits(const MicroBatchSize& batch) const {
     if (!HasLogits()) return 0;
-    return (slot_.gpu ? 12 : 8 - element_bytes_) *
+    return (8 - element_bytes_) *
            std::min(batch.targets * static_cast<double>(layout_.local.vocabulary),
-                    static_cast<double>(kLogitChunkElements));
+                    static_cast<double>(LogitChunkElements(slot_.gpu)));
   }
 
   const v1::JobSpec& job_;
@@ -394,6 +408,7 @@ void AddRollout(const v1::JobSpec& job, const RoleMemory& memory, const Fetched&
                 GangMemory& gang) {
   const bool syncs = !RolloutSharesWeights(job);
   if (syncs) gang.held.push_back({"rollout weights", memory.Weights(), "rollout"});
+  if (memory.Graphs() > 0) gang.held.push_back({"CUDA graphs", memory.Graphs(), "rollout"});
   gang.working.insert(
       gang.working.begin(),
       {"generate", memory.Generate() + (syncs ? 0 : fetched.policy_weights), "rollout"});

@@ -18,6 +18,8 @@ class Counts(NamedTuple):
     tf32_products: int
     aborted_communicators: int
     stalled_broadcasts: int
+    captured_kernels: int
+    copies: int
 
 
 class Simulation:

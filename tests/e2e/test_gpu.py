@@ -20,7 +20,7 @@ LAYOUTS = {
 }
 OPTIONS = {
     "offload": [WIDE, "policy.parallel={dp: 2, zero: 1}", "policy.offload=true"],
-    "cuda_graphs": [WIDE, "rollout.cuda_graphs=true"],
+    "no_cuda_graphs": [WIDE, "rollout.cuda_graphs=false"],
 }
 
 

@@ -168,7 +168,6 @@ def test_so_do_the_larger_ones(product, example, shape, loader, mesh):
         ("llama", "policy.parallel={pp: 2, stage_layers: [2, 1]}", "adds up to 3"),
         ("llama", "policy.parallel={dp: 2, ep: 2}", "the model has no experts"),
         ("qwen3_moe", "policy.parallel={dp: 12, ep: 12}", "the model has 10 experts"),
-        ("qwen3_moe", "rollout.cuda_graphs=true", "cannot capture a model with experts"),
     ],
 )
 def test_stages_and_experts_must_suit_the_model(product, model, layout, cause):

@@ -13,6 +13,7 @@ import pytest
 import torch
 from outcomes import outcome, undisturbed
 from product import FIXTURES, ROOT, wait_for
+from replay import assert_replays
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 pytestmark = pytest.mark.simulated
@@ -127,27 +128,66 @@ def test_ucx_leaves_its_cuda_modules_unloaded(product):
     assert "loading module 'cuda'" not in log
 
 
-def test_cuda_graphs_replace_most_launches_of_decoding(product, simulation):
-    job = [*ON_GPUS, "precision=bf16", "steps=1", "rollout={max_new_tokens: 64, ignore_eos: true}"]
+DECODING = [*ON_GPUS, "precision=bf16", "rollout={max_new_tokens: 9, ignore_eos: true}"]
+TWO_WAYS = ["policy.parallel.tp=2", "rollout.parallel.tp=2"]
+EXPERTS = f"model={FIXTURES / 'qwen3_moe'}"
+
+
+def test_graphs_decode_experts_under_tp_and_give_the_tokens_of_single_launches(product, simulation):
+    job = [
+        *DECODING,
+        EXPERTS,
+        *TWO_WAYS,
+        "steps=2",
+        "reference.offload=true",
+        "policy.offload=true",
+    ]
     product.run(*job)
-    eager = simulation.total("launches")
-    product.out = product.folder / "graphs"
-    product.run(*job, "rollout.cuda_graphs=true")
-    assert simulation.total("graph_launches") == 63
-    assert simulation.total("launches") - eager < eager / 2
+    assert simulation.total("graph_launches") >= 2 * 2 * 8
+    assert outcome(product.out) == undisturbed(product, *job, "rollout.cuda_graphs=false")
+
+
+def test_a_rank_that_dies_while_its_peer_is_in_a_graph_costs_no_step(product, simulation):
+    job = [*DECODING, *TWO_WAYS, "steps=3", "rollout.max_new_tokens=40"]
+    run = product.start("run", product.job, *job, "recovery.max_restarts=1", "--out", product.out)
+    product.env["RANKHERD_CONTROLLER"] = run.stdout.readline().split()[3].rstrip(",")
+    wait_for(lambda: simulation.total("graph_launches") > 20)
+    survivor = product.pid_of("policy", 0)
+    os.kill(product.pid_of("policy", 1), signal.SIGKILL)
+    product.finish(run)
+    error = product.only_error()
+    assert (error["kind"], error["culprits"][0]["rank"]) == ("WORKER_CRASHED", 1)
+    # It ran the graphs of all steps, so its process was not replaced.
+    assert simulation.counts()[survivor].graph_launches > 2 * 39
+    assert outcome(product.out) == undisturbed(product, *job)
+
+
+@pytest.mark.parametrize(
+    ("fault", "warning"),
+    [
+        ("a_kernel_is_wrong", "the kernel for SwiGLU backward differs from ATen"),
+        ("graphs_are_wrong", "a CUDA graph gave a wrong result; the worker goes on without"),
+    ],
+)
+def test_a_worker_does_without_what_is_wrong_on_its_gpu(product, simulation, fault, warning):
+    simulation.write(fault)
+    result = product.run(*ON_GPUS, "steps=2", "log.gradients=true")
+    assert f"warning: policy/0: {warning}" in result.stdout + result.stderr
+    assert assert_replays(product.out, steps=2).first_gradient_error < 1e-4
 
 
 @pytest.mark.parametrize("placement", ["colocated", "separate"])
 def test_graphs_are_kept_across_steps_and_follow_the_weights(product, simulation, placement):
     job = [*ON_GPUS, "precision=bf16", f"placement={placement}", "optimizer.lr=0.01"]
-    job.append("rollout={max_new_tokens: 8, ignore_eos: true, cuda_graphs: true}")
+    job.append("rollout={max_new_tokens: 8, ignore_eos: true}")
     product.run(*job, "steps=1")
     captures, launches = simulation.total("graph_captures"), simulation.total("graph_launches")
-    assert captures > 0
+    # A worker first tries a graph of its own, and launches that twice.
+    assert (captures, launches) == (1 + 1, 2 + 7)
     product.out = product.folder / "longer"
     product.run(*job, "steps=4")
     assert simulation.total("graph_captures") == 2 * captures
-    assert simulation.total("graph_launches") == 5 * launches
+    assert simulation.total("graph_launches") == launches + 2 + 4 * 7
     assert max(step["training/rollout_probs_diff_max"] for step in product.metrics()) < 0.02
 
 

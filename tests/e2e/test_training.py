@@ -27,7 +27,6 @@ LAYOUTS = {
         "reference.micro_batch_tokens=1",
         "policy.activation_checkpointing=true",
         "rollout.memory_fraction=1e-9",
-        "rollout.cuda_graphs=true",
     ],
 }
 

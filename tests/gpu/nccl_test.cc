@@ -13,7 +13,8 @@ class Nccl : public OnSimulatedGpu {
   std::unique_ptr<Communicator> Connect() {
     return std::make_unique<Communicator>(LonelyRendezvous(2), gpu_, [&] {
       LonelyRendezvous alone(1);
-      return Backends{ValueOrThrow(ConnectNccl(alone, gpu_)), std::make_shared<MirrorBackend>()};
+      return Backends{ValueOrThrow(ConnectNccl(alone, gpu_, /*for_graphs=*/false)),
+                      std::make_shared<MirrorBackend>()};
     });
   }
 

@@ -34,8 +34,9 @@ TEST_F(SimulationDeathTest, AHostReadOfDeviceMemoryIsAViolation) {
 
 TEST_F(SimulationDeathTest, ASyncDuringCaptureIsAViolation) {
   const auto reads_a_value = [](at::TensorList in) { return in[0] * in[0].sum().item<float>(); };
-  EXPECT_DEATH((ExpectingViolation(), CudaGraphCache().Run(reads_a_value, {at::ones({4}, gpu_)})),
-               "a sync during capture");
+  EXPECT_DEATH(
+      (ExpectingViolation(), CudaGraphCache(gpu_).Run(reads_a_value, {at::ones({4}, gpu_)})),
+      "a sync during capture");
 }
 
 TEST_F(SimulationDeathTest, ACallFromAThreadWithoutADeviceIsAViolation) {
@@ -85,7 +86,7 @@ TEST_F(Simulation, ItCountsLaunchesSyncsAndReservedMemory) {
 }
 
 TEST_F(Simulation, AGraphIsOneLaunchThatReadsItsBuffersAnew) {
-  CudaGraphCache replayer;
+  CudaGraphCache replayer(gpu_);
   int calls = 0;
   const auto function = [&](at::TensorList in) { return ++calls, (in[0] + 1) * 2; };
   replayer.Run(function, {at::ones({4}, gpu_)});

@@ -1,41 +1,52 @@
 // The tiny models that transformers wrote, on each device.
 #pragma once
 
+#include <array>
 #include <string>
 #include <tuple>
 
 #include "rankherd/actor.h"
+#include "tests/support/host_threads.h"
 #include "tests/support/samples.h"
 #include "worker/checkpoint/load.h"
 #include "worker/memory/device.h"
-#include "worker/ops/dispatch.h"
+#include "worker/ops/gpu/launch.h"
 #include "worker/parallel/device_mesh.h"
 
 namespace rankherd {
 
-// The second parameter is "cuda:0", "cpu" as it is, or the CPU posing as another: "avx512", "avx2"
-// by another maker than Intel, or "aten", which runs the code that a GPU does.
+// The second parameter is "cuda:0", "cuda_aten" for a GPU without rankherd's own kernels, "cpu" as
+// it is, or the CPU posing as another. Those are "avx512" and "avx2" by another maker than Intel,
+// "aten", which has no kernels of its own, and "host", which runs the source of the GPU kernels.
 template <class First>
 class OnProcessor : public testing::TestWithParam<std::tuple<First, std::string>> {
  protected:
   ~OnProcessor() override { ThisProcessor() = real_; }
 
   void SetUp() override {
+    static constexpr gpu::Launcher kOnHost = {at::kCPU, gpu::RunOnHost};
     if (name() == "aten") ThisProcessor() = {};
-    if (name() == "avx2") ThisProcessor() = {&avx2::kKernels, false, /*prefers_onednn=*/true};
-    if (name() == "avx512") ThisProcessor() = {&avx512::kKernels};
+    if (name() == "host") ThisProcessor() = {.gpu_kernels = &kOnHost};
+    if (name() == "avx2") ThisProcessor() = {&avx2::kKernels, false, /*prefers_own_matmul=*/true};
+    if (name() == "avx512") ThisProcessor() = {&avx512::kKernels, false, true};
     if (name().starts_with("avx") && real_.instructions != &avx512::kKernels &&
         real_.instructions != ThisProcessor().instructions) {
       GTEST_SKIP() << "needs " << name();
     }
-    if (device_name() == "cpu" || at::hasCUDA()) return;
-    ASSERT_FALSE(GpuRequired());
-    GTEST_SKIP() << "needs a GPU";
+    if (device_name() == "cpu") return;
+    if (!at::hasCUDA()) {
+      ASSERT_FALSE(GpuRequired());
+      GTEST_SKIP() << "needs a GPU";
+    }
+    UseDevice(device_name());
+    real_ = ThisProcessor();
+    ASSERT_NE(real_.gpu_kernels, nullptr) << "a GPU kernel differs from ATen; see the log above";
+    if (name() == "cuda_aten") ThisProcessor().gpu_kernels = nullptr;
   }
 
   static const std::string& device_name() {
-    static const std::string cpu = "cpu";
-    return name().starts_with("cuda") ? name() : cpu;
+    static const std::array<std::string, 2> devices = {"cpu", "cuda:0"};
+    return devices[name().starts_with("cuda") ? 1 : 0];
   }
   static at::TensorOptions Options(at::ScalarType type = at::kFloat) {
     return at::TensorOptions(UseDevice(device_name())).dtype(type);
@@ -44,7 +55,7 @@ class OnProcessor : public testing::TestWithParam<std::tuple<First, std::string>
  private:
   static const std::string& name() { return std::get<1>(OnProcessor::GetParam()); }
 
-  const Processor real_ = ThisProcessor();
+  Processor real_ = ThisProcessor();
 };
 
 // By architecture and processor.

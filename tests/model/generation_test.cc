@@ -7,7 +7,6 @@
 #include "worker/memory/memory_meter.h"
 #include "worker/rollout/engine.h"
 #include "worker/rollout/kv_cache.h"
-#include "worker/rollout/sampler.h"
 
 namespace rankherd {
 namespace {
@@ -129,7 +128,8 @@ TEST_P(Generation, CachedAndUncachedSequencesAreTheSameUnderPreemptionChunksAndG
        {kAmpleCache,
         {.cache_bytes = tight, .page_tokens = 2},
         {.cache_bytes = 1 << 30, .page_tokens = 4, .prefill_tokens = 5},
-        {.cache_bytes = 1 << 30, .graphs = true, .page_tokens = 4}}) {
+        {.cache_bytes = 1 << 30, .graphs = true, .page_tokens = 4},
+        {.cache_bytes = tight, .graphs = true, .page_tokens = 2}}) {
     Engine engine(weights, mesh_, options);
     // The second round finds whatever the first one has left in the cache.
     for (int round = 0; round < 2; ++round)
@@ -221,64 +221,6 @@ TEST_P(Generation, RequestsJoinLeaveAndAreRefusedWithoutChangingTheOthers) {
   const wire::StepReply second = engine.Step(joining);
   ExpectSameCompletions(CompletionsOf({first, second, engine.Step(StepWith({requests[1]}))}),
                         Uncached(weights, requests));
-}
-
-TEST_P(Generation, TopPAndTheDrawAreThoseOfAFullSortInALargeVocabulary) {
-  at::manual_seed(0);
-  // From flat rows to sharp ones.
-  const at::Tensor probs =
-      (at::randn({24, 5003}) * at::linspace(0.1, 8, 24).unsqueeze(1)).softmax(1).to(Options());
-  const at::Tensor uniforms = at::rand({24}, at::kDouble).to(probs.device());
-  const at::Tensor descending = std::get<0>(probs.sort(1, /*descending=*/true));
-  const at::Tensor last = (descending.cumsum(1, at::kDouble) < 0.9).sum(1, /*keepdim=*/true);
-  const at::Tensor kept = probs * (probs >= descending.gather(1, last));
-  const at::Tensor mass = kept.cumsum(1, at::kDouble);
-  const at::Tensor expected = (mass <= uniforms.unsqueeze(1) * mass.slice(1, -1)).sum(1);
-
-  wire::Sampling sampling;
-  sampling.set_top_p(0.9);
-  EXPECT_TRUE(SampleTokens(probs, uniforms, sampling).squeeze(1).equal(expected));
-  EXPECT_TRUE(probs.equal(kept));
-}
-
-TEST_P(Generation, TokensAreDrawnInProportionAmongThoseThatTheFiltersKeep) {
-  // Evenly spaced uniforms give each token exactly its share.
-  const auto counts = [&](int top_k, double top_p, int draws, double min_p = 0) {
-    wire::Sampling sampling;
-    sampling.set_top_k(top_k);
-    sampling.set_top_p(top_p);
-    sampling.set_min_p(min_p);
-    const at::Tensor probs =
-        ToTensor(std::vector<float>{0.1, 0, 0.4, 0.2, 0.3}, Options()).repeat({draws, 1});
-    const at::Tensor uniforms = (at::arange(draws, Options(at::kDouble)) + 0.5) / draws;
-    const at::Tensor found =
-        SampleTokens(probs, uniforms, sampling).flatten().cpu().bincount({}, 5);
-    return std::vector(found.const_data_ptr<int64_t>(), found.const_data_ptr<int64_t>() + 5);
-  };
-  EXPECT_THAT(counts(0, 1, 100), ElementsAre(10, 0, 40, 20, 30));
-  EXPECT_THAT(counts(99, 1, 100), ElementsAre(10, 0, 40, 20, 30));
-  EXPECT_THAT(counts(2, 1, 70), ElementsAre(0, 0, 40, 0, 30));
-  EXPECT_THAT(counts(0, 0.75, 90), ElementsAre(0, 0, 40, 20, 30));
-  EXPECT_THAT(counts(0, 0.01, 10), ElementsAre(0, 0, 10, 0, 0));
-  // Top-p counts shares of what top-k left: 0.7 of 0.9 is over 0.75.
-  EXPECT_THAT(counts(3, 0.75, 70), ElementsAre(0, 0, 40, 0, 30));
-  // Min-p keeps the tokens that are at least that share as likely as the likeliest.
-  EXPECT_THAT(counts(0, 1, 90, 0.3), ElementsAre(0, 0, 40, 20, 30));
-  EXPECT_THAT(counts(0, 1, 10, 1), ElementsAre(0, 0, 10, 0, 0));
-}
-
-TEST_P(Generation, GreedyDecodingTakesTheFirstLargestLogitWhateverIsDrawn) {
-  // In the second row, the two largest have the same probability in fp32.
-  const at::Tensor logits = ToTensor(std::vector<float>{0, 3, 1, 3, 0, 1e-9, -1, -1}, Options())
-                                .view({2, 4})
-                                .repeat({8, 1});
-  wire::Sampling greedy;
-  greedy.set_top_k(1);
-  greedy.set_top_p(1);
-  const at::Tensor uniforms = at::arange(16, Options(at::kDouble)) / 16;
-  const at::Tensor drawn = SampleVocabParallel(ProcessGroup(), logits.clone(), 4, uniforms, greedy);
-  EXPECT_TRUE(drawn.select(1, 0).eq(1).all().item<bool>()) << drawn;
-  EXPECT_TRUE(drawn.select(1, 1).allclose(logits.to(at::kDouble).log_softmax(1).select(1, 1)));
 }
 
 TEST_P(Generation, ReleaseGivesTheCachesMemoryBack) {

@@ -1,59 +1,19 @@
-// Each operation, as each processor runs it, against plain ATen in double precision.
-#include <torch/csrc/autograd/autograd.h>
-
+// Matmuls, norms, activations and the softmax.
 #include <numeric>
 
-#include "batch/work_sizes.h"
-#include "tests/model/fixtures.h"
-#include "worker/ops/paged_attention.h"
+#include "tests/model/ops_fixture.h"
+#include "worker/ops/grouped_matmul.h"
+#include "worker/ops/kernel_trials.h"
+#include "worker/ops/norm.h"
 #include "worker/ops/pointwise.h"
 #include "worker/ops/softmax.h"
 
 namespace rankherd {
 namespace {
 
-class Ops : public OnProcessor<at::ScalarType> {
- protected:
-  using Inputs = std::vector<at::Tensor>;
-  using Function = std::function<at::Tensor(const Inputs&)>;
-
-  Ops() { at::manual_seed(0); }
-
-  static at::ScalarType type() { return std::get<0>(GetParam()); }
-  static at::Tensor Random(at::IntArrayRef shape) { return at::randn(shape).to(Options(type())); }
-
-  // Relative to the largest element: a few roundings of the type.
-  static void ExpectNear(const at::Tensor& found, const at::Tensor& truth) {
-    ASSERT_EQ(found.sizes(), truth.sizes());
-    const double tolerance = found.scalar_type() == at::kBFloat16 ? 0x1p-6 : 0x1p-19;
-    EXPECT_LE((found.to(at::kDouble) - truth).abs().max().item<double>(),
-              tolerance * truth.abs().max().item<double>());
-  }
-
-  // The value, and the gradient of each input, whether autograd gets that or it is added in place.
-  static void ExpectSameFunction(const Inputs& inputs, const Function& own, const Function& plain) {
-    Inputs narrow;
-    Inputs wide;
-    for (const at::Tensor& input : inputs) {
-      narrow.push_back(input.detach().requires_grad_());
-      narrow.back().mutable_grad() = at::zeros_like(input, at::kFloat);
-      wide.push_back(input.to(at::kDouble).requires_grad_());
-    }
-    const at::Tensor found = own(narrow);
-    const at::Tensor truth = plain(wide);
-    ExpectNear(found, truth);
-    const at::Tensor seed = Random(truth.sizes());
-    const Inputs gradients = torch::autograd::grad({found}, narrow, {seed}, /*retain_graph=*/false,
-                                                   /*create_graph=*/false, /*allow_unused=*/true);
-    const Inputs true_gradients = torch::autograd::grad({truth}, wide, {seed.to(at::kDouble)});
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      ExpectNear(gradients[i].defined() ? gradients[i] : narrow[i].grad().to(type()),
-                 true_gradients[i]);
-    }
-  }
-
-  Dice dice_{0};
-};
+at::Tensor PlainNorm(const at::Tensor& x, const at::Tensor& weight) {
+  return x * (x.square().mean(-1, /*keepdim=*/true) + 0.01).rsqrt() * weight;
+}
 
 TEST_P(Ops, ALinearLayerOfAnyShape) {
   const auto check = [](int rows, int depth, int columns) {
@@ -68,6 +28,7 @@ TEST_P(Ops, ALinearLayerOfAnyShape) {
   check(1, 1, 3);
   check(128, 64, 1024);
   check(300, 200, 300);
+  check(131, 701, 193);
 }
 
 TEST_P(Ops, ALinearLayerForEachRunOfRowsOfWhichSomeAreEmpty) {
@@ -79,16 +40,20 @@ TEST_P(Ops, ALinearLayerForEachRunOfRowsOfWhichSomeAreEmpty) {
     const int64_t unit = 7 + round % 2;
     const int64_t depth = unit * dice_.Roll(1, 6);
     const int64_t columns = unit * dice_.Roll(1, 6);
+    const int64_t used = std::reduce(runs.begin(), runs.end());
+    const int64_t unused = dice_.Roll(0, 1) * 5;
     const auto plain = [&](const Inputs& in) {
-      Inputs parts = in[0].split_with_sizes(runs);
+      Inputs parts = in[0].narrow(0, 0, used).split_with_sizes(runs);
       for (int64_t run = 0; run < std::ssize(runs); ++run)
         parts[run] = at::linear(parts[run], in[1].narrow(0, run * columns, columns));
+      parts.push_back(at::zeros({unused, columns}, in[0].options()));
       return at::cat(parts);
     };
+    const Runs of_rows(ToIndex(runs, Options().device()), used + unused);
     ExpectSameFunction(
-        {Random({std::reduce(runs.begin(), runs.end()), depth}),
-         Random({std::ssize(runs) * columns, depth})},
-        [&](const Inputs& in) { return GroupedLinear(Operand::Kept(in[0]), in[1], runs); }, plain);
+        {Random({used + unused, depth}), Random({std::ssize(runs) * columns, depth})},
+        [&](const Inputs& in) { return GroupedLinear(Operand::Kept(in[0]), in[1], of_rows); },
+        plain);
   }
 }
 
@@ -126,10 +91,21 @@ TEST_P(Ops, TheNormOfTokensAndOfSomeOfTheirHeads) {
     for (const at::Tensor& x : {Random({150, width}), Random({70, 5, width}).narrow(1, 1, 3)}) {
       ExpectSameFunction(
           {x, Random({width})}, [](const Inputs& in) { return RmsNorm(in[0], in[1], 0.01).value; },
-          [](const Inputs& in) {
-            return in[0] * (in[0].square().mean(-1, /*keepdim=*/true) + 0.01).rsqrt() * in[1];
-          });
+          [](const Inputs& in) { return PlainNorm(in[0], in[1]); });
     }
+  }
+}
+
+TEST_P(Ops, TheResidualConnectionAndTheNormAfterIt) {
+  for (const auto& [rows, width] : {std::pair(1, 5), {35, 24}, {17, 4203}}) {
+    ExpectSameFunction(
+        {Random({rows, width}), Random({rows, width}), Random({width})},
+        [](const Inputs& in) {
+          const auto [sum, normed] = AddAndNorm({in[0], in[1]}, in[2], 0.01);
+          EXPECT_TRUE(normed.recompute().equal(normed.value));
+          return at::cat({sum, normed.value});
+        },
+        [](const Inputs& in) { return at::cat({in[0] + in[1], PlainNorm(in[0] + in[1], in[2])}); });
   }
 }
 
@@ -162,13 +138,19 @@ TEST_P(Ops, TheSoftmaxLosesNoDigitsToLargeLogitsOrToPadding) {
     const at::Tensor logits = Random({4, vocab}).to(at::kFloat) * 3 + 5000;
     logits.select(1, 1).fill_(-1e30);
     const at::Tensor truth = logits.to(at::kDouble).log_softmax(1);
-    const Softmax softmax = Softmax::Of(logits, /*with_entropy=*/true);
-    ExpectNear((logits - softmax.peak - softmax.lse).slice(1, 2), truth.slice(1, 2));
-    ExpectNear(softmax.entropy, -(truth.exp() * truth).sum(1, /*keepdim=*/true));
+    const at::Tensor targets =
+        ToIndex(std::vector{0, 2, vocab - 1, 2 * vocab / 3}, logits.device());
+    const at::Tensor summary = SummarizeSoftmax(logits, targets, /*with_entropy=*/true);
+    const Inputs found = summary.chunk(kSummaryColumns, 1);
+    ExpectNear((logits - found[kPeak] - found[kLse]).slice(1, 2), truth.slice(1, 2));
+    ExpectNear(found[kEntropy], -(truth.exp() * truth).sum(1, /*keepdim=*/true));
+    ExpectNear(found[kTargetLogProb], truth.gather(1, targets.unsqueeze(1)));
     ExpectNear(ToProbabilities(logits.clone()), truth.exp());
-    const at::Tensor factors = at::randn({2, 4, 1}).to(Options());
-    ExpectNear(softmax.Weigh(logits, factors[0], factors[1]),
-               truth.exp() * (factors[0] + factors[1] * truth));
+    const at::Tensor factors = at::randn({4, 3}).to(Options());
+    const Inputs factor = factors.to(at::kDouble).chunk(3, 1);
+    ExpectNear(SoftmaxGradient(logits, targets, summary, factors, type()),
+               (truth.exp() * (factor[0] + factor[1] * truth))
+                   .scatter_add(1, targets.unsqueeze(1), factor[2]));
   }
 }
 
@@ -176,48 +158,48 @@ TEST_P(Ops, ALogitThatIsNotFiniteSpoilsItsRowAndNoOther) {
   for (const float poison : {NAN, INFINITY}) {
     const at::Tensor logits = at::zeros({2, 41}, Options());
     logits[0][40].fill_(poison);
+    const at::Tensor summary = SummarizeSoftmax(logits, at::zeros({2}, Options(at::kLong)), true);
+    EXPECT_TRUE(summary[0][kTargetLogProb].isnan().item<bool>());
+    EXPECT_TRUE(summary[1].isfinite().all().item<bool>());
     const at::Tensor probs = ToProbabilities(logits);
     EXPECT_TRUE(probs[0].isnan().all().item<bool>());
     EXPECT_TRUE(probs[1].isfinite().all().item<bool>());
   }
 }
 
-TEST_P(Ops, AttentionReadsSharedAndPartlyFilledPagesAndNothingElse) {
-  // Page 0 is never written, and page 4 is shared.
-  const std::vector<int32_t> filled = {0, 32, 1, 17, 32, 9};
-  const std::vector<int32_t> pages = {4, 3, 5, 4, 1, 0, 2, 0, 0};
-  std::vector<int32_t> lengths(pages.size());
-  std::ranges::transform(pages, lengths.begin(), [&](int page) { return filled[page]; });
-  const PageTable table = {ToTensor(pages, Options(at::kInt)).view({3, 3}),
-                           ToTensor(lengths, Options(at::kInt)).view({3, 3})};
-  for (const auto& [dim, heads] : {std::pair(6, 2), {24, 4}, {64, 6}, {128, 14}}) {
-    const at::Tensor cache = Random({2, 2, 6, 32, dim});
-    for (int page = 0; page < 6; ++page) cache.select(2, page).slice(2, filled[page]).fill_(NAN);
-    const at::Tensor query = Random({3, heads, dim});
-    const at::Tensor found = AttendToPages(query, cache[0], cache[1], table);
-    if (dim == 24) {
-      const auto widened = [](const at::Tensor& x) { return at::pad(x, {0, kMaxPageVisits / 3}); };
-      ExpectNear(
-          AttendToPages(query, cache[0], cache[1], {widened(table.pages), widened(table.lengths)}),
-          found.to(at::kDouble));
-    }
-    for (int row = 0; row < 3; ++row) {
-      Inputs parts;
-      for (int i = 3 * row; i < 3 * row + 3; ++i)
-        parts.push_back(cache.select(2, pages[i]).slice(2, 0, lengths[i]).to(at::kDouble));
-      const at::Tensor seen = at::cat(parts, 2).repeat_interleave(heads / 2, 1);
-      const at::Tensor scores = query[row].to(at::kDouble).unsqueeze(1).matmul(seen[0].mT());
-      ExpectNear(found[row], (scores / std::sqrt(dim)).softmax(2).matmul(seen[1]).squeeze(1));
-    }
+class Trials : public Ops {};
+
+TEST_P(Trials, TheyLaunchEveryKernelAndNoticeAnyThatIsWrong) {
+  static size_t spoiled;
+  // The spoiled kernel misses its last block.
+  static constexpr gpu::Launcher kFaulty = {
+      at::kCPU, [](const gpu::Kernel& kernel, gpu::Grid grid) {
+        gpu::RunOnHost(kernel, {grid.blocks - (kernel.index() == spoiled ? 1 : 0), grid.threads});
+      }};
+  ThisProcessor().gpu_kernels = &kFaulty;
+  // In this mode, ATen fills each new tensor with NaN.
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
+  const std::vector<KernelTrial> trials = KernelTrials(Options(type()));
+  for (spoiled = 0; spoiled <= std::variant_size_v<gpu::Kernel>; ++spoiled) {
+    absl::Status status;
+    for (const KernelTrial& trial : trials) status.Update(CompareWithAten(trial));
+    EXPECT_EQ(status.ok(), spoiled == std::variant_size_v<gpu::Kernel>) << spoiled << status;
   }
+  at::globalContext().setDeterministicAlgorithms(false, /*warn_only=*/false);
 }
+
+INSTANTIATE_TEST_SUITE_P(Each, Trials,
+                         testing::Combine(testing::Values(at::kFloat, at::kBFloat16),
+                                          testing::Values("host")));
 
 INSTANTIATE_TEST_SUITE_P(Each, Ops,
                          testing::Combine(testing::Values(at::kFloat, at::kBFloat16),
-                                          testing::Values("avx512", "avx2", "aten", "cuda:0")),
+                                          testing::Values("avx512", "avx2", "aten", "host",
+                                                          "cuda:0", "cuda_aten")),
                          [](const auto& test) {
+                           const std::string& name = std::get<1>(test.param);
                            return absl::StrCat(c10::toString(std::get<0>(test.param)), "_",
-                                               std::get<1>(test.param).substr(0, 4));
+                                               name.substr(0, name.find(':')));
                          });
 
 }  // namespace

@@ -87,11 +87,12 @@ TEST_P(Attention, ItsMemoryIsLinearInTheLength) {
     wire::MicroBatch batch;
     const std::vector<int32_t> tokens(length);
     AddSegment(batch, tokens, AddSegment(batch, tokens));
-    const at::Tensor x = at::ones({int64_t{2} * length, 2, 32}, Options(type)).requires_grad_();
+    const at::Tensor x = at::ones({int64_t{2} * length, 6, 32}, Options(type)).requires_grad_();
+    const at::Tensor ones = at::ones({x.size(0), 1, 32}, x.options());
     const PackedAttention attention(ShareOfBatch(batch, {}, 0), ProcessGroup(), x.device());
     const MemoryMeter memory(x.device());
     const int64_t before = memory.Read().held_bytes();
-    attention("", x, x, x).sum().backward();
+    attention("", {x, 2, {ones, ones}}).sum().backward();
     return static_cast<double>(memory.Read().peak_bytes() - before);
   };
   EXPECT_LT(peak(4096, at::kFloat), 4.2 * peak(1024, at::kFloat));

@@ -134,8 +134,7 @@ TEST_P(Training, ChunksOfLogitsChangeNothing) {
     return at::cat(
         {scores.logprobs(), scores.entropy(), input_gradient.flatten(), weight_gradient.flatten()});
   };
-  EXPECT_TRUE(
-      at::allclose(results(3 * unembedding.size(0)), results(kLogitChunkElements), 1e-4, 1e-5));
+  EXPECT_TRUE(at::allclose(results(3 * unembedding.size(0)), results(1 << 20), 1e-4, 1e-5));
 }
 
 TEST_P(Training, AnExportInShardsLoadsAsTheSameWeights) {

@@ -17,9 +17,9 @@ endif()
 # because that is the only one of them that a machine without a GPU lacks.
 simulated_library(
   simulated_runtime libcuda.so.1 cublas.cc cuda_device.cc cuda_driver.cc cuda_memory.cc
-  cuda_streams.cc launches.cc memory.cc nccl.cc nccl_communicator.cc nccl_links.cc process.cc
-  stream.cc)
-target_link_libraries(simulated_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  cuda_streams.cc launches.cc memory.cc nccl.cc nccl_communicator.cc nccl_links.cc own_kernels.cc
+  process.cc stream.cc)
+target_link_libraries(simulated_runtime PRIVATE rankherd_host_threads Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(simulated_runtime SYSTEM PRIVATE ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
 target_link_options(simulated_runtime PRIVATE -static-libstdc++ -static-libgcc
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

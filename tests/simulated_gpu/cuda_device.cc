@@ -10,6 +10,7 @@
 
 #include "tests/simulated_gpu/cuda_result.h"
 #include "tests/simulated_gpu/launches.h"
+#include "tests/simulated_gpu/own_kernels.h"
 #include "tests/simulated_gpu/process.h"
 
 namespace rankherd::simulated_gpu {
@@ -64,7 +65,7 @@ void MirrorOperators() {
   if (dlopen(path.c_str(), RTLD_LAZY) == nullptr) Violation(dlerror());
 }
 
-cudaError_t Launch(const void* kernel, const LaunchShape& shape) {
+cudaError_t Launch(const void* kernel, const LaunchShape& shape, void** arguments) {
   static const cudaDeviceProp gpu = H100();
   const auto fits = [](dim3 size, const int* limits) {
     return size.x > 0 && size.y > 0 && size.z > 0 && std::cmp_less_equal(size.x, limits[0]) &&
@@ -78,7 +79,14 @@ cudaError_t Launch(const void* kernel, const LaunchShape& shape) {
   std::unique_lock lock(kernels_mutex);
   const char* name = NameOf(kernel);
   lock.unlock();
-  DropLaunch(name == nullptr ? "without a name" : name, shape.stream);
+  if (name == nullptr) name = "without a name";
+  if (Task task = OwnKernel(name, shape.grid, block, arguments)) {
+    Stream& stream = Stream::Of(shape.stream, "a kernel launch");
+    CountKernel(stream);
+    SubmitKernel(stream, std::move(task));
+  } else {
+    DropLaunch(name, shape.stream);
+  }
   return Result();
 }
 
@@ -167,15 +175,16 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks,
   return Answer(blocks, 2);
 }
 
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** /*arguments*/,
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t stream) {
-  return Launch(kernel, {grid, block, shared_bytes, stream});
+  return Launch(kernel, {grid, block, shared_bytes, stream}, arguments);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
-                                void** /*arguments*/) {
+                                void** arguments) {
   return Launch(kernel,
-                {config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream});
+                {config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream},
+                arguments);
 }
 
 // nvcc generates the calls below. No header declares them for other compilers.
@@ -209,9 +218,9 @@ cudaError_t __cudaGetKernel(const void** handle, const void* kernel) {
   return Answer(handle, kernel);
 }
 
-cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** /*arguments*/,
+cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
                                size_t shared_bytes, cudaStream_t stream) {
-  return Launch(kernel, {grid, block, shared_bytes, stream});
+  return Launch(kernel, {grid, block, shared_bytes, stream}, arguments);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 }

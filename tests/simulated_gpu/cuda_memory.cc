@@ -29,6 +29,7 @@ void Copy(void* to, const void* from, size_t bytes, Stream& stream) {
       Violation("a sync during capture: a CUDA graph cannot copy to or from pageable memory");
     Count(&Counts::pageable_bytes, static_cast<int64_t>(bytes));
   }
+  if (stream.capture() == nullptr) Count(&Counts::copies);
   void* const target = BytesAt(to, bytes);
   const auto* const source = static_cast<const std::byte*>(BytesAt(from, bytes));
   if (OperatorScope* scope = OperatorScope::Launching()) {

@@ -135,7 +135,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   Count(&Counts::launches);
   Count(&Counts::graph_launches);
   Stream::Of(stream, "cudaGraphLaunch").Submit([graph = GraphOf(executable)] {
-    for (const Task& task : graph->tasks) task();
+    for (size_t i = Fault(kGraphsAreWrong) ? 1 : 0; i < graph->tasks.size(); ++i) graph->tasks[i]();
   });
   return Result();
 }

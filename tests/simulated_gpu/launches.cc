@@ -25,7 +25,11 @@ void DropLaunch(const char* kernel, cudaStream_t handle) {
   if (innermost_scope == nullptr)
     Violation(std::string("no operator can give the values of the kernel ") + kernel);
   innermost_scope->stream_ = &stream;
-  if (stream.capture() == nullptr) Count(&Counts::launches);
+  CountKernel(stream);
+}
+
+void CountKernel(Stream& stream) {
+  Count(stream.capture() == nullptr ? &Counts::launches : &Counts::captured_kernels);
 }
 
 void SubmitKernel(Stream& stream, Task compute) {

@@ -1,7 +1,7 @@
 // Ties each kernel launch to the ATen operator that made it.
 //
-// The simulation cannot run device code. It counts a launch and drops it, and operators.cc then
-// computes the whole operator on the host, at the same place in the same stream.
+// The simulation cannot run LibTorch's device code. It counts a launch and drops it, and
+// operators.cc then computes the whole operator on the host, at the same place in the same stream.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -38,6 +38,8 @@ class OperatorScope {
 
 // A launch outside any operator is a violation, since nothing would compute its result.
 void DropLaunch(const char* kernel, cudaStream_t handle);
+
+void CountKernel(Stream& stream);
 
 // Runs `compute` in the stream, in place of an operator's kernels.
 void SubmitKernel(Stream& stream, Task compute);

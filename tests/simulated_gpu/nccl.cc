@@ -133,9 +133,9 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  if (config->blocking != 0) Violation("only non-blocking communicators are simulated");
-  *handle = reinterpret_cast<ncclComm_t>(new NcclCommunicator(id.internal, rank, size));
-  return ncclInProgress;
+  auto* communicator = new NcclCommunicator(id.internal, rank, size, config->blocking != 0);
+  *handle = reinterpret_cast<ncclComm_t>(communicator);
+  return config->blocking != 0 ? communicator->Poll() : ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {

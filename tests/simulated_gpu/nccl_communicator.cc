@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "tests/simulated_gpu/launches.h"
 #include "tests/simulated_gpu/memory.h"
 #include "tests/simulated_gpu/process.h"
 
@@ -48,11 +49,12 @@ void LogSocketTransport() {
 
 }  // namespace
 
-NcclCommunicator::NcclCommunicator(const std::string& id, int rank, int size)
-    : rank_(rank), size_(size), device_(CurrentDevice()), links_(rank, size) {
+NcclCommunicator::NcclCommunicator(const std::string& id, int rank, int size, bool blocking)
+    : rank_(rank), size_(size), device_(CurrentDevice()), blocking_(blocking), links_(rank, size) {
   UseContext("ncclCommInitRank");
   if (TakeMemory(kCommunicatorBytes)) {
     connecting_ = std::thread(&NcclCommunicator::Connect, this, id);
+    if (blocking) connecting_.join();
   } else {
     state_ = ncclUnhandledCudaError;
   }
@@ -103,6 +105,7 @@ ncclResult_t NcclCommunicator::Defer(const char* call, std::function<ncclResult_
   if (deferred_ || state_ == ncclInProgress)
     Violation(std::string(call) + " was called while the communicator's last call was in progress");
   if (state_ != ncclSuccess) return state_;
+  if (blocking_) return action();
   deferred_ = std::move(action);
   polls_until_deferred_ = 2;
   return ncclInProgress;
@@ -121,9 +124,12 @@ ncclResult_t NcclCommunicator::Submit(const std::shared_ptr<NcclKernel>& kernel)
       return ncclUnhandledCudaError;
   }
   Stream& stream = Stream::Of(kernel->stream, "a collective");
-  if (stream.capture() != nullptr)
-    Violation("a non-blocking communicator cannot launch into a CUDA graph");
-  Count(&Counts::launches);
+  CountKernel(stream);
+  if (stream.capture() != nullptr) {
+    if (!blocking_) Violation("a non-blocking communicator cannot launch into a CUDA graph");
+    stream.Submit([this, kernel, held = in_graphs_] { Run(*kernel); });
+    return ncclSuccess;
+  }
   stream.WaitFor(last_kernel_);
   stream.Submit([this, kernel] { Run(*kernel); });
   last_kernel_ = stream.Record();
@@ -131,7 +137,7 @@ ncclResult_t NcclCommunicator::Submit(const std::shared_ptr<NcclKernel>& kernel)
   return ncclSuccess;
 }
 
-void NcclCommunicator::Run(NcclKernel& kernel) {
+void NcclCommunicator::Run(NcclKernel kernel) {
   const auto broadcast_stalls = [&] { return kernel.is_broadcast && Fault(kBroadcastsStall); };
   if (broadcast_stalls()) Count(&Counts::stalled_broadcasts);
   while ((Fault(kLinksStall) || broadcast_stalls()) && !links_.aborted()) Nap();
@@ -153,8 +159,13 @@ ncclResult_t NcclCommunicator::Finalize() {
   });
 }
 
+void NcclCommunicator::AwaitGraphs() const {
+  while (in_graphs_.use_count() > 1) Nap();
+}
+
 void NcclCommunicator::Destroy() {
   if (deferred_) Violation("ncclCommDestroy was called while another call was in progress");
+  AwaitGraphs();
   last_kernel_.Await();
   links_.Flush();
   cudaSetDevice(CurrentDevice());
@@ -165,6 +176,7 @@ void NcclCommunicator::Abort() {
   if (Fault(kAbortBlocks)) dprintf(STDERR_FILENO, "simulated GPU: the abort blocks\n");
   while (Fault(kAbortBlocks)) Nap();
   links_.Abort();
+  AwaitGraphs();
   last_kernel_.Await();
   // NCCL works on the communicator's device, and then sets the one that its caller had.
   cudaSetDevice(CurrentDevice());

@@ -1,9 +1,10 @@
-// A simulated NCCL communicator, in its non-blocking mode.
+// A simulated NCCL communicator.
 //
-// It keeps the parts of NCCL's behaviour that a caller can get wrong. A call takes effect only
-// after it has returned. A send blocks its stream until the receive has begun. The first use of a
-// peer takes device memory. An abort drops what is unsent, and leaves garbage where data was to
-// arrive.
+// It keeps the parts of NCCL's behaviour that a caller can get wrong. A non-blocking call takes
+// effect only after it has returned. A send blocks its stream until the receive has begun. The
+// first use of a peer takes device memory. An abort drops what is unsent, and leaves garbage where
+// data was to arrive. Only a blocking communicator can be captured, and freeing it waits until its
+// graphs are destroyed.
 #pragma once
 
 #include <nccl.h>
@@ -33,7 +34,7 @@ struct NcclKernel {
 
 class NcclCommunicator {
  public:
-  NcclCommunicator(const std::string& id, int rank, int size);
+  NcclCommunicator(const std::string& id, int rank, int size, bool blocking);
   NcclCommunicator(const NcclCommunicator&) = delete;
   ~NcclCommunicator();
 
@@ -52,12 +53,16 @@ class NcclCommunicator {
   void Connect(const std::string& id);
   ncclResult_t Defer(const char* call, std::function<ncclResult_t()> action);
   ncclResult_t Submit(const std::shared_ptr<NcclKernel>& kernel);
-  void Run(NcclKernel& kernel);
+  void Run(NcclKernel kernel);
+  void AwaitGraphs() const;
   bool TakeMemory(size_t bytes);
 
   const int rank_;
   const int size_;
   const int device_;
+  const bool blocking_;
+  // Each captured kernel holds a reference to this.
+  const std::shared_ptr<int> in_graphs_ = std::make_shared<int>();
   Links links_;
   std::atomic<ncclResult_t> state_ = ncclInProgress;
   // Returns ncclInProgress for as long as it has to be called again.

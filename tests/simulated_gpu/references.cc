@@ -34,6 +34,19 @@ Stack AddedProduct(const HostCall& call) {
                     call["beta"].toScalar(), call["alpha"].toScalar())};
 }
 
+// The grouped kernel does not write the rows after the last group. On some GPUs, it does not write
+// the matrix of an empty group either.
+Stack GroupedProduct(const HostCall& call) {
+  at::Tensor product = ByCpuKernelInFp32(call).front().toTensor();
+  const at::Tensor ends = call["offs"].toTensor();
+  if (product.dim() == 2) {
+    product.slice(0, ends[-1].item<int64_t>()).fill_(NAN);
+  } else {
+    product.index_put_({ends.diff(1, 0, ends.new_zeros({1})) == 0}, NAN);
+  }
+  return {product};
+}
+
 // CUDA sums a row as a tree, and so does the CPU's sum(). The CPU's softmax keeps running sums,
 // which lose digits over a large vocabulary.
 at::Tensor LessItsPeak(const HostCall& call) {
@@ -98,7 +111,7 @@ Stack ComputeOnHost(const HostCall& call) {
       {"aten::addmm_", &AddedProduct},
       {"aten::_softmax", &Softmax},
       {"aten::_log_softmax", &LogSoftmax},
-      {"aten::_grouped_mm", &ByCpuKernelInFp32},
+      {"aten::_grouped_mm", &GroupedProduct},
       {"aten::native_layer_norm", &ByCpuKernelInFp32},
       {"aten::native_layer_norm_backward", &ByCpuKernelInFp32},
       {"aten::_fused_rms_norm", &RmsNormForward},

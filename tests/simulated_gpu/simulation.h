@@ -41,6 +41,10 @@ struct Counts {
   int64_t aborted_communicators;
   // Collectives that have waited for kBroadcastsStall to end.
   int64_t stalled_broadcasts;
+  // Kernels that were put into a graph, and so are not among the launches.
+  int64_t captured_kernels;
+  // Copies that the host has enqueued.
+  int64_t copies;
 };
 inline std::string CountsPath(pid_t process = getpid()) {
   return PathOf(std::to_string(process) + ".counts");
@@ -53,6 +57,10 @@ inline std::string CountsPath(pid_t process = getpid()) {
 inline constexpr const char* kComputeStalls = "compute_stalls";
 // Each compute kernel takes a tenth of a second.
 inline constexpr const char* kComputeIsSlow = "compute_is_slow";
+// One of rankherd's own kernels leaves a part of its result at 0.
+inline constexpr const char* kAKernelIsWrong = "a_kernel_is_wrong";
+// A graph skips its first task.
+inline constexpr const char* kGraphsAreWrong = "graphs_are_wrong";
 // No kernel of NCCL moves any data.
 inline constexpr const char* kLinksStall = "links_stall";
 inline constexpr const char* kBroadcastsStall = "broadcasts_stall";

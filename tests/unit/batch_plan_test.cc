@@ -122,6 +122,23 @@ TEST(BatchPlan, APromptIsPackedOnceAndEqualSamplesSpreadEvenly) {
   }
 }
 
+TEST(BatchPlan, AGroupIsSplitToFillAMicroBatchOnlyIfItsPromptIsShort) {
+  const auto sizes = [](int prompt) {
+    std::vector<Sequence> sequences;
+    for (int group = 0; group < 4; ++group)
+      std::ranges::move(Repeated(8, Tokens(prompt, 1), Tokens(65, 2)),
+                        std::back_inserter(sequences));
+    EXPECT_EQ(TokensOfLargestGroup(sequences), prompt + 512);
+    std::vector<int> tokens;
+    const std::vector<RankPlan> plans = PlanBatches(sequences, 1, 1024);
+    for (const wire::MicroBatch& batch : plans[0].micro_batches)
+      tokens.push_back(batch.tokens_size());
+    return tokens;
+  };
+  EXPECT_THAT(sizes(90), ElementsAre(602, 602, 602, 602));
+  EXPECT_THAT(sizes(2), testing::SizeIs(3));
+}
+
 TEST(BatchPlan, ARanksMicroBatchesAreOfEvenSize) {
   // Filled one after the other, they would have 9 samples and 1.
   const std::vector<RankPlan> plans = PlanBatches(Repeated(10, {1}, Tokens(11, 2)), 1, 100);

@@ -16,10 +16,10 @@ class Rehearsal {
  public:
   explicit Rehearsal(const DecodeScheduler::Limits& limits) : scheduler(limits) {}
 
-  // The sequence will sample the tokens of `response`.
-  void Add(const Keys& prompt, const Keys& response) {
+  // The sequence will sample the tokens of `response`, and stop `spare` tokens before its limit.
+  void Add(const Keys& prompt, const Keys& response, int spare = 0) {
     scheduler.Add(next_id_, std::make_shared<const Keys>(prompt),
-                  std::ssize(prompt) + std::ssize(response) - 1);
+                  std::ssize(prompt) + std::ssize(response) - 1 + spare);
     Keys all = prompt;
     all.insert(all.end(), response.begin(), response.end());
     sequences_[next_id_++] = {all, std::ssize(prompt)};
@@ -36,27 +36,27 @@ class Rehearsal {
     cache_.clear();
   }
 
-  void RunPass() {
-    const DecodeScheduler::Pass pass = scheduler.Schedule();
-    ASSERT_FALSE(pass.spans.empty());
-    ASSERT_LE(std::ssize(pass.draws), scheduler.limits().rows);
-    for (const DecodeScheduler::Span& span : pass.spans) Compute(span);
-    ExpectSoundTables();
-    std::vector<int64_t>& drawn = draws.emplace_back();
-    for (const auto& [id, output] : pass.draws) {
-      const auto [index, offset] = pass.outputs.at(output);
-      const DecodeScheduler::Span& span = pass.spans.at(index);
-      Script& script = sequences_.at(id);
-      ASSERT_LT(offset, span.count);
-      ASSERT_EQ(Context(span.sequence, span.first + offset + 1), Context(id, script.known));
-      ASSERT_EQ(std::ssize(SlotsOf(id)), script.known);
-      drawn.push_back(id);
-    }
-    for (const int64_t id : drawn) {
-      Script& script = sequences_.at(id);
-      if (++script.known < std::ssize(script.keys)) {
-        scheduler.Extend(id, script.keys[script.known - 1]);
-      } else {
+  // Runs a pass, and then up to `most_ahead` more that are each planned before the tokens of the
+  // one before are known.
+  void RunPass(int most_ahead = 0) {
+    std::optional pass = scheduler.Schedule();
+    ASSERT_FALSE(pass->spans.empty());
+    for (const DecodeScheduler::Span& span : pass->spans) Compute(span);
+    for (; pass; --most_ahead) {
+      ExpectSoundTables();
+      Draw(*pass);
+      const std::vector<int64_t>& drawn = draws.back();
+      pass = most_ahead > 0 ? scheduler.ScheduleAhead() : std::nullopt;
+      if (pass) {
+        ++passes_ahead;
+        for (const DecodeScheduler::Span& span : pass->spans) Compute(span);
+      }
+      for (const int64_t id : drawn) {
+        Script& script = sequences_.at(id);
+        scheduler.Extend(id, script.keys[script.known++]);
+      }
+      for (const int64_t id : drawn) {
+        if (sequences_.at(id).known < std::ssize(sequences_.at(id).keys)) continue;
         scheduler.Remove(id);
         sequences_.erase(id);
       }
@@ -78,6 +78,7 @@ class Rehearsal {
   std::vector<std::vector<int64_t>> draws;
   // How often each context was computed.
   std::map<Keys, int> computed;
+  int passes_ahead = 0;
 
  private:
   struct Script {
@@ -104,6 +105,22 @@ class Rehearsal {
     ASSERT_EQ(std::ssize(slots), span.first + span.count);
     for (int64_t token = span.first; token < std::ssize(slots); ++token)
       ++computed[cache_[slots[token]] = Context(span.sequence, token + 1)];
+  }
+
+  void Draw(const DecodeScheduler::Pass& pass) {
+    std::vector<int64_t>& drawn = draws.emplace_back();
+    ASSERT_LE(std::ssize(pass.draws), scheduler.limits().rows);
+    for (const auto& [id, output] : pass.draws) {
+      // A sequence may have stopped after this pass was planned.
+      if (!sequences_.contains(id)) continue;
+      const auto [index, offset] = pass.outputs.at(output);
+      const DecodeScheduler::Span& span = pass.spans.at(index);
+      const Script& script = sequences_.at(id);
+      ASSERT_LT(offset, span.count);
+      ASSERT_EQ(Context(span.sequence, span.first + offset + 1), Context(id, script.known));
+      ASSERT_EQ(std::ssize(SlotsOf(id)), script.known);
+      drawn.push_back(id);
+    }
   }
 
   // Each table holds its own sequence's tokens, and the pool counts exactly the other pages as
@@ -173,6 +190,17 @@ TEST(DecodeScheduler, TheSequenceThatJoinedLastGivesWayAndComesBack) {
   EXPECT_EQ(run.scheduler.preemptions(), 1);
 }
 
+TEST(DecodeScheduler, TokensThatWerePlannedAheadAreInThePrefixCache) {
+  Rehearsal run(LimitsOf(99, 2, 8));
+  run.scheduler.Reserve(99);
+  run.Add({1}, {2, 3, 4, 5, 6, 7});
+  run.RunPass(/*most_ahead=*/9);
+  EXPECT_EQ(run.passes_ahead, 5);
+  run.Add({1, 2, 3, 4, 5, 6, 7}, {8});
+  run.Finish();
+  EXPECT_THAT(run.computed, testing::Each(testing::Pair(testing::_, 1)));
+}
+
 // The cache has no logits, so a context is computed again only for a sequence that draws from it.
 TEST(DecodeScheduler, WithEnoughPagesAPrefixIsComputedOnce) {
   for (int seed = 0; seed < 100 && !HasFailure(); ++seed) {
@@ -193,6 +221,7 @@ TEST(DecodeScheduler, WithEnoughPagesAPrefixIsComputedOnce) {
 
 TEST(DecodeScheduler, NoPageIsLeakedOrOverwrittenWhateverJoinsLeavesOrIsUpdated) {
   int64_t preemptions = 0;
+  int passes_ahead = 0;
   for (int seed = 0; seed < 300 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
@@ -204,7 +233,8 @@ TEST(DecodeScheduler, NoPageIsLeakedOrOverwrittenWhateverJoinsLeavesOrIsUpdated)
       const int roll = dice.Roll(0, 19);
       if (roll < 4 || run.size() == 0) {
         const Keys prompt = RandomKeys(dice, 12);
-        for (int left = dice.Roll(1, 3); left > 0; --left) run.Add(prompt, RandomKeys(dice, 12));
+        for (int left = dice.Roll(1, 3); left > 0; --left)
+          run.Add(prompt, RandomKeys(dice, 11), dice.Roll(0, 1));
       } else if (roll == 4) {
         run.Abort(dice);
       } else if (roll == 5) {
@@ -212,13 +242,15 @@ TEST(DecodeScheduler, NoPageIsLeakedOrOverwrittenWhateverJoinsLeavesOrIsUpdated)
       } else if (roll == 6) {
         run.scheduler.Reserve(dice.Roll(0, 40));
       } else {
-        run.RunPass();
+        run.RunPass(/*most_ahead=*/dice.Roll(0, 3));
       }
     }
     run.Finish();
     preemptions += run.scheduler.preemptions();
+    passes_ahead += run.passes_ahead;
   }
   EXPECT_GT(preemptions, 100);
+  EXPECT_GT(passes_ahead, 500);
 }
 
 }  // namespace

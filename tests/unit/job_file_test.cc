@@ -50,7 +50,7 @@ TEST_F(JobFiles, DefaultsAreFilledIn) {
   EXPECT_EQ(spec.steps(), 100);
   EXPECT_EQ(spec.optimizer().lr(), 1e-6);
   EXPECT_EQ(spec.reward(0).timeout().seconds(), 30);
-  EXPECT_EQ(spec.reference().micro_batch_tokens(), 4096);
+  EXPECT_TRUE(spec.rollout().cuda_graphs());
   EXPECT_TRUE(spec.data().shuffle());
 }
 
@@ -228,11 +228,14 @@ TEST_F(JobFiles, ColocatedRolesFillThePolicysRanks) {
   EXPECT_EQ(Describe(RolloutMesh(spec)), "dp 1 x tp 8");
 }
 
-TEST_F(JobFiles, CudaGraphsAreRefusedWhereDecodingHasCollectives) {
-  const std::string job = "policy: {parallel: {dp: 2}}\nrollout: {cuda_graphs: true}";
-  ASSERT_OK(Load(job, {}));
-  for (const char* layout : {"rollout.parallel.tp=2", "rollout.parallel.zero=3"})
-    EXPECT_THAT(Load(job, {layout}), FailsWith("rollout.cuda_graphs"));
+TEST_F(JobFiles, OtherModelsTakeThePolicysTokenBudgetOnlyIfItHasOne) {
+  const auto budgets = [&](const std::vector<std::string>& overrides) {
+    const v1::JobSpec spec = ValueOrThrow(Load("", overrides)).spec;
+    return std::pair(spec.policy().micro_batch_tokens(), spec.reference().micro_batch_tokens());
+  };
+  EXPECT_EQ(budgets({"policy.micro_batch_tokens=auto"}), std::pair(0, 0));
+  EXPECT_EQ(budgets({"policy.micro_batch_tokens=70"}), std::pair(70, 70));
+  EXPECT_EQ(budgets({"reference.micro_batch_tokens=9"}), std::pair(0, 9));
 }
 
 // Any byte, a mark of YAML's, or a piece from elsewhere in the text, put in or in place of some.

@@ -23,7 +23,7 @@ struct RescuedRole {
   std::string name;
   Survivors survivors;
   std::vector<wire::SurvivorState> states;
-  // For each survivor, the ranks whose checkpoint files it writes.
+  // This lists, for each survivor, the ranks whose checkpoint files it writes.
   std::vector<std::vector<int>> shares = {};
 };
 

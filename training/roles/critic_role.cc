@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/status.h"
 #include "training/roles/call_checks.h"
 
 namespace rankherd {
@@ -15,11 +16,16 @@ std::vector<Sequence> CriticRole::InOwnVocabulary(std::span<const Sequence> sequ
   return own;
 }
 
+absl::Status CriticRole::Check(std::span<const Sequence> given,
+                               std::span<const Sequence> own) const {
+  RH_TRY(CheckSequences(given, 1, policy_));
+  return CheckSequences(own, 1, model_.actors().config);
+}
+
 Future<TokenValues> CriticRole::Values(std::span<const Sequence> sequences) {
   const std::vector<Sequence> own = InOwnVocabulary(sequences);
-  absl::Status checks = CheckSequences(sequences, 1, policy_);
-  checks.Update(CheckSequences(own, 1, model_.actors().config));
-  if (!checks.ok()) return Future<TokenValues>::Failed(checks);
+  if (const absl::Status checks = Check(sequences, own); !checks.ok())
+    return Future<TokenValues>::Failed(checks);
   return RunForward(context_, model_.actors(), builtin::TrainedModel::kValues, own, {},
                     model_.memory_name());
 }
@@ -33,8 +39,7 @@ Future<ValueLossResult> CriticRole::Backward(std::span<const Sequence> sequences
 Future<ValueLossResult> CriticRole::Accumulate(std::span<const Sequence> sequences,
                                                double value_clip) {
   const std::vector<Sequence> own = InOwnVocabulary(sequences);
-  absl::Status checks = CheckSequences(sequences, 1, policy_);
-  checks.Update(CheckSequences(own, 1, model_.actors().config));
+  absl::Status checks = Check(sequences, own);
   checks.Update(CheckValueLossInputs(own, value_clip));
   wire::BackwardRequest request;
   (*request.mutable_settings())["value_clip"] = value_clip;

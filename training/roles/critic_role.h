@@ -25,6 +25,8 @@ class CriticRole final : public Critic {
   // Models of one family pad their common vocabulary to different sizes, and the policy may sample
   // from its padding. This replaces each token that the critic lacks with the critic's last one.
   std::vector<Sequence> InOwnVocabulary(std::span<const Sequence> sequences) const;
+  // Checks the sequences as the driver gave them, and as InOwnVocabulary() returned them.
+  absl::Status Check(std::span<const Sequence> given, std::span<const Sequence> own) const;
 
   const RoleContext& context_;
   TrainedRole& model_;

@@ -66,7 +66,7 @@ absl::StatusOr<wire::RolloutConfig> RolloutConfigOf(Job& job, const v1::JobSpec&
   *rollout.mutable_model() = model;
   if (spec.rollout().has_memory_fraction())
     rollout.set_memory_fraction(spec.rollout().memory_fraction());
-  rollout.set_cuda_graphs(spec.rollout().cuda_graphs());
+  rollout.set_cuda_graphs(spec.rollout().cuda_graphs() && generators.device() == "cuda");
   rollout.set_least_cache_tokens(LongestSequence(spec));
   RH_ASSIGN(*rollout.mutable_mesh(),
             CreateMesh(job, generators, "rollout", RolloutMesh(spec), Use::kForward));
@@ -101,8 +101,9 @@ Future<RoleActors<Contract>> Create(const Gang& gang, const RoleSpec& role,
                                     const RoleConfigs& configs,
                                     const typename Contract::Config& config) {
   return gang.Create<Contract>(role.name, config)
-      .Then([role, model = configs.at(role.name)](const ActorGroup<Contract>& ranks) {
-        return RoleActors<Contract>{role, model, ranks};
+      .Then([role, model = configs.at(role.name),
+             on_gpu = gang.device() == "cuda"](const ActorGroup<Contract>& ranks) {
+        return RoleActors<Contract>{role, model, ranks, on_gpu};
       });
 }
 

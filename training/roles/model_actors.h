@@ -24,6 +24,9 @@ struct RoleActors {
   RoleSpec role;
   ModelConfig config;
   ActorGroup<Contract> ranks;
+  bool on_gpu = false;
+  // The checksum of the weights in the files of the role's model. Only the policy has one.
+  std::string weights_checksum = {};
 };
 using TrainedActors = RoleActors<builtin::TrainedModel>;
 using FrozenActors = RoleActors<builtin::FrozenModel>;
@@ -36,8 +39,6 @@ struct ModelActors {
   std::vector<FrozenActors> frozen;
   std::optional<ActorGroup<builtin::Rollout>> rollout;
   bool on_gpu = false;
-  // The checksum of the weights in the files of the job's `model`.
-  std::string weights_checksum = {};
 };
 
 // Where the workers of each role find its model, by the role's name.

@@ -62,8 +62,7 @@ Future<TrainedRole::Gradient> TrainedRole::Accumulate(const absl::Status& checks
   request.set_accumulate(!backward_.empty());
   request.set_find_non_finite(non_finite_.wants_search());
   *request.mutable_drills() = context_.step.TakeDrills(name());
-  const auto batch =
-      std::make_shared<PlannedBatch>(sequences, actors_.role.mesh, actors_.role.micro_batch_tokens);
+  const std::shared_ptr<const PlannedBatch> batch = PlanFor(actors_, sequences);
   return backward_
       .emplace_back(
           actors_.ranks.ScatterShared(builtin::TrainedModel::kBackward, batch->Requests(request)))
@@ -119,6 +118,9 @@ absl::StatusOr<UpdateResult> TrainedRole::Update(std::optional<double> lr, doubl
     if (!rank.unpinned().empty() && !std::exchange(warned_of_pinning_, true))
       context_.job.Say("warning: some host buffers are pageable, and so slower: " +
                        rank.unpinned());
+    if (!rank.gpu_warning().empty() && !std::exchange(warned_of_gpu_, true))
+      context_.job.Say(
+          absl::StrCat("warning: ", name(), "/", &rank - ranks.data(), ": ", rank.gpu_warning()));
   }
   if (ranks.front().skipped()) {
     context_.job.Say(absl::StrCat("step ", step.number(), ": skipped an update",
@@ -129,8 +131,7 @@ absl::StatusOr<UpdateResult> TrainedRole::Update(std::optional<double> lr, doubl
   return UpdateResult{request.lr(), ranks.front().grad_norm(), ranks.front().skipped()};
 }
 
-absl::Status TrainedRole::Write(const fs::path& model, const fs::path& adapter, bool gradient,
-                                const std::string& base_checksum) {
+absl::Status TrainedRole::Write(const fs::path& model, const fs::path& adapter, bool gradient) {
   RH_TRY(context_.folder.CheckOwner());
   context_.make_room();
   wire::ExportRequest request;
@@ -142,7 +143,7 @@ absl::Status TrainedRole::Write(const fs::path& model, const fs::path& adapter, 
   request.set_folder(model.string());
   request.set_adapter_folder(adapter.string());
   request.set_base_name(context_.spec.model());
-  request.set_base_checksum(base_checksum);
+  request.set_base_checksum(actors_.weights_checksum);
   request.set_gradient(gradient);
   RH_ASSIGN(const auto ranks,
             actors_.ranks.Broadcast(builtin::TrainedModel::kExport, request).Get());

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "batch/work_sizes.h"
 #include "rankherd/models.h"
 #include "training/roles/mesh_calls.h"
 #include "training/roles/model_actors.h"
@@ -25,6 +26,15 @@ struct RoleContext {
   std::function<void()> make_room;
 };
 
+template <class Contract>
+std::shared_ptr<const PlannedBatch> PlanFor(const RoleActors<Contract>& actors,
+                                            std::span<const Sequence> sequences) {
+  const int64_t given = actors.role.micro_batch_tokens;
+  return std::make_shared<PlannedBatch>(
+      sequences, actors.role.mesh,
+      given > 0 ? given : AutomaticTokenBudget(actors.on_gpu, TokensOfLargestGroup(sequences)));
+}
+
 // Runs a forward pass on `actors`, and returns the head's output for each target. `memory` is the
 // name under which the call's peak memory appears in the step's metrics.
 template <class Contract>
@@ -33,8 +43,7 @@ Future<TokenLogProbs> RunForward(const RoleContext& context, const RoleActors<Co
                                  std::span<const Sequence> sequences,
                                  const wire::LogProbsRequest& request, const std::string& memory) {
   context.make_room();
-  const auto batch =
-      std::make_shared<PlannedBatch>(sequences, actors.role.mesh, actors.role.micro_batch_tokens);
+  const std::shared_ptr<const PlannedBatch> batch = PlanFor(actors, sequences);
   return actors.ranks.ScatterShared(method, batch->Requests(request))
       .AndThen([batch, &step = context.step, &role = actors.role, method, memory,
                 counts = context.step.under_way()](
@@ -73,8 +82,7 @@ class TrainedRole {
   absl::StatusOr<UpdateResult> Update(std::optional<double> lr, double scale);
 
   // Exports the weights or the gradient. Either folder may be empty.
-  absl::Status Write(const fs::path& model, const fs::path& adapter, bool gradient = false,
-                     const std::string& base_checksum = "");
+  absl::Status Write(const fs::path& model, const fs::path& adapter, bool gradient = false);
 
   // Returns a NON_FINITE error if too many consecutive steps have skipped an update.
   absl::Status EndStep() { return non_finite_.EndStep(context_.step.number()); }
@@ -92,6 +100,7 @@ class TrainedRole {
   // The calls that make up the stored gradient. They are kept until Update() applies it.
   std::vector<Future<std::vector<wire::BackwardReply>>> backward_;
   bool warned_of_pinning_ = false;
+  bool warned_of_gpu_ = false;
 };
 
 }  // namespace rankherd

@@ -22,8 +22,8 @@ BlockGraph::BlockGraph(std::span<const BlockLayout::Parameter> trained, const Bl
 at::Tensor BlockGraph::Backward(const at::Tensor& output_gradient,
                                 const BlockParams& gradients) const {
   ReportProgressOn(output_.device());
-  // Linear() accumulates directly into a weight's grad(), so that must point at the gradient
-  // buffer.
+  // Linear() and the norms accumulate directly into a weight's grad(), so that must point at the
+  // gradient buffer.
   for (size_t i = 0; i < ids_.size(); ++i) leaves_[i].mutable_grad() = gradients[ids_[i]];
   // Some leaves may be unused: only the first tensor-parallel rank adds a row-parallel bias.
   const std::vector<at::Tensor> found =

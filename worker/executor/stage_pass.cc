@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "batch/batch_plan.h"
+#include "batch/work_sizes.h"
 #include "runtime/exception.h"
 #include "runtime/trace.h"
 #include "worker/memory/device.h"
@@ -94,8 +95,9 @@ at::Tensor StagePass::Compute(size_t block, const BlockParams& params,
     const at::Tensor normed = decoder_.Head(params, input, target_positions_);
     return has_logits() ? normed : Decoder::Scalars(params, normed);
   }
-  return decoder_.Layer(block, params, input, rotation_,
-                        std::bind_front(std::cref(attention_), own.name));
+  return decoder_
+      .Layer(block, params, {input}, rotation_, std::bind_front(std::cref(attention_), own.name))
+      .Sum();
 }
 
 at::Tensor StagePass::ForwardBlock(size_t block, const at::Tensor& input) {
@@ -168,7 +170,9 @@ at::Tensor StagePass::ComputeLogProbs() {
       decoder_, std::exchange(carried_, {}),
       blocks_->Fetch(layout_.unembedding_block()).Unembedding(),
       ToIndex(share_.batch.target_tokens(), mesh_.device),
-      TargetLogProbs::Settings{.temperature = temperature_, .with_entropy = backward_ != nullptr});
+      TargetLogProbs::Settings{.temperature = temperature_,
+                               .with_entropy = backward_ != nullptr,
+                               .chunk_elements = LogitChunkElements(mesh_.device.is_cuda())});
   return target_logprobs_->logprobs();
 }
 

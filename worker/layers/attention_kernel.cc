@@ -8,6 +8,7 @@
 #include "rankherd/progress.h"
 #include "sharding/slice.h"
 #include "worker/memory/device.h"
+#include "worker/ops/cpu_attention.h"
 
 namespace rankherd {
 namespace {
@@ -44,15 +45,6 @@ double ScaleOf(const AttentionInputs& inputs) { return 1 / std::sqrt(inputs.quer
 
 }  // namespace
 
-void MergeAttention(const AttentionOutput& all, const at::Tensor& queries,
-                    const AttentionOutput& more) {
-  const at::Tensor before = all.lse.index_select(0, queries);
-  const at::Tensor weight = (more.lse - before).sigmoid().unsqueeze(2);
-  all.output.index_copy_(
-      0, queries, all.output.index_select(0, queries).lerp_(more.output.to(at::kFloat), weight));
-  all.lse.index_copy_(0, queries, at::logaddexp(before, more.lse));
-}
-
 // Returns the tile's queries as a batch: [tokens, heads, ...] -> [problems, heads, tokens, ...].
 at::Tensor AttentionKernel::Tile::Queries(const at::Tensor& x) const {
   return x.narrow(0, first_query, problems * queries).unflatten(0, {problems, -1}).transpose(1, 2);
@@ -66,6 +58,8 @@ AttentionKernel::AttentionKernel(const std::vector<int32_t>& query_bounds,
                                  const std::vector<int32_t>& key_bounds, bool causal,
                                  at::Device device)
     : causal_(causal),
+      host_query_bounds_(query_bounds),
+      host_key_bounds_(key_bounds),
       query_bounds_(ToTensor(query_bounds, at::TensorOptions(device).dtype(at::kInt))),
       key_bounds_(ToTensor(key_bounds, query_bounds_.options())) {
   for (size_t i = 0; i + 1 < query_bounds.size(); ++i) {
@@ -87,6 +81,8 @@ AttentionOutput AttentionKernel::Forward(const AttentionInputs& inputs) const {
         fitted.query, fitted.key, fitted.value, query_bounds_, key_bounds_, most_queries_,
         most_keys_, /*dropout_p=*/0, causal_, /*return_debug_mask=*/false, ScaleOf(inputs));
     attended = {std::get<0>(found), std::get<1>(found).t()};
+  } else if (CpuAttention::Suits(inputs.query)) {
+    attended = CpuAttention{host_query_bounds_, host_key_bounds_, causal_}.Forward(inputs);
   } else {
     attended = ForwardByTiles(fitted, ScaleOf(inputs));
   }
@@ -106,6 +102,9 @@ AttentionInputs AttentionKernel::Backward(const AttentionInputs& inputs,
         gradient, fitted.query, fitted.key, fitted.value, output, attended.lse.t().contiguous(),
         query_bounds_, key_bounds_, most_queries_, most_keys_, /*dropout_p=*/0, causal_, no_dropout,
         no_dropout[0], ScaleOf(inputs));
+  } else if (CpuAttention::Suits(inputs.query)) {
+    found = CpuAttention{host_query_bounds_, host_key_bounds_, causal_}.Backward(inputs, attended,
+                                                                                 gradient);
   } else {
     found = BackwardByTiles(fitted, {output, attended.lse}, gradient, ScaleOf(inputs));
   }

@@ -10,21 +10,9 @@
 
 namespace rankherd {
 
-// The query is [queries, heads, dim], and the key and value are [keys, kv_heads, dim]. With GQA,
-// `kv_heads` is less than `heads`. The same struct also holds the gradients of the three.
-struct AttentionInputs {
-  at::Tensor query;
-  at::Tensor key;
-  at::Tensor value;
-};
-
-// Merges `more`, which is the attention of the rows at `queries` over further keys, into `all` by
-// log-sum-exp. It changes the tensors of `all` in place, and they must be fp32.
-void MergeAttention(const AttentionOutput& all, const at::Tensor& queries,
-                    const AttentionOutput& more);
-
 // AttentionKernel runs CUDA's FlashAttention if SuitsCudaFlash() allows it. Otherwise it runs
-// CUDA's memory-efficient attention, or PyTorch's flash attention for the CPU.
+// CUDA's memory-efficient attention, or on the CPU rankherd's own kernel or PyTorch's flash
+// attention.
 class AttentionKernel {
  public:
   // The bounds divide the inputs into independent attention problems, as FlashAttention's
@@ -59,6 +47,8 @@ class AttentionKernel {
                                   const at::Tensor& output_gradient, double scale) const;
 
   const bool causal_;
+  const std::vector<int32_t> host_query_bounds_;
+  const std::vector<int32_t> host_key_bounds_;
   std::vector<Tile> tiles_;
   // These four are the arguments of CUDA's varlen FlashAttention. The maximum lengths start at 2,
   // because that kernel treats a maximum of 1 as a special case.

@@ -26,55 +26,59 @@ void Decoder::EmbedBackward(const at::Tensor& tokens, const at::Tensor& hidden_g
   gradients[Param::kEmbedding].index_add_(0, rows, gradient.masked_fill(skipped, 0).to(at::kFloat));
 }
 
-Operand Decoder::Norm(const at::Tensor& x, const at::Tensor& weight) const {
-  return RmsNorm(x, weight, layout_.config.norm_eps);
+SumAndNorm Decoder::Enter(const std::string& label, const Residual& hidden,
+                          const at::Tensor& weight) const {
+  if (!hidden.base.requires_grad() || !parallel_.SumsGradientOnEntry())
+    return AddAndNorm(hidden, weight, layout_.config.norm_eps);
+  // The ranks sum the norm's gradient, but each already has the residual connection's whole
+  // gradient. So the two cannot be fused.
+  const at::Tensor sum = hidden.Sum();
+  return {sum, RmsNorm(parallel_.Enter(sum, label), weight, layout_.config.norm_eps)};
 }
 
-at::Tensor Decoder::SelfAttention(const std::string& label, const BlockParams& layer,
-                                  const at::Tensor& hidden, const Rotation& rotation,
-                                  Attend attend) const {
-  const LocalSizes& local = layout_.local;
-  const Operand normed = Norm(parallel_.Enter(hidden, label), layer[Param::kAttentionNorm]);
-  std::vector<at::Tensor> qkv =
-      parallel_
-          .ColumnParallelLinear(normed, layer[Param::kQkv], layer[Param::kQkvBias],
-                                layer.AdapterOf(Param::kQkv), label + ".qkv")
-          .unflatten(1, {-1, layout_.config.head_dim})
-          .split_with_sizes({local.heads, local.kv_heads, local.kv_heads}, 1);
-  if (layout_.config.qk_norm) {
-    qkv[0] = Norm(qkv[0], layer[Param::kQueryNorm]).value;
-    qkv[1] = Norm(qkv[1], layer[Param::kKeyNorm]).value;
-  }
-  const at::Tensor query = rotation.Apply(qkv[0]);
-  const at::Tensor key = rotation.Apply(qkv[1]);
-  return parallel_.RowParallelLinear(Operand::Kept(attend(query, key, qkv[2]).flatten(1)),
-                                     layer[Param::kAttentionOutput],
-                                     layer[Param::kAttentionOutputBias],
-                                     layer.AdapterOf(Param::kAttentionOutput), label + ".output");
+Residual Decoder::SelfAttention(const std::string& label, const BlockParams& layer,
+                                const Residual& hidden, const Rotation& rotation,
+                                Attend attend) const {
+  const auto [sum, normed] = Enter(label, hidden, layer[Param::kAttentionNorm]);
+  const at::Tensor qkv =
+      parallel_.ColumnParallelLinear(normed, layer[Param::kQkv], layer[Param::kQkvBias],
+                                     layer.AdapterOf(Param::kQkv), label + ".qkv");
+  const at::Tensor attended =
+      attend({qkv.unflatten(1, {-1, layout_.config.head_dim}), layout_.local.kv_heads, rotation,
+              layer[Param::kQueryNorm], layer[Param::kKeyNorm], layout_.config.norm_eps});
+  return {sum, parallel_.RowParallelLinear(
+                   Operand::Kept(attended.flatten(1)), layer[Param::kAttentionOutput],
+                   layer[Param::kAttentionOutputBias], layer.AdapterOf(Param::kAttentionOutput),
+                   label + ".output")};
 }
 
-at::Tensor Decoder::GatedMlp(const std::string& label, const BlockParams& layer,
-                             const at::Tensor& hidden) const {
-  const Operand normed = Norm(parallel_.Enter(hidden, label), layer[Param::kMlpNorm]);
+Residual Decoder::GatedMlp(const std::string& label, const BlockParams& layer,
+                           const Residual& hidden) const {
+  const auto [sum, normed] = Enter(label, hidden, layer[Param::kMlpNorm]);
   const at::Tensor gate_up =
       parallel_.ColumnParallelLinear(normed, layer[Param::kGateUp], layer[Param::kGateUpBias],
                                      layer.AdapterOf(Param::kGateUp), label + ".gate_up");
-  return parallel_.RowParallelLinear(Swiglu(gate_up), layer[Param::kDown], layer[Param::kDownBias],
-                                     layer.AdapterOf(Param::kDown), label + ".down");
+  return {sum,
+          parallel_.RowParallelLinear(Swiglu(gate_up), layer[Param::kDown], layer[Param::kDownBias],
+                                      layer.AdapterOf(Param::kDown), label + ".down")};
 }
 
-at::Tensor Decoder::Layer(size_t block, const BlockParams& layer, const at::Tensor& hidden,
-                          const Rotation& rotation, Attend attend) const {
+Residual Decoder::Layer(size_t block, const BlockParams& layer, const Residual& hidden,
+                        const Rotation& rotation, Attend attend) const {
   const BlockLayout& own = layout_.blocks[block];
-  if (own.kind == BlockLayout::Kind::kExperts) return hidden + experts_(own.name, layer, hidden);
-  const at::Tensor mixed =
-      hidden + SelfAttention(own.name + ".attention", layer, hidden, rotation, attend);
-  return own.ends_layer ? mixed + GatedMlp(own.name + ".mlp", layer, mixed) : mixed;
+  if (own.kind == BlockLayout::Kind::kExperts) {
+    const auto [sum, normed] = Enter(own.name, hidden, layer[Param::kMlpNorm]);
+    return {sum, experts_(own.name, layer, normed.value)};
+  }
+  const Residual mixed = SelfAttention(own.name + ".attention", layer, hidden, rotation, attend);
+  return own.ends_layer ? GatedMlp(own.name + ".mlp", layer, mixed) : mixed;
 }
 
 at::Tensor Decoder::Head(const BlockParams& head, const at::Tensor& hidden,
                          const at::Tensor& rows) const {
-  return Norm(parallel_.EnterRows(hidden, rows, "head"), head[Param::kFinalNorm]).value;
+  return RmsNorm(parallel_.EnterRows(hidden, rows, "head"), head[Param::kFinalNorm],
+                 layout_.config.norm_eps)
+      .value;
 }
 
 at::Tensor Decoder::Scalars(const BlockParams& head, const at::Tensor& normed) {

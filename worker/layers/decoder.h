@@ -8,15 +8,15 @@
 #include "worker/layers/experts.h"
 #include "worker/layers/rotary.h"
 #include "worker/memory/weights.h"
+#include "worker/ops/heads.h"
+#include "worker/ops/norm.h"
 #include "worker/parallel/tensor_parallel.h"
 
 namespace rankherd {
 
-// An Attend callback computes attention, and so decides which tokens see which. It takes queries
-// [tokens, heads, dim] and keys and values [tokens, kv_heads, dim], and returns a tensor with the
-// shape of the queries.
-using Attend =
-    absl::FunctionRef<at::Tensor(const at::Tensor&, const at::Tensor&, const at::Tensor&)>;
+// An Attend callback rotates the heads and computes attention, and so decides which tokens see
+// which. It returns [tokens, heads, dim].
+using Attend = absl::FunctionRef<at::Tensor(const ProjectedHeads&)>;
 
 // Decoder computes one tensor-parallel rank's part of the model. `hidden` always means the hidden
 // states, which tensor_parallel.h describes.
@@ -36,8 +36,8 @@ class Decoder {
 
   // Runs one block, and returns the new hidden states. A dense layer is one block. An MoE layer is
   // two: its attention, and then its experts.
-  at::Tensor Layer(size_t block, const BlockParams& layer, const at::Tensor& hidden,
-                   const Rotation& rotation, Attend attend) const;
+  Residual Layer(size_t block, const BlockParams& layer, const Residual& hidden,
+                 const Rotation& rotation, Attend attend) const;
 
   // Applies the final norm to the tokens at `rows`. Every rank gets the whole [rows, hidden]
   // result.
@@ -61,11 +61,13 @@ class Decoder {
   TokenRows RowsOf(const at::Tensor& tokens) const;
 
  private:
-  Operand Norm(const at::Tensor& x, const at::Tensor& weight) const;
-  at::Tensor SelfAttention(const std::string& label, const BlockParams& layer,
-                           const at::Tensor& hidden, const Rotation& rotation, Attend attend) const;
-  at::Tensor GatedMlp(const std::string& label, const BlockParams& layer,
-                      const at::Tensor& hidden) const;
+  // Starts a sublayer, and returns the hidden states and their norm.
+  SumAndNorm Enter(const std::string& label, const Residual& hidden,
+                   const at::Tensor& weight) const;
+  Residual SelfAttention(const std::string& label, const BlockParams& layer, const Residual& hidden,
+                         const Rotation& rotation, Attend attend) const;
+  Residual GatedMlp(const std::string& label, const BlockParams& layer,
+                    const Residual& hidden) const;
 
   const WeightLayout& layout_;
   const TensorParallel parallel_;

@@ -3,6 +3,8 @@
 #include <optional>
 #include <vector>
 
+#include "batch/work_sizes.h"
+#include "worker/ops/grouped_matmul.h"
 #include "worker/ops/pointwise.h"
 
 namespace rankherd {
@@ -51,7 +53,7 @@ struct TokenPermutation {
 };
 
 at::Tensor ExpertLinear(const Operand& x, const BlockParams& params, Param weight,
-                        const std::vector<int64_t>& runs) {
+                        const Runs& runs) {
   at::Tensor product = GroupedLinear(x, params[weight], runs);
   const Adapter adapter = params.AdapterOf(weight);
   if (!adapter.defined()) return product;
@@ -59,9 +61,8 @@ at::Tensor ExpertLinear(const Operand& x, const BlockParams& params, Param weigh
   return product + GroupedLinear(Operand::Kept(activations), adapter.b, runs);
 }
 
-// Runs this rank's expert MLPs. `rows` are sorted by expert, and expert i has counts[i] of them.
-at::Tensor RunExperts(const BlockParams& params, const at::Tensor& rows, const at::Tensor& counts) {
-  const std::vector<int64_t> runs = CountsIn(counts);
+// Runs this rank's expert MLPs. Each expert has one of the `runs` of `rows`.
+at::Tensor RunExperts(const BlockParams& params, const at::Tensor& rows, const Runs& runs) {
   const at::Tensor gate_up = ExpertLinear(Operand::Kept(rows), params, Param::kGateUp, runs);
   return ExpertLinear(Swiglu(gate_up), params, Param::kDown, runs);
 }
@@ -109,13 +110,24 @@ MoeLayer::Routing MoeLayer::Route(const at::Tensor& tokens, const at::Tensor& ro
 at::Tensor MoeLayer::ForwardLocalExperts(const BlockParams& params,
                                          const at::Tensor& tokens) const {
   const Routing routing = Route(tokens, params[Param::kRouter]);
-  const at::Tensor counts = routing.counts.cpu();
-  const at::Tensor own = counts[ranks_.rank()];
-  const auto before = counts.slice(0, 0, ranks_.rank()).sum().item<int64_t>();
-  const TokenPermutation permutation = {routing.order.narrow(0, before, own.sum().item<int64_t>()),
-                                        tokens.size(0), layout_.config.experts.per_token};
-  return permutation.Unpermute(RunExperts(params, permutation.Permute(tokens), own),
-                               routing.weights);
+  const at::Tensor own = routing.counts[ranks_.rank()];
+  at::Tensor choices = routing.order;
+  std::optional<int64_t> padded_rows;
+  if (ranks_.size() > 1) {
+    const at::Tensor before = routing.counts.slice(0, 0, ranks_.rank()).sum();
+    if (tokens.size(0) <= kMaxDecodeRows && IsCapturable(layout_, tokens)) {
+      // This rank's choices move to the front, and the others follow as rows that no expert takes.
+      padded_rows = choices.size(0);
+      choices = choices.index_select(
+          0, (at::arange(*padded_rows, choices.options()) + before).remainder(*padded_rows));
+    } else {
+      const std::vector<int64_t> range = CountsIn(at::stack({before, own.sum()}).cpu());
+      choices = choices.narrow(0, range[0], range[1]);
+    }
+  }
+  const TokenPermutation permutation = {choices, tokens.size(0), layout_.config.experts.per_token};
+  return permutation.Unpermute(
+      RunExperts(params, permutation.Permute(tokens), Runs(own, padded_rows)), routing.weights);
 }
 
 at::Tensor MoeLayer::ForwardExpertParallel(const std::string& label, const BlockParams& params,
@@ -124,9 +136,8 @@ at::Tensor MoeLayer::ForwardExpertParallel(const std::string& label, const Block
   const at::Tensor gathered = ranks_.AllGather(routing.counts.unsqueeze(0), label + ".counts");
   ranks_.Settle();
   const at::Tensor counts = gathered.cpu();  // [sender, receiver, expert]
-  const at::Tensor arriving = counts.select(1, ranks_.rank());
   const at::Tensor sent = counts[ranks_.rank()].sum(1);
-  const at::Tensor received = arriving.sum(1);
+  const at::Tensor received = counts.select(1, ranks_.rank()).sum(1);
 
   const TokenPermutation permutation = {routing.order, tokens.size(0),
                                         layout_.config.experts.per_token};
@@ -134,24 +145,30 @@ at::Tensor MoeLayer::ForwardExpertParallel(const std::string& label, const Block
       AllToAllRows(ranks_, permutation.Permute(tokens), sent, received, label + ".dispatch");
   // The rows arrive sorted by sender and then by expert, and this sorts them by expert alone. The
   // output size is wrapped in std::optional, or it would select the overload that takes `repeats`.
-  const at::Tensor by_expert = at::repeat_interleave(gathered.select(1, ranks_.rank()).flatten(),
+  const at::Tensor own = gathered.select(1, ranks_.rank());
+  const at::Tensor by_expert = at::repeat_interleave(own.flatten(),
                                                      /*output_size=*/std::optional(rows.size(0)))
                                    .remainder(layout_.local.experts)
                                    .argsort(/*stable=*/true, /*dim=*/0);
-  const at::Tensor results = RunExperts(params, rows.index_select(0, by_expert), arriving.sum(0))
+  const at::Tensor results = RunExperts(params, rows.index_select(0, by_expert), Runs(own.sum(0)))
                                  .index_select(0, by_expert.argsort());
   return permutation.Unpermute(AllToAllRows(ranks_, results, received, sent, label + ".combine"),
                                routing.weights);
 }
 
+bool MoeLayer::IsCapturable(const WeightLayout& layout, const at::Tensor& like) {
+  const ModelConfig& config = layout.config;
+  return config.experts.layers.empty() ||
+         (layout.local.experts <= kMaxGroupedRuns &&
+          HasGroupedGemm(like, {config.hidden_size, config.experts.intermediate_size,
+                                config.lora ? config.lora->rank : 0}));
+}
+
 at::Tensor MoeLayer::operator()(const std::string& label, const BlockParams& params,
-                                const at::Tensor& hidden) const {
-  const at::Tensor normed =
-      RmsNorm(parallel_.Enter(hidden, label), params[Param::kMlpNorm], layout_.config.norm_eps)
-          .value;
+                                const at::Tensor& normed) const {
   if (expert_parallel_) {
     return parallel_.JoinTokens(ForwardExpertParallel(label, params, parallel_.OwnTokens(normed)),
-                                hidden.size(0), label + ".sum");
+                                normed.size(0), label + ".sum");
   }
   return parallel_.Sum(ForwardLocalExperts(params, parallel_.AllTokens(normed, label + ".tokens")),
                        label + ".sum");

@@ -14,8 +14,9 @@
 
 namespace rankherd {
 
-// MoeLayer is differentiable. The host synchronizes with the device once per layer, to read how
-// many tokens each expert gets.
+// MoeLayer is differentiable. With grouped GEMMs, the host does not wait for the routing, except to
+// size buffers: those of the all-to-alls with `ep`, and otherwise those of a batch that is larger
+// than a decoding batch, if tensor parallelism divides the experts.
 class MoeLayer {
  public:
   MoeLayer(const WeightLayout& layout, const DeviceMesh& mesh)
@@ -24,9 +25,12 @@ class MoeLayer {
         ranks_(mesh.experts),
         expert_parallel_(mesh.shape.ep > 1) {}
 
-  // Returns the layer's output, which the caller adds to `hidden` as the residual connection.
+  // Returns whether a CUDA graph can capture the decoding of a model whose weights are like `like`.
+  static bool IsCapturable(const WeightLayout& layout, const at::Tensor& like);
+
+  // Returns the layer's output, given the norm of the hidden states.
   at::Tensor operator()(const std::string& label, const BlockParams& params,
-                        const at::Tensor& hidden) const;
+                        const at::Tensor& normed) const;
 
  private:
   struct Routing;

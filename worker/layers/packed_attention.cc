@@ -4,7 +4,9 @@
 #include <utility>
 
 #include "worker/memory/device.h"
+#include "worker/ops/dispatch.h"
 #include "worker/ops/pullback.h"
+#include "worker/ops/rows.h"
 
 namespace rankherd {
 namespace {
@@ -16,16 +18,7 @@ AttentionKernel KernelWithinRuns(const wire::MicroBatch& batch, at::Device devic
   return {bounds, bounds, /*causal=*/true, device};
 }
 
-AttentionInputs Unpaired(const at::Tensor& query, const at::Tensor& pairs) {
-  return {query, pairs.select(1, 0), pairs.select(1, 1)};
-}
-
 }  // namespace
-
-AttentionInputs PackedAttention::Pass::Select(const at::Tensor& query,
-                                              const at::Tensor& all_pairs) const {
-  return Unpaired(query.index_select(0, queries), all_pairs.index_select(0, keys));
-}
 
 PackedAttention::PackedAttention(const BatchShare& share, ProcessGroup context, at::Device device)
     : context_(std::move(context)), within_runs_(KernelWithinRuns(share.batch, device)) {
@@ -36,51 +29,76 @@ PackedAttention::PackedAttention(const BatchShare& share, ProcessGroup context, 
   }
 }
 
-at::Tensor PackedAttention::operator()(const std::string& layer, const at::Tensor& query,
-                                       const at::Tensor& key, const at::Tensor& value) const {
+at::Tensor PackedAttention::operator()(const std::string& layer,
+                                       const ProjectedHeads& heads) const {
   const std::string label = layer + ".attention.kv";
-  const at::Tensor pairs = at::stack({key, value}, 1);
-  const AttentionOutput attended = Forward(label, query.detach(), pairs.detach());
-  return WithPullback(attended.output, {query, pairs},
-                      [this, label, query = query.detach(), pairs = pairs.detach(),
-                       attended](const at::Tensor& gradient) {
-                        return Backward(label, query, pairs, attended, gradient);
-                      });
+  const RotatedHeads rotated = heads.Rotate();
+  const AttentionOutput attended = Forward(label, rotated);
+  return WithPullback(
+      attended.output, {heads.qkv},
+      [this, label, heads = heads.ForBackward(), rotated, attended](const at::Tensor& gradient) {
+        return std::vector{
+            heads.Backward(Backward(label, rotated, attended, WithDenseRows(gradient)))};
+      });
 }
 
-AttentionOutput PackedAttention::Forward(const std::string& label, const at::Tensor& query,
-                                         const at::Tensor& pairs) const {
-  const at::Tensor all_pairs = context_.AllGather(pairs, label);
-  const auto [within, lse] = within_runs_.Forward(Unpaired(query, pairs));
-  if (passes_.empty()) return {within, lse};
-  const at::Tensor output = within.to(at::kFloat);
-  for (const Pass& pass : passes_)
-    MergeAttention({output, lse}, pass.queries, pass.kernel.Forward(pass.Select(query, all_pairs)));
-  return {output.to(query.scalar_type()), lse};
-}
-
-std::vector<at::Tensor> PackedAttention::Backward(const std::string& label, const at::Tensor& query,
-                                                  const at::Tensor& pairs,
-                                                  const AttentionOutput& attended,
-                                                  const at::Tensor& gradient) const {
-  const auto paired = [](const AttentionInputs& found) {
-    return at::stack({found.key, found.value}, 1).to(at::kFloat);
-  };
-  const at::Tensor all_pairs = context_.AllGather(pairs, label + ".again");
-  const at::Tensor all_pairs_gradient = at::zeros_like(all_pairs, at::kFloat);
-  const AttentionInputs within = within_runs_.Backward(Unpaired(query, pairs), attended, gradient);
-  const at::Tensor query_gradient = within.query.to(at::kFloat);
-  for (const Pass& pass : passes_) {
-    const auto selected = [&](const at::Tensor& x) { return x.index_select(0, pass.queries); };
-    const AttentionInputs found = pass.kernel.Backward(
-        pass.Select(query, all_pairs), {selected(attended.output), selected(attended.lse)},
-        selected(gradient));
-    query_gradient.index_add_(0, pass.queries, found.query.to(at::kFloat));
-    all_pairs_gradient.index_add_(0, pass.keys, paired(found));
+AttentionOutput PackedAttention::Forward(const std::string& label,
+                                         const RotatedHeads& heads) const {
+  const AttentionInputs all =
+      RotatedHeads{heads.query, context_.AllGather(heads.pairs, label)}.Unpaired();
+  const AttentionOutput attended = within_runs_.Forward(heads.Unpaired());
+  for (const auto& [queries, keys, kernel] : passes_) {
+    const std::vector<at::Tensor> own =
+        GatherRows({{all.query, queries}, {all.key, keys}, {all.value, keys}});
+    MergeAttention(attended, queries, kernel.Forward({own[0], own[1], own[2]}));
   }
-  const at::Tensor pairs_gradient =
-      context_.ReduceScatter(all_pairs_gradient, label + ".backward").add_(paired(within));
-  return {query_gradient.to(query.scalar_type()), pairs_gradient.to(pairs.scalar_type())};
+  return attended;
+}
+
+AttentionInputs PackedAttention::Backward(const std::string& label, const RotatedHeads& heads,
+                                          const AttentionOutput& attended,
+                                          const at::Tensor& gradient) const {
+  const at::Tensor all_pairs = context_.AllGather(heads.pairs, label + ".again");
+  const AttentionInputs all = RotatedHeads{heads.query, all_pairs}.Unpaired();
+  const bool is_alone = context_.size() == 1;
+  // CUDA's kernels compute a KV head's gradient once for each query head, and launch two more
+  // kernels to sum those. Given repeated KV heads, they leave the sums to the heads' own backward.
+  const int64_t repeats =
+      is_alone && SuitsGpuKernels(all.query) ? all.query.size(1) / all.key.size(1) : 1;
+  const auto select = [&](const Pass& pass) {
+    return std::vector<RowGather>{{all.query, pass.queries},       {all.key, pass.keys, repeats},
+                                  {all.value, pass.keys, repeats}, {attended.output, pass.queries},
+                                  {attended.lse, pass.queries},    {gradient, pass.queries}};
+  };
+
+  // The first pass's inputs are gathered by the same kernel as those for the runs themselves.
+  std::vector<RowGather> gathers = passes_.empty() ? std::vector<RowGather>() : select(passes_[0]);
+  for (const at::Tensor& x : heads.pairs.unbind(1)) gathers.push_back({x, {}, repeats});
+  std::vector<at::Tensor> own = GatherRows(gathers);
+  const AttentionInputs sums =
+      within_runs_.Backward({heads.query, own.rbegin()[1], own.back()}, attended, gradient);
+  own.resize(own.size() - 2);
+
+  // With context parallelism, several problems may have the same key, and other ranks hold keys.
+  const at::Tensor of_all_pairs = is_alone ? at::Tensor() : at::zeros_like(all_pairs, at::kFloat);
+  for (const Pass& pass : passes_) {
+    if (own.empty()) own = GatherRows(select(pass));
+    const AttentionInputs found =
+        pass.kernel.Backward({own[0], own[1], own[2]}, {own[3], own[4]}, own[5]);
+    own.clear();
+    std::vector<RowScatter> terms = {{sums.query, pass.queries, found.query}};
+    if (is_alone) {
+      terms.insert(terms.end(),
+                   {{sums.key, pass.keys, found.key}, {sums.value, pass.keys, found.value}});
+    } else {
+      of_all_pairs.index_add_(0, pass.keys, at::stack({found.key, found.value}, 1).to(at::kFloat));
+    }
+    AddToRows(terms);
+  }
+  if (is_alone) return sums;
+  const at::Tensor of_pairs = context_.ReduceScatter(of_all_pairs, label + ".backward")
+                                  .add_(at::stack({sums.key, sums.value}, 1));
+  return RotatedHeads{sums.query, of_pairs.to(gradient.scalar_type())}.Unpaired();
 }
 
 }  // namespace rankherd

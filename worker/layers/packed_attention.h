@@ -7,6 +7,7 @@
 
 #include "batch/batch_share.h"
 #include "worker/layers/attention_kernel.h"
+#include "worker/ops/heads.h"
 #include "worker/parallel/process_group.h"
 
 namespace rankherd {
@@ -24,25 +25,19 @@ class PackedAttention {
   PackedAttention(const BatchShare& share, ProcessGroup context, at::Device device);
 
   // Returns the attention output. This object must outlive the result's autograd graph.
-  at::Tensor operator()(const std::string& layer, const at::Tensor& query, const at::Tensor& key,
-                        const at::Tensor& value) const;
+  at::Tensor operator()(const std::string& layer, const ProjectedHeads& heads) const;
 
  private:
   struct Pass {
-    AttentionInputs Select(const at::Tensor& query, const at::Tensor& all_pairs) const;
-
     at::Tensor queries;
     at::Tensor keys;
     AttentionKernel kernel;
   };
 
-  // `pairs` holds the keys and values, stacked as [tokens, 2, kv_heads, dim].
-  AttentionOutput Forward(const std::string& label, const at::Tensor& query,
-                          const at::Tensor& pairs) const;
-  // Returns the gradients of `query` and `pairs`.
-  std::vector<at::Tensor> Backward(const std::string& label, const at::Tensor& query,
-                                   const at::Tensor& pairs, const AttentionOutput& attended,
-                                   const at::Tensor& gradient) const;
+  AttentionOutput Forward(const std::string& label, const RotatedHeads& heads) const;
+  // Returns the gradients, in which a KV head's may be split over its query heads.
+  AttentionInputs Backward(const std::string& label, const RotatedHeads& heads,
+                           const AttentionOutput& attended, const at::Tensor& gradient) const;
 
   const ProcessGroup context_;
   const AttentionKernel within_runs_;

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "batch/work_sizes.h"
 #include "worker/layers/decoder.h"
 #include "worker/ops/softmax.h"
 
@@ -20,7 +19,8 @@ class TargetLogProbs {
   struct Settings {
     double temperature = 1;
     bool with_entropy = false;
-    int64_t chunk_elements = kLogitChunkElements;
+    // The maximum number of logits in a chunk.
+    int64_t chunk_elements;
   };
 
   // normed: [targets, hidden]; unembedding: [this rank's vocabulary, hidden]; tokens: [targets]
@@ -39,10 +39,6 @@ class TargetLogProbs {
                       const at::Tensor& entropy_gradient = {});
 
  private:
-  // Returns the log-sum-exp, the target's log-prob and the entropy, as [3, rows]. All three are
-  // over this rank's shard of the vocabulary alone.
-  at::Tensor ChunkStatistics(size_t chunk);
-
   const Decoder& decoder_;
   const at::Tensor unembedding_;
   const Settings settings_;
@@ -56,8 +52,8 @@ class TargetLogProbs {
   at::Tensor entropy_;
   // The log of the total probability of this rank's shard of the vocabulary: [targets, 1].
   at::Tensor own_log_mass_;
-  // The softmax statistics of each chunk, over this rank's shard of the vocabulary alone.
-  std::vector<Softmax> softmaxes_;
+  // The softmax summary of each chunk, over this rank's shard of the vocabulary alone.
+  std::vector<at::Tensor> summaries_;
   // The logits of the last chunk, which are kept because backward starts with that chunk.
   at::Tensor last_logits_;
 };

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "worker/memory/device.h"
+#include "worker/ops/norm.h"
 
 namespace rankherd {
 namespace {

@@ -9,6 +9,8 @@
 #include <memory>
 #include <mutex>
 
+#include "batch/work_sizes.h"
+
 namespace rankherd {
 namespace {
 
@@ -23,11 +25,28 @@ void AskForHugePages(void* data, size_t bytes) {
     madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
+// glibc maps each allocation of this size or more anew, and the kernel then clears its pages.
+constexpr size_t kLeastMappedBytes = 32 << 20;
+// The latest freed block of up to this size is kept, because each micro-batch's logits need one.
+constexpr size_t kLargestSpareBytes = 4 * LogitChunkElements(/*on_gpu=*/false) + (1 << 20);
+std::atomic<void*> spare_block = nullptr;
+
+void* AllocateOnHost(size_t bytes) {
+  if (bytes >= kLeastMappedBytes) {
+    void* spare = spare_block.exchange(nullptr);
+    const size_t room = malloc_usable_size(spare);
+    if (room >= bytes && room <= bytes + bytes / 8) return spare;
+    c10::free_cpu(spare);
+  }
+  void* data = c10::alloc_cpu(bytes);
+  AskForHugePages(data, bytes);
+  return data;
+}
+
 class CountingCPUAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    void* data = c10::alloc_cpu(bytes);
-    AskForHugePages(data, bytes);
+    void* data = AllocateOnHost(bytes);
     const int64_t held = host_held_bytes += static_cast<int64_t>(malloc_usable_size(data));
     int64_t peak = host_peak_bytes;
     while (peak < held && !host_peak_bytes.compare_exchange_weak(peak, held)) continue;
@@ -42,8 +61,10 @@ class CountingCPUAllocator final : public c10::Allocator {
 
  private:
   static void Free(void* data) {
-    host_held_bytes -= static_cast<int64_t>(malloc_usable_size(data));
-    c10::free_cpu(data);
+    const size_t bytes = malloc_usable_size(data);
+    host_held_bytes -= static_cast<int64_t>(bytes);
+    const bool is_kept = bytes >= kLeastMappedBytes && bytes <= kLargestSpareBytes;
+    c10::free_cpu(is_kept ? spare_block.exchange(data) : data);
   }
 };
 
@@ -54,7 +75,7 @@ void UseHostAllocator() {
   std::call_once(once, [] {
     // Activations are freed and allocated again at every layer. By default glibc returns their
     // memory to the kernel each time, and the resulting page faults cost more than the arithmetic.
-    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_MMAP_THRESHOLD, kLeastMappedBytes);
     mallopt(M_TRIM_THRESHOLD, -1);
     c10::SetCPUAllocator(new CountingCPUAllocator);
   });

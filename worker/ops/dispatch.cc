@@ -4,10 +4,12 @@
 #include <ATen/Version.h>
 
 #include <algorithm>
+#include <atomic>
 #include <string>
 
 #include "common/math.h"
 #include "sharding/slice.h"
+#include "worker/ops/gpu/launch.h"
 
 namespace rankherd {
 
@@ -18,7 +20,7 @@ Processor& ThisProcessor() {
                                      : capability == "AVX2" ? &avx2::kKernels
                                                             : nullptr,
                      .has_bf16 = __builtin_cpu_supports("avx512bf16") != 0,
-                     .prefers_onednn = at::hasMKLDNN() && !__builtin_cpu_is("intel")};
+                     .prefers_own_matmul = !__builtin_cpu_is("intel")};
   }();
   return processor;
 }
@@ -28,6 +30,12 @@ const CpuKernels* CpuKernelsFor(const at::Tensor& tensor) {
   if (instructions == nullptr || !tensor.is_cpu()) return nullptr;
   if (tensor.scalar_type() == at::kFloat) return &instructions->fp32;
   return tensor.scalar_type() == at::kBFloat16 ? &instructions->bf16 : nullptr;
+}
+
+bool SuitsGpuKernels(const at::Tensor& tensor) {
+  const gpu::Launcher* launcher = ThisProcessor().gpu_kernels;
+  return launcher != nullptr && tensor.device().type() == launcher->device &&
+         (tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kBFloat16);
 }
 
 TensorRows::TensorRows(const at::Tensor& tensor)
@@ -44,6 +52,13 @@ TensorRows::TensorRows(const at::Tensor& tensor)
 void InParallel(int64_t count, int64_t cost, absl::FunctionRef<void(int64_t, int64_t)> visit) {
   constexpr int64_t kWorthAThread = 16384;
   at::parallel_for(0, count, DivideUp(kWorthAThread, std::max<int64_t>(1, cost)), visit);
+}
+
+void ForEachTask(int64_t count, absl::FunctionRef<void(int64_t)> visit) {
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, count, 1, [&](int64_t /*first*/, int64_t /*end*/) {
+    for (int64_t task = next++; task < count; task = next++) visit(task);
+  });
 }
 
 ThreadScratch::ThreadScratch(int64_t floats)

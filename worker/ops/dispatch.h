@@ -1,8 +1,8 @@
-// This file chooses between ATen and the fused CPU kernels, and spreads a CPU kernel over a
+// This file chooses between ATen and rankherd's own kernels, and spreads a CPU kernel over a
 // tensor's rows and over threads.
 //
-// Each operation in this folder is written twice: in ATen, which a GPU runs, and as a CPU kernel.
-// Tests compare the two.
+// Each operation in this folder takes whole tensors, and has up to three implementations: a kernel
+// in gpu/, a kernel in cpu/, and ATen, which runs if neither applies. One test checks all three.
 #pragma once
 
 #include <cstddef>
@@ -14,21 +14,30 @@
 
 namespace rankherd {
 
+namespace gpu {
+struct Launcher;
+}
+
 struct Processor {
   // The kernels for this CPU. If this is null, ATen runs every operation. LibTorch's environment
   // variable ATEN_CPU_CAPABILITY can select a lower instruction set.
   const InstructionSet* instructions = nullptr;
   bool has_bf16 = false;
-  // Whether fp32 matmuls should use oneDNN. ATen uses MKL for them, which runs its fastest code
-  // only on Intel's processors.
-  bool prefers_onednn = false;
+  // Whether fp32 matmuls should use rankherd's own kernel. ATen uses MKL for them, which runs its
+  // fastest code only on Intel's processors.
+  bool prefers_own_matmul = false;
+  // This launches the GPU kernels. It is null unless UseDevice() has found them to agree with ATen.
+  const gpu::Launcher* gpu_kernels = nullptr;
 };
 
-// Returns the features of this machine's CPU. Only tests modify the result.
+// Returns the features of this process's CPU and GPU.
 Processor& ThisProcessor();
 
 // Returns the CPU kernels for the dtype of `tensor`, or null if ATen has to handle the tensor.
 const CpuKernels* CpuKernelsFor(const at::Tensor& tensor);
+
+// Returns whether the kernels in gpu/ can take `tensor`.
+bool SuitsGpuKernels(const at::Tensor& tensor);
 
 // TensorRows gives pointers to the rows along the last axis of a CPU tensor. The tensor has at most
 // three axes, and must outlive this object.
@@ -54,6 +63,10 @@ class TensorRows {
 // Calls `visit(first, end)` on ranges that cover [0, count), using as many of LibTorch's threads as
 // the work justifies. `cost` is roughly the number of elements that one item reads.
 void InParallel(int64_t count, int64_t cost, absl::FunctionRef<void(int64_t, int64_t)> visit);
+
+// Calls `visit` for each task in [0, count). Each thread takes the next task when it is free, which
+// suits tasks of uneven cost.
+void ForEachTask(int64_t count, absl::FunctionRef<void(int64_t)> visit);
 
 template <class Visitor>
 void ForEachRow(const TensorRows& rows, Visitor visit) {

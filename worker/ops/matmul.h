@@ -3,7 +3,6 @@
 #pragma once
 
 #include <functional>
-#include <vector>
 
 #include "collectives/torch.h"
 #include "worker/ops/low_rank.h"
@@ -33,15 +32,9 @@ struct Operand {
 
 // Computes a differentiable linear layer. Backward accumulates directly into `weight.grad()`, which
 // must by then be set to an fp32 tensor, and gives autograd no gradient for the weight. The same
-// holds for the adapter's factors. A weight that does not require a gradient costs no matmul for
-// one. x: [tokens, in]; weight: [out, in]; bias: [out], or undefined
+// holds for the bias and for the adapter's factors. A weight that does not require a gradient costs
+// no matmul for one. x: [tokens, in]; weight: [out, in]; bias: [out], or undefined
 at::Tensor Linear(const Operand& x, const at::Tensor& weight, const at::Tensor& bias,
                   const Adapter& adapter = {});
-
-// Computes a grouped GEMM: each run of consecutive rows of `x` is multiplied by its own matrix.
-// `runs` has the length of each run, which may be 0. Gradients work as in Linear().
-// weights: [runs * out, in]
-at::Tensor GroupedLinear(const Operand& x, const at::Tensor& weights,
-                         const std::vector<int64_t>& runs);
 
 }  // namespace rankherd

@@ -7,44 +7,54 @@
 
 #include "batch/work_sizes.h"
 #include "common/math.h"
-#include "sharding/slice.h"
-#include "worker/ops/attention.h"
-#include "worker/ops/dispatch.h"
+#include "worker/ops/gpu/launch.h"
 
 namespace rankherd {
-namespace {
 
-at::Tensor AttendByKernel(const CpuKernels& kernels, const at::Tensor& query,
-                          const at::Tensor& keys, const at::Tensor& values,
-                          const PageTable& table) {
+PagedAttention::PagedAttention(const PageTable& table, int64_t page_tokens, int64_t group,
+                               std::optional<int64_t> window)
+    : width_(table.pages.size(1)), page_tokens_(page_tokens), group_(group) {
+  at::Tensor lengths = table.lengths;
+  at::Tensor starts = table.pages * page_tokens;
+  if (window) {
+    const at::Tensor ends = lengths.cumsum(1, at::kInt);
+    const at::Tensor later_tokens = ends.slice(1, -1) - ends;
+    lengths = at::minimum(lengths, (*window - later_tokens).clamp_min(0));
+    starts += table.lengths - lengths;
+  }
+  lengths_ = lengths.flatten().contiguous();
+  starts_ = at::constant_pad_nd(starts.flatten(), {0, 1});
+  if (starts_.is_cuda())
+    query_bounds_ = at::arange(0, starts_.size(0) * group, group, starts_.options());
+}
+
+at::Tensor PagedAttention::AttendOnCpu(const at::Tensor& query, const CachedLayer& cache) const {
+  const CpuKernels& kernels = *CpuKernelsFor(query);
   const int64_t rows = query.size(0);
-  const int64_t kv_heads = keys.size(0);
-  const int64_t heads = query.size(1) / kv_heads;
-  const int64_t width = table.pages.size(1);
-  const int64_t page_tokens = keys.size(2);
-  const int64_t dim = keys.size(3);
+  const int64_t kv_heads = cache.keys.size(0);
+  const int64_t dim = query.size(2);
   at::Tensor out = at::empty(query.sizes(), query.options());
   const TensorRows from(query);
   const TensorRows to(out);
-  const TensorRows all_keys(keys.view({kv_heads, -1}));
-  const TensorRows all_values(values.view({kv_heads, -1}));
-  const ThreadScratch scratch(heads * (width * page_tokens + kWidestVector));
+  const TensorRows all_keys(cache.keys.view({kv_heads, -1}));
+  const TensorRows all_values(cache.values.view({kv_heads, -1}));
+  const ThreadScratch scratch(group_ * (width_ * page_tokens_ + kWidestVector));
   // Rows vary fastest, because neighbouring rows share a prompt, whose pages then stay in the CPU's
   // cache.
-  InParallel(kv_heads * rows, width * page_tokens * dim, [&](int64_t first, int64_t end) {
+  InParallel(kv_heads * rows, width_ * page_tokens_ * dim, [&](int64_t first, int64_t end) {
     for (int64_t item = first; item < end; ++item) {
       const int64_t kv_head = item / rows;
       const int64_t row = item % rows;
-      const int64_t first_head = (row * kv_heads + kv_head) * heads;
+      const int64_t first_head = (row * kv_heads + kv_head) * group_;
       kernels.attend({.queries = from[first_head],
                       .keys = all_keys[kv_head],
                       .values = all_values[kv_head],
                       .out = to[first_head],
-                      .pages = table.pages.const_data_ptr<int32_t>() + row * width,
-                      .lengths = table.lengths.const_data_ptr<int32_t>() + row * width,
-                      .page_count = width,
-                      .page_tokens = page_tokens,
-                      .heads = heads,
+                      .starts = starts_.const_data_ptr<int32_t>() + row * width_,
+                      .lengths = lengths_.const_data_ptr<int32_t>() + row * width_,
+                      .page_count = width_,
+                      .page_tokens = page_tokens_,
+                      .heads = group_,
                       .dim = dim,
                       .scratch = scratch.own()});
     }
@@ -52,84 +62,84 @@ at::Tensor AttendByKernel(const CpuKernels& kernels, const at::Tensor& query,
   return out;
 }
 
-// Attends to each entry of the page table as a separate attention problem. The query heads that
-// share a KV head (a GQA group) act as the problem's sequence of queries, so `queries` is [entries,
-// heads per KV head, kv_heads, dim].
-AttentionOutput AttendEachPageByFlash(const at::Tensor& queries, const at::Tensor& keys,
-                                      const at::Tensor& values, const PageTable& table) {
-  const int64_t heads = queries.size(1);
-  const auto by_token = [](const at::Tensor& x) { return x.flatten(1, 2).transpose(0, 1); };
-  // Each problem's keys start at its page's first slot, and `seqused_k` gives their number.
+// The query heads that share a KV head act as the sequence of queries of each problem.
+AttentionOutput PagedAttention::AttendEachByFlash(const at::Tensor& queries,
+                                                  const CachedLayer& cache, int64_t first) const {
+  const int64_t entries = queries.size(0) / group_;
   const auto found = at::_flash_attention_forward(
-      queries.flatten(0, 1), by_token(keys), by_token(values),
-      at::arange(queries.size(0) + 1, table.pages.options()) * heads,
-      at::constant_pad_nd(table.pages.flatten() * keys.size(2), {0, 1}),
-      /*max_q=*/std::max<int64_t>(2, heads), /*max_k=*/keys.size(2), /*dropout_p=*/0,
+      queries, cache.keys.transpose(0, 1), cache.values.transpose(0, 1),
+      query_bounds_.narrow(0, 0, entries + 1), starts_.narrow(0, first, entries + 1),
+      /*max_q=*/std::max<int64_t>(2, group_), /*max_k=*/page_tokens_, /*dropout_p=*/0,
       /*is_causal=*/false, /*return_debug_mask=*/false, /*scale=*/{}, /*window_size_left=*/{},
-      /*window_size_right=*/{}, /*seqused_k=*/table.lengths.flatten());
-  return {std::get<0>(found).view(queries.sizes()),
-          std::get<1>(found).t().unflatten(0, {-1, heads})};
+      /*window_size_right=*/{}, /*seqused_k=*/lengths_.narrow(0, first, entries));
+  return {std::get<0>(found), std::get<1>(found).t()};
 }
 
-AttentionOutput AttendEachPageByCopy(const at::Tensor& queries, const at::Tensor& keys,
-                                     const at::Tensor& values, const PageTable& table) {
-  const at::Tensor unused =  // [entries, page tokens]
-      at::arange(keys.size(2), table.lengths.options()) >= table.lengths.view({-1, 1});
-  const auto copy = [&](const at::Tensor& cache) {
-    return cache.index_select(1, table.pages.flatten()).to(at::kFloat);
+AttentionOutput PagedAttention::AttendEachByCopy(const at::Tensor& queries,
+                                                 const CachedLayer& cache, int64_t first) const {
+  const int64_t entries = queries.size(0) / group_;
+  const at::Tensor offsets = at::arange(page_tokens_, lengths_.options());
+  const at::Tensor unused = offsets >= lengths_.narrow(0, first, entries).unsqueeze(1);
+  const at::Tensor slots =
+      (starts_.narrow(0, first, entries).unsqueeze(1) + offsets).masked_fill_(unused, 0).flatten();
+  const auto copy = [&](const at::Tensor& all) {
+    return all.index_select(1, slots).unflatten(1, {entries, -1}).to(at::kFloat);
   };
-  // The scores are [kv_heads, entries, heads per KV head, page tokens].
-  const at::Tensor scores = queries.permute({2, 0, 1, 3})
+  // The scores are [kv_heads, entries, group, page tokens].
+  const at::Tensor scores = queries.transpose(0, 1)
+                                .unflatten(1, {entries, -1})
                                 .to(at::kFloat)
-                                .matmul(copy(keys).transpose(2, 3))
-                                .div_(std::sqrt(keys.size(3)))
+                                .matmul(copy(cache.keys).transpose(2, 3))
+                                .div_(std::sqrt(queries.size(2)))
                                 .masked_fill_(unused.unsqueeze(1), -1e30);
   const at::Tensor output =
-      scores.softmax(3).matmul(copy(values).masked_fill_(unused.unsqueeze(2), 0));
-  return {output.permute({1, 2, 0, 3}), scores.logsumexp(3).permute({1, 2, 0})};
+      scores.softmax(3).matmul(copy(cache.values).masked_fill_(unused.unsqueeze(2), 0));
+  return {output.flatten(1, 2).transpose(0, 1), scores.logsumexp(3).flatten(1).t()};
 }
 
-// Attends to each page separately, and merges a row's results by log-sum-exp, as Flash-Decoding
-// does.
-at::Tensor AttendAndMergePages(const at::Tensor& query, const at::Tensor& keys,
-                               const at::Tensor& values, const PageTable& table) {
+at::Tensor PagedAttention::AttendAndMerge(const at::Tensor& queries, const CachedLayer& cache,
+                                          int64_t first) const {
   // FlashAttention reads the cache in place, so the head size cannot be padded to suit it.
-  const bool by_flash = SuitsCudaFlash(query) && query.size(2) % kCudaHeadMultiple == 0;
-  const at::Tensor queries = query.unflatten(1, {keys.size(0), -1})
-                                 .transpose(1, 2)
-                                 .unsqueeze(1)
-                                 .expand({-1, table.pages.size(1), -1, -1, -1})
-                                 .contiguous()
-                                 .flatten(0, 1);
-  const AttentionOutput per_page =
-      (by_flash ? AttendEachPageByFlash : AttendEachPageByCopy)(queries, keys, values, table);
-  const at::Tensor shares = per_page.lse.masked_fill(table.lengths.view({-1, 1, 1}) == 0, -INFINITY)
-                                .unflatten(0, table.pages.sizes())
+  const bool by_flash = SuitsCudaFlash(queries) && queries.size(2) % kCudaHeadMultiple == 0;
+  const auto [parts, lse] =
+      by_flash ? AttendEachByFlash(queries, cache, first) : AttendEachByCopy(queries, cache, first);
+  const int64_t rows = queries.size(0) / group_ / width_;
+  const at::Tensor lengths = lengths_.narrow(0, first, rows * width_);
+  if (SuitsGpuKernels(queries)) {
+    at::Tensor out = queries.new_empty({rows, group_ * queries.size(1), queries.size(2)});
+    gpu::Launch(
+        gpu::MergePages{gpu::Input(parts), gpu::Input(lse.unsqueeze(2)),
+                        gpu::ListOf<int32_t>(lengths), static_cast<int>(width_), gpu::Output(out)},
+        rows, out.size(1) * DivideUp(out.size(2), gpu::kPack));
+    return out;
+  }
+  const at::Tensor shares = lse.unflatten(0, {rows, width_, group_})
+                                .masked_fill(lengths.view({rows, width_, 1, 1}) == 0, -INFINITY)
                                 .softmax(1);
-  return (per_page.output.unflatten(0, table.pages.sizes()) * shares.unsqueeze(4))
+  return (parts.unflatten(0, {rows, width_, group_}) * shares.unsqueeze(4))
       .sum(1)
       .transpose(1, 2)
       .flatten(1, 2)
-      .to(query.scalar_type());
+      .to(queries.scalar_type());
 }
 
-}  // namespace
-
-at::Tensor AttendToPages(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
-                         const PageTable& table) {
-  if (const CpuKernels* kernels = CpuKernelsFor(query))
-    return AttendByKernel(*kernels, query.contiguous(), keys, values, table);
-  const int64_t at_once = std::max<int64_t>(1, kMaxPageVisits / table.pages.size(1));
-  if (query.size(0) <= at_once) return AttendAndMergePages(query, keys, values, table);
-  std::vector<at::Tensor> parts(DivideUp(query.size(0), at_once));
-  for (int64_t part = 0; part < std::ssize(parts); ++part) {
-    const auto rows = [&](const at::Tensor& x) {
-      return x.slice(0, part * at_once, (part + 1) * at_once);
-    };
-    parts[part] =
-        AttendAndMergePages(rows(query), keys, values, {rows(table.pages), rows(table.lengths)});
+at::Tensor PagedAttention::Attend(const at::Tensor& query, const CachedLayer& cache) const {
+  if (CpuKernelsFor(query) != nullptr) return AttendOnCpu(query.contiguous(), cache);
+  const int64_t at_once = std::max<int64_t>(1, kMaxPageVisits / width_);
+  std::vector<at::Tensor> parts;
+  for (int64_t row = 0; row < query.size(0); row += at_once) {
+    parts.push_back(AttendAndMerge(
+        QueriesForPages(query.slice(0, row, row + at_once), cache.keys.size(0), width_), cache,
+        row * width_));
   }
-  return at::cat(parts);
+  return parts.size() == 1 ? parts.front() : at::cat(parts);
+}
+
+at::Tensor PagedAttention::StoreAndAttend(const ProjectedHeads& heads, const CachedLayer& cache,
+                                          const at::Tensor& slots) const {
+  if (CpuKernelsFor(heads.qkv) != nullptr || lengths_.size(0) > kMaxPageVisits)
+    return Attend(heads.RotateAndStore(cache, slots).query, cache);
+  return AttendAndMerge(heads.RotateForPages(cache, slots, width_), cache, /*first=*/0);
 }
 
 }  // namespace rankherd

@@ -1,8 +1,10 @@
 #include "worker/ops/softmax.h"
 
 #include <algorithm>
+#include <array>
 
-#include "worker/ops/dispatch.h"
+#include "common/math.h"
+#include "worker/ops/gpu/launch.h"
 
 namespace rankherd {
 namespace {
@@ -31,37 +33,58 @@ at::Tensor SoftmaxByAten(const at::Tensor& logits) {
 
 }  // namespace
 
-Softmax Softmax::Of(const at::Tensor& logits, bool with_entropy) {
-  if (const CpuKernels* kernels = CpuKernelsFor(logits)) {
-    const at::Tensor found = at::empty({logits.size(0), 3}, logits.options());
-    auto* summaries = static_cast<SoftmaxSummary*>(found.data_ptr());
+at::Tensor SummarizeSoftmax(const at::Tensor& logits, const at::Tensor& targets,
+                            bool with_entropy) {
+  at::Tensor summary = logits.new_empty({logits.size(0), kSummaryColumns});
+  if (SuitsGpuKernels(logits)) {
+    gpu::Launch(gpu::SoftmaxForward{gpu::Input(logits), gpu::ListOf<int64_t>(targets),
+                                    gpu::Output(summary)},
+                logits.size(0), DivideUp(logits.size(1), gpu::kPack));
+  } else if (const CpuKernels* kernels = CpuKernelsFor(logits)) {
     const TensorRows rows(logits);
-    ForEachRow(rows, [&](int64_t row) {
-      summaries[row] = kernels->summarize(static_cast<float*>(rows[row]), rows.width());
+    const TensorRows out(summary);
+    ForEachRow(rows, [&, target = targets.const_data_ptr<int64_t>()](int64_t row) {
+      const auto* own = static_cast<const float*>(rows[row]);
+      const auto [peak, lse, entropy] = kernels->summarize(own, rows.width());
+      std::ranges::copy(std::array{peak, lse, entropy, own[target[row]] - peak - lse},
+                        static_cast<float*>(out[row]));
     });
-    return {found.narrow(1, 0, 1), found.narrow(1, 1, 1), found.narrow(1, 2, 1)};
+  } else {
+    const at::Tensor logprobs = LogSoftmaxByAten(logits);
+    const at::Tensor lse = -logprobs.amax(1);
+    at::stack_out(summary,
+                  {logits.amax(1), lse,
+                   with_entropy ? -logprobs.exp().mul_(logprobs).sum(1) : at::zeros_like(lse),
+                   logprobs.gather(1, targets.unsqueeze(1)).squeeze(1)},
+                  1);
   }
-  const at::Tensor logprobs = LogSoftmaxByAten(logits);
-  return {logits.amax(1, /*keepdim=*/true), -logprobs.amax(1, /*keepdim=*/true),
-          with_entropy ? -logprobs.exp().mul_(logprobs).sum(1, /*keepdim=*/true) : at::Tensor()};
+  return summary;
 }
 
-at::Tensor Softmax::Weigh(const at::Tensor& logits, const at::Tensor& constant,
-                          const at::Tensor& slope) const {
+at::Tensor SoftmaxGradient(const at::Tensor& logits, const at::Tensor& targets,
+                           const at::Tensor& summary, const at::Tensor& factors,
+                           at::ScalarType type) {
+  if (SuitsGpuKernels(logits)) {
+    at::Tensor out = type == at::kFloat ? logits : at::empty_like(logits, type);
+    gpu::Launch(gpu::SoftmaxBackward{gpu::Input(logits), gpu::ListOf<int64_t>(targets),
+                                     gpu::Input(summary), gpu::Input(factors), gpu::Output(out)},
+                logits.size(0), DivideUp(logits.size(1), gpu::kPack));
+    return out;
+  }
   if (const CpuKernels* kernels = CpuKernelsFor(logits)) {
-    const at::Tensor columns =
-        at::cat({peak, lse, constant, slope.defined() ? slope : at::zeros_like(constant)}, 1);
-    const auto given = columns.accessor<float, 2>();
+    const auto found = summary.accessor<float, 2>();
+    const auto given = factors.accessor<float, 2>();
     const TensorRows rows(logits);
     ForEachRow(rows, [&](int64_t row) {
-      kernels->weigh(static_cast<float*>(rows[row]), {given[row][0], given[row][1], 0},
-                     given[row][2], given[row][3], rows.width());
+      kernels->weigh(static_cast<float*>(rows[row]), {found[row][kPeak], found[row][kLse], 0},
+                     given[row][0], given[row][1], rows.width());
     });
-    return logits;
+  } else {
+    logits.sub_(summary.narrow(1, kPeak, 1)).sub_(summary.narrow(1, kLse, 1));
+    const at::Tensor factor = at::addcmul(factors.narrow(1, 0, 1), logits, factors.narrow(1, 1, 1));
+    logits.exp_().mul_(factor);
   }
-  const at::Tensor logprobs = logits.sub_(peak).sub_(lse);
-  const at::Tensor factor = slope.defined() ? at::addcmul(constant, logprobs, slope) : constant;
-  return logprobs.exp_().mul_(factor);
+  return logits.scatter_add_(1, targets.unsqueeze(1), factors.narrow(1, 2, 1)).to(type);
 }
 
 at::Tensor ToProbabilities(const at::Tensor& logits) {

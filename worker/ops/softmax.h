@@ -6,22 +6,20 @@
 
 namespace rankherd {
 
-// Softmax holds the statistics of each row, as [rows, 1] tensors. `peak` is the largest logit, and
-// log p = logit - peak - lse.
-struct Softmax {
-  // Computes the statistics of `logits`. Unless `with_entropy` is set, `entropy` may be undefined.
-  static Softmax Of(const at::Tensor& logits, bool with_entropy);
+// These are the columns of a summary. The peak is the largest logit, and log p = logit - peak -
+// lse.
+enum SummaryColumn : uint8_t { kPeak, kLse, kEntropy, kTargetLogProb, kSummaryColumns };
 
-  // Overwrites the logits with p * (constant + slope * log p), and returns them. The gradients of
-  // log-probs and of the entropy have this form. `constant` and `slope` are [rows, 1], and an
-  // undefined `slope` counts as 0.
-  at::Tensor Weigh(const at::Tensor& logits, const at::Tensor& constant,
-                   const at::Tensor& slope) const;
+// Returns the summary of each row, given each row's target token. Unless `with_entropy` is set, the
+// entropy may be 0.
+at::Tensor SummarizeSoftmax(const at::Tensor& logits, const at::Tensor& targets, bool with_entropy);
 
-  at::Tensor peak;
-  at::Tensor lse;
-  at::Tensor entropy;
-};
+// Returns p * (a + b * log p) + c * [token is the target] in `type`, and may overwrite `logits`.
+// The gradients of a log-prob and of the entropy have this form. `factors` is [rows, 3], and has
+// each row's a, b and c.
+at::Tensor SoftmaxGradient(const at::Tensor& logits, const at::Tensor& targets,
+                           const at::Tensor& summary, const at::Tensor& factors,
+                           at::ScalarType type);
 
 // Returns the softmax of each row, and may overwrite `logits`.
 at::Tensor ToProbabilities(const at::Tensor& logits);

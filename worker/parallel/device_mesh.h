@@ -10,9 +10,10 @@ namespace rankherd {
 
 // A default DeviceMesh is a single rank on the CPU.
 struct DeviceMesh {
-  // Connects the process groups, and blocks until all ranks of the role have joined.
+  // Connects the process groups, and blocks until all ranks of the role have joined. If
+  // `for_graphs` is set, CUDA graphs can capture the tensor-parallel collectives.
   static DeviceMesh Connect(ActorContext& context, const wire::Mesh& description, Use use,
-                            at::Device device);
+                            at::Device device, bool for_graphs = false);
 
   // Waits until the collectives of all groups are complete and checked. Call it before a result
   // leaves the actor. See Communicator::Settle().

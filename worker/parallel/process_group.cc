@@ -14,10 +14,12 @@ at::Tensor EmptyWithRows(const at::Tensor& like, int64_t rows) {
 
 }  // namespace
 
-ProcessGroup ProcessGroup::Join(ActorContext& context, std::string_view name, at::Device device) {
+ProcessGroup ProcessGroup::Join(ActorContext& context, std::string_view name, at::Device device,
+                                bool for_graphs) {
   const std::unique_ptr<Rendezvous> members = ValueOrThrow(context.JoinGroup(name));
   ProcessGroup group;
-  group.shared_ = std::make_shared<Shared>(Shared{Communicator::Connect(*members, device), device});
+  group.shared_ =
+      std::make_shared<Shared>(Shared{Communicator::Connect(*members, device, for_graphs), device});
   return group;
 }
 
@@ -120,6 +122,21 @@ int64_t ProcessGroup::Agree(int64_t value, Reduction reduction, std::string_view
 
 void ProcessGroup::Settle() const {
   if (shared_ != nullptr) shared_->communicator->Settle();
+}
+
+Pending ProcessGroup::Latest() const {
+  return size() == 1 ? Pending() : Pending(shared_->communicator->Latest());
+}
+
+uint64_t ProcessGroup::Capture(absl::FunctionRef<void()> record) const {
+  if (size() > 1) return shared_->communicator->Capture(record);
+  record();
+  return 0;
+}
+
+void ProcessGroup::Replay(uint64_t digest, const std::function<void()>& launch,
+                          const at::Tensor& output) const {
+  size() == 1 ? launch() : shared_->communicator->Replay(digest, launch, output).Wait();
 }
 
 void ProcessGroup::ArmDrills(const Drills& drills, int rank) const {

@@ -22,6 +22,9 @@ class [[nodiscard]] Pending {
   void Wait() {
     if (work_) work_->Wait();
   }
+  void Settle() {
+    if (work_) work_->Settle();
+  }
 
  private:
   std::optional<Work> work_;
@@ -34,7 +37,8 @@ class ProcessGroup {
   // Creates a group that has only this rank.
   ProcessGroup() = default;
   // Joins the group `name`, and blocks until all members have joined.
-  static ProcessGroup Join(ActorContext& context, std::string_view name, at::Device device);
+  static ProcessGroup Join(ActorContext& context, std::string_view name, at::Device device,
+                           bool for_graphs = false);
 
   int rank() const { return shared_ ? shared_->communicator->rank() : 0; }
   int size() const { return shared_ ? shared_->communicator->size() : 1; }
@@ -67,6 +71,11 @@ class ProcessGroup {
   int64_t Agree(int64_t value, Reduction reduction, std::string_view label) const;
 
   void Settle() const;
+  Pending Latest() const;
+
+  // These work as in Communicator. Replay() also makes later kernels wait for the graph.
+  uint64_t Capture(absl::FunctionRef<void()> record) const;
+  void Replay(uint64_t digest, const std::function<void()>& launch, const at::Tensor& output) const;
 
   // If `drills` has a collective fault for `rank`, makes this group skip its next reduction,
   // all-gather, send or receive, or run it with a wrong shape.

@@ -5,7 +5,7 @@
 namespace rankherd {
 
 at::Tensor TensorParallel::Enter(const at::Tensor& hidden, const std::string& label) const {
-  if (ranks_.size() == 1 || sequence_) return hidden;
+  if (!SumsGradientOnEntry()) return hidden;
   return WithPullback(hidden.detach(), {hidden}, [*this, label](const at::Tensor& gradient) {
     return std::vector{
         ranks_.AllReduce(gradient.clone(at::MemoryFormat::Contiguous), label + ".backward")};

@@ -28,6 +28,7 @@ class TensorParallel {
   // Marks the start of a sublayer. Forward is the identity. Without sequence parallelism, backward
   // all-reduces the gradient, as Megatron's `f` operator does.
   at::Tensor Enter(const at::Tensor& hidden, const std::string& label) const;
+  bool SumsGradientOnEntry() const { return ranks_.size() > 1 && !sequence_; }
 
   // Applies this rank's output features (rows of the weight) to all tokens. With sequence
   // parallelism, it first all-gathers the tokens.

@@ -1,6 +1,7 @@
 #include "worker/rollout/chunk_attention.h"
 
 #include "worker/memory/device.h"
+#include "worker/ops/rows.h"
 
 namespace rankherd {
 
@@ -36,15 +37,15 @@ ChunkAttention::ChunkAttention(const std::vector<Chunk>& chunks, at::Device devi
   slots_ = ToIndex(slots, device);
 }
 
-at::Tensor ChunkAttention::operator()(const KvCache& cache, int64_t layer,
+at::Tensor ChunkAttention::operator()(const CachedLayer& cache,
                                       const AttentionInputs& inputs) const {
-  const auto [within, lse] = within_chunks_.Forward(inputs);
-  if (!over_contexts_) return within;
-  const AttentionOutput merged = {within.to(at::kFloat), lse};
-  MergeAttention(
-      merged, queries_,
-      over_contexts_->Forward(cache.Gather(layer, inputs.query.index_select(0, queries_), slots_)));
-  return merged.output.to(inputs.query.scalar_type());
+  const AttentionOutput attended = within_chunks_.Forward(inputs);
+  if (!over_contexts_) return attended.output;
+  const std::vector<at::Tensor> own = GatherRows({{inputs.query, queries_},
+                                                  {cache.keys.transpose(0, 1), slots_},
+                                                  {cache.values.transpose(0, 1), slots_}});
+  MergeAttention(attended, queries_, over_contexts_->Forward({own[0], own[1], own[2]}));
+  return attended.output;
 }
 
 }  // namespace rankherd

@@ -6,7 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "worker/rollout/kv_cache.h"
+#include "worker/layers/attention_kernel.h"
+#include "worker/ops/heads.h"
 
 namespace rankherd {
 
@@ -23,7 +24,7 @@ class ChunkAttention {
 
   // `inputs` has the tokens of all chunks, in order. A chunk's context may include the tokens of
   // another chunk, so all of them must already be stored in `cache`.
-  at::Tensor operator()(const KvCache& cache, int64_t layer, const AttentionInputs& inputs) const;
+  at::Tensor operator()(const CachedLayer& cache, const AttentionInputs& inputs) const;
 
  private:
   AttentionKernel within_chunks_;

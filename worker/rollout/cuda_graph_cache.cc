@@ -2,8 +2,11 @@
 
 #include <tuple>
 
+#include "common/status.h"
 #include "runtime/exception.h"
 #include "worker/memory/device.h"
+#include "worker/memory/stable_buffer.h"
+#include "worker/ops/pointwise.h"
 
 #if RANKHERD_WITH_CUDA
 #include <ATen/cuda/CUDAGraph.h>
@@ -17,29 +20,51 @@ struct CudaGraphCache::Recording {
 #if RANKHERD_WITH_CUDA
   std::unique_ptr<at::cuda::CUDAGraph> graph;
   at::Tensor output;
+  uint64_t collectives = 0;
 #endif
 };
 
-CudaGraphCache::CudaGraphCache() = default;
+absl::Status CudaGraphCache::TryOn(at::Device device) {
+  bool agrees = true;
+  RH_TRY(Catch([&] {
+    constexpr int64_t kSide = 16;
+    StableBuffer buffer(device, kSide * kSide * sizeof(float));
+    CudaGraphCache graphs(device);
+    for (int round = 1; round <= 2; ++round) {
+      const at::Tensor values = (at::arange(kSide * kSide) * round).sin().view({kSide, kSide});
+      const at::Tensor weight = buffer.Allocate(values.sizes(), at::kFloat).copy_(values);
+      const auto function = [&](at::TensorList in) { return Swiglu(in[0].mm(weight)).value; };
+      agrees &= graphs.Run(function, {values}).cpu().allclose(function({values.to(device)}).cpu());
+      buffer.Free();
+    }
+  }));
+  return agrees ? absl::OkStatus() : absl::DataLossError("a CUDA graph gave a wrong result");
+}
+
+CudaGraphCache::CudaGraphCache(at::Device device, ProcessGroup ranks)
+    : device_(device), ranks_(std::move(ranks)) {}
 
 CudaGraphCache::~CudaGraphCache() {
   if (first_ == nullptr) return;
-  const at::Device device = first_->inputs.front().device();
   by_shapes_.clear();
   // Nothing else can reuse the graphs' memory pool, so it is returned to the device. Errors are
   // ignored, because the next user of a broken device will report them.
-  std::ignore = Catch([&] { ReleaseFreedMemory(device); });
+  std::ignore = Catch([&] { ReleaseFreedMemory(device_); });
 }
 
 void CudaGraphCache::Record([[maybe_unused]] Function function, Recording& recording) {
 #if RANKHERD_WITH_CUDA
-  if (recording.inputs.front().is_cuda()) {
+  if (device_.is_cuda()) {
     // The default stream cannot be captured. All captures share one side stream, because cuBLAS
     // keeps a workspace for each stream that it has seen.
     static const c10::cuda::CUDAStream stream = c10::cuda::getStreamFromPool();
+    ranks_.Settle();
     c10::cuda::getCurrentCUDAStream().synchronize();
     const c10::cuda::CUDAStreamGuard on_stream(stream);
     function(recording.inputs);  // This warm-up call lets libraries initialize before the capture.
+    // NCCL may block in a capture until the other ranks capture too, so they must have come this
+    // far.
+    ranks_.Settle();
     stream.synchronize();
     recording.graph = std::make_unique<at::cuda::CUDAGraph>();
     // The capture mode is thread-local, because the watchdog's thread keeps querying CUDA events.
@@ -47,7 +72,8 @@ void CudaGraphCache::Record([[maybe_unused]] Function function, Recording& recor
         first_ == nullptr ? at::cuda::graph_pool_handle() : first_->graph->pool(),
         cudaStreamCaptureModeThreadLocal);
     try {
-      recording.output = function(recording.inputs);
+      recording.collectives =
+          ranks_.Capture([&] { recording.output = function(recording.inputs); });
     } catch (...) {
       // The worker process is reused after the job recovers, so it must not be left capturing.
       std::ignore = Catch([&] { recording.graph->capture_end(); });
@@ -64,16 +90,16 @@ at::Tensor CudaGraphCache::Run(Function function, at::TensorList inputs) {
   for (const at::Tensor& input : inputs)
     shapes.insert(shapes.end(), input.sizes().begin(), input.sizes().end());
   std::unique_ptr<Recording>& recording = by_shapes_[shapes];
-  if (recording == nullptr) {
-    recording = std::make_unique<Recording>();
-    for (const at::Tensor& input : inputs) recording->inputs.push_back(input.clone());
-    Record(function, *recording);
-  } else {
-    for (size_t i = 0; i < inputs.size(); ++i) recording->inputs[i].copy_(inputs[i]);
+  const bool is_new = recording == nullptr;
+  if (is_new) recording = std::make_unique<Recording>();
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (is_new) recording->inputs.push_back(at::empty_like(inputs[i], device_));
+    recording->inputs[i].copy_(inputs[i], /*non_blocking=*/true);
   }
+  if (is_new) Record(function, *recording);
 #if RANKHERD_WITH_CUDA
   if (recording->graph != nullptr) {
-    recording->graph->replay();
+    ranks_.Replay(recording->collectives, [&] { recording->graph->replay(); }, recording->output);
     return recording->output;
   }
 #endif

@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "collectives/torch.h"
+#include "absl/status/status.h"
+#include "worker/parallel/process_group.h"
 
 namespace rankherd {
 
@@ -15,15 +16,21 @@ namespace rankherd {
 // function, with the same static input buffers that a graph would read.
 class CudaGraphCache {
  public:
-  // A Function must be capturable: it must not synchronize with the device, copy from the host or
-  // run a collective. It must also be idempotent, because a warm-up call precedes the capture.
+  // A Function must be capturable: it must not synchronize with the device or copy from the host.
+  // It must also be idempotent, because a warm-up call precedes the capture.
   using Function = absl::FunctionRef<at::Tensor(at::TensorList)>;
 
-  CudaGraphCache();
+  // Captures a small graph on a GPU, replays it on new inputs and on a StableBuffer that has been
+  // freed and allocated again, and returns an error unless it gives what ATen gives.
+  static absl::Status TryOn(at::Device device);
+
+  // Functions may run collectives in `ranks`, whose members must then make the same calls here.
+  explicit CudaGraphCache(at::Device device, ProcessGroup ranks = {});
   ~CudaGraphCache();
 
   // Returns the result of `function` on `inputs`, which is valid until the next call. Every call
-  // must pass a function that computes the same thing.
+  // must pass a function that computes the same thing. The inputs may be on the host, and the
+  // function gets copies of them on the device.
   at::Tensor Run(Function function, at::TensorList inputs);
 
  private:
@@ -31,6 +38,8 @@ class CudaGraphCache {
 
   void Record(Function function, Recording& recording);
 
+  const at::Device device_;
+  const ProcessGroup ranks_;
   std::map<std::vector<int64_t>, std::unique_ptr<Recording>> by_shapes_;
   // The first graph that was captured. Later graphs share its memory pool.
   Recording* first_ = nullptr;

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <limits>
 #include <ranges>
-#include <tuple>
 #include <utility>
 
 #include "absl/hash/hash.h"
@@ -14,9 +13,6 @@
 #include "common/random.h"
 #include "common/text.h"
 #include "rankherd/progress.h"
-#include "runtime/trace.h"
-#include "worker/memory/device.h"
-#include "worker/rollout/sampler.h"
 
 namespace rankherd {
 namespace {
@@ -77,12 +73,21 @@ wire::StepReply Engine::Step(const wire::StepRequest& step) {
   for (const wire::GenerationRequest& request : step.add()) Add(request, reply);
   for (const int64_t request : step.abort()) Abort(request);
 
-  for (int pass = 0; pass < step.max_passes(); ++pass) {
-    if (!responses_.empty()) {
-      RunPass(reply);
-    } else if (!runner_.RunIdle()) {
+  std::optional<LaunchedPass> ahead;
+  for (int left = step.max_passes(); left > 0; --left) {
+    if (!ahead && responses_.empty()) {
+      if (runner_.RunIdle()) continue;
       break;
     }
+    if (!ahead) {
+      scheduler_.Reserve(WantedPages() + retained_pages_);
+      ahead = Launch(scheduler_.Schedule(), /*ahead_of=*/nullptr, reply);
+    }
+    LaunchedPass current = *std::exchange(ahead, std::nullopt);
+    if (runner_.uses_graphs() && left > 1) {
+      if (const auto next = scheduler_.ScheduleAhead()) ahead = Launch(*next, &current, reply);
+    }
+    Collect(current, ahead.has_value(), reply);
   }
   reply.set_waiting(static_cast<int32_t>(scheduler_.waiting()));
   return reply;
@@ -90,7 +95,7 @@ wire::StepReply Engine::Step(const wire::StepRequest& step) {
 
 void Engine::Release() {
   Invalidate();
-  runner_.cache().Free();
+  runner_.Release();
 }
 
 void Engine::Invalidate() {
@@ -184,9 +189,8 @@ int64_t Engine::WantedPages() const {
   return pages;
 }
 
-void Engine::RunPass(wire::StepReply& reply) {
-  scheduler_.Reserve(WantedPages() + retained_pages_);
-  const DecodeScheduler::Pass pass = scheduler_.Schedule();
+Engine::LaunchedPass Engine::Launch(const DecodeScheduler::Pass& pass, const LaunchedPass* ahead_of,
+                                    wire::StepReply& reply) {
   runner_.cache().Reserve(scheduler_.pool().size());
   std::vector<ModelRunner::Span> spans;
   spans.reserve(pass.spans.size());
@@ -194,61 +198,43 @@ void Engine::RunPass(wire::StepReply& reply) {
     const Response& response = responses_.at(sequence);
     spans.push_back({&response.request->message, response.completion.tokens(),
                      &scheduler_.TableOf(sequence), first, count});
+    if (ahead_of != nullptr) {
+      spans.back().drawn_by =
+          std::ranges::lower_bound(ahead_of->sequences, sequence) - ahead_of->sequences.begin();
+    }
     reply.set_computed_tokens(reply.computed_tokens() + count);
   }
-  const at::Tensor drawn = Sample(pass.draws, runner_.Run(spans, pass.outputs));
-  for (size_t i = 0; i < pass.draws.size(); ++i) {
-    // The sequence is gone if another sample of its request has just failed.
-    if (!responses_.contains(pass.draws[i].sequence)) continue;
-    const double* found = drawn.const_data_ptr<double>() + 2 * i;
-    AddToken(pass.draws[i].sequence, static_cast<int32_t>(found[0]), static_cast<float>(found[1]),
-             reply);
-  }
-}
-
-at::Tensor Engine::Sample(const std::vector<DecodeScheduler::Draw>& draws,
-                          at::Tensor logits) const {
-  const TraceSpan span("sample");
-  // The draws that have the same settings are sampled together.
-  struct Alike {
-    const wire::Sampling* sampling = nullptr;
-    std::vector<int64_t> draws;
-    std::vector<int64_t> rows;
-    std::vector<double> uniforms;
-    at::Tensor found;
-  };
-  std::map<std::tuple<double, int32_t, double, double>, Alike> by_settings;
-  for (int64_t i = 0; i < std::ssize(draws); ++i) {
-    const Response& response = responses_.at(draws[i].sequence);
+  std::vector<int64_t> sequences;
+  std::vector<ModelRunner::Draw> draws;
+  for (const auto& [sequence, output] : pass.draws) {
+    const Response& response = responses_.at(sequence);
     const wire::GenerationRequest& request = response.request->message;
     const wire::Sampling& own = request.sampling();
-    Alike& alike = by_settings[{own.temperature(), own.top_k(), own.top_p(), own.min_p()}];
-    alike.sampling = &own;
-    alike.draws.push_back(i);
-    alike.rows.push_back(draws[i].output);
-    alike.uniforms.push_back(
-        RandomUnit({request.random_streams(response.completion.sample()),
-                    static_cast<uint64_t>(response.completion.tokens_size())}));
+    const uint64_t number = response.completion.tokens_size() + (ahead_of != nullptr ? 1 : 0);
+    sequences.push_back(sequence);
+    draws.push_back({pass.outputs[output],
+                     {own.temperature(), static_cast<double>(own.top_k()), own.top_p(), own.min_p(),
+                      RandomUnit({request.random_streams(response.completion.sample()), number})}});
   }
+  Download drawn(runner_.Run(spans, draws));
+  return {std::move(sequences), mesh_.tensor.Latest(), std::move(drawn)};
+}
 
-  size_t left = by_settings.size();
-  for (auto& [settings, alike] : by_settings) {
-    // Outputs are numbered in the order of their first draws, so these rows need no reordering.
-    const bool is_whole = by_settings.size() == 1 && std::ssize(alike.rows) == logits.size(0);
-    const at::Tensor own =
-        is_whole ? logits : logits.index_select(0, ToIndex(alike.rows, mesh_.device));
-    if (--left == 0) logits.reset();
-    if (alike.sampling->temperature() != 1) own.div_(alike.sampling->temperature());
-    alike.found = SampleVocabParallel(
-        mesh_.tensor, own, weights_.layout->config.vocab_size,
-        ToTensor(alike.uniforms, at::TensorOptions(mesh_.device).dtype(at::kDouble)),
-        *alike.sampling);
+void Engine::Collect(LaunchedPass& pass, bool is_followed, wire::StepReply& reply) {
+  is_followed ? pass.collectives.Settle() : mesh_.Settle();
+  const double* found = pass.drawn.Get().const_data_ptr<double>();
+  // All sequences get their tokens before any is removed, so that the cache keeps no stand-in key.
+  // A sequence is gone if it ended in the previous pass.
+  for (size_t i = 0; i < pass.sequences.size(); ++i) {
+    if (responses_.contains(pass.sequences[i]))
+      scheduler_.Extend(pass.sequences[i], static_cast<CacheKey>(found[2 * i]));
   }
-  mesh_.Settle();
-  at::Tensor drawn = at::empty({std::ssize(draws), 2}, at::kDouble);
-  for (const auto& [settings, alike] : by_settings)
-    drawn.index_copy_(0, ToIndex(alike.draws, at::kCPU), alike.found.cpu());
-  return drawn;
+  for (size_t i = 0; i < pass.sequences.size(); ++i) {
+    // The sequence is also gone if another sample of its request has just failed.
+    if (!responses_.contains(pass.sequences[i])) continue;
+    AddToken(pass.sequences[i], static_cast<int32_t>(found[2 * i]),
+             static_cast<float>(found[2 * i + 1]), reply);
+  }
 }
 
 void Engine::AddToken(int64_t sequence, int32_t token, float logprob, wire::StepReply& reply) {
@@ -277,7 +263,7 @@ void Engine::AddToken(int64_t sequence, int32_t token, float logprob, wire::Step
         response.stop_finder.Append(token_texts_[token], sampling.stop_strings()));
   if (!completion.stopped() && completion.stop_string().empty() &&
       completion.tokens_size() < sampling.max_new_tokens())
-    return scheduler_.Extend(sequence, token);
+    return;
   *reply.add_completions() = std::move(completion);
   Remove(sequence);
 }

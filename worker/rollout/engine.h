@@ -1,5 +1,6 @@
 // Engine generates completions for a changing set of requests. The scheduler decides what each pass
-// computes, the runner computes the logits, and this class samples the tokens and ends sequences.
+// computes, the runner computes it and samples tokens, and this class collects those and ends
+// sequences.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +13,7 @@
 #include "batch/decode_scheduler.h"
 #include "batch/stop_strings.h"
 #include "batch/work_sizes.h"
+#include "worker/memory/device.h"
 #include "worker/rollout/runner.h"
 
 namespace rankherd {
@@ -21,7 +23,7 @@ struct EngineOptions {
   // is more.
   int64_t cache_bytes = 0;
   int64_t least_cache_tokens = 0;
-  // Whether to decode with CUDA graphs.
+  // Whether to decode with CUDA graphs, and to enqueue each pass before the previous one has ended.
   bool graphs = false;
   // The number of tokens in a page of the KV cache. If this is unset, the device's default is used.
   std::optional<int64_t> page_tokens = {};
@@ -55,6 +57,13 @@ class Engine {
     StopStringFinder stop_finder = {};
   };
 
+  struct LaunchedPass {
+    // The sequence of each draw, in ascending order.
+    std::vector<int64_t> sequences;
+    Pending collectives;
+    Download drawn;
+  };
+
   // Returns the reason why the engine cannot serve `request`, or an empty string if it can.
   std::string WhyRefused(const wire::GenerationRequest& request) const;
   void Add(const wire::GenerationRequest& message, wire::StepReply& reply);
@@ -64,9 +73,11 @@ class Engine {
 
   // Returns the most pages that the samples which fit into a batch can come to need.
   int64_t WantedPages() const;
-  void RunPass(wire::StepReply& reply);
-  // Returns each draw's token and its log-prob, as [draws, 2] in f64 on the host.
-  at::Tensor Sample(const std::vector<DecodeScheduler::Draw>& draws, at::Tensor logits) const;
+  // Enqueues a pass. `ahead_of` is the pass before it, if that pass's tokens are not known yet.
+  LaunchedPass Launch(const DecodeScheduler::Pass& pass, const LaunchedPass* ahead_of,
+                      wire::StepReply& reply);
+  // Waits for a pass, and adds its tokens. `is_followed` says whether another has been launched.
+  void Collect(LaunchedPass& pass, bool is_followed, wire::StepReply& reply);
   void AddToken(int64_t sequence, int32_t token, float logprob, wire::StepReply& reply);
 
   const Weights& weights_;

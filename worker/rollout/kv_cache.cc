@@ -2,32 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "rankherd/progress.h"
 #include "worker/memory/device.h"
-#include "worker/ops/dispatch.h"
 
 namespace rankherd {
-namespace {
-
-// Copies `tokens`, [tokens, kv_heads, dim], into `cache`, [kv_heads, slots, dim].
-void CopyToSlots(const at::Tensor& cache, const at::Tensor& slots, const at::Tensor& tokens) {
-  if (CpuKernelsFor(cache) == nullptr) {
-    cache.index_copy_(1, slots, tokens.transpose(0, 1));
-    return;
-  }
-  // On the CPU, index_copy_ computes an address for each element, so copying whole rows is faster.
-  const int64_t heads = cache.size(0);
-  const int64_t* slot_of = slots.const_data_ptr<int64_t>();
-  const TensorRows from(tokens);
-  const TensorRows to(cache);
-  ForEachRow(from, [&, stride = cache.size(1), size = cache.element_size()](int64_t row) {
-    std::memcpy(to[row % heads * stride + slot_of[row / heads]], from[row], to.width() * size);
-  });
-}
-
-}  // namespace
 
 int64_t KvCache::BytesPerToken(const Weights& weights) {
   const ModelConfig& config = weights.layout->config;
@@ -82,24 +61,6 @@ std::vector<int64_t> KvCache::SlotsOf(const BlockTable& table) const {
     for (int64_t token = 0; token < tokens; ++token) slots.push_back(page * page_tokens_ + token);
   }
   return slots;
-}
-
-void KvCache::Store(int64_t layer, const at::Tensor& slots, const at::Tensor& key,
-                    const at::Tensor& value) const {
-  CopyToSlots(KeysOf(layer).flatten(1, 2), slots, key);
-  CopyToSlots(ValuesOf(layer).flatten(1, 2), slots, value);
-}
-
-AttentionInputs KvCache::Gather(int64_t layer, const at::Tensor& query,
-                                const at::Tensor& slots) const {
-  const auto gather = [&](const at::Tensor& pages) {
-    return pages.flatten(1, 2).index_select(1, slots).transpose(0, 1);
-  };
-  return {query, gather(KeysOf(layer)), gather(ValuesOf(layer))};
-}
-
-at::Tensor KvCache::Attend(int64_t layer, const at::Tensor& query, const PageTable& table) const {
-  return AttendToPages(query, KeysOf(layer), ValuesOf(layer), table);
 }
 
 }  // namespace rankherd

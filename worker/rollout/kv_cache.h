@@ -6,10 +6,9 @@
 #include <vector>
 
 #include "batch/page_pool.h"
-#include "worker/layers/attention_kernel.h"
 #include "worker/memory/stable_buffer.h"
 #include "worker/memory/weights.h"
-#include "worker/ops/paged_attention.h"
+#include "worker/ops/heads.h"
 
 namespace rankherd {
 
@@ -34,19 +33,12 @@ class KvCache {
   int64_t LastSlotOf(const PageRun& run) const { return run.page * page_tokens_ + run.tokens - 1; }
   std::vector<int64_t> SlotsOf(const BlockTable& table) const;
 
-  // Writes each token's key and value to its slot.
-  // slots: [tokens]; key, value: [tokens, kv_heads, dim]
-  void Store(int64_t layer, const at::Tensor& slots, const at::Tensor& key,
-             const at::Tensor& value) const;
-  // Returns `query` together with copies of the keys and values at `slots`.
-  AttentionInputs Gather(int64_t layer, const at::Tensor& query, const at::Tensor& slots) const;
-
-  at::Tensor Attend(int64_t layer, const at::Tensor& query, const PageTable& table) const;
+  int64_t page_tokens() const { return page_tokens_; }
+  CachedLayer Layer(int64_t layer) const {
+    return {tensors_[2 * layer].flatten(1, 2), tensors_[2 * layer + 1].flatten(1, 2)};
+  }
 
  private:
-  const at::Tensor& KeysOf(int64_t layer) const { return tensors_[2 * layer]; }
-  const at::Tensor& ValuesOf(int64_t layer) const { return tensors_[2 * layer + 1]; }
-
   const Weights& weights_;
   const int64_t capacity_;
   const int64_t page_tokens_;

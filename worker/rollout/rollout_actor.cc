@@ -21,7 +21,8 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
     ActorContext& context, const wire::RolloutConfig& config) {
   const at::Device device = UseDevice(context.device());
   auto rollout = std::make_unique<RolloutActor>();
-  rollout->mesh_ = DeviceMesh::Connect(context, config.mesh(), Use::kForward, device);
+  rollout->mesh_ =
+      DeviceMesh::Connect(context, config.mesh(), Use::kForward, device, config.cuda_graphs());
   const DeviceMesh& mesh = rollout->mesh_;
   const double fraction = config.has_memory_fraction() ? config.memory_fraction()
                                                        : DefaultCacheFraction(device.is_cuda());

@@ -6,11 +6,14 @@
 #include <functional>
 #include <utility>
 
+#include "common/log.h"
 #include "common/math.h"
 #include "rankherd/progress.h"
 #include "runtime/trace.h"
 #include "worker/memory/device.h"
+#include "worker/ops/dispatch.h"
 #include "worker/rollout/chunk_attention.h"
+#include "worker/rollout/sampler.h"
 
 namespace rankherd {
 namespace {
@@ -35,6 +38,27 @@ BlockFetcher::Pass BlocksFor(PassNeeded pass) {
 int64_t GraphSize(int64_t size, int64_t least_step) {
   const auto quarter = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size)) / 4);
   return RoundUp(size, std::max(least_step, quarter));
+}
+
+// Returns the reason why this rank cannot decode with graphs, or an empty string if it can.
+std::string WhyNoGraphs(const Weights& weights, const DeviceMesh& mesh) {
+  if (mesh.replicas.size() > 1) return "the rollout gathers its weights with ZeRO 3";
+  if (mesh.device.is_cpu()) return "";
+  if (ThisProcessor().gpu_kernels == nullptr) return "they need the fused kernels";
+  if (!MoeLayer::IsCapturable(*weights.layout, weights.blocks.front()))
+    return "these experts have no grouped GEMM on this GPU and in this precision";
+  static const bool passes_trial = [&] {
+    const absl::Status status = CudaGraphCache::TryOn(mesh.device);
+    if (!status.ok()) WarnOfGpuFault(status, "CUDA graphs");
+    return status.ok();
+  }();
+  return passes_trial ? "" : "they have failed their trial";
+}
+
+bool AgreeOnGraphs(const Weights& weights, const DeviceMesh& mesh) {
+  const std::string reason = WhyNoGraphs(weights, mesh);
+  if (!reason.empty()) RH_LOG(kInfo, "decoding goes without CUDA graphs, because ", reason);
+  return mesh.tensor.Agree(reason.empty() ? 1 : 0, Reduction::kMin, "graphs") == 1;
 }
 
 // PackedSpans lays the tokens of a pass end to end.
@@ -105,8 +129,16 @@ ModelRunner::ModelRunner(const Weights& weights, const DeviceMesh& mesh,
       mesh_(mesh),
       decoder_(*weights.layout, mesh),
       rotary_(weights.layout->config.rope, weights.options()),
-      uses_graphs_(graphs && mesh.tensor.size() == 1 && mesh.replicas.size() == 1),
-      cache_(weights, limits.pages, limits.page_tokens, /*stable=*/uses_graphs_) {}
+      uses_graphs_(graphs && AgreeOnGraphs(weights, mesh)),
+      cache_(weights, limits.pages, limits.page_tokens, /*stable=*/uses_graphs_) {
+  if (uses_graphs_)
+    last_drawn_ = at::zeros({limits.rows}, at::TensorOptions(mesh.device).dtype(at::kLong));
+}
+
+void ModelRunner::Release() {
+  cache_.Free();
+  was_released_ = true;
+}
 
 std::unique_ptr<BlockFetcher> ModelRunner::BeginPass(ImageFeatures* images,
                                                      const Pixels& pixels) const {
@@ -135,25 +167,27 @@ at::Tensor ModelRunner::Forward(BlockFetcher& blocks, const at::Tensor& tokens,
                                 const at::Tensor& ends, AttendInLayer attend) const {
   const WeightLayout& layout = *weights_.layout;
   const Rotation rotation = rotary_.At(positions);
-  at::Tensor hidden = decoder_.Embed(blocks.Fetch(layout.embedding_block), tokens);
-  if (images != nullptr) images->Embed(hidden);
+  Residual hidden = {decoder_.Embed(blocks.Fetch(layout.embedding_block), tokens)};
+  if (images != nullptr) images->Embed(hidden.base);
   for (size_t block = layout.embedding_block + 1; block < layout.head_block(); ++block) {
     ReportProgress();
     hidden = decoder_.Layer(block, blocks.Fetch(block), hidden, rotation,
                             std::bind_front(attend, layout.blocks[block].index));
-    if (images != nullptr) hidden = images->AddDeepStack(layout.blocks[block], hidden);
+    if (images != nullptr) hidden = {images->AddDeepStack(layout.blocks[block], hidden.Sum())};
   }
-  return decoder_.Head(blocks.Fetch(layout.head_block()), hidden, ends);
+  return decoder_.Head(blocks.Fetch(layout.head_block()), hidden.Sum(), ends);
 }
 
-at::Tensor ModelRunner::Logits(BlockFetcher& blocks, const at::Tensor& normed) const {
+at::Tensor ModelRunner::Sample(BlockFetcher& blocks, const at::Tensor& normed,
+                               const at::Tensor& settings) const {
   ReportProgress();
-  return decoder_.Logits(normed, blocks.Fetch(weights_.layout->unembedding_block()).Unembedding(),
-                         /*temperature=*/1);
+  const at::Tensor logits = decoder_.Logits(
+      normed, blocks.Fetch(weights_.layout->unembedding_block()).Unembedding(), /*temperature=*/1);
+  const TraceSpan span("sample");
+  return SampleVocabParallel(mesh_.tensor, logits, weights_.layout->config.vocab_size, settings);
 }
 
-at::Tensor ModelRunner::Run(std::span<const Span> spans,
-                            std::span<const DecodeScheduler::Output> outputs) {
+at::Tensor ModelRunner::Run(std::span<const Span> spans, std::span<const Draw> draws) {
   std::vector<Span> rows;
   std::vector<Span> chunks;
   std::vector<int64_t> starts;
@@ -164,14 +198,24 @@ at::Tensor ModelRunner::Run(std::span<const Span> spans,
     starts.push_back(span.IsDecoded() ? row++ : std::exchange(token, token + span.count));
   }
   std::vector<int64_t> ends;
-  for (const auto& [span, offset] : outputs) ends.push_back(starts[span] + offset);
+  std::vector<DrawSettings> settings;
+  for (const Draw& draw : draws) {
+    ends.push_back(starts[draw.place.span] + draw.place.offset);
+    settings.push_back(draw.settings);
+  }
   // A pass that samples nothing still runs the head, whose weights other replicas may need.
-  if (ends.empty()) ends.push_back(0);
-  return chunks.empty() ? Decode(rows, ends) : PrefillAndDecode(rows, chunks, ends);
+  ends.resize(std::max<size_t>(1, ends.size()));
+  settings.resize(ends.size());
+  at::Tensor drawn = (chunks.empty() ? Decode(rows, ends, settings)
+                                     : PrefillAndDecode(rows, chunks, ends, settings))
+                         .narrow(0, 0, std::ssize(draws));
+  if (uses_graphs_) last_drawn_.narrow(0, 0, drawn.size(0)).copy_(drawn.select(1, 0));
+  return drawn;
 }
 
 at::Tensor ModelRunner::PrefillAndDecode(std::span<const Span> rows, std::span<const Span> chunks,
-                                         const std::vector<int64_t>& ends) const {
+                                         const std::vector<int64_t>& ends,
+                                         const std::vector<DrawSettings>& settings) const {
   const TraceSpan trace("prefill");
   const at::Device device = mesh_.device;
   PackedSpans packed;
@@ -190,69 +234,66 @@ at::Tensor ModelRunner::PrefillAndDecode(std::span<const Span> rows, std::span<c
   }
 
   const at::Tensor slots = ToIndex(places, device);
-  const at::Tensor table = rows.empty() ? at::Tensor() : DecodeInputs(rows, /*padded=*/false)[1];
-  const ChunkAttention attention(contexts, device);
   const int64_t split = std::ssize(rows);
-  const auto attend = [&](int64_t layer, const at::Tensor& query, const at::Tensor& key,
-                          const at::Tensor& value) {
+  std::optional<PagedAttention> paged;
+  if (split > 0)
+    paged.emplace(
+        AttentionOver(TableOf(rows, split, /*padded=*/false).to(device, /*non_blocking=*/true)));
+  const ChunkAttention chunked(contexts, device);
+  const auto attend = [&](int64_t layer, const ProjectedHeads& heads) {
     // Only prefill needs the device to report progress. In decoding, the host waits for each token
     // anyway.
     ReportProgressOn(device);
-    cache_.Store(layer, slots, key, value);
-    at::Tensor prefilled = attention(
-        cache_, layer, {query.slice(0, split), key.slice(0, split), value.slice(0, split)});
-    if (rows.empty()) return prefilled;
-    return at::cat(
-        {cache_.Attend(layer, query.slice(0, 0, split), {table[0], table[1]}), prefilled});
+    const CachedLayer cache = cache_.Layer(layer);
+    const auto [query, key, value] = heads.RotateAndStore(cache, slots).Unpaired();
+    at::Tensor prefilled =
+        chunked(cache, {query.slice(0, split), key.slice(0, split), value.slice(0, split)});
+    return paged ? at::cat({paged->Attend(query.slice(0, 0, split), cache), prefilled}) : prefilled;
   };
   ImageFeatures features(weights_, mesh_, packed.batch(), packed.batch());
   ImageFeatures* const images = packed.batch().images().empty() ? nullptr : &features;
   const std::unique_ptr<BlockFetcher> blocks = BeginPass(images, packed.pixels());
-  return Logits(*blocks, Forward(*blocks, ToIndex(packed.batch().tokens(), device),
-                                 packed.Positions(device), images, ToIndex(ends, device), attend));
+  const at::Tensor normed =
+      Forward(*blocks, ToIndex(packed.batch().tokens(), device), packed.Positions(device), images,
+              ToIndex(ends, device), attend);
+  return Sample(*blocks, normed, ToSettingsTensor(settings).to(device, /*non_blocking=*/true));
 }
 
-std::vector<at::Tensor> ModelRunner::DecodeInputs(std::span<const Span> rows, bool padded) const {
-  int64_t height = std::ssize(rows);
+at::Tensor ModelRunner::TableOf(std::span<const Span> rows, int64_t height, bool padded) const {
   int64_t width = 0;
   for (const Span& row : rows) width = std::max(width, std::ssize(*row.table));
-  if (padded) {
-    height = GraphSize(height, 8);
-    width = GraphSize(width, 2);
-  }
+  if (padded) width = GraphSize(width, 2);
   const BlockTable spare = {{cache_.spare_page(), 1}};
-  const at::Tensor by_row = at::zeros({3, height}, at::kLong);
-  const at::Tensor table = at::zeros({2, height, width}, at::kInt);
-  auto facts = by_row.accessor<int64_t, 2>();
+  at::Tensor table = at::zeros({2, height, width}, at::kInt);
   auto entries = table.accessor<int32_t, 3>();
   for (int64_t i = 0; i < height; ++i) {
-    const bool is_real = i < std::ssize(rows);
-    const BlockTable& runs = is_real ? *rows[i].table : spare;
-    if (is_real) {
-      facts[0][i] = rows[i].TokenAt(rows[i].first);
-      facts[1][i] = MropePositionAt(rows[i].first, rows[i].prompt->images()).front();
-    }
-    facts[2][i] = cache_.LastSlotOf(runs.back());
+    const BlockTable& runs = i < std::ssize(rows) ? *rows[i].table : spare;
     for (int64_t column = 0; column < std::ssize(runs); ++column) {
       entries[0][i][column] = runs[column].page;
       entries[1][i][column] = runs[column].tokens;
     }
   }
-  return {by_row.to(mesh_.device, /*non_blocking=*/true),
-          table.to(mesh_.device, /*non_blocking=*/true)};
+  return table;
 }
 
-at::Tensor ModelRunner::DecodeForward(BlockFetcher& blocks, at::TensorList inputs) const {
-  const at::Tensor tokens = inputs[0][0];
+PagedAttention ModelRunner::AttentionOver(const at::Tensor& table) const {
+  const LocalSizes& local = weights_.layout->local;
+  return {{table[0], table[1]}, cache_.page_tokens(), local.heads / local.kv_heads};
+}
+
+at::Tensor ModelRunner::DecodeAndSample(BlockFetcher& blocks, at::TensorList inputs) const {
+  at::Tensor tokens = inputs[0][0];
+  // A negative token is the complement of an index into the previous pass's draws.
+  if (uses_graphs_)
+    tokens = at::where(tokens < 0, last_drawn_.index_select(0, (~tokens).clamp_min_(0)), tokens);
   const at::Tensor slots = inputs[0][2];
-  const PageTable table = {inputs[1][0], inputs[1][1]};
-  const auto attend = [&](int64_t layer, const at::Tensor& query, const at::Tensor& key,
-                          const at::Tensor& value) {
-    cache_.Store(layer, slots, key, value);
-    return cache_.Attend(layer, query, table);
+  const PagedAttention attention = AttentionOver(inputs[1]);
+  const auto attend = [&](int64_t layer, const ProjectedHeads& heads) {
+    return attention.StoreAndAttend(heads, cache_.Layer(layer), slots);
   };
-  return Forward(blocks, tokens, inputs[0].narrow(0, 1, 1), /*images=*/nullptr,
-                 at::arange(tokens.size(0), tokens.options()), attend);
+  const at::Tensor normed =
+      Forward(blocks, tokens, inputs[0].narrow(0, 1, 1), /*images=*/nullptr, inputs[2], attend);
+  return Sample(blocks, normed, inputs[3]);
 }
 
 void ModelRunner::DropStaleGraphs() {
@@ -261,21 +302,44 @@ void ModelRunner::DropStaleGraphs() {
     for (const at::Tensor& tensor : *tensors)
       places.emplace_back(tensor.const_data_ptr(), tensor.numel());
   }
-  if (places == captured_) return;
+  bool are_stale = places != captured_;
+  // Tensor-parallel ranks must capture together. Their caches grow alike, but offloaded weights may
+  // come back to their old addresses on only some of them.
+  if (std::exchange(was_released_, false))
+    are_stale = mesh_.tensor.Agree(are_stale ? 1 : 0, Reduction::kMax, "stale_graphs") == 1;
+  if (!are_stale) return;
   captured_ = std::move(places);
-  graphs_.emplace();
+  graphs_.emplace(mesh_.device, mesh_.tensor);
 }
 
-at::Tensor ModelRunner::Decode(std::span<const Span> rows, const std::vector<int64_t>& ends) {
+at::Tensor ModelRunner::Decode(std::span<const Span> rows, std::vector<int64_t> ends,
+                               std::vector<DrawSettings> settings) {
   const TraceSpan trace("decode");
-  if (uses_graphs_) DropStaleGraphs();
-  const std::vector<at::Tensor> inputs = DecodeInputs(rows, /*padded=*/uses_graphs_);
+  int64_t height = std::ssize(rows);
+  if (uses_graphs_) {
+    DropStaleGraphs();
+    height = GraphSize(std::max(height, std::ssize(ends)), 8);
+    ends.resize(height);
+    settings.resize(height);
+  }
+  const at::Tensor by_row = at::zeros({3, height}, at::kLong);
+  auto facts = by_row.accessor<int64_t, 2>();
+  for (int64_t i = 0; i < height; ++i) facts[2][i] = cache_.LastSlotOf({cache_.spare_page(), 1});
+  for (int64_t i = 0; i < std::ssize(rows); ++i) {
+    const Span& row = rows[i];
+    facts[0][i] = row.drawn_by ? ~*row.drawn_by : row.TokenAt(row.first);
+    facts[1][i] = MropePositionAt(row.first, row.prompt->images()).front();
+    facts[2][i] = cache_.LastSlotOf(row.table->back());
+  }
+  std::vector inputs = {by_row, TableOf(rows, height, uses_graphs_), at::tensor(ends),
+                        ToSettingsTensor(settings)};
+  for (at::Tensor& input : inputs) {
+    input =
+        graphs_ ? StagedFor(mesh_.device, input) : input.to(mesh_.device, /*non_blocking=*/true);
+  }
   const std::unique_ptr<BlockFetcher> blocks = BeginPass();
-  const auto forward = [&](at::TensorList given) { return DecodeForward(*blocks, given); };
-  const at::Tensor normed = graphs_ ? graphs_->Run(forward, inputs) : forward(inputs);
-  const bool wants_each_row = ends.size() == rows.size() && std::ranges::is_sorted(ends);
-  return Logits(*blocks, wants_each_row ? normed.narrow(0, 0, std::ssize(rows))
-                                        : normed.index_select(0, ToIndex(ends, mesh_.device)));
+  const auto decode = [&](at::TensorList given) { return DecodeAndSample(*blocks, given); };
+  return graphs_ ? graphs_->Run(decode, inputs) : decode(inputs);
 }
 
 }  // namespace rankherd

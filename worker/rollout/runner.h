@@ -11,6 +11,8 @@
 #include "rankherd/wire/rollout.pb.h"
 #include "worker/executor/image_features.h"
 #include "worker/layers/decoder.h"
+#include "worker/ops/draw_settings.h"
+#include "worker/ops/paged_attention.h"
 #include "worker/parallel/block_fetcher.h"
 #include "worker/rollout/cuda_graph_cache.h"
 #include "worker/rollout/kv_cache.h"
@@ -32,25 +34,39 @@ class ModelRunner {
     const BlockTable* table;
     int64_t first;
     int64_t count;
+    // If the host has not read the span's one token yet, this is the index of the draw in the
+    // previous pass that gives it.
+    std::optional<int64_t> drawn_by = {};
   };
 
-  // `graphs` enables CUDA graphs for the passes that only decode. It is ignored if a pass needs
-  // collectives, as it does with tensor parallelism or ZeRO 3.
+  // A Draw samples a token from the logits of the token at `place`.
+  struct Draw {
+    DecodeScheduler::Output place;
+    DrawSettings settings;
+  };
+
+  // `graphs` asks for CUDA graphs in the passes that only decode. If they cannot be used, the
+  // runner logs why, and launches each kernel itself.
   ModelRunner(const Weights& weights, const DeviceMesh& mesh, const DecodeScheduler::Limits& limits,
               bool graphs);
 
   KvCache& cache() { return cache_; }
 
-  // Computes `spans`, and returns the logits of `outputs` at a temperature of 1.
-  at::Tensor Run(std::span<const Span> spans, std::span<const DecodeScheduler::Output> outputs);
+  bool uses_graphs() const { return uses_graphs_; }
+
+  // Enqueues a pass that computes `spans`. Returns each draw's token and log-prob, as [draws, 2] in
+  // f64 on the device. The result is valid until the next call.
+  at::Tensor Run(std::span<const Span> spans, std::span<const Draw> draws);
+
+  // Frees the KV cache. The weights may move in memory until the next pass.
+  void Release();
 
   // Joins ZeRO 3's all-gathers of weights for one pass of the other replicas. Returns false if none
   // of them has a pass to run.
   bool RunIdle() const;
 
  private:
-  using AttendInLayer = absl::FunctionRef<at::Tensor(int64_t, const at::Tensor&, const at::Tensor&,
-                                                     const at::Tensor&)>;
+  using AttendInLayer = absl::FunctionRef<at::Tensor(int64_t, const ProjectedHeads&)>;
 
   // Starts a pass, and runs everything that precedes the embedding. If only another replica has
   // images, this rank still joins the all-gathers of the vision tower's weights.
@@ -61,17 +77,23 @@ class ModelRunner {
   at::Tensor Forward(BlockFetcher& blocks, const at::Tensor& tokens, const at::Tensor& positions,
                      const ImageFeatures* images, const at::Tensor& ends,
                      AttendInLayer attend) const;
-  at::Tensor Logits(BlockFetcher& blocks, const at::Tensor& normed) const;
+  at::Tensor Sample(BlockFetcher& blocks, const at::Tensor& normed,
+                    const at::Tensor& settings) const;
 
-  // Both return the logits of the tokens at `ends`. A pass has its rows first, and then its chunks.
-  at::Tensor Decode(std::span<const Span> rows, const std::vector<int64_t>& ends);
+  // Both sample from the tokens at `ends`. A pass has its rows first, and then its chunks.
+  at::Tensor Decode(std::span<const Span> rows, std::vector<int64_t> ends,
+                    std::vector<DrawSettings> settings);
   at::Tensor PrefillAndDecode(std::span<const Span> rows, std::span<const Span> chunks,
-                              const std::vector<int64_t>& ends) const;
+                              const std::vector<int64_t>& ends,
+                              const std::vector<DrawSettings>& settings) const;
 
-  // Returns two tensors: the tokens, positions and cache slots as [3, rows], and the page table's
-  // pages and lengths as [2, rows, width]. If `padded` is set, the sizes are those of a graph.
-  std::vector<at::Tensor> DecodeInputs(std::span<const Span> rows, bool padded) const;
-  at::Tensor DecodeForward(BlockFetcher& blocks, at::TensorList inputs) const;
+  // Returns the pages and lengths of a page table on the host, as [2, height, width]. Rows beyond
+  // `rows` only pad the batch. If `padded` is set, the width is that of a graph.
+  at::Tensor TableOf(std::span<const Span> rows, int64_t height, bool padded) const;
+  PagedAttention AttentionOver(const at::Tensor& table) const;
+  // The inputs are the tokens, positions and cache slots as [3, rows], the page table, the rows to
+  // sample from, and their settings.
+  at::Tensor DecodeAndSample(BlockFetcher& blocks, at::TensorList inputs) const;
   // Discards the graphs if the weights or the cache are no longer where the graphs expect them.
   void DropStaleGraphs();
 
@@ -84,6 +106,9 @@ class ModelRunner {
   std::optional<CudaGraphCache> graphs_;
   // The address and the size of each tensor that the graphs read in place.
   std::vector<std::pair<const void*, int64_t>> captured_;
+  bool was_released_ = false;
+  // With graphs, this has the tokens that the latest pass drew, on the device.
+  at::Tensor last_drawn_;
 };
 
 }  // namespace rankherd

@@ -186,6 +186,7 @@ absl::StatusOr<wire::UpdateReply> TrainedActor::Update(const wire::UpdateRequest
   if (offload_) gradients_.Release();
   state_->Publish(mesh_);
   last_update_.set_unpinned(state_->host().shortfall().message());
+  last_update_.set_gpu_warning(GpuWarning());
   *last_update_.mutable_memory() = memory.Read();
   return last_update_;
 }

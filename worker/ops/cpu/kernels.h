@@ -11,7 +11,10 @@ namespace rankherd {
 
 // Scratch memory is aligned to this many floats, which is the widest vector of any instruction set.
 inline constexpr int64_t kWidestVector = 16;
+inline constexpr int64_t kWidestPanel = 4 * kWidestVector;
 inline constexpr int64_t kMaxSkinnyRows = 128;
+// A skinny matmul wastes no work on a multiple of this many columns.
+inline constexpr int64_t kSkinnyColumns = 48;
 // A float from 0 to 1 uses only this many low bits. Such floats sort in the same order as their bit
 // patterns do as integers, so a threshold can be found one bit at a time.
 inline constexpr int kProbabilityBits = 30;
@@ -26,18 +29,92 @@ struct SkinnyMatmul {
   int64_t columns;
   int64_t depth;
   int64_t out_stride;
-  float* scratch;  // [rows + kWidestVector, depth], with both sizes rounded up to kWidestVector
+  float* scratch;  // [rows + kSkinnyColumns, depth], with both sizes rounded up to kWidestVector
+};
+
+// BlockedMatmul sums at most this many terms in registers, and packs at most this many floats of
+// its right operand at a time. The rows of a copied left operand are this far apart, which is an
+// odd number of cache lines.
+inline constexpr int64_t kMatmulDepth = 640;
+inline constexpr int64_t kMatmulBlockFloats = 144 << 10;
+inline constexpr int64_t kMatmulLeftStride = kMatmulDepth + kWidestVector;
+
+struct StridedMatrix {
+  // Returns the part of the matrix that starts at this element.
+  [[gnu::always_inline]] StridedMatrix From(int64_t row, int64_t column) const {
+    return {data + (is_transposed ? column * stride + row : row * stride + column), stride,
+            is_transposed};
+  }
+
+  const float* data;
+  // The distance between rows, or between columns if the matrix is a transposed view.
+  int64_t stride;
+  bool is_transposed;
+};
+
+// BlockedMatmul has the arguments of out = left * right, or of out += left * right.
+struct BlockedMatmul {
+  StridedMatrix left;   // [rows, depth]
+  StridedMatrix right;  // [depth, columns]
+  float* out;           // [rows, columns], with `out_stride` between rows
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  int64_t out_stride;
+  bool adds;
+  // This has kMatmulBlockFloats floats, and kMatmulLeftStride more for each row if `left` is
+  // transposed.
+  float* scratch;
+};
+
+// Attention holds the scores of at most this many queries.
+inline constexpr int64_t kAttentionRows = 48;
+
+// AttentionHead has the arguments of fp32 attention for one head of one sequence. A causal head has
+// as many keys as queries.
+struct AttentionHead {
+  struct Rows {
+    [[gnu::always_inline]] float* Row(int64_t index) const { return data + index * stride; }
+
+    float* data = nullptr;
+    int64_t stride = 0;
+  };
+
+  [[gnu::always_inline]] static constexpr int64_t Padded(int64_t size) {
+    return (size + kWidestPanel - 1) / kWidestPanel * kWidestPanel;
+  }
+  static constexpr int64_t ScratchFloats(int64_t keys, int64_t dim) {
+    return (3 * Padded(keys) + kAttentionRows) * Padded(dim) +
+           2 * kAttentionRows * (Padded(keys) + kWidestVector);
+  }
+
+  int64_t queries;
+  int64_t keys;
+  int64_t dim;
+  bool causal;
+  float* scratch;
+  Rows query;
+  Rows key;
+  Rows value;
+  // Forward writes these two, and backward reads them.
+  Rows output;
+  Rows lse;
+  // Only backward uses the gradients. It reads the first, and writes the others.
+  Rows of_output = {};
+  Rows of_query = {};
+  Rows of_key = {};
+  Rows of_value = {};
 };
 
 // PagedHeads has the arguments of paged attention for one GQA group: the query heads of one
 // sequence that share a KV head.
 struct PagedHeads {
   const void* queries;  // [heads, dim]
-  const void* keys;     // [all pages, page_tokens, dim]
+  const void* keys;     // [slots, dim]
   const void* values;
   void* out;  // [heads, dim]
-  const int32_t* pages;
-  // The number of valid tokens in each of `pages`.
+  // The first slot to read in each page, and the number of slots.
+  const int32_t* starts;
   const int32_t* lengths;
   int64_t page_count;
   int64_t page_tokens;
@@ -56,7 +133,10 @@ struct SoftmaxSummary {
 
 struct CpuKernels {
   void (*matmul)(const SkinnyMatmul& product);
+  void (*matmul_in_blocks)(const BlockedMatmul& product);
   void (*attend)(const PagedHeads& heads);
+  void (*attend_forward)(const AttentionHead& head);
+  void (*attend_backward)(const AttentionHead& head);
 
   void (*norm)(const void* x, const void* weight, float eps, int64_t width, void* out);
   // Writes RMSNorm's gradient to `x_gradient`, and adds to `weight_gradient`.

@@ -36,7 +36,7 @@ class PageReader {
   }
 
   const T* Page(const void* cache, int64_t index) const {
-    return static_cast<const T*>(cache) + heads_.pages[index] * heads_.page_tokens * dim();
+    return static_cast<const T*>(cache) + heads_.starts[index] * dim();
   }
 
   void Fetch(const T* token) const {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <type_traits>
 
 #include "worker/ops/cpu/kernels.h"
@@ -14,7 +15,7 @@
 
 namespace rankherd::RANKHERD_ISA {
 
-// In this kernel, a block is kLanes rows of x, and a panel is kLanes rows of the weight.
+// In this kernel, a block is kLanes rows of x, and a panel is kPanelColumns rows of the weight.
 template <class T>
 class SkinnyMatmulKernel {
  public:
@@ -26,8 +27,8 @@ class SkinnyMatmulKernel {
 
   void Run() {
     for (int64_t block = 0; block < blocks_; ++block) Pack(block);
-    for (int64_t first = 0; first < product_.columns; first += kLanes) {
-      const int64_t columns = std::min(kLanes, product_.columns - first);
+    for (int64_t first = 0; first < product_.columns; first += kPanelColumns) {
+      const int64_t columns = std::min(kPanelColumns, product_.columns - first);
       const T* panel = static_cast<const T*>(product_.weight) + first * depth_;
       MultiplyPanel(AsFloats(panel, columns), panel + columns * depth_);
       for (int64_t block = 0; block < blocks_; ++block) Unpack(block, first, columns);
@@ -35,10 +36,11 @@ class SkinnyMatmulKernel {
   }
 
  private:
-  // A register tile is three blocks by half a panel. Its accumulators take three quarters of the
-  // vector registers.
-  static constexpr int64_t kTileBlocks = 3;
-  static constexpr int64_t kTileColumns = kLanes / 2;
+  // A register tile's accumulators take three quarters of the vector registers.
+  static constexpr int64_t kTileBlocks = kLanes == 16 ? 3 : 2;
+  static constexpr int64_t kTileColumns = kLanes == 16 ? 8 : 6;
+  static constexpr int64_t kPanelColumns = std::lcm(kTileColumns, kLanes);
+  static_assert(kSkinnyColumns % kPanelColumns == 0);
 
   float* Packed(int64_t block) const { return product_.scratch + block * block_floats_; }
   int64_t RowsOf(int64_t block) const { return std::min(kLanes, product_.rows - block * kLanes); }
@@ -56,22 +58,26 @@ class SkinnyMatmulKernel {
   }
 
   void Unpack(int64_t block, int64_t first_column, int64_t columns) {
-    Transpose(sums_[block]);
     T* out = static_cast<T*>(product_.out) + block * kLanes * product_.out_stride + first_column;
-    for (int64_t row = 0; row < RowsOf(block); ++row)
-      Store(out + row * product_.out_stride, sums_[block][row], columns);
+    ForVectors(columns, [&](int64_t first, int64_t count) {
+      Square square;
+      std::copy_n(&sums_[block][first], kLanes, square.begin());
+      Transpose(square);
+      for (int64_t row = 0; row < RowsOf(block); ++row)
+        Store(out + row * product_.out_stride + first, square[row], count);
+    });
   }
 
-  // Returns the panel as kLanes rows of floats. A bf16 or partial panel is converted and padded
+  // Returns the panel as rows of floats. A bf16 or partial panel is converted and padded
   // with zeros in the scratch memory.
   const float* AsFloats(const T* panel, int64_t columns) const {
     if constexpr (std::is_same_v<T, float>) {
-      if (columns == kLanes) return panel;
+      if (columns == kPanelColumns) return panel;
     }
     float* copy = Packed(blocks_);
     ForVectors(columns * depth_,
                [&](int64_t i, int64_t n) { Store(copy + i, Load(panel + i, n), n); });
-    std::memset(copy + columns * depth_, 0, (kLanes - columns) * depth_ * sizeof(float));
+    std::memset(copy + columns * depth_, 0, (kPanelColumns - columns) * depth_ * sizeof(float));
     return copy;
   }
 
@@ -79,13 +85,13 @@ class SkinnyMatmulKernel {
     const int64_t tiles = (blocks_ + kTileBlocks - 1) / kTileBlocks;
     ahead_ = reinterpret_cast<const char*>(next_panel);
     pace_ = (kTileColumns * int64_t{sizeof(T)} + tiles - 1) / tiles;
-    for (const int64_t column : {int64_t{0}, kTileColumns}) {
+    for (int64_t column = 0; column < kPanelColumns; column += kTileColumns) {
       for (int64_t tile = 0; tile < tiles; ++tile) {
         const int64_t first = blocks_ * tile / tiles;
         const int64_t count = blocks_ * (tile + 1) / tiles - first;
         if (count == 1) MultiplyTile<1>(first, panel, column);
         if (count == 2) MultiplyTile<2>(first, panel, column);
-        if (count == 3) MultiplyTile<3>(first, panel, column);
+        if (count == 3) MultiplyTile<kTileBlocks>(first, panel, column);
       }
     }
   }
@@ -131,7 +137,7 @@ class SkinnyMatmulKernel {
   const char* ahead_ = nullptr;
   int64_t pace_ = 0;
   // The results for the current panel: [block, column, row].
-  std::array<Square, kMaxSkinnyRows / kLanes> sums_;
+  std::array<std::array<Vector, kPanelColumns>, kMaxSkinnyRows / kLanes> sums_;
 };
 
 template <class T>

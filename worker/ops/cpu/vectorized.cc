@@ -1,4 +1,6 @@
 // This file defines the kernel tables of the instruction set that it is compiled for.
+#include "worker/ops/cpu/blocked_matmul.h"
+#include "worker/ops/cpu/dense_attention.h"
 #include "worker/ops/cpu/kernels.h"
 #include "worker/ops/cpu/paged_heads.h"
 #include "worker/ops/cpu/row_kernels.h"
@@ -9,7 +11,10 @@ namespace rankherd::RANKHERD_ISA {
 template <class T>
 constexpr CpuKernels kTable = {
     .matmul = Matmul<T>,
+    .matmul_in_blocks = MatmulInBlocks,
     .attend = Attend<T>,
+    .attend_forward = AttendForward,
+    .attend_backward = AttendBackward,
     .norm = Norm<T>,
     .norm_backward = NormBackward<T>,
     .swiglu = Swiglu<T>,

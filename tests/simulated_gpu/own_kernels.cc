@@ -1,0 +1,63 @@
+#include "tests/simulated_gpu/own_kernels.h"
+
+#include <cstring>
+#include <span>
+#include <string_view>
+#include <typeinfo>
+
+#include "tests/simulated_gpu/memory.h"
+#include "tests/simulated_gpu/process.h"
+#include "tests/support/host_threads.h"
+
+namespace rankherd::simulated_gpu {
+namespace {
+
+// Points the kernel's arguments to the bytes behind their device addresses, and returns them. Each
+// word of a kernel that is a device address is the start of a gpu::Memory.
+std::vector<gpu::Memory> ToBacking(std::span<std::byte> kernel) {
+  std::vector<gpu::Memory> all;
+  for (size_t at = 0; at + sizeof(gpu::Memory) <= kernel.size(); at += alignof(gpu::Memory)) {
+    gpu::Memory memory;
+    std::memcpy(&memory, &kernel[at], sizeof memory);
+    if (!IsOnDevice(memory.data)) continue;
+    memory.data = BackingOf(memory.data, memory.bytes);
+    std::memcpy(&kernel[at], &memory, sizeof memory);
+    all.push_back(memory);
+  }
+  return all;
+}
+
+template <class Body>
+Task TaskFor(Body body, gpu::Grid grid) {
+  const std::vector<gpu::Memory> memories = ToBacking(std::as_writable_bytes(std::span(&body, 1)));
+  const auto is_large = [](const gpu::Memory& memory) { return SkipsValuesOf(memory.bytes); };
+  return [=, skips = std::ranges::any_of(memories, is_large)] {
+    if (!skips) gpu::RunOnHost(body, grid);
+    const bool is_wrong = std::is_same_v<Body, gpu::SwigluBackward> && Fault(kAKernelIsWrong);
+    for (const gpu::Memory& memory : memories) {
+      if (memory.is_output && (skips || is_wrong) && !is_large(memory))
+        std::memset(memory.data, 0, skips ? memory.bytes : memory.bytes / 8);
+    }
+  };
+}
+
+}  // namespace
+
+Task OwnKernel(const char* symbol, dim3 grid, dim3 block, void** arguments) {
+  const std::string_view name = symbol;
+  if (!name.starts_with("_ZN8rankherd3gpu5Entry")) return nullptr;
+  Task task;
+  const auto try_kernel = [&]<class Body>(std::type_identity<Body> /*kind*/) {
+    // A type's mangled name ends as the entry point's template argument does, such as "6SampleE".
+    const std::string_view type = typeid(Body).name();
+    if (name.find(type.substr(std::strlen("N8rankherd3gpu"))) == std::string_view::npos) return;
+    task = TaskFor(*static_cast<const Body*>(arguments[0]),
+                   {static_cast<int>(grid.x), static_cast<int>(block.x)});
+  };
+  [&]<class... Bodies>(std::type_identity<std::variant<Bodies...>> /*all*/) {
+    (try_kernel(std::type_identity<Bodies>()), ...);
+  }(std::type_identity<gpu::Kernel>());
+  return task;
+}
+
+}  // namespace rankherd::simulated_gpu
