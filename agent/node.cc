@@ -57,6 +57,9 @@ std::map<std::string, std::string> EnvironmentFor(const Node& node, const std::s
       // ZeRO's collectives run concurrently with collectives on other communicators. NCCL allows
       // that only if every rank launches them in the same order.
       {"NCCL_LAUNCH_ORDER_IMPLICIT", "1"},
+      // NCCL would register the buffers of a captured collective, and assumes that each is one
+      // allocation. LibTorch's expandable segments are not.
+      {"NCCL_GRAPH_REGISTER", "0"},
       // This makes CUDA number the GPUs in the same order as NVML and nvidia-smi.
       {"CUDA_DEVICE_ORDER", "PCI_BUS_ID"},
   };

@@ -90,7 +90,7 @@ class Backend {
   // returns an event that fires when they have run. If on_stream(), this precedes each Start().
   virtual absl::StatusOr<std::unique_ptr<StreamEvent>> FollowComputeStream() { return nullptr; }
 
-  // Adds `collective` to the CUDA graph that the current stream is capturing.
+  // Enqueues `collective` on the current stream, in a way that a CUDA graph can capture.
   virtual absl::Status Capture(const Collective& /*collective*/) {
     return absl::FailedPreconditionError("this group was not connected for CUDA graphs");
   }

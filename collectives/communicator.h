@@ -73,8 +73,9 @@ class Communicator {
   Work Receive(const at::Tensor& tensor, int from, std::string_view label);
   Work Barrier(std::string_view label);
 
-  // Calls `record` while the current stream is capturing a CUDA graph. The collectives that it
-  // starts become part of that graph, in the stream's order. Returns a digest of them.
+  // Calls `record`, and puts the collectives that it starts on the current stream, unchecked, where
+  // a CUDA graph can capture them. Returns a digest of them. NCCL connects at a collective's first
+  // use, so run them once within Replay() before capturing them.
   uint64_t Capture(absl::FunctionRef<void()> record);
   // Calls `launch`, which must launch a graph that has captured collectives and writes `output`.
   // The graph counts as one collective, and the ranks check that theirs have the same `digest`.

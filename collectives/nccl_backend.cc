@@ -94,6 +94,7 @@ class NcclBackend final : public Backend {
 
   absl::Status Capture(const Collective& collective) override {
     if (graph_link_ == nullptr) return Backend::Capture(collective);
+    graph_headroom_.Prepare(collective);
     return graph_link_->Capture([&](NcclApi& api) { return Enqueue(api, collective); });
   }
 
@@ -227,6 +228,7 @@ class NcclBackend final : public Backend {
   }
 
   NcclHeadroom headroom_;
+  NcclHeadroom graph_headroom_ = headroom_;
   const c10::cuda::CUDAStream stream_;
   absl::Mutex mutex_;
   std::unique_ptr<NcclApi> api_ ABSL_GUARDED_BY(mutex_);

@@ -3,7 +3,7 @@
 // A non-blocking communicator launches its kernels from a thread of its own, so graphs get a
 // blocking one. Its calls cannot be interrupted, and freeing it waits until its graphs have been
 // destroyed. So connecting and freeing run on detached threads, and a worker that is stuck in a
-// capture is replaced like any other that does not return from a reset.
+// collective's launch is replaced like any other that does not return from a reset.
 #pragma once
 
 #include <future>

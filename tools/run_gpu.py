@@ -70,11 +70,16 @@ def stages() -> dict[str, list[Check]]:
     recovery = "test_gpu.py::test_two_ranks_recover_from_a_crash_and_lose_no_step[policy/0]"
     # Without the allocator's cache, each tensor is an allocation whose bounds are checked.
     sanitized = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"]
+    races = []
     if not SIMULATED:  # It needs NVIDIA's driver.
         # Libraries probe CUDA with calls that they expect to fail.
-        sanitized += ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
-    attention = "*Ops.Attention*/BFloat16_cuda:*Ops.Heads*/BFloat16_cuda:*Training.Bf16Gradients*/qwen3_cuda"
+        sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
+        sanitized += sanitizer
+        races = [*sanitizer, "--tool=racecheck", "--kernel-name=kns=rankherd"]
+    # Any test on a GPU begins with the trial of every fused kernel.
+    attention = "*Ops.Attention*/BFloat16_cuda:*Training.Bf16Gradients*/qwen3_cuda"
     sanitized += program("model_tests", attention)
+    races += program("model_tests", "*Ops.TheResidual*/BFloat16_cuda")
     kernels = [str(BUILD / "bin/bench-kernels"), *["tiny"] * SIMULATED]
     learning = "test_gpu.py::test_one_rank_learns_in_bf16_which_is_the_default"
     layouts = "test_gpu.py::test_a_layout_gives_the_result_of_the_cpu"
@@ -96,7 +101,10 @@ def stages() -> dict[str, list[Check]]:
             Check("doctor and a recovery", 45, pytest(doctor, recovery)),
         ],
         "layouts": [Check("six layouts", 65, pytest(layouts))],
-        "sanitizer": [Check("attention", 35, sanitized, TESTS_PASSED)],
+        "sanitizer": [
+            Check("memory accesses", 25, sanitized, TESTS_PASSED),
+            Check("races", 10, races, TESTS_PASSED),
+        ],
     }
 
 

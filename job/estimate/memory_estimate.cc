@@ -86,8 +86,8 @@ class RoleMemory {
     const double open = Partition::OfGradients(mesh_).divided ? 4 * trained : 0;
     const double in_flight = kReductionsInFlight * open * LayerBlock();
 
-    // A GPU accumulates a weight's gradient inside the matmul. A CPU first stores the matmul's
-    // result in a temporary.
+    // A GPU accumulates a weight's gradient inside the matmul. A CPU and the experts' grouped
+    // GEMM first store the matmul's result in a temporary.
     const double head = Logits(batch) + Gathered(LayerBlock()) +
                         (open + (slot_.gpu || layout_.config.head != Head::kLanguage
                                      ? 0
@@ -100,9 +100,10 @@ class RoleMemory {
                                             2 * element_bytes_ * batch.tokens * MlpWidth());
     // During a layer's backward pass, the LM head's unsharded gradient may still be accumulating or
     // being reduced.
-    const double layer = (recompute ? KeptByLayer(batch.tokens) : 0) + backward + fetched +
-                         ((slot_.gpu ? 0 : trained * element_bytes_) + open) * LayerBlock() +
-                         open * Embedding();
+    const double layer =
+        (recompute ? KeptByLayer(batch.tokens) : 0) + backward + fetched +
+        ((slot_.gpu && !HasExperts() ? 0 : trained * element_bytes_) + open) * LayerBlock() +
+        open * Embedding();
     // The vision tower runs while its micro-batch has no saved activations in the decoder's layers.
     return std::max(kept + std::max({head, layer, tower.in_training - layers}),
                     in_flight + open * Embedding() + Gathered(LayerBlock()));

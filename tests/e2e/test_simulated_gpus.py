@@ -176,6 +176,17 @@ def test_a_worker_does_without_what_is_wrong_on_its_gpu(product, simulation, fau
     assert assert_replays(product.out, steps=2).first_gradient_error < 1e-4
 
 
+def test_a_kernel_that_breaks_the_gpu_is_named_with_the_way_around_it(product, simulation):
+    simulation.write("a_kernel_faults")
+    product.run(*ON_GPUS, "recovery.max_restarts=0", status=1)
+    error = product.only_error()
+    assert error["kind"] == "DEVICE_ERROR"
+    assert "the kernel for SwiGLU backward" in error["summary"]
+    assert "RANKHERD_GPU_KERNELS" in error["hint"]
+    product.out = product.folder / "by-aten"
+    product.run(*ON_GPUS, "steps=1", "env={RANKHERD_GPU_KERNELS: '0'}")
+
+
 @pytest.mark.parametrize("placement", ["colocated", "separate"])
 def test_graphs_are_kept_across_steps_and_follow_the_weights(product, simulation, placement):
     job = [*ON_GPUS, "precision=bf16", f"placement={placement}", "optimizer.lr=0.01"]

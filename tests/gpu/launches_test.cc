@@ -5,6 +5,7 @@
 
 #include "batch/batch_plan.h"
 #include "common/json_file.h"
+#include "common/math.h"
 #include "tests/gpu/fixture.h"
 #include "tests/support/requests.h"
 #include "tests/support/samples.h"
@@ -117,7 +118,8 @@ TEST_F(Launches, TheHostEnqueuesAtMostTenThingsForADecodedToken) {
         Decoding(ModelOf(experts > 0 ? "qwen3_moe" : "qwen2", 3, experts), true, /*tokens=*/8);
     EXPECT_EQ(counts.graph_launches, 8);
     EXPECT_EQ(counts.syncs, 8);
-    ExpectAtMost((counts.launches + counts.copies) / 8, 10, "launches and copies for a token");
+    ExpectAtMost(DivideUp(counts.launches + counts.copies, 8), 10,
+                 "launches and copies for a token");
   }
 }
 

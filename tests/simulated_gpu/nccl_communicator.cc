@@ -119,14 +119,17 @@ ncclResult_t NcclCommunicator::Launch(NcclKernel kernel) {
 }
 
 ncclResult_t NcclCommunicator::Submit(const std::shared_ptr<NcclKernel>& kernel) {
-  for (const std::string& connection : kernel->connections) {
-    if (connections_.insert(connection).second && !TakeMemory(kConnectionBytes))
-      return ncclUnhandledCudaError;
-  }
   Stream& stream = Stream::Of(kernel->stream, "a collective");
+  for (const std::string& connection : kernel->connections) {
+    if (!connections_.insert(connection).second) continue;
+    if (stream.capture() != nullptr) Violation("NCCL has to connect to a peer during a capture");
+    if (!TakeMemory(kConnectionBytes)) return ncclUnhandledCudaError;
+  }
   CountKernel(stream);
   if (stream.capture() != nullptr) {
     if (!blocking_) Violation("a non-blocking communicator cannot launch into a CUDA graph");
+    if (Variable("NCCL_GRAPH_REGISTER") != "0")
+      Violation("a collective is captured without NCCL_GRAPH_REGISTER=0");
     stream.Submit([this, kernel, held = in_graphs_] { Run(*kernel); });
     return ncclSuccess;
   }

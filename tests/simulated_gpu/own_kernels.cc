@@ -33,7 +33,9 @@ Task TaskFor(Body body, gpu::Grid grid) {
   const auto is_large = [](const gpu::Memory& memory) { return SkipsValuesOf(memory.bytes); };
   return [=, skips = std::ranges::any_of(memories, is_large)] {
     if (!skips) gpu::RunOnHost(body, grid);
-    const bool is_wrong = std::is_same_v<Body, gpu::SwigluBackward> && Fault(kAKernelIsWrong);
+    constexpr bool kIsSuspect = std::is_same_v<Body, gpu::SwigluBackward>;
+    if (kIsSuspect && Fault(kAKernelFaults)) BreakContext("an illegal memory access");
+    const bool is_wrong = kIsSuspect && Fault(kAKernelIsWrong);
     for (const gpu::Memory& memory : memories) {
       if (memory.is_output && (skips || is_wrong) && !is_large(memory))
         std::memset(memory.data, 0, skips ? memory.bytes : memory.bytes / 8);

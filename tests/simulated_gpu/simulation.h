@@ -59,6 +59,8 @@ inline constexpr const char* kComputeStalls = "compute_stalls";
 inline constexpr const char* kComputeIsSlow = "compute_is_slow";
 // One of rankherd's own kernels leaves a part of its result at 0.
 inline constexpr const char* kAKernelIsWrong = "a_kernel_is_wrong";
+// One of them makes a bad memory access.
+inline constexpr const char* kAKernelFaults = "a_kernel_faults";
 // A graph skips its first task.
 inline constexpr const char* kGraphsAreWrong = "graphs_are_wrong";
 // No kernel of NCCL moves any data.

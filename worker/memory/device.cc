@@ -11,6 +11,7 @@
 #include "common/log.h"
 #include "common/os/memory_limit.h"
 #include "common/os/process.h"
+#include "common/status.h"
 #include "rankherd/progress.h"
 #include "runtime/exception.h"
 #include "worker/memory/host_allocator.h"
@@ -51,6 +52,12 @@ void TryGpuKernels(at::Device device) {
     return;
   }
   ThisProcessor().gpu_kernels = nullptr;
+  // A bad memory access leaves the CUDA context unusable, so ATen cannot take over.
+  if (!Catch([&] { at::ones({}, device).item(); }).ok()) {
+    throw StatusError(ToStatus(MakeError(
+        v1::Error::DEVICE_ERROR, absl::StrCat("the GPU failed in a trial: ", status.message()),
+        "Check the node with nvidia-smi. `env: {RANKHERD_GPU_KERNELS: \"0\"}` uses ATen alone.")));
+  }
   WarnOfGpuFault(status, "the fused kernels");
 }
 
@@ -60,6 +67,13 @@ void WarnOfGpuFault(const absl::Status& fault, std::string_view what) {
   *gpu_warning =
       absl::StrCat(fault.message(), "; the worker goes on without ", what, ", and is slower");
   RH_LOG(kWarning, *gpu_warning);
+}
+
+absl::Status WithHint(const absl::Status& failure, std::string_view hint) {
+  v1::Error error =
+      ErrorIn(failure).value_or(MakeError(v1::Error::ACTOR_EXCEPTION, failure.message()));
+  error.set_hint(absl::StrCat(error.hint(), error.hint().empty() ? "" : " ", hint));
+  return ToStatus(error, failure.code());
 }
 
 const std::string& GpuWarning() { return *gpu_warning; }

@@ -64,6 +64,11 @@ class TrialMaker {
       const at::Tensor of_weight = at::zeros_like(weight, at::kFloat);
       return std::vector{NormGradient(x, weight, 1e-6, other, of_weight, x), of_weight};
     });
+    Add("sums of columns", [terms = Random({32 * sizes_.tokens, 40})] {
+      const at::Tensor sum = at::ones({terms.size(1)}, terms.options().dtype(at::kFloat));
+      AddColumnSums(sum, terms);
+      return std::vector{sum};
+    });
     const at::Tensor gate_up = Random({sizes_.tokens, 2 * sizes_.intermediate});
     const at::Tensor gradient = Random({sizes_.tokens, sizes_.intermediate});
     Add("SwiGLU", [=] { return std::vector{Swiglu(gate_up).value}; });
@@ -172,10 +177,12 @@ class TrialMaker {
   at::Generator dice_ = at::detail::createCPUGenerator(/*seed_val=*/1);
 };
 
-// The results are compared on the host, so that the comparison does not rely on the device.
+// Small results are compared on the host, which spares the GPU the loading of further kernels.
 absl::Status CompareResults(const at::Tensor& found, const at::Tensor& truth) {
-  const at::Tensor expected = truth.cpu().to(at::kDouble);
-  const auto error = (found.cpu().to(at::kDouble) - expected).abs().max().item<double>();
+  const at::TensorOptions where =
+      at::TensorOptions(found.numel() < 1 << 20 ? at::kCPU : found.device()).dtype(at::kFloat);
+  const at::Tensor expected = truth.to(where);
+  const auto error = (found.to(where) - expected).abs().max().item<double>();
   const auto largest = expected.abs().max().item<double>();
   if (error <= largest * (found.scalar_type() == at::kBFloat16 ? 0x1p-5 : 0x1p-16))
     return absl::OkStatus();

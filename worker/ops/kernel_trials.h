@@ -10,16 +10,17 @@
 
 namespace rankherd {
 
-// The default sizes are small, and still take every kernel's loops through more than one turn.
+// The default sizes are just wide enough to fill the largest blocks of threads, and to take their
+// loops through a second turn, as real models do.
 struct TrialSizes {
   int64_t tokens = 19;
-  int64_t hidden = 328;
-  int64_t intermediate = 44;
-  int64_t heads = 6;
-  int64_t kv_heads = 2;
-  int64_t head_dim = 64;
+  int64_t hidden = 4120;
+  int64_t intermediate = 4124;
+  int64_t heads = 36;
+  int64_t kv_heads = 4;
+  int64_t head_dim = 128;
   int64_t logit_rows = 4;
-  int64_t vocabulary = 1003;
+  int64_t vocabulary = 4507;
   int64_t page_tokens = 16;
   int64_t pages_per_row = 3;
 };

@@ -46,9 +46,14 @@ CudaGraphCache::CudaGraphCache(at::Device device, ProcessGroup ranks)
 
 CudaGraphCache::~CudaGraphCache() {
   if (first_ == nullptr) return;
+  // Errors are ignored, because the next user of a broken device will report them.
+#if RANKHERD_WITH_CUDA
+  // A replay may still be running. The allocator does not know that, and would unmap its memory.
+  if (device_.is_cuda())
+    std::ignore = Catch([] { c10::cuda::getCurrentCUDAStream().synchronize(); });
+#endif
   by_shapes_.clear();
-  // Nothing else can reuse the graphs' memory pool, so it is returned to the device. Errors are
-  // ignored, because the next user of a broken device will report them.
+  // Nothing else can reuse the graphs' memory pool, so it is returned to the device.
   std::ignore = Catch([&] { ReleaseFreedMemory(device_); });
 }
 
@@ -61,9 +66,13 @@ void CudaGraphCache::Record([[maybe_unused]] Function function, Recording& recor
     ranks_.Settle();
     c10::cuda::getCurrentCUDAStream().synchronize();
     const c10::cuda::CUDAStreamGuard on_stream(stream);
-    function(recording.inputs);  // This warm-up call lets libraries initialize before the capture.
-    // NCCL may block in a capture until the other ranks capture too, so they must have come this
-    // far.
+    const auto record = [&] {
+      recording.collectives =
+          ranks_.Capture([&] { recording.output = function(recording.inputs); });
+    };
+    // This warm-up call lets libraries initialize and NCCL connect, which a capture does not allow.
+    ranks_.Replay(/*digest=*/0, record, recording.inputs.front());
+    recording.output.reset();
     ranks_.Settle();
     stream.synchronize();
     recording.graph = std::make_unique<at::cuda::CUDAGraph>();
@@ -71,15 +80,12 @@ void CudaGraphCache::Record([[maybe_unused]] Function function, Recording& recor
     recording.graph->capture_begin(
         first_ == nullptr ? at::cuda::graph_pool_handle() : first_->graph->pool(),
         cudaStreamCaptureModeThreadLocal);
-    try {
-      recording.collectives =
-          ranks_.Capture([&] { recording.output = function(recording.inputs); });
-    } catch (...) {
-      // The worker process is reused after the job recovers, so it must not be left capturing.
-      std::ignore = Catch([&] { recording.graph->capture_end(); });
-      throw;
-    }
-    recording.graph->capture_end();
+    absl::Status status = Catch(record);
+    // The worker process is reused after the job recovers, so it must not be left capturing.
+    status.Update(Catch([&] { recording.graph->capture_end(); }));
+    if (!status.ok())
+      throw StatusError(
+          WithHint(status, "`rollout.cuda_graphs: false` decodes without CUDA graphs."));
   }
 #endif
   if (first_ == nullptr) first_ = &recording;
