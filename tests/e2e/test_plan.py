@@ -64,7 +64,8 @@ def job_of_six_layers(product):
     return [
         f"model={model}",
         f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",
-        *["steps=1", "rollout.ignore_eos=true"],
+        # The plan is for full micro-batches, so the budget is one that these rows reach or fit in.
+        *["steps=1", "rollout.ignore_eos=true", "policy.micro_batch_tokens=4096"],
     ]
 
 

@@ -162,6 +162,17 @@ def test_a_rank_that_dies_while_its_peer_is_in_a_graph_costs_no_step(product, si
     assert outcome(product.out) == undisturbed(product, *job)
 
 
+def test_a_gpu_that_stops_within_a_graph_ends_the_job_at_its_deadline(product, simulation):
+    job = [*DECODING, *TWO_WAYS, "rollout.max_new_tokens=400", "timeouts.progress=3s"]
+    run = product.start("run", product.job, *job, "recovery.max_restarts=0", "--out", product.out)
+    product.env["RANKHERD_CONTROLLER"] = run.stdout.readline().split()[3].rstrip(",")
+    wait_for(lambda: simulation.total("graph_launches") > 20)
+    simulation.write(f"compute_stalls.{product.pid_of('policy', 1)}")
+    product.finish(run, status=1)
+    error = product.only_error()
+    assert (error["kind"], error["phase"]) == ("NETWORK_FAULT", "generate")
+
+
 @pytest.mark.parametrize(
     ("fault", "warning"),
     [

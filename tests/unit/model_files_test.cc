@@ -30,8 +30,8 @@ TEST_F(ModelFiles, AFeatureThatIsNotImplementedIsRefusedByName) {
   const std::vector<std::pair<std::string, std::string>> features = {
       {R"({"model_type": "gpt2"})", "model_type = \"gpt2\" is not supported"},
       {R"({"architectures": ["Qwen2ForSequenceClassification"]})", "architectures"},
-      {R"({"architectures": ["Qwen2ForCausalLM", "Qwen2Model"]})", "architectures"},
       {R"({"hidden_act": "gelu"})", "hidden_act"},
+      {R"({"architectures": ["Qwen2ForCausalLM", "Qwen2Model"]})", "architectures"},
       {R"({"attention_dropout": 0.1})", "attention_dropout"},
       {R"({"use_sliding_window": true, "max_window_layers": 1})", "use_sliding_window"},
       {R"({"layer_types": ["full_attention", "sliding_attention"]})", "layer_types"},

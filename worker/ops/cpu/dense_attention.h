@@ -26,12 +26,12 @@ class HeadAttender {
       for (int64_t row = 0; row < rows; ++row) {
         float* own = scores + row * stride_;
         const int64_t visible = Visible(first + row);
-        const float peak = Peak(own, visible) * scale_;
-        const float total = ToWeights(own, visible, seen, peak);
+        const float peak = Peak(own, visible);
+        const float total = ToWeights(own, visible, seen, peak, 0);
         ForVectors(seen, [&](int64_t i, int64_t /*count*/) {
           Store(own + i, Load(own + i) * (1 / total));
         });
-        *head_.lse.Row(first + row) = peak + std::log(total);
+        *head_.lse.Row(first + row) = peak * scale_ + std::log(total);
       }
       MultiplyPacked({scores, stride_, values, head_.output.Row(first), head_.output.stride, rows,
                       head_.dim, seen, false},
@@ -53,8 +53,10 @@ class HeadAttender {
     ForBlocks([&](int64_t first, int64_t rows, int64_t seen) {
       ToScores(head_.query, first, rows, keys, seen, probs);
       ToScores(head_.of_output, first, rows, values, seen, of_scores);
+      const std::array<float, kAttentionRows> means = MeansOf(first, rows);
       for (int64_t row = 0; row < rows; ++row)
-        RowBackward(first + row, seen, probs + row * stride_, of_scores + row * stride_);
+        RowBackward(first + row, seen, means[row], probs + row * stride_,
+                    of_scores + row * stride_);
       MultiplyPacked({of_scores, stride_, key_rows, head_.of_query.Row(first),
                       head_.of_query.stride, rows, head_.dim, seen, false},
                      head_.keys);
@@ -102,12 +104,12 @@ class HeadAttender {
         head_.dim);
   }
 
-  // Replaces each visible score by exp(scaled score - shift), and the others by 0. Returns their
-  // sum.
-  float ToWeights(float* scores, int64_t visible, int64_t seen, float shift) const {
+  // Replaces each visible score by exp((score - peak) * scale - lse), and the others by 0. Returns
+  // their sum.
+  float ToWeights(float* scores, int64_t visible, int64_t seen, float peak, float lse) const {
     Vector total = {};
     ForVectors(visible, [&](int64_t i, int64_t count) {
-      const Vector weights = Filled(Exp(Load(scores + i) * scale_ - shift), count, 0);
+      const Vector weights = Filled(Exp((Load(scores + i) - peak) * scale_ - lse), count, 0);
       Store(scores + i, weights);
       total += weights;
     });
@@ -115,15 +117,22 @@ class HeadAttender {
     return Sum(total);
   }
 
+  // Returns each query's output times its gradient. The terms are summed in a tile's order, so that
+  // a query with a single key gets a gradient of exactly 0.
+  std::array<float, kAttentionRows> MeansOf(int64_t first, int64_t rows) const {
+    std::array<float, kAttentionRows> means = {};
+    for (int64_t i = 0; i < head_.dim; ++i) {
+      for (int64_t row = 0; row < rows; ++row) {
+        means[row] = __builtin_fmaf(head_.of_output.Row(first + row)[i],
+                                    head_.output.Row(first + row)[i], means[row]);
+      }
+    }
+    return means;
+  }
+
   // Turns one query's scores into probabilities, and the gradient of those into that of the scores.
-  void RowBackward(int64_t query, int64_t seen, float* probs, float* gradient) const {
-    ToWeights(probs, Visible(query), seen, *head_.lse.Row(query));
-    Vector terms = {};
-    ForVectors(head_.dim, [&](int64_t i, int64_t count) {
-      terms +=
-          Load(head_.output.Row(query) + i, count) * Load(head_.of_output.Row(query) + i, count);
-    });
-    const float mean = Sum(terms);
+  void RowBackward(int64_t query, int64_t seen, float mean, float* probs, float* gradient) const {
+    ToWeights(probs, Visible(query), seen, 0, *head_.lse.Row(query));
     ForVectors(seen, [&](int64_t i, int64_t /*count*/) {
       Store(gradient + i, Load(probs + i) * (Load(gradient + i) - mean) * scale_);
     });
