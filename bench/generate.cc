@@ -1,6 +1,6 @@
 // Times the rollout's engine alone, for generation.py and engine.py: bench-generate TASK. TASK and
 // each line that it prints are JSON. On request it also profiles generation, and training on what
-// was generated.
+// was generated. kernels.py uses this program too, since another would not fit in the GPU bundle.
 #include <iostream>
 #include <limits>
 
@@ -8,6 +8,7 @@
 #include "batch/batch_plan.h"
 #include "batch/work_sizes.h"
 #include "bench/kernel_profile.h"
+#include "bench/kernel_times.h"
 #include "nlohmann/json.hpp"
 #include "runtime/exception.h"
 #include "worker/checkpoint/load.h"
@@ -143,5 +144,7 @@ void Measure(const nlohmann::json& task) {
 
 int main(int argc, char** argv) {
   if (argc != 2) return 2;
-  rankherd::Measure(nlohmann::json::parse(argv[1]));
+  const nlohmann::json task = nlohmann::json::parse(argv[1]);
+  if (task.contains("kernels")) return rankherd::CheckAndTimeKernels(task["tiny"]);
+  rankherd::Measure(task);
 }

@@ -16,7 +16,7 @@ BUILD = Path("build/bundle")
 LIMIT = 50 << 20
 # No check of tests/run-gpu starts these drivers, and with them the bundle would exceed its limit.
 LEFT_OUT = ["rankherd-ppo", "rankherd-sft"]
-TEST_PROGRAMS = ["model_tests", "cluster_tests", "test-worker", "bench-generate", "bench-kernels"]
+TEST_PROGRAMS = ["model_tests", "cluster_tests", "test-worker", "bench-generate"]
 # The host's PyTorch brings these, and one process cannot hold two copies of them.
 FROM_PYTORCH = re.compile(r"lib(torch|c10|cuda|nccl|gomp)")
 # UCX and UCC load these by name. Their CUDA modules stay, as in a user's environment. Those for
@@ -86,7 +86,7 @@ def main() -> None:
         folder = Path(temporary) / "rankherd"
         stage_source(folder)
         stage_libraries(prefix / "lib", folder / BUILD, stage_programs(folder / BUILD))
-        with tarfile.open(output, "w:gz", compresslevel=6) as bundle:
+        with tarfile.open(output, "w:gz", compresslevel=9) as bundle:
             bundle.add(folder, folder.name)
     size = output.stat().st_size
     print(f"{output}: {size / (1 << 20):.1f} MiB")

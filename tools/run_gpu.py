@@ -80,7 +80,7 @@ def stages() -> dict[str, list[Check]]:
     attention = "*Ops.Attention*/BFloat16_cuda:*Training.Bf16Gradients*/qwen3_cuda"
     sanitized += program("model_tests", attention)
     races += program("model_tests", "*Ops.TheResidual*/BFloat16_cuda")
-    kernels = [str(BUILD / "bin/bench-kernels"), *["tiny"] * SIMULATED]
+    kernels = [sys.executable, "bench/kernels.py", *["--tiny"] * SIMULATED]
     learning = "test_gpu.py::test_one_rank_learns_in_bf16_which_is_the_default"
     layouts = "test_gpu.py::test_a_layout_gives_the_result_of_the_cpu"
     return {

@@ -74,6 +74,7 @@ class Launches : public OnSimulatedGpu {
   simulated_gpu::Counts Training(const Weights& weights) const {
     const std::array<std::vector<int32_t>, 2> prompts = {{{1, 2, 3}, {4, 5, 6, 7}}};
     std::vector<SampleView> samples;
+    samples.reserve(4);
     for (int i = 0; i < 4; ++i)
       samples.push_back(
           {.prompt = prompts[i / 2], .response = prompts[i % 2], .weight = 1, .advantage = 1});

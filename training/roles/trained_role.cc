@@ -112,15 +112,15 @@ absl::StatusOr<UpdateResult> TrainedRole::Update(std::optional<double> lr, doubl
             actors_.ranks.Broadcast(builtin::TrainedModel::kUpdate, request).Get());
   ++version_;
 
-  for (const wire::UpdateReply& rank : ranks) {
+  for (size_t index = 0; index < ranks.size(); ++index) {
+    const wire::UpdateReply& rank = ranks[index];
     step.RecordPeakMemory(memory_name(), rank.memory().peak_bytes());
     step.RecordPeakMemory("held", rank.memory().held_bytes());
     if (!rank.unpinned().empty() && !std::exchange(warned_of_pinning_, true))
       context_.job.Say("warning: some host buffers are pageable, and so slower: " +
                        rank.unpinned());
     if (!rank.gpu_warning().empty() && !std::exchange(warned_of_gpu_, true))
-      context_.job.Say(
-          absl::StrCat("warning: ", name(), "/", &rank - ranks.data(), ": ", rank.gpu_warning()));
+      context_.job.Say(absl::StrCat("warning: ", name(), "/", index, ": ", rank.gpu_warning()));
   }
   if (ranks.front().skipped()) {
     context_.job.Say(absl::StrCat("step ", step.number(), ": skipped an update",

@@ -75,7 +75,7 @@ AttentionInputs PackedAttention::Backward(const std::string& label, const Rotate
   std::vector<RowGather> gathers = passes_.empty() ? std::vector<RowGather>() : select(passes_[0]);
   for (const at::Tensor& x : heads.pairs.unbind(1)) gathers.push_back({x, {}, repeats});
   std::vector<at::Tensor> own = GatherRows(gathers);
-  const AttentionInputs sums =
+  AttentionInputs sums =
       within_runs_.Backward({heads.query, own.rbegin()[1], own.back()}, attended, gradient);
   own.resize(own.size() - 2);
 

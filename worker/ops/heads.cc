@@ -136,7 +136,7 @@ at::Tensor ProjectedHeads::Backward(const AttentionInputs& gradients) const {
   };
   const auto before_norm = [&](const at::Tensor& gradient, const at::Tensor& weight,
                                int64_t first) {
-    const at::Tensor unrotated = rotation.Undo(gradient);
+    at::Tensor unrotated = rotation.Undo(gradient);
     if (!weight.defined()) return unrotated;
     return NormGradient(Detached(qkv).narrow(1, first, gradient.size(1)), Detached(weight), eps,
                         unrotated, GradientOf(weight));

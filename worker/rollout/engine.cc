@@ -79,11 +79,10 @@ wire::StepReply Engine::Step(const wire::StepRequest& step) {
       if (runner_.RunIdle()) continue;
       break;
     }
-    if (!ahead) {
-      scheduler_.Reserve(WantedPages() + retained_pages_);
-      ahead = Launch(scheduler_.Schedule(), /*ahead_of=*/nullptr, reply);
-    }
-    LaunchedPass current = *std::exchange(ahead, std::nullopt);
+    if (!ahead) scheduler_.Reserve(WantedPages() + retained_pages_);
+    LaunchedPass current =
+        ahead ? std::move(*ahead) : Launch(scheduler_.Schedule(), /*ahead_of=*/nullptr, reply);
+    ahead.reset();
     if (runner_.uses_graphs() && left > 1) {
       if (const auto next = scheduler_.ScheduleAhead()) ahead = Launch(*next, &current, reply);
     }

@@ -1,5 +1,5 @@
-// Checks and times each of rankherd's own GPU kernels beside ATen: bench-kernels [tiny]. The sizes
-// are those of Qwen2.5-7B, with 8,192 tokens for training and 128 rows for decoding.
+#include "bench/kernel_times.h"
+
 #include <iostream>
 
 #include "absl/strings/str_format.h"
@@ -33,7 +33,10 @@ double MicrosecondsOf(const KernelTrial& trial, at::Device device) {
   return absl::ToDoubleMicroseconds(absl::Now() - start) / kRuns;
 }
 
-int CheckAndTime(const TrialSizes& sizes) {
+}  // namespace
+
+int CheckAndTimeKernels(bool tiny) {
+  const TrialSizes sizes = tiny ? TrialSizes() : kSizesOf7B;
   if (!at::hasCUDA()) {
     std::cerr << "this benchmark needs a GPU\n";
     return 2;
@@ -60,9 +63,4 @@ int CheckAndTime(const TrialSizes& sizes) {
   return all_agree ? 0 : 1;
 }
 
-}  // namespace
 }  // namespace rankherd
-
-int main(int argc, char** /*argv*/) {
-  return rankherd::CheckAndTime(argc > 1 ? rankherd::TrialSizes() : rankherd::kSizesOf7B);
-}
