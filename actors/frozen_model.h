@@ -17,6 +17,8 @@ struct FrozenModel {
   static constexpr Method<FrozenModel, wire::LogProbsRequest, wire::LogProbs> kLogProbs{"logprobs"};
   // This is the same call for a model with a score head, under the name that users should see.
   static constexpr Method<FrozenModel, wire::LogProbsRequest, wire::LogProbs> kScore{"score"};
+  // Returns SILENT_CORRUPTION if the weights have changed since they were loaded.
+  static constexpr Method<FrozenModel, wire::Nothing, wire::Nothing> kCheck{"check"};
   static constexpr Method<FrozenModel, wire::TraceRequest, wire::Trace> kTrace{"trace"};
 };
 

@@ -34,24 +34,23 @@ struct TrainedModel {
   // Exports the model as a Hugging Face folder. Rank 0 writes the files.
   static constexpr Method<TrainedModel, wire::ExportRequest, wire::ExportReply> kExport{"export"};
 
-  // Snapshots the training state, and starts to write this rank's checkpoint file in the
-  // background. Only one save runs at a time.
+  // Starts to write this rank's checkpoint file in the background, from the snapshot of the current
+  // state or from a copy of it. Only one save runs at a time.
   static constexpr Method<TrainedModel, wire::SaveRequest, wire::SaveStarted> kSave{"save"};
   static constexpr Method<TrainedModel, wire::Nothing, wire::SaveProgress> kSaveProgress{
       "save_progress"};
   // Checks checkpoint files for damage. Any rank can check any file.
   static constexpr Method<TrainedModel, wire::VerifyRequest, wire::VerifyReply> kVerify{"verify"};
-  // Loads a checkpoint, which may have been saved with a different parallel layout. The weights
-  // then have the checkpoint's version.
-  static constexpr Method<TrainedModel, wire::RestoreRequest, wire::Nothing> kRestore{"restore"};
+  // Loads a checkpoint or a snapshot, which may have been taken with a different parallel layout.
+  // The weights then have its version.
+  static constexpr Method<TrainedModel, wire::RestoreRequest, wire::RestoreReply> kRestore{
+      "restore"};
 
-  // Records that a step has finished. A rank keeps this record and its training state in memory
-  // when its worker is reset for a recovery, and kHeld reports what it still has.
-  static constexpr Method<TrainedModel, stored::Checkpoint, wire::Nothing> kCommit{"commit"};
+  // Records that a step has finished, and takes its snapshot in the background. The reply comes when
+  // the snapshot is stored, and later calls do not wait for it. A rank keeps the record and its
+  // training state when its worker is reset for a recovery, and kHeld reports what it still has.
+  static constexpr Method<TrainedModel, wire::CommitRequest, wire::CommitReply> kCommit{"commit"};
   static constexpr Method<TrainedModel, wire::Nothing, wire::HeldState> kHeld{"held"};
-  // Copies the training state to each rank that lacks the requested version, from a data-parallel
-  // replica that has it.
-  static constexpr Method<TrainedModel, wire::RefillRequest, wire::Nothing> kRefill{"refill"};
 
   // Starts or stops recording a trace of the whole worker process, as kTrace does in every role.
   static constexpr Method<TrainedModel, wire::TraceRequest, wire::Trace> kTrace{"trace"};

@@ -129,7 +129,7 @@ SupervisedProcess::SupervisedProcess(int64_t id, Parts parts, const wire::Assign
     };
     roster_->Add(id_, {.ask = [this] { WindDown(); }, .observe = observe});
   }
-  thread_ = std::jthread(&SupervisedProcess::Supervise, this);
+  thread_ = std::jthread(&SupervisedProcess::Supervise, this, assignment.agent_address());
 }
 
 void SupervisedProcess::Deliver(const wire::Response& response) {
@@ -147,6 +147,12 @@ void SupervisedProcess::RenewLease() {
 void SupervisedProcess::WindDown() {
   wire::Instruction instruction;
   instruction.set_wind_down(true);
+  inbox_.Push(instruction.SerializeAsString());
+}
+
+void SupervisedProcess::OfferMove(const wire::MoveOffer& offer) {
+  wire::Instruction instruction;
+  *instruction.mutable_move() = offer;
   inbox_.Push(instruction.SerializeAsString());
 }
 
@@ -211,9 +217,10 @@ wire::AgentMessage SupervisedProcess::NewEvent() const {
   return message;
 }
 
-void SupervisedProcess::Supervise() {
+void SupervisedProcess::Supervise(const std::string& agent_address) {
   wire::AgentMessage started = NewEvent();
   started.mutable_event()->set_started_pid(child_->pid());
+  started.mutable_event()->set_agent_address(agent_address);
   uplink_.Send(std::move(started));
 
   wire::AgentMessage exited = NewEvent();

@@ -38,6 +38,7 @@ class SupervisedProcess {
   void RenewLease();
   // Asks the process's job to save a checkpoint and stop.
   void WindDown();
+  void OfferMove(const wire::MoveOffer& offer);
   void Reset(int attempt);
   // Asks the process to abort its communicators and exit. The process gets SIGKILL if it cannot
   // respond, or has not exited after a grace period.
@@ -72,7 +73,7 @@ class SupervisedProcess {
 
   SupervisedProcess(int64_t id, Parts parts, const wire::Assignment& assignment, Uplink& uplink);
 
-  void Supervise();
+  void Supervise(const std::string& agent_address);
   void RelayReports();
   // Waits up to `timeout` for output from the process, and copies what is available to the log.
   void CopyOutput(absl::Duration timeout);

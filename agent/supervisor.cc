@@ -5,6 +5,8 @@
 #include "agent/reachability.h"
 #include "common/log.h"
 #include "common/text.h"
+#include "common/rpc/agent_client.h"
+#include "common/status.h"
 
 namespace rankherd {
 namespace {
@@ -17,9 +19,11 @@ Supervisor::Supervisor(const NodeResources& resources, Uplink& uplink)
     : resources_(resources),
       uplink_(uplink),
       inspector_(resources.node),
+      server_(resources.node, snapshots_, gathers_),
       latest_host_(resources.node.host) {}
 
 Supervisor::~Supervisor() {
+  stop_.request_stop();
   for (const auto& [id, process] : Processes()) process->Kill();
 }
 
@@ -33,6 +37,14 @@ void Supervisor::Execute(const wire::AgentCommand& command) {
   } else if (command.has_reset()) {
     if (const auto process = Find(command.reset().process()))
       process->Reset(command.reset().attempt());
+  } else if (command.has_move()) {
+    if (const auto process = Find(command.move().driver()))
+      process->OfferMove(command.move().offer());
+  } else if (command.has_forget_job()) {
+    snapshots_.Forget(command.forget_job());
+    gathers_.Forget(command.forget_job());
+  } else if (command.deliver().has_source()) {
+    InBackground([this, command] { FetchAndDeliver(command.deliver()); });
   } else if (command.has_deliver()) {
     Deliver(command.deliver());
   } else if (command.has_examine()) {
@@ -97,8 +109,7 @@ void Supervisor::Launch(const wire::Launch& launch) {
     resources_.slots.Vacate(slot);
     SendSlotNews();
   };
-  auto process = SupervisedProcess::Start(resources_.node, latest_host_, launch, resources_.logs,
-                                          uplink_, resources_.roster, vacate);
+  auto process = Start(launch, vacate);
   if (process.ok()) {
     RH_LOG(kInfo, "started ", assignment.gang(), "/", assignment.rank(), " of job ",
            assignment.job());
@@ -121,7 +132,30 @@ void Supervisor::Launch(const wire::Launch& launch) {
   });
 }
 
+absl::StatusOr<std::unique_ptr<SupervisedProcess>> Supervisor::Start(
+    wire::Launch launch, std::function<void()> after_reaping) {
+  RH_ASSIGN(*launch.mutable_assignment()->mutable_agent_address(), server_.ListenOn(latest_host_));
+  snapshots_.Admit(launch.assignment().job());
+  return SupervisedProcess::Start(resources_.node, latest_host_, launch, resources_.logs, uplink_,
+                                  resources_.roster, std::move(after_reaping));
+}
+
+void Supervisor::FetchAndDeliver(wire::AgentCommand::Deliver delivery) {
+  absl::StatusOr<wire::Gathered> gathered =
+      AgentClient(delivery.source(), resources_.node.token,
+                  absl::Milliseconds(delivery.patience_ms()), stop_.get_token())
+          .FetchGathered(delivery.shared_as());
+  if (gathered.ok()) {
+    *delivery.mutable_response()->mutable_gathered() = *std::move(gathered);
+  } else {
+    *delivery.mutable_response()->mutable_outcome() = ToOutcome(gathered.status());
+    delivery.clear_shared_as();
+  }
+  Deliver(delivery);
+}
+
 void Supervisor::Deliver(const wire::AgentCommand::Deliver& delivery) {
+  if (delivery.has_shared_as()) gathers_.Add(delivery.shared_as(), delivery.response().gathered());
   wire::Response response = delivery.response();
   for (const auto& [id, request] : delivery.requests()) {
     response.set_id(request);

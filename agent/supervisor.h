@@ -11,6 +11,7 @@
 #include "agent/gpu_leak_checker.h"
 #include "agent/inspector.h"
 #include "agent/supervised_process.h"
+#include "agent/agent_server.h"
 
 namespace rankherd {
 
@@ -50,6 +51,9 @@ class Supervisor {
   // Runs a slow task on its own thread, so that it cannot delay a later command to stop a process.
   void InBackground(std::function<void()> task);
   void Launch(const wire::Launch& launch);
+  absl::StatusOr<std::unique_ptr<SupervisedProcess>> Start(wire::Launch launch,
+                                                           std::function<void()> after_reaping);
+  void FetchAndDeliver(wire::AgentCommand::Deliver delivery);
   void Deliver(const wire::AgentCommand::Deliver& delivery);
   void Examine(const wire::Examine& request, const std::string& host);
   void Inspect(const wire::Inspect& request);
@@ -59,6 +63,10 @@ class Supervisor {
   const NodeResources resources_;
   Uplink& uplink_;
   Inspector inspector_;
+  SnapshotStore snapshots_;
+  GatherCache gathers_;
+  AgentServer server_;
+  std::stop_source stop_;
   // The reason last sent to the controller for each slot that is set aside. This is accessed only
   // inside GpuLeakChecker::ReportChanges(), under the GpuLeakChecker's lock.
   std::map<int, std::string> set_aside_;

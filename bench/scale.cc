@@ -1,5 +1,6 @@
-// One real controller, with its database, under 2,000 simulated nodes with 16,384 actors; and the
-// memory of an idle controller and agent. Exits 1 if a target is missed.
+// One real controller, with its database, under 2,000 simulated nodes with 16,384 actors; the time
+// that 4,096 ranks take to build their groups; and the memory of an idle controller and agent. Exits
+// 1 if a target is missed.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -81,10 +82,9 @@ class ScaleBenchmark {
 
   bool Run() {
     MeasureIdle();
+    MeasureGroups();
     StartController("large");
-    for (int index = 0; index < kNodes; ++index)
-      nodes_.push_back(new SimulatedNode(index, cluster_));
-    const std::jthread hearts(std::bind_front(&ScaleBenchmark::BeatAll, this));
+    const std::jthread hearts = StartNodes(kNodes, kSlotsOfANode);
     Show("all nodes have joined after", Milliseconds([&] { ConnectAll(); }), "ms");
     MeasurePlacement();
     MeasureSteadyState();
@@ -138,6 +138,44 @@ class ScaleBenchmark {
          "MiB", 80);
   }
 
+  // Returns the thread that sends the nodes' heartbeats.
+  std::jthread StartNodes(int count, int slots) {
+    cluster_ = new SimulatedCluster{ValueOrThrow(LoadToken()), slots, {"policy"}, kRanksOfAJob};
+    nodes_.clear();
+    for (int index = 0; index < count; ++index)
+      nodes_.push_back(new SimulatedNode(index, *cluster_));
+    return std::jthread(std::bind_front(&ScaleBenchmark::BeatAll, this));
+  }
+
+  void MeasureGroups() {
+    constexpr int kTp = 8;
+    StartController("groups");
+    const std::jthread hearts = StartNodes(kRanksOfAJob / kTp, kTp);
+    ConnectAll();
+    const ControllerClient client = Client();
+    ValueOrThrow(client.Submit(JobOfRanks()));
+    Await([&] { return cluster_->has_gang.load(); });
+    absl::SleepFor(absl::Seconds(2));
+    const int64_t bytes_before = cluster_->received_bytes;
+    double longest_status = 0;
+    const double all = Milliseconds([&] {
+      for (SimulatedNode* node : nodes_) node->CreateGroups();
+      Await([&] { return cluster_->has_groups.load(); });
+      const std::jthread asker([&](const std::stop_token& stop) {
+        for (; !stop.stop_requested(); absl::SleepFor(absl::Milliseconds(50))) {
+          longest_status = std::max(
+              longest_status, Milliseconds([&] { met_ &= client.BriefStatus().ok(); }));
+        }
+      });
+      for (SimulatedNode* node : nodes_) node->JoinGroups();
+      Await([&] { return cluster_->connected == kRanksOfAJob; });
+    });
+    Show("4,096 ranks have built their 521 groups after", all, "ms", 2000);
+    Show("  the controller has sent",
+         static_cast<double>(cluster_->received_bytes - bytes_before) / (1 << 20), "MiB");
+    Show("  longest wait for its status meanwhile", longest_status, "ms", 1000);
+  }
+
   // Four times a second each, and spread evenly over that time. Drivers finish a step each second.
   void BeatAll(const std::stop_token& stop) {
     constexpr int kTurns = 25;
@@ -153,9 +191,9 @@ class ScaleBenchmark {
   }
 
   void ConnectAll() {
-    cluster_.welcomed = 0;
+    cluster_->welcomed = 0;
     for (SimulatedNode* node : nodes_) node->Connect(address_);
-    Await([&] { return cluster_.welcomed == kNodes; });
+    Await([&] { return cluster_->welcomed == std::ssize(nodes_); });
   }
 
   bool AllRun() const {
@@ -169,13 +207,18 @@ class ScaleBenchmark {
     return running == kJobs * (kRanksOfAJob + 1);
   }
 
-  void MeasurePlacement() {
+  static wire::Submission JobOfRanks() {
     wire::Submission submission;
     submission.set_name("scale");
     submission.set_driver("simulated");
     wire::Submission::Reservation& gang = *submission.add_reservations();
     gang.set_gang("policy");
     gang.set_slots(kRanksOfAJob);
+    return submission;
+  }
+
+  void MeasurePlacement() {
+    const wire::Submission submission = JobOfRanks();
     const ControllerClient client = Client();
     double placed = 0;
     double launched = 0;
@@ -187,7 +230,7 @@ class ScaleBenchmark {
           std::max(placed, Milliseconds([&] { id = ValueOrThrow(client.Submit(submission)); }));
       if (ValueOrThrow(client.Watch(id, -1)).status().state() != "RUNNING")
         throw std::runtime_error("it was not placed");
-      Await([&] { return cluster_.workers == job * kRanksOfAJob; });
+      Await([&] { return cluster_->workers == job * kRanksOfAJob; });
       launched = std::max(launched, absl::ToDoubleMilliseconds(absl::Now() - start));
     }
     Show("submit of 4,096 ranks, placed and stored; longest of 4", placed, "ms", 100);
@@ -197,11 +240,11 @@ class ScaleBenchmark {
 
   void MeasureSteadyState() {
     const double before = CpuSeconds(controller_->pid());
-    const int64_t heartbeats = cluster_.heartbeats;
+    const int64_t heartbeats = cluster_->heartbeats;
     absl::SleepFor(kSteadyTime);
     const double seconds = absl::ToDoubleSeconds(kSteadyTime);
     Show("controller's CPU", (CpuSeconds(controller_->pid()) - before) / seconds, "cores", 1);
-    const double rate = static_cast<double>(cluster_.heartbeats - heartbeats) / seconds;
+    const double rate = static_cast<double>(cluster_->heartbeats - heartbeats) / seconds;
     Show("  heartbeats a second, of 8,000 that are due", rate, "");
     met_ &= rate > 0.98 * 4 * kNodes && AllRun();
   }
@@ -233,8 +276,7 @@ class ScaleBenchmark {
   std::string address_;
   std::unique_ptr<Subprocess> controller_;
   // Their streams may call back until the process ends.
-  SimulatedCluster& cluster_ =
-      *new SimulatedCluster{ValueOrThrow(LoadToken()), kSlotsOfANode, {"policy"}};
+  SimulatedCluster* cluster_ = nullptr;
   std::vector<SimulatedNode*> nodes_;
   bool met_ = true;
 };

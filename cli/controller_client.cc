@@ -113,10 +113,7 @@ absl::Status ControllerClient::Cancel(const std::string& job, bool save) const {
   return connection_->Call(&wire::Controller::Stub::Cancel, request).status();
 }
 
-absl::Status ControllerClient::Drain(const std::string& node, bool undo) const {
-  wire::DrainRequest request;
-  request.set_node(ValidUtf8(node));
-  request.set_undo(undo);
+absl::Status ControllerClient::Drain(const wire::DrainRequest& request) const {
   return connection_->Call(&wire::Controller::Stub::Drain, request).status();
 }
 

@@ -23,7 +23,7 @@ class ControllerClient {
   // short time. An idempotency key keeps a retry from creating a second job.
   absl::StatusOr<std::string> Submit(wire::Submission submission) const;
   absl::Status Cancel(const std::string& job, bool save = false) const;
-  absl::Status Drain(const std::string& node, bool undo) const;
+  absl::Status Drain(const wire::DrainRequest& request) const;
   // Returns the status of the nodes and of `job`. If `job` is empty, all jobs are listed.
   absl::StatusOr<v1::ClusterStatus> Status(const std::string& job) const;
   // Returns what Status() does, but without the jobs' actors and the evidence of their errors.

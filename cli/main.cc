@@ -299,12 +299,13 @@ class CommandLine {
   }
 
   void AddUpkeep() {
-    CLI::App& drain = Add("drain", "Give a node no more jobs", {"n3 --wait", "n3 --undo"},
-                          [this] { return DrainCommand(endpoint_, id_, undo_, wait_); });
+    CLI::App& drain = Add("drain", "Give a node no more jobs", {"n3 --move --wait", "n3 --undo"},
+                          [this] { return DrainCommand(endpoint_, id_, undo_, move_, wait_); });
     drain.add_option("NODE", id_, "The node's name")->required();
     AddControllerOption(drain);
-    drain.add_flag("--wait", wait_, "Return only when its jobs have ended");
-    drain.add_flag("--undo", undo_, "Give it jobs again")->excludes("--wait");
+    drain.add_flag("--wait", wait_, "Return only when its jobs have ended or left");
+    drain.add_flag("--move", move_, "Move its training jobs to other nodes, each after a step");
+    drain.add_flag("--undo", undo_, "Give it jobs again")->excludes("--wait", "--move");
 
     CLI::App& doctor =
         Add("doctor", "Check this machine, or the cluster of a controller that is named",
@@ -328,6 +329,7 @@ class CommandLine {
   std::string id_;
   std::string actor_;
   ExportArguments export_;
+  bool move_ = false;
   bool wait_ = false;
   bool json_ = false;
   bool follow_ = false;

@@ -116,7 +116,15 @@ std::string RenderPlacement(const JobPlan& plan, const Placement& placement) {
   return RenderTable(table);
 }
 
-std::string RenderMemory(const GangPlan& gang, const GangMemory& memory) {
+// Returns the host memory that a rank's snapshots take, with their copies on its buddy.
+double SnapshotBytes(const JobPlan& plan, const GangMemory& memory) {
+  if (!plan.spec.recovery().snapshots()) return 0;
+  const bool has_buddy = plan.spec.has_resources() &&
+                         plan.spec.resources().slots_per_node() < TotalSlots(plan.spec);
+  return kSnapshotGenerations * (has_buddy ? 2 : 1) * memory.shard_bytes;
+}
+
+std::string RenderMemory(const JobPlan& plan, const GangPlan& gang, const GangMemory& memory) {
   const std::string ranks = memory.fullest_rank
                                 ? absl::StrCat("rank ", *memory.fullest_rank, ", the fullest,")
                                 : "each rank";
@@ -126,6 +134,8 @@ std::string RenderMemory(const GangPlan& gang, const GangMemory& memory) {
   for (const auto& [phase, bytes, key] : memory.working)
     table.push_back({"  peak in " + phase, Bytes(memory.held_bytes() + bytes)});
   if (memory.host_bytes > 0) table.push_back({"  and in host buffers", Bytes(memory.host_bytes)});
+  if (const double bytes = SnapshotBytes(plan, memory); bytes > 0)
+    table.push_back({"  and in snapshots on the host", Bytes(bytes)});
   const std::string title = std::exchange(table.front().front(), "");
   return title + RenderTable(table);
 }
@@ -210,7 +220,7 @@ std::string RenderPlan(const JobPlan& plan, const Placement* placement) {
   if (spec.has_driver()) text += "\n" + RenderWorkers(spec);
   if (placement != nullptr) text += "\n" + RenderPlacement(plan, *placement);
   for (size_t gang = 0; gang < plan.gangs.size(); ++gang)
-    text += "\n" + RenderMemory(plan.gangs[gang], plan.memory[gang]);
+    text += "\n" + RenderMemory(plan, plan.gangs[gang], plan.memory[gang]);
   return text;
 }
 
@@ -235,7 +245,8 @@ nlohmann::ordered_json PlanAsJson(const JobPlan& plan) {
         {"sp", mesh.sp},
         {"zero", mesh.zero},
         {"held_bytes", std::round(memory.held_bytes())},
-        {"host_bytes", std::round(memory.host_bytes)}};
+        {"host_bytes", std::round(memory.host_bytes)},
+        {"snapshot_bytes", std::round(SnapshotBytes(plan, memory))}};
     for (const auto& [phase, bytes, key] : memory.working)
       role["peak_bytes"][phase] = std::round(memory.held_bytes() + bytes);
   }

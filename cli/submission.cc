@@ -41,6 +41,10 @@ void AddTrainingRules(const v1::JobSpec& spec, wire::Submission::Recovery& rules
   rules.set_fragile_phase(kTrainPhase);
   rules.set_rescuer("rankherd-rescue");
   rules.set_rescues_after_errors(SavesCheckpoints(spec));
+  rules.set_keeps_snapshots(spec.recovery().snapshots());
+  // A user's driver that allows no restart may have state that it would lose in a move.
+  rules.set_movable(!spec.has_driver() || spec.recovery().max_restarts() > 0);
+  rules.set_grows(rules.movable() && spec.recovery().grow());
   // Only the built-in driver's phases may be abandoned, because a user's driver may have more state
   // to save than the policy.
   if (spec.has_driver()) return;

@@ -15,6 +15,7 @@
 #include "common/rpc/token.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
+#include <sys/mman.h>
 
 namespace rankherd {
 namespace {
@@ -37,6 +38,18 @@ absl::StatusOr<File> File::Open(const fs::path& path, int flags, mode_t mode) {
 }
 
 absl::Status File::Failure(std::string_view verb) const { return PathFailure(errno, verb, path_); }
+
+absl::StatusOr<File> File::InMemory(const std::string& name, int64_t size) {
+  File file(name, memfd_create(name.c_str(), MFD_CLOEXEC));
+  if (file.fd() < 0 || ftruncate(file.fd(), size) != 0) return file.Failure("create");
+  return file;
+}
+
+absl::StatusOr<uint64_t> File::Inode() const {
+  struct stat facts = {};
+  if (fstat(fd(), &facts) != 0) return Failure("examine");
+  return facts.st_ino;
+}
 
 absl::StatusOr<int64_t> File::Size() const {
   struct stat info = {};
@@ -68,6 +81,16 @@ absl::Status File::Write(std::string_view data) const {
     const ssize_t count = TEMP_FAILURE_RETRY(write(fd(), data.data(), data.size()));
     if (count < 0) return Failure("write");
     data.remove_prefix(count);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::WriteAt(int64_t offset, std::string_view data) const {
+  while (!data.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(pwrite(fd(), data.data(), data.size(), offset));
+    if (count < 0) return Failure("write");
+    data.remove_prefix(count);
+    offset += count;
   }
   return absl::OkStatus();
 }

@@ -38,11 +38,16 @@ class File {
   // `flags` and `mode` are those of open(2). The file is closed on exec.
   static absl::StatusOr<File> Open(const fs::path& path, int flags, mode_t mode = 0666);
 
+  // Creates a file of `size` zeros that exists only in memory, and only while it is open.
+  static absl::StatusOr<File> InMemory(const std::string& name, int64_t size);
+
   absl::StatusOr<int64_t> Size() const;
+  absl::StatusOr<uint64_t> Inode() const;
   // Reads `size` bytes, or fewer if the file ends first, and returns the number of bytes read.
   absl::StatusOr<int64_t> ReadAt(int64_t offset, void* buffer, int64_t size) const;
   absl::StatusOr<std::string> ReadAt(int64_t offset, int64_t max_size) const;
   absl::Status Write(std::string_view data) const;
+  absl::Status WriteAt(int64_t offset, std::string_view data) const;
   absl::Status Sync() const;
   // Tries to take an exclusive flock, which lasts until the file is closed. It returns false if
   // someone else holds the lock.

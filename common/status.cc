@@ -72,6 +72,23 @@ void BlameActor(v1::Error& error, std::string_view role, int rank, std::string_v
   culprit.set_rank(rank);
 }
 
+absl::Status WithHint(const absl::Status& failure, std::string_view hint) {
+  v1::Error error =
+      ErrorIn(failure).value_or(MakeError(v1::Error::ACTOR_EXCEPTION, failure.message()));
+  error.set_hint(absl::StrCat(error.hint(), error.hint().empty() ? "" : " ", hint));
+  return ToStatus(error, failure.code());
+}
+
+v1::Error Corruption(std::string_view summary, std::string_view check, std::string_view tensor) {
+  v1::Error error = MakeError(
+      v1::Error::SILENT_CORRUPTION, summary,
+      "Test that node's memory and its device, for example with `dcgmi diag -r 3`. `rankherd drain "
+      "NODE --move` takes jobs off it.");
+  AddEvidence(error, "check", check);
+  if (!tensor.empty()) AddEvidence(error, "tensor", tensor);
+  return error;
+}
+
 wire::Outcome ToOutcome(const absl::Status& status) {
   wire::Outcome outcome;
   outcome.set_code(status.raw_code());

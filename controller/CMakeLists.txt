@@ -1,7 +1,8 @@
 rankherd_library(
   controller_core
   UNITS 2
-  SOURCES core/core.cc core/history.cc core/inquest.cc core/membership.cc core/records.cc
+  SOURCES core/core.cc core/groups.cc core/history.cc core/inquest.cc core/membership.cc
+          core/moves.cc core/records.cc
           core/recovery.cc core/requests.cc core/rescue.cc core/reseating.cc core/secrets.cc
           core/slots.cc core/suspects.cc core/transition.cc core/views.cc diagnosis/activity.cc
           diagnosis/diagnosis.cc diagnosis/faults.cc diagnosis/mismatch.cc diagnosis/stalls.cc

@@ -136,6 +136,7 @@ bool ControllerShell::SaveAndAct() {
     if (!saved.ok()) {
       state_.unsaved.nodes.merge(unsaved.nodes);
       state_.unsaved.jobs.merge(unsaved.jobs);
+      state_.unsaved.parts.merge(unsaved.parts);
       state_.unsaved.submissions.merge(unsaved.submissions);
     }
   }
@@ -246,7 +247,7 @@ absl::Status ControllerShell::Cancel(const wire::CancelRequest& request) {
 absl::Status ControllerShell::Drain(const wire::DrainRequest& request) {
   const absl::MutexLock lock(mutex_);
   RH_TRY(FindNode(state_, request.node()));
-  Step(NodeDrained{request.node(), request.undo()});
+  Step(NodeDrained{request.node(), request.undo(), request.move()});
   return InEffect(AwaitSaved());
 }
 

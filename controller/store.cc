@@ -22,10 +22,17 @@ constexpr std::string_view kSchema = R"(
   CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
   CREATE TABLE nodes (key TEXT PRIMARY KEY, record BLOB NOT NULL);
   CREATE TABLE jobs (key INTEGER PRIMARY KEY, record BLOB NOT NULL);
+  CREATE TABLE parts (key TEXT PRIMARY KEY, record BLOB NOT NULL);
   CREATE TABLE submissions (key INTEGER PRIMARY KEY, record BLOB NOT NULL);
   PRAGMA application_id = %d;
   PRAGMA user_version = %d;
   COMMIT;)";
+
+// The first write upgrades a database, so one that cannot be loaded is left as it is. That write also
+// splits the jobs into their parts; see Restore() in controller/core/records.cc.
+constexpr const char* kUpgradeFromFormat1 = R"(
+  CREATE TABLE parts (key TEXT PRIMARY KEY, record BLOB NOT NULL);
+  PRAGMA user_version = 2;)";
 
 struct Blob {
   std::string_view bytes;
@@ -109,9 +116,9 @@ absl::Status Store::CheckFormat() const {
   RH_ASSIGN(const int64_t format, Number("PRAGMA user_version"));
   if (application != kApplicationId)
     return absl::FailedPreconditionError(path_.string() + " is the database of another program");
-  if (format == kStateFormat) return absl::OkStatus();
+  if (format >= 1 && format <= kStateFormat) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(path_.string(), " has format ", format,
-                                                    ", and this version reads ", kStateFormat));
+                                                    ", and this version reads up to ", kStateFormat));
 }
 
 absl::Status Store::Failure() const {
@@ -158,6 +165,8 @@ absl::StatusOr<Records> Store::Load() const {
   Records records;
   RH_TRY(LoadTable("nodes", records.nodes));
   RH_TRY(LoadTable("jobs", records.jobs));
+  RH_ASSIGN(const int64_t format, Number("PRAGMA user_version"));
+  if (format > 1) RH_TRY(LoadTable("parts", records.parts));
   RH_TRY(LoadTable("submissions", records.submissions));
   RH_ASSIGN(records.last_id, Number("SELECT max(value) FROM facts WHERE key = 'last_id'"));
   return records;
@@ -178,8 +187,11 @@ absl::Status Store::WriteTable(std::string_view table,
 
 absl::Status Store::Write(const Records& changes) const {
   RH_TRY(Execute("BEGIN IMMEDIATE"));
+  RH_ASSIGN(const int64_t format, Number("PRAGMA user_version"));
+  if (format == 1) RH_TRY(Execute(kUpgradeFromFormat1));
   RH_TRY(WriteTable("nodes", changes.nodes));
   RH_TRY(WriteTable("jobs", changes.jobs));
+  RH_TRY(WriteTable("parts", changes.parts));
   RH_TRY(WriteTable("submissions", changes.submissions));
   RH_TRY(SetFact("last_id", absl::StrCat(changes.last_id)));
   return Execute("COMMIT");

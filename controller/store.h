@@ -15,13 +15,14 @@ namespace rankherd {
 
 // The version of the database format, which is stored as SQLite's user_version. Increase it when an
 // older controller would misread the database.
-inline constexpr int kStateFormat = 1;
+inline constexpr int kStateFormat = 2;
 
 // This class is not thread-safe. Every error that it returns names the database file.
 class Store {
  public:
-  // Opens the database, or creates it with mode 0600 if it does not exist. If an existing file is
-  // not a usable database, this returns an error and leaves the file unchanged.
+  // Opens the database, or creates it with mode 0600 if it does not exist. The first Commit()
+  // upgrades an older format. If an existing file is not a usable database, this returns an error and
+  // leaves the file unchanged.
   static absl::StatusOr<Store> Open(const std::filesystem::path& path);
 
   absl::StatusOr<Records> Load() const;

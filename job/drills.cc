@@ -64,9 +64,9 @@ absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
       job.steps() - drill.step() + 1 < job.optimizer().non_finite_steps()) {
     return Invalid("the job ends before optimizer.non_finite_steps have passed");
   }
-  if (drill.kind() == wire::Drill::DEVICE_ERROR &&
-      (drill.role() == kDriverRole || drill.role() == "reward"))
-    return Invalid(drill.role(), " has no device");
+  if (drill.role() != kDriverRole && drill.role() != "reward") return absl::OkStatus();
+  if (drill.kind() == wire::Drill::DEVICE_ERROR) return Invalid(drill.role(), " has no device");
+  if (drill.kind() == wire::Drill::CORRUPT) return Invalid(drill.role(), " has no weights");
   return absl::OkStatus();
 }
 

@@ -11,6 +11,7 @@ from rankherd._data.columns import Columns
 from rankherd._data.demonstrations import DemonstrationSet
 from rankherd._data.image_files import ImageFiles
 from rankherd._data.prompts import Limits, PromptSet
+from rankherd._data.read_once import read_once
 from rankherd._data.scoring import ScoredTexts
 from rankherd._data.tokenizer import Tokenizer
 from rankherd._hosts.channel import Channel, InputError
@@ -56,9 +57,13 @@ class Inputs:
             self._map = ThreadPoolExecutor(_DECODING_THREADS).map
         columns = Columns(data, answer_needed, reads_images=images is not None)
         prompts = PromptSet(self._tokenizer, data, columns, Limits(**limits), images)
-        prompts.read([Path(file) for file in files], self._report, split == "data.train")
-        if image_files:
-            image_files.seal()
+
+        def read() -> None:
+            prompts.read([Path(file) for file in files], self._report, split == "data.train")
+            if image_files:
+                image_files.seal()
+
+        read_once(split, prompts, read)
         # A reward that reads the answer may be written to accept rows without one. But if the
         # training data has answers, a split without any is almost certainly a mistake.
         reward = columns_needed.pop(VERL_ANSWER, None)
@@ -76,7 +81,7 @@ class Inputs:
         self, split: str, files: list[str], data: dict[str, Any], **limits: Any
     ) -> dict[str, Any]:
         rows = DemonstrationSet(self._tokenizer, data, Limits(**limits))
-        rows.read([Path(file) for file in files], self._report)
+        read_once(split, rows, lambda: rows.read([Path(file) for file in files], self._report))
         return self._keep(split, rows)
 
     def _keep(self, split: str, prompts: PromptSet | DemonstrationSet) -> dict[str, Any]:

@@ -102,6 +102,26 @@ bool AgentLink::winding_down() { return asked_to_wind_down; }
 
 bool AgentLink::interrupted() { return being_reset; }
 
+std::optional<wire::MoveOffer> AgentLink::TakeMoveOffer() {
+  const absl::MutexLock lock(mutex_);
+  return std::exchange(move_offer_, std::nullopt);
+}
+
+AgentClient AgentLink::ClientOf(const wire::AgentAddress& agent, std::stop_token stop) const {
+  return {agent, assignment_.token(),
+          agent.node() == assignment_.node() ? absl::InfiniteDuration()
+                                             : absl::Milliseconds(assignment_.patience_ms()),
+          std::move(stop)};
+}
+
+wire::AgentAddress AgentLink::own_agent() const {
+  wire::AgentAddress agent;
+  agent.set_node(assignment_.node());
+  agent.set_address(assignment_.agent_address());
+  agent.set_certificate(assignment_.certificate());
+  return agent;
+}
+
 void AgentLink::OnReset(std::function<void()> wake) {
   const absl::MutexLock lock(mutex_);
   wake_ = std::move(wake);
@@ -179,7 +199,9 @@ void AgentLink::Follow(wire::Instruction instruction) {
     return;
   }
   const absl::MutexLock lock(mutex_);
-  if (const auto slot = answers_.find(instruction.response().id()); slot != answers_.end()) {
+  if (instruction.has_move()) {
+    move_offer_ = instruction.move();
+  } else if (const auto slot = answers_.find(instruction.response().id()); slot != answers_.end()) {
     slot->second = std::move(*instruction.mutable_response());
   }
 }

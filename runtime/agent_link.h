@@ -11,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "common/os/socket_link.h"
 #include "rankherd/wire/control.pb.h"
+#include "common/rpc/agent_client.h"
 
 namespace rankherd {
 
@@ -39,6 +40,14 @@ class AgentLink {
 
   // Returns whether a signal, the agent or the controller has asked the job to save and stop.
   static bool winding_down();
+
+  // Returns the controller's offer to move the job, if one has arrived since the last call.
+  std::optional<wire::MoveOffer> TakeMoveOffer();
+
+  // Returns a client of any agent of the job. A call to this node's own agent has no time limit,
+  // because the controller notices if an agent is silent.
+  AgentClient ClientOf(const wire::AgentAddress& agent, std::stop_token stop = {}) const;
+  wire::AgentAddress own_agent() const;
 
   // Returns whether this worker is being reset for a recovery. If so, all waits and all long
   // computations should end early.
@@ -80,6 +89,7 @@ class AgentLink {
   absl::Mutex send_mutex_;
   absl::Mutex mutex_;
   std::function<void()> wake_ ABSL_GUARDED_BY(mutex_);
+  std::optional<wire::MoveOffer> move_offer_ ABSL_GUARDED_BY(mutex_);
   int64_t next_id_ ABSL_GUARDED_BY(mutex_) = 1;
   absl::node_hash_map<int64_t, std::optional<wire::Response>> answers_ ABSL_GUARDED_BY(mutex_);
 };

@@ -1,6 +1,7 @@
 #include "sharding/slice.h"
 
 #include <algorithm>
+#include <iterator>
 
 namespace rankherd {
 
@@ -40,6 +41,15 @@ std::vector<Slice> ElementRange(std::span<const Slice> slices, int64_t first, in
     }
     first -= box.elements();
     end -= box.elements();
+  }
+  return parts;
+}
+
+std::vector<Slice> InParts(std::span<const Slice> slices, int64_t most) {
+  std::vector<Slice> parts;
+  for (const Slice& slice : slices) {
+    for (int64_t first = 0; first < slice.box.elements(); first += most)
+      std::ranges::copy(ElementRange({&slice, 1}, first, first + most), std::back_inserter(parts));
   }
   return parts;
 }

@@ -45,6 +45,9 @@ int64_t CountElements(std::span<const Slice> slices);
 // positions [first, end) of that sequence.
 std::vector<Slice> ElementRange(std::span<const Slice> slices, int64_t first, int64_t end);
 
+// Splits `slices` into parts of at most `most` elements each.
+std::vector<Slice> InParts(std::span<const Slice> slices, int64_t most);
+
 // Returns the parts of `slice` that lie within [first, end) of its buffer, with their offsets
 // counted from `first`.
 std::vector<Slice> WithinRange(const Slice& slice, int64_t first, int64_t end);

@@ -25,8 +25,8 @@ rankherd_program(
           unit/error_text_test.cc unit/evidence_test.cc unit/generation_flow_test.cc
           unit/grpo_test.cc unit/job_file_test.cc
           unit/job_settings_test.cc unit/model_files_test.cc unit/node_test.cc unit/pipeline_test.cc
-          unit/placement_test.cc unit/ppo_test.cc unit/queue_test.cc
-          unit/redactor_test.cc unit/reward_test.cc
+          unit/moves_test.cc unit/placement_test.cc unit/ppo_test.cc unit/queue_test.cc
+          unit/redactor_test.cc unit/reward_test.cc unit/sampler_gap_test.cc unit/snapshot_test.cc
           unit/sharding_test.cc unit/shipped_files_test.cc unit/simulation_test.cc unit/store_test.cc
           unit/survivors_test.cc unit/training_calls_test.cc
   USES test_support rankherd_commands rankherd_gae rankherd_group_advantages rankherd_reward
@@ -35,7 +35,7 @@ rankherd_program(
 rankherd_program(
   model_tests
   SOURCES unit/main.cc model/doctor_test.cc model/generation_test.cc model/ledger_test.cc
-          model/attention_ops_test.cc model/offload_test.cc model/ops_test.cc
+          model/attention_ops_test.cc model/checksums_test.cc model/offload_test.cc model/ops_test.cc
           model/sampling_test.cc model/policy_test.cc model/slices_test.cc
           model/training_test.cc model/variants_test.cc
   USES test_support rankherd_host_threads rankherd_job rankherd_model_actors rankherd_group_advantages)

@@ -4,12 +4,14 @@ rankherd_library(
   SOURCES job_run.cc start.cc step_report.cc step_state.cc training_loop.cc data/inputs.cc
           data/loaded_data.cc data/pinned_files.cc data/pinned_model.cc data/pinned_models.cc
           data/prompt_order.cc
-          recovery/checkpointer.cc recovery/identity.cc recovery/resume.cc recovery/survivors.cc
+          recovery/checkpointer.cc recovery/committer.cc recovery/identity.cc
+          recovery/kept_samples.cc recovery/resume.cc recovery/snapshot_catalog.cc
+          recovery/snapshot_plan.cc recovery/survivors.cc
           roles/call_checks.cc roles/critic_role.cc roles/engine_clock.cc roles/failure_counts.cc
           roles/generation_router.cc roles/generation_service.cc
           roles/mesh_calls.cc roles/model_actors.cc roles/non_finite.cc
           roles/policy_roles.cc roles/reward_models.cc roles/reward_role.cc roles/rollout_role.cc
-          roles/step_trace.cc roles/trained_role.cc
+          roles/sampler_gap.cc roles/step_trace.cc roles/trained_role.cc
           run/claimed_run.cc run/run_folder.cc run/run_history.cc run/set_aside.cc
           run/start_requests.cc run/step_lines.cc run/step_log.cc run/tensorboard.cc run/wandb.cc
   USES rankherd_client rankherd_job rankherd_storage)

@@ -9,6 +9,9 @@
 #include "training/recovery/resume.h"
 #include "training/run/set_aside.h"
 #include "training/training_loop.h"
+#include <future>
+#include "runtime/agent_link.h"
+#include "training/recovery/kept_samples.h"
 
 namespace rankherd {
 namespace {
@@ -70,13 +73,24 @@ stored::Checkpoint RelabelForJob(stored::Checkpoint state, const Job& job,
   return state;
 }
 
+// Returns the gangs of the model roles. A first driver starts them only when they are asked for,
+// after all inputs have been checked. Any later one lets them start while it reads the inputs.
+std::future<absl::StatusOr<RoleGangs>> PrepareGangs(Job& job, const v1::JobSpec& spec) {
+  const auto spawn = [&job, spec] { return SpawnGangs(job, spec); };
+  return std::async(job.attempt().number == 0 ? std::launch::deferred : std::launch::async, spawn);
+}
+
 absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   // All of the job's inputs are checked before ClaimedRun::Claim(), so that an invalid job does not
   // change the run's results.
   RH_ASSIGN(ReceivedRun received, ReceiveRun(job));
   v1::JobSpec resolved = received.resolved;
   if (!HasModel(resolved)) return Invalid("the driver trains a model, and the job has no `model`");
-  PinnedModels pinned(JobFolderIn(received.request.folder(), job.id()), resolved);
+  std::future<absl::StatusOr<RoleGangs>> starting = PrepareGangs(job, resolved);
+  const fs::path job_folder = JobFolderIn(received.request.folder(), job.id());
+  if (AgentLink::Current()->assignment().after_corruption())
+    RH_TRY(StorageFailure(KeptSamples::Discard(job_folder)));
+  PinnedModels pinned(job_folder, resolved, job.node());
   RH_TRY(pinned.UseSources(resolved));
   RH_TRY(CheckModelsOnNodes(job, resolved));
   pinned.UseAdapter(resolved);
@@ -85,7 +99,8 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   const bool has_trained = job.attempt().faulted_step > 0;
   const int resume_from = has_trained ? 0 : received.request.resume_from();
   JobInputs::Options options = {
-      .fetch_weights = true, .copies = received.files.copies(), .date = received.files.date()};
+      .fetch_weights = true, .copies = received.files.copies(), .date = received.files.date(),
+      .downloaded = pinned.Downloaded()};
   RH_ASSIGN(RewardActors reward, StartRewardActors(job, resolved, options.copies));
   RH_ASSIGN(options.needs, NeedsOf(reward));
   RH_ASSIGN(JobInputs inputs, JobInputs::Load(resolved, options, [&job](const std::string& line) {
@@ -94,7 +109,7 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);
   RH_ASSIGN(const Identity identity, pinned.Pin(resolved, inputs));
   RH_ASSIGN(Descriptions descriptions,
-            ReadJobsDescriptions(JobFolderIn(received.request.folder(), job.id())));
+            ReadJobsDescriptions(job_folder));
   RH_TRY(
       CheckResumable(RunFolder::CheckpointsIn(received.request.folder()), identity, resume_from));
   // A run that has a checkpoint of its own no longer needs the one that it started from.
@@ -111,12 +126,19 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   RH_ASSIGN(std::unique_ptr<ClaimedRun> run, ClaimedRun::Claim(job, std::move(received)));
   v1::JobSpec& spec = *run->request.mutable_job();
   pinned.UseAdapter(spec);
+  RH_ASSIGN(const RoleGangs gangs, starting.get());
   RH_ASSIGN(ModelActors models,
-            StartModelActors(job, spec, pinned.ForWorkers(spec, inputs), inputs.configs()));
+            StartModelActors(job, spec, gangs, pinned.ForWorkers(spec, inputs), inputs.configs()));
   if (identity.contains(kWeightsChecksum))
     models.trained.front().weights_checksum = identity.at(kWeightsChecksum);
-  RH_ASSIGN(stored::Checkpoint state,
-            RestoreModels(job, run->folder, models.trained, resume_from, start_from));
+  std::optional<SnapshotPlan> snapshots;
+  if (spec.recovery().snapshots()) {
+    RH_ASSIGN(snapshots.emplace().catalog, SnapshotCatalog::Gather());
+  }
+  RH_ASSIGN(wire::FinishedStep restored,
+            RestoreModels(job, run->folder, models.trained, snapshots ? &*snapshots : nullptr,
+                          resume_from, start_from));
+  stored::Checkpoint& state = *restored.mutable_state();
   RecordFrozenParts(spec, inputs, state);
   if (run->request.resume() && !has_trained) RH_TRY(BeginResumed(*run, state, descriptions));
   RH_TRY(run->BeginPeriod(state.step() + 1));
@@ -127,6 +149,8 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
                           .models = std::move(models),
                           .reward = std::move(reward),
                           .state = RelabelForJob(std::move(state), job, identity),
+                          .report = restored.report(),
+                          .snapshots = std::move(snapshots),
                           .saved_step = saved.empty() ? 0 : saved.front(),
                           .descriptions = std::move(descriptions)});
 }

@@ -14,6 +14,9 @@
 
 namespace rankherd {
 
+// The name of the timing metric for the time that a step waits for the snapshot of the one before.
+inline constexpr const char* kSnapshotTiming = "snapshot";
+
 class StepState {
  public:
   StepState(Job& job, Drills drills, int total_steps)
@@ -32,6 +35,8 @@ class StepState {
   absl::Duration elapsed() const;
 
   void EnterPhase(std::string_view name, std::string_view timing);
+  // Adds to a timing metric that belongs to no phase.
+  void AddSeconds(const std::string& timing, double seconds) { seconds_[timing] += seconds; }
   // Records `bytes` under `name`. The step's metric is the maximum over all calls, and so over all
   // ranks. The name "held" is for the memory that a policy rank keeps between phases.
   void RecordPeakMemory(const std::string& name, int64_t bytes);
@@ -40,6 +45,7 @@ class StepState {
   // removes them. A drill is due from its own step until its role is next called within a step.
   Drills DrillsFor(std::string_view role) const;
   Drills TakeDrills(std::string_view role);
+  bool has_drills() const { return !armed_.empty(); }
 
  private:
   void EndPhase();

@@ -11,6 +11,8 @@
 #include "job/gangs.h"
 #include "training/roles/step_trace.h"
 #include "training/time_limit.h"
+#include "job/estimate/memory_estimate.h"
+#include "runtime/agent_link.h"
 
 namespace rankherd {
 namespace {
@@ -37,6 +39,14 @@ std::vector<TrainedRole> TrainedRolesOf(const RoleContext& context, const ModelA
   return roles;
 }
 
+std::unique_ptr<KeptSamples> KeptSamplesOf(const ClaimedRun& run, int next_step) {
+  const v1::JobSpec& spec = run.request.job();
+  if (!HasRollout(spec) || spec.recovery().max_restarts() == 0) return nullptr;
+  return std::make_unique<KeptSamples>(JobFolderIn(run.folder.path(), run.job.id()),
+                                       run.job.attempt().number, next_step,
+                                       spec.rollout().max_staleness());
+}
+
 }  // namespace
 
 TrainingLoop::TrainingLoop(Parts parts)
@@ -46,26 +56,33 @@ TrainingLoop::TrainingLoop(Parts parts)
       models_(std::move(parts.models)),
       reward_(std::move(parts.reward)),
       state_(std::move(parts.state)),
+      report_(std::move(parts.report)),
+      reported_step_(AgentLink::Current()->assignment().finished_steps()),
       algorithm_state_(state_.algorithm_state().empty()
                            ? nlohmann::json()
                            : nlohmann::json::parse(state_.algorithm_state())),
       data_(std::move(parts.inputs), spec(), state_.data()),
       step_(job_, run().request.drills(), TotalSteps(spec(), data_.size(Split::kTrain))),
+      gap_(PolicyMesh(spec()), RolloutMesh(spec()), ComputesInBf16(spec(), models_.policy().on_gpu)),
+      kept_(KeptSamplesOf(run(), state_.step() + 1)),
       generation_(models_.rollout ? std::make_unique<GenerationService>(*models_.rollout, spec(),
-                                                                        models_.on_gpu)
+                                                                        models_.policy().on_gpu)
                                   : nullptr),
-      context_{job_, spec(), step_, run().folder, [this] { MakeRoom(); }},
+      context_{job_, spec(), step_, run().folder, [this] { MakeRoom(); }, gap_, kept_.get()},
       trained_(TrainedRolesOf(context_, models_, state_)),
       policy_(context_, trained_.front()),
-      rewards_(reward_, RewardModels(context_, models_, data_.inputs()), spec(), data_, step_),
+      rewards_(context_, reward_, RewardModels(context_, models_, data_.inputs()), data_),
       checkpointer_(job_, spec(), run().folder, run().history.KeepEveryValues(), models_.trained,
                     parts.saved_step, parts.descriptions),
+      lack_of_room_(parts.snapshots ? LackOfRoom(*parts.snapshots, spec(), data_.inputs().configs(),
+                                                 models_.policy().on_gpu)
+                                    : ""),
+      committer_(job_, spec(), models_.trained, std::move(parts.snapshots)),
       descriptions_(std::move(parts.descriptions)) {
   if (HasKlTerm(spec())) reference_.emplace(context_, models_);
   if (HasCritic(spec())) critic_.emplace(context_, trained_.back(), models_.policy().config);
   if (generation_ != nullptr) {
-    rollout_ = std::make_unique<RolloutRole>(models_, *generation_, policy_, spec(), step_,
-                                             data_.inputs());
+    rollout_ = std::make_unique<RolloutRole>(context_, models_, *generation_, policy_, data_.inputs());
   }
   step_.SetNumber(state_.step());
 }
@@ -102,11 +119,13 @@ void TrainingLoop::Announce() {
 
 absl::Status TrainingLoop::RunSteps() {
   RH_TRY(log_.Begin(state_));
+  if (!lack_of_room_.empty()) RH_TRY(committer_.GiveUpSnapshots(lack_of_room_));
   if (state_.step() > 0) RH_TRY(Commit());
   Announce();
   RH_ASSIGN(bool goes_on, ValidateIfDue());
   while (goes_on && state_.step() < total_steps()) {
     if (MustStop()) return SaveAndStop();
+    RH_TRY(MoveIfOffered());
     RH_ASSIGN(goes_on, RunStep());
   }
   return goes_on ? Finish() : SaveAndStop();
@@ -143,6 +162,7 @@ bool TrainingLoop::HasUpdated() const {
 }
 
 absl::Status TrainingLoop::EnterPhase(std::string_view name, std::string_view timing) {
+  RH_TRY(committer_.Poll());
   RH_TRY(checkpointer_.Poll());
   abandoned_ = algorithm_.step && job_.stop_requested() && !HasUpdated();
   if (abandoned_) return absl::CancelledError("the job has been asked to stop");
@@ -162,12 +182,43 @@ absl::Status TrainingLoop::StoreAlgorithmState() {
   return absl::OkStatus();
 }
 
-absl::Status TrainingLoop::Commit() {
+absl::Status TrainingLoop::CheckForCorruption() {
+  std::vector<Future<std::vector<wire::Nothing>>> checks;
+  checks.reserve(models_.frozen.size() + 1);
+  for (const FrozenActors& model : models_.frozen)
+    checks.push_back(model.ranks.Broadcast(builtin::FrozenModel::kCheck, wire::Nothing()));
+  if (models_.rollout && !RolloutSharesWeights(spec()))
+    checks.push_back(models_.rollout->Broadcast(builtin::Rollout::kCheck, wire::Nothing()));
+  // The checksums come first, because they name a tensor and are never in doubt about the rank.
+  RH_TRY(AwaitAll(checks));
+  return gap_.EndStep();
+}
+
+absl::Status TrainingLoop::Commit(std::vector<std::string> lines) {
   MakeRoom();
   log_.CopyUnwrittenLinesTo(state_);
-  for (const TrainedActors& model : models_.trained)
-    RH_TRY(model.ranks.Broadcast(builtin::TrainedModel::kCommit, state_).Get());
-  return absl::OkStatus();
+  wire::FinishedStep step;
+  *step.mutable_state() = state_;
+  (*step.mutable_report() = report_).clear_samples();
+  const bool is_new = report_.step() > reported_step_;
+  reported_step_ = state_.step();
+  return committer_.Commit(step, [&job = job_, is_new, report = report_, lines = std::move(lines)] {
+    if (is_new) job.FinishStep(report);
+    for (const std::string& line : lines) job.Say(line);
+  });
+}
+
+absl::Status TrainingLoop::MoveIfOffered() {
+  AgentLink& link = *AgentLink::Current();
+  const std::optional<wire::MoveOffer> offer = link.TakeMoveOffer();
+  if (!offer) return absl::OkStatus();
+  job_.SetPhase(state_.step(), "move");
+  RH_TRY(committer_.Await());
+  RH_TRY(offer->needs_checkpoint() || !committer_.takes_snapshots() ? Save()
+                                                                    : checkpointer_.AwaitIdle());
+  wire::Request request;
+  request.set_move(true);
+  return link.Ask(request).status();
 }
 
 absl::StatusOr<bool> TrainingLoop::RunStep() {
@@ -176,6 +227,9 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   const bool traced = number == spec().log().trace_step();
   if (traced) BeginTrace(actors);
   step_.Begin(number);
+  // A drill belongs to its own step, and must not strike while the step before is unfinished.
+  if (step_.has_drills()) RH_TRY(committer_.Await());
+  if (kept_ != nullptr) kept_->BeginStep(number);
   // The peak memory of a validation does not count toward this step.
   if (generation_ != nullptr) generation_->TakePeakBytes();
   job_.SetPhase(number, "step");
@@ -184,6 +238,10 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   RH_TRY(result);
   RH_TRY(rewards_.SendDrills());
   if (rollout_ != nullptr) rollout_->EndStep();
+  RH_TRY(CheckForCorruption());
+  const absl::Time before_wait = absl::Now();
+  RH_TRY(committer_.Await());
+  step_.AddSeconds(kSnapshotTiming, absl::ToDoubleSeconds(absl::Now() - before_wait));
   RH_TRY(StoreAlgorithmState());
   const Metrics metrics = FinalizeStep(*result);
 
@@ -191,30 +249,33 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   // removed, but missing lines could not be produced again. A metrics line that is waiting for
   // validation is committed as part of the step's state.
   log_.AddSamples(number, result->samples);
-  absl::Status written;
+  absl::Status failure;
   if (ValidatesAfter(number)) {
     state_.set_unvalidated_metrics(LineOf(metrics));
   } else {
-    written = log_.AddMetrics(metrics);
+    failure = log_.AddMetrics(metrics);
   }
-  // The step is committed even if writing failed. Its unwritten lines are then part of its state,
-  // so the step can still be saved.
-  RH_TRY(Commit());
-  job_.FinishStep(result->report);
-  RH_TRY(written);
-  // This error comes after the commit, because the step's other updates may have been applied, and
-  // the state of the step before could then not be saved.
-  for (TrainedRole& role : trained_) RH_TRY(role.EndStep());
-  // A failure to write job.yaml is ignored, because the write is retried after the next step.
-  run().history.MakeCurrent().IgnoreError();
+  std::vector<std::string> warnings;
   if (!result->no_update.empty()) {
     no_update_ = result->no_update;
-    job_.Say(absl::StrCat("warning: step ", number, " made no update: ", no_update_));
     no_update_will_last_ = result->no_update_will_last;
-    if (no_update_will_last_ && StepsOfThisJob() >= kMaxStepsWithoutUpdate)
-      RH_TRY(CheckHasUpdated());
+    warnings.push_back(absl::StrCat("warning: step ", number, " made no update: ", no_update_));
   }
-  for (const std::string& warning : result->warnings) job_.Say("warning: " + warning);
+  for (const std::string& warning : result->warnings) warnings.push_back("warning: " + warning);
+  // The step is committed even if writing failed. Its unwritten lines are then part of its state,
+  // so the step can still be saved.
+  report_ = std::move(result->report);
+  RH_TRY(Commit(std::move(warnings)));
+  // These errors come after the commit, because the step's other updates may have been applied, and
+  // the state of the step before could then not be saved.
+  for (TrainedRole& role : trained_) failure.Update(role.EndStep());
+  // A failure to write job.yaml is ignored, because the write is retried after the next step.
+  if (failure.ok()) run().history.MakeCurrent().IgnoreError();
+  if (!result->no_update.empty() && no_update_will_last_ &&
+      StepsOfThisJob() >= kMaxStepsWithoutUpdate)
+    failure.Update(CheckHasUpdated());
+  if (!failure.ok()) RH_TRY(committer_.Await());
+  RH_TRY(failure);
   if (traced) RH_TRY(EndTrace(job_, actors, run().folder.trace_file(number)));
 
   RH_ASSIGN(const bool goes_on, ValidateIfDue());
@@ -260,6 +321,7 @@ Metrics TrainingLoop::FinalizeStep(StepResult& result) {
 
 absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
   if (state_.unvalidated_metrics().empty()) return true;
+  RH_TRY(committer_.Await());
   Metrics metrics = Metrics::parse(state_.unvalidated_metrics());
   if (algorithm_.validate && spec().data().has_validation()) {
     const absl::Time start = absl::Now();
@@ -272,6 +334,7 @@ absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
       return false;
     }
     RH_TRY(results);
+    RH_TRY(CheckForCorruption());
     const absl::Duration taken = absl::Now() - start;
     longest_validation_ = std::max(longest_validation_, taken);
     state_.set_step_seconds(state_.step_seconds() + absl::ToDoubleSeconds(taken));
@@ -286,6 +349,7 @@ absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
 
 absl::Status TrainingLoop::Save() {
   job_.SetPhase(state_.step(), "checkpoint");
+  RH_TRY(committer_.Await());
   RH_TRY(log_.CatchUp());
   log_.CopyUnwrittenLinesTo(state_);
   return checkpointer_.SaveNow(state_);
@@ -320,6 +384,7 @@ absl::Status TrainingLoop::CheckHasUpdated() const {
 }
 
 absl::Status TrainingLoop::Finish() {
+  RH_TRY(committer_.Await());
   RH_TRY(CheckHasUpdated());
   RH_TRY(SavesCheckpoints(spec()) ? Save() : log_.CatchUp());
   job_.SetPhase(state_.step(), "export");

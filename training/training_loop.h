@@ -14,6 +14,7 @@
 #include "training/roles/rollout_role.h"
 #include "training/run/claimed_run.h"
 #include "training/step_report.h"
+#include "training/recovery/committer.h"
 
 namespace rankherd {
 
@@ -26,6 +27,9 @@ class TrainingLoop final : public WithRunInfo<Training> {
     RewardActors reward;
     // The state that the models were restored to. Its step is 0 for the initial model.
     stored::Checkpoint state;
+    // The report of that step, if the state comes from memory.
+    v1::StepReport report;
+    std::optional<SnapshotPlan> snapshots;
     // The step of the newest checkpoint, or 0 if there is none.
     int saved_step;
     Descriptions descriptions;
@@ -70,7 +74,14 @@ class TrainingLoop final : public WithRunInfo<Training> {
   // of metrics.
   Metrics FinalizeStep(StepResult& result);
   absl::Status StoreAlgorithmState();
-  absl::Status Commit();
+  // Returns SILENT_CORRUPTION if a role that is not trained has computed wrongly since the last call.
+  // The trained roles check themselves in each update.
+  absl::Status CheckForCorruption();
+  // Commits `state_`. Once that is complete, `report_` is sent if it is new, and `lines` are said.
+  absl::Status Commit(std::vector<std::string> lines = {});
+  // Lets the controller restart the job on other slots if it has offered to. It returns only if the
+  // job stays.
+  absl::Status MoveIfOffered();
   absl::Status Save();
   absl::Status SaveAndStop();
   absl::Status Finish();
@@ -81,9 +92,14 @@ class TrainingLoop final : public WithRunInfo<Training> {
   const RewardActors reward_;
   // The training state after the last finished step.
   stored::Checkpoint state_;
+  v1::StepReport report_;
+  // The last step that this or an earlier driver has reported, or is about to.
+  int reported_step_;
   nlohmann::json algorithm_state_;
   LoadedData data_;
   StepState step_;
+  SamplerGap gap_;
+  const std::unique_ptr<KeptSamples> kept_;
   // This and `rollout_` are null in supervised fine-tuning.
   const std::unique_ptr<GenerationService> generation_;
   const RoleContext context_;
@@ -95,6 +111,9 @@ class TrainingLoop final : public WithRunInfo<Training> {
   std::unique_ptr<RolloutRole> rollout_;
   RewardRole rewards_;
   Checkpointer checkpointer_;
+  // The reason why the snapshots do not fit, or empty if they do.
+  const std::string lack_of_room_;
+  Committer committer_;
   const Descriptions descriptions_;
 
   Algorithm algorithm_;

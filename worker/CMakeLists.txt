@@ -48,16 +48,16 @@ rankherd_library(
   model
   UNITS 3
   SOURCES checkpoint/adapters.cc checkpoint/export.cc checkpoint/load.cc checkpoint/saver.cc
-          executor/block_graph.cc
+          checkpoint/snapshotter.cc executor/block_graph.cc
           executor/executor.cc executor/image_features.cc executor/stage_pass.cc
           layers/attention_kernel.cc layers/decoder.cc layers/experts.cc layers/packed_attention.cc
           layers/rotary.cc layers/target_logprobs.cc layers/vision_tower.cc memory/device.cc
           memory/host_allocator.cc memory/host_memory.cc memory/memory_meter.cc
-          memory/offloaded_weights.cc memory/stable_buffer.cc memory/weights.cc
-          parallel/block_fetcher.cc
+          memory/offloaded_weights.cc memory/side_copier.cc memory/stable_buffer.cc
+          memory/weight_checksums.cc memory/weights.cc parallel/block_fetcher.cc
           parallel/device_mesh.cc parallel/digest.cc parallel/gradient_sum.cc
-          parallel/process_group.cc parallel/resharder.cc parallel/tensor_parallel.cc
-          parallel/weight_sync.cc
+          parallel/process_group.cc parallel/replica_check.cc parallel/resharder.cc
+          parallel/tensor_parallel.cc parallel/weight_sync.cc
   USES rankherd_storage rankherd_collectives rankherd_ops)
 
 rankherd_library(

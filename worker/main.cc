@@ -30,9 +30,8 @@ ActorRegistry ModelActors() {
       .On(TrainedModel::kSaveProgress, &TrainedActor::SaveProgress)
       .On(TrainedModel::kVerify, &TrainedActor::Verify)
       .On(TrainedModel::kRestore, &TrainedActor::Restore)
-      .On(TrainedModel::kCommit, &TrainedActor::Commit)
+      .OnDeferred(TrainedModel::kCommit, &TrainedActor::Commit, absl::InfiniteDuration())
       .On(TrainedModel::kHeld, &TrainedActor::Held)
-      .On(TrainedModel::kRefill, &TrainedActor::Refill)
       .On(TrainedModel::kTrace, &TrainedActor::Trace);
   registry.Add<Survivor>(&SurvivorActor::Create)
       .On(Survivor::kDescribe, &SurvivorActor::Describe)
@@ -40,11 +39,13 @@ ActorRegistry ModelActors() {
   registry.Add<FrozenModel>(&FrozenActor::Create)
       .On(FrozenModel::kLogProbs, &FrozenActor::LogProbs)
       .On(FrozenModel::kScore, &FrozenActor::LogProbs)
+      .On(FrozenModel::kCheck, &FrozenActor::Check)
       .On(FrozenModel::kTrace, &FrozenActor::Trace);
   registry.Add<Rollout>(&RolloutActor::Create)
       .On(Rollout::kLoadWeights, &RolloutActor::LoadWeights)
       .On(Rollout::kStep, &RolloutActor::Step)
       .On(Rollout::kRelease, &RolloutActor::Release)
+      .On(Rollout::kCheck, &RolloutActor::Check)
       .On(Rollout::kTrace, &RolloutActor::Trace);
   registry.Add<Doctor>(&DoctorActor::Create)
       .On(Doctor::kSurvey, &DoctorActor::Survey)

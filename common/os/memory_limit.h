@@ -13,4 +13,10 @@ namespace rankherd {
 int64_t HostMemoryLimit(const fs::path& membership = "/proc/self/cgroup",
                         const fs::path& mount = "/sys/fs/cgroup");
 
+// Returns the bytes that can still be allocated within that limit without swapping. The page cache
+// counts as free.
+int64_t HostMemoryAvailable(const fs::path& membership = "/proc/self/cgroup",
+                            const fs::path& mount = "/sys/fs/cgroup",
+                            const fs::path& meminfo = "/proc/meminfo");
+
 }  // namespace rankherd

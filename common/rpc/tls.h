@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include <optional>
 
 namespace rankherd {
 
@@ -25,6 +26,13 @@ struct TlsTrust {
   // The name that the server's certificate must have. If this is empty, the server's host is used.
   std::string name = {};
 };
+
+// Returns the trust in the agent and the workers of the node that has this self-signed certificate.
+// A node without one does not use TLS.
+inline std::optional<TlsTrust> TrustOfNode(const std::string& certificate) {
+  if (certificate.empty()) return std::nullopt;
+  return TlsTrust{certificate, std::string(kWorkerTlsName)};
+}
 
 // These two functions read PEM files, and return INVALID_ARGUMENT for any problem with them.
 absl::StatusOr<TlsIdentity> LoadTlsIdentity(const std::filesystem::path& certificate,

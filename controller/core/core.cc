@@ -63,6 +63,7 @@ void HandleReport(Transition& transition, JobRecord& job, ProcessRecord& process
       break;
     case wire::Report::kNote:
       AddNote(job, report.note());
+      if (report.note().has_step()) ReleaseVacated(transition, job);
       if (job.finished_steps > job.recovery.furthest_step) {
         job.recovery.furthest_step = job.finished_steps;
         job.recovery.restarts.clear();
@@ -136,9 +137,18 @@ void HandleProcessEvent(Transition& transition, const std::string& node,
                         const wire::ProcessEvent& event) {
   const auto [job, process] = LiveProcess(transition.state, node, event.process());
   if (job == nullptr) return;
-  transition.Changed(*job);
+  // A large job sends very many requests for its groups, and those change nothing but the groups.
+  const wire::Request& request = event.report().request();
+  if (!request.has_join_group() && !request.has_contribution()) {
+    transition.Changed(*job);
+    transition.Changed(*job, *process);
+  }
   if (event.has_started_pid()) {
     process->pid = event.started_pid();
+    if (const auto agent = job->agents.find(node); agent != job->agents.end()) {
+      if (std::exchange(agent->second, event.agent_address()) != event.agent_address())
+        transition.ChangedLayout(*job);
+    }
   } else if (event.has_reaped()) {
     transition.MarkGone(*job, *process);
   } else if (event.has_exit()) {
@@ -236,6 +246,7 @@ void Handle(Transition& transition, const AgentLeft& event) {
 void Handle(Transition& transition, const NodeDrained& event) {
   NodeRecord& node = transition.state.nodes.at(event.node);
   node.drained = !event.undo;
+  node.evacuated = node.drained && event.move;
   transition.Changed(node);
   transition.state.reschedule = true;
   transition.commands.log.push_back(
@@ -260,7 +271,7 @@ void Handle(Transition& transition, const JobSubmitted& event) {
     job.secrets[name] = std::exchange(value, "");
   job.timeouts = TimeoutsOf(event.submission);
   job.submitted_by_wall = transition.wall;
-  transition.Changed(job);
+  transition.state.unsaved.AddWhole(job);
   transition.state.unsaved.submissions.insert(number);
 }
 
@@ -333,11 +344,11 @@ void ForgetOldJobs(ClusterState& state) {
   size_t processes = 0;
   for (auto entry = state.jobs.end(); entry != state.jobs.begin();) {
     const JobRecord& job = (--entry)->second;
-    if (!job.ended() || job.live_processes > 0) continue;
+    if (!job.settled() || job.live_processes > 0) continue;
     processes += job.processes.size();
     ++jobs;
     if (jobs == 1 || (jobs <= kMaxSettledJobs && processes <= kMaxSettledProcesses)) continue;
-    state.unsaved.jobs.insert(job.number);
+    state.unsaved.AddWhole(job);
     state.unsaved.submissions.insert(job.number);
     entry = state.jobs.erase(entry);
   }
@@ -392,6 +403,7 @@ Commands Apply(ClusterState& state, const Event& event, absl::Time now) {
       !std::holds_alternative<FromAgent>(event)) {
     state.reschedule = false;
     StartPendingJobs(transition);
+    OfferMoves(transition);
     ReplicateSecrets(transition);
   }
   return std::move(transition.commands);

@@ -51,6 +51,7 @@ struct JobCancelled {
 struct NodeDrained {
   std::string node;
   bool undo = false;
+  bool move = false;
 };
 // The write that a Commands::AppendError requested has finished, failed or timed out.
 struct ErrorRecorded {

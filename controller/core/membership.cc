@@ -25,6 +25,7 @@ void LoseNodeInJob(Transition& transition, JobRecord& job, const std::string& na
   job.lost_nodes.try_emplace(
       name, NodeLoss{disconnected, transition.now() - node.last_heard, node.last_heard_by_wall});
   if (job.inquest) job.inquest->unanswered.erase(name);
+  transition.ForgetAgent(job, name);
   job.review_due = transition.now();
   transition.Changed(job);
   for (auto& [id, process] : job.processes) {
@@ -97,6 +98,7 @@ void HandleJoin(Transition& transition, const wire::NodeOffer& offer) {
     if (!is_new && !node.lost) LoseNode(transition, name);
     node = {.offer = offer,
             .drained = node.drained,
+            .evacuated = node.evacuated,
             .slots = std::vector<JobNumber>(offer.slots()),
             .last_heard = {},
             .last_heard_by_wall = {}};
@@ -132,7 +134,8 @@ void LoseNode(Transition& transition, const std::string& name) {
   transition.commands.disconnect.push_back({name, node.incarnation()});
   transition.commands.log.push_back({LogLevel::kWarning, absl::StrCat("node ", name, " is lost")});
   for (auto& [number, job] : transition.state.jobs) {
-    if ((job.ended() && job.live_processes == 0) || !job.nodes.contains(name)) continue;
+    transition.ForgetAgent(job, name);
+    if ((job.settled() && job.live_processes == 0) || !job.nodes.contains(name)) continue;
     LoseNodeInJob(transition, job, name, /*disconnected=*/true);
     for (auto& [id, process] : job.processes) {
       if (process.seat.node == name) transition.MarkGone(job, process);

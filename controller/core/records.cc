@@ -46,6 +46,7 @@ stored::Node Saved(const NodeRecord& node) {
   *saved.mutable_offer() = node.offer;
   saved.set_lost(node.lost);
   saved.set_drained(node.drained);
+  saved.set_evacuated(node.evacuated);
   AddAll(node.slots, saved.mutable_slots());
   saved.set_sent(node.link.Receipt().sent());
   saved.set_received(node.link.Receipt().received());
@@ -57,6 +58,7 @@ NodeRecord Restored(const stored::Node& saved) {
   return {.offer = saved.offer(),
           .lost = saved.lost(),
           .drained = saved.drained(),
+          .evacuated = saved.evacuated(),
           .slots = CopyTo<std::vector<JobNumber>>(saved.slots()),
           .link = {saved.sent(), saved.received(),
                    CopyTo<std::deque<wire::AgentCommand>>(saved.unconfirmed())},
@@ -192,6 +194,10 @@ stored::Recovery Saved(const Recovery& recovery) {
   for (const auto& [seat, count] : recovery.strikes)
     AddAll(std::vector(count, Saved(seat)), saved.mutable_strikes());
   for (const Seat& seat : recovery.quarantined) *saved.add_quarantined() = Saved(seat);
+  for (const Seat& seat : recovery.vacated) *saved.add_vacated() = Saved(seat);
+  for (const Seat& seat : recovery.corrupted) *saved.add_corrupted() = Saved(seat);
+  saved.set_moving(recovery.moving);
+  saved.set_moved_after_step(recovery.moved_after_step);
   return saved;
 }
 
@@ -206,6 +212,10 @@ Recovery Restored(const stored::Recovery& saved) {
   recovery.incidents.assign(saved.incidents().begin(), saved.incidents().end());
   for (const stored::Seat& seat : saved.strikes()) ++recovery.strikes[Restored(seat)];
   for (const stored::Seat& seat : saved.quarantined()) recovery.quarantined.insert(Restored(seat));
+  for (const stored::Seat& seat : saved.vacated()) recovery.vacated.insert(Restored(seat));
+  for (const stored::Seat& seat : saved.corrupted()) recovery.corrupted.insert(Restored(seat));
+  recovery.moving = saved.moving();
+  recovery.moved_after_step = saved.moved_after_step();
   return recovery;
 }
 
@@ -236,14 +246,7 @@ stored::Job Saved(const JobRecord& job) {
 
   saved.set_on_gpus(job.placement.on_gpus);
   saved.set_home_node(job.placement.home_node);
-  for (const std::vector<Seat>& gang : job.placement.gangs) {
-    stored::Job::Seats& seats = *saved.add_placement();
-    for (const Seat& seat : gang) *seats.add_seats() = Saved(seat);
-  }
   saved.set_driver(job.driver);
-  for (const auto& [id, process] : job.processes) *saved.add_processes() = Saved(process);
-  SaveEach(job.gangs, saved.mutable_gangs());
-  SaveEach(job.groups, saved.mutable_groups());
   SaveEach(job.path_checks, saved.mutable_path_checks());
 
   *saved.mutable_phase() = job.phase;
@@ -265,6 +268,42 @@ stored::Job Saved(const JobRecord& job) {
   saved.set_error_recorded(job.error_recorded);
   AddAll(job.waits, saved.mutable_waits());
   return saved;
+}
+
+std::string KeyOf(const JobPart& part) {
+  if (part.kind == JobPart::Kind::kLayout) return absl::StrCat(part.job, "/layout");
+  return part.kind == JobPart::Kind::kProcess ? absl::StrCat(part.job, "/process/", part.process)
+                                              : absl::StrCat(part.job, "/group/", part.group);
+}
+
+// Returns nullopt if the job no longer has the part.
+std::optional<stored::Job> Saved(const JobRecord& job, const JobPart& part) {
+  stored::Job saved;
+  if (part.kind == JobPart::Kind::kProcess) {
+    if (!job.processes.contains(part.process)) return std::nullopt;
+    *saved.add_processes() = Saved(job.processes.at(part.process));
+  } else if (part.kind == JobPart::Kind::kGroup) {
+    if (!job.groups.contains(part.group)) return std::nullopt;
+    (*saved.mutable_groups())[part.group] = Saved(job.groups.at(part.group));
+  } else {
+    for (const std::vector<Seat>& gang : job.placement.gangs) {
+      stored::Job::Seats& seats = *saved.add_placement();
+      for (const Seat& seat : gang) *seats.add_seats() = Saved(seat);
+    }
+    SaveEach(job.gangs, saved.mutable_gangs());
+    saved.mutable_agents()->insert(job.agents.begin(), job.agents.end());
+  }
+  return saved;
+}
+
+// Returns the job's main record together with all of its parts.
+stored::Job WithParts(stored::Job job, JobNumber number, const Records& records) {
+  const std::string prefix = absl::StrCat(number, "/");
+  for (auto part = records.parts.lower_bound(prefix);
+       part != records.parts.end() && part->first.starts_with(prefix); ++part) {
+    if (const std::optional<stored::Job>& row = part->second) job.MergeFrom(*row);
+  }
+  return job;
 }
 
 absl::StatusOr<JobState> StateNamed(std::string_view name) {
@@ -295,6 +334,7 @@ absl::Status RestoreJob(const stored::Job& saved, JobRecord& job) {
     for (const stored::Seat& seat : gang.seats()) seats.push_back(Restored(seat));
   }
   if (job.started_by_wall) job.nodes = NodesOf(job.placement);
+  job.agents.insert(saved.agents().begin(), saved.agents().end());
   job.driver = saved.driver();
   for (const stored::Process& process : saved.processes()) {
     job.processes[process.id()] = Restored(process);
@@ -355,6 +395,10 @@ Records RecordsOf(const ClusterState& state, const Unsaved& which) {
     records.jobs[number] =
         state.jobs.contains(number) ? std::optional(Saved(state.jobs.at(number))) : std::nullopt;
   }
+  for (const JobPart& part : which.parts) {
+    records.parts[KeyOf(part)] =
+        state.jobs.contains(part.job) ? Saved(state.jobs.at(part.job), part) : std::nullopt;
+  }
   for (const JobNumber number : which.submissions) {
     records.submissions[number] = state.jobs.contains(number)
                                       ? std::optional(state.jobs.at(number).submission)
@@ -378,7 +422,9 @@ absl::StatusOr<ClusterState> Restore(const Records& records) {
     job.number = number;
     job.submission = submission->second.value_or(wire::Submission());
     job.timeouts = TimeoutsOf(job.submission);
-    RH_TRY(RestoreJob(*saved, job));
+    RH_TRY(RestoreJob(WithParts(*saved, number, records), job));
+    // A job of format 1 is one record, which the next save replaces with its parts.
+    if (!records.parts.contains(KeyOf({number}))) state.unsaved.AddWhole(job);
     for (const auto& [id, process] : job.processes) {
       if (!process.gone) state.job_of_process[id] = number;
     }

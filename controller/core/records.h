@@ -20,6 +20,8 @@ namespace rankherd {
 struct Records {
   std::map<std::string, std::optional<stored::Node>> nodes;
   std::map<JobNumber, std::optional<stored::Job>> jobs;
+  // The parts of the jobs (see JobPart), keyed by the job's number, a slash and the part's name.
+  std::map<std::string, std::optional<stored::Job>> parts;
   // A submission is stored separately from its job, because it is large and rarely changes.
   std::map<JobNumber, std::optional<wire::Submission>> submissions;
   int64_t last_id = 0;

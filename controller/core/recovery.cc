@@ -34,7 +34,7 @@ bool IsRecoverable(v1::Error::Kind kind, const wire::Submission::Recovery& rules
   if (kind == v1::Error::NODE_LOST) return !rules.fixed_nodes();
   return kind == v1::Error::WORKER_CRASHED || kind == v1::Error::WORKER_FROZEN ||
          kind == v1::Error::WORKER_HUNG || kind == v1::Error::DEVICE_ERROR ||
-         kind == v1::Error::NETWORK_FAULT;
+         kind == v1::Error::NETWORK_FAULT || kind == v1::Error::SILENT_CORRUPTION;
 }
 
 bool IsSameError(const v1::Error& a, const v1::Error& b) {
@@ -61,6 +61,12 @@ RestartLimits LimitsFor(const JobRecord& job, const std::set<ProcessId>& culprit
   return limits;
 }
 
+// Returns whether the error proves for the second time that the one slot in `seats` is unreliable.
+bool CorruptsAgain(const JobRecord& job, const v1::Error& error, const std::set<Seat>& seats) {
+  return error.kind() == v1::Error::SILENT_CORRUPTION && seats.size() == 1 &&
+         job.recovery.corrupted.contains(*seats.begin());
+}
+
 // Returns why the job should not be restarted after a recoverable error, or an empty string if it
 // should be. `seats` are the slots of the error's culprits.
 std::string ReasonToGiveUp(const ClusterState& state, const JobRecord& job, const v1::Error& error,
@@ -72,6 +78,9 @@ std::string ReasonToGiveUp(const ClusterState& state, const JobRecord& job, cons
         "it has had ", Count(most, "restart"), " without getting any further, which is ",
         gang.empty() ? "recovery.max_restarts" : "the max_restarts of gang '" + gang + "'");
   }
+  if (CorruptsAgain(job, error, seats) && job.submission.recovery().fixed_nodes() &&
+      !CouldMoveFrom(state, job, seats))
+    return "that slot has corrupted its data twice, and there is no other";
   const auto repeats = std::ranges::count_if(job.recovery.incidents, [&](const v1::Error& earlier) {
     return IsSameError(earlier, error);
   });
@@ -83,24 +92,6 @@ std::string ReasonToGiveUp(const ClusterState& state, const JobRecord& job, cons
   return may_be_the_hardware
              ? ""
              : absl::StrCat("it has had this error in step ", error.step(), " before");
-}
-
-void BeginClearing(Transition& transition, JobRecord& job) {
-  Recovery& recovery = job.recovery;
-  recovery.stage = Recovery::Stage::kClearing;
-  recovery.since = transition.now();
-  ++recovery.attempt;
-  transition.Changed(job);
-  job.phase.set_name(kRecoveryPhase);
-  job.phase_since = transition.now();
-  job.gangs.clear();
-  job.groups.clear();
-  job.path_checks.clear();
-  job.driver_waits_for.clear();
-  for (auto& [id, process] : job.processes) {
-    if (process.seat.slot < 0 || process.address.empty()) transition.Dismiss(job, process);
-    if (!process.dismissed) transition.Reset(job, process);
-  }
 }
 
 // Dismisses workers that have died or failed to reset, and erases dismissed processes that have
@@ -122,6 +113,7 @@ bool Clear(Transition& transition, JobRecord& job) {
 
 void Relaunch(Transition& transition, JobRecord& job) {
   job.recovery.stage = Recovery::Stage::kNone;
+  job.recovery.moving = job.recovery.move_offered = false;
   job.waiting_for.clear();
   job.lost_nodes.clear();
   job.ForgetEvidence();
@@ -140,6 +132,25 @@ v1::Error Abridged(v1::Error error) {
 }
 
 }  // namespace
+
+void BeginClearing(Transition& transition, JobRecord& job) {
+  Recovery& recovery = job.recovery;
+  recovery.stage = Recovery::Stage::kClearing;
+  recovery.since = transition.now();
+  ++recovery.attempt;
+  transition.Changed(job);
+  job.phase.set_name(kRecoveryPhase);
+  job.phase_since = transition.now();
+  job.gangs.clear();
+  transition.ChangedLayout(job);
+  transition.ClearGroups(job);
+  job.path_checks.clear();
+  job.driver_waits_for.clear();
+  for (auto& [id, process] : job.processes) {
+    if (process.seat.slot < 0 || process.address.empty()) transition.Dismiss(job, process);
+    if (!process.dismissed) transition.Reset(job, process);
+  }
+}
 
 bool HoldsState(const JobRecord& job, const ProcessRecord& process) {
   return process.is_driver() ||
@@ -190,6 +201,9 @@ bool TryToRecover(Transition& transition, JobRecord& job, v1::Error& error,
   Recovery& recovery = job.recovery;
   for (const auto& [gang, most] : limits) ++recovery.restarts[gang];
   for (const Seat& seat : seats) ++recovery.strikes[seat];
+  if (CorruptsAgain(job, error, seats)) recovery.quarantined.insert(*seats.begin());
+  if (error.kind() == v1::Error::SILENT_CORRUPTION && seats.size() == 1)
+    recovery.corrupted.insert(*seats.begin());
   *error.mutable_time() = StampOf(transition.wall);
   transition.RecordError(job, error);
   transition.commands.log.push_back(
@@ -239,8 +253,10 @@ void HandleRecovered(Transition& transition, JobRecord& job, const wire::Recover
     *incident.mutable_recovery() = cost;
     transition.RecordError(job, incident);
   }
-  if (longest < 0) return;
+  // A move that was put off during the recovery may be offered now.
+  transition.state.reschedule = true;
   CutHistoryBackTo(job, recovered.step());
+  if (longest < 0) return;
   AddNote(job, absl::StrCat("recovered in ", Rounded(absl::Seconds(longest)),
                             ", and going on after step ", cost.step(), ", from ", cost.source(),
                             "; ", Count(cost.steps_lost(), "finished step"), " to do again"));

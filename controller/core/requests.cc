@@ -1,5 +1,5 @@
-// This file handles the requests of drivers and workers: starting gangs, building collective
-// groups, relaying bootstrap data, and checking that all nodes can read a path.
+// This file handles the requests of drivers and workers. It starts gangs, tells a driver where its
+// job runs, and checks that all nodes can read a path. Groups are built in groups.cc.
 #include <algorithm>
 #include <ranges>
 #include <set>
@@ -14,11 +14,6 @@ namespace {
 constexpr int kMaxSlotlessWorkers = 1024;
 // The shortest timeout of a path check. It leaves time for an automounter to mount the path.
 constexpr absl::Duration kMinPathCheckTimeout = absl::Seconds(30);
-
-template <class... Parts>
-absl::Status Refusal(const Parts&... parts) {
-  return absl::FailedPreconditionError(absl::StrCat(parts...));
-}
 
 struct GangRoom {
   int size = 0;
@@ -83,6 +78,7 @@ absl::Status SpawnGang(Transition& transition, JobRecord& job, int64_t request,
     return Refusal("gang '", spawn.name(), "' was of another size before the job's restart");
   const std::string& program = room.program.empty() ? job.submission.driver() : room.program;
   GangRecord& gang = job.gangs[spawn.name()];
+  transition.ChangedLayout(job);
   gang.device = job.placement.on_gpus && spawn.slotless_size() == 0 ? "cuda" : "cpu";
   gang.request = request;
   if (spawn.has_max_restarts()) gang.max_restarts = spawn.max_restarts();
@@ -94,76 +90,6 @@ absl::Status SpawnGang(Transition& transition, JobRecord& job, int64_t request,
     gang.processes.push_back(kept[rank]);
   }
   if (gang.starting == 0) AnnounceGang(transition, job, job.driver, gang);
-  return absl::OkStatus();
-}
-
-absl::Status CreateGroup(Transition& transition, JobRecord& job, int64_t request,
-                         const wire::CreateGroup& create) {
-  std::vector<ProcessId> members;
-  for (const auto& member : create.members()) {
-    const auto gang = job.gangs.find(member.gang());
-    if (gang == job.gangs.end() || member.rank() < 0 ||
-        member.rank() >= std::ssize(gang->second.processes)) {
-      return Refusal("group '", create.name(), "' names ", member.gang(), "/", member.rank(),
-                     ", and there is no such worker");
-    }
-    members.push_back(gang->second.processes[member.rank()]);
-  }
-  if (members.empty() || std::set(members.begin(), members.end()).size() != members.size()) {
-    return Refusal("group '", create.name(), "' must have members, each of them once");
-  }
-  // Building a group again starts a new epoch. Members that still wait in the old one get an error.
-  GroupRecord& group = job.groups[create.name()];
-  for (const auto& [rank, arrival] : group.arrivals) {
-    transition.Refuse(job, group.members[rank], arrival.request,
-                      Refusal("group '", create.name(), "' has been built anew"));
-  }
-  group = {.epoch = ++transition.state.last_id, .members = std::move(members)};
-  transition.Respond(job, job.driver, request);
-  return absl::OkStatus();
-}
-
-absl::StatusOr<int> RankInGroup(const JobRecord& job, const std::string& name, ProcessId process) {
-  const auto group = job.groups.find(name);
-  if (group == job.groups.end()) return Refusal("the driver has created no group '", name, "'");
-  const std::vector<ProcessId>& members = group->second.members;
-  const auto member = std::ranges::find(members, process);
-  if (member == members.end()) return Refusal("this worker is not in group '", name, "'");
-  return static_cast<int>(member - members.begin());
-}
-
-absl::Status JoinGroup(Transition& transition, JobRecord& job, ProcessId sender, int64_t request,
-                       const std::string& name) {
-  RH_ASSIGN(const int rank, RankInGroup(job, name, sender));
-  const GroupRecord& group = job.groups.at(name);
-  wire::Response response;
-  response.mutable_membership()->set_epoch(group.epoch);
-  response.mutable_membership()->set_rank(rank);
-  response.mutable_membership()->set_size(static_cast<int>(group.members.size()));
-  transition.Respond(job, sender, request, response);
-  return absl::OkStatus();
-}
-
-absl::Status Contribute(Transition& transition, JobRecord& job, ProcessId sender, int64_t request,
-                        const wire::Contribution& part) {
-  RH_ASSIGN(const int rank, RankInGroup(job, part.group(), sender));
-  GroupRecord& group = job.groups.at(part.group());
-  if (part.epoch() != group.epoch || part.round() != group.round || group.arrivals.contains(rank)) {
-    return Refusal("group '", part.group(), "' is at epoch ", group.epoch, ", round ", group.round,
-                   "; this message, of epoch ", part.epoch(), ", round ", part.round(),
-                   ", is stale");
-  }
-  group.arrivals[rank] = {request, part.data()};
-  if (group.arrivals.size() < group.members.size()) return absl::OkStatus();
-
-  wire::Response response;
-  std::map<ProcessId, int64_t> requests;
-  for (const auto& [member, arrival] : std::exchange(group.arrivals, {})) {
-    response.mutable_gathered()->add_data(arrival.data);
-    requests[group.members[member]] = arrival.request;
-  }
-  transition.Respond(job, requests, response);
-  ++group.round;
   return absl::OkStatus();
 }
 
@@ -183,20 +109,22 @@ void CheckPath(Transition& transition, JobRecord& job, int64_t request, const st
 
 absl::Status Serve(Transition& transition, JobRecord& job, ProcessId sender,
                    const wire::Request& request) {
-  if (request.has_join_group()) {
-    return JoinGroup(transition, job, sender, request.id(), request.join_group());
-  }
-  if (request.has_contribution()) {
-    return Contribute(transition, job, sender, request.id(), request.contribution());
-  }
+  if (request.has_join_group()) return JoinGroup(transition, job, sender, request);
+  if (request.has_contribution()) return Contribute(transition, job, sender, request);
   if (sender != job.driver) return Refusal("only the driver starts gangs and builds groups");
-  if (request.has_check_path()) {
-    CheckPath(transition, job, request.id(), request.check_path());
-    return absl::OkStatus();
-  }
   if (request.has_spawn_gang())
     return SpawnGang(transition, job, request.id(), request.spawn_gang());
-  return CreateGroup(transition, job, request.id(), request.create_group());
+  if (request.has_create_groups()) return CreateGroups(transition, job, request);
+  if (request.has_check_path()) {
+    CheckPath(transition, job, request.id(), request.check_path());
+  } else if (request.has_locate()) {
+    Locate(transition, job, sender, request.id());
+  } else if (request.has_move()) {
+    HandleMoveRequest(transition, job, request.id());
+  } else {
+    return Refusal("the request is from another version of rankherd");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -219,6 +147,50 @@ void AnnounceGang(Transition& transition, const JobRecord& job, ProcessId driver
   transition.Respond(job, driver, gang.request, response);
 }
 
+wire::AgentAddress AgentAddressOf(const ClusterState& state, const JobRecord& job,
+                                  const std::string& node) {
+  wire::AgentAddress agent;
+  agent.set_node(node);
+  if (const auto found = job.agents.find(node); found != job.agents.end())
+    agent.set_address(found->second);
+  agent.set_certificate(state.nodes.at(node).offer.certificate());
+  return agent;
+}
+
+void Locate(Transition& transition, JobRecord& job, ProcessId driver, int64_t request) {
+  const ClusterState& state = transition.state;
+  const bool is_local = std::ranges::all_of(job.agents, [&](const auto& agent) {
+    return !job.nodes.contains(agent.first) || IsLocalOnly(agent.second);
+  });
+  wire::Response response;
+  wire::Whereabouts& where = *response.mutable_whereabouts();
+  std::map<std::string, int> index_of_node;
+  std::vector<std::string> left;
+  for (const auto& [node, address] : job.agents) {
+    if (!job.nodes.contains(node)) {
+      left.push_back(node);
+    } else if (!address.empty()) {
+      index_of_node[node] = where.agents_size();
+      *where.add_agents() = AgentAddressOf(state, job, node);
+    }
+  }
+  where.set_current_nodes(where.agents_size());
+  // The job does not watch over a node that it has left, so it gives one up that it may not reach.
+  for (const std::string& node : left) {
+    const std::string& address = job.agents.at(node);
+    if (address.empty() || state.nodes.at(node).silent || (IsLocalOnly(address) && !is_local)) {
+      transition.ForgetAgent(job, node);
+    } else {
+      *where.add_agents() = AgentAddressOf(state, job, node);
+    }
+  }
+  for (const auto& [name, gang] : job.gangs) {
+    for (const ProcessId id : gang.processes)
+      (*where.mutable_gangs())[name].add_agents(index_of_node[job.processes.at(id).seat.node]);
+  }
+  transition.Respond(job, driver, request, response);
+}
+
 void HandleRequest(Transition& transition, JobRecord& job, ProcessId sender,
                    const wire::Request& request) {
   const absl::Status status = Serve(transition, job, sender, request);
@@ -231,6 +203,7 @@ void HandleListening(Transition& transition, JobRecord& job, ProcessRecord& work
   if (found == job.gangs.end() || !worker.address.empty()) return;
   worker.address = address;
   GangRecord& gang = found->second;
+  transition.ChangedLayout(job);
   if (--gang.starting == 0) AnnounceGang(transition, job, job.driver, gang);
 }
 

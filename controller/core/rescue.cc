@@ -4,8 +4,8 @@
 //
 // Every ending that leaves steps unsaved goes through this code. The workers that hold the job's
 // state are reset as in a recovery. Then the rescuer, a built-in driver, has the surviving workers
-// write a checkpoint. That needs no collective and no new slot. The job is not diagnosed during a
-// rescue, so any fault ends the rescue.
+// write a checkpoint, from a snapshot or from their own state. That needs no collective and no new
+// slot. The job is not diagnosed during a rescue, so any fault ends the rescue.
 
 #include "absl/strings/str_cat.h"
 #include "common/run_files.h"
@@ -33,6 +33,16 @@ std::vector<ProcessId> SurvivorsOf(const JobRecord& job) {
     if (IsSurvivor(job, process)) survivors.push_back(id);
   }
   return survivors;
+}
+
+// Returns the node on which the rescuer should run, or nullopt if no node has anything to save.
+std::optional<std::string> NodeForRescuer(const JobRecord& job) {
+  if (const std::vector<ProcessId> survivors = SurvivorsOf(job); !survivors.empty())
+    return job.processes.at(survivors.front()).seat.node;
+  for (const auto& [node, address] : job.agents) {
+    if (job.submission.recovery().keeps_snapshots() && job.nodes.contains(node)) return node;
+  }
+  return std::nullopt;
 }
 
 void GiveUp(Transition& transition, JobRecord& job, std::string_view why) {
@@ -63,12 +73,13 @@ void AwaitResets(Transition& transition, JobRecord& job) {
   for (const ProcessId id : SurvivorsOf(job))
     DismissIfNotReset(transition, job, job.processes.at(id), transition.now() - job.rescue.since);
   const std::vector<ProcessId> survivors = SurvivorsOf(job);
-  if (survivors.empty()) return GiveUp(transition, job, "no worker that held them is left");
+  const std::optional<std::string> node = NodeForRescuer(job);
+  if (!node) return GiveUp(transition, job, "no worker that held them is left");
   if (std::ranges::any_of(survivors, [&](ProcessId id) { return job.processes.at(id).resetting; }))
     return;
   Enter(transition, job, Rescue::Stage::kSaving);
   transition.Launch(job, std::string(kDriverRole), 0, 1, job.submission.recovery().rescuer(),
-                    {.node = job.processes.at(survivors.front()).seat.node});
+                    {.node = *node});
 }
 
 void WatchRescuer(Transition& transition, JobRecord& job) {
@@ -94,7 +105,8 @@ void WatchRescuer(Transition& transition, JobRecord& job) {
 
 bool BeginRescue(Transition& transition, JobRecord& job, const std::set<ProcessId>& culprits) {
   const wire::Submission::Recovery& rules = job.submission.recovery();
-  if (rules.rescuer().empty() || job.finished_steps == 0 ||
+  // The driver begins a step before it reports the one before, whose snapshot may be complete.
+  if (rules.rescuer().empty() || (job.finished_steps == 0 && job.phase.step() < 2) ||
       !(rules.rescues_after_errors() || job.winding_down))
     return false;
   if (job.error && job.error->evidence().fields().contains(kLostFolderEvidence)) {
@@ -105,13 +117,14 @@ bool BeginRescue(Transition& transition, JobRecord& job, const std::set<ProcessI
   // After these kinds of error the culprits cannot be used. After any other kind, a culprit that is
   // still alive has only failed in one call, and its state is intact.
   const bool culprits_are_lost = kind == v1::Error::WORKER_FROZEN ||
-                                 kind == v1::Error::WORKER_HUNG || kind == v1::Error::DEVICE_ERROR;
+                                 kind == v1::Error::WORKER_HUNG ||
+ kind == v1::Error::DEVICE_ERROR || kind == v1::Error::SILENT_CORRUPTION;
   bool may_linger = !culprits.empty() && job.recovery.stage == Recovery::Stage::kNone;
   for (const ProcessId id : culprits) {
     if (culprits_are_lost) transition.Dismiss(job, job.processes.at(id));
     may_linger = may_linger && !HoldsState(job, job.processes.at(id));
   }
-  if (SurvivorsOf(job).empty()) return false;
+  if (!NodeForRescuer(job)) return false;
   Enter(transition, job, Rescue::Stage::kLingering);
   if (!may_linger) ResetSurvivors(transition, job);
   return true;
@@ -136,6 +149,8 @@ void HandleRescueReport(Transition& transition, JobRecord& job, ProcessRecord& p
   } else if (report.request().has_spawn_gang()) {
     AnnounceGang(transition, job, process.id,
                  {.processes = SurvivorsOf(job), .device = {}, .request = report.request().id()});
+  } else if (report.request().has_locate()) {
+    Locate(transition, job, process.id, report.request().id());
   } else if (report.has_fault()) {
     GiveUp(transition, job, report.fault().message());
   } else if (report.has_succeeded()) {

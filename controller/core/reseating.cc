@@ -1,5 +1,5 @@
-// This file chooses the slots on which a recovering job continues. A rank keeps its slot unless the
-// slot is unusable or has had repeated faults.
+// This file chooses the slots on which a restarted job continues. A rank keeps its slot unless the
+// slot is unusable or has had repeated faults, or the job is moving.
 #include <algorithm>
 #include <ranges>
 #include <span>
@@ -68,19 +68,29 @@ std::variant<Placement, NoPlacement> PlaceRuns(const ClusterState& state, const 
   return std::holds_alternative<Placement>(placed) ? placed : Place(demand, all);
 }
 
-void DismissAt(Transition& transition, JobRecord& job, std::span<const Seat> seats) {
+// Stops the workers in `seats`. The job holds on to the slots for now, and to the bad ones until it
+// ends.
+void Vacate(Transition& transition, JobRecord& job, std::span<const Seat> seats) {
+  const std::set<Seat> left(seats.begin(), seats.end());
   for (auto& [id, process] : job.processes) {
-    if (std::ranges::count(seats, process.seat) > 0) transition.Dismiss(job, process);
+    if (left.contains(process.seat)) transition.Dismiss(job, process);
+  }
+  for (const Seat& seat : seats) {
+    if (!IsHeld(transition.state, job, seat)) continue;
+    (StrikesOf(job, seat) >= kMaxStrikes ? job.recovery.quarantined : job.recovery.vacated)
+        .insert(seat);
   }
 }
 
-// Stops the workers in `seats` and quarantines those slots. The job holds them until it ends,
-// because a worker may still be exiting from one.
-void Vacate(Transition& transition, JobRecord& job, std::span<const Seat> seats) {
-  DismissAt(transition, job, seats);
-  for (const Seat& seat : seats) {
-    if (IsHeld(transition.state, job, seat)) job.recovery.quarantined.insert(seat);
-  }
+void Take(Transition& transition, JobRecord& job, const Seat& seat) {
+  NodeRecord& node = transition.state.nodes.at(seat.node);
+  node.slots[seat.slot] = job.number;
+  transition.Changed(node);
+  transition.Changed(job);
+  transition.ChangedLayout(job);
+  job.recovery.quarantined.erase(seat);
+  job.recovery.vacated.erase(seat);
+  job.lost_nodes.erase(seat.node);
 }
 
 void Move(Transition& transition, JobRecord& job, const std::vector<RankRun>& runs,
@@ -89,44 +99,91 @@ void Move(Transition& transition, JobRecord& job, const std::vector<RankRun>& ru
     const std::span<Seat> seats = SeatsOf(job, runs[i]);
     Vacate(transition, job, seats);
     std::ranges::copy(to.gangs[i], seats.begin());
-    for (const Seat& seat : seats) {
-      NodeRecord& node = transition.state.nodes.at(seat.node);
-      node.slots[seat.slot] = job.number;
-      transition.Changed(node);
-      job.recovery.quarantined.erase(seat);
-      job.lost_nodes.erase(seat.node);
-    }
+    for (const Seat& seat : seats) Take(transition, job, seat);
   }
 }
 
-// Removes the `lost` ranks from their gangs. Returns false and changes nothing if one of those
-// gangs may not shrink, or would have too few ranks left.
-bool Shrink(Transition& transition, JobRecord& job, const std::vector<RankRun>& lost) {
+// Gives a gang another number of seats. Its ranks are renumbered, so all of its workers are replaced.
+void Resize(Transition& transition, JobRecord& job, int gang, std::vector<Seat> seats) {
+  wire::Submission::Reservation& reservation = *job.submission.mutable_reservations(gang);
+  if (reservation.full_slots() == 0) reservation.set_full_slots(reservation.slots());
+  reservation.set_slots(static_cast<int>(seats.size()));
+  transition.state.unsaved.submissions.insert(job.number);
+  AddNote(job, absl::StrCat("going on with ", reservation.slots(), " of the ",
+                            reservation.full_slots(), " ranks of ", reservation.gang()));
+  Vacate(transition, job, job.placement.gangs[gang]);
+  for (const Seat& seat : seats) Take(transition, job, seat);
+  job.placement.gangs[gang] = std::move(seats);
+}
+
+// Returns the seats of each gang without the `lost` ranks. Returns nullopt if one of their gangs may
+// not shrink, or would have too few ranks left.
+std::optional<std::vector<std::vector<Seat>>> SeatsWithout(const JobRecord& job,
+                                                           const std::vector<RankRun>& lost) {
   std::vector<std::vector<Seat>> kept = job.placement.gangs;
   for (const RankRun& run : std::views::reverse(lost))
     kept[run.gang].erase(kept[run.gang].begin() + run.first,
                          kept[run.gang].begin() + run.first + run.size);
   for (const RankRun& run : lost) {
     const int unit = job.submission.reservations(run.gang).shrinks_by();
-    if (unit == 0 || std::ssize(kept[run.gang]) < unit) return false;
+    if (unit == 0 || std::ssize(kept[run.gang]) < unit) return std::nullopt;
     kept[run.gang].resize(kept[run.gang].size() / unit * unit);
   }
-  for (int gang = 0; gang < std::ssize(kept); ++gang) {
-    std::vector<Seat>& seats = job.placement.gangs[gang];
-    if (kept[gang].size() == seats.size()) continue;
-    wire::Submission::Reservation& reservation = *job.submission.mutable_reservations(gang);
-    reservation.set_slots(static_cast<int>(kept[gang].size()));
-    wire::Note note;
-    note.set_text(absl::StrCat("going on with ", reservation.slots(), " of the ", seats.size(),
-                               " ranks of ", reservation.gang()));
-    AddNote(job, note);
-    // The ranks are renumbered, so all of the gang's workers are replaced.
-    Vacate(transition, job, seats);
-    seats = kept[gang];
-    for (const Seat& seat : seats) job.recovery.quarantined.erase(seat);
+  return kept;
+}
+
+// Removes the `lost` ranks from their gangs. Returns false and changes nothing if it cannot.
+bool Shrink(Transition& transition, JobRecord& job, const std::vector<RankRun>& lost) {
+  const std::optional<std::vector<std::vector<Seat>>> kept = SeatsWithout(job, lost);
+  for (int gang = 0; kept && gang < std::ssize(*kept); ++gang) {
+    if ((*kept)[gang].size() != job.placement.gangs[gang].size())
+      Resize(transition, job, gang, (*kept)[gang]);
   }
-  transition.state.unsaved.submissions.insert(job.number);
-  return true;
+  return kept.has_value();
+}
+
+// Returns as many free seats as a gang that has shrunk could take back.
+std::vector<Seat> SeatsToGrowBy(const ClusterState& state, const JobRecord& job, int gang) {
+  const wire::Submission::Reservation& reservation = job.submission.reservations(gang);
+  const int together = std::max(reservation.together(), 1);
+  if (!job.submission.recovery().grows() || reservation.full_slots() <= reservation.slots())
+    return {};
+  int64_t room = 0;
+  for (const NodeCapacity& node : CapacitiesOf(state))
+    room += node.standing == NodeCapacity::Standing::kOpen ? std::ssize(node.free_slots) : 0;
+  const int unit = reservation.shrinks_by();
+  for (int64_t more =
+           std::min<int64_t>(reservation.full_slots() - reservation.slots(), room) / unit * unit;
+       more > 0; more -= unit) {
+    const auto placed = PlaceRuns(state, job, std::vector(more / together, RankRun{gang, 0, together}));
+    if (const auto* placement = std::get_if<Placement>(&placed)) {
+      const auto seats = std::views::join(placement->gangs);
+      return {seats.begin(), seats.end()};
+    }
+  }
+  return {};
+}
+
+std::vector<RankRun> RunsToEvacuate(const ClusterState& state, const JobRecord& job) {
+  return RunsWith(job, [&](const Seat& seat) { return state.nodes.at(seat.node).evacuated; });
+}
+
+// Takes the job off the nodes that are being evacuated, and lets it grow, as far as that is possible.
+void TakeBetterSeats(Transition& transition, JobRecord& job) {
+  if (const std::vector<RankRun> runs = RunsToEvacuate(transition.state, job); !runs.empty()) {
+    const std::variant<Placement, NoPlacement> placed = PlaceRuns(transition.state, job, runs);
+    if (const auto* placement = std::get_if<Placement>(&placed)) {
+      Move(transition, job, runs, *placement);
+    } else {
+      Shrink(transition, job, runs);
+    }
+  }
+  for (int gang = 0; gang < std::ssize(job.placement.gangs); ++gang) {
+    std::vector<Seat> seats = SeatsToGrowBy(transition.state, job, gang);
+    if (seats.empty()) continue;
+    seats.insert(seats.begin(), job.placement.gangs[gang].begin(), job.placement.gangs[gang].end());
+    Resize(transition, job, gang, std::move(seats));
+  }
 }
 
 // Returns whether the job has been asked to stop and can be rescued. A rescue needs no new slots,
@@ -151,8 +208,8 @@ void FailForWaiting(Transition& transition, JobRecord& job, std::string_view hin
   transition.FailJob(job, std::move(error));
 }
 
-// Finds new slots for the `lost` ranks, and returns whether the job can continue. Once the job has
-// waited too long for slots, it is shrunk if that is allowed, and is ended otherwise.
+// Finds new slots for the `lost` ranks, and returns whether the job can continue. If there are none,
+// a job that can grow back shrinks at once. Any other job waits, and then shrinks or ends.
 bool Replace(Transition& transition, JobRecord& job, const std::vector<RankRun>& lost) {
   const std::variant<Placement, NoPlacement> placed = PlaceRuns(transition.state, job, lost);
   if (const auto* placement = std::get_if<Placement>(&placed)) {
@@ -160,8 +217,11 @@ bool Replace(Transition& transition, JobRecord& job, const std::vector<RankRun>&
     return true;
   }
   job.waiting_for = "slots in place of those that it lost: " + std::get<NoPlacement>(placed).reason;
-  if (MayWaitLonger(job, transition.now())) return false;
-  if (!IsRescuedInstead(job) && Shrink(transition, job, lost)) return true;
+  const bool may_wait = MayWaitLonger(job, transition.now());
+  if ((!may_wait || job.submission.recovery().grows()) && !IsRescuedInstead(job) &&
+      Shrink(transition, job, lost))
+    return true;
+  if (may_wait) return false;
   FailForWaiting(transition, job,
                  "--resume goes on from its newest checkpoint. With recovery.shrink, a job goes on "
                  "with fewer ranks.");
@@ -194,11 +254,22 @@ bool CouldMoveFrom(const ClusterState& state, const JobRecord& job, const std::s
   return std::holds_alternative<Placement>(PlaceRuns(state, job, runs));
 }
 
+bool HasBetterSeats(const ClusterState& state, const JobRecord& job) {
+  if (const std::vector<RankRun> runs = RunsToEvacuate(state, job);
+      !runs.empty() &&
+      (std::holds_alternative<Placement>(PlaceRuns(state, job, runs)) || SeatsWithout(job, runs)))
+    return true;
+  return std::ranges::any_of(
+      std::views::iota(0, static_cast<int>(job.placement.gangs.size())),
+      [&](int gang) { return !SeatsToGrowBy(state, job, gang).empty(); });
+}
+
 void EraseProcess(Transition& transition, JobRecord& job, ProcessRecord& process) {
   // A process that has not been reaped may still be using its device.
   if (!process.gone && process.seat.slot >= 0) job.recovery.quarantined.insert(process.seat);
   transition.MarkGone(job, process);
   transition.Changed(job);
+  transition.Changed(job, process);
   job.ForgetEvidence();
   job.processes.erase(ProcessId{process.id});
 }
@@ -210,6 +281,8 @@ bool Reseat(Transition& transition, JobRecord& job) {
     return false;
   const auto lost = RunsWith(job, [&](const Seat& seat) { return IsUnusable(state, job, seat); });
   if (!lost.empty() && !Replace(transition, job, lost)) return false;
+
+  if (job.recovery.moving) TakeBetterSeats(transition, job);
 
   const auto suspect =
       RunsWith(job, [&](const Seat& seat) { return StrikesOf(job, seat) >= kMaxStrikes; });
@@ -223,9 +296,12 @@ bool Reseat(Transition& transition, JobRecord& job) {
   const std::string& home = job.placement.home_node;
   const bool home_node_lost =
       job.lost_nodes.contains(home) || !state.nodes.contains(home) || state.nodes.at(home).lost;
-  if (home_node_lost && !ReplaceHome(transition, job)) return false;
+  if ((home_node_lost || (job.recovery.moving && state.nodes.at(home).evacuated)) &&
+      !ReplaceHome(transition, job))
+    return false;
   job.nodes = NodesOf(job.placement);
   transition.Changed(job);
+  transition.ChangedLayout(job);
   state.reschedule = true;
   return true;
 }

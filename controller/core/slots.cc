@@ -7,6 +7,7 @@
 #include "common/text.h"
 #include "controller/core/transition.h"
 #include "scheduler/queue.h"
+#include <ranges>
 
 namespace rankherd {
 namespace {
@@ -34,6 +35,14 @@ NodeCapacity CapacityOf(const ClusterState& state, const NodeRecord& node) {
   return capacity;
 }
 
+void Free(Transition& transition, const JobRecord& job, const Seat& seat) {
+  if (!IsHeld(transition.state, job, seat)) return;
+  NodeRecord& node = transition.state.nodes.at(seat.node);
+  node.slots[seat.slot] = 0;
+  transition.Changed(node);
+  transition.state.reschedule = true;
+}
+
 PlaceInLine PlaceOf(const JobRecord& job) { return {job.submission.priority(), job.number}; }
 
 void StartJob(Transition& transition, JobRecord& job, Placement placement) {
@@ -51,6 +60,7 @@ void StartJob(Transition& transition, JobRecord& job, Placement placement) {
   job.waiting_for.clear();
   job.phase.set_name(kFirstPhase);
   transition.Changed(job);
+  transition.ChangedLayout(job);
   transition.LaunchDriver(job);
   transition.commands.log.push_back({LogLevel::kInfo, absl::StrCat("job ", job.id, " RUNNING")});
 }
@@ -137,20 +147,29 @@ void ReleaseSlots(Transition& transition, JobRecord& job) {
     last.set_role(process.vitals.role());
     process.vitals.Swap(&last);
   }
-  job.groups.clear();
+  transition.ClearGroups(job);
+  for (const auto& [node, address] : std::map(job.agents)) transition.ForgetAgent(job, node);
   if (!job.submission.run_folder().empty() && job.started_by_wall)
     transition.commands.removals.push_back(JobFolderIn(job.submission.run_folder(), job.id));
   std::vector<std::vector<Seat>> held = job.placement.gangs;
   held.emplace_back(job.recovery.quarantined.begin(), job.recovery.quarantined.end());
-  for (const std::vector<Seat>& gang : held) {
-    for (const Seat& seat : gang) {
-      if (!IsHeld(transition.state, job, seat) || occupied.contains(seat)) continue;
-      NodeRecord& node = transition.state.nodes.at(seat.node);
-      node.slots[seat.slot] = 0;
-      transition.Changed(node);
-    }
+  held.emplace_back(job.recovery.vacated.begin(), job.recovery.vacated.end());
+  for (const Seat& seat : std::views::join(held)) {
+    if (!occupied.contains(seat)) Free(transition, job, seat);
   }
   transition.state.reschedule = true;
+}
+
+void ReleaseVacated(Transition& transition, JobRecord& job) {
+  if (job.recovery.stage != Recovery::Stage::kNone) return;
+  for (const Seat& seat : std::exchange(job.recovery.vacated, {})) {
+    if (!job.recovery.quarantined.contains(seat)) Free(transition, job, seat);
+  }
+  std::vector<std::string> left;
+  for (const auto& [node, address] : job.agents) {
+    if (!job.nodes.contains(node)) left.push_back(node);
+  }
+  for (const std::string& node : left) transition.ForgetAgent(job, node);
 }
 
 }  // namespace rankherd

@@ -35,6 +35,7 @@
 #include "rankherd/v1/job_detail.pb.h"
 #include "rankherd/wire/control.pb.h"
 #include "scheduler/placement.h"
+#include <algorithm>
 
 namespace rankherd {
 
@@ -57,6 +58,8 @@ struct NodeRecord {
   bool lost = false;
   // Whether the node is closed to new jobs. This carries over to a new agent with the same name.
   bool drained = false;
+  // Whether the jobs on a drained node should move off it.
+  bool evacuated = false;
   // The job that holds each slot, or 0 for a slot that no job holds.
   std::vector<JobNumber> slots;
   Sequencer<wire::AgentCommand> link = {};
@@ -144,6 +147,10 @@ inline constexpr absl::Duration kShortestTimeout = absl::Seconds(1);
 
 // A job's timeouts. The defaults are the same as those of a job file.
 struct Timeouts {
+  // Returns the time for which one node waits for another node's agent. It outlasts the wait for a
+  // silent node, so that a lost node is not taken for a network fault.
+  absl::Duration for_agents() const { return std::max(progress, node + absl::Seconds(1)); }
+
   absl::Duration progress = absl::Seconds(60);
   absl::Duration frozen = absl::Seconds(60);
   absl::Duration node = absl::Seconds(10);
@@ -221,6 +228,16 @@ struct Recovery {
   // The slots that the job has stopped using. It keeps holding them, so that nothing else is placed
   // on them until the job ends.
   std::set<Seat> quarantined;
+  // The healthy slots that the job has left. It holds them until it has finished its next step, by
+  // when it no longer needs the snapshots on their nodes.
+  std::set<Seat> vacated;
+  // The slots that have been the only culprit of a SILENT_CORRUPTION.
+  std::set<Seat> corrupted;
+  // Whether the current restart is a move, for which no error is the reason.
+  bool moving = false;
+  int moved_after_step = 0;
+  // Whether the current driver has been offered a move. It is offered again after a restart.
+  bool move_offered = false;
 };
 
 struct Rescue {
@@ -243,7 +260,11 @@ enum class JobState : uint8_t { kPending, kRunning, kSucceeded, kFailed, kCancel
 
 struct JobRecord {
   bool ended() const { return state != JobState::kPending && state != JobState::kRunning; }
-  bool settled() const { return ended() && awaited_processes == 0; }
+  bool settled() const { return ended() && awaited_processes == 0 && !awaits_rescuer(); }
+  // Returns whether a rescuer is yet to be started, which it may be even if no process is left.
+  bool awaits_rescuer() const {
+    return rescue.stage != Rescue::Stage::kNone && rescue.rescuer == 0 && !stopped_at;
+  }
   // Returns whether the job has failed and its processes are being kept alive for debugging.
   bool kept() const { return ended() && !settled() && !stopped_at && !rescuing(); }
   bool rescuing() const {
@@ -294,6 +315,9 @@ struct JobRecord {
   Placement placement;
   // The nodes on which the job has slots or processes.
   std::set<std::string> nodes;
+  // The agents that may hold data of the job in memory, by node, with the addresses of their
+  // services. An address is empty until a process of the job has started there.
+  std::map<std::string, std::string> agents;
 
   ProcessId driver = 0;
   std::map<ProcessId, ProcessRecord> processes;
@@ -343,12 +367,37 @@ struct JobRecord {
   std::vector<v1::Wait> waits;
 };
 
+// A JobPart identifies a part of a job that is stored apart from the rest, so that a change to a
+// large job rewrites little.
+struct JobPart {
+  auto operator<=>(const JobPart&) const = default;
+  // The layout is the job's placement, gangs and agents.
+  enum class Kind : uint8_t { kLayout, kProcess, kGroup };
+
+  JobNumber job = 0;
+  Kind kind = Kind::kLayout;
+  ProcessId process = 0;
+  std::string group = {};
+};
+
 // The keys of the records that have been changed or removed since the state was last stored.
 struct Unsaved {
-  bool empty() const { return nodes.empty() && jobs.empty() && submissions.empty(); }
+  bool empty() const {
+    return nodes.empty() && jobs.empty() && parts.empty() && submissions.empty();
+  }
+  // Adds the job's main record and all of its present parts.
+  void AddWhole(const JobRecord& job) {
+    jobs.insert(job.number);
+    parts.insert({job.number});
+    for (const auto& [id, process] : job.processes)
+      parts.insert({job.number, JobPart::Kind::kProcess, id});
+    for (const auto& [name, group] : job.groups)
+      parts.insert({job.number, JobPart::Kind::kGroup, 0, name});
+  }
 
   std::set<std::string> nodes;
   std::set<JobNumber> jobs;
+  std::set<JobPart> parts;
   std::set<JobNumber> submissions;
 };
 

@@ -15,8 +15,7 @@ namespace {
 // Returns an empty string if `own` is not on loopback, or if all of the job's nodes are.
 std::string PeerHost(const ClusterState& state, const JobRecord& job, const std::string& own) {
   const auto is_loopback = [&](const std::string& node) {
-    const std::string& host = state.nodes.at(node).offer.host();
-    return host.starts_with("127.") || host == "::1" || host == "localhost";
+    return IsLocalOnly(state.nodes.at(node).offer.host());
   };
   if (!is_loopback(own)) return "";
   const auto peer = std::ranges::find_if_not(job.nodes, is_loopback);
@@ -58,6 +57,7 @@ ProcessId Transition::Launch(JobRecord& job, const std::string& gang, int rank, 
   const ProcessId id = ++state.last_id;
   if (gang == kDriverRole) (job.ended() ? job.rescue.rescuer : job.driver) = id;
   ProcessRecord& process = job.processes[id] = {.id = id, .gang = gang, .rank = rank, .seat = seat};
+  Changed(job, process);
   // Nothing is started on a node that the job has lost. The job is about to get an error, and must
   // not use the slots that it had there.
   process.gone = job.lost_nodes.contains(seat.node);
@@ -65,6 +65,7 @@ ProcessId Transition::Launch(JobRecord& job, const std::string& gang, int rank, 
   ++job.live_processes;
   ++job.awaited_processes;
   state.job_of_process[id] = job.number;
+  if (job.agents.try_emplace(seat.node).second) ChangedLayout(job);
 
   wire::AgentCommand command;
   wire::Launch& launch = *command.mutable_launch();
@@ -82,8 +83,14 @@ ProcessId Transition::Launch(JobRecord& job, const std::string& gang, int rank, 
   assignment.set_winds_down(job.submission.winds_down());
   assignment.set_attempt(job.recovery.attempt);
   assignment.set_elapsed_ms(absl::ToInt64Milliseconds(wall - job.started_by_wall.value_or(wall)));
-  for (const v1::Error& incident : job.recovery.incidents)
+  assignment.set_finished_steps(job.finished_steps);
+  assignment.set_patience_ms(absl::ToInt64Milliseconds(job.timeouts.for_agents()));
+  assignment.set_faulted_step(job.recovery.moved_after_step);
+  for (const v1::Error& incident : job.recovery.incidents) {
     assignment.set_faulted_step(std::max(assignment.faulted_step(), incident.step()));
+    if (incident.kind() == v1::Error::SILENT_CORRUPTION && !incident.has_recovery())
+      assignment.set_after_corruption(true);
+  }
   if (gang == kDriverRole && !job.recovery.incidents.empty())
     *assignment.mutable_last_error() = job.recovery.incidents.back();
 
@@ -98,19 +105,10 @@ void Transition::LaunchDriver(JobRecord& job) {
 
 void Transition::Respond(const JobRecord& job, ProcessId process, int64_t request,
                          const wire::Response& response) {
-  Respond(job, {{process, request}}, response);
-}
-
-void Transition::Respond(const JobRecord& job, const std::map<ProcessId, int64_t>& requests,
-                         const wire::Response& response) {
-  std::map<std::string, wire::AgentCommand> by_node;
-  for (const auto& [process, request] : requests)
-    (*by_node[job.processes.at(process).seat.node].mutable_deliver()->mutable_requests())[process] =
-        request;
-  for (auto& [node, command] : by_node) {
-    *command.mutable_deliver()->mutable_response() = response;
-    Command(node, std::move(command));
-  }
+  wire::AgentCommand command;
+  (*command.mutable_deliver()->mutable_requests())[process] = request;
+  *command.mutable_deliver()->mutable_response() = response;
+  Command(job.processes.at(process).seat.node, std::move(command));
 }
 
 void Transition::Refuse(const JobRecord& job, ProcessId process, int64_t request,
@@ -166,6 +164,7 @@ void Transition::StopProcesses(JobRecord& job) {
   if (job.stopped_at) return;
   job.stopped_at = now();
   Changed(job);
+  if (job.rescue.stage != Rescue::Stage::kNone && job.settled()) settled.insert(job.number);
   for (const auto& [id, process] : job.processes) {
     if (process.gone) continue;
     wire::AgentCommand command;
@@ -176,7 +175,7 @@ void Transition::StopProcesses(JobRecord& job) {
 
 void Transition::Dismiss(JobRecord& job, ProcessRecord& process) {
   if (std::exchange(process.dismissed, true)) return;
-  Changed(job);
+  Changed(job, process);
   if (process.gone) return;
   wire::AgentCommand command;
   command.set_stop(process.id);
@@ -185,7 +184,7 @@ void Transition::Dismiss(JobRecord& job, ProcessRecord& process) {
 
 void Transition::Reset(JobRecord& job, ProcessRecord& process) {
   process.resetting = true;
-  Changed(job);
+  Changed(job, process);
   wire::AgentCommand command;
   command.mutable_reset()->set_process(process.id);
   command.mutable_reset()->set_attempt(job.recovery.attempt);
@@ -201,7 +200,7 @@ void Transition::AskDriverToWindDown(const JobRecord& job) {
 void Transition::WriteOff(JobRecord& job, ProcessRecord& process) {
   if (process.gone || std::exchange(process.written_off, true)) return;
   --job.awaited_processes;
-  Changed(job);
+  Changed(job, process);
   if (job.settled()) settled.insert(job.number);
 }
 
@@ -210,8 +209,21 @@ void Transition::MarkGone(JobRecord& job, ProcessRecord& process) {
   if (!process.written_off) --job.awaited_processes;
   --job.live_processes;
   state.job_of_process.erase(process.id);
-  Changed(job);
+  Changed(job, process);
   if (job.settled()) settled.insert(job.number);
+}
+
+void Transition::ClearGroups(JobRecord& job) {
+  for (const auto& [name, group] : std::exchange(job.groups, {})) ChangedGroup(job, name);
+}
+
+void Transition::ForgetAgent(JobRecord& job, const std::string& node) {
+  if (!job.agents.contains(node)) return;
+  wire::AgentCommand command;
+  command.set_forget_job(job.id);
+  Command(node, std::move(command));
+  job.agents.erase(node);
+  ChangedLayout(job);
 }
 
 }  // namespace rankherd

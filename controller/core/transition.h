@@ -6,6 +6,7 @@
 #include <string>
 
 #include "controller/core/core.h"
+#include "absl/strings/str_cat.h"
 
 namespace rankherd {
 
@@ -16,6 +17,17 @@ inline constexpr size_t kMaxWitnesses = 64;
 // The controller stops waiting for a process this long after telling it to stop. Even SIGKILL does
 // not end a process that is stuck in a hung device driver or file system.
 inline constexpr absl::Duration kWriteOffAfter = absl::Seconds(30);
+
+template <class... Parts>
+absl::Status Refusal(const Parts&... parts) {
+  return absl::FailedPreconditionError(absl::StrCat(parts...));
+}
+
+// Returns whether a host, or an address with a port, can be reached only from its own machine.
+inline bool IsLocalOnly(std::string_view host) {
+  return host.starts_with("127.") || host == "::1" || host.starts_with("[::1]") ||
+         host == "localhost" || host.starts_with("localhost:");
+}
 
 // Transition has the operations that all event handlers share, and collects the event's commands.
 struct Transition {
@@ -32,9 +44,6 @@ struct Transition {
   void LaunchDriver(JobRecord& job);
   void Respond(const JobRecord& job, ProcessId process, int64_t request,
                const wire::Response& response = {});
-  // Sends one response to several processes. `requests` maps each process to its request's id.
-  void Respond(const JobRecord& job, const std::map<ProcessId, int64_t>& requests,
-               const wire::Response& response);
   void Refuse(const JobRecord& job, ProcessId process, int64_t request, const absl::Status& why);
 
   // Ends the job with `outcome`, unless it has already ended. Then calls `keep_processes`, if it is
@@ -52,9 +61,19 @@ struct Transition {
   void AskDriverToWindDown(const JobRecord& job);
   void WriteOff(JobRecord& job, ProcessRecord& process);
   void MarkGone(JobRecord& job, ProcessRecord& process);
+  void ClearGroups(JobRecord& job);
+  // Has the agent of `node` free what it keeps in memory for the job, unless it has nothing.
+  void ForgetAgent(JobRecord& job, const std::string& node);
 
   // Mark a record for saving. Any code that changes a durable field must call one of these.
   void Changed(const JobRecord& job) { state.unsaved.jobs.insert(job.number); }
+  void Changed(const JobRecord& job, const ProcessRecord& process) {
+    state.unsaved.parts.insert({job.number, JobPart::Kind::kProcess, process.id});
+  }
+  void ChangedGroup(const JobRecord& job, const std::string& name) {
+    state.unsaved.parts.insert({job.number, JobPart::Kind::kGroup, 0, name});
+  }
+  void ChangedLayout(const JobRecord& job) { state.unsaved.parts.insert({job.number}); }
   void Changed(const NodeRecord& node) { state.unsaved.nodes.insert(node.offer.name()); }
 
   ClusterState& state;
@@ -75,8 +94,8 @@ void ReplicateSecrets(Transition& transition);
 void RecoverSecrets(Transition& transition, NodeRecord& keeper, const wire::KeptSecrets& kept);
 void FailIfSecretsAreLost(Transition& transition, JobRecord& job);
 
-// These functions handle a process's requests to start a gang, build a group or check a path. They
-// are defined in requests.cc.
+// These functions handle a process's requests, such as to start a gang or check a path. They are
+// defined in requests.cc.
 void HandleRequest(Transition& transition, JobRecord& job, ProcessId sender,
                    const wire::Request& request);
 // Answers the request with which `driver` asked for the gang, by sending its workers' addresses.
@@ -87,6 +106,19 @@ void HandleListening(Transition& transition, JobRecord& job, ProcessRecord& work
 void HandleInspection(Transition& transition, const std::string& node,
                       const wire::Inspection& inspection);
 
+// Answers a driver's request for the whereabouts of its job.
+void Locate(Transition& transition, JobRecord& job, ProcessId driver, int64_t request);
+wire::AgentAddress AgentAddressOf(const ClusterState& state, const JobRecord& job,
+                                  const std::string& node);
+
+// These functions build collective groups. They are defined in groups.cc. Each answers the request
+// unless it returns an error.
+absl::Status CreateGroups(Transition& transition, JobRecord& job, const wire::Request& request);
+absl::Status JoinGroup(Transition& transition, const JobRecord& job, ProcessId sender,
+                       const wire::Request& request);
+absl::Status Contribute(Transition& transition, JobRecord& job, ProcessId sender,
+                        const wire::Request& request);
+
 // These functions track which job holds which slot. They are defined in slots.cc.
 
 // Returns whether the job still holds `seat`. A new agent with other slots may have taken over the
@@ -94,6 +126,8 @@ void HandleInspection(Transition& transition, const std::string& node,
 bool IsHeld(const ClusterState& state, const JobRecord& job, const Seat& seat);
 // Frees the slots of a settled job, and drops the vitals and groups that it no longer needs.
 void ReleaseSlots(Transition& transition, JobRecord& job);
+// Frees the slots and the snapshots that a running job has left behind.
+void ReleaseVacated(Transition& transition, JobRecord& job);
 std::vector<NodeCapacity> CapacitiesOf(const ClusterState& state);
 Demand DemandOf(const wire::Submission& submission);
 void StartPendingJobs(Transition& transition);
@@ -105,6 +139,8 @@ void FailIfUnschedulable(Transition& transition, JobRecord& job);
 // add the reason to the hint of `error`.
 bool TryToRecover(Transition& transition, JobRecord& job, v1::Error& error,
                   const std::set<ProcessId>& culprits);
+// Stops the driver and resets the workers. A new driver is started once the job has its slots.
+void BeginClearing(Transition& transition, JobRecord& job);
 void ContinueRecovery(Transition& transition, JobRecord& job);
 void HandleRecovered(Transition& transition, JobRecord& job, const wire::Recovered& recovered);
 
@@ -144,6 +180,14 @@ void EraseProcess(Transition& transition, JobRecord& job, ProcessRecord& process
 // Moves ranks off unusable slots, and returns whether every rank has a slot. This may dismiss
 // workers, shrink the job or fail the job.
 bool Reseat(Transition& transition, JobRecord& job);
+// Returns whether a move would let the job grow, or take it off a node that is being evacuated.
+bool HasBetterSeats(const ClusterState& state, const JobRecord& job);
+
+// These functions restart a healthy job on other slots. They are defined in moves.cc.
+
+void OfferMoves(Transition& transition);
+// Begins the move that the driver has accepted, or answers `request` if there is no longer a reason.
+void HandleMoveRequest(Transition& transition, JobRecord& job, int64_t request);
 
 // These functions turn a job's evidence into one error. They are defined in inquest.cc.
 

@@ -246,6 +246,8 @@ absl::StatusOr<v1::ClusterStatus> DescribeCluster(const ClusterState& state,
   absl::flat_hash_set<std::string_view> busy;
   for (const auto& [number, job] : state.jobs) {
     if (!job.settled()) busy.insert(job.nodes.begin(), job.nodes.end());
+    // A job that has left a node may still need the snapshots there.
+    for (const auto& [node, address] : job.agents) busy.insert(node);
   }
   for (const auto& [name, node] : state.nodes)
     *status.add_nodes() = DescribeNode(node, stuck[name], busy.contains(name));

@@ -59,13 +59,14 @@ Inquiry InquiryFor(const Fault& fault, const ProcessRecord& process) {
   return {.delay = kMergeWindow, .timeout = kFaultAnswerTimeout};
 }
 
-void Blame(Verdict& verdict, const ProcessRecord& process, const Fault& fault) {
-  if (fault.error.culprits().empty()) {
-    verdict.BlameAll(process);
-    return;
-  }
+void BlameAs(Verdict& verdict, const ProcessRecord& process, const std::string& role) {
   verdict.BlameActing(process);
-  verdict.error.mutable_culprits()->rbegin()->set_role(fault.error.culprits(0).role());
+  verdict.error.mutable_culprits()->rbegin()->set_role(role);
+}
+
+void Blame(Verdict& verdict, const ProcessRecord& process, const Fault& fault) {
+  if (fault.error.culprits().empty()) return verdict.BlameAll(process);
+  BlameAs(verdict, process, fault.error.culprits(0).role());
 }
 
 }  // namespace
@@ -154,6 +155,13 @@ Verdict JudgeFault(const JobRecord& job, const Fault& leading) {
   verdict.error.clear_culprits();
   // The process that saw a connection break is no more to blame than the process at the other end.
   if (leading.error.kind() == v1::Error::NETWORK_FAULT) return verdict;
+
+  // A comparison among ranks may find several of them wrong, or fail to tell which one is.
+  if (leading.error.kind() == v1::Error::SILENT_CORRUPTION && leading.error.culprits_size() > 1) {
+    for (const v1::ActorRef& actor : leading.error.culprits())
+      BlameAs(verdict, job.processes.at(HostOf(job, actor, leading.process)), actor.role());
+    return verdict;
+  }
 
   std::map<ProcessId, const Fault*> alike = {{leading.process, &leading}};
   std::vector<std::string> others;

@@ -12,6 +12,7 @@
 #include "rankherd/error.h"
 #include "rankherd/gang.h"
 #include "rankherd/v1/progress.pb.h"
+#include <map>
 
 namespace rankherd {
 
@@ -48,7 +49,8 @@ struct GangOptions {
 struct Attempt {
   // The number of this attempt. The job's first driver has number 0.
   int number = 0;
-  // The highest step in which the job has had a recoverable fault, or 0 if there is none.
+  // The highest step in which the job has had a recoverable fault, or after which it has moved to
+  // other slots. It is 0 if there is none.
   int faulted_step = 0;
   // The time at which the job started, by this machine's clock.
   absl::Time job_start;
@@ -82,8 +84,12 @@ class Job {
 
   // Asks the controller to create a collective group. Each member's rank in the group is its index
   // in `members`. Actors then join the group by name (see collective.h).
-  virtual absl::Status CreateGroup(std::string_view name,
-                                   const std::vector<GroupMember>& members) = 0;
+  absl::Status CreateGroup(std::string_view name, const std::vector<GroupMember>& members) {
+    return CreateGroups({{std::string(name), members}});
+  }
+  // Creates any number of groups with one request. `groups` maps each name to its members.
+  virtual absl::Status CreateGroups(
+      const std::map<std::string, std::vector<GroupMember>>& groups) = 0;
 
   // Reports the current step and phase, which appear in `status` and in errors. Steps count from 1.
   virtual void SetPhase(int step, std::string_view phase) = 0;

@@ -387,6 +387,7 @@ void AddTrained(const v1::JobSpec& job, const RoleSpec& role, const RoleMemory& 
     gang.held.push_back({role.name + " gradients", memory.Gradients(), role.key});
     gang.held.push_back({role.name + " optimizer", memory.Optimizer(), role.key});
   }
+  gang.shard_bytes += memory.Snapshot();
   if (SavesCheckpoints(job)) gang.host_bytes += memory.Snapshot();
   const double train = memory.Train() + (role.offload ? memory.Weights() + memory.Gradients() : 0);
   if (role.kind == RoleSpec::Kind::kCritic)

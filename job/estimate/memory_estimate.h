@@ -14,6 +14,9 @@
 
 namespace rankherd {
 
+// An agent holds a job's newest complete snapshot, and the one that is being taken.
+inline constexpr int kSnapshotGenerations = 2;
+
 struct SlotKind {
   bool gpu = false;
   // The memory of one GPU, or of a whole node if the job runs on CPUs.
@@ -36,8 +39,10 @@ struct GangMemory {
   std::vector<MemoryPart> held;
   // The peak memory that each phase, such as "train", needs on top of `held`.
   std::vector<MemoryPart> working;
-  // The host memory for offloaded state and for the checkpoint snapshot.
+  // The host memory for offloaded state, and for the copy that a checkpoint is written from.
   double host_bytes = 0;
+  // The size of the worker's shards of one snapshot.
+  double shard_bytes = 0;
   // The rank with the highest peak, which these figures describe. It is set only if the gang has
   // several pipeline stages.
   std::optional<int> fullest_rank;

@@ -11,6 +11,9 @@ namespace {
 
 using Stage = GroupPipeline::Stage;
 
+// This keeps the state below the size that Training::state() allows.
+constexpr int kMaxSavedLaunches = 20'000;
+
 int SavedLookahead(const nlohmann::json& state) {
   return state.contains("lookahead") && state["lookahead"].is_number()
              ? state["lookahead"].get<int>()
@@ -25,7 +28,12 @@ SampleCollector::SampleCollector(Training& training, GroupPipeline& pipeline)
       pipeline_(pipeline),
       per_step_(spec_.data().prompts_per_step()),
       staleness_(spec_.rollout().max_staleness()),
-      lookahead_(std::min(staleness_, SavedLookahead(training.state()))) {}
+      lookahead_(std::min(staleness_, SavedLookahead(training.state()))) {
+  const nlohmann::json& state = training.state();
+  if (!state.contains("job") || state["job"] != training.job().id()) return;
+  for (const nlohmann::json& saved : state["in_flight"])
+    interrupted_.emplace(saved[0], Launch{saved[0], saved[1], saved[2], saved[3]});
+}
 
 absl::Status SampleCollector::Fill(Step& step) {
   RH_TRY(training_.EnterPhase("sync", "update_weights"));
@@ -48,6 +56,8 @@ absl::Status SampleCollector::Fill(Step& step) {
   }
   std::ranges::stable_partition(step.samples, [](const Sample& sample) { return !sample.dropped; });
   if (!is_first) AdaptLookahead();
+  interrupted_.clear();
+  if (staleness_ > 0) SaveState();
   return absl::OkStatus();
 }
 
@@ -74,9 +84,23 @@ absl::Status SampleCollector::TopUp(int step, int round, int missing) {
     // would tolerate no failure at all.
     const FailureBudget budget =
         training_.rewards().NewBudget(per_step_ * sampling.samples_per_prompt);
-    for (const int64_t id : pipeline_.Launch(std::move(prompts), sampling, budget)) {
-      in_flight_[id] = {.due = static_cast<int>(due), .epoch = drawn++ / rows};
-      ++place;
+    // The prompts that were interrupted are drawn first, and each repeats its own request.
+    for (std::span<Prompt> rest = prompts; !rest.empty();) {
+      Launch launch = {0, sampling.step, sampling.round, static_cast<int>(due)};
+      size_t count = rest.size();
+      if (const auto earlier = interrupted_.extract(rest.front().row)) {
+        launch = earlier.mapped();
+        count = 1;
+      }
+      const std::span<Prompt> part = std::exchange(rest, rest.subspan(count)).first(count);
+      Sampling own = sampling;
+      own.step = launch.step;
+      own.round = launch.round;
+      const std::vector<int64_t> ids = pipeline_.Launch({part.begin(), part.end()}, own, budget);
+      for (size_t i = 0; i < count; ++i, ++place) {
+        in_flight_[ids[i]] = {.due = launch.due, .epoch = drawn++ / rows};
+        (launches_[ids[i]] = launch).row = part[i].row;
+      }
     }
   }
   return absl::OkStatus();
@@ -104,6 +128,7 @@ absl::StatusOr<std::vector<int64_t>> SampleCollector::AwaitGroups(Stage stage, i
 
 absl::StatusOr<bool> SampleCollector::Admit(int64_t id, Step& step) {
   in_flight_.erase(id);
+  launches_.erase(id);
   auto [prompt, samples] = pipeline_.Take(id);
   RH_TRY(training_.data().Consume(prompt));
   // As in DAPO's dynamic sampling, the rewards are compared before the length penalty is added, so
@@ -128,7 +153,14 @@ void SampleCollector::AdaptLookahead() {
   } else if (std::ranges::count_if(std::views::keys(in_flight_), is_ready) >= per_step_) {
     lookahead_ = std::max(lookahead_ - 1, 1);
   }
-  training_.state() = {{"lookahead", lookahead_}};
+}
+
+void SampleCollector::SaveState() {
+  nlohmann::json in_flight = nlohmann::json::array();
+  for (const auto& [id, launch] : std::views::take(launches_, kMaxSavedLaunches))
+    in_flight.push_back({launch.row, launch.step, launch.round, launch.due});
+  training_.state() = {
+      {"lookahead", lookahead_}, {"job", training_.job().id()}, {"in_flight", in_flight}};
 }
 
 }  // namespace rankherd

@@ -24,6 +24,14 @@ class SampleCollector {
   absl::Status Sync();
 
  private:
+  // A Launch holds the seeds of a group's request, and the step by which the group is due.
+  struct Launch {
+    int row;
+    int step;
+    uint32_t round;
+    int due;
+  };
+
   // Launches groups until there are `missing` for this step, and enough for the steps ahead.
   absl::Status TopUp(int step, int round, int missing);
   // Waits until `count` groups that `step` may take have reached `stage`, and returns their ids. If
@@ -32,6 +40,7 @@ class SampleCollector {
   // Moves the group into `step`, and applies the length penalty. Returns false if it is dropped.
   absl::StatusOr<bool> Admit(int64_t id, Step& step);
   void AdaptLookahead();
+  void SaveState();
 
   Training& training_;
   const v1::JobSpec& spec_;
@@ -44,6 +53,10 @@ class SampleCollector {
   bool has_waited_ = false;
   // The groups that have been launched and not yet taken by a step, by their ids.
   std::map<int64_t, GroupInFlight> in_flight_;
+  std::map<int64_t, Launch> launches_;
+  // The launches that were in flight when an earlier driver of this job finished its last step, by
+  // row. Repeating such a request exactly finds the samples that were kept for it.
+  std::multimap<int, Launch> interrupted_;
 };
 
 }  // namespace rankherd

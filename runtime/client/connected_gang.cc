@@ -18,11 +18,9 @@ class ConnectedGang final : public internal::GangChannel,
                 const wire::Assignment& driver)
       : name_(name), device_(ready.device()), attempt_(driver.attempt()) {
     for (int rank = 0; rank < ready.addresses_size(); ++rank) {
-      const std::string& certificate = ready.certificates(ready.certificate_of(rank));
-      std::optional<TlsTrust> trust;
-      if (!certificate.empty()) trust = {certificate, std::string(kWorkerTlsName)};
       streams_.push_back(std::make_unique<WorkerStream>(
-          absl::StrCat(name, "/", rank), ready.addresses(rank), trust, driver.token()));
+          absl::StrCat(name, "/", rank), ready.addresses(rank),
+          TrustOfNode(ready.certificates(ready.certificate_of(rank))), driver.token()));
     }
   }
 

@@ -59,14 +59,18 @@ class LinkedJob final : public Job {
                                                       "'; ask one with Gang::Find()"));
   }
 
-  absl::Status CreateGroup(std::string_view name,
-                           const std::vector<GroupMember>& members) override {
+  absl::Status CreateGroups(
+      const std::map<std::string, std::vector<GroupMember>>& groups) override {
+    if (groups.empty()) return absl::OkStatus();
     wire::Request request;
-    request.mutable_create_group()->set_name(name);
-    for (const GroupMember& member : members) {
-      wire::CreateGroup::Member& entry = *request.mutable_create_group()->add_members();
-      entry.set_gang(member.gang);
-      entry.set_rank(member.rank);
+    for (const auto& [name, members] : groups) {
+      wire::CreateGroup& group = *request.mutable_create_groups()->add_groups();
+      group.set_name(name);
+      for (const GroupMember& member : members) {
+        wire::CreateGroup::Member& entry = *group.add_members();
+        entry.set_gang(member.gang);
+        entry.set_rank(member.rank);
+      }
     }
     return link_.Ask(request).status();
   }

@@ -24,8 +24,8 @@ inline constexpr absl::Duration kPatience = absl::Minutes(5);
 
 class Jobs : public testing::Test {
  protected:
-  explicit Jobs(std::string_view gang = "trio", int slots = kTrioSize)
-      : gang_(gang), slots_(slots) {}
+  explicit Jobs(std::string_view gang = "trio", int slots = kTrioSize, int slots_elsewhere = 0)
+      : gang_(gang), slots_(slots), slots_elsewhere_(slots_elsewhere) {}
 
   // Returns once its processes are gone.
   v1::JobStatus Run(const std::string& scenario) {
@@ -96,13 +96,15 @@ class Jobs : public testing::Test {
 
   const std::string gang_;
   const int slots_;
+  // The job's slots that the test itself provides, with another agent.
+  const int slots_elsewhere_;
   wire::Submission::Timeouts timeouts_;
   std::string id_;
   const TemporaryFolder folder_;
   const std::unique_ptr<LocalCluster> cluster_ = ValueOrThrow(LocalCluster::Start({
       .folder = folder_.path(),
       .controller_flags = {"--listen", "127.0.0.1:0"},
-      .agent_flags = {"--slots", absl::StrCat(slots_), "--share-gpus"},
+      .agent_flags = {"--slots", absl::StrCat(slots_ - slots_elsewhere_), "--share-gpus"},
   }));
   const ControllerClient client_ = ValueOrThrow(ControllerClient::For({cluster_->address()}));
 };

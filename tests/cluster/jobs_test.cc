@@ -20,6 +20,18 @@ TEST_F(WideJobs, ADriverPassesTheTestsOfSharding) {
   EXPECT_THAT(RunInDriver(GetEnv("RANKHERD_MESH_TESTS").value_or("InMesh*")), testing::IsEmpty());
 }
 
+class JobsOnTwoNodes : public Jobs {
+ protected:
+  JobsOnTwoNodes() : Jobs("trio", kTrioSize, /*slots_elsewhere=*/1) {}
+};
+
+TEST_F(JobsOnTwoNodes, ALargeBootstrapResultTravelsFromAgentToAgent) {
+  const auto other = ValueOrThrow(Subprocess::Start(
+      {.argv = {ProgramFolder() / "rankherd", "agent", "--name=other", "--slots=1", "--controller",
+                cluster_->address(), "--state", folder_.path() / "other"}}));
+  RunToSuccess("gather");
+}
+
 void CrashAWorker() {
   const auto probes = ValueOrThrow(Trio().Create<Probe>("probe", {}).Get());
   ValueOrThrow(probes.Call(0, Probe::kMisbehave, TextOf("exit")).Get());

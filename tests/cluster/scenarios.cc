@@ -75,6 +75,17 @@ absl::Status TransferInBulkOnBusyCores() {
   return absl::OkStatus();
 }
 
+absl::Status GatherInBulk() {
+  RH_TRY(ThisJob().CreateGroup("all", TrioRanks(kTrioSize)));
+  const std::string bulk(200'000, 'x');
+  RH_ASSIGN(const std::vector<Text> replies, Probes().Broadcast(Probe::kGather, TextOf(bulk)).Get());
+  for (const Text& reply : replies) {
+    if (reply.value() != absl::StrCat(bulk, 0, bulk, 1, bulk, 2))
+      return absl::DataLossError("a rank got other data");
+  }
+  return absl::OkStatus();
+}
+
 // Two gangs share the reservation. A worker of "one" dies, and from then on one of "rest".
 absl::Status LoseAWorkerOfEachGang() {
   Job& job = ThisJob();
@@ -120,6 +131,7 @@ absl::Status RunScenario(const std::string& scenario) {
     absl::SleepFor(absl::InfiniteDuration());
   }
   if (name == "deferred") return Probes().Call(2, Probe::kDefer, TextOf(argument)).Get().status();
+  if (name == "gather") return GatherInBulk();
   if (name == "poll") return PollForever();
   if (name == "late call") return CallLateFromAnotherThread();
   if (name == "bulk") return TransferInBulkOnBusyCores();

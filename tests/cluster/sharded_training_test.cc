@@ -37,6 +37,24 @@ TEST(InMeshTraining, KvHeadsAreReplicatedAndSizesPaddedWhereTheyDoNotDivide) {
   ExpectAsTransformers("llama", {{.cp = 3, .tp = 4, .sp = true, .zero = 2}});
 }
 
+TEST(InMeshTraining, ReplicasKeepTheSameBitsAndOneThatDoesNotIsOutvoted) {
+  Dice dice(0);
+  const Samples samples = Ragged(dice, 9, 9);
+  for (const auto& [mesh, culprits] : {std::pair<Mesh, std::vector<int>>{{.dp = 7}, {1}},
+                                       {{.dp = 4, .cp = 2}, {1}},
+                                       {{.dp = 2, .tp = 2}, {1, 3}}}) {
+    Trial trial(Fixture("llama"), {.mesh = mesh, .bf16 = mesh.cp > 1});
+    for (int step = 0; step < 2; ++step) {
+      trial.Backward(samples);
+      trial.Update();
+    }
+    trial.Backward(samples);
+    const wire::UpdateReply::Disagreement found = trial.UpdateWronglyOn(1);
+    EXPECT_THAT(found.ranks(), testing::ElementsAreArray(culprits));
+    EXPECT_EQ(found.tensor(), "model.embed_tokens.weight");
+  }
+}
+
 TEST(InMeshTraining, ThereMayBeFewerSamplesAndTokensThanRanks) {
   Dice dice(0);
   std::vector<Samples> batches;

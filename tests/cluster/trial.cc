@@ -172,9 +172,19 @@ double Trial::Update() {
   wire::UpdateRequest request;
   request.set_version(++version_);
   const auto replies = CallAll(Models::kUpdate, request, layout_.mesh);
-  for (const wire::UpdateReply& reply : replies)
+  for (const wire::UpdateReply& reply : replies) {
     EXPECT_EQ(reply.grad_norm(), replies[0].grad_norm());
+    EXPECT_FALSE(reply.has_disagreement()) << reply.disagreement().tensor();
+  }
   return replies[0].grad_norm();
+}
+
+wire::UpdateReply::Disagreement Trial::UpdateWronglyOn(int rank) {
+  wire::UpdateRequest request;
+  request.set_version(++version_);
+  std::vector requests(layout_.mesh.ranks(), request);
+  requests[rank].set_lr(0.5);
+  return CallEach(Models::kUpdate, requests)[rank].disagreement();
 }
 
 fs::path Trial::ExportWeights() { return Export(/*gradient=*/false); }

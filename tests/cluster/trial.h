@@ -50,6 +50,8 @@ class Trial {
   Findings Backward(const wire::MicroBatch& batch);
   // Returns the gradient's norm.
   double Update();
+  // Gives one rank another learning rate, and returns what the ranks then find in their weights.
+  wire::UpdateReply::Disagreement UpdateWronglyOn(int rank);
   fs::path ExportWeights();
 
   // From a reference of the same layout.

@@ -122,6 +122,12 @@ class ProbeActor final : public Actor {
     return TextOf(absl::StrJoin(results, " "));
   }
 
+  absl::StatusOr<Text> Gather(const Text& text) {
+    RH_ASSIGN(const auto group, context_.JoinGroup("all"));
+    RH_ASSIGN(const auto all, group->AllGather(absl::StrCat(text.value(), rank_)));
+    return TextOf(absl::StrJoin(all, ""));
+  }
+
   static int Recurse(int depth) { return depth < 0 ? 0 : Recurse(depth + 1) + 1; }
 
  private:
@@ -196,6 +202,7 @@ int main() {
       .On(Probe::kMisbehave, &ProbeActor::Misbehave)
       .On(Probe::kAwaitCancel, &ProbeActor::AwaitCancel)
       .On(Probe::kCollect, &ProbeActor::Collect)
+      .On(Probe::kGather, &ProbeActor::Gather)
       .OnDeferred(Probe::kDefer, &ProbeActor::Defer, absl::Hours(1))
       .On(Probe::kEcho, &ProbeActor::Echo);
   registry.Add<rankherd::Mishaps>(&rankherd::MishapsActor::Create)

@@ -17,7 +17,7 @@ class Counts(NamedTuple):
     pageable_bytes: int
     tf32_products: int
     aborted_communicators: int
-    stalled_broadcasts: int
+    stalled_gathers: int
     captured_kernels: int
     copies: int
 

@@ -1,16 +1,19 @@
 """The files of deploy/, under the real tools where those are installed."""
 
+import contextlib
 import os
 import re
 import resource
 import shlex
 import shutil
+import signal
 import subprocess
 
 import pytest
 import yaml
 from harm import Network
 from product import BINARY, ENDLESS, ROOT, tool, wait_for
+from recovering import paced, recoveries
 
 DEPLOY = ROOT / "deploy"
 UNITS = sorted((DEPLOY / "systemd").glob("*.service"))
@@ -21,38 +24,44 @@ SlurmctldHost={host}({address})
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
-SlurmdLogFile={folder}/slurmd.log
+SlurmdSpoolDir={folder}/spool-%n
+SlurmdLogFile={folder}/slurmd-%n.log
 SlurmctldLogFile={folder}/slurmctld.log
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SchedulerParameters=sched_interval=1
 MailProg=/bin/true
 SlurmdParameters=config_overrides
-NodeName={host} NodeAddr={address} CPUs=2 State=UNKNOWN
+{nodes}
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
 
-def test_the_slurm_script_runs_a_job_on_a_real_slurm(product):
-    munged, slurmctld, slurmd, sbatch = map(tool, ["munged", "slurmctld", "slurmd", "sbatch"])
+@contextlib.contextmanager
+def real_slurm(product, nodes):
+    """Runs Slurm with a node in each of these namespaces, and yields the network."""
+    munged, slurmctld, slurmd = map(tool, ["munged", "slurmctld", "slurmd"])
     if not Network.possible():
         pytest.skip("needs iproute2, nftables, and the right to make network namespaces")
     folder = product.folder / "slurm"
-    (folder / "spool").mkdir(parents=True)
+    folder.mkdir()
     (folder / "key").write_bytes(os.urandom(128))
     (folder / "key").chmod(0o600)
     # No plugin here uses control groups, but slurmd looks for them unless it is told their sort.
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-    host = os.uname().nodename.partition(".")[0]
-    conf = SLURM_CONF.format(host=host, address=Network.ADDRESSES["head"], folder=folder)
+    conf = SLURM_CONF.format(
+        host=os.uname().nodename.partition(".")[0],
+        address=Network.ADDRESSES["head"],
+        folder=folder,
+        nodes="\n".join(f"NodeName={n} NodeAddr={Network.ADDRESSES[n]} CPUs=2" for n in nodes),
+    )
     product.env |= {
         "SLURM_CONF": str(product.write("slurm/slurm.conf", conf)),
         "RANKHERD": str(BINARY),
-        "RANKHERD_AGENT_FLAGS": "--cpu --slots 2",
+        "RANKHERD_AGENT_FLAGS": f"--cpu --slots {2 // len(nodes)}",
     }
     with Network() as network:
         product.namespace = network.namespaces["head"]
@@ -61,8 +70,40 @@ def test_the_slurm_script_runs_a_job_on_a_real_slurm(product):
             "--foreground", "--force", f"--socket={folder}/munge.socket", *files, program=munged
         )
         wait_for((folder / "munge.socket").exists)
-        for daemon in (slurmctld, slurmd):
-            product.start("-D", program=daemon)
+        product.start("-D", program=slurmctld)
+        for node in nodes:
+            (folder / f"spool-{node}").mkdir()
+            named = ["--uts", "sh", "-c", 'hostname "$0" && exec "$@"', node, slurmd, "-D"]
+            product.start(*named, program="unshare", namespace=network.namespaces[node])
+        yield network
+
+
+def test_the_slurm_script_survives_the_loss_of_a_node(product):
+    with real_slurm(product, ["n0", "n1"]) as network:
+        # Namespaces share memory, as real hosts do not.
+        product.env |= {"UCX_TLS": "self,tcp", "UCX_NET_DEVICES": "eth0"}
+        said = product.write("said", "")
+        elastic = ["recovery={max_restarts: 1, shrink: true}", "timeouts.node=3s"]
+        job = [product.job, "policy.parallel={dp: 2, zero: 3}", "steps=20", paced(product), *elastic]
+        flags = ["--wait", "--nodes=2", f"--output={said}", DEPLOY / "slurm.sbatch"]
+        batch = product.start(*flags, *job, "--out", product.out, program=tool("sbatch"))
+        wait_for(lambda: "step  2/20" in said.read_text())
+        network.plug("n1", False)
+        pids = subprocess.check_output(["ip", "netns", "pids", network.namespaces["n1"]])
+        for pid in pids.split():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+        down = ["update", "NodeName=n1", "State=DOWN", "Reason=lost"]
+        product.finish(product.start(*down, program=tool("scontrol")))
+        product.finish(batch)
+        assert recoveries(product) == [("NODE_LOST", "the snapshot", 0)]
+        assert "going on with 1 of the 2 ranks" in said.read_text()
+        assert len(product.metrics()) == 20
+
+
+def test_the_slurm_script_runs_a_job_on_a_real_slurm(product):
+    with real_slurm(product, ["head"]):
+        sbatch = tool("sbatch")
 
         def batch(*arguments, status):
             job = [DEPLOY / "slurm.sbatch", product.job, "policy.parallel.dp=2", *arguments]

@@ -7,58 +7,14 @@ import signal
 import pytest
 from outcomes import finished_steps, outcome, undisturbed
 from product import Cluster, full, labels, wait_for
-
-RECOVERS = ["recovery.max_restarts=3", "timeouts.progress=2s", "checkpoint.every=0"]
-DP = "policy.parallel.dp=2"
-SEPARATE = "placement=separate"
-
-
-def recoveries(product):
-    """The kind, source and count of steps lost of each."""
-    return [
-        (error["kind"], error["recovery"]["source"], error["recovery"].get("steps_lost", 0))
-        for error in product.errors()
-    ]
-
-
-def paced(product):
-    """A reward that holds each step up while the file `hold` is there."""
-    source = f"""
-import os, time
-def score(source, text, truth):
-    while os.path.exists({str(product.folder / "hold")!r}): time.sleep(0.01)
-    time.sleep(0.004)
-    return len(text)
-"""
-    return product.python_reward(source)
-
-
-def hold_a_step(cluster, job):
-    """Returns the file whose removal lets the job go on."""
-    wait_for(lambda: finished_steps(cluster.product) >= 2)
-    hold = cluster.product.write("hold", "")
-    assert cluster.job(job)["state"] == "RUNNING"
-    return hold
-
-
-def undisturbed_on(cluster, *arguments):
-    """Its workers have as many threads as the job's had, which those of `run` might not."""
-    folder = cluster.product.folder / "undisturbed"
-    assert cluster.await_end(cluster.submit(*arguments, out=folder))["state"] == "SUCCEEDED"
-    return outcome(folder)
-
-
-def is_held(job, recoveries):
-    done = [error for error in job.get("incidents", []) if "recovery" in error]
-    phases = [actor.get("phase") for actor in job.get("actors", []) if actor["role"] == "driver"]
-    return len(done) == recoveries and job["state"] == "RUNNING" and phases == ["score"]
+from recovering import DP, RECOVERS, SEPARATE, hold_a_step, is_held, paced, recoveries, undisturbed_on
 
 
 @pytest.mark.parametrize(
     ("layout", "drill", "kind", "source"),
     [
-        full([DP], "crash:policy/0", "WORKER_CRASHED", "data-parallel peers"),
-        full([DP, "policy.parallel.tp=2"], "hang:policy/3", "WORKER_HUNG", "data-parallel peers"),
+        full([DP], "crash:policy/0", "WORKER_CRASHED", "the snapshot"),
+        full([DP, "policy.parallel.tp=2"], "hang:policy/3", "WORKER_HUNG", "the snapshot"),
         full([DP, SEPARATE], "crash:rollout/0", "WORKER_CRASHED", "the policy's own state"),
         ([SEPARATE], "device_error:reference/0", "DEVICE_ERROR", "the policy's own state"),
         full([DP], "crash:driver/0", "WORKER_CRASHED", "the policy's own state"),
@@ -78,8 +34,8 @@ def test_state_that_outlives_a_fault_costs_no_step(product, layout, drill, kind,
 
 
 @pytest.mark.parametrize("saved", [full(0), 2])
-def test_a_lost_shard_goes_back_to_the_checkpoint_or_the_start(product, saved):
-    job = [DP, "policy.parallel.zero=3", "steps=6"]
+def test_without_snapshots_a_lost_shard_goes_back_to_the_checkpoint_or_the_start(product, saved):
+    job = [DP, "policy.parallel.zero=3", "steps=6", "recovery.snapshots=false"]
     if saved:
         product.run(*job, f"steps={saved}")
     product.run(*job, *RECOVERS, "--resume", "--inject=crash:policy/1@5")
@@ -104,6 +60,7 @@ def test_kills_and_stops_at_random_moments_change_nothing(product, zero):
         errors = product.out / "errors.jsonl"
         wait_for(lambda: errors.read_text().count('"recovery"') == count)  # noqa: B023
     product.finish(run)
+    assert {lost for _, _, lost in recoveries(product)} == {0}
     assert [labels(error["culprits"]) for error in product.errors()] == [
         {f"{role}/{rank}"} for role, rank in victims
     ]
@@ -167,7 +124,7 @@ def test_a_lost_node_is_replaced_also_across_a_restart_of_the_controller(cluster
     assert product.pid_of("policy", 0) == survivor
     hold.unlink()
     assert cluster.await_end(job)["state"] == "SUCCEEDED"
-    assert recoveries(product) == [("NODE_LOST", "data-parallel peers", 0)]
+    assert recoveries(product) == [("NODE_LOST", "the snapshot", 0)]
     assert "NODE_LOST" in product.call("explain", job).stdout
     assert outcome(product.out) == undisturbed_on(cluster, *arguments)
 
@@ -197,18 +154,14 @@ def test_a_driver_that_wakes_after_it_was_replaced_changes_nothing(product):
     assert outcome(product.out) == undisturbed_on(cluster, *arguments)
 
 
-@pytest.mark.parametrize("shrink", [True, False])
-def test_without_a_replacement_a_job_shrinks_or_fails(cluster, product, shrink):
-    arguments = [DP, "steps=20", paced(product), f"recovery.shrink={shrink}".lower()]
-    job = cluster.submit(*arguments, *RECOVERS, "timeouts.schedule=2s")
+def test_without_a_replacement_a_job_fails_and_saves_its_snapshot(cluster, product):
+    arguments = [DP, "policy.parallel.zero=3", "steps=8", paced(product)]
+    job = cluster.submit(*arguments, "recovery.max_restarts=1", "timeouts.schedule=1s")
     hold = hold_a_step(cluster, job)
+    step = cluster.job(job)["step"]
     cluster.agents["n1"].kill()
-    wait_for(lambda: cluster.job(job).get("incidents"))
+    assert cluster.await_end(job)["state"] == "FAILED"
+    assert [error["kind"] for error in product.errors()] == ["NODE_LOST", "UNSCHEDULABLE"]
+    (saved,) = wait_for(lambda: list((product.out / "checkpoints").glob("step-[0-9]")))
+    assert int(saved.name.removeprefix("step-")) >= step
     hold.unlink()
-    ended = cluster.await_end(job)
-    assert ended["state"] == ("SUCCEEDED" if shrink else "FAILED")
-    if shrink:
-        assert [actor["rank"] for actor in ended["actors"] if actor["role"] == "policy"] == [0]
-        assert len(product.samples()) == 20 * 15
-    else:
-        assert [error["kind"] for error in product.errors()] == ["NODE_LOST", "UNSCHEDULABLE"]

@@ -211,7 +211,7 @@ def test_a_full_disk_refuses_new_jobs_and_harms_no_running_one(product):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ("PRAGMA user_version = 2", "has format 2, and this version reads 1"),
+        ("PRAGMA user_version = 3", "has format 3, and this version reads up to 2"),
         ("PRAGMA application_id = 7", "the database of another program"),
         ("UPDATE jobs SET record = x'ff'", "of jobs is damaged"),
         ("DELETE FROM submissions", "has no submission"),
@@ -242,7 +242,13 @@ def restore_format_1(folder):
 def test_a_state_of_format_1_opens_whole(product):
     restore_format_1(product.folder / "controller")
     cluster = Cluster(product, agents=[])
+    # This returns once the upgraded state is stored, which the next controller then opens.
+    product.call("drain", "n1")
+    first = product.status()
+    cluster.kill_controller()
+    cluster.start_controller(cluster.address)
     status = product.status()
+    assert [job["actors"] for job in status["jobs"][:2]] == [j["actors"] for j in first["jobs"][:2]]
     assert [(node["name"], node["state"], node["labels"]) for node in status["nodes"]] == [
         ("n0", "SILENT", {"rack": "a"}),
         ("n1", "DRAINED", {}),

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from outcomes import outcome, undisturbed
-from product import FIXTURES, ROOT, wait_for
+from product import FIXTURES, ROOT, full, labels, wait_for
 from replay import assert_replays
 from transformers import AutoModelForCausalLM, Qwen2Config
 
@@ -66,38 +66,55 @@ def test_a_violation_fails_the_simulation_though_its_command_succeeds():
     assert "a violation" in result.stderr
 
 
-def test_a_killed_rank_recovers_to_the_same_bits(product):
-    job = [*ON_GPUS, "precision=bf16", "policy.parallel={dp: 2, tp: 2}", "steps=4"]
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ["policy.parallel={dp: 2, tp: 2, zero: 3}"],
+        ["policy.parallel={dp: 2, zero: 1}", "algorithm=ppo", "critic.offload=true"],
+        full(["policy.parallel={dp: 2, tp: 2}"]),
+        full(["policy.parallel={cp: 2, pp: 2, zero: 2}"]),
+    ],
+)
+def test_a_killed_rank_recovers_to_the_same_bits(product, layout):
+    job = [*ON_GPUS, "precision=bf16", *layout, "steps=4"]
     product.run(*job, "recovery.max_restarts=1", "--inject=crash:policy/1@3")
-    assert product.only_error()["recovery"]["source"] == "data-parallel peers"
+    recovery = product.only_error()["recovery"]
+    assert (recovery["source"], recovery["step"]) == ("the snapshot", 2)
     assert outcome(product.out) == undisturbed(product, *job)
 
 
-def test_a_second_fault_during_a_refill_damages_no_whole_replica(product, simulation):
+def test_a_changed_weight_on_a_gpu_is_named_and_undone(product):
+    job = [*ON_GPUS, "precision=bf16", "policy.parallel.dp=2", "steps=3"]
+    product.run(*job, "recovery.max_restarts=1", "--inject=corrupt:policy/1@2")
+    error = product.only_error()
+    assert (error["kind"], labels(error["culprits"])) == ("SILENT_CORRUPTION", {"policy/1"})
+    assert outcome(product.out) == undisturbed(product, *job)
+
+
+def test_a_second_fault_while_the_shards_are_gathered_loses_nothing(product, simulation):
     job = [*ON_GPUS, "policy.parallel.dp=3", "steps=4"]
-    stall = simulation.write("broadcasts_stall")
+    stall = simulation.write("gathers_stall")
     faults = ["recovery.max_restarts=2", "--inject=crash:policy/2@3"]
     run = product.start("run", product.job, *job, *faults, "--out", product.out)
     product.env["RANKHERD_CONTROLLER"] = run.stdout.readline().split()[3].rstrip(",")
-    wait_for(lambda: simulation.total("stalled_broadcasts") == 3)
-    # Rank 0 is the source. Rank 1, which was only listening, is then the last whole replica.
-    listener = product.pid_of("policy", 1)
-    aborted = simulation.counts()[listener].aborted_communicators
+    wait_for(lambda: simulation.total("stalled_gathers") == 3)
+    survivor = product.pid_of("policy", 1)
+    aborted = simulation.counts()[survivor].aborted_communicators
     os.kill(product.pid_of("policy", 0), signal.SIGKILL)
-    wait_for(lambda: simulation.counts()[listener].aborted_communicators > aborted)
+    wait_for(lambda: simulation.counts()[survivor].aborted_communicators > aborted)
     stall.unlink()
     product.finish(run)
-    assert product.errors()[-1]["recovery"]["source"] == "data-parallel peers"
+    assert [error["recovery"]["step"] for error in product.errors()] == [2, 2]
     assert outcome(product.out) == undisturbed(product, *job)
 
 
-def test_state_that_is_damaged_in_a_refill_is_not_trained_on(product, simulation):
-    simulation.write("broadcasts_are_damaged")
+def test_state_that_is_damaged_between_the_replicas_is_not_trained_on(product, simulation):
+    simulation.write("gathers_are_damaged")
     faults = ["recovery.max_restarts=1", "--inject=crash:policy/1@2"]
     product.run(*ON_GPUS, "policy.parallel.dp=2", *faults, status=1)
     error = product.errors()[-1]
     assert error["kind"] == "DEVICE_ERROR"
-    assert "policy/1 failed in refill: the weights that it got have another" in error["summary"]
+    assert "failed in restore: the weights that it got have another" in error["summary"]
     assert len(product.metrics()) == 1
 
 

@@ -171,13 +171,16 @@ ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDa
   const Bytes own = PartOf(input, count, type);
   NcclKernel kernel = {stream, {"ring"}, std::vector<Traffic>(communicator.size())};
   for (int peer = 0; peer < communicator.size(); ++peer) {
-    const Bytes part = PartOf(output, count, type, peer);
-    if (peer == communicator.rank()) {
-      kernel.finish = [=] { CopyBytes(part, own); };
-    } else {
-      kernel.by_peer[peer] = {{own}, {part}};
-    }
+    if (peer != communicator.rank()) kernel.by_peer[peer] = {{own}, {PartOf(output, count, type, peer)}};
   }
+  kernel.is_large_gather = own.size() > 64;
+  kernel.finish = [=, rank = communicator.rank(), size = communicator.size(),
+                   may_be_damaged = kernel.is_large_gather] {
+    CopyBytes(PartOf(output, count, type, rank), own);
+    for (int peer = 0; may_be_damaged && peer < size && Fault(kGathersAreDamaged); ++peer) {
+      if (peer != rank) PartOf(output, count, type, peer)[0] ^= std::byte{1};
+    }
+  };
   return communicator.Launch(std::move(kernel));
 }
 
@@ -186,7 +189,6 @@ ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDa
   NcclCommunicator& communicator = CommunicatorOf(handle);
   const Bytes result = PartOf(output, count, type);
   NcclKernel kernel = {stream, {"ring"}, std::vector<Traffic>(communicator.size())};
-  kernel.is_broadcast = true;
   if (communicator.rank() == root) {
     const Bytes own = PartOf(input, count, type);
     for (int peer = 0; peer < communicator.size(); ++peer) {
@@ -195,9 +197,6 @@ ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDa
     kernel.finish = [=] { CopyBytes(result, own); };
   } else {
     kernel.by_peer.at(root).in = {result};
-    kernel.finish = [=] {
-      if (result.size() > 8 && Fault(kBroadcastsAreDamaged)) result.front() ^= std::byte{1};
-    };
   }
   return communicator.Launch(std::move(kernel));
 }

@@ -141,9 +141,9 @@ ncclResult_t NcclCommunicator::Submit(const std::shared_ptr<NcclKernel>& kernel)
 }
 
 void NcclCommunicator::Run(NcclKernel kernel) {
-  const auto broadcast_stalls = [&] { return kernel.is_broadcast && Fault(kBroadcastsStall); };
-  if (broadcast_stalls()) Count(&Counts::stalled_broadcasts);
-  while ((Fault(kLinksStall) || broadcast_stalls()) && !links_.aborted()) Nap();
+  const auto gather_stalls = [&] { return kernel.is_large_gather && Fault(kGathersStall); };
+  if (gather_stalls()) Count(&Counts::stalled_gathers);
+  while ((Fault(kLinksStall) || gather_stalls()) && !links_.aborted()) Nap();
   if (!links_.Exchange(kernel.by_peer, Fault(kProxyLags).has_value())) {
     // A kernel whose peer has gone spins until it is aborted, and then stores what it has.
     state_ = ncclRemoteError;

@@ -29,7 +29,7 @@ struct NcclKernel {
   std::vector<Traffic> by_peer = {};
   // Runs once the data has moved, or has been scribbled over.
   Task finish = {};
-  bool is_broadcast = false;
+  bool is_large_gather = false;
 };
 
 class NcclCommunicator {

@@ -40,7 +40,7 @@ struct Counts {
   int64_t tf32_products;
   int64_t aborted_communicators;
   // Collectives that have waited for kBroadcastsStall to end.
-  int64_t stalled_broadcasts;
+  int64_t stalled_gathers;
   // Kernels that were put into a graph, and so are not among the launches.
   int64_t captured_kernels;
   // Copies that the host has enqueued.
@@ -65,9 +65,10 @@ inline constexpr const char* kAKernelFaults = "a_kernel_faults";
 inline constexpr const char* kGraphsAreWrong = "graphs_are_wrong";
 // No kernel of NCCL moves any data.
 inline constexpr const char* kLinksStall = "links_stall";
-inline constexpr const char* kBroadcastsStall = "broadcasts_stall";
-// One bit is wrong in each broadcast of more than 8 bytes that arrives.
-inline constexpr const char* kBroadcastsAreDamaged = "broadcasts_are_damaged";
+// These two apply to all-gathers to which each rank gives more than 64 bytes. A damaged one arrives
+// with a wrong bit from each peer.
+inline constexpr const char* kGathersStall = "gathers_stall";
+inline constexpr const char* kGathersAreDamaged = "gathers_are_damaged";
 // A kernel of NCCL ends while its data is still with the proxy thread, which sends it only when the
 // communicator is used again or finalized.
 inline constexpr const char* kProxyLags = "proxy_lags";

@@ -37,11 +37,12 @@ void RequireSame(const Table& stored, const Table& current, std::string_view wha
 void RequireOnDisk(const Records& disk, const ClusterState& state, std::string_view what) {
   Unsaved all;
   for (const auto& [name, node] : state.nodes) all.nodes.insert(name);
-  for (const auto& [number, job] : state.jobs) all.jobs.insert(number);
+  for (const auto& [number, job] : state.jobs) all.AddWhole(job);
   all.submissions = all.jobs;
   const Records current = RecordsOf(state, all);
   RequireSame(disk.nodes, current.nodes, what);
   RequireSame(disk.jobs, current.jobs, what);
+  RequireSame(disk.parts, current.parts, what);
   RequireSame(disk.submissions, current.submissions, what);
 }
 
@@ -60,6 +61,7 @@ Commands Controller::Commit() {
     Records changes = RecordsOf(state_, std::exchange(state_.unsaved, {}));
     Overwrite(disk_.nodes, changes.nodes);
     Overwrite(disk_.jobs, changes.jobs);
+    Overwrite(disk_.parts, changes.parts);
     Overwrite(disk_.submissions, changes.submissions);
     disk_.last_id = changes.last_id;
   }

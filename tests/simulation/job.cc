@@ -103,9 +103,10 @@ void Job::ScriptDriver(Process& driver) {
   // One is built twice, so that it has an earlier epoch.
   for (const std::string name : {"dp", "dp", "tp", "weights"}) {
     driver.ThenAsk([this, name](wire::Request& request) {
-      request.mutable_create_group()->set_name(name);
+      wire::CreateGroup& group = *request.mutable_create_groups()->add_groups();
+      group.set_name(name);
       for (const std::string& label : groups_.at(name).members) {
-        wire::CreateGroup::Member& member = *request.mutable_create_group()->add_members();
+        wire::CreateGroup::Member& member = *group.add_members();
         member.set_gang(processes_.at(label)->gang);
         member.set_rank(processes_.at(label)->rank);
       }

@@ -3,8 +3,24 @@
 #include "absl/strings/str_format.h"
 #include "agent/load_monitor.h"
 #include "common/version.h"
+#include <array>
 
 namespace rankherd {
+namespace {
+
+// The bytes that a rank gives to each all-gather of a group on GPUs: the length of its UCX address,
+// the address, and NCCL's unique id, which only the first rank has.
+constexpr std::array kContributionBytes = {8, 400, 128};
+constexpr int kRequestsOfAGroup = 1 + kContributionBytes.size();
+
+// Returns the name of each group of a rank, with the rank's index in it.
+std::array<std::pair<std::string, int>, 3> GroupsOfRank(int rank, int tp) {
+  return {{{absl::StrCat("policy.tp.", rank / tp), rank % tp},
+           {absl::StrCat("policy.dp.", rank % tp), rank / tp},
+           {"policy.all", rank}}};
+}
+
+}  // namespace
 
 // All of it is under its node's mutex.
 class SimulatedNode::Stream final
@@ -108,15 +124,80 @@ void SimulatedNode::FinishStep() {
   for (const int64_t driver : drivers_) Report(driver, report);
 }
 
+void SimulatedNode::CreateGroups() {
+  const absl::MutexLock lock(mutex_);
+  if (drivers_.empty()) return;
+  std::map<std::string, wire::CreateGroup> groups;
+  for (int rank = 0; rank < cluster_.ranks_in_groups; ++rank) {
+    for (const auto& [name, index] : GroupsOfRank(rank, cluster_.slots)) {
+      groups[name].set_name(name);
+      wire::CreateGroup::Member& member = *groups[name].add_members();
+      member.set_gang("policy");
+      member.set_rank(rank);
+    }
+  }
+  wire::Report report;
+  for (auto& [name, group] : groups)
+    *report.mutable_request()->mutable_create_groups()->add_groups() = std::move(group);
+  Report(drivers_.front(), report);
+}
+
+void SimulatedNode::JoinGroups() {
+  const absl::MutexLock lock(mutex_);
+  for (const auto& [process, worker] : workers_) GoOnConnecting(process);
+}
+
+void SimulatedNode::GoOnConnecting(int64_t process) {
+  Worker& worker = workers_.at(process);
+  const auto groups = GroupsOfRank(worker.rank, cluster_.slots);
+  const size_t group = worker.requests / kRequestsOfAGroup;
+  const int round = worker.requests++ % kRequestsOfAGroup - 1;
+  if (group == groups.size()) {
+    ++cluster_.connected;
+    return;
+  }
+  const auto& [name, index] = groups.at(group);
+  wire::Report report;
+  if (round < 0) {
+    report.mutable_request()->set_join_group(name);
+  } else {
+    wire::Contribution& part = *report.mutable_request()->mutable_contribution();
+    part.set_group(name);
+    part.set_epoch(worker.epoch);
+    part.set_round(round);
+    if (round < 2 || index == 0) part.set_data(std::string(kContributionBytes.at(round), 'x'));
+  }
+  Report(process, report);
+}
+
+// A result that a real agent would fetch from another agent counts as having arrived.
+void SimulatedNode::Deliver(const wire::AgentCommand::Deliver& delivery) {
+  const wire::Response& response = delivery.response();
+  if (response.outcome().code() != 0) throw std::runtime_error(response.outcome().message());
+  for (const auto& [process, request] : delivery.requests()) {
+    if (!workers_.contains(process)) {
+      (response.has_gang_ready() ? cluster_.has_gang : cluster_.has_groups) = true;
+      continue;
+    }
+    if (response.has_membership()) workers_.at(process).epoch = response.membership().epoch();
+    GoOnConnecting(process);
+  }
+}
+
 void SimulatedNode::Obey(const wire::AgentCommand& command) {
+  cluster_.received_bytes += static_cast<int64_t>(command.ByteSizeLong());
   if (command.has_welcome()) {
     offer_.set_resumes(true);
     ++cluster_.welcomed;
   } else if (command.has_receipt()) {
     for (wire::AgentMessage& again : link_.Confirm(command.receipt()))
       stream_->Write(std::move(again));
-  } else if (link_.Accept(command.number()) && command.has_launch()) {
+  } else if (!link_.Accept(command.number())) {
+    return;
+  } else if (command.has_launch()) {
     Launch(command.launch());
+  } else if (command.has_deliver()) {
+    Deliver(command.deliver());
   } else if (command.has_inspect() || command.has_read_log()) {
     wire::AgentMessage answer;
     command.has_inspect() ? answer.mutable_inspection()->set_id(command.inspect().id())
@@ -140,6 +221,7 @@ void SimulatedNode::Launch(const wire::Launch& launch) {
     Report(launch.process(), report);
     return;
   }
+  workers_[launch.process()] = {.rank = launch.assignment().rank()};
   report.set_listening(absl::StrCat(offer_.host(), ":", 40000 + launch.slot()));
   Report(launch.process(), report);
   for (const std::string& role : cluster_.roles) {

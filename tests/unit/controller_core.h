@@ -99,7 +99,7 @@ class ControllerCore : public testing::Test {
   // Returns the group's epoch.
   int64_t BuildGroup(const JobRecord& job) {
     Report(job.driver, [](wire::Report& report) {
-      wire::CreateGroup& group = *report.mutable_request()->mutable_create_group();
+      wire::CreateGroup& group = *report.mutable_request()->mutable_create_groups()->add_groups();
       group.set_name("dp");
       for (const int rank : {1, 0}) {
         group.add_members()->set_gang("policy");

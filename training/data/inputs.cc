@@ -157,6 +157,7 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, const Options&
   RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper(show, options.copies));
   JobInputs inputs(std::move(helper));
   inputs.copies_ = options.copies;
+  inputs.downloaded_ = options.downloaded;
   // The weights are fetched last, so that a mistake in any other input is reported before a long
   // download.
   RH_TRY(inputs.ReadConfigs(job));
@@ -169,9 +170,9 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, const Options&
   }
   for (const RoleSpec& role : roles) {
     if (!NamesAModel(role)) continue;
-    wire::ModelSource& source = inputs.models_.at(role.name);
+    const wire::ModelSource& source = inputs.models_.at(role.name);
     if (!options.fetch_weights && !source.hub_name().empty()) continue;
-    RH_TRY(AboutModelOf(role, inputs.Fetch(ModelOf(role, job), /*weights=*/true, source)));
+    RH_TRY(AboutModelOf(role, inputs.Fetch(role.name, ModelOf(role, job), /*weights=*/true)));
     RH_TRY(AboutModelOf(
         role,
         LocateWeights(source.folder(), WeightLayout(inputs.configs_.at(role.name))).status()));
@@ -188,7 +189,7 @@ absl::StatusOr<RoleConfigs> JobInputs::LoadConfigs(const v1::JobSpec& job) {
 absl::Status JobInputs::ReadConfigs(const v1::JobSpec& job) {
   for (const RoleSpec& role : ModelRoles(job)) {
     if (NamesAModel(role))
-      RH_TRY(AboutModelOf(role, Fetch(ModelOf(role, job), /*weights=*/false, models_[role.name])));
+      RH_TRY(AboutModelOf(role, Fetch(role.name, ModelOf(role, job), /*weights=*/false)));
     absl::StatusOr<ModelConfig> config =
         ReadModelConfig(model(NamesAModel(role) ? role.name : "policy").folder(), role.head);
     RH_TRY(AboutModelOf(role, config.status()));
@@ -197,16 +198,22 @@ absl::Status JobInputs::ReadConfigs(const v1::JobSpec& job) {
   return CheckLayouts(job, configs_);
 }
 
-absl::Status JobInputs::Fetch(const std::string& model, bool weights, wire::ModelSource& source) {
+absl::Status JobInputs::Fetch(const std::string& role, const std::string& model, bool weights) {
+  wire::ModelSource& source = models_[role];
   if (fs::path(model).is_absolute()) {
     source.set_folder(model);
     return Exists(model) ? absl::OkStatus() : Invalid("model: there is no folder ", model);
   }
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "downloading " + model);
-  RH_ASSIGN(
-      const nlohmann::json folder,
-      Ask("download", {{"name", model}, {"revision", source.revision()}, {"weights", weights}}));
-  source.set_folder(folder.get<std::string>());
+  // The helper takes long to load the hub's library, so a restarted driver does without it.
+  source.set_folder(downloaded_[role]);
+  if (!Exists(source.folder())) {
+    downloaded_[role].clear();
+    RH_ASSIGN(
+        const nlohmann::json folder,
+        Ask("download", {{"name", model}, {"revision", source.revision()}, {"weights", weights}}));
+    source.set_folder(folder.get<std::string>());
+  }
   source.set_hub_name(model);
   // The Hugging Face cache names each snapshot folder after its commit hash.
   source.set_revision(fs::path(source.folder()).filename().string());

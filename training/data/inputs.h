@@ -14,6 +14,7 @@
 #include "rankherd/wire/model.pb.h"
 #include "rankherd/wire/reward.pb.h"
 #include "runtime/python_process.h"
+#include <map>
 
 namespace rankherd {
 
@@ -30,6 +31,8 @@ class JobInputs {
     std::string copies = {};
     // The date and time that the chat template sees as the current time.
     std::string date = DateForTemplates(absl::Now());
+    // For each role, the folder on this node that is known to hold its model from the hub, or "".
+    std::map<std::string, std::string> downloaded = {};
   };
 
   static std::string DateForTemplates(absl::Time time);
@@ -82,7 +85,7 @@ class JobInputs {
  private:
   explicit JobInputs(std::optional<PythonProcess> helper) : helper_(std::move(helper)) {}
 
-  absl::Status Fetch(const std::string& model, bool weights, wire::ModelSource& source);
+  absl::Status Fetch(const std::string& role, const std::string& model, bool weights);
   absl::Status ReadConfigs(const v1::JobSpec& job);
   // Checks that a critic or a reward model can read what the policy writes.
   absl::Status PrepareReader(const v1::JobSpec& job, const RoleSpec& role, const Options& options);
@@ -97,6 +100,7 @@ class JobInputs {
   // If this is absent, a helper is started when one is first needed.
   std::optional<PythonProcess> helper_;
   std::string copies_;
+  std::map<std::string, std::string> downloaded_;
   std::optional<std::string> own_template_;
   std::map<std::string, wire::ModelSource> models_;
   std::vector<int32_t> stop_tokens_;

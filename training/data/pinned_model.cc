@@ -74,8 +74,8 @@ absl::Status WriteJobsDescriptions(const fs::path& job_folder, const Description
   return absl::OkStatus();
 }
 
-PinnedModel::PinnedModel(fs::path job_folder, std::string key)
-    : job_folder_(std::move(job_folder)), key_(std::move(key)) {
+PinnedModel::PinnedModel(fs::path job_folder, std::string key, std::string node)
+    : job_folder_(std::move(job_folder)), key_(std::move(key)), node_(std::move(node)) {
   const absl::StatusOr<std::string> bytes = ReadFile(job_folder_ / kRecord, 1 << 30);
   if (stored::PinnedModel record; bytes.ok() && record.ParseFromString(*bytes))
     record_ = std::move(record);
@@ -145,6 +145,10 @@ absl::StatusOr<Identity> PinnedModel::PinFiles(
   }
   stored::PinnedModel record;
   record.set_revision(loaded.revision());
+  if (!loaded.hub_name().empty()) {
+    record.set_downloaded_to(loaded.folder());
+    record.set_downloaded_on(node_);
+  }
   RH_TRY(StorageFailure(MakeFolders(job_folder_)));
   if (loaded.hub_name().empty()) RH_TRY(StorageFailure(LinkWeights(loaded.folder(), record)));
   RH_ASSIGN(Identity identity, identify());

@@ -33,8 +33,8 @@ absl::Status WriteJobsDescriptions(const fs::path& job_folder, const Description
 
 class PinnedModel {
  public:
-  // `key` is the job key that names the model.
-  PinnedModel(fs::path job_folder, std::string key);
+  // `key` is the job key that names the model, and `node` is the node of this process.
+  PinnedModel(fs::path job_folder, std::string key, std::string node);
 
   static fs::path DescriptionsIn(const fs::path& job_folder) { return job_folder / "descriptions"; }
 
@@ -42,6 +42,10 @@ class PinnedModel {
   // the hub name with its pinned revision, or `model` itself if nothing is pinned yet. Returns
   // INVALID_ARGUMENT if a pinned weight file is gone.
   absl::StatusOr<std::string> Source(const std::string& model) const;
+  // Returns the folder into which an earlier driver on this node downloaded the model, or "".
+  std::string Downloaded() const {
+    return record_ && record_->downloaded_on() == node_ ? record_->downloaded_to() : "";
+  }
   // Returns the pinned copy of `adapter`, or `adapter` itself if nothing is pinned yet.
   std::string AdapterSource(const std::string& adapter) const {
     return record_ ? (job_folder_ / "adapter").string() : adapter;
@@ -65,6 +69,7 @@ class PinnedModel {
 
   const fs::path job_folder_;
   const std::string key_;
+  const std::string node_;
   std::optional<stored::PinnedModel> record_;
 };
 

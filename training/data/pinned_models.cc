@@ -6,12 +6,18 @@
 
 namespace rankherd {
 
-PinnedModels::PinnedModels(const fs::path& job_folder, const v1::JobSpec& spec)
-    : policy_(job_folder, "model") {
+PinnedModels::PinnedModels(const fs::path& job_folder, const v1::JobSpec& spec, const std::string& node)
+    : policy_(job_folder, "model", node) {
   for (const RoleSpec& role : ModelRoles(spec)) {
     if (!role.model.empty())
-      others_.try_emplace(role.name, job_folder / role.name, role.key + ".model");
+      others_.try_emplace(role.name, job_folder / role.name, role.key + ".model", node);
   }
+}
+
+std::map<std::string, std::string> PinnedModels::Downloaded() const {
+  std::map<std::string, std::string> folders = {{"policy", policy_.Downloaded()}};
+  for (const auto& [role, model] : others_) folders[role] = model.Downloaded();
+  return folders;
 }
 
 absl::Status PinnedModels::UseSources(v1::JobSpec& spec) const {

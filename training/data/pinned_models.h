@@ -12,8 +12,10 @@ namespace rankherd {
 
 class PinnedModels {
  public:
-  PinnedModels(const fs::path& job_folder, const v1::JobSpec& spec);
+  PinnedModels(const fs::path& job_folder, const v1::JobSpec& spec, const std::string& node);
 
+  // Returns PinnedModel::Downloaded() of each role that names a model.
+  std::map<std::string, std::string> Downloaded() const;
   // Replaces each model in `spec` with what PinnedModel::Source() gives for it.
   absl::Status UseSources(v1::JobSpec& spec) const;
   // Replaces the adapter that `spec` starts from, if there is one, with its pinned copy.

@@ -1,7 +1,7 @@
 // Checkpointer saves a run's checkpoints asynchronously, one at a time, while training goes on.
 //
-// A save has three stages. The trained models' ranks take a snapshot, each rank writes its file
-// into a draft folder, and the driver commits the draft and prunes old checkpoints. The commit
+// Each rank of the trained models writes its file into a draft folder, from its copy of the state in
+// host memory. The driver then commits the draft and prunes old checkpoints. The commit
 // happens at the first change of phase after the last file is written. If writing or committing
 // fails, an incident is recorded and the save becomes due again.
 #pragma once
@@ -41,11 +41,13 @@ class Checkpointer {
 
   // Advances the save in progress, if there is one, without waiting for storage.
   absl::Status Poll();
+  // Blocks until no save is in progress.
+  absl::Status AwaitIdle();
 
   // Saves `state`, and blocks until the checkpoint is committed.
   absl::Status SaveNow(const stored::Checkpoint& state);
 
-  // Returns the longest time that a save has taken from snapshot to commit, or zero if no save has
+  // Returns the longest time that a save has taken from start to commit, or zero if no save has
   // succeeded yet.
   absl::Duration longest_save() const { return longest_save_; }
 
@@ -66,7 +68,6 @@ class Checkpointer {
   absl::Status Start(const stored::Checkpoint& state);
   absl::Status PollRanks(Save& save);
   absl::Status Conclude(Save save);
-  absl::Status AwaitIdle();
 
   Job& job_;
   const v1::JobSpec& spec_;

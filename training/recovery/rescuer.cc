@@ -1,5 +1,5 @@
-// rankherd-rescue is the driver that saves the last finished step of a job that has ended, from the
-// state that the surviving workers still hold. See controller/core/rescue.cc.
+// rankherd-rescue is the driver that saves the last finished step of a job that has ended, from a
+// snapshot or from the state that the surviving workers still hold. See controller/core/rescue.cc.
 
 #include <algorithm>
 
@@ -11,6 +11,9 @@
 #include "training/recovery/checkpointer.h"
 #include "training/recovery/survivors.h"
 #include "training/run/run_folder.h"
+#include "models/trained_parts.h"
+#include "storage/checkpoint_writer.h"
+#include "training/recovery/snapshot_catalog.h"
 
 namespace rankherd {
 namespace {
@@ -20,35 +23,111 @@ using Survivors = ActorGroup<builtin::Survivor>;
 // The survivors of all gangs with state have an actor for each role. It is empty on a worker that
 // never had that role.
 struct RescuedRole {
-  std::string name;
-  Survivors survivors;
-  std::vector<wire::SurvivorState> states;
-  // This lists, for each survivor, the ranks whose checkpoint files it writes.
-  std::vector<std::vector<int>> shares = {};
+  // This is unset if no worker has survived.
+  std::optional<Survivors> survivors;
+  std::vector<wire::SurvivorState> states = {};
+  // The files that each survivor writes, and the shards whose files this process writes itself.
+  std::vector<wire::SharesRequest> requests = {};
+  std::vector<wire::StoredShard> own_shards = {};
 };
+using RescuedRoles = std::map<std::string, RescuedRole>;
 
-absl::StatusOr<RescuedRole> FindSurvivors(const Gang& gang, const std::string& role) {
-  RH_ASSIGN(const Survivors survivors, gang.Create<builtin::Survivor>(role, {}).Get());
-  RH_ASSIGN(auto states, survivors.Broadcast(builtin::Survivor::kDescribe, wire::Nothing()).Get());
-  return RescuedRole{role, survivors, std::move(states)};
+// Adds the policy to `roles`, and the other roles of `step`, unless they are there.
+absl::Status FindSurvivors(const Gang& gang, const stored::Checkpoint& step, RescuedRoles& roles) {
+  std::vector<std::string> names = {"policy"};
+  for (const auto& [name, state] : step.roles()) names.push_back(name);
+  for (const std::string& name : names) {
+    const auto [entry, is_new] = roles.try_emplace(name);
+    if (!is_new || gang.size() == 0) continue;
+    RH_ASSIGN(const Survivors survivors, gang.Create<builtin::Survivor>(name, {}).Get());
+    entry->second.survivors = survivors;
+    RH_ASSIGN(entry->second.states,
+              survivors.Broadcast(builtin::Survivor::kDescribe, wire::Nothing()).Get());
+  }
+  return absl::OkStatus();
 }
 
-// Has the survivors write the role's files into `draft`, and records those files in `manifest`.
-absl::Status WriteShards(const RescuedRole& role, const fs::path& draft,
+absl::Status AssignOwnState(const stored::Checkpoint& step, RescuedRoles& roles) {
+  for (auto& [name, role] : roles) {
+    const auto shares = AssignShardsToSurvivors(role.states, step, name);
+    if (!shares) {
+      return absl::DataLossError(
+          absl::StrCat("a part of the ", name, " is gone, or was in the middle of an update"));
+    }
+    for (const std::vector<int>& ranks : *shares)
+      role.requests.emplace_back().mutable_ranks()->Add(ranks.begin(), ranks.end());
+  }
+  return absl::OkStatus();
+}
+
+void AssignSnapshot(const Snapshot& snapshot, RescuedRoles& roles) {
+  for (auto& [name, role] : roles) {
+    const std::vector<wire::StoredShard>& shards = snapshot.roles.at(name);
+    const std::vector<int> writers = AssignStoredShards(role.states, shards);
+    role.requests.assign(role.states.size(), {});
+    for (size_t i = 0; i < shards.size(); ++i)
+      (writers[i] < 0 ? role.own_shards.emplace_back() : *role.requests[writers[i]].add_shards()) =
+          shards[i];
+  }
+}
+
+// Chooses the newest step that can be saved, and assigns its files. Returns nullopt if there is no
+// need to save it.
+absl::StatusOr<std::optional<stored::Checkpoint>> PlanRescue(const Gang& gang,
+                                                             const CheckpointStore& shelf,
+                                                             RescuedRoles& roles) {
+  RH_TRY(FindSurvivors(gang, {}, roles));
+  std::vector<wire::HeldState> held;
+  for (const wire::SurvivorState& survivor : roles.at("policy").states)
+    held.push_back(survivor.held());
+  stored::Checkpoint step = NewestCommitted(held).state();
+  // The survivors finish the snapshot that they are taking before they answer.
+  RH_TRY(FindSurvivors(gang, step, roles));
+  RH_ASSIGN(const SnapshotCatalog catalog, SnapshotCatalog::Gather(/*lenient=*/true));
+  const std::optional<Snapshot> snapshot = catalog.NewestComplete();
+  const int snapshot_step = snapshot ? snapshot->step.state().step() : 0;
+  const std::vector<int> saved = shelf.Steps().value_or(std::vector<int>());
+  const int saved_step = saved.empty() ? 0 : saved.front();
+
+  const absl::Status assigned = AssignOwnState(step, roles);
+  const bool takes_snapshot =
+      snapshot && (snapshot_step >= step.step() || (!assigned.ok() && snapshot_step > saved_step));
+  if (takes_snapshot) {
+    step = snapshot->step.state();
+    RH_TRY(FindSurvivors(gang, step, roles));
+    AssignSnapshot(*snapshot, roles);
+  }
+  // If no step has changed the weights, nothing is saved, because the run is better started afresh.
+  if (step.step() > 0 && (step.idle_steps() == step.step() || Exists(shelf.PathOf(step.step()))))
+    return std::nullopt;
+  if (!takes_snapshot) RH_TRY(assigned);
+  return step;
+}
+
+// Writes the role's files into `draft`, and records those files in `manifest`.
+absl::Status WriteShards(const std::string& name, RescuedRole& role, const fs::path& draft,
                          stored::Checkpoint& manifest) {
-  std::vector<wire::SharesRequest> requests(role.shares.size());
-  for (size_t i = 0; i < requests.size(); ++i) {
-    requests[i].set_folder(draft.string());
-    requests[i].set_prefix(FilePrefixOf(role.name));
-    requests[i].mutable_ranks()->Add(role.shares[i].begin(), role.shares[i].end());
+  stored::RoleState state = StateOfRole(manifest, name);
+  for (wire::SharesRequest& request : role.requests) {
+    request.set_folder(draft.string());
+    request.set_prefix(FilePrefixOf(name));
   }
-  RH_ASSIGN(const auto replies, role.survivors.Scatter(builtin::Survivor::kSave, requests).Get());
-  stored::RoleState state = StateOfRole(manifest, role.name);
-  for (const wire::SharesReply& reply : replies) {
-    state.mutable_files()->MergeFrom(reply.files());
-    if (!reply.files().empty()) state.set_optimizer_steps(reply.optimizer_steps());
+  if (role.survivors) {
+    RH_ASSIGN(const auto replies,
+              role.survivors->Scatter(builtin::Survivor::kSave, role.requests).Get());
+    for (const wire::SharesReply& reply : replies) {
+      state.mutable_files()->MergeFrom(reply.files());
+      if (!reply.files().empty()) state.set_optimizer_steps(reply.optimizer_steps());
+    }
   }
-  SetStateOfRole(manifest, role.name, std::move(state));
+  for (const wire::StoredShard& shard : role.own_shards) {
+    const wire::ModelSource& model = shard.label().model();
+    RH_ASSIGN(ModelConfig config, ReadModelConfig(model.folder(), static_cast<Head>(model.head())));
+    RH_ASSIGN(*state.add_files(),
+              WriteStoredShard(ForTraining(std::move(config), model.trained()), shard, draft));
+    state.set_optimizer_steps(shard.label().optimizer_steps());
+  }
+  SetStateOfRole(manifest, name, std::move(state));
   return absl::OkStatus();
 }
 
@@ -65,26 +144,11 @@ absl::Status Rescue(Job& job) {
   const fs::path run = job.argument();
   RH_TRY(RunFolder::CheckJobOwns(run, job.id()));
   RH_ASSIGN(const Gang gang, job.Spawn({.name = "policy"}));
-  std::vector<RescuedRole> roles;
-  RH_ASSIGN(RescuedRole policy, FindSurvivors(gang, "policy"));
-  stored::Checkpoint manifest = NewestCommitted(policy.states);
-  roles.push_back(std::move(policy));
-  for (const auto& [name, state] : manifest.roles()) {
-    RH_ASSIGN(RescuedRole other, FindSurvivors(gang, name));
-    roles.push_back(std::move(other));
-  }
-  // If no step has changed the weights, nothing is saved, because the run is better started afresh.
-  if (manifest.step() > 0 && manifest.idle_steps() == manifest.step()) return absl::OkStatus();
   const CheckpointStore shelf = RunFolder::CheckpointsIn(run);
-  if (manifest.step() > 0 && Exists(shelf.PathOf(manifest.step()))) return absl::OkStatus();
-  for (RescuedRole& role : roles) {
-    auto shares = AssignShardsToSurvivors(role.states, manifest, role.name);
-    if (!shares) {
-      return absl::DataLossError(
-          absl::StrCat("a part of the ", role.name, " is gone, or was in the middle of an update"));
-    }
-    role.shares = *std::move(shares);
-  }
+  RescuedRoles roles;
+  RH_ASSIGN(const std::optional<stored::Checkpoint> step, PlanRescue(gang, shelf, roles));
+  if (!step) return absl::OkStatus();
+  stored::Checkpoint manifest = *step;
   RH_ASSIGN(const RunFolder folder,
             RunFolder::Claim(run, /*resume=*/true, {job.id(), job.attempt().number},
                              job.attempt().job_start));
@@ -93,8 +157,8 @@ absl::Status Rescue(Job& job) {
   RH_ASSIGN(const Descriptions descriptions, ReadJobsDescriptions(JobFolderIn(run, job.id())));
   const fs::path draft = shelf.NewDraft(manifest.step());
   absl::Status saved;
-  for (const RescuedRole& role : roles) {
-    if (saved.ok()) saved = WriteShards(role, draft, manifest);
+  for (auto& [name, role] : roles) {
+    if (saved.ok()) saved = WriteShards(name, role, draft, manifest);
   }
   if (saved.ok()) saved = CommitDraft(run, folder.owner(), draft, manifest, descriptions);
   if (!saved.ok()) {

@@ -11,6 +11,8 @@
 #include "common/text.h"
 #include "rankherd/progress.h"
 #include "training/recovery/survivors.h"
+#include "storage/snapshot.h"
+#include <set>
 
 namespace rankherd {
 namespace {
@@ -62,7 +64,7 @@ v1::Error Damage(std::string_view what, std::string_view hint) {
 // that starts from a run of SFT, is reset to its initial weights.
 absl::Status Load(std::span<const TrainedActors> models, const fs::path& checkpoint,
                   const stored::Checkpoint& manifest, bool keep_versions) {
-  std::vector<Future<std::vector<wire::Nothing>>> loads;
+  std::vector<Future<std::vector<wire::RestoreReply>>> loads;
   for (const TrainedActors& model : models) {
     wire::RestoreRequest request;
     *request.mutable_state() = StateOfRole(manifest, model.role.name);
@@ -73,32 +75,92 @@ absl::Status Load(std::span<const TrainedActors> models, const fs::path& checkpo
   return AwaitAll(loads);
 }
 
-struct Refilled {
-  stored::Checkpoint state;
-  int lost_ranks = 0;
-};
-
-// Restores the newest finished step from what the ranks hold, if that is possible for every model.
-// `held` has the ranks' states, for each model.
-absl::StatusOr<std::optional<Refilled>> RefillFromPeers(
-    std::span<const TrainedActors> models, const std::vector<std::vector<wire::HeldState>>& held) {
-  Refilled refilled;
-  for (const wire::HeldState& rank : std::views::join(held)) {
-    if (rank.committed().step() > refilled.state.step()) refilled.state = rank.committed();
+// Returns the newest finished step if every rank of every model still has its state.
+absl::StatusOr<std::optional<wire::FinishedStep>> StepOfOwnState(
+    std::span<const TrainedActors> models) {
+  std::vector<wire::HeldState> all;
+  std::vector<std::set<int64_t>> versions;
+  for (const TrainedActors& model : models) {
+    RH_ASSIGN(const auto ranks,
+              model.ranks.Broadcast(builtin::TrainedModel::kHeld, wire::Nothing()).Get());
+    versions.emplace_back();
+    for (const wire::HeldState& rank : ranks)
+      versions.back().insert(all.emplace_back(rank).weight_version());
   }
-  if (refilled.state.step() == 0) return std::nullopt;
-  std::vector<wire::RefillRequest> requests;
+  const wire::FinishedStep step = NewestCommitted(all);
+  if (step.state().step() == 0) return std::nullopt;
   for (size_t i = 0; i < models.size(); ++i) {
-    const RoleSpec& role = models[i].role;
-    const std::optional<PeerRecovery> plan = PlanPeerRecovery(
-        held[i], role.mesh, StateOfRole(refilled.state, role.name).weight_version());
-    if (!plan) return std::nullopt;
-    requests.push_back(plan->refill);
-    refilled.lost_ranks += plan->lost_ranks;
+    if (versions[i] != std::set{StateOfRole(step.state(), models[i].role.name).weight_version()})
+      return std::nullopt;
   }
-  for (size_t i = 0; i < models.size(); ++i)
-    RH_TRY(models[i].ranks.Broadcast(builtin::TrainedModel::kRefill, requests[i]).Get());
-  return refilled;
+  return step;
+}
+
+// Returns a request for each of the model's ranks, with the shards that the rank must read.
+std::vector<wire::RestoreRequest> RequestsFor(const TrainedActors& model, const Snapshot& snapshot) {
+  const std::vector<wire::StoredShard>& shards = snapshot.roles.at(model.role.name);
+  const WeightLayout stored = ShardLayout(model.config, shards.front().label()).weights();
+  wire::RestoreRequest common;
+  common.set_from_snapshot(true);
+  *common.mutable_state() = StateOfRole(snapshot.step.state(), model.role.name);
+  common.mutable_state()->set_optimizer_steps(shards.front().label().optimizer_steps());
+  std::vector<wire::RestoreRequest> requests(model.ranks.size(), common);
+  const Mesh& mesh = model.role.mesh;
+  for (int first = 0; first < mesh.ranks(); first += mesh.stage_ranks()) {
+    const ShardLayout stage(model.config, Partition::OfOptimizer(mesh), first);
+    for (int rank = first; rank < first + mesh.stage_ranks(); ++rank) {
+      std::set<int> sources;
+      for (size_t block = 0; block < stage.blocks(); ++block) {
+        if (!stage.weights().Holds(block)) continue;
+        for (const Overlap& overlap : OverlapsOf(stage.weights(), rank, stored, block))
+          sources.insert(overlap.rank);
+      }
+      for (const int source : sources) *requests[rank].add_shards() = shards[source];
+    }
+  }
+  return requests;
+}
+
+// Returns false if the snapshot turns out to be damaged. The models then have no state.
+absl::StatusOr<bool> RestoreSnapshot(Job& job, std::span<const TrainedActors> models,
+                                     const Snapshot& snapshot) {
+  std::vector<Future<std::vector<wire::RestoreReply>>> loads;
+  for (const TrainedActors& model : models)
+    loads.push_back(model.ranks.Scatter(builtin::TrainedModel::kRestore, RequestsFor(model, snapshot)));
+  RH_ASSIGN(const auto replies, AllOf(std::move(loads)).Get());
+  for (const wire::RestoreReply& reply : std::views::join(replies)) {
+    if (reply.damage().empty()) continue;
+    job.Say(absl::StrCat("warning: the snapshot of step ", snapshot.step.state().step(),
+                         " cannot be used: ", reply.damage()));
+    return false;
+  }
+  return true;
+}
+
+// Restores the models from the ranks' own state or from a snapshot, if either is complete. It sets
+// `source` to a description of the one that it has used.
+absl::StatusOr<std::optional<wire::FinishedStep>> RestoreFromMemory(
+    Job& job, const RunFolder& folder, std::span<const TrainedActors> models,
+    SnapshotPlan* snapshots, std::string_view& source) {
+  const std::optional<Snapshot> snapshot =
+      snapshots != nullptr ? snapshots->catalog.NewestComplete() : std::nullopt;
+  RH_ASSIGN(std::optional<wire::FinishedStep> step, StepOfOwnState(models));
+  source = "the policy's own state";
+  if (!step && snapshot) {
+    const DeclaredWait wait(DeclaredWait::Limit::kIo, "listing the run's checkpoints");
+    // A checkpoint is newer if the job has moved without its snapshots.
+    RH_ASSIGN(const std::vector<int> saved, folder.checkpoints().Steps());
+    if (saved.empty() || saved.front() <= snapshot->step.state().step()) {
+      RH_ASSIGN(const bool is_intact, RestoreSnapshot(job, models, *snapshot));
+      if (is_intact) step = snapshot->step;
+      source = "the snapshot";
+    }
+  }
+  if (snapshots != nullptr) {
+    snapshots->complete = step && snapshot ? snapshot->number : 0;
+    RH_TRY(snapshots->catalog.KeepOnly(snapshots->complete));
+  }
+  return step;
 }
 
 absl::StatusOr<std::optional<stored::Checkpoint>> RestoreCheckpoint(
@@ -169,22 +231,24 @@ absl::Status CheckStartingPoint(const fs::path& checkpoint, const Identity& iden
       "checkpoint.start_from needs the same `model`, and the same trained weights");
 }
 
-absl::StatusOr<stored::Checkpoint> RestoreModels(Job& job, const RunFolder& folder,
+absl::StatusOr<wire::FinishedStep> RestoreModels(Job& job, const RunFolder& folder,
                                                  std::span<const TrainedActors> models,
-                                                 int from_step, const fs::path& start_from) {
+                                                 SnapshotPlan* snapshots, int from_step,
+                                                 const fs::path& start_from) {
+  const bool is_restart = job.attempt().number > 0;
   const auto from = [&](std::string_view source, stored::Checkpoint state) {
-    if (job.attempt().number > 0) job.ReportRecovered(state.step(), source);
-    return state;
+    if (is_restart) job.ReportRecovered(state.step(), source);
+    wire::FinishedStep step;
+    *step.mutable_state() = std::move(state);
+    return step;
   };
-  std::vector<std::vector<wire::HeldState>> held;
-  for (const TrainedActors& model : models) {
-    RH_ASSIGN(held.emplace_back(),
-              model.ranks.Broadcast(builtin::TrainedModel::kHeld, wire::Nothing()).Get());
-  }
-  RH_ASSIGN(const std::optional<Refilled> refilled, RefillFromPeers(models, held));
-  if (refilled) {
-    return from(refilled->lost_ranks == 0 ? "the policy's own state" : "data-parallel peers",
-                refilled->state);
+  if (is_restart) {
+    std::string_view source;
+    RH_ASSIGN(const auto kept, RestoreFromMemory(job, folder, models, snapshots, source));
+    if (kept) {
+      job.ReportRecovered(kept->state().step(), source);
+      return *kept;
+    }
   }
   RH_ASSIGN(const auto restored, RestoreCheckpoint(job, folder, models, from_step));
   if (restored) return from("the checkpoint", *restored);
@@ -193,8 +257,7 @@ absl::StatusOr<stored::Checkpoint> RestoreModels(Job& job, const RunFolder& fold
   if (absl::IsDataLoss(start.status()))
     return ToStatus(Damage(start.status().message(), "Choose another checkpoint.start_from."));
   RH_TRY(start);
-  if (!start_from.empty() ||
-      std::ranges::any_of(std::views::join(held), &wire::HeldState::weight_version))
+  if (!start_from.empty() || is_restart)
     RH_TRY(Load(models, start_from, *start, /*keep_versions=*/false));
   return from("the start", {});
 }

@@ -9,6 +9,7 @@
 #include "training/recovery/identity.h"
 #include "training/roles/model_actors.h"
 #include "training/run/run_folder.h"
+#include "training/recovery/snapshot_plan.h"
 
 namespace rankherd {
 
@@ -22,13 +23,14 @@ absl::Status CheckResumable(const CheckpointStore& shelf, const Identity& identi
 absl::Status CheckStartingPoint(const fs::path& checkpoint, const Identity& identity);
 
 // Restores all of `models` to the latest finished step that is available for all, and returns that
-// step's state. In order of preference, the source is the state that the ranks have kept in memory
-// through a fault, the newest undamaged checkpoint, the checkpoint `start_from` of another run
-// unless that is empty, or the initial model. Returns an error if there are checkpoints and all are
-// damaged. If `from_step` is not 0, that step's checkpoint is the only one tried, and later
-// checkpoints are moved aside.
-absl::StatusOr<stored::Checkpoint> RestoreModels(Job& job, const RunFolder& folder,
+// step. In order of preference, the source is the state that the ranks have kept through a fault, a
+// snapshot, the newest undamaged checkpoint, the checkpoint `start_from` of another run unless that is
+// empty, or the initial model. Returns an error if there are checkpoints and all are damaged. If
+// `from_step` is not 0, that step's checkpoint is the only one tried, and later checkpoints are moved
+// aside. `snapshots` is null if the job takes none. Otherwise its `complete` is set.
+absl::StatusOr<wire::FinishedStep> RestoreModels(Job& job, const RunFolder& folder,
                                                  std::span<const TrainedActors> models,
-                                                 int from_step, const fs::path& start_from);
+                                                 SnapshotPlan* snapshots, int from_step,
+                                                 const fs::path& start_from);
 
 }  // namespace rankherd

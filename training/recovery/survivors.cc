@@ -7,63 +7,17 @@
 #include "storage/checkpoint.h"
 
 namespace rankherd {
-namespace {
 
-// Chooses the data-parallel replica from which each lost shard is copied. `ways` is the TP or EP
-// degree: the number of consecutive ranks of a pipeline stage that together hold one copy of the
-// state. Sets `by_rank` to the source replica's index for every rank of a shard that needs copying,
-// and to -1 for other ranks. Returns false if some shard has no intact replica.
-bool ChooseSources(const std::vector<bool>& whole, const Mesh& mesh, int ways,
-                   google::protobuf::RepeatedField<int32_t>& by_rank) {
-  const std::vector<int32_t> none(mesh.ranks(), -1);
-  by_rank.Assign(none.begin(), none.end());
-  const int replicas = mesh.stage_ranks() / ways;
-  for (int part = 0; part < mesh.pp * ways; ++part) {
-    const int first = part / ways * mesh.stage_ranks() + part % ways;
-    int source = -1;
-    bool lost = false;
-    for (int replica = 0; replica < replicas; ++replica) {
-      if (whole[first + replica * ways]) {
-        source = replica;
-      } else {
-        lost = true;
-      }
-    }
-    if (source < 0) return false;
-    for (int replica = 0; lost && replica < replicas; ++replica)
-      by_rank[first + replica * ways] = source;
-  }
-  return true;
-}
-
-}  // namespace
-
-std::optional<PeerRecovery> PlanPeerRecovery(std::span<const wire::HeldState> held,
-                                             const Mesh& mesh, int64_t version) {
-  PeerRecovery peer_recovery;
-  peer_recovery.refill.set_weight_version(version);
-  std::vector<bool> whole(held.size());
-  for (size_t rank = 0; rank < held.size(); ++rank)
-    whole[rank] = held[rank].weight_version() == version;
-  peer_recovery.lost_ranks = static_cast<int>(std::ranges::count(whole, false));
-  if (peer_recovery.lost_ranks > 0 && Partition::OfOptimizer(mesh).divided) return std::nullopt;
-  if (!ChooseSources(whole, mesh, mesh.tp, *peer_recovery.refill.mutable_sources()) ||
-      !ChooseSources(whole, mesh, mesh.expert_ways(),
-                     *peer_recovery.refill.mutable_expert_sources()))
-    return std::nullopt;
-  return peer_recovery;
-}
-
-stored::Checkpoint NewestCommitted(std::span<const wire::SurvivorState> survivors) {
-  const auto step_of = [](const wire::SurvivorState& survivor) {
-    return survivor.held().committed().step();
-  };
-  return std::ranges::max_element(survivors, {}, step_of)->held().committed();
+wire::FinishedStep NewestCommitted(std::span<const wire::HeldState> ranks) {
+  const auto newest = std::ranges::max_element(
+      ranks, {}, [](const wire::HeldState& rank) { return rank.committed().state().step(); });
+  return newest == ranks.end() ? wire::FinishedStep() : newest->committed();
 }
 
 std::optional<std::vector<std::vector<int>>> AssignShardsToSurvivors(
     std::span<const wire::SurvivorState> survivors, const stored::Checkpoint& step,
     const std::string& role) {
+  if (survivors.empty()) return std::nullopt;
   const int64_t version = StateOfRole(step, role).weight_version();
   const wire::SurvivorState& mesh =
       *std::ranges::max_element(survivors, {}, &wire::SurvivorState::ranks);
@@ -76,7 +30,7 @@ std::optional<std::vector<std::vector<int>>> AssignShardsToSurvivors(
   std::map<std::pair<int, int>, std::vector<size_t>> holders;
   for (size_t i = 0; i < survivors.size(); ++i) {
     const wire::HeldState& held = survivors[i].held();
-    const bool only_skipped = survivors[i].unchanged() && held.committed().step() == step.step() &&
+    const bool only_skipped = survivors[i].unchanged() && held.committed().state().step() == step.step() &&
                               held.weight_version() >= 0;
     if (!survivors[i].has_held() || (held.weight_version() != version && !only_skipped)) continue;
     shares[i].push_back(survivors[i].rank());
@@ -91,6 +45,27 @@ std::optional<std::vector<std::vector<int>>> AssignShardsToSurvivors(
         .push_back(rank);
   }
   return shares;
+}
+
+std::vector<int> AssignStoredShards(std::span<const wire::SurvivorState> survivors,
+                                    std::span<const wire::StoredShard> shards) {
+  std::vector<int> all;
+  std::map<std::string, std::vector<int>> by_node;
+  for (int i = 0; i < std::ssize(survivors); ++i) {
+    if (!survivors[i].has_held()) continue;
+    all.push_back(i);
+    by_node[survivors[i].node()].push_back(i);
+  }
+  std::vector<int> files(survivors.size());
+  std::vector<int> writers(shards.size(), -1);
+  for (size_t i = 0; i < shards.size() && !all.empty(); ++i) {
+    std::vector<int> near;
+    for (const wire::StoredShard::Copy& copy : shards[i].copies())
+      std::ranges::copy(by_node[copy.agent().node()], std::back_inserter(near));
+    writers[i] = std::ranges::min(near.empty() ? all : near, {}, [&](int one) { return files[one]; });
+    ++files[writers[i]];
+  }
+  return writers;
 }
 
 }  // namespace rankherd

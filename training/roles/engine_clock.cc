@@ -150,7 +150,7 @@ void EngineClock::HandleReply(int replica, const wire::StepReply& reply) {
     if (open == open_.end()) continue;
     if (--open->second.unfinished == 0) open_.erase(open);
     router_.FinishSample(completion.request());
-    events_.completed(completion);
+    events_.completed(completion, replica);
   }
   for (const wire::StepReply::Failure& failure : reply.failures()) {
     if (open_.contains(failure.request()))

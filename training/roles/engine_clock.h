@@ -24,7 +24,7 @@ namespace rankherd {
 class EngineClock {
  public:
   struct Events {
-    std::function<void(const wire::Completion&)> completed;
+    std::function<void(const wire::Completion&, int replica)> completed;
     // This ends all unfinished samples of a request.
     std::function<void(int64_t request, const absl::Status&)> failed;
     std::function<void(const wire::MemoryUse&)> measured;

@@ -10,9 +10,9 @@
 namespace rankherd {
 namespace {
 
-Completion CompletionOf(const wire::Completion& drawn, int prompt, int first_sample) {
+Completion CompletionOf(const wire::Completion& drawn, int prompt) {
   Completion completion = {.prompt = prompt,
-                           .number = first_sample + drawn.sample(),
+                           .number = drawn.sample(),
                            .weight_version = drawn.versions(0).version(),
                            .tokens = {drawn.tokens().begin(), drawn.tokens().end()},
                            .logprobs = {drawn.logprobs().begin(), drawn.logprobs().end()},
@@ -33,7 +33,7 @@ GenerationService::GenerationService(ActorGroup<builtin::Rollout> actors, const 
       is_colocated_(IsColocated(spec)),
       clock_(
           actors_, RolloutMesh(spec), on_gpu,
-          {.completed = [this](const wire::Completion& drawn) { Complete(drawn); },
+          {.completed = std::bind_front(&GenerationService::Complete, this),
            .failed = [this](int64_t part,
                             const absl::Status& status) { End(parts_.at(part).group, status); },
            .measured =
@@ -46,21 +46,42 @@ GenerationService::GenerationService(ActorGroup<builtin::Rollout> actors, const 
 GenerationService::~GenerationService() { tasks_->Close(); }
 
 std::vector<Future<std::vector<Completion>>> GenerationService::Submit(Batch batch) {
+  if (batch.recalled.size() < batch.requests.size()) {
+    for (Batch& skipped : std::exchange(skipped_, {})) Enqueue(std::move(skipped));
+  } else if (batch.reproducible) {
+    skipped_.push_back(
+        {.requests = batch.requests, .conversation = batch.conversation, .reproducible = true});
+  }
+  return Enqueue(std::move(batch));
+}
+
+std::vector<Future<std::vector<Completion>>> GenerationService::Enqueue(Batch batch) {
   may_hold_memory_ = true;
+  const auto on_end = batch.on_end ? std::make_shared<const OnEnd>(batch.on_end) : nullptr;
   const int64_t first = next_group_;
-  std::vector<Group> groups;
+  std::map<int64_t, Group> groups;
   std::vector<Future<std::vector<Completion>>> futures;
   for (int prompt = 0; prompt < std::ssize(batch.requests); ++prompt, ++next_group_) {
     // The task runs only while the service exists, even if the future outlives the service.
     const auto cancel = [this, tasks = tasks_, id = next_group_] {
       tasks->Push([this, id] { End(id, absl::CancelledError()); });
     };
-    groups.push_back({Promise<std::vector<Completion>>("generate", cancel), prompt, batch.ended});
-    futures.push_back(groups.back().promise.future());
+    const Promise<std::vector<Completion>> promise("generate", cancel);
+    futures.push_back(promise.future());
+    if (!batch.recalled.contains(prompt)) {
+      groups.emplace(next_group_, Group{promise, prompt, batch.ended, on_end});
+      continue;
+    }
+    std::vector<Completion> completions;
+    for (const wire::Completion& recalled : batch.recalled.at(prompt)) {
+      completions.push_back(CompletionOf(recalled, prompt));
+      if (batch.ended != nullptr) batch.ended->Push(completions.back());
+    }
+    promise.Set(std::move(completions));
   }
+  if (groups.empty()) return futures;
   tasks_->Push([this, first, groups = std::move(groups), batch = std::move(batch)]() mutable {
-    for (int64_t i = 0; i < std::ssize(groups); ++i)
-      groups_.emplace(first + i, std::move(groups[i]));
+    groups_.merge(groups);
     if (batch.reproducible) {
       queued_.push_back({first, std::move(batch)});
     } else {
@@ -76,6 +97,7 @@ void GenerationService::SetTokenTexts(std::vector<std::string> texts) {
 }
 
 void GenerationService::ForgetConversations() {
+  skipped_.clear();
   tasks_->Push([this] { clock_.ForgetConversations(); });
 }
 
@@ -118,10 +140,10 @@ void GenerationService::Start(QueuedBatch queued) {
   const int64_t prompts = std::ssize(batch.requests);
   for (int64_t i = 0; i < prompts; ++i) {
     const auto found = groups_.find(queued.first_group + i);
-    if (found == groups_.end()) continue;  // The group was cancelled while its batch was queued.
+    if (found == groups_.end()) continue;  // The group was recalled, or has been cancelled.
     Group& group = found->second;
     group.unfinished = batch.requests[i].random_streams_size();
-    group.completions.resize(group.unfinished);
+    group.drawn.resize(group.unfinished);
     group.reproducible = batch.reproducible;
     reproducible_groups_ += batch.reproducible ? 1 : 0;
     const bool is_split =
@@ -148,12 +170,13 @@ void GenerationService::AddParts(int64_t group, wire::GenerationRequest request,
   }
 }
 
-void GenerationService::Complete(const wire::Completion& drawn) {
-  const Part part = parts_.at(drawn.request());
+void GenerationService::Complete(const wire::Completion& completion, int replica) {
+  const Part part = parts_.at(completion.request());
   Group& group = groups_.at(part.group);
-  Completion completion = CompletionOf(drawn, group.prompt, part.first_sample);
-  if (group.ended != nullptr) group.ended->Push(completion);
-  group.completions.at(completion.number) = std::move(completion);
+  const int sample = part.first_sample + completion.sample();
+  Drawn& drawn = group.drawn.at(sample) = {completion, replica};
+  drawn.completion.set_sample(sample);
+  if (group.ended != nullptr) group.ended->Push(CompletionOf(drawn.completion, group.prompt));
   if (--group.unfinished == 0) End(part.group, absl::OkStatus());
 }
 
@@ -166,11 +189,13 @@ void GenerationService::End(int64_t group, const absl::Status& status) {
     parts_.erase(part);
   }
   reproducible_groups_ -= ended.reproducible ? 1 : 0;
-  if (status.ok()) {
-    ended.promise.Set(std::move(ended.completions));
-  } else {
-    ended.promise.Fail(status);
-  }
+  if (!status.ok()) return ended.promise.Fail(status);
+  if (ended.on_end != nullptr) (*ended.on_end)(ended.prompt, ended.drawn);
+  std::vector<Completion> completions;
+  completions.reserve(ended.drawn.size());
+  for (const Drawn& drawn : ended.drawn)
+    completions.push_back(CompletionOf(drawn.completion, ended.prompt));
+  ended.promise.Set(std::move(completions));
 }
 
 }  // namespace rankherd

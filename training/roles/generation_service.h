@@ -22,6 +22,13 @@ namespace rankherd {
 // Call the public methods only on the driver's main thread.
 class GenerationService {
  public:
+  // A Drawn is a completion with the replica that sampled it. Its `sample` counts within its group.
+  struct Drawn {
+    wire::Completion completion;
+    int replica = 0;
+  };
+  using OnEnd = std::function<void(int request, const std::vector<Drawn>&)>;
+
   struct Batch {
     // One request for each prompt. The service gives them their ids.
     std::vector<wire::GenerationRequest> requests;
@@ -33,6 +40,11 @@ class GenerationService {
     // If this is set, it gets each completion as soon as that has ended.
     std::shared_ptr<Mailbox<Completion>> ended = nullptr;
     Drills drills = {};
+    // The completions that an earlier driver got for some of the requests, by the request's index.
+    // Those requests are not run. A reproducible batch must have them for all requests or for none.
+    std::map<int, std::vector<wire::Completion>> recalled = {};
+    // If this is set, it is called on the service's thread for each request that has been run.
+    OnEnd on_end = nullptr;
   };
 
   GenerationService(ActorGroup<builtin::Rollout> actors, const v1::JobSpec& spec, bool on_gpu);
@@ -64,8 +76,9 @@ class GenerationService {
     Promise<std::vector<Completion>> promise;
     int prompt = 0;
     std::shared_ptr<Mailbox<Completion>> ended = nullptr;
+    std::shared_ptr<const OnEnd> on_end = nullptr;
     bool reproducible = false;
-    std::vector<Completion> completions = {};
+    std::vector<Drawn> drawn = {};
     int unfinished = 0;
     std::vector<int64_t> parts = {};
   };
@@ -79,11 +92,13 @@ class GenerationService {
   };
   using Tasks = Mailbox<std::function<void()>>;
 
+  std::vector<Future<std::vector<Completion>>> Enqueue(Batch batch);
+
   // The remaining methods run on the service's thread.
   void Serve();
   void Start(QueuedBatch queued);
   void AddParts(int64_t group, wire::GenerationRequest request, int parts, int64_t conversation);
-  void Complete(const wire::Completion& drawn);
+  void Complete(const wire::Completion& completion, int replica);
   // Ends a group, whose future fails unless `status` is OK. It does nothing if the group has ended.
   void End(int64_t group, const absl::Status& status);
 
@@ -93,9 +108,12 @@ class GenerationService {
   const std::shared_ptr<Tasks> tasks_ = std::make_shared<Tasks>();
   std::atomic<int64_t> peak_bytes_ = 0;
 
-  // These two belong to the main thread.
+  // These belong to the main thread.
   int64_t next_group_ = 0;
   bool may_hold_memory_ = false;
+  // The reproducible batches that were recalled since the prefix cache was last emptied. They are run
+  // after all if another batch follows, whose rounding depends on what they leave in the cache.
+  std::vector<Batch> skipped_;
 
   // These belong to the service's thread.
   EngineClock clock_;

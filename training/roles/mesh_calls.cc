@@ -10,12 +10,11 @@ namespace rankherd {
 
 absl::StatusOr<wire::Mesh> CreateMesh(Job& job, const Gang& gang, std::string_view role,
                                       const Mesh& mesh, Use use) {
+  std::map<std::string, std::vector<GroupMember>> groups;
   for (const auto& [name, ranks] : GroupsOf(mesh, use, role)) {
-    std::vector<GroupMember> members;
-    members.reserve(ranks.size());
-    for (const int rank : ranks) members.push_back({gang.name(), rank});
-    RH_TRY(job.CreateGroup(name, members));
+    for (const int rank : ranks) groups[name].push_back({gang.name(), rank});
   }
+  RH_TRY(job.CreateGroups(groups));
   wire::Mesh description;
   description.set_role(role);
   *description.mutable_parallel() = mesh.ToMessage();
@@ -27,6 +26,14 @@ PlannedBatch::PlannedBatch(std::span<const Sequence> sequences, const Mesh& mesh
     : mesh_(mesh),
       plans_(PlanBatches(sequences, mesh.dp, token_budget, MicroBatchesToFill(mesh.pp))) {
   for (const Sequence& sequence : sequences) lengths_.push_back(sequence.tokens.size());
+}
+
+std::vector<int> PlannedBatch::Replicas() const {
+  std::vector<int> replicas(lengths_.size());
+  for (int index = 0; index < mesh_.dp; ++index) {
+    for (const RankPlan::Place& target : plans_[index].targets) replicas[target.sequence] = index;
+  }
+  return replicas;
 }
 
 Pixels PlannedBatch::PixelsFor(int rank) const {

@@ -57,6 +57,8 @@ class PlannedBatch {
   // Regroups the log-probs that the ranks returned into one vector for each sequence.
   absl::StatusOr<std::vector<std::vector<float>>> BySequence(
       std::span<const wire::LogProbs> by_rank) const;
+  // Returns the data-parallel index of the replica that computes each sequence.
+  std::vector<int> Replicas() const;
 
  private:
   Pixels PixelsFor(int rank) const;

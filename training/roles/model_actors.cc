@@ -17,25 +17,7 @@ namespace {
 
 constexpr std::string_view kSyncGroup = "weights";
 
-// Spawns the job's gangs in parallel, and returns a map from each role's name to its gang.
-absl::StatusOr<std::map<std::string, Gang>> SpawnGangs(Job& job, const v1::JobSpec& spec) {
-  const std::vector<GangPlan> plans = PlanGangs(spec);
-  std::vector<std::future<absl::StatusOr<Gang>>> starting;
-  starting.reserve(plans.size());
-  for (const GangPlan& plan : plans) {
-    starting.push_back(std::async(std::launch::async, [&] {
-      return job.Spawn({.name = plan.roles.front(), .program = std::string(builtin::kModelWorker)});
-    }));
-  }
-  std::map<std::string, Gang> gangs;
-  for (size_t i = 0; i < plans.size(); ++i) {
-    RH_ASSIGN(const Gang gang, starting[i].get());
-    for (const std::string& role : plans[i].roles) gangs.emplace(role, gang);
-  }
-  return gangs;
-}
-
-void FitToGangs(v1::JobSpec& spec, const std::map<std::string, Gang>& gangs) {
+void FitToGangs(v1::JobSpec& spec, const RoleGangs& gangs) {
   for (const RoleSpec& role : ModelRoles(spec)) {
     const int dp = gangs.at(role.name).size() / role.mesh.ranks_per_batch();
     if (role.kind == RoleSpec::Kind::kRollout) {
@@ -159,15 +141,30 @@ absl::Status CheckPrompt(std::span<const int32_t> tokens, std::span<const Prompt
   return absl::OutOfRangeError("a prompt has image tokens without an image; pass its `images` too");
 }
 
-absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec,
+absl::StatusOr<RoleGangs> SpawnGangs(Job& job, const v1::JobSpec& spec) {
+  const std::vector<GangPlan> plans = PlanGangs(spec);
+  std::vector<std::future<absl::StatusOr<Gang>>> starting;
+  starting.reserve(plans.size());
+  for (const GangPlan& plan : plans) {
+    starting.push_back(std::async(std::launch::async, [&] {
+      return job.Spawn({.name = plan.roles.front(), .program = std::string(builtin::kModelWorker)});
+    }));
+  }
+  RoleGangs gangs;
+  for (size_t i = 0; i < plans.size(); ++i) {
+    RH_ASSIGN(const Gang gang, starting[i].get());
+    for (const std::string& role : plans[i].roles) gangs.emplace(role, gang);
+  }
+  return gangs;
+}
+
+absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, const RoleGangs& gangs,
                                              const RoleSources& sources,
                                              const RoleConfigs& configs) {
-  RH_ASSIGN(const auto gangs, SpawnGangs(job, spec));
   FitToGangs(spec, gangs);
   const Gang& trainers = gangs.at("policy");
-  ModelActors models = {
-      .trained = {}, .frozen = {}, .rollout = {}, .on_gpu = trainers.device() == "cuda"};
-  const bool bf16 = ComputesInBf16(spec, models.on_gpu);
+  ModelActors models;
+  const bool bf16 = ComputesInBf16(spec, trainers.device() == "cuda");
   job.Say(absl::StrCat("loading the model in ", bf16 ? "bf16" : "fp32", " on ", trainers.device(),
                        HasRollout(spec) ? ", " + spec.placement() : "", ", with ",
                        Count(trainers.size(), "policy rank"),
@@ -199,6 +196,7 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec,
     }
     RH_ASSIGN(auto config, ConfigOf<wire::TrainedConfig>(job, spec, role, source_of(role), gang));
     AddTrainingSettings(spec, role, config);
+    config.set_will_restore(job.attempt().number > 0);
     if (role.kind == RoleSpec::Kind::kPolicy && !IsColocated(spec))
       *config.mutable_sync() = rollout.sync();
     trained.push_back(Create<builtin::TrainedModel>(gang, role, configs, config));

@@ -38,7 +38,6 @@ struct ModelActors {
   std::vector<TrainedActors> trained;
   std::vector<FrozenActors> frozen;
   std::optional<ActorGroup<builtin::Rollout>> rollout;
-  bool on_gpu = false;
 };
 
 // Where the workers of each role find its model, by the role's name.
@@ -52,10 +51,16 @@ absl::Status CheckTokens(std::span<const int32_t> tokens, const ModelConfig& con
 absl::Status CheckPrompt(std::span<const int32_t> tokens, std::span<const PromptImage> images,
                          const ModelConfig& config);
 
+// The gang of each model role, by the role's name.
+using RoleGangs = std::map<std::string, Gang>;
+
+// Starts the workers of all model roles, and blocks until they accept calls.
+absl::StatusOr<RoleGangs> SpawnGangs(Job& job, const v1::JobSpec& spec);
+
 // Starts the model actors, and blocks until all have loaded and connected. The rollout may have no
 // weights until the first weight sync. If the job was shrunk to fewer slots, each `dp` in `spec` is
-// lowered to match.
-absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec,
+// lowered to match. After a restart, the trained models must be restored before they are used.
+absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, const RoleGangs& gangs,
                                              const RoleSources& sources,
                                              const RoleConfigs& configs);
 

@@ -61,7 +61,7 @@ Future<TokenLogProbs> PolicyRole::LogProbs(std::span<const Sequence> sequences,
   wire::LogProbsRequest request;
   request.set_temperature(temperature);
   return RunForward(context_, actors, builtin::TrainedModel::kLogProbs, sequences, request,
-                    model_.memory_name());
+                    model_.memory_name(), version());
 }
 
 Future<BackwardResult> PolicyRole::Backward(std::span<const Sequence> sequences, const Loss& loss) {

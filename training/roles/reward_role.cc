@@ -5,6 +5,9 @@
 #include "common/text.h"
 #include "job/gangs.h"
 #include "job/wire_settings.h"
+#include "common/redactor.h"
+#include "runtime/client/promise.h"
+#include <mutex>
 
 namespace rankherd {
 namespace {
@@ -45,6 +48,40 @@ std::vector<Score> SumOfParts(std::vector<std::vector<Score>> parts) {
     }
   }
   return sums;
+}
+
+std::string KeyOfScoring(int step, const std::vector<wire::ScoreRequest::PromptGroup>& groups) {
+  std::string digests;
+  for (const wire::ScoreRequest::PromptGroup& group : groups)
+    digests += KeptSamples::KeyOf({group.SerializeAsString()});
+  return KeptSamples::KeyOf({absl::StrCat(step), digests});
+}
+
+wire::KeptResult ToKept(const std::string& key, const std::vector<Score>& scores) {
+  static const auto* const redactor = new Redactor(InheritedSecrets());
+  wire::KeptResult result;
+  result.set_key(key);
+  for (const Score& score : scores) {
+    wire::KeptResult::Score& kept = *result.add_scores();
+    kept.set_total(score.total);
+    for (const auto& [name, figure] : score.figures)
+      (*kept.mutable_figures())[redactor->Redact(name)] = figure;
+    kept.set_failure(ValidUtf8(redactor->Redact(score.failure)));
+  }
+  return result;
+}
+
+Future<std::vector<Score>> FromKept(const wire::KeptResult& result,
+                                    const std::vector<std::string>& texts) {
+  std::vector<Score> scores;
+  scores.reserve(texts.size());
+  for (const wire::KeptResult::Score& kept : result.scores()) {
+    scores.push_back({kept.total(), {kept.figures().begin(), kept.figures().end()}, kept.failure(),
+                      texts.at(scores.size())});
+  }
+  const Promise<std::vector<Score>> promise("score");
+  promise.Set(std::move(scores));
+  return promise.future();
 }
 
 }  // namespace
@@ -112,6 +149,10 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
   }
 
   RH_TRY(SendDrills());
+  const bool keeps = kept_ != nullptr && step_.under_way();
+  const std::string key = keeps ? KeyOfScoring(request.step(), groups) : "";
+  if (const auto kept = keeps ? kept_->Take(key) : std::nullopt) return FromKept(*kept, texts);
+
   const size_t parts = std::min<size_t>(groups.size(), actors_->size());
   std::vector<wire::ScoreRequest> requests(parts, request);
   for (size_t i = 0; i < groups.size(); ++i)
@@ -125,7 +166,13 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
     return ScoresIn(found, texts, has_models);
   };
   all.insert(all.begin(), AllOf(std::move(replies)).Then(of_actors));
-  return AllOf(std::move(all)).Then(SumOfParts);
+  const Future<std::vector<rankherd::Score>> scores = AllOf(std::move(all)).Then(SumOfParts);
+  if (!keeps) return scores;
+  return scores.Then([kept = kept_, key, step = step_.number(), once = std::make_shared<std::once_flag>()](
+                         std::vector<rankherd::Score> found) {
+    std::call_once(*once, [&] { kept->Keep(step, ToKept(key, found)); });
+    return found;
+  });
 }
 
 absl::Status RewardRole::SendDrills() {

@@ -26,14 +26,14 @@ absl::StatusOr<wire::RewardNeeds> NeedsOf(const RewardActors& actors);
 
 class RewardRole final : public Rewards {
  public:
-  RewardRole(RewardActors actors, RewardModels models, const v1::JobSpec& spec, Dataset& data,
-             StepState& step)
+  RewardRole(const RoleContext& context, RewardActors actors, RewardModels models, Dataset& data)
       : actors_(std::move(actors)),
         models_(std::move(models)),
-        prompts_per_step_(spec.data().prompts_per_step()),
+        prompts_per_step_(context.spec.data().prompts_per_step()),
         data_(data),
-        step_(step),
-        failures_(std::make_shared<FailureCounts>(spec)),
+        step_(context.step),
+        kept_(context.kept),
+        failures_(std::make_shared<FailureCounts>(context.spec)),
         loads_(std::make_shared<Loads>(actors_ ? actors_->size() : 0)) {}
 
   Future<std::vector<rankherd::Score>> Score(std::span<const Prompt> prompts,
@@ -62,6 +62,7 @@ class RewardRole final : public Rewards {
   const int prompts_per_step_;
   Dataset& data_;
   StepState& step_;
+  KeptSamples* const kept_;
   // These two are shared with futures, which may outlive this object.
   const std::shared_ptr<FailureCounts> failures_;
   const std::shared_ptr<Loads> loads_;

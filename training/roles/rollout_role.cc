@@ -141,6 +141,56 @@ absl::StatusOr<GenerationService::Batch> RolloutRole::BatchFor(std::span<const P
   return batch;
 }
 
+void RolloutRole::Recall(const std::vector<std::string>& keys, GenerationService::Batch& batch) {
+  const auto is_kept = [&](const std::string& key) {
+    const auto is_known = [&](const wire::Completion& completion) {
+      return completion.versions().rbegin()->version() <= version_;
+    };
+    const wire::KeptResult* result = context_.kept->Peek(key);
+    return result != nullptr && std::ranges::all_of(result->completions(), is_known);
+  };
+  // The bits of a completion depend on what shared its passes. So a reproducible batch that was
+  // interrupted is generated again as a whole.
+  if (!batch.drills.empty() || (batch.reproducible && !std::ranges::all_of(keys, is_kept))) return;
+  for (int index = 0; index < std::ssize(keys); ++index) {
+    if (const auto kept = is_kept(keys[index]) ? context_.kept->Take(keys[index]) : std::nullopt)
+      batch.recalled[index].assign(kept->completions().begin(), kept->completions().end());
+  }
+  if (batch.reproducible && batch.recalled.size() < keys.size()) batch.recalled.clear();
+}
+
+std::vector<Future<Completions>> RolloutRole::Launch(GenerationService::Batch batch,
+                                                     std::span<const Prompt> prompts) {
+  if (!step_.under_way()) return service_.Submit(std::move(batch));
+  std::vector<std::string> keys;
+  std::vector<uint64_t> prompt_keys;
+  // An asynchronous job also trains on samples from earlier versions of the weights.
+  const std::string version = IsAsynchronous(spec_) ? "" : absl::StrCat(version_);
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    prompt_keys.push_back(SamplerGap::KeyOfPrompt(prompts[i].tokens, prompts[i].images));
+    if (context_.kept != nullptr)
+      keys.push_back(KeptSamples::KeyOf({version, batch.requests[i].SerializeAsString()}));
+    ReportProgress();
+  }
+  if (context_.kept != nullptr) Recall(keys, batch);
+  batch.on_end = [&gap = context_.gap, kept = context_.kept, step = step_.number(), keys,
+                  prompt_keys, temperature = batch.requests.front().sampling().temperature()](
+                     int index, const std::vector<GenerationService::Drawn>& group) {
+    wire::KeptResult result;
+    for (const auto& [completion, replica] : group) {
+      if (kept != nullptr) *result.add_completions() = completion;
+      if (completion.versions_size() > 1) continue;
+      gap.AddSampled(SamplerGap::KeyOfResponse(prompt_keys[index], completion.tokens()),
+                     {replica, completion.versions(0).version(), temperature},
+                     {completion.logprobs().begin(), completion.logprobs().end()});
+    }
+    if (kept == nullptr) return;
+    result.set_key(keys[index]);
+    kept->Keep(step, std::move(result));
+  };
+  return service_.Submit(std::move(batch));
+}
+
 Generation RolloutRole::Generate(std::span<const Prompt> prompts, const Sampling& sampling) {
   absl::StatusOr<GenerationService::Batch> batch = BatchFor(prompts, sampling);
   if (!batch.ok()) {
@@ -150,7 +200,7 @@ Generation RolloutRole::Generate(std::span<const Prompt> prompts, const Sampling
   const auto ended = std::make_shared<Mailbox<Completion>>();
   if (sampling.announce) batch->ended = ended;
   batch->reproducible = !IsAsynchronous(spec_);
-  const std::vector<Future<Completions>> by_prompt = service_.Submit(*std::move(batch));
+  const std::vector<Future<Completions>> by_prompt = Launch(*std::move(batch), prompts);
   return {AllOf(by_prompt).Then(Concatenated), by_prompt,
           [ended] { return ended->TakeWithin(absl::ZeroDuration()); }};
 }
@@ -159,7 +209,7 @@ Future<Completions> RolloutRole::Submit(const Prompt& prompt, const Sampling& sa
   absl::StatusOr<GenerationService::Batch> batch = BatchFor({&prompt, 1}, sampling);
   if (!batch.ok()) return Future<Completions>::Failed(batch.status());
   batch->requests.front().set_retain(true);
-  return service_.Submit(*std::move(batch)).front();
+  return Launch(*std::move(batch), {&prompt, 1}).front();
 }
 
 }  // namespace rankherd

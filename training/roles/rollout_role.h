@@ -7,19 +7,20 @@
 #include "rankherd/models.h"
 #include "training/data/inputs.h"
 #include "training/roles/generation_service.h"
-#include "training/step_state.h"
+#include "training/roles/trained_role.h"
 
 namespace rankherd {
 
 class RolloutRole final : public Rollout {
  public:
-  RolloutRole(const ModelActors& actors, GenerationService& service, const Policy& policy,
-              const v1::JobSpec& spec, StepState& step, JobInputs& inputs)
-      : actors_(actors),
+  RolloutRole(const RoleContext& context, const ModelActors& actors, GenerationService& service,
+              const Policy& policy, JobInputs& inputs)
+      : context_(context),
+        actors_(actors),
         service_(service),
         policy_(policy),
-        spec_(spec),
-        step_(step),
+        spec_(context.spec),
+        step_(context.step),
         inputs_(inputs) {}
 
   absl::Status Sync() override;
@@ -36,7 +37,12 @@ class RolloutRole final : public Rollout {
   absl::Status Check(std::span<const Prompt> prompts, const Sampling& sampling) const;
   absl::StatusOr<GenerationService::Batch> BatchFor(std::span<const Prompt> prompts,
                                                     const Sampling& sampling);
+  // Recalls what an earlier driver kept of the batch, and submits the rest.
+  std::vector<Future<std::vector<Completion>>> Launch(GenerationService::Batch batch,
+                                                      std::span<const Prompt> prompts);
+  void Recall(const std::vector<std::string>& keys, GenerationService::Batch& batch);
 
+  const RoleContext& context_;
   const ModelActors& actors_;
   GenerationService& service_;
   const Policy& policy_;

@@ -8,6 +8,7 @@
 #include "storage/checkpoint.h"
 #include "training/data/pinned_model.h"
 #include "training/roles/call_checks.h"
+#include "common/status.h"
 
 namespace rankherd {
 namespace {
@@ -34,7 +35,35 @@ absl::StatusOr<TrainedRole::Gradient> SumOverRanks(const std::vector<wire::Backw
   return sum;
 }
 
+// Returns SILENT_CORRUPTION if some of a role's replicas have come out of an update with other bits.
+absl::Status CheckReplicasAgree(const std::string& role, const std::vector<wire::UpdateReply>& ranks) {
+  const auto found = std::ranges::find_if(ranks, &wire::UpdateReply::has_disagreement);
+  if (found == ranks.end()) return absl::OkStatus();
+  const wire::UpdateReply::Disagreement& disagreement = found->disagreement();
+  v1::Error error = Corruption("", "replicas", disagreement.tensor());
+  for (const int rank : disagreement.ranks()) {
+    v1::ActorRef& culprit = *error.add_culprits();
+    culprit.set_role(role);
+    culprit.set_rank(rank);
+  }
+  const bool is_tie = disagreement.ranks_size() == disagreement.replicas();
+  error.set_summary(absl::StrCat(
+      ListActors({error.culprits().begin(), error.culprits().end()}), " came out of an update with ",
+      is_tie ? "different values of " : "other values than most replicas of ", disagreement.tensor(),
+      is_tie ? ", and no majority shows which are right" : ""));
+  return ToStatus(error);
+}
+
 }  // namespace
+
+Observer ObserveGap(SamplerGap& gap, std::span<const Sequence> sequences, const PlannedBatch& batch,
+                    SamplerGap::Pass pass) {
+  return [&gap, pass, keys = SamplerGap::KeysOf(sequences),
+          replicas = batch.Replicas()](const TokenLogProbs& outputs) {
+    for (size_t i = 0; i < outputs.size(); ++i)
+      gap.AddTrained(keys[i], {replicas[i], pass.version, pass.temperature}, outputs[i]);
+  };
+}
 
 TrainedRole::TrainedRole(const RoleContext& context, const TrainedActors& actors, int64_t version)
     : context_(context),
@@ -63,10 +92,18 @@ Future<TrainedRole::Gradient> TrainedRole::Accumulate(const absl::Status& checks
   request.set_find_non_finite(non_finite_.wants_search());
   *request.mutable_drills() = context_.step.TakeDrills(name());
   const std::shared_ptr<const PlannedBatch> batch = PlanFor(actors_, sequences);
+  const Observer observe =
+      is_policy() ? ObserveGap(context_.gap, sequences, *batch,
+                               {.version = version_, .temperature = request.temperature()})
+                  : nullptr;
   return backward_
       .emplace_back(
           actors_.ranks.ScatterShared(builtin::TrainedModel::kBackward, batch->Requests(request)))
-      .AndThen([batch](const auto& replies) { return SumOverRanks(replies, *batch); });
+      .AndThen([batch, observe](const auto& replies) {
+        absl::StatusOr<Gradient> sum = SumOverRanks(replies, *batch);
+        if (observe && sum.ok()) observe(sum->outputs);
+        return sum;
+      });
 }
 
 absl::StatusOr<std::vector<wire::BackwardReply>> TrainedRole::AwaitGradient() {
@@ -111,6 +148,10 @@ absl::StatusOr<UpdateResult> TrainedRole::Update(std::optional<double> lr, doubl
   RH_ASSIGN(const auto ranks,
             actors_.ranks.Broadcast(builtin::TrainedModel::kUpdate, request).Get());
   ++version_;
+  RH_TRY(CheckReplicasAgree(name(), ranks));
+  step.AddSeconds(kSnapshotTiming,
+                  std::ranges::max(ranks, {}, &wire::UpdateReply::snapshot_wait_seconds)
+                      .snapshot_wait_seconds());
 
   for (size_t index = 0; index < ranks.size(); ++index) {
     const wire::UpdateReply& rank = ranks[index];

@@ -13,6 +13,8 @@
 #include "training/roles/non_finite.h"
 #include "training/run/run_folder.h"
 #include "training/step_state.h"
+#include "training/recovery/kept_samples.h"
+#include "training/roles/sampler_gap.h"
 
 namespace rankherd {
 
@@ -24,7 +26,16 @@ struct RoleContext {
   const RunFolder& folder;
   // This waits until the rollout, if there is one, no longer uses the caller's devices.
   std::function<void()> make_room;
+  SamplerGap& gap;
+  // This is null if the job cannot be restarted.
+  KeptSamples* kept;
 };
+
+// An Observer is shown the outputs of a call. ObserveGap() returns the one that compares the policy's
+// log-probs of `sequences` with the rollout's. The `replica` of `pass` is taken from `batch`.
+using Observer = std::function<void(const TokenLogProbs&)>;
+Observer ObserveGap(SamplerGap& gap, std::span<const Sequence> sequences, const PlannedBatch& batch,
+                    SamplerGap::Pass pass);
 
 template <class Contract>
 std::shared_ptr<const PlannedBatch> PlanFor(const RoleActors<Contract>& actors,
@@ -36,23 +47,31 @@ std::shared_ptr<const PlannedBatch> PlanFor(const RoleActors<Contract>& actors,
 }
 
 // Runs a forward pass on `actors`, and returns the head's output for each target. `memory` is the
-// name under which the call's peak memory appears in the step's metrics.
+// name under which the call's peak memory appears in the step's metrics. `policy_version` is set if
+// the outputs are the policy's log-probs.
 template <class Contract>
 Future<TokenLogProbs> RunForward(const RoleContext& context, const RoleActors<Contract>& actors,
                                  Method<Contract, wire::LogProbsRequest, wire::LogProbs> method,
                                  std::span<const Sequence> sequences,
-                                 const wire::LogProbsRequest& request, const std::string& memory) {
+                                 const wire::LogProbsRequest& request, const std::string& memory,
+ std::optional<int64_t> policy_version = std::nullopt) {
   context.make_room();
   const std::shared_ptr<const PlannedBatch> batch = PlanFor(actors, sequences);
+  const Observer observe =
+      policy_version ? ObserveGap(context.gap, sequences, *batch,
+                                  {.version = *policy_version, .temperature = request.temperature()})
+                     : nullptr;
   return actors.ranks.ScatterShared(method, batch->Requests(request))
-      .AndThen([batch, &step = context.step, &role = actors.role, method, memory,
+      .AndThen([batch, observe, &step = context.step, &role = actors.role, method, memory,
                 counts = context.step.under_way()](
                    const std::vector<wire::LogProbs>& replies) -> absl::StatusOr<TokenLogProbs> {
         for (const wire::LogProbs& reply : replies) {
           if (counts) step.RecordPeakMemory(memory, reply.memory().peak_bytes());
         }
         if (role.head != Head::kLanguage) RH_TRY(CheckFinite(replies, role, method.name));
-        return batch->BySequence(replies);
+        absl::StatusOr<TokenLogProbs> outputs = batch->BySequence(replies);
+        if (observe && outputs.ok()) observe(*outputs);
+        return outputs;
       });
 }
 

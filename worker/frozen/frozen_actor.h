@@ -24,14 +24,17 @@ class FrozenActor final : public Actor {
     RH_ASSIGN(const auto folder, LocalModelFolder(config.model()));
     DeviceMesh mesh = DeviceMesh::Connect(context, config.mesh(), Use::kForward, device);
     const std::any inherited = context.inheritance();
-    if (const auto* kept = std::any_cast<std::shared_ptr<OffloadedWeights>>(&inherited))
+    if (const auto* kept = std::any_cast<std::shared_ptr<OffloadedWeights>>(&inherited)) {
+      RH_TRY((*kept)->Verify());
       return std::make_unique<FrozenActor>(std::move(mesh), *kept);
+    }
     RH_ASSIGN(Weights weights,
               LoadWeights(folder, at::TensorOptions(device).dtype(ComputeType(config.model())),
                           Partition::OfWeights(mesh.shape), mesh.rank, HeadOf(config.model())));
     HostMemory host(PagePinner::For(device), config.host());
-    return std::make_unique<FrozenActor>(
-        std::move(mesh), std::make_shared<OffloadedWeights>(std::move(weights), host.ForOffload()));
+    const auto loaded = std::make_shared<OffloadedWeights>(std::move(weights), host.ForOffload());
+    loaded->Seal();
+    return std::make_unique<FrozenActor>(std::move(mesh), loaded);
   }
 
   FrozenActor(DeviceMesh mesh, std::shared_ptr<OffloadedWeights> weights)
@@ -42,9 +45,16 @@ class FrozenActor final : public Actor {
   absl::StatusOr<wire::LogProbs> LogProbs(const wire::LogProbsRequest& request) {
     const MemoryMeter memory(mesh_.device);
     mesh_.RunDrills(request.drills());
+    if (BeginDrill(request.drills(), mesh_.rank, wire::Drill::CORRUPT))
+      CorruptOneWeight(weights_->at_rest());
     wire::LogProbs logprobs = ComputeLogProbs(*weights_->Fetch(), mesh_, request);
     *logprobs.mutable_memory() = memory.Read();
     return logprobs;
+  }
+
+  absl::StatusOr<wire::Nothing> Check(const wire::Nothing& nothing) {
+    RH_TRY(weights_->Verify());
+    return nothing;
   }
 
   absl::StatusOr<wire::Trace> Trace(const wire::TraceRequest& request) {

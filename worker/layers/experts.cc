@@ -6,6 +6,7 @@
 #include "batch/work_sizes.h"
 #include "worker/ops/grouped_matmul.h"
 #include "worker/ops/pointwise.h"
+#include <numeric>
 
 namespace rankherd {
 namespace {
@@ -113,21 +114,25 @@ at::Tensor MoeLayer::ForwardLocalExperts(const BlockParams& params,
   const at::Tensor own = routing.counts[ranks_.rank()];
   at::Tensor choices = routing.order;
   std::optional<int64_t> padded_rows;
+  std::vector<int64_t> lengths;
   if (ranks_.size() > 1) {
-    const at::Tensor before = routing.counts.slice(0, 0, ranks_.rank()).sum();
     if (tokens.size(0) <= kMaxDecodeRows && IsCapturable(layout_, tokens)) {
+      const at::Tensor before = routing.counts.slice(0, 0, ranks_.rank()).sum();
       // This rank's choices move to the front, and the others follow as rows that no expert takes.
       padded_rows = choices.size(0);
       choices = choices.index_select(
           0, (at::arange(*padded_rows, choices.options()) + before).remainder(*padded_rows));
     } else {
-      const std::vector<int64_t> range = CountsIn(at::stack({before, own.sum()}).cpu());
-      choices = choices.narrow(0, range[0], range[1]);
+      const at::Tensor counts = routing.counts.cpu();
+      lengths = CountsIn(counts[ranks_.rank()]);
+      choices = choices.narrow(0, counts.slice(0, 0, ranks_.rank()).sum().item<int64_t>(),
+                               std::reduce(lengths.begin(), lengths.end()));
     }
   }
   const TokenPermutation permutation = {choices, tokens.size(0), layout_.config.experts.per_token};
-  return permutation.Unpermute(
-      RunExperts(params, permutation.Permute(tokens), Runs(own, padded_rows)), routing.weights);
+  const Runs runs = lengths.empty() ? Runs(own, padded_rows) : Runs(own, std::move(lengths));
+  return permutation.Unpermute(RunExperts(params, permutation.Permute(tokens), runs),
+                               routing.weights);
 }
 
 at::Tensor MoeLayer::ForwardExpertParallel(const std::string& label, const BlockParams& params,
@@ -150,7 +155,8 @@ at::Tensor MoeLayer::ForwardExpertParallel(const std::string& label, const Block
                                                      /*output_size=*/std::optional(rows.size(0)))
                                    .remainder(layout_.local.experts)
                                    .argsort(/*stable=*/true, /*dim=*/0);
-  const at::Tensor results = RunExperts(params, rows.index_select(0, by_expert), Runs(own.sum(0)))
+  const Runs runs(own.sum(0), CountsIn(counts.select(1, ranks_.rank()).sum(0)));
+  const at::Tensor results = RunExperts(params, rows.index_select(0, by_expert), runs)
                                  .index_select(0, by_expert.argsort());
   return permutation.Unpermute(AllToAllRows(ranks_, results, received, sent, label + ".combine"),
                                routing.weights);

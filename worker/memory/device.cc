@@ -69,13 +69,6 @@ void WarnOfGpuFault(const absl::Status& fault, std::string_view what) {
   RH_LOG(kWarning, *gpu_warning);
 }
 
-absl::Status WithHint(const absl::Status& failure, std::string_view hint) {
-  v1::Error error =
-      ErrorIn(failure).value_or(MakeError(v1::Error::ACTOR_EXCEPTION, failure.message()));
-  error.set_hint(absl::StrCat(error.hint(), error.hint().empty() ? "" : " ", hint));
-  return ToStatus(error, failure.code());
-}
-
 const std::string& GpuWarning() { return *gpu_warning; }
 
 at::Device UseDevice(const std::string& name) {

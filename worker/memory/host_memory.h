@@ -1,5 +1,5 @@
 // This file allocates host buffers for state that is copied off a device: offloaded weights, and
-// snapshots for checkpoints.
+// the staging buffers of snapshots.
 #pragma once
 
 #include <cstddef>

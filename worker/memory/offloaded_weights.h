@@ -1,11 +1,12 @@
 // OffloadedWeights can keep weights in host memory, and copy them to their device only while they
-// are in use.
+// are in use. It also guards them with checksums while they should not change.
 #pragma once
 
 #include <memory>
 #include <optional>
 
 #include "worker/memory/host_memory.h"
+#include "worker/memory/weight_checksums.h"
 
 namespace rankherd {
 
@@ -40,12 +41,24 @@ class OffloadedWeights {
   // Returns the weights without fetching them. Unless a Lease is held, their buffers may have no
   // storage.
   const Weights& weights() const { return weights_; }
+  // Returns the copy of the weights that lasts, which with offload is the one on the host.
+  const Weights& at_rest() const { return on_host_ ? *on_host_ : weights_; }
+
+  // Call Unseal() before changing the weights, and Seal() once they have been written back.
+  void Seal() { checksums_.emplace(at_rest()); }
+  void Unseal() { checksums_.reset(); }
+  const std::optional<WeightChecksums>& checksums() const { return checksums_; }
+  // Returns SILENT_CORRUPTION if the weights are sealed and have changed.
+  absl::Status Verify() const {
+    return checksums_ ? checksums_->Verify(at_rest()) : absl::OkStatus();
+  }
 
  private:
   void Offload();
 
   Weights weights_;
   std::optional<Weights> on_host_;
+  std::optional<WeightChecksums> checksums_;
   int leases_ = 0;
 };
 

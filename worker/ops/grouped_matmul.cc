@@ -76,7 +76,7 @@ bool HasGroupedGemm(const at::Tensor& like, std::initializer_list<int64_t> sizes
 }
 
 Runs::Runs(const at::Tensor& lengths, std::optional<int64_t> rows)
-    : ends_(lengths.cumsum(0, at::kInt)), is_empty_(lengths.eq(0).view({-1, 1, 1})) {
+    : ends_(lengths.cumsum(0, at::kInt)), on_device_(lengths) {
   if (rows) is_unused_ = (at::arange(*rows, ends_.options()) >= ends_[-1]).unsqueeze(1);
 }
 
@@ -95,7 +95,7 @@ at::Tensor Runs::ClearUnusedRows(const at::Tensor& rows) const {
 }
 
 at::Tensor Runs::ClearEmptyRuns(const at::Tensor& matrices) const {
-  return matrices.masked_fill_(is_empty_, 0);
+  return matrices.masked_fill_(on_device_.eq(0).view({-1, 1, 1}), 0);
 }
 
 at::Tensor GroupedLinear(const Operand& x, const at::Tensor& weights, const Runs& runs) {

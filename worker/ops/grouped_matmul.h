@@ -23,10 +23,14 @@ class Runs {
   // `lengths` is on the matrix's device. If the runs may not cover the matrix, `rows` gives its
   // number of rows.
   explicit Runs(const at::Tensor& lengths, std::optional<int64_t> rows = {});
+  // This is for a caller that has already copied `lengths` to the host.
+  Runs(const at::Tensor& lengths, std::vector<int64_t> on_host) : Runs(lengths) {
+    *lengths_ = std::move(on_host);
+  }
 
   int64_t count() const { return ends_.size(0); }
   const at::Tensor& ends() const { return ends_; }
-  // The first call makes the host wait for the device.
+  // The first call makes the host wait for the device, unless the lengths were given.
   const std::vector<int64_t>& lengths() const;
 
   // These two clear what a grouped GEMM leaves unwritten: the rows after the last run, and the
@@ -36,7 +40,7 @@ class Runs {
 
  private:
   at::Tensor ends_;
-  at::Tensor is_empty_;
+  at::Tensor on_device_;
   at::Tensor is_unused_;
   std::shared_ptr<std::vector<int64_t>> lengths_ = std::make_shared<std::vector<int64_t>>();
 };

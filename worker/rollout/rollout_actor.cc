@@ -45,10 +45,17 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
     RH_ASSIGN(const auto folder, LocalModelFolder(config.model()));
     RH_ASSIGN(const ModelConfig model, ReadTrainedConfig(folder, config.model()));
     const auto options = at::TensorOptions(device).dtype(ComputeType(config.model()));
-    rollout->weights_ = rollout->received_ = std::make_shared<OffloadedWeights>(
-        Weights::Zeros(WeightLayout(model, Partition::OfWeights(mesh.shape), mesh.rank), options));
-    // A weight sync carries only the weights that are trained.
-    RH_TRY(LoadFrozen(rollout->received_->weights(), folder));
+    if (const std::any inherited = context.inheritance(); inherited.has_value()) {
+      // The job may use the samples that these weights gave before it was restarted.
+      rollout->received_ = std::any_cast<std::shared_ptr<OffloadedWeights>>(inherited);
+      RH_TRY(rollout->received_->Verify());
+    } else {
+      rollout->received_ = std::make_shared<OffloadedWeights>(Weights::Zeros(
+          WeightLayout(model, Partition::OfWeights(mesh.shape), mesh.rank), options));
+      // A weight sync carries only the weights that are trained.
+      RH_TRY(LoadFrozen(rollout->received_->weights(), folder));
+    }
+    rollout->weights_ = rollout->received_;
     rollout->sync_.emplace(context, config.sync(), model, options);
   }
   if (rollout->weights_ == nullptr)
@@ -66,12 +73,15 @@ absl::StatusOr<wire::MemoryUse> RolloutActor::LoadWeights(const wire::WeightVers
   if (policy_weights_ != nullptr)
     RH_TRY(RequireVersion(policy_weights_->weights(), wanted.version()));
   if (sync_) {
+    RH_TRY(Check({}));
+    received_->Unseal();
     const OffloadedWeights::Lease received = received_->Fetch();
     received->version = -1;
     sync_->group().ArmDrills(wanted.drills(), mesh_.rank);
     RH_TRY(policy_weights_ != nullptr ? sync_->Run(&*policy_weights_->Fetch(), &*received)
                                       : sync_->Run(nullptr, &*received));
     received->version = wanted.version();
+    received_->Seal();
   }
   return memory.Read();
 }
@@ -81,12 +91,20 @@ absl::StatusOr<wire::StepReply> RolloutActor::Step(const wire::StepRequest& requ
     return absl::FailedPreconditionError("this rank holds no complete version of the weights");
   const MemoryMeter memory(mesh_.device);
   mesh_.RunDrills(request.drills());
+  if (BeginDrill(request.drills(), mesh_.rank, wire::Drill::CORRUPT))
+    CorruptOneWeight(weights_->at_rest());
+  is_unchecked_ = received_ != nullptr;
   // NOLINTNEXTLINE(modernize-make-unique): a Lease cannot be moved.
   if (lease_ == nullptr) lease_.reset(new OffloadedWeights::Lease(weights_->Fetch()));
   wire::StepReply reply = engine_->Step(request);
   if (mesh_.tensor.rank() > 0) reply.Clear();
   *reply.mutable_memory() = memory.Read();
   return reply;
+}
+
+absl::StatusOr<wire::Nothing> RolloutActor::Check(const wire::Nothing& nothing) {
+  if (std::exchange(is_unchecked_, false)) RH_TRY(received_->Verify());
+  return nothing;
 }
 
 absl::StatusOr<wire::Nothing> RolloutActor::Release(const wire::Nothing& nothing) {

@@ -23,6 +23,9 @@ class RolloutActor final : public Actor {
   absl::StatusOr<wire::MemoryUse> LoadWeights(const wire::WeightVersion& wanted);
   absl::StatusOr<wire::StepReply> Step(const wire::StepRequest& request);
   absl::StatusOr<wire::Nothing> Release(const wire::Nothing& nothing);
+  absl::StatusOr<wire::Nothing> Check(const wire::Nothing& nothing);
+
+  std::any Bequeath() override { return received_; }
 
   absl::StatusOr<wire::Trace> Trace(const wire::TraceRequest& request) {
     return SwitchTrace(request.record());
@@ -36,6 +39,8 @@ class RolloutActor final : public Actor {
   // the rollout uses the colocated policy's weights directly.
   std::shared_ptr<OffloadedWeights> received_;
   std::optional<WeightSync> sync_;
+  // Whether `received_` has been used since its checksums were last compared.
+  bool is_unchecked_ = false;
   // The weights to generate with: `received_` if that exists, and otherwise `policy_weights_`.
   std::shared_ptr<OffloadedWeights> weights_;
   // This keeps offloaded weights on the device from the first Step() until Release().

@@ -15,6 +15,7 @@
 #include "worker/memory/memory_meter.h"
 #include "worker/trained/loss.h"
 #include "worker/trained/objectives.h"
+#include "absl/time/clock.h"
 
 namespace rankherd {
 namespace {
@@ -75,10 +76,13 @@ absl::StatusOr<std::unique_ptr<TrainedActor>> TrainedActor::CreateWith(
   std::shared_ptr<TrainedState> state;
   if (const std::any inherited = context.inheritance(); inherited.has_value()) {
     state = std::any_cast<std::shared_ptr<TrainedState>>(inherited);
+    // The driver looks for snapshots next, and should find the one that was being taken.
+    state->snapshotter().AwaitCopy();
+    RH_TRY(state->Verify());
   } else {
     RH_ASSIGN(state, TrainedState::Load(folder, config, mesh, std::move(pinner)));
+    if (!config.will_restore()) state->Publish(mesh);
   }
-  state->Publish(mesh);
   std::unique_ptr<TrainedActor> policy(
       new TrainedActor(config, folder, std::move(mesh), std::move(state)));
   if (config.has_sync()) {
@@ -97,7 +101,14 @@ TrainedActor::TrainedActor(const wire::TrainedConfig& config, std::filesystem::p
       mesh_(std::move(mesh)),
       state_(std::move(state)),
       gradients_(state_->master().layout->config, mesh_) {
+  *label_.mutable_mesh() = config.mesh();
+  *label_.mutable_model() = config.model();
   if (offload_) gradients_.Release();
+}
+
+std::any TrainedActor::Bequeath() {
+  state_->snapshotter().Abandon();
+  return state_;
 }
 
 absl::StatusOr<wire::LogProbs> TrainedActor::LogProbs(const wire::LogProbsRequest& request) {
@@ -118,6 +129,8 @@ absl::StatusOr<wire::BackwardReply> TrainedActor::Backward(const wire::BackwardR
   RH_TRY(ObjectiveNamed(request.objective()));
   const MemoryMeter memory(mesh_.device);
   mesh_.RunDrills(request.drills());
+  if (BeginDrill(request.drills(), mesh_.rank, wire::Drill::CORRUPT))
+    CorruptOneWeight(state_->compute()->at_rest());
   const bool inject_nan = BeginDrill(request.drills(), mesh_.rank, wire::Drill::NON_FINITE);
   const OffloadedWeights::Lease lease = state_->compute()->Fetch();
   const Weights& weights = *lease;
@@ -179,12 +192,19 @@ absl::StatusOr<wire::UpdateReply> TrainedActor::Update(const wire::UpdateRequest
   }
   const MemoryMeter memory(mesh_.device);
   has_gradient_ = false;
+  const absl::Time before = absl::Now();
+  state_->snapshotter().AwaitCopy();
+  last_update_.set_snapshot_wait_seconds(absl::ToDoubleSeconds(absl::Now() - before));
+  // The other ranks wait for this one in the norm's all-reduce, so none applies a tainted gradient.
+  RH_TRY(state_->Verify());
   // Every rank has the same norm, so all of them skip a non-finite update together.
   last_update_.set_grad_norm(gradients_.Norm());
   last_update_.set_skipped(!std::isfinite(last_update_.grad_norm()));
   state_->Update(gradients_.sum(), last_update_.grad_norm(), target.has_lr() ? target.lr() : lr_);
   if (offload_) gradients_.Release();
   state_->Publish(mesh_);
+  if (auto disagreement = state_->CompareWithReplicas(mesh_))
+    *last_update_.mutable_disagreement() = *std::move(disagreement);
   last_update_.set_unpinned(state_->host().shortfall().message());
   last_update_.set_gpu_warning(GpuWarning());
   *last_update_.mutable_memory() = memory.Read();
@@ -205,6 +225,7 @@ absl::StatusOr<wire::MemoryUse> TrainedActor::SendWeights(const wire::WeightVers
 absl::StatusOr<wire::ExportReply> TrainedActor::Export(const wire::ExportRequest& request) {
   if (request.gradient() && !has_gradient_)
     return absl::FailedPreconditionError("there is no gradient to export");
+  RH_TRY(state_->Verify());
   const absl::StatusOr<std::vector<fs::path>> set_aside = ExportModel(
       request.gradient() ? gradients_.sum() : state_->master(), mesh_.all, mesh_.device,
       {.descriptions = request.descriptions().empty() ? folder_ : fs::path(request.descriptions()),
@@ -243,28 +264,28 @@ absl::StatusOr<wire::VerifyReply> TrainedActor::Verify(const wire::VerifyRequest
   return reply;
 }
 
-absl::StatusOr<wire::Nothing> TrainedActor::Restore(const wire::RestoreRequest& request) {
+absl::StatusOr<wire::RestoreReply> TrainedActor::Restore(const wire::RestoreRequest& request) {
   has_gradient_ = false;
-  const absl::Status status =
-      request.folder().empty() ? state_->Reload(folder_) : state_->Restore(request);
-  if (!status.ok()) return RunFolderFailure(status);
+  wire::RestoreReply reply;
+  if (request.from_snapshot()) {
+    RH_ASSIGN(reply, state_->RestoreSnapshot(mesh_, request));
+    if (state_->master().version < 0) return reply;
+  } else {
+    const absl::Status status =
+        request.folder().empty() ? state_->Reload(folder_) : state_->Restore(request);
+    if (!status.ok()) return RunFolderFailure(status);
+  }
   state_->Publish(mesh_);
-  return wire::Nothing();
+  return reply;
 }
 
-absl::StatusOr<wire::Nothing> TrainedActor::Commit(const stored::Checkpoint& step) {
-  state_->Commit(step);
-  return wire::Nothing();
+void TrainedActor::Commit(const wire::CommitRequest& request,
+                          const Responder<wire::CommitReply>& responder) {
+  state_->Commit(request, label_, responder);
 }
 
 absl::StatusOr<wire::HeldState> TrainedActor::Held(const wire::Nothing& /*request*/) {
   return state_->Describe();
-}
-
-absl::StatusOr<wire::Nothing> TrainedActor::Refill(const wire::RefillRequest& request) {
-  RH_TRY(state_->Refill(mesh_, request));
-  state_->Publish(mesh_);
-  return wire::Nothing();
 }
 
 }  // namespace rankherd

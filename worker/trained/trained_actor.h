@@ -32,18 +32,17 @@ class TrainedActor final : public Actor, public WeightSource {
   absl::StatusOr<wire::SaveStarted> Save(const wire::SaveRequest& request);
   absl::StatusOr<wire::SaveProgress> SaveProgress(const wire::Nothing& request);
   absl::StatusOr<wire::VerifyReply> Verify(const wire::VerifyRequest& request);
-  absl::StatusOr<wire::Nothing> Restore(const wire::RestoreRequest& request);
+  absl::StatusOr<wire::RestoreReply> Restore(const wire::RestoreRequest& request);
 
-  absl::StatusOr<wire::Nothing> Commit(const stored::Checkpoint& step);
+  void Commit(const wire::CommitRequest& request, const Responder<wire::CommitReply>& responder);
   absl::StatusOr<wire::HeldState> Held(const wire::Nothing& request);
-  absl::StatusOr<wire::Nothing> Refill(const wire::RefillRequest& request);
 
   absl::StatusOr<wire::Trace> Trace(const wire::TraceRequest& request) {
     return SwitchTrace(request.record());
   }
 
   std::shared_ptr<OffloadedWeights> SharedWeights() const override { return state_->compute(); }
-  std::any Bequeath() override { return state_; }
+  std::any Bequeath() override;
 
  private:
   TrainedActor(const wire::TrainedConfig& config, std::filesystem::path folder, DeviceMesh mesh,
@@ -53,6 +52,8 @@ class TrainedActor final : public Actor, public WeightSource {
   const bool offload_;
   const double lr_;
   const std::filesystem::path folder_;
+  // The part of a snapshot's label that is the same in every step.
+  wire::ShardLabel label_;
   const DeviceMesh mesh_;
   const std::shared_ptr<TrainedState> state_;
   GradientSum gradients_;

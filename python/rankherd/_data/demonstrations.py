@@ -9,7 +9,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from rankherd._data.chat_template import ChatTemplate
 from rankherd._data.columns import Columns, Messages
@@ -61,6 +61,8 @@ class DemonstrationSet:
     Its attributes and methods mean the same as those of PromptSet.
     """
 
+    RESULTS: ClassVar[tuple[str, ...]] = ("overlong", "longest")
+
     def __init__(self, tokenizer: Tokenizer, data: dict[str, Any], limits: Limits) -> None:
         self._tokenizer = tokenizer
         self._data = data
@@ -68,7 +70,7 @@ class DemonstrationSet:
         self._limit: int = data["max_prompt_tokens"]
         self._columns = SftColumns(data, Columns(data, "none", reads_images=True))
         self._template = ChatTemplate.of_job(tokenizer, data)
-        self._rows = Spool(block=16)
+        self.rows = Spool(block=16)
         self.own_template = self._template.own_source()
         self.notices: list[str] = []
         self.checksum = 0
@@ -76,7 +78,7 @@ class DemonstrationSet:
         self.longest = 0
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def read(self, paths: list[Path], report: Callable[[str], None]) -> None:
         key = self._data["prompt_key"]
@@ -84,14 +86,14 @@ class DemonstrationSet:
         reported = time.monotonic()
         for number, row in enumerate(rows):
             if sequences := self._sequences_of(row):
-                self._rows.append((number, sequences))
+                self.rows.append((number, sequences))
                 self.longest = max(self.longest, *(len(one.tokens) for one in sequences))
             if time.monotonic() - reported >= REPORT_SECONDS:
                 reported = time.monotonic()
                 report(f"tokenizing the data, at {row.place}")
 
     def get(self, index: int) -> dict[str, Any]:
-        number, sequences = self._rows[index]
+        number, sequences = self.rows[index]
         found = [{"tokens": list(one.tokens), "trained": one.trained} for one in sequences]
         return {"row": number, "demonstrations": found}
 

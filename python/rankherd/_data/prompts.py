@@ -8,7 +8,7 @@ import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from rankherd._data.chat_template import ChatTemplate
 from rankherd._data.columns import IMAGE_MARK, Columns, Messages, as_text, check_single_turn
@@ -52,6 +52,8 @@ class PromptSet:
     `data` is the job's `data` section. `images` is None if the model reads only text.
     """
 
+    RESULTS: ClassVar[tuple[str, ...]] = ("column_names", "notices", "checksum", "has_answers", "overlong", "longest")
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -71,7 +73,7 @@ class PromptSet:
         self._all_tokens_fit = tokenizer.size() <= limits.vocab_size
         self._overhead_by_roles: dict[tuple[str, ...], int] = {}
         self.column_names: dict[str, Any] = {}
-        self._rows = Spool(block=1 if images else 64)
+        self.rows = Spool(block=1 if images else 64)
         self._rows_read = 0
         self.notices: list[str] = []
         self.checksum = 0
@@ -85,7 +87,7 @@ class PromptSet:
         """
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def read(self, paths: list[Path], report: Callable[[str], None], trains: bool) -> None:
         row, marked, has_images = None, None, False
@@ -105,7 +107,7 @@ class PromptSet:
             elif trains and not self.notices:
                 self.notices += filter(None, [self._columns.explain_unread_image(row)])
             if self._surely_fits(row, prompt) or self._admits(row, prompt):
-                self._rows.append((self._rows_read, *row))
+                self.rows.append((self._rows_read, *row))
             if len(self.column_names) < _MAX_COLUMNS:
                 self.column_names.update(row.fields)
             self._rows_read += 1
@@ -120,7 +122,7 @@ class PromptSet:
             self.notices.append(f"{marked.place} has no image, so its {IMAGE_MARK} stays text")
 
     def get(self, index: int) -> dict[str, Any]:
-        number, *stored = self._rows[index]
+        number, *stored = self.rows[index]
         row = Row(*stored)
         prompt = self._columns.prompt(row)
         grids: list[Grid] = []

@@ -2,9 +2,10 @@
 
 import os
 import pickle
+import shutil
 import tempfile
 from array import array
-from typing import Any
+from typing import IO, Any
 
 from rankherd._hosts.channel import InputError
 
@@ -43,3 +44,17 @@ class Spool:
         except RecursionError as error:
             raise InputError("a row of the data is nested too deep") from error
         self._tail = []
+
+    def size(self) -> int:
+        return self._ends[-1]
+
+    def save(self, file: IO[bytes]) -> None:
+        pickle.dump((self._ends, self._tail), file)
+        self._file.seek(0)
+        shutil.copyfileobj(self._file, file)
+
+    def load(self, file: IO[bytes]) -> None:
+        """Fills an empty spool from the rest of `file`, which save() has written."""
+        self._ends, self._tail = pickle.load(file)
+        shutil.copyfileobj(file, self._file)
+        self._file.flush()

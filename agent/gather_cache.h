@@ -1,0 +1,46 @@
+// GatherCache holds the results of large bootstrap all-gathers until their job ends. The controller sends such
+// a result to one agent only, and the other agents fetch it from each other along a tree.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <tuple>
+
+#include "absl/synchronization/mutex.h"
+#include "rankherd/wire/agent.pb.h"
+
+namespace rankherd {
+
+// This class is thread-safe.
+class GatherCache {
+ public:
+  void Add(const wire::GatherId& id, const wire::Gathered& data) {
+    const absl::MutexLock lock(mutex_);
+    results_[KeyOf(id)] = std::make_shared<const wire::Gathered>(data);
+  }
+
+  // Returns null if the result has not arrived within `timeout`.
+  std::shared_ptr<const wire::Gathered> Await(const wire::GatherId& id, absl::Duration timeout) {
+    const absl::MutexLock lock(mutex_);
+    const auto has_arrived = [results = &results_, key = KeyOf(id)] {
+      return results->contains(key);
+    };
+    if (!mutex_.AwaitWithTimeout(absl::Condition(&has_arrived), timeout)) return nullptr;
+    return results_.at(KeyOf(id));
+  }
+
+  void Forget(const std::string& job) {
+    const absl::MutexLock lock(mutex_);
+    std::erase_if(results_, [&](const auto& entry) { return std::get<0>(entry.first) == job; });
+  }
+
+ private:
+  using Key = std::tuple<std::string, int64_t, int64_t>;
+  static Key KeyOf(const wire::GatherId& id) { return {id.job(), id.epoch(), id.round()}; }
+
+  absl::Mutex mutex_;
+  std::map<Key, std::shared_ptr<const wire::Gathered>> results_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace rankherd

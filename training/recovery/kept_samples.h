@@ -1,0 +1,57 @@
+// KeptSamples keeps the completions and the scores of the steps that are under way, so that the
+// driver that takes over after a fault need not generate or score them again.
+//
+// A result is stored under a digest of its request, in the file samples/STEP.ATTEMPT of the job's own
+// folder. The files are written in the background and never synced, and a write may fail: a result
+// that is missing is only computed again.
+#pragma once
+
+#include <initializer_list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "common/file.h"
+#include "common/mailbox.h"
+#include "rankherd/wire/kept_samples.pb.h"
+
+namespace rankherd {
+
+// Only Keep() is thread-safe.
+class KeptSamples {
+ public:
+  // Removes all results, for a job that may have computed them wrongly.
+  static absl::Status Discard(const fs::path& job_folder);
+  static std::string KeyOf(std::initializer_list<std::string_view> request);
+
+  // Reads what earlier drivers kept for `next_step`, and for the `staleness` steps before it, whose
+  // requests may still be needed. It removes the results of later steps, which came from weights that
+  // the job no longer has.
+  KeptSamples(const fs::path& job_folder, int attempt, int next_step, int staleness);
+  ~KeptSamples() { writes_->Close(); }
+
+  // These two see only the results of earlier drivers, and each result is given out once.
+  const wire::KeptResult* Peek(const std::string& key) const;
+  std::optional<wire::KeptResult> Take(const std::string& key);
+
+  void Keep(int step, wire::KeptResult result) const { writes_->Push({step, std::move(result)}); }
+  // Forgets the results that no driver could need once `step` has begun.
+  void BeginStep(int step);
+
+ private:
+  struct Write {
+    int step;
+    // If this is unset, the files of the steps before `step` are to be removed.
+    std::optional<wire::KeptResult> result;
+  };
+
+  static void WriteAll(const fs::path& folder, int attempt, Mailbox<Write>& writes);
+
+  const int first_step_;
+  const int staleness_;
+  std::multimap<std::string, wire::KeptResult> earlier_;
+  const std::shared_ptr<Mailbox<Write>> writes_ = std::make_shared<Mailbox<Write>>();
+};
+
+}  // namespace rankherd

@@ -1,0 +1,87 @@
+#include "training/recovery/snapshot_catalog.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "common/parallel.h"
+#include "common/status.h"
+#include "rankherd/progress.h"
+#include "runtime/agent_link.h"
+#include "storage/snapshot.h"
+
+namespace rankherd {
+namespace {
+
+constexpr int kAgentsAtOnce = 32;
+
+absl::Status AskEachAgent(const wire::Whereabouts& where,
+                          absl::FunctionRef<absl::Status(int, const AgentClient&)> ask) {
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "asking the job's agents about its snapshots");
+  return ForEachInParallel(where.agents_size(), kAgentsAtOnce, [&](int64_t index, int /*lane*/) {
+    const auto agent = static_cast<int>(index);
+    return ask(agent, AgentLink::Current()->ClientOf(where.agents(agent)));
+  });
+}
+
+bool IsComplete(const Snapshot& snapshot) {
+  const auto is_whole = [](const auto& role) {
+    return std::ranges::all_of(role.second, &wire::StoredShard::has_label);
+  };
+  return std::ssize(snapshot.roles) == 1 + snapshot.step.state().roles_size() &&
+         std::ranges::all_of(snapshot.roles, is_whole);
+}
+
+}  // namespace
+
+absl::StatusOr<SnapshotCatalog> SnapshotCatalog::Gather(bool lenient) {
+  AgentLink& link = *AgentLink::Current();
+  wire::Request request;
+  request.set_locate(true);
+  RH_ASSIGN(const wire::Response response, link.Ask(request));
+  SnapshotCatalog catalog = {response.whereabouts(), {}};
+  catalog.lists.resize(catalog.where.agents_size());
+  RH_TRY(AskEachAgent(catalog.where, [&](int index, const AgentClient& agent) {
+    absl::StatusOr<wire::ShardList> list = agent.List(link.assignment().job());
+    if (!list.ok()) return lenient ? absl::OkStatus() : list.status();
+    catalog.lists[index] = *std::move(list);
+    return absl::OkStatus();
+  }));
+  return catalog;
+}
+
+std::optional<Snapshot> SnapshotCatalog::NewestComplete() const {
+  std::map<int64_t, Snapshot> snapshots;
+  for (int agent = 0; agent < std::ssize(lists); ++agent) {
+    for (const wire::SealedShard& sealed : lists[agent].shards()) {
+      Snapshot& snapshot = snapshots[sealed.buffer().snapshot()];
+      snapshot.number = sealed.buffer().snapshot();
+      wire::ShardLabel label;
+      if (!label.ParseFromString(sealed.label()) ||
+          (!snapshot.step.has_state() && !snapshot.step.ParseFromString(sealed.step())))
+        continue;
+      std::vector<wire::StoredShard>& shards = snapshot.roles[label.mesh().role()];
+      shards.resize(Mesh::Of(label.mesh().parallel()).ranks());
+      wire::StoredShard& shard = shards.at(label.rank());
+      *shard.mutable_label() = std::move(label);
+      wire::StoredShard::Copy& copy = *shard.add_copies();
+      *copy.mutable_agent() = where.agents(agent);
+      *copy.mutable_buffer() = sealed.buffer();
+    }
+  }
+  for (auto& [number, snapshot] : std::views::reverse(snapshots)) {
+    if (IsComplete(snapshot)) return std::move(snapshot);
+  }
+  return std::nullopt;
+}
+
+absl::Status SnapshotCatalog::KeepOnly(int64_t number) const {
+  const wire::Assignment& driver = AgentLink::Current()->assignment();
+  wire::KeepSnapshot request;
+  request.set_job(driver.job());
+  request.set_snapshot(number);
+  request.set_next(FirstSnapshotOf(driver.attempt()));
+  return AskEachAgent(where,
+                      [&](int /*index*/, const AgentClient& agent) { return agent.Keep(request); });
+}
+
+}  // namespace rankherd
