@@ -21,7 +21,8 @@ struct Rollout {
   static constexpr Method<Rollout, wire::StepRequest, wire::StepReply> kStep{"generate"};
   // Frees the KV cache, and lets offloaded weights leave the device, until the next kStep.
   static constexpr Method<Rollout, wire::Nothing, wire::Nothing> kRelease{"release"};
-  // Returns SILENT_CORRUPTION if the rollout's own copy of the weights has changed since it arrived.
+  // Returns SILENT_CORRUPTION if the rollout's own copy of the weights has changed since it
+  // arrived.
   static constexpr Method<Rollout, wire::Nothing, wire::Nothing> kCheck{"check"};
   static constexpr Method<Rollout, wire::TraceRequest, wire::Trace> kTrace{"trace"};
 };

@@ -46,9 +46,10 @@ struct TrainedModel {
   static constexpr Method<TrainedModel, wire::RestoreRequest, wire::RestoreReply> kRestore{
       "restore"};
 
-  // Records that a step has finished, and takes its snapshot in the background. The reply comes when
-  // the snapshot is stored, and later calls do not wait for it. A rank keeps the record and its
-  // training state when its worker is reset for a recovery, and kHeld reports what it still has.
+  // Records that a step has finished, and takes its snapshot in the background. The reply comes
+  // when the snapshot is stored, and later calls do not wait for it. A rank keeps the record and
+  // its training state when its worker is reset for a recovery, and kHeld reports what it still
+  // has.
   static constexpr Method<TrainedModel, wire::CommitRequest, wire::CommitReply> kCommit{"commit"};
   static constexpr Method<TrainedModel, wire::Nothing, wire::HeldState> kHeld{"held"};
 

@@ -49,7 +49,7 @@ class AgentServer::Listener final : public wire::Agent::Service {
                     wire::ShardBytes* reply) override {
     return Serve(context, [&] { return Into(reply, snapshots_.Read(*request)); });
   }
-  grpc::Status Keep(Context* context, const wire::KeepSnapshot* request,
+  grpc::Status Keep(Context* context, const wire::KeepSnapshots* request,
                     Empty* /*reply*/) override {
     return Serve(context, [&] {
       snapshots_.Keep(*request);

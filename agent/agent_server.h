@@ -1,5 +1,5 @@
-// AgentServer serves an agent's snapshots and bootstrap data over gRPC. It listens where the agent's
-// workers do, with the same token and the same TLS identity.
+// AgentServer serves an agent's snapshots and bootstrap data over gRPC. It listens where the
+// agent's workers do, with the same token and the same TLS identity.
 #pragma once
 
 #include <map>

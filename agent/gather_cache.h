@@ -1,5 +1,5 @@
-// GatherCache holds the results of large bootstrap all-gathers until their job ends. The controller sends such
-// a result to one agent only, and the other agents fetch it from each other along a tree.
+// GatherCache holds the results of large bootstrap all-gathers for a while. The controller sends
+// such a result to one agent only, and the other agents fetch it from each other along a tree.
 #pragma once
 
 #include <map>
@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
 #include "rankherd/wire/agent.pb.h"
 
 namespace rankherd {
@@ -17,7 +18,9 @@ class GatherCache {
  public:
   void Add(const wire::GatherId& id, const wire::Gathered& data) {
     const absl::MutexLock lock(mutex_);
-    results_[KeyOf(id)] = std::make_shared<const wire::Gathered>(data);
+    const absl::Time now = absl::Now();
+    std::erase_if(results_, [&](const auto& entry) { return now - entry.second.added > kKeptFor; });
+    results_[KeyOf(id)] = {std::make_shared<const wire::Gathered>(data), now};
   }
 
   // Returns null if the result has not arrived within `timeout`.
@@ -27,7 +30,7 @@ class GatherCache {
       return results->contains(key);
     };
     if (!mutex_.AwaitWithTimeout(absl::Condition(&has_arrived), timeout)) return nullptr;
-    return results_.at(KeyOf(id));
+    return results_.at(KeyOf(id)).data;
   }
 
   void Forget(const std::string& job) {
@@ -36,11 +39,17 @@ class GatherCache {
   }
 
  private:
+  static constexpr absl::Duration kKeptFor = absl::Minutes(15);
+
+  struct Result {
+    std::shared_ptr<const wire::Gathered> data;
+    absl::Time added;
+  };
   using Key = std::tuple<std::string, int64_t, int64_t>;
   static Key KeyOf(const wire::GatherId& id) { return {id.job(), id.epoch(), id.round()}; }
 
   absl::Mutex mutex_;
-  std::map<Key, std::shared_ptr<const wire::Gathered>> results_ ABSL_GUARDED_BY(mutex_);
+  std::map<Key, Result> results_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rankherd

@@ -7,12 +7,16 @@
 #include <set>
 #include <thread>
 
+#include "absl/algorithm/container.h"
 #include "common/os/memory_limit.h"
 #include "common/rpc/agent_client.h"
 #include "common/status.h"
 
 namespace rankherd {
 namespace {
+
+// A buffer is freed once this many snapshots have done without it.
+constexpr int64_t kMostIdleSnapshots = 4;
 
 bool IsUnlocked(const File& file) { return file.TryLock() && flock(file.fd(), LOCK_UN) == 0; }
 
@@ -44,17 +48,16 @@ absl::StatusOr<wire::ShardBuffer> SnapshotStore::Begin(const wire::BeginShard& r
   std::list<Buffer> surplus;
   for (auto next = buffers.begin(); next != buffers.end();) {
     const auto buffer = next++;
-    if (buffer->snapshot == request.snapshot() || buffer->snapshot == request.complete() ||
-        !IsUnlocked(buffer->file))
+    if (buffer->snapshot == request.snapshot() ||
+        absl::c_contains(request.kept(), buffer->snapshot) || !IsUnlocked(buffer->file))
       continue;
-    // An earlier driver's buffers are left over if the shards' size has changed, or if two
-    // snapshots have done without them.
-    const bool is_old = buffer->snapshot < first_snapshot;
-    if (buffer->bytes == request.bytes() && chosen == buffers.end()) {
-      chosen = buffer;
-    } else if (is_old &&
-               (buffer->bytes != request.bytes() || request.snapshot() > first_snapshot + 1)) {
+    const bool fits = buffer->bytes == request.bytes();
+    const bool is_of_earlier_layout = !fits && buffer->snapshot < first_snapshot;
+    if (is_of_earlier_layout ||
+        request.snapshot() - std::max(buffer->snapshot, first_snapshot) > kMostIdleSnapshots) {
       surplus.splice(surplus.end(), buffers, buffer);
+    } else if (fits && (chosen == buffers.end() || buffer->snapshot > chosen->snapshot)) {
+      chosen = buffer;
     }
   }
   FreeInBackground(std::move(surplus));
@@ -124,16 +127,16 @@ absl::StatusOr<wire::ShardBytes> SnapshotStore::Read(const wire::ShardBytes& req
   return reply;
 }
 
-void SnapshotStore::Keep(const wire::KeepSnapshot& request) {
+void SnapshotStore::Keep(const wire::KeepSnapshots& request) {
   const absl::MutexLock lock(mutex_);
   const auto found = jobs_.find(request.job());
   if (found == jobs_.end() || request.next() < found->second.first_snapshot) return;
   auto& [buffers, first_snapshot] = found->second;
   first_snapshot = request.next();
   for (Buffer& buffer : buffers) {
-    if (buffer.snapshot != request.snapshot()) buffer.sealed.reset();
+    if (!absl::c_contains(request.kept(), buffer.snapshot)) buffer.sealed.reset();
   }
-  if (request.snapshot() == 0) FreeInBackground(std::exchange(buffers, {}));
+  if (request.kept().empty()) FreeInBackground(std::exchange(buffers, {}));
 }
 
 }  // namespace rankherd

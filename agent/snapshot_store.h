@@ -2,8 +2,9 @@
 // workers that wrote them.
 //
 // Each shard is an in-memory file without a name, so the kernel frees it if the agent dies. A job's
-// files are reused from one snapshot to the next. A file is never reused while it belongs to the
-// newest complete snapshot, or while some process holds a lock on it, as a checkpoint's writer does.
+// files are reused from one snapshot to the next. A file is never reused while it belongs to a
+// snapshot that the job could go back to, or while some process holds a lock on it, as a
+// checkpoint's writer does.
 #pragma once
 
 #include <list>
@@ -30,7 +31,7 @@ class SnapshotStore {
   absl::Status Seal(const wire::SealedShard& shard);
   wire::ShardList List(const std::string& job);
   absl::StatusOr<wire::ShardBytes> Read(const wire::ShardBytes& request);
-  void Keep(const wire::KeepSnapshot& request);
+  void Keep(const wire::KeepSnapshots& request);
 
  private:
   struct Buffer {

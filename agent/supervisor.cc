@@ -4,9 +4,9 @@
 
 #include "agent/reachability.h"
 #include "common/log.h"
-#include "common/text.h"
 #include "common/rpc/agent_client.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace rankherd {
 namespace {

@@ -8,10 +8,10 @@
 #include <memory>
 #include <string>
 
+#include "agent/agent_server.h"
 #include "agent/gpu_leak_checker.h"
 #include "agent/inspector.h"
 #include "agent/supervised_process.h"
-#include "agent/agent_server.h"
 
 namespace rankherd {
 

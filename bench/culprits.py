@@ -36,7 +36,11 @@ class Job:
         self._product, self._dice = product, dice
         self._cluster = Cluster(product, slots=2)
         self._drills = [
-            (dice.choices(list(DRILLS), [5, 1])[0], dice.choice(["policy", "reference", "rollout"]), rank)
+            (
+                dice.choices(list(DRILLS), [5, 1])[0],
+                dice.choice(["policy", "reference", "rollout"]),
+                rank,
+            )
             for rank in dice.sample(range(4), 4)
         ]
         flags = [
@@ -58,7 +62,13 @@ class Job:
     def _new_errors(self) -> list[Any]:
         """Waits until the job has recovered and finished another step."""
         errors = self._product.out / "errors.jsonl"
-        wait_for(lambda: self._status() and errors.exists() and len(self._product.errors()) > self._errors_seen)
+        wait_for(
+            lambda: (
+                self._status()
+                and errors.exists()
+                and len(self._product.errors()) > self._errors_seen
+            )
+        )
         wait_for(lambda: self._status() and all("recovery" in e for e in self._product.errors()))
         self._await_a_step(self._product.errors()[-1]["recovery"].get("step", 0))
         found = self._product.errors()[self._errors_seen :]

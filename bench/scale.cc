@@ -1,6 +1,6 @@
 // One real controller, with its database, under 2,000 simulated nodes with 16,384 actors; the time
-// that 4,096 ranks take to build their groups; and the memory of an idle controller and agent. Exits
-// 1 if a target is missed.
+// that 4,096 ranks take to build their groups; and the memory of an idle controller and agent.
+// Exits 1 if a target is missed.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -163,8 +163,8 @@ class ScaleBenchmark {
       Await([&] { return cluster_->has_groups.load(); });
       const std::jthread asker([&](const std::stop_token& stop) {
         for (; !stop.stop_requested(); absl::SleepFor(absl::Milliseconds(50))) {
-          longest_status = std::max(
-              longest_status, Milliseconds([&] { met_ &= client.BriefStatus().ok(); }));
+          longest_status =
+              std::max(longest_status, Milliseconds([&] { met_ &= client.BriefStatus().ok(); }));
         }
       });
       for (SimulatedNode* node : nodes_) node->JoinGroups();

@@ -107,7 +107,7 @@ absl::StatusOr<ExitCode> ExplainCommand(const Endpoint& endpoint, const std::str
 absl::StatusOr<ExitCode> StacksCommand(const Endpoint& endpoint, const std::string& job);
 absl::StatusOr<ExitCode> CancelCommand(const Endpoint& endpoint, const std::string& job, bool save);
 absl::StatusOr<ExitCode> DrainCommand(const Endpoint& endpoint, const std::string& node, bool undo,
- bool move,                                      bool wait);
+                                      bool move, bool wait);
 absl::StatusOr<ExitCode> DashboardCommand(const Endpoint& endpoint, const std::string& job);
 
 // Prints the logs of a job's processes. `actor` selects a role or one rank, and if it is empty, all

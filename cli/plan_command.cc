@@ -119,8 +119,8 @@ std::string RenderPlacement(const JobPlan& plan, const Placement& placement) {
 // Returns the host memory that a rank's snapshots take, with their copies on its buddy.
 double SnapshotBytes(const JobPlan& plan, const GangMemory& memory) {
   if (!plan.spec.recovery().snapshots()) return 0;
-  const bool has_buddy = plan.spec.has_resources() &&
-                         plan.spec.resources().slots_per_node() < TotalSlots(plan.spec);
+  const bool has_buddy =
+      plan.spec.has_resources() && plan.spec.resources().slots_per_node() < TotalSlots(plan.spec);
   return kSnapshotGenerations * (has_buddy ? 2 : 1) * memory.shard_bytes;
 }
 

@@ -106,15 +106,16 @@ absl::StatusOr<ExitCode> CancelCommand(const Endpoint& endpoint, const std::stri
 }
 
 absl::StatusOr<ExitCode> DrainCommand(const Endpoint& endpoint, const std::string& node, bool undo,
- bool move,                                      bool wait) {
+                                      bool move, bool wait) {
   RH_ASSIGN(const ControllerClient client, ControllerClient::For(endpoint));
   wire::DrainRequest request;
   request.set_node(node);
   request.set_undo(undo);
   request.set_move(move);
   RH_TRY(client.Drain(request));
-  const char* meaning = move ? ": it gets no new job, and those on it leave after a step if they can"
-                             : ": it gets no new job, and those on it go on";
+  const char* meaning = move
+                            ? ": it gets no new job, and those on it leave after a step if they can"
+                            : ": it gets no new job, and those on it go on";
   Console errors(stderr);
   for (std::string said;; absl::SleepFor(absl::Milliseconds(500))) {
     absl::StatusOr<v1::ClusterStatus> status;
@@ -122,8 +123,7 @@ absl::StatusOr<ExitCode> DrainCommand(const Endpoint& endpoint, const std::strin
     const auto found = std::ranges::find(status->nodes(), node, &v1::NodeStatus::name);
     const std::string state = found == status->nodes().end() ? "LOST" : found->state();
     if (std::exchange(said, state) != state) {
-      std::cout << node << " is " << state
-                << (state == "DRAINING" ? meaning : "") << "\n"
+      std::cout << node << " is " << state << (state == "DRAINING" ? meaning : "") << "\n"
                 << std::flush;
     }
     if (!wait || state != "DRAINING") return ExitCode::kDone;

@@ -4,6 +4,7 @@
 #include <linux/fs.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -15,7 +16,6 @@
 #include "common/rpc/token.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
-#include <sys/mman.h>
 
 namespace rankherd {
 namespace {

@@ -28,8 +28,8 @@ constexpr std::string_view kSchema = R"(
   PRAGMA user_version = %d;
   COMMIT;)";
 
-// The first write upgrades a database, so one that cannot be loaded is left as it is. That write also
-// splits the jobs into their parts; see Restore() in controller/core/records.cc.
+// The first write upgrades a database, so one that cannot be loaded is left as it is. That write
+// also splits the jobs into their parts; see Restore() in controller/core/records.cc.
 constexpr const char* kUpgradeFromFormat1 = R"(
   CREATE TABLE parts (key TEXT PRIMARY KEY, record BLOB NOT NULL);
   PRAGMA user_version = 2;)";
@@ -117,8 +117,8 @@ absl::Status Store::CheckFormat() const {
   if (application != kApplicationId)
     return absl::FailedPreconditionError(path_.string() + " is the database of another program");
   if (format >= 1 && format <= kStateFormat) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat(path_.string(), " has format ", format,
-                                                    ", and this version reads up to ", kStateFormat));
+  return absl::FailedPreconditionError(absl::StrCat(
+      path_.string(), " has format ", format, ", and this version reads up to ", kStateFormat));
 }
 
 absl::Status Store::Failure() const {

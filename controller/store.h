@@ -21,8 +21,8 @@ inline constexpr int kStateFormat = 2;
 class Store {
  public:
   // Opens the database, or creates it with mode 0600 if it does not exist. The first Commit()
-  // upgrades an older format. If an existing file is not a usable database, this returns an error and
-  // leaves the file unchanged.
+  // upgrades an older format. If an existing file is not a usable database, this returns an error
+  // and leaves the file unchanged.
   static absl::StatusOr<Store> Open(const std::filesystem::path& path);
 
   absl::StatusOr<Records> Load() const;

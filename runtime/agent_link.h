@@ -10,8 +10,8 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "common/os/socket_link.h"
-#include "rankherd/wire/control.pb.h"
 #include "common/rpc/agent_client.h"
+#include "rankherd/wire/control.pb.h"
 
 namespace rankherd {
 

@@ -74,8 +74,8 @@ absl::StatusOr<stored::CheckpointFile> WriteRankFile(const ShardLayout& layout,
   for (size_t state = 0; state < kSavedStates.size(); ++state) {
     for (const Slice& part : InParts(slices, kElementsPerWrite)) {
       values.resize((part.box.rows - 1) * part.stride + part.box.columns);
-      RH_TRY(read(layout.OffsetOf(state, part.buffer) + part.offset * int64_t{sizeof(float)},
-                  values));
+      RH_TRY(
+          read(layout.OffsetOf(state, part.buffer) + part.offset * int64_t{sizeof(float)}, values));
       for (int64_t index = 0; index < part.box.rows; ++index) {
         const auto row = std::span(values).subspan(index * part.stride, part.box.columns);
         if (!AllFinite(row)) return absl::OutOfRangeError(weights.tensors[part.tensor].name);

@@ -84,7 +84,8 @@ absl::StatusOr<ShardReader> ReaderOf(const wire::StoredShard::Copy& copy) {
   return [agent = AgentLink::Current()->ClientOf(copy.agent()), buffer = copy.buffer()](
              int64_t offset, std::span<float> values) {
     if (AgentLink::interrupted()) return absl::AbortedError("the job is recovering");
-    return agent.Read(buffer, offset, {reinterpret_cast<char*>(values.data()), values.size_bytes()});
+    return agent.Read(buffer, offset,
+                      {reinterpret_cast<char*>(values.data()), values.size_bytes()});
   };
 }
 
@@ -113,10 +114,9 @@ absl::Status ReadBlock(const ShardReader& read, const ShardLayout& layout,
   }
   if (sum == label.checksums(static_cast<int>(state * layout.blocks() + block)))
     return absl::OkStatus();
-  return absl::DataLossError(absl::StrCat("the ", kSavedStates.at(state), " of ",
-                                          layout.weights().blocks[block].name, " of ",
-                                          label.mesh().role(), "/", label.rank(),
-                                          " has changed in the snapshot"));
+  return absl::DataLossError(
+      absl::StrCat("the ", kSavedStates.at(state), " of ", layout.weights().blocks[block].name,
+                   " of ", label.mesh().role(), "/", label.rank(), " has changed in the snapshot"));
 }
 
 absl::Status WithAnyCopy(const wire::StoredShard& shard,

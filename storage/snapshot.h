@@ -1,9 +1,9 @@
-// This file lays out and reads the shards of a snapshot, which is the state of a job's trained models
-// after one step.
+// This file lays out and reads the shards of a snapshot, which is the state of a job's trained
+// models after one step.
 //
 // The replicas of a role share a snapshot evenly, as under ZeRO, whatever the role's own ZeRO stage
-// is. A rank's shard has its part of each block of the weights, and then the same of each of AdamW's
-// two moments, all in fp32. The agent of the rank's node keeps the shard in memory (see
+// is. A rank's shard has its part of each block of the weights, and then the same of each of
+// AdamW's two moments, all in fp32. The agent of the rank's node keeps the shard in memory (see
 // agent/snapshot_store.h), and the agent of another node, its buddy, keeps a second copy.
 #pragma once
 

@@ -14,8 +14,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = Path("build/bundle")
 LIMIT = 50 << 20
-# No check of tests/run-gpu starts these drivers, and with them the bundle would exceed its limit.
-LEFT_OUT = ["rankherd-ppo", "rankherd-sft"]
 TEST_PROGRAMS = ["model_tests", "cluster_tests", "test-worker", "bench-generate"]
 # The host's PyTorch brings these, and one process cannot hold two copies of them.
 FROM_PYTORCH = re.compile(r"lib(torch|c10|cuda|nccl|gomp)")
@@ -40,7 +38,7 @@ def strip(source: Path, target: Path, keep_names: bool = False) -> None:
 
 def stage_programs(build: Path) -> list[Path]:
     built = ROOT / BUILD / "bin"
-    programs = [path for path in built.glob("rankherd*") if path.name not in LEFT_OUT]
+    programs = list(built.glob("rankherd*"))
     programs += [built / name for name in TEST_PROGRAMS]
     search_path = ":".join(f"$ORIGIN/../{folder}" for folder in SEARCH_PATH)
     for program in programs:
@@ -86,7 +84,8 @@ def main() -> None:
         folder = Path(temporary) / "rankherd"
         stage_source(folder)
         stage_libraries(prefix / "lib", folder / BUILD, stage_programs(folder / BUILD))
-        with tarfile.open(output, "w:gz", compresslevel=9) as bundle:
+        # The programs share much code, which xz finds again and gzip does not.
+        with tarfile.open(output, "w:xz") as bundle:
             bundle.add(folder, folder.name)
     size = output.stat().st_size
     print(f"{output}: {size / (1 << 20):.1f} MiB")

@@ -1,17 +1,18 @@
 // This file implements Training::Start(), which checks a job's inputs, starts its actors, and
 // restores the trained models so that they are ready for the next step.
+#include <future>
+
 #include "absl/crc/crc32c.h"
 #include "common/status.h"
 #include "job/gangs.h"
 #include "rankherd/progress.h"
 #include "rankherd/training.h"
+#include "runtime/agent_link.h"
 #include "training/data/pinned_models.h"
+#include "training/recovery/kept_samples.h"
 #include "training/recovery/resume.h"
 #include "training/run/set_aside.h"
 #include "training/training_loop.h"
-#include <future>
-#include "runtime/agent_link.h"
-#include "training/recovery/kept_samples.h"
 
 namespace rankherd {
 namespace {
@@ -98,9 +99,10 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   // state.
   const bool has_trained = job.attempt().faulted_step > 0;
   const int resume_from = has_trained ? 0 : received.request.resume_from();
-  JobInputs::Options options = {
-      .fetch_weights = true, .copies = received.files.copies(), .date = received.files.date(),
-      .downloaded = pinned.Downloaded()};
+  JobInputs::Options options = {.fetch_weights = true,
+                                .copies = received.files.copies(),
+                                .date = received.files.date(),
+                                .downloaded = pinned.Downloaded()};
   RH_ASSIGN(RewardActors reward, StartRewardActors(job, resolved, options.copies));
   RH_ASSIGN(options.needs, NeedsOf(reward));
   RH_ASSIGN(JobInputs inputs, JobInputs::Load(resolved, options, [&job](const std::string& line) {
@@ -108,8 +110,7 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
             }));
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);
   RH_ASSIGN(const Identity identity, pinned.Pin(resolved, inputs));
-  RH_ASSIGN(Descriptions descriptions,
-            ReadJobsDescriptions(job_folder));
+  RH_ASSIGN(Descriptions descriptions, ReadJobsDescriptions(job_folder));
   RH_TRY(
       CheckResumable(RunFolder::CheckpointsIn(received.request.folder()), identity, resume_from));
   // A run that has a checkpoint of its own no longer needs the one that it started from.

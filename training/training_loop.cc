@@ -8,11 +8,11 @@
 #include "common/durations.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "job/estimate/memory_estimate.h"
 #include "job/gangs.h"
+#include "runtime/agent_link.h"
 #include "training/roles/step_trace.h"
 #include "training/time_limit.h"
-#include "job/estimate/memory_estimate.h"
-#include "runtime/agent_link.h"
 
 namespace rankherd {
 namespace {
@@ -63,7 +63,8 @@ TrainingLoop::TrainingLoop(Parts parts)
                            : nlohmann::json::parse(state_.algorithm_state())),
       data_(std::move(parts.inputs), spec(), state_.data()),
       step_(job_, run().request.drills(), TotalSteps(spec(), data_.size(Split::kTrain))),
-      gap_(PolicyMesh(spec()), RolloutMesh(spec()), ComputesInBf16(spec(), models_.policy().on_gpu)),
+      gap_(PolicyMesh(spec()), RolloutMesh(spec()),
+           ComputesInBf16(spec(), models_.policy().on_gpu)),
       kept_(KeptSamplesOf(run(), state_.step() + 1)),
       generation_(models_.rollout ? std::make_unique<GenerationService>(*models_.rollout, spec(),
                                                                         models_.policy().on_gpu)
@@ -82,7 +83,8 @@ TrainingLoop::TrainingLoop(Parts parts)
   if (HasKlTerm(spec())) reference_.emplace(context_, models_);
   if (HasCritic(spec())) critic_.emplace(context_, trained_.back(), models_.policy().config);
   if (generation_ != nullptr) {
-    rollout_ = std::make_unique<RolloutRole>(context_, models_, *generation_, policy_, data_.inputs());
+    rollout_ =
+        std::make_unique<RolloutRole>(context_, models_, *generation_, policy_, data_.inputs());
   }
   step_.SetNumber(state_.step());
 }
@@ -162,10 +164,12 @@ bool TrainingLoop::HasUpdated() const {
 }
 
 absl::Status TrainingLoop::EnterPhase(std::string_view name, std::string_view timing) {
-  RH_TRY(committer_.Poll());
+  if (!committer_.busy()) RH_TRY(committer_.Await());
   RH_TRY(checkpointer_.Poll());
   abandoned_ = algorithm_.step && job_.stop_requested() && !HasUpdated();
   if (abandoned_) return absl::CancelledError("the job has been asked to stop");
+  // This comes before the training phase, which must be able to finish without the other roles.
+  if (name == kTrainPhase && step_.under_way() && !has_checked_) RH_TRY(CheckOtherWeights());
   step_.EnterPhase(name, timing);
   return absl::OkStatus();
 }
@@ -182,16 +186,21 @@ absl::Status TrainingLoop::StoreAlgorithmState() {
   return absl::OkStatus();
 }
 
-absl::Status TrainingLoop::CheckForCorruption() {
+absl::Status TrainingLoop::CheckOtherWeights() {
+  has_checked_ = true;
   std::vector<Future<std::vector<wire::Nothing>>> checks;
   checks.reserve(models_.frozen.size() + 1);
   for (const FrozenActors& model : models_.frozen)
     checks.push_back(model.ranks.Broadcast(builtin::FrozenModel::kCheck, wire::Nothing()));
   if (models_.rollout && !RolloutSharesWeights(spec()))
     checks.push_back(models_.rollout->Broadcast(builtin::Rollout::kCheck, wire::Nothing()));
-  // The checksums come first, because they name a tensor and are never in doubt about the rank.
-  RH_TRY(AwaitAll(checks));
-  return gap_.EndStep();
+  return AwaitAll(checks);
+}
+
+absl::Status TrainingLoop::AwaitSnapshot() {
+  // The controller would let the training phase go on after the loss of a buddy.
+  if (committer_.busy()) job_.SetPhase(step_.number(), "snapshot");
+  return committer_.Await();
 }
 
 absl::Status TrainingLoop::Commit(std::vector<std::string> lines) {
@@ -228,7 +237,8 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   if (traced) BeginTrace(actors);
   step_.Begin(number);
   // A drill belongs to its own step, and must not strike while the step before is unfinished.
-  if (step_.has_drills()) RH_TRY(committer_.Await());
+  if (step_.has_drills()) RH_TRY(AwaitSnapshot());
+  has_checked_ = false;
   if (kept_ != nullptr) kept_->BeginStep(number);
   // The peak memory of a validation does not count toward this step.
   if (generation_ != nullptr) generation_->TakePeakBytes();
@@ -238,9 +248,10 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   RH_TRY(result);
   RH_TRY(rewards_.SendDrills());
   if (rollout_ != nullptr) rollout_->EndStep();
-  RH_TRY(CheckForCorruption());
+  if (!has_checked_) RH_TRY(CheckOtherWeights());
+  RH_TRY(gap_.EndStep());
   const absl::Time before_wait = absl::Now();
-  RH_TRY(committer_.Await());
+  RH_TRY(AwaitSnapshot());
   step_.AddSeconds(kSnapshotTiming, absl::ToDoubleSeconds(absl::Now() - before_wait));
   RH_TRY(StoreAlgorithmState());
   const Metrics metrics = FinalizeStep(*result);
@@ -274,7 +285,7 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   if (!result->no_update.empty() && no_update_will_last_ &&
       StepsOfThisJob() >= kMaxStepsWithoutUpdate)
     failure.Update(CheckHasUpdated());
-  if (!failure.ok()) RH_TRY(committer_.Await());
+  if (!failure.ok()) RH_TRY(AwaitSnapshot());
   RH_TRY(failure);
   if (traced) RH_TRY(EndTrace(job_, actors, run().folder.trace_file(number)));
 
@@ -321,7 +332,7 @@ Metrics TrainingLoop::FinalizeStep(StepResult& result) {
 
 absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
   if (state_.unvalidated_metrics().empty()) return true;
-  RH_TRY(committer_.Await());
+  RH_TRY(AwaitSnapshot());
   Metrics metrics = Metrics::parse(state_.unvalidated_metrics());
   if (algorithm_.validate && spec().data().has_validation()) {
     const absl::Time start = absl::Now();
@@ -334,7 +345,7 @@ absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
       return false;
     }
     RH_TRY(results);
-    RH_TRY(CheckForCorruption());
+    RH_TRY(CheckOtherWeights());
     const absl::Duration taken = absl::Now() - start;
     longest_validation_ = std::max(longest_validation_, taken);
     state_.set_step_seconds(state_.step_seconds() + absl::ToDoubleSeconds(taken));
@@ -384,7 +395,7 @@ absl::Status TrainingLoop::CheckHasUpdated() const {
 }
 
 absl::Status TrainingLoop::Finish() {
-  RH_TRY(committer_.Await());
+  RH_TRY(AwaitSnapshot());
   RH_TRY(CheckHasUpdated());
   RH_TRY(SavesCheckpoints(spec()) ? Save() : log_.CatchUp());
   job_.SetPhase(state_.step(), "export");

@@ -8,13 +8,13 @@
 #include "rankherd/training.h"
 #include "training/data/loaded_data.h"
 #include "training/recovery/checkpointer.h"
+#include "training/recovery/committer.h"
 #include "training/roles/critic_role.h"
 #include "training/roles/policy_roles.h"
 #include "training/roles/reward_role.h"
 #include "training/roles/rollout_role.h"
 #include "training/run/claimed_run.h"
 #include "training/step_report.h"
-#include "training/recovery/committer.h"
 
 namespace rankherd {
 
@@ -74,9 +74,10 @@ class TrainingLoop final : public WithRunInfo<Training> {
   // of metrics.
   Metrics FinalizeStep(StepResult& result);
   absl::Status StoreAlgorithmState();
-  // Returns SILENT_CORRUPTION if a role that is not trained has computed wrongly since the last call.
-  // The trained roles check themselves in each update.
-  absl::Status CheckForCorruption();
+  // Returns SILENT_CORRUPTION if the weights of a role that is not trained have changed. The
+  // trained roles check their own in each update.
+  absl::Status CheckOtherWeights();
+  absl::Status AwaitSnapshot();
   // Commits `state_`. Once that is complete, `report_` is sent if it is new, and `lines` are said.
   absl::Status Commit(std::vector<std::string> lines = {});
   // Lets the controller restart the job on other slots if it has offered to. It returns only if the
@@ -119,6 +120,8 @@ class TrainingLoop final : public WithRunInfo<Training> {
   Algorithm algorithm_;
   // This is true if EnterPhase() has returned CANCELLED to make the algorithm stop.
   bool abandoned_ = false;
+  // Whether the current step has called CheckOtherWeights().
+  bool has_checked_ = false;
   // The reason that the algorithm gave for the latest step that made no update.
   std::string no_update_;
   bool no_update_will_last_ = false;

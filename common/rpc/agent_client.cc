@@ -22,8 +22,8 @@ class AgentClient::Connection {
         token_(std::move(token)),
         patience_(patience),
         stop_(std::move(stop)),
-        stub_(wire::Agent::NewStub(OpenChannel(agent.address(), TrustOfNode(agent.certificate())))) {
-  }
+        stub_(
+            wire::Agent::NewStub(OpenChannel(agent.address(), TrustOfNode(agent.certificate())))) {}
 
   template <class Request, class Reply>
   absl::StatusOr<Reply> Call(Method<Request, Reply> method, const Request& request) const {
@@ -102,17 +102,16 @@ absl::Status AgentClient::Read(const wire::ShardBuffer& buffer, int64_t offset,
   for (int64_t done = 0; done < std::ssize(into); done += request.size()) {
     request.set_offset(offset + done);
     request.set_size(std::min(kMaxChunkBytes, std::ssize(into) - done));
-    RH_ASSIGN(const wire::ShardBytes reply,
-              (connection_->Call<wire::ShardBytes, wire::ShardBytes>(&Connection::Calls::Read,
-                                                                     request)));
+    RH_ASSIGN(const wire::ShardBytes reply, (connection_->Call<wire::ShardBytes, wire::ShardBytes>(
+                                                &Connection::Calls::Read, request)));
     reply.data().copy(&into[done], request.size());
   }
   return absl::OkStatus();
 }
 
-absl::Status AgentClient::Keep(const wire::KeepSnapshot& request) const {
+absl::Status AgentClient::Keep(const wire::KeepSnapshots& request) const {
   return connection_
-      ->Call<wire::KeepSnapshot, google::protobuf::Empty>(&Connection::Calls::Keep, request)
+      ->Call<wire::KeepSnapshots, google::protobuf::Empty>(&Connection::Calls::Keep, request)
       .status();
 }
 

@@ -1,4 +1,5 @@
-// AgentClient calls the service of one agent. proto/rankherd/wire/services.proto describes the calls.
+// AgentClient calls the service of one agent. proto/rankherd/wire/services.proto describes the
+// calls.
 #pragma once
 
 #include <memory>
@@ -27,7 +28,7 @@ class AgentClient {
   absl::Status Seal(const wire::SealedShard& shard) const;
   absl::StatusOr<wire::ShardList> List(const std::string& job) const;
   absl::Status Read(const wire::ShardBuffer& buffer, int64_t offset, std::span<char> into) const;
-  absl::Status Keep(const wire::KeepSnapshot& request) const;
+  absl::Status Keep(const wire::KeepSnapshots& request) const;
   absl::StatusOr<wire::Gathered> FetchGathered(const wire::GatherId& id) const;
 
  private:

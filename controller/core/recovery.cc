@@ -255,7 +255,12 @@ void HandleRecovered(Transition& transition, JobRecord& job, const wire::Recover
   }
   // A move that was put off during the recovery may be offered now.
   transition.state.reschedule = true;
-  CutHistoryBackTo(job, recovered.step());
+  // A step that has not been reported yet does not count until its new snapshot is stored.
+  CutHistoryBackTo(job, std::min(recovered.step(), job.finished_steps));
+  if (longest < 0 && cost.steps_lost() > 0) {
+    AddNote(job, absl::StrCat("warning: the job goes on from ", cost.source(), ", with ",
+                              Count(cost.steps_lost(), "finished step"), " to do again"));
+  }
   if (longest < 0) return;
   AddNote(job, absl::StrCat("recovered in ", Rounded(absl::Seconds(longest)),
                             ", and going on after step ", cost.step(), ", from ", cost.source(),

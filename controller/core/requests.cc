@@ -175,10 +175,10 @@ void Locate(Transition& transition, JobRecord& job, ProcessId driver, int64_t re
     }
   }
   where.set_current_nodes(where.agents_size());
-  // The job does not watch over a node that it has left, so it gives one up that it may not reach.
+  // A node that the job has left is of no use if the job's other nodes cannot reach its agent.
   for (const std::string& node : left) {
     const std::string& address = job.agents.at(node);
-    if (address.empty() || state.nodes.at(node).silent || (IsLocalOnly(address) && !is_local)) {
+    if (address.empty() || (IsLocalOnly(address) && !is_local)) {
       transition.ForgetAgent(job, node);
     } else {
       *where.add_agents() = AgentAddressOf(state, job, node);

@@ -116,9 +116,9 @@ bool BeginRescue(Transition& transition, JobRecord& job, const std::set<ProcessI
   const v1::Error::Kind kind = job.error ? job.error->kind() : v1::Error::KIND_UNSPECIFIED;
   // After these kinds of error the culprits cannot be used. After any other kind, a culprit that is
   // still alive has only failed in one call, and its state is intact.
-  const bool culprits_are_lost = kind == v1::Error::WORKER_FROZEN ||
-                                 kind == v1::Error::WORKER_HUNG ||
- kind == v1::Error::DEVICE_ERROR || kind == v1::Error::SILENT_CORRUPTION;
+  const bool culprits_are_lost =
+      kind == v1::Error::WORKER_FROZEN || kind == v1::Error::WORKER_HUNG ||
+      kind == v1::Error::DEVICE_ERROR || kind == v1::Error::SILENT_CORRUPTION;
   bool may_linger = !culprits.empty() && job.recovery.stage == Recovery::Stage::kNone;
   for (const ProcessId id : culprits) {
     if (culprits_are_lost) transition.Dismiss(job, job.processes.at(id));

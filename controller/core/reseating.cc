@@ -103,7 +103,8 @@ void Move(Transition& transition, JobRecord& job, const std::vector<RankRun>& ru
   }
 }
 
-// Gives a gang another number of seats. Its ranks are renumbered, so all of its workers are replaced.
+// Gives a gang another number of seats. Its ranks are renumbered, so all of its workers are
+// replaced.
 void Resize(Transition& transition, JobRecord& job, int gang, std::vector<Seat> seats) {
   wire::Submission::Reservation& reservation = *job.submission.mutable_reservations(gang);
   if (reservation.full_slots() == 0) reservation.set_full_slots(reservation.slots());
@@ -116,8 +117,8 @@ void Resize(Transition& transition, JobRecord& job, int gang, std::vector<Seat> 
   job.placement.gangs[gang] = std::move(seats);
 }
 
-// Returns the seats of each gang without the `lost` ranks. Returns nullopt if one of their gangs may
-// not shrink, or would have too few ranks left.
+// Returns the seats of each gang without the `lost` ranks. Returns nullopt if one of their gangs
+// may not shrink, or would have too few ranks left.
 std::optional<std::vector<std::vector<Seat>>> SeatsWithout(const JobRecord& job,
                                                            const std::vector<RankRun>& lost) {
   std::vector<std::vector<Seat>> kept = job.placement.gangs;
@@ -155,7 +156,8 @@ std::vector<Seat> SeatsToGrowBy(const ClusterState& state, const JobRecord& job,
   for (int64_t more =
            std::min<int64_t>(reservation.full_slots() - reservation.slots(), room) / unit * unit;
        more > 0; more -= unit) {
-    const auto placed = PlaceRuns(state, job, std::vector(more / together, RankRun{gang, 0, together}));
+    const auto placed =
+        PlaceRuns(state, job, std::vector(more / together, RankRun{gang, 0, together}));
     if (const auto* placement = std::get_if<Placement>(&placed)) {
       const auto seats = std::views::join(placement->gangs);
       return {seats.begin(), seats.end()};
@@ -168,7 +170,8 @@ std::vector<RankRun> RunsToEvacuate(const ClusterState& state, const JobRecord& 
   return RunsWith(job, [&](const Seat& seat) { return state.nodes.at(seat.node).evacuated; });
 }
 
-// Takes the job off the nodes that are being evacuated, and lets it grow, as far as that is possible.
+// Takes the job off the nodes that are being evacuated, and lets it grow, as far as that is
+// possible.
 void TakeBetterSeats(Transition& transition, JobRecord& job) {
   if (const std::vector<RankRun> runs = RunsToEvacuate(transition.state, job); !runs.empty()) {
     const std::variant<Placement, NoPlacement> placed = PlaceRuns(transition.state, job, runs);
@@ -208,8 +211,8 @@ void FailForWaiting(Transition& transition, JobRecord& job, std::string_view hin
   transition.FailJob(job, std::move(error));
 }
 
-// Finds new slots for the `lost` ranks, and returns whether the job can continue. If there are none,
-// a job that can grow back shrinks at once. Any other job waits, and then shrinks or ends.
+// Finds new slots for the `lost` ranks, and returns whether the job can continue. If there are
+// none, a job that can grow back shrinks at once. Any other job waits, and then shrinks or ends.
 bool Replace(Transition& transition, JobRecord& job, const std::vector<RankRun>& lost) {
   const std::variant<Placement, NoPlacement> placed = PlaceRuns(transition.state, job, lost);
   if (const auto* placement = std::get_if<Placement>(&placed)) {
@@ -255,13 +258,15 @@ bool CouldMoveFrom(const ClusterState& state, const JobRecord& job, const std::s
 }
 
 bool HasBetterSeats(const ClusterState& state, const JobRecord& job) {
+  if (state.nodes.at(job.placement.home_node).evacuated && !job.placement.gangs.empty() &&
+      !state.nodes.at(job.placement.gangs.front().front().node).evacuated)
+    return true;
   if (const std::vector<RankRun> runs = RunsToEvacuate(state, job);
       !runs.empty() &&
       (std::holds_alternative<Placement>(PlaceRuns(state, job, runs)) || SeatsWithout(job, runs)))
     return true;
-  return std::ranges::any_of(
-      std::views::iota(0, static_cast<int>(job.placement.gangs.size())),
-      [&](int gang) { return !SeatsToGrowBy(state, job, gang).empty(); });
+  return std::ranges::any_of(std::views::iota(0, static_cast<int>(job.placement.gangs.size())),
+                             [&](int gang) { return !SeatsToGrowBy(state, job, gang).empty(); });
 }
 
 void EraseProcess(Transition& transition, JobRecord& job, ProcessRecord& process) {

@@ -1,13 +1,13 @@
 // This file tracks which job holds which slot. The code in scheduler/ makes the placement
 // decisions.
 #include <algorithm>
+#include <ranges>
 
 #include "common/run_files.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "controller/core/transition.h"
 #include "scheduler/queue.h"
-#include <ranges>
 
 namespace rankherd {
 namespace {

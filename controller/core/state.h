@@ -18,6 +18,7 @@
 // Times are read from ClusterState::clock, except for wall-clock times, whose names say so.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <deque>
@@ -35,7 +36,6 @@
 #include "rankherd/v1/job_detail.pb.h"
 #include "rankherd/wire/control.pb.h"
 #include "scheduler/placement.h"
-#include <algorithm>
 
 namespace rankherd {
 

@@ -5,8 +5,8 @@
 #include <functional>
 #include <string>
 
-#include "controller/core/core.h"
 #include "absl/strings/str_cat.h"
+#include "controller/core/core.h"
 
 namespace rankherd {
 
@@ -186,7 +186,8 @@ bool HasBetterSeats(const ClusterState& state, const JobRecord& job);
 // These functions restart a healthy job on other slots. They are defined in moves.cc.
 
 void OfferMoves(Transition& transition);
-// Begins the move that the driver has accepted, or answers `request` if there is no longer a reason.
+// Begins the move that the driver has accepted, or answers `request` if there is no longer a
+// reason.
 void HandleMoveRequest(Transition& transition, JobRecord& job, int64_t request);
 
 // These functions turn a job's evidence into one error. They are defined in inquest.cc.

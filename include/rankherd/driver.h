@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,7 +13,6 @@
 #include "rankherd/error.h"
 #include "rankherd/gang.h"
 #include "rankherd/v1/progress.pb.h"
-#include <map>
 
 namespace rankherd {
 

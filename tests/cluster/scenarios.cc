@@ -78,7 +78,8 @@ absl::Status TransferInBulkOnBusyCores() {
 absl::Status GatherInBulk() {
   RH_TRY(ThisJob().CreateGroup("all", TrioRanks(kTrioSize)));
   const std::string bulk(200'000, 'x');
-  RH_ASSIGN(const std::vector<Text> replies, Probes().Broadcast(Probe::kGather, TextOf(bulk)).Get());
+  RH_ASSIGN(const std::vector<Text> replies,
+            Probes().Broadcast(Probe::kGather, TextOf(bulk)).Get());
   for (const Text& reply : replies) {
     if (reply.value() != absl::StrCat(bulk, 0, bulk, 1, bulk, 2))
       return absl::DataLossError("a rank got other data");

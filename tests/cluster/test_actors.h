@@ -40,7 +40,8 @@ struct Probe {
   static constexpr Method<Probe, Text, Text> kAwaitCancel{"await_cancel"};
   // Makes each collective of the public API in the group of that name, and lists the results.
   static constexpr Method<Probe, Text, Text> kCollect{"collect"};
-  // Gives the text and its rank to the bootstrap all-gather of group "all", and returns the results.
+  // Gives the text and its rank to the bootstrap all-gather of group "all", and returns the
+  // results.
   static constexpr Method<Probe, Text, Text> kGather{"gather"};
   // Defers its reply. "hold" gets none until a "free" answers all held calls, newest first; "late"
   // is held with a short deadline; and "drop" is forgotten.

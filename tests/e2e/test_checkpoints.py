@@ -150,7 +150,8 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(product):
 def test_a_kill_at_any_write_sync_rename_or_removal_leaves_a_whole_checkpoint(
     product, faults, stride
 ):
-    job = [*LIGHT, "checkpoint.keep=1", "--resume"]
+    # With snapshots, the checkpoint that the kill interrupts would be written a second time.
+    job = [*LIGHT, "checkpoint.keep=1", "recovery.snapshots=false", "--resume"]
     product.run(*job, "steps=1")
     start = shutil.copytree(product.out, product.folder / "start")
     (faults / "operations").unlink()

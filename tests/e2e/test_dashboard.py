@@ -95,7 +95,7 @@ def test_a_recovery_shows_with_its_cost(cluster, product, browser):
     browser.driver.get(product.call("dashboard", job).stdout.strip())
     (incident,) = wait_for(lambda: browser.texts(".incident"))
     assert "policy/1 on n1" in incident
-    assert "from data-parallel peers, with 0 steps to do again" in incident
+    assert "from the snapshot, with 0 steps to do again" in incident
     browser.photograph("recovered")
     assert browser.complaints() == []
 

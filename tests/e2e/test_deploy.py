@@ -84,7 +84,13 @@ def test_the_slurm_script_survives_the_loss_of_a_node(product):
         product.env |= {"UCX_TLS": "self,tcp", "UCX_NET_DEVICES": "eth0"}
         said = product.write("said", "")
         elastic = ["recovery={max_restarts: 1, shrink: true}", "timeouts.node=3s"]
-        job = [product.job, "policy.parallel={dp: 2, zero: 3}", "steps=20", paced(product), *elastic]
+        job = [
+            product.job,
+            "policy.parallel={dp: 2, zero: 3}",
+            "steps=20",
+            paced(product),
+            *elastic,
+        ]
         flags = ["--wait", "--nodes=2", f"--output={said}", DEPLOY / "slurm.sbatch"]
         batch = product.start(*flags, *job, "--out", product.out, program=tool("sbatch"))
         wait_for(lambda: "step  2/20" in said.read_text())

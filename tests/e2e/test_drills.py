@@ -190,7 +190,7 @@ def test_a_hang_is_suspect_before_it_is_an_error_and_stacks_shows_where(product)
     (culprit,) = [place for place in places if place.startswith("policy/1 on local")]
     assert "RunDrills" in culprit
     assert "all_reduce #6 of policy.dp (grad_norm)" in culprit
-    assert "policy/0,2 wait for policy/1 in all_reduce #7" in places[-1]
+    assert "policy/0,2 wait for policy/1 in all_reduce #8" in places[-1]
 
 
 def test_processes_can_be_kept_for_a_debugger(product):

@@ -130,7 +130,11 @@ def test_a_sharded_policy_is_saved_after_an_error_elsewhere(product):
 
 
 def test_steps_that_cannot_be_saved_are_said_to_be_lost(product):
-    job = ["policy.parallel={dp: 2, zero: 1}", "--inject=crash:policy/1@3"]
+    job = [
+        "policy.parallel={dp: 2, zero: 1}",
+        "recovery.snapshots=false",
+        "--inject=crash:policy/1@3",
+    ]
     assert "steps since the last checkpoint are lost" in product.run(*job, status=1).stdout
 
 

@@ -82,17 +82,9 @@ def test_a_drill_is_traced_through_sends_and_experts(
     assert product.processes() == []
 
 
-@pytest.mark.parametrize(
-    ("layout", "source"),
-    [
-        ("{dp: 4, ep: 2}", "data-parallel peers"),
-        full("{dp: 2, ep: 2}", "the start"),
-        full("{dp: 4, pp: 2, ep: 2}", "data-parallel peers"),
-        full("{dp: 2, pp: 2, ep: 2}", "the start"),
-    ],
-)
-def test_a_lost_rank_is_refilled_only_if_its_experts_have_a_replica(product, layout, source):
+@pytest.mark.parametrize("layout", ["{dp: 4, ep: 2}", full("{dp: 4, pp: 2, ep: 2}")])
+def test_a_lost_rank_is_refilled_when_only_some_ranks_share_its_experts(product, layout):
     job = [MOE, f"policy.parallel={layout}", "rollout.max_new_tokens=2", "grpo.kl_coef=0"]
     product.run(*job, "recovery.max_restarts=1", "checkpoint.every=0", "--inject=crash:policy/1@2")
-    assert product.only_error()["recovery"]["source"] == source
+    assert product.only_error()["recovery"]["source"] == "the snapshot"
     assert outcome(product.out) == undisturbed(product, *job)

@@ -107,7 +107,7 @@ def test_it_recovers_resumes_and_exports_from_checkpoints_without_frozen_weights
     base = shutil.copytree(FIXTURES / "llama", product.folder / "base")
     job = [f"model={base}", *LORA, product.python_reward(SPREAD), "policy.parallel.dp=2"]
     product.run(*job, "recovery.max_restarts=1", "--inject=crash:policy/1@2")
-    assert product.only_error()["recovery"]["source"] == "data-parallel peers"
+    assert product.only_error()["recovery"]["source"] == "the snapshot"
     other = product.run(*job, "steps=4", "--resume", "policy.lora.rank=8", status=2)
     assert "policy.lora was rank 4" in other.stderr
     product.run(*job, "steps=4", "--resume")

@@ -13,6 +13,7 @@ from product import DEVICES, FIXTURES, cases, full, labels, wait_for
 from replay import load_model
 from replay_ppo import assert_ppo_replays
 
+NO_SNAPSHOTS = "recovery.snapshots=false"
 SPREAD = "def score(source, text, truth): return len(set(text)) / 4"
 PPO = ["algorithm=ppo", "critic.lr=0.001", "rollout.max_new_tokens=6"]
 TOKENS = torch.arange(10, 40)[None]
@@ -63,11 +64,14 @@ def test_both_models_train_as_in_pytorch(product, device, model, critic, setting
 @pytest.mark.parametrize(
     ("settings", "source"),
     [
-        (["policy.parallel.dp=2"], "data-parallel peers"),
-        full(["placement=separate", "critic.parallel={dp: 2, zero: 1}"], "the checkpoint"),
-        full(["policy.parallel.tp=2", "checkpoint.every=0"], "the start"),
+        (["policy.parallel={dp: 2, zero: 1}"], "the snapshot"),
+        full(
+            [NO_SNAPSHOTS, "placement=separate", "critic.parallel={dp: 2, zero: 1}"],
+            "the checkpoint",
+        ),
+        full([NO_SNAPSHOTS, "policy.parallel.tp=2", "checkpoint.every=0"], "the start"),
     ],
-    ids=["peers", "checkpoint", "start"],
+    ids=["snapshot", "checkpoint", "start"],
 )
 def test_a_killed_critic_rank_recovers_bit_for_bit(product, settings, source):
     job = [*PPO, product.python_reward(SPREAD), "checkpoint={every: 1, keep_every: 1}", *settings]

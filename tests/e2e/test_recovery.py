@@ -7,7 +7,16 @@ import signal
 import pytest
 from outcomes import finished_steps, outcome, undisturbed
 from product import Cluster, full, labels, wait_for
-from recovering import DP, RECOVERS, SEPARATE, hold_a_step, is_held, paced, recoveries, undisturbed_on
+from recovering import (
+    DP,
+    RECOVERS,
+    SEPARATE,
+    hold_a_step,
+    is_held,
+    paced,
+    recoveries,
+    undisturbed_on,
+)
 
 
 @pytest.mark.parametrize(
@@ -165,3 +174,18 @@ def test_without_a_replacement_a_job_fails_and_saves_its_snapshot(cluster, produ
     (saved,) = wait_for(lambda: list((product.out / "checkpoints").glob("step-[0-9]")))
     assert int(saved.name.removeprefix("step-")) >= step
     hold.unlink()
+
+
+def test_a_new_driver_takes_large_data_as_the_first_one_read_it(cluster, product):
+    rows = [{"prompt": f"{number} + 1 =", "answer": str(number + 1)} for number in range(50_000)]
+    settings = [f"data.train={product.write_rows('large.jsonl', rows)}", "steps=5", paced(product)]
+    hold = product.write("hold", "")
+    job = cluster.submit(*settings, *RECOVERS, "--inject=crash:driver/0@3")
+    wait_for(lambda: is_held(cluster.job(job), 0))
+    # Without the job's copy of the file, only what the first driver kept can supply the prompts.
+    (copy,) = product.out.glob(".job-*/**/large.jsonl")
+    copy.write_text("")
+    hold.unlink()
+    assert cluster.await_end(job)["state"] == "SUCCEEDED"
+    assert recoveries(product) == [("WORKER_CRASHED", "the policy's own state", 0)]
+    assert outcome(product.out) == undisturbed_on(cluster, *settings)

@@ -63,6 +63,7 @@ def test_kills_and_the_loss_of_either_node_lose_no_finished_step(product, ranks,
     def strike_twice():
         kill_a_rank()
         wait_for(lambda: cluster.job(job)["state"] == "RECOVERING")
+        time.sleep(chance.random() * 2)
         lose("n1")
 
     for fault in (kill_a_rank, lambda: lose("n0"), strike_twice):
@@ -174,7 +175,9 @@ def test_a_job_that_loses_its_only_worker_is_saved_from_its_snapshot(product):
     assert outcome(product.out) == undisturbed(product, "steps=4")
 
 
-@pytest.mark.parametrize("layout", [[ZERO_3], full([DP, MOE]), full([DP, "recovery.snapshots=false"])])
+@pytest.mark.parametrize(
+    "layout", [[ZERO_3], full([DP, MOE]), full([DP, "recovery.snapshots=false"])]
+)
 def test_a_job_shrinks_at_once_and_grows_back_when_the_node_returns(cluster, product, layout):
     arguments = [*layout, "steps=14", paced(product)]
     job = cluster.submit(*arguments, *RECOVERS, "recovery.shrink=true", "timeouts.progress=60s")

@@ -59,12 +59,12 @@ def test_killed_stopped_and_blocked_at_step_5_on_two_nodes_are_three_errors(
         "policy.parallel.dp=2", "steps=9", "timeouts.progress=2s", f"--inject={drill}:policy/1@5"
     )
     if sent:
-        wait_for(lambda: "waits in all_reduce #22" in product.call("status", job).stdout)
+        wait_for(lambda: "waits in all_reduce #26" in product.call("status", job).stdout)
         os.kill(product.pid_of("policy", 1), sent)
     error = product.await_error()
     assert (error["kind"], error["step"], error["phase"]) == (kind, 5, "train")
     assert [error["culprits"][0][key] for key in ("role", "rank", "node")] == ["policy", 1, "n1"]
-    assert error["evidence"]["last_collective"].startswith("all_reduce #21 of policy.dp")
+    assert error["evidence"]["last_collective"].startswith("all_gather #25 of policy.dp")
 
 
 def test_a_controller_that_keeps_pausing_still_finds_a_frozen_rank(cluster, product):

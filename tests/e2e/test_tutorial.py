@@ -90,7 +90,7 @@ def test_the_tutorial_leads_from_a_first_job_to_a_cluster_that_survives_a_crash(
     said = reader.run_through("--inject")
     assert re.search(r"WORKER_CRASHED in step 5 .* policy/1 on node[12]", said)
     (error,) = read_lines(runs / "crash/errors.jsonl")
-    assert error["recovery"]["source"] == "data-parallel peers"
+    assert error["recovery"]["source"] == "the snapshot"
     assert error["recovery"]["steps_lost"] == 0
     assert "WORKER_CRASHED" in reader.run_through("rankherd explain")
     assert reader.run_through("cmp ") == "identical\n"

@@ -296,8 +296,8 @@ def test_validation_may_lack_images_and_a_resume_may_not_thaw_the_tower(product)
 @pytest.mark.parametrize(
     ("settings", "source"),
     [
-        full(["policy.parallel.dp=2"], "data-parallel peers"),
-        (["policy.parallel={dp: 2, zero: 2}", "policy.offload=true"], "checkpoint"),
+        full(["policy.parallel={dp: 2, zero: 2}", "recovery.snapshots=false"], "checkpoint"),
+        (["policy.parallel={dp: 2, zero: 2}", "policy.offload=true"], "snapshot"),
     ],
 )
 def test_a_job_with_a_frozen_tower_recovers(product, settings, source):

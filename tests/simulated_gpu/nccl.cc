@@ -171,7 +171,8 @@ ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDa
   const Bytes own = PartOf(input, count, type);
   NcclKernel kernel = {stream, {"ring"}, std::vector<Traffic>(communicator.size())};
   for (int peer = 0; peer < communicator.size(); ++peer) {
-    if (peer != communicator.rank()) kernel.by_peer[peer] = {{own}, {PartOf(output, count, type, peer)}};
+    if (peer != communicator.rank())
+      kernel.by_peer[peer] = {{own}, {PartOf(output, count, type, peer)}};
   }
   kernel.is_large_gather = own.size() > 64;
   kernel.finish = [=, rank = communicator.rank(), size = communicator.size(),

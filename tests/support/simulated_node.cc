@@ -1,9 +1,10 @@
 #include "tests/support/simulated_node.h"
 
+#include <array>
+
 #include "absl/strings/str_format.h"
 #include "agent/load_monitor.h"
 #include "common/version.h"
-#include <array>
 
 namespace rankherd {
 namespace {

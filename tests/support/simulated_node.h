@@ -4,13 +4,13 @@
 
 #include <atomic>
 #include <deque>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "common/rpc/rpc.h"
 #include "common/rpc/sequencer.h"
-#include <map>
 
 namespace rankherd {
 

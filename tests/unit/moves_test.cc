@@ -34,7 +34,8 @@ class ElasticJob : public ControllerCore {
   }
 
   Commands AcceptMove() {
-    return Report(job().driver, [](wire::Report& report) { report.mutable_request()->set_move(true); });
+    return Report(job().driver,
+                  [](wire::Report& report) { report.mutable_request()->set_move(true); });
   }
 
   void FinishStep() {

@@ -21,7 +21,7 @@ class SnapshotBuffers : public testing::Test {
     wire::BeginShard request;
     request.set_job("job");
     request.set_snapshot(snapshot);
-    request.set_complete(complete);
+    request.add_kept(complete);
     request.set_bytes(bytes);
     return store_.Begin(request);
   }
@@ -45,9 +45,9 @@ class SnapshotBuffers : public testing::Test {
   }
 
   void Keep(int64_t snapshot, int attempt) {
-    wire::KeepSnapshot request;
+    wire::KeepSnapshots request;
     request.set_job("job");
-    request.set_snapshot(snapshot);
+    if (snapshot != 0) request.add_kept(snapshot);
     request.set_next(FirstSnapshotOf(attempt));
     store_.Keep(request);
   }
@@ -62,9 +62,13 @@ TEST_F(SnapshotBuffers, TwoGenerationsTakeTurnsUnlessACheckpointIsBeingWrittenFr
   EXPECT_FALSE(store_.Read(Range(first, 0)).ok());
   EXPECT_EQ(store_.List("job").held_bytes(), 16);
 
-  const File held = ValueOrThrow(OpenBuffer(second, O_RDONLY));
-  EXPECT_NE(Store(4, 3).inode(), second.inode());
-  EXPECT_EQ(ValueOrThrow(held.ReadAt(0, 1)), "2");
+  {
+    const File held = ValueOrThrow(OpenBuffer(second, O_RDONLY));
+    EXPECT_NE(Store(4, 3).inode(), second.inode());
+    EXPECT_EQ(ValueOrThrow(held.ReadAt(0, 1)), "2");
+  }
+  for (int snapshot = 5; snapshot < 9; ++snapshot) Store(snapshot, snapshot - 1);
+  EXPECT_EQ(store_.List("job").held_bytes(), 16);
 }
 
 TEST_F(SnapshotBuffers, TheWorkersOfAnEarlierDriverAreFencedOff) {
@@ -122,9 +126,14 @@ TEST(SnapshotCatalog, ASnapshotCountsOnlyWithEveryShardOfEveryRole) {
   add(0, 3, "policy", 1);
   EXPECT_EQ(newest().step.state().step(), 2);
   EXPECT_EQ(newest().roles.at("policy")[0].copies_size(), 2);
+  EXPECT_FALSE(catalog.NewestComplete(2));
+  add(1, 1, "policy", 1);
+  add(0, 1, "critic", 0);
+  EXPECT_EQ(catalog.NewestComplete(2).value_or(Snapshot()).number, 1);
 }
 
-// Maps each tensor's name and element to the position of that element in the rank's shard of a block.
+// Maps each tensor's name and element to the position of that element in the rank's shard of a
+// block.
 std::map<std::pair<int, int64_t>, int64_t> PlacesIn(const WeightLayout& layout, size_t block) {
   std::map<std::pair<int, int64_t>, int64_t> places;
   for (const Slice& slice : layout.HeldSlices()) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -14,7 +15,6 @@
 #include "rankherd/wire/model.pb.h"
 #include "rankherd/wire/reward.pb.h"
 #include "runtime/python_process.h"
-#include <map>
 
 namespace rankherd {
 

@@ -6,7 +6,8 @@
 
 namespace rankherd {
 
-PinnedModels::PinnedModels(const fs::path& job_folder, const v1::JobSpec& spec, const std::string& node)
+PinnedModels::PinnedModels(const fs::path& job_folder, const v1::JobSpec& spec,
+                           const std::string& node)
     : policy_(job_folder, "model", node) {
   for (const RoleSpec& role : ModelRoles(spec)) {
     if (!role.model.empty())

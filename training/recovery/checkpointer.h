@@ -1,9 +1,9 @@
 // Checkpointer saves a run's checkpoints asynchronously, one at a time, while training goes on.
 //
-// Each rank of the trained models writes its file into a draft folder, from its copy of the state in
-// host memory. The driver then commits the draft and prunes old checkpoints. The commit
-// happens at the first change of phase after the last file is written. If writing or committing
-// fails, an incident is recorded and the save becomes due again.
+// Each rank of the trained models writes its file into a draft folder, from its copy of the state
+// in host memory. The driver then commits the draft and prunes old checkpoints. The commit happens
+// at the first change of phase after the last file is written. If writing or committing fails, an
+// incident is recorded and the save becomes due again.
 #pragma once
 
 #include <functional>

@@ -24,11 +24,12 @@ Committer::~Committer() {
 }
 
 absl::Status Committer::GiveUpSnapshots(std::string_view why) {
-  job_.Say(absl::StrCat("warning: the job takes no snapshots, so a fault may lose the steps since "
-                        "its last checkpoint: ",
-                        why));
+  job_.Say(
+      absl::StrCat("warning: the job takes no snapshots, so a fault may lose the steps since "
+                   "its last checkpoint: ",
+                   why));
   const std::optional<SnapshotPlan> plan = std::exchange(plan_, std::nullopt);
-  return plan ? plan->catalog.KeepOnly(0) : absl::OkStatus();
+  return plan ? plan->catalog.KeepOnly({}) : absl::OkStatus();
 }
 
 absl::Status Committer::Commit(const wire::FinishedStep& step, std::function<void()> announce) {
@@ -37,7 +38,7 @@ absl::Status Committer::Commit(const wire::FinishedStep& step, std::function<voi
   *common.mutable_step() = step;
   if (plan_) {
     common.set_snapshot(next_snapshot_++);
-    common.set_complete(plan_->complete);
+    common.mutable_kept()->Add(plan_->kept.begin(), plan_->kept.end());
   }
   const auto without_buddy = std::make_shared<const wire::CommitRequest>(common);
   std::map<int, std::shared_ptr<const wire::CommitRequest>> by_agent;
@@ -77,14 +78,12 @@ absl::Status Committer::Await() {
   for (const wire::CommitReply& reply : std::views::join(*replies)) {
     if (!reply.refusal().empty()) return GiveUpSnapshots(reply.refusal());
   }
-  if (plan_) plan_->complete = next_snapshot_ - 1;
+  if (plan_) plan_->kept = {next_snapshot_ - 1};
   return absl::OkStatus();
 }
 
-absl::Status Committer::Poll() {
-  const bool is_over =
-      replies_ && announcement_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  return is_over ? Await() : absl::OkStatus();
+bool Committer::busy() const {
+  return replies_ && announcement_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
 }
 
 }  // namespace rankherd

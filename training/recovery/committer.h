@@ -27,10 +27,10 @@ class Committer {
   // Waits for the previous commit, and begins this one. `announce` is called on another thread when
   // it is complete.
   absl::Status Commit(const wire::FinishedStep& step, std::function<void()> announce);
-  // Await() waits until the latest commit has been announced, and returns its error. Poll() does the
-  // same if that takes no waiting.
+  // Waits until the latest commit has been announced, and returns its error.
   absl::Status Await();
-  absl::Status Poll();
+  // Returns whether Await() would block.
+  bool busy() const;
 
  private:
   using Replies = Future<std::vector<std::vector<wire::CommitReply>>>;

@@ -1,9 +1,9 @@
 // KeptSamples keeps the completions and the scores of the steps that are under way, so that the
 // driver that takes over after a fault need not generate or score them again.
 //
-// A result is stored under a digest of its request, in the file samples/STEP.ATTEMPT of the job's own
-// folder. The files are written in the background and never synced, and a write may fail: a result
-// that is missing is only computed again.
+// A result is stored under a digest of its request, in the file samples/STEP.ATTEMPT of the job's
+// own folder. The files are written in the background and never synced, and a write may fail: a
+// result that is missing is only computed again.
 #pragma once
 
 #include <initializer_list>
@@ -26,8 +26,8 @@ class KeptSamples {
   static std::string KeyOf(std::initializer_list<std::string_view> request);
 
   // Reads what earlier drivers kept for `next_step`, and for the `staleness` steps before it, whose
-  // requests may still be needed. It removes the results of later steps, which came from weights that
-  // the job no longer has.
+  // requests may still be needed. It removes the results of later steps, which came from weights
+  // that the job no longer has.
   KeptSamples(const fs::path& job_folder, int attempt, int next_step, int staleness);
   ~KeptSamples() { writes_->Close(); }
 

@@ -7,13 +7,13 @@
 #include "actors/trained_model.h"
 #include "common/run_files.h"
 #include "common/status.h"
+#include "models/trained_parts.h"
 #include "rankherd/driver.h"
+#include "storage/checkpoint_writer.h"
 #include "training/recovery/checkpointer.h"
+#include "training/recovery/snapshot_catalog.h"
 #include "training/recovery/survivors.h"
 #include "training/run/run_folder.h"
-#include "models/trained_parts.h"
-#include "storage/checkpoint_writer.h"
-#include "training/recovery/snapshot_catalog.h"
 
 namespace rankherd {
 namespace {
@@ -91,7 +91,9 @@ absl::StatusOr<std::optional<stored::Checkpoint>> PlanRescue(const Gang& gang,
 
   const absl::Status assigned = AssignOwnState(step, roles);
   const bool takes_snapshot =
-      snapshot && (snapshot_step >= step.step() || (!assigned.ok() && snapshot_step > saved_step));
+      snapshot &&
+      (snapshot_step > step.step() ||
+       (!assigned.ok() && (snapshot_step == step.step() || snapshot_step > saved_step)));
   if (takes_snapshot) {
     step = snapshot->step.state();
     RH_TRY(FindSurvivors(gang, step, roles));

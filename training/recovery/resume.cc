@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <ranges>
+#include <set>
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_format.h"
@@ -10,9 +11,8 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "rankherd/progress.h"
-#include "training/recovery/survivors.h"
 #include "storage/snapshot.h"
-#include <set>
+#include "training/recovery/survivors.h"
 
 namespace rankherd {
 namespace {
@@ -97,7 +97,8 @@ absl::StatusOr<std::optional<wire::FinishedStep>> StepOfOwnState(
 }
 
 // Returns a request for each of the model's ranks, with the shards that the rank must read.
-std::vector<wire::RestoreRequest> RequestsFor(const TrainedActors& model, const Snapshot& snapshot) {
+std::vector<wire::RestoreRequest> RequestsFor(const TrainedActors& model,
+                                              const Snapshot& snapshot) {
   const std::vector<wire::StoredShard>& shards = snapshot.roles.at(model.role.name);
   const WeightLayout stored = ShardLayout(model.config, shards.front().label()).weights();
   wire::RestoreRequest common;
@@ -126,7 +127,8 @@ absl::StatusOr<bool> RestoreSnapshot(Job& job, std::span<const TrainedActors> mo
                                      const Snapshot& snapshot) {
   std::vector<Future<std::vector<wire::RestoreReply>>> loads;
   for (const TrainedActors& model : models)
-    loads.push_back(model.ranks.Scatter(builtin::TrainedModel::kRestore, RequestsFor(model, snapshot)));
+    loads.push_back(
+        model.ranks.Scatter(builtin::TrainedModel::kRestore, RequestsFor(model, snapshot)));
   RH_ASSIGN(const auto replies, AllOf(std::move(loads)).Get());
   for (const wire::RestoreReply& reply : std::views::join(replies)) {
     if (reply.damage().empty()) continue;
@@ -157,8 +159,12 @@ absl::StatusOr<std::optional<wire::FinishedStep>> RestoreFromMemory(
     }
   }
   if (snapshots != nullptr) {
-    snapshots->complete = step && snapshot ? snapshot->number : 0;
-    RH_TRY(snapshots->catalog.KeepOnly(snapshots->complete));
+    // The fault may have struck before the newest snapshot reached the buddies. The one before it
+    // is then still needed in case a node is lost.
+    for (const std::optional<Snapshot>& kept : {snapshot, snapshots->catalog.NewestComplete(2)}) {
+      if (step && kept) snapshots->kept.push_back(kept->number);
+    }
+    RH_TRY(snapshots->catalog.KeepOnly(snapshots->kept));
   }
   return step;
 }

@@ -7,9 +7,9 @@
 
 #include "rankherd/driver.h"
 #include "training/recovery/identity.h"
+#include "training/recovery/snapshot_plan.h"
 #include "training/roles/model_actors.h"
 #include "training/run/run_folder.h"
-#include "training/recovery/snapshot_plan.h"
 
 namespace rankherd {
 
@@ -24,10 +24,10 @@ absl::Status CheckStartingPoint(const fs::path& checkpoint, const Identity& iden
 
 // Restores all of `models` to the latest finished step that is available for all, and returns that
 // step. In order of preference, the source is the state that the ranks have kept through a fault, a
-// snapshot, the newest undamaged checkpoint, the checkpoint `start_from` of another run unless that is
-// empty, or the initial model. Returns an error if there are checkpoints and all are damaged. If
-// `from_step` is not 0, that step's checkpoint is the only one tried, and later checkpoints are moved
-// aside. `snapshots` is null if the job takes none. Otherwise its `complete` is set.
+// snapshot, the newest undamaged checkpoint, the checkpoint `start_from` of another run unless that
+// is empty, or the initial model. Returns an error if there are checkpoints and all are damaged. If
+// `from_step` is not 0, that step's checkpoint is the only one tried, and later checkpoints are
+// moved aside. `snapshots` is null if the job takes none. Otherwise its `kept` is set.
 absl::StatusOr<wire::FinishedStep> RestoreModels(Job& job, const RunFolder& folder,
                                                  std::span<const TrainedActors> models,
                                                  SnapshotPlan* snapshots, int from_step,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "absl/time/clock.h"
 #include "common/parallel.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
@@ -13,6 +14,9 @@ namespace rankherd {
 namespace {
 
 constexpr int kAgentsAtOnce = 32;
+// A node that the job has left may have the only copy of a snapshot, and its loss is no error of
+// the job. So the driver keeps asking it until it answers, or until the controller has given it up.
+constexpr absl::Duration kWaitForLeftNodes = absl::Seconds(30);
 
 absl::Status AskEachAgent(const wire::Whereabouts& where,
                           absl::FunctionRef<absl::Status(int, const AgentClient&)> ask) {
@@ -23,9 +27,10 @@ absl::Status AskEachAgent(const wire::Whereabouts& where,
   });
 }
 
-bool IsComplete(const Snapshot& snapshot) {
-  const auto is_whole = [](const auto& role) {
-    return std::ranges::all_of(role.second, &wire::StoredShard::has_label);
+bool IsComplete(const Snapshot& snapshot, int copies) {
+  const auto is_whole = [&](const auto& role) {
+    return std::ranges::all_of(
+        role.second, [&](const wire::StoredShard& shard) { return shard.copies_size() >= copies; });
   };
   return std::ssize(snapshot.roles) == 1 + snapshot.step.state().roles_size() &&
          std::ranges::all_of(snapshot.roles, is_whole);
@@ -37,19 +42,27 @@ absl::StatusOr<SnapshotCatalog> SnapshotCatalog::Gather(bool lenient) {
   AgentLink& link = *AgentLink::Current();
   wire::Request request;
   request.set_locate(true);
-  RH_ASSIGN(const wire::Response response, link.Ask(request));
-  SnapshotCatalog catalog = {response.whereabouts(), {}};
-  catalog.lists.resize(catalog.where.agents_size());
-  RH_TRY(AskEachAgent(catalog.where, [&](int index, const AgentClient& agent) {
-    absl::StatusOr<wire::ShardList> list = agent.List(link.assignment().job());
-    if (!list.ok()) return lenient ? absl::OkStatus() : list.status();
-    catalog.lists[index] = *std::move(list);
-    return absl::OkStatus();
-  }));
-  return catalog;
+  for (const absl::Time start = absl::Now();; absl::SleepFor(absl::Milliseconds(200))) {
+    RH_ASSIGN(const wire::Response response, link.Ask(request));
+    SnapshotCatalog catalog = {response.whereabouts(), {}};
+    catalog.lists.resize(catalog.where.agents_size());
+    const bool may_wait = absl::Now() - start < kWaitForLeftNodes;
+    std::atomic<bool> waits = false;
+    RH_TRY(AskEachAgent(catalog.where, [&](int index, const AgentClient& agent) {
+      absl::StatusOr<wire::ShardList> list = agent.List(link.assignment().job());
+      if (list.ok()) {
+        catalog.lists[index] = *std::move(list);
+      } else if (!lenient) {
+        if (index < catalog.where.current_nodes() || !may_wait) return list.status();
+        waits = true;
+      }
+      return absl::OkStatus();
+    }));
+    if (!waits) return catalog;
+  }
 }
 
-std::optional<Snapshot> SnapshotCatalog::NewestComplete() const {
+std::optional<Snapshot> SnapshotCatalog::NewestComplete(int copies) const {
   std::map<int64_t, Snapshot> snapshots;
   for (int agent = 0; agent < std::ssize(lists); ++agent) {
     for (const wire::SealedShard& sealed : lists[agent].shards()) {
@@ -69,19 +82,22 @@ std::optional<Snapshot> SnapshotCatalog::NewestComplete() const {
     }
   }
   for (auto& [number, snapshot] : std::views::reverse(snapshots)) {
-    if (IsComplete(snapshot)) return std::move(snapshot);
+    if (IsComplete(snapshot, copies)) return std::move(snapshot);
   }
   return std::nullopt;
 }
 
-absl::Status SnapshotCatalog::KeepOnly(int64_t number) const {
+absl::Status SnapshotCatalog::KeepOnly(const std::vector<int64_t>& numbers) const {
   const wire::Assignment& driver = AgentLink::Current()->assignment();
-  wire::KeepSnapshot request;
+  wire::KeepSnapshots request;
   request.set_job(driver.job());
-  request.set_snapshot(number);
+  request.mutable_kept()->Add(numbers.begin(), numbers.end());
   request.set_next(FirstSnapshotOf(driver.attempt()));
-  return AskEachAgent(where,
-                      [&](int /*index*/, const AgentClient& agent) { return agent.Keep(request); });
+  return AskEachAgent(where, [&](int index, const AgentClient& agent) {
+    const absl::Status status = agent.Keep(request);
+    // A node that the job has left may be shut down at any time.
+    return index < where.current_nodes() ? status : absl::OkStatus();
+  });
 }
 
 }  // namespace rankherd

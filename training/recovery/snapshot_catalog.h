@@ -20,16 +20,16 @@ struct Snapshot {
 };
 
 struct SnapshotCatalog {
-  // Asks the controller for the job's agents, and asks each of those for its shards. If `lenient` is
-  // set, an agent that does not answer counts as having none.
+  // Asks the controller for the job's agents, and asks each of those for its shards. If `lenient`
+  // is set, an agent that does not answer counts as having none.
   static absl::StatusOr<SnapshotCatalog> Gather(bool lenient = false);
 
-  // Returns the newest snapshot of which every shard has a copy.
-  std::optional<Snapshot> NewestComplete() const;
+  // Returns the newest snapshot of which every shard has at least this many copies.
+  std::optional<Snapshot> NewestComplete(int copies = 1) const;
 
-  // Has the agents give up all snapshots but this one, so that a later driver cannot return to a step
-  // that this one has abandoned. If `number` is 0, they free all of their memory.
-  absl::Status KeepOnly(int64_t number) const;
+  // Has the agents give up all snapshots but these, so that a later driver cannot return to a step
+  // that this one has abandoned. If there are none, they free all of their memory.
+  absl::Status KeepOnly(const std::vector<int64_t>& numbers) const;
 
   wire::Whereabouts where;
   // The answer of each agent in `where`.

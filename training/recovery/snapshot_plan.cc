@@ -41,8 +41,8 @@ std::string LackOfRoom(const SnapshotPlan& plan, const v1::JobSpec& spec,
   for (int agent = 0; agent < std::ssize(needs); ++agent) {
     const wire::ShardList& list = plan.catalog.lists[agent];
     const auto held = static_cast<double>(list.held_bytes());
-    const double room =
-        held + kUsableShareOfHost * static_cast<double>(list.available_bytes()) - needs[agent].other;
+    const double room = held + kUsableShareOfHost * static_cast<double>(list.available_bytes()) -
+                        needs[agent].other;
     if (needs[agent].snapshots <= std::max(held, room)) continue;
     return absl::StrCat("they need ", Bytes(needs[agent].snapshots), " of host memory on node ",
                         plan.catalog.where.agents(agent).node(), ", which can spare ",

@@ -16,8 +16,8 @@ struct SnapshotPlan {
   int BuddyOf(int agent) const { return (agent + 1) % catalog.where.current_nodes(); }
 
   SnapshotCatalog catalog;
-  // The number of the snapshot that the agents have from an earlier driver, or 0.
-  int64_t complete = 0;
+  // The numbers of the snapshots that the job could go back to.
+  std::vector<int64_t> kept;
 };
 
 // Returns why the snapshots would not fit into the memory of some node, or an empty string if they

@@ -30,7 +30,8 @@ std::optional<std::vector<std::vector<int>>> AssignShardsToSurvivors(
   std::map<std::pair<int, int>, std::vector<size_t>> holders;
   for (size_t i = 0; i < survivors.size(); ++i) {
     const wire::HeldState& held = survivors[i].held();
-    const bool only_skipped = survivors[i].unchanged() && held.committed().state().step() == step.step() &&
+    const bool only_skipped = survivors[i].unchanged() &&
+                              held.committed().state().step() == step.step() &&
                               held.weight_version() >= 0;
     if (!survivors[i].has_held() || (held.weight_version() != version && !only_skipped)) continue;
     shares[i].push_back(survivors[i].rank());
@@ -62,7 +63,8 @@ std::vector<int> AssignStoredShards(std::span<const wire::SurvivorState> survivo
     std::vector<int> near;
     for (const wire::StoredShard::Copy& copy : shards[i].copies())
       std::ranges::copy(by_node[copy.agent().node()], std::back_inserter(near));
-    writers[i] = std::ranges::min(near.empty() ? all : near, {}, [&](int one) { return files[one]; });
+    writers[i] =
+        std::ranges::min(near.empty() ? all : near, {}, [&](int one) { return files[one]; });
     ++files[writers[i]];
   }
   return writers;

@@ -9,7 +9,8 @@
 
 namespace rankherd {
 
-// Returns the newest finished step that any of the ranks knows of. Its number is 0 if there is none.
+// Returns the newest finished step that any of the ranks knows of. Its number is 0 if there is
+// none.
 wire::FinishedStep NewestCommitted(std::span<const wire::HeldState> ranks);
 
 // Returns, for each survivor, the ranks of `role` whose checkpoint files it should write, starting

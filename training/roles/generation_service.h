@@ -111,8 +111,8 @@ class GenerationService {
   // These belong to the main thread.
   int64_t next_group_ = 0;
   bool may_hold_memory_ = false;
-  // The reproducible batches that were recalled since the prefix cache was last emptied. They are run
-  // after all if another batch follows, whose rounding depends on what they leave in the cache.
+  // The reproducible batches that were recalled since the prefix cache was last emptied. They are
+  // run after all if another batch follows, whose rounding depends on what they leave in the cache.
   std::vector<Batch> skipped_;
 
   // These belong to the service's thread.

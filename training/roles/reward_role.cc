@@ -1,13 +1,13 @@
 #include "training/roles/reward_role.h"
 
 #include <algorithm>
+#include <mutex>
 
+#include "common/redactor.h"
 #include "common/text.h"
 #include "job/gangs.h"
 #include "job/wire_settings.h"
-#include "common/redactor.h"
 #include "runtime/client/promise.h"
-#include <mutex>
 
 namespace rankherd {
 namespace {
@@ -76,7 +76,9 @@ Future<std::vector<Score>> FromKept(const wire::KeptResult& result,
   std::vector<Score> scores;
   scores.reserve(texts.size());
   for (const wire::KeptResult::Score& kept : result.scores()) {
-    scores.push_back({kept.total(), {kept.figures().begin(), kept.figures().end()}, kept.failure(),
+    scores.push_back({kept.total(),
+                      {kept.figures().begin(), kept.figures().end()},
+                      kept.failure(),
                       texts.at(scores.size())});
   }
   const Promise<std::vector<Score>> promise("score");
@@ -168,11 +170,12 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
   all.insert(all.begin(), AllOf(std::move(replies)).Then(of_actors));
   const Future<std::vector<rankherd::Score>> scores = AllOf(std::move(all)).Then(SumOfParts);
   if (!keeps) return scores;
-  return scores.Then([kept = kept_, key, step = step_.number(), once = std::make_shared<std::once_flag>()](
-                         std::vector<rankherd::Score> found) {
-    std::call_once(*once, [&] { kept->Keep(step, ToKept(key, found)); });
-    return found;
-  });
+  return scores.Then(
+      [kept = kept_, key, step = step_.number(),
+       once = std::make_shared<std::once_flag>()](std::vector<rankherd::Score> found) {
+        std::call_once(*once, [&] { kept->Keep(step, ToKept(key, found)); });
+        return found;
+      });
 }
 
 absl::Status RewardRole::SendDrills() {

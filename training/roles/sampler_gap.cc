@@ -76,7 +76,8 @@ void SamplerGap::AddTrained(uint64_t key, const Pass& pass, std::span<const floa
   for (size_t i = 0; i < logprobs.size(); ++i) sum += std::abs(logprobs[i] - sampled.logprobs[i]);
   // A value that is not finite is reported as NON_FINITE elsewhere.
   if (std::isfinite(sum))
-    gaps_.push_back({sum / static_cast<double>(logprobs.size()), sampled.pass.replica, pass.replica});
+    gaps_.push_back(
+        {sum / static_cast<double>(logprobs.size()), sampled.pass.replica, pass.replica});
 }
 
 void SamplerGap::BlameOutliers(const std::vector<Gap>& gaps, int Gap::* replica_of,

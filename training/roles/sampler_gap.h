@@ -1,8 +1,8 @@
 // SamplerGap finds a rank that computes wrongly although its weights are right.
 //
 // The rollout and the policy both compute the log-probs of each sampled response, from the same
-// weights. Rounding keeps the two a little apart on every rank alike. A faulty replica of either role
-// shows as a large gap in nearly all of the responses that it has handled, and in few others.
+// weights. Rounding keeps the two a little apart on every rank alike. A faulty replica of either
+// role shows as a large gap in nearly all of the responses that it has handled, and in few others.
 #pragma once
 
 #include <cstdint>

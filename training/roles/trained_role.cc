@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "common/actor_names.h"
+#include "common/status.h"
 #include "job/lr_schedule.h"
 #include "storage/checkpoint.h"
 #include "training/data/pinned_model.h"
 #include "training/roles/call_checks.h"
-#include "common/status.h"
 
 namespace rankherd {
 namespace {
@@ -35,8 +35,10 @@ absl::StatusOr<TrainedRole::Gradient> SumOverRanks(const std::vector<wire::Backw
   return sum;
 }
 
-// Returns SILENT_CORRUPTION if some of a role's replicas have come out of an update with other bits.
-absl::Status CheckReplicasAgree(const std::string& role, const std::vector<wire::UpdateReply>& ranks) {
+// Returns SILENT_CORRUPTION if some of a role's replicas have come out of an update with other
+// bits.
+absl::Status CheckReplicasAgree(const std::string& role,
+                                const std::vector<wire::UpdateReply>& ranks) {
   const auto found = std::ranges::find_if(ranks, &wire::UpdateReply::has_disagreement);
   if (found == ranks.end()) return absl::OkStatus();
   const wire::UpdateReply::Disagreement& disagreement = found->disagreement();
@@ -47,10 +49,11 @@ absl::Status CheckReplicasAgree(const std::string& role, const std::vector<wire:
     culprit.set_rank(rank);
   }
   const bool is_tie = disagreement.ranks_size() == disagreement.replicas();
-  error.set_summary(absl::StrCat(
-      ListActors({error.culprits().begin(), error.culprits().end()}), " came out of an update with ",
-      is_tie ? "different values of " : "other values than most replicas of ", disagreement.tensor(),
-      is_tie ? ", and no majority shows which are right" : ""));
+  error.set_summary(
+      absl::StrCat(ListActors({error.culprits().begin(), error.culprits().end()}),
+                   " came out of an update with ",
+                   is_tie ? "different values of " : "other values than most replicas of ",
+                   disagreement.tensor(), is_tie ? ", and no majority shows which are right" : ""));
   return ToStatus(error);
 }
 

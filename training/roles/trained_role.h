@@ -8,13 +8,13 @@
 
 #include "batch/work_sizes.h"
 #include "rankherd/models.h"
+#include "training/recovery/kept_samples.h"
 #include "training/roles/mesh_calls.h"
 #include "training/roles/model_actors.h"
 #include "training/roles/non_finite.h"
+#include "training/roles/sampler_gap.h"
 #include "training/run/run_folder.h"
 #include "training/step_state.h"
-#include "training/recovery/kept_samples.h"
-#include "training/roles/sampler_gap.h"
 
 namespace rankherd {
 
@@ -31,8 +31,9 @@ struct RoleContext {
   KeptSamples* kept;
 };
 
-// An Observer is shown the outputs of a call. ObserveGap() returns the one that compares the policy's
-// log-probs of `sequences` with the rollout's. The `replica` of `pass` is taken from `batch`.
+// An Observer is shown the outputs of a call. ObserveGap() returns the one that compares the
+// policy's log-probs of `sequences` with the rollout's. The `replica` of `pass` is taken from
+// `batch`.
 using Observer = std::function<void(const TokenLogProbs&)>;
 Observer ObserveGap(SamplerGap& gap, std::span<const Sequence> sequences, const PlannedBatch& batch,
                     SamplerGap::Pass pass);
@@ -54,13 +55,14 @@ Future<TokenLogProbs> RunForward(const RoleContext& context, const RoleActors<Co
                                  Method<Contract, wire::LogProbsRequest, wire::LogProbs> method,
                                  std::span<const Sequence> sequences,
                                  const wire::LogProbsRequest& request, const std::string& memory,
- std::optional<int64_t> policy_version = std::nullopt) {
+                                 std::optional<int64_t> policy_version = std::nullopt) {
   context.make_room();
   const std::shared_ptr<const PlannedBatch> batch = PlanFor(actors, sequences);
   const Observer observe =
-      policy_version ? ObserveGap(context.gap, sequences, *batch,
-                                  {.version = *policy_version, .temperature = request.temperature()})
-                     : nullptr;
+      policy_version
+          ? ObserveGap(context.gap, sequences, *batch,
+                       {.version = *policy_version, .temperature = request.temperature()})
+          : nullptr;
   return actors.ranks.ScatterShared(method, batch->Requests(request))
       .AndThen([batch, observe, &step = context.step, &role = actors.role, method, memory,
                 counts = context.step.under_way()](

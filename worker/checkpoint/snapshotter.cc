@@ -30,17 +30,17 @@ absl::Status SendToBuddy(const AgentClient& buddy, const File& file, const wire:
   constexpr int64_t kChunk = AgentClient::kMaxChunkBytes;
   RH_ASSIGN(*sealed.mutable_buffer(), buddy.Begin(begin));
   std::vector<wire::ShardBytes> requests(kNetworkLanes);
-  RH_TRY(ForEachInParallel(
-      DivideUp(begin.bytes(), kChunk), kNetworkLanes, [&](int64_t index, int lane) -> absl::Status {
-        wire::ShardBytes& request = requests[lane];
-        *request.mutable_buffer() = sealed.buffer();
-        request.set_offset(index * kChunk);
-        std::string& data = *request.mutable_data();
-        data.resize(std::min(kChunk, begin.bytes() - request.offset()));
-        RH_TRY(file.ReadAt(request.offset(), data.data(), std::ssize(data)));
-        advanced();
-        return buddy.Write(request);
-      }));
+  RH_TRY(ForEachInParallel(DivideUp(begin.bytes(), kChunk), kNetworkLanes,
+                           [&](int64_t index, int lane) -> absl::Status {
+                             wire::ShardBytes& request = requests[lane];
+                             *request.mutable_buffer() = sealed.buffer();
+                             request.set_offset(index * kChunk);
+                             std::string& data = *request.mutable_data();
+                             data.resize(std::min(kChunk, begin.bytes() - request.offset()));
+                             RH_TRY(file.ReadAt(request.offset(), data.data(), std::ssize(data)));
+                             advanced();
+                             return buddy.Write(request);
+                           }));
   return buddy.Seal(sealed);
 }
 
@@ -121,7 +121,7 @@ void Snapshotter::Take(Shard shard, wire::ShardLabel label, const wire::CommitRe
     wire::BeginShard begin;
     begin.set_job(link.assignment().job());
     begin.set_snapshot(request.snapshot());
-    begin.set_complete(request.complete());
+    *begin.mutable_kept() = request.kept();
     begin.set_bytes(shard.layout->bytes());
     wire::SealedShard sealed;
     sealed.set_step(request.step().SerializeAsString());
@@ -152,13 +152,13 @@ Snapshotter::Copy Snapshotter::CopyFor(Shard shard) {
   AwaitCopy();
   const absl::Status reserved = ReservePrivate(shard.layout->bytes());
   copied_rank_ = rank;
-  copy_ = std::async(std::launch::async,
-                     [this, reserved,
-                      shard = std::move(shard)]() -> absl::StatusOr<std::shared_ptr<const File>> {
-                       RH_TRY(reserved);
-                       RH_TRY(Fill(*private_, shard, [] {}));
-                       return private_;
-                     });
+  copy_ = std::async(
+      std::launch::async,
+      [this, reserved, shard = std::move(shard)]() -> absl::StatusOr<std::shared_ptr<const File>> {
+        RH_TRY(reserved);
+        RH_TRY(Fill(*private_, shard, [] {}));
+        return private_;
+      });
   return copy_;
 }
 
@@ -171,7 +171,7 @@ void Snapshotter::AwaitCopy() {
   }
 }
 
-void Snapshotter::BeforeChange() {
+void Snapshotter::DropCopy() {
   AwaitCopy();
   copy_ = {};
   copied_rank_.reset();
@@ -190,7 +190,8 @@ absl::Status RestoreShard(const Snapshotter::Shard& shard,
           const int64_t start = std::max<int64_t>(first + shift, 0);
           const int64_t count = std::min(first + shift + std::ssize(values), own.numel()) - start;
           if (count > 0)
-            own.narrow(0, start, count).copy_(at::from_blob(&values[start - first - shift], {count}));
+            own.narrow(0, start, count)
+                .copy_(at::from_blob(&values[start - first - shift], {count}));
         };
         RH_TRY(ReadBlock(read, layout, source.label(), state, block, take));
       }

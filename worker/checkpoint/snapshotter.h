@@ -1,7 +1,8 @@
 // Snapshotter copies one rank's shard of the training state into host memory, in the background.
 //
 // For a snapshot, the copy goes into a buffer of the node's agent, and from there to the buddy's
-// agent. The writer of a checkpoint reads the same buffer, or a private one if there is no snapshot.
+// agent. The writer of a checkpoint reads the same buffer, or a private one if there is no
+// snapshot.
 #pragma once
 
 #include <atomic>
@@ -38,16 +39,16 @@ class Snapshotter {
   // `label` needs no checksums.
   void Take(Shard shard, wire::ShardLabel label, const wire::CommitRequest& request,
             const Responder<wire::CommitReply>& responder);
-  // Returns the snapshot's copy of `shard` if there is one, and otherwise starts a private copy. The
-  // previous private copy must no longer be in use.
+  // Returns the snapshot's copy of `shard` if there is one, and otherwise starts a private copy.
+  // The previous private copy must no longer be in use.
   Copy CopyFor(Shard shard);
   // Allocates the buffer of the private copies, unless that has been done.
   absl::Status ReservePrivate(int64_t bytes);
 
   // Waits until the states are no longer being read.
   void AwaitCopy();
-  // Works like AwaitCopy(), for a caller that is about to change the states.
-  void BeforeChange();
+  // Works like AwaitCopy(), and then forgets that copy. Call it before the states change.
+  void DropCopy();
   // Gives up on the buddy's copy, because the driver that asked for it is gone.
   void Abandon() { thread_.request_stop(); }
 

@@ -1,12 +1,12 @@
 #include "worker/layers/experts.h"
 
+#include <numeric>
 #include <optional>
 #include <vector>
 
 #include "batch/work_sizes.h"
 #include "worker/ops/grouped_matmul.h"
 #include "worker/ops/pointwise.h"
-#include <numeric>
 
 namespace rankherd {
 namespace {

@@ -19,7 +19,6 @@ void WarnOfGpuFault(const absl::Status& fault, std::string_view what);
 // Returns the latest such warning, or an empty string.
 const std::string& GpuWarning();
 
-
 // Returns the names and versions of the libraries that drive `device`.
 std::string LibrariesFor(at::Device device);
 

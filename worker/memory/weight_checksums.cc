@@ -79,8 +79,9 @@ void WeightChecksums::AddReplicated(bool experts, std::vector<uint64_t>& by_tens
 }
 
 absl::Status WeightsChanged(std::string_view tensor) {
-  return ToStatus(Corruption(absl::StrCat(tensor, " has changed in memory, although no update did"
-                                                  " that"),
+  return ToStatus(Corruption(absl::StrCat(tensor,
+                                          " has changed in memory, although no update did"
+                                          " that"),
                              "checksum", tensor));
 }
 

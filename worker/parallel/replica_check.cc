@@ -10,7 +10,8 @@ namespace {
 // Returns a matrix on the host whose rows are the ranks' `values`.
 at::Tensor GatherRows(const ProcessGroup& group, at::Device device, std::vector<uint64_t> values) {
   const at::Tensor row = at::from_blob(values.data(), {1, std::ssize(values)}, at::kLong);
-  const at::Tensor rows = group.AllGather(row.to(device, at::kLong, false, /*copy=*/true), "checksums");
+  const at::Tensor rows =
+      group.AllGather(row.to(device, at::kLong, false, /*copy=*/true), "checksums");
   group.Settle();
   return rows.cpu();
 }
@@ -29,7 +30,8 @@ std::optional<wire::UpdateReply::Disagreement> CompareReplicas(
   for (int member = 0; member < replicas.size(); ++member) ++votes[total_and_rank[member][0]];
   if (votes.size() == 1) return std::nullopt;
 
-  const auto [usual, count] = *std::ranges::max_element(votes, {}, [](const auto& vote) { return vote.second; });
+  const auto [usual, count] =
+      *std::ranges::max_element(votes, {}, [](const auto& vote) { return vote.second; });
   const bool has_majority = 2 * count > replicas.size();
   wire::UpdateReply::Disagreement disagreement;
   disagreement.set_replicas(replicas.size());

@@ -16,7 +16,8 @@ absl::StatusOr<std::unique_ptr<SurvivorActor>> SurvivorActor::Create(
   auto actor = std::make_unique<SurvivorActor>();
   if (const std::any inherited = context.inheritance(); inherited.has_value()) {
     actor->state_ = std::any_cast<std::shared_ptr<TrainedState>>(inherited);
-    actor->state_->snapshotter().AwaitCopy();
+    // A save copies the state anew, as it does not check a snapshot that has lain in memory.
+    actor->state_->snapshotter().DropCopy();
   }
   return actor;
 }

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "storage/checksum.h"
@@ -15,7 +16,6 @@
 #include "worker/memory/memory_meter.h"
 #include "worker/trained/loss.h"
 #include "worker/trained/objectives.h"
-#include "absl/time/clock.h"
 
 namespace rankherd {
 namespace {

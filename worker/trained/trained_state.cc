@@ -5,14 +5,14 @@
 
 #include "absl/time/clock.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "rankherd/progress.h"
+#include "storage/checkpoint_writer.h"
 #include "worker/checkpoint/adapters.h"
 #include "worker/checkpoint/load.h"
 #include "worker/memory/device.h"
-#include "storage/checkpoint_writer.h"
-#include "worker/parallel/replica_check.h"
-#include "common/text.h"
 #include "worker/parallel/digest.h"
+#include "worker/parallel/replica_check.h"
 
 namespace rankherd {
 namespace {
@@ -26,7 +26,8 @@ Weights NewMaster(const Weights& compute, const Mesh& mesh, HostMemory* host) {
              : Weights::Zeros(layout, compute.options().dtype(at::kFloat));
 }
 
-// Completes each of `wholes` with the other replicas' shards. `shards` are views of this rank's own.
+// Completes each of `wholes` with the other replicas' shards. `shards` are views of this rank's
+// own.
 absl::Status GatherShards(const DeviceMesh& mesh, const std::vector<Weights>& shards,
                           const std::vector<Weights>& wholes) {
   const at::Tensor damaged = at::zeros({1}, at::TensorOptions(mesh.device).dtype(at::kBool));
@@ -119,7 +120,8 @@ std::optional<wire::UpdateReply::Disagreement> TrainedState::CompareWithReplicas
   std::optional<wire::UpdateReply::Disagreement> first;
   for (const bool experts : {false, true}) {
     std::vector<uint64_t> by_tensor;
-    for (const std::optional<WeightChecksums>* sums : {&compute_->checksums(), &master_checksums_}) {
+    for (const std::optional<WeightChecksums>* sums :
+         {&compute_->checksums(), &master_checksums_}) {
       if (*sums) (*sums)->AddReplicated(experts, by_tensor);
     }
     auto found = CompareReplicas(mesh, experts ? mesh.expert_replicas : mesh.replicas,
@@ -180,7 +182,7 @@ Snapshotter::Shard TrainedState::ShardOf(int rank) const {
 }
 
 void TrainedState::BeginChange() {
-  snapshotter_.BeforeChange();
+  snapshotter_.DropCopy();
   compute_->Unseal();
   master_checksums_.reset();
   master_.version = -1;

@@ -19,8 +19,8 @@ namespace rankherd {
 class TrainedState {
  public:
   // Creates the state from the model folder `model`, and reads only the weights that this rank
-  // updates, and the frozen ones that it computes with. Call Publish() afterwards, unless the config
-  // says that the state will be restored.
+  // updates, and the frozen ones that it computes with. Call Publish() afterwards, unless the
+  // config says that the state will be restored.
   static absl::StatusOr<std::shared_ptr<TrainedState>> Load(const std::filesystem::path& model,
                                                             const wire::TrainedConfig& config,
                                                             const DeviceMesh& mesh,
@@ -45,8 +45,8 @@ class TrainedState {
   // skipped and only the version changes.
   void Update(Weights& gradient, double norm, double lr);
 
-  // Records that the state is the result of a finished step, and takes any snapshot that the request
-  // asks for. `label` needs only the rank's mesh and model.
+  // Records that the state is the result of a finished step, and takes any snapshot that the
+  // request asks for. `label` needs only the rank's mesh and model.
   void Commit(const wire::CommitRequest& request, wire::ShardLabel label,
               const Responder<wire::CommitReply>& responder);
   Snapshotter& snapshotter() { return snapshotter_; }
@@ -72,7 +72,8 @@ class TrainedState {
 
   // Returns the master weights and AdamW's two moments, in the order of kSavedStates.
   std::vector<Weights> States() const;
-  // Returns the part of the states that `rank`, which is this rank or a replica, puts in a snapshot.
+  // Returns the part of the states that `rank`, which is this rank or a replica, puts in a
+  // snapshot.
   Snapshotter::Shard ShardOf(int rank) const;
   // Marks the state as unusable until it has a version and has been published again.
   void BeginChange();

@@ -52,7 +52,14 @@ class PromptSet:
     `data` is the job's `data` section. `images` is None if the model reads only text.
     """
 
-    RESULTS: ClassVar[tuple[str, ...]] = ("column_names", "notices", "checksum", "has_answers", "overlong", "longest")
+    RESULTS: ClassVar[tuple[str, ...]] = (
+        "column_names",
+        "notices",
+        "checksum",
+        "has_answers",
+        "overlong",
+        "longest",
+    )
 
     def __init__(
         self,
