@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
+#include <iterator>
 #include <thread>
 
 #include "absl/random/random.h"
@@ -10,6 +12,7 @@
 #include "agent/farewell.h"
 #include "common/log.h"
 #include "common/os/process.h"
+#include "common/rpc/batching.h"
 #include "common/rpc/rpc.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -129,11 +132,20 @@ class AgentSession {
     const std::shared_ptr<Uplink::Outbox> outbox = uplink_.Connect(offer_);
     {
       const std::jthread writer([&] {
-        outbox->Drain([&](const wire::AgentMessage& message) { stream->Write(message); });
+        for (auto ready = outbox->Take(); !ready.empty(); ready = outbox->Take()) {
+          std::deque<wire::AgentMessage> queue(std::make_move_iterator(ready.begin()),
+                                               std::make_move_iterator(ready.end()));
+          for (; !queue.empty(); queue.pop_front()) {
+            BatchFront(queue);
+            stream->Write(queue.front());
+          }
+        }
       });
       for (wire::AgentCommand command; stream->Read(&command);) {
         heard_ = true;
-        if (uplink_.Accept(command)) Execute(command);
+        Unbatch(command, [&](const wire::AgentCommand& part) {
+          if (uplink_.Accept(part)) Execute(part);
+        });
       }
       roster_.set_has_controller(false);
       outbox->Close();

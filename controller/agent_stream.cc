@@ -3,6 +3,7 @@
 #include <deque>
 #include <optional>
 
+#include "common/rpc/batching.h"
 #include "common/status.h"
 #include "common/version.h"
 
@@ -41,7 +42,8 @@ class AgentStream final : public AgentReactor, public AgentConnection {
       if (agent_) shell_.Detach(*agent_, *this);
       ReadOnOrEnd(absl::UnavailableError("the stream has closed"));
     } else if (agent_) {
-      shell_.Receive(*agent_, *this, std::move(message));
+      Unbatch(message,
+              [&](wire::AgentMessage& part) { shell_.Receive(*agent_, *this, std::move(part)); });
       ReadOnOrEnd(absl::OkStatus());
     } else {
       ReadOnOrEnd(Admit(message.offer()));
@@ -54,6 +56,7 @@ class AgentStream final : public AgentReactor, public AgentConnection {
     if (outcome_) {
       Finish(*outcome_);
     } else if (!outgoing_.empty()) {
+      BatchFront(outgoing_);
       StartWrite(&outgoing_.front());
     }
   }

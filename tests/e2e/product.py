@@ -341,6 +341,7 @@ class NetworkedCluster(Cluster):
         # Namespaces share memory, as real hosts do not.
         product.env["UCX_TLS"] = "self,tcp"
         product.env["UCX_NET_DEVICES"] = "eth0"
+        product.env["UCX_TCP_BRIDGE_ENABLE"] = "y"  # The head's interface is the bridge itself.
         super().__init__(product, slots, agents)
 
     def start_controller(self, _):

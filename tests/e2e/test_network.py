@@ -105,7 +105,6 @@ def test_an_agent_beside_its_controller_leaves_loopback_for_a_job_that_spans_nod
     network, product
 ):
     cluster = NetworkedCluster(product, network, agents=["n1"])
-    product.env["UCX_TCP_BRIDGE_ENABLE"] = "y"  # The head's interface is the bridge itself.
     cluster.start_agent("head", "--controller=localhost:7470")
     cluster.await_nodes(2)
     assert "ok    network: each node reaches 1 other" in product.call("doctor").stdout

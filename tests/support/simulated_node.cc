@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "agent/load_monitor.h"
+#include "common/rpc/batching.h"
 #include "common/version.h"
 
 namespace rankherd {
@@ -46,7 +47,7 @@ class SimulatedNode::Stream final
   void OnReadDone(bool ok) override {
     {
       const absl::MutexLock lock(node_.mutex_);
-      if (ok) node_.Obey(command_);
+      if (ok) Unbatch(command_, [&](const wire::AgentCommand& part) { node_.Obey(part); });
       if (!ok && node_.stream_ == this) node_.stream_ = nullptr;
     }
     ok ? StartRead(&command_) : RemoveHold();
@@ -56,6 +57,7 @@ class SimulatedNode::Stream final
     const absl::MutexLock lock(node_.mutex_);
     if (!ok) return;
     outgoing_.pop_front();
+    BatchFront(outgoing_);
     if (!outgoing_.empty()) StartWrite(&outgoing_.front());
   }
 

@@ -3,9 +3,12 @@
 #include "common/os/subprocess.h"
 #include "common/random.h"
 #include "common/rpc/address.h"
+#include "common/rpc/batching.h"
 #include "common/rpc/framing.h"
 #include "common/rpc/token.h"
 #include "common/text.h"
+#include "rankherd/wire/control.pb.h"
+#include "tests/support/dice.h"
 #include "tests/support/testing.h"
 
 namespace rankherd {
@@ -108,6 +111,31 @@ TEST(Log, AnEntryBeyondGlogsLimitIsWrittenWhole) {
   testing::internal::CaptureStderr();
   RH_LOG(kError, message);
   EXPECT_TRUE(testing::internal::GetCapturedStderr().ends_with(message + "\n"));
+}
+
+TEST(Batching, DeliversAllMessagesInOrderInBoundedBatchesOfNumberedOnes) {
+  Dice dice(1);
+  std::deque<wire::AgentCommand> queue(2000);
+  std::vector<std::string> sent;
+  for (wire::AgentCommand& command : queue) {
+    command.set_number(dice.Roll(0, 20));
+    command.set_forget_job(std::string(dice.Roll(0, 9) == 0 ? dice.Roll(0, 100'000) : 10, 'x'));
+    sent.push_back(command.SerializeAsString());
+  }
+  std::vector<std::string> received;
+  size_t writes = 0;
+  for (; !queue.empty(); queue.pop_front(), ++writes) {
+    BatchFront(queue);
+    const bool is_batch = !queue.front().batch().empty();
+    size_t bytes = 0;
+    Unbatch(queue.front(), [&](const wire::AgentCommand& part) {
+      EXPECT_TRUE(!is_batch || part.number() != 0);
+      bytes += received.emplace_back(part.SerializeAsString()).size();
+    });
+    EXPECT_TRUE(!is_batch || bytes <= kMaxBatchBytes);
+  }
+  EXPECT_TRUE(received == sent);
+  EXPECT_LT(writes, sent.size() / 3);
 }
 
 }  // namespace
