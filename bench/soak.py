@@ -1,7 +1,7 @@
 """A long sharded job with random faults of processes, nodes and the network.
 
-Does it end as an undisturbed one does, how much of its time is useful, and does anything leak? Each of
-three network namespaces has an agent, and the job needs two of them.
+Does it end as an undisturbed one does, how much of its time is useful, and does anything leak?
+Each of three network namespaces has an agent, and the job needs two of them.
 """
 
 import argparse

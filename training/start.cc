@@ -81,6 +81,16 @@ std::future<absl::StatusOr<RoleGangs>> PrepareGangs(Job& job, const v1::JobSpec&
   return std::async(job.attempt().number == 0 ? std::launch::deferred : std::launch::async, spawn);
 }
 
+// A run that has a checkpoint of its own no longer needs the one that it started from.
+absl::Status CheckStartFrom(Job& job, const std::string& run_folder, const std::string& start_from,
+                            const Identity& identity) {
+  const bool has_saved =
+      !RunFolder::CheckpointsIn(run_folder).Steps().value_or(std::vector<int>()).empty();
+  if (start_from.empty() || has_saved || job.attempt().number > 0) return absl::OkStatus();
+  RH_TRY(CheckFolderOnNodes(job, "checkpoint.start_from", start_from));
+  return CheckStartingPoint(start_from, identity);
+}
+
 absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   // All of the job's inputs are checked before ClaimedRun::Claim(), so that an invalid job does not
   // change the run's results.
@@ -113,16 +123,8 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   RH_ASSIGN(Descriptions descriptions, ReadJobsDescriptions(job_folder));
   RH_TRY(
       CheckResumable(RunFolder::CheckpointsIn(received.request.folder()), identity, resume_from));
-  // A run that has a checkpoint of its own no longer needs the one that it started from.
-  const bool has_saved = !RunFolder::CheckpointsIn(received.request.folder())
-                              .Steps()
-                              .value_or(std::vector<int>())
-                              .empty();
   const std::string start_from = resolved.checkpoint().start_from();
-  if (!start_from.empty() && !has_saved && job.attempt().number == 0) {
-    RH_TRY(CheckFolderOnNodes(job, "checkpoint.start_from", start_from));
-    RH_TRY(CheckStartingPoint(start_from, identity));
-  }
+  RH_TRY(CheckStartFrom(job, received.request.folder(), start_from, identity));
 
   RH_ASSIGN(std::unique_ptr<ClaimedRun> run, ClaimedRun::Claim(job, std::move(received)));
   v1::JobSpec& spec = *run->request.mutable_job();

@@ -62,7 +62,7 @@ def test_without_another_slot_the_job_ends_with_its_last_good_step_saved(product
 
 
 def test_a_replica_that_computes_wrongly_with_the_right_weights_is_named(product):
-    """A replica that is restarted reads a config with another epsilon, as if its norms were faulty."""
+    """A restarted replica reads a config with another epsilon, as if its norms were faulty."""
     cluster = Cluster(product, slots=2)
     model = shutil.copytree(FIXTURES / "llama", product.folder / "model")
     layout = [SEPARATE, "rollout.parallel.dp=2", "grpo.kl_coef=0", "data.prompts_per_step=4"]

@@ -47,7 +47,11 @@ class SimulatedNode::Stream final
   void OnReadDone(bool ok) override {
     {
       const absl::MutexLock lock(node_.mutex_);
-      if (ok) Unbatch(command_, [&](const wire::AgentCommand& part) { node_.Obey(part); });
+      if (ok)
+        Unbatch(command_, [&](const wire::AgentCommand& part) {
+          node_.mutex_.AssertHeld();
+          node_.Obey(part);
+        });
       if (!ok && node_.stream_ == this) node_.stream_ = nullptr;
     }
     ok ? StartRead(&command_) : RemoveHold();

@@ -87,7 +87,7 @@ absl::StatusOr<std::optional<wire::FinishedStep>> StepOfOwnState(
     for (const wire::HeldState& rank : ranks)
       versions.back().insert(all.emplace_back(rank).weight_version());
   }
-  const wire::FinishedStep step = NewestCommitted(all);
+  wire::FinishedStep step = NewestCommitted(all);
   if (step.state().step() == 0) return std::nullopt;
   for (size_t i = 0; i < models.size(); ++i) {
     if (versions[i] != std::set{StateOfRole(step.state(), models[i].role.name).weight_version()})

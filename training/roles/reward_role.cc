@@ -168,7 +168,7 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
     return ScoresIn(found, texts, has_models);
   };
   all.insert(all.begin(), AllOf(std::move(replies)).Then(of_actors));
-  const Future<std::vector<rankherd::Score>> scores = AllOf(std::move(all)).Then(SumOfParts);
+  Future<std::vector<rankherd::Score>> scores = AllOf(std::move(all)).Then(SumOfParts);
   if (!keeps) return scores;
   return scores.Then(
       [kept = kept_, key, step = step_.number(),

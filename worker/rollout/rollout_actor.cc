@@ -73,13 +73,14 @@ absl::StatusOr<wire::MemoryUse> RolloutActor::LoadWeights(const wire::WeightVers
   if (policy_weights_ != nullptr)
     RH_TRY(RequireVersion(policy_weights_->weights(), wanted.version()));
   if (sync_) {
+    auto& sync = *sync_;
     RH_TRY(Check({}));
     received_->Unseal();
     const OffloadedWeights::Lease received = received_->Fetch();
     received->version = -1;
-    sync_->group().ArmDrills(wanted.drills(), mesh_.rank);
-    RH_TRY(policy_weights_ != nullptr ? sync_->Run(&*policy_weights_->Fetch(), &*received)
-                                      : sync_->Run(nullptr, &*received));
+    sync.group().ArmDrills(wanted.drills(), mesh_.rank);
+    RH_TRY(policy_weights_ != nullptr ? sync.Run(&*policy_weights_->Fetch(), &*received)
+                                      : sync.Run(nullptr, &*received));
     received->version = wanted.version();
     received_->Seal();
   }

@@ -215,7 +215,7 @@ absl::StatusOr<wire::RestoreReply> TrainedState::RestoreSnapshot(
     const DeviceMesh& mesh, const wire::RestoreRequest& request) {
   Invalidate();
   const Snapshotter::Shard shard = ShardOf(mesh.rank);
-  const absl::Status read = RestoreShard(shard, request.shards());
+  absl::Status read = RestoreShard(shard, request.shards());
   if (absl::IsUnavailable(read)) return read;
   wire::RestoreReply reply;
   if (!read.ok()) reply.set_damage(ValidUtf8(read.message()));
