@@ -22,7 +22,7 @@ ZERO_3 = "policy.parallel={dp: 2, zero: 3}"
         ([], "reference/0", "reference/0"),
         full([DP], "rollout/1", "policy/1"),
         full([SEPARATE, "reference.offload=true"], "reference/0", "reference/0"),
-        full([DP, "algorithm=ppo", "critic.offload=true"], "critic/1", "critic/1"),
+        full([DP, "algorithm=ppo", "policy.offload=true"], "critic/1", "critic/1"),
         full([DP, "policy.lora={rank: 4}"], "policy/0", "policy/0"),
         full(["policy.parallel={tp: 2, pp: 2}"], "policy/3", "policy/3"),
     ],

@@ -70,7 +70,7 @@ def test_a_violation_fails_the_simulation_though_its_command_succeeds():
     "layout",
     [
         ["policy.parallel={dp: 2, tp: 2, zero: 3}"],
-        ["policy.parallel={dp: 2, zero: 1}", "algorithm=ppo", "critic.offload=true"],
+        ["policy.parallel={dp: 2, zero: 1}", "algorithm=ppo", "policy.offload=true"],
         full(["policy.parallel={dp: 2, tp: 2}"]),
         full(["policy.parallel={cp: 2, pp: 2, zero: 2}"]),
     ],
