@@ -158,10 +158,23 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
                           .descriptions = std::move(descriptions)});
 }
 
+// A job that claims a run folder removes the files that other jobs have pinned there. A job that
+// loses the race for the folder may therefore fail before it tries to claim it.
+absl::Status CheckNobodyElseClaimed(const Job& job) {
+  wire::RunRequest request;
+  if (!request.ParseFromString(job.argument()) || !RunFolder::HoldsRun(request.folder()))
+    return absl::OkStatus();
+  return RunFolder::Check(request.folder(), /*resume=*/true, job.id());
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Training>> Training::Start(Job& job) {
   absl::StatusOr<std::unique_ptr<Training>> training = StartTraining(job);
+  if (!training.ok()) {
+    if (absl::Status claimed = CheckNobodyElseClaimed(job); absl::IsInvalidArgument(claimed))
+      training = std::move(claimed);
+  }
   ForgetIfRefused(job, training.status());
   return training;
 }
