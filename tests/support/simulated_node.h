@@ -21,7 +21,7 @@ struct SimulatedCluster {
   int slots = 0;
   // In each worker.
   std::vector<std::string> roles;
-  // If this is not 0, a job has so many ranks, which build the groups of tp `slots` x dp.
+  // If this is not 0, it is the number of a job's ranks that build groups. Their tp is `slots`.
   int ranks_in_groups = 0;
 
   // The workers that have built all of their groups, and the bytes of all commands.

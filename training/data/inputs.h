@@ -31,7 +31,7 @@ class JobInputs {
     std::string copies = {};
     // The date and time that the chat template sees as the current time.
     std::string date = DateForTemplates(absl::Now());
-    // For each role, the folder on this node that is known to hold its model from the hub, or "".
+    // This maps each role to the folder on this node that holds its model from the hub, or to "".
     std::map<std::string, std::string> downloaded = {};
   };
 
