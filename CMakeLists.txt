@@ -1,8 +1,9 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.27)
 project(rankherd VERSION 0.1.0 LANGUAGES C CXX)
 
 option(RANKHERD_CUDA "Build the CUDA and NCCL path" OFF)
 set(RANKHERD_SANITIZE "" CACHE STRING "The argument of -fsanitize, if any")
+set(RANKHERD_SITE_PACKAGES "" CACHE PATH "Where to install the Python package for import, if anywhere")
 option(RANKHERD_TESTS "Define the targets `tests` and `benchmarks`" ON)
 
 include(cmake/Settings.cmake)
@@ -10,6 +11,8 @@ include(cmake/Dependencies.cmake)
 include(cmake/LibTorch.cmake)
 
 # A folder uses only those above it, which tests/e2e/test_layering.py checks.
+# Those up to training/ also go into the Python extension modules.
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_subdirectory(proto)
 add_subdirectory(common)
 add_subdirectory(runtime)
@@ -24,6 +27,7 @@ add_subdirectory(collectives)
 add_subdirectory(agent)
 
 add_subdirectory(training)
+unset(CMAKE_POSITION_INDEPENDENT_CODE)
 
 add_subdirectory(controller)
 add_subdirectory(worker)
@@ -34,6 +38,7 @@ add_subdirectory(recipes/grpo)
 add_subdirectory(recipes/ppo)
 add_subdirectory(recipes/sft)
 
+add_subdirectory(bindings)
 add_subdirectory(cli)
 
 include(cmake/Install.cmake)

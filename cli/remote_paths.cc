@@ -8,6 +8,7 @@
 #include "common/text.h"
 #include "job/checks/job_programs.h"
 #include "job/files/data_files.h"
+#include "job/files/python_code.h"
 #include "job/roles.h"
 
 namespace rankherd {
@@ -56,9 +57,7 @@ bool HasInputsOnlyOnNodes(const ControllerClient& client, const v1::JobSpec& job
   for (const RoleSpec& role : ModelRoles(job)) {
     if (fs::path(role.model).is_absolute()) absent.push_back(role.model);
   }
-  for (const v1::JobSpec::Reward& term : job.reward()) {
-    if (const auto file = RewardFile(term)) absent.push_back(*file);
-  }
+  for (const auto& [key, file] : CodeFiles(job)) absent.push_back(file);
   if (const auto file = TemplateFile(job)) absent.push_back(*file);
   std::erase_if(absent, [](const std::string& path) { return Exists(path); });
   if (absent.empty()) return false;

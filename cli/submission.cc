@@ -10,9 +10,12 @@
 #include "common/text.h"
 #include "job/checks/job_programs.h"
 #include "job/drills.h"
+#include "job/files/python_code.h"
 #include "job/gangs.h"
 #include "job/wire_settings.h"
 #include "rankherd/training.h"
+#include "runtime/python_process.h"
+#include "training/data/inputs.h"
 #include "training/run/run_folder.h"
 
 namespace rankherd {
@@ -102,9 +105,10 @@ absl::Status CheckPrograms(const v1::JobSpec& spec) {
     std::error_code unreadable;
     if (!Exists(path)) return Invalid(key, ": there is no program ", path, "; has it been built?");
     if (!fs::is_regular_file(path, unreadable) || access(path.c_str(), X_OK) != 0)
-      return Invalid(key, ": ", path, " is not a program that can be run");
+      return Invalid(key, ": ", path, " is not a program that can be run",
+                     path.ends_with(".py") ? "; name a function in it, as in train.py:main" : "");
   }
-  return absl::OkStatus();
+  return HasPythonDriver(spec) ? JobInputs::CheckPaths(spec, /*copies=*/"") : absl::OkStatus();
 }
 
 absl::StatusOr<wire::RunRequest> RunRequestOf(const LoadedJob& loaded,
@@ -130,8 +134,9 @@ wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run, const fs
   run.set_folder(folder.string());
   wire::Submission submission;
   submission.set_name(job.spec.name());
-  submission.set_driver(job.spec.has_driver() ? job.spec.driver()
-                                              : "rankherd-" + job.spec.algorithm());
+  submission.set_driver(HasPythonDriver(job.spec) ? "rankherd-python"
+                        : job.spec.has_driver()   ? job.spec.driver()
+                                                  : "rankherd-" + job.spec.algorithm());
   submission.set_keeps_error_file(!HasModel(job.spec));
   submission.set_argument(run.SerializeAsString());
   if (job.spec.device() != "auto") submission.set_device(job.spec.device());
@@ -151,6 +156,8 @@ wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run, const fs
     AddMemoryHints(job.spec, submission);
   }
   submission.mutable_env()->insert(job.env.begin(), job.env.end());
+  if (HasPythonDriver(job.spec))
+    (*submission.mutable_env())[kJobInterpreterVariable] = job.spec.interpreter();
   submission.mutable_secrets()->insert(job.secrets.begin(), job.secrets.end());
   submission.set_priority(job.spec.scheduling().priority());
   for (const auto& [name, value] : job.spec.scheduling().labels().fields())

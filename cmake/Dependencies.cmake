@@ -10,7 +10,10 @@ find_package(yaml-cpp CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
-find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
 
 # Used without compression, which its CMake package would demand.
 find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)

@@ -3,16 +3,19 @@
 
 include(CMakePackageConfigHelpers)
 
-set(RANKHERD_PROGRAMS rankherd rankherd-doctor rankherd-grpo rankherd-ppo rankherd-rescue
-                      rankherd-reward rankherd-sft rankherd-sweeper rankherd-worker)
+set(RANKHERD_PROGRAMS rankherd rankherd-doctor rankherd-grpo rankherd-ppo rankherd-python
+                      rankherd-rescue rankherd-reward rankherd-sft rankherd-sweeper rankherd-worker)
 install(TARGETS ${RANKHERD_PROGRAMS} RUNTIME DESTINATION bin)
 
 # Programs find these relative to themselves, so a build folder has them too.
 set(share ${PROJECT_BINARY_DIR}/share/rankherd)
-file(CONFIGURE OUTPUT ${share}/interpreter CONTENT "${Python3_EXECUTABLE}\n")
+file(CONFIGURE OUTPUT ${share}/interpreter CONTENT "${Python_EXECUTABLE}\n")
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python ${share}/python SYMBOLIC)
 install(FILES ${share}/interpreter DESTINATION share/rankherd)
 install(DIRECTORY python DESTINATION share/rankherd FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)
+if(RANKHERD_SITE_PACKAGES)
+  install(DIRECTORY python/rankherd DESTINATION ${RANKHERD_SITE_PACKAGES} PATTERN __pycache__ EXCLUDE)
+endif()
 install(FILES LICENSE README.md DESTINATION share/doc/rankherd)
 install(DIRECTORY docs DESTINATION share/doc/rankherd)
 

@@ -17,7 +17,7 @@ set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
 add_library(rankherd_settings INTERFACE)
 target_include_directories(rankherd_settings INTERFACE ${PROJECT_SOURCE_DIR}
                                                        ${PROJECT_SOURCE_DIR}/include)
-target_compile_options(rankherd_settings INTERFACE -Wall -Wextra
+target_compile_options(rankherd_settings INTERFACE -Wall -Wextra -fno-semantic-interposition
                                                    $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 target_compile_definitions(rankherd_settings INTERFACE RANKHERD_WITH_CUDA=$<BOOL:${RANKHERD_CUDA}>)
 # Most programs need few of the libraries that gRPC and Abseil list, and start faster without them.

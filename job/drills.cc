@@ -9,6 +9,7 @@
 #include "common/actor_names.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "job/files/python_code.h"
 #include "job/gangs.h"
 #include "re2/re2.h"
 
@@ -21,10 +22,17 @@ std::map<std::string, int> RanksByRole(const v1::JobSpec& job) {
   for (const GangPlan& gang : PlanGangs(job)) {
     for (const std::string& role : gang.roles) ranks[role] = gang.size;
   }
+  if (!HasPythonDriver(job)) return ranks;
+  for (const v1::JobSpec::Workers& workers : job.workers()) ranks[workers.name()] = workers.slots();
   return ranks;
 }
 
+bool IsPythonActor(const std::string& role, const v1::JobSpec& job) {
+  return std::ranges::any_of(job.workers(), [&](const auto& own) { return own.name() == role; });
+}
+
 bool MakesCollectives(const std::string& role, const v1::JobSpec& job) {
+  if (IsPythonActor(role, job)) return RanksByRole(job).at(role) > 1;
   if (role == "rollout" && !RolloutSharesWeights(job)) return true;
   return std::ranges::any_of(ModelRoles(job), [&](const RoleSpec& own) {
     return own.name == role && !GroupsOf(own.mesh, own.use(), role).empty();
@@ -37,8 +45,8 @@ bool IsTrained(const std::string& role, const v1::JobSpec& job) {
 }
 
 absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
-  if (!HasModel(job))
-    return Invalid("only the built-in actors can rehearse, and this job has none");
+  if (!HasModel(job) && !HasPythonDriver(job))
+    return Invalid("only built-in actors and Python actors can rehearse, and this job has none");
   const std::map<std::string, int> ranks = RanksByRole(job);
   if (!ranks.contains(drill.role())) {
     return Invalid("this job's roles are ", absl::StrJoin(std::views::keys(ranks), ", "));
@@ -55,8 +63,9 @@ absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
       !MakesCollectives(drill.role(), job)) {
     return Invalid(
         drill.role(),
-        " makes no collectives here; a trained model does with several ranks, the other "
-        "models with tp, cp, pp, ep or zero 3, and the rollout with `placement: separate`");
+        " makes no collectives here; a trained model or a Python actor does with several "
+        "ranks, the other models with tp, cp, pp, ep or zero 3, and the rollout with `placement: "
+        "separate`");
   }
   if (drill.kind() == wire::Drill::NON_FINITE && !IsTrained(drill.role(), job))
     return Invalid("only the policy and a critic have gradients");
@@ -64,6 +73,9 @@ absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
       job.steps() - drill.step() + 1 < job.optimizer().non_finite_steps()) {
     return Invalid("the job ends before optimizer.non_finite_steps have passed");
   }
+  if (IsPythonActor(drill.role(), job) &&
+      (drill.kind() == wire::Drill::DEVICE_ERROR || drill.kind() == wire::Drill::CORRUPT))
+    return Invalid("this drill is only for the built-in models");
   if (drill.role() != kDriverRole && drill.role() != "reward") return absl::OkStatus();
   if (drill.kind() == wire::Drill::DEVICE_ERROR) return Invalid(drill.role(), " has no device");
   if (drill.kind() == wire::Drill::CORRUPT) return Invalid(drill.role(), " has no weights");

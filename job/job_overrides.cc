@@ -13,7 +13,7 @@ namespace rankherd {
 namespace {
 
 // An override of one of these keys applies to one command, and is not carried over on resume.
-// The same holds for the `parallel` of a reward model.
+// The same holds for the `parallel` of a reward model or a frozen model.
 constexpr std::array<std::string_view, 11> kPerCommandKeys = {"steps",
                                                               "epochs",
                                                               "time_limit",
@@ -45,7 +45,7 @@ Overrides CarriedOver(const Overrides& earlier, const std::vector<std::string>& 
   Overrides carried = earlier;
   std::erase_if(carried, [&](const stored::Override& entry) {
     return IsAssigned(entry.key(), assignments) ||
-           RE2::FullMatch(entry.key(), R"(reward\.\d+\.parallel(\..*)?)") ||
+           RE2::FullMatch(entry.key(), R"((reward|frozen)\.\d+\.parallel(\..*)?)") ||
            std::ranges::any_of(kPerCommandKeys,
                                [&](auto own) { return IsWithin(entry.key(), own); });
   });
@@ -64,10 +64,11 @@ absl::Status ApplyOverrides(Setting& root, const Overrides& carried,
   // A carried override of a whole section, such as `policy`, may contain per-command keys. Those
   // keys are reset to the job file's values.
   std::vector<std::string> keys(kPerCommandKeys.begin(), kPerCommandKeys.end());
-  if (const Setting* rewards = root.At("reward"); rewards != nullptr) {
-    for (size_t i = 0; i < rewards->children.size(); ++i) {
-      if (root.At(absl::StrCat("reward.", i, ".model")) != nullptr)
-        keys.push_back(absl::StrCat("reward.", i, ".parallel"));
+  for (const char* list : {"reward", "frozen"}) {
+    const Setting* entries = root.At(list);
+    for (size_t i = 0; entries != nullptr && i < entries->children.size(); ++i) {
+      if (root.At(absl::StrCat(list, ".", i, ".model")) != nullptr)
+        keys.push_back(absl::StrCat(list, ".", i, ".parallel"));
     }
   }
   for (const std::string& key : keys) {

@@ -48,6 +48,17 @@ std::vector<RoleSpec> ModelRoles(const v1::JobSpec& job) {
                      .micro_batch_tokens = job.reference().micro_batch_tokens(),
                      .offload = job.reference().offload()});
   }
+  for (int index = 0; index < job.frozen_size(); ++index) {
+    const v1::JobSpec::Frozen& frozen = job.frozen(index);
+    roles.push_back({.kind = RoleSpec::Kind::kFrozen,
+                     .name = frozen.name(),
+                     .key = absl::StrCat("frozen.", index),
+                     .mesh = Mesh::Of(frozen.parallel()),
+                     .model = frozen.model(),
+                     .micro_batch_tokens = frozen.micro_batch_tokens(),
+                     .offload = frozen.offload(),
+                     .entry = index});
+  }
   for (int index = 0, count = 0; index < job.reward_size(); ++index) {
     const v1::JobSpec::Reward& reward = job.reward(index);
     if (!reward.has_model()) continue;
@@ -59,7 +70,7 @@ std::vector<RoleSpec> ModelRoles(const v1::JobSpec& job) {
                      .head = Head::kScore,
                      .micro_batch_tokens = reward.micro_batch_tokens(),
                      .offload = reward.offload(),
-                     .reward = index});
+                     .entry = index});
   }
   if (HasRollout(job)) {
     roles.push_back({.kind = RoleSpec::Kind::kRollout,
@@ -74,16 +85,20 @@ std::vector<RoleSpec> ModelRoles(const v1::JobSpec& job) {
 v1::JobSpec::Parallel& ParallelOf(const RoleSpec& role, v1::JobSpec& job) {
   if (role.kind == RoleSpec::Kind::kCritic) return *job.mutable_critic()->mutable_parallel();
   if (role.kind == RoleSpec::Kind::kReference) return *job.mutable_reference()->mutable_parallel();
+  if (role.kind == RoleSpec::Kind::kFrozen)
+    return *job.mutable_frozen(role.entry)->mutable_parallel();
   if (role.kind == RoleSpec::Kind::kRewardModel)
-    return *job.mutable_reward(role.reward)->mutable_parallel();
+    return *job.mutable_reward(role.entry)->mutable_parallel();
   return *job.mutable_policy()->mutable_parallel();
 }
 
 void SetModelOf(const RoleSpec& role, const std::string& model, v1::JobSpec& job) {
   if (role.kind == RoleSpec::Kind::kCritic) {
     job.mutable_critic()->set_model(model);
+  } else if (role.kind == RoleSpec::Kind::kFrozen) {
+    job.mutable_frozen(role.entry)->set_model(model);
   } else {
-    job.mutable_reward(role.reward)->set_model(model);
+    job.mutable_reward(role.entry)->set_model(model);
   }
 }
 

@@ -33,7 +33,7 @@ inline Mesh RolloutMesh(const v1::JobSpec& job) {
 }
 
 struct RoleSpec {
-  enum class Kind : uint8_t { kPolicy, kCritic, kReference, kRewardModel, kRollout };
+  enum class Kind : uint8_t { kPolicy, kCritic, kReference, kFrozen, kRewardModel, kRollout };
 
   bool is_trained() const { return kind == Kind::kPolicy || kind == Kind::kCritic; }
   Use use() const { return is_trained() ? Use::kTraining : Use::kForward; }
@@ -52,8 +52,8 @@ struct RoleSpec {
   // If this is 0, AutomaticTokenBudget() gives the size of a micro-batch.
   int micro_batch_tokens = 0;
   bool offload = false;
-  // For a reward model, the index of its entry under `reward`.
-  int reward = -1;
+  // The index of the role's entry under `frozen` or `reward`, if it has one.
+  int entry = -1;
 };
 
 // Returns the roles that hold a model, in the order of RoleSpec::Kind.

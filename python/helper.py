@@ -95,13 +95,13 @@ class Inputs:
             "notices": prompts.notices,
         }
 
-    def check_critic(self, model: str, vocab_size: int) -> None:
-        """A critic reads the policy's token ids, so each must mean the same to both."""
+    def check_vocabulary(self, reader: str, model: str, vocab_size: int) -> None:
+        """Checks a model that reads the policy's token ids: each must mean the same to both."""
         own = Tokenizer(Path(model)).vocabulary()
         for text, token in sorted(self._tokenizer.vocabulary().items(), key=lambda item: item[1]):
             if own.get(text) != token or token >= vocab_size:
                 raise InputError(
-                    f"a critic needs the policy's vocabulary, and {model} does not have {text!r} "
+                    f"{reader} needs the policy's vocabulary, and {model} does not have {text!r} "
                     f"as token {token}"
                 )
 
@@ -117,6 +117,9 @@ class Inputs:
 
     def prompts(self, split: str, indices: list[int]) -> list[dict[str, Any]]:
         return list(self._map(self._sets[split].get, indices))
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [self._tokenizer.encode(text, templated=True) for text in texts]
 
     def decode(self, sequences: list[list[int]]) -> list[str]:
         return self._tokenizer.decode(sequences)
@@ -141,10 +144,11 @@ def main() -> None:
             "load_tokenizer": inputs.load_tokenizer,
             "load_prompts": inputs.load_prompts,
             "load_demonstrations": inputs.load_demonstrations,
-            "check_critic": inputs.check_critic,
+            "check_vocabulary": inputs.check_vocabulary,
             "load_reward_model": inputs.load_reward_model,
             "encode_for_scoring": inputs.encode_for_scoring,
             "prompts": inputs.prompts,
+            "encode": inputs.encode,
             "decode": inputs.decode,
             "token_texts": inputs.token_texts,
         }

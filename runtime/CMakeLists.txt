@@ -1,7 +1,7 @@
 rankherd_library(
   runtime
-  SOURCES agent_link.cc drill.cc exception.cc init.cc python_process.cc stack.cc trace.cc vitals.cc
-          vitals_page.cc
+  SOURCES agent_link.cc drill.cc exception.cc init.cc python_process.cc python_stack.cc stack.cc
+          trace.cc vitals.cc vitals_page.cc
   USES rankherd_common absl::symbolize ${CMAKE_DL_LIBS})
 
 rankherd_library(

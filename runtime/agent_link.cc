@@ -18,6 +18,7 @@
 #include "common/version.h"
 #include "runtime/init.h"
 #include "runtime/python_process.h"
+#include "runtime/python_stack.h"
 #include "runtime/stack.h"
 #include "runtime/vitals.h"
 
@@ -194,7 +195,8 @@ void AgentLink::Follow(wire::Instruction instruction) {
   if (instruction.has_renew_lease() || instruction.has_wind_down()) return;
   if (instruction.has_send_stack()) {
     wire::Report report;
-    report.set_stack(ValidUtf8(PythonProcess::StackOfAwaitedChild() + MainThreadStack()));
+    report.set_stack(
+        ValidUtf8(PythonProcess::StackOfAwaitedChild() + PythonStacks() + MainThreadStack()));
     Send(report);
     return;
   }

@@ -19,7 +19,7 @@ namespace {
 
 constexpr const char* kDeviceIsFull = "CUDA (driver )?(error: )?out of memory|_STATUS_ALLOC_FAILED";
 constexpr const char* kDeviceFailed =
-    R"((?:CUDA|CUDA driver|cuDNN) error: (.*?)(?: when calling `\s*(\w+).*)?)";
+    R"((?:\w+: )?(?:CUDA|CUDA driver|cuDNN) error: (.*?)(?: when calling `\s*(\w+).*)?)";
 
 std::atomic<int64_t (*)()> device_peak_probe = nullptr;
 
@@ -75,14 +75,7 @@ v1::Error CudaFailure(std::string_view first_line) {
 
 absl::Status Thrown(std::string_view what, bool is_bad_alloc = false) {
   const ThrowSite site = LastThrow();
-  // LibTorch puts the cause on the first line.
-  const std::string_view cause = what.substr(0, std::min<size_t>(what.find('\n'), 2000));
-  v1::Error error = is_bad_alloc || absl::StrContains(cause, "DefaultCPUAllocator") ||
-                            RE2::PartialMatch(cause, kDeviceIsFull)
-                        ? OutOfMemory(cause, site.resident_bytes)
-                    : RE2::FullMatch(cause, kDeviceFailed)
-                        ? CudaFailure(cause)
-                        : MakeError(v1::Error::ACTOR_EXCEPTION, cause);
+  v1::Error error = ErrorOfException(what, is_bad_alloc, site.resident_bytes);
   const size_t own_stack = what.find("\nException raised from");
   AddEvidence(error, "message", what.substr(0, std::min<size_t>(own_stack, 16384)));
   AddEvidence(error, "stack", site.stack);
@@ -92,13 +85,25 @@ absl::Status Thrown(std::string_view what, bool is_bad_alloc = false) {
 absl::Status WithStack(const absl::Status& status) {
   v1::Error error =
       ErrorIn(status).value_or(MakeError(v1::Error::ACTOR_EXCEPTION, status.message()));
-  if (!error.evidence().fields().contains("stack")) AddEvidence(error, "stack", LastThrow().stack);
+  const auto& evidence = error.evidence().fields();
+  if (!evidence.contains("stack") && !evidence.contains("traceback"))
+    AddEvidence(error, "stack", LastThrow().stack);
   // Leave an INVALID_ARGUMENT unchanged. Without a structured error, that code means that the
   // user's input is at fault.
   return absl::IsInvalidArgument(status) ? status : ToStatus(error, status.code());
 }
 
 }  // namespace
+
+v1::Error ErrorOfException(std::string_view message, bool is_bad_alloc, int64_t resident_bytes) {
+  // LibTorch puts the cause on the first line.
+  const std::string_view cause = message.substr(0, std::min<size_t>(message.find('\n'), 2000));
+  if (is_bad_alloc || absl::StrContains(cause, "DefaultCPUAllocator") ||
+      RE2::PartialMatch(cause, kDeviceIsFull))
+    return OutOfMemory(cause, resident_bytes);
+  return RE2::FullMatch(cause, kDeviceFailed) ? CudaFailure(cause)
+                                              : MakeError(v1::Error::ACTOR_EXCEPTION, cause);
+}
 
 void SetDevicePeakProbe(int64_t (*peak_bytes)()) { device_peak_probe = peak_bytes; }
 

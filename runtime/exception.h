@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "rankherd/v1/error.pb.h"
 
 namespace rankherd {
 
@@ -38,6 +40,10 @@ T ValueOrThrow(absl::StatusOr<T> result) {
 
 // Sets the function that returns this process's peak GPU memory, for out-of-memory errors.
 void SetDevicePeakProbe(int64_t (*peak_bytes)());
+
+// Returns the error for an exception with this message: OUT_OF_MEMORY or DEVICE_ERROR if the
+// message is LibTorch's for one of those, and otherwise ACTOR_EXCEPTION.
+v1::Error ErrorOfException(std::string_view message, bool is_bad_alloc, int64_t resident_bytes);
 
 // Runs `body`, and returns OK. If `body` throws, it returns a structured error that includes the
 // stack trace of the throw.

@@ -5,14 +5,13 @@
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "common/observer_clock.h"
 #include "common/os/process.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
 #include "runtime/agent_link.h"
+#include "runtime/python_stack.h"
 
 namespace rankherd {
 namespace {
@@ -26,8 +25,10 @@ fs::path SharedFolder() {
          "share/rankherd";
 }
 
-// Returns the path of rankherd's own Python interpreter, which has the helper's packages.
+// Returns the path of rankherd's own Python interpreter, which has the helper's packages. A wheel
+// cannot record that path in a file, so its command sets a variable.
 absl::StatusOr<std::string> OwnInterpreter() {
+  if (const std::optional<std::string> given = GetEnv("RANKHERD_PYTHON")) return *given;
   const fs::path record = SharedFolder() / "interpreter";
   RH_ASSIGN(std::string path, ReadFile(record, 4096));
   absl::StripAsciiWhitespace(&path);
@@ -72,12 +73,8 @@ std::string PythonProcess::StackOfAwaitedChild() {
     const off_t before = std::exchange(size, lseek(dump, 0, SEEK_CUR));
     if (size > 0 && size == before) break;
   }
-  const std::string text = TakeDump(dump);
   std::string stack;
-  for (const std::string_view line : absl::StrSplit(text, '\n')) {
-    if (line.starts_with("  File ") && !absl::StrContains(line, "<frozen "))
-      absl::StrAppend(&stack, line.substr(2), "\n");
-  }
+  WritePythonFrames(TakeDump(dump), [&](std::string_view part) { stack += part; });
   return stack;
 }
 
@@ -93,6 +90,16 @@ absl::StatusOr<PythonProcess> PythonProcess::StartHost(std::string_view script,
   RH_ASSIGN(const std::string python, interpreter.empty() ? OwnInterpreter() : interpreter);
   return Start({.argv = {python, "-Bu"}, .own_group = true}, script, copies,
                [](const std::string&) {});
+}
+
+absl::Status PythonProcess::BecomeHost(std::string_view script, const std::string& interpreter) {
+  RH_ASSIGN(const std::string python, interpreter.empty() ? OwnInterpreter() : interpreter);
+  // Stack traces leave out our own frames by their folder, so the path must have no links.
+  const fs::path path = fs::weakly_canonical(SharedFolder() / "python" / script);
+  const fs::path modules = SharedFolder().parent_path().parent_path() / "lib/rankherd/python";
+  execl(python.c_str(), python.c_str(), "-Bu", path.c_str(), modules.c_str(), nullptr);
+  return Invalid("interpreter: cannot start ", python, ": ",
+                 std::generic_category().message(errno));
 }
 
 absl::StatusOr<PythonProcess> PythonProcess::Start(Subprocess::Options options,

@@ -17,6 +17,9 @@
 
 namespace rankherd {
 
+// This variable tells the processes of a job with a Python driver the job's `interpreter`.
+inline constexpr const char* kJobInterpreterVariable = "RANKHERD_JOB_INTERPRETER";
+
 // This class is not thread-safe. The child is killed when this object is destroyed, or when the
 // thread that started it ends.
 class PythonProcess {
@@ -34,6 +37,10 @@ class PythonProcess {
   static absl::StatusOr<PythonProcess> StartHost(std::string_view script,
                                                  const std::string& interpreter,
                                                  const std::string& copies = "");
+
+  // Replaces this process by such a script, whose argument is the folder of rankherd's extension
+  // modules. It returns only if it fails.
+  static absl::Status BecomeHost(std::string_view script, const std::string& interpreter);
 
   // Sends a request to the child, and returns its result. The error is INVALID_ARGUMENT if the
   // child rejects the user's input, RESOURCE_EXHAUSTED if it runs out of memory, and INTERNAL if it

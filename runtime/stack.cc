@@ -19,6 +19,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/os/process.h"
+#include "runtime/python_stack.h"
 #include "runtime/vitals.h"
 
 namespace rankherd {
@@ -121,12 +122,16 @@ void ReportCrash(int signal) {
   Frames frames;
   frames.Capture(kHandlerFrames);
   auto& stack = Vitals::page().crash_stack;
-  frames.Write([&](std::string_view part) { stack.Append(part); });
+  const auto append = [&](std::string_view part) { stack.Append(part); };
+  WriteOwnPythonStack(append);
+  frames.Write(append);
   for (const std::string_view text : {std::string_view("fatal signal in:\n"), stack.view()}) {
     std::ignore = write(STDERR_FILENO, text.data(), text.size());
   }
   DieOfFirstSignal(signal);
 }
+
+}  // namespace
 
 int64_t ResidentBytes() {
   std::array<char, 128> text{};
@@ -135,8 +140,6 @@ int64_t ResidentBytes() {
   const char* second = std::strchr(text.data(), ' ');
   return second == nullptr ? 0 : std::strtoll(second, nullptr, 10) * sysconf(_SC_PAGESIZE);
 }
-
-}  // namespace
 
 // This function interposes on __cxa_throw, which every `throw` in every library calls, to record
 // the stack of the throw. By the time that a catch block runs, those frames have been unwound.

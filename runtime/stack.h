@@ -17,6 +17,9 @@ void InstallStackHandlers();
 // uninterruptible system call.
 std::string MainThreadStack();
 
+// Returns the process's resident memory (RSS), without allocating any.
+int64_t ResidentBytes();
+
 struct ThrowSite {
   std::string stack;
   // The process's resident memory (RSS) at the throw, before unwinding freed any of it.

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TextIO
 import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
-BUILD = ROOT / "build/bundle"
+BUILD = ROOT / "build/site-packages/rankherd/_installation"
 PYTORCH = "2.11."
 SIMULATED = "SIMULATED_GPUS" in os.environ
 TOTAL_SECONDS = 5200 if SIMULATED else 520

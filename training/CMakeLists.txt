@@ -9,7 +9,7 @@ rankherd_library(
           recovery/snapshot_plan.cc recovery/survivors.cc
           roles/call_checks.cc roles/critic_role.cc roles/engine_clock.cc roles/failure_counts.cc
           roles/generation_router.cc roles/generation_service.cc
-          roles/mesh_calls.cc roles/model_actors.cc roles/non_finite.cc
+          roles/mesh_calls.cc roles/model_actors.cc roles/non_finite.cc roles/own_functions.cc
           roles/policy_roles.cc roles/reward_models.cc roles/reward_role.cc roles/rollout_role.cc
           roles/sampler_gap.cc roles/step_trace.cc roles/trained_role.cc
           run/claimed_run.cc run/run_folder.cc run/run_history.cc run/set_aside.cc

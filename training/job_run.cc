@@ -6,6 +6,7 @@
 #include "rankherd/run.h"
 #include "training/run/claimed_run.h"
 #include "training/run/set_aside.h"
+#include "training/start.h"
 #include "training/step_report.h"
 
 namespace rankherd {
@@ -57,12 +58,16 @@ class OpenRun final : public WithRunInfo<JobRun> {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<JobRun>> JobRun::Open(Job& job) {
-  absl::StatusOr<ReceivedRun> checked = ReceiveRun(job);
-  ForgetIfRefused(job, checked.status());
-  RH_ASSIGN(ReceivedRun received, std::move(checked));
+absl::StatusOr<std::unique_ptr<JobRun>> OpenJobRun(Job& job, ReceivedRun received) {
   RH_ASSIGN(auto run, ClaimedRun::Claim(job, std::move(received)));
   return std::make_unique<OpenRun>(std::move(run));
+}
+
+absl::StatusOr<std::unique_ptr<JobRun>> JobRun::Open(Job& job) {
+  absl::StatusOr<ReceivedRun> received = ReceiveRun(job);
+  auto run = received.ok() ? OpenJobRun(job, *std::move(received)) : received.status();
+  if (!run.ok()) return ConcludeFailedStart(job, run.status());
+  return run;
 }
 
 }  // namespace rankherd

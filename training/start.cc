@@ -1,5 +1,7 @@
 // This file implements Training::Start(), which checks a job's inputs, starts its actors, and
 // restores the trained models so that they are ready for the next step.
+#include "training/start.h"
+
 #include <future>
 
 #include "absl/crc/crc32c.h"
@@ -84,17 +86,18 @@ std::future<absl::StatusOr<RoleGangs>> PrepareGangs(Job& job, const v1::JobSpec&
 // A run that has a checkpoint of its own no longer needs the one that it started from.
 absl::Status CheckStartFrom(Job& job, const std::string& run_folder, const std::string& start_from,
                             const Identity& identity) {
-  const bool has_saved =
-      !RunFolder::CheckpointsIn(run_folder).Steps().value_or(std::vector<int>()).empty();
-  if (start_from.empty() || has_saved || job.attempt().number > 0) return absl::OkStatus();
+  if (start_from.empty() || job.attempt().number > 0 ||
+      !RunFolder::CheckpointsIn(run_folder).Steps().value_or(std::vector<int>()).empty())
+    return absl::OkStatus();
   RH_TRY(CheckFolderOnNodes(job, "checkpoint.start_from", start_from));
   return CheckStartingPoint(start_from, identity);
 }
 
-absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job, ReceivedRun received) {
   // All of the job's inputs are checked before ClaimedRun::Claim(), so that an invalid job does not
   // change the run's results.
-  RH_ASSIGN(ReceivedRun received, ReceiveRun(job));
   v1::JobSpec resolved = received.resolved;
   if (!HasModel(resolved)) return Invalid("the driver trains a model, and the job has no `model`");
   std::future<absl::StatusOr<RoleGangs>> starting = PrepareGangs(job, resolved);
@@ -118,6 +121,7 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
   RH_ASSIGN(JobInputs inputs, JobInputs::Load(resolved, options, [&job](const std::string& line) {
               job.ShowProgress(line);
             }));
+  RH_ASSIGN(OwnFunctions functions, OwnFunctions::Load(resolved, options.copies));
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);
   RH_ASSIGN(const Identity identity, pinned.Pin(resolved, inputs));
   RH_ASSIGN(Descriptions descriptions, ReadJobsDescriptions(job_folder));
@@ -151,6 +155,7 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
                           .inputs = std::move(inputs),
                           .models = std::move(models),
                           .reward = std::move(reward),
+                          .functions = std::move(functions),
                           .state = RelabelForJob(std::move(state), job, identity),
                           .report = restored.report(),
                           .snapshots = std::move(snapshots),
@@ -158,24 +163,10 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job) {
                           .descriptions = std::move(descriptions)});
 }
 
-// A job that claims a run folder removes the files that other jobs have pinned there. A job that
-// loses the race for the folder may therefore fail before it tries to claim it.
-absl::Status CheckNobodyElseClaimed(const Job& job) {
-  wire::RunRequest request;
-  if (!request.ParseFromString(job.argument()) || !RunFolder::HoldsRun(request.folder()))
-    return absl::OkStatus();
-  return RunFolder::Check(request.folder(), /*resume=*/true, job.id());
-}
-
-}  // namespace
-
 absl::StatusOr<std::unique_ptr<Training>> Training::Start(Job& job) {
-  absl::StatusOr<std::unique_ptr<Training>> training = StartTraining(job);
-  if (!training.ok()) {
-    if (absl::Status claimed = CheckNobodyElseClaimed(job); absl::IsInvalidArgument(claimed))
-      training = std::move(claimed);
-  }
-  ForgetIfRefused(job, training.status());
+  absl::StatusOr<ReceivedRun> received = ReceiveRun(job);
+  auto training = received.ok() ? StartTraining(job, *std::move(received)) : received.status();
+  if (!training.ok()) return ConcludeFailedStart(job, training.status());
   return training;
 }
 

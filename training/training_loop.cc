@@ -55,6 +55,7 @@ TrainingLoop::TrainingLoop(Parts parts)
       log_(run().log),
       models_(std::move(parts.models)),
       reward_(std::move(parts.reward)),
+      functions_(std::move(parts.functions)),
       state_(std::move(parts.state)),
       report_(std::move(parts.report)),
       reported_step_(AgentLink::Current()->assignment().finished_steps()),
@@ -71,7 +72,7 @@ TrainingLoop::TrainingLoop(Parts parts)
                                   : nullptr),
       context_{job_, spec(), step_, run().folder, [this] { MakeRoom(); }, gap_, kept_.get()},
       trained_(TrainedRolesOf(context_, models_, state_)),
-      policy_(context_, trained_.front()),
+      policy_(context_, trained_.front(), functions_),
       rewards_(context_, reward_, RewardModels(context_, models_, data_.inputs()), data_),
       checkpointer_(job_, spec(), run().folder, run().history.KeepEveryValues(), models_.trained,
                     parts.saved_step, parts.descriptions),
@@ -80,7 +81,14 @@ TrainingLoop::TrainingLoop(Parts parts)
                                     : ""),
       committer_(job_, spec(), models_.trained, std::move(parts.snapshots)),
       descriptions_(std::move(parts.descriptions)) {
-  if (HasKlTerm(spec())) reference_.emplace(context_, models_);
+  if (HasKlTerm(spec())) {
+    reference_.emplace(context_, models_.policy(),
+                       HasReference(spec()) ? &models_.frozen.front() : nullptr);
+  }
+  for (const FrozenActors& model : models_.frozen) {
+    if (model.role.kind == RoleSpec::Kind::kFrozen)
+      frozen_.try_emplace(model.role.name, context_, models_.policy(), &model);
+  }
   if (HasCritic(spec())) critic_.emplace(context_, trained_.back(), models_.policy().config);
   if (generation_ != nullptr) {
     rollout_ =

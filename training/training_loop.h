@@ -2,6 +2,7 @@
 // to stop.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -25,6 +26,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
     JobInputs inputs;
     ModelActors models;
     RewardActors reward;
+    OwnFunctions functions;
     // The state that the models were restored to. Its step is 0 for the initial model.
     stored::Checkpoint state;
     // The report of that step, if the state comes from memory.
@@ -49,6 +51,15 @@ class TrainingLoop final : public WithRunInfo<Training> {
   Rollout& rollout() override { return *rollout_; }
   Rewards& rewards() override { return rewards_; }
   Critic* critic() override { return critic_ ? &*critic_ : nullptr; }
+  Reference* frozen(std::string_view name) override {
+    const auto found = frozen_.find(name);
+    return found == frozen_.end() ? nullptr : &found->second;
+  }
+  bool has_own_advantage() const override { return functions_.has_advantage(); }
+  absl::StatusOr<std::vector<std::vector<double>>> OwnAdvantages(
+      const std::vector<std::vector<double>>& groups) override {
+    return functions_.Advantages(groups);
+  }
 
  private:
   void MakeRoom();
@@ -91,6 +102,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
   StepLog& log_;
   const ModelActors models_;
   const RewardActors reward_;
+  OwnFunctions functions_;
   // The training state after the last finished step.
   stored::Checkpoint state_;
   v1::StepReport report_;
@@ -109,6 +121,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
   PolicyRole policy_;
   std::optional<CriticRole> critic_;
   std::optional<ReferenceRole> reference_;
+  std::map<std::string, ReferenceRole, std::less<>> frozen_;
   std::unique_ptr<RolloutRole> rollout_;
   RewardRole rewards_;
   Checkpointer checkpointer_;

@@ -3,20 +3,12 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from echoes import ARRAY_BYTES, FAN_OUT, IN_FLIGHT, Echo, times_a_second
 from results import hand_back
-
-# bench/echo.cc has the same two.
-FAN_OUT = 16
-IN_FLIGHT = 1000
-
-
-class Echo:
-    def echo(self, number: int) -> int:
-        return number
 
 
 def keep_ray_at_home(home: str) -> None:
@@ -30,16 +22,6 @@ def keep_ray_at_home(home: str) -> None:
         # It then uses loopback, and does not look for a route to the outside.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     )
-
-
-def times_a_second(work: Callable[[], object]) -> float:
-    """Over two seconds, after half a second of warming up."""
-    for seconds in (0.5, 2):
-        start, times = time.perf_counter(), 0
-        while time.perf_counter() < start + seconds:
-            work()
-            times += 1
-    return times / (time.perf_counter() - start)
 
 
 def measure(home: str) -> None:
@@ -61,6 +43,8 @@ def measure(home: str) -> None:
     figures["pipelined"] = IN_FLIGHT * times_a_second(
         lambda: ray.get([one.echo.remote(1) for _ in range(IN_FLIGHT)])
     )
+    array = np.ones(ARRAY_BYTES // 8, np.int64)
+    figures["array"] = times_a_second(lambda: ray.get(one.total.remote(array)))
     start = time.perf_counter()
     many = start_echoes(FAN_OUT)
     figures["start_many"] = time.perf_counter() - start

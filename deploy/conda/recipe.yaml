@@ -34,7 +34,8 @@ build:
       - >-
         cmake -S . -B package-build -G Ninja $CMAKE_ARGS -DCMAKE_BUILD_TYPE=Release
         "-DCMAKE_CXX_FLAGS_RELEASE=-O2 -DNDEBUG" -DCMAKE_INSTALL_PREFIX=$PREFIX
-        -DCMAKE_PREFIX_PATH=$PREFIX -DPython3_EXECUTABLE=$PREFIX/bin/python -DRANKHERD_TESTS=OFF
+        -DCMAKE_PREFIX_PATH=$PREFIX -DPython_EXECUTABLE=$PREFIX/bin/python -DRANKHERD_TESTS=OFF
+        -DRANKHERD_SITE_PACKAGES=$SP_DIR
         -DRANKHERD_CUDA=$CUDA -DCUDAToolkit_ROOT=$PREFIX/targets/x86_64-linux
       - cmake --build package-build --parallel $JOBS
       - cmake --install package-build
@@ -58,6 +59,7 @@ requirements:
     - libsqlite 3.*
     - prometheus-cpp 1.3.*
     - python 3.13.*
+    - nanobind 2.12.*
     - re2
     - if: flavour == "cuda"
       then:
@@ -84,6 +86,9 @@ requirements:
     # The public headers include it.
     - nlohmann_json 3.12.*
     - python 3.13.*
+    - numpy 2.*
+    - if: flavour == "cpu"
+      then: pytorch 2.14.1.* cpu_mkl*
     - tokenizers 0.22.*
     - jinja2 3.1.*
     - huggingface_hub 1.*
@@ -95,6 +100,7 @@ tests:
   - script:
       - rankherd --version
       - rankherd init
+      - python -c "import rankherd; rankherd.Training"
 
 about:
   summary: An actor framework in C++ for reinforcement learning on language models

@@ -55,6 +55,9 @@ class GangChannel {
 
 absl::Status CheckType(const GangChannel& gang, std::string_view role, std::string_view type);
 
+// This gives the Python bindings access to a gang's channel.
+struct GangParts;
+
 // Returns the serialized message, or null if it is too large. A null payload fails its call.
 Payload Serialize(const google::protobuf::MessageLite& message);
 
@@ -220,6 +223,8 @@ class Gang {
   }
 
  private:
+  friend struct internal::GangParts;
+
   std::shared_ptr<internal::GangChannel> channel_;
 };
 

@@ -34,6 +34,8 @@ using TokenLogProbs = std::vector<std::vector<float>>;
 // The objective "linear" is the sum of weight * log-prob. Its weights may be negative, and it takes
 // no `kl_coef`, `entropy_coef` or `rollout_logprobs`. With it, a driver can train on any function
 // of the log-probs: it gets them from LogProbs(), and passes the derivatives as weights.
+//
+// If the job's grpo.objective names a Python function, that value is an objective too.
 struct Loss {
   // The logits are divided by this temperature.
   double temperature = 1;

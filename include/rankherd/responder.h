@@ -2,6 +2,7 @@
 // Such an actor can serve many calls at once, as a reward or a tool must.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -19,6 +20,9 @@ class DeferredCall {
   virtual ~DeferredCall() = default;
   virtual void Finish(absl::StatusOr<std::string> reply) = 0;
   virtual void ExpectWithin(absl::Duration limit, std::string_view what) = 0;
+  // The worker's main thread calls `cancel` if the caller cancels the call, and `stack` for the
+  // stack trace of a call that has missed its deadline.
+  virtual void Watch(std::function<void()> cancel, std::function<std::string()> stack) = 0;
 };
 
 template <class Reply>

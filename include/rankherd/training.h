@@ -53,6 +53,11 @@ class Dataset {
   // Converts each sequence of tokens to text, without the special tokens.
   virtual absl::StatusOr<std::vector<std::string>> Decode(
       const std::vector<std::span<const int32_t>>& sequences) = 0;
+  // Converts each text to tokens. It applies no chat template, and adds no special tokens.
+  virtual absl::StatusOr<std::vector<std::vector<int32_t>>> Encode(
+      const std::vector<std::string>& texts) = 0;
+  // Returns the tokens at which the model's responses end, such as its end-of-sequence token.
+  virtual const std::vector<int32_t>& stop_tokens() const = 0;
 
  protected:
   ~Dataset() = default;
@@ -123,6 +128,14 @@ class Training : public RunInfo {
   virtual Rewards& rewards() = 0;
   // Returns the critic, or null unless the job has `algorithm: ppo`.
   virtual Critic* critic() = 0;
+  // Returns the model that the job lists under `frozen` with this name, or null if there is none.
+  virtual Reference* frozen(std::string_view name) = 0;
+
+  // Returns whether grpo.advantage names a Python function, which OwnAdvantages() then calls on the
+  // rewards of each group. A reward that is not finite is left out, and gets the advantage 0.
+  virtual bool has_own_advantage() const = 0;
+  virtual absl::StatusOr<std::vector<std::vector<double>>> OwnAdvantages(
+      const std::vector<std::vector<double>>& groups) = 0;
 };
 
 }  // namespace rankherd

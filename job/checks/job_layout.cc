@@ -105,18 +105,25 @@ void DefaultToPolicy(const v1::JobSpec::Policy& policy, Keys& keys, bool same_mo
   keys.mutable_parallel()->set_ep(1);
 }
 
-// A reward model is data-parallel by default, which suits a model of any shape.
-void DefaultRewardModels(v1::JobSpec& spec) {
+template <class Keys>
+void DefaultToDataParallel(const v1::JobSpec::Policy& policy, Keys& keys) {
+  InheritTokenBudget(policy, keys);
+  if (keys.has_parallel()) return;
+  v1::JobSpec::Parallel& parallel = *keys.mutable_parallel();
+  parallel.set_dp(1);
+  parallel.set_tp(1);
+  parallel.set_cp(1);
+  parallel.set_pp(1);
+  parallel.set_ep(1);
+  parallel.set_zero(policy.parallel().zero());
+}
+
+// Reward models and frozen models are data-parallel by default, which suits a model of any shape.
+void DefaultListedModels(v1::JobSpec& spec) {
+  for (v1::JobSpec::Frozen& frozen : *spec.mutable_frozen())
+    DefaultToDataParallel(spec.policy(), frozen);
   for (v1::JobSpec::Reward& reward : *spec.mutable_reward()) {
-    if (reward.has_model()) InheritTokenBudget(spec.policy(), reward);
-    if (!reward.has_model() || reward.has_parallel()) continue;
-    v1::JobSpec::Parallel& parallel = *reward.mutable_parallel();
-    parallel.set_dp(1);
-    parallel.set_tp(1);
-    parallel.set_cp(1);
-    parallel.set_pp(1);
-    parallel.set_ep(1);
-    parallel.set_zero(spec.policy().parallel().zero());
+    if (reward.has_model()) DefaultToDataParallel(spec.policy(), reward);
   }
 }
 
@@ -184,6 +191,7 @@ v1::JobSpec WithOpenLayout(v1::JobSpec resolved, const v1::JobSpec& written) {
   *resolved.mutable_reference() = written.reference();
   *resolved.mutable_critic() = written.critic();
   *resolved.mutable_reward() = written.reward();
+  *resolved.mutable_frozen() = written.frozen();
   if (!written.policy().parallel().has_dp())
     resolved.mutable_policy()->mutable_parallel()->clear_dp();
   if (!written.rollout().parallel().has_dp())
@@ -200,7 +208,7 @@ absl::Status ResolveLayout(BoundJob& job) {
   v1::JobSpec::RolloutParallel& rollout = *spec.mutable_rollout()->mutable_parallel();
   v1::JobSpec::Parallel& policy = *spec.mutable_policy()->mutable_parallel();
   if (!rollout.has_dp() && !IsColocated(spec)) rollout.set_dp(1);
-  DefaultRewardModels(spec);
+  DefaultListedModels(spec);
   for (const RoleSpec& role : ModelRoles(spec))
     RH_TRY(CheckRanks(job, role.key, role.mesh.dp, role.mesh.ranks_per_batch()));
 

@@ -97,11 +97,6 @@ std::optional<std::string> TemplateFile(const v1::JobSpec& job) {
   return chat_template.starts_with('/') ? std::optional(chat_template) : std::nullopt;
 }
 
-std::optional<std::string> RewardFile(const v1::JobSpec::Reward& term) {
-  if (!term.python().starts_with('/')) return std::nullopt;
-  return term.python().substr(0, term.python().rfind(':'));
-}
-
 std::string FixedPart(const std::string& pattern) {
   fs::path fixed;
   for (const fs::path& name : fs::path(pattern)) {

@@ -1,4 +1,4 @@
-// This file finds the files that a job's data, chat template and reward keys refer to.
+// This file finds the files that a job's data and chat template keys refer to.
 #pragma once
 
 #include <functional>
@@ -30,10 +30,6 @@ absl::Status ExpandDataFiles(v1::JobSpec& job);
 
 // Returns the file that data.chat_template names, or nullopt if it names no file.
 std::optional<std::string> TemplateFile(const v1::JobSpec& job);
-
-// Returns the source file of a Python reward, or nullopt if the reward is built in or comes from an
-// installed module.
-std::optional<std::string> RewardFile(const v1::JobSpec::Reward& term);
 
 // Returns the leading components of `pattern`, up to the first one that has a wildcard.
 std::string FixedPart(const std::string& pattern);

@@ -9,6 +9,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "job/files/data_files.h"
+#include "job/files/python_code.h"
 #include "re2/re2.h"
 
 namespace rankherd {
@@ -139,13 +140,11 @@ std::optional<std::string> SecretIn(std::string_view contents,
   return std::nullopt;
 }
 
-std::vector<std::string> PackRewards(wire::RunRequest& run,
-                                     const std::map<std::string, std::string>& secrets) {
+std::vector<std::string> PackCode(wire::RunRequest& run,
+                                  const std::map<std::string, std::string>& secrets) {
   std::vector<std::string> notices;
-  for (const v1::JobSpec::Reward& term : run.job().reward()) {
-    if (const auto file = RewardFile(term))
-      PackIfItFits(*file, /*is_code=*/true, run, secrets, notices);
-  }
+  for (const auto& [key, file] : CodeFiles(run.job()))
+    PackIfItFits(file, /*is_code=*/true, run, secrets, notices);
   return notices;
 }
 
@@ -157,7 +156,7 @@ absl::StatusOr<std::vector<std::string>> PackFiles(
     if (status.ok()) status = bundle.AddTo(run, secrets);
     if (!status.ok()) return Invalid("files: ", path, " cannot be sent: ", status.message());
   }
-  std::vector<std::string> notices = PackRewards(run, secrets);
+  std::vector<std::string> notices = PackCode(run, secrets);
   Paths others = DataFiles(run.job());
   if (const auto file = TemplateFile(run.job())) others.insert(others.begin(), *file);
   for (const std::string& path : others)

@@ -19,6 +19,7 @@
 #include "common/text.h"
 #include "google/protobuf/json/json.h"
 #include "google/protobuf/util/time_util.h"
+#include "job/files/python_code.h"
 #include "job/schema/free_form.h"
 #include "job/schema/key_hints.h"
 #include "nlohmann/json.hpp"
@@ -130,16 +131,22 @@ absl::StatusOr<std::string> BindString(const Setting& setting, const std::string
     if (rule.one_of().empty()) return text;
     return MustBe(setting, key, absl::StrJoin(rule.one_of(), " or "));
   }
-  if (rule.path() == v1::Key::FILE_AND_FUNCTION) {
+  const bool may_be_program = rule.path() == v1::Key::PROGRAM_OR_FUNCTION;
+  if (rule.path() == v1::Key::FILE_AND_FUNCTION || (may_be_program && IsPythonFunction(text))) {
     const size_t colon = text.rfind(':');
-    if (colon == std::string::npos)
-      return MustBe(setting, key, "FILE.py:FUNCTION or MODULE:FUNCTION");
+    if (colon == std::string::npos) {
+      const std::string words = absl::StrJoin(rule.one_of(), " or ");
+      return MustBe(
+          setting, key,
+          words.empty() ? "FILE.py:FUNCTION or MODULE:FUNCTION" : words + ", or FILE.py:FUNCTION");
+    }
     const std::string_view source(text.data(), colon);
     if (!source.ends_with(".py") && !absl::StrContains(source, '/')) return text;
     return AbsolutePath(setting.base, text.substr(0, colon)).string() + text.substr(colon);
   }
   const fs::path path = AbsolutePath(setting.base, text);
-  if (rule.path() == v1::Key::PROGRAM) return FindInPath(text).value_or(path).string();
+  if (rule.path() == v1::Key::PROGRAM || may_be_program)
+    return FindInPath(text).value_or(path).string();
   const bool hub_name = rule.path() == v1::Key::FOLDER_OR_HUB_NAME && !Exists(path) &&
                         absl::ascii_isalnum(text.front()) && std::ranges::count(text, '/') <= 1;
   if (!hub_name) return path.string();

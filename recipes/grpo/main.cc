@@ -6,18 +6,26 @@
 namespace rankherd {
 namespace {
 
-void AddAdvantages(Step& step, const v1::JobSpec::Grpo& grpo) {
+absl::Status AddAdvantages(Training& training, std::span<Sample> samples) {
+  const v1::JobSpec::Grpo& grpo = training.spec().grpo();
   const size_t group_size = grpo.samples_per_prompt();
-  for (std::span<Sample> rest = step.trained(); !rest.empty(); rest = rest.subspan(group_size)) {
-    const std::vector<double> advantages =
-        GroupAdvantages(RewardsOf(rest.first(group_size)), grpo.advantage());
-    for (size_t i = 0; i < group_size; ++i) rest[i].advantage = advantages[i];
+  // Each group's rewards are replaced by its advantages.
+  std::vector<std::vector<double>> groups;
+  for (size_t first = 0; first < samples.size(); first += group_size)
+    groups.push_back(RewardsOf(samples.subspan(first, group_size)));
+  if (training.has_own_advantage()) {
+    RH_ASSIGN(groups, training.OwnAdvantages(groups));
+  } else {
+    for (std::vector<double>& group : groups) group = GroupAdvantages(group, grpo.advantage());
   }
+  for (size_t i = 0; i < samples.size(); ++i)
+    samples[i].advantage = groups[i / group_size][i % group_size];
+  return absl::OkStatus();
 }
 
 absl::Status Learn(RlRecipe& recipe, Step& step) {
   Training& training = recipe.training();
-  AddAdvantages(step, recipe.spec().grpo());
+  RH_TRY(AddAdvantages(training, step.trained()));
   RH_TRY(recipe.AddReferenceLogProbs(step));
   RH_TRY(recipe.AddOldLogProbs(step));
   RH_TRY(training.EnterPhase(kTrainPhase, "update_actor"));

@@ -60,6 +60,7 @@ absl::StatusOr<StepResult> RlRecipe::RunStep(int number,
 std::vector<Sequence> RlRecipe::Sequences(const Step& step, std::span<const Sample> samples) const {
   const UpdateSize size = SizeOf(samples, spec_);
   Aggregation& weight_of = Choose(Aggregations(), spec_.grpo().loss());
+  const bool has_own_objective = spec_.grpo().objective().find(':') != std::string::npos;
   std::map<int, SharedPrefix> prefixes;
   std::vector<Sequence> sequences;
   for (const Sample& sample : samples) {
@@ -77,7 +78,7 @@ std::vector<Sequence> RlRecipe::Sequences(const Step& step, std::span<const Samp
          .ref_logprobs = sample.ref_logprobs,
          .old_values = sample.values,
          .returns = sample.returns});
-    if (spec_.grpo().has_importance_cap())
+    if (spec_.grpo().has_importance_cap() || has_own_objective)
       sequences.back().rollout_logprobs = sample.completion.logprobs;
   }
   return sequences;

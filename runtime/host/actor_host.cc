@@ -89,6 +89,10 @@ bool ActorHost::BeginDeferred(const Envelope& call, const std::shared_ptr<Caller
 
 void ActorHost::SendDeferredReplies() {
   for (DeferredCalls::Finished& call : deferred_->TakeFinished()) {
+    if (auto error = ErrorIn(call.reply.status()); error && call.overdue && call.stack) {
+      AddEvidence(*error, "stack", call.stack());
+      call.reply = ToStatus(*error);
+    }
     Envelope reply = Conclude(call.header, std::move(call.reply), /*fatal=*/call.overdue);
     ReportProgress();
     Vitals::Get().CountReply();

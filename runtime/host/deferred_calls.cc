@@ -32,6 +32,14 @@ class DeferredCalls::Handle final : public internal::DeferredCall {
     call->second.what = ValidUtf8(what);
   }
 
+  void Watch(std::function<void()> cancel, std::function<std::string()> stack) override {
+    const absl::MutexLock lock(calls_->mutex_);
+    const auto call = calls_->open_.find(number_);
+    if (call == calls_->open_.end()) return;
+    call->second.cancel = std::move(cancel);
+    call->second.stack = std::move(stack);
+  }
+
  private:
   const std::shared_ptr<DeferredCalls> calls_;
   const int64_t number_;
@@ -45,6 +53,17 @@ std::shared_ptr<internal::DeferredCall> DeferredCalls::Open(const wire::CallHead
   open_[++opened_] = {header, std::move(caller), clock_.now(), limit,
                       absl::StrCat("serving a call of ", header.method())};
   return std::make_shared<Handle>(shared_from_this(), opened_);
+}
+
+void DeferredCalls::Cancel(const Caller* caller, int64_t id) {
+  std::function<void()> cancel;
+  {
+    const absl::MutexLock lock(mutex_);
+    for (const auto& [number, call] : open_) {
+      if (call.caller.get() == caller && call.header.id() == id) cancel = call.cancel;
+    }
+  }
+  if (cancel) cancel();
 }
 
 bool DeferredCalls::empty() const {
@@ -61,7 +80,7 @@ void DeferredCalls::Finish(int64_t number, absl::StatusOr<std::string> reply, bo
   const auto call = open_.extract(number);
   if (call.empty()) return;
   finished_.push_back({std::move(call.mapped().header), std::move(call.mapped().caller),
-                       std::move(reply), overdue});
+                       std::move(reply), overdue, std::move(call.mapped().stack)});
   wake_();
 }
 

@@ -26,6 +26,7 @@ class DeferredCalls : public std::enable_shared_from_this<DeferredCalls> {
     absl::StatusOr<std::string> reply;
     // Whether the call missed its deadline, in which case `reply` is a WORKER_HUNG error.
     bool overdue = false;
+    std::function<std::string()> stack = nullptr;
   };
 
   // `wake` is called whenever TakeFinished() has something new. It must not block.
@@ -35,6 +36,9 @@ class DeferredCalls : public std::enable_shared_from_this<DeferredCalls> {
   std::shared_ptr<internal::DeferredCall> Open(const wire::CallHeader& header,
                                                std::shared_ptr<Caller> caller,
                                                absl::Duration limit);
+
+  // Tells the actor that `caller` has cancelled its call `id`, if the actor watches that call.
+  void Cancel(const Caller* caller, int64_t id);
 
   bool empty() const;
   std::vector<Finished> TakeFinished();
@@ -55,6 +59,8 @@ class DeferredCalls : public std::enable_shared_from_this<DeferredCalls> {
     absl::Time since;
     absl::Duration limit;
     std::string what;
+    std::function<void()> cancel = nullptr;
+    std::function<std::string()> stack = nullptr;
   };
 
   void Finish(int64_t number, absl::StatusOr<std::string> reply, bool overdue)

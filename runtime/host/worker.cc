@@ -1,5 +1,5 @@
-// This file is a worker's main loop. gRPC threads queue calls, and the main thread runs them in
-// order.
+#include "runtime/host/worker.h"
+
 #include <memory>
 #include <optional>
 #include <thread>
@@ -62,6 +62,7 @@ class WorkerService final : public wire::Worker::Service {
       for (Envelope& call : reader.Read(frame)) {
         if (call.header.has_cancel()) {
           caller->Cancel(call.header.id());
+          queue_.Push({std::move(call), caller});
         } else if (call.header.attempt() == link_.attempt()) {
           Vitals::Get().CountCall();
           queue_.Push({std::move(call), caller});
@@ -80,7 +81,9 @@ class WorkerService final : public wire::Worker::Service {
 
 }  // namespace
 
-int RunWorker(const ActorRegistry& registry) {
+int RunWorker(const ActorRegistry& registry) { return ServeActors(registry.types_); }
+
+int ServeActors(const std::map<std::string, internal::ActorType>& types) {
   AgentLink* const opened = AgentLink::OpenAs(AgentLink::Part::kWorker);
   if (opened == nullptr) return 2;
   AgentLink& link = *opened;
@@ -104,7 +107,7 @@ int RunWorker(const ActorRegistry& registry) {
   link.Send(report);
 
   const auto deferred = std::make_shared<DeferredCalls>([&queue] { queue.Push({}); });
-  ActorHost host(registry.types_, link, deferred);
+  ActorHost host(types, link, deferred);
   while (true) {
     for (QueuedCall& entry : NextCalls(queue, *deferred)) {
       // Moving the entry frees its payload as soon as the call has run.
@@ -113,6 +116,8 @@ int RunWorker(const ActorRegistry& registry) {
         host.Reset();
       } else if (queued.caller == nullptr) {
         host.SendDeferredReplies();
+      } else if (queued.call.header.has_cancel()) {
+        deferred->Cancel(queued.caller.get(), queued.call.header.id());
       } else if (queued.call.header.attempt() == link.attempt()) {
         host.Run(queued.call, queued.caller);
       }

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import simulated_gpus
 import skips
-from product import FIXTURES, Cluster, Product, gpu_is_offered
+from product import BINARY, FIXTURES, Cluster, Product, gpu_is_offered
 
 
 def pytest_collection_modifyitems(items):
@@ -33,6 +33,8 @@ def pytest_make_collect_report():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("simulated") and not simulated_gpus.ACTIVE:
         pytest.skip("needs tests/with-simulated-gpus")
+    if item.get_closest_marker("cpu_flavour") and BINARY.parents[1].name != "cpu":
+        pytest.skip("needs the CPU flavour")
     if item.get_closest_marker("gpu") and not gpu_is_offered():
         assert "RANKHERD_REQUIRE_GPU" not in os.environ, "the build under test finds no GPU"
         pytest.skip("needs a GPU")

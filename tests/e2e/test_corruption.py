@@ -92,5 +92,7 @@ def test_a_replica_that_computes_wrongly_with_the_right_weights_is_named(product
     ],
 )
 def test_a_healthy_job_in_bf16_raises_no_alarm(product, settings):
-    product.run(*settings, "precision=bf16", "steps=100", "data.prompts_per_step=10")
+    # A CPU without instructions for bf16 takes minutes for these steps.
+    job = [product.job, *settings, "precision=bf16", "steps=100", "data.prompts_per_step=10"]
+    product.call("run", *job, "--out", product.out, patience=1200)
     assert len(product.metrics()) == 100

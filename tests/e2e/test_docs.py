@@ -8,7 +8,7 @@ from product import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The job keys that take a list of maps. docs/keys.md writes a key of such a map as `reward.N.KEY`.
-LISTS = ("reward", "workers")
+LISTS = ("reward", "workers", "frozen")
 
 
 def prose(page):
@@ -56,7 +56,12 @@ def schema_keys(message="JobSpec", prefix=""):
 def test_the_key_reference_has_the_schemas_keys_and_defaults_and_no_others():
     page = (ROOT / "docs/keys.md").read_text()
     rows = re.findall(r"^\| `(.*?)` \|(.*?)\|", page, re.MULTILINE)
-    like_the_policys = ("reference.parallel", "critic.parallel", "reward.N.parallel")
+    like_the_policys = (
+        "reference.parallel",
+        "critic.parallel",
+        "reward.N.parallel",
+        "frozen.N.parallel",
+    )
     keys = {k: v for k, v in schema_keys() if not k.startswith(like_the_policys)}
     assert sorted(key for key, _ in rows) == sorted([*keys, *LISTS, *like_the_policys])
     for key, default_cell in rows:

@@ -14,7 +14,7 @@ LAYERS = [
     ["job", "storage"],
     ["scheduler", "collectives", "agent", "actors"],
     ["training"],
-    ["controller", "worker", "recipes"],
+    ["controller", "worker", "recipes", "bindings"],
     ["cli"],
 ]
 LEVELS = {folder: level for level, folders in enumerate(LAYERS) for folder in folders}
@@ -48,7 +48,7 @@ def test_public_headers_show_no_internal_message():
 
 
 def test_only_model_code_and_collectives_use_libtorch():
-    without = [*LEVELS.keys() - {"worker", "collectives"}, "worker/reward"]
+    without = [*LEVELS.keys() - {"worker", "collectives", "bindings"}, "worker/reward"]
     for folder in without:
         for path, name in includes(folder):
             assert not re.match("ATen/|c10/|torch/|cuda|nccl|collectives/", name), path
@@ -68,7 +68,7 @@ def test_the_controller_the_agent_and_the_workers_do_not_depend_on_the_job_schem
     schemas = (ROOT / "proto").rglob("*.proto")
     importers = [path.stem for path in schemas if "v1/job.proto" in path.read_text()]
     assert importers == ["run_request"]
-    for folder in LEVELS.keys() - {"include", "job", "training", "recipes", "cli"}:
+    for folder in LEVELS.keys() - {"include", "job", "training", "recipes", "bindings", "cli"}:
         for path, name in includes(folder):
             assert not re.match(r"job/|rankherd/(v1/job|wire/run_request|run|training)\.", name), (
                 path

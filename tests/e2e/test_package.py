@@ -1,4 +1,4 @@
-"""What a user gets without a checkout: `init`, `--version`, and the conda package."""
+"""What a user gets without a checkout: `init`, `--version`, the conda package and the wheel."""
 
 import os
 import re
@@ -14,6 +14,20 @@ RECIPE = ROOT / "deploy/conda/recipe.yaml"
 STARTER = ["addition.jsonl", "job.yaml", "reward.py"]
 # Of environments/, what only a checkout's build and tests use.
 UNPACKAGED = {"ccache", "mold", "gtest", "gmock"}
+BESIDE = """
+import grpc, google.protobuf.struct_pb2, ssl, torch
+import rankherd
+
+class Summer(rankherd.Actor):
+    def total(self):
+        grpc.server(None).add_insecure_port("127.0.0.1:0")
+        total = self.group.all_reduce(torch.ones(1)).item()
+        assert "/envs/bundle-" not in open("/proc/self/maps").read()
+        return total
+
+def main(job):
+    assert job.spawn("trainers", Summer).all.total().get() == [2, 2]
+"""
 
 
 def test_init_writes_a_job_that_runs(product):
@@ -45,7 +59,8 @@ def test_the_recipe_has_the_pins_of_the_environments(flavour):
     requirements = yaml.safe_load(RECIPE.read_text())["requirements"]
     *host, choice = requirements["host"]
     chosen = choice["then" if flavour == "cuda" else "else"]
-    specs = [*requirements["build"], *host, *chosen, *requirements["run"]]
+    run = [s["then"] if isinstance(s, dict) else s for s in requirements["run"]]
+    specs = [*requirements["build"], *host, *chosen, *run]
     packaged = {spec.replace(".*", "").replace(" >", ">").replace(" ", "=") for spec in specs}
     files = [ROOT / "environments" / f"{name}.txt" for name in ("common", flavour)]
     lines = [line for file in files for line in file.read_text().splitlines()]
@@ -112,3 +127,38 @@ def test_the_package_runs_the_quickstart_and_the_examples_without_its_checkout(p
     where = {"RANKHERD_INSTALLED": str(prefix), "RANKHERD_EXAMPLES": str(built)}
     suite = [sys.executable, "-B", "-m", "pytest", "-q", "tests/e2e/test_extending.py"]
     call(*suite, cwd=ROOT, env={**os.environ, **where})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("source", ["checkout", "git"])
+def test_the_wheel_runs_the_starter_job_and_the_python_examples_without_its_checkout(
+    product, source
+):
+    checkout, wheels, venv, empty = (
+        product.folder / n for n in ("checkout", "wheels", "venv", "empty")
+    )
+    subprocess.run(["git", "clone", "--quiet", ROOT, checkout], check=True)
+    url = [checkout.as_uri()] if source == "git" else []
+    subprocess.run([checkout / "tools/wheel", wheels, *url], check=True)
+    examples = shutil.copytree(checkout / "examples", product.folder / "examples")
+    shutil.rmtree(checkout)
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    subprocess.run(
+        [venv / "bin/pip", "install", "--quiet", *wheels.iterdir(), "grpcio", "protobuf"],
+        check=True,
+    )
+
+    empty.mkdir()
+    del product.env["HF_HUB_OFFLINE"]
+
+    def call(*arguments):
+        subprocess.run([venv / "bin/rankherd", *arguments], cwd=empty, env=product.env, check=True)
+
+    call("init")
+    call("run", "job.yaml", "steps=2")
+    for job in (examples / "python").glob("*.yaml"):
+        call("run", job, "steps=2")
+    assert [len(read_lines(path)) for path in empty.glob("runs/*/metrics.jsonl")] == [2] * 5
+    # The process must take nothing from the environment in which the wheel was built.
+    (empty / "beside.py").write_text(BESIDE)
+    call("run", examples / "python/data_parallel.yaml", "driver=beside.py:main", "--out", "beside")

@@ -2,6 +2,7 @@
 
 #include "cli/submission.h"
 #include "job/files/data_files.h"
+#include "job/files/python_code.h"
 #include "tests/support/testing.h"
 #include "training/data/pinned_files.h"
 
@@ -83,7 +84,7 @@ TEST_F(ShippedFiles, ARewardKeepsItsPathWhereTheNodeHasItsFile) {
   EXPECT_EQ(job.data().train(), run_.job().data().train());
   EXPECT_EQ(job.reward(0).python(),
             (scratch_.path() / ".job-files").string() + run_.job().reward(0).python());
-  const fs::path copies = fs::path(RewardFile(job.reward(0)).value_or("")).parent_path();
+  const fs::path copies = fs::path(CodeFiles(job).begin()->second).parent_path();
   EXPECT_EQ(ValueOrThrow(ReadFile(copies / "tables.py", 100)), "from package import *");
   EXPECT_TRUE(Exists(copies / "private.py"));
 }

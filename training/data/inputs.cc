@@ -13,6 +13,7 @@
 #include "common/text.h"
 #include "job/checks/layout_check.h"
 #include "job/files/data_files.h"
+#include "job/files/python_code.h"
 #include "job/gangs.h"
 #include "job/schema/free_form.h"
 #include "models/trained_parts.h"
@@ -135,9 +136,8 @@ absl::Status JobInputs::CheckPaths(const v1::JobSpec& job, const std::string& co
   if (job.has_interpreter() && access(job.interpreter().c_str(), X_OK) != 0)
     return Invalid("interpreter: there is no program ", job.interpreter(),
                    "; give its path, or a name that is in PATH");
-  for (const v1::JobSpec::Reward& term : job.reward()) {
-    if (const auto file = RewardFile(term); file && !Exists(PinnedPath(copies, *file)))
-      return Invalid("reward: there is no Python file ", *file);
+  for (const auto& [key, file] : CodeFiles(job)) {
+    if (!Exists(PinnedPath(copies, file))) return Invalid(key, ": there is no Python file ", file);
   }
   if (const auto file = TemplateFile(job);
       file && (!Exists(PinnedPath(copies, *file)) || Exists(*file + "/.")))
@@ -237,9 +237,11 @@ absl::Status JobInputs::PrepareReader(const v1::JobSpec& job, const RoleSpec& ro
                     {"has_images", config().vision.has_value()}});
     return Ask("load_reward_model", std::move(request)).status();
   }
+  const std::string reader = role.is_trained() ? "a critic" : "a frozen model";
   if (ImageInputOf(own) != ImageInputOf(config()))
-    return Invalid("a critic must read images as the policy does, or like it read only text");
-  return Ask("check_critic", std::move(request)).status();
+    return Invalid(reader, " must read images as the policy does, or like it read only text");
+  request["reader"] = reader;
+  return Ask("check_vocabulary", std::move(request)).status();
 }
 
 absl::Status JobInputs::LoadData(const v1::JobSpec& job, const Options& options) {
@@ -342,6 +344,12 @@ absl::StatusOr<std::vector<std::string>> JobInputs::Decode(
     const std::vector<std::span<const int32_t>>& sequences) {
   RH_ASSIGN(const nlohmann::json texts, Ask("decode", {{"sequences", sequences}}));
   return texts.get<std::vector<std::string>>();
+}
+
+absl::StatusOr<std::vector<std::vector<int32_t>>> JobInputs::Encode(
+    const std::vector<std::string>& texts) {
+  RH_ASSIGN(const nlohmann::json tokens, Ask("encode", {{"texts", texts}}));
+  return tokens.get<std::vector<std::vector<int32_t>>>();
 }
 
 absl::StatusOr<std::vector<std::vector<int32_t>>> JobInputs::EncodeForScoring(

@@ -37,7 +37,7 @@ class JobInputs {
 
   static std::string DateForTemplates(absl::Time time);
 
-  // Returns INVALID_ARGUMENT unless the data files, the chat template, the reward files and the
+  // Returns INVALID_ARGUMENT unless the data files, the chat template, the Python files and the
   // Python interpreter are all on this machine.
   static absl::Status CheckPaths(const v1::JobSpec& job, const std::string& copies);
   // Loads the model's config, its tokenizer and the data. Any mistake in these inputs is reported
@@ -76,6 +76,8 @@ class JobInputs {
   // Decodes each sequence of tokens to text, leaving out special tokens.
   absl::StatusOr<std::vector<std::string>> Decode(
       const std::vector<std::span<const int32_t>>& sequences);
+  // Returns the tokens of each text, to which no special tokens are added.
+  absl::StatusOr<std::vector<std::vector<int32_t>>> Encode(const std::vector<std::string>& texts);
   // Returns the tokens that the reward model `role` reads for each response of `group`.
   absl::StatusOr<std::vector<std::vector<int32_t>>> EncodeForScoring(
       const std::string& role, const wire::ScoreRequest::PromptGroup& group);
@@ -87,7 +89,7 @@ class JobInputs {
 
   absl::Status Fetch(const std::string& role, const std::string& model, bool weights);
   absl::Status ReadConfigs(const v1::JobSpec& job);
-  // Checks that a critic or a reward model can read what the policy writes.
+  // Checks that a role with a model of its own can read what the policy writes.
   absl::Status PrepareReader(const v1::JobSpec& job, const RoleSpec& role, const Options& options);
   absl::Status LoadData(const v1::JobSpec& job, const Options& options);
   // Loads the prompts of `split` into the Python helper, and returns how many are usable.

@@ -28,6 +28,11 @@ class LoadedData final : public Dataset {
       const std::vector<std::span<const int32_t>>& sequences) override {
     return inputs_.Decode(sequences);
   }
+  absl::StatusOr<std::vector<std::vector<int32_t>>> Encode(
+      const std::vector<std::string>& texts) override {
+    return inputs_.Encode(texts);
+  }
+  const std::vector<int32_t>& stop_tokens() const override { return inputs_.stop_tokens(); }
 
  private:
   // A prompt's index counts only the usable rows, and so may differ from its row.

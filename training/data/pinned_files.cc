@@ -4,12 +4,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 #include <utility>
 
 #include "common/status.h"
 #include "common/text.h"
 #include "job/files/data_files.h"
+#include "job/files/python_code.h"
 #include "job/files/shipped_files.h"
 #include "job/job_secrets.h"
 #include "rankherd/progress.h"
@@ -70,7 +72,7 @@ absl::Status PinnedFiles::Copy(wire::RunRequest run) {
   fs::permissions(copies_, fs::perms::owner_all, unsupported);
   // `rankherd submit` sends files inside the request, but `rankherd run` sends none.
   const bool was_sent = !run.files().empty();
-  if (!was_sent) PackRewards(run);
+  if (!was_sent) PackCode(run);
   Paths others = DataFiles(run.job());
   if (const auto file = TemplateFile(run.job())) others.push_back(*file);
   for (const auto& [path, contents] : run.files()) {
@@ -156,19 +158,16 @@ absl::StatusOr<v1::JobSpec> PinnedFiles::Resolve(v1::JobSpec job, const fs::path
     const auto& files = split == DataSplit::kTrain ? record_.train() : record_.validation();
     return Paths(files.begin(), files.end());
   });
-  const auto is_here = [](const v1::JobSpec::Reward& term) {
-    return Exists(RewardFile(term).value_or("/"));
-  };
-  if (job.reward().empty() || (job.files().empty() && std::ranges::all_of(job.reward(), is_here)))
+  const auto code = CodeFiles(job);
+  if (code.empty() ||
+      (job.files().empty() && std::ranges::all_of(std::views::values(code), Exists)))
     return job;
   // This folder's name must match LAYOUT in python/rankherd/_hosts/pinned.py.
   const fs::path root = scratch / ".job-files";
   RH_TRY(StorageFailure(LayOutCode(root)));
-  for (v1::JobSpec::Reward& term : *job.mutable_reward()) {
-    const std::string file = RewardFile(term).value_or("");
-    if (std::ranges::count(record_.code(), file) > 0)
-      term.set_python(Under(root, file).string() + term.python().substr(file.size()));
-  }
+  ReplaceCodeFiles(job, [&](const std::string& file) {
+    return std::ranges::count(record_.code(), file) > 0 ? Under(root, file).string() : file;
+  });
   return job;
 }
 

@@ -35,9 +35,9 @@ class PinnedFiles {
   const std::string& date() const { return record_.date(); }
 
   // Returns `job` with its data globs and folders replaced by the files that they matched when the
-  // job started. If the job lists no `files` and this node has every reward file, the rewards keep
+  // job started. If the job lists no `files` and this node has every Python file, those keep
   // their paths, so that `__file__` is the user's own. Otherwise the copied code and files are laid
-  // out under `scratch`, and the rewards' paths point there.
+  // out under `scratch`, and the Python files' paths point there.
   absl::StatusOr<v1::JobSpec> Resolve(v1::JobSpec job, const fs::path& scratch) const;
 
   // Returns the path from which a driver should read `written`, which is a path as the job file

@@ -36,20 +36,19 @@ BackwardResult PolicyResultOf(TrainedRole::Gradient gradient) {
 
 Future<TokenLogProbs> ReferenceRole::LogProbs(std::span<const Sequence> sequences,
                                               double temperature) {
-  const TrainedActors& policy = models_.policy();
-  if (const absl::Status status = CheckSequences(sequences, temperature, policy.config);
-      !status.ok())
+  const ModelConfig& config = own_ != nullptr ? own_->config : policy_.config;
+  if (const absl::Status status = CheckSequences(sequences, temperature, config); !status.ok())
     return Future<TokenLogProbs>::Failed(status);
   wire::LogProbsRequest request;
   request.set_temperature(temperature);
-  if (!HasReference(context_.spec)) {
+  if (own_ == nullptr) {
     request.set_without_adapters(true);
-    return RunForward(context_, policy, builtin::TrainedModel::kLogProbs, sequences, request,
+    return RunForward(context_, policy_, builtin::TrainedModel::kLogProbs, sequences, request,
                       "reference");
   }
-  *request.mutable_drills() = context_.step.TakeDrills("reference");
-  return RunForward(context_, models_.frozen.front(), builtin::FrozenModel::kLogProbs, sequences,
-                    request, "reference");
+  const std::string& role = own_->role.name;
+  *request.mutable_drills() = context_.step.TakeDrills(role);
+  return RunForward(context_, *own_, builtin::FrozenModel::kLogProbs, sequences, request, role);
 }
 
 Future<TokenLogProbs> PolicyRole::LogProbs(std::span<const Sequence> sequences,
@@ -74,7 +73,39 @@ Future<BackwardResult> PolicyRole::Accumulate(std::span<const Sequence> sequence
   absl::Status checks = CheckSequences(sequences, loss.temperature, model_.actors().config);
   checks.Update(CheckLoss(loss));
   checks.Update(CheckLossInputs(sequences, loss));
+  if (checks.ok() && functions_.has_objective() &&
+      loss.objective == context_.spec.grpo().objective()) {
+    const absl::StatusOr<Future<BackwardResult>> backward = AccumulateOwnObjective(sequences, loss);
+    if (backward.ok()) return *backward;
+    checks = backward.status();
+  }
   return model_.Accumulate(checks, sequences, RequestFor(loss)).Then(PolicyResultOf);
+}
+
+// Without old log-probs, the default objective has the gradient of a loss that is linear in the
+// log-probs, with the negated advantages as its slopes. Unlike "linear", it keeps the weights
+// apart, which the KL and entropy terms need.
+absl::StatusOr<Future<BackwardResult>> PolicyRole::AccumulateOwnObjective(
+    std::span<const Sequence> sequences, const Loss& loss) {
+  RH_ASSIGN(const TokenLogProbs logprobs, LogProbs(sequences, loss.temperature).Get());
+  RH_ASSIGN(const OwnFunctions::Linearized found,
+            functions_.Linearize(sequences, logprobs, loss.importance_cap));
+  std::vector<Sequence> linear(sequences.begin(), sequences.end());
+  for (size_t i = 0; i < linear.size(); ++i) {
+    linear[i].advantages = found.slopes[i];
+    for (float& advantage : linear[i].advantages) advantage = -advantage;
+    linear[i].old_logprobs.clear();
+    linear[i].rollout_logprobs.clear();
+  }
+  const Loss plain = {
+      .temperature = loss.temperature, .kl_coef = loss.kl_coef, .entropy_coef = loss.entropy_coef};
+  return model_.Accumulate(absl::OkStatus(), linear, RequestFor(plain))
+      .Then([loss = found.loss, kl = found.ppo_kl](TrainedRole::Gradient gradient) {
+        BackwardResult result = PolicyResultOf(std::move(gradient));
+        result.pg_loss = loss;
+        result.ppo_kl = kl;
+        return result;
+      });
 }
 
 }  // namespace rankherd

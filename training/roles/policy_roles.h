@@ -2,27 +2,31 @@
 // that compute the log-probs of given sequences.
 #pragma once
 
+#include "training/roles/own_functions.h"
 #include "training/roles/trained_role.h"
 
 namespace rankherd {
 
-// With LoRA there are no reference actors, and the policy's actors compute without their adapters.
+// This also serves a model that the job lists under `frozen`. With LoRA there are no reference
+// actors, so `own` is null, and the policy's actors compute without their adapters.
 class ReferenceRole final : public Reference {
  public:
-  ReferenceRole(const RoleContext& context, const ModelActors& models)
-      : context_(context), models_(models) {}
+  ReferenceRole(const RoleContext& context, const TrainedActors& policy, const FrozenActors* own)
+      : context_(context), policy_(policy), own_(own) {}
 
   using Reference::LogProbs;
   Future<TokenLogProbs> LogProbs(std::span<const Sequence> sequences, double temperature) override;
 
  private:
   const RoleContext& context_;
-  const ModelActors& models_;
+  const TrainedActors& policy_;
+  const FrozenActors* const own_;
 };
 
 class PolicyRole final : public Policy {
  public:
-  PolicyRole(const RoleContext& context, TrainedRole& model) : context_(context), model_(model) {}
+  PolicyRole(const RoleContext& context, TrainedRole& model, OwnFunctions& functions)
+      : context_(context), model_(model), functions_(functions) {}
 
   int64_t version() const override { return model_.version(); }
   double scheduled_lr() const override { return model_.scheduled_lr(); }
@@ -38,8 +42,12 @@ class PolicyRole final : public Policy {
   }
 
  private:
+  absl::StatusOr<Future<BackwardResult>> AccumulateOwnObjective(std::span<const Sequence> sequences,
+                                                                const Loss& loss);
+
   const RoleContext& context_;
   TrainedRole& model_;
+  OwnFunctions& functions_;
 };
 
 }  // namespace rankherd

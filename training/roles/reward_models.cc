@@ -61,7 +61,7 @@ Future<std::vector<Score>> RewardModels::AskOne(const FrozenActors& model,
   const std::string& role = model.role.name;
   wire::LogProbsRequest request;
   *request.mutable_drills() = context_.step.TakeDrills(role);
-  const double weight = context_.spec.reward(model.role.reward).weight();
+  const double weight = context_.spec.reward(model.role.entry).weight();
   return RunForward(context_, model, builtin::FrozenModel::kScore, sequences, request, role)
       .Then([role, weight](const TokenLogProbs& outputs) {
         std::vector<Score> scores;

@@ -2,6 +2,7 @@
 
 #include "common/status.h"
 #include "common/variables.h"
+#include "job/files/python_code.h"
 #include "job/gangs.h"
 #include "job/job_overrides.h"
 #include "job/schema/free_form.h"
@@ -98,10 +99,19 @@ absl::Status StartWandb(Job& job, const v1::JobSpec& spec, const RunFolder& fold
 
 }  // namespace
 
-void ForgetIfRefused(const Job& job, const absl::Status& outcome) {
-  if (wire::RunRequest request;
-      absl::IsInvalidArgument(outcome) && request.ParseFromString(job.argument()))
+absl::Status ConcludeFailedStart(const Job& job, absl::Status failure) {
+  wire::RunRequest request;
+  if (!request.ParseFromString(job.argument())) return failure;
+  // A job that claims a run folder removes the files that other jobs have pinned there. A job that
+  // loses the race for the folder may therefore fail before it tries to claim it.
+  if (RunFolder::HoldsRun(request.folder())) {
+    absl::Status claimed = RunFolder::Check(request.folder(), /*resume=*/true, job.id());
+    if (absl::IsInvalidArgument(claimed)) failure = std::move(claimed);
+  }
+  const std::optional<v1::Error> error = ErrorIn(failure);
+  if (absl::IsInvalidArgument(failure) || (error && error->kind() == v1::Error::INVALID_JOB))
     ForgetStartRequest(request.folder(), request);
+  return failure;
 }
 
 absl::StatusOr<ReceivedRun> ReceiveRun(Job& job) {
@@ -116,9 +126,10 @@ absl::StatusOr<ReceivedRun> ReceiveRun(Job& job) {
   request.clear_files();
   for (const std::string& notice : files.notices()) job.Say("warning: " + notice);
   RH_TRY(CheckProgramsAreUnchanged(request.job(), JobFolderIn(request.folder(), job.id())));
-  // Reward actors on other nodes cannot read the driver's scratch folder.
-  const fs::path layout = RewardRanks(request.job()) > 1 ? JobFolderIn(request.folder(), job.id())
-                                                         : fs::path(job.scratch_folder());
+  // Reward actors and Python actors on other nodes cannot read the driver's scratch folder.
+  const bool is_shared = RewardRanks(request.job()) > 1 || HasPythonDriver(request.job());
+  const fs::path layout =
+      is_shared ? JobFolderIn(request.folder(), job.id()) : fs::path(job.scratch_folder());
   RH_ASSIGN(v1::JobSpec resolved, files.Resolve(request.job(), layout));
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for the job's files");
   if (const absl::Status here = JobInputs::CheckPaths(resolved, files.copies()); !here.ok())

@@ -26,9 +26,9 @@ struct ReceivedRun {
 // every node can see the run folder, and that this node can see all inputs other than the model.
 absl::StatusOr<ReceivedRun> ReceiveRun(Job& job);
 
-// Deletes the job's start request if `outcome` is INVALID_ARGUMENT, so that a later --resume does
-// not inherit the overrides of a job that was rejected at its start.
-void ForgetIfRefused(const Job& job, const absl::Status& outcome);
+// Returns the error to report for a start that ended in `failure`. If the job is at fault, it also
+// deletes the job's start request, so that a later --resume does not inherit its overrides.
+absl::Status ConcludeFailedStart(const Job& job, absl::Status failure);
 
 struct ClaimedRun {
   static absl::StatusOr<std::unique_ptr<ClaimedRun>> Claim(Job& job, ReceivedRun received);

@@ -184,11 +184,11 @@ class Tokenizer:
         ]
 
     def stop_tokens(self) -> list[int]:
-        """Returns every EOS token that the tokenizer or either of the model's configs names."""
+        """Returns the tokenizer's EOS token, and then any others that the model's configs name."""
         found = [self._backend.token_to_id(self.special_tokens.get("eos_token", ""))]
         for name in ("generation_config.json", "config.json"):
             config = _read_object(self._folder / name)
             for section in (config, config.get("text_config")):
                 ids = section.get("eos_token_id") if isinstance(section, dict) else None
                 found += ids if isinstance(ids, list) else [ids]
-        return sorted({token for token in found if isinstance(token, int)})
+        return list(dict.fromkeys(token for token in found if isinstance(token, int)))

@@ -20,29 +20,40 @@ _LINK_FD = 3
 _STACK_FD = 4
 _LENGTH = struct.Struct("<I")
 _OUR_FOLDER = Path(__file__).resolve().parents[2]
+_LIBRARY = os.path.dirname(os.__file__)
 
 
 class InputError(Exception):
     """This error means that the user's input is at fault. Its message says where and what to do."""
 
 
-def _users_traceback(error: BaseException) -> str:
+def is_own_file(path: str) -> bool:
+    return _OUR_FOLDER in Path(path).resolve().parents
+
+
+def users_traceback(error: BaseException) -> str:
     """Returns the traceback without rankherd's own frames that lead to the user's code."""
     frames = error.__traceback__
-    while (
-        frames
-        and frames.tb_next
-        and _OUR_FOLDER in Path(frames.tb_frame.f_code.co_filename).resolve().parents
-    ):
+    while frames and frames.tb_next and is_own_file(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))[-16384:]
+
+
+def summary_of(error: BaseException) -> str:
+    """Returns one line with the exception and the innermost line of the user's that led to it."""
+    summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:1500].removesuffix(":")
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = frame.filename
+        if not (path.startswith(("<", _LIBRARY)) or "-packages/" in path or is_own_file(path)):
+            return f"{summary} ({Path(path).name}:{frame.lineno})"
+    return summary
 
 
 def describe(error: BaseException) -> dict[str, Any]:
     """Returns an exception as the `raised` message that PythonProcess::FailureIn reads."""
     return {
         "raised": f"{type(error).__name__}: {error}"[:2000],
-        "traceback": _users_traceback(error),
+        "traceback": users_traceback(error),
         "out_of_memory": isinstance(error, MemoryError),
     }
 

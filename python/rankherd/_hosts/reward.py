@@ -8,9 +8,9 @@ import math
 from typing import Any
 
 from rankherd._hosts.channel import InputError, describe
+from rankherd._hosts.function_import import import_function
 from rankherd._hosts.reward_arguments import Progress, PromptGroup
 from rankherd._hosts.reward_forms import form_of
-from rankherd._hosts.reward_import import import_function
 
 Grade = dict[str, Any]
 """The result for one response, in the form that worker/reward/python_reward.cc reads."""

@@ -1,4 +1,4 @@
-"""This module imports a user's reward function. It needs only the standard library."""
+"""This module imports a user's function, such as a reward. It needs only the standard library."""
 
 import ast
 import importlib
@@ -18,7 +18,7 @@ from rankherd._hosts.pinned_reads import pinned_reads
 from rankherd._hosts.write_through import write_through
 
 _OUR_FOLDER = Path(__file__).resolve().parents[2]
-# This is the name of a synthetic package whose modules are the files in the reward's folder.
+# This is the name of a synthetic package whose modules are the files in the function's folder.
 _PACKAGE = "reward_folder"
 
 
@@ -35,7 +35,7 @@ def _would_hide_a_module(path: Path) -> bool:
 
 
 def _module_name(path: Path) -> str:
-    """Returns the module name under which to import a reward file.
+    """Returns the module name under which to import a function's file.
 
     The file's own stem is preferred, because only then can a new process import the module to
     unpickle its objects. A file that has relative imports, or that would shadow another module,
@@ -56,7 +56,7 @@ def _import_file(path: Path) -> ModuleType:
         loader = PinnedLoader(name, str(path))
         spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     if spec is None or spec.loader is None:
-        raise InputError(f"reward: there is no Python file {path}")
+        raise InputError(f"there is no Python file {path}")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     with pinned_reads(path):
         spec.loader.exec_module(module)
@@ -68,7 +68,7 @@ def import_function(target: str) -> Callable[..., Any]:
     source, _, name = target.rpartition(":")
     is_file = source.startswith("/")
     # Installed packages come first, so that every import that works in verl means the same here.
-    # rankherd's folder comes last, so that its helper.py cannot shadow one beside the reward.
+    # rankherd's folder comes last, so that its helper.py cannot shadow one beside the function.
     installed = [folder for folder in sys.path if Path(folder).resolve() != _OUR_FOLDER]
     neighbours = [str(Path(source).parent)] if is_file else []
     sys.path[:] = [*installed, *neighbours, str(_OUR_FOLDER)]

@@ -1,0 +1,124 @@
+"""Packs build/bundle as a wheel: pack_wheel.py PREFIX FOLDER.
+
+PREFIX is the conda environment that the programs were built in. The wheel has the Python package,
+and in its folder `_installation` the programs and every library but those of pip's PyTorch.
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+BUILD = ROOT / "build/bundle"
+INSTALLATION = Path("rankherd/_installation")
+REQUIREMENTS = ["tokenizers>=0.22", "jinja2>=3.1", "huggingface_hub>=1", "pillow>=12"]
+REQUIREMENTS += ["pyarrow>=24", "numpy>=2"]
+# PyTorch brings these, and one process cannot hold two copies of them.
+FROM_PYTORCH = re.compile(r"lib(torch|c10|cuda|nccl|gomp)")
+PYTORCH_FOLDERS = ["torch/lib", "nvidia/cu13/lib", "nvidia/nccl/lib"]
+# A process must share the C++ runtime with PyTorch, and UCX and UCC find their modules by their own
+# names. Every other library is renamed, so that it cannot be confused with a copy of the user's.
+KEEPS_ITS_NAME = re.compile(r"lib(stdc\+\+|gcc_s|uc[cmpst])")
+# UCX and UCC load these by name. Their CUDA modules stay, as in a user's environment. Those for
+# InfiniBand would need the host's drivers, and ec_cuda is 73 MiB of kernels that are never started.
+MODULES = ["ucc/libucc_[cmt]*.so*", "ucc/libucc_ec_cpu.so*"]
+MODULES += ["ucx/libuct_cma.so*", "ucx/libuc[mt]_cuda.so*"]
+
+
+def run(*command: object) -> str:
+    return subprocess.check_output(list(map(str, command)), cwd=ROOT, text=True)
+
+
+class Stager:
+    """A Stager copies binaries into an installation, each with the libraries that it needs."""
+
+    def __init__(self, libraries: Path, site_packages: Path) -> None:
+        self._libraries = libraries
+        self._site_packages = site_packages
+        self.installation = site_packages / INSTALLATION
+
+    def add(self, source: Path, name: Path, keep_names: bool = False) -> None:
+        target = self.installation / name
+        if target.exists():
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        what = "--strip-debug" if keep_names else "--strip-unneeded"
+        run("x86_64-conda-linux-gnu-strip", what, source, "-o", target)
+        changes = []
+        for needed in run("patchelf", "--print-needed", source).split():
+            if (self._libraries / needed).exists() and not FROM_PYTORCH.match(needed):
+                own = needed if KEEPS_ITS_NAME.match(needed) else f"librankherd-{needed[3:]}"
+                self.add(self._libraries / needed, Path("lib", own))
+                changes += ["--replace-needed", needed, own] if own != needed else []
+        if name.name.startswith("librankherd-"):
+            run("patchelf", "--set-soname", name.name, target)
+        if changes:
+            run("patchelf", *changes, target)
+        folders = [target.parent, self.installation / "lib"]
+        folders += [self._site_packages / folder for folder in PYTORCH_FOLDERS]
+        path = [f"$ORIGIN/{folder.relative_to(target.parent, walk_up=True)}" for folder in folders]
+        run("patchelf", "--force-rpath", "--set-rpath", ":".join(path), target)
+
+
+def stage(prefix: Path, site_packages: Path, more_programs: Iterable[str] = ()) -> None:
+    """Writes what installing the wheel would, apart from its metadata and its command."""
+    sources = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "python/rankherd", site_packages / "rankherd", ignore=sources)
+    stager = Stager(prefix / "lib", site_packages)
+    # A job's processes take their Python code from here, whichever interpreter they run in.
+    shutil.copytree(ROOT / "python", stager.installation / "share/rankherd/python", ignore=sources)
+    programs = [*BUILD.glob("bin/rankherd*"), *(BUILD / "bin" / name for name in more_programs)]
+    for binary in [*programs, *BUILD.glob("lib/rankherd/python/*.so")]:
+        # The names of a worker's functions are what makes the stack of a hang readable.
+        stager.add(binary, binary.relative_to(BUILD), keep_names=binary.name.endswith("worker"))
+    for module in (path for pattern in MODULES for path in (prefix / "lib").glob(pattern)):
+        # A wheel cannot hold links, and these are the names under which the modules are loaded.
+        if re.fullmatch(r"libucc_\w+\.so|libuc[mt]_\w+\.so\.\d+", module.name):
+            stager.add(module, module.relative_to(prefix))
+
+
+def oldest_glibc(folder: Path) -> str:
+    """Returns the oldest glibc that has all that the binaries in `folder` use, such as "2_28"."""
+    binaries = [*folder.glob("bin/*"), *folder.glob("lib/**/*.so*")]
+    needs = run("x86_64-conda-linux-gnu-readelf", "--version-info", *binaries)
+    return f"2_{max(int(minor) for minor in re.findall(r'GLIBC_2[.]([0-9]+)', needs))}"
+
+
+def write_metadata(site_packages: Path) -> None:
+    version = re.findall(r"rankherd VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[0]
+    torch = re.findall(r"pip:(torch==.*)", (ROOT / "environments/gpu-host.txt").read_text())
+    folder = site_packages / f"rankherd-{version}.dist-info"
+    (folder / "licenses").mkdir(parents=True)
+    shutil.copy(ROOT / "LICENSE", folder / "licenses")
+    fields = [
+        "Metadata-Version: 2.4",
+        "Name: rankherd",
+        f"Version: {version}",
+        "Summary: An actor framework in C++ for reinforcement learning on language models",
+        "License-File: LICENSE",
+        "Requires-Python: >=3.12",
+        *(f"Requires-Dist: {requirement}" for requirement in [*torch, *REQUIREMENTS]),
+        "Description-Content-Type: text/markdown",
+    ]
+    (folder / "METADATA").write_text("\n".join([*fields, "", (ROOT / "README.md").read_text()]))
+    tag = f"cp312-abi3-manylinux_{oldest_glibc(site_packages / INSTALLATION)}_x86_64"
+    (folder / "WHEEL").write_text(f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n")
+    (folder / "entry_points.txt").write_text(
+        "[console_scripts]\nrankherd = rankherd.__main__:main\n"
+    )
+
+
+def main() -> None:
+    prefix, output = (Path(argument).resolve() for argument in sys.argv[1:])
+    with tempfile.TemporaryDirectory() as folder:
+        stage(prefix, Path(folder))
+        write_metadata(Path(folder))
+        print(run(sys.executable, "-m", "wheel", "pack", folder, "--dest-dir", output), end="")
+
+
+if __name__ == "__main__":
+    main()
