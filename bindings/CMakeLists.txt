@@ -11,7 +11,8 @@ function(rankherd_module name)
   install(TARGETS ${name} LIBRARY DESTINATION lib/rankherd/python)
 endfunction()
 
-rankherd_module(_core conversions.cc driver.cc futures.cc module.cc segments.cc training.cc worker.cc)
+rankherd_module(_core conversions.cc driver.cc futures.cc module.cc segments.cc training.cc
+                unread_calls.cc worker.cc)
 target_link_libraries(_core PRIVATE rankherd::rankherd)
 target_link_options(_core PRIVATE LINKER:-soname,$<TARGET_FILE_NAME:_core>)
 

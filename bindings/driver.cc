@@ -3,6 +3,7 @@
 #include "absl/strings/ascii.h"
 #include "bindings/futures.h"
 #include "bindings/training.h"
+#include "bindings/unread_calls.h"
 #include "bindings/worker.h"
 #include "common/text.h"
 #include "rankherd/progress.h"
@@ -46,7 +47,7 @@ BoundFuture SendMessages(const Gang& gang, std::string_view method, int first_ra
   const Callees callees = to_all                 ? Callees::kAllRanks
                           : messages.size() == 1 ? Callees::kOneRank
                                                  : Callees::kSomeRanks;
-  return {internal::GangParts::ChannelOf(gang).Send(std::move(batch), callees)};
+  return WatchCall(internal::GangParts::ChannelOf(gang).Send(batch, callees), batch.payloads);
 }
 
 // Returns the job's drills, the attempt and the run's settings as JSON.
@@ -158,6 +159,7 @@ absl::Status DriveInPython(Job& job, nb::handle host) {
   const std::unique_ptr<JobRun> steps(bound->steps);
   const std::unique_ptr<Training> training(bound->training);
   absl::Status status = InPython([&] { host.attr("drive")(*bound); });
+  if (status.ok()) AwaitWatchedCalls();
   if (status.ok() && steps != nullptr) status = steps->Close();
   return status;
 }

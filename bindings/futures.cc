@@ -7,6 +7,7 @@ namespace {
 
 nb::object ValueOfFuture(const BoundFuture& future) {
   if (future.get) return future.get();
+  *future.is_read = true;
   const std::vector<internal::Payload> payloads = [&] {
     const nb::gil_scoped_release release;
     return ValueOrThrow(future.replies->Get());
@@ -24,7 +25,11 @@ bool AwaitSome(const std::vector<BoundFuture*>& futures, size_t needed,
   for (size_t i = 0; i < futures.size(); ++i)
     static_cast<ReplySet&>(*futures[i]->replies).ForwardTo(joined, i % needed);
   if (!joined->WaitFor(SecondsOrForever(seconds))) return false;
-  if (throws) ThrowIfError(joined->Get().status());
+  if (!throws) return true;
+  for (const BoundFuture* future : futures) {
+    if (future->is_read != nullptr) *future->is_read = true;
+  }
+  ThrowIfError(joined->Get().status());
   return true;
 }
 

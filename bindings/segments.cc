@@ -2,20 +2,18 @@
 
 #include <fcntl.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/tuple.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 #include <list>
 #include <memory>
 #include <numeric>
-#include <tuple>
 
 #include "absl/base/no_destructor.h"
+#include "absl/strings/match.h"
 #include "absl/synchronization/mutex.h"
 #include "common/file.h"
 #include "common/status.h"
@@ -26,6 +24,7 @@ namespace {
 // If a message does not fit within these limits, it goes through the connection instead.
 constexpr size_t kMaxSegments = 8;
 constexpr size_t kMaxPoolBytes = size_t{2} << 30;
+constexpr const char* kSegmentName = "rankherd-arrays";
 constexpr size_t kHeaderBytes = 4096;
 // This is MADV_POPULATE_READ, which older headers lack and older kernels ignore.
 constexpr int kPopulateForReading = 22;
@@ -37,8 +36,19 @@ struct SegmentHeader {
   std::atomic<int64_t> awaited;
 };
 
-// The sender's process id, its descriptor of the segment, the use, and the size of the contents.
-using SegmentTicket = std::tuple<int, int, uint64_t, size_t>;
+// A ticket travels as its bytes, which is safe between the processes of one node.
+struct SegmentTicket {
+  static SegmentTicket In(std::string_view message) {
+    SegmentTicket ticket = {};
+    message.copy(reinterpret_cast<char*>(&ticket), sizeof ticket, 1);
+    return ticket;
+  }
+
+  pid_t sender;
+  int descriptor;
+  uint64_t use;
+  size_t bytes;
+};
 
 class Mapping {
  public:
@@ -86,7 +96,12 @@ class SegmentPool {
     segment->memory.header().use = ++uses_;
     segment->memory.header().awaited = readers;
     flock(segment->file.get(), LOCK_UN);
-    return SegmentTicket(getpid(), segment->file.get(), uses_, bytes);
+    return SegmentTicket{getpid(), segment->file.get(), uses_, bytes};
+  }
+
+  void Clear() {
+    const absl::MutexLock lock(mutex_);
+    segments_.clear();
   }
 
  private:
@@ -109,7 +124,7 @@ class SegmentPool {
       if (oldest == segments_.end()) return nullptr;
       segments_.erase(oldest);
     }
-    Descriptor file(memfd_create("rankherd-arrays", MFD_CLOEXEC));
+    Descriptor file(memfd_create(kSegmentName, MFD_CLOEXEC));
     if (ftruncate(file.get(), static_cast<off_t>(kHeaderBytes + bytes)) != 0) return nullptr;
     return &segments_.emplace_back(std::move(file), bytes);
   }
@@ -119,42 +134,62 @@ class SegmentPool {
   uint64_t uses_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
+// Returns the segment's file with a shared lock, unless the sender has closed or reused it.
+std::optional<Descriptor> OpenSegment(const SegmentTicket& ticket) {
+  const std::string path = absl::StrCat("/proc/", ticket.sender, "/fd/", ticket.descriptor);
+  std::error_code gone;
+  if (!absl::StrContains(fs::read_symlink(path, gone).string(), kSegmentName)) return std::nullopt;
+  Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC | O_NONBLOCK));
+  uint64_t use = 0;
+  if (flock(file.get(), LOCK_SH | LOCK_NB) != 0 ||
+      pread(file.get(), &use, sizeof use, 0) != sizeof use || use != ticket.use)
+    return std::nullopt;
+  return file;
+}
+
 std::unique_ptr<Mapping> MapSegment(const SegmentTicket& ticket) {
-  const auto [process, descriptor, use, bytes] = ticket;
-  const std::string path = absl::StrCat("/proc/", process, "/fd/", descriptor);
-  const Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC));
-  uint64_t found = 0;
-  if (TEMP_FAILURE_RETRY(flock(file.get(), LOCK_SH)) != 0 ||
-      pread(file.get(), &found, sizeof found, 0) != sizeof found || found != use) {
+  const std::optional<Descriptor> file = OpenSegment(ticket);
+  if (!file) {
     throw StatusError(ToStatus(
-        MakeError(v1::Error::NETWORK_FAULT,
-                  absl::StrCat("process ", process, " no longer has the arrays that it sent")),
+        MakeError(v1::Error::NETWORK_FAULT, absl::StrCat("process ", ticket.sender,
+                                                         " no longer has the arrays that it sent")),
         absl::StatusCode::kUnavailable));
   }
   // The mapping keeps the open file, and with it the lock.
-  auto contents = std::make_unique<Mapping>(file.get(), kHeaderBytes, bytes, MAP_PRIVATE);
-  madvise(contents->data(), bytes, kPopulateForReading);
-  --Mapping(file.get(), 0, kHeaderBytes, MAP_SHARED).header().awaited;
+  auto contents = std::make_unique<Mapping>(file->get(), kHeaderBytes, ticket.bytes, MAP_PRIVATE);
+  madvise(contents->data(), ticket.bytes, kPopulateForReading);
+  --Mapping(file->get(), 0, kHeaderBytes, MAP_SHARED).header().awaited;
   return contents;
 }
 
 }  // namespace
 
+void GiveUpSegmentOf(std::string_view message) {
+  if (!NamesASegment(message)) return;
+  if (const std::optional<Descriptor> file = OpenSegment(SegmentTicket::In(message)))
+    Mapping(file->get(), 0, kHeaderBytes, MAP_SHARED).header().awaited = 0;
+}
+
 void BindSegments(nb::module_& module) {
+  static absl::NoDestructor<SegmentPool> pool;
+  module.attr("TICKET_BYTES") = sizeof(SegmentTicket);
+  module.def("close_segments", [] { pool->Clear(); }, WithoutGil());
   module.def("share", [](nb::handle objects, int readers) {
-    static absl::NoDestructor<SegmentPool> pool;
     const Buffers buffers(objects);
-    const nb::gil_scoped_release release;
-    return pool->Share(buffers.parts(), readers);
+    const std::optional<SegmentTicket> ticket = [&] {
+      const nb::gil_scoped_release release;
+      return pool->Share(buffers.parts(), readers);
+    }();
+    return ticket ? nb::bytes(&*ticket, sizeof *ticket) : nb::bytes("");
   });
-  module.def("map_shared", [](const SegmentTicket& ticket) {
+  module.def("map_shared", [](const nb::bytearray& message) {
+    const SegmentTicket ticket = SegmentTicket::In({message.c_str(), message.size()});
     Mapping* const mapping = [&] {
       const nb::gil_scoped_release release;
       return MapSegment(ticket).release();
     }();
     const nb::capsule owner(mapping, [](void* own) noexcept { delete static_cast<Mapping*>(own); });
-    return nb::ndarray<nb::memview, uint8_t, nb::ndim<1>>(mapping->data(), {std::get<3>(ticket)},
-                                                          owner);
+    return nb::ndarray<nb::memview, uint8_t, nb::ndim<1>>(mapping->data(), {ticket.bytes}, owner);
   });
 }
 

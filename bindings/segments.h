@@ -10,6 +10,12 @@
 
 namespace rankherd {
 
+// Returns whether a message starts with a ticket. python/rankherd/_runtime/values.py writes these.
+inline bool NamesASegment(std::string_view message) { return message.starts_with('\1'); }
+
+// Tells the sender of a message that nobody else will map its segment, if it has one.
+void GiveUpSegmentOf(std::string_view message);
+
 void BindSegments(nb::module_& module);
 
 }  // namespace rankherd

@@ -150,16 +150,23 @@ void BindDataset(nb::module_& module) {
           WithoutGil());
 }
 
-// Calls `function`, which takes a step's number and returns JSON text.
-absl::StatusOr<Metrics> JsonFrom(nb::handle function, int step) {
+// Calls `function`, which takes a step's number and returns a JSON object, and stores the state in
+// that object. The state stays text, which keeps the order of its keys and its numbers exact.
+absl::StatusOr<Metrics> JsonFrom(Training& training, nb::handle function, int step) {
   std::string text;
   RH_TRY(InPython([&] { text = nb::cast<std::string>(function(step)); }));
-  return Metrics::parse(text);
+  Metrics found = Metrics::parse(text);
+  training.state() = {{"python", found["state"]}};
+  return found;
+}
+
+absl::StatusOr<Metrics> RunPythonValidation(Training& training, nb::handle function, int step) {
+  RH_ASSIGN(Metrics found, JsonFrom(training, function, step));
+  return found["metrics"];
 }
 
 absl::StatusOr<StepResult> RunPythonStep(Training& training, nb::handle function, int step) {
-  RH_ASSIGN(Metrics found, JsonFrom(function, step));
-  training.state() = found["state"];
+  RH_ASSIGN(Metrics found, JsonFrom(training, function, step));
   StepResult result = {.metrics = found["metrics"],
                        .tokens = found["tokens"],
                        .samples = found["samples"],
@@ -202,7 +209,9 @@ void BindTraining(nb::module_& module) {
             Algorithm algorithm = {
                 .step = [&](int number) { return RunPythonStep(*self.object, step, number); }};
             if (!validate.is_none())
-              algorithm.validate = [&](int number) { return JsonFrom(validate, number); };
+              algorithm.validate = [&](int number) {
+                return RunPythonValidation(*self.object, validate, number);
+              };
             ThrowIfError(Released([&] { return self->Run(algorithm); }));
           },
           nb::arg(), nb::arg().none());

@@ -1,5 +1,6 @@
 // This file implements CollectiveGroup, the public API for collectives, on top of Communicator.
 #include <array>
+#include <bit>
 
 #include "collectives/communicator.h"
 #include "collectives/device.h"
@@ -37,6 +38,18 @@ class StagedBuffer {
 struct CollectiveGroup::Parts {
   StagedBuffer Stage(const InBuffer& buffer) const { return {buffer, device}; }
 
+  // A back end may write a part of the output before it has read all of the input, so an input that
+  // shares memory with the output is copied.
+  at::Tensor StageInput(const InBuffer& buffer, const StagedBuffer& output) const {
+    at::Tensor input = *Stage(buffer);
+    const auto start = [](const at::Tensor& own) {
+      return std::bit_cast<uintptr_t>(own.data_ptr());
+    };
+    const bool overlaps = start(input) < start(*output) + (*output).nbytes() &&
+                          start(*output) < start(input) + input.nbytes();
+    return overlaps ? input.clone() : input;
+  }
+
   void Finish(Work work, const StagedBuffer* output = nullptr) const {
     work.Wait();
     communicator->Settle();
@@ -69,21 +82,23 @@ void CollectiveGroup::AllReduce(OutBuffer data, Reduction reduction, std::string
 void CollectiveGroup::ReduceScatter(OutBuffer output, InBuffer input, Reduction reduction,
                                     std::string_view label) {
   const StagedBuffer out = parts_->Stage(output);
-  parts_->Finish(parts_->communicator->ReduceScatter(*out, *parts_->Stage(input), reduction, label),
-                 &out);
+  parts_->Finish(
+      parts_->communicator->ReduceScatter(*out, parts_->StageInput(input, out), reduction, label),
+      &out);
 }
 
 void CollectiveGroup::AllGather(OutBuffer output, InBuffer input, std::string_view label) {
   const StagedBuffer out = parts_->Stage(output);
-  parts_->Finish(parts_->communicator->AllGather(*out, *parts_->Stage(input), label), &out);
+  parts_->Finish(parts_->communicator->AllGather(*out, parts_->StageInput(input, out), label),
+                 &out);
 }
 
 void CollectiveGroup::AllToAll(OutBuffer output, const std::vector<int64_t>& receive_counts,
                                InBuffer input, const std::vector<int64_t>& send_counts,
                                std::string_view label) {
   const StagedBuffer out = parts_->Stage(output);
-  parts_->Finish(parts_->communicator->AllToAll(*out, receive_counts, *parts_->Stage(input),
-                                                send_counts, label),
+  parts_->Finish(parts_->communicator->AllToAll(*out, receive_counts,
+                                                parts_->StageInput(input, out), send_counts, label),
                  &out);
 }
 
@@ -109,12 +124,12 @@ void CollectiveGroup::Receive(OutBuffer data, int from, std::string_view label) 
 void CollectiveGroup::Shift(OutBuffer output, InBuffer input, int distance,
                             std::string_view label) {
   const StagedBuffer out = parts_->Stage(output);
-  const StagedBuffer in = parts_->Stage(input);
+  const at::Tensor in = parts_->StageInput(input, out);
   std::vector<int64_t> receive_counts(size());
   std::vector<int64_t> send_counts(size());
-  send_counts[(rank() + size() + distance % size()) % size()] = (*in).numel();
+  send_counts[(rank() + size() + distance % size()) % size()] = in.numel();
   receive_counts[(rank() + size() - distance % size()) % size()] = (*out).numel();
-  parts_->Finish(parts_->communicator->AllToAll(*out, receive_counts, *in, send_counts, label),
+  parts_->Finish(parts_->communicator->AllToAll(*out, receive_counts, in, send_counts, label),
                  &out);
 }
 

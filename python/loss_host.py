@@ -100,11 +100,11 @@ class Host:
                 f"tokens, and returned {got}"
             )
         loss = (losses * factors).sum()
-        gradient = torch.zeros_like(logprobs)
         if loss.requires_grad:
-            (gradient,) = torch.autograd.grad(loss, logprobs, materialize_grads=True)
-        elif losses.any():
+            loss.backward(inputs=[logprobs])
+        if logprobs.grad is None and losses.any():
             raise FunctionError(f"{self._name} returned a loss that does not depend on `logprobs`")
+        gradient = torch.zeros_like(logprobs) if logprobs.grad is None else logprobs.grad
         for what, values in (("loss", losses), ("gradient", gradient)):
             if not values.isfinite().all():
                 token = int(values.isfinite().logical_not().nonzero()[0])

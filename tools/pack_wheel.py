@@ -4,6 +4,7 @@ PREFIX is the conda environment that the programs were built in. The wheel has t
 and in its folder `_installation` the programs and every library but those of pip's PyTorch.
 """
 
+import json
 import re
 import shutil
 import subprocess
@@ -27,6 +28,7 @@ KEEPS_ITS_NAME = re.compile(r"lib(stdc\+\+|gcc_s|uc[cmpst])")
 # InfiniBand would need the host's drivers, and ec_cuda is 73 MiB of kernels that are never started.
 MODULES = ["ucc/libucc_[cmt]*.so*", "ucc/libucc_ec_cpu.so*"]
 MODULES += ["ucx/libuct_cma.so*", "ucx/libuc[mt]_cuda.so*"]
+COMPILED_IN = ["cli11", "cpp-httplib", "nanobind", "nlohmann_json"]
 
 
 def run(*command: object) -> str:
@@ -40,11 +42,13 @@ class Stager:
         self._libraries = libraries
         self._site_packages = site_packages
         self.installation = site_packages / INSTALLATION
+        self.sources: set[Path] = set()
 
     def add(self, source: Path, name: Path, keep_names: bool = False) -> None:
         target = self.installation / name
         if target.exists():
             return
+        self.sources.add(source)
         target.parent.mkdir(parents=True, exist_ok=True)
         what = "--strip-debug" if keep_names else "--strip-unneeded"
         run("x86_64-conda-linux-gnu-strip", what, source, "-o", target)
@@ -64,6 +68,20 @@ class Stager:
         run("patchelf", "--force-rpath", "--set-rpath", ":".join(path), target)
 
 
+def stage_licences(prefix: Path, stager: Stager) -> None:
+    """Copies the licence of each conda package whose code the binaries have."""
+    for record in prefix.glob("conda-meta/*.json"):
+        package = json.loads(record.read_bytes())
+        has_library = any(prefix / name in stager.sources for name in package["files"])
+        if has_library or package["name"] in COMPILED_IN:
+            folder = stager.installation / "share/licenses" / package["name"]
+            folder.mkdir(parents=True)
+            (folder / "NAME").write_text(f"{package['version']}: {package['license']}\n")
+            for text in Path(package["extracted_package_dir"]).glob("info/licenses/**/*"):
+                if text.is_file():
+                    shutil.copy(text, folder)
+
+
 def stage(prefix: Path, site_packages: Path, more_programs: Iterable[str] = ()) -> None:
     """Writes what installing the wheel would, apart from its metadata and its command."""
     sources = shutil.ignore_patterns("__pycache__")
@@ -79,6 +97,7 @@ def stage(prefix: Path, site_packages: Path, more_programs: Iterable[str] = ()) 
         # A wheel cannot hold links, and these are the names under which the modules are loaded.
         if re.fullmatch(r"libucc_\w+\.so|libuc[mt]_\w+\.so\.\d+", module.name):
             stager.add(module, module.relative_to(prefix))
+    stage_licences(prefix, stager)
 
 
 def oldest_glibc(folder: Path) -> str:

@@ -353,6 +353,7 @@ absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
       return false;
     }
     RH_TRY(results);
+    RH_TRY(StoreAlgorithmState());
     RH_TRY(CheckOtherWeights());
     const absl::Duration taken = absl::Now() - start;
     longest_validation_ = std::max(longest_validation_, taken);

@@ -116,8 +116,8 @@ class Training : public RunInfo {
   virtual int total_steps() const = 0;
 
   // Returns a value that the algorithm may change, which starts as null. It is stored at the end of
-  // each step, and comes back with that step after a recovery or a resume. Its JSON text may have
-  // up to 1 MiB.
+  // each step and each validation, and comes back with that step after a recovery or a resume. Its
+  // JSON text may have up to 1 MiB.
   virtual nlohmann::json& state() = 0;
 
   virtual Dataset& data() = 0;

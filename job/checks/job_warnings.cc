@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
+#include "job/files/python_code.h"
 #include "job/gangs.h"
 
 namespace rankherd {
@@ -105,6 +106,8 @@ std::vector<std::string> WarningsAbout(const BoundJob& job) {
   Warnings warn(job);
   CheckLayout(job.spec, warn);
   if (!job.spec.has_driver() && !IsSupervised(job.spec)) CheckAlgorithm(job.spec, warn);
+  warn.If(HasPythonDriver(job.spec) && job.spec.grpo().advantage() != "grpo", "grpo.advantage",
+          "has no effect, since a driver in Python computes its own advantages");
   CheckCritic(job.spec, warn);
   CheckSchedule(job.spec, warn);
   return std::move(warn.lines);

@@ -61,11 +61,16 @@ class Actor:
         return None
 
 
+def _is_async(method: Any) -> bool:
+    """A plain decorator can hide that a method is async."""
+    return any(map(inspect.iscoroutinefunction, (method, inspect.unwrap(method))))
+
+
 def methods_of(actor: type[Actor]) -> dict[str, bool]:
     """Returns the names of the methods that a driver can call, and whether each is async."""
     members = {name: inspect.getattr_static(actor, name) for name in dir(actor) if name[0] != "_"}
     return {
-        name: inspect.iscoroutinefunction(getattr(actor, name))
+        name: _is_async(getattr(actor, name))
         for name, member in members.items()
         if (callable(member) or isinstance(member, classmethod))
         and member is not vars(Actor).get(name)

@@ -1,16 +1,16 @@
 """This module defines the exceptions that rankherd raises."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 
 class Error(Exception):
     """An operation of rankherd has failed. If the driver does not catch this, the job fails."""
 
-    def __init__(self, message: str, details: dict[str, Any] | None = None) -> None:
-        super().__init__(message)
-        self.details = details or {}
-        """The error as a line of errors.jsonl would have it, or an empty dict."""
-        self._outcome = b""
+    details: Mapping[str, Any] = MappingProxyType({})
+    """The error as a line of errors.jsonl would have it, if it has that form."""
+    _outcome = b""
 
     @property
     def culprits(self) -> list[tuple[str, int]]:

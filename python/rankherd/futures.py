@@ -1,9 +1,10 @@
 """This module defines Future, which holds the result of a call that may still be running."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterable
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from rankherd._runtime.native import core
 from rankherd.errors import Timeout
@@ -13,8 +14,15 @@ T = TypeVar("T")
 _CONVERTING = threading.RLock()
 
 
+def _raise(error: Exception, _: object) -> NoReturn:
+    raise error
+
+
 class Future(Generic[T]):
-    """A Future is the result of a call to one or more ranks. Dropping it cancels nothing."""
+    """A Future is the result of a call to one or more ranks.
+
+    Dropping it does not cancel the call, and the job does not end before the call has.
+    """
 
     __slots__ = ("_convert", "_native", "_value")
     _value: T
@@ -36,7 +44,12 @@ class Future(Generic[T]):
         replies = native.get()
         with _CONVERTING:
             if self._native is not None:
-                self._value = self._convert(replies)
+                try:
+                    self._value = self._convert(replies)
+                except Exception as error:
+                    # The replies can be converted only once.
+                    self._convert = functools.partial(_raise, error)
+                    raise
                 self._native = None
         return self._value
 
@@ -59,6 +72,9 @@ class Future(Generic[T]):
         if (native := self._native) is not None:
             native.expire_in(seconds)
         return self
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("this is one Future, and not a list; its get() returns the result")
 
     def __reduce__(self) -> Any:
         raise TypeError("a Future cannot be sent to an actor; send the result of its get()")

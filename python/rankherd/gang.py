@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rankherd._runtime.drills import PendingDrills
 from rankherd._runtime.values import Message, from_message, shares_memory_with, to_message, to_parts
@@ -55,6 +55,11 @@ class Gang:
         """This calls every rank. Each argument is a list, with one item for each rank."""
         places = _all_results(native.send(LOCATE, 0, [b""] * len(ranks), True).get())
         self._is_local = [shares_memory_with(place) for place in places]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(f"to call actors, choose ranks: gang.all.{name} or gang[0].{name}")
 
     def __len__(self) -> int:
         return len(self._ranks)

@@ -18,7 +18,7 @@ def _memory_of(array: Any, is_written: bool) -> Any:
     if hasattr(array, "is_contiguous"):
         is_usable = array.is_contiguous()
         array = array.detach() if is_usable or is_written else array.detach().contiguous()
-    elif hasattr(array, "flags"):
+    elif hasattr(array, "flags") and hasattr(array, "__len__"):
         is_usable = array.flags.c_contiguous and array.flags.writeable
         array = array if is_usable or is_written else array.copy()
     else:

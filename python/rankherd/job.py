@@ -1,6 +1,7 @@
 """This module defines Job, which is a driver's handle to its running job."""
 
 import functools
+import inspect
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -59,6 +60,8 @@ class Job:
             )
         if "<locals>" in actor.__qualname__:
             raise TypeError(f"workers import {actor.__name__}, so define it at the top level")
+        if inspect.iscoroutinefunction(actor.bequeath):
+            raise TypeError(f"{actor.__name__}.bequeath cannot be async")
         options = GangOptions(name) if isinstance(name, str) else name
         pickled = [bytearray(part) for part in to_parts((actor, args, kwargs))]
         native = self._native.spawn(

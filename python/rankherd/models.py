@@ -101,12 +101,15 @@ class Policy(_Trained):
         The gradient replaces the stored one, or with `accumulate` is added to it.
         """
         natives = records.native_sequences(sequences)
-        if natives and not any(native.weights for native in natives):
-            raise ValueError("no sequence has `weights`, so the gradient would be 0")
-        if changes.get("objective") == "linear":
+        is_linear = changes.get("objective") == "linear"
+        if is_linear:
             changes = {"kl_coef": 0, "entropy_coef": 0} | changes
-        elif natives and not any(native.advantages for native in natives):
-            raise ValueError("no sequence has `advantages`; to imitate the tokens, make them 1")
+        for index, native in enumerate(natives):
+            if native.tokens and not (native.weights and (is_linear or native.advantages)):
+                raise ValueError(
+                    f"sequence {index} needs `weights` and `advantages`, or it has no gradient; "
+                    "to imitate its tokens, make the advantages 1"
+                )
         loss = replace(self.loss, **changes)
         self._step.enter("train", self._timing)
         self._step.trained_tokens += sum(len(n.prefix.tokens) + len(n.tokens) for n in natives)
@@ -126,7 +129,8 @@ class Policy(_Trained):
         """Works like backward() for any loss, at the price of one more forward pass.
 
         `loss` gets a torch tensor of log-probs for each sequence, and returns a scalar tensor. This
-        returns its value. The sequences need only a prefix, tokens and perhaps a mask.
+        returns its value. The sequences need only a prefix, tokens and perhaps a mask. Any
+        parameters of your own in the loss get their gradients too.
         """
         import torch
 
@@ -134,11 +138,13 @@ class Policy(_Trained):
         arrays = self.logprobs(plain, temperature).get()
         logprobs = [torch.from_numpy(array).requires_grad_() for array in arrays]
         value = loss(logprobs)
-        if not torch.is_tensor(value) or value.numel() != 1 or not value.requires_grad:
-            raise ValueError("the loss must be a scalar tensor that depends on the log-probs")
-        if not value.isfinite():
-            raise ValueError(f"the loss is {value.item()}")
-        slopes = torch.autograd.grad(value, logprobs, materialize_grads=True)
+        if not torch.is_tensor(value) or value.numel() != 1 or not value.isfinite():
+            raise ValueError(f"the loss must be one finite number in a tensor, not {value!r:.80}")
+        if value.requires_grad:
+            value.backward()
+        if all(own.grad is None for own in logprobs):
+            raise ValueError("the loss does not depend on the log-probs")
+        slopes = [0 if own.grad is None else own.grad for own in logprobs]
         linear = [replace(own, weights=slope) for own, slope in zip(plain, slopes, strict=True)]
         divisor = self.loss.temperature if temperature is None else temperature
         self.backward(linear, accumulate, objective="linear", temperature=divisor).get()

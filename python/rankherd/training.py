@@ -57,6 +57,20 @@ def _loss_of(settings: dict[str, Any]) -> Loss:
     )
 
 
+def _check_json(value: object, place: str) -> None:
+    """Refuses what would come back from JSON as something else, such as a key that is a number."""
+    if type(value) is dict:
+        for key, item in value.items():
+            if type(key) is not str:
+                raise TypeError(f"{place} is stored as JSON, so its key {key!r} must be a str")
+            _check_json(item, f"{place}[{key!r}]")
+    elif type(value) is list:
+        for index, item in enumerate(value):
+            _check_json(item, f"{place}[{index}]")
+    elif value is not None and not isinstance(value, str | int | float):
+        raise TypeError(f"{place} is stored as JSON, so it cannot be a {type(value).__name__}")
+
+
 class Training:
     """Training has the built-in models, and runs the loop around your step. It is `job.training`.
 
@@ -74,8 +88,9 @@ class Training:
         self.rollout = Rollout(native.rollout(), self._step, self.policy)
         self.rewards = Rewards(native.rewards(), self._step)
         self.total_steps: int = native.total_steps()
-        self.state: dict[str, Any] = json.loads(native.state()) or {}
-        """This is stored after each step, as up to 1 MiB of JSON, and comes back with that step."""
+        stored = json.loads(native.state()) or {}
+        self.state: dict[str, Any] = json.loads(stored.get("python", "{}"))
+        """This is stored after each step and validation, as up to 1 MiB of JSON."""
 
     @property
     def reference(self) -> Frozen:
@@ -118,14 +133,15 @@ class Training:
             self._step.begin()
             self._drills.begin_step(number)
             metrics = plain_metrics(step(number))
-            found = self._step.report() | {"metrics": metrics, "state": self.state or None}
-            try:
-                return json.dumps(found, allow_nan=False)
-            except (TypeError, ValueError) as error:
-                raise TypeError(f"training.state must be JSON: {error}") from None
+            return self._with_state(self._step.report() | {"metrics": metrics})
 
         def run_validation(number: int) -> str:
             self._step.begin(FIRST_VALIDATION_ROUND)
-            return json.dumps(plain_metrics(validate(number) if validate else None))
+            metrics = plain_metrics(validate(number) if validate else None)
+            return self._with_state({"metrics": metrics})
 
         self._native.run(run_step, run_validation if validate else None)
+
+    def _with_state(self, found: dict[str, Any]) -> str:
+        _check_json(self.state, "training.state")
+        return json.dumps(found | {"state": json.dumps(self.state)})

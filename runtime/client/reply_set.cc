@@ -37,7 +37,9 @@ void CountAsCaller() {
 
 ReplySet::ReplySet(size_t count) : payloads_(count), missing_(count) {}
 
-ReplySet::~ReplySet() = default;
+ReplySet::~ReplySet() {
+  if (farewell_) farewell_(payloads_, given_up_ ? absl::OkStatus() : error_);
+}
 
 void ReplySet::Deliver(size_t index, internal::Payload payload) {
   {

@@ -42,6 +42,11 @@ class ReplySet final : public internal::Replies, public std::enable_shared_from_
   // Records which calls the set belongs to. Call it before the set is shared with a future.
   void Describe(Calls calls) { calls_ = std::move(calls); }
 
+  // Sets a function that the destructor calls, on any thread, with the replies that have come and
+  // the error of a failed call. Calls keep their set alive until they have their replies.
+  using Farewell = std::function<void(const std::vector<internal::Payload>&, const absl::Status&)>;
+  void OnDestruction(Farewell farewell) { farewell_ = std::move(farewell); }
+
   void Deliver(size_t index, internal::Payload payload);
   void DeliverEarly(size_t index, internal::Payload payload);
   // Fails the set. It has no effect if the set has already failed, or already has all its replies.
@@ -75,6 +80,7 @@ class ReplySet final : public internal::Replies, public std::enable_shared_from_
   void GiveUp(absl::StatusCode code, std::string_view what) ABSL_LOCKS_EXCLUDED(mutex_);
 
   Calls calls_;
+  Farewell farewell_;
   absl::Mutex mutex_;
   std::vector<internal::Payload> payloads_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::pair<int, internal::Payload>> early_ ABSL_GUARDED_BY(mutex_);

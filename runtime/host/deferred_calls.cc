@@ -98,7 +98,8 @@ std::string DeferredCalls::CheckDeadlines() {
       const v1::Error error = MakeError(
           v1::Error::WORKER_HUNG,
           absl::StrCat("it has been ", call.what, " for ", Rounded(call.limit), " without a reply"),
-          "If the call may rightly take so long, its actor must give it a later deadline.");
+          "If the call may rightly take so long, its actor must give it a later deadline, with "
+          "rankherd.waiting() or Responder::ExpectWithin().");
       Finish(number, ToStatus(error), /*overdue=*/true);
     } else if (deadline <= nearest) {
       nearest = deadline;

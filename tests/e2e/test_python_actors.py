@@ -133,24 +133,28 @@ def test_slow_work_that_says_so_is_no_hang(product):
     source = """
         import asyncio, time
 
+        def advance():
+            for _ in range(40):
+                time.sleep(0.1)
+                rankherd.report_progress()
+
         class Slow(rankherd.Actor):
             def work(self):
                 with rankherd.waiting("resting", 100):
                     time.sleep(4)
-                for _ in range(40):
-                    time.sleep(0.1)
-                    rankherd.report_progress()
+                advance()
 
             async def await_work(self):
                 with rankherd.waiting("resting", 100):
-                    await asyncio.sleep(4)
-                for _ in range(40):
-                    await asyncio.sleep(0.1)
-                    rankherd.report_progress()
+                    time.sleep(4)
+                await asyncio.get_running_loop().run_in_executor(None, advance)
+
+            def idle(self):
+                pass
 
         def main(job):
             gang = job.spawn("gang", Slow)
-            rankherd.get([gang[0].work(), gang[1].await_work()])
+            rankherd.get([gang[0].work(), gang[1].await_work(), gang[1].idle()])
             job.say("both have returned")
     """
     write_actor_job(product, source, timeouts={"progress": "3s"})
@@ -257,18 +261,36 @@ def test_a_mistake_in_the_job_is_named(product, source, override, complaint):
     assert complaint in product.run(override, status=2).stderr
 
 
-def test_the_drivers_open_files_and_exit_handlers_are_not_lost(product):
+def test_a_failure_of_bequeath_is_not_taken_for_a_lack_of_state(product):
+    source = STEPPING.replace(
+        "self):\n            return self.calls", "self):\n            self.cals"
+    )
+    write_actor_job(product, source, recovery={"max_restarts": 1})
+    said = product.run("--inject", "crash:gang/1@2", status=1).stderr
+    assert "bequeath() has failed" in said and "no attribute 'cals'" in said
+
+
+def test_nothing_is_lost_when_the_driver_ends(product):
     source = """
-        import atexit, sys
+        import atexit, pathlib, sys, time
         notes = open("notes", "w")
 
+        class Saver(rankherd.Actor):
+            def save(self, name):
+                time.sleep(0.5)
+                pathlib.Path(name).touch()
+
         def main(job):
+            gang = job.spawn("gang", Saver)
+            gang[0].save("saved")
+            gang[1].save("absent/saved")
             atexit.register(notes.write, " and after")
             notes.write("during")
             sys.exit(0)
     """
     write_actor_job(product, source)
-    product.run()
+    assert re.search("warning: .* gang/1 failed in save: FileNotFound", product.run().stdout)
+    assert (product.folder / "saved").exists()
     assert (product.folder / "notes").read_text() == "during and after"
 
 

@@ -78,7 +78,7 @@ COUNTING = f"""
             def own(number):
                 training.state["sum"] = training.state.get("sum", 0) + number
                 return step(number) | training.state
-            run(own)
+            run(own, lambda number: training.state.update(after=number))
 
         training.run = counted
         grpo.main(job)
@@ -90,12 +90,23 @@ COUNTING = f"""
     cases(["crash:policy/1@2", "crash:driver/0@3", "hang:reward/0@2"], ["crash:policy/1@2"]),
 )
 def test_a_python_algorithm_recovers_bit_for_bit_with_its_state(product, drill):
-    job = [write_driver(product, COUNTING), "policy.parallel={dp: 2, zero: 3}"]
+    job = [
+        write_driver(product, COUNTING),
+        "policy.parallel={dp: 2, zero: 3}",
+        "validation.every=1",
+    ]
+    job += [f"data.validation={EXAMPLES / '../data/addition.jsonl'}"]
     timeout = ["timeouts.progress=10s"] if "hang" in drill else []
     product.run(*job, *timeout, "recovery.max_restarts=1", "--inject", drill)
     assert product.only_error()["recovery"]["steps_lost"] == 0
-    assert [line["sum"] for line in product.metrics()] == [1, 3, 6]
+    assert [(m["sum"], m.get("after")) for m in product.metrics()] == [(1, None), (3, 1), (6, 2)]
     assert outcome(product.out) == undisturbed(product, *job)
+
+
+def test_a_state_that_would_not_come_back_as_it_is_is_refused(product):
+    source = "def main(job): job.training.run(lambda n: job.training.state.update(seen={n: 1}))"
+    said = product.run(write_driver(product, source), status=1).stderr
+    assert "training.state['seen'] is stored as JSON, so its key 1 must be a str" in said
 
 
 def test_a_python_algorithm_saves_when_it_is_stopped_and_resumes(product):

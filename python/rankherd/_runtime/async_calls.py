@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any
 
 from rankherd._hosts.channel import is_own_file
 from rankherd._runtime.deadlines import Deadline, current_deadline
+from rankherd._runtime.native import core
 from rankherd._runtime.values import Message, to_message, to_parts
 
 
@@ -29,11 +32,19 @@ def _stack_of(frames: list[FrameType]) -> str:
     )
 
 
+class _Executor(ThreadPoolExecutor):
+    """Work that a call hands to a thread can still move that call's deadline."""
+
+    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return super().submit(contextvars.copy_context().run, function, *args, **kwargs)
+
+
 class AsyncCalls:
     """The worker's main thread calls these methods."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_Executor())
         self._numbers = itertools.count()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._cancelled: set[int] = set()
@@ -92,10 +103,17 @@ class AsyncCalls:
 
         # The second hop lets the calls that came earlier begin first.
         self._loop.call_soon_threadsafe(self._loop.call_soon, hold)
-        entered.wait()
+        while not entered.wait(0.1):
+            task = asyncio.current_task(self._loop)
+            deadline = task and task.get_context().get(current_deadline)
+            if deadline and deadline.is_in_declared_wait():
+                core().report_progress()
+        # With this, a plain method can create tasks, which start when it has returned.
+        asyncio._set_running_loop(self._loop)
         try:
             yield
         finally:
+            asyncio._set_running_loop(None)
             left.set()
 
     def close(self) -> None:

@@ -17,8 +17,8 @@ def exception_of(code: str, message: str, details_json: str, outcome: bytes) -> 
         kind = ActorError
     elif code == "INVALID_ARGUMENT" and not details:
         kind = InvalidJob
-    error = kind(message, details)
-    error._outcome = outcome
+    error = kind(message)
+    error.details, error._outcome = details, outcome
     return error
 
 

@@ -45,6 +45,8 @@ def native_sequences(sequences: Iterable[Sequence]) -> list[SimpleNamespace]:
     natives: list[SimpleNamespace] = []
     for sequence in sequences:
         given = sequence.prefix
+        if isinstance(given, str) or isinstance(sequence.tokens, str):
+            raise TypeError("a Sequence takes tokens, and not text; see training.data.encode()")
         prompt = given if isinstance(given, Prompt) else Prompt(listed(given))
         prefix = SimpleNamespace(tokens=listed(prompt.tokens), images=prompt.images)
         if natives and natives[-1].prefix == prefix:

@@ -17,8 +17,10 @@ from rankherd._runtime.native import core
 
 _LARGE_BYTES = 256 << 10
 _ALIGNMENT = 64
-# A pickle never starts with a zero byte. The number is the length of the header that follows.
-_START_OF_PARTS = struct.Struct("<xI")
+# A message in parts starts with one of these bytes, which no pickle does. Then come the ticket of
+# its shared memory or the length of its header, and then a pickle of the sizes of the parts.
+_INLINE, _SHARED = 0, 1
+_START_OF_INLINE = struct.Struct("<xI")
 
 Message = bytes | list[bytes | memoryview]
 Place = tuple[str, int]
@@ -76,19 +78,23 @@ def to_message(parts: list[Any], local_readers: int) -> Message:
     if len(parts) == 1 and len(first) < _LARGE_BYTES:
         return first
     padded = [piece for part in parts for piece in (part, bytes(-len(part) % _ALIGNMENT))]
-    ticket = core().share(padded, local_readers) if local_readers else None
-    header = pickle.dumps((ticket, [len(part) for part in parts]))
-    header += bytes(-(_START_OF_PARTS.size + len(header)) % _ALIGNMENT)
-    return [_START_OF_PARTS.pack(len(header)), header, *([] if ticket else padded)]
+    sizes = pickle.dumps([len(part) for part in parts])
+    if local_readers and (ticket := core().share(padded, local_readers)):
+        return [bytes([_SHARED]), ticket, sizes]
+    sizes += bytes(-(_START_OF_INLINE.size + len(sizes)) % _ALIGNMENT)
+    return [_START_OF_INLINE.pack(_START_OF_INLINE.size + len(sizes)), sizes, *padded]
 
 
 def from_message(message: bytearray) -> Any:
-    if message[0]:
+    if message[0] == _SHARED:
+        sizes = pickle.loads(message[1 + core().TICKET_BYTES :])
+        rest = core().map_shared(message)
+    elif message[0] == _INLINE:
+        (header,) = _START_OF_INLINE.unpack_from(message)
+        sizes = pickle.loads(message[_START_OF_INLINE.size : header])
+        rest = memoryview(message)[header:]
+    else:
         return pickle.loads(message)
-    (length,) = _START_OF_PARTS.unpack_from(message)
-    rest = memoryview(message)[_START_OF_PARTS.size :]
-    ticket, sizes = pickle.loads(rest)
-    rest = core().map_shared(ticket) if ticket else rest[length:]
     parts = []
     for size in sizes:
         parts.append(rest[:size])

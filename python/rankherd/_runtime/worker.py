@@ -30,10 +30,15 @@ class Host:
     def __init__(self) -> None:
         self._has_code = False
         self._bequest: Any = None
+        self._lost_bequest: Exception | None = None
         self._groups: dict[str, Any] = {}
 
     def create(self, context: Any, config: bytearray) -> dict[str, float | None]:
         """Returns the actor's methods, each with the seconds that a call has if it is async."""
+        if self._lost_bequest:
+            raise RuntimeError(
+                "bequeath() has failed, so the state is lost"
+            ) from self._lost_bequest
         # The class can be unpickled only after the driver's file has been imported.
         code, self._name, driver, self._seconds, pickled = from_message(config)
         self._context = context
@@ -113,8 +118,12 @@ class Host:
         try:
             with self._turn():
                 self._bequest = self._actor.bequeath()
+        except Exception as error:
+            # No driver is listening now, so the next one is told when it spawns the actor again.
+            self._lost_bequest = error
         finally:
             self._release()
+            core().close_segments()
 
     def _release(self) -> None:
         if self._has_loop:

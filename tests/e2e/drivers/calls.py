@@ -38,6 +38,13 @@ def segments():
     return sum("rankherd-arrays" in link for link in links)
 
 
+def backing(array):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        low, high = (int(end, 16) for end in line.split()[0].split("-"))
+        if low <= array.ctypes.data < high:
+            return line
+
+
 class Adder(rankherd.Actor):
     def __init__(self, start):
         self.total = start
@@ -70,16 +77,14 @@ class Adder(rankherd.Actor):
         return [int(array.sum()) for array in self.kept]
 
     def backing(self, array):
-        for line in Path("/proc/self/maps").read_text().splitlines():
-            low, high = (int(end, 16) for end in line.split()[0].split("-"))
-            if low <= array.ctypes.data < high:
-                return line
+        return backing(array)
 
 
 class Gate(rankherd.Actor):
     def __init__(self):
         self.opened = asyncio.Event()
         self.log = []
+        self.background = asyncio.create_task(self.opened.wait())
 
     async def wait(self, number):
         self.log.append(number)
@@ -175,6 +180,20 @@ def check_arrays(adders):
         assert found["odd"].flags.writeable and found["columns"].flags.aligned
 
 
+def check_unread_arrays(adders):
+    """Neither a dropped result nor a dropped call keeps its shared memory from being used again."""
+    array = np.ones(1 << 17, np.int64)
+    for _ in range(20):
+        adders[0].echo(array)
+        blocker, dropped = adders[2].run_until_cancelled(os.devnull), adders[2].echo(array)
+        dropped.cancel()
+        blocker.cancel()
+        adders.all.echo(0).get()
+    del dropped
+    assert "rankherd-arrays" in adders[0].backing(array).get()
+    assert "rankherd-arrays" in backing(adders[0].echo(array).get())
+
+
 def check_async(job):
     gate = job.spawn(rankherd.GangOptions("gate", slotless_size=1), Gate)[0]
     waits = [gate.wait(number) for number in range(200)]
@@ -194,5 +213,6 @@ def main(job):
     check_errors(adders)
     check_cancellation(adders, job.folder)
     check_arrays(adders)
+    check_unread_arrays(adders)
     check_async(job)
     job.say("all checks have passed")

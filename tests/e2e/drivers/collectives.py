@@ -22,6 +22,15 @@ class Member(rankherd.Actor):
         elif rank == 2:
             assert group.receive(make([0, 0]), source=0).tolist() == [4, 5]
         group.barrier()
+        for _ in range(5):
+            both = make([rank] * 30_000)
+            assert set(group.shift(both, both).tolist()) == {(rank - 1) % 3}
+        both = make([10 * rank + peer for peer in range(3)])
+        assert group.all_to_all(both, [1] * 3, both, [1] * 3).tolist() == [
+            rank,
+            10 + rank,
+            20 + rank,
+        ]
 
     def check_arrays(self):
         for dtype in (np.float32, np.float64, np.int32, np.int64):
