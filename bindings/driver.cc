@@ -7,6 +7,7 @@
 #include "bindings/worker.h"
 #include "common/text.h"
 #include "rankherd/progress.h"
+#include "runtime/agent_link.h"
 #include "training/start.h"
 
 namespace rankherd {
@@ -80,8 +81,11 @@ absl::StatusOr<PythonJob> OpenForPython(Job& job, nb::handle host) {
   {
     const DeclaredWait wait(DeclaredWait::Limit::kStartup,
                             "importing " + received.request.job().driver());
-    RH_TRY(InPython(
-        [&] { host.attr("load")(received.resolved.driver(), received.files.copies().string()); }));
+    const std::string spec = received.request.job().SerializeAsString();
+    RH_TRY(InPython([&] {
+      host.attr("load")(received.resolved.driver(), received.files.copies().string(),
+                        nb::bytes(spec.data(), spec.size()));
+    }));
   }
   PythonJob bound = {.job = &job, .request = received.request};
   if (received.resolved.model().empty()) {
@@ -94,9 +98,20 @@ absl::StatusOr<PythonJob> OpenForPython(Job& job, nb::handle host) {
   return bound;
 }
 
+// Does for a worker what ReceiveRun() has done for the driver, and returns the function to import.
+std::string ResolveDriverHere(const nb::bytes& serialized_spec, const std::string& copies) {
+  v1::JobSpec spec;
+  std::ignore = spec.ParseFromString(PayloadOf(serialized_spec));
+  const nb::gil_scoped_release release;
+  const PinnedFiles files = ValueOrThrow(PinnedFiles::Open(fs::path(copies).parent_path()));
+  return ValueOrThrow(files.Resolve(spec, AgentLink::Current()->assignment().scratch_folder()))
+      .driver();
+}
+
 }  // namespace
 
 void BindDriver(nb::module_& module) {
+  module.def("resolve_driver", ResolveDriverHere);
   nb::class_<Gang>(module, "Gang").def_prop_ro("size", &Gang::size).def("send", SendMessages);
 
   using Members = std::vector<std::pair<std::string, int>>;

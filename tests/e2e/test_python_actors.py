@@ -323,6 +323,7 @@ def test_submit_ships_the_code_to_nodes_that_cannot_see_it(product):
         cluster.start_agent(name, hidden=code)
     cluster.await_nodes(2)
     assert cluster.await_end(cluster.submit())["state"] == "SUCCEEDED"
+    assert not [path for path in product.out.rglob("*") if path.is_symlink()]
 
 
 def test_the_stub_has_the_packages_names():

@@ -45,21 +45,25 @@ std::string PinnedPath(const fs::path& copies, const std::string& path) {
   return !copies.empty() && IsFile(Under(copies, path)) ? Under(copies, path).string() : path;
 }
 
+// The record is written last, so the copies are complete if it exists.
+absl::StatusOr<PinnedFiles> PinnedFiles::Open(const fs::path& job_folder) {
+  PinnedFiles pinned(job_folder / "files");
+  RH_ASSIGN(const std::string bytes, ReadFile(job_folder / "files.pb", 1 << 30));
+  if (pinned.record_.ParseFromString(bytes)) return pinned;
+  return absl::DataLossError(job_folder.string() + "/files.pb is damaged");
+}
+
 absl::StatusOr<PinnedFiles> PinnedFiles::Pin(const wire::RunRequest& run,
                                              const fs::path& job_folder, const std::string& date) {
   const DeclaredWait wait(DeclaredWait::Limit::kIo,
                           "copying the job's files to " + job_folder.string());
+  if (absl::StatusOr<PinnedFiles> earlier = Open(job_folder); earlier.ok()) return earlier;
   PinnedFiles pinned(job_folder / "files");
-  // The record is written last, so the copies are complete if it exists.
-  const fs::path record = job_folder / "files.pb";
-  if (const auto bytes = ReadFile(record, 1 << 30);
-      bytes.ok() && pinned.record_.ParseFromString(*bytes))
-    return pinned;
   wire::RunRequest expanded = run;
   RH_TRY(ExpandDataFiles(*expanded.mutable_job()));
   pinned.record_.set_date(date);
   RH_TRY(StorageFailure(pinned.Copy(std::move(expanded))));
-  RH_TRY(StorageFailure(ReplaceFile(record, pinned.record_.SerializeAsString())));
+  RH_TRY(StorageFailure(ReplaceFile(job_folder / "files.pb", pinned.record_.SerializeAsString())));
   return pinned;
 }
 

@@ -30,6 +30,9 @@ class PinnedFiles {
   static absl::StatusOr<PinnedFiles> Pin(const wire::RunRequest& run, const fs::path& job_folder,
                                          const std::string& date);
 
+  // Opens the copies that a driver has made in `job_folder`.
+  static absl::StatusOr<PinnedFiles> Open(const fs::path& job_folder);
+
   const fs::path& copies() const { return copies_; }
   const std::vector<std::string>& notices() const { return notices_; }
   const std::string& date() const { return record_.date(); }

@@ -2,7 +2,6 @@
 
 #include "common/status.h"
 #include "common/variables.h"
-#include "job/files/python_code.h"
 #include "job/gangs.h"
 #include "job/job_overrides.h"
 #include "job/schema/free_form.h"
@@ -126,10 +125,9 @@ absl::StatusOr<ReceivedRun> ReceiveRun(Job& job) {
   request.clear_files();
   for (const std::string& notice : files.notices()) job.Say("warning: " + notice);
   RH_TRY(CheckProgramsAreUnchanged(request.job(), JobFolderIn(request.folder(), job.id())));
-  // Reward actors and Python actors on other nodes cannot read the driver's scratch folder.
-  const bool is_shared = RewardRanks(request.job()) > 1 || HasPythonDriver(request.job());
-  const fs::path layout =
-      is_shared ? JobFolderIn(request.folder(), job.id()) : fs::path(job.scratch_folder());
+  // Reward actors on other nodes cannot read the driver's scratch folder.
+  const fs::path layout = RewardRanks(request.job()) > 1 ? JobFolderIn(request.folder(), job.id())
+                                                         : fs::path(job.scratch_folder());
   RH_ASSIGN(v1::JobSpec resolved, files.Resolve(request.job(), layout));
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "looking for the job's files");
   if (const absl::Status here = JobInputs::CheckPaths(resolved, files.copies()); !here.ok())

@@ -23,10 +23,10 @@ def _finish_as_at_exit() -> None:
 
 
 class Host:
-    def load(self, target: str, copies: str) -> None:
-        self._code = Code(target, copies)
+    def load(self, target: str, copies: str, spec: bytes) -> None:
+        self._code = Code(copies, spec)
         try:
-            self._main = self._code.load()
+            self._main = self._code.load(target)
         except BaseException as error:
             raise ImportFailed from error
         name = target.rpartition(":")[2]

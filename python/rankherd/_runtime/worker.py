@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +47,10 @@ class Host:
         if not self._has_code:
             code.load()
             self._has_code = True
+        # A worker sees all GPUs of its node, so `.cuda()` would otherwise take the first.
+        torch = sys.modules.get("torch")
+        if torch and context.device != "cpu" and torch.cuda.is_available():
+            torch.cuda.set_device(context.device)
         actor, args, kwargs = pickle.loads(pickled[0], buffers=pickled[1:])
         methods = methods_of(actor)
         self._has_loop = any(methods.values())
