@@ -11,7 +11,7 @@ add_custom_command(
   COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${installed}-elsewhere >install.log
   COMMAND ${CMAKE_COMMAND} -E rename ${installed}-elsewhere ${installed}
   COMMAND ${CMAKE_COMMAND} -E touch ${installed}/bin/rankherd
-  DEPENDS ${RANKHERD_PROGRAMS} ${RANKHERD_LIBRARIES} rankherd_collectives ${inputs})
+  DEPENDS ${RANKHERD_PROGRAMS} ${RANKHERD_LIBRARIES} rankherd_collectives _core _collectives ${inputs})
 
 foreach(name IN LISTS examples)
   set(source ${PROJECT_SOURCE_DIR}/examples/${name})
