@@ -53,6 +53,11 @@ class Stager:
         target.parent.mkdir(parents=True, exist_ok=True)
         what = "--strip-debug" if keep_names else "--strip-unneeded"
         run("x86_64-conda-linux-gnu-strip", what, source, "-o", target)
+        # UCX and OpenSSL would load modules from the build's environment on any machine that has
+        # its path. Nothing can exist under /dev/null.
+        prefix = bytes(self._libraries.parent)
+        nowhere = b"/dev/null".ljust(len(prefix), b"/")
+        target.write_bytes(target.read_bytes().replace(prefix, nowhere))
         changes = []
         for needed in run("patchelf", "--print-needed", source).split():
             if (self._libraries / needed).exists() and not FROM_PYTORCH.match(needed):
