@@ -101,7 +101,7 @@ HANGS = {
 }
 
 
-@pytest.mark.parametrize("how", HANGS)
+@pytest.mark.parametrize("how", cases(HANGS, ["holding the GIL", "awaiting"]))
 def test_a_hang_names_the_rank_and_shows_its_python_stack(product, how):
     keyword, statement = HANGS[how]
     source = f"""
@@ -174,7 +174,7 @@ TARGETS = [(drill, "gang/1") for drill in DRILLS]
 
 @pytest.mark.parametrize(
     ("drill", "actor"),
-    cases([*TARGETS, *((drill, "driver/0") for drill in list(DRILLS)[:4])], TARGETS),
+    cases([*TARGETS, *((drill, "driver/0") for drill in list(DRILLS)[:4])], TARGETS[3:5]),
 )
 def test_each_drill_names_its_actor(product, drill, actor):
     write_actor_job(product, STEPPING, slots=3)

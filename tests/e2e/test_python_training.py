@@ -263,7 +263,7 @@ FAULTY = {
 }
 
 
-@pytest.mark.parametrize("fault", cases(FAULTY, ["raises", "shape", "nan", "count"]))
+@pytest.mark.parametrize("fault", cases(FAULTY, ["raises", "nan", "count"]))
 def test_a_faulty_function_is_named_with_its_line(product, fault):
     key, parameter, body, complaint = FAULTY[fault]
     product.write("own.py", f"\ndef f({parameter}):\n    {body}\n")
