@@ -214,15 +214,27 @@ def test_survivors_inherit_their_state_and_the_code_is_that_of_the_start(product
     ]
 
 
-@pytest.mark.cpu_flavour
-@pytest.mark.parametrize("victim", cases(["trainers", "driver"], ["trainers"]))
-def test_the_pytorch_example_survives_a_kill_with_the_undisturbed_result(product, victim):
-    def result(folder):
-        losses = [line["loss"] for line in read_lines(folder / "metrics.jsonl")]
-        return losses, (folder / "weights.pt").read_bytes()
+def result_of_example(folder):
+    losses = [line["loss"] for line in read_lines(folder / "metrics.jsonl")]
+    return losses, (folder / "weights.pt").read_bytes()
 
+
+@pytest.mark.cpu_flavour
+def test_the_pytorch_example_survives_a_crash_with_the_undisturbed_result(product):
+    product.job = EXAMPLES / "data_parallel.yaml"
+    job = ["device=cpu", "steps=8"]
+    product.call("run", product.job, *job, "--out", product.folder / "undisturbed")
+    product.run(*job, "--inject", "crash:trainers/0@5")
+    assert product.only_error()["recovery"]["steps_lost"] == 0
+    assert result_of_example(product.out) == result_of_example(product.folder / "undisturbed")
+
+
+@pytest.mark.full
+@pytest.mark.cpu_flavour
+@pytest.mark.parametrize("victim", ["trainers", "driver"])
+def test_the_pytorch_example_survives_a_kill_at_any_moment(product, victim):
     job = ["run", EXAMPLES / "data_parallel.yaml", "device=cpu", "steps=1000", "--out"]
-    product.call(*job, product.folder / "undisturbed")
+    product.call(*job, product.folder / "undisturbed", patience=600)
     process = product.start(*job, product.out)
     product.env["RANKHERD_CONTROLLER"] = process.stdout.readline().split()[3].rstrip(",")
     wait_for(lambda: finished_steps(product) > 0)
@@ -233,11 +245,11 @@ def test_the_pytorch_example_survives_a_kill_with_the_undisturbed_result(product
     for other in stopped:
         with contextlib.suppress(psutil.NoSuchProcess):
             other.send_signal(signal.SIGCONT)
-    product.finish(process)
+    product.finish(process, patience=600)
     error = product.only_error()
     assert labels(error["culprits"]) == {f"{victim}/0"}
-    losses, weights = result(product.out)
-    assert (losses, weights) == result(product.folder / "undisturbed")
+    losses, weights = result_of_example(product.out)
+    assert (losses, weights) == result_of_example(product.folder / "undisturbed")
     assert len(losses) == 1000 and losses[-1] < losses[0] / 5
 
 
