@@ -66,6 +66,7 @@ std::string DescribeJob(const PythonJob& self) {
       {"id", self.job->id()},
       {"attempt", attempt.number},
       {"last_error", attempt.last_error ? Metrics::parse(ToJson(*attempt.last_error)) : nullptr},
+      {"finished_steps", AgentLink::Current()->assignment().finished_steps()},
       {"drills", drills},
       {"settings", Metrics::parse(ToJson(self.info().spec()))},
       {"arguments", self.info().arguments()},

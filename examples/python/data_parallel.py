@@ -51,9 +51,9 @@ def main(job: rankherd.Job) -> None:
     trainers = job.spawn("trainers", Trainer, seed=job.settings["seed"])
     # After a fault, the rank that got furthest gives its state to the others.
     reached = trainers.all.last_step().get()
-    state = trainers[reached.index(max(reached))].bequeath().get()
-    trainers.all.load(state).get()
-    for step in job.steps(first=max(*reached, 1)):
+    last = max(reached)
+    trainers.all.load(trainers[reached.index(last)].bequeath().get()).get()
+    for step in job.steps(first=last + 1 if last <= job.finished_before else last):
         job.finish_step({"loss": trainers.all.train(step).get()[0]})
     _, _, weights, _ = trainers[0].bequeath().get()
     torch.save(weights, job.folder / "weights.pt")

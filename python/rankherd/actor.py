@@ -11,8 +11,8 @@ from rankherd._runtime.deadlines import current_deadline
 from rankherd._runtime.native import core, is_in_job
 from rankherd.group import Group
 
-# With this call, which follows the constructor, the driver asks where a worker runs. Errors may name
-# a worker's last call, and to the user this one is a part of the construction.
+# With this call, which follows the constructor, the driver asks where a worker runs. Errors may
+# name a worker's last call, and to the user this one is a part of the construction.
 LOCATE = "__init__"
 
 

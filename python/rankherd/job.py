@@ -43,6 +43,8 @@ class Job:
         """How often the driver has been restarted after a fault."""
         self.last_error: dict[str, Any] | None = found["last_error"]
         """The fault that ended the previous attempt, as in errors.jsonl."""
+        self.finished_before: int = found["finished_steps"]
+        """The last step that the controller had seen finish when this driver started."""
         self._drills = PendingDrills(found["drills"])
         self._step = 0
 
