@@ -8,6 +8,8 @@ function(rankherd_module name)
   target_link_libraries(${name} PRIVATE rankherd_settings)
   set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY
                                            ${PROJECT_BINARY_DIR}/lib/rankherd/python)
+  # The linter checks every unit that has a compile command, and nanobind is not our code.
+  set_target_properties(nanobind-static-abi3 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   install(TARGETS ${name} LIBRARY DESTINATION lib/rankherd/python)
 endfunction()
 
