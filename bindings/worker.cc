@@ -93,7 +93,7 @@ int ServePythonActors(nb::handle host) {
                               const std::string& config) -> absl::StatusOr<std::unique_ptr<Actor>> {
     type.methods.clear();
     type.deferred_methods.clear();
-    // For each method, this has the seconds that a call may take, if the method is async.
+    // Each async method maps to the seconds that a call may take, and any other to nullopt.
     std::map<std::string, std::optional<double>> methods;
     RH_TRY(InActor([&] {
       methods = nb::cast<decltype(methods)>(

@@ -20,7 +20,7 @@ class GangOptions:
     slots: int = 0
     """How many of those slots to take. With 0, it takes all that are left."""
     slotless_size: int = 0
-    """If this is not 0, the gang has so many workers, which take no slots."""
+    """A number above 0 gives the gang that many workers, and those take no slots."""
     spread: bool = False
     """Whether slotless workers are dealt out to the job's nodes, or all run on the driver's."""
     max_restarts: int | None = None
@@ -46,6 +46,7 @@ class Gang:
         self.name = name
         self._native = native
         self._actor = actor
+        self._methods = methods_of(actor)
         self._drills = drills
         ranks = range(native.size)
         self._ranks = [Ranks(self, ranks[rank : rank + 1], is_single=True) for rank in ranks]
@@ -110,7 +111,7 @@ class Ranks:
         if method.startswith("_"):
             raise AttributeError(f"only public methods can be called, and not {method}")
         gang, ranks, scatters = self._gang, self._ranks, self._scatters
-        if method not in (known := methods_of(gang._actor)):
+        if method not in (known := gang._methods):
             raise AttributeError(
                 f"{gang._actor.__name__} has no method '{method}'; it has {', '.join(known)}"
             )

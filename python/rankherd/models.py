@@ -135,7 +135,8 @@ class Policy(_Trained):
         import torch
 
         plain = [Sequence(own.prefix, own.tokens, mask=own.mask) for own in sequences]
-        arrays = self.logprobs(plain, temperature).get()
+        divisor = self.loss.temperature if temperature is None else temperature
+        arrays = self.logprobs(plain, divisor).get()
         logprobs = [torch.from_numpy(array).requires_grad_() for array in arrays]
         value = loss(logprobs)
         if not torch.is_tensor(value) or value.numel() != 1 or not value.isfinite():
@@ -146,7 +147,6 @@ class Policy(_Trained):
             raise ValueError("the loss does not depend on the log-probs")
         slopes = [0 if own.grad is None else own.grad for own in logprobs]
         linear = [replace(own, weights=slope) for own, slope in zip(plain, slopes, strict=True)]
-        divisor = self.loss.temperature if temperature is None else temperature
         self.backward(linear, accumulate, objective="linear", temperature=divisor).get()
         return float(value.item())
 

@@ -17,7 +17,7 @@ class OwnFunctions {
  public:
   // The objective's loss, to first order around the current log-probs.
   struct Linearized {
-    // For each token, the derivative of the weighted loss by its log-prob, divided by its weight.
+    // A token's slope is the derivative of the weighted loss by its log-prob, over its weight.
     std::vector<std::vector<float>> slopes;
     double loss = 0;
     double ppo_kl = 0;

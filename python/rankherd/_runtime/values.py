@@ -73,7 +73,11 @@ def to_parts(value: object) -> list[Any]:
 
 
 def to_message(parts: list[Any], local_readers: int) -> Message:
-    """If `local_readers` is not 0, exactly so many processes of this node must get it."""
+    """Joins the parts into a message.
+
+    `local_readers` is the exact number of processes on this node that will get the message. With 0,
+    the message uses no shared memory, and can go to any node.
+    """
     first: bytes = parts[0]
     if len(parts) == 1 and len(first) < _LARGE_BYTES:
         return first
