@@ -9,5 +9,7 @@ namespace rankherd::builtin {
 inline constexpr std::string_view kModelWorker = "rankherd-worker";
 // This program hosts the Reward actor. It starts quickly because it does not load LibTorch.
 inline constexpr std::string_view kRewardWorker = "rankherd-reward";
+// This program hosts the Conversation actor.
+inline constexpr std::string_view kConversationWorker = "rankherd-conversation";
 
 }  // namespace rankherd::builtin

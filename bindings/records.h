@@ -26,7 +26,12 @@ RH_RECORD(Prompt, RH_FIELD(row), RH_FIELD(tokens), RH_FIELD(answer), RH_FIELD(so
           RH_FIELD(context_json), RH_FIELD(images));
 RH_RECORD(Prefix, RH_FIELD(tokens), RH_FIELD(images));
 RH_RECORD(Completion, RH_FIELD(prompt), RH_FIELD(number), RH_FIELD(weight_version),
-          RH_FIELD(tokens), RH_FIELD(logprobs), RH_FIELD(stopped), RH_FIELD(stop_string));
+          RH_FIELD(tokens), RH_FIELD(logprobs), RH_FIELD(stopped), RH_FIELD(stop_string),
+          RH_FIELD(episode));
+// Its sequences only go to Python, because the rewards do not read them.
+RH_RECORD(Episode, RH_FIELD(messages_json), RH_FIELD(reply), RH_FIELD(context_json),
+          RH_FIELD(turns), RH_FIELD(tool_calls), RH_FIELD(tool_errors), RH_FIELD(reward),
+          RH_FIELD(reward_name), RH_FIELD(failure));
 RH_RECORD(Score, RH_FIELD(total), RH_FIELD(figures), RH_FIELD(failure), RH_FIELD(text));
 RH_RECORD(Sequence, RH_FIELD(tokens), RH_FIELD(mask), RH_FIELD(weights), RH_FIELD(advantages),
           RH_FIELD(old_logprobs), RH_FIELD(ref_logprobs), RH_FIELD(rollout_logprobs),
@@ -59,6 +64,13 @@ nb::object ToPython(const T& value) {
     nb::list items;
     for (const auto& item : value) items.append(ToPython(item));
     return items;
+  } else if constexpr (std::is_same_v<T, std::shared_ptr<const Episode>>) {
+    if (value == nullptr) return nb::none();
+    nb::object fields = ToPython(*value);
+    fields["sequences"] = ToPython(value->sequences);
+    for (size_t i = 0; i < value->sequences.size(); ++i)
+      fields["sequences"][i]["prefix"] = ToPython(*value->sequences[i].prefix);
+    return fields;
   } else if constexpr (std::is_same_v<T, std::string>) {
     return nb::bytes(value.data(), value.size());
   } else {
@@ -76,6 +88,8 @@ T FromPython(nb::handle object, const char* name = "") {
     });
   } else if constexpr (IsRecordList<T>) {
     for (const nb::handle item : object) value.push_back(FromPython<typename T::value_type>(item));
+  } else if constexpr (std::is_same_v<T, std::shared_ptr<const Episode>>) {
+    if (!object.is_none()) value = std::make_shared<const Episode>(FromPython<Episode>(object));
   } else {
     if constexpr (std::is_same_v<T, std::string>) {
       if (nb::isinstance<nb::bytes>(object)) return PayloadOf(object);

@@ -109,6 +109,12 @@ void BindModels(nb::module_& module) {
              const auto sampling = FromPython<Sampling>(settings);
              return FutureFrom([&] { return self->Generate(prompts, sampling); });
            })
+      .def("run_episodes",
+           [](Self self, nb::handle objects, nb::handle settings) {
+             const auto prompts = FromPython<std::vector<Prompt>>(objects);
+             const auto sampling = FromPython<Sampling>(settings);
+             return FutureFrom([&] { return self->RunEpisodes(prompts, sampling); });
+           })
       .def("submit", [](Self self, nb::handle object, nb::handle settings) {
         const auto prompt = FromPython<Prompt>(object);
         const auto sampling = FromPython<Sampling>(settings);

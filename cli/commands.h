@@ -94,6 +94,19 @@ struct ExportArguments {
 // newest undamaged checkpoint is used.
 absl::StatusOr<ExitCode> ExportCommand(const std::string& source, const ExportArguments& arguments);
 
+struct ServeArguments {
+  // A model's folder or hub name, an adapter, a run folder or a checkpoint.
+  std::string source;
+  std::vector<std::string> overrides;
+  bool share_gpus = false;
+};
+
+// `serve` answers OpenAI's API until it is stopped, and `chat` talks to such a server in the
+// terminal. See serve_commands.cc.
+absl::StatusOr<ExitCode> ServeCommand(const ServeArguments& arguments,
+                                      const ListenArguments& listen);
+absl::StatusOr<ExitCode> ChatCommand(const ServeArguments& arguments);
+
 // These two commands run a cluster's long-lived processes. See service_commands.cc.
 absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,
                                            const ControllerArguments& controller);

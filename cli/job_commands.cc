@@ -9,7 +9,6 @@
 #include <thread>
 
 #include "absl/time/clock.h"
-#include "agent/gpus.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/controller_client.h"
@@ -51,12 +50,7 @@ ExitCode Conclude(const v1::JobStatus& job) {
 absl::StatusOr<LocalCluster::Options> LocalClusterFor(const v1::JobSpec& spec,
                                                       const ListenArguments& listen,
                                                       bool share_gpus) {
-  if (spec.device() == "cuda" && CountGpus() == 0) {
-    return Invalid("device is cuda, and ", RANKHERD_WITH_CUDA != 0
-                                               ? "no GPU is visible here"
-                                               : "this is the CPU flavour; see RANKHERD_FLAVOUR");
-  }
-  LocalCluster::Options options;
+  RH_ASSIGN(LocalCluster::Options options, AgentOptionsFor(spec, TotalSlots(spec), share_gpus));
   options.controller_flags = {"--listen", listen.listen};
   if (!listen.dashboard.empty())
     options.controller_flags.push_back("--dashboard=" + listen.dashboard);
@@ -66,12 +60,6 @@ absl::StatusOr<LocalCluster::Options> LocalClusterFor(const v1::JobSpec& spec,
         {"--tls-cert", listen.tls_certificate, "--tls-key", listen.tls_key});
   }
   if (listen.insecure) options.controller_flags.emplace_back("--insecure");
-  options.agent_flags = {"--slots", absl::StrCat(TotalSlots(spec))};
-  if (spec.device() == "cpu") options.agent_flags.emplace_back("--cpu");
-  // This machine is the only node, so its agent gets every label that the job asks for.
-  for (const auto& [name, value] : spec.scheduling().labels().fields())
-    options.agent_flags.push_back(absl::StrCat("--label=", name, "=", value.string_value()));
-  if (share_gpus) options.agent_flags.emplace_back("--share-gpus");
   return options;
 }
 

@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "agent/gpus.h"
 #include "cli/controller_client.h"
 #include "common/file.h"
 #include "common/os/process.h"
@@ -66,6 +67,23 @@ std::vector<std::string> Joined(std::vector<std::string> first,
 }
 
 }  // namespace
+
+absl::StatusOr<LocalCluster::Options> AgentOptionsFor(const v1::JobSpec& spec, int slots,
+                                                      bool share_gpus) {
+  if (spec.device() == "cuda" && CountGpus() == 0) {
+    return Invalid("device is cuda, and ", RANKHERD_WITH_CUDA != 0
+                                               ? "no GPU is visible here"
+                                               : "this is the CPU flavour; see RANKHERD_FLAVOUR");
+  }
+  LocalCluster::Options options;
+  options.agent_flags = {"--slots", absl::StrCat(slots)};
+  if (spec.device() == "cpu") options.agent_flags.emplace_back("--cpu");
+  // This machine is the only node, so its agent gets every label that the job asks for.
+  for (const auto& [name, value] : spec.scheduling().labels().fields())
+    options.agent_flags.push_back(absl::StrCat("--label=", name, "=", value.string_value()));
+  if (share_gpus) options.agent_flags.emplace_back("--share-gpus");
+  return options;
+}
 
 absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Options& options) {
   const fs::path state = options.folder / "controller";

@@ -10,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/os/subprocess.h"
+#include "rankherd/v1/job.pb.h"
 
 namespace rankherd {
 
@@ -47,5 +48,9 @@ class LocalCluster {
   std::unique_ptr<Subprocess> controller_;
   std::unique_ptr<Subprocess> agent_;
 };
+
+// Returns options with the flags of an agent that offers `slots` to the job.
+absl::StatusOr<LocalCluster::Options> AgentOptionsFor(const v1::JobSpec& spec, int slots,
+                                                      bool share_gpus);
 
 }  // namespace rankherd

@@ -34,6 +34,7 @@ class CommandLine {
     AddSubmit();
     AddPlan();
     AddExport();
+    AddServing();
     AddQueries();
     AddUpkeep();
     app_.footer(
@@ -122,6 +123,10 @@ class CommandLine {
         .add_option("--dashboard", listen.dashboard, "Serve the dashboard, /api and /metrics here")
         ->type_name("HOST:PORT")
         ->capture_default_str();
+    AddTlsOptions(command, listen);
+  }
+
+  static void AddTlsOptions(CLI::App& command, ListenArguments& listen) {
     command
         .add_option("--tls-cert", listen.tls_certificate, "Serve TLS with this certificate chain")
         ->type_name("FILE");
@@ -265,6 +270,30 @@ class CommandLine {
         ->type_name("FOLDER");
   }
 
+  void AddServing() {
+    CLI::App& serve =
+        Add("serve", "Answer OpenAI's API with a model; the API key is the token",
+            {"runs/quickstart", "Qwen/Qwen3-8B rollout.parallel.tp=2 --listen 127.0.0.1:9000"},
+            [this] { return ServeCommand(serve_, serve_listen_); });
+    CLI::App& chat = Add("chat", "Talk to a model in the terminal",
+                         {"runs/quickstart", "Qwen/Qwen3-0.6B rollout.temperature=0.7"},
+                         [this] { return ChatCommand(serve_); });
+    for (CLI::App* command : {&serve, &chat}) {
+      command
+          ->add_option("MODEL", serve_.source,
+                       "A model's folder or hub name, an adapter, a run folder or a checkpoint")
+          ->required();
+      command->add_option("OVERRIDES", serve_.overrides, "Keys to set")
+          ->type_name("key.path=value");
+      command->add_flag("--share-gpus", serve_.share_gpus,
+                        "Allow more workers than GPUs, for tests");
+    }
+    serve.add_option("--listen", serve_listen_.listen, "Where the API is served")
+        ->type_name("HOST:PORT")
+        ->capture_default_str();
+    AddTlsOptions(serve, serve_listen_);
+  }
+
   void AddQueries() {
     CLI::App& status =
         Add("status", "Show nodes and jobs, or one job's actors", {"--watch", "JOB --json"},
@@ -324,6 +353,8 @@ class CommandLine {
   ListenArguments run_listen_ = {.listen = absl::StrCat(kLoopbackHost, ":0"),
                                  .dashboard = absl::StrCat(kLoopbackHost, ":0")};
   ListenArguments controller_listen_ = {.listen = std::string(kDefaultController), .dashboard = ""};
+  ListenArguments serve_listen_ = {.listen = absl::StrCat(kLoopbackHost, ":8000"), .dashboard = ""};
+  ServeArguments serve_;
   AgentArguments agent_;
   ControllerArguments controller_;
   std::string id_;

@@ -5,6 +5,7 @@
 #include <iostream>
 #include <numeric>
 
+#include "common/actor_names.h"
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -42,6 +43,7 @@ void AddMemoryHints(const v1::JobSpec& spec, wire::Submission& submission) {
 
 void AddTrainingRules(const v1::JobSpec& spec, wire::Submission::Recovery& rules) {
   rules.set_fragile_phase(kTrainPhase);
+  if (spec.has_episode()) rules.add_resident_gangs(kConversationRole);
   rules.set_rescuer("rankherd-rescue");
   rules.set_rescues_after_errors(SavesCheckpoints(spec));
   rules.set_keeps_snapshots(spec.recovery().snapshots());
@@ -129,22 +131,29 @@ absl::StatusOr<wire::RunRequest> RunRequestOf(const LoadedJob& loaded,
   return run;
 }
 
+wire::Submission BareSubmissionOf(const JobFile& job) {
+  wire::Submission submission;
+  submission.set_name(job.spec.name());
+  if (job.spec.device() != "auto") submission.set_device(job.spec.device());
+  *submission.mutable_timeouts() = SubmittedTimeouts(job.spec);
+  submission.mutable_recovery()->set_max_restarts(job.spec.recovery().max_restarts());
+  submission.mutable_env()->insert(job.env.begin(), job.env.end());
+  submission.mutable_secrets()->insert(job.secrets.begin(), job.secrets.end());
+  return submission;
+}
+
 wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run, const fs::path& folder,
                               bool keep_alive) {
   run.set_folder(folder.string());
-  wire::Submission submission;
-  submission.set_name(job.spec.name());
+  wire::Submission submission = BareSubmissionOf(job);
   submission.set_driver(HasPythonDriver(job.spec) ? "rankherd-python"
                         : job.spec.has_driver()   ? job.spec.driver()
                                                   : "rankherd-" + job.spec.algorithm());
   submission.set_keeps_error_file(!HasModel(job.spec));
   submission.set_argument(run.SerializeAsString());
-  if (job.spec.device() != "auto") submission.set_device(job.spec.device());
-  *submission.mutable_timeouts() = SubmittedTimeouts(job.spec);
   submission.set_keep_alive(keep_alive);
   submission.set_winds_down(job.spec.has_saves_on_request() ? job.spec.saves_on_request()
                                                             : HasModel(job.spec));
-  submission.mutable_recovery()->set_max_restarts(job.spec.recovery().max_restarts());
   submission.set_error_file(RunFolder::ErrorsFileIn(folder).string());
   // The canonical path is sent too, so that the controller can tell when two paths name one folder.
   std::error_code unresolved;
@@ -155,10 +164,8 @@ wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run, const fs
     AddTrainingRules(job.spec, *submission.mutable_recovery());
     AddMemoryHints(job.spec, submission);
   }
-  submission.mutable_env()->insert(job.env.begin(), job.env.end());
   if (HasPythonDriver(job.spec))
     (*submission.mutable_env())[kJobInterpreterVariable] = job.spec.interpreter();
-  submission.mutable_secrets()->insert(job.secrets.begin(), job.secrets.end());
   submission.set_priority(job.spec.scheduling().priority());
   for (const auto& [name, value] : job.spec.scheduling().labels().fields())
     (*submission.mutable_labels())[name] = value.string_value();

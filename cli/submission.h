@@ -28,4 +28,7 @@ absl::StatusOr<wire::RunRequest> RunRequestOf(const LoadedJob& loaded,
 wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run,
                               const std::filesystem::path& folder, bool keep_alive);
 
+// Returns what the submission of every job has: its name, device, timeouts and environment.
+wire::Submission BareSubmissionOf(const JobFile& job);
+
 }  // namespace rankherd

@@ -3,8 +3,9 @@
 
 include(CMakePackageConfigHelpers)
 
-set(RANKHERD_PROGRAMS rankherd rankherd-doctor rankherd-grpo rankherd-ppo rankherd-python
-                      rankherd-rescue rankherd-reward rankherd-sft rankherd-sweeper rankherd-worker)
+set(RANKHERD_PROGRAMS rankherd rankherd-conversation rankherd-doctor rankherd-grpo rankherd-ppo
+                      rankherd-python rankherd-rescue rankherd-reward rankherd-serve rankherd-sft
+                      rankherd-sweeper rankherd-worker)
 install(TARGETS ${RANKHERD_PROGRAMS} RUNTIME DESTINATION bin)
 
 # Programs find these relative to themselves, so a build folder has them too.

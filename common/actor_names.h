@@ -10,6 +10,8 @@
 
 namespace rankherd {
 
+// This is the role, and the gang, of the worker that runs episodes or answers OpenAI's API.
+inline constexpr std::string_view kConversationRole = "conversation";
 // This is the name of the driver's role and of its gang, which no worker may take.
 inline constexpr std::string_view kDriverRole = "driver";
 

@@ -19,6 +19,7 @@ namespace {
 std::map<std::string, int> RanksByRole(const v1::JobSpec& job) {
   std::map<std::string, int> ranks = {{std::string(kDriverRole), 1}};
   if (!job.reward().empty()) ranks["reward"] = RewardRanks(job);
+  if (job.has_episode()) ranks[std::string(kConversationRole)] = 1;
   for (const GangPlan& gang : PlanGangs(job)) {
     for (const std::string& role : gang.roles) ranks[role] = gang.size;
   }
@@ -76,7 +77,8 @@ absl::Status CheckDrill(const wire::Drill& drill, const v1::JobSpec& job) {
   if (IsPythonActor(drill.role(), job) &&
       (drill.kind() == wire::Drill::DEVICE_ERROR || drill.kind() == wire::Drill::CORRUPT))
     return Invalid("this drill is only for the built-in models");
-  if (drill.role() != kDriverRole && drill.role() != "reward") return absl::OkStatus();
+  if (drill.role() != kDriverRole && drill.role() != "reward" && drill.role() != kConversationRole)
+    return absl::OkStatus();
   if (drill.kind() == wire::Drill::DEVICE_ERROR) return Invalid(drill.role(), " has no device");
   if (drill.kind() == wire::Drill::CORRUPT) return Invalid(drill.role(), " has no weights");
   return absl::OkStatus();

@@ -1,11 +1,14 @@
 #include "job/job_file.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "batch/stop_strings.h"
 #include "common/file.h"
 #include "common/log.h"
 #include "common/status.h"
@@ -22,6 +25,11 @@
 
 namespace rankherd {
 namespace {
+
+constexpr auto kServingKeys = std::to_array<std::string_view>(
+    {"name", "device", "precision", "env", "rollout", "data.chat_template",
+     "data.chat_template_kwargs", "data.system_prompt", "data.max_prompt_tokens", "data.min_pixels",
+     "data.max_pixels", "policy.lora.adapter", "recovery.max_restarts", "timeouts"});
 
 absl::Status CheckScheduling(const BoundJob& job) {
   for (const auto& [name, value] : job.spec.scheduling().labels().fields()) {
@@ -120,6 +128,31 @@ absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
   file.yaml = ToYaml(WithOpenLayout(spec, written));
   file.warnings = WarningsAbout(*job);
   file.written_files = WrittenFiles(*root, spec);
+  return file;
+}
+
+absl::StatusOr<JobFile> LoadServingJob(Setting root, const std::vector<std::string>& assignments) {
+  for (const std::string_view assignment : assignments) {
+    const std::string_view key = assignment.substr(0, assignment.find('='));
+    if (std::ranges::any_of(kServingKeys, [&](auto section) { return IsWithin(key, section); }))
+      continue;
+    return Invalid("override '", assignment, "': the keys for serving are ",
+                   absl::StrJoin(kServingKeys, ", "));
+  }
+  // The model's context length is the only default limit.
+  RH_TRY(ApplyOverrides(root, {},
+                        {"driver=/rankherd-serve", "placement=separate", "grpo.kl_coef=0",
+                         "data.max_prompt_tokens=16777216", "rollout.max_new_tokens=16777216"}));
+  RH_TRY(ApplyOverrides(root, {}, assignments));
+  JobFile file;
+  RH_ASSIGN(file.secrets, ExtractSecrets(root));
+  RH_ASSIGN(BoundJob job, BindJob(root));
+  if (!AreStopStrings(job.spec.rollout().stop()))
+    return job.InvalidKey("rollout.stop", "may have ", kStopStringLimits);
+  RH_TRY(ResolveLora(job));
+  RH_TRY(ResolveLayout(job));
+  RH_ASSIGN(file.env, PlainVariables(job));
+  file.spec = std::move(job.spec);
   return file;
 }
 

@@ -1,8 +1,8 @@
 set(schemas
     stored/checkpoint stored/controller stored/run stored/tensorboard v1/error v1/job v1/job_detail
-    v1/progress v1/status wire/actor wire/agent wire/batch wire/calls wire/control wire/doctor
-    wire/kept_samples wire/model wire/parallel wire/reward wire/rollout wire/run_request
-    wire/services wire/snapshot wire/trained_model wire/vitals)
+    v1/progress v1/status wire/actor wire/agent wire/batch wire/calls wire/control
+    wire/conversation wire/doctor wire/kept_samples wire/model wire/parallel wire/reward wire/rollout
+    wire/run_request wire/services wire/snapshot wire/trained_model wire/vitals)
 set(out ${CMAKE_CURRENT_BINARY_DIR})
 set(staging ${out}/staging)
 

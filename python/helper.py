@@ -110,7 +110,7 @@ class Inputs:
         self._scored[role] = ScoredTexts(Path(model), **settings)
         for prompts in self._sets.values():
             first = prompts.get(0)
-            self._scored[role].encode(first["row"], first["context"], ["."])
+            self._scored[role].encode(first["row"], first["context"], ["."], [""])
 
     def encode_for_scoring(self, role: str, **group: Any) -> list[list[int]]:
         return self._scored[role].encode(**group)

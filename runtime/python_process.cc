@@ -84,6 +84,12 @@ absl::StatusOr<PythonProcess> PythonProcess::StartHelper(OnProgress on_progress,
   return Start({.argv = {python, "-BEsu"}}, "helper.py", copies, std::move(on_progress));
 }
 
+absl::StatusOr<PythonProcess> PythonProcess::StartConversationHost(const std::string& copies) {
+  RH_ASSIGN(const std::string python, OwnInterpreter());
+  return Start({.argv = {python, "-BEsu"}, .own_group = true}, "conversation_host.py", copies,
+               [](const std::string&) {});
+}
+
 absl::StatusOr<PythonProcess> PythonProcess::StartHost(std::string_view script,
                                                        const std::string& interpreter,
                                                        const std::string& copies) {
@@ -129,7 +135,9 @@ absl::StatusOr<nlohmann::json> PythonProcess::Call(std::string_view operation,
       link_.Send(request.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   if (!absl::IsUnavailable(sent)) RH_TRY(sent);  // Receive() says how a child died.
   while (true) {
-    RH_ASSIGN(nlohmann::json reply, Receive(timeout));
+    RH_ASSIGN(const std::string message, Receive(timeout));
+    auto reply = nlohmann::json::parse(message, nullptr, /*allow_exceptions=*/false);
+    if (!reply.is_object()) return absl::InternalError("the Python process sent unreadable JSON");
     if (reply.contains("result")) return std::move(reply["result"]);
     if (reply.contains("progress")) {
       ReportProgress();
@@ -149,7 +157,7 @@ absl::Status PythonProcess::FailureIn(const nlohmann::json& raised) {
                                      : absl::InternalError(message);
 }
 
-absl::StatusOr<nlohmann::json> PythonProcess::Receive(absl::Duration timeout) {
+absl::StatusOr<std::string> PythonProcess::Receive(absl::Duration timeout) {
   AwaitedChildren& awaited = AwaitedChildren::Get();
   {
     const absl::MutexLock lock(awaited.mutex);
@@ -157,7 +165,7 @@ absl::StatusOr<nlohmann::json> PythonProcess::Receive(absl::Duration timeout) {
   }
   ObserverClock clock(absl::Now());
   absl::Duration stopped;
-  const absl::StatusOr<std::string> message = link_.Receive([&] {
+  absl::StatusOr<std::string> message = link_.Receive([&] {
     const absl::Duration step = clock.Advance(absl::Now());
     stopped = child_->IsStopped() ? stopped + step : absl::ZeroDuration();
     if (stopped >= kStoppedGrace)
@@ -174,9 +182,7 @@ absl::StatusOr<nlohmann::json> PythonProcess::Receive(absl::Duration timeout) {
     awaited.dumps.erase(child_.get());
   }
   if (!message.ok()) return KillAndReap(message.status());
-  auto reply = nlohmann::json::parse(*message, nullptr, /*allow_exceptions=*/false);
-  if (!reply.is_object()) return absl::InternalError("the Python process sent unreadable JSON");
-  return reply;
+  return message;
 }
 
 absl::Status PythonProcess::KillAndReap(const absl::Status& cause) {

@@ -32,6 +32,15 @@ class PythonProcess {
   static absl::StatusOr<PythonProcess> StartHelper(OnProgress on_progress,
                                                    const std::string& copies = "");
 
+  // Starts the conversation host, which also ignores the user's Python settings. It answers no
+  // Call(). One thread may Send() to it while another is in Receive().
+  static absl::StatusOr<PythonProcess> StartConversationHost(const std::string& copies);
+  absl::Status Send(std::string_view message) const { return link_.Send(message); }
+  // Returns the child's next message. It fails, and kills the child, in the same way as Call().
+  absl::StatusOr<std::string> Receive(absl::Duration timeout);
+  // Makes Receive() fail, on whichever thread it runs.
+  void Disconnect() const { link_.Shutdown(); }
+
   // Starts a script from python/ that runs the user's code or packages. If `interpreter` is empty,
   // rankherd's own interpreter is used. Any processes that the script starts are killed with it.
   static absl::StatusOr<PythonProcess> StartHost(std::string_view script,
@@ -81,7 +90,6 @@ class PythonProcess {
         child_(std::move(child)),
         on_progress_(std::move(on_progress)) {}
 
-  absl::StatusOr<nlohmann::json> Receive(absl::Duration timeout);
   absl::Status KillAndReap(const absl::Status& cause);
 
   SocketLink link_;

@@ -19,6 +19,7 @@ INSTALLATION = Path("rankherd/_installation")
 # These ranges end with the releases that have been tested. tokenizers 1 has another API.
 REQUIREMENTS = ["tokenizers>=0.22,<0.24", "jinja2>=3.1,<4", "huggingface_hub>=1,<2"]
 REQUIREMENTS += ["pillow>=12,<14", "pyarrow>=24,<28", "numpy>=2,<3"]
+REQUIREMENTS += ["transformers>=5.9,<6", "jmespath>=1,<2", "aiohttp>=3.14,<4", "pydantic>=2,<3"]
 # PyTorch brings these, and one process cannot hold two copies of them.
 FROM_PYTORCH = re.compile(r"lib(torch|c10|cuda|nccl|gomp)")
 PYTORCH_FOLDERS = ["torch/lib", "nvidia/cu13/lib", "nvidia/nccl/lib"]

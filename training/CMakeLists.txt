@@ -1,7 +1,8 @@
 rankherd_library(
   training
   UNITS 3
-  SOURCES job_run.cc start.cc step_report.cc step_state.cc training_loop.cc data/inputs.cc
+  SOURCES job_run.cc start.cc step_report.cc step_state.cc training_loop.cc
+          conversations/conversation_link.cc conversations/episode_role.cc data/inputs.cc
           data/loaded_data.cc data/pinned_files.cc data/pinned_model.cc data/pinned_models.cc
           data/prompt_order.cc
           recovery/checkpointer.cc recovery/committer.cc recovery/identity.cc
@@ -16,3 +17,4 @@ rankherd_library(
           run/start_requests.cc run/step_lines.cc run/step_log.cc run/tensorboard.cc run/wandb.cc
   USES rankherd_client rankherd_job rankherd_storage)
 rankherd_program(rankherd-rescue SOURCES recovery/rescuer.cc USES rankherd_training)
+rankherd_program(rankherd-serve SOURCES conversations/serving_driver.cc USES rankherd_training)

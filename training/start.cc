@@ -102,8 +102,8 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job, ReceivedRun re
   if (!HasModel(resolved)) return Invalid("the driver trains a model, and the job has no `model`");
   std::future<absl::StatusOr<RoleGangs>> starting = PrepareGangs(job, resolved);
   const fs::path job_folder = JobFolderIn(received.request.folder(), job.id());
-  if (AgentLink::Current()->assignment().after_corruption())
-    RH_TRY(StorageFailure(KeptSamples::Discard(job_folder)));
+  const bool after_corruption = AgentLink::Current()->assignment().after_corruption();
+  if (after_corruption) RH_TRY(StorageFailure(KeptSamples::Discard(job_folder)));
   PinnedModels pinned(job_folder, resolved, job.node());
   RH_TRY(pinned.UseSources(resolved));
   RH_TRY(CheckModelsOnNodes(job, resolved));
@@ -118,9 +118,15 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job, ReceivedRun re
                                 .downloaded = pinned.Downloaded()};
   RH_ASSIGN(RewardActors reward, StartRewardActors(job, resolved, options.copies));
   RH_ASSIGN(options.needs, NeedsOf(reward));
+  std::unique_ptr<ConversationLink> conversations;
+  if (resolved.has_episode()) {
+    RH_ASSIGN(conversations, ConversationLink::Start(job, resolved, options.copies));
+    options.tools_json = conversations->tools_json();
+  }
   RH_ASSIGN(JobInputs inputs, JobInputs::Load(resolved, options, [&job](const std::string& line) {
               job.ShowProgress(line);
             }));
+  if (conversations != nullptr) RH_TRY(AttachEpisodes(*conversations, resolved, inputs));
   RH_ASSIGN(OwnFunctions functions, OwnFunctions::Load(resolved, options.copies));
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);
   RH_ASSIGN(const Identity identity, pinned.Pin(resolved, inputs));
@@ -149,12 +155,17 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job, ReceivedRun re
   RecordFrozenParts(spec, inputs, state);
   if (run->request.resume() && !has_trained) RH_TRY(BeginResumed(*run, state, descriptions));
   RH_TRY(run->BeginPeriod(state.step() + 1));
+  if (conversations != nullptr) {
+    KeepEpisodesUpTo(after_corruption ? -1 : state.step() + 1,
+                     StateOfRole(state, "policy").weight_version(), *conversations);
+  }
   RH_ASSIGN(const std::vector<int> saved, run->folder.checkpoints().Steps());
   return std::make_unique<TrainingLoop>(
       TrainingLoop::Parts{.run = std::move(run),
                           .inputs = std::move(inputs),
                           .models = std::move(models),
                           .reward = std::move(reward),
+                          .conversations = std::move(conversations),
                           .functions = std::move(functions),
                           .state = RelabelForJob(std::move(state), job, identity),
                           .report = restored.report(),

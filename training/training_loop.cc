@@ -90,9 +90,14 @@ TrainingLoop::TrainingLoop(Parts parts)
       frozen_.try_emplace(model.role.name, context_, models_.policy(), &model);
   }
   if (HasCritic(spec())) critic_.emplace(context_, trained_.back(), models_.policy().config);
+  if (parts.conversations != nullptr) {
+    episodes_ = std::make_unique<EpisodeRole>(
+        context_, std::move(parts.conversations), *generation_,
+        static_cast<double>(spec().data().prompts_per_step()) / data_.size(Split::kTrain));
+  }
   if (generation_ != nullptr) {
-    rollout_ =
-        std::make_unique<RolloutRole>(context_, models_, *generation_, policy_, data_.inputs());
+    rollout_ = std::make_unique<RolloutRole>(context_, models_, *generation_, policy_,
+                                             data_.inputs(), episodes_.get());
   }
   step_.SetNumber(state_.step());
 }
@@ -248,6 +253,7 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   if (step_.has_drills()) RH_TRY(AwaitSnapshot());
   has_checked_ = false;
   if (kept_ != nullptr) kept_->BeginStep(number);
+  if (episodes_ != nullptr) episodes_->BeginStep(number);
   // The peak memory of a validation does not count toward this step.
   if (generation_ != nullptr) generation_->TakePeakBytes();
   job_.SetPhase(number, "step");
@@ -332,8 +338,11 @@ Metrics TrainingLoop::FinalizeStep(StepResult& result) {
     AddFigure(*report.mutable_figures(), "tokens/s", throughput);
     AddFigure(*report.mutable_curves(), "tokens/s", throughput);
   }
-  for (v1::StepReport::Sample& sample : *report.mutable_samples())
+  for (v1::StepReport::Sample& sample : *report.mutable_samples()) {
     sample.set_response(Clipped(sample.response(), kShownTextBytes));
+    for (v1::StepReport::Sample::Part& part : *sample.mutable_parts())
+      part.set_text(Clipped(part.text(), kShownTextBytes));
+  }
   eta_.Stamp(step_.number(), total_steps(), absl::Seconds(seconds), report);
   return metrics;
 }

@@ -26,6 +26,8 @@ class TrainingLoop final : public WithRunInfo<Training> {
     JobInputs inputs;
     ModelActors models;
     RewardActors reward;
+    // This is null unless the job has `episode`.
+    std::unique_ptr<ConversationLink> conversations;
     OwnFunctions functions;
     // The state that the models were restored to. Its step is 0 for the initial model.
     stored::Checkpoint state;
@@ -122,6 +124,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
   std::optional<CriticRole> critic_;
   std::optional<ReferenceRole> reference_;
   std::map<std::string, ReferenceRole, std::less<>> frozen_;
+  std::unique_ptr<EpisodeRole> episodes_;
   std::unique_ptr<RolloutRole> rollout_;
   RewardRole rewards_;
   Checkpointer checkpointer_;

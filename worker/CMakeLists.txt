@@ -3,6 +3,8 @@ rankherd_library(
   SOURCES reward/builtin_rewards.cc reward/python_reward.cc reward/reward_actor.cc
   USES rankherd_runtime re2::re2)
 rankherd_program(rankherd-reward SOURCES reward/main.cc USES rankherd_reward rankherd_host)
+rankherd_program(rankherd-conversation SOURCES conversation/conversation_actor.cc
+                 conversation/main.cc USES rankherd_host)
 
 # The same source for each instruction set. ops/dispatch.cc chooses among them at run time.
 set(avx2_flags -mavx2 -mfma -mtune=haswell)
@@ -67,5 +69,6 @@ rankherd_library(
           trained/trained_actor.cc trained/trained_state.cc trained/survivor_actor.cc
           rollout/chunk_attention.cc rollout/cuda_graph_cache.cc rollout/engine.cc
           rollout/kv_cache.cc rollout/rollout_actor.cc rollout/runner.cc rollout/sampler.cc
+          rollout/token_reports.cc
   USES rankherd_model)
 rankherd_program(rankherd-worker SOURCES main.cc USES rankherd_model_actors rankherd_host)

@@ -14,39 +14,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import gguf
-import ml_dtypes
+from llama_files import llama_version, write_gguf
 from results import hand_back
-from safetensors.numpy import load_file
 
 PROGRAM = Path(sys.executable).with_name("llama-batched-bench")
-
-
-def write_gguf(model: Path, precision: str, path: Path) -> None:
-    """Only for timing: it has no tokenizer, and leaves the rotary pairs in transformers' order."""
-    config = json.loads((model / "config.json").read_text())
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in load_file(model / "model.safetensors").items():
-        renamed = names.get_name(name, try_suffixes=[".weight"])
-        if precision == "bf16" and tensor.ndim == 2:
-            bits = tensor.astype(ml_dtypes.bfloat16).view("uint16")
-            writer.add_tensor(renamed, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
-        else:
-            writer.add_tensor(renamed, tensor.astype("float32"))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def run(task: dict[str, Any], model: Path, flash: str) -> dict[str, Any]:
@@ -72,6 +43,4 @@ if __name__ == "__main__":
         write_gguf(Path(task["model"]), task["precision"], model)
         flash = min(["on", "off"], key=lambda choice: run(task, model, choice)["seconds"])
         rounds = [run(task, model, flash) for _ in range(task["rounds"])]
-    (record,) = Path(sys.prefix, "conda-meta").glob("llama.cpp-*.json")
-    version = json.loads(record.read_text())["version"]
-    hand_back(versions=f"llama.cpp {version} with flash attention {flash}", rounds=rounds)
+    hand_back(versions=f"{llama_version()} with flash attention {flash}", rounds=rounds)

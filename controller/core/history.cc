@@ -15,6 +15,7 @@ constexpr int kMaxCurvePoints = 400;
 constexpr int kMaxTimelines = 8;
 constexpr int kMaxSpans = 32;
 constexpr int kMaxSamples = 8;
+constexpr int kMaxSampleParts = 32;
 constexpr size_t kMaxNameBytes = 100;
 constexpr size_t kMaxTextBytes = 4000;
 
@@ -68,6 +69,12 @@ void AddSamples(v1::History& history, const v1::StepReport& report) {
     sample.set_prompt(Clipped(report.samples(i).prompt(), kMaxTextBytes));
     sample.set_response(Clipped(report.samples(i).response(), kMaxTextBytes));
     if (report.samples(i).has_reward()) sample.set_reward(report.samples(i).reward());
+    // The parts share twice the room of one text.
+    const int parts = std::min(report.samples(i).parts_size(), kMaxSampleParts);
+    for (int part = 0; part < parts; ++part) {
+      v1::StepReport::Sample::Part& kept = *sample.add_parts() = report.samples(i).parts(part);
+      kept.set_text(Clipped(kept.text(), 2 * kMaxTextBytes / std::max(2, parts)));
+    }
   }
 }
 

@@ -147,7 +147,8 @@ void BeginClearing(Transition& transition, JobRecord& job) {
   job.path_checks.clear();
   job.driver_waits_for.clear();
   for (auto& [id, process] : job.processes) {
-    if (process.seat.slot < 0 || process.address.empty()) transition.Dismiss(job, process);
+    if ((process.seat.slot < 0 && !job.IsResident(process)) || process.address.empty())
+      transition.Dismiss(job, process);
     if (!process.dismissed) transition.Reset(job, process);
   }
 }

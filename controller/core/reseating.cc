@@ -304,6 +304,10 @@ bool Reseat(Transition& transition, JobRecord& job) {
   if ((home_node_lost || (job.recovery.moving && state.nodes.at(home).evacuated)) &&
       !ReplaceHome(transition, job))
     return false;
+  for (auto& [id, process] : job.processes) {
+    if (job.IsResident(process) && (home_node_lost || process.seat.node != home))
+      transition.Dismiss(job, process);
+  }
   job.nodes = NodesOf(job.placement);
   transition.Changed(job);
   transition.ChangedLayout(job);

@@ -259,6 +259,9 @@ struct Suspicion {
 enum class JobState : uint8_t { kPending, kRunning, kSucceeded, kFailed, kCancelled };
 
 struct JobRecord {
+  bool IsResident(const ProcessRecord& process) const {
+    return std::ranges::count(submission.recovery().resident_gangs(), process.gang) > 0;
+  }
   bool ended() const { return state != JobState::kPending && state != JobState::kRunning; }
   bool settled() const { return ended() && awaited_processes == 0 && !awaits_rescuer(); }
   // Returns whether a rescuer is yet to be started, which it may be even if no process is left.

@@ -15,7 +15,7 @@ constexpr std::string_view kForCalls = "calls";
 
 }  // namespace
 
-WaitGraph::WaitGraph(const JobRecord& job) {
+WaitGraph::WaitGraph(const JobRecord& job) : job_(job) {
   index_of_.reserve(job.processes.size());
   const auto add = [&](const ProcessRecord& process) {
     index_of_[process.id] = static_cast<int>(processes_.size());
@@ -128,7 +128,8 @@ bool WaitGraph::IsQuiet() const {
 WaitGraph::Indices WaitGraph::BusyWorkers() const {
   Indices busy;
   for (int index = kDriverIndex + 1; index < std::ssize(processes_); ++index) {
-    if (processes_[index]->vitals.calls() > processes_[index]->vitals.replies())
+    if (processes_[index]->vitals.calls() > processes_[index]->vitals.replies() &&
+        !IsResident(index))
       busy.push_back(index);
   }
   return busy;

@@ -95,6 +95,10 @@ requirements:
     - pillow 12.*
     - pyarrow-core >=24,<26
     - libparquet
+    - transformers 5.9.*
+    - jmespath
+    - aiohttp >=3.14,<4
+    - pydantic 2.*
 
 tests:
   - script:

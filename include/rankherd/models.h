@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "rankherd/episode.h"
 #include "rankherd/future.h"
 #include "rankherd/samples.h"
 #include "rankherd/sequence.h"
@@ -214,6 +215,13 @@ class [[nodiscard]] Generation : public Future<std::vector<Completion>> {
   Ended take_ended_;
 };
 
+// A FailureBudget limits how often a reward or an episode may fail. Their `max_failures` is a
+// fraction of `samples`. Any number of requests may share one budget.
+struct FailureBudget {
+  int64_t id = 0;
+  int samples = 0;
+};
+
 // Rollout is the inference engine that samples completions. Requests join and leave its running
 // batch at any time, and cancelling a future frees the request's share of the KV cache. A request
 // that could never fit into the cache fails with OUT_OF_RANGE, and the others go on.
@@ -240,18 +248,17 @@ class Rollout {
   virtual Future<std::vector<Completion>> Submit(const Prompt& prompt,
                                                  const Sampling& sampling) = 0;
 
+  // Runs the job's `episode` for each sample of each prompt, which must come from the job's data.
+  // All episodes run at once, so their rounding depends on timing. Failures count against `budget`,
+  // or against a budget of their own.
+  virtual Generation RunEpisodes(std::span<const Prompt> prompts, const Sampling& sampling,
+                                 std::optional<FailureBudget> budget = {}) = 0;
+
   // Returns the sampling settings of the job file, including grpo.samples_per_prompt.
   virtual Sampling job_sampling() const = 0;
 
  protected:
   ~Rollout() = default;
-};
-
-// A FailureBudget limits how often a reward may fail. The reward's `max_failures` is a fraction of
-// `samples`. Any number of requests may share one budget.
-struct FailureBudget {
-  int64_t id = 0;
-  int samples = 0;
 };
 
 struct Scoring {
@@ -268,6 +275,7 @@ struct Scoring {
 class Rewards {
  public:
   // Returns one score for each completion. The completions of each prompt must be consecutive.
+  // An episode's own reward is added to its score.
   virtual Future<std::vector<rankherd::Score>> Score(std::span<const Prompt> prompts,
                                                      std::span<const Completion> completions,
                                                      const Scoring& scoring = {}) = 0;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -55,6 +56,8 @@ struct VersionSpan {
   int tokens = 0;
 };
 
+struct Episode;
+
 struct Completion {
   enum class Finish : uint8_t { kLength, kStopToken, kStopString };
 
@@ -81,6 +84,9 @@ struct Completion {
   std::vector<VersionSpan> versions = {};
   // The number of prompt tokens that came from the prefix cache, or from another completion.
   int cached_tokens = 0;
+  // This is set by Rollout::RunEpisodes(). The fields above then cover all that the policy sampled
+  // in the episode, in the order of the targets of its sequences. See episode.h.
+  std::shared_ptr<const Episode> episode = nullptr;
 };
 
 struct Score {
@@ -93,7 +99,7 @@ struct Score {
   std::map<std::string, double> figures = {};
   // The error message if a reward failed on this response, and `max_failures` allowed the failure.
   std::string failure = {};
-  // The decoded response, as the rewards received it.
+  // The decoded response as the rewards received it, or the last reply of an episode.
   std::string text = {};
 };
 

@@ -15,6 +15,7 @@ namespace {
 absl::Status CheckFrozenNames(const BoundJob& job) {
   std::set<std::string> taken = {
       std::string(kDriverRole), "policy", "critic", "reference", "rollout", "reward", "files"};
+  if (job.spec.has_episode()) taken.emplace(kConversationRole);
   for (int i = 0; i < job.spec.frozen_size(); ++i) {
     const std::string& name = job.spec.frozen(i).name();
     const std::string key = absl::StrCat("frozen.", i, ".name");
@@ -29,6 +30,7 @@ absl::Status CheckFrozenNames(const BoundJob& job) {
 absl::Status CheckWorkers(const BoundJob& job) {
   std::set<std::string> taken = {std::string(kDriverRole)};
   if (HasModel(job.spec)) taken.insert({"policy", "reference", "rollout", "reward"});
+  if (job.spec.has_episode()) taken.emplace(kConversationRole);
   for (const RoleSpec& role : ModelRoles(job.spec)) taken.insert(role.name);
   for (int i = 0; i < job.spec.workers_size(); ++i) {
     const v1::JobSpec::Workers& workers = job.spec.workers(i);
@@ -59,7 +61,7 @@ absl::Status CheckCustomKeys(const BoundJob& job) {
   if (!HasModel(job.spec) && HasCritic(job.spec))
     return job.InvalidKey("algorithm", "needs a `model`");
   for (const char* key :
-       {"data.train", "data.validation", "reward", "frozen", "epochs", "time_limit"}) {
+       {"data.train", "data.validation", "reward", "episode", "frozen", "epochs", "time_limit"}) {
     if (!HasModel(job.spec) && job.origins.contains(key))
       return job.InvalidKey(key, "needs a `model`");
   }

@@ -59,6 +59,32 @@ absl::Status CheckReward(const BoundJob& job, int index) {
   return absl::OkStatus();
 }
 
+absl::Status CheckEpisode(const BoundJob& job) {
+  const v1::JobSpec::Episode& episode = job.spec.episode();
+  const bool has_tools = !episode.tools().empty() || episode.has_environment();
+  if (IsSupervised(job.spec))
+    return job.InvalidKey("episode", "does not go with `algorithm: sft`, which generates nothing");
+  if (!has_tools && !episode.has_program())
+    return job.InvalidKey("episode", "needs `tools`, `environment` or `program`");
+  if (has_tools && episode.has_program()) {
+    return job.InvalidKey("episode.program",
+                          "calls its own tools, and does not go with `tools` or `environment`");
+  }
+  if (episode.has_failure_score() && episode.max_failures() == 0) {
+    return job.InvalidKey("episode.failure_score",
+                          "needs max_failures above 0, or the first failure ends the job");
+  }
+  if (job.spec.data().chat_template() == "none" && has_tools)
+    return job.InvalidKey("data.chat_template", "is none, and tools need a chat template");
+  if (job.spec.rollout().ignore_eos())
+    return job.InvalidKey("rollout.ignore_eos", "would never let a turn of an episode end");
+  for (const char* name : {"tools", "continue_final_message"}) {
+    if (job.spec.data().chat_template_kwargs().fields().contains(name))
+      return job.InvalidKey("data.chat_template_kwargs", "has `", name, "`, which an episode sets");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckOptimizer(const BoundJob& job) {
   const v1::JobSpec::Optimizer& optimizer = job.spec.optimizer();
   if (optimizer.betas_size() != 2 || std::ranges::max(optimizer.betas()) >= 1)
@@ -124,7 +150,10 @@ absl::Status ResolveRecipe(BoundJob& job) {
   v1::JobSpec::Checkpoint& checkpoint = *job.spec.mutable_checkpoint();
   if (checkpoint.every() > 0 && !checkpoint.has_interval())
     checkpoint.mutable_interval()->set_seconds(kCheckpointIntervalSeconds);
-  if (job.spec.reward().empty() && !job.spec.has_driver() && !IsSupervised(job.spec))
+  if (job.spec.has_episode()) RH_TRY(CheckEpisode(job));
+  const bool may_reward_itself = job.spec.has_driver() || job.spec.episode().has_environment() ||
+                                 job.spec.episode().has_program();
+  if (job.spec.reward().empty() && !may_reward_itself && !IsSupervised(job.spec))
     return Invalid(job.OriginOf(""), ": the key 'reward' is required");
   RH_TRY(ResolveData(job));
   for (int i = 0; i < job.spec.reward_size(); ++i) RH_TRY(CheckReward(job, i));

@@ -15,6 +15,13 @@ std::multimap<std::string, std::string*> FunctionsInFiles(v1::JobSpec& job) {
     functions.emplace("grpo.objective", job.mutable_grpo()->mutable_objective());
     functions.emplace("grpo.advantage", job.mutable_grpo()->mutable_advantage());
   }
+  if (job.has_episode()) {
+    v1::JobSpec::Episode& episode = *job.mutable_episode();
+    for (std::string& tool : *episode.mutable_tools()) functions.emplace("episode.tools", &tool);
+    if (episode.has_environment())
+      functions.emplace("episode.environment", episode.mutable_environment());
+    if (episode.has_program()) functions.emplace("episode.program", episode.mutable_program());
+  }
   std::erase_if(functions, [](const auto& entry) { return !entry.second->starts_with('/'); });
   return functions;
 }

@@ -15,8 +15,8 @@ bool IsPythonFunction(std::string_view text);
 
 inline bool HasPythonDriver(const v1::JobSpec& job) { return IsPythonFunction(job.driver()); }
 
-// Returns the source file of each reward, driver, objective and advantage that is a Python
-// function, by the key that names it. A function from an installed module has no entry.
+// Returns the source file of each Python function or class that the job names, by the key that
+// names it. One from an installed module has no entry.
 std::multimap<std::string, std::string> CodeFiles(const v1::JobSpec& job);
 
 // Replaces each of CodeFiles() by the path that `replace` returns for it.

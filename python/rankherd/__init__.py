@@ -15,7 +15,7 @@ _NAMES = {
     "group": "Group",
     "job": "Job",
     "models": "Critic Frozen Policy Rewards Rollout",
-    "samples": "BackwardResult Completion Loss Prompt PromptImage Sampling "
+    "samples": "BackwardResult Completion Episode Loss Prompt PromptImage Sampling "
     "Score Sequence UpdateResult ValueLossResult",
     "training": "Dataset Training",
 }

@@ -21,6 +21,7 @@ from rankherd.models import Rewards as Rewards
 from rankherd.models import Rollout as Rollout
 from rankherd.samples import BackwardResult as BackwardResult
 from rankherd.samples import Completion as Completion
+from rankherd.samples import Episode as Episode
 from rankherd.samples import Loss as Loss
 from rankherd.samples import Prompt as Prompt
 from rankherd.samples import PromptImage as PromptImage

@@ -209,6 +209,12 @@ class Rollout:
         """
         return self._request(self._native.generate, list(prompts), sync, changes)
 
+    def run_episodes(
+        self, prompts: Iterable[Prompt], sync: bool = True, **changes: Any
+    ) -> Future[list[Completion]]:
+        """Works like generate(), but runs the job's `episode` for each sample."""
+        return self._request(self._native.run_episodes, list(prompts), sync, changes)
+
     def submit(self, prompt: Prompt, sync: bool = True, **changes: Any) -> Future[list[Completion]]:
         """Works like generate() for one prompt, but joins the running batch at once."""
 

@@ -53,6 +53,8 @@ class Completion:
     stopped: bool = False
     """Whether the last token is a stop token."""
     stop_string: str = ""
+    episode: "Episode | None" = None
+    """With an episode, `tokens` and `logprobs` are those of all of its turns."""
 
     @property
     def truncated(self) -> bool:
@@ -98,6 +100,30 @@ class Sequence:
     old_values: ArrayLike | None = None
     returns: ArrayLike | None = None
     """Only a critic reads this and `old_values`."""
+
+
+@dataclass
+class Episode:
+    """An Episode is a sample of several turns, as the job's `episode` keys describe them."""
+
+    sequences: list[Sequence]
+    """Each has its `mask` and `rollout_logprobs`. There are several if history was rewritten."""
+    reply: str
+    """The text of the model's last reply."""
+    turns: int
+    tool_calls: int
+    tool_errors: int
+    reward: float | None
+    """What the environment or the program gave. It is part of the episode's Score."""
+    reward_name: str
+    failure: str
+    """The error of an episode that failed, if episode.max_failures allowed that."""
+    messages_json: str = field(repr=False)
+    context_json: str = field(repr=False)
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return list(json.loads(self.messages_json))
 
 
 @dataclass(frozen=True)

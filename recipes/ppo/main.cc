@@ -19,7 +19,7 @@ class Ppo {
   absl::Status Learn(Step& step) {
     RH_TRY(recipe_.AddReferenceLogProbs(step));
     RH_TRY(training_.EnterPhase("values"));
-    if (!step.trained().empty()) {
+    if (HasTokens(step.trained())) {
       RH_TRY(recipe_.Store(critic_.Values(recipe_.Sequences(step, step.trained())), step,
                            &Sample::values));
     }

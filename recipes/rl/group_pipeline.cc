@@ -20,7 +20,9 @@ GroupPipeline::GroupPipeline(Training& training)
 
 std::vector<int64_t> GroupPipeline::Launch(std::vector<Prompt> prompts, const Sampling& sampling,
                                            const FailureBudget& budget) {
-  const Generation generation = training_.rollout().Generate(prompts, sampling);
+  const Generation generation = training_.spec().has_episode()
+                                    ? training_.rollout().RunEpisodes(prompts, sampling, budget)
+                                    : training_.rollout().Generate(prompts, sampling);
   std::vector<int64_t> ids;
   for (int index = 0; index < std::ssize(prompts); ++index) {
     ids.push_back(next_tag_++);

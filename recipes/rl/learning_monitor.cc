@@ -87,7 +87,9 @@ void ExplainLackOfUpdate(const Step& step, StepResult& result) {
     result.no_update =
         "the responses to each prompt scored alike, so grpo.drop_equal_groups dropped every group";
   } else if (std::ranges::any_of(step.samples, has_failed)) {
-    result.no_update = "no sample got a score, since the reward failed";
+    const bool has_episodes = step.samples.front().completion.episode != nullptr;
+    result.no_update = absl::StrCat("no sample got a score, since ",
+                                    has_episodes ? "the episodes or " : "", "the reward failed");
   } else {
     result.no_update = "no sample got a score; does the reward return one?";
     result.no_update_will_last = true;
@@ -99,9 +101,12 @@ std::vector<std::string> LearningMonitor::Check(const Step& step, const Metrics&
   const auto failed = std::ranges::find_if(
       step.samples, [](const Sample& sample) { return !sample.score.failure.empty(); });
   if (failed != step.samples.end() && !std::exchange(told_of_failures_, true)) {
-    warnings.push_back(absl::StrCat(failed->score.failure,
-                                    "; critic/rewards/failed counts such samples, and the log of "
-                                    "reward/0 has their tracebacks"));
+    const auto& episode = failed->completion.episode;
+    const bool is_episode = episode != nullptr && !episode->failure.empty();
+    warnings.push_back(absl::StrCat(
+        failed->score.failure, "; ", is_episode ? "episode/failed" : "critic/rewards/failed",
+        " counts such samples, and the log of ", is_episode ? "conversation/0" : "reward/0",
+        " has their tracebacks"));
   }
 
   constexpr std::array kFinders = {NoAdvantage, CutOff, Drift};

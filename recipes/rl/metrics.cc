@@ -1,8 +1,6 @@
 #include "recipes/rl/metrics.h"
 
 #include <algorithm>
-#include <array>
-#include <charconv>
 #include <functional>
 #include <span>
 
@@ -58,29 +56,28 @@ void AddUpdateMetrics(Json& metrics, const Step& step, const v1::JobSpec& job) {
   for (const auto& [name, series] : others) metrics["actor/" + name] = series.mean();
 }
 
-// Returns `values` as a JSON array in which each float has the shortest decimal form that parses
-// back to the same float.
-Json ShortFloats(std::span<const float> values) {
-  Json list = Json::array();
-  for (const float value : values) {
-    std::array<char, 32> text{};
-    double widened = NAN;
-    std::from_chars(text.begin(), std::to_chars(text.begin(), text.end(), value).ptr, widened);
-    list.push_back(widened);
+void AddEpisodeMetrics(Json& metrics, const Step& step) {
+  Series turns;
+  std::map<std::string, Series> others;
+  for (const Sample& sample : step.samples) {
+    const Episode& episode = *sample.completion.episode;
+    turns.Add(episode.turns);
+    others["tool_calls"].Add(episode.tool_calls);
+    others["tool_errors"].Add(episode.tool_errors);
+    others["sequences"].Add(static_cast<double>(episode.sequences.size()));
+    others["length"].Add(episode.length);
   }
-  return list;
+  AddSummary(metrics, "episode/turns", turns);
+  for (const auto& [name, series] : others) metrics["episode/" + name + "/mean"] = series.mean();
+  metrics["episode/failed"] = std::ranges::count_if(
+      step.samples, [](const Sample& one) { return !one.completion.episode->failure.empty(); });
 }
 
-std::string_view NameOf(Completion::Finish finish) {
-  if (finish == Completion::Finish::kLength) return "length";
-  return finish == Completion::Finish::kStopToken ? "eos" : "string";
-}
-
-std::vector<int64_t> VersionOfEachToken(const Completion& completion) {
-  std::vector<int64_t> versions;
-  for (const auto& [version, tokens] : completion.versions)
-    versions.insert(versions.end(), tokens, version);
-  return versions;
+// Returns the number of tokens before the sample's first, or 0 for an episode that has no turn.
+int64_t PromptLengthOf(const Step& step, const Sample& sample) {
+  if (sample.completion.episode == nullptr) return std::ssize(step.PromptOf(sample).tokens);
+  const std::vector<Sequence>& sequences = sample.completion.episode->sequences;
+  return sequences.empty() ? 0 : std::ssize(sequences.front().prefix->tokens);
 }
 
 }  // namespace
@@ -96,10 +93,13 @@ Metrics StepMetrics(const Step& step, const v1::JobSpec& job) {
   Series response_lengths;
   Series cut_off;
   Series cached_tokens;
+  int64_t read_tokens = 0;
   Series drift;
   Series staleness;
   for (const Sample& sample : step.samples) {
-    prompt_lengths.Add(static_cast<double>(step.PromptOf(sample).tokens.size()));
+    const auto& episode = sample.completion.episode;
+    prompt_lengths.Add(static_cast<double>(PromptLengthOf(step, sample)));
+    read_tokens += episode != nullptr ? episode->prompt_tokens : PromptLengthOf(step, sample);
     response_lengths.Add(sample.length());
     cut_off.Add(sample.is_truncated() ? 1 : 0);
     cached_tokens.Add(sample.completion.cached_tokens);
@@ -117,7 +117,8 @@ Metrics StepMetrics(const Step& step, const v1::JobSpec& job) {
   AddSummary(metrics, "prompt_length", prompt_lengths);
   AddSummary(metrics, "response_length", response_lengths);
   metrics["response_length/clip_ratio"] = cut_off.mean();
-  metrics["rollout/prefix_cache_hit_rate"] = cached_tokens.sum() / prompt_lengths.sum();
+  metrics["rollout/prefix_cache_hit_rate"] = cached_tokens.sum() / static_cast<double>(read_tokens);
+  if (job.has_episode()) AddEpisodeMetrics(metrics, step);
   metrics["training/rollout_probs_diff_max"] = drift.max();
   metrics["training/rollout_probs_diff_mean"] = drift.mean();
   if (job.rollout().max_staleness() > 0) metrics["training/updates_behind"] = staleness.max();
@@ -131,38 +132,8 @@ Metrics StepMetrics(const Step& step, const v1::JobSpec& job) {
 int64_t CountTokens(const Step& step) {
   int64_t tokens = 0;
   for (const Sample& sample : step.samples)
-    tokens += std::ssize(step.PromptOf(sample).tokens) + sample.length();
+    tokens += PromptLengthOf(step, sample) + sample.spent_tokens();
   return tokens;
-}
-
-std::vector<Metrics> SampleLines(const Step& step, const v1::JobSpec& job) {
-  std::vector<Metrics> lines;
-  lines.reserve(step.samples.size());
-  for (const Sample& sample : step.samples) {
-    const Prompt& prompt = step.PromptOf(sample);
-    lines.push_back({
-        {"row", prompt.row},
-        {"sample", sample.completion.number},
-        {"prompt_ids", prompt.tokens},
-        {"response_ids", sample.completion.tokens},
-        {"response", sample.score.text},
-        {"stop", NameOf(sample.completion.finish())},
-        {"rollout_logprobs", ShortFloats(sample.completion.logprobs)},
-        {"ref_logprobs", sample.ref_logprobs.empty() ? Json() : ShortFloats(sample.ref_logprobs)},
-        {"reward", sample.reward},
-        {"advantage", sample.advantage},
-        {"weight_version", sample.completion.weight_version},
-        {"dropped", sample.dropped},
-    });
-    if (!sample.values.empty()) {
-      lines.back().update({{"values", ShortFloats(sample.values)},
-                           {"returns", ShortFloats(sample.returns)},
-                           {"token_advantages", ShortFloats(sample.token_advantages)}});
-    }
-    if (job.rollout().max_staleness() > 0)
-      lines.back()["token_versions"] = VersionOfEachToken(sample.completion);
-  }
-  return lines;
 }
 
 }  // namespace rankherd

@@ -1,8 +1,7 @@
-// This file turns a finished step into its lines of metrics.jsonl and samples.jsonl.
+// This file turns a finished step into its line of metrics.jsonl.
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "recipes/rl/series.h"
 #include "recipes/rl/step.h"
@@ -17,7 +16,5 @@ Metrics StepMetrics(const Step& step, const v1::JobSpec& job);
 
 // Returns the total number of prompt and response tokens over all of the step's samples.
 int64_t CountTokens(const Step& step);
-
-std::vector<Metrics> SampleLines(const Step& step, const v1::JobSpec& job);
 
 }  // namespace rankherd

@@ -6,6 +6,8 @@
 
 #include "recipes/rl/aggregation.h"
 #include "recipes/rl/metrics.h"
+#include "recipes/rl/sample_lines.h"
+#include "recipes/rl/sampled_tokens.h"
 #include "recipes/rl/validation.h"
 
 namespace rankherd {
@@ -19,11 +21,6 @@ UpdateSize SizeOf(std::span<const Sample> samples, const v1::JobSpec& spec) {
     size.tokens += sample.length();
   }
   return size;
-}
-
-void Distribute(TokenLogProbs lists, std::span<Sample> samples,
-                std::vector<float> Sample::* field) {
-  for (size_t i = 0; i < samples.size(); ++i) samples[i].*field = std::move(lists[i]);
 }
 
 }  // namespace
@@ -67,33 +64,37 @@ std::vector<Sequence> RlRecipe::Sequences(const Step& step, std::span<const Samp
     SharedPrefix& prefix = prefixes[sample.completion.prompt];
     if (prefix == nullptr) prefix = PrefixOf(step.PromptOf(sample));
     const double weight = sample.has_loss() ? weight_of(sample.length(), size) : 0;
-    sequences.push_back(
-        {.prefix = prefix,
-         .tokens = sample.completion.tokens,
-         .weights = std::vector(sample.length(), static_cast<float>(weight)),
-         .advantages = sample.token_advantages.empty()
-                           ? std::vector(sample.length(), static_cast<float>(sample.advantage))
-                           : sample.token_advantages,
-         .old_logprobs = sample.old_logprobs,
-         .ref_logprobs = sample.ref_logprobs,
-         .old_values = sample.values,
-         .returns = sample.returns});
+    std::vector<Sequence> own = BareSequences(sample, prefix);
+    const auto fill = [&](std::vector<float> Sequence::* field, const std::vector<float>& values) {
+      TokenLogProbs lists = Scattered(values, own);
+      for (size_t i = 0; i < own.size(); ++i) own[i].*field = std::move(lists[i]);
+    };
+    fill(&Sequence::weights, std::vector(sample.length(), static_cast<float>(weight)));
+    fill(&Sequence::advantages,
+         sample.token_advantages.empty()
+             ? std::vector(sample.length(), static_cast<float>(sample.advantage))
+             : sample.token_advantages);
+    fill(&Sequence::old_logprobs, sample.old_logprobs);
+    fill(&Sequence::ref_logprobs, sample.ref_logprobs);
+    fill(&Sequence::old_values, sample.values);
+    fill(&Sequence::returns, sample.returns);
     if (spec_.grpo().has_importance_cap() || has_own_objective)
-      sequences.back().rollout_logprobs = sample.completion.logprobs;
+      fill(&Sequence::rollout_logprobs, sample.completion.logprobs);
+    std::ranges::move(own, std::back_inserter(sequences));
   }
   return sequences;
 }
 
 absl::Status RlRecipe::Store(const Future<TokenLogProbs>& call, Step& step,
                              std::vector<float> Sample::* field) {
-  RH_ASSIGN(TokenLogProbs lists, Await(call));
-  Distribute(std::move(lists), step.trained(), field);
+  RH_ASSIGN(const TokenLogProbs lists, Await(call));
+  Gather(lists, step.trained(), field);
   return absl::OkStatus();
 }
 
 absl::Status RlRecipe::AddReferenceLogProbs(Step& step) {
   RH_TRY(training_.EnterPhase("reference", "ref"));
-  if (training_.reference() == nullptr || step.trained().empty()) return absl::OkStatus();
+  if (training_.reference() == nullptr || !HasTokens(step.trained())) return absl::OkStatus();
   return Store(training_.reference()->LogProbs(Sequences(step, step.trained()),
                                                spec_.rollout().temperature()),
                step, &Sample::ref_logprobs);
@@ -101,7 +102,8 @@ absl::Status RlRecipe::AddReferenceLogProbs(Step& step) {
 
 absl::Status RlRecipe::AddOldLogProbs(Step& step, bool needed_now) {
   RH_TRY(training_.EnterPhase(kTrainPhase, "old_log_prob"));
-  if (step.trained().size() <= (needed_now ? 0 : MiniBatchSamples())) return absl::OkStatus();
+  if (step.trained().size() <= (needed_now ? 0 : MiniBatchSamples()) || !HasTokens(step.trained()))
+    return absl::OkStatus();
   return Store(
       training_.policy().LogProbs(Sequences(step, step.trained()), spec_.rollout().temperature()),
       step, &Sample::old_logprobs);
@@ -144,9 +146,9 @@ absl::Status RlRecipe::UpdatePolicy(const Future<BackwardResult>& backward, Step
                                     std::span<Sample> mini_batch) {
   RH_ASSIGN(BackwardResult result, Await(backward));
   RH_ASSIGN(const UpdateResult update, training_.policy().Update());
-  TokenLogProbs logprobs = std::exchange(result.logprobs, {});
-  if (mini_batch.front().old_logprobs.empty())
-    Distribute(std::move(logprobs), mini_batch, &Sample::old_logprobs);
+  const TokenLogProbs logprobs = std::exchange(result.logprobs, {});
+  if (std::ranges::all_of(mini_batch, [](const Sample& one) { return one.old_logprobs.empty(); }))
+    Gather(logprobs, mini_batch, &Sample::old_logprobs);
   step.updates.push_back({std::move(result), update});
   return absl::OkStatus();
 }

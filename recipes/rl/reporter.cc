@@ -15,6 +15,30 @@ constexpr size_t kShownPromptTokens = 400;
 // Sample responses are reported at most once in this period, because nobody can read them faster.
 constexpr absl::Duration kSamplePeriod = absl::Seconds(2);
 
+std::span<const int32_t> ShownEnd(std::span<const int32_t> tokens) {
+  return tokens.last(std::min(tokens.size(), kShownPromptTokens));
+}
+
+// Adds each stretch of the episode's tokens to `shown`, as either sampled or read. A sequence after
+// the first begins with the end of its rewritten history.
+absl::Status AddParts(const Episode& episode, Dataset& data, v1::StepReport::Sample& shown) {
+  std::vector<std::span<const int32_t>> stretches;
+  const auto add = [&](std::span<const int32_t> tokens, bool sampled) {
+    stretches.push_back(sampled ? tokens : ShownEnd(tokens));
+    shown.add_parts()->set_sampled(sampled);
+  };
+  for (const Sequence& sequence : episode.sequences) {
+    if (!stretches.empty()) add(sequence.prefix->tokens, false);
+    for (size_t first = 0, end = 0; first < sequence.tokens.size(); first = end) {
+      while (end < sequence.tokens.size() && sequence.mask[end] == sequence.mask[first]) ++end;
+      add(std::span(sequence.tokens).subspan(first, end - first), sequence.mask[first]);
+    }
+  }
+  RH_ASSIGN(const std::vector<std::string> texts, data.Decode(stretches));
+  for (int i = 0; i < shown.parts_size(); ++i) shown.mutable_parts(i)->set_text(texts[i]);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<v1::StepReport> Reporter::Report(const Step& step, const Metrics& metrics) {
@@ -23,6 +47,7 @@ absl::StatusOr<v1::StepReport> Reporter::Report(const Step& step, const Metrics&
       {"reward", "critic/rewards/mean"},
       {"KL", "actor/kl_loss"},
       {"response length", "response_length/mean"}};
+  if (training_.spec().has_episode()) curves.emplace_back("turns", "episode/turns/mean");
   std::ranges::copy(step.more_curves, std::back_inserter(curves));
   for (const auto& [name, metric] : curves) {
     v1::StepReport::Figure& curve = *report.add_curves();
@@ -41,8 +66,11 @@ absl::Status Reporter::AddSamples(const Step& step, v1::StepReport& report) {
   const size_t group_size = step.samples.size() / step.prompts.size();
   std::vector<std::span<const int32_t>> prompts;
   for (size_t group = 0; group < std::min(step.prompts.size(), kSampledPrompts); ++group) {
-    const std::span<const int32_t> tokens = step.PromptOf(step.samples[group * group_size]).tokens;
-    prompts.push_back(tokens.last(std::min(tokens.size(), kShownPromptTokens)));
+    const Sample& first = step.samples[group * group_size];
+    const auto& episode = first.completion.episode;
+    prompts.push_back(ShownEnd(episode != nullptr && !episode->sequences.empty()
+                                   ? episode->sequences.front().prefix->tokens
+                                   : step.PromptOf(first).tokens));
   }
   RH_ASSIGN(const std::vector<std::string> texts, training_.data().Decode(prompts));
 
@@ -55,6 +83,8 @@ absl::Status Reporter::AddSamples(const Step& step, v1::StepReport& report) {
       shown.set_prompt(texts[prompt]);
       shown.set_response(sample->score.text);
       if (sample->scored()) shown.set_reward(sample->reward);
+      if (const auto& episode = sample->completion.episode)
+        RH_TRY(AddParts(*episode, training_.data(), shown));
     }
   }
   return absl::OkStatus();

@@ -138,7 +138,7 @@ absl::StatusOr<bool> SampleCollector::Admit(int64_t id, Step& step) {
     sample.completion.prompt = static_cast<int>(step.prompts.size());
     sample.dropped = dropped;
     sample.masked = spec_.grpo().mask_truncated() && sample.is_truncated();
-    sample.reward += LengthPenalty(sample.length(), spec_);
+    sample.reward += LengthPenalty(sample.spent_tokens(), spec_);
     step.samples.push_back(std::move(sample));
   }
   step.prompts.push_back(std::move(prompt));

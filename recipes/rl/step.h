@@ -14,9 +14,12 @@ struct Sample {
   // Returns whether the sample has a reward. An unscored sample is left out of the baseline and the
   // loss.
   bool scored() const { return std::isfinite(reward); }
-  bool has_loss() const { return scored() && !masked; }
+  bool has_loss() const { return scored() && !masked && length() > 0; }
   bool is_truncated() const { return completion.finish() == Completion::Finish::kLength; }
+  // Returns the number of tokens that the policy sampled. Each list below has that many entries.
   int length() const { return static_cast<int>(completion.tokens.size()); }
+  // Returns the number of tokens that count against rollout.max_new_tokens.
+  int spent_tokens() const { return completion.episode ? completion.episode->length : length(); }
 
   // `completion.prompt` is an index into the prompts of the Step that holds this sample.
   Completion completion = {};
@@ -44,6 +47,10 @@ inline std::vector<double> RewardsOf(std::span<const Sample> samples) {
   std::vector<double> rewards(samples.size());
   std::ranges::transform(samples, rewards.begin(), &Sample::reward);
   return rewards;
+}
+
+inline bool HasTokens(std::span<const Sample> samples) {
+  return std::ranges::any_of(samples, [](const Sample& sample) { return sample.length() > 0; });
 }
 
 struct Update : BackwardResult, UpdateResult {};

@@ -26,6 +26,11 @@ struct SourceTally {
     others["unscored"].Add(sample.scored() ? 0 : 1);
     others["failed"].Add(sample.score.failure.empty() ? 0 : 1);
     others["response_length"].Add(sample.length());
+    if (const auto& episode = sample.completion.episode) {
+      others["turns"].Add(episode->turns);
+      others["tool_calls"].Add(episode->tool_calls);
+      others["tool_errors"].Add(episode->tool_errors);
+    }
     for (const auto& [name, value] : sample.score.figures) others[name].Add(value);
   }
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import simulated_gpus
 import skips
+from harm import Network
 from product import BINARY, FIXTURES, Cluster, Product, gpu_is_offered
 
 
@@ -54,6 +55,21 @@ def product(tmp_path, simulation):
     product.env["SIMULATED_GPUS_FOLDER"] = str(simulation.folder)
     yield product
     product.close()
+
+
+@pytest.fixture
+def network():
+    if not Network.possible():
+        pytest.skip("needs iproute2, nftables, and the right to make network namespaces")
+    with Network() as network:
+        yield network
+
+
+@pytest.fixture
+def isolated(product, network):
+    """The product in a namespace that is joined to nothing, for clients that are not ours."""
+    product.namespace = network.namespaces["head"]
+    return product
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import pytest
+from agent_jobs import THREE_TIMES_FOUR, write_agent_job, write_multiply
 from browser import chromium
 from product import ENDLESS, FIXTURES, TOKEN, Cluster, fetch, tool, wait_for
 
@@ -60,6 +61,17 @@ def test_the_link_of_run_shows_a_live_job_and_its_markup_as_text(product, browse
     wait_for(lambda: "Memory" in browser.text(".node"))
     assert browser.texts("main img, td b") == []
     assert browser.complaints() == []
+
+
+def test_an_episode_shows_which_of_its_parts_were_sampled(product, browser):
+    write_agent_job(product, [THREE_TIMES_FOUR], write_multiply(product, f"return {MARKUP!r}"))
+    run = product.start("run", product.job, ENDLESS, "log={}", stderr=subprocess.DEVNULL)
+    browser.driver.get(next(line for line in run.stdout if line.startswith("dashboard")).split()[1])
+    wait_for(lambda: any(MARKUP in text for text in browser.texts(".response .read")))
+    assert "multiply" in browser.text(".response .sampled")
+    assert not any(MARKUP in text for text in browser.texts(".response .sampled"))
+    assert "turns" in browser.texts(".figure h2") and browser.texts("main img, main b") == []
+    browser.photograph("episodes")
 
 
 def test_a_failed_job_shows_its_culprit_who_waited_and_the_stack(product, browser):

@@ -9,14 +9,6 @@ from replay import replay
 
 
 @pytest.fixture
-def network():
-    if not Network.possible():
-        pytest.skip("needs iproute2, nftables, and the right to make network namespaces")
-    with Network() as network:
-        yield network
-
-
-@pytest.fixture
 def cluster(network, product):
     return NetworkedCluster(product, network)
 

@@ -365,3 +365,40 @@ def score(completions, trainer_state, **_):
     assert drawn[0] == drawn[1]
     ours, theirs = (load_model(folder / "model").state_dict() for folder in (smaller, whole))
     assert torch.cat([(ours[k] - theirs[k]).flatten() for k in ours]).abs().mean() < 1e-6
+
+
+EPISODE_CODE = """
+import io, json, urllib.request
+from PIL import Image
+
+class Viewer:
+    def reset(self, extra, **_):
+        image = Image.open(io.BytesIO(bytes.fromhex(extra)))
+        return [{"type": "image", "image": image}, {"type": "text", "text": "too?"}]
+
+def look(row, base_url, api_key):
+    image = {"type": "image_url", "image_url": {"url": row["images"][0]}}
+    body = {"messages": [{"role": "user", "content": [image, {"type": "text", "text": "Is it"}]}]}
+    headers = {"Authorization": f"Bearer {api_key}"}
+    urllib.request.urlopen(urllib.request.Request(f"{base_url}/chat/completions", json.dumps(body).encode(), headers))
+"""
+
+
+@pytest.mark.parametrize(
+    "episode", ["environment: 'code.py:Viewer'", full("program: 'code.py:look'")]
+)
+def test_an_episode_sees_the_images_of_its_row_and_its_environment(product, episode):
+    own, extra = draw_picture(0, 50, 30), draw_picture(1, 20, 37)
+    row = {"prompt": "Is it", "images": [str(product.write("own.png", encoded(own)))]}
+    rows = product.write_rows("rows.jsonl", [row | {"extra": encoded(extra).hex()}])
+    product.write("code.py", EPISODE_CODE)
+    reward = product.python_reward(
+        "def score(solution_str): return sum(map(ord, solution_str)) % 7"
+    )
+    data = f"data={{train: {rows}, prompts_per_step: 1}}"
+    product.run(
+        f"model={FIXTURES / 'qwen3_vl'}", data, reward, f"episode={{{episode}}}", *SHORT, "steps=1"
+    )
+    parts = [own, "Is it", *([extra, "too?"] if "Viewer" in episode else [])]
+    result = assert_replays(product.out, steps=1, processed=processed("qwen3_vl", [parts]))
+    assert result.first_gradient_error < 1e-4

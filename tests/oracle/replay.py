@@ -29,6 +29,29 @@ def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
 
 
+PER_TOKEN = (
+    "rollout_logprobs",
+    "ref_logprobs",
+    "values",
+    "returns",
+    "token_advantages",
+    "token_versions",
+)
+
+
+def only_sampled(sample):
+    """Returns a sample whose lists have only its sampled tokens, over all of its `sequences`."""
+    sequences = [sample, *sample.get("further_sequences", [])]
+    masks = [own.get("response_mask", [1] * len(own["response_ids"])) for own in sequences]
+    pairs = list(zip(sequences, masks, strict=True))
+    lists = {
+        name: [x for own, mask in pairs for x in itertools.compress(own[name], mask)]
+        for name in ("response_ids", *PER_TOKEN)
+        if sample.get(name) is not None
+    }
+    return sample | lists | {"sequences": [(own, torch.tensor(mask) == 1) for own, mask in pairs]}
+
+
 def load_model(folder):
     """It must use every weight that is there, and need no other."""
     config = AutoConfig.from_pretrained(folder)
@@ -180,9 +203,15 @@ class Trainer:
     def score(self, model, sample):
         temperature = self.job["rollout"]["temperature"]
         processed = self.processed and self.processed[sample["row"]]
-        return score_response(
-            model, sample["prompt_ids"], sample["response_ids"], temperature, processed
-        )
+        parts = [
+            torch.stack(
+                score_response(
+                    model, own["prompt_ids"], own["response_ids"], temperature, processed
+                )
+            )[:, mask]
+            for own, mask in sample["sequences"]
+        ]
+        return torch.cat(parts, 1)
 
     def prepare_all(self, groups):
         """Gives each sample its `truth`, and returns each group's samples that have a loss."""
@@ -242,7 +271,7 @@ class Trainer:
         job = self.job
         if job["rollout"]["max_staleness"]:
             self.samplers[self.version] = copy.deepcopy(self.policy)
-        kept = [sample for sample in samples if not sample["dropped"]]
+        kept = [only_sampled(sample) for sample in samples if not sample["dropped"]]
         count = job["grpo"]["samples_per_prompt"]
         groups = self.prepare_all([kept[at : at + count] for at in range(0, len(kept), count)])
         size = job["grpo"]["mini_batch_prompts"] or job["data"]["prompts_per_step"]

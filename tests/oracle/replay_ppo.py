@@ -19,8 +19,11 @@ def load_critic(folder):
 
 
 def values_of(critic, sample):
-    tokens = torch.tensor([sample["prompt_ids"] + sample["response_ids"]])
-    return critic(tokens).logits[0, len(sample["prompt_ids"]) - 1 : -1, 0]
+    values = []
+    for own, mask in sample["sequences"]:
+        tokens = torch.tensor([own["prompt_ids"] + own["response_ids"]])
+        values.append(critic(tokens).logits[0, len(own["prompt_ids"]) - 1 : -1, 0][mask])
+    return torch.cat(values)
 
 
 def gae(rewards, values, gamma, lam):

@@ -157,6 +157,7 @@ absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, const Options&
   RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper(show, options.copies));
   JobInputs inputs(std::move(helper));
   inputs.copies_ = options.copies;
+  inputs.date_ = options.date;
   inputs.downloaded_ = options.downloaded;
   // The weights are fetched last, so that a mistake in any other input is reported before a long
   // download.
@@ -262,10 +263,27 @@ absl::Status JobInputs::LoadData(const v1::JobSpec& job, const Options& options)
     notices_.emplace_back(
         "the model names no end-of-sequence token, so every response runs to its limit");
   }
+  if (TrainFiles(job).empty()) return absl::OkStatus();
   RH_ASSIGN(train_count_, LoadPrompts(Split::kTrain, job, options));
   if (!job.data().has_validation()) return absl::OkStatus();
   RH_ASSIGN(validation_count_, LoadPrompts(Split::kValidation, job, options));
   return absl::OkStatus();
+}
+
+nlohmann::json JobInputs::DataSection(const v1::JobSpec& job) const {
+  nlohmann::json section = nlohmann::json::parse(ToJson(job.data()));
+  // The map is sent as JSON text, which keeps its keys in order on the way to the chat template.
+  section["chat_template_kwargs"] = FreeFormJson(job.data(), "chat_template_kwargs");
+  section["date"] = date_;
+  if (const auto file = TemplateFile(job)) section["chat_template"] = Pinned(*file);
+  return section;
+}
+
+nlohmann::json JobInputs::ChatSettings(const v1::JobSpec& job) const {
+  return {{"folder", model().folder()},
+          {"data", DataSection(job)},
+          {"vocab_size", config().vocab_size},
+          {"vision", VisionForHelper(config(), job.data())}};
 }
 
 absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
@@ -273,11 +291,8 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
   const v1::JobSpec::Data& data = job.data();
   const Paths files = FilesOf(split, job);
   const int64_t new_tokens = HasRollout(job) ? job.rollout().max_new_tokens() : 0;
-  nlohmann::json section = nlohmann::json::parse(ToJson(data));
-  // The map is sent as JSON text, which keeps its keys in order on the way to the chat template.
-  section["chat_template_kwargs"] = FreeFormJson(data, "chat_template_kwargs");
-  section["date"] = options.date;
-  if (const auto file = TemplateFile(job)) section["chat_template"] = Pinned(*file);
+  nlohmann::json section = DataSection(job);
+  if (!options.tools_json.empty()) section["tools"] = options.tools_json;
   Paths pinned;
   for (const std::string& file : files) pinned.push_back(Pinned(file));
   const std::map<std::string, std::string> columns(options.needs.columns().begin(),
@@ -289,7 +304,7 @@ absl::StatusOr<int> JobInputs::LoadPrompts(Split split, const v1::JobSpec& job,
                             {"prompt_positions", config().max_positions - new_tokens}};
   if (!IsSupervised(job)) {
     request.update({{"columns_needed", columns},
-                    {"single_turn", !job.has_driver()},
+                    {"single_turn", !job.has_driver() && !job.has_episode()},
                     {"answer_needed", AnswerNeeded(job)},
                     {"vision", VisionForHelper(config(), data)}});
   }
@@ -357,13 +372,17 @@ absl::StatusOr<std::vector<std::vector<int32_t>>> JobInputs::EncodeForScoring(
   if (group.context_json().empty())
     return absl::OutOfRangeError("a reward model needs the prompt's context_json");
   std::vector<std::string> texts;
-  for (const wire::ScoreRequest::Response& response : group.responses())
+  std::vector<std::string> episodes;
+  for (const wire::ScoreRequest::Response& response : group.responses()) {
     texts.push_back(response.text());
+    episodes.push_back(response.episode_json());
+  }
   RH_ASSIGN(const nlohmann::json tokens,
             Ask("encode_for_scoring", {{"role", role},
                                        {"row", group.row()},
                                        {"context", group.context_json()},
-                                       {"responses", texts}}));
+                                       {"responses", texts},
+                                       {"episodes", episodes}}));
   ReportProgress();
   return tokens.get<std::vector<std::vector<int32_t>>>();
 }

@@ -26,6 +26,8 @@ class JobInputs {
     // If this is false, the weights of a Hugging Face hub model are neither downloaded nor checked.
     bool fetch_weights = false;
     wire::RewardNeeds needs = {};
+    // The schemas of the episodes' tools as JSON, which lengthen each prompt, or "" for none.
+    std::string tools_json = {};
     // The folder with the copies of the job's files (see pinned_files.h). This is empty if the job
     // has not started.
     std::string copies = {};
@@ -40,7 +42,7 @@ class JobInputs {
   // Returns INVALID_ARGUMENT unless the data files, the chat template, the Python files and the
   // Python interpreter are all on this machine.
   static absl::Status CheckPaths(const v1::JobSpec& job, const std::string& copies);
-  // Loads the model's config, its tokenizer and the data. Any mistake in these inputs is reported
+  // Loads the model's config, its tokenizer and any data. Any mistake in these inputs is reported
   // as INVALID_ARGUMENT.
   static absl::StatusOr<JobInputs> Load(const v1::JobSpec& job, const Options& options,
                                         PythonProcess::OnProgress on_progress);
@@ -67,6 +69,8 @@ class JobInputs {
   // Returns the path from which to read a data file or the chat template: the job's copy if there
   // is one, and otherwise `path` itself.
   std::string Pinned(const std::string& path) const;
+  // Returns what the conversation host needs to turn messages into this model's tokens.
+  nlohmann::json ChatSettings(const v1::JobSpec& job) const;
   // Returns warnings for the user, such as how many rows were dropped.
   const std::vector<std::string>& notices() const { return notices_; }
 
@@ -92,6 +96,8 @@ class JobInputs {
   // Checks that a role with a model of its own can read what the policy writes.
   absl::Status PrepareReader(const v1::JobSpec& job, const RoleSpec& role, const Options& options);
   absl::Status LoadData(const v1::JobSpec& job, const Options& options);
+  // Returns the job's `data` section as the Python processes read it.
+  nlohmann::json DataSection(const v1::JobSpec& job) const;
   // Loads the prompts of `split` into the Python helper, and returns how many are usable.
   absl::StatusOr<int> LoadPrompts(Split split, const v1::JobSpec& job, const Options& options);
   // Replaces the paths of the job's copies in `text` with the original paths, which are the ones
@@ -102,6 +108,7 @@ class JobInputs {
   // If this is absent, a helper is started when one is first needed.
   std::optional<PythonProcess> helper_;
   std::string copies_;
+  std::string date_;
   std::map<std::string, std::string> downloaded_;
   std::optional<std::string> own_template_;
   std::map<std::string, wire::ModelSource> models_;

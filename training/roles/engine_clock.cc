@@ -144,6 +144,9 @@ void EngineClock::HandleOldestCall(Lane& lane) {
 
 void EngineClock::HandleReply(int replica, const wire::StepReply& reply) {
   router_.ReportWaiting(replica, reply.waiting());
+  for (const wire::Completion& addition : reply.additions()) {
+    if (open_.contains(addition.request())) events_.grown(addition);
+  }
   for (const wire::Completion& completion : reply.completions()) {
     // The request is gone if it was cancelled while this call was under way.
     const auto open = open_.find(completion.request());

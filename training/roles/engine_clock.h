@@ -25,6 +25,8 @@ class EngineClock {
  public:
   struct Events {
     std::function<void(const wire::Completion&, int replica)> completed;
+    // This gets the new tokens of an unfinished sample that streams.
+    std::function<void(const wire::Completion&)> grown;
     // This ends all unfinished samples of a request.
     std::function<void(int64_t request, const absl::Status&)> failed;
     std::function<void(const wire::MemoryUse&)> measured;

@@ -5,6 +5,17 @@
 
 namespace rankherd {
 
+int ToleratedFailures(double share, const FailureBudget& budget) {
+  // The epsilon undoes rounding: in floating point, 0.29 * 100 is slightly below 29.
+  return static_cast<int>(share * budget.samples + 1e-9);
+}
+
+void ExplainBudget(v1::Error& error, int failures, double share, const FailureBudget& budget) {
+  if (share == 0) return;
+  absl::StrAppend(error.mutable_summary(), "; it has failed on ", failures, " of ", budget.samples,
+                  " samples, and max_failures allows ", ToleratedFailures(share, budget));
+}
+
 FailureCounts::FailureCounts(const v1::JobSpec& spec) {
   for (const v1::JobSpec::Reward& term : spec.reward())
     max_failures_.push_back(term.max_failures());
@@ -13,9 +24,7 @@ FailureCounts::FailureCounts(const v1::JobSpec& spec) {
 std::vector<int> FailureCounts::Tolerated(const FailureBudget& budget) const {
   std::vector<int> tolerated;
   tolerated.reserve(max_failures_.size());
-  // The epsilon undoes rounding: in floating point, 0.29 * 100 is slightly below 29.
-  for (const double share : max_failures_)
-    tolerated.push_back(static_cast<int>(share * budget.samples + 1e-9));
+  for (const double share : max_failures_) tolerated.push_back(ToleratedFailures(share, budget));
   return tolerated;
 }
 
@@ -30,10 +39,7 @@ absl::Status FailureCounts::Count(int64_t call, int rank, const wire::ScoreReply
     const int count = ++failures_[{budget.id, failure.term()}];
     if (count <= tolerated.at(failure.term())) continue;
     v1::Error error = failure.error();
-    if (max_failures_[failure.term()] > 0) {
-      absl::StrAppend(error.mutable_summary(), "; it has failed on ", count, " of ", budget.samples,
-                      " samples, and max_failures allows ", tolerated[failure.term()]);
-    }
+    ExplainBudget(error, count, max_failures_[failure.term()], budget);
     BlameActor(error, builtin::Reward::kType, rank, builtin::Reward::kScore.name);
     return verdict->second = ToStatus(error);
   }

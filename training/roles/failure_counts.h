@@ -13,6 +13,12 @@
 
 namespace rankherd {
 
+// Returns how many failures `budget` allows if they may be this share of its samples.
+int ToleratedFailures(double share, const FailureBudget& budget);
+
+// Adds to the summary of an error that has exceeded a budget how large that budget was.
+void ExplainBudget(v1::Error& error, int failures, double share, const FailureBudget& budget);
+
 // This class is thread-safe.
 class FailureCounts {
  public:

@@ -8,7 +8,6 @@
 #include "job/gangs.h"
 
 namespace rankherd {
-namespace {
 
 Completion CompletionOf(const wire::Completion& drawn, int prompt) {
   Completion completion = {.prompt = prompt,
@@ -24,8 +23,6 @@ Completion CompletionOf(const wire::Completion& drawn, int prompt) {
   return completion;
 }
 
-}  // namespace
-
 GenerationService::GenerationService(ActorGroup<builtin::Rollout> actors, const v1::JobSpec& spec,
                                      bool on_gpu)
     : actors_(std::move(actors)),
@@ -34,6 +31,10 @@ GenerationService::GenerationService(ActorGroup<builtin::Rollout> actors, const 
       clock_(
           actors_, RolloutMesh(spec), on_gpu,
           {.completed = std::bind_front(&GenerationService::Complete, this),
+           .grown =
+               [this](const wire::Completion& addition) {
+                 groups_.at(parts_.at(addition.request()).group).on_output(addition, false);
+               },
            .failed = [this](int64_t part,
                             const absl::Status& status) { End(parts_.at(part).group, status); },
            .measured =
@@ -58,18 +59,18 @@ std::vector<Future<std::vector<Completion>>> GenerationService::Submit(Batch bat
 std::vector<Future<std::vector<Completion>>> GenerationService::Enqueue(Batch batch) {
   may_hold_memory_ = true;
   const auto on_end = batch.on_end ? std::make_shared<const OnEnd>(batch.on_end) : nullptr;
-  const int64_t first = next_group_;
+  const int64_t first = next_group_.fetch_add(std::ssize(batch.requests));
   std::map<int64_t, Group> groups;
   std::vector<Future<std::vector<Completion>>> futures;
-  for (int prompt = 0; prompt < std::ssize(batch.requests); ++prompt, ++next_group_) {
+  for (int prompt = 0; prompt < std::ssize(batch.requests); ++prompt) {
     // The task runs only while the service exists, even if the future outlives the service.
-    const auto cancel = [this, tasks = tasks_, id = next_group_] {
+    const auto cancel = [this, tasks = tasks_, id = first + prompt] {
       tasks->Push([this, id] { End(id, absl::CancelledError()); });
     };
     const Promise<std::vector<Completion>> promise("generate", cancel);
     futures.push_back(promise.future());
     if (!batch.recalled.contains(prompt)) {
-      groups.emplace(next_group_, Group{promise, prompt, batch.ended, on_end});
+      groups.emplace(first + prompt, Group{promise, prompt, batch.ended, on_end});
       continue;
     }
     std::vector<Completion> completions;
@@ -91,6 +92,32 @@ std::vector<Future<std::vector<Completion>>> GenerationService::Enqueue(Batch ba
   return futures;
 }
 
+int64_t GenerationService::Stream(wire::GenerationRequest request, int64_t conversation,
+                                  OnOutput on_output) {
+  const int64_t id = next_group_++;
+  Batch batch = {.requests = {}, .conversation = conversation};
+  batch.requests.push_back(std::move(request));
+  tasks_->Push([this, id, batch = std::move(batch), on_output = std::move(on_output)]() mutable {
+    groups_.emplace(id, Group{.promise = Promise<std::vector<Completion>>("generate"),
+                              .on_output = std::move(on_output)});
+    Start({id, std::move(batch)});
+  });
+  return id;
+}
+
+void GenerationService::Abort(int64_t id) {
+  tasks_->Push([this, id] { End(id, absl::CancelledError()); });
+}
+
+void GenerationService::Expect(const std::vector<Future<std::vector<Completion>>>& work,
+                               const Drills& drills) {
+  may_hold_memory_ = true;
+  std::erase_if(expected_,
+                [](const auto& earlier) { return earlier.WaitFor(absl::ZeroDuration()); });
+  expected_.insert(expected_.end(), work.begin(), work.end());
+  if (!drills.empty()) tasks_->Push([this, drills] { clock_.Inject(drills); });
+}
+
 void GenerationService::SetTokenTexts(std::vector<std::string> texts) {
   tasks_->Push(
       [this, texts = std::move(texts)]() mutable { clock_.SetTokenTexts(std::move(texts)); });
@@ -103,6 +130,7 @@ void GenerationService::ForgetConversations() {
 
 void GenerationService::Drain() {
   if (!std::exchange(may_hold_memory_, false)) return;
+  for (const auto& work : std::exchange(expected_, {})) work.WaitFor(absl::InfiniteDuration());
   const Promise<bool> idle("generate");
   tasks_->Push([this, idle] { awaiting_idle_.push_back(idle); });
   // Any error of a request is left for the holder of that request's future to see.
@@ -189,6 +217,10 @@ void GenerationService::End(int64_t group, const absl::Status& status) {
     parts_.erase(part);
   }
   reproducible_groups_ -= ended.reproducible ? 1 : 0;
+  if (ended.on_output != nullptr) {
+    if (!status.ok()) return ended.on_output(status, true);
+    return ended.on_output(std::move(ended.drawn.front().completion), true);
+  }
   if (!status.ok()) return ended.promise.Fail(status);
   if (ended.on_end != nullptr) (*ended.on_end)(ended.prompt, ended.drawn);
   std::vector<Completion> completions;

@@ -19,7 +19,10 @@
 
 namespace rankherd {
 
-// Call the public methods only on the driver's main thread.
+// Converts a completion that answers the prompt with this index.
+Completion CompletionOf(const wire::Completion& drawn, int prompt);
+
+// Call the public methods only on the driver's main thread, apart from Stream() and Abort().
 class GenerationService {
  public:
   // A Drawn is a completion with the replica that sampled it. Its `sample` counts within its group.
@@ -47,6 +50,10 @@ class GenerationService {
     OnEnd on_end = nullptr;
   };
 
+  // An OnOutput gets any tokens that a sample streams, and then the whole completion or an error.
+  // It runs on the service's thread.
+  using OnOutput = std::function<void(absl::StatusOr<wire::Completion>, bool is_final)>;
+
   GenerationService(ActorGroup<builtin::Rollout> actors, const v1::JobSpec& spec, bool on_gpu);
 
   ~GenerationService();
@@ -55,6 +62,13 @@ class GenerationService {
 
   // Returns a future of each request's completions.
   std::vector<Future<std::vector<Completion>>> Submit(Batch batch);
+  // Adds a request for one sample to the running batch, and returns an id for Abort(). A caller on
+  // another thread must be covered by Expect().
+  int64_t Stream(wire::GenerationRequest request, int64_t conversation, OnOutput on_output);
+  void Abort(int64_t id);
+  // Announces that requests may be streamed until all of `work` is ready, which Drain() awaits.
+  // The rollout's next calls carry `drills`.
+  void Expect(const std::vector<Future<std::vector<Completion>>>& work, const Drills& drills);
   // Provides the text of each token, which requests with stop strings need.
   void SetTokenTexts(std::vector<std::string> texts);
   // Tells the service that new weights have made the replicas' caches useless.
@@ -77,6 +91,8 @@ class GenerationService {
     int prompt = 0;
     std::shared_ptr<Mailbox<Completion>> ended = nullptr;
     std::shared_ptr<const OnEnd> on_end = nullptr;
+    // A group from Stream() has this, and nobody holds its promise's future.
+    OnOutput on_output = nullptr;
     bool reproducible = false;
     std::vector<Drawn> drawn = {};
     int unfinished = 0;
@@ -107,10 +123,11 @@ class GenerationService {
   const bool is_colocated_;
   const std::shared_ptr<Tasks> tasks_ = std::make_shared<Tasks>();
   std::atomic<int64_t> peak_bytes_ = 0;
+  std::atomic<int64_t> next_group_ = 0;
 
   // These belong to the main thread.
-  int64_t next_group_ = 0;
   bool may_hold_memory_ = false;
+  std::vector<Future<std::vector<Completion>>> expected_;
   // The reproducible batches that were recalled since the prefix cache was last emptied. They are
   // run after all if another batch follows, whose rounding depends on what they leave in the cache.
   std::vector<Batch> skipped_;

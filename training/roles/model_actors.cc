@@ -41,17 +41,25 @@ absl::StatusOr<wire::WeightSync> CreateSync(Job& job, const v1::JobSpec& spec, c
   return sync;
 }
 
-absl::StatusOr<wire::RolloutConfig> RolloutConfigOf(Job& job, const v1::JobSpec& spec,
-                                                    const wire::ModelSource& model,
-                                                    const Gang& trainers, const Gang& generators) {
+// Returns the rollout's config apart from the source of its weights.
+absl::StatusOr<wire::RolloutConfig> EngineConfigOf(Job& job, const v1::JobSpec& spec,
+                                                   const wire::ModelSource& model,
+                                                   const Gang& generators) {
   wire::RolloutConfig rollout;
   *rollout.mutable_model() = model;
   if (spec.rollout().has_memory_fraction())
     rollout.set_memory_fraction(spec.rollout().memory_fraction());
   rollout.set_cuda_graphs(spec.rollout().cuda_graphs() && generators.device() == "cuda");
-  rollout.set_least_cache_tokens(LongestSequence(spec));
   RH_ASSIGN(*rollout.mutable_mesh(),
             CreateMesh(job, generators, "rollout", RolloutMesh(spec), Use::kForward));
+  return rollout;
+}
+
+absl::StatusOr<wire::RolloutConfig> RolloutConfigOf(Job& job, const v1::JobSpec& spec,
+                                                    const wire::ModelSource& model,
+                                                    const Gang& trainers, const Gang& generators) {
+  RH_ASSIGN(wire::RolloutConfig rollout, EngineConfigOf(job, spec, model, generators));
+  rollout.set_least_cache_tokens(LongestSequence(spec));
   if (!RolloutSharesWeights(spec)) {
     RH_ASSIGN(*rollout.mutable_sync(), CreateSync(job, spec, trainers, generators));
   }
@@ -211,6 +219,22 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, const 
   RH_ASSIGN(models.trained, all_trained.Get());
   RH_ASSIGN(models.frozen, all_frozen.Get());
   return models;
+}
+
+absl::StatusOr<ActorGroup<builtin::Rollout>> StartLoneRollout(Job& job, const v1::JobSpec& spec,
+                                                              const Gang& gang,
+                                                              wire::ModelSource model,
+                                                              int64_t least_cache_tokens) {
+  *model.mutable_trained() = ModelRoles(spec).back().parts;
+  model.set_bf16(ComputesInBf16(spec, gang.device() == "cuda"));
+  job.Say(absl::StrCat("loading the model in ", model.bf16() ? "bf16" : "fp32", " on ",
+                       gang.device(), ", with ", Count(gang.size(), "rank"),
+                       gang.size() > 1 ? ": " + Describe(RolloutMesh(spec)) : ""));
+  RH_ASSIGN(wire::RolloutConfig config, EngineConfigOf(job, spec, model, gang));
+  config.set_least_cache_tokens(least_cache_tokens);
+  config.set_loads_weights(true);
+  config.set_adapter_folder(spec.policy().lora().adapter());
+  return gang.Create<builtin::Rollout>("rollout", config).Get();
 }
 
 }  // namespace rankherd

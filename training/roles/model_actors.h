@@ -64,4 +64,10 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, const 
                                              const RoleSources& sources,
                                              const RoleConfigs& configs);
 
+// Starts a rollout that has no policy, and reads its weights from the files of `model`.
+absl::StatusOr<ActorGroup<builtin::Rollout>> StartLoneRollout(Job& job, const v1::JobSpec& spec,
+                                                              const Gang& gang,
+                                                              wire::ModelSource model,
+                                                              int64_t least_cache_tokens);
+
 }  // namespace rankherd

@@ -21,14 +21,38 @@ std::span<const int32_t> TextTokensOf(const Completion& completion) {
   return tokens.first(tokens.size() - (completion.stopped && !tokens.empty() ? 1 : 0));
 }
 
-// If the job has reward models, they alone score a response to which no other reward applies.
+bool HasOwnReward(const Completion& completion) {
+  return completion.episode != nullptr && completion.episode->reward.has_value();
+}
+
+// Returns the rewards that the episodes' environments or programs gave, and `otherwise` for none.
+std::vector<Score> OwnScoresOf(std::span<const Completion> completions, double otherwise) {
+  std::vector<Score> scores;
+  for (const Completion& completion : completions) {
+    Score& score = scores.emplace_back(Score{.total = otherwise});
+    if (completion.episode == nullptr) continue;
+    score.text = completion.episode->reply;
+    if (const std::optional<double> reward = completion.episode->reward)
+      score.total = score.figures[completion.episode->reward_name] = *reward;
+  }
+  return scores;
+}
+
+Future<std::vector<Score>> ReadyScores(std::vector<Score> scores) {
+  const Promise<std::vector<Score>> promise("score");
+  promise.Set(std::move(scores));
+  return promise.future();
+}
+
+// If a response `has_other` scores, those alone count when none of the actor's rewards applies.
 std::vector<Score> ScoresIn(const std::vector<wire::ScoreReply>& replies,
-                            const std::vector<std::string>& texts, bool has_models) {
+                            const std::vector<std::string>& texts,
+                            const std::vector<bool>& has_other) {
   std::vector<Score> scores;
   scores.reserve(texts.size());
   for (const wire::ScoreReply& reply : replies) {
     for (const wire::Score& score : reply.scores()) {
-      scores.push_back({.total = has_models && !score.graded() ? 0 : score.total(),
+      scores.push_back({.total = has_other.at(scores.size()) && !score.graded() ? 0 : score.total(),
                         .figures = {score.figures().begin(), score.figures().end()},
                         .failure = Clipped(score.failure(), kMaxFailureBytes),
                         .text = texts.at(scores.size())});
@@ -81,9 +105,7 @@ Future<std::vector<Score>> FromKept(const wire::KeptResult& result,
                       kept.failure(),
                       texts.at(scores.size())});
   }
-  const Promise<std::vector<Score>> promise("score");
-  promise.Set(std::move(scores));
-  return promise.future();
+  return ReadyScores(std::move(scores));
 }
 
 }  // namespace
@@ -112,17 +134,47 @@ absl::StatusOr<wire::RewardNeeds> NeedsOf(const RewardActors& actors) {
 Future<std::vector<Score>> RewardRole::Score(std::span<const Prompt> prompts,
                                              std::span<const Completion> completions,
                                              const Scoring& scoring) {
-  const auto sent = Send(prompts, completions, scoring);
-  return sent.ok() ? *sent : Future<std::vector<rankherd::Score>>::Failed(sent.status());
+  // The rewards do not see an episode that has failed.
+  std::map<size_t, rankherd::Score> failed;
+  std::vector<Completion> others;
+  for (size_t i = 0; i < completions.size(); ++i) {
+    if (const auto& episode = completions[i].episode; episode && !episode->failure.empty()) {
+      failed[i] = {.total = failure_score_,
+                   .failure = Clipped(episode->failure, kMaxFailureBytes),
+                   .text = episode->reply};
+    }
+  }
+  for (size_t i = 0; i < completions.size() && !failed.empty(); ++i) {
+    if (!failed.contains(i)) others.push_back(completions[i]);
+  }
+  const auto sent = Send(prompts, failed.empty() ? completions : others, scoring);
+  if (!sent.ok()) return Future<std::vector<rankherd::Score>>::Failed(sent.status());
+  return sent->Then([failed](std::vector<rankherd::Score> scores) {
+    for (const auto& [index, score] : failed)
+      scores.insert(scores.begin() + static_cast<int64_t>(index), score);
+    return scores;
+  });
+}
+
+absl::StatusOr<std::vector<std::string>> RewardRole::TextsOf(
+    std::span<const Completion> completions) {
+  std::vector<std::span<const int32_t>> responses(completions.size());
+  std::ranges::transform(completions, responses.begin(), TextTokensOf);
+  RH_ASSIGN(std::vector<std::string> texts, data_.Decode(responses));
+  for (size_t i = 0; i < completions.size(); ++i) {
+    if (completions[i].episode != nullptr) texts[i] = completions[i].episode->reply;
+  }
+  return texts;
 }
 
 absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prompt> prompts,
                                                             std::span<const Completion> completions,
                                                             const Scoring& scoring) {
+  const auto is_episode = [](const Completion& one) { return one.episode != nullptr; };
+  if (completions.empty() || (!actors_ && std::ranges::all_of(completions, is_episode)))
+    return ReadyScores(OwnScoresOf(completions, NAN));
   if (!actors_) return Invalid("the driver asks for scores, and the job has no `reward`");
-  std::vector<std::span<const int32_t>> responses(completions.size());
-  std::ranges::transform(completions, responses.begin(), TextTokensOf);
-  RH_ASSIGN(std::vector<std::string> texts, data_.Decode(responses));
+  RH_ASSIGN(std::vector<std::string> texts, TextsOf(completions));
 
   const FailureBudget budget =
       scoring.budget ? *scoring.budget : NewBudget(static_cast<int>(completions.size()));
@@ -148,6 +200,7 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
     wire::ScoreRequest::Response& response = *groups.back().add_responses();
     response.set_text(texts[i]);
     response.mutable_tokens()->Add(completions[i].tokens.begin(), completions[i].tokens.end());
+    if (is_episode(completions[i])) response.set_episode_json(completions[i].episode->context_json);
   }
 
   RH_TRY(SendDrills());
@@ -164,8 +217,13 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
   for (const wire::ScoreRequest& part : requests)
     replies.push_back(SendToOne(*actors_, part, budget));
   RH_ASSIGN(std::vector<Future<std::vector<rankherd::Score>>> all, models_.Ask(groups));
-  const auto of_actors = [texts = std::move(texts), has_models = !all.empty()](const auto& found) {
-    return ScoresIn(found, texts, has_models);
+  std::vector<bool> has_other(completions.size());
+  for (size_t i = 0; i < completions.size(); ++i)
+    has_other[i] = !all.empty() || HasOwnReward(completions[i]);
+  if (std::ranges::any_of(completions, HasOwnReward))
+    all.insert(all.begin(), ReadyScores(OwnScoresOf(completions, 0)));
+  const auto of_actors = [texts = std::move(texts), has_other](const auto& found) {
+    return ScoresIn(found, texts, has_other);
   };
   all.insert(all.begin(), AllOf(std::move(replies)).Then(of_actors));
   Future<std::vector<rankherd::Score>> scores = AllOf(std::move(all)).Then(SumOfParts);

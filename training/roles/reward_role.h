@@ -30,6 +30,9 @@ class RewardRole final : public Rewards {
       : actors_(std::move(actors)),
         models_(std::move(models)),
         prompts_per_step_(context.spec.data().prompts_per_step()),
+        failure_score_(context.spec.episode().has_failure_score()
+                           ? context.spec.episode().failure_score()
+                           : NAN),
         data_(data),
         step_(context.step),
         kept_(context.kept),
@@ -52,6 +55,8 @@ class RewardRole final : public Rewards {
   absl::StatusOr<Future<std::vector<rankherd::Score>>> Send(std::span<const Prompt> prompts,
                                                             std::span<const Completion> completions,
                                                             const Scoring& scoring);
+  // Returns what the built-in rewards read of each completion.
+  absl::StatusOr<std::vector<std::string>> TextsOf(std::span<const Completion> completions);
   // Sends one request to the reward actor that has the least work.
   Future<wire::ScoreReply> SendToOne(const ActorGroup<builtin::Reward>& actors,
                                      const wire::ScoreRequest& request,
@@ -60,6 +65,8 @@ class RewardRole final : public Rewards {
   const RewardActors actors_;
   RewardModels models_;
   const int prompts_per_step_;
+  // The score of an episode that has failed.
+  const double failure_score_;
   Dataset& data_;
   StepState& step_;
   KeptSamples* const kept_;

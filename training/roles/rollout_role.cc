@@ -15,6 +15,19 @@ namespace {
 
 using Completions = std::vector<Completion>;
 
+Completions Concatenated(std::vector<Completions> by_prompt) {
+  Completions all;
+  for (Completions& group : by_prompt) std::ranges::move(group, std::back_inserter(all));
+  return all;
+}
+
+Generation Refused(const absl::Status& reason, size_t prompts) {
+  const auto refused = Future<Completions>::Failed(reason);
+  return {refused, std::vector(prompts, refused), [refused] { return refused.Get(); }};
+}
+
+}  // namespace
+
 wire::Sampling SettingsOf(const Sampling& sampling, const std::vector<int32_t>& stop_tokens) {
   wire::Sampling settings;
   settings.set_max_new_tokens(sampling.max_new_tokens);
@@ -28,17 +41,9 @@ wire::Sampling SettingsOf(const Sampling& sampling, const std::vector<int32_t>& 
   return settings;
 }
 
-Completions Concatenated(std::vector<Completions> by_prompt) {
-  Completions all;
-  for (Completions& group : by_prompt) std::ranges::move(group, std::back_inserter(all));
-  return all;
-}
-
-}  // namespace
-
-Sampling RolloutRole::job_sampling() const {
-  const v1::JobSpec::Rollout& rollout = spec_.rollout();
-  return {.samples_per_prompt = spec_.grpo().samples_per_prompt(),
+Sampling SamplingOf(const v1::JobSpec& spec) {
+  const v1::JobSpec::Rollout& rollout = spec.rollout();
+  return {.samples_per_prompt = spec.grpo().samples_per_prompt(),
           .max_new_tokens = rollout.max_new_tokens(),
           .temperature = rollout.temperature(),
           .top_p = rollout.top_p(),
@@ -84,6 +89,14 @@ absl::Status RolloutRole::SendWeights() {
   return absl::OkStatus();
 }
 
+absl::Status RolloutRole::SendTokenTexts() {
+  if (has_token_texts_) return absl::OkStatus();
+  RH_ASSIGN(std::vector<std::string> texts, inputs_.TokenTexts());
+  service_.SetTokenTexts(std::move(texts));
+  has_token_texts_ = true;
+  return absl::OkStatus();
+}
+
 void RolloutRole::EndStep() {
   if (version_ >= 0) step_.RecordPeakMemory("generate", service_.TakePeakBytes());
 }
@@ -113,11 +126,7 @@ absl::StatusOr<GenerationService::Batch> RolloutRole::BatchFor(std::span<const P
                                                                const Sampling& sampling) {
   RH_TRY(Check(prompts, sampling));
   RunDrills(step_.TakeDrills(kDriverRole), 0);
-  if (!sampling.stop.empty() && !has_token_texts_) {
-    RH_ASSIGN(std::vector<std::string> texts, inputs_.TokenTexts());
-    service_.SetTokenTexts(std::move(texts));
-    has_token_texts_ = true;
-  }
+  if (!sampling.stop.empty()) RH_TRY(SendTokenTexts());
 
   GenerationService::Batch batch = {
       .requests = {}, .conversation = sampling.conversation, .drills = step_.TakeDrills("rollout")};
@@ -193,16 +202,30 @@ std::vector<Future<Completions>> RolloutRole::Launch(GenerationService::Batch ba
 
 Generation RolloutRole::Generate(std::span<const Prompt> prompts, const Sampling& sampling) {
   absl::StatusOr<GenerationService::Batch> batch = BatchFor(prompts, sampling);
-  if (!batch.ok()) {
-    const auto refused = Future<Completions>::Failed(batch.status());
-    return {refused, std::vector(prompts.size(), refused), [refused] { return refused.Get(); }};
-  }
+  if (!batch.ok()) return Refused(batch.status(), prompts.size());
   const auto ended = std::make_shared<Mailbox<Completion>>();
   if (sampling.announce) batch->ended = ended;
   batch->reproducible = !IsAsynchronous(spec_);
   const std::vector<Future<Completions>> by_prompt = Launch(*std::move(batch), prompts);
   return {AllOf(by_prompt).Then(Concatenated), by_prompt,
           [ended] { return ended->TakeWithin(absl::ZeroDuration()); }};
+}
+
+Generation RolloutRole::RunEpisodes(std::span<const Prompt> prompts, const Sampling& sampling,
+                                    std::optional<FailureBudget> budget) {
+  absl::StatusOr<GenerationService::Batch> batch = BatchFor(prompts, sampling);
+  absl::Status refusal = batch.status();
+  if (episodes_ == nullptr)
+    refusal.Update(Invalid("the driver asks for episodes, and the job has no `episode`"));
+  if (std::ranges::any_of(prompts, [](const Prompt& one) { return one.context_json.empty(); }))
+    refusal.Update(absl::OutOfRangeError("an episode needs a prompt from the job's data"));
+  // Any of a program's requests may have stop strings.
+  if (spec_.episode().has_program()) refusal.Update(SendTokenTexts());
+  if (!refusal.ok()) return Refused(refusal, prompts.size());
+  const std::vector<Future<Completions>> by_prompt =
+      episodes_->Run(prompts, *std::move(batch), sampling.step > 0 ? sampling.step : step_.number(),
+                     version_, budget);
+  return {AllOf(by_prompt).Then(Concatenated), by_prompt, [] { return Completions(); }};
 }
 
 Future<Completions> RolloutRole::Submit(const Prompt& prompt, const Sampling& sampling) {

@@ -165,6 +165,7 @@ absl::Status PythonReward::Exchange(Host& host, RunningCalls& running, int64_t f
                         {"epochs_per_step", request.epochs_per_step()}};
     for (int i = call.first; i < call.first + call.count; ++i) {
       sent["texts"].push_back(call.prompt().responses(i).text());
+      sent["episodes"].push_back(call.prompt().responses(i).episode_json());
       sent["tokens"].push_back(std::span(call.prompt().responses(i).tokens()));
     }
   }

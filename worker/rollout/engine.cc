@@ -32,8 +32,9 @@ DecodeScheduler::Limits LimitsFor(const Weights& weights, at::Device device,
 }
 
 // All images have the same token id, so their tokens get keys from a hash of the image instead. The
-// top bit sets those keys apart from token ids.
-std::vector<CacheKey> CacheKeysOf(const wire::GenerationRequest& request) {
+// top bit sets those keys apart from token ids. A prompt that needs the logits of all its tokens
+// starts with a key of its own, which comes from the id of its `sequence`, so that none is cached.
+std::vector<CacheKey> CacheKeysOf(const wire::GenerationRequest& request, int64_t sequence) {
   std::vector<CacheKey> keys(request.tokens().begin(), request.tokens().end());
   for (const wire::Image& image : request.images()) {
     const uint64_t hash =
@@ -41,6 +42,8 @@ std::vector<CacheKey> CacheKeysOf(const wire::GenerationRequest& request) {
     for (int i = 0; i < TokensOf(image); ++i)
       keys[image.start() + i] = RandomBits({hash, static_cast<uint64_t>(i)}) | CacheKey{1} << 63;
   }
+  if (request.sampling().scores_prompt())
+    keys.front() = RandomBits({static_cast<uint64_t>(sequence)}) | CacheKey{1} << 63;
   return keys;
 }
 
@@ -83,11 +86,13 @@ wire::StepReply Engine::Step(const wire::StepRequest& step) {
     LaunchedPass current =
         ahead ? std::move(*ahead) : Launch(scheduler_.Schedule(), /*ahead_of=*/nullptr, reply);
     ahead.reset();
-    if (runner_.uses_graphs() && left > 1) {
+    if (runner_.uses_graphs() && left > 1 && !current.probed) {
       if (const auto next = scheduler_.ScheduleAhead()) ahead = Launch(*next, &current, reply);
     }
     Collect(current, ahead.has_value(), reply);
   }
+  ReportAdditions(reply);
+  reply.set_cache_tokens(scheduler_.limits().pages * scheduler_.limits().page_tokens);
   reply.set_waiting(static_cast<int32_t>(scheduler_.waiting()));
   return reply;
 }
@@ -123,6 +128,9 @@ std::string Engine::WhyRefused(const wire::GenerationRequest& request) const {
   if (request.random_streams().empty() || sampling.max_new_tokens() < 1 ||
       !(sampling.temperature() > 0) || !(sampling.top_p() > 0))
     return "its number of samples, max_new_tokens, temperature and top_p must be above 0";
+  if (request.drawn_before() < 0 || request.drawn_before() >= request.tokens_size() ||
+      (sampling.scores_prompt() && request.random_streams_size() > 1))
+    return "its drawn_before does not fit its prompt, or it scores a prompt for several samples";
   if (!sampling.stop_strings().empty() && token_texts_.empty())
     return "it has stop strings, and the engine has not been sent the text of the tokens";
   const DecodeScheduler::Limits& limits = scheduler_.limits();
@@ -143,12 +151,15 @@ void Engine::Add(const wire::GenerationRequest& message, wire::StepReply& reply)
       requests_.try_emplace(message.id(), Request{message, next_sequence_, samples});
   TORCH_CHECK(is_new, "two unfinished requests have the id ", message.id());
 
-  const auto keys = std::make_shared<const std::vector<CacheKey>>(CacheKeysOf(message));
+  const auto keys =
+      std::make_shared<const std::vector<CacheKey>>(CacheKeysOf(message, next_sequence_));
   for (int sample = 0; sample < samples; ++sample, ++next_sequence_) {
     scheduler_.Add(next_sequence_, keys, MaxCachedTokens(message));
     Response& response = responses_[next_sequence_] = {&entry->second};
     response.completion.set_request(message.id());
     response.completion.set_sample(sample);
+    for (const int32_t token : std::span(message.tokens()).last(message.drawn_before()))
+      FindStopString(response, token);
   }
   ReportProgress();
 }
@@ -193,34 +204,43 @@ Engine::LaunchedPass Engine::Launch(const DecodeScheduler::Pass& pass, const Lau
   runner_.cache().Reserve(scheduler_.pool().size());
   std::vector<ModelRunner::Span> spans;
   spans.reserve(pass.spans.size());
+  TokenReports reports(weights_.layout->config.vocab_size);
   for (const auto& [sequence, first, count] : pass.spans) {
-    const Response& response = responses_.at(sequence);
+    Response& response = responses_.at(sequence);
     spans.push_back({&response.request->message, response.completion.tokens(),
                      &scheduler_.TableOf(sequence), first, count});
     if (ahead_of != nullptr) {
       spans.back().drawn_by =
           std::ranges::lower_bound(ahead_of->sequences, sequence) - ahead_of->sequences.begin();
     }
+    reports.AddPrompt(spans.back(), spans.size() - 1, response.completion);
     reply.set_computed_tokens(reply.computed_tokens() + count);
   }
   std::vector<int64_t> sequences;
   std::vector<ModelRunner::Draw> draws;
   for (const auto& [sequence, output] : pass.draws) {
-    const Response& response = responses_.at(sequence);
+    Response& response = responses_.at(sequence);
     const wire::GenerationRequest& request = response.request->message;
     const wire::Sampling& own = request.sampling();
-    const uint64_t number = response.completion.tokens_size() + (ahead_of != nullptr ? 1 : 0);
+    const uint64_t number =
+        request.drawn_before() + response.completion.tokens_size() + (ahead_of != nullptr ? 1 : 0);
     sequences.push_back(sequence);
     draws.push_back({pass.outputs[output],
                      {own.temperature(), static_cast<double>(own.top_k()), own.top_p(), own.min_p(),
                       RandomUnit({request.random_streams(response.completion.sample()), number})}});
+    reports.AddDraw(draws.back(), std::ssize(draws) - 1, own, response.completion);
   }
-  Download drawn(runner_.Run(spans, draws));
-  return {std::move(sequences), mesh_.tensor.Latest(), std::move(drawn)};
+  const ModelRunner::Outputs outputs = runner_.Run(spans, draws, reports.probes(), reports.top());
+  Download drawn(outputs.drawn);
+  std::optional<Download> probed;
+  if (outputs.probed.defined()) probed.emplace(outputs.probed);
+  return {std::move(sequences), mesh_.tensor.Latest(), std::move(drawn), std::move(reports),
+          std::move(probed)};
 }
 
 void Engine::Collect(LaunchedPass& pass, bool is_followed, wire::StepReply& reply) {
   is_followed ? pass.collectives.Settle() : mesh_.Settle();
+  if (pass.probed) pass.reports.Store(pass.probed->Get());
   const double* found = pass.drawn.Get().const_data_ptr<double>();
   // All sequences get their tokens before any is removed, so that the cache keeps no stand-in key.
   // A sequence is gone if it ended in the previous pass.
@@ -256,15 +276,38 @@ void Engine::AddToken(int64_t sequence, int32_t token, float logprob, wire::Step
 
   const wire::Sampling& sampling = response.request->message.sampling();
   completion.set_stopped(std::ranges::count(sampling.stop_tokens(), token) > 0);
-  // A model's vocabulary may be larger than its tokenizer's, and the extra tokens have no text.
-  if (!completion.stopped() && !sampling.stop_strings().empty() && token < std::ssize(token_texts_))
-    completion.set_stop_string(
-        response.stop_finder.Append(token_texts_[token], sampling.stop_strings()));
+  if (!completion.stopped()) completion.set_stop_string(FindStopString(response, token));
   if (!completion.stopped() && completion.stop_string().empty() &&
       completion.tokens_size() < sampling.max_new_tokens())
     return;
   *reply.add_completions() = std::move(completion);
   Remove(sequence);
+}
+
+std::string_view Engine::FindStopString(Response& response, int32_t token) const {
+  const auto& stops = response.request->message.sampling().stop_strings();
+  // A model's vocabulary may be larger than its tokenizer's, and the extra tokens have no text.
+  if (stops.empty() || token >= std::ssize(token_texts_)) return "";
+  return response.stop_finder.Append(token_texts_[token], stops);
+}
+
+void Engine::ReportAdditions(wire::StepReply& reply) {
+  for (auto& [sequence, response] : responses_) {
+    const wire::Completion& whole = response.completion;
+    if (!response.request->message.sampling().streams() || response.streamed == whole.tokens_size())
+      continue;
+    const int first = std::exchange(response.streamed, whole.tokens_size());
+    wire::Completion& addition = *reply.add_additions();
+    addition.set_request(whole.request());
+    addition.set_sample(whole.sample());
+    addition.mutable_tokens()->Add(whole.tokens().begin() + first, whole.tokens().end());
+    addition.mutable_logprobs()->Add(whole.logprobs().begin() + first, whole.logprobs().end());
+    addition.add_versions()->set_version(version_);
+    addition.mutable_versions(0)->set_tokens(addition.tokens_size());
+    if (!whole.reports().empty())
+      addition.mutable_reports()->Add(whole.reports().begin() + first, whole.reports().end());
+    if (first == 0) *addition.mutable_prompt_reports() = whole.prompt_reports();
+  }
 }
 
 }  // namespace rankherd

@@ -15,6 +15,7 @@
 #include "batch/work_sizes.h"
 #include "worker/memory/device.h"
 #include "worker/rollout/runner.h"
+#include "worker/rollout/token_reports.h"
 
 namespace rankherd {
 
@@ -55,6 +56,8 @@ class Engine {
     Request* request;
     wire::Completion completion = {};
     StopStringFinder stop_finder = {};
+    // The number of tokens that have been reported as additions.
+    int streamed = 0;
   };
 
   struct LaunchedPass {
@@ -62,6 +65,8 @@ class Engine {
     std::vector<int64_t> sequences;
     Pending collectives;
     Download drawn;
+    TokenReports reports;
+    std::optional<Download> probed;
   };
 
   // Returns the reason why the engine cannot serve `request`, or an empty string if it can.
@@ -79,6 +84,9 @@ class Engine {
   // Waits for a pass, and adds its tokens. `is_followed` says whether another has been launched.
   void Collect(LaunchedPass& pass, bool is_followed, wire::StepReply& reply);
   void AddToken(int64_t sequence, int32_t token, float logprob, wire::StepReply& reply);
+  // Gives the response's stop string finder one more token, and returns what it has found.
+  std::string_view FindStopString(Response& response, int32_t token) const;
+  void ReportAdditions(wire::StepReply& reply);
 
   const Weights& weights_;
   const DeviceMesh& mesh_;

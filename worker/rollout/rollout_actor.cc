@@ -2,6 +2,7 @@
 
 #include "batch/work_sizes.h"
 #include "common/status.h"
+#include "worker/checkpoint/adapters.h"
 #include "worker/checkpoint/load.h"
 #include "worker/memory/device.h"
 #include "worker/memory/memory_meter.h"
@@ -13,6 +14,18 @@ absl::Status RequireVersion(const Weights& weights, int64_t version) {
   if (weights.version == version) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       "weight version ", version, " is needed, and this rank holds ", weights.version));
+}
+
+absl::Status LoadOwnWeights(OffloadedWeights& own, const std::filesystem::path& folder,
+                            const wire::RolloutConfig& config) {
+  const OffloadedWeights::Lease weights = own.Fetch();
+  RH_TRY(LoadInto(*weights, folder));
+  wire::AdapterStart adapters;
+  adapters.set_folder(config.adapter_folder());
+  RH_TRY(InitializeAdapters(*weights, adapters));
+  weights->version = 0;
+  own.Seal();
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -41,7 +54,7 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
     }
     rollout->weights_ = rollout->policy_weights_ = source->SharedWeights();
   }
-  if (config.has_sync()) {
+  if (config.has_sync() || config.loads_weights()) {
     RH_ASSIGN(const auto folder, LocalModelFolder(config.model()));
     RH_ASSIGN(const ModelConfig model, ReadTrainedConfig(folder, config.model()));
     const auto options = at::TensorOptions(device).dtype(ComputeType(config.model()));
@@ -53,13 +66,14 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
       rollout->received_ = std::make_shared<OffloadedWeights>(Weights::Zeros(
           WeightLayout(model, Partition::OfWeights(mesh.shape), mesh.rank), options));
       // A weight sync carries only the weights that are trained.
-      RH_TRY(LoadFrozen(rollout->received_->weights(), folder));
+      RH_TRY(config.has_sync() ? LoadFrozen(rollout->received_->weights(), folder)
+                               : LoadOwnWeights(*rollout->received_, folder, config));
     }
     rollout->weights_ = rollout->received_;
-    rollout->sync_.emplace(context, config.sync(), model, options);
+    if (config.has_sync()) rollout->sync_.emplace(context, config.sync(), model, options);
   }
   if (rollout->weights_ == nullptr)
-    return absl::FailedPreconditionError("a rollout needs a colocated policy or a weight sync");
+    return absl::FailedPreconditionError("the rollout's config names no source of weights");
   rollout->engine_ =
       std::make_unique<Engine>(rollout->weights_->weights(), mesh,
                                EngineOptions{.cache_bytes = cache_bytes,

@@ -35,8 +35,8 @@ class RolloutActor final : public Actor {
   DeviceMesh mesh_;
   // The policy's weights, or null if the policy is not colocated in this worker.
   std::shared_ptr<OffloadedWeights> policy_weights_;
-  // The rollout's own copy of the weights, and the weight sync that fills it. Both are absent if
-  // the rollout uses the colocated policy's weights directly.
+  // The rollout's own copy of the weights, and the weight sync that fills it, unless it comes from
+  // files. Both are absent if the rollout uses the colocated policy's weights directly.
   std::shared_ptr<OffloadedWeights> received_;
   std::optional<WeightSync> sync_;
   // Whether `received_` has been used since its checksums were last compared.

@@ -178,16 +178,35 @@ at::Tensor ModelRunner::Forward(BlockFetcher& blocks, const at::Tensor& tokens,
   return decoder_.Head(blocks.Fetch(layout.head_block()), hidden.Sum(), ends);
 }
 
-at::Tensor ModelRunner::Sample(BlockFetcher& blocks, const at::Tensor& normed,
+at::Tensor ModelRunner::UnembeddingIn(BlockFetcher& blocks) const {
+  return blocks.Fetch(weights_.layout->unembedding_block()).Unembedding();
+}
+
+at::Tensor ModelRunner::Sample(const at::Tensor& unembedding, const at::Tensor& normed,
                                const at::Tensor& settings) const {
   ReportProgress();
-  const at::Tensor logits = decoder_.Logits(
-      normed, blocks.Fetch(weights_.layout->unembedding_block()).Unembedding(), /*temperature=*/1);
+  const at::Tensor logits = decoder_.Logits(normed, unembedding, /*temperature=*/1);
   const TraceSpan span("sample");
   return SampleVocabParallel(mesh_.tensor, logits, weights_.layout->config.vocab_size, settings);
 }
 
-at::Tensor ModelRunner::Run(std::span<const Span> spans, std::span<const Draw> draws) {
+at::Tensor ModelRunner::RunProbes(const at::Tensor& unembedding, const at::Tensor& normed,
+                                  const at::Tensor& tokens, int64_t top) const {
+  // A whole prompt's logits would take gigabytes.
+  constexpr int64_t kRowsAtOnce = 64;
+  std::vector<at::Tensor> parts;
+  for (int64_t first = 0; first < normed.size(0); first += kRowsAtOnce) {
+    ReportProgress();
+    const int64_t end = first + kRowsAtOnce;
+    parts.push_back(ProbeVocabParallel(
+        mesh_.tensor, decoder_.Logits(normed.slice(0, first, end), unembedding, /*temperature=*/1),
+        weights_.layout->config.vocab_size, tokens.slice(0, first, end), top));
+  }
+  return at::cat(parts);
+}
+
+ModelRunner::Outputs ModelRunner::Run(std::span<const Span> spans, std::span<const Draw> draws,
+                                      std::span<const Probe> probes, int64_t top) {
   std::vector<Span> rows;
   std::vector<Span> chunks;
   std::vector<int64_t> starts;
@@ -206,16 +225,25 @@ at::Tensor ModelRunner::Run(std::span<const Span> spans, std::span<const Draw> d
   // A pass that samples nothing still runs the head, whose weights other replicas may need.
   ends.resize(std::max<size_t>(1, ends.size()));
   settings.resize(ends.size());
-  at::Tensor drawn = (chunks.empty() ? Decode(rows, ends, settings)
-                                     : PrefillAndDecode(rows, chunks, ends, settings))
-                         .narrow(0, 0, std::ssize(draws));
-  if (uses_graphs_) last_drawn_.narrow(0, 0, drawn.size(0)).copy_(drawn.select(1, 0));
-  return drawn;
+  std::vector<int64_t> probed;
+  for (const Probe& probe : probes) {
+    ends.push_back(starts[probe.place.span] + probe.place.offset);
+    probed.push_back(probe.token);
+  }
+  Outputs outputs = chunks.empty() && probes.empty()
+                        ? Outputs{Decode(rows, ends, settings)}
+                        : PrefillAndDecode(rows, chunks, ends, settings, probed, top);
+  outputs.drawn = outputs.drawn.narrow(0, 0, std::ssize(draws));
+  if (uses_graphs_) last_drawn_.narrow(0, 0, std::ssize(draws)).copy_(outputs.drawn.select(1, 0));
+  return outputs;
 }
 
-at::Tensor ModelRunner::PrefillAndDecode(std::span<const Span> rows, std::span<const Span> chunks,
-                                         const std::vector<int64_t>& ends,
-                                         const std::vector<DrawSettings>& settings) const {
+ModelRunner::Outputs ModelRunner::PrefillAndDecode(std::span<const Span> rows,
+                                                   std::span<const Span> chunks,
+                                                   const std::vector<int64_t>& ends,
+                                                   const std::vector<DrawSettings>& settings,
+                                                   const std::vector<int64_t>& probed,
+                                                   int64_t top) const {
   const TraceSpan trace("prefill");
   const at::Device device = mesh_.device;
   PackedSpans packed;
@@ -239,15 +267,17 @@ at::Tensor ModelRunner::PrefillAndDecode(std::span<const Span> rows, std::span<c
   if (split > 0)
     paged.emplace(
         AttentionOver(TableOf(rows, split, /*padded=*/false).to(device, /*non_blocking=*/true)));
-  const ChunkAttention chunked(contexts, device);
+  std::optional<ChunkAttention> chunked;
+  if (!chunks.empty()) chunked.emplace(contexts, device);
   const auto attend = [&](int64_t layer, const ProjectedHeads& heads) {
     // Only prefill needs the device to report progress. In decoding, the host waits for each token
     // anyway.
     ReportProgressOn(device);
     const CachedLayer cache = cache_.Layer(layer);
     const auto [query, key, value] = heads.RotateAndStore(cache, slots).Unpaired();
+    if (!chunked) return paged->Attend(query, cache);
     at::Tensor prefilled =
-        chunked(cache, {query.slice(0, split), key.slice(0, split), value.slice(0, split)});
+        (*chunked)(cache, {query.slice(0, split), key.slice(0, split), value.slice(0, split)});
     return paged ? at::cat({paged->Attend(query.slice(0, 0, split), cache), prefilled}) : prefilled;
   };
   ImageFeatures features(weights_, mesh_, packed.batch(), packed.batch());
@@ -256,7 +286,15 @@ at::Tensor ModelRunner::PrefillAndDecode(std::span<const Span> rows, std::span<c
   const at::Tensor normed =
       Forward(*blocks, ToIndex(packed.batch().tokens(), device), packed.Positions(device), images,
               ToIndex(ends, device), attend);
-  return Sample(*blocks, normed, ToSettingsTensor(settings).to(device, /*non_blocking=*/true));
+  const at::Tensor unembedding = UnembeddingIn(*blocks);
+  const int64_t draws = std::ssize(settings);
+  const at::Tensor drawn = Sample(unembedding, normed.slice(0, 0, draws),
+                                  ToSettingsTensor(settings).to(device, /*non_blocking=*/true));
+  if (probed.empty()) return {drawn};
+  const at::Tensor given = ToIndex(probed, device);
+  const at::Tensor own = drawn.select(1, 0).to(at::kLong).index_select(0, (~given).clamp_min_(0));
+  return {drawn,
+          RunProbes(unembedding, normed.slice(0, draws), at::where(given < 0, own, given), top)};
 }
 
 at::Tensor ModelRunner::TableOf(std::span<const Span> rows, int64_t height, bool padded) const {
@@ -293,7 +331,7 @@ at::Tensor ModelRunner::DecodeAndSample(BlockFetcher& blocks, at::TensorList inp
   };
   const at::Tensor normed =
       Forward(blocks, tokens, inputs[0].narrow(0, 1, 1), /*images=*/nullptr, inputs[2], attend);
-  return Sample(blocks, normed, inputs[3]);
+  return Sample(UnembeddingIn(blocks), normed, inputs[3]);
 }
 
 void ModelRunner::DropStaleGraphs() {

@@ -45,6 +45,21 @@ class ModelRunner {
     DrawSettings settings;
   };
 
+  // A Probe asks for the log-prob of `token` under the logits at `place`. A negative token is the
+  // complement of the index of one of the pass's draws.
+  struct Probe {
+    DecodeScheduler::Output place;
+    int64_t token;
+  };
+
+  // Both tensors are f64 on the device, and are valid until the next pass.
+  struct Outputs {
+    // Each draw's token and log-prob, as [draws, 2].
+    at::Tensor drawn;
+    // The result of ProbeVocabParallel(). It is undefined if the pass has no probe.
+    at::Tensor probed = {};
+  };
+
   // `graphs` asks for CUDA graphs in the passes that only decode. If they cannot be used, the
   // runner logs why, and launches each kernel itself.
   ModelRunner(const Weights& weights, const DeviceMesh& mesh, const DecodeScheduler::Limits& limits,
@@ -54,9 +69,10 @@ class ModelRunner {
 
   bool uses_graphs() const { return uses_graphs_; }
 
-  // Enqueues a pass that computes `spans`. Returns each draw's token and log-prob, as [draws, 2] in
-  // f64 on the device. The result is valid until the next call.
-  at::Tensor Run(std::span<const Span> spans, std::span<const Draw> draws);
+  // Enqueues a pass that computes `spans`. Each probe also finds the `top` most likely tokens, and
+  // a pass with probes uses no graph.
+  Outputs Run(std::span<const Span> spans, std::span<const Draw> draws,
+              std::span<const Probe> probes, int64_t top);
 
   // Frees the KV cache. The weights may move in memory until the next pass.
   void Release();
@@ -77,15 +93,20 @@ class ModelRunner {
   at::Tensor Forward(BlockFetcher& blocks, const at::Tensor& tokens, const at::Tensor& positions,
                      const ImageFeatures* images, const at::Tensor& ends,
                      AttendInLayer attend) const;
-  at::Tensor Sample(BlockFetcher& blocks, const at::Tensor& normed,
+  at::Tensor UnembeddingIn(BlockFetcher& blocks) const;
+  at::Tensor Sample(const at::Tensor& unembedding, const at::Tensor& normed,
                     const at::Tensor& settings) const;
+  at::Tensor RunProbes(const at::Tensor& unembedding, const at::Tensor& normed,
+                       const at::Tensor& tokens, int64_t top) const;
 
-  // Both sample from the tokens at `ends`. A pass has its rows first, and then its chunks.
+  // Both compute the logits of the tokens at `ends`. A pass has its rows first, and then its
+  // chunks. `ends` has one entry for each of `settings`, and then one for each of `probed`.
   at::Tensor Decode(std::span<const Span> rows, std::vector<int64_t> ends,
                     std::vector<DrawSettings> settings);
-  at::Tensor PrefillAndDecode(std::span<const Span> rows, std::span<const Span> chunks,
-                              const std::vector<int64_t>& ends,
-                              const std::vector<DrawSettings>& settings) const;
+  Outputs PrefillAndDecode(std::span<const Span> rows, std::span<const Span> chunks,
+                           const std::vector<int64_t>& ends,
+                           const std::vector<DrawSettings>& settings,
+                           const std::vector<int64_t>& probed, int64_t top) const;
 
   // Returns the pages and lengths of a page table on the host, as [2, height, width]. Rows beyond
   // `rows` only pad the batch. If `padded` is set, the width is that of a graph.

@@ -23,4 +23,18 @@ at::Tensor SampleVocabParallel(const ProcessGroup& ranks, const at::Tensor& logi
   return ranks.AllGather(found, "tokens").narrow(0, 0, rows);
 }
 
+at::Tensor ProbeVocabParallel(const ProcessGroup& ranks, const at::Tensor& logits,
+                              int64_t vocab_size, const at::Tensor& tokens, int64_t top) {
+  const at::Tensor logprobs = ranks.AllGather(logits, "probed_logits")
+                                  .view({ranks.size(), logits.size(0), -1})
+                                  .transpose(0, 1)
+                                  .flatten(1)
+                                  .narrow(1, 0, vocab_size)
+                                  .log_softmax(1);
+  const auto [best, likeliest] = logprobs.topk(top, 1);
+  return at::cat({logprobs.gather(1, tokens.unsqueeze(1)).to(at::kDouble),
+                  likeliest.to(at::kDouble), best.to(at::kDouble)},
+                 1);
+}
+
 }  // namespace rankherd

@@ -42,6 +42,11 @@ function drawHeadline({name, state, facts, now, step, steps, left}) {
   ];
 }
 
+function drawPart({text, sampled}) {
+  const title = sampled ? 'sampled by the policy, and trained on' : 'only read by the policy';
+  return h(sampled ? 'div.sampled' : 'div.read', {title}, text.trim());
+}
+
 function drawSamples({samples, step}) {
   const groups = Map.groupBy(samples, (sample) => sample.prompt);
   const beats = (reward, others) => others.some((other) => reward > other.reward);
@@ -49,9 +54,9 @@ function drawSamples({samples, step}) {
     heading('Sampled completions', `step ${step}`),
     h('div.samples', [...groups].map(([prompt, responses]) => h('div.sample',
       h('div.prompt', h('div', prompt)),
-      responses.map(({response, reward}) => h('div.response',
+      responses.map(({response, reward, parts}) => h('div.response',
         reward !== undefined && h(`span.score${beats(reward, responses) ? '.best' : ''}`, {title: 'reward'}, number(reward)),
-        h('div', response || h('span.dim', '(empty)'))))))),
+        h('div', parts.length > 0 ? parts.map(drawPart) : response || h('span.dim', '(empty)'))))))),
   ];
 }
 

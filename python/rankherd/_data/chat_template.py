@@ -119,12 +119,17 @@ class ChatTemplate:
 
     @classmethod
     def of_job(cls, tokenizer: Tokenizer, data: dict[str, Any]) -> "ChatTemplate":
-        """Returns the template that the job's `data` section asks for."""
+        """Returns the template that the job's `data` section asks for.
+
+        The section may also have `tools`, the JSON of the tools that the template is to show.
+        """
         file = None if data["chat_template"] in ("auto", "none") else Path(data["chat_template"])
         arguments, now = (
             json.loads(data["chat_template_kwargs"]),
             datetime.fromisoformat(data["date"]),
         )
+        if "tools" in data:
+            arguments["tools"] = json.loads(data["tools"])
         return cls(tokenizer, file, arguments, now, data.get("system_prompt"))
 
     def own_source(self) -> str | None:

@@ -179,8 +179,8 @@ def _further_turns(fields: dict[str, Any]) -> str | None:
 def check_single_turn(row: Row) -> None:
     if found := _further_turns(row.fields):
         raise InputError(
-            f"{row.place}: the row has verl's {found}, and rankherd has neither tools nor further "
-            f"turns; set its agent_name to {_VERL_ONE_TURN} to train on it as one turn"
+            f"{row.place}: the row has verl's {found}, and the job has no `episode`; name the "
+            f"tools there, or set its agent_name to {_VERL_ONE_TURN} to train on it as one turn"
         )
 
 

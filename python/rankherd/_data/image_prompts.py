@@ -63,7 +63,9 @@ class ImagePrompts:
         decoded = [image.decode() for image in self._images(row, sources)]
         return [grid for grid, _ in decoded], [base64.b64encode(p).decode() for _, p in decoded]
 
-    def expand(self, row: Row, tokens: list[int], grids: list[Grid]) -> tuple[list[int], list[int]]:
+    def expand(
+        self, place: str, tokens: list[int], grids: list[Grid]
+    ) -> tuple[list[int], list[int]]:
         """Repeats each image token once for every cell of its image's grid.
 
         Returns the new tokens, and the index at which each image starts in them.
@@ -71,21 +73,22 @@ class ImagePrompts:
         places = [i for i, token in enumerate(tokens) if token == self._vision.image_token]
         if len(places) != len(grids):
             raise InputError(
-                f"{row.place}: the row has {len(grids)} image(s), and its prompt has a place for "
+                f"{place}: the row has {len(grids)} image(s), and its prompt has a place for "
                 f"{len(places)}; mark each with {IMAGE_MARK}, or none"
             )
         expanded: list[int] = []
         starts, done = [], 0
-        for place, grid in zip(places, grids, strict=True):
-            expanded += tokens[done:place]
+        for index, grid in zip(places, grids, strict=True):
+            expanded += tokens[done:index]
             starts.append(len(expanded))
             expanded += [self._vision.image_token] * (grid.rows * grid.columns)
-            done = place + 1
+            done = index + 1
         return expanded + tokens[done:], starts
 
     def _images(self, row: Row, sources: list[Any]) -> list[RowImage]:
         return [
-            RowImage(row, i, source, self._vision, self._locate) for i, source in enumerate(sources)
+            RowImage(f"{row.place}: image {i + 1}", source, self._vision, row, self._locate)
+            for i, source in enumerate(sources)
         ]
 
     def _marked(self, messages: Messages, count: int) -> Messages:

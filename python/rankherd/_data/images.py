@@ -93,20 +93,21 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 class RowImage:
-    """A RowImage is one image of a data row.
+    """A RowImage is one image of a data row, or of a message, in which case `row` is None.
 
-    `source` is the value from the data: bytes, a path, a data: URL, or a dict that holds one.
+    `source` is the value from the data: bytes, a path, a data: URL, or a dict that holds one. A
+    message comes from another process, and may not name a file.
     """
 
     def __init__(
         self,
-        row: Row,
-        index: int,
+        place: str,
         source: Any,
         vision: Vision,
+        row: Row | None = None,
         locate: Callable[[Path], Path] = pinned,
     ) -> None:
-        self._place = f"{row.place}: image {index + 1}"
+        self._place = place
         self._vision = _with_image_limits(vision, source) if isinstance(source, dict) else vision
         while isinstance(source, dict):
             source = next((source[key] for key in _SOURCE_KEYS if source.get(key)), None)
@@ -130,12 +131,14 @@ class RowImage:
         size = (grid.columns * self._vision.token_side, grid.rows * self._vision.token_side)
         return grid, upright.resize(size, Image.Resampling.BICUBIC).tobytes()
 
-    def _parse(self, text: str, row: Row) -> Path | bytes:
+    def _parse(self, text: str, row: Row | None) -> Path | bytes:
         if text.startswith("data:"):
             try:
                 return base64.b64decode(text.partition(",")[2])
             except (binascii.Error, ValueError) as error:
                 raise InputError(f"{self._place} is not valid base64: {error}") from error
+        if row is None:
+            raise InputError(f"{self._place} must be a data: URL, as in data:image/png;base64,...")
         if text.startswith(("http://", "https://")):
             raise InputError(f"{self._place} is a URL; download it, and give its path or its bytes")
         if _BASE64.fullmatch(text):

@@ -38,7 +38,7 @@ class Limits(NamedTuple):
     prompt_positions: int
     """The model's context length minus rollout.max_new_tokens."""
     single_turn: bool = True
-    """This is False if the job has its own driver, which may run multi-turn conversations."""
+    """This is False if the job has episodes, or its own driver, which may run conversations."""
 
 
 class _Encoded(NamedTuple):
@@ -231,7 +231,7 @@ class PromptSet:
                 f"and the model has only {self._limits.vocab_size}"
             )
         if self._images:
-            return _Encoded(*self._images.expand(row, tokens, grids))
+            return _Encoded(*self._images.expand(row.place, tokens, grids))
         return _Encoded(tokens, [])
 
     def _text_of(self, row: Row, prompt: str | Messages) -> tuple[str, bool]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -168,19 +169,30 @@ class Tokenizer:
     def decode(self, sequences: list[list[int]]) -> list[str]:
         return list(self._backend.decode_batch(sequences, skip_special_tokens=True))
 
-    def token_texts(self) -> list[bytes]:
-        """Returns the UTF-8 bytes that each token adds to a text, including special tokens."""
-        count = max(self._backend.get_vocab().values()) + 1
+    def special_ids(self) -> set[int]:
+        added = self._backend.get_added_tokens_decoder()
+        return {number for number, token in added.items() if token.special}
+
+    def has_setting(self, name: str) -> bool:
+        return bool(self._settings.get(name))
+
+    def token_texts(self, tokens: Sequence[int] | None = None) -> list[bytes]:
+        """Returns the UTF-8 bytes that each token adds to a text, including special tokens.
+
+        By default it does so for the whole vocabulary.
+        """
+        if tokens is None:
+            tokens = range(max(self._backend.get_vocab().values()) + 1)
         # A decoder may drop the space at the start of a text, so each token follows another one.
         before = self.encode("a", templated=True)[-1:]
         skipped = len(self._backend.decode(before, skip_special_tokens=False))
-        pairs = [[*before, token] for token in range(count)]
+        pairs = [[*before, token] for token in tokens]
         texts = self._backend.decode_batch(pairs, skip_special_tokens=False)
         return [
             _bytes_of(self._backend.id_to_token(token))
             if "\N{REPLACEMENT CHARACTER}" in text
             else text[skipped:].encode()
-            for token, text in enumerate(texts)
+            for token, text in zip(tokens, texts, strict=True)
         ]
 
     def stop_tokens(self) -> list[int]:

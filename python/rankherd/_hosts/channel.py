@@ -8,17 +8,18 @@ This module needs only the standard library.
 import faulthandler
 import json
 import os
+import resource
 import signal
 import socket
 import struct
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+LENGTH = struct.Struct("<I")
 _LINK_FD = 3
 _STACK_FD = 4
-_LENGTH = struct.Struct("<I")
 _OUR_FOLDER = Path(__file__).resolve().parents[2]
 _LIBRARY = os.path.dirname(os.__file__)
 
@@ -29,6 +30,10 @@ class InputError(Exception):
 
 def is_own_file(path: str) -> bool:
     return _OUR_FOLDER in Path(path).resolve().parents
+
+
+def is_users_file(path: str) -> bool:
+    return not (path.startswith(("<", _LIBRARY)) or "-packages/" in path or is_own_file(path))
 
 
 def users_traceback(error: BaseException) -> str:
@@ -42,10 +47,9 @@ def users_traceback(error: BaseException) -> str:
 def summary_of(error: BaseException) -> str:
     """Returns one line with the exception and the innermost line of the user's that led to it."""
     summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:1500].removesuffix(":")
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        path = frame.filename
-        if not (path.startswith(("<", _LIBRARY)) or "-packages/" in path or is_own_file(path)):
-            return f"{summary} ({Path(path).name}:{frame.lineno})"
+    for step in reversed(traceback.extract_tb(error.__traceback__)):
+        if is_users_file(step.filename):
+            return f"{summary} ({Path(step.filename).name}:{step.lineno})"
     return summary
 
 
@@ -73,16 +77,37 @@ def _ignore_stop_signals() -> None:
     os.register_at_fork(after_in_child=lambda: handle_with(signal.SIG_DFL))
 
 
+def connect(link: int = _LINK_FD, stacks: int = _STACK_FD) -> socket.socket:
+    """Returns the socket to the parent, and lets the parent see this process's stack traces."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when this process ends.
+    _ignore_stop_signals()
+    os.set_inheritable(link, False)
+    os.set_inheritable(stacks, False)
+    faulthandler.enable(stacks, all_threads=False)
+    faulthandler.register(signal.SIGUSR2, stacks, all_threads=False, chain=True)
+    faulthandler.register(signal.SIGURG, stacks, all_threads=False)
+    return socket.socket(fileno=link)
+
+
+def frame(message: Mapping[str, Any]) -> bytes:
+    data = json.dumps(message, ensure_ascii=False).encode(errors="replace")
+    return LENGTH.pack(len(data)) + data
+
+
+def read_frames(stream: IO[bytes]) -> Iterator[Any]:
+    while header := stream.read(LENGTH.size):
+        yield json.loads(stream.read(*LENGTH.unpack(header)))
+
+
+def allow_many_files() -> None:
+    """Raises the limit on open files, since each of thousands of episodes may hold a socket."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 class Channel:
     def __init__(self) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when this process ends.
-        _ignore_stop_signals()
-        os.set_inheritable(_LINK_FD, False)
-        os.set_inheritable(_STACK_FD, False)
-        faulthandler.enable(_STACK_FD, all_threads=False)
-        faulthandler.register(signal.SIGUSR2, _STACK_FD, all_threads=False, chain=True)
-        faulthandler.register(signal.SIGURG, _STACK_FD, all_threads=False)
-        self._stream = socket.socket(fileno=_LINK_FD).makefile("rwb")
+        self._socket = connect()
 
     def progress(self, line: str) -> None:
         self._send({"progress": line})
@@ -97,8 +122,7 @@ class Channel:
             os._exit(1)
 
     def _answer_all(self, operations: Mapping[str, Callable[..., Any]]) -> None:
-        while header := self._stream.read(_LENGTH.size):
-            request = json.loads(self._stream.read(*_LENGTH.unpack(header)))
+        for request in read_frames(self._socket.makefile("rb")):
             try:
                 reply = {"result": operations[request["operation"]](**request["arguments"])}
             except InputError as error:
@@ -108,6 +132,4 @@ class Channel:
             self._send(reply)
 
     def _send(self, message: Mapping[str, Any]) -> None:
-        data = json.dumps(message, ensure_ascii=False).encode(errors="replace")
-        self._stream.write(_LENGTH.pack(len(data)) + data)
-        self._stream.flush()
+        self._socket.sendall(frame(message))

@@ -1,6 +1,7 @@
 """This module imports a user's function, such as a reward. It needs only the standard library."""
 
 import ast
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -63,9 +64,8 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def import_function(target: str) -> Callable[..., Any]:
-    """Imports `target`, which is FILE.py:FUNCTION with an absolute path, or MODULE:FUNCTION."""
-    source, _, name = target.rpartition(":")
+@functools.cache
+def _import_source(source: str) -> ModuleType:
     is_file = source.startswith("/")
     # Installed packages come first, so that every import that works in verl means the same here.
     # rankherd's folder comes last, so that its helper.py cannot shadow one beside the function.
@@ -74,10 +74,24 @@ def import_function(target: str) -> Callable[..., Any]:
     sys.path[:] = [*installed, *neighbours, str(_OUR_FOLDER)]
     pin_imports()
     write_through(Path(source))
-    module = _import_file(Path(source)) if is_file else importlib.import_module(source)
-    function: Callable[..., Any] | None = getattr(module, name, None)
+    return _import_file(Path(source)) if is_file else importlib.import_module(source)
+
+
+def import_value(target: str) -> Any:
+    """Returns what `target` names, or None. A file is imported once, for all of its names.
+
+    `target` is FILE.py:NAME with an absolute path, or MODULE:NAME.
+    """
+    source, _, name = target.rpartition(":")
+    return getattr(_import_source(source), name, None)
+
+
+def import_function(target: str) -> Callable[..., Any]:
+    source, _, name = target.rpartition(":")
+    function: Callable[..., Any] | None = import_value(target)
     if not callable(function):
-        defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        members = vars(_import_source(source))
+        defined = [key for key, value in members.items() if inspect.isfunction(value)]
         raise InputError(
             f"{source} has no function '{name}'; it has {', '.join(defined) or 'none'}"
         )

@@ -2,15 +2,17 @@
 
 import asyncio
 import functools
+import hashlib
 import inspect
 import itertools
+import json
 import math
 from typing import Any
 
 from rankherd._hosts.channel import InputError, describe
 from rankherd._hosts.function_import import import_function
-from rankherd._hosts.reward_arguments import Progress, PromptGroup
-from rankherd._hosts.reward_forms import form_of
+from rankherd._hosts.reward_arguments import PromptGroup
+from rankherd._hosts.reward_forms import form_of, reads_environments
 
 Grade = dict[str, Any]
 """The result for one response, in the form that worker/reward/python_reward.cc reads."""
@@ -18,7 +20,7 @@ Grade = dict[str, Any]
 _MAX_EXTRAS = 64
 
 
-def _to_score(result: Any) -> float | None:
+def to_score(result: Any) -> float | None:
     if result is None:
         return None
     if not hasattr(result, "__float__"):
@@ -33,7 +35,7 @@ def _numbers_among(extras: dict[Any, Any]) -> dict[str, float]:
     numbers = {}
     for key, value in extras.items():
         try:
-            number = None if isinstance(value, str) else _to_score(value)
+            number = None if isinstance(value, str) else to_score(value)
         # An extra value that is not one number, such as a tensor with several elements, is skipped.
         except (TypeError, ValueError, OverflowError, RuntimeError):
             continue
@@ -62,6 +64,9 @@ class RewardFunction:
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.takes_groups = self._form.returns_list
         self.columns_needed = self._form.columns_needed
+        self.reads_environments = self.takes_groups and reads_environments(self._function)
+        self.key = hashlib.sha256(json.dumps([target, kwargs]).encode()).hexdigest()[:16]
+        """The name under which an episode carries this reward's grade, if it has been given one."""
         self._running: dict[asyncio.Task[list[Grade]], str] = {}
 
     @functools.cached_property
@@ -79,12 +84,7 @@ class RewardFunction:
         A plain function gets one call, which ends here. The calls of an async function may end in
         a later request, because this waits at most `patience` seconds for one of them.
         """
-        groups = {
-            key: PromptGroup(
-                call["context"], call["texts"], call["tokens"], Progress(**call["progress"])
-            )
-            for key, call in calls.items()
-        }
+        groups = {key: PromptGroup.of_call(call) for key, call in calls.items()}
         if not self.is_async:
             return {key: self._call(group) for key, group in groups.items()}
         for key, group in groups.items():
@@ -94,16 +94,29 @@ class RewardFunction:
         keys = {task: self._running.pop(task) for task in ended}
         return {key: task.result() for task, key in keys.items()}
 
+    def start(self, group: PromptGroup) -> Any:
+        """Calls the function. Its result, once it has been awaited, is for grades()."""
+        return self._form.call(self._function, group)
+
+    def _given(self, group: PromptGroup) -> list[Grade] | None:
+        """A reward that reads the environments has already run in the process that holds them."""
+        if not self.reads_environments or not all(group.episodes):
+            return None
+        grades = [json.loads(episode)["grades"].get(self.key) for episode in group.episodes]
+        return grades if all(grades) else None
+
     def _call(self, group: PromptGroup) -> list[Grade]:
-        result = self._form.call(self._function, group)
+        if given := self._given(group):
+            return given
+        result = self.start(group)
         if inspect.isawaitable(result):  # A plain decorator can hide that the function is async.
             result = self._loop.run_until_complete(result)
-        return self._grades(result, group)
+        return self.grades(result, group)
 
     async def _await(self, group: PromptGroup, timeout: float) -> list[Grade]:
         async def attempt() -> list[Grade]:
             try:
-                return self._grades(await self._form.call(self._function, group), group)
+                return self._given(group) or self.grades(await self.start(group), group)
             except (Exception, SystemExit) as error:
                 return [describe(error)] * len(group.texts)
 
@@ -113,7 +126,7 @@ class RewardFunction:
             late = isinstance(error, asyncio.TimeoutError)
             return [{**describe(error), "late": late}] * len(group.texts)
 
-    def _grades(self, returned: Any, group: PromptGroup) -> list[Grade]:
+    def grades(self, returned: Any, group: PromptGroup) -> list[Grade]:
         if not self._form.returns_list:
             return [self._grade(returned, group)]
         count = len(group.texts)
@@ -131,7 +144,7 @@ class RewardFunction:
             extras.update(result)
             result = extras.pop("score")
         grade: Grade = {"extras": _numbers_among(extras)}
-        score = _to_score(result)
+        score = to_score(result)
         # In TRL, a score of None means that this reward does not apply, and the other rewards still
         # count. The grade of a list-returning reward then has no "score" key.
         if score is not None or not self._form.returns_list:

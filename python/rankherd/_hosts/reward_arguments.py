@@ -33,12 +33,26 @@ class PromptGroup:
     texts: list[str]
     tokens: list[list[int]]
     progress: Progress
+    episodes: list[str]
+    """Each response's JSON from _conversations/outcomes.py, or "" if it is not an episode."""
+    environments: list[Any] | None = None
     logged: dict[str, list[Any]] = field(default_factory=dict)
     """The values that the reward has passed to log_metric, keyed by the metric's name."""
 
+    @classmethod
+    def of_call(cls, call: dict[str, Any]) -> "PromptGroup":
+        progress = Progress(**call["progress"])
+        return cls(call["context"], call["texts"], call["tokens"], progress, call["episodes"])
+
     def rows(self) -> list[dict[str, Any]]:
-        """Returns a copy of the row for each response, since a reward may change what it gets."""
-        return [json.loads(self.context) for _ in self.texts]
+        """Returns a copy of the row for each response, since a reward may change what it gets.
+
+        The row of an episode has that under "episode".
+        """
+        return [
+            json.loads(self.context) | {"episode": json.loads(episode) if episode else None}
+            for episode in self.episodes
+        ]
 
 
 class NumberText(str):
@@ -64,6 +78,11 @@ def verl_arguments(row: dict[str, Any], response: str) -> dict[str, Any]:
     arguments = {name: row.get(name) for name in VERL_NAMES} | {"solution_str": response}
     if (written := row.get("answer_as_written")) is not None:
         arguments["ground_truth"] = NumberText(written)
+    if episode := row["episode"]:
+        arguments["solution_str"] = episode["text"]
+        if isinstance(info := arguments["extra_info"], dict):
+            messages = episode["opening"] + episode["completion"]
+            info.update(messages=messages, num_turns=episode["verl_turns"])
     return arguments
 
 
@@ -87,13 +106,21 @@ def _trainer_state(progress: Progress) -> SimpleNamespace:
 def trl_arguments(group: PromptGroup) -> dict[str, Any]:
     rows = group.rows()
     is_text = isinstance(rows[0]["prompt"], str)
+
+    def completion(row: dict[str, Any], text: str) -> Any:
+        if row["episode"]:
+            return row["episode"]["completion"]
+        return text if is_text else [{"role": "assistant", "content": text}]
+
     return {
         **{name: [row["columns"][name] for row in rows] for name in rows[0]["columns"]},
-        "prompts": [row["prompt"] for row in rows],
-        "completions": [
-            text if is_text else [{"role": "assistant", "content": text}] for text in group.texts
+        **({} if group.environments is None else {"environments": group.environments}),
+        "prompts": [row["episode"]["opening"] if row["episode"] else row["prompt"] for row in rows],
+        "completions": list(map(completion, rows, group.texts)),
+        "completion_ids": [
+            row["episode"]["ids"] if row["episode"] else tokens
+            for row, tokens in zip(rows, group.tokens, strict=True)
         ],
-        "completion_ids": group.tokens,
         "trainer_state": _trainer_state(group.progress),
         "log_metric": lambda name, value: group.logged.setdefault(name, []).append(value),
         "log_extra": lambda column, values: None,

@@ -18,14 +18,14 @@ from rankherd._hosts.reward_arguments import (
     verl_batch_arguments,
 )
 
-_TRL_NAMES = ("prompts", "completions", "completion_ids")
+_TRL_NAMES = ("prompts", "completions", "completion_ids", "environments")
 _ANSWER_NAMES = ("ground_truth", "gt", "gold", "label", "target", "reference", "expected")
 _ANSWER_WORDS = {*_ANSWER_NAMES, "truth", "true", "correct", "right", "ref", "golden", "oracle"}
 _RESPONSE_WORDS = ("response", "completion", "output", "pred", "text", "solution_str")
 _OTHER_WORDS = ("prompt", "question", "query", "problem", "context", "source", "info")
 # This dummy group is never passed to a reward. It serves to find the arguments that a form provides
 # even if the data has no columns.
-_BARE_GROUP = PromptGroup('{"prompt": "", "columns": {}}', [""], [[]], Progress())
+_BARE_GROUP = PromptGroup('{"prompt": "", "columns": {}}', [""], [[]], Progress(), [""], [])
 
 
 class Form(Protocol):
@@ -131,6 +131,14 @@ def _reads(function: functools.partial[Any], parameter: str) -> bool:
     operands = [step.argval for step in dis.get_instructions(code)] if code else []
     # An operand may be a tuple, because one instruction can load two variables.
     return any(parameter in (names if isinstance(names, tuple) else [names]) for names in operands)
+
+
+def reads_environments(function: functools.partial[Any]) -> bool:
+    """Returns whether a reward declares `environments`, or looks it up among its `**kwargs`."""
+    declared = inspect.signature(function).parameters
+    return "environments" in declared or (
+        _reads(function, "environments") and any(p.kind == p.VAR_KEYWORD for p in declared.values())
+    )
 
 
 def form_of(function: functools.partial[Any], target: str) -> Form:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rankherd.samples import Completion, Floats, Prompt, PromptImage, Score, Sequence
+from rankherd.samples import Completion, Episode, Floats, Prompt, PromptImage, Score, Sequence
 
 _PER_TOKEN = [field.name for field in fields(Sequence)][2:]
 
@@ -26,9 +26,27 @@ def prompts_of(records: list[dict[str, Any]]) -> list[Prompt]:
     return [Prompt(**_with_text(record, "answer", "source", "context_json")) for record in records]
 
 
+def _episode_of(record: dict[str, Any]) -> Episode:
+    record["sequences"] = [
+        Sequence(
+            Prompt(
+                own["prefix"]["tokens"],
+                images=[PromptImage(**image) for image in own["prefix"]["images"]],
+            ),
+            own["tokens"],
+            mask=own["mask"],
+            rollout_logprobs=np.array(own["rollout_logprobs"], np.float32),
+        )
+        for own in record["sequences"]
+    ]
+    texts = ("messages_json", "reply", "context_json", "reward_name", "failure")
+    return Episode(**_with_text(record, *texts))
+
+
 def completions_of(records: list[dict[str, Any]]) -> list[Completion]:
     for record in records:
         record["logprobs"] = np.array(record["logprobs"], np.float32)
+        record["episode"] = record["episode"] and _episode_of(record["episode"])
     return [Completion(**_with_text(record, "stop_string")) for record in records]
 
 

@@ -2,12 +2,27 @@
 
 from typing import Any
 
-from rankherd.samples import Completion, Prompt, Score
+import numpy as np
+
+from rankherd.samples import Completion, Episode, Prompt, Score
 
 _SHOWN_PROMPTS = 2
 _SHOWN_PROMPT_TOKENS = 512
 # A validation's requests get other seeds than those of the step before it.
 FIRST_VALIDATION_ROUND = 1 << 20
+
+
+def _episode_fields(episode: Episode | None) -> dict[str, Any]:
+    if episode is None:
+        return {}
+    sequences = [
+        {"prompt_ids": own.prefix.tokens, "response_ids": own.tokens}
+        | {"response_mask": np.asarray(own.mask, int).tolist()}
+        for own in episode.sequences
+        if isinstance(own.prefix, Prompt)
+    ]
+    further = {"further_sequences": sequences[1:]} if sequences[1:] else {}
+    return {"messages": episode.messages, **(sequences[0] if sequences else {}), **further}
 
 
 class Step:
@@ -48,6 +63,7 @@ class Step:
                         "reward": score.total if score.scored else None,
                         "weight_version": completion.weight_version,
                     }
+                    | _episode_fields(completion.episode)
                 )
 
     def report(self) -> dict[str, Any]:

@@ -1,0 +1,23 @@
+// This file declares the interface of the conversation actor, for its callers and its
+// implementation.
+#pragma once
+
+#include <string_view>
+
+#include "rankherd/method.h"
+#include "rankherd/wire/conversation.pb.h"
+
+namespace rankherd::builtin {
+
+// The actor relays messages between a driver and the conversation host. The host outlives the
+// driver, so that episodes and HTTP requests go on after a recovery.
+struct Conversation {
+  static constexpr std::string_view kType = "conversation";
+  using Config = wire::ConversationConfig;
+
+  static constexpr Method<Conversation, wire::HostMessages, wire::Nothing> kSend{"send"};
+  // The reply is deferred until the host has a message. Only one such call may be open.
+  static constexpr Method<Conversation, wire::Nothing, wire::HostMessages> kReceive{"converse"};
+};
+
+}  // namespace rankherd::builtin

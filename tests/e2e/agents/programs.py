@@ -1,0 +1,100 @@
+"""Agent programs for the model in tests/fixtures/agent. Most use only the standard library."""
+
+import json
+import time
+import urllib.error
+import urllib.request
+
+KEYS = []
+
+
+def post(base_url, api_key, path="chat/completions", **body):
+    headers = {"Authorization": f"Bearer {api_key}"}
+    request = urllib.request.Request(f"{base_url}/{path}", json.dumps(body).encode(), headers)
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)["choices"][0]
+
+
+def say(base_url, api_key, messages, text):
+    messages.append({"role": "user", "content": text})
+    messages.append(post(base_url, api_key, messages=messages)["message"])
+    return messages[-1]["content"]
+
+
+def converse(row, base_url, api_key):
+    messages = []
+    return sum(len(say(base_url, api_key, messages, text)) for text in (row["prompt"], "Bye."))
+
+
+def forget(row, base_url, api_key):
+    return sum(len(say(base_url, api_key, [], row["prompt"])) for _ in range(2))
+
+
+def continue_text(row, base_url, api_key):
+    text = "<|im_start|>system\nBe brief.<|im_end|>\n"
+    for question in (row["prompt"], "Bye."):
+        text += f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+        text += post(base_url, api_key, "completions", prompt=text, max_tokens=50)["text"]
+        text += "<|im_end|>\n"
+    return len(text)
+
+
+def never_stop(row, base_url, api_key):
+    while True:
+        say(base_url, api_key, [], row["prompt"])
+
+
+def stop_when_told(row, base_url, api_key):
+    turns = 0
+    while say(base_url, api_key, [], row["prompt"]):
+        turns += 1
+    return turns
+
+
+def borrow_a_key(row, base_url, api_key):
+    """Returns the number of earlier episodes' keys, all of which must have stopped working."""
+    for key in [*KEYS, "a-token-for-tests"]:
+        try:
+            say(base_url, key, [], row["prompt"])
+        except urllib.error.HTTPError as error:
+            assert error.code == 401
+        else:
+            raise AssertionError("the key works")
+    say(base_url, api_key, [], row["prompt"])
+    KEYS.append(api_key)
+    return len(KEYS) - 1
+
+
+def hang(row, base_url, api_key):
+    say(base_url, api_key, [], row["prompt"])
+    time.sleep(1000)
+
+
+def fail(row, base_url, api_key):
+    say(base_url, api_key, [], row["prompt"])
+    return row["absent"]
+
+
+def ask_nothing(row, base_url, api_key):
+    return 1
+
+
+async def use_openai_agents(row, base_url, api_key):
+    import agents
+    import openai
+
+    agents.set_tracing_disabled(True)
+
+    @agents.function_tool
+    def multiply(a: int, b: int) -> int:
+        """Multiplies."""
+        return a * b
+
+    async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key, max_retries=0) as client:
+        model = agents.OpenAIChatCompletionsModel("any", client)
+        agent = agents.Agent("calculator", instructions="Be brief.", model=model, tools=[multiply])
+        result = agents.Runner.run_streamed(agent, row["prompt"])
+        async for _ in result.stream_events():
+            pass
+    outputs = [item.output for item in result.new_items if item.type == "tool_call_output_item"]
+    return sum(outputs) + len(result.final_output)
