@@ -16,7 +16,11 @@ struct Conversation {
   using Config = wire::ConversationConfig;
 
   static constexpr Method<Conversation, wire::HostMessages, wire::Nothing> kSend{"send"};
-  // The reply is deferred until the host has a message. Only one such call may be open.
+  // The reply is deferred until the host has a message. The driver keeps one such call open.
+  //
+  // While the call only waits, both sides count it as answered in their vitals. Otherwise it would
+  // hide every hang, since the driver would always seem to wait for a busy worker. Instead, the
+  // host sends empty messages for as long as its own work is all that the job waits for.
   static constexpr Method<Conversation, wire::Nothing, wire::HostMessages> kReceive{"converse"};
 };
 

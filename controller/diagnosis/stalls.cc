@@ -103,7 +103,7 @@ std::optional<Verdict> FindStandstill(const WaitGraph& graph, absl::Duration tim
   }
   for (int index = 0; index < std::ssize(at_gate); ++index) {
     const ProcessRecord& process = *graph.processes()[index];
-    if (process.vitals.wait() == wire::Vitals::POLLING || graph.IsResident(index)) continue;
+    if (process.vitals.wait() == wire::Vitals::POLLING) continue;
     const bool waits = index == kDriverIndex || at_gate[index] ||
                        graph.process_state(index) == ProcessState::kIdle;
     if (!waits || TimeSinceProgress(process) < timeout) return std::nullopt;

@@ -15,7 +15,7 @@ constexpr std::string_view kForCalls = "calls";
 
 }  // namespace
 
-WaitGraph::WaitGraph(const JobRecord& job) : job_(job) {
+WaitGraph::WaitGraph(const JobRecord& job) {
   index_of_.reserve(job.processes.size());
   const auto add = [&](const ProcessRecord& process) {
     index_of_[process.id] = static_cast<int>(processes_.size());
@@ -128,8 +128,7 @@ bool WaitGraph::IsQuiet() const {
 WaitGraph::Indices WaitGraph::BusyWorkers() const {
   Indices busy;
   for (int index = kDriverIndex + 1; index < std::ssize(processes_); ++index) {
-    if (processes_[index]->vitals.calls() > processes_[index]->vitals.replies() &&
-        !IsResident(index))
+    if (processes_[index]->vitals.calls() > processes_[index]->vitals.replies())
       busy.push_back(index);
   }
   return busy;

@@ -42,9 +42,7 @@ class WaitGraph {
 
   // Returns whether no call or reply is in flight between the driver and any worker.
   bool IsQuiet() const;
-  // Returns whether the process always has a call open, which is then no sign that it has work.
-  bool IsResident(int index) const { return job_.IsResident(*processes_[index]); }
-  // Returns the other workers that have received a call and have not yet replied to it.
+  // Returns the workers that have received a call and have not yet replied to it.
   Indices BusyWorkers() const;
 
   // Returns the graph in a form for display, with an entry for each gate and one for the waiting
@@ -55,7 +53,6 @@ class WaitGraph {
   void AddCollectives();
   void AddControllerWaits(const JobRecord& job);
 
-  const JobRecord& job_;
   Processes processes_;
   std::vector<ProcessState> process_states_;
   absl::flat_hash_map<ProcessId, int> index_of_;

@@ -112,9 +112,12 @@ class RoleMemory {
   double KvCache() const {
     const DecodeScheduler::Limits limits = CacheLimits();
     const auto [sequences, prompts] = LargestRolloutShare();
-    const int64_t wanted =
+    int64_t wanted =
         prompts * limits.PagesFor(job_.data().max_prompt_tokens()) +
         limits.PagesForGroup(/*prompt_tokens=*/0, sequences, job_.rollout().max_new_tokens());
+    // The cache also keeps the earlier turns of all episodes, whose first prompts may differ.
+    if (job_.has_episode())
+      wanted += sequences * (limits.PagesFor(LongestSequence(job_)) + job_.episode().max_turns());
     return static_cast<double>(std::min(wanted, limits.pages) + 1) * LayerPage() * Layers();
   }
 

@@ -19,7 +19,8 @@ WorkerStream::WorkerStream(std::string worker, const std::string& address,
 WorkerStream::~WorkerStream() { context_.TryCancel(); }
 
 int64_t WorkerStream::Send(Envelope call, std::shared_ptr<ReplySet> replies, size_t index) {
-  const absl::MutexLock lock(mutex_);
+  const absl::MutexLock in_order(sending_);
+  absl::ReleasableMutexLock lock(mutex_);
   const int64_t id = next_id_++;
   if (!broken_.ok()) {
     replies->Fail(broken_);
@@ -28,7 +29,10 @@ int64_t WorkerStream::Send(Envelope call, std::shared_ptr<ReplySet> replies, siz
   call.header.set_id(id);
   open_calls_[id] = {std::move(replies), index};
   Vitals::Get().CountCall();
-  outbox_.Push(std::move(call));
+  // The calls of a broadcast are written in parallel, by the threads of their streams.
+  const bool is_alone = id > 1 && open_calls_.size() == 1 && call.header.gang_call() == 0;
+  lock.Release();
+  is_alone ? outbox_.PushAlone(std::move(call)) : outbox_.Push(std::move(call));
   return id;
 }
 
@@ -42,11 +46,8 @@ void WorkerStream::Cancel(int64_t id) {
 
 void WorkerStream::Run() {
   const auto stream = stub_->Calls(&context_);
-  std::jthread writer([&] {
-    for (auto calls = outbox_.Take(); !calls.empty(); calls = outbox_.Take()) {
-      WriteFrames(calls, [&](const wire::Frame& frame) { stream->Write(frame); });
-    }
-  });
+  std::jthread writer(
+      [&] { outbox_.Serve([&](const wire::Frame& frame) { stream->Write(frame); }); });
   FrameReader reader;
   for (wire::Frame frame; stream->Read(&frame);) {
     for (const Envelope& reply : reader.Read(frame)) HandleReply(reply);

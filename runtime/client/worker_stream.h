@@ -6,8 +6,7 @@
 #include <thread>
 
 #include "absl/container/flat_hash_map.h"
-#include "common/mailbox.h"
-#include "common/rpc/framing.h"
+#include "common/rpc/outbox.h"
 #include "common/rpc/rpc.h"
 #include "runtime/client/reply_set.h"
 
@@ -40,7 +39,9 @@ class WorkerStream {
   const std::string address_;
   const std::unique_ptr<wire::Worker::Stub> stub_;
   grpc::ClientContext context_;
-  Mailbox<Envelope> outbox_;
+  Outbox outbox_;
+  // This keeps the calls in the order of their ids on their way into the outbox.
+  absl::Mutex sending_ ABSL_ACQUIRED_BEFORE(mutex_);
 
   absl::Mutex mutex_;
   int64_t next_id_ ABSL_GUARDED_BY(mutex_) = 1;

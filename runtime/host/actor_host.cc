@@ -68,7 +68,7 @@ void ActorHost::Run(const Envelope& call, const std::shared_ptr<Caller>& caller)
   const bool succeeded = result.ok();
   Envelope reply = Conclude(call.header, std::move(result), /*fatal=*/!thrown.ok());
   Vitals::Get().EndCall(succeeded);
-  caller->replies().Push(std::move(reply));
+  caller->Answer(std::move(reply));
 }
 
 bool ActorHost::BeginDeferred(const Envelope& call, const std::shared_ptr<Caller>& caller) {
@@ -96,7 +96,7 @@ void ActorHost::SendDeferredReplies() {
     Envelope reply = Conclude(call.header, std::move(call.reply), /*fatal=*/call.overdue);
     ReportProgress();
     Vitals::Get().CountReply();
-    call.caller->replies().Push(std::move(reply));
+    call.caller->Answer(std::move(reply));
   }
 }
 

@@ -2,12 +2,12 @@
 // remembers which calls the driver has cancelled.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <set>
 
 #include "absl/synchronization/mutex.h"
-#include "common/mailbox.h"
-#include "common/rpc/framing.h"
+#include "common/rpc/outbox.h"
 
 namespace rankherd {
 
@@ -27,10 +27,23 @@ class Caller {
     return cancelled_.contains(call);
   }
 
-  Mailbox<Envelope>& replies() { return replies_; }
+  void CountCall() { ++unanswered_; }
+
+  // Sends the last reply to a call that has been counted.
+  void Answer(Envelope reply) {
+    // A driver that made this call while no other was open has been reading its replies.
+    const bool is_alone = --unanswered_ == 0 && std::exchange(was_alone_, true);
+    if (unanswered_ > 0) was_alone_ = false;
+    is_alone ? replies_.PushAlone(std::move(reply)) : replies_.Push(std::move(reply));
+  }
+
+  Outbox& replies() { return replies_; }
 
  private:
-  Mailbox<Envelope> replies_;
+  Outbox replies_;
+  std::atomic<int64_t> unanswered_ = 0;
+  // Whether the last answer left no call open. Only the main thread uses this.
+  bool was_alone_ = true;
   absl::Mutex mutex_;
   std::set<int64_t> cancelled_ ABSL_GUARDED_BY(mutex_);
 };

@@ -50,12 +50,9 @@ class WorkerService final : public wire::Worker::Service {
     if (const absl::Status status = CheckToken(*context, link_.assignment().token()); !status.ok())
       return ToGrpc(status);
     const auto caller = std::make_shared<Caller>();
-    Mailbox<Envelope>& replies = caller->replies();
-    const std::jthread writer([&] {
-      for (auto ready = replies.Take(); !ready.empty(); ready = replies.Take()) {
-        WriteFrames(ready, [&](const wire::Frame& frame) { stream->Write(frame); });
-      }
-    });
+    Outbox& replies = caller->replies();
+    const std::jthread writer(
+        [&] { replies.Serve([&](const wire::Frame& frame) { stream->Write(frame); }); });
     FrameReader reader;
     ++Vitals::page().callers;
     for (wire::Frame frame; stream->Read(&frame);) {
@@ -65,6 +62,7 @@ class WorkerService final : public wire::Worker::Service {
           queue_.Push({std::move(call), caller});
         } else if (call.header.attempt() == link_.attempt()) {
           Vitals::Get().CountCall();
+          caller->CountCall();
           queue_.Push({std::move(call), caller});
         }
       }

@@ -121,4 +121,12 @@ def test_the_calls_of_a_process_that_is_killed_from_outside_are_made_again(produ
 
 def test_a_tool_may_take_longer_than_the_jobs_limit_on_progress(product):
     write_agent_job(product, QUESTIONS[:1], write_multiply(product, "time.sleep(7)"))
-    product.run("timeouts.progress=5s")
+    assert "warning" not in product.run("timeouts.progress=5s").stdout
+
+
+@pytest.mark.parametrize("role", cases(["rollout", "conversation", "driver"], ["rollout"]))
+def test_a_hang_beside_the_episodes_is_still_named(product, role):
+    write_agent_job(product, QUESTIONS, write_multiply(product, "pass"))
+    product.run("timeouts.progress=5s", f"--inject=hang:{role}/0@1", status=1)
+    error = product.only_error()
+    assert (error["kind"], labels(error["culprits"])) == ("WORKER_HUNG", {f"{role}/0"})

@@ -12,13 +12,14 @@
 #include "common/variables.h"
 #include "google/protobuf/json/json.h"
 #include "job/schema/free_form.h"
+#include "runtime/vitals.h"
 
 namespace rankherd {
 namespace {
 
 // A call takes no further message once it has this many bytes, which only images can reach.
 constexpr size_t kFullCallBytes = 64 << 20;
-// The host reports once a second, and may be busy for a while with its imports.
+// The host may be busy for a while with its imports.
 constexpr int64_t kLeastPatienceSeconds = 20;
 
 // Returns the settings of the class Code in python/rankherd/_conversations/user_hosts.py, or null.
@@ -117,6 +118,8 @@ void ConversationLink::Relay() {
 void ConversationLink::Listen() {
   const Future<wire::HostMessages> call =
       actor_.Call(0, builtin::Conversation::kReceive, wire::Nothing());
+  // actors/conversation.h explains these counts.
+  Vitals::Get().CountReply();
   const auto read = [this, call] {
     const absl::StatusOr<wire::HostMessages> messages = call.Get();
     if (!messages.ok()) return BreakDown(messages.status());
@@ -131,15 +134,20 @@ void ConversationLink::Listen() {
       if (message.attempt() == attempt_) Handle(std::move(message));
     }
   };
-  call.OnReady([tasks = tasks_, read] { tasks->Push(read); });
+  call.OnReady([tasks = tasks_, read] {
+    Vitals::Get().CountCall();
+    tasks->Push(read);
+  });
 }
 
 void ConversationLink::Handle(wire::FromHost message) {
   if (message.has_generate() || message.has_abort()) return Generate(message);
   if (message.has_error()) {
-    const bool is_input = message.error().kind() == v1::Error::INVALID_JOB;
-    return BreakDown(ToStatus(message.error(), is_input ? absl::StatusCode::kInvalidArgument
-                                                        : absl::StatusCode::kInternal));
+    v1::Error& error = *message.mutable_error();
+    if (error.kind() == v1::Error::INVALID_JOB)
+      return BreakDown(ToStatus(error, absl::StatusCode::kInvalidArgument));
+    BlameActor(error, kConversationRole, /*rank=*/0, "its host");
+    return BreakDown(ToStatus(error));
   }
   const auto question = questions_.find(message.id());
   if (question == questions_.end()) return;

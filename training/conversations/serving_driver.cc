@@ -72,15 +72,17 @@ absl::Status RunServer(Job& job) {
   RH_ASSIGN(const std::unique_ptr<ConversationLink> link,
             ConversationLink::Start(job, spec, /*copies=*/""));
   link->Supply(service);
-  RH_ASSIGN(const std::string url,
-            link->Attach({{"chat", inputs.ChatSettings(spec)},
-                          {"serving", ServingSettings(request, inputs, context_tokens)}}));
+  const nlohmann::json settings = {{"chat", inputs.ChatSettings(spec)},
+                                   {"serving", ServingSettings(request, inputs, context_tokens)}};
+  RH_ASSIGN(const std::string url, link->Attach(settings));
   job.SetPhase(step, "serve");
   job.Say(absl::StrCat("serving ", spec.name(), " at ", url, ", with a context of ",
                        Count(context_tokens, "token")));
   RH_TRY(ReplaceFile(request.url_file(), url));
   while (!link->breakdown().WaitFor(kCheckPeriod)) {
     RH_TRY(rollout.Broadcast(builtin::Rollout::kCheck, wire::Nothing()).Get());
+    // This changes nothing, but is diagnosed as a hang if the link no longer relays.
+    RH_TRY(link->Attach(settings));
     job.ReportCheckpoint();
   }
   return link->breakdown().Get().status();

@@ -10,13 +10,14 @@
 #include "rankherd/progress.h"
 #include "runtime/drill.h"
 #include "runtime/python_process.h"
+#include "runtime/vitals.h"
 
 namespace rankherd {
 namespace {
 
 // A reply takes no further message once it has this many bytes, which only images can reach.
 constexpr size_t kFullReplyBytes = 64 << 20;
-// The host's event loop sends this every second, to show that it is running.
+// The host's event loop sends this twice a second if it has nothing else to say.
 constexpr std::string_view kHeartbeat = "{}";
 
 }  // namespace
@@ -39,7 +40,13 @@ class ConversationActor::Host {
   void ReplyWhenDue(const Responder<wire::HostMessages>& responder) {
     const absl::MutexLock lock(mutex_);
     responder_ = responder;
+    Vitals::Get().CountReply();
     ReplyIfDue();
+  }
+
+  void ForgetCall() {
+    const absl::MutexLock lock(mutex_);
+    responder_.reset();
   }
 
  private:
@@ -74,6 +81,7 @@ class ConversationActor::Host {
       bytes += unsent_.front().size();
       reply.add_json(std::move(unsent_.front()));
     }
+    Vitals::Get().CountCall();
     responder_->Send(failure_.ok() ? absl::StatusOr<wire::HostMessages>(std::move(reply))
                                    : failure_);
     responder_.reset();
@@ -110,8 +118,12 @@ absl::StatusOr<wire::Nothing> ConversationActor::Send(const wire::HostMessages& 
 
 void ConversationActor::Receive(const wire::Nothing& /*nothing*/,
                                 const Responder<wire::HostMessages>& responder) {
-  responder.ExpectWithin(absl::InfiniteDuration(), "holding conversations");
   host_->ReplyWhenDue(responder);
+}
+
+std::any ConversationActor::Bequeath() {
+  host_->ForgetCall();
+  return host_;
 }
 
 }  // namespace rankherd

@@ -17,7 +17,7 @@ class ConversationActor final : public Actor {
   absl::StatusOr<wire::Nothing> Send(const wire::HostMessages& messages);
   void Receive(const wire::Nothing& nothing, const Responder<wire::HostMessages>& responder);
 
-  std::any Bequeath() override { return host_; }
+  std::any Bequeath() override;
 
  private:
   class Host;

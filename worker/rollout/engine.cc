@@ -177,13 +177,7 @@ void Engine::Abort(int64_t request) {
 void Engine::Remove(int64_t sequence) {
   Request& request = *responses_.extract(sequence).mapped().request;
   scheduler_.Remove(sequence);
-  if (--request.unfinished > 0) return;
-  const wire::GenerationRequest& message = request.message;
-  if (message.retain()) {
-    retained_pages_ += scheduler_.limits().PagesForGroup(
-        message.tokens_size(), message.random_streams_size(), message.sampling().max_new_tokens());
-  }
-  requests_.erase(message.id());
+  if (--request.unfinished == 0) requests_.erase(request.message.id());
 }
 
 int64_t Engine::WantedPages() const {
@@ -280,6 +274,10 @@ void Engine::AddToken(int64_t sequence, int32_t token, float logprob, wire::Step
   if (!completion.stopped() && completion.stop_string().empty() &&
       completion.tokens_size() < sampling.max_new_tokens())
     return;
+  if (const wire::GenerationRequest& request = response.request->message; request.retain()) {
+    retained_pages_ += scheduler_.limits().PagesForGroup(
+        request.tokens_size() - completion.cached_tokens(), 1, completion.tokens_size());
+  }
   *reply.add_completions() = std::move(completion);
   Remove(sequence);
 }

@@ -99,7 +99,7 @@ class Engine {
   int64_t next_sequence_ = 0;
   // The version of the weights that computed the cache's contents.
   int64_t version_ = -1;
-  // The pages of the finished requests that asked to be retained.
+  // The pages that finished samples have filled, if their requests asked to be retained.
   int64_t retained_pages_ = 0;
   int64_t reported_preemptions_ = 0;
 };

@@ -114,6 +114,12 @@ class Rollout:
         self.listeners: dict[int, Callable[[dict[str, Any]], None]] = {}
         self.drivers = 0
         """The number of drivers that the host has had."""
+        self.awaited: set[int] = set()
+        """The requests that the present driver has yet to answer."""
+
+    def change_driver(self) -> None:
+        self.drivers += 1
+        self.awaited.clear()
 
     def deliver(self, request: int, output: dict[str, Any]) -> None:
         if listener := self.listeners.get(request):
@@ -151,6 +157,7 @@ class Requester:
 
     def _send(self, request: int) -> None:
         if self.is_heard:
+            self._rollout.awaited.add(request)
             generate = self._open[request].request()
             self._rollout.send(
                 {"id": request, "generate": generate, "conversation": self._conversation}
@@ -172,13 +179,17 @@ class Requester:
         draw.take(output)
         self.newest_version = max([self.newest_version, *draw.versions[-1:]])
         if draw.done:
-            del self._open[request], self._rollout.listeners[request]
+            self._close(request)
         flight.news.set()
 
     def _withdraw(self, request: int) -> None:
-        if self._open.pop(request, None):
-            del self._rollout.listeners[request]
+        if request in self._open:
+            self._close(request)
             self._rollout.send({"id": request, "abort": True})
+
+    def _close(self, request: int) -> None:
+        del self._open[request], self._rollout.listeners[request]
+        self._rollout.awaited.discard(request)
 
 
 class Flight:

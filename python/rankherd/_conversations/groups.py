@@ -200,6 +200,10 @@ class Groups:
         self._groups: dict[str, list[_Group]] = {}
         self._tasks: dict[_Group, asyncio.Task[None]] = {}
 
+    @property
+    def runs_code(self) -> bool:
+        return any(host.is_busy for host in self._hosts)
+
     def start(self, question: int, start: dict[str, Any]) -> None:
         alike = self._groups.setdefault(start["key"], [])
         group = next((own for own in alike if not own.requester.is_heard), None)

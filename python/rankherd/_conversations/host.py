@@ -24,7 +24,7 @@ from rankherd._hosts.channel import InputError, describe
 if TYPE_CHECKING:
     from rankherd._conversations.serving import Serving
 
-_HEARTBEAT_SECONDS = 1
+_HEARTBEAT_SECONDS = 0.5
 
 
 def _error_of(error: Exception) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def _error_of(error: Exception) -> dict[str, Any]:
     found = describe(error)
     return {
         "kind": "WORKER_CRASHED" if isinstance(error, ProcessLost) else "ACTOR_EXCEPTION",
-        "summary": f"the conversation host: {found['raised']}",
+        "summary": found["raised"],
         "evidence": {"traceback": found["traceback"]},
     }
 
@@ -80,6 +80,16 @@ class _Host:
         task.add_done_callback(lambda _: work.close())
         return task
 
+    async def beat(self) -> None:
+        """Shows the actor that the loop runs, and the driver that the job waits for timed work."""
+        while True:
+            starts = [task for task in (self._loaded, self._attached) if task is not None]
+            is_busy = not all(task.done() for task in starts) or (
+                self._groups is not None and self._groups.runs_code and not self._rollout.awaited
+            )
+            self._frames.send({"attempt": self._attempt} if is_busy else {})
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+
     def handle(self, message: dict[str, Any]) -> None:
         question = int(message["id"])
         if "output" in message:
@@ -87,7 +97,7 @@ class _Host:
         elif "load_json" in message:
             load = json.loads(message["load_json"])
             self._attempt = load["attempt"]
-            self._rollout.drivers += 1
+            self._rollout.change_driver()
             self.spawn(self._load(question, load["code"], load["secrets"]))
         elif "attach_json" in message:
             self.spawn(self._attach(question, json.loads(message["attach_json"])))
@@ -163,16 +173,10 @@ async def _start(code: Code) -> tuple[Code, Description, list[UserHost]]:
     return code, description, hosts
 
 
-async def _beat(frames: Frames) -> None:
-    while True:
-        frames.send({})
-        await asyncio.sleep(_HEARTBEAT_SECONDS)
-
-
 async def serve(link: socket.socket) -> None:
     """Handles the messages of one driver after another, until the conversation actor has gone."""
     frames = await Frames.over(link)
     host = _Host(frames)
-    host.spawn(_beat(frames))
+    host.spawn(host.beat())
     async for message in frames:
         host.handle(message)

@@ -165,6 +165,10 @@ class UserProcess:
     def is_lost(self) -> bool:
         return self._loss is not None
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
     def check(self) -> None:
         if self._loss is not None:
             raise ProcessLost(self._loss, self._is_explained)
@@ -308,6 +312,10 @@ class UserHost:
         self._starting = asyncio.Lock()
         self.episodes = 0
         """The number of episodes that use this host at present."""
+
+    @property
+    def is_busy(self) -> bool:
+        return self._starting.locked() or (self._process is not None and self._process.is_busy)
 
     async def describe(self) -> Description:
         self._process, description = await UserProcess.start(self._code, describe=True)
