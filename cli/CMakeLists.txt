@@ -1,4 +1,4 @@
-# Apart, since httplib is slow to compile.
+# This is a library of its own, because httplib is slow to compile.
 rankherd_library(chat SOURCES chat.cc USES rankherd_common httplib)
 
 rankherd_library(

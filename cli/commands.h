@@ -88,6 +88,8 @@ struct ExportArguments {
   // The folder of the model that the run started from, if it is no longer where the run found it.
   std::string base;
   bool adapter = false;
+  // If this is set, the export is reported on the standard error instead of the standard output.
+  bool is_incidental = false;
 };
 
 // Exports a checkpoint as a Hugging Face folder. `source` is a checkpoint, or a run folder whose

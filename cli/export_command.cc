@@ -75,9 +75,9 @@ absl::StatusOr<ExitCode> ExportCommand(const std::string& source,
   for (const fs::path& checkpoint : checkpoints) {
     absl::Status status = Export(checkpoint, target, arguments);
     if (status.ok()) {
-      std::cout << Printable(
-                       absl::StrCat("exported ", checkpoint.string(), " to ", target.string()))
-                << "\n";
+      (arguments.is_incidental ? std::cerr : std::cout)
+          << Printable(absl::StrCat("exported ", checkpoint.string(), " to ", target.string()))
+          << "\n";
       break;
     }
     if (!absl::IsDataLoss(status) || checkpoint == checkpoints.back()) return status;

@@ -85,7 +85,7 @@ absl::StatusOr<ExitCode> ServeIn(const fs::path& folder, const ServeArguments& a
                              "; the API key is RANKHERD_TOKEN, or the file rankherd/token under "
                              "~/.config"));
   }
-  StopSignals signals;
+  StopSignals signals(/*has_steps=*/false);
   std::future<absl::Status> chat;
   const auto chat_has_ended = [&] {
     return chat.valid() && chat.wait_for(std::chrono::seconds(0)) == std::future_status::ready;

@@ -60,6 +60,7 @@ absl::StatusOr<Setting> SettingsForServing(const std::string& source, const fs::
   if (!Exists(model)) {
     ExportArguments arguments;
     arguments.to = model.string();
+    arguments.is_incidental = true;
     RH_TRY(ExportCommand(source, arguments));
   }
   RH_TRY(SetText(root, "model", model.string()));

@@ -29,7 +29,7 @@ std::optional<bool> StopSignals::Await(absl::Duration timeout) {
   const bool is_stop_signal = signal == SIGINT || signal == SIGTERM;
   const bool is_second =
       is_stop_signal && first_stop_signal_ && absl::Now() - *first_stop_signal_ > kSameSignal;
-  if (signal == SIGINT && !first_stop_signal_)
+  if (signal == SIGINT && !first_stop_signal_ && has_steps_)
     std::cerr << "\nsaving the last finished step; a second Ctrl-C does not wait for that\n";
   if (is_stop_signal && !first_stop_signal_) first_stop_signal_ = absl::Now();
   if (is_second || signal == SIGINT || signal == SIGHUP) interrupted_ = true;

@@ -11,6 +11,9 @@ namespace rankherd {
 
 class StopSignals {
  public:
+  // `has_steps` says whether the job has anything to save before it stops.
+  explicit StopSignals(bool has_steps = true) : has_steps_(has_steps) {}
+
   // Blocks the stop signals so that Await() can receive them. Call this before starting any thread.
   // From then on, SIGPIPE is treated as SIGHUP.
   static void Hold();
@@ -24,6 +27,7 @@ class StopSignals {
   const std::atomic<bool>& interrupted() const { return interrupted_; }
 
  private:
+  const bool has_steps_;
   std::atomic<bool> interrupted_ = false;
   std::optional<absl::Time> first_stop_signal_;
 };

@@ -114,6 +114,14 @@ void Redactor::Add(std::string_view text, const std::string& name) {
   patterns_[text.substr(0, kPrefixBytes)].push_back({std::string(text), name});
 }
 
+std::map<std::string, std::string> Redactor::Patterns() const {
+  std::map<std::string, std::string> names;
+  for (const auto& [prefix, patterns] : patterns_) {
+    for (const Pattern& pattern : patterns) names.emplace(pattern.text, pattern.name);
+  }
+  return names;
+}
+
 std::string Redactor::Redact(std::string_view text) const {
   std::string redacted;
   // All text before this offset has been copied or replaced.

@@ -38,6 +38,8 @@ class Redactor {
   std::string Redact(std::string_view text) const;
   // Redacts every string field of `message` in place, including those of nested messages.
   void Redact(google::protobuf::Message& message) const;
+  // Returns each text that Redact() replaces, with the name of its secret.
+  std::map<std::string, std::string> Patterns() const;
 
  private:
   struct Pattern {

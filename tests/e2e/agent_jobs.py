@@ -11,7 +11,10 @@ TOOLS = ROOT / "tests/e2e/agents/tools.py"
 USUAL_TOOLS = [f"{TOOLS}:{name}" for name in ("multiply", "divide", "look_up")]
 TRL_EPISODES = json.loads((AGENT / "expected.json").read_text())["episodes"]
 THREE_TIMES_FOUR = "What is 3 times 4?"
-LENGTH_REWARD = "def score(completions, **_): return [len(c[-1]['content']) + c[-1]['content'].count('3') for c in completions]"
+LENGTH_REWARD = """
+def score(completions, **_):
+    return [len(c[-1]["content"]) + c[-1]["content"].count("3") for c in completions]
+"""
 
 
 def write_agent_job(product, questions, episode, kind="qwen2.5", reward=LENGTH_REWARD, **keys):

@@ -80,15 +80,45 @@ def test_a_program_that_runs_out_of_turns_is_cut_off_and_has_not_failed(product,
     assert product.metrics()[0]["episode/turns/max"] == 3
 
 
+def test_unusual_requests_keep_to_the_limits_and_train_what_the_program_saw(product):
+    rows = ["many", "at once", "score", "close", "long history", "bad token"]
+    episode = {"program": f"{PROGRAMS}:do_as_the_row_says", "max_turns": 8}
+    write_agent_job(product, rows, episode, reward=None)
+    product.env["PGPASSWORD"] = "12345678"
+    product.run("grpo.samples_per_prompt=2", "data.max_prompt_tokens=100")
+    samples = dict(zip(rows, product.samples()[::2], strict=True))
+    lengths = {
+        row: sorted(len(s["response_ids"]) for s in [own, *own.get("further_sequences", [])])
+        for row, own in samples.items()
+    }
+    assert (lengths["many"], lengths["at once"]) == ([25] * 8, [40, 80, 80])
+    assert lengths["score"] == lengths["bad token"] == [3]
+    assert len(lengths["close"]) == 1 and sum(lengths["long history"]) < 200
+    assert {samples[row]["stop"] for row in ("many", "at once", "long history")} == {"length"}
+    assert [own["reward"] for own in samples.values()] == [0.12345678] * 5 + [400]
+    assert assert_replays(product.out, steps=1).first_gradient_error < 1e-4
+
+
+def test_a_template_that_always_drops_the_thinking_rewrites_the_history(product):
+    write_program_job(product, "converse", "qwen3")
+    template = (AGENT / "templates/qwen3.jinja").read_text()
+    forgetful = template.replace(r"'<think>\n' + thought + '\n</think>\n\n'", "''")
+    assert forgetful != template
+    product.run(f"data.chat_template={product.write('forgetful.jinja', forgetful)}")
+    assert product.metrics()[0]["episode/sequences/mean"] == 2
+
+
 FAILURES = {
+    "leave_a_stream_unread": "after turn 1: no result within 1s (programs.py:",
+    "crash_when_cut_off": "after turn 1: its process exited with code 3",
     "hang": "after turn 1: no result within 1s (programs.py:",
     "fail": "after turn 1: KeyError: 'absent' (programs.py:",
     "ask_nothing": "before its first turn: it made no request",
 }
 
 
-@pytest.mark.parametrize("program", cases(FAILURES, ["hang"]))
+@pytest.mark.parametrize("program", cases(FAILURES, ["leave_a_stream_unread"]))
 def test_a_program_that_hangs_or_fails_is_named(product, program):
     write_program_job(product, program, timeout="1s")
-    product.run(status=1)
+    product.run("rollout.max_new_tokens=1500", status=1)
     assert f"the program {program} on row 0, {FAILURES[program]}" in product.only_error()["summary"]

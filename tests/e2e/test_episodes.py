@@ -206,14 +206,25 @@ def test_a_driver_in_python_runs_and_scores_episodes(product):
 
 
 def test_a_secret_in_a_tools_exception_reaches_neither_the_model_nor_the_run(product):
-    product.env["SEARCH_API_KEY"] = "sk-0123456789abcdef"
-    episode = write_multiply(product, "raise OSError('bad key ' + os.environ['SEARCH_API_KEY'])")
-    write_agent_job(product, [THREE_TIMES_FOUR], episode | {"max_turns": 2})
-    product.run()
-    read = TOKENIZER.decode(product.samples()[0]["response_ids"])
-    assert "{'error': 'bad key [secret SEARCH_API_KEY]'}" in read
-    files = [path for path in product.out.rglob("*") if path.is_file()]
-    assert not [path for path in files if b"0123456789abcdef" in path.read_bytes()]
+    secrets = {
+        "SEARCH_API_KEY": "sk-0123456789abcdef",
+        "LOGIN": "only-forwarded",
+        "AWS_SECRET_ACCESS_KEY": "/begins+with/a/slash",
+        "A_PASSWORD": "a\\b\"c'd",
+        "B_PASSWORD": "hunter2",
+    }
+    # This password is an ordinary word, which the data has too.
+    product.env |= secrets | {"PGPASSWORD": "times"}
+    episode = write_multiply(product, f"raise OSError(' '.join(map(os.getenv, {list(secrets)})))")
+    write_agent_job(product, [THREE_TIMES_FOUR], episode | {"max_turns": 2}, env={"LOGIN": None})
+    product.run("rollout.max_new_tokens=400")
+    sample = product.samples()[0]
+    hidden = " ".join(f"[secret {name}]" for name in secrets)
+    assert sample["messages"][2]["content"] == str({"error": hidden})
+    assert hidden in TOKENIZER.decode(sample["response_ids"])
+    assert THREE_TIMES_FOUR in TOKENIZER.decode(sample["prompt_ids"])
+    stored = b"".join(path.read_bytes() for path in product.out.rglob("*") if path.is_file())
+    assert not [value for value in secrets.values() if value.encode() in stored]
 
 
 REFUSALS = {

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harm import Network, ip
+from harm import ip
 from product import ENDLESS, NetworkedCluster, full, labels, wait_for
 from replay import replay
 

@@ -5,10 +5,12 @@ import http.client
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -176,6 +178,8 @@ def test_seeds_tool_choices_and_bad_requests(agent):
         ({"messages": [{"role": "user", "content": [image]}]}, "messages", "only text"),
         ({"prompt": [1, 99999]}, None, "below 444"),
         ({"prompt": ""}, None, "must have tokens"),
+        ({"prompt": "a", "stop_token_ids": [1]}, "stop_token_ids", "not supported"),
+        ({"messages": HELLO * 20_000}, "messages", "at most 16384"),
     ]:
         error = post(agent, "completions" if "prompt" in body else "chat/completions", 400, **body)[
             "error"
@@ -202,6 +206,44 @@ def test_seeds_tool_choices_and_bad_requests(agent):
     headers = {"Authorization": f"Bearer {TOKEN}", "Content-Length": str(1 << 30)}
     connection.request("POST", "/v1/completions", headers=headers)
     assert connection.getresponse().status == 413
+
+
+def test_a_body_of_many_wrong_values_takes_little_memory(product):
+    _, url = start_server(product)
+    post(url, "completions", 400, prompt=[1.5] * 1_000_000)
+    post(url, "completions", 413, prompt=[1] * 10_000_000)
+    post(url, status=400, messages=[{"role": "user", "content": [{}] * 500_000}])
+    (host,) = psutil.Process(product.pid_of("conversation")).children()
+    peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{host.pid}/status").read_text())
+    assert int(peak[1]) < 400_000
+
+
+def test_the_text_ends_before_the_first_stop_string_within_a_token(agent):
+    body = {"messages": [{"role": "user", "content": THREE_TIMES_FOUR}], "tools": [TOOL]}
+    body |= {"tool_choice": "none", "temperature": 0, "logprobs": True}
+    whole = post(agent, **body)["choices"][0]
+    text = whole["message"]["content"]
+    assert any(entry["token"].count("l") > 1 for entry in whole["logprobs"]["content"][:1])
+    for stops in (["l"], ["l", "t"]):
+        found = post(agent, **body, stop=stops)["choices"][0]["message"]["content"]
+        assert found == text[: min(map(text.index, stops))]
+
+
+def test_a_tokenizers_own_parser_reads_streamed_and_demanded_calls(product):
+    model = shutil.copytree(AGENT, product.folder / "declared")
+    call = {"x-parser": "json", "type": "object", "additionalProperties": True}
+    calls = {"x-regex-iterator": "<tool_call>(.*?)</tool_call>", "type": "array", "items": call}
+    schema = {"type": "object", "properties": {"tool_calls": calls}}
+    config = json.loads((model / "tokenizer_config.json").read_text())
+    (model / "tokenizer_config.json").write_text(json.dumps(config | {"response_schema": schema}))
+    _, url = start_server(product, model)
+    body = {"tools": [TOOL], "temperature": 0}
+    for choice in ("auto", TOOL):
+        question = [{"role": "user", "content": THREE_TIMES_FOUR}]
+        message = post(url, messages=question, **body, tool_choice=choice)["choices"][0]["message"]
+        assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"a": 3, "b": 4}
+    pieces = streamed_choices(url, messages=HELLO, **body, ignore_eos=True, max_tokens=500)
+    assert any(piece["delta"]["content"] for piece in pieces[:-1])
 
 
 def test_openais_client_and_its_agents_work(isolated):
@@ -277,7 +319,7 @@ def test_a_run_its_checkpoint_and_its_adapter_are_served(product):
     assert_is_greedy(start_server(product, product.out / "adapter")[1], adapted.get_base_model())
     shutil.rmtree(product.out / "model")
     own = product.start("serve", product.out, "--listen=:0", "device=cpu")
-    assert "checkpoints/step-3" in own.stdout.readline()
+    assert "checkpoints/step-3" in own.stderr.readline()
     url = next(line for line in own.stdout if line.startswith("serving")).split()[3].rstrip(",")
     assert_is_greedy(url, final)
 

@@ -380,7 +380,8 @@ def look(row, base_url, api_key):
     image = {"type": "image_url", "image_url": {"url": row["images"][0]}}
     body = {"messages": [{"role": "user", "content": [image, {"type": "text", "text": "Is it"}]}]}
     headers = {"Authorization": f"Bearer {api_key}"}
-    urllib.request.urlopen(urllib.request.Request(f"{base_url}/chat/completions", json.dumps(body).encode(), headers))
+    url = f"{base_url}/chat/completions"
+    urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers))
 """
 
 

@@ -3,8 +3,8 @@ and in expected.json the tokens and masks that TRL's GRPOTrainer makes of them.
 
     unshare --net --map-root-user PEERS/bin/python tests/oracle/make_agent.py
 
-PEERS is the environment of environments/peers.txt, with jmespath added. Each script has two endings, which the model
-samples equally often. The templates are in the fixture's own folder.
+PEERS is the environment of environments/peers.txt, with jmespath added. Each script has two
+endings, which the model samples equally often. The templates are in the fixture's folder.
 """
 
 import json
@@ -81,9 +81,8 @@ def spell(tokenizer, kind, text):
 def make_tokenizer():
     schemas = [json.dumps(get_json_schema(t)) for t in [*TOOLS, tools.wait, tools.Counter.add]]
     replies = [t for k in KINDS for s in SCRIPTS.values() for t in texts_of(k, s, 0)]
-    words = (
-        "system user assistant thinker ipython Be brief. <tool_response> Hello error Tool".split()
-    )
+    words = ["system", "user", "assistant", "thinker", "ipython", "Be", "brief."]
+    words += ["<tool_response>", "Hello", "error", "Tool"]
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()

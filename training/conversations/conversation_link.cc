@@ -11,6 +11,7 @@
 #include "common/text.h"
 #include "common/variables.h"
 #include "google/protobuf/json/json.h"
+#include "job/job_secrets.h"
 #include "job/schema/free_form.h"
 #include "runtime/vitals.h"
 
@@ -60,8 +61,9 @@ absl::StatusOr<std::unique_ptr<ConversationLink>> ConversationLink::Start(
   std::unique_ptr<ConversationLink> link(
       new ConversationLink(std::move(actor), job.attempt().number));
   wire::ToHost load;
-  load.set_load_json(nlohmann::json{
-      {"attempt", job.attempt().number}, {"code", CodeOf(spec)}, {"secrets", InheritedSecrets()}}
+  load.set_load_json(nlohmann::json{{"attempt", job.attempt().number},
+                                    {"code", CodeOf(spec)},
+                                    {"secrets", Redactor(SecretsOfThisProcess(spec)).Patterns()}}
                          .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   RH_ASSIGN(const wire::FromHost loaded, link->Ask(std::move(load)).Get());
   link->tools_json_ = loaded.answer_json();

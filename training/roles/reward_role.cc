@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <mutex>
 
-#include "common/redactor.h"
 #include "common/text.h"
 #include "job/gangs.h"
 #include "job/wire_settings.h"
@@ -81,16 +80,16 @@ std::string KeyOfScoring(int step, const std::vector<wire::ScoreRequest::PromptG
   return KeptSamples::KeyOf({absl::StrCat(step), digests});
 }
 
-wire::KeptResult ToKept(const std::string& key, const std::vector<Score>& scores) {
-  static const auto* const redactor = new Redactor(InheritedSecrets());
+wire::KeptResult ToKept(const std::string& key, const std::vector<Score>& scores,
+                        const Redactor& redactor) {
   wire::KeptResult result;
   result.set_key(key);
   for (const Score& score : scores) {
     wire::KeptResult::Score& kept = *result.add_scores();
     kept.set_total(score.total);
     for (const auto& [name, figure] : score.figures)
-      (*kept.mutable_figures())[redactor->Redact(name)] = figure;
-    kept.set_failure(ValidUtf8(redactor->Redact(score.failure)));
+      (*kept.mutable_figures())[redactor.Redact(name)] = figure;
+    kept.set_failure(ValidUtf8(redactor.Redact(score.failure)));
   }
   return result;
 }
@@ -229,9 +228,9 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
   Future<std::vector<rankherd::Score>> scores = AllOf(std::move(all)).Then(SumOfParts);
   if (!keeps) return scores;
   return scores.Then(
-      [kept = kept_, key, step = step_.number(),
+      [kept = kept_, redactor = redactor_, key, step = step_.number(),
        once = std::make_shared<std::once_flag>()](std::vector<rankherd::Score> found) {
-        std::call_once(*once, [&] { kept->Keep(step, ToKept(key, found)); });
+        std::call_once(*once, [&] { kept->Keep(step, ToKept(key, found, *redactor)); });
         return found;
       });
 }

@@ -8,6 +8,8 @@
 
 #include "actors/programs.h"
 #include "actors/reward.h"
+#include "common/redactor.h"
+#include "job/job_secrets.h"
 #include "rankherd/training.h"
 #include "training/roles/failure_counts.h"
 #include "training/roles/reward_models.h"
@@ -36,6 +38,7 @@ class RewardRole final : public Rewards {
         data_(data),
         step_(context.step),
         kept_(context.kept),
+        redactor_(std::make_shared<Redactor>(SecretsOfThisProcess(context.spec))),
         failures_(std::make_shared<FailureCounts>(context.spec)),
         loads_(std::make_shared<Loads>(actors_ ? actors_->size() : 0)) {}
 
@@ -70,7 +73,8 @@ class RewardRole final : public Rewards {
   Dataset& data_;
   StepState& step_;
   KeptSamples* const kept_;
-  // These two are shared with futures, which may outlive this object.
+  // These three are shared with futures, which may outlive this object.
+  const std::shared_ptr<const Redactor> redactor_;
   const std::shared_ptr<FailureCounts> failures_;
   const std::shared_ptr<Loads> loads_;
   int64_t budgets_ = 0;

@@ -1,6 +1,5 @@
 """This module writes a reply as one of the `choices` of OpenAI's API, whole or in pieces."""
 
-import base64
 import json
 import secrets
 from typing import Any
@@ -33,9 +32,8 @@ class Choice:
         self._chat = chat
         self._request = request
         self._reply = reply
-        self._draw = draw = reply.draw
+        self._draw = reply.draw
         self._index = index
-        self._stops = [base64.b64decode(stop).decode() for stop in draw.sampling["stop_strings"]]
         self._sent_text = 0
         self._sent_tokens = 0
         self._has_begun = False
@@ -75,7 +73,7 @@ class ChatChoice(Choice):
     def _fields(self, new: slice) -> Json:
         streams = self._request.stream
         done = self._reply.message() if self._draw.done else {}
-        text = done["content"] if done else self._reply.settled_text(self._stops)
+        text = done["content"] if done else self._reply.settled_text()
         message: Json = {} if self._has_begun else {"role": "assistant"}
         message["content"] = self._new_text(text)
         if reasoning := done.get("reasoning_content") or done.get("thinking"):
@@ -125,7 +123,7 @@ class TextChoice(Choice):
 
     def _fields(self, new: slice) -> Json:
         draw, request = self._draw, self._request
-        text = self._reply.text() if draw.done else self._reply.settled_text(self._stops)
+        text = self._reply.text() if draw.done else self._reply.settled_text()
         echoes = request.echo and not self._has_begun
         fields: Json = {
             "text": (self._echo if echoes else "") + self._new_text(text if self.tokens() else "")

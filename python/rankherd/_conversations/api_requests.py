@@ -5,10 +5,11 @@ Fields that are not listed are ignored, unless they would change the answer.
 
 import base64
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
+    FailFast,
     Field,
     StrictInt,
     StringConstraints,
@@ -24,6 +25,7 @@ from rankherd._conversations.transcript import Ask
 MAX_SAMPLES = 1024
 _MAX_STOP_BYTES = 1024
 _MAX_IMAGES = 64
+_MAX_MESSAGES = 16384
 # Below this temperature the logits could overflow, and sampling is as good as greedy.
 _LEAST_TEMPERATURE = 1e-4
 # A request may have each of these fields only with a value that has no effect.
@@ -34,6 +36,18 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logit_bias": ({},),
     "response_format": ({"type": "text"},),
     "structured_outputs": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "stop_token_ids": ([],),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "prompt_logprobs": (),
+    "use_beam_search": (False,),
+    "truncate_prompt_tokens": (),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
     "min_tokens": (0,),
     "best_of": (1,),
     "suffix": ("",),
@@ -46,7 +60,10 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 _TopCount = Annotated[int, Field(ge=0, le=20)]
 _Share = Annotated[float, Field(ge=0, le=1)]
-_Tokens = list[StrictInt]
+# A list is checked only up to its first error, since an error takes far more memory than an item.
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], FailFast()]
+_Tokens = _List[StrictInt]
 
 
 class _StreamOptions(BaseModel):
@@ -61,7 +78,7 @@ class Request(BaseModel):
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: _Share | None = None
     seed: int | None = None
-    stop: Annotated[list[str], Field(max_length=64)] | None = None
+    stop: Annotated[_List[str], Field(max_length=64)] | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     # These four are vLLM's.
@@ -125,7 +142,7 @@ class Request(BaseModel):
 
 
 class TextRequest(Request):
-    prompt: str | _Tokens | list[str] | list[_Tokens]
+    prompt: str | _Tokens | _List[str] | _List[_Tokens]
     max_tokens: _Count = 16
     echo: bool = False
     logprobs: _TopCount | None = None
@@ -182,12 +199,12 @@ class _ToolCall(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | None = (
+    content: str | _List[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | None = (
         None
     )
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: _List[_ToolCall] | None = None
     tool_call_id: str | None = None
 
     def for_template(self, chat: Chat, limit: int) -> Message:
@@ -209,13 +226,13 @@ class _NamedTool(BaseModel):
 
 
 class ChatRequest(Request):
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[_List[_Message], Field(min_length=1, max_length=_MAX_MESSAGES)]
     max_tokens: Annotated[_Count, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[_Count, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: _TopCount | None = None
     # The template gets each tool as it was sent, with its keys in their order.
-    tools: list[dict[str, Any]] = []
+    tools: Annotated[_List[dict[str, Any]], Field(max_length=1024)] = []
     tool_choice: Literal["auto", "none", "required"] | _NamedTool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}

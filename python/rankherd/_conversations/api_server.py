@@ -24,6 +24,7 @@ from rankherd._conversations.transcript import Ask
 from rankherd._hosts.channel import InputError
 
 _MAX_BODY_BYTES = 32 << 20
+_MAX_BODY_VALUES = 1 << 20
 _BODY_SECONDS = 60
 _BACKLOG = 4096
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
@@ -167,6 +168,9 @@ class ApiServer:
         return web.json_response(self._model(http))
 
     def _read(self, kind: type[Request], body: bytes, limit: int) -> tuple[Request, list[Ask]]:
+        # Each value takes memory once it is parsed, and nearly each follows one of these marks.
+        if sum(map(body.count, b",[{")) > _MAX_BODY_VALUES:
+            raise Refusal(f"a request may have {_MAX_BODY_VALUES} commas and brackets", status=413)
         request = kind.model_validate_json(body)
         asks = request.asks(self._chat, limit)
         if len(asks) * request.n > MAX_SAMPLES:

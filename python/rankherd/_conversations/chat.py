@@ -18,14 +18,13 @@ from rankherd._hosts.pinned import pinned
 
 # This stands in for a reply, to show where the template's text after that reply begins.
 _REPLY_MARK = f"reply{secrets.token_hex(12)}"
-_SHORTEST_SECRET = 8
 
 
 class Picture(NamedTuple):
     rows: int
     columns: int
     pixels: str
-    """The resized image's RGB bytes, in base64."""
+    """These are the resized image's RGB bytes, in base64."""
 
     def at(self, start: int, number: int) -> dict[str, int]:
         """Returns an Image message."""
@@ -67,9 +66,9 @@ class Dialogue:
     messages: Messages
     tools: list[Any] = field(default_factory=list)
     arguments: dict[str, Any] = field(default_factory=dict)
-    """Further variables for the template."""
+    """The template gets these as further variables."""
     opening: str = ""
-    """Text with which the reply is made to begin."""
+    """The reply is made to begin with this text."""
 
 
 class TooLong(Exception):
@@ -77,15 +76,10 @@ class TooLong(Exception):
 
 
 class Chat:
-    """The arguments come from JobInputs::ChatSettings(), and `hidden` maps names to secrets."""
+    """The arguments come from JobInputs::ChatSettings()."""
 
     def __init__(
-        self,
-        folder: str,
-        data: dict[str, Any],
-        vocab_size: int,
-        vision: dict[str, int] | None,
-        hidden: dict[str, str],
+        self, folder: str, data: dict[str, Any], vocab_size: int, vision: dict[str, int] | None
     ) -> None:
         self._folder = Path(folder)
         self.tokenizer = Tokenizer(self._folder)
@@ -95,11 +89,6 @@ class Chat:
         self._with_tools = ChatTemplate.of_job(self.tokenizer, data | {"tools": "[]"})
         self.vision = Vision(**vision) if vision else None
         self.images = ImagePrompts(self.vision, self.tokenizer, pinned) if self.vision else None
-        self._hidden = {
-            value: f"[secret {name}]"
-            for name, value in hidden.items()
-            if len(value) >= _SHORTEST_SECRET and not value.startswith("/")
-        }
         self.bytes_of = cache(lambda token: self.tokenizer.token_texts([token])[0])
 
     @cached_property
@@ -114,12 +103,6 @@ class Chat:
         special = self.tokenizer.special_ids()
         return {token for token in special if not self.tokenizer.text_of(token).endswith(marks)}
 
-    def redact(self, text: str) -> str:
-        """Hides the job's secrets, since whatever the model reads is stored with its samples."""
-        for secret, name in self._hidden.items():
-            text = text.replace(secret, name)
-        return text
-
     def render(self, dialogue: Dialogue, for_reply: bool = True) -> str:
         template = self._with_tools if dialogue.tools else self._plain
         own = {"tools": dialogue.tools or None, "add_generation_prompt": for_reply}
@@ -129,7 +112,7 @@ class Chat:
     def encode(
         self, text: str, pictures: list[Picture], limit: int, templated: bool = True
     ) -> Context:
-        tokens = self.tokenizer.encode_unless_huge(self.redact(text), templated, limit)
+        tokens = self.tokenizer.encode_unless_huge(text, templated, limit)
         if tokens is None:
             raise TooLong
         if self.images is None:

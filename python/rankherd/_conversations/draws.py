@@ -89,6 +89,10 @@ class Draw:
         self.cached_tokens = min(completion["cached_tokens"], len(self.prompt.tokens))
 
     @property
+    def stops(self) -> list[str]:
+        return [base64.b64decode(stop).decode() for stop in self.sampling["stop_strings"]]
+
+    @property
     def is_cut_off(self) -> bool:
         return self.done and not self.stopped and not self.stop_string
 
@@ -172,6 +176,8 @@ class Requester:
             self._open[request] = flight.requests[request] = draw
             self._rollout.listeners[request] = partial(self._receive, request, flight)
             self._send(request)
+        if flight.done:
+            flight.ended.set()
         return flight
 
     def _receive(self, request: int, flight: "Flight", output: dict[str, Any]) -> None:
@@ -181,6 +187,8 @@ class Requester:
         if draw.done:
             self._close(request)
         flight.news.set()
+        if flight.done:
+            flight.ended.set()
 
     def _withdraw(self, request: int) -> None:
         if request in self._open:
@@ -199,18 +207,26 @@ class Flight:
         self.draws = draws
         self.requests: dict[int, Draw] = {}
         self.news = asyncio.Event()
+        self.ended = asyncio.Event()
+        """This is set once the rollout has no more to do for the flight."""
         self._withdraw = withdraw
 
     def __enter__(self) -> "Flight":
         return self
 
     def __exit__(self, *_: object) -> None:
-        for request in self.requests:
+        self.close()
+
+    def close(self) -> None:
+        """Ends each draw after the tokens that have arrived."""
+        for request, draw in self.requests.items():
             self._withdraw(request)
+            draw.done = True
+        self.ended.set()
 
     @property
     def done(self) -> bool:
-        return all(draw.done for draw in self.draws)
+        return all(draw.done for draw in reversed(self.draws))
 
     async def advance(self) -> None:
         """Waits until some draw has grown or ended, unless all have ended."""

@@ -12,6 +12,7 @@ from PIL import Image
 
 from rankherd._conversations.chat import Chat, Dialogue, ImagePart, Picture, TooLong
 from rankherd._conversations.draws import Refusal, Requester, Sampling
+from rankherd._conversations.redaction import Redactor
 from rankherd._conversations.tool_calls import Message, with_reasoning_apart
 from rankherd._conversations.transcript import Limits, Transcript, Turn
 from rankherd._conversations.user_hosts import (
@@ -36,6 +37,7 @@ class Stage:
     """A Stage is what all episodes of a job share."""
 
     chat: Chat
+    redactor: Redactor
     code: Code
     description: Description
     limits: Limits
@@ -94,7 +96,9 @@ class Episode:
         self._task = task
         self._losses = losses
         self.id = next(_ids)
-        self.transcript = Transcript(stage.chat, stage.limits, task.sampling, seed)
+        self.transcript = Transcript(
+            stage.chat, stage.limits, task.sampling, seed, stage.redactor, task.context
+        )
         self.process: UserProcess | None = None
         self.tool_calls = 0
         self.tool_errors = 0
@@ -183,7 +187,6 @@ class Episode:
                 await flight.finish()
             message = with_reasoning_apart(turn.reply.message(whole=True))
             transcript.record(turn, message)
-            transcript.truncated |= turn.draw.is_cut_off
             if "tool_calls" not in message or not transcript.has_turns_left:
                 break
             if not transcript.has_tokens_left:
@@ -241,12 +244,10 @@ class Episode:
                 )
             except CallFailed as cause:
                 # A program is not at fault if it cannot cope with the end of its turns or tokens.
-                if cause.late or not self.transcript.truncated or not self.transcript.turns:
+                if not (cause.exception and self.transcript.truncated and self.transcript.turns):
                     raise
+                gate.note_excused(cause)
         turns = self.transcript.turns
         if not turns:
             raise CallFailed(session.refusal or "it made no request to its base_url")
-        self.transcript.truncated |= (
-            turns[-1].draw.is_cut_off and not self.transcript.has_tokens_left
-        )
         self.tool_calls = sum(len(turn.message.get("tool_calls", ())) for turn in turns)

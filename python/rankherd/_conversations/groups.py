@@ -76,7 +76,7 @@ class _Group:
         ]
         async with room.hold(len(seeds)):
             self.has_begun = True
-            # A reward may read the environments of a whole group, which so must be in one process.
+            # A group stays in one process, because a reward may read all of its environments.
             host = min(hosts, key=lambda one: one.episodes)
             task = Task(
                 self._start["row"],
@@ -123,7 +123,8 @@ class _Group:
                 episode.release(is_sound)
         pairs = zip(episodes, contexts, strict=True)
         return [
-            episode_message(episode, context, task.row, stage.chat) for episode, context in pairs
+            episode_message(episode, context, task.row, stage.redactor)
+            for episode, context in pairs
         ]
 
     def _report(self, failure: Failure, row: int) -> None:

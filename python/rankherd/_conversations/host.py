@@ -11,6 +11,7 @@ from rankherd._conversations.draws import Rollout
 from rankherd._conversations.episode import Stage
 from rankherd._conversations.frames import Frames
 from rankherd._conversations.groups import Groups
+from rankherd._conversations.redaction import Redactor
 from rankherd._conversations.transcript import Limits
 from rankherd._conversations.user_hosts import (
     CallFailed,
@@ -56,7 +57,7 @@ class _Host:
         self._attempt = -1
         self._rollout = Rollout(self._send)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._secrets: dict[str, str] = {}
+        self._redactor = Redactor({})
         self._loaded: asyncio.Task[tuple[Code, Description, list[UserHost]]] | None = None
         self._attached: asyncio.Task[str] | None = None
         self._groups: Groups | None = None
@@ -119,7 +120,7 @@ class _Host:
     async def _load(self, question: int, code: Any, secrets: dict[str, str]) -> None:
         attempt, tools = self._attempt, []
         if code is not None:
-            self._secrets = secrets
+            self._redactor = Redactor(secrets)
             self._loaded = _unless_failed(self._loaded) or asyncio.create_task(_start(Code(**code)))
             _, description, _ = await self._loaded
             # Of several environments, the one with the most text lengthens the prompts the most.
@@ -136,7 +137,7 @@ class _Host:
 
     async def _open(self, chat: Any, serving: Any = None, episodes: Any = None) -> str:
         """Returns the base URL of the API, or "" if the job needs none."""
-        model = await asyncio.to_thread(Chat, **chat, hidden=self._secrets)
+        model = await asyncio.to_thread(Chat, **chat)
         # The HTTP modules are imported late, because they load slowly and tools do not need them.
         if self._loaded is None:
             from rankherd._conversations.serving import Serving
@@ -155,7 +156,7 @@ class _Host:
 
             gate = await ProgramGate.open(model)
         concurrency = episodes.pop("concurrency")
-        stage = Stage(model, code, description, Limits(**episodes), gate)
+        stage = Stage(model, self._redactor, code, description, Limits(**episodes), gate)
         self._groups = Groups(stage, hosts, self._rollout, concurrency, self.spawn)
         return gate.url if gate else ""
 

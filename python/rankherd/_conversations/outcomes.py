@@ -5,6 +5,7 @@ from typing import Any
 
 from rankherd._conversations.chat import Chat, Picture
 from rankherd._conversations.episode import Episode, Failure
+from rankherd._conversations.redaction import Redactor
 from rankherd._conversations.transcript import Turn
 
 # C++ reads JSON's integers only up to this many digits. Longer ones become strings.
@@ -51,10 +52,6 @@ def context_of(episode: Episode, chat: Chat) -> dict[str, Any]:
     }
 
 
-def _to_json(value: Any, chat: Chat) -> str:
-    return chat.redact(json.dumps(value, ensure_ascii=False))
-
-
 def summary_of(failure: Failure, row: int) -> str:
     turn = f"after turn {failure.turn}" if failure.turn else "before its first turn"
     return f"{failure.what} on row {row}, {turn}: {failure.cause}"
@@ -73,7 +70,7 @@ def error_of(failure: Failure, row: int) -> dict[str, Any]:
 
 
 def episode_message(
-    episode: Episode, context: dict[str, Any], row: int, chat: Chat
+    episode: Episode, context: dict[str, Any], row: int, redactor: Redactor
 ) -> dict[str, Any]:
     """Returns an Episode message of proto/rankherd/wire/conversation.proto."""
     transcript = episode.transcript
@@ -88,13 +85,13 @@ def episode_message(
         "turns": turns,
         "pixels": [picture.pixels for picture in pictures],
         "truncated": transcript.truncated,
-        "messages_json": _to_json(messages, chat),
+        "messages_json": json.dumps(messages, ensure_ascii=False),
         "reply": transcript.turns[-1].message["content"] if turns else "",
-        "context_json": _to_json(context, chat),
+        "context_json": json.dumps(context, ensure_ascii=False),
         "length": transcript.spent,
         "tool_calls": episode.tool_calls,
         "tool_errors": episode.tool_errors,
         "reward_name": episode.reward_name,
-        "failure": chat.redact(summary_of(episode.failure, row)) if episode.failure else "",
+        "failure": redactor.redact(summary_of(episode.failure, row)) if episode.failure else "",
         **({} if episode.reward is None else {"reward": episode.reward}),
     }

@@ -22,6 +22,7 @@ class Reply:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoded = 0
         self._text = dialogue.opening if dialogue else ""
+        self._start = len(self._text)
 
     def whole_text(self) -> str:
         """Returns the text of the tokens so far, with any stop string but no stop token."""
@@ -38,12 +39,14 @@ class Reply:
         return self._text
 
     def text(self) -> str:
-        whole, stop = self.whole_text(), self.draw.stop_string
-        return whole[: whole.rfind(stop)] if stop and stop in whole else whole
+        """Returns the text before the first stop string. The last token may hold several."""
+        whole = self.whole_text()
+        starts = [whole.find(stop, self._start) for stop in self.draw.stops]
+        return whole[: min((start for start in starts if start >= 0), default=None)]
 
-    def settled_text(self, stops: list[str]) -> str:
+    def settled_text(self) -> str:
         """Returns the start of the text that is sure to be the start of the message's content."""
-        text = without_start_of(self.whole_text(), stops)
+        text = without_start_of(self.whole_text(), self.draw.stops)
         return text[: self._parser.settled(text)] if self._parser else text
 
     def message(self, whole: bool = False) -> Message:
@@ -51,4 +54,12 @@ class Reply:
         text = self.whole_text() if whole else self.text()
         if self._parser is None:
             return {"role": "assistant", "content": text}
-        return self._parser.parse(text, self._tools, self.draw.prompt.tokens, self.draw.tokens)
+        # The opening of a demanded call is the end of the prompt, and belongs to the reply.
+        prompt = self.draw.prompt.tokens
+        start, missing = len(prompt), len(text[: self._start].encode())
+        while start and missing > 0:
+            start -= 1
+            missing -= len(self._chat.bytes_of(prompt[start]))
+        return self._parser.parse(
+            text, self._tools, prompt[:start], prompt[start:] + self.draw.tokens
+        )

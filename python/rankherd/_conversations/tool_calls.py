@@ -61,17 +61,19 @@ class ReplyParser:
     """A ReplyParser reads one way of writing tool calls."""
 
     def parse(self, text: str, tools: list[Any], prompt: list[int], tokens: list[int]) -> Message:
-        """Returns the reply as a message. `text` is the text of `tokens`."""
-        thought, end, rest = text.rpartition(_THINKING_END)
-        with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
-            content, calls = self._split(rest, tools)
-            if calls:
-                found = [_call_of(*call) for call in calls]
-                return {
-                    "role": "assistant",
-                    "content": thought + end + content,
-                    "tool_calls": found,
-                }
+        """Returns the reply as a message. `text` is the text of `tokens`, which follow `prompt`."""
+        # A call in the thinking does not count, but a call's argument may mention the end tag.
+        thought, end, _ = text.partition(_THINKING_END)
+        for start in (len(thought + end), 0) if end else (0,):
+            with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+                content, calls = self._split(text[start:], tools)
+                if calls:
+                    found = [_call_of(*call) for call in calls]
+                    return {
+                        "role": "assistant",
+                        "content": text[:start] + content,
+                        "tool_calls": found,
+                    }
         return {"role": "assistant", "content": text}
 
     def _split(self, text: str, tools: list[Any]) -> tuple[str, list[Call]]:
@@ -157,9 +159,14 @@ class _BareJson(ReplyParser):
 
 
 class _Declared(ReplyParser):
-    """A tokenizer may declare how its replies are parsed, which transformers then does."""
+    """A tokenizer may declare how its replies are parsed, which transformers then does.
 
-    def __init__(self, tokenizer: Any, takes_prefix: bool) -> None:
+    `known` is the parser for the calls that the template writes. It tells how a call begins, and so
+    where the content ends.
+    """
+
+    def __init__(self, tokenizer: Any, takes_prefix: bool, known: ReplyParser | None) -> None:
+        self._known = known
         self._tokenizer = tokenizer
         self._takes_prefix = takes_prefix
 
@@ -169,6 +176,8 @@ class _Declared(ReplyParser):
             found = self._tokenizer.parse_response(tokens, **options)
             calls = [call.get("function", call) for call in found.get("tool_calls") or []]
             if calls:
+                if self._known is not None:
+                    found = {"content": text[: self._known.settled(text)]}
                 return {
                     **{key: value for key, value in found.items() if isinstance(value, str)},
                     "role": "assistant",
@@ -176,6 +185,12 @@ class _Declared(ReplyParser):
                     "tool_calls": [_call_of(call["name"], call.get("arguments")) for call in calls],
                 }
         return {"role": "assistant", "content": text}
+
+    def opening(self, name: str | None) -> str | None:
+        return self._known.opening(name) if self._known else None
+
+    def settled(self, text: str) -> int:
+        return self._known.settled(text) if self._known else 0
 
 
 def without_start_of(text: str, marks: list[str]) -> str:
@@ -187,7 +202,9 @@ def without_start_of(text: str, marks: list[str]) -> str:
     return text
 
 
-def _declared_parser(folder: Path, tokenizer: Tokenizer) -> ReplyParser | None:
+def _declared_parser(
+    folder: Path, tokenizer: Tokenizer, known: ReplyParser | None
+) -> ReplyParser | None:
     if not any(map(tokenizer.has_setting, ("response_schema", "response_template"))):
         return None
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
@@ -197,15 +214,18 @@ def _declared_parser(folder: Path, tokenizer: Tokenizer) -> ReplyParser | None:
     takes_prefix = "prefix" in inspect.signature(PreTrainedTokenizerFast.parse_response).parameters
     if not tokenizer.has_setting("response_template" if takes_prefix else "response_schema"):
         return None
-    return _Declared(PreTrainedTokenizerFast.from_pretrained(folder), takes_prefix)
+    return _Declared(PreTrainedTokenizerFast.from_pretrained(folder), takes_prefix, known)
 
 
 def parser_for(
     folder: Path, tokenizer: Tokenizer, render: Callable[[Messages, list[Any]], str]
 ) -> ReplyParser | None:
     """Returns the tokenizer's own parser, or else the one for the calls that `render` writes."""
-    if declared := _declared_parser(folder, tokenizer):
-        return declared
+    known = _known_parser(render)
+    return _declared_parser(folder, tokenizer, known) or known
+
+
+def _known_parser(render: Callable[[Messages, list[Any]], str]) -> ReplyParser | None:
     parameters = {"type": "object", "properties": {"text": {"type": "string", "description": "."}}}
     tool = {"name": "probe", "description": ".", "parameters": parameters}
     messages: Messages = [

@@ -10,12 +10,13 @@ from typing import Any
 
 from rankherd._conversations.chat import Chat, Context, Dialogue, TooLong, pictures_in
 from rankherd._conversations.draws import Draw, Refusal, Sampling, derive_seed
+from rankherd._conversations.redaction import Redactor
 from rankherd._conversations.replies import Reply
 from rankherd._conversations.tool_calls import Message
 from rankherd._data.columns import Messages
 
 Ask = Dialogue | str | list[int]
-"""What a request gives the model: messages, a text, or tokens."""
+"""A request gives the model messages, a text, or tokens."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class Turn:
     ask: Ask
     reply: Reply
     parent: "Turn | None"
-    """The turn whose prompt and completion begin this one's prompt."""
+    """This turn's prompt begins with the prompt and the completion of its parent."""
+    room: int
+    """The episode's limits allow the completion this many tokens."""
     message: Message = field(default_factory=dict)
 
     @property
@@ -41,6 +44,13 @@ class Turn:
     @property
     def end(self) -> Context:
         return self.draw.prompt + Context(self.draw.tokens)
+
+    @property
+    def cost(self) -> int:
+        """The tokens that count against max_new_tokens, or that may do so until the draw ends."""
+        draw = self.draw
+        sampled: int = len(draw.tokens) if draw.done else draw.sampling["max_new_tokens"]
+        return sampled + _read_by(draw.prompt, self.parent) if sampled else 0
 
     def messages(self) -> Messages:
         """Returns the conversation up to the end of this turn."""
@@ -60,6 +70,21 @@ class Plan:
     parent: Turn | None = None
 
 
+def _read_by(prompt: Context, parent: Turn | None) -> int:
+    """Returns how many tokens of a prompt count against max_new_tokens."""
+    return len(prompt) - len(parent.end) if parent else 0
+
+
+def _is_kept_in(text: str, turn: Turn | None) -> bool:
+    """Returns whether `text` has the thinking and the content of `turn` and of its ancestors."""
+    while turn is not None:
+        parts = turn.message["content"].replace("<think>", "").split("</think>")
+        if any(p.strip() not in text for p in [*parts, turn.message.get("reasoning_content", "")]):
+            return False
+        turn = turn.parent
+    return True
+
+
 def _gist(message: Message) -> Any:
     """Returns what must be equal in a message that a program sends back, whatever its client."""
     content = message.get("content") or ""
@@ -71,13 +96,28 @@ def _gist(message: Message) -> Any:
 
 
 class Transcript:
-    """`sampling` has the job's settings, in which max_new_tokens is for the whole episode."""
+    """`sampling` has the job's settings, in which max_new_tokens is for the whole episode.
 
-    def __init__(self, chat: Chat, limits: Limits, sampling: Sampling, seed: int) -> None:
+    `row` is the text of the data's row, in which nothing is taken for a secret.
+    """
+
+    def __init__(
+        self,
+        chat: Chat,
+        limits: Limits,
+        sampling: Sampling,
+        seed: int,
+        redactor: Redactor,
+        row: str,
+    ) -> None:
         self._chat = chat
         self.limits = limits
         self.sampling = sampling
         self._seed = seed
+        self._redactor = redactor
+        # The model has never read a secret, so what it has written is public too.
+        self._public = row
+        self._open: list[Turn] = []
         self.turns: list[Turn] = []
         """The turns that have ended, in the order in which they did."""
         self.begun = 0
@@ -98,7 +138,7 @@ class Transcript:
 
         If `after` is given, the messages are known to be that turn's, followed by new ones.
         """
-        limit = self.limits.context_tokens
+        limit, ask = self.limits.context_tokens, self._redacted(ask)
         try:
             for turn in [after] if after else self.turns[::-1]:
                 if (sequel := self._sequel(turn, ask, is_known=turn is after)) is not None:
@@ -106,6 +146,13 @@ class Transcript:
             return Plan(ask, prompt_of(self._chat, ask, limit))
         except TooLong:
             return Plan(ask, None)
+
+    def _redacted(self, ask: Ask) -> Ask:
+        if isinstance(ask, list):
+            return _context_of(self._chat, ask).tokens
+        if isinstance(ask, str):
+            return str(self._redactor.redact(ask, self._public))
+        return Dialogue(**self._redactor.redact(vars(ask), self._public))
 
     def _sequel(self, turn: Turn, ask: Ask, is_known: bool) -> Context | None:
         """Returns the tokens that `ask` adds to `turn`, or None if it does not extend that."""
@@ -140,12 +187,30 @@ class Transcript:
         text = self._chat.render(ask)
         closed = self._chat.render(replace(ask, messages=ask.messages[: len(history)]), False)
         as_sampled = self._chat.render(replace(earlier, opening="")) + turn.reply.whole_text()
-        return text.startswith((closed.rstrip(), as_sampled))
+        if text.startswith(as_sampled):
+            return True
+        return text.startswith(closed.rstrip()) and _is_kept_in(closed, turn)
+
+    def has_room_for(self, plans: list[Plan], most: int) -> bool:
+        """Returns whether the open turns leave a completion of each plan `most` tokens."""
+        reads = [_read_by(plan.prompt, plan.parent) for plan in plans if plan.prompt is not None]
+        return sum(reads) + most * len(reads) <= self._unclaimed()
+
+    def _unclaimed(self) -> int:
+        return int(self.sampling["max_new_tokens"]) - self.spent - sum(t.cost for t in self._open)
 
     def begin(
-        self, plan: Plan, sampling: Sampling, tools: list[Any], seed: int | None = None
+        self,
+        plan: Plan,
+        sampling: Sampling,
+        tools: list[Any],
+        seed: int | None = None,
+        sharers: int = 1,
     ) -> Turn:
-        """Returns a turn to draw. Beyond the episode's limits, its draw is empty and done."""
+        """Returns a turn to draw. Beyond the episode's limits, its draw is empty and done.
+
+        The remaining tokens are divided among `sharers` turns, of which this one is the first.
+        """
         if not self.begun and (not plan.prompt or len(plan.prompt) > self.limits.max_prompt_tokens):
             size = len(plan.prompt) if plan.prompt is not None else "far too many"
             raise Refusal(
@@ -155,9 +220,8 @@ class Transcript:
             )
         room = 0
         if plan.prompt is not None and self.has_turns_left:
-            read = len(plan.prompt) - len(plan.parent.end) if plan.parent else 0
             room = min(
-                self.sampling["max_new_tokens"] - self.spent - read,
+                self._unclaimed() // sharers - _read_by(plan.prompt, plan.parent),
                 self.limits.context_tokens - len(plan.prompt),
             )
         if self.begun or seed is not None:
@@ -169,14 +233,19 @@ class Transcript:
         most = {"max_new_tokens": min(room, sampling["max_new_tokens"])}
         draw = Draw(plan.prompt or Context([]), sampling | most, stream)
         dialogue = plan.ask if isinstance(plan.ask, Dialogue) else None
-        return Turn(plan.ask, Reply(self._chat, draw, dialogue, tools), plan.parent)
+        turn = Turn(plan.ask, Reply(self._chat, draw, dialogue, tools), plan.parent, room)
+        self._open.append(turn)
+        return turn
 
-    def record(self, turn: Turn, message: Message) -> None:
-        """Adds a turn whose draw is done, unless it is empty."""
-        if turn.draw.tokens:
+    def record(self, turn: Turn, message: Message | None) -> None:
+        """Closes a turn whose draw is done. It is dropped if it is empty or has no message."""
+        self._open.remove(turn)
+        if turn.draw.tokens and message is not None:
             turn.message = message
             self.turns.append(turn)
-            self.spent += len(turn.end) - len(turn.parent.end if turn.parent else turn.draw.prompt)
+            self.spent += turn.cost
+            self.truncated |= turn.draw.is_cut_off and len(turn.draw.tokens) >= turn.room
+            self._public += "\n" + turn.reply.whole_text()
 
     def chains(self) -> list[list[Turn]]:
         """Returns the turns in runs, in each of which every turn extends the one before it."""
@@ -189,17 +258,27 @@ class Transcript:
         return chains
 
 
+def _check_tokens(chat: Chat, tokens: list[int]) -> None:
+    if not tokens or not 0 <= min(tokens) <= max(tokens) < chat.vocab_size:
+        raise Refusal(f"a prompt must have tokens, and each must be below {chat.vocab_size}")
+
+
+def _context_of(chat: Chat, tokens: list[int]) -> Context:
+    _check_tokens(chat, tokens)
+    if chat.vision and chat.vision.image_token in tokens:
+        raise Refusal("the prompt has image tokens that belong to no image")
+    return Context(tokens)
+
+
 def prompt_of(chat: Chat, ask: Ask, limit: int) -> Context:
     """Returns the prompt of a request that extends no other."""
     if isinstance(ask, Dialogue):
         prompt = chat.prompt(ask, limit)
     else:
         prompt = (
-            chat.encode(ask, [], limit, templated=False) if isinstance(ask, str) else Context(ask)
+            chat.encode(ask, [], limit, templated=False)
+            if isinstance(ask, str)
+            else _context_of(chat, ask)
         )
-    if not prompt or not 0 <= min(prompt.tokens) <= max(prompt.tokens) < chat.vocab_size:
-        raise Refusal(f"a prompt must have tokens, and each must be below {chat.vocab_size}")
-    image = chat.vision.image_token if chat.vision else None
-    if isinstance(ask, list) and image in ask:
-        raise Refusal("the prompt has image tokens that belong to no image")
+    _check_tokens(chat, prompt.tokens)
     return prompt

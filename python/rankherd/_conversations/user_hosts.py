@@ -56,12 +56,18 @@ class Description:
 
 
 class CallFailed(Exception):
-    """A call has raised, taken too long, or ended its process."""
+    """A call has raised, taken too long, or ended its process.
 
-    def __init__(self, cause: str, stack: str = "", late: bool = False) -> None:
+    `exception` is the name of the exception's class, if the call has raised an ordinary one.
+    """
+
+    def __init__(
+        self, cause: str, stack: str = "", late: bool = False, exception: str = ""
+    ) -> None:
         super().__init__(cause)
         self.stack = stack
         self.late = late
+        self.exception = exception
 
 
 class ProcessLost(Exception):
@@ -212,7 +218,11 @@ class UserProcess:
             return outcome["result"]
         if "refused" in outcome:
             raise InputError(outcome["refused"])
-        raise outcome.get("error") or CallFailed(outcome["raised"], outcome["traceback"])
+        if "error" in outcome:
+            raise outcome["error"]
+        kind = re.split(r"[: ]", outcome["raised"])[0]
+        exception = "" if kind == "SystemExit" else kind
+        raise CallFailed(outcome["raised"], outcome["traceback"], exception=exception)
 
     async def _give_up(self, call: int, cause: str) -> None:
         """Answers a late call with its failure, or with the loss of a process that it blocks."""

@@ -121,7 +121,7 @@ class _Calls:
                 return {"content": _content_of(result), "failed": False}
             if (name, type(error)) not in self._logged:
                 self._logged.add((name, type(error)))
-                news = f"{name} has raised its first {type(error).__name__}; the model is told"
+                news = f"{name} has raised its first {type(error).__name__}, which is its result:"
                 print(news, users_traceback(error), sep="\n", end="", file=sys.stderr)
             return {"content": str({"error": str(error)}), "failed": True}
 

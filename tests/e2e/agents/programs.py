@@ -1,17 +1,24 @@
 """Agent programs for the model in tests/fixtures/agent. Most use only the standard library."""
 
 import json
+import os
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 KEYS = []
+HELLO = [{"role": "user", "content": "Hello."}]
 
 
-def post(base_url, api_key, path="chat/completions", **body):
+def send(base_url, api_key, path="chat/completions", **body):
     headers = {"Authorization": f"Bearer {api_key}"}
     request = urllib.request.Request(f"{base_url}/{path}", json.dumps(body).encode(), headers)
-    with urllib.request.urlopen(request) as response:
+    return urllib.request.urlopen(request)
+
+
+def post(*arguments, **body):
+    with send(*arguments, **body) as response:
         return json.load(response)["choices"][0]
 
 
@@ -73,6 +80,47 @@ def hang(row, base_url, api_key):
 def fail(row, base_url, api_key):
     say(base_url, api_key, [], row["prompt"])
     return row["absent"]
+
+
+def leave_a_stream_unread(row, base_url, api_key):
+    with send(base_url, api_key, messages=HELLO, stream=True, ignore_eos=True, top_logprobs=20):
+        time.sleep(1000)
+
+
+def crash_when_cut_off(row, base_url, api_key):
+    post(base_url, api_key, messages=HELLO, ignore_eos=True)
+    os._exit(3)
+
+
+def do_as_the_row_says(row, base_url, api_key):
+    def ask(**body):
+        return post(base_url, api_key, **{"messages": HELLO, "ignore_eos": True} | body)
+
+    def complete(prompt, **body):
+        return post(base_url, api_key, "completions", prompt=prompt, **body)
+
+    match row["prompt"]:
+        case "many":
+            ask(n=8)
+        case "at once":
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(lambda _: ask(max_tokens=80), range(3)))
+        case "score":
+            ask(max_tokens=3)
+            complete("It is 12", max_tokens=0, echo=True, logprobs=1)
+        case "close":
+            with send(base_url, api_key, messages=HELLO, stream=True, ignore_eos=True) as stream:
+                stream.readline()
+        case "long history":
+            ask(messages=[{"role": "user", "content": "a"}], max_tokens=2)
+            ask(messages=[{"role": "user", "content": "q " * 80}])
+        case "bad token":
+            own = complete([5, 6], max_tokens=3, return_token_ids=True, ignore_eos=True)
+            try:
+                complete([5, 6, *own["token_ids"], 1 << 40])
+            except urllib.error.HTTPError as error:
+                return error.code
+    return 0.12345678
 
 
 def ask_nothing(row, base_url, api_key):
