@@ -21,6 +21,7 @@ add_subdirectory(batch)
 add_subdirectory(models)
 add_subdirectory(job)
 add_subdirectory(storage)
+add_subdirectory(results)
 
 add_subdirectory(scheduler)
 add_subdirectory(collectives)

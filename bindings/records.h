@@ -32,7 +32,8 @@ RH_RECORD(Completion, RH_FIELD(prompt), RH_FIELD(number), RH_FIELD(weight_versio
 RH_RECORD(Episode, RH_FIELD(messages_json), RH_FIELD(reply), RH_FIELD(context_json),
           RH_FIELD(turns), RH_FIELD(tool_calls), RH_FIELD(tool_errors), RH_FIELD(reward),
           RH_FIELD(reward_name), RH_FIELD(failure));
-RH_RECORD(Score, RH_FIELD(total), RH_FIELD(figures), RH_FIELD(failure), RH_FIELD(text));
+RH_RECORD(Score, RH_FIELD(total), RH_FIELD(figures), RH_FIELD(failure), RH_FIELD(text),
+          RH_FIELD(notes));
 RH_RECORD(Sequence, RH_FIELD(tokens), RH_FIELD(mask), RH_FIELD(weights), RH_FIELD(advantages),
           RH_FIELD(old_logprobs), RH_FIELD(ref_logprobs), RH_FIELD(rollout_logprobs),
           RH_FIELD(old_values), RH_FIELD(returns));

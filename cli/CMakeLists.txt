@@ -4,8 +4,9 @@ rankherd_library(chat SOURCES chat.cc USES rankherd_common httplib)
 rankherd_library(
   commands
   SOURCES console.cc controller_client.cc default_folder.cc doctor_command.cc export_command.cc
-          follow.cc init_command.cc job_commands.cc local_cluster.cc logs_command.cc plan_command.cc
-          query_commands.cc remote_paths.cc render.cc render_error.cc resumption.cc
+          follow.cc hub_datasets.cc init_command.cc job_commands.cc local_cluster.cc logs_command.cc
+          plan_command.cc query_commands.cc remote_paths.cc render.cc render_error.cc
+          result_commands.cc resumption.cc
           serve_commands.cc served_model.cc service_commands.cc stall_watch.cc stop_signals.cc
           submission.cc table.cc
   USES rankherd_agent rankherd_chat rankherd_controller rankherd_training)

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "cli/endpoint.h"
+#include "results/samples.h"
 
 namespace rankherd {
 
@@ -30,6 +31,7 @@ struct JobArguments {
   int resume_from = 0;
   std::vector<std::string> drills;
   bool keep_alive = false;
+  bool evaluates = false;
 };
 
 struct ListenArguments {
@@ -72,7 +74,10 @@ struct AgentArguments {
 // Writes a starter job into `folder`, or into the current folder if `folder` is empty.
 absl::StatusOr<ExitCode> InitCommand(const std::string& folder);
 
-// `run` trains on this machine, and `submit` sends the job to a cluster. See job_commands.cc.
+// `run` trains on this machine, `eval` only validates there, and `submit` sends the job to a
+// cluster. See job_commands.cc.
+absl::StatusOr<ExitCode> EvalCommand(JobArguments arguments, const ListenArguments& listen,
+                                     bool share_gpus);
 absl::StatusOr<ExitCode> RunCommand(const JobArguments& job, const ListenArguments& listen,
                                     bool share_gpus);
 absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArguments& job,
@@ -126,9 +131,15 @@ absl::StatusOr<ExitCode> DrainCommand(const Endpoint& endpoint, const std::strin
 absl::StatusOr<ExitCode> DashboardCommand(const Endpoint& endpoint, const std::string& job);
 
 // Prints the logs of a job's processes. `actor` selects a role or one rank, and if it is empty, all
-// logs are printed.
+// logs are printed. `last_lines` limits what is printed of each log as it is now.
 absl::StatusOr<ExitCode> LogsCommand(const Endpoint& endpoint, const std::string& job,
-                                     const std::string& actor, bool follow);
+                                     const std::string& actor, bool follow,
+                                     std::optional<int> last_lines);
+
+// These two commands read run folders. See result_commands.cc.
+absl::StatusOr<ExitCode> SamplesCommand(const std::string& folder, SampleQuery query, bool json);
+absl::StatusOr<ExitCode> FolderDashboardCommand(const std::vector<std::string>& folders,
+                                                const ListenArguments& listen);
 
 // Checks the cluster at `endpoint` if the user `named` a controller, and otherwise this machine.
 absl::StatusOr<ExitCode> DoctorCommand(const Endpoint& endpoint, bool named);

@@ -1,4 +1,4 @@
-// This file implements `rankherd run` and `rankherd submit`, which submit a job file to a
+// This file implements `rankherd run`, `eval` and `submit`, which submit a job file to a
 // controller and follow the job to its end.
 #include <fcntl.h>
 #include <unistd.h>
@@ -8,6 +8,7 @@
 #include <iostream>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -16,6 +17,7 @@
 #include "cli/follow.h"
 #include "cli/local_cluster.h"
 #include "cli/remote_paths.h"
+#include "cli/served_model.h"
 #include "cli/stop_signals.h"
 #include "cli/submission.h"
 #include "common/os/process.h"
@@ -87,11 +89,11 @@ absl::StatusOr<v1::JobStatus> FollowOwnJob(LocalCluster& cluster, const Controll
 
 absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
                                            const wire::Submission& submission,
-                                           const fs::path& folder) {
+                                           const fs::path& folder, bool has_steps) {
   RH_ASSIGN(auto cluster, LocalCluster::Start(options));
   RH_ASSIGN(const ControllerClient client, ControllerClient::For({cluster->address()}));
   RH_ASSIGN(const std::string id, client.Submit(submission));
-  StopSignals signals;
+  StopSignals signals(has_steps);
   const absl::StatusOr<v1::JobStatus> ended = FollowOwnJob(*cluster, client, id, folder, signals);
   if (!ended.ok()) {
     std::cerr << "the controller has failed, so the job is asked to save its last finished step\n";
@@ -105,8 +107,9 @@ absl::StatusOr<ExitCode> RunOnLocalCluster(const LocalCluster::Options& options,
   // code reports the failure and not an interruption.
   const bool was_kept = submission.keep_alive() && ended.ok() && ended->has_error();
   if (signals.interrupted() && !was_kept && (!ended.ok() || ended->state() != "SUCCEEDED")) {
-    std::cerr << (ended.ok() && ended->resumable() ? "interrupted; --resume goes on with the job\n"
-                                                   : "interrupted\n");
+    std::cerr << (ended.ok() && ended->resumable() && has_steps
+                      ? "interrupted; --resume goes on with the job\n"
+                      : "interrupted\n");
     return ExitCode::kInterrupted;
   }
   if (!ended.ok()) {
@@ -153,14 +156,9 @@ absl::StatusOr<ExitCode> FollowSubmitted(const ControllerClient& client,
   return Conclude(ended);
 }
 
-}  // namespace
-
-absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenArguments& listen,
-                                    bool share_gpus) {
-  RH_ASSIGN(const LoadedJob loaded, LoadJob(arguments));
-  PrintWarnings(loaded.job);
+absl::StatusOr<ExitCode> RunLoaded(const LoadedJob& loaded, const JobArguments& arguments,
+                                   const ListenArguments& listen, bool share_gpus) {
   const JobFile& job = loaded.job;
-  StopSignals::Hold();
   RH_ASSIGN(const wire::RunRequest run, RunRequestOf(loaded, arguments));
   RH_TRY(CheckPrograms(job.spec));
   RH_ASSIGN(LocalCluster::Options options, LocalClusterFor(job.spec, listen, share_gpus));
@@ -176,7 +174,8 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
   wire::Submission submission = SubmissionOf(job, run, folder, arguments.keep_alive);
   submission.mutable_recovery()->set_fixed_nodes(true);
   RecordStartRequest(folder, run);
-  absl::StatusOr<ExitCode> result = RunOnLocalCluster(options, submission, folder);
+  absl::StatusOr<ExitCode> result =
+      RunOnLocalCluster(options, submission, folder, !arguments.evaluates);
   const bool refused =
       result.ok() ? *result == ExitCode::kInvalid : absl::IsInvalidArgument(result.status());
   if (refused) ForgetStartRequest(folder, run);
@@ -187,6 +186,37 @@ absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenA
     rmdir(folder.c_str());
   }
   return result;
+}
+
+}  // namespace
+
+absl::StatusOr<ExitCode> RunCommand(const JobArguments& arguments, const ListenArguments& listen,
+                                    bool share_gpus) {
+  RH_ASSIGN(const LoadedJob loaded, LoadJob(arguments));
+  PrintWarnings(loaded.job);
+  StopSignals::Hold();
+  return RunLoaded(loaded, arguments, listen, share_gpus);
+}
+
+absl::StatusOr<ExitCode> EvalCommand(JobArguments arguments, const ListenArguments& listen,
+                                     bool share_gpus) {
+  arguments.evaluates = true;
+  RH_ASSIGN(LoadedJob loaded, LoadJob(arguments));
+  PrintWarnings(loaded.job);
+  StopSignals::Hold();
+  std::string scratch = (fs::temp_directory_path() / "rankherd-eval-XXXXXX").string();
+  if (mkdtemp(scratch.data()) == nullptr)
+    return absl::ErrnoToStatus(errno, "cannot create " + scratch);
+  const absl::Cleanup remove_scratch = [&] { RemoveTree(scratch).IgnoreError(); };
+  v1::JobSpec& spec = loaded.job.spec;
+  RH_ASSIGN(const std::string trained, TrainedModelIn(spec.model(), scratch));
+  if (!trained.empty()) {
+    // A trained model already has whatever its job started from.
+    spec.set_model(trained);
+    spec.mutable_policy()->clear_lora();
+    spec.mutable_checkpoint()->clear_start_from();
+  }
+  return RunLoaded(loaded, arguments, listen, share_gpus);
 }
 
 absl::StatusOr<ExitCode> SubmitCommand(const Endpoint& endpoint, const JobArguments& arguments,

@@ -13,11 +13,34 @@
 namespace rankherd {
 namespace {
 
+// The search for a log's last lines begins this many bytes before its end.
+constexpr int64_t kFirstReach = 16 << 10;
+
 // A LogTail prints one process's log as it grows, in whole lines.
 class LogTail {
  public:
   LogTail(std::string actor, std::string prefix)
       : actor_(std::move(actor)), prefix_(std::move(prefix)) {}
+
+  // Makes CatchUp() begin with the last `lines` lines.
+  absl::Status SkipToLast(int lines, const ControllerClient& client, const std::string& job) {
+    for (int64_t reach = kFirstReach;; reach *= 4) {
+      RH_ASSIGN(wire::LogChunk chunk, client.ReadLog(job, actor_, -reach));
+      const int64_t start = chunk.offset();
+      std::string text;
+      while (!chunk.data().empty()) {
+        text += chunk.data();
+        RH_ASSIGN(chunk, client.ReadLog(job, actor_, start + std::ssize(text)));
+      }
+      int64_t first = std::ssize(text);
+      for (int found = 0; found < lines && first > 0;) {
+        --first;
+        found += first == 0 || text[first - 1] == '\n' ? 1 : 0;
+      }
+      offset_ = start + first;
+      if (first > 0 || std::ssize(text) < reach) return absl::OkStatus();
+    }
+  }
 
   absl::Status CatchUp(const ControllerClient& client, const std::string& job) {
     while (true) {
@@ -66,7 +89,8 @@ void AddNewProcesses(const v1::JobStatus& job, const std::string& wanted, LogTai
 }  // namespace
 
 absl::StatusOr<ExitCode> LogsCommand(const Endpoint& endpoint, const std::string& job,
-                                     const std::string& actor, bool follow) {
+                                     const std::string& actor, bool follow,
+                                     std::optional<int> last_lines) {
   RH_ASSIGN(const ControllerClient client, ControllerClient::For(endpoint));
   RH_ASSIGN(v1::ClusterStatus status, client.Status(job));
   const std::string id = status.jobs(0).id();
@@ -75,6 +99,11 @@ absl::StatusOr<ExitCode> LogsCommand(const Endpoint& endpoint, const std::string
   // A read error is held until the end, so that the unreachable logs of a lost node do not keep the
   // other logs from being printed.
   absl::Status unread;
+  AddNewProcesses(status.jobs(0), actor, tails);
+  // CatchUp() reports a log that cannot be read.
+  for (auto& [process, tail] : tails) {
+    if (last_lines) tail.SkipToLast(*last_lines, client, id).IgnoreError();
+  }
   while (true) {
     AddNewProcesses(status.jobs(0), actor, tails);
     unread = absl::OkStatus();

@@ -15,8 +15,10 @@
 #include "common/rpc/address.h"
 #include "common/text.h"
 #include "common/version.h"
+#include "results/run_summary.h"
 #include "runtime/exception.h"
 #include "runtime/init.h"
+#include "runtime/python_process.h"
 
 namespace rankherd {
 namespace {
@@ -34,6 +36,8 @@ class CommandLine {
     AddSubmit();
     AddPlan();
     AddExport();
+    AddResults();
+    AddImport();
     AddServing();
     AddQueries();
     AddUpkeep();
@@ -148,7 +152,17 @@ class CommandLine {
                         [this] { return RunCommand(job_, run_listen_, agent_.share_gpus); });
     AddJobOptions(run);
     AddListenOptions(run, run_listen_);
-    run.add_flag("--share-gpus", agent_.share_gpus, "Allow more workers than GPUs, for tests");
+    CLI::App& eval =
+        Add("eval", "Score a model, a run or a checkpoint on a job's validation data",
+            {"job.yaml", "job.yaml model=runs/first validation.samples=8 validation.temperature=1"},
+            [this] { return EvalCommand(job_, run_listen_, agent_.share_gpus); });
+    AddJobFile(eval);
+    eval.add_option("--out", job_.out,
+                    "The folder for the results (default: a new one under runs/)")
+        ->type_name("DIR");
+    for (CLI::App* command : {&run, &eval})
+      command->add_flag("--share-gpus", agent_.share_gpus,
+                        "Allow more workers than GPUs, for tests");
   }
 
   void AddController() {
@@ -270,6 +284,71 @@ class CommandLine {
         ->type_name("FOLDER");
   }
 
+  void AddResults() {
+    CLI::App& samples =
+        Add("samples", "Show a run's prompts, responses and rewards",
+            {"runs/first", "runs/first --step 3 --worst", "runs/first --validation --row 7"},
+            [this] { return SamplesCommand(id_, samples_, json_); });
+    samples.add_option("DIR", id_, "A run folder")->required();
+    samples
+        .add_option("--step", samples_.step,
+                    "Only this step (default: the last, unless --row is given)")
+        ->check(CLI::NonNegativeNumber);
+    samples.add_option("--row", samples_.row, "Only the prompt in this row of the data")
+        ->check(CLI::NonNegativeNumber);
+    samples.add_option("--source", samples_.source, "Only the prompts of this data_source");
+    samples.add_flag_callback(
+        "--best", [this] { samples_.order = SampleQuery::Order::kBest; },
+        "The highest rewards first");
+    samples
+        .add_flag_callback(
+            "--worst", [this] { samples_.order = SampleQuery::Order::kWorst; },
+            "The lowest rewards first")
+        ->excludes("--best");
+    samples.add_flag("--validation", samples_.validation, "Show validation responses");
+    samples.add_option("--limit", samples_.limit, "The most samples to show")
+        ->check(CLI::Range(1, kMaxSamplesAtOnce))
+        ->capture_default_str();
+    samples.add_flag("--json", json_, "Print JSON lines");
+
+    CLI::App& dashboard =
+        Add("dashboard", "Serve run folders, or print a link to a controller's dashboard",
+            {"runs", "runs/first runs/second", "", "JOB"}, [this] { return Dashboard(); });
+    dashboard
+        .add_option("DIR|JOB", places_, "Run folders or folders of runs; or a job's id or name")
+        ->check([](const std::string& id) { return id.empty() ? "must not be empty" : ""; });
+    AddControllerOption(dashboard);
+    dashboard.add_option("--listen", folders_listen_.listen, "Where run folders are served")
+        ->type_name("HOST:PORT")
+        ->capture_default_str();
+    AddTlsOptions(dashboard, folders_listen_);
+  }
+
+  absl::StatusOr<ExitCode> Dashboard() const {
+    if (places_.empty()) return DashboardCommand(endpoint_, "");
+    const std::string& first = places_.front();
+    const bool names_job =
+        places_.size() == 1 && first.find('/') == std::string::npos && RunFoldersIn(first).empty();
+    return names_job ? DashboardCommand(endpoint_, first)
+                     : FolderDashboardCommand(places_, folders_listen_);
+  }
+
+  void AddImport() {
+    CLI::App& command =
+        Add("import", "Turn a verl command line or a TRL config into a job file",
+            {"verl data.train_files=train.parquet actor_rollout_ref.model.path=Qwen/Qwen3-8B",
+             "verl run_qwen3.sh > job.yaml", "trl grpo.yaml --learning_rate 1e-5 > job.yaml"},
+            [this]() -> absl::StatusOr<ExitCode> {
+              std::vector<std::string> arguments = app_.get_subcommand("import")->remaining();
+              arguments.insert(arguments.begin(), id_);
+              return PythonProcess::BecomeCommand("import_command.py", arguments);
+            });
+    command.add_option("FRAMEWORK", id_, "Its arguments, or files that hold them, follow")
+        ->required()
+        ->check(CLI::IsMember({"verl", "trl"}));
+    command.prefix_command();
+  }
+
   void AddServing() {
     CLI::App& serve =
         Add("serve", "Answer OpenAI's API with a model; the API key is the token",
@@ -300,7 +379,7 @@ class CommandLine {
             [this] { return StatusCommand(endpoint_, id_, json_, follow_); });
     CLI::App& logs =
         Add("logs", "Print the output of a job's processes", {"JOB --actor policy/3 --follow"},
-            [this] { return LogsCommand(endpoint_, id_, actor_, follow_); });
+            [this] { return LogsCommand(endpoint_, id_, actor_, follow_, tail_); });
     CLI::App& cancel = Add("cancel", "Stop a job", {"JOB", "JOB --save"},
                            [this] { return CancelCommand(endpoint_, id_, save_); });
     cancel.add_flag("--save", save_,
@@ -310,19 +389,20 @@ class CommandLine {
             {"JOB", "runs/quickstart"}, [this] { return ExplainCommand(endpoint_, id_, json_); });
     CLI::App& stacks = Add("stacks", "Show every rank's stack and last collectives, now", {"JOB"},
                            [this] { return StacksCommand(endpoint_, id_); });
-    CLI::App& dashboard = Add("dashboard", "Print a link that opens the dashboard signed in",
-                              {"", "JOB"}, [this] { return DashboardCommand(endpoint_, id_); });
-    for (CLI::App* command : {&status, &logs, &explain, &stacks, &cancel, &dashboard}) {
+    for (CLI::App* command : {&status, &logs, &explain, &stacks, &cancel}) {
       command
           ->add_option("JOB", id_,
                        absl::StrCat("A job's id, or the name of its latest run",
                                     command == &explain ? "; or a run folder" : ""))
-          ->required(command != &status && command != &dashboard)
+          ->required(command != &status)
           ->check([](const std::string& id) { return id.empty() ? "must not be empty" : ""; });
       AddControllerOption(*command);
     }
     for (CLI::App* command : {&status, &explain}) command->add_flag("--json", json_, "Print JSON");
     logs.add_option("--actor", actor_, "Only this actor, or this role")->type_name("ROLE[/RANK]");
+    logs.add_option("--tail", tail_, "Begin with the last N lines of each log")
+        ->type_name("N")
+        ->check(CLI::NonNegativeNumber);
     logs.add_flag("-f,--follow", follow_, "Go on until the job ends");
     status.add_flag("--watch", follow_, "Show it anew as it changes; with a job, until that ends");
   }
@@ -354,7 +434,11 @@ class CommandLine {
                                  .dashboard = absl::StrCat(kLoopbackHost, ":0")};
   ListenArguments controller_listen_ = {.listen = std::string(kDefaultController), .dashboard = ""};
   ListenArguments serve_listen_ = {.listen = absl::StrCat(kLoopbackHost, ":8000"), .dashboard = ""};
+  ListenArguments folders_listen_ = {.listen = absl::StrCat(kLoopbackHost, ":0"), .dashboard = ""};
   ServeArguments serve_;
+  SampleQuery samples_;
+  std::vector<std::string> places_;
+  std::optional<int> tail_;
   AgentArguments agent_;
   ControllerArguments controller_;
   std::string id_;

@@ -42,6 +42,16 @@ std::string Remark(const v1::JobStatus& job) {
                       Rounded(absl::Seconds(seconds)), " in the last minute");
 }
 
+std::string RemarkWithSettings(const v1::JobStatus& job) {
+  constexpr size_t kMaxSettingsBytes = 200;
+  const std::map<std::string, std::string> settings(job.differing_settings().begin(),
+                                                    job.differing_settings().end());
+  const std::string remark = Remark(job);
+  return absl::StrCat(
+      remark, remark.empty() || settings.empty() ? "" : "; ",
+      Clipped(absl::StrJoin(settings, " ", absl::PairFormatter("=")), kMaxSettingsBytes));
+}
+
 std::string Usage(double used_bytes, double bytes) {
   return absl::StrFormat("%.1f/%.0f GiB", used_bytes / (1 << 30), bytes / (1 << 30));
 }
@@ -95,14 +105,20 @@ std::string Sparkline(std::span<const double> history) {
 std::string RenderStatus(const v1::ClusterStatus& status, bool detailed) {
   Table nodes = {{"NODE", "STATE", "DEVICE", "SLOTS", "FREE", "CPU", "MEMORY", "GPUS", ""}};
   for (const v1::NodeStatus& node : status.nodes()) nodes.push_back(NodeRow(node));
-  Table jobs = {{"JOB", "NAME", "STATE", "STEP", ""}};
+  Table jobs = {{"JOB", "NAME", "STATE", "STEP", "LATEST", "STARTED", "FOLDER", ""}};
   Table actors = {{"ACTOR", "NODE", "PID", "STATE", "PHASE", ""}};
   std::string stacks;
   std::string errors;
   for (const v1::JobStatus& job : status.jobs()) {
-    jobs.push_back({job.id(), job.name(), job.state(),
-                    job.total_steps() > 0 ? absl::StrCat(job.step(), "/", job.total_steps()) : "0",
-                    Remark(job)});
+    jobs.push_back(
+        {job.id(), job.name(), job.state(),
+         job.total_steps() > 0 ? absl::StrCat(job.step(), "/", job.total_steps()) : "0",
+         job.has_figure() ? absl::StrFormat("%s %.3g", job.figure_name(), job.figure()) : "-",
+         job.has_started()
+             ? absl::FormatTime("%b %d %H:%M", absl::FromUnixSeconds(job.started().seconds()),
+                                absl::LocalTimeZone())
+             : "-",
+         job.run_folder().empty() ? "-" : job.run_folder(), RemarkWithSettings(job)});
     if (!detailed) continue;
     for (const v1::ActorStatus& actor : job.actors()) {
       actors.push_back({LabelOf(actor), actor.node(), absl::StrCat(actor.pid()), actor.state(),
@@ -125,7 +141,9 @@ std::string RenderStep(const v1::StepReport& report, std::span<const double> his
   const std::string total = absl::StrCat(report.total_steps());
   std::string line = absl::StrFormat("step %*d/%s", total.size(), report.step(), total);
   for (const v1::StepReport::Figure& figure : report.figures()) {
-    const int decimals = std::abs(figure.value()) < 10 ? 3 : 0;
+    const double size = std::abs(figure.value());
+    // A KL of 0.0002 would otherwise be shown as 0.
+    const int decimals = size >= 10 ? 0 : size >= 1e-5 && size < 1e-3 ? 5 : 3;
     absl::StrAppend(
         &line, "  ", OneLine(figure.name()), " ",
         std::isnan(figure.value()) ? "none" : absl::StrFormat("%.*f", decimals, figure.value()));

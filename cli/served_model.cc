@@ -43,19 +43,9 @@ bool HasCurrentExport(const fs::path& run) {
 
 }  // namespace
 
-absl::StatusOr<Setting> SettingsForServing(const std::string& source, const fs::path& scratch) {
-  Setting root;
-  root.kind = Setting::Kind::kMap;
-  root.origin = "the command";
-  root.base = fs::current_path();
-  RH_TRY(SetText(root, "name", source));
+absl::StatusOr<std::string> TrainedModelIn(const std::string& source, const fs::path& scratch) {
   const fs::path path = fs::absolute(source);
-  const bool is_checkpoint = Exists(path / "manifest.json");
-  if (!is_checkpoint && !RunFolder::HoldsRun(path)) {
-    RH_TRY(SetText(root, "model", source));
-    return root;
-  }
-  RH_TRY(AdoptPromptKeys(is_checkpoint ? path / "../.." : path, root));
+  if (!Exists(path / "manifest.json") && !RunFolder::HoldsRun(path)) return "";
   const fs::path model = (HasCurrentExport(path) ? path : scratch) / "model";
   if (!Exists(model)) {
     ExportArguments arguments;
@@ -63,7 +53,20 @@ absl::StatusOr<Setting> SettingsForServing(const std::string& source, const fs::
     arguments.is_incidental = true;
     RH_TRY(ExportCommand(source, arguments));
   }
-  RH_TRY(SetText(root, "model", model.string()));
+  return model.string();
+}
+
+absl::StatusOr<Setting> SettingsForServing(const std::string& source, const fs::path& scratch) {
+  Setting root;
+  root.kind = Setting::Kind::kMap;
+  root.origin = "the command";
+  root.base = fs::current_path();
+  RH_TRY(SetText(root, "name", source));
+  RH_ASSIGN(const std::string trained, TrainedModelIn(source, scratch));
+  RH_TRY(SetText(root, "model", trained.empty() ? source : trained));
+  const fs::path path = fs::absolute(source);
+  if (!trained.empty())
+    RH_TRY(AdoptPromptKeys(Exists(path / "manifest.json") ? path / "../.." : path, root));
   return root;
 }
 

@@ -5,6 +5,7 @@
 #include <iostream>
 #include <numeric>
 
+#include "cli/hub_datasets.h"
 #include "common/actor_names.h"
 #include "common/file.h"
 #include "common/status.h"
@@ -15,6 +16,7 @@
 #include "job/gangs.h"
 #include "job/wire_settings.h"
 #include "rankherd/training.h"
+#include "results/run_summary.h"
 #include "runtime/python_process.h"
 #include "training/data/inputs.h"
 #include "training/run/run_folder.h"
@@ -92,9 +94,12 @@ absl::StatusOr<LoadedJob> LoadJob(const JobArguments& arguments) {
   LoadedJob loaded = {.job = {}, .folder = arguments.out};
   if (arguments.resume) {
     RH_ASSIGN(loaded, LoadResumedJob(arguments));
+  } else if (arguments.evaluates) {
+    RH_ASSIGN(loaded.job, LoadEvaluationJob(arguments.file, arguments.overrides));
   } else {
     RH_ASSIGN(loaded.job, LoadJobFile(arguments.file, arguments.overrides));
   }
+  RH_TRY(FetchDatasets(loaded.job.spec));
   if (loaded.folder.empty()) return loaded;
   const fs::path folder = fs::absolute(loaded.folder);
   loaded.folder = folder.has_filename() ? folder : folder.parent_path();
@@ -123,6 +128,7 @@ absl::StatusOr<wire::RunRequest> RunRequestOf(const LoadedJob& loaded,
   run.set_job_yaml(job.yaml);
   run.mutable_overrides()->Add(job.overrides.begin(), job.overrides.end());
   run.set_knows_history(loaded.knows_history);
+  run.set_evaluates(arguments.evaluates);
   run.set_resume(arguments.resume);
   run.set_resume_from(arguments.resume_from);
   for (const std::string& drill : arguments.drills) {
@@ -152,6 +158,8 @@ wire::Submission SubmissionOf(const JobFile& job, wire::RunRequest run, const fs
   submission.set_keeps_error_file(!HasModel(job.spec));
   submission.set_argument(run.SerializeAsString());
   submission.set_keep_alive(keep_alive);
+  for (const auto& [key, value] : SettingsToShow(job.yaml))
+    (*submission.mutable_settings())[ValidUtf8(key)] = ValidUtf8(value);
   submission.set_winds_down(job.spec.has_saves_on_request() ? job.spec.saves_on_request()
                                                             : HasModel(job.spec));
   submission.set_error_file(RunFolder::ErrorsFileIn(folder).string());

@@ -8,7 +8,7 @@ namespace rankherd {
 
 // Increase this number with every change that could make a controller, an agent and a job's program
 // from different builds misunderstand each other.
-inline constexpr int kProtocolVersion = 13;
+inline constexpr int kProtocolVersion = 14;
 
 // Returns the release number, such as "0.1.0".
 std::string_view Version();

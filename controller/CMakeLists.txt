@@ -11,14 +11,15 @@ rankherd_library(
 
 file(GLOB assets CONFIGURE_DEPENDS http/dashboard/*)
 rankherd_library(assets SOURCES http/assets.cc)
-rankherd_embed(rankherd_assets assets.inc ${assets})
+rankherd_embed(rankherd_assets assets.inc ${assets}
+               ${PROJECT_SOURCE_DIR}/third_party/dygraphs/dygraph.min.js)
 
-# Apart, since httplib is slow to compile.
+# This is a library of its own, because httplib is slow to compile.
 rankherd_library(http SOURCES http/http_server.cc USES rankherd_common httplib)
 
 rankherd_library(
   controller
   SOURCES agent_stream.cc controller.cc error_file.cc service.cc shell.cc store.cc
-          http/metrics.cc http/routes.cc
-  USES rankherd_assets rankherd_controller_core rankherd_http absl::random_random
-       prometheus-cpp-core sqlite3)
+          http/metrics.cc http/routes.cc http/run_routes.cc http/site.cc
+  USES rankherd_assets rankherd_controller_core rankherd_http rankherd_results
+       absl::random_random prometheus-cpp-core sqlite3)

@@ -8,3 +8,5 @@ rankherd_library(
           files/data_folder.cc files/python_code.cc files/shipped_files.cc schema/free_form.cc schema/job_schema.cc
           schema/key_hints.cc
   USES rankherd_models re2::re2 yaml-cpp::yaml-cpp)
+rankherd_embed(rankherd_job settings.inc
+               ${PROJECT_SOURCE_DIR}/python/rankherd/_import/settings.yaml)

@@ -94,15 +94,48 @@ absl::Status WithWhitespaceHint(const absl::Status& refusal, const fs::path& pat
   return blank && is_of_file && !names_it ? Invalid(*blank, " (", refusal.message(), ")") : refusal;
 }
 
-}  // namespace
+// The validation data also stands in for any training data that the job lacks.
+absl::Status RequireValidation(Setting& root) {
+  const Setting* validation = root.At("data.validation");
+  if (validation == nullptr || validation->kind == Setting::Kind::kNull)
+    return Invalid("`eval` scores the job's data.validation, which is not set");
+  const Setting* train = root.At("data.train");
+  if (train != nullptr && train->kind != Setting::Kind::kNull) return absl::OkStatus();
+  return Assign(root, "data.train", *validation);
+}
 
-absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
-                                    const std::vector<std::string>& assignments,
-                                    const Overrides& carried) {
+void KeepOnlyValidation(v1::JobSpec& spec) {
+  spec.set_name(spec.name() + "-eval");
+  spec.set_algorithm("grpo");
+  spec.clear_driver();
+  spec.clear_workers();
+  spec.clear_frozen();
+  spec.clear_time_limit();
+  spec.mutable_validation()->set_before_training(true);
+  v1::JobSpec::Data& data = *spec.mutable_data();
+  data.set_train(data.validation());
+  *data.mutable_more_train() = data.more_validation();
+  data.set_prompts_per_step(1);
+  v1::JobSpec::Grpo& grpo = *spec.mutable_grpo();
+  grpo.set_kl_coef(0);
+  grpo.set_advantage("grpo");
+  grpo.set_objective("ppo");
+  grpo.clear_mini_batch_prompts();
+  spec.mutable_rollout()->set_max_staleness(0);
+  spec.mutable_recovery()->set_snapshots(false);
+  spec.mutable_checkpoint()->set_every(0);
+  spec.mutable_checkpoint()->clear_interval();
+  spec.mutable_log()->clear_wandb();
+  spec.mutable_log()->clear_trace_step();
+}
+
+absl::StatusOr<JobFile> Load(const fs::path& path, const std::vector<std::string>& assignments,
+                             const Overrides& carried, bool evaluates) {
   RH_ASSIGN(const std::string text, ReadJobFile(path));
   absl::StatusOr<Setting> root = ParseJobFile(path, text);
   if (!root.ok()) return WithWhitespaceHint(root.status(), path, text);
   RH_TRY(ApplyOverrides(*root, carried, assignments));
+  if (evaluates) RH_TRY(RequireValidation(*root));
   JobFile file;
   RH_ASSIGN(file.secrets, ExtractSecrets(*root));
   file.overrides = RecordOf(*root, carried, assignments);
@@ -128,6 +161,23 @@ absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
   file.yaml = ToYaml(WithOpenLayout(spec, written));
   file.warnings = WarningsAbout(*job);
   file.written_files = WrittenFiles(*root, spec);
+  return file;
+}
+
+}  // namespace
+
+absl::StatusOr<JobFile> LoadJobFile(const fs::path& path,
+                                    const std::vector<std::string>& assignments,
+                                    const Overrides& carried) {
+  return Load(path, assignments, carried, /*evaluates=*/false);
+}
+
+absl::StatusOr<JobFile> LoadEvaluationJob(const fs::path& path,
+                                          const std::vector<std::string>& assignments) {
+  RH_ASSIGN(JobFile file, Load(path, assignments, {}, /*evaluates=*/true));
+  if (IsSupervised(file.spec) || (file.spec.reward().empty() && !file.spec.has_episode()))
+    return Invalid("`eval` needs a job with a `reward`; name the model to score in its `model`");
+  KeepOnlyValidation(file.spec);
   return file;
 }
 

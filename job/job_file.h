@@ -36,6 +36,11 @@ absl::StatusOr<JobFile> LoadJobFile(const std::filesystem::path& path,
                                     const std::vector<std::string>& assignments,
                                     const Overrides& carried = {});
 
+// Returns the job of `rankherd eval`, which has only the roles that a validation needs. Its `yaml`
+// has the settings as they were given.
+absl::StatusOr<JobFile> LoadEvaluationJob(const std::filesystem::path& path,
+                                          const std::vector<std::string>& assignments);
+
 // Returns the job of `rankherd serve`, in which only the rollout gets workers. `root` has the model
 // and any settings that come with it. The assignments may set only keys that matter for serving.
 absl::StatusOr<JobFile> LoadServingJob(Setting root, const std::vector<std::string>& assignments);

@@ -32,6 +32,7 @@ wire::RewardTerm TermOf(const v1::JobSpec::Reward& reward) {
   if (reward.has_python()) term.set_python(reward.python());
   if (reward.has_pattern()) term.set_pattern(reward.pattern());
   if (reward.has_failure_score()) term.set_failure_score(reward.failure_score());
+  term.set_name(reward.name());
   term.set_weight(reward.weight());
   term.set_strict(reward.strict());
   term.set_workers(reward.workers());

@@ -2,13 +2,29 @@
 
 import importlib.util
 import inspect
+import json
 import sys
+import time
 from typing import Any
 
 from rankherd._hosts.channel import Channel, InputError
 
+_COLUMNS = ("row", "source", "prompt", "response", "answer", "reward", "rewards", "notes")
+# Each table is a file to upload, so the samples of steps that follow each other quickly share one.
+_TABLE_SECONDS = 60
+_MAX_TABLE_ROWS = 256
+
+
+def _cell(value: Any) -> Any:
+    """A column must have one type, which maps with different keys do not."""
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+
 
 class Host:
+    def __init__(self) -> None:
+        self._rows: dict[str, list[list[Any]]] = {}
+        self._sent_at = float("-inf")
+
     def check(self, settings: dict[str, Any]) -> None:
         if importlib.util.find_spec("wandb") is None:
             raise InputError(
@@ -33,12 +49,33 @@ class Host:
     def log(self, metrics: dict[str, Any]) -> None:
         self._run.log({name: value for name, value in metrics.items() if value is not None})
 
+    def log_table(self, name: str, step: int, samples: list[dict[str, Any]]) -> None:
+        rows = self._rows.setdefault(name, [])
+        rows += [[step, *(_cell(sample.get(key)) for key in _COLUMNS)] for sample in samples]
+        del rows[:-_MAX_TABLE_ROWS]
+        if time.monotonic() - self._sent_at >= _TABLE_SECONDS:
+            self._send_tables()
+
+    def _send_tables(self) -> None:
+        import wandb
+
+        for name, rows in self._rows.items():
+            self._run.log({name: wandb.Table(["step", *_COLUMNS], rows), "step": rows[-1][0]})
+        self._rows, self._sent_at = {}, time.monotonic()
+
     def finish(self) -> None:
+        self._send_tables()
         self._run.finish()
 
 
 if __name__ == "__main__":
     host = Host()
     Channel().serve(
-        {"check": host.check, "start": host.start, "log": host.log, "finish": host.finish}
+        {
+            "check": host.check,
+            "start": host.start,
+            "log": host.log,
+            "log_table": host.log_table,
+            "finish": host.finish,
+        }
     )

@@ -108,6 +108,17 @@ absl::Status PythonProcess::BecomeHost(std::string_view script, const std::strin
                  std::generic_category().message(errno));
 }
 
+absl::Status PythonProcess::BecomeCommand(std::string_view script,
+                                          std::vector<std::string> arguments) {
+  RH_ASSIGN(const std::string python, OwnInterpreter());
+  arguments.insert(arguments.begin(),
+                   {python, "-BEs", (SharedFolder() / "python" / script).string()});
+  std::vector<char*> argv(arguments.size() + 1);
+  std::ranges::transform(arguments, argv.begin(), [](std::string& word) { return word.data(); });
+  execv(python.c_str(), argv.data());
+  return absl::ErrnoToStatus(errno, "cannot start " + python);
+}
+
 absl::StatusOr<PythonProcess> PythonProcess::Start(Subprocess::Options options,
                                                    std::string_view script,
                                                    const std::string& copies,

@@ -51,6 +51,10 @@ class PythonProcess {
   // modules. It returns only if it fails.
   static absl::Status BecomeHost(std::string_view script, const std::string& interpreter);
 
+  // Replaces this process by a script from python/, which runs in rankherd's own interpreter and
+  // ignores the user's Python settings. It returns only if it fails.
+  static absl::Status BecomeCommand(std::string_view script, std::vector<std::string> arguments);
+
   // Sends a request to the child, and returns its result. The error is INVALID_ARGUMENT if the
   // child rejects the user's input, RESOURCE_EXHAUSTED if it runs out of memory, and INTERNAL if it
   // dies or raises any other exception.

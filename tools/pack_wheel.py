@@ -76,7 +76,14 @@ class Stager:
 
 
 def stage_licences(prefix: Path, stager: Stager) -> None:
-    """Copies the licence of each conda package whose code the binaries have."""
+    """Copies the licence of each conda package or vendored library whose code the binaries have."""
+    scripts = shutil.ignore_patterns("*.js")
+    shutil.copytree(
+        ROOT / "third_party",
+        stager.installation / "share/licenses",
+        ignore=scripts,
+        dirs_exist_ok=True,
+    )
     for record in prefix.glob("conda-meta/*.json"):
         package = json.loads(record.read_bytes())
         has_library = any(prefix / name in stager.sources for name in package["files"])

@@ -11,6 +11,7 @@
 #include "job/estimate/memory_estimate.h"
 #include "job/gangs.h"
 #include "runtime/agent_link.h"
+#include "training/recovery/best_steps.h"
 #include "training/roles/step_trace.h"
 #include "training/time_limit.h"
 
@@ -23,7 +24,9 @@ constexpr size_t kShownTextBytes = 3990;
 constexpr int kMaxStepsWithoutUpdate = 3;
 constexpr size_t kMaxAlgorithmStateBytes = 1 << 20;
 
-int TotalSteps(const v1::JobSpec& spec, int prompts) {
+int TotalSteps(const wire::RunRequest& request, int prompts) {
+  if (request.evaluates()) return 0;
+  const v1::JobSpec& spec = request.job();
   if (spec.has_steps()) return spec.steps();
   const int64_t per_step = spec.data().prompts_per_step();
   const int64_t steps = (int64_t{spec.epochs()} * prompts + per_step - 1) / per_step;
@@ -63,7 +66,7 @@ TrainingLoop::TrainingLoop(Parts parts)
                            ? nlohmann::json()
                            : nlohmann::json::parse(state_.algorithm_state())),
       data_(std::move(parts.inputs), spec(), state_.data()),
-      step_(job_, run().request.drills(), TotalSteps(spec(), data_.size(Split::kTrain))),
+      step_(job_, run().request.drills(), TotalSteps(run().request, data_.size(Split::kTrain))),
       gap_(PolicyMesh(spec()), RolloutMesh(spec()),
            ComputesInBf16(spec(), models_.policy().on_gpu)),
       kept_(KeptSamplesOf(run(), state_.step() + 1)),
@@ -137,7 +140,10 @@ absl::Status TrainingLoop::RunSteps() {
   if (!lack_of_room_.empty()) RH_TRY(committer_.GiveUpSnapshots(lack_of_room_));
   if (state_.step() > 0) RH_TRY(Commit());
   Announce();
+  if (state_.step() == 0 && spec().validation().before_training() && algorithm_.validate)
+    state_.set_unvalidated_metrics(LineOf(WithStep(0, {})));
   RH_ASSIGN(bool goes_on, ValidateIfDue());
+  RH_TRY(SaveIfBest());
   while (goes_on && state_.step() < total_steps()) {
     if (MustStop()) return SaveAndStop();
     RH_TRY(MoveIfOffered());
@@ -273,7 +279,7 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   // The log lines are written before the step is committed. After a rollback, surplus lines can be
   // removed, but missing lines could not be produced again. A metrics line that is waiting for
   // validation is committed as part of the step's state.
-  log_.AddSamples(number, result->samples);
+  log_.AddSamples(number, result->samples, result->few_samples);
   absl::Status failure;
   if (ValidatesAfter(number)) {
     state_.set_unvalidated_metrics(LineOf(metrics));
@@ -306,6 +312,7 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   RH_ASSIGN(const bool goes_on, ValidateIfDue());
   if (!goes_on) return false;
   const absl::Time before = absl::Now();
+  RH_TRY(SaveIfBest());
   if (!log_.is_behind()) RH_TRY(checkpointer_.SaveIfDue(state_));
   checkpoint_wait_ = absl::Now() - before;
   return true;
@@ -369,11 +376,22 @@ absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
     state_.set_step_seconds(state_.step_seconds() + absl::ToDoubleSeconds(taken));
     metrics.update(WithStep(state_.step(), *results));
     metrics["timing_s/testing"] = absl::ToDoubleSeconds(taken);
+    RankAmongBest(*results, spec().checkpoint().keep_best(), state_);
   }
   RH_TRY(log_.AddMetrics(metrics));
   state_.clear_unvalidated_metrics();
-  RH_TRY(Commit());
+  if (state_.step() > 0) RH_TRY(Commit());
   return true;
+}
+
+// The save is awaited. Otherwise a fault could leave the state naming a checkpoint that was never
+// written, and the one that it was to replace would still be pruned.
+absl::Status TrainingLoop::SaveIfBest() {
+  if (!IsAmongBest(state_, state_.step())) return absl::OkStatus();
+  RH_TRY(Save());
+  job_.Say(absl::StrCat("the best validation so far is that of ",
+                        run().folder.checkpoints().PathOf(state_.best(0).step()).string()));
+  return absl::OkStatus();
 }
 
 absl::Status TrainingLoop::Save() {
@@ -386,8 +404,9 @@ absl::Status TrainingLoop::Save() {
 
 absl::Status TrainingLoop::SaveAndStop() {
   RH_TRY(Save());
-  job_.Say(absl::StrCat("stopped after step ", state_.step(), " of ", total_steps(),
-                        job_.stop_requested() ? "" : ", for time_limit"));
+  if (!run().request.evaluates())
+    job_.Say(absl::StrCat("stopped after step ", state_.step(), " of ", total_steps(),
+                          job_.stop_requested() ? "" : ", for time_limit"));
   log_.Close();
   job_.MarkResumable();
   return absl::OkStatus();
@@ -414,6 +433,11 @@ absl::Status TrainingLoop::CheckHasUpdated() const {
 
 absl::Status TrainingLoop::Finish() {
   RH_TRY(AwaitSnapshot());
+  if (run().request.evaluates()) {
+    job_.Say("the responses are in " + (run().folder.path() / kValidationFile).string());
+    RH_TRY(run().history.MakeCurrent());
+    return log_.CatchUp();
+  }
   RH_TRY(CheckHasUpdated());
   RH_TRY(SavesCheckpoints(spec()) ? Save() : log_.CatchUp());
   job_.SetPhase(state_.step(), "export");

@@ -43,6 +43,9 @@ class TrainingLoop final : public WithRunInfo<Training> {
 
   absl::Status Run(const Algorithm& algorithm) override;
   absl::Status EnterPhase(std::string_view name, std::string_view timing) override;
+  absl::Status LogValidation(const std::vector<Metrics>& responses) override {
+    return log_.AddValidation(state_.step(), responses);
+  }
 
   Job& job() override { return job_; }
   int total_steps() const override { return step_.total_steps(); }
@@ -97,6 +100,8 @@ class TrainingLoop final : public WithRunInfo<Training> {
   // job stays.
   absl::Status MoveIfOffered();
   absl::Status Save();
+  // Saves the current step if checkpoint.keep_best keeps it.
+  absl::Status SaveIfBest();
   absl::Status SaveAndStop();
   absl::Status Finish();
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <ranges>
+#include <set>
 
 #include "absl/container/flat_hash_set.h"
 #include "common/actor_names.h"
@@ -49,6 +50,11 @@ v1::JobStatus JobHeadline(const JobRecord& job) {
   if (job.error) {
     status.mutable_error()->set_kind(job.error->kind());
     status.mutable_error()->set_summary(job.error->summary());
+  }
+  status.set_run_folder(job.submission.run_folder());
+  if (const auto& curves = job.history.curves(); !curves.empty() && !curves[0].values().empty()) {
+    status.set_figure_name(curves[0].name());
+    status.set_figure(curves[0].latest());
   }
   return status;
 }
@@ -122,6 +128,43 @@ v1::JobStatus DescribeJob(const JobRecord& job) {
     }
   }
   return status;
+}
+
+// Returns the keys that do not have the same value in all of `jobs`.
+std::set<std::string> DifferingKeys(const std::vector<const JobRecord*>& jobs) {
+  std::set<std::string> keys;
+  const auto add = [&](const auto& some, const auto& others) {
+    for (const auto& [key, value] : some) {
+      const auto other = others.find(key);
+      if (other == others.end() || other->second != value) keys.insert(key);
+    }
+  };
+  for (const JobRecord* job : jobs | std::views::drop(1)) {
+    add(job->submission.settings(), jobs.front()->submission.settings());
+    add(jobs.front()->submission.settings(), job->submission.settings());
+  }
+  return keys;
+}
+
+void AddDifferingSettings(const ClusterState& state, v1::ClusterStatus& status) {
+  // The work is bounded, because the dashboard asks for all jobs once a second.
+  constexpr size_t kMaxComparedJobs = 200;
+  std::map<std::string_view, v1::JobStatus*> listed;
+  for (v1::JobStatus& job : *status.mutable_jobs()) listed[job.id()] = &job;
+  std::map<std::string_view, std::vector<const JobRecord*>> by_name;
+  for (const auto& [number, job] :
+       state.jobs | std::views::reverse | std::views::take(kMaxComparedJobs)) {
+    if (!job.submission.settings().empty()) by_name[job.submission.name()].push_back(&job);
+  }
+  for (const auto& [name, jobs] : by_name) {
+    const std::set<std::string> keys = DifferingKeys(jobs);
+    for (const JobRecord* job : jobs) {
+      if (!listed.contains(job->id)) continue;
+      for (const auto& [key, value] : job->submission.settings()) {
+        if (keys.contains(key)) (*listed[job->id]->mutable_differing_settings())[key] = value;
+      }
+    }
+  }
 }
 
 void AddMeshes(const wire::Submission::Reservation& reservation, v1::JobDetail& detail) {
@@ -259,6 +302,7 @@ absl::StatusOr<v1::ClusterStatus> DescribeCluster(const ClusterState& state,
     RH_ASSIGN(const JobRecord* job, FindJob(state, request.job()));
     *status.add_jobs() = describe(*job);
   }
+  AddDifferingSettings(state, status);
   return status;
 }
 

@@ -1,74 +1,50 @@
 #include "controller/http/routes.h"
 
+#include <ranges>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
-#include "common/rpc/token.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "controller/core/views.h"
-#include "controller/http/assets.h"
 #include "controller/http/metrics.h"
+#include "controller/http/run_routes.h"
+#include "controller/http/site.h"
 
 namespace rankherd {
 namespace {
 
-HttpResponse Text(int status, std::string_view line) {
-  return {status, "text/plain; charset=utf-8", absl::StrCat(line, "\n")};
-}
+// The pages of runs cover this many of the newest jobs.
+constexpr size_t kMaxListedJobs = 100;
 
 HttpResponse Json(const google::protobuf::Message& message) {
   return {200, "application/json", ToJson(message) + "\n"};
 }
 
-std::string Parameter(const HttpRequest& request, const std::string& name) {
-  const auto found = request.query.find(name);
-  return found == request.query.end() ? "" : ValidUtf8(found->second);
-}
-
-std::optional<HttpResponse> Asset(std::string_view path) {
-  if (path == "/") path = "/assets/index.html";
-  const std::optional<std::string_view> contents =
-      absl::ConsumePrefix(&path, "/assets/") ? FindAsset(path) : std::nullopt;
-  if (!contents) return std::nullopt;
-  const std::string_view type = path.ends_with(".js")    ? "text/javascript"
-                                : path.ends_with(".css") ? "text/css"
-                                : path.ends_with(".svg") ? "image/svg+xml"
-                                                         : "text/html";
-  return HttpResponse{200, absl::StrCat(type, "; charset=utf-8"), std::string(*contents)};
-}
-
-int HttpStatusOf(const absl::Status& failure) {
-  if (absl::IsUnauthenticated(failure)) return 401;
-  if (absl::IsNotFound(failure)) return 404;
-  return absl::IsInvalidArgument(failure) ? 400 : 503;
+std::vector<NamedRun> RunsOfJobs(const ClusterState& state, const std::string& id) {
+  std::vector<NamedRun> runs;
+  for (const auto& [number, job] : std::views::reverse(state.jobs)) {
+    const std::string& folder = job.submission.run_folder();
+    if (!folder.empty() && (id.empty() || id == job.id) && runs.size() < kMaxListedJobs)
+      runs.push_back({job.id, folder});
+  }
+  return runs;
 }
 
 }  // namespace
 
 HttpResponse Routes::Answer(const HttpRequest& request) const {
-  absl::StatusOr<HttpResponse> routed = Route(request);
-  HttpResponse response = routed.ok()
-                              ? *std::move(routed)
-                              : Text(HttpStatusOf(routed.status()), routed.status().message());
-  // The dashboard shows text that jobs have written. These headers ensure that such text could not
-  // run scripts or load anything from elsewhere, even if a bug treated it as HTML.
-  response.headers.insert(
-      {{"Content-Security-Policy",
-        "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"},
-       {"X-Content-Type-Options", "nosniff"},
-       {"Referrer-Policy", "no-referrer"},
-       {"Cache-Control", "no-store"}});
-  if (response.status == 401) response.headers["WWW-Authenticate"] = "Bearer";
-  return response;
+  return AnswerOnSite(request, {.keys = {token_, view_key_}, .home = "cluster"},
+                      [&] { return Route(request); });
 }
 
 absl::StatusOr<HttpResponse> Routes::Route(const HttpRequest& request) const {
   std::string_view path = request.path;
-  if (path == "/healthz") return Text(200, "ok");
-  if (std::optional<HttpResponse> asset = Asset(path)) return *std::move(asset);
-  if (!Authorizes(request.authorization, token_) && !Authorizes(request.authorization, view_key_))
-    return absl::UnauthenticatedError("send the header 'Authorization: Bearer TOKEN'");
-
+  if (path.starts_with("/api/runs")) {
+    return AnswerAboutRuns(request, shell_.WithState([&](const ClusterState& state) {
+      return RunsOfJobs(state, Parameter(request, "run"));
+    }));
+  }
   wire::StatusRequest asked;
   if (path == "/metrics") {
     asked.set_brief(true);

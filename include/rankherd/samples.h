@@ -101,6 +101,8 @@ struct Score {
   std::string failure = {};
   // The decoded response as the rewards received it, or the last reply of an episode.
   std::string text = {};
+  // Any texts that the rewards returned, such as a judge's reasons, under "NAME/KEY".
+  std::map<std::string, std::string> notes = {};
 };
 
 // A SampleView is a short way to write a Sequence (see sequence.h) that has one response, one

@@ -82,6 +82,9 @@ struct StepResult {
   // Set this if later steps are unlikely to make an update either. A run without any update then
   // fails after its first few steps, and not at its end.
   bool no_update_will_last = false;
+  // Up to log.few_samples lines, which take the place of `samples` if log.samples is off. Weights &
+  // Biases gets them as a table.
+  std::vector<Metrics> few_samples = {};
 };
 
 struct Algorithm {
@@ -111,8 +114,13 @@ class Training : public RunInfo {
   // returns CANCELLED, and the step should return that error.
   virtual absl::Status EnterPhase(std::string_view name, std::string_view timing = "") = 0;
 
+  // Appends lines to validation.jsonl, and adds `step` to each. Call it during Algorithm::validate,
+  // as often as you like. A validation that a fault interrupts leaves no lines.
+  virtual absl::Status LogValidation(const std::vector<Metrics>& responses) = 0;
+
   virtual Job& job() = 0;
-  // Returns the number of steps in the run, which follows from the job's `steps` or `epochs`.
+  // Returns the number of steps in the run, which follows from the job's `steps` or `epochs`. It
+  // is 0 for `rankherd eval`.
   virtual int total_steps() const = 0;
 
   // Returns a value that the algorithm may change, which starts as null. It is stored at the end of

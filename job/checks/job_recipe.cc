@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "batch/stop_strings.h"
+#include "common/text.h"
 #include "job/files/data_files.h"
 #include "job/gangs.h"
 #include "re2/re2.h"
@@ -19,6 +20,10 @@ absl::Status ResolveData(BoundJob& job) {
   const v1::JobSpec::Data& data = job.spec.data();
   if (job.spec.validation().every() > 0 && !data.has_validation())
     return job.InvalidKey("validation.every", "needs data.validation");
+  if (job.spec.validation().before_training() && !data.has_validation())
+    return job.InvalidKey("validation.before_training", "needs data.validation");
+  if (job.spec.checkpoint().keep_best() > 0 && (!data.has_validation() || IsSupervised(job.spec)))
+    return job.InvalidKey("checkpoint.keep_best", "needs rewards on data.validation");
   if (data.has_system_prompt() && data.chat_template() == "none")
     return job.InvalidKey("data.system_prompt", "needs a chat template, which is set to none");
   if (data.has_max_pixels() && data.min_pixels() > data.max_pixels())
@@ -38,6 +43,11 @@ absl::Status CheckReward(const BoundJob& job, int index) {
     return job.InvalidKey(key,
                           "has no `model`, which parallel, micro_batch_tokens and offload need");
   }
+  if (term.has_name() && !IsPlainName(term.name()))
+    return job.InvalidKey(key + ".name", "may have only letters, digits, '.', '_' and '-'");
+  if (term.has_name() &&
+      std::ranges::count(job.spec.reward(), term.name(), &v1::JobSpec::Reward::name) > 1)
+    return job.InvalidKey(key + ".name", "is also the name of another reward");
   if (term.has_pattern() != (term.builtin() == "regex")) {
     return job.InvalidKey(key + ".pattern", "goes with `builtin: regex`, and each needs the other");
   }

@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "job/files/data_folder.h"
+#include "re2/re2.h"
 
 namespace rankherd {
 namespace {
@@ -79,9 +80,26 @@ void ReplaceDataFiles(v1::JobSpec& job,
             data.mutable_more_validation());
 }
 
+bool IsHubDataset(const std::string& text, const fs::path& base) {
+  static constexpr LazyRE2 kName = {R"(([[:alnum:]][\w.-]*)/([\w.-]+)(?::[^:]*(?::.+)?)?)"};
+  static constexpr LazyRE2 kFile = {R"((?i)\.(jsonl?|ndjson|parquet|arrow|[ct]sv|txt|gz|zstd?)$)"};
+  std::string owner;
+  std::string name;
+  return RE2::FullMatch(text, *kName, &owner, &name) && !Exists(base / owner) &&
+         !RE2::PartialMatch(name, *kFile);
+}
+
+bool IsForDatasets(const std::string& path) {
+  static constexpr LazyRE2 kFolder = {"(/.*?):[^:/]*(?::[^/]+)?"};
+  std::string folder;
+  return !path.starts_with('/') || (RE2::FullMatch(path, *kFolder, &folder) && !Exists(path) &&
+                                    Exists(fs::path(folder) / "."));
+}
+
 absl::Status ExpandDataFiles(v1::JobSpec& job) {
   absl::Status status;
   ReplaceDataFiles(job, [&](const std::string& path, DataSplit split) -> Paths {
+    if (IsForDatasets(path)) return {path};
     if (!Exists(fs::path(path) / ".")) return ExpandPattern(path);
     const absl::StatusOr<Paths> files = FilesInDataFolder(path, split);
     if (files.ok()) return *files;

@@ -19,6 +19,7 @@
 #include "common/text.h"
 #include "google/protobuf/json/json.h"
 #include "google/protobuf/util/time_util.h"
+#include "job/files/data_files.h"
 #include "job/files/python_code.h"
 #include "job/schema/free_form.h"
 #include "job/schema/key_hints.h"
@@ -147,6 +148,7 @@ absl::StatusOr<std::string> BindString(const Setting& setting, const std::string
   const fs::path path = AbsolutePath(setting.base, text);
   if (rule.path() == v1::Key::PROGRAM || may_be_program)
     return FindInPath(text).value_or(path).string();
+  if (rule.or_dataset() && IsHubDataset(text, setting.base)) return text;
   const bool hub_name = rule.path() == v1::Key::FOLDER_OR_HUB_NAME && !Exists(path) &&
                         absl::ascii_isalnum(text.front()) && std::ranges::count(text, '/') <= 1;
   if (!hub_name) return path.string();

@@ -71,6 +71,8 @@ class Score:
     """The error of a reward that failed on this response, if `max_failures` allowed that."""
     text: str
     """The response as the rewards got it."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """Any texts that the rewards returned, such as a judge's reasons, under "NAME/KEY"."""
 
     @property
     def scored(self) -> bool:

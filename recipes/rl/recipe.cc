@@ -47,7 +47,10 @@ absl::StatusOr<StepResult> RlRecipe::RunStep(int number,
   RH_TRY(learn(step));
 
   StepResult result = {.metrics = StepMetrics(step, spec_), .tokens = CountTokens(step)};
-  if (spec_.log().samples()) result.samples = SampleLines(step, spec_);
+  if (spec_.log().samples()) {
+    RH_ASSIGN(result.samples, SampleLines(step, training_));
+  }
+  RH_ASSIGN(result.few_samples, FewSampleLines(step, training_));
   RH_ASSIGN(result.report, reporter_.Report(step, result.metrics));
   result.warnings = monitor_.Check(step, result.metrics);
   ExplainLackOfUpdate(step, result);

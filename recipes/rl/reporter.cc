@@ -1,6 +1,7 @@
 #include "recipes/rl/reporter.h"
 
 #include <algorithm>
+#include <array>
 #include <span>
 
 #include "absl/time/clock.h"
@@ -8,6 +9,14 @@
 namespace rankherd {
 namespace {
 
+// These are the titles and the metrics of the terminal's line for a step.
+constexpr auto kStepLine = std::to_array<std::pair<std::string_view, std::string_view>>(
+    {{"reward", "critic/rewards/mean"},
+     {"length", "response_length/mean"},
+     {"cut", "response_length/clip_ratio"},
+     {"entropy", "actor/entropy"},
+     {"KL", "actor/kl_loss"},
+     {"grad", "actor/grad_norm"}});
 constexpr size_t kSampledPrompts = 3;
 // Only the end of a long prompt is shown. The end holds the question, while the start is usually
 // the same in all prompts.
@@ -50,11 +59,17 @@ absl::StatusOr<v1::StepReport> Reporter::Report(const Step& step, const Metrics&
   if (training_.spec().has_episode()) curves.emplace_back("turns", "episode/turns/mean");
   std::ranges::copy(step.more_curves, std::back_inserter(curves));
   for (const auto& [name, metric] : curves) {
+    if (name == "KL" && training_.reference() == nullptr) continue;
     v1::StepReport::Figure& curve = *report.add_curves();
     curve.set_name(name);
     curve.set_value(metrics[metric]);
   }
-  *report.add_figures() = report.curves(0);
+  for (const auto& [name, metric] : kStepLine) {
+    if (name == "KL" && training_.reference() == nullptr) continue;
+    v1::StepReport::Figure& figure = *report.add_figures();
+    figure.set_name(name);
+    figure.set_value(metrics[metric]);
+  }
   if (step.number == training_.total_steps() || absl::Now() - sampled_at_ >= kSamplePeriod)
     RH_TRY(AddSamples(step, report));
   return report;

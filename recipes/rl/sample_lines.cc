@@ -64,29 +64,89 @@ std::vector<Metrics> SequenceFields(const Sample& sample, const Prompt& prompt,
   return fields;
 }
 
-}  // namespace
+std::span<const int32_t> PromptTokensOf(const Step& step, const Sample& sample) {
+  const auto& episode = sample.completion.episode;
+  return episode != nullptr && !episode->sequences.empty()
+             ? episode->sequences.front().prefix->tokens
+             : step.PromptOf(sample).tokens;
+}
 
-std::vector<Metrics> SampleLines(const Step& step, const v1::JobSpec& job) {
+// The fields by which results/samples.cc filters come first, where it finds them without parsing.
+Metrics ReadableFields(const Sample& sample, const Prompt& prompt, const std::string& prompt_text) {
+  Metrics line = {{"row", prompt.row},
+                  {"sample", sample.completion.number},
+                  {"source", prompt.source},
+                  {"reward", sample.reward},
+                  {"prompt", prompt_text},
+                  {"response", sample.score.text},
+                  {"answer", prompt.answer},
+                  {"stop", NameOf(sample.completion.finish())},
+                  {"rewards", sample.score.figures},
+                  {"notes", sample.score.notes},
+                  {"advantage", sample.advantage},
+                  {"weight_version", sample.completion.weight_version},
+                  {"dropped", sample.dropped}};
+  if (!sample.score.failure.empty()) line["failure"] = sample.score.failure;
+  if (sample.completion.episode != nullptr)
+    line["messages"] = Metrics::parse(sample.completion.episode->messages_json);
+  return line;
+}
+
+absl::StatusOr<std::vector<Metrics>> LinesOf(const std::vector<const Sample*>& samples,
+                                             const Step& step, Training& training,
+                                             bool with_tokens) {
   std::vector<Metrics> lines;
-  lines.reserve(step.samples.size());
-  for (const Sample& sample : step.samples) {
-    const Prompt& prompt = step.PromptOf(sample);
-    Metrics& line = lines.emplace_back(Metrics{{"row", prompt.row},
-                                               {"sample", sample.completion.number},
-                                               {"response", sample.score.text},
-                                               {"stop", NameOf(sample.completion.finish())},
-                                               {"reward", sample.reward},
-                                               {"advantage", sample.advantage},
-                                               {"weight_version", sample.completion.weight_version},
-                                               {"dropped", sample.dropped}});
-    const std::vector<Metrics> sequences = SequenceFields(sample, prompt, job);
-    if (sample.completion.episode != nullptr)
-      line["messages"] = Metrics::parse(sample.completion.episode->messages_json);
+  if (samples.empty()) return lines;
+  // Consecutive samples mostly have the same prompt, which is decoded once.
+  std::vector<std::span<const int32_t>> prompts;
+  std::vector<size_t> prompt_of;
+  for (const Sample* sample : samples) {
+    const std::span<const int32_t> tokens = PromptTokensOf(step, *sample);
+    if (prompts.empty() || !std::ranges::equal(tokens, prompts.back())) prompts.push_back(tokens);
+    prompt_of.push_back(prompts.size() - 1);
+  }
+  RH_ASSIGN(const std::vector<std::string> texts, training.data().Decode(prompts));
+  for (size_t i = 0; i < samples.size(); ++i) {
+    const Prompt& prompt = step.PromptOf(*samples[i]);
+    Metrics& line = lines.emplace_back(ReadableFields(*samples[i], prompt, texts[prompt_of[i]]));
+    if (!with_tokens) continue;
+    const std::vector<Metrics> sequences = SequenceFields(*samples[i], prompt, training.spec());
     line.update(sequences.front());
     if (sequences.size() > 1)
       line["further_sequences"] = std::vector(sequences.begin() + 1, sequences.end());
   }
   return lines;
+}
+
+std::vector<const Sample*> AllSamplesOf(const Step& step) {
+  std::vector<const Sample*> samples;
+  samples.reserve(step.samples.size());
+  for (const Sample& sample : step.samples) samples.push_back(&sample);
+  return samples;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Metrics>> SampleLines(const Step& step, Training& training) {
+  return LinesOf(AllSamplesOf(step), step, training, /*with_tokens=*/true);
+}
+
+absl::StatusOr<std::vector<Metrics>> FewSampleLines(const Step& step, Training& training) {
+  const size_t wanted = training.spec().log().few_samples();
+  const size_t group_size = step.samples.size() / step.prompts.size();
+  std::vector<const Sample*> few;
+  for (size_t first = 0; first < step.samples.size() && few.size() < wanted; first += group_size) {
+    const auto [worst, best] = std::ranges::minmax_element(
+        std::span(step.samples).subspan(first, group_size), {},
+        [](const Sample& sample) { return sample.scored() ? sample.reward : -HUGE_VAL; });
+    few.push_back(&*best);
+    if (worst != best && few.size() < wanted) few.push_back(&*worst);
+  }
+  return LinesOf(few, step, training, /*with_tokens=*/false);
+}
+
+absl::StatusOr<std::vector<Metrics>> ValidationLines(const Step& batch, Training& training) {
+  return LinesOf(AllSamplesOf(batch), batch, training, training.spec().log().samples());
 }
 
 }  // namespace rankherd

@@ -5,6 +5,8 @@
 #include <map>
 
 #include "absl/strings/str_format.h"
+#include "recipes/rl/accuracy.h"
+#include "recipes/rl/sample_lines.h"
 #include "recipes/rl/series.h"
 
 namespace rankherd {
@@ -20,7 +22,45 @@ constexpr size_t kFullBatchPixelBytes = 1 << 28;
 // The printed summary line takes no more data sources once it has this many bytes.
 constexpr size_t kFullLineBytes = 1000;
 
+// Returns the values of k for which pass@k is reported: the powers of two, and `samples`.
+std::vector<int> PassCounts(int samples) {
+  std::vector<int> counts;
+  for (int k = 1; k < samples; k *= 2) counts.push_back(k);
+  counts.push_back(samples);
+  return counts;
+}
+
 struct SourceTally {
+  void AddPrompt(std::span<const Sample> samples, double pass_reward) {
+    Series own;
+    int right = 0;
+    for (const Sample& sample : samples) {
+      Add(sample);
+      if (sample.scored()) own.Add(sample.reward);
+      right += sample.score.total >= pass_reward ? 1 : 0;
+      has_predictions = has_predictions || PredictionOf(sample) != nullptr;
+    }
+    if (!std::isnan(own.mean())) prompt_rewards.push_back(own.mean());
+    const int count = static_cast<int>(samples.size());
+    for (const int k : PassCounts(count)) passes[k].push_back(PassAt(k, count, right));
+    votes.push_back(MajorityVote(samples, pass_reward));
+  }
+
+  // Returns each figure that has an interval, with its name.
+  std::vector<std::pair<std::string, Estimate>> Estimates(int samples) const {
+    const Estimate reward = EstimateOf(prompt_rewards);
+    // Each scored response counts once, even if a prompt has fewer of them than the others.
+    const double shift = rewards.mean() - reward.mean;
+    std::vector<std::pair<std::string, Estimate>> all = {
+        {absl::StrCat("reward/mean@", samples),
+         {rewards.mean(), reward.low + shift, reward.high + shift}}};
+    for (const auto& [k, values] : passes)
+      all.emplace_back(absl::StrCat("pass@", k), EstimateOf(values));
+    if (has_predictions && samples > 1)
+      all.emplace_back(absl::StrCat("maj@", samples), EstimateOf(votes));
+    return all;
+  }
+
   void Add(const Sample& sample) {
     if (sample.scored()) rewards.Add(sample.reward);
     others["unscored"].Add(sample.scored() ? 0 : 1);
@@ -36,6 +76,11 @@ struct SourceTally {
 
   Series rewards;
   std::map<std::string, Series> others;
+  // These three have a figure for each prompt.
+  std::vector<double> prompt_rewards;
+  std::map<int, std::vector<double>> passes;
+  std::vector<double> votes;
+  bool has_predictions = false;
 };
 
 using Tallies = std::map<std::string, SourceTally>;
@@ -45,7 +90,7 @@ Sampling ValidationSampling(const v1::JobSpec::Validation& settings, Sampling sa
   sampling.samples_per_prompt = settings.samples();
   sampling.temperature = greedy ? 1 : settings.temperature();
   sampling.top_k = greedy ? 1 : 0;
-  sampling.top_p = 1;
+  sampling.top_p = greedy ? 1 : settings.top_p();
   sampling.min_p = 0;
   sampling.step = step;
   sampling.round = kValidationRound;
@@ -55,7 +100,11 @@ Sampling ValidationSampling(const v1::JobSpec::Validation& settings, Sampling sa
 Metrics MetricsOf(const Tallies& tallies, int samples) {
   Metrics metrics = Metrics::object();
   for (const auto& [source, tally] : tallies) {
-    metrics[absl::StrCat("val-core/", source, "/reward/mean@", samples)] = tally.rewards.mean();
+    for (const auto& [name, estimate] : tally.Estimates(samples)) {
+      metrics[absl::StrCat("val-core/", source, "/", name)] = estimate.mean;
+      metrics[absl::StrCat("val-interval/", source, "/", name, "/low")] = estimate.low;
+      metrics[absl::StrCat("val-interval/", source, "/", name, "/high")] = estimate.high;
+    }
     for (const auto& [name, series] : tally.others)
       metrics[absl::StrCat("val-aux/", source, "/", name, "/mean@", samples)] = series.mean();
   }
@@ -63,7 +112,8 @@ Metrics MetricsOf(const Tallies& tallies, int samples) {
 }
 
 std::string Summary(const Tallies& tallies, int step) {
-  std::string line = absl::StrCat("validation after step ", step, ":");
+  std::string line =
+      step == 0 ? "validation before training:" : absl::StrCat("validation after step ", step, ":");
   for (const auto& [source, tally] : tallies) {
     if (line.size() >= kFullLineBytes) return line + "…";
     const double reward = tally.rewards.mean();
@@ -73,6 +123,19 @@ std::string Summary(const Tallies& tallies, int step) {
     if (failed > 0) absl::StrAppendFormat(&line, " (a reward failed on %.3g%%)", 100 * failed);
   }
   return line;
+}
+
+void SayInFull(const Tallies& tallies, int samples, Job& job) {
+  for (const auto& [source, tally] : tallies) {
+    job.Say(absl::StrCat(source.substr(0, kFullLineBytes), ": ", tally.votes.size(), " prompts × ",
+                         samples, ", with 95% intervals"));
+    for (const auto& [name, estimate] : tally.Estimates(samples)) {
+      job.Say(absl::StrFormat("  %-16s %.3f  (%.3f to %.3f)", name, estimate.mean, estimate.low,
+                              estimate.high));
+    }
+    if (const double failed = tally.others.at("failed").mean(); failed > 0)
+      job.Say(absl::StrFormat("  a reward failed on %.3g%% of the responses", 100 * failed));
+  }
 }
 
 // Reads up to `count` validation prompts, starting at index `first`. It returns fewer if their
@@ -114,6 +177,7 @@ absl::StatusOr<Metrics> Validate(Training& training, SampleCollector& collector,
   const int samples = spec.validation().samples();
   const int step_samples = spec.data().prompts_per_step() * spec.grpo().samples_per_prompt();
   const int at_once = std::max(1, std::max(kMinBatchSamples, step_samples) / samples);
+  const bool only_evaluates = training.total_steps() == 0;
   RH_TRY(collector.Sync());
 
   const Sampling sampling =
@@ -128,14 +192,27 @@ absl::StatusOr<Metrics> Validate(Training& training, SampleCollector& collector,
     first += static_cast<int>(prompts.size());
     const std::vector<int64_t> ids = pipeline.Launch(std::move(prompts), sampling, budget);
     RH_TRY(AwaitGeneration(pipeline, ids));
+    Step batch;
     for (const int64_t id : ids) {
       while (!pipeline.HasReached(id, GroupPipeline::Stage::kScored))
         RH_TRY(pipeline.Advance(GroupPipeline::Stage::kScored));
-      const Group group = pipeline.Take(id);
-      for (const Sample& sample : group.samples) tallies[group.prompt.source].Add(sample);
+      Group group = pipeline.Take(id);
+      tallies[group.prompt.source].AddPrompt(group.samples, spec.validation().pass_reward());
+      for (Sample& sample : group.samples) {
+        sample.completion.prompt = static_cast<int>(batch.prompts.size());
+        batch.samples.push_back(std::move(sample));
+      }
+      batch.prompts.push_back(std::move(group.prompt));
     }
+    RH_ASSIGN(const std::vector<Metrics> lines, ValidationLines(batch, training));
+    RH_TRY(training.LogValidation(lines));
+    if (only_evaluates) training.job().ShowProgress(absl::StrCat("evaluated ", first, "/", rows));
   }
-  training.job().Say(Summary(tallies, step));
+  if (only_evaluates) {
+    SayInFull(tallies, samples, training.job());
+  } else {
+    training.job().Say(Summary(tallies, step));
+  }
   return MetricsOf(tallies, samples);
 }
 

@@ -6,7 +6,7 @@
 namespace rankherd {
 
 // Generates and scores responses to all validation prompts, and returns the metrics of each data
-// source. Also prints each source's mean reward.
+// source. It also logs the responses, and prints a summary.
 absl::StatusOr<Metrics> Validate(Training& training, SampleCollector& collector,
                                  GroupPipeline& pipeline, int step);
 

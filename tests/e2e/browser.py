@@ -40,6 +40,16 @@ class Browser:
         script = f"document.querySelector(arguments[0]).dispatchEvent({event})"
         self.driver.execute_script(script, selector)
 
+    def hover(self, selector):
+        from selenium.webdriver import ActionChains
+
+        element = self.find(selector)
+        self.driver.execute_script("arguments[0].scrollIntoView({block: 'center'})", element)
+        ActionChains(self.driver, duration=0).move_to_element(element).perform()
+
+    def choose(self, selector, value):
+        self.find(f"{selector} option[value='{value}']").click()
+
     def prefer(self, scheme):
         features = [{"name": "prefers-color-scheme", "value": scheme}]
         self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})

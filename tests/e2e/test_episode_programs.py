@@ -83,7 +83,7 @@ def test_a_program_that_runs_out_of_turns_is_cut_off_and_has_not_failed(product,
 def test_unusual_requests_keep_to_the_limits_and_train_what_the_program_saw(product):
     rows = ["many", "at once", "score", "close", "long history", "bad token"]
     episode = {"program": f"{PROGRAMS}:do_as_the_row_says", "max_turns": 8}
-    write_agent_job(product, rows, episode, reward=None)
+    write_agent_job(product, rows, episode)
     product.env["PGPASSWORD"] = "12345678"
     product.run("grpo.samples_per_prompt=2", "data.max_prompt_tokens=100")
     samples = dict(zip(rows, product.samples()[::2], strict=True))
@@ -95,7 +95,8 @@ def test_unusual_requests_keep_to_the_limits_and_train_what_the_program_saw(prod
     assert lengths["score"] == lengths["bad token"] == [3]
     assert len(lengths["close"]) == 1 and sum(lengths["long history"]) < 200
     assert {samples[row]["stop"] for row in ("many", "at once", "long history")} == {"length"}
-    assert [own["reward"] for own in samples.values()] == [0.12345678] * 5 + [400]
+    returned = [own["rewards"]["do_as_the_row_says"] for own in samples.values()]
+    assert returned == [0.12345678] * 5 + [400]
     assert assert_replays(product.out, steps=1).first_gradient_error < 1e-4
 
 

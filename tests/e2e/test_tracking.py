@@ -55,6 +55,15 @@ def test_a_resumed_job_goes_on_with_its_offline_wandb_run(product):
     assert [reward for file in files for reward in logged_rewards(file)] == [
         step["critic/rewards/mean"] for step in product.metrics()
     ]
+    tables = [
+        json.loads(f.read_text()) for f in product.out.glob("wandb/offline-*/**/samples_*.json")
+    ]
+    rows = [dict(zip(t["columns"], row, strict=True)) for t in tables for row in t["data"]]
+    known = {(s["step"], s["prompt"], s["response"], s["reward"]) for s in product.samples()}
+    assert (
+        len(rows) == 12
+        and {(r["step"], r["prompt"], r["response"], r["reward"]) for r in rows} <= known
+    )
     assert product.processes() == []
 
 

@@ -69,7 +69,7 @@ TEST_F(JobSettings, OtherFrameworksNamesLeadToOurs) {
     EXPECT_THAT(Load("", {theirs + "=1"}), FailsWith("did you mean '" + ours + "'?"));
   }
   for (const std::string key :
-       {"optimizer.momentum", "optimizer.delta", "validation.top_p", "log.every", "reward.0.name"})
+       {"optimizer.momentum", "optimizer.delta", "validation.top_k", "log.every", "critic.name"})
     EXPECT_THAT(Load("", {key + "=1"}), FailsWith("the keys there are"));
 }
 

@@ -12,6 +12,7 @@
 #include "job/gangs.h"
 #include "rankherd/progress.h"
 #include "storage/checksum.h"
+#include "training/recovery/best_steps.h"
 
 namespace rankherd {
 namespace {
@@ -200,7 +201,10 @@ absl::Status Checkpointer::PollRanks(Save& save) {
        is_permanent = is_permanent_]() -> absl::StatusOr<std::vector<fs::path>> {
         absl::Status outcome =
             failure.ok() ? CommitDraft(run, owner, draft, manifest, descriptions) : failure;
-        if (outcome.ok()) return RunFolder::CheckpointsIn(run).Prune(keep, is_permanent);
+        const auto is_kept = [&](int step) {
+          return is_permanent(step) || IsAmongBest(manifest, step);
+        };
+        if (outcome.ok()) return RunFolder::CheckpointsIn(run).Prune(keep, is_kept);
         // The save may have failed because the disk is full, so the draft is removed at once.
         RemoveTree(draft).IgnoreError();
         return outcome;

@@ -138,7 +138,8 @@ absl::Status WriteShards(const std::string& name, RescuedRole& role, const fs::p
 absl::Status AddUnvalidatedLine(const RunFolder& folder, const stored::Checkpoint& state) {
   if (state.unvalidated_metrics().empty() || !state.unwritten_metrics().empty())
     return absl::OkStatus();
-  RH_TRY(folder.CutBackTo(/*metrics_step=*/state.step() - 1, /*samples_step=*/state.step()));
+  RH_TRY(folder.CutBackTo(/*metrics_step=*/state.step() - 1, /*samples_step=*/state.step(),
+                          /*validation_step=*/state.step()));
   return folder.AppendMetrics(state.unvalidated_metrics());
 }
 

@@ -61,13 +61,14 @@ Future<std::vector<Score>> RewardModels::AskOne(const FrozenActors& model,
   const std::string& role = model.role.name;
   wire::LogProbsRequest request;
   *request.mutable_drills() = context_.step.TakeDrills(role);
-  const double weight = context_.spec.reward(model.role.entry).weight();
+  const v1::JobSpec::Reward& keys = context_.spec.reward(model.role.entry);
   return RunForward(context_, model, builtin::FrozenModel::kScore, sequences, request, role)
-      .Then([role, weight](const TokenLogProbs& outputs) {
+      .Then([name = keys.has_name() ? keys.name() : role,
+             weight = keys.weight()](const TokenLogProbs& outputs) {
         std::vector<Score> scores;
         scores.reserve(outputs.size());
         for (const std::vector<float>& output : outputs)
-          scores.push_back({.total = weight * output.back(), .figures = {{role, output.back()}}});
+          scores.push_back({.total = weight * output.back(), .figures = {{name, output.back()}}});
         return scores;
       });
 }

@@ -46,15 +46,18 @@ Future<std::vector<Score>> ReadyScores(std::vector<Score> scores) {
 // If a response `has_other` scores, those alone count when none of the actor's rewards applies.
 std::vector<Score> ScoresIn(const std::vector<wire::ScoreReply>& replies,
                             const std::vector<std::string>& texts,
-                            const std::vector<bool>& has_other) {
+                            const std::vector<bool>& has_other, const Redactor& redactor) {
   std::vector<Score> scores;
   scores.reserve(texts.size());
   for (const wire::ScoreReply& reply : replies) {
     for (const wire::Score& score : reply.scores()) {
       scores.push_back({.total = has_other.at(scores.size()) && !score.graded() ? 0 : score.total(),
-                        .figures = {score.figures().begin(), score.figures().end()},
-                        .failure = Clipped(score.failure(), kMaxFailureBytes),
+                        .failure = Clipped(redactor.Redact(score.failure()), kMaxFailureBytes),
                         .text = texts.at(scores.size())});
+      for (const auto& [name, figure] : score.figures())
+        scores.back().figures[ValidUtf8(redactor.Redact(name))] = figure;
+      for (const auto& [name, note] : score.notes())
+        scores.back().notes[ValidUtf8(redactor.Redact(name))] = ValidUtf8(redactor.Redact(note));
     }
   }
   return scores;
@@ -80,16 +83,15 @@ std::string KeyOfScoring(int step, const std::vector<wire::ScoreRequest::PromptG
   return KeptSamples::KeyOf({absl::StrCat(step), digests});
 }
 
-wire::KeptResult ToKept(const std::string& key, const std::vector<Score>& scores,
-                        const Redactor& redactor) {
+wire::KeptResult ToKept(const std::string& key, const std::vector<Score>& scores) {
   wire::KeptResult result;
   result.set_key(key);
   for (const Score& score : scores) {
     wire::KeptResult::Score& kept = *result.add_scores();
     kept.set_total(score.total);
-    for (const auto& [name, figure] : score.figures)
-      (*kept.mutable_figures())[redactor.Redact(name)] = figure;
-    kept.set_failure(ValidUtf8(redactor.Redact(score.failure)));
+    kept.mutable_figures()->insert(score.figures.begin(), score.figures.end());
+    kept.mutable_notes()->insert(score.notes.begin(), score.notes.end());
+    kept.set_failure(ValidUtf8(score.failure));
   }
   return result;
 }
@@ -102,7 +104,8 @@ Future<std::vector<Score>> FromKept(const wire::KeptResult& result,
     scores.push_back({kept.total(),
                       {kept.figures().begin(), kept.figures().end()},
                       kept.failure(),
-                      texts.at(scores.size())});
+                      texts.at(scores.size()),
+                      {kept.notes().begin(), kept.notes().end()}});
   }
   return ReadyScores(std::move(scores));
 }
@@ -221,16 +224,17 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
     has_other[i] = !all.empty() || HasOwnReward(completions[i]);
   if (std::ranges::any_of(completions, HasOwnReward))
     all.insert(all.begin(), ReadyScores(OwnScoresOf(completions, 0)));
-  const auto of_actors = [texts = std::move(texts), has_other](const auto& found) {
-    return ScoresIn(found, texts, has_other);
+  const auto of_actors = [texts = std::move(texts), has_other,
+                          redactor = redactor_](const auto& found) {
+    return ScoresIn(found, texts, has_other, *redactor);
   };
   all.insert(all.begin(), AllOf(std::move(replies)).Then(of_actors));
   Future<std::vector<rankherd::Score>> scores = AllOf(std::move(all)).Then(SumOfParts);
   if (!keeps) return scores;
   return scores.Then(
-      [kept = kept_, redactor = redactor_, key, step = step_.number(),
+      [kept = kept_, key, step = step_.number(),
        once = std::make_shared<std::once_flag>()](std::vector<rankherd::Score> found) {
-        std::call_once(*once, [&] { kept->Keep(step, ToKept(key, found, *redactor)); });
+        std::call_once(*once, [&] { kept->Keep(step, ToKept(key, found)); });
         return found;
       });
 }

@@ -54,11 +54,11 @@ bool IsLocked(const fs::path& path) {
   return marker.ok() && !marker->TryLock();
 }
 
-// Replaces metrics.jsonl and samples.jsonl with copies. This fences off a previous driver that is
+// Replaces the files of kStepFiles with copies. This fences off a previous driver that is
 // still alive: it may have the files open, and its late writes then go to the unlinked originals.
 absl::Status ReplaceStepFiles(const fs::path& path, const RunOwner& owner) {
   const fs::path draft = JobFolderIn(path, owner.job) / "lines";
-  for (const char* name : {kMetricsFile, kSamplesFile}) {
+  for (const char* name : kStepFiles) {
     if (!Exists(path / name)) continue;
     RH_TRY(CopyFile(path / name, draft));
     RH_TRY(Rename(draft, path / name));
@@ -94,8 +94,8 @@ absl::Status RunFolder::Check(const fs::path& path, bool resume, std::string_vie
   if (!Exists(path / kMarker)) {
     // errors.jsonl is not in this list. A job that never started may have left one, and a run only
     // appends to it.
-    for (const char* name : {"job.yaml", "metrics.jsonl", "samples.jsonl", "model", "adapter",
-                             "critic", "checkpoints"}) {
+    for (const char* name : {"job.yaml", "metrics.jsonl", "samples.jsonl", "validation.jsonl",
+                             "model", "adapter", "critic", "checkpoints"}) {
       if (!Exists(path / name)) continue;
       return Invalid(path.string(), " already holds ", name,
                      ", which a run would overwrite; pass another --out");
@@ -190,7 +190,7 @@ absl::Status RunFolder::Begin(absl::Time started) const {
 }
 
 absl::Status RunFolder::SyncLogsIn(const fs::path& path) {
-  for (const char* name : {kMetricsFile, kSamplesFile}) {
+  for (const char* name : kStepFiles) {
     if (!Exists(path / name)) continue;
     RH_ASSIGN(const File file, File::Open(path / name, O_WRONLY));
     RH_TRY(file.Sync());
@@ -198,9 +198,10 @@ absl::Status RunFolder::SyncLogsIn(const fs::path& path) {
   return absl::OkStatus();
 }
 
-absl::Status RunFolder::CutBackTo(int metrics_step, int samples_step) const {
+absl::Status RunFolder::CutBackTo(int metrics_step, int samples_step, int validation_step) const {
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + path_.string());
   RH_TRY(StorageFailure(CutLinesAfter(path_ / kMetricsFile, metrics_step)));
+  RH_TRY(StorageFailure(CutLinesAfter(path_ / kValidationFile, validation_step)));
   return StorageFailure(CutLinesAfter(path_ / kSamplesFile, samples_step));
 }
 

@@ -50,7 +50,7 @@ class RunFolder {
   static CheckpointStore CheckpointsIn(const fs::path& path) {
     return CheckpointStore(path / "checkpoints");
   }
-  // Flushes the folder's metrics.jsonl and samples.jsonl to disk.
+  // Flushes the folder's metrics, samples and validation responses to disk.
   static absl::Status SyncLogsIn(const fs::path& path);
   static fs::path ErrorsFileIn(const fs::path& path) { return path / "errors.jsonl"; }
 
@@ -71,10 +71,13 @@ class RunFolder {
   // The record may be lost if the disk is full.
   void RecordIncident(v1::Error error) const;
 
-  // Removes the lines after `metrics_step` from metrics.jsonl, and the lines after `samples_step`
-  // from samples.jsonl. A failure is STORAGE_FAILED.
-  absl::Status CutBackTo(int metrics_step, int samples_step) const;
-  // These two methods append either all of `lines` or none of them. A failure is STORAGE_FAILED.
+  // Removes the lines after these steps from metrics.jsonl, samples.jsonl and validation.jsonl. A
+  // failure is STORAGE_FAILED.
+  absl::Status CutBackTo(int metrics_step, int samples_step, int validation_step) const;
+  // These three methods append either all of `lines` or none of them. A failure is STORAGE_FAILED.
+  absl::Status AppendValidation(std::string_view lines) const {
+    return Append(kValidationFile, lines);
+  }
   absl::Status AppendMetrics(std::string_view lines) const { return Append(kMetricsFile, lines); }
   absl::Status AppendSamples(std::string_view lines) const { return Append(kSamplesFile, lines); }
 

@@ -102,8 +102,9 @@ absl::StatusOr<std::string> SetAsideLaterResults(const fs::path& run,
   const bool model_is_last = fs::last_write_time(run / "model/config.json", missing) >=
                              fs::last_write_time(run / kMetricsFile, missing);
   Aside aside(run);
-  for (const char* name : {kMetricsFile, kSamplesFile})
-    RH_TRY(aside.CopyLinesAfter(name, state.step()));
+  // A run that starts anew also repeats its validation before the first step.
+  for (const char* name : kStepFiles)
+    RH_TRY(aside.CopyLinesAfter(name, state.step() > 0 ? state.step() : -1));
   if (state.step() == 0 || (!aside.empty() && (chosen || model_is_last))) {
     for (const char* name : {"model", "adapter", "critic"}) RH_TRY(aside.Move(name));
   }

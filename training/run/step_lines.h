@@ -1,7 +1,8 @@
-// This file searches and truncates metrics.jsonl and samples.jsonl, whose lines are in step order.
+// This file searches and truncates a run's files whose lines are in step order.
 
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string_view>
 
@@ -12,6 +13,8 @@ namespace rankherd {
 
 inline constexpr const char* kMetricsFile = "metrics.jsonl";
 inline constexpr const char* kSamplesFile = "samples.jsonl";
+inline constexpr const char* kValidationFile = "validation.jsonl";
+inline constexpr std::array kStepFiles = {kMetricsFile, kSamplesFile, kValidationFile};
 
 // Returns the value of the first "step" field in `lines`, or nullopt if there is none.
 std::optional<int> StepOf(std::string_view lines);

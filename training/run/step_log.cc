@@ -5,6 +5,11 @@
 #include "rankherd/progress.h"
 
 namespace rankherd {
+namespace {
+
+constexpr size_t kMaxTableRows = 64;
+
+}  // namespace
 
 Metrics WithStep(int step, const Metrics& metrics) {
   Metrics line = {{"step", step}};
@@ -33,9 +38,11 @@ absl::Status StepLog::Begin(const stored::Checkpoint& state) {
   step_ = state.step();
   metrics_ = state.unwritten_metrics();
   samples_ = state.unwritten_samples();
-  const int last_line = state.unvalidated_metrics().empty() ? step_ : step_ - 1;
+  // A job that is back at step 0 also repeats its validation before the first step.
+  const int last_line = state.unvalidated_metrics().empty() && step_ > 0 ? step_ : step_ - 1;
   RH_TRY(folder_.CutBackTo(/*metrics_step=*/StepOf(metrics_).value_or(last_line + 1) - 1,
-                           /*samples_step=*/StepOf(samples_).value_or(step_ + 1) - 1));
+                           /*samples_step=*/StepOf(samples_).value_or(step_ + 1) - 1,
+                           /*validation_step=*/last_line));
   if (!spec_.log().tensorboard()) return absl::OkStatus();
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "writing " + folder_.events_folder().string());
   absl::StatusOr<EventFile> events = EventFile::Create(folder_.events_folder(), last_line + 1);
@@ -44,13 +51,25 @@ absl::Status StepLog::Begin(const stored::Checkpoint& state) {
   return absl::OkStatus();
 }
 
-void StepLog::AddSamples(int step, const std::vector<Metrics>& samples) {
+void StepLog::AddSamples(int step, const std::vector<Metrics>& samples,
+                         const std::vector<Metrics>& few) {
   step_ = step;
-  if (!spec_.log().samples()) return;
-  for (const Metrics& sample : samples) samples_ += LineOf(WithStep(step, sample));
+  if (wandb_ && !few.empty()) GiveUpOnFailure(wandb_, wandb_->LogTable("samples", step, few));
+  for (const Metrics& sample : spec_.log().samples() ? samples : few)
+    samples_ += LineOf(WithStep(step, sample));
   // A failure is ignored here. AddMetrics() retries these lines, so each step counts only one
   // failure.
   WriteBufferedLines().IgnoreError();
+}
+
+absl::Status StepLog::AddValidation(int step, const std::vector<Metrics>& responses) {
+  if (wandb_ && !responses.empty() && std::exchange(shown_validation_, step) != step) {
+    const auto shown = std::span(responses).first(std::min(responses.size(), kMaxTableRows));
+    GiveUpOnFailure(wandb_, wandb_->LogTable("validation", step, shown));
+  }
+  for (const Metrics& response : responses) validation_ += LineOf(WithStep(step, response));
+  RH_TRY(Flush());
+  return CatchUp();
 }
 
 absl::Status StepLog::AddMetrics(const Metrics& given) {
@@ -81,6 +100,8 @@ void StepLog::Close() {
 absl::Status StepLog::WriteBufferedLines() {
   if (!samples_.empty()) RH_TRY(folder_.AppendSamples(samples_));
   samples_.clear();
+  if (!validation_.empty()) RH_TRY(folder_.AppendValidation(validation_));
+  validation_.clear();
   if (!metrics_.empty()) RH_TRY(folder_.AppendMetrics(metrics_));
   metrics_.clear();
   return absl::OkStatus();

@@ -1,5 +1,5 @@
-// StepLog writes the record of each step to metrics.jsonl, samples.jsonl, TensorBoard and Weights &
-// Biases.
+// StepLog writes the record of each step to metrics.jsonl, samples.jsonl, validation.jsonl,
+// TensorBoard and Weights & Biases.
 //
 // Lines that cannot be written are buffered and retried, up to checkpoint.max_retries times in a
 // row. If TensorBoard or Weights & Biases fails, it is dropped with a warning, because
@@ -41,12 +41,15 @@ class StepLog {
   // driver.
   void CopyUnwrittenLinesTo(stored::Checkpoint& state) const;
 
-  void AddSamples(int step, const std::vector<Metrics>& samples);
+  // The arguments are those of a StepResult.
+  void AddSamples(int step, const std::vector<Metrics>& samples, const std::vector<Metrics>& few);
+  // This returns only once the lines are written, because no checkpoint holds them.
+  absl::Status AddValidation(int step, const std::vector<Metrics>& responses);
   absl::Status AddMetrics(const Metrics& given);
 
   // Returns whether any lines are still unwritten. A checkpoint must not get ahead of the log
   // files, because the missing lines could never be produced again.
-  bool is_behind() const { return !samples_.empty() || !metrics_.empty(); }
+  bool is_behind() const { return !samples_.empty() || !metrics_.empty() || !validation_.empty(); }
   absl::Status CatchUp();
 
   void Close();
@@ -66,6 +69,9 @@ class StepLog {
   int step_ = 0;
   std::string samples_;
   std::string metrics_;
+  std::string validation_;
+  // The last step of which Weights & Biases has got validation responses.
+  int shown_validation_ = -1;
   // The number of consecutive writes that have failed.
   int failures_ = 0;
 };

@@ -54,6 +54,11 @@ absl::Status WandbRun::Log(const Metrics& metrics) {
   return Ask("log", {{"metrics", metrics}}, kTimeToLog).status();
 }
 
+absl::Status WandbRun::LogTable(std::string_view name, int step, std::span<const Metrics> samples) {
+  const nlohmann::json rows(std::vector<nlohmann::json>(samples.begin(), samples.end()));
+  return Ask("log_table", {{"name", name}, {"step", step}, {"samples", rows}}, kTimeToLog).status();
+}
+
 absl::Status WandbRun::Finish() {
   return Ask("finish", nlohmann::json::object(), kTimeToConnect).status();
 }

@@ -1,6 +1,8 @@
 // WandbRun logs a job's metrics to Weights & Biases through a child process, python/wandb_host.py.
 #pragma once
 
+#include <span>
+
 #include "rankherd/run.h"
 #include "runtime/python_process.h"
 #include "training/run/run_folder.h"
@@ -16,6 +18,8 @@ class WandbRun {
   // Starts a Weights & Biases run, or resumes the one whose id is stored in `folder`.
   absl::Status Start(const v1::JobSpec& spec, const RunFolder& folder);
   absl::Status Log(const Metrics& metrics);
+  // Logs the readable fields of some samples as the table `name`.
+  absl::Status LogTable(std::string_view name, int step, std::span<const Metrics> samples);
   // Ends the run, and blocks until all metrics have been sent.
   absl::Status Finish();
 

@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 
 namespace rankherd {
@@ -66,12 +67,26 @@ bool IsGsm8kMatch(std::string_view response, std::string_view answer, bool stric
 }
 
 bool IsRegexMatch(std::string_view response, std::string_view answer, const RE2& pattern) {
+  if (!pattern.NamedCapturingGroups().contains("answer"))
+    return RE2::PartialMatch(response, pattern);
+  const std::optional<std::string> prediction = RegexPrediction(response, pattern);
+  return prediction && IsExactMatch(*prediction, answer);
+}
+
+std::optional<std::string> Gsm8kPrediction(std::string_view response, bool strict) {
+  if (strict) return MarkedNumber(response);
+  const std::optional<double> value = ValueOf(FinalNumber(response));
+  return value ? std::optional(absl::StrFormat("%.15g", *value)) : std::nullopt;
+}
+
+std::optional<std::string> RegexPrediction(std::string_view response, const RE2& pattern) {
   const auto named = pattern.NamedCapturingGroups().find("answer");
-  if (named == pattern.NamedCapturingGroups().end()) return RE2::PartialMatch(response, pattern);
+  if (named == pattern.NamedCapturingGroups().end()) return std::nullopt;
   std::vector<absl::string_view> groups(named->second + 1);
-  return pattern.Match(response, 0, response.size(), RE2::UNANCHORED, groups.data(),
-                       named->second + 1) &&
-         IsExactMatch(groups.back(), answer);
+  if (!pattern.Match(response, 0, response.size(), RE2::UNANCHORED, groups.data(),
+                     named->second + 1))
+    return std::nullopt;
+  return std::string(absl::StripAsciiWhitespace(groups.back()));
 }
 
 }  // namespace rankherd

@@ -2,6 +2,8 @@
 // anything else scores 0.
 #pragma once
 
+#include <optional>
+#include <string>
 #include <string_view>
 
 #include "re2/re2.h"
@@ -19,5 +21,9 @@ bool IsGsm8kMatch(std::string_view response, std::string_view answer, bool stric
 // Returns whether `pattern` is found in the response. If the pattern has a group named `answer`,
 // the text that the group captures must also equal the answer.
 bool IsRegexMatch(std::string_view response, std::string_view answer, const RE2& pattern);
+
+// These two return what the functions above take for the response's answer, if it has one.
+std::optional<std::string> Gsm8kPrediction(std::string_view response, bool strict);
+std::optional<std::string> RegexPrediction(std::string_view response, const RE2& pattern);
 
 }  // namespace rankherd

@@ -231,6 +231,7 @@ Grade PythonReward::GradeIn(const nlohmann::json& result, const Call& call, int 
   }
   Grade grade;
   result["extras"].get_to(grade.extras);
+  result["notes"].get_to(grade.notes);
   if (result.contains("score"))
     grade.score = result["score"].is_null() ? NAN : result["score"].get<double>();
   return grade;

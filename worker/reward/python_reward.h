@@ -22,6 +22,7 @@ struct Grade {
   // the sample, or if it failed.
   std::optional<double> score = {};
   std::map<std::string, double> extras = {};
+  std::map<std::string, std::string> notes = {};
   std::optional<v1::Error> failure = {};
 };
 

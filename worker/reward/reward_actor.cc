@@ -4,14 +4,18 @@
 #include <functional>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "common/log.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "rankherd/progress.h"
 #include "runtime/drill.h"
 #include "worker/reward/builtin_rewards.h"
 
 namespace rankherd {
 namespace {
+
+constexpr size_t kMaxPredictionBytes = 1000;
 
 // Adds one reward's grade to a sample's `score` and weighted `total`. `total` stays unset until
 // some reward applies to the sample.
@@ -24,9 +28,18 @@ void AddGrade(const wire::RewardTerm& spec, const std::string& name, const Grade
   }
   for (const auto& [key, figure] : grade.extras)
     (*score.mutable_figures())[absl::StrCat(name, "/", key)] = figure;
+  for (const auto& [key, note] : grade.notes)
+    (*score.mutable_notes())[absl::StrCat(name, "/", key)] = note;
   if (!value) return;
   if (std::isfinite(*value)) (*score.mutable_figures())[name] = *value;
   total = total.value_or(0) + spec.weight() * *value;
+}
+
+std::optional<std::string> PredictionIn(std::string_view response, const wire::RewardTerm& spec,
+                                        const RE2* pattern) {
+  if (pattern != nullptr) return RegexPrediction(response, *pattern);
+  if (spec.builtin() == "gsm8k") return Gsm8kPrediction(response, spec.strict());
+  return std::string(absl::StripAsciiWhitespace(response));
 }
 
 void LogFailure(const v1::Error& error) {
@@ -105,8 +118,12 @@ absl::StatusOr<std::unique_ptr<RewardActor>> RewardActor::Create(ActorContext& c
   for (const wire::RewardTerm& spec : config.terms()) {
     std::string name =
         spec.has_python() ? spec.python().substr(spec.python().rfind(':') + 1) : spec.builtin();
-    if (std::ranges::count(actor->terms_, name, &Term::name) > 0)
+    if (!spec.name().empty()) {
+      name = spec.name();
+    } else if (std::ranges::count(actor->terms_, name, &Term::name) > 0 ||
+               std::ranges::count(config.terms(), name, &wire::RewardTerm::name) > 0) {
       absl::StrAppend(&name, "-", actor->terms_.size());
+    }
     Term& term = actor->terms_.emplace_back();
     term.spec = spec;
     term.name = std::move(name);
@@ -142,7 +159,9 @@ std::vector<Grade> RewardActor::Match(const Term& term, const wire::ScoreRequest
                          : term.spec.builtin() == "gsm8k"
                              ? IsGsm8kMatch(response.text(), group.answer(), term.spec.strict())
                              : IsExactMatch(response.text(), group.answer());
-      grades.push_back({.score = match ? 1.0 : 0.0});
+      Grade& grade = grades.emplace_back(Grade{.score = match ? 1.0 : 0.0});
+      if (const auto prediction = PredictionIn(response.text(), term.spec, term.pattern.get()))
+        grade.notes["pred"] = ValidUtf8(Clipped(*prediction, kMaxPredictionBytes));
       ReportProgress();
     }
   }

@@ -4,6 +4,7 @@ import {Refusal, hasKey, signIn} from './api.js';
 import {clusterPage} from './cluster.js';
 import {h, hideTip} from './dom.js';
 import {jobPage} from './job.js';
+import {runPage, runsPage} from './runs.js';
 
 const REFRESH_MS = 1000;
 const root = document.documentElement;
@@ -21,7 +22,7 @@ function signInForm() {
     h('h1', 'Sign in'),
     h('p', 'Open the link that ', h('code', 'rankherd dashboard'), ' prints, or paste the token.'),
     field,
-    hasKey() && h('p.refused', 'The controller refused that key.'),
+    hasKey() && h('p.refused', 'The server refused that key.'),
     h('button', 'Open'));
 }
 
@@ -43,7 +44,7 @@ async function refresh(page) {
       return;
     }
     console.warn(error);
-    showLink('stale', 'no answer from the controller');
+    showLink('stale', `no answer from the ${root.dataset.home === 'runs' ? 'server' : 'controller'}`);
   }
   setTimeout(() => page === current && refresh(page), REFRESH_MS);
 }
@@ -57,10 +58,15 @@ function open() {
     address.delete('key');
     history.replaceState(null, '', `#${address}`);
   }
-  const job = address.get('job');
-  current = job ? jobPage(job) : clusterPage();
+  const [job, run, hasCluster] = [address.get('job'), address.get('run'), root.dataset.home === 'cluster'];
+  const showsRuns = !job && (Boolean(run) || address.has('runs') || !hasCluster);
+  current?.close?.();
+  current = job ? jobPage(job) : run ? runPage(run) : showsRuns ? runsPage() : clusterPage();
   hideTip();
-  byId('crumb').replaceChildren(h('a', {href: '#'}, 'cluster'), ...(job ? [h('span', job)] : []));
+  const runs = h('a', {href: '#runs'}, 'runs');
+  byId('crumb').replaceChildren(
+    hasCluster ? h('a', {href: '#'}, 'cluster') : runs,
+    ...[hasCluster && showsRuns && runs, job || run].filter(Boolean).map((part) => h('span', part)));
   byId('page').replaceChildren(current.element);
   refresh(current);
 }
@@ -69,6 +75,7 @@ root.dataset.theme = localStorage.getItem('rankherd-theme') ?? '';
 byId('theme').addEventListener('click', () => {
   const isDark = root.dataset.theme ? root.dataset.theme === 'dark' : matchMedia('(prefers-color-scheme: dark)').matches;
   localStorage.setItem('rankherd-theme', root.dataset.theme = isDark ? 'light' : 'dark');
+  current.redraw?.();
 });
 addEventListener('hashchange', open);
 open();

@@ -1,8 +1,8 @@
 // This module draws the cluster page, which lists the jobs, and the nodes with their load.
 
 import {getJson} from './api.js';
-import {h, heading, hideTip, meter, panel, pill, showTip} from './dom.js';
-import {age, byName, count, gibibytes, percent} from './format.js';
+import {h, heading, hideTip, meter, panel, pill, settingChips, showTip} from './dom.js';
+import {age, byName, count, gibibytes, moment, number, percent} from './format.js';
 
 // With more nodes than this, each node is drawn as a small square instead of a card.
 const MOST_NODE_CARDS = 48;
@@ -33,19 +33,21 @@ function jobRow(job) {
   const remark = job.error ? h('span.bad', job.error.kind, ' ', h('span.dim', job.error.summary))
                            : job.waiting_for && h('span.dim', `waits for ${job.waiting_for}`);
   return h('tr',
-    h('td.name', h('a', {href: `#job=${encodeURIComponent(job.id)}`}, job.name), h('div.id', job.id)),
+    h('td.name', h('a', {href: `#job=${encodeURIComponent(job.id)}`}, job.name), h('div.id', job.id),
+      h('div.id', job.run_folder)),
     h('td', pill(job.state)),
     h('td.progress', job.total_steps > 0 ?
       [meter(job.step / job.total_steps, job.state.toLowerCase()), h('span.dim', `${job.step} / ${job.total_steps}`)] :
       job.step > 0 && h('span.dim', job.step)),
+    h('td.number', {title: job.figure_name}, number(job.figure)), h('td.number', moment(job.started)),
     h('td.number', job.slots), h('td.number', job.priority), h('td.number', job.age),
-    h('td.remark', remark));
+    h('td.remark', remark, settingChips(job.differing_settings)));
 }
 
 function drawJobs({jobs, all}) {
-  const columns = ['Job', 'State', 'Steps', 'Slots', 'Priority', 'Time', ''];
+  const columns = ['Job', 'State', 'Steps', 'Latest', 'Started', 'Slots', 'Priority', 'Time', ''];
   return [
-    heading('Jobs', all > jobs.length && `the first ${jobs.length} of ${all}`),
+    heading('Jobs', all > jobs.length && `the first ${jobs.length} of ${all}`, all > 0 && h('a.more', {href: '#runs'}, 'Compare runs')),
     all === 0 ? h('p.empty', 'No job has been submitted.')
               : h('div.scroll', h('table', h('tr', columns.map((name) => h('th', name))), jobs.map(jobRow))),
   ];

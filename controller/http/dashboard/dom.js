@@ -49,6 +49,12 @@ export const heading = (title, ...aside) => h('header', h('h2', title), h('div.a
 
 export const pill = (state) => h(`span.pill.${state.toLowerCase()}`, state);
 
+export function settingChips(settings, most = 6) {
+  const all = Object.entries(settings).sort().map(([key, value]) => `${key}=${value}`);
+  return all.length > 0 && h('div.chips', {title: all.join('\n')},
+    all.slice(0, most).map((text) => h('span.chip', text)), all.length > most && h('span.dim', `and ${all.length - most} more`));
+}
+
 export function meter(share, tone = '') {
   return h('div.meter', h(`i.${tone}`, {style: {width: `${100 * Math.min(share || 0, 1)}%`}}));
 }

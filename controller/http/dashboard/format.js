@@ -16,6 +16,12 @@ export function duration(seconds) {
   return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
 
+export function moment(timestamp) {
+  const time = new Date(timestamp ?? NaN);
+  const parts = {month: 'short', day: 'numeric', hour: '2-digit', minute: '2-digit', hourCycle: 'h23'};
+  return Number.isNaN(time.getTime()) ? '–' : time.toLocaleString('en', parts);
+}
+
 export const percent = (share) => `${Math.round(100 * share)}%`;
 
 export const gibibytes = (used, all) => `${(used / 2 ** 30).toFixed(1)} / ${Math.round(all / 2 ** 30)} GiB`;

@@ -24,18 +24,19 @@ function headline(detail) {
   const left = job.state === 'RUNNING' ? history?.steps.at(-1)?.seconds_left : undefined;
   const nodes = new Set(job.actors.map((actor) => actor.node)).size;
   return {
-    name: job.name, state: job.state, step: job.step, steps: job.total_steps,
+    id: job.id, folder: job.run_folder, name: job.name, state: job.state, step: job.step, steps: job.total_steps,
     facts: [job.id, job.slots > 0 && count(job.slots, 'slot'), nodes > 0 && count(nodes, 'node'), age(job)].filter(Boolean).join(' · '),
     now: doing(detail),
     left: left > 0 ? `${duration(left)} left` : '',
   };
 }
 
-function drawHeadline({name, state, facts, now, step, steps, left}) {
+function drawHeadline({id, folder, name, state, facts, now, step, steps, left}) {
   document.title = `${name} · rankherd`;
   const unit = steps > 0 ? ` / ${count(steps, 'step')}` : step === 1 ? ' step' : ' steps';
   return [
-    h('div.title', h('div.line', h('h1', name), pill(state)), h('div.id', facts), now && h('p.now', now)),
+    h('div.title', h('div.line', h('h1', name), pill(state)), h('div.id', facts),
+      folder && h('a.more', {href: `#run=${encodeURIComponent(id)}`}, 'Settings, validation and all samples'), now && h('p.now', now)),
     (steps > 0 || step > 0) && h('div.steps',
       h('div.line', h('span.value', step.toLocaleString('en'), h('small', unit)), h('span.dim', left)),
       steps > 0 && meter(step / steps, state.toLowerCase())),

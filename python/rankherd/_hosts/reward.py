@@ -18,6 +18,8 @@ Grade = dict[str, Any]
 """The result for one response, in the form that worker/reward/python_reward.cc reads."""
 
 _MAX_EXTRAS = 64
+_MAX_NOTES = 16
+_MAX_NOTE_CHARACTERS = 8000
 
 
 def to_score(result: Any) -> float | None:
@@ -42,6 +44,16 @@ def _numbers_among(extras: dict[Any, Any]) -> dict[str, float]:
         if number is not None:
             numbers[str(key)[:100]] = number
     return dict(itertools.islice(numbers.items(), _MAX_EXTRAS))
+
+
+def _texts_among(extras: dict[Any, Any]) -> dict[str, str]:
+    """A `pred` counts as text whatever its type, since the majority vote compares it."""
+    texts = {
+        str(key)[:100]: str(value)[:_MAX_NOTE_CHARACTERS]
+        for key, value in extras.items()
+        if isinstance(value, str) or (key == "pred" and value is not None)
+    }
+    return dict(itertools.islice(texts.items(), _MAX_NOTES))
 
 
 def _mean(values: list[Any]) -> float | None:
@@ -128,22 +140,23 @@ class RewardFunction:
 
     def grades(self, returned: Any, group: PromptGroup) -> list[Grade]:
         if not self._form.returns_list:
-            return [self._grade(returned, group)]
+            return [self._grade(returned, group, 0)]
         count = len(group.texts)
         if isinstance(returned, str | dict) or not hasattr(returned, "__len__"):
             raise TypeError(f"the reward returned {returned!r:.100}, and not a list of scores")
         if len(returned) != count:
             raise ValueError(f"the reward returned {len(returned)} scores for {count} responses")
-        return [self._grade(result, group) for result in returned]
+        return [self._grade(result, group, index) for index, result in enumerate(returned)]
 
-    def _grade(self, result: Any, group: PromptGroup) -> Grade:
+    def _grade(self, result: Any, group: PromptGroup, index: int) -> Grade:
         extras: dict[Any, Any] = {name: _mean(values) for name, values in group.logged.items()}
+        columns = {name: own[index] for name, own in group.columns.items() if index < len(own)}
         if isinstance(result, dict):
             if "score" not in result:
                 raise TypeError(f"the reward returned a dict without 'score': {list(result)}")
             extras.update(result)
             result = extras.pop("score")
-        grade: Grade = {"extras": _numbers_among(extras)}
+        grade: Grade = {"extras": _numbers_among(extras), "notes": _texts_among(columns | extras)}
         score = to_score(result)
         # In TRL, a score of None means that this reward does not apply, and the other rewards still
         # count. The grade of a list-returning reward then has no "score" key.

@@ -38,6 +38,8 @@ class PromptGroup:
     environments: list[Any] | None = None
     logged: dict[str, list[Any]] = field(default_factory=dict)
     """The values that the reward has passed to log_metric, keyed by the metric's name."""
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    """These are the lists that the reward has given to TRL's `log_extra`."""
 
     @classmethod
     def of_call(cls, call: dict[str, Any]) -> "PromptGroup":
@@ -123,5 +125,5 @@ def trl_arguments(group: PromptGroup) -> dict[str, Any]:
         ],
         "trainer_state": _trainer_state(group.progress),
         "log_metric": lambda name, value: group.logged.setdefault(name, []).append(value),
-        "log_extra": lambda column, values: None,
+        "log_extra": lambda column, values: group.columns.update({column: list(values)}),
     }

@@ -1,0 +1,1 @@
+"""This package turns the settings of other frameworks into a job file."""
