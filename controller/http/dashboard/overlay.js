@@ -49,10 +49,11 @@ function drawChart(box, lines, weight, stride) {
         h('i.swatch', {style: {background: line.tone}}), `${number(line.raw)} `,
         number(line.value) !== number(line.raw) && `(smoothed ${number(line.value)}) `, line.label)));
   };
-  // The series get numbers for names, because dygraphs would put a name into the page as HTML.
+  // The other plugins, such as the legend, would put names into the page as HTML.
+  Dygraph.PLUGINS = [Dygraph.Plugins.Axes, Dygraph.Plugins.Grid];
   return new Dygraph(box, rows, {
     labels: ['step', ...lines.map((_, i) => `${i}`)], colors: lines.map(({tone}) => resolve(tone)),
-    legend: 'never', connectSeparatedPoints: true, strokeWidth: 1.6, drawPoints: rows.length < 30, pointSize: 2.5,
+    connectSeparatedPoints: true, strokeWidth: 1.6, drawPoints: rows.length < 30, pointSize: 2.5,
     xRangePad: 6, yRangePad: 6, gridLineColor: resolve('var(--line)'), axisLineColor: resolve('var(--line)'),
     axisLabelFontSize: 11, highlightCallback, unhighlightCallback: hideTip,
     axes: {x: {drawGrid: false, axisLabelFormatter: (step) => Number.isInteger(step) ? `${step}` : ''},
