@@ -168,6 +168,7 @@ absl::StatusOr<Metrics> JsonFrom(Training& training, nb::handle function, int st
 
 absl::StatusOr<Metrics> RunPythonValidation(Training& training, nb::handle function, int step) {
   RH_ASSIGN(Metrics found, JsonFrom(training, function, step));
+  RH_TRY(training.LogValidation(found["samples"]));
   return found["metrics"];
 }
 
@@ -176,7 +177,8 @@ absl::StatusOr<StepResult> RunPythonStep(Training& training, nb::handle function
   StepResult result = {.metrics = found["metrics"],
                        .tokens = found["tokens"],
                        .samples = found["samples"],
-                       .no_update = found["no_update"]};
+                       .no_update = found["no_update"],
+                       .few_samples = found["few_samples"]};
   for (const Metrics& shown : found["shown"]) {
     v1::StepReport::Sample& sample = *result.report.add_samples();
     sample.set_prompt(shown["prompt"].get<std::string>());

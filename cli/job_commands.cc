@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -209,11 +210,19 @@ absl::StatusOr<ExitCode> EvalCommand(JobArguments arguments, const ListenArgumen
     return absl::ErrnoToStatus(errno, "cannot create " + scratch);
   const absl::Cleanup remove_scratch = [&] { RemoveTree(scratch).IgnoreError(); };
   v1::JobSpec& spec = loaded.job.spec;
+  // The driver loads training data in any case, for which the validation data stands in.
+  spec.mutable_data()->set_train(spec.data().validation());
+  *spec.mutable_data()->mutable_more_train() = spec.data().more_validation();
+  std::cout << OneLine("scoring " + spec.model()) << "\n" << std::flush;
   RH_ASSIGN(const std::string trained, TrainedModelIn(spec.model(), scratch));
   if (!trained.empty()) {
     // A trained model already has whatever its job started from.
     spec.set_model(trained);
-    spec.mutable_policy()->clear_lora();
+    const auto names_adapter = [](const std::string& given) {
+      return given.starts_with("policy.") && absl::StrContains(given, "adapter");
+    };
+    if (std::ranges::none_of(arguments.overrides, names_adapter))
+      spec.mutable_policy()->clear_lora();
     spec.mutable_checkpoint()->clear_start_from();
   }
   return RunLoaded(loaded, arguments, listen, share_gpus);

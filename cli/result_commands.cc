@@ -88,7 +88,8 @@ absl::StatusOr<ExitCode> SamplesCommand(const std::string& folder, SampleQuery q
   const FoundSamples found = FindSamples(folder, query);
   if (found.total == 0) {
     return absl::NotFoundError(
-        absl::StrCat("no sample in ", query.file(), " fits; the last step there is ", *last));
+        absl::StrCat("no sample in ", query.file(), " fits; the last step there is ", *last,
+                     query.validation ? "" : ", and --validation reads validation.jsonl"));
   }
   for (const ResultJson& sample : found.samples) {
     if (json) {

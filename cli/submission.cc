@@ -103,6 +103,8 @@ absl::StatusOr<LoadedJob> LoadJob(const JobArguments& arguments) {
   if (loaded.folder.empty()) return loaded;
   const fs::path folder = fs::absolute(loaded.folder);
   loaded.folder = folder.has_filename() ? folder : folder.parent_path();
+  if (arguments.evaluates && RunFolder::HoldsRun(loaded.folder))
+    return Invalid(loaded.folder, " already holds results; pass another --out");
   RH_TRY(RunFolder::Check(loaded.folder, arguments.resume));
   return loaded;
 }

@@ -94,18 +94,17 @@ absl::Status WithWhitespaceHint(const absl::Status& refusal, const fs::path& pat
   return blank && is_of_file && !names_it ? Invalid(*blank, " (", refusal.message(), ")") : refusal;
 }
 
-// The validation data also stands in for any training data that the job lacks.
+// A job that is only evaluated needs no training data, so it gets a placeholder.
 absl::Status RequireValidation(Setting& root) {
   const Setting* validation = root.At("data.validation");
   if (validation == nullptr || validation->kind == Setting::Kind::kNull)
     return Invalid("`eval` scores the job's data.validation, which is not set");
   const Setting* train = root.At("data.train");
   if (train != nullptr && train->kind != Setting::Kind::kNull) return absl::OkStatus();
-  return Assign(root, "data.train", *validation);
+  return ApplyOverride(root, "data.train=/dev/null");
 }
 
 void KeepOnlyValidation(v1::JobSpec& spec) {
-  spec.set_name(spec.name() + "-eval");
   spec.set_algorithm("grpo");
   spec.clear_driver();
   spec.clear_workers();
@@ -113,8 +112,8 @@ void KeepOnlyValidation(v1::JobSpec& spec) {
   spec.clear_time_limit();
   spec.mutable_validation()->set_before_training(true);
   v1::JobSpec::Data& data = *spec.mutable_data();
-  data.set_train(data.validation());
-  *data.mutable_more_train() = data.more_validation();
+  data.clear_train();
+  data.clear_more_train();
   data.set_prompts_per_step(1);
   v1::JobSpec::Grpo& grpo = *spec.mutable_grpo();
   grpo.set_kl_coef(0);
@@ -143,6 +142,7 @@ absl::StatusOr<JobFile> Load(const fs::path& path, const std::vector<std::string
   if (!job.ok()) return WithWhitespaceHint(job.status(), path, text);
   v1::JobSpec& spec = job->spec;
   if (!spec.has_name()) spec.set_name(path.stem().string());
+  if (evaluates) spec.set_name(spec.name() + "-eval");
   if (spec.has_steps() && spec.has_epochs()) {
     return job->InvalidKey("epochs",
                            "and steps are both set; keep one (an override can say steps=null)");
@@ -177,6 +177,8 @@ absl::StatusOr<JobFile> LoadEvaluationJob(const fs::path& path,
   RH_ASSIGN(JobFile file, Load(path, assignments, {}, /*evaluates=*/true));
   if (IsSupervised(file.spec) || (file.spec.reward().empty() && !file.spec.has_episode()))
     return Invalid("`eval` needs a job with a `reward`; name the model to score in its `model`");
+  if (file.spec.has_driver())
+    file.warnings.emplace_back("`eval` does not run the job's driver, but the built-in validation");
   KeepOnlyValidation(file.spec);
   return file;
 }

@@ -36,8 +36,8 @@ absl::StatusOr<JobFile> LoadJobFile(const std::filesystem::path& path,
                                     const std::vector<std::string>& assignments,
                                     const Overrides& carried = {});
 
-// Returns the job of `rankherd eval`, which has only the roles that a validation needs. Its `yaml`
-// has the settings as they were given.
+// Returns the job of `rankherd eval`, which has only the roles that a validation needs, and no
+// training data. Its `yaml` has the settings as they were given.
 absl::StatusOr<JobFile> LoadEvaluationJob(const std::filesystem::path& path,
                                           const std::vector<std::string>& assignments);
 

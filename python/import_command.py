@@ -1,5 +1,6 @@
 """This script is `rankherd import`. Its arguments are the framework's name and its settings."""
 
+import re
 import sys
 
 import yaml
@@ -18,13 +19,12 @@ def _import(framework: str, words: list[str]) -> None:
     given = (arguments.hydra_settings if framework == "verl" else arguments.flag_settings)(words)
     if not given:
         raise InputError(f"there are no settings of {framework} in the arguments")
-    open_ended = {key: given.pop(key) for key in list(given) if "$" in str(given[key])}
+    variable = re.compile(r"\$(\{(?!env:)|$)")
+    open_ended = [key for key, value in given.items() if variable.search(str(value))]
+    given = {key: value for key, value in given.items() if key not in open_ended}
     translation = (verl if framework == "verl" else trl).translate(given)
     needless = translation.finish((verl if framework == "verl" else trl).NEEDLESS)
-    lines = [
-        f"not carried over: {key}={text}: it refers to a variable"
-        for key, text in open_ended.items()
-    ]
+    lines = [f"not carried over: {key}=…: it refers to a variable" for key in open_ended]
     lines += [f"not carried over: {line}" for line in translation.lost]
     job = translation.job
     required = {

@@ -5,7 +5,7 @@ rankherd_library(
           conversations/conversation_link.cc conversations/episode_role.cc data/inputs.cc
           data/loaded_data.cc data/pinned_files.cc data/pinned_model.cc data/pinned_models.cc
           data/prompt_order.cc
-          recovery/checkpointer.cc recovery/committer.cc recovery/identity.cc
+          recovery/best_steps.cc recovery/checkpointer.cc recovery/committer.cc recovery/identity.cc
           recovery/kept_samples.cc recovery/resume.cc recovery/snapshot_catalog.cc
           recovery/snapshot_plan.cc recovery/survivors.cc
           roles/call_checks.cc roles/critic_role.cc roles/engine_clock.cc roles/failure_counts.cc

@@ -376,7 +376,7 @@ absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
     state_.set_step_seconds(state_.step_seconds() + absl::ToDoubleSeconds(taken));
     metrics.update(WithStep(state_.step(), *results));
     metrics["timing_s/testing"] = absl::ToDoubleSeconds(taken);
-    RankAmongBest(*results, spec().checkpoint().keep_best(), state_);
+    RankAmongBest(*results, spec(), state_);
   }
   RH_TRY(log_.AddMetrics(metrics));
   state_.clear_unvalidated_metrics();
@@ -389,8 +389,9 @@ absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
 absl::Status TrainingLoop::SaveIfBest() {
   if (!IsAmongBest(state_, state_.step())) return absl::OkStatus();
   RH_TRY(Save());
-  job_.Say(absl::StrCat("the best validation so far is that of ",
-                        run().folder.checkpoints().PathOf(state_.best(0).step()).string()));
+  job_.Say(absl::StrCat("the best kept checkpoint is ",
+                        run().folder.checkpoints().PathOf(state_.best(0).step()).string(),
+                        ", with a validation reward of ", state_.best(0).reward()));
   return absl::OkStatus();
 }
 

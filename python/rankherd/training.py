@@ -82,7 +82,7 @@ class Training:
         self._native = native
         self._settings = settings
         self._drills = drills
-        self._step = Step(native, keeps_samples=settings["log"]["samples"])
+        self._step = Step(native, settings["log"])
         self.data = Dataset(native.data(), settings["data"]["prompts_per_step"])
         self.policy = Policy(native.policy(), self._step, _loss_of(settings))
         self.rollout = Rollout(native.rollout(), self._step, self.policy)
@@ -125,7 +125,8 @@ class Training:
         """Runs the remaining steps, with checkpoints and recovery, and then exports the model.
 
         Both functions take the step's number, from 1, and return metrics. `validate` runs after the
-        steps that the job's `validation` keys select. Let them pass on Cancelled, which a model's
+        steps that the job's `validation` keys select, where step 0 is before the training.
+        Let them pass on Cancelled, which a model's
         method raises if the job has been asked to stop.
         """
 
@@ -138,7 +139,7 @@ class Training:
         def run_validation(number: int) -> str:
             self._step.begin(FIRST_VALIDATION_ROUND)
             metrics = plain_metrics(validate(number) if validate else None)
-            return self._with_state({"metrics": metrics})
+            return self._with_state({"metrics": metrics, "samples": self._step.validation_lines()})
 
         self._native.run(run_step, run_validation if validate else None)
 

@@ -22,7 +22,7 @@ Estimate EstimateOf(std::span<const double> values) {
     const double prior = kZ * kZ / count;
     const double centre = (mean + prior / 2) / (1 + prior);
     const double reach = kZ * std::sqrt((mean * (1 - mean) + prior / 4) / count) / (1 + prior);
-    return {mean, std::max(0.0, centre - reach), std::min(1.0, centre + reach)};
+    return {mean, mean == 0 ? 0 : centre - reach, mean == 1 ? 1 : centre + reach};
   }
   if (values.size() == 1) return {.mean = mean};
   const double reach = kZ * std::sqrt(std::max(0.0, series.variance()) / count);

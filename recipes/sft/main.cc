@@ -102,7 +102,9 @@ absl::StatusOr<Metrics> Validate(Training& training, int step) {
     targets += batch.targets;
   }
   const double loss = -sum / static_cast<double>(targets);
-  training.job().Say(absl::StrFormat("validation after step %d:  loss %.4f", step, loss));
+  training.job().Say(
+      absl::StrFormat("validation %s:  loss %.4f",
+                      step == 0 ? "before training" : absl::StrCat("after step ", step), loss));
   return Metrics{{"val/loss", loss}};
 }
 

@@ -6,6 +6,7 @@ EXPECTED = {
     "needs a GPU",
     "the NCCL conformance suite needs a GPU",
     "needs tests/with-simulated-gpus",
+    "needs RANKHERD_GSM8K",
     "needs avx2",
     "needs avx512",
     "a CPU has no such product",

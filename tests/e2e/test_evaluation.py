@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 import torch
 from product import FIXTURES, REAL_MODEL, ROOT, read_lines, wait_for
+from python_jobs import write_driver
 from replay import load_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -24,7 +25,9 @@ def score(solution_str):
 
 def write_sources(product):
     rows = [{"prompt": f"Row {n}?", "answer": n, "data_source": "ab"[n % 2]} for n in range(12)]
-    return f"data.validation={product.write_rows('held.jsonl', rows)}"
+    (product.folder / "held").mkdir()
+    product.write_rows("held/test.jsonl", rows)
+    return "data.validation=held"
 
 
 def assert_greedy(model, lines, count):
@@ -71,6 +74,7 @@ def test_eval_reports_the_unbiased_pass_at_k_and_the_vote_and_trains_nothing(pro
     assert first["notes"]["judge/why"].endswith("[secret JUDGE_API_KEY]")
     shown = product.call("samples", product.out, "--worst", "--source=b", "--limit=2").stdout
     assert shown.count("source b  reward 0 ") == 2 and "<b>key</b>\\x1b[2J" in shown
+    assert "results of `rankherd eval`" in product.run("--resume", status=2).stderr
     assert "data.validation, which is not set" in product.call("eval", product.job, status=2).stderr
 
 
@@ -174,7 +178,11 @@ def score(completions, data_source, **_):
         itertools.product(range(7), range(6), range(128))
     )
     assert sorted(os.listdir(product.out / "checkpoints")) == ["step-2", "step-5", "step-6"]
-    assert f"so far is that of {product.out}/checkpoints/step-5" in printed
+    assert f"{product.out}/checkpoints/step-5, with a validation reward of 7" in printed
+    # A step that is validated in another way is not measured against the earlier ones.
+    product.write("next", "0 " * 9)
+    product.run("--resume", "steps=8", "validation.top_p=0.5", "checkpoint.keep_best=1")
+    assert sorted(os.listdir(product.out / "checkpoints")) == [f"step-{n}" for n in (2, 5, 7, 8)]
 
 
 def test_a_few_readable_samples_are_kept_by_default(product):
@@ -205,3 +213,29 @@ def test_a_few_readable_samples_are_kept_by_default(product):
         in product.call("samples", product.out, "--step=9", status=1).stderr
     )
     assert "not a run folder" in product.call("samples", product.folder / "absent", status=2).stderr
+
+
+@pytest.mark.cpu_flavour
+def test_a_driver_in_python_keeps_the_same_fields(product):
+    source = """
+    def main(job):
+        training = job.training
+
+        def score(prompts):
+            training.rewards.score(prompts, training.rollout.generate(prompts).get()).get()
+
+        data = training.data
+        training.run(lambda _: score(data.draw()), lambda _: score(data.validation()))
+    """
+    settings = [write_sources(product), "log={}", "steps=1", "validation.before_training=true"]
+    product.run(*settings)
+    built_in = {(s["row"], s["sample"]): s for s in product.samples()}
+    product.out = product.folder / "own"
+    product.run(*settings, write_driver(product, source))
+    assert len(product.samples()) == 4
+    for own in product.samples():
+        alike = next(s for (row, _), s in built_in.items() if row == own["row"])
+        assert [own[key] for key in ("prompt", "answer")] == [alike["prompt"], alike["answer"]]
+        assert alike.keys() - own.keys() == {"advantage", "dropped"}
+    steps = [line["step"] for line in read_lines(product.out / "validation.jsonl")]
+    assert steps == [0] * 60 + [1] * 60

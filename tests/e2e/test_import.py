@@ -62,11 +62,12 @@ VERL = {
         ["algorithm.filter_groups.metric"],
     ),
     "gspo": (
-        f"{GRPO} {ACTOR}.policy_loss.loss_mode=gspo {ACTOR}.loss_agg_mode=seq-mean-token-mean "
+        f"{GRPO} {ACTOR}.policy_loss.loss_mode=gspo "
         f"{ACTOR}.clip_ratio_low=3e-4 "
         f"{ACTOR}.use_dynamic_bsz=True {ACTOR}.ulysses_sequence_parallel_size=2",
         {
             "grpo.objective": "gspo",
+            "grpo.loss": "seq-mean-token-mean",
             "grpo.clip_low": 3e-4,
             "policy.micro_batch_tokens": 16384,
             "policy.parallel.cp": 2,
@@ -181,7 +182,7 @@ def rows(product):
     )
 
 
-@pytest.mark.parametrize("name", cases(VERL, ["grpo", "ppo", "dapo", "megatron"]))
+@pytest.mark.parametrize("name", cases(VERL, ["grpo", "ppo", "dapo", "gspo"]))
 def test_a_command_line_of_verls_becomes_a_job_that_plan_accepts(product, rows, name):
     settings, expected, lost = VERL[name]
     inputs = [
@@ -222,21 +223,28 @@ def test_a_script_is_read_and_not_run_and_its_job_trains(product, rows):
         {ACTOR}.optim.lr=$(cat lr)
         # {ACTOR}.ppo_epochs=9
     )
+    MORE+=({ROLLOUT}.temperature=0.7 {ACTOR}.clip_ratio=0.1 {ACTOR}.clip_ratio_low=null)
+    echo "two
+    lines"
     python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo data.train_files="$DATA" \\
+        # data.shuffle=False \\
+        +custom_reward_function.reward_kwargs.api_key=$JUDGE_KEY ~data.seed \\
+        +trainer.hook=https://me:hidden@localhost \\
         actor_rollout_ref.model.path={MODEL} data.max_response_length=$((2 * (LENGTH + 1))) \\
         data.train_batch_size=2 {ROLLOUT}.n=2 {ROLLOUT}.tensor_model_parallel_size=1 \\
         trainer.logger=console \\
         custom_reward_function.path=mine.py trainer.n_gpus_per_node=1 "${{ACTOR[@]}}" $@
     """
     product.write("run.sh", script.replace("\n", "\r\n"))
-    product.write("mine.py", "def compute_score(solution_str): return len(solution_str)")
-    expected = {"rollout.max_new_tokens": 10, "steps": 2}
-    job = imported(
-        product,
-        ["verl", "run.sh", "trainer.total_training_steps=2"],
-        expected,
-        [f"{ACTOR}.optim.lr"],
-    )
+    product.write("mine.py", "def compute_score(solution_str, api_key): return len(solution_str)")
+    product.env["JUDGE_KEY"] = "hidden-0123456789"
+    expected = {"rollout.max_new_tokens": 10, "steps": 2, "rollout.temperature": 0.7}
+    expected |= {"grpo.clip_low": 0.1, "grpo.clip_high": 0.2}
+    lost = [f"{ACTOR}.optim.lr", "~data.seed", "trainer.hook"]
+    job = imported(product, ["verl", "run.sh", "trainer.total_training_steps=2"], expected, lost)
+    assert "hidden" not in job.read_text() and "${env:JUDGE_KEY}" in job.read_text()
+    product.write("trl.sh", "trl grpo --eval_strategy steps --learning_rate 5e-6\necho done")
+    imported(product, ["trl", "trl.sh"], {"optimizer.lr": 5e-6, "validation.every": 10}, [])
     product.call("run", job, "device=cpu", "reward.0.workers=1", "--out", product.out)
     assert len(product.metrics()) == 2 and not (product.folder / "ran").exists()
     for arguments, words in [
@@ -277,6 +285,7 @@ def test_a_data_set_with_configs_is_loaded_by_datasets(isolated, peers):
     assert "small" in isolated.run(python, "data.train=sums:large", status=2).stderr
     isolated.run(python, "data.train=sums:small:train[:3]", "data.validation=sums:small")
     assert {s["prompt"].partition("train ")[2][0] for s in isolated.samples()} == set("012")
+    isolated.call("eval", isolated.job, python, "data.validation=sums:small:test")
     assert (isolated.out / "validation.jsonl").read_text().count("test ") >= 9
 
 

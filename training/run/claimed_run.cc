@@ -150,6 +150,8 @@ absl::StatusOr<std::unique_ptr<ClaimedRun>> ClaimedRun::Claim(Job& job, Received
   RH_ASSIGN(RunFolder folder,
             RunFolder::Claim(path, received.request.resume(), {job.id(), job.attempt().number},
                              job.attempt().job_start));
+  if (received.request.evaluates())
+    RH_TRY(StorageFailure(ReplaceFile(path / kEvaluationMarker, "")));
   job.RecordErrorsIn(folder.errors_file().string());
   RH_TRY(StartWandb(job, spec, folder, wandb));
   auto run =

@@ -103,6 +103,8 @@ absl::Status RunFolder::Check(const fs::path& path, bool resume, std::string_vie
     return absl::OkStatus();
   }
   if (IsLocked(path)) return InUse(path);
+  if (Exists(path / kEvaluationMarker))
+    return Invalid(path.string(), " holds the results of `rankherd eval`; pass another --out");
   if (!resume)
     return Invalid(path.string(), " already holds a run; pass another --out, or --resume");
   RH_ASSIGN(nlohmann::json marker, ReadJsonObject(path / kMarker));

@@ -18,6 +18,9 @@ namespace rankherd {
 // The format version that run.json records. Raise it when a file in the folder changes its meaning.
 inline constexpr int kRunFolderFormat = 1;
 
+// A folder that has this file belongs to `rankherd eval`, and cannot be resumed.
+inline constexpr const char* kEvaluationMarker = ".evaluation";
+
 // Converts a plain failure to a STORAGE_FAILED error. An OK status, or one that already carries a
 // v1::Error, is returned unchanged.
 absl::Status StorageFailure(const absl::Status& status);

@@ -39,6 +39,9 @@ function rowsOf(series) {
   return [...rows.values()].sort((one, other) => one[0] - other[0]);
 }
 
+// The ticks of a nearly flat curve differ only in their later digits.
+const tickLabel = (value) => Math.abs(value) >= 1e-3 && Math.abs(value) < 1e5 ? `${Number(value.toPrecision(5))}` : number(value);
+
 function drawChart(box, lines, weight, stride) {
   const rows = rowsOf(lines.map(({points}) => smoothed(points, weight)));
   const raw = lines.map(({points}) => new Map(points));
@@ -57,7 +60,7 @@ function drawChart(box, lines, weight, stride) {
     xRangePad: 6, yRangePad: 6, gridLineColor: resolve('var(--line)'), axisLineColor: resolve('var(--line)'),
     axisLabelFontSize: 11, highlightCallback, unhighlightCallback: hideTip,
     axes: {x: {drawGrid: false, axisLabelFormatter: (step) => Number.isInteger(step) ? `${step}` : ''},
-           y: {axisLabelWidth: 46, axisLabelFormatter: number}},
+           y: {axisLabelWidth: 50, axisLabelFormatter: tickLabel}},
   });
 }
 

@@ -13,9 +13,10 @@ from typing import Any
 import yaml
 
 from rankherd._hosts.channel import InputError
-from rankherd._import.translation import Settings
+from rankherd._import.translation import SECRET_NAME, Settings
 
 _MAX_BYTES = 1 << 20
+_MAX_QUOTE_BYTES = 16 << 10
 _MAX_SETTINGS = 10_000
 _VARIABLE = re.compile(r"\$(?:\{(\w+)(?::?[-=]([^{}$]*))?\}|(\w+))")
 _ARITHMETIC = re.compile(r"\$\(\(((?:[^()]|\([^()]*\))*)\)\)")
@@ -86,8 +87,12 @@ def _expand(line: str, variables: dict[str, str]) -> str:
     """Expands variables and integer arithmetic. What it cannot expand keeps its `$`."""
 
     def value(found: re.Match[str]) -> str:
-        known = variables.get(found[1] or found[3]) or found[2]
-        return variables.get(found[1] or found[3], found[0]) if known is None else known
+        name = found[1] or found[3]
+        # A job file names a secret's variable, and does not hold its value.
+        if SECRET_NAME.search(name):
+            return f"${{env:{name}}}"
+        known = variables.get(name) or found[2]
+        return variables.get(name, f"${{{name}}}") if known is None else known
 
     def result(found: re.Match[str]) -> str:
         with suppress(SyntaxError, ValueError, LookupError, ZeroDivisionError, RecursionError):
@@ -101,16 +106,25 @@ def _expand(line: str, variables: dict[str, str]) -> str:
 
 
 def _words_of_script(path: str) -> Iterator[str]:
-    variables = dict(os.environ)
-    for line in _read(path).replace("\\\n", " ").splitlines():
-        words: list[str] = []
+    """The end of each line is the word ";"."""
+    variables, line = dict(os.environ), ""
+    text = re.sub(r"(?m)^[ \t]*#.*\n", "", _read(path)).replace("\\\n", " ")
+    for piece in text.splitlines(keepends=True):
+        line += piece
+        lexer = shlex.shlex(_expand(line, variables), posix=True, punctuation_chars=True)
+        lexer.whitespace_split = True
         try:
-            words = shlex.split(_expand(line, variables), comments=True)
+            words = [*lexer, ";"]
         except ValueError as error:
-            raise InputError(f"{path}: {error} in {line.strip()[:100]}") from error
-        if words and (found := re.fullmatch(r"(\w+)=(.*)", words[words[0] == "export"], re.S)):
+            if len(line) > _MAX_QUOTE_BYTES:
+                raise InputError(f"{path} has a quotation that is not closed") from error
+            continue
+        if found := re.fullmatch(r"(\w+)=(.*)", words[words[0] == "export"], re.S):
             variables[found[1]] = found[2]
+        line = ""
         yield from words
+    if line:
+        raise InputError(f"{path} has a quotation that is not closed")
 
 
 def _words(arguments: list[str]) -> Iterator[str]:
@@ -130,7 +144,7 @@ def hydra_settings(arguments: list[str]) -> Settings:
     settings: Settings = {}
     words = list(_words(arguments))
     for before, word in zip(["", *words], words, strict=False):
-        if before in ("--config-name", "--config-path"):
+        if before in ("--config-name", "--config-path", "-cn", "-cp"):
             settings[before] = word
         elif found := re.fullmatch(
             r"\+{0,2}(\w+(?:\.\w+)+|--config-\w+|model_engine)=(.*)", word, re.S
@@ -138,6 +152,8 @@ def hydra_settings(arguments: list[str]) -> Settings:
             _flatten(_value_of(found[2]), found[1], settings)
         elif _is_yaml(word) and word in arguments:
             _read_yaml(word, settings)
+        elif found := re.fullmatch(r"(~[\w.]+|\+{0,2}[\w./]+@[\w.]+)(?:=(.*))?", word, re.S):
+            settings[found[1]] = found[2] or ""
     return settings
 
 
@@ -152,7 +168,7 @@ def flag_settings(arguments: list[str]) -> Settings:
             values = None
         elif found := re.fullmatch(r"--([\w-]+)(?:=(.*))?", word, re.S):
             values = flags[found[1].replace("-", "_")] = [] if found[2] is None else [found[2]]
-        elif word.endswith(".py") or word in ("$@", "|", ">", "2>&1"):
+        elif word.endswith(".py") or re.fullmatch(r"\$\{?@.*|[;|&<>()]+", word):
             values = None
         elif values is not None:
             values.append(word)

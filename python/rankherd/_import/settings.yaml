@@ -119,7 +119,7 @@ Algorithm and optimizer:
   optimizer.weight_decay: {verl: actor.optim.weight_decay, nemo: policy.optimizer.kwargs.weight_decay, trl: weight_decay, same: verl trl}
   optimizer.betas: {verl: actor.optim.betas, nemo: policy.optimizer.kwargs.betas, trl: adam_beta1 adam_beta2, same: verl}
   optimizer.eps: {nemo: policy.optimizer.kwargs.eps, trl: adam_epsilon, same: trl, also: optimizer.epsilon}
-  optimizer.grad_clip: {verl: actor.optim.clip_grad actor.grad_clip, nemo: policy.max_grad_norm, trl: max_grad_norm, same: verl trl}
+  optimizer.grad_clip: {verl: actor.optim.clip_grad, nemo: policy.max_grad_norm, trl: max_grad_norm, same: verl trl}
   critic.model: {verl: critic.model.path, also: value_model}
   critic.lr: {verl: critic.optim.lr, also: critic.optimizer.lr critic.learning_rate critic_learning_rate}
 

@@ -1,6 +1,7 @@
 """This module keeps account of which settings have been read, so that none is lost in silence."""
 
 import json
+import math
 import re
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,8 @@ from rankherd._hosts.channel import InputError
 
 Settings = dict[str, Any]
 """These map dotted keys to values."""
+
+SECRET_NAME = re.compile(r"(?i)(token|key|secret|password|passwd)(_id)?$")
 
 
 @cache
@@ -29,10 +32,9 @@ def is_within(key: str, section: str) -> bool:
 
 def local_path(text: Any, may_be_name: bool = False) -> str:
     """Makes a path absolute, since those of a job file are relative to that file."""
-    path = Path(str(text)).expanduser()
-    return (
-        str(text) if may_be_name and not path.exists() and text[0] != "~" else str(path.absolute())
-    )
+    path = Path(text := str(text)).expanduser()
+    is_name = may_be_name and not path.exists() and not text.startswith("~")
+    return str(text if is_name else path.absolute())
 
 
 class Translation:
@@ -59,15 +61,15 @@ class Translation:
         value = values[0] if values else self._defaults.get(keys[0])
         return value if value is not None else self.section(keys[0]) or None
 
-    def is_on(self, key: str) -> bool:
-        """Reads a setting that has no counterpart, and is harmless if it is 0 or false."""
+    def exactly(self, key: str) -> Any:
+        """Reads a setting that may have no counterpart. A null does not give way to the default."""
         self._read.add(key)
-        return bool(self._given.get(key, self._defaults.get(key)))
+        return self._given.get(key, self._defaults.get(key))
 
     def number(self, *keys: str) -> Any:
         value = self.get(*keys)
-        if isinstance(value, bool) or not isinstance(value, int | float | None):
-            raise InputError(f"{keys[0]} must be a number, and is {value!r:.100}")
+        if value is not None and (type(value) not in (int, float) or not math.isfinite(value)):
+            raise InputError(f"{keys[0]} must be a number")
         return value
 
     def section(self, prefix: str) -> dict[str, Any]:
@@ -103,9 +105,10 @@ class Translation:
 
     def _spell(self, key: str) -> str:
         value = self._given.get(key, self._defaults.get(key))
-        if re.search(r"(?i)(token|key|secret|password)$", key.rpartition(".")[2]):
-            return key
-        return f"{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"[:300]
+        text = value if isinstance(value, str) else json.dumps(value, default=str)
+        # Only a number or a plain word is repeated, because other text may hold a secret.
+        is_plain = re.fullmatch(r"[\w.+-]{1,24}", text) and not SECRET_NAME.search(key)
+        return f"{key}={text if is_plain and not key.startswith('env.') else '…'}"
 
     def finish(self, needless: str) -> list[str]:
         """Counts each unread setting as lost, unless it matches `needless`. Returns those."""
@@ -118,5 +121,10 @@ class Translation:
             else:
                 rows = self._rows.items()
                 ours = [own for own, row in rows if key in row.get(self._framework, "").split()]
-                self.lose(key, f"see {ours[0]}" if ours else "rankherd has no such setting")
+                self.lose(
+                    key,
+                    f"it is not translated in this job; see {ours[0]}"
+                    if ours
+                    else "rankherd has no such setting",
+                )
         return harmless

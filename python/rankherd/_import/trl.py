@@ -43,13 +43,15 @@ DEFAULTS: Settings = {
     "save_strategy": "steps",
     "save_steps": 500,
     "eval_strategy": "no",
+    "logging_steps": 10,
+    "dtype": "float32",
     "push_to_hub": False,
 }
 # These settings change only how fast TRL is, how much memory it takes, or what it prints.
 NEEDLESS = (
     r"^(logging_|log_level|dataloader_|vllm_(gpu_memory|server|enable_sleep|max_model|group)|ddp_"
-    r"|attn_implementation|use_liger|remove_unused_columns|gradient_checkpointing_kwargs|dtype$"
-    r"|torch_(dtype|compile|empty)|trust_remote_code|overwrite_output_dir|do_(train|eval)$"
+    r"|attn_implementation|use_liger|remove_unused_columns|gradient_checkpointing_kwargs"
+    r"|torch_(compile|empty)|trust_remote_code|overwrite_output_dir|do_(train|eval)$"
     r"|per_device_eval_batch_size|num_completions_to_print|disable_dropout|ds3_|lora_task_type"
     r"|compute_environment|distributed_type|mixed_precision|machine_rank|main_|rdzv_|tpu_|use_cpu$"
     r"|same_network|downcast_bf16|debug$|(deepspeed|fsdp)_config\.)"
@@ -73,6 +75,8 @@ def _translate_batches(t: Translation) -> float:
     processes, machines = t.number("num_processes") or 1, t.number("num_machines") or 1
     if t.get("num_processes") is None:
         t.notes.append("the batch is that of one process; pass --num_processes for more")
+        if machines > 1:
+            t.lose("num_machines", "it needs --num_processes")
     else:
         t.set("resources", {"nodes": machines, "slots_per_node": processes // machines})
     group, accumulated = t.number("num_generations"), t.number("gradient_accumulation_steps")
@@ -127,7 +131,11 @@ def _translate_schedule(t: Translation, updates: float) -> None:
     t.set("checkpoint", {"every": every} | ({"keep": keep} if keep else {"keep_every": every}))
     if t.choose("eval_strategy", {"steps": True, "no": False, False: False}, True):
         t.set("data.validation", _dataset(t, "dataset_test_split"))
-        t.set("validation.every", in_steps("eval_steps"))
+        # Without eval_steps, transformers evaluates as often as it logs.
+        t.set(
+            "validation.every",
+            in_steps("eval_steps") or math.ceil(float(t.exactly("logging_steps") or 0) / updates),
+        )
         t.set("validation.before_training", t.get("eval_on_start"))
         t.set("validation.samples", t.get("num_generations_eval") or t.get("num_generations"))
         t.set("validation.temperature", t.get("temperature"))
@@ -178,7 +186,7 @@ def _translate_loss(t: Translation) -> None:
     t.set("grpo.advantage", t.choose("scale_rewards", scalings))
     if t.job["grpo"].get("advantage") == "grpo":
         t.notes.append("a group's deviation gets an epsilon of 1e-6, where TRL adds 1e-4")
-    if t.get("beta") and t.is_on("use_bias_correction_kl"):
+    if t.get("beta") and t.exactly("use_bias_correction_kl"):
         t.lose("use_bias_correction_kl", "the KL term's gradient is that of TRL without it")
     if t.get("use_vllm") and t.get("vllm_importance_sampling_correction"):
         cap = t.get("vllm_importance_sampling_clip_max")
@@ -199,13 +207,18 @@ def _translate_model(t: Translation) -> None:
         t.lose("vllm_mode", "the rollout shares the policy's GPUs; see `placement`")
     if t.get("deepspeed", "fsdp"):
         t.set("policy.parallel.zero", 3)
+        t.notes.append("the config of DeepSpeed or FSDP is not read, and the job uses ZeRO 3")
+    if t.exactly("dtype") not in (None, "float32"):
+        t.lose("dtype", "the weights that are updated are always fp32")
+    if t.exactly("max_completion_length") is None:
+        t.lose("max_completion_length", "rollout.max_new_tokens must be a number")
     if t.get("use_peft"):
         targets = t.get("lora_target_modules") or ["q_proj", "v_proj"]
         t.set(
             "policy.lora",
             {"rank": t.get("lora_r"), "alpha": t.get("lora_alpha"), "targets": targets},
         )
-        if t.is_on("lora_dropout"):
+        if t.exactly("lora_dropout"):
             t.lose("lora_dropout", "rankherd has no dropout")
     trackers = _as_list(t.get("report_to"))
     t.set("log.wandb", {} if "wandb" in trackers else None)

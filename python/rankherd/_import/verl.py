@@ -14,12 +14,16 @@ DEFAULTS: Settings = {
     "data.return_raw_chat": True,
     "model.enable_gradient_checkpointing": True,
     "model.lora_alpha": 16,
+    "model.lora.alpha": 32,
     "model.target_modules": "all-linear",
     "actor.strategy": "fsdp",
     "actor.shuffle": False,
     "actor.ppo_mini_batch_size": 256,
     "actor.ppo_max_token_len_per_gpu": 16384,
+    "actor.clip_ratio": 0.2,
     "actor.clip_ratio_low": 0.2,
+    "actor.clip_ratio_high": 0.2,
+    "actor.grad_clip": 1.0,
     "actor.kl_loss_coef": 0.001,
     "actor.kl_loss_type": "low_var_kl",
     "actor.loss_agg_mode": "token-mean",
@@ -94,6 +98,8 @@ def _translate_reward(t: Translation) -> None:
     def own(name: str) -> Any:
         return t.get(f"reward.custom_reward_function.{name}", f"custom_reward_function.{name}")
 
+    data = t.job["data"]
+    files = [*_as_list(data.get("train", "")), *_as_list(data.get("validation", []))]
     reward: dict[str, Any]
     if own("path"):
         reward = {"python": f"{local_path(own('path'))}:{own('name')}"}
@@ -104,9 +110,9 @@ def _translate_reward(t: Translation) -> None:
     elif t.get("reward.reward_model.enable", "reward_model.enable"):
         model = t.get("reward.reward_model.model_path", "reward_model.model.path")
         reward = {"model": model and local_path(model, may_be_name=True)}
-    elif all("gsm8k" in file for file in _as_list(t.job["data"].get("train", ""))):
+    elif all("gsm8k" in file for file in files):
         reward = {"builtin": "gsm8k", "strict": True}
-        t.notes.append("the reward is verl's for GSM8K, because the data's path names that")
+        t.notes.append("the reward is verl's for GSM8K, because the paths of all data name that")
     else:
         reward = {"python": "verl.utils.reward_score:default_compute_score"}
         t.notes.append("the reward is verl's own, so set `interpreter` to a Python that has verl")
@@ -135,6 +141,7 @@ def _translate_algorithm(t: Translation) -> None:
             ("critic.lr", "critic.optim.lr"),
         ]:
             t.set(ours, t.get(theirs))
+        t.notes.append("the critic takes the actor's schedule, warm-up, weight decay and clipping")
         critic = t.get("critic.model.path")
         t.set("critic.model", critic and local_path(critic, may_be_name=True))
     elif estimator == "grpo" and not t.get("algorithm.norm_adv_by_std_in_grpo"):
@@ -148,13 +155,15 @@ def _translate_algorithm(t: Translation) -> None:
         t.set("grpo.kl_coef", t.get("algorithm.kl_ctrl.kl_coef"))
     t.get("algorithm.kl_ctrl.kl_coef")
 
-    # verl's clip_ratio counts only where clip_ratio_low is null, which it is not by default.
-    t.set("grpo.clip_low", t.get("actor.clip_ratio_low"))
-    if t.get("actor.clip_ratio") not in (None, t.get("actor.clip_ratio_low")):
-        t.lose("actor.clip_ratio", "verl also ignores it, unless clip_ratio_low and _high are null")
-    t.set("grpo.loss", t.choose("actor.loss_agg_mode", {loss: loss for loss in _LOSSES}))
+    for side in ("low", "high"):
+        own = t.exactly(f"actor.clip_ratio_{side}")
+        t.set(f"grpo.clip_{side}", t.get("actor.clip_ratio") if own is None else own)
     objectives = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"}
-    t.set("grpo.objective", t.choose("actor.policy_loss.loss_mode", objectives))
+    t.set("grpo.objective", objective := t.choose("actor.policy_loss.loss_mode", objectives))
+    t.set("grpo.loss", t.choose("actor.loss_agg_mode", {loss: loss for loss in _LOSSES}))
+    if objective == "gspo":
+        t.set("grpo.loss", "seq-mean-token-mean")
+        t.notes.append("verl's GSPO always uses seq-mean-token-mean, whatever loss_agg_mode says")
     if t.choose("algorithm.rollout_correction.rollout_is", {None: False, "token": True}):
         t.set("grpo.importance_cap", t.get("algorithm.rollout_correction.rollout_is_threshold"))
     if t.get("algorithm.filter_groups.enable"):
@@ -196,7 +205,10 @@ def _translate_layout(t: Translation) -> None:
         t.set("policy.lora.adapter", local_path(adapter))
     elif rank := t.get("model.lora_rank", "model.lora.rank"):
         t.set("policy.lora.rank", rank)
-        t.set("policy.lora.alpha", t.get("model.lora_alpha", "model.lora.alpha"))
+        t.set(
+            "policy.lora.alpha",
+            t.get("model.lora_alpha" if t.get("model.lora_rank") else "model.lora.alpha"),
+        )
         t.set("policy.lora.targets", t.get("model.target_modules"))
 
 
