@@ -243,10 +243,10 @@ def test_a_script_is_read_and_not_run_and_its_job_trains(product, rows):
     lost = [f"{ACTOR}.optim.lr", "~data.seed", "trainer.hook"]
     job = imported(product, ["verl", "run.sh", "trainer.total_training_steps=2"], expected, lost)
     assert "hidden" not in job.read_text() and "${env:JUDGE_KEY}" in job.read_text()
-    product.write("trl.sh", "trl grpo --eval_strategy steps --learning_rate 5e-6\necho done")
-    imported(product, ["trl", "trl.sh"], {"optimizer.lr": 5e-6, "validation.every": 10}, [])
     product.call("run", job, "device=cpu", "reward.0.workers=1", "--out", product.out)
     assert len(product.metrics()) == 2 and not (product.folder / "ran").exists()
+    product.write("trl.sh", "trl grpo --eval_strategy steps --learning_rate 5e-6\necho done")
+    imported(product, ["trl", "trl.sh"], {"optimizer.lr": 5e-6, "validation.every": 10}, [])
     for arguments, words in [
         (["verl"], "no settings"),
         (["trl", "no.yaml"], "cannot read"),
