@@ -11,6 +11,7 @@
 #include "common/text.h"
 #include "controller/http/run_routes.h"
 #include "controller/http/site.h"
+#include "job/job_secrets.h"
 #include "results/run_summary.h"
 
 namespace rankherd {
@@ -121,8 +122,9 @@ absl::StatusOr<ExitCode> FolderDashboardCommand(const std::vector<std::string>& 
   RH_ASSIGN(const std::string token, LoadToken());
   const std::string key = RandomSecret();
   const auto answer = [&](const HttpRequest& request) {
-    return AnswerOnSite(request, {.keys = {token, key}, .home = "runs"},
-                        [&] { return AnswerAboutRuns(request, RunsUnder(folders)); });
+    return AnswerOnSite(request, {.keys = {token, key}, .home = "runs"}, [&] {
+      return AnswerAboutRuns(request, RunsUnder(folders), SettingsToShow);
+    });
   };
   RH_ASSIGN(const auto server, HttpServer::Start(address, identity, answer));
   std::cout << (identity ? "https://" : "http://") << server->address().ToString()

@@ -12,6 +12,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "controller/controller.h"
+#include "job/job_secrets.h"
 
 namespace rankherd {
 namespace {
@@ -57,6 +58,7 @@ absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,
                                            const ControllerArguments& controller) {
   BlockStopSignals();
   ControllerOptions options;
+  options.read_settings = SettingsToShow;
   options.forgetful = controller.local;
   options.new_token = controller.new_token;
   if (listen.tls_certificate.empty() != listen.tls_key.empty())

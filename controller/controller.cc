@@ -103,7 +103,7 @@ absl::Status Serve(const ControllerOptions& options, const std::string& token,
   facts.set_version(Version());
   facts.set_view_key(DeriveKey(token, startup.view_salt));
 
-  const Routes routes(shell, token, facts.view_key());
+  const Routes routes(shell, token, facts.view_key(), options.read_settings);
   std::unique_ptr<HttpServer> http;
   if (options.dashboard) {
     RH_ASSIGN(http, HttpServer::Start(

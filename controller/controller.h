@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "common/rpc/address.h"
 #include "common/rpc/tls.h"
+#include "results/run_summary.h"
 
 namespace rankherd {
 
@@ -25,6 +26,8 @@ struct ControllerOptions {
   bool forgetful = false;
   // Whether to start even if running jobs were started with another token. Those jobs then fail.
   bool new_token = false;
+  // This must be set if there is a `dashboard`.
+  SettingsReader read_settings = nullptr;
 };
 
 // Runs the controller until a stop signal arrives. The caller must have called BlockStopSignals().

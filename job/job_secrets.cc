@@ -90,6 +90,23 @@ absl::StatusOr<Secrets> ExtractSecrets(Setting& root) {
   return secrets;
 }
 
+std::map<std::string, std::string> SettingsToShow(const std::string& yaml) {
+  constexpr size_t kMaxShownSettingBytes = 300;
+  std::map<std::string, std::string> shown;
+  const absl::StatusOr<Setting> root = ParseSettings(yaml, "", {});
+  if (!root.ok() || root->kind != Setting::Kind::kMap) return shown;
+  for (const auto& [key, flow] : Flatten(*root)) {
+    const Setting* setting = root->At(key);
+    const bool is_scalar = setting != nullptr && setting->kind == Setting::Kind::kScalar;
+    const std::string& value = is_scalar ? setting->scalar : flow;
+    // An earlier release may have stored a secret in a run's job.yaml.
+    const std::string name = key.substr(key.rfind('.') + 1);
+    if (!(key.starts_with("env.") ? IsSecretVariable(name, value) : IsSecretArgument(name, value)))
+      shown[key] = Clipped(value, kMaxShownSettingBytes);
+  }
+  return shown;
+}
+
 Secrets SecretsOfThisProcess(const v1::JobSpec& job) {
   std::vector<std::string> names = VariablesIn(ToJson(job));
   for (const auto& [name, value] : job.env().fields()) {

@@ -17,6 +17,10 @@ namespace rankherd {
 // read from this process's environment, and an unset variable is an error.
 absl::StatusOr<std::map<std::string, std::string>> ExtractSecrets(Setting& root);
 
+// Returns the values of a job file by their dotted keys. Long values are cut short, and anything
+// that looks like a secret is left out.
+std::map<std::string, std::string> SettingsToShow(const std::string& yaml);
+
 // Returns the job's secrets from the environment of the calling process, which must be one of the
 // job's processes.
 std::map<std::string, std::string> SecretsOfThisProcess(const v1::JobSpec& job);

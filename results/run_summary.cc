@@ -3,19 +3,17 @@
 #include <sys/stat.h>
 
 #include "absl/strings/ascii.h"
-#include "common/redactor.h"
 #include "common/text.h"
-#include "job/settings.h"
 
 namespace rankherd {
 namespace {
 
-constexpr size_t kMaxShownSettingBytes = 300;
+constexpr int64_t kMaxTextFileBytes = 1 << 20;
 
 std::string TextInside(const fs::path& run, std::string_view name) {
   const std::optional<File> file = OpenInside(run, name);
   if (!file) return "";
-  return file->ReadAt(0, std::min(file->Size().value_or(0), kMaxJobFileBytes)).value_or("");
+  return file->ReadAt(0, std::min(file->Size().value_or(0), kMaxTextFileBytes)).value_or("");
 }
 
 ResultJson ChangeTimeOf(const fs::path& run, std::string_view name) {
@@ -41,23 +39,7 @@ std::vector<fs::path> RunFoldersIn(const fs::path& folder) {
   return runs;
 }
 
-std::map<std::string, std::string> SettingsToShow(const std::string& yaml) {
-  std::map<std::string, std::string> shown;
-  const absl::StatusOr<Setting> root = ParseSettings(yaml, "", {});
-  if (!root.ok() || root->kind != Setting::Kind::kMap) return shown;
-  for (const auto& [key, flow] : Flatten(*root)) {
-    const Setting* setting = root->At(key);
-    const bool is_scalar = setting != nullptr && setting->kind == Setting::Kind::kScalar;
-    const std::string& value = is_scalar ? setting->scalar : flow;
-    // An earlier release may have stored a secret in a run's job.yaml.
-    const std::string name = key.substr(key.rfind('.') + 1);
-    if (!(key.starts_with("env.") ? IsSecretVariable(name, value) : IsSecretArgument(name, value)))
-      shown[key] = Clipped(value, kMaxShownSettingBytes);
-  }
-  return shown;
-}
-
-ResultJson SummaryOfRun(const fs::path& run) {
+ResultJson SummaryOfRun(const fs::path& run, SettingsReader read_settings) {
   const StepFile metrics(run, "metrics.jsonl");
   const StepFile validation(run, "validation.jsonl");
   // The first step has the metrics of every step, and a validated step has all the others.
@@ -78,7 +60,7 @@ ResultJson SummaryOfRun(const fs::path& run) {
           {"step", step_or_null(metrics.LastStep())},
           {"sampled_step", step_or_null(StepFile(run, "samples.jsonl").LastStep())},
           {"validated_step", step_or_null(validation.LastStep())},
-          {"settings", SettingsToShow(TextInside(run, "job.yaml"))},
+          {"settings", read_settings(TextInside(run, "job.yaml"))},
           {"latest", std::move(latest)}};
 }
 

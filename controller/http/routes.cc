@@ -41,9 +41,9 @@ HttpResponse Routes::Answer(const HttpRequest& request) const {
 absl::StatusOr<HttpResponse> Routes::Route(const HttpRequest& request) const {
   std::string_view path = request.path;
   if (path.starts_with("/api/runs")) {
-    return AnswerAboutRuns(request, shell_.WithState([&](const ClusterState& state) {
-      return RunsOfJobs(state, Parameter(request, "run"));
-    }));
+    const std::vector<NamedRun> runs = shell_.WithState(
+        [&](const ClusterState& state) { return RunsOfJobs(state, Parameter(request, "run")); });
+    return AnswerAboutRuns(request, runs, read_settings_);
   }
   wire::StatusRequest asked;
   if (path == "/metrics") {

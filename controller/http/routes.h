@@ -5,14 +5,19 @@
 
 #include "controller/http/http_server.h"
 #include "controller/shell.h"
+#include "results/run_summary.h"
 
 namespace rankherd {
 
 // All routes are read-only, so the view key gives access to every route that the token does.
 class Routes {
  public:
-  Routes(ControllerShell& shell, std::string token, std::string view_key)
-      : shell_(shell), token_(std::move(token)), view_key_(std::move(view_key)) {}
+  Routes(ControllerShell& shell, std::string token, std::string view_key,
+         SettingsReader read_settings)
+      : shell_(shell),
+        token_(std::move(token)),
+        view_key_(std::move(view_key)),
+        read_settings_(read_settings) {}
 
   HttpResponse Answer(const HttpRequest& request) const;
 
@@ -24,6 +29,7 @@ class Routes {
   ControllerShell& shell_;
   const std::string token_;
   const std::string view_key_;
+  const SettingsReader read_settings_;
 };
 
 }  // namespace rankherd

@@ -8,7 +8,6 @@
 #include "common/text.h"
 #include "controller/http/site.h"
 #include "results/curves.h"
-#include "results/run_summary.h"
 #include "results/samples.h"
 
 namespace rankherd {
@@ -70,7 +69,8 @@ absl::StatusOr<HttpResponse> AnswerWithCurves(const HttpRequest& request, const 
 }  // namespace
 
 absl::StatusOr<HttpResponse> AnswerAboutRuns(const HttpRequest& request,
-                                             const std::vector<NamedRun>& runs) {
+                                             const std::vector<NamedRun>& runs,
+                                             SettingsReader read_settings) {
   const std::string id = Parameter(request, "run");
   const auto is_chosen = [&](const NamedRun& run) { return ValidUtf8(run.id) == id; };
   const auto chosen = std::ranges::find_if(runs, is_chosen);
@@ -78,7 +78,7 @@ absl::StatusOr<HttpResponse> AnswerAboutRuns(const HttpRequest& request,
     ResultJson list = ResultJson::array();
     for (const NamedRun& run : runs) {
       if (id.empty() || is_chosen(run))
-        list.emplace_back(SummaryOfRun(run.folder))["id"] = ValidUtf8(run.id);
+        list.emplace_back(SummaryOfRun(run.folder, read_settings))["id"] = ValidUtf8(run.id);
     }
     return JsonResponse(list);
   }

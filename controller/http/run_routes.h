@@ -5,6 +5,7 @@
 
 #include "common/file.h"
 #include "controller/http/http_server.h"
+#include "results/run_summary.h"
 
 namespace rankherd {
 
@@ -15,6 +16,7 @@ struct NamedRun {
 
 // A request chooses one of `runs` by its id, which is never used as a path.
 absl::StatusOr<HttpResponse> AnswerAboutRuns(const HttpRequest& request,
-                                             const std::vector<NamedRun>& runs);
+                                             const std::vector<NamedRun>& runs,
+                                             SettingsReader read_settings);
 
 }  // namespace rankherd

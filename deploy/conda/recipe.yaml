@@ -97,7 +97,8 @@ requirements:
     - libparquet
     - transformers 5.9.*
     - jmespath
-    - aiohttp >=3.14,<4
+    - aiohttp 3.*
+    - aiohttp >=3.14
     - pydantic 2.*
 
 tests:

@@ -11,7 +11,7 @@ LAYERS = [
     ["sharding"],
     ["batch"],
     ["models"],
-    ["job", "storage"],
+    ["job", "storage", "results"],
     ["scheduler", "collectives", "agent", "actors"],
     ["training"],
     ["controller", "worker", "recipes", "bindings"],

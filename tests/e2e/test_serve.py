@@ -145,6 +145,7 @@ def test_a_stream_adds_up_to_the_whole_answer_for_random_requests(agent):
 
 def test_seeds_tool_choices_and_bad_requests(agent):
     def texts(**body):
+        body |= {"ignore_eos": True}
         return [
             c["text"]
             for c in post(agent, "completions", prompt="a", temperature=5, n=3, **body)["choices"]
@@ -247,7 +248,7 @@ def test_a_tokenizers_own_parser_reads_streamed_and_demanded_calls(product):
 
 
 def test_openais_client_and_its_agents_work(isolated):
-    _, url = start_server(isolated, AGENT, "name=tiny", "rollout.min_p=0.2")
+    _, url = start_server(isolated, AGENT, "name=tiny", "rollout.top_k=1")
     assert run_client(isolated, "openai_client.py", url) == {
         "model": "tiny",
         "calls": [[["look_up", {"key": "a"}], ["look_up", {"key": "b"}]]] * 2,
@@ -344,7 +345,7 @@ def test_an_image_gives_the_answer_of_transformers(product):
 
 
 def test_chat_keeps_the_conversation_until_it_is_cleared(product):
-    own = product.start("chat", AGENT, "device=cpu", "rollout.min_p=0.2", stdin=subprocess.PIPE)
+    own = product.start("chat", AGENT, "device=cpu", "rollout.top_k=1", stdin=subprocess.PIPE)
     replies, errors = own.communicate("Hello.\nBye.\n/clear\nHello.\n", timeout=PATIENCE)
     assert own.returncode == 0, errors
     greetings, farewells = ("Hello, multiply.", "Hi, function."), ("Goodbye.", "Later.")

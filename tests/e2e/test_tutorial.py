@@ -69,7 +69,7 @@ def test_the_tutorial_leads_from_a_first_job_to_a_cluster_that_survives_a_crash(
     assert first < 0.2 and last > 0.6
 
     said = reader.run_through("ls runs/first")
-    assert '"response":' in said and '"reward":' in said
+    assert said.count("\nresponse ") == 3 and "compute_score: 0" in said
 
     said = reader.run_through("--resume")
     assert "with 2 policy ranks" in said and "resumed from the checkpoint of step 30" in said

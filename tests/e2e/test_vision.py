@@ -123,13 +123,12 @@ def test_images_may_be_given_in_the_ways_that_people_save_them(product):
 
 def test_a_photo_is_turned_upright_though_another_tag_is_malformed():
     from rankherd._data.images import RowImage, Vision
-    from rankherd._data.text_files import Row
 
     orientation = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
     unit_as_text = struct.pack("<HHI4s", 0x0128, 2, 3, b"in")
     exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + unit_as_text + bytes(4)
     photo = encoded(draw_picture(0, 64, 16), "JPEG", exif=exif)
-    image = RowImage(Row({}, "rows", 1, 0), 0, photo, Vision(8, 256, 4096, 0, 0, 0))
+    image = RowImage("a photo", photo, Vision(8, 256, 4096, 0, 0, 0))
     assert image.decode()[0] == (8, 2)
 
 
@@ -164,11 +163,10 @@ def test_a_csv_cell_may_hold_images_whose_pixels_no_reward_gets(cell, images, fo
 
 def test_an_images_own_limits_count_within_those_of_the_job():
     from rankherd._data.images import RowImage, Vision
-    from rankherd._data.text_files import Row
 
     def grid(**limits):
         source = {"bytes": encoded(draw_picture(0, 32, 32)), **limits}
-        return RowImage(Row({}, "rows", 1, 0), 0, source, Vision(8, 256, 4096, 0, 0, 0)).grid()
+        return RowImage("a picture", source, Vision(8, 256, 4096, 0, 0, 0)).grid()
 
     assert grid(min_pixels=None) == (4, 4)
     assert (grid(max_pixels=600), grid(max_pixels=1)) == ((3, 3), (2, 2))

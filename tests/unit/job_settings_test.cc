@@ -68,8 +68,8 @@ TEST_F(JobSettings, OtherFrameworksNamesLeadToOurs) {
            {"optimiser.lr", "optimizer"}}) {
     EXPECT_THAT(Load("", {theirs + "=1"}), FailsWith("did you mean '" + ours + "'?"));
   }
-  for (const std::string key :
-       {"optimizer.momentum", "optimizer.delta", "validation.top_k", "log.every", "critic.name"})
+  for (const std::string key : {"optimizer.momentum", "optimizer.delta", "validation.max_tokens",
+                                "log.every", "critic.name"})
     EXPECT_THAT(Load("", {key + "=1"}), FailsWith("the keys there are"));
 }
 

@@ -23,7 +23,7 @@ found = {
         for one in (whole.choices[0], streamed.choices[0])
     ],
     "text": client.completions.create(
-        model=model.id, prompt="Hello.", max_tokens=3
+        model=model.id, prompt="Hello.", max_tokens=3, extra_body={"ignore_eos": True}
     ).usage.total_tokens,
     "agent": asyncio.run(use_openai_agents({"prompt": "What is 3 times 4?"}, url, key)),
 }
