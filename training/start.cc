@@ -93,6 +93,25 @@ absl::Status CheckStartFrom(Job& job, const std::string& run_folder, const std::
   return CheckStartingPoint(start_from, identity);
 }
 
+// Returns null unless the job has `episode`. Its tools lengthen the prompts, so `options` gets
+// them.
+absl::StatusOr<std::unique_ptr<ConversationLink>> StartConversations(Job& job,
+                                                                     const v1::JobSpec& spec,
+                                                                     JobInputs::Options& options) {
+  if (!spec.has_episode()) return nullptr;
+  RH_ASSIGN(auto conversations, ConversationLink::Start(job, spec, options.copies));
+  options.tools_json = conversations->tools_json();
+  return conversations;
+}
+
+// Lets the host of the episodes, if there is one, drop those that do not belong to `state`.
+void RewindEpisodes(ConversationLink* conversations, const stored::Checkpoint& state,
+                    bool after_corruption) {
+  if (conversations == nullptr) return;
+  KeepEpisodesUpTo(after_corruption ? -1 : state.step() + 1,
+                   StateOfRole(state, "policy").weight_version(), *conversations);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job, ReceivedRun received) {
@@ -118,11 +137,7 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job, ReceivedRun re
                                 .downloaded = pinned.Downloaded()};
   RH_ASSIGN(RewardActors reward, StartRewardActors(job, resolved, options.copies));
   RH_ASSIGN(options.needs, NeedsOf(reward));
-  std::unique_ptr<ConversationLink> conversations;
-  if (resolved.has_episode()) {
-    RH_ASSIGN(conversations, ConversationLink::Start(job, resolved, options.copies));
-    options.tools_json = conversations->tools_json();
-  }
+  RH_ASSIGN(auto conversations, StartConversations(job, resolved, options));
   RH_ASSIGN(JobInputs inputs, JobInputs::Load(resolved, options, [&job](const std::string& line) {
               job.ShowProgress(line);
             }));
@@ -155,10 +170,7 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job, ReceivedRun re
   RecordFrozenParts(spec, inputs, state);
   if (run->request.resume() && !has_trained) RH_TRY(BeginResumed(*run, state, descriptions));
   RH_TRY(run->BeginPeriod(state.step() + 1));
-  if (conversations != nullptr) {
-    KeepEpisodesUpTo(after_corruption ? -1 : state.step() + 1,
-                     StateOfRole(state, "policy").weight_version(), *conversations);
-  }
+  RewindEpisodes(conversations.get(), state, after_corruption);
   RH_ASSIGN(const std::vector<int> saved, run->folder.checkpoints().Steps());
   return std::make_unique<TrainingLoop>(
       TrainingLoop::Parts{.run = std::move(run),

@@ -82,8 +82,11 @@ class ConversationActor::Host {
       reply.add_json(std::move(unsent_.front()));
     }
     Vitals::Get().CountCall();
-    responder_->Send(failure_.ok() ? absl::StatusOr<wire::HostMessages>(std::move(reply))
-                                   : failure_);
+    if (failure_.ok()) {
+      responder_->Send(reply);
+    } else {
+      responder_->Send(failure_);
+    }
     responder_.reset();
   }
 
