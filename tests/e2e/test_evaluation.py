@@ -12,7 +12,7 @@ import torch
 from product import FIXTURES, REAL_MODEL, ROOT, read_lines, wait_for
 from python_jobs import write_driver
 from replay import load_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 JUDGE = """
 import os
@@ -119,7 +119,8 @@ def test_greedy_responses_to_gsm8k_are_those_of_transformers(product):
         patience=1800,
     )
     lines = read_lines(product.out / "validation.jsonl")
-    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL, padding_side="left")
+    # AutoTokenizer replaces the pre-tokenizer of tokenizer.json, which changes one of the prompts.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(REAL_MODEL, padding_side="left")
     chats = [[{"role": "user", "content": row["question"]}] for row in rows]
     inputs = tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_tensors="pt"
