@@ -22,8 +22,9 @@ def _import(framework: str, words: list[str]) -> None:
     variable = re.compile(r"\$(\{(?!env:)|$)")
     open_ended = [key for key, value in given.items() if variable.search(str(value))]
     given = {key: value for key, value in given.items() if key not in open_ended}
-    translation = (verl if framework == "verl" else trl).translate(given)
-    needless = translation.finish((verl if framework == "verl" else trl).NEEDLESS)
+    theirs = verl if framework == "verl" else trl
+    translation = theirs.translate(given)
+    needless = translation.finish(theirs.NEEDLESS)
     lines = [f"not carried over: {key}=…: it refers to a variable" for key in open_ended]
     lines += [f"not carried over: {line}" for line in translation.lost]
     job = translation.job

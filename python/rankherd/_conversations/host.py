@@ -123,7 +123,7 @@ class _Host:
             self._redactor = Redactor(secrets)
             self._loaded = _unless_failed(self._loaded) or asyncio.create_task(_start(Code(**code)))
             _, description, _ = await self._loaded
-            # Of several environments, the one with the most text lengthens the prompts the most.
+            # The environment whose tools have the most text makes the longest prompts.
             tools = max(description.schemas.values(), key=lambda own: len(json.dumps(own)))
         self._answer(question, attempt, json.dumps(tools) if tools else "")
 

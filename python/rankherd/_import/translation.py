@@ -30,6 +30,10 @@ def is_within(key: str, section: str) -> bool:
     return key == section or key.startswith(section + ".")
 
 
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
 def local_path(text: Any, may_be_name: bool = False) -> str:
     """Makes a path absolute, since those of a job file are relative to that file."""
     path = Path(text := str(text)).expanduser()

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from rankherd._hosts.channel import InputError
-from rankherd._import.translation import Settings, Translation, local_path
+from rankherd._import.translation import Settings, Translation, as_list, local_path
 
 # These are the defaults that are read, and those of settings that rankherd has only in this form.
 DEFAULTS: Settings = {
@@ -64,10 +64,6 @@ _LOSSES = {
 }
 # No ratio of probabilities gets near this, so it turns the dual clip off.
 _NO_DUAL_CLIP = 1e30
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _translate_batches(t: Translation) -> float:
@@ -154,11 +150,11 @@ def _translate_rewards(t: Translation) -> None:
     rewards: list[dict[str, Any]] = (
         [{"model": local_path(model, may_be_name=True)}] if model else []
     )
-    for target in map(str, _as_list(t.get("reward_funcs"))):
+    for target in map(str, as_list(t.get("reward_funcs"))):
         module, _, name = target.rpartition(".")
         file = local_path(module.replace(".", "/") + ".py", may_be_name=True)
         rewards.append({"python": f"{file if file[0] == '/' else module or 'trl.rewards'}:{name}"})
-    for reward, weight in zip(rewards, _as_list(t.get("reward_weights")), strict=False):
+    for reward, weight in zip(rewards, as_list(t.get("reward_weights")), strict=False):
         reward["weight"] = weight
     penalty = "trl.rewards:get_soft_overlong_punishment"
     if any(reward.get("python") == penalty for reward in rewards):
@@ -220,7 +216,7 @@ def _translate_model(t: Translation) -> None:
         )
         if t.exactly("lora_dropout"):
             t.lose("lora_dropout", "rankherd has no dropout")
-    trackers = _as_list(t.get("report_to"))
+    trackers = as_list(t.get("report_to"))
     t.set("log.wandb", {} if "wandb" in trackers else None)
     if any(tracker not in ("none", "wandb", "tensorboard") for tracker in trackers):
         t.lose("report_to", "rankherd logs only to files, TensorBoard and Weights & Biases")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rankherd._import.translation import Settings, Translation, local_path
+from rankherd._import.translation import Settings, Translation, as_list, local_path
 
 # These are the defaults that are read, and those of settings that rankherd has only in this form.
 DEFAULTS: Settings = {
@@ -99,7 +99,7 @@ def _translate_reward(t: Translation) -> None:
         return t.get(f"reward.custom_reward_function.{name}", f"custom_reward_function.{name}")
 
     data = t.job["data"]
-    files = [*_as_list(data.get("train", "")), *_as_list(data.get("validation", []))]
+    files = [*as_list(data.get("train", "")), *as_list(data.get("validation", []))]
     reward: dict[str, Any]
     if own("path"):
         reward = {"python": f"{local_path(own('path'))}:{own('name')}"}
@@ -122,10 +122,6 @@ def _translate_reward(t: Translation) -> None:
     if buffer.get("enable"):
         t.set("grpo.overlong_buffer", buffer.get("len"))
         t.set("grpo.overlong_penalty", buffer.get("penalty_factor"))
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _translate_algorithm(t: Translation) -> None:
@@ -221,7 +217,7 @@ def _translate_records(t: Translation) -> None:
     every, keep = max(0, t.number("trainer.save_freq")), t.get("trainer.max_actor_ckpt_to_keep")
     t.set("checkpoint", {"every": every} | ({"keep": keep} if keep else {"keep_every": every}))
     t.set("log.samples", bool(t.get("trainer.rollout_data_dir")) or None)
-    loggers, project = _as_list(t.get("trainer.logger")), t.get("trainer.project_name")
+    loggers, project = as_list(t.get("trainer.logger")), t.get("trainer.project_name")
     if "wandb" in loggers:
         t.set("log.wandb", {"project": project})
         t.notes.append("log.wandb needs an `interpreter` that has the package wandb")
