@@ -62,6 +62,10 @@ def await_hold(product):
     wait_for((product.folder / "held").exists)
 
 
+def driver_phase(product):
+    return next(a["phase"] for a in product.status()["jobs"][-1]["actors"] if a["role"] == "driver")
+
+
 @pytest.fixture(scope="module")
 def expected():
     with temporary_product() as product:
@@ -178,11 +182,17 @@ def test_a_stop_does_not_wait_for_a_long_phase_and_a_second_ctrl_c_for_nothing(p
     # After two interrupts, the regular save of step 6 may not have been committed yet.
     for interrupts, saved in [(2, {3, 6}), (1, {7})]:
         run = product.start("run", product.job, *job, "--resume", "--out", product.out)
+        product.env["RANKHERD_CONTROLLER"] = run.stdout.readline().split()[3].rstrip(",")
         await_hold(product)
-        for _ in range(interrupts):
+        # The reward gets its first group during generation. A stop at that time would abandon the
+        # step as soon as scoring begins, and so could save before the second interrupt.
+        wait_for(lambda: driver_phase(product) == "score")
+        run.send_signal(signal.SIGINT)
+        assert any("a second Ctrl-C does not wait" in line for line in run.stderr)
+        if interrupts == 2:
+            time.sleep(0.2)  # Signals that are closer together than 0.1 s count as one.
             run.send_signal(signal.SIGINT)
-            time.sleep(0.5)
-        assert "a second Ctrl-C does not wait" in product.finish(run, status=130).stderr
+        product.finish(run, status=130)
         assert newest_checkpoint(product.out) in saved
 
 
