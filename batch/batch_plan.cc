@@ -100,8 +100,8 @@ using ImageNumbers = std::map<const PromptImage*, int>;
 
 class Packer {
  public:
-  Packer(RankPlan& plan, ImageNumbers& numbers, int64_t token_budget)
-      : plan_(plan), numbers_(numbers), splitter_(token_budget) {}
+  Packer(RankPlan& plan, ImageNumbers& numbers, int64_t token_budget, const Replay& replay)
+      : plan_(plan), numbers_(numbers), splitter_(token_budget), replay_(replay) {}
 
   void Add(const Trimmed& next) {
     const auto [opens_batch, needs_prefix] = splitter_.Add(next);
@@ -112,6 +112,11 @@ class Packer {
 
     const int start = batch.tokens_size();
     if (!next.inputs().empty()) AddSegment(batch, next.inputs(), prefix_segment_);
+    if (!replay_.sequences.empty()) {
+      const int64_t first = needs_prefix ? 0 : next.prefix_tokens();
+      replay_.sequences[next.index].AppendTo(*batch.mutable_routing(), replay_.token_bytes, first,
+                                             next.prefix_tokens() + next.length - 1 - first);
+    }
     for (int i = 0; i < next.length; ++i) {
       if (!sequence.IsTarget(i)) continue;
       plan_.targets.push_back({next.index, i});
@@ -144,6 +149,7 @@ class Packer {
   RankPlan& plan_;
   ImageNumbers& numbers_;
   BatchSplitter splitter_;
+  const Replay replay_;
   int prefix_segment_ = 0;
   int prefix_end_ = 0;
 };
@@ -155,7 +161,7 @@ wire::MicroBatch FillerMicroBatch() {
   const Trimmed whole = {&filler, 0, 1};
   RankPlan plan;
   ImageNumbers none;
-  Packer(plan, none, 1).Add(whole);
+  Packer(plan, none, 1, {}).Add(whole);
   return plan.micro_batches.front();
 }
 
@@ -193,7 +199,7 @@ int AddSegment(wire::MicroBatch& batch, std::span<const int32_t> tokens, int par
 }
 
 std::vector<RankPlan> PlanBatches(std::span<const Sequence> sequences, int ranks,
-                                  int64_t token_budget, int wanted_count) {
+                                  int64_t token_budget, int wanted_count, const Replay& replay) {
   const std::vector<std::vector<Trimmed>> by_rank = AssignRanks(Trim(sequences), ranks);
   size_t count = wanted_count;
   for (const std::vector<Trimmed>& own : by_rank)
@@ -204,7 +210,7 @@ std::vector<RankPlan> PlanBatches(std::span<const Sequence> sequences, int ranks
   ImageNumbers numbers;
   for (const std::vector<Trimmed>& own : by_rank) {
     RankPlan& plan = plans.emplace_back();
-    Packer packer(plan, numbers, LeastBudget(own, count, token_budget));
+    Packer packer(plan, numbers, LeastBudget(own, count, token_budget), replay);
     for (const Trimmed& next : own) packer.Add(next);
     std::ranges::for_each(plan.micro_batches, AssignMropePositions);
     most = std::max(most, plan.micro_batches.size());

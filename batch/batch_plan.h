@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "batch/routing.h"
 #include "rankherd/sequence.h"
 #include "rankherd/wire/batch.pb.h"
 
@@ -29,13 +30,21 @@ struct RankPlan {
   std::map<int, std::shared_ptr<const std::string>> pixels;
 };
 
+// A Replay has the routing of each of a batch's sequences, or of none. A prefix that several
+// sequences share gets that of the first.
+struct Replay {
+  int64_t token_bytes = 0;
+  std::span<const SequenceRouting> sequences = {};
+};
+
 // Returns a plan for each of `ranks` data-parallel ranks. Each rank gets about the same number of
 // tokens, spread evenly over the same number of micro-batches, which is at least one. A micro-batch
 // exceeds `token_budget` only if it holds a single sequence. The sequences are split into up to
 // `wanted_count` micro-batches even if fewer would fit, which keeps a pipeline busy. Tokens that no
 // target depends on are left out.
 std::vector<RankPlan> PlanBatches(std::span<const Sequence> sequences, int ranks,
-                                  int64_t token_budget, int wanted_count = 1);
+                                  int64_t token_budget, int wanted_count = 1,
+                                  const Replay& replay = {});
 
 // Returns the most tokens that consecutive sequences with one prefix take in a micro-batch.
 int64_t TokensOfLargestGroup(std::span<const Sequence> sequences);

@@ -45,14 +45,19 @@ std::vector<ZigzagChunk> CutIntoZigzagChunks(const wire::MicroBatch& batch, int 
   return chunks;
 }
 
+std::vector<int> StartsOfSegments(const wire::MicroBatch& batch) {
+  std::vector<int> starts(batch.segment_lengths_size());
+  std::exclusive_scan(batch.segment_lengths().begin(), batch.segment_lengths().end(),
+                      starts.begin(), 0);
+  return starts;
+}
+
 // Returns the attention passes for this rank's chunks. `places` has each token's index among the
 // concatenated tokens of all context-parallel ranks, in which this rank's tokens start at `base`.
 std::vector<AttentionPass> PlanPasses(const wire::MicroBatch& batch,
                                       const std::vector<ZigzagChunk>& own_chunks,
                                       const std::vector<int64_t>& places, int64_t base) {
-  std::vector<int> starts(batch.segment_lengths_size());
-  std::exclusive_scan(batch.segment_lengths().begin(), batch.segment_lengths().end(),
-                      starts.begin(), 0);
+  const std::vector<int> starts = StartsOfSegments(batch);
   const auto add = [&](AttentionPass& pass, const std::vector<ZigzagChunk>& queries, int first_key,
                        int keys) {
     for (const ZigzagChunk& chunk : queries) {
@@ -78,13 +83,54 @@ std::vector<AttentionPass> PlanPasses(const wire::MicroBatch& batch,
   return passes;
 }
 
+// This rank has `size` tokens, the last of which may be padding that attends to itself.
+AttentionPass PlanWindowedPass(const wire::MicroBatch& batch,
+                               const std::vector<ZigzagChunk>& own_chunks,
+                               const std::vector<int64_t>& places, int64_t base, int64_t size,
+                               int64_t window) {
+  const std::vector<int> starts = StartsOfSegments(batch);
+  AttentionPass pass;
+  const auto add_keys_before = [&](int64_t end, int64_t count) {
+    pass.keys.insert(pass.keys.end(), places.begin() + end - count, places.begin() + end);
+  };
+  const auto end_problem = [&](int64_t queries) {
+    pass.query_bounds.push_back(pass.query_bounds.back() + static_cast<int32_t>(queries));
+    pass.key_bounds.push_back(static_cast<int32_t>(pass.keys.size()));
+  };
+  for (const ZigzagChunk& chunk : own_chunks) {
+    const int64_t in_segment = std::min<int64_t>(window - 1, chunk.start - starts[chunk.segment]);
+    if (const int parent = batch.segment_parents(chunk.segment); parent >= 0) {
+      const int64_t length = batch.segment_lengths(parent);
+      add_keys_before(starts[parent] + length, std::min(length, window - 1 - in_segment));
+    }
+    add_keys_before(chunk.start + chunk.length, in_segment + chunk.length);
+    end_problem(chunk.length);
+  }
+  if (const int64_t padding = size - pass.query_bounds.back(); padding > 0) {
+    for (int64_t row = size - padding; row < size; ++row) pass.keys.push_back(base + row);
+    end_problem(padding);
+  }
+  return pass;
+}
+
 }  // namespace
+
+int64_t LongestSequenceIn(const wire::MicroBatch& batch) {
+  int64_t longest = 0;
+  for (int segment = 0; segment < batch.segment_lengths_size(); ++segment) {
+    const int parent = batch.segment_parents(segment);
+    const int64_t before = parent < 0 ? 0 : batch.segment_lengths(parent);
+    longest = std::max(longest, before + batch.segment_lengths(segment));
+  }
+  return longest;
+}
 
 int64_t TokensOfShare(int64_t tokens, const Mesh& mesh) {
   return RoundUp(DivideUp(tokens, mesh.cp), mesh.sp ? mesh.tp : 1);
 }
 
-BatchShare ShareOfBatch(const wire::MicroBatch& batch, const Mesh& mesh, int rank) {
+BatchShare ShareOfBatch(const wire::MicroBatch& batch, const Mesh& mesh, int rank,
+                        std::optional<int64_t> window) {
   const int64_t size = TokensOfShare(batch.tokens_size(), mesh);
   const int64_t base = mesh.cp_index(rank) * size;
   std::vector<int64_t> places(batch.tokens_size());
@@ -104,7 +150,12 @@ BatchShare ShareOfBatch(const wire::MicroBatch& batch, const Mesh& mesh, int ran
 
   BatchShare share = {.batch = SelectAlong(wire::TOKEN, batch, tokens),
                       .targets = {},
-                      .passes = PlanPasses(batch, own_chunks, places, base)};
+                      .passes = PlanPasses(batch, own_chunks, places, base),
+                      .places = places,
+                      .tokens = tokens};
+  share.batch.clear_routing();
+  if (window && LongestSequenceIn(batch) > *window)
+    share.windowed = PlanWindowedPass(batch, own_chunks, places, base, size, *window);
   for (int target = 0; target < batch.target_positions_size(); ++target) {
     const int64_t place = places[batch.target_positions(target)] - base;
     if (place < 0 || place >= size) continue;

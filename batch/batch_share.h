@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "rankherd/wire/batch.pb.h"
@@ -39,10 +40,23 @@ struct BatchShare {
   // mask: the earlier chunks of its segment, and its segment's parent (the shared prompt). No pass
   // is empty.
   std::vector<AttentionPass> passes;
+  // If a sequence is longer than the sliding window, this one pass is all of a windowed layer's
+  // attention. Each chunk is a problem, whose keys are the tokens before it that its window
+  // reaches, and then its own. The pass has all queries in their order, and so lists none.
+  std::optional<AttentionPass> windowed = {};
+  // The index of each of the whole micro-batch's tokens among the tokens of all context-parallel
+  // ranks, concatenated by rank.
+  std::vector<int64_t> places = {};
+  // The index in the whole micro-batch of each of this rank's tokens, or -1 for padding.
+  std::vector<int> tokens = {};
 };
 
 // Returns `rank`'s share of `batch`, which must have passed CheckMicroBatch().
-BatchShare ShareOfBatch(const wire::MicroBatch& batch, const Mesh& mesh, int rank);
+BatchShare ShareOfBatch(const wire::MicroBatch& batch, const Mesh& mesh, int rank,
+                        std::optional<int64_t> window = {});
+
+// Returns the length of the longest segment of `batch`, together with its parent.
+int64_t LongestSequenceIn(const wire::MicroBatch& batch);
 
 // Returns the number of tokens, with padding, in each rank's share of a batch of `tokens` tokens.
 int64_t TokensOfShare(int64_t tokens, const Mesh& mesh);

@@ -5,6 +5,10 @@
 // computes no token that is in the cache or that another sequence computes in the same pass. When
 // pages run out, the newest running sequence is preempted, and later recomputes whatever the cache
 // has lost. No decision depends on time, so ranks that get the same inputs make the same decisions.
+//
+// Windowed and recurrent layers keep less than all tokens. In a model that has them, a sequence can
+// skip cached tokens only up to a place at which those layers still have what it needs. It computes
+// the cached tokens after that place again, but writes nothing that the cache already has.
 #pragma once
 
 #include <cstdint>
@@ -13,35 +17,27 @@
 #include <optional>
 #include <vector>
 
+#include "batch/cache_limits.h"
 #include "batch/page_pool.h"
+#include "batch/recurrent_states.h"
+#include "batch/window_pages.h"
 
 namespace rankherd {
 
 class DecodeScheduler {
  public:
-  struct Limits {
-    int64_t PagesFor(int64_t tokens) const;
-    // Returns the most pages that `samples` responses to one prompt need at a time.
-    int64_t PagesForGroup(int64_t prompt_tokens, int64_t samples, int64_t new_tokens) const;
-
-    // The capacity of the KV cache.
-    int64_t pages;
-    int64_t page_tokens;
-    // The maximum number of sequences that run together.
-    int64_t rows;
-    // The maximum number of tokens that a pass prefills.
-    int64_t prefill_tokens;
-    // The maximum number of cached tokens that the prefill of a pass reads. Only a single sequence
-    // may exceed it.
-    int64_t context_tokens;
-  };
-
   // A Span is `count` consecutive tokens of a sequence, starting at index `first`. They are the
   // last tokens in the sequence's block table.
   struct Span {
     int64_t sequence;
     int64_t first;
     int64_t count;
+    // The layers with full attention already have the span's first `reused` tokens, and the
+    // windowed layers have those at the offsets in `reused_in_window`.
+    int64_t reused = 0;
+    std::vector<int64_t> reused_in_window = {};
+    // The slot of the recurrent state, which the pass updates in place.
+    int32_t state = 0;
   };
 
   // An Output is a token whose logits are needed, as an index into the spans and an offset.
@@ -60,10 +56,15 @@ class DecodeScheduler {
     std::vector<Span> spans;
     std::vector<Output> outputs;
     std::vector<Draw> draws;
+    // These must be carried out in order, before the spans are computed.
+    std::vector<Fork> forks;
   };
 
-  explicit DecodeScheduler(const Limits& limits)
-      : limits_(limits), pool_(limits.pages, limits.page_tokens) {}
+  explicit DecodeScheduler(const CacheLimits& limits)
+      : limits_(limits),
+        pool_(limits.pages, limits.page_tokens),
+        windows_(limits.window_pages, limits.window),
+        states_(limits.states) {}
 
   // Queues a sequence, whose `id` must be greater than all earlier ones. It will have at most
   // `max_length` tokens in the cache, and those must fit into the cache's capacity.
@@ -83,11 +84,14 @@ class DecodeScheduler {
   // Empties the cache, as a change of the weights requires. All sequences will be computed again.
   void Invalidate();
   // See PagePool::Reserve().
-  void Reserve(int64_t pages) { pool_.Reserve(pages); }
+  void Reserve(const CacheSize& size);
 
-  const Limits& limits() const { return limits_; }
-  const PagePool& pool() const { return pool_; }
+  const CacheLimits& limits() const { return limits_; }
+  // Returns the size that the cache must have, and how much of its capacity no sequence holds.
+  CacheSize size() const;
+  CacheSize available() const;
   const BlockTable& TableOf(int64_t id) const { return sequences_.at(id).table; }
+  const BlockTable& WindowOf(int64_t id) const { return sequences_.at(id).window; }
   // Returns the number of the sequence's prompt tokens that it did not have to compute.
   int64_t CachedPromptTokens(int64_t id) const;
   int64_t waiting() const;
@@ -103,6 +107,8 @@ class DecodeScheduler {
     std::vector<CacheKey> response = {};
     bool running = false;
     BlockTable table = {};
+    BlockTable window = {};
+    std::optional<int32_t> state = {};
     // The number of tokens in `table`.
     int64_t cached = 0;
     int64_t computed_prompt_tokens = 0;
@@ -117,13 +123,24 @@ class DecodeScheduler {
   bool AdvanceRunning(Plan& plan);
   void Admit(Plan& plan);
   Progress Advance(int64_t id, Entry& entry, Plan& plan);
-  void FollowCache(Entry& entry);
+  // Adds a span of up to `count` tokens, of which the tree has the first `matched`. It returns
+  // false if there is no page even for one.
+  bool AddSpan(int64_t id, Entry& entry, int64_t count, int64_t matched, Plan& plan);
+  // Skips as many cached tokens as it can. Returns the number of further tokens that the tree has.
+  int64_t FollowCache(Entry& entry, Plan& plan);
+  // Returns the length at which the sequence's next span must end.
+  int64_t NextStop(const Entry& entry, int64_t matched) const;
+  void BeginPass();
+  bool has_window() const { return limits_.window > 0; }
+  bool has_states() const { return limits_.states > 0; }
   bool MayNeedPage(const Entry& entry) const;
   void Suspend(Entry& entry);
   Entries::iterator FirstWaiting();
 
-  const Limits limits_;
+  const CacheLimits limits_;
   PagePool pool_;
+  WindowPages windows_;
+  RecurrentStates states_;
   // The running sequences always precede the waiting ones.
   Entries sequences_;
   int64_t preemptions_ = 0;

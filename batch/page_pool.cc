@@ -42,7 +42,7 @@ bool PagePool::SharesLastPage(const BlockTable& table) const {
 void PagePool::Append(BlockTable& table, CacheKey key) {
   if (SpaceAtEnd(table) == 0) {
     const int32_t page = TakePage();
-    pages_[page] = {.link = LinkAfter(table, key), .holders = 1};
+    pages_[page] = {.link = LinkAfter(table, key), .serial = next_serial_++, .holders = 1};
     children_[pages_[page].link] = page;
     table.push_back({page, 0});
   }
@@ -72,11 +72,20 @@ int32_t PagePool::TakePage() {
   return page;
 }
 
-void PagePool::Release(BlockTable& table) {
-  for (; !table.empty(); table.pop_back()) {
-    Page& page = pages_[table.back().page];
-    if (--page.holders == 0) page.idle = idle_.insert(idle_.end(), table.back().page);
+void PagePool::DropLastPage(BlockTable& table) {
+  Page& page = pages_[table.back().page];
+  if (--page.holders == 0) page.idle = idle_.insert(idle_.end(), table.back().page);
+  table.pop_back();
+}
+
+void PagePool::Truncate(BlockTable& table, int64_t tokens) {
+  for (; tokens > 0; --tokens) {
+    if (--table.back().tokens == 0) DropLastPage(table);
   }
+}
+
+void PagePool::Release(BlockTable& table) {
+  while (!table.empty()) DropLastPage(table);
 }
 
 void PagePool::Clear() {

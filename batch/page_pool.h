@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <list>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -28,6 +29,19 @@ struct PageRun {
 // is released.
 using BlockTable = std::vector<PageRun>;
 
+// A TreePlace is the place after the first `tokens` tokens of a page. Here `page` is a number that
+// no other page ever gets, so a place never comes to mean other tokens.
+struct TreePlace {
+  bool operator==(const TreePlace&) const = default;
+  template <class Hash>
+  friend Hash AbslHashValue(Hash hash, const TreePlace& place) {
+    return Hash::combine(std::move(hash), place.page, place.tokens);
+  }
+
+  int64_t page;
+  int32_t tokens;
+};
+
 class PagePool {
  public:
   PagePool(int64_t capacity, int64_t page_tokens)
@@ -40,6 +54,8 @@ class PagePool {
   int64_t size() const { return size_; }
   // Returns the number of pages, out of the capacity, that no table holds.
   int64_t available() const;
+
+  TreePlace PlaceOf(const PageRun& run) const { return {pages_[run.page].serial, run.tokens}; }
 
   // If the table's tokens followed by `key` are in the cache, extends the table and returns true.
   bool Follow(BlockTable& table, CacheKey key);
@@ -54,6 +70,8 @@ class PagePool {
   // Replaces the key of the table's last token, which Append() added with a stand-in key.
   void Rekey(const BlockTable& table, CacheKey key);
 
+  // Removes the table's last `tokens` tokens, which stay in the cache.
+  void Truncate(BlockTable& table, int64_t tokens);
   // Empties the table. Its pages stay in the cache.
   void Release(BlockTable& table);
   // Forgets all cached tokens. No table may hold a page.
@@ -66,6 +84,7 @@ class PagePool {
 
   struct Page {
     Link link;
+    int64_t serial = 0;
     std::vector<CacheKey> keys = {};
     int holders = 0;
     // The page's entry in `idle_`, which is valid while it has no holders.
@@ -74,10 +93,12 @@ class PagePool {
 
   static Link LinkAfter(const BlockTable& table, CacheKey key);
   int32_t TakePage();
+  void DropLastPage(BlockTable& table);
 
   const int64_t capacity_;
   const int64_t page_tokens_;
   int64_t size_ = 0;
+  int64_t next_serial_ = 0;
   std::vector<Page> pages_;
   absl::flat_hash_map<Link, int32_t> children_;
   // The pages without holders, least recently used first. Whoever holds a page also holds its

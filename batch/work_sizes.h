@@ -48,6 +48,16 @@ inline constexpr int64_t kMaxPageVisits = 8192;
 // as a separate problem, and would waste most of its work on a small page.
 constexpr int64_t PageTokens(bool on_gpu) { return on_gpu ? 256 : 32; }
 
+// Returns the number of tokens in one chunk of a gated delta net's recurrence. Larger chunks take
+// more arithmetic, but fewer steps in sequence, and on a GPU each step costs several launches.
+constexpr int64_t ScanChunkTokens(bool on_gpu) { return on_gpu ? 64 : 32; }
+
+// Returns the number of key heads that the recurrence computes together, if each has `elements`
+// inputs. That bounds its temporaries, and keeps them in a CPU's cache.
+constexpr int64_t ScanHeadsAtOnce(bool on_gpu, int64_t elements) {
+  return std::max<int64_t>(1, (int64_t{1} << (on_gpu ? 25 : 19)) / std::max<int64_t>(1, elements));
+}
+
 // A job fits if its tensors take no more than this fraction of a GPU's memory. The rest is left for
 // the CUDA context, NCCL's buffers and fragmentation.
 inline constexpr double kUsableShareOfGpu = 0.9;

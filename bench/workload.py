@@ -12,10 +12,10 @@ import torch
 from peer import fetch_model
 from product import REAL_MODEL, ROOT, read_lines
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, set_seed
 
 SAMPLES = 8
-SHAPES = {
+SHAPES: dict[str, dict[str, Any]] = {
     "qwen2.5-0.5b": {
         "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24,
         "num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151936,
@@ -25,6 +25,18 @@ SHAPES = {
         "hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28,
         "num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064,
         "tie_word_embeddings": False,
+    },
+    # These two have about 100M parameters, in the proportions of their families' small models.
+    "qwen3.5-100m": {
+        "model_type": "qwen3_5_text", "hidden_size": 640, "intermediate_size": 2240,
+        "num_hidden_layers": 12, "num_attention_heads": 4, "num_key_value_heads": 1,
+        "head_dim": 256, "linear_num_key_heads": 8, "linear_num_value_heads": 8,
+        "vocab_size": 32768, "tie_word_embeddings": True,
+    },
+    "gemma3-100m": {
+        "model_type": "gemma3_text", "hidden_size": 640, "intermediate_size": 2048,
+        "num_hidden_layers": 12, "num_attention_heads": 4, "num_key_value_heads": 1,
+        "head_dim": 256, "sliding_window": 128, "vocab_size": 49152, "tie_word_embeddings": True,
     },
     # This one only shows that a benchmark runs.
     "tiny": {
@@ -69,9 +81,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _write_random_model(folder: Path, shape: dict[str, Any], device: str) -> None:
+def write_random_model(folder: Path, shape: dict[str, Any], device: str) -> None:
     """Its tokens are the numbers up to the vocabulary's size, and 0 ends a response."""
-    config = Qwen2Config(**shape, bos_token_id=None, eos_token_id=0)
+    ids = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": 0}
+    config = AutoConfig.for_model(**{"model_type": "qwen2"} | shape | ids)
     set_seed(0)
     with torch.device(device):  # A CPU takes minutes to draw the weights of a 7B model.
         model = AutoModelForCausalLM.from_config(config, dtype="bfloat16")
@@ -105,7 +118,7 @@ class Workload:
         if options.shape:
             self.model = folder / "model"
             layers = {"num_hidden_layers": options.layers} if options.layers else {}
-            _write_random_model(self.model, SHAPES[options.shape] | layers, options.device)
+            write_random_model(self.model, SHAPES[options.shape] | layers, options.device)
             torch.cuda.empty_cache()
             rows = _random_rows()
         else:
@@ -121,6 +134,12 @@ class Workload:
         self.data = folder / "rows.jsonl"
         self.data.write_text("\n".join(map(json.dumps, self.rows)))
         self.config = json.loads((self.model / "config.json").read_text())
+        with torch.device("meta"):
+            layers = AutoModelForCausalLM.from_config(
+                AutoConfig.from_pretrained(self.model)
+            ).model.layers
+        self.layer_weights: int = sum(p.numel() for p in layers.parameters() if p.dim() == 2)
+        """The number of weights in the matrices of all layers."""
 
         self.device: str = options.device
         has_bf16 = self.device == "cuda" or "avx512_bf16" in Path("/proc/cpuinfo").read_text()
@@ -157,13 +176,6 @@ class Workload:
     @property
     def head_weights(self) -> int:
         return int(self.config["vocab_size"] * self.config["hidden_size"])
-
-    @property
-    def layer_weights(self) -> int:
-        """In the matrices of all layers."""
-        hidden = self.config["hidden_size"]
-        columns = 2 * hidden + 2 * self._key_width + 3 * self.config["intermediate_size"]
-        return int(self.config["num_hidden_layers"] * hidden * columns)
 
     @property
     def cache_bytes_per_token(self) -> int:

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "cli/endpoint.h"
+#include "common/rpc/tls.h"
 #include "results/samples.h"
 
 namespace rankherd {
@@ -35,6 +36,9 @@ struct JobArguments {
 };
 
 struct ListenArguments {
+  // Loads the certificate and its key. Returns nothing if TLS is off.
+  absl::StatusOr<std::optional<TlsIdentity>> LoadIdentity() const;
+
   std::string listen;
   // The dashboard's HOST:PORT. If this is empty, no dashboard is served.
   std::string dashboard;

@@ -261,9 +261,7 @@ class Checkup {
 };
 
 absl::StatusOr<ExitCode> CheckThisMachine() {
-  std::string folder = fs::temp_directory_path() / "rankherd-doctor-XXXXXX";
-  if (mkdtemp(folder.data()) == nullptr)
-    return absl::ErrnoToStatus(errno, "cannot create " + folder);
+  RH_ASSIGN(const fs::path folder, MakeScratchFolder("doctor"));
   const absl::Cleanup remove = [&] { RemoveTree(folder).IgnoreError(); };
   const int gpus = CountGpus();
   RH_ASSIGN(

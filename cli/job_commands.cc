@@ -205,9 +205,7 @@ absl::StatusOr<ExitCode> EvalCommand(JobArguments arguments, const ListenArgumen
   RH_ASSIGN(LoadedJob loaded, LoadJob(arguments));
   PrintWarnings(loaded.job);
   StopSignals::Hold();
-  std::string scratch = (fs::temp_directory_path() / "rankherd-eval-XXXXXX").string();
-  if (mkdtemp(scratch.data()) == nullptr)
-    return absl::ErrnoToStatus(errno, "cannot create " + scratch);
+  RH_ASSIGN(const fs::path scratch, MakeScratchFolder("eval"));
   const absl::Cleanup remove_scratch = [&] { RemoveTree(scratch).IgnoreError(); };
   v1::JobSpec& spec = loaded.job.spec;
   // The driver loads training data in any case, for which the validation data stands in.

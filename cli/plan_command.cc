@@ -53,7 +53,11 @@ SlotKind SlotFor(const v1::JobSpec& spec, std::optional<double> gpu_gib) {
 
 int64_t CountParameters(ModelConfig model) {
   model.lora.reset();
-  return CountElements(WeightLayout(std::move(model)).HeldSlices());
+  const WeightLayout layout(std::move(model));
+  std::vector<Slice> slices = layout.HeldSlices();
+  std::erase_if(slices,
+                [&](const Slice& slice) { return layout.blocks[slice.buffer].is_constant; });
+  return CountElements(slices);
 }
 
 // Places the job's gangs on the idle nodes that its `resources` key describes. Without that key,
@@ -171,13 +175,14 @@ std::string RenderPlanWithoutModel(const v1::JobSpec& spec, bool json) {
 std::string DescribeWithStages(const Mesh& mesh, const ModelConfig& model) {
   std::string text = Describe(mesh);
   if (mesh.pp > 1) {
-    absl::StrAppend(&text, "; stages of ",
-                    absl::StrJoin(LayersOfStages(model.layers, mesh.pp, mesh.stage_layers), " + "),
-                    " layers");
+    absl::StrAppend(
+        &text, "; stages of ",
+        absl::StrJoin(LayersOfStages(std::ssize(model.layers), mesh.pp, mesh.stage_layers), " + "),
+        " layers");
   }
-  if (!model.experts.layers.empty() && mesh.expert_ways() > 1) {
-    absl::StrAppend(&text, "; ", DivideUp(model.experts.count, mesh.expert_ways()), " of ",
-                    model.experts.count, " experts a rank");
+  if (model.experts() != nullptr && mesh.expert_ways() > 1) {
+    absl::StrAppend(&text, "; ", DivideUp(model.experts()->count, mesh.expert_ways()), " of ",
+                    model.experts()->count, " experts a rank");
   }
   return text;
 }
@@ -240,8 +245,8 @@ nlohmann::ordered_json PlanAsJson(const JobPlan& plan) {
         {"tp", mesh.tp},
         {"pp", mesh.pp},
         {"ep", mesh.ep},
-        {"stage_layers",
-         LayersOfStages(plan.configs.at(roles[index].name).layers, mesh.pp, mesh.stage_layers)},
+        {"stage_layers", LayersOfStages(std::ssize(plan.configs.at(roles[index].name).layers),
+                                        mesh.pp, mesh.stage_layers)},
         {"sp", mesh.sp},
         {"zero", mesh.zero},
         {"held_bytes", std::round(memory.held_bytes())},
@@ -266,7 +271,7 @@ std::string MemoryAdvice(const JobPlan& plan, const GangMemory& memory) {
     if (!role.is_trained()) return "raise " + parallel + ".tp, or set its zero to 3";
     if (role.mesh.zero == 3) return "use more ranks, or set policy.offload";
     const bool experts_can_spread =
-        !plan.configs.at(role.name).experts.layers.empty() && role.mesh.expert_replicas() > 1;
+        plan.configs.at(role.name).experts() != nullptr && role.mesh.expert_replicas() > 1;
     return absl::StrCat("raise ", parallel, experts_can_spread ? ".ep or zero" : ".zero or pp",
                         ", or use more ranks");
   }

@@ -111,12 +111,7 @@ absl::StatusOr<ExitCode> FolderDashboardCommand(const std::vector<std::string>& 
     if (!Exists(fs::path(folder) / ".")) return Invalid("there is no folder ", folder);
   }
   if (RunsUnder(folders).empty()) return Invalid("there is no run in ", ListSome(folders));
-  if (listen.tls_certificate.empty() != listen.tls_key.empty())
-    return Invalid("--tls-cert and --tls-key go together");
-  std::optional<TlsIdentity> identity;
-  if (!listen.tls_certificate.empty()) {
-    RH_ASSIGN(identity, LoadTlsIdentity(listen.tls_certificate, listen.tls_key));
-  }
+  RH_ASSIGN(const std::optional<TlsIdentity> identity, listen.LoadIdentity());
   RH_ASSIGN(const Address address, Address::Parse(listen.listen));
   RH_TRY(CheckExposure(address.host, listen.insecure || identity));
   RH_ASSIGN(const std::string token, LoadToken());

@@ -22,13 +22,12 @@ namespace {
 
 absl::StatusOr<wire::ServeRequest> ServeRequestFor(const ListenArguments& listen) {
   RH_ASSIGN(const Address address, Address::Parse(listen.listen));
-  const bool has_tls = !listen.tls_certificate.empty() || !listen.tls_key.empty();
-  RH_TRY(CheckExposure(address.host, has_tls || listen.insecure));
+  RH_ASSIGN(const std::optional<TlsIdentity> identity, listen.LoadIdentity());
+  RH_TRY(CheckExposure(address.host, identity || listen.insecure));
   wire::ServeRequest request;
   request.set_host(address.host);
   request.set_port(address.port);
-  if (!has_tls) return request;
-  RH_TRY(LoadTlsIdentity(listen.tls_certificate, listen.tls_key));
+  if (!identity) return request;
   request.set_tls_certificate(fs::absolute(listen.tls_certificate).string());
   request.set_tls_key(fs::absolute(listen.tls_key).string());
   return request;
@@ -118,13 +117,11 @@ absl::StatusOr<ExitCode> ServeInNewFolder(const ServeArguments& arguments,
                                           const ListenArguments& listen, bool chats) {
   RH_ASSIGN(wire::ServeRequest request, ServeRequestFor(listen));
   StopSignals::Hold();
-  std::string folder = (fs::temp_directory_path() / "rankherd-serve-XXXXXX").string();
-  if (mkdtemp(folder.data()) == nullptr)
-    return absl::ErrnoToStatus(errno, "cannot create " + folder);
+  RH_ASSIGN(const fs::path folder, MakeScratchFolder("serve"));
   absl::StatusOr<ExitCode> result = ServeIn(folder, arguments, std::move(request), chats);
   const bool keeps_logs = result.ok() && *result == ExitCode::kFailed;
-  RemoveTree(keeps_logs ? fs::path(folder) / "model" : fs::path(folder)).IgnoreError();
-  if (keeps_logs) std::cerr << "the logs are in " << folder << "/logs\n";
+  RemoveTree(keeps_logs ? folder / "model" : folder).IgnoreError();
+  if (keeps_logs) std::cerr << "the logs are in " << folder.string() << "/logs\n";
   return result;
 }
 

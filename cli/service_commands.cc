@@ -54,6 +54,13 @@ std::string HostName() {
 
 }  // namespace
 
+absl::StatusOr<std::optional<TlsIdentity>> ListenArguments::LoadIdentity() const {
+  if (tls_certificate.empty() != tls_key.empty())
+    return Invalid("--tls-cert and --tls-key go together");
+  if (tls_certificate.empty()) return std::nullopt;
+  return LoadTlsIdentity(tls_certificate, tls_key);
+}
+
 absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,
                                            const ControllerArguments& controller) {
   BlockStopSignals();
@@ -61,12 +68,8 @@ absl::StatusOr<ExitCode> ControllerCommand(const ListenArguments& listen,
   options.read_settings = SettingsToShow;
   options.forgetful = controller.local;
   options.new_token = controller.new_token;
-  if (listen.tls_certificate.empty() != listen.tls_key.empty())
-    return Invalid("--tls-cert and --tls-key go together");
-  if (!listen.tls_certificate.empty()) {
-    RH_ASSIGN(options.dashboard_identity, LoadTlsIdentity(listen.tls_certificate, listen.tls_key));
-    if (!controller.local) options.rpc_identity = options.dashboard_identity;
-  }
+  RH_ASSIGN(options.dashboard_identity, listen.LoadIdentity());
+  if (!controller.local) options.rpc_identity = options.dashboard_identity;
   RH_ASSIGN(options.listen, ListenAddress(listen.listen, listen.insecure || options.rpc_identity));
   if (!listen.dashboard.empty()) {
     RH_ASSIGN(options.dashboard,

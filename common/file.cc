@@ -166,6 +166,12 @@ absl::Status MakeFolders(const fs::path& path) {
   return PathFailure(error.value(), "create", path);
 }
 
+absl::StatusOr<fs::path> MakeScratchFolder(std::string_view purpose) {
+  std::string folder = fs::temp_directory_path() / absl::StrCat("rankherd-", purpose, "-XXXXXX");
+  if (mkdtemp(folder.data()) == nullptr) return PathFailure(errno, "create", folder);
+  return folder;
+}
+
 absl::Status Rename(const fs::path& from, const fs::path& to) {
   std::error_code error;
   fs::rename(from, to, error);

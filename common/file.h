@@ -81,6 +81,8 @@ absl::Status CopyFile(const fs::path& from, const fs::path& to);
 // Returns `path` if nothing is there, and otherwise the first free one of PATH-2, PATH-3 and so on.
 fs::path UnusedPath(const fs::path& path);
 absl::Status MakeFolders(const fs::path& path);
+// Creates a new folder in the system's temporary folder, with `purpose` in its name.
+absl::StatusOr<fs::path> MakeScratchFolder(std::string_view purpose);
 absl::Status Rename(const fs::path& from, const fs::path& to);
 absl::Status RemoveTree(const fs::path& path);
 

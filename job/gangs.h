@@ -22,6 +22,11 @@ inline int64_t LongestSequence(const v1::JobSpec& job) {
   return int64_t{job.data().max_prompt_tokens()} + job.rollout().max_new_tokens() - 1;
 }
 
+// Returns the most tokens that a model reads in one of the job's sequences.
+inline int64_t MostPositions(const v1::JobSpec& job) {
+  return IsSupervised(job) ? job.data().max_prompt_tokens() : LongestSequence(job);
+}
+
 inline bool SavesCheckpoints(const v1::JobSpec& job) {
   return job.checkpoint().every() > 0 || job.checkpoint().has_interval();
 }

@@ -34,6 +34,19 @@ class ConfigReader {
     return object_.contains(key) ? object_.at(key) : kNull;
   }
 
+  // Returns whether `key` is written as null, which some families treat differently from absence.
+  bool IsExplicitNull(const std::string& key) {
+    return Raw(key).is_null() && object_.contains(key);
+  }
+
+  // Marks keys as read that do not change what transformers computes.
+  void Ignore(std::initializer_list<const char*> keys) { asked_.insert(keys.begin(), keys.end()); }
+
+  // Works like Size(), but also takes 0.
+  int64_t Index(const std::string& key, int64_t fallback) {
+    return Raw(key) == 0 ? 0 : Size(key, fallback);
+  }
+
   int64_t Size(const std::string& key, std::optional<int64_t> fallback = {}) {
     const nlohmann::json& value = Raw(key);
     if (value.is_null() && fallback) return *fallback;

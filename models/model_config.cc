@@ -18,13 +18,27 @@ struct Architecture {
   ModelConfig (*read)(ConfigReader&);
 };
 
-constexpr auto kArchitectures = std::to_array<Architecture>({{"llama", ReadLlama},
-                                                             {"qwen2", ReadQwen2},
-                                                             {"qwen3", ReadQwen3},
-                                                             {"qwen3_moe", ReadQwen3Moe},
-                                                             {"qwen2_5_vl", ReadQwen25Vl},
-                                                             {"qwen3_vl", ReadQwen3Vl},
-                                                             {"qwen3_vl_moe", ReadQwen3VlMoe}});
+constexpr auto kArchitectures = std::to_array<Architecture>({
+    {"gemma3", ReadGemma3},
+    {"gemma3_text", ReadGemma3Text},
+    {"glm4_moe", ReadGlm4Moe},
+    {"llama", ReadLlama},
+    {"mistral", ReadMistral},
+    {"olmo2", ReadOlmo2},
+    {"olmo3", ReadOlmo3},
+    {"phi3", ReadPhi3},
+    {"qwen2", ReadQwen2},
+    {"qwen2_5_vl", ReadQwen25Vl},
+    {"qwen3", ReadQwen3},
+    {"qwen3_5", ReadQwen35},
+    {"qwen3_5_moe", ReadQwen35Moe},
+    {"qwen3_5_moe_text", ReadQwen35MoeText},
+    {"qwen3_5_text", ReadQwen35Text},
+    {"qwen3_moe", ReadQwen3Moe},
+    {"qwen3_vl", ReadQwen3Vl},
+    {"qwen3_vl_moe", ReadQwen3VlMoe},
+    {"smollm3", ReadSmolLm3},
+});
 
 bool IsClass(const nlohmann::json& name, std::string_view suffix) {
   return name.is_string() && name.get<std::string>().ends_with(suffix);
@@ -152,6 +166,56 @@ absl::Status ReadProcessorIn(const fs::path& folder, VisionConfig& vision) {
 }
 
 }  // namespace
+
+const GatedDeltaSpec* ModelConfig::gated_delta() const {
+  for (const LayerSpec& layer : layers) {
+    if (const auto* spec = std::get_if<GatedDeltaSpec>(&layer.mixer)) return spec;
+  }
+  return nullptr;
+}
+
+const MoeSpec* ModelConfig::experts() const {
+  for (const LayerSpec& layer : layers) {
+    if (const auto* spec = std::get_if<MoeSpec>(&layer.mlp)) return spec;
+  }
+  return nullptr;
+}
+
+std::optional<int64_t> ModelConfig::window() const {
+  for (const LayerSpec& layer : layers) {
+    const auto* spec = std::get_if<AttentionSpec>(&layer.mixer);
+    if (spec != nullptr && spec->window) return spec->window;
+  }
+  return std::nullopt;
+}
+
+int64_t ModelConfig::MoeLayersBefore(int64_t end) const {
+  return std::count_if(layers.begin(), layers.begin() + end, [](const LayerSpec& layer) {
+    return std::holds_alternative<MoeSpec>(layer.mlp);
+  });
+}
+
+int64_t ModelConfig::choices_per_token() const {
+  return experts() == nullptr ? 0 : MoeLayersBefore(std::ssize(layers)) * experts()->per_token;
+}
+
+ModelConfig ForSequencesUpTo(ModelConfig model, int64_t tokens) {
+  for (Rope& rope : model.ropes) {
+    if (!rope.short_positions || tokens <= *rope.short_positions) continue;
+    rope.frequencies = rope.long_frequencies;
+    rope.short_positions.reset();
+  }
+  return model;
+}
+
+absl::Status CheckSequenceLength(const ModelConfig& model, int64_t tokens) {
+  const std::optional<int64_t>& limit = model.ropes.front().short_positions;
+  if (!limit || tokens <= *limit) return absl::OkStatus();
+  return absl::OutOfRangeError(absl::StrCat(
+      "a sequence has ", tokens,
+      " tokens, and the job uses the model's LongRoPE factors for up to ", *limit,
+      "; raise data.max_prompt_tokens or rollout.max_new_tokens to use the long factors"));
+}
 
 absl::StatusOr<ModelConfig> ReadModelConfig(const fs::path& folder, Head head) {
   const fs::path path = folder / "config.json";

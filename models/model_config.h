@@ -11,12 +11,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "models/layers/layer_spec.h"
 
 namespace rankherd {
 
 struct Rope {
-  // RoPE's inverse frequencies, in radians per position, for each of the head_dim / 2 channel
-  // pairs. Any context scaling is already applied.
+  // RoPE's inverse frequencies, in radians per position, for each pair of channels. Any context
+  // scaling is already applied. If there are fewer pairs than half a head, only the head's first
+  // channels are rotated.
   std::vector<float> frequencies;
   // The factor by which RoPE's cos and sin are multiplied. YaRN sets it.
   double attention_factor = 1;
@@ -24,20 +26,10 @@ struct Rope {
   // coordinate that rotates each channel pair.
   int coordinates = 1;
   std::vector<int64_t> axes = {};
-};
-
-struct ExpertConfig {
-  // The number of experts in each MoE layer, or 0 in a dense model.
-  int64_t count = 0;
-  int64_t per_token = 0;
-  int64_t intermediate_size = 0;
-  // Whether the MoE router scales a token's top-k weights to sum to 1.
-  bool normalized = false;
-  // The indices of the MoE layers, in ascending order. The other layers have a dense MLP.
-  std::vector<int64_t> layers = {};
-  // Whether transformers expects separate tensors for each expert, which an export then writes.
-  // Otherwise a layer's experts are saved as stacked three-dimensional tensors.
-  bool saved_apart = false;
+  // LongRoPE has other frequencies for sequences of more than `short_positions` tokens. See
+  // ForSequencesUpTo().
+  std::vector<float> long_frequencies = {};
+  std::optional<int64_t> short_positions = {};
 };
 
 // ImageSettings says how the model's image processor normalizes and resizes an image.
@@ -109,28 +101,50 @@ struct LoraConfig {
 // critic's value, or a reward model's score.
 enum class Head : uint8_t { kLanguage, kValue, kScore };
 
+// FileConventions says how a family's safetensors files name and store its tensors.
+struct FileConventions {
+  // An export writes the experts of a layer as separate tensors, or stacks them in one tensor, with
+  // each expert's input dimension either first or last.
+  enum class Experts : uint8_t { kApart, kStackedInputsFirst, kStacked };
+
+  // The prefix of the names of the decoder's weights.
+  std::string prefix = "model.";
+  // Whether transformers has the decoder as the `language_model` of a multimodal model.
+  bool is_multimodal = false;
+  Experts experts = Experts::kApart;
+  // The prefixes of tensors that no pass computes with, such as a head for speculative decoding.
+  // They are not loaded, and an export copies them from the model that the job started from.
+  std::vector<std::string> unused = {};
+};
+
 struct ModelConfig {
+  // Returns the spec of the first layer that has this kind of mixer or MLP, or null if none has.
+  const GatedDeltaSpec* gated_delta() const;
+  const MoeSpec* experts() const;
+  // Returns the sliding window of the layers that have one.
+  std::optional<int64_t> window() const;
+  // Returns the number of MoE layers before the layer with the index `end`.
+  int64_t MoeLayersBefore(int64_t end) const;
+  // Returns the number of experts that one token visits in all layers together.
+  int64_t choices_per_token() const;
+
   int64_t vocab_size = 0;
   int64_t hidden_size = 0;
-  int64_t intermediate_size = 0;
-  int64_t layers = 0;
-  int64_t heads = 0;
-  int64_t kv_heads = 0;
-  int64_t head_dim = 0;
+  std::vector<LayerSpec> layers = {};
+  // A model has at least one RoPE, and all of its RoPEs have the same number of coordinates.
+  std::vector<Rope> ropes = {};
   int64_t max_positions = 0;
   double norm_eps = 0;
+  // The decoder's norms multiply by their weights plus this.
+  float norm_offset = 0;
+  double embedding_scale = 1;
   bool tied_embeddings = false;
-  bool qkv_bias = false;
-  bool attention_output_bias = false;
-  bool mlp_bias = false;
-  bool qk_norm = false;
   // The padding token. As with padding_idx in transformers, looking it up gives its embedding no
   // gradient.
   std::optional<int64_t> padding_token = {};
-  Rope rope;
-  // The prefix of the Hugging Face names of the decoder's weights.
-  std::string prefix = "model.";
-  ExpertConfig experts = {};
+  // The sizes that config.json gives, as the text that a checkpoint records.
+  std::string sizes = {};
+  FileConventions files = {};
   std::optional<VisionConfig> vision = {};
   // If the model has adapters, all of its other weights are frozen. See trained_parts.h.
   std::optional<LoraConfig> lora = {};
@@ -138,6 +152,15 @@ struct ModelConfig {
   // Whether the files are those of a language model, so that the value head starts at zero.
   bool has_new_head = false;
 };
+
+// Returns `model` as it computes in a job whose sequences have up to `tokens` tokens. transformers
+// chooses between LongRoPE's two sets of frequencies for each batch, so there a sequence's result
+// depends on its neighbours. Here the choice is made once. If the short set is chosen,
+// `short_positions` stays set, and no sequence may exceed it.
+ModelConfig ForSequencesUpTo(ModelConfig model, int64_t tokens);
+
+// Returns OUT_OF_RANGE if `model` cannot compute a sequence of `tokens` tokens.
+absl::Status CheckSequenceLength(const ModelConfig& model, int64_t tokens);
 
 // Reads `folder`/config.json, and the image processor's config if there is one. If the config uses
 // an unimplemented feature that would change the model's output, the error names that key.

@@ -60,6 +60,44 @@ void ScaleAsYarn(ConfigReader& parameters, double theta, double original_length,
       slope > 0 && slope_of_all > 0 ? gain(slope) / gain(slope_of_all) : gain(1));
 }
 
+// Applies LongRoPE, which gives a factor for each pair, once for short sequences and once for long.
+void ScaleAsLongRope(ConfigReader& parameters, double original_length, double max_length,
+                     Rope& rope) {
+  rope.long_frequencies = rope.frequencies;
+  rope.short_positions = static_cast<int64_t>(std::min(original_length, 0x1p40));
+  for (const auto& [key, frequencies] :
+       {std::pair("short_factor", &rope.frequencies), {"long_factor", &rope.long_frequencies}}) {
+    const nlohmann::json& factors = parameters.Raw(key);
+    const auto is_positive = [](const nlohmann::json& one) { return one.is_number() && one > 0; };
+    if (!factors.is_array() || factors.size() != frequencies->size() ||
+        !std::all_of(factors.begin(), factors.end(), is_positive)) {
+      return parameters.Fail(
+          key, absl::StrCat("must be a list of ", frequencies->size(), " positive numbers"));
+    }
+    for (size_t pair = 0; pair < factors.size(); ++pair)
+      SlowDown((*frequencies)[pair], factors[pair].get<double>(), 0);
+  }
+  const double factor = std::max(parameters.Positive("factor", max_length / original_length), 1.0);
+  rope.attention_factor = parameters.Positive(
+      "attention_factor", std::sqrt(1 + std::log(factor) / std::log(original_length)));
+}
+
+int64_t ReadRotatedChannels(ConfigReader& config, ConfigReader& parameters, int64_t head_dim,
+                            const RopeDefaults& defaults) {
+  const std::string key = "partial_rotary_factor";
+  if (!defaults.rotated_share) {
+    config.Only(key, 1);
+    parameters.Only(key, 1);
+    return head_dim;
+  }
+  const double share = parameters.Positive(key, config.Positive(key, defaults.rotated_share));
+  const auto channels = static_cast<int64_t>(static_cast<double>(head_dim) * std::min(share, 1.0));
+  if (share <= 1 && channels > 0 && channels % 2 == 0) return channels;
+  (parameters.Raw(key).is_null() ? config : parameters)
+      .Fail(key, "must select an even number of a head's channels");
+  return head_dim;
+}
+
 void ReadSections(ConfigReader& parameters, const RopeDefaults& defaults, Rope& rope) {
   const int64_t pairs = std::ssize(rope.frequencies);
   const std::vector<int64_t> sections = parameters.Indices("mrope_section", defaults.sections);
@@ -80,6 +118,44 @@ void ReadSections(ConfigReader& parameters, const RopeDefaults& defaults, Rope& 
   }
 }
 
+// Reads one RoPE from its section of the config. `theta` is the base, unless the section has one.
+Rope ReadRopeSection(ConfigReader& config, ConfigReader& parameters, double theta, int64_t head_dim,
+                     int64_t max_positions, const RopeDefaults& defaults) {
+  theta = parameters.Positive("rope_theta", theta);
+  Rope rope = {
+      PlainFrequencies(theta, ReadRotatedChannels(config, parameters, head_dim, defaults))};
+
+  const auto max_length = static_cast<double>(max_positions);
+  const double original_length =
+      config.Positive("original_max_position_embeddings",
+                      parameters.Positive("original_max_position_embeddings", max_length));
+  // `rope_type` overrides `type`.
+  parameters.Ignore({"type"});
+  const std::string type_key = parameters.Raw("rope_type").is_null() ? "type" : "rope_type";
+  const nlohmann::json& type = parameters.Raw(type_key);
+  if (defaults.has_longrope && (type == "longrope" || type == "su" || type == "yarn")) {
+    ScaleAsLongRope(parameters, original_length, max_length, rope);
+  } else if (type == "linear") {
+    for (float& frequency : rope.frequencies) SlowDown(frequency, parameters.Positive("factor"), 0);
+  } else if (type == "llama3") {
+    ScaleAsLlama3(parameters, original_length, rope);
+  } else if (type == "yarn") {
+    ScaleAsYarn(parameters, theta, original_length, max_length, rope);
+  } else if (!type.is_null() && type != "default" && type != "mrope") {
+    parameters.Refuse(type_key, "default, linear, llama3 and yarn are");
+  }
+
+  ReadSections(parameters, defaults, rope);
+  for (const std::string& key : parameters.UnreadKeys()) parameters.Refuse(key);
+  return rope;
+}
+
+// If both keys are given, `rope_scaling` wins.
+std::string RopeSectionOf(ConfigReader& config) {
+  config.Ignore({"rope_parameters"});
+  return config.Raw("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
+}
+
 }  // namespace
 
 std::vector<float> PlainFrequencies(double theta, int64_t size) {
@@ -94,41 +170,41 @@ std::vector<float> PlainFrequencies(double theta, int64_t size) {
 
 Rope ReadRope(ConfigReader& config, int64_t head_dim, int64_t max_positions,
               const RopeDefaults& defaults) {
-  // If both keys are given, `rope_scaling` wins. `rope_parameters` is marked as read so that it is
-  // not rejected as an unknown key.
-  config.Raw("rope_parameters");
-  const std::string section =
-      config.Raw("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
+  const std::string section = RopeSectionOf(config);
   ConfigReader parameters = config.Section(section);
-
-  const double theta =
-      parameters.Positive("rope_theta", config.Positive("rope_theta", defaults.theta));
-  Rope rope = {.frequencies = PlainFrequencies(theta, head_dim)};
-
-  const auto max_length = static_cast<double>(max_positions);
-  const double original_length =
-      config.Positive("original_max_position_embeddings",
-                      parameters.Positive("original_max_position_embeddings", max_length));
-  // `type` is marked as read, so that it is not rejected as unknown if `rope_type` overrides it.
-  parameters.Raw("type");
-  const std::string type_key = parameters.Raw("rope_type").is_null() ? "type" : "rope_type";
-  const nlohmann::json& type = parameters.Raw(type_key);
-  if (type == "linear") {
-    for (float& frequency : rope.frequencies) SlowDown(frequency, parameters.Positive("factor"), 0);
-  } else if (type == "llama3") {
-    ScaleAsLlama3(parameters, original_length, rope);
-  } else if (type == "yarn") {
-    ScaleAsYarn(parameters, theta, original_length, max_length, rope);
-  } else if (!type.is_null() && type != "default" && type != "mrope") {
-    parameters.Refuse(type_key, "default, linear, llama3 and yarn are");
-  }
-
-  ReadSections(parameters, defaults, rope);
-  config.Only("partial_rotary_factor", 1);
-  parameters.Only("partial_rotary_factor", 1);
-  for (const std::string& key : parameters.UnreadKeys()) parameters.Refuse(key);
+  Rope rope = ReadRopeSection(config, parameters, config.Positive("rope_theta", defaults.theta),
+                              head_dim, max_positions, defaults);
   config.Adopt(section, parameters);
   return rope;
+}
+
+std::vector<Rope> ReadRopesByLayerType(ConfigReader& config, int64_t head_dim,
+                                       int64_t max_positions, const RopeDefaults& defaults,
+                                       std::optional<double> window_theta) {
+  const double theta = config.Positive("rope_theta", defaults.theta);
+  const nlohmann::json& given = config.Raw("rope_parameters");
+  if (!given.contains("full_attention") && !given.contains("sliding_attention")) {
+    const double base = config.Section(RopeSectionOf(config)).Positive("rope_theta", theta);
+    return {ReadRope(config, head_dim, max_positions, defaults),
+            Rope{PlainFrequencies(window_theta.value_or(base), head_dim)}};
+  }
+  ConfigReader by_type = config.Section("rope_parameters");
+  std::vector<Rope> ropes;
+  for (const auto& [type, base] :
+       {std::pair("full_attention", theta), {"sliding_attention", window_theta.value_or(theta)}}) {
+    ConfigReader parameters = by_type.Section(type);
+    ropes.push_back(ReadRopeSection(config, parameters, base, head_dim, max_positions, defaults));
+    if (ropes.back().coordinates > 1) parameters.Refuse("mrope_section");
+    by_type.Adopt(type, parameters);
+  }
+  // transformers 5 may also write these two beside the sections, where they have no effect.
+  by_type.Ignore({"rope_type", "rope_theta"});
+  for (const std::string& key : by_type.UnreadKeys()) by_type.Refuse(key);
+  config.Adopt("rope_parameters", by_type);
+  if (!config.Raw("rope_scaling").empty())
+    config.Fail("rope_scaling",
+                "must be left out if rope_parameters has a section for each layer type");
+  return ropes;
 }
 
 }  // namespace rankherd

@@ -11,18 +11,16 @@
 #include "absl/strings/str_split.h"
 #include "common/json_file.h"
 #include "common/status.h"
+#include "models/layout/weight_layout.h"
 
 namespace rankherd {
 namespace {
 
 constexpr int64_t kMaxRank = 1024;
 
-std::set<std::string> TargetsIn(const ModelConfig& model) {
-  std::set<std::string> targets = {"q_proj", "k_proj", "v_proj", "o_proj"};
-  if (std::ssize(model.experts.layers) < model.layers)
-    targets.insert({"gate_proj", "up_proj", "down_proj"});
-  if (!model.experts.layers.empty()) targets.insert({kExpertsGateUp, kExpertsDown});
-  return targets;
+std::set<std::string> TargetsIn(ModelConfig model) {
+  model.lora.reset();
+  return WeightLayout(std::move(model)).lora_targets;
 }
 
 // PEFT turns each of these features off with null, false, "none" or an empty collection.
@@ -90,9 +88,15 @@ ModelConfig ForTraining(ModelConfig model, const stored::TrainedParts& parts) {
   return model;
 }
 
+bool HasUntrainedTensors(const ModelConfig& model) {
+  return !model.files.unused.empty() ||
+         std::ranges::any_of(WeightLayout(model).blocks, &BlockLayout::frozen);
+}
+
 absl::Status CheckLoraTargets(const ModelConfig& model) {
+  if (!model.lora) return absl::OkStatus();
   const std::set<std::string> known = TargetsIn(model);
-  for (const std::string& target : model.lora.value_or(LoraConfig()).targets) {
+  for (const std::string& target : model.lora->targets) {
     if (known.contains(target)) continue;
     return Invalid("policy.lora.targets has ", target, ", and the model's layers have ",
                    absl::StrJoin(known, ", "));
@@ -159,9 +163,11 @@ std::string PeftConfigOf(const ModelConfig& model, const std::string& base) {
     config["alpha_pattern"][kExpertsGateUp] = lora.alpha;
   }
   // A bare name would also match the modules of a vision tower, or be taken to mean the experts.
-  if (!modules.empty() && (model.vision || !model.experts.layers.empty())) {
+  if (!modules.empty() && (model.files.is_multimodal || model.experts() != nullptr)) {
     config["target_modules"] =
-        absl::StrCat(R"(.*\.layers\.\d+\.(self_attn|mlp)\.()", absl::StrJoin(modules, "|"), ")");
+        absl::StrCat(model.files.is_multimodal ? ".*language_model" : ".*",
+                     R"(\.layers\.\d+\.(self_attn|linear_attn|mlp|mlp\.shared_experts?)\.()",
+                     absl::StrJoin(modules, "|"), ")");
   }
   return config.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }

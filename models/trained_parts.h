@@ -17,6 +17,9 @@ inline constexpr const char* kAllLoraTargets = "all-linear";
 // Returns `model` with its adapters, and with the weights that are not trained marked as frozen.
 ModelConfig ForTraining(ModelConfig model, const stored::TrainedParts& parts);
 
+// Returns whether an export may need tensors from the model that the job started from.
+bool HasUntrainedTensors(const ModelConfig& model);
+
 // Returns INVALID_ARGUMENT if a target of the model's adapters is not in the model.
 absl::Status CheckLoraTargets(const ModelConfig& model);
 

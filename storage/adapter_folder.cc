@@ -24,16 +24,16 @@ std::vector<float> TransposeOf(const std::vector<float>& matrix, size_t rows) {
 absl::Status WriteAdapterFiles(const WeightLayout& layout, const AdapterValues& adapters,
                                const fs::path& folder, ExportOptions options) {
   std::vector<NamedShape> shapes;
-  for (const ShardedTensor& tensor : layout.adapter_tensors())
-    shapes.push_back({tensor.name, SavedAdapter(tensor).shape});
+  for (const SavedTensor& saved : SavedAdapters(layout))
+    shapes.push_back({saved.name, saved.shape, options.type()});
   RH_ASSIGN(const File file,
             File::Open(folder / kAdapterWeightsFile, O_WRONLY | O_CREAT | O_TRUNC));
-  RH_TRY(file.Write(SafetensorsHeader(shapes, options.bf16)));
+  RH_TRY(file.Write(SafetensorsHeader(shapes)));
   for (const ShardedTensor& tensor : layout.adapter_tensors()) {
     const std::vector<float>& values = adapters.at(tensor.slice.tensor);
     if (options.only_finite && !AllFinite(values))
       return absl::OutOfRangeError(tensor.name + " is not finite");
-    RH_TRY(WriteValues(file, tensor.is_experts() ? TransposeOf(values, tensor.shape[0]) : values,
+    RH_TRY(WriteValues(file, tensor.is_experts ? TransposeOf(values, tensor.shape[0]) : values,
                        options.bf16));
     ReportProgress();
   }
@@ -68,7 +68,7 @@ absl::StatusOr<std::vector<float>> ReadAdapter(const LocatedWeights& located,
   std::vector<float> values(tensor.whole().elements());
   RH_TRY(ReadBox(located, tensor.name, tensor.whole(), values));
   if (!AllFinite(values)) return Invalid("the adapter's ", tensor.name, " is not finite");
-  return tensor.is_experts() ? TransposeOf(values, values.size() / tensor.shape[0]) : values;
+  return tensor.is_experts ? TransposeOf(values, values.size() / tensor.shape[0]) : values;
 }
 
 absl::StatusOr<fs::path> WriteAdapterFolder(const WeightLayout& layout,
@@ -97,7 +97,7 @@ void MergeAdapter(const WeightLayout& layout, const AdapterValues& adapters, con
   // weight one by one.
   std::vector<float> product(box.columns);
   for (int64_t row = box.row; row < box.row + box.rows; ++row) {
-    const int64_t expert = tensor.is_experts() ? row / tensor.shape[1] : 0;
+    const int64_t expert = tensor.is_experts ? row / tensor.shape[1] : 0;
     std::ranges::fill(product, 0);
     for (int64_t k = 0; k < rank; ++k) {
       const float factor = static_cast<float>(layout.config.lora->scale()) * b[row * rank + k];

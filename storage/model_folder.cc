@@ -17,13 +17,21 @@
 namespace rankherd {
 namespace {
 
-int64_t ExportedBytes(ExportOptions options) { return options.bf16 ? 2 : 4; }
-
+// An ExportedFile has either tensors of the model, or tensors that are copied from other files.
 struct ExportedFile {
+  struct Part {
+    // The index of the part's entry in `entries`.
+    size_t entry;
+    bool transposed;
+  };
+
   std::string name;
+  std::vector<NamedShape> entries;
+  int64_t bytes = 0;
+  // These two have one element for each part of each entry.
   std::vector<Slice> tensors;
-  std::vector<NamedShape> shapes;
-  std::vector<bool> transposed;
+  std::vector<Part> parts;
+  std::vector<TensorInFile> copied;
 };
 
 // TensorWriter writes the data of one safetensors file. It accepts the values of the file's tensors
@@ -38,8 +46,8 @@ class TensorWriter {
       const int64_t left = exported_.tensors[tensor_].box.elements() - done_;
       const std::span own = values.first(std::min(left, std::ssize(values)));
       if (options_.only_finite && !AllFinite(own))
-        return absl::OutOfRangeError(exported_.shapes[tensor_].name + " is not finite");
-      RH_TRY(exported_.transposed[tensor_] ? AppendTransposed(own) : Write(own));
+        return absl::OutOfRangeError(entry().name + " is not finite");
+      RH_TRY(exported_.parts[tensor_].transposed ? AppendTransposed(own) : Write(own));
       values = values.subspan(own.size());
       done_ += std::ssize(own);
       if (std::ssize(own) < left) break;
@@ -50,14 +58,16 @@ class TensorWriter {
   }
 
  private:
+  const NamedShape& entry() const { return exported_.entries[exported_.parts[tensor_].entry]; }
+
   absl::Status Write(std::span<const float> values) const {
-    return WriteValues(file_, values, options_.bf16);
+    return WriteValues(file_, values, entry().type == StoredType::kBf16);
   }
 
   // Buffers one expert's matrix at a time, and writes it transposed once it is complete.
   absl::Status AppendTransposed(std::span<const float> values) {
-    const int64_t rows = exported_.shapes[tensor_].shape[2];
-    const int64_t columns = exported_.shapes[tensor_].shape[1];
+    const int64_t rows = entry().shape[2];
+    const int64_t columns = entry().shape[1];
     matrix_.resize(rows * columns);
     for (const float value : values) {
       matrix_[column_ * rows + row_] = value;
@@ -81,34 +91,59 @@ class TensorWriter {
   int64_t column_ = 0;
 };
 
+// Constants stay in fp32. A file has one dtype, so that all of its tensors are aligned.
 std::vector<ExportedFile> DivideIntoFiles(const WeightLayout& layout, ExportOptions options) {
   std::vector<ExportedFile> files;
-  int64_t used = 0;
   for (const SavedTensor& tensor : ExportedTensors(layout)) {
-    const int64_t bytes = tensor.box.elements() * ExportedBytes(options);
-    if (files.empty() || used + bytes > options.file_bytes) {
+    const BlockLayout& block = layout.blocks[layout.tensors[tensor.parts[0].tensor].slice.buffer];
+    const StoredType type = block.is_constant ? StoredType::kF32 : options.type();
+    const int64_t bytes = CountElements(tensor.parts) * SizeOfElement(type);
+    if (files.empty() || files.back().bytes + bytes > options.file_bytes ||
+        files.back().entries.back().type != type)
       files.emplace_back();
-      used = 0;
-    }
-    files.back().tensors.push_back({.tensor = tensor.tensor, .box = tensor.box});
-    files.back().shapes.push_back({tensor.name, tensor.shape});
-    files.back().transposed.push_back(tensor.transposed);
-    used += bytes;
-  }
-  for (size_t i = 0; i < files.size(); ++i) {
-    files[i].name = files.size() == 1
-                        ? "model.safetensors"
-                        : absl::StrFormat("model-%05d-of-%05d.safetensors", i + 1, files.size());
+    ExportedFile& file = files.back();
+    std::ranges::copy(tensor.parts, std::back_inserter(file.tensors));
+    file.parts.resize(file.tensors.size(), {file.entries.size(), tensor.transposed});
+    file.entries.push_back({tensor.name, tensor.shape, type});
+    file.bytes += bytes;
   }
   return files;
 }
 
-std::string IndexOfFiles(const std::vector<ExportedFile>& files, ExportOptions options) {
+// The widest dtype comes first, so that all tensors are aligned.
+ExportedFile FileOfCopies(const LocatedWeights& copied) {
+  ExportedFile file;
+  for (const int64_t size : {4, 2}) {
+    for (const auto& [name, tensor] : copied) {
+      if (SizeOfElement(tensor.type) != size) continue;
+      file.entries.push_back({name, tensor.shape, tensor.type});
+      file.copied.push_back(tensor);
+      file.bytes += tensor.bytes;
+    }
+  }
+  return file;
+}
+
+absl::Status AppendCopy(const TensorInFile& tensor, const File& file) {
+  constexpr int64_t kChunkBytes = 1 << 24;
+  RH_ASSIGN(const File source, File::Open(tensor.file, O_RDONLY));
+  for (int64_t done = 0; done < tensor.bytes; done += kChunkBytes) {
+    const int64_t size = std::min(kChunkBytes, tensor.bytes - done);
+    RH_ASSIGN(const std::string bytes, source.ReadAt(tensor.offset + done, size));
+    if (std::ssize(bytes) != size)
+      return absl::DataLossError(tensor.file.string() + " shrank while it was being read");
+    RH_TRY(file.Write(bytes));
+    ReportProgress();
+  }
+  return absl::OkStatus();
+}
+
+std::string IndexOfFiles(const std::vector<ExportedFile>& files) {
   nlohmann::json index;
   int64_t total = 0;
   for (const ExportedFile& file : files) {
-    for (const NamedShape& tensor : file.shapes) index["weight_map"][tensor.name] = file.name;
-    total += CountElements(file.tensors) * ExportedBytes(options);
+    for (const NamedShape& tensor : file.entries) index["weight_map"][tensor.name] = file.name;
+    total += file.bytes;
   }
   index["metadata"]["total_size"] = total;
   return index.dump(2) + "\n";
@@ -126,12 +161,18 @@ std::string AsTokenClassifier(const std::string& text) {
   return config.dump(2) + "\n";
 }
 
-absl::Status WriteFiles(const WeightLayout& layout, FetchBucket fetch, const fs::path& source,
-                        const fs::path& folder, ExportOptions options) {
-  const std::vector<ExportedFile> files = DivideIntoFiles(layout, options);
-  for (const ExportedFile& exported : files) {
+absl::Status WriteFiles(const WeightLayout& layout, FetchBucket fetch, const LocatedWeights& copied,
+                        const fs::path& source, const fs::path& folder, ExportOptions options) {
+  std::vector<ExportedFile> files = DivideIntoFiles(layout, options);
+  if (!copied.empty()) files.push_back(FileOfCopies(copied));
+  int number = 0;
+  for (ExportedFile& exported : files) {
+    exported.name = files.size() == 1
+                        ? "model.safetensors"
+                        : absl::StrFormat("model-%05d-of-%05d.safetensors", ++number, files.size());
     RH_ASSIGN(const File file, File::Open(folder / exported.name, O_WRONLY | O_CREAT | O_TRUNC));
-    RH_TRY(file.Write(SafetensorsHeader(exported.shapes, options.bf16)));
+    RH_TRY(file.Write(SafetensorsHeader(exported.entries)));
+    for (const TensorInFile& tensor : exported.copied) RH_TRY(AppendCopy(tensor, file));
     TensorWriter writer(exported, file, options);
     for (const Bucket& bucket : InBuckets(exported.tensors, options.bucket_bytes)) {
       RH_ASSIGN(const std::span<const float> values, fetch(bucket));
@@ -143,7 +184,7 @@ absl::Status WriteFiles(const WeightLayout& layout, FetchBucket fetch, const fs:
   RH_ASSIGN(auto descriptions, ReadDescriptions(source, options.bf16));
   if (layout.config.head == Head::kValue)
     descriptions["config.json"] = AsTokenClassifier(descriptions["config.json"]);
-  if (files.size() > 1) descriptions["model.safetensors.index.json"] = IndexOfFiles(files, options);
+  if (files.size() > 1) descriptions["model.safetensors.index.json"] = IndexOfFiles(files);
   return WriteDescriptions(descriptions, folder);
 }
 
@@ -255,10 +296,10 @@ absl::Status WriteDescriptions(const std::map<std::string, std::string>& descrip
 }
 
 absl::StatusOr<fs::path> WriteModelFolder(const WeightLayout& layout, FetchBucket fetch,
-                                          const fs::path& source, const fs::path& target,
-                                          ExportOptions options) {
+                                          const LocatedWeights& copied, const fs::path& source,
+                                          const fs::path& target, ExportOptions options) {
   return ReplaceFolder(target, [&](const fs::path& folder) {
-    return WriteFiles(layout, fetch, source, folder, options);
+    return WriteFiles(layout, fetch, copied, source, folder, options);
   });
 }
 

@@ -12,10 +12,13 @@
 #include "batch/work_sizes.h"
 #include "common/file.h"
 #include "models/layout/weight_layout.h"
+#include "storage/weight_files.h"
 
 namespace rankherd {
 
 struct ExportOptions {
+  StoredType type() const { return bf16 ? StoredType::kBf16 : StoredType::kF32; }
+
   // The maximum size of the data in one safetensors file. Only a single larger tensor exceeds it.
   int64_t file_bytes = 5'000'000'000;
   int64_t bucket_bytes = kBucketBytes;
@@ -57,9 +60,10 @@ absl::StatusOr<fs::path> ReplaceFolder(const fs::path& target,
                                        absl::FunctionRef<absl::Status(const fs::path&)> write);
 
 // Writes a Hugging Face model folder at `target`, with ReplaceFolder(). The config and tokenizer
-// are copied from `source`. A weight that is not finite fails the export with OUT_OF_RANGE.
+// are copied from `source`, and the tensors of `copied` go into a file of their own as they are. A
+// weight that is not finite fails the export with OUT_OF_RANGE.
 absl::StatusOr<fs::path> WriteModelFolder(const WeightLayout& layout, FetchBucket fetch,
-                                          const fs::path& source, const fs::path& target,
-                                          ExportOptions options = {});
+                                          const LocatedWeights& copied, const fs::path& source,
+                                          const fs::path& target, ExportOptions options);
 
 }  // namespace rankherd

@@ -1,5 +1,6 @@
 #include "storage/safetensors.h"
 
+#include <array>
 #include <bit>
 #include <functional>
 #include <numeric>
@@ -10,13 +11,14 @@
 
 namespace rankherd {
 
-std::string SafetensorsHeader(const std::vector<NamedShape>& tensors, bool bf16) {
+std::string SafetensorsHeader(const std::vector<NamedShape>& tensors) {
+  constexpr std::array kTypeNames = {"F32", "F16", "BF16"};
   nlohmann::json entries = {{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
-  for (const auto& [name, shape] : tensors) {
+  for (const auto& [name, shape, type] : tensors) {
     const int64_t bytes =
-        std::reduce(shape.begin(), shape.end(), int64_t{bf16 ? 2 : 4}, std::multiplies());
-    entries[name] = {{"dtype", bf16 ? "BF16" : "F32"},
+        std::reduce(shape.begin(), shape.end(), SizeOfElement(type), std::multiplies());
+    entries[name] = {{"dtype", kTypeNames.at(static_cast<size_t>(type))},
                      {"shape", shape},
                      {"data_offsets", {offset, offset + bytes}}};
     offset += bytes;

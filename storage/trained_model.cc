@@ -14,6 +14,10 @@ absl::StatusOr<fs::path> WriteMergedModel(const WeightLayout& layout, FetchBucke
   if (!plan.base.empty() && std::ranges::any_of(layout.blocks, &BlockLayout::frozen)) {
     RH_ASSIGN(base, LocateWeights(plan.base, layout));
   }
+  LocatedWeights unused;
+  if (!plan.base.empty() && !layout.config.files.unused.empty()) {
+    RH_ASSIGN(unused, LocateUnused(plan.base, layout.config));
+  }
   const auto with_frozen = [&](const Bucket& bucket) -> absl::StatusOr<std::span<float>> {
     RH_ASSIGN(const std::span<float> values, fetch(bucket));
     for (const Slice& slice : bucket) {
@@ -24,7 +28,7 @@ absl::StatusOr<fs::path> WriteMergedModel(const WeightLayout& layout, FetchBucke
     }
     return values;
   };
-  return WriteModelFolder(layout, with_frozen, plan.descriptions, plan.model, plan.options);
+  return WriteModelFolder(layout, with_frozen, unused, plan.descriptions, plan.model, plan.options);
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ struct ExportPlan {
   fs::path model = {};
   fs::path adapter = {};
   // The model that the job started from, and the name by which users know it. If `base` is empty,
-  // frozen weights are written as `fetch` returns them.
+  // frozen weights are written as `fetch` returns them, and unused tensors are left out.
   fs::path base = {};
   std::string base_name = {};
   std::string base_checksum = {};

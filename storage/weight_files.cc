@@ -40,7 +40,7 @@ absl::StatusOr<TensorInFile> ReadEntry(const nlohmann::json& entry, int64_t data
     return Invalid("lies past the end of the file, which may be a partial download");
   }
   // The size is computed as a double, so that a corrupt shape cannot overflow an integer.
-  double bytes = tensor.type == StoredType::kF32 ? 4 : 2;
+  auto bytes = static_cast<double>(SizeOfElement(tensor.type));
   for (const int64_t size : tensor.shape) bytes *= static_cast<double>(size);
   if (bytes != static_cast<double>(end - begin))
     return Invalid("has a size that does not fit its shape");
@@ -49,6 +49,12 @@ absl::StatusOr<TensorInFile> ReadEntry(const nlohmann::json& entry, int64_t data
   return tensor;
 }
 
+bool IsUnused(const std::string& name, const ModelConfig& config) {
+  return std::ranges::any_of(config.files.unused,
+                             [&](const std::string& prefix) { return name.starts_with(prefix); });
+}
+
+// Adds the file's entries to `tensors`. Those that the model uses get the layout's names.
 absl::Status ReadHeader(const fs::path& path, const ModelConfig& config, TensorIndex& tensors) {
   RH_ASSIGN(const File file, File::Open(path, O_RDONLY));
   RH_ASSIGN(const int64_t file_size, file.Size());
@@ -72,9 +78,19 @@ absl::Status ReadHeader(const fs::path& path, const ModelConfig& config, TensorI
     }
     if (!tensor.ok()) return Invalid(path.string(), ": ", name, " ", tensor.status().message());
     tensor->file = path;
-    tensors[WithUsualPrefix(name, config)] = *std::move(tensor);
+    tensors[IsUnused(name, config) ? name : WithUsualPrefix(name, config)] = *std::move(tensor);
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<TensorIndex> ReadHeaders(const fs::path& folder, const ModelConfig& config) {
+  RH_ASSIGN(const std::set<fs::path> files, ListWeightFiles(folder));
+  TensorIndex found;
+  for (const fs::path& file : files) {
+    if (const absl::Status status = ReadHeader(file, config, found); !status.ok())
+      return Invalid(status.message());
+  }
+  return found;
 }
 
 absl::Status RequireSameTensor(const TensorInFile& embedding, const TensorInFile& head) {
@@ -108,8 +124,23 @@ absl::StatusOr<TensorInFile> TakeEntry(const SavedTensor& wanted, const fs::path
                    absl::StrJoin(entry.mapped().shape, ", "), "], but config.json calls for [",
                    absl::StrJoin(wanted.shape, ", "), "]");
   }
-  entry.mapped().box = wanted.box;
+  entry.mapped().box = wanted.parts.front().box;
   return std::move(entry.mapped());
+}
+
+// Works like TakeEntry(), for one of the tensors that `entry` holds. The rest of a fused entry goes
+// back into `found`, for its other parts.
+absl::StatusOr<TensorInFile> TakeTensor(const ShardedTensor& tensor, const SavedTensor& entry,
+                                        const fs::path& folder, TensorIndex& found) {
+  RH_ASSIGN(TensorInFile part, TakeEntry(entry, folder, found));
+  if (!tensor.fused) return part;
+  const int64_t first_row = tensor.fused->first_row;
+  if (first_row + tensor.whole().rows < entry.shape[0]) found[entry.name] = part;
+  const int64_t row_bytes = part.bytes / entry.shape[0];
+  part.box = tensor.whole();
+  part.offset += first_row * row_bytes;
+  part.bytes = part.box.rows * row_bytes;
+  return part;
 }
 
 // Returns whether the files store each stacked expert's matrix transposed, as transformers 4 does.
@@ -118,7 +149,7 @@ bool HasTransposedExperts(const WeightLayout& layout, const TensorIndex& found) 
   return std::ranges::any_of(layout.model_tensors(), [&](const ShardedTensor& tensor) {
     const auto entry = found.find(tensor.name);
     const std::vector<int64_t>& shape = tensor.shape;
-    return tensor.is_experts() && entry != found.end() && shape[1] != shape[2] &&
+    return tensor.is_experts && entry != found.end() && shape[1] != shape[2] &&
            entry->second.shape == std::vector{shape[0], shape[2], shape[1]};
   });
 }
@@ -140,11 +171,11 @@ absl::StatusOr<std::vector<TensorInFile>> TakeTransposed(const ShardedTensor& ex
 
 absl::StatusOr<std::vector<TensorInFile>> TakeParts(const ShardedTensor& tensor, bool transposed,
                                                     const fs::path& folder, TensorIndex& found) {
-  const bool apart = tensor.is_experts() && !found.contains(tensor.name);
-  if (tensor.is_experts() && !apart && transposed) return TakeTransposed(tensor, folder, found);
+  const bool apart = tensor.is_experts && !found.contains(tensor.name);
+  if (tensor.is_experts && !apart && transposed) return TakeTransposed(tensor, folder, found);
   std::vector<TensorInFile> parts;
   for (const SavedTensor& part : apart ? SavedApart(tensor) : std::vector{SavedWhole(tensor)}) {
-    RH_ASSIGN(parts.emplace_back(), TakeEntry(part, folder, found));
+    RH_ASSIGN(parts.emplace_back(), TakeTensor(tensor, part, folder, found));
   }
   return parts;
 }
@@ -178,18 +209,14 @@ absl::StatusOr<std::set<fs::path>> ListWeightFiles(const fs::path& folder) {
 }
 
 absl::StatusOr<LocatedWeights> LocateWeights(const fs::path& folder, const WeightLayout& layout) {
-  RH_ASSIGN(const std::set<fs::path> files, ListWeightFiles(folder));
-  TensorIndex found;
-  for (const fs::path& file : files) {
-    if (const absl::Status status = ReadHeader(file, layout.config, found); !status.ok())
-      return Invalid(status.message());
-  }
+  RH_ASSIGN(TensorIndex found, ReadHeaders(folder, layout.config));
+  std::erase_if(found, [&](const auto& entry) { return IsUnused(entry.first, layout.config); });
   // A tied embedding may be saved as embed_tokens, as lm_head, or as both. A model with another
   // head has no other use for lm_head.
   if (layout.config.tied_embeddings || layout.config.head != Head::kLanguage) {
     if (auto head = found.extract("lm_head.weight")) {
       const auto [embedding, only_copy] =
-          found.try_emplace(layout.config.prefix + "embed_tokens.weight", head.mapped());
+          found.try_emplace(layout.config.files.prefix + "embed_tokens.weight", head.mapped());
       if (!only_copy && layout.config.tied_embeddings)
         RH_TRY(RequireSameTensor(embedding->second, head.mapped()));
     }
@@ -217,14 +244,23 @@ absl::StatusOr<LocatedWeights> LocateAdapters(const fs::path& folder, const Weig
       !status.ok())
     return Invalid(status.message());
   LocatedWeights located;
-  for (const ShardedTensor& tensor : layout.adapter_tensors()) {
-    absl::StatusOr<TensorInFile> entry = TakeEntry(SavedAdapter(tensor), folder, found);
-    if (!entry.ok()) return Prefixed("the adapter does not fit the model", entry.status());
-    located.emplace(tensor.name, *std::move(entry));
+  for (const SavedTensor& saved : SavedAdapters(layout)) {
+    for (const Slice& part : saved.parts) {
+      const ShardedTensor& tensor = layout.tensors[part.tensor];
+      absl::StatusOr<TensorInFile> entry = TakeTensor(tensor, saved, folder, found);
+      if (!entry.ok()) return Prefixed("the adapter does not fit the model", entry.status());
+      located.emplace(tensor.name, *std::move(entry));
+    }
   }
   if (found.empty()) return located;
   return Invalid("the adapter does not fit the model: ", found.begin()->second.file.string(), ": ",
                  found.begin()->first, " is not an adapter of one of the decoder's layers");
+}
+
+absl::StatusOr<LocatedWeights> LocateUnused(const fs::path& folder, const ModelConfig& config) {
+  RH_ASSIGN(TensorIndex found, ReadHeaders(folder, config));
+  std::erase_if(found, [&](const auto& entry) { return !IsUnused(entry.first, config); });
+  return LocatedWeights(found.begin(), found.end());
 }
 
 absl::Status ReadBox(const LocatedWeights& located, const std::string& name, const Box& box,
@@ -239,7 +275,7 @@ absl::Status ReadBox(const LocatedWeights& located, const std::string& name, con
     };
     const int64_t first = index_of(common.row, common.column);
     const int64_t last = index_of(common.row + common.rows - 1, common.column + common.columns - 1);
-    const int64_t size = part.type == StoredType::kF32 ? 4 : 2;
+    const int64_t size = SizeOfElement(part.type);
     const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + part.file.string());
     RH_ASSIGN(const File file, File::Open(part.file, O_RDONLY));
     RH_ASSIGN(const std::string bytes,

@@ -11,10 +11,9 @@
 
 #include "absl/status/statusor.h"
 #include "models/layout/weight_layout.h"
+#include "storage/safetensors.h"
 
 namespace rankherd {
-
-enum class StoredType : uint8_t { kF32, kF16, kBf16 };
 
 struct TensorInFile {
   std::filesystem::path file;
@@ -43,6 +42,11 @@ absl::StatusOr<LocatedWeights> LocateWeights(const std::filesystem::path& folder
 // Works like LocateWeights(), for the adapters of `layout` in a PEFT folder.
 absl::StatusOr<LocatedWeights> LocateAdapters(const std::filesystem::path& folder,
                                               const WeightLayout& layout);
+
+// Returns the tensors in `folder` that the model does not compute with, by their names in the
+// files.
+absl::StatusOr<LocatedWeights> LocateUnused(const std::filesystem::path& folder,
+                                            const ModelConfig& config);
 
 // Reads `box` of the tensor `name` into `values`, row by row, and converts it to fp32. It reads all
 // stored elements between the box's corners, so it suits boxes of whole rows.

@@ -36,8 +36,8 @@ rankherd_program(
   model_tests
   SOURCES unit/main.cc model/doctor_test.cc model/generation_test.cc model/ledger_test.cc
           model/attention_ops_test.cc model/checksums_test.cc model/offload_test.cc model/ops_test.cc
-          model/sampling_test.cc model/policy_test.cc model/slices_test.cc
-          model/training_test.cc model/variants_test.cc
+          model/delta_ops_test.cc model/families_test.cc model/sampling_test.cc model/policy_test.cc
+          model/slices_test.cc model/training_test.cc model/variants_test.cc
   USES test_support rankherd_host_threads rankherd_job rankherd_model_actors rankherd_group_advantages)
 
 rankherd_program(

@@ -12,7 +12,8 @@ rankherd_library(
           roles/generation_router.cc roles/generation_service.cc
           roles/mesh_calls.cc roles/model_actors.cc roles/non_finite.cc roles/own_functions.cc
           roles/policy_roles.cc roles/reward_models.cc roles/reward_role.cc roles/rollout_role.cc
-          roles/sampler_gap.cc roles/step_trace.cc roles/trained_role.cc
+          roles/routing_log.cc roles/sampler_gap.cc roles/step_trace.cc
+          roles/trained_role.cc
           run/claimed_run.cc run/run_folder.cc run/run_history.cc run/set_aside.cc
           run/start_requests.cc run/step_lines.cc run/step_log.cc run/tensorboard.cc run/wandb.cc
   USES rankherd_client rankherd_job rankherd_storage)

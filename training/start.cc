@@ -7,6 +7,7 @@
 #include "absl/crc/crc32c.h"
 #include "common/status.h"
 #include "job/gangs.h"
+#include "models/trained_parts.h"
 #include "rankherd/progress.h"
 #include "rankherd/training.h"
 #include "runtime/agent_link.h"
@@ -57,8 +58,7 @@ absl::Status CheckModelsOnNodes(Job& job, const v1::JobSpec& spec) {
 // If some weights are frozen, records in `state` where an export of its checkpoint can find them.
 void RecordFrozenParts(const v1::JobSpec& spec, const JobInputs& inputs,
                        stored::Checkpoint& state) {
-  const ModelConfig& config = inputs.config();
-  if (!config.lora && !(config.vision && config.vision->frozen)) return;
+  if (!HasUntrainedTensors(inputs.config())) return;
   *state.mutable_trained() = ModelRoles(spec).front().parts;
   state.mutable_base()->set_name(spec.model());
   state.mutable_base()->set_folder(inputs.model().hub_name().empty() ? spec.model()

@@ -70,10 +70,15 @@ TrainingLoop::TrainingLoop(Parts parts)
       gap_(PolicyMesh(spec()), RolloutMesh(spec()),
            ComputesInBf16(spec(), models_.policy().on_gpu)),
       kept_(KeptSamplesOf(run(), state_.step() + 1)),
+      routing_(spec().policy().routing_replay() && models_.rollout
+                   ? std::make_unique<RoutingLog>(models_.policy().config.choices_per_token(),
+                                                  spec().rollout().max_staleness())
+                   : nullptr),
       generation_(models_.rollout ? std::make_unique<GenerationService>(*models_.rollout, spec(),
                                                                         models_.policy().on_gpu)
                                   : nullptr),
-      context_{job_, spec(), step_, run().folder, [this] { MakeRoom(); }, gap_, kept_.get()},
+      context_{job_, spec(),      step_,         run().folder, [this] { MakeRoom(); },
+               gap_, kept_.get(), routing_.get()},
       trained_(TrainedRolesOf(context_, models_, state_)),
       policy_(context_, trained_.front(), functions_),
       rewards_(context_, reward_, RewardModels(context_, models_, data_.inputs()), data_),
@@ -259,6 +264,7 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   if (step_.has_drills()) RH_TRY(AwaitSnapshot());
   has_checked_ = false;
   if (kept_ != nullptr) kept_->BeginStep(number);
+  if (routing_ != nullptr) routing_->BeginStep(number);
   if (episodes_ != nullptr) episodes_->BeginStep(number);
   // The peak memory of a validation does not count toward this step.
   if (generation_ != nullptr) generation_->TakePeakBytes();
@@ -339,6 +345,7 @@ Metrics TrainingLoop::FinalizeStep(StepResult& result) {
   metrics["perf/total_num_tokens"] = result.tokens;
   metrics["perf/throughput"] = throughput / TotalSlots(spec());
   metrics["perf/goodput"] = Goodput();
+  if (routing_ != nullptr) metrics["actor/routing_replayed"] = routing_->ReplayedShare();
 
   if (report.figures().empty()) ShowFirstMetrics(result.metrics, report);
   if (result.tokens > 0) {

@@ -120,6 +120,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
   StepState step_;
   SamplerGap gap_;
   const std::unique_ptr<KeptSamples> kept_;
+  const std::unique_ptr<RoutingLog> routing_;
   // This and `rollout_` are null in supervised fine-tuning.
   const std::unique_ptr<GenerationService> generation_;
   const RoleContext context_;

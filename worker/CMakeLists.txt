@@ -21,8 +21,8 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 rankherd_library(
   ops
   UNITS 2
-  SOURCES ops/attention.cc ops/cpu_attention.cc
-          ops/dispatch.cc ops/gpu/launch.cc ops/grouped_matmul.cc ops/heads.cc
+  SOURCES ops/attention.cc ops/cpu_attention.cc ops/delta_inputs.cc ops/delta_scan.cc
+          ops/delta_step.cc ops/dispatch.cc ops/gpu/launch.cc ops/grouped_matmul.cc ops/heads.cc
           ops/kernel_trials.cc ops/low_rank.cc ops/matmul.cc ops/norm.cc ops/paged_attention.cc
           ops/pointwise.cc ops/pullback.cc ops/rows.cc ops/sampling.cc ops/softmax.cc
   USES rankherd_kernels_avx2 rankherd_kernels_avx512 absl::cleanup absl::function_ref absl::status
@@ -51,9 +51,11 @@ rankherd_library(
   UNITS 3
   SOURCES checkpoint/adapters.cc checkpoint/export.cc checkpoint/load.cc checkpoint/saver.cc
           checkpoint/snapshotter.cc executor/block_graph.cc
-          executor/executor.cc executor/image_features.cc executor/stage_pass.cc
-          layers/attention_kernel.cc layers/decoder.cc layers/experts.cc layers/packed_attention.cc
-          layers/rotary.cc layers/target_logprobs.cc layers/vision_tower.cc memory/device.cc
+          executor/executor.cc executor/image_features.cc executor/packed_context.cc
+          executor/stage_pass.cc layers/attention.cc layers/attention_kernel.cc layers/decoder.cc
+          layers/experts.cc layers/gated_delta.cc layers/mlp.cc layers/packed_attention.cc
+          layers/packed_recurrence.cc layers/rotary.cc layers/router.cc layers/target_logprobs.cc
+          layers/vision_tower.cc memory/device.cc
           memory/host_allocator.cc memory/host_memory.cc memory/memory_meter.cc
           memory/offloaded_weights.cc memory/side_copier.cc memory/stable_buffer.cc
           memory/weight_checksums.cc memory/weights.cc parallel/block_fetcher.cc
@@ -67,8 +69,8 @@ rankherd_library(
   UNITS 2
   SOURCES doctor/doctor_actor.cc trained/adamw.cc trained/loss.cc trained/objectives.cc
           trained/trained_actor.cc trained/trained_state.cc trained/survivor_actor.cc
-          rollout/chunk_attention.cc rollout/cuda_graph_cache.cc rollout/engine.cc
-          rollout/kv_cache.cc rollout/rollout_actor.cc rollout/runner.cc rollout/sampler.cc
-          rollout/token_reports.cc
+          rollout/cached_context.cc rollout/chunk_attention.cc rollout/cuda_graph_cache.cc
+          rollout/engine.cc rollout/kv_cache.cc rollout/paged_tensors.cc rollout/rollout_actor.cc
+          rollout/runner.cc rollout/sampler.cc rollout/token_reports.cc
   USES rankherd_model)
 rankherd_program(rankherd-worker SOURCES main.cc USES rankherd_model_actors rankherd_host)

@@ -34,6 +34,8 @@ void CheckLayout(const v1::JobSpec& spec, Warnings& warn) {
           : IsSupervised(spec)       ? "sft"
                                      : "policy.lora",
           " starts no reference");
+  warn.If(spec.policy().routing_replay() && IsSupervised(spec), "policy.routing_replay",
+          "has no effect, since sft starts no rollout");
   const int offered = spec.resources().nodes() * spec.resources().slots_per_node();
   const int used = TotalSlots(spec);
   warn.If(used < offered, "resources", "has ", Count(offered, "slot"), " and the job uses ", used,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <string>
 #include <vector>
@@ -9,15 +10,26 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "job/gangs.h"
+#include "models/layers/layer_kinds.h"
 #include "models/trained_parts.h"
 
 namespace rankherd {
 namespace {
 
 // Returns the largest `tp` that fits on one node. A slots_per_node of 1 is only the default and
-// says nothing about the nodes, so the limit is then the model's head count.
-int64_t MaxTpOnNode(const v1::JobSpec& job, const ModelConfig& config) {
-  return job.resources().slots_per_node() > 1 ? job.resources().slots_per_node() : config.heads;
+// says nothing about the nodes.
+int MaxTpOnNode(const v1::JobSpec& job) {
+  const int slots = job.resources().slots_per_node();
+  return slots > 1 ? slots : std::numeric_limits<int>::max();
+}
+
+std::string WhyNotSplit(const ModelConfig& config, int tp) {
+  for (const LayerSpec& layer : config.layers) {
+    std::string why =
+        std::visit([&](const auto& spec) { return WhyNotSplit(spec, tp); }, layer.mixer);
+    if (!why.empty()) return why;
+  }
+  return "";
 }
 
 // Returns whether `role` can change to `ranks` ranks without overrides for the other roles.
@@ -32,12 +44,8 @@ bool MayResize(const v1::JobSpec& job, const RoleSpec& role, int ranks) {
 
 // Returns why `tp` is invalid, or an empty string if it is valid.
 std::string ProblemOf(int tp, const v1::JobSpec& job, const ModelConfig& config) {
-  if (config.heads % tp != 0)
-    return absl::StrCat("does not divide the model's ", Count(config.heads, "query head"));
-  if (!SuitsModel(tp, config))
-    return absl::StrCat("neither divides the model's ", config.kv_heads,
-                        " KV heads nor is a multiple of them");
-  if (tp <= MaxTpOnNode(job, config)) return "";
+  std::string why = WhyNotSplit(config, tp);
+  if (!why.empty() || tp <= MaxTpOnNode(job)) return why;
   return absl::StrCat("does not fit in a node, as resources.slots_per_node is ",
                       job.resources().slots_per_node());
 }
@@ -47,7 +55,7 @@ std::vector<Mesh> NearestMeshes(const v1::JobSpec& job, const RoleSpec& role,
                                 const ModelConfig& config) {
   const Mesh& asked = role.mesh;
   std::vector<int> sizes;
-  for (int tp = 1; tp <= std::min<int64_t>(MaxTpOnNode(job, config), 1024); ++tp) {
+  for (int tp = 1; tp <= std::min(MaxTpOnNode(job), 1024); ++tp) {
     if (SuitsModel(tp, config)) sizes.push_back(tp);
   }
   std::ranges::stable_sort(sizes, {},
@@ -83,30 +91,31 @@ std::string Overrides(const RoleSpec& role, const Mesh& mesh) {
 absl::Status CheckStagesAndExperts(const RoleSpec& role, const ModelConfig& config) {
   const Mesh& mesh = role.mesh;
   const std::string key = role.key + ".parallel.";
+  const int64_t layers = std::ssize(config.layers);
+  const MoeSpec* experts = config.experts();
   const int64_t given = std::reduce(mesh.stage_layers.begin(), mesh.stage_layers.end());
-  if (mesh.stage_layers.empty() && mesh.pp > config.layers)
-    return Invalid(key, "pp is ", mesh.pp, ", and the model has ", Count(config.layers, "layer"));
-  if (!mesh.stage_layers.empty() && given != config.layers) {
+  if (mesh.stage_layers.empty() && mesh.pp > layers)
+    return Invalid(key, "pp is ", mesh.pp, ", and the model has ", Count(layers, "layer"));
+  if (!mesh.stage_layers.empty() && given != layers) {
     return Invalid(key, "stage_layers adds up to ", given, ", and the model has ",
-                   Count(config.layers, "layer"));
+                   Count(layers, "layer"));
   }
-  if (mesh.ep > 1 && config.experts.layers.empty())
+  if (mesh.ep > 1 && experts == nullptr)
     return Invalid(key, "ep is ", mesh.ep, ", and the model has no experts; leave it at 1");
-  if (mesh.ep > 1 && mesh.ep > config.experts.count) {
-    return Invalid(key, "ep is ", mesh.ep, ", and the model has ",
-                   Count(config.experts.count, "expert"));
+  if (mesh.ep > 1 && mesh.ep > experts->count) {
+    return Invalid(key, "ep is ", mesh.ep, ", and the model has ", Count(experts->count, "expert"));
   }
   return absl::OkStatus();
 }
 
 }  // namespace
 
-bool SuitsModel(int tp, const ModelConfig& config) {
-  return config.heads % tp == 0 && (config.kv_heads % tp == 0 || tp % config.kv_heads == 0);
-}
+bool SuitsModel(int tp, const ModelConfig& config) { return WhyNotSplit(config, tp).empty(); }
 
 absl::Status CheckLayouts(const v1::JobSpec& job, const RoleConfigs& configs) {
   RH_TRY(CheckLoraTargets(configs.at("policy")));
+  if (job.policy().routing_replay() && configs.at("policy").experts() == nullptr)
+    return Invalid("policy.routing_replay is true, and the model has no experts; leave it out");
   std::vector<RoleSpec> wrong = ModelRoles(job);
   for (const RoleSpec& role : wrong) RH_TRY(CheckStagesAndExperts(role, configs.at(role.name)));
   std::erase_if(wrong, [&](const RoleSpec& role) {

@@ -6,8 +6,7 @@
 
 namespace rankherd {
 
-// Returns whether `tp` can split the model's attention heads. It must divide the query heads, and
-// either divide the KV heads or be a multiple of them, in which case they are replicated (GQA).
+// Returns whether `tp` ranks can split the heads of all of the model's layers.
 bool SuitsModel(int tp, const ModelConfig& config);
 
 // Returns INVALID_ARGUMENT if a role's mesh does not suit its model or the nodes. For a bad `tp`,

@@ -4,11 +4,11 @@
 #include <cmath>
 
 #include "batch/batch_share.h"
-#include "batch/decode_scheduler.h"
 #include "batch/work_sizes.h"
 #include "common/math.h"
 #include "job/estimate/tower_memory.h"
 #include "job/gangs.h"
+#include "models/cache_plan.h"
 #include "models/layout/weight_layout.h"
 #include "sharding/pipeline.h"
 
@@ -23,6 +23,21 @@ struct MicroBatchSize {
   double prompt_tokens = 0;
   // The maximum number of prompts and responses in the micro-batch, reached when they are short.
   double segments = 0;
+  // The numbers of prompts and responses if they all have their full lengths.
+  double prompts = 0;
+  double responses = 0;
+};
+
+// LayersMemory sums up a rank's layers, in bytes. Apart from `kept`, each figure is that of the
+// layer that needs the most.
+struct LayersMemory {
+  // What all layers save for the backward pass, and what one of them saves.
+  double kept = 0;
+  double kept_by_one = 0;
+  // The temporaries of a forward pass in training, of a backward pass, and of a prefill.
+  double forward = 0;
+  double backward = 0;
+  double prefill = 0;
 };
 
 // RolloutShare is the most sequences and distinct prompts that one rank generates for at a time.
@@ -48,7 +63,9 @@ class RoleMemory {
                           : AutomaticTokenBudget(slot.gpu, MostTokensOfGroup(job))),
         slot_(slot),
         layout_(config, Partition::OfWeights(mesh_), rank),
-        element_bytes_(ComputesInBf16(job, slot.gpu) ? 2 : 4) {}
+        element_bytes_(ComputesInBf16(job, slot.gpu) ? 2 : 4),
+        cache_(config, mesh_.tp, PageTokens(slot.gpu), static_cast<int64_t>(element_bytes_),
+               job.policy().routing_replay()) {}
 
   double Weights() const { return element_bytes_ * Elements(Partition::OfWeights(mesh_)); }
   double Gradients() const { return 4 * Elements(Partition::OfGradients(mesh_)); }
@@ -62,11 +79,10 @@ class RoleMemory {
 
   double Forward() const {
     const MicroBatchSize batch = LargestMicroBatch(job_.data().prompts_per_step());
-    const double attention = Attention(batch, 2 * element_bytes_) + 2 * HiddenStates(batch.tokens);
     const TowerMemory tower = Tower(batch.prompt_tokens);
     return tower.features +
-           std::max({std::max(InLayer(batch.tokens), attention) + Gathered(LayerBlock()),
-                     tower.in_layer, Logits(batch) + HiddenStates(batch.tokens) + Gathered(0)});
+           std::max({Layers(batch).forward + Gathered(LayerBlock()), tower.in_layer,
+                     Logits(batch) + HiddenStates(batch.tokens) + Gathered(0)});
   }
 
   double Train() const {
@@ -77,7 +93,8 @@ class RoleMemory {
     const MicroBatchSize batch = LargestMicroBatch(prompts);
     const bool recompute = job_.policy().activation_checkpointing();
     const TowerMemory tower = Tower(batch.prompt_tokens);
-    const double layers = KeptByLayers(batch.tokens, recompute);
+    const LayersMemory own = Layers(batch);
+    const double layers = recompute ? KeptInputs(batch.tokens) : own.kept;
     const double fetched = layout_.partition.divided ? 2 * element_bytes_ * LayerBlock() : 0;
     const double kept = InFlight(prompts) * (layers + tower.features + tower.kept) +
                         (InFlight(prompts) - 1) * fetched;
@@ -94,15 +111,12 @@ class RoleMemory {
                                      : trained * (4 - element_bytes_))) *
                             Embedding() +
                         HiddenStates(batch.tokens) + 12 * batch.targets * Hidden();
-    // When attention's backward pass runs, the MLP has already freed its saved activations.
-    const double backward =
-        std::max(InLayer(batch.tokens), Attention(batch, 16) + FlashBackwardPadding(batch) -
-                                            2 * element_bytes_ * batch.tokens * MlpWidth());
     // During a layer's backward pass, the LM head's unsharded gradient may still be accumulating or
     // being reduced.
     const double layer =
-        (recompute ? KeptByLayer(batch.tokens) : 0) + backward + fetched +
-        ((slot_.gpu && !HasExperts() ? 0 : trained * element_bytes_) + open) * LayerBlock() +
+        (recompute ? own.kept_by_one : 0) + own.backward + fetched +
+        ((slot_.gpu && layout_.config.experts() == nullptr ? 0 : trained * element_bytes_) + open) *
+            LayerBlock() +
         open * Embedding();
     // The vision tower runs while its micro-batch has no saved activations in the decoder's layers.
     return std::max(kept + std::max({head, layer, tower.in_training - layers}),
@@ -110,20 +124,27 @@ class RoleMemory {
   }
 
   double KvCache() const {
-    const DecodeScheduler::Limits limits = CacheLimits();
+    const CacheLimits limits = Limits();
     const auto [sequences, prompts] = LargestRolloutShare();
-    int64_t wanted =
-        prompts * limits.PagesFor(job_.data().max_prompt_tokens()) +
-        limits.PagesForGroup(/*prompt_tokens=*/0, sequences, job_.rollout().max_new_tokens());
+    const int64_t prompt = job_.data().max_prompt_tokens();
+    CacheSize wanted =
+        limits.SizeOfPrompt(prompt) * prompts +
+        limits.SizeOfResponse(job_.rollout().max_new_tokens()) * std::min(sequences, limits.rows);
+    // A prefill holds the window pages of all of its tokens.
+    wanted.window_pages = std::max(
+        wanted.window_pages, limits.PagesFor(std::min(prompts * prompt, limits.prefill_tokens)));
     // The cache also keeps the earlier turns of all episodes, whose first prompts may differ.
-    if (job_.has_episode())
-      wanted += sequences * (limits.PagesFor(LongestSequence(job_)) + job_.episode().max_turns());
-    return static_cast<double>(std::min(wanted, limits.pages) + 1) * LayerPage() * Layers();
+    if (job_.has_episode()) {
+      const int64_t turns = job_.episode().max_turns();
+      const int64_t pages = limits.PagesFor(LongestSequence(job_)) + turns;
+      wanted = wanted + CacheSize{pages, pages, turns} * sequences;
+    }
+    return cache_.BytesOf(limits.Within(wanted));
   }
 
   double Generate() const {
     const v1::JobSpec::Rollout& rollout = job_.rollout();
-    const DecodeScheduler::Limits limits = CacheLimits();
+    const CacheLimits limits = Limits();
     const int64_t prompt = job_.data().max_prompt_tokens();
     const auto [sequences, prompts] = LargestRolloutShare();
     const int64_t rows = std::min(sequences, limits.rows);
@@ -133,18 +154,22 @@ class RoleMemory {
     const int64_t tokens =
         IsAsynchronous(job_) || all > room ? std::min(all, room) : prompts * prompt;
     const double prefill = std::min(tokens, limits.prefill_tokens);
+    const double chunks = std::ceil(prefill / static_cast<double>(prompt));
+    const double layer = Layers({.tokens = prefill, .prompts = chunks}).prefill;
     // A prompt that takes several chunks has its earlier chunks copied out of the cache.
     const double context = tokens > limits.prefill_tokens
-                               ? 2 * KeyWidth() * element_bytes_ * static_cast<double>(prompt)
+                               ? LayerPage() * static_cast<double>(limits.PagesFor(prompt))
                                : 0;
     // Paged attention on a GPU treats each page of each sequence as a separate problem. In fp32 it
     // also copies the pages.
-    const double visits =
-        std::min(rows * limits.PagesForGroup(prompt, 1, rollout.max_new_tokens()), kMaxPageVisits);
+    const double visits = std::min(
+        rows *
+            (limits.SizeOfPrompt(prompt) + limits.SizeOfResponse(rollout.max_new_tokens())).pages,
+        kMaxPageVisits);
     const double copies =
         slot_.gpu ? visits * (8 * QueryWidth() + (element_bytes_ == 4 ? LayerPage() : 0)) : 0;
     const TowerMemory tower = Tower(prefill);
-    return KvCache() + std::max(std::max({InLayer(prefill) + context, tower.in_layer, copies}) +
+    return KvCache() + std::max(std::max({layer + context, tower.in_layer, copies}) +
                                     tower.features + Gathered(LayerBlock()),
                                 Sampling());
   }
@@ -153,7 +178,7 @@ class RoleMemory {
   // With tensor parallelism, gathering the logits onto one rank takes two more copies.
   double Sampling() const {
     const int64_t rows = std::min<int64_t>(LargestRolloutShare().sequences, kMaxDecodeRows);
-    return static_cast<double>(rows * layout_.local.vocabulary) *
+    return static_cast<double>(rows * layout_.local_vocabulary) *
            ((slot_.gpu ? 4 : 6) + (mesh_.tp > 1 ? 8 : 0));
   }
 
@@ -184,13 +209,16 @@ class RoleMemory {
   bool HasLogits() const {
     return layout_.is_last_stage() && layout_.config.head == Head::kLanguage;
   }
-  double Layers() const { return static_cast<double>(layout_.config.layers); }
   double Hidden() const { return static_cast<double>(layout_.config.hidden_size); }
-  double QueryWidth() const {
-    return static_cast<double>(layout_.local.heads * layout_.config.head_dim);
+  // Returns the spec of the model's attention. It has no heads if no layer has attention.
+  AttentionSpec Attention() const {
+    for (const LayerSpec& layer : layout_.config.layers) {
+      if (const auto* spec = std::get_if<AttentionSpec>(&layer.mixer)) return *spec;
+    }
+    return {};
   }
-  double KeyWidth() const {
-    return static_cast<double>(layout_.local.kv_heads * layout_.config.head_dim);
+  double QueryWidth() const {
+    return static_cast<double>(Attention().LocalHeads(mesh_.tp) * Attention().head_dim);
   }
   double Block(size_t block) const { return static_cast<double>(layout_.blocks[block].elements); }
 
@@ -209,18 +237,6 @@ class RoleMemory {
     }
     return largest;
   }
-
-  // Returns the average number of experts that this rank evaluates for each of its tokens.
-  double LocalExpertsPerToken() const {
-    return static_cast<double>(layout_.config.experts.per_token) / mesh_.tp;
-  }
-  bool HasExperts() const { return !layout_.config.experts.layers.empty(); }
-  double MlpWidth(bool experts) const {
-    return experts ? LocalExpertsPerToken() *
-                         static_cast<double>(layout_.config.experts.intermediate_size)
-                   : static_cast<double>(layout_.local.intermediate);
-  }
-  double MlpWidth() const { return MlpWidth(HasExperts()); }
 
   double Elements(const Partition& partition) const {
     double elements = 0;
@@ -255,10 +271,15 @@ class RoleMemory {
     const int64_t groups = DivideUp(samples, job_.grpo().samples_per_prompt());
     const int64_t all = groups * prompt + samples * (response - 1);
     const int64_t tokens = std::max(prompt + response - 1, std::min(token_budget_, all));
+    const int64_t prompts_in_it = std::min(groups, tokens / (prompt + response - 1));
+    const int64_t whole_groups = std::min(groups, DivideUp(tokens, MostTokensOfGroup(job_)));
+    const int64_t responses = (tokens - whole_groups * prompt) / std::max<int64_t>(1, response - 1);
     return {static_cast<double>(TokensOfShare(tokens, mesh_)),
             static_cast<double>(DivideUp(std::min(samples * response, tokens), mesh_.cp)),
-            static_cast<double>(std::min(groups, tokens / (prompt + response - 1)) * prompt),
-            static_cast<double>(std::min(samples + groups, tokens))};
+            static_cast<double>(prompts_in_it * prompt),
+            static_cast<double>(std::min(samples + groups, tokens)),
+            static_cast<double>(whole_groups),
+            static_cast<double>(std::clamp<int64_t>(responses, 1, samples))};
   }
 
   RolloutShare LargestRolloutShare() const {
@@ -274,66 +295,61 @@ class RoleMemory {
 
   // Returns the bytes of one page of one layer's keys and values.
   double LayerPage() const {
-    return static_cast<double>(PageTokens(slot_.gpu)) * 2 * KeyWidth() * element_bytes_;
+    const int64_t keys = Attention().LocalKvHeads(mesh_.tp) * Attention().head_dim;
+    return static_cast<double>(PageTokens(slot_.gpu) * 2 * keys) * element_bytes_;
   }
 
-  DecodeScheduler::Limits CacheLimits() const {
+  CacheLimits Limits() const {
     const v1::JobSpec::Rollout& rollout = job_.rollout();
-    const double budget =
-        slot_.bytes * (rollout.has_memory_fraction() ? rollout.memory_fraction()
-                                                     : DefaultCacheFraction(slot_.gpu));
-    const int64_t page = PageTokens(slot_.gpu);
-    const auto pages = static_cast<int64_t>(std::min(budget / (LayerPage() * Layers()), 0x1p40));
-    return {.pages = std::max(pages, DivideUp(LongestSequence(job_), page)),
-            .page_tokens = page,
-            .rows = kMaxDecodeRows,
-            .prefill_tokens = kPrefillTokens,
-            .context_tokens = kPrefillContextTokens};
+    const double fraction =
+        rollout.has_memory_fraction() ? rollout.memory_fraction() : DefaultCacheFraction(slot_.gpu);
+    return cache_.LimitsFor(slot_.bytes * fraction, LongestSequence(job_), kPrefillTokens);
   }
 
   double HiddenStates(double tokens) const {
     return tokens * Hidden() * element_bytes_ / (mesh_.sp ? mesh_.tp : 1);
   }
 
-  // Returns the bytes of activations that a layer saves for the backward pass: the inputs of its
-  // norms, of attention and of the activation function, and attention's output.
-  double KeptByLayer(double tokens, bool experts) const {
-    const double head_norms = layout_.config.qk_norm ? QueryWidth() + 2 * KeyWidth() : 0;
-    // A MoE layer also saves the input and output of each token-expert pair, and the router's input
-    // and scores.
-    const double router = tokens / (mesh_.ep > 1 ? mesh_.tp : 1) * 4 *
-                          (Hidden() + static_cast<double>(layout_.config.experts.count));
-    return 2 * HiddenStates(tokens) +
-           (experts ? router + tokens * element_bytes_ * 2 * LocalExpertsPerToken() * Hidden()
-                    : 0) +
-           tokens * element_bytes_ *
-               (head_norms + 2 * QueryWidth() + 2 * KeyWidth() + 2 * MlpWidth(experts));
-  }
-  double KeptByLayer(double tokens) const { return KeptByLayer(tokens, HasExperts()); }
-
-  double KeptByLayers(double tokens, bool recompute) const {
-    double bytes = 0;
+  LayersMemory Layers(const MicroBatchSize& batch) const {
+    const LayerWork work = {.mesh = mesh_,
+                            .on_gpu = slot_.gpu,
+                            .element_bytes = element_bytes_,
+                            .hidden = Hidden(),
+                            .tokens = batch.tokens,
+                            .segments = batch.segments,
+                            .prompts = batch.prompts,
+                            .responses = batch.responses,
+                            .prompt_length = static_cast<double>(job_.data().max_prompt_tokens()),
+                            .response_length = job_.rollout().max_new_tokens() - 1.0};
+    const auto memory_of = [&](const auto& spec) { return MemoryOf(spec, work); };
+    const double hidden = HiddenStates(batch.tokens);
+    LayersMemory all;
     for (const size_t index : layout_.path) {
-      const BlockLayout& block = layout_.blocks[index];
-      if (index <= layout_.embedding_block || index == layout_.head_block()) continue;
-      if (recompute) {
-        bytes += HiddenStates(tokens);
-      } else if (block.ends_layer) {
-        bytes += KeptByLayer(tokens, block.kind == BlockLayout::Kind::kExperts);
-      }
+      if (!layout_.blocks[index].ends_layer) continue;
+      const LayerSpec& layer = layout_.config.layers[layout_.blocks[index].index];
+      const SublayerMemory mixer = std::visit(memory_of, layer.mixer);
+      const SublayerMemory mlp = std::visit(memory_of, layer.mlp);
+      // Each sublayer saves its input, and a norm after it saves its output.
+      const int outputs = static_cast<int>(!layer.norms.after_mixer.empty()) +
+                          static_cast<int>(!layer.norms.after_mlp.empty());
+      const double kept = (2 + outputs) * hidden + mixer.kept + mlp.kept;
+      all.kept += kept;
+      all.kept_by_one = std::max(all.kept_by_one, kept);
+      all.forward = std::max({all.forward, 2 * hidden + mixer.forward, 3 * hidden + mlp.forward});
+      all.prefill = std::max({all.prefill, 2 * hidden + mixer.prefill, 3 * hidden + mlp.prefill});
+      // When the mixer's backward pass runs, the MLP has already freed its saved activations.
+      all.backward = std::max({all.backward, mixer.backward - mlp.kept, 3 * hidden + mlp.backward});
     }
-    return bytes;
+    return all;
   }
 
-  // Returns the temporary bytes that a layer needs while it runs without autograd. The peak is in
-  // the MLP.
-  double InLayer(double tokens) const {
-    const double per_token = static_cast<double>(layout_.config.experts.per_token);
-    const double visits = HasExperts() ? 3 * LocalExpertsPerToken() +
-                                             (mesh_.ep > 1 ? LocalExpertsPerToken() : per_token)
-                                       : 0;
-    return 3 * HiddenStates(tokens) +
-           tokens * element_bytes_ * ((1 + visits) * Hidden() + 3 * MlpWidth());
+  // With activation checkpointing, each block of a layer saves only its input.
+  double KeptInputs(double tokens) const {
+    const auto is_of_layer = [&](size_t block) {
+      return block > layout_.embedding_block && block != layout_.head_block();
+    };
+    return static_cast<double>(std::ranges::count_if(layout_.path, is_of_layer)) *
+           HiddenStates(tokens);
   }
 
   TowerMemory Tower(double prompt_tokens) const {
@@ -341,26 +357,12 @@ class RoleMemory {
     return EstimateTower(job_, layout_.config, mesh_, prompt_tokens, element_bytes_);
   }
 
-  // Returns the bytes that attention needs. It holds the keys and values of all context-parallel
-  // ranks, at `bytes_each` bytes for each element.
-  double Attention(const MicroBatchSize& batch, double bytes_each) const {
-    return batch.tokens * (mesh_.cp * 2 * KeyWidth() * bytes_each + 20 * QueryWidth());
-  }
-
-  // FlashAttention's backward sums the queries' gradient in fp32, in a buffer that has 128 extra
-  // rows for each segment and heads rounded up to 32 elements.
-  double FlashBackwardPadding(const MicroBatchSize& batch) const {
-    if (!slot_.gpu || element_bytes_ == 4) return 0;
-    const int64_t row = layout_.local.heads * (RoundUp(layout_.config.head_dim, 32) + 1);
-    return 4 * 128 * batch.segments * static_cast<double>(row);
-  }
-
   // Returns the bytes for one chunk of fp32 logits. In bf16, there is also the matmul's output or
   // the logits' gradient.
   double Logits(const MicroBatchSize& batch) const {
     if (!HasLogits()) return 0;
     return (8 - element_bytes_) *
-           std::min(batch.targets * static_cast<double>(layout_.local.vocabulary),
+           std::min(batch.targets * static_cast<double>(layout_.local_vocabulary),
                     static_cast<double>(LogitChunkElements(slot_.gpu)));
   }
 
@@ -371,6 +373,7 @@ class RoleMemory {
   const WeightLayout layout_;
   // The size in bytes of an element of the compute dtype: 2 for bf16, or 4 for fp32.
   const double element_bytes_;
+  const CachePlan cache_;
 };
 
 // What the roles of a gang have on the device during the phases of other roles, if they are

@@ -3,9 +3,10 @@
 namespace rankherd {
 
 ModelConfig ReadLlama(ConfigReader& reader) {
-  ModelConfig config = ReadDecoder(reader, {.max_positions = 2048});
-  config.qkv_bias = config.attention_output_bias = reader.Flag("attention_bias");
-  config.mlp_bias = reader.Flag("mlp_bias");
+  const bool bias = reader.Flag("attention_bias");
+  ModelConfig config = ReadDecoder(reader, {.attention = {.qkv_bias = bias, .output_bias = bias},
+                                            .mlp = {.bias = reader.Flag("mlp_bias")},
+                                            .max_positions = 2048});
   RefuseOtherFeatures(reader);
   return config;
 }

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <functional>
 
-#include "absl/functional/function_ref.h"
 #include "models/families/families.h"
 
 namespace rankherd {
@@ -63,7 +62,7 @@ VisionConfig ReadQwen25Tower(ConfigReader& tower) {
   return vision;
 }
 
-VisionConfig ReadQwen3Tower(ConfigReader& tower) {
+VisionConfig ReadQwen3Tower(ConfigReader& tower, bool has_deepstack) {
   VisionConfig vision =
       ReadTowerSizes(tower, {.layers = 27,
                              .hidden_size = 1152,
@@ -77,6 +76,7 @@ VisionConfig ReadQwen3Tower(ConfigReader& tower) {
   vision.table_side = std::llround(std::sqrt(places));
   if (vision.table_side * vision.table_side != places)
     tower.Fail("num_position_embeddings", "must be a square");
+  if (!has_deepstack) return vision;
   const std::vector<int64_t>& deep = vision.deepstack_layers =
       tower.Indices("deepstack_visual_indexes", {8, 16, 24});
   if (std::ranges::adjacent_find(deep, std::greater_equal()) != deep.end() ||
@@ -85,69 +85,63 @@ VisionConfig ReadQwen3Tower(ConfigReader& tower) {
   return vision;
 }
 
-ModelConfig ReadWithTower(ConfigReader& reader,
-                          absl::FunctionRef<ModelConfig(ConfigReader&)> read_decoder,
-                          absl::FunctionRef<VisionConfig(ConfigReader&)> read_tower) {
-  // Early configs have the decoder's keys at the top level. Later ones have them in text_config,
-  // which wins, and may repeat them at the top level.
-  ConfigReader section = reader.Section("text_config");
-  ConfigReader& text = reader.Raw("text_config").is_null() ? reader : section;
-  ModelConfig config = read_decoder(text);
-  config.tied_embeddings = reader.Flag("tie_word_embeddings", config.tied_embeddings);
-  if (config.rope.coordinates != 3) text.Fail("mrope_section", "must have three counts");
-
-  ConfigReader tower = reader.Section("vision_config");
-  VisionConfig vision = read_tower(tower);
+// `image_token` and `start_token` are the defaults of their keys.
+void AddTower(ConfigReader& reader, ConfigReader& tower, VisionConfig vision, int64_t image_token,
+              int64_t start_token, ModelConfig& config) {
+  if (config.ropes.front().coordinates != 3) reader.Fail("mrope_section", "must have three counts");
   if (tower.Size("out_hidden_size", 3584) != config.hidden_size)
     tower.Fail("out_hidden_size", "must be the decoder's hidden_size");
-  const auto token = [&](const std::string& key, int64_t fallback) {
-    return static_cast<int32_t>(reader.Raw(key) == 0 ? 0 : reader.Size(key, fallback));
-  };
-  vision.image_token = token("image_token_id", 151655);
-  vision.start_token = token("vision_start_token_id", 151652);
-  vision.end_token = token("vision_end_token_id", 151653);
+  vision.image_token = static_cast<int32_t>(reader.Index("image_token_id", image_token));
+  vision.start_token = static_cast<int32_t>(reader.Index("vision_start_token_id", start_token));
+  vision.end_token = static_cast<int32_t>(reader.Index("vision_end_token_id", start_token + 1));
   config.vision = std::move(vision);
-
-  if (!reader.Raw("quantization_config").empty()) reader.Refuse("quantization_config");
-  RefuseOtherFeatures(text);
   RefuseOtherFeatures(tower);
-  reader.Adopt("text_config", section);
   reader.Adopt("vision_config", tower);
-  return config;
 }
 
 ModelConfig ReadQwen3VlDecoder(ConfigReader& text, std::optional<int64_t> head_dim) {
-  ModelConfig config = ReadQwen3Decoder(
-      text, {.head_dim = head_dim,
-             .max_positions = 128000,
-             .rope = {.theta = 5e5, .sections = {24, 20, 20}, .interleaved = true}});
-  config.prefix = "model.language_model.";
-  return config;
+  return ReadQwen3Decoder(text,
+                          {.head_dim = head_dim,
+                           .max_positions = 128000,
+                           .rope = {.theta = 5e5, .sections = {24, 20, 20}, .interleaved = true}});
 }
 
 }  // namespace
 
+void AddQwen3Tower(ConfigReader& reader, bool is_qwen35, ModelConfig& config) {
+  ConfigReader tower = reader.Section("vision_config");
+  config.files.prefix = "model.language_model.";
+  AddTower(reader, tower, ReadQwen3Tower(tower, /*has_deepstack=*/!is_qwen35),
+           is_qwen35 ? 248056 : 151655, is_qwen35 ? 248053 : 151652, config);
+}
+
 ModelConfig ReadQwen25Vl(ConfigReader& reader) {
-  const auto decoder = [](ConfigReader& text) {
+  ModelConfig config = ReadTextConfig(reader, [](ConfigReader& text) {
     return ReadQwen2Decoder(text, {.norm_eps = 1e-5, .rope = {.theta = 1e6}});
-  };
-  return ReadWithTower(reader, decoder, ReadQwen25Tower);
+  });
+  ConfigReader tower = reader.Section("vision_config");
+  AddTower(reader, tower, ReadQwen25Tower(tower), 151655, 151652, config);
+  return config;
 }
 
 ModelConfig ReadQwen3Vl(ConfigReader& reader) {
-  const auto decoder = [](ConfigReader& text) { return ReadQwen3VlDecoder(text, 128); };
-  return ReadWithTower(reader, decoder, ReadQwen3Tower);
+  ModelConfig config =
+      ReadTextConfig(reader, [](ConfigReader& text) { return ReadQwen3VlDecoder(text, 128); });
+  AddQwen3Tower(reader, /*is_qwen35=*/false, config);
+  return config;
 }
 
 ModelConfig ReadQwen3VlMoe(ConfigReader& reader) {
-  const auto decoder = [](ConfigReader& text) {
-    ModelConfig config = ReadQwen3VlDecoder(text, std::nullopt);
-    config.experts = ReadQwen3Experts(text, config.layers);
+  ModelConfig config = ReadTextConfig(reader, [](ConfigReader& text) {
+    ModelConfig decoder = ReadQwen3VlDecoder(text, std::nullopt);
     // This family always normalizes the top-k router weights, whatever norm_topk_prob says.
-    config.experts.normalized = true;
-    return config;
-  };
-  return ReadWithTower(reader, decoder, ReadQwen3Tower);
+    text.Ignore({"norm_topk_prob"});
+    AddQwen3Experts(text, /*normalized=*/true, decoder);
+    return decoder;
+  });
+  config.files.experts = FileConventions::Experts::kStackedInputsFirst;
+  AddQwen3Tower(reader, /*is_qwen35=*/false, config);
+  return config;
 }
 
 }  // namespace rankherd

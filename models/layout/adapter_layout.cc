@@ -7,6 +7,17 @@ namespace {
 
 using Projection = BlockBuilder::Projection;
 
+bool IsOfExperts(const WeightLayout& layout, const Projection& projection) {
+  return layout.tensors[projection.first_tensor].is_experts;
+}
+
+// Returns the name by which a job selects `module`.
+std::string TargetOf(const WeightLayout& layout, const Projection& projection,
+                     const BlockBuilder::Module& module) {
+  if (!IsOfExperts(layout, projection)) return module.name.substr(module.name.rfind('.') + 1);
+  return projection.weight == Param::kDown ? kExpertsDown : kExpertsGateUp;
+}
+
 class AdapterBlock {
  public:
   // The tensors get the names under which PEFT saves them.
@@ -14,18 +25,18 @@ class AdapterBlock {
       : layout_(layout),
         lora_(lora),
         base_(base),
-        builder_(
-            layout,
-            {.kind = layout.blocks[base].kind,
-             .name = layout.blocks[base].name + ".lora",
-             .index = layout.blocks[base].index,
-             .stage = layout.blocks[base].stage,
-             .is_adapter = true},
-            absl::StrCat("base_model.model.model.", layout.config.vision ? "language_model." : "",
-                         "layers.", layout.blocks[base].index, ".")) {}
+        builder_(layout,
+                 {.kind = layout.blocks[base].kind,
+                  .name = layout.blocks[base].name + ".lora",
+                  .index = layout.blocks[base].index,
+                  .stage = layout.blocks[base].stage,
+                  .is_adapter = true},
+                 absl::StrCat("base_model.model.model.",
+                              layout.config.files.is_multimodal ? "language_model." : "", "layers.",
+                              layout.blocks[base].index, ".")) {}
 
   void Add(const Projection& projection) {
-    if (layout_.blocks[base_].kind == BlockLayout::Kind::kExperts) {
+    if (IsOfExperts(layout_, projection)) {
       AddToExperts(projection);
     } else {
       AddToDense(projection);
@@ -42,27 +53,33 @@ class AdapterBlock {
  private:
   int NextTensor() const { return static_cast<int>(layout_.tensors.size()); }
 
-  // The modules of a fused projection each have their own adapter, and their factors are stacked.
+  // The modules of a projection each have their own adapter, and their factors are stacked. The
+  // parts of one module share its A, and each has its own rows of B.
   void AddToDense(const Projection& projection) {
     BlockLayout::Adapted adapted = {.weight = projection.weight, .scale = lora_.scale()};
     std::vector<BlockBuilder::Module> of_a;
     std::vector<BlockBuilder::Module> of_b;
-    std::vector<int> tensors;
-    int64_t first_row = 0;
-    for (int i = 0; i < std::ssize(projection.modules); ++i) {
-      const auto& [name, rows] = projection.modules[i];
-      if (lora_.targets.contains(std::string(name.substr(name.rfind('.') + 1)))) {
-        of_a.push_back({name, builder_.Whole(lora_.rank)});
-        of_b.push_back({name, rows});
-        tensors.push_back(projection.first_tensor + i);
-        adapted.outputs.emplace_back(first_row, rows.size);
+    // Each adapted tensor, and the index of its module in `of_a`.
+    std::vector<std::pair<int, int>> tensors;
+    int tensor = projection.first_tensor;
+    int64_t row = 0;
+    for (const BlockBuilder::Module& module : projection.modules) {
+      const bool is_target = lora_.targets.contains(TargetOf(layout_, projection, module));
+      const int64_t first_row = row;
+      for (const BlockBuilder::Dimension& part : module.parts) {
+        if (is_target) tensors.emplace_back(tensor, of_a.size());
+        ++tensor;
+        row += part.size;
       }
-      first_row += rows.size;
+      if (!is_target) continue;
+      of_a.emplace_back(module.name, builder_.Whole(lora_.rank));
+      of_b.push_back(module);
+      adapted.outputs.emplace_back(first_row, row - first_row);
     }
     if (tensors.empty()) return;
-    const int count = static_cast<int>(tensors.size());
-    for (int i = 0; i < count; ++i)
-      layout_.tensors[tensors[i]].factors = {NextTensor() + i, NextTensor() + count + i};
+    int next_b = NextTensor() + static_cast<int>(of_a.size());
+    for (const auto& [index, module] : tensors)
+      layout_.tensors[index].factors = {NextTensor() + module, next_b++};
     const auto [a, b] = FactorsOf(projection.weight);
     builder_.Stack(a, of_a, ".lora_A.weight", projection.columns);
     builder_.Stack(b, of_b, ".lora_B.weight", builder_.Whole(lora_.rank));
@@ -77,15 +94,15 @@ class AdapterBlock {
     // If both matrices have adapters, PEFT wraps the experts twice, and gate_up_proj is the inner.
     const std::string stem =
         !is_down && lora_.targets.contains(kExpertsDown) ? "mlp.experts.base_layer" : "mlp.experts";
-    const int64_t experts = layout_.config.experts.count;
-    const BlockBuilder::Dimension& rows = projection.modules.front().rows;
+    const int64_t experts = layout_.tensors[projection.first_tensor].shape[0];
+    const BlockBuilder::Dimension& rows = projection.modules.front().parts.front();
     layout_.tensors[projection.first_tensor].factors = {NextTensor(), NextTensor() + 1};
     const auto [a, b] = FactorsOf(projection.weight);
-    builder_.Stack(
-        a, {{stem, builder_.Split(experts * lora_.rank, layout_.local.experts * lora_.rank)}},
-        ".lora_A.weight", projection.columns);
-    builder_.Flattened(b, stem + ".lora_B.weight", {experts, rows.whole / experts, lora_.rank},
-                       rows, builder_.Whole(lora_.rank));
+    builder_.Stack(a,
+                   {{stem, builder_.Split(experts * lora_.rank,
+                                          DivideUp(experts, builder_.ways()) * lora_.rank)}},
+                   ".lora_A.weight", projection.columns);
+    builder_.Experts(b, stem + ".lora_B.weight", experts, rows, builder_.Whole(lora_.rank));
     adapted_.push_back({.weight = projection.weight, .scale = lora_.scale()});
   }
 
@@ -99,6 +116,10 @@ class AdapterBlock {
 }  // namespace
 
 void LayOutAdapters(WeightLayout& layout, const std::vector<Projection>& projections) {
+  for (const Projection& projection : projections) {
+    for (const BlockBuilder::Module& module : projection.modules)
+      layout.lora_targets.insert(TargetOf(layout, projection, module));
+  }
   if (!layout.config.lora) return;
   for (auto next = projections.begin(); next != projections.end();) {
     const size_t base = next->block;

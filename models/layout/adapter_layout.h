@@ -11,8 +11,8 @@
 
 namespace rankherd {
 
-// Appends the adapters of those `projections` that the model's LoraConfig targets. `projections`
-// must be sorted by block.
+// Lists `projections` in the layout's `lora_targets`, and appends the adapters of those that the
+// model's LoraConfig targets. `projections` must be sorted by block.
 void LayOutAdapters(WeightLayout& layout, const std::vector<BlockBuilder::Projection>& projections);
 
 }  // namespace rankherd

@@ -16,18 +16,36 @@ BlockBuilder::BlockBuilder(WeightLayout& layout, BlockLayout block, std::string 
   if (layout.config.lora && !block_.is_adapter) block_.frozen = true;
 }
 
-void BlockBuilder::Linear(Param weight, Param bias, bool has_bias,
-                          const std::vector<Module>& modules, Dimension columns) {
+void BlockBuilder::Linear(Param weight, const std::vector<Module>& modules, Dimension columns) {
   AddProjection(weight, modules, columns);
   Weight(weight, modules, columns);
+}
+
+void BlockBuilder::Linear(Param weight, Param bias, bool has_bias,
+                          const std::vector<Module>& modules, Dimension columns) {
+  Linear(weight, modules, columns);
   if (has_bias) Bias(bias, modules);
 }
 
-void BlockBuilder::Flattened(Param id, std::string_view name, std::vector<int64_t> shape,
-                             Dimension rows, Dimension columns) {
+void BlockBuilder::Experts(Param id, std::string_view name, int64_t count, Dimension rows,
+                           Dimension columns) {
   AddProjection(id, {{name, rows}}, columns);
   Stack(id, {{name, rows}}, "", columns);
-  layout_.tensors.back().shape = std::move(shape);
+  Reshape({count, rows.whole / count, columns.whole});
+  layout_.tensors.back().is_experts = true;
+}
+
+void BlockBuilder::Constant(Param id, std::string_view name, int64_t size) {
+  constants_.push_back({layout_.blocks.size(), id, absl::StrCat(prefix_, name), size});
+}
+
+void BlockBuilder::Reshape(const std::vector<int64_t>& shape) {
+  if (!layout_.tensors.back().fused) layout_.tensors.back().shape = shape;
+  for (auto part = layout_.tensors.rbegin(); part != layout_.tensors.rend(); ++part) {
+    std::optional<ShardedTensor::Fused>& fused = part->fused;
+    if (fused) fused->shape = shape;
+    if (!fused || fused->first_row == 0) break;
+  }
 }
 
 void BlockBuilder::AddProjection(Param id, const std::vector<Module>& modules, Dimension columns) {
@@ -48,18 +66,30 @@ void BlockBuilder::Stack(Param id, const std::vector<Module>& modules, std::stri
   };
   const int64_t start = RoundUp(block_.elements, kAlignment);
   block_.elements = start;
-  for (const auto& [name, rows] : modules) {
-    const Slice slice = {.tensor = static_cast<int>(layout_.tensors.size()),
-                         .box = Intersection({rows.first, rows.size, columns.first, columns.size},
-                                             {0, rows.whole, 0, columns.whole}),
-                         .buffer = static_cast<int>(layout_.blocks.size()),
-                         .offset = block_.elements,
-                         .stride = columns.size};
-    layout_.tensors.push_back({.name = absl::StrCat(prefix_, name, suffix),
-                               .shape = shape(rows.whole, columns.whole),
-                               .slice = slice,
-                               .copies = std::min(rows.copies, columns.copies)});
-    block_.elements += rows.size * columns.size;
+  for (const auto& [module, parts] : modules) {
+    const std::string name = absl::StrCat(prefix_, module, suffix);
+    int64_t all_rows = 0;
+    for (const Dimension& rows : parts) all_rows += rows.whole;
+    int64_t first_row = 0;
+    for (const Dimension& rows : parts) {
+      const Slice slice = {.tensor = static_cast<int>(layout_.tensors.size()),
+                           .box = Intersection({rows.first, rows.size, columns.first, columns.size},
+                                               {0, rows.whole, 0, columns.whole}),
+                           .buffer = static_cast<int>(layout_.blocks.size()),
+                           .offset = block_.elements,
+                           .stride = columns.size};
+      layout_.tensors.push_back({.name = name,
+                                 .shape = shape(rows.whole, columns.whole),
+                                 .slice = slice,
+                                 .copies = std::min(rows.copies, columns.copies)});
+      if (parts.size() > 1) {
+        ShardedTensor& part = layout_.tensors.back();
+        absl::StrAppend(&part.name, "[", first_row, ":", first_row + rows.whole, "]");
+        part.fused = {name, shape(all_rows, columns.whole), first_row};
+      }
+      first_row += rows.whole;
+      block_.elements += rows.size * columns.size;
+    }
   }
   block_.parameters.push_back(
       {id, start, shape((block_.elements - start) / columns.size, columns.size)});

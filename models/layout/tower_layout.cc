@@ -16,9 +16,9 @@ class TowerBuilder {
   void Patches() const {
     BlockBuilder block = Begin(Kind::kPatches, "patches", 0, "");
     const auto hidden = block.Whole(vision_.hidden_size);
-    block.Flattened(Param::kPatches, "patch_embed.proj.weight",
-                    {vision_.hidden_size, 3, vision_.frames, vision_.patch, vision_.patch}, hidden,
-                    block.Whole(vision_.patch_values()));
+    block.Weight(Param::kPatches, {{"patch_embed.proj", hidden}},
+                 block.Whole(vision_.patch_values()));
+    block.Reshape({vision_.hidden_size, 3, vision_.frames, vision_.patch, vision_.patch});
     if (!vision_.gated) block.Bias(Param::kPatchesBias, {{"patch_embed.proj", hidden}});
     if (const int64_t side = vision_.table_side; side > 0)
       block.Weight(Param::kPositionTable, {{"pos_embed", block.Whole(side * side)}}, hidden);

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/math.h"
+#include "models/layers/layer_kinds.h"
 #include "models/layout/adapter_layout.h"
 #include "models/layout/block_builder.h"
 #include "models/layout/tower_layout.h"
@@ -18,57 +19,28 @@ namespace {
 using BlockKind = BlockLayout::Kind;
 using Dimension = BlockBuilder::Dimension;
 
-void LayOutAttention(const WeightLayout& layout, BlockBuilder& layer) {
-  const ModelConfig& config = layout.config;
-  const LocalSizes& local = layout.local;
-  const Dimension hidden = layer.Whole(config.hidden_size);
-  const Dimension queries =
-      layer.Split(config.heads * config.head_dim, local.heads * config.head_dim);
-  const Dimension keys =
-      layer.Split(config.kv_heads * config.head_dim, local.kv_heads * config.head_dim,
-                  static_cast<int>(local.kv_heads * layout.partition.tp / config.kv_heads));
-
-  layer.Weight(Param::kAttentionNorm, {{"input_layernorm", hidden}});
-  layer.Linear(
-      Param::kQkv, Param::kQkvBias, config.qkv_bias,
-      {{"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}},
-      hidden);
-  if (config.qk_norm) {
-    layer.Weight(Param::kQueryNorm, {{"self_attn.q_norm", layer.Whole(config.head_dim)}});
-    layer.Weight(Param::kKeyNorm, {{"self_attn.k_norm", layer.Whole(config.head_dim)}});
+// Deferred collects what the layers need beyond their own blocks, and what must follow the head.
+struct Deferred {
+  void TakeFrom(const BlockBuilder& block) {
+    std::ranges::copy(block.projections(), std::back_inserter(projections));
+    std::ranges::copy(block.constants(), std::back_inserter(constants));
   }
-  layer.Linear(Param::kAttentionOutput, Param::kAttentionOutputBias, config.attention_output_bias,
-               {{"self_attn.o_proj", hidden}}, queries);
+
+  std::vector<BlockBuilder::Projection> projections;
+  std::vector<BlockBuilder::ConstantVector> constants;
+};
+
+template <class Variant>
+void LayOutSublayer(const Variant& spec, BlockBuilder& block, std::pair<Param, std::string> before,
+                    std::pair<Param, std::string> after) {
+  if (!before.second.empty()) block.Weight(before.first, {{before.second, block.Hidden()}});
+  std::visit([&](const auto& kind) { LayOut(kind, block); }, spec);
+  if (!after.second.empty()) block.Weight(after.first, {{after.second, block.Hidden()}});
 }
 
-void LayOutMlp(const WeightLayout& layout, BlockBuilder& layer) {
-  const ModelConfig& config = layout.config;
-  const Dimension hidden = layer.Whole(config.hidden_size);
-  const Dimension inner = layer.Split(config.intermediate_size, layout.local.intermediate);
-  layer.Weight(Param::kMlpNorm, {{"post_attention_layernorm", hidden}});
-  layer.Linear(Param::kGateUp, Param::kGateUpBias, config.mlp_bias,
-               {{"mlp.gate_proj", inner}, {"mlp.up_proj", inner}}, hidden);
-  layer.Linear(Param::kDown, Param::kDownBias, config.mlp_bias, {{"mlp.down_proj", hidden}}, inner);
-}
-
-// Lays out a MoE layer's norm, router and experts. A single expert is never split across ranks.
-void LayOutExperts(const WeightLayout& layout, BlockBuilder& block) {
-  const int64_t hidden = layout.config.hidden_size;
-  const int64_t count = layout.config.experts.count;
-  const int64_t inner = layout.config.experts.intermediate_size;
-  const auto stacked = [&](Param id, std::string_view name, int64_t rows, int64_t columns) {
-    block.Flattened(id, name, {count, rows, columns},
-                    block.Split(count * rows, layout.local.experts * rows), block.Whole(columns));
-  };
-  block.Weight(Param::kMlpNorm, {{"post_attention_layernorm", block.Whole(hidden)}});
-  block.Weight(Param::kRouter, {{"mlp.gate", block.Whole(count)}}, block.Whole(hidden));
-  stacked(Param::kGateUp, "mlp.experts.gate_up_proj", 2 * inner, hidden);
-  stacked(Param::kDown, "mlp.experts.down_proj", hidden, inner);
-}
-
-void LayOutLayer(WeightLayout& layout, int64_t index, int stage,
-                 std::vector<BlockBuilder::Projection>& projections) {
-  const bool dense = !std::ranges::binary_search(layout.config.experts.layers, index);
+void LayOutLayer(WeightLayout& layout, int64_t index, int stage, Deferred& deferred) {
+  const LayerSpec& spec = layout.config.layers[index];
+  const bool dense = std::holds_alternative<MlpSpec>(spec.mlp);
   const auto begin = [&](BlockKind kind, std::string_view suffix, bool ends_layer) {
     return BlockBuilder(layout,
                         {.kind = kind,
@@ -76,38 +48,51 @@ void LayOutLayer(WeightLayout& layout, int64_t index, int stage,
                          .index = index,
                          .stage = stage,
                          .ends_layer = ends_layer},
-                        absl::StrCat(layout.config.prefix, "layers.", index, "."));
+                        absl::StrCat(layout.config.files.prefix, "layers.", index, "."));
+  };
+  const auto add_mlp = [&](BlockBuilder& block) {
+    LayOutSublayer(spec.mlp, block, {Param::kMlpNorm, spec.norms.before_mlp},
+                   {Param::kNormAfterMlp, spec.norms.after_mlp});
   };
   BlockBuilder layer = begin(BlockKind::kLayer, "", dense);
-  LayOutAttention(layout, layer);
-  if (dense) LayOutMlp(layout, layer);
+  LayOutSublayer(spec.mixer, layer, {Param::kAttentionNorm, spec.norms.before_mixer},
+                 {Param::kNormAfterMixer, spec.norms.after_mixer});
+  if (dense) add_mlp(layer);
   layer.Finish();
-  std::ranges::copy(layer.projections(), std::back_inserter(projections));
+  deferred.TakeFrom(layer);
   if (dense) return;
   BlockBuilder experts = begin(BlockKind::kExperts, ".experts", true);
-  LayOutExperts(layout, experts);
+  add_mlp(experts);
   experts.Finish();
-  std::ranges::copy(experts.projections(), std::back_inserter(projections));
+  deferred.TakeFrom(experts);
+}
+
+void LayOutConstant(WeightLayout& layout, const BlockBuilder::ConstantVector& constant) {
+  BlockLayout& owner = layout.blocks[constant.block];
+  owner.constants = layout.blocks.size();
+  BlockBuilder block(layout,
+                     {.kind = owner.kind,
+                      .name = owner.name + ".constants",
+                      .index = owner.index,
+                      .stage = owner.stage,
+                      .frozen = true,
+                      .is_constant = true},
+                     /*prefix=*/"");
+  block.Stack(constant.id, {{constant.name, block.Whole(constant.size)}}, /*suffix=*/"",
+              /*matrix_columns=*/{});
+  block.Finish();
 }
 
 }  // namespace
 
 std::pair<Param, Param> FactorsOf(Param weight) {
-  if (weight == Param::kQkv) return {Param::kQkvA, Param::kQkvB};
-  if (weight == Param::kGateUp) return {Param::kGateUpA, Param::kGateUpB};
-  if (weight == Param::kDown) return {Param::kDownA, Param::kDownB};
-  return {Param::kAttentionOutputA, Param::kAttentionOutputB};
+  const auto first = static_cast<int64_t>(Param::kFirstFactor) +
+                     2 * (std::ranges::find(kAdaptable, weight) - kAdaptable.begin());
+  return {static_cast<Param>(first), static_cast<Param>(first + 1)};
 }
 
-LocalSizes::LocalSizes(const ModelConfig& config, const Partition& partition)
-    : heads(config.heads / partition.tp),
-      kv_heads(DivideUp(config.kv_heads, partition.tp)),
-      intermediate(DivideUp(config.intermediate_size, partition.tp)),
-      vocabulary(DivideUp(config.vocab_size, partition.tp)),
-      experts(DivideUp(config.experts.count, partition.expert_ways())) {}
-
 Box ShardedTensor::whole() const {
-  const int64_t rows = is_experts() ? shape[0] * shape[1] : shape[0];
+  const int64_t rows = is_experts ? shape[0] * shape[1] : shape[0];
   return {0, rows, 0,
           std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()) / rows};
 }
@@ -116,27 +101,27 @@ WeightLayout::WeightLayout(ModelConfig model, Partition spread, int mesh_rank)
     : config(std::move(model)),
       partition(std::move(spread)),
       rank(mesh_rank),
-      local(config, partition) {
+      local_vocabulary(DivideUp(config.vocab_size, partition.tp)) {
   if (config.vision) LayOutTower(*this, *config.vision);
 
   embedding_block = blocks.size();
-  BlockBuilder embedding(*this, {BlockKind::kEmbedding, "embedding"}, config.prefix);
+  BlockBuilder embedding(*this, {BlockKind::kEmbedding, "embedding"}, config.files.prefix);
   const Dimension hidden = embedding.Whole(config.hidden_size);
-  const Dimension vocabulary = embedding.Split(config.vocab_size, local.vocabulary);
+  const Dimension vocabulary = embedding.Split(config.vocab_size, local_vocabulary);
   embedding.Weight(Param::kEmbedding, {{"embed_tokens", vocabulary}}, hidden);
   embedding.Finish();
 
   const std::vector<int> counts =
-      LayersOfStages(config.layers, partition.pp, partition.stage_layers);
-  std::vector<BlockBuilder::Projection> projections;
+      LayersOfStages(std::ssize(config.layers), partition.pp, partition.stage_layers);
+  Deferred deferred;
   int64_t index = 0;
   for (int stage = 0; stage < partition.pp; ++stage) {
-    for (int i = 0; i < counts[stage]; ++i) LayOutLayer(*this, index++, stage, projections);
+    for (int i = 0; i < counts[stage]; ++i) LayOutLayer(*this, index++, stage, deferred);
   }
 
   BlockBuilder head(*this, {.kind = BlockKind::kHead, .name = "head", .stage = partition.pp - 1},
                     "");
-  head.Weight(Param::kFinalNorm, {{config.prefix + "norm", hidden}});
+  head.Weight(Param::kFinalNorm, {{config.files.prefix + "norm", hidden}});
   if (config.head != Head::kLanguage) {
     head.Weight(Param::kScore, {{"score", head.Whole(1)}}, hidden);
     if (config.head == Head::kValue) head.Bias(Param::kScoreBias, {{"score", head.Whole(1)}});
@@ -149,8 +134,9 @@ WeightLayout::WeightLayout(ModelConfig model, Partition spread, int mesh_rank)
     if (blocks[block].stage == stage()) path.push_back(block);
   }
   head_block_ = blocks.size() - 1;
+  for (const auto& constant : deferred.constants) LayOutConstant(*this, constant);
   model_tensors_ = tensors.size();
-  LayOutAdapters(*this, projections);
+  LayOutAdapters(*this, deferred.projections);
 }
 
 std::vector<Slice> WeightLayout::SlicesOf(int mesh_rank) const {

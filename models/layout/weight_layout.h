@@ -2,15 +2,17 @@
 // calls them.
 //
 // A model is a list of blocks: those of any vision tower, the embedding, each layer, and the head.
-// A MoE layer's experts are a separate block, and blocks of LoRA adapters follow the head. A rank's
-// part of a block is one flat buffer, like FSDP's flat parameter, and it is the unit of all-gather,
-// gradient reduction and optimizer work. Pipeline stages split the list of blocks. Megatron-style
-// tensor parallelism, or expert parallelism, decides what is in a rank's buffer. ZeRO then cuts
-// that buffer into equal shards, one for each replica.
+// A MoE layer's experts are a separate block. Blocks of constants and of LoRA adapters follow the
+// head. A rank's part of a block is one flat buffer, like FSDP's flat parameter, and it is the unit
+// of all-gather, gradient reduction and optimizer work. Pipeline stages split the list of blocks.
+// Megatron-style tensor parallelism, or expert parallelism, decides what is in a rank's buffer.
+// ZeRO then cuts that buffer into equal shards, one for each replica.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <utility>
@@ -26,21 +28,32 @@ enum class Param : uint8_t {
   kEmbedding,
   kAttentionNorm,
   kAttentionNormBias,
+  // The fused input projections of attention, or of a gated delta net.
   kQkv,
   kQkvBias,
   kQueryNorm,
   kKeyNorm,
   kAttentionOutput,
   kAttentionOutputBias,
+  // A gated delta net's causal convolution, its A_log followed by its dt_bias, and its output norm.
+  kConvolution,
+  kDecay,
+  kGatedNorm,
+  kNormAfterMixer,
   kMlpNorm,
   kMlpNormBias,
   kRouter,
+  kRouterBias,
   // The fused gate and up projections, or only the up projection in an MLP without a gate. In an
   // experts block, this and kDown stack the experts' matrices along the rows.
   kGateUp,
   kGateUpBias,
   kDown,
   kDownBias,
+  kSharedGateUp,
+  kSharedDown,
+  kSharedGate,
+  kNormAfterMlp,
   kFinalNorm,
   // The LM head. It is absent if the model ties it to kEmbedding.
   kUnembedding,
@@ -50,37 +63,23 @@ enum class Param : uint8_t {
   kPatches,
   kPatchesBias,
   kPositionTable,
-  // The two factors of the LoRA adapters of kQkv, kAttentionOutput, kGateUp and kDown.
-  kQkvA,
-  kQkvB,
-  kAttentionOutputA,
-  kAttentionOutputB,
-  kGateUpA,
-  kGateUpB,
-  kDownA,
-  kDownB,
-  kCount,
+  // The factors of the LoRA adapters start here. See FactorsOf().
+  kFirstFactor,
 };
 
-// Returns the factors A and B of the adapter of `weight`, which must be able to have one.
+// These parameters can have an adapter.
+inline constexpr std::array kAdaptable = {
+    Param::kQkv,          Param::kAttentionOutput, Param::kGateUp,    Param::kDown,
+    Param::kSharedGateUp, Param::kSharedDown,      Param::kSharedGate};
+inline constexpr size_t kParamCount =
+    static_cast<size_t>(Param::kFirstFactor) + 2 * kAdaptable.size();
+
+// Returns the factors A and B of the adapter of `weight`, which must be in kAdaptable.
 std::pair<Param, Param> FactorsOf(Param weight);
 
 // Every parameter and every ZeRO shard starts at a multiple of this many elements, because matmul
 // kernels are fastest on operands that are aligned to at least a cache line.
 inline constexpr int64_t kAlignment = 64;
-
-// LocalSizes has the model's sizes on one rank, under tensor and expert parallelism. They are equal
-// on all ranks, because the MLP, the vocabulary and the experts are padded with zeros, which stay
-// zero in training. With GQA, KV heads are replicated if there are fewer of them than TP ranks.
-struct LocalSizes {
-  LocalSizes(const ModelConfig& config, const Partition& partition);
-
-  int64_t heads;
-  int64_t kv_heads;
-  int64_t intermediate;
-  int64_t vocabulary;
-  int64_t experts;
-};
 
 struct BlockLayout {
   enum class Kind : uint8_t {
@@ -88,7 +87,7 @@ struct BlockLayout {
     kVisionLayer,
     kMerger,
     kEmbedding,
-    // A decoder layer's attention, and also its MLP if the layer is dense.
+    // A decoder layer's mixer, and also its MLP if the layer is dense.
     kLayer,
     // A MoE layer's experts, with their norm and the MoE router.
     kExperts,
@@ -131,11 +130,14 @@ struct BlockLayout {
   // Whether this block's output is the output of the decoder's layer `index`.
   bool ends_layer = false;
   bool frozen = false;
-  // A block of adapters has the kind and the stage of the block that it adapts.
+  // A block of adapters or of constants has the kind and the stage of the block that it serves.
+  // Constants are frozen, stay in fp32 whatever the model computes in, and are never sharded.
   bool is_adapter = false;
+  bool is_constant = false;
   std::vector<Adapted> adapted = {};
-  // The index of the block that holds this block's adapters, if it has any.
+  // The indices of the blocks that hold this block's adapters and its constants, if it has any.
   std::optional<size_t> adapters = {};
+  std::optional<size_t> constants = {};
   std::vector<Parameter> parameters = {};
   // The size of the block's buffer before ZeRO sharding. It includes padding, which is zero.
   int64_t elements = 0;
@@ -143,9 +145,14 @@ struct BlockLayout {
 
 // A ShardedTensor is a tensor with its Hugging Face name and shape, and this rank's part of it.
 struct ShardedTensor {
-  // Stacked experts have the shape [experts, rows, columns]. As a matrix, they have experts * rows
-  // rows.
-  bool is_experts() const { return shape.size() == 3; }
+  // Fused describes a tensor of the files whose rows are several ShardedTensors, which ranks split
+  // one by one. An example is a matrix that holds Q, K and V.
+  struct Fused {
+    std::string name;
+    std::vector<int64_t> shape;
+    int64_t first_row;
+  };
+
   Box whole() const;
 
   std::string name;
@@ -157,6 +164,11 @@ struct ShardedTensor {
   int copies = 1;
   // The indices of the tensors A and B of this tensor's adapter, if it has one.
   std::optional<std::pair<int, int>> factors = {};
+  // Stacked experts have the shape [experts, rows, columns]. As a matrix, they have experts * rows
+  // rows.
+  bool is_experts = false;
+  // If this is set, `name` ends with the tensor's range of rows, such as "[0:4096]".
+  std::optional<Fused> fused = {};
 };
 
 // A WeightLayout describes one rank's weights. `blocks` and `tensors` list the whole model, even if
@@ -177,7 +189,7 @@ struct WeightLayout {
     return blocks[block].stage == stage() || IsTiedCopy(block);
   }
   bool Divides(size_t block) const {
-    return partition.divided && blocks[block].replicas > 1 &&
+    return partition.divided && blocks[block].replicas > 1 && !blocks[block].is_constant &&
            !(partition.whole_adapters && blocks[block].is_adapter);
   }
   // Returns the block that gets the gradient when `block` is computed: itself, its adapters or
@@ -217,12 +229,13 @@ struct WeightLayout {
   }
   // Returns the token id of the first row in this rank's part of the vocabulary-parallel embedding
   // and LM head.
-  int64_t first_token() const { return rank % partition.tp * local.vocabulary; }
+  int64_t first_token() const { return rank % partition.tp * local_vocabulary; }
 
   ModelConfig config;
   Partition partition;
   int rank;
-  LocalSizes local;
+  // The number of tokens in each rank's part of the vocabulary, which is padded with zeros.
+  int64_t local_vocabulary;
   std::vector<BlockLayout> blocks;
   // The model's tensors, in the order of their blocks.
   std::vector<ShardedTensor> tensors;
@@ -230,6 +243,8 @@ struct WeightLayout {
   size_t embedding_block = 0;
   // The indices of the blocks that this rank's pipeline stage runs, in forward order.
   std::vector<size_t> path;
+  // The names by which a job can give adapters to the layers' matrices, such as "q_proj".
+  std::set<std::string> lora_targets;
 
  private:
   int64_t OffsetOf(size_t block, int mesh_rank) const {

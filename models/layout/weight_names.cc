@@ -7,8 +7,21 @@
 
 namespace rankherd {
 
+namespace {
+
+// Appends `entry`, or joins it to the last one if both are parts of one fused tensor.
+void AddEntry(SavedTensor entry, std::vector<SavedTensor>& entries) {
+  if (entries.empty() || entries.back().name != entry.name)
+    return entries.push_back(std::move(entry));
+  entries.back().parts.push_back(entry.parts.front());
+}
+
+}  // namespace
+
 SavedTensor SavedWhole(const ShardedTensor& tensor) {
-  return {tensor.name, tensor.shape, tensor.slice.tensor, tensor.whole()};
+  const std::vector<Slice> parts = {{.tensor = tensor.slice.tensor, .box = tensor.whole()}};
+  if (tensor.fused) return {tensor.fused->name, tensor.fused->shape, parts};
+  return {tensor.name, tensor.shape, parts};
 }
 
 SavedTensor SavedTransposed(const ShardedTensor& experts) {
@@ -18,9 +31,13 @@ SavedTensor SavedTransposed(const ShardedTensor& experts) {
   return saved;
 }
 
-SavedTensor SavedAdapter(const ShardedTensor& factor) {
-  SavedTensor saved = SavedWhole(factor);
-  if (factor.is_experts()) saved.shape = {factor.shape[1], factor.shape[2] * factor.shape[0]};
+std::vector<SavedTensor> SavedAdapters(const WeightLayout& layout) {
+  std::vector<SavedTensor> saved;
+  for (const ShardedTensor& factor : layout.adapter_tensors()) {
+    AddEntry(SavedWhole(factor), saved);
+    if (factor.is_experts)
+      saved.back().shape = {factor.shape[1], factor.shape[2] * factor.shape[0]};
+  }
   return saved;
 }
 
@@ -35,8 +52,7 @@ std::vector<SavedTensor> SavedApart(const ShardedTensor& experts) {
     for (const std::string_view module : modules) {
       parts.push_back({absl::StrCat(stem, expert, ".", module, ".weight"),
                        {box.rows, box.columns},
-                       experts.slice.tensor,
-                       box});
+                       {{.tensor = experts.slice.tensor, .box = box}}});
       box.row += box.rows;
     }
   }
@@ -46,29 +62,34 @@ std::vector<SavedTensor> SavedApart(const ShardedTensor& experts) {
 std::vector<SavedTensor> ExportedTensors(const WeightLayout& layout) {
   // transformers 4 needs stacked experts transposed. transformers 5 detects the transposition from
   // the shape, which is impossible for square matrices. So nothing is transposed if any is square.
+  using Experts = FileConventions::Experts;
+  const Experts form = layout.config.files.experts;
   const bool transposed =
+      form == Experts::kStackedInputsFirst &&
       std::ranges::none_of(layout.model_tensors(), [](const ShardedTensor& tensor) {
-        return tensor.is_experts() && tensor.shape[1] == tensor.shape[2];
+        return tensor.is_experts && tensor.shape[1] == tensor.shape[2];
       });
   std::vector<SavedTensor> saved;
   for (const ShardedTensor& tensor : layout.model_tensors()) {
-    if (tensor.is_experts() && layout.config.experts.saved_apart) {
+    if (tensor.is_experts && form == Experts::kApart) {
       std::ranges::move(SavedApart(tensor), std::back_inserter(saved));
     } else {
-      saved.push_back(tensor.is_experts() && transposed ? SavedTransposed(tensor)
-                                                        : SavedWhole(tensor));
+      AddEntry(tensor.is_experts && transposed ? SavedTransposed(tensor) : SavedWhole(tensor),
+               saved);
     }
   }
   return saved;
 }
 
 std::string WithUsualPrefix(const std::string& name, const ModelConfig& config) {
-  if (!config.vision) return name;
   for (const std::string_view prefix : {"model.visual.", "visual."}) {
-    if (name.starts_with(prefix)) return config.vision->prefix + name.substr(prefix.size());
+    if (config.vision && name.starts_with(prefix))
+      return config.vision->prefix + name.substr(prefix.size());
   }
-  for (const std::string_view prefix : {"model.language_model.", "model."}) {
-    if (name.starts_with(prefix)) return config.prefix + name.substr(prefix.size());
+  if (name == "language_model.lm_head.weight") return "lm_head.weight";
+  for (const std::string_view prefix :
+       {"model.language_model.", "language_model.model.", "model."}) {
+    if (name.starts_with(prefix)) return config.files.prefix + name.substr(prefix.size());
   }
   return name;
 }

@@ -1,6 +1,7 @@
 // Pipelines, experts and vision towers never change the answer either.
 #include "batch/batch_share.h"
 #include "common/os/process.h"
+#include "models/model_config.h"
 #include "tests/cluster/same_answer.h"
 
 namespace rankherd {
@@ -136,6 +137,15 @@ TEST(InMeshVision, AFrozenTowerGetsNoGradientAndNoDecay) {
   ExpectSameGradient(gradient, truth);
 }
 
+// With tp 4, two ranks share each KV head, and each has one key head of the recurrence. So only one
+// of two context-parallel ranks gets a head of that.
+TEST(InMeshFamilies, EachGivesTheGradientOfTransformersWhenSplit) {
+  for (const std::string& model : Families()) ExpectAsTransformers(model, {{.cp = 2, .tp = 4}});
+  ExpectAsTransformers("gemma3", {{.cp = 3, .tp = 2, .sp = true, .zero = 3}, true, 200});
+  ExpectAsTransformers("glm4_moe", {{.dp = 2, .tp = 2, .zero = 3, .pp = 2, .ep = 2}});
+  ExpectAsTransformers("qwen3_5_moe", {{.cp = 3, .tp = 2, .sp = true, .zero = 3, .ep = 3}, true});
+}
+
 // Every token visits every expert, or rounding would decide between some.
 TEST(InMeshLargeLayouts, InBf16TheyAreNearlyAsCloseToFp32AsOneRankIs) {
   const TemporaryFolder moe;
@@ -152,24 +162,32 @@ TEST(InMeshLargeLayouts, InBf16TheyAreNearlyAsCloseToFp32AsOneRankIs) {
 }
 
 TEST(InMeshLargeLayouts, RandomOnesAgreeWithOneRankOnRandomBatches) {
-  const int seeds = std::stoi(GetEnv("RANKHERD_LAYOUTS").value_or("4"));
+  std::vector<std::string> models = Families();
+  models.emplace_back("qwen3_vl_moe");
+  // The seeds take turns at the models.
+  const int seeds = std::stoi(GetEnv("RANKHERD_LAYOUTS").value_or("10"));
   for (int seed = 0; seed < seeds; ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
+    const std::string& model = models[seed % models.size()];
+    const ModelConfig config = ValueOrThrow(ReadModelConfig(Fixture(model)));
     Dice dice(seed);
     Layout layout;
     Mesh& mesh = layout.mesh;
-    mesh.pp = dice.Roll(1, 3);
+    mesh.pp = dice.Roll(1, static_cast<int>(config.layers.size()));
     mesh.tp = 1 << dice.Roll(0, 2);
     mesh.cp = dice.Roll(1, std::min(3, 12 / mesh.ranks()));
     mesh.dp = dice.Roll(1, std::min(3, 12 / mesh.ranks()));
-    for (mesh.ep = dice.Roll(1, 12); mesh.stage_ranks() % mesh.ep != 0;) --mesh.ep;
+    mesh.ep =
+        config.experts() == nullptr ? 1 : dice.Roll(1, static_cast<int>(config.experts()->count));
+    while (mesh.stage_ranks() % mesh.ep != 0) --mesh.ep;
     mesh.sp = dice.Roll(0, 1) == 1 && mesh.tp > 1;
     mesh.zero = dice.Roll(0, 3);
     layout.recompute = dice.Roll(0, 1) == 1;
     layout.token_budget = dice.Roll(1, 100);
     std::vector<Samples> batches;
-    batches.push_back(RaggedWithImages(dice, dice.Roll(1, 5)));
-    ExpectAsOneRank("qwen3_vl_moe", layout, batches);
+    batches.push_back(config.vision ? RaggedWithImages(dice, dice.Roll(1, 5))
+                                    : Ragged(dice, dice.Roll(1, 9), 70));
+    ExpectAsOneRank(model, layout, batches);
   }
 }
 

@@ -83,6 +83,13 @@ TEST(InMeshRollout, StagesExpertsAndTowersReachIt) {
   ExpectUpdateToReachRollout("qwen2_5_vl", {.pp = 3}, {.dp = 3, .zero = 3}, 1 << 20);
 }
 
+TEST(InMeshRollout, FusedMatricesConstantsAndRecurrentLayersReachIt) {
+  ExpectUpdateToReachRollout("phi3", {.dp = 2, .zero = 3}, {.tp = 2}, 4096);
+  ExpectUpdateToReachRollout("olmo3", {.dp = 2, .pp = 2}, {.tp = 4}, 1 << 20);
+  ExpectUpdateToReachRollout("glm4_moe", {.dp = 2, .ep = 2}, {.tp = 2}, 1 << 20);
+  ExpectUpdateToReachRollout("qwen3_5", {.tp = 4}, {.dp = 2, .tp = 2, .zero = 3}, 1 << 20);
+}
+
 TEST(InMeshRollout, WeightsGetFromRandomLayoutsToRandomLayouts) {
   for (int seed = 0; seed < 6; ++seed) {
     Dice dice(seed);

@@ -9,7 +9,9 @@ def finished_steps(product):
 
 
 def weights(folder):
-    return (folder / "model.safetensors").read_bytes()
+    files = sorted(folder.glob("model*.safetensors"))
+    assert files
+    return b"".join(path.read_bytes() for path in files)
 
 
 def outcome(folder):

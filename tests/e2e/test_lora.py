@@ -72,8 +72,25 @@ def assert_adapter_and_model_agree(run, model):
                 "placement=separate",
             ],
         ),
+        (
+            "phi3",
+            {"target_modules": "all-linear"},
+            ["policy.parallel={tp: 4, zero: 1}", "data.max_prompt_tokens=200"],
+        ),
+        full(
+            "qwen3_5_moe",
+            {
+                "target_modules": r".*(linear_attn\.(in|out)_proj.*|shared_expert(_gate|\..*_proj)|q_proj)"
+            },
+            ["policy.parallel={cp: 2, tp: 2}"],
+        ),
+        full(
+            "glm4_moe",
+            {"target_modules": r".*mlp\.(shared_experts\.)?(gate|up|down)_proj"},
+            ["policy.parallel={dp: 2, ep: 2, zero: 3}"],
+        ),
     ],
-    ids=["dense", "experts", "some_targets"],
+    ids=["dense", "experts", "some_targets", "fused", "linear_attention", "shared_expert"],
 )
 def test_an_adapter_of_pefts_trains_as_in_peft(product, device, model, targets, settings):
     start = saved_by_peft(product, model, **targets)
@@ -85,7 +102,14 @@ def test_an_adapter_of_pefts_trains_as_in_peft(product, device, model, targets, 
     assert (result.policy(TOKENS).logits - logits).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize("model", ["qwen3_vl_moe", full("qwen2_5_vl"), full("qwen3_moe")])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "qwen3_vl_moe",
+        *map(full, ["qwen2_5_vl", "qwen3_moe", "mistral", "smollm3", "olmo2", "olmo3", "gemma3"]),
+        *map(full, ["glm4_moe", "qwen3_5", "qwen3_5_moe"]),
+    ],
+)
 def test_new_adapters_start_as_the_model_and_do_not_depend_on_the_layout(product, model):
     job = [f"model={FIXTURES / model}", *LORA, product.python_reward(SPREAD), "steps=1"]
     job += ["rollout.max_new_tokens=4", "log.gradients=true"]

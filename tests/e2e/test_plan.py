@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from product import FIXTURES, ROOT, full
+from product import FIXTURES, ROOT, cases, full
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -169,11 +169,43 @@ def test_so_do_the_larger_ones(product, example, shape, loader, mesh):
         ("llama", "policy.parallel={pp: 2, stage_layers: [2, 1]}", "adds up to 3"),
         ("llama", "policy.parallel={dp: 2, ep: 2}", "the model has no experts"),
         ("qwen3_moe", "policy.parallel={dp: 12, ep: 12}", "the model has 10 experts"),
+        ("qwen3_5_moe", "policy.parallel.tp=3", "does not divide the 4 key heads"),
+        ("llama", "policy.routing_replay=true", "the model has no experts"),
     ],
 )
 def test_stages_and_experts_must_suit_the_model(product, model, layout, cause):
     said = product.call("plan", product.job, f"model={FIXTURES / model}", layout, status=2).stderr
     assert cause in said
+
+
+@pytest.mark.parametrize(
+    ("shape", "billions"),
+    [
+        ("mistral-7b", 7.2),
+        ("smollm3-3b", 3.1),
+        ("phi-4", 14.7),
+        ("olmo-2-7b", 7.3),
+        ("olmo-3-7b", 7.3),
+        ("gemma-3-4b", 3.9),
+        ("glm-4.5-air", 106.9),
+        ("qwen3.5-9b", 9.4),
+        ("qwen3.5-35b-a3b", 35.1),
+    ],
+)
+def test_a_real_model_of_each_family_is_planned(product, shape, billions):
+    folder = ROOT / "examples/shapes" / shape
+    config = AutoConfig.from_pretrained(folder)
+    sees = shape.startswith("qwen")
+    with torch.device("meta"):
+        model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_config(
+            config if sees else config.get_text_config()
+        )
+    job = [f"model={folder}", "device=cuda", "precision=auto", "--gpu-memory=80"]
+    job += ["policy.parallel={dp: 32, tp: 2, zero: 3}", "rollout.parallel={tp: 2, zero: 3}"]
+    planned = plan(product, *job)
+    assert planned["parameters"] == model.num_parameters()
+    assert round(planned["parameters"] / 1e9, 1) == billions
+    assert max(planned["roles"]["policy"]["peak_bytes"].values()) < 72 * GIB
 
 
 def test_an_open_dp_is_one_that_ep_divides(product):
@@ -281,3 +313,36 @@ def test_so_it_is_with_experts_and_images(product, model, layout):
         *["data.max_pixels=32000", "steps=1", "rollout.ignore_eos=true", layout],
     ]
     assert_planned_as_measured(product, settings)
+
+
+FAMILIES = ["mistral", "smollm3", "phi3", "olmo2", "olmo3", "gemma3", "glm4_moe"]
+FAMILIES += ["qwen3_5", "qwen3_5_moe"]
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    cases(
+        [(model, "{}") for model in FAMILIES]
+        + [(model, "{cp: 2, tp: 2, sp: true}") for model in ("gemma3", "olmo3", "qwen3_5")],
+        [("gemma3", "{}"), ("qwen3_5", "{}")],
+    ),
+)
+def test_so_it_is_with_each_family(product, model, layout):
+    folder = product.folder / "model"
+    config = AutoConfig.from_pretrained(FIXTURES / model).get_text_config()
+    wider = {"hidden_size": 128, "intermediate_size": 384, "moe_intermediate_size": 96}
+    wider |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "sliding_window": 128}
+    wider |= {"original_max_position_embeddings": 512, "head_dim": 24}
+    config.update({key: x for key, x in wider.items() if getattr(config, key, None)})
+    if model == "phi3":
+        config.rope_parameters = {"rope_type": "default", "rope_theta": 100.0}
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
+    shutil.copy(FIXTURES / "llama/tokenizer.json", folder)
+    data = product.write_rows("rows.jsonl", distinct_rows())
+    settings = [
+        f"model={folder}",
+        f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",
+        *["steps=1", "rollout.ignore_eos=true", "policy.micro_batch_tokens=4096"],
+    ]
+    assert_planned_as_measured(product, [*settings, f"policy.parallel={layout}"])

@@ -16,23 +16,32 @@ Rotation RotationBy(const at::Tensor& angles) {
 
 // Returns all heads as attention gets them. `norms` is empty, or has the two weights.
 at::Tensor PlainHeads(const at::Tensor& qkv, int64_t kv_heads, const Rotation& rotation,
-                      at::TensorList norms) {
+                      at::TensorList norms, float offset = 0) {
   std::vector<at::Tensor> parts =
       qkv.split_with_sizes({qkv.size(1) - 2 * kv_heads, kv_heads, kv_heads}, 1);
   for (const size_t i : {0, 1}) {
     at::Tensor& x = parts[i];
-    if (!norms.empty()) x = x * (x.square().mean(2, /*keepdim=*/true) + 0.01).rsqrt() * norms[i];
-    x = x * rotation.cos + x.roll(x.size(2) / 2, 2) * rotation.sin;
+    if (!norms.empty())
+      x = x * (x.square().mean(2, /*keepdim=*/true) + 0.01).rsqrt() * (norms[i] + offset);
+    const int64_t rotated = rotation.cos.size(2);
+    const at::Tensor part = x.slice(2, 0, rotated);
+    x = at::cat(
+        {part * rotation.cos + part.roll(rotated / 2, 2) * rotation.sin, x.slice(2, rotated)}, 2);
   }
   return at::cat(parts, 1);
 }
 
 TEST_P(Ops, HeadsAreNormalizedAndRotatedAndTheirGradientMayComeInParts) {
-  for (const auto& [heads, kv_heads, dim] : {std::tuple(2, 2, 6), {6, 2, 40}, {70, 5, 144}}) {
-    const Rotation rotation = RotationBy(Random({5, 1, dim / 2}));
+  for (const auto& [heads, kv_heads, dim, rotated] : {std::tuple(2, 2, 6, 6),
+                                                      {6, 2, 40, 40},
+                                                      {70, 5, 144, 144},
+                                                      {4, 2, 40, 10},
+                                                      {2, 1, 64, 48}}) {
+    const Rotation rotation = RotationBy(Random({5, 1, rotated / 2}));
+    const float offset = rotated < dim ? 1 : 0;
     const auto own = [&](const Inputs& in) {
       ProjectedHeads projected = {
-          .qkv = in[0], .kv_heads = kv_heads, .rotation = rotation, .eps = 0.01};
+          .qkv = in[0], .kv_heads = kv_heads, .rotation = rotation, .norm = {0.01, offset}};
       if (in.size() > 1)
         std::tie(projected.query_norm, projected.key_norm) = std::tie(in[1], in[2]);
       const auto [query, pairs] = projected.Rotate();
@@ -44,7 +53,7 @@ TEST_P(Ops, HeadsAreNormalizedAndRotatedAndTheirGradientMayComeInParts) {
       return WithPullback(at::cat({query, pairs.flatten(1, 2)}, 1), {in[0]}, pullback);
     };
     const auto plain = [&](const Inputs& in) {
-      return PlainHeads(in[0], kv_heads, rotation, at::TensorList(in).slice(1));
+      return PlainHeads(in[0], kv_heads, rotation, at::TensorList(in).slice(1), offset);
     };
     const at::Tensor qkv = Random({5, heads + 2 * kv_heads, dim});
     ExpectSameFunction({qkv}, own, plain);
@@ -82,8 +91,8 @@ TEST_P(Ops, RowsAreGatheredRepeatedAndAddedBack) {
 
 TEST_P(Ops, AttentionWithinSequencesOfAnyLengthAndItsGradients) {
   const auto check = [](int dim, bool causal, const std::vector<int32_t>& queries,
-                        const std::vector<int32_t>& keys) {
-    const AttentionKernel kernel(queries, keys, causal, Options().device());
+                        const std::vector<int32_t>& keys, std::optional<int64_t> window = {}) {
+    const AttentionKernel kernel(queries, keys, causal, Options().device(), window);
     const auto own = [&](const Inputs& in) {
       const AttentionInputs inputs = {in[0].detach(), in[1].detach(), in[2].detach()};
       const AttentionOutput attended = kernel.Forward(inputs);
@@ -100,7 +109,10 @@ TEST_P(Ops, AttentionWithinSequencesOfAnyLengthAndItsGradients) {
         };
         at::Tensor scores =
             in[0].slice(0, queries[i - 1], queries[i]).transpose(0, 1).matmul(seen(in[1]).mT());
-        if (causal) scores = scores + at::full_like(scores, -INFINITY).triu(1);
+        const at::Tensor hidden = at::full_like(scores, -INFINITY);
+        const int64_t before = scores.size(2) - scores.size(1);
+        if (causal) scores = scores + hidden.triu(before + 1);
+        if (window) scores = scores + hidden.tril(before - *window);
         parts.push_back((scores / std::sqrt(dim)).softmax(2).matmul(seen(in[2])).transpose(0, 1));
       }
       return at::cat(parts);
@@ -111,6 +123,8 @@ TEST_P(Ops, AttentionWithinSequencesOfAnyLengthAndItsGradients) {
   };
   check(6, /*causal=*/true, {0, 1, 26, 227}, {0, 1, 26, 227});
   check(72, /*causal=*/false, {0, 101, 104}, {0, 7, 140});
+  check(8, /*causal=*/true, {0, 1, 4, 7, 307, 309}, {0, 70, 142, 214, 583, 585}, /*window=*/70);
+  check(6, /*causal=*/true, {0, 40}, {0, 41}, /*window=*/2);
 }
 
 TEST_P(Ops, AttentionOverTwoSetsOfKeysMergesIntoThatOverBoth) {

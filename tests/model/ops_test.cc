@@ -90,8 +90,13 @@ TEST_P(Ops, TheNormOfTokensAndOfSomeOfTheirHeads) {
   for (const int width : {3, 16, 27, 576}) {
     for (const at::Tensor& x : {Random({150, width}), Random({70, 5, width}).narrow(1, 1, 3)}) {
       ExpectSameFunction(
-          {x, Random({width})}, [](const Inputs& in) { return RmsNorm(in[0], in[1], 0.01).value; },
+          {x, Random({width})},
+          [](const Inputs& in) { return RmsNorm(in[0], in[1], {0.01}).value; },
           [](const Inputs& in) { return PlainNorm(in[0], in[1]); });
+      ExpectSameFunction(
+          {x, Random({width})},
+          [](const Inputs& in) { return RmsNorm(in[0], in[1], {0.01, /*offset=*/1}).value; },
+          [](const Inputs& in) { return PlainNorm(in[0], in[1] + 1); });
     }
   }
 }
@@ -101,7 +106,7 @@ TEST_P(Ops, TheResidualConnectionAndTheNormAfterIt) {
     ExpectSameFunction(
         {Random({rows, width}), Random({rows, width}), Random({width})},
         [](const Inputs& in) {
-          const auto [sum, normed] = AddAndNorm({in[0], in[1]}, in[2], 0.01);
+          const auto [sum, normed] = AddAndNorm({in[0], in[1]}, in[2], {0.01});
           EXPECT_TRUE(normed.recompute().equal(normed.value));
           return at::cat({sum, normed.value});
         },
@@ -114,6 +119,11 @@ TEST_P(Ops, TheActivationAlsoFarFromZero) {
     ExpectSameFunction(
         {Random({9, 2 * width}) * scale}, [](const Inputs& in) { return Swiglu(in[0]).value; },
         [](const Inputs& in) { return at::silu(in[0].chunk(2, 1)[0]) * in[0].chunk(2, 1)[1]; });
+    ExpectSameFunction(
+        {Random({9, 2 * width}) * scale}, [](const Inputs& in) { return Geglu(in[0]).value; },
+        [](const Inputs& in) {
+          return at::gelu(in[0].chunk(2, 1)[0], "tanh") * in[0].chunk(2, 1)[1];
+        });
   }
 }
 

@@ -42,6 +42,7 @@ class Training : public TinyModel {
     const Weights truth = TrueGradients();
     const double floor = 1e-2 * at::cat(truth.blocks).norm().item<double>();
     for (const ShardedTensor& tensor : truth.layout->tensors) {
+      if (truth.layout->IsFrozen(tensor.slice.tensor)) continue;
       const at::Tensor expected = ViewOf(truth.blocks, tensor.slice);
       const double error =
           (ViewOf(gradients.blocks, tensor.slice) - expected).norm().item<double>();
@@ -95,17 +96,27 @@ TEST_P(Training, RecomputingChangesNoGradient) {
 TEST_P(Training, Bf16GradientsPointTheSameWay) {
   const Weights weights = Load(at::kBFloat16);
   wire::BackwardRequest request = batch_.Request();
+  wire::MicroBatch& batch = *request.mutable_micro_batches(0);
+  const ModelConfig& config = weights.layout->config;
+  if (config.experts() != nullptr) {
+    // Rounding could send a token to another expert. So both types are told which ones to visit.
+    const at::Tensor experts =
+        at::arange(batch.tokens_size() * config.choices_per_token(), at::kShort) %
+        config.experts()->count;
+    batch.mutable_routing()->assign(static_cast<const char*>(experts.const_data_ptr()),
+                                    experts.nbytes());
+  }
+  const Weights truth = Gradients(Load(), request);
   // Rounding could move a token across a clip, and switch its gradient. So each keeps its ratios.
   const wire::LogProbs rounded = LogProbs(weights, request);
-  const nlohmann::json exact = ValueOrThrow(ReadJsonObject(folder() / "expected.json"))["logprobs"];
-  wire::MicroBatch& batch = *request.mutable_micro_batches(0);
+  const wire::LogProbs exact = LogProbs(Load(), request);
   for (auto* others : {batch.mutable_old_logprobs(), batch.mutable_ref_logprobs()}) {
-    for (int i = 0; i < others->size(); ++i)
-      (*others)[i] += rounded.values(i) - exact[i].get<float>();
+    for (int i = 0; i < others->size(); ++i) (*others)[i] += rounded.values(i) - exact.values(i);
   }
   // bf16 rounds by up to 0.4% at each of dozens of steps.
-  const at::Tensor found = at::cat(Gradients(weights, request).blocks);
-  EXPECT_GT(at::cosine_similarity(found, at::cat(TrueGradients().blocks), 0).item<double>(), 0.999);
+  const Weights found = Gradients(weights, request);
+  EXPECT_GT(at::cosine_similarity(at::cat(found.blocks), at::cat(truth.blocks), 0).item<double>(),
+            0.999);
 }
 
 TEST_P(Training, BlocksFinishLastToFirstEvenForAFiller) {
@@ -153,6 +164,11 @@ INSTANTIATE_TEST_SUITE_P(Each, Training, EveryModelAndDevice(), ModelAndDeviceNa
 INSTANTIATE_TEST_SUITE_P(ExpertsAndTowers, Training,
                          testing::Combine(testing::Values("qwen3_moe", "qwen2_5_vl", "qwen3_vl",
                                                           "qwen3_vl_moe"),
+                                          testing::Values("cpu", "aten", "cuda:0")),
+                         ModelAndDeviceName);
+
+INSTANTIATE_TEST_SUITE_P(Families, Training,
+                         testing::Combine(testing::ValuesIn(Families()),
                                           testing::Values("cpu", "aten", "cuda:0")),
                          ModelAndDeviceName);
 

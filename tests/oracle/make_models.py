@@ -153,7 +153,10 @@ def save_expected(folder, batch, processed=None):
     gradients = folder / "gradients"
     gradients.mkdir()
     shutil.copy(folder / "config.json", gradients)
-    save_file({k: p.grad for k, p in model.named_parameters()}, gradients / "model.safetensors")
+    found = {k: p.grad for k, p in model.named_parameters() if p.grad is not None}
+    # A router's bias is part of the model, but is not trained.
+    found |= {k: torch.zeros_like(b) for k, b in model.named_buffers() if k.endswith("_bias")}
+    save_file(found, gradients / "model.safetensors")
     expected = {"loss": loss.item(), "entropy": statistics.mean(entropies), "logprobs": logprobs}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 

@@ -66,7 +66,7 @@ def load_model(folder):
 
 def logits_of(model, prompt, response, processed):
     tokens = torch.tensor([prompt + response])
-    if not hasattr(model.config, "vision_config"):
+    if processed is None:
         return model(tokens).logits[0]
     assert processed["input_ids"].tolist() == [prompt]
     kinds = torch.nn.functional.pad(processed["mm_token_type_ids"], (0, len(response)))

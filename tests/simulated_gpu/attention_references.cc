@@ -27,8 +27,9 @@ struct Attention {
     if (bias.defined()) scores += bias;
     if (diagonal == Diagonal::kNone) return scores;
     const int64_t shift = diagonal == Diagonal::kTopLeft ? 0 : key.size(-2) - query.size(-2);
-    return scores.masked_fill_(at::ones({query.size(-2), key.size(-2)}, at::kBool).triu(shift + 1),
-                               -INFINITY);
+    const at::Tensor all = at::ones({query.size(-2), key.size(-2)}, at::kBool);
+    if (earlier_keys >= 0) scores.masked_fill_(all.tril(shift - earlier_keys - 1), -INFINITY);
+    return scores.masked_fill_(all.triu(shift + 1), -INFINITY);
   }
 
   // Returns the output and the log-sum-exp. As in flash attention, a query that sees no key gets
@@ -57,16 +58,21 @@ struct Attention {
   at::Tensor bias;
   double scale;
   Diagonal diagonal;
+  // The number of keys that a causal query sees before its own, or -1 if it sees all.
+  int64_t earlier_keys;
 };
 
 // The kernels have tokens before heads. This turns either order into the other.
 at::Tensor Turned(const at::Tensor& x) { return x.transpose(-3, -2); }
 
 Attention AttentionOf(const HostCall& call) {
-  for (const char* option : {"window_size", "window_size_left", "window_size_right"}) {
-    TORCH_CHECK_NOT_IMPLEMENTED(call[option].toOptional<int64_t>().value_or(-1) < 0,
-                                "sliding windows are not simulated");
-  }
+  const auto size = [&](const char* option) {
+    return call[option].toOptional<int64_t>().value_or(-1);
+  };
+  const bool has_window = size("window_size_left") >= 0 || size("window_size_right") >= 0;
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      size("window_size") < 0 && (!has_window || call["is_causal"].toBool()),
+      "only flash attention's causal window is simulated");
   for (const char* option : {"alibi_slopes", "cu_seqlens_q", "seqlen_k", "block_table"})
     TORCH_CHECK_NOT_IMPLEMENTED(!call.Wide(option).defined(), option, " is not simulated");
   TORCH_CHECK_NOT_IMPLEMENTED(call["dropout_p"].toDouble() == 0, "dropout is not simulated");
@@ -79,7 +85,8 @@ Attention AttentionOf(const HostCall& call) {
           call["scale"].toOptional<double>().value_or(1 / std::sqrt(query.size(-1))),
           !mask_type.isNone()          ? static_cast<Diagonal>(mask_type.toInt())
           : call["is_causal"].toBool() ? Diagonal::kBottomRight
-                                       : Diagonal::kNone};
+                                       : Diagonal::kNone,
+          size("window_size_left")};
 }
 
 // The tokens of one sequence. Keys are widened only here, because they may be a whole KV cache.

@@ -33,7 +33,7 @@ Task TaskFor(Body body, gpu::Grid grid) {
   const auto is_large = [](const gpu::Memory& memory) { return SkipsValuesOf(memory.bytes); };
   return [=, skips = std::ranges::any_of(memories, is_large)] {
     if (!skips) gpu::RunOnHost(body, grid);
-    constexpr bool kIsSuspect = std::is_same_v<Body, gpu::SwigluBackward>;
+    constexpr bool kIsSuspect = std::is_same_v<Body, gpu::GluBackward>;
     if (kIsSuspect && Fault(kAKernelFaults)) BreakContext("an illegal memory access");
     const bool is_wrong = kIsSuspect && Fault(kAKernelIsWrong);
     for (const gpu::Memory& memory : memories) {

@@ -12,13 +12,25 @@
 
 namespace rankherd {
 
+// The fixtures of the families whose layers differ from Llama's and Qwen3's.
+inline const std::vector<std::string>& Families() {
+  static const auto* const names =
+      new std::vector<std::string>{"mistral", "smollm3",  "phi3",    "olmo2",      "olmo3",
+                                   "gemma3",  "glm4_moe", "qwen3_5", "qwen3_5_moe"};
+  return *names;
+}
+
 class Samples {
  public:
   // Those that the fixture `model` was scored on.
   static Samples OfFixture(const std::string& model = "") {
     Samples samples;
-    const nlohmann::json batch = ValueOrThrow(ReadJsonObject(Fixture(
-        Exists(Fixture(model) / "preprocessor_config.json") ? "pictures.json" : "batch.json")));
+    const std::string usual =
+        Exists(Fixture(model) / "preprocessor_config.json") ? "pictures.json" : "batch.json";
+    const nlohmann::json expected =
+        ReadJsonObject(Fixture(model) / "expected.json").value_or(nlohmann::json::object());
+    const nlohmann::json batch =
+        ValueOrThrow(ReadJsonObject(Fixture(expected.value("batch", usual))));
     for (const nlohmann::json& group : batch["groups"]) {
       const std::span<const int32_t> prompt = samples.tokens_.emplace_back(group["prompt"]);
       std::vector<PromptImage>& images = samples.images_.emplace_back();

@@ -14,7 +14,7 @@ using Keys = std::vector<CacheKey>;
 // the token's whole context, so a sequence that reads a wrong or overwritten slot is found out.
 class Rehearsal {
  public:
-  explicit Rehearsal(const DecodeScheduler::Limits& limits) : scheduler(limits) {}
+  explicit Rehearsal(const CacheLimits& limits) : scheduler(limits) {}
 
   // The sequence will sample the tokens of `response`, and stop `spare` tokens before its limit.
   void Add(const Keys& prompt, const Keys& response, int spare = 0) {
@@ -34,6 +34,8 @@ class Rehearsal {
   void UpdateWeights() {
     scheduler.Invalidate();
     cache_.clear();
+    window_cache_.clear();
+    states_.clear();
   }
 
   // Runs a pass, and then up to `most_ahead` more that are each planned before the tokens of the
@@ -41,7 +43,7 @@ class Rehearsal {
   void RunPass(int most_ahead = 0) {
     std::optional pass = scheduler.Schedule();
     ASSERT_FALSE(pass->spans.empty());
-    for (const DecodeScheduler::Span& span : pass->spans) Compute(span);
+    Compute(*pass);
     for (; pass; --most_ahead) {
       ExpectSoundTables();
       Draw(*pass);
@@ -49,7 +51,7 @@ class Rehearsal {
       pass = most_ahead > 0 ? scheduler.ScheduleAhead() : std::nullopt;
       if (pass) {
         ++passes_ahead;
-        for (const DecodeScheduler::Span& span : pass->spans) Compute(span);
+        Compute(*pass);
       }
       for (const int64_t id : drawn) {
         Script& script = sequences_.at(id);
@@ -68,7 +70,9 @@ class Rehearsal {
       ASSERT_LT(pass, 100000);
       RunPass();
     }
-    EXPECT_EQ(scheduler.pool().available(), scheduler.limits().pages);
+    EXPECT_EQ(scheduler.available().pages, scheduler.limits().pages);
+    EXPECT_EQ(scheduler.available().window_pages, scheduler.limits().window_pages);
+    EXPECT_EQ(scheduler.available().states, scheduler.limits().states);
   }
 
   size_t size() const { return sequences_.size(); }
@@ -92,19 +96,62 @@ class Rehearsal {
     return {keys.begin(), keys.begin() + length};
   }
 
-  std::vector<int64_t> SlotsOf(int64_t id) const {
+  std::vector<int64_t> SlotsOf(int64_t id) const { return SlotsIn(scheduler.TableOf(id)); }
+  std::vector<int64_t> SlotsIn(const BlockTable& table) const {
     std::vector<int64_t> slots;
-    for (const auto [page, tokens] : scheduler.TableOf(id)) {
+    for (const auto [page, tokens] : table) {
       for (int i = 0; i < tokens; ++i) slots.push_back(page * scheduler.limits().page_tokens + i);
     }
     return slots;
   }
 
-  void Compute(const DecodeScheduler::Span& span) {
+  // As in a layer, all spans store their tokens before any of them reads.
+  void Compute(const DecodeScheduler::Pass& pass) {
+    for (const auto& [from, to] : pass.forks) states_[to] = from ? states_.at(*from) : Keys();
+    std::set<int64_t> written;
+    std::set<int32_t> updated;
+    for (const DecodeScheduler::Span& span : pass.spans) {
+      Store(span);
+      if (scheduler.limits().window > 0) StoreInWindow(span, written);
+      if (scheduler.limits().states == 0) continue;
+      ASSERT_LT(span.state, scheduler.size().states);
+      ASSERT_TRUE(updated.insert(span.state).second);
+      ASSERT_EQ(
+          std::exchange(states_.at(span.state), Context(span.sequence, span.first + span.count)),
+          Context(span.sequence, span.first));
+    }
+    for (const DecodeScheduler::Span& span : pass.spans) {
+      if (scheduler.limits().window > 0) ReadWindow(span);
+    }
+  }
+
+  void Store(const DecodeScheduler::Span& span) {
     const std::vector<int64_t> slots = SlotsOf(span.sequence);
     ASSERT_EQ(std::ssize(slots), span.first + span.count);
-    for (int64_t token = span.first; token < std::ssize(slots); ++token)
-      ++computed[cache_[slots[token]] = Context(span.sequence, token + 1)];
+    for (int64_t token = span.first; token < std::ssize(slots); ++token) {
+      const Keys context = Context(span.sequence, token + 1);
+      ++computed[context];
+      if (token >= span.first + span.reused) cache_[slots[token]] = context;
+    }
+  }
+
+  void StoreInWindow(const DecodeScheduler::Span& span, std::set<int64_t>& written) {
+    const std::vector<int64_t> slots = SlotsIn(scheduler.WindowOf(span.sequence));
+    for (int64_t offset = 0; offset < span.count; ++offset) {
+      if (std::ranges::count(span.reused_in_window, offset) > 0) continue;
+      const int64_t slot = slots.at(slots.size() - span.count + offset);
+      ASSERT_LT(slot, scheduler.size().window_pages * scheduler.limits().page_tokens);
+      ASSERT_TRUE(written.insert(slot).second);
+      window_cache_[slot] = Context(span.sequence, span.first + offset + 1);
+    }
+  }
+
+  void ReadWindow(const DecodeScheduler::Span& span) {
+    const std::vector<int64_t> slots = SlotsIn(scheduler.WindowOf(span.sequence));
+    ASSERT_GE(std::ssize(slots), std::min(span.first, scheduler.limits().window - 1) + span.count);
+    int64_t length = span.first + span.count - std::ssize(slots);
+    for (const int64_t slot : slots)
+      ASSERT_EQ(window_cache_[slot], Context(span.sequence, ++length));
   }
 
   void Draw(const DecodeScheduler::Pass& pass) {
@@ -129,23 +176,26 @@ class Rehearsal {
     std::set<int32_t> held;
     for (const auto& [id, script] : sequences_) {
       for (const auto [page, tokens] : scheduler.TableOf(id)) {
-        ASSERT_LT(page, scheduler.pool().size());
+        ASSERT_LT(page, scheduler.size().pages);
         ASSERT_LE(tokens, scheduler.limits().page_tokens);
         held.insert(page);
       }
       int64_t length = 0;
       for (const int64_t slot : SlotsOf(id)) ASSERT_EQ(cache_[slot], Context(id, ++length));
     }
-    ASSERT_LE(scheduler.pool().size(), scheduler.limits().pages);
-    ASSERT_EQ(scheduler.pool().available(), scheduler.limits().pages - std::ssize(held));
+    ASSERT_LE(scheduler.size().pages, scheduler.limits().pages);
+    ASSERT_EQ(scheduler.available().pages, scheduler.limits().pages - std::ssize(held));
   }
 
   std::map<int64_t, Script> sequences_;
   int64_t next_id_ = 0;
   std::map<int64_t, Keys> cache_;
+  std::map<int64_t, Keys> window_cache_;
+  // A recurrent state is the context that it sums up.
+  std::map<int32_t, Keys> states_;
 };
 
-DecodeScheduler::Limits LimitsOf(int64_t pages, int64_t page_tokens, int64_t rows) {
+CacheLimits LimitsOf(int64_t pages, int64_t page_tokens, int64_t rows) {
   return {pages, page_tokens, rows, /*prefill_tokens=*/8, /*context_tokens=*/999};
 }
 
@@ -177,7 +227,7 @@ TEST(DecodeScheduler, APromptsPagesCountOnceForAllOfItsSequences) {
   Rehearsal run(LimitsOf(99, 4, 8));
   for (CacheKey key = 1; key <= 3; ++key) run.Add(Keys(40), Keys(9, key));
   run.Finish();
-  EXPECT_EQ(run.scheduler.pool().size(), 10 + 3 * 2);
+  EXPECT_EQ(run.scheduler.size().pages, 10 + 3 * 2);
 }
 
 TEST(DecodeScheduler, TheSequenceThatJoinedLastGivesWayAndComesBack) {
@@ -192,7 +242,7 @@ TEST(DecodeScheduler, TheSequenceThatJoinedLastGivesWayAndComesBack) {
 
 TEST(DecodeScheduler, TokensThatWerePlannedAheadAreInThePrefixCache) {
   Rehearsal run(LimitsOf(99, 2, 8));
-  run.scheduler.Reserve(99);
+  run.scheduler.Reserve({99});
   run.Add({1}, {2, 3, 4, 5, 6, 7});
   run.RunPass(/*most_ahead=*/9);
   EXPECT_EQ(run.passes_ahead, 5);
@@ -207,7 +257,7 @@ TEST(DecodeScheduler, WithEnoughPagesAPrefixIsComputedOnce) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
     Rehearsal run(LimitsOf(9999, dice.Roll(1, 5), dice.Roll(1, 9)));
-    run.scheduler.Reserve(9999);
+    run.scheduler.Reserve({9999});
     for (CacheKey last = 2; last < 14; ++last) {
       Keys prompt = RandomKeys(dice, 20);
       prompt.push_back(last);
@@ -219,15 +269,59 @@ TEST(DecodeScheduler, WithEnoughPagesAPrefixIsComputedOnce) {
   }
 }
 
+TEST(DecodeScheduler, PagesThatHaveLeftTheWindowAreUsedAgain) {
+  CacheLimits limits = LimitsOf(99, 4, 8);
+  limits.window = 6;
+  limits.window_pages = 99;
+  Rehearsal run(limits);
+  for (CacheKey key = 1; key <= 2; ++key) run.Add({0}, Keys(100, key));
+  run.Finish();
+  EXPECT_LE(run.scheduler.size().window_pages, 2 * limits.PagesToSlide());
+  EXPECT_THAT(run.computed, testing::Each(testing::Pair(testing::_, 1)));
+}
+
+CacheLimits LimitsWithStates(int64_t pages) {
+  CacheLimits limits = LimitsOf(pages, 2, 8);
+  limits.prefill_tokens = 99;
+  limits.states = 16;
+  return limits;
+}
+
+// The first sequence leaves no state where the others will leave it, and so the second has to.
+TEST(DecodeScheduler, ASystemPromptGoesThroughTheRecurrenceOnlyTwice) {
+  Rehearsal run(LimitsWithStates(99));
+  run.scheduler.Reserve({99, 0, 16});
+  for (CacheKey key = 1; key <= 5; ++key) run.Add({7, 7, 7, 7, key, key, key}, Keys(2));
+  run.Finish();
+  for (const auto& [context, count] : run.computed) EXPECT_EQ(count, context.size() <= 4 ? 2 : 1);
+}
+
+TEST(DecodeScheduler, APreemptedSequenceGoesOnFromItsRecurrentState) {
+  Rehearsal run(LimitsWithStates(7));
+  run.scheduler.Reserve({7, 0, 16});
+  // The second sequence needs a page when none is left, just before the first one ends.
+  run.Add({1}, Keys(8, 1));
+  run.Add({2}, Keys(9, 2));
+  run.Finish();
+  EXPECT_GT(run.scheduler.preemptions(), 0);
+  EXPECT_THAT(run.computed, testing::Each(testing::Pair(testing::_, 1)));
+}
+
 TEST(DecodeScheduler, NoPageIsLeakedOrOverwrittenWhateverJoinsLeavesOrIsUpdated) {
   int64_t preemptions = 0;
   int passes_ahead = 0;
-  for (int seed = 0; seed < 300 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 600 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
-    DecodeScheduler::Limits limits = {0, dice.Roll(1, 5), dice.Roll(1, 9), dice.Roll(1, 20),
-                                      dice.Roll(1, 60)};
+    CacheLimits limits = {0, dice.Roll(1, 5), dice.Roll(1, 9), dice.Roll(1, 20), dice.Roll(1, 60)};
     limits.pages = limits.PagesFor(12 + 12 - 1) + dice.Roll(0, 8);
+    // The seeds take turns at a window, recurrent states, both and neither.
+    if (seed % 2 == 1) {
+      limits.window = dice.Roll(1, 14);
+      limits.window_pages =
+          std::min(limits.PagesToSlide(), limits.PagesFor(12 + 12 - 1)) + dice.Roll(0, 8);
+    }
+    if (seed % 4 >= 2) limits.states = limits.rows + dice.Roll(0, 3);
     Rehearsal run(limits);
     for (int event = 0; event < 40 && !HasFailure(); ++event) {
       const int roll = dice.Roll(0, 19);
@@ -240,7 +334,7 @@ TEST(DecodeScheduler, NoPageIsLeakedOrOverwrittenWhateverJoinsLeavesOrIsUpdated)
       } else if (roll == 5) {
         run.UpdateWeights();
       } else if (roll == 6) {
-        run.scheduler.Reserve(dice.Roll(0, 40));
+        run.scheduler.Reserve({dice.Roll(0, 40), dice.Roll(0, 20), dice.Roll(0, 9)});
       } else {
         run.RunPass(/*most_ahead=*/dice.Roll(0, 3));
       }

@@ -68,6 +68,58 @@ TEST_F(ModelFiles, SoIsOneOfATowerOrOfExperts) {
     EXPECT_THAT(Open("qwen3_vl_moe", changes), FailsWith(message));
 }
 
+TEST_F(ModelFiles, SoIsOneOfAnyOtherFamily) {
+  const std::vector<std::array<std::string, 3>> features = {
+      {"gemma3", R"({"text_config": {"attn_logit_softcapping": 50}})",
+       "text_config.attn_logit_softcapping"},
+      {"gemma3", R"({"text_config": {"use_bidirectional_attention": true}})",
+       "use_bidirectional_attention"},
+      {"gemma3", R"({"text_config": {"hidden_activation": "gelu"}})", "hidden_activation"},
+      {"gemma3", R"({"text_config": {"layer_types": ["full_attention"]}})", "one entry for each"},
+      {"gemma3",
+       R"({"text_config": {"rope_parameters": {"full_attention": {"rope_type": "dynamic"}}}})",
+       "rope_parameters.full_attention.rope_type"},
+      {"mistral", R"({"layer_types": ["sliding_attention", "full_attention"]})", "layer_types"},
+      {"mistral", R"({"sliding_window": -1})", "sliding_window"},
+      {"smollm3", R"({"no_rope_layers": [1]})", "no_rope_layers"},
+      {"phi3", R"({"resid_pdrop": 0.1})", "resid_pdrop"},
+      {"phi3", R"({"rope_parameters": {"long_factor": [1]}})", "long_factor must be a list of 3"},
+      {"phi3", R"({"rope_parameters": {"partial_rotary_factor": 0.4}})", "partial_rotary_factor"},
+      {"olmo2", R"({"clip_qkv": 8})", "clip_qkv"},
+      {"glm4_moe", R"({"n_group": 2})", "n_group must divide"},
+      {"glm4_moe", R"({"topk_group": 4})", "topk_group"},
+      {"qwen3_5_moe", R"({"linear_num_key_heads": 3})", "linear_num_key_heads must divide"},
+      {"qwen3_5_moe", R"({"linear_key_head_dim": 8})", "in_proj_qkv.weight has shape"},
+      {"qwen3_5", R"({"text_config": {"attn_output_gate": false}})", "attn_output_gate"},
+  };
+  for (const auto& [model, changes, message] : features) {
+    for (const fs::path& entry : FolderEntries(folder_.path())) fs::remove_all(entry);
+    ASSERT_OK(Open(model));
+    EXPECT_THAT(Open(model, changes), FailsWith(message)) << changes;
+  }
+}
+
+// The published OLMo 3 was trained in this way, although transformers 5.9 scales all layers.
+TEST_F(ModelFiles, Olmo3ScalesRopeOnlyInItsLayersWithFullAttention) {
+  ASSERT_OK(Open("olmo3", R"({"rope_parameters": {"rope_type": "yarn", "factor": 8}})"));
+  const ModelConfig scaled = ValueOrThrow(ReadModelConfig(folder_.path()));
+  const Rope plain = ValueOrThrow(ReadModelConfig(Fixture("olmo3"))).ropes.front();
+  for (const LayerSpec& layer : scaled.layers) {
+    const auto& attention = std::get<AttentionSpec>(layer.mixer);
+    EXPECT_EQ(scaled.ropes[attention.rope].frequencies == plain.frequencies,
+              attention.window.has_value());
+    EXPECT_EQ(scaled.ropes[attention.rope].attention_factor == 1, attention.window.has_value());
+  }
+}
+
+TEST_F(ModelFiles, GlmsLayersForSpeculativeDecodingAreLeftUnused) {
+  EXPECT_THAT(Open("glm4_moe", R"({"num_hidden_layers": 2})"), FailsWith("has no place"));
+  ASSERT_OK(Open("glm4_moe", R"({"num_hidden_layers": 2, "num_nextn_predict_layers": 1})"));
+  const ModelConfig config = ValueOrThrow(ReadModelConfig(folder_.path()));
+  EXPECT_TRUE(ValueOrThrow(LocateUnused(folder_.path(), config))
+                  .contains("model.layers.2.mlp.gate.weight"));
+}
+
 TEST_F(ModelFiles, AProcessorsOwnFileWinsOverThatForItsImages) {
   ASSERT_OK(Open("qwen3_vl"));
   const auto most_pixels = [&] {

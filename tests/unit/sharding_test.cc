@@ -13,21 +13,27 @@ namespace {
 
 ModelConfig RandomModel(Dice& dice) {
   const int64_t kv_heads = 1 << dice.Roll(0, 2);
+  const auto coin = [&] { return dice.Roll(0, 1) == 1; };
+  const LayerSpec dense = {
+      .mixer = AttentionSpec{.heads = kv_heads * dice.Roll(1, 6),
+                             .kv_heads = kv_heads,
+                             .head_dim = 2,
+                             .qk_norm = static_cast<AttentionSpec::QkNorm>(dice.Roll(0, 2)),
+                             .qkv_bias = true,
+                             .output_bias = true,
+                             .gated = coin(),
+                             .fused = coin()},
+      .mlp = MlpSpec{.size = dice.Roll(1, 20), .bias = coin(), .fused = coin()}};
   ModelConfig model = {.vocab_size = dice.Roll(1, 30),
                        .hidden_size = dice.Roll(1, 9),
-                       .intermediate_size = dice.Roll(1, 20),
-                       .layers = dice.Roll(1, 3),
-                       .heads = kv_heads * dice.Roll(1, 6),
-                       .kv_heads = kv_heads,
-                       .head_dim = 2,
-                       .tied_embeddings = dice.Roll(0, 1) == 1,
-                       .qkv_bias = true,
-                       .attention_output_bias = true,
-                       .mlp_bias = dice.Roll(0, 1) == 1,
-                       .qk_norm = true,
-                       .rope = {}};
-  if (dice.Roll(0, 1) == 1)
-    model.experts = {.count = dice.Roll(1, 9), .intermediate_size = dice.Roll(1, 4), .layers = {0}};
+                       .layers = std::vector(dice.Roll(1, 3), dense),
+                       .tied_embeddings = coin()};
+  if (coin()) {
+    model.layers.front().mlp = MoeSpec{.count = dice.Roll(1, 9),
+                                       .size = dice.Roll(1, 4),
+                                       .shared = {{"mlp.shared", dice.Roll(1, 5), coin()}}};
+  }
+  if (coin()) model.layers.back().mixer = GatedDeltaSpec{4, 8, 2, 1, 2};
   if (dice.Roll(0, 1) == 1) {
     model.vision = {.layers = 1,
                     .hidden_size = 2,
@@ -43,7 +49,7 @@ ModelConfig RandomModel(Dice& dice) {
 Partition RandomPartition(Dice& dice, const ModelConfig& model) {
   Partition partition = {dice.Roll(1, 12), dice.Roll(1, 5), dice.Roll(0, 1) == 1};
   while (!SuitsModel(partition.tp, model)) --partition.tp;
-  partition.pp = dice.Roll(1, static_cast<int>(model.layers));
+  partition.pp = dice.Roll(1, static_cast<int>(model.layers.size()));
   for (partition.ep = dice.Roll(1, 6); partition.stage_ranks() % partition.ep != 0;) --partition.ep;
   return partition;
 }
@@ -167,13 +173,14 @@ std::map<int, std::multiset<int>> Sights(const std::vector<BatchShare>& shares) 
   for (const BatchShare& share : shares)
     gathered.insert(gathered.end(), share.batch.tokens().begin(), share.batch.tokens().end());
   std::map<int, std::multiset<int>> sights;
-  for (const auto& [batch, targets, passes] : shares) {
+  for (const BatchShare& share : shares) {
+    const wire::MicroBatch& batch = share.batch;
     auto start = batch.tokens().begin();
     for (const int length : batch.segment_lengths()) {
       for (int i = 0; i < length; ++i) sights[start[i]].insert(start, start + i + 1);
       start += length;
     }
-    for (const AttentionPass& pass : passes) {
+    for (const AttentionPass& pass : share.passes) {
       for (size_t i = 0; i + 1 < pass.query_bounds.size(); ++i) {
         for (int query = pass.query_bounds[i]; query < pass.query_bounds[i + 1]; ++query) {
           for (int key = pass.key_bounds[i]; key < pass.key_bounds[i + 1]; ++key)
@@ -204,7 +211,9 @@ TEST(Sharding, ContextRanksTogetherSeeWhatOneRankSeesAndHaveEachTargetOnce) {
     EXPECT_EQ(Sights(shares), Sights(SharesOf(batch, {})));
 
     std::multiset<int> all_targets;
-    for (const auto& [own, targets, passes] : shares) {
+    for (const BatchShare& share : shares) {
+      const wire::MicroBatch& own = share.batch;
+      const auto& targets = share.targets;
       ASSERT_OK(CheckMicroBatch(own, 1000));
       EXPECT_EQ(own.tokens_size(), shares[0].batch.tokens_size());
       EXPECT_EQ(own.tokens_size() % mesh.tp, 0);

@@ -1,6 +1,7 @@
 #include "training/conversations/episode_role.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "common/actor_names.h"
@@ -46,11 +47,18 @@ Completion JoinTurns(const std::vector<Turn>& turns, bool truncated, int64_t ver
   return all;
 }
 
-std::vector<Completion> CompletionsOf(const wire::FromHost& answer, int prompt, int64_t version) {
+std::vector<Completion> CompletionsOf(const wire::FromHost& answer, int prompt, int64_t version,
+                                      RoutingLog* routing) {
   std::vector<Completion> completions;
   SharedPrefix shared;
   for (const wire::Episode& found : answer.episodes().episodes()) {
     const std::vector<Turn> turns = TurnsOf(found);
+    for (int i = 0; routing != nullptr && i < found.turns_size(); ++i) {
+      // Only a turn that ends a sequence is trained on by itself.
+      if (i + 1 == found.turns_size() || !found.turns(i + 1).continues() ||
+          turns[i + 1].prompt.images != turns[i].prompt.images)
+        routing->Add(turns[i].prompt, std::array{&found.turns(i).completion()});
+    }
     Episode episode = {.sequences = MergeTurns(turns),
                        .messages_json = found.messages_json(),
                        .reply = found.reply(),
@@ -151,10 +159,11 @@ std::vector<Future<std::vector<Completion>>> EpisodeRole::Run(std::span<const Pr
     group.set_scored_step(scored_step);
     group.set_total_steps(context_.step.total_steps());
     group.set_epochs_per_step(epochs_per_step_);
-    futures.push_back(link_->Ask(std::move(message), on_failure)
-                          .Then([index, version](const wire::FromHost& answer) {
-                            return CompletionsOf(answer, index, version);
-                          }));
+    futures.push_back(
+        link_->Ask(std::move(message), on_failure)
+            .Then([index, version, routing = context_.routing](const wire::FromHost& answer) {
+              return CompletionsOf(answer, index, version, routing);
+            }));
   }
   service_.Expect(futures, batch.drills);
   return futures;

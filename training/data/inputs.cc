@@ -111,7 +111,8 @@ absl::Status AboutModelOf(const RoleSpec& role, const absl::Status& status) {
 // Returns what must agree for two models to take the same prompts with images.
 std::vector<int64_t> ImageInputOf(const ModelConfig& config) {
   if (!config.vision) return {};
-  return {config.vision->token_side(), config.vision->image_token, config.rope.coordinates};
+  return {config.vision->token_side(), config.vision->image_token,
+          config.ropes.front().coordinates};
 }
 
 }  // namespace
@@ -258,6 +259,11 @@ absl::Status JobInputs::LoadData(const v1::JobSpec& job, const Options& options)
     notices_.emplace_back(
         "the model reads no images, so policy.freeze_vision and the limits on pixels have no "
         "effect");
+  }
+  if (const std::optional<int64_t>& positions = config().ropes.front().short_positions;
+      positions && MostPositions(job) > *positions) {
+    notices_.push_back(absl::StrCat("a sequence may have more than ", *positions,
+                                    " tokens, so all sequences get LongRoPE's long factors"));
   }
   if (stop_tokens_.empty() && HasRollout(job) && !job.rollout().ignore_eos()) {
     notices_.emplace_back(

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <atomic>
+#include <set>
 #include <thread>
 
 #include "absl/crc/crc32c.h"
@@ -15,6 +16,7 @@
 #include "common/status.h"
 #include "job/files/data_files.h"
 #include "job/gangs.h"
+#include "models/layers/layer_kinds.h"
 #include "models/trained_parts.h"
 #include "rankherd/progress.h"
 #include "storage/checksum.h"
@@ -33,6 +35,29 @@ std::string Describe(const Rope& rope) {
   return absl::StrFormat("%s with factor %.5g",
                          Hex(absl::ComputeCrc32c(frequencies + absl::StrJoin(rope.axes, " "))),
                          rope.attention_factor);
+}
+
+std::string Describe(const std::vector<Rope>& ropes) {
+  std::vector<std::string> texts;
+  for (const Rope& rope : ropes) {
+    texts.push_back(Describe(rope));
+    if (rope.short_positions) texts.push_back(Describe(Rope{rope.long_frequencies}));
+  }
+  return absl::StrJoin(texts, ", and ");
+}
+
+// Lists each kind of layer once, and gives a checksum of their order.
+std::string DescribeLayers(const ModelConfig& config) {
+  const auto describe = [](const auto& spec) { return rankherd::Describe(spec); };
+  std::set<std::string> kinds;
+  absl::crc32c_t order{0};
+  for (const LayerSpec& layer : config.layers) {
+    const std::string kind =
+        std::visit(describe, layer.mixer) + ", then " + std::visit(describe, layer.mlp);
+    order = absl::ExtendCrc32c(order, kind);
+    kinds.insert(kind);
+  }
+  return absl::StrCat(absl::StrJoin(kinds, "; "), " (in the order ", Hex(order), ")");
 }
 
 std::string Describe(const VisionConfig& vision) {
@@ -155,13 +180,11 @@ absl::Status AddData(const v1::JobSpec& spec, const JobInputs& inputs, Identity&
 }  // namespace
 
 Identity IdentityOf(const ModelConfig& config) {
-  const ExpertConfig& experts = config.experts;
-  return {{"the model's shape",
-           absl::StrFormat("%d layers of width %d, MLP %d, heads %d/%d of %d, vocabulary %d",
-                           config.layers, config.hidden_size, config.intermediate_size,
-                           config.heads, config.kv_heads, config.head_dim, config.vocab_size)},
+  const MoeSpec experts = config.experts() != nullptr ? *config.experts() : MoeSpec();
+  return {{"the model's shape", config.sizes},
+          {"the model's layers", DescribeLayers(config)},
           {"the model's rms_norm_eps", absl::StrCat(config.norm_eps)},
-          {"the model's rope", Describe(config.rope)},
+          {"the model's rope", Describe(config.ropes)},
           {"the model's tie_word_embeddings", config.tied_embeddings ? "true" : "false"},
           {"the model's pad_token_id",
            config.padding_token ? absl::StrCat(*config.padding_token) : "null"},

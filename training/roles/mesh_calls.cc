@@ -22,9 +22,9 @@ absl::StatusOr<wire::Mesh> CreateMesh(Job& job, const Gang& gang, std::string_vi
 }
 
 PlannedBatch::PlannedBatch(std::span<const Sequence> sequences, const Mesh& mesh,
-                           int64_t token_budget)
+                           int64_t token_budget, const Replay& replay)
     : mesh_(mesh),
-      plans_(PlanBatches(sequences, mesh.dp, token_budget, MicroBatchesToFill(mesh.pp))) {
+      plans_(PlanBatches(sequences, mesh.dp, token_budget, MicroBatchesToFill(mesh.pp), replay)) {
   for (const Sequence& sequence : sequences) lengths_.push_back(sequence.tokens.size());
 }
 

@@ -29,7 +29,8 @@ using SharedRequests = std::vector<std::shared_ptr<const Request>>;
 // into micro-batches.
 class PlannedBatch {
  public:
-  PlannedBatch(std::span<const Sequence> sequences, const Mesh& mesh, int64_t token_budget);
+  PlannedBatch(std::span<const Sequence> sequences, const Mesh& mesh, int64_t token_budget,
+               const Replay& replay = {});
 
   // Returns one request for each rank: a copy of `common` with that rank's micro-batches and
   // pixels.

@@ -60,6 +60,7 @@ absl::StatusOr<wire::RolloutConfig> RolloutConfigOf(Job& job, const v1::JobSpec&
                                                     const Gang& trainers, const Gang& generators) {
   RH_ASSIGN(wire::RolloutConfig rollout, EngineConfigOf(job, spec, model, generators));
   rollout.set_least_cache_tokens(LongestSequence(spec));
+  rollout.set_records_routing(spec.policy().routing_replay());
   if (!RolloutSharesWeights(spec)) {
     RH_ASSIGN(*rollout.mutable_sync(), CreateSync(job, spec, trainers, generators));
   }
@@ -182,6 +183,7 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, const 
     *model.mutable_trained() = role.parts;
     model.set_head(static_cast<wire::ModelSource::Head>(role.head));
     model.set_bf16(bf16);
+    model.set_longest_sequence(MostPositions(spec));
     return model;
   };
 
@@ -227,6 +229,7 @@ absl::StatusOr<ActorGroup<builtin::Rollout>> StartLoneRollout(Job& job, const v1
                                                               int64_t least_cache_tokens) {
   *model.mutable_trained() = ModelRoles(spec).back().parts;
   model.set_bf16(ComputesInBf16(spec, gang.device() == "cuda"));
+  model.set_longest_sequence(MostPositions(spec));
   job.Say(absl::StrCat("loading the model in ", model.bf16() ? "bf16" : "fp32", " on ",
                        gang.device(), ", with ", Count(gang.size(), "rank"),
                        gang.size() > 1 ? ": " + Describe(RolloutMesh(spec)) : ""));

@@ -26,6 +26,19 @@ Generation Refused(const absl::Status& reason, size_t prompts) {
   return {refused, std::vector(prompts, refused), [refused] { return refused.Get(); }};
 }
 
+// Returns a function that adds the samples of one of `prompts` to `log`, unless that is null.
+GenerationService::OnEnd RoutingLogger(RoutingLog* log, std::span<const Prompt> prompts) {
+  std::vector<SharedPrefix> prefixes;
+  if (log != nullptr) std::ranges::transform(prompts, std::back_inserter(prefixes), PrefixOf);
+  return [log, prefixes](int index, const std::vector<GenerationService::Drawn>& group) {
+    if (log == nullptr) return;
+    std::vector<const wire::Completion*> samples;
+    samples.reserve(group.size());
+    for (const GenerationService::Drawn& drawn : group) samples.push_back(&drawn.completion);
+    log->Add(*prefixes[index], samples);
+  };
+}
+
 }  // namespace
 
 wire::Sampling SettingsOf(const Sampling& sampling, const std::vector<int32_t>& stop_tokens) {
@@ -140,6 +153,8 @@ absl::StatusOr<GenerationService::Batch> RolloutRole::BatchFor(std::span<const P
       ReportProgress();
     }
     *request.mutable_sampling() = SettingsOf(sampling, inputs_.stop_tokens());
+    request.mutable_sampling()->set_reports_routing(context_.routing != nullptr &&
+                                                    step_.under_way());
     request.set_retain(sampling.conversation != 0);
     for (int number = 0; number < sampling.samples_per_prompt; ++number) {
       request.add_random_streams(
@@ -182,9 +197,17 @@ std::vector<Future<Completions>> RolloutRole::Launch(GenerationService::Batch ba
     ReportProgress();
   }
   if (context_.kept != nullptr) Recall(keys, batch);
+  const GenerationService::OnEnd log_routing = RoutingLogger(context_.routing, prompts);
+  for (const auto& [index, completions] : batch.recalled) {
+    std::vector<GenerationService::Drawn> group;
+    for (const wire::Completion& completion : completions) group.push_back({completion});
+    log_routing(index, group);
+  }
   batch.on_end = [&gap = context_.gap, kept = context_.kept, step = step_.number(), keys,
-                  prompt_keys, temperature = batch.requests.front().sampling().temperature()](
+                  prompt_keys, log_routing,
+                  temperature = batch.requests.front().sampling().temperature()](
                      int index, const std::vector<GenerationService::Drawn>& group) {
+    log_routing(index, group);
     wire::KeptResult result;
     for (const auto& [completion, replica] : group) {
       if (kept != nullptr) *result.add_completions() = completion;

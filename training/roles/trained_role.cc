@@ -94,7 +94,8 @@ Future<TrainedRole::Gradient> TrainedRole::Accumulate(const absl::Status& checks
   request.set_accumulate(!backward_.empty());
   request.set_find_non_finite(non_finite_.wants_search());
   *request.mutable_drills() = context_.step.TakeDrills(name());
-  const std::shared_ptr<const PlannedBatch> batch = PlanFor(actors_, sequences);
+  const std::shared_ptr<const PlannedBatch> batch =
+      PlanFor(actors_, sequences, is_policy() ? context_.routing : nullptr);
   const Observer observe =
       is_policy() ? ObserveGap(context_.gap, sequences, *batch,
                                {.version = version_, .temperature = request.temperature()})

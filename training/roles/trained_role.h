@@ -12,6 +12,7 @@
 #include "training/roles/mesh_calls.h"
 #include "training/roles/model_actors.h"
 #include "training/roles/non_finite.h"
+#include "training/roles/routing_log.h"
 #include "training/roles/sampler_gap.h"
 #include "training/run/run_folder.h"
 #include "training/step_state.h"
@@ -29,6 +30,8 @@ struct RoleContext {
   SamplerGap& gap;
   // This is null if the job cannot be restarted.
   KeptSamples* kept;
+  // This is null without policy.routing_replay.
+  RoutingLog* routing;
 };
 
 // An Observer is shown the outputs of a call. ObserveGap() returns the one that compares the
@@ -38,13 +41,18 @@ using Observer = std::function<void(const TokenLogProbs&)>;
 Observer ObserveGap(SamplerGap& gap, std::span<const Sequence> sequences, const PlannedBatch& batch,
                     SamplerGap::Pass pass);
 
+// If `routing` is not null, the sequences are routed as it has recorded.
 template <class Contract>
 std::shared_ptr<const PlannedBatch> PlanFor(const RoleActors<Contract>& actors,
-                                            std::span<const Sequence> sequences) {
+                                            std::span<const Sequence> sequences,
+                                            RoutingLog* routing) {
   const int64_t given = actors.role.micro_batch_tokens;
+  const RoutingLog::Found found =
+      routing != nullptr ? routing->Find(sequences) : RoutingLog::Found();
   return std::make_shared<PlannedBatch>(
       sequences, actors.role.mesh,
-      given > 0 ? given : AutomaticTokenBudget(actors.on_gpu, TokensOfLargestGroup(sequences)));
+      given > 0 ? given : AutomaticTokenBudget(actors.on_gpu, TokensOfLargestGroup(sequences)),
+      found.replay());
 }
 
 // Runs a forward pass on `actors`, and returns the head's output for each target. `memory` is the
@@ -57,7 +65,8 @@ Future<TokenLogProbs> RunForward(const RoleContext& context, const RoleActors<Co
                                  const wire::LogProbsRequest& request, const std::string& memory,
                                  std::optional<int64_t> policy_version = std::nullopt) {
   context.make_room();
-  const std::shared_ptr<const PlannedBatch> batch = PlanFor(actors, sequences);
+  const std::shared_ptr<const PlannedBatch> batch =
+      PlanFor(actors, sequences, policy_version ? context.routing : nullptr);
   const Observer observe =
       policy_version
           ? ObserveGap(context.gap, sequences, *batch,

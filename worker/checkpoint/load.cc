@@ -88,7 +88,8 @@ absl::StatusOr<fs::path> LocalModelFolder(const wire::ModelSource& source) {
 absl::StatusOr<ModelConfig> ReadTrainedConfig(const fs::path& folder,
                                               const wire::ModelSource& source) {
   RH_ASSIGN(ModelConfig config, ReadModelConfig(folder, HeadOf(source)));
-  return ForTraining(std::move(config), source.trained());
+  return ForSequencesUpTo(ForTraining(std::move(config), source.trained()),
+                          source.longest_sequence());
 }
 
 absl::Status LoadInto(const Weights& weights, const fs::path& folder) {
@@ -103,8 +104,9 @@ absl::Status LoadFrozen(const Weights& weights, const fs::path& folder) {
 }
 
 absl::StatusOr<Weights> LoadWeights(const fs::path& folder, at::TensorOptions options,
-                                    const Partition& partition, int rank, Head head) {
-  RH_ASSIGN(ModelConfig config, ReadModelConfig(folder, head));
+                                    const Partition& partition, int rank,
+                                    const wire::ModelSource& source) {
+  RH_ASSIGN(ModelConfig config, ReadTrainedConfig(folder, source));
   Weights weights = Weights::Zeros(WeightLayout(std::move(config), partition, rank), options);
   RH_TRY(LoadInto(weights, folder));
   weights.version = 0;

@@ -18,8 +18,8 @@ inline at::ScalarType ComputeType(const wire::ModelSource& source) {
 
 inline Head HeadOf(const wire::ModelSource& source) { return static_cast<Head>(source.head()); }
 
-// Returns the config of the model in `folder`, with the head, the adapters and frozen parts of
-// `source`.
+// Returns the config of the model in `folder`, with the head, the adapters, the frozen parts and
+// the RoPE of `source`.
 absl::StatusOr<ModelConfig> ReadTrainedConfig(const std::filesystem::path& folder,
                                               const wire::ModelSource& source);
 
@@ -32,6 +32,6 @@ absl::Status LoadFrozen(const Weights& weights, const std::filesystem::path& fol
 // Allocates and loads the weights that `rank` holds under `partition`. The result has version 0.
 absl::StatusOr<Weights> LoadWeights(const std::filesystem::path& folder, at::TensorOptions options,
                                     const Partition& partition = {}, int rank = 0,
-                                    Head head = Head::kLanguage);
+                                    const wire::ModelSource& source = {});
 
 }  // namespace rankherd

@@ -12,6 +12,7 @@
 #include "collectives/communicator.h"
 #include "common/file.h"
 #include "common/status.h"
+#include "models/rope.h"
 #include "runtime/agent_link.h"
 #include "worker/executor/executor.h"
 #include "worker/memory/device.h"
@@ -24,18 +25,14 @@ constexpr int kTimedAllReduces = 5;
 
 // Returns a small model with seeded random weights, which are the same on every call and rank.
 Weights TrialWeights() {
-  ModelConfig config = {.vocab_size = 512,
-                        .hidden_size = 256,
-                        .intermediate_size = 512,
-                        .layers = 2,
-                        .heads = 4,
-                        .kv_heads = 2,
-                        .head_dim = 64,
-                        .max_positions = 256,
-                        .norm_eps = 1e-5,
-                        .rope = {}};
-  for (int pair = 0; pair < config.head_dim / 2; ++pair)
-    config.rope.frequencies.push_back(std::pow(1e4F, -2.0F * pair / config.head_dim));
+  const LayerSpec layer = {.mixer = AttentionSpec{.heads = 4, .kv_heads = 2, .head_dim = 64},
+                           .mlp = MlpSpec{.size = 512}};
+  const ModelConfig config = {.vocab_size = 512,
+                              .hidden_size = 256,
+                              .layers = {layer, layer},
+                              .ropes = {{PlainFrequencies(1e4, 64)}},
+                              .max_positions = 256,
+                              .norm_eps = 1e-5};
   Weights weights = Weights::Zeros(WeightLayout(config), at::kFloat);
   const at::Generator random = at::detail::createCPUGenerator(/*seed_val=*/1);
   for (size_t block = 0; block < weights.blocks.size(); ++block) {

@@ -18,8 +18,9 @@ namespace {
 
 BatchShare CheckAndShare(const ModelConfig& config, const DeviceMesh& mesh,
                          const wire::MicroBatch& batch) {
-  ThrowIfError(CheckMicroBatch(batch, config.vocab_size, config.rope.coordinates));
-  return ShareOfBatch(batch, mesh.shape, mesh.rank);
+  ThrowIfError(CheckMicroBatch(batch, config.vocab_size, config.ropes.front().coordinates));
+  ThrowIfError(CheckSequenceLength(config, LongestSequenceIn(batch)));
+  return ShareOfBatch(batch, mesh.shape, mesh.rank, config.window());
 }
 
 }  // namespace
@@ -35,10 +36,7 @@ StagePass::StagePass(const Weights& weights, const DeviceMesh& mesh, const wire:
       decoder_(layout_, mesh),
       all_targets_(batch.target_tokens_size()),
       share_(CheckAndShare(layout_.config, mesh, batch)),
-      attention_(share_, mesh.context, mesh.device),
-      rotation_(
-          Rotary(layout_.config.rope, weights.options())
-              .At(ToIndex(share_.batch.positions(), mesh.device).view({batch.coordinates(), -1}))),
+      context_(weights, mesh, batch, share_),
       tokens_(ToIndex(share_.batch.tokens(), mesh.device)),
       target_positions_(ToIndex(share_.batch.target_positions(), mesh.device)),
       images_(weights, mesh, batch, share_.batch),
@@ -95,9 +93,7 @@ at::Tensor StagePass::Compute(size_t block, const BlockParams& params,
     const at::Tensor normed = decoder_.Head(params, input, target_positions_);
     return has_logits() ? normed : Decoder::Scalars(params, normed);
   }
-  return decoder_
-      .Layer(block, params, {input}, rotation_, std::bind_front(std::cref(attention_), own.name))
-      .Sum();
+  return decoder_.Layer(block, params, {input}, context_).Sum();
 }
 
 at::Tensor StagePass::ForwardBlock(size_t block, const at::Tensor& input) {

@@ -12,7 +12,8 @@
 #include "worker/executor/block_graph.h"
 #include "worker/executor/executor.h"
 #include "worker/executor/image_features.h"
-#include "worker/layers/packed_attention.h"
+#include "worker/executor/packed_context.h"
+#include "worker/layers/decoder.h"
 #include "worker/layers/target_logprobs.h"
 #include "worker/parallel/block_fetcher.h"
 
@@ -72,8 +73,7 @@ class StagePass {
   const Decoder decoder_;
   const int64_t all_targets_;
   const BatchShare share_;
-  const PackedAttention attention_;
-  const Rotation rotation_;
+  const PackedContext context_;
   const at::Tensor tokens_;
   const at::Tensor target_positions_;
   ImageFeatures images_;

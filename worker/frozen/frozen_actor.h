@@ -30,7 +30,7 @@ class FrozenActor final : public Actor {
     }
     RH_ASSIGN(Weights weights,
               LoadWeights(folder, at::TensorOptions(device).dtype(ComputeType(config.model())),
-                          Partition::OfWeights(mesh.shape), mesh.rank, HeadOf(config.model())));
+                          Partition::OfWeights(mesh.shape), mesh.rank, config.model()));
     HostMemory host(PagePinner::For(device), config.host());
     const auto loaded = std::make_shared<OffloadedWeights>(std::move(weights), host.ForOffload());
     loaded->Seal();

@@ -4,17 +4,28 @@
 #include <optional>
 
 namespace rankherd {
+namespace {
+
+// As in transformers, the scale is first rounded to the dtype of the embeddings.
+at::Tensor TimesEmbeddingScale(const at::Tensor& x, const ModelConfig& config) {
+  if (config.embedding_scale == 1) return x;
+  const auto scale = static_cast<float>(config.embedding_scale);
+  return x * (x.scalar_type() == at::kBFloat16 ? static_cast<float>(at::BFloat16(scale)) : scale);
+}
+
+}  // namespace
 
 Decoder::TokenRows Decoder::RowsOf(const at::Tensor& tokens) const {
   const at::Tensor shifted = tokens - layout_.first_token();
-  const at::Tensor rows = shifted.clamp(0, layout_.local.vocabulary - 1);
+  const at::Tensor rows = shifted.clamp(0, layout_.local_vocabulary - 1);
   return {rows, rows.ne(shifted).unsqueeze(1)};
 }
 
 at::Tensor Decoder::Embed(const BlockParams& embedding, const at::Tensor& tokens) const {
   const auto [rows, foreign] = RowsOf(tokens);
-  return parallel_.Sum(embedding[Param::kEmbedding].index_select(0, rows).masked_fill_(foreign, 0),
-                       "embedding");
+  const at::Tensor own =
+      embedding[Param::kEmbedding].index_select(0, rows).masked_fill_(foreign, 0);
+  return parallel_.Sum(TimesEmbeddingScale(own, layout_.config), "embedding");
 }
 
 void Decoder::EmbedBackward(const at::Tensor& tokens, const at::Tensor& hidden_gradient,
@@ -22,63 +33,53 @@ void Decoder::EmbedBackward(const at::Tensor& tokens, const at::Tensor& hidden_g
   const auto [rows, foreign] = RowsOf(tokens);
   const std::optional<int64_t>& padding = layout_.config.padding_token;
   const at::Tensor skipped = padding ? foreign | tokens.eq(*padding).unsqueeze(1) : foreign;
-  const at::Tensor gradient = parallel_.SumBackward(hidden_gradient, "embedding");
+  const at::Tensor gradient =
+      TimesEmbeddingScale(parallel_.SumBackward(hidden_gradient, "embedding"), layout_.config);
   gradients[Param::kEmbedding].index_add_(0, rows, gradient.masked_fill(skipped, 0).to(at::kFloat));
 }
 
 SumAndNorm Decoder::Enter(const std::string& label, const Residual& hidden,
                           const at::Tensor& weight) const {
-  if (!hidden.base.requires_grad() || !parallel_.SumsGradientOnEntry())
-    return AddAndNorm(hidden, weight, layout_.config.norm_eps);
+  if (weight.defined() && (!hidden.base.requires_grad() || !parallel_.SumsGradientOnEntry()))
+    return AddAndNorm(hidden, weight, norm());
   // The ranks sum the norm's gradient, but each already has the residual connection's whole
   // gradient. So the two cannot be fused.
   const at::Tensor sum = hidden.Sum();
-  return {sum, RmsNorm(parallel_.Enter(sum, label), weight, layout_.config.norm_eps)};
+  const at::Tensor entered = parallel_.Enter(sum, label);
+  return {sum, weight.defined() ? RmsNorm(entered, weight, norm()) : Operand::Kept(entered)};
 }
 
-Residual Decoder::SelfAttention(const std::string& label, const BlockParams& layer,
-                                const Residual& hidden, const Rotation& rotation,
-                                Attend attend) const {
-  const auto [sum, normed] = Enter(label, hidden, layer[Param::kAttentionNorm]);
-  const at::Tensor qkv =
-      parallel_.ColumnParallelLinear(normed, layer[Param::kQkv], layer[Param::kQkvBias],
-                                     layer.AdapterOf(Param::kQkv), label + ".qkv");
-  const at::Tensor attended =
-      attend({qkv.unflatten(1, {-1, layout_.config.head_dim}), layout_.local.kv_heads, rotation,
-              layer[Param::kQueryNorm], layer[Param::kKeyNorm], layout_.config.norm_eps});
-  return {sum, parallel_.RowParallelLinear(
-                   Operand::Kept(attended.flatten(1)), layer[Param::kAttentionOutput],
-                   layer[Param::kAttentionOutputBias], layer.AdapterOf(Param::kAttentionOutput),
-                   label + ".output")};
-}
-
-Residual Decoder::GatedMlp(const std::string& label, const BlockParams& layer,
-                           const Residual& hidden) const {
-  const auto [sum, normed] = Enter(label, hidden, layer[Param::kMlpNorm]);
-  const at::Tensor gate_up =
-      parallel_.ColumnParallelLinear(normed, layer[Param::kGateUp], layer[Param::kGateUpBias],
-                                     layer.AdapterOf(Param::kGateUp), label + ".gate_up");
-  return {sum,
-          parallel_.RowParallelLinear(Swiglu(gate_up), layer[Param::kDown], layer[Param::kDownBias],
-                                      layer.AdapterOf(Param::kDown), label + ".down")};
+at::Tensor Decoder::Leave(const at::Tensor& output, const at::Tensor& weight) const {
+  if (!weight.defined()) return output;
+  // The ranks' gradients of the weight are summed later. Without sequence parallelism, each rank
+  // would have the whole of it here, so only the first takes it.
+  const bool is_repeated = parallel_.SumsGradientOnEntry() && ranks().rank() > 0;
+  return RmsNorm(output, is_repeated ? Detached(weight) : weight, norm()).value;
 }
 
 Residual Decoder::Layer(size_t block, const BlockParams& layer, const Residual& hidden,
-                        const Rotation& rotation, Attend attend) const {
+                        const PassContext& context) const {
   const BlockLayout& own = layout_.blocks[block];
-  if (own.kind == BlockLayout::Kind::kExperts) {
-    const auto [sum, normed] = Enter(own.name, hidden, layer[Param::kMlpNorm]);
-    return {sum, experts_(own.name, layer, normed.value)};
-  }
-  const Residual mixed = SelfAttention(own.name + ".attention", layer, hidden, rotation, attend);
-  return own.ends_layer ? GatedMlp(own.name + ".mlp", layer, mixed) : mixed;
+  const LayerSpec& spec = layout_.config.layers[own.index];
+  const auto run = [&](const auto& kinds, const char* name, const Residual& input, Param before,
+                       Param after) {
+    const Sublayer sublayer = {layout_, mesh_, parallel_, context, own, layer, own.name + name};
+    const SumAndNorm entered = Enter(sublayer.label, input, layer[before]);
+    const at::Tensor output = std::visit(
+        [&](const auto& kind) { return Forward(kind, sublayer, entered.normed); }, kinds);
+    return Residual{entered.sum, Leave(output, layer[after])};
+  };
+  if (own.kind == BlockLayout::Kind::kExperts)
+    return run(spec.mlp, "", hidden, Param::kMlpNorm, Param::kNormAfterMlp);
+  const Residual mixed =
+      run(spec.mixer, ".attention", hidden, Param::kAttentionNorm, Param::kNormAfterMixer);
+  return own.ends_layer ? run(spec.mlp, ".mlp", mixed, Param::kMlpNorm, Param::kNormAfterMlp)
+                        : mixed;
 }
 
 at::Tensor Decoder::Head(const BlockParams& head, const at::Tensor& hidden,
                          const at::Tensor& rows) const {
-  return RmsNorm(parallel_.EnterRows(hidden, rows, "head"), head[Param::kFinalNorm],
-                 layout_.config.norm_eps)
-      .value;
+  return RmsNorm(parallel_.EnterRows(hidden, rows, "head"), head[Param::kFinalNorm], norm()).value;
 }
 
 at::Tensor Decoder::Scalars(const BlockParams& head, const at::Tensor& normed) {

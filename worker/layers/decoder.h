@@ -4,26 +4,16 @@
 #include <cstddef>
 #include <string>
 
-#include "absl/functional/function_ref.h"
-#include "worker/layers/experts.h"
-#include "worker/layers/rotary.h"
-#include "worker/memory/weights.h"
-#include "worker/ops/heads.h"
-#include "worker/ops/norm.h"
-#include "worker/parallel/tensor_parallel.h"
+#include "worker/layers/sublayer.h"
 
 namespace rankherd {
-
-// An Attend callback rotates the heads and computes attention, and so decides which tokens see
-// which. It returns [tokens, heads, dim].
-using Attend = absl::FunctionRef<at::Tensor(const ProjectedHeads&)>;
 
 // Decoder computes one tensor-parallel rank's part of the model. `hidden` always means the hidden
 // states, which tensor_parallel.h describes.
 class Decoder {
  public:
   Decoder(const WeightLayout& layout, const DeviceMesh& mesh)
-      : layout_(layout), parallel_(mesh), experts_(layout, mesh) {}
+      : layout_(layout), mesh_(mesh), parallel_(mesh) {}
 
   const WeightLayout& layout() const { return layout_; }
   const ProcessGroup& ranks() const { return parallel_.ranks(); }
@@ -35,9 +25,9 @@ class Decoder {
                      const BlockParams& gradients) const;
 
   // Runs one block, and returns the new hidden states. A dense layer is one block. An MoE layer is
-  // two: its attention, and then its experts.
+  // two: its mixer, and then its experts.
   Residual Layer(size_t block, const BlockParams& layer, const Residual& hidden,
-                 const Rotation& rotation, Attend attend) const;
+                 const PassContext& context) const;
 
   // Applies the final norm to the tokens at `rows`. Every rank gets the whole [rows, hidden]
   // result.
@@ -61,17 +51,17 @@ class Decoder {
   TokenRows RowsOf(const at::Tensor& tokens) const;
 
  private:
-  // Starts a sublayer, and returns the hidden states and their norm.
+  NormForm norm() const { return {layout_.config.norm_eps, layout_.config.norm_offset}; }
+  // Starts a sublayer, and returns the hidden states and their norm. If `weight` is undefined, the
+  // sublayer has no norm before it.
   SumAndNorm Enter(const std::string& label, const Residual& hidden,
                    const at::Tensor& weight) const;
-  Residual SelfAttention(const std::string& label, const BlockParams& layer, const Residual& hidden,
-                         const Rotation& rotation, Attend attend) const;
-  Residual GatedMlp(const std::string& label, const BlockParams& layer,
-                    const Residual& hidden) const;
+  // Applies the norm after a sublayer, unless `weight` is undefined.
+  at::Tensor Leave(const at::Tensor& output, const at::Tensor& weight) const;
 
   const WeightLayout& layout_;
+  const DeviceMesh mesh_;
   const TensorParallel parallel_;
-  const MoeLayer experts_;
 };
 
 }  // namespace rankherd

@@ -20,26 +20,60 @@ AttentionKernel KernelWithinRuns(const wire::MicroBatch& batch, at::Device devic
 
 }  // namespace
 
-PackedAttention::PackedAttention(const BatchShare& share, ProcessGroup context, at::Device device)
+PackedAttention::PackedAttention(const BatchShare& share, ProcessGroup context, at::Device device,
+                                 std::optional<int64_t> window)
     : context_(std::move(context)), within_runs_(KernelWithinRuns(share.batch, device)) {
   for (const AttentionPass& pass : share.passes) {
     passes_.push_back({ToIndex(pass.queries, device),
                        ToIndex(pass.keys, device),
                        {pass.query_bounds, pass.key_bounds, /*causal=*/false, device}});
   }
+  if (const std::optional<AttentionPass>& pass = share.windowed) {
+    windowed_.emplace(
+        at::Tensor(), ToIndex(pass->keys, device),
+        AttentionKernel(pass->query_bounds, pass->key_bounds, /*causal=*/true, device, window));
+  }
 }
 
-at::Tensor PackedAttention::operator()(const std::string& layer,
-                                       const ProjectedHeads& heads) const {
+at::Tensor PackedAttention::operator()(const std::string& layer, const ProjectedHeads& heads,
+                                       bool has_window) const {
   const std::string label = layer + ".attention.kv";
   const RotatedHeads rotated = heads.Rotate();
-  const AttentionOutput attended = Forward(label, rotated);
-  return WithPullback(
-      attended.output, {heads.qkv},
-      [this, label, heads = heads.ForBackward(), rotated, attended](const at::Tensor& gradient) {
-        return std::vector{
-            heads.Backward(Backward(label, rotated, attended, WithDenseRows(gradient)))};
-      });
+  const Pass* windowed = has_window && windowed_ ? &*windowed_ : nullptr;
+  const AttentionOutput attended =
+      windowed != nullptr ? windowed->kernel.Forward(InputsOf(*windowed, label, rotated))
+                          : Forward(label, rotated);
+  const auto pullback = [this, label, heads = heads.ForBackward(), rotated, attended,
+                         windowed](const at::Tensor& given) {
+    const at::Tensor gradient = WithDenseRows(given);
+    return std::vector{heads.Backward(
+        windowed != nullptr ? BackwardInWindow(*windowed, label, rotated, attended, gradient)
+                            : Backward(label, rotated, attended, gradient))};
+  };
+  return WithPullback(attended.output, {heads.qkv}, pullback);
+}
+
+AttentionInputs PackedAttention::InputsOf(const Pass& pass, const std::string& label,
+                                          const RotatedHeads& heads) const {
+  const at::Tensor all_pairs = context_.AllGather(heads.pairs, label);
+  const std::vector<at::Tensor> own =
+      GatherRows({{all_pairs.select(1, 0), pass.keys}, {all_pairs.select(1, 1), pass.keys}});
+  return {heads.query, own[0], own[1]};
+}
+
+AttentionInputs PackedAttention::BackwardInWindow(const Pass& pass, const std::string& label,
+                                                  const RotatedHeads& heads,
+                                                  const AttentionOutput& attended,
+                                                  const at::Tensor& gradient) const {
+  const AttentionInputs found =
+      pass.kernel.Backward(InputsOf(pass, label + ".again", heads), attended, gradient);
+  std::vector<int64_t> sizes = heads.pairs.sizes().vec();
+  sizes[0] *= context_.size();
+  const at::Tensor of_all_pairs =
+      at::zeros(sizes, gradient.options().dtype(at::kFloat))
+          .index_add_(0, pass.keys, at::stack({found.key, found.value}, 1).to(at::kFloat));
+  const at::Tensor of_pairs = context_.ReduceScatter(of_all_pairs, label + ".backward");
+  return RotatedHeads{found.query, of_pairs.to(gradient.scalar_type())}.Unpaired();
 }
 
 AttentionOutput PackedAttention::Forward(const std::string& label,

@@ -2,6 +2,7 @@
 // parent (the shared prompt), and causally to its own segment.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,12 +21,17 @@ namespace rankherd {
 // the segment's earlier runs, or its parent. The results are merged by log-sum-exp. Keys and values
 // are all-gathered from the context-parallel ranks. Backward gathers them again, so a rank stores
 // only its own.
+//
+// A sliding window cuts across those passes. So in a windowed layer, each run is one problem with a
+// copy of the keys that its window reaches, wherever those come from.
 class PackedAttention {
  public:
-  PackedAttention(const BatchShare& share, ProcessGroup context, at::Device device);
+  PackedAttention(const BatchShare& share, ProcessGroup context, at::Device device,
+                  std::optional<int64_t> window = {});
 
   // Returns the attention output. This object must outlive the result's autograd graph.
-  at::Tensor operator()(const std::string& layer, const ProjectedHeads& heads) const;
+  at::Tensor operator()(const std::string& layer, const ProjectedHeads& heads,
+                        bool has_window = false) const;
 
  private:
   struct Pass {
@@ -39,9 +45,18 @@ class PackedAttention {
   AttentionInputs Backward(const std::string& label, const RotatedHeads& heads,
                            const AttentionOutput& attended, const at::Tensor& gradient) const;
 
+  // Returns the inputs of `pass`, which has all of this rank's queries.
+  AttentionInputs InputsOf(const Pass& pass, const std::string& label,
+                           const RotatedHeads& heads) const;
+  AttentionInputs BackwardInWindow(const Pass& pass, const std::string& label,
+                                   const RotatedHeads& heads, const AttentionOutput& attended,
+                                   const at::Tensor& gradient) const;
+
   const ProcessGroup context_;
   const AttentionKernel within_runs_;
   std::vector<Pass> passes_;
+  // This is unset if no sequence is longer than the window.
+  std::optional<Pass> windowed_;
 };
 
 }  // namespace rankherd

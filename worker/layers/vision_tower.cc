@@ -74,7 +74,7 @@ at::Tensor VisionTower::Patches(const Pixels& pixels) const {
 
 Operand VisionTower::Norm(const at::Tensor& x, const at::Tensor& weight,
                           const at::Tensor& bias) const {
-  if (vision_.gated) return RmsNorm(x, weight, kTowerNormEps);
+  if (vision_.gated) return RmsNorm(x, weight, {kTowerNormEps});
   return Operand::Kept(at::layer_norm(x, weight.sizes(), weight, bias, kTowerNormEps));
 }
 

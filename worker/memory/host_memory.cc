@@ -67,7 +67,8 @@ Weights HostMemory::Zeros(const WeightLayout& layout, at::ScalarType type, bool 
   Weights weights = {.layout = std::make_shared<WeightLayout>(layout), .blocks = {}};
   for (size_t block = 0; block < layout.blocks.size(); ++block) {
     ReportProgress();
-    weights.blocks.push_back(Zeros(layout.HeldElements(block), type, pin));
+    weights.blocks.push_back(Zeros(layout.HeldElements(block),
+                                   layout.blocks[block].is_constant ? at::kFloat : type, pin));
   }
   return weights;
 }

@@ -41,8 +41,11 @@ void AllocateStorage(const at::Tensor& buffer) {
 
 Weights Weights::Zeros(WeightLayout layout, at::TensorOptions options) {
   Weights weights = {.layout = std::make_shared<WeightLayout>(std::move(layout)), .blocks = {}};
-  for (size_t block = 0; block < weights.layout->blocks.size(); ++block)
-    weights.blocks.push_back(at::zeros({weights.layout->HeldElements(block)}, options));
+  for (size_t block = 0; block < weights.layout->blocks.size(); ++block) {
+    const bool is_constant = weights.layout->blocks[block].is_constant;
+    weights.blocks.push_back(at::zeros({weights.layout->HeldElements(block)},
+                                       is_constant ? options.dtype(at::kFloat) : options));
+  }
   return weights;
 }
 
@@ -69,8 +72,10 @@ Weights Weights::WithoutAdapters() const {
 
 BlockParams Weights::Block(size_t index, const at::Tensor& whole) const {
   BlockParams params(layout->blocks[index], whole);
-  if (const std::optional<size_t> adapters = layout->blocks[index].adapters)
-    params.Add(layout->blocks[*adapters], blocks[*adapters]);
+  const BlockLayout& own = layout->blocks[index];
+  for (const std::optional<size_t>& other : {own.constants, own.adapters}) {
+    if (other) params.Add(layout->blocks[*other], blocks[*other]);
+  }
   return params;
 }
 

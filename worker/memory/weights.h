@@ -22,7 +22,7 @@ class BlockParams {
   BlockParams(const BlockLayout& layout, const at::Tensor& buffer) { Add(layout, buffer); }
   BlockParams() = default;
 
-  // Adds the parameters of another block, which holds this block's adapters.
+  // Adds the parameters of another block, which holds this block's adapters or its constants.
   void Add(const BlockLayout& layout, const at::Tensor& buffer);
   // Returns the adapter of `weight`, which is undefined if there is none.
   Adapter AdapterOf(Param weight) const;
@@ -36,7 +36,7 @@ class BlockParams {
   }
 
  private:
-  std::array<at::Tensor, static_cast<size_t>(Param::kCount)> tensors_;
+  std::array<at::Tensor, kParamCount> tensors_;
   std::span<const BlockLayout::Adapted> adapted_;
 };
 
@@ -60,8 +60,8 @@ struct Weights {
   // Returns a view of the model as it is without its adapters.
   Weights WithoutAdapters() const;
 
-  // Returns a block's parameters, and its adapters. If ZeRO 3 shards the block, `whole` must be its
-  // gathered buffer; see BlockFetcher.
+  // Returns a block's parameters, constants and adapters. If ZeRO 3 shards the block, `whole` must
+  // be its gathered buffer; see BlockFetcher.
   BlockParams Block(size_t index, const at::Tensor& whole) const;
   BlockParams Block(size_t index) const { return Block(index, blocks[index]); }
   at::TensorOptions options() const { return blocks.front().options(); }

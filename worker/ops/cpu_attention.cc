@@ -20,7 +20,7 @@ AttentionHead::Rows RowsOfHead(const at::Tensor& x, int64_t first, int64_t head,
 void ForEachHead(const CpuAttention& problems, const AttentionInputs& inputs,
                  const AttentionOutput& attended, const at::Tensor& output_gradient,
                  const AttentionInputs& gradients, void (*kernel)(const AttentionHead&)) {
-  const auto& [query_bounds, key_bounds, causal] = problems;
+  const auto& [query_bounds, key_bounds, causal, window] = problems;
   const int64_t heads = inputs.query.size(1);
   const int64_t dim = inputs.query.size(2);
   int64_t most_keys = 0;
@@ -37,10 +37,10 @@ void ForEachHead(const CpuAttention& problems, const AttentionInputs& inputs,
       return RowsOfHead(x, key_bounds[problem], task % heads, heads);
     };
     kernel({query_bounds[problem + 1] - query_bounds[problem],
-            key_bounds[problem + 1] - key_bounds[problem], dim, causal, scratch.own(),
-            queries(inputs.query), keys(inputs.key), keys(inputs.value), queries(attended.output),
-            queries(attended.lse), queries(output_gradient), queries(gradients.query),
-            keys(gradients.key), keys(gradients.value)});
+            key_bounds[problem + 1] - key_bounds[problem], dim, causal, window.value_or(most_keys),
+            scratch.own(), queries(inputs.query), keys(inputs.key), keys(inputs.value),
+            queries(attended.output), queries(attended.lse), queries(output_gradient),
+            queries(gradients.query), keys(gradients.key), keys(gradients.value)});
   });
 }
 

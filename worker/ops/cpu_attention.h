@@ -1,6 +1,7 @@
 // This file spreads the CPU's own attention kernel over sequences, heads and threads.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "worker/ops/attention.h"
@@ -19,6 +20,7 @@ struct CpuAttention {
   std::span<const int32_t> query_bounds;
   std::span<const int32_t> key_bounds;
   bool causal;
+  std::optional<int64_t> window;
 };
 
 }  // namespace rankherd

@@ -16,7 +16,7 @@ bool SuitsGpuHeads(const ProjectedHeads& in, int64_t heads) {
          (!in.query_norm.defined() || heads + in.kv_heads <= gpu::HeadInputs::kMaxNormedHeads);
 }
 
-gpu::HeadInputs GpuHeadInputs(const ProjectedHeads& in, int64_t heads) {
+gpu::HeadInputs GpuHeadInputs(const ProjectedHeads& in, int64_t heads, int64_t dim) {
   return {gpu::Input(in.qkv),
           gpu::Input(in.query_norm),
           gpu::Input(in.key_norm),
@@ -24,7 +24,9 @@ gpu::HeadInputs GpuHeadInputs(const ProjectedHeads& in, int64_t heads) {
           gpu::Input(in.rotation.sin),
           static_cast<int>(heads),
           static_cast<int>(in.kv_heads),
-          static_cast<float>(in.eps)};
+          static_cast<int>(dim),
+          static_cast<float>(in.norm.eps),
+          in.norm.offset};
 }
 
 int64_t HeadWork(const at::Tensor& qkv) {
@@ -39,7 +41,7 @@ void RotateOnGpu(const ProjectedHeads& in, const RotatedHeads& out, int64_t copi
     return gpu::Output(x.defined() ? x.transpose(0, 1) : x);
   };
   gpu::Launch(
-      gpu::HeadsForward{GpuHeadInputs(in, QueryHeads(in)), gpu::Output(out.query),
+      gpu::HeadsForward{GpuHeadInputs(in, QueryHeads(in), in.qkv.size(2)), gpu::Output(out.query),
                         static_cast<int>(copies),
                         static_cast<int>(QueryHeads(in) / out.query.size(1)),
                         gpu::Output(out.pairs.defined() ? out.pairs.flatten(1, 2) : out.pairs),
@@ -85,7 +87,7 @@ RotatedHeads ProjectedHeads::RotateAndStore(const CachedLayer& cache,
     return out;
   }
   const auto rotated = [&](const at::Tensor& part, const at::Tensor& weight) {
-    return rotation.Apply(weight.defined() ? RmsNorm(part, Detached(weight), eps).value : part);
+    return rotation.Apply(weight.defined() ? RmsNorm(part, Detached(weight), norm).value : part);
   };
   const std::vector<at::Tensor> parts = x.split_with_sizes({heads, kv_heads, kv_heads}, 1);
   const at::Tensor key = rotated(parts[1], key_norm);
@@ -122,8 +124,9 @@ at::Tensor ProjectedHeads::Backward(const AttentionInputs& gradients) const {
     const at::Tensor terms = GradientOf(query_norm).defined()
                                  ? query_norm.grad().new_empty({tokens, 2, query.size(2)})
                                  : at::Tensor();
-    gpu::Launch(gpu::HeadsBackward{GpuHeadInputs(*this, heads), gpu::Input(query), gpu::Input(key),
-                                   gpu::Input(value), gpu::Output(out), gpu::Output(terms)},
+    gpu::Launch(gpu::HeadsBackward{GpuHeadInputs(*this, heads, query.size(2)), gpu::Input(query),
+                                   gpu::Input(key), gpu::Input(value), gpu::Output(out),
+                                   gpu::Output(terms)},
                 tokens, HeadWork(out));
     if (terms.defined()) {
       AddColumnSums(query_norm.grad(), terms.select(1, 0));
@@ -138,7 +141,7 @@ at::Tensor ProjectedHeads::Backward(const AttentionInputs& gradients) const {
                                int64_t first) {
     at::Tensor unrotated = rotation.Undo(gradient);
     if (!weight.defined()) return unrotated;
-    return NormGradient(Detached(qkv).narrow(1, first, gradient.size(1)), Detached(weight), eps,
+    return NormGradient(Detached(qkv).narrow(1, first, gradient.size(1)), Detached(weight), norm,
                         unrotated, GradientOf(weight));
   };
   return at::cat(

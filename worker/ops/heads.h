@@ -3,6 +3,7 @@
 #pragma once
 
 #include "worker/ops/attention.h"
+#include "worker/ops/norm.h"
 #include "worker/ops/pointwise.h"
 
 namespace rankherd {
@@ -47,7 +48,7 @@ struct ProjectedHeads {
   // These weights are undefined for a model without a QK norm.
   at::Tensor query_norm = {};
   at::Tensor key_norm = {};
-  double eps = 0;
+  NormForm norm = {};
 };
 
 }  // namespace rankherd

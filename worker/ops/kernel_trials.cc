@@ -6,6 +6,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "worker/ops/delta_step.h"
 #include "worker/ops/dispatch.h"
 #include "worker/ops/norm.h"
 #include "worker/ops/paged_attention.h"
@@ -21,10 +22,12 @@ class TrialMaker {
   TrialMaker(at::TensorOptions options, const TrialSizes& sizes)
       : options_(options), sizes_(sizes) {
     AddPointwise();
-    AddHeads();
+    AddHeads("RoPE", sizes.head_dim, /*offset=*/0);
+    AddHeads("partial RoPE", sizes.head_dim / 4 * 2, /*offset=*/1);
     AddPasses();
     AddPages();
     AddVocabulary();
+    AddDeltaStep();
   }
 
   std::vector<KernelTrial> trials;
@@ -57,12 +60,13 @@ class TrialMaker {
     const at::Tensor other = Random(x.sizes());
     const at::Tensor weight = Random({sizes_.hidden});
     Add("add and norm", [=] {
-      const auto [sum, normed] = AddAndNorm({x, other}, weight, 1e-6);
+      const auto [sum, normed] = AddAndNorm({x, other}, weight, {1e-6, /*offset=*/1});
       return std::vector{sum, normed.value};
     });
     Add("norm backward", [=] {
       const at::Tensor of_weight = at::zeros_like(weight, at::kFloat);
-      return std::vector{NormGradient(x, weight, 1e-6, other, of_weight, x), of_weight};
+      return std::vector{NormGradient(x, weight, {1e-6, /*offset=*/1}, other, of_weight, x),
+                         of_weight};
     });
     Add("sums of columns", [terms = Random({32 * sizes_.tokens, 40})] {
       const at::Tensor sum = at::ones({terms.size(1)}, terms.options().dtype(at::kFloat));
@@ -72,27 +76,31 @@ class TrialMaker {
     const at::Tensor gate_up = Random({sizes_.tokens, 2 * sizes_.intermediate});
     const at::Tensor gradient = Random({sizes_.tokens, sizes_.intermediate});
     Add("SwiGLU", [=] { return std::vector{Swiglu(gate_up).value}; });
-    Add("SwiGLU backward", [=] { return std::vector{SwigluGradient(gate_up, gradient)}; });
+    Add("GeGLU", [=] { return std::vector{Geglu(gate_up).value}; });
+    for (const bool is_gelu : {false, true}) {
+      Add(is_gelu ? "GeGLU backward" : "SwiGLU backward",
+          [=] { return std::vector{GluGradient(gate_up, gradient, is_gelu)}; });
+    }
   }
 
-  void AddHeads() {
+  void AddHeads(const std::string& rope, int64_t rotated, float offset) {
     const int64_t tokens = sizes_.tokens;
-    const at::Tensor angles = Random({2, tokens, 1, sizes_.head_dim / 2});
+    const at::Tensor angles = Random({2, tokens, 1, rotated / 2});
     const ProjectedHeads heads = {
         RandomHeads(tokens, sizes_.heads + 2 * sizes_.kv_heads),
         sizes_.kv_heads,
         {at::cat({angles[0], angles[0]}, 2), at::cat({-angles[1], angles[1]}, 2)},
         Random({sizes_.head_dim}).detach().requires_grad_(),
         Random({sizes_.head_dim}).detach().requires_grad_(),
-        1e-6};
+        {1e-6, offset}};
     const at::Tensor slots = Shuffled(tokens);
-    Add("QK norm, RoPE and KV store", [=, like = RandomCache(tokens).keys] {
+    Add("QK norm, " + rope + " and KV store", [=, like = RandomCache(tokens).keys] {
       const CachedLayer cache = {at::zeros_like(like), at::zeros_like(like)};
       const auto [query, pairs] = heads.RotateAndStore(cache, slots);
       return std::vector{query, pairs, cache.keys, cache.values};
     });
     const at::Tensor given = RandomHeads(tokens, 3 * sizes_.heads);
-    Add("QK norm and RoPE backward", [=] {
+    Add("QK norm and " + rope + " backward", [=] {
       for (const at::Tensor& weight : {heads.query_norm, heads.key_norm})
         weight.mutable_grad() = at::zeros_like(weight, at::kFloat);
       const std::vector<at::Tensor> parts = given.chunk(3, 1);
@@ -170,6 +178,21 @@ class TrialMaker {
             return SampleTokens(logits.clone(), settings).unbind(1);
           });
     }
+  }
+
+  void AddDeltaStep() {
+    const int64_t rows = sizes_.logit_rows;
+    const int64_t heads = sizes_.kv_heads;
+    const int64_t dim = sizes_.head_dim;
+    const auto random = [&](at::IntArrayRef shape) { return Random(shape, at::kFloat); };
+    const DeltaTerms terms = {random({rows, 1, heads, dim}), random({rows, 1, heads, dim}),
+                              random({rows, 1, heads, 2, dim}), random({rows, 1, heads, 2}),
+                              random({rows, 1, heads, 2})};
+    Add("gated delta step",
+        [=, states = random({2 * heads, rows, dim, dim}), slots = Shuffled(rows)] {
+          const at::Tensor updated = states.clone();
+          return std::vector{StepMatrices(terms, updated, slots), updated};
+        });
   }
 
   const at::TensorOptions options_;

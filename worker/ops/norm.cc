@@ -11,30 +11,38 @@ namespace {
 // The GPU kernels of the norm take matrices. Heads are normalized in ops/heads.h instead.
 bool SuitsGpuNorm(const at::Tensor& x) { return x.dim() == 2 && SuitsGpuKernels(x); }
 
-at::Tensor NormOfSum(const at::Tensor& x, const at::Tensor& weight, double eps) {
+at::Tensor NormOfSum(const at::Tensor& x, const at::Tensor& weight, NormForm form) {
   const CpuKernels* kernels = CpuKernelsFor(x);
-  if (kernels == nullptr) return at::rms_norm(x, {x.size(-1)}, weight, eps);
+  if (kernels == nullptr && form.offset == 0)
+    return at::rms_norm(x, {x.size(-1)}, weight, form.eps);
+  if (kernels == nullptr) {
+    return at::rms_norm(x.to(at::kFloat), {x.size(-1)}, weight.to(at::kFloat) + form.offset,
+                        form.eps)
+        .to(x.scalar_type());
+  }
   at::Tensor out = EmptyAs(x);
   const TensorRows from(x);
   const TensorRows to(out);
   const void* weights = weight.const_data_ptr();
   ForEachRow(from, [&](int64_t row) {
-    kernels->norm(from[row], weights, static_cast<float>(eps), from.width(), to[row]);
+    kernels->norm(from[row], weights, static_cast<float>(form.eps), form.offset, from.width(),
+                  to[row]);
   });
   return out;
 }
 
 // Returns the sum and its norm.
-std::vector<at::Tensor> NormValues(const Residual& x, const at::Tensor& weight, double eps) {
+std::vector<at::Tensor> NormValues(const Residual& x, const at::Tensor& weight, NormForm form) {
   if (!SuitsGpuNorm(x.base)) {
     const at::Tensor sum = x.Sum();
-    return {sum, NormOfSum(sum, weight, eps)};
+    return {sum, NormOfSum(sum, weight, form)};
   }
   const at::Tensor sum = x.delta.defined() ? EmptyAs(x.base) : at::Tensor();
   const at::Tensor out = EmptyAs(x.base);
-  gpu::Launch(gpu::AddAndNorm{gpu::Input(x.base), gpu::Input(x.delta), gpu::Input(weight),
-                              gpu::Output(sum), gpu::Output(out), static_cast<float>(eps)},
-              out.size(0), DivideUp(out.size(1), gpu::kPack));
+  gpu::Launch(
+      gpu::AddAndNorm{gpu::Input(x.base), gpu::Input(x.delta), gpu::Input(weight), gpu::Output(sum),
+                      gpu::Output(out), static_cast<float>(form.eps), form.offset},
+      out.size(0), DivideUp(out.size(1), gpu::kPack));
   return {sum.defined() ? sum : x.base, out};
 }
 
@@ -45,7 +53,7 @@ struct NormTerms {
 };
 
 NormTerms NormTermsOnCpu(const CpuKernels& kernels, const at::Tensor& x, const at::Tensor& weight,
-                         double eps, const at::Tensor& gradient) {
+                         NormForm form, const at::Tensor& gradient) {
   // The weight's gradient is summed in fixed bands of rows, so that the result has the same bits
   // with any number of threads.
   constexpr int64_t kBand = 64;
@@ -58,31 +66,32 @@ NormTerms NormTermsOnCpu(const CpuKernels& kernels, const at::Tensor& x, const a
   InParallel(bands.count(), kBand * to.width(), [&](int64_t first, int64_t end) {
     for (int64_t row = first * kBand; row < std::min(end * kBand, to.count()); ++row) {
       kernels.norm_backward(inputs[row], weight.const_data_ptr(), from[row],
-                            static_cast<float>(eps), to.width(), to[row],
+                            static_cast<float>(form.eps), form.offset, to.width(), to[row],
                             static_cast<float*>(bands[row / kBand]));
     }
   });
   return {x_gradient, by_band};
 }
 
-NormTerms NormTermsByAten(const at::Tensor& x, const at::Tensor& weight, double eps,
+NormTerms NormTermsByAten(const at::Tensor& x, const at::Tensor& weight, NormForm form,
                           const at::Tensor& gradient) {
   const at::Tensor wide = x.to(at::kFloat);
-  const at::Tensor scale = (wide.square().mean(-1, /*keepdim=*/true) + eps).rsqrt_();
+  const at::Tensor scale = (wide.square().mean(-1, /*keepdim=*/true) + form.eps).rsqrt_();
   const at::Tensor unit = wide * scale;
-  const at::Tensor weighted = gradient.to(at::kFloat) * weight;
+  const at::Tensor weighted = gradient.to(at::kFloat) * (weight.to(at::kFloat) + form.offset);
   const at::Tensor along = (weighted * unit).mean(-1, /*keepdim=*/true);
   return {weighted.addcmul_(unit, along, -1).mul_(scale).to(x.scalar_type()),
           unit.mul_(gradient).flatten(0, -2)};
 }
 
-std::function<at::Tensor()> NormAgain(const at::Tensor& sum, const at::Tensor& weight, double eps) {
-  return [sum, weight = Detached(weight), eps] { return NormValues({sum}, weight, eps).back(); };
+std::function<at::Tensor()> NormAgain(const at::Tensor& sum, const at::Tensor& weight,
+                                      NormForm form) {
+  return [sum, weight = Detached(weight), form] { return NormValues({sum}, weight, form).back(); };
 }
 
 }  // namespace
 
-at::Tensor NormGradient(const at::Tensor& x, const at::Tensor& weight, double eps,
+at::Tensor NormGradient(const at::Tensor& x, const at::Tensor& weight, NormForm form,
                         const at::Tensor& gradient, const at::Tensor& weight_gradient,
                         const at::Tensor& residual) {
   const at::Tensor given = WithDenseRows(gradient);
@@ -92,37 +101,38 @@ at::Tensor NormGradient(const at::Tensor& x, const at::Tensor& weight, double ep
     const at::Tensor added = residual.defined() ? WithDenseRows(residual) : residual;
     terms.of_input = EmptyAs(x);
     if (weight_gradient.defined()) terms.of_weight = weight_gradient.new_empty({bands, x.size(1)});
-    gpu::Launch(gpu::NormBackward{gpu::Input(x), gpu::Input(weight), gpu::Input(given),
-                                  gpu::Input(added), gpu::Output(terms.of_input),
-                                  gpu::Output(terms.of_weight), static_cast<float>(eps)},
-                bands, DivideUp(x.size(1), gpu::kPack));
+    gpu::Launch(
+        gpu::NormBackward{gpu::Input(x), gpu::Input(weight), gpu::Input(given), gpu::Input(added),
+                          gpu::Output(terms.of_input), gpu::Output(terms.of_weight),
+                          static_cast<float>(form.eps), form.offset},
+        bands, DivideUp(x.size(1), gpu::kPack));
   } else {
     const CpuKernels* kernels = CpuKernelsFor(x);
-    terms = kernels != nullptr ? NormTermsOnCpu(*kernels, x, weight, eps, given)
-                               : NormTermsByAten(x, weight, eps, given);
+    terms = kernels != nullptr ? NormTermsOnCpu(*kernels, x, weight, form, given)
+                               : NormTermsByAten(x, weight, form, given);
     if (residual.defined()) terms.of_input.add_(residual);
   }
   if (weight_gradient.defined()) AddColumnSums(weight_gradient, terms.of_weight);
   return terms.of_input;
 }
 
-Operand RmsNorm(const at::Tensor& x, const at::Tensor& weight, double eps) {
-  const auto recompute = NormAgain(Detached(x), weight, eps);
-  const auto pullback = [x = Detached(x), weight, eps](const at::Tensor& gradient) {
-    return std::vector{NormGradient(x, Detached(weight), eps, gradient, GradientOf(weight)),
+Operand RmsNorm(const at::Tensor& x, const at::Tensor& weight, NormForm form) {
+  const auto recompute = NormAgain(Detached(x), weight, form);
+  const auto pullback = [x = Detached(x), weight, form](const at::Tensor& gradient) {
+    return std::vector{NormGradient(x, Detached(weight), form, gradient, GradientOf(weight)),
                        at::Tensor()};
   };
   return {WithPullback(recompute(), {x, weight}, pullback), recompute};
 }
 
-SumAndNorm AddAndNorm(const Residual& x, const at::Tensor& weight, double eps) {
+SumAndNorm AddAndNorm(const Residual& x, const at::Tensor& weight, NormForm form) {
   const bool has_delta = x.delta.defined();
   std::vector<at::Tensor> values = NormValues(
-      {Detached(x.base), has_delta ? Detached(x.delta) : x.delta}, Detached(weight), eps);
+      {Detached(x.base), has_delta ? Detached(x.delta) : x.delta}, Detached(weight), form);
   const at::Tensor sum = values.front();
-  const auto pullback = [sum, weight, eps, has_delta](const std::vector<at::Tensor>& gradients) {
+  const auto pullback = [sum, weight, form, has_delta](const std::vector<at::Tensor>& gradients) {
     const at::Tensor of_sum =
-        NormGradient(sum, Detached(weight), eps, gradients[1], GradientOf(weight), gradients[0]);
+        NormGradient(sum, Detached(weight), form, gradients[1], GradientOf(weight), gradients[0]);
     std::vector found = {at::Tensor(), of_sum};
     if (has_delta) found.push_back(of_sum);
     return found;
@@ -130,7 +140,7 @@ SumAndNorm AddAndNorm(const Residual& x, const at::Tensor& weight, double eps) {
   std::vector inputs = {weight, x.base};
   if (has_delta) inputs.push_back(x.delta);
   values = WithJointPullback(std::move(values), inputs, pullback);
-  return {values[0], {values[1], NormAgain(sum, weight, eps)}};
+  return {values[0], {values[1], NormAgain(sum, weight, form)}};
 }
 
 }  // namespace rankherd

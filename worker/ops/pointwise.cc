@@ -8,70 +8,87 @@
 namespace rankherd {
 namespace {
 
-at::Tensor SwigluValue(const at::Tensor& gate_up) {
+at::Tensor Activated(const at::Tensor& gate, bool is_gelu) {
+  return is_gelu ? at::gelu(gate, "tanh") : at::silu(gate);
+}
+
+at::Tensor GluValue(const at::Tensor& gate_up, bool is_gelu) {
   const int64_t width = gate_up.size(1) / 2;
   at::Tensor out = at::empty({gate_up.size(0), width}, gate_up.options());
   if (SuitsGpuKernels(gate_up)) {
-    gpu::Launch(gpu::SwigluForward{gpu::Input(gate_up), gpu::Output(out)}, out.size(0),
+    gpu::Launch(gpu::GluForward{gpu::Input(gate_up), gpu::Output(out), is_gelu}, out.size(0),
                 DivideUp(width, gpu::kPack));
   } else if (const CpuKernels* kernels = CpuKernelsFor(gate_up)) {
     const TensorRows from(gate_up);
     const TensorRows to(out);
-    ForEachRow(from, [&](int64_t row) { kernels->swiglu(from[row], width, to[row]); });
+    const auto kernel = is_gelu ? kernels->geglu : kernels->swiglu;
+    ForEachRow(from, [&](int64_t row) { kernel(from[row], width, to[row]); });
   } else {
-    at::silu_out(out, gate_up.slice(1, 0, width)).mul_(gate_up.slice(1, width));
+    at::mul_out(out, Activated(gate_up.slice(1, 0, width), is_gelu), gate_up.slice(1, width));
   }
   return out;
 }
 
 at::Tensor ApplyRope(const at::Tensor& x, const Rotation& rotation, float direction) {
   const CpuKernels* kernels = CpuKernelsFor(x);
-  if (kernels == nullptr)
-    return at::addcmul(x * rotation.cos, x.roll(x.size(2) / 2, 2), rotation.sin, direction);
-  at::Tensor out = EmptyAs(x);
+  const int64_t rotated = rotation.cos.size(2);
+  const bool is_partial = rotated < x.size(2);
+  if (kernels == nullptr) {
+    const at::Tensor part = x.slice(2, 0, rotated);
+    const at::Tensor turned =
+        at::addcmul(part * rotation.cos, part.roll(rotated / 2, 2), rotation.sin, direction);
+    return is_partial ? at::cat({turned, x.slice(2, rotated)}, 2) : turned;
+  }
+  at::Tensor out = is_partial ? EmptyAs(x).copy_(x) : EmptyAs(x);
   const int64_t heads = x.size(1);
   const TensorRows from(x);
   const TensorRows to(out);
   const TensorRows cos(rotation.cos);
   const TensorRows sin(rotation.sin);
   ForEachRow(from, [&](int64_t row) {
-    kernels->rotate(from[row], cos[row / heads], sin[row / heads], direction, to.width(), to[row]);
+    kernels->rotate(from[row], cos[row / heads], sin[row / heads], direction, rotated, to[row]);
   });
   return out;
 }
 
+Operand Glu(const at::Tensor& gate_up, bool is_gelu) {
+  const at::Tensor kept = Detached(gate_up);
+  const auto recompute = [kept, is_gelu] { return GluValue(kept, is_gelu); };
+  const auto pullback = [kept, is_gelu](const at::Tensor& gradient) {
+    return std::vector{GluGradient(kept, gradient, is_gelu)};
+  };
+  return {WithPullback(recompute(), {gate_up}, pullback), recompute};
+}
+
 }  // namespace
 
-at::Tensor SwigluGradient(const at::Tensor& gate_up, const at::Tensor& gradient) {
+at::Tensor GluGradient(const at::Tensor& gate_up, const at::Tensor& gradient, bool is_gelu) {
   const at::Tensor given = WithDenseRows(gradient);
   at::Tensor out = EmptyAs(gate_up);
   if (SuitsGpuKernels(gate_up)) {
-    gpu::Launch(gpu::SwigluBackward{gpu::Input(gate_up), gpu::Input(given), gpu::Output(out)},
+    gpu::Launch(gpu::GluBackward{gpu::Input(gate_up), gpu::Input(given), gpu::Output(out), is_gelu},
                 out.size(0), DivideUp(given.size(1), gpu::kPack));
   } else if (const CpuKernels* kernels = CpuKernelsFor(gate_up)) {
     const TensorRows inputs(gate_up);
     const TensorRows from(given);
     const TensorRows to(out);
-    ForEachRow(to, [&](int64_t row) {
-      kernels->swiglu_backward(inputs[row], from[row], from.width(), to[row]);
-    });
+    const auto kernel = is_gelu ? kernels->geglu_backward : kernels->swiglu_backward;
+    ForEachRow(to, [&](int64_t row) { kernel(inputs[row], from[row], from.width(), to[row]); });
   } else {
     const std::vector<at::Tensor> inputs = gate_up.chunk(2, 1);
     std::vector<at::Tensor> halves = out.chunk(2, 1);
-    at::silu_backward_out(halves[0], given * inputs[1], inputs[0]);
-    at::mul_out(halves[1], given, at::silu(inputs[0]));
+    if (is_gelu) {
+      halves[0].copy_(at::gelu_backward(given * inputs[1], inputs[0], "tanh"));
+    } else {
+      at::silu_backward_out(halves[0], given * inputs[1], inputs[0]);
+    }
+    at::mul_out(halves[1], given, Activated(inputs[0], is_gelu));
   }
   return out;
 }
 
-Operand Swiglu(const at::Tensor& gate_up) {
-  const at::Tensor kept = Detached(gate_up);
-  const auto recompute = [kept] { return SwigluValue(kept); };
-  const auto pullback = [kept](const at::Tensor& gradient) {
-    return std::vector{SwigluGradient(kept, gradient)};
-  };
-  return {WithPullback(recompute(), {gate_up}, pullback), recompute};
-}
+Operand Swiglu(const at::Tensor& gate_up) { return Glu(gate_up, /*is_gelu=*/false); }
+Operand Geglu(const at::Tensor& gate_up) { return Glu(gate_up, /*is_gelu=*/true); }
 
 at::Tensor Rotation::Apply(const at::Tensor& x) const {
   return WithPullback(ApplyRope(Detached(x), *this, 1), {x},

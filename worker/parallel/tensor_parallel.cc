@@ -49,6 +49,16 @@ at::Tensor TensorParallel::SumBackward(const at::Tensor& gradient, const std::st
   return sequence_ ? ranks_.AllGather(gradient, label + ".backward") : gradient;
 }
 
+at::Tensor TensorParallel::SumForAll(const at::Tensor& term, const std::string& label) const {
+  if (ranks_.size() == 1) return term;
+  const auto sum = [*this](const at::Tensor& x, const std::string& name) {
+    return ranks_.AllReduce(x.clone(at::MemoryFormat::Contiguous), name);
+  };
+  return WithPullback(sum(Detached(term), label), {term}, [sum, label](const at::Tensor& gradient) {
+    return std::vector{sum(gradient, label + ".backward")};
+  });
+}
+
 at::Tensor TensorParallel::EnterRows(const at::Tensor& hidden, const at::Tensor& rows,
                                      const std::string& label) const {
   if (!sequence_) return Enter(hidden.index_select(0, rows), label);
@@ -60,9 +70,12 @@ at::Tensor TensorParallel::AllTokens(const at::Tensor& entered, const std::strin
 }
 
 at::Tensor TensorParallel::OwnTokens(const at::Tensor& entered) const {
-  if (ranks_.size() == 1 || sequence_) return entered;
-  return entered.slice(0, FirstToken(ranks_.rank(), entered.size(0)),
-                       FirstToken(ranks_.rank() + 1, entered.size(0)));
+  return ranks_.size() == 1 || sequence_ ? entered : ShareOf(entered);
+}
+
+at::Tensor TensorParallel::ShareOf(const at::Tensor& all) const {
+  return all.slice(0, FirstToken(ranks_.rank(), all.size(0)),
+                   FirstToken(ranks_.rank() + 1, all.size(0)));
 }
 
 at::Tensor TensorParallel::JoinTokens(const at::Tensor& own, int64_t hidden_rows,

@@ -46,6 +46,10 @@ class TensorParallel {
   // Returns the gradient of Sum()'s `term`, given the gradient of its result.
   at::Tensor SumBackward(const at::Tensor& gradient, const std::string& label) const;
 
+  // All-reduces a small tensor inside a sublayer. Each rank uses the sum for its own heads, so
+  // backward all-reduces the gradient too.
+  at::Tensor SumForAll(const at::Tensor& term, const std::string& label) const;
+
   // Works like Enter(), but returns only the tokens at `rows`. Every rank gets all of those tokens.
   at::Tensor EnterRows(const at::Tensor& hidden, const at::Tensor& rows,
                        const std::string& label) const;
@@ -56,6 +60,8 @@ class TensorParallel {
   at::Tensor AllTokens(const at::Tensor& entered, const std::string& label) const;
   at::Tensor OwnTokens(const at::Tensor& entered) const;
   at::Tensor JoinTokens(const at::Tensor& own, int64_t hidden_rows, const std::string& label) const;
+  // Returns the rows of OwnTokens() from a tensor that has a row for each of all ranks' tokens.
+  at::Tensor ShareOf(const at::Tensor& all) const;
 
  private:
   // Returns the first token of the share of `rank`, when there is no sequence parallelism.

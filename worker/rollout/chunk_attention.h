@@ -1,5 +1,5 @@
 // This file computes attention for chunked prefill. A chunk's tokens attend causally to each other,
-// and to all earlier tokens of their sequence, which are in the KV cache.
+// and to the earlier tokens of their sequence, which are in the KV cache.
 #pragma once
 
 #include <cstdint>
@@ -16,20 +16,24 @@ class ChunkAttention {
  public:
   struct Chunk {
     int64_t tokens;
-    // The cache slots of the tokens that precede the chunk.
-    std::vector<int64_t> context;
+    // The cache slots of the sequence's tokens, up to the chunk's last. With a window, those that
+    // it does not reach may be left out.
+    std::vector<int64_t> slots;
   };
 
-  ChunkAttention(const std::vector<Chunk>& chunks, at::Device device);
+  ChunkAttention(const std::vector<Chunk>& chunks, std::optional<int64_t> window,
+                 at::Device device);
 
   // `inputs` has the tokens of all chunks, in order. A chunk's context may include the tokens of
   // another chunk, so all of them must already be stored in `cache`.
   at::Tensor operator()(const CachedLayer& cache, const AttentionInputs& inputs) const;
 
  private:
-  AttentionKernel within_chunks_;
-  // These three describe the chunks that have a context. They are unset if there are none.
-  std::optional<AttentionKernel> over_contexts_;
+  // Without a window, the chunks attend to themselves, and are then merged with their attention to
+  // the cache. With one, they read all keys from the cache, their own too.
+  std::optional<AttentionKernel> within_chunks_;
+  // These describe the chunks that read the cache. They are unset if there are none.
+  std::optional<AttentionKernel> over_cache_;
   at::Tensor queries_;
   at::Tensor slots_;
 };

@@ -91,18 +91,26 @@ void CudaGraphCache::Record([[maybe_unused]] Function function, Recording& recor
   if (first_ == nullptr) first_ = &recording;
 }
 
-at::Tensor CudaGraphCache::Run(Function function, at::TensorList inputs) {
+at::Tensor CudaGraphCache::Run(Function function, at::TensorList inputs,
+                               const std::function<void(at::TensorList)>& make_harmless) {
   std::vector<int64_t> shapes;
   for (const at::Tensor& input : inputs)
     shapes.insert(shapes.end(), input.sizes().begin(), input.sizes().end());
   std::unique_ptr<Recording>& recording = by_shapes_[shapes];
   const bool is_new = recording == nullptr;
-  if (is_new) recording = std::make_unique<Recording>();
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (is_new) recording->inputs.push_back(at::empty_like(inputs[i], device_));
-    recording->inputs[i].copy_(inputs[i], /*non_blocking=*/true);
+  const auto upload = [&] {
+    for (size_t i = 0; i < inputs.size(); ++i)
+      recording->inputs[i].copy_(inputs[i], /*non_blocking=*/true);
+  };
+  if (is_new) {
+    recording = std::make_unique<Recording>();
+    for (const at::Tensor& input : inputs)
+      recording->inputs.push_back(at::empty_like(input, device_));
+    upload();
+    if (make_harmless) make_harmless(recording->inputs);
+    Record(function, *recording);
   }
-  if (is_new) Record(function, *recording);
+  if (!is_new || make_harmless) upload();
 #if RANKHERD_WITH_CUDA
   if (recording->graph != nullptr) {
     ranks_.Replay(recording->collectives, [&] { recording->graph->replay(); }, recording->output);

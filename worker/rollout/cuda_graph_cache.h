@@ -2,6 +2,7 @@
 // of the function's kernels with one call.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -17,7 +18,8 @@ namespace rankherd {
 class CudaGraphCache {
  public:
   // A Function must be capturable: it must not synchronize with the device or copy from the host.
-  // It must also be idempotent, because a warm-up call precedes the capture.
+  // A warm-up call precedes the capture, so the function runs twice for a new combination of
+  // shapes.
   using Function = absl::FunctionRef<at::Tensor(at::TensorList)>;
 
   // Captures a small graph on a GPU, replays it on new inputs and on a StableBuffer that has been
@@ -30,8 +32,10 @@ class CudaGraphCache {
 
   // Returns the result of `function` on `inputs`, which is valid until the next call. Every call
   // must pass a function that computes the same thing. The inputs may be on the host, and the
-  // function gets copies of them on the device.
-  at::Tensor Run(Function function, at::TensorList inputs);
+  // function gets copies of them on the device. If the function is not idempotent, `make_harmless`
+  // must change those copies so that the warm-up call has no effect.
+  at::Tensor Run(Function function, at::TensorList inputs,
+                 const std::function<void(at::TensorList)>& make_harmless = nullptr);
 
  private:
   struct Recording;

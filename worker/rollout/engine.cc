@@ -2,34 +2,18 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <ranges>
 #include <utility>
 
 #include "absl/hash/hash.h"
 #include "batch/batch_images.h"
 #include "common/log.h"
-#include "common/math.h"
 #include "common/random.h"
 #include "common/text.h"
 #include "rankherd/progress.h"
 
 namespace rankherd {
 namespace {
-
-DecodeScheduler::Limits LimitsFor(const Weights& weights, at::Device device,
-                                  const EngineOptions& options) {
-  const int64_t page_tokens = options.page_tokens.value_or(PageTokens(device.is_cuda()));
-  const int64_t pages =
-      std::max(options.cache_bytes / KvCache::BytesPerToken(weights) / page_tokens,
-               DivideUp(options.least_cache_tokens, page_tokens));
-  // The attention kernels index slots with 32 bits, and the cache has one spare page.
-  return {.pages = std::min(pages, std::numeric_limits<int32_t>::max() / page_tokens - 1),
-          .page_tokens = page_tokens,
-          .rows = kMaxDecodeRows,
-          .prefill_tokens = options.prefill_tokens,
-          .context_tokens = kPrefillContextTokens};
-}
 
 // All images have the same token id, so their tokens get keys from a hash of the image instead. The
 // top bit sets those keys apart from token ids. A prompt that needs the logits of all its tokens
@@ -62,10 +46,18 @@ void AddFailure(int64_t request, std::string cause, bool non_finite, wire::StepR
 }  // namespace
 
 Engine::Engine(const Weights& weights, const DeviceMesh& mesh, const EngineOptions& options)
+    : Engine(
+          weights, mesh, options,
+          KvCache::PlanFor(weights, options.page_tokens.value_or(PageTokens(mesh.device.is_cuda())),
+                           options.records_routing)) {}
+
+Engine::Engine(const Weights& weights, const DeviceMesh& mesh, const EngineOptions& options,
+               const CachePlan& plan)
     : weights_(weights),
       mesh_(mesh),
-      scheduler_(LimitsFor(weights, mesh.device, options)),
-      runner_(weights, mesh, scheduler_.limits(), options.graphs) {}
+      scheduler_(plan.LimitsFor(static_cast<double>(options.cache_bytes),
+                                options.least_cache_tokens, options.prefill_tokens)),
+      runner_(weights, mesh, plan, scheduler_.limits(), options.graphs) {}
 
 wire::StepReply Engine::Step(const wire::StepRequest& step) {
   const c10::InferenceMode no_autograd;
@@ -82,7 +74,7 @@ wire::StepReply Engine::Step(const wire::StepRequest& step) {
       if (runner_.RunIdle()) continue;
       break;
     }
-    if (!ahead) scheduler_.Reserve(WantedPages() + retained_pages_);
+    if (!ahead) scheduler_.Reserve(WantedSize() + retained_);
     LaunchedPass current =
         ahead ? std::move(*ahead) : Launch(scheduler_.Schedule(), /*ahead_of=*/nullptr, reply);
     ahead.reset();
@@ -92,7 +84,7 @@ wire::StepReply Engine::Step(const wire::StepRequest& step) {
     Collect(current, ahead.has_value(), reply);
   }
   ReportAdditions(reply);
-  reply.set_cache_tokens(scheduler_.limits().pages * scheduler_.limits().page_tokens);
+  reply.set_cache_tokens(scheduler_.limits().LongestSequence());
   reply.set_waiting(static_cast<int32_t>(scheduler_.waiting()));
   return reply;
 }
@@ -109,7 +101,7 @@ void Engine::Invalidate() {
            " had to be preempted; rollout.memory_fraction sets its size");
   }
   scheduler_.Invalidate();
-  retained_pages_ = 0;
+  retained_ = {};
 }
 
 std::string Engine::WhyRefused(const wire::GenerationRequest& request) const {
@@ -133,12 +125,17 @@ std::string Engine::WhyRefused(const wire::GenerationRequest& request) const {
     return "its drawn_before does not fit its prompt, or it scores a prompt for several samples";
   if (!sampling.stop_strings().empty() && token_texts_.empty())
     return "it has stop strings, and the engine has not been sent the text of the tokens";
-  const DecodeScheduler::Limits& limits = scheduler_.limits();
-  if (limits.PagesFor(MaxCachedTokens(request)) > limits.pages) {
+  if (sampling.reports_routing() && !runner_.cache().plan().records_routing())
+    return "it asks for its routing, which the engine does not record";
+  if (const absl::Status status =
+          CheckSequenceLength(weights_.layout->config, MaxCachedTokens(request));
+      !status.ok())
+    return std::string(status.message());
+  const int64_t longest = scheduler_.limits().LongestSequence();
+  if (MaxCachedTokens(request) > longest) {
     return absl::StrCat("its prompt of ", Count(request.tokens_size(), "token"), " and up to ",
                         sampling.max_new_tokens(), " new ones do not fit into the KV cache of ",
-                        limits.pages * limits.page_tokens,
-                        " tokens; lower max_new_tokens, or raise rollout.memory_fraction");
+                        longest, " tokens; lower max_new_tokens, or raise rollout.memory_fraction");
   }
   return "";
 }
@@ -180,35 +177,37 @@ void Engine::Remove(int64_t sequence) {
   if (--request.unfinished == 0) requests_.erase(request.message.id());
 }
 
-int64_t Engine::WantedPages() const {
-  const DecodeScheduler::Limits& limits = scheduler_.limits();
-  int64_t pages = 0;
+CacheSize Engine::WantedSize() const {
+  const CacheLimits& limits = scheduler_.limits();
+  CacheSize size;
   const Request* previous = nullptr;
   for (const auto& [sequence, response] : responses_ | std::views::take(limits.rows)) {
     const wire::GenerationRequest& message = response.request->message;
-    const bool is_first = std::exchange(previous, response.request) != response.request;
-    pages += limits.PagesForGroup(is_first ? message.tokens_size() : 0, 1,
-                                  message.sampling().max_new_tokens());
+    if (std::exchange(previous, response.request) != response.request)
+      size = size + limits.SizeOfPrompt(message.tokens_size());
+    size = size + limits.SizeOfResponse(message.sampling().max_new_tokens());
   }
-  return pages;
+  return size;
 }
 
 Engine::LaunchedPass Engine::Launch(const DecodeScheduler::Pass& pass, const LaunchedPass* ahead_of,
                                     wire::StepReply& reply) {
-  runner_.cache().Reserve(scheduler_.pool().size());
+  runner_.cache().Reserve(scheduler_.size());
+  runner_.cache().Apply(pass.forks);
   std::vector<ModelRunner::Span> spans;
   spans.reserve(pass.spans.size());
   TokenReports reports(weights_.layout->config.vocab_size);
-  for (const auto& [sequence, first, count] : pass.spans) {
+  for (const DecodeScheduler::Span& span : pass.spans) {
+    const int64_t sequence = span.sequence;
     Response& response = responses_.at(sequence);
-    spans.push_back({&response.request->message, response.completion.tokens(),
-                     &scheduler_.TableOf(sequence), first, count});
+    spans.push_back({span, &response.request->message, response.completion.tokens(),
+                     &scheduler_.TableOf(sequence), &scheduler_.WindowOf(sequence)});
     if (ahead_of != nullptr) {
       spans.back().drawn_by =
           std::ranges::lower_bound(ahead_of->sequences, sequence) - ahead_of->sequences.begin();
     }
     reports.AddPrompt(spans.back(), spans.size() - 1, response.completion);
-    reply.set_computed_tokens(reply.computed_tokens() + count);
+    reply.set_computed_tokens(reply.computed_tokens() + span.count);
   }
   std::vector<int64_t> sequences;
   std::vector<ModelRunner::Draw> draws;
@@ -271,12 +270,29 @@ void Engine::AddToken(int64_t sequence, int32_t token, float logprob, wire::Step
   const wire::Sampling& sampling = response.request->message.sampling();
   completion.set_stopped(std::ranges::count(sampling.stop_tokens(), token) > 0);
   if (!completion.stopped()) completion.set_stop_string(FindStopString(response, token));
-  if (!completion.stopped() && completion.stop_string().empty() &&
-      completion.tokens_size() < sampling.max_new_tokens())
-    return;
-  if (const wire::GenerationRequest& request = response.request->message; request.retain()) {
-    retained_pages_ += scheduler_.limits().PagesForGroup(
-        request.tokens_size() - completion.cached_tokens(), 1, completion.tokens_size());
+  if (completion.stopped() || !completion.stop_string().empty() ||
+      completion.tokens_size() >= sampling.max_new_tokens())
+    Finish(sequence, reply);
+}
+
+void Engine::Finish(int64_t sequence, wire::StepReply& reply) {
+  Response& response = responses_.at(sequence);
+  const wire::GenerationRequest& request = response.request->message;
+  wire::Completion& completion = response.completion;
+  if (request.retain()) {
+    const CacheLimits& limits = scheduler_.limits();
+    CacheSize left = limits.SizeOfPrompt(request.tokens_size() - completion.cached_tokens()) +
+                     limits.SizeOfResponse(completion.tokens_size());
+    // The next turn needs only the last of the sequence's recurrent states.
+    left.states = std::min<int64_t>(left.states, 1);
+    retained_ = retained_ + left;
+  }
+  if (request.sampling().reports_routing()) {
+    // The copy waits for any pass that is under way, and that wait must notice a failed collective.
+    mesh_.Settle();
+    completion.set_routing(runner_.cache().RoutingOf(
+        scheduler_.TableOf(sequence), completion.sample() == 0 ? 0 : request.tokens_size(),
+        request.tokens_size() + completion.tokens_size() - 1));
   }
   *reply.add_completions() = std::move(completion);
   Remove(sequence);

@@ -29,6 +29,8 @@ struct EngineOptions {
   // The number of tokens in a page of the KV cache. If this is unset, the device's default is used.
   std::optional<int64_t> page_tokens = {};
   int64_t prefill_tokens = kPrefillTokens;
+  // Whether requests may ask for the experts that their tokens have visited.
+  bool records_routing = false;
 };
 
 // All ranks of a tensor-parallel group must have the same options, and make the same calls.
@@ -69,6 +71,9 @@ class Engine {
     std::optional<Download> probed;
   };
 
+  Engine(const Weights& weights, const DeviceMesh& mesh, const EngineOptions& options,
+         const CachePlan& plan);
+
   // Returns the reason why the engine cannot serve `request`, or an empty string if it can.
   std::string WhyRefused(const wire::GenerationRequest& request) const;
   void Add(const wire::GenerationRequest& message, wire::StepReply& reply);
@@ -76,14 +81,15 @@ class Engine {
   void Remove(int64_t sequence);
   void Invalidate();
 
-  // Returns the most pages that the samples which fit into a batch can come to need.
-  int64_t WantedPages() const;
+  // Returns the most of the cache that the samples which fit into a batch can come to need.
+  CacheSize WantedSize() const;
   // Enqueues a pass. `ahead_of` is the pass before it, if that pass's tokens are not known yet.
   LaunchedPass Launch(const DecodeScheduler::Pass& pass, const LaunchedPass* ahead_of,
                       wire::StepReply& reply);
   // Waits for a pass, and adds its tokens. `is_followed` says whether another has been launched.
   void Collect(LaunchedPass& pass, bool is_followed, wire::StepReply& reply);
   void AddToken(int64_t sequence, int32_t token, float logprob, wire::StepReply& reply);
+  void Finish(int64_t sequence, wire::StepReply& reply);
   // Gives the response's stop string finder one more token, and returns what it has found.
   std::string_view FindStopString(Response& response, int32_t token) const;
   void ReportAdditions(wire::StepReply& reply);
@@ -99,8 +105,8 @@ class Engine {
   int64_t next_sequence_ = 0;
   // The version of the weights that computed the cache's contents.
   int64_t version_ = -1;
-  // The pages that finished samples have filled, if their requests asked to be retained.
-  int64_t retained_pages_ = 0;
+  // What finished samples have left in the cache, if their requests asked to be retained.
+  CacheSize retained_;
   int64_t reported_preemptions_ = 0;
 };
 

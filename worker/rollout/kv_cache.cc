@@ -2,57 +2,61 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "rankherd/progress.h"
 #include "worker/memory/device.h"
 
 namespace rankherd {
 
-int64_t KvCache::BytesPerToken(const Weights& weights) {
-  const ModelConfig& config = weights.layout->config;
-  return config.layers * 2 * weights.layout->local.kv_heads * config.head_dim *
-         weights.blocks.front().element_size();
+CachePlan KvCache::PlanFor(const Weights& weights, int64_t page_tokens, bool records_routing) {
+  return {weights.layout->config, weights.layout->partition.tp, page_tokens,
+          weights.blocks.front().element_size(), records_routing};
 }
 
-KvCache::KvCache(const Weights& weights, int64_t capacity, int64_t page_tokens, bool stable)
-    : weights_(weights),
-      capacity_(capacity),
-      page_tokens_(page_tokens),
-      tensors_(2 * weights.layout->config.layers) {
-  const at::Device device = weights.options().device();
-  if (!stable || !device.is_cuda()) return;
-  const int64_t bytes =
-      (capacity + 1) * page_tokens * BytesPerToken(weights) / std::ssize(tensors_);
-  while (buffers_.size() < tensors_.size()) buffers_.emplace_back(device, bytes);
+KvCache::KvCache(const Weights& weights, CachePlan plan, const CacheLimits& limits, bool stable)
+    : plan_(std::move(plan)), page_tokens_(limits.page_tokens) {
+  const std::array capacities = {limits.pages, limits.window_pages, limits.states};
+  for (size_t i = 0; i < kCacheKinds.size(); ++i)
+    kinds_.emplace_back(plan_.TensorsOf(kCacheKinds[i]), weights.options(), capacities[i], stable);
 }
 
-// Each layer's keys and values are separate allocations, so that they fit into the blocks of memory
-// that training's activations have freed, and so that growing copies one of them at a time.
-void KvCache::Reserve(int64_t pages) {
-  if (pages <= pages_) return;
-  const bool stable = !buffers_.empty();
-  // A stable cache takes a margin, because each new size makes the graphs be captured again.
-  if (stable) pages = pages <= former_pages_ ? former_pages_ : pages + pages / 8;
-  pages = std::min(capacity_, std::max(pages, pages_ + pages_ / 4));
-  if (stable) ReleaseFreedMemory(weights_.options().device());
-
-  const WeightLayout& layout = *weights_.layout;
-  const std::array sizes = {layout.local.kv_heads, pages + 1, page_tokens_, layout.config.head_dim};
-  for (size_t i = 0; i < tensors_.size(); ++i) {
-    at::Tensor old = pages_ > 0 ? tensors_[i].narrow(1, 0, pages_) : at::Tensor();
-    if (stable && old.defined()) old = old.clone();
-    tensors_[i] = stable ? buffers_[i].Allocate(sizes, weights_.blocks.front().scalar_type())
-                         : at::empty(sizes, weights_.options());
-    if (old.defined()) tensors_[i].narrow(1, 0, pages_).copy_(old);
-    ReportProgress();
-  }
-  former_pages_ = pages_ = pages;
+void KvCache::Reserve(const CacheSize& size) {
+  const PagedTensors& states = Of(CacheKind::kState);
+  const int32_t spare = states.spare();
+  const std::array counts = {size.pages, size.window_pages, size.states};
+  for (size_t i = 0; i < counts.size(); ++i) kinds_[i].Reserve(counts[i]);
+  // The rows that pad a batch read the spare state before they write it.
+  if (states.spare() != spare) Apply(std::array{Fork{std::nullopt, states.spare()}});
 }
 
 void KvCache::Free() {
-  for (at::Tensor& tensor : tensors_) tensor.reset();
-  for (StableBuffer& buffer : buffers_) buffer.Free();
-  pages_ = 0;
+  for (PagedTensors& kind : kinds_) kind.Free();
+}
+
+void KvCache::Apply(std::span<const Fork> forks) const {
+  // A batch of forks reads all of its sources before it writes, which is right because no fork
+  // reads what an earlier one of the same pass has written. The batches bound the temporary copy.
+  constexpr size_t kForksAtOnce = 32;
+  const std::vector<at::Tensor>& tensors = Of(CacheKind::kState).tensors();
+  for (; !forks.empty(); forks = forks.subspan(std::min(kForksAtOnce, forks.size()))) {
+    ReportProgress();
+    std::vector<int64_t> from;
+    std::vector<int64_t> to;
+    std::vector<int64_t> zeroed;
+    for (const Fork& fork : forks.first(std::min(kForksAtOnce, forks.size()))) {
+      if (fork.from) from.push_back(*fork.from);
+      (fork.from ? to : zeroed).push_back(fork.to);
+    }
+    const auto index = [&](const std::vector<int64_t>& slots) {
+      return ToIndex(slots, tensors.front().device());
+    };
+    const std::array indices = {index(from), index(to), index(zeroed)};
+    for (const at::Tensor& tensor : tensors) {
+      if (!to.empty()) tensor.index_copy_(1, indices[1], tensor.index_select(1, indices[0]));
+      if (!zeroed.empty()) tensor.index_fill_(1, indices[2], 0);
+    }
+  }
 }
 
 std::vector<int64_t> KvCache::SlotsOf(const BlockTable& table) const {
@@ -61,6 +65,27 @@ std::vector<int64_t> KvCache::SlotsOf(const BlockTable& table) const {
     for (int64_t token = 0; token < tokens; ++token) slots.push_back(page * page_tokens_ + token);
   }
   return slots;
+}
+
+CachedLayer KvCache::Layer(int64_t layer) const {
+  const auto [kind, first] = plan_.PlaceOf(layer);
+  const std::vector<at::Tensor>& tensors = Of(kind).tensors();
+  return {tensors[first].flatten(1, 2), tensors[first + 1].flatten(1, 2)};
+}
+
+CachedState KvCache::State(int64_t layer, const GatedDeltaSpec& spec) const {
+  const auto [kind, first] = plan_.PlaceOf(layer);
+  const std::vector<at::Tensor>& tensors = Of(kind).tensors();
+  return {tensors[first][0].unflatten(2, {-1, spec.head_width()}), tensors[first + 1]};
+}
+
+std::string KvCache::RoutingOf(const BlockTable& table, int64_t first, int64_t end) const {
+  const std::vector<int64_t> slots = SlotsOf(table);
+  const at::Tensor all = Routing();
+  const at::Tensor own =
+      all.index_select(0, ToIndex(std::span(slots).subspan(first, end - first), all.device()))
+          .cpu();
+  return {static_cast<const char*>(own.const_data_ptr()), own.nbytes()};
 }
 
 }  // namespace rankherd

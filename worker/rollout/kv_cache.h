@@ -1,53 +1,58 @@
-// KvCache stores keys and values in pages. batch/page_pool.h assigns the pages to sequences.
+// KvCache stores what generation keeps of earlier tokens: pages of keys and values, and the states
+// of recurrent layers. batch/decode_scheduler.h assigns those to sequences.
 #pragma once
 
 #include <cstdint>
 #include <deque>
+#include <span>
+#include <string>
 #include <vector>
 
-#include "batch/page_pool.h"
-#include "worker/memory/stable_buffer.h"
+#include "batch/recurrent_states.h"
+#include "models/cache_plan.h"
 #include "worker/memory/weights.h"
+#include "worker/ops/delta_inputs.h"
 #include "worker/ops/heads.h"
+#include "worker/rollout/paged_tensors.h"
 
 namespace rankherd {
 
-// A slot is the place of one token: its page times the page's size, plus its offset in the page.
+// A token's slot is its page times the page's size, plus its offset in the page.
 class KvCache {
  public:
-  static int64_t BytesPerToken(const Weights& weights);
+  static CachePlan PlanFor(const Weights& weights, int64_t page_tokens,
+                           bool records_routing = false);
 
-  // Creates a cache that has no memory yet, and may grow to `capacity` pages. If `stable` is set, a
-  // cache on a GPU comes back from Free() with the same addresses and size, as CUDA graphs need.
-  KvCache(const Weights& weights, int64_t capacity, int64_t page_tokens, bool stable);
+  // Creates a cache that has no memory yet. See PagedTensors for `stable`.
+  KvCache(const Weights& weights, CachePlan plan, const CacheLimits& limits, bool stable);
 
-  // Grows the cache to at least `pages` pages, and keeps its contents.
-  void Reserve(int64_t pages);
+  void Reserve(const CacheSize& size);
   void Free();
+  // Fills the slots of recurrent states that a pass is about to use.
+  void Apply(std::span<const Fork> forks) const;
 
-  // Returns an extra page, for the rows that only pad a batch to write to.
-  int32_t spare_page() const { return static_cast<int32_t>(pages_); }
-  // Returns each layer's keys and values, as [kv_heads, pages + 1, page tokens, dim].
-  const std::vector<at::Tensor>& tensors() const { return tensors_; }
+  const CachePlan& plan() const { return plan_; }
+  int64_t page_tokens() const { return page_tokens_; }
+  const PagedTensors& Of(CacheKind kind) const { return kinds_[static_cast<size_t>(kind)]; }
+  bool Has(CacheKind kind) const { return !plan_.TensorsOf(kind).empty(); }
 
   int64_t LastSlotOf(const PageRun& run) const { return run.page * page_tokens_ + run.tokens - 1; }
   std::vector<int64_t> SlotsOf(const BlockTable& table) const;
+  // Returns the slot for the keys and values that are to be discarded.
+  int64_t SpareSlot(CacheKind kind) const { return LastSlotOf({Of(kind).spare(), 1}); }
 
-  int64_t page_tokens() const { return page_tokens_; }
-  CachedLayer Layer(int64_t layer) const {
-    return {tensors_[2 * layer].flatten(1, 2), tensors_[2 * layer + 1].flatten(1, 2)};
-  }
+  CachedLayer Layer(int64_t layer) const;
+  CachedState State(int64_t layer, const GatedDeltaSpec& spec) const;
+  // These two need a plan that records routing. The first returns the record of each slot, as
+  // [slots, choices]. The second waits for the device, and copies out those of some of a table's
+  // tokens.
+  at::Tensor Routing() const { return Of(CacheKind::kFull).tensors().back().flatten(0, 2); }
+  std::string RoutingOf(const BlockTable& table, int64_t first, int64_t end) const;
 
  private:
-  const Weights& weights_;
-  const int64_t capacity_;
+  const CachePlan plan_;
   const int64_t page_tokens_;
-  int64_t pages_ = 0;
-  // The size that a stable cache had before Free().
-  int64_t former_pages_ = 0;
-  // The memory of each tensor if the cache is stable, and otherwise empty.
-  std::deque<StableBuffer> buffers_;
-  std::vector<at::Tensor> tensors_;
+  std::deque<PagedTensors> kinds_;
 };
 
 }  // namespace rankherd

@@ -78,7 +78,8 @@ absl::StatusOr<std::unique_ptr<RolloutActor>> RolloutActor::Create(
       std::make_unique<Engine>(rollout->weights_->weights(), mesh,
                                EngineOptions{.cache_bytes = cache_bytes,
                                              .least_cache_tokens = config.least_cache_tokens(),
-                                             .graphs = config.cuda_graphs()});
+                                             .graphs = config.cuda_graphs(),
+                                             .records_routing = config.records_routing()});
   return rollout;
 }
 

@@ -12,7 +12,7 @@
 #include "runtime/trace.h"
 #include "worker/memory/device.h"
 #include "worker/ops/dispatch.h"
-#include "worker/rollout/chunk_attention.h"
+#include "worker/rollout/cached_context.h"
 #include "worker/rollout/sampler.h"
 
 namespace rankherd {
@@ -45,7 +45,7 @@ std::string WhyNoGraphs(const Weights& weights, const DeviceMesh& mesh) {
   if (mesh.replicas.size() > 1) return "the rollout gathers its weights with ZeRO 3";
   if (mesh.device.is_cpu()) return "";
   if (ThisProcessor().gpu_kernels == nullptr) return "they need the fused kernels";
-  if (!MoeLayer::IsCapturable(*weights.layout, weights.blocks.front()))
+  if (!AreExpertsCapturable(*weights.layout, weights.blocks.front()))
     return "these experts have no grouped GEMM on this GPU and in this precision";
   static const bool passes_trial = [&] {
     const absl::Status status = CudaGraphCache::TryOn(mesh.device);
@@ -110,27 +110,26 @@ class PackedSpans {
   int64_t image_tokens_ = 0;
 };
 
+std::vector<Rotary> RotariesOf(const Weights& weights) {
+  std::vector<Rotary> rotaries;
+  for (const Rope& rope : weights.layout->config.ropes)
+    rotaries.emplace_back(rope, weights.options());
+  return rotaries;
+}
+
+int64_t ExactWidth(int64_t width) { return width; }
+int64_t GraphWidth(int64_t width) { return GraphSize(width, 2); }
+
 }  // namespace
 
-int32_t ModelRunner::Span::TokenAt(int64_t index) const {
-  return index < prompt->tokens_size() ? prompt->tokens(static_cast<int>(index))
-                                       : response[index - prompt->tokens_size()];
-}
-
-bool ModelRunner::Span::IsDecoded() const {
-  return count == 1 && std::ranges::none_of(prompt->images(), [&](const wire::Image& image) {
-           return first >= image.start() && first < image.start() + TokensOf(image);
-         });
-}
-
-ModelRunner::ModelRunner(const Weights& weights, const DeviceMesh& mesh,
-                         const DecodeScheduler::Limits& limits, bool graphs)
+ModelRunner::ModelRunner(const Weights& weights, const DeviceMesh& mesh, CachePlan plan,
+                         const CacheLimits& limits, bool graphs)
     : weights_(weights),
       mesh_(mesh),
       decoder_(*weights.layout, mesh),
-      rotary_(weights.layout->config.rope, weights.options()),
+      rotaries_(RotariesOf(weights)),
       uses_graphs_(graphs && AgreeOnGraphs(weights, mesh)),
-      cache_(weights, limits.pages, limits.page_tokens, /*stable=*/uses_graphs_) {
+      cache_(weights, std::move(plan), limits, /*stable=*/uses_graphs_) {
   if (uses_graphs_)
     last_drawn_ = at::zeros({limits.rows}, at::TensorOptions(mesh.device).dtype(at::kLong));
 }
@@ -162,17 +161,22 @@ bool ModelRunner::RunIdle() const {
   return pass != PassNeeded::kNone;
 }
 
+std::vector<Rotation> ModelRunner::RotationsAt(const at::Tensor& positions) const {
+  std::vector<Rotation> rotations;
+  rotations.reserve(rotaries_.size());
+  for (const Rotary& rotary : rotaries_) rotations.push_back(rotary.At(positions));
+  return rotations;
+}
+
 at::Tensor ModelRunner::Forward(BlockFetcher& blocks, const at::Tensor& tokens,
-                                const at::Tensor& positions, const ImageFeatures* images,
-                                const at::Tensor& ends, AttendInLayer attend) const {
+                                const ImageFeatures* images, const at::Tensor& ends,
+                                const PassContext& context) const {
   const WeightLayout& layout = *weights_.layout;
-  const Rotation rotation = rotary_.At(positions);
   Residual hidden = {decoder_.Embed(blocks.Fetch(layout.embedding_block), tokens)};
   if (images != nullptr) images->Embed(hidden.base);
   for (size_t block = layout.embedding_block + 1; block < layout.head_block(); ++block) {
     ReportProgress();
-    hidden = decoder_.Layer(block, blocks.Fetch(block), hidden, rotation,
-                            std::bind_front(attend, layout.blocks[block].index));
+    hidden = decoder_.Layer(block, blocks.Fetch(block), hidden, context);
     if (images != nullptr) hidden = {images->AddDeepStack(layout.blocks[block], hidden.Sum())};
   }
   return decoder_.Head(blocks.Fetch(layout.head_block()), hidden.Sum(), ends);
@@ -247,45 +251,20 @@ ModelRunner::Outputs ModelRunner::PrefillAndDecode(std::span<const Span> rows,
   const TraceSpan trace("prefill");
   const at::Device device = mesh_.device;
   PackedSpans packed;
-  std::vector<int64_t> places;
-  std::vector<ChunkAttention::Chunk> contexts;
-  for (const Span& row : rows) {
-    packed.Add(row);
-    places.push_back(cache_.LastSlotOf(row.table->back()));
+  for (const std::span<const Span> spans : {rows, chunks}) {
+    for (const Span& span : spans) packed.Add(span);
   }
-  for (const Span& chunk : chunks) {
-    packed.Add(chunk);
-    std::vector<int64_t> all = cache_.SlotsOf(*chunk.table);
-    places.insert(places.end(), all.begin() + chunk.first, all.end());
-    all.resize(chunk.first);
-    contexts.push_back({chunk.count, std::move(all)});
-  }
-
-  const at::Tensor slots = ToIndex(places, device);
-  const int64_t split = std::ssize(rows);
-  std::optional<PagedAttention> paged;
-  if (split > 0)
-    paged.emplace(
-        AttentionOver(TableOf(rows, split, /*padded=*/false).to(device, /*non_blocking=*/true)));
-  std::optional<ChunkAttention> chunked;
-  if (!chunks.empty()) chunked.emplace(contexts, device);
-  const auto attend = [&](int64_t layer, const ProjectedHeads& heads) {
-    // Only prefill needs the device to report progress. In decoding, the host waits for each token
-    // anyway.
-    ReportProgressOn(device);
-    const CachedLayer cache = cache_.Layer(layer);
-    const auto [query, key, value] = heads.RotateAndStore(cache, slots).Unpaired();
-    if (!chunked) return paged->Attend(query, cache);
-    at::Tensor prefilled =
-        (*chunked)(cache, {query.slice(0, split), key.slice(0, split), value.slice(0, split)});
-    return paged ? at::cat({paged->Attend(query.slice(0, 0, split), cache), prefilled}) : prefilled;
-  };
+  std::vector<at::Tensor> of_rows;
+  if (!rows.empty())
+    of_rows = CachedContext::DescribeRows(cache_, rows, std::ssize(rows), ExactWidth);
+  for (at::Tensor& tensor : of_rows) tensor = tensor.to(device, /*non_blocking=*/true);
+  const CachedContext context(*weights_.layout, cache_, RotationsAt(packed.Positions(device)),
+                              of_rows, chunks);
   ImageFeatures features(weights_, mesh_, packed.batch(), packed.batch());
   ImageFeatures* const images = packed.batch().images().empty() ? nullptr : &features;
   const std::unique_ptr<BlockFetcher> blocks = BeginPass(images, packed.pixels());
-  const at::Tensor normed =
-      Forward(*blocks, ToIndex(packed.batch().tokens(), device), packed.Positions(device), images,
-              ToIndex(ends, device), attend);
+  const at::Tensor normed = Forward(*blocks, ToIndex(packed.batch().tokens(), device), images,
+                                    ToIndex(ends, device), context);
   const at::Tensor unembedding = UnembeddingIn(*blocks);
   const int64_t draws = std::ssize(settings);
   const at::Tensor drawn = Sample(unembedding, normed.slice(0, 0, draws),
@@ -297,49 +276,27 @@ ModelRunner::Outputs ModelRunner::PrefillAndDecode(std::span<const Span> rows,
           RunProbes(unembedding, normed.slice(0, draws), at::where(given < 0, own, given), top)};
 }
 
-at::Tensor ModelRunner::TableOf(std::span<const Span> rows, int64_t height, bool padded) const {
-  int64_t width = 0;
-  for (const Span& row : rows) width = std::max(width, std::ssize(*row.table));
-  if (padded) width = GraphSize(width, 2);
-  const BlockTable spare = {{cache_.spare_page(), 1}};
-  at::Tensor table = at::zeros({2, height, width}, at::kInt);
-  auto entries = table.accessor<int32_t, 3>();
-  for (int64_t i = 0; i < height; ++i) {
-    const BlockTable& runs = i < std::ssize(rows) ? *rows[i].table : spare;
-    for (int64_t column = 0; column < std::ssize(runs); ++column) {
-      entries[0][i][column] = runs[column].page;
-      entries[1][i][column] = runs[column].tokens;
-    }
-  }
-  return table;
-}
-
-PagedAttention ModelRunner::AttentionOver(const at::Tensor& table) const {
-  const LocalSizes& local = weights_.layout->local;
-  return {{table[0], table[1]}, cache_.page_tokens(), local.heads / local.kv_heads};
-}
-
 at::Tensor ModelRunner::DecodeAndSample(BlockFetcher& blocks, at::TensorList inputs) const {
-  at::Tensor tokens = inputs[0][0];
+  const at::TensorList rows = inputs.slice(2);
+  at::Tensor tokens = rows[0][CachedContext::kTokens];
   // A negative token is the complement of an index into the previous pass's draws.
   if (uses_graphs_)
     tokens = at::where(tokens < 0, last_drawn_.index_select(0, (~tokens).clamp_min_(0)), tokens);
-  const at::Tensor slots = inputs[0][2];
-  const PagedAttention attention = AttentionOver(inputs[1]);
-  const auto attend = [&](int64_t layer, const ProjectedHeads& heads) {
-    return attention.StoreAndAttend(heads, cache_.Layer(layer), slots);
-  };
-  const at::Tensor normed =
-      Forward(blocks, tokens, inputs[0].narrow(0, 1, 1), /*images=*/nullptr, inputs[2], attend);
-  return Sample(UnembeddingIn(blocks), normed, inputs[3]);
+  const CachedContext context(*weights_.layout, cache_,
+                              RotationsAt(rows[0].narrow(0, CachedContext::kPositions, 1)), rows,
+                              /*chunks=*/{});
+  const at::Tensor normed = Forward(blocks, tokens, /*images=*/nullptr, inputs[0], context);
+  return Sample(UnembeddingIn(blocks), normed, inputs[1]);
 }
 
 void ModelRunner::DropStaleGraphs() {
   std::vector<std::pair<const void*, int64_t>> places;
-  for (const std::vector<at::Tensor>* tensors : {&weights_.blocks, &cache_.tensors()}) {
-    for (const at::Tensor& tensor : *tensors)
+  const auto add = [&](const std::vector<at::Tensor>& tensors) {
+    for (const at::Tensor& tensor : tensors)
       places.emplace_back(tensor.const_data_ptr(), tensor.numel());
-  }
+  };
+  add(weights_.blocks);
+  for (const CacheKind kind : kCacheKinds) add(cache_.Of(kind).tensors());
   bool are_stale = places != captured_;
   // Tensor-parallel ranks must capture together. Their caches grow alike, but offloaded weights may
   // come back to their old addresses on only some of them.
@@ -360,24 +317,20 @@ at::Tensor ModelRunner::Decode(std::span<const Span> rows, std::vector<int64_t> 
     ends.resize(height);
     settings.resize(height);
   }
-  const at::Tensor by_row = at::zeros({3, height}, at::kLong);
-  auto facts = by_row.accessor<int64_t, 2>();
-  for (int64_t i = 0; i < height; ++i) facts[2][i] = cache_.LastSlotOf({cache_.spare_page(), 1});
-  for (int64_t i = 0; i < std::ssize(rows); ++i) {
-    const Span& row = rows[i];
-    facts[0][i] = row.drawn_by ? ~*row.drawn_by : row.TokenAt(row.first);
-    facts[1][i] = MropePositionAt(row.first, row.prompt->images()).front();
-    facts[2][i] = cache_.LastSlotOf(row.table->back());
-  }
-  std::vector inputs = {by_row, TableOf(rows, height, uses_graphs_), at::tensor(ends),
-                        ToSettingsTensor(settings)};
+  std::vector inputs = {at::tensor(ends), ToSettingsTensor(settings)};
+  std::ranges::move(
+      CachedContext::DescribeRows(cache_, rows, height, uses_graphs_ ? GraphWidth : ExactWidth),
+      std::back_inserter(inputs));
   for (at::Tensor& input : inputs) {
     input =
         graphs_ ? StagedFor(mesh_.device, input) : input.to(mesh_.device, /*non_blocking=*/true);
   }
   const std::unique_ptr<BlockFetcher> blocks = BeginPass();
   const auto decode = [&](at::TensorList given) { return DecodeAndSample(*blocks, given); };
-  return graphs_ ? graphs_->Run(decode, inputs) : decode(inputs);
+  const auto protect = [&](at::TensorList given) {
+    CachedContext::ProtectStates(cache_, given.slice(2));
+  };
+  return graphs_ ? graphs_->Run(decode, inputs, protect) : decode(inputs);
 }
 
 }  // namespace rankherd

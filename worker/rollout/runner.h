@@ -11,33 +11,19 @@
 #include "rankherd/wire/rollout.pb.h"
 #include "worker/executor/image_features.h"
 #include "worker/layers/decoder.h"
+#include "worker/layers/rotary.h"
 #include "worker/ops/draw_settings.h"
-#include "worker/ops/paged_attention.h"
 #include "worker/parallel/block_fetcher.h"
 #include "worker/rollout/cuda_graph_cache.h"
 #include "worker/rollout/kv_cache.h"
+#include "worker/rollout/token_span.h"
 
 namespace rankherd {
 
 // Under ZeRO 3, all ranks of the mesh must run their passes together, each with Run() or RunIdle().
 class ModelRunner {
  public:
-  // A Span is `count` consecutive tokens of one sequence, starting at index `first`.
-  struct Span {
-    int32_t TokenAt(int64_t index) const;
-    // Returns whether the span is one token of text, which can attend to the cache in place.
-    bool IsDecoded() const;
-
-    const wire::GenerationRequest* prompt;
-    std::span<const int32_t> response;
-    // The table ends with the span's own tokens.
-    const BlockTable* table;
-    int64_t first;
-    int64_t count;
-    // If the host has not read the span's one token yet, this is the index of the draw in the
-    // previous pass that gives it.
-    std::optional<int64_t> drawn_by = {};
-  };
+  using Span = TokenSpan;
 
   // A Draw samples a token from the logits of the token at `place`.
   struct Draw {
@@ -62,10 +48,11 @@ class ModelRunner {
 
   // `graphs` asks for CUDA graphs in the passes that only decode. If they cannot be used, the
   // runner logs why, and launches each kernel itself.
-  ModelRunner(const Weights& weights, const DeviceMesh& mesh, const DecodeScheduler::Limits& limits,
-              bool graphs);
+  ModelRunner(const Weights& weights, const DeviceMesh& mesh, CachePlan plan,
+              const CacheLimits& limits, bool graphs);
 
   KvCache& cache() { return cache_; }
+  const KvCache& cache() const { return cache_; }
 
   bool uses_graphs() const { return uses_graphs_; }
 
@@ -82,17 +69,16 @@ class ModelRunner {
   bool RunIdle() const;
 
  private:
-  using AttendInLayer = absl::FunctionRef<at::Tensor(int64_t, const ProjectedHeads&)>;
-
   // Starts a pass, and runs everything that precedes the embedding. If only another replica has
   // images, this rank still joins the all-gathers of the vision tower's weights.
   std::unique_ptr<BlockFetcher> BeginPass(ImageFeatures* images = nullptr,
                                           const Pixels& pixels = {}) const;
-  // Runs the decoder, and returns the final-normed hidden states of the tokens at `ends`.
-  // `positions` is [coordinates, tokens], and `images` may be null.
-  at::Tensor Forward(BlockFetcher& blocks, const at::Tensor& tokens, const at::Tensor& positions,
-                     const ImageFeatures* images, const at::Tensor& ends,
-                     AttendInLayer attend) const;
+  // `positions` is [coordinates, tokens].
+  std::vector<Rotation> RotationsAt(const at::Tensor& positions) const;
+  // Runs the decoder, and returns the final-normed hidden states of the tokens at `ends`. `images`
+  // may be null.
+  at::Tensor Forward(BlockFetcher& blocks, const at::Tensor& tokens, const ImageFeatures* images,
+                     const at::Tensor& ends, const PassContext& context) const;
   at::Tensor UnembeddingIn(BlockFetcher& blocks) const;
   at::Tensor Sample(const at::Tensor& unembedding, const at::Tensor& normed,
                     const at::Tensor& settings) const;
@@ -108,12 +94,8 @@ class ModelRunner {
                            const std::vector<DrawSettings>& settings,
                            const std::vector<int64_t>& probed, int64_t top) const;
 
-  // Returns the pages and lengths of a page table on the host, as [2, height, width]. Rows beyond
-  // `rows` only pad the batch. If `padded` is set, the width is that of a graph.
-  at::Tensor TableOf(std::span<const Span> rows, int64_t height, bool padded) const;
-  PagedAttention AttentionOver(const at::Tensor& table) const;
-  // The inputs are the tokens, positions and cache slots as [3, rows], the page table, the rows to
-  // sample from, and their settings.
+  // The inputs are the rows to sample from, their settings, and then the tensors of
+  // CachedContext::DescribeRows().
   at::Tensor DecodeAndSample(BlockFetcher& blocks, at::TensorList inputs) const;
   // Discards the graphs if the weights or the cache are no longer where the graphs expect them.
   void DropStaleGraphs();
@@ -121,7 +103,7 @@ class ModelRunner {
   const Weights& weights_;
   const DeviceMesh& mesh_;
   const Decoder decoder_;
-  const Rotary rotary_;
+  const std::vector<Rotary> rotaries_;
   const bool uses_graphs_;
   KvCache cache_;
   std::optional<CudaGraphCache> graphs_;

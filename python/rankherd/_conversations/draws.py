@@ -50,6 +50,8 @@ class Draw:
         self.stopped = False
         self.stop_string = ""
         self.cached_tokens = 0
+        self.routing = ""
+        """With routing replay, the experts of all of the sequence's tokens, in base64."""
         self.refusal = ""
         self.done = sampling["max_new_tokens"] <= 0
         # The number of tokens that had arrived when the request was last sent.
@@ -87,6 +89,7 @@ class Draw:
         self.stopped = completion["stopped"]
         self.stop_string = base64.b64decode(completion["stop_string"]).decode()
         self.cached_tokens = min(completion["cached_tokens"], len(self.prompt.tokens))
+        self.routing = completion["routing"]
 
     @property
     def stops(self) -> list[str]:
@@ -106,6 +109,7 @@ class Draw:
             "stop_string": base64.b64encode(self.stop_string.encode()).decode(),
             "versions": [{"version": version, "tokens": len(list(run))} for version, run in spans],
             "cached_tokens": self.cached_tokens,
+            "routing": self.routing,
         }
 
 

@@ -121,8 +121,20 @@ class _TaggedJson(_Tagged):
         return '<tool_call>\n{"name": "' + (f'{name}", "arguments":' if name else "")
 
 
+def _typed(tool_name: str, texts: dict[str, str], tools: list[Any]) -> dict[str, Any]:
+    """Reads each argument as JSON if it can, unless the tool's schema says that it is a string."""
+    functions = {tool["function"]["name"]: tool["function"] for tool in tools}
+    schemas = (functions.get(tool_name, {}).get("parameters") or {}).get("properties", {})
+    arguments: dict[str, Any] = dict(texts)
+    for name, text in texts.items():
+        if schemas.get(name, {}).get("type") != "string":
+            with suppress(ValueError):
+                arguments[name] = json.loads(text.lower() if text in _TRUTHS else text)
+    return arguments
+
+
 class _TaggedXml(_Tagged):
-    """Qwen3-Coder writes each argument between tags, and a string without its quotes."""
+    """Qwen3.5 and Qwen3-Coder write each argument between tags, and a string without quotes."""
 
     _FUNCTION = re.compile(r"\s*<function=([^\n>]+)>(.*)</function>\s*", re.DOTALL)
     _PARAMETER = re.compile(r"<parameter=([^\n>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
@@ -130,18 +142,25 @@ class _TaggedXml(_Tagged):
     def _read(self, body: str, tools: list[Any]) -> Call:
         if not (found := self._FUNCTION.fullmatch(body)):
             raise ValueError("the call names no function")
-        functions = {tool["function"]["name"]: tool["function"] for tool in tools}
-        function = functions.get(found[1], {})
-        schemas = (function.get("parameters") or {}).get("properties", {})
-        arguments = dict(self._PARAMETER.findall(found[2]))
-        for name, value in arguments.items():
-            if schemas.get(name, {}).get("type") != "string":
-                with suppress(ValueError):
-                    arguments[name] = json.loads(value.lower() if value in _TRUTHS else value)
-        return found[1], arguments
+        return found[1], _typed(found[1], dict(self._PARAMETER.findall(found[2])), tools)
 
     def opening(self, name: str | None) -> str:
         return "<tool_call>\n<function=" + (f"{name}>\n" if name else "")
+
+
+class _TaggedPairs(_Tagged):
+    """GLM-4.5 writes the tool's name, and then each argument's name and value between tags."""
+
+    _FUNCTION = re.compile(r"([^\s<>{]+)\s*(<arg_key>.*</arg_value>)?\s*", re.DOTALL)
+    _PAIR = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+
+    def _read(self, body: str, tools: list[Any]) -> Call:
+        if not (found := self._FUNCTION.fullmatch(body)):
+            raise ValueError("the call names no function")
+        return found[1], _typed(found[1], dict(self._PAIR.findall(found[2] or "")), tools)
+
+    def opening(self, name: str | None) -> str:
+        return "<tool_call>" + (name or "")
 
 
 class _BareJson(ReplyParser):
@@ -239,7 +258,7 @@ def _known_parser(render: Callable[[Messages, list[Any]], str]) -> ReplyParser |
         return None
     # Whitespace is ignored, since templates of one kind differ in it.
     written = "".join(text.split())
-    for parser in (_TaggedJson(), _TaggedXml(), _BareJson()):
+    for parser in (_TaggedJson(), _TaggedXml(), _TaggedPairs(), _BareJson()):
         if "".join(parser.opening("probe").split()) in written:
             return parser
     return None

@@ -134,6 +134,7 @@ Parallelism and memory:
     trl: per_device_train_batch_size
     also: ppo_micro_batch_size_per_gpu train_micro_batch_size
   policy.activation_checkpointing: {verl: model.enable_gradient_checkpointing, trl: gradient_checkpointing, same: verl trl}
+  policy.routing_replay: {verl: rollout.enable_rollout_routing_replay, same: verl, also: router_replay}
   policy.offload:
     verl: actor.fsdp_config.param_offload actor.fsdp_config.optimizer_offload actor.megatron.param_offload
     nemo: policy.dtensor_cfg.cpu_offload

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <utility>
 
 #include "worker/ops/cpu/row_kernels.h"
 #include "worker/ops/cpu/tiles.h"
@@ -21,21 +22,19 @@ class HeadAttender {
     const float* keys = Packed(head_.key, /*transposed=*/true, head_.keys);
     const float* values = Packed(head_.value, /*transposed=*/false, head_.keys);
     float* scores = Take(kAttentionRows * stride_);
-    ForBlocks([&](int64_t first, int64_t rows, int64_t seen) {
-      ToScores(head_.query, first, rows, keys, seen, scores);
-      for (int64_t row = 0; row < rows; ++row) {
+    ForBlocks([&](const Block& block) {
+      ToScores(head_.query, block, keys, scores);
+      for (int64_t row = 0; row < block.rows; ++row) {
         float* own = scores + row * stride_;
-        const int64_t visible = Visible(first + row);
-        const float peak = Peak(own, visible);
-        const float total = ToWeights(own, visible, seen, peak, 0);
-        ForVectors(seen, [&](int64_t i, int64_t /*count*/) {
+        const auto [from, to] = Visible(block, row);
+        const float peak = Peak(own + from, to - from);
+        const float total = ToWeights(own, block, row, peak, 0);
+        ForVectors(block.keys, [&](int64_t i, int64_t /*count*/) {
           Store(own + i, Load(own + i) * (1 / total));
         });
-        *head_.lse.Row(first + row) = peak * scale_ + std::log(total);
+        *head_.lse.Row(block.first + row) = peak * scale_ + std::log(total);
       }
-      MultiplyPacked({scores, stride_, values, head_.output.Row(first), head_.output.stride, rows,
-                      head_.dim, seen, false},
-                     head_.keys);
+      MixRows(scores, block, values, head_.output);
     });
   }
 
@@ -50,20 +49,18 @@ class HeadAttender {
       std::fill_n(head_.of_key.Row(key), head_.dim, 0.0F);
       std::fill_n(head_.of_value.Row(key), head_.dim, 0.0F);
     }
-    ForBlocks([&](int64_t first, int64_t rows, int64_t seen) {
-      ToScores(head_.query, first, rows, keys, seen, probs);
-      ToScores(head_.of_output, first, rows, values, seen, of_scores);
-      const std::array<float, kAttentionRows> means = MeansOf(first, rows);
-      for (int64_t row = 0; row < rows; ++row)
-        RowBackward(first + row, seen, means[row], probs + row * stride_,
-                    of_scores + row * stride_);
-      MultiplyPacked({of_scores, stride_, key_rows, head_.of_query.Row(first),
-                      head_.of_query.stride, rows, head_.dim, seen, false},
-                     head_.keys);
+    ForBlocks([&](const Block& block) {
+      ToScores(head_.query, block, keys, probs);
+      ToScores(head_.of_output, block, values, of_scores);
+      const std::array<float, kAttentionRows> means = MeansOf(block.first, block.rows);
+      for (int64_t row = 0; row < block.rows; ++row)
+        RowBackward(block, row, means[row], probs + row * stride_, of_scores + row * stride_);
+      MixRows(of_scores, block, key_rows, head_.of_query);
       const auto add_to_keys = [&](const Rows& sum, const float* weights, const Rows& terms) {
-        PackPanels({terms.Row(first), terms.stride, false}, rows, head_.dim, panels);
-        MultiplyPacked<true>(
-            {weights, stride_, panels, sum.data, sum.stride, seen, head_.dim, rows, true}, rows);
+        PackPanels({terms.Row(block.first), terms.stride, false}, block.rows, head_.dim, panels);
+        MultiplyPacked<true>({weights, stride_, panels, sum.Row(block.first_key), sum.stride,
+                              block.keys, head_.dim, block.rows, true},
+                             block.rows);
       };
       add_to_keys(head_.of_key, of_scores, head_.query);
       add_to_keys(head_.of_value, probs, head_.of_output);
@@ -73,8 +70,22 @@ class HeadAttender {
  private:
   using Rows = AttentionHead::Rows;
 
+  // A Block is some consecutive queries, and the keys that they see. Those start with a panel.
+  struct Block {
+    int64_t first;
+    int64_t rows;
+    int64_t first_key;
+    int64_t keys;
+  };
+
   float* Take(int64_t floats) { return std::exchange(free_, free_ + floats); }
-  int64_t Visible(int64_t query) const { return head_.causal ? query + 1 : head_.keys; }
+
+  // Returns the range of the block's keys that one of its rows sees.
+  std::pair<int64_t, int64_t> Visible(const Block& block, int64_t row) const {
+    if (!head_.causal) return {0, head_.keys};
+    const int64_t end = head_.keys - head_.queries + block.first + row + 1;
+    return {std::max<int64_t>(0, end - head_.window) - block.first_key, end - block.first_key};
+  }
 
   const float* Packed(const Rows& x, bool transposed, int64_t count) {
     float* panels = Take(AttentionHead::Padded(count) * AttentionHead::Padded(head_.dim));
@@ -83,37 +94,48 @@ class HeadAttender {
     return panels;
   }
 
-  // Calls `visit` with each block's first query, its number of queries, and the keys that it sees.
   template <class Visitor>
   void ForBlocks(Visitor visit) const {
     // Smaller blocks compute fewer of the scores that a causal mask hides.
     const int64_t most =
         head_.causal && head_.queries < 4 * kAttentionRows ? kAttentionRows / 2 : kAttentionRows;
     for (int64_t first = 0; first < head_.queries; first += most) {
-      const int64_t rows = std::min(most, head_.queries - first);
-      visit(first, rows, Visible(first + rows - 1));
+      Block block = {first, std::min(most, head_.queries - first), 0, 0};
+      block.first_key = Visible(block, 0).first / kPanel * kPanel;
+      block.keys = Visible(block, block.rows - 1).second;
+      visit(block);
     }
   }
 
   // The scores of the last panel's padding are written too, so that whole vectors can be read.
-  void ToScores(const Rows& x, int64_t first, int64_t rows, const float* panels, int64_t seen,
-                float* scores) const {
-    const int64_t columns = (seen + kPanel - 1) / kPanel * kPanel;
-    MultiplyPacked(
-        {x.Row(first), x.stride, panels, scores, stride_, rows, columns, head_.dim, false},
-        head_.dim);
+  void ToScores(const Rows& x, const Block& block, const float* panels, float* scores) const {
+    const int64_t columns = (block.keys + kPanel - 1) / kPanel * kPanel;
+    MultiplyPacked({x.Row(block.first), x.stride, panels + block.first_key * head_.dim, scores,
+                    stride_, block.rows, columns, head_.dim, false},
+                   head_.dim);
+  }
+
+  // Sets the block's rows of `out` to the sums of the packed keys or values, with `weights`.
+  void MixRows(const float* weights, const Block& block, const float* panels,
+               const Rows& out) const {
+    MultiplyPacked({weights, stride_, panels + block.first_key * kPanel, out.Row(block.first),
+                    out.stride, block.rows, head_.dim, block.keys, false},
+                   head_.keys);
   }
 
   // Replaces each visible score by exp((score - peak) * scale - lse), and the others by 0. Returns
   // their sum.
-  float ToWeights(float* scores, int64_t visible, int64_t seen, float peak, float lse) const {
+  float ToWeights(float* scores, const Block& block, int64_t row, float peak, float lse) const {
+    const auto [from, to] = Visible(block, row);
+    float* visible = scores + from;
     Vector total = {};
-    ForVectors(visible, [&](int64_t i, int64_t count) {
-      const Vector weights = Filled(Exp((Load(scores + i) - peak) * scale_ - lse), count, 0);
-      Store(scores + i, weights);
+    ForVectors(to - from, [&](int64_t i, int64_t count) {
+      const Vector weights = Filled(Exp((Load(visible + i) - peak) * scale_ - lse), count, 0);
+      Store(visible + i, weights);
       total += weights;
     });
-    std::fill(scores + visible, scores + seen, 0.0F);
+    std::fill(scores, visible, 0.0F);
+    std::fill(scores + to, scores + block.keys, 0.0F);
     return Sum(total);
   }
 
@@ -131,9 +153,10 @@ class HeadAttender {
   }
 
   // Turns one query's scores into probabilities, and the gradient of those into that of the scores.
-  void RowBackward(int64_t query, int64_t seen, float mean, float* probs, float* gradient) const {
-    ToWeights(probs, Visible(query), seen, 0, *head_.lse.Row(query));
-    ForVectors(seen, [&](int64_t i, int64_t /*count*/) {
+  void RowBackward(const Block& block, int64_t row, float mean, float* probs,
+                   float* gradient) const {
+    ToWeights(probs, block, row, 0, *head_.lse.Row(block.first + row));
+    ForVectors(block.keys, [&](int64_t i, int64_t /*count*/) {
       Store(gradient + i, Load(probs + i) * (Load(gradient + i) - mean) * scale_);
     });
   }

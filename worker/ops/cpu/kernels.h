@@ -70,8 +70,8 @@ struct BlockedMatmul {
 // Attention holds the scores of at most this many queries.
 inline constexpr int64_t kAttentionRows = 48;
 
-// AttentionHead has the arguments of fp32 attention for one head of one sequence. A causal head has
-// as many keys as queries.
+// AttentionHead has the arguments of fp32 attention for one head of one sequence. The queries of a
+// causal head are its last keys, and each sees at most `window` keys, up to its own.
 struct AttentionHead {
   struct Rows {
     [[gnu::always_inline]] float* Row(int64_t index) const { return data + index * stride; }
@@ -92,6 +92,7 @@ struct AttentionHead {
   int64_t keys;
   int64_t dim;
   bool causal;
+  int64_t window;
   float* scratch;
   Rows query;
   Rows key;
@@ -123,6 +124,20 @@ struct PagedHeads {
   float* scratch;  // [heads, page_count * page_tokens + kWidestVector]
 };
 
+// DeltaHead has the arguments of one token's step in one head of a gated delta net.
+struct DeltaHead {
+  float* state;  // [key_dim, value_dim]
+  const float* query;
+  const float* key;
+  const float* value;
+  float beta;
+  float decay;
+  int64_t key_dim;
+  int64_t value_dim;
+  float* out;      // [value_dim]
+  float* scratch;  // [value_dim]
+};
+
 // SoftmaxSummary describes the softmax of one row: log p = logit - peak - lse. `peak` is the
 // largest logit. It is kept apart from the log-sum-exp so that large logits lose no precision.
 struct SoftmaxSummary {
@@ -137,14 +152,19 @@ struct CpuKernels {
   void (*attend)(const PagedHeads& heads);
   void (*attend_forward)(const AttentionHead& head);
   void (*attend_backward)(const AttentionHead& head);
+  void (*delta_step)(const DeltaHead& head);
 
-  void (*norm)(const void* x, const void* weight, float eps, int64_t width, void* out);
+  // RMSNorm multiplies by `weight` plus `offset`.
+  void (*norm)(const void* x, const void* weight, float eps, float offset, int64_t width,
+               void* out);
   // Writes RMSNorm's gradient to `x_gradient`, and adds to `weight_gradient`.
   void (*norm_backward)(const void* x, const void* weight, const void* gradient, float eps,
-                        int64_t width, void* x_gradient, float* weight_gradient);
-  // In both SwiGLU kernels, `gate_up` and its gradient have 2 * `width` elements.
+                        float offset, int64_t width, void* x_gradient, float* weight_gradient);
+  // In the kernels of SwiGLU and GeGLU, `gate_up` and its gradient have 2 * `width` elements.
   void (*swiglu)(const void* gate_up, int64_t width, void* out);
   void (*swiglu_backward)(const void* gate_up, const void* gradient, int64_t width, void* out);
+  void (*geglu)(const void* gate_up, int64_t width, void* out);
+  void (*geglu_backward)(const void* gate_up, const void* gradient, int64_t width, void* out);
   // Applies RoPE to one head. `direction` is 1, or -1 for the inverse rotation that backward needs.
   void (*rotate)(const void* x, const void* cos, const void* sin, float direction, int64_t width,
                  void* out);

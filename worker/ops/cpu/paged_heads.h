@@ -115,6 +115,7 @@ template <class T>
 void Attend(const PagedHeads& heads) {
   if (heads.dim == 64) return PageReader<T, 64>(heads).Run();
   if (heads.dim == 128) return PageReader<T, 128>(heads).Run();
+  if (heads.dim == 256) return PageReader<T, 256>(heads).Run();
   PageReader<T, 0>(heads).Run();
 }
 

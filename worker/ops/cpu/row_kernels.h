@@ -6,6 +6,7 @@
 
 #include "worker/ops/cpu/kernels.h"
 #include "worker/ops/cpu/simd.h"
+#include "worker/ops/gelu.h"
 
 namespace rankherd::RANKHERD_ISA {
 
@@ -28,48 +29,55 @@ float InverseRms(const void* x, float eps, int64_t width) {
 }
 
 template <class T>
-void Norm(const void* x, const void* weight, float eps, int64_t width, void* out) {
+void Norm(const void* x, const void* weight, float eps, float offset, int64_t width, void* out) {
   const float scale = InverseRms<T>(x, eps, width);
   ForVectors(width, [&](int64_t i, int64_t n) {
-    Write<T>(out, i, n, Read<T>(x, i, n) * scale * Read<T>(weight, i, n));
+    Write<T>(out, i, n, Read<T>(x, i, n) * scale * (Read<T>(weight, i, n) + offset));
   });
 }
 
 template <class T>
-void NormBackward(const void* x, const void* weight, const void* gradient, float eps, int64_t width,
-                  void* x_gradient, float* weight_gradient) {
+void NormBackward(const void* x, const void* weight, const void* gradient, float eps, float offset,
+                  int64_t width, void* x_gradient, float* weight_gradient) {
   const float scale = InverseRms<T>(x, eps, width);
   Vector along = {};
   ForVectors(width, [&](int64_t i, int64_t n) {
     const Vector term = Read<T>(gradient, i, n) * (Read<T>(x, i, n) * scale);
     Store(weight_gradient + i, Load(weight_gradient + i, n) + term, n);
-    along += term * Read<T>(weight, i, n);
+    along += term * (Read<T>(weight, i, n) + offset);
   });
   // RMSNorm does not change when x is scaled, so the gradient's component along x is removed.
   const float pull = Sum(along) / static_cast<float>(width) * scale;
   ForVectors(width, [&](int64_t i, int64_t n) {
-    const Vector weighted = Read<T>(gradient, i, n) * Read<T>(weight, i, n);
+    const Vector weighted = Read<T>(gradient, i, n) * (Read<T>(weight, i, n) + offset);
     Write<T>(x_gradient, i, n, (weighted - Read<T>(x, i, n) * pull) * scale);
   });
 }
 
 inline Vector Sigmoid(Vector x) { return 1 / (1 + Exp(-x)); }
 
-template <class T>
-void Swiglu(const void* gate_up, int64_t width, void* out) {
+// Both SiLU and GELU multiply the gate by this.
+template <bool kIsGelu>
+Vector Opening(Vector gate) {
+  return Sigmoid(kIsGelu ? gate * (kGeluLinear + kGeluCubic * gate * gate) : gate);
+}
+
+template <class T, bool kIsGelu>
+void Glu(const void* gate_up, int64_t width, void* out) {
   ForVectors(width, [&](int64_t i, int64_t n) {
     const Vector gate = Read<T>(gate_up, i, n);
-    Write<T>(out, i, n, gate * Sigmoid(gate) * Read<T>(gate_up, width + i, n));
+    Write<T>(out, i, n, gate * Opening<kIsGelu>(gate) * Read<T>(gate_up, width + i, n));
   });
 }
 
-template <class T>
-void SwigluBackward(const void* gate_up, const void* gradient, int64_t width, void* out) {
+template <class T, bool kIsGelu>
+void GluBackward(const void* gate_up, const void* gradient, int64_t width, void* out) {
   ForVectors(width, [&](int64_t i, int64_t n) {
     const Vector gate = Read<T>(gate_up, i, n);
-    const Vector open = Sigmoid(gate);
+    const Vector open = Opening<kIsGelu>(gate);
+    const Vector slope = kIsGelu ? gate * (kGeluLinear + 3 * kGeluCubic * gate * gate) : gate;
     const Vector through = Read<T>(gradient, i, n) * open;
-    Write<T>(out, i, n, through * Read<T>(gate_up, width + i, n) * (1 + gate * (1 - open)));
+    Write<T>(out, i, n, through * Read<T>(gate_up, width + i, n) * (1 + slope * (1 - open)));
     Write<T>(out, width + i, n, through * gate);
   });
 }

@@ -1,5 +1,6 @@
 // This file defines the kernel tables of the instruction set that it is compiled for.
 #include "worker/ops/cpu/blocked_matmul.h"
+#include "worker/ops/cpu/delta_step.h"
 #include "worker/ops/cpu/dense_attention.h"
 #include "worker/ops/cpu/kernels.h"
 #include "worker/ops/cpu/paged_heads.h"
@@ -15,10 +16,13 @@ constexpr CpuKernels kTable = {
     .attend = Attend<T>,
     .attend_forward = AttendForward,
     .attend_backward = AttendBackward,
+    .delta_step = DeltaStep,
     .norm = Norm<T>,
     .norm_backward = NormBackward<T>,
-    .swiglu = Swiglu<T>,
-    .swiglu_backward = SwigluBackward<T>,
+    .swiglu = Glu<T, false>,
+    .swiglu_backward = GluBackward<T, false>,
+    .geglu = Glu<T, true>,
+    .geglu_backward = GluBackward<T, true>,
     .rotate = Rotate<T>,
     .summarize = Summarize,
     .weigh = Weigh,

@@ -40,6 +40,10 @@ RH_DEVICE Pack Add(const Pack& a, const Pack& b) {
   return Map([](float x, float y) { return x + y; }, a, b);
 }
 
+RH_DEVICE Pack Add(const Pack& a, float b) {
+  return Map([&](float x) { return x + b; }, a);
+}
+
 RH_DEVICE float Dot(const Pack& a, const Pack& b) {
   float sum = 0;
   RH_UNROLL
@@ -146,13 +150,14 @@ struct Array : Memory {
     return is_bf16 ? Map([](float x) { return FromBits(RoundToBf16(x)); }, pack) : pack;
   }
 
-  // Returns the first or the second half of the last axis.
-  RH_DEVICE Array Half(int which) const {
-    Array half = *this;
-    half.width = width / 2;
-    half.start = start + which * half.width;
-    return half;
+  // Returns `count` columns of the last axis, or its first or second half.
+  RH_DEVICE Array Columns(int first, int count) const {
+    Array part = *this;
+    part.width = count;
+    part.start = start + first;
+    return part;
   }
+  RH_DEVICE Array Half(int which) const { return Columns(which * (width / 2), width / 2); }
 
   // The offset and the strides count elements.
   int64_t start = 0;

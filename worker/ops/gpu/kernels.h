@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "worker/ops/gpu/attention_kernels.h"
+#include "worker/ops/gpu/delta_kernel.h"
 #include "worker/ops/gpu/head_kernels.h"
 #include "worker/ops/gpu/pointwise_kernels.h"
 #include "worker/ops/gpu/sampling_kernel.h"
@@ -11,9 +12,9 @@
 
 namespace rankherd::gpu {
 
-using Kernel = std::variant<AddAndNorm, NormBackward, ColumnSums, SwigluForward, SwigluBackward,
+using Kernel = std::variant<AddAndNorm, NormBackward, ColumnSums, GluForward, GluBackward,
                             HeadsForward, HeadsBackward, MoveRows, MergePass, MergePages,
-                            SoftmaxForward, SoftmaxBackward, Sample>;
+                            SoftmaxForward, SoftmaxBackward, Sample, DeltaStep>;
 
 struct Grid {
   int blocks;

@@ -1,6 +1,8 @@
-// This file has the GPU kernels of RMSNorm and SwiGLU. Their arrays have one head.
+// This file has the GPU kernels of RMSNorm, SwiGLU and GeGLU. Their arrays have one head. The norm
+// multiplies by its weight plus `offset`.
 #pragma once
 
+#include "worker/ops/gelu.h"
 #include "worker/ops/gpu/block.h"
 
 namespace rankherd::gpu {
@@ -23,9 +25,9 @@ struct AddAndNorm {
     ForColumns(thread, x.width, [&](int column) {
       const Pack values = input(column);
       if (delta.defined()) sum.Store(row, 0, column, values);
-      out.Store(
-          row, 0, column,
-          Map([&](float v, float w) { return v * scale * w; }, values, weight.Load(0, 0, column)));
+      out.Store(row, 0, column,
+                Map([&](float v, float w) { return v * scale * w; }, values,
+                    Add(weight.Load(0, 0, column), offset)));
     });
   }
 
@@ -35,6 +37,7 @@ struct AddAndNorm {
   Array sum;
   Array out;
   float eps;
+  float offset;
 };
 
 // Each block takes a band of rows. It writes their gradient, plus `residual` if that is defined, to
@@ -50,7 +53,7 @@ struct NormBackward {
       Measure(thread, first + i, thread.shared + 2 * i);
     thread.Sync();
     ForColumns(thread, x.width, [&](int column) {
-      const Pack weights = weight.Load(0, 0, column);
+      const Pack weights = Add(weight.Load(0, 0, column), offset);
       Pack of_weights = {};
       for (int i = 0; i < rows; ++i) {
         const auto scale = static_cast<float>(thread.shared[2 * i]);
@@ -77,8 +80,9 @@ struct NormBackward {
     for (int column = thread.index % kWarp * kPack; column < x.width; column += kWarp * kPack) {
       const Pack values = x.Load(row, 0, column);
       squares += Dot(values, values);
-      along += Dot(values, Map([](float g, float w) { return g * w; },
-                               gradient.Load(row, 0, column), weight.Load(0, 0, column)));
+      along +=
+          Dot(values, Map([](float g, float w) { return g * w; }, gradient.Load(row, 0, column),
+                          Add(weight.Load(0, 0, column), offset)));
     }
     const float scale = 1 / sqrtf(ReduceLanes(thread, squares) / x.width + eps);
     const float pull = ReduceLanes(thread, along) / x.width * scale * scale;
@@ -94,6 +98,7 @@ struct NormBackward {
   Array out;
   Array bands;
   float eps;
+  float offset;
 };
 
 // Each block adds the sums of kColumns columns of `terms` to `sum`, which is one row.
@@ -129,13 +134,18 @@ struct ColumnSums {
 
 RH_DEVICE float Sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-// In both SwiGLU kernels, each block takes one row.
-struct SwigluForward {
+// Both SiLU and GELU multiply the gate by this.
+RH_DEVICE float Opening(float gate, bool is_gelu) {
+  return Sigmoid(is_gelu ? gate * (kGeluLinear + kGeluCubic * gate * gate) : gate);
+}
+
+// In the two kernels of SwiGLU and GeGLU, each block takes one row.
+struct GluForward {
   template <class Thread>
   RH_DEVICE void Run(const Thread& thread) const {
     ForColumns(thread, out.width, [&](int column) {
       out.Store(thread.block, 0, column,
-                Map([](float gate, float up) { return gate * Sigmoid(gate) * up; },
+                Map([&](float gate, float up) { return gate * Opening(gate, is_gelu) * up; },
                     gate_up.Half(0).Load(thread.block, 0, column),
                     gate_up.Half(1).Load(thread.block, 0, column)));
     });
@@ -143,9 +153,10 @@ struct SwigluForward {
 
   Array gate_up;
   Array out;
+  bool is_gelu;
 };
 
-struct SwigluBackward {
+struct GluBackward {
   template <class Thread>
   RH_DEVICE void Run(const Thread& thread) const {
     const int row = thread.block;
@@ -153,9 +164,10 @@ struct SwigluBackward {
       const Pack gates = gate_up.Half(0).Load(row, 0, column);
       const Pack ups = gate_up.Half(1).Load(row, 0, column);
       const Pack given = gradient.Load(row, 0, column);
-      const Pack opens = Map([](float gate) { return Sigmoid(gate); }, gates);
-      const auto of_gate = [](float g, float open, float gate, float up) {
-        return g * open * up * (1 + gate * (1 - open));
+      const Pack opens = Map([&](float gate) { return Opening(gate, is_gelu); }, gates);
+      const auto of_gate = [&](float g, float open, float gate, float up) {
+        const float slope = is_gelu ? gate * (kGeluLinear + 3 * kGeluCubic * gate * gate) : gate;
+        return g * open * up * (1 + slope * (1 - open));
       };
       const auto of_up = [](float g, float open, float gate) { return g * open * gate; };
       out.Half(0).Store(row, 0, column, Map(of_gate, given, opens, gates, ups));
@@ -166,6 +178,7 @@ struct SwigluBackward {
   Array gate_up;
   Array gradient;
   Array out;
+  bool is_gelu;
 };
 
 }  // namespace rankherd::gpu
