@@ -1,10 +1,10 @@
 """The ways of writing a tool call in which a string has no quotes."""
 
-import json
-
 import pytest
+from product import FIXTURES
 
 from rankherd._conversations.tool_calls import parser_for
+from rankherd._data.tokenizer import Tokenizer
 
 PROPERTIES = {
     "code": {"type": "string"},
@@ -21,15 +21,15 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_the_parser_follows_from_the_template_and_the_types_from_the_schema(tmp_path, form):
+def test_the_parser_follows_from_the_template_and_the_types_from_the_schema(form):
     def write(call):
         whole, pair = FORMS[form]
         pairs = "".join(pair.format(*item) for item in call["arguments"].items())
         return f"<tool_call>{whole.format(call['name'], pairs)}</tool_call>"
 
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({}))
+    folder = FIXTURES / "glm4_moe"
     parser = parser_for(
-        tmp_path, None, lambda messages, _: write(messages[1]["tool_calls"][0]["function"])
+        folder, Tokenizer(folder), lambda messages, _: write(messages[1]["tool_calls"][0]["function"])
     )
     calls = [
         {"name": "run", "arguments": {"code": "12", "limit": 12, "quiet": True}},

@@ -119,8 +119,8 @@ def randomize(model):
     model.to(torch.bfloat16)
     for module in model.modules():
         if hasattr(module, "e_score_correction_bias"):
-            # In bf16, all of these would be about the same number.
-            module.e_score_correction_bias = 40 + 0.05 * torch.randn(module.n_routed_experts)
+            # Rounding these to bf16 would change some choices. Much larger ones would cause ties.
+            module.e_score_correction_bias = 2 + 0.05 * torch.randn(module.n_routed_experts)
 
 
 def add_speculative_head(folder):

@@ -52,14 +52,17 @@ def only_sampled(sample):
     return sample | lists | {"sequences": [(own, torch.tensor(mask) == 1) for own, mask in pairs]}
 
 
-def load_model(folder):
-    """It must use every weight that is there, and need no other."""
+def load_model(folder, may_lack=()):
+    """It must use every weight that is there, and need no other. Those in `may_lack` default to 0."""
     config = AutoConfig.from_pretrained(folder)
     sees = hasattr(config, "vision_config")
     loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     if (config.architectures or [""])[0].endswith("ForTokenClassification"):
         loader = AutoModelForTokenClassification
     model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    for name in set(report["missing_keys"]) & set(may_lack):
+        model.get_parameter(name).data.zero_()
+    report["missing_keys"] = set(report["missing_keys"]) - set(may_lack)
     assert not any(report.values()), report
     return model
 
@@ -99,7 +102,8 @@ def gradient_error(model, norm, folder):
             if "lora_" in name
         }
     else:
-        logged = load_model(folder).state_dict()
+        unused = [name for name, p in parameters.items() if not p.grad.any()]
+        logged = load_model(folder, may_lack=unused).state_dict()
     errors = [
         (logged[name] - p.grad).norm() / p.grad.norm().clamp(min=norm.item() / 1000)
         for name, p in parameters.items()
