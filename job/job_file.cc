@@ -194,7 +194,8 @@ absl::StatusOr<JobFile> LoadServingJob(Setting root, const std::vector<std::stri
   // The model's context length is the only default limit.
   RH_TRY(ApplyOverrides(root, {},
                         {"driver=/rankherd-serve", "placement=separate", "grpo.kl_coef=0",
-                         "data.max_prompt_tokens=16777216", "rollout.max_new_tokens=16777216"}));
+                         absl::StrCat("data.max_prompt_tokens=", kUnlimitedTokens),
+                         absl::StrCat("rollout.max_new_tokens=", kUnlimitedTokens)}));
   RH_TRY(ApplyOverrides(root, {}, assignments));
   JobFile file;
   RH_ASSIGN(file.secrets, ExtractSecrets(root));

@@ -41,6 +41,9 @@ absl::StatusOr<JobFile> LoadJobFile(const std::filesystem::path& path,
 absl::StatusOr<JobFile> LoadEvaluationJob(const std::filesystem::path& path,
                                           const std::vector<std::string>& assignments);
 
+// A serving job has this as its limits on prompts and completions, unless it is given others.
+inline constexpr int64_t kUnlimitedTokens = 1 << 24;
+
 // Returns the job of `rankherd serve`, in which only the rollout gets workers. `root` has the model
 // and any settings that come with it. The assignments may set only keys that matter for serving.
 absl::StatusOr<JobFile> LoadServingJob(Setting root, const std::vector<std::string>& assignments);

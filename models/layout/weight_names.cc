@@ -86,6 +86,10 @@ std::string WithUsualPrefix(const std::string& name, const ModelConfig& config) 
     if (config.vision && name.starts_with(prefix))
       return config.vision->prefix + name.substr(prefix.size());
   }
+  // transformers can load Qwen3.5 without its tower, and PEFT then saves adapters under such names.
+  if (constexpr std::string_view kPeft = "base_model.model.model.";
+      config.files.is_multimodal && name.starts_with(absl::StrCat(kPeft, "layers.")))
+    return absl::StrCat(kPeft, "language_model.", name.substr(kPeft.size()));
   if (name == "language_model.lm_head.weight") return "lm_head.weight";
   for (const std::string_view prefix :
        {"model.language_model.", "language_model.model.", "model."}) {

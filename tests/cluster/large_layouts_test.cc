@@ -143,6 +143,8 @@ TEST(InMeshFamilies, EachGivesTheGradientOfTransformersWhenSplit) {
   for (const std::string& model : Families()) ExpectAsTransformers(model, {{.cp = 2, .tp = 4}});
   ExpectAsTransformers("gemma3", {{.cp = 3, .tp = 2, .sp = true, .zero = 3}, true, 200});
   ExpectAsTransformers("glm4_moe", {{.dp = 2, .tp = 2, .zero = 3, .pp = 2, .ep = 2}});
+  ExpectAsTransformers("glm4_moe", {{.tp = 2, .sp = true, .ep = 2}});
+  ExpectAsTransformers("qwen3_5_moe", {{.dp = 2, .tp = 2, .ep = 4}});
   ExpectAsTransformers("qwen3_5_moe", {{.cp = 3, .tp = 2, .sp = true, .zero = 3, .ep = 3}, true});
 }
 

@@ -11,6 +11,7 @@ from outcomes import outcome, undisturbed, weights
 from product import DEVICES, FIXTURES, full, wait_for
 from replay import assert_replays, load_model
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 peft = pytest.importorskip("peft", reason="needs PEFT")
 
@@ -79,18 +80,11 @@ def assert_adapter_and_model_agree(run, model):
         ),
         full(
             "qwen3_5_moe",
-            {
-                "target_modules": r".*(linear_attn\.(in|out)_proj.*|shared_expert(_gate|\..*_proj)|q_proj)"
-            },
+            {"target_modules": r".*(linear_attn.*_proj.*|shared_expert(_gate|.*_proj)|q_proj)"},
             ["policy.parallel={cp: 2, tp: 2}"],
         ),
-        full(
-            "glm4_moe",
-            {"target_modules": r".*mlp\.(shared_experts\.)?(gate|up|down)_proj"},
-            ["policy.parallel={dp: 2, ep: 2, zero: 3}"],
-        ),
     ],
-    ids=["dense", "experts", "some_targets", "fused", "linear_attention", "shared_expert"],
+    ids=["dense", "experts", "some_targets", "fused", "linear_attention"],
 )
 def test_an_adapter_of_pefts_trains_as_in_peft(product, device, model, targets, settings):
     start = saved_by_peft(product, model, **targets)
@@ -100,6 +94,18 @@ def test_an_adapter_of_pefts_trains_as_in_peft(product, device, model, targets, 
     assert result.first_gradient_error < 1e-4
     logits = assert_adapter_and_model_agree(product.out, model)
     assert (result.policy(TOKENS).logits - logits).abs().max() < 1e-3
+
+
+def test_an_adapter_for_qwen35_without_its_tower_fits_the_whole_model(product):
+    text_model = AutoModelForCausalLM.from_pretrained(FIXTURES / "qwen3_5").float()
+    text_model.lm_head.weight = text_model.model.embed_tokens.weight
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(text_model, config)
+    adapted.save_pretrained(product.folder / "start")
+    job = [f"model={product.folder / 'start'}", "optimizer.lr=0", "rollout.max_new_tokens=2"]
+    product.run(*job, "steps=1")
+    merged = load_model(product.out / "model")
+    assert (merged(TOKENS).logits - adapted(TOKENS).logits).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -335,7 +335,11 @@ def test_so_it_is_with_each_family(product, model, layout):
     wider |= {"original_max_position_embeddings": 512, "head_dim": 24}
     config.update({key: x for key, x in wider.items() if getattr(config, key, None)})
     if model == "phi3":
-        config.rope_parameters = {"rope_type": "default", "rope_theta": 100.0}
+        config.rope_parameters = {
+            "rope_type": "default",
+            "rope_theta": 100.0,
+            "partial_rotary_factor": 1.0,
+        }
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
     shutil.copy(FIXTURES / "llama/tokenizer.json", folder)

@@ -8,7 +8,7 @@ import torch
 from classifiers import save_classifier
 from outcomes import outcome, undisturbed
 from PIL import Image
-from product import DEVICES, FIXTURES, TINY_JOB, full, labels, read_lines
+from product import DEVICES, FIXTURES, TINY_JOB, cases, full, labels, read_lines
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -57,6 +57,18 @@ def test_scores_are_those_of_transformers(product, device, model, layout, settin
     product.run(*SHORT, reward, f"device={device}", *settings, "--share-gpus")
     samples = product.samples()
     assert (rewards_of(samples) - scores_of(folder, samples)).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("model", cases(["phi3", "gemma3", "smollm3"], ["phi3"]))
+def test_a_family_scores_texts_on_both_sides_of_longropes_limit_as_in_transformers(product, model):
+    folder = save_classifier(product, model)
+    rows = [{"prompt": "1 " * count} for count in (3, 120, 125, 130, 135, 200)]
+    data = f"data={{train: {product.write_rows('rows.jsonl', rows)}, prompts_per_step: 6}}"
+    reward = f"reward=[{{model: {folder}, parallel: {{cp: 2}}}}]"
+    product.run("steps=1", "rollout.max_new_tokens=6", data, reward, "placement=separate")
+    samples = product.samples()
+    truth = scores_of(folder, samples, lambda row: rows[row]["prompt"])
+    assert (rewards_of(samples) - truth).abs().max() < 1e-4
 
 
 def test_models_and_functions_add_up_and_recover_bit_for_bit(product):

@@ -98,6 +98,16 @@ def test_a_template_that_rewrites_earlier_turns_makes_a_sequence_for_each(produc
     assert "leaves out the reply's reasoning" in product.run(*lost, status=2).stderr
 
 
+def test_a_stop_token_that_begins_the_next_message_is_trained_as_the_end_of_the_turn(product):
+    stop = AutoTokenizer.from_pretrained(MODEL).eos_token
+    template = "{% for m in messages %}{{ eos_token if m.role == 'user' else ':' }}{{ m.content }}"
+    template += "{% endfor %}{{ ':' if add_generation_prompt }}"
+    settings = [f"data.chat_template={product.write('glm.jinja', template)}", "steps=1"]
+    rows = [{"messages": chat("1", "2", "3", "4")}]
+    product.run(*job(product, rows, *settings, "data.prompts_per_step=1"))
+    assert trained_texts(product) == [f"2{stop}4{stop}"]
+
+
 def test_tool_calls_in_parquet_keep_their_own_arguments_and_a_weight_of_0_is_not_trained(product):
     pyarrow, parquet = (pytest.importorskip(name) for name in ("pyarrow", "pyarrow.parquet"))
 

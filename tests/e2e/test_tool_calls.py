@@ -29,7 +29,9 @@ def test_the_parser_follows_from_the_template_and_the_types_from_the_schema(form
 
     folder = FIXTURES / "glm4_moe"
     parser = parser_for(
-        folder, Tokenizer(folder), lambda messages, _: write(messages[1]["tool_calls"][0]["function"])
+        folder,
+        Tokenizer(folder),
+        lambda messages, _: write(messages[1]["tool_calls"][0]["function"]),
     )
     calls = [
         {"name": "run", "arguments": {"code": "12", "limit": 12, "quiet": True}},

@@ -79,7 +79,7 @@ TEST_F(ModelFiles, SoIsOneOfAnyOtherFamily) {
       {"gemma3",
        R"({"text_config": {"rope_parameters": {"full_attention": {"rope_type": "dynamic"}}}})",
        "rope_parameters.full_attention.rope_type"},
-      {"mistral", R"({"layer_types": ["sliding_attention", "full_attention"]})", "layer_types"},
+      {"mistral", R"({"layer_types": ["sliding_attention", "linear_attention"]})", "layer_types"},
       {"mistral", R"({"sliding_window": -1})", "sliding_window"},
       {"smollm3", R"({"no_rope_layers": [1]})", "no_rope_layers"},
       {"phi3", R"({"resid_pdrop": 0.1})", "resid_pdrop"},

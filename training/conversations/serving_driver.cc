@@ -6,6 +6,7 @@
 #include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "job/job_file.h"
 #include "rankherd/wire/run_request.pb.h"
 #include "runtime/agent_link.h"
 #include "training/conversations/conversation_link.h"
@@ -26,7 +27,8 @@ absl::StatusOr<int64_t> ContextTokensOf(const ActorGroup<builtin::Rollout>& roll
                                         const v1::JobSpec& spec, const ModelConfig& config) {
   RH_ASSIGN(const std::vector<wire::StepReply> replies,
             rollout.Broadcast(builtin::Rollout::kStep, wire::StepRequest()).Get());
-  int64_t tokens = config.max_positions;
+  int64_t tokens = std::min(config.max_positions,
+                            config.ropes.front().short_positions.value_or(config.max_positions));
   for (size_t rank = 0; rank < replies.size(); rank += RolloutMesh(spec).tp)
     tokens = std::min(tokens, replies[rank].cache_tokens());
   return tokens;
@@ -61,10 +63,15 @@ absl::Status RunServer(Job& job) {
                             [&job](const std::string& line) { job.ShowProgress(line); }));
   RH_ASSIGN(const Gang gang,
             job.Spawn({.name = "rollout", .program = std::string(builtin::kModelWorker)}));
+  // LongRoPE keeps its short factors unless the user has asked for prompts that need the long ones.
+  wire::ModelSource model = inputs.model();
+  if (spec.data().max_prompt_tokens() < kUnlimitedTokens)
+    model.set_longest_sequence(spec.data().max_prompt_tokens());
+  const ModelConfig config = ForSequencesUpTo(inputs.config(), model.longest_sequence());
   RH_ASSIGN(const ActorGroup<builtin::Rollout> rollout,
-            StartLoneRollout(job, spec, gang, inputs.model(),
-                             std::min(kLeastContextTokens, inputs.config().max_positions)));
-  RH_ASSIGN(const int64_t context_tokens, ContextTokensOf(rollout, spec, inputs.config()));
+            StartLoneRollout(job, spec, gang, model,
+                             std::min(kLeastContextTokens, config.max_positions)));
+  RH_ASSIGN(const int64_t context_tokens, ContextTokensOf(rollout, spec, config));
   GenerationService service(rollout, spec, gang.device() == "cuda");
   RH_ASSIGN(std::vector<std::string> texts, inputs.TokenTexts());
   service.SetTokenTexts(std::move(texts));

@@ -183,7 +183,7 @@ absl::StatusOr<ModelActors> StartModelActors(Job& job, v1::JobSpec& spec, const 
     *model.mutable_trained() = role.parts;
     model.set_head(static_cast<wire::ModelSource::Head>(role.head));
     model.set_bf16(bf16);
-    model.set_longest_sequence(MostPositions(spec));
+    if (role.kind != RoleSpec::Kind::kRewardModel) model.set_longest_sequence(MostPositions(spec));
     return model;
   };
 
@@ -229,7 +229,6 @@ absl::StatusOr<ActorGroup<builtin::Rollout>> StartLoneRollout(Job& job, const v1
                                                               int64_t least_cache_tokens) {
   *model.mutable_trained() = ModelRoles(spec).back().parts;
   model.set_bf16(ComputesInBf16(spec, gang.device() == "cuda"));
-  model.set_longest_sequence(MostPositions(spec));
   job.Say(absl::StrCat("loading the model in ", model.bf16() ? "bf16" : "fp32", " on ",
                        gang.device(), ", with ", Count(gang.size(), "rank"),
                        gang.size() > 1 ? ": " + Describe(RolloutMesh(spec)) : ""));

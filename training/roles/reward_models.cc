@@ -17,8 +17,11 @@ void AddSequences(std::vector<Tokens> texts, const ModelConfig& config,
     while (text.size() > 1 && text.back() == config.padding_token) text.pop_back();
   }
   Tokens common = texts.front();
-  for (const Tokens& text : texts)
+  for (const Tokens& text : texts) {
     common.erase(std::ranges::mismatch(common, text).in1, common.end());
+    // A long text has LongRoPE's long factors from its start, so it cannot share that start.
+    if (!CheckSequenceLength(config, std::ssize(text)).ok()) common.clear();
+  }
   const auto shared = std::make_shared<const Prefix>(Prefix{common});
   for (Tokens& text : texts) {
     Sequence& sequence = sequences.emplace_back(Sequence{shared});

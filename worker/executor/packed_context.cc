@@ -29,6 +29,23 @@ at::Tensor RoutingOfShare(const ModelConfig& config, const wire::MicroBatch& bat
   return own.unflatten(1, {-1, spec->per_token});
 }
 
+// A reward model reads finished texts, so each of them gets the LongRoPE factors for its own
+// length. A text that needs the long factors is one segment.
+Rotation WithLongFactors(const Rotation& with_short, Rope rope, const wire::MicroBatch& batch,
+                         const BatchShare& share, const at::Tensor& positions) {
+  std::vector<int64_t> lengths;
+  for (const int length : batch.segment_lengths()) lengths.insert(lengths.end(), length, length);
+  std::vector<int64_t> own;
+  own.reserve(share.tokens.size());
+  for (const int token : share.tokens) own.push_back(token < 0 ? 0 : lengths[token]);
+  const at::Tensor is_long =
+      at::tensor(own).gt(rope.short_positions.value_or(0)).view({-1, 1, 1}).to(positions.device());
+  rope.frequencies = rope.long_frequencies;
+  const Rotation with_long = Rotary(rope, with_short.cos.options()).At(positions);
+  return {at::where(is_long, with_long.cos, with_short.cos),
+          at::where(is_long, with_long.sin, with_short.sin)};
+}
+
 }  // namespace
 
 PackedContext::PackedContext(const Weights& weights, const DeviceMesh& mesh,
@@ -42,6 +59,8 @@ PackedContext::PackedContext(const Weights& weights, const DeviceMesh& mesh,
       ToIndex(share.batch.positions(), mesh.device).view({batch.coordinates(), -1});
   for (const Rope& rope : config_.ropes)
     rotations_.push_back(Rotary(rope, weights.options()).At(positions));
+  if (!CheckSequenceLength(config_, LongestSequenceIn(batch)).ok())
+    rotations_[0] = WithLongFactors(rotations_[0], config_.ropes[0], batch, share, positions);
   if (!batch.routing().empty())
     routing_ = RoutingOfShare(config_, batch, share).to(mesh.device, /*non_blocking=*/true);
 }

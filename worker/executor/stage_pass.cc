@@ -19,7 +19,8 @@ namespace {
 BatchShare CheckAndShare(const ModelConfig& config, const DeviceMesh& mesh,
                          const wire::MicroBatch& batch) {
   ThrowIfError(CheckMicroBatch(batch, config.vocab_size, config.ropes.front().coordinates));
-  ThrowIfError(CheckSequenceLength(config, LongestSequenceIn(batch)));
+  if (config.head != Head::kScore)
+    ThrowIfError(CheckSequenceLength(config, LongestSequenceIn(batch)));
   return ShareOfBatch(batch, mesh.shape, mesh.rank, config.window());
 }
 

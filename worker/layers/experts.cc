@@ -184,7 +184,9 @@ bool AreExpertsCapturable(const WeightLayout& layout, const at::Tensor& like) {
 }
 
 at::Tensor Forward(const MoeSpec& spec, const Sublayer& own, const Operand& normed) {
-  const bool divides_tokens = own.mesh.shape.ep > 1;
+  // If `ep` equals `tp`, the weights lie as they do without it. A shared expert is then split, so
+  // each rank must see all tokens.
+  const bool divides_tokens = (spec.shared ? own.layout.partition.ep : own.mesh.shape.ep) > 1;
   const at::Tensor tokens = divides_tokens
                                 ? own.parallel.OwnTokens(normed.value)
                                 : own.parallel.AllTokens(normed.value, own.label + ".tokens");

@@ -8,6 +8,7 @@ the chat template rewrites earlier turns, as Qwen3's does with reasoning, a new 
 import time
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -24,6 +25,7 @@ from rankherd._hosts.channel import InputError
 # A text is cut to this many characters for each token of the limit before it is tokenized, because
 # tokenizing takes much memory.
 _MOST_CHARACTERS_PER_TOKEN = 64
+_REPLY_MARK = "RANKHERD-REPLY"
 
 
 class _Turn(NamedTuple):
@@ -70,6 +72,8 @@ class DemonstrationSet:
         self._limit: int = data["max_prompt_tokens"]
         self._columns = SftColumns(data, Columns(data, "none", reads_images=True))
         self._template = ChatTemplate.of_job(tokenizer, data)
+        special = tokenizer.special_ids()
+        self._stops = tuple(tokenizer.text_of(t) for t in tokenizer.stop_tokens() if t in special)
         self.rows = Spool(block=16)
         self.own_template = self._template.own_source()
         self.notices: list[str] = []
@@ -164,7 +168,22 @@ class DemonstrationSet:
                 before = self._render(row, messages[:index], add_generation_prompt=True)
                 through = self._render(row, messages[: index + 1], add_generation_prompt=False)
                 _check_keeps_reasoning(row, messages[index], through)
+                if not through.rstrip().endswith(self._stops):
+                    through += self._stop_after(row, messages, index)
                 yield _Turn(before, through, templated=True)
+
+    def _stop_after(self, row: Row, messages: Messages, index: int) -> str:
+        """Returns the stop token with which the message after a reply begins, if it has one.
+
+        GLM's template has nothing that ends a reply, and the model stops at the next role's marker.
+        """
+        role = "tool" if messages[index].get("tool_calls") else "user"
+        marked = [*messages[:index], {"role": "assistant", "content": _REPLY_MARK}]
+        marked += messages[index + 1 : index + 2] or [{"role": role, "content": "."}]
+        after = ""
+        with suppress(InputError):
+            after = self._render(row, marked, add_generation_prompt=False).partition(_REPLY_MARK)[2]
+        return next((stop for stop in self._stops if after.startswith(stop)), "")
 
     def _render(self, row: Row, messages: Messages, **arguments: Any) -> str:
         return self._template.render_at(
