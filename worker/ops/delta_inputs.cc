@@ -21,7 +21,7 @@ at::Tensor CausalConvolution(const at::Tensor& windows, const at::Tensor& weight
     std::vector<at::Tensor> of_taps;
     for (int64_t tap = 0; tap < taps.size(0); ++tap) {
       of_x.narrow(1, tap, tokens).addcmul_(gradient, taps[tap]);
-      of_taps.push_back((gradient * x.narrow(1, tap, tokens)).sum({0, 1}));
+      of_taps.push_back((gradient * x.narrow(1, tap, tokens)).sum(at::IntArrayRef{0, 1}));
     }
     return std::vector{of_x, at::stack(of_taps)};
   });

@@ -1,5 +1,6 @@
 #include "worker/ops/delta_scan.h"
 
+#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
@@ -204,7 +205,7 @@ at::Tensor DeltaScan::operator()(const DeltaInputs& inputs) const {
         return own(x).to(at::kFloat).detach().requires_grad_();
       };
       const std::vector leaves = {leaf(kept.tokens), leaf(kept.convolution), leaf(kept.decay)};
-      const at::AutoGradMode with_autograd(true);
+      const c10::AutoGradMode with_autograd(true);
       const std::vector<at::Tensor> parts =
           torch::autograd::grad({FromZeros({kept.spec, leaves[0], leaves[1], leaves[2]})}, leaves,
                                 {own(gradient).to(at::kFloat)});
