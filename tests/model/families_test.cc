@@ -82,7 +82,7 @@ TEST_P(BoundedCache, ItDoesNotGrowAtTenTimesTheLength) {
   const int64_t held = held_after(24);
   EXPECT_GT(held, 0);
   // The allocator rounds a block up by a few bytes that vary. One more page would be over 2%.
-  EXPECT_NEAR(held_after(240), held, held / 100);
+  EXPECT_NEAR(held_after(240), held, 0.01 * static_cast<double>(held));
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, BoundedCache,

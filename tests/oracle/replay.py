@@ -53,7 +53,7 @@ def only_sampled(sample):
 
 
 def load_model(folder, may_lack=()):
-    """It must use every weight that is there, and need no other. Those in `may_lack` default to 0."""
+    """It must use every weight that is there, and lack only those in `may_lack`, which are 0."""
     config = AutoConfig.from_pretrained(folder)
     sees = hasattr(config, "vision_config")
     loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
