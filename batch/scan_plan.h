@@ -32,15 +32,15 @@ struct ScanPlan {
   int64_t chunk_tokens;
   int64_t history;
   std::vector<Wave> waves = {};
-  // For each chunk, in the order of the steps: the rows of the `history` tokens before it, and then
-  // those of its own tokens. Padding has any valid row.
+  // The chunks come in the order of the steps. Each lists the rows of the `history` tokens before
+  // it, and then those of its own tokens. Padding has any valid row.
   std::vector<int64_t> rows = {};
-  // For each place in each chunk: 1 for a token, and 0 for padding.
+  // A place in a chunk has 1 here if it holds a token, and 0 if it holds padding.
   std::vector<float> is_token = {};
-  // For each of the tokens' rows, its place among those of all chunks. An unused row has 0.
+  // This maps each token's row to its place among those of all chunks. An unused row has 0.
   std::vector<int64_t> places = {};
-  // For each segment of the first wave, in that wave's order: the last `history` rows up to its
-  // end.
+  // This lists the last `history` rows of each segment of the first wave, in that wave's order. A
+  // shorter segment's list starts with rows from before it.
   std::vector<int64_t> last_rows = {};
 };
 

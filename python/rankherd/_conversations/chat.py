@@ -1,23 +1,19 @@
 """This module turns conversations into a model's tokens, and its tokens into text."""
 
 import base64
-import secrets
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rankherd._conversations.tool_calls import ReplyParser, parser_for
-from rankherd._data.chat_template import ChatTemplate
+from rankherd._data.chat_template import REPLY_MARK, ChatTemplate
 from rankherd._data.columns import Messages
 from rankherd._data.image_prompts import ImagePrompts
 from rankherd._data.images import Grid, RowImage, Vision
 from rankherd._data.tokenizer import Tokenizer
 from rankherd._hosts.channel import InputError
 from rankherd._hosts.pinned import pinned
-
-# This stands in for a reply, to show where the template's text after that reply begins.
-_REPLY_MARK = f"reply{secrets.token_hex(12)}"
 
 
 class Picture(NamedTuple):
@@ -133,16 +129,14 @@ class Chat:
         `stopped` says whether that message has its stop token. The result is None if the template
         leaves the message out.
         """
-        marked = [*dialogue.messages[:reply], {"role": "assistant", "content": _REPLY_MARK}]
+        marked = [*dialogue.messages[:reply], {"role": "assistant", "content": REPLY_MARK}]
         news = dialogue.messages[reply + 1 :]
-        _, mark, text = self.render(replace(dialogue, messages=marked + news)).partition(
-            _REPLY_MARK
-        )
+        _, mark, text = self.render(replace(dialogue, messages=marked + news)).partition(REPLY_MARK)
         if not mark:
             return None
         if stopped:
             closed = self.render(replace(dialogue, messages=marked), for_reply=False)
-            closing = closed.partition(_REPLY_MARK)[2].rstrip()
+            closing = closed.partition(REPLY_MARK)[2].rstrip()
         else:
             closing = ""
         # The closing is tokenized along, because a tokenizer treats the start of a text specially.

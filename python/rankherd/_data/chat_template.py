@@ -5,6 +5,7 @@ that the two give the same results.
 """
 
 import json
+import secrets
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,8 @@ from rankherd._data.text_files import read_lines
 from rankherd._data.tokenizer import Tokenizer
 from rankherd._hosts.channel import InputError
 
+# This stands in for a reply, to show where the template's text after that reply begins.
+REPLY_MARK = f"reply{secrets.token_hex(12)}"
 _KEY = "data.chat_template_kwargs"
 # These arguments of apply_chat_template change only the type of its result, so they are ignored.
 _FORM_ARGUMENTS = ("tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask")

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from rankherd._data.chat_template import ChatTemplate
+from rankherd._data.chat_template import REPLY_MARK, ChatTemplate
 from rankherd._data.columns import Columns, Messages
 from rankherd._data.prompts import REPORT_SECONDS, Limits
 from rankherd._data.rows import read_rows
@@ -25,7 +25,6 @@ from rankherd._hosts.channel import InputError
 # A text is cut to this many characters for each token of the limit before it is tokenized, because
 # tokenizing takes much memory.
 _MOST_CHARACTERS_PER_TOKEN = 64
-_REPLY_MARK = "RANKHERD-REPLY"
 
 
 class _Turn(NamedTuple):
@@ -178,11 +177,11 @@ class DemonstrationSet:
         GLM's template has nothing that ends a reply, and the model stops at the next role's marker.
         """
         role = "tool" if messages[index].get("tool_calls") else "user"
-        marked = [*messages[:index], {"role": "assistant", "content": _REPLY_MARK}]
+        marked = [*messages[:index], {"role": "assistant", "content": REPLY_MARK}]
         marked += messages[index + 1 : index + 2] or [{"role": role, "content": "."}]
         after = ""
         with suppress(InputError):
-            after = self._render(row, marked, add_generation_prompt=False).partition(_REPLY_MARK)[2]
+            after = self._render(row, marked, add_generation_prompt=False).partition(REPLY_MARK)[2]
         return next((stop for stop in self._stops if after.startswith(stop)), "")
 
     def _render(self, row: Row, messages: Messages, **arguments: Any) -> str:
