@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "tests/gpu/fixture.h"
+#include "worker/ops/gpu/launch.h"
 #include "worker/rollout/cuda_graph_cache.h"
 
 namespace rankherd {
@@ -51,6 +52,29 @@ TEST_F(SimulationDeathTest, AnIndexOutOfRangeBreaksTheContext) {
     _exit(1);
   };
   EXPECT_DEATH(select(), "device-side assert");
+}
+
+// Padding holds whatever was on the stack, which together with the number before it can be any
+// address.
+TEST_F(Simulation, AWordOfAKernelThatOnlyLooksLikeADeviceAddressIsLeftAlone) {
+  const at::Tensor from = at::rand({3, 8}).to(gpu_);
+  const at::Tensor to = at::zeros_like(from);
+  gpu::MoveRows kernel = {};
+  kernel.moves[0] = {.from = gpu::Input(from), .to = gpu::Output(to), .rows = {}, .end = 3};
+  gpu::Array& unused = kernel.moves[1].from;
+  unused.start = std::bit_cast<int64_t>(from.const_data_ptr());
+  unused.row_stride = unused.start;
+  gpu::Launch(kernel, /*blocks=*/3, /*work=*/1);
+  EXPECT_TRUE(to.equal(from));
+}
+
+TEST_F(SimulationDeathTest, AKernelThatIsGivenTheHostsMemoryIsAViolation) {
+  const at::Tensor x = at::ones({3, 8}, gpu_);
+  gpu::GluForward kernel = {.gate_up = gpu::Input(x), .out = gpu::Output(x), .is_gelu = false};
+  const at::Tensor on_host = x.cpu();
+  kernel.gate_up.data = on_host.data_ptr();
+  EXPECT_DEATH((ExpectingViolation(), gpu::Launch(kernel, /*blocks=*/3, /*work=*/1)),
+               "memory that it does not have");
 }
 
 TEST_F(Simulation, ResultsWhoseSizeDependsOnValuesAreRight) {

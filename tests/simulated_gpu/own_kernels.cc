@@ -1,7 +1,8 @@
 #include "tests/simulated_gpu/own_kernels.h"
 
+#include <array>
+#include <cstddef>
 #include <cstring>
-#include <span>
 #include <string_view>
 #include <typeinfo>
 
@@ -12,16 +13,30 @@
 namespace rankherd::simulated_gpu {
 namespace {
 
-// Points the kernel's arguments to the bytes behind their device addresses, and returns them. Each
-// word of a kernel that is a device address is the start of a gpu::Memory.
-std::vector<gpu::Memory> ToBacking(std::span<std::byte> kernel) {
+// Returns the offset of each gpu::Memory in a kernel. They are read from a static object, whose
+// padding is zero, because the padding of a launched one can look like anything.
+template <class Body>
+std::vector<size_t> OffsetsOfMemories() {
+  static const Body kBlank = {};
+  std::array<int64_t, sizeof(Body) / sizeof(int64_t)> words;
+  std::memcpy(words.data(), &kBlank, sizeof words);
+  std::vector<size_t> offsets;
+  for (size_t i = 0; i < words.size(); ++i) {
+    if (words[i] == gpu::Memory::kUndefinedBytes)
+      offsets.push_back(i * sizeof(int64_t) - offsetof(gpu::Memory, bytes));
+  }
+  return offsets;
+}
+
+// Points the kernel's arguments to the bytes behind their device addresses, and returns them.
+template <class Body>
+std::vector<gpu::Memory> ToBacking(Body& body) {
+  static const std::vector<size_t> kOffsets = OffsetsOfMemories<Body>();
   std::vector<gpu::Memory> all;
-  for (size_t at = 0; at + sizeof(gpu::Memory) <= kernel.size(); at += alignof(gpu::Memory)) {
-    gpu::Memory memory;
-    std::memcpy(&memory, &kernel[at], sizeof memory);
-    if (!IsOnDevice(memory.data)) continue;
+  for (const size_t offset : kOffsets) {
+    auto& memory = *reinterpret_cast<gpu::Memory*>(reinterpret_cast<std::byte*>(&body) + offset);
+    if (memory.bytes <= 0) continue;
     memory.data = BackingOf(memory.data, memory.bytes);
-    std::memcpy(&kernel[at], &memory, sizeof memory);
     all.push_back(memory);
   }
   return all;
@@ -29,7 +44,7 @@ std::vector<gpu::Memory> ToBacking(std::span<std::byte> kernel) {
 
 template <class Body>
 Task TaskFor(Body body, gpu::Grid grid) {
-  const std::vector<gpu::Memory> memories = ToBacking(std::as_writable_bytes(std::span(&body, 1)));
+  const std::vector<gpu::Memory> memories = ToBacking(body);
   const auto is_large = [](const gpu::Memory& memory) { return SkipsValuesOf(memory.bytes); };
   return [=, skips = std::ranges::any_of(memories, is_large)] {
     if (!skips) gpu::RunOnHost(body, grid);

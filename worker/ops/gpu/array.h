@@ -62,6 +62,9 @@ RH_DEVICE uint32_t RoundToBf16(float x) {
 
 // Memory is the range of addresses that a tensor covers. An optional argument has none.
 struct Memory {
+  // No other field of a kernel starts with this value, so simulated GPUs find each Memory by it.
+  static constexpr int64_t kUndefinedBytes = INT64_MIN;
+
   RH_DEVICE bool defined() const { return data != nullptr; }
 
   template <class T>
@@ -73,7 +76,7 @@ struct Memory {
   }
 
   void* data = nullptr;
-  int64_t bytes = 0;
+  int64_t bytes = kUndefinedBytes;
   bool is_output = false;
 };
 
