@@ -1,6 +1,6 @@
 // One real controller, with its database, under 2,000 simulated nodes with 16,384 actors; the time
 // that 4,096 ranks take to build their groups; and the memory of an idle controller and agent.
-// Exits 1 if a target is missed.
+// With `groups` as its argument, it measures only the groups. Exits 1 if a target is missed.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -80,9 +80,10 @@ class ScaleBenchmark {
  public:
   explicit ScaleBenchmark(fs::path folder) : folder_(std::move(folder)) {}
 
-  bool Run() {
-    MeasureIdle();
+  bool Run(bool only_groups) {
+    if (!only_groups) MeasureIdle();
     MeasureGroups();
+    if (only_groups) return met_;
     StartController("large");
     const std::jthread hearts = StartNodes(kNodes, kSlotsOfANode);
     Show("all nodes have joined after", Milliseconds([&] { ConnectAll(); }), "ms");
@@ -284,8 +285,13 @@ class ScaleBenchmark {
 }  // namespace
 }  // namespace rankherd
 
-int main() {
+int main(int count, char** arguments) {
   using namespace rankherd;
+  const bool only_groups = count == 2 && std::string_view(arguments[1]) == "groups";
+  if (count > 1 && !only_groups) {
+    std::cerr << "usage: bench/run scale [groups]\n";
+    return 2;
+  }
   InitProcess();
   RaiseOpenFileLimit();
   setenv("RANKHERD_TOKEN", RandomSecret().c_str(), 1);
@@ -295,7 +301,7 @@ int main() {
   const fs::path folder = ProgramFolder().parent_path() / absl::StrCat("scale-", getpid());
   bool met = false;
   absl::Status status = MakeFolders(folder);
-  status.Update(Catch([&] { met = ScaleBenchmark(folder).Run(); }));
+  status.Update(Catch([&] { met = ScaleBenchmark(folder).Run(only_groups); }));
   status.Update(RemoveTree(folder));
   if (!status.ok()) std::cerr << status.message() << "\n";
   std::cout.flush();

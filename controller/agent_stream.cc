@@ -1,6 +1,8 @@
 #include "controller/agent_stream.h"
 
+#include <algorithm>
 #include <deque>
+#include <iterator>
 #include <optional>
 
 #include "common/rpc/batching.h"
@@ -20,11 +22,12 @@ class AgentStream final : public AgentReactor, public AgentConnection {
     ReadOnOrEnd(admission);
   }
 
-  void Send(wire::AgentCommand command) override {
+  void Send(std::vector<wire::AgentCommand> commands) override {
     const absl::MutexLock lock(mutex_);
     if (outcome_) return;
-    outgoing_.push_back(std::move(command));
-    if (outgoing_.size() == 1) StartWrite(&outgoing_.front());
+    const bool is_writing = !outgoing_.empty();
+    std::ranges::move(commands, std::back_inserter(outgoing_));
+    if (!is_writing) WriteNext();
   }
 
   // Cancelling the call makes the pending read fail, and OnReadDone() then ends the stream.
@@ -55,10 +58,14 @@ class AgentStream final : public AgentReactor, public AgentConnection {
     outgoing_.pop_front();
     if (outcome_) {
       Finish(*outcome_);
-    } else if (!outgoing_.empty()) {
-      BatchFront(outgoing_);
-      StartWrite(&outgoing_.front());
+    } else {
+      WriteNext();
     }
+  }
+
+  void WriteNext() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    BatchFront(outgoing_);
+    if (!outgoing_.empty()) StartWrite(&outgoing_.front());
   }
 
   void OnDone() override { self_.reset(); }

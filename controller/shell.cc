@@ -83,10 +83,7 @@ void ControllerShell::Step(const Event& event) {
   for (Commands::ToAgent& addressed : commands.to_agents) {
     // A disconnected agent is skipped. It is sent its unacknowledged commands when it reconnects.
     const auto agent = agents_.find(addressed.agent);
-    if (agent == agents_.end()) continue;
-    effects_.emplace_back([to = agent->second, command = std::move(addressed.command)]() mutable {
-      to->Send(std::move(command));
-    });
+    if (agent != agents_.end()) unsent_[agent->second].push_back(std::move(addressed.command));
   }
   for (const AgentId& agent : commands.disconnect) {
     if (agents_.contains(agent)) effects_.emplace_back([to = agents_.at(agent)] { to->HangUp(); });
@@ -114,12 +111,13 @@ void ControllerShell::QueueErrorWrite(Commands::AppendError append) {
 }
 
 bool ControllerShell::SaverHasWork() const {
-  return stopped_ || !effects_.empty() || saves_asked_ > saves_done_;
+  return stopped_ || !unsent_.empty() || !effects_.empty() || saves_asked_ > saves_done_;
 }
 
 bool ControllerShell::SaveAndAct() {
   mutex_.LockWhenWithTimeout(absl::Condition(this, &ControllerShell::SaverHasWork), kSavePeriod);
   Unsaved unsaved = std::exchange(state_.unsaved, {});
+  auto unsent = std::exchange(unsent_, {});
   const std::vector<std::function<void()>> effects = std::exchange(effects_, {});
   const int64_t asked = saves_asked_;
   const bool goes_on = !stopped_;
@@ -141,6 +139,7 @@ bool ControllerShell::SaveAndAct() {
     }
   }
   mutex_.unlock();
+  for (auto& [agent, commands] : unsent) agent->Send(std::move(commands));
   for (const std::function<void()>& effect : effects) effect();
   const absl::MutexLock lock(mutex_);
   saves_done_ = asked;
@@ -297,8 +296,7 @@ ControllerShell::Answers ControllerShell::Ask(int64_t question, Questions questi
                            ? agents_.end()
                            : agents_.find({name, node->second.incarnation()});
     if (agent == agents_.end()) continue;
-    effects_.emplace_back(
-        [to = agent->second, command = std::move(command)] { to->Send(command); });
+    unsent_[agent->second].push_back(std::move(command));
     ++asked;
   }
   const auto answered = [answers = &answers_[question], asked] { return answers->size() >= asked; };

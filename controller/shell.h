@@ -25,7 +25,7 @@ namespace rankherd {
 class AgentConnection {
  public:
   virtual ~AgentConnection() = default;
-  virtual void Send(wire::AgentCommand command) = 0;
+  virtual void Send(std::vector<wire::AgentCommand> commands) = 0;
   virtual void HangUp() = 0;
 };
 
@@ -109,6 +109,10 @@ class ControllerShell {
   int64_t last_question_ ABSL_GUARDED_BY(mutex_) = -absl::GetCurrentTimeNanos();
   std::map<int64_t, Answers> answers_ ABSL_GUARDED_BY(mutex_);
 
+  // These wait for the next save. Each agent then gets its commands together, so that they can
+  // travel as one batch.
+  std::map<std::shared_ptr<AgentConnection>, std::vector<wire::AgentCommand>> unsent_
+      ABSL_GUARDED_BY(mutex_);
   std::vector<std::function<void()>> effects_ ABSL_GUARDED_BY(mutex_);
   // The number of calls to AwaitSaved(), and the number of those that the saver thread has served.
   int64_t saves_asked_ ABSL_GUARDED_BY(mutex_) = 0;
