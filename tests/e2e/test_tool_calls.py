@@ -1,9 +1,17 @@
-"""The ways of writing a tool call in which a string has no quotes."""
+"""The ways of writing a tool call that the model in tests/fixtures/agent has not learnt."""
+
+import json
+import random
+from itertools import pairwise
 
 import pytest
-from product import FIXTURES
+import torch
+from agent_jobs import THREE_TIMES_FOUR, start_server, write_agent_job, write_multiply
+from product import FIXTURES, fetch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from rankherd._conversations.tool_calls import parser_for
+from rankherd._conversations.call_formats import format_of
+from rankherd._conversations.parser_choice import parser_for
 from rankherd._data.tokenizer import Tokenizer
 
 PROPERTIES = {
@@ -43,3 +51,140 @@ def test_the_parser_follows_from_the_template_and_the_types_from_the_schema(form
     assert message["content"] == "Let me see."
     assert [call["function"] for call in message["tool_calls"]] == calls
     assert parser.parse(text[:-5], TOOLS, [], []) == {"role": "assistant", "content": text[:-5]}
+
+
+def as_python(calls):
+    lines = (
+        f"{call['name']}({', '.join(f'{k}={json.dumps(v)}' for k, v in call['arguments'].items())})"
+        for call in calls
+    )
+    return "<function_calls>" + "\n".join(lines) + "</function_calls>"
+
+
+def with_markers(calls, own_id=""):
+    return "".join(
+        f"[TOOL_CALLS]{call['name']}{own_id}[ARGS]{json.dumps(call['arguments'])}" for call in calls
+    )
+
+
+WRITERS = {
+    "olmo3": as_python,
+    "mistral_7b": lambda calls: "[TOOL_CALLS] " + json.dumps(calls),
+    "mistral_nemo": lambda calls: "[TOOL_CALLS]" + json.dumps(calls),
+    "mistral_small": lambda calls: with_markers(calls, "[CALL_ID]abcDEF123"),
+    "mistral_medium": with_markers,
+}
+AWKWARD = ["</function_calls>", "[TOOL_CALLS]x[ARGS]{}", "a\n'b' \"c\" \\", "é😀", -1.5, None, True]
+
+
+def parser_of(form):
+    return format_of(lambda messages, _: WRITERS[form]([messages[1]["tool_calls"][0]["function"]]))
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_random_calls_are_read_back_and_a_cut_one_is_plain_text(form):
+    dice, parser = random.Random(0), parser_of(form)
+    for _ in range(50):
+        values = [*AWKWARD, dice.sample(AWKWARD, 2), {"inner": dice.choice(AWKWARD)}]
+        calls = [
+            {"name": "run", "arguments": dict(zip("xyz", dice.sample(values, count), strict=False))}
+            for count in dice.choices(range(4), k=dice.randint(1, 3))
+        ]
+        written = WRITERS[form](calls)
+        assert written.startswith(parser.opening("run"))
+        text = "Let me see." + written
+        message = parser.parse(text, TOOLS, [], [])
+        assert message["content"] == "Let me see."
+        assert [call["function"] for call in message["tool_calls"]] == calls
+        assert parser.parse(text[:-1], TOOLS, [], []) == {"role": "assistant", "content": text[:-1]}
+        assert parser.settled(text[: dice.randint(11, len(text))]) == 11
+
+
+@pytest.mark.parametrize(
+    ("line", "arguments"),
+    [
+        ("run(a='b', c=(True, None))", {"a": "b", "c": [True, None]}),
+        ("run(1)", None),
+        ("run(**{'a': 1})", None),
+        ("run(a=exit())", None),
+        ("run(a={1})", None),
+        ("run(a=1e999)", None),
+        pytest.param("run(a=" + "-" * 100000 + "1)", None, id="nested"),
+    ],
+)
+def test_a_call_in_python_may_have_only_named_literals(line, arguments):
+    message = parser_of("olmo3").parse(f"<function_calls>{line}</function_calls>", TOOLS, [], [])
+    calls = [call["function"]["arguments"] for call in message.get("tool_calls", [])]
+    assert calls == ([arguments] if arguments else [])
+
+
+def test_a_template_that_only_describes_its_calls_is_understood():
+    text = '<tools>{}</tools> Answer with <tool_call>\n{{"name": NAME, "arguments": JSON}}'
+    parser = format_of(lambda _, tools: text.format(tools))
+    message = parser.parse('<tool_call>\n{"name": "run"}\n</tool_call>', TOOLS, [], [])
+    assert message["tool_calls"][0]["function"] == {"name": "run", "arguments": {}}
+    assert format_of(lambda *_: text.format("")) is None
+
+
+# Like Mistral's templates, this one refuses a call or a result without an id of nine characters.
+STRICT_TEMPLATE = """
+{%- macro checked(id) %}{{ id if id | length == 9 else raise_exception("a bad id") }}{% endmacro %}
+{%- for message in messages %}
+  {%- if message.role == "user" %}[INST]{{ message.content }}[/INST]
+  {%- elif message.role == "tool" %}{{ checked(message.tool_call_id) }}={{ message.content }}[/INST]
+  {%- else %}{{ message.content }}
+    {%- for call in message.tool_calls %}{% set _ = checked(call.id) -%}
+      [TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}
+    {%- endfor %}<|im_end|>
+  {%- endif %}
+{%- endfor %}"""
+ENDLESS_CALL = ["[/INST]", "[TOOL_CALLS]", "multiply", "[ARGS]", '{"a": 3, "b": 4}', "<|im_end|>"]
+
+
+@pytest.fixture
+def caller(product):
+    """The folder of a model that follows each token of ENDLESS_CALL with the next."""
+    folder = product.folder / "caller"
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(FIXTURES / "agent")
+    tokenizer.add_tokens(["[/INST]", "[TOOL_CALLS]", "[ARGS]"], special_tokens=True)
+    tokenizer.add_tokens(ENDLESS_CALL[2::2])
+    tokenizer.chat_template = STRICT_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    config = AutoConfig.from_pretrained(
+        FIXTURES / "agent", vocab_size=len(tokenizer), tie_word_embeddings=False
+    )
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.fill_("norm" in name)
+    for axis, (token, then) in enumerate(pairwise(tokenizer.convert_tokens_to_ids(ENDLESS_CALL))):
+        model.model.embed_tokens.weight[token, axis] = 1
+        model.lm_head.weight[then, axis] = 10
+    model.save_pretrained(folder)
+    return folder
+
+
+def test_an_episode_gives_each_of_mistrals_calls_an_id_that_its_result_repeats(product, caller):
+    episode = write_multiply(product, "pass") | {"max_turns": 3}
+    write_agent_job(product, [THREE_TIMES_FOUR], episode, model=str(caller))
+    product.run("data.chat_template=auto")
+    sample = product.samples()[0]
+    calls = [call for message in sample["messages"] for call in message.get("tool_calls", [])]
+    ids = [call["id"] for call in calls]
+    assert len(set(ids)) == 3
+    call = "".join(ENDLESS_CALL[1:])
+    assert PreTrainedTokenizerFast.from_pretrained(caller).decode(sample["response_ids"]) == (
+        f"{call}{ids[0]}=12[/INST]{call}{ids[1]}=12[/INST]{call}"
+    )
+
+
+def test_a_client_can_send_back_a_call_that_a_server_of_mistral_has_made(product, caller):
+    _, url = start_server(product, caller)
+    messages = [{"role": "user", "content": THREE_TIMES_FOUR}]
+    for _ in range(2):
+        body = json.dumps({"model": "caller", "messages": messages, "tools": TOOLS})
+        status, answer = fetch(f"{url}/chat/completions", method="POST", body=body)
+        assert status == 200, answer
+        message = json.loads(answer)["choices"][0]["message"]
+        (call,) = message["tool_calls"]
+        assert call["function"] == {"name": "multiply", "arguments": '{"a": 3, "b": 4}'}
+        messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": "12"}]

@@ -82,16 +82,17 @@ class ChatChoice(Choice):
         if calls := done.get("tool_calls", [])[: None if self._request.parallel_tool_calls else 1]:
             fields["finish_reason"] = "tool_calls"
             message["content"] = message["content"] or None
-            message["tool_calls"] = [self._call(i, **c["function"]) for i, c in enumerate(calls)]
+            message["tool_calls"] = [self._call(index, call) for index, call in enumerate(calls)]
         if self._request.top_count() is not None:
             pairs = zip(self.tokens()[new], self._draw.reports[new], strict=True)
             fields["logprobs"] = {"content": [self._entry(*pair) for pair in pairs]}
         return fields
 
-    def _call(self, index: int, name: str, arguments: Json) -> Json:
+    def _call(self, index: int, call: Json) -> Json:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
         return {
             **({"index": index} if self._request.stream else {}),
-            "id": f"call_{secrets.token_hex(12)}",
+            "id": call.get("id") or f"call_{secrets.token_hex(12)}",
             "type": "function",
             "function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)},
         }

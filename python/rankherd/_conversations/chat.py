@@ -6,7 +6,9 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rankherd._conversations.tool_calls import ReplyParser, parser_for
+from rankherd._conversations.call_formats import MARKER_ENDS
+from rankherd._conversations.parser_choice import parser_for
+from rankherd._conversations.tool_calls import ReplyParser
 from rankherd._data.chat_template import REPLY_MARK, ChatTemplate
 from rankherd._data.columns import Messages
 from rankherd._data.image_prompts import ImagePrompts
@@ -95,7 +97,7 @@ class Chat:
     @cached_property
     def silent_tokens(self) -> set[int]:
         """The special tokens that a reply's text leaves out, which those of tool calls are not."""
-        marks = ("think>", "tool_call>")
+        marks = ("think>", *MARKER_ENDS)
         special = self.tokenizer.special_ids()
         return {token for token in special if not self.tokenizer.text_of(token).endswith(marks)}
 

@@ -193,6 +193,9 @@ class Episode:
                 transcript.truncated = True
                 break
             results = await self._call_tools(kind, [c["function"] for c in message["tool_calls"]])
+            for call, result in zip(message["tool_calls"], results, strict=True):
+                if "id" in call:
+                    result["tool_call_id"] = call["id"]
             dialogue = replace(dialogue, messages=[*dialogue.messages, message, *results])
         if kind in description.rewarders:
             self.reward_name = description.rewarders[kind]
