@@ -60,7 +60,11 @@ def job_of_six_layers(product):
     config = LlamaConfig(**shape, num_hidden_layers=6, vocab_size=2000)
     AutoModelForCausalLM.from_config(config).save_pretrained(model)
     shutil.copy(FIXTURES / "llama/tokenizer.json", model)
-    data = product.write_rows("rows.jsonl", distinct_rows())
+    return job_with_full_micro_batches(product, model, distinct_rows())
+
+
+def job_with_full_micro_batches(product, model, rows):
+    data = product.write_rows("rows.jsonl", rows)
     return [
         f"model={model}",
         f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",
@@ -306,13 +310,8 @@ def test_so_it_is_with_experts_and_images(product, model, layout):
         loader = AutoModelForImageTextToText
     torch.manual_seed(0)
     loader.from_config(config, dtype=torch.float32).save_pretrained(folder)
-    data = product.write_rows("rows.jsonl", rows)
-    settings = [
-        f"model={folder}",
-        f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",
-        *["data.max_pixels=32000", "steps=1", "rollout.ignore_eos=true", layout],
-    ]
-    assert_planned_as_measured(product, settings)
+    settings = job_with_full_micro_batches(product, folder, rows)
+    assert_planned_as_measured(product, [*settings, "data.max_pixels=32000", layout])
 
 
 FAMILIES = ["mistral", "smollm3", "phi3", "olmo2", "olmo3", "gemma3", "glm4_moe"]
@@ -343,10 +342,5 @@ def test_so_it_is_with_each_family(product, model, layout):
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
     shutil.copy(FIXTURES / "llama/tokenizer.json", folder)
-    data = product.write_rows("rows.jsonl", distinct_rows())
-    settings = [
-        f"model={folder}",
-        f"data={{train: {data}, chat_template: none, overlong: truncate, max_prompt_tokens: 500}}",
-        *["steps=1", "rollout.ignore_eos=true", "policy.micro_batch_tokens=4096"],
-    ]
+    settings = job_with_full_micro_batches(product, folder, distinct_rows())
     assert_planned_as_measured(product, [*settings, f"policy.parallel={layout}"])
