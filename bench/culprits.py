@@ -60,7 +60,9 @@ class Job:
         wait_for(lambda: (now := self._status())["state"] == "RUNNING" and now["step"] > after)
 
     def _new_errors(self) -> list[Any]:
-        """Waits until the job has recovered and finished another step."""
+        """Waits until the job has recovered from every fault so far, and has gone on."""
+        # The step under way may no longer need the last victim, but the one after it does.
+        self._await_a_step(self._status()["step"] + 1)
         errors = self._product.out / "errors.jsonl"
         wait_for(
             lambda: (
@@ -124,7 +126,7 @@ class Job:
                 and all(victims.get(actor["pid"]) == error["kind"] for actor in error["culprits"])
                 for error in errors
             )
-            yield name, report(right, name, errors)
+            yield name, report(right, f"{name} {victims}", errors)
 
 
 def report(right: bool, name: str, errors: list[Any]) -> bool:
