@@ -18,7 +18,7 @@ void AssignMropePositions(wire::MicroBatch& batch) {
   if (batch.images().empty()) return;
   const int tokens = batch.tokens_size();
   batch.set_coordinates(3);
-  batch.mutable_positions()->Resize(3 * tokens, 0);
+  while (batch.positions_size() < 3 * tokens) batch.add_positions(0);
   const auto place = [&](int token, int position, int row, int column, int number) {
     batch.set_positions(token, position);
     batch.set_positions(tokens + token, position + row);

@@ -15,15 +15,6 @@ std::vector<T> CopyOf(std::span<const T> values) {
   return {values.begin(), values.end()};
 }
 
-bool Extends(const Prefix& prompt, const Sequence& sequence) {
-  const std::span<const int32_t> tokens = prompt.tokens;
-  const size_t shared = sequence.prefix->tokens.size();
-  return tokens.size() >= shared + sequence.tokens.size() &&
-         std::ranges::equal(tokens.first(shared), sequence.prefix->tokens) &&
-         std::ranges::equal(tokens.subspan(shared, sequence.tokens.size()), sequence.tokens) &&
-         prompt.images == sequence.prefix->images;
-}
-
 }  // namespace
 
 std::vector<Sequence> ToSequences(std::span<const SampleView> samples) {
@@ -45,10 +36,21 @@ std::vector<Sequence> ToSequences(std::span<const SampleView> samples) {
   return sequences;
 }
 
+bool Extends(const Turn& later, const Turn& earlier) {
+  const std::span<const int32_t> tokens = later.prompt.tokens;
+  const std::vector<int32_t>& read = earlier.prompt.tokens;
+  const std::vector<int32_t>& sampled = earlier.completion.tokens;
+  return tokens.size() >= read.size() + sampled.size() &&
+         std::ranges::equal(tokens.first(read.size()), read) &&
+         std::ranges::equal(tokens.subspan(read.size(), sampled.size()), sampled) &&
+         later.prompt.images == earlier.prompt.images;
+}
+
 std::vector<Sequence> MergeTurns(std::span<const Turn> turns) {
   std::vector<Sequence> sequences;
-  for (const auto& [prompt, completion] : turns) {
-    if (sequences.empty() || !Extends(prompt, sequences.back()))
+  for (size_t i = 0; i < turns.size(); ++i) {
+    const auto& [prompt, completion] = turns[i];
+    if (i == 0 || !Extends(turns[i], turns[i - 1]))
       sequences.push_back({.prefix = std::make_shared<const Prefix>(prompt)});
     Sequence& sequence = sequences.back();
     sequence.tokens = CopyOf(std::span(prompt.tokens).subspan(sequence.prefix->tokens.size()));

@@ -55,10 +55,13 @@ struct Turn {
   Completion completion;
 };
 
+// Returns whether the prompt of `later` is all that `earlier` read and sampled, followed by text.
+bool Extends(const Turn& later, const Turn& earlier);
+
 // Returns the sequences of a conversation, with their masks and `rollout_logprobs`. A turn is
-// merged into the sequence of the turn before it if its prompt extends that sequence with text.
-// Otherwise, as when a chat template rewrites the history, the turn starts a new sequence. The
-// targets are exactly the sampled tokens, and each has the context in which it was sampled.
+// merged into the sequence of the turn before it if it extends that turn. Otherwise, as when a chat
+// template rewrites the history, the turn starts a new sequence. The targets are exactly the
+// sampled tokens, and each has the context in which it was sampled.
 std::vector<Sequence> MergeTurns(std::span<const Turn> turns);
 
 }  // namespace rankherd

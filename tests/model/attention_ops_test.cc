@@ -4,6 +4,7 @@
 #include "worker/layers/attention_kernel.h"
 #include "worker/ops/paged_attention.h"
 #include "worker/ops/rows.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 namespace {

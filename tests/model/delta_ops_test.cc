@@ -4,6 +4,7 @@
 #include "tests/model/ops_fixture.h"
 #include "worker/ops/delta_scan.h"
 #include "worker/ops/delta_step.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 namespace {

@@ -7,6 +7,7 @@
 #include "worker/ops/norm.h"
 #include "worker/ops/pointwise.h"
 #include "worker/ops/softmax.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 namespace {

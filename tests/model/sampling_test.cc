@@ -2,6 +2,7 @@
 #include "worker/ops/sampling.h"
 
 #include "tests/model/ops_fixture.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 namespace {

@@ -2,6 +2,7 @@
 #include "worker/checkpoint/export.h"
 #include "worker/executor/executor.h"
 #include "worker/layers/target_logprobs.h"
+#include "worker/ops/to_tensor.h"
 #include "worker/trained/loss.h"
 
 namespace rankherd {

@@ -55,8 +55,7 @@ std::vector<Completion> CompletionsOf(const wire::FromHost& answer, int prompt, 
     const std::vector<Turn> turns = TurnsOf(found);
     for (int i = 0; routing != nullptr && i < found.turns_size(); ++i) {
       // Only a turn that ends a sequence is trained on by itself.
-      if (i + 1 == found.turns_size() || !found.turns(i + 1).continues() ||
-          turns[i + 1].prompt.images != turns[i].prompt.images)
+      if (i + 1 == found.turns_size() || !Extends(turns[i + 1], turns[i]))
         routing->Add(turns[i].prompt, std::array{&found.turns(i).completion()});
     }
     Episode episode = {.sequences = MergeTurns(turns),

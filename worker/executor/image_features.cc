@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "worker/memory/device.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 

@@ -5,7 +5,7 @@
 #include "batch/routing.h"
 #include "runtime/exception.h"
 #include "worker/layers/rotary.h"
-#include "worker/memory/device.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 namespace {

@@ -12,6 +12,7 @@
 #include "runtime/exception.h"
 #include "runtime/trace.h"
 #include "worker/memory/device.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 namespace {

@@ -7,8 +7,8 @@
 #include "common/math.h"
 #include "rankherd/progress.h"
 #include "sharding/slice.h"
-#include "worker/memory/device.h"
 #include "worker/ops/cpu_attention.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 namespace {

@@ -3,10 +3,10 @@
 #include <numeric>
 #include <utility>
 
-#include "worker/memory/device.h"
 #include "worker/ops/dispatch.h"
 #include "worker/ops/pullback.h"
 #include "worker/ops/rows.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 namespace {

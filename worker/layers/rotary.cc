@@ -1,6 +1,6 @@
 #include "worker/layers/rotary.h"
 
-#include "worker/memory/device.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 

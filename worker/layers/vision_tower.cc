@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "worker/memory/device.h"
 #include "worker/ops/norm.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 namespace {

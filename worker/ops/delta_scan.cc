@@ -9,13 +9,10 @@
 #include "batch/work_sizes.h"
 #include "rankherd/progress.h"
 #include "worker/ops/pullback.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 namespace {
-
-at::Tensor OnDevice(const std::vector<int64_t>& indices, at::Device device) {
-  return at::tensor(indices).to(device, /*non_blocking=*/true);
-}
 
 // A factor below e^-40 vanishes in any sum. It is set to 0, because products of such factors would
 // be subnormal, which is very slow on some CPUs.
@@ -132,14 +129,14 @@ at::Tensor EmptyOutputOf(const DeltaInputs& inputs) {
 
 DeltaScan::DeltaScan(const ScanPlan& plan, at::Device device)
     : history_(plan.history),
-      rows_(OnDevice(plan.rows, device)),
+      rows_(ToIndex(plan.rows, device)),
       is_token_(at::tensor(plan.is_token)
                     .to(device, /*non_blocking=*/true)
                     .view({-1, plan.chunk_tokens, 1, 1})),
-      places_(OnDevice(plan.places, device)),
-      last_rows_(OnDevice(plan.last_rows, device)) {
+      places_(ToIndex(plan.places, device)),
+      last_rows_(ToIndex(plan.last_rows, device)) {
   for (const auto& [sources, steps] : plan.waves)
-    waves_.push_back({OnDevice(sources, device), steps});
+    waves_.push_back({ToIndex(sources, device), steps});
   const at::Tensor column = at::arange(plan.chunk_tokens);
   for (int64_t half = 1; half < plan.chunk_tokens; half *= 2) {
     const at::Tensor across = column.floor_divide(half);

@@ -7,6 +7,7 @@
 #include "batch/work_sizes.h"
 #include "worker/memory/device.h"
 #include "worker/ops/delta_step.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <span>
 
-#include "worker/memory/device.h"
 #include "worker/ops/rows.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "rankherd/progress.h"
-#include "worker/memory/device.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 

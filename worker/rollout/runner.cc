@@ -12,6 +12,7 @@
 #include "runtime/trace.h"
 #include "worker/memory/device.h"
 #include "worker/ops/dispatch.h"
+#include "worker/ops/to_tensor.h"
 #include "worker/rollout/cached_context.h"
 #include "worker/rollout/sampler.h"
 

@@ -1,7 +1,7 @@
 #include "worker/trained/loss.h"
 
 #include "runtime/exception.h"
-#include "worker/memory/device.h"
+#include "worker/ops/to_tensor.h"
 #include "worker/trained/objectives.h"
 
 namespace rankherd {

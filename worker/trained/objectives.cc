@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "worker/memory/device.h"
+#include "worker/ops/to_tensor.h"
 
 namespace rankherd {
 namespace {
