@@ -98,6 +98,16 @@ def test_a_template_that_rewrites_earlier_turns_makes_a_sequence_for_each(produc
     assert "leaves out the reply's reasoning" in product.run(*lost, status=2).stderr
 
 
+def test_a_call_that_the_template_would_leave_out_is_refused(product):
+    call = {"type": "function", "function": {"name": "add", "arguments": {}}}
+    rows = [{"messages": [*chat("1"), {"role": "assistant", "content": "", "tool_calls": [call]}]}]
+    template = product.write("t.jinja", "{% for m in messages %}{{ m.content }};{% endfor %}")
+    refused = product.run(*job(product, rows, f"data.chat_template={template}"), status=2)
+    assert "leaves out the reply's tool_calls" in refused.stderr
+    rows[0]["messages"][-1]["content"] = "add()"
+    product.run(*job(product, rows, f"data.chat_template={template}"))
+
+
 def test_a_stop_token_that_begins_the_next_message_is_trained_as_the_end_of_the_turn(product):
     stop = AutoTokenizer.from_pretrained(MODEL).eos_token
     template = "{% for m in messages %}{{ eos_token if m.role == 'user' else ':' }}{{ m.content }}"

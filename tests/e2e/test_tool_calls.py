@@ -2,6 +2,7 @@
 
 import json
 import random
+from datetime import datetime
 from itertools import pairwise
 
 import pytest
@@ -12,7 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from rankherd._conversations.call_formats import format_of
 from rankherd._conversations.parser_choice import parser_for
+from rankherd._data.chat_template import ChatTemplate
 from rankherd._data.tokenizer import Tokenizer
+from rankherd._hosts.channel import InputError
 
 PROPERTIES = {
     "code": {"type": "string"},
@@ -104,7 +107,11 @@ def test_random_calls_are_read_back_and_a_cut_one_is_plain_text(form):
     ("line", "arguments"),
     [
         ("run(a='b', c=(True, None))", {"a": "b", "c": [True, None]}),
+        ("get-weather(from='a, b)', max-results = 1,)", {"from": "a, b)", "max-results": 1}),
+        ("run(a='''it's\n(''')", {"a": "it's\n("}),
         ("run(1)", None),
+        ("run(a=1) and more", None),
+        pytest.param("run(a=" + "9" * 400 + "+1j)", None, id="overflowing"),
         ("run(**{'a': 1})", None),
         ("run(a=exit())", None),
         ("run(a={1})", None),
@@ -118,12 +125,33 @@ def test_a_call_in_python_may_have_only_named_literals(line, arguments):
     assert calls == ([arguments] if arguments else [])
 
 
-def test_a_template_that_only_describes_its_calls_is_understood():
-    text = '<tools>{}</tools> Answer with <tool_call>\n{{"name": NAME, "arguments": JSON}}'
-    parser = format_of(lambda _, tools: text.format(tools))
-    message = parser.parse('<tool_call>\n{"name": "run"}\n</tool_call>', TOOLS, [], [])
-    assert message["tool_calls"][0]["function"] == {"name": "run", "arguments": {}}
-    assert format_of(lambda *_: text.format("")) is None
+DESCRIBING = """Answer with <tool_call>{"name": NAME, "arguments": JSON}</tool_call>.
+{%- for message in messages %}|{{ message.content }}{% endfor %}"""
+
+
+def test_the_calls_that_a_template_only_describes_are_written_into_the_content(tmp_path):
+    (file := tmp_path / "t.jinja").write_text(DESCRIBING)
+    template = ChatTemplate(Tokenizer(FIXTURES / "agent"), file, {}, datetime(2025, 1, 1))
+    written = '<tool_call>\n{"name": "run", "arguments": {"limit": 1}}\n</tool_call>'
+    parsed = format_of(lambda messages, _: template.render(messages)).parse(written, TOOLS, [], [])
+    flat = {"name": "run", "arguments": {"limit": 1}}
+    assert parsed["tool_calls"][0]["function"] == flat
+    for message in [
+        parsed,
+        parsed | {"content": written},
+        parsed | {"content": None, "tool_calls": [flat]},
+        parsed | {"tool_calls": [{"function": flat | {"arguments": '{"limit":1}'}}]},
+    ]:
+        assert template.render_at("row 1", [message]).partition("|")[2] == written
+    with pytest.raises(InputError, match="row 1"):
+        template.render_at("row 1", [parsed | {"tool_calls": [{}]}])
+
+
+def test_the_calls_of_one_reply_of_mistral_have_different_ids():
+    text = "\n".join(["[TOOL_CALLS]run[CALL_ID]abcDEF123[ARGS]{}"] * 3)
+    calls = parser_of("mistral_small").parse(text, TOOLS, [], [])["tool_calls"]
+    assert calls[0]["id"] == "abcDEF123"
+    assert len({call["id"] for call in calls}) == 3
 
 
 # Like Mistral's templates, this one refuses a call or a result without an id of nine characters.

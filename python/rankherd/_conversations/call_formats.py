@@ -106,32 +106,54 @@ class _TaggedPairs(_Tagged):
 
 
 class _Pythonic(_AfterContent):
-    """OLMo 3 writes all calls between one pair of tags, each as a line of Python."""
+    """OLMo 3 writes all calls between one pair of tags, each like a line of Python.
+
+    The lines are not parsed as Python, in which `get-weather` and `from` could not be names.
+    """
 
     marker = "<function_calls>"
     _CALLS = re.compile(r"<function_calls>(.*)</function_calls>\s*", re.DOTALL)
+    _NAME = re.compile(r"\s*([\w.-]+)\(")
+    _KEY = re.compile(r"\s*([^\s=(),]+)\s*=")
+    _END = re.compile(r"\s*\)\s*")
+    # A piece of a value is a string, a bracket or comma, or a run of other characters.
+    _PIECE = re.compile(
+        r"""("{3}|'{3}|"|')(?:\\.|(?!\1)[^\\])*\1|[][(){},]|[^][(){},"'\\]+""", re.DOTALL
+    )
 
     def _calls(self, text: str, tools: list[Any]) -> list[Call]:
-        source = found[1].strip() if (found := self._CALLS.fullmatch(text)) else ""
-        try:
-            return [self._read(line, source) for line in ast.parse(source).body]
-        except (SyntaxError, MemoryError):  # The parser reports too deep a nesting as the latter.
-            return []
+        source = found[1] if (found := self._CALLS.fullmatch(text)) else ""
+        calls, at = [], 0
+        while name := self._NAME.match(source, at):
+            arguments, at = {}, name.end()
+            while key := self._KEY.match(source, at):
+                at = self._end_of_value(source, key.end())
+                arguments[key[1]] = self._value(source[key.end() : at].strip())
+                at += source[at] == ","
+            if not (end := self._END.match(source, at)):
+                raise ValueError("a call has more than named arguments")
+            calls.append(Call(name[1], arguments))
+            at = end.end()
+        return calls if at == len(source) else []
 
-    def _read(self, line: ast.stmt, source: str) -> Call:
-        match line:
-            case ast.Expr(ast.Call(func=ast.Name() | ast.Attribute() as name, args=[]) as call):
-                values = {given.arg: self._value(given.value, source) for given in call.keywords}
-                if None not in values:
-                    return Call(ast.unparse(name), values)
-        raise ValueError("a line is not a call with named arguments")
+    def _end_of_value(self, source: str, at: int) -> int:
+        depth = 0
+        while piece := self._PIECE.match(source, at):
+            if depth == 0 and piece[0] in (",", ")"):
+                return at
+            depth += (piece[0] in ("(", "[", "{")) - (piece[0] in (")", "]", "}"))
+            at = piece.end()
+        raise ValueError("a value has no end")
 
     @staticmethod
-    def _value(node: ast.expr, source: str) -> Any:
+    def _value(text: str) -> Any:
         """The template writes a value as JSON, and the model may write a literal of Python."""
         with suppress(ValueError):
-            return json.loads(ast.get_source_segment(source, node) or "")
-        return json.loads(json.dumps(ast.literal_eval(node)))
+            return json.loads(text)
+        try:
+            return json.loads(json.dumps(ast.literal_eval(text)))
+        except (SyntaxError, OverflowError, MemoryError) as error:  # The last is a deep nesting.
+            raise ValueError("a value is not a literal") from error
 
     def opening(self, name: str | None) -> str:
         return self.marker + (f"{name}(" if name else "")
@@ -144,7 +166,7 @@ class _Mistral(_AfterContent):
     """
 
     marker = "[TOOL_CALLS]"
-    _HEAD = re.compile(r"\[TOOL_CALLS\]\s*([^\s\[]+)(?:\[CALL_ID\](\w*))?\[ARGS\]\s*")
+    _HEAD = re.compile(r"\s*\[TOOL_CALLS\]\s*([^\s\[]+)(?:\[CALL_ID\](\w*))?\[ARGS\]\s*")
     _ID = re.compile(r"[0-9A-Za-z]{9}")
 
     def __init__(self, before: str, after: str) -> None:
@@ -153,9 +175,12 @@ class _Mistral(_AfterContent):
     def parse(self, text: str, tools: list[Any], prompt: list[int], tokens: list[int]) -> Message:
         """Mistral's templates refuse a call without such an id, which models often leave out."""
         message = super().parse(text, tools, prompt, tokens)
-        for index, call in enumerate(message.get("tool_calls", ())):
-            if not self._ID.fullmatch(call.get("id", "")):
-                call["id"] = hashlib.sha256(repr((prompt, index)).encode()).hexdigest()[:9]
+        digest, taken = hashlib.sha256(repr((prompt, tokens)).encode()), set()
+        for call in message.get("tool_calls", ()):
+            if not self._ID.fullmatch(call.get("id", "")) or call["id"] in taken:
+                digest.update(b".")
+                call["id"] = digest.hexdigest()[:9]
+            taken.add(call["id"])
         return message
 
     def _calls(self, text: str, tools: list[Any]) -> list[Call]:
@@ -200,7 +225,7 @@ _FORMATS = (
 
 
 def format_of(render: Callable[[Messages, list[Any]], str]) -> ReplyParser | None:
-    """Returns the parser for the calls that a chat template writes, or asks the model to write."""
+    """Returns the parser for the calls that a chat template writes."""
     parameters = {"type": "object", "properties": {"text": {"type": "string", "description": "."}}}
     tool = {"name": "probe", "description": ".", "parameters": parameters}
     call = Call("probe", {"text": "."}, "123456789")
@@ -216,7 +241,4 @@ def format_of(render: Callable[[Messages, list[Any]], str]) -> ReplyParser | Non
     # Templates of one kind differ in whitespace, so it only decides between formats that are alike.
     written = "".join(text.split())
     found = [one for one in _FORMATS if "".join(str(one.opening("probe")).split()) in written]
-    if found:
-        return max(found, key=lambda one: str(one.opening("probe")) in text)
-    # SmolLM3's template describes the format, and leaves the calls themselves in the content.
-    return _TaggedJson() if '<tool_call>{"name":' in written and "probe" in written else None
+    return max(found, key=lambda one: str(one.opening("probe")) in text, default=None)

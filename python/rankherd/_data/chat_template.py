@@ -80,6 +80,21 @@ def _with_end_mark(value: Any, field: str) -> Any:
     return parts
 
 
+def _with_calls_in_content(message: dict[str, Any]) -> dict[str, Any]:
+    """Adds a message's tool calls to its content, in the form of Hermes, unless it has them."""
+    content = message.get("content") or ""
+    if not message.get("tool_calls") or content.rstrip().endswith("</tool_call>"):
+        return message
+    parts = [content] if content else []
+    for call in message["tool_calls"]:
+        function = call.get("function", call)
+        given = function.get("arguments") or {}
+        arguments = json.loads(given) if isinstance(given, str) else given
+        text = _to_json({"name": function["name"], "arguments": arguments})
+        parts.append(f"<tool_call>\n{text}\n</tool_call>")
+    return message | {"content": "\n".join(parts)}
+
+
 class ChatTemplate:
     """A ChatTemplate renders conversations with `file`, or else the model's Jinja template.
 
@@ -161,6 +176,8 @@ class ChatTemplate:
         `arguments` replace those of the job, and no message is then continued. Raises InputError if
         the template is at fault. Any other exception means that the messages are at fault.
         """
+        if self._only_describes_calls:
+            messages = list(map(_with_calls_in_content, messages))
         field = self._continued_field
         if field is None or arguments:
             return self._template.render(
@@ -172,6 +189,12 @@ class ChatTemplate:
         if not mark:
             raise ValueError(f"it leaves out the last message's {field}, which is to be continued")
         return before if after.startswith(" ") else before.rstrip()
+
+    @cached_property
+    def _only_describes_calls(self) -> bool:
+        """SmolLM3's template tells the model how to call a tool, but leaves out `tool_calls`."""
+        source = self._source()[1]
+        return "<tool_call>" in source and "arguments" in source and "tool_calls" not in source
 
     @cached_property
     def _template(self) -> jinja2.Template:

@@ -56,6 +56,13 @@ def _check_keeps_reasoning(row: Row, reply: dict[str, Any], rendered: str) -> No
         )
 
 
+def _is_named_in(content: str, call: Any) -> bool:
+    match call:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return f'"{name}"' in content or f"{name}(" in content
+    return False
+
+
 class DemonstrationSet:
     """A DemonstrationSet holds the tokenized rows of one data split.
 
@@ -167,9 +174,28 @@ class DemonstrationSet:
                 before = self._render(row, messages[:index], add_generation_prompt=True)
                 through = self._render(row, messages[: index + 1], add_generation_prompt=False)
                 _check_keeps_reasoning(row, messages[index], through)
+                self._check_keeps_calls(row, messages[: index + 1], through)
                 if not through.rstrip().endswith(self._stops):
                     through += self._stop_after(row, messages, index)
                 yield _Turn(before, through, templated=True)
+
+    def _check_keeps_calls(self, row: Row, messages: Messages, rendered: str) -> None:
+        """A template without tool calls, such as Gemma's, would make an empty reply of a call."""
+        content = messages[-1].get("content") or ""
+        # Some data has each call in the content as well, where it is trained.
+        if all(_is_named_in(content, call) for call in messages[-1].get("tool_calls") or []):
+            return
+        without = [*messages[:-1], messages[-1] | {"tool_calls": None}]
+        try:
+            is_lost = self._render(row, without, add_generation_prompt=False) == rendered
+        except InputError:
+            return
+        if is_lost:
+            raise InputError(
+                f"{row.place}: the chat template leaves out the reply's tool_calls, which would "
+                "then not be trained; move them into its content, or name a template that writes "
+                "them in data.chat_template"
+            )
 
     def _stop_after(self, row: Row, messages: Messages, index: int) -> str:
         """Returns the stop token with which the message after a reply begins, if it has one.
