@@ -105,7 +105,8 @@ def test_a_call_that_the_template_would_leave_out_is_refused(product):
     refused = product.run(*job(product, rows, f"data.chat_template={template}"), status=2)
     assert "leaves out the reply's tool_calls" in refused.stderr
     rows[0]["messages"][-1]["content"] = "add()"
-    product.run(*job(product, rows, f"data.chat_template={template}"))
+    product.run(*job(product, rows * 3, f"data.chat_template={template}", "steps=1"))
+    assert trained_texts(product)[0] == "add();"
 
 
 def test_a_stop_token_that_begins_the_next_message_is_trained_as_the_end_of_the_turn(product):
