@@ -6,11 +6,11 @@
 
 #include <cerrno>
 #include <future>
-#include <thread>
 
 #include "absl/time/clock.h"
 #include "agent/gpus.h"
 #include "agent/reachability.h"
+#include "common/detached.h"
 #include "common/os/process.h"
 #include "common/text.h"
 #include "common/version.h"
@@ -23,13 +23,12 @@ constexpr absl::Duration kListenFor = absl::Seconds(15);
 // Returns why `path` cannot be accessed with `mode`, which is as for access(2), or an empty string
 // if it can. Gives up after `timeout`.
 std::string WhyInaccessible(const fs::path& path, int mode, absl::Duration timeout) {
-  std::packaged_task<std::string()> look([path, mode] {
+  // The call may hang forever on a dead file system.
+  std::future<std::string> result = RunDetached([path, mode]() -> std::string {
     // An NFS client caches that a name is missing. Opening the parent folder refreshes that cache.
     const Descriptor parent(open(path.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     return access(path.c_str(), mode) == 0 ? "" : std::generic_category().message(errno);
   });
-  std::future<std::string> result = look.get_future();
-  std::thread(std::move(look)).detach();  // The thread may hang forever on a dead file system.
   if (result.wait_for(absl::ToChronoMilliseconds(timeout)) == std::future_status::ready)
     return result.get();
   return "its file system has not answered in " + Rounded(timeout);

@@ -13,6 +13,7 @@
 #include "cli/stop_signals.h"
 #include "cli/submission.h"
 #include "common/actor_names.h"
+#include "common/detached.h"
 #include "common/rpc/tls.h"
 #include "common/rpc/token.h"
 #include "common/status.h"
@@ -56,10 +57,7 @@ wire::Submission ServingSubmission(const JobFile& job, const wire::ServeRequest&
 
 // The thread is detached, because nothing can wake it while it reads the terminal.
 std::future<absl::Status> StartChat(const std::string& url, const std::string& token) {
-  std::packaged_task<absl::Status()> chat([url, token] { return Chat(url, token); });
-  std::future<absl::Status> ended = chat.get_future();
-  std::thread(std::move(chat)).detach();
-  return ended;
+  return RunDetached([url, token] { return Chat(url, token); });
 }
 
 // Serves until a signal comes, or until the chat ends if there is one. The logs go into `folder`.

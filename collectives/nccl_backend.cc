@@ -1,7 +1,6 @@
 #include "collectives/nccl_backend.h"
 
 #include <future>
-#include <thread>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
@@ -9,6 +8,7 @@
 #include "collectives/nccl_api.h"
 #include "collectives/nccl_graph_link.h"
 #include "collectives/nccl_headroom.h"
+#include "common/detached.h"
 #include "common/status.h"
 #include "rankherd/progress.h"
 #include "runtime/exception.h"
@@ -134,11 +134,9 @@ class NcclBackend final : public Backend {
       return Abort();
     // ncclCommDestroy has no timeout and cannot be aborted, so it runs on a detached thread, which
     // is abandoned at the deadline.
-    std::packaged_task<void()> destroy([api = TakeApi()] {
+    const std::future<void> destroyed = RunDetached([api = TakeApi()] {
       if (api != nullptr) api->Destroy();
     });
-    const std::future<void> destroyed = destroy.get_future();
-    std::thread(std::move(destroy)).detach();
     destroyed.wait_until(absl::ToChronoTime(deadline));
   }
 

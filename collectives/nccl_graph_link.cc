@@ -1,24 +1,12 @@
 #include "collectives/nccl_graph_link.h"
 
-#include <thread>
-
 #include "absl/cleanup/cleanup.h"
+#include "common/detached.h"
 
 namespace rankherd {
-namespace {
-
-// Unlike that of std::async, the returned future can be abandoned.
-std::future<absl::Status> OnDetachedThread(std::function<absl::Status()> work) {
-  std::packaged_task<absl::Status()> task(std::move(work));
-  std::future<absl::Status> result = task.get_future();
-  std::thread(std::move(task)).detach();
-  return result;
-}
-
-}  // namespace
 
 std::future<absl::Status> NcclGraphLink::Connect(int size, std::string id, int rank) {
-  return OnDetachedThread([self = shared_from_this(), size, id = std::move(id), rank] {
+  return RunDetached([self = shared_from_this(), size, id = std::move(id), rank] {
     const absl::MutexLock lock(self->mutex_);
     if (self->api_ == nullptr) return CommunicatorAborted();
     return self->api_->CommInitRank(size, id, rank, /*blocking=*/true);
@@ -39,7 +27,7 @@ absl::Status NcclGraphLink::Failure() ABSL_NO_THREAD_SAFETY_ANALYSIS {
 }
 
 std::future<absl::Status> NcclGraphLink::Free(void (NcclApi::*how)()) {
-  return OnDetachedThread([self = shared_from_this(), how] {
+  return RunDetached([self = shared_from_this(), how] {
     absl::ReleasableMutexLock lock(self->mutex_);
     const std::unique_ptr<NcclApi> api = std::move(self->api_);
     lock.Release();

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <ranges>
-#include <thread>
 
 #include "absl/time/clock.h"
+#include "common/detached.h"
 #include "common/durations.h"
 #include "common/observer_clock.h"
 #include "common/status.h"
@@ -16,16 +16,6 @@
 
 namespace rankherd {
 namespace {
-
-// Runs `task` on a detached thread. Unlike the future of std::async, the returned future does not
-// block in its destructor, which matters because the storage may hang.
-template <class Task>
-auto RunDetached(Task task) {
-  std::packaged_task<decltype(task())()> packaged(std::move(task));
-  auto outcome = packaged.get_future();
-  std::thread(std::move(packaged)).detach();
-  return outcome;
-}
 
 bool IsMultiple(int step, int every) { return every > 0 && step % every == 0; }
 
