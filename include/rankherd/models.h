@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -216,10 +217,24 @@ class [[nodiscard]] Generation : public Future<std::vector<Completion>> {
 };
 
 // A FailureBudget limits how often a reward or an episode may fail. Their `max_failures` is a
-// fraction of `samples`. Any number of requests may share one budget.
-struct FailureBudget {
-  int64_t id = 0;
-  int samples = 0;
+// fraction of `samples`. Any number of requests may share one budget, and all copies of a budget
+// count together. This class is thread-safe.
+class FailureBudget {
+ public:
+  // The source of an episode's failure. A reward's source is its index in the job's list.
+  static constexpr int kEpisodes = -1;
+
+  explicit FailureBudget(int samples);
+
+  int samples() const { return samples_; }
+  // Counts one more failure of `source`, and returns how many it has had.
+  int CountFailure(int source) const;
+
+ private:
+  struct Counts;
+
+  int samples_;
+  std::shared_ptr<Counts> counts_;
 };
 
 // Rollout is the inference engine that samples completions. Requests join and leave its running
@@ -252,7 +267,7 @@ class Rollout {
   // All episodes run at once, so their rounding depends on timing. Failures count against `budget`,
   // or against a budget of their own.
   virtual Generation RunEpisodes(std::span<const Prompt> prompts, const Sampling& sampling,
-                                 std::optional<FailureBudget> budget = {}) = 0;
+                                 const std::optional<FailureBudget>& budget = {}) = 0;
 
   // Returns the sampling settings of the job file, including grpo.samples_per_prompt.
   virtual Sampling job_sampling() const = 0;

@@ -123,22 +123,15 @@ void EpisodeRole::BeginStep(int step) {
   link_->Tell(std::move(message));
 }
 
-EpisodeRole::FailureCount EpisodeRole::CountOf(const FailureBudget& budget) {
-  FailureCount& count = failures_[budget.id];
-  if (count == nullptr) count = std::make_shared<int>(0);
-  return count;
-}
-
-std::vector<Future<std::vector<Completion>>> EpisodeRole::Run(std::span<const Prompt> prompts,
-                                                              GenerationService::Batch batch,
-                                                              int scored_step, int64_t version,
-                                                              std::optional<FailureBudget> budget) {
+std::vector<Future<std::vector<Completion>>> EpisodeRole::Run(
+    std::span<const Prompt> prompts, GenerationService::Batch batch, int scored_step,
+    int64_t version, const std::optional<FailureBudget>& budget) {
   const int samples = static_cast<int>(prompts.size()) * batch.requests[0].random_streams_size();
-  const auto on_failure = [failures = budget ? CountOf(*budget) : std::make_shared<int>(0),
-                           budget = budget.value_or(FailureBudget{.samples = samples}),
+  const auto on_failure = [budget = budget.value_or(FailureBudget(samples)),
                            share = context_.spec.episode().max_failures()](v1::Error error) {
-    if (++*failures <= ToleratedFailures(share, budget)) return absl::OkStatus();
-    ExplainBudget(error, *failures, share, budget);
+    const int failures = budget.CountFailure(FailureBudget::kEpisodes);
+    if (failures <= ToleratedFailures(share, budget)) return absl::OkStatus();
+    ExplainBudget(error, failures, share, budget);
     BlameActor(error, kConversationRole, /*rank=*/0, "an episode");
     return ToStatus(error);
   };

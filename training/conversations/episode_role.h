@@ -1,7 +1,6 @@
 // EpisodeRole has the conversation host run a training job's episodes, and counts their failures.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -31,24 +30,17 @@ class EpisodeRole {
   std::vector<Future<std::vector<Completion>>> Run(std::span<const Prompt> prompts,
                                                    GenerationService::Batch batch, int scored_step,
                                                    int64_t version,
-                                                   std::optional<FailureBudget> budget);
+                                                   const std::optional<FailureBudget>& budget);
 
   // Lets the host forget the episodes that no later driver could ask for again.
   void BeginStep(int step);
 
  private:
-  // Only the link's thread changes a count.
-  using FailureCount = std::shared_ptr<int>;
-
-  FailureCount CountOf(const FailureBudget& budget);
-
   const RoleContext& context_;
   GenerationService& service_;
   const std::unique_ptr<ConversationLink> link_;
   const double epochs_per_step_;
   bool has_begun_a_step_ = false;
-  // The number of failed episodes, by the id of their budget.
-  std::map<int64_t, FailureCount> failures_;
 };
 
 }  // namespace rankherd

@@ -179,9 +179,9 @@ absl::StatusOr<Future<std::vector<Score>>> RewardRole::Send(std::span<const Prom
   RH_ASSIGN(std::vector<std::string> texts, TextsOf(completions));
 
   const FailureBudget budget =
-      scoring.budget ? *scoring.budget : NewBudget(static_cast<int>(completions.size()));
+      scoring.budget.value_or(FailureBudget(static_cast<int>(completions.size())));
   wire::ScoreRequest request;
-  for (const int count : failures_->Tolerated(budget)) request.add_tolerated_failures(count);
+  for (const int count : tolerance_.Tolerated(budget)) request.add_tolerated_failures(count);
   request.set_step(scoring.step > 0 ? scoring.step : step_.number());
   request.set_total_steps(step_.total_steps());
   request.set_epochs_per_step(static_cast<double>(prompts_per_step_) /
@@ -252,17 +252,23 @@ Future<wire::ScoreReply> RewardRole::SendToOne(const ActorGroup<builtin::Reward>
   int64_t responses = 0;
   for (const auto& group : request.groups()) responses += group.responses_size();
   // The search starts at a different actor each time, so that idle actors take turns.
-  const int64_t call = calls_++;
-  int rank = static_cast<int>(call % actors.size());
+  int rank = static_cast<int>(calls_++ % actors.size());
   for (int other = 0; other < actors.size(); ++other) {
     if ((*loads_)[other] < (*loads_)[rank]) rank = other;
   }
   (*loads_)[rank] += responses;
   const Future<wire::ScoreReply> reply = actors.Call(rank, builtin::Reward::kScore, request);
   reply.OnReady([loads = loads_, rank, responses] { (*loads)[rank] -= responses; });
-  return reply.AndThen([failures = failures_, call, rank,
-                        budget](wire::ScoreReply found) -> absl::StatusOr<wire::ScoreReply> {
-    RH_TRY(failures->Count(call, rank, found, budget));
+  // Every Get() of the future runs the function below, but the failures count only once.
+  struct Verdict {
+    std::once_flag once;
+    absl::Status status;
+  };
+  return reply.AndThen([tolerance = tolerance_, rank, budget,
+                        verdict = std::make_shared<Verdict>()](
+                           wire::ScoreReply found) -> absl::StatusOr<wire::ScoreReply> {
+    std::call_once(verdict->once, [&] { verdict->status = tolerance.Count(rank, found, budget); });
+    RH_TRY(verdict->status);
     return found;
   });
 }

@@ -35,17 +35,17 @@ class RewardRole final : public Rewards {
         failure_score_(context.spec.episode().has_failure_score()
                            ? context.spec.episode().failure_score()
                            : NAN),
+        tolerance_(context.spec),
         data_(data),
         step_(context.step),
         kept_(context.kept),
         redactor_(std::make_shared<Redactor>(SecretsOfThisProcess(context.spec))),
-        failures_(std::make_shared<FailureCounts>(context.spec)),
         loads_(std::make_shared<Loads>(actors_ ? actors_->size() : 0)) {}
 
   Future<std::vector<rankherd::Score>> Score(std::span<const Prompt> prompts,
                                              std::span<const Completion> completions,
                                              const Scoring& scoring) override;
-  FailureBudget NewBudget(int samples) override { return {.id = ++budgets_, .samples = samples}; }
+  FailureBudget NewBudget(int samples) override { return FailureBudget(samples); }
 
   // Gives every actor the step's drills, unless they have had them. Score() does this, and so must
   // the end of a step that has scored nothing.
@@ -70,14 +70,13 @@ class RewardRole final : public Rewards {
   const int prompts_per_step_;
   // The score of an episode that has failed.
   const double failure_score_;
+  const RewardTolerance tolerance_;
   Dataset& data_;
   StepState& step_;
   KeptSamples* const kept_;
-  // These three are shared with futures, which may outlive this object.
+  // These two are shared with futures, which may outlive this object.
   const std::shared_ptr<const Redactor> redactor_;
-  const std::shared_ptr<FailureCounts> failures_;
   const std::shared_ptr<Loads> loads_;
-  int64_t budgets_ = 0;
   int64_t calls_ = 0;
 };
 

@@ -235,7 +235,7 @@ Generation RolloutRole::Generate(std::span<const Prompt> prompts, const Sampling
 }
 
 Generation RolloutRole::RunEpisodes(std::span<const Prompt> prompts, const Sampling& sampling,
-                                    std::optional<FailureBudget> budget) {
+                                    const std::optional<FailureBudget>& budget) {
   absl::StatusOr<GenerationService::Batch> batch = BatchFor(prompts, sampling);
   absl::Status refusal = batch.status();
   if (episodes_ == nullptr)

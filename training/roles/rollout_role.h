@@ -35,7 +35,7 @@ class RolloutRole final : public Rollout {
   Generation Generate(std::span<const Prompt> prompts, const Sampling& sampling) override;
   Future<std::vector<Completion>> Submit(const Prompt& prompt, const Sampling& sampling) override;
   Generation RunEpisodes(std::span<const Prompt> prompts, const Sampling& sampling,
-                         std::optional<FailureBudget> budget) override;
+                         const std::optional<FailureBudget>& budget) override;
   Sampling job_sampling() const override { return SamplingOf(spec_); }
 
   // Records the rollout's peak memory in the step, which is about to end.
