@@ -10,6 +10,7 @@
 #include "absl/strings/match.h"
 #include "absl/synchronization/notification.h"
 #include "agent/farewell.h"
+#include "common/detached.h"
 #include "common/log.h"
 #include "common/os/process.h"
 #include "common/rpc/batching.h"
@@ -23,6 +24,7 @@ namespace {
 
 constexpr absl::Duration kNodeHeartbeatPeriod = absl::Milliseconds(250);
 
+constexpr std::chrono::seconds kLastWriteTimeout(5);
 constexpr absl::Duration kLongestRetryPause = absl::Seconds(1);
 // The number of times to try to register under a name that is taken. The name may belong to this
 // agent's previous incarnation, which the controller has not yet found to be silent.
@@ -42,6 +44,24 @@ wire::NodeOffer NewOffer(const Node& node) {
       absl::Uniform(absl::BitGen(), int64_t{1}, std::numeric_limits<int64_t>::max()));
   return offer;
 }
+
+struct Connection {
+  // Returns once `outbox` is closed and empty.
+  void WriteAll(Uplink::Outbox& outbox) const {
+    for (auto ready = outbox.Take(); !ready.empty(); ready = outbox.Take()) {
+      std::deque<wire::AgentMessage> queue(std::make_move_iterator(ready.begin()),
+                                           std::make_move_iterator(ready.end()));
+      for (; !queue.empty(); queue.pop_front()) {
+        BatchFront(queue);
+        stream->Write(queue.front());
+      }
+    }
+  }
+
+  std::unique_ptr<wire::Controller::Stub> stub;
+  grpc::ClientContext context;
+  std::unique_ptr<grpc::ClientReaderWriter<wire::AgentMessage, wire::AgentCommand>> stream;
+};
 
 class AgentSession {
  public:
@@ -123,34 +143,29 @@ class AgentSession {
   }
 
   absl::Status ServeConnection() {
+    const auto connection = std::make_shared<Connection>();
     // Each connection gets a new channel, so that the controller's name is resolved again.
-    const auto stub = wire::Controller::NewStub(OpenChannel(link_.address, link_.trust));
-    grpc::ClientContext context;
-    PresentToken(context, token_);
-    const std::stop_callback cancel(over_.get_token(), [&] { context.TryCancel(); });
-    const auto stream = stub->Attach(&context);
+    connection->stub = wire::Controller::NewStub(OpenChannel(link_.address, link_.trust));
+    PresentToken(connection->context, token_);
+    const std::stop_callback cancel(over_.get_token(), [&] { connection->context.TryCancel(); });
+    connection->stream = connection->stub->Attach(&connection->context);
     const std::shared_ptr<Uplink::Outbox> outbox = uplink_.Connect(offer_);
-    {
-      const std::jthread writer([&] {
-        for (auto ready = outbox->Take(); !ready.empty(); ready = outbox->Take()) {
-          std::deque<wire::AgentMessage> queue(std::make_move_iterator(ready.begin()),
-                                               std::make_move_iterator(ready.end()));
-          for (; !queue.empty(); queue.pop_front()) {
-            BatchFront(queue);
-            stream->Write(queue.front());
-          }
-        }
+    const std::future<void> written = RunDetached([writing = connection, outbox]() mutable {
+      // The reader's thread should be the one that frees the connection.
+      std::exchange(writing, nullptr)->WriteAll(*outbox);
+    });
+    for (wire::AgentCommand command; connection->stream->Read(&command);) {
+      heard_ = true;
+      Unbatch(command, [&](const wire::AgentCommand& part) {
+        if (uplink_.Accept(part)) Execute(part);
       });
-      for (wire::AgentCommand command; stream->Read(&command);) {
-        heard_ = true;
-        Unbatch(command, [&](const wire::AgentCommand& part) {
-          if (uplink_.Accept(part)) Execute(part);
-        });
-      }
-      roster_.set_has_controller(false);
-      outbox->Close();
     }
-    return FromGrpc(stream->Finish());
+    roster_.set_has_controller(false);
+    outbox->Close();
+    // Even on a cancelled stream, a write goes on waiting for a socket whose peer has vanished.
+    if (written.wait_for(kLastWriteTimeout) != std::future_status::ready)
+      return absl::UnavailableError("the connection takes no more data");
+    return FromGrpc(connection->stream->Finish());
   }
 
   void Execute(const wire::AgentCommand& command) {

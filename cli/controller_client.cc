@@ -2,27 +2,24 @@
 
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
-#include "common/rpc/rpc.h"
 #include "common/rpc/token.h"
+#include "common/rpc/unary_call.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "re2/re2.h"
 
 namespace rankherd {
 
+using Calls = class wire::Controller::Stub::async;
+
 constexpr absl::Duration kCallTimeout = absl::Seconds(15);
 
 struct ControllerClient::Connection {
   template <class Request, class Reply>
-  absl::StatusOr<Reply> Call(grpc::Status (wire::Controller::Stub::*method)(grpc::ClientContext*,
-                                                                            const Request&, Reply*),
-                             const Request& request) const {
-    grpc::ClientContext context;
-    PresentToken(context, token);
-    context.set_deadline(absl::ToChronoTime(absl::Now() + kCallTimeout));
-    Reply reply;
-    absl::Status status = FromGrpc((*stub.*method)(&context, request, &reply));
-    if (status.ok()) return reply;
+  absl::StatusOr<Reply> Call(UnaryMethod<Calls, Request, Reply> method, Request request) const {
+    absl::StatusOr<Reply> reply = CallUnary(stub, method, std::move(request), token, kCallTimeout);
+    if (reply.ok()) return reply;
+    const absl::Status& status = reply.status();
     if (absl::IsDeadlineExceeded(status)) {
       return absl::DeadlineExceededError(absl::StrCat(
           "the controller at ", address, " did not answer in ", Rounded(kCallTimeout)));
@@ -48,7 +45,7 @@ struct ControllerClient::Connection {
   bool uses_tls = false;
   std::string address;
   std::string token;
-  std::unique_ptr<wire::Controller::Stub> stub;
+  std::shared_ptr<wire::Controller::Stub> stub;
 };
 
 namespace {
@@ -95,8 +92,7 @@ absl::StatusOr<std::string> ControllerClient::Submit(wire::Submission submission
     return Invalid("a submission has at most ", kMaxRequestBytes >> 20, " MiB");
   for (const absl::Time deadline = absl::Now() + kSubmitRetryTimeout;;
        absl::SleepFor(kRetryPause)) {
-    const absl::StatusOr<wire::JobId> id =
-        connection_->Call(&wire::Controller::Stub::Submit, submission);
+    const absl::StatusOr<wire::JobId> id = connection_->Call(&Calls::Submit, submission);
     if (id.ok()) return id->id();
     if (!IsControllerUnavailable(id.status())) return id.status();
     if (absl::Now() > deadline) {
@@ -110,19 +106,19 @@ absl::Status ControllerClient::Cancel(const std::string& job, bool save) const {
   wire::CancelRequest request;
   request.set_id(ValidUtf8(job));
   request.set_save(save);
-  return connection_->Call(&wire::Controller::Stub::Cancel, request).status();
+  return connection_->Call(&Calls::Cancel, request).status();
 }
 
 absl::Status ControllerClient::Drain(const wire::DrainRequest& request) const {
-  return connection_->Call(&wire::Controller::Stub::Drain, request).status();
+  return connection_->Call(&Calls::Drain, request).status();
 }
 
 absl::StatusOr<v1::ClusterStatus> ControllerClient::Status(const std::string& job) const {
-  return connection_->Call(&wire::Controller::Stub::Status, StatusOfJob(job, /*brief=*/false));
+  return connection_->Call(&Calls::Status, StatusOfJob(job, /*brief=*/false));
 }
 
 absl::StatusOr<v1::ClusterStatus> ControllerClient::BriefStatus(const std::string& job) const {
-  return connection_->Call(&wire::Controller::Stub::Status, StatusOfJob(job, /*brief=*/true));
+  return connection_->Call(&Calls::Status, StatusOfJob(job, /*brief=*/true));
 }
 
 absl::StatusOr<wire::JobUpdate> ControllerClient::Watch(const std::string& job,
@@ -130,7 +126,7 @@ absl::StatusOr<wire::JobUpdate> ControllerClient::Watch(const std::string& job,
   wire::WatchRequest request;
   request.set_job(job);
   request.set_next_note(next_note);
-  return connection_->Call(&wire::Controller::Stub::Watch, request);
+  return connection_->Call(&Calls::Watch, request);
 }
 
 absl::StatusOr<wire::LogChunk> ControllerClient::ReadLog(const std::string& job,
@@ -140,20 +136,20 @@ absl::StatusOr<wire::LogChunk> ControllerClient::ReadLog(const std::string& job,
   request.set_job(job);
   request.set_actor(actor);
   request.set_offset(offset);
-  return connection_->Call(&wire::Controller::Stub::ReadLog, request);
+  return connection_->Call(&Calls::ReadLog, request);
 }
 
 absl::StatusOr<wire::Stacks> ControllerClient::ReadStacks(const std::string& job) const {
-  return connection_->Call(&wire::Controller::Stub::ReadStacks, IdOf(job));
+  return connection_->Call(&Calls::ReadStacks, IdOf(job));
 }
 
 absl::StatusOr<wire::Inspections> ControllerClient::InspectNodes(
     const wire::Inspects& inspects) const {
-  return connection_->Call(&wire::Controller::Stub::InspectNodes, inspects);
+  return connection_->Call(&Calls::InspectNodes, inspects);
 }
 
 absl::StatusOr<wire::ControllerFacts> ControllerClient::Introduce() const {
-  return connection_->Call(&wire::Controller::Stub::Introduce, google::protobuf::Empty());
+  return connection_->Call(&Calls::Introduce, google::protobuf::Empty());
 }
 
 absl::StatusOr<std::string> ControllerClient::DashboardLink(const std::string& job) const {

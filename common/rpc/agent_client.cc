@@ -1,9 +1,6 @@
 #include "common/rpc/agent_client.h"
 
-#include "absl/synchronization/notification.h"
-#include "absl/time/clock.h"
-#include "common/observer_clock.h"
-#include "common/rpc/rpc.h"
+#include "common/rpc/unary_call.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -12,9 +9,6 @@ namespace rankherd {
 class AgentClient::Connection {
  public:
   using Calls = class wire::Agent::Stub::async;
-  template <class Request, class Reply>
-  using Method = void (Calls::*)(grpc::ClientContext*, const Request*, Reply*,
-                                 std::function<void(grpc::Status)>);
 
   Connection(const wire::AgentAddress& agent, std::string token, absl::Duration patience,
              std::stop_token stop)
@@ -26,27 +20,13 @@ class AgentClient::Connection {
             wire::Agent::NewStub(OpenChannel(agent.address(), TrustOfNode(agent.certificate())))) {}
 
   template <class Request, class Reply>
-  absl::StatusOr<Reply> Call(Method<Request, Reply> method, const Request& request) const {
-    grpc::ClientContext context;
-    PresentToken(context, token_);
-    Reply reply;
-    absl::Status status;
-    absl::Notification done;
-    (stub_->async()->*method)(&context, &request, &reply, [&](const grpc::Status& outcome) {
-      status = FromGrpc(outcome);
-      done.Notify();
-    });
-    const std::stop_callback cancel(stop_, [&] { context.TryCancel(); });
-    // gRPC's own deadline would run on while the job is suspended.
-    ObserverClock clock(absl::Now());
-    absl::Duration waited;
-    while (!done.WaitForNotificationWithTimeout(absl::Milliseconds(100))) {
-      waited += clock.Advance(absl::Now());
-      if (waited >= patience_) context.TryCancel();
-    }
-    if (status.ok()) return reply;
-    if (stop_.stop_requested()) return absl::CancelledError();
-    if (waited >= patience_) return Unreachable("it has been silent for " + Rounded(patience_));
+  absl::StatusOr<Reply> Call(UnaryMethod<Calls, Request, Reply> method, Request request) const {
+    absl::StatusOr<Reply> reply =
+        CallUnary(stub_, method, std::move(request), token_, patience_, stop_);
+    if (reply.ok() || stop_.stop_requested()) return reply;
+    const absl::Status& status = reply.status();
+    if (absl::IsDeadlineExceeded(status))
+      return Unreachable("it has been silent for " + Rounded(patience_));
     if (absl::IsUnavailable(status) || absl::IsCancelled(status))
       return Unreachable(status.message());
     return Prefixed(name_, status);
@@ -65,7 +45,7 @@ class AgentClient::Connection {
   const std::string token_;
   const absl::Duration patience_;
   const std::stop_token stop_;
-  const std::unique_ptr<wire::Agent::Stub> stub_;
+  const std::shared_ptr<wire::Agent::Stub> stub_;
 };
 
 AgentClient::AgentClient(const wire::AgentAddress& agent, std::string token,
@@ -77,9 +57,10 @@ absl::StatusOr<wire::ShardBuffer> AgentClient::Begin(const wire::BeginShard& req
   return connection_->Call<wire::BeginShard, wire::ShardBuffer>(&Connection::Calls::Begin, request);
 }
 
-absl::Status AgentClient::Write(const wire::ShardBytes& request) const {
+absl::Status AgentClient::Write(wire::ShardBytes request) const {
   return connection_
-      ->Call<wire::ShardBytes, google::protobuf::Empty>(&Connection::Calls::Write, request)
+      ->Call<wire::ShardBytes, google::protobuf::Empty>(&Connection::Calls::Write,
+                                                        std::move(request))
       .status();
 }
 

@@ -24,7 +24,7 @@ class AgentClient {
               std::stop_token stop = {});
 
   absl::StatusOr<wire::ShardBuffer> Begin(const wire::BeginShard& request) const;
-  absl::Status Write(const wire::ShardBytes& request) const;
+  absl::Status Write(wire::ShardBytes request) const;
   absl::Status Seal(const wire::SealedShard& shard) const;
   absl::StatusOr<wire::ShardList> List(const std::string& job) const;
   absl::Status Read(const wire::ShardBuffer& buffer, int64_t offset, std::span<char> into) const;

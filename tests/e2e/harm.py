@@ -61,6 +61,19 @@ class Network:
         for node, peer in (("n0", "n1"), ("n1", "n0")):
             self.firewall(node, None if linked else f"ip saddr {self.ADDRESSES[peer]} drop")
 
+    def shrink_send_buffers(self):
+        """A sender then blocks after a few kilobytes, as it otherwise would after many."""
+        for namespace in self.namespaces.values():
+            command = ["ip", "netns", "exec", namespace, "tee", "/proc/sys/net/ipv4/tcp_wmem"]
+            subprocess.run(command, input=b"4096 4096 4096", stdout=subprocess.DEVNULL, check=True)
+            ip(f"-n {namespace} link set eth0 gso_max_segs 1")
+
+    def port_of(self, host, pid):
+        """The one port on which that process listens."""
+        sockets = subprocess.check_output(["ss", "-N", self.namespaces[host], "-Hltnp"], text=True)
+        (line,) = [line for line in sockets.splitlines() if f"pid={pid}," in line]
+        return int(line.split()[3].rpartition(":")[2])
+
     def firewall(self, host, rule):
         """Replaces the host's one rule for what comes in."""
         chain = f"chain in {{ type filter hook input priority 0; {rule or 'accept'}; }}"

@@ -8,6 +8,11 @@ def finished_steps(product):
     return metrics.read_text().count("\n") if metrics.exists() else 0
 
 
+def newest_checkpoint(folder):
+    names = (path.name.removeprefix("step-") for path in folder.glob("checkpoints/step-*"))
+    return max((int(name) for name in names if name.isdigit()), default=0)
+
+
 def weights(folder):
     files = sorted(folder.glob("model*.safetensors"))
     assert files

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 from harm import Relay, may_mount
-from outcomes import finished_steps, outcome, undisturbed
+from outcomes import finished_steps, newest_checkpoint, outcome, undisturbed
 from product import ENDLESS, Cluster, cases, temporary_product, wait_for
 
 JOB = ["steps=8", "checkpoint.every=3", "rollout.max_new_tokens=4"]
@@ -49,11 +49,6 @@ QUICK = [
     *random.Random(21).sample([drill for drill in DRILLS if drill[0] != "hang"], 1),
     *itertools.product(["SIGINT", "SIGPIPE", "reward_raises", "controller_killed"], ["any"]),
 ]
-
-
-def newest_checkpoint(folder):
-    names = (path.name.removeprefix("step-") for path in folder.glob("checkpoints/step-*"))
-    return max((int(name) for name in names if name.isdigit()), default=0)
 
 
 def await_hold(product):

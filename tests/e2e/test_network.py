@@ -4,6 +4,7 @@ import re
 
 import pytest
 from harm import ip
+from outcomes import finished_steps, newest_checkpoint
 from product import ENDLESS, NetworkedCluster, full, labels, wait_for
 from replay import replay
 
@@ -111,3 +112,37 @@ def test_an_agent_waits_for_a_route_to_its_controller(network, product):
     ip(f"-n {network.namespaces['n0']} link set eth0 up")
     cluster.await_nodes(1)
     assert product.status()["nodes"][0]["address"] == network.ADDRESSES["n0"]
+
+
+def test_a_link_that_stops_in_the_middle_of_a_snapshot_is_a_network_fault(network, product):
+    network.shrink_send_buffers()
+    cluster = NetworkedCluster(product, network)
+    cluster.submit_endless("timeouts={node: 3s, progress: 3s}")
+    # As where MTUs do not match, small packets still arrive, so the copy begins and then stops.
+    port = network.port_of("n1", cluster.agents["n1"].pid)
+    network.firewall("n1", f"tcp dport {port} meta length > 1000 drop")
+    error = product.await_error()
+    assert (error["kind"], error["culprits"]) == ("NETWORK_FAULT", [])
+    assert "there is no connection to the agent of node n1" in error["summary"]
+
+
+def test_an_agent_lets_its_job_save_when_the_controller_s_host_vanishes(network, product):
+    network.shrink_send_buffers()
+    cluster = NetworkedCluster(product, network, slots=2, agents=[])
+    agent = cluster.start_agent("n0", "--controller-timeout=5")
+    cluster.submit_endless("checkpoint.every=0")
+    network.plug("n0", False)
+    wait_for(lambda: not product.job_processes())
+    assert newest_checkpoint(product.out) == finished_steps(product) > 0
+    agent.terminate()
+    product.finish(agent)
+
+
+@pytest.mark.full
+def test_a_submission_that_stops_halfway_does_not_hang(network, cluster, product):
+    network.shrink_send_buffers()
+    network.firewall("head", "tcp dport 7470 meta length > 1000 drop")
+    product.namespace = network.namespaces["n0"]
+    reward = product.python_reward("#" * 100_000 + "\ndef score(a, b, c): return 0")
+    result = product.call("submit", product.job, reward, status=1)
+    assert "did not answer in 15s" in result.stderr

@@ -29,17 +29,16 @@ absl::Status SendToBuddy(const AgentClient& buddy, const File& file, const wire:
                          wire::SealedShard sealed, const std::function<void()>& advanced) {
   constexpr int64_t kChunk = AgentClient::kMaxChunkBytes;
   RH_ASSIGN(*sealed.mutable_buffer(), buddy.Begin(begin));
-  std::vector<wire::ShardBytes> requests(kNetworkLanes);
   RH_TRY(ForEachInParallel(DivideUp(begin.bytes(), kChunk), kNetworkLanes,
-                           [&](int64_t index, int lane) -> absl::Status {
-                             wire::ShardBytes& request = requests[lane];
+                           [&](int64_t index, int /*lane*/) -> absl::Status {
+                             wire::ShardBytes request;
                              *request.mutable_buffer() = sealed.buffer();
                              request.set_offset(index * kChunk);
                              std::string& data = *request.mutable_data();
                              data.resize(std::min(kChunk, begin.bytes() - request.offset()));
                              RH_TRY(file.ReadAt(request.offset(), data.data(), std::ssize(data)));
                              advanced();
-                             return buddy.Write(request);
+                             return buddy.Write(std::move(request));
                            }));
   return buddy.Seal(sealed);
 }
