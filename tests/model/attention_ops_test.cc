@@ -152,8 +152,13 @@ TEST_P(Ops, AttentionReadsSharedAndPartlyFilledPagesWithinItsWindowAndNothingEls
   std::ranges::transform(pages, lengths.begin(), [&](int page) { return filled[page]; });
   const PageTable table = {ToTensor(pages, Options(at::kInt)).view({3, 3}),
                            ToTensor(lengths, Options(at::kInt)).view({3, 3})};
-  for (const auto& [dim, heads, window] :
-       {std::tuple(6, 2, 99), {24, 4, 99}, {64, 6, 20}, {128, 14, 99}, {16, 4, 32}, {8, 2, 1}}) {
+  for (const auto& [dim, heads, window] : {std::tuple(6, 2, 99),
+                                           {24, 4, 99},
+                                           {64, 6, 20},
+                                           {128, 14, 99},
+                                           {256, 8, 99},
+                                           {16, 4, 32},
+                                           {8, 2, 1}}) {
     const at::Tensor cache = Random({2, 2, 6, 32, dim});
     for (int page = 0; page < 6; ++page) cache.select(2, page).slice(2, filled[page]).fill_(NAN);
     const at::Tensor query = Random({3, heads, dim});

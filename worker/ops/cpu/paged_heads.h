@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "worker/ops/cpu/kernels.h"
@@ -19,16 +20,14 @@ class PageReader {
 
   void Run() const {
     const int64_t tokens = ComputeLogits();
-    for (int64_t head = 0; head < heads_.heads; ++head) {
-      const float total = Exponentiate(ScoresOf(head), tokens);
-      for (int64_t first = 0; first < dim(); first += kStrip * kLanes) Mix(head, first, 1 / total);
-    }
+    // AVX2 has registers for the sums of three heads. Four are split evenly.
+    int64_t head = 0;
+    for (; heads_.heads - head == 3 || heads_.heads - head > 4; head += 3) Mix<3>(head, tokens);
+    for (; heads_.heads - head >= 2; head += 2) Mix<2>(head, tokens);
+    if (head < heads_.heads) Mix<1>(head, tokens);
   }
 
  private:
-  // The number of vectors of a head's output that Mix() accumulates at once.
-  static constexpr int64_t kStrip = kDim == 0 ? 1 : std::min<int64_t>(8, kDim / kLanes);
-
   int64_t dim() const { return kDim == 0 ? heads_.dim : kDim; }
 
   float* ScoresOf(int64_t head) const {
@@ -39,26 +38,24 @@ class PageReader {
     return static_cast<const T*>(cache) + heads_.starts[index] * dim();
   }
 
-  void Fetch(const T* token) const {
-    for (int64_t i = 0; i < dim(); i += 64 / int64_t{sizeof(T)})
-      __builtin_prefetch(token + i, /*write=*/0, /*locality=*/2);
+  static void Fetch(const T* data, int64_t count) {
+    for (int64_t i = 0; i < count; i += 64 / int64_t{sizeof(T)})
+      __builtin_prefetch(data + i, /*write=*/0, /*locality=*/3);
   }
 
   // Writes each head's attention scores contiguously to the scratch memory, and returns the number
-  // of tokens. Meanwhile it prefetches each page's values and the next page's keys.
+  // of tokens. Meanwhile it prefetches the page that is read next.
   int64_t ComputeLogits() const {
     const float scale = 1 / std::sqrt(static_cast<float>(dim()));
     int64_t tokens = 0;
     for (int64_t page = 0; page < heads_.page_count; ++page) {
       const T* keys = Page(heads_.keys, page);
-      const T* values = Page(heads_.values, page);
-      const T* next_keys = Page(heads_.keys, std::min(page + 1, heads_.page_count - 1));
+      const T* next =
+          page + 1 < heads_.page_count ? Page(heads_.keys, page + 1) : Page(heads_.values, 0);
       ForVectors(heads_.lengths[page], [&](int64_t first, int64_t count) {
         for (int64_t head = 0; head < heads_.heads; ++head) {
-          for (int64_t token = first + head; token < first + count; token += heads_.heads) {
-            Fetch(values + token * dim());
-            Fetch(next_keys + token * dim());
-          }
+          for (int64_t token = first + head; token < first + count; token += heads_.heads)
+            Fetch(next + token * dim(), dim());
           Store(ScoresOf(head) + tokens, Dots(head, keys + first * dim(), count) * scale);
         }
         tokens += count;
@@ -94,18 +91,40 @@ class PageReader {
     return Sum(total);
   }
 
-  void Mix(int64_t head, int64_t first, float scale) const {
-    const int64_t lanes = kDim == 0 ? std::min(kLanes, dim() - first) : kLanes;
-    const float* weight = ScoresOf(head);
-    std::array<Vector, kStrip> sums = {};
-    for (int64_t page = 0; page < heads_.page_count; ++page) {
-      const T* value = Page(heads_.values, page) + first;
-      for (int64_t token = 0; token < heads_.lengths[page]; ++token, ++weight, value += dim()) {
-        for (int64_t i = 0; i < kStrip; ++i) sums[i] += *weight * Load(value + i * kLanes, lanes);
+  // Writes the outputs of `kHeads` heads, which share each load of a value. Meanwhile it
+  // prefetches the next page, so that the memory is as busy here as in ComputeLogits().
+  template <int64_t kHeads>
+  void Mix(int64_t first_head, int64_t tokens) const {
+    // The number of vectors of each head's output that are accumulated at once.
+    constexpr int64_t kStrip =
+        kDim == 0 ? 1 : std::min<int64_t>(kHeads == 1 ? 8 : 4, kDim / kLanes);
+    std::array<float, kHeads> totals;
+    for (int64_t head = 0; head < kHeads; ++head)
+      totals[head] = Exponentiate(ScoresOf(first_head + head), tokens);
+    const int64_t stride = ScoresOf(1) - ScoresOf(0);
+    for (int64_t first = 0; first < dim(); first += kStrip * kLanes) {
+      const int64_t lanes = kDim == 0 ? std::min(kLanes, dim() - first) : kLanes;
+      const float* weight = ScoresOf(first_head);
+      std::array<std::array<Vector, kStrip>, kHeads> sums = {};
+      for (int64_t page = 0; page < heads_.page_count; ++page) {
+        const T* values = Page(heads_.values, page) + first;
+        const T* next = Page(heads_.values, std::min(page + 1, heads_.page_count - 1)) + first;
+        for (int64_t token = 0; token < heads_.lengths[page]; ++token, ++weight) {
+          Fetch(next + token * dim(), kStrip * kLanes);
+          for (int64_t i = 0; i < kStrip; ++i) {
+            const Vector value = Load(values + token * dim() + i * kLanes, lanes);
+            for (int64_t head = 0; head < kHeads; ++head)
+              sums[head][i] += weight[head * stride] * value;
+          }
+        }
+      }
+      for (int64_t head = 0; head < kHeads; ++head) {
+        for (int64_t i = 0; i < kStrip; ++i) {
+          Write<T>(heads_.out, (first_head + head) * dim() + first + i * kLanes, lanes,
+                   sums[head][i] * (1 / totals[head]));
+        }
       }
     }
-    for (int64_t i = 0; i < kStrip; ++i)
-      Write<T>(heads_.out, head * dim() + first + i * kLanes, lanes, sums[i] * scale);
   }
 
   const PagedHeads heads_;
