@@ -31,9 +31,10 @@ struct MicroBatchSize {
 // LayersMemory sums up a rank's layers, in bytes. Apart from `kept`, each figure is that of the
 // layer that needs the most.
 struct LayersMemory {
-  // What all layers save for the backward pass, and what one of them saves.
+  // What all layers save for the backward pass.
   double kept = 0;
-  double kept_by_one = 0;
+  // What a block that is recomputed saves, together with the temporaries of its backward pass.
+  double recomputed = 0;
   // The temporaries of a forward pass in training, of a backward pass, and of a prefill.
   double forward = 0;
   double backward = 0;
@@ -114,7 +115,7 @@ class RoleMemory {
     // During a layer's backward pass, the LM head's unsharded gradient may still be accumulating or
     // being reduced.
     const double layer =
-        (recompute ? own.kept_by_one : 0) + own.backward + fetched +
+        (recompute ? own.recomputed : own.backward) + fetched +
         ((slot_.gpu && layout_.config.experts() == nullptr ? 0 : trained * element_bytes_) + open) *
             LayerBlock() +
         open * Embedding();
@@ -330,15 +331,18 @@ class RoleMemory {
       const SublayerMemory mixer = std::visit(memory_of, layer.mixer);
       const SublayerMemory mlp = std::visit(memory_of, layer.mlp);
       // Each sublayer saves its input, and a norm after it saves its output.
-      const int outputs = static_cast<int>(!layer.norms.after_mixer.empty()) +
-                          static_cast<int>(!layer.norms.after_mlp.empty());
-      const double kept = (2 + outputs) * hidden + mixer.kept + mlp.kept;
-      all.kept += kept;
-      all.kept_by_one = std::max(all.kept_by_one, kept);
+      const double mixer_kept = (layer.norms.after_mixer.empty() ? 1 : 2) * hidden + mixer.kept;
+      const double mlp_kept = (layer.norms.after_mlp.empty() ? 1 : 2) * hidden + mlp.kept;
+      all.kept += mixer_kept + mlp_kept;
       all.forward = std::max({all.forward, 2 * hidden + mixer.forward, 3 * hidden + mlp.forward});
       all.prefill = std::max({all.prefill, 2 * hidden + mixer.prefill, 3 * hidden + mlp.prefill});
       // When the mixer's backward pass runs, the MLP has already freed its saved activations.
-      all.backward = std::max({all.backward, mixer.backward - mlp.kept, 3 * hidden + mlp.backward});
+      const double mlp_backward = 3 * hidden + mlp.backward;
+      all.backward = std::max({all.backward, mixer.backward - mlp.kept, mlp_backward});
+      // Experts have a block of their own, which is recomputed without the mixer.
+      const double beside_mlp = std::holds_alternative<MlpSpec>(layer.mlp) ? mixer_kept : 0;
+      all.recomputed = std::max({all.recomputed, mixer_kept + mlp_kept - mlp.kept + mixer.backward,
+                                 beside_mlp + mlp_kept + mlp_backward});
     }
     return all;
   }

@@ -49,9 +49,13 @@ SublayerMemory MemoryOf(const MoeSpec& spec, const LayerWork& work) {
   // The layer saves the router's input and scores, and each visit's input, activation and output.
   const double router = work.tokens / (mesh.ep > 1 ? mesh.tp : 1) * 4 *
                         (work.hidden + static_cast<double>(spec.count));
-  const double copies = 1 + 3 * visits + (mesh.ep > 1 ? visits : per_token);
-  const double working = each * (copies * work.hidden + 3 * width);
-  return {router + 2 * each * (visits * work.hidden + width + shared), working, working, working};
+  const double kept = router + 2 * each * (visits * work.hidden + width + shared);
+  // The visits are summed by token in a buffer that has a row for each choice.
+  const double choices = (mesh.ep > 1 ? visits : per_token) * work.hidden;
+  const double forward = each * ((1 + 3 * visits) * work.hidden + choices + 3 * width);
+  // The backward pass never has that buffer and the activations' gradients at the same time.
+  const double backward = each * ((1 + 2 * visits) * work.hidden + std::max(choices, 3 * width));
+  return {.kept = kept, .forward = forward, .backward = backward, .prefill = forward};
 }
 
 std::string Describe(const MoeSpec& spec) {

@@ -283,6 +283,7 @@ def test_a_middle_stage_has_room_for_the_weights_that_it_gathers(product):
     [
         full("qwen3_moe", "policy.parallel={tp: 2, sp: true}"),
         full("qwen3_moe", "policy.parallel={dp: 2, tp: 2, ep: 4, zero: 1}"),
+        full("qwen3_moe", "policy.activation_checkpointing=true"),
         full("qwen2_5_vl", "policy.parallel.cp=2"),
         full("qwen3_vl", "policy={freeze_vision: true, activation_checkpointing: true}"),
         full("qwen3_vl", "policy.activation_checkpointing=true"),
@@ -311,7 +312,8 @@ def test_so_it_is_with_experts_and_images(product, model, layout):
     torch.manual_seed(0)
     loader.from_config(config, dtype=torch.float32).save_pretrained(folder)
     settings = job_with_full_micro_batches(product, folder, rows)
-    assert_planned_as_measured(product, [*settings, "data.max_pixels=32000", layout])
+    # The layout comes first, since `policy={...}` would drop the size of the micro-batches.
+    assert_planned_as_measured(product, [layout, *settings, "data.max_pixels=32000"])
 
 
 FAMILIES = ["mistral", "smollm3", "phi3", "olmo2", "olmo3", "gemma3", "glm4_moe"]
