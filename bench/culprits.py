@@ -117,22 +117,24 @@ class Job:
             "agent killed": self._lose_a_node,
             "SIGSTOP": self._stop,
         }
+        victims: Victims = {}
         for name in self._dice.choices(list(causes), [10, 5, 2, 1], k=FAULTS_OF_A_JOB - 4):
             time.sleep(self._dice.random() / 10)
-            victims = causes[name]()
+            earlier, victims = victims, causes[name]()
             errors = self._new_errors()
             right = all(
                 error["culprits"]
                 and all(victims.get(actor["pid"]) == error["kind"] for actor in error["culprits"])
                 for error in errors
             )
-            yield name, report(right, f"{name} {victims}", errors)
+            yield name, report(right, f"{name} {victims}, after {earlier}", errors)
 
 
 def report(right: bool, name: str, errors: list[Any]) -> bool:
     right = right and not any(error["recovery"].get("steps_lost") for error in errors)
     if not right:
-        print(name, [(e["summary"], e["recovery"]) for e in errors], file=sys.stderr, flush=True)
+        found = [(e["time"], e["summary"], e["culprits"], e["recovery"]) for e in errors]
+        print(name, found, file=sys.stderr, flush=True)
     return right
 
 
