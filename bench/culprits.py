@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from product import ENDLESS, Cluster, Product, temporary_product, wait_for
@@ -53,7 +53,7 @@ class Job:
     def _status(self) -> Any:
         status = self._cluster.job(self._id)
         if "ended" in status:
-            sys.exit(f"a job has ended: {status.get('error')}")
+            sys.exit(f"a job has ended: {status['error']['summary']}. {status['error']['hint']}")
         return status
 
     def _await_a_step(self, after: int) -> None:
@@ -77,18 +77,20 @@ class Job:
         self._errors_seen += len(found)
         return list(found)
 
-    def _signal(self, sent: signal.Signals, spared: Victims) -> Victims:
-        pids = {actor["pid"] for actor in self._status()["actors"] if "pid" in actor} - {*spared}
-        pid = self._dice.choice(sorted(pids))
+    def _pids(self) -> dict[tuple[str, int], int]:
+        return {(a["role"], a["rank"]): a["pid"] for a in self._status()["actors"] if "pid" in a}
+
+    def _signal(self, sent: signal.Signals, pids: Iterable[int]) -> Victims:
+        pid = self._dice.choice(sorted(set(pids)))
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, sent)
         return {pid: "WORKER_CRASHED" if sent == signal.SIGKILL else "WORKER_FROZEN"}
 
     def _kill(self) -> Victims:
-        return self._signal(signal.SIGKILL, {})
+        return self._signal(signal.SIGKILL, self._pids().values())
 
     def _stop(self) -> Victims:
-        return self._signal(signal.SIGSTOP, {})
+        return self._signal(signal.SIGSTOP, self._pids().values())
 
     def _lose_a_node(self) -> Victims:
         node = self._dice.choice(["n0", "n1"])
@@ -99,9 +101,12 @@ class Job:
         return {actor["pid"]: "NODE_LOST" for actor in actors if actor["node"] == node}
 
     def _kill_twice(self) -> Victims:
-        first = self._kill()
+        before = self._pids()
+        first = self._signal(signal.SIGKILL, before.values())
         time.sleep(self._dice.choice([0, self._dice.random()]))
-        return first | self._signal(signal.SIGKILL, first)
+        # A job rightly gives up if the same actor dies twice in the same phase of a step.
+        others = [pid for actor, pid in self._pids().items() if before.get(actor) not in first]
+        return first | self._signal(signal.SIGKILL, others)
 
     def faults(self) -> Iterator[tuple[str, bool]]:
         """Yields the name of each fault, and whether all went right."""
