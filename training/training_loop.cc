@@ -218,7 +218,8 @@ absl::Status TrainingLoop::CheckOtherWeights() {
     checks.push_back(model.ranks.Broadcast(builtin::FrozenModel::kCheck, wire::Nothing()));
   if (models_.rollout && !RolloutSharesWeights(spec()))
     checks.push_back(models_.rollout->Broadcast(builtin::Rollout::kCheck, wire::Nothing()));
-  return AwaitAll(checks);
+  RH_TRY(AwaitAll(checks));
+  return generation_ == nullptr ? absl::OkStatus() : generation_->unseen_failure();
 }
 
 absl::Status TrainingLoop::AwaitSnapshot() {

@@ -91,7 +91,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
   Metrics FinalizeStep(StepResult& result);
   absl::Status StoreAlgorithmState();
   // Returns SILENT_CORRUPTION if the weights of a role that is not trained have changed. The
-  // trained roles check their own in each update.
+  // trained roles check their own in each update. It also returns the rollout's unseen failure.
   absl::Status CheckOtherWeights();
   absl::Status AwaitSnapshot();
   // Commits `state_`. Once that is complete, `report_` is sent if it is new, and `lines` are said.

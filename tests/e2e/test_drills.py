@@ -101,6 +101,14 @@ def test_a_device_error_has_its_call_code_and_device(product, role):
     ]
 
 
+@pytest.mark.parametrize("kind", ["exception", full("device_error")])
+def test_the_error_of_a_rollout_replica_without_work_is_not_lost(product, kind):
+    layout = ["policy.parallel.dp=4", "rollout.max_new_tokens=2"]
+    error = drill(product, f"{kind}:rollout/3@2", *layout)
+    assert (error["step"], labels(error["culprits"])) == (2, {"rollout/3"})
+    assert len(product.metrics()) == 1
+
+
 def test_one_fault_on_many_ranks_is_one_error(product):
     others = [f"--inject=hang:policy/{rank}@2" for rank in (2, 3)]
     error = drill(

@@ -44,6 +44,7 @@ EngineClock::EngineClock(ActorGroup<builtin::Rollout> actors, const Mesh& mesh, 
 
 void EngineClock::Add(wire::GenerationRequest request, int64_t conversation) {
   if (open_.empty()) turn_ = 0;
+  has_failed_ = false;
   const int64_t id = request.id();
   const int samples = request.random_streams_size();
   router_.Add(id, samples, conversation);
@@ -134,6 +135,8 @@ void EngineClock::HandleOldestCall(Lane& lane) {
   const auto replies = lane.calls.front()->replies.Get();
   lane.calls.pop_front();
   if (!replies.ok()) {
+    // The calls that were queued behind a failed one tell nothing new.
+    if (!std::exchange(has_failed_, true) && open_.empty()) events_.failed_unseen(replies.status());
     while (!open_.empty()) Fail(open_.begin()->first, replies.status());
     return;
   }

@@ -29,6 +29,8 @@ class EngineClock {
     std::function<void(const wire::Completion&)> grown;
     // This ends all unfinished samples of a request.
     std::function<void(int64_t request, const absl::Status&)> failed;
+    // This gets the error of a call that ended when no request was left to fail with it.
+    std::function<void(const absl::Status&)> failed_unseen;
     std::function<void(const wire::MemoryUse&)> measured;
     // This is called on any thread, and must have the function run on the clock's thread.
     std::function<void(std::function<void()>)> post;
@@ -95,6 +97,8 @@ class EngineClock {
   // The lane whose turn it is when replies are handled in order.
   size_t turn_ = 0;
   std::map<int64_t, Open> open_;
+  // Whether a call has failed since the latest request was added.
+  bool has_failed_ = false;
   std::vector<std::string> token_texts_;
 };
 

@@ -37,6 +37,11 @@ GenerationService::GenerationService(ActorGroup<builtin::Rollout> actors, const 
                },
            .failed = [this](int64_t part,
                             const absl::Status& status) { End(parts_.at(part).group, status); },
+           .failed_unseen =
+               [this](const absl::Status& status) {
+                 const absl::MutexLock lock(mutex_);
+                 unseen_failure_.Update(status);
+               },
            .measured =
                [this](const wire::MemoryUse& use) {
                  peak_bytes_ = std::max(peak_bytes_.load(), use.peak_bytes());
@@ -141,6 +146,11 @@ void GenerationService::Drain() {
 
 void GenerationService::MakeRoom() {
   if (is_colocated_) Drain();
+}
+
+absl::Status GenerationService::unseen_failure() const {
+  const absl::MutexLock lock(mutex_);
+  return unseen_failure_;
 }
 
 void GenerationService::Serve() {

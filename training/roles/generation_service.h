@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "absl/synchronization/mutex.h"
 #include "common/mailbox.h"
 #include "rankherd/samples.h"
 #include "runtime/client/promise.h"
@@ -79,6 +80,8 @@ class GenerationService {
   // Drains the rollout if it is colocated, so that another role can use the devices and the
   // weights.
   void MakeRoom();
+  // Returns the first error of a rank that no request has failed with, because all had ended.
+  absl::Status unseen_failure() const;
 
   // Returns the peak memory of the rollout's fullest worker since the last call, or 0 if it has not
   // run since then.
@@ -124,6 +127,8 @@ class GenerationService {
   const std::shared_ptr<Tasks> tasks_ = std::make_shared<Tasks>();
   std::atomic<int64_t> peak_bytes_ = 0;
   std::atomic<int64_t> next_group_ = 0;
+  mutable absl::Mutex mutex_;
+  absl::Status unseen_failure_ ABSL_GUARDED_BY(mutex_);
 
   // These belong to the main thread.
   bool may_hold_memory_ = false;
