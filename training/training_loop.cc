@@ -193,7 +193,10 @@ absl::Status TrainingLoop::EnterPhase(std::string_view name, std::string_view ti
   abandoned_ = algorithm_.step && job_.stop_requested() && !HasUpdated();
   if (abandoned_) return absl::CancelledError("the job has been asked to stop");
   // This comes before the training phase, which must be able to finish without the other roles.
-  if (name == kTrainPhase && step_.under_way() && !has_checked_) RH_TRY(CheckOtherWeights());
+  if (name == kTrainPhase && step_.under_way() && !has_checked_) {
+    RH_TRY(CheckIdleReplicas());
+    RH_TRY(CheckOtherWeights());
+  }
   step_.EnterPhase(name, timing);
   return absl::OkStatus();
 }
@@ -218,8 +221,11 @@ absl::Status TrainingLoop::CheckOtherWeights() {
     checks.push_back(model.ranks.Broadcast(builtin::FrozenModel::kCheck, wire::Nothing()));
   if (models_.rollout && !RolloutSharesWeights(spec()))
     checks.push_back(models_.rollout->Broadcast(builtin::Rollout::kCheck, wire::Nothing()));
-  RH_TRY(AwaitAll(checks));
-  return generation_ == nullptr ? absl::OkStatus() : generation_->unseen_failure();
+  return AwaitAll(checks);
+}
+
+absl::Status TrainingLoop::CheckIdleReplicas() {
+  return generation_ == nullptr ? absl::OkStatus() : generation_->CheckIdleReplicas();
 }
 
 absl::Status TrainingLoop::AwaitSnapshot() {
@@ -275,6 +281,7 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   RH_TRY(result);
   RH_TRY(rewards_.SendDrills());
   if (rollout_ != nullptr) rollout_->EndStep();
+  RH_TRY(CheckIdleReplicas());
   if (!has_checked_) RH_TRY(CheckOtherWeights());
   RH_TRY(gap_.EndStep());
   const absl::Time before_wait = absl::Now();
@@ -378,6 +385,7 @@ absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
     }
     RH_TRY(results);
     RH_TRY(StoreAlgorithmState());
+    RH_TRY(CheckIdleReplicas());
     RH_TRY(CheckOtherWeights());
     const absl::Duration taken = absl::Now() - start;
     longest_validation_ = std::max(longest_validation_, taken);

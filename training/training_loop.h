@@ -91,8 +91,9 @@ class TrainingLoop final : public WithRunInfo<Training> {
   Metrics FinalizeStep(StepResult& result);
   absl::Status StoreAlgorithmState();
   // Returns SILENT_CORRUPTION if the weights of a role that is not trained have changed. The
-  // trained roles check their own in each update. It also returns the rollout's unseen failure.
+  // trained roles check their own in each update.
   absl::Status CheckOtherWeights();
+  absl::Status CheckIdleReplicas();
   absl::Status AwaitSnapshot();
   // Commits `state_`. Once that is complete, `report_` is sent if it is new, and `lines` are said.
   absl::Status Commit(std::vector<std::string> lines = {});

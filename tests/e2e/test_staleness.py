@@ -6,7 +6,7 @@ import signal
 import time
 
 import pytest
-from product import ENDLESS, full, labels, wait_for
+from product import ENDLESS, Cluster, full, labels, read_lines, wait_for
 from replay import assert_replays
 
 STALE = ["rollout.max_staleness=3", "placement=separate", "grpo.kl_coef=0"]
@@ -81,6 +81,40 @@ def test_weights_change_within_responses_and_the_loss_corrects_for_each_tokens_v
     product.run(*job, product.python_reward(LENGTH), "optimizer.lr=0.004")
     assert any(len(set(sample["token_versions"])) > 1 for sample in product.samples())
     assert_replays(product.out, steps=4)
+
+
+@pytest.mark.parametrize("victim", ["rollout", full("driver")])
+def test_responses_that_a_fault_interrupts_go_on_from_their_tokens(product, victim):
+    cluster = Cluster(product, slots=3, agents=["n0"])
+    long = "rollout={max_new_tokens: 800, ignore_eos: true, parallel: {dp: 2}}"
+    job = [long, *STALE, "steps=1", "data.prompts_per_step=2", "grpo.samples_per_prompt=2"]
+    job += [product.python_reward(LENGTH), "recovery.max_restarts=1"]
+    name = cluster.submit(*job)
+    # The driver clocks the rollout. It runs in short bursts, so that the responses are far from
+    # done when some of their tokens are kept.
+    (driver,) = wait_for(
+        lambda: [
+            actor["pid"]
+            for actor in cluster.job(name).get("actors", [])
+            if actor["role"] == "driver" and actor.get("pid")
+        ]
+    )
+    while not any(file.stat().st_size for file in product.out.glob(".job-*/samples/*")):
+        for number, seconds in ((signal.SIGCONT, 0.003), (signal.SIGSTOP, 0.1)):
+            os.kill(driver, number)
+            time.sleep(seconds)
+    pid = product.pid_of(victim)
+    os.kill(driver, signal.SIGCONT)
+    os.kill(pid, signal.SIGKILL)
+    assert cluster.await_end(name)["state"] == "SUCCEEDED"
+    assert "recovery" in product.only_error()
+    log = product.call("logs", name, "--actor", "driver/0").stdout
+    assert "an interrupted group goes on from" in log
+    assert_replays(product.out, steps=1)
+    calm = product.folder / "undisturbed"
+    assert cluster.await_end(cluster.submit(*job, out=calm))["state"] == "SUCCEEDED"
+    expected = read_lines(calm / "samples.jsonl")
+    assert [s["response"] for s in product.samples()] == [s["response"] for s in expected]
 
 
 @pytest.mark.parametrize("seed", [0, full(1), full(2), full(3)])

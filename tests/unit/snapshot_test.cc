@@ -3,11 +3,14 @@
 
 #include <fcntl.h>
 
+#include <random>
+
 #include "agent/snapshot_store.h"
 #include "common/os/memory_limit.h"
 #include "tests/support/dice.h"
 #include "tests/support/testing.h"
 #include "training/recovery/kept_samples.h"
+#include "training/recovery/progress_keeper.h"
 #include "training/recovery/snapshot_catalog.h"
 
 namespace rankherd {
@@ -202,6 +205,76 @@ TEST(KeptSamples, ALaterDriverGetsTheWholeRecordsOfItsNextStepOnce) {
   EXPECT_TRUE(second.Take("a"));
   for (const char* key : {"a", "b", "old", "later"}) EXPECT_FALSE(second.Take(key)) << key;
   EXPECT_FALSE(Exists(last));
+}
+
+// A sample's token is its position, and the version of the weights changes every ten tokens.
+wire::Completion TokensOfSample(int sample, int first, int end) {
+  wire::Completion tokens;
+  for (int position = first; position < end; ++position) {
+    wire::Completion one;
+    one.set_sample(sample);
+    one.add_tokens(position);
+    one.add_logprobs(static_cast<float>(-position - sample));
+    one.add_versions()->set_version(position / 10);
+    one.mutable_versions(0)->set_tokens(1);
+    AppendPiece(one, tokens);
+  }
+  return tokens;
+}
+
+// Files are written in order, so all that was kept is stored once a later step's file exists.
+void AwaitWrites(const KeptSamples& kept, const fs::path& job, int attempt) {
+  kept.Keep(2, {});
+  while (!Exists(job / absl::StrCat("samples/2.", attempt))) absl::SleepFor(absl::Milliseconds(1));
+}
+
+TEST(ProgressKeeper, EachDriverGetsTheSamplesAsTheyWereAtTheLastFlush) {
+  for (int seed = 0; seed < 20; ++seed) {
+    std::mt19937 dice(seed);
+    const TemporaryFolder job;
+    std::map<int, std::pair<int, bool>> flushed;
+    for (int attempt = 0; attempt < 4; ++attempt) {
+      KeptSamples kept(job.path(), attempt, /*next_step=*/1, /*staleness=*/0);
+      const BegunSamples begun = kept.TakeBegun("key", /*version=*/99);
+      ASSERT_EQ(begun.size(), flushed.size()) << seed;
+      for (const auto& [sample, state] : flushed) {
+        EXPECT_EQ(begun.at(sample).completion.SerializeAsString(),
+                  TokensOfSample(sample, 0, state.first).SerializeAsString());
+        EXPECT_EQ(begun.at(sample).has_ended, state.second);
+      }
+      absl::Time now = absl::UnixEpoch();
+      ProgressKeeper keeper(kept, /*step=*/1, "key", begun, now);
+      auto reached = flushed;
+      for (int turn = 0; turn < 12; ++turn) {
+        const int sample = static_cast<int>(dice() % 5);
+        auto& [length, has_ended] = reached[sample];
+        if (has_ended) continue;
+        const int first = std::exchange(length, length + 1 + static_cast<int>(dice() % 8));
+        has_ended = dice() % 8 == 0;
+        const bool is_due = dice() % 3 == 0;
+        now += is_due ? ProgressKeeper::kPeriod : absl::ZeroDuration();
+        keeper.Add(TokensOfSample(sample, has_ended ? 0 : first, length), has_ended, now);
+        if (is_due) flushed = reached;
+      }
+      AwaitWrites(kept, job.path(), attempt);
+    }
+  }
+}
+
+TEST(ProgressKeeper, EqualRequestsDoNotMixAndTokensOfLostWeightsAreDropped) {
+  const TemporaryFolder job;
+  KeptSamples first(job.path(), /*attempt=*/0, /*next_step=*/1, /*staleness=*/0);
+  ProgressKeeper earlier(first, 1, "key", {}, absl::UnixEpoch());
+  ProgressKeeper later(first, 1, "key", {}, absl::UnixEpoch());
+  earlier.Add(TokensOfSample(0, 0, 3), false, absl::FromUnixSeconds(1));
+  later.Add(TokensOfSample(0, 0, 3), false, absl::FromUnixSeconds(1));
+  earlier.Add(TokensOfSample(0, 3, 6), false, absl::FromUnixSeconds(2));
+  later.Add(TokensOfSample(1, 0, 11), false, absl::FromUnixSeconds(2));
+  AwaitWrites(first, job.path(), 0);
+  KeptSamples second(job.path(), /*attempt=*/1, /*next_step=*/1, /*staleness=*/0);
+  const BegunSamples begun = second.TakeBegun("key", /*version=*/0);
+  ASSERT_EQ(begun.size(), 1);
+  EXPECT_EQ(begun.at(0).completion.tokens_size(), 3);
 }
 
 TEST(HostMemory, ACgroupLeavesItsLimitLessWhatCannotBeReclaimed) {

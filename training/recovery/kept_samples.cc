@@ -28,21 +28,6 @@ uint32_t ChecksumOf(const wire::KeptRecord& record) {
   return static_cast<uint32_t>(absl::ComputeCrc32c(record.result()));
 }
 
-// Reads up to the first record that is not whole.
-void ReadResults(const fs::path& path, std::multimap<std::string, wire::KeptResult>& results) {
-  const absl::StatusOr<File> file = File::Open(path, O_RDONLY);
-  if (!file.ok()) return;
-  google::protobuf::io::FileInputStream input(file->fd());
-  for (wire::KeptRecord record;
-       google::protobuf::util::ParseDelimitedFromZeroCopyStream(&record, &input, nullptr);
-       record.Clear()) {
-    wire::KeptResult result;
-    if (record.crc32c() != ChecksumOf(record) || !result.ParseFromString(record.result())) return;
-    results.emplace(result.key(), result);
-    ReportProgress();
-  }
-}
-
 }  // namespace
 
 absl::Status KeptSamples::Discard(const fs::path& job_folder) {
@@ -60,18 +45,63 @@ std::string KeptSamples::KeyOf(std::initializer_list<std::string_view> request) 
 }
 
 KeptSamples::KeptSamples(const fs::path& job_folder, int attempt, int next_step, int staleness)
-    : first_step_(next_step), staleness_(staleness) {
+    : first_step_(next_step), staleness_(staleness), launch_(int64_t{attempt} << 32) {
   const fs::path folder = SamplesIn(job_folder);
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + folder.string());
   for (const fs::path& file : FolderEntries(folder)) {
     if (StepOfFile(file) > next_step) {
       RemoveTree(file).IgnoreError();
     } else if (StepOfFile(file) >= next_step - staleness) {
-      ReadResults(file, earlier_);
+      Read(file);
     }
   }
   // The thread is detached, because the storage may hang.
   std::thread([folder, attempt, writes = writes_] { WriteAll(folder, attempt, *writes); }).detach();
+}
+
+// Reads up to the first record that is not whole.
+void KeptSamples::Read(const fs::path& path) {
+  const absl::StatusOr<File> file = File::Open(path, O_RDONLY);
+  if (!file.ok()) return;
+  google::protobuf::io::FileInputStream input(file->fd());
+  for (wire::KeptRecord record;
+       google::protobuf::util::ParseDelimitedFromZeroCopyStream(&record, &input, nullptr);
+       record.Clear()) {
+    wire::KeptResult result;
+    if (record.crc32c() != ChecksumOf(record) || !result.ParseFromString(record.result())) return;
+    if (result.pieces().empty()) {
+      earlier_.emplace(result.key(), result);
+    } else {
+      AddPieces(result);
+    }
+    ReportProgress();
+  }
+}
+
+void KeptSamples::AddPieces(const wire::KeptResult& result) {
+  Begun& begun = begun_[result.key()];
+  if (result.launch() < begun.launch) return;
+  if (result.launch() > begun.launch) begun = {result.launch(), {}};
+  for (const wire::KeptResult::Piece& piece : result.pieces()) {
+    const int sample = piece.completion().sample();
+    if (piece.first_token() == 0) begun.samples[sample] = {};
+    // A piece that comes after a failed write does not fit.
+    const auto found = begun.samples.find(sample);
+    if (found == begun.samples.end() ||
+        found->second.completion.tokens_size() != piece.first_token())
+      continue;
+    AppendPiece(piece.completion(), found->second.completion);
+    found->second.has_ended = piece.has_ended();
+  }
+}
+
+BegunSamples KeptSamples::TakeBegun(const std::string& key, int64_t version) {
+  auto taken = begun_.extract(key);
+  if (taken.empty()) return {};
+  std::erase_if(taken.mapped().samples, [&](const auto& entry) {
+    return entry.second.completion.versions().rbegin()->version() > version;
+  });
+  return std::move(taken.mapped().samples);
 }
 
 const wire::KeptResult* KeptSamples::Peek(const std::string& key) const {
@@ -85,7 +115,10 @@ std::optional<wire::KeptResult> KeptSamples::Take(const std::string& key) {
 }
 
 void KeptSamples::BeginStep(int step) {
-  if (step > first_step_) earlier_.clear();
+  if (step > first_step_) {
+    earlier_.clear();
+    begun_.clear();
+  }
   // The step before may have to be repeated too, until its snapshot is stored.
   writes_->Push({step - 1 - staleness_, std::nullopt});
 }

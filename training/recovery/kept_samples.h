@@ -1,5 +1,6 @@
 // KeptSamples keeps the completions and the scores of the steps that are under way, so that the
-// driver that takes over after a fault need not generate or score them again.
+// driver that takes over after a fault need not generate or score them again. It also keeps the
+// pieces of unfinished samples that a ProgressKeeper gives it.
 //
 // A result is stored under a digest of its request, in the file samples/STEP.ATTEMPT of the job's
 // own folder. The files are written in the background and never synced, and a write may fail: a
@@ -15,6 +16,7 @@
 #include "common/file.h"
 #include "common/mailbox.h"
 #include "rankherd/wire/kept_samples.pb.h"
+#include "training/roles/begun_samples.h"
 
 namespace rankherd {
 
@@ -34,7 +36,11 @@ class KeptSamples {
   // These two see only the results of earlier drivers, and each result is given out once.
   const wire::KeptResult* Peek(const std::string& key) const;
   std::optional<wire::KeptResult> Take(const std::string& key);
+  // Returns how far an earlier driver got with a request's samples, leaving out those that have
+  // tokens from a later version of the weights than `version`.
+  BegunSamples TakeBegun(const std::string& key, int64_t version);
 
+  int64_t NewLaunch() { return ++launch_; }
   void Keep(int step, wire::KeptResult result) const { writes_->Push({step, std::move(result)}); }
   // Forgets the results that no driver could need once `step` has begun.
   void BeginStep(int step);
@@ -46,11 +52,20 @@ class KeptSamples {
     std::optional<wire::KeptResult> result;
   };
 
+  struct Begun {
+    int64_t launch = 0;
+    BegunSamples samples;
+  };
+
+  void Read(const fs::path& path);
+  void AddPieces(const wire::KeptResult& result);
   static void WriteAll(const fs::path& folder, int attempt, Mailbox<Write>& writes);
 
   const int first_step_;
   const int staleness_;
   std::multimap<std::string, wire::KeptResult> earlier_;
+  std::map<std::string, Begun> begun_;
+  int64_t launch_;
   const std::shared_ptr<Mailbox<Write>> writes_ = std::make_shared<Mailbox<Write>>();
 };
 

@@ -31,17 +31,10 @@ GenerationService::GenerationService(ActorGroup<builtin::Rollout> actors, const 
       clock_(
           actors_, RolloutMesh(spec), on_gpu,
           {.completed = std::bind_front(&GenerationService::Complete, this),
-           .grown =
-               [this](const wire::Completion& addition) {
-                 groups_.at(parts_.at(addition.request()).group).on_output(addition, false);
-               },
+           .grown = std::bind_front(&GenerationService::Grow, this),
            .failed = [this](int64_t part,
                             const absl::Status& status) { End(parts_.at(part).group, status); },
-           .failed_unseen =
-               [this](const absl::Status& status) {
-                 const absl::MutexLock lock(mutex_);
-                 unseen_failure_.Update(status);
-               },
+           .failed_unseen = [this](const absl::Status& status) { unseen_failure_.Update(status); },
            .measured =
                [this](const wire::MemoryUse& use) {
                  peak_bytes_ = std::max(peak_bytes_.load(), use.peak_bytes());
@@ -148,9 +141,10 @@ void GenerationService::MakeRoom() {
   if (is_colocated_) Drain();
 }
 
-absl::Status GenerationService::unseen_failure() const {
-  const absl::MutexLock lock(mutex_);
-  return unseen_failure_;
+absl::Status GenerationService::CheckIdleReplicas() {
+  const Promise<bool> checked("generate");
+  tasks_->Push([this, checked] { awaiting_check_.push_back(checked); });
+  return checked.future().Get().status();
 }
 
 void GenerationService::Serve() {
@@ -164,6 +158,10 @@ void GenerationService::Serve() {
       Start(std::move(queued_.front()));
       queued_.pop_front();
       clock_.Advance(/*in_order=*/true);
+    }
+    if (clock_.has_requests() || !clock_.has_calls()) {
+      for (const Promise<bool>& checked : std::exchange(awaiting_check_, {}))
+        unseen_failure_.ok() ? checked.Set(true) : checked.Fail(unseen_failure_);
     }
     if (awaiting_idle_.empty() || !queued_.empty() || clock_.has_calls()) return;
     for (const Promise<bool>& idle : std::exchange(awaiting_idle_, {})) idle.Set(true);
@@ -184,6 +182,14 @@ void GenerationService::Start(QueuedBatch queued) {
     group.drawn.resize(group.unfinished);
     group.reproducible = batch.reproducible;
     reproducible_groups_ += batch.reproducible ? 1 : 0;
+    if (const auto follower = batch.on_progress.extract(group.prompt)) {
+      group.on_progress = std::move(follower.mapped());
+      batch.requests[i].mutable_sampling()->set_streams(true);
+    }
+    if (const auto begun = batch.begun.extract(group.prompt)) {
+      Continue(found->first, batch.requests[i], std::move(begun.mapped()), batch.conversation);
+      continue;
+    }
     const bool is_split =
         batch.reproducible && batch.conversation == 0 && i >= prompts / replicas_ * replicas_;
     const int64_t parts = is_split ? PartsOfLastGroups(prompts, group.unfinished, replicas_) : 1;
@@ -197,25 +203,63 @@ void GenerationService::AddParts(int64_t group, wire::GenerationRequest request,
   const std::vector<uint64_t> streams(request.random_streams().begin(),
                                       request.random_streams().end());
   const auto start_of = [&](int part) { return part * std::ssize(streams) / parts; };
-  for (int part = 0; part < parts; ++part, ++next_part_) {
+  for (int part = 0; part < parts; ++part) {
     wire::GenerationRequest own = part + 1 < parts ? request : std::exchange(request, {});
-    own.set_id(next_part_);
     own.mutable_random_streams()->Assign(streams.begin() + start_of(part),
                                          streams.begin() + start_of(part + 1));
-    parts_[next_part_] = {group, static_cast<int>(start_of(part))};
-    groups_.at(group).parts.push_back(next_part_);
-    clock_.Add(std::move(own), conversation);
+    AddPart({group, static_cast<int>(start_of(part))}, std::move(own), conversation);
   }
+}
+
+// Each sample becomes a request of its own, whose prompt ends with the tokens that it has.
+void GenerationService::Continue(int64_t group, const wire::GenerationRequest& request,
+                                 BegunSamples begun, int64_t conversation) {
+  for (int sample = 0; sample < request.random_streams_size(); ++sample) {
+    auto& [completion, has_ended] = begun[sample];
+    completion.set_sample(sample);
+    groups_.at(group).drawn[sample].completion = completion;
+    if (has_ended) {
+      EndSample(group, sample);
+    } else {
+      AddPart({group, sample}, RequestForRest(request, completion), conversation);
+    }
+  }
+}
+
+void GenerationService::AddPart(Part part, wire::GenerationRequest request, int64_t conversation) {
+  request.set_id(next_part_++);
+  parts_[request.id()] = part;
+  groups_.at(part.group).parts.push_back(request.id());
+  clock_.Add(std::move(request), conversation);
+}
+
+void GenerationService::Grow(const wire::Completion& addition) {
+  const Part part = parts_.at(addition.request());
+  const Group& group = groups_.at(part.group);
+  if (group.on_output != nullptr) return group.on_output(addition, false);
+  wire::Completion piece = addition;
+  piece.set_sample(part.first_sample + addition.sample());
+  group.on_progress(piece, /*has_ended=*/false);
 }
 
 void GenerationService::Complete(const wire::Completion& completion, int replica) {
   const Part part = parts_.at(completion.request());
   Group& group = groups_.at(part.group);
   const int sample = part.first_sample + completion.sample();
-  Drawn& drawn = group.drawn.at(sample) = {completion, replica};
+  Drawn& drawn = group.drawn.at(sample);
+  if (drawn.completion.tokens().empty()) drawn.replica = replica;
+  AppendPiece(completion, drawn.completion);
   drawn.completion.set_sample(sample);
-  if (group.ended != nullptr) group.ended->Push(CompletionOf(drawn.completion, group.prompt));
-  if (--group.unfinished == 0) End(part.group, absl::OkStatus());
+  // A group's last sample is kept together with the whole group.
+  if (group.on_progress != nullptr && group.unfinished > 1)
+    group.on_progress(drawn.completion, /*has_ended=*/true);
+  EndSample(part.group, sample);
+}
+
+void GenerationService::EndSample(int64_t group, int sample) {
+  Group& own = groups_.at(group);
+  if (own.ended != nullptr) own.ended->Push(CompletionOf(own.drawn[sample].completion, own.prompt));
+  if (--own.unfinished == 0) End(group, absl::OkStatus());
 }
 
 void GenerationService::End(int64_t group, const absl::Status& status) {

@@ -8,13 +8,14 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <thread>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
 #include "common/mailbox.h"
 #include "rankherd/samples.h"
 #include "runtime/client/promise.h"
+#include "training/roles/begun_samples.h"
 #include "training/roles/engine_clock.h"
 #include "training/roles/model_actors.h"
 
@@ -29,9 +30,12 @@ class GenerationService {
   // A Drawn is a completion with the replica that sampled it. Its `sample` counts within its group.
   struct Drawn {
     wire::Completion completion;
-    int replica = 0;
+    // This is unset if an earlier driver's rollout has sampled any of the tokens.
+    std::optional<int> replica = {};
   };
   using OnEnd = std::function<void(int request, const std::vector<Drawn>&)>;
+  // A `piece` has the next tokens of one sample, or the whole sample if that has ended.
+  using OnProgress = std::function<void(const wire::Completion& piece, bool has_ended)>;
 
   struct Batch {
     // One request for each prompt. The service gives them their ids.
@@ -49,6 +53,11 @@ class GenerationService {
     std::map<int, std::vector<wire::Completion>> recalled = {};
     // If this is set, it is called on the service's thread for each request that has been run.
     OnEnd on_end = nullptr;
+    // The samples that are to be continued, by the request's index. That changes their rounding, so
+    // a reproducible batch has none.
+    std::map<int, BegunSamples> begun = {};
+    // These follow some of the requests, by the request's index, on the service's thread.
+    std::map<int, OnProgress> on_progress = {};
   };
 
   // An OnOutput gets any tokens that a sample streams, and then the whole completion or an error.
@@ -80,8 +89,9 @@ class GenerationService {
   // Drains the rollout if it is colocated, so that another role can use the devices and the
   // weights.
   void MakeRoom();
-  // Returns the first error of a rank that no request has failed with, because all had ended.
-  absl::Status unseen_failure() const;
+  // Returns the first error of a rank that no request has failed with, because all had ended. If
+  // there is no request, it first waits for the calls that are still under way.
+  absl::Status CheckIdleReplicas();
 
   // Returns the peak memory of the rollout's fullest worker since the last call, or 0 if it has not
   // run since then.
@@ -96,6 +106,7 @@ class GenerationService {
     std::shared_ptr<const OnEnd> on_end = nullptr;
     // A group from Stream() has this, and nobody holds its promise's future.
     OnOutput on_output = nullptr;
+    OnProgress on_progress = nullptr;
     bool reproducible = false;
     std::vector<Drawn> drawn = {};
     int unfinished = 0;
@@ -117,7 +128,12 @@ class GenerationService {
   void Serve();
   void Start(QueuedBatch queued);
   void AddParts(int64_t group, wire::GenerationRequest request, int parts, int64_t conversation);
+  void Continue(int64_t group, const wire::GenerationRequest& request, BegunSamples begun,
+                int64_t conversation);
+  void AddPart(Part part, wire::GenerationRequest request, int64_t conversation);
+  void Grow(const wire::Completion& addition);
   void Complete(const wire::Completion& completion, int replica);
+  void EndSample(int64_t group, int sample);
   // Ends a group, whose future fails unless `status` is OK. It does nothing if the group has ended.
   void End(int64_t group, const absl::Status& status);
 
@@ -127,8 +143,6 @@ class GenerationService {
   const std::shared_ptr<Tasks> tasks_ = std::make_shared<Tasks>();
   std::atomic<int64_t> peak_bytes_ = 0;
   std::atomic<int64_t> next_group_ = 0;
-  mutable absl::Mutex mutex_;
-  absl::Status unseen_failure_ ABSL_GUARDED_BY(mutex_);
 
   // These belong to the main thread.
   bool may_hold_memory_ = false;
@@ -146,6 +160,8 @@ class GenerationService {
   // The number of unfinished groups of the reproducible batch that has started.
   int64_t reproducible_groups_ = 0;
   std::vector<Promise<bool>> awaiting_idle_;
+  std::vector<Promise<bool>> awaiting_check_;
+  absl::Status unseen_failure_;
 
   std::jthread thread_;
 };

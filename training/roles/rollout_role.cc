@@ -2,13 +2,17 @@
 
 #include <algorithm>
 
+#include "absl/time/clock.h"
 #include "batch/batch_images.h"
 #include "batch/stop_strings.h"
 #include "common/actor_names.h"
+#include "common/log.h"
 #include "common/random.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "job/gangs.h"
 #include "rankherd/progress.h"
+#include "training/recovery/progress_keeper.h"
 
 namespace rankherd {
 namespace {
@@ -183,6 +187,24 @@ void RolloutRole::Recall(const std::vector<std::string>& keys, GenerationService
   if (batch.reproducible && batch.recalled.size() < keys.size()) batch.recalled.clear();
 }
 
+void RolloutRole::KeepProgress(const std::vector<std::string>& keys,
+                               GenerationService::Batch& batch) {
+  for (int index = 0; index < std::ssize(keys); ++index) {
+    if (batch.recalled.contains(index)) continue;
+    BegunSamples begun = context_.kept->TakeBegun(keys[index], version_);
+    const auto keeper = std::make_shared<ProgressKeeper>(*context_.kept, step_.number(),
+                                                         keys[index], begun, absl::Now());
+    batch.on_progress[index] = [keeper](const wire::Completion& piece, bool has_ended) {
+      keeper->Add(piece, has_ended, absl::Now());
+    };
+    if (begun.empty()) continue;
+    int64_t tokens = 0;
+    for (const auto& [sample, so_far] : begun) tokens += so_far.completion.tokens_size();
+    RH_LOG(kInfo, "an interrupted group goes on from the ", Count(tokens, "token"), " that it had");
+    batch.begun[index] = std::move(begun);
+  }
+}
+
 std::vector<Future<Completions>> RolloutRole::Launch(GenerationService::Batch batch,
                                                      std::span<const Prompt> prompts) {
   if (!step_.under_way()) return service_.Submit(std::move(batch));
@@ -197,6 +219,7 @@ std::vector<Future<Completions>> RolloutRole::Launch(GenerationService::Batch ba
     ReportProgress();
   }
   if (context_.kept != nullptr) Recall(keys, batch);
+  if (context_.kept != nullptr && !batch.reproducible) KeepProgress(keys, batch);
   const GenerationService::OnEnd log_routing = RoutingLogger(context_.routing, prompts);
   for (const auto& [index, completions] : batch.recalled) {
     std::vector<GenerationService::Drawn> group;
@@ -211,9 +234,9 @@ std::vector<Future<Completions>> RolloutRole::Launch(GenerationService::Batch ba
     wire::KeptResult result;
     for (const auto& [completion, replica] : group) {
       if (kept != nullptr) *result.add_completions() = completion;
-      if (completion.versions_size() > 1) continue;
+      if (!replica || completion.versions_size() > 1) continue;
       gap.AddSampled(SamplerGap::KeyOfResponse(prompt_keys[index], completion.tokens()),
-                     {replica, completion.versions(0).version(), temperature},
+                     {*replica, completion.versions(0).version(), temperature},
                      {completion.logprobs().begin(), completion.logprobs().end()});
     }
     if (kept == nullptr) return;

@@ -51,6 +51,8 @@ class RolloutRole final : public Rollout {
   std::vector<Future<std::vector<Completion>>> Launch(GenerationService::Batch batch,
                                                       std::span<const Prompt> prompts);
   void Recall(const std::vector<std::string>& keys, GenerationService::Batch& batch);
+  // Has the batch continue the samples that an earlier driver had begun, and keep its own progress.
+  void KeepProgress(const std::vector<std::string>& keys, GenerationService::Batch& batch);
 
   const RoleContext& context_;
   const ModelActors& actors_;
