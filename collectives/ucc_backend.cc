@@ -5,13 +5,18 @@
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
+#include <thread>
 #include <tuple>
 
 #include "absl/base/no_destructor.h"
+#include "absl/synchronization/notification.h"
+#include "common/os/stalled_connections.h"
 #include "common/status.h"
 
 namespace rankherd {
 namespace {
+
+constexpr absl::Duration kStallCheckPeriod = absl::Milliseconds(50);
 
 // Converts UCC's status. Most errors become UNAVAILABLE, because their likeliest cause is a peer's
 // death, and that death is then the error to report.
@@ -300,7 +305,15 @@ class UccBackend final : public Backend {
 }  // namespace
 
 void CloseUcc() {
-  if (ucc_context != nullptr) ucc_context_destroy(std::exchange(ucc_context, nullptr));
+  if (ucc_context != nullptr) {
+    // UCC waits for each peer to confirm what it was sent, and offers no way to give up on one.
+    absl::Notification closed;
+    const std::jthread cutter([&closed] {
+      while (!closed.WaitForNotificationWithTimeout(kStallCheckPeriod)) ResetStalledConnections();
+    });
+    ucc_context_destroy(std::exchange(ucc_context, nullptr));
+    closed.Notify();
+  }
   AbandonedOperands().clear();
 }
 

@@ -135,12 +135,12 @@ absl::StatusOr<std::unique_ptr<Training>> StartTraining(Job& job, ReceivedRun re
                                 .copies = received.files.copies(),
                                 .date = received.files.date(),
                                 .downloaded = pinned.Downloaded()};
+  const auto show = [&job](const std::string& line) { job.ShowProgress(line); };
+  RH_ASSIGN(PythonProcess helper, JobInputs::StartHelper(options.copies, show));
   RH_ASSIGN(RewardActors reward, StartRewardActors(job, resolved, options.copies));
   RH_ASSIGN(options.needs, NeedsOf(reward));
   RH_ASSIGN(auto conversations, StartConversations(job, resolved, options));
-  RH_ASSIGN(JobInputs inputs, JobInputs::Load(resolved, options, [&job](const std::string& line) {
-              job.ShowProgress(line);
-            }));
+  RH_ASSIGN(JobInputs inputs, JobInputs::LoadWith(std::move(helper), resolved, options));
   if (conversations != nullptr) RH_TRY(AttachEpisodes(*conversations, resolved, inputs));
   RH_ASSIGN(OwnFunctions functions, OwnFunctions::Load(resolved, options.copies));
   for (const std::string& notice : inputs.notices()) job.Say("warning: " + notice);

@@ -72,6 +72,16 @@ def test_a_job_goes_on_once_the_network_is_back(network, cluster, product, kind)
     assert "recovery" in product.only_error()
 
 
+def test_the_survivors_of_a_node_that_stays_cut_off_keep_their_processes(network, product):
+    cluster = NetworkedCluster(product, network, agents=network.ADDRESSES)
+    job = cluster.submit_endless("timeouts.node=4s", "recovery.max_restarts=1")
+    survivor, victim = (a for a in cluster.job(job)["actors"] if a["role"] == "policy")
+    network.plug(victim["node"], False)
+    assert product.await_error()["kind"] == "NODE_LOST"
+    wait_for(lambda: "recovery" in product.only_error())
+    assert product.pid_of("policy") == survivor["pid"]
+
+
 @pytest.mark.parametrize("fate", ["unroutable", full("swallowed")])
 def test_an_address_that_peers_cannot_reach_is_named_with_its_interface(network, product, fate):
     cluster = NetworkedCluster(product, network, agents=["n0"])

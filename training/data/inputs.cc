@@ -148,14 +148,24 @@ absl::Status JobInputs::CheckPaths(const v1::JobSpec& job, const std::string& co
 
 absl::StatusOr<JobInputs> JobInputs::Load(const v1::JobSpec& job, const Options& options,
                                           PythonProcess::OnProgress on_progress) {
+  RH_ASSIGN(PythonProcess helper, StartHelper(options.copies, std::move(on_progress)));
+  return LoadWith(std::move(helper), job, options);
+}
+
+absl::StatusOr<PythonProcess> JobInputs::StartHelper(const std::string& copies,
+                                                     PythonProcess::OnProgress on_progress) {
+  const DeclaredWait wait(DeclaredWait::Limit::kStartup, "starting Python");
+  const auto show = [copies, on_progress = std::move(on_progress)](const std::string& line) {
+    on_progress(absl::StrReplaceAll(line, {{copies, ""}}));
+  };
+  return PythonProcess::StartHelper(show, copies);
+}
+
+absl::StatusOr<JobInputs> JobInputs::LoadWith(PythonProcess helper, const v1::JobSpec& job,
+                                              const Options& options) {
   const DeclaredWait wait(DeclaredWait::Limit::kStartup,
                           "reading the model's files and " + job.data().train());
   RH_TRY(CheckPaths(job, options.copies));
-  const auto show = [copies = options.copies,
-                     on_progress = std::move(on_progress)](const std::string& line) {
-    on_progress(absl::StrReplaceAll(line, {{copies, ""}}));
-  };
-  RH_ASSIGN(PythonProcess helper, PythonProcess::StartHelper(show, options.copies));
   JobInputs inputs(std::move(helper));
   inputs.copies_ = options.copies;
   inputs.date_ = options.date;

@@ -46,6 +46,11 @@ class JobInputs {
   // as INVALID_ARGUMENT.
   static absl::StatusOr<JobInputs> Load(const v1::JobSpec& job, const Options& options,
                                         PythonProcess::OnProgress on_progress);
+  // These two do the same in two steps. The helper starts up while the caller does other work.
+  static absl::StatusOr<PythonProcess> StartHelper(const std::string& copies,
+                                                   PythonProcess::OnProgress on_progress);
+  static absl::StatusOr<JobInputs> LoadWith(PythonProcess helper, const v1::JobSpec& job,
+                                            const Options& options);
   // Loads only the models' configs, and checks the layouts. The job's other inputs need not exist.
   static absl::StatusOr<RoleConfigs> LoadConfigs(const v1::JobSpec& job);
 
