@@ -46,6 +46,7 @@ RECIPES = {
 @pytest.mark.parametrize(
     "recipe", cases(RECIPES, quick=RECIPES.keys() - {"dr_grpo", "rloo_with_entropy"})
 )
+@pytest.mark.slow
 def test_a_recipe_matches_plain_pytorch(product, ragged, recipe):
     product.run(ragged, product.python_reward(SPREAD), *RECIPES[recipe], "log.gradients=true")
     assert assert_replays(product.out).first_gradient_error < 1e-4
@@ -74,6 +75,7 @@ def test_dapo_replaces_groups_with_equal_scores_and_penalizes_length(product, ra
     assert [step["training/dropped_groups"] for step in metrics] == [3, 3, 3]
 
 
+@pytest.mark.slow
 def test_a_response_ends_with_the_token_that_completes_its_first_stop_string(product):
     def samples(name, *more):
         product.out = product.folder / name

@@ -46,6 +46,7 @@ def faults(product):
     ],
     ids=["dp", "sharded"],
 )
+@pytest.mark.slow
 def test_a_job_that_crashed_and_was_resumed_ends_as_if_it_had_not(product, layout):
     # Seven rows, so that steps span epochs.
     rows = [{"prompt": f"What is {n}?"} for n in range(7)]
@@ -82,6 +83,7 @@ def test_a_checkpoint_of_two_ranks_goes_on_in_other_layouts(product, device):
         assert [name for name in saved(product) if name.endswith(".abandoned")]
 
 
+@pytest.mark.slow
 def test_experts_that_were_saved_in_stages_go_on_divided_among_ranks(product):
     job = [*LIGHT, f"model={FIXTURES / 'qwen3_moe'}", "checkpoint.every=2"]
     product.run(*job, "policy.parallel.pp=2")
@@ -91,6 +93,7 @@ def test_experts_that_were_saved_in_stages_go_on_divided_among_ranks(product):
     assert torch.cat([(found[k] - expected[k]).flatten() for k in found]).abs().mean() < 1e-6
 
 
+@pytest.mark.slow
 def test_another_model_or_other_data_is_refused_and_nothing_is_touched(product):
     model = shutil.copytree(FIXTURES / "qwen3", product.folder / "model")
     data = product.write("rows.jsonl", '{"prompt": "a"}\n' * 3)
@@ -120,6 +123,7 @@ def test_old_checkpoints_go_but_for_every_nth_and_saving_may_go_by_time(product)
     assert saved(product) == ["step-3", "step-6", "step-7", "step-8"]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(product):
     job = [*LIGHT, "policy.parallel.dp=2", "checkpoint={every: 0, interval: 1h, keep: 9}"]
     for steps in (1, 2, 3):
@@ -147,6 +151,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(product):
 
 
 @pytest.mark.parametrize("stride", [full(1), 13])
+@pytest.mark.slow
 def test_a_kill_at_any_write_sync_rename_or_removal_leaves_a_whole_checkpoint(
     product, faults, stride
 ):
@@ -177,6 +182,7 @@ def test_a_kill_at_any_write_sync_rename_or_removal_leaves_a_whole_checkpoint(
     assert saved(product) == ["step-3"]
 
 
+@pytest.mark.slow
 def test_training_goes_on_through_a_full_disk_within_a_budget(product, faults):
     run = product.start_endless_run(*LIGHT, "checkpoint={every: 1, max_retries: 1000000}")
     assert any(line.startswith("saved step") for line in run.stdout)
@@ -214,6 +220,7 @@ def test_lines_that_find_no_room_are_held_and_no_checkpoint_gets_ahead_of_them(p
     assert f"step-{len(steps)}" in saved(product)
 
 
+@pytest.mark.slow
 def test_steps_whose_lines_cannot_be_written_are_saved_with_them(product, faults):
     (faults / "full_lines").touch()
     assert "saved step 4 for --resume" in product.run(*LIGHT, "steps=5", status=1).stdout
@@ -222,6 +229,7 @@ def test_steps_whose_lines_cannot_be_written_are_saved_with_them(product, faults
     assert outcome(product.out) == undisturbed(product, *LIGHT, "steps=5")
 
 
+@pytest.mark.slow
 def test_slow_storage_holds_up_no_step_and_gets_one_save_at_a_time(product, faults):
     (faults / "held").touch()
     run = product.start_endless_run(*LIGHT, "checkpoint={every: 1, keep: 1000000}")
@@ -236,6 +244,7 @@ def test_slow_storage_holds_up_no_step_and_gets_one_save_at_a_time(product, faul
     assert weights(product.folder / "first") == undisturbed(product, *LIGHT, "steps=1")[-1]
 
 
+@pytest.mark.slow
 def test_storage_that_hangs_ends_the_job(product, faults):
     (faults / "held").touch()
     said = product.run(*LIGHT, ENDLESS, "timeouts.io=2s", status=1).stderr
@@ -243,6 +252,7 @@ def test_storage_that_hangs_ends_the_job(product, faults):
     assert "has not advanced for" in product.only_error()["summary"]
 
 
+@pytest.mark.slow
 def test_of_two_resumes_at_once_one_is_refused(product):
     product.run("steps=1")
     cluster = Cluster(product)
@@ -284,6 +294,7 @@ def assert_stopped_at_a_checkpoint(product):
         (signal.SIGUSR1, "run"),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_saves_the_last_finished_step(product, sent, to):
     reward = product.python_reward("def score(source, text, truth): return len(set(text))")
     job = ["policy.parallel.dp=2", reward]
@@ -317,6 +328,7 @@ def test_cancel_may_save_first(cluster, product):
     assert_stopped_at_a_checkpoint(product)
 
 
+@pytest.mark.slow
 def test_a_time_limit_saves_and_stops(product):
     slow = product.python_reward("import time\ndef score(*_): return time.sleep(0.02) or 0")
     assert "for time_limit" in product.run(ENDLESS, slow, "time_limit=15s", status=75).stdout
@@ -335,6 +347,7 @@ def test_a_finished_run_without_a_checkpoint_is_set_aside(product):
     assert outcome(product.out / "earlier") == before
 
 
+@pytest.mark.slow
 def test_a_file_that_cannot_be_read_is_damage(product):
     product.run(*LIGHT, "steps=1")
     product.run(*LIGHT, "steps=2", "--resume")
@@ -374,6 +387,7 @@ def test_a_run_of_format_1_still_opens(product):
 
 
 @pytest.mark.parametrize("steps", [60, full(200)])
+@pytest.mark.slow
 def test_with_offload_the_answer_is_the_same_and_memory_stays_flat(product, steps):
     job = [*LIGHT, "grpo.kl_coef=0.1", f"steps={steps}", "policy.parallel={dp: 2, zero: 1}"]
     expected = undisturbed(product, *job)

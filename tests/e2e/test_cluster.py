@@ -11,6 +11,7 @@ from product import ENDLESS, Cluster, fetch, full, parse_time, wait_for
 from replay import replay
 
 
+@pytest.mark.slow
 def test_a_job_spans_two_agents(cluster, product):
     result = product.call(
         "submit", product.job, "policy.parallel.dp=2", "--out", product.out, "--wait"
@@ -34,6 +35,7 @@ def test_a_job_spans_two_agents(cluster, product):
     assert product.processes() == []
 
 
+@pytest.mark.slow
 def test_a_job_waits_for_slots_until_the_one_before_it_is_cancelled(cluster, product):
     first = cluster.submit_endless()
     second = cluster.submit("steps=1", out=product.folder / "second")
@@ -77,6 +79,7 @@ def test_a_second_controller_or_a_second_node_of_one_name_is_refused(cluster, pr
     assert "already connected" in product.finish(cluster.start_agent("n0"), status=2).stderr
 
 
+@pytest.mark.slow
 def test_simultaneous_runs_get_their_own_ports_and_folders(product):
     for run in [product.start("run", product.job, "steps=1") for _ in range(3)]:
         product.finish(run)
@@ -84,6 +87,7 @@ def test_simultaneous_runs_get_their_own_ports_and_folders(product):
     assert finished == ["job", "job-2", "job-3"]
 
 
+@pytest.mark.slow
 def test_jobs_that_start_at_once_on_one_host_share_no_port(product):
     cluster = Cluster(product, slots=6, agents=["n0"])
     arguments = ["submit", product.job, "steps=1", "policy.parallel.dp=2", "--wait"]
@@ -143,6 +147,7 @@ def test_a_very_large_status_comes_whole_in_bounded_memory(product, jobs):
     assert int(peak[1]) << 10 < 500 << 20
 
 
+@pytest.mark.slow
 def test_doctor_checks_a_cluster_and_leaves_busy_slots_alone(cluster, product):
     report = product.call("doctor").stdout
     for check in ("version of n0 and n1", "devices of", "network", "libraries", "training step"):
@@ -155,6 +160,7 @@ def test_doctor_checks_a_cluster_and_leaves_busy_slots_alone(cluster, product):
     assert cluster.job(job)["state"] == "RUNNING"
 
 
+@pytest.mark.slow
 def test_doctor_checks_this_machine_when_no_controller_is_named(product):
     report = product.call("doctor").stdout
     assert "ok    training step" in report

@@ -43,6 +43,7 @@ def test_turns_are_computed_once_and_only_sampled_tokens_are_trained_on(product,
         assert (found[name] - parameter.grad).norm() <= 1e-4 * parameter.grad.norm(), name
 
 
+@pytest.mark.slow
 def test_an_algorithms_state_comes_back_after_a_recovery_and_a_resume(product):
     job = [*JOB, "rollout.max_new_tokens=2"]
     product.run(*job, "recovery.max_restarts=1", "--inject=crash:driver/0@3")

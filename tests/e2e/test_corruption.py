@@ -27,6 +27,7 @@ ZERO_3 = "policy.parallel={dp: 2, zero: 3}"
         full(["policy.parallel={tp: 2, pp: 2}"], "policy/3", "policy/3"),
     ],
 )
+@pytest.mark.slow
 def test_a_changed_weight_is_named_with_its_rank_and_undone(product, layout, victim, culprit):
     said = product.run(*layout, *RECOVERS, f"--inject=corrupt:{victim}@2")
     error = product.only_error()
@@ -55,6 +56,7 @@ def test_a_slot_that_corrupts_twice_is_set_aside(product):
     assert [error["recovery"]["step"] for error in product.errors()] == [1, 2]
 
 
+@pytest.mark.slow
 def test_without_another_slot_the_job_ends_with_its_last_good_step_saved(product):
     said = product.run(*TWICE, "recovery.max_restarts=3", status=1)
     assert "corrupted its data twice" in product.errors()[-1]["hint"]

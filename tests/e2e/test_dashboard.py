@@ -29,6 +29,7 @@ def model_that_writes_markup(folder):
     return model
 
 
+@pytest.mark.slow
 def test_the_link_of_run_shows_a_live_job_and_its_markup_as_text(product, browser):
     model = model_that_writes_markup(product.folder)
     layout = [f"model={model}", f"name={MARKUP}", "policy.parallel.dp=2", ENDLESS]
@@ -74,6 +75,7 @@ def test_an_episode_shows_which_of_its_parts_were_sampled(product, browser):
     browser.photograph("episodes")
 
 
+@pytest.mark.slow
 def test_a_failed_job_shows_its_culprit_who_waited_and_the_stack(product, browser):
     cluster = Cluster(product, slots=2)
     job = cluster.submit("policy.parallel.dp=4", "timeouts.progress=3s", "--inject=hang:policy/2@3")
@@ -100,6 +102,7 @@ def test_a_failed_job_shows_its_culprit_who_waited_and_the_stack(product, browse
     assert browser.complaints() == []
 
 
+@pytest.mark.slow
 def test_a_recovery_shows_with_its_cost(cluster, product, browser):
     recovers = ["policy.parallel.dp=2", "recovery.max_restarts=1"]
     job = cluster.submit(*recovers, "--inject=crash:policy/1@2")
@@ -112,6 +115,7 @@ def test_a_recovery_shows_with_its_cost(cluster, product, browser):
     assert browser.complaints() == []
 
 
+@pytest.mark.slow
 def test_the_page_asks_for_a_key_and_says_when_its_controller_is_gone(cluster, browser):
     browser.driver.get(cluster.dashboard)
     wait_for(lambda: browser.texts(".sign-in"))
@@ -123,6 +127,7 @@ def test_the_page_asks_for_a_key_and_says_when_its_controller_is_gone(cluster, b
     wait_for(lambda: "no answer" in browser.text("#link"))
 
 
+@pytest.mark.slow
 def test_1024_ranks_fit_one_screen(product, browser):
     cluster = Cluster(product, agents=[])
     cluster.start_simulated_nodes(nodes=160, slots=8)

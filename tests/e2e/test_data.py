@@ -245,6 +245,7 @@ def verl_row(index):
     }
 
 
+@pytest.mark.slow
 def test_verls_parquet_files_and_reward_need_no_keys_and_a_glob_is_a_list(product):
     source = """
 def score(data_source, solution_str, ground_truth, extra_info=None):

@@ -78,6 +78,7 @@ def real_slurm(product, nodes):
         yield network
 
 
+@pytest.mark.slow
 def test_the_slurm_script_survives_the_loss_of_a_node(product):
     with real_slurm(product, ["n0", "n1"]) as network:
         # Namespaces share memory, as real hosts do not.
@@ -107,6 +108,7 @@ def test_the_slurm_script_survives_the_loss_of_a_node(product):
         assert len(product.metrics()) == 20
 
 
+@pytest.mark.slow
 def test_the_slurm_script_runs_a_job_on_a_real_slurm(product):
     with real_slurm(product, ["head"]):
         sbatch = tool("sbatch")

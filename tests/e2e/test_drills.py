@@ -109,6 +109,7 @@ def test_the_error_of_a_rollout_replica_without_work_is_not_lost(product, kind):
     assert len(product.metrics()) == 1
 
 
+@pytest.mark.slow
 def test_one_fault_on_many_ranks_is_one_error(product):
     others = [f"--inject=hang:policy/{rank}@2" for rank in (2, 3)]
     error = drill(
@@ -168,6 +169,7 @@ def test_a_drill_that_could_never_fire_is_refused(product, inject, cause):
     assert not product.out.exists()
 
 
+@pytest.mark.slow
 def test_explain_shows_all_of_an_error_by_job_or_by_folder(cluster, product):
     job = cluster.submit("policy.parallel.dp=2", "steps=12", "--inject", "wrong_shape:policy/1@12")
     error = product.await_error()

@@ -106,6 +106,7 @@ def end_job(product, job, how, where, dice):
 
 
 @pytest.mark.parametrize(("how", "where"), cases(ENDINGS, QUICK))
+@pytest.mark.slow
 def test_every_ending_keeps_what_is_whole_and_all_of_the_users_files(product, expected, how, where):
     for name in USERS_FILES:
         (product.out / name).parent.mkdir(parents=True, exist_ok=True)
@@ -120,6 +121,7 @@ def test_every_ending_keeps_what_is_whole_and_all_of_the_users_files(product, ex
     assert list(product.out.glob(".job-*")) == []
 
 
+@pytest.mark.slow
 def test_a_sharded_policy_is_saved_after_an_error_elsewhere(product):
     job = ["steps=5", "placement=separate", "policy.parallel={dp: 2, zero: 3}", "grpo.kl_coef=0"]
     said = product.run(*job, "--inject=oom:rollout/0@4", status=1).stdout
@@ -137,6 +139,7 @@ def test_steps_that_cannot_be_saved_are_said_to_be_lost(product):
     assert "steps since the last checkpoint are lost" in product.run(*job, status=1).stdout
 
 
+@pytest.mark.slow
 def test_cancel_saves_from_a_peer_while_a_node_is_lost(cluster, product):
     hold = product.write("hold", "")
     settings = [*JOB, "policy.parallel.dp=2", product.python_reward(REWARD)]
@@ -153,6 +156,7 @@ def test_cancel_saves_from_a_peer_while_a_node_is_lost(cluster, product):
 
 
 @pytest.mark.parametrize("cause", ["Ctrl-C", "no controller", "a controller without its state"])
+@pytest.mark.slow
 def test_agents_let_their_jobs_save_before_they_end_them(product, cause):
     cluster = Cluster(product, agents=())
     timeout = f"--controller-timeout={3 if cause == 'no controller' else 3600}"
@@ -171,6 +175,7 @@ def test_agents_let_their_jobs_save_before_they_end_them(product, cause):
     assert newest_checkpoint(product.out) == finished_steps(product) > 0
 
 
+@pytest.mark.slow
 def test_a_stop_does_not_wait_for_a_long_phase_and_a_second_ctrl_c_for_nothing(product):
     product.write("hold", "")
     job = [*JOB, product.python_reward(REWARD, "timeout: 10m")]
@@ -198,6 +203,7 @@ def test_a_job_that_advances_between_faults_goes_on(product):
 
 
 @pytest.mark.parametrize("script", ["helper.py", "reward_host.py"])
+@pytest.mark.slow
 def test_a_python_process_that_is_killed_changes_nothing(product, script):
     hold = product.write("hold", "")
     job = [*JOB, product.python_reward(REWARD), "recovery.max_restarts=1"]
@@ -231,6 +237,7 @@ def test_a_dead_agent_is_told_long_before_its_timeout(cluster, product):
     assert cluster.await_end(job)["error"]["kind"] == "NODE_LOST"
 
 
+@pytest.mark.slow
 def test_a_paused_agent_does_not_fail_a_run(product):
     hold = product.write("hold", "")
     job = [*JOB, product.python_reward(REWARD)]

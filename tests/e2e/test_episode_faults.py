@@ -43,6 +43,7 @@ def test_a_tool_that_hangs_or_dies_is_named_with_its_line_row_and_turn(product, 
 
 
 @pytest.mark.parametrize("fault", cases(["crashes", "sleeps", "blocks_the_loop"], ["crashes"]))
+@pytest.mark.slow
 def test_failures_within_the_budget_cost_only_their_own_episodes(product, fault):
     write_faulty_job(product, fault, max_failures=0.5, failure_score=-1)
     assert "episode/failed counts such samples" in product.run().stdout
@@ -80,6 +81,7 @@ def run_until_the_tools_pause(product, *overrides):
         quick=[("rollout", "placement=separate")],
     ),
 )
+@pytest.mark.slow
 def test_episodes_go_on_after_a_lost_rank_and_no_tool_is_called_twice(product, role, overrides):
     process, calls = run_until_the_tools_pause(product, overrides, "grpo.kl_coef=0")
     # The rank is stopped first, so that the episodes' next requests are in flight when it dies.
@@ -99,6 +101,7 @@ def test_episodes_go_on_after_a_lost_rank_and_no_tool_is_called_twice(product, r
     assert recovered == [sample["response_ids"] for sample in product.samples()]
 
 
+@pytest.mark.slow
 def test_a_fault_in_training_does_not_play_the_steps_episodes_again(product):
     product.env["CALLS"] = str(calls := product.write("calls", ""))
     product.write("calls.go", "")
@@ -111,6 +114,7 @@ def test_a_fault_in_training_does_not_play_the_steps_episodes_again(product):
     assert len(calls.read_text().splitlines()) == 3 * 12
 
 
+@pytest.mark.slow
 def test_the_calls_of_a_process_that_is_killed_from_outside_are_made_again(product):
     process, calls = run_until_the_tools_pause(product)
     os.kill(int(calls.read_text().split()[1]), signal.SIGKILL)
@@ -119,6 +123,7 @@ def test_the_calls_of_a_process_that_is_killed_from_outside_are_made_again(produ
     assert product.errors() == [] and product.metrics()[0]["episode/tool_calls/mean"] == 1.5
 
 
+@pytest.mark.slow
 def test_a_tool_may_take_longer_than_the_jobs_limit_on_progress(product):
     write_agent_job(product, QUESTIONS[:1], write_multiply(product, "time.sleep(7)"))
     assert "warning" not in product.run("timeouts.progress=5s").stdout

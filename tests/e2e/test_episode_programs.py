@@ -80,6 +80,7 @@ def test_a_program_that_runs_out_of_turns_is_cut_off_and_has_not_failed(product,
     assert product.metrics()[0]["episode/turns/max"] == 3
 
 
+@pytest.mark.slow
 def test_unusual_requests_keep_to_the_limits_and_train_what_the_program_saw(product):
     rows = ["many", "at once", "score", "close", "long history", "bad token"]
     episode = {"program": f"{PROGRAMS}:do_as_the_row_says", "max_turns": 8}
@@ -119,6 +120,7 @@ FAILURES = {
 
 
 @pytest.mark.parametrize("program", cases(FAILURES, ["leave_a_stream_unread"]))
+@pytest.mark.slow
 def test_a_program_that_hangs_or_fails_is_named(product, program):
     write_program_job(product, program, timeout="1s")
     product.run("rollout.max_new_tokens=1500", status=1)

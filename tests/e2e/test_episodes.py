@@ -40,6 +40,7 @@ def assert_are_trls(samples, kind):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", LAYOUTS)
+@pytest.mark.slow
 def test_tokens_and_masks_are_trls_and_the_gradient_is_pytorchs(product, kind, device):
     write_agent_job(product, QUESTIONS, {"tools": USUAL_TOOLS}, kind, device=device)
     product.run(*LAYOUTS[kind], "grpo.samples_per_prompt=8", "--share-gpus")
@@ -59,6 +60,7 @@ def test_tokens_and_masks_are_trls_and_the_gradient_is_pytorchs(product, kind, d
     assert (metrics["episode/turns/min"], metrics["episode/sequences/mean"]) == (1, 1)
 
 
+@pytest.mark.slow
 def test_an_environment_rewards_its_episode_and_rewards_see_it_and_the_conversation(product):
     reward = """
 def score(prompts, completions, environments, **_):
@@ -119,6 +121,7 @@ def test_each_environment_keeps_its_thread_and_is_reused_and_needs_no_other_rewa
     assert {sample["reward"] for sample in product.samples()} == {4}
 
 
+@pytest.mark.slow
 def test_no_episode_waits_for_anothers_tool(product):
     episode = write_multiply(
         product, "BARRIER.wait()", imports="import threading\nBARRIER = threading.Barrier(300)"
@@ -129,6 +132,7 @@ def test_no_episode_waits_for_anothers_tool(product):
     assert (metrics["episode/tool_calls/mean"], metrics["episode/tool_errors/mean"]) == (1, 0)
 
 
+@pytest.mark.slow
 def test_the_limits_on_turns_tokens_and_concurrency_end_and_pace_episodes(product):
     body = """
         assert LOCK.acquire(blocking=False)
@@ -155,12 +159,14 @@ def test_the_limits_on_turns_tokens_and_concurrency_end_and_pace_episodes(produc
         assert sample["messages"][-1]["role"] == "assistant"
 
 
+@pytest.mark.slow
 def test_ppo_gives_values_and_advantages_only_to_sampled_tokens(product):
     write_agent_job(product, QUESTIONS[:3], {"tools": USUAL_TOOLS}, algorithm="ppo", steps=2)
     product.run("ppo={gamma: 0.9, lam: 0.8, kl_in_reward: true}", "critic.lr=0.001")
     assert_ppo_replays(product.out, steps=2)
 
 
+@pytest.mark.slow
 def test_an_asynchronous_job_keeps_episodes_in_flight_across_updates(product):
     episode = write_multiply(product, "time.sleep(0.1)")
     write_agent_job(product, QUESTIONS[:2] * 2, episode, placement="separate", steps=4)

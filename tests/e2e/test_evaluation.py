@@ -78,6 +78,7 @@ def test_eval_reports_the_unbiased_pass_at_k_and_the_vote_and_trains_nothing(pro
     assert "data.validation, which is not set" in product.call("eval", product.job, status=2).stderr
 
 
+@pytest.mark.slow
 def test_eval_of_a_checkpoint_with_adapters_is_greedy_as_transformers_is(product):
     settings = ["policy.lora={}", "optimizer.lr=0.05", write_sources(product)]
     product.run(*settings, "reward=[{builtin: regex, pattern: '^.?[a-m]'}]")
@@ -134,6 +135,7 @@ def test_greedy_responses_to_gsm8k_are_those_of_transformers(product):
     )
 
 
+@pytest.mark.slow
 def test_validations_survive_a_fault_once_each_and_the_best_checkpoints_stay(product):
     reward = """
 import os, time
@@ -186,6 +188,7 @@ def score(completions, data_source, **_):
     assert sorted(os.listdir(product.out / "checkpoints")) == [f"step-{n}" for n in (2, 5, 7, 8)]
 
 
+@pytest.mark.slow
 def test_a_few_readable_samples_are_kept_by_default(product):
     printed = product.run("log={}", "grpo.kl_coef=0").stdout
     line = next(line for line in printed.splitlines() if line.startswith("step 3/3"))
@@ -217,6 +220,7 @@ def test_a_few_readable_samples_are_kept_by_default(product):
 
 
 @pytest.mark.cpu_flavour
+@pytest.mark.slow
 def test_a_driver_in_python_keeps_the_same_fields(product):
     source = """
     def main(job):

@@ -48,6 +48,7 @@ def test_a_hang_in_a_users_actor_is_named_like_one_of_ours(product):
     assert "at fault: ring/2" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_users_job_recovers_from_that_hang(product):
     run(product, "ring", "arguments.stuck_rank=1", "timeouts.progress=3s")
     error = product.only_error()
@@ -72,6 +73,7 @@ def test_a_users_job_is_submitted_to_two_nodes_and_has_one_line_a_step_after_a_k
     assert steps == list(range(1, len(steps) + 1))
 
 
+@pytest.mark.slow
 def test_a_missing_program_is_refused_before_anything_starts(product):
     result = run(product, "ring", "workers.0.program=./absent", status=2)
     assert f"workers.0.program: there is no program {product.folder}/absent" in result.stderr
@@ -88,6 +90,7 @@ def test_plan_lists_a_users_workers(product):
     assert result.stdout == '{"slots":4,"workers":{"ring":{"slots":4}}}\n'
 
 
+@pytest.mark.slow
 def test_rejection_sampling_learns_the_task(product):
     run(product, "rejection_sampling")
     metrics = product.metrics()
@@ -114,6 +117,7 @@ def test_rejection_samplings_gradient_is_that_of_transformers_cross_entropy(prod
         assert (found[name] - parameter.grad).norm() <= 1e-4 * parameter.grad.norm(), name
 
 
+@pytest.mark.slow
 def test_a_users_algorithm_recovers_and_resumes_to_the_bits_of_an_undisturbed_run(product):
     same = ["arguments.min_reward=0", "policy.parallel.dp=2"]
     run(product, "rejection_sampling", *same, "steps=6")

@@ -89,6 +89,7 @@ def test_a_rewards_own_process_has_the_kinds_of_any_other(product, body, kind):
     assert (error["kind"], labels(error["culprits"])) == (kind, {"reward/0"})
 
 
+@pytest.mark.slow
 def test_a_run_folder_that_blocks_holds_up_no_job(cluster, product):
     blocked = product.start(
         "submit", product.job, ENDLESS, "--out", product.folder / "blocked", "--wait"
@@ -177,6 +178,7 @@ def test_the_kernels_kill_for_memory_is_told_from_any_other(memory_limit, produc
     assert key in error["hint"]
 
 
+@pytest.mark.slow
 def test_a_reward_that_fills_the_memory_is_named_with_its_row(memory_limit, product):
     memory_limit.set(3 << 29)
     hog = product.python_reward("def score(source, text, truth): return len(b'x' * (2 << 30))")
@@ -200,6 +202,7 @@ def test_no_grandchild_outlives_its_worker_and_agent_and_a_relaunch_works(cluste
     product.call("submit", product.job, "policy.parallel.dp=2", "--wait")
 
 
+@pytest.mark.slow
 def test_a_flood_of_output_is_rotated_and_the_error_comes_once(cluster, product):
     flood = """
 import os, signal, sys

@@ -30,6 +30,7 @@ def tensors_in(folder):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("model", cases(list(LAYOUTS), ["gemma3", "glm4_moe", "qwen3_5_moe"]))
+@pytest.mark.slow
 def test_a_family_trains_as_in_transformers_and_its_export_loads_there(product, model, device):
     job = [f"model={FIXTURES / model}", f"device={device}", product.python_reward(SPREAD)]
     product.run(*job, *LAYOUTS[model], "steps=2", "log.gradients=true", "--share-gpus")
@@ -65,6 +66,7 @@ def test_an_export_keeps_the_bits_of_what_is_not_trained(product, model, kept):
 
 
 @pytest.mark.parametrize("model", cases(["gemma3", "glm4_moe", "qwen3_5_moe"], ["qwen3_5_moe"]))
+@pytest.mark.slow
 def test_a_crash_changes_nothing_and_a_run_resumes(product, model):
     job = [f"model={FIXTURES / model}", product.python_reward(SPREAD), "rollout.max_new_tokens=6"]
     job += ["policy.parallel={dp: 2, zero: 3}", f"policy.routing_replay={'moe' in model}"]
@@ -77,6 +79,7 @@ def test_a_crash_changes_nothing_and_a_run_resumes(product, model):
     }
 
 
+@pytest.mark.slow
 def test_a_job_with_long_sequences_has_longropes_long_factors_throughout(product):
     """All prompts are longer than the original context, so transformers chooses alike."""
     rows = product.write_rows("rows.jsonl", [{"prompt": f"{n} " * 160} for n in range(3)])
@@ -106,6 +109,7 @@ def test_serve_gives_the_greedy_response_of_transformers(product, model, keys):
     assert [c["token_ids"] for c in json.loads(text)["choices"]] == [greedy["response"]] * 2
 
 
+@pytest.mark.slow
 def test_routing_replay_takes_away_the_gap_that_other_experts_would_cause(product):
     """In bf16, the rollout and the policy round differently, and these scores are nearly tied."""
     folder = shutil.copytree(FIXTURES / "qwen3_moe", product.folder / "model")

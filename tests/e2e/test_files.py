@@ -109,6 +109,7 @@ def test_default_run_folders_that_only_the_nodes_have_do_not_collide(product):
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="needs root, to be two users")
+@pytest.mark.slow
 def test_the_nodes_make_the_run_folder_if_they_cannot_write_to_the_submitters(product):
     cluster = Cluster(product, agents=[])
     bound_by_modes = ["--bounding-set=-dac_override", BINARY, "agent", "--cpu", "--name=n0"]
@@ -124,6 +125,7 @@ def test_the_nodes_make_the_run_folder_if_they_cannot_write_to_the_submitters(pr
 
 
 @needs_mounts
+@pytest.mark.slow
 def test_an_error_that_the_controller_cannot_write_to_the_run_folder_draws_a_warning(
     cluster, product
 ):

@@ -20,6 +20,7 @@ def assert_refused(product, overrides, *messages):
     assert product.processes() == []
 
 
+@pytest.mark.slow
 def test_encodings_line_ends_and_blank_lines_change_nothing(product):
     def samples(contents):
         data = product.write("rows.jsonl", contents)
@@ -60,6 +61,7 @@ def test_a_bad_row_is_named_by_file_and_line(product, line, cause):
     )
 
 
+@pytest.mark.slow
 def test_a_last_row_that_is_one_token_too_long_is_refused_dropped_or_cut(product):
     rows = [{"prompt": "~" * length} for length in (9, 9, 9, 10)]
     data = product.write_rows("rows.jsonl", rows)

@@ -10,6 +10,7 @@ MOE = f"model={FIXTURES / 'qwen3_moe'}"
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_a_mixture_of_experts_trains_as_in_pytorch_and_is_exported_as_it_came(product, device):
     product.run(
         MOE,
@@ -83,6 +84,7 @@ def test_a_drill_is_traced_through_sends_and_experts(
 
 
 @pytest.mark.parametrize("layout", ["{dp: 4, ep: 2}", full("{dp: 4, pp: 2, ep: 2}")])
+@pytest.mark.slow
 def test_a_lost_rank_is_refilled_when_only_some_ranks_share_its_experts(product, layout):
     job = [MOE, f"policy.parallel={layout}", "rollout.max_new_tokens=2", "grpo.kl_coef=0"]
     product.run(*job, "recovery.max_restarts=1", "checkpoint.every=0", "--inject=crash:policy/1@2")

@@ -86,6 +86,7 @@ def assert_adapter_and_model_agree(run, model):
     ],
     ids=["dense", "experts", "some_targets", "fused", "linear_attention"],
 )
+@pytest.mark.slow
 def test_an_adapter_of_pefts_trains_as_in_peft(product, device, model, targets, settings):
     start = saved_by_peft(product, model, **targets)
     job = [f"model={start}", f"device={device}", product.python_reward(SPREAD), *settings]
@@ -116,6 +117,7 @@ def test_an_adapter_for_qwen35_without_its_tower_fits_the_whole_model(product):
         *map(full, ["glm4_moe", "qwen3_5", "qwen3_5_moe"]),
     ],
 )
+@pytest.mark.slow
 def test_new_adapters_start_as_the_model_and_do_not_depend_on_the_layout(product, model):
     job = [f"model={FIXTURES / model}", *LORA, product.python_reward(SPREAD), "steps=1"]
     job += ["rollout.max_new_tokens=4", "log.gradients=true"]
@@ -133,6 +135,7 @@ def test_new_adapters_start_as_the_model_and_do_not_depend_on_the_layout(product
     assert_adapter_and_model_agree(product.out, model)
 
 
+@pytest.mark.slow
 def test_it_recovers_resumes_and_exports_from_checkpoints_without_frozen_weights(product):
     base = shutil.copytree(FIXTURES / "llama", product.folder / "base")
     job = [f"model={base}", *LORA, product.python_reward(SPREAD), "policy.parallel.dp=2"]

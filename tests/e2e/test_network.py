@@ -20,6 +20,7 @@ def test_a_job_trains_across_two_hosts_over_tcp(cluster, product):
     assert replay(product.out).grad_norm_error < 1e-3
 
 
+@pytest.mark.slow
 def test_a_node_that_is_cut_off_is_lost_and_its_peers_are_not_blamed(network, cluster, product):
     job = cluster.submit_endless("timeouts={node: 4s, progress: 2s}")
     network.plug("n1", False)
@@ -38,6 +39,7 @@ def test_a_node_that_is_cut_off_is_lost_and_its_peers_are_not_blamed(network, cl
 @pytest.mark.parametrize(
     "when", [full("in a collective"), full("in a call"), "while the driver polls"]
 )
+@pytest.mark.slow
 def test_a_broken_link_names_the_pair_of_nodes(network, cluster, product, when):
     slow = ["--inject", "slow:policy/1@2"] if when == "in a collective" else []
     layout = ["policy.parallel.dp=2"]
@@ -61,6 +63,7 @@ def test_a_broken_link_names_the_pair_of_nodes(network, cluster, product, when):
 
 
 @pytest.mark.parametrize("kind", [full("NODE_LOST"), "NETWORK_FAULT"])
+@pytest.mark.slow
 def test_a_job_goes_on_once_the_network_is_back(network, cluster, product, kind):
     job = cluster.submit_endless("timeouts={node: 4s, progress: 2s}", "recovery.max_restarts=3")
     connect = network.link_nodes if kind == "NETWORK_FAULT" else lambda on: network.plug("n1", on)
@@ -72,6 +75,7 @@ def test_a_job_goes_on_once_the_network_is_back(network, cluster, product, kind)
     assert "recovery" in product.only_error()
 
 
+@pytest.mark.slow
 def test_the_survivors_of_a_node_that_stays_cut_off_keep_their_processes(network, product):
     cluster = NetworkedCluster(product, network, agents=network.ADDRESSES)
     job = cluster.submit_endless("timeouts.node=4s", "recovery.max_restarts=1")
@@ -104,6 +108,7 @@ def test_an_address_that_peers_cannot_reach_is_named_with_its_interface(network,
     )
 
 
+@pytest.mark.slow
 def test_an_agent_beside_its_controller_leaves_loopback_for_a_job_that_spans_nodes(
     network, product
 ):
@@ -124,6 +129,7 @@ def test_an_agent_waits_for_a_route_to_its_controller(network, product):
     assert product.status()["nodes"][0]["address"] == network.ADDRESSES["n0"]
 
 
+@pytest.mark.slow
 def test_a_link_that_stops_in_the_middle_of_a_snapshot_is_a_network_fault(network, product):
     network.shrink_send_buffers()
     cluster = NetworkedCluster(product, network)
@@ -136,6 +142,7 @@ def test_a_link_that_stops_in_the_middle_of_a_snapshot_is_a_network_fault(networ
     assert "there is no connection to the agent of node n1" in error["summary"]
 
 
+@pytest.mark.slow
 def test_an_agent_lets_its_job_save_when_the_controller_s_host_vanishes(network, product):
     network.shrink_send_buffers()
     cluster = NetworkedCluster(product, network, slots=2, agents=[])

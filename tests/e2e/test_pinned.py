@@ -97,6 +97,7 @@ def kill(product, ending):
     ],
     ids=["driver", "files", "deleted", "deleted for a driver"],
 )
+@pytest.mark.slow
 def test_edits_under_a_running_job_change_nothing(product, change, victim, extra):
     job = [*lay_out_inputs(product), *extra]
     expected = undisturbed(product, *job)
@@ -110,6 +111,7 @@ def test_edits_under_a_running_job_change_nothing(product, change, victim, extra
     assert outcome(product.out) == expected
 
 
+@pytest.mark.slow
 def test_a_driver_whose_agent_was_killed_unpacks_the_files_once(product):
     if not may_mount():
         pytest.skip("needs the right to mount")
@@ -130,6 +132,7 @@ def test_a_driver_whose_agent_was_killed_unpacks_the_files_once(product):
     assert outcome(product.out) == expected
 
 
+@pytest.mark.slow
 def test_large_weights_that_are_overwritten_end_the_job_with_its_steps_saved(product):
     job = lay_out_inputs(product)
     weights = max(product.folder.glob("inputs/model/*.safetensors"))
@@ -145,6 +148,7 @@ def test_large_weights_that_are_overwritten_end_the_job_with_its_steps_saved(pro
 
 
 @pytest.mark.parametrize("size", [None, 1 << 31], ids=["copied", "too large to copy"])
+@pytest.mark.slow
 def test_an_image_that_is_edited_never_changes_the_run(product, size):
     job = [*lay_out_inputs(product), f"model={FIXTURES / 'qwen3_vl'}", "data.chat_template=auto"]
     picture = product.folder / "inputs/picture.png"
@@ -192,6 +196,7 @@ def score(completions, trainer_state, **_):
 """
 
 
+@pytest.mark.slow
 def test_a_reward_among_copies_reaches_the_users_folders_and_its_children_run_the_copies(product):
     job = lay_out_inputs(product)
     folder = product.folder / "inputs/rewards"
@@ -256,6 +261,7 @@ def test_a_driver_that_has_changed_does_not_take_over_in_silence(product):
     assert f"{driver} has changed since the job started" in product.finish(run, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_run_has_one_date_and_exports_its_templates(product):
     job = lay_out_inputs(product, TEMPLATE)
     extra = product.folder / "inputs/model/additional_chat_templates"
@@ -272,6 +278,7 @@ def test_a_run_has_one_date_and_exports_its_templates(product):
         assert templates == {"default": TEMPLATE, "tool_use": "tools"}
 
 
+@pytest.mark.slow
 def test_a_run_may_start_again_from_its_own_model(product):
     product.run()
     shutil.rmtree(product.out / "checkpoints")

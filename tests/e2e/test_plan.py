@@ -262,10 +262,12 @@ def test_run_and_submit_refuse_it_in_the_same_words(cluster, product):
     ],
     ids=["offload", "mixed", "context", "samples", "stages"],
 )
+@pytest.mark.slow
 def test_the_estimate_is_near_what_is_then_measured(product, layout):
     assert_planned_as_measured(product, [*job_of_six_layers(product), *layout])
 
 
+@pytest.mark.slow
 def test_a_middle_stage_has_room_for_the_weights_that_it_gathers(product):
     settings = job_of_six_layers(product)
     settings += ["policy.parallel={dp: 2, pp: 3, zero: 3, stage_layers: [0, 6, 0]}"]
@@ -290,6 +292,7 @@ def test_a_middle_stage_has_room_for_the_weights_that_it_gathers(product):
         ("qwen3_vl_moe", "policy.parallel={dp: 2, pp: 2, ep: 2}"),
     ],
 )
+@pytest.mark.slow
 def test_so_it_is_with_experts_and_images(product, model, layout):
     pictures = pytest.importorskip("pictures", reason="needs Pillow")
     folder = shutil.copytree(FIXTURES / model, product.folder / "model")

@@ -48,6 +48,7 @@ TOKENS = torch.arange(10, 40)[None]
     ],
     ids=["own_layout", "from_the_policy", "experts"],
 )
+@pytest.mark.slow
 def test_both_models_train_as_in_pytorch(product, device, model, critic, settings):
     job = [*PPO, f"model={FIXTURES / model}", product.python_reward(SPREAD), *settings]
     if critic:
@@ -83,6 +84,7 @@ def test_a_killed_critic_rank_recovers_bit_for_bit(product, settings, source):
     assert weights(product.out / "critic") == weights(product.folder / "undisturbed/critic")
 
 
+@pytest.mark.slow
 def test_a_failed_job_saves_both_models_and_resumes_on_another_layout(product):
     job = [*PPO, product.python_reward(SPREAD), "placement=separate", "checkpoint.keep=1"]
     product.run(*job, "critic.parallel.dp=2", "--inject=crash:critic/0@3", status=1)
@@ -106,6 +108,7 @@ def test_a_failed_job_saves_both_models_and_resumes_on_another_layout(product):
         quick=[("non_finite", "NON_FINITE")],
     ),
 )
+@pytest.mark.slow
 def test_a_fault_of_the_critic_names_its_rank(product, drill, kind):
     job = [*PPO, "policy.parallel.dp=3", "timeouts.progress=5s"]
     product.run(*job, f"--inject={drill}:critic/1@1", status=1)
@@ -137,6 +140,7 @@ def test_a_job_starts_from_a_checkpoint_without_a_critic_and_from_an_exported_cr
     assert_ppo_replays(product.out, steps=1)
 
 
+@pytest.mark.slow
 def test_the_plan_is_what_is_held_and_a_wrong_critic_is_refused(product):
     job = [*PPO, "precision=bf16", "steps=1"]
     product.run(*job)

@@ -42,18 +42,21 @@ STEPPING = """
 """
 
 
+@pytest.mark.slow
 def test_calls_futures_arrays_and_async_methods(product):
     write_actor_job(product, "", slots=3, driver=f"{DRIVERS / 'calls.py'}:main")
     assert "all checks have passed" in product.run().stdout
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_collectives_on_arrays(product, device):
     write_actor_job(product, "", slots=3, driver=f"{DRIVERS / 'collectives.py'}:main")
     assert "all checks have passed" in product.run(f"device={device}").stdout
 
 
 @pytest.mark.cpu_flavour
+@pytest.mark.slow
 def test_collectives_on_tensors_in_the_users_interpreter_beside_its_protobuf_and_grpcio(product):
     source = f"""
         import grpc, google.protobuf.struct_pb2, ssl, torch
@@ -176,6 +179,7 @@ TARGETS = [(drill, "gang/1") for drill in DRILLS]
     ("drill", "actor"),
     cases([*TARGETS, *((drill, "driver/0") for drill in list(DRILLS)[:4])], TARGETS[3:5]),
 )
+@pytest.mark.slow
 def test_each_drill_names_its_actor(product, drill, actor):
     write_actor_job(product, STEPPING, slots=3)
     timeout = ["timeouts.progress=5s"] if drill == "hang" else []
@@ -202,6 +206,7 @@ def test_a_crash_shows_the_python_stack(product):
     assert product.only_error()["kind"] == "WORKER_CRASHED"
 
 
+@pytest.mark.slow
 def test_survivors_inherit_their_state_and_the_code_is_that_of_the_start(product):
     edits = STEPPING.replace("gang = job", "open('train.py', 'w').close(); gang = job")
     write_actor_job(product, edits, recovery={"max_restarts": 1})
@@ -220,6 +225,7 @@ def result_of_example(folder):
 
 
 @pytest.mark.cpu_flavour
+@pytest.mark.slow
 def test_the_pytorch_example_survives_a_crash_with_the_undisturbed_result(product):
     product.job = EXAMPLES / "data_parallel.yaml"
     job = ["device=cpu", "steps=8"]
@@ -273,6 +279,7 @@ def test_a_mistake_in_the_job_is_named(product, source, override, complaint):
     assert complaint in product.run(override, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_failure_of_bequeath_is_not_taken_for_a_lack_of_state(product):
     source = STEPPING.replace(
         "self):\n            return self.calls", "self):\n            self.cals"
@@ -349,6 +356,7 @@ def test_each_example_has_under_80_lines():
     assert len(lengths) == 4 and max(lengths) < 80
 
 
+@pytest.mark.slow
 def test_the_guide_for_ray_users_runs(product):
     page = (ROOT / "docs/python.md").read_text()
     blocks = re.findall(r"^```(\w+)\n# (\S+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)

@@ -89,6 +89,7 @@ COUNTING = f"""
     "drill",
     cases(["crash:policy/1@2", "crash:driver/0@3", "hang:reward/0@2"], ["crash:policy/1@2"]),
 )
+@pytest.mark.slow
 def test_a_python_algorithm_recovers_bit_for_bit_with_its_state(product, drill):
     job = [
         write_driver(product, COUNTING),
@@ -109,6 +110,7 @@ def test_a_state_that_would_not_come_back_as_it_is_is_refused(product):
     assert "training.state['seen'] is stored as JSON, so its key 1 must be a str" in said
 
 
+@pytest.mark.slow
 def test_a_python_algorithm_saves_when_it_is_stopped_and_resumes(product):
     driver = write_driver(product, COUNTING)
     process = product.start_endless_run(driver)
@@ -120,6 +122,7 @@ def test_a_python_algorithm_saves_when_it_is_stopped_and_resumes(product):
 
 
 @pytest.mark.parametrize("layout", cases(["dp: 1", "dp: 2, tp: 2, zero: 3"], ["dp: 1"]))
+@pytest.mark.slow
 def test_dpo_has_the_losses_and_gradients_of_trl(product, layout):
     trl = json.loads((FIXTURES / "dpo.json").read_text())
     rows = product.write_rows("rows.jsonl", trl["rows"])
@@ -188,6 +191,7 @@ def held_out_kl(product):
     return [line["validation/kl"] for line in product.metrics() if "validation/kl" in line]
 
 
+@pytest.mark.slow
 def test_distillation_lowers_the_kl_on_held_out_prompts(product, teacher):
     product.job = EXAMPLES / "distill.yaml"
     job = [f"model={FIXTURES / 'llama'}", f"frozen.0.model={teacher}", "optimizer.lr=0.01"]
@@ -236,6 +240,7 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("recipe", cases(RECIPES, ["ppo"]))
+@pytest.mark.slow
 def test_an_objective_and_an_advantage_in_python_give_the_built_in_gradients(
     product, ragged, recipe
 ):
@@ -264,6 +269,7 @@ FAULTY = {
 
 
 @pytest.mark.parametrize("fault", cases(FAULTY, ["raises", "nan", "count"]))
+@pytest.mark.slow
 def test_a_faulty_function_is_named_with_its_line(product, fault):
     key, parameter, body, complaint = FAULTY[fault]
     product.write("own.py", f"\ndef f({parameter}):\n    {body}\n")

@@ -30,6 +30,7 @@ from recovering import (
         ([DP], "hang:driver/0", "WORKER_HUNG", "the policy's own state"),
     ],
 )
+@pytest.mark.slow
 def test_state_that_outlives_a_fault_costs_no_step(product, layout, drill, kind, source):
     job = [*layout, "steps=5"]
     result = product.run(*job, *RECOVERS, f"--inject={drill}@3")
@@ -43,6 +44,7 @@ def test_state_that_outlives_a_fault_costs_no_step(product, layout, drill, kind,
 
 
 @pytest.mark.parametrize("saved", [full(0), 2])
+@pytest.mark.slow
 def test_without_snapshots_a_lost_shard_goes_back_to_the_checkpoint_or_the_start(product, saved):
     job = [DP, "policy.parallel.zero=3", "steps=6", "recovery.snapshots=false"]
     if saved:
@@ -54,6 +56,7 @@ def test_without_snapshots_a_lost_shard_goes_back_to_the_checkpoint_or_the_start
 
 
 @pytest.mark.parametrize("zero", [full(0), 1])
+@pytest.mark.slow
 def test_kills_and_stops_at_random_moments_change_nothing(product, zero):
     chance = random.Random(zero)
     job = [DP, SEPARATE, f"policy.parallel.zero={zero}", "steps=30", paced(product)]
@@ -77,6 +80,7 @@ def test_kills_and_stops_at_random_moments_change_nothing(product, zero):
     assert outcome(product.out) == undisturbed(product, *job)
 
 
+@pytest.mark.slow
 def test_a_second_fault_in_the_same_step_is_no_repetition(cluster, product):
     hold = product.write("hold", "")
     job = cluster.submit(DP, paced(product), *RECOVERS)
@@ -88,6 +92,7 @@ def test_a_second_fault_in_the_same_step_is_no_repetition(cluster, product):
     assert cluster.await_end(job)["state"] == "SUCCEEDED"
 
 
+@pytest.mark.slow
 def test_restarts_are_limited_while_a_job_gets_no_further(cluster, product):
     product.write("hold", "")
     job = cluster.submit(DP, paced(product), *RECOVERS, "recovery.max_restarts=1")
@@ -98,6 +103,7 @@ def test_restarts_are_limited_while_a_job_gets_no_further(cluster, product):
     assert ["recovery" in error for error in product.errors()] == [True, False]
 
 
+@pytest.mark.slow
 def test_an_error_that_repeats_in_a_step_is_tried_on_another_slot_and_then_no_more(
     cluster, product
 ):
@@ -118,6 +124,7 @@ def test_an_error_in_the_job_itself_is_not_tried_again(product):
     assert "recovery" not in product.only_error()
 
 
+@pytest.mark.slow
 def test_a_lost_node_is_replaced_also_across_a_restart_of_the_controller(cluster, product):
     arguments = [DP, "steps=20", paced(product)]
     job = cluster.submit(*arguments, *RECOVERS)
@@ -138,6 +145,7 @@ def test_a_lost_node_is_replaced_also_across_a_restart_of_the_controller(cluster
     assert outcome(product.out) == undisturbed_on(cluster, *arguments)
 
 
+@pytest.mark.slow
 def test_a_driver_that_wakes_after_it_was_replaced_changes_nothing(product):
     cluster = Cluster(product, agents=("n0", "n1", "n2"))
     arguments = [DP, "steps=30", paced(product)]
@@ -163,6 +171,7 @@ def test_a_driver_that_wakes_after_it_was_replaced_changes_nothing(product):
     assert outcome(product.out) == undisturbed_on(cluster, *arguments)
 
 
+@pytest.mark.slow
 def test_without_a_replacement_a_job_fails_and_saves_its_snapshot(cluster, product):
     arguments = [DP, "policy.parallel.zero=3", "steps=8", paced(product)]
     job = cluster.submit(*arguments, "recovery.max_restarts=1", "timeouts.schedule=1s")
@@ -176,6 +185,7 @@ def test_without_a_replacement_a_job_fails_and_saves_its_snapshot(cluster, produ
     hold.unlink()
 
 
+@pytest.mark.slow
 def test_a_new_driver_takes_large_data_as_the_first_one_read_it(cluster, product):
     rows = [{"prompt": f"{number} + 1 =", "answer": str(number + 1)} for number in range(50_000)]
     settings = [f"data.train={product.write_rows('large.jsonl', rows)}", "steps=5", paced(product)]

@@ -28,6 +28,7 @@ def pids(job):
     return {actor["pid"] for actor in job["actors"]}
 
 
+@pytest.mark.slow
 def test_a_job_loses_no_step_to_a_controller_that_is_killed_in_mid_step(cluster, product):
     reward = product.python_reward(GATED_REWARD, "timeout: 10m")
     waiting = product.start(
@@ -52,6 +53,7 @@ def test_a_job_loses_no_step_to_a_controller_that_is_killed_in_mid_step(cluster,
     assert cluster.await_end(queued)["state"] == "SUCCEEDED"
 
 
+@pytest.mark.slow
 def test_a_job_starts_up_and_trains_through_one_restart_after_another(cluster, product):
     product.env["MY_SECRET"] = "hunter2"
     reward = product.python_reward("import os\ndef score(*_): return len(os.environ['MY_SECRET'])")
@@ -78,6 +80,7 @@ def test_a_job_starts_up_and_trains_through_one_restart_after_another(cluster, p
 
 
 @pytest.mark.parametrize("moment", ["before it is stored", "after it is stored"])
+@pytest.mark.slow
 def test_a_submit_whose_controller_is_killed_under_it_makes_exactly_one_job(product, moment):
     cluster = Cluster(product, agents=[])
     with contextlib.closing(sqlite3.connect(cluster.state / "controller.db")) as database:
@@ -117,6 +120,7 @@ def test_a_fault_while_the_controller_is_away_is_reported_once_it_is_back(cluste
 
 # Both pauses are longer than the default of timeouts.node, and the second is as long as the others.
 @pytest.mark.parametrize("seconds", cases([12, 60], quick=[12]))
+@pytest.mark.slow
 def test_a_controller_that_is_stopped_for_long_causes_no_error(cluster, product, seconds):
     slow = product.python_reward("import time\ndef score(*_): return time.sleep(0.05) or 1")
     waiting = product.start(
@@ -138,6 +142,7 @@ def test_a_controller_that_is_stopped_for_long_causes_no_error(cluster, product,
 
 
 @pytest.mark.parametrize("successor", [None, "with no state"])
+@pytest.mark.slow
 def test_processes_end_when_their_controller_is_gone_for_good(product, successor):
     cluster = Cluster(product, slots=2, agents=[])
     cluster.start_agent("n0", f"--controller-timeout={3600 if successor else 3}")
@@ -150,6 +155,7 @@ def test_processes_end_when_their_controller_is_gone_for_good(product, successor
     wait_for(lambda: not product.job_processes())
 
 
+@pytest.mark.slow
 def test_processes_end_themselves_when_their_agent_cannot(product):
     cluster = Cluster(product, slots=2, agents=[])
     agent = cluster.start_agent("n0", "--controller-timeout=2")
@@ -181,6 +187,7 @@ def test_a_restart_with_the_wrong_token_harms_no_job(cluster, product):
     cluster.start_controller(cluster.address, "--new-token")
 
 
+@pytest.mark.slow
 def test_a_full_disk_refuses_new_jobs_and_harms_no_running_one(product):
     cluster = Cluster(product, agents=[])
     cluster.kill_controller()

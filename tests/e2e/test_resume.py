@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 import yaml
 from outcomes import weights
 from product import FIXTURES, read_lines, wait_for
@@ -14,6 +15,7 @@ def saved(product):
     return sorted(path.name for path in (product.out / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 def test_without_out_it_is_the_run_that_was_started_last(product):
     runs = product.folder / "runs"
     product.call("run", product.job, *LIGHT, "steps=1")
@@ -26,6 +28,7 @@ def test_without_out_it_is_the_run_that_was_started_last(product):
     assert weights(runs / "job-3/model") == untouched
 
 
+@pytest.mark.slow
 def test_overrides_carry_over_and_the_history_says_what_trained_each_step(product):
     keep = ["checkpoint={every: 1, keep: 1, keep_every: 2}", "optimizer.lr=1e-5"]
     product.run(*LIGHT, *keep, "steps=2", "policy.parallel.dp=2")
@@ -45,6 +48,7 @@ def test_overrides_carry_over_and_the_history_says_what_trained_each_step(produc
     assert yaml.safe_load((product.out / "job.yaml").read_text()) == settings[3]
 
 
+@pytest.mark.slow
 def test_a_job_that_is_stopped_before_it_begins_keeps_its_overrides(cluster, product):
     job = cluster.submit(*LIGHT, "optimizer.lr=1e-5", "policy.parallel.dp=9")
     assert "can be resumed" in product.call("cancel", job, "--save").stdout
@@ -55,6 +59,7 @@ def test_a_job_that_is_stopped_before_it_begins_keeps_its_overrides(cluster, pro
     assert [step["actor/lr"] for step in product.metrics()] == [1e-5] * 3
 
 
+@pytest.mark.slow
 def test_an_edit_of_the_runs_own_job_file_is_kept(product):
     product.run(*LIGHT, "steps=1", "optimizer.lr=0.25")
     own = product.out / "job.yaml"
@@ -82,12 +87,14 @@ def test_a_run_without_a_history_keeps_its_settings_too(product):
     assert [line["first_step"] for line in read_lines(product.out / "history.jsonl")] == [1, 2]
 
 
+@pytest.mark.slow
 def test_the_saved_job_file_resumes_its_run_on_another_dp(product):
     product.run("steps=1")
     product.call("run", product.out / "job.yaml", "steps=2", "policy.parallel.dp=2", "--resume")
     assert len(product.metrics()) == 2
 
 
+@pytest.mark.slow
 def test_any_change_in_what_the_model_computes_is_refused(product):
     model = shutil.copytree(FIXTURES / "llama", product.folder / "model")
     product.run(*LIGHT, "steps=1", f"model={model}")
@@ -127,6 +134,7 @@ def test_a_second_job_for_one_folder_is_refused_at_once(cluster, product):
         assert f"is in use by job {first}" in refusal.stderr
 
 
+@pytest.mark.slow
 def test_a_job_whose_folder_is_used_again_writes_nothing_there(cluster, product):
     job = cluster.submit_endless("recovery.max_restarts=3", "--resume")
     other = product.folder / "other"
@@ -158,6 +166,7 @@ def test_an_export_and_pruning_leave_the_users_files(product):
         assert str(folder) in said
 
 
+@pytest.mark.slow
 def test_going_back_moves_the_later_results_aside(product):
     product.run(*LIGHT, "steps=2", "checkpoint.every=2")
     product.run("steps=4", "optimizer.lr=1e-5", "--resume")

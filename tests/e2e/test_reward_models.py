@@ -71,6 +71,7 @@ def test_a_family_scores_texts_on_both_sides_of_longropes_limit_as_in_transforme
     assert (rewards_of(samples) - truth).abs().max() < 1e-4
 
 
+@pytest.mark.slow
 def test_models_and_functions_add_up_and_recover_bit_for_bit(product):
     """One model takes the end of its template for padding, and the other has no template."""
     padded = save_classifier(product, "qwen3", "padded", pad_token_id=2)
@@ -108,6 +109,7 @@ def test_a_reward_model_reads_a_truncated_prompt_as_the_policy_did(product):
     assert (rewards_of(samples) - scores_of(folder, samples, read.get)).abs().max() < 1e-4
 
 
+@pytest.mark.slow
 def test_a_score_that_is_not_finite_names_its_rank_and_a_resume_drops_its_layout(product):
     folder = save_classifier(product, "qwen3")
     layout = ["policy.parallel.dp=2", "reward.0.parallel.tp=2"]

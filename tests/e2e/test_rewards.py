@@ -92,6 +92,7 @@ def test_a_failure_names_its_cause_and_sample(product, rows, source, message):
 
 
 @pytest.mark.parametrize("failure", cases(FAILS_ON_ROW_1, quick=["dies"]))
+@pytest.mark.slow
 def test_failures_are_never_a_silent_zero_and_stop_the_job_beyond_their_budget(
     product, rows, failure
 ):
@@ -133,6 +134,7 @@ def test_a_function_gets_our_arguments_by_position_and_keeps_its_options(product
 @pytest.mark.parametrize(
     ("raised", "kind"), [("KeyError", "REWARD_FAILED"), ("MemoryError", "OUT_OF_MEMORY")]
 )
+@pytest.mark.slow
 def test_a_failure_loses_no_finished_step(product, rows, raised, kind):
     source = f"""
 import os
@@ -204,6 +206,7 @@ def test_rewards_work_while_other_responses_are_generated(product, rows):
     assert "reached" in product.only_error()["summary"]
 
 
+@pytest.mark.slow
 def test_a_reward_runs_in_the_interpreter_that_the_job_names(product):
     (product.folder / "env").mkdir()
     product.write("env/only_here.py", "")

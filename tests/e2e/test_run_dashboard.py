@@ -114,6 +114,7 @@ def test_no_route_reads_outside_the_folders_or_shows_a_secret(product):
     assert "--insecure" in product.call("dashboard", "runs", "--listen=0.0.0.0:0", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_browser_compares_five_runs_and_follows_a_prompt(product, monkeypatch):
     rows = [{"prompt": f"{MARKUP} {n}", "answer": MARKUP, "data_source": MARKUP} for n in range(3)]
     data = product.write_rows("rows.jsonl", rows)

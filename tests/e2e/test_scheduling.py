@@ -24,6 +24,7 @@ def test_jobs_start_by_priority_and_a_small_one_fills_the_gap(cluster, product):
     assert starts == sorted(starts)
 
 
+@pytest.mark.slow
 def test_a_job_goes_only_to_nodes_with_its_labels(cluster, product):
     job = cluster.submit("steps=1", "scheduling.labels={gpu: h100, rack: 07}")
     assert "n0 and n1: each lacks the label gpu=h100" in cluster.job(job)["waiting_for"]
@@ -59,6 +60,7 @@ def test_a_group_that_fits_no_node_is_told_each_shortfall_at_once_and_then_fails
     product.call("submit", product.job, "steps=1", "--out", product.out, "--wait")
 
 
+@pytest.mark.slow
 def test_a_drained_node_finishes_its_job_and_gets_no_other_even_after_restarts(cluster, product):
     running = cluster.submit(*IDLE)
     assert "n0 is DRAINING" in product.call("drain", "n0").stdout

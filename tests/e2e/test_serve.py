@@ -247,6 +247,7 @@ def test_a_tokenizers_own_parser_reads_streamed_and_demanded_calls(product):
     assert any(piece["delta"]["content"] for piece in pieces[:-1])
 
 
+@pytest.mark.slow
 def test_openais_client_and_its_agents_work(isolated):
     _, url = start_server(isolated, AGENT, "name=tiny", "rollout.top_k=1")
     assert run_client(isolated, "openai_client.py", url) == {
@@ -279,6 +280,7 @@ def test_lm_eval_scores_and_generates_as_transformers_does(isolated):
         )
 
 
+@pytest.mark.slow
 def test_a_stream_survives_lost_ranks_and_a_client_that_leaves_frees_its_pages(product):
     model = shutil.copytree(AGENT, product.folder / "long")
     config = json.loads((model / "config.json").read_text())
@@ -304,6 +306,7 @@ def test_a_stream_survives_lost_ranks_and_a_client_that_leaves_frees_its_pages(p
     wait_for(lambda: worker.cpu_percent(0.3) < 2)
 
 
+@pytest.mark.slow
 def test_a_run_its_checkpoint_and_its_adapter_are_served(product):
     product.run(
         "policy.lora={}", "optimizer.lr=0.05", "checkpoint.every=2", "data.system_prompt=Rhyme."

@@ -71,6 +71,7 @@ def test_the_gradient_and_the_validation_loss_are_those_of_transformers(product,
     assert after < metrics["train/loss"]
 
 
+@pytest.mark.slow
 def test_it_runs_one_epoch_on_the_policy_alone_and_recovers_to_the_same_bits(product):
     sums = job(product, SUMS, "steps=null", "policy.parallel.dp=2")
     assert list(json.loads(product.call("plan", product.job, *sums, "--json").stdout)["roles"]) == [
@@ -187,6 +188,7 @@ def test_a_wrong_job_is_refused_before_any_worker_starts(product, row, settings,
     assert "loading the model" not in result.stdout
 
 
+@pytest.mark.slow
 def test_a_new_run_goes_on_from_a_checkpoints_weights_and_moments_with_other_data(product):
     in_order = ["data.shuffle=false", "checkpoint.every=2", "steps=2"]
     whole = undisturbed(product, *job(product, SUMS, *in_order, "steps=4"))

@@ -26,6 +26,7 @@ def responses(folder):
     ("model", "padding", "layout"),
     [full("llama", 2, "{dp: 1}"), ("wide", 2 - 301, "{tp: 2, sp: true, pp: 2}")],
 )
+@pytest.mark.slow
 def test_the_padding_token_gets_no_gradient_as_an_input(product, model, padding, layout):
     folder = shutil.copytree(FIXTURES / model, product.folder / "model")
     config = json.loads((folder / "config.json").read_text())
@@ -53,6 +54,7 @@ def test_sixteen_ranks_draw_the_samples_and_find_the_gradients_of_one(product):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_each_role_may_have_a_layout_and_workers_of_its_own(product, device):
     product.run(
         *WIDE,
@@ -97,6 +99,7 @@ def test_a_tensor_parallel_group_stays_on_one_node(product):
         full("non_finite", "NON_FINITE"),
     ],
 )
+@pytest.mark.slow
 def test_a_drill_names_its_rank_from_two_groups_away(product, drill, kind):
     patience = "5s" if drill == "hang" else "1h"
     product.run(CUBE, f"timeouts.progress={patience}", f"--inject={drill}:policy/7@1", status=1)
@@ -115,6 +118,7 @@ def test_a_drill_names_its_rank_from_two_groups_away(product, drill, kind):
     ("drill", "kind"),
     [("wrong_shape:reference", "COLLECTIVE_MISMATCH"), full("hang:rollout", "WORKER_HUNG")],
 )
+@pytest.mark.slow
 def test_so_does_a_drill_of_another_role(product, drill, kind):
     layouts = ["policy.parallel={dp: 3, tp: 2, zero: 3}", "rollout.parallel={tp: 2, zero: 3}"]
     product.run(*layouts, "timeouts.progress=5s", f"--inject={drill}/5@1", status=1)

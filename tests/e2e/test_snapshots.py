@@ -43,6 +43,7 @@ EVERYTHING = "policy.parallel={dp: 2, cp: 2, tp: 2, sp: true, pp: 2, ep: 2, zero
         full(16, [MOE, EVERYTHING, "algorithm=ppo"]),
     ],
 )
+@pytest.mark.slow
 def test_kills_and_the_loss_of_either_node_lose_no_finished_step(product, ranks, layout):
     """Each fault strikes at a random moment of a step, and one is followed by a second at once."""
     chance = random.Random(str(layout))
@@ -88,6 +89,7 @@ def score(source, text, truth):
 
 
 @pytest.mark.parametrize("layout", [[ZERO_3], [SEPARATE, "rollout.max_staleness=1"]])
+@pytest.mark.slow
 def test_a_fault_in_training_neither_generates_nor_scores_the_batch_again(product, layout):
     calls = product.folder / "calls"
     job = [*layout, product.python_reward(COUNTING.format(calls=str(calls))), "steps=3"]
@@ -129,6 +131,7 @@ def score(source, text, truth):
 @pytest.mark.parametrize(
     ("damaged", "source"), [(["n0"], "the snapshot"), full(["n0", "n1"], "the start")]
 )
+@pytest.mark.slow
 def test_a_damaged_copy_of_a_snapshot_is_never_trained_on(cluster, product, damaged, source):
     arguments = [ZERO_3, "steps=6", paced(product)]
     job = cluster.submit(*arguments, *RECOVERS, "timeouts.progress=60s")
@@ -147,6 +150,7 @@ def test_a_damaged_copy_of_a_snapshot_is_never_trained_on(cluster, product, dama
     assert outcome(product.out) == undisturbed_on(cluster, *arguments)
 
 
+@pytest.mark.slow
 def test_plan_gives_the_memory_that_the_agents_hold(cluster, product):
     nodes = "resources={nodes: 2, slots_per_node: 1}"
     plan = json.loads(product.call("plan", product.job, ZERO_3, nodes, "--json").stdout)
@@ -158,6 +162,7 @@ def test_plan_gives_the_memory_that_the_agents_hold(cluster, product):
 
 
 @pytest.mark.skipif(not may_mount(), reason="needs the right to mount")
+@pytest.mark.slow
 def test_a_job_whose_snapshots_do_not_fit_says_so_and_relies_on_checkpoints(product):
     meminfo = product.write("meminfo", "MemAvailable: 100 kB\n")
     cover = ["--mount", "sh", "-c", 'mount --bind "$0" /proc/meminfo && exec "$@"', meminfo, BINARY]
@@ -178,6 +183,7 @@ def test_a_job_that_loses_its_only_worker_is_saved_from_its_snapshot(product):
 @pytest.mark.parametrize(
     "layout", [[ZERO_3], full([DP, MOE]), full([DP, "recovery.snapshots=false"])]
 )
+@pytest.mark.slow
 def test_a_job_shrinks_at_once_and_grows_back_when_the_node_returns(cluster, product, layout):
     arguments = [*layout, "steps=14", paced(product)]
     job = cluster.submit(*arguments, *RECOVERS, "recovery.shrink=true", "timeouts.progress=60s")
@@ -198,6 +204,7 @@ def test_a_job_shrinks_at_once_and_grows_back_when_the_node_returns(cluster, pro
         assert found["actor/grad_norm"] == pytest.approx(expected["actor/grad_norm"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_job_that_may_not_grow_waits_and_then_stays_small(cluster, product):
     elastic = ["recovery={shrink: true, grow: false, max_restarts: 1}", "timeouts.schedule=1s"]
     job = cluster.submit(DP, "steps=8", paced(product), *elastic)
@@ -213,6 +220,7 @@ def test_a_job_that_may_not_grow_waits_and_then_stays_small(cluster, product):
     assert len(product.samples()) == 8 * 15
 
 
+@pytest.mark.slow
 def test_drain_moves_a_job_off_its_only_node_without_a_checkpoint(cluster, product):
     arguments = ["steps=12", paced(product)]
     job = cluster.submit(*arguments, "checkpoint.every=0")

@@ -38,6 +38,7 @@ def assert_each_prompt_once_an_epoch(product, rows, steps):
         assert sample["step"] - 1 - 3 <= versions[0] <= versions[-1] <= sample["step"] - 1
 
 
+@pytest.mark.slow
 def test_a_slow_group_is_passed_over_until_the_bound_makes_a_step_wait_for_it(product):
     source = f"""
 import asyncio, pathlib
@@ -74,6 +75,7 @@ async def score(source, text, row):
     assert sum(step["critic/rewards/failed"] for step in product.metrics()) == 5
 
 
+@pytest.mark.slow
 def test_weights_change_within_responses_and_the_loss_corrects_for_each_tokens_version(product):
     # Few responses fit into the cache at a time, so the rollout is busy whenever new weights come.
     long = "rollout={max_new_tokens: 100, ignore_eos: true, memory_fraction: 1.0e-9}"
@@ -84,6 +86,7 @@ def test_weights_change_within_responses_and_the_loss_corrects_for_each_tokens_v
 
 
 @pytest.mark.parametrize("victim", ["rollout", full("driver")])
+@pytest.mark.slow
 def test_responses_that_a_fault_interrupts_go_on_from_their_tokens(product, victim):
     cluster = Cluster(product, slots=3, agents=["n0"])
     long = "rollout={max_new_tokens: 800, ignore_eos: true, parallel: {dp: 2}}"
@@ -118,6 +121,7 @@ def test_responses_that_a_fault_interrupts_go_on_from_their_tokens(product, vict
 
 
 @pytest.mark.parametrize("seed", [0, full(1), full(2), full(3)])
+@pytest.mark.slow
 def test_a_job_that_is_killed_and_resumed_trains_each_prompt_once_an_epoch(product, seed):
     dice = random.Random(seed)
     job = [*STALE, numbered_rows(product, 12), product.python_reward(UNEVEN), "checkpoint.every=1"]
@@ -150,6 +154,7 @@ def test_a_job_that_is_killed_and_resumed_trains_each_prompt_once_an_epoch(produ
         "crash:reward/0@6",
     ],
 )
+@pytest.mark.slow
 def test_a_recovery_skips_no_prompt(product, drill):
     job = [*STALE, numbered_rows(product, 9), product.python_reward(UNEVEN), "steps=6"]
     product.run(*job, "checkpoint.every=2", "recovery.max_restarts=1", f"--inject={drill}")
@@ -165,6 +170,7 @@ def test_a_recovery_skips_no_prompt(product, drill):
         full("skip_collective:policy/1", "COLLECTIVE_MISMATCH"),
     ],
 )
+@pytest.mark.slow
 def test_a_rank_is_named_while_the_driver_looks_after_two_roles(product, drill, kind):
     job = [*STALE, ENDLESS, product.python_reward(LENGTH), "timeouts.progress=2s"]
     product.run(

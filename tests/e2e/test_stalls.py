@@ -20,6 +20,7 @@ SLOW_STORAGE = [
 
 
 @pytest.mark.parametrize(("role", "rank"), cases(ACTORS, quick=[("policy", 1)]))
+@pytest.mark.slow
 def test_a_stopped_process_is_frozen_without_a_timeout(product, role, rank):
     run = product.start_endless_run(*SEPARATE, "timeouts={frozen: 1h, progress: 2s}")
     os.kill(product.pid_of(role, rank), signal.SIGSTOP)
@@ -31,6 +32,7 @@ def test_a_stopped_process_is_frozen_without_a_timeout(product, role, rank):
 
 
 @pytest.mark.parametrize(("role", "rank"), cases(ACTORS, quick=[("reward", 0)]))
+@pytest.mark.slow
 def test_a_wedged_process_is_suspect_and_then_frozen(product, role, rank):
     patience = "9s" if role == "policy" else "3s"
     run = product.start_endless_run(*SEPARATE, f"timeouts={{frozen: {patience}, progress: 2s}}")
@@ -67,6 +69,7 @@ def test_killed_stopped_and_blocked_at_step_5_on_two_nodes_are_three_errors(
     assert error["evidence"]["last_collective"].startswith("all_gather #25 of policy.dp")
 
 
+@pytest.mark.slow
 def test_a_controller_that_keeps_pausing_still_finds_a_frozen_rank(cluster, product):
     cluster.submit_endless()
     os.kill(product.pid_of("policy", 1), signal.SIGSTOP)
@@ -92,6 +95,7 @@ def test_an_agent_ends_its_processes_once_its_controller_has_long_been_silent(cl
     wait_for(lambda: not product.job_processes())
 
 
+@pytest.mark.slow
 def test_an_agent_that_stops_is_a_lost_node(cluster, product):
     cluster.submit_endless("timeouts.node=2s")
     cluster.agents["n1"].send_signal(signal.SIGSTOP)
@@ -140,6 +144,7 @@ def test_what_is_suspended_and_continued_goes_on(product, parts):
     assert product.errors() == []
 
 
+@pytest.mark.slow
 def test_a_slow_load_fsync_import_and_reward_are_no_errors(product):
     reward = f"""
 import time

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 
+@pytest.mark.slow
 def test_tensorboard_reads_each_step_once_after_a_return_to_a_checkpoint(product):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     product.run("steps=4", "checkpoint.every=2")
@@ -41,6 +42,7 @@ def logged_rewards(path):
     return [json.loads(item.value_json) for item in items if wanted in (item.key, *item.nested_key)]
 
 
+@pytest.mark.slow
 def test_a_resumed_job_goes_on_with_its_offline_wandb_run(product):
     pytest.importorskip("wandb")
     home = {f"WANDB_{name}_DIR": str(product.folder) for name in ("CACHE", "CONFIG", "DATA")}
@@ -72,6 +74,7 @@ def test_wandb_without_its_package_is_refused(product):
     assert not product.out.exists()
 
 
+@pytest.mark.slow
 def test_a_trace_shows_one_step_on_every_rank(product):
     product.run(
         "log.trace_step=2", "placement=separate", "policy.parallel.dp=2", "reference.parallel.dp=1"

@@ -35,6 +35,7 @@ def rewards(folder):
     return [step["critic/rewards/mean"] for step in read_lines(folder / "metrics.jsonl")]
 
 
+@pytest.mark.slow
 def test_the_offline_example_learns_and_fills_its_run_folder(product):
     result = product.call("run", ROOT / "examples/offline.yaml")
     folder = product.folder / "runs/offline"
@@ -126,12 +127,14 @@ def test_more_ranks_than_samples(product):
     assert_replays(product.out)
 
 
+@pytest.mark.slow
 def test_several_updates_a_step_use_the_log_probs_from_before_the_first(product):
     product.run("grpo.mini_batch_prompts=2", "optimizer.lr=0.01", "policy.parallel.dp=2")
     assert_replays(product.out)
     assert max(step["actor/pg_clipfrac"] for step in product.metrics()) > 0
 
 
+@pytest.mark.slow
 def test_without_a_kl_term_no_reference_is_started(product):
     product.run("grpo.kl_coef=0", "placement=separate")
     assert_replays(product.out)
@@ -139,6 +142,7 @@ def test_without_a_kl_term_no_reference_is_started(product):
     assert not list(product.out.glob("logs/*/reference-0.log"))
 
 
+@pytest.mark.slow
 def test_the_stop_token_is_trained_unless_it_is_ignored(product, ragged):
     product.run(ragged)
     assert_replays(product.out)
@@ -179,6 +183,7 @@ def cycle(data_source, solution_str, ground_truth, extra_info=None):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_bf16_learns_with_weights_sent_to_a_separate_rollout(product, device):
     overrides = [
         "precision=bf16",
@@ -199,6 +204,7 @@ def test_on_cuda_three_steps_match_plain_pytorch(product, layout):
     assert_replays(product.out)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_one_live_line(product):
     ours, theirs = pty.openpty()
     product.env["TERM"] = "xterm"

@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 
+import pytest
 from product import BINARY, FIXTURES, ROOT, read_lines, wait_for
 
 
@@ -42,6 +43,7 @@ def rewards(run):
     return [line["critic/rewards/mean"] for line in read_lines(run / "metrics.jsonl")]
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_from_a_first_job_to_a_cluster_that_survives_a_crash(product):
     # The shell starts in a stand-in for the checkout, whose launcher is the build under test.
     (product.folder / "rankherd").symlink_to(BINARY.resolve())

@@ -29,6 +29,7 @@ def job(product):
     return [reward, f"data.validation={data}", "validation.every=2"]
 
 
+@pytest.mark.slow
 def test_greedy_validation_is_that_of_transformers_and_leaves_training_alone(product, job):
     said = product.run(*job, "policy.parallel.dp=2").stdout
     metrics = product.metrics()
@@ -56,6 +57,7 @@ def test_greedy_validation_is_that_of_transformers_and_leaves_training_alone(pro
     assert outcome(product.out)[1:] == undisturbed(product, job[0], "policy.parallel.dp=2")[1:]
 
 
+@pytest.mark.slow
 def test_a_fault_in_sampled_validation_costs_no_step(product, job):
     job += ["validation={every: 2, samples: 3, temperature: 1}"]
     expected = undisturbed(product, *job)
@@ -67,6 +69,7 @@ def test_a_fault_in_sampled_validation_costs_no_step(product, job):
     assert outcome(product.out) == expected
 
 
+@pytest.mark.slow
 def test_a_stop_does_not_wait_for_the_rest_of_a_validation_which_resuming_makes_up(product, job):
     job += ["validation={every: 2, samples: 128, temperature: 1}", "rollout.max_new_tokens=2"]
     hold = product.write("hold", "")

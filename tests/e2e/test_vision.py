@@ -80,6 +80,7 @@ def test_it_trains_as_in_transformers_where_its_export_loads(product, device, mo
     assert pictures.processor_of(product.out / "model").image_processor.patch_size == 4
 
 
+@pytest.mark.slow
 def test_images_may_be_given_in_the_ways_that_people_save_them(product):
     picture = draw_picture(0, 50, 30)
     (product.folder / "data/pictures").mkdir(parents=True)
@@ -194,6 +195,7 @@ def test_an_image_that_the_model_will_not_see_is_warned_of(product, model, rows,
 
 
 @pytest.mark.parametrize("within_the_data", [False, full(True)])
+@pytest.mark.slow
 def test_damage_that_shows_only_when_its_row_is_drawn_costs_no_step(product, within_the_data):
     def write_data(photo, label="b"):
         product.write("late.jpg", photo)
@@ -298,6 +300,7 @@ def test_validation_may_lack_images_and_a_resume_may_not_thaw_the_tower(product)
         (["policy.parallel={dp: 2, zero: 2}", "policy.offload=true"], "snapshot"),
     ],
 )
+@pytest.mark.slow
 def test_a_job_with_a_frozen_tower_recovers(product, settings, source):
     job = [f"model={FIXTURES / 'qwen3_vl'}", *as_verl_saves_them(product), *SHORT, *settings]
     job += ["policy.freeze_vision=true", "steps=4"]

@@ -6,6 +6,7 @@ import signal
 import time
 
 import psutil
+import pytest
 from product import fetch, wait_for
 
 BLOCKS_AT_IMPORT = """
@@ -22,6 +23,7 @@ def suspect_of(job):
     return next((actor for actor in job["actors"] if actor["stack"]), None)
 
 
+@pytest.mark.slow
 def test_a_blocked_import_and_a_blocked_write_are_named_with_their_stacks(cluster, product):
     reward = product.python_reward(BLOCKS_AT_IMPORT)
     waiting = product.start("submit", product.job, reward, "--out", "blocked", "--wait")
@@ -76,6 +78,7 @@ def test_a_stopped_driver_that_has_no_worker_yet_is_replaced(cluster, product):
     assert [incident["kind"] for incident in ended["incidents"]] == ["WORKER_FROZEN"]
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_stopped_when_another_dies_is_named_too(product):
     run = product.start_endless_run("policy.parallel.dp=3")
     stopped, killed = product.pid_of("policy", 1), product.pid_of("policy", 2)
