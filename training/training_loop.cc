@@ -42,12 +42,12 @@ std::vector<TrainedRole> TrainedRolesOf(const RoleContext& context, const ModelA
   return roles;
 }
 
-std::unique_ptr<KeptSamples> KeptSamplesOf(const ClaimedRun& run, int next_step) {
+std::unique_ptr<KeptSamples> KeptSamplesOf(const ClaimedRun& run, const stored::Checkpoint& state) {
   const v1::JobSpec& spec = run.request.job();
   if (!HasRollout(spec) || spec.recovery().max_restarts() == 0) return nullptr;
-  return std::make_unique<KeptSamples>(JobFolderIn(run.folder.path(), run.job.id()),
-                                       run.job.attempt().number, next_step,
-                                       spec.rollout().max_staleness());
+  return std::make_unique<KeptSamples>(
+      JobFolderIn(run.folder.path(), run.job.id()), run.job.attempt().number, state.step() + 1,
+      StateOfRole(state, "policy").weight_version(), spec.rollout().max_staleness());
 }
 
 }  // namespace
@@ -69,7 +69,7 @@ TrainingLoop::TrainingLoop(Parts parts)
       step_(job_, run().request.drills(), TotalSteps(run().request, data_.size(Split::kTrain))),
       gap_(PolicyMesh(spec()), RolloutMesh(spec()),
            ComputesInBf16(spec(), models_.policy().on_gpu)),
-      kept_(KeptSamplesOf(run(), state_.step() + 1)),
+      kept_(KeptSamplesOf(run(), state_)),
       routing_(spec().policy().routing_replay() && models_.rollout
                    ? std::make_unique<RoutingLog>(models_.policy().config.choices_per_token(),
                                                   spec().rollout().max_staleness())
@@ -193,10 +193,7 @@ absl::Status TrainingLoop::EnterPhase(std::string_view name, std::string_view ti
   abandoned_ = algorithm_.step && job_.stop_requested() && !HasUpdated();
   if (abandoned_) return absl::CancelledError("the job has been asked to stop");
   // This comes before the training phase, which must be able to finish without the other roles.
-  if (name == kTrainPhase && step_.under_way() && !has_checked_) {
-    RH_TRY(CheckIdleReplicas());
-    RH_TRY(CheckOtherWeights());
-  }
+  if (name == kTrainPhase && step_.under_way() && !has_checked_) RH_TRY(CheckOtherRoles());
   step_.EnterPhase(name, timing);
   return absl::OkStatus();
 }
@@ -213,7 +210,7 @@ absl::Status TrainingLoop::StoreAlgorithmState() {
   return absl::OkStatus();
 }
 
-absl::Status TrainingLoop::CheckOtherWeights() {
+absl::Status TrainingLoop::CheckOtherRoles() {
   has_checked_ = true;
   std::vector<Future<std::vector<wire::Nothing>>> checks;
   checks.reserve(models_.frozen.size() + 1);
@@ -221,10 +218,7 @@ absl::Status TrainingLoop::CheckOtherWeights() {
     checks.push_back(model.ranks.Broadcast(builtin::FrozenModel::kCheck, wire::Nothing()));
   if (models_.rollout && !RolloutSharesWeights(spec()))
     checks.push_back(models_.rollout->Broadcast(builtin::Rollout::kCheck, wire::Nothing()));
-  return AwaitAll(checks);
-}
-
-absl::Status TrainingLoop::CheckIdleReplicas() {
+  RH_TRY(AwaitAll(checks));
   return generation_ == nullptr ? absl::OkStatus() : generation_->CheckIdleReplicas();
 }
 
@@ -281,8 +275,7 @@ absl::StatusOr<bool> TrainingLoop::RunStep() {
   RH_TRY(result);
   RH_TRY(rewards_.SendDrills());
   if (rollout_ != nullptr) rollout_->EndStep();
-  RH_TRY(CheckIdleReplicas());
-  if (!has_checked_) RH_TRY(CheckOtherWeights());
+  if (!has_checked_) RH_TRY(CheckOtherRoles());
   RH_TRY(gap_.EndStep());
   const absl::Time before_wait = absl::Now();
   RH_TRY(AwaitSnapshot());
@@ -385,8 +378,7 @@ absl::StatusOr<bool> TrainingLoop::ValidateIfDue() {
     }
     RH_TRY(results);
     RH_TRY(StoreAlgorithmState());
-    RH_TRY(CheckIdleReplicas());
-    RH_TRY(CheckOtherWeights());
+    RH_TRY(CheckOtherRoles());
     const absl::Duration taken = absl::Now() - start;
     longest_validation_ = std::max(longest_validation_, taken);
     state_.set_step_seconds(state_.step_seconds() + absl::ToDoubleSeconds(taken));

@@ -90,10 +90,9 @@ class TrainingLoop final : public WithRunInfo<Training> {
   // of metrics.
   Metrics FinalizeStep(StepResult& result);
   absl::Status StoreAlgorithmState();
-  // Returns SILENT_CORRUPTION if the weights of a role that is not trained have changed. The
-  // trained roles check their own in each update.
-  absl::Status CheckOtherWeights();
-  absl::Status CheckIdleReplicas();
+  // Returns SILENT_CORRUPTION if the weights of a role that is not trained have changed, or else
+  // the error of an idle rollout replica. The trained roles check their weights in each update.
+  absl::Status CheckOtherRoles();
   absl::Status AwaitSnapshot();
   // Commits `state_`. Once that is complete, `report_` is sent if it is new, and `lines` are said.
   absl::Status Commit(std::vector<std::string> lines = {});
@@ -143,7 +142,7 @@ class TrainingLoop final : public WithRunInfo<Training> {
   Algorithm algorithm_;
   // This is true if EnterPhase() has returned CANCELLED to make the algorithm stop.
   bool abandoned_ = false;
-  // Whether the current step has called CheckOtherWeights().
+  // Whether the current step has called CheckOtherRoles().
   bool has_checked_ = false;
   // The reason that the algorithm gave for the latest step that made no update.
   std::string no_update_;

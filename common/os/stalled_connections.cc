@@ -26,7 +26,7 @@ void ResetStalledConnections() {
     tcp_info state = {};
     socklen_t size = sizeof state;
     if (getsockopt(copy.get(), IPPROTO_TCP, TCP_INFO, &state, &size) == 0 &&
-        state.tcpi_retransmits > 0) {
+        (state.tcpi_retransmits > 0 || state.tcpi_probes > 1)) {
       // connect() drops the unsent data, and tells the peer at once if it can. shutdown() makes the
       // socket readable, since its owner may not be watching for errors.
       const sockaddr nobody = {.sa_family = AF_UNSPEC, .sa_data = {}};

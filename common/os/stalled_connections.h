@@ -5,7 +5,8 @@
 namespace rankherd {
 
 // Resets each TCP connection of this process whose latest segment has gone unacknowledged past
-// its retransmission timeout. The connection's owner then gets an error, and still has to close it.
+// its retransmission timeout, or whose probes of a full receive window get no answer. The
+// connection's owner then gets an error, and still has to close it.
 void ResetStalledConnections();
 
 }  // namespace rankherd

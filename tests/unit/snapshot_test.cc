@@ -191,7 +191,8 @@ TEST(KeptSamples, ALaterDriverGetsTheWholeRecordsOfItsNextStepOnce) {
   const TemporaryFolder job;
   const fs::path last = job.path() / "samples/5.0";
   {
-    const KeptSamples first(job.path(), /*attempt=*/0, /*next_step=*/1, /*staleness=*/0);
+    const KeptSamples first(job.path(), /*attempt=*/0, /*next_step=*/1, /*version=*/99,
+                            /*staleness=*/0);
     for (const auto& [step, key] : {std::pair(3, "old"), {4, "a"}, {4, "b"}, {5, "later"}}) {
       wire::KeptResult result;
       result.set_key(key);
@@ -201,7 +202,7 @@ TEST(KeptSamples, ALaterDriverGetsTheWholeRecordsOfItsNextStepOnce) {
   }
   const fs::path torn = job.path() / "samples/4.0";
   fs::resize_file(torn, fs::file_size(torn) - 1);
-  KeptSamples second(job.path(), /*attempt=*/1, /*next_step=*/4, /*staleness=*/0);
+  KeptSamples second(job.path(), /*attempt=*/1, /*next_step=*/4, /*version=*/99, /*staleness=*/0);
   EXPECT_TRUE(second.Take("a"));
   for (const char* key : {"a", "b", "old", "later"}) EXPECT_FALSE(second.Take(key)) << key;
   EXPECT_FALSE(Exists(last));
@@ -224,8 +225,8 @@ wire::Completion TokensOfSample(int sample, int first, int end) {
 
 // Files are written in order, so all that was kept is stored once a later step's file exists.
 void AwaitWrites(const KeptSamples& kept, const fs::path& job, int attempt) {
-  kept.Keep(2, {});
-  while (!Exists(job / absl::StrCat("samples/2.", attempt))) absl::SleepFor(absl::Milliseconds(1));
+  kept.Keep(9, {});
+  while (!Exists(job / absl::StrCat("samples/9.", attempt))) absl::SleepFor(absl::Milliseconds(1));
 }
 
 TEST(ProgressKeeper, EachDriverGetsTheSamplesAsTheyWereAtTheLastFlush) {
@@ -234,8 +235,8 @@ TEST(ProgressKeeper, EachDriverGetsTheSamplesAsTheyWereAtTheLastFlush) {
     const TemporaryFolder job;
     std::map<int, std::pair<int, bool>> flushed;
     for (int attempt = 0; attempt < 4; ++attempt) {
-      KeptSamples kept(job.path(), attempt, /*next_step=*/1, /*staleness=*/0);
-      const BegunSamples begun = kept.TakeBegun("key", /*version=*/99);
+      KeptSamples kept(job.path(), attempt, /*next_step=*/1, /*version=*/99, /*staleness=*/0);
+      const BegunSamples begun = kept.TakeBegun("key");
       ASSERT_EQ(begun.size(), flushed.size()) << seed;
       for (const auto& [sample, state] : flushed) {
         EXPECT_EQ(begun.at(sample).completion.SerializeAsString(),
@@ -261,20 +262,41 @@ TEST(ProgressKeeper, EachDriverGetsTheSamplesAsTheyWereAtTheLastFlush) {
   }
 }
 
-TEST(ProgressKeeper, EqualRequestsDoNotMixAndTokensOfLostWeightsAreDropped) {
+TEST(ProgressKeeper, EqualRequestsDoNotMix) {
   const TemporaryFolder job;
-  KeptSamples first(job.path(), /*attempt=*/0, /*next_step=*/1, /*staleness=*/0);
+  KeptSamples first(job.path(), /*attempt=*/0, /*next_step=*/1, /*version=*/0, /*staleness=*/0);
   ProgressKeeper earlier(first, 1, "key", {}, absl::UnixEpoch());
   ProgressKeeper later(first, 1, "key", {}, absl::UnixEpoch());
   earlier.Add(TokensOfSample(0, 0, 3), false, absl::FromUnixSeconds(1));
   later.Add(TokensOfSample(0, 0, 3), false, absl::FromUnixSeconds(1));
   earlier.Add(TokensOfSample(0, 3, 6), false, absl::FromUnixSeconds(2));
-  later.Add(TokensOfSample(1, 0, 11), false, absl::FromUnixSeconds(2));
   AwaitWrites(first, job.path(), 0);
-  KeptSamples second(job.path(), /*attempt=*/1, /*next_step=*/1, /*staleness=*/0);
-  const BegunSamples begun = second.TakeBegun("key", /*version=*/0);
-  ASSERT_EQ(begun.size(), 1);
-  EXPECT_EQ(begun.at(0).completion.tokens_size(), 3);
+  KeptSamples second(job.path(), /*attempt=*/1, /*next_step=*/1, /*version=*/0, /*staleness=*/0);
+  EXPECT_EQ(second.TakeBegun("key").at(0).completion.tokens_size(), 3);
+  AwaitWrites(second, job.path(), 1);
+}
+
+TEST(KeptSamples, TokensOfLostWeightsStayLostWhenTheirVersionIsReachedAgain) {
+  const TemporaryFolder job;
+  KeptSamples first(job.path(), /*attempt=*/0, /*next_step=*/1, /*version=*/0, /*staleness=*/1);
+  ProgressKeeper keeper(first, 1, "begun", {}, absl::UnixEpoch());
+  keeper.Add(TokensOfSample(0, 0, 10), false, absl::FromUnixSeconds(1));
+  keeper.Add(TokensOfSample(0, 10, 15), false, absl::FromUnixSeconds(2));
+  for (const auto& [key, tokens] : {std::pair("sound", 10), {"lost", 15}}) {
+    wire::KeptResult whole;
+    whole.set_key(key);
+    *whole.add_completions() = TokensOfSample(0, 0, tokens);
+    first.Keep(1, whole);
+  }
+  AwaitWrites(first, job.path(), 0);
+  for (const int attempt : {1, 2}) {
+    KeptSamples kept(job.path(), attempt, /*next_step=*/attempt, /*version=*/attempt - 1,
+                     /*staleness=*/1);
+    EXPECT_EQ(kept.TakeBegun("begun").at(0).completion.tokens_size(), 10);
+    EXPECT_TRUE(kept.Take("sound"));
+    EXPECT_FALSE(kept.Take("lost"));
+    AwaitWrites(kept, job.path(), attempt);
+  }
 }
 
 TEST(HostMemory, ACgroupLeavesItsLimitLessWhatCannotBeReclaimed) {

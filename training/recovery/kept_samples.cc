@@ -6,12 +6,14 @@
 #include <openssl/evp.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <sstream>
 #include <thread>
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "rankherd/progress.h"
 
 namespace rankherd {
@@ -22,6 +24,16 @@ fs::path SamplesIn(const fs::path& job_folder) { return job_folder / "samples"; 
 int StepOfFile(const fs::path& file) {
   int step = 0;
   return absl::SimpleAtoi(file.stem().string(), &step) ? step : 0;
+}
+
+int AttemptOfFile(const fs::path& file) {
+  int attempt = 0;
+  return absl::SimpleAtoi(absl::StripPrefix(file.extension().string(), "."), &attempt) ? attempt
+                                                                                       : 0;
+}
+
+int64_t LatestVersionOf(const wire::Completion& completion) {
+  return completion.versions().rbegin()->version();
 }
 
 uint32_t ChecksumOf(const wire::KeptRecord& record) {
@@ -44,45 +56,67 @@ std::string KeptSamples::KeyOf(std::initializer_list<std::string_view> request) 
   return digest;
 }
 
-KeptSamples::KeptSamples(const fs::path& job_folder, int attempt, int next_step, int staleness)
+KeptSamples::KeptSamples(const fs::path& job_folder, int attempt, int next_step, int64_t version,
+                         int staleness)
     : first_step_(next_step), staleness_(staleness), launch_(int64_t{attempt} << 32) {
   const fs::path folder = SamplesIn(job_folder);
   const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + folder.string());
+  std::map<int, std::vector<fs::path>, std::greater<>> by_attempt;
   for (const fs::path& file : FolderEntries(folder)) {
     if (StepOfFile(file) > next_step) {
       RemoveTree(file).IgnoreError();
     } else if (StepOfFile(file) >= next_step - staleness) {
-      Read(file);
+      by_attempt[AttemptOfFile(file)].push_back(file);
     }
+  }
+  int64_t surviving = version;
+  for (const auto& [earlier, files] : by_attempt) {
+    const int64_t limit = surviving;
+    for (const fs::path& file : files)
+      surviving = std::min(surviving, Read(file, limit).value_or(limit));
+  }
+  if (attempt > 0) {
+    wire::KeptResult restored;
+    restored.set_restored_version(version);
+    Keep(next_step, std::move(restored));
   }
   // The thread is detached, because the storage may hang.
   std::thread([folder, attempt, writes = writes_] { WriteAll(folder, attempt, *writes); }).detach();
 }
 
 // Reads up to the first record that is not whole.
-void KeptSamples::Read(const fs::path& path) {
+std::optional<int64_t> KeptSamples::Read(const fs::path& path, int64_t version) {
   const absl::StatusOr<File> file = File::Open(path, O_RDONLY);
-  if (!file.ok()) return;
+  if (!file.ok()) return std::nullopt;
+  // A synchronous job makes the same updates again, so its whole results stay true.
+  const auto is_lost = [&](const wire::Completion& completion) {
+    return staleness_ > 0 && LatestVersionOf(completion) > version;
+  };
+  std::optional<int64_t> restored;
   google::protobuf::io::FileInputStream input(file->fd());
   for (wire::KeptRecord record;
        google::protobuf::util::ParseDelimitedFromZeroCopyStream(&record, &input, nullptr);
        record.Clear()) {
     wire::KeptResult result;
-    if (record.crc32c() != ChecksumOf(record) || !result.ParseFromString(record.result())) return;
-    if (result.pieces().empty()) {
+    if (record.crc32c() != ChecksumOf(record) || !result.ParseFromString(record.result())) break;
+    if (result.has_restored_version()) {
+      restored = result.restored_version();
+    } else if (!result.pieces().empty()) {
+      AddPieces(result, version);
+    } else if (std::ranges::none_of(result.completions(), is_lost)) {
       earlier_.emplace(result.key(), result);
-    } else {
-      AddPieces(result);
     }
     ReportProgress();
   }
+  return restored;
 }
 
-void KeptSamples::AddPieces(const wire::KeptResult& result) {
+void KeptSamples::AddPieces(const wire::KeptResult& result, int64_t version) {
   Begun& begun = begun_[result.key()];
   if (result.launch() < begun.launch) return;
   if (result.launch() > begun.launch) begun = {result.launch(), {}};
   for (const wire::KeptResult::Piece& piece : result.pieces()) {
+    if (LatestVersionOf(piece.completion()) > version) continue;
     const int sample = piece.completion().sample();
     if (piece.first_token() == 0) begun.samples[sample] = {};
     // A piece that comes after a failed write does not fit.
@@ -95,22 +129,13 @@ void KeptSamples::AddPieces(const wire::KeptResult& result) {
   }
 }
 
-BegunSamples KeptSamples::TakeBegun(const std::string& key, int64_t version) {
+BegunSamples KeptSamples::TakeBegun(const std::string& key) {
   auto taken = begun_.extract(key);
-  if (taken.empty()) return {};
-  std::erase_if(taken.mapped().samples, [&](const auto& entry) {
-    return entry.second.completion.versions().rbegin()->version() > version;
-  });
-  return std::move(taken.mapped().samples);
-}
-
-const wire::KeptResult* KeptSamples::Peek(const std::string& key) const {
-  const auto found = earlier_.lower_bound(key);
-  return found != earlier_.end() && found->first == key ? &found->second : nullptr;
+  return taken.empty() ? BegunSamples() : std::move(taken.mapped().samples);
 }
 
 std::optional<wire::KeptResult> KeptSamples::Take(const std::string& key) {
-  if (Peek(key) == nullptr) return std::nullopt;
+  if (!Has(key)) return std::nullopt;
   return std::move(earlier_.extract(earlier_.lower_bound(key)).mapped());
 }
 

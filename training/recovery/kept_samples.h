@@ -29,16 +29,17 @@ class KeptSamples {
 
   // Reads what earlier drivers kept for `next_step`, and for the `staleness` steps before it, whose
   // requests may still be needed. It removes the results of later steps, which came from weights
-  // that the job no longer has.
-  KeptSamples(const fs::path& job_folder, int attempt, int next_step, int staleness);
+  // that the job no longer has. `version` is that of the weights which the job has been restored
+  // to.
+  KeptSamples(const fs::path& job_folder, int attempt, int next_step, int64_t version,
+              int staleness);
   ~KeptSamples() { writes_->Close(); }
 
   // These two see only the results of earlier drivers, and each result is given out once.
-  const wire::KeptResult* Peek(const std::string& key) const;
+  bool Has(const std::string& key) const { return earlier_.contains(key); }
   std::optional<wire::KeptResult> Take(const std::string& key);
-  // Returns how far an earlier driver got with a request's samples, leaving out those that have
-  // tokens from a later version of the weights than `version`.
-  BegunSamples TakeBegun(const std::string& key, int64_t version);
+  // Returns how far an earlier driver got with a request's samples.
+  BegunSamples TakeBegun(const std::string& key);
 
   int64_t NewLaunch() { return ++launch_; }
   void Keep(int step, wire::KeptResult result) const { writes_->Push({step, std::move(result)}); }
@@ -57,8 +58,10 @@ class KeptSamples {
     BegunSamples samples;
   };
 
-  void Read(const fs::path& path);
-  void AddPieces(const wire::KeptResult& result);
+  // These leave out what was sampled from a later version of the weights than `version`. Read()
+  // returns the version that the file's driver was restored to, if the file has that.
+  std::optional<int64_t> Read(const fs::path& path, int64_t version);
+  void AddPieces(const wire::KeptResult& result, int64_t version);
   static void WriteAll(const fs::path& folder, int attempt, Mailbox<Write>& writes);
 
   const int first_step_;

@@ -170,18 +170,12 @@ absl::StatusOr<GenerationService::Batch> RolloutRole::BatchFor(std::span<const P
 }
 
 void RolloutRole::Recall(const std::vector<std::string>& keys, GenerationService::Batch& batch) {
-  const auto is_kept = [&](const std::string& key) {
-    const auto is_known = [&](const wire::Completion& completion) {
-      return completion.versions().rbegin()->version() <= version_;
-    };
-    const wire::KeptResult* result = context_.kept->Peek(key);
-    return result != nullptr && std::ranges::all_of(result->completions(), is_known);
-  };
+  const auto is_kept = [&](const std::string& key) { return context_.kept->Has(key); };
   // The bits of a completion depend on what shared its passes. So a reproducible batch that was
   // interrupted is generated again as a whole.
   if (!batch.drills.empty() || (batch.reproducible && !std::ranges::all_of(keys, is_kept))) return;
   for (int index = 0; index < std::ssize(keys); ++index) {
-    if (const auto kept = is_kept(keys[index]) ? context_.kept->Take(keys[index]) : std::nullopt)
+    if (const auto kept = context_.kept->Take(keys[index]))
       batch.recalled[index].assign(kept->completions().begin(), kept->completions().end());
   }
   if (batch.reproducible && batch.recalled.size() < keys.size()) batch.recalled.clear();
@@ -191,7 +185,7 @@ void RolloutRole::KeepProgress(const std::vector<std::string>& keys,
                                GenerationService::Batch& batch) {
   for (int index = 0; index < std::ssize(keys); ++index) {
     if (batch.recalled.contains(index)) continue;
-    BegunSamples begun = context_.kept->TakeBegun(keys[index], version_);
+    BegunSamples begun = context_.kept->TakeBegun(keys[index]);
     const auto keeper = std::make_shared<ProgressKeeper>(*context_.kept, step_.number(),
                                                          keys[index], begun, absl::Now());
     batch.on_progress[index] = [keeper](const wire::Completion& piece, bool has_ended) {
