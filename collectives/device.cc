@@ -1,10 +1,10 @@
 #include "collectives/device.h"
 
 #include <ATen/Parallel.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "common/os/process.h"
+#include "common/os/shared_memory.h"
 #include "common/status.h"
 #include "runtime/exception.h"
 
@@ -52,7 +52,7 @@ v1::Error DeviceError(at::Device device, std::string_view call, int code, std::s
 
 void UnregisterOpenMp() {
   at::get_num_threads();  // This call starts OpenMP, which creates the file.
-  shm_unlink(absl::StrCat("/__KMP_REGISTERED_LIB_", getpid(), "_", getuid()).c_str());
+  RemoveOpenMpFile(getpid());
 }
 
 }  // namespace rankherd

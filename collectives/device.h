@@ -16,8 +16,8 @@ at::Device OpenDevice(const std::string& name);
 // Returns the DEVICE_ERROR for a CUDA or NCCL call that failed with `code`.
 v1::Error DeviceError(at::Device device, std::string_view call, int code, std::string_view text);
 
-// Removes the file that LLVM's OpenMP creates in /dev/shm for each process. OpenMP removes it only
-// on exit(), so a worker that is killed would leak it.
+// Removes this process's OpenMP file from /dev/shm now, in case no process of the node survives to
+// clean up after this one.
 void UnregisterOpenMp();
 
 }  // namespace rankherd

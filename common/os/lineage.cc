@@ -7,10 +7,13 @@
 #include <csignal>
 #include <random>
 #include <set>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/numbers.h"
+#include "absl/time/clock.h"
 #include "common/file.h"
+#include "common/os/shared_memory.h"
 
 namespace rankherd {
 namespace {
@@ -19,6 +22,8 @@ namespace {
 // process that created it, and a counter.
 constexpr int kCountBits = 22;
 constexpr int kTagShift = 62;
+// A resource tracker gets this long to clean up before it too is killed.
+constexpr absl::Duration kTrackerGrace = absl::Seconds(1);
 
 // No realistic resource limit has the tag 01, and RLIM_INFINITY has the tag 11.
 bool IsLineage(uint64_t limit) { return limit >> kTagShift == 1; }
@@ -30,6 +35,7 @@ Lineage LineageOf(pid_t pid) {
 
 void KillEach(absl::FunctionRef<bool(pid_t)> matches) {
   std::set<pid_t> handled = {getpid()};
+  std::vector<pid_t> trackers;
   // A process may fork between being listed and being killed, so repeat until a pass finds no new
   // one.
   for (size_t known = 0; known != handled.size();) {
@@ -40,10 +46,23 @@ void KillEach(absl::FunctionRef<bool(pid_t)> matches) {
       if (!absl::SimpleAtoi(next->path().filename().string(), &pid) || handled.contains(pid) ||
           !matches(pid))
         continue;
-      kill(pid, SIGKILL);
       handled.insert(pid);
+      if (IsResourceTracker(pid)) {
+        trackers.push_back(pid);
+      } else {
+        kill(pid, SIGKILL);
+      }
     }
   }
+  const absl::Time deadline = absl::Now() + kTrackerGrace;
+  for (const pid_t tracker : trackers) {
+    while (IsResourceTracker(tracker) && absl::Now() < deadline)
+      absl::SleepFor(absl::Milliseconds(2));
+    if (matches(tracker)) kill(tracker, SIGKILL);
+  }
+  for (const pid_t pid : handled) RemoveOpenMpFile(pid);
+  // A descendant that died together with its parent may be gone before any pass has seen it.
+  RemoveOrphanedOpenMpFiles();
 }
 
 }  // namespace
@@ -65,6 +84,10 @@ void TakeLineage(Lineage lineage) {
 }
 
 Lineage OwnLineage() { return LineageOf(0); }
+
+void KillProcessGroup(pid_t group) {
+  KillEach([&](pid_t pid) { return getpgid(pid) == group; });
+}
 
 void KillLineage(pid_t session, Lineage lineage) {
   KillEach([&](pid_t pid) {

@@ -19,6 +19,11 @@ Lineage NewLineage();
 void TakeLineage(Lineage lineage);
 Lineage OwnLineage();
 
+// The functions below also clean up in /dev/shm after the processes that they kill. That takes up
+// to a second if Python's multiprocessing is slow to do its part.
+
+// Kills every other process that is in the process group `group`.
+void KillProcessGroup(pid_t group);
 // Kills every other process that is in `session` or carries `lineage`.
 void KillLineage(pid_t session, Lineage lineage);
 // Kills every other process whose lineage was created by the same process that created `lineage`.

@@ -152,7 +152,7 @@ ExitStatus Subprocess::Wait() {
   const absl::MutexLock lock(mutex_);
   if (!exit_) {
     if (lineage_ != 0) KillLineage(pid_, lineage_);
-    if (leads_group_) killpg(pid_, SIGKILL);
+    if (leads_group_) KillProcessGroup(pid_);
     int status = 0;
     TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
     exit_ = ExitStatus::Decode(status);

@@ -21,6 +21,7 @@ from typing import Any
 from rankherd._conversations.frames import Frames
 from rankherd._hosts.call_runner import ALL_STACKS_SIGNAL, FRAME_PREFIX
 from rankherd._hosts.channel import InputError, is_own_file, is_users_file
+from rankherd._hosts.process_group import kill_group
 
 _SCRIPT = Path(__file__).resolve().parents[2] / "episode_host.py"
 # A process that takes longer to say where a late call is has its interpreter's lock held.
@@ -300,8 +301,7 @@ class UserProcess:
         if self.is_lost:
             return
         self._loss, self._is_explained = cause, bool(culprits)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        kill_group(self._process.pid)
         self._frames.close()
         os.close(self._stacks)
         for call, answer in self._answers.items():

@@ -31,6 +31,7 @@ from rankherd._hosts.channel import (
     users_traceback,
 )
 from rankherd._hosts.episode_code import EpisodeCode
+from rankherd._hosts.process_group import kill_group
 from rankherd._hosts.reward import to_score
 from rankherd._hosts.reward_arguments import PromptGroup
 
@@ -167,7 +168,7 @@ def _dispatch(requests: Iterator[Any], calls: _Calls, reply: Callable[[int, Any]
                 reply(request["id"], describe(error))
     finally:
         # The user's code may have started processes, which are in this one's group.
-        os.killpg(os.getpid(), signal.SIGKILL)
+        kill_group(os.getpid())
 
 
 def serve(link: socket.socket, stacks: int) -> None:

@@ -1,0 +1,47 @@
+#include "common/os/shared_memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "common/file.h"
+#include "re2/re2.h"
+
+namespace rankherd {
+namespace {
+
+constexpr std::string_view kOpenMpPrefix = "__KMP_REGISTERED_LIB_";
+
+std::string ProcessFile(pid_t pid, std::string_view name) {
+  return ReadFile(absl::StrCat("/proc/", pid, "/", name), /*max_size=*/1 << 16).value_or("");
+}
+
+}  // namespace
+
+void RemoveOpenMpFile(pid_t pid) {
+  shm_unlink(absl::StrCat("/", kOpenMpPrefix, pid, "_", getuid()).c_str());
+}
+
+void RemoveOrphanedOpenMpFiles() {
+  const RE2 name(absl::StrCat(kOpenMpPrefix, "([0-9]+)_", getuid()));
+  for (const fs::path& file : FolderEntries("/dev/shm")) {
+    pid_t pid = 0;
+    if (RE2::FullMatch(file.filename().string(), name, &pid) && kill(pid, 0) != 0 && errno == ESRCH)
+      RemoveOpenMpFile(pid);
+  }
+}
+
+bool IsResourceTracker(pid_t pid) {
+  // Reading a command line blocks while any thread of that process is stuck in the kernel with the
+  // lock on its memory. The status can always be read, and rules that out.
+  const std::string status = ProcessFile(pid, "status");
+  return absl::StrContains(status, "\nThreads:\t1\n") &&
+         (absl::StrContains(status, "\nState:\tS") || absl::StrContains(status, "\nState:\tR")) &&
+         absl::StrContains(ProcessFile(pid, "cmdline"), "multiprocessing.resource_tracker");
+}
+
+}  // namespace rankherd

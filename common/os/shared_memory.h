@@ -1,0 +1,18 @@
+// This file removes what killed processes would leave in /dev/shm.
+#pragma once
+
+#include <sys/types.h>
+
+namespace rankherd {
+
+// LLVM's OpenMP creates a file for each process that starts it, and removes it only on exit(). The
+// file only serves to notice a second copy of the library, so a process also works without it.
+void RemoveOpenMpFile(pid_t pid);
+// Removes this user's files of that kind whose processes no longer exist.
+void RemoveOrphanedOpenMpFiles();
+
+// Returns whether `pid` is a resource tracker of Python's multiprocessing that is able to run. Once
+// the processes that it serves are dead, it removes their semaphores and shared memory, and exits.
+bool IsResourceTracker(pid_t pid);
+
+}  // namespace rankherd

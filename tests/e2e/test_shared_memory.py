@@ -1,0 +1,54 @@
+"""The user's code leaves nothing in /dev/shm, however its process ends."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from agent_jobs import THREE_TIMES_FOUR, write_agent_job, write_multiply
+from product import wait_for
+
+# This function body notes the names of OpenMP's file, a segment and a semaphore that it creates.
+OCCUPY = f"""
+    import ctypes, multiprocessing.shared_memory, os
+    ctypes.CDLL("{sys.prefix}/lib/libomp.so").omp_get_max_threads()
+    lock = multiprocessing.get_context("spawn").Lock()
+    memory = multiprocessing.shared_memory.SharedMemory(create=True, size=1000)
+    globals().setdefault("held", []).append((lock, memory))
+    names = [f"__KMP_REGISTERED_LIB_{{os.getpid()}}_{{os.getuid()}}", memory.name]
+    names.append("sem." + lock._semlock.name[1:])
+    assert all(os.path.exists("/dev/shm/" + name) for name in names)
+    with open(os.environ["NAMES"], "a") as file:
+        print(*names, file=file)
+"""
+
+
+@pytest.fixture
+def names(product):
+    product.env["NAMES"] = str(path := product.write("names", ""))
+    return path
+
+
+def assert_nothing_is_left(product, names):
+    wait_for(lambda: not product.processes())
+    created = names.read_text().split()
+    assert created
+    assert [name for name in created if Path("/dev/shm", name).exists()] == []
+
+
+@pytest.mark.parametrize("victim", ["reward", "agent"])
+def test_a_reward_whose_job_is_killed(product, names, victim):
+    source = f"def occupy():{OCCUPY}\noccupy()\ndef score(source, text, truth): return len(text)"
+    run = product.start_endless_run(product.python_reward(source))
+    os.kill(run.pid if victim == "agent" else product.pid_of(victim), signal.SIGKILL)
+    run.communicate()
+    assert_nothing_is_left(product, names)
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("os._exit(3)", 1)])
+def test_a_tool_that_returns_or_ends_its_process(product, names, ending, status):
+    episode = write_multiply(product, f"{OCCUPY}    {ending}")
+    write_agent_job(product, [THREE_TIMES_FOUR], episode)
+    product.finish(product.start("run", product.job, "--out", product.out), status=status)
+    assert_nothing_is_left(product, names)
