@@ -27,8 +27,9 @@ rankherd_program(
           unit/job_settings_test.cc unit/model_files_test.cc unit/node_test.cc unit/pipeline_test.cc
           unit/moves_test.cc unit/placement_test.cc unit/ppo_test.cc unit/queue_test.cc
           unit/redactor_test.cc unit/reward_test.cc unit/sampler_gap_test.cc unit/snapshot_test.cc
-          unit/sharding_test.cc unit/shipped_files_test.cc unit/simulation_test.cc unit/store_test.cc
-          unit/survivors_test.cc unit/training_calls_test.cc
+          unit/sharding_test.cc unit/shipped_files_test.cc unit/simulation_test.cc
+          unit/stalled_connections_test.cc unit/store_test.cc unit/survivors_test.cc
+          unit/training_calls_test.cc
   USES test_support rankherd_commands rankherd_gae rankherd_group_advantages rankherd_reward
        rankherd_simulation)
 
