@@ -1,8 +1,6 @@
 """Runs a job for a few steps, and says where their time and memory went."""
 
 import json
-import math
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,22 +16,22 @@ class Steps(NamedTuple):
     peak_bytes: int
     """On the CPU, the sum over all processes of their resident memory. On a GPU, its tensors."""
     idle_share: float
-    """Of the time between the last two steps' lines, in which the model's worker ran no call."""
+    """The share of the last step in which the model's worker ran no call."""
 
     def column(self, name: str) -> list[float]:
         return [step[name] for step in self.metrics]
 
 
-def _busy_seconds(trace: Path) -> float:
-    """Those of the worker's outermost spans, which are its calls."""
+def _idle_share(trace: Path) -> float:
+    """The share of the traced step that none of the worker's spans covers."""
     events = json.loads(trace.read_text())["traceEvents"]
     ids = {event["args"]["name"]: event["pid"] for event in events if event["ph"] == "M"}
-    spans = [(e["ts"], -e["dur"]) for e in events if e["ph"] == "X" and e["pid"] == ids["policy/0"]]
-    busy, end = 0, 0
-    for start, minus_length in sorted(spans):
-        if start >= end:
-            busy, end = busy - minus_length, start - minus_length
-    return busy / 1e6
+    spans = sorted((e["ts"], e["ts"] + e["dur"], e["pid"]) for e in events if e["ph"] == "X")
+    busy, covered = 0, spans[0][0]
+    for start, end, pid in spans:
+        if pid == ids["policy/0"] and end > covered:
+            busy, covered = busy + end - max(start, covered), end
+    return float(1 - busy / (max(end for _, end, _ in spans) - spans[0][0]))
 
 
 def run_steps(workload: Workload, job: dict[str, Any]) -> Steps:
@@ -42,15 +40,13 @@ def run_steps(workload: Workload, job: dict[str, Any]) -> Steps:
     with temporary_product() as product:
         product.job.write_text(json.dumps(job))
         run = product.start_endless_run(f"log.trace_step={count}")
-        shown = [time.perf_counter()]
         for _ in range(count - 1):
             assert any(line.startswith("step") for line in run.stdout), run.stderr.read()
-            shown.append(time.perf_counter())
         resident = product.peak_bytes()
         trace = product.out / f"trace-{count}.json"
         wait_for(trace.exists)
         metrics = product.metrics()[:count]
-        idle_share = 1 - _busy_seconds(trace) / (shown[-1] - shown[-2]) if count > 1 else math.nan
+        idle_share = _idle_share(trace)
     flops = [
         job["data"]["prompts_per_step"]
         * workload.forward_flops(
