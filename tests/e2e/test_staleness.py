@@ -85,16 +85,25 @@ def test_weights_change_within_responses_and_the_loss_corrects_for_each_tokens_v
     assert_replays(product.out, steps=4)
 
 
-@pytest.mark.parametrize("victim", ["rollout", full("driver")])
-@pytest.mark.slow
-def test_responses_that_a_fault_interrupts_go_on_from_their_tokens(product, victim):
-    cluster = Cluster(product, slots=3, agents=["n0"])
-    long = "rollout={max_new_tokens: 800, ignore_eos: true, parallel: {dp: 2}}"
-    job = [long, *STALE, "steps=1", "data.prompts_per_step=2", "grpo.samples_per_prompt=2"]
-    job += [product.python_reward(LENGTH), "recovery.max_restarts=1"]
-    name = cluster.submit(*job)
-    # The driver clocks the rollout. It runs in short bursts, so that the responses are far from
-    # done when some of their tokens are kept.
+def kept_bytes(product):
+    return sum(file.stat().st_size for file in product.out.glob(".job-*/samples/*"))
+
+
+def crawl_until(pid, condition):
+    """Lets a process run only in short bursts until `condition` is true, and leaves it stopped."""
+
+    def burst():
+        for number, seconds in ((signal.SIGCONT, 0.003), (signal.SIGSTOP, 0.02)):
+            os.kill(pid, number)
+            time.sleep(seconds)
+        return condition()
+
+    wait_for(burst)
+
+
+def submit_until_tokens_are_kept(product, cluster, job):
+    """Returns the job's name and the pid of its driver, which is stopped."""
+    name = cluster.submit(*job, "recovery.max_restarts=1")
     (driver,) = wait_for(
         lambda: [
             actor["pid"]
@@ -102,22 +111,53 @@ def test_responses_that_a_fault_interrupts_go_on_from_their_tokens(product, vict
             if actor["role"] == "driver" and actor.get("pid")
         ]
     )
-    while not any(file.stat().st_size for file in product.out.glob(".job-*/samples/*")):
-        for number, seconds in ((signal.SIGCONT, 0.003), (signal.SIGSTOP, 0.1)):
-            os.kill(driver, number)
-            time.sleep(seconds)
-    pid = product.pid_of(victim)
-    os.kill(driver, signal.SIGCONT)
-    os.kill(pid, signal.SIGKILL)
+    # The driver clocks the rollout, so the responses are far from done when this returns.
+    crawl_until(driver, lambda: kept_bytes(product))
+    return name, driver
+
+
+def assert_responses_went_on(product, cluster, name):
     assert cluster.await_end(name)["state"] == "SUCCEEDED"
     assert "recovery" in product.only_error()
     log = product.call("logs", name, "--actor", "driver/0").stdout
     assert "an interrupted group goes on from" in log
+
+
+@pytest.mark.parametrize("victim", ["rollout", full("driver")])
+@pytest.mark.slow
+def test_responses_that_a_fault_interrupts_go_on_from_their_tokens(product, victim):
+    cluster = Cluster(product, slots=3, agents=["n0"])
+    long = "rollout={max_new_tokens: 800, ignore_eos: true, parallel: {dp: 2}}"
+    job = [long, *STALE, "steps=1", "data.prompts_per_step=2", "grpo.samples_per_prompt=2"]
+    job.append(product.python_reward(LENGTH))
+    name, driver = submit_until_tokens_are_kept(product, cluster, job)
+    pid = product.pid_of(victim)
+    os.kill(driver, signal.SIGCONT)
+    os.kill(pid, signal.SIGKILL)
+    assert_responses_went_on(product, cluster, name)
     assert_replays(product.out, steps=1)
     calm = product.folder / "undisturbed"
     assert cluster.await_end(cluster.submit(*job, out=calm))["state"] == "SUCCEEDED"
     expected = read_lines(calm / "samples.jsonl")
     assert [s["response"] for s in product.samples()] == [s["response"] for s in expected]
+
+
+@pytest.mark.slow
+def test_a_response_goes_on_under_newer_weights_than_those_of_its_kept_tokens(product):
+    cluster = Cluster(product, slots=2, agents=["n0"])
+    # The cache has no room for both groups, so the second is unfinished when the first has trained.
+    long = "rollout={max_new_tokens: 900, ignore_eos: true, memory_fraction: 1.0e-9}"
+    job = [long, *STALE, "steps=2", "data.prompts_per_step=1", "grpo.samples_per_prompt=2"]
+    job += [product.python_reward(LENGTH), "optimizer.lr=0.004"]
+    name, driver = submit_until_tokens_are_kept(product, cluster, job)
+    rollout = product.pid_of("rollout")
+    os.kill(rollout, signal.SIGSTOP)
+    os.kill(driver, signal.SIGCONT)
+    crawl_until(rollout, lambda: (product.out / "metrics.jsonl").exists() and product.metrics())
+    os.kill(rollout, signal.SIGKILL)
+    assert_responses_went_on(product, cluster, name)
+    assert {0, 1} in [set(sample["token_versions"]) for sample in product.samples()]
+    assert_replays(product.out, steps=2)
 
 
 @pytest.mark.parametrize("seed", [0, full(1), full(2), full(3)])

@@ -3,8 +3,6 @@
 
 #include <fcntl.h>
 
-#include <random>
-
 #include "agent/snapshot_store.h"
 #include "common/os/memory_limit.h"
 #include "tests/support/dice.h"
@@ -211,14 +209,15 @@ TEST(KeptSamples, ALaterDriverGetsTheWholeRecordsOfItsNextStepOnce) {
 // A sample's token is its position, and the version of the weights changes every ten tokens.
 wire::Completion TokensOfSample(int sample, int first, int end) {
   wire::Completion tokens;
+  tokens.set_sample(sample);
   for (int position = first; position < end; ++position) {
-    wire::Completion one;
-    one.set_sample(sample);
-    one.add_tokens(position);
-    one.add_logprobs(static_cast<float>(-position - sample));
-    one.add_versions()->set_version(position / 10);
-    one.mutable_versions(0)->set_tokens(1);
-    AppendPiece(one, tokens);
+    tokens.add_tokens(position);
+    tokens.add_logprobs(static_cast<float>(-position - sample));
+  }
+  for (int version = first / 10; version * 10 < end; ++version) {
+    wire::Completion::VersionSpan& span = *tokens.add_versions();
+    span.set_version(version);
+    span.set_tokens(std::min(end, version * 10 + 10) - std::max(first, version * 10));
   }
   return tokens;
 }
@@ -231,7 +230,7 @@ void AwaitWrites(const KeptSamples& kept, const fs::path& job, int attempt) {
 
 TEST(ProgressKeeper, EachDriverGetsTheSamplesAsTheyWereAtTheLastFlush) {
   for (int seed = 0; seed < 20; ++seed) {
-    std::mt19937 dice(seed);
+    Dice dice(seed);
     const TemporaryFolder job;
     std::map<int, std::pair<int, bool>> flushed;
     for (int attempt = 0; attempt < 4; ++attempt) {
@@ -247,12 +246,12 @@ TEST(ProgressKeeper, EachDriverGetsTheSamplesAsTheyWereAtTheLastFlush) {
       ProgressKeeper keeper(kept, /*step=*/1, "key", begun, now);
       auto reached = flushed;
       for (int turn = 0; turn < 12; ++turn) {
-        const int sample = static_cast<int>(dice() % 5);
+        const int sample = dice.Roll(0, 4);
         auto& [length, has_ended] = reached[sample];
         if (has_ended) continue;
-        const int first = std::exchange(length, length + 1 + static_cast<int>(dice() % 8));
-        has_ended = dice() % 8 == 0;
-        const bool is_due = dice() % 3 == 0;
+        const int first = std::exchange(length, length + dice.Roll(1, 8));
+        has_ended = dice.Roll(1, 8) == 1;
+        const bool is_due = dice.Roll(1, 3) == 1;
         now += is_due ? ProgressKeeper::kPeriod : absl::ZeroDuration();
         keeper.Add(TokensOfSample(sample, has_ended ? 0 : first, length), has_ended, now);
         if (is_due) flushed = reached;

@@ -1,17 +1,15 @@
 #include "training/roles/begun_samples.h"
 
+#include "batch/version_spans.h"
+
 namespace rankherd {
 
 void AppendPiece(const wire::Completion& piece, wire::Completion& whole) {
   if (whole.tokens().empty()) return whole.CopyFrom(piece);
   whole.mutable_tokens()->MergeFrom(piece.tokens());
   whole.mutable_logprobs()->MergeFrom(piece.logprobs());
-  for (const wire::Completion::VersionSpan& span : piece.versions()) {
-    if (whole.versions().rbegin()->version() != span.version())
-      whole.add_versions()->set_version(span.version());
-    wire::Completion::VersionSpan& latest = *whole.mutable_versions()->rbegin();
-    latest.set_tokens(latest.tokens() + span.tokens());
-  }
+  for (const wire::Completion::VersionSpan& span : piece.versions())
+    ExtendVersions(span.version(), span.tokens(), whole);
   whole.set_stopped(piece.stopped());
   whole.set_stop_string(piece.stop_string());
   // The routing of a request with one sample covers its prompt, and so the earlier tokens too.

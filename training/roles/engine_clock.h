@@ -51,8 +51,9 @@ class EngineClock {
   // replica gets a request, and in which call, then does not depend on timing.
   void Advance(bool in_order);
 
-  bool has_requests() const { return !open_.empty(); }
   bool has_calls() const;
+  // Returns whether every request has ended, but some of the calls for them have yet to return.
+  bool is_winding_down() const { return open_.empty() && has_calls(); }
 
  private:
   struct Call {

@@ -153,13 +153,12 @@ void GenerationService::Serve() {
     task();
     clock_.Advance(/*in_order=*/reproducible_groups_ > 0);
     // The previous batch's last calls must have returned, so that each batch starts alike.
-    while (!queued_.empty() && reproducible_groups_ == 0 &&
-           (clock_.has_requests() || !clock_.has_calls())) {
+    while (!queued_.empty() && reproducible_groups_ == 0 && !clock_.is_winding_down()) {
       Start(std::move(queued_.front()));
       queued_.pop_front();
       clock_.Advance(/*in_order=*/true);
     }
-    if (clock_.has_requests() || !clock_.has_calls()) {
+    if (!clock_.is_winding_down()) {
       for (const Promise<bool>& checked : std::exchange(awaiting_check_, {}))
         unseen_failure_.ok() ? checked.Set(true) : checked.Fail(unseen_failure_);
     }

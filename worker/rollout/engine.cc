@@ -7,6 +7,7 @@
 
 #include "absl/hash/hash.h"
 #include "batch/batch_images.h"
+#include "batch/version_spans.h"
 #include "common/log.h"
 #include "common/random.h"
 #include "common/text.h"
@@ -262,10 +263,7 @@ void Engine::AddToken(int64_t sequence, int32_t token, float logprob, wire::Step
     completion.set_cached_tokens(static_cast<int32_t>(scheduler_.CachedPromptTokens(sequence)));
   completion.add_tokens(token);
   completion.add_logprobs(logprob);
-  if (completion.versions().empty() || completion.versions().rbegin()->version() != version_)
-    completion.add_versions()->set_version(version_);
-  wire::Completion::VersionSpan& latest = *completion.mutable_versions()->rbegin();
-  latest.set_tokens(latest.tokens() + 1);
+  ExtendVersions(version_, /*tokens=*/1, completion);
 
   const wire::Sampling& sampling = response.request->message.sampling();
   completion.set_stopped(std::ranges::count(sampling.stop_tokens(), token) > 0);
@@ -316,8 +314,7 @@ void Engine::ReportAdditions(wire::StepReply& reply) {
     addition.set_sample(whole.sample());
     addition.mutable_tokens()->Add(whole.tokens().begin() + first, whole.tokens().end());
     addition.mutable_logprobs()->Add(whole.logprobs().begin() + first, whole.logprobs().end());
-    addition.add_versions()->set_version(version_);
-    addition.mutable_versions(0)->set_tokens(addition.tokens_size());
+    ExtendVersions(version_, addition.tokens_size(), addition);
     if (!whole.reports().empty())
       addition.mutable_reports()->Add(whole.reports().begin() + first, whole.reports().end());
     if (first == 0) *addition.mutable_prompt_reports() = whole.prompt_reports();
