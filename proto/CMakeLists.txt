@@ -29,5 +29,26 @@ add_custom_command(
 rankherd_library(proto SOURCES ${generated} USES protobuf::libprotobuf gRPC::grpc++)
 target_include_directories(rankherd_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
 target_compile_options(rankherd_proto PRIVATE -w)
-# Generated files repeat their static names.
-set_target_properties(rankherd_proto PROPERTIES UNITY_BUILD OFF)
+
+# Half of a generated file's compile time goes to protobuf's headers, so the files are compiled in
+# groups. The job's keys have a group of their own, because they change most often.
+set(job_schemas v1/job wire/run_request)
+set(cluster_schemas stored/controller v1/error v1/job_detail v1/progress v1/status wire/agent
+                    wire/calls wire/control wire/parallel wire/services wire/vitals)
+foreach(name IN LISTS schemas)
+  set(group training)
+  if(name IN_LIST job_schemas)
+    set(group job)
+  elseif(name IN_LIST cluster_schemas)
+    set(group cluster)
+  endif()
+  set_source_files_properties(${out}/rankherd/${name}.pb.cc PROPERTIES UNITY_GROUP ${group})
+endforeach()
+# Every generated file defines these static names, so each file of a group gets its own.
+set(renames "#define JOINED(a, b) a##b\n#define UNIQUE(name, file) JOINED(name, file)\n")
+foreach(name schemas file_default_instances file_message_globals _static_init2_)
+  string(APPEND renames "#define ${name} UNIQUE(${name}_, GENERATED_FILE)\n")
+endforeach()
+set_target_properties(
+  rankherd_proto PROPERTIES UNITY_BUILD_MODE GROUP UNITY_BUILD_UNIQUE_ID GENERATED_FILE
+                            UNITY_BUILD_CODE_BEFORE_INCLUDE "${renames}")
