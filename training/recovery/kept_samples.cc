@@ -149,10 +149,15 @@ void KeptSamples::BeginStep(int step) {
 }
 
 void KeptSamples::WriteAll(const fs::path& folder, int attempt, Mailbox<Write>& writes) {
+  // A result that is not stored only costs time. Without the restored version, however, the next
+  // driver would accept samples of lost weights, so that record is written until it is stored.
+  std::optional<Write> restored;
   for (std::vector<Write> batch = writes.Take(); !batch.empty(); batch = writes.Take()) {
+    if (restored) batch.insert(batch.begin(), *restored);
     std::map<int, std::ostringstream> by_step;
     for (const auto& [step, result] : batch) {
       if (result) {
+        if (result->has_restored_version()) restored = Write{step, result};
         wire::KeptRecord record;
         record.set_result(result->SerializeAsString());
         record.set_crc32c(ChecksumOf(record));
@@ -165,8 +170,11 @@ void KeptSamples::WriteAll(const fs::path& folder, int attempt, Mailbox<Write>& 
     }
     // No folder above this one is created, because the user may have moved the run away.
     mkdir(folder.c_str(), 0777);
-    for (const auto& [step, records] : by_step)
-      AppendWhole(folder / absl::StrCat(step, ".", attempt), records.view()).IgnoreError();
+    for (const auto& [step, records] : by_step) {
+      const fs::path file = folder / absl::StrCat(step, ".", attempt);
+      if (AppendWhole(file, records.view()).ok() && restored && restored->step == step)
+        restored.reset();
+    }
   }
 }
 
