@@ -153,7 +153,7 @@ def test_a_response_goes_on_under_newer_weights_than_those_of_its_kept_tokens(pr
     rollout = product.pid_of("rollout")
     os.kill(rollout, signal.SIGSTOP)
     os.kill(driver, signal.SIGCONT)
-    crawl_until(rollout, lambda: (product.out / "metrics.jsonl").exists() and product.metrics())
+    crawl_until(rollout, lambda: cluster.job(name)["step"] > 0)
     os.kill(rollout, signal.SIGKILL)
     assert_responses_went_on(product, cluster, name)
     assert {0, 1} in [set(sample["token_versions"]) for sample in product.samples()]

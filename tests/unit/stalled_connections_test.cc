@@ -34,8 +34,9 @@ class Connection {
   }
 
   // Sends until the receiver, which never reads, has to be probed for room.
-  void FillWindow() const {
+  void FillWindow(absl::Time deadline) const {
     while (state().tcpi_backoff == 0 || state().tcpi_unacked > 0) {
+      ASSERT_LT(absl::Now(), deadline);
       if (!Send()) absl::SleepFor(absl::Milliseconds(5));
     }
   }
@@ -65,13 +66,13 @@ TEST(StalledConnections, OnlyThoseWhosePeerHasStoppedAnsweringAreReset) {
   const Connection full;
   const Connection vanished;
   const Connection full_and_vanished;
-  full.FillWindow();
-  full_and_vanished.FillWindow();
+  const absl::Time deadline = absl::Now() + absl::Minutes(1);
+  full.FillWindow(deadline);
+  full_and_vanished.FillWindow(deadline);
   vanished.DropPackets();
   full_and_vanished.DropPackets();
   ASSERT_TRUE(vanished.Send());
   ASSERT_EQ(full_and_vanished.state().tcpi_retransmits, 0);
-  const absl::Time deadline = absl::Now() + absl::Minutes(1);
   while ((vanished.is_open() || full_and_vanished.is_open()) && absl::Now() < deadline) {
     ResetStalledConnections();
     absl::SleepFor(absl::Milliseconds(10));
