@@ -7,11 +7,9 @@
 #include <csignal>
 #include <random>
 #include <set>
-#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/numbers.h"
-#include "absl/time/clock.h"
 #include "common/file.h"
 #include "common/os/shared_memory.h"
 
@@ -22,8 +20,6 @@ namespace {
 // process that created it, and a counter.
 constexpr int kCountBits = 22;
 constexpr int kTagShift = 62;
-// A resource tracker gets this long to clean up before it too is killed.
-constexpr absl::Duration kTrackerGrace = absl::Seconds(1);
 
 // No realistic resource limit has the tag 01, and RLIM_INFINITY has the tag 11.
 bool IsLineage(uint64_t limit) { return limit >> kTagShift == 1; }
@@ -33,9 +29,10 @@ Lineage LineageOf(pid_t pid) {
   return prlimit(pid, RLIMIT_LOCKS, nullptr, &limit) == 0 ? limit.rlim_cur : 0;
 }
 
-void KillEach(absl::FunctionRef<bool(pid_t)> matches) {
+// Returns whether it has spared a resource tracker.
+bool KillEach(absl::FunctionRef<bool(pid_t)> matches) {
   std::set<pid_t> handled = {getpid()};
-  std::vector<pid_t> trackers;
+  bool has_spared = false;
   // A process may fork between being listed and being killed, so repeat until a pass finds no new
   // one.
   for (size_t known = 0; known != handled.size();) {
@@ -48,21 +45,16 @@ void KillEach(absl::FunctionRef<bool(pid_t)> matches) {
         continue;
       handled.insert(pid);
       if (IsResourceTracker(pid)) {
-        trackers.push_back(pid);
+        has_spared = true;
       } else {
         kill(pid, SIGKILL);
       }
     }
   }
-  const absl::Time deadline = absl::Now() + kTrackerGrace;
-  for (const pid_t tracker : trackers) {
-    while (IsResourceTracker(tracker) && absl::Now() < deadline)
-      absl::SleepFor(absl::Milliseconds(2));
-    if (matches(tracker)) kill(tracker, SIGKILL);
-  }
   for (const pid_t pid : handled) RemoveOpenMpFile(pid);
   // A descendant that died together with its parent may be gone before any pass has seen it.
   RemoveOrphanedOpenMpFiles();
+  return has_spared;
 }
 
 }  // namespace
@@ -86,7 +78,8 @@ void TakeLineage(Lineage lineage) {
 Lineage OwnLineage() { return LineageOf(0); }
 
 void KillProcessGroup(pid_t group) {
-  KillEach([&](pid_t pid) { return getpgid(pid) == group; });
+  // Unlike the search, killpg() needs no descriptor and cannot miss a process that keeps forking.
+  if (!KillEach([&](pid_t pid) { return getpgid(pid) == group; })) killpg(group, SIGKILL);
 }
 
 void KillLineage(pid_t session, Lineage lineage) {

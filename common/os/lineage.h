@@ -19,10 +19,10 @@ Lineage NewLineage();
 void TakeLineage(Lineage lineage);
 Lineage OwnLineage();
 
-// The functions below also clean up in /dev/shm after the processes that they kill. That takes up
-// to a second if Python's multiprocessing is slow to do its part.
+// The functions below also clean up in /dev/shm after the processes that they kill. For the same
+// purpose they spare Python's resource trackers, which exit by themselves.
 
-// Kills every other process that is in the process group `group`.
+// Kills the members of the process group `group`, which must not be this process's.
 void KillProcessGroup(pid_t group);
 // Kills every other process that is in `session` or carries `lineage`.
 void KillLineage(pid_t session, Lineage lineage);

@@ -36,12 +36,13 @@ void RemoveOrphanedOpenMpFiles() {
 }
 
 bool IsResourceTracker(pid_t pid) {
-  // Reading a command line blocks while any thread of that process is stuck in the kernel with the
-  // lock on its memory. The status can always be read, and rules that out.
+  // Reading a command line blocks while a thread of that process is stuck in the kernel with the
+  // lock on its memory. The status can always be read, so it comes first and excludes such
+  // processes.
   const std::string status = ProcessFile(pid, "status");
   return absl::StrContains(status, "\nThreads:\t1\n") &&
          (absl::StrContains(status, "\nState:\tS") || absl::StrContains(status, "\nState:\tR")) &&
-         absl::StrContains(ProcessFile(pid, "cmdline"), "multiprocessing.resource_tracker");
+         absl::StrContains(ProcessFile(pid, "cmdline"), ".resource_tracker import main;");
 }
 
 }  // namespace rankherd

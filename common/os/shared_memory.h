@@ -11,8 +11,9 @@ void RemoveOpenMpFile(pid_t pid);
 // Removes this user's files of that kind whose processes no longer exist.
 void RemoveOrphanedOpenMpFiles();
 
-// Returns whether `pid` is a resource tracker of Python's multiprocessing that is able to run. Once
-// the processes that it serves are dead, it removes their semaphores and shared memory, and exits.
+// Returns whether `pid` is able to run and is a resource tracker of Python's multiprocessing, or of
+// its fork multiprocess. Once the processes that a tracker serves are dead, it removes their
+// semaphores and shared memory, and exits.
 bool IsResourceTracker(pid_t pid);
 
 }  // namespace rankherd

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 from agent_jobs import THREE_TIMES_FOUR, write_agent_job, write_multiply
-from product import wait_for
+from product import Cluster, wait_for
+from python_jobs import write_actor_job
 
 # This function body notes the names of OpenMP's file, a segment and a semaphore that it creates.
 OCCUPY = f"""
-    import ctypes, multiprocessing.shared_memory, os
+    import ctypes, multiprocessing.shared_memory
     ctypes.CDLL("{sys.prefix}/lib/libomp.so").omp_get_max_threads()
     lock = multiprocessing.get_context("spawn").Lock()
     memory = multiprocessing.shared_memory.SharedMemory(create=True, size=1000)
@@ -22,6 +23,12 @@ OCCUPY = f"""
     with open(os.environ["NAMES"], "a") as file:
         print(*names, file=file)
 """
+# A call that is cut short between creating a semaphore and registering it would leak it.
+ONLY_ONCE = """
+    try:
+        os.mkdir(os.environ["NAMES"] + ".once")
+    except FileExistsError:
+        return a * b"""
 
 
 @pytest.fixture
@@ -37,18 +44,40 @@ def assert_nothing_is_left(product, names):
     assert [name for name in created if Path("/dev/shm", name).exists()] == []
 
 
-@pytest.mark.parametrize("victim", ["reward", "agent"])
-def test_a_reward_whose_job_is_killed(product, names, victim):
-    source = f"def occupy():{OCCUPY}\noccupy()\ndef score(source, text, truth): return len(text)"
+def test_a_reward_whose_worker_is_killed(product, names):
+    source = f"import os\ndef occupy():{OCCUPY}\noccupy()\ndef score(source, text, truth): return 1"
     run = product.start_endless_run(product.python_reward(source))
-    os.kill(run.pid if victim == "agent" else product.pid_of(victim), signal.SIGKILL)
-    run.communicate()
+    os.kill(product.pid_of("reward"), signal.SIGKILL)
+    product.finish(run, status=1)
+    assert_nothing_is_left(product, names)
+
+
+def test_an_actor_and_a_driver_whose_agent_is_killed(product, names):
+    source = f"""
+import os, time
+
+def occupy():{OCCUPY}
+class Occupier(rankherd.Actor):
+    def occupy(self):
+        occupy()
+
+def main(job):
+    occupy()
+    job.spawn("gang", Occupier).all.occupy().get()
+    time.sleep(1000)
+"""
+    write_actor_job(product, source, slots=1)
+    cluster = Cluster(product, agents=["n0"])
+    cluster.submit()
+    wait_for(lambda: len(names.read_text().splitlines()) == 2)
+    cluster.agents["n0"].kill()
+    cluster.kill_controller()
     assert_nothing_is_left(product, names)
 
 
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("os._exit(3)", 1)])
 def test_a_tool_that_returns_or_ends_its_process(product, names, ending, status):
-    episode = write_multiply(product, f"{OCCUPY}    {ending}")
+    episode = write_multiply(product, f"{ONLY_ONCE}{OCCUPY}    {ending}")
     write_agent_job(product, [THREE_TIMES_FOUR], episode)
     product.finish(product.start("run", product.job, "--out", product.out), status=status)
     assert_nothing_is_left(product, names)
