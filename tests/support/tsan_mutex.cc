@@ -1,13 +1,15 @@
-// Shows ThreadSanitizer the order that absl::Mutex imposes. The prebuilt Abseil has no annotations,
-// so these stand in for its functions, for this program and for gRPC alike, and then call the real
-// ones.
+// Shows ThreadSanitizer the order that absl::Mutex and absl::Notification impose. The prebuilt
+// Abseil has no annotations, so these stand in for its functions, for this program and for gRPC
+// alike, and then call the real ones.
 #include <dlfcn.h>
 #include <sanitizer/tsan_interface.h>
 
 #include <array>
 #include <bit>
+#include <tuple>
 
 #include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
 
 extern "C" void AnnotateIgnoreReadsBegin(const char* file, int line);
 extern "C" void AnnotateIgnoreReadsEnd(const char* file, int line);
@@ -52,6 +54,17 @@ void absl::Mutex::unlock() {
   CallReal<&Mutex::unlock>(this);
 }
 
+// Readers seem to be ordered among themselves too, so a write under a reader's lock may go unseen.
+void absl::Mutex::lock_shared() {
+  CallReal<&Mutex::lock_shared>(this);
+  __tsan_acquire(this);
+}
+
+void absl::Mutex::unlock_shared() {
+  __tsan_release(this);
+  CallReal<&Mutex::unlock_shared>(this);
+}
+
 bool absl::Mutex::LockWhenCommon(const Condition& cond, synchronization_internal::KernelTimeout t,
                                  bool write) {
   return Acquired(this,
@@ -66,4 +79,25 @@ bool absl::Mutex::AwaitCommon(const Condition& cond, synchronization_internal::K
 bool absl::CondVar::WaitCommon(Mutex* mutex, synchronization_internal::KernelTimeout t) {
   __tsan_release(mutex);
   return Acquired(mutex, CallReal<&CondVar::WaitCommon>(this, mutex, t));
+}
+
+// The order is tied to the flag's address, because the inline HasBeenNotified() acquires that.
+void absl::Notification::Notify() {
+  __tsan_release(&notified_yet_);
+  CallReal<&Notification::Notify>(this);
+}
+
+void absl::Notification::WaitForNotification() const {
+  CallReal<&Notification::WaitForNotification>(this);
+  std::ignore = HasBeenNotified();
+}
+
+bool absl::Notification::WaitForNotificationWithTimeout(Duration timeout) const {
+  return CallReal<&Notification::WaitForNotificationWithTimeout>(this, timeout) &&
+         HasBeenNotified();
+}
+
+bool absl::Notification::WaitForNotificationWithDeadline(Time deadline) const {
+  return CallReal<&Notification::WaitForNotificationWithDeadline>(this, deadline) &&
+         HasBeenNotified();
 }
