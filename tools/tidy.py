@@ -54,8 +54,13 @@ def main() -> None:
     build, cache, ninja = map(Path, sys.argv[1:])
     cache.mkdir(parents=True, exist_ok=True)
     units = json.loads((build / "compile_commands.json").read_bytes())
+    generated = build / "proto"
     # The kernels' headers are checked in the units that the host's compiler builds.
-    written = [unit for unit in units if not unit["file"].endswith((".pb.cc", ".cu"))]
+    written = [
+        unit
+        for unit in units
+        if not unit["file"].endswith(".cu") and not Path(unit["file"]).is_relative_to(generated)
+    ]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(pool.map(Tidy(build, cache, ninja).check, written))
     print(f"clang-tidy: {sum(passed)} of {len(passed)} units are clean")
