@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "agent/kernel_view.h"
 #include "common/observer_clock.h"
+#include "common/os/kernel_view.h"
 #include "rankherd/wire/vitals.pb.h"
 #include "runtime/vitals_page.h"
 

@@ -52,9 +52,13 @@ bool KillEach(absl::FunctionRef<bool(pid_t)> matches) {
     }
   }
   for (const pid_t pid : handled) RemoveOpenMpFile(pid);
+  return has_spared;
+}
+
+void KillDescendants(absl::FunctionRef<bool(pid_t)> matches) {
+  KillEach(matches);
   // A descendant that died together with its parent may be gone before any pass has seen it.
   RemoveOrphanedOpenMpFiles();
-  return has_spared;
 }
 
 }  // namespace
@@ -83,14 +87,14 @@ void KillProcessGroup(pid_t group) {
 }
 
 void KillLineage(pid_t session, Lineage lineage) {
-  KillEach([&](pid_t pid) {
+  KillDescendants([&](pid_t pid) {
     return getsid(pid) == session || (IsLineage(lineage) && LineageOf(pid) == lineage);
   });
 }
 
 void KillRelatedLineages(Lineage lineage) {
   if (!IsLineage(lineage)) return;
-  KillEach([&](pid_t pid) { return LineageOf(pid) >> kCountBits == lineage >> kCountBits; });
+  KillDescendants([&](pid_t pid) { return LineageOf(pid) >> kCountBits == lineage >> kCountBits; });
 }
 
 }  // namespace rankherd

@@ -9,16 +9,13 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/file.h"
+#include "common/os/kernel_view.h"
 #include "re2/re2.h"
 
 namespace rankherd {
 namespace {
 
 constexpr std::string_view kOpenMpPrefix = "__KMP_REGISTERED_LIB_";
-
-std::string ProcessFile(pid_t pid, std::string_view name) {
-  return ReadFile(absl::StrCat("/proc/", pid, "/", name), /*max_size=*/1 << 16).value_or("");
-}
 
 }  // namespace
 
@@ -37,12 +34,13 @@ void RemoveOrphanedOpenMpFiles() {
 
 bool IsResourceTracker(pid_t pid) {
   // Reading a command line blocks while a thread of that process is stuck in the kernel with the
-  // lock on its memory. The status can always be read, so it comes first and excludes such
+  // lock on its memory. The state can always be read, so it comes first and excludes such
   // processes.
-  const std::string status = ProcessFile(pid, "status");
-  return absl::StrContains(status, "\nThreads:\t1\n") &&
-         (absl::StrContains(status, "\nState:\tS") || absl::StrContains(status, "\nState:\tR")) &&
-         absl::StrContains(ProcessFile(pid, "cmdline"), ".resource_tracker import main;");
+  const KernelState process = KernelView(pid).Read();
+  if (process.threads != 1 || (process.state != 'S' && process.state != 'R')) return false;
+  const absl::StatusOr<std::string> command =
+      ReadFile(absl::StrCat("/proc/", pid, "/cmdline"), /*max_size=*/1 << 16);
+  return command.ok() && absl::StrContains(*command, ".resource_tracker import main;");
 }
 
 }  // namespace rankherd

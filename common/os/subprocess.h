@@ -45,11 +45,11 @@ class Subprocess {
     int link_fd = -1;
     // The descriptor that the child gets as kSharedFd, or -1 for none.
     int shared_fd = -1;
-    // If this is set, the child leads a new session, so the terminal's signals do not reach it. All
-    // of its descendants are killed when it ends.
+    // If this is set, the child leads a new session, so the terminal's signals do not reach it.
+    // When it ends, KillLineage() kills its descendants.
     bool own_session = false;
-    // If this is set, the child leads a new process group in this session. All members of the group
-    // are killed when the child ends.
+    // If this is set, the child leads a new process group in this session. When it ends,
+    // KillProcessGroup() kills the group's members.
     bool own_group = false;
     // The signal that the child gets when the *thread* that called Start() ends (PR_SET_PDEATHSIG).
     // Call Start() from a thread that outlives the child.

@@ -4,10 +4,10 @@
 #include <csignal>
 #include <thread>
 
-#include "agent/kernel_view.h"
 #include "agent/log_store.h"
 #include "agent/reachability.h"
 #include "agent/vitals_reader.h"
+#include "common/os/kernel_view.h"
 #include "common/os/oom_watch.h"
 #include "common/rpc/rpc.h"
 #include "rankherd/progress.h"
@@ -74,6 +74,7 @@ TEST(KernelView, ReadsAStatLineWhateverTheProgramIsCalled) {
   EXPECT_EQ(state.state, 'T');
   EXPECT_EQ(state.resident_bytes, 24 * sysconf(_SC_PAGESIZE));
   EXPECT_EQ(state.exit_status, SIGSEGV);
+  EXPECT_EQ(state.threads, 20);
   EXPECT_EQ(ParseProcessStat("").state, '?');
   EXPECT_EQ(KernelView(getpid()).Describe(), "R (running)");
 }

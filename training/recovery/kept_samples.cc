@@ -75,13 +75,16 @@ KeptSamples::KeptSamples(const fs::path& job_folder, int attempt, int next_step,
     for (const fs::path& file : files)
       surviving = std::min(surviving, Read(file, limit).value_or(limit));
   }
+  std::optional<Write> restored;
   if (attempt > 0) {
-    wire::KeptResult restored;
-    restored.set_restored_version(version);
-    Keep(next_step, std::move(restored));
+    wire::KeptResult result;
+    result.set_restored_version(version);
+    restored = {next_step, std::move(result)};
   }
   // The thread is detached, because the storage may hang.
-  std::thread([folder, attempt, writes = writes_] { WriteAll(folder, attempt, *writes); }).detach();
+  std::thread([folder, attempt, restored, writes = writes_] {
+    WriteAll(folder, attempt, restored, *writes);
+  }).detach();
 }
 
 // Reads up to the first record that is not whole.
@@ -148,33 +151,37 @@ void KeptSamples::BeginStep(int step) {
   writes_->Push({step - 1 - staleness_, std::nullopt});
 }
 
-void KeptSamples::WriteAll(const fs::path& folder, int attempt, Mailbox<Write>& writes) {
-  // A result that is not stored only costs time. Without the restored version, however, the next
-  // driver would accept samples of lost weights, so that record is written until it is stored.
-  std::optional<Write> restored;
+bool KeptSamples::WriteBatch(const fs::path& folder, int attempt, const std::vector<Write>& batch) {
+  std::map<int, std::ostringstream> by_step;
+  for (const auto& [step, result] : batch) {
+    if (result) {
+      wire::KeptRecord record;
+      record.set_result(result->SerializeAsString());
+      record.set_crc32c(ChecksumOf(record));
+      google::protobuf::util::SerializeDelimitedToOstream(record, &by_step[step]);
+      continue;
+    }
+    for (const fs::path& file : FolderEntries(folder)) {
+      if (StepOfFile(file) < step) RemoveTree(file).IgnoreError();
+    }
+  }
+  // No folder above this one is created, because the user may have moved the run away.
+  mkdir(folder.c_str(), 0777);
+  bool is_stored = true;
+  for (const auto& [step, records] : by_step)
+    is_stored &= AppendWhole(folder / absl::StrCat(step, ".", attempt), records.view()).ok();
+  return is_stored;
+}
+
+void KeptSamples::WriteAll(const fs::path& folder, int attempt, std::optional<Write> restored,
+                           Mailbox<Write>& writes) {
+  const auto write_restored = [&] {
+    if (restored && WriteBatch(folder, attempt, {*restored})) restored.reset();
+  };
+  write_restored();
   for (std::vector<Write> batch = writes.Take(); !batch.empty(); batch = writes.Take()) {
-    if (restored) batch.insert(batch.begin(), *restored);
-    std::map<int, std::ostringstream> by_step;
-    for (const auto& [step, result] : batch) {
-      if (result) {
-        if (result->has_restored_version()) restored = Write{step, result};
-        wire::KeptRecord record;
-        record.set_result(result->SerializeAsString());
-        record.set_crc32c(ChecksumOf(record));
-        google::protobuf::util::SerializeDelimitedToOstream(record, &by_step[step]);
-        continue;
-      }
-      for (const fs::path& file : FolderEntries(folder)) {
-        if (StepOfFile(file) < step) RemoveTree(file).IgnoreError();
-      }
-    }
-    // No folder above this one is created, because the user may have moved the run away.
-    mkdir(folder.c_str(), 0777);
-    for (const auto& [step, records] : by_step) {
-      const fs::path file = folder / absl::StrCat(step, ".", attempt);
-      if (AppendWhole(file, records.view()).ok() && restored && restored->step == step)
-        restored.reset();
-    }
+    write_restored();
+    WriteBatch(folder, attempt, batch);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "agent/kernel_view.h"
+#include "common/os/kernel_view.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -27,7 +27,8 @@ KernelState ParseProcessStat(std::string_view line) {
   return {.state = fields[0][0],
           .exiting = exiting,
           .exit_status = exiting ? static_cast<int>(field(52)) : 0,
-          .resident_bytes = field(24) * sysconf(_SC_PAGESIZE)};
+          .resident_bytes = field(24) * sysconf(_SC_PAGESIZE),
+          .threads = field(20)};
 }
 
 // This opens the stat file of the main thread. To produce the stat file of the whole process, the

@@ -19,6 +19,7 @@ struct KernelState {
   // kernel does not expose it.
   int exit_status = 0;
   int64_t resident_bytes = 0;
+  int64_t threads = 0;
 };
 
 KernelState ParseProcessStat(std::string_view line);
