@@ -81,3 +81,39 @@ def test_a_tool_that_returns_or_ends_its_process(product, names, ending, status)
     write_agent_job(product, [THREE_TIMES_FOUR], episode)
     product.finish(product.start("run", product.job, "--out", product.out), status=status)
     assert_nothing_is_left(product, names)
+
+
+def test_a_tool_that_dies_with_a_child_that_ignores_sigterm_and_one_that_has_left_its_group(
+    product, names
+):
+    forks = """
+    def linger(leaves):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if leaves:
+            os.setsid()
+        os.write(started, b".")
+        time.sleep(1000)
+
+    has_started, started = os.pipe()
+    for leaves in (True, False):
+        child = multiprocessing.get_context("fork").Process(target=linger, args=[leaves])
+        child.start()
+        os.read(has_started, 1)
+    with open(os.environ["NAMES"] + ".child", "w") as file:
+        print(child.pid, file=file)
+    os._exit(3)"""
+    # The reward returns only once the child in the group has been killed.
+    reward = """
+import contextlib, os, pathlib, time
+
+def score(completions, **_):
+    child = int(pathlib.Path(os.environ["NAMES"] + ".child").read_text())
+    with contextlib.suppress(OSError):
+        while pathlib.Path(f"/proc/{child}/cmdline").read_bytes():
+            time.sleep(0.01)
+    return [0] * len(completions)
+"""
+    episode = write_multiply(product, f"{ONLY_ONCE}{OCCUPY}{forks}") | {"max_failures": 1}
+    write_agent_job(product, [THREE_TIMES_FOUR], episode, reward=reward, steps=2)
+    product.run()
+    assert_nothing_is_left(product, names)

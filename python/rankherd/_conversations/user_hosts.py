@@ -21,12 +21,11 @@ from typing import Any
 from rankherd._conversations.frames import Frames
 from rankherd._hosts.call_runner import ALL_STACKS_SIGNAL, FRAME_PREFIX
 from rankherd._hosts.channel import InputError, is_own_file, is_users_file
+from rankherd._hosts.process_group import kill_group
 
 _SCRIPT = Path(__file__).resolve().parents[2] / "episode_host.py"
 # A process that takes longer to say where a late call is has its interpreter's lock held.
 _ANSWER_SECONDS = 4
-# The children of a killed process have this long from SIGTERM to SIGKILL.
-_CLEANUP_SECONDS = 2
 _FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*)\n(?:    .*\n)*', re.MULTILINE)
 
 
@@ -297,22 +296,12 @@ class UserProcess:
                 cause += f", and this call was one of {len(culprits)} in it"
         self._end(cause, stack, culprits)
 
-    def _signal_group(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, number)
-
     def _end(self, cause: str, stack: str, culprits: set[int], late: bool = False) -> None:
         """Kills the process with its children, and answers all of its calls."""
         if self.is_lost:
             return
         self._loss, self._is_explained = cause, bool(culprits)
-        # The resource tracker of multiprocessing ignores SIGTERM. Once the others are dead, it
-        # removes their semaphores and shared memory.
-        self._signal_group(signal.SIGTERM)
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._process.pid, signal.SIGKILL)
-        asyncio.get_running_loop().call_later(_CLEANUP_SECONDS, self._signal_group, signal.SIGKILL)
+        kill_group(self._process.pid)
         self._frames.close()
         os.close(self._stacks)
         for call, answer in self._answers.items():

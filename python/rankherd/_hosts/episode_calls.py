@@ -31,6 +31,7 @@ from rankherd._hosts.channel import (
     users_traceback,
 )
 from rankherd._hosts.episode_code import EpisodeCode
+from rankherd._hosts.process_group import kill_group
 from rankherd._hosts.reward import to_score
 from rankherd._hosts.reward_arguments import PromptGroup
 
@@ -166,9 +167,8 @@ def _dispatch(requests: Iterator[Any], calls: _Calls, reply: Callable[[int, Any]
             except Exception as error:
                 reply(request["id"], describe(error))
     finally:
-        # The user's code may have started processes, which are in this one's group. SIGTERM lets
-        # multiprocessing clean up, and the agent kills whatever outlasts the job.
-        os.killpg(os.getpid(), signal.SIGTERM)
+        # The user's code may have started processes, which are in this one's group.
+        kill_group(os.getpid())
         os.kill(os.getpid(), signal.SIGKILL)
 
 
