@@ -298,27 +298,35 @@ TEST(KeptSamples, TokensOfLostWeightsStayLostWhenTheirVersionIsReachedAgain) {
   }
 }
 
-TEST(KeptSamples, TokensOfLostWeightsStayLostAfterAWriteHasFailed) {
-  const TemporaryFolder job;
-  KeptSamples first(job.path(), /*attempt=*/0, /*next_step=*/1, /*version=*/0, /*staleness=*/1);
+// The first driver keeps a result of version 1 for `step`, and is then lost with those weights.
+void KeepALostResult(const fs::path& job, int step) {
+  const KeptSamples first(job, /*attempt=*/0, /*next_step=*/step, /*version=*/0, /*staleness=*/1);
   wire::KeptResult lost;
   lost.set_key("lost");
   *lost.add_completions() = TokensOfSample(0, 0, 15);
-  first.Keep(1, lost);
-  AwaitWrites(first, job.path(), 0);
+  first.Keep(step, lost);
+  AwaitWrites(first, job, 0);
+}
 
-  const fs::path obstacle = job.path() / "samples/1.1";
-  fs::create_directory(obstacle);
+TEST(KeptSamples, TokensOfLostWeightsStayLostAfterAWriteHasFailed) {
+  const TemporaryFolder job;
+  KeepALostResult(job.path(), /*step=*/1);
+  fs::create_directory(job.path() / "samples/1.1");
   const KeptSamples second(job.path(), /*attempt=*/1, /*next_step=*/1, /*version=*/0,
                            /*staleness=*/1);
-  AwaitWrites(second, job.path(), 1);
-  fs::remove(obstacle);
-  fs::remove(job.path() / "samples/9.1");
-  AwaitWrites(second, job.path(), 1);
-
   KeptSamples third(job.path(), /*attempt=*/2, /*next_step=*/2, /*version=*/1, /*staleness=*/1);
   EXPECT_FALSE(third.Take("lost"));
-  AwaitWrites(third, job.path(), 2);
+}
+
+TEST(KeptSamples, TokensOfLostWeightsStayLostIfTheirDriverWritesLate) {
+  const TemporaryFolder job;
+  const KeptSamples second(job.path(), /*attempt=*/1, /*next_step=*/1, /*version=*/0,
+                           /*staleness=*/1);
+  KeepALostResult(job.path(), /*step=*/2);
+  second.Keep(2, {});
+  AwaitWrites(second, job.path(), 1);
+  KeptSamples third(job.path(), /*attempt=*/2, /*next_step=*/3, /*version=*/2, /*staleness=*/1);
+  EXPECT_FALSE(third.Take("lost"));
 }
 
 TEST(HostMemory, ACgroupLeavesItsLimitLessWhatCannotBeReclaimed) {

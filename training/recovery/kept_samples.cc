@@ -40,6 +40,15 @@ uint32_t ChecksumOf(const wire::KeptRecord& record) {
   return static_cast<uint32_t>(absl::ComputeCrc32c(record.result()));
 }
 
+std::string RecordOf(const wire::KeptResult& result) {
+  wire::KeptRecord record;
+  record.set_result(result.SerializeAsString());
+  record.set_crc32c(ChecksumOf(record));
+  std::ostringstream bytes;
+  google::protobuf::util::SerializeDelimitedToOstream(record, &bytes);
+  return std::move(bytes).str();
+}
+
 }  // namespace
 
 absl::Status KeptSamples::Discard(const fs::path& job_folder) {
@@ -60,7 +69,7 @@ KeptSamples::KeptSamples(const fs::path& job_folder, int attempt, int next_step,
                          int staleness)
     : first_step_(next_step), staleness_(staleness), launch_(int64_t{attempt} << 32) {
   const fs::path folder = SamplesIn(job_folder);
-  const DeclaredWait wait(DeclaredWait::Limit::kIo, "reading " + folder.string());
+  const DeclaredWait wait(DeclaredWait::Limit::kIo, "using " + folder.string());
   std::map<int, std::vector<fs::path>, std::greater<>> by_attempt;
   for (const fs::path& file : FolderEntries(folder)) {
     if (StepOfFile(file) > next_step) {
@@ -75,15 +84,21 @@ KeptSamples::KeptSamples(const fs::path& job_folder, int attempt, int next_step,
     for (const fs::path& file : files)
       surviving = std::min(surviving, Read(file, limit).value_or(limit));
   }
-  std::optional<Write> restored;
-  if (attempt > 0) {
-    wire::KeptResult result;
-    result.set_restored_version(version);
-    restored = {next_step, std::move(result)};
+  // A result that is not stored only costs time. Without the restored version, however, the next
+  // driver would accept samples of lost weights. So it is stored before this driver trains, and in
+  // each of its files, since the next driver reads only those of the last steps.
+  std::string preface;
+  if (attempt > 0 && staleness > 0) {
+    wire::KeptResult restored;
+    restored.set_restored_version(version);
+    preface = RecordOf(restored);
+    if (!WriteBatch(folder, attempt, /*preface=*/"", {{next_step, restored}}))
+      RemoveTree(folder).IgnoreError();
   }
   // The thread is detached, because the storage may hang.
-  std::thread([folder, attempt, restored, writes = writes_] {
-    WriteAll(folder, attempt, restored, *writes);
+  std::thread([folder, attempt, preface, writes = writes_] {
+    for (std::vector<Write> batch = writes->Take(); !batch.empty(); batch = writes->Take())
+      WriteBatch(folder, attempt, preface, batch);
   }).detach();
 }
 
@@ -151,14 +166,12 @@ void KeptSamples::BeginStep(int step) {
   writes_->Push({step - 1 - staleness_, std::nullopt});
 }
 
-bool KeptSamples::WriteBatch(const fs::path& folder, int attempt, const std::vector<Write>& batch) {
-  std::map<int, std::ostringstream> by_step;
+bool KeptSamples::WriteBatch(const fs::path& folder, int attempt, std::string_view preface,
+                             const std::vector<Write>& batch) {
+  std::map<int, std::string> by_step;
   for (const auto& [step, result] : batch) {
     if (result) {
-      wire::KeptRecord record;
-      record.set_result(result->SerializeAsString());
-      record.set_crc32c(ChecksumOf(record));
-      google::protobuf::util::SerializeDelimitedToOstream(record, &by_step[step]);
+      by_step.try_emplace(step, preface).first->second += RecordOf(*result);
       continue;
     }
     for (const fs::path& file : FolderEntries(folder)) {
@@ -169,20 +182,8 @@ bool KeptSamples::WriteBatch(const fs::path& folder, int attempt, const std::vec
   mkdir(folder.c_str(), 0777);
   bool is_stored = true;
   for (const auto& [step, records] : by_step)
-    is_stored &= AppendWhole(folder / absl::StrCat(step, ".", attempt), records.view()).ok();
+    is_stored &= AppendWhole(folder / absl::StrCat(step, ".", attempt), records).ok();
   return is_stored;
-}
-
-void KeptSamples::WriteAll(const fs::path& folder, int attempt, std::optional<Write> restored,
-                           Mailbox<Write>& writes) {
-  const auto write_restored = [&] {
-    if (restored && WriteBatch(folder, attempt, {*restored})) restored.reset();
-  };
-  write_restored();
-  for (std::vector<Write> batch = writes.Take(); !batch.empty(); batch = writes.Take()) {
-    write_restored();
-    WriteBatch(folder, attempt, batch);
-  }
 }
 
 }  // namespace rankherd

@@ -63,13 +63,10 @@ class KeptSamples {
   // returns the version that the file's driver was restored to, if the file has that.
   std::optional<int64_t> Read(const fs::path& path, int64_t version);
   void AddPieces(const wire::KeptResult& result, int64_t version);
-  // Returns whether every result of `batch` has been stored.
-  static bool WriteBatch(const fs::path& folder, int attempt, const std::vector<Write>& batch);
-  // Writes `restored` first. A result that is not stored only costs time. Without the restored
-  // version, however, the next driver would accept samples of lost weights, so that record is
-  // written again with every batch until it is stored.
-  static void WriteAll(const fs::path& folder, int attempt, std::optional<Write> restored,
-                       Mailbox<Write>& writes);
+  // Returns whether every result of `batch` has been stored. `preface` comes before the new records
+  // of each file.
+  static bool WriteBatch(const fs::path& folder, int attempt, std::string_view preface,
+                         const std::vector<Write>& batch);
 
   const int first_step_;
   const int staleness_;
