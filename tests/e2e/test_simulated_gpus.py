@@ -184,7 +184,7 @@ def test_a_gpu_that_stops_within_a_graph_ends_the_job_at_its_deadline(product, s
     run = product.start("run", product.job, *job, "recovery.max_restarts=0", "--out", product.out)
     product.env["RANKHERD_CONTROLLER"] = run.stdout.readline().split()[3].rstrip(",")
     wait_for(lambda: simulation.total("graph_launches") > 20)
-    simulation.write(f"compute_stalls.{product.pid_of('policy', 1)}")
+    simulation.write(f"graphs_stall.{product.pid_of('policy', 1)}")
     product.finish(run, status=1)
     error = product.only_error()
     assert (error["kind"], error["phase"]) == ("NETWORK_FAULT", "generate")

@@ -135,7 +135,10 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   Count(&Counts::launches);
   Count(&Counts::graph_launches);
   Stream::Of(stream, "cudaGraphLaunch").Submit([graph = GraphOf(executable)] {
-    for (size_t i = Fault(kGraphsAreWrong) ? 1 : 0; i < graph->tasks.size(); ++i) graph->tasks[i]();
+    for (size_t i = Fault(kGraphsAreWrong) ? 1 : 0; i < graph->tasks.size(); ++i) {
+      while (i == graph->tasks.size() / 2 && Fault(kGraphsStall)) Nap();
+      graph->tasks[i]();
+    }
   });
   return Result();
 }

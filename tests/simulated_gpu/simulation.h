@@ -63,6 +63,8 @@ inline constexpr const char* kAKernelIsWrong = "a_kernel_is_wrong";
 inline constexpr const char* kAKernelFaults = "a_kernel_faults";
 // A graph skips its first task.
 inline constexpr const char* kGraphsAreWrong = "graphs_are_wrong";
+// A graph stops after half of its tasks.
+inline constexpr const char* kGraphsStall = "graphs_stall";
 // No kernel of NCCL moves any data.
 inline constexpr const char* kLinksStall = "links_stall";
 // These two apply to all-gathers to which each rank gives more than 64 bytes. A damaged one arrives
