@@ -2,15 +2,17 @@
 //
 // Normally the agent kills a dead worker's descendants, and a worker kills its own descendants if
 // the agent dies. The sweeper covers the case in which both die at once. It also tells the
-// controller that the agent is dead.
+// controller that the agent is dead, and removes what the killed processes leave in /dev/shm.
 #include <fcntl.h>
 #include <unistd.h>
 
 #include <csignal>
 
+#include "absl/time/clock.h"
 #include "agent/farewell.h"
 #include "common/os/lineage.h"
 #include "common/os/process.h"
+#include "common/os/shared_memory.h"
 #include "common/os/socket_link.h"
 
 int main() {
@@ -26,5 +28,9 @@ int main() {
     std::ignore = farewell.ParseFromString(*message);
   rankherd::KillRelatedLineages(rankherd::OwnLineage());
   if (farewell.has_departure()) rankherd::SendFarewell(farewell);
+  // A killed process holds its segments until the kernel has freed its memory, which can be slow.
+  const absl::Time deadline = absl::Now() + absl::Seconds(10);
+  while (rankherd::RemoveAbandonedSegments() && absl::Now() < deadline)
+    absl::SleepFor(absl::Milliseconds(50));
   _exit(0);  // Destructors are skipped, because gRPC's threads may still be running.
 }

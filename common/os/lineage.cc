@@ -59,6 +59,7 @@ void KillDescendants(absl::FunctionRef<bool(pid_t)> matches) {
   KillEach(matches);
   // A descendant that died together with its parent may be gone before any pass has seen it.
   RemoveOrphanedOpenMpFiles();
+  RemoveAbandonedSegments();
 }
 
 }  // namespace

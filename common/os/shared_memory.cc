@@ -1,10 +1,13 @@
 #include "common/os/shared_memory.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <csignal>
+#include <ctime>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -16,6 +19,15 @@ namespace rankherd {
 namespace {
 
 constexpr std::string_view kOpenMpPrefix = "__KMP_REGISTERED_LIB_";
+
+// The kernel grants a read lease only if no process has the file open or mapped for writing. Unlike
+// a search of /proc, that also covers the processes of other containers that share /dev/shm.
+bool IsAbandoned(const File& file, const struct stat& status) {
+  // The creator of a new, empty file may still be inside open(), and so not yet count as a writer.
+  if (status.st_size == 0 && std::time(nullptr) - status.st_mtime < 10) return false;
+  // If a writer opens the file now, it breaks the lease. The usual SIGIO would end this process.
+  return fcntl(file.fd(), F_SETSIG, SIGURG) == 0 && fcntl(file.fd(), F_SETLEASE, F_RDLCK) == 0;
+}
 
 }  // namespace
 
@@ -30,6 +42,23 @@ void RemoveOrphanedOpenMpFiles() {
     if (RE2::FullMatch(file.filename().string(), name, &pid) && kill(pid, 0) != 0 && errno == ESRCH)
       RemoveOpenMpFile(pid);
   }
+}
+
+bool RemoveAbandonedSegments() {
+  const RE2 name("ucx_shm_posix_[0-9a-f]+|nccl-[0-9A-Za-z]{6}");
+  bool do_others_remain = false;
+  for (const fs::path& path : FolderEntries("/dev/shm")) {
+    if (!RE2::FullMatch(path.filename().string(), name)) continue;
+    const absl::StatusOr<File> file = File::Open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+    struct stat status = {};
+    if (!file.ok() || fstat(file->fd(), &status) != 0 || status.st_uid != geteuid()) continue;
+    if (IsAbandoned(*file, status)) {
+      unlink(path.c_str());
+    } else {
+      do_others_remain = true;
+    }
+  }
+  return do_others_remain;
 }
 
 bool IsResourceTracker(pid_t pid) {

@@ -11,6 +11,11 @@ void RemoveOpenMpFile(pid_t pid);
 // Removes this user's files of that kind whose processes no longer exist.
 void RemoveOrphanedOpenMpFiles();
 
+// UCX and NCCL unlink a segment's file soon after they create it, so a process that is killed in
+// between leaves the file. This removes this user's files of that kind which no process holds, and
+// returns whether any others remain.
+bool RemoveAbandonedSegments();
+
 // Returns whether `pid` is able to run and is a resource tracker of Python's multiprocessing, or of
 // its fork multiprocess. Once the processes that a tracker serves are dead, it removes their
 // semaphores and shared memory, and exits.

@@ -1,8 +1,10 @@
-"""The user's code leaves nothing in /dev/shm, however its process ends."""
+"""A job leaves nothing in /dev/shm, however its processes end."""
 
 import os
+import re
 import signal
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -42,6 +44,48 @@ def assert_nothing_is_left(product, names):
     created = names.read_text().split()
     assert created
     assert [name for name in created if Path("/dev/shm", name).exists()] == []
+
+
+# UCX then keeps its files for as long as it runs, and not only for the moment after creating them.
+KEEP_SEGMENTS = "env.UCX_POSIX_USE_PROC_LINK=n"
+
+
+def note_segments(product, names):
+    maps = "".join(Path(f"/proc/{product.pid_of('policy', r)}/maps").read_text() for r in (0, 1))
+    names.write_text(" ".join(re.findall(r"/dev/shm/(ucx_\w+)$", maps, re.MULTILINE)))
+
+
+def test_ucx_in_ranks_that_are_killed(product, names):
+    run = product.start_endless_run("policy.parallel.dp=2", KEEP_SEGMENTS)
+    note_segments(product, names)
+    os.kill(product.pid_of("policy"), signal.SIGKILL)
+    product.finish(run, status=1)
+    assert_nothing_is_left(product, names)
+
+
+def test_ucx_in_ranks_whose_agents_are_killed(product, names):
+    cluster = Cluster(product)
+    cluster.submit_endless(KEEP_SEGMENTS)
+    note_segments(product, names)
+    for agent in cluster.agents.values():
+        agent.kill()
+    cluster.kill_controller()
+    assert_nothing_is_left(product, names)
+
+
+def test_only_segments_that_no_process_holds_are_removed(product):
+    tag = uuid.uuid4().hex[:5]
+    abandoned, held, other = (Path("/dev/shm", n + tag) for n in ("nccl-a", "nccl-h", "other-"))
+    try:
+        abandoned.write_text("data")
+        other.write_text("data")
+        with held.open("wb", buffering=0) as file:
+            file.write(b"data")
+            product.run()
+            assert [path.exists() for path in (abandoned, held, other)] == [False, True, True]
+    finally:
+        for path in (abandoned, held, other):
+            path.unlink(missing_ok=True)
 
 
 def test_a_reward_whose_worker_is_killed(product, names):

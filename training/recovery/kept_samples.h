@@ -3,8 +3,9 @@
 // pieces of unfinished samples that a ProgressKeeper gives it.
 //
 // A result is stored under a digest of its request, in the file samples/STEP.ATTEMPT of the job's
-// own folder. The files are written in the background and never synced, and a write may fail: a
-// result that is missing is only computed again.
+// own folder. Results are written in the background and never synced, and a write may fail: a
+// result that is missing is only computed again. Only the version of the weights that a new driver
+// starts from is written at once, by the constructor.
 #pragma once
 
 #include <initializer_list>

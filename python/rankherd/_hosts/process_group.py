@@ -12,19 +12,27 @@ from pathlib import Path
 
 
 def kill_group(group: int) -> None:
-    """Kills the members of a process group, apart from this process and any resource tracker.
+    """Kills the members of a process group, apart from any resource tracker.
 
     Once all processes that it serves are dead, a resource tracker of multiprocessing removes their
-    semaphores and shared memory, and exits.
+    semaphores and shared memory, and exits. If this process is a member, it may be killed too, but
+    only after the others.
     """
     handled = {os.getpid()}
+    has_spared = False
     # A process may fork between being listed and being killed.
     while members := _members(group) - handled:
         handled |= members
         for pid in members:
             with contextlib.suppress(OSError):
-                if pid == group or not _is_resource_tracker(pid):
+                if pid != group and _is_resource_tracker(pid):
+                    has_spared = True
+                else:
                     os.kill(pid, signal.SIGKILL)
+    if not has_spared:
+        # Unlike the search, killpg() cannot miss a process that keeps forking.
+        with contextlib.suppress(OSError):
+            os.killpg(group, signal.SIGKILL)
 
 
 def _members(group: int) -> set[int]:
