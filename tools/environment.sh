@@ -97,6 +97,9 @@ ensure_environment() {
   echo "$prefix"
 }
 
+# Makes malloc ask for huge pages, which spares a compiler many of its page faults.
+use_huge_pages() { export GLIBC_TUNABLES=glibc.malloc.hugetlb=1${GLIBC_TUNABLES:+:$GLIBC_TUNABLES}; }
+
 # Prints how many compilers to run at once. One takes up to 2 GiB.
 compile_jobs() {
   if [ -n "${CMAKE_BUILD_PARALLEL_LEVEL:-}" ]; then
