@@ -11,6 +11,7 @@
 #include "common/log.h"
 #include "common/os/oom_watch.h"
 #include "common/os/process.h"
+#include "common/os/shared_memory.h"
 #include "common/os/socket_link.h"
 #include "common/os/subprocess.h"
 #include "common/rpc/token.h"
@@ -109,6 +110,8 @@ absl::Status RunAgent(const AgentOptions& options) {
   RH_LOG(kInfo, "node ", node.name, " offers ",
          Count(node.slots, node.gpus > 0 ? "cuda slot" : "cpu slot"), "; logs go to ",
          logs.folder().string());
+  // systemd and container runtimes kill the sweeper together with its agent.
+  RemoveAbandonedSegments();
   RH_ASSIGN(const auto sweeper_link, SocketLink::Pair());
   RH_ASSIGN(const auto sweeper,
             Subprocess::Start({.argv = {(ProgramFolder() / "rankherd-sweeper").string()},

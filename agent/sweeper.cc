@@ -29,7 +29,10 @@ int main() {
   rankherd::KillRelatedLineages(rankherd::OwnLineage());
   if (farewell.has_departure()) rankherd::SendFarewell(farewell);
   // A killed process holds its segments until the kernel has freed its memory, which can be slow.
-  const absl::Time deadline = absl::Now() + absl::Seconds(10);
+  // The segments may also be another program's, so whoever reads the agent's output must not wait.
+  close(STDOUT_FILENO);
+  close(STDERR_FILENO);
+  const absl::Time deadline = absl::Now() + absl::Seconds(15);
   while (rankherd::RemoveAbandonedSegments() && absl::Now() < deadline)
     absl::SleepFor(absl::Milliseconds(50));
   _exit(0);  // Destructors are skipped, because gRPC's threads may still be running.

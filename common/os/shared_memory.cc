@@ -20,6 +20,13 @@ namespace {
 
 constexpr std::string_view kOpenMpPrefix = "__KMP_REGISTERED_LIB_";
 
+// Returns whether this user's UCX or NCCL has created the file. A name of NCCL's could also be a
+// word, so the file must have the mode that mkstemp() gives it.
+bool IsSegment(const fs::path& path, const struct stat& status) {
+  return status.st_uid == geteuid() && S_ISREG(status.st_mode) &&
+         (!path.filename().string().starts_with("nccl-") || (status.st_mode & ALLPERMS) == 0600);
+}
+
 // The kernel grants a read lease only if no process has the file open or mapped for writing. Unlike
 // a search of /proc, that also covers the processes of other containers that share /dev/shm.
 bool IsAbandoned(const File& file, const struct stat& status) {
@@ -51,7 +58,7 @@ bool RemoveAbandonedSegments() {
     if (!RE2::FullMatch(path.filename().string(), name)) continue;
     const absl::StatusOr<File> file = File::Open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
     struct stat status = {};
-    if (!file.ok() || fstat(file->fd(), &status) != 0 || status.st_uid != geteuid()) continue;
+    if (!file.ok() || fstat(file->fd(), &status) != 0 || !IsSegment(path, status)) continue;
     if (IsAbandoned(*file, status)) {
       unlink(path.c_str());
     } else {

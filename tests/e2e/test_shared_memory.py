@@ -73,18 +73,21 @@ def test_ucx_in_ranks_whose_agents_are_killed(product, names):
     assert_nothing_is_left(product, names)
 
 
-def test_only_segments_that_no_process_holds_are_removed(product):
+def test_a_new_agent_removes_only_the_segments_that_no_process_holds(product):
     tag = uuid.uuid4().hex[:5]
-    abandoned, held, other = (Path("/dev/shm", n + tag) for n in ("nccl-a", "nccl-h", "other-"))
+    modes = {"nccl-a": 0o600, "nccl-h": 0o600, "nccl-u": 0o644, "other-": 0o600}
+    abandoned, held, users, other = paths = [Path("/dev/shm", name + tag) for name in modes]
     try:
-        abandoned.write_text("data")
-        other.write_text("data")
-        with held.open("wb", buffering=0) as file:
-            file.write(b"data")
-            product.run()
-            assert [path.exists() for path in (abandoned, held, other)] == [False, True, True]
+        with held.open("wb"):
+            for path, mode in zip(paths, modes.values(), strict=True):
+                path.touch()
+                path.chmod(mode)
+                path.write_text("data")
+            Cluster(product, agents=["n0"])
+            assert not abandoned.exists()
+            assert all(path.exists() for path in (held, users, other))
     finally:
-        for path in (abandoned, held, other):
+        for path in paths:
             path.unlink(missing_ok=True)
 
 
