@@ -3,6 +3,7 @@
 A unit that passed is skipped until its command, its files or the checks change.
 """
 
+import fcntl
 import hashlib
 import json
 import os
@@ -21,7 +22,7 @@ class Tidy:
         self._cache = cache
         self._ninja = ninja
 
-    def _fingerprint(self, unit: dict[str, str]) -> str:
+    def fingerprint(self, unit: dict[str, str]) -> str:
         target = os.path.relpath(self._build / unit["output"], self._build)
         listing = subprocess.check_output([self._ninja, "-C", self._build, "-t", "deps", target])
         paths = [
@@ -37,8 +38,8 @@ class Tidy:
             digest.update(path.read_bytes())
         return digest.hexdigest()
 
-    def check(self, unit: dict[str, str]) -> bool:
-        stamp = self._cache / self._fingerprint(unit)
+    def check(self, unit: dict[str, str], fingerprint: str) -> bool:
+        stamp = self._cache / fingerprint
         if stamp.exists():
             return True
         command = ["clang-tidy", "--quiet", f"-p={self._build}", unit["file"]]
@@ -61,8 +62,13 @@ def main() -> None:
         for unit in units
         if not unit["file"].endswith(".cu") and not Path(unit["file"]).is_relative_to(generated)
     ]
+    tidy = Tidy(build, cache, ninja)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(Tidy(build, cache, ninja).check, written))
+        # Ninja may rewrite its logs whenever it runs, so this takes the same lock as tools/build.
+        with (build / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            fingerprints = list(pool.map(tidy.fingerprint, written))
+        passed = list(pool.map(tidy.check, written, fingerprints))
     print(f"clang-tidy: {sum(passed)} of {len(passed)} units are clean")
     sys.exit(not all(passed))
 
