@@ -169,15 +169,16 @@ def test_storage_has_a_deadline_of_its_own(product):
     assert "timeouts.io" in error["hint"]
 
 
-@pytest.mark.parametrize(
-    ("io", "status", "said"),
-    [("1h", 2, "nobody/model"), ("2s", 1, "has been downloading nobody/model")],
-)
-def test_a_download_has_that_deadline_too(product, io, status, said):
+def test_a_download_has_that_deadline_too(product):
+    # The deadline may pass before the first request arrives, so the hub's delay need not be used.
+    with empty_hub(product, 404, delays=[1000]):
+        result = product.run("model=nobody/model", "timeouts.io=2s", ENDLESS, status=1)
+    assert "has been downloading nobody/model" in result.stderr
+
+
+def test_a_download_outlasts_the_other_timeouts(product):
     delays = [OUTLAST]
     with empty_hub(product, 404, delays):
-        result = product.run(
-            "model=nobody/model", IMPATIENT, f"timeouts.io={io}", ENDLESS, status=status
-        )
+        result = product.run("model=nobody/model", IMPATIENT, ENDLESS, status=2)
     assert delays == []
-    assert said in result.stderr
+    assert "nobody/model" in result.stderr
