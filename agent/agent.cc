@@ -111,7 +111,7 @@ absl::Status RunAgent(const AgentOptions& options) {
          Count(node.slots, node.gpus > 0 ? "cuda slot" : "cpu slot"), "; logs go to ",
          logs.folder().string());
   // systemd and container runtimes kill the sweeper together with its agent.
-  RemoveAbandonedSegments();
+  RemoveAbandonedFiles();
   RH_ASSIGN(const auto sweeper_link, SocketLink::Pair());
   RH_ASSIGN(const auto sweeper,
             Subprocess::Start({.argv = {(ProgramFolder() / "rankherd-sweeper").string()},

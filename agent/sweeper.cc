@@ -33,7 +33,7 @@ int main() {
   close(STDOUT_FILENO);
   close(STDERR_FILENO);
   const absl::Time deadline = absl::Now() + absl::Seconds(15);
-  while (rankherd::RemoveAbandonedSegments() && absl::Now() < deadline)
+  while (rankherd::RemoveAbandonedFiles() && absl::Now() < deadline)
     absl::SleepFor(absl::Milliseconds(50));
   _exit(0);  // Destructors are skipped, because gRPC's threads may still be running.
 }

@@ -58,8 +58,7 @@ bool KillEach(absl::FunctionRef<bool(pid_t)> matches) {
 void KillDescendants(absl::FunctionRef<bool(pid_t)> matches) {
   KillEach(matches);
   // A descendant that died together with its parent may be gone before any pass has seen it.
-  RemoveOrphanedOpenMpFiles();
-  RemoveAbandonedSegments();
+  RemoveAbandonedFiles();
 }
 
 }  // namespace

@@ -8,9 +8,12 @@
 #include <cerrno>
 #include <csignal>
 #include <ctime>
+#include <system_error>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/detached.h"
 #include "common/file.h"
 #include "common/os/kernel_view.h"
 #include "re2/re2.h"
@@ -36,47 +39,69 @@ bool IsAbandoned(const File& file, const struct stat& status) {
   return fcntl(file.fd(), F_SETSIG, SIGURG) == 0 && fcntl(file.fd(), F_SETLEASE, F_RDLCK) == 0;
 }
 
+// Removes the segment at `path` if no process holds it, and returns whether it remains.
+bool RemoveIfAbandoned(const fs::path& path) {
+  const absl::StatusOr<File> file = File::Open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+  struct stat status = {};
+  if (!file.ok() || fstat(file->fd(), &status) != 0 || !IsSegment(path, status)) return false;
+  if (!IsAbandoned(*file, status)) return true;
+  unlink(path.c_str());
+  return false;
+}
+
+// Returns the command line of `pid`. It is "?" if the read fails, and empty if the read has not
+// ended by `deadline`.
+std::string ReadCommandLine(pid_t pid, const KernelState& process, absl::Time deadline) {
+  const auto read = [pid] {
+    return ReadFile(absl::StrCat("/proc/", pid, "/cmdline"), /*max_size=*/1 << 16).value_or("?");
+  };
+  if (process.state != 'D') return read();
+  // This sleep is usually a short wait for the disk or for a lock. But the process may be stuck in
+  // the kernel with the lock on its memory, and then the read blocks too.
+  try {
+    std::future<std::string> command = RunDetached(read);
+    if (command.wait_for(absl::ToChronoNanoseconds(deadline - absl::Now())) ==
+        std::future_status::ready)
+      return command.get();
+  } catch (const std::system_error&) {
+    return "";  // The processes that are being killed may have used up the limit on threads.
+  }
+  return "";
+}
+
 }  // namespace
 
 void RemoveOpenMpFile(pid_t pid) {
   shm_unlink(absl::StrCat("/", kOpenMpPrefix, pid, "_", getuid()).c_str());
 }
 
-void RemoveOrphanedOpenMpFiles() {
-  const RE2 name(absl::StrCat(kOpenMpPrefix, "([0-9]+)_", getuid()));
-  for (const fs::path& file : FolderEntries("/dev/shm")) {
-    pid_t pid = 0;
-    if (RE2::FullMatch(file.filename().string(), name, &pid) && kill(pid, 0) != 0 && errno == ESRCH)
-      RemoveOpenMpFile(pid);
-  }
-}
-
-bool RemoveAbandonedSegments() {
-  const RE2 name("ucx_shm_posix_[0-9a-f]+|nccl-[0-9A-Za-z]{6}");
-  bool do_others_remain = false;
+bool RemoveAbandonedFiles() {
+  const RE2 open_mp(absl::StrCat(kOpenMpPrefix, "([0-9]+)_", getuid()));
+  const RE2 segment("ucx_shm_posix_[0-9a-f]+|nccl-[0-9A-Za-z]{6}");
+  bool do_segments_remain = false;
   for (const fs::path& path : FolderEntries("/dev/shm")) {
-    if (!RE2::FullMatch(path.filename().string(), name)) continue;
-    const absl::StatusOr<File> file = File::Open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
-    struct stat status = {};
-    if (!file.ok() || fstat(file->fd(), &status) != 0 || !IsSegment(path, status)) continue;
-    if (IsAbandoned(*file, status)) {
-      unlink(path.c_str());
-    } else {
-      do_others_remain = true;
+    const std::string name = path.filename().string();
+    if (pid_t pid = 0; RE2::FullMatch(name, open_mp, &pid)) {
+      if (kill(pid, 0) != 0 && errno == ESRCH) RemoveOpenMpFile(pid);
+    } else if (RE2::FullMatch(name, segment)) {
+      do_segments_remain |= RemoveIfAbandoned(path);
     }
   }
-  return do_others_remain;
+  return do_segments_remain;
 }
 
 bool IsResourceTracker(pid_t pid) {
-  // Reading a command line blocks while a thread of that process is stuck in the kernel with the
-  // lock on its memory. The state can always be read, so it comes first and excludes such
-  // processes.
-  const KernelState process = KernelView(pid).Read();
-  if (process.threads != 1 || (process.state != 'S' && process.state != 'R')) return false;
-  const absl::StatusOr<std::string> command =
-      ReadFile(absl::StrCat("/proc/", pid, "/cmdline"), /*max_size=*/1 << 16);
-  return command.ok() && absl::StrContains(*command, ".resource_tracker import main;");
+  const KernelView view(pid);
+  const absl::Time deadline = absl::Now() + absl::Seconds(1);
+  do {
+    const KernelState process = view.Read();
+    if (process.threads != 1 || process.exiting || !absl::StrContains("RSD", process.state)) break;
+    // The command line is empty while the kernel is loading a new program into the process.
+    if (const std::string command = ReadCommandLine(pid, process, deadline); !command.empty())
+      return absl::StrContains(command, ".resource_tracker import main;");
+    absl::SleepFor(absl::Milliseconds(1));
+  } while (absl::Now() < deadline);
+  return false;
 }
 
 }  // namespace rankherd

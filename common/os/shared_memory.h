@@ -8,17 +8,16 @@ namespace rankherd {
 // LLVM's OpenMP creates a file for each process that starts it, and removes it only on exit(). The
 // file only serves to notice a second copy of the library, so a process also works without it.
 void RemoveOpenMpFile(pid_t pid);
-// Removes this user's files of that kind whose processes no longer exist.
-void RemoveOrphanedOpenMpFiles();
 
-// UCX and NCCL unlink a segment's file soon after they create it, so a process that is killed in
-// between leaves the file. This removes this user's files of that kind which no process holds, and
-// returns whether any others remain.
-bool RemoveAbandonedSegments();
+// Removes this user's OpenMP files whose processes no longer exist, and this user's segments that
+// no process holds. UCX and NCCL unlink a segment's file soon after they create it, so a process
+// that is killed in between leaves the file. Returns whether any of the user's segments remain.
+bool RemoveAbandonedFiles();
 
 // Returns whether `pid` is able to run and is a resource tracker of Python's multiprocessing, or of
 // its fork multiprocess. Once the processes that a tracker serves are dead, it removes their
-// semaphores and shared memory, and exits.
+// semaphores and shared memory, and exits. The answer can take a second if the process is stuck in
+// the kernel.
 bool IsResourceTracker(pid_t pid);
 
 }  // namespace rankherd

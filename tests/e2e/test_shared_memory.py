@@ -164,3 +164,28 @@ def score(completions, **_):
     write_agent_job(product, [THREE_TIMES_FOUR], episode, reward=reward, steps=2)
     product.run()
     assert_nothing_is_left(product, names)
+
+
+def test_a_resource_tracker_in_an_uninterruptible_sleep_is_spared(product, tmp_path):
+    # A wait for the disk cannot be prolonged at will. A process is in the same state while its
+    # child of vfork() waits for a FIFO, so such a process stands in for the tracker.
+    os.mkfifo(fifo := tmp_path / "fifo")
+    survived = tmp_path / "survived"
+    tracker = (
+        "from multiprocessing.resource_tracker import main;import os;"
+        f"action = os.POSIX_SPAWN_OPEN, 0, '{fifo}', os.O_RDONLY, 0;"
+        f"os.posix_spawn('/bin/true', ['true'], {{}}, file_actions=[action]);os.mkdir('{survived}')"
+    )
+    starts = f"""
+    import pathlib, subprocess, sys
+    quiet = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
+    tracker = subprocess.Popen([sys.executable, "-c", {tracker!r}], **quiet)
+    while ") D " not in pathlib.Path(f"/proc/{{tracker.pid}}/stat").read_text():
+        time.sleep(0.01)
+    os._exit(3)"""
+    product.env["NAMES"] = str(tmp_path / "names")
+    write_agent_job(product, [THREE_TIMES_FOUR], write_multiply(product, ONLY_ONCE + starts))
+    product.finish(product.start("run", product.job, "--out", product.out), status=1)
+    with fifo.open("r+b", buffering=0):
+        wait_for(lambda: not product.processes())
+    assert survived.exists()

@@ -6,9 +6,12 @@ call.
 
 import contextlib
 import os
-import re
 import signal
+import threading
+import time
 from pathlib import Path
+
+_PF_EXITING = 0x4
 
 
 def kill_group(group: int) -> None:
@@ -45,8 +48,35 @@ def _members(group: int) -> set[int]:
 
 
 def _is_resource_tracker(pid: int) -> bool:
-    # Reading a command line can block if a thread of that process is stuck in the kernel.
-    status = Path(f"/proc/{pid}/status").read_bytes()
-    if b"\nThreads:\t1\n" not in status or not re.search(rb"\nState:\t[RS]", status):
-        return False
-    return b".resource_tracker import main;" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    deadline = time.monotonic() + 1
+    while (remaining := deadline - time.monotonic()) > 0:
+        # These are the fields of proc_pid_stat(5), from the third on.
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        state, flags, threads = fields[0], int(fields[6]), int(fields[17])
+        if threads != 1 or flags & _PF_EXITING or state not in b"RSD":
+            break
+        # State D is usually a short wait for the disk or for a lock. But the process may be stuck
+        # in the kernel with the lock on its memory, and then reading its command line blocks too.
+        file = Path(f"/proc/{pid}/cmdline")
+        command = _read_within(remaining, file) if state == b"D" else file.read_bytes()
+        # The command line is empty while the kernel is loading a new program into the process.
+        if command:
+            return b".resource_tracker import main;" in command
+        time.sleep(0.001)
+    return False
+
+
+def _read_within(seconds: float, file: Path) -> bytes:
+    """Returns the file's contents, or nothing if it cannot be read in time."""
+    contents = bytearray()
+
+    def read() -> None:
+        with contextlib.suppress(OSError):
+            contents.extend(file.read_bytes())
+
+    reader = threading.Thread(target=read, daemon=True)
+    # The processes that are being killed may have used up the limit on threads.
+    with contextlib.suppress(RuntimeError):
+        reader.start()
+        reader.join(seconds)
+    return bytes(contents)
