@@ -10,6 +10,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/numbers.h"
+#include "absl/time/clock.h"
 #include "common/file.h"
 #include "common/os/shared_memory.h"
 
@@ -33,6 +34,8 @@ Lineage LineageOf(pid_t pid) {
 bool KillEach(absl::FunctionRef<bool(pid_t)> matches) {
   std::set<pid_t> handled = {getpid()};
   bool has_spared = false;
+  // All processes share this deadline, so that several stuck ones delay the rest no more than one.
+  const absl::Time deadline = absl::Now() + absl::Seconds(1);
   // A process may fork between being listed and being killed, so repeat until a pass finds no new
   // one.
   for (size_t known = 0; known != handled.size();) {
@@ -44,7 +47,7 @@ bool KillEach(absl::FunctionRef<bool(pid_t)> matches) {
           !matches(pid))
         continue;
       handled.insert(pid);
-      if (IsResourceTracker(pid)) {
+      if (IsResourceTracker(pid, deadline)) {
         has_spared = true;
       } else {
         kill(pid, SIGKILL);

@@ -49,8 +49,8 @@ bool RemoveIfAbandoned(const fs::path& path) {
   return false;
 }
 
-// Returns the command line of `pid`. It is "?" if the read fails, and empty if the read has not
-// ended by `deadline`.
+// Returns the command line of `pid`, or "?" if the kernel refuses to give it. An empty result means
+// that it is not available yet, so a later call may succeed.
 std::string ReadCommandLine(pid_t pid, const KernelState& process, absl::Time deadline) {
   const auto read = [pid] {
     return ReadFile(absl::StrCat("/proc/", pid, "/cmdline"), /*max_size=*/1 << 16).value_or("?");
@@ -90,9 +90,8 @@ bool RemoveAbandonedFiles() {
   return do_segments_remain;
 }
 
-bool IsResourceTracker(pid_t pid) {
+bool IsResourceTracker(pid_t pid, absl::Time deadline) {
   const KernelView view(pid);
-  const absl::Time deadline = absl::Now() + absl::Seconds(1);
   do {
     const KernelState process = view.Read();
     if (process.threads != 1 || process.exiting || !absl::StrContains("RSD", process.state)) break;

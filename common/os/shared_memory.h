@@ -3,6 +3,8 @@
 
 #include <sys/types.h>
 
+#include "absl/time/time.h"
+
 namespace rankherd {
 
 // LLVM's OpenMP creates a file for each process that starts it, and removes it only on exit(). The
@@ -14,10 +16,10 @@ void RemoveOpenMpFile(pid_t pid);
 // that is killed in between leaves the file. Returns whether any of the user's segments remain.
 bool RemoveAbandonedFiles();
 
-// Returns whether `pid` is able to run and is a resource tracker of Python's multiprocessing, or of
-// its fork multiprocess. Once the processes that a tracker serves are dead, it removes their
-// semaphores and shared memory, and exits. The answer can take a second if the process is stuck in
-// the kernel.
-bool IsResourceTracker(pid_t pid);
+// Returns whether `pid` is a resource tracker of Python's multiprocessing, or of its fork
+// multiprocess, and is neither stopped nor exiting. Once the processes that a tracker serves are
+// dead, it removes their semaphores and shared memory, and exits. If the process's command line is
+// not available, this waits for it until `deadline`, and then returns false.
+bool IsResourceTracker(pid_t pid, absl::Time deadline);
 
 }  // namespace rankherd

@@ -91,6 +91,22 @@ def test_a_new_agent_removes_only_the_segments_that_no_process_holds(product):
             path.unlink(missing_ok=True)
 
 
+def test_a_new_agent_removes_only_the_openmp_files_of_processes_that_are_gone(product):
+    cluster = Cluster(product, agents=[])
+    # Linux never gives out a process id above 2**22.
+    pids = 2**22 + os.getpid(), cluster.controller.pid
+    gone, live = (Path(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}") for pid in pids)
+    try:
+        gone.touch()
+        live.touch()
+        cluster.start_agent("n0")
+        cluster.await_nodes(1)
+        assert (gone.exists(), live.exists()) == (False, True)
+    finally:
+        gone.unlink(missing_ok=True)
+        live.unlink(missing_ok=True)
+
+
 def test_a_reward_whose_worker_is_killed(product, names):
     source = f"import os\ndef occupy():{OCCUPY}\noccupy()\ndef score(source, text, truth): return 1"
     run = product.start_endless_run(product.python_reward(source))
@@ -170,17 +186,18 @@ def test_a_resource_tracker_in_an_uninterruptible_sleep_is_spared(product, tmp_p
     # A wait for the disk cannot be prolonged at will. A process is in the same state while its
     # child of vfork() waits for a FIFO, so such a process stands in for the tracker.
     os.mkfifo(fifo := tmp_path / "fifo")
-    survived = tmp_path / "survived"
+    forked, survived = tmp_path / "forked", tmp_path / "survived"
     tracker = (
         "from multiprocessing.resource_tracker import main;import os;"
-        f"action = os.POSIX_SPAWN_OPEN, 0, '{fifo}', os.O_RDONLY, 0;"
-        f"os.posix_spawn('/bin/true', ['true'], {{}}, file_actions=[action]);os.mkdir('{survived}')"
+        f"opens = [(os.POSIX_SPAWN_OPEN, 0, f, os.O_CREAT, 0o600) for f in ('{forked}', '{fifo}')];"
+        f"os.posix_spawn('/bin/true', ['true'], {{}}, file_actions=opens);os.mkdir('{survived}')"
     )
     starts = f"""
     import pathlib, subprocess, sys
     quiet = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
     tracker = subprocess.Popen([sys.executable, "-c", {tracker!r}], **quiet)
-    while ") D " not in pathlib.Path(f"/proc/{{tracker.pid}}/stat").read_text():
+    stat = pathlib.Path(f"/proc/{{tracker.pid}}/stat")
+    while not os.path.exists("{forked}") or ") D " not in stat.read_text():
         time.sleep(0.01)
     os._exit(3)"""
     product.env["NAMES"] = str(tmp_path / "names")

@@ -170,7 +170,7 @@ def test_storage_has_a_deadline_of_its_own(product):
 
 
 def test_a_download_has_that_deadline_too(product):
-    # The deadline may pass before the first request arrives, so the hub's delay need not be used.
+    # The deadline may pass before the first request arrives, so this does not check that one did.
     with empty_hub(product, 404, delays=[1000]):
         result = product.run("model=nobody/model", "timeouts.io=2s", ENDLESS, status=1)
     assert "has been downloading nobody/model" in result.stderr

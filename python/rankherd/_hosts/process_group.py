@@ -23,12 +23,13 @@ def kill_group(group: int) -> None:
     """
     handled = {os.getpid()}
     has_spared = False
+    deadline = time.monotonic() + 1
     # A process may fork between being listed and being killed.
     while members := _members(group) - handled:
         handled |= members
         for pid in members:
             with contextlib.suppress(OSError):
-                if pid != group and _is_resource_tracker(pid):
+                if pid != group and _is_resource_tracker(pid, deadline):
                     has_spared = True
                 else:
                     os.kill(pid, signal.SIGKILL)
@@ -47,23 +48,22 @@ def _members(group: int) -> set[int]:
     return members
 
 
-def _is_resource_tracker(pid: int) -> bool:
-    deadline = time.monotonic() + 1
-    while (remaining := deadline - time.monotonic()) > 0:
+def _is_resource_tracker(pid: int, deadline: float) -> bool:
+    while True:
+        remaining = deadline - time.monotonic()
         # These are the fields of proc_pid_stat(5), from the third on.
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         state, flags, threads = fields[0], int(fields[6]), int(fields[17])
         if threads != 1 or flags & _PF_EXITING or state not in b"RSD":
-            break
+            return False
         # State D is usually a short wait for the disk or for a lock. But the process may be stuck
         # in the kernel with the lock on its memory, and then reading its command line blocks too.
         file = Path(f"/proc/{pid}/cmdline")
         command = _read_within(remaining, file) if state == b"D" else file.read_bytes()
         # The command line is empty while the kernel is loading a new program into the process.
-        if command:
+        if command or remaining <= 0:
             return b".resource_tracker import main;" in command
         time.sleep(0.001)
-    return False
 
 
 def _read_within(seconds: float, file: Path) -> bytes:
